@@ -1,0 +1,33 @@
+"""Where does my training step go? `steplens.open(path)` reads profiler traces into a `Run`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from steplens.analysis.summary import Summary
+    from steplens.core.errors import SteplensError, SteplensWarning
+    from steplens.core.notes import Note
+    from steplens.run.run import Run, open
+
+__version__ = "0.1.0"
+__all__ = ["Note", "Run", "SteplensError", "SteplensWarning", "Summary", "open"]
+
+# Resolved on first use, so that importing the package loads no heavy library.
+_HOMES = {
+    "Note": "core.notes",
+    "Run": "run.run",
+    "SteplensError": "core.errors",
+    "SteplensWarning": "core.errors",
+    "Summary": "analysis.summary",
+    "open": "run.run",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

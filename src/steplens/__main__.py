@@ -1,0 +1,3 @@
+from steplens.cli.main import main
+
+main()

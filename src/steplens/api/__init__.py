@@ -1,0 +1,1 @@
+"""Each operation declared once; its command, JSON and CSV follow."""

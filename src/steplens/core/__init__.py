@@ -1,0 +1,1 @@
+"""Errors, notes, units, and arithmetic on intervals and trees."""

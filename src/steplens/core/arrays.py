@@ -1,0 +1,65 @@
+"""Small whole-column helpers. A row reference of -1 means "none" throughout."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.integer[Any]]
+Floats: TypeAlias = NDArray[np.float64]
+Flags: TypeAlias = NDArray[np.bool_]
+
+NONE = -1
+# The null of integer columns that can be negative.
+MISSING = -(2**63)
+
+
+def follow(values: NDArray[Any], rows: Ints, default: object = NONE) -> NDArray[Any]:
+    """`values[rows]`, with `default` where a row is none."""
+    if not len(values):
+        return np.full(len(rows), default, values.dtype)
+    found: NDArray[Any] = values.take(rows)
+    found[rows < 0] = default
+    return found
+
+
+def sums(groups: Ints, values: Ints, size: int) -> Ints:
+    """Exact integer totals per group; `np.bincount` would add in floating point."""
+    totals = np.zeros(size, np.int64)
+    np.add.at(totals, groups, values.astype(np.int64, copy=False))
+    return totals
+
+
+def find(keys: Ints, wanted: Ints) -> Ints:
+    """For each wanted value, the position of the first equal key, or none."""
+    if not len(keys):
+        return np.full(len(wanted), NONE)
+    order = np.argsort(keys, kind="stable")
+    found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
+    return np.where(keys[found] == wanted, found, NONE)
+
+
+def renumbering(kept: Ints, size: int) -> Ints:
+    """Maps each of `size` old rows to its position in `kept`, or none."""
+    new = np.full(size, NONE, np.int32)
+    new[kept] = np.arange(len(kept), dtype=np.int32)
+    return new
+
+
+def group_ids(*columns: Ints) -> tuple[Ints, Ints]:
+    """A dense id for each distinct row of the columns, and the first row that has each id."""
+    _, first, ids = np.unique(columns[0], return_index=True, return_inverse=True)
+    for column in columns[1:]:
+        distinct, codes = np.unique(column, return_inverse=True)
+        combined = ids * len(distinct) + codes
+        _, first, ids = np.unique(combined, return_index=True, return_inverse=True)
+    return ids, first
+
+
+def runs(values: Ints) -> Iterator[slice]:
+    """The stretches of equal neighbours."""
+    if len(values):
+        edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+        yield from (slice(first, last) for first, last in pairwise(edges))

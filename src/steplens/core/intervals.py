@@ -1,0 +1,68 @@
+"""Sets of instants, as half-open integer intervals."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Flags, Ints, follow
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Sorted, non-empty intervals that neither overlap nor touch."""
+
+    starts: Ints
+    ends: Ints
+
+    @classmethod
+    def covering(cls, starts: Ints, ends: Ints) -> Self:
+        """The union of any intervals. Fastest when they come sorted by start."""
+        lasting = ends > starts
+        if not lasting.all():
+            starts, ends = starts[lasting], ends[lasting]
+        if not len(starts):
+            return cls(np.empty(0, np.int64), np.empty(0, np.int64))
+        if (starts[1:] < starts[:-1]).any():
+            order = np.argsort(starts, kind="stable")
+            starts, ends = starts[order], ends[order]
+        reach = np.maximum.accumulate(ends)
+        before_gap = np.flatnonzero(starts[1:] > reach[:-1])
+        return cls(starts[np.append(0, before_gap + 1)], reach[np.append(before_gap, -1)])
+
+    @classmethod
+    def between(cls, start: int, end: int) -> Self:
+        return cls.covering(np.array([start], np.int64), np.array([end], np.int64))
+
+    def __or__(self, other: Self) -> Self:
+        if not len(other.starts):
+            return self
+        return self.covering(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+
+    @property
+    def length(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def length_within(self, starts: Ints, ends: Ints) -> Ints:
+        """How much of each window the set covers."""
+        if not len(self.starts):
+            return np.zeros(len(starts), np.int64)
+        up_to_end = np.cumsum(self.ends - self.starts)
+
+        def length_before(times: Ints) -> Ints:
+            last = np.searchsorted(self.starts, times, side="right") - 1
+            unreached = np.maximum(self.ends[last] - times, 0)
+            return np.where(last >= 0, up_to_end[last] - unreached, 0)
+
+        return length_before(ends) - length_before(starts)
+
+    def touches(self, starts: Ints, ends: Ints) -> Flags:
+        """Which spans share an instant with the set. An empty span counts as its start."""
+        return self.length_within(starts, np.maximum(ends, starts + 1)) > 0
+
+
+def holding(starts: Ints, ends: Ints, times: Ints) -> Ints:
+    """For each time, which of the sorted, disjoint windows holds it, or none."""
+    last = np.searchsorted(starts, times, side="right") - 1
+    last[times >= follow(ends, last)] = NONE
+    return last

@@ -1,0 +1,63 @@
+"""Notes record everything that was skipped, repaired, inferred or missing."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Level = Literal["warning", "info"]
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something to know about a result. A warning may change how far to trust its figures."""
+
+    kind: str
+    message: str
+    count: int = 1
+    level: Level = "warning"
+
+
+class Notes:
+    """Collects notes. A `{n}` in a message stands for the count, so that ranks can add up."""
+
+    def __init__(self, notes: Iterable[Note] = ()) -> None:
+        self._notes: dict[tuple[str, str], Note] = {}
+        self.extend(notes)
+
+    def warn(self, kind: str, message: str, count: int = 1) -> None:
+        self.extend([Note(kind, message, int(count), "warning")])
+
+    def inform(self, kind: str, message: str, count: int = 1) -> None:
+        self.extend([Note(kind, message, int(count), "info")])
+
+    def extend(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            if note.count:
+                key = (note.kind, note.message)
+                before = self._notes[key].count if key in self._notes else 0
+                self._notes[key] = replace(note, count=before + note.count)
+
+    def templates(self) -> tuple[Note, ...]:
+        return tuple(self._notes.values())
+
+    def worded(self) -> tuple[Note, ...]:
+        """The notes as users read them: warnings first, with counts filled in."""
+        ordered = sorted(self._notes.values(), key=lambda note: note.level != "warning")
+        return tuple(replace(note, message=_worded(note)) for note in ordered)
+
+
+def _worded(note: Note) -> str:
+    """Fills in the count, and picks from each `{singular|plural}`."""
+    head, *rest = note.message.replace("{n}", f"{note.count:,}").split("{")
+    for piece in rest:
+        choices, closed, after = piece.partition("}")
+        one, bar, many = choices.partition("|")
+        head += (one if note.count == 1 else many) + after if closed and bar else "{" + piece
+    return head
+
+
+def listed(items: Iterable[object], most: int = 4) -> str:
+    """The first few items, for a message."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest

@@ -1,0 +1,59 @@
+"""Sets of rank or step numbers, as users write them."""
+
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self, SupportsIndex, TypeAlias
+
+from steplens.core.errors import SteplensError
+
+Numbers: TypeAlias = int | str | Iterable[int] | None
+
+_RANGE = re.compile(r"\s*(\d{1,18})\s*(?:(-|–)\s*(\d{1,18})?\s*)?")
+_OPEN_END = 2**62
+
+
+@dataclass(frozen=True)
+class NumberSet:
+    """Inclusive ranges."""
+
+    ranges: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, numbers: Numbers) -> Self | None:
+        """From `3`, `[3, 5]` or `"3,5-7,10-"`. None stays None, and means all."""
+        if numbers is None:
+            return None
+        if isinstance(numbers, str):
+            return cls(tuple(_parse_range(part, numbers) for part in numbers.split(",")))
+        each = [numbers] if isinstance(numbers, SupportsIndex) else numbers
+        ranges: list[tuple[int, int]] = []
+        for number in sorted(set(map(operator.index, each))):
+            first = ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number
+            ranges.append((first, number))
+        return cls(tuple(ranges))
+
+    def __contains__(self, number: int) -> bool:
+        return any(first <= number <= last for first, last in self.ranges)
+
+    def __str__(self) -> str:
+        return ",".join(
+            str(first) if first == last else f"{first}-{'' if last == _OPEN_END else last}"
+            for first, last in self.ranges
+        )
+
+
+def _parse_range(part: str, whole: str) -> tuple[int, int]:
+    if match := _RANGE.fullmatch(part):
+        first = int(match[1])
+        last = int(match[3]) if match[3] else _OPEN_END if match[2] else first
+        if first <= last:
+            return first, last
+    raise SteplensError(f"{whole!r} is no list of numbers; write it as 3 or 0,2 or 4-7")
+
+
+def natural_key(text: str) -> list[tuple[int, str]]:
+    """Sorts worker2 before worker10."""
+    parts = re.split(r"([0-9]+)", text)
+    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(parts)]

@@ -1,0 +1,38 @@
+"""Threads for work that releases the GIL: scanning, decompressing and whole-column NumPy."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+# Past this, the parts that hold the GIL set the pace, and more threads only add memory.
+_MOST_THREADS = 16
+# Inputs worked on side by side may add up to this much, which bounds memory.
+_BYTES_AT_ONCE = 2 << 30
+
+
+def cores() -> int:
+    """The cores that this process may use, which in a container is not all of the machine's."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_THREADS)
+
+
+def threads_for(sizes: Sequence[int]) -> int:
+    """How many inputs of these sizes to work on at once."""
+    return max(1, min(cores(), len(sizes), _BYTES_AT_ONCE // max(1, *sizes, 1)))
+
+
+def map_in_threads(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
+) -> list[_Result]:
+    if threads == 1:
+        return [work(item) for item in items]
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        # After Ctrl-C or an error, the caller must get to cancel the work that is running.
+        pool.shutdown(wait=False, cancel_futures=True)

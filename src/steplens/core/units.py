@@ -1,0 +1,50 @@
+"""Times and sizes, to and from text."""
+
+import re
+from decimal import Decimal
+
+from steplens.core.errors import SteplensError
+
+US = 1_000
+MS = 1_000_000
+SECOND = 1_000_000_000
+HOUR = 3600 * SECOND
+DAY = 24 * HOUR
+
+_TIME_UNITS = {"ns": 1, "us": US, "µs": US, "ms": MS, "s": SECOND}
+_TIME = r"\s*(\d{1,15}(?:\.\d+)?)\s*(ns|us|µs|ms|s)?\s*"
+_TIME_RANGE = re.compile(f"{_TIME}(?:-|–|:|\\.\\.){_TIME}")
+
+
+def format_time(ns: float) -> str:
+    return _scaled(ns, [("s", SECOND), ("ms", MS), ("µs", US)], "ns")
+
+
+def format_bytes(size: float) -> str:
+    return _scaled(size, [("GB", 10**9), ("MB", 10**6), ("kB", 10**3)], "B")
+
+
+def _scaled(value: float, units: list[tuple[str, int]], smallest: str) -> str:
+    for unit, size in units:
+        scaled = value / size
+        if abs(scaled) >= 0.9995:
+            digits = 0 if abs(scaled) >= 99.95 else 1 if abs(scaled) >= 9.995 else 2
+            return f"{scaled:,.{digits}f} {unit}"
+    return f"{value:.0f} {smallest}" if value else "0"
+
+
+def format_share(share: float) -> str:
+    if 0 < share < 0.005:
+        return "<1%"
+    return ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def parse_time_range(text: str) -> tuple[int, int]:
+    """`10ms-20ms` or `10-20ms` as nanoseconds."""
+    match = _TIME_RANGE.fullmatch(text)
+    if match and match[4]:
+        start = round(Decimal(match[1]) * _TIME_UNITS[match[2] or match[4]])
+        end = round(Decimal(match[3]) * _TIME_UNITS[match[4]])
+        if start < end < 2**62:
+            return start, end
+    raise SteplensError(f"{text!r} is no time range; write it as 10ms-20ms (ns, us, ms or s)")

@@ -1,0 +1,1 @@
+"""Gives meaning to Chrome trace events: PyTorch's (Kineto) and anyone else's."""

@@ -1,0 +1,1 @@
+"""Finds trace files, unwraps them, and decides which ranks and run they belong to."""

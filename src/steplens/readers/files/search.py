@@ -1,0 +1,62 @@
+"""Finds the files under a path that might be traces."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from steplens.core.errors import SteplensError, os_reason
+from steplens.core.notes import Notes
+from steplens.core.numbers import natural_key
+from steplens.readers.files.unwrap import is_ignored
+from steplens.store.manifest import MANIFEST_NAME
+
+
+@dataclass
+class Found:
+    files: list[Path] = field(default_factory=list)
+    saved_runs: list[Path] = field(default_factory=list)
+    folders: int = 0
+
+
+def search(path: Path, cache_folder: Path, notes: Notes) -> Found:
+    """Follows links, but visits nothing twice."""
+    try:
+        path.stat()
+    except OSError as error:
+        raise SteplensError(f"{path}: {os_reason(error)}; check the path") from None
+    if path.is_file():
+        is_manifest = path.name == MANIFEST_NAME
+        return Found(saved_runs=[path.parent]) if is_manifest else Found(files=[path])
+    if not path.is_dir():
+        raise SteplensError(f"{path} is a pipe or device; save the trace to a file and pass that")
+
+    def note_unreadable(where: object, error: OSError) -> None:
+        notes.warn("unreadable", f"cannot read {where} ({os_reason(error)}); it was left out")
+
+    found, seen = Found(), {cache_folder.resolve()} - {path.resolve()}
+    walk = os.walk(path, onerror=lambda e: note_unreadable(e.filename, e), followlinks=True)
+    for name, subfolders, names in walk:
+        folder = Path(name)
+        is_new = folder.resolve() not in seen
+        seen.add(folder.resolve())
+        if not is_new or MANIFEST_NAME in names:
+            subfolders.clear()
+            found.saved_runs += [folder] if is_new else []
+            continue
+        found.folders += 1
+        subfolders[:] = _visible(subfolders)
+        for file in (folder / name for name in _visible(names)):
+            try:
+                target = file.resolve(strict=True)
+            except OSError as error:
+                note_unreadable(file, error)
+            except RuntimeError:
+                continue  # a link to itself
+            else:
+                found.files += [file] if target.is_file() and target not in seen else []
+                seen.add(target)
+    return found
+
+
+def _visible(names: list[str]) -> list[str]:
+    return sorted((name for name in names if not is_ignored(name)), key=natural_key)

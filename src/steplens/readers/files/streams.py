@@ -1,0 +1,150 @@
+"""Byte streams that can be looked into before they are read, and decoded on the way."""
+
+import bz2
+import codecs
+import lzma
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Protocol
+
+from isal import igzip_lib
+
+from steplens.core import limits
+from steplens.core.errors import LimitError
+from steplens.core.notes import Notes
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# Small enough to stay in the processor's cache between being made and being copied.
+PIECE_BYTES = 256 * 1024
+
+
+class Stream:
+    """Reads from a function that fills a buffer, returning 0 at the end."""
+
+    def __init__(self, label: str, read_into: Callable[[memoryview], int]) -> None:
+        self.label = label
+        self._read_into = read_into
+        self._ahead = memoryview(b"")
+
+    @classmethod
+    def of_pieces(cls, label: str, pieces: Iterator[bytes]) -> "Stream":
+        rest = memoryview(b"")
+
+        def read_into(buffer: memoryview) -> int:
+            nonlocal rest
+            rest = rest or memoryview(next(filter(None, pieces), b""))
+            size = min(len(rest), len(buffer))
+            buffer[:size], rest = rest[:size], rest[size:]
+            return size
+
+        return cls(label, read_into)
+
+    def fill(self, buffer: memoryview) -> int:
+        """Fills all of the buffer, unless the stream ends first."""
+        size = min(len(self._ahead), len(buffer))
+        buffer[:size], self._ahead = self._ahead[:size], self._ahead[size:]
+        while size < len(buffer) and (more := self._read_into(buffer[size:])):
+            size += more
+        return size
+
+    def read(self, size: int) -> bytes:
+        buffer = memoryview(bytearray(size))
+        return bytes(buffer[: self.fill(buffer)])
+
+    def peek(self, size: int) -> bytes:
+        data = self.read(size)
+        self._ahead = memoryview(data + self._ahead)
+        return data
+
+
+class Budget:
+    """Refuses a file that expands beyond reason, however many layers it takes."""
+
+    def __init__(self) -> None:
+        self.read_bytes = 0
+        self._expanded_bytes = 0
+
+    def spend(self, size: int) -> None:
+        self._expanded_bytes += size
+        if self._expanded_bytes > limits.DECOMPRESSED_BYTES:
+            raise LimitError(f"it expands past {limits.DECOMPRESSED_BYTES >> 30} GiB")
+        allowed = limits.COMPRESSION_RATIO * self.read_bytes
+        if self._expanded_bytes > max(allowed, limits.COMPRESSION_RATIO_FROM_BYTES):
+            raise LimitError(f"it expands more than {limits.COMPRESSION_RATIO}-fold")
+
+
+class _Decompressor(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def needs_input(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, /, max_length: int = ...) -> bytes: ...
+
+
+_GZIP = partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP)
+_DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
+    b"\x1f\x8b": _GZIP,
+    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
+    b"\x50\x2a\x4d\x18": zstd.ZstdDecompressor,
+    b"BZh": bz2.BZ2Decompressor,
+    b"\xfd7zXZ\x00": lzma.LZMADecompressor,
+}
+# bz2 reports bad data as an OSError.
+_BAD_DATA = (igzip_lib.IsalError, zstd.ZstdError, lzma.LZMAError, OSError)
+
+
+def decompressed(stream: Stream, budget: Budget, notes: Notes) -> Stream | None:
+    """The stream's content, or None if it is not compressed."""
+    start = stream.peek(8)
+    for magic, new in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return Stream.of_pieces(stream.label, _inflate(stream, new, budget, notes))
+    return None
+
+
+def _inflate(
+    stream: Stream, new: Callable[[], _Decompressor], budget: Budget, notes: Notes
+) -> Iterator[bytes]:
+    decompressor, consumed = new(), 0
+    while True:
+        data = b""
+        if decompressor.eof:
+            # Parallel compressors write many members back to back; tapes add zeros.
+            if not (data := (decompressor.unused_data or stream.read(PIECE_BYTES)).lstrip(b"\0")):
+                return
+            decompressor = new()
+        elif decompressor.needs_input:
+            # An error loses the output of its call, so a small file is fed in small bites.
+            data = stream.read(min(max(64, consumed // 16), PIECE_BYTES))
+            consumed += len(data)
+        try:
+            was_drained = decompressor.needs_input and not data
+            piece = decompressor.decompress(data, PIECE_BYTES)
+        except _BAD_DATA:
+            problem = "is corrupt"
+            break
+        if was_drained and not piece:
+            problem = "ends early"
+            break
+        budget.spend(len(piece))
+        yield piece
+    notes.warn("compression", f"the compressed data of {stream.label} {problem}; copy it again")
+
+
+def as_utf8(stream: Stream) -> Stream:
+    """Undoes what Windows editors and shells do to a text file."""
+    start = stream.peek(3)
+    if start == codecs.BOM_UTF8:
+        stream.read(3)
+    elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        pieces = iter(partial(stream.read, PIECE_BYTES), b"")
+        texts = codecs.iterdecode(pieces, "utf-16", errors="replace")
+        return Stream.of_pieces(stream.label, (text.encode() for text in texts))
+    return stream

@@ -1,0 +1,74 @@
+#include "intern.h"
+
+static inline uint64_t mix(uint64_t state, uint64_t word) {
+    state = (state ^ word) * UINT64_C(0x9E3779B97F4A7C15);
+    return state ^ (state >> 32);
+}
+
+static inline uint64_t word_at(const char *text) {
+    uint64_t word;
+    memcpy(&word, text, sizeof word);
+    return word;
+}
+
+static uint64_t hash_of(const char *text, size_t size) {
+    /* Two lanes, so that the multiplications of a long kernel name overlap. */
+    uint64_t even = size, odd = 0;
+    if (size < 8) {
+        for (size_t i = 0; i < size; i++) odd = odd << 8 | (unsigned char)text[i];
+    } else {
+        size_t at = 0;
+        for (; at + 16 <= size; at += 16) {
+            even = mix(even, word_at(text + at));
+            odd = mix(odd, word_at(text + at + 8));
+        }
+        if (at + 8 <= size) even = mix(even, word_at(text + at));
+        odd = mix(odd, word_at(text + size - 8));
+    }
+    return mix(mix(even, 0), odd);
+}
+
+static bool grow_slots(Interner *interner) {
+    size_t count = interner->slot_count ? 4 * interner->slot_count : 1024;
+    int32_t *slots = calloc(count, sizeof *slots);
+    if (!slots) return false;
+    const Interned *entries = (const Interned *)interner->entries.data;
+    for (size_t i = 0; i < interner_count(interner); i++) {
+        size_t slot = entries[i].hash & (count - 1);
+        while (slots[slot]) slot = (slot + 1) & (count - 1);
+        slots[slot] = (int32_t)i + 1;
+    }
+    free(interner->slots);
+    interner->slots = slots;
+    interner->slot_count = count;
+    return true;
+}
+
+int32_t intern(Interner *interner, const char *text, size_t size) {
+    size_t count = interner_count(interner);
+    if (2 * count >= interner->slot_count && !grow_slots(interner)) interner->failed = true;
+    if (interner->failed) return -1;
+
+    uint64_t hash = hash_of(text, size);
+    size_t mask = interner->slot_count - 1, slot = hash & mask;
+    for (; interner->slots[slot]; slot = (slot + 1) & mask) {
+        int32_t number = interner->slots[slot] - 1;
+        const Interned *entry = (const Interned *)interner->entries.data + number;
+        if (entry->hash == hash && entry->size == size &&
+            memcmp(interner->text.data + entry->offset, text, size) == 0)
+            return number;
+    }
+    Interned entry = {hash, interner->text.size, size};
+    buffer_append(&interner->text, text, size);
+    buffer_append(&interner->entries, &entry, sizeof entry);
+    interner->failed = interner->text.failed || interner->entries.failed;
+    if (interner->failed) return -1;
+    interner->slots[slot] = (int32_t)count + 1;
+    return (int32_t)count;
+}
+
+void interner_free(Interner *interner) {
+    free(interner->text.data);
+    free(interner->entries.data);
+    free(interner->slots);
+}

@@ -1,0 +1,103 @@
+/* The Python face of the native loops; _native.pyi has the signatures. Both release the GIL. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "nest.h"
+#include "scan.h"
+
+static bool read_keys(Scan *scan, PyObject *keys) {
+    Py_ssize_t count = PyTuple_Size(keys);
+    if (count > MAX_KEYS) {
+        PyErr_SetString(PyExc_ValueError, "too many keys");
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char *text;
+        Py_ssize_t size;
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(keys, i), &text, &size) < 0) return false;
+        scan->keys[scan->key_count++] = (Slice){text, (size_t)size};
+    }
+    return true;
+}
+
+/* Appends `item` and gives up its reference. On failure frees the list and returns NULL. */
+static PyObject *append(PyObject *list, PyObject *item) {
+    if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
+    Py_XDECREF(item);
+    return list;
+}
+
+static PyObject *list_of_texts(const Interner *interner) {
+    const Interned *entries = (const Interned *)interner->entries.data;
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < interner_count(interner); i++)
+        list = append(list, PyBytes_FromStringAndSize(interner->text.data + entries[i].offset,
+                                                      (Py_ssize_t)entries[i].size));
+    return list;
+}
+
+static PyObject *results_of(const Scan *scan, Py_ssize_t stop) {
+    PyObject *columns = PyList_New(0);
+    for (int i = 0; columns && i < COLUMN_COUNT; i++)
+        columns = append(columns, PyBytes_FromStringAndSize(scan->columns[i].data,
+                                                            (Py_ssize_t)scan->columns[i].size));
+    PyObject *texts = columns ? PyList_New(0) : NULL;
+    for (int i = 0; texts && i < INTERNER_COUNT; i++)
+        texts = append(texts, list_of_texts(&scan->interners[i]));
+    PyObject *results = texts ? Py_BuildValue("nOO", stop, columns, texts) : NULL;
+    Py_XDECREF(columns);
+    Py_XDECREF(texts);
+    return results;
+}
+
+static PyObject *native_scan(PyObject *module, PyObject *args) {
+    (void)module;
+    Scan scan = {0};
+    Py_buffer data;
+    PyObject *keys, *results = NULL;
+    if (!PyArg_ParseTuple(args, "y*O!i", &data, &PyTuple_Type, &keys, &scan.max_depth)) return NULL;
+    if (data.len > INT32_MAX) {
+        PyErr_SetString(PyExc_ValueError, "chunk too large");
+    } else if (read_keys(&scan, keys)) {
+        const char *begin = data.buf, *stop;
+        Py_BEGIN_ALLOW_THREADS
+        stop = scan_objects(&scan, begin, begin + data.len);
+        Py_END_ALLOW_THREADS
+        results = scan_failed(&scan) ? PyErr_NoMemory() : results_of(&scan, stop - begin);
+    }
+    scan_free(&scan);
+    PyBuffer_Release(&data);
+    return results;
+}
+
+static PyObject *native_nest(PyObject *module, PyObject *args) {
+    (void)module;
+    Py_buffer track, start, end, parent;
+    long long slack;
+    if (!PyArg_ParseTuple(args, "y*y*y*Lw*", &track, &start, &end, &slack, &parent)) return NULL;
+    bool done = false;
+    if (parent.len != track.len || start.len != 2 * track.len || end.len != start.len) {
+        PyErr_SetString(PyExc_ValueError, "columns differ in length");
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        done = nest((size_t)track.len / sizeof(int32_t), track.buf, start.buf, end.buf, slack,
+                    parent.buf);
+        Py_END_ALLOW_THREADS
+        if (!done) PyErr_NoMemory();
+    }
+    PyBuffer_Release(&track);
+    PyBuffer_Release(&start);
+    PyBuffer_Release(&end);
+    PyBuffer_Release(&parent);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"scan", native_scan, METH_VARARGS, "Scans JSON objects into columns."},
+    {"nest", native_nest, METH_VARARGS, "Finds the parent of each sorted span."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

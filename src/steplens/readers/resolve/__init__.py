@@ -1,0 +1,1 @@
+"""What every reader works out in the same way: order, nesting, steps and phases."""

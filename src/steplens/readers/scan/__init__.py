@@ -1,0 +1,1 @@
+"""Streams trace-event JSON into columns. Knows JSON, and nothing about profilers."""

@@ -1,0 +1,57 @@
+"""Scans one chunk: natively where that works, and in Python where it does not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from steplens.core import limits
+from steplens.readers.extension import use_native
+from steplens.readers.scan.batch import COLUMN_DTYPES, Batch, Scanned
+from steplens.readers.scan.portable import scan_portably
+from steplens.readers.scan.syntax import BOUNDARY
+
+# How much the Python scanner takes before the native one tries again.
+_REPAIR_BYTES = 16 * 1024
+
+
+def scan_natively(data: memoryview, keys: Sequence[str]) -> tuple[Batch, int]:
+    """The events up to the first thing that is not a sound one, and where that is."""
+    from steplens.readers import _native
+
+    quoted = tuple(f'"{key}"'.encode() for key in keys)
+    stop, buffers, texts = _native.scan(data, quoted, limits.NESTING_DEPTH)
+    columns = [np.frombuffer(b, dtype) for b, dtype in zip(buffers, COLUMN_DTYPES, strict=True)]
+    return Batch.of(columns, texts), stop
+
+
+def scan_chunk(data: memoryview, keys: Sequence[str], is_last: bool) -> Scanned:
+    """`keys` are the integer arguments to lift. Stops early only at a cut event or the end."""
+    if not use_native():
+        return scan_portably(bytes(data), keys, is_last)
+    outcome = Scanned()
+    while not outcome.closed:
+        batch, length = scan_natively(data[outcome.stop :], keys)
+        outcome.batches.append(batch)
+        outcome.stop += length
+        if outcome.stop == len(data):
+            break
+        repaired = _scan_past_trouble(data[outcome.stop :], keys, is_last)
+        if not repaired.stop:
+            break
+        outcome.batches += repaired.batches
+        outcome.salvaged += repaired.salvaged
+        outcome.skipped_at += [outcome.stop + at for at in repaired.skipped_at]
+        outcome.stop += repaired.stop
+        outcome.closed = repaired.closed
+    return outcome
+
+
+def _scan_past_trouble(data: memoryview, keys: Sequence[str], is_last: bool) -> Scanned:
+    size = _REPAIR_BYTES
+    while True:
+        boundary = BOUNDARY.search(data, size)
+        end = boundary.end() if boundary else len(data)
+        outcome = scan_portably(bytes(data[:end]), keys, is_last and not boundary)
+        if outcome.stop or not boundary:
+            return outcome
+        size = 4 * end

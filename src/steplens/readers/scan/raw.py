@@ -1,0 +1,207 @@
+"""A whole trace-event file as columns, before any meaning is given to it."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.notes import Notes
+from steplens.readers.files.streams import Stream
+from steplens.readers.scan import document, syntax
+from steplens.readers.scan.batch import COLUMN_DTYPES, Batch
+from steplens.readers.scan.pipeline import ArrayEnd, scan_array
+from steplens.readers.scan.texts import Repair, plain_text, valid_json
+from steplens.store.columns import Text
+
+_REPAIR_NOTES = {
+    Repair.BACKSLASH: ("repaired_backslashes", "unescaped Windows paths; the backslashes are kept"),
+    Repair.ENCODING: ("repaired_encoding", "bytes that are not UTF-8; each is shown as \ufffd"),
+    Repair.SYNTAX: ("repaired_syntax", "line breaks or words that JSON forbids; kept as text"),
+}
+
+
+class Head(NamedTuple):
+    """The fields that many events share. Numbers are text, so that 7 and "7" are one thread."""
+
+    phase: str
+    category: str | None
+    pid: str
+    tid: str
+
+
+@dataclass
+class RawTrace:
+    """A row per entry, in file order. `Batch` describes the columns."""
+
+    start: Ints
+    duration: Ints
+    head: Ints
+    name: Text
+    args: Text
+    value_row: Ints
+    value_key: Ints
+    value: Ints
+    heads: list[Head]
+    entries: int
+    header: dict[str, Any]
+    truncated: bool
+
+    def by_head(self, convert: Callable[[Head], object], dtype: DTypeLike) -> NDArray[Any]:
+        return np.array([convert(head) for head in self.heads], dtype).take(self.head)
+
+    def rows_with(self, *phases: str) -> Ints:
+        if not any(head.phase in phases for head in self.heads):
+            return np.empty(0, np.int64)
+        return np.flatnonzero(self.by_head(lambda head: head.phase in phases, bool))
+
+    def values_of(self, key: int, rows: Ints, default: int) -> Ints:
+        """One lifted argument for these rows."""
+        lifted = np.flatnonzero(self.value_key == key)
+        owners = self.value_row[lifted]
+        last = np.searchsorted(owners, rows.astype(owners.dtype), side="right") - 1
+        last[follow(owners, last) != rows] = NONE
+        return follow(self.value[lifted], last, default)
+
+    def subset(self, kept: Flags) -> Self:
+        rows, values = np.flatnonzero(kept), kept[self.value_row]
+        return replace(
+            self,
+            start=self.start[rows],
+            duration=self.duration[rows],
+            head=self.head[rows],
+            name=self.name.take(rows),
+            args=self.args.take(rows),
+            value_row=(np.cumsum(kept, dtype=np.int32) - 1)[self.value_row[values]],
+            value_key=self.value_key[values],
+            value=self.value[values],
+        )
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a reader asks of the scan."""
+
+    header_keys: Collection[str]
+    lifted_keys: Sequence[str]
+    is_needed: Callable[[Head], bool]
+
+
+def read_raw(stream: Stream, wanted: Wanted, threads: int, notes: Notes) -> RawTrace:
+    opening = document.open_array(stream)
+    collector = _Collector(wanted.is_needed)
+    end = scan_array(stream, wanted.lifted_keys, threads, collector.add)
+    truncated = not end.closed and (end.cut_inside_event or not opening.is_bare)
+    _note_damage(end, truncated, stream.label, len(opening.before), notes)
+
+    start, duration, head, name, args, value_row, value_key, value = collector.columns()
+    names = _cleaned(name, collector.names, plain_text, notes)
+    arg_texts = _cleaned(args, collector.arg_texts, valid_json, notes)
+    header = document.known_members(opening.before, end.after, wanted.header_keys)
+    return RawTrace(
+        *(start, duration, head, names, arg_texts, value_row, value_key, value),
+        heads=collector.heads,
+        entries=collector.entries,
+        header=header,
+        truncated=truncated,
+    )
+
+
+class _Collector:
+    """Joins batches: one numbering of texts, and columns that grow in place."""
+
+    def __init__(self, is_needed: Callable[[Head], bool]) -> None:
+        self.entries = 0
+        self.heads: list[Head] = []
+        self.names: dict[bytes, int] = {}
+        self.arg_texts: dict[bytes, int] = {}
+        self._is_needed = is_needed
+        self._head_codes: dict[bytes, int] = {}
+        self._columns = [bytearray() for _ in COLUMN_DTYPES]
+        self._rows = 0
+
+    def add(self, batch: Batch) -> None:
+        head = np.array([self._head_code(text) for text in batch.heads], np.int32).take(batch.head)
+        kept = head >= 0
+        rows, values = np.flatnonzero(kept), np.flatnonzero(kept.take(batch.value_row))
+        new_row = np.cumsum(kept, dtype=np.int32) + np.int32(self._rows - 1)
+        pieces = (
+            batch.start.take(rows),
+            batch.duration.take(rows),
+            head.take(rows),
+            _recoded(batch.names, self.names).take(batch.name.take(rows)),
+            _recoded(batch.arg_texts, self.arg_texts).take(batch.args.take(rows)),
+            new_row.take(batch.value_row.take(values)),
+            batch.value_key.take(values),
+            batch.value.take(values),
+        )
+        for column, piece in zip(self._columns, pieces, strict=True):
+            column += piece.data
+        self._rows += len(rows)
+        self.entries += len(head)
+
+    def columns(self) -> list[Ints]:
+        return [np.frombuffer(self._columns.pop(0), dtype) for dtype in COLUMN_DTYPES]
+
+    def _head_code(self, text: bytes) -> int:
+        if text not in self._head_codes:
+            head = _read_head(text)
+            self._head_codes[text] = len(self.heads) if self._is_needed(head) else NONE
+            if self._head_codes[text] != NONE:
+                self.heads.append(head)
+        return self._head_codes[text]
+
+
+def _recoded(texts: list[bytes], known: dict[bytes, int]) -> Ints:
+    return np.array([*(known.setdefault(text, len(known)) for text in texts), NONE], np.int32)
+
+
+def _read_head(text: bytes) -> Head:
+    fields, at = [], 1
+    for _ in Head._fields:
+        end = syntax.skip_value(text, at, 0)
+        fields.append(plain_text(text[at:end])[0])
+        at = end + 1
+    phase, category, pid, tid = fields
+    return Head(phase, category or None, pid, tid)
+
+
+def _cleaned(
+    codes: Ints, raw: Iterable[bytes], clean: Callable[[bytes], tuple[str, Repair]], notes: Notes
+) -> Text:
+    results = [clean(text) for text in raw]
+    if any(repairs for _, repairs in results):
+        repaired = np.array([*(repairs for _, repairs in results), 0], np.uint8).take(codes)
+        for repair, (kind, what) in _REPAIR_NOTES.items():
+            count = np.count_nonzero(repaired & int(repair))
+            notes.inform(kind, f"{{n}} {{event has|events have}} {what}", int(count))
+    return Text(codes, [text for text, _ in results])
+
+
+def _note_damage(end: ArrayEnd, truncated: bool, label: str, offset: int, notes: Notes) -> None:
+    if truncated:
+        notes.warn(
+            "truncated",
+            f"{label} is truncated at byte {offset + end.length:,}; the events before that were "
+            "read. Copy or record it again for the rest",
+        )
+    if end.skipped_at:
+        notes.warn(
+            "damaged",
+            f"{label} has {{n}} damaged {{stretch|stretches}}, skipped, the first at byte "
+            f"{offset + end.skipped_at[0]:,}",
+            len(end.skipped_at),
+        )
+    if document.EVENTS_KEY.search(end.after):
+        notes.warn(
+            "second_trace",
+            f"{label} holds a second trace after the first, which was not read; "
+            "keep each in its own file",
+        )
+    notes.inform(
+        "repaired_quotes",
+        "{n} {event has|events have} unescaped quotes in a name; kept as written",
+        end.salvaged,
+    )

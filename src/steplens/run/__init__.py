@@ -1,0 +1,1 @@
+"""The object that users hold, and how a path becomes one."""

@@ -1,0 +1,143 @@
+"""Parses each file once. Entries are named by everything that their content depends on."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeAlias
+
+import platformdirs
+
+from steplens.core.atomic import replacing
+from steplens.core.errors import SteplensError, os_reason
+from steplens.core.notes import Note
+from steplens.store import packfile
+from steplens.store.capture import Capture, Tables
+from steplens.store.dataset import Stored
+
+Parse: TypeAlias = Callable[[], Iterable[Capture | Note]]
+"""Reads a file. Failures of the file itself are `SteplensError`s, never `OSError`s."""
+
+DEFAULT_GB = 20
+_SUFFIX = ".steplens-cache"
+# The folder is the user's choice and may hold other things: only these are ever deleted.
+_OURS = re.compile(r"\.?[0-9a-f]{40}\.steplens-cache(?P<draft>\.\w+\.partial)?")
+_ABANDONED_AFTER_S = 3600
+_SAMPLE_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Contents:
+    captures: list[Stored]
+    notes: list[Note]
+
+
+class Cache:
+    def __init__(self) -> None:
+        chosen = os.environ.get("STEPLENS_CACHE")
+        self.folder = Path(chosen or platformdirs.user_cache_dir("steplens")).expanduser()
+        self.folder = self.folder.absolute()
+        self._capacity = _capacity_bytes()
+
+    def entry(self, source: Path, settings: str) -> Path:
+        """Where `source`, as it is now, is cached."""
+        status = source.stat()
+        identity = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        key = repr((_code_version(), settings, source.resolve(), identity))
+        digest = hashlib.blake2b(key.encode(), digest_size=20)
+        # Some file systems keep times to the second, which a quick rewrite would not change.
+        with source.open("rb") as file:
+            digest.update(file.read(_SAMPLE_BYTES))
+            file.seek(max(0, status.st_size - _SAMPLE_BYTES))
+            digest.update(file.read(_SAMPLE_BYTES))
+        return self.folder / f"{digest.hexdigest()}{_SUFFIX}"
+
+    def fetch(self, entry: Path, parse: Parse, reparse: Parse) -> Contents:
+        """What `parse` gives. `reparse` is for an entry that turns out gone or damaged later."""
+        try:
+            index = packfile.read_index(entry)
+            with suppress(OSError):
+                entry.touch()
+        except packfile.DamagedError:
+            try:
+                index = self._write(entry, parse)
+            except OSError as error:
+                return self._without_cache(parse, error)
+        captures = [
+            Stored(packed.info, partial(self._load, entry, packed, position, reparse))
+            for position, packed in enumerate(index.captures)
+        ]
+        return Contents(captures, index.notes)
+
+    def trim(self, in_use: Iterable[Path]) -> None:
+        """Deletes abandoned drafts, then the least recently used entries beyond the cap."""
+        keep, entries = set(in_use), []
+        for path in self.folder.glob(f"*{_SUFFIX}*"):
+            with suppress(OSError):
+                if match := _OURS.fullmatch(path.name):
+                    status = path.stat()
+                    if not match["draft"]:
+                        entries.append((status.st_mtime_ns, status.st_size, path))
+                    elif time.time() - status.st_mtime > _ABANDONED_AFTER_S:
+                        path.unlink()
+        excess = sum(size for _, size, _ in entries) - self._capacity
+        for _, size, path in sorted(entries):
+            if excess > 0 and path not in keep:
+                with suppress(OSError):
+                    path.unlink()
+                    excess -= size
+
+    def _write(self, entry: Path, parse: Parse) -> packfile.Index:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(entry) as draft, open(draft, "xb", opener=_for_owner) as file:
+            return packfile.write(file, parse())
+
+    def _load(self, entry: Path, packed: packfile.Packed, position: int, parse: Parse) -> Tables:
+        with suppress(packfile.DamagedError):
+            return packfile.read_tables(entry, packed)
+        with suppress(OSError, packfile.DamagedError):
+            return packfile.read_tables(entry, self._write(entry, parse).captures[position])
+        return [item for item in parse() if isinstance(item, Capture)][position].tables
+
+    def _without_cache(self, parse: Parse, error: OSError) -> Contents:
+        problem = Note(
+            "cache_unavailable",
+            f"cannot write to the cache in {self.folder} ({os_reason(error)}), so every command "
+            "parses again; free some space or set STEPLENS_CACHE to another folder",
+        )
+        items = list(parse())
+        captures = [_in_memory(item) for item in items if isinstance(item, Capture)]
+        return Contents(captures, [problem, *(item for item in items if isinstance(item, Note))])
+
+
+def _in_memory(capture: Capture) -> Stored:
+    return Stored(capture.info, lambda: capture.tables)
+
+
+def _for_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _capacity_bytes() -> int:
+    text = os.environ.get("STEPLENS_CACHE_GB") or str(DEFAULT_GB)
+    try:
+        return int(float(text) * 10**9)
+    except (ValueError, OverflowError):
+        raise SteplensError(f"STEPLENS_CACHE_GB is {text!r}; set it to a number") from None
+
+
+@cache
+def _code_version() -> str:
+    """A digest of the code that fills the tables: no version number to forget to raise."""
+    package = Path(__file__).parents[1]
+    digest = hashlib.blake2b()
+    for part in ("core", "store", "readers"):
+        for path in sorted((package / part).rglob("*")):
+            if path.suffix in (".py", ".toml", ".so", ".pyd"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,63 @@
+"""A capture: one profiling window of one rank."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Self, get_type_hints
+
+from steplens.core.notes import Note
+from steplens.store import schema
+from steplens.store.columns import TIME, Table
+
+
+@dataclass(frozen=True)
+class CaptureInfo:
+    """What is known about a capture without loading its tables."""
+
+    format: str
+    origin_ns: int
+    """The trace's own clock at time 0 of the tables."""
+    entries: int
+    """Records in the file, of any kind."""
+    member: str = ""
+    """Its path inside the archive that it came from."""
+    rank: int | None = None
+    world_size: int | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tables:
+    devices: schema.Devices
+    groups: schema.Groups
+    tracks: schema.Tracks
+    events: schema.Events
+    args: schema.Args
+    arg_values: schema.ArgValues
+    collectives: schema.Collectives
+    links: schema.Links
+    steps: schema.Steps
+    phases: schema.Phases
+    counters: schema.Counters
+    allocations: schema.Allocations
+
+    def by_name(self) -> dict[str, Table]:
+        return {spec.name: getattr(self, spec.name) for spec in fields(self)}
+
+    def shifted(self, offset_ns: int) -> Self:
+        """The same tables, with every time `offset_ns` later."""
+        if not offset_ns:
+            return self
+        moved = {}
+        for name, table in self.by_name().items():
+            times = [column for column, type_ in table.types().items() if type_ is TIME]
+            moved[name] = replace(table, **{t: getattr(table, t) + offset_ns for t in times})
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+
+TABLE_TYPES: dict[str, type[Table]] = get_type_hints(Tables)
+
+
+@dataclass(frozen=True)
+class Capture:
+    info: CaptureInfo
+    tables: Tables

@@ -1,0 +1,128 @@
+"""Tables as frozen dataclasses of NumPy columns, declared together with their documentation."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow
+
+
+@dataclass(frozen=True)
+class Text:
+    """A text column: each row's position in a list of distinct values, or none."""
+
+    codes: Ints
+    values: Sequence[str]
+
+    @classmethod
+    def of(cls, rows: Iterable[str | None]) -> Self:
+        known: dict[str, int] = {}
+        codes = [NONE if row is None else known.setdefault(row, len(known)) for row in rows]
+        return cls(np.array(codes, np.int32), list(known))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, row: int | np.integer[Any]) -> str | None:
+        code = int(self.codes[row])
+        return None if code < 0 else self.values[code]
+
+    def take(self, rows: Ints) -> Self:
+        return replace(self, codes=follow(self.codes, rows))
+
+    def tolist(self) -> list[str | None]:
+        return [None if code < 0 else self.values[code] for code in self.codes.tolist()]
+
+    def used(self) -> Ints:
+        """The codes that occur."""
+        seen = np.zeros(len(self.values) + 1, bool)
+        seen[self.codes] = True
+        return np.flatnonzero(seen[:-1])
+
+    def map(self, convert: Callable[[str], Any], dtype: DTypeLike, null: object) -> NDArray[Any]:
+        """Converts each distinct value once, and gives every row its result."""
+        results = np.full(len(self.values) + 1, null, dtype)
+        used = self.used()
+        results[used] = [convert(self.values[code]) for code in used.tolist()]
+        return results.take(self.codes)
+
+    def where(self, test: Callable[[str], object]) -> Flags:
+        return self.map(lambda value: bool(test(value)), bool, False)
+
+    def compacted(self) -> Self:
+        """Without unused or repeated values, and sorted, so that equal columns look alike."""
+        values = sorted({self.values[code] for code in self.used().tolist()})
+        position = {value: code for code, value in enumerate(values)}
+        return replace(self, codes=self.map(position.__getitem__, np.int32, NONE), values=values)
+
+
+@dataclass(frozen=True)
+class Type:
+    """How a column is held in memory, and which value stands for null."""
+
+    name: str
+    dtype: str
+    null: int | float | None = None
+    choices: type[IntEnum] | None = None
+    refers_to: str | None = None
+
+
+TEXT = Type("text", "<i4", NONE)
+FLAG = Type("boolean", "?")
+INTEGER = Type("integer", "<i8", MISSING)
+ORDINAL = Type("integer", "<i4", NONE)
+REAL = Type("real", "<f8", np.nan)
+# Nanoseconds from the origin: these columns move when a capture joins a run.
+TIME = Type("time", "<i8")
+DURATION = Type("integer", "<i8")
+
+
+def choice(choices: type[IntEnum]) -> Type:
+    return Type("text", "u1", choices=choices)
+
+
+def reference(table: str) -> Type:
+    return Type("integer", "<i4", NONE, refers_to=table)
+
+
+def column(type_: Type, doc: str) -> Any:
+    return field(metadata={"type": type_, "doc": doc})
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of one length. A row's position is its id."""
+
+    def __post_init__(self) -> None:
+        for name, type_ in self.types().items():
+            if type_ is not TEXT:
+                object.__setattr__(self, name, np.asarray(getattr(self, name), type_.dtype))
+
+    @classmethod
+    def types(cls) -> dict[str, Type]:
+        return {spec.name: spec.metadata["type"] for spec in fields(cls)}
+
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, Any]] = ()) -> Self:
+        """A small table from dictionaries. A missing key is null."""
+        columns: dict[str, Any] = {}
+        for name, type_ in cls.types().items():
+            values = [row.get(name) for row in rows]
+            if type_ is TEXT:
+                columns[name] = Text.of(values)
+            else:
+                columns[name] = [type_.null if value is None else value for value in values]
+        return cls(**columns)
+
+    def columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.types()}
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(**{name: values.take(rows) for name, values in self.columns().items()})

@@ -1,0 +1,85 @@
+"""The captures of one run. Their tables are loaded one at a time, when an analysis asks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+from steplens.core.errors import SteplensError
+from steplens.core.notes import Note, Notes
+from steplens.core.numbers import Numbers, NumberSet
+from steplens.core.parallel import map_in_threads, threads_for
+from steplens.store.capture import CaptureInfo, Tables
+
+_Result = TypeVar("_Result")
+
+# About what an event takes in a trace file, the measure in which concurrency is bounded.
+_BYTES_PER_ENTRY = 250
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A capture whose tables are in the cache, a saved run or memory."""
+
+    info: CaptureInfo
+    load: Callable[[], Tables]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A capture in its place in a run."""
+
+    rank: int
+    capture: int
+    source: str
+    stored: Stored
+    offset_ns: int
+
+    @property
+    def info(self) -> CaptureInfo:
+        return self.stored.info
+
+    def load(self) -> Tables:
+        """The tables, with times counted from the run's origin."""
+        return self.stored.load().shifted(self.offset_ns)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: str
+    origin_ns: int
+    parts: tuple[Part, ...]
+    own_notes: tuple[Note, ...] = ()
+    steps: NumberSet | None = None
+    """The steps that analyses are narrowed to; None for the whole capture."""
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({part.rank for part in self.parts})
+
+    def notes(self) -> Notes:
+        return Notes([*self.own_notes, *(note for p in self.parts for note in p.info.notes)])
+
+    def select(self, rank: Numbers = None, steps: Numbers = None) -> Self:
+        ranks = NumberSet.of(rank)
+        parts = tuple(part for part in self.parts if ranks is None or part.rank in ranks)
+        if not parts:
+            raise SteplensError(
+                f"{self.path} has no rank {ranks}; choose from {NumberSet.of(self.ranks)}"
+            )
+        selected = replace(self, parts=parts, steps=NumberSet.of(steps))
+        if selected.steps is not None:
+            selected._require_any(selected.steps)
+        return selected
+
+    def map(self, work: Callable[[Part], _Result]) -> list[_Result]:
+        """Runs per-capture work side by side. Results should be small: they are all kept."""
+        sizes = [part.info.entries * _BYTES_PER_ENTRY for part in self.parts]
+        return map_in_threads(work, self.parts, threads_for(sizes))
+
+    def _require_any(self, steps: NumberSet) -> None:
+        present: set[int] = set()
+        for part in self.parts:
+            present.update(part.stored.load().steps.step.tolist())
+            if any(step in steps for step in present):
+                return
+        raise SteplensError(f"{self.path} has no step {steps}; choose from {NumberSet.of(present)}")

@@ -1,0 +1,108 @@
+"""The cache's file format: raw columns that map straight into NumPy, then an index.
+
+    column | column | ... | index (msgpack) | index size, index checksum
+
+Nothing outside the cache reads it, and every change to the code starts a new cache, so it can
+change freely.
+"""
+
+import mmap
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+from isal.isal_zlib import crc32
+
+from steplens.core.notes import Note
+from steplens.store.capture import TABLE_TYPES, Capture, CaptureInfo, Tables
+from steplens.store.columns import TEXT, Text
+
+_TRAILER = struct.Struct("<QI")
+_ALIGNMENT = 64
+
+
+class DamagedError(Exception):
+    """The file is not what was written."""
+
+
+class Packed(msgspec.Struct):
+    """Where one capture lies in the file."""
+
+    info: CaptureInfo
+    start: int
+    end: int
+    checksum: int
+    blobs: list[tuple[int, int]]
+
+
+class Index(msgspec.Struct):
+    captures: list[Packed]
+    notes: list[Note]
+
+
+def write(file: IO[bytes], contents: Iterable[Capture | Note]) -> Index:
+    """Writes each capture as it arrives, so that an archive is never in memory whole."""
+    index = Index([], [])
+    for item in contents:
+        if isinstance(item, Note):
+            index.notes.append(item)
+        else:
+            index.captures.append(_write_capture(file, item))
+        del item
+    encoded = msgspec.msgpack.encode(index)
+    file.write(encoded + _TRAILER.pack(len(encoded), crc32(encoded)))
+    return index
+
+
+def _write_capture(file: IO[bytes], capture: Capture) -> Packed:
+    start, checksum, blobs = file.tell(), 0, []
+    for table in capture.tables.by_name().values():
+        for name, type_ in table.types().items():
+            values = getattr(table, name)
+            array = np.ascontiguousarray(values.codes if type_ is TEXT else values, type_.dtype)
+            pieces = [array.view(np.uint8).data]
+            if type_ is TEXT:
+                pieces.append(memoryview(msgspec.msgpack.encode(values.values)))
+            for piece in pieces:
+                blobs.append((file.tell(), len(piece)))
+                for data in (piece, bytes(-len(piece) % _ALIGNMENT)):
+                    file.write(data)
+                    checksum = crc32(data, checksum)
+    return Packed(capture.info, start, file.tell(), checksum, blobs)
+
+
+def read_index(path: Path) -> Index:
+    view = _mapped(path)
+    if len(view) >= _TRAILER.size:
+        size, checksum = _TRAILER.unpack(view[-_TRAILER.size :])
+        encoded = view[max(0, len(view) - _TRAILER.size - size) : -_TRAILER.size]
+        if size and crc32(encoded) == checksum:
+            return msgspec.msgpack.decode(encoded, type=Index)
+    raise DamagedError
+
+
+def read_tables(path: Path, packed: Packed) -> Tables:
+    view = _mapped(path)
+    if crc32(view[packed.start : packed.end]) != packed.checksum:
+        raise DamagedError
+    blobs = (view[start : start + size] for start, size in packed.blobs)
+    tables: dict[str, Any] = {}
+    for table, table_type in TABLE_TYPES.items():
+        columns: dict[str, Any] = {}
+        for name, type_ in table_type.types().items():
+            columns[name] = np.frombuffer(next(blobs), type_.dtype)
+            if type_ is TEXT:
+                columns[name] = Text(columns[name], msgspec.msgpack.decode(next(blobs)))
+        tables[table] = table_type(**columns)
+    return Tables(**tables)
+
+
+def _mapped(path: Path) -> memoryview:
+    try:
+        with path.open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError) as error:
+        raise DamagedError from error

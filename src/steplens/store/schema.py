@@ -1,0 +1,246 @@
+"""The tables of one capture. Every reader fills these, and every analysis reads only these."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from steplens.core.arrays import Flags, Floats, Ints
+from steplens.store.columns import (
+    DURATION,
+    FLAG,
+    INTEGER,
+    ORDINAL,
+    REAL,
+    TEXT,
+    TIME,
+    Table,
+    Text,
+    choice,
+    column,
+    reference,
+)
+
+HOST = "cpu"
+
+
+class Kind(IntEnum):
+    """What an event is. Of two events with the same span, the earlier kind encloses the later."""
+
+    STEP = 0
+    LOADER = 1
+    ANNOTATION = 2
+    SPAN = 3
+    OP = 4
+    HOST_COLLECTIVE = 5
+    LAUNCH = 6
+    RUNTIME = 7
+    MODULE = 8
+    PYTHON = 9
+    DEVICE_ANNOTATION = 10
+    KERNEL = 11
+    COLLECTIVE = 12
+    COPY = 13
+    MEMSET = 14
+    SYNC = 15
+    PROFILER = 16
+    ALLOCATION = 17
+    INSTANT = 18
+
+
+KERNELS = (Kind.KERNEL, Kind.COLLECTIVE)
+DEVICE_WORK = (*KERNELS, Kind.COPY, Kind.MEMSET)
+FRAMES = (Kind.MODULE, Kind.PYTHON)
+RUNTIME_CALLS = (Kind.LAUNCH, Kind.RUNTIME)
+NAMED_SPANS = (Kind.LOADER, Kind.ANNOTATION, Kind.SPAN, Kind.OP, Kind.HOST_COLLECTIVE)
+HOST_SPANS = (Kind.STEP, *NAMED_SPANS, *RUNTIME_CALLS)
+POINTS = (Kind.ALLOCATION, Kind.INSTANT)
+
+
+def among(kind: Ints, *kinds: Kind) -> Flags:
+    """Which rows are of these kinds. Compares ranges of bytes, far faster than `np.isin`."""
+    found = np.zeros(len(kind), bool)
+    wanted = set(map(int, kinds))
+    for first in (k for k in wanted if k - 1 not in wanted):
+        last = next(k for k in range(first, len(Kind)) if k + 1 not in wanted)
+        found |= (kind == first) if first == last else (kind >= first) & (kind <= last)
+    return found
+
+
+class Phase(IntEnum):
+    """A part of a training step. Where two apply, the later one wins."""
+
+    OTHER = 0
+    FORWARD = 1
+    BACKWARD = 2
+    OPTIMIZER = 3
+    INPUT = 4
+
+
+class StepSource(IntEnum):
+    MARKER = 0
+    OPTIMIZER = 1
+    SERVING = 2
+    REPETITION = 3
+    WINDOW = 4
+
+
+@dataclass(frozen=True)
+class Devices(Table):
+    """The devices that a rank used. On a CPU-only run that is the host."""
+
+    device: Text = column(TEXT, "The device's number as the trace gives it, or `cpu`")
+    measured: Flags = column(FLAG, "False if the trace does not show this device's work")
+    name: Text = column(TEXT, "Product name")
+    memory_bytes: Ints = column(INTEGER, "Total memory")
+    multiprocessors: Ints = column(INTEGER, "SMs or compute units")
+    properties: Text = column(TEXT, "All known properties, as a JSON object")
+
+
+@dataclass(frozen=True)
+class Groups(Table):
+    """The process groups that a rank belongs to."""
+
+    name: Text = column(TEXT, "The name that collectives refer to")
+    description: Text = column(TEXT, "Such as `default_pg` or `mesh_tp`")
+    size: Ints = column(INTEGER, "Number of ranks")
+    ranks: Text = column(TEXT, "Global ranks, as a JSON list")
+
+
+@dataclass(frozen=True)
+class Tracks(Table):
+    """Host threads and device streams."""
+
+    device: Text = column(TEXT, "The stream's device; null for a host thread")
+    pid: Text = column(TEXT, "Process id in the trace")
+    tid: Text = column(TEXT, "Thread or stream id in the trace")
+    process: Text = column(TEXT, "Name of the process")
+    name: Text = column(TEXT, "Name of the thread or stream")
+
+
+@dataclass(frozen=True)
+class Events(Table):
+    """Everything that happened, sorted by track and then by start, outer events first."""
+
+    track: Ints = column(reference("tracks"), "The thread or stream")
+    kind: Ints = column(choice(Kind), "What it is")
+    name: Text = column(TEXT, "Its name in the trace")
+    category: Text = column(TEXT, "Its category in the trace")
+    start_ns: Ints = column(TIME, "Start")
+    duration_ns: Ints = column(DURATION, "Length; 0 for an instant")
+    parent: Ints = column(
+        reference("events"),
+        "The enclosing host span; for a Python frame its caller; for device work the host span "
+        "that launched it",
+    )
+    frame: Ints = column(reference("events"), "The innermost Python frame around a host span")
+    launch: Ints = column(reference("events"), "The runtime call behind device work or a sync")
+    step: Ints = column(ORDINAL, "The step in which it started; for device work, was launched")
+    phase: Ints = column(choice(Phase), "Its phase; for device work, that of its launch")
+    args: Ints = column(reference("args"), "Its arguments, except those in `arg_values`")
+
+    def of_kind(self, *kinds: Kind) -> Ints:
+        return np.flatnonzero(among(self.kind, *kinds))
+
+    def spans(self, rows: Ints) -> tuple[Ints, Ints]:
+        starts = self.start_ns.take(rows)
+        return starts, starts + self.duration_ns.take(rows)
+
+
+@dataclass(frozen=True)
+class Args(Table):
+    """Each distinct set of event arguments, once."""
+
+    json: Text = column(TEXT, "The arguments as a JSON object")
+    shapes: Text = column(TEXT, "Input shapes, as a JSON list")
+    dtypes: Text = column(TEXT, "Input types, as a JSON list")
+    stack: Text = column(TEXT, "A call stack given as text: outermost frame first, split by `;`")
+    bytes: Ints = column(INTEGER, "Size of a copy or memset")
+    grid: Text = column(TEXT, "A kernel's grid, as a JSON list")
+    block: Text = column(TEXT, "A kernel's block, as a JSON list")
+    occupancy: Floats = column(REAL, "The profiler's estimate of achieved occupancy, 0 to 1")
+
+
+@dataclass(frozen=True)
+class ArgValues(Table):
+    """Integer arguments that differ from event to event, such as correlation ids."""
+
+    event: Ints = column(reference("events"), "The event")
+    key: Text = column(TEXT, "The argument's name in the trace")
+    value: Ints = column(INTEGER, "Its value")
+
+
+@dataclass(frozen=True)
+class Collectives(Table):
+    """What each communication event does, as far as the trace says."""
+
+    event: Ints = column(reference("events"), "A `collective` or `host_collective` event")
+    operation: Text = column(TEXT, "Such as `all_reduce`, `all_gather` or `send_recv`")
+    group_name: Text = column(TEXT, "The process group")
+    group_size: Ints = column(INTEGER, "Ranks in the group")
+    group_ranks: Text = column(TEXT, "Global ranks of the group, as a JSON list")
+    dtype: Text = column(TEXT, "Element type")
+    in_bytes: Ints = column(INTEGER, "Size of this rank's input")
+    out_bytes: Ints = column(INTEGER, "Size of this rank's output")
+
+
+@dataclass(frozen=True)
+class Links(Table):
+    """Arrows between events, other than launches."""
+
+    kind: Text = column(TEXT, "`backward` from a forward op to its gradient; else the flow's own")
+    source: Ints = column(reference("events"), "The earlier event")
+    target: Ints = column(reference("events"), "The later event")
+    source_ns: Ints = column(TIME, "When the arrow leaves")
+    target_ns: Ints = column(TIME, "When it arrives")
+
+
+BACKWARD_LINK = "backward"
+
+
+@dataclass(frozen=True)
+class Steps(Table):
+    """One row per step and device, in order of time within a device."""
+
+    step: Ints = column(ORDINAL, "The marker's number, or a count from 0")
+    device: Text = column(TEXT, "The device")
+    name: Text = column(TEXT, "The marker's name")
+    source: Ints = column(choice(StepSource), "How the step was found")
+    host_start_ns: Ints = column(TIME, "Start of the marker")
+    host_ns: Ints = column(DURATION, "Length of the marker")
+    start_ns: Ints = column(TIME, "Start on the device")
+    end_ns: Ints = column(TIME, "End on the device")
+    complete: Flags = column(FLAG, "False if the capture cut it or lost its kernels")
+
+
+@dataclass(frozen=True)
+class Phases(Table):
+    """The phase that the host was in. Spans of different phases may overlap."""
+
+    phase: Ints = column(choice(Phase), "The phase")
+    start_ns: Ints = column(TIME, "Start")
+    end_ns: Ints = column(TIME, "End")
+
+
+@dataclass(frozen=True)
+class Counters(Table):
+    """Samples of counter tracks."""
+
+    track: Ints = column(reference("tracks"), "The thread that reported it")
+    name: Text = column(TEXT, "The counter")
+    series: Text = column(TEXT, "The series within the counter")
+    time_ns: Ints = column(TIME, "When")
+    value: Floats = column(REAL, "The sample")
+
+
+@dataclass(frozen=True)
+class Allocations(Table):
+    """Memory allocated and freed."""
+
+    event: Ints = column(reference("events"), "The `allocation` event, whose parent is the op")
+    time_ns: Ints = column(TIME, "When")
+    device: Text = column(TEXT, "Whose memory")
+    address: Ints = column(INTEGER, "The block's address")
+    bytes: Ints = column(INTEGER, "Its size; negative when freed")
+    allocated_bytes: Ints = column(INTEGER, "In use on the device afterwards")
+    reserved_bytes: Ints = column(INTEGER, "Held by the allocator afterwards")
