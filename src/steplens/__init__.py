@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from steplens.analysis.summary import Summary
     from steplens.core.errors import SteplensError, SteplensWarning
     from steplens.core.notes import Note
     from steplens.run.run import Run, open
+    from steplens.run.summary import Summary
 
 __version__ = "0.1.0"
 __all__ = ["Note", "Run", "SteplensError", "SteplensWarning", "Summary", "open"]
@@ -18,7 +18,7 @@ _HOMES = {
     "Run": "run.run",
     "SteplensError": "core.errors",
     "SteplensWarning": "core.errors",
-    "Summary": "analysis.summary",
+    "Summary": "run.summary",
     "open": "run.run",
 }
 

@@ -1,5 +1,7 @@
 """Expected failures. Each message names the input, the problem and the next step."""
 
+from collections.abc import Collection
+
 
 class SteplensError(Exception):
     """Bad input or usage. Anything else that is raised is a bug."""
@@ -15,6 +17,12 @@ class LimitError(SteplensError):
 
 class SteplensWarning(UserWarning):
     """A note about a result that is a bare data frame, and so cannot carry it."""
+
+
+def one_of(choice: str, choices: Collection[str]) -> str:
+    if choice not in choices:
+        raise SteplensError(f"{choice!r} is not a choice here; use {' or '.join(choices)}")
+    return choice
 
 
 def os_reason(error: OSError) -> str:

@@ -6,6 +6,8 @@ from typing import Literal
 
 Level = Literal["warning", "info"]
 
+_MOST_OF_A_KIND = 10
+
 
 @dataclass(frozen=True)
 class Note:
@@ -42,8 +44,19 @@ class Notes:
 
     def worded(self) -> tuple[Note, ...]:
         """The notes as users read them: warnings first, with counts filled in."""
-        ordered = sorted(self._notes.values(), key=lambda note: note.level != "warning")
-        return tuple(replace(note, message=_worded(note)) for note in ordered)
+        by_kind: dict[str, list[Note]] = {}
+        for note in sorted(self._notes.values(), key=lambda note: note.level != "warning"):
+            by_kind.setdefault(note.kind, []).append(replace(note, message=_worded(note)))
+        return tuple(note for notes in by_kind.values() for note in _abridged(notes))
+
+
+def _abridged(notes: list[Note]) -> list[Note]:
+    """A folder may hold a million files that are no traces. Every warning is kept."""
+    shown, rest = notes[:_MOST_OF_A_KIND], notes[_MOST_OF_A_KIND:]
+    if not rest or rest[0].level == "warning":
+        return notes
+    count = sum(note.count for note in rest)
+    return [*shown, replace(rest[0], message=f"and {count:,} more of that kind", count=count)]
 
 
 def _worded(note: Note) -> str:

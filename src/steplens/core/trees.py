@@ -40,6 +40,15 @@ def nearest(parent: Ints, wanted: Flags, rows: Ints) -> Ints:
     return found
 
 
+def outermost(parent: Ints, wanted: Flags, rows: Ints) -> Ints:
+    """For each row, the wanted one closest to the root among it and its ancestors, or none."""
+    found = above = nearest(parent, wanted, rows)
+    while (above >= 0).any():
+        above = nearest(parent, wanted, follow(parent, above))
+        found = np.where(above >= 0, above, found)
+    return found
+
+
 def path_ids(parent: Ints, label: Ints) -> tuple[Ints, Ints]:
     """An id per distinct sequence of labels from a root down, and one row that has each id."""
     ids = np.zeros(len(parent), np.int64)

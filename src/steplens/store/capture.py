@@ -23,6 +23,7 @@ class CaptureInfo:
     world_size: int | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
+    is_export: bool = False
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Kind(IntEnum):
     INSTANT = 18
 
 
+KIND_NAMES = [kind.name.lower() for kind in Kind]
 KERNELS = (Kind.KERNEL, Kind.COLLECTIVE)
 DEVICE_WORK = (*KERNELS, Kind.COPY, Kind.MEMSET)
 FRAMES = (Kind.MODULE, Kind.PYTHON)
@@ -145,6 +146,11 @@ class Events(Table):
     def spans(self, rows: Ints) -> tuple[Ints, Ints]:
         starts = self.start_ns.take(rows)
         return starts, starts + self.duration_ns.take(rows)
+
+    def origin_of(self, work: Ints) -> Ints:
+        """The host event that each piece of device work goes back to, or none."""
+        launch = self.launch.take(work)
+        return np.where(launch >= 0, launch, self.parent.take(work))
 
 
 @dataclass(frozen=True)

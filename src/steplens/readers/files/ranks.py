@@ -26,8 +26,12 @@ class Candidate:
     time_ns: int
 
     @property
+    def stem(self) -> str:
+        return _EXTENSIONS.sub("", self.location.name)
+
+    @property
     def worker(self) -> str:
-        return _CAPTURE_PARTS.sub("", _EXTENSIONS.sub("", self.location.name))
+        return _CAPTURE_PARTS.sub("", self.stem)
 
     @property
     def named_rank(self) -> int | None:
@@ -40,6 +44,17 @@ class Candidate:
     @property
     def identity(self) -> int | str:
         return self.worker if self.named_rank is None else self.named_rank
+
+
+def without_copies(candidates: Sequence[Candidate], notes: Notes) -> list[Candidate]:
+    """Drops a file that lies beside its own compressed or unpacked copy."""
+    distinct = {(c.location.parent, c.stem, c.rank, c.time_ns): c for c in candidates}
+    notes.inform(
+        "duplicate_capture",
+        "{n} {file repeats|files repeat} another in a different compression; read once",
+        len(candidates) - len(distinct),
+    )
+    return list(distinct.values())
 
 
 def newest_run(candidates: Sequence[Candidate], notes: Notes) -> list[Candidate]:

@@ -78,7 +78,9 @@ def _read_string(raw: bytes) -> tuple[str, Repair]:
         repairs |= Repair.SYNTAX
     if "\\" not in text:
         return text, repairs
-    if not _VALID_ESCAPES.fullmatch(text) or ("\\\\" not in text and _RAW_WINDOWS_PATH.search(text)):
+    if not _VALID_ESCAPES.fullmatch(text) or (
+        "\\\\" not in text and _RAW_WINDOWS_PATH.search(text)
+    ):
         return text.replace('\\"', '"'), repairs | Repair.BACKSLASH
     text, lone_halves = _SURROGATE.subn("\ufffd", json.loads(f'"{text}"', strict=False))
     return text, repairs | Repair.ENCODING if lone_halves else repairs

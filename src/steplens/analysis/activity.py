@@ -1,0 +1,78 @@
+"""When a device computes, communicates and copies."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from steplens.core.arrays import Ints, follow
+from steplens.core.intervals import Intervals
+from steplens.core.trees import nearest
+from steplens.store.capture import Tables
+from steplens.store.schema import DEVICE_WORK, HOST, Events, Kind, among
+
+
+@dataclass(frozen=True)
+class Work:
+    """Some events, sorted by start."""
+
+    start: Ints
+    end: Ints
+    phase: Ints
+
+    @classmethod
+    def of(cls, events: Events, rows: Ints) -> "Work":
+        rows = rows[np.argsort(events.start_ns.take(rows), kind="stable")]
+        return cls(*events.spans(rows), events.phase.take(rows))
+
+    @cached_property
+    def time(self) -> Intervals:
+        return Intervals.covering(self.start, self.end)
+
+    def time_in(self, phase: int) -> Intervals:
+        rows = np.flatnonzero(self.phase == int(phase))
+        return Intervals.covering(self.start.take(rows), self.end.take(rows))
+
+
+@dataclass(frozen=True)
+class Activity:
+    compute: Work
+    communication: Work
+    copies: Work
+
+    @cached_property
+    def compute_or_communication(self) -> Intervals:
+        return self.compute.time | self.communication.time
+
+    @cached_property
+    def busy(self) -> Intervals:
+        return self.compute_or_communication | self.copies.time
+
+
+def work_on(tables: Tables, device: str) -> Ints:
+    """The kernels, copies and memsets of a device."""
+    rows = tables.events.of_kind(*DEVICE_WORK)
+    return rows[tables.tracks.device.where(device.__eq__).take(tables.events.track.take(rows))]
+
+
+def activity_of(tables: Tables, device: str) -> Activity:
+    events = tables.events
+    if device == HOST:
+        groups = [_computing_ops(events), events.of_kind(Kind.HOST_COLLECTIVE), np.empty(0, int)]
+    else:
+        rows = work_on(tables, device)
+        kind = events.kind.take(rows)
+        kinds = ([Kind.KERNEL], [Kind.COLLECTIVE], [Kind.COPY, Kind.MEMSET])
+        groups = [rows[among(kind, *each)] for each in kinds]
+    return Activity(*(Work.of(events, rows) for rows in groups))
+
+
+def _computing_ops(events: Events) -> Ints:
+    """Ops outside the loader, less those that add nothing because another op holds them."""
+    ops = events.of_kind(Kind.OP)
+    is_loader = among(events.kind, Kind.LOADER)
+    if is_loader.any():
+        ops = ops[nearest(events.parent, is_loader, ops) < 0]
+    parent = events.parent.take(ops)
+    held = follow(events.kind, parent, Kind.STEP) == Kind.OP
+    return ops[~held | (events.spans(ops)[1] > events.spans(parent)[1])]

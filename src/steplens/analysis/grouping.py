@@ -1,0 +1,30 @@
+"""Totals per text key, within a capture and then across captures."""
+
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+from steplens.core.arrays import Ints
+from steplens.store.columns import Text
+from steplens.store.frames import text_series
+
+
+def totals_by(
+    keys: Mapping[str, Text], values: Mapping[str, pl.Series | Ints], totals: Sequence[pl.Expr]
+) -> pl.DataFrame:
+    """Groups by codes, and spells out only the groups."""
+    frame = pl.DataFrame({**{name: text.codes for name, text in keys.items()}, **values})
+    grouped = frame.group_by(*keys).agg(totals)
+    return grouped.with_columns(
+        text_series(Text(grouped[name].to_numpy(), text.values)).alias(name)
+        for name, text in keys.items()
+    )
+
+
+def known_sum(name: str) -> pl.Expr:
+    """A sum that is null, not 0, when nothing is known."""
+    return pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()).alias(name)
+
+
+def if_known(values: Ints, known: bool) -> pl.Series:
+    return pl.Series(values) if known else pl.repeat(None, len(values), dtype=pl.Int64, eager=True)

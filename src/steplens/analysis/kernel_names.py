@@ -1,0 +1,43 @@
+"""What a kernel's name says about it. Traces record neither of these things."""
+
+import re
+
+_FAMILIES = {
+    "optimizer": r"adam(?!ax_)|fusedsgd|sgd_?functor|lamb(stage|_)",
+    "attention": r"flash_(fwd|bwd|attn)|flash::|fmha|attention|attn|sdpa",
+    "layout": r"nchwtonhwc|nhwctonchw|transpose|permute|direct_copy|catarray",
+    "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn|^igemm_|miopensp3|im2col|col2im",
+    "matmul": r"(?<!fb)gemm|gemv|matmul|nvjet|^cijk_|^bmm_|^triton_(tem_|mm|bmm)|splitkreduce",
+    "normalization": r"(layer|batch|rms|group|instance)_?norm|bn_(fw|bw)|rowwisemoments",
+    "softmax": r"softmax",
+    "embedding": r"embedding(?<!rotary_embedding)",
+    "reduction": r"reduce_kernel|^triton_(red|per)_|devicereduce|devicescan",
+    "elementwise": r"elementwise|^triton_poi_|multi_tensor_apply|act_and_mul|subtensorop",
+}
+_FAMILY_PATTERNS = {name: re.compile(pattern) for name, pattern in _FAMILIES.items()}
+# Inductor names a fused kernel after all the ops near it, so only its prefix counts.
+_INDUCTOR = re.compile(r"triton_(poi|red|per)_")
+
+_WITHOUT_TENSOR_CORES = re.compile(r"simt|ffma|(?<![a-z])[sc]gemm|gemv|^cijk_(?!.*_mi\d)")
+_WITH_TENSOR_CORES = re.compile(
+    r"tensorop|[hiwg]mma|xmma_(gemm|fprop|dgrad|wgrad)|[hsdi](884|1688|16816|8816|16832)"
+    r"|tensor\d+x\d+|nvjet|flash_(fwd|bwd)_|flash::|fmha|sdpa|mfma|xdl|_mi\d+x\d+|_wt\d+x\d+x\d+"
+)
+_NEVER_ON_TENSOR_CORES = ("collective", "optimizer", "layout", "normalization", "softmax",
+                          "embedding", "reduction", "elementwise", "copy", "memset")  # fmt: skip
+
+
+def family(name: str) -> str:
+    """What sort of compute kernel it is."""
+    name = name.lower()
+    name = prefix[0] if (prefix := _INDUCTOR.match(name)) else name
+    return next((found for found, sign in _FAMILY_PATTERNS.items() if sign.search(name)), "other")
+
+
+def uses_tensor_cores(name: str, kind: str) -> bool | None:
+    """Tensor or matrix cores. None if the name does not say."""
+    if kind in _NEVER_ON_TENSOR_CORES or _WITHOUT_TENSOR_CORES.search(name.lower()):
+        return False
+    if _WITH_TENSOR_CORES.search(name.lower()):
+        return True
+    return False if "_scudnn_" in name else None

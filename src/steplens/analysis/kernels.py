@@ -1,0 +1,91 @@
+"""Kernels: how long, what sort, and who launched them."""
+
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from steplens.analysis.grouping import totals_by
+from steplens.analysis.kernel_names import family, uses_tensor_cores
+from steplens.analysis.result import Result
+from steplens.analysis.selection import in_steps
+from steplens.core.arrays import NONE, follow
+from steplens.core.errors import one_of
+from steplens.core.notes import Notes
+from steplens.core.numbers import NumberSet
+from steplens.store.columns import Text
+from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import DEVICE_WORK, KERNELS, KIND_NAMES, Kind
+
+_KEYS = {"name": ["name"], "op": ["name", "op"]}
+_TOTALS = [
+    pl.col("calls", "graph_calls", "total_ns", "occupied_ns", "rated_ns").sum(),
+    pl.col("min_ns").min(),
+    pl.col("max_ns").max(),
+]
+
+
+def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
+    keys = _KEYS[one_of(by, _KEYS)]
+    per_op = (
+        pl.concat(dataset.map(partial(_of_capture, copies, dataset.steps)))
+        .group_by("name", "op")
+        .agg(pl.col("kind").min(), *_TOTALS)
+    )
+    main_op = pl.col("op").sort_by(-pl.col("total_ns"), "op").drop_nulls().first()
+    rows = per_op.group_by(keys).agg(pl.col("kind").min(), *_TOTALS, *[main_op] * (by == "name"))
+    names = rows["name"].to_list()
+    kinds = [family(n) if k == "kernel" else k for n, k in zip(names, rows["kind"], strict=True)]
+    rows = rows.select(
+        "name",
+        pl.Series("kind", kinds, pl.String),
+        *("calls", "total_ns"),
+        (pl.col("total_ns") / pl.col("calls")).round().cast(pl.Int64).alias("mean_ns"),
+        *("min_ns", "max_ns"),
+        pl.Series("tensor_cores", list(map(uses_tensor_cores, names, kinds)), pl.Boolean),
+        (pl.col("occupied_ns") / pl.col("rated_ns")).round(4).fill_nan(None).alias("occupancy"),
+        *("op", "graph_calls"),
+    )
+    return Result(rows.sort(-pl.col("total_ns"), "name", "op"), _notes(rows).templates())
+
+
+def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFrame:
+    tables = part.load()
+    events = tables.events
+    rows = events.of_kind(*(DEVICE_WORK if copies else KERNELS))
+    rows = rows[in_steps(events.step[rows], steps)]
+    replayed = events.name.take(events.launch[rows]).where(lambda name: "Graph" in name)
+    # The op around a graph launch is not the op that each of its kernels was captured from.
+    owner = events.parent[rows]
+    owner[replayed | (follow(events.kind, owner, Kind.STEP) == Kind.STEP)] = NONE
+    duration = events.duration_ns[rows]
+    occupancy = follow(tables.args.occupancy, events.args[rows], np.nan)
+    keys = {
+        "name": events.name.take(rows),
+        "kind": Text(events.kind[rows].astype(np.int32), KIND_NAMES),
+        "op": events.name.take(owner),
+    }
+    values = {
+        "calls": np.ones(len(rows), np.int64),
+        "graph_calls": replayed.astype(np.int64),
+        **dict.fromkeys(("total_ns", "min_ns", "max_ns"), duration),
+        "occupied_ns": np.nan_to_num(occupancy) * duration,
+        "rated_ns": duration * ~np.isnan(occupancy),
+    }
+    return totals_by(keys, values, _TOTALS)
+
+
+def _notes(rows: pl.DataFrame) -> Notes:
+    notes = Notes()
+    if rows.is_empty():
+        notes.warn("no_kernels", "no kernels here; record with ProfilerActivity.CUDA, or see ops")
+        return notes
+    notes.inform("from_names", "kind and tensor-core use are estimates from each kernel's name")
+    if rows["occupancy"].is_null().all():
+        notes.inform("no_occupancy", "the trace has no occupancy figures (ROCm records none)")
+    notes.inform(
+        "graph_kernels",
+        "{n} {kernel was|kernels were} replayed from a graph, with no link to an op",
+        int(rows["graph_calls"].sum()),
+    )
+    return notes

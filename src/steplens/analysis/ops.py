@@ -1,0 +1,76 @@
+"""Host ops and annotations, with the device time that they launched."""
+
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from steplens.analysis.grouping import if_known, known_sum, totals_by
+from steplens.analysis.result import Result
+from steplens.analysis.selection import in_steps
+from steplens.analysis.spans import SpanTree
+from steplens.analysis.stacks import stacks_of
+from steplens.core.arrays import follow
+from steplens.core.errors import one_of
+from steplens.core.notes import Notes
+from steplens.core.numbers import NumberSet
+from steplens.store.columns import Text
+from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import DEVICE_WORK, KIND_NAMES
+
+_KEYS = {"name": [], "shape": ["shapes", "dtypes"], "stack": ["stack"]}
+_OPTION_FOR = {"shape": "record_shapes", "stack": "with_stack"}
+_TOTALS = ("calls", "host_ns", "self_host_ns", "device_ns", "self_device_ns")
+
+
+def ops(dataset: Dataset, by: str) -> Result:
+    keys = ["name", *_KEYS[one_of(by, _KEYS)]]
+    frames, orphans = zip(*dataset.map(partial(_of_capture, by, dataset.steps)), strict=True)
+    rows = (
+        pl.concat(frames)
+        .group_by(keys)
+        .agg(pl.col("kind").min(), *map(known_sum, _TOTALS))
+        .sort(
+            ["self_device_ns", "self_host_ns", *keys],
+            descending=[True, True, *(False for _ in keys)],
+            nulls_last=True,
+        )
+    )
+    notes = Notes()
+    if by != "name" and rows[_KEYS[by][0]].is_null().all():
+        notes.warn(f"no_{by}s", f"no {by}s in the trace; record with {_OPTION_FOR[by]}=True")
+    if rows.is_empty():
+        notes.warn("no_ops", "no host ops in the trace; record with ProfilerActivity.CPU")
+    elif rows["device_ns"].is_null().all():
+        notes.inform("no_device_time", "no GPU work in the trace, so device time is absent")
+    notes.inform(
+        "work_without_op",
+        "{n} device {event belongs|events belong} to no op, so to no row here; see kernels",
+        sum(orphans),
+    )
+    return Result(rows, notes.templates())
+
+
+def _of_capture(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFrame, int]:
+    tables = part.load()
+    events, tree = tables.events, SpanTree.of(tables.events)
+    chosen = np.flatnonzero(in_steps(events.step[tree.rows], steps))
+    rows, work = tree.rows[chosen], events.of_kind(*DEVICE_WORK)
+    keys = {
+        "name": events.name.take(rows),
+        "kind": Text(events.kind[rows].astype(np.int32), KIND_NAMES),
+    }
+    if by == "shape":
+        keys["shapes"] = tables.args.shapes.take(events.args[rows])
+        keys["dtypes"] = tables.args.dtypes.take(events.args[rows])
+    elif by == "stack":
+        keys["stack"] = stacks_of(tables, rows)
+    values = {
+        "host_ns": pl.Series(events.duration_ns[rows]),
+        "self_host_ns": pl.Series(tree.self_host_ns[chosen]),
+        "device_ns": if_known(tree.device_ns[chosen], len(work) > 0),
+        "self_device_ns": if_known(tree.self_device_ns[chosen], len(work) > 0),
+    }
+    totals = [pl.len().cast(pl.Int64).alias("calls"), *map(known_sum, values)]
+    orphans = (follow(tree.position, events.parent[work]) < 0) & in_steps(events.step[work], steps)
+    return totals_by(keys, values, totals), int(orphans.sum())

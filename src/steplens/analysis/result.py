@@ -1,0 +1,16 @@
+"""What a tabular analysis returns."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from steplens.core.notes import Note
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+@dataclass(frozen=True)
+class Result:
+    rows: "pl.DataFrame"
+    notes: tuple[Note, ...] = ()
+    """About this result alone. The run's own notes apply as well."""

@@ -1,0 +1,98 @@
+"""Read-only SQL over a run's tables."""
+
+from functools import cached_property
+
+import duckdb
+import polars as pl
+
+from steplens.analysis.cut import cut
+from steplens.analysis.result import Result
+from steplens.core.errors import SteplensError
+from steplens.store.dataset import Dataset
+from steplens.store.frames import TABLE_NAMES, empty_frame, whole_table
+
+_SANDBOX: dict[str, str | bool | int | float | list[str]] = {
+    "temp_directory": "",
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+}
+_LOCK = """
+    SET enable_progress_bar = false;
+    SET enable_external_access = false;
+    SET lock_configuration = true
+"""
+_READING = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
+_PLAIN_TYPES = {
+    *("boolean", "tinyint", "smallint", "integer", "bigint", "hugeint", "float", "double"),
+    *("utinyint", "usmallint", "uinteger", "ubigint", "decimal", "varchar", "list", "struct"),
+}
+
+
+class _LazyTable:
+    """Arrow's C interface to a table that is only built if the query reads it."""
+
+    def __init__(self, name: str, dataset: Dataset) -> None:
+        self._name, self._dataset = name, dataset
+        self.failure: SteplensError | None = None
+
+    @cached_property
+    def _frame(self) -> pl.DataFrame:
+        try:
+            return whole_table(self._name, self._dataset)
+        except SteplensError as error:
+            self.failure = error
+            raise
+
+    def __arrow_c_schema__(self) -> object:
+        return empty_frame(self._name, self._dataset).schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self._frame.__arrow_c_stream__(requested_schema)
+
+
+def sql(dataset: Dataset, query: str) -> Result:
+    dataset = cut(dataset)
+    tables = {name: _LazyTable(name, dataset) for name in TABLE_NAMES}
+    with duckdb.connect(config=_SANDBOX) as connection:
+        for name, table in tables.items():
+            connection.register(name, table)
+        connection.execute(_LOCK)
+        try:
+            statements = connection.extract_statements(query.encode(errors="replace").decode())
+            if len(statements) != 1 or statements[0].type not in _READING:
+                raise SteplensError("sql only reads the run; give it one SELECT statement")
+            return Result(_fetch(connection.sql(statements[0].query)))
+        except (duckdb.Error, pl.exceptions.PolarsError) as error:
+            failure = next((table.failure for table in tables.values() if table.failure), None)
+            raise failure or _explained(error) from None
+
+
+def _fetch(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
+    names: list[str] = []
+    for name in relation.columns:
+        while name in names:
+            name += "_"
+        names.append(name)
+    columns = (
+        f"#{position}{'' if type_.id in _PLAIN_TYPES else '::VARCHAR'} AS c{position}"
+        for position, type_ in enumerate(relation.types, start=1)
+    )
+    frame = pl.DataFrame(relation.project(", ".join(columns)))
+    return pl.DataFrame({name: _plain(column) for name, column in zip(names, frame, strict=True)})
+
+
+def _plain(column: pl.Series) -> pl.Series:
+    """DuckDB sums integers as 128-bit decimals."""
+    if not isinstance(column.dtype, pl.Decimal):
+        return column
+    whole = column.cast(pl.Int64, strict=False)
+    is_exact = not column.dtype.scale and whole.null_count() == column.null_count()
+    return whole if is_exact else column.cast(pl.Float64)
+
+
+def _explained(error: Exception) -> SteplensError:
+    if isinstance(error, duckdb.PermissionException):
+        return SteplensError("sql only reads the run; it has no access to files or extensions")
+    cause = " ".join(str(error).split("\n\n")[0].split())
+    return SteplensError(f"the query failed: {cause}; `SHOW TABLES` and `DESCRIBE events` may help")

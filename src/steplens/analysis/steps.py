@@ -1,0 +1,33 @@
+"""A row per rank, device and step."""
+
+from functools import partial
+
+import polars as pl
+
+from steplens.analysis.breakdown import FIGURES, break_down
+from steplens.analysis.result import Result
+from steplens.store.dataset import Dataset, Part
+from steplens.store.frames import to_frame
+
+
+def steps(dataset: Dataset) -> Result:
+    frames = dataset.map(partial(_of_capture, dataset))
+    return Result(pl.concat(frames))
+
+
+def _of_capture(dataset: Dataset, part: Part) -> pl.DataFrame:
+    return pl.concat(
+        to_frame("steps", each.steps, part.rank, part.capture).select(
+            *("rank", "device", "capture", "step"),
+            (pl.col("end_ns") - pl.col("start_ns")).alias("duration_ns"),
+            "host_ns",
+            *(
+                pl.Series(name, each.figures.get(name, [None] * len(each.steps)), pl.Int64)
+                for name in FIGURES
+            ),
+            "complete",
+            (pl.col("source") != "marker").alias("inferred"),
+            *("source", "name", "start_ns"),
+        )
+        for each in break_down(part.load(), dataset.steps)
+    )

@@ -1,0 +1,33 @@
+"""Prints an answer."""
+
+import sys
+from typing import Literal
+
+from rich.console import Console
+
+from steplens.api.declaration import Answer
+from steplens.views.machine import csv_pieces, json_pieces
+from steplens.views.table import note_lines
+
+_MOST_NOTES = 4
+# In a pipe or a log there is no screen to fit, and cut names are of no use to grep.
+_PIPE_WIDTH = 160
+
+
+def print_answer(answer: Answer, style: Literal["text", "json", "csv"], top: int | None) -> None:
+    if style == "json":
+        pieces = json_pieces(answer.rows_key, answer.rows(), answer.extra, answer.notes)
+        sys.stdout.buffer.writelines(pieces)
+    elif style == "csv":
+        sys.stdout.buffer.writelines(csv_pieces(answer.columns, answer.rows()))
+        for line in note_lines(answer.notes):
+            print(line.plain, file=sys.stderr)
+    else:
+        is_wide = top is not None and not sys.stdout.isatty()
+        console = Console(width=_PIPE_WIDTH if is_wide else None, highlight=False, emoji=False)
+        console.print(answer.view(top or 0), crop=False)
+        if answer.notes:
+            console.print()
+        for line in note_lines(answer.notes, None if top == 0 else _MOST_NOTES):
+            console.print(line, soft_wrap=True)
+    sys.stdout.flush()

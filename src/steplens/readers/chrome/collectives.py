@@ -1,0 +1,111 @@
+"""What each collective does: from its own arguments, else those of the spans that launched it."""
+
+import math
+import re
+from typing import Any
+
+from steplens.core.arrays import follow, group_ids
+from steplens.core.dtypes import element_bytes
+from steplens.core.notes import Notes
+from steplens.readers.chrome.args import decode_args, input_shapes
+from steplens.readers.chrome.header import rank_list, short_text, whole_number
+from steplens.readers.rules import Rules
+from steplens.store.schema import Args, Collectives, Events, Groups, Kind
+
+_LIBRARY_KERNEL = re.compile("nccl|rccl", re.IGNORECASE)
+_BACKEND_SPAN = re.compile(r"(?:nccl|gloo|mpi|ucc|xccl):(\w+)")
+# Longer names first: `all_reduce` also contains `reduce`.
+_OPERATIONS = (
+    *("reduce_scatter", "all_reduce", "all_gather", "all_to_all", "send_recv", "broadcast"),
+    *("barrier", "gather", "scatter", "reduce", "send", "recv"),
+)
+_SAME_SIZE_OUT = ("all_reduce", "broadcast")
+# A kernel, its `nccl:` annotation, and the `record_param_comms` op around that.
+_LEVELS = 3
+
+
+def collectives_table(
+    events: Events, args: Args, groups: Groups, rules: Rules, notes: Notes
+) -> Collectives:
+    rows = events.of_kind(Kind.COLLECTIVE, Kind.HOST_COLLECTIVE)
+    chain = [rows]
+    while len(chain) < _LEVELS:
+        chain.append(follow(events.parent, chain[-1]))
+    names = [events.name.take(level) for level in chain]
+    texts = [args.json.take(follow(events.args, level)) for level in chain]
+    case, examples = group_ids(*(column.codes for column in (*names, *texts)))
+    described = [
+        _describe(
+            [n[row] or "" for n in names], [decode_args(t[row]) for t in texts], groups, rules
+        )
+        for row in examples.tolist()
+    ]
+    custom = ~names[0].where(_LIBRARY_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
+    notes.inform(
+        "custom_collectives",
+        "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
+        int(custom.sum()),
+    )
+    return Collectives(**Collectives.of(described).take(case).columns() | {"event": rows})
+
+
+def _describe(
+    names: list[str], args: list[dict[str, Any]], groups: Groups, rules: Rules
+) -> dict[str, Any]:
+    stated = next((each for each in args if "Collective name" in each), {})
+    spans = zip(map(_BACKEND_SPAN.match, names), args, strict=True)
+    span_name, span_args = next(((match[1], each) for match, each in spans if match), ("", {}))
+    rule = rules.collective(names[0])
+    operation = (
+        _operation(str(stated.get("Collective name", "")))
+        or _operation(span_name)
+        or (rule.operation if rule else None)
+        or _operation(names[0].partition("(ncclDev")[0])
+    )
+    sizes = _stated_sizes(stated) if "In msg nelems" in stated else _input_size(span_args)
+    if operation in _SAME_SIZE_OUT:
+        sizes.setdefault("out_bytes", sizes.get("in_bytes"))
+    return {"operation": operation, **sizes, **_group(stated, groups)}
+
+
+def _operation(name: str) -> str | None:
+    letters = name.lower().replace("_", "")
+    return next((known for known in _OPERATIONS if known.replace("_", "") in letters), None)
+
+
+def _stated_sizes(stated: dict[str, Any]) -> dict[str, Any]:
+    dtype = short_text(stated.get("dtype"))
+    return {
+        "dtype": dtype,
+        "in_bytes": _bytes([stated.get("In msg nelems")], dtype),
+        "out_bytes": _bytes([stated.get("Out msg nelems")], dtype),
+    }
+
+
+def _input_size(args: dict[str, Any]) -> dict[str, Any]:
+    shapes, dtypes = input_shapes(args), args.get("Input type")
+    if not (isinstance(shapes, list) and isinstance(dtypes, list) and shapes and dtypes):
+        return {}
+    sizes = [_bytes(shape, str(dtype)) for shape, dtype in zip(shapes, dtypes, strict=False)]
+    total = None if None in sizes else whole_number(sum(size or 0 for size in sizes))
+    return {"dtype": short_text(dtypes[0]), "in_bytes": total}
+
+
+def _bytes(shape: object, dtype: str | None) -> int | None:
+    size = element_bytes(dtype or "")
+    if size and isinstance(shape, list) and all(type(extent) is int for extent in shape):
+        return whole_number(math.prod(shape) * size)
+    return None
+
+
+def _group(stated: dict[str, Any], groups: Groups) -> dict[str, Any]:
+    name = short_text(stated.get("Process Group Name", stated.get("Process Group ID")))
+    size = whole_number(stated.get("Group size"))
+    # Long rank lists are cut short with "...", so the header's list is the better one.
+    ranks = rank_list(stated.get("Process Group Ranks"))
+    known = groups.name.tolist()
+    if name in known or (name is None and len(known) == 1):
+        row = known.index(name) if name in known else 0
+        name, ranks = known[row], groups.ranks[row] or ranks
+        size = size or whole_number(int(groups.size[row]))
+    return {"group_name": name, "group_size": size, "group_ranks": ranks}

@@ -1,0 +1,120 @@
+"""Moves the raw records into the events table: classified, sorted and on one clock."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Flags, Ints, follow, renumbering
+from steplens.core.errors import SteplensError
+from steplens.core.notes import Notes, listed
+from steplens.readers.chrome import vocabulary as words
+from steplens.readers.chrome.args import args_table
+from steplens.readers.chrome.links import Flows
+from steplens.readers.chrome.pairs import join_pairs
+from steplens.readers.chrome.samples import counters_table
+from steplens.readers.chrome.tracks import assign_tracks
+from steplens.readers.resolve.order import event_order
+from steplens.readers.resolve.timing import plausible_starts, repair_durations
+from steplens.readers.rules import Rules
+from steplens.readers.scan.batch import ID_KEY
+from steplens.readers.scan.raw import RawTrace
+from steplens.store.columns import Text
+from steplens.store.schema import Args, ArgValues, Counters, Events, Kind, Tracks, among
+
+_EVENT_PHASES = (*words.SPAN_PHASES, *words.INSTANT_PHASES)
+_UNDERSTOOD = (*_EVENT_PHASES, *words.END_PHASES, *words.FLOW_PHASES, "C", "M")
+_NAMED_KINDS = (Kind.OP, Kind.ANNOTATION, Kind.SPAN, Kind.PYTHON, Kind.RUNTIME, Kind.INSTANT)
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """The tables that need no links between events. The columns that do are still empty."""
+
+    origin_ns: int
+    tracks: Tracks
+    events: Events
+    args: Args
+    values: ArgValues
+    counters: Counters
+    flows: Flows
+
+
+def sort_records(raw: RawTrace, rules: Rules, notes: Notes) -> Sorted:
+    """Uses `raw` up: each of its columns is freed once moved, which halves peak memory."""
+    _note_unread(raw, notes)
+    join_pairs(raw, notes)
+    kind = _kinds(raw, rules)
+    repair_durations(raw.duration, raw.by_head(lambda h: h.phase in words.SPAN_PHASES, bool), notes)
+    placed = _placed(raw, kind, notes)
+    origin = int(raw.start.min(where=placed, initial=2**62))
+    tracks, track = assign_tracks(raw, placed)
+    counter_rows = raw.rows_with("C")
+    counters = counters_table(raw, counter_rows[placed[counter_rows]], track, origin)
+    flows = Flows.of(raw, track, origin)
+
+    # What is not an event sorts onto a track after the last, and is cut off there.
+    placed[counter_rows] = False
+    track[~placed], raw.start[~placed] = len(tracks), origin
+    raw.start -= origin
+    order = event_order(track, raw.start, raw.duration, kind)[: np.count_nonzero(placed)]
+    values = _arg_values(raw, renumbering(order, len(track)))
+    track, kind = track.take(order), kind.take(order)
+    raw.start = raw.start.take(order)
+    raw.duration = raw.duration.take(order)
+    raw.name = raw.name.take(order).compacted()
+    raw.args = raw.args.take(order).compacted()
+    categories = Text.of(head.category for head in raw.heads)
+    category, raw.head = categories.take(raw.head.take(order)).compacted(), raw.head[:0].copy()
+    parent, frame, launch, step = (np.full(len(order), NONE, np.int32) for _ in range(4))
+    events = Events(
+        *(track, kind, raw.name, category, raw.start, raw.duration, parent, frame, launch, step),
+        phase=np.zeros(len(order), np.uint8),
+        args=raw.args.codes,
+    )
+    return Sorted(origin, tracks, events, args_table(raw.args.values), values, counters, flows)
+
+
+def _note_unread(raw: RawTrace, notes: Notes) -> None:
+    if unread := sorted({head.phase for head in raw.heads} - set(_UNDERSTOOD)):
+        notes.inform(
+            "unread_records",
+            f"skipped {{n}} {{record|records}} of a type that has no table (ph {listed(unread)})",
+            len(raw.rows_with(*unread)),
+        )
+
+
+def _kinds(raw: RawTrace, rules: Rules) -> Ints:
+    def of_kernel(name: str) -> Kind:
+        return Kind.COLLECTIVE if rules.collective(name) else Kind.KERNEL
+
+    coarse = raw.by_head(words.kind_of, np.uint8)
+    kind = coarse.copy()
+    for each in set(map(words.kind_of, raw.heads)) & {*_NAMED_KINDS, Kind.KERNEL}:
+        rows = np.flatnonzero(coarse == int(each))
+        refine = of_kernel if each == Kind.KERNEL else partial(words.refined, each)
+        kind[rows] = raw.name.take(rows).map(refine, np.uint8, each)
+    return kind
+
+
+def _placed(raw: RawTrace, kind: Ints, notes: Notes) -> Flags:
+    """The records that take a place on a track."""
+    placed: Flags = raw.by_head(lambda head: head.phase in (*_EVENT_PHASES, "C"), bool)
+    on_host = ~among(kind, *words.DEVICE_KINDS)
+    placed[placed] = plausible_starts(
+        raw.start[placed], raw.duration[placed], on_host[placed], notes
+    )
+    if not placed.any():
+        cause = "it is truncated before its first event" if raw.truncated else "it has no events"
+        raise SteplensError(cause)
+    return placed
+
+
+def _arg_values(raw: RawTrace, new_row: Ints) -> ArgValues:
+    event = follow(new_row, raw.value_row)
+    kept = (event >= 0) & (raw.value_key != ID_KEY)
+    raw.value_row = raw.value_row[:0].copy()
+    value, raw.value = raw.value[kept], raw.value[:0].copy()
+    return ArgValues(
+        event[kept], Text(raw.value_key[kept].astype(np.int32), words.LIFTED_KEYS), value
+    )

@@ -1,0 +1,107 @@
+"""The known top-level keys of a trace. Nothing else up there is ever decoded."""
+
+from typing import Any
+
+import msgspec
+
+from steplens.store.schema import Devices, Groups
+
+METADATA_KEYS = (
+    *("host_name", "record_shapes", "with_stack", "with_flops", "with_modules", "profile_memory"),
+    *("cuda_runtime_version", "cuda_driver_version", "cupti_version"),
+    *("hip_runtime_version", "hip_driver_version", "roctracer_version"),
+)
+DISTRIBUTED_KEYS = ("backend", "nccl_version")
+HEADER_KEYS = (*METADATA_KEYS, "baseTimeNanoseconds", "distributedInfo", "deviceProperties")
+
+_DEVICE_KEYS = (
+    *("name", "totalGlobalMem", "computeMajor", "computeMinor", "numSms", "warpSize"),
+    *("maxThreadsPerBlock", "maxThreadsPerMultiprocessor", "regsPerBlock"),
+    *("regsPerMultiprocessor", "sharedMemPerBlock", "sharedMemPerBlockOptin"),
+    *("sharedMemPerMultiprocessor", "maxSharedMemoryPerMultiProcessor"),
+)
+_LONGEST_VALUE = 256
+
+
+def whole_number(value: object, below: int = 2**62) -> int | None:
+    """A count or id, which some writers quote."""
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+        value = int(value)
+    return value if type(value) is int and 0 <= value < below else None
+
+
+def short_text(value: object) -> str | None:
+    text = str(value) if isinstance(value, str | int | float) else ""
+    return text if 0 < len(text) <= _LONGEST_VALUE else None
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+class Header:
+    def __init__(self, members: dict[str, Any]) -> None:
+        distributed = next(iter(_objects([members.get("distributedInfo")])), {})
+        base = members.get("baseTimeNanoseconds")
+        self.base_ns = base if type(base) is int and abs(base) < 2**62 else whole_number(base)
+        self.rank = whole_number(distributed.get("rank"), below=2**31)
+        self.world_size = whole_number(distributed.get("world_size"), below=2**31)
+        found = {key: members.get(key) for key in METADATA_KEYS}
+        found |= {key: distributed.get(key) for key in DISTRIBUTED_KEYS}
+        self.metadata = {key: text for key, value in found.items() if (text := short_text(value))}
+        self._groups = _objects(distributed.get("pg_config"))
+        self._devices = _objects(members.get("deviceProperties"))
+
+    @property
+    def lists_devices(self) -> bool:
+        return bool(self._devices)
+
+    def groups(self) -> Groups:
+        return Groups.of(
+            [
+                {
+                    "name": short_text(group.get("pg_name")),
+                    "description": short_text(group.get("pg_desc")),
+                    "size": whole_number(group.get("pg_size")),
+                    "ranks": rank_list(group.get("ranks")),
+                }
+                for group in self._groups
+            ]
+        )
+
+    def devices(self, labels: list[str], measured: bool, is_host: bool) -> Devices:
+        rows = []
+        for label in labels:
+            properties = {} if is_host else self._properties(label)
+            rows.append(
+                {
+                    "device": label,
+                    "measured": measured,
+                    "name": short_text(properties.get("name")),
+                    "memory_bytes": whole_number(properties.get("totalGlobalMem")),
+                    "multiprocessors": whole_number(properties.get("numSms")),
+                    "properties": msgspec.json.encode(properties).decode() if properties else None,
+                }
+            )
+        return Devices.of(rows)
+
+    def _properties(self, label: str) -> dict[str, Any]:
+        known = {
+            str(device.get("id")): {k: device[k] for k in _DEVICE_KEYS if short_text(device.get(k))}
+            for device in self._devices
+        }
+        if label in known:
+            return known[label]
+        # ROCm's device numbers are not these ids, which does not matter when all are alike.
+        alike = len({device.get("name") for device in known.values()}) == 1
+        return next(iter(known.values())) if alike else {}
+
+
+def rank_list(value: object) -> str | None:
+    """Ranks as compact JSON, from a list or from the text of one."""
+    try:
+        decode = msgspec.json.decode if isinstance(value, str) else msgspec.convert
+        ranks = decode(value, type=list[int])  # type: ignore[arg-type]
+    except msgspec.DecodeError:
+        return None
+    return msgspec.json.encode(ranks).decode() if ranks else None

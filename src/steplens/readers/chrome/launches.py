@@ -1,0 +1,58 @@
+"""Ties device work to the call, and the op, that launched it."""
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Ints, find, follow
+from steplens.core.trees import nearest
+from steplens.readers.chrome.values import values_among
+from steplens.readers.chrome.vocabulary import Key
+from steplens.store.schema import (
+    DEVICE_WORK,
+    NAMED_SPANS,
+    RUNTIME_CALLS,
+    ArgValues,
+    Events,
+    Kind,
+    among,
+)
+
+_EXTERNAL_IDS = (Key.EXTERNAL_ID, Key.OLD_EXTERNAL_ID)
+_LEAST_AGREEMENT = 0.9
+
+
+def link_launches(events: Events, values: ArgValues) -> Ints:
+    """Fills in `launch` and `parent` of device work. Gives the launches that have none."""
+    is_call = among(events.kind, *RUNTIME_CALLS)
+    calls, call_ids = values_among(values, is_call, Key.CORRELATION)
+    on_device = among(events.kind, *DEVICE_WORK, Kind.SYNC)
+    work, work_ids = values_among(values, on_device, Key.CORRELATION)
+    launch = follow(calls, find(call_ids, work_ids))
+    events.launch[work] = launch
+    events.parent[work] = nearest(events.parent, ~is_call, launch)
+    _link_by_external_id(events, values)
+
+    # A runtime call and the driver call inside it are one launch, whichever has the kernel.
+    launches = events.of_kind(Kind.LAUNCH)
+    has_work = np.zeros(len(events) + 1, bool)
+    has_work[launch] = True
+    has_work[events.parent[launches[has_work[launches]]]] = True
+    outermost = follow(events.kind, events.parent[launches], Kind.STEP) != Kind.LAUNCH
+    return launches[outermost & ~has_work[launches]]
+
+
+def _link_by_external_id(events: Events, values: ArgValues) -> None:
+    """Finds the op of work whose launch is missing, or is on a thread of another name."""
+    is_work = among(events.kind, *DEVICE_WORK)
+    if not (events.parent[is_work] < 0).any():
+        return
+    work, ids = values_among(values, is_work, *_EXTERNAL_IDS)
+    if not ((events.parent[work] < 0) & (ids != 0)).any():
+        return
+    is_span = among(events.kind, Kind.STEP, *NAMED_SPANS)
+    spans, span_ids = values_among(values, is_span, *_EXTERNAL_IDS)
+    op = follow(spans, find(span_ids, ids))
+    op[(ids == 0) | (events.start_ns[op] > events.start_ns[work])] = NONE
+    # Some versions put the correlation id here. Trust it only where it agrees with what is known.
+    known = events.parent[work] >= 0
+    if not known.any() or np.mean(op[known] == events.parent[work[known]]) >= _LEAST_AGREEMENT:
+        events.parent[work[~known]] = op[~known]

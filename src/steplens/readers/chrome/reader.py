@@ -1,0 +1,129 @@
+"""Reads one trace-event document into captures."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from steplens.core.arrays import Ints
+from steplens.core.notes import Notes
+from steplens.core.numbers import natural_key
+from steplens.readers.chrome import vocabulary
+from steplens.readers.chrome.collectives import collectives_table
+from steplens.readers.chrome.events import Sorted, sort_records
+from steplens.readers.chrome.exported import EXPORT_KEY, ExportedCapture, split_export
+from steplens.readers.chrome.header import HEADER_KEYS, Header
+from steplens.readers.chrome.launches import link_launches
+from steplens.readers.chrome.links import links_table
+from steplens.readers.chrome.samples import allocations_table
+from steplens.readers.files.streams import as_utf8
+from steplens.readers.files.unwrap import Document
+from steplens.readers.resolve.gaps import note_gaps
+from steplens.readers.resolve.markers import Markers, find_markers
+from steplens.readers.resolve.nesting import nest
+from steplens.readers.resolve.phases import resolve_phases
+from steplens.readers.resolve.steps import judge_completeness, resolve_steps
+from steplens.readers.resolve.timing import clip_runaway_work
+from steplens.readers.rules import Rules
+from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
+from steplens.store.capture import Capture, CaptureInfo, Tables
+from steplens.store.columns import Text
+from steplens.store.schema import DEVICE_WORK, HOST, ArgValues, Devices, Kind, among
+
+WANTED = Wanted((*HEADER_KEYS, EXPORT_KEY), vocabulary.LIFTED_KEYS, vocabulary.is_needed)
+_GENERIC_KINDS = (Kind.SPAN, Kind.INSTANT, Kind.PROFILER)
+
+
+def read_chrome(document: Document, rules: Rules, threads: int) -> Iterator[Capture]:
+    raw = read_raw(as_utf8(document.stream), WANTED, threads, document.notes)
+    file_notes = document.notes.templates()
+    for part, exported in split_export(raw):
+        capture = _capture(part, exported, rules, Notes(file_notes))
+        yield replace(capture, info=replace(capture.info, member=document.member))
+        file_notes = ()
+
+
+def _capture(
+    raw: RawTrace, exported: ExportedCapture | None, rules: Rules, notes: Notes
+) -> Capture:
+    header = Header(raw.header)
+    records = sort_records(raw, rules, notes)
+    events = records.events
+    is_pytorch = not among(events.kind, *_GENERIC_KINDS).all()
+    nest(events)
+    lost = link_launches(events, records.values)
+    values = _with_recorded(records.values, *clip_runaway_work(events, notes))
+
+    if exported and exported.steps:
+        # What a cut lacks was cut away, not lost.
+        kept_steps, lost = exported.steps_table(records.origin_ns), lost[:0]
+        labels = list(kept_steps.device.values)
+        devices = header.devices(labels, exported.measured, is_host=labels == [HOST])
+        markers = Markers.of(kept_steps)
+    else:
+        kept_steps, devices = None, _devices(records, header, is_pytorch, notes)
+        markers = find_markers(events, notes)
+    complete = judge_completeness(events, markers, lost, raw.truncated, notes)
+    steps = resolve_steps(events, records.tracks, devices, markers, complete)
+    phases = resolve_phases(events, markers)
+    groups = header.groups()
+    tables = Tables(
+        devices=devices,
+        groups=groups,
+        tracks=exported.named_tracks(records.tracks) if exported else records.tracks,
+        events=events,
+        args=records.args,
+        arg_values=values,
+        collectives=collectives_table(events, records.args, groups, rules, notes),
+        links=links_table(events, values, records.flows, notes),
+        steps=kept_steps or steps,
+        phases=phases,
+        counters=records.counters,
+        allocations=allocations_table(events, records.args, values),
+    )
+    note_gaps(tables, lost, notes)
+    if exported:
+        found = {note.kind for note in notes.templates()}
+        notes.extend(note for note in exported.notes if note.kind not in found)
+    info = CaptureInfo(
+        format="pytorch" if is_pytorch else "chrome",
+        origin_ns=(header.base_ns or 0) + records.origin_ns,
+        entries=raw.entries,
+        rank=header.rank,
+        world_size=header.world_size,
+        metadata=header.metadata,
+        is_export=exported is not None,
+        notes=notes.templates(),
+    )
+    return Capture(info, tables)
+
+
+def _with_recorded(values: ArgValues, clipped: Ints, durations: Ints) -> ArgValues:
+    """Keeps the duration that the file gave to each clipped event, as one more argument."""
+    if not len(clipped):
+        return values
+    key = np.full(len(clipped), vocabulary.Key.RECORDED_DURATION, np.int32)
+    return ArgValues(
+        event=np.append(values.event, clipped),
+        key=Text(np.append(values.key.codes, key), values.key.values),
+        value=np.append(values.value, durations),
+    )
+
+
+def _devices(records: Sorted, header: Header, is_pytorch: bool, notes: Notes) -> Devices:
+    def labels(*kinds: Kind) -> list[str]:
+        tracks = np.flatnonzero(np.bincount(events.track[among(events.kind, *kinds)]))
+        return sorted(records.tracks.device.take(tracks).compacted().values, key=natural_key)
+
+    events = records.events
+    if working := labels(*DEVICE_WORK):
+        return header.devices(working, measured=True, is_host=False)
+    if (silent := labels(Kind.DEVICE_ANNOTATION)) or len(events.of_kind(Kind.LAUNCH)):
+        return header.devices(silent or ["gpu"], measured=False, is_host=False)
+    if header.lists_devices:
+        notes.warn(
+            "host_only",
+            "the machine has a GPU but the trace shows no work on it, so the figures are the "
+            "host's; record with ProfilerActivity.CUDA to see the GPU",
+        )
+    return header.devices([HOST], measured=is_pytorch, is_host=True)

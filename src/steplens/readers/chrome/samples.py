@@ -1,0 +1,78 @@
+"""Counters and memory events."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from steplens.core.arrays import Ints
+from steplens.readers.chrome.args import decode_args
+from steplens.readers.chrome.values import values_for
+from steplens.readers.chrome.vocabulary import LIFTED_KEYS, Key
+from steplens.readers.scan.raw import RawTrace
+from steplens.store.columns import Text
+from steplens.store.schema import HOST, Allocations, Args, ArgValues, Counters, Events, Kind
+
+_HOST_DEVICE_TYPE = 0
+
+
+def counters_table(raw: RawTrace, rows: Ints, track: Ints, origin: int) -> Counters:
+    """A row for each series of each counter record."""
+    if not len(rows):
+        return Counters.of()
+    args = raw.args.take(rows)
+    decoded = {code: list(_series(args.values[code])) for code in args.used().tolist()}
+    owners: list[int] = []
+    names: list[str] = []
+    samples: list[float] = []
+    for row, code in zip(rows.tolist(), args.codes.tolist(), strict=True):
+        for name, sample in decoded.get(code, ()):
+            owners.append(row)
+            names.append(name)
+            samples.append(sample)
+    # A series may have the name of a lifted argument, such as `Bytes`.
+    lifted = np.flatnonzero(np.isin(raw.value_row, rows) & (raw.value_key < len(LIFTED_KEYS)))
+    owner = np.append(np.array(owners, np.int64), raw.value_row[lifted])
+    table = Counters(
+        track=track[owner],
+        name=raw.name.take(owner).compacted(),
+        series=Text.of([*names, *(LIFTED_KEYS[key] for key in raw.value_key[lifted])]).compacted(),
+        time_ns=raw.start[owner] - origin,
+        value=np.append(np.array(samples, np.float64), raw.value[lifted]),
+    )
+    return table.take(
+        np.lexsort((table.time_ns, table.series.codes, table.name.codes, table.track))
+    )
+
+
+def _series(text: str) -> Iterator[tuple[str, float]]:
+    for name, value in decode_args(text).items():
+        try:
+            if math.isfinite(sample := float(value)):
+                yield name, sample
+        except (TypeError, ValueError, OverflowError):
+            continue
+
+
+def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocations:
+    is_allocation = events.kind == Kind.ALLOCATION
+    rows = np.flatnonzero(is_allocation)
+    texts = args.json.take(events.args[rows])
+    labels = {code: _device(texts.values[code]) for code in texts.used().tolist()}
+    table = Allocations(
+        event=rows,
+        time_ns=events.start_ns[rows],
+        device=Text.of(map(labels.get, range(len(texts.values)))).take(texts.codes),
+        address=values_for(values, is_allocation, Key.ADDRESS),
+        bytes=values_for(values, is_allocation, Key.BYTES),
+        allocated_bytes=values_for(values, is_allocation, Key.ALLOCATED),
+        reserved_bytes=values_for(values, is_allocation, Key.RESERVED),
+    )
+    return table.take(np.argsort(table.time_ns, kind="stable"))
+
+
+def _device(text: str) -> str | None:
+    args = decode_args(text)
+    if args.get("Device Type") == _HOST_DEVICE_TYPE:
+        return HOST
+    return str(args["Device Id"]) if "Device Id" in args else None

@@ -1,0 +1,96 @@
+"""What Kineto's categories, names and argument keys mean, in all its eras."""
+
+import re
+from enum import IntEnum
+
+from steplens.readers.scan.raw import Head
+from steplens.store.schema import DEVICE_WORK, Kind
+
+SPAN_PHASES = ("X", "B", "b")
+END_PHASES = ("E", "e")
+INSTANT_PHASES = ("i", "I", "n", "R")
+FLOW_PHASES = ("s", "t", "f")
+# Arrows from launch to kernel. Correlation ids say the same, and are there when these are not.
+LAUNCH_FLOWS = ("ac2g", "async_cpu_to_gpu", "async_gpu", "async")
+BACKWARD_FLOWS = ("fwdbwd", "forward_backward")
+
+DEVICE_KINDS = (*DEVICE_WORK, Kind.DEVICE_ANNOTATION, Kind.SYNC)
+_KINDS = {
+    "cpu_op": Kind.OP,
+    "operator": Kind.OP,
+    "user_annotation": Kind.ANNOTATION,
+    "python_function": Kind.PYTHON,
+    "runtime": Kind.RUNTIME,
+    "kernel": Kind.KERNEL,
+    "gpu_memcpy": Kind.COPY,
+    "memcpy": Kind.COPY,
+    "gpu_memset": Kind.MEMSET,
+    "memset": Kind.MEMSET,
+    "cuda_sync": Kind.SYNC,
+    "gpu_user_annotation": Kind.DEVICE_ANNOTATION,
+    "cuda_profiler_range": Kind.DEVICE_ANNOTATION,
+    "mtia_ccp_events": Kind.DEVICE_ANNOTATION,
+    "trace": Kind.PROFILER,
+    "overhead": Kind.PROFILER,
+}
+_RUNTIME_CATEGORY = re.compile(r"(cuda|hip|xpu|mtia|privateuse1)_(runtime|driver)")
+# What `torch.autograd.profiler` wrote, with no category, before Kineto.
+_LEGACY_PID = "CPU functions"
+
+_HOST_NAMES = (
+    (re.compile(r"ProfilerStep#"), Kind.STEP),
+    (re.compile(r"enumerate\(Data(Loader|Pipe)\)#|\[\w+\]\.\w+_dataloader_next"), Kind.LOADER),
+    (re.compile(r"(gloo|mpi|ucc):\w"), Kind.HOST_COLLECTIVE),
+    # Older files have no category for annotations.
+    (re.compile(r"Optimizer\.\w+#|nccl:\w|DistributedDataParallel\.|## "), Kind.ANNOTATION),
+)
+# Copies and memsets are left out: those of zero bytes rightly have no device work.
+_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel|KernelLaunch|GraphLaunch")
+
+
+class Key(IntEnum):
+    """Integer arguments that differ from event to event. Left in, they would defeat interning."""
+
+    CORRELATION = 0
+    EXTERNAL_ID = 1
+    OLD_EXTERNAL_ID = 2
+    SEQUENCE = 3
+    ADDRESS = 4
+    BYTES = 5
+    ALLOCATED = 6
+    RESERVED = 7
+    RECORDED_DURATION = 8
+
+
+LIFTED_KEYS = (
+    *("correlation", "External id", "external id", "Sequence number"),
+    *("Addr", "Bytes", "Total Allocated", "Total Reserved", "recorded duration ns"),
+    *("Ev Idx", "Record function id", "Python id", "Python parent id", "Profiler Event Index"),
+    *("external ts", "wait_on_cuda_event_record_corr_id", "cid", "Seq", "Comms Id", "seq_num"),
+)
+
+
+def is_needed(head: Head) -> bool:
+    if head.phase in FLOW_PHASES:
+        return head.category not in LAUNCH_FLOWS
+    return bool(head.phase)
+
+
+def kind_of(head: Head) -> Kind:
+    """An event's kind, as far as it does not depend on its name."""
+    category = (head.category or "").lower()
+    if head.phase not in (*SPAN_PHASES, *END_PHASES):
+        return Kind.INSTANT
+    if _RUNTIME_CATEGORY.fullmatch(category):
+        return Kind.RUNTIME
+    return _KINDS.get(category, Kind.OP if head.pid == _LEGACY_PID else Kind.SPAN)
+
+
+def refined(kind: Kind, name: str) -> Kind:
+    if kind == Kind.PYTHON:
+        return Kind.MODULE if name.startswith("nn.Module: ") else kind
+    if kind == Kind.RUNTIME:
+        return Kind.LAUNCH if _LAUNCH.search(name) else kind
+    if kind == Kind.INSTANT:
+        return Kind.ALLOCATION if name == "[memory]" else kind
+    return next((found for pattern, found in _HOST_NAMES if pattern.match(name)), kind)

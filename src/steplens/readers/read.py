@@ -1,0 +1,64 @@
+"""Reads one file, whatever it is wrapped in, into captures and notes."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+
+from steplens.core.errors import LimitError, NotATraceError, SteplensError
+from steplens.core.notes import Note, Notes
+from steplens.readers.chrome.preview import preview
+from steplens.readers.chrome.reader import read_chrome
+from steplens.readers.files.ranks import Candidate
+from steplens.readers.files.unwrap import documents
+from steplens.readers.rules import Rules
+from steplens.store.capture import Capture
+
+# A file that is named like a trace and is none deserves a warning; a log beside it does not.
+_TRACE_NAME = re.compile(
+    r"(trace|rank|worker)[^/]*\.json(\.\w+)?$|\.json\.(gz|zst)$", re.IGNORECASE
+)
+
+
+def read_file(
+    path: Path, rules: Rules, threads: int, on_read: Callable[[int], None]
+) -> Iterator[Capture | Note]:
+    """Raises if the file gives nothing, with a cause that reads on from its name."""
+    notes, found = Notes(), False
+    for document in documents(path, on_read, notes):
+        try:
+            yield from read_chrome(document, rules, threads)
+            found = True
+        except SteplensError as error:
+            damage = next(iter(document.notes.worded()), None)
+            if damage and damage.kind == "compression" and not isinstance(error, LimitError):
+                error = SteplensError("its compressed data is cut short or corrupt; copy it again")
+            if not document.member:
+                raise error from None
+            notes.extend([left_out(document.stream.label, error)])
+    if not found:
+        problems = [note.message for note in notes.worded() if note.level == "warning"]
+        if problems:
+            raise SteplensError(problems[0])
+        raise NotATraceError("it is an archive with no trace in it")
+    yield from notes.templates()
+
+
+def left_out(name: str, error: SteplensError) -> Note:
+    """The note for one bad file among others."""
+    if isinstance(error, NotATraceError) and not _TRACE_NAME.search(name):
+        return Note("other_file", f"passed over {name}: {error}", level="info")
+    return Note("bad_file", f"left out {name}: {error}")
+
+
+def preview_file(path: Path, location: PurePosixPath) -> Candidate | None:
+    """Which rank and time a plain trace file has, if its first bytes tell."""
+    try:
+        for document in documents(path, lambda _: None, Notes()):
+            if not document.member and (found := preview(document.stream)):
+                return Candidate(location, found[0].rank, found[0].world_size, found[1])
+            break
+    except NotATraceError:
+        raise
+    except SteplensError:
+        pass  # the full read will report it
+    return None

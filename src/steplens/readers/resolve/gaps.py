@@ -1,0 +1,67 @@
+"""Notes on what a capture does not show, and which figures that takes away."""
+
+import numpy as np
+
+from steplens.core.arrays import Ints
+from steplens.core.notes import Notes
+from steplens.store.capture import Tables
+from steplens.store.schema import DEVICE_WORK, HOST, Kind
+
+
+def note_gaps(tables: Tables, lost_launches: Ints, notes: Notes) -> None:
+    events = tables.events
+    tally = np.bincount(events.kind, minlength=len(Kind))
+    work = events.of_kind(*DEVICE_WORK)
+    if not tables.devices.measured.any():
+        _note_unmeasured(tables, int(tally[Kind.LAUNCH]), notes)
+        return
+    notes.warn(
+        "lost_kernels",
+        "{n} {launch has|launches have} no kernel: the profiler lost that work, so some of the "
+        "idle time is not real",
+        len(lost_launches),
+    )
+    notes.inform(
+        "no_launch",
+        "{n} device {event has|events have} no launch in the trace; counted where they run",
+        int(np.count_nonzero(events.launch[work] < 0)),
+    )
+    if len(work) and not tally[Kind.COLLECTIVE] and _communicates_on_host(tables):
+        notes.warn(
+            "host_only_communication",
+            "communication seen on host only: no collective ran on the device, so any wait for "
+            "it counts as idle",
+        )
+    if not tally[Kind.LOADER]:
+        notes.inform("no_loader", "no DataLoader span in the trace, so input wait is unknown")
+    if not len(tables.phases):
+        notes.inform("no_phases", "no host ops in the trace, so phases are unknown")
+
+
+def _note_unmeasured(tables: Tables, launches: int, notes: Notes) -> None:
+    if launches:
+        notes.warn(
+            "no_device_work",
+            "{n} {launch|launches}, no GPU work captured, so device figures are unknown; record "
+            "with ProfilerActivity.CUDA and no other CUPTI tool or counter mode",
+            launches,
+        )
+    elif tables.devices.device[0] == HOST:
+        notes.warn(
+            "generic_trace",
+            "not a PyTorch trace: it opens as plain tracks for ops, sql and export, and the "
+            "step breakdown is unknown",
+        )
+    else:
+        notes.warn(
+            "unknown_device_work",
+            "this accelerator's events are kept but not known to be work, so device figures "
+            "are unknown",
+        )
+
+
+def _communicates_on_host(tables: Tables) -> bool:
+    names = tables.events.name.values
+    return bool(len(tables.collectives)) or any(
+        name.startswith(("nccl:", "c10d::")) for name in names
+    )

@@ -1,0 +1,144 @@
+"""Gives each event a phase: input, forward, backward, optimizer, or other."""
+
+import re
+
+import numpy as np
+
+from steplens.core.arrays import Flags, Ints, follow
+from steplens.core.intervals import Intervals, holding
+from steplens.readers.resolve.markers import OPTIMIZER_STEP, Markers
+from steplens.readers.resolve.order import paint, track_slices
+from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, Phases, among
+
+_BACKWARD_OP = re.compile(
+    r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$"
+    r"|torch\.distributed\.ddp\.reducer::"
+)
+_INPUT_ANNOTATION = re.compile(
+    r"data[_ -]?load(ing|er)?|(load|get|next)_batch|wait_for_(training_)?batch|copy_batch_to_gpu"
+)
+_OPTIMIZER_ANNOTATION = re.compile(r"optimizer([._ -]?step)?|zero_grad|optimizer\.\w+#.*")
+_NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
+
+
+def resolve_phases(events: Events, markers: Markers) -> Phases:
+    """Fills in every event's `phase`, and gives the stretches that the host spent in each."""
+    labelled, label = _labelled_spans(events)
+    if not len(labelled) and not (events.kind == Kind.OP).any():
+        return Phases.of()
+    start, end = events.spans(labelled)
+    backward = Intervals.covering(start[label == Phase.BACKWARD], end[label == Phase.BACKWARD])
+    _leave_out_closures(start, end, label == Phase.OPTIMIZER, backward)
+    is_step = events.name.take(labelled).where(OPTIMIZER_STEP.match)
+    aftermath = _aftermath(backward.starts, start[is_step], markers)
+
+    driving = _driving_threads(events, labelled)
+    for track in track_slices(events):
+        if driving[events.track[track.start]]:
+            own = slice(*np.searchsorted(labelled, [track.start, track.stop]))
+            spans = {p: (start[own][label[own] == p], end[own][label[own] == p]) for p in Phase}
+            times = events.start_ns[track]
+            events.phase[track] = _painted(times, aftermath, Phase.OTHER, Phase.FORWARD)
+            _paint_phases(
+                events.phase[track], times, {p: Intervals.covering(*spans[p]) for p in Phase}
+            )
+
+    stretches = _stretches(events, driving, start, end, label, markers)
+    for track in track_slices(events):
+        if not driving[events.track[track.start]]:
+            _paint_phases(events.phase[track], events.start_ns[track], stretches)
+    work = events.of_kind(*DEVICE_WORK)
+    events.phase[work] = follow(events.phase, events.origin_of(work), Phase.OTHER)
+    events.phase[events.kind == Kind.STEP] = Phase.OTHER
+    return Phases(
+        phase=np.repeat(list(stretches), [len(each.starts) for each in stretches.values()]),
+        start_ns=np.concatenate([each.starts for each in stretches.values()]),
+        end_ns=np.concatenate([each.ends for each in stretches.values()]),
+    )
+
+
+def _labelled_spans(events: Events) -> tuple[Ints, Ints]:
+    """The spans whose kind or name states their phase."""
+    label = np.zeros(len(events), np.uint8)
+    label[events.kind == Kind.LOADER] = Phase.INPUT
+    for kind, phase_of in ((Kind.OP, _phase_of_op), (Kind.ANNOTATION, _phase_of_annotation)):
+        rows = events.of_kind(kind)
+        label[rows] = events.name.take(rows).map(phase_of, np.uint8, Phase.OTHER)
+    rows = np.flatnonzero(label)
+    return rows, label[rows]
+
+
+def _phase_of_op(name: str) -> Phase:
+    return Phase.BACKWARD if _BACKWARD_OP.match(name) else Phase.OTHER
+
+
+def _phase_of_annotation(name: str) -> Phase:
+    words = name.strip("# ").lower()
+    if _INPUT_ANNOTATION.fullmatch(words):
+        return Phase.INPUT
+    if _OPTIMIZER_ANNOTATION.fullmatch(words):
+        return Phase.OPTIMIZER
+    if ("forward" in words) == ("backward" in words):
+        return Phase.OTHER
+    return Phase.FORWARD if "forward" in words else Phase.BACKWARD
+
+
+def _leave_out_closures(start: Ints, end: Ints, is_optimizer: Flags, backward: Intervals) -> None:
+    """Lightning runs forward and backward inside `Optimizer.step`; only the rest is optimizer."""
+    last = np.searchsorted(backward.ends, end[is_optimizer], side="right") - 1
+    start[is_optimizer] = np.maximum(start[is_optimizer], follow(backward.ends, last))
+
+
+def _aftermath(backward: Ints, optimizer: Ints, markers: Markers) -> Intervals:
+    """Where an unlabelled op is not forward: after a step's last backward, as in clipping."""
+    times = np.concatenate([backward, optimizer])
+    order = np.argsort(times, kind="stable")
+    times, is_backward = times[order], order < len(backward)
+    never = np.iinfo(np.int64).max
+    edges = np.append(np.union1d(markers.start, markers.end), never)
+    step_end = edges[np.searchsorted(edges, times, side="right")]
+    following = np.append(times[1:], never)[: len(times)]
+    leads_to_backward = np.append(is_backward[1:], False)[: len(times)] & (following < step_end)
+    last = ~leads_to_backward
+    return Intervals.covering(times[last], np.minimum(following, step_end)[last])
+
+
+def _driving_threads(events: Events, labelled: Ints) -> Flags:
+    """The tracks that run the loop, as opposed to helpers such as gloo's or the pinning thread."""
+    driving = np.zeros(int(events.track.max()) + 1, bool)
+    driving[events.track[labelled]] = True
+    driving[events.track[among(events.kind, Kind.STEP, Kind.LAUNCH)]] = True
+    if not driving.any():
+        driving[events.track[events.kind == Kind.OP]] = True
+    return driving
+
+
+def _painted(times: Ints, where: Intervals, inside: Phase, outside: Phase) -> Ints:
+    values = np.full(len(where.starts), inside, np.uint8)
+    return paint(times, where.starts, where.ends, values, outside)
+
+
+def _paint_phases(phase: Ints, times: Ints, stretches: dict[Phase, Intervals]) -> None:
+    for each in _NAMED_PHASES:
+        if len(stretches[each].starts):
+            np.maximum(phase, _painted(times, stretches[each], each, Phase.OTHER), out=phase)
+
+
+def _stretches(
+    events: Events, driving: Flags, start: Ints, end: Ints, label: Ints, markers: Markers
+) -> dict[Phase, Intervals]:
+    """Joins labelled spans and outermost ops; a gap between two of one phase is that phase too."""
+    rows = np.flatnonzero(
+        among(events.kind, Kind.OP, Kind.LAUNCH) & (events.phase <= Phase.FORWARD)
+    )
+    outermost = follow(events.kind, events.parent[rows], Kind.STEP) != Kind.OP
+    rows = rows[outermost & driving.take(events.track[rows])]
+    op_start, op_end = events.spans(rows)
+    start, end = np.append(start, op_start), np.append(end, op_end)
+    order = np.argsort(start, kind="stable")
+    start, end, phase = start[order], end[order], np.append(label, events.phase[rows])[order]
+    step = holding(markers.start, markers.end, start)
+    # Input is not bridged: between two loader calls with no op lies the rest of the step.
+    joins = (phase[:-1] == phase[1:]) & (step[:-1] == step[1:]) & (phase[1:] != Phase.INPUT)
+    end[:-1][joins] = np.maximum(end[:-1], start[1:])[joins]
+    return {p: Intervals.covering(start[phase == p], end[phase == p]) for p in _NAMED_PHASES}

@@ -1,0 +1,68 @@
+"""Rules that tell communication kernels from compute kernels. Users can add their own."""
+
+import os
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+
+from steplens.core.errors import SteplensError, os_reason
+
+_BUILT_IN = Path(__file__).with_name("rules.toml")
+
+
+class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pattern: re.Pattern  # type: ignore[type-arg]
+    kind: Literal["collective", "compute"] = "collective"
+    operation: str | None = None
+
+
+class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
+    kernel: list[Rule] = []
+    version: Literal[1] = 1
+
+
+@dataclass(frozen=True)
+class Rules:
+    kernel: tuple[Rule, ...]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """The rules in `path`, or else in `$STEPLENS_RULES`, followed by the built-in ones."""
+        path = path or os.environ.get("STEPLENS_RULES")
+        return cls((*(_read(Path(path).expanduser()) if path else ()), *_read(_BUILT_IN)))
+
+    @property
+    def fingerprint(self) -> str:
+        return repr([(rule.pattern.pattern, rule.kind, rule.operation) for rule in self.kernel])
+
+    def collective(self, kernel_name: str) -> Rule | None:
+        """The rule that makes this kernel a collective, if there is one."""
+        rule = next((rule for rule in self.kernel if rule.pattern.search(kernel_name)), None)
+        return rule if rule and rule.kind == "collective" else None
+
+
+def _read(path: Path) -> list[Rule]:
+    try:
+        data = path.read_bytes()
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        table = tomllib.loads(data.decode(encoding, errors="replace"))
+        return msgspec.convert(table, _RuleFile, dec_hook=_compile).kernel
+    except OSError as error:
+        raise SteplensError(f"{path}: {os_reason(error)}; check the rules file's path") from None
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        raise SteplensError(
+            f"{path}: {error}; write each rule as [[kernel]] with pattern, kind and operation"
+        ) from None
+
+
+def _compile(_: type, pattern: object) -> re.Pattern[str]:
+    if not isinstance(pattern, str):
+        raise TypeError("a pattern must be a string")
+    try:
+        return re.compile(pattern, re.IGNORECASE)
+    except re.error as error:
+        raise ValueError(f"bad regular expression ({error})") from None

@@ -1,0 +1,71 @@
+"""Writes a run, or a cut of it, without ever losing what was there."""
+
+from pathlib import Path
+
+from isal import igzip
+
+from steplens.analysis.cut import cut
+from steplens.core.atomic import replacing
+from steplens.core.errors import SteplensError, one_of, os_reason
+from steplens.core.progress import Progress
+from steplens.core.units import parse_time_range
+from steplens.store.dataset import Dataset
+from steplens.store.manifest import MANIFEST_NAME
+from steplens.store.saved import write_saved
+from steplens.views.chrome import write_chrome
+
+
+def export(
+    dataset: Dataset,
+    output: Path,
+    format: str | None,
+    time: str | None,
+    overwrite: bool,
+    progress: Progress,
+) -> tuple[Dataset, str]:
+    """Gives what was written, and in which format."""
+    is_json = output.name.lower().endswith((".json", ".gz"))
+    format = one_of(format or ("chrome" if is_json else "run"), ("chrome", "run"))
+    dataset = cut(dataset, parse_time_range(time) if time else None)
+    progress.begin("Writing", sum(part.info.entries for part in dataset.parts))
+    try:
+        target = output.resolve()
+        _check_target(dataset, target, format, overwrite)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as draft:
+            if format == "run":
+                write_saved(dataset, draft, progress)
+            else:
+                with draft.open("wb") as file:
+                    if output.suffix.lower() == ".gz":
+                        with igzip.IGzipFile(target.name, "wb", fileobj=file) as packed:
+                            write_chrome(dataset, packed, progress)
+                    else:
+                        write_chrome(dataset, file, progress)
+    except OSError as error:
+        raise SteplensError(f"cannot write {output}: {os_reason(error)}; choose another") from None
+    return dataset, format
+
+
+def _check_target(dataset: Dataset, target: Path, format: str, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    root = Path(dataset.path).resolve()
+    sources = (root / part.source for part in dataset.parts)
+    if root.is_relative_to(target) or any(source.is_relative_to(target) for source in sources):
+        raise SteplensError(f"{target} is, or holds, the input; choose another output")
+    if not (target.is_dir() if format == "run" else target.is_file()):
+        wanted = "a folder" if format == "run" else "a plain file"
+        raise SteplensError(f"{target} exists and is not {wanted}; choose another output")
+    if not (any(target.iterdir()) if target.is_dir() else target.stat().st_size):
+        return
+    if target.is_dir() and not _is_only_a_saved_run(target):
+        raise SteplensError(f"{target} holds more than a saved run; choose another output")
+    if not overwrite:
+        raise SteplensError(f"{target} exists; choose another output, or pass --overwrite")
+
+
+def _is_only_a_saved_run(folder: Path) -> bool:
+    files = {path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir()}
+    tables = {path for path in files if path.match("*/rank*-capture*.parquet")}
+    return files - tables == {Path(MANIFEST_NAME)}

@@ -1,0 +1,184 @@
+"""From a path to the captures of one run."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from threading import Event
+
+from steplens.core.errors import LimitError, NotATraceError, SteplensError, os_reason
+from steplens.core.notes import Note, Notes, listed
+from steplens.core.parallel import cores, map_in_threads, threads_for
+from steplens.core.progress import Progress
+from steplens.readers.extension import use_native
+from steplens.readers.files.ranks import Candidate, assign_ranks, newest_run, without_copies
+from steplens.readers.files.search import Found, search
+from steplens.readers.read import left_out, preview_file, read_file
+from steplens.readers.rules import Rules
+from steplens.store.cache import Cache, Contents
+from steplens.store.capture import Capture
+from steplens.store.dataset import Dataset, Part, Stored
+
+_WHAT_TO_PASS = "pass a PyTorch profiler trace (.json, also compressed or archived) or its folder"
+# How much larger than its file a compressed trace may be, for bounding memory.
+_EXPANSION = 20
+
+
+def load(path: Path, rules: Rules, progress: Progress) -> Dataset:
+    cache, notes = Cache(), Notes()
+    found = search(path, cache.folder, notes)
+    files = _Files(path, cache, rules, progress)
+    stored = files.read(_without_older_runs(found.files, path, notes), notes)
+    if not stored and found.saved_runs:
+        return _newest_saved(found.saved_runs, path)
+    if not stored:
+        raise _nothing_found(path, found, notes)
+    if found.saved_runs:
+        notes.inform("saved_runs", f"saved runs here open on their own: {listed(found.saved_runs)}")
+    dataset = _assemble(path, stored, notes)
+    if not use_native():
+        notes.inform(
+            "python_scanner",
+            "parsing uses the slower Python scanner; install with a C compiler for the fast one",
+        )
+    return replace(dataset, own_notes=notes.templates())
+
+
+def _location(file: Path, root: Path) -> PurePosixPath:
+    name = file.name if file == root else file.relative_to(root).as_posix()
+    return PurePosixPath(os.fsencode(name).decode(errors="replace"))
+
+
+def _without_older_runs(files: list[Path], root: Path, notes: Notes) -> list[Path]:
+    """Spares parsing runs that would be passed over, when the files' first bytes can tell."""
+    if len({file.parent for file in files}) < 2:
+        return files
+    previews: dict[Candidate, Path] = {}
+    for file in files:
+        try:
+            if not (candidate := preview_file(file, _location(file, root))):
+                return files
+            previews[candidate] = file
+        except NotATraceError:
+            continue
+    if not previews:
+        return files
+    older = set(previews.values()) - {previews[c] for c in newest_run(list(previews), notes)}
+    return [file for file in files if file not in older]
+
+
+class _CancelledError(Exception):
+    pass
+
+
+class _Files:
+    """Reads files through the cache, several at a time."""
+
+    def __init__(self, root: Path, cache: Cache, rules: Rules, progress: Progress) -> None:
+        self._root, self._cache, self._rules, self._progress = root, cache, rules, progress
+        self._entries: list[Path] = []
+        self._cancelled = Event()
+
+    def read(self, files: list[Path], notes: Notes) -> dict[Candidate, Stored]:
+        sizes = [_size(file) for file in files]
+        expanded = [
+            s * (1 if f.suffix == ".json" else _EXPANSION)
+            for f, s in zip(files, sizes, strict=True)
+        ]
+        at_once = threads_for(expanded)
+        self._progress.begin("Reading", sum(sizes))
+        try:
+            read_one = partial(self._contents, threads=-(-cores() // at_once))
+            results = map_in_threads(read_one, files, at_once)
+        finally:
+            self._cancelled.set()
+        self._cache.trim(self._entries)
+        stored: dict[Candidate, Stored] = {}
+        for file, contents in zip(files, results, strict=True):
+            notes.extend(contents.notes)
+            for capture in contents.captures:
+                info = capture.info
+                location = _location(file, self._root) / info.member
+                stored[Candidate(location, info.rank, info.world_size, info.origin_ns)] = capture
+        return stored
+
+    def _contents(self, file: Path, threads: int) -> Contents:
+        unreported = _size(file)
+
+        def on_read(size: int) -> None:
+            nonlocal unreported
+            if self._cancelled.is_set():
+                raise _CancelledError
+            self._progress.advance(min(size, unreported))
+            unreported -= min(size, unreported)
+
+        try:
+            try:
+                entry = self._cache.entry(file, self._rules.fingerprint)
+            except OSError as error:
+                raise SteplensError(f"it cannot be read ({os_reason(error)})") from None
+            self._entries.append(entry)
+            parse = partial(read_file, file, self._rules, threads, on_read)
+            return self._cache.fetch(entry, parse, partial(self._reparse, file.absolute(), entry))
+        except SteplensError as error:
+            if file == self._root:
+                raise type(error)(f"{file}: {_with_advice(error)}") from None
+            return Contents([], [left_out(str(_location(file, self._root)), error)])
+        finally:
+            self._progress.advance(unreported)
+
+    def _reparse(self, file: Path, entry: Path) -> Iterator[Capture | Note]:
+        try:
+            unchanged = self._cache.entry(file, self._rules.fingerprint) == entry
+        except OSError:
+            unchanged = False
+        if not unchanged:
+            raise SteplensError(f"{file} has changed since it was opened; open it again")
+        return read_file(file, self._rules, cores(), lambda _: None)
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0
+
+
+def _with_advice(error: SteplensError) -> str:
+    if isinstance(error, LimitError):
+        return f"{error}, which no profiler writes; check that it is the right file"
+    return str(error) if ";" in str(error) else f"{error}; {_WHAT_TO_PASS}"
+
+
+def _nothing_found(path: Path, found: Found, notes: Notes) -> SteplensError:
+    if problems := [note.message for note in notes.worded() if note.level == "warning"]:
+        return SteplensError(f"{path}: no readable trace ({listed(problems, 2)}); {_WHAT_TO_PASS}")
+    folders = f"{found.folders} folder{'s' * (found.folders != 1)}"
+    files = listed(_location(file, path) for file in found.files) or "no files"
+    return SteplensError(f"{path}: no trace in {folders}, holding {files}; {_WHAT_TO_PASS}")
+
+
+def _newest_saved(folders: list[Path], root: Path) -> Dataset:
+    from steplens.store.saved import open_saved
+
+    *others, newest = sorted(map(open_saved, folders), key=lambda run: run.origin_ns)
+    if not others:
+        return newest
+    message = f"took the newest saved run in {root}; the others: {listed(o.path for o in others)}"
+    return replace(newest, own_notes=(*newest.own_notes, Note("other_runs", message, len(others))))
+
+
+def _assemble(path: Path, stored: dict[Candidate, Stored], notes: Notes) -> Dataset:
+    originals = [each for each in stored if not stored[each].info.is_export] or list(stored)
+    if exports := sorted({str(each.location) for each in stored.keys() - originals}):
+        notes.inform("exports", f"exports among the traces open on their own: {listed(exports)}")
+    chosen = sorted(newest_run(without_copies(originals, notes), notes), key=lambda c: c.time_ns)
+    origin, seen, parts = chosen[0].time_ns, Counter[int](), []
+    for rank, each in zip(assign_ranks(chosen, notes), chosen, strict=True):
+        parts.append(
+            Part(rank, seen[rank], str(each.location), stored[each], each.time_ns - origin)
+        )
+        seen[rank] += 1
+    return Dataset(str(path), origin, tuple(sorted(parts, key=lambda p: (p.rank, p.capture))))

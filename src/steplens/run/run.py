@@ -1,0 +1,131 @@
+"""`Run`, and `open`, which makes one."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Literal
+
+import polars as pl
+
+from steplens.analysis.cut import cut
+from steplens.analysis.kernels import kernels
+from steplens.analysis.modules import modules
+from steplens.analysis.ops import ops
+from steplens.analysis.result import Result
+from steplens.analysis.steps import steps as step_rows
+from steplens.analysis.summary import summarize
+from steplens.core.errors import SteplensWarning
+from steplens.core.notes import Note, Notes
+from steplens.core.numbers import Numbers
+from steplens.core.progress import Progress
+from steplens.readers.rules import Rules
+from steplens.run.exporting import export
+from steplens.run.loading import load
+from steplens.run.summary import Summary
+from steplens.store.dataset import Dataset
+from steplens.store.frames import whole_table
+from steplens.views.progress import progress_bar
+
+
+def open(path: str | os.PathLike[str], *, rules: str | os.PathLike[str] | None = None) -> "Run":
+    """Opens a trace file, a folder above some, an archive or a saved run.
+
+    `rules` is a TOML file of extra rules for recognising communication kernels.
+    """
+    with progress_bar() as progress:
+        return Run(load(Path(path).expanduser(), Rules.load(rules), progress))
+
+
+class Run:
+    """What happened on one or many ranks. Get one from `steplens.open`.
+
+    `rank` and `steps` narrow a result. Each takes a number, several, or text such as `"0,4-7"`.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        """Everything that was skipped, repaired, inferred or missing."""
+        return self._dataset.notes().worded()
+
+    def summary(self, *, rank: Numbers = None, steps: Numbers = None) -> Summary:
+        """Where a typical step goes, on each rank and device."""
+        dataset = self._dataset.select(rank, steps)
+        return Summary(summarize(dataset), dataset.notes().worded())
+
+    def steps(self, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
+        """Each step of each device, split by what the device did and by phase."""
+        return _rows(step_rows(self._dataset.select(rank, steps)))
+
+    def ops(
+        self,
+        *,
+        by: Literal["name", "shape", "stack"] = "name",
+        rank: Numbers = None,
+        steps: Numbers = None,
+    ) -> pl.DataFrame:
+        """Host ops and annotations, with host, self and device time."""
+        return _rows(ops(self._dataset.select(rank, steps), by))
+
+    def kernels(
+        self,
+        *,
+        by: Literal["name", "op"] = "name",
+        copies: bool = False,
+        rank: Numbers = None,
+        steps: Numbers = None,
+    ) -> pl.DataFrame:
+        """Kernels, with kind, tensor-core use, occupancy and launching op."""
+        return _rows(kernels(self._dataset.select(rank, steps), by, copies))
+
+    def modules(
+        self,
+        *,
+        by: Literal["instance", "type"] = "instance",
+        rank: Numbers = None,
+        steps: Numbers = None,
+    ) -> pl.DataFrame:
+        """Forward and backward time of each `nn.Module`."""
+        return _rows(modules(self._dataset.select(rank, steps), by))
+
+    def table(self, name: str, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
+        """One of the tables that `sql` reads, such as `events` or `collectives`."""
+        return whole_table(name, cut(self._dataset.select(rank, steps)))
+
+    def sql(self, query: str, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
+        """Runs one read-only DuckDB query."""
+        from steplens.analysis.sql import sql
+
+        return _rows(sql(self._dataset.select(rank, steps), query))
+
+    def export(
+        self,
+        output: str | os.PathLike[str],
+        *,
+        format: Literal["chrome", "run"] | None = None,
+        rank: Numbers = None,
+        steps: Numbers = None,
+        time: str | None = None,
+        overwrite: bool = False,
+    ) -> Path:
+        """Writes Chrome JSON if the name ends in `.json` or `.gz`, and else a saved run.
+
+        `time`, such as `"10ms-20ms"`, counts from the start of the run.
+        """
+        path = Path(output).expanduser()
+        export(self._dataset.select(rank, steps), path, format, time, overwrite, Progress())
+        return path
+
+    def __repr__(self) -> str:
+        dataset = self._dataset
+        events = sum(part.info.entries for part in dataset.parts)
+        return f"<Run {dataset.path!r}: ranks={len(dataset.ranks)}, events={events:,}>"
+
+
+def _rows(result: Result) -> pl.DataFrame:
+    for note in Notes(result.notes).worded():
+        if note.level == "warning":
+            warnings.warn(note.message, SteplensWarning, stacklevel=3)
+    return result.rows

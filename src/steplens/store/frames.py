@@ -1,0 +1,106 @@
+"""Tables as data frames, and back: real nulls, plain text, and each row's rank and capture."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from steplens.core.errors import SteplensError
+from steplens.store.capture import TABLE_TYPES
+from steplens.store.columns import TEXT, Table, Text, Type
+from steplens.store.dataset import Dataset, Part
+
+# Tables whose rows others refer to, by `id` within one rank and capture.
+_WITH_ID = {t.refers_to for table in TABLE_TYPES.values() for t in table.types().values()}
+TABLE_NAMES = ("captures", *TABLE_TYPES, "notes")
+
+
+def text_series(text: Text) -> pl.Series:
+    values = pl.Series([*text.values, None], dtype=pl.String)
+    return values.gather(np.where(text.codes < 0, len(text.values), text.codes))
+
+
+def nullable(values: NDArray[Any], present: NDArray[np.bool_]) -> pl.Series:
+    return pl.select(pl.when(pl.Series(present)).then(pl.Series(values))).to_series()
+
+
+def to_series(values: Any, type_: Type) -> pl.Series:
+    if type_ is TEXT:
+        return text_series(values)
+    if type_.choices:
+        return pl.Series([choice.name.lower() for choice in type_.choices]).gather(values)
+    if type_.null is None:
+        return pl.Series(values)
+    return nullable(values, ~np.isnan(values) if values.dtype.kind == "f" else values != type_.null)
+
+
+def to_frame(name: str, table: Table, rank: int, capture: int) -> pl.DataFrame:
+    size = len(table)
+    columns = {
+        "rank": pl.repeat(rank, size, dtype=pl.Int32, eager=True),
+        "capture": pl.repeat(capture, size, dtype=pl.Int32, eager=True),
+    }
+    if name in _WITH_ID:
+        columns["id"] = pl.int_range(size, dtype=pl.Int32, eager=True)
+    for column, type_ in table.types().items():
+        columns[column] = to_series(getattr(table, column), type_)
+    return pl.DataFrame(columns)
+
+
+def from_frame(table: type[Table], frame: pl.DataFrame) -> Table:
+    columns: dict[str, Any] = {}
+    for name, type_ in table.types().items():
+        series = frame[name]
+        if type_ is TEXT:
+            values = series.drop_nulls().unique().sort().to_list()
+            columns[name] = Text(_codes(series, values), values)
+        elif type_.choices:
+            columns[name] = _codes(series, [choice.name.lower() for choice in type_.choices])
+        else:
+            columns[name] = (
+                series if type_.null is None else series.fill_null(type_.null)
+            ).to_numpy()
+    return table(**columns)
+
+
+def _codes(series: pl.Series, values: list[str]) -> NDArray[np.int32]:
+    return series.cast(pl.Enum(values)).to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+
+
+def empty_frame(name: str, dataset: Dataset) -> pl.DataFrame:
+    if name in TABLE_TYPES:
+        return to_frame(name, TABLE_TYPES[name].of(), 0, 0)
+    return whole_table(name, dataset).clear()
+
+
+def whole_table(name: str, dataset: Dataset) -> pl.DataFrame:
+    """One table of all the captures."""
+
+    def of_part(part: Part) -> pl.DataFrame:
+        return to_frame(name, getattr(part.load(), name), part.rank, part.capture)
+
+    if name == "captures":
+        return _captures(dataset)
+    if name == "notes":
+        rows = [(n.kind, n.level, n.count, n.message) for n in dataset.notes().worded()]
+        schema = {"kind": pl.String, "level": pl.String, "count": pl.Int64, "message": pl.String}
+        return pl.DataFrame(rows, schema, orient="row")
+    if name not in TABLE_TYPES:
+        raise SteplensError(f"there is no table {name!r}; choose from {', '.join(TABLE_NAMES)}")
+    return pl.concat(dataset.map(of_part))
+
+
+def _captures(dataset: Dataset) -> pl.DataFrame:
+    schema = {"rank": pl.Int32, "capture": pl.Int32, "source": pl.String, "format": pl.String}
+    schema |= {"world_size": pl.Int64, "entries": pl.Int64, "origin_ns": pl.Int64}
+    rows = [
+        (
+            *(part.rank, part.capture, part.source, part.info.format),
+            *(part.info.world_size, part.info.entries, dataset.origin_ns),
+            msgspec.json.encode(part.info.metadata).decode(),
+        )
+        for part in dataset.parts
+    ]
+    return pl.DataFrame(rows, schema | {"metadata": pl.String}, orient="row")

@@ -1,0 +1,81 @@
+"""Saved runs: a manifest, and a folder of Parquet files for each table."""
+
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from steplens.core.errors import SteplensError
+from steplens.core.progress import Progress
+from steplens.store.capture import TABLE_TYPES, Tables
+from steplens.store.dataset import Dataset, Part, Stored
+from steplens.store.frames import from_frame, to_frame
+from steplens.store.manifest import (
+    MANIFEST_NAME,
+    SAVED_VERSION,
+    Manifest,
+    SavedCapture,
+    read_manifest,
+)
+
+
+def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
+    """Fills a new folder. Times in the files count from the run's origin."""
+    folder.mkdir()
+    captures = []
+    for part in dataset.parts:
+        info = replace(part.info, origin_ns=dataset.origin_ns, member="")
+        captures.append(saved := SavedCapture(part.rank, part.capture, part.source, info))
+        for name, table in part.load().by_name().items():
+            (folder / name).mkdir(exist_ok=True)
+            with (folder / name / saved.file_name).open("wb") as file:
+                to_frame(name, table, part.rank, part.capture).write_parquet(file)
+        progress.advance(part.info.entries)
+    notes = list(dataset.own_notes)
+    manifest = Manifest("steplens-run", SAVED_VERSION, dataset.origin_ns, captures, notes)
+    (folder / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+def open_saved(folder: Path) -> Dataset:
+    manifest = read_manifest(folder)
+    if not manifest.captures:
+        raise SteplensError(f"{folder / MANIFEST_NAME} lists no captures; export the run again")
+    load = lru_cache(maxsize=1)(partial(_read_tables, folder.absolute()))
+    parts = tuple(
+        Part(c.rank, c.capture, c.source, Stored(c.info, partial(load, c.file_name)), offset_ns=0)
+        for c in manifest.captures
+    )
+    return Dataset(str(folder), manifest.origin_ns, parts, tuple(manifest.notes))
+
+
+def _read_tables(folder: Path, file_name: str) -> Tables:
+    tables: dict[str, Any] = {}
+    for name, table in TABLE_TYPES.items():
+        path = folder / name / file_name
+        try:
+            with path.open("rb") as file:
+                tables[name] = from_frame(table, pl.read_parquet(file))
+        except (OSError, ValueError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+            raise SteplensError(f"{path} is missing or damaged; copy or export it again") from None
+    if problem := _broken_reference(tables):
+        raise SteplensError(
+            f"{folder / problem / file_name} refers to rows that are not there; export it again"
+        )
+    return Tables(**tables)
+
+
+def _broken_reference(tables: dict[str, Any]) -> str | None:
+    """The files are open to other tools, so they may have been edited."""
+    for name, table in tables.items():
+        for column, type_ in table.types().items():
+            if type_.refers_to:
+                rows = getattr(table, column)
+                if ((rows < -1) | (rows >= len(tables[type_.refers_to]))).any():
+                    return name
+    # Parents come first, which also rules out cycles.
+    parent = tables["events"].parent
+    return "events" if (parent >= np.arange(len(parent))).any() else None

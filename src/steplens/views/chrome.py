@@ -1,0 +1,101 @@
+"""A run as one Chrome trace-event file, for Perfetto and for steplens to read again."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import msgspec
+
+from steplens.analysis.cut import CUT_NOTE
+from steplens.core.progress import Progress
+from steplens.readers.chrome.exported import (
+    EXPORT_KEY,
+    EXPORT_VERSION,
+    Exported,
+    ExportedCapture,
+    ExportedStep,
+)
+from steplens.readers.chrome.header import DISTRIBUTED_KEYS, whole_number
+from steplens.store.capture import Tables
+from steplens.store.columns import Text
+from steplens.store.dataset import Dataset, Part
+from steplens.views.chrome_records import counter_records, event_records, flow_records
+from steplens.views.lanes import IdPool, Lanes, assign_lanes
+
+_encode = msgspec.json.encode
+
+
+def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
+    file.write(b'{"displayTimeUnit":"ms","baseTimeNanoseconds":%d,' % dataset.origin_ns)
+    if len(dataset.parts) == 1:
+        # Where other tools that read PyTorch traces look for them.
+        file.write(b'"schemaVersion":1,' + _encode(_header(dataset.parts[0]))[1:-1] + b",")
+    file.write(b'"traceEvents":[')
+    ids, captures, flow_id = IdPool(), [], 1
+    for index, part in enumerate(dataset.parts):
+        tables = part.load()
+        lanes = assign_lanes(tables, ids)
+        names = b",\n".join(map(_encode, _name_records(dataset, part, tables, lanes)))
+        file.write(b",\n"[not index :] + names)
+        for text, count in event_records(tables, lanes):
+            file.write(text)
+            progress.advance(part.info.entries * count // len(tables.events))
+        file.writelines(flow_records(tables, lanes, flow_id))
+        file.write(counter_records(tables, lanes))
+        flow_id += len(tables.links) + len(tables.events)
+        is_cut = any(note.kind == CUT_NOTE for note in part.info.notes)
+        captures.append(
+            ExportedCapture(
+                header=_header(part),
+                tracks=lanes.tracks,
+                notes=list(part.info.notes),
+                measured=bool(tables.devices.measured.all()),
+                steps=_steps(tables) if is_cut else None,
+            )
+        )
+    file.write(b"\n]," + _encode({EXPORT_KEY: Exported(EXPORT_VERSION, captures)})[1:] + b"\n")
+
+
+def _name_records(
+    dataset: Dataset, part: Part, tables: Tables, lanes: Lanes
+) -> Iterator[dict[str, Any]]:
+    prefix = f"rank {part.rank}" + (f" capture {part.capture}" if part.capture else "")
+    processes = {}
+    for track, device in zip(lanes.tracks, tables.tracks.device.tolist(), strict=True):
+        process = f"GPU {device}" if device else track.process or track.pid
+        processes[track.lanes[0][0]] = f"{prefix}: {process}" if len(dataset.parts) > 1 else process
+        for index, (pid, tid) in enumerate(track.lanes):
+            name = (track.name or track.tid) + (" (overlapping)" if index else "")
+            yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
+    for pid, name in processes.items():
+        yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}
+
+
+def _header(part: Part) -> dict[str, Any]:
+    tables, metadata = part.stored.load(), dict(part.info.metadata)
+    distributed: dict[str, Any] = {k: metadata.pop(k) for k in DISTRIBUTED_KEYS if k in metadata}
+    distributed["rank"] = part.rank
+    if part.info.world_size:
+        distributed["world_size"] = part.info.world_size
+    groups, devices = tables.groups, tables.devices
+    distributed["pg_config"] = [
+        {
+            "pg_name": groups.name[row],
+            "pg_desc": groups.description[row],
+            "pg_size": whole_number(int(groups.size[row])),
+            "ranks": msgspec.json.decode(groups.ranks[row] or "[]"),
+        }
+        for row in range(len(groups))
+    ]
+    properties = [
+        {"id": whole_number(label) if whole_number(label) is not None else label}
+        | msgspec.json.decode(devices.properties[row] or "{}")
+        for row, label in enumerate(devices.device.tolist())
+        if (devices.properties.codes >= 0).any()
+    ]
+    return {**metadata, "distributedInfo": distributed, "deviceProperties": properties}
+
+
+def _steps(tables: Tables) -> list[ExportedStep]:
+    columns: dict[str, Text | Any] = tables.steps.columns()
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [ExportedStep(**dict(zip(columns, row, strict=True))) for row in rows]

@@ -1,0 +1,128 @@
+"""The terminal table of each tabular result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from steplens.analysis.modules import SEPARATOR
+from steplens.core.units import format_share, format_time
+from steplens.views.names import printable, short_kernel, short_stack
+from steplens.views.table import Column, TableView
+
+_COUNT = "{:,}".format
+
+
+def _time(field: str, title: str, optional: bool = False) -> Column:
+    return Column(field, title, format_time, optional=optional)
+
+
+def _view(rows: pl.DataFrame, columns: Sequence[Column], top: int) -> TableView:
+    """Leaves out columns that are unknown throughout; the notes say why they are."""
+    known = [c for c in columns if c.field in rows.columns and rows[c.field].count()]
+    return TableView(known, rows.head(top or len(rows)).to_dicts(), len(rows))
+
+
+def steps_view(rows: pl.DataFrame, top: int, by_phase: bool) -> TableView:
+    flags = pl.concat_str(
+        pl.when(~pl.col("complete")).then(pl.lit("incomplete")),
+        pl.when("inferred").then(pl.lit("inferred")),
+        separator=", ",
+        ignore_nulls=True,
+    )
+    rows = rows.with_columns(flags=flags)
+    varies = {
+        "device": rows.select("rank", "device").n_unique() > rows["rank"].n_unique(),
+        "capture": rows["capture"].n_unique() > 1,
+    }
+    columns = [Column(key, key) for key in ("rank", *varies, "step") if varies.get(key, True)]
+    columns += [_time("duration_ns", "duration"), _time("host_ns", "host", optional=True)]
+    if by_phase:
+        phases = ("input", "forward", "backward", "optimizer", "other")
+        columns += [_time(f"{phase}_ns", phase) for phase in phases]
+    else:
+        columns += [
+            _time("compute_ns", "compute"),
+            _time("exposed_comm_ns", "exp. comm"),
+            _time("exposed_copy_ns", "exp. copy"),
+            _time("idle_ns", "idle"),
+            _time("input_wait_ns", "input wait"),
+            _time("overlapped_comm_ns", "overlapped", optional=True),
+        ]
+    if (rows["flags"] != "").any():
+        columns.append(Column("flags", "", is_text=True))
+    return _view(rows, columns, top)
+
+
+def ops_view(rows: pl.DataFrame, top: int) -> TableView:
+    columns = [
+        Column("name", "op", is_text=True),
+        Column("calls", "calls", _COUNT),
+        _time("self_device_ns", "self device"),
+        _time("device_ns", "device", optional=True),
+        _time("self_host_ns", "self host"),
+        _time("host_ns", "host", optional=True),
+        Column("shapes", "input shapes", _tensor_shapes, is_text=True),
+        Column("stack", "called from", short_stack, is_text=True),
+    ]
+    return _view(rows, columns, top)
+
+
+def _tensor_shapes(shapes: str) -> str:
+    """Without the empty shapes that stand for trailing scalars."""
+    inner = shapes[1:-1]
+    while inner.endswith(",[]"):
+        inner = inner.removesuffix(",[]")
+    return inner.replace("],[", "] [")
+
+
+def kernels_view(rows: pl.DataFrame, top: int) -> TableView:
+    replayed = pl.when(pl.col("graph_calls") > 0).then(pl.lit("(graph)"))
+    share = (pl.col("total_ns") / pl.col("total_ns").sum()).fill_nan(None)
+    columns = [
+        Column("name", "kernel", short_kernel, is_text=True),
+        Column("kind", "kind", is_text=True),
+        Column("calls", "calls", _COUNT),
+        _time("total_ns", "total"),
+        Column("share", "share", format_share),
+        Column("op", "launched by", is_text=True, optional=True),
+        Column("tensor_cores", "TC", lambda used: "yes" if used else "no"),
+        Column("occupancy", "occ.", format_share),
+        _time("mean_ns", "mean", optional=True),
+    ]
+    return _view(rows.with_columns(op=pl.coalesce("op", replayed), share=share), columns, top)
+
+
+def modules_view(rows: pl.DataFrame, top: int) -> TableView:
+    """The costliest modules, each under its parent. Rows come sorted by cost."""
+    columns = [
+        Column("name", "module", _indented, is_text=True),
+        Column("calls", "calls", _COUNT),
+        _time("device_ns", "fwd device"),
+        _time("backward_device_ns", "bwd device"),
+        _time("host_ns", "fwd host"),
+        _time("backward_host_ns", "bwd host"),
+        _time("self_device_ns", "self device", optional=True),
+        _time("self_host_ns", "self host", optional=True),
+    ]
+    view = _view(rows, columns, top)
+    place = {name: index for index, name in enumerate(rows["name"])}
+
+    def tree_order(row: Any) -> list[int]:
+        path = row["name"].split(SEPARATOR)
+        return [place.get(SEPARATOR.join(path[: depth + 1]), -1) for depth in range(len(path))]
+
+    return TableView(view.columns, sorted(view.rows, key=tree_order), view.total_rows)
+
+
+def _indented(path: str) -> str:
+    *above, name = path.split(SEPARATOR)
+    return " " * len(above) + name
+
+
+def sql_view(rows: pl.DataFrame, top: int) -> TableView:
+    columns = [
+        Column(name, printable(name), is_text=not dtype.is_numeric())
+        for name, dtype in rows.schema.items()
+    ]
+    return TableView(columns, rows.head(top or len(rows)).to_dicts(), len(rows))

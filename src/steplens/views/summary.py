@@ -1,0 +1,167 @@
+"""The summary as one screen: the answer, a bar per rank, phases, and the top kernels."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from steplens.analysis.breakdown import PHASES
+from steplens.analysis.summary import Overview, RankSummary
+from steplens.core.notes import listed
+from steplens.core.units import format_share, format_time
+from steplens.store.schema import HOST
+from steplens.views.names import printable, short_kernel
+from steplens.views.table import UNKNOWN
+
+_MOST_ROWS = 8
+_WIDEST_BAR = 50
+
+
+@dataclass(frozen=True)
+class _Segment:
+    title: str
+    phrase: str
+    marks: str
+    """For a terminal that has Unicode, and for one that has not."""
+    colour: str
+
+
+_COMPUTE = _Segment("compute", "compute", "█#", "green")
+_INPUT = _Segment("input", "waiting for input", "▚~", "red")
+_IDLE = _Segment("idle", "idle", "·.", "bright_black")
+_SEGMENTS = (
+    _COMPUTE,
+    _Segment("comm", "exposed communication", "▓=", "magenta"),
+    _Segment("copy", "exposed copies", "▒+", "cyan"),
+    _INPUT,
+    _IDLE,
+)
+
+
+def _segments(row: RankSummary) -> list[int]:
+    """In the order of `_SEGMENTS`. Here input wait is taken out of idle."""
+    names = ("compute_ns", "exposed_comm_ns", "exposed_copy_ns", "input_wait_ns", "idle_ns")
+    *busy, waiting, idle = (row.mean[name] or 0 for name in names)
+    return [*busy, waiting, max(idle - waiting, 0)]
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+@dataclass(frozen=True)
+class SummaryView:
+    overview: Overview
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rows = [row for row in self.overview.ranks if row.step_ns is not None]
+        measured = [
+            row for row in rows if row.mean["compute_ns"] is not None and row.mean["step_ns"]
+        ]
+        yield Text(_headline(rows, measured), style="bold")
+        yield Text(_context(self.overview), style="dim")
+        if measured:
+            yield Text()
+            yield from _bars(measured, options)
+            yield from _phases(measured)
+        if self.overview.top:
+            yield Text()
+            yield from _top(self.overview, rows, options.max_width)
+
+
+def _headline(rows: Sequence[RankSummary], measured: Sequence[RankSummary]) -> str:
+    if not rows:
+        return "There is no step here."
+    length = format_time(statistics.median(row.step_ns or 0 for row in rows))
+    is_window = all(row.step_source == "window" for row in rows)
+    opening = f"The capture lasts {length}" if is_window else f"A step takes {length}"
+    if not measured:
+        return f"{opening}; the trace does not show where that goes."
+    totals = [sum(column) for column in zip(*map(_segments, measured), strict=True)]
+    ranked = sorted(zip(totals, _SEGMENTS, strict=True), key=lambda pair: -pair[0])
+    shares = [(total / sum(totals), segment) for total, segment in ranked]
+    told = [f"{format_share(share)} {segment.phrase}" for share, segment in shares if share >= 0.05]
+    return f"{opening}: {', '.join(told[:3])}."
+
+
+def _context(overview: Overview) -> str:
+    rows = overview.ranks
+    devices = sorted({r.device_name or ("CPU" if r.device == HOST else "") for r in rows} - {""})
+    fewest, most = min(row.steps for row in rows), max(row.steps for row in rows)
+    sources = {row.step_source for row in rows}
+    steps = _plural(most, "step" if sources == {"marker"} else "inferred step")
+    parts = [
+        overview.path,
+        _plural(len({row.rank for row in rows}), "rank"),
+        *([listed(devices, 2)] if devices else []),
+        *([steps if fewest == most else f"{fewest} to {steps}"] if sources != {"window"} else []),
+        _plural(sum({row.rank: row.events for row in rows}.values()), "event"),
+    ]
+    return printable(", ".join(parts))
+
+
+def _most_telling(rows: Sequence[RankSummary]) -> list[RankSummary]:
+    """All rows if they fit; else the extremes of step, compute, communication and idle."""
+    names = ("step_ns", "compute_ns", "exposed_comm_ns", "idle_ns")
+    extremes = [
+        pick(range(len(rows)), key=lambda index: rows[index].mean[name] or 0)
+        for name in names
+        for pick in (max, min)
+    ]
+    chosen = list(dict.fromkeys([*extremes, *range(len(rows))]))[:_MOST_ROWS]
+    return [rows[index] for index in sorted(chosen)]
+
+
+def _bars(rows: Sequence[RankSummary], options: ConsoleOptions) -> Iterator[Text]:
+    shown, mark = _most_telling(rows), int(options.ascii_only)
+    has_many_devices = len({row.rank for row in rows}) < len(rows)
+    labels = [printable(f"{r.rank}:{r.device}") if has_many_devices else str(r.rank) for r in shown]
+    first_title = "rank:gpu" if has_many_devices else "rank"
+    label_width = max(map(len, [first_title, *labels]))
+    widths = [len(segment.title) + 4 for segment in _SEGMENTS]
+    bar_width = max(10, min(_WIDEST_BAR, options.max_width - label_width - 12 - sum(widths)))
+    longest = max(row.mean["step_ns"] or 0 for row in shown)
+
+    header = Text(f"{first_title:>{label_width}}{'mean step':>11} {'':{bar_width}}", style="bold")
+    for segment in _SEGMENTS:
+        header.append(f"  {segment.marks[mark]}", segment.colour).append(f" {segment.title}")
+    yield header
+    for label, row in zip(labels, shown, strict=True):
+        times = _segments(row)
+        line = Text(f"{label:>{label_width}}{format_time(sum(times)):>11} ")
+        edges = [round(bar_width * total / longest) for total in accumulate(times, initial=0)]
+        for segment, (left, right) in zip(_SEGMENTS, pairwise(edges), strict=True):
+            line.append(segment.marks[mark] * (right - left), segment.colour)
+        line.append(" " * (bar_width - edges[-1]))
+        for segment, time, width in zip(_SEGMENTS, times, widths, strict=True):
+            is_unknown = segment is _INPUT and row.mean["input_wait_ns"] is None
+            line.append(f"{UNKNOWN if is_unknown else format_share(time / sum(times)):>{width}}")
+        yield line
+    if hidden := len(rows) - len(shown):
+        yield Text(f"these are the extremes; --csv lists the other {hidden:,} too", style="dim")
+
+
+def _phases(rows: Sequence[RankSummary]) -> Iterator[Text]:
+    rows = [row for row in rows if row.mean["other_ns"] is not None]
+    totals = {name: sum(row.mean[name] or 0 for row in rows) for name in PHASES}
+    if whole := sum(totals.values()):
+        told = (
+            f"{n.removesuffix('_ns')} {format_share(t / whole)}" for n, t in totals.items() if t
+        )
+        yield Text()
+        yield Text.assemble(("Phases  ", "bold"), ", ".join(told))
+
+
+def _top(overview: Overview, rows: Sequence[RankSummary], width: int) -> Iterator[Text]:
+    on_host = all(row.device == HOST for row in rows)
+    title = "Top ops by self time" if on_host else "Top kernels"
+    per_step = "" if all(row.step_source == "window" for row in rows) else ", per step"
+    yield Text(title + per_step + " and rank" * (len(rows) > 1 and bool(per_step)), style="bold")
+    for item in overview.top:
+        name = item.name if on_host else short_kernel(item.name)
+        line = Text(f"{format_time(item.per_step_ns):>9}  {printable(name)}")
+        line.truncate(width, overflow="ellipsis")
+        yield line
