@@ -18,7 +18,7 @@ from steplens.readers.resolve.nesting import enclosing
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import BACKWARD_LINK, DEVICE_WORK, Events, Kind, Phase
+from steplens.store.schema import BACKWARD_LINK, DEVICE_WORK, Events, Kind, Phase, among
 
 SEPARATOR = "/"
 _TOTALS = ("calls", "host_ns", "self_host_ns", "device_ns", "self_device_ns")
@@ -47,7 +47,7 @@ class _ModuleTree:
 
     def __init__(self, events: Events) -> None:
         self._events = events
-        self._is_module = events.kind == Kind.MODULE
+        self._is_module = among(events.kind, Kind.MODULE)
         is_forward = self._is_module & (events.phase != Phase.BACKWARD)
         self.rows = np.flatnonzero(is_forward)
         self.repeats = np.flatnonzero(self._is_module & ~is_forward)
@@ -108,7 +108,7 @@ def _backward_costs(tables: Tables, tree: _ModuleTree, work: Ints) -> tuple[Ints
     events, links = tables.events, tables.links
     links = links.take(np.flatnonzero(links.kind.where(BACKWARD_LINK.__eq__)))
     links = links.take(np.argsort(links.target, kind="stable"))
-    is_op = events.kind == Kind.OP
+    is_op = among(events.kind, Kind.OP)
     nodes, first = np.unique(outermost(events.parent, is_op, links.target), return_index=True)
     nodes, forward_frame = nodes[nodes >= 0], events.frame[links.source[first[nodes >= 0]]]
 

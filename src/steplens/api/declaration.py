@@ -1,5 +1,6 @@
 """What an operation is. Importing this, or the operations, loads no heavy library."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,6 +69,10 @@ class Operation:
     function: Callable[..., Answer]
     default_top: int | None
     """Rows that a terminal shows; None if the view is not a table."""
+
+    @property
+    def parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
 
 
 OPERATIONS: dict[str, Operation] = {}

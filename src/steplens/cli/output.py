@@ -1,11 +1,13 @@
 """Prints an answer."""
 
+import os
 import sys
 from typing import Literal
 
 from rich.console import Console
 
 from steplens.api.declaration import Answer
+from steplens.core.errors import SteplensError, os_reason
 from steplens.views.machine import csv_pieces, json_pieces
 from steplens.views.table import note_lines
 
@@ -15,6 +17,16 @@ _PIPE_WIDTH = 160
 
 
 def print_answer(answer: Answer, style: Literal["text", "json", "csv"], top: int | None) -> None:
+    try:
+        _print(answer, style, top)
+    except OSError as error:
+        # Or Python would try the rest of its buffer again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise SteplensError(f"cannot write the output: {os_reason(error)}") from None
+
+
+def _print(answer: Answer, style: str, top: int | None) -> None:
     if style == "json":
         pieces = json_pieces(answer.rows_key, answer.rows(), answer.extra, answer.notes)
         sys.stdout.buffer.writelines(pieces)

@@ -14,15 +14,36 @@ Flags: TypeAlias = NDArray[np.bool_]
 NONE = -1
 # The null of integer columns that can be negative.
 MISSING = -(2**63)
+_BLOCK_ROWS = 1 << 16
+
+
+def blocks(size: int) -> Iterator[slice]:
+    """NumPy widens narrow indices to a temporary copy. In blocks, that stays in the CPU's cache."""
+    return (slice(first, first + _BLOCK_ROWS) for first in range(0, size, _BLOCK_ROWS))
+
+
+def gather(values: NDArray[Any], rows: Ints) -> NDArray[Any]:
+    """`values[rows]`, for rows known to be in range. None gives the last value."""
+    found = np.empty(len(rows), values.dtype)
+    for block in blocks(len(rows)):
+        values.take(rows[block], out=found[block], mode="wrap")
+    return found
 
 
 def follow(values: NDArray[Any], rows: Ints, default: object = NONE) -> NDArray[Any]:
     """`values[rows]`, with `default` where a row is none."""
     if not len(values):
         return np.full(len(rows), default, values.dtype)
-    found: NDArray[Any] = values.take(rows)
-    found[rows < 0] = default
+    found = gather(values, rows)
+    np.copyto(found, np.asarray(default, values.dtype), where=rows < 0)
     return found
+
+
+def extremes(values: Ints, among: Flags) -> tuple[int, int]:
+    """The least and greatest of some values, of which there must be one."""
+    parts = (values[block][among[block]] for block in blocks(len(values)))
+    lows, highs = zip(*((int(p.min()), int(p.max())) for p in parts if len(p)), strict=True)
+    return min(lows), max(highs)
 
 
 def sums(groups: Ints, values: Ints, size: int) -> Ints:

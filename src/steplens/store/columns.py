@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, blocks, follow, gather
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Text:
     def used(self) -> Ints:
         """The codes that occur."""
         seen = np.zeros(len(self.values) + 1, bool)
-        seen[self.codes] = True
+        for block in blocks(len(self)):
+            seen[self.codes[block].astype(np.intp)] = True
         return np.flatnonzero(seen[:-1])
 
     def map(self, convert: Callable[[str], Any], dtype: DTypeLike, null: object) -> NDArray[Any]:
@@ -48,7 +49,7 @@ class Text:
         results = np.full(len(self.values) + 1, null, dtype)
         used = self.used()
         results[used] = [convert(self.values[code]) for code in used.tolist()]
-        return results.take(self.codes)
+        return gather(results, self.codes)
 
     def where(self, test: Callable[[str], object]) -> Flags:
         return self.map(lambda value: bool(test(value)), bool, False)
@@ -57,7 +58,10 @@ class Text:
         """Without unused or repeated values, and sorted, so that equal columns look alike."""
         values = sorted({self.values[code] for code in self.used().tolist()})
         position = {value: code for code, value in enumerate(values)}
-        return replace(self, codes=self.map(position.__getitem__, np.int32, NONE), values=values)
+        new_codes = np.array(
+            [*(position.get(value, NONE) for value in self.values), NONE], np.int32
+        )
+        return replace(self, codes=gather(new_codes, self.codes), values=values)
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,9 @@ class Events(Table):
 
     def spans(self, rows: Ints) -> tuple[Ints, Ints]:
         starts = self.start_ns.take(rows)
-        return starts, starts + self.duration_ns.take(rows)
+        ends = self.duration_ns.take(rows)
+        ends += starts
+        return starts, ends
 
     def origin_of(self, work: Ints) -> Ints:
         """The host event that each piece of device work goes back to, or none."""

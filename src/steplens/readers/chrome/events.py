@@ -1,11 +1,12 @@
 """Moves the raw records into the events table: classified, sorted and on one clock."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, follow, renumbering
+from steplens.core.arrays import NONE, Flags, Ints, extremes, gather, renumbering
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes, listed
 from steplens.readers.chrome import vocabulary as words
@@ -15,7 +16,7 @@ from steplens.readers.chrome.pairs import join_pairs
 from steplens.readers.chrome.samples import counters_table
 from steplens.readers.chrome.tracks import assign_tracks
 from steplens.readers.resolve.order import event_order
-from steplens.readers.resolve.timing import plausible_starts, repair_durations
+from steplens.readers.resolve.timing import repair_durations, set_aside_wild
 from steplens.readers.rules import Rules
 from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import RawTrace
@@ -47,7 +48,7 @@ def sort_records(raw: RawTrace, rules: Rules, notes: Notes) -> Sorted:
     kind = _kinds(raw, rules)
     repair_durations(raw.duration, raw.by_head(lambda h: h.phase in words.SPAN_PHASES, bool), notes)
     placed = _placed(raw, kind, notes)
-    origin = int(raw.start.min(where=placed, initial=2**62))
+    origin = extremes(raw.start, placed)[0]
     tracks, track = assign_tracks(raw, placed)
     counter_rows = raw.rows_with("C")
     counters = counters_table(raw, counter_rows[placed[counter_rows]], track, origin)
@@ -58,21 +59,30 @@ def sort_records(raw: RawTrace, rules: Rules, notes: Notes) -> Sorted:
     track[~placed], raw.start[~placed] = len(tracks), origin
     raw.start -= origin
     order = event_order(track, raw.start, raw.duration, kind)[: np.count_nonzero(placed)]
-    values = _arg_values(raw, renumbering(order, len(track)))
-    track, kind = track.take(order), kind.take(order)
-    raw.start = raw.start.take(order)
-    raw.duration = raw.duration.take(order)
-    raw.name = raw.name.take(order).compacted()
-    raw.args = raw.args.take(order).compacted()
     categories = Text.of(head.category for head in raw.heads)
-    category, raw.head = categories.take(raw.head.take(order)).compacted(), raw.head[:0].copy()
+
+    def move_arguments() -> ArgValues:
+        values = _arg_values(raw, renumbering(order, len(placed)))
+        raw.args = raw.args.take(order).compacted()
+        return values
+
+    # Gathers release the GIL, so the arguments move on one core while the rest move on another.
+    with ThreadPoolExecutor(1) as helper:
+        values = helper.submit(move_arguments)
+        track, kind = gather(track, order), gather(kind, order)
+        raw.start = gather(raw.start, order)
+        raw.duration = gather(raw.duration, order)
+        raw.name = raw.name.take(order).compacted()
+        category = categories.take(gather(raw.head, order)).compacted()
+        raw.head = raw.head[:0].copy()
     parent, frame, launch, step = (np.full(len(order), NONE, np.int32) for _ in range(4))
     events = Events(
         *(track, kind, raw.name, category, raw.start, raw.duration, parent, frame, launch, step),
         phase=np.zeros(len(order), np.uint8),
         args=raw.args.codes,
     )
-    return Sorted(origin, tracks, events, args_table(raw.args.values), values, counters, flows)
+    args = args_table(raw.args.values)
+    return Sorted(origin, tracks, events, args, values.result(), counters, flows)
 
 
 def _note_unread(raw: RawTrace, notes: Notes) -> None:
@@ -101,9 +111,7 @@ def _placed(raw: RawTrace, kind: Ints, notes: Notes) -> Flags:
     """The records that take a place on a track."""
     placed: Flags = raw.by_head(lambda head: head.phase in (*_EVENT_PHASES, "C"), bool)
     on_host = ~among(kind, *words.DEVICE_KINDS)
-    placed[placed] = plausible_starts(
-        raw.start[placed], raw.duration[placed], on_host[placed], notes
-    )
+    set_aside_wild(raw.start, raw.duration, placed, on_host, notes)
     if not placed.any():
         cause = "it is truncated before its first event" if raw.truncated else "it has no events"
         raise SteplensError(cause)
@@ -111,7 +119,7 @@ def _placed(raw: RawTrace, kind: Ints, notes: Notes) -> Flags:
 
 
 def _arg_values(raw: RawTrace, new_row: Ints) -> ArgValues:
-    event = follow(new_row, raw.value_row)
+    event = gather(new_row, raw.value_row)
     kept = (event >= 0) & (raw.value_key != ID_KEY)
     raw.value_row = raw.value_row[:0].copy()
     value, raw.value = raw.value[kept], raw.value[:0].copy()

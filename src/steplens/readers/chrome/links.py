@@ -85,14 +85,14 @@ def _prefer_numbered_ops(events: Events, values: ArgValues, flows: Flows, event:
     rows = np.flatnonzero(flows.kind.where(BACKWARD_LINK.__eq__))
     if len(rows):
         numbered = np.zeros(len(events), bool)
-        numbered[values_among(values, events.kind == Kind.OP, Key.SEQUENCE)[0]] = True
+        numbered[values_among(values, among(events.kind, Kind.OP), Key.SEQUENCE)[0]] = True
         op = enclosing(events, numbered, flows.track[rows], flows.time[rows])
         exact = (op >= 0) & (events.start_ns[op] == flows.time[rows])
         event[rows[exact]] = op[exact]
 
 
 def _from_sequence_numbers(events: Events, values: ArgValues) -> Links:
-    ops, number = values_among(values, events.kind == Kind.OP, Key.SEQUENCE)
+    ops, number = values_among(values, among(events.kind, Kind.OP), Key.SEQUENCE)
     is_node = events.name.take(ops).where(_GRADIENT_NODE.match)
     # Ops that need no gradient repeat the next number; the last to carry it made the node.
     forward = np.flatnonzero(events.phase[ops] != Phase.BACKWARD)

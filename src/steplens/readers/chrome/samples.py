@@ -11,7 +11,7 @@ from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import LIFTED_KEYS, Key
 from steplens.readers.scan.raw import RawTrace
 from steplens.store.columns import Text
-from steplens.store.schema import HOST, Allocations, Args, ArgValues, Counters, Events, Kind
+from steplens.store.schema import HOST, Allocations, Args, ArgValues, Counters, Events, Kind, among
 
 _HOST_DEVICE_TYPE = 0
 
@@ -55,7 +55,7 @@ def _series(text: str) -> Iterator[tuple[str, float]]:
 
 
 def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocations:
-    is_allocation = events.kind == Kind.ALLOCATION
+    is_allocation = among(events.kind, Kind.ALLOCATION)
     rows = np.flatnonzero(is_allocation)
     texts = args.json.take(events.args[rows])
     labels = {code: _device(texts.values[code]) for code in texts.used().tolist()}

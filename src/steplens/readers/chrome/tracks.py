@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, group_ids
+from steplens.core.arrays import NONE, Flags, Ints, blocks, gather, group_ids
 from steplens.core.numbers import natural_key
 from steplens.readers.chrome.args import decode_args, text_of
 from steplens.readers.chrome.header import short_text
@@ -17,9 +17,11 @@ _Place = tuple[str | None, str, str]
 def assign_tracks(raw: RawTrace, placed: Flags) -> tuple[Tracks, Ints]:
     """The tracks of the `placed` rows, and the track of every row that lies on one of them."""
     head_on_device = np.array([kind_of(head) in DEVICE_KINDS for head in raw.heads], bool)
-    on_device = head_on_device.take(raw.head)
+    on_device = gather(head_on_device, raw.head)
     used = np.zeros(len(raw.heads), bool)
-    used[raw.head[placed & ~on_device]] = True
+    for block in blocks(len(placed)):
+        used[raw.head[block][placed[block]].astype(np.intp)] = True
+    used &= ~head_on_device
     threads: list[_Place] = [(None, head.pid, head.tid) for head in raw.heads]
 
     device_rows = np.flatnonzero(placed & on_device)
@@ -34,7 +36,7 @@ def assign_tracks(raw: RawTrace, placed: Flags) -> tuple[Tracks, Ints]:
     number = {place: index for index, place in enumerate(places)}
     # A flow that ends on a stream says only its pid and tid.
     by_ids = {(None, *place[1:]): number[place] for place in streams} | number
-    track = np.array([by_ids.get(place, NONE) for place in threads], np.int32).take(raw.head)
+    track = gather(np.array([by_ids.get(place, NONE) for place in threads], np.int32), raw.head)
     track[device_rows] = np.array([number[place] for place in streams], np.int32).take(stream)
     return _table(places, _names(raw)), track
 

@@ -14,8 +14,7 @@ typedef struct {
     bool failed;
 } Buffer;
 
-static inline bool buffer_reserve(Buffer *buffer, size_t extra) {
-    if (buffer->data && extra <= buffer->capacity - buffer->size) return true;
+static inline bool buffer_grow(Buffer *buffer, size_t extra) {
     size_t capacity = 2 * (buffer->size + extra) + 4096;
     char *data = buffer->failed ? NULL : realloc(buffer->data, capacity);
     if (!data) {
@@ -27,6 +26,10 @@ static inline bool buffer_reserve(Buffer *buffer, size_t extra) {
     return true;
 }
 
+static inline bool buffer_reserve(Buffer *buffer, size_t extra) {
+    return extra < buffer->capacity - buffer->size || buffer_grow(buffer, extra);
+}
+
 static inline void buffer_append(Buffer *buffer, const void *data, size_t size) {
     if (!buffer_reserve(buffer, size)) return;
     memcpy(buffer->data + buffer->size, data, size);
@@ -34,5 +37,22 @@ static inline void buffer_append(Buffer *buffer, const void *data, size_t size) 
 }
 
 static inline void buffer_put(Buffer *buffer, char byte) { buffer_append(buffer, &byte, 1); }
+
+/* For text that `end` bounds. Copying a fixed 32 bytes is far cheaper than calling memcpy. */
+static inline void buffer_append_text(Buffer *buffer, const char *text, size_t size,
+                                      const char *end) {
+    if (size > 32 || end - text < 32) {
+        buffer_append(buffer, text, size);
+    } else if (buffer_reserve(buffer, 32)) {
+        memcpy(buffer->data + buffer->size, text, 32);
+        buffer->size += size;
+    }
+}
+
+static inline uint64_t word_at(const char *text) {
+    uint64_t word;
+    memcpy(&word, text, sizeof word);
+    return word;
+}
 
 #endif

@@ -5,13 +5,7 @@ static inline uint64_t mix(uint64_t state, uint64_t word) {
     return state ^ (state >> 32);
 }
 
-static inline uint64_t word_at(const char *text) {
-    uint64_t word;
-    memcpy(&word, text, sizeof word);
-    return word;
-}
-
-static uint64_t hash_of(const char *text, size_t size) {
+uint64_t hash_of(const char *text, size_t size) {
     /* Two lanes, so that the multiplications of a long kernel name overlap. */
     uint64_t even = size, odd = 0;
     if (size < 8) {

@@ -18,6 +18,8 @@ typedef struct {
     bool failed;
 } Interner;
 
+uint64_t hash_of(const char *text, size_t size);
+
 /* The string's number, or -1 with `failed` set if memory ran out. */
 int32_t intern(Interner *interner, const char *text, size_t size);
 void interner_free(Interner *interner);

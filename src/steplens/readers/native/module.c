@@ -15,8 +15,10 @@ static bool read_keys(Scan *scan, PyObject *keys) {
         char *text;
         Py_ssize_t size;
         if (PyBytes_AsStringAndSize(PyTuple_GetItem(keys, i), &text, &size) < 0) return false;
-        scan->keys[scan->key_count++] = (Slice){text, (size_t)size};
+        scan->keys[i] = (Slice){text, (size_t)size};
     }
+    scan->glues.keys = scan->keys;
+    scan->glues.key_count = (size_t)count;
     return true;
 }
 
@@ -52,20 +54,23 @@ static PyObject *results_of(const Scan *scan, Py_ssize_t stop) {
 
 static PyObject *native_scan(PyObject *module, PyObject *args) {
     (void)module;
-    Scan scan = {0};
     Py_buffer data;
     PyObject *keys, *results = NULL;
-    if (!PyArg_ParseTuple(args, "y*O!i", &data, &PyTuple_Type, &keys, &scan.max_depth)) return NULL;
-    if (data.len > INT32_MAX) {
-        PyErr_SetString(PyExc_ValueError, "chunk too large");
-    } else if (read_keys(&scan, keys)) {
+    int max_depth;
+    if (!PyArg_ParseTuple(args, "y*O!i", &data, &PyTuple_Type, &keys, &max_depth)) return NULL;
+    Scan *scan = calloc(1, sizeof *scan);
+    if (!scan || data.len > INT32_MAX) {
+        PyErr_NoMemory();
+    } else if (read_keys(scan, keys)) {
         const char *begin = data.buf, *stop;
+        scan->max_depth = max_depth;
         Py_BEGIN_ALLOW_THREADS
-        stop = scan_objects(&scan, begin, begin + data.len);
+        stop = scan_objects(scan, begin, begin + data.len);
         Py_END_ALLOW_THREADS
-        results = scan_failed(&scan) ? PyErr_NoMemory() : results_of(&scan, stop - begin);
+        results = scan_failed(scan) ? PyErr_NoMemory() : results_of(scan, stop - begin);
+        scan_free(scan);
     }
-    scan_free(&scan);
+    free(scan);
     PyBuffer_Release(&data);
     return results;
 }

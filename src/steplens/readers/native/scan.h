@@ -2,22 +2,19 @@
 #ifndef STEPLENS_SCAN_H
 #define STEPLENS_SCAN_H
 
+#include "glue.h"
 #include "intern.h"
 
 #define MAX_KEYS 255
 #define ID_KEY 255
-
-typedef struct {
-    const char *text;
-    size_t size;
-} Slice;
 
 enum { START, DURATION, HEAD, NAME, ARGS, VALUE_ROW, VALUE_KEY, VALUE, COLUMN_COUNT };
 enum { HEADS, NAMES, ARG_TEXTS, INTERNER_COUNT };
 
 typedef struct {
     Slice keys[MAX_KEYS]; /* quoted names of the integer arguments to lift out */
-    size_t key_count;
+    GlueTable glues;
+    Glue *glue; /* the last one read */
     int max_depth;
 
     Buffer columns[COLUMN_COUNT];

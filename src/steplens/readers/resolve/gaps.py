@@ -10,10 +10,9 @@ from steplens.store.schema import DEVICE_WORK, HOST, Kind
 
 def note_gaps(tables: Tables, lost_launches: Ints, notes: Notes) -> None:
     events = tables.events
-    tally = np.bincount(events.kind, minlength=len(Kind))
     work = events.of_kind(*DEVICE_WORK)
     if not tables.devices.measured.any():
-        _note_unmeasured(tables, int(tally[Kind.LAUNCH]), notes)
+        _note_unmeasured(tables, len(events.of_kind(Kind.LAUNCH)), notes)
         return
     notes.warn(
         "lost_kernels",
@@ -26,13 +25,13 @@ def note_gaps(tables: Tables, lost_launches: Ints, notes: Notes) -> None:
         "{n} device {event has|events have} no launch in the trace; counted where they run",
         int(np.count_nonzero(events.launch[work] < 0)),
     )
-    if len(work) and not tally[Kind.COLLECTIVE] and _communicates_on_host(tables):
+    if len(work) and not len(events.of_kind(Kind.COLLECTIVE)) and _communicates_on_host(tables):
         notes.warn(
             "host_only_communication",
             "communication seen on host only: no collective ran on the device, so any wait for "
             "it counts as idle",
         )
-    if not tally[Kind.LOADER]:
+    if not len(events.of_kind(Kind.LOADER)):
         notes.inform("no_loader", "no DataLoader span in the trace, so input wait is unknown")
     if not len(tables.phases):
         notes.inform("no_phases", "no host ops in the trace, so phases are unknown")

@@ -24,7 +24,7 @@ _NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
 def resolve_phases(events: Events, markers: Markers) -> Phases:
     """Fills in every event's `phase`, and gives the stretches that the host spent in each."""
     labelled, label = _labelled_spans(events)
-    if not len(labelled) and not (events.kind == Kind.OP).any():
+    if not len(labelled) and not among(events.kind, Kind.OP).any():
         return Phases.of()
     start, end = events.spans(labelled)
     backward = Intervals.covering(start[label == Phase.BACKWARD], end[label == Phase.BACKWARD])
@@ -49,7 +49,7 @@ def resolve_phases(events: Events, markers: Markers) -> Phases:
             _paint_phases(events.phase[track], events.start_ns[track], stretches)
     work = events.of_kind(*DEVICE_WORK)
     events.phase[work] = follow(events.phase, events.origin_of(work), Phase.OTHER)
-    events.phase[events.kind == Kind.STEP] = Phase.OTHER
+    events.phase[among(events.kind, Kind.STEP)] = Phase.OTHER
     return Phases(
         phase=np.repeat(list(stretches), [len(each.starts) for each in stretches.values()]),
         start_ns=np.concatenate([each.starts for each in stretches.values()]),
@@ -60,7 +60,7 @@ def resolve_phases(events: Events, markers: Markers) -> Phases:
 def _labelled_spans(events: Events) -> tuple[Ints, Ints]:
     """The spans whose kind or name states their phase."""
     label = np.zeros(len(events), np.uint8)
-    label[events.kind == Kind.LOADER] = Phase.INPUT
+    label[among(events.kind, Kind.LOADER)] = Phase.INPUT
     for kind, phase_of in ((Kind.OP, _phase_of_op), (Kind.ANNOTATION, _phase_of_annotation)):
         rows = events.of_kind(kind)
         label[rows] = events.name.take(rows).map(phase_of, np.uint8, Phase.OTHER)
@@ -109,7 +109,7 @@ def _driving_threads(events: Events, labelled: Ints) -> Flags:
     driving[events.track[labelled]] = True
     driving[events.track[among(events.kind, Kind.STEP, Kind.LAUNCH)]] = True
     if not driving.any():
-        driving[events.track[events.kind == Kind.OP]] = True
+        driving[events.track[among(events.kind, Kind.OP)]] = True
     return driving
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, Flags, Ints, runs
+from steplens.core.arrays import MISSING, Flags, Ints, extremes, runs
 from steplens.core.notes import Notes
 from steplens.core.units import DAY, MS, SECOND
 from steplens.store.schema import DEVICE_WORK, Events, Kind
@@ -26,25 +26,29 @@ def repair_durations(duration: Ints, is_span: Flags, notes: Notes) -> None:
     duration[unusable | ~is_span] = 0
 
 
-def plausible_starts(start: Ints, duration: Ints, on_host: Flags, notes: Notes) -> Flags:
-    """Which events lie near the rest. Device clocks sometimes report 0, or noise."""
-    kept = start != MISSING
-    if len(start) and int(start.max()) - int(start.min()) > _MARGIN_BEFORE:
-        trusted = kept & (start != 0)
-        times = start[trusted & on_host if (trusted & on_host).any() else trusted]
-        if len(times) and int(times.max()) - int(times.min()) > _YEAR:
-            middle = int(np.partition(times, len(times) // 2)[len(times) // 2])
-            times = times[(times > middle - _YEAR) & (times < middle + _YEAR)]
-        if len(times):
-            first, last = int(times.min()), int(times.max())
-            kept &= start + duration >= first - max(_MARGIN_BEFORE, last - first)
-            kept &= start <= last + max(_MARGIN_AFTER, last - first)
+def set_aside_wild(start: Ints, duration: Ints, kept: Flags, on_host: Flags, notes: Notes) -> None:
+    """Clears `kept` for events far from the rest. Device clocks sometimes report 0, or noise."""
+    before = int(np.count_nonzero(kept))
+    kept &= start != MISSING
+    trusted = kept & (start != 0)
+    if (trusted & on_host).any():
+        trusted &= on_host
+    if trusted.any():
+        first, last = extremes(start, trusted)
+        if last - first > _YEAR:
+            middle = int(np.quantile(start[trusted], 0.5, method="higher"))
+            first, last = extremes(
+                start, trusted & (start > middle - _YEAR) & (start < middle + _YEAR)
+            )
+        earliest = first - max(_MARGIN_BEFORE, last - first)
+        early = np.flatnonzero(kept & (start < earliest))
+        kept[early] = start[early] + duration[early] >= earliest
+        kept &= start <= last + max(_MARGIN_AFTER, last - first)
     notes.warn(
         "bad_timestamp",
         "{n} {event was|events were} set aside: a timestamp of zero, none, or far from all others",
-        len(kept) - int(np.count_nonzero(kept)),
+        before - int(np.count_nonzero(kept)),
     )
-    return kept
 
 
 def clip_runaway_work(events: Events, notes: Notes) -> tuple[Ints, Ints]:

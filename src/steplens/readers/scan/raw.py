@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.arrays import NONE, Flags, Ints, follow, gather
 from steplens.core.notes import Notes
 from steplens.readers.files.streams import Stream
 from steplens.readers.scan import document, syntax
@@ -50,7 +50,7 @@ class RawTrace:
     truncated: bool
 
     def by_head(self, convert: Callable[[Head], object], dtype: DTypeLike) -> NDArray[Any]:
-        return np.array([convert(head) for head in self.heads], dtype).take(self.head)
+        return gather(np.array([convert(head) for head in self.heads], dtype), self.head)
 
     def rows_with(self, *phases: str) -> Ints:
         if not any(head.phase in phases for head in self.heads):
@@ -155,7 +155,11 @@ class _Collector:
 
 
 def _recoded(texts: list[bytes], known: dict[bytes, int]) -> Ints:
-    return np.array([*(known.setdefault(text, len(known)) for text in texts), NONE], np.int32)
+    try:
+        codes = list(map(known.__getitem__, texts))
+    except KeyError:
+        codes = [known.setdefault(text, len(known)) for text in texts]
+    return np.array([*codes, NONE], np.int32)
 
 
 def _read_head(text: bytes) -> Head:

@@ -1,0 +1,100 @@
+"""Makes a command of each operation.
+
+This is argparse because the commands are generated anyway, and importing Typer or Cyclopts takes
+longer than summarising a cached gigabyte.
+"""
+
+import argparse
+import inspect
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from steplens import __version__
+from steplens.api.declaration import About, Operation
+from steplens.api.operations import OPERATIONS
+from steplens.core.errors import SteplensError
+
+DEMO_FOLDER = Path(__file__).with_name("demo")
+COMMANDS = (*OPERATIONS, "demo")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SteplensError(f"{message}; see {self.prog} --help")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a new flag must never change what a script's flags mean.
+    parser = _Parser(
+        prog="steplens",
+        description="Where does my training step go? Start with `steplens ./traces`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"steplens {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, operation in OPERATIONS.items():
+        about = operation.function.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        where = "A trace, a folder above traces, an archive or a saved run."
+        command.add_argument("path", metavar="PATH", type=_path, help=where)
+        _add_options(command, operation)
+    about = "The summary of a small recording that ships with steplens."
+    demo = commands.add_parser("demo", help=about, description=about, allow_abbrev=False)
+    demo.set_defaults(path=DEMO_FOLDER)
+    _add_options(demo, OPERATIONS["summary"])
+    return parser
+
+
+def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None:
+    command.set_defaults(operation=operation, top=None, style="text")
+    for parameter in operation.parameters:
+        _add_parameter(command, parameter)
+    command.add_argument("--rank", metavar="LIST", help="Only these ranks, as 3 or 0,4-7.")
+    command.add_argument("--steps", metavar="LIST", help="Only these steps, as 3 or 0,4-7.")
+    if operation.default_top is not None:
+        about = "Rows to show in the terminal; 0 for all. Default: %(default)s."
+        command.add_argument(
+            "--top", metavar="N", type=_count, default=operation.default_top, help=about
+        )
+    styles = command.add_mutually_exclusive_group()
+    for style, about in (("json", "Print one JSON object"), ("csv", "Print CSV, notes on stderr")):
+        described = f"{about}, with every row."
+        styles.add_argument(
+            f"--{style}", dest="style", action="store_const", const=style, help=described
+        )
+    about = "A TOML file of rules that name communication kernels."
+    command.add_argument("--rules", metavar="FILE", type=_path, help=about)
+
+
+def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
+    about: About
+    type_, about = get_args(parameter.annotation)
+    if type(None) in get_args(type_):
+        type_ = get_args(type_)[0]
+    if about.positional:
+        command.add_argument(parameter.name, metavar=parameter.name.upper(), help=about.help)
+        return
+    how: dict[str, Any] = {"type": _path if type_ is Path else type_}
+    if type_ is bool:
+        how = {"action": "store_true"}
+    elif get_origin(type_) is Literal:
+        how = {"choices": get_args(type_)}
+    how |= (
+        {"required": True}
+        if parameter.default is parameter.empty
+        else {"default": parameter.default}
+    )
+    flags = [*filter(None, [about.short]), f"--{parameter.name.replace('_', '-')}"]
+    command.add_argument(*flags, help=about.help, **how)
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return Path(text)
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count")
+    return int(text)
