@@ -75,4 +75,4 @@ def _computing_ops(events: Events) -> Ints:
         ops = ops[nearest(events.parent, is_loader, ops) < 0]
     parent = events.parent.take(ops)
     held = follow(events.kind, parent, Kind.STEP) == Kind.OP
-    return ops[~held | (events.spans(ops)[1] > events.spans(parent)[1])]
+    return ops.compress(~held | (events.spans(ops)[1] > events.spans(parent)[1]))

@@ -85,11 +85,14 @@ def _phases(tables: Tables, activity: Activity, steps: Steps) -> dict[str, Ints]
         layers.append((phase, Intervals.covering(host.start_ns[own], host.end_ns[own])))
 
     totals = {phase: np.zeros(len(steps), np.int64) for phase in Phase}
-    covered, covered_ns = Intervals.between(0, 0), np.zeros(len(steps), np.int64)
+    covered = Intervals.between(0, 0)
+    covered_ns: Ints = np.zeros(len(steps), np.int64)
     for phase, time in layers:
         if len(time.starts):
             covered, before = covered | time, covered_ns
             covered_ns = covered.length_within(steps.start_ns, steps.end_ns)
             totals[phase] += covered_ns - before
     totals[Phase.OTHER] += steps.end_ns - steps.start_ns - covered_ns
-    return {name: totals[phase] for name, phase in PHASES.items()}
+    # With no span that names it, input is not known to take no time.
+    sees_input = (host.phase == Phase.INPUT).any()
+    return {name: totals[p] for name, p in PHASES.items() if sees_input or p != Phase.INPUT}

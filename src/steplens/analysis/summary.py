@@ -138,11 +138,13 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
     rows, time = kernels, events.duration_ns.take(kernels)
     if device == HOST:
         tree = SpanTree.of(events)
-        is_work = ~among(events.kind.take(tree.rows), Kind.ANNOTATION)
+        is_work = among(events.kind.take(tree.rows), Kind.OP, Kind.SPAN)
         rows, time = tree.rows[is_work], tree.self_host_ns[is_work]
     counted = np.isin(events.step.take(rows), steps)
     totals = sums(events.name.codes.take(rows[counted]), time[counted], len(events.name.values))
-    return Counter({events.name.values[code]: int(totals[code]) for code in np.flatnonzero(totals)})
+    return Counter(
+        {events.name.values[code]: int(totals[code]) for code in np.flatnonzero(totals).tolist()}
+    )
 
 
 def _counted(shares: Sequence[_Share]) -> list[tuple[_Share, Flags]]:

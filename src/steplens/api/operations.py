@@ -17,7 +17,7 @@ __all__ = ["OPERATIONS"]
 
 def _tabular(request: Request, result: "Result", view: Callable[..., "RenderableType"]) -> Answer:
     rows, notes = result.rows, request.notes(result.notes)
-    return Answer(rows.columns, partial(rows.iter_rows, named=True), partial(view, rows), notes)
+    return Answer(rows.columns, lambda: rows.iter_rows(named=True), partial(view, rows), notes)
 
 
 @operation()

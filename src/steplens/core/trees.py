@@ -52,7 +52,7 @@ def outermost(parent: Ints, wanted: Flags, rows: Ints) -> Ints:
 def path_ids(parent: Ints, label: Ints) -> tuple[Ints, Ints]:
     """An id per distinct sequence of labels from a root down, and one row that has each id."""
     ids = np.zeros(len(parent), np.int64)
-    examples = [np.empty(0, np.int64)]
+    examples: list[Ints] = [np.empty(0, np.int64)]
     labels, known = int(label.max(initial=0)) + 1, 0
     for rows in [np.flatnonzero(parent < 0), *levels(parent)]:
         keys = follow(ids, parent[rows]) * labels + label[rows]

@@ -1,6 +1,9 @@
 """Writes a run, or a cut of it, without ever losing what was there."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, cast
 
 from isal import igzip
 
@@ -36,15 +39,19 @@ def export(
             if format == "run":
                 write_saved(dataset, draft, progress)
             else:
-                with draft.open("wb") as file:
-                    if output.suffix.lower() == ".gz":
-                        with igzip.IGzipFile(target.name, "wb", fileobj=file) as packed:
-                            write_chrome(dataset, packed, progress)
-                    else:
-                        write_chrome(dataset, file, progress)
+                is_gzip = target.suffix.lower() == ".gz"
+                with _open_gzip(draft) if is_gzip else draft.open("wb") as file:
+                    write_chrome(dataset, file, progress)
     except OSError as error:
         raise SteplensError(f"cannot write {output}: {os_reason(error)}; choose another") from None
     return dataset, format
+
+
+@contextmanager
+def _open_gzip(path: Path) -> Iterator[IO[bytes]]:
+    # With no name in the header, or unpacking could restore the draft's.
+    with path.open("wb") as file, igzip.IGzipFile("", "wb", fileobj=file) as packed:  # type: ignore[no-untyped-call]
+        yield cast(IO[bytes], packed)
 
 
 def _check_target(dataset: Dataset, target: Path, format: str, overwrite: bool) -> None:

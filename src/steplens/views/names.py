@@ -13,7 +13,7 @@ _GENERIC_KERNEL = re.compile(
 _PLUMBING = re.compile(
     r"^(gpu_\w*kernel|[AB]?(Un|Bin)aryFunctor|func_wrapper|TensorIterator|Opaque)"
 )
-_PAYLOAD = re.compile(r"Functor|_kernel|[a-z]Ops$|^cutlass_\w*\d|Impl$|Fwd|Bwd|Gemm|Fmha")
+_PAYLOAD = re.compile(r"Functor|_kernel|^launch_|[a-z]Ops$|^cutlass_\w*\d|Impl$|Fwd|Bwd|Gemm|Fmha")
 _LIBRARY_FRAME = re.compile(r"^<built-in|^nn\.Module: |(^|/)torch/|(^|/)(threading|runpy)\.py")
 
 

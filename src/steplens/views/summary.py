@@ -30,7 +30,7 @@ class _Segment:
 
 
 _COMPUTE = _Segment("compute", "compute", "█#", "green")
-_INPUT = _Segment("input", "waiting for input", "▚~", "red")
+_INPUT = _Segment("input", "input wait", "▚~", "red")
 _IDLE = _Segment("idle", "idle", "·.", "bright_black")
 _SEGMENTS = (
     _COMPUTE,
@@ -77,7 +77,7 @@ def _headline(rows: Sequence[RankSummary], measured: Sequence[RankSummary]) -> s
         return "There is no step here."
     length = format_time(statistics.median(row.step_ns or 0 for row in rows))
     is_window = all(row.step_source == "window" for row in rows)
-    opening = f"The capture lasts {length}" if is_window else f"A step takes {length}"
+    opening = f"Whole capture {length}" if is_window else f"Median step {length}"
     if not measured:
         return f"{opening}; the trace does not show where that goes."
     totals = [sum(column) for column in zip(*map(_segments, measured), strict=True)]

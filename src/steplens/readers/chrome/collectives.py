@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 from steplens.core.arrays import follow, group_ids
@@ -46,7 +47,7 @@ def collectives_table(
         "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
         int(custom.sum()),
     )
-    return Collectives(**Collectives.of(described).take(case).columns() | {"event": rows})
+    return replace(Collectives.of(described).take(case), event=rows)
 
 
 def _describe(

@@ -100,8 +100,8 @@ class Header:
 def rank_list(value: object) -> str | None:
     """Ranks as compact JSON, from a list or from the text of one."""
     try:
-        decode = msgspec.json.decode if isinstance(value, str) else msgspec.convert
-        ranks = decode(value, type=list[int])  # type: ignore[arg-type]
+        listed = msgspec.json.decode(value) if isinstance(value, str) else value
+        ranks = msgspec.convert(listed, list[int])
     except msgspec.DecodeError:
         return None
     return msgspec.json.encode(ranks).decode() if ranks else None

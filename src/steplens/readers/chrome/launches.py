@@ -37,7 +37,7 @@ def link_launches(events: Events, values: ArgValues) -> Ints:
     has_work[launch] = True
     has_work[events.parent[launches[has_work[launches]]]] = True
     outermost = follow(events.kind, events.parent[launches], Kind.STEP) != Kind.LAUNCH
-    return launches[outermost & ~has_work[launches]]
+    return launches.compress(outermost & ~has_work[launches])
 
 
 def _link_by_external_id(events: Events, values: ArgValues) -> None:

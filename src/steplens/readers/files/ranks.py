@@ -63,10 +63,11 @@ def newest_run(candidates: Sequence[Candidate], notes: Notes) -> list[Candidate]
     chosen = _choose(candidates, 0, passed_over)
     if passed_over:
         folders = sorted({str(candidate.location.parent) for candidate in chosen}, key=natural_key)
+        others = sorted((str(folder) for folder in passed_over), key=natural_key)
         notes.warn(
             "other_runs",
             f"took the newest run ({listed(folders)}); to see another, pass its folder: "
-            + listed(sorted(map(str, passed_over), key=natural_key), most=8),
+            + listed(others, most=8),
             len(passed_over),
         )
     return chosen

@@ -97,7 +97,12 @@ _DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
     b"\xfd7zXZ\x00": lzma.LZMADecompressor,
 }
 # bz2 reports bad data as an OSError.
-_BAD_DATA = (igzip_lib.IsalError, zstd.ZstdError, lzma.LZMAError, OSError)
+_BAD_DATA: tuple[type[Exception], ...] = (
+    igzip_lib.IsalError,
+    zstd.ZstdError,
+    lzma.LZMAError,
+    OSError,
+)
 
 
 def decompressed(stream: Stream, budget: Budget, notes: Notes) -> Stream | None:

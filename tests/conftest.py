@@ -1,0 +1,105 @@
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import steplens
+from steplens.cli.main import main
+from tests import traces
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--install", action="store_true", help="also build and install the package")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("install") and not item.config.getoption("--install"):
+        pytest.skip("builds and installs the package; pass --install")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("STEPLENS_CACHE", str(folder))
+    monkeypatch.setenv("COLUMNS", "80")
+    for name in ("STEPLENS_RULES", "STEPLENS_SCANNER", "STEPLENS_CACHE_GB", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    return folder
+
+
+@pytest.fixture
+def shared():
+    if not (SHARED / "corpus").is_dir():
+        pytest.skip("the real traces in ../shared are absent")
+    return SHARED
+
+
+@pytest.fixture
+def native():
+    return pytest.importorskip("steplens.readers._native", reason="built without a compiler")
+
+
+@pytest.fixture(params=["native", "python"])
+def scanner(request, monkeypatch):
+    if request.param == "native":
+        request.getfixturevalue("native")
+    monkeypatch.setenv("STEPLENS_SCANNER", request.param)
+
+
+@pytest.fixture
+def open_bytes(tmp_path):
+    names = itertools.count()
+
+    def opened(data):
+        path = tmp_path / f"trace{next(names)}.json"
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return steplens.open(path)
+
+    return opened
+
+
+@pytest.fixture
+def open_events(open_bytes):
+    return lambda events, **header: open_bytes(traces.text(events, **header))
+
+
+@pytest.fixture
+def training_file(tmp_path):
+    return traces.write(tmp_path / "traces" / "rank0.json", traces.training(), rank=0)
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+    @property
+    def refusal(self):
+        """The one line of a clean failure."""
+        assert (self.code, self.out, self.err.count("\n")) == (2, "", 1), self
+        return self.err
+
+
+@pytest.fixture
+def cli(capsys):
+    return lambda *arguments: Outcome(main(list(map(str, arguments))), *capsys.readouterr())

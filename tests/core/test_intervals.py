@@ -1,0 +1,42 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from steplens.core.intervals import Intervals, holding
+
+spans = st.lists(st.tuples(st.integers(-20, 60), st.integers(0, 15)), max_size=12)
+
+
+def columns(pairs):
+    starts = np.array([start for start, _ in pairs], np.int64)
+    return starts, starts + np.array([length for _, length in pairs], np.int64)
+
+
+def instants(pairs):
+    return {t for start, length in pairs for t in range(start, start + length)}
+
+
+@given(spans, spans)
+def test_union_is_the_set_of_instants_in_the_fewest_pieces(first, second):
+    union = Intervals.covering(*columns(first)) | Intervals.covering(*columns(second))
+    expected = instants(first + second)
+    assert union.starts.tolist() == sorted(t for t in expected if t - 1 not in expected)
+    assert union.ends.tolist() == sorted(t + 1 for t in expected if t + 1 not in expected)
+    assert union.length == len(expected)
+
+
+@given(spans, spans)
+def test_windows_agree_with_counting(pairs, windows):
+    covered, expected = Intervals.covering(*columns(pairs)), instants(pairs)
+    lengths = [len(expected & instants([window])) for window in windows]
+    assert covered.length_within(*columns(windows)).tolist() == lengths
+    touched = [bool(expected & instants([(start, length or 1)])) for start, length in windows]
+    assert covered.touches(*columns(windows)).tolist() == touched
+
+
+@given(spans)
+def test_holding_finds_the_window_of_each_time(pairs):
+    windows = Intervals.covering(*columns(pairs))
+    bounds = list(enumerate(zip(windows.starts, windows.ends, strict=True)))
+    expected = [next((i for i, (s, e) in bounds if s <= t < e), -1) for t in range(-25, 80)]
+    assert holding(windows.starts, windows.ends, np.arange(-25, 80)).tolist() == expected
