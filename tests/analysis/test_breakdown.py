@@ -131,7 +131,7 @@ host_spans = st.lists(
 @given(work, host_spans)
 def test_parts_agree_with_counting_microseconds_and_add_up(open_events, drawn, host):
     events = [step(number, 20 * number, 20) for number in range(3)]
-    events += [op(*each) for each in [(LOADER, 0, 0), *host]]
+    events += [op(*each) for each in [(LOADER, 0, 0), ("aten::mm", 0, 1), *host]]
     for index, (name, launched, start, length) in enumerate(drawn):
         make = copy if name == "copy" else lambda *given, **more: kernel(name, *given, **more)  # noqa: B023
         events.append(make(start, length, index, stream=index))

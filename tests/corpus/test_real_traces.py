@@ -164,11 +164,8 @@ def test_recordings_equal_what_the_training_loop_measured(shared, name, truth):
         measured = statistics.mean(facts["step_ms"])
         assert steps["duration_ns"].mean() / 1e6 == pytest.approx(measured, rel=0.05)
         for prefix, mean_ms in facts["mean_ms_per_step_in_trace"].items():
-            rows = (
-                steps
-                if prefix == "ProfilerStep"
-                else ops.filter(ops["name"].str.starts_with(prefix))
-            )
+            named = ops["name"] == prefix if "::" in prefix else ops["name"].str.starts_with(prefix)
+            rows = steps if prefix == "ProfilerStep" else ops.filter(named)
             assert rows["host_ns"].sum() / 1e7 == pytest.approx(mean_ms, abs=0.006)
 
 

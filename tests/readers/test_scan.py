@@ -140,7 +140,7 @@ def test_agrees_with_json_loads(scanner, monkeypatch, drawn, style, seed, chunk_
 
 
 def test_every_chunk_boundary_gives_the_same_rows(scanner, monkeypatch):
-    drawn = traces.training(1)[4:8] + [traces.op('},{"ph":"X"', 1, 2, {"k": [{}, {"ph": 1}]})]
+    drawn = [*traces.training(1)[4:8], traces.op('},{"ph":"X"', 1, 2, {"k": [{}, {"ph": 1}]})]
     data = traces.text(drawn).encode()
     for size in range(2, len(data) + 2, 3):
         monkeypatch.setattr(pipeline, "CHUNK_BYTES", size)

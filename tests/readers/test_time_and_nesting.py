@@ -68,7 +68,8 @@ def test_pairs_agree_with_a_stack(open_events, phases):
         if phase == "B":
             stack.append(time)
         elif stack:
-            lengths[f"s{stack[-1]}"] = (time - stack.pop()) * US
+            begun = stack.pop()
+            lengths[f"s{begun}"] = (time - begun) * US
     lengths |= {f"s{time}": (len(phases) - 1 - time) * US for time in stack}
     run = open_events([record(p, t, p == "B" and f"s{t}") for t, p in enumerate(phases)])
     assert by_name(run.table("events"), "duration_ns") == lengths

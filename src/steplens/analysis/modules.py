@@ -52,10 +52,12 @@ class _ModuleTree:
         self.rows = np.flatnonzero(is_forward)
         self.repeats = np.flatnonzero(self._is_module & ~is_forward)
         self._position = renumbering(self.rows, len(events))
-        # A repeat stands for the forward call of the same instance in the same step.
+        # A repeat stands for a forward call of the same instance, in the same step if it can.
         calls = np.append(self.rows, self.repeats)
         same, _ = group_ids(events.name.codes[calls], events.step[calls])
-        self._position[self.repeats] = find(same[: len(self.rows)], same[len(self.rows) :])
+        in_step = find(same[: len(self.rows)], same[len(self.rows) :])
+        anywhere = find(events.name.codes[self.rows], events.name.codes[self.repeats])
+        self._position[self.repeats] = np.where(in_step >= 0, in_step, anywhere)
         self.parent = self.around(events.parent[self.rows])
 
     def call_around(self, frames: Ints) -> Ints:

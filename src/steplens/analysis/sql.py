@@ -1,5 +1,6 @@
 """Read-only SQL over a run's tables."""
 
+import re
 from functools import cached_property
 
 import duckdb
@@ -75,11 +76,16 @@ def _fetch(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
             name += "_"
         names.append(name)
     columns = (
-        f"#{position}{'' if type_.id in _PLAIN_TYPES else '::VARCHAR'} AS c{position}"
+        f"#{position}{'' if _is_plain(type_.id, str(type_)) else '::VARCHAR'} AS c{position}"
         for position, type_ in enumerate(relation.types, start=1)
     )
     frame = pl.DataFrame(relation.project(", ".join(columns)))
     return pl.DataFrame({name: _plain(column) for name, column in zip(names, frame, strict=True)})
+
+
+def _is_plain(outer_type: str, whole_type: str) -> bool:
+    """Whether both a data frame and JSON can hold it. Other types become text."""
+    return outer_type in _PLAIN_TYPES and not re.search("INTERVAL|UNION|BIT|VARIANT", whole_type)
 
 
 def _plain(column: pl.Series) -> pl.Series:

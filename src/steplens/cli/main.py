@@ -1,5 +1,6 @@
 """The `steplens` command. The one place where expected failures become a line and an exit code."""
 
+import codecs
 import io
 import os
 import sys
@@ -17,9 +18,10 @@ _INTERRUPTED = 130
 def main(arguments: list[str] | None = None) -> int:
     # Nothing here multiplies matrices, and BLAS's threads would spin on every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    codecs.register_error("steplens", _spell_plainly)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+            stream.reconfigure(errors="steplens")
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
     except SteplensError as error:
@@ -42,6 +44,13 @@ def _run(arguments: list[str]) -> None:
         request = Request.open(options.path, options.rank, options.steps, options.rules, progress)
         answer = operation.function(request, **own)
     print_answer(answer, options.style, options.top)
+
+
+def _spell_plainly(error: UnicodeError) -> tuple[str, int]:
+    """For a terminal that lacks some character."""
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    return {"µ": "u", "…": "~"}.get(error.object[error.start], "?"), error.start + 1
 
 
 def _with_command(arguments: list[str]) -> list[str]:

@@ -16,6 +16,12 @@ _MOST_NOTES = 4
 _PIPE_WIDTH = 160
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich would exit with 1, which here means that a gate failed.
+        raise BrokenPipeError
+
+
 def print_answer(answer: Answer, style: Literal["text", "json", "csv"], top: int | None) -> None:
     try:
         _print(answer, style, top)
@@ -36,7 +42,7 @@ def _print(answer: Answer, style: str, top: int | None) -> None:
             print(line.plain, file=sys.stderr)
     else:
         is_wide = top is not None and not sys.stdout.isatty()
-        console = Console(width=_PIPE_WIDTH if is_wide else None, highlight=False, emoji=False)
+        console = _Console(width=_PIPE_WIDTH if is_wide else None, highlight=False, emoji=False)
         console.print(answer.view(top or 0), crop=False)
         if answer.notes:
             console.print()

@@ -18,6 +18,10 @@ class Note:
     count: int = 1
     level: Level = "warning"
 
+    def __post_init__(self) -> None:
+        # A file name need not be UTF-8, but JSON and the cache must be.
+        object.__setattr__(self, "message", self.message.encode(errors="replace").decode())
+
 
 class Notes:
     """Collects notes. A `{n}` in a message stands for the count, so that ranks can add up."""

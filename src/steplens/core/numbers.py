@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self, SupportsIndex, TypeAlias
+from typing import Self, TypeAlias
 
 from steplens.core.errors import SteplensError
 
@@ -27,7 +27,7 @@ class NumberSet:
             return None
         if isinstance(numbers, str):
             return cls(tuple(_parse_range(part, numbers) for part in numbers.split(",")))
-        each = [numbers] if isinstance(numbers, SupportsIndex) else numbers
+        each = numbers if isinstance(numbers, Iterable) else [numbers]
         ranges: list[tuple[int, int]] = []
         for number in sorted(set(map(operator.index, each))):
             first = ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number

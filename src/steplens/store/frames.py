@@ -31,6 +31,8 @@ def to_series(values: Any, type_: Type) -> pl.Series:
         return text_series(values)
     if type_.choices:
         return pl.Series([choice.name.lower() for choice in type_.choices]).gather(values)
+    # A frame that shared the cache's mapping would hold the file open for as long as it lives.
+    values = np.require(values, requirements=["OWNDATA"])
     if type_.null is None:
         return pl.Series(values)
     return nullable(values, ~np.isnan(values) if values.dtype.kind == "f" else values != type_.null)

@@ -38,7 +38,9 @@ def short_kernel(name: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    return [word.rsplit("::", 1)[-1] for word in _IDENTIFIER.findall(name)]
+    """Identifiers without their namespaces, unless all that would be left is `kernel`."""
+    paths = (word.split("::") for word in _IDENTIFIER.findall(name))
+    return ["::".join(path[-2 if path[-1] == "kernel" else -1 :]) for path in paths]
 
 
 def _mangled_words(name: str) -> list[str]:

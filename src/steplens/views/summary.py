@@ -18,6 +18,7 @@ from steplens.views.table import UNKNOWN
 
 _MOST_ROWS = 8
 _WIDEST_BAR = 50
+_SHORTEST_PATH = 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class SummaryView:
             row for row in rows if row.mean["compute_ns"] is not None and row.mean["step_ns"]
         ]
         yield Text(_headline(rows, measured), style="bold")
-        yield Text(_context(self.overview), style="dim")
+        yield Text(_context(self.overview, options.max_width), style="dim")
         if measured:
             yield Text()
             yield from _bars(measured, options)
@@ -87,20 +88,21 @@ def _headline(rows: Sequence[RankSummary], measured: Sequence[RankSummary]) -> s
     return f"{opening}: {', '.join(told[:3])}."
 
 
-def _context(overview: Overview) -> str:
+def _context(overview: Overview, width: int) -> str:
     rows = overview.ranks
     devices = sorted({r.device_name or ("CPU" if r.device == HOST else "") for r in rows} - {""})
     fewest, most = min(row.steps for row in rows), max(row.steps for row in rows)
     sources = {row.step_source for row in rows}
     steps = _plural(most, "step" if sources == {"marker"} else "inferred step")
     parts = [
-        overview.path,
         _plural(len({row.rank for row in rows}), "rank"),
         *([listed(devices, 2)] if devices else []),
         *([steps if fewest == most else f"{fewest} to {steps}"] if sources != {"window"} else []),
         _plural(sum({row.rank: row.events for row in rows}.values()), "event"),
     ]
-    return printable(", ".join(parts))
+    facts, path = printable(", ".join(parts)), printable(overview.path)
+    room = max(width - len(facts) - 2, _SHORTEST_PATH)
+    return f"{path if len(path) <= room else '…' + path[1 - room :]}, {facts}"
 
 
 def _most_telling(rows: Sequence[RankSummary]) -> list[RankSummary]:

@@ -13,7 +13,7 @@ from steplens.readers.chrome import vocabulary as words
 from steplens.readers.chrome.args import args_table
 from steplens.readers.chrome.links import Flows
 from steplens.readers.chrome.pairs import join_pairs
-from steplens.readers.chrome.samples import counters_table
+from steplens.readers.chrome.samples import counters_table, empty_counters
 from steplens.readers.chrome.tracks import assign_tracks
 from steplens.readers.resolve.order import event_order
 from steplens.readers.resolve.timing import repair_durations, set_aside_wild
@@ -110,6 +110,10 @@ def _kinds(raw: RawTrace, rules: Rules) -> Ints:
 def _placed(raw: RawTrace, kind: Ints, notes: Notes) -> Flags:
     """The records that take a place on a track."""
     placed: Flags = raw.by_head(lambda head: head.phase in (*_EVENT_PHASES, "C"), bool)
+    placed[empty := empty_counters(raw)] = False
+    notes.inform(
+        "empty_counters", "skipped {n} counter {record|records} with no number", len(empty)
+    )
     on_host = ~among(kind, *words.DEVICE_KINDS)
     set_aside_wild(raw.start, raw.duration, placed, on_host, notes)
     if not placed.any():

@@ -9,11 +9,20 @@ from steplens.core.arrays import Ints
 from steplens.readers.chrome.args import decode_args
 from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import LIFTED_KEYS, Key
+from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import RawTrace
 from steplens.store.columns import Text
 from steplens.store.schema import HOST, Allocations, Args, ArgValues, Counters, Events, Kind, among
 
 _HOST_DEVICE_TYPE = 0
+
+
+def empty_counters(raw: RawTrace) -> Ints:
+    """The counter records that hold no number."""
+    if not len(rows := raw.rows_with("C")):
+        return rows
+    has_number = raw.args.take(rows).where(lambda text: any(_series(text)))
+    return rows.compress(~has_number & ~np.isin(rows, raw.value_row[raw.value_key != ID_KEY]))
 
 
 def counters_table(raw: RawTrace, rows: Ints, track: Ints, origin: int) -> Counters:
@@ -31,7 +40,7 @@ def counters_table(raw: RawTrace, rows: Ints, track: Ints, origin: int) -> Count
             names.append(name)
             samples.append(sample)
     # A series may have the name of a lifted argument, such as `Bytes`.
-    lifted = np.flatnonzero(np.isin(raw.value_row, rows) & (raw.value_key < len(LIFTED_KEYS)))
+    lifted = np.flatnonzero(np.isin(raw.value_row, rows) & (raw.value_key != ID_KEY))
     owner = np.append(np.array(owners, np.int64), raw.value_row[lifted])
     table = Counters(
         track=track[owner],

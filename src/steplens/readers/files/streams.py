@@ -6,7 +6,7 @@ import lzma
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from isal import igzip_lib
 
@@ -97,7 +97,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
     b"\xfd7zXZ\x00": lzma.LZMADecompressor,
 }
 # bz2 reports bad data as an OSError.
-_BAD_DATA: tuple[type[Exception], ...] = (
+_BAD_DATA: tuple[Any, ...] = (
     igzip_lib.IsalError,
     zstd.ZstdError,
     lzma.LZMAError,

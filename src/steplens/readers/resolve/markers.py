@@ -59,7 +59,7 @@ def find_markers(events: Events, notes: Notes) -> Markers:
         notes.inform("steps_inferred", f"no step markers, so steps are inferred from {evidence}")
         return inferred
     notes.warn("no_steps", f"no steps found, so the whole capture is one window; {_FIX}")
-    rows = events.of_kind(*HOST_SPANS, *DEVICE_WORK)
+    rows = events.of_kind(*HOST_SPANS, Kind.MODULE, *DEVICE_WORK)
     start, end = events.spans(rows if len(rows) else np.arange(len(events)))
     bounds = np.array([start.min(), end.max()]) if len(start) else np.zeros(2, np.int64)
     return _unnamed(StepSource.WINDOW, bounds[:1], bounds[1:], np.zeros(1, bool))
@@ -115,7 +115,7 @@ def _from_optimizer(events: Events) -> Markers | None:
     if not len(rows):
         return None
     rows, _, end = _outermost(events, rows)
-    first = events.start_ns[events.of_kind(*HOST_SPANS)].min()
+    first = events.start_ns[events.of_kind(*HOST_SPANS, Kind.MODULE)].min()
     activity = _activity(events, np.append(first, end[:-1]), end)
     period = _optimizers_per_step(events.name.codes[rows], activity)
     end = end[(len(end) - 1) % period :: period]

@@ -71,6 +71,17 @@ def _array_start(text: bytes, is_all: bool) -> int | None:
     return found.end()
 
 
+def has_second_trace(after: bytes) -> bool:
+    """Whether another trace follows the end of this one's object, as `cat a b` would leave it."""
+    if not EVENTS_KEY.search(after):
+        return False
+    text = b'{"":0' + after
+    try:
+        return bool(EVENTS_KEY.search(text, syntax.skip_value(text, 0, 0)))
+    except (IncompleteError, MalformedError):
+        return True
+
+
 def known_members(before: bytes, after: bytes, keys: Collection[str]) -> dict[str, Any]:
     """Decodes these top-level keys and no others: the rest may hold the author's secrets."""
     head = EVENTS_KEY.sub(b'"traceEvents":[', before).removesuffix(b'"traceEvents":[')

@@ -198,7 +198,7 @@ def _note_damage(end: ArrayEnd, truncated: bool, label: str, offset: int, notes:
             f"{offset + end.skipped_at[0]:,}",
             len(end.skipped_at),
         )
-    if document.EVENTS_KEY.search(end.after):
+    if document.has_second_trace(end.after):
         notes.warn(
             "second_trace",
             f"{label} holds a second trace after the first, which was not read; "
