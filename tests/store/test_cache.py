@@ -7,7 +7,7 @@ import time
 import pytest
 
 import steplens
-from steplens.run import loading
+from steplens.run import ingest, workers
 from steplens.store import cache as cache_module
 from tests.traces import kinds_of, text, training, write
 
@@ -16,9 +16,9 @@ STEPLENS = [sys.executable, "-m", "steplens"]
 
 @pytest.fixture
 def parses(monkeypatch):
-    calls, read_file = [], loading.read_file
+    calls, read_file = [], ingest.read_file
     monkeypatch.setattr(
-        loading, "read_file", lambda *given: calls.append(given[0]) or read_file(*given)
+        ingest, "read_file", lambda *given: calls.append(given[0]) or read_file(*given)
     )
     return calls
 
@@ -114,10 +114,10 @@ def test_concurrent_first_runs_agree(training_file, cache):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("files", [1, 2])
-def test_an_interruption_leaves_no_bad_cache(tmp_path, cache, how, files):
+@pytest.mark.parametrize(("files", "length"), [(1, 6000), (2, 6000), (60, 100)])
+def test_an_interruption_leaves_no_bad_cache(tmp_path, cache, how, files, length):
     for rank in range(files):
-        (tmp_path / f"{rank}.json").write_text(text(training(6000), rank=rank))
+        (tmp_path / f"{rank}.json").write_text(text(training(length), rank=rank))
     slowly = os.environ | {"STEPLENS_SCANNER": "python"}
     process = subprocess.Popen([*STEPLENS, tmp_path], env=slowly, stderr=subprocess.PIPE)
     while not any(cache.iterdir()) and process.poll() is None:
@@ -126,8 +126,24 @@ def test_an_interruption_leaves_no_bad_cache(tmp_path, cache, how, files):
     assert process.communicate()[1] == b""
     assert process.returncode == (130 if how == signal.SIGINT else -how)
     drafts = list(cache.glob("*.partial"))
-    assert bool(drafts) == (how == signal.SIGKILL)
-    for draft in drafts:
-        os.utime(draft, (0, 0))
-    assert steps(tmp_path) == 6000 * files
-    assert not list(cache.glob("*.partial"))
+    assert how == signal.SIGKILL or not drafts
+    assert steps(tmp_path) == length * files
+
+
+def test_only_abandoned_drafts_are_removed(training_file, cache):
+    old, new = (cache / f".{'a' * 40}.steplens-cache.{tag}.partial" for tag in ("old", "new"))
+    old.touch(), new.touch(), os.utime(old, (0, 0))
+    steps(training_file)
+    assert (old.exists(), new.exists()) == (False, True)
+
+
+def test_many_files_are_parsed_by_other_processes(tmp_path, parses, monkeypatch):
+    monkeypatch.setattr(ingest, "workers_for", lambda sizes: 2)
+    monkeypatch.setattr(workers, "_FILES_WORTH_A_START", 1)
+    for rank in range(6):
+        write(tmp_path / "in" / f"rank{rank}.json", training(), rank=rank)
+    (bad := tmp_path / "in" / "rank6.json").write_text("{")
+    (rules := tmp_path / "rules.toml").write_text('[[kernel]]\npattern = "sgemm"')
+    run = steplens.open(tmp_path / "in", rules=rules)
+    assert run.summary().ranks["comm_ns"].to_list() == [165_000] * 6
+    assert parses == [bad] and "bad_file" in kinds_of(run.notes)

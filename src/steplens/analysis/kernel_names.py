@@ -6,7 +6,7 @@ _FAMILIES = {
     "optimizer": r"adam(?!ax_)|fusedsgd|sgd_?functor|lamb(stage|_)",
     "attention": r"flash_(fwd|bwd|attn)|flash::|fmha|attention|attn|sdpa",
     "layout": r"nchwtonhwc|nhwctonchw|transpose|permute|direct_copy|catarray",
-    "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn|\dcudnn|^igemm_|miopensp3|im2col|col2im",
+    "convolution": r"conv(?!ert)|fprop|[dw]grad|winograd|[s\d]cudnn|^igemm_|miopensp3|im2col",
     "matmul": r"(?<!fb)gemm|gemv|matmul|nvjet|^cijk_|^bmm_|^triton_(tem_|mm|bmm)|splitkreduce",
     "normalization": r"(layer|batch|rms|group|instance)_?norm|bn_(fw|bw)|rowwisemoments",
     "softmax": r"softmax",

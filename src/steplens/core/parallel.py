@@ -12,6 +12,7 @@ _Result = TypeVar("_Result")
 _MOST_THREADS = 16
 # Inputs worked on side by side may add up to this much, which bounds memory.
 _BYTES_AT_ONCE = 2 << 30
+_BYTES_WORTH_A_THREAD = 16 << 20
 
 
 def cores() -> int:
@@ -20,9 +21,14 @@ def cores() -> int:
     return min(usable or 1, _MOST_THREADS)
 
 
-def threads_for(sizes: Sequence[int]) -> int:
+def workers_for(sizes: Sequence[int]) -> int:
     """How many inputs of these sizes to work on at once."""
-    return max(1, min(cores(), len(sizes), _BYTES_AT_ONCE // max(1, *sizes, 1)))
+    return max(1, min(cores(), len(sizes), _BYTES_AT_ONCE // max([1, *sizes])))
+
+
+def threads_for(sizes: Sequence[int]) -> int:
+    """The same for threads. On small inputs they would only fight over the GIL."""
+    return workers_for(sizes) if max(sizes, default=0) >= _BYTES_WORTH_A_THREAD else 1
 
 
 def map_in_threads(

@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self
 
@@ -25,23 +25,23 @@ class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
     version: Literal[1] = 1
 
 
-@dataclass(frozen=True)
 class Rules:
-    kernel: tuple[Rule, ...]
+    def __init__(self, source: Path | None) -> None:
+        self.source = source
+        self._kernel = [*(_read(source) if source else ()), *_read(_BUILT_IN)]
+        self.fingerprint = repr([(r.pattern.pattern, r.kind, r.operation) for r in self._kernel])
+        # Names are long, and every rank has the same ones.
+        self.collective = lru_cache(maxsize=4096)(self._collective)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
         """The rules in `path`, or else in `$STEPLENS_RULES`, followed by the built-in ones."""
         path = path or os.environ.get("STEPLENS_RULES")
-        return cls((*(_read(Path(path).expanduser()) if path else ()), *_read(_BUILT_IN)))
+        return cls(Path(path).expanduser() if path else None)
 
-    @property
-    def fingerprint(self) -> str:
-        return repr([(rule.pattern.pattern, rule.kind, rule.operation) for rule in self.kernel])
-
-    def collective(self, kernel_name: str) -> Rule | None:
+    def _collective(self, kernel_name: str) -> Rule | None:
         """The rule that makes this kernel a collective, if there is one."""
-        rule = next((rule for rule in self.kernel if rule.pattern.search(kernel_name)), None)
+        rule = next((rule for rule in self._kernel if rule.pattern.search(kernel_name)), None)
         return rule if rule and rule.kind == "collective" else None
 
 

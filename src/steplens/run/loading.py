@@ -2,35 +2,31 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path, PurePosixPath
-from threading import Event
 
-from steplens.core.errors import LimitError, NotATraceError, SteplensError, os_reason
+from steplens.core.errors import LimitError, NotATraceError, SteplensError
 from steplens.core.notes import Note, Notes, listed
-from steplens.core.parallel import cores, map_in_threads, threads_for
 from steplens.core.progress import Progress
 from steplens.readers.extension import use_native
 from steplens.readers.files.ranks import Candidate, assign_ranks, newest_run, without_copies
 from steplens.readers.files.search import Found, search
-from steplens.readers.read import left_out, preview_file, read_file
+from steplens.readers.read import left_out, preview_file
 from steplens.readers.rules import Rules
+from steplens.run.ingest import ingest
 from steplens.store.cache import Cache, Contents
-from steplens.store.capture import Capture
 from steplens.store.dataset import Dataset, Part, Stored
 
 _WHAT_TO_PASS = "pass a PyTorch profiler trace (.json, also compressed or archived) or its folder"
-# How much larger than its file a compressed trace may be, for bounding memory.
-_EXPANSION = 20
 
 
 def load(path: Path, rules: Rules, progress: Progress) -> Dataset:
     cache, notes = Cache(), Notes()
     found = search(path, cache.folder, notes)
-    files = _Files(path, cache, rules, progress)
-    stored = files.read(_without_older_runs(found.files, path, notes), notes)
+    files = _without_older_runs(found.files, path, notes)
+    stored = _captures(
+        dict(zip(files, ingest(files, cache, rules, progress), strict=True)), path, notes
+    )
     if not stored and found.saved_runs:
         return _newest_saved(found.saved_runs, path)
     if not stored:
@@ -69,81 +65,21 @@ def _without_older_runs(files: list[Path], root: Path, notes: Notes) -> list[Pat
     return [file for file in files if file not in older]
 
 
-class _CancelledError(Exception):
-    pass
-
-
-class _Files:
-    """Reads files through the cache, several at a time."""
-
-    def __init__(self, root: Path, cache: Cache, rules: Rules, progress: Progress) -> None:
-        self._root, self._cache, self._rules, self._progress = root, cache, rules, progress
-        self._entries: list[Path] = []
-        self._cancelled = Event()
-
-    def read(self, files: list[Path], notes: Notes) -> dict[Candidate, Stored]:
-        sizes = [_size(file) for file in files]
-        expanded = [
-            s * (1 if f.suffix == ".json" else _EXPANSION)
-            for f, s in zip(files, sizes, strict=True)
-        ]
-        at_once = threads_for(expanded)
-        self._progress.begin("Reading", sum(sizes))
-        try:
-            read_one = partial(self._contents, threads=-(-cores() // at_once))
-            results = map_in_threads(read_one, files, at_once)
-        finally:
-            self._cancelled.set()
-        self._cache.trim(self._entries)
-        stored: dict[Candidate, Stored] = {}
-        for file, contents in zip(files, results, strict=True):
-            notes.extend(contents.notes)
-            for capture in contents.captures:
-                info = capture.info
-                location = _location(file, self._root) / info.member
-                stored[Candidate(location, info.rank, info.world_size, info.origin_ns)] = capture
-        return stored
-
-    def _contents(self, file: Path, threads: int) -> Contents:
-        unreported = _size(file)
-
-        def on_read(size: int) -> None:
-            nonlocal unreported
-            if self._cancelled.is_set():
-                raise _CancelledError
-            self._progress.advance(min(size, unreported))
-            unreported -= min(size, unreported)
-
-        try:
-            try:
-                entry = self._cache.entry(file, self._rules.fingerprint)
-            except OSError as error:
-                raise SteplensError(f"it cannot be read ({os_reason(error)})") from None
-            self._entries.append(entry)
-            parse = partial(read_file, file, self._rules, threads, on_read)
-            return self._cache.fetch(entry, parse, partial(self._reparse, file.absolute(), entry))
-        except SteplensError as error:
-            if file == self._root:
-                raise type(error)(f"{file}: {_with_advice(error)}") from None
-            return Contents([], [left_out(str(_location(file, self._root)), error)])
-        finally:
-            self._progress.advance(unreported)
-
-    def _reparse(self, file: Path, entry: Path) -> Iterator[Capture | Note]:
-        try:
-            unchanged = self._cache.entry(file, self._rules.fingerprint) == entry
-        except OSError:
-            unchanged = False
-        if not unchanged:
-            raise SteplensError(f"{file} has changed since it was opened; open it again")
-        return read_file(file, self._rules, cores(), lambda _: None)
-
-
-def _size(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except OSError:
-        return 0
+def _captures(
+    results: dict[Path, Contents | SteplensError], root: Path, notes: Notes
+) -> dict[Candidate, Stored]:
+    stored = {}
+    for file, contents in results.items():
+        if isinstance(contents, SteplensError):
+            if file == root:
+                raise SteplensError(f"{file}: {_with_advice(contents)}")
+            notes.extend([left_out(str(_location(file, root)), contents)])
+            continue
+        notes.extend(contents.notes)
+        for capture in contents.captures:
+            info, location = capture.info, _location(file, root) / capture.info.member
+            stored[Candidate(location, info.rank, info.world_size, info.origin_ns)] = capture
+    return stored
 
 
 def _with_advice(error: SteplensError) -> str:

@@ -57,6 +57,9 @@ class Cache:
             digest.update(file.read(_SAMPLE_BYTES))
         return self.folder / f"{digest.hexdigest()}{_SUFFIX}"
 
+    def holds(self, entry: Path) -> bool:
+        return os.access(entry, os.R_OK)
+
     def fetch(self, entry: Path, parse: Parse, reparse: Parse) -> Contents:
         """What `parse` gives. `reparse` is for an entry that turns out gone or damaged later."""
         try:
@@ -65,7 +68,7 @@ class Cache:
                 entry.touch()
         except packfile.DamagedError:
             try:
-                index = self._write(entry, parse)
+                index = self.write(entry, parse)
             except OSError as error:
                 return self._without_cache(parse, error)
         captures = [
@@ -92,7 +95,7 @@ class Cache:
                     path.unlink()
                     excess -= size
 
-    def _write(self, entry: Path, parse: Parse) -> packfile.Index:
+    def write(self, entry: Path, parse: Parse) -> packfile.Index:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(entry) as draft, open(draft, "xb", opener=_for_owner) as file:
             return packfile.write(file, parse())
@@ -101,7 +104,7 @@ class Cache:
         with suppress(packfile.DamagedError):
             return packfile.read_tables(entry, packed)
         with suppress(OSError, packfile.DamagedError):
-            return packfile.read_tables(entry, self._write(entry, parse).captures[position])
+            return packfile.read_tables(entry, self.write(entry, parse).captures[position])
         return [item for item in parse() if isinstance(item, Capture)][position].tables
 
     def _without_cache(self, parse: Parse, error: OSError) -> Contents:

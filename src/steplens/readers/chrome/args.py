@@ -1,10 +1,13 @@
 """Reads the arguments that have a column of their own, once per distinct set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
+from msgspec import Raw, field
 
+from steplens.core.arrays import MISSING, follow, renumbering
 from steplens.readers.chrome.header import whole_number
 from steplens.store.columns import Text
 from steplens.store.schema import Args
@@ -24,42 +27,68 @@ def input_shapes(args: dict[str, Any]) -> object:
     return args.get("Input Dims", args.get("Input dims"))
 
 
+class _Known(msgspec.Struct, gc=False):
+    """Decoding only these is several times faster. Lists stay text, which is already compact."""
+
+    shapes: Raw = field(name="Input Dims", default=Raw())
+    old_shapes: Raw = field(name="Input dims", default=Raw())
+    dtypes: Raw = field(name="Input type", default=Raw())
+    stack: Any = field(name="Call stack", default=None)
+    percent: Any = field(name="est. achieved occupancy %", default=None)
+    warps: Any = field(name="warps per SM", default=None)
+    size: Any = field(name="bytes", default=None)
+    grid: Raw = Raw()
+    block: Raw = Raw()
+    device: Any = None
+
+
+_decode_known = msgspec.json.Decoder(_Known).decode
+
+
+def _known(text: str) -> _Known:
+    try:
+        return _decode_known(text)
+    except msgspec.DecodeError:
+        return _Known()
+
+
 def args_table(texts: Sequence[str]) -> Args:
-    return Args.of([_row(text) for text in texts])
+    rows = list(map(_known, texts))
+    sizes = (whole_number(row.size) for row in rows)
+    return Args(
+        json=Text(np.arange(len(texts), dtype=np.int32), texts),
+        shapes=_lists(row.shapes or row.old_shapes for row in rows),
+        dtypes=_lists(row.dtypes for row in rows),
+        stack=Text.of(_outermost_first(row.stack) if row.stack else None for row in rows),
+        bytes=np.array([MISSING if size is None else size for size in sizes], np.int64),
+        grid=_lists(row.grid for row in rows),
+        block=_lists(row.block for row in rows),
+        occupancy=np.array([np.nan if row.percent is None else _occupancy(row) for row in rows]),
+    )
 
 
-def _row(text: str) -> dict[str, Any]:
-    args = decode_args(text)
-    stack = args.get("Call stack")
+def _lists(values: Iterable[Raw]) -> Text:
+    texts = (str(value, "utf-8") for value in values)
+    return Text.of(text if text.startswith("[") and text != "[]" else None for text in texts)
+
+
+def _outermost_first(stack: object) -> str | None:
     frames = stack.split(";")[::-1] if isinstance(stack, str) else []
-    return {
-        "json": text,
-        "shapes": _list(input_shapes(args)),
-        "dtypes": _list(args.get("Input type")),
-        "stack": ";".join(filter(None, frames)) or None,
-        "bytes": whole_number(args.get("bytes")),
-        "grid": _list(args.get("grid")),
-        "block": _list(args.get("block")),
-        "occupancy": _occupancy(args),
-    }
+    return ";".join(filter(None, frames)) or None
 
 
-def _list(value: object) -> str | None:
-    return msgspec.json.encode(value).decode() if isinstance(value, list) and value else None
-
-
-def _occupancy(args: dict[str, Any]) -> float | None:
-    percent, warps = args.get("est. achieved occupancy %"), args.get("warps per SM")
-    if not isinstance(percent, int | float) or not 0 <= percent <= 100:
-        return None
+def _occupancy(row: _Known) -> float:
+    if not isinstance(row.percent, int | float) or not 0 <= row.percent <= 100:
+        return np.nan
     # Kineto also writes 0 when its calculator fails, as for kernels that opt in to more shared
     # memory. A true 0 has almost no warps.
-    failed = percent == 0 and isinstance(warps, int | float) and warps >= _WARPS_FOR_ONE_PERCENT
-    return None if failed else percent / 100
+    has_warps = isinstance(row.warps, int | float) and row.warps >= _WARPS_FOR_ONE_PERCENT
+    return np.nan if row.percent == 0 and has_warps else row.percent / 100
 
 
-def text_of(args: Text, key: str) -> Text:
-    """One integer or text argument of each row."""
-    found = {code: decode_args(args.values[code]).get(key) for code in args.used().tolist()}
-    values = (found.get(code) for code in range(len(args.values)))
-    return Text.of(str(v) if isinstance(v, int | str) else None for v in values).take(args.codes)
+def stated_devices(args: Text) -> Text:
+    """The `device` argument of each row."""
+    used = args.used()
+    devices = (_known(args.values[code]).device for code in used.tolist())
+    labels = Text.of(str(device) if isinstance(device, int | str) else None for device in devices)
+    return labels.take(follow(renumbering(used, len(args.values)), args.codes))

@@ -4,7 +4,7 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, blocks, gather, group_ids
 from steplens.core.numbers import natural_key
-from steplens.readers.chrome.args import decode_args, text_of
+from steplens.readers.chrome.args import decode_args, stated_devices
 from steplens.readers.chrome.header import short_text
 from steplens.readers.chrome.vocabulary import DEVICE_KINDS, kind_of
 from steplens.readers.scan.raw import RawTrace
@@ -25,7 +25,7 @@ def assign_tracks(raw: RawTrace, placed: Flags) -> tuple[Tracks, Ints]:
     threads: list[_Place] = [(None, head.pid, head.tid) for head in raw.heads]
 
     device_rows = np.flatnonzero(placed & on_device)
-    stated = text_of(raw.args.take(device_rows), "device")
+    stated = stated_devices(raw.args.take(device_rows))
     stream, examples = _distinct(raw.head[device_rows], stated.codes)
     streams: list[_Place] = []
     for example in examples.tolist():

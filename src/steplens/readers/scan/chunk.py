@@ -10,8 +10,8 @@ from steplens.readers.scan.batch import COLUMN_DTYPES, Batch, Scanned
 from steplens.readers.scan.portable import scan_portably
 from steplens.readers.scan.syntax import BOUNDARY
 
-# How much the Python scanner takes before the native one tries again.
-_REPAIR_BYTES = 16 * 1024
+# The least that the Python scanner takes before the native one tries again.
+_REPAIR_BYTES = 512
 
 
 def scan_natively(data: memoryview, keys: Sequence[str]) -> tuple[Batch, int]:
@@ -28,14 +28,16 @@ def scan_chunk(data: memoryview, keys: Sequence[str], is_last: bool) -> Scanned:
     """`keys` are the integer arguments to lift. Stops early only at a cut event or the end."""
     if not use_native():
         return scan_portably(bytes(data), keys, is_last)
-    outcome = Scanned()
+    outcome, window = Scanned(), _REPAIR_BYTES
     while not outcome.closed:
         batch, length = scan_natively(data[outcome.stop :], keys)
         outcome.batches.append(batch)
         outcome.stop += length
         if outcome.stop == len(data):
             break
-        repaired = _scan_past_trouble(data[outcome.stop :], keys, is_last)
+        # Where trouble is everywhere, switching back and forth would cost more than it saves.
+        window = _REPAIR_BYTES if length else 2 * window
+        repaired = _scan_past_trouble(data[outcome.stop :], keys, is_last, window)
         if not repaired.stop:
             break
         outcome.batches += repaired.batches
@@ -46,8 +48,7 @@ def scan_chunk(data: memoryview, keys: Sequence[str], is_last: bool) -> Scanned:
     return outcome
 
 
-def _scan_past_trouble(data: memoryview, keys: Sequence[str], is_last: bool) -> Scanned:
-    size = _REPAIR_BYTES
+def _scan_past_trouble(data: memoryview, keys: Sequence[str], is_last: bool, size: int) -> Scanned:
     while True:
         boundary = BOUNDARY.search(data, size)
         end = boundary.end() if boundary else len(data)
