@@ -1,0 +1,77 @@
+"""Runs every example in the docs, and checks that nothing public is left out of them."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from scripts.update_docs import updated_pages
+from steplens.readers.rules import Rules
+from tests import test_public_surface as surface
+from tests.traces import DEMO
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ALL_TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", ALL_TEXT, re.DOTALL)
+
+
+COMMANDS = [
+    line
+    for block in blocks("sh")
+    for line in block.replace("\\\n", " ").splitlines()
+    if line.startswith("steplens ")
+]
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    shutil.copytree(DEMO, tmp_path / "traces")
+    (tmp_path / "rules.toml").write_text(blocks("toml")[0])
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_commands(users_folder, cli, line):
+    outcome = cli(*shlex.split(line, comments=True)[1:])
+    assert outcome.code == 0 and outcome.out, outcome.err
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split("\n")[0])
+def test_python(users_folder, tmp_path, cli, code):
+    if "torch" in code:
+        pytest.importorskip("torch")
+        shutil.rmtree("traces")
+    exec(code, {})
+    assert cli("traces", "--json").json["ranks"][0]["steps"] > 0
+
+
+def test_the_example_rules_do_what_they_say(users_folder):
+    rules = Rules.load("rules.toml")
+    assert rules.collective("void mylib::ring_exchange<4>(float*)").operation == "all_gather"
+    assert rules.collective("nccl_checksum_kernel") is None
+
+
+def test_generated_parts_are_current():
+    for path, text in updated_pages().items():
+        assert path.read_text("utf-8") == text, "run scripts/update_docs.py"
+
+
+def test_everything_public_is_documented():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    words = {flag for flags in surface.flags_by_command().values() for flag in flags}
+    words |= {f.removeprefix("mean_") for fields in surface.FIELDS.values() for f in fields.split()}
+    words |= {f"run.{method}(" for method in surface.METHODS}
+    words |= set(re.findall(r"STEPLENS_[A-Z_]+", source))
+    assert [word for word in words if word not in ALL_TEXT] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
