@@ -8,7 +8,8 @@ change freely.
 
 import mmap
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,7 @@ from steplens.store.columns import TEXT, Text
 
 _TRAILER = struct.Struct("<QI")
 _ALIGNMENT = 64
+_CHECKED_AT_ONCE = 120 * 1024
 
 
 class DamagedError(Exception):
@@ -75,18 +77,21 @@ def _write_capture(file: IO[bytes], capture: Capture) -> Packed:
 
 
 def read_index(path: Path) -> Index:
-    view = _mapped(path)
-    if len(view) >= _TRAILER.size:
+    with _opened(path) as (_, view):
         size, checksum = _TRAILER.unpack(view[-_TRAILER.size :])
         encoded = view[max(0, len(view) - _TRAILER.size - size) : -_TRAILER.size]
-        if size and crc32(encoded) == checksum:
-            return msgspec.msgpack.decode(encoded, type=Index)
-    raise DamagedError
+    if not size or crc32(encoded) != checksum:
+        raise DamagedError
+    return msgspec.msgpack.decode(encoded, type=Index)
 
 
 def read_tables(path: Path, packed: Packed) -> Tables:
-    view = _mapped(path)
-    if crc32(view[packed.start : packed.end]) != packed.checksum:
+    with _opened(path) as (file, view):
+        # Read, not mapped, so that columns which nobody uses never count as this process's memory.
+        checksum = 0
+        for at in range(file.seek(packed.start), packed.end, _CHECKED_AT_ONCE):
+            checksum = crc32(file.read(min(_CHECKED_AT_ONCE, packed.end - at)), checksum)
+    if checksum != packed.checksum:
         raise DamagedError
     blobs = (view[start : start + size] for start, size in packed.blobs)
     tables: dict[str, Any] = {}
@@ -100,9 +105,11 @@ def read_tables(path: Path, packed: Packed) -> Tables:
     return Tables(**tables)
 
 
-def _mapped(path: Path) -> memoryview:
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[IO[bytes], memoryview]]:
+    """The file, and a mapping of it that outlives the block."""
     try:
-        with path.open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except (OSError, ValueError) as error:
+        with path.open("rb", buffering=0) as file:
+            yield file, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError, struct.error) as error:
         raise DamagedError from error
