@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import steplens
 from scripts.update_docs import updated_pages
 from steplens.readers.rules import Rules
 from tests import test_public_surface as surface
@@ -43,12 +44,12 @@ def test_commands(users_folder, cli, line):
 
 
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split("\n")[0])
-def test_python(users_folder, tmp_path, cli, code):
+def test_python(users_folder, code):
     if "torch" in code:
         pytest.importorskip("torch")
         shutil.rmtree("traces")
     exec(code, {})
-    assert cli("traces", "--json").json["ranks"][0]["steps"] > 0
+    assert steplens.open("traces").steps()["complete"].all()
 
 
 def test_the_example_rules_do_what_they_say(users_folder):

@@ -36,12 +36,13 @@ BREAKDOWN = (
 TIMES = "calls host_ns self_host_ns device_ns self_device_ns"
 FIELDS = {
     "summary": "rank device device_name captures events kernels steps complete_steps step_source "
-    "step_ns device_busy_ns comm_ns exposed_comm_ns mean_step_ns "
+    "step_ns min_step_ns max_step_ns device_busy_ns comm_ns exposed_comm_ns mean_step_ns "
     + " ".join(f"mean_{name}" for name in BREAKDOWN.split()),
     "steps": f"rank device capture step duration_ns host_ns {BREAKDOWN} "
     "complete inferred source name start_ns",
     "ops": f"name kind {TIMES}",
-    "kernels": "name kind calls total_ns mean_ns min_ns max_ns tensor_cores occupancy op graph_calls",
+    "kernels": "name kind calls total_ns mean_ns min_ns max_ns tensor_cores occupancy op "
+    "graph_calls",
     "modules": f"name {TIMES} backward_host_ns backward_device_ns",
 }
 

@@ -63,6 +63,12 @@ def test_communication_on_the_host_only(tmp_path, cli, name):
     assert any("communication seen on host only" in note["message"] for note in answer["notes"])
 
 
+@pytest.mark.parametrize("more", [[], [launch(1, 2)]], ids=["no GPU activity", "no kernel"])
+def test_an_all_reduce_with_no_device_work_at_all(open_events, more):
+    run = open_events([annotation("nccl:all_reduce", 0, 10), *more])
+    assert "host_only_communication" in kinds_of(run.notes)
+
+
 def test_launches_without_kernels_are_never_idle_time(tmp_path, cli):
     path = write(tmp_path / "t.json", [step(1, 0, 100), *(launch(i, 10 * i) for i in range(5))])
     assert cli("steps", path, "--json").json["rows"][0]["idle_ns"] is None

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import steplens
-from tests.traces import DEMO, kernel, launch, op, text, training, write
+from tests.traces import DEMO, kernel, launch, op, step, text, training, write
 
 STEPLENS = [sys.executable, "-m", "steplens"]
 TABULAR = [["steps"], ["ops"], ["kernels"], ["modules"]]
@@ -89,17 +89,30 @@ def test_only_the_terminal_truncates(tmp_path, cli):
         (["--by", "colour"], "invalid choice"),
         (["--top", "-1"], "not a count"),
         (["--jso"], "unrecognized"),
+        (["second.json"], "pass one PATH"),
     ],
 )
 def test_bad_usage_gets_one_line(training_file, cli, arguments, hint):
     assert hint in cli("ops", training_file, *arguments).refusal
 
 
+def test_repeated_and_partly_absent_ranks(cli):
+    answer = cli("demo", "--rank", 0, "--rank", "2,9", "--json").json
+    assert [row["rank"] for row in answer["ranks"]] == [0, 2]
+    assert answer["notes"][0]["message"] == "there is no rank 9 here"
+
+
+def test_uneven_steps_are_pointed_out(tmp_path, cli):
+    path = write(tmp_path / "t.json", [*training(2), step(3, 200, 900), op("mm", 300, 5)])
+    assert "Lengths range from 100 µs to 900 µs" in cli(path).out
+
+
 def test_a_mistyped_command(cli):
     assert "did you mean `kernels`?" in cli("kernel", "traces").refusal
 
 
-def test_text_from_a_trace_stays_text(tmp_path, cli):
+def test_text_from_a_trace_stays_text(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     name = "=1+1 [red]x[/red] :smile: \x1b[2J\u202e<script>"
     events = [op(name, 0, 5), launch(1, 1), kernel(name, 2, 5, 1)]
     path = write(tmp_path / "t.json", events, deviceProperties=[{"id": 0, "name": name}])

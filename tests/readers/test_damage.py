@@ -7,7 +7,7 @@ import pytest
 
 from steplens import SteplensError
 from steplens.core import limits
-from tests.traces import US, by_name, frame, kinds_of, op, text
+from tests.traces import US, by_name, frame, kinds_of, op, text, training
 
 pytestmark = pytest.mark.usefixtures("scanner")
 TEN = [op(f"op{index}", 10 * index, 5) for index in range(10)]
@@ -126,6 +126,15 @@ def test_two_traces_in_one_file(open_bytes):
 def test_files_saved_by_windows_tools(open_bytes, encoding):
     data = json.dumps({"traceEvents": [op("é", 0, 5)]}, indent=2, ensure_ascii=False)
     assert names(open_bytes(data.replace("\n", "\r\n").encode(encoding))) == ["é"]
+
+
+@pytest.mark.parametrize("respell", [float, str])
+def test_whole_numbers_spelled_another_way(open_bytes, respell):
+    clean = text(training(), rank=3, deviceProperties=[{"id": 0, "name": "A"}, {"id": 1}])
+    run, reference = open_bytes(json.dumps(json.loads(clean, parse_int=respell))), open_bytes(clean)
+    for table in ("tracks", "steps", "links", "collectives", "arg_values", "devices"):
+        assert run.table(table).equals(reference.table(table)), table
+    assert run.table("events").drop("args").equals(reference.table("events").drop("args"))
 
 
 def test_one_event_per_line(open_bytes):

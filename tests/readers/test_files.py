@@ -163,6 +163,13 @@ def test_the_newest_of_sibling_runs_is_taken(tmp_path, cache, start):
     assert len(placed(root / "b_old")) == 4
 
 
+@pytest.mark.parametrize(("later", "ranks"), [(50, 2), (10**7, 1)])
+def test_unnumbered_workers_in_two_folders_are_one_run_only_if_simultaneous(tmp_path, later, ranks):
+    write(tmp_path / "a" / "host_1.json", training())
+    write(tmp_path / "b" / "host_2.json", training(start=later))
+    assert len(placed(tmp_path)) == ranks and placed(tmp_path)[-1][2] == "b/host_2.json"
+
+
 def test_a_file_beside_its_compressed_copy_counts_once(training_file):
     training_file.with_suffix(".json.gz").write_bytes(gzip.compress(training_file.read_bytes()))
     assert len(placed(training_file.parent)) == 1

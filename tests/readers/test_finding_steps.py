@@ -55,6 +55,11 @@ def test_a_truncated_file_keeps_the_steps_that_it_holds_whole(open_bytes):
     assert run.steps()["complete"].to_list() == [True, False, False]
 
 
+def test_repeated_marker_numbers_are_replaced(open_events):
+    run = open_events([step(7, 0, 10), step(7, 10, 10)])
+    assert run.steps()["step"].to_list() == [0, 1] and "steps_renumbered" in kinds_of(run.notes)
+
+
 def unmarked(events):
     return [event for event in events if not event["name"].startswith("ProfilerStep")]
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -101,6 +102,11 @@ def scan(data):
     return rows, raw.header, notes.worded()
 
 
+def lifted(key, value):
+    is_quoted_integer = key in KEYS and isinstance(value, str) and re.fullmatch("-?[0-9]+", value)
+    return int(value) if is_quoted_integer else value
+
+
 def expected(event):
     def ns(key):
         return MISSING if event.get(key) is None else round(event[key] * 1000)
@@ -110,7 +116,7 @@ def expected(event):
         "head": (event.get("ph", ""), event.get("cat") or None, pid, tid),
         "name": event.get("name", ""),
         "times": (ns("ts"), ns("dur")),
-        "args": event.get("args", {}),
+        "args": {key: lifted(key, value) for key, value in event.get("args", {}).items()},
         "id": event.get("id"),
     }
 

@@ -99,10 +99,21 @@ def test_a_bogus_duration_is_clipped(open_events, followers):
     assert run.table("arg_values")["value"].to_list() == [1_600_000 * US]
 
 
+def test_bogus_durations_in_a_row_are_all_clipped(open_events):
+    later = [kernel("k", 100 + 400 * index, 100) for index in range(100)]
+    run = open_events([kernel("K", 0, 1_600_000), kernel("K", 50, 1_600_000), *later])
+    assert busy(run) == (100 + 100 * 100) * US
+
+
+def test_overlap_of_an_ordinary_length_is_not_clipped(open_events):
+    inside = [kernel("k", 1000 * index, 500) for index in range(1, 9)]
+    assert busy(open_events([kernel("A", 0, 10_000), *inside])) == 10_000 * US
+
+
 def test_branches_of_a_graph_are_not_clipped(open_events):
     branch = [kernel("small", 10 + 10 * index, 5, correlation=1) for index in range(8)]
-    run = open_events([launch(1, 0, name="hipGraphLaunch"), kernel("big", 5, 95, 1), *branch])
-    assert busy(run) == 95 * US
+    run = open_events([launch(1, 0, name="hipGraphLaunch"), kernel("big", 5, 9500, 1), *branch])
+    assert busy(run) == 9500 * US
 
 
 def test_a_child_rounded_past_its_parent_stays_under_it(open_events, scanner):

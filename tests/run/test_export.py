@@ -192,6 +192,7 @@ def test_nothing_is_overwritten_by_accident(training_file, tmp_path, cli):
         assert len(steplens.open(output).steps()) == 1
     (tmp_path / "saved" / "my notes.txt").write_text("mine")
     assert "more than a saved run" in export(tmp_path / "saved", "--overwrite").refusal
+    assert "cannot export to" in export(tmp_path / "out.csv").refusal
     assert "cannot write" in export(training_file / "below.json").refusal
 
 

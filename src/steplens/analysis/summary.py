@@ -36,6 +36,8 @@ class RankSummary:
     step_source: str | None
     step_ns: int | None
     """The median. It and the means leave out incomplete steps, unless there are no others."""
+    min_step_ns: int | None
+    max_step_ns: int | None
     device_busy_ns: int | None
     comm_ns: int | None
     exposed_comm_ns: int | None
@@ -183,6 +185,8 @@ def _merge(shares: Sequence[_Share]) -> RankSummary:
         complete_steps=sum(int(share.complete.sum()) for share in shares),
         step_source=max(sources).name.lower() if sources else None,
         step_ns=middle,
+        min_step_ns=min(lengths, default=None),
+        max_step_ns=max(lengths, default=None),
         mean=mean,
         **totals,
     )
@@ -196,9 +200,9 @@ def _means_that_add_up(values: dict[str, list[int]], names: Iterable[str]) -> di
     return {name: high - low for name, (low, high) in zip(known, pairwise(edges), strict=True)}
 
 
-def _top(rows: Iterable[Sequence[_Share]]) -> tuple[TopItem, ...]:
+def _top(rows: Sequence[Sequence[_Share]]) -> tuple[TopItem, ...]:
     time, steps = Counter[str](), 0
-    for shares in rows:
+    for shares in [shares for shares in rows if shares[0].totals] or rows:
         for share, counted in _counted(shares):
             time.update(share.time_by_name)
             steps += int(counted.sum())

@@ -120,5 +120,6 @@ def export(
     size = sum(file.stat().st_size for file in files)
     name = printable(str(output))
     row = {"output": name, "format": chosen, "captures": len(written.parts), "bytes": size}
-    message = Text(f"Wrote {name} ({format_bytes(size)}).")
+    what = "a saved run (a folder)" if chosen == "run" else "Chrome JSON for Perfetto"
+    message = Text(f"Wrote {name}: {what}, {format_bytes(size)}.")
     return Answer(list(row), lambda: [row], lambda _: message, request.notes())

@@ -41,7 +41,7 @@ def _print(answer: Answer, style: str, top: int | None) -> None:
         for line in note_lines(answer.notes):
             print(line.plain, file=sys.stderr)
     else:
-        is_wide = top is not None and not sys.stdout.isatty()
+        is_wide = top is not None and not (sys.stdout.isatty() or "COLUMNS" in os.environ)
         console = _Console(width=_PIPE_WIDTH if is_wide else None, highlight=False, emoji=False)
         console.print(answer.view(top or 0), crop=False)
         if answer.notes:

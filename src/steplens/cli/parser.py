@@ -6,6 +6,7 @@ longer than summarising a cached gigabyte.
 
 import argparse
 import inspect
+import re
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -20,7 +21,17 @@ COMMANDS = (*OPERATIONS, "demo")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if re.match("unrecognized arguments: [^-]", message):
+            raise SteplensError(f"{message}; pass one PATH, such as the folder of the traces")
         raise SteplensError(f"{message}; see {self.prog} --help")
+
+
+class _Joined(argparse.Action):
+    """`--rank 0 --rank 1` is `--rank 0,1`."""
+
+    def __call__(self, parser: object, namespace: object, values: object, *_: object) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if earlier is None else f"{earlier},{values}")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -49,8 +60,12 @@ def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None
     command.set_defaults(operation=operation, top=None, style="text")
     for parameter in operation.parameters:
         _add_parameter(command, parameter)
-    command.add_argument("--rank", metavar="LIST", help="Only these ranks, as 3 or 0,4-7.")
-    command.add_argument("--steps", metavar="LIST", help="Only these steps, as 3 or 0,4-7.")
+    command.add_argument(
+        "--rank", metavar="LIST", action=_Joined, help="Only these ranks, as 3 or 0,4-7."
+    )
+    command.add_argument(
+        "--steps", metavar="LIST", action=_Joined, help="Only these steps, as 3 or 0,4-7."
+    )
     if operation.default_top is not None:
         about = "Rows to show in the terminal; 0 for all. Default: %(default)s."
         command.add_argument(

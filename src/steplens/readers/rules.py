@@ -60,8 +60,8 @@ def _read(path: Path) -> list[Rule]:
 
 
 def _compile(_: type, pattern: object) -> re.Pattern[str]:
-    if not isinstance(pattern, str):
-        raise TypeError("a pattern must be a string")
+    if not (isinstance(pattern, str) and pattern):
+        raise TypeError("a pattern must be text, and not empty")
     try:
         return re.compile(pattern, re.IGNORECASE)
     except re.error as error:

@@ -17,6 +17,9 @@ from steplens.store.manifest import MANIFEST_NAME
 from steplens.store.saved import write_saved
 from steplens.views.chrome import write_chrome
 
+# Whoever asks for one of these would be surprised to get a folder of that name.
+_OTHER_FORMATS = (".csv", ".html", ".parquet", ".pftrace", ".tar", ".txt", ".zip", ".zst")
+
 
 def export(
     dataset: Dataset,
@@ -28,6 +31,10 @@ def export(
 ) -> tuple[Dataset, str]:
     """Gives what was written, and in which format."""
     is_json = output.name.lower().endswith((".json", ".gz"))
+    if not format and (output.name == "-" or output.suffix.lower() in _OTHER_FORMATS):
+        raise SteplensError(
+            f"cannot export to {output}; name a .json or .json.gz file, or a folder"
+        )
     format = one_of(format or ("chrome" if is_json else "run"), ("chrome", "run"))
     dataset = cut(dataset, parse_time_range(time) if time else None)
     progress.begin("Writing", sum(part.info.entries for part in dataset.parts))

@@ -78,7 +78,8 @@ def _captures(
         notes.extend(contents.notes)
         for capture in contents.captures:
             info, location = capture.info, _location(file, root) / capture.info.member
-            stored[Candidate(location, info.rank, info.world_size, info.origin_ns)] = capture
+            place = Candidate(location, info.rank, info.world_size, info.origin_ns, info.length_ns)
+            stored[place] = capture
     return stored
 
 

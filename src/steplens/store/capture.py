@@ -15,6 +15,8 @@ class CaptureInfo:
     format: str
     origin_ns: int
     """The trace's own clock at time 0 of the tables."""
+    length_ns: int
+    """From its first event's start to its last one's."""
     entries: int
     """Records in the file, of any kind."""
     member: str = ""

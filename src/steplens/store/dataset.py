@@ -66,7 +66,13 @@ class Dataset:
             raise SteplensError(
                 f"{self.path} has no rank {ranks}; choose from {NumberSet.of(self.ranks)}"
             )
-        selected = replace(self, parts=parts, steps=NumberSet.of(steps))
+        notes, present = Notes(self.own_notes), self.ranks
+        for first, last in ranks.ranges if ranks else ():
+            if not any(first <= number <= last for number in present):
+                notes.warn("no_such_rank", f"there is no rank {NumberSet(((first, last),))} here")
+        selected = replace(
+            self, parts=parts, own_notes=notes.templates(), steps=NumberSet.of(steps)
+        )
         if selected.steps is not None:
             selected._require_any(selected.steps)
         return selected

@@ -22,6 +22,8 @@ from steplens.views.chrome_records import counter_records, event_records, flow_r
 from steplens.views.lanes import IdPool, Lanes, assign_lanes
 
 _encode = msgspec.json.encode
+# Perfetto reports an empty name as an error.
+_UNNAMED = "unnamed"
 
 
 def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
@@ -61,10 +63,10 @@ def _name_records(
     prefix = f"rank {part.rank}" + (f" capture {part.capture}" if part.capture else "")
     processes = {}
     for track, device in zip(lanes.tracks, tables.tracks.device.tolist(), strict=True):
-        process = f"GPU {device}" if device else track.process or track.pid
+        process = f"GPU {device}" if device else track.process or track.pid or _UNNAMED
         processes[track.lanes[0][0]] = f"{prefix}: {process}" if len(dataset.parts) > 1 else process
         for index, (pid, tid) in enumerate(track.lanes):
-            name = (track.name or track.tid) + (" (overlapping)" if index else "")
+            name = (track.name or track.tid or _UNNAMED) + (" (overlapping)" if index else "")
             yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
     for pid, name in processes.items():
         yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}

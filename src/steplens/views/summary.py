@@ -18,6 +18,7 @@ from steplens.views.table import UNKNOWN
 
 _MOST_ROWS = 8
 _WIDEST_BAR = 50
+_UNEVEN = 1.5
 _SHORTEST_PATH = 16
 
 
@@ -62,8 +63,10 @@ class SummaryView:
         measured = [
             row for row in rows if row.mean["compute_ns"] is not None and row.mean["step_ns"]
         ]
+        rows = measured or rows
         yield Text(_headline(rows, measured), style="bold")
         yield Text(_context(self.overview, options.max_width), style="dim")
+        yield from _spread(rows)
         if measured:
             yield Text()
             yield from _bars(measured, options)
@@ -78,7 +81,8 @@ def _headline(rows: Sequence[RankSummary], measured: Sequence[RankSummary]) -> s
         return "There is no step here."
     length = format_time(statistics.median(row.step_ns or 0 for row in rows))
     is_window = all(row.step_source == "window" for row in rows)
-    opening = f"Whole capture {length}" if is_window else f"Median step {length}"
+    whole = "Whole capture" if all(row.steps == 1 for row in rows) else "Median capture"
+    opening = f"{whole if is_window else 'Median step'} {length}"
     if not measured:
         return f"{opening}; the trace does not show where that goes."
     totals = [sum(column) for column in zip(*map(_segments, measured), strict=True)]
@@ -92,10 +96,12 @@ def _context(overview: Overview, width: int) -> str:
     rows = overview.ranks
     devices = sorted({r.device_name or ("CPU" if r.device == HOST else "") for r in rows} - {""})
     fewest, most = min(row.steps for row in rows), max(row.steps for row in rows)
+    captures = max(row.captures for row in rows)
     sources = {row.step_source for row in rows}
     steps = _plural(most, "step" if sources == {"marker"} else "inferred step")
     parts = [
         _plural(len({row.rank for row in rows}), "rank"),
+        *([_plural(captures, "capture")] if captures > 1 else []),
         *([listed(devices, 2)] if devices else []),
         *([steps if fewest == most else f"{fewest} to {steps}"] if sources != {"window"} else []),
         _plural(sum({row.rank: row.events for row in rows}.values()), "event"),
@@ -103,6 +109,14 @@ def _context(overview: Overview, width: int) -> str:
     facts, path = printable(", ".join(parts)), printable(overview.path)
     room = max(width - len(facts) - 2, _SHORTEST_PATH)
     return f"{path if len(path) <= room else '…' + path[1 - room :]}, {facts}"
+
+
+def _spread(rows: Sequence[RankSummary]) -> Iterator[Text]:
+    """Says so when a rank's steps differ too much for one figure to stand for them."""
+    if any((row.max_step_ns or 0) > _UNEVEN * (row.min_step_ns or 0) for row in rows):
+        least = format_time(min(row.min_step_ns or 0 for row in rows))
+        most = format_time(max(row.max_step_ns or 0 for row in rows))
+        yield Text(f"Lengths range from {least} to {most}; shares are of their mean.")
 
 
 def _most_telling(rows: Sequence[RankSummary]) -> list[RankSummary]:

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Raw, field
 
 from steplens.core.arrays import MISSING, follow, renumbering
-from steplens.readers.chrome.header import whole_number
+from steplens.readers.chrome.header import label, whole_number
 from steplens.store.columns import Text
 from steplens.store.schema import Args
 
@@ -90,5 +90,5 @@ def stated_devices(args: Text) -> Text:
     """The `device` argument of each row."""
     used = args.used()
     devices = (_known(args.values[code]).device for code in used.tolist())
-    labels = Text.of(str(device) if isinstance(device, int | str) else None for device in devices)
+    labels = Text.of(map(label, devices))
     return labels.take(follow(renumbering(used, len(args.values)), args.codes))

@@ -94,9 +94,10 @@ def _input_size(args: dict[str, Any]) -> dict[str, Any]:
 
 def _bytes(shape: object, dtype: str | None) -> int | None:
     size = element_bytes(dtype or "")
-    if size and isinstance(shape, list) and all(type(extent) is int for extent in shape):
-        return whole_number(math.prod(shape) * size)
-    return None
+    if not (size and isinstance(shape, list)):
+        return None
+    extents = [extent for extent in map(whole_number, shape) if extent is not None]
+    return whole_number(math.prod(extents) * size) if len(extents) == len(shape) else None
 
 
 def _group(stated: dict[str, Any], groups: Groups) -> dict[str, Any]:

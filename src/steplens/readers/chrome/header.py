@@ -1,5 +1,6 @@
 """The known top-level keys of a trace. Nothing else up there is ever decoded."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -21,18 +22,25 @@ _DEVICE_KEYS = (
     *("sharedMemPerMultiprocessor", "maxSharedMemoryPerMultiProcessor"),
 )
 _LONGEST_VALUE = 256
+_WHOLE = re.compile(r"([0-9]{1,19})(?:\.0)?")
 
 
 def whole_number(value: object, below: int = 2**62) -> int | None:
-    """A count or id, which some writers quote."""
-    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
-        value = int(value)
+    """A count or id, which may have been saved as "7" or 7.0."""
+    if isinstance(value, str | float) and (match := _WHOLE.fullmatch(str(value))):
+        value = int(match[1])
     return value if type(value) is int and 0 <= value < below else None
 
 
 def short_text(value: object) -> str | None:
     text = str(value) if isinstance(value, str | int | float) else ""
     return text if 0 < len(text) <= _LONGEST_VALUE else None
+
+
+def label(value: object) -> str | None:
+    """The name of a device or group, which is usually a number."""
+    number = whole_number(value)
+    return short_text(value if number is None else number)
 
 
 def _objects(value: object) -> list[dict[str, Any]]:
@@ -71,11 +79,11 @@ class Header:
 
     def devices(self, labels: list[str], measured: bool, is_host: bool) -> Devices:
         rows = []
-        for label in labels:
-            properties = {} if is_host else self._properties(label)
+        for device in labels:
+            properties = {} if is_host else self._properties(device)
             rows.append(
                 {
-                    "device": label,
+                    "device": device,
                     "measured": measured,
                     "name": short_text(properties.get("name")),
                     "memory_bytes": whole_number(properties.get("totalGlobalMem")),
@@ -85,13 +93,15 @@ class Header:
             )
         return Devices.of(rows)
 
-    def _properties(self, label: str) -> dict[str, Any]:
+    def _properties(self, wanted: str) -> dict[str, Any]:
         known = {
-            str(device.get("id")): {k: device[k] for k in _DEVICE_KEYS if short_text(device.get(k))}
+            label(device.get("id")): {
+                k: device[k] for k in _DEVICE_KEYS if short_text(device.get(k))
+            }
             for device in self._devices
         }
-        if label in known:
-            return known[label]
+        if wanted in known:
+            return known[wanted]
         # ROCm's device numbers are not these ids, which does not matter when all are alike.
         alike = len({device.get("name") for device in known.values()}) == 1
         return next(iter(known.values())) if alike else {}
@@ -101,7 +111,7 @@ def rank_list(value: object) -> str | None:
     """Ranks as compact JSON, from a list or from the text of one."""
     try:
         listed = msgspec.json.decode(value) if isinstance(value, str) else value
-        ranks = msgspec.convert(listed, list[int])
+        ranks = msgspec.convert(listed, list[int], strict=False)
     except msgspec.DecodeError:
         return None
     return msgspec.json.encode(ranks).decode() if ranks else None

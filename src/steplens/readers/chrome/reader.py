@@ -88,6 +88,7 @@ def _capture(
     info = CaptureInfo(
         format="pytorch" if is_pytorch else "chrome",
         origin_ns=(header.base_ns or 0) + records.origin_ns,
+        length_ns=int(events.start_ns.max(initial=0)),
         entries=raw.entries,
         rank=header.rank,
         world_size=header.world_size,

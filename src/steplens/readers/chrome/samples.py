@@ -7,6 +7,7 @@ import numpy as np
 
 from steplens.core.arrays import Ints
 from steplens.readers.chrome.args import decode_args
+from steplens.readers.chrome.header import label, whole_number
 from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import LIFTED_KEYS, Key
 from steplens.readers.scan.batch import ID_KEY
@@ -82,6 +83,6 @@ def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocati
 
 def _device(text: str) -> str | None:
     args = decode_args(text)
-    if args.get("Device Type") == _HOST_DEVICE_TYPE:
+    if whole_number(args.get("Device Type")) == _HOST_DEVICE_TYPE:
         return HOST
-    return str(args["Device Id"]) if "Device Id" in args else None
+    return label(args.get("Device Id"))

@@ -24,6 +24,7 @@ class Candidate:
     rank: int | None
     world_size: int | None
     time_ns: int
+    length_ns: int = 0
 
     @property
     def stem(self) -> str:
@@ -89,12 +90,23 @@ def _choose(
     sizes = _world_sizes(chosen)
     for folder, group in reversed(groups):
         identities = {candidate.identity for candidate in group}
-        if taken.isdisjoint(identities) and _world_sizes(group) == sizes:
+        fits = taken.isdisjoint(identities) and _world_sizes(group) == sizes
+        if fits and (_are_numbered([*group, chosen[0]]) or _are_simultaneous(group, chosen)):
             chosen += group
             taken |= identities
         else:
             passed_over.append(PurePosixPath(*folder))
     return chosen
+
+
+def _are_numbered(candidates: Iterable[Candidate]) -> bool:
+    return all(candidate.named_rank is not None for candidate in candidates)
+
+
+def _are_simultaneous(*groups: Sequence[Candidate]) -> bool:
+    """Without numbers, only this tells the nodes of one job from two experiments."""
+    latest_start = max(min(c.time_ns for c in group) for group in groups)
+    return all(any(c.time_ns + c.length_ns >= latest_start for c in group) for group in groups)
 
 
 def _world_sizes(candidates: Iterable[Candidate]) -> set[int]:

@@ -26,12 +26,16 @@ static inline const char *read_digits(const char *at, const char *end, uint64_t 
     return at;
 }
 
+/* Also as "7" or 7.0, which is how a trace comes back from a data frame. */
 static inline bool parse_integer(Slice word, int64_t *result) {
-    bool negative = word.text[0] == '-';
-    const char *digits = word.text + negative, *end = word.text + word.size;
+    const char *at = word.text, *end = at + word.size;
+    if (*at == '"') at++, end--;
+    bool negative = at < end && *at == '-';
+    const char *digits = at + negative;
     uint64_t value;
-    if (digits == end || end - digits > MOST_DIGITS) return false;
-    if (read_digits(digits, end, &value) != end || value > INT64_MAX) return false;
+    at = read_digits(digits, end, &value);
+    if (at == digits || at - digits > MOST_DIGITS || value > INT64_MAX) return false;
+    if (at != end && !(end - at == 2 && at[0] == '.' && at[1] == '0')) return false;
     *result = negative ? -(int64_t)value : (int64_t)value;
     return true;
 }

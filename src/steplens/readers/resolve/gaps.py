@@ -11,6 +11,12 @@ from steplens.store.schema import DEVICE_WORK, HOST, Kind
 def note_gaps(tables: Tables, lost_launches: Ints, notes: Notes) -> None:
     events = tables.events
     work = events.of_kind(*DEVICE_WORK)
+    if _communicates_unseen(tables):
+        notes.warn(
+            "host_only_communication",
+            "communication seen on host only: the trace has no collective on the device, so any "
+            "wait for one does not count as communication",
+        )
     if not tables.devices.measured.any():
         _note_unmeasured(tables, len(events.of_kind(Kind.LAUNCH)), notes)
         return
@@ -25,12 +31,6 @@ def note_gaps(tables: Tables, lost_launches: Ints, notes: Notes) -> None:
         "{n} device {event has|events have} no launch in the trace; counted where they run",
         int(np.count_nonzero(events.launch[work] < 0)),
     )
-    if len(work) and not len(events.of_kind(Kind.COLLECTIVE)) and _communicates_on_host(tables):
-        notes.warn(
-            "host_only_communication",
-            "communication seen on host only: no collective ran on the device, so any wait for "
-            "it counts as idle",
-        )
     if not len(events.of_kind(Kind.LOADER)):
         notes.inform("no_loader", "no DataLoader span in the trace, so input wait is unknown")
     if not len(tables.phases):
@@ -59,8 +59,9 @@ def _note_unmeasured(tables: Tables, launches: int, notes: Notes) -> None:
         )
 
 
-def _communicates_on_host(tables: Tables) -> bool:
-    names = tables.events.name.values
-    return bool(len(tables.collectives)) or any(
-        name.startswith(("nccl:", "c10d::")) for name in names
-    )
+def _communicates_unseen(tables: Tables) -> bool:
+    events, on_cpu = tables.events, tables.devices.device[0] == HOST
+    if len(events.of_kind(Kind.HOST_COLLECTIVE if on_cpu else Kind.COLLECTIVE)):
+        return False
+    launched = any(name.startswith(("nccl:", "c10d::")) for name in events.name.values)
+    return launched or len(tables.collectives) > 0

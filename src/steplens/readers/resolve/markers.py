@@ -47,7 +47,7 @@ class Markers:
 
 
 def find_markers(events: Events, notes: Notes) -> Markers:
-    if marked := _marked(events):
+    if marked := _marked(events, notes):
         return marked
     inferred = _from_optimizer(events) or _from_serving(events) or _from_repetition(events)
     if inferred:
@@ -93,13 +93,18 @@ def _activity(events: Events, start: Ints, end: Ints) -> Ints:
     return np.searchsorted(times, end) - np.searchsorted(times, start)
 
 
-def _marked(events: Events) -> Markers | None:
+def _marked(events: Events, notes: Notes) -> Markers | None:
     if not len(rows := events.of_kind(Kind.STEP)):
         return None
     rows, start, end = _outermost(events, rows)
     names = events.name.take(rows).tolist()
     numbers = [int(match[1]) for name in names if (match := _NUMBER.search(name or ""))]
-    number = np.array(numbers) if len(set(numbers)) == len(rows) else np.arange(len(rows))
+    number = np.array(numbers)
+    if len(set(numbers)) < len(rows):
+        number = np.arange(len(rows))
+        notes.warn(
+            "steps_renumbered", "step markers repeat or lack a number, so steps count from 0"
+        )
     # Stopping the profiler closes the open marker, leaving a stub after the last real step.
     cut = np.zeros(len(rows), bool)
     if len(rows) > 1:

@@ -1,5 +1,7 @@
 """Repairs for times that cannot be true."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from steplens.core.arrays import MISSING, Flags, Ints, extremes, runs
@@ -13,6 +15,9 @@ _MARGIN_AFTER = 600 * SECOND
 # A stream runs launches in order. The next may start early, but not this many start and finish.
 _MOST_OVERTAKEN = 3
 _LONG_OVERRUN = 100 * MS
+_SHORTEST_BOGUS = 1 * MS
+_BOGUS_OVER_TYPICAL = 100
+_LOOK_AHEAD = 1000
 
 
 def repair_durations(duration: Ints, is_span: Flags, notes: Notes) -> None:
@@ -56,22 +61,7 @@ def clip_runaway_work(events: Events, notes: Notes) -> tuple[Ints, Ints]:
     work = events.of_kind(*DEVICE_WORK)
     clipped: dict[int, int] = {}
     for stream in runs(events.track[work]):
-        rows = work[stream]
-        start, end = events.spans(rows)
-        launch = events.launch[rows]
-        last_start = int(start[-1])
-        for at in np.flatnonzero((end[:-1] > end[1:]) & (start[:-1] < start[1:])).tolist():
-            covered = slice(at + 1, min(int(np.searchsorted(start, end[at])), at + 1000))
-            # Branches of one graph launch may be reported on one stream.
-            overtaken = (end[covered] < end[at]) & (
-                (launch[covered] != launch[at]) | (launch[at] < 0)
-            )
-            count = np.count_nonzero(overtaken)
-            overrun = end[at] - last_start > max(_LONG_OVERRUN, 2 * (last_start - start[0]))
-            # Collectives do wait long for other ranks, so they take stronger evidence.
-            many = count > _MOST_OVERTAKEN and events.kind[rows[at]] != Kind.COLLECTIVE
-            if count and (many or overrun):
-                clipped[int(rows[at])] = int(start[at + 1] - start[at])
+        clipped.update(_runaways(events, work[stream]))
     rows = np.array(list(clipped), np.int64)
     recorded = events.duration_ns[rows]
     events.duration_ns[rows] = list(clipped.values())
@@ -82,3 +72,24 @@ def clip_runaway_work(events: Events, notes: Notes) -> tuple[Ints, Ints]:
         len(rows),
     )
     return rows, recorded
+
+
+def _runaways(events: Events, rows: Ints) -> Iterator[tuple[int, int]]:
+    """The bogus rows of one stream, each with the time until the next starts."""
+    start, end = events.spans(rows)
+    length, launch = end - start, events.launch[rows]
+    soonest_later_end = np.minimum.accumulate(end[::-1])[::-1][1:]
+    suspects = np.flatnonzero((end[:-1] > soonest_later_end) & (length[:-1] > _SHORTEST_BOGUS))
+    if not len(suspects):
+        return
+    typical = np.quantile(length, 0.5, method="lower")
+    for at in suspects[length[suspects] // _BOGUS_OVER_TYPICAL > typical].tolist():
+        later = slice(first := int(np.searchsorted(start, start[at], "right")), first + _LOOK_AHEAD)
+        # Branches of one graph launch may be reported on one stream.
+        other_launch = (launch[later] != launch[at]) | (launch[at] < 0)
+        overtaken = np.count_nonzero((end[later] < end[at]) & other_launch)
+        overrun = end[at] - start[-1] > max(_LONG_OVERRUN, 2 * (start[-1] - start[0]))
+        # Collectives do wait long for other ranks, so they take stronger evidence.
+        many = overtaken > _MOST_OVERTAKEN and events.kind[rows[at]] != Kind.COLLECTIVE
+        if overtaken and (many or overrun):
+            yield int(rows[at]), int(start[first] - start[at])

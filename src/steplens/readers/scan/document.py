@@ -46,7 +46,7 @@ def open_array(stream: Stream) -> Opening:
         if (end := _array_start(text, is_all)) is not None:
             return Opening(stream.read(end), is_bare=False)
         if is_all:
-            raise NotATraceError('it is JSON, but has no "traceEvents" list')
+            raise NotATraceError('it has no "traceEvents" list')
         size *= 4
 
 

@@ -17,7 +17,7 @@ from steplens.readers.scan.texts import plain_text
 
 _NULL = Raw(b"null")
 _ABSENT = Raw(b"")
-_INTEGER = re.compile(rb"-?\d{1,19}")
+_INTEGER = re.compile(rb'"?(-?\d{1,19})(?:\.0)?"?')
 _MAX_MICROSECONDS = 4 * 10**15
 
 
@@ -106,7 +106,7 @@ def _check_depth(arg_texts: Iterable[bytes]) -> None:
 
 
 def _integer(text: bytes) -> int | None:
-    if _INTEGER.fullmatch(text) and abs(value := int(text)) < 2**63:
+    if (match := _INTEGER.fullmatch(text)) and abs(value := int(match[1])) < 2**63:
         return value
     return None
 

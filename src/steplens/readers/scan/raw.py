@@ -1,5 +1,6 @@
 """A whole trace-event file as columns, before any meaning is given to it."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -16,6 +17,7 @@ from steplens.readers.scan.pipeline import ArrayEnd, scan_array
 from steplens.readers.scan.texts import Repair, plain_text, valid_json
 from steplens.store.columns import Text
 
+_WHOLE = re.compile(r"^(-?[0-9]+)\.0\Z")
 _REPAIR_NOTES = {
     Repair.BACKSLASH: ("repaired_backslashes", "unescaped Windows paths; the backslashes are kept"),
     Repair.ENCODING: ("repaired_encoding", "bytes that are not UTF-8; each is shown as \ufffd"),
@@ -24,7 +26,7 @@ _REPAIR_NOTES = {
 
 
 class Head(NamedTuple):
-    """The fields that many events share. Numbers are text, so that 7 and "7" are one thread."""
+    """The fields that many events share, as text: 7, 7.0 and "7" are one thread."""
 
     phase: str
     category: str | None
@@ -169,7 +171,7 @@ def _read_head(text: bytes) -> Head:
         fields.append(plain_text(text[at:end])[0])
         at = end + 1
     phase, category, pid, tid = fields
-    return Head(phase, category or None, pid, tid)
+    return Head(phase, category or None, *(_WHOLE.sub(r"\1", each) for each in (pid, tid)))
 
 
 def _cleaned(
