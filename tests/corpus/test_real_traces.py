@@ -8,7 +8,7 @@ import pytest
 
 import steplens
 from tests.conftest import SHARED
-from tests.traces import assert_same_tables, by_name, kinds_of
+from tests.traces import assert_same_tables, kinds_of
 
 
 def reference(name):
@@ -16,8 +16,11 @@ def reference(name):
 
 
 def cases(pairs):
-    absent = pytest.param(None, None, marks=pytest.mark.skip("the real traces are absent"))
-    return [pytest.param(name, facts, id=name) for name, facts in pairs] or [absent]
+    found = [pytest.param(name, facts, id=name) for name, facts in pairs]
+    if not (SHARED / "corpus").is_dir():
+        return [pytest.param(None, None, marks=pytest.mark.skip("the real traces are absent"))]
+    assert found
+    return found
 
 
 CORPUS = [
@@ -29,12 +32,12 @@ CORPUS = [
 RECORDED = [(n, facts) for n, facts in reference("recorded/truth.json").items() if "jax" not in n]
 
 
-def with_peer(key):
+def with_peer(key, leave_out=()):
     return cases(
-        (name, peer["values"])
+        (name, peer | peer["values"])
         for name, facts in CORPUS
         for peer in facts.get("peer", [])
-        if key in peer["values"]
+        if key in peer | peer["values"] and not name.startswith(leave_out)
     )
 
 
@@ -99,15 +102,18 @@ def test_steps_equal_the_tensorboard_plugins(corpus, name, values):
         assert row["input_wait_ns"] == 1000 * peer["DataLoader"]
 
 
-@pytest.mark.parametrize(("name", "values"), with_peer("top_operators_from_ops_summary_csv"))
+TOP_OPS = "top_operators_from_ops_summary_csv"
+
+
+# For vLLM, TraceLens names the ops inside graphs from a second trace, which is not here.
+@pytest.mark.parametrize(("name", "values"), with_peer(TOP_OPS, leave_out="vllm"))
 def test_device_time_per_op_equals_tracelens(corpus, name, values):
-    ours = by_name(corpus(name).ops(), "self_device_ns")
-    compared = [
-        op for op in values["top_operators_from_ops_summary_csv"] if "Graph" not in op["name"]
-    ]
-    assert compared
-    for op in compared:
-        assert ours[op["name"]] / 1e6 == pytest.approx(op["direct_kernel_ms"], rel=1e-3)
+    # Its report on SGLang splits each op further, which for the largest row means by shape.
+    is_split = "sglang" in name
+    rows = corpus(name).ops(by="shape" if is_split else "name")
+    for op in values[TOP_OPS][: 1 if is_split else None]:
+        ours = rows.filter(name=op["name"])["self_device_ns"].max()
+        assert ours / 1e6 == pytest.approx(op["direct_kernel_ms"], rel=1e-3)
 
 
 @pytest.mark.parametrize(("name", "values"), with_peer("longest_nccl_kernel"))

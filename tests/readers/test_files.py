@@ -199,6 +199,7 @@ def test_one_bad_file_is_named_and_loses_no_other(training_file):
         (b"\x1f\x8b\x08", "cut short or corrupt"),
         (b"PK\x03\x04 cut", "directory is missing"),
         (zipped({"a.txt": b"a"}), "archive with no trace"),
+        (zipped({"run/steplens-run.json": b"{}"}), "saved run; unpack it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

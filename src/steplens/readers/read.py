@@ -12,6 +12,7 @@ from steplens.readers.files.ranks import Candidate
 from steplens.readers.files.unwrap import documents
 from steplens.readers.rules import Rules
 from steplens.store.capture import Capture
+from steplens.store.manifest import MANIFEST_NAME
 
 # A file that is named like a trace and is none deserves a warning; a log beside it does not.
 _TRACE_NAME = re.compile(
@@ -25,6 +26,11 @@ def read_file(
     """Raises if the file gives nothing, with a cause that reads on from its name."""
     notes, found = Notes(), False
     for document in documents(path, on_read, notes):
+        if PurePosixPath(document.member).name == MANIFEST_NAME:
+            notes.warn(
+                "packed_run", f"{path.name} holds a saved run; unpack it and pass the folder"
+            )
+            continue
         try:
             yield from read_chrome(document, rules, threads)
             found = True
