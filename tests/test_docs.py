@@ -22,6 +22,10 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", ALL_TEXT, re.DOTALL)
 
 
+def toml_with(words):
+    return next(block for block in blocks("toml") if words in block)
+
+
 COMMANDS = [
     line
     for block in blocks("sh")
@@ -33,7 +37,7 @@ COMMANDS = [
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
     shutil.copytree(DEMO, tmp_path / "traces")
-    (tmp_path / "rules.toml").write_text(blocks("toml")[0])
+    (tmp_path / "rules.toml").write_text(toml_with("[[kernel]]"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -56,6 +60,12 @@ def test_the_example_rules_do_what_they_say(users_folder):
     rules = Rules.load("rules.toml")
     assert rules.collective("void mylib::ring_exchange<4>(float*)").operation == "all_gather"
     assert rules.collective("nccl_checksum_kernel") is None
+
+
+def test_the_example_device(users_folder, cli):
+    Path("device.toml").write_text(toml_with("bandwidth_gb_s"))
+    rows = cli("roofline", "traces", "--device", "device.toml", "--json").json["rows"]
+    assert {row["peak_tflops"] for row in rows if row["name"] == "aten::mm"} == {50}
 
 
 def test_generated_parts_are_current():

@@ -6,6 +6,7 @@ import inspect
 
 import steplens
 from steplens.cli.parser import build_parser
+from tests.traces import allocation, training, write
 
 NARROWING = ["rank", "steps"]
 METHODS = {
@@ -14,6 +15,8 @@ METHODS = {
     "ops": ["by", *NARROWING],
     "kernels": ["by", "copies", *NARROWING],
     "modules": ["by", *NARROWING],
+    "roofline": ["by", "device", *NARROWING],
+    "memory": NARROWING,
     "table": ["name", *NARROWING],
     "sql": ["query", *NARROWING],
     "export": ["output", "format", *NARROWING, "time", "overwrite"],
@@ -25,6 +28,8 @@ FLAGS = {
     "ops": "--top --by",
     "kernels": "--top --by --copies",
     "modules": "--top --by",
+    "roofline": "--top --device",
+    "memory": "--top",
     "sql": "--top",
     "export": "--output -o --format --time --overwrite",
     "demo": "",
@@ -44,7 +49,12 @@ FIELDS = {
     "kernels": "name kind calls total_ns mean_ns min_ns max_ns tensor_cores occupancy op "
     "graph_calls",
     "modules": f"name {TIMES} backward_host_ns backward_device_ns",
+    "roofline": "name kind shapes precision calls time_ns flops bytes tflops gb_s spec "
+    "peak_tflops peak_gb_s bound efficiency",
+    "memory": "rank device capture peak_bytes rise_bytes reserved_bytes growth_bytes peak_ns "
+    "peak_step peak_phase live curve_bytes",
 }
+MORE_KEYS = {"summary": ["top"], "roofline": ["ranks"]}
 
 
 def public(thing):
@@ -81,11 +91,12 @@ def test_commands_and_flags():
     assert flags_by_command() == expected
 
 
-def test_json_fields(training_file, cli):
+def test_json_fields(tmp_path, cli):
+    training_file = write(tmp_path / "t.json", [*training(), allocation(23, 1, 8, 8)])
     for command, fields in FIELDS.items():
         answer = cli(command, training_file, "--json").json
         rows_key = "ranks" if command == "summary" else "rows"
-        assert answer.keys() - {"top"} == {"version", rows_key, "notes"}
+        assert answer.keys() == {"version", rows_key, "notes", *MORE_KEYS.get(command, ())}
         assert list(answer[rows_key][0]) == fields.split()
     assert list(cli(training_file, "--json").json["top"][0]) == ["name", "per_step_ns"]
     note = cli("kernels", training_file, "--json").json["notes"][0]

@@ -48,6 +48,12 @@ def copy(ts, dur, correlation=None, stream=9):
     return kernel(name, ts, dur, correlation, stream, cat="gpu_memcpy", args={"bytes": 4096})
 
 
+def allocation(ts, address, size, total, tid=1):
+    args = {"Device Type": 1, "Device Id": 0, "Addr": address, "Bytes": size}
+    args |= {"Total Allocated": total, "Total Reserved": 4096}
+    return {"ph": "i", "name": "[memory]", "pid": 100, "tid": tid, "ts": ts, "args": args}
+
+
 def flow(phase, identity, ts, cat="fwdbwd", tid=1):
     return {"ph": phase, "id": identity, "cat": cat, "name": cat, "pid": 100, "tid": tid, "ts": ts}
 

@@ -19,9 +19,10 @@ _FAMILY_PATTERNS = {name: re.compile(pattern) for name, pattern in _FAMILIES.ite
 _INDUCTOR = re.compile(r"triton_(poi|red|per)_")
 
 _WITHOUT_TENSOR_CORES = re.compile(r"simt|ffma|(?<![a-z])[sc]gemm|gemv|^cijk_(?!.*_mi\d)")
+_AMD_MATRIX_CORES = re.compile(r"mfma|xdl|_mi\d+x\d+|_wt\d+x\d+x\d+")
 _WITH_TENSOR_CORES = re.compile(
     r"tensorop|[hiwg]mma|xmma_(gemm|fprop|dgrad|wgrad)|[hsdi](884|1688|16816|8816|16832)"
-    r"|tensor\d+x\d+|nvjet|flash_(fwd|bwd)_|flash::|fmha|sdpa|mfma|xdl|_mi\d+x\d+|_wt\d+x\d+x\d+"
+    rf"|tensor\d+x\d+|nvjet|flash_(fwd|bwd)_|flash::|fmha|sdpa|{_AMD_MATRIX_CORES.pattern}"
 )
 _NEVER_ON_TENSOR_CORES = ("collective", "optimizer", "layout", "normalization", "softmax",
                           "embedding", "reduction", "elementwise", "copy", "memset")  # fmt: skip
@@ -41,3 +42,10 @@ def uses_tensor_cores(name: str, kind: str) -> bool | None:
     if _WITH_TENSOR_CORES.search(name.lower()):
         return True
     return False if "_scudnn_" in name else None
+
+
+def rounds_to_tf32(name: str) -> bool:
+    """For a kernel with fp32 inputs. NVIDIA's tensor cores always do; AMD's only if it says so."""
+    if "tf32" in name or "xf32" in name:
+        return True
+    return bool(uses_tensor_cores(name, "matmul")) and not _AMD_MATRIX_CORES.search(name.lower())

@@ -14,3 +14,5 @@ class Result:
     rows: "pl.DataFrame"
     notes: tuple[Note, ...] = ()
     """About this result alone. The run's own notes apply as well."""
+    ranks: "pl.DataFrame | None" = None
+    """Totals per rank and device, for a result whose rows are something else."""

@@ -1,6 +1,7 @@
 """The operations. Each imports its analysis when it runs, which keeps `--help` quick."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -85,6 +86,31 @@ def modules(
     from steplens.views.results import modules_view
 
     return _tabular(request, modules(request.dataset, by), modules_view)
+
+
+@operation(default_top=20)
+def roofline(
+    request: Request,
+    device: Annotated[str | None, About("A name such as h100, or a TOML spec file.")] = None,
+) -> Answer:
+    """FLOPs and bytes of each op against the device's peaks, and the step's FLOP utilisation."""
+    from steplens.analysis.roofline import roofline
+    from steplens.devices.catalogue import choose
+    from steplens.views.roofline import roofline_view
+
+    result = roofline(request.dataset, choose(device) if device else None)
+    assert result.ranks is not None
+    answer = _tabular(request, result, partial(roofline_view, result.ranks))
+    return replace(answer, extra={"ranks": result.ranks.to_dicts()})
+
+
+@operation(default_top=10)
+def memory(request: Request) -> Answer:
+    """Peak memory, its growth per step, and what was alive at the peak."""
+    from steplens.analysis.memory import memory
+    from steplens.views.memory import memory_view
+
+    return _tabular(request, memory(request.dataset), memory_view)
 
 
 @operation(default_top=40)

@@ -10,9 +10,20 @@ _NAMES_BY_SIZE = {
     16: "complexdouble",
 }
 _SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
+_PRECISIONS = {"double": "fp64", "float": "fp32", "half": "fp16", "bfloat16": "bf16"}
+_PRECISIONS |= {"float64": "fp64", "float32": "fp32", "float16": "fp16", "signedchar": "int8"}
+
+
+def _plain(dtype: str) -> str:
+    return re.sub(r"c10::|torch\.|[\s<>]", "", dtype.lower())
 
 
 def element_bytes(dtype: str) -> int | None:
     """For `Float`, `c10::BFloat16`, `long int` and the like."""
-    name = re.sub(r"c10::|torch\.|[\s<>]", "", dtype.lower())
-    return 1 if name.startswith("float8") else _SIZES.get(name)
+    return 1 if _plain(dtype).startswith("float8") else _SIZES.get(_plain(dtype))
+
+
+def precision_of(dtype: str) -> str:
+    """The name that hardware sheets use, such as `bf16`."""
+    name = _plain(dtype)
+    return "fp8" if name.startswith("float8") else _PRECISIONS.get(name, name)

@@ -2,14 +2,13 @@
 
 import os
 import re
-import tomllib
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
 
-from steplens.core.errors import SteplensError, os_reason
+from steplens.core.settings import read_toml
 
 _BUILT_IN = Path(__file__).with_name("rules.toml")
 
@@ -46,17 +45,8 @@ class Rules:
 
 
 def _read(path: Path) -> list[Rule]:
-    try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        table = tomllib.loads(data.decode(encoding, errors="replace"))
-        return msgspec.convert(table, _RuleFile, dec_hook=_compile).kernel
-    except OSError as error:
-        raise SteplensError(f"{path}: {os_reason(error)}; check the rules file's path") from None
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise SteplensError(
-            f"{path}: {error}; write each rule as [[kernel]] with pattern, kind and operation"
-        ) from None
+    advice = "write each rule as [[kernel]] with pattern, kind and operation"
+    return read_toml(path, _RuleFile, advice, _compile).kernel
 
 
 def _compile(_: type, pattern: object) -> re.Pattern[str]:

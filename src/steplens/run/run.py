@@ -9,15 +9,18 @@ import polars as pl
 
 from steplens.analysis.cut import cut
 from steplens.analysis.kernels import kernels
+from steplens.analysis.memory import memory
 from steplens.analysis.modules import modules
 from steplens.analysis.ops import ops
 from steplens.analysis.result import Result
+from steplens.analysis.roofline import roofline
 from steplens.analysis.steps import steps as step_rows
 from steplens.analysis.summary import summarize
-from steplens.core.errors import SteplensWarning
+from steplens.core.errors import SteplensWarning, one_of
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import Numbers
 from steplens.core.progress import Progress
+from steplens.devices.catalogue import choose
 from steplens.readers.rules import Rules
 from steplens.run.exporting import export
 from steplens.run.loading import load
@@ -89,6 +92,27 @@ class Run:
     ) -> pl.DataFrame:
         """Forward and backward time of each `nn.Module`."""
         return _rows(modules(self._dataset.select(rank, steps), by))
+
+    def roofline(
+        self,
+        *,
+        by: Literal["op", "rank"] = "op",
+        device: str | os.PathLike[str] | None = None,
+        rank: Numbers = None,
+        steps: Numbers = None,
+    ) -> pl.DataFrame:
+        """Each op against the device's peaks, or each rank's FLOP utilisation.
+
+        `device` is a name in the catalogue or a TOML file. By default the trace names it.
+        """
+        per_rank = one_of(by, ("op", "rank")) == "rank"
+        result = roofline(self._dataset.select(rank, steps), choose(device) if device else None)
+        rows = _rows(result)
+        return result.ranks if per_rank and result.ranks is not None else rows
+
+    def memory(self, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
+        """Each device's peak memory, its growth per step, and what was alive at the peak."""
+        return _rows(memory(self._dataset.select(rank, steps)))
 
     def table(self, name: str, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
         """One of the tables that `sql` reads, such as `events` or `collectives`."""

@@ -162,6 +162,7 @@ class Args(Table):
     json: Text = column(TEXT, "The arguments as a JSON object")
     shapes: Text = column(TEXT, "Input shapes, as a JSON list")
     dtypes: Text = column(TEXT, "Input types, as a JSON list")
+    scalars: Text = column(TEXT, "Inputs that are not tensors, as a JSON list of texts")
     stack: Text = column(TEXT, "A call stack given as text: outermost frame first, split by `;`")
     bytes: Ints = column(INTEGER, "Size of a copy or memset")
     grid: Text = column(TEXT, "A kernel's grid, as a JSON list")

@@ -17,7 +17,7 @@ def _time(field: str, title: str, optional: bool = False) -> Column:
     return Column(field, title, format_time, optional=optional)
 
 
-def _view(rows: pl.DataFrame, columns: Sequence[Column], top: int) -> TableView:
+def table_of(rows: pl.DataFrame, columns: Sequence[Column], top: int) -> TableView:
     """Leaves out columns that are unknown throughout; the notes say why they are."""
     known = [c for c in columns if c.field in rows.columns and rows[c.field].count()]
     return TableView(known, rows.head(top or len(rows)).to_dicts(), len(rows))
@@ -51,7 +51,7 @@ def steps_view(rows: pl.DataFrame, top: int, by_phase: bool) -> TableView:
         ]
     if (rows["flags"] != "").any():
         columns.append(Column("flags", "", is_text=True))
-    return _view(rows, columns, top)
+    return table_of(rows, columns, top)
 
 
 def ops_view(rows: pl.DataFrame, top: int) -> TableView:
@@ -62,13 +62,13 @@ def ops_view(rows: pl.DataFrame, top: int) -> TableView:
         _time("device_ns", "device", optional=True),
         _time("self_host_ns", "self host"),
         _time("host_ns", "host", optional=True),
-        Column("shapes", "input shapes", _tensor_shapes, is_text=True),
+        Column("shapes", "input shapes", tensor_shapes, is_text=True),
         Column("stack", "called from", short_stack, is_text=True),
     ]
-    return _view(rows, columns, top)
+    return table_of(rows, columns, top)
 
 
-def _tensor_shapes(shapes: str) -> str:
+def tensor_shapes(shapes: str) -> str:
     """Without the empty shapes that stand for trailing scalars."""
     inner = shapes[1:-1]
     while inner.endswith(",[]"):
@@ -90,7 +90,7 @@ def kernels_view(rows: pl.DataFrame, top: int) -> TableView:
         Column("occupancy", "occ.", format_share),
         _time("mean_ns", "mean", optional=True),
     ]
-    return _view(rows.with_columns(op=pl.coalesce("op", replayed), share=share), columns, top)
+    return table_of(rows.with_columns(op=pl.coalesce("op", replayed), share=share), columns, top)
 
 
 def modules_view(rows: pl.DataFrame, top: int) -> TableView:
@@ -105,7 +105,7 @@ def modules_view(rows: pl.DataFrame, top: int) -> TableView:
         _time("self_device_ns", "self device", optional=True),
         _time("self_host_ns", "self host", optional=True),
     ]
-    view = _view(rows, columns, top)
+    view = table_of(rows, columns, top)
     place = {name: index for index, name in enumerate(rows["name"])}
 
     def tree_order(row: Any) -> list[int]:

@@ -33,6 +33,7 @@ class _Known(msgspec.Struct, gc=False):
     shapes: Raw = field(name="Input Dims", default=Raw())
     old_shapes: Raw = field(name="Input dims", default=Raw())
     dtypes: Raw = field(name="Input type", default=Raw())
+    scalars: Raw = field(name="Concrete Inputs", default=Raw())
     stack: Any = field(name="Call stack", default=None)
     percent: Any = field(name="est. achieved occupancy %", default=None)
     warps: Any = field(name="warps per SM", default=None)
@@ -59,6 +60,7 @@ def args_table(texts: Sequence[str]) -> Args:
         json=Text(np.arange(len(texts), dtype=np.int32), texts),
         shapes=_lists(row.shapes or row.old_shapes for row in rows),
         dtypes=_lists(row.dtypes for row in rows),
+        scalars=_lists(row.scalars for row in rows),
         stack=Text.of(_outermost_first(row.stack) if row.stack else None for row in rows),
         bytes=np.array([MISSING if size is None else size for size in sizes], np.int64),
         grid=_lists(row.grid for row in rows),

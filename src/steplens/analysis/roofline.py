@@ -1,0 +1,233 @@
+"""Each op's FLOPs and bytes against the device's peaks, and the step's FLOP utilisation."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from steplens.analysis.activity import work_on
+from steplens.analysis.kernel_names import rounds_to_tf32
+from steplens.analysis.result import Result
+from steplens.analysis.selection import in_steps
+from steplens.analysis.spans import SpanTree
+from steplens.core.arrays import NONE, Flags, Ints, find, group_ids, sums
+from steplens.core.dtypes import precision_of
+from steplens.core.notes import Notes
+from steplens.core.numbers import NumberSet
+from steplens.core.trees import outermost
+from steplens.costs.call import Cost
+from steplens.costs.ops import FORMULAS, cost_of
+from steplens.devices.catalogue import Device, recognise
+from steplens.store.capture import Tables
+from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import HOST, Kind, among
+
+_KEYS = {
+    **dict.fromkeys(("name", "kind", "shapes", "precision", "spec"), pl.String),
+    **dict.fromkeys(("flops", "bytes"), pl.Int64),
+    **dict.fromkeys(("executed_share", "peak_tflops", "peak_gb_s"), pl.Float64),
+}
+_OPS: dict[str, Any] = {**_KEYS, "calls": pl.Int64, "time_ns": pl.Int64}
+_RANKS: dict[str, Any] = {
+    "rank": pl.Int64,
+    "device": pl.String,
+    "spec": pl.String,
+    "complete": pl.Boolean,
+    **dict.fromkeys(("steps", "wall_ns", "compute_ns", "modelled_ns"), pl.Int64),
+    **dict.fromkeys(("flops", "ideal_ns"), pl.Float64),
+}
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One device of one capture."""
+
+    ops: list[dict[str, Any]]
+    totals: dict[str, Any]
+    unknown_device: str | None
+
+
+def roofline(dataset: Dataset, device: Device | None) -> Result:
+    per_capture = dataset.map(partial(_of_capture, device, dataset.steps))
+    shares = [share for each in per_capture for share in each]
+    # As everywhere, incomplete steps count only for a rank that has no others.
+    sound = {(s.totals["rank"], s.totals["device"]) for s in shares if s.totals["complete"]}
+    shares = [
+        s
+        for s in shares
+        if s.totals["complete"] or (s.totals["rank"], s.totals["device"]) not in sound
+    ]
+    ops = _per_op(pl.DataFrame([row for share in shares for row in share.ops], _OPS))
+    ranks = _per_rank(pl.DataFrame([share.totals for share in shares], _RANKS))
+    return Result(ops, _notes(ops, shares).templates(), ranks)
+
+
+def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> list[_Share]:
+    tables, shares = part.load(), []
+    events, modelled = tables.events, _modelled_ops(tables)
+    for row in np.flatnonzero(tables.devices.measured):
+        label, name = tables.devices.device[row] or "", tables.devices.name[row]
+        spec = chosen or recognise(name)
+        own = tables.steps.device.where(label.__eq__) & in_steps(tables.steps.step, steps)
+        complete = bool((own & tables.steps.complete).any())
+        counted = tables.steps.take(
+            np.flatnonzero(own & tables.steps.complete if complete else own)
+        )
+        work = _compute_work(tables, label, counted.step)
+        owner = outermost(events.parent, modelled, events.parent[work] if label != HOST else work)
+        time = events.duration_ns[work] if label != HOST else _own_time(tables, work)
+        ops = _op_rows(tables, work[owner >= 0], owner[owner >= 0], time[owner >= 0], spec)
+        matrix = [op for op in ops if op["flops"]]
+        known = bool(matrix) and all(op["peak_tflops"] for op in matrix)
+        totals = {
+            "rank": part.rank,
+            "device": label,
+            "spec": spec and spec.name,
+            "complete": complete,
+            "steps": len(counted),
+            "wall_ns": int((counted.end_ns - counted.start_ns).sum()),
+            "compute_ns": int(time.sum()),
+            "modelled_ns": int(time[owner >= 0].sum()),
+            "flops": float(sum(op["flops"] * op["calls"] for op in matrix)) if matrix else None,
+            "ideal_ns": sum(o["flops"] * o["calls"] / o["peak_tflops"] / 1e3 for o in matrix)
+            if known
+            else None,
+        }
+        shares.append(_Share(ops, totals, None if spec else name or f"device {label}"))
+    return shares
+
+
+def _modelled_ops(tables: Tables) -> Flags:
+    events = tables.events
+    rows = np.flatnonzero(among(events.kind, Kind.OP) & events.name.where(FORMULAS.__contains__))
+    case, examples = group_ids(events.name.codes[rows], events.args[rows])
+    modelled = np.zeros(len(events), bool)
+    modelled[rows] = np.array([bool(_cost(tables, row)) for row in rows[examples]], bool)[case]
+    return modelled
+
+
+def _cost(tables: Tables, op: np.integer[Any]) -> Cost | None:
+    if (at := tables.events.args[op]) == NONE:
+        return None
+    args = tables.args
+    return cost_of(tables.events.name[op], args.shapes[at], args.dtypes[at], args.scalars[at])
+
+
+def _compute_work(tables: Tables, device: str, steps: Ints) -> Ints:
+    """The compute kernels of these steps; on a CPU, their ops."""
+    events = tables.events
+    rows = events.of_kind(Kind.OP) if device == HOST else work_on(tables, device)
+    return rows.compress(
+        among(events.kind[rows], Kind.OP, Kind.KERNEL) & np.isin(events.step[rows], steps)
+    )
+
+
+def _own_time(tables: Tables, ops: Ints) -> Ints:
+    tree = SpanTree.of(tables.events)
+    return tree.self_host_ns.take(tree.position[ops])
+
+
+def _op_rows(
+    tables: Tables, work: Ints, owner: Ints, time: Ints, spec: Device | None
+) -> list[dict[str, Any]]:
+    events = tables.events
+    calls = np.unique(owner)
+    call = find(calls, owner)
+    in_tf32 = np.zeros(len(calls), np.int8)
+    in_tf32[call[events.name.take(work).where(rounds_to_tf32)]] = 1
+    case, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)
+    rows = []
+    totals = zip(examples, np.bincount(case), sums(case[call], time, len(examples)), strict=True)
+    for example, count, total in totals:
+        op = calls[example]
+        cost = _cost(tables, op)
+        assert cost
+        precision = precision_of(cost.dtype)
+        if precision == "fp32" and cost.flops and in_tf32[example]:
+            precision = "tf32"
+        rows.append(
+            {
+                "name": events.name[op],
+                "kind": cost.kind,
+                "precision": precision,
+                "shapes": tables.args.shapes[events.args[op]],
+                "spec": spec and spec.name,
+                "flops": cost.flops,
+                "bytes": cost.bytes,
+                "executed_share": cost.executed_share,
+                "peak_tflops": spec.matrix_tflops(precision) if spec and cost.flops else None,
+                "peak_gb_s": spec and spec.bandwidth_gb_s,
+                "calls": int(count),
+                "time_ns": int(total),
+            }
+        )
+    return rows
+
+
+def _per_op(rows: pl.DataFrame) -> pl.DataFrame:
+    rows = rows.group_by(list(_KEYS)).agg(pl.col("calls", "time_ns").sum())
+    each_ns = pl.when(pl.col("time_ns") > 0).then(pl.col("time_ns") / pl.col("calls"))
+    rows = rows.with_columns(
+        tflops=pl.col("flops") * pl.col("executed_share") / each_ns / 1e3,
+        gb_s=pl.col("bytes") / each_ns,
+    )
+    arithmetic, memory = (
+        pl.col("tflops") / pl.col("peak_tflops"),
+        pl.col("gb_s") / pl.col("peak_gb_s"),
+    )
+    known = memory.is_not_null() & (arithmetic.is_not_null() | (pl.col("flops").fill_null(0) == 0))
+    bound = pl.when(arithmetic > memory).then(pl.lit("compute")).otherwise(pl.lit("memory"))
+    return rows.select(
+        *("name", "kind", "shapes", "precision", "calls", "time_ns", "flops", "bytes"),
+        *("tflops", "gb_s", "spec", "peak_tflops", "peak_gb_s"),
+        bound=pl.when(known).then(bound),
+        efficiency=pl.when(known).then(pl.max_horizontal(arithmetic, memory)),
+    ).sort(-pl.col("time_ns"), "name", "shapes", "precision", "spec")
+
+
+def _per_rank(rows: pl.DataFrame) -> pl.DataFrame:
+    def total(name: str) -> pl.Expr:
+        return pl.when(pl.col(name).null_count() == 0).then(pl.col(name).sum())
+
+    def ratio(above: str, below: str) -> pl.Expr:
+        return pl.when(total(below) > 0).then(total(above) / total(below))
+
+    return rows.group_by("rank", "device", maintain_order=True).agg(
+        pl.col("spec").first(),
+        flops_per_step=ratio("flops", "steps"),
+        tflops=ratio("flops", "wall_ns") / 1e3,
+        flop_utilisation=ratio("ideal_ns", "wall_ns"),
+        modelled_share=ratio("modelled_ns", "compute_ns"),
+    )
+
+
+def _notes(ops: pl.DataFrame, shares: list[_Share]) -> Notes:
+    notes = Notes()
+    if ops.is_empty():
+        notes.warn(
+            "nothing_modelled",
+            "no op here has a formula and shapes; record with record_shapes=True",
+        )
+        return notes
+    for name in sorted({share.unknown_device for share in shares if share.unknown_device}):
+        notes.warn(
+            "unknown_device",
+            f"the peaks of {name} are not known; pass --device with a name or a TOML spec file",
+        )
+    lacking = ops.filter(
+        pl.col("spec").is_not_null(), pl.col("flops") > 0, pl.col("peak_tflops").is_null()
+    )
+    for spec, precision in lacking.select("spec", "precision").unique(maintain_order=True).rows():
+        notes.warn(
+            "unknown_peak",
+            f"{spec} has no {precision} peak; pass --device with a spec file that has",
+        )
+    notes.inform("modelled", "FLOPs and bytes are estimates from shapes; times are measured")
+    notes.inform(
+        "above_peak",
+        "{n} {row exceeds|rows exceed} the peak: data may come from a cache, or work be skipped",
+        int((ops["efficiency"] > 1).sum()),
+    )
+    return notes

@@ -1,0 +1,1 @@
+"""Formulas for the work that an op does."""

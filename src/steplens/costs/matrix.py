@@ -1,0 +1,91 @@
+"""Ops that multiply matrices. FLOPs follow the conventions of PyTorch's `FlopCounterMode`."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import prod
+
+from steplens.costs.call import Call, Cost, Shape, UnknownError
+
+
+def _matmul(call: Call, left: int) -> Cost:
+    *batch, rows, inner = call.shape(left)
+    *_, also_inner, columns = call.shape(left + 1)
+    if inner != also_inner:
+        raise UnknownError
+    outputs = prod(batch) * rows * columns
+    # Products of 8-bit inputs are accumulated, and written, wider.
+    written = outputs * max(call.width(left), 2)
+    return Cost(
+        "matmul", 2 * outputs * inner, call.size(*range(left + 2)) + written, call.dtype(left)
+    )
+
+
+def _convolved(call: Call) -> Shape:
+    """The output's shape, from the arguments of `aten::convolution`."""
+    (batch, _, *extents), (filters, per_group, *window) = call.shape(0), call.shape(1)
+
+    def per_axis(position: int) -> list[int]:
+        values: list[int] = call.scalar(position)
+        return values * len(extents) if len(values) == 1 else values
+
+    axes = list(zip(extents, window, per_axis(3), per_axis(4), per_axis(5), strict=True))
+    if call.scalar(6):
+        grown = [(n - 1) * step - 2 * pad + gap * (k - 1) + 1 for n, k, step, pad, gap in axes]
+        extra = per_axis(7)
+        return [batch, per_group * call.scalar(8), *map(sum, zip(grown, extra, strict=True))]
+    shrunk = ((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes)
+    return [batch, filters, *shrunk]
+
+
+def _convolution_flops(source: Shape, weight: Shape, result: Shape, transposed: bool) -> int:
+    batch, _, *positions = source if transposed else result
+    return 2 * batch * prod(positions) * prod(weight)
+
+
+def _convolution(call: Call) -> Cost:
+    result = _convolved(call)
+    flops = _convolution_flops(call.shape(0), call.shape(1), result, call.scalar(6))
+    return Cost("convolution", flops, call.size(0, 1) + prod(result) * call.width(0), call.dtype(0))
+
+
+def _convolution_backward(call: Call) -> Cost:
+    """Each gradient that is asked for costs as much as the forward."""
+    for_input, for_weight, _ = call.scalar(10)
+    forward = _convolution_flops(call.shape(1), call.shape(2), call.shape(0), call.scalar(7))
+    gradients = bool(for_input) + bool(for_weight)
+    moved = call.size(0) + gradients * call.size(1, 2)
+    return Cost("convolution", gradients * forward, moved, call.dtype(0))
+
+
+def _attention(call: Call, causal_at: int, backward: bool = False) -> Cost:
+    query = int(backward)
+    *heads, queries, key_width = call.shape(query)
+    *_, keys, value_width = call.shape(query + 2)
+    # Backward makes the scores again, and then two gradients for each of the two products.
+    widths = 3 * key_width + 2 * value_width if backward else key_width + value_width
+    moved = call.size(query, query + 1, query + 2)
+    moved += prod(heads) * queries * value_width * call.width(query)
+    share = 1.0
+    with suppress(UnknownError):
+        share = 0.5 if call.scalar(causal_at) is True and queries == keys else 1.0
+    flops = 2 * prod(heads) * queries * keys * widths
+    return Cost("attention", flops, moved * (1 + backward), call.dtype(query), share)
+
+
+_SDPA = "aten::_scaled_dot_product"
+
+FORMULAS: dict[str, Callable[[Call], Cost]] = {
+    **dict.fromkeys(("aten::mm", "aten::bmm", "aten::_scaled_mm"), partial(_matmul, left=0)),
+    **dict.fromkeys(("aten::addmm", "aten::baddbmm"), partial(_matmul, left=1)),
+    "aten::convolution": _convolution,
+    "aten::convolution_backward": _convolution_backward,
+    f"{_SDPA}_flash_attention": partial(_attention, causal_at=4),
+    f"{_SDPA}_flash_attention_for_cpu": partial(_attention, causal_at=4),
+    f"{_SDPA}_efficient_attention": partial(_attention, causal_at=6),
+    f"{_SDPA}_cudnn_attention": partial(_attention, causal_at=6),
+    f"{_SDPA}_flash_attention_backward": partial(_attention, causal_at=11, backward=True),
+    f"{_SDPA}_flash_attention_for_cpu_backward": partial(_attention, causal_at=7, backward=True),
+    f"{_SDPA}_efficient_attention_backward": partial(_attention, causal_at=11, backward=True),
+    f"{_SDPA}_cudnn_attention_backward": partial(_attention, causal_at=14, backward=True),
+}

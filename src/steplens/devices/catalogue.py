@@ -1,0 +1,65 @@
+"""Finds a device's peaks. One that is not known gets none: never a similar device's."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from steplens.core.errors import SteplensError
+from steplens.core.settings import read_toml
+
+_Peak = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
+_ADVICE = "give name, bandwidth_gb_s, and a peak such as bf16_tflops for each type"
+_SHORT_NAMES = {"h100": "H100-SXM", "h200": "H200-SXM", "a100": "A100-SXM-80GB", "b200": "B200-SXM"}
+
+
+class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    bandwidth_gb_s: _Peak
+    fp64_tflops: _Peak | None = None
+    fp32_tflops: _Peak | None = None
+    fp32_matrix_tflops: _Peak | None = None
+    tf32_tflops: _Peak | None = None
+    fp16_tflops: _Peak | None = None
+    bf16_tflops: _Peak | None = None
+    fp8_tflops: _Peak | None = None
+    int8_tflops: _Peak | None = None
+    match: str | None = None
+    sources: tuple[str, ...] = ()
+    version: Literal[1] = 1
+
+    def matrix_tflops(self, precision: str | None) -> float | None:
+        """The dense peak for matrix multiplication in `bf16`, `tf32` and so on."""
+        if precision == "fp32" and self.fp32_matrix_tflops:
+            return self.fp32_matrix_tflops
+        peak: float | None = getattr(self, f"{precision}_tflops", None)
+        return peak
+
+
+class _Catalogue(msgspec.Struct):
+    device: list[Device]
+
+
+@cache
+def catalogue() -> list[Device]:
+    return read_toml(Path(__file__).with_name("catalogue.toml"), _Catalogue, _ADVICE).device
+
+
+def recognise(trace_name: str | None) -> Device | None:
+    """The device that a trace's name for it stands for."""
+    known = (d for d in catalogue() if d.match and re.search(d.match, trace_name or "", re.I))
+    return next(known, None)
+
+
+def choose(name_or_file: str | os.PathLike[str]) -> Device:
+    text = os.fspath(name_or_file)
+    wanted = _SHORT_NAMES.get(text.lower(), text).lower()
+    if found := next((device for device in catalogue() if device.name.lower() == wanted), None):
+        return found
+    if wanted.endswith(".toml") or os.path.lexists(text):
+        return read_toml(Path(text).expanduser(), Device, _ADVICE)
+    names = ", ".join(device.name for device in catalogue())
+    raise SteplensError(f"no device is called {text!r}; pass a TOML spec file, or one of {names}")

@@ -1,0 +1,64 @@
+"""Memory: every device's peak, then the curve and the contents of the highest."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from steplens.core.units import format_bytes, format_share
+from steplens.store.schema import HOST
+from steplens.views.names import printable
+from steplens.views.results import table_of
+from steplens.views.table import Column
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_DEVICES = [
+    Column("rank", "rank"),
+    Column("device", "device"),
+    Column("peak_bytes", "peak", format_bytes),
+    Column("rise_bytes", "rise", format_bytes),
+    Column("reserved_bytes", "reserved", format_bytes),
+    Column("growth_bytes", "growth per step", format_bytes),
+    Column("peak_step", "in step"),
+    Column("peak_phase", "phase", is_text=True),
+]
+_HOLDERS = [
+    Column("op", "made by", is_text=True),
+    Column("role", "role", is_text=True),
+    Column("blocks", "blocks", "{:,}".format),
+    Column("bytes", "size", format_bytes),
+]
+
+
+def memory_view(rows: pl.DataFrame, top: int) -> Group:
+    parts: list[RenderableType] = [table_of(rows, _DEVICES, top)]
+    if len(rows):
+        ranked = rows.sort(
+            pl.col("device") != HOST, "peak_bytes", "rise_bytes", maintain_order=True
+        )
+        parts.extend(_details(ranked.row(-1, named=True), top))
+    return Group(*parts)
+
+
+def _details(row: dict[str, Any], top: int) -> Iterator[RenderableType]:
+    curve = row["curve_bytes"]
+    lowest, highest = min(0, *curve), max(1, *curve)
+    marks = (
+        _LEVELS[(len(_LEVELS) - 1) * (level - lowest) // (highest - lowest)] for level in curve
+    )
+    yield Text()
+    yield Text(printable(f"Rank {row['rank']}, device {row['device']}"), style="bold")
+    yield Text("".join(marks), style="cyan")
+    if row["live"]:
+        roles = Counter[str]()
+        for holder in row["live"]:
+            roles[holder["role"].replace("_", " ")] += holder["bytes"]
+        told = (
+            f"{role} {format_share(size / roles.total())}" for role, size in roles.most_common()
+        )
+        yield Text.assemble(("At the peak  ", "bold"), ", ".join(told))
+        yield Text()
+        yield table_of(pl.DataFrame(row["live"], infer_schema_length=None), _HOLDERS, top)

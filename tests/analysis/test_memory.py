@@ -1,0 +1,72 @@
+import gzip
+import json
+
+import pytest
+
+import steplens
+from tests.traces import US, allocation, training
+
+
+def with_memory(leak):
+    """1000 bytes at the start; each step makes an activation, a gradient and a temporary."""
+    events, total = training(4), 1000
+    for at in range(0, 400, 100):
+        changes = [(23, 1, 300, 1), (24, 900 + at, leak, 1), (52, 2, 50, 2), (53, 3, 20, 2)]
+        changes += [(54, 3, -20, 2), (55, 1, -300, 2), (92, 2, -50, 1)]
+        for time, address, size, thread in filter(lambda change: change[2], changes):
+            total += size
+            events.append(allocation(at + time, address, size, total, thread))
+    return events
+
+
+def test_what_is_alive_at_the_peak(open_events):
+    (row,) = open_events(with_memory(leak=0)).memory().to_dicts()
+    assert (row["peak_bytes"], row["rise_bytes"], row["reserved_bytes"]) == (1370, 370, 4096)
+    assert (row["peak_ns"], row["peak_step"], row["peak_phase"]) == (53 * US, 1, "backward")
+    backward = "autograd::engine::evaluate_function: MmBackward0"
+    assert [tuple(holder.values()) for holder in row["live"]] == [
+        ("before_capture", None, None, 1000),
+        ("activation", "aten::mm", 1, 300),
+        ("gradient", backward, 1, 50),
+        ("temporary", backward, 1, 20),
+    ]
+    assert (row["growth_bytes"], min(row["curve_bytes"]), max(row["curve_bytes"])) == (
+        0,
+        1000,
+        1370,
+    )
+
+
+def test_a_leak_shows_as_growth(open_events):
+    run = open_events(with_memory(leak=7))
+    assert run.memory().select("peak_bytes", "growth_bytes", "peak_step").row(0) == (1398, 7, 4)
+    assert run.memory(steps=2).select("peak_bytes", "growth_bytes").row(0) == (1384, None)
+
+
+def test_without_totals_only_the_rise_is_known(open_events):
+    events = with_memory(leak=0)
+    for event in events:
+        event.get("args", {}).pop("Total Allocated", None)
+    with pytest.warns(steplens.SteplensWarning, match="only the rise"):
+        assert open_events(events).memory().select("peak_bytes", "rise_bytes", "live").row(0) == (
+            None,
+            370,
+            None,
+        )
+
+
+def test_without_memory_events_it_names_the_option(training_file, cli):
+    assert "profile_memory=True" in cli("memory", training_file).out
+
+
+@pytest.mark.parametrize(
+    "name", ["corpus/pair-qwen-0.5b/h100.json.gz", "recorded/base_a/rank0.json.gz"]
+)
+def test_real_peaks_equal_the_files_own_totals(shared, cli, name):
+    records = json.loads(gzip.decompress((shared / name).read_bytes()))["traceEvents"]
+    highest = max(r["args"]["Total Allocated"] for r in records if r["name"] == "[memory]")
+    row = max(
+        cli("memory", shared / name, "--json").json["rows"], key=lambda row: row["peak_bytes"]
+    )
+    assert row["peak_bytes"] == sum(holder["bytes"] for holder in row["live"]) == highest
+    assert "At the peak" in cli("memory", shared / name).out

@@ -1,0 +1,79 @@
+"""FLOPs from a fresh recording's shapes, against PyTorch's own counter."""
+
+import pytest
+
+import steplens
+from steplens.costs.matrix import FORMULAS
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+flop_counter = pytest.importorskip("torch.utils.flop_counter")
+
+
+def recorded_flops(path, work):
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        work()
+    profiler.export_chrome_trace(str(path))
+    rows = steplens.open(path).roofline(device="h100")
+    return (rows["flops"] * rows["calls"]).sum()
+
+
+def counted_flops(work, **options):
+    with flop_counter.FlopCounterMode(display=False, **options) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def test_a_cnn(tmp_path):
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 5, stride=2, padding=1),
+        nn.BatchNorm2d(8),
+        nn.Conv2d(8, 6, (3, 2), dilation=2, bias=False),
+        nn.ConvTranspose2d(6, 4, 3, stride=2, output_padding=1),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(16, 10),
+    )
+
+    def work():
+        model(torch.randn(2, 3, 33, 29)).sum().backward()
+
+    assert recorded_flops(tmp_path / "t.json", work) == counted_flops(work) > 0
+
+
+def test_causal_flags_are_read_from_where_pytorch_puts_them():
+    attention = {name: formula for name, formula in FORMULAS.items() if "attention" in name}
+    assert len(attention) == 8
+    for name, formula in attention.items():
+        arguments = getattr(torch.ops.aten, name.removeprefix("aten::")).default._schema.arguments
+        assert arguments[formula.keywords["causal_at"]].name == "is_causal", name
+
+
+def test_a_grouped_convolution(tmp_path):
+    def work():
+        nn.Conv1d(8, 12, 3, groups=4)(torch.randn(2, 8, 20))
+
+    assert recorded_flops(tmp_path / "t.json", work) == counted_flops(work) > 0
+
+
+@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION"])
+def test_a_transformer(tmp_path, backend):
+    model = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True)
+
+    def work():
+        with nn.attention.sdpa_kernel(getattr(nn.attention.SDPBackend, backend)):
+            model(torch.randn(2, 24, 32)).sum().backward()
+
+    # The counter knows fused attention on GPUs only; give it its own formulas for the CPU's.
+    aten = torch.ops.aten
+    on_cpu = {
+        aten._scaled_dot_product_flash_attention_for_cpu: lambda *shapes, **_: (
+            flop_counter.sdpa_flop_count(*shapes[:3])
+        ),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *shapes, **_: (
+            flop_counter.sdpa_backward_flop_count(*shapes[:4])
+        ),
+    }
+    assert (
+        recorded_flops(tmp_path / "t.json", work) == counted_flops(work, custom_mapping=on_cpu) > 0
+    )
