@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import Ints, follow
+from steplens.core.arrays import Ints
 from steplens.core.intervals import Intervals
 from steplens.core.trees import nearest
 from steplens.store.capture import Tables
-from steplens.store.schema import DEVICE_WORK, HOST, Events, Kind, among
+from steplens.store.schema import HOST, Events, Kind, among
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,12 @@ class Activity:
         return self.compute_or_communication | self.copies.time
 
 
-def work_on(tables: Tables, device: str) -> Ints:
-    """The kernels, copies and memsets of a device."""
-    rows = tables.events.of_kind(*DEVICE_WORK)
-    return rows[tables.tracks.device.where(device.__eq__).take(tables.events.track.take(rows))]
-
-
 def activity_of(tables: Tables, device: str) -> Activity:
     events = tables.events
     if device == HOST:
         groups = [_computing_ops(events), events.of_kind(Kind.HOST_COLLECTIVE), np.empty(0, int)]
     else:
-        rows = work_on(tables, device)
+        rows = events.work_on(tables.tracks, device)
         kind = events.kind.take(rows)
         kinds = ([Kind.KERNEL], [Kind.COLLECTIVE], [Kind.COPY, Kind.MEMSET])
         groups = [rows[among(kind, *each)] for each in kinds]
@@ -74,5 +68,5 @@ def _computing_ops(events: Events) -> Ints:
     if is_loader.any():
         ops = ops[nearest(events.parent, is_loader, ops) < 0]
     parent = events.parent.take(ops)
-    held = follow(events.kind, parent, Kind.STEP) == Kind.OP
+    held = events.has_parent_of(ops, Kind.OP)
     return ops.compress(~held | (events.spans(ops)[1] > events.spans(parent)[1]))

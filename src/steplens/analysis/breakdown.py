@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.analysis.activity import Activity, activity_of
-from steplens.analysis.selection import in_steps
+from steplens.analysis.selection import steps_on
 from steplens.core.arrays import Ints
 from steplens.core.intervals import Intervals
 from steplens.core.numbers import NumberSet
@@ -42,8 +42,7 @@ def break_down(tables: Tables, chosen: NumberSet | None) -> list[Breakdown]:
         tables.devices.device.tolist(), tables.devices.measured, strict=True
     ):
         device = label or ""
-        wanted = tables.steps.device.where(device.__eq__) & in_steps(tables.steps.step, chosen)
-        steps = tables.steps.take(np.flatnonzero(wanted))
+        steps = steps_on(tables.steps, device, chosen)
         activity = activity_of(tables, device) if measured else None
         figures = _parts(tables, activity, steps) if activity else {}
         if activity and len(tables.phases):

@@ -57,7 +57,7 @@ def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFra
     replayed = events.name.take(events.launch[rows]).where(lambda name: "Graph" in name)
     # The op around a graph launch is not the op that each of its kernels was captured from.
     owner = events.parent[rows]
-    owner[replayed | (follow(events.kind, owner, Kind.STEP) == Kind.STEP)] = NONE
+    owner[replayed | events.has_parent_of(rows, Kind.STEP)] = NONE
     duration = events.duration_ns[rows]
     occupancy = follow(tables.args.occupancy, events.args[rows], np.nan)
     keys = {

@@ -88,9 +88,9 @@ def _of_capture(steps: NumberSet | None, part: Part) -> pl.DataFrame:
     backward = _backward_costs(tables, tree, work[is_backward])
     has_device, has_backward = len(work) > 0, bool(backward[0].any())
     values = {
-        "calls": if_known(np.ones(len(tree.rows), np.int64), True),
-        "host_ns": if_known(events.duration_ns[tree.rows], True),
-        "self_host_ns": if_known(np.maximum(tree.self_host_ns(tree.rows), 0), True),
+        "calls": pl.Series(np.ones(len(tree.rows), np.int64)),
+        "host_ns": pl.Series(events.duration_ns[tree.rows]),
+        "self_host_ns": pl.Series(np.maximum(tree.self_host_ns(tree.rows), 0)),
         "device_ns": if_known(subtree_sums(tree.parent, self_device), has_device),
         "self_device_ns": if_known(self_device, has_device),
         "backward_host_ns": if_known(backward[0], has_backward),

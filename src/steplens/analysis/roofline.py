@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from steplens.analysis.activity import work_on
 from steplens.analysis.kernel_names import rounds_to_tf32
 from steplens.analysis.result import Result
-from steplens.analysis.selection import in_steps
+from steplens.analysis.selection import steps_on
 from steplens.analysis.spans import SpanTree
-from steplens.core.arrays import NONE, Flags, Ints, find, group_ids, sums
+from steplens.core.arrays import NONE, Flags, Ints, group_ids, sums
 from steplens.core.dtypes import precision_of
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
@@ -70,11 +69,9 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
     for row in np.flatnonzero(tables.devices.measured):
         label, name = tables.devices.device[row] or "", tables.devices.name[row]
         spec = chosen or recognise(name)
-        own = tables.steps.device.where(label.__eq__) & in_steps(tables.steps.step, steps)
-        complete = bool((own & tables.steps.complete).any())
-        counted = tables.steps.take(
-            np.flatnonzero(own & tables.steps.complete if complete else own)
-        )
+        own = steps_on(tables.steps, label, steps)
+        complete = bool(own.complete.any())
+        counted = own.take(np.flatnonzero(own.complete)) if complete else own
         work = _compute_work(tables, label, counted.step)
         owner = outermost(events.parent, modelled, events.parent[work] if label != HOST else work)
         time = events.duration_ns[work] if label != HOST else _own_time(tables, work)
@@ -118,7 +115,7 @@ def _cost(tables: Tables, op: np.integer[Any]) -> Cost | None:
 def _compute_work(tables: Tables, device: str, steps: Ints) -> Ints:
     """The compute kernels of these steps; on a CPU, their ops."""
     events = tables.events
-    rows = events.of_kind(Kind.OP) if device == HOST else work_on(tables, device)
+    rows = events.of_kind(Kind.OP) if device == HOST else events.work_on(tables.tracks, device)
     return rows.compress(
         among(events.kind[rows], Kind.OP, Kind.KERNEL) & np.isin(events.step[rows], steps)
     )
@@ -133,8 +130,7 @@ def _op_rows(
     tables: Tables, work: Ints, owner: Ints, time: Ints, spec: Device | None
 ) -> list[dict[str, Any]]:
     events = tables.events
-    calls = np.unique(owner)
-    call = find(calls, owner)
+    calls, call = np.unique(owner, return_inverse=True)
     in_tf32 = np.zeros(len(calls), np.int8)
     in_tf32[call[events.name.take(work).where(rounds_to_tf32)]] = 1
     case, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)

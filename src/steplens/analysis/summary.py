@@ -9,7 +9,6 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from steplens.analysis.activity import work_on
 from steplens.analysis.breakdown import DETAILS, FIGURES, PARTS, PHASES, Breakdown, break_down
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import SpanTree
@@ -94,7 +93,7 @@ def _of_capture(chosen: NumberSet | None, part: Part) -> list[_Share]:
     tables = part.load()
     events, shares = tables.events, []
     for row, each in enumerate(break_down(tables, chosen)):
-        steps, work = each.steps, work_on(tables, each.device)
+        steps, work = each.steps, events.work_on(tables.tracks, each.device)
         kernels = work[
             among(events.kind.take(work), *KERNELS) & in_steps(events.step[work], chosen)
         ]

@@ -1,7 +1,6 @@
 """Ops that memory bandwidth limits: only their bytes are modelled."""
 
 from collections.abc import Callable
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -12,6 +11,10 @@ _ELEMENTWISE = """
     abs add addcdiv addcmul clamp clamp_min cos div exp gelu gelu_backward lerp log masked_fill mul
     neg pow reciprocal relu rsqrt sigmoid sigmoid_backward silu silu_backward sin sqrt sub tanh
     tanh_backward threshold_backward where
+"""
+_NORMS = """
+    native_layer_norm native_group_norm _fused_rms_norm
+    native_batch_norm cudnn_batch_norm miopen_batch_norm
 """
 
 
@@ -27,32 +30,16 @@ def _elementwise(call: Call) -> Cost:
     return Cost("elementwise", None, moved, call.dtype(widest))
 
 
-def _touching(call: Call, kind: str, positions: tuple[int, ...]) -> Cost:
-    """One pass over the tensor at each position, where an output counts as the input it is like."""
-    return Cost(kind, None, call.size(*positions), call.dtype(0))
-
-
 def _passes(kind: str, *positions: int) -> Callable[[Call], Cost]:
-    return partial(_touching, kind=kind, positions=positions)
+    """One pass over the tensor at each position, where an output counts as the input it is like."""
+    return lambda call: Cost(kind, None, call.size(*positions), call.dtype(0))
 
 
 FORMULAS: dict[str, Callable[[Call], Cost]] = {
     **{f"aten::{name}{tail}": _elementwise for name in _ELEMENTWISE.split() for tail in ("", "_")},
     **dict.fromkeys(("aten::fill_", "aten::zero_"), _passes("elementwise", 0)),
-    **{
-        f"aten::{name}": _passes("normalization", 0, 0)
-        for name in (
-            *("native_layer_norm", "native_group_norm", "_fused_rms_norm"),
-            *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
-        )
-    },
-    **{
-        f"aten::{name}_backward": _passes("normalization", 0, 1, 1)
-        for name in (
-            *("native_layer_norm", "native_group_norm", "_fused_rms_norm"),
-            *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
-        )
-    },
+    **{f"aten::{name}": _passes("normalization", 0, 0) for name in _NORMS.split()},
+    **{f"aten::{name}_backward": _passes("normalization", 0, 1, 1) for name in _NORMS.split()},
     **dict.fromkeys(("aten::_softmax", "aten::_log_softmax"), _passes("softmax", 0, 0)),
     "aten::_softmax_backward_data": _passes("softmax", 0, 1, 1),
     "aten::_log_softmax_backward_data": _passes("softmax", 0, 1, 1),

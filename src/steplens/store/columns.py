@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import MISSING, NONE, Flags, Ints, blocks, follow, gather
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, blocks, follow, gather, renumbering
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,12 @@ class Text:
         used = self.used()
         results[used] = [convert(self.values[code]) for code in used.tolist()]
         return gather(results, self.codes)
+
+    def relabelled(self, convert: Callable[[str], str | None]) -> Self:
+        """`map`, for results that are text too."""
+        used = self.used()
+        labels = self.of(convert(self.values[code]) for code in used.tolist())
+        return labels.take(follow(renumbering(used, len(self.values)), self.codes))
 
     def where(self, test: Callable[[str], object]) -> Flags:
         return self.map(lambda value: bool(test(value)), bool, False)

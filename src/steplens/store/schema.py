@@ -149,6 +149,15 @@ class Events(Table):
         ends += starts
         return starts, ends
 
+    def has_parent_of(self, rows: Ints, kind: Kind) -> Flags:
+        parent = self.parent.take(rows)
+        return (parent >= 0) & among(self.kind.take(parent), kind)
+
+    def work_on(self, tracks: Tracks, device: str) -> Ints:
+        """The kernels, copies and memsets of a device."""
+        rows = self.of_kind(*DEVICE_WORK)
+        return rows[tracks.device.where(device.__eq__).take(self.track.take(rows))]
+
     def origin_of(self, work: Ints) -> Ints:
         """The host event that each piece of device work goes back to, or none."""
         launch = self.launch.take(work)

@@ -28,16 +28,17 @@ _UNNAMED = "unnamed"
 
 def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
     file.write(b'{"displayTimeUnit":"ms","baseTimeNanoseconds":%d,' % dataset.origin_ns)
-    if len(dataset.parts) == 1:
-        # Where other tools that read PyTorch traces look for them.
-        file.write(b'"schemaVersion":1,' + _encode(_header(dataset.parts[0]))[1:-1] + b",")
-    file.write(b'"traceEvents":[')
     ids, captures, flow_id = IdPool(), [], 1
     for index, part in enumerate(dataset.parts):
         tables = part.load()
+        header = _header(part, tables)
+        if len(dataset.parts) == 1:
+            # Where other tools that read PyTorch traces look for them.
+            file.write(b'"schemaVersion":1,' + _encode(header)[1:-1] + b",")
+        file.write(b",\n" if index else b'"traceEvents":[\n')
         lanes = assign_lanes(tables, ids)
         names = b",\n".join(map(_encode, _name_records(dataset, part, tables, lanes)))
-        file.write(b",\n"[not index :] + names)
+        file.write(names)
         for text, count in event_records(tables, lanes):
             file.write(text)
             progress.advance(part.info.entries * count // len(tables.events))
@@ -47,7 +48,7 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
         is_cut = any(note.kind == CUT_NOTE for note in part.info.notes)
         captures.append(
             ExportedCapture(
-                header=_header(part),
+                header=header,
                 tracks=lanes.tracks,
                 notes=list(part.info.notes),
                 measured=bool(tables.devices.measured.all()),
@@ -72,8 +73,8 @@ def _name_records(
         yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}
 
 
-def _header(part: Part) -> dict[str, Any]:
-    tables, metadata = part.stored.load(), dict(part.info.metadata)
+def _header(part: Part, tables: Tables) -> dict[str, Any]:
+    metadata = dict(part.info.metadata)
     distributed: dict[str, Any] = {k: metadata.pop(k) for k in DISTRIBUTED_KEYS if k in metadata}
     distributed["rank"] = part.rank
     if part.info.world_size:

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import StringIO
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -35,11 +35,10 @@ def json_pieces(
 
 
 def csv_pieces(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:
-    for batch in _batches([columns]), _batches(row.values() for row in rows):
-        for lines in batch:
-            text = StringIO()
-            csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
-            yield text.getvalue().encode()
+    for lines in _batches(chain([columns], (row.values() for row in rows))):
+        text = StringIO()
+        csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+        yield text.getvalue().encode()
 
 
 def _cell(value: object) -> object:

@@ -31,15 +31,13 @@ class _Segment:
     colour: str
 
 
-_COMPUTE = _Segment("compute", "compute", "█#", "green")
 _INPUT = _Segment("input", "input wait", "▚~", "red")
-_IDLE = _Segment("idle", "idle", "·.", "bright_black")
 _SEGMENTS = (
-    _COMPUTE,
+    _Segment("compute", "compute", "█#", "green"),
     _Segment("comm", "exposed communication", "▓=", "magenta"),
     _Segment("copy", "exposed copies", "▒+", "cyan"),
     _INPUT,
-    _IDLE,
+    _Segment("idle", "idle", "·.", "bright_black"),
 )
 
 

@@ -34,7 +34,6 @@ class TableView:
     columns: Sequence[Column]
     rows: Sequence[Mapping[str, Any]]
     total_rows: int
-    cut_text: bool = True
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if not self.rows:
@@ -45,8 +44,7 @@ class TableView:
             for column in self.columns
         }
         widths = {column: max(map(cell_len, texts)) for column, texts in cells.items()}
-        if self.cut_text:
-            _fit(widths, options.max_width)
+        _fit(widths, options.max_width)
         for index in range(len(self.rows) + 1):
             line = Text(_GAP).join(_aligned(cells[c][index], c, w) for c, w in widths.items())
             line.rstrip()

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, field
 
-from steplens.core.arrays import MISSING, follow, renumbering
+from steplens.core.arrays import MISSING
 from steplens.readers.chrome.header import label, whole_number
 from steplens.store.columns import Text
 from steplens.store.schema import Args
@@ -90,7 +90,4 @@ def _occupancy(row: _Known) -> float:
 
 def stated_devices(args: Text) -> Text:
     """The `device` argument of each row."""
-    used = args.used()
-    devices = (_known(args.values[code]).device for code in used.tolist())
-    labels = Text.of(map(label, devices))
-    return labels.take(follow(renumbering(used, len(args.values)), args.codes))
+    return args.relabelled(lambda text: label(_known(text).device))

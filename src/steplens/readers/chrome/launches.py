@@ -36,7 +36,7 @@ def link_launches(events: Events, values: ArgValues) -> Ints:
     has_work = np.zeros(len(events) + 1, bool)
     has_work[launch] = True
     has_work[events.parent[launches[has_work[launches]]]] = True
-    outermost = follow(events.kind, events.parent[launches], Kind.STEP) != Kind.LAUNCH
+    outermost = ~events.has_parent_of(launches, Kind.LAUNCH)
     return launches.compress(outermost & ~has_work[launches])
 
 

@@ -67,12 +67,10 @@ def _series(text: str) -> Iterator[tuple[str, float]]:
 def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocations:
     is_allocation = among(events.kind, Kind.ALLOCATION)
     rows = np.flatnonzero(is_allocation)
-    texts = args.json.take(events.args[rows])
-    labels = {code: _device(texts.values[code]) for code in texts.used().tolist()}
     table = Allocations(
         event=rows,
         time_ns=events.start_ns[rows],
-        device=Text.of(map(labels.get, range(len(texts.values)))).take(texts.codes),
+        device=args.json.take(events.args[rows]).relabelled(_device),
         address=values_for(values, is_allocation, Key.ADDRESS),
         bytes=values_for(values, is_allocation, Key.BYTES),
         allocated_bytes=values_for(values, is_allocation, Key.ALLOCATED),

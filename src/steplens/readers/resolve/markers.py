@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints, follow
+from steplens.core.arrays import Flags, Ints
 from steplens.core.notes import Notes
 from steplens.readers.resolve.repetition import repeating_starts
 from steplens.store.schema import (
@@ -116,7 +116,7 @@ def _marked(events: Events, notes: Notes) -> Markers | None:
 def _from_optimizer(events: Events) -> Markers | None:
     rows = _annotations(events, OPTIMIZER_STEP)
     # An optimizer that runs in backward's hooks steps once per parameter.
-    rows = rows[follow(events.kind, events.parent[rows], Kind.STEP) != Kind.OP]
+    rows = rows[~events.has_parent_of(rows, Kind.OP)]
     if not len(rows):
         return None
     rows, _, end = _outermost(events, rows)
@@ -155,7 +155,7 @@ def _from_repetition(events: Events) -> Markers | None:
     ops, kernels = events.of_kind(Kind.OP), events.of_kind(Kind.KERNEL)
     sequences = [
         spans[events.parent[spans] < 0],
-        ops[follow(events.kind, events.parent[ops], Kind.STEP) != Kind.OP],
+        ops[~events.has_parent_of(ops, Kind.OP)],
     ]
     for rows in sequences if len(ops) else [kernels, sequences[0]]:
         if not len(rows):

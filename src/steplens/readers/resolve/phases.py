@@ -36,12 +36,9 @@ def resolve_phases(events: Events, markers: Markers) -> Phases:
     for track in track_slices(events):
         if driving[events.track[track.start]]:
             own = slice(*np.searchsorted(labelled, [track.start, track.stop]))
-            spans = {p: (start[own][label[own] == p], end[own][label[own] == p]) for p in Phase}
             times = events.start_ns[track]
             events.phase[track] = _painted(times, aftermath, Phase.OTHER, Phase.FORWARD)
-            _paint_phases(
-                events.phase[track], times, {p: Intervals.covering(*spans[p]) for p in Phase}
-            )
+            _paint_phases(events.phase[track], times, _by_phase(start[own], end[own], label[own]))
 
     stretches = _stretches(events, driving, start, end, label, markers)
     for track in track_slices(events):
@@ -131,7 +128,7 @@ def _stretches(
     rows = np.flatnonzero(
         among(events.kind, Kind.OP, Kind.LAUNCH) & (events.phase <= Phase.FORWARD)
     )
-    outermost = follow(events.kind, events.parent[rows], Kind.STEP) != Kind.OP
+    outermost = ~events.has_parent_of(rows, Kind.OP)
     rows = rows[outermost & driving.take(events.track[rows])]
     op_start, op_end = events.spans(rows)
     start, end = np.append(start, op_start), np.append(end, op_end)
@@ -141,4 +138,8 @@ def _stretches(
     # Input is not bridged: between two loader calls with no op lies the rest of the step.
     joins = (phase[:-1] == phase[1:]) & (step[:-1] == step[1:]) & (phase[1:] != Phase.INPUT)
     end[:-1][joins] = np.maximum(end[:-1], start[1:])[joins]
+    return _by_phase(start, end, phase)
+
+
+def _by_phase(start: Ints, end: Ints, phase: Ints) -> dict[Phase, Intervals]:
     return {p: Intervals.covering(start[phase == p], end[phase == p]) for p in _NAMED_PHASES}

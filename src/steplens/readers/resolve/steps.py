@@ -22,12 +22,9 @@ def resolve_steps(
     for track in track_slices(events):
         times = events.start_ns[track]
         events.step[track] = paint(times, markers.start, markers.end, markers.number, NONE)
-    work = events.of_kind(*DEVICE_WORK)
-    track_devices = np.array(tracks.device.tolist(), object)
     starts, ends = [], []
     for device in devices.device.tolist():
-        rows = work[(track_devices == device).take(events.track[work])]
-        start, end = _windows(events, rows, markers)
+        start, end = _windows(events, events.work_on(tracks, device or ""), markers)
         starts.append(start)
         ends.append(end)
     step = np.tile(np.arange(count), len(devices))
