@@ -82,21 +82,11 @@ class Bench:
         for peer in PEERS:
             warm_page_cache(trace)
             try:
-                costs.append(measure([self._peer_python(), HERE / "run_peer.py", peer, trace]))
+                costs.append(measure([peer_python(self.work), HERE / "run_peer.py", peer, trace]))
                 report(trace, peer, costs[-1])
             except FailedError as error:
                 report(trace, peer, f"failed: {error}")
         return min(costs, key=lambda cost: cost.seconds, default=None)
-
-    def _peer_python(self) -> Path:
-        home, wanted = self.work / "peers", (HERE / "peers.txt").read_text()
-        python, installed = home / "bin" / "python", home / "installed.txt"
-        if not installed.exists() or installed.read_text() != wanted:
-            venv.create(home, with_pip=True, clear=True)
-            install = [python, "-m", "pip", "install", "-q", "-r", HERE / "peers.txt"]
-            subprocess.run(install, check=True, stdout=sys.stderr)
-            installed.write_text(wanted)
-        return python
 
     def tiled(self, shared: Path, name: str, megabytes: int) -> Path:
         path = self.work / f"{name}-{megabytes}MB.json"
@@ -106,6 +96,17 @@ class Bench:
             subprocess.run([*tile, "--mb", str(megabytes)], check=True)
             draft.rename(path)
         return path
+
+
+def peer_python(work: Path) -> Path:
+    home, wanted = work / "peers", (HERE / "peers.txt").read_text()
+    python, installed = home / "bin" / "python", home / "installed.txt"
+    if not installed.exists() or installed.read_text() != wanted:
+        venv.create(home, with_pip=True, clear=True)
+        install = [python, "-m", "pip", "install", "-q", "-r", HERE / "peers.txt"]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+        installed.write_text(wanted)
+    return python
 
 
 def gzipped(trace: Path) -> Path:

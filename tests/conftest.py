@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import steplens
 from steplens.cli.main import main
-from tests import traces
+from tests import machine, traces
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -103,3 +103,21 @@ class Outcome:
 @pytest.fixture
 def cli(capsys):
     return lambda *arguments: Outcome(main(list(map(str, arguments))), *capsys.readouterr())
+
+
+@pytest.fixture
+def open_ranks(tmp_path):
+    """Opens the traces of one simulated rank, or of a list of them."""
+    names = itertools.count()
+
+    def opened(ranks, **options):
+        ranks = ranks if isinstance(ranks, list) else [ranks]
+        return steplens.open(machine.write_job(tmp_path / f"job{next(names)}", ranks, **options))
+
+    return opened
+
+
+@pytest.fixture
+def findings(open_ranks):
+    """Those of some simulated ranks, by kind, the largest first."""
+    return lambda ranks, **options: traces.findings_of(open_ranks(ranks, **options))

@@ -77,6 +77,8 @@ def test_everything_public_is_documented():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
     words = {flag for flags in surface.flags_by_command().values() for flag in flags}
     words |= {f.removeprefix("mean_") for fields in surface.FIELDS.values() for f in fields.split()}
+    words |= {*" ".join(surface.NESTED_FIELDS.values()).split(), *surface.CAUSES.split()}
+    words |= {f"`{kind}`" for kind in surface.FINDINGS.split()}
     words |= {f"run.{method}(" for method in surface.METHODS}
     words |= set(re.findall(r"STEPLENS_[A-Z_]+", source))
     assert [word for word in words if word not in ALL_TEXT] == []

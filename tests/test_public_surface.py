@@ -5,12 +5,20 @@ import dataclasses
 import inspect
 
 import steplens
+from steplens.analysis.diagnose import RULES
+from steplens.analysis.distributed.causes import Cause
 from steplens.cli.parser import build_parser
-from tests.traces import allocation, training, write
+from tests.traces import DEMO, allocation, training, write
 
 NARROWING = ["rank", "steps"]
 METHODS = {
     "summary": NARROWING,
+    "diagnose": NARROWING,
+    "path": ["by", "what_if", "speedup", *NARROWING],
+    "idle": NARROWING,
+    "comm": ["by", *NARROWING],
+    "ranks": NARROWING,
+    "stragglers": NARROWING,
     "steps": NARROWING,
     "ops": ["by", *NARROWING],
     "kernels": ["by", "copies", *NARROWING],
@@ -24,6 +32,11 @@ METHODS = {
 SHARED_FLAGS = "--help -h --rank --steps --json --csv --rules"
 FLAGS = {
     "summary": "",
+    "diagnose": "--top",
+    "path": "--top --by --what-if --speedup",
+    "idle": "--top",
+    "comm": "--top --by",
+    "ranks": "--top",
     "steps": "--top --phases",
     "ops": "--top --by",
     "kernels": "--top --by --copies",
@@ -53,8 +66,37 @@ FIELDS = {
     "peak_tflops peak_gb_s bound efficiency",
     "memory": "rank device capture peak_bytes rise_bytes reserved_bytes growth_bytes peak_ns "
     "peak_step peak_phase live curve_bytes",
+    "diagnose": "kind title recoverable_ns share detail evidence source fix ranks",
+    "path": "name kind op rank per_step_ns share",
+    "idle": "rank device step_ns idle_ns input_ns launch_ns sync_ns stream_wait_ns host_pause_ns "
+    "between_kernels_ns unknown_ns",
+    "comm": "group role ranks size ranks_seen operation calls bytes time_ns wait_ns transfer_ns "
+    "algorithm_gb_s bus_gb_s exposed_share",
+    "ranks": "rank stage clock_offset_ns clock_error_ns step_ns wait_ns transfer_ns late_ns "
+    "last_share",
 }
-MORE_KEYS = {"summary": ["top"], "roofline": ["ranks"]}
+NESTED_FIELDS = {
+    "evidence": "rank capture event kind name step start_ns duration_ns",
+    "steps": "rank device capture step measured_ns replayed_ns",
+    "stragglers": "rank cost_ns cause group last_share extra_ns slowdown",
+}
+ROWS_KEYS = {"summary": "ranks", "diagnose": "findings"}
+MORE_KEYS = {
+    "summary": ["top", "findings"],
+    "roofline": ["ranks"],
+    "diagnose": ["step_ns"],
+    "path": ["step_ns", "replayed_ns", "steps"],
+    "ranks": ["stragglers"],
+}
+FINDINGS = """
+    loader_stall host_bound_launches scalar_read hidden_sync pageable_copy exposed_communication
+    straggler slow_gpu uneven_work slow_link tiny_collectives sync_on_every_microbatch gc_pause
+    recompilation graph_breaks allocator_retries leak fragmentation fp32_matmuls unaligned_gemm
+    underfilled_gpu unfused_attention unfused_optimizer elementwise_and_layout_churn
+    pipeline_bubble excess_recomputation autotuning_lazy_loading checkpoint_or_logging_stall
+    full_launch_queue unreliable_capture host_pause dominant_op
+"""
+CAUSES = "slow_device more_work input host_pause slow_host link unknown"
 
 
 def public(thing):
@@ -70,14 +112,15 @@ def flags_by_command():
 
 
 def test_python_names():
-    names = {"open", "Run", "Summary", "Note", "SteplensError", "SteplensWarning"}
+    names = {"open", "Run", "Summary", "Diagnosis", "Note", "SteplensError", "SteplensWarning"}
     assert public(steplens) == set(steplens.__all__) == names
     assert all(getattr(steplens, name).__name__ == name for name in names)
     assert list(inspect.signature(steplens.open).parameters) == ["path", "rules"]
     assert public(steplens.Run) == {*METHODS, "notes"}
     for name, parameters in METHODS.items():
         assert list(inspect.signature(getattr(steplens.Run, name)).parameters)[1:] == parameters
-    assert public(steplens.Summary) == {"ranks", "top", "notes"}
+    assert public(steplens.Summary) == {"ranks", "top", "findings", "notes"}
+    assert public(steplens.Diagnosis) == {"findings", "notes"}
     assert [f.name for f in dataclasses.fields(steplens.Note)] == [
         "kind",
         "message",
@@ -95,9 +138,23 @@ def test_json_fields(tmp_path, cli):
     training_file = write(tmp_path / "t.json", [*training(), allocation(23, 1, 8, 8)])
     for command, fields in FIELDS.items():
         answer = cli(command, training_file, "--json").json
-        rows_key = "ranks" if command == "summary" else "rows"
+        rows_key = ROWS_KEYS.get(command, "rows")
         assert answer.keys() == {"version", rows_key, "notes", *MORE_KEYS.get(command, ())}
         assert list(answer[rows_key][0]) == fields.split()
     assert list(cli(training_file, "--json").json["top"][0]) == ["name", "per_step_ns"]
     note = cli("kernels", training_file, "--json").json["notes"][0]
     assert list(note) == ["kind", "message", "count", "level"]
+
+
+def test_nested_json_fields(cli):
+    found = {
+        "evidence": cli("diagnose", DEMO, "--json").json["findings"][0]["evidence"],
+        "steps": cli("path", DEMO, "--json").json["steps"],
+        "stragglers": cli("ranks", DEMO, "--json").json["stragglers"],
+    }
+    assert {key: " ".join(rows[0]) for key, rows in found.items()} == NESTED_FIELDS
+
+
+def test_kinds_of_finding_and_causes():
+    assert sorted(rule.__name__ for rule in RULES) == sorted(FINDINGS.split())
+    assert list(Cause) == CAUSES.split()

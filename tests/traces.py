@@ -120,3 +120,7 @@ def assert_same_tables(first, second):
         assert left.equals(right), (name, left, right)
     kept = ("rank", "capture", "format", "world_size", "origin_ns", "metadata")
     assert first.table("captures").select(kept).equals(second.table("captures").select(kept))
+
+
+def findings_of(run, **narrowing):
+    return {row["kind"]: row for row in run.diagnose(**narrowing).findings.to_dicts()}

@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from steplens.core.errors import SteplensError, SteplensWarning
     from steplens.core.notes import Note
+    from steplens.run.reports import Diagnosis, Summary
     from steplens.run.run import Run, open
-    from steplens.run.summary import Summary
 
 __version__ = "0.1.0"
-__all__ = ["Note", "Run", "SteplensError", "SteplensWarning", "Summary", "open"]
+__all__ = ["Diagnosis", "Note", "Run", "SteplensError", "SteplensWarning", "Summary", "open"]
 
 # Resolved on first use, so that importing the package loads no heavy library.
 _HOMES = {
+    "Diagnosis": "run.reports",
     "Note": "core.notes",
     "Run": "run.run",
     "SteplensError": "core.errors",
     "SteplensWarning": "core.errors",
-    "Summary": "run.summary",
+    "Summary": "run.reports",
     "open": "run.run",
 }
 

@@ -77,3 +77,22 @@ def test_a_transformer(tmp_path, backend):
     assert (
         recorded_flops(tmp_path / "t.json", work) == counted_flops(work, custom_mapping=on_cpu) > 0
     )
+
+
+@pytest.mark.parametrize(
+    ("how", "op", "passes"),
+    [
+        # Adam reads parameters, gradients and two moments, and writes all but the gradients.
+        ({"fused": True}, "aten::_fused_adam_", 7),
+        ({"foreach": True}, "aten::_foreach_lerp_", 3),
+        ({"foreach": True}, "aten::_foreach_sqrt", 2),
+    ],
+)
+def test_the_bytes_of_optimizers(tmp_path, how, op, passes):
+    model = nn.Linear(100, 30)
+    model(torch.randn(2, 100)).sum().backward()
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        torch.optim.Adam(model.parameters(), **how).step()
+    profiler.export_chrome_trace(str(tmp_path / "t.json"))
+    rows = steplens.open(tmp_path / "t.json").roofline(device="h100").filter(name=op)
+    assert rows["bytes"].to_list() == [passes * sum(p.nbytes for p in model.parameters())]

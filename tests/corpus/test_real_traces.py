@@ -41,17 +41,6 @@ def with_peer(key, leave_out=()):
     )
 
 
-@pytest.fixture(scope="module")
-def module_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("corpus-cache")
-
-
-@pytest.fixture
-def corpus(shared, module_cache, monkeypatch):
-    monkeypatch.setenv("STEPLENS_CACHE", str(module_cache))
-    return lambda name, **options: steplens.open(shared / "corpus" / name, **options)
-
-
 @pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
 @pytest.mark.parametrize(("name", "facts"), cases(CORPUS))
 def test_figures_equal_the_reference(corpus, tmp_path, name, facts):

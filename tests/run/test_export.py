@@ -164,6 +164,15 @@ def test_what_earlier_versions_stored_still_opens(name):
     assert (row["mean_compute_ns"], row["mean_input_wait_ns"]) == (44 * US, 20 * US)
 
 
+def test_notes_about_one_invocation_are_not_saved(training_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPLENS_SCANNER", "python")
+    saved = steplens.open(training_file).export(tmp_path / "saved", rank="0,9")
+    assert not {note.kind for note in steplens.open(saved).notes} & {
+        "python_scanner",
+        "no_such_rank",
+    }
+
+
 def test_a_damaged_or_newer_saved_run_gets_one_line(training_file, tmp_path, cli):
     saved = steplens.open(training_file).export(tmp_path / "saved")
     (events,), manifest = (saved / "events").iterdir(), saved / "steplens-run.json"

@@ -61,6 +61,13 @@ def activity_of(tables: Tables, device: str) -> Activity:
     return Activity(*(Work.of(events, rows) for rows in groups))
 
 
+def compute_time(tables: Tables, device: str) -> Intervals:
+    """`activity_of(...).compute.time`, without the cost of the rest."""
+    events = tables.events
+    rows = _computing_ops(events) if device == HOST else events.work_on(tables.tracks, device)
+    return Intervals.covering(*events.spans(rows[among(events.kind[rows], Kind.OP, Kind.KERNEL)]))
+
+
 def _computing_ops(events: Events) -> Ints:
     """Ops outside the loader, less those that add nothing because another op holds them."""
     ops = events.of_kind(Kind.OP)

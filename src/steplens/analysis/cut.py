@@ -93,12 +93,14 @@ def _keep(
         return type(table)(**columns)
 
     either, phases, samples = on_host | on_device, tables.phases, tables.counters.time_ns
+    waits = tables.waits
     return replace(
         tables,
         events=narrowed(replace(events, step=step), kept),
         args=narrowed(tables.args, new["args"] >= 0),
         arg_values=narrowed(tables.arg_values, kept[tables.arg_values.event]),
         collectives=narrowed(tables.collectives, kept[tables.collectives.event]),
+        waits=narrowed(waits, kept[waits.event] & kept[waits.waiter] & kept[waits.awaited]),
         allocations=narrowed(tables.allocations, kept[tables.allocations.event]),
         links=narrowed(tables.links, kept[tables.links.source] & kept[tables.links.target]),
         steps=steps,

@@ -9,13 +9,13 @@ from steplens.analysis.grouping import totals_by
 from steplens.analysis.kernel_names import family, uses_tensor_cores
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
-from steplens.core.arrays import NONE, follow
+from steplens.core.arrays import follow
 from steplens.core.errors import one_of
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import DEVICE_WORK, KERNELS, KIND_NAMES, Kind
+from steplens.store.schema import DEVICE_WORK, KERNELS, KIND_NAMES
 
 _KEYS = {"name": ["name"], "op": ["name", "op"]}
 _TOTALS = [
@@ -54,20 +54,16 @@ def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFra
     events = tables.events
     rows = events.of_kind(*(DEVICE_WORK if copies else KERNELS))
     rows = rows[in_steps(events.step[rows], steps)]
-    replayed = events.name.take(events.launch[rows]).where(lambda name: "Graph" in name)
-    # The op around a graph launch is not the op that each of its kernels was captured from.
-    owner = events.parent[rows]
-    owner[replayed | events.has_parent_of(rows, Kind.STEP)] = NONE
     duration = events.duration_ns[rows]
     occupancy = follow(tables.args.occupancy, events.args[rows], np.nan)
     keys = {
         "name": events.name.take(rows),
         "kind": Text(events.kind[rows].astype(np.int32), KIND_NAMES),
-        "op": events.name.take(owner),
+        "op": events.name.take(events.op_of(rows)),
     }
     values = {
         "calls": np.ones(len(rows), np.int64),
-        "graph_calls": replayed.astype(np.int64),
+        "graph_calls": events.is_replayed(rows).astype(np.int64),
         **dict.fromkeys(("total_ns", "min_ns", "max_ns"), duration),
         "occupied_ns": np.nan_to_num(occupancy) * duration,
         "rated_ns": duration * ~np.isnan(occupancy),

@@ -1,7 +1,9 @@
 """Each op's FLOPs and bytes against the device's peaks, and the step's FLOP utilisation."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,14 @@ import polars as pl
 
 from steplens.analysis.kernel_names import rounds_to_tf32
 from steplens.analysis.result import Result
-from steplens.analysis.selection import steps_on
+from steplens.analysis.selection import counted, steps_on
 from steplens.analysis.spans import SpanTree
-from steplens.core.arrays import NONE, Flags, Ints, group_ids, sums
+from steplens.core.arrays import Flags, Ints, group_ids, sums
 from steplens.core.dtypes import precision_of
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.trees import outermost
-from steplens.costs.call import Cost
-from steplens.costs.ops import FORMULAS, cost_of
+from steplens.costs.ops import cost_at, has_formula
 from steplens.devices.catalogue import Device, recognise
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
@@ -33,7 +34,6 @@ _RANKS: dict[str, Any] = {
     "rank": pl.Int64,
     "device": pl.String,
     "spec": pl.String,
-    "complete": pl.Boolean,
     **dict.fromkeys(("steps", "wall_ns", "compute_ns", "modelled_ns"), pl.Int64),
     **dict.fromkeys(("flops", "ideal_ns"), pl.Float64),
 }
@@ -46,17 +46,19 @@ class _Share:
     ops: list[dict[str, Any]]
     totals: dict[str, Any]
     unknown_device: str | None
+    complete: Flags
 
 
 def roofline(dataset: Dataset, device: Device | None) -> Result:
     per_capture = dataset.map(partial(_of_capture, device, dataset.steps))
-    shares = [share for each in per_capture for share in each]
-    # As everywhere, incomplete steps count only for a rank that has no others.
-    sound = {(s.totals["rank"], s.totals["device"]) for s in shares if s.totals["complete"]}
+    by_row: dict[tuple[int, str], list[_Share]] = defaultdict(list)
+    for share in chain.from_iterable(per_capture):
+        by_row[share.totals["rank"], share.totals["device"]].append(share)
     shares = [
-        s
-        for s in shares
-        if s.totals["complete"] or (s.totals["rank"], s.totals["device"]) not in sound
+        share
+        for row in by_row.values()
+        for share, steps in zip(row, counted([s.complete for s in row]), strict=True)
+        if steps.any()
     ]
     ops = _per_op(pl.DataFrame([row for share in shares for row in share.ops], _OPS))
     ranks = _per_rank(pl.DataFrame([share.totals for share in shares], _RANKS))
@@ -70,9 +72,8 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
         label, name = tables.devices.device[row] or "", tables.devices.name[row]
         spec = chosen or recognise(name)
         own = steps_on(tables.steps, label, steps)
-        complete = bool(own.complete.any())
-        counted = own.take(np.flatnonzero(own.complete)) if complete else own
-        work = _compute_work(tables, label, counted.step)
+        averaged = own.take(np.flatnonzero(counted([own.complete])[0]))
+        work = _compute_work(tables, label, averaged.step)
         owner = outermost(events.parent, modelled, events.parent[work] if label != HOST else work)
         time = events.duration_ns[work] if label != HOST else _own_time(tables, work)
         ops = _op_rows(tables, work[owner >= 0], owner[owner >= 0], time[owner >= 0], spec)
@@ -82,9 +83,8 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
             "rank": part.rank,
             "device": label,
             "spec": spec and spec.name,
-            "complete": complete,
-            "steps": len(counted),
-            "wall_ns": int((counted.end_ns - counted.start_ns).sum()),
+            "steps": len(averaged),
+            "wall_ns": int((averaged.end_ns - averaged.start_ns).sum()),
             "compute_ns": int(time.sum()),
             "modelled_ns": int(time[owner >= 0].sum()),
             "flops": float(sum(op["flops"] * op["calls"] for op in matrix)) if matrix else None,
@@ -92,24 +92,18 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
             if known
             else None,
         }
-        shares.append(_Share(ops, totals, None if spec else name or f"device {label}"))
+        unknown = None if spec else name or f"device {label}"
+        shares.append(_Share(ops, totals, unknown, own.complete))
     return shares
 
 
 def _modelled_ops(tables: Tables) -> Flags:
     events = tables.events
-    rows = np.flatnonzero(among(events.kind, Kind.OP) & events.name.where(FORMULAS.__contains__))
+    rows = np.flatnonzero(among(events.kind, Kind.OP) & events.name.where(has_formula))
     case, examples = group_ids(events.name.codes[rows], events.args[rows])
     modelled = np.zeros(len(events), bool)
-    modelled[rows] = np.array([bool(_cost(tables, row)) for row in rows[examples]], bool)[case]
+    modelled[rows] = np.array([bool(cost_at(tables, row)) for row in rows[examples]], bool)[case]
     return modelled
-
-
-def _cost(tables: Tables, op: np.integer[Any]) -> Cost | None:
-    if (at := tables.events.args[op]) == NONE:
-        return None
-    args = tables.args
-    return cost_of(tables.events.name[op], args.shapes[at], args.dtypes[at], args.scalars[at])
 
 
 def _compute_work(tables: Tables, device: str, steps: Ints) -> Ints:
@@ -138,7 +132,7 @@ def _op_rows(
     totals = zip(examples, np.bincount(case), sums(case[call], time, len(examples)), strict=True)
     for example, count, total in totals:
         op = calls[example]
-        cost = _cost(tables, op)
+        cost = cost_at(tables, op)
         assert cost
         precision = precision_of(cost.dtype)
         if precision == "fp32" and cost.flops and in_tf32[example]:
@@ -221,6 +215,8 @@ def _notes(ops: pl.DataFrame, shares: list[_Share]) -> Notes:
             f"{spec} has no {precision} peak; pass --device with a spec file that has",
         )
     notes.inform("modelled", "FLOPs and bytes are estimates from shapes; times are measured")
+    if "optimizer" in ops["kind"]:
+        notes.inform("lists_as_fp32", "a trace gives no type for lists of tensors; taken as fp32")
     notes.inform(
         "above_peak",
         "{n} {row exceeds|rows exceed} the peak: data may come from a cache, or work be skipped",

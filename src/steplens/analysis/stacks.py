@@ -6,7 +6,7 @@ from steplens.core.arrays import NONE, Ints, follow, renumbering
 from steplens.core.trees import path_ids
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
-from steplens.store.schema import FRAMES
+from steplens.store.schema import DEVICE_WORK, FRAMES, among
 
 
 def paths(names: Text, parent: Ints, wanted: Ints, separator: str) -> Text:
@@ -33,3 +33,20 @@ def stacks_of(tables: Tables, rows: Ints) -> Text:
     position = renumbering(frames, len(events))
     parent, wanted = follow(position, events.parent[frames]), follow(position, events.frame[rows])
     return paths(events.name.take(frames), parent, wanted, ";")
+
+
+def stack_of(tables: Tables, row: int) -> str | None:
+    """That of one event. Work has the stack of its launch, and a call that of its op."""
+    events = tables.events
+    if among(events.kind[[row]], *DEVICE_WORK)[0]:
+        row = int(events.origin_of(np.array([row]))[0])
+    while row != NONE:
+        frame = row if among(events.kind[[row]], *FRAMES)[0] else int(events.frame[row])
+        frames = []
+        while frame != NONE:
+            frames.append(events.name[frame] or "")
+            frame = int(events.parent[frame])
+        if stack := ";".join(reversed(frames)) or tables.args.stack.take(events.args[[row]])[0]:
+            return stack
+        row = int(events.parent[row])
+    return None

@@ -10,16 +10,21 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from steplens.analysis.breakdown import DETAILS, FIGURES, PARTS, PHASES, Breakdown, break_down
-from steplens.analysis.selection import in_steps
+from steplens.analysis.diagnose import Finding, diagnose
+from steplens.analysis.sampling import QUICK
+from steplens.analysis.selection import counted, in_steps
 from steplens.analysis.spans import SpanTree
 from steplens.core.arrays import Flags, Ints, sums
 from steplens.core.intervals import Intervals
+from steplens.core.notes import Note
 from steplens.core.numbers import NumberSet, natural_key
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, KERNELS, Kind, StepSource, among
 
 _TOP = 5
+_FINDINGS = 3
+_NOTES_KEPT = ("sampled", "findings_skipped")
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class Overview:
     path: str
     ranks: tuple[RankSummary, ...]
     top: tuple[TopItem, ...]
+    findings: tuple[Finding, ...]
+    notes: tuple[Note, ...]
 
 
 @dataclass(frozen=True)
@@ -81,12 +88,16 @@ class _Share:
 
 
 def summarize(dataset: Dataset) -> Overview:
+    dataset = dataset.keeping_tables()
     by_row: dict[tuple[int, str], list[_Share]] = defaultdict(list)
     for shares in dataset.map(partial(_of_capture, dataset.steps)):
         for share in shares:
             by_row[share.rank, share.device].append(share)
     rows = [by_row[key] for key in sorted(by_row, key=lambda k: (k[0], natural_key(k[1])))]
-    return Overview(dataset.path, tuple(map(_merge, rows)), _top(rows))
+    diagnosis = diagnose(dataset, QUICK)
+    notes = tuple(note for note in diagnosis.notes.templates() if note.kind in _NOTES_KEPT)
+    findings = diagnosis.findings[:_FINDINGS]
+    return Overview(dataset.path, tuple(map(_merge, rows)), _top(rows), findings, notes)
 
 
 def _of_capture(chosen: NumberSet | None, part: Part) -> list[_Share]:
@@ -97,7 +108,7 @@ def _of_capture(chosen: NumberSet | None, part: Part) -> list[_Share]:
         kernels = work[
             among(events.kind.take(work), *KERNELS) & in_steps(events.step[work], chosen)
         ]
-        counted = steps.step[steps.complete] if steps.complete.any() else steps.step
+        averaged = steps.step[counted([steps.complete])[0]]
         shares.append(
             _Share(
                 rank=part.rank,
@@ -109,7 +120,7 @@ def _of_capture(chosen: NumberSet | None, part: Part) -> list[_Share]:
                 complete=steps.complete,
                 per_step={"step_ns": steps.end_ns - steps.start_ns, **each.figures},
                 totals=_totals(each, whole_capture=chosen is None),
-                time_by_name=_time_by_name(tables, each.device, kernels, counted),
+                time_by_name=_time_by_name(tables, each.device, kernels, averaged),
             )
         )
     return shares
@@ -141,8 +152,8 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
         tree = SpanTree.of(events)
         is_work = among(events.kind.take(tree.rows), Kind.OP, Kind.SPAN)
         rows, time = tree.rows[is_work], tree.self_host_ns[is_work]
-    counted = np.isin(events.step.take(rows), steps)
-    totals = sums(events.name.codes.take(rows[counted]), time[counted], len(events.name.values))
+    wanted = np.isin(events.step.take(rows), steps)
+    totals = sums(events.name.codes.take(rows[wanted]), time[wanted], len(events.name.values))
     return Counter(
         {events.name.values[code]: int(totals[code]) for code in np.flatnonzero(totals).tolist()}
     )
@@ -150,16 +161,16 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
 
 def _counted(shares: Sequence[_Share]) -> list[tuple[_Share, Flags]]:
     """The captures and steps that averages are taken over."""
-    complete = [(share, share.complete) for share in shares if share.complete.any()]
-    return complete or [(share, ~share.complete) for share in shares if len(share.complete)]
+    steps = counted([share.complete for share in shares])
+    return [(share, own) for share, own in zip(shares, steps, strict=True) if own.any()]
 
 
 def _merge(shares: Sequence[_Share]) -> RankSummary:
-    counted = _counted(shares)
+    averaged = _counted(shares)
     values = {
-        name: [value for share, steps in counted for value in share.per_step[name][steps].tolist()]
+        name: [value for share, steps in averaged for value in share.per_step[name][steps].tolist()]
         for name in ("step_ns", *FIGURES)
-        if counted and all(name in share.per_step for share, _ in counted)
+        if averaged and all(name in share.per_step for share, _ in averaged)
     }
     mean: dict[str, int | None] = dict.fromkeys(("step_ns", *FIGURES))
     for names in (["step_ns"], PARTS, PHASES, *([name] for name in DETAILS)):
@@ -172,7 +183,7 @@ def _merge(shares: Sequence[_Share]) -> RankSummary:
     middle = (
         (statistics.median_low(lengths) + statistics.median_high(lengths)) // 2 if lengths else None
     )
-    sources = [share.source for share, _ in counted if share.source is not None]
+    sources = [share.source for share, _ in averaged if share.source is not None]
     return RankSummary(
         rank=shares[0].rank,
         device=shares[0].device,
@@ -202,8 +213,8 @@ def _means_that_add_up(values: dict[str, list[int]], names: Iterable[str]) -> di
 def _top(rows: Sequence[Sequence[_Share]]) -> tuple[TopItem, ...]:
     time, steps = Counter[str](), 0
     for shares in [shares for shares in rows if shares[0].totals] or rows:
-        for share, counted in _counted(shares):
+        for share, own in _counted(shares):
             time.update(share.time_by_name)
-            steps += int(counted.sum())
+            steps += int(own.sum())
     largest = sorted(time.items(), key=lambda item: (-item[1], item[0]))[:_TOP]
     return tuple(TopItem(name, total // steps) for name, total in largest)

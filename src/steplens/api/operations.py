@@ -1,7 +1,7 @@
 """The operations. Each imports its analysis when it runs, which keeps `--help` quick."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from steplens.api.declaration import OPERATIONS, About, Answer, Request, operation
 
 if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
     from rich.console import RenderableType
 
     from steplens.analysis.result import Result
+    from steplens.core.notes import Notes
 
 __all__ = ["OPERATIONS"]
 
@@ -19,6 +21,17 @@ __all__ = ["OPERATIONS"]
 def _tabular(request: Request, result: "Result", view: Callable[..., "RenderableType"]) -> Answer:
     rows, notes = result.rows, request.notes(result.notes)
     return Answer(rows.columns, lambda: rows.iter_rows(named=True), partial(view, rows), notes)
+
+
+def _of_records(
+    request: Request,
+    record: type["DataclassInstance"],
+    records: Sequence[object],
+    notes: "Notes",
+    view: Callable[[int], "RenderableType"],
+) -> Answer:
+    columns = [field.name for field in fields(record)]
+    return Answer(columns, lambda: map(vars, records), view, request.notes(notes.templates()))
 
 
 @operation()
@@ -33,10 +46,79 @@ def summary(request: Request) -> Answer:
         columns=list(rows[0]),
         rows=lambda: rows,
         view=lambda _: SummaryView(overview),
-        notes=request.notes(),
+        notes=request.notes(overview.notes),
         rows_key="ranks",
-        extra={"top": overview.top},
+        extra={"top": overview.top, "findings": overview.findings},
     )
+
+
+@operation(default_top=5)
+def diagnose(request: Request) -> Answer:
+    """What costs the most, the evidence, the fix, and how much time the fix would win."""
+    from steplens.analysis.diagnose import Finding, diagnose
+    from steplens.views.findings import findings_view
+
+    found = diagnose(request.dataset)
+    answer = _of_records(
+        request, Finding, found.findings, found.notes, partial(findings_view, found)
+    )
+    return replace(answer, rows_key="findings", extra={"step_ns": found.step_ns})
+
+
+@operation(default_top=20)
+def path(
+    request: Request,
+    by: Annotated[Literal["op", "kernel", "kind", "rank"], About("What makes a row.")] = "op",
+    what_if: Annotated[
+        str | None,
+        About("Replay with this op, kernel, module or kind made free, or faster by --speedup."),
+    ] = None,
+    speedup: Annotated[float | None, About("2 for twice as fast. Default: free.")] = None,
+) -> Answer:
+    """The critical path of a step, and what the step would be if some work were faster."""
+    from steplens.analysis.path import PathRow, path
+    from steplens.views.path import path_view
+
+    found = path(request.dataset, by, what_if, speedup)
+    view = partial(path_view, found, what_if, speedup)
+    extra = {"step_ns": found.step_ns, "replayed_ns": found.replayed_ns, "steps": found.steps}
+    return replace(_of_records(request, PathRow, found.rows, found.notes, view), extra=extra)
+
+
+@operation(default_top=20)
+def idle(request: Request) -> Answer:
+    """Why each device stands idle: input, launching, syncs, other streams or host pauses."""
+    from steplens.analysis.idle import Idle, idle
+    from steplens.views.path import idle_view
+
+    rows, notes = idle(request.dataset)
+    return _of_records(request, Idle, rows, notes, partial(idle_view, rows))
+
+
+@operation(default_top=20)
+def comm(
+    request: Request,
+    by: Annotated[
+        Literal["operation", "size", "group"], About("What makes a row of each group.")
+    ] = "operation",
+) -> Answer:
+    """Collectives by process group: bytes, waiting against transfer, and bandwidth."""
+    from steplens.analysis.distributed.comm import Traffic, comm
+    from steplens.views.distributed import comm_view
+
+    rows, notes = comm(request.dataset, by)
+    return _of_records(request, Traffic, rows, notes, partial(comm_view, rows))
+
+
+@operation(default_top=16)
+def ranks(request: Request) -> Answer:
+    """Which rank holds the others up, and why; each rank's waiting and clock offset."""
+    from steplens.analysis.ranks import RankRow, ranks
+    from steplens.views.distributed import ranks_view
+
+    found = ranks(request.dataset)
+    answer = _of_records(request, RankRow, found.rows, found.notes, partial(ranks_view, found))
+    return replace(answer, extra={"stragglers": found.stragglers})
 
 
 @operation(default_top=40)

@@ -69,17 +69,46 @@ def renumbering(kept: Ints, size: int) -> Ints:
     return new
 
 
-def group_ids(*columns: Ints) -> tuple[Ints, Ints]:
+def distinct(values: Ints) -> Ints:
+    """`np.unique`, which hashes, takes several times as long on times that are nearly in order."""
+    values = np.sort(values, stable=True)
+    return values.compress(np.append(True, values[1:] != values[:-1])[: len(values)])
+
+
+def group_ids(*columns: Ints | Flags) -> tuple[Ints, Ints]:
     """A dense id for each distinct row of the columns, and the first row that has each id."""
     _, first, ids = np.unique(columns[0], return_index=True, return_inverse=True)
     for column in columns[1:]:
-        distinct, codes = np.unique(column, return_inverse=True)
-        combined = ids * len(distinct) + codes
+        values, codes = np.unique(column, return_inverse=True)
+        combined = ids * len(values) + codes
         _, first, ids = np.unique(combined, return_index=True, return_inverse=True)
     return ids, first
 
 
-def runs(values: Ints) -> Iterator[slice]:
+def ordinals(groups: Ints) -> Ints:
+    """How many earlier rows each row's group has."""
+    order = np.argsort(groups, kind="stable")
+    found = np.empty(len(groups), np.int64)
+    found[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return found
+
+
+def greatest(groups: Ints, values: NDArray[Any], size: int) -> Ints:
+    """Per group, the last row with its greatest value, or none."""
+    found = np.full(size, NONE)
+    order = np.argsort(values, kind="stable")
+    found[groups[order]] = order
+    return found
+
+
+def medians(groups: Ints, values: NDArray[Any], size: int) -> NDArray[Any]:
+    """The lower median of each group; 0 for one with no rows."""
+    counts = np.bincount(groups, minlength=size)
+    middle = np.where(counts > 0, np.cumsum(counts) - counts + (counts - 1) // 2, NONE)
+    return follow(values[np.lexsort((values, groups))], middle, 0)
+
+
+def runs(values: Ints | Flags) -> Iterator[slice]:
     """The stretches of equal neighbours."""
     if len(values):
         edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.arrays import NONE, Flags, Ints, distinct, follow
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,22 @@ class Intervals:
             return self
         return self.covering(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
 
+    def __and__(self, other: Self) -> Self:
+        return self - (self - other)
+
+    def __sub__(self, other: Self) -> Self:
+        if not (len(self.starts) and len(other.starts)):
+            return self
+        edges = distinct(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
+        kept = self.holds(edges[:-1]) & ~other.holds(edges[:-1])
+        return self.covering(edges[:-1][kept], edges[1:][kept])
+
+    def holds(self, times: Ints) -> Flags:
+        return holding(self.starts, self.ends, times) >= 0
+
+    def take(self, chosen: Flags) -> Self:
+        return type(self)(self.starts[chosen], self.ends[chosen])
+
     @property
     def length(self) -> int:
         return int((self.ends - self.starts).sum())
@@ -59,6 +75,9 @@ class Intervals:
     def touches(self, starts: Ints, ends: Ints) -> Flags:
         """Which spans share an instant with the set. An empty span counts as its start."""
         return self.length_within(starts, np.maximum(ends, starts + 1)) > 0
+
+
+NEVER = Intervals.between(0, 0)
 
 
 def holding(starts: Ints, ends: Ints, times: Ints) -> Ints:

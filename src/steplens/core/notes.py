@@ -43,6 +43,10 @@ class Notes:
                 before = self._notes[key].count if key in self._notes else 0
                 self._notes[key] = replace(note, count=before + note.count)
 
+    def once(self, notes: Iterable[Note]) -> None:
+        """Adds remarks that many may have made, without counting them."""
+        self.extend(replace(n, count=1) for n in notes if (n.kind, n.message) not in self._notes)
+
     def templates(self) -> tuple[Note, ...]:
         return tuple(self._notes.values())
 

@@ -26,6 +26,12 @@ class Cost:
     """How much of `flops` a kernel needs to do. A causal mask lets it skip half."""
 
 
+def _checked(shape: object) -> Shape:
+    if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
+        raise UnknownError
+    return shape
+
+
 @dataclass(frozen=True)
 class Call:
     name: str
@@ -35,10 +41,11 @@ class Call:
     """Each non-tensor input as text."""
 
     def shape(self, position: int) -> Shape:
-        shape = self.shapes[position] if position < len(self.shapes) else None
-        if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
-            raise UnknownError
-        return shape
+        return _checked(self.shapes[position] if position < len(self.shapes) else None)
+
+    def shapes_in(self, position: int) -> list[Shape]:
+        """Of a list of tensors."""
+        return list(map(_checked, self.shapes[position]))
 
     def dtype(self, position: int) -> str:
         return str(self.dtypes[position]) if position < len(self.dtypes) else ""

@@ -8,10 +8,15 @@ from typing import Literal
 import polars as pl
 
 from steplens.analysis.cut import cut
+from steplens.analysis.diagnose import diagnose
+from steplens.analysis.distributed.comm import Traffic, comm
+from steplens.analysis.idle import Idle, idle
 from steplens.analysis.kernels import kernels
 from steplens.analysis.memory import memory
 from steplens.analysis.modules import modules
 from steplens.analysis.ops import ops
+from steplens.analysis.path import BY, PathRow, ReplayedStep, path
+from steplens.analysis.ranks import RankRow, Straggler, ranks
 from steplens.analysis.result import Result
 from steplens.analysis.roofline import roofline
 from steplens.analysis.steps import steps as step_rows
@@ -24,7 +29,8 @@ from steplens.devices.catalogue import choose
 from steplens.readers.rules import Rules
 from steplens.run.exporting import export
 from steplens.run.loading import load
-from steplens.run.summary import Summary
+from steplens.run.records import frame_of
+from steplens.run.reports import Diagnosis, Summary
 from steplens.store.dataset import Dataset
 from steplens.store.frames import whole_table
 from steplens.views.progress import progress_bar
@@ -56,7 +62,58 @@ class Run:
     def summary(self, *, rank: Numbers = None, steps: Numbers = None) -> Summary:
         """Where a typical step goes, on each rank and device."""
         dataset = self._dataset.select(rank, steps)
-        return Summary(summarize(dataset), dataset.notes().worded())
+        overview = summarize(dataset)
+        return Summary(overview, _with_own(overview.notes, dataset))
+
+    def diagnose(self, *, rank: Numbers = None, steps: Numbers = None) -> Diagnosis:
+        """What costs the most, the evidence, the fix, and how much time the fix would win."""
+        dataset = self._dataset.select(rank, steps)
+        found = diagnose(dataset)
+        return Diagnosis(found, _with_own(found.notes.templates(), dataset))
+
+    def path(
+        self,
+        *,
+        by: Literal["op", "kernel", "kind", "rank", "step"] = "op",
+        what_if: str | None = None,
+        speedup: float | None = None,
+        rank: Numbers = None,
+        steps: Numbers = None,
+    ) -> pl.DataFrame:
+        """The critical path, or with `by="step"` each step's measured and replayed length.
+
+        `what_if` names an op, kernel, module or kind to make free, or `speedup` times as fast.
+        """
+        per_step = one_of(by, (*BY, "step")) == "step"
+        found = path(self._dataset.select(rank, steps), "op" if per_step else by, what_if, speedup)
+        rows = frame_of(ReplayedStep, found.steps) if per_step else frame_of(PathRow, found.rows)
+        return _rows(Result(rows, found.notes.templates()))
+
+    def idle(self, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
+        """Each device's idle time per step, by cause."""
+        rows, notes = idle(self._dataset.select(rank, steps))
+        return _rows(Result(frame_of(Idle, rows), notes.templates()))
+
+    def comm(
+        self,
+        *,
+        by: Literal["operation", "size", "group"] = "operation",
+        rank: Numbers = None,
+        steps: Numbers = None,
+    ) -> pl.DataFrame:
+        """Collectives by process group: bytes, waiting against transfer, and bandwidth."""
+        rows, notes = comm(self._dataset.select(rank, steps), by)
+        return _rows(Result(frame_of(Traffic, rows), notes.templates()))
+
+    def ranks(self, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
+        """Each rank's clock offset, waiting and lateness."""
+        found = ranks(self._dataset.select(rank, steps))
+        return _rows(Result(frame_of(RankRow, found.rows), found.notes.templates()))
+
+    def stragglers(self, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
+        """The ranks that hold the others up, with the cost and the cause. Empty if none does."""
+        found = ranks(self._dataset.select(rank, steps))
+        return _rows(Result(frame_of(Straggler, found.stragglers), found.notes.templates()))
 
     def steps(self, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
         """Each step of each device, split by what the device did and by phase."""
@@ -146,6 +203,10 @@ class Run:
         dataset = self._dataset
         events = sum(part.info.entries for part in dataset.parts)
         return f"<Run {dataset.path!r}: ranks={len(dataset.ranks)}, events={events:,}>"
+
+
+def _with_own(notes: tuple[Note, ...], dataset: Dataset) -> tuple[Note, ...]:
+    return Notes([*notes, *dataset.notes().templates()]).worded()
 
 
 def _rows(result: Result) -> pl.DataFrame:

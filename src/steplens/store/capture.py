@@ -37,6 +37,7 @@ class Tables:
     args: schema.Args
     arg_values: schema.ArgValues
     collectives: schema.Collectives
+    waits: schema.Waits
     links: schema.Links
     steps: schema.Steps
     phases: schema.Phases

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self, TypeVar
 
 from steplens.core.errors import SteplensError
@@ -14,6 +15,8 @@ _Result = TypeVar("_Result")
 
 # About what an event takes in a trace file, the measure in which concurrency is bounded.
 _BYTES_PER_ENTRY = 250
+_MOST_KEPT = 16
+_ENTRIES_KEPT = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,8 @@ class Dataset:
             self, parts=parts, own_notes=notes.templates(), steps=NumberSet.of(steps)
         )
         if selected.steps is not None:
-            selected._require_any(selected.steps)
+            selected = selected.keeping_tables()
+            selected._require_any()
         return selected
 
     def map(self, work: Callable[[Part], _Result]) -> list[_Result]:
@@ -82,8 +86,19 @@ class Dataset:
         sizes = [part.info.entries * _BYTES_PER_ENTRY for part in self.parts]
         return map_in_threads(work, self.parts, threads_for(sizes))
 
-    def _require_any(self, steps: NumberSet) -> None:
-        present: set[int] = set()
+    def keeping_tables(self) -> Self:
+        """For an analysis of several passes: a run of a few captures loads each only once."""
+        sizes = sorted(part.info.entries for part in self.parts)
+        if len(sizes) > _MOST_KEPT or sum(sizes[:-1]) > _ENTRIES_KEPT:
+            return self
+        kept = (
+            replace(part, stored=Stored(part.info, cache(part.load)), offset_ns=0)
+            for part in self.parts
+        )
+        return replace(self, parts=tuple(kept))
+
+    def _require_any(self) -> None:
+        steps, present = self.steps or NumberSet(()), set[int]()
         for part in self.parts:
             present.update(part.stored.load().steps.step.tolist())
             if any(step in steps for step in present):

@@ -22,6 +22,8 @@ from steplens.store.manifest import (
     read_manifest,
 )
 
+_ABOUT_ONE_INVOCATION = ("python_scanner", "cache_unavailable", "no_such_rank")
+
 
 def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
     """Fills a new folder. Times in the files count from the run's origin."""
@@ -35,7 +37,7 @@ def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
             with (folder / name / saved.file_name).open("wb") as file:
                 to_frame(name, table, part.rank, part.capture).write_parquet(file)
         progress.advance(part.info.entries)
-    notes = list(dataset.own_notes)
+    notes = [note for note in dataset.own_notes if note.kind not in _ABOUT_ONE_INVOCATION]
     manifest = Manifest("steplens-run", SAVED_VERSION, dataset.origin_ns, captures, notes)
     (folder / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 

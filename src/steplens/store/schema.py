@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Floats, Ints
+from steplens.core.arrays import NONE, Flags, Floats, Ints
 from steplens.store.columns import (
     DURATION,
     FLAG,
@@ -158,6 +158,18 @@ class Events(Table):
         rows = self.of_kind(*DEVICE_WORK)
         return rows[tracks.device.where(device.__eq__).take(self.track.take(rows))]
 
+    def is_replayed(self, work: Ints) -> Flags:
+        """Which work was launched as part of a graph."""
+        return self.name.take(self.launch.take(work)).where(lambda name: "Graph" in name)
+
+    def op_of(self, work: Ints) -> Ints:
+        """The span that launched each piece of work, or none.
+
+        The op around a graph's launch is not the op that each of its kernels was captured from.
+        """
+        has_none = self.is_replayed(work) | self.has_parent_of(work, Kind.STEP)
+        return np.where(has_none, NONE, self.parent.take(work))
+
     def origin_of(self, work: Ints) -> Ints:
         """The host event that each piece of device work goes back to, or none."""
         launch = self.launch.take(work)
@@ -200,6 +212,17 @@ class Collectives(Table):
     dtype: Text = column(TEXT, "Element type")
     in_bytes: Ints = column(INTEGER, "Size of this rank's input")
     out_bytes: Ints = column(INTEGER, "Size of this rank's output")
+    peer: Ints = column(INTEGER, "The global rank at the other end of a send or receive")
+    sequence: Ints = column(INTEGER, "The group's count of collectives, alike on all its ranks")
+
+
+@dataclass(frozen=True)
+class Waits(Table):
+    """The waits for device work that the trace states."""
+
+    event: Ints = column(reference("events"), "The `sync` event")
+    waiter: Ints = column(reference("events"), "The runtime call, or the work, that had to wait")
+    awaited: Ints = column(reference("events"), "The work that had to end first")
 
 
 @dataclass(frozen=True)

@@ -45,4 +45,4 @@ def _cell(value: object) -> object:
     if isinstance(value, str):
         text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
         return f"'{text}" if _FORMULA.match(value) else text
-    return _encode(value).decode() if isinstance(value, bool | list | dict) else value
+    return _encode(value).decode() if isinstance(value, bool | list | tuple | dict) else value

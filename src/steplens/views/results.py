@@ -6,15 +6,12 @@ from typing import Any
 import polars as pl
 
 from steplens.analysis.modules import SEPARATOR
-from steplens.core.units import format_share, format_time
-from steplens.views.names import printable, short_kernel, short_stack
-from steplens.views.table import Column, TableView
+from steplens.analysis.short_names import short_kernel, short_stack
+from steplens.core.units import format_share
+from steplens.views.names import printable
+from steplens.views.table import Column, TableView, time_column
 
 _COUNT = "{:,}".format
-
-
-def _time(field: str, title: str, optional: bool = False) -> Column:
-    return Column(field, title, format_time, optional=optional)
 
 
 def table_of(rows: pl.DataFrame, columns: Sequence[Column], top: int) -> TableView:
@@ -36,18 +33,21 @@ def steps_view(rows: pl.DataFrame, top: int, by_phase: bool) -> TableView:
         "capture": rows["capture"].n_unique() > 1,
     }
     columns = [Column(key, key) for key in ("rank", *varies, "step") if varies.get(key, True)]
-    columns += [_time("duration_ns", "duration"), _time("host_ns", "host", optional=True)]
+    columns += [
+        time_column("duration_ns", "duration"),
+        time_column("host_ns", "host", optional=True),
+    ]
     if by_phase:
         phases = ("input", "forward", "backward", "optimizer", "other")
-        columns += [_time(f"{phase}_ns", phase) for phase in phases]
+        columns += [time_column(f"{phase}_ns", phase) for phase in phases]
     else:
         columns += [
-            _time("compute_ns", "compute"),
-            _time("exposed_comm_ns", "exp. comm"),
-            _time("exposed_copy_ns", "exp. copy"),
-            _time("idle_ns", "idle"),
-            _time("input_wait_ns", "input wait"),
-            _time("overlapped_comm_ns", "overlapped", optional=True),
+            time_column("compute_ns", "compute"),
+            time_column("exposed_comm_ns", "exp. comm"),
+            time_column("exposed_copy_ns", "exp. copy"),
+            time_column("idle_ns", "idle"),
+            time_column("input_wait_ns", "input wait"),
+            time_column("overlapped_comm_ns", "overlapped", optional=True),
         ]
     if (rows["flags"] != "").any():
         columns.append(Column("flags", "", is_text=True))
@@ -58,10 +58,10 @@ def ops_view(rows: pl.DataFrame, top: int) -> TableView:
     columns = [
         Column("name", "op", is_text=True),
         Column("calls", "calls", _COUNT),
-        _time("self_device_ns", "self device"),
-        _time("device_ns", "device", optional=True),
-        _time("self_host_ns", "self host"),
-        _time("host_ns", "host", optional=True),
+        time_column("self_device_ns", "self device"),
+        time_column("device_ns", "device", optional=True),
+        time_column("self_host_ns", "self host"),
+        time_column("host_ns", "host", optional=True),
         Column("shapes", "input shapes", tensor_shapes, is_text=True),
         Column("stack", "called from", short_stack, is_text=True),
     ]
@@ -83,12 +83,12 @@ def kernels_view(rows: pl.DataFrame, top: int) -> TableView:
         Column("name", "kernel", short_kernel, is_text=True),
         Column("kind", "kind", is_text=True),
         Column("calls", "calls", _COUNT),
-        _time("total_ns", "total"),
+        time_column("total_ns", "total"),
         Column("share", "share", format_share),
         Column("op", "launched by", is_text=True, optional=True),
         Column("tensor_cores", "TC", lambda used: "yes" if used else "no"),
         Column("occupancy", "occ.", format_share),
-        _time("mean_ns", "mean", optional=True),
+        time_column("mean_ns", "mean", optional=True),
     ]
     return table_of(rows.with_columns(op=pl.coalesce("op", replayed), share=share), columns, top)
 
@@ -98,12 +98,12 @@ def modules_view(rows: pl.DataFrame, top: int) -> TableView:
     columns = [
         Column("name", "module", _indented, is_text=True),
         Column("calls", "calls", _COUNT),
-        _time("device_ns", "fwd device"),
-        _time("backward_device_ns", "bwd device"),
-        _time("host_ns", "fwd host"),
-        _time("backward_host_ns", "bwd host"),
-        _time("self_device_ns", "self device", optional=True),
-        _time("self_host_ns", "self host", optional=True),
+        time_column("device_ns", "fwd device"),
+        time_column("backward_device_ns", "bwd device"),
+        time_column("host_ns", "fwd host"),
+        time_column("backward_host_ns", "bwd host"),
+        time_column("self_device_ns", "self device", optional=True),
+        time_column("self_host_ns", "self host", optional=True),
     ]
     view = table_of(rows, columns, top)
     place = {name: index for index, name in enumerate(rows["name"])}

@@ -9,14 +9,18 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from steplens.analysis.breakdown import PHASES
+from steplens.analysis.short_names import short_kernel
 from steplens.analysis.summary import Overview, RankSummary
 from steplens.core.notes import listed
 from steplens.core.units import format_share, format_time
 from steplens.store.schema import HOST
-from steplens.views.names import printable, short_kernel
+from steplens.views.findings import brief_findings
+from steplens.views.names import printable
 from steplens.views.table import UNKNOWN
 
 _MOST_ROWS = 8
+# Lines, leaving some of 24 for notes.
+_SCREEN = 21
 _WIDEST_BAR = 50
 _UNEVEN = 1.5
 _SHORTEST_PATH = 16
@@ -62,16 +66,19 @@ class SummaryView:
             row for row in rows if row.mean["compute_ns"] is not None and row.mean["step_ns"]
         ]
         rows = measured or rows
-        yield Text(_headline(rows, measured), style="bold")
-        yield Text(_context(self.overview, options.max_width), style="dim")
-        yield from _spread(rows)
+        lines = [
+            Text(_headline(rows, measured), style="bold"),
+            Text(_context(self.overview, options.max_width), style="dim"),
+            *_spread(rows),
+        ]
         if measured:
-            yield Text()
-            yield from _bars(measured, options)
-            yield from _phases(measured)
-        if self.overview.top:
-            yield Text()
-            yield from _top(self.overview, rows, options.max_width)
+            lines += [Text(), *_bars(measured, options), *_phases(measured)]
+        if self.overview.findings:
+            lines += [Text(), *brief_findings(self.overview.findings, options.max_width)]
+        # The list of kernels gets what is left of the screen.
+        if self.overview.top and (room := _SCREEN - len(lines)) > 2:
+            lines += [Text(), *_top(self.overview, rows, options.max_width)][:room]
+        yield from lines
 
 
 def _headline(rows: Sequence[RankSummary], measured: Sequence[RankSummary]) -> str:

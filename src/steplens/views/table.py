@@ -9,6 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from steplens.core.notes import Note
+from steplens.core.units import format_time
 from steplens.views.names import printable
 
 UNKNOWN = "-"
@@ -52,6 +53,17 @@ class TableView:
             yield line
         if hidden := self.total_rows - len(self.rows):
             yield Text(f"and {hidden:,} more; --top 0 shows all", style="dim")
+
+
+def time_column(field: str, title: str, optional: bool = False) -> Column:
+    return Column(field, title, format_time, optional=optional)
+
+
+def table_of_records(records: Sequence[object], columns: Sequence[Column], top: int) -> TableView:
+    """Leaves out columns that are unknown throughout; the notes say why they are."""
+    rows = [vars(record) for record in records]
+    known = [c for c in columns if any(row[c.field] is not None for row in rows)]
+    return TableView(known, rows[: top or None], len(rows))
 
 
 def _cell(column: Column, value: object) -> str:

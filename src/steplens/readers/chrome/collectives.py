@@ -1,17 +1,22 @@
 """What each collective does: from its own arguments, else those of the spans that launched it."""
 
+import json
 import math
 import re
 from dataclasses import replace
 from typing import Any
 
-from steplens.core.arrays import follow, group_ids
+import numpy as np
+
+from steplens.core.arrays import NONE, Ints, follow, group_ids
 from steplens.core.dtypes import element_bytes
 from steplens.core.notes import Notes
 from steplens.readers.chrome.args import decode_args, input_shapes
 from steplens.readers.chrome.header import rank_list, short_text, whole_number
+from steplens.readers.chrome.values import values_for
+from steplens.readers.chrome.vocabulary import Key
 from steplens.readers.rules import Rules
-from steplens.store.schema import Args, Collectives, Events, Groups, Kind
+from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, among
 
 _LIBRARY_KERNEL = re.compile("nccl|rccl", re.IGNORECASE)
 _BACKEND_SPAN = re.compile(r"(?:nccl|gloo|mpi|ucc|xccl):(\w+)")
@@ -23,12 +28,14 @@ _OPERATIONS = (
 _SAME_SIZE_OUT = ("all_reduce", "broadcast")
 # A kernel, its `nccl:` annotation, and the `record_param_comms` op around that.
 _LEVELS = 3
+_PEER_AT = 2
 
 
 def collectives_table(
-    events: Events, args: Args, groups: Groups, rules: Rules, notes: Notes
+    events: Events, args: Args, values: ArgValues, groups: Groups, rules: Rules, notes: Notes
 ) -> Collectives:
-    rows = events.of_kind(Kind.COLLECTIVE, Kind.HOST_COLLECTIVE)
+    is_collective = among(events.kind, Kind.COLLECTIVE, Kind.HOST_COLLECTIVE)
+    rows = np.flatnonzero(is_collective)
     chain = [rows]
     while len(chain) < _LEVELS:
         chain.append(follow(events.parent, chain[-1]))
@@ -47,7 +54,27 @@ def collectives_table(
         "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
         int(custom.sum()),
     )
-    return replace(Collectives.of(described).take(case), event=rows)
+    table = Collectives.of(described).take(case)
+    _add_host_peers(events, args, rows, table)
+    sequence = values_for(values, is_collective, Key.COLLECTIVE_NUMBER)
+    return replace(table, event=rows, sequence=sequence)
+
+
+def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) -> None:
+    """Gloo names the peer only on the op that began the transfer, and as a rank of its group."""
+    is_transfer = table.operation.where(("send", "recv").__contains__)
+    transfers = np.flatnonzero(is_transfer & (events.kind[rows] == Kind.HOST_COLLECTIVE))
+    if not len(transfers):
+        return
+    ops = np.flatnonzero(events.name.where(("c10d::send", "c10d::recv_").__contains__))
+    op = follow(ops, np.searchsorted(ops, rows[transfers]) - 1)
+    op[events.track[op] != events.track[rows[transfers]]] = NONE
+    inputs = args.scalars.take(follow(events.args, op))
+    for at, scalars in zip(transfers.tolist(), inputs.tolist(), strict=True):
+        members, given = (json.loads(text or "[]") for text in (table.group_ranks[at], scalars))
+        peer = whole_number(given[_PEER_AT], len(members)) if len(given) > _PEER_AT else None
+        if peer is not None:
+            table.peer[at] = members[peer]
 
 
 def _describe(
@@ -66,7 +93,8 @@ def _describe(
     sizes = _stated_sizes(stated) if "In msg nelems" in stated else _input_size(span_args)
     if operation in _SAME_SIZE_OUT:
         sizes.setdefault("out_bytes", sizes.get("in_bytes"))
-    return {"operation": operation, **sizes, **_group(stated, groups)}
+    peer = whole_number(stated.get("Dst Rank", stated.get("Src Rank")))
+    return {"operation": operation, "peer": peer, **sizes, **_group(stated, groups)}
 
 
 def _operation(name: str) -> str | None:

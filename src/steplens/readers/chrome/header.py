@@ -114,4 +114,5 @@ def rank_list(value: object) -> str | None:
         ranks = msgspec.convert(listed, list[int], strict=False)
     except msgspec.DecodeError:
         return None
-    return msgspec.json.encode(ranks).decode() if ranks else None
+    is_sound = ranks and all(0 <= rank < 2**31 for rank in ranks)
+    return msgspec.json.encode(ranks).decode() if is_sound else None

@@ -16,6 +16,8 @@ from steplens.readers.chrome.header import HEADER_KEYS, Header
 from steplens.readers.chrome.launches import link_launches
 from steplens.readers.chrome.links import links_table
 from steplens.readers.chrome.samples import allocations_table
+from steplens.readers.chrome.thinning import note_thinning
+from steplens.readers.chrome.waits import waits_table
 from steplens.readers.files.streams import as_utf8
 from steplens.readers.files.unwrap import Document
 from steplens.readers.resolve.gaps import note_gaps
@@ -74,7 +76,8 @@ def _capture(
         events=events,
         args=records.args,
         arg_values=values,
-        collectives=collectives_table(events, records.args, groups, rules, notes),
+        collectives=collectives_table(events, records.args, values, groups, rules, notes),
+        waits=waits_table(events, records.tracks, records.args, values),
         links=links_table(events, values, records.flows, notes),
         steps=kept_steps or steps,
         phases=phases,
@@ -82,6 +85,7 @@ def _capture(
         allocations=allocations_table(events, records.args, values),
     )
     note_gaps(tables, lost, notes)
+    note_thinning(events, values, notes)
     if exported:
         found = {note.kind for note in notes.templates()}
         notes.extend(note for note in exported.notes if note.kind not in found)

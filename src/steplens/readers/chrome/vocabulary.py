@@ -60,13 +60,16 @@ class Key(IntEnum):
     ALLOCATED = 6
     RESERVED = 7
     RECORDED_DURATION = 8
+    EVENT_RECORD = 9
+    COLLECTIVE_NUMBER = 10
 
 
 LIFTED_KEYS = (
     *("correlation", "External id", "external id", "Sequence number"),
     *("Addr", "Bytes", "Total Allocated", "Total Reserved", "recorded duration ns"),
+    *("wait_on_cuda_event_record_corr_id", "Seq"),
     *("Ev Idx", "Record function id", "Python id", "Python parent id", "Profiler Event Index"),
-    *("external ts", "wait_on_cuda_event_record_corr_id", "cid", "Seq", "Comms Id", "seq_num"),
+    *("external ts", "cid", "Comms Id", "seq_num"),
 )
 
 

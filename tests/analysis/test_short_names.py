@@ -1,6 +1,6 @@
 import pytest
 
-from steplens.views.names import short_kernel, short_stack
+from steplens.analysis.short_names import short_kernel, short_stack
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,222 @@
+"""Runs every rule, prices each fix with the replay, and ranks what is worth telling."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from steplens.analysis.diagnoses import (
+    capture,
+    communication,
+    first_use,
+    kernels,
+    launching,
+    matmuls,
+    memory,
+    ranks,
+    stalls,
+    syncs,
+)
+from steplens.analysis.diagnoses.rule import Rule, Subject, Suspicion
+from steplens.analysis.distributed.job import Job
+from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.replay.scene import Scene
+from steplens.analysis.sampling import QUICK, THOROUGH, Budget, Sample
+from steplens.analysis.short_names import source_line
+from steplens.analysis.stacks import stack_of
+from steplens.core.notes import Notes
+from steplens.store.dataset import Dataset
+from steplens.store.schema import FRAMES, KIND_NAMES, Kind
+
+# A lost kernel, or a wrong clock, would make these see a gap that was not there.
+_ON_GAPS: tuple[Rule, ...] = (
+    ranks.straggler,
+    ranks.uneven_work,
+    stalls.loader_stall,
+    stalls.gc_pause,
+    stalls.host_pause,
+    stalls.checkpoint_or_logging_stall,
+    syncs.scalar_read,
+    syncs.hidden_sync,
+    launching.host_bound_launches,
+    launching.graph_breaks,
+    communication.exposed_communication,
+    communication.pipeline_bubble,
+)
+RULES: tuple[Rule, ...] = (
+    capture.unreliable_capture,
+    *_ON_GAPS,
+    ranks.slow_gpu,
+    syncs.pageable_copy,
+    launching.unfused_optimizer,
+    launching.full_launch_queue,
+    first_use.recompilation,
+    first_use.autotuning_lazy_loading,
+    communication.tiny_collectives,
+    communication.sync_on_every_microbatch,
+    communication.slow_link,
+    matmuls.fp32_matmuls,
+    matmuls.unaligned_gemm,
+    matmuls.unfused_attention,
+    kernels.underfilled_gpu,
+    kernels.elementwise_and_layout_churn,
+    kernels.excess_recomputation,
+    kernels.dominant_op,
+    memory.allocator_retries,
+    memory.leak,
+    memory.fragmentation,
+)
+_WORTH_TELLING = 0.02
+# A rank is among those affected if it has this share of what the worst one has.
+_AFFECTED = 0.25
+_MOST_EVIDENCE = 5
+# Beyond this, even one step would hold up the summary.
+_LARGEST_QUICK_STEP = 4 * QUICK.entries
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rank: int
+    capture: int
+    event: int
+    kind: str
+    name: str | None
+    step: int | None
+    start_ns: int
+    duration_ns: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    title: str
+    recoverable_ns: int
+    share: float
+    detail: str
+    evidence: tuple[Evidence, ...]
+    source: str | None
+    fix: str
+    ranks: tuple[int, ...] | None
+    """None if all the ranks that were replayed have it."""
+
+
+@dataclass(frozen=True)
+class Review:
+    findings: tuple[Finding, ...]
+    step_ns: int | None
+    """The mean of the steps that were replayed."""
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One rule in one scene."""
+
+    gain_ns: float
+    seen: list[tuple[Subject, Suspicion]]
+    """The worst rank first."""
+
+
+def diagnose(dataset: Dataset, budget: Budget = THOROUGH) -> Review:
+    sample = Sample(Comparison(Job.of(dataset.keeping_tables())), budget)
+    if budget == QUICK and sample.entries_per_step > _LARGEST_QUICK_STEP:
+        notes = Notes()
+        notes.inform("findings_skipped", "steps this large take a while; run diagnose for findings")
+        return Review((), None, notes)
+    notes, whole = sample.notes(), sum(scene.weight for scene in sample.scenes)
+    cases: dict[str, list[_Case]] = defaultdict(list)
+    for scene in sample.scenes:
+        found = Notes()
+        subjects = [Subject(member, scene, sample.comparison, found) for member in scene.members]
+        is_doubtful = any(map(capture.falsifies_gaps, subjects))
+        for rule in RULES:
+            if not (is_doubtful and rule in _ON_GAPS) and (
+                case := _case(rule, scene, subjects, whole)
+            ):
+                cases[rule.__name__].append(case)
+        notes.once(found.templates())
+    step_ns = sum(scene.step_ns * scene.weight / whole for scene in sample.scenes)
+    findings = [
+        _finding(kind, each, step_ns)
+        for kind, each in cases.items()
+        if each[0].seen[0][1].is_warning
+        or sum(c.gain_ns for c in each) >= _WORTH_TELLING * step_ns > 0
+    ]
+    findings.sort(key=lambda finding: -finding.recoverable_ns)
+    _note_gaps(sample, findings, notes)
+    return Review(tuple(findings), round(step_ns) if sample.scenes else None, notes)
+
+
+def _case(rule: Rule, scene: Scene, subjects: list[Subject], whole: float) -> _Case | None:
+    seen = [(subject, suspicion) for subject in subjects if (suspicion := rule(subject))]
+    if not seen:
+        return None
+    seen.sort(key=lambda pair: -pair[1].size_ns)
+    if seen[0][1].is_warning:
+        return _Case(0, seen)
+    limits = [suspicion.at_most_ns for _, suspicion in seen]
+    gain = min(limits[0], median(limits))
+    if changes := {subject.timeline: [each.change] for subject, each in seen if each.change}:
+        gain = min(gain, scene.gain(changes))
+    return _Case(max(gain, 0) * scene.weight / whole, seen)
+
+
+def _finding(kind: str, cases: list[_Case], step_ns: float) -> Finding:
+    gain, best = sum(case.gain_ns for case in cases), max(cases, key=lambda case: case.gain_ns)
+    subject, suspicion = best.seen[0]
+    timeline, events = subject.timeline, subject.events
+    rows = list(dict.fromkeys(suspicion.evidence[: 10 * _MOST_EVIDENCE].tolist()))[:_MOST_EVIDENCE]
+    affected = [
+        s.timeline.rank for s, each in best.seen if each.size_ns >= _AFFECTED * suspicion.size_ns
+    ]
+    stack = stack_of(subject.excerpt.tables, rows[0]) if rows else None
+    return Finding(
+        kind=kind,
+        title=suspicion.title,
+        recoverable_ns=round(gain),
+        share=gain / step_ns if step_ns else 0,
+        detail=suspicion.detail,
+        evidence=tuple(
+            Evidence(
+                rank=timeline.rank,
+                capture=timeline.capture,
+                event=int(subject.excerpt.ids[row]),
+                kind=KIND_NAMES[events.kind[row]],
+                name=events.name[row],
+                step=int(events.step[row]) if events.step[row] >= 0 else None,
+                start_ns=int(events.start_ns[row]),
+                duration_ns=int(events.duration_ns[row]),
+            )
+            for row in rows
+        ),
+        source=stack and source_line(stack),
+        fix=suspicion.fix,
+        ranks=tuple(sorted(affected)) if len(affected) < len(subject.scene.members) else None,
+    )
+
+
+def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
+    """What the recording lacks, and the option that would add it."""
+    if not sample.scenes:
+        return
+    job, excerpt = sample.comparison.job, sample.scenes[0].timelines[0].excerpt
+    events, args = excerpt.events, excerpt.tables.args
+    notes.extend(job.notes().templates())
+    if not len(ops := events.of_kind(Kind.OP)):
+        notes.warn("no_ops", "most diagnoses need host ops; record with ProfilerActivity.CPU too")
+    elif not (args.shapes.take(events.args[ops]).codes >= 0).any():
+        notes.warn(
+            "no_shapes",
+            "alignment, attention and message sizes were not checked in full; record with "
+            "record_shapes=True",
+        )
+    if findings and not len(events.of_kind(*FRAMES)) and not np.any(args.stack.codes >= 0):
+        notes.inform("no_stacks", "to see source lines, record with with_stack=True")
+    if not len(excerpt.whole.allocations):
+        notes.inform(
+            "no_allocations",
+            "leaks and spare memory were not checked; record with profile_memory=True",
+        )
+    if len(job.dataset.ranks) == 1 and len(excerpt.tables.collectives):
+        notes.inform("one_rank", "slow ranks and links were not checked; pass all ranks' traces")

@@ -1,0 +1,70 @@
+"""Captures that cannot be trusted."""
+
+import numpy as np
+
+from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.core.arrays import Ints
+from steplens.core.units import US, format_time
+
+_ONE_IN = 100
+_CLOCK_ERROR = 5 * US
+_EVENT_CAP = 1_000_000
+_WORTH_TELLING = 0.05
+
+
+def _early(subject: Subject) -> Ints:
+    """Work that starts before its launch, if there is enough to mean that the clocks differ."""
+    events, work = subject.events, subject.timeline.streams.rows
+    work = work[events.launch[work] >= 0]
+    early = work[events.start_ns[work] + _CLOCK_ERROR < events.start_ns[events.launch[work]]]
+    return early if len(early) * _ONE_IN > len(work) else early[:0]
+
+
+def _lost(subject: Subject) -> Ints:
+    """The launches with no kernel, if they make the steps incomplete."""
+    lost, work = subject.timeline.lost_launches, subject.timeline.streams.rows
+    return lost if len(lost) * _ONE_IN > len(lost) + len(work) else lost[:0]
+
+
+def _about_the_file(subject: Subject) -> list[str]:
+    rank, capture = subject.timeline.rank, subject.timeline.capture
+    parts = subject.comparison.job.dataset.parts
+    info = next(part.info for part in parts if (part.rank, part.capture) == (rank, capture))
+    noted = {note.kind for note in info.notes}
+    problems = {
+        "the file stops short": "truncated" in noted and not subject.timeline.steps.complete.all(),
+        "many ops were dropped": "ops_missing" in noted,
+        "the events stop at an exporter's cap": _EVENT_CAP
+        in (info.entries, len(subject.excerpt.whole.events)),
+    }
+    return [problem for problem, applies in problems.items() if applies]
+
+
+def falsifies_gaps(subject: Subject) -> bool:
+    """Whether idle time, and the host's part in it, may not be real."""
+    return bool(len(_lost(subject)) or len(_early(subject)) or _about_the_file(subject))
+
+
+def unreliable_capture(subject: Subject) -> Suspicion | None:
+    lost, early, streams = _lost(subject), _early(subject), subject.timeline.streams
+    blind = streams.blind_until - subject.excerpt.start
+    unseen = streams.rows[streams.start == streams.blind_until]
+    unseen = unseen if subject.per_step(blind) > _WORTH_TELLING * subject.step_ns else unseen[:0]
+    problems = [
+        *[f"{len(lost):,} launches have no kernel"] * bool(len(lost)),
+        *[f"{len(early):,} kernels start before their launch"] * bool(len(early)),
+        *_about_the_file(subject),
+        *[f"for its first {format_time(blind)} the GPU ran older work that is not in it"]
+        * bool(len(unseen)),
+    ]
+    if not problems:
+        return None
+    withheld = " Verdicts that rest on idle time are withheld." * falsifies_gaps(subject)
+    return Suspicion(
+        title="The capture is unreliable: some of its idle time is not real",
+        detail=f"In this capture, {'; '.join(problems)}.{withheld}",
+        fix="Record again with a warm-up step, fewer active steps and with_stack=False.",
+        evidence=np.concatenate([lost, early, unseen]),
+        size_ns=len(lost) + len(early),
+        is_warning=True,
+    )

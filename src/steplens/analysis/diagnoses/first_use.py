@@ -1,0 +1,103 @@
+"""Costs that are paid once: compiling, autotuning and loading."""
+
+import re
+
+import numpy as np
+
+from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.replay.change import Change
+from steplens.core.arrays import Ints, group_ids
+from steplens.core.trees import outermost
+from steplens.core.units import MS
+from steplens.store.schema import NAMED_SPANS, Kind, among
+
+_COMPILING = re.compile(r"\(dynamo_timed\)$")
+_RECOMPILED = re.compile(r"Region: \d+/[1-9]|compile_id=\d+/[1-9]")
+_LAZY_LOADING = re.compile(
+    r"Lazy Function Loading|Module Loading|Module(Load|GetFunction)|LibraryLoad"
+)
+_CONVOLUTION = re.compile(r"^aten::(cudnn_|miopen_)?convolution(_backward\w*)?$")
+_MANY_VARIANTS = 5
+_SLOW_FIRST_USE = 5 * MS
+_MEMORY = re.compile(r"Free|Malloc")
+_NOT_SET_UP = re.compile(r"Synchronize|Memcpy")
+
+
+def recompilation(subject: Subject) -> Suspicion | None:
+    excerpt, events = subject.excerpt, subject.events
+    spans = excerpt.topmost(excerpt.in_steps(excerpt.named(_COMPILING, *NAMED_SPANS)))
+    if not len(spans):
+        return None
+    again = events.step[excerpt.named(_RECOMPILED, *NAMED_SPANS)]
+    is_warm = (events.step[spans] != excerpt.whole.steps.step[0]) | np.isin(
+        events.step[spans], again
+    )
+    if not is_warm.all():
+        subject.notes.warn(
+            "first_compile", "the first step compiles; leave it out with --steps, or warm up longer"
+        )
+    if not len(spans := spans[is_warm]):
+        return None
+    return Suspicion(
+        title="torch.compile compiles again after warm-up",
+        detail=f"{subject.told(spans, 'compilation')}.",
+        fix="See why with TORCH_LOGS=recompiles; bucket shapes or mark them dynamic.",
+        evidence=subject.longest(spans),
+        size_ns=subject.time_ns(spans),
+        change=Change(host=excerpt.time_of(spans)),
+    )
+
+
+def autotuning_lazy_loading(subject: Subject) -> Suspicion | None:
+    tuning = _autotuned(subject)
+    loading = np.append(
+        subject.excerpt.named(_LAZY_LOADING, Kind.PROFILER, Kind.SPAN, Kind.RUNTIME),
+        _slow_only_once(subject),
+    )
+    if not len(rows := np.append(tuning, loading)):
+        return None
+    time = subject.excerpt.time_of(rows)
+    told = [subject.told(tuning, "autotuned convolution")] * bool(len(tuning))
+    told += [subject.told(loading, "set-up call")] * bool(len(loading))
+    change = subject.without(tuning)
+    return Suspicion(
+        title="First-use costs are in the capture: autotuning or lazy loading",
+        detail=f"{', and '.join(told)}, led by {subject.main_name(rows)}.",
+        fix="Warm up before profiling. If it recurs, fix the shapes or turn cudnn.benchmark off.",
+        evidence=subject.longest(rows),
+        size_ns=subject.time_ns(rows),
+        change=Change(host=time, removed=change.removed, unwaited=change.unwaited),
+    )
+
+
+def _autotuned(subject: Subject) -> Ints:
+    """Convolutions that run many different convolution kernels, and wait to time them."""
+    excerpt, events = subject.excerpt, subject.events
+    ops = excerpt.named(_CONVOLUTION, Kind.OP)
+    kernels = subject.kernels[subject.families.where(("convolution", "matmul").__contains__)]
+    op = outermost(events.parent, excerpt.flags(ops), kernels)
+    _, firsts = group_ids(op, events.name.codes[kernels])
+    variants = np.bincount(op[firsts] + 1, minlength=len(events) + 1)[1:]
+    is_backward = events.name.take(ops).where(lambda name: "backward" in name)
+    return ops[variants[ops] >= _MANY_VARIANTS * (1 + is_backward)]
+
+
+def _slow_only_once(subject: Subject) -> Ints:
+    """Runtime calls that take milliseconds in the capture's first step, and in no later one."""
+    excerpt, events = subject.excerpt, subject.events
+    calls: Ints = subject.timeline.host.calls
+    calls = calls[events.duration_ns[calls] >= _SLOW_FIRST_USE]
+    start, end = events.spans(calls)
+    busy = next(iter(subject.timeline.activities.values())).busy
+    calls = calls[2 * busy.length_within(start, end) < end - start]
+    calls = calls[~events.name.take(calls).where(_NOT_SET_UP.search)]
+    # Elsewhere, a slow free or allocation is the allocator's doing.
+    is_memory = events.name.take(calls).where(_MEMORY.search)
+    calls = calls[~is_memory | (excerpt.holder(calls, subject.setting_up) >= 0)]
+    calls = calls.compress(events.step[calls] == excerpt.whole.steps.step[0])
+    if not len(calls):
+        return np.empty(0, np.int64)
+    whole = excerpt.whole.events
+    again = among(whole.kind, Kind.LAUNCH, Kind.RUNTIME) & (whole.duration_ns >= _SLOW_FIRST_USE)
+    later = whole.name.take(np.flatnonzero(again & (whole.step > excerpt.whole.steps.step[0])))
+    return calls.compress(~events.name.take(calls).where(set(later.tolist()).__contains__))

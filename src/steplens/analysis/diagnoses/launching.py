@@ -1,0 +1,149 @@
+"""The host's pace against the device's."""
+
+import re
+
+import numpy as np
+
+from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.replay.change import Change
+from steplens.analysis.replay.streams import PROMPTLY
+from steplens.analysis.replay.waits import Wait
+from steplens.core.arrays import Ints, runs
+from steplens.core.intervals import Intervals
+from steplens.core.units import MS, US, format_share, format_time
+from steplens.store.schema import FRAMES, NAMED_SPANS, Kind, Phase
+
+_FEWEST_KERNELS = 20
+_OFTEN = 0.1
+# Longer than this, a gap is some stall and not the pace of launching.
+_LONGEST_SMALL_GAP = 2 * MS
+# What the profiler adds for each Python call, roughly.
+_FRAME_COST = 1 * US
+_REGION = re.compile(r"^Torch-Compiled Region: (\d+)/")
+_GRAPH_WORK = re.compile(r"^(aten::|triton_|CompiledFunction|## Call CompiledFxGraph)|dynamo_timed")
+_FEWEST_GRAPHS = 3
+_OPTIMIZER = re.compile(r"^Optimizer\.step#")
+_FUSED = re.compile(r"_foreach_|_fused_|multi_tensor_apply|[fF]used|^triton_")
+_ARITHMETIC = re.compile(r"^aten::(add|mul|div|sub|lerp|sqrt|addcmul|addcdiv|pow)_?$")
+_FEWEST_KERNELS_TO_FUSE = 100
+# On a CPU the loop is PyTorch's default, and costs little until the tensors are many.
+_FEWEST_OPS_TO_FUSE = 300
+
+
+def host_bound_launches(subject: Subject) -> Suspicion | None:
+    excerpt, streams = subject.excerpt, subject.timeline.streams
+    kernels = excerpt.in_steps(subject.kernels)
+    if subject.per_step(len(kernels)) < _FEWEST_KERNELS:
+        return None
+    gaps = subject.idle["launch"]
+    gaps = gaps.take(gaps.ends - gaps.starts <= _LONGEST_SMALL_GAP)
+    work = streams.number[kernels]
+    is_prompt = streams.issued[work] >= streams.start[work] - PROMPTLY
+    starved = kernels[is_prompt & gaps.holds(streams.start[work] - 1)]
+    if len(starved) < _OFTEN * len(kernels):
+        return None
+    idle, caveat = subject.per_step(gaps.length), ""
+    overhead = subject.per_step(len(subject.events.of_kind(*FRAMES))) * _FRAME_COST
+    if overhead:
+        subject.notes.warn(
+            "stacks_slow_the_host",
+            "recording stacks slows the host; judge its pace with with_stack=False",
+        )
+        caveat = f" Recording stacks may account for {format_time(min(overhead, idle))}."
+    if overhead > idle / 2:
+        return None
+    typical = format_time(np.median(subject.events.duration_ns[starved]))
+    dispatch = Intervals.between(excerpt.start, excerpt.host_end) - subject.timeline.host.loading
+    return Suspicion(
+        title="The host cannot launch kernels fast enough",
+        detail=f"{format_share(len(starved) / len(kernels))} of kernels (median {typical}) start "
+        f"on an idle GPU as soon as launched; the gaps are {format_time(idle)} a step.{caveat}",
+        fix="Use CUDA graphs or torch.compile, or a larger batch.",
+        evidence=_after_longest(subject, starved, gaps),
+        size_ns=idle,
+        change=Change(host=dispatch - subject.timeline.pauses),
+        at_most_ns=idle - overhead,
+    )
+
+
+def _after_longest(subject: Subject, kernels: Ints, gaps: Intervals) -> Ints:
+    before = np.searchsorted(gaps.ends, subject.events.start_ns[kernels])
+    return kernels[np.argsort((gaps.starts - gaps.ends)[before], kind="stable")]
+
+
+def full_launch_queue(subject: Subject) -> Suspicion | None:
+    waits = subject.timeline.waits
+    calls = waits.call[waits.why == Wait.FULL_QUEUE]
+    if subject.time_ns(calls) < 0.05 * subject.step_ns:
+        return None
+    return Suspicion(
+        title="The launch queue is full: the GPU sets the pace, not the host",
+        detail=f"{subject.told(calls, 'launch call')}, waiting for room while the GPU is busy.",
+        fix="Nothing on the host will help. Speed up the kernels.",
+        evidence=subject.longest(calls),
+        size_ns=subject.time_ns(calls),
+        is_warning=True,
+    )
+
+
+def graph_breaks(subject: Subject) -> Suspicion | None:
+    excerpt, events = subject.excerpt, subject.events
+    regions = excerpt.in_steps(excerpt.named(_REGION, *NAMED_SPANS))
+    # A block that is compiled on purpose is one frame, however often it runs.
+    frames = {
+        match[1] for n in events.name.take(regions).tolist() if (match := _REGION.match(n or ""))
+    }
+    if len(frames) < _FEWEST_GRAPHS:
+        return None
+    regions = regions[np.argsort(events.start_ns[regions], kind="stable")]
+    start, end = events.spans(regions)
+    steps = list(runs(events.step[regions]))
+    span = Intervals.covering(
+        np.array([start[step].min() for step in steps]),
+        np.array([end[step].max() for step in steps]),
+    )
+    phases = excerpt.tables.phases
+    later = phases.phase > Phase.FORWARD
+    between = span - Intervals.covering(phases.start_ns[later], phases.end_ns[later])
+    between -= excerpt.time_of(excerpt.named(_GRAPH_WORK, *NAMED_SPANS))
+    return Suspicion(
+        title="Graph breaks split the compiled model",
+        detail=f"{len(frames)} different compiled regions run, with "
+        f"{format_time(subject.per_step(between.length))} a step of Python and guards around them.",
+        fix="Compile with fullgraph=True, or set TORCH_LOGS=graph_breaks, to find each break.",
+        evidence=regions,
+        size_ns=subject.per_step(between.length),
+        change=Change(host=between),
+    )
+
+
+def unfused_optimizer(subject: Subject) -> Suspicion | None:
+    excerpt, events = subject.excerpt, subject.events
+    steps = excerpt.in_steps(excerpt.named(_OPTIMIZER, Kind.ANNOTATION, Kind.SPAN))
+    inside = excerpt.under(np.flatnonzero(events.phase == Phase.OPTIMIZER), steps)
+    fused = excerpt.matching(_FUSED, inside[events.kind[inside] != Kind.ANNOTATION])
+    inside = inside[excerpt.holder(inside, fused) < 0]
+    updates = excerpt.topmost(excerpt.matching(_ARITHMETIC, inside))
+    kernels = excerpt.under(inside[events.kind[inside] == Kind.KERNEL], updates)
+    # With no kernels in a GPU job, the optimizer has been offloaded on purpose.
+    many, noun = (updates, "op") if excerpt.on_cpu else (kernels, "kernel")
+    fewest = _FEWEST_OPS_TO_FUSE if excerpt.on_cpu else _FEWEST_KERNELS_TO_FUSE
+    if not len(steps) or len(many) < fewest * len(steps):
+        return None
+    start, end = events.spans(updates)
+    step = excerpt.holder(updates, steps)
+    time = Intervals.covering(
+        np.array([start[run].min() for run in runs(step)]),
+        np.array([end[run].max() for run in runs(step)]),
+    )
+    # One pass over the state replaces several, and one call hundreds.
+    change = Change(time, 0.25 if excerpt.on_cpu else 0.1, kernels, work_factor=0.5)
+    return Suspicion(
+        title="The optimizer updates one tensor at a time",
+        detail=f"{subject.main_name(steps)} runs {subject.count(many, noun)}"
+        f", taking {format_time(subject.per_step(time.length))} on the host.",
+        fix="Pass fused=True, or foreach=True, to the optimizer.",
+        evidence=subject.longest(steps),
+        size_ns=max(subject.per_step(time.length), subject.time_ns(kernels)),
+        change=change,
+    )

@@ -1,0 +1,166 @@
+"""Matrix work that the hardware could do faster."""
+
+import json
+import re
+from functools import lru_cache
+
+import numpy as np
+
+from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.kernel_names import uses_tensor_cores
+from steplens.analysis.replay.change import Change
+from steplens.core.arrays import Floats, Ints, group_ids, sums
+from steplens.core.dtypes import element_bytes, precision_of
+from steplens.core.units import format_time
+from steplens.costs.call import Cost
+from steplens.costs.ops import cost_at
+from steplens.devices.catalogue import recognise
+from steplens.store.schema import Kind
+
+_MATMUL = re.compile(r"^aten::(mm|addmm|bmm|baddbmm|_scaled_mm)$")
+_SINGLE_PRECISION = re.compile(r"(?<![a-z])sgemm|_scudnn_|f32f32|^Cijk_\w+?_S_?B_")
+# Tensor cores have 8 to 16 times the peak, of which real kernels reach far less.
+_MOST_SPEEDUP = 4
+_NARROW_LOADS = re.compile(r"align[12](?!\d)")
+_LARGE_FLOPS = 10**9
+_MATH_ATTENTION = re.compile(r"^aten::_scaled_dot_product_attention_math$")
+_SOFTMAX = re.compile(r"^aten::_(safe_)?softmax$")
+_MATRIX_OP = re.compile(r"^aten::(b?mm|matmul|baddbmm|einsum|linear|addmm|_?scaled_dot_product.*)$")
+_SHORTEST_SEQUENCE = 128
+
+
+def fp32_matmuls(subject: Subject) -> Suspicion | None:
+    events = subject.events
+    kernels = subject.kernels[subject.families.where(("matmul", "convolution").__contains__)]
+    names, dtypes = events.name.take(kernels), subject.argument("dtypes", events.parent[kernels])
+    is_float = dtypes.where(lambda text: precision_of(_first(text)) == "fp32")
+    is_float |= (dtypes.codes < 0) & names.where(_SINGLE_PRECISION.search)
+    is_plain = names.where(lambda name: uses_tensor_cores(name, "matmul") is False)
+    kernels = kernels[is_float & is_plain & ~names.where(lambda name: "gemv" in name.lower())]
+    if not len(kernels):
+        return None
+    device, speedup = recognise(subject.excerpt.tables.devices.name[0]), 2.0
+    if device and (slow := device.matrix_tflops("fp32")):
+        fast = device.matrix_tflops("bf16") or device.matrix_tflops("fp16") or slow
+        speedup = min(fast / slow, _MOST_SPEEDUP)
+    has_tf32 = not device or device.tf32_tflops
+    return Suspicion(
+        title="Matmuls and convolutions run in fp32, without tensor cores",
+        detail=f"{subject.told(kernels, 'kernel')}, led by {subject.main_name(kernels)}. The "
+        f"estimate takes them to be {speedup:g}× as fast in 16 bits.",
+        fix="If the precision allows, use torch.autocast"
+        + (" or torch.set_float32_matmul_precision('high')." if has_tf32 else "."),
+        evidence=subject.longest(kernels),
+        size_ns=subject.time_ns(kernels),
+        change=subject.faster(kernels, 1 / speedup),
+    )
+
+
+def _first(text: str) -> str:
+    return str(next(iter(json.loads(text)), ""))
+
+
+def unaligned_gemm(subject: Subject) -> Suspicion | None:
+    excerpt, events = subject.excerpt, subject.events
+    kernels = subject.kernels[subject.families.where("matmul".__eq__)]
+    op = excerpt.holder(kernels, excerpt.named(_MATMUL, Kind.OP))
+    kernels, op = kernels[op >= 0], op[op >= 0]
+    case, firsts = group_ids(events.name.codes[op], events.args[op])
+    costs = [cost_at(excerpt.tables, row) for row in op[firsts]]
+    flops = np.array([(cost and cost.flops) or 0 for cost in costs], float)
+    is_narrow = np.array([bool(cost and _multiple(cost)) for cost in costs], bool)
+    odd = [_odd_width(subject, row, cost) for row, cost in zip(op[firsts], costs, strict=True)]
+    is_odd = np.array(odd, bool) | (
+        is_narrow
+        & np.isin(
+            np.arange(len(firsts)), case[events.name.take(kernels).where(_NARROW_LOADS.search)]
+        )
+    )
+    is_large = is_narrow & (flops >= _LARGE_FLOPS)
+    if not (is_odd & is_large).any():
+        return None
+    calls = np.bincount(case[group_ids(op)[1]], minlength=len(firsts))
+    time = sums(case, events.duration_ns[kernels], len(firsts))
+    rate, aligned = flops * calls / np.maximum(time, 1), is_large & ~is_odd
+    usual = (flops * calls)[aligned].sum() / time[aligned].sum() if time[aligned].any() else None
+    factor: Floats = (
+        np.clip(rate / usual, 1 / _MOST_SPEEDUP, 1) if usual else np.full(len(rate), 0.5)
+    )
+    chosen = (is_odd & is_large & (factor < 1))[case]
+    if not chosen.any():
+        return None
+    worst = np.where(is_odd & is_large, time * (1 - factor), -1).argmax()
+    width = f"A width of {odd[worst]:,}" if odd[worst] else "A matmul on narrow loads"
+    against = f", against {usual / 1e3:,.0f} for aligned ones" if usual else ""
+    return Suspicion(
+        title="Matmul widths are not aligned for tensor cores",
+        detail=f"{width} reaches {rate[worst] / 1e3:,.0f} TFLOP/s{against}; "
+        f"{subject.told(kernels[chosen], 'kernel')}.",
+        fix="Pad the vocabulary and the layers' widths to a multiple of 64.",
+        evidence=subject.longest(kernels[chosen]),
+        size_ns=subject.time_ns(kernels[chosen]),
+        change=subject.faster(kernels[chosen], factor[case[chosen]]),
+    )
+
+
+def _multiple(cost: Cost) -> int:
+    """Tensor cores load 16 bytes at a time. 0 for wider types, which gain little."""
+    return {1: 16, 2: 8}.get(element_bytes(cost.dtype) or 0, 0)
+
+
+def _odd_width(subject: Subject, op: int, cost: Cost | None) -> int:
+    """The inner or output width, if it is out of line; else 0."""
+    if not (cost and (multiple := _multiple(cost))):
+        return 0
+    shapes = json.loads(subject.argument("shapes", np.array([op]))[0] or "[]")
+    right = shapes[2 if "add" in (subject.events.name[op] or "") else 1]
+    return next((width for width in right[-2:] if width % multiple), 0)
+
+
+def unfused_attention(subject: Subject) -> Suspicion | None:
+    excerpt, events = subject.excerpt, subject.events
+    softmaxes = excerpt.named(_SOFTMAX, Kind.OP)
+    lengths = set(subject.argument("shapes", softmaxes).map(_square_side, int, 0).tolist()) - {0}
+    math = excerpt.named(_MATH_ATTENTION, Kind.OP)
+    math = math[subject.argument("shapes", math).codes < 0]
+    ops = subject.timeline.host.working_ops
+    matrix = excerpt.matching(_MATRIX_OP, ops)
+    if not (len(math) or (lengths and len(matrix))):
+        return None
+    on_scores = subject.argument("shapes", ops).map(_square_side, int, 0)
+    is_aten = events.name.take(ops).where(lambda name: name.startswith("aten::"))
+    scores = ops[is_aten & (np.isin(on_scores, list(lengths)) | (excerpt.holder(ops, math) >= 0))]
+    # A fused kernel still multiplies. It saves every other pass over the scores.
+    products = excerpt.matching(re.compile(r"^aten::(b?mm|baddbmm)$"), matrix)
+    scores = np.setdiff1d(scores[excerpt.holder(scores, products) < 0], matrix)
+    passes = _passes(subject, excerpt.topmost(scores))
+    if not len(passes):
+        return None
+    shape = f"{max(lengths):,}×{max(lengths):,} scores" if lengths else "its scores"
+    return Suspicion(
+        title="Attention is not fused",
+        detail=f"It writes out {shape}. Softmax, masks and casts on them take "
+        f"{format_time(subject.time_ns(passes))} a step.",
+        fix="Use scaled_dot_product_attention; if you do, fix the mask, dtype or head size that "
+        "keeps it on the math backend.",
+        evidence=subject.longest(passes),
+        size_ns=subject.time_ns(passes),
+        change=Change.of_compute(subject.timeline, passes, 0),
+    )
+
+
+def _passes(subject: Subject, ops: Ints) -> Ints:
+    if subject.excerpt.on_cpu:
+        return ops
+    is_product = subject.families.where(("matmul", "attention").__contains__)
+    return subject.excerpt.under(subject.kernels[~is_product], ops)
+
+
+@lru_cache(maxsize=4096)
+def _square_side(shapes: str) -> int:
+    """The side of the first input that is a batch of large squares, or 0."""
+    for shape in json.loads(shapes):
+        is_batch = isinstance(shape, list) and len(shape) > 2 and isinstance(shape[-1], int)
+        if is_batch and shape[-1] == shape[-2] and _SHORTEST_SEQUENCE <= shape[-1] < 2**31:
+            return int(shape[-1])
+    return 0

@@ -1,0 +1,150 @@
+"""The shape of a rule."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from steplens.analysis.distributed.causes import Explanation
+from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.kernel_names import family
+from steplens.analysis.replay.change import Change
+from steplens.analysis.replay.excerpt import Excerpt
+from steplens.analysis.replay.gaps import idle_by_cause
+from steplens.analysis.replay.scene import Member, Scene
+from steplens.analysis.replay.timeline import Timeline
+from steplens.analysis.short_names import short_kernel
+from steplens.core.arrays import Floats, Ints, follow, sums
+from steplens.core.intervals import NEVER, Intervals
+from steplens.core.notes import Notes
+from steplens.core.trees import outermost
+from steplens.core.units import format_time
+from steplens.store.columns import Text
+from steplens.store.schema import Events, Kind, among
+
+_SET_UP = re.compile(r"StreamCreate")
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """What a rule saw on one rank. It becomes a finding if the replay shows that it matters."""
+
+    title: str
+    detail: str
+    fix: str
+    evidence: Ints
+    """Events of the excerpt, the most telling first."""
+    size_ns: float
+    """The time per step that is involved. Of several ranks, the largest speaks for all."""
+    change: Change | None = None
+    """The fix, for the replay."""
+    at_most_ns: float = np.inf
+    """A limit on the gain that the replay does not know of. With no change, the gain itself."""
+    is_warning: bool = False
+    """Reported although it has no time to win."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One rank in one scene, with what many rules need."""
+
+    member: Member
+    scene: Scene
+    comparison: Comparison
+    notes: Notes
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.member.timeline
+
+    @property
+    def excerpt(self) -> Excerpt:
+        return self.timeline.excerpt
+
+    @property
+    def events(self) -> Events:
+        return self.timeline.events
+
+    @property
+    def step_ns(self) -> float:
+        return self.scene.step_ns
+
+    @cached_property
+    def kernels(self) -> Ints:
+        return self.events.of_kind(Kind.KERNEL)
+
+    @cached_property
+    def families(self) -> Text:
+        """Of `kernels`."""
+        return self.events.name.take(self.kernels).relabelled(family)
+
+    @cached_property
+    def idle(self) -> dict[str, Intervals]:
+        """By cause, on the rank's first device."""
+        return idle_by_cause(self.timeline, next(iter(self.timeline.activities)))
+
+    @cached_property
+    def explanation(self) -> Explanation | None:
+        return self.comparison.explained(self.scene, self.timeline)
+
+    @cached_property
+    def setting_up(self) -> Ints:
+        """The outermost ops in which a library makes its streams, as it does on first use."""
+        calls = self.excerpt.matching(_SET_UP, self.timeline.host.calls)
+        ops = outermost(self.events.parent, among(self.events.kind, Kind.OP), calls)
+        return np.unique(ops[ops >= 0])
+
+    def per_step(self, total: float | np.number[Any]) -> float:
+        return self.timeline.per_step(total)
+
+    def time_ns(self, rows: Ints) -> float:
+        """Per step, the union of some events."""
+        return self.per_step(self.excerpt.time_of(rows).length)
+
+    def count(self, rows: Ints, noun: str) -> str:
+        """As in "3 calls a step", or "2 calls in 5 steps"."""
+        steps = len(self.excerpt.step_numbers)
+        count = round(len(rows) / steps) if len(rows) >= steps else len(rows)
+        when = "a step" if len(rows) >= steps else f"in {steps} steps"
+        plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
+        return f"{count:,} {noun if count == 1 else plural} {when}"
+
+    def told(self, rows: Ints, noun: str) -> str:
+        """As in "3 calls a step take 2 ms"."""
+        counted, time = self.count(rows, noun), format_time(self.time_ns(rows))
+        verb = "takes" if counted.startswith("1 ") else "take"
+        return f"{counted} {verb} {time}{' a step' * (not counted.endswith('a step'))}"
+
+    def longest(self, rows: Ints) -> Ints:
+        return rows[np.argsort(-self.events.duration_ns[rows], kind="stable")]
+
+    def main_name(self, rows: Ints, weights: Ints | None = None) -> str:
+        """The name under which these events take the most time."""
+        names = self.events.name.take(rows)
+        time = self.events.duration_ns[rows] if weights is None else weights
+        totals = sums(names.codes + 1, time + 1, len(names.values) + 1)[1:]
+        name = names.values[int(totals.argmax())] if totals.any() else "no op"
+        return short_kernel(name) if self.timeline.streams.number[rows[0]] >= 0 else name
+
+    def argument(self, name: str, rows: Ints) -> Text:
+        """A text column of `args`, for some events."""
+        column: Text = getattr(self.excerpt.tables.args, name)
+        return column.take(follow(self.events.args, rows))
+
+    def faster(self, rows: Ints, factor: Floats | float) -> Change:
+        """Kernels, each at a share of its time."""
+        return Change(work=rows, work_factor=factor)
+
+    def without(self, spans: Ints, time: Intervals = NEVER) -> Change:
+        """Host spans, gone with all that they launch and wait for."""
+        excerpt, timeline = self.excerpt, self.timeline
+        time |= excerpt.time_of(spans)
+        removed = timeline.streams.rows[time.holds(timeline.streams.issued)]
+        calls = timeline.waits.call[time.holds(timeline.waits.start)]
+        return Change(host=time, removed=removed, unwaited=calls[calls >= 0])
+
+
+Rule = Callable[[Subject], Suspicion | None]

@@ -1,0 +1,118 @@
+"""The host waits for the device, which then has nothing queued."""
+
+import re
+
+import numpy as np
+
+from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.replay.change import Change
+from steplens.analysis.replay.streams import LARGE_COPY
+from steplens.analysis.replay.waits import Wait
+from steplens.core.arrays import Ints, follow
+from steplens.core.trees import outermost
+from steplens.core.units import format_bytes, format_time
+from steplens.store.schema import Kind, among
+
+_SCALAR = re.compile(r"^aten::(item|_local_scalar_dense|is_nonzero)$")
+# Events are how one waits on purpose, and freeing has a diagnosis of its own.
+_DELIBERATE = re.compile(r"EventSynchronize|Free")
+_UPLOAD = re.compile(r"HtoD(?!.*Pinned)")
+
+
+def _stalling(subject: Subject) -> Ints:
+    """The calls that wait for the device, except the one that closes the capture."""
+    waits, whole = subject.timeline.waits, subject.excerpt.whole
+    calls: Ints = waits.call[np.isin(waits.why, (Wait.SYNC, Wait.COPY))]
+    calls = calls[~subject.events.name.take(calls).where(_DELIBERATE.search)]
+    calls = calls[subject.events.start_ns[calls] >= subject.timeline.streams.blind_until]
+    if subject.excerpt.host_end < (whole.steps.host_start_ns + whole.steps.host_ns).max():
+        return calls
+    # Such a sync lies in no op, and nothing is launched after it.
+    is_last = subject.events.start_ns[calls] > subject.timeline.streams.issued.max(initial=0)
+    return calls.compress(~is_last | subject.events.has_parent_of(calls, Kind.OP))
+
+
+def _uploads(subject: Subject) -> Ints:
+    """Large copies from pageable memory."""
+    streams, events = subject.timeline.streams, subject.events
+    copies = subject.excerpt.matching(_UPLOAD, streams.rows[streams.is_kind(Kind.COPY)])
+    is_pageable = events.name.take(copies).where(lambda name: "Pageable" in name)
+    copies = copies[is_pageable | streams.blocks_host[streams.number[copies]]]
+    return copies[follow(subject.excerpt.tables.args.bytes, events.args[copies]) >= LARGE_COPY]
+
+
+def _beside(subject: Subject, calls: Ints, copies: Ints) -> Ints:
+    """The calls that launched these copies, or that wait in the same op."""
+    events = subject.events
+    launches = events.launch[copies]
+    ops = events.parent[launches[(launches >= 0) & events.has_parent_of(launches, Kind.OP)]]
+    return calls[np.isin(calls, launches) | np.isin(events.parent[calls], ops)]
+
+
+def _outer_ops(subject: Subject, calls: Ints) -> Ints:
+    """The ATen op that the user's code called, or else the call itself."""
+    events = subject.events
+    is_aten = among(events.kind, Kind.OP) & events.name.where(lambda n: n.startswith("aten::"))
+    ops = outermost(events.parent, is_aten, calls)
+    return np.where(ops >= 0, ops, calls)
+
+
+def _suspicion(subject: Subject, calls: Ints, title: str, fix: str) -> Suspicion | None:
+    if not len(calls):
+        return None
+    ops, waited = np.unique(_outer_ops(subject, calls)), subject.time_ns(calls)
+    return Suspicion(
+        title=title.format(subject.main_name(ops)),
+        detail=f"The host waits for the GPU in {subject.count(ops, 'call')}, for "
+        f"{format_time(waited)}; the loss is the idle time while it catches up afterwards.",
+        fix=fix,
+        evidence=subject.longest(ops),
+        size_ns=waited,
+        change=Change(unwaited=calls),
+    )
+
+
+def _scalar_reads(subject: Subject, calls: Ints) -> Ints:
+    """Those of the user's code. Inside another op, the read is that op's hidden sync."""
+    return calls[subject.events.name.take(_outer_ops(subject, calls)).where(_SCALAR.search)]
+
+
+def scalar_read(subject: Subject) -> Suspicion | None:
+    return _suspicion(
+        subject,
+        _scalar_reads(subject, _stalling(subject)),
+        "Reading a scalar with {} drains the GPU's queue",
+        "Accumulate on the device, and read or log less often.",
+    )
+
+
+def hidden_sync(subject: Subject) -> Suspicion | None:
+    calls = _stalling(subject)
+    others = np.append(_scalar_reads(subject, calls), _beside(subject, calls, _uploads(subject)))
+    return _suspicion(
+        subject,
+        np.setdiff1d(calls, others),
+        "{} waits for the GPU and drains its queue",
+        "Keep shapes fixed (torch.where, not masks), copy with non_blocking=True, and wait on "
+        "events. torch.cuda.set_sync_debug_mode(1) points at each sync.",
+    )
+
+
+def pageable_copy(subject: Subject) -> Suspicion | None:
+    events, copies = subject.events, subject.excerpt.in_steps(_uploads(subject))
+    if not len(copies):
+        return None
+    calls = _beside(subject, subject.timeline.host.calls, copies)
+    size = int(subject.excerpt.tables.args.bytes[events.args[copies]].sum())
+    rate = size / max(int(events.duration_ns[copies].sum()), 1)
+    return Suspicion(
+        title="Input is copied to the GPU from pageable memory",
+        detail=f"{format_bytes(subject.per_step(size))} a step at {rate:.1f} GB/s, blocking the "
+        f"host for {format_time(subject.time_ns(calls))}.",
+        fix="Use pin_memory=True, copy with non_blocking=True, and prefetch on a side stream.",
+        evidence=subject.longest(copies),
+        size_ns=subject.time_ns(np.append(calls, copies)),
+        change=Change(host=subject.excerpt.time_of(calls), removed=copies, unwaited=calls),
+        # Pinned, a copy is about twice as fast, and still has to fit in the step.
+        at_most_ns=subject.step_ns - subject.time_ns(copies) / 2,
+    )

@@ -1,0 +1,53 @@
+"""Work that is uneven within each step, though no one rank is always the busiest."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.replay.change import Change
+from steplens.analysis.replay.scene import Scene
+from steplens.analysis.replay.timeline import Timeline
+from steplens.core.arrays import Ints, sums
+
+_UNEVEN = 0.05
+
+
+@dataclass(frozen=True)
+class Imbalance:
+    excess_ns: float
+    """Per step, how much more the busiest rank computes than the mean."""
+    rows: Ints
+    change: Change | None
+    """Gives the rank the mean of each step. None on a CPU."""
+
+
+def imbalance_of(scene: Scene, comparison: Comparison, timeline: Timeline) -> Imbalance | None:
+    stage, numbers = comparison.stages.get(timeline.rank), timeline.excerpt.step_numbers
+    like = [t for t in scene.timelines if comparison.stages.get(t.rank) == stage]
+    if len(like) < 2 or not (scene.members[0].instance >= 0).any():
+        return None
+    loads = [each.workload for each in like]
+    steps = [np.searchsorted(numbers, w.events.step[w.rows]) for w in loads]
+    time = np.array(
+        [
+            sums(at, w.events.duration_ns[w.rows], len(numbers))
+            for w, at in zip(loads, steps, strict=True)
+        ]
+    )
+    shape = np.array(
+        [sums(at, w.fingerprints, len(numbers)) for w, at in zip(loads, steps, strict=True)]
+    )
+    busiest, idlest, every = time.argmax(0), time.argmin(0), np.arange(len(numbers))
+    # The same work at different speeds is noise, or a slow device.
+    differs = shape[busiest, every] != shape[idlest, every]
+    mean = time.mean(0)
+    excess = float(((time.max(0) - mean) * differs).mean())
+    if excess < _UNEVEN * scene.step_ns or len(np.unique(busiest[differs])) < 2:
+        return None
+    place = like.index(timeline)
+    work, at = loads[place], steps[place]
+    factor = np.where(differs, mean / np.maximum(time[place], 1), 1)[at]
+    rows = work.rows[np.argsort(work.events.duration_ns[work.rows] * (factor - 1), kind="stable")]
+    change = None if timeline.excerpt.on_cpu else Change(work=work.rows, work_factor=factor)
+    return Imbalance(excess, rows, change)

@@ -1,0 +1,164 @@
+"""Which ranks keep the others waiting, through no fault of any third."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from steplens.analysis.distributed.job import Job
+from steplens.core.arrays import Floats, Ints, greatest, group_ids, runs, sums
+from steplens.core.student import t_exceeds
+from steplens.store.schema import StepSource
+
+_WORTH_NAMING = 0.02
+# So large a share of the step needs no statistics.
+_GLARING = 0.2
+_NEARLY_ALWAYS = 0.8
+_MANY_CALLS = 20
+_FEWEST_STEPS = 3
+# The chance that noise alone names any rank of a healthy job.
+_FALSE_ALARM = 0.002
+_MOST_FREEDOM = 200
+
+
+@dataclass(frozen=True)
+class Lateness:
+    """One rank against the like ranks of the group in which it is latest."""
+
+    rank: int
+    group: int
+    late_ns: int
+    """Per step: what the others spent waiting for it, less what it waited for them."""
+    last_share: float
+    is_straggler: bool
+    calls: Ints
+    """Its calls in that group, the latest first."""
+
+
+@dataclass(frozen=True)
+class _Record:
+    lateness: Lateness
+    shares: Floats
+    """Of each step."""
+    clock_error: int
+
+
+def lateness_of(job: Job, stages: dict[int, int]) -> dict[int, Lateness]:
+    instance, group = job.matches.instance, job.matches.group
+    stage = np.array([stages.get(int(rank), 0) for rank in job.part_rank])[job.calls.part]
+    rows = np.flatnonzero((instance >= 0) & job.synchronises & job.is_counted)
+    peers, _ = group_ids(instance[rows], stage[rows])
+    has_peers = np.bincount(peers)[peers] > 1
+    rows, peers = rows[has_peers], np.unique(peers[has_peers], return_inverse=True)[1]
+
+    def beyond_peers(values: Ints) -> Ints:
+        return values - _median_of_others(peers, values)
+
+    arrival, exposed = job.arrival[rows], job.calls.exposed_alone[rows]
+    late = beyond_peers(arrival)
+    # A rank that was itself held up in another group only passes the delay on.
+    own = np.minimum(late, np.maximum(beyond_peers(arrival - _waited_elsewhere(job)[rows]), 0))
+    cost = np.clip(own, -exposed, _median_of_others(peers, exposed))
+    is_last = np.zeros(len(rows), bool)
+    is_last[greatest(peers, arrival, int(peers.max(initial=-1)) + 1)] = True
+    head_start = np.maximum(beyond_peers(_capture_starts(job)[job.calls.part[rows]]), 0)
+
+    order = np.lexsort((group[rows], job.rank[rows]))
+    records = [
+        _record(job, rows[at], cost[at], float(is_last[at].mean()), head_start[at])
+        for at in (order[run] for run in runs(group_ids(job.rank[rows], group[rows])[0][order]))
+    ]
+    by_group = defaultdict(list)
+    for record in records:
+        by_group[record.lateness.group].append(record)
+    found: dict[int, Lateness] = {}
+    for members in by_group.values():
+        noise = _noise(members)
+        for record in members:
+            each = replace(record.lateness, is_straggler=_stands_out(record, *noise, len(records)))
+            best = found.setdefault(each.rank, each)
+            if (each.is_straggler, each.late_ns) > (best.is_straggler, best.late_ns):
+                found[each.rank] = each
+    return found
+
+
+def _median_of_others(groups: Ints, values: Ints) -> Ints:
+    """The median of each row's group without it."""
+    order = np.lexsort((values, groups))
+    counts, places = np.bincount(groups), np.arange(len(order))
+    found = np.zeros(len(values), np.int64)
+    for middle in ((counts - 2) // 2, (counts - 1) // 2):
+        at = (np.cumsum(counts) - counts + middle)[groups[order]]
+        found[order] += values[order][at + (places <= at)]
+    return found // 2
+
+
+def _waited_elsewhere(job: Job) -> Ints:
+    """For each call, the rank's exposed time in other groups since its last call in this one."""
+    calls = job.calls
+    by_start, by_end = np.zeros((2, len(calls.part)), np.int64)
+    for part in runs(calls.part):
+        order = np.argsort(calls.end[part], kind="stable")
+        ends, total = (
+            calls.end[part][order],
+            np.append(0, np.cumsum(calls.exposed_alone[part][order])),
+        )
+        by_start[part], by_end[part] = total[
+            np.searchsorted(ends, [calls.start[part], calls.end[part]], side="right")
+        ]
+    lane, _ = group_ids(calls.part, job.matches.group, job.is_transfer)
+    order = np.lexsort((calls.start, lane))
+    since = np.zeros(len(lane), np.int64)
+    since[order[1:]] = np.where(np.diff(lane[order]) == 0, by_end[order[:-1]], 0)
+    return np.asarray(np.maximum(by_start - since, 0))
+
+
+def _capture_starts(job: Job) -> Ints:
+    """Profilers start one by one, which makes a rank look late in its first step."""
+    starts = np.array([int(s.steps.host_start_ns.min(initial=2**62)) for s in job.sketches])
+    are_marked = all((s.steps.source != StepSource.WINDOW).all() for s in job.sketches)
+    return np.asarray((starts - job.matches.clocks.offset) * are_marked)
+
+
+def _record(job: Job, rows: Ints, cost: Ints, last_share: float, head_start: Ints) -> _Record:
+    part, step = job.calls.part[rows], job.calls.step[rows]
+    which, firsts = group_ids(part, step)
+    per_step = sums(which, cost, len(firsts))
+    for at, first in enumerate(firsts.tolist()):
+        if step[first] == job.sketches[part[first]].steps.step[0] and per_step[at] > 0:
+            per_step[at] = max(per_step[at] - head_start[first], 0)
+    steps = job.steps[part[0]]
+    shares = per_step / max(float(np.median(steps.end_ns - steps.start_ns)), 1)
+    # With few collectives the error is only a bound, and the durations speak for themselves.
+    error = job.matches.clocks.error[part[0]] if len(rows) > 2 else 0
+    lateness = Lateness(
+        rank=int(job.rank[rows[0]]),
+        group=int(job.matches.group[rows[0]]),
+        late_ns=round(per_step.mean()),
+        last_share=last_share,
+        is_straggler=False,
+        calls=rows[np.argsort(-cost, kind="stable")],
+    )
+    return _Record(lateness, shares, int(error))
+
+
+def _noise(members: list[_Record]) -> tuple[float, int]:
+    """How much a group's ranks vary from step to step, and the degrees of freedom of that."""
+    steps = min(len(record.shares) for record in members)
+    if steps < _FEWEST_STEPS:
+        return np.inf, 1
+    spread = np.sqrt(np.mean([record.shares.var(ddof=1) for record in members]))
+    return float(spread), min((steps - 1) * max(len(members) - 1, 1), _MOST_FREEDOM)
+
+
+def _stands_out(record: _Record, spread: float, freedom: int, candidates: int) -> bool:
+    """Is the lateness large enough, steady, and more than noise?"""
+    shares, lateness = record.shares, record.lateness
+    usual = min(shares.mean(), np.median(shares))
+    if usual < _WORTH_NAMING or lateness.late_ns <= record.clock_error:
+        return False
+    if (shares >= _GLARING).all() or not spread:
+        return True
+    if len(lateness.calls) >= _MANY_CALLS and lateness.last_share >= _NEARLY_ALWAYS:
+        return True
+    return t_exceeds(usual * len(shares) ** 0.5 / spread, freedom) * candidates < _FALSE_ALARM

@@ -1,0 +1,77 @@
+"""Each rank beside the others, and the ones that hold the job up."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from steplens.analysis.distributed.causes import Cause, Explanation, explain
+from steplens.analysis.distributed.job import Job
+from steplens.analysis.distributed.lateness import Lateness, lateness_of
+from steplens.analysis.distributed.layout import stages_of
+from steplens.analysis.distributed.links import SlowGroup, slow_groups
+from steplens.analysis.replay.scene import Scene
+from steplens.analysis.replay.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Comparison:
+    job: Job
+
+    @cached_property
+    def stages(self) -> dict[int, int]:
+        return stages_of(self.job)
+
+    @cached_property
+    def lateness(self) -> dict[int, Lateness]:
+        return lateness_of(self.job, self.stages) if len(self.job.rank) else {}
+
+    @cached_property
+    def late(self) -> list[Lateness]:
+        """The stragglers, the costliest first."""
+        found = (each for each in self.lateness.values() if each.is_straggler)
+        return sorted(found, key=lambda each: (-each.late_ns, each.rank))
+
+    @cached_property
+    def slow_groups(self) -> list[SlowGroup]:
+        return slow_groups(self.job) if len(self.job.rank) else []
+
+    @cached_property
+    def badly_linked(self) -> dict[int, int]:
+        """The one rank that several slow groups share, with the time per step that they lose."""
+        job, groups_of = self.job, defaultdict(list)
+        for slow in self.slow_groups:
+            for rank in np.unique(job.rank[slow.calls]).tolist() if slow.has_siblings else ():
+                groups_of[rank].append(slow)
+        found = {}
+        for rank, groups in groups_of.items():
+            members = (set(job.rank[slow.calls].tolist()) for slow in groups)
+            if len(groups) > 1 and set.intersection(*members) == {rank}:
+                lost = sum(
+                    job.transfer[s.calls[job.rank[s.calls] == rank]].sum()
+                    * (1 - s.bus_gb_s / s.expected_gb_s)
+                    for s in groups
+                )
+                found[rank] = round(lost / job.step_counts[rank])
+        return found
+
+    def peers_of(self, rank: int) -> list[int]:
+        """The ranks that do its work and are not late themselves, those of its group first."""
+        late, stage = {each.rank for each in self.late}, self.stages.get(rank)
+        own = self.lateness.get(rank)
+        group = self.job.groups[own.group].ranks if own else ()
+        like = [r for r in self.job.dataset.ranks if self.stages.get(r) == stage and r != rank]
+        return sorted(like, key=lambda other: (other in late, other not in group))
+
+    def explained(self, scene: Scene, timeline: Timeline) -> Explanation | None:
+        """None unless the rank is a straggler and the scene has a peer of it."""
+        late = {each.rank: each for each in self.late}
+        if timeline.rank not in late:
+            return None
+        like = set(self.peers_of(timeline.rank)) - late.keys()
+        if not (peers := [other for other in scene.timelines if other.rank in like]):
+            return None
+        found = explain(timeline, peers, late[timeline.rank].late_ns)
+        is_link = found.cause == Cause.UNKNOWN and timeline.rank in self.badly_linked
+        return replace(found, cause=Cause.LINK) if is_link else found

@@ -1,0 +1,90 @@
+"""Why a device stands idle."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from steplens.analysis.distributed.job import Job
+from steplens.analysis.replay.excerpt import Excerpt
+from steplens.analysis.replay.gaps import CAUSES, idle_by_cause
+from steplens.analysis.replay.timeline import Timeline
+from steplens.analysis.sampling import THOROUGH
+from steplens.core.arrays import runs
+from steplens.core.notes import Notes
+from steplens.core.numbers import natural_key
+from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import Steps
+
+
+@dataclass(frozen=True)
+class Idle:
+    """Means per step. The causes add up to `idle_ns`."""
+
+    rank: int
+    device: str
+    step_ns: int
+    idle_ns: int
+    input_ns: int | None
+    launch_ns: int
+    sync_ns: int
+    stream_wait_ns: int
+    host_pause_ns: int
+    between_kernels_ns: int
+    unknown_ns: int
+
+
+@dataclass(frozen=True)
+class _Share:
+    rank: int
+    device: str
+    sees_input: bool
+    totals: list[int]
+    """The number of steps, their length, and each of `CAUSES`."""
+
+
+def idle(dataset: Dataset) -> tuple[list[Idle], Notes]:
+    job = Job.of(dataset.keeping_tables(), calls=False)
+    steps = {id(part): own for part, own in zip(job.dataset.parts, job.steps, strict=True)}
+    by_row = defaultdict(list)
+    for shares in job.dataset.map(partial(_of_capture, steps)):
+        for share in shares:
+            by_row[share.rank, share.device].append(share)
+    rows = [_mean(by_row[key]) for key in sorted(by_row, key=lambda k: (k[0], natural_key(k[1])))]
+    notes = Notes()
+    if any(row.host_pause_ns for row in rows):
+        notes.inform(
+            "pauses_inferred",
+            "a host pause is 2 ms or more with no op; record with with_stack=True to see into it",
+        )
+    return rows, notes
+
+
+def _of_capture(counted: dict[int, Steps], part: Part) -> list[_Share]:
+    tables, steps, shares = part.load(), counted[id(part)], []
+    if not tables.devices.measured.any():
+        return []
+    every = tables.steps.step[tables.steps.device.codes == tables.steps.device.codes[0]]
+    # Neighbouring steps, as many at a time as keeps memory small.
+    batch = np.arange(len(every)) * part.info.entries // (len(every) * THOROUGH.entries)
+    is_counted = np.isin(every, steps.step)
+    for run in (run for run in runs(2 * batch + is_counted) if is_counted[run.start]):
+        own = steps.take(np.flatnonzero(np.isin(steps.step, every[run])))
+        timeline = Timeline(part.rank, part.capture, Excerpt.of(tables, own))
+        for device in timeline.activities:
+            lengths = (own.end_ns - own.start_ns)[own.device.where(device.__eq__)]
+            causes = [time.length for time in idle_by_cause(timeline, device).values()]
+            totals = [len(lengths), int(lengths.sum()), *causes]
+            shares.append(_Share(part.rank, device, bool(len(timeline.host.loaders)), totals))
+    return shares
+
+
+def _mean(shares: list[_Share]) -> Idle:
+    count, length, *causes = map(sum, zip(*(share.totals for share in shares), strict=True))
+    # Rounds the running total rather than each cause, so no nanosecond goes missing.
+    means = np.diff(np.cumsum([0, *causes]) // count).tolist()
+    fields = {f"{cause}_ns": mean for cause, mean in zip(CAUSES, means, strict=True)}
+    if not any(share.sees_input for share in shares):
+        fields["input_ns"] = None
+    return Idle(shares[0].rank, shares[0].device, length // count, sum(means), **fields)

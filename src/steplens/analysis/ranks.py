@@ -1,0 +1,154 @@
+"""A row per rank: its clock, its waiting and its lateness. And the stragglers, with the cause."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplens.analysis.distributed.causes import Cause, Explanation
+from steplens.analysis.distributed.job import Job
+from steplens.analysis.distributed.lateness import Lateness
+from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.sampling import QUICK, Budget, Sample
+from steplens.core.arrays import runs
+from steplens.core.intervals import Intervals
+from steplens.core.notes import Notes
+from steplens.core.numbers import NumberSet
+from steplens.store.dataset import Dataset
+
+_MOST_EXPLAINED = 16
+
+
+@dataclass(frozen=True)
+class RankRow:
+    rank: int
+    stage: int | None
+    clock_offset_ns: int | None
+    clock_error_ns: int | None
+    step_ns: int | None
+    wait_ns: int | None
+    transfer_ns: int | None
+    late_ns: int | None
+    last_share: float | None
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    cost_ns: int
+    cause: str
+    group: str | None
+    last_share: float | None
+    extra_ns: int | None
+    slowdown: float | None
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rows: list[RankRow]
+    stragglers: list[Straggler]
+    notes: Notes
+
+
+def ranks(dataset: Dataset) -> Ranks:
+    comparison = Comparison(Job.of(dataset.keeping_tables()))
+    found = [
+        _straggler(comparison, late, _explained(comparison, late) if at < _MOST_EXPLAINED else None)
+        for at, late in enumerate(comparison.late)
+    ]
+    named = {straggler.rank for straggler in found}
+    found += [
+        Straggler(rank, cost, Cause.LINK.value, None, None, None, None)
+        for rank, cost in comparison.badly_linked.items()
+        if rank not in named
+    ]
+    found.sort(key=lambda straggler: -straggler.cost_ns)
+    rows = _rows(comparison)
+    return Ranks(rows, found, _notes(comparison, rows))
+
+
+def _explained(comparison: Comparison, late: Lateness) -> Explanation | None:
+    peers = min(len(comparison.peers_of(late.rank)), 3)
+    budget = Budget(QUICK.entries * 2, 1 + max(peers, 1), captures=1)
+    for scene in Sample(comparison, budget, [late.rank]).scenes:
+        for timeline in scene.timelines:
+            if timeline.rank == late.rank:
+                return comparison.explained(scene, timeline)
+    return None
+
+
+def _straggler(comparison: Comparison, late: Lateness, why: Explanation | None) -> Straggler:
+    return Straggler(
+        rank=late.rank,
+        cost_ns=late.late_ns,
+        cause=(why.cause if why else Cause.UNKNOWN).value,
+        group=comparison.job.groups[late.group].name or None,
+        last_share=late.last_share,
+        extra_ns=(why and why.extra_ns) or None,
+        slowdown=why.slowdown if why else None,
+    )
+
+
+def _rows(comparison: Comparison) -> list[RankRow]:
+    job, rows = comparison.job, []
+    clocks = job.matches.clocks
+    for parts in runs(job.part_rank):
+        rank, first = int(job.part_rank[parts.start]), parts.start
+        lengths = np.concatenate([steps.end_ns - steps.start_ns for steps in job.steps[parts]])
+        is_tied, late = clocks.root[first] == 0, comparison.lateness.get(rank)
+        waiting, transfer = _waiting_and_transfer(job, rank)
+        rows.append(
+            RankRow(
+                rank=rank,
+                stage=comparison.stages.get(rank),
+                clock_offset_ns=int(clocks.offset[first]) if is_tied else None,
+                clock_error_ns=int(clocks.error[first]) if is_tied else None,
+                step_ns=int(np.median(lengths)) if len(lengths) else None,
+                wait_ns=waiting,
+                transfer_ns=transfer,
+                late_ns=late.late_ns if late else None,
+                last_share=late.last_share if late else None,
+            )
+        )
+    return rows
+
+
+def _waiting_and_transfer(job: Job, rank: int) -> tuple[int | None, int | None]:
+    """Per step. Collectives overlap, so these are unions."""
+    rows = np.arange(*np.searchsorted(job.rank, [rank, rank + 1]))
+    rows = rows[job.is_counted[rows]]
+    if not (job.matches.instance[rows] >= 0).any():
+        return None, None
+    start, end = job.calls.start[rows], job.calls.end[rows]
+    transfer = Intervals.covering(end - job.transfer[rows], end).length
+    waiting = Intervals.covering(start, end).length - transfer
+    return waiting // job.step_counts[rank], transfer // job.step_counts[rank]
+
+
+def _notes(comparison: Comparison, rows: list[RankRow]) -> Notes:
+    job = comparison.job
+    notes = job.notes()
+    if len(rows) == 1:
+        notes.warn("one_rank", "one rank has nothing to be compared with; pass all ranks' traces")
+        return notes
+    if adrift := [row.rank for row in rows if row.clock_offset_ns is None]:
+        notes.warn(
+            "clocks_unaligned",
+            f"no collective ties rank {NumberSet.of(adrift)} to rank {rows[0].rank}, so that "
+            "clock's offset is unknown",
+        )
+    if alone := [row.rank for row in rows if row.late_ns is None]:
+        notes.warn(
+            "not_compared",
+            f"rank {NumberSet.of(alone)} shares no collective with a rank of the same pipeline "
+            "stage, so cannot be judged",
+        )
+    if comparison.lateness and max(job.step_counts.values()) < 3:
+        notes.inform(
+            "few_steps", "in under three steps only a glaring straggler stands out; record more"
+        )
+    notes.inform(
+        "causes_skipped",
+        "the cause was not sought for the {n} least costly {straggler|stragglers}; use --rank",
+        max(len(comparison.late) - _MOST_EXPLAINED, 0),
+    )
+    return notes

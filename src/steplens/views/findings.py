@@ -1,0 +1,81 @@
+"""Findings, as a review to read and as a few lines for the summary."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.text import Text
+
+from steplens.analysis.diagnose import Finding, Review
+from steplens.analysis.short_names import short_kernel
+from steplens.core.numbers import NumberSet
+from steplens.core.units import format_share, format_time
+from steplens.views.names import printable
+
+_LONGEST_NAME = 60
+_INDENT = 15
+
+
+@dataclass(frozen=True)
+class _Indented:
+    """Unlike Rich's padding, this leaves no spaces at the ends of lines."""
+
+    text: Text
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in self.text.wrap(console, max(options.max_width - _INDENT, _INDENT)):
+            line.rstrip()
+            yield Text(" " * _INDENT) + line
+
+
+def findings_view(review: Review, top: int) -> Group:
+    if review.step_ns is None:
+        return Group(Text("Nothing can be diagnosed in this trace.", style="bold"))
+    step = format_time(review.step_ns)
+    if not review.findings:
+        return Group(Text(f"No known problem costs 2% or more of the {step} step.", style="bold"))
+    lines: list[RenderableType] = [
+        Text(f"Time that each fix would win, of a {step} step.", style="bold"),
+        Text("These are estimates from a replay. They overlap, so do not add up.", style="dim"),
+    ]
+    # What wins no time comes last, but may be the reason to doubt the rest.
+    shown = [
+        f for at, f in enumerate(review.findings) if not top or at < top or not f.recoverable_ns
+    ]
+    for finding in shown:
+        lines += [Text(), _headline(finding)]
+        lines += map(_Indented, _body(finding))
+    if hidden := len(review.findings) - len(shown):
+        lines += [Text(), Text(f"and {hidden} smaller; --top 0 shows all", style="dim")]
+    return Group(*lines)
+
+
+def brief_findings(findings: Sequence[Finding], width: int) -> Iterator[Text]:
+    yield Text.assemble(("Worth fixing", "bold"), ("  (estimates; see steplens diagnose)", "dim"))
+    for finding in findings:
+        line = _headline(finding)
+        line.truncate(width, overflow="ellipsis")
+        yield line
+
+
+def _headline(finding: Finding) -> Text:
+    gain = f"{format_time(finding.recoverable_ns):>9} {format_share(finding.share):>4}"
+    is_named = not finding.ranks or finding.title.startswith("Rank ")
+    where = "" if is_named else f", on rank {NumberSet.of(finding.ranks)}"
+    opening = (gain, "green") if finding.recoverable_ns else (f"{'note':>14}", "yellow")
+    return Text.assemble(opening, " ", (printable(finding.title + where), "bold"))
+
+
+def _body(finding: Finding) -> Iterator[Text]:
+    yield Text(printable(finding.detail))
+    if finding.evidence:
+        event = finding.evidence[0]
+        name = event.name or ""
+        name = printable(short_kernel(name) if event.kind in ("kernel", "collective") else name)
+        name = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+        step = "" if event.step is None else f", step {event.step}"
+        place = f"rank {event.rank}{step}, at {format_time(event.start_ns)}"
+        yield Text(f"See: {name}, {format_time(event.duration_ns)} ({place})", style="dim")
+    if finding.source:
+        yield Text(f"From: {printable(finding.source)}", style="dim")
+    yield Text.assemble(("Fix: ", "bold"), finding.fix)

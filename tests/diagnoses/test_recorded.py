@@ -1,0 +1,51 @@
+"""Faults planted in real jobs, recorded here with `torch.profiler`."""
+
+import pytest
+
+import steplens
+from tests.traces import findings_of
+
+torch = pytest.importorskip("torch")
+
+from benchmarks import faults  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+# Where nothing else resembles the fault, the fixed job is its look-alike.
+CASES = [(job, v) for job in faults.TOGETHER for v in (faults.FAULTY, faults.LOOK_ALIKE)]
+
+
+def name_of(value):
+    return getattr(value, "__name__", value)
+
+
+def check(kind, variant, folder):
+    found = findings_of(steplens.open(folder))
+    assert (kind in found) == (variant == faults.FAULTY), found
+    return found
+
+
+@pytest.mark.parametrize("variant", [faults.FAULTY, faults.LOOK_ALIKE])
+@pytest.mark.parametrize("job", faults.ALONE, ids=name_of)
+def test_on_one_rank(tmp_path, job, variant):
+    found = check(job.__name__, variant, faults.record(job, variant, tmp_path))
+    if variant == faults.FAULTY and job in (faults.gc_pause, faults.checkpoint_or_logging_stall):
+        assert "faults.py" in found[job.__name__]["source"]
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    root = tmp_path_factory.mktemp("recordings")
+    faults.on_ranks(2, faults.record_all, CASES, root)
+    return root
+
+
+@pytest.mark.parametrize(("job", "variant"), CASES, ids=name_of)
+def test_on_two_ranks(recordings, job, variant):
+    check(job.__name__, variant, recordings / job.__name__ / variant)
+
+
+def test_gloo_groups_are_told_apart_and_the_wait_followed_to_its_origin(tmp_path):
+    faults.on_ranks(4, faults.record, faults.straggler_in_a_mesh, faults.FAULTY, tmp_path)
+    run = steplens.open(tmp_path)
+    assert run.stragglers().select("rank", "cause").rows() == [(3, "host_pause")]
+    assert [2, 3] in run.comm()["ranks"].to_list()
