@@ -8,7 +8,7 @@ from steplens.analysis.diagnoses.rule import Subject, Suspicion
 from steplens.analysis.distributed.causes import Cause
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.timeline import Timeline
-from steplens.core.arrays import Ints, follow, group_ids, sums
+from steplens.core.arrays import NONE, Ints, follow, group_ids, sums
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.units import MS, format_bytes, format_time
 from steplens.store.schema import FRAMES, Kind
@@ -145,8 +145,9 @@ def host_pause(subject: Subject) -> Suspicion | None:
 def _recurring(subject: Subject, pauses: Intervals) -> Intervals:
     """Code pauses at the same place in step after step. The scheduler strikes anywhere."""
     events, host = subject.events, subject.timeline.host
-    names = (events.name.take(host.spans_at(at)).codes for at in (pauses.starts - 1, pauses.ends))
-    place, places = group_ids(*names)
+    following = host.spans_at(pauses.ends)
+    is_marker = follow(events.kind, following, Kind.STEP) == Kind.STEP
+    place, places = group_ids(np.where(is_marker, NONE, events.name.take(following).codes))
     step = np.searchsorted(np.unique(subject.timeline.steps.host_start_ns), pauses.starts, "right")
     steps_struck = np.bincount(place[group_ids(place, step)[1]], minlength=len(places))
     return pauses.take(steps_struck[place] >= _MOST_STEPS * len(subject.excerpt.step_numbers))
