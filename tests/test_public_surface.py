@@ -94,7 +94,7 @@ FINDINGS = """
     recompilation graph_breaks allocator_retries leak fragmentation fp32_matmuls unaligned_gemm
     underfilled_gpu unfused_attention unfused_optimizer elementwise_and_layout_churn
     pipeline_bubble excess_recomputation autotuning_lazy_loading checkpoint_or_logging_stall
-    full_launch_queue unreliable_capture host_pause dominant_op
+    full_launch_queue unreliable_capture host_pause dominant_op heavy_stage
 """
 CAUSES = "slow_device more_work input host_pause slow_host link unknown"
 

@@ -279,4 +279,4 @@ def test_the_verdict_comes_first(tmp_path, cli):
         "Its device runs the same work 1.30× slower.",
     ]
     healthy = cli("ranks", write_job(tmp_path / "well", repeated_on(4, data_parallel())))
-    assert healthy.out.startswith("No rank here holds the others up.")
+    assert healthy.out.startswith("No one rank here is steadily late.")

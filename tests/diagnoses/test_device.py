@@ -47,6 +47,8 @@ def test_an_unaligned_gemm_is_held_against_the_aligned_ones(findings):
     assert findings(repeated(lambda rank: program(rank, 4096, 50304))) == {}
     assert findings(repeated(lambda rank: program(rank, 4097, 50304))) == {}
     assert findings(repeated(lambda rank: program(rank, 8, 1001))) == {}
+    narrow = "cutlass_75_tensorop_f16_s1688gemm_f16_128x128_tn_align1"
+    assert list(findings(repeated(lambda rank: rank.op(900, kernel=narrow)))) == ["unaligned_gemm"]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +140,8 @@ def test_allocator_retries_but_not_growth_or_emptying_the_cache(findings):
     assert found["allocator_retries"]["recoverable_ns"] == pytest.approx(4000 * US, rel=0.02)
     assert "allocator_retries" not in findings(allocating(["cudaMalloc"] * 4))
     assert "allocator_retries" not in findings(allocating(["cudaFree"] * 4, inside_op=False))
+    bare = allocating(["cudaFree"] * 4 + ["cudaMalloc"], inside_op=False)
+    assert "allocator_retries" in findings(bare)
     setting_up = ["cudaFree", "cudaStreamCreateWithFlags", "cudaMalloc"]
     assert "allocator_retries" not in findings(allocating(setting_up))
 

@@ -168,6 +168,21 @@ def test_a_host_pause_points_at_the_python_that_fills_it(findings):
     assert findings(repeated(lambda rank: program(rank, 3000), steps=10)) == {}
 
 
+def test_one_long_hole_is_reported_and_not_the_sync_before_it(findings):
+    def program(rank):
+        model(rank)
+        rank.item()
+        rank.idle(300_000 * (rank.steps == 3))
+
+    assert list(findings(repeated(program, steps=6))) == ["host_pause"]
+
+
+def test_slow_ops_with_tiny_kernels_are_host_bound(findings):
+    assert list(findings(repeated(lambda rank: model(rank, 20, 8, 2500)))) == [
+        "host_bound_launches"
+    ]
+
+
 def now_and_then(action):
     def program(rank):
         model(rank)

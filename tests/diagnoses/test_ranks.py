@@ -3,9 +3,10 @@
 import pytest
 
 from tests.analysis.test_distributed import SKEWS, data_parallel, on_rank_1, two_by_four
-from tests.machine import COMPUTE, Rank, collective, repeated_on, shapes, together
+from tests.machine import COMPUTE, Rank, collective, repeated_on, shapes, together, write_job
 from tests.traces import US
 
+pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
 RANK_KINDS = {"straggler", "slow_gpu", "uneven_work"}
 
 
@@ -152,6 +153,7 @@ def accumulating(reduces, node="torch::autograd::AccumulateGrad", name="allreduc
 def test_sync_on_every_microbatch(findings):
     kind, always = "sync_on_every_microbatch", lambda microbatch: True
     faulty, fixed = accumulating(always), accumulating(lambda microbatch: microbatch == 3)
+    assert next(iter(findings(faulty))) == kind
     assert findings(faulty)[kind]["recoverable_ns"] == gain(faulty, fixed)
     assert kind not in findings(fixed)
     assert kind not in findings(accumulating(always, name="_reduce_scatter_base"))
@@ -176,4 +178,30 @@ def test_a_pipeline_bubble_but_not_one_heavy_stage(findings):
     assert list(found) == ["pipeline_bubble"]
     assert found["pipeline_bubble"]["recoverable_ns"] == gain(gpipe(4), gpipe(8))
     assert found["pipeline_bubble"]["recoverable_ns"] > 5000 * US
-    assert findings(gpipe(8, cost=lambda rank: 6 if rank.number == 1 else 1)) == {}
+    faulty = gpipe(8, cost=lambda rank: 6 if rank.number == 1 else 1)
+    found = findings(faulty)
+    assert list(found) == ["heavy_stage"] and "stage 1" in found["heavy_stage"]["title"]
+    assert found["heavy_stage"]["recoverable_ns"] == gain(faulty, gpipe(8, lambda rank: 9 / 4))
+
+
+def test_the_middle_stages_of_a_pipeline_differ(open_ranks):
+    assert open_ranks(gpipe(2)).ranks()["stage"].to_list() == [0, 1, 2, 3]
+
+
+def test_a_gpu_that_throttles_in_some_steps(findings):
+    def job(slowdown):
+        def speed(rank):
+            return slowdown if rank.number == 2 and rank.steps % 4 else 1
+
+        return repeated_on(4, data_parallel(speed=speed), steps=12)
+
+    assert findings(job(2))["slow_gpu"]["recoverable_ns"] == gain(job(2), job(1))
+
+
+def test_waiting_that_no_rule_explains_is_pointed_out(tmp_path, cli):
+    program = data_parallel(speed=lambda rank: 3 if rank.steps % 4 == rank.number else 1, size=8)
+    folder = write_job(tmp_path / "job", repeated_on(4, program, steps=8))
+    assert "unexplained" in {
+        note["kind"] for note in cli("diagnose", folder, "--json").json["notes"]
+    }
+    assert "still wait for each other" in cli("ranks", folder).out

@@ -14,6 +14,7 @@ from steplens.analysis.diagnoses import (
     launching,
     matmuls,
     memory,
+    pipeline,
     ranks,
     stalls,
     syncs,
@@ -26,6 +27,7 @@ from steplens.analysis.sampling import QUICK, THOROUGH, Budget, Sample
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.core.notes import Notes
+from steplens.core.units import format_share
 from steplens.store.dataset import Dataset
 from steplens.store.schema import FRAMES, KIND_NAMES, Kind
 
@@ -42,12 +44,13 @@ _ON_GAPS: tuple[Rule, ...] = (
     launching.host_bound_launches,
     launching.graph_breaks,
     communication.exposed_communication,
-    communication.pipeline_bubble,
+    pipeline.pipeline_bubble,
 )
 RULES: tuple[Rule, ...] = (
     capture.unreliable_capture,
     *_ON_GAPS,
     ranks.slow_gpu,
+    pipeline.heavy_stage,
     syncs.pageable_copy,
     launching.unfused_optimizer,
     launching.full_launch_queue,
@@ -71,6 +74,7 @@ _WORTH_TELLING = 0.02
 # A rank is among those affected if it has this share of what the worst one has.
 _AFFECTED = 0.25
 _MOST_EVIDENCE = 5
+_MUCH = 0.3
 # Beyond this, even one step would hold up the summary.
 _LARGEST_QUICK_STEP = 4 * QUICK.entries
 
@@ -218,5 +222,18 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
             "no_allocations",
             "leaks and spare memory were not checked; record with profile_memory=True",
         )
+    timelines = sample.scenes[0].timelines
+    computing = np.mean(
+        [t.per_step(a.compute.time.length) for t in timelines for a in t.activities.values()]
+    )
+    rest = 1 - computing / max(sample.scenes[0].step_ns, 1)
+    if rest > _MUCH and sum(finding.share for finding in findings) < rest / 3:
+        notes.warn(
+            "unexplained",
+            f"nothing computes for {format_share(rest)} of the step, and these findings explain "
+            "little of that; see idle, path and ranks",
+        )
     if len(job.dataset.ranks) == 1 and len(excerpt.tables.collectives):
-        notes.inform("one_rank", "slow ranks and links were not checked; pass all ranks' traces")
+        notes.inform(
+            "one_rank", "slow ranks and links were not checked; pass all ranks, with no --rank"
+        )

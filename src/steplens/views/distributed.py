@@ -12,6 +12,7 @@ from steplens.core.units import format_bytes, format_share, format_time
 from steplens.views.table import Column, TableView, table_of_records, time_column
 
 _MOST_NAMED = 5
+_MUCH_WAITING = 0.1
 _CAUSES = {
     "slow_device": "Its device runs the same work {slowdown:.2f}× slower.",
     "more_work": "It has {extra} more work, in other shapes or more calls.",
@@ -68,8 +69,12 @@ def _verdict(ranks: Ranks) -> Iterator[Text]:
         yield Text(f"Also late: rank {NumberSet.of(each.rank for each in rest)}.")
     if not ranks.stragglers:
         compared = any(row.late_ns is not None for row in ranks.rows)
-        told = "No rank here holds the others up." if compared else "No ranks can be compared."
+        told = "No one rank here is steadily late." if compared else "No ranks can be compared."
         yield Text(told, style="bold")
+        shares = [row.wait_ns / row.step_ns for row in ranks.rows if row.wait_ns and row.step_ns]
+        if (waiting := sum(shares) / len(ranks.rows)) >= _MUCH_WAITING:
+            share = format_share(waiting)
+            yield Text(f"Ranks still wait for each other for {share} of the step; see diagnose.")
 
 
 def _accusation(straggler: Straggler) -> str:

@@ -74,7 +74,8 @@ def _body(finding: Finding) -> Iterator[Text]:
         name = printable(short_kernel(name) if event.kind in ("kernel", "collective") else name)
         name = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
         step = "" if event.step is None else f", step {event.step}"
-        place = f"rank {event.rank}{step}, at {format_time(event.start_ns)}"
+        capture = f", capture {event.capture}" if event.capture else ""
+        place = f"rank {event.rank}{capture}{step}, at {format_time(event.start_ns)}"
         yield Text(f"See: {name}, {format_time(event.duration_ns)} ({place})", style="dim")
     if finding.source:
         yield Text(f"From: {printable(finding.source)}", style="dim")

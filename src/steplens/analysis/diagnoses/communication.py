@@ -7,7 +7,6 @@ import numpy as np
 from steplens.analysis.diagnoses.rule import Subject, Suspicion
 from steplens.analysis.distributed.calls import POINT_TO_POINT
 from steplens.analysis.replay.change import Change
-from steplens.analysis.replay.timeline import Timeline
 from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids
 from steplens.core.intervals import Intervals
 from steplens.core.units import US, format_bytes, format_time
@@ -16,9 +15,10 @@ from steplens.store.schema import Kind, Phase
 _TINY_BYTES = 1_000_000
 _MANY = 100
 # With no size recorded, a collective this short cannot have moved much.
-_TINY_DURATION = 20 * US
+_TINY_DURATION = 50 * US
 _OPTIMIZER = re.compile(r"^Optimizer\.step#")
 _GRADIENT_HOOK = re.compile(r"AccumulateGrad|ddp\.reducer")
+_AUTOGRAD_NODE = re.compile(r"^autograd::engine")
 _DDP = re.compile(r"^DistributedDataParallel\.forward")
 _LAUNCHING = re.compile(r"^(c10d::|nccl:|record_param_comms)")
 
@@ -71,8 +71,20 @@ def exposed_communication(subject: Subject) -> Suspicion | None:
         evidence=work[np.argsort(-bare, kind="stable")],
         size_ns=subject.per_step(exposed.length),
         change=subject.faster(work, 0),
-        at_most_ns=subject.per_step(min(hideable, exposed.length)),
+        at_most_ns=min(
+            subject.per_step(hideable), subject.per_step(exposed.length) - _avoidable_ns(subject)
+        ),
     )
+
+
+def _avoidable_ns(subject: Subject) -> float:
+    """The communication per step that a more specific fix would do away with."""
+    saved = [0.0]
+    for rule in (tiny_collectives, sync_on_every_microbatch, slow_link):
+        if (suspicion := rule(subject)) and (change := suspicion.change):
+            faster = subject.events.duration_ns[change.work] * (1 - change.work_factor)
+            saved.append(subject.time_ns(change.removed) + subject.per_step(faster.sum()))
+    return max(saved)
 
 
 def tiny_collectives(subject: Subject) -> Suspicion | None:
@@ -107,7 +119,8 @@ def tiny_collectives(subject: Subject) -> Suspicion | None:
 def sync_on_every_microbatch(subject: Subject) -> Suspicion | None:
     excerpt, events, table = subject.excerpt, subject.events, subject.excerpt.tables.collectives
     rows = np.flatnonzero(table.operation.where("all_reduce".__eq__))
-    forwards = np.sort(events.start_ns[excerpt.named(_DDP, Kind.ANNOTATION, Kind.OP)])
+    passes = excerpt.named(_DDP, Kind.ANNOTATION, Kind.OP)
+    forwards = np.sort(events.start_ns[passes])
     updates = np.sort(events.start_ns[excerpt.named(_OPTIMIZER, Kind.ANNOTATION, Kind.SPAN)])
     if not (len(rows) and len(forwards) and len(updates)):
         return None
@@ -115,9 +128,9 @@ def sync_on_every_microbatch(subject: Subject) -> Suspicion | None:
     issued = streams.issued[streams.number[table.event[rows]]]
     # Tensor parallelism reduces in every backward too, but not from a gradient's hook.
     hooks = excerpt.time_of(excerpt.named(_GRADIENT_HOOK, Kind.OP))
-    is_gradient = (
-        hooks.holds(issued) if hooks.length else events.phase[table.event[rows]] == Phase.BACKWARD
-    )
+    nodes = excerpt.time_of(excerpt.named(_AUTOGRAD_NODE, Kind.OP))
+    is_outside = ~nodes.holds(issued) & ~excerpt.time_of(passes).holds(issued)
+    is_gradient = hooks.holds(issued) | is_outside
     rows, issued = rows[is_gradient], issued[is_gradient]
     microbatch, update = np.searchsorted(forwards, issued), np.searchsorted(updates, issued)
     bucket, firsts = group_ids(update, table.in_bytes[rows])
@@ -164,38 +177,3 @@ def slow_link(subject: Subject) -> Suspicion | None:
         size_ns=subject.time_ns(work),
         change=subject.faster(work, factor[factor < 1]),
     )
-
-
-def pipeline_bubble(subject: Subject) -> Suspicion | None:
-    stages, timelines = subject.comparison.stages, subject.scene.timelines
-    if len({stages.get(timeline.rank) for timeline in timelines}) < 2:
-        return None
-    # One heavy stage never waits. A bubble idles them all.
-    bubble = min(timeline.per_step(_without_work(timeline).length) for timeline in timelines)
-    waits = (
-        t.per_step((_without_work(t) & t.excerpt.time_of(_sends(t))).length) for t in timelines
-    )
-    bubble, transfers = min(bubble, max(waits)), _sends(subject.timeline)
-    if bubble < 0.1 * subject.step_ns or not len(transfers):
-        return None
-    return Suspicion(
-        title="Every pipeline stage idles while the pipeline fills and drains",
-        detail=f"Even the busiest of {len(set(stages.values()))} stages has no work for "
-        f"{format_time(bubble)} a step. The estimate takes twice the microbatches, half as large.",
-        fix="Use more microbatches, or an interleaved schedule.",
-        evidence=subject.longest(transfers),
-        size_ns=bubble,
-        at_most_ns=bubble / 2,
-    )
-
-
-def _sends(timeline: Timeline) -> Ints:
-    """And receives."""
-    table = timeline.excerpt.tables.collectives
-    return table.event[table.operation.where(POINT_TO_POINT.__contains__)]
-
-
-def _without_work(timeline: Timeline) -> Intervals:
-    others = np.setdiff1d(timeline.excerpt.tables.collectives.event, _sends(timeline))
-    steps = Intervals.covering(timeline.steps.start_ns, timeline.steps.end_ns)
-    return steps - timeline.computing_time - timeline.excerpt.time_of(others)

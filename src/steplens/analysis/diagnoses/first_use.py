@@ -11,7 +11,7 @@ from steplens.core.trees import outermost
 from steplens.core.units import MS
 from steplens.store.schema import NAMED_SPANS, Kind, among
 
-_COMPILING = re.compile(r"\(dynamo_timed\)$")
+COMPILING = re.compile(r"\(dynamo_timed\)$")
 _RECOMPILED = re.compile(r"Region: \d+/[1-9]|compile_id=\d+/[1-9]")
 _LAZY_LOADING = re.compile(
     r"Lazy Function Loading|Module Loading|Module(Load|GetFunction)|LibraryLoad"
@@ -25,7 +25,7 @@ _NOT_SET_UP = re.compile(r"Synchronize|Memcpy")
 
 def recompilation(subject: Subject) -> Suspicion | None:
     excerpt, events = subject.excerpt, subject.events
-    spans = excerpt.topmost(excerpt.in_steps(excerpt.named(_COMPILING, *NAMED_SPANS)))
+    spans = excerpt.topmost(excerpt.in_steps(excerpt.named(COMPILING, *NAMED_SPANS)))
     if not len(spans):
         return None
     again = events.step[excerpt.named(_RECOMPILED, *NAMED_SPANS)]

@@ -13,10 +13,11 @@ from steplens.core.intervals import Intervals
 from steplens.core.units import MS, US, format_share, format_time
 from steplens.store.schema import FRAMES, NAMED_SPANS, Kind, Phase
 
-_FEWEST_KERNELS = 20
+_FEWEST_KERNELS = 10
 _OFTEN = 0.1
-# Longer than this, a gap is some stall and not the pace of launching.
+# Longer than both of these, a gap is some stall and not the pace of launching.
 _LONGEST_SMALL_GAP = 2 * MS
+_STALL_OVER_USUAL = 5
 # What the profiler adds for each Python call, roughly.
 _FRAME_COST = 1 * US
 _REGION = re.compile(r"^Torch-Compiled Region: (\d+)/")
@@ -36,7 +37,9 @@ def host_bound_launches(subject: Subject) -> Suspicion | None:
     if subject.per_step(len(kernels)) < _FEWEST_KERNELS:
         return None
     gaps = subject.idle["launch"]
-    gaps = gaps.take(gaps.ends - gaps.starts <= _LONGEST_SMALL_GAP)
+    lengths = gaps.ends - gaps.starts
+    usual = np.median(lengths) if len(lengths) >= _FEWEST_KERNELS else 0
+    gaps = gaps.take(lengths <= max(_LONGEST_SMALL_GAP, _STALL_OVER_USUAL * usual))
     work = streams.number[kernels]
     is_prompt = streams.issued[work] >= streams.start[work] - PROMPTLY
     starved = kernels[is_prompt & gaps.holds(streams.start[work] - 1)]

@@ -11,7 +11,7 @@ from steplens.analysis.kernel_names import uses_tensor_cores
 from steplens.analysis.replay.change import Change
 from steplens.core.arrays import Floats, Ints, group_ids, sums
 from steplens.core.dtypes import element_bytes, precision_of
-from steplens.core.units import format_time
+from steplens.core.units import US, format_time
 from steplens.costs.call import Cost
 from steplens.costs.ops import cost_at
 from steplens.devices.catalogue import recognise
@@ -23,6 +23,9 @@ _SINGLE_PRECISION = re.compile(r"(?<![a-z])sgemm|_scudnn_|f32f32|^Cijk_\w+?_S_?B
 _MOST_SPEEDUP = 4
 _NARROW_LOADS = re.compile(r"align[12](?!\d)")
 _LARGE_FLOPS = 10**9
+_LARGE_DURATION = 50 * US
+_UNALIGNED = "Matmul widths are not aligned for tensor cores"
+_PAD = "Pad the vocabulary and the layers' widths to a multiple of 64."
 _MATH_ATTENTION = re.compile(r"^aten::_scaled_dot_product_attention_math$")
 _SOFTMAX = re.compile(r"^aten::_(safe_)?softmax$")
 _MATRIX_OP = re.compile(r"^aten::(b?mm|matmul|baddbmm|einsum|linear|addmm|_?scaled_dot_product.*)$")
@@ -78,7 +81,7 @@ def unaligned_gemm(subject: Subject) -> Suspicion | None:
     )
     is_large = is_narrow & (flops >= _LARGE_FLOPS)
     if not (is_odd & is_large).any():
-        return None
+        return _on_narrow_loads(subject)
     calls = np.bincount(case[group_ids(op)[1]], minlength=len(firsts))
     time = sums(case, events.duration_ns[kernels], len(firsts))
     rate, aligned = flops * calls / np.maximum(time, 1), is_large & ~is_odd
@@ -93,13 +96,32 @@ def unaligned_gemm(subject: Subject) -> Suspicion | None:
     width = f"A width of {odd[worst]:,}" if odd[worst] else "A matmul on narrow loads"
     against = f", against {usual / 1e3:,.0f} for aligned ones" if usual else ""
     return Suspicion(
-        title="Matmul widths are not aligned for tensor cores",
+        title=_UNALIGNED,
         detail=f"{width} reaches {rate[worst] / 1e3:,.0f} TFLOP/s{against}; "
         f"{subject.told(kernels[chosen], 'kernel')}.",
-        fix="Pad the vocabulary and the layers' widths to a multiple of 64.",
+        fix=_PAD,
         evidence=subject.longest(kernels[chosen]),
         size_ns=subject.time_ns(kernels[chosen]),
         change=subject.faster(kernels[chosen], factor[case[chosen]]),
+    )
+
+
+def _on_narrow_loads(subject: Subject) -> Suspicion | None:
+    """With no shapes, only the kernels' names tell."""
+    events = subject.events
+    kernels = subject.excerpt.matching(_NARROW_LOADS, subject.kernels)
+    kernels = kernels[events.name.take(kernels).where(lambda n: uses_tensor_cores(n, "matmul"))]
+    kernels = kernels[subject.argument("shapes", events.parent[kernels]).codes < 0]
+    if not len(kernels := kernels[events.duration_ns[kernels] >= _LARGE_DURATION]):
+        return None
+    return Suspicion(
+        title=_UNALIGNED,
+        detail=f"{subject.told(kernels, 'kernel')} with narrow loads, led by "
+        f"{subject.main_name(kernels)}. The estimate takes them to be twice as fast.",
+        fix=_PAD,
+        evidence=subject.longest(kernels),
+        size_ns=subject.time_ns(kernels),
+        change=subject.faster(kernels, 0.5),
     )
 
 

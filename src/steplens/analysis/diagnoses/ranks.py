@@ -23,7 +23,7 @@ _WHY = {
     ),
     Cause.SLOW_DEVICE: (
         "The same work takes it {} longer.",
-        "Check that device's clocks, power and temperature, or replace the node.",
+        "Check that device's clocks, power and temperature, and what else runs on it.",
     ),
     Cause.MORE_WORK: (
         "It has {} more work, in other shapes or more calls.",

@@ -121,10 +121,10 @@ class Subject:
     def longest(self, rows: Ints) -> Ints:
         return rows[np.argsort(-self.events.duration_ns[rows], kind="stable")]
 
-    def main_name(self, rows: Ints, weights: Ints | None = None) -> str:
+    def main_name(self, rows: Ints) -> str:
         """The name under which these events take the most time."""
         names = self.events.name.take(rows)
-        time = self.events.duration_ns[rows] if weights is None else weights
+        time = self.events.duration_ns[rows]
         totals = sums(names.codes + 1, time + 1, len(names.values) + 1)[1:]
         name = names.values[int(totals.argmax())] if totals.any() else "no op"
         return short_kernel(name) if self.timeline.streams.number[rows[0]] >= 0 else name

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from steplens.analysis.diagnoses.first_use import COMPILING
 from steplens.analysis.diagnoses.rule import Subject, Suspicion
 from steplens.analysis.distributed.causes import Cause
 from steplens.analysis.replay.change import Change
@@ -11,18 +12,19 @@ from steplens.analysis.replay.timeline import Timeline
 from steplens.core.arrays import NONE, Ints, follow, group_ids, sums
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.units import MS, format_bytes, format_time
-from steplens.store.schema import FRAMES, Kind
+from steplens.store.schema import FRAMES, NAMED_SPANS, Kind
 
 _LONE_SPIKE = 0.9
 _LONG = 0.1
 _MOST_STEPS = 0.75
+_BEYOND_SCHEDULING = 50 * MS
 _GC_HOLE = 100 * MS
 _SAVING = re.compile(
     r"serialization\.py\(\d+\): save$|state_dict_saver\.py\(\d+\): save(_state_dict)?$"
     r"|: (save_file|save_pretrained|save_checkpoint|add_(histogram|images?))$"
 )
 _SAVING_LABEL = re.compile(
-    r"^\W*((save|write)[_ -]?(checkpoint|ckpt|model)|checkpoint([_ -]?save)?|logging)\W*$", re.I
+    r"(?<![a-z])(sav(e|ing)|checkpoint(ing)?|ckpt|log(ging)?)(?![a-z])", re.I
 )
 _LARGE_DOWNLOAD = 32_000_000
 
@@ -114,14 +116,17 @@ def _moves_between_ranks(subject: Subject) -> bool:
 
 
 def host_pause(subject: Subject) -> Suspicion | None:
-    """Python that runs no op, in most steps, and that no other diagnosis accounts for."""
+    """Python that runs no op, and that no other diagnosis accounts for."""
     timeline, excerpt, why = subject.timeline, subject.excerpt, subject.explanation
     if (why and why.cause == Cause.HOST_PAUSE) or not timeline.host.is_traced:
         return None
     pauses = timeline.pauses - excerpt.time_of(timeline.host.collections) - _saving(subject)[0]
-    pauses = _recurring(subject, pauses)
-    idle, steps = pauses & subject.idle["host_pause"], timeline.steps
-    if np.median(idle.length_within(steps.start_ns, steps.end_ns)) <= _LONG * subject.step_ns:
+    pauses -= excerpt.time_of(excerpt.named(COMPILING, *NAMED_SPANS))
+    if len((holes := _holes(timeline)).starts) and _moves_between_ranks(subject):
+        pauses -= holes
+    pauses = _no_accident(subject, pauses)
+    idle = pauses & subject.idle["host_pause"]
+    if subject.per_step(idle.length) <= _LONG * subject.step_ns:
         return None
     longest = (idle.ends - idle.starts).argmax()
     frames = subject.events.of_kind(*FRAMES)
@@ -133,7 +138,8 @@ def host_pause(subject: Subject) -> Suspicion | None:
     return Suspicion(
         title="The host runs Python, or sleeps, while nothing computes",
         detail=f"For {format_time(subject.per_step(idle.length))} a step it runs no op and waits "
-        "for no device.",
+        f"for no device. The longest pause is {format_time((idle.ends - idle.starts).max())}"
+        f"{'' if on_thread.any() else ', just before this event'}.",
         fix="Move that work, such as preprocessing, to loader workers or a background thread.",
         evidence=np.append(subject.longest(frames[on_thread])[::-1][:1], timeline.host.after(idle)),
         size_ns=subject.per_step(idle.length),
@@ -142,15 +148,16 @@ def host_pause(subject: Subject) -> Suspicion | None:
     )
 
 
-def _recurring(subject: Subject, pauses: Intervals) -> Intervals:
-    """Code pauses at the same place in step after step. The scheduler strikes anywhere."""
+def _no_accident(subject: Subject, pauses: Intervals) -> Intervals:
+    """Code pauses at the same place in step after step. The scheduler strikes anywhere, briefly."""
     events, host = subject.events, subject.timeline.host
     following = host.spans_at(pauses.ends)
     is_marker = follow(events.kind, following, Kind.STEP) == Kind.STEP
     place, places = group_ids(np.where(is_marker, NONE, events.name.take(following).codes))
     step = np.searchsorted(np.unique(subject.timeline.steps.host_start_ns), pauses.starts, "right")
     steps_struck = np.bincount(place[group_ids(place, step)[1]], minlength=len(places))
-    return pauses.take(steps_struck[place] >= _MOST_STEPS * len(subject.excerpt.step_numbers))
+    recurs = steps_struck[place] >= _MOST_STEPS * len(subject.excerpt.step_numbers)
+    return pauses.take(recurs | (pauses.ends - pauses.starts >= _BEYOND_SCHEDULING))
 
 
 def checkpoint_or_logging_stall(subject: Subject) -> Suspicion | None:

@@ -61,14 +61,21 @@ def _suspicion(subject: Subject, calls: Ints, title: str, fix: str) -> Suspicion
     if not len(calls):
         return None
     ops, waited = np.unique(_outer_ops(subject, calls)), subject.time_ns(calls)
+    name, ops = subject.main_name(ops), subject.longest(ops)
+    is_other = subject.events.name.take(ops).where(name.__ne__)
+    # Without the sync a stall might hide behind queued work, but that time is the stall's to win.
+    own_idle = (
+        time for cause, time in subject.idle.items() if cause not in ("input", "host_pause")
+    )
     return Suspicion(
-        title=title.format(subject.main_name(ops)),
+        title=title.format(name),
         detail=f"The host waits for the GPU in {subject.count(ops, 'call')}, for "
         f"{format_time(waited)}; the loss is the idle time while it catches up afterwards.",
         fix=fix,
-        evidence=subject.longest(ops),
+        evidence=ops[np.argsort(is_other, kind="stable")],
         size_ns=waited,
         change=Change(unwaited=calls),
+        at_most_ns=subject.per_step(sum(time.length for time in own_idle)),
     )
 
 

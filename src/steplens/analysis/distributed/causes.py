@@ -63,7 +63,7 @@ def _of_compute(timeline: Timeline, peers: Sequence[Timeline]) -> list[Explanati
     slower = own.per_step_ns * (1 - 1 / slowdown) if slowdown and slowdown > _SLOWER else 0
     longest = own.rows[np.argsort(-timeline.events.duration_ns[own.rows], kind="stable")]
     return [
-        Explanation(cause, round(extra), slowdown, longest, _scaled(timeline, extra))
+        Explanation(cause, round(extra), slowdown, longest, _scaled(timeline, peers, extra))
         for cause, extra in ((Cause.SLOW_DEVICE, slower), (Cause.MORE_WORK, median(differing)))
     ]
 
@@ -75,8 +75,13 @@ def _unshared_ns(work: Workload, their_calls: dict[Work, float]) -> float:
     return float(totals @ np.array(shares)) / work.steps
 
 
-def _scaled(timeline: Timeline, extra_ns: float) -> Change:
+def _scaled(timeline: Timeline, peers: Sequence[Timeline], extra_ns: float) -> Change:
     work = timeline.workload
+    if not timeline.excerpt.on_cpu:
+        # Step by step, since a device may throttle in only some.
+        usual = np.median([peer.workload.ns_by_step for peer in peers], axis=0)
+        factors = np.minimum(usual / np.maximum(work.ns_by_step, 1), 1)
+        return Change(work=work.rows, work_factor=factors[work.step])
     factor = 1 - extra_ns / work.per_step_ns if work.per_step_ns else 1
     return Change.of_compute(timeline, work.rows, factor)
 

@@ -28,16 +28,8 @@ def imbalance_of(scene: Scene, comparison: Comparison, timeline: Timeline) -> Im
     if len(like) < 2 or not (scene.members[0].instance >= 0).any():
         return None
     loads = [each.workload for each in like]
-    steps = [np.searchsorted(numbers, w.events.step[w.rows]) for w in loads]
-    time = np.array(
-        [
-            sums(at, w.events.duration_ns[w.rows], len(numbers))
-            for w, at in zip(loads, steps, strict=True)
-        ]
-    )
-    shape = np.array(
-        [sums(at, w.fingerprints, len(numbers)) for w, at in zip(loads, steps, strict=True)]
-    )
+    time = np.array([load.ns_by_step for load in loads])
+    shape = np.array([sums(load.step, load.fingerprints, len(numbers)) for load in loads])
     busiest, idlest, every = time.argmax(0), time.argmin(0), np.arange(len(numbers))
     # The same work at different speeds is noise, or a slow device.
     differs = shape[busiest, every] != shape[idlest, every]
@@ -46,8 +38,8 @@ def imbalance_of(scene: Scene, comparison: Comparison, timeline: Timeline) -> Im
     if excess < _UNEVEN * scene.step_ns or len(np.unique(busiest[differs])) < 2:
         return None
     place = like.index(timeline)
-    work, at = loads[place], steps[place]
-    factor = np.where(differs, mean / np.maximum(time[place], 1), 1)[at]
+    work = loads[place]
+    factor = np.where(differs, mean / np.maximum(time[place], 1), 1)[work.step]
     rows = work.rows[np.argsort(work.events.duration_ns[work.rows] * (factor - 1), kind="stable")]
     change = None if timeline.excerpt.on_cpu else Change(work=work.rows, work_factor=factor)
     return Imbalance(excess, rows, change)

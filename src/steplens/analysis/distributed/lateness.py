@@ -61,6 +61,7 @@ def lateness_of(job: Job, stages: dict[int, int]) -> dict[int, Lateness]:
     cost = np.clip(own, -exposed, _median_of_others(peers, exposed))
     is_last = np.zeros(len(rows), bool)
     is_last[greatest(peers, arrival, int(peers.max(initial=-1)) + 1)] = True
+    is_last &= late > 0
     head_start = np.maximum(beyond_peers(_capture_starts(job)[job.calls.part[rows]]), 0)
 
     order = np.lexsort((group[rows], job.rank[rows]))

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from steplens.analysis.distributed.job import Job
-from steplens.core.arrays import Ints, runs
+from steplens.core.arrays import Ints, group_ids, runs
 from steplens.store.schema import Phase
 
 # As DeviceMesh and Megatron describe their groups. The first that occurs decides.
@@ -18,6 +18,7 @@ _DESCRIBED = {
 }
 _REDUCING = ("all_reduce", "reduce_scatter")
 _MUCH = 0.2
+_IN_EVERY_LAYER = 3
 
 
 def role_of(job: Job, group: int, rows: Ints) -> str | None:
@@ -32,7 +33,13 @@ def role_of(job: Job, group: int, rows: Ints) -> str | None:
     reduces = operation.where(_REDUCING.__contains__)
     reduced, forward = weight[reduces].sum(), weight[reduces & (phase == Phase.FORWARD)].sum()
     if forward > _MUCH * reduced and reduced > _MUCH * weight.sum():
-        return "tp"
+        # Without a backward pass, one reduction at a step's end also counts as forward.
+        calls = np.count_nonzero(reduces) / len(
+            group_ids(job.calls.part[rows], job.calls.step[rows])[1]
+        )
+        return (
+            "tp" if calls >= _IN_EVERY_LAYER or (job.calls.phase == Phase.BACKWARD).any() else None
+        )
     if (reduces & (phase != Phase.FORWARD)).any() and phase.any():
         return "dp"
     return "ep" if operation.where("all_to_all".__eq__).any() else None
@@ -41,25 +48,26 @@ def role_of(job: Job, group: int, rows: Ints) -> str | None:
 def stages_of(job: Job) -> dict[int, int]:
     """Each rank's pipeline stage, numbered by their lowest ranks. Empty with no pipeline.
 
-    Ranks are of one stage if they have the same place in their pipeline's group, their peers lie
-    equally far away, and they send and receive in the same order.
+    Ranks are of one stage if they have the same place in their pipeline. Where the trace does not
+    say who sends to whom, those that send and receive in the same order are taken to be.
     """
-    keys: dict[int, object] = dict.fromkeys(job.dataset.ranks, ())
     rows = np.flatnonzero(job.is_transfer)
     if not len(rows):
         return {}
+    pipelines: dict[int, set[int]] = {}
+    keys: dict[int, object] = dict.fromkeys(job.dataset.ranks, ())
     for own in (rows[run] for run in runs(job.rank[rows])):
         rank, peers = int(job.rank[own[0]]), job.calls.peer[own]
         groups = (job.groups[group] for group in np.unique(job.matches.group[own]).tolist())
-        places = {
-            g.ranks.index(rank) for g in groups if rank in g.ranks and g.size != job.world_size
-        }
+        linked = {rank, *peers[peers >= 0].tolist()}
+        linked.update(*(group.ranks for group in groups if group.size != job.world_size))
+        joined = linked.union(*(pipelines.get(member, ()) for member in linked))
+        pipelines.update(dict.fromkeys(joined, joined))
         whole = own[job.is_counted[own]]
         one_step = whole[(job.calls.step[whole] == job.calls.step[whole[-1:]]).nonzero()]
-        keys[rank] = (
-            tuple(sorted(places)),
-            tuple(np.unique(peers[peers >= 0] - rank).tolist()),
-            () if places else tuple(job.operation.codes[one_step].tolist()),
-        )
+        keys[rank] = tuple(job.operation.codes[one_step].tolist())
+    for rank in keys.keys() & pipelines.keys():
+        if len(pipelines[rank]) > 1:
+            keys[rank] = sorted(pipelines[rank]).index(rank), len(pipelines[rank])
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.values()))}
     return {rank: numbers[key] for rank, key in keys.items()}

@@ -48,6 +48,15 @@ class Workload:
         return float(self.events.duration_ns[self.rows].sum()) / self.steps
 
     @cached_property
+    def step(self) -> Ints:
+        """For each row, its step's place among the excerpt's."""
+        return np.searchsorted(self.excerpt.step_numbers, self.events.step[self.rows])
+
+    @cached_property
+    def ns_by_step(self) -> Ints:
+        return sums(self.step, self.events.duration_ns[self.rows], self.steps)
+
+    @cached_property
     def fingerprints(self) -> Ints:
         """A number per row, the same on every rank for the same work."""
         return np.array([crc32(repr(kind).encode()) for kind in self.kinds], np.int64)[self.kind]
