@@ -271,6 +271,18 @@ def pipeline_bubble(variant: str) -> Step:
     return step
 
 
+def dump_a_hang(folder: Path) -> None:
+    """Rank 1 has not come to the third all-reduce when the flight records are written."""
+    rank = dist.get_rank()
+    dist.all_reduce(torch.ones(8)), dist.all_reduce(torch.ones(8))
+    third = dist.all_reduce(torch.ones(8), async_op=True) if rank == 0 else None
+    while rank == 1 and not (folder / "trace_0").exists():
+        time.sleep(0.05)
+    time.sleep(0.3)
+    (folder / f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+    third.wait() if third else dist.all_reduce(torch.ones(8))
+
+
 ALONE: list[Job] = [
     *(loader_stall, gc_pause, recompilation, graph_breaks, leak, unfused_attention),
     *(unfused_optimizer, excess_recomputation, checkpoint_or_logging_stall),

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from steplens.cli.main import main
 from tests import machine, traces
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# Before JAX is imported, or it would look for accelerators and their cloud services.
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 settings.register_profile(
     "seeded",

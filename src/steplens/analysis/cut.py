@@ -101,6 +101,7 @@ def _keep(
         arg_values=narrowed(tables.arg_values, kept[tables.arg_values.event]),
         collectives=narrowed(tables.collectives, kept[tables.collectives.event]),
         waits=narrowed(waits, kept[waits.event] & kept[waits.waiter] & kept[waits.awaited]),
+        allocator_states=narrowed(tables.allocator_states, kept[tables.allocator_states.event]),
         allocations=narrowed(tables.allocations, kept[tables.allocations.event]),
         links=narrowed(tables.links, kept[tables.links.source] & kept[tables.links.target]),
         steps=steps,

@@ -7,13 +7,13 @@ from statistics import median
 import numpy as np
 
 from steplens.analysis.diagnoses import (
+    allocator,
     capture,
     communication,
     first_use,
     kernels,
     launching,
     matmuls,
-    memory,
     pipeline,
     ranks,
     stalls,
@@ -22,14 +22,17 @@ from steplens.analysis.diagnoses import (
 from steplens.analysis.diagnoses.rule import Rule, Subject, Suspicion
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.findings import MOST_EVIDENCE, Evidence, Finding, Review
+from steplens.analysis.observed import observed
 from steplens.analysis.replay.scene import Scene
 from steplens.analysis.sampling import QUICK, THOROUGH, Budget, Sample
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.core.notes import Notes
 from steplens.core.units import format_share
+from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.dataset import Dataset
-from steplens.store.schema import FRAMES, KIND_NAMES, Kind
+from steplens.store.schema import FRAMES, Kind
 
 # A lost kernel, or a wrong clock, would make these see a gap that was not there.
 _ON_GAPS: tuple[Rule, ...] = (
@@ -66,51 +69,14 @@ RULES: tuple[Rule, ...] = (
     kernels.elementwise_and_layout_churn,
     kernels.excess_recomputation,
     kernels.dominant_op,
-    memory.allocator_retries,
-    memory.leak,
-    memory.fragmentation,
+    allocator.allocator_retries,
 )
 _WORTH_TELLING = 0.02
 # A rank is among those affected if it has this share of what the worst one has.
 _AFFECTED = 0.25
-_MOST_EVIDENCE = 5
 _MUCH = 0.3
 # Beyond this, even one step would hold up the summary.
 _LARGEST_QUICK_STEP = 4 * QUICK.entries
-
-
-@dataclass(frozen=True)
-class Evidence:
-    rank: int
-    capture: int
-    event: int
-    kind: str
-    name: str | None
-    step: int | None
-    start_ns: int
-    duration_ns: int
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    title: str
-    recoverable_ns: int
-    share: float
-    detail: str
-    evidence: tuple[Evidence, ...]
-    source: str | None
-    fix: str
-    ranks: tuple[int, ...] | None
-    """None if all the ranks that were replayed have it."""
-
-
-@dataclass(frozen=True)
-class Review:
-    findings: tuple[Finding, ...]
-    step_ns: int | None
-    """The mean of the steps that were replayed."""
-    notes: Notes
 
 
 @dataclass(frozen=True)
@@ -123,12 +89,17 @@ class _Case:
 
 
 def diagnose(dataset: Dataset, budget: Budget = THOROUGH) -> Review:
-    sample = Sample(Comparison(Job.of(dataset.keeping_tables())), budget)
+    job = Job.of(dataset.keeping_tables())
+    sample = Sample(Comparison(job), budget)
     if budget == QUICK and sample.entries_per_step > _LARGEST_QUICK_STEP:
         notes = Notes()
         notes.inform("findings_skipped", "steps this large take a while; run diagnose for findings")
         return Review((), None, notes)
-    notes, whole = sample.notes(), sum(scene.weight for scene in sample.scenes)
+    is_dump = dataset.parts[0].info.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
+    notes, whole = (
+        Notes() if is_dump else sample.notes(),
+        sum(scene.weight for scene in sample.scenes),
+    )
     cases: dict[str, list[_Case]] = defaultdict(list)
     for scene in sample.scenes:
         found = Notes()
@@ -147,6 +118,7 @@ def diagnose(dataset: Dataset, budget: Budget = THOROUGH) -> Review:
         if each[0].seen[0][1].is_warning
         or sum(c.gain_ns for c in each) >= _WORTH_TELLING * step_ns > 0
     ]
+    findings[:0] = observed(job.dataset, sample.ranks or job.dataset.ranks)
     findings.sort(key=lambda finding: -finding.recoverable_ns)
     _note_gaps(sample, findings, notes)
     return Review(tuple(findings), round(step_ns) if sample.scenes else None, notes)
@@ -169,8 +141,8 @@ def _case(rule: Rule, scene: Scene, subjects: list[Subject], whole: float) -> _C
 def _finding(kind: str, cases: list[_Case], step_ns: float) -> Finding:
     gain, best = sum(case.gain_ns for case in cases), max(cases, key=lambda case: case.gain_ns)
     subject, suspicion = best.seen[0]
-    timeline, events = subject.timeline, subject.events
-    rows = list(dict.fromkeys(suspicion.evidence[: 10 * _MOST_EVIDENCE].tolist()))[:_MOST_EVIDENCE]
+    timeline, excerpt = subject.timeline, subject.excerpt
+    rows = list(dict.fromkeys(suspicion.evidence[: 10 * MOST_EVIDENCE].tolist()))[:MOST_EVIDENCE]
     affected = [
         s.timeline.rank for s, each in best.seen if each.size_ns >= _AFFECTED * suspicion.size_ns
     ]
@@ -182,15 +154,8 @@ def _finding(kind: str, cases: list[_Case], step_ns: float) -> Finding:
         share=gain / step_ns if step_ns else 0,
         detail=suspicion.detail,
         evidence=tuple(
-            Evidence(
-                rank=timeline.rank,
-                capture=timeline.capture,
-                event=int(subject.excerpt.ids[row]),
-                kind=KIND_NAMES[events.kind[row]],
-                name=events.name[row],
-                step=int(events.step[row]) if events.step[row] >= 0 else None,
-                start_ns=int(events.start_ns[row]),
-                duration_ns=int(events.duration_ns[row]),
+            Evidence.of(
+                timeline.rank, timeline.capture, excerpt.whole.events, int(excerpt.ids[row])
             )
             for row in rows
         ),
@@ -207,7 +172,9 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
     job, excerpt = sample.comparison.job, sample.scenes[0].timelines[0].excerpt
     events, args = excerpt.events, excerpt.tables.args
     notes.extend(job.notes().templates())
-    if not len(ops := events.of_kind(Kind.OP)):
+    if not (is_pytorch := job.dataset.parts[0].info.format == "pytorch"):
+        notes.inform("other_framework", "diagnoses that go by PyTorch's op names do not apply here")
+    elif not len(ops := events.of_kind(Kind.OP)):
         notes.warn("no_ops", "most diagnoses need host ops; record with ProfilerActivity.CPU too")
     elif not (args.shapes.take(events.args[ops]).codes >= 0).any():
         notes.warn(
@@ -215,9 +182,14 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
             "alignment, attention and message sizes were not checked in full; record with "
             "record_shapes=True",
         )
-    if findings and not len(events.of_kind(*FRAMES)) and not np.any(args.stack.codes >= 0):
+    if (
+        is_pytorch
+        and findings
+        and not len(events.of_kind(*FRAMES))
+        and not np.any(args.stack.codes >= 0)
+    ):
         notes.inform("no_stacks", "to see source lines, record with with_stack=True")
-    if not len(excerpt.whole.allocations):
+    if is_pytorch and not len(excerpt.whole.allocations):
         notes.inform(
             "no_allocations",
             "leaks and spare memory were not checked; record with profile_memory=True",

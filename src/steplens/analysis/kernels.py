@@ -59,7 +59,7 @@ def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFra
     keys = {
         "name": events.name.take(rows),
         "kind": Text(events.kind[rows].astype(np.int32), KIND_NAMES),
-        "op": events.name.take(events.op_of(rows)),
+        "op": tables.op_names(rows),
     }
     values = {
         "calls": np.ones(len(rows), np.int64),

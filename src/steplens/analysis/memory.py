@@ -1,6 +1,6 @@
 """Memory over time, and what was alive at its peak, from a trace's allocation events."""
 
-from collections import Counter
+import re
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from steplens.analysis.allocations import allocations_on, ended_at, step_ends
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
-from steplens.core.arrays import MISSING, Ints, follow
+from steplens.analysis.stacks import stacks_of
+from steplens.core.arrays import MISSING, Ints, follow, group_ids, sums
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet, natural_key
 from steplens.core.trees import outermost
@@ -21,7 +23,11 @@ from steplens.store.schema import HOST, Allocations, Kind, Phase, among
 CURVE_POINTS = 60
 EARLIER = "before_capture"
 _FEWEST_STEPS_FOR_GROWTH = 3
-_HOLDER = pl.Struct({"role": pl.String, "op": pl.String, "blocks": pl.Int64, "bytes": pl.Int64})
+# How a model's own tensors are made: by a constructor, or on being moved or loaded.
+_MAKES_WEIGHTS = re.compile(r"nn.modules.\w+\.py\(\d+\): (_apply|__init__|_load_from_state_dict)")
+_HOLDER = pl.Struct(
+    {"role": pl.String, "op": pl.String, "stack": pl.String, "blocks": pl.Int64, "bytes": pl.Int64}
+)
 _COLUMNS: dict[str, Any] = {
     "rank": pl.Int64,
     "device": pl.String,
@@ -32,6 +38,7 @@ _COLUMNS: dict[str, Any] = {
     "peak_phase": pl.String,
     "live": pl.List(_HOLDER),
     "curve_bytes": pl.List(pl.Int64),
+    **dict.fromkeys(("failed_bytes", "free_bytes", "largest_free_bytes"), pl.Int64),
 }
 
 
@@ -60,7 +67,7 @@ def _of_capture(steps: NumberSet | None, part: Part) -> list[dict[str, Any]]:
     tables, rows = part.load(), []
     every = tables.allocations
     for code in every.device.used().tolist():
-        own = every.take(np.flatnonzero((every.device.codes == code) & (every.bytes != MISSING)))
+        own = allocations_on(tables, every.device.values[code])
         chosen = np.flatnonzero(in_steps(tables.events.step[own.event], steps))
         if len(chosen):
             place = {
@@ -68,7 +75,8 @@ def _of_capture(steps: NumberSet | None, part: Part) -> list[dict[str, Any]]:
                 "device": every.device.values[code],
                 "capture": part.capture,
             }
-            rows.append(place | _describe(tables, own, chosen, steps))
+            state = _state(tables, every.device.values[code])
+            rows.append(place | _describe(tables, own, chosen, steps) | state)
     return rows
 
 
@@ -96,13 +104,27 @@ def _describe(
     }
 
 
+def _state(tables: Tables, device: str) -> dict[str, int | None]:
+    """At the last failed request, or else when the snapshot was taken."""
+    states = tables.allocator_states
+    rows = np.flatnonzero(states.device.where(device.__eq__))
+    if not len(rows):
+        return {}
+    row = rows[np.argsort(states.failed_bytes[rows] > 0, kind="stable")[-1]]
+    used, reserved = int(states.allocated_bytes[row]), int(states.reserved_bytes[row])
+    sizes = {
+        "failed_bytes": int(states.failed_bytes[row]),
+        "free_bytes": MISSING if MISSING in (used, reserved) else reserved - used,
+        "largest_free_bytes": int(states.largest_free_bytes[row]),
+    }
+    return {name: None if size == MISSING else size for name, size in sizes.items()}
+
+
 def _growth(
     tables: Tables, time: Ints, level: Ints, at_start: int, chosen: NumberSet | None
 ) -> int | None:
     """The median change from one step's end to the next, which ignores a one-off rise."""
-    steps = tables.steps
-    counted = steps.complete & in_steps(steps.step, chosen)
-    ends = np.unique((steps.host_start_ns + steps.host_ns)[counted])
+    ends = step_ends(tables, chosen)
     if len(ends) < _FEWEST_STEPS_FOR_GROWTH:
         return None
     changes = np.diff(follow(level, np.searchsorted(time, ends) - 1, at_start))
@@ -117,35 +139,37 @@ def _curve(time: Ints, level: Ints) -> list[int]:
 
 
 def _live(tables: Tables, own: Allocations, peak: int) -> list[dict[str, Any]]:
-    events, never = tables.events, len(own)
-    by_address = np.argsort(own.address, kind="stable")
-    ended_at = np.full(len(own), never)
-    reused = own.address[by_address[1:]] == own.address[by_address[:-1]]
-    ended_at[by_address[:-1][reused]] = by_address[1:][reused]
-    blocks = np.flatnonzero((own.bytes > 0) & (ended_at > peak) & (np.arange(len(own)) <= peak))
+    events, ends = tables.events, ended_at(own)
+    blocks = np.flatnonzero((own.bytes > 0) & (ends > peak) & (np.arange(len(own)) <= peak))
     made = own.event[blocks]
-    freed = follow(own.event, np.where(ended_at[blocks] < never, ended_at[blocks], -1))
+    freed = follow(own.event, np.where(ends[blocks] < len(own), ends[blocks], -1))
     outlives_step = (freed < 0) | (events.step[freed] != events.step[made])
     outlives_backward = outlives_step | (events.phase[freed] != Phase.BACKWARD)
-    ops = events.name.take(outermost(events.parent, among(events.kind, Kind.OP), made)).tolist()
-    sizes, counts = Counter[tuple[str, str | None]](), Counter[tuple[str, str | None]]()
-    for at, op in enumerate(ops):
-        key = (_role(Phase(events.phase[made[at]]), outlives_backward[at], outlives_step[at]), op)
-        sizes[key] += int(own.bytes[blocks[at]])
-        counts[key] += 1
-    if (earlier := int(own.allocated_bytes[peak]) - sizes.total()) > 0:
-        sizes[EARLIER, None] = earlier
+    spans = events.name.take(outermost(events.parent, among(events.kind, Kind.OP), made))
+    stated, stacks = tables.args.op.take(events.args[made]), stacks_of(tables, made)
+    lives = (events.phase[made], outlives_backward, outlives_step)
+    case, firsts = group_ids(*lives, spans.codes, stated.codes, stacks.codes)
+    sizes, counts = sums(case, own.bytes[blocks], len(firsts)).tolist(), np.bincount(case).tolist()
+    holders: dict[tuple[str, str | None, str | None], list[int]] = {}
+    for at, size, count in zip(firsts.tolist(), sizes, counts, strict=True):
+        role = _role(Phase(lives[0][at]), outlives_backward[at], outlives_step[at], stacks[at])
+        totals = holders.setdefault((role, spans[at] or stated[at], stacks[at]), [0, 0])
+        totals[:] = totals[0] + size, totals[1] + count
+    if (earlier := int(own.allocated_bytes[peak]) - sum(sizes)) > 0:
+        holders[EARLIER, None, None] = [earlier, 0]
     return [
-        {"role": role, "op": op, "blocks": counts[role, op] or None, "bytes": size}
-        for (role, op), size in sizes.most_common()
+        {"role": role, "op": op, "stack": stack, "blocks": count or None, "bytes": size}
+        for (role, op, stack), (size, count) in sorted(holders.items(), key=lambda h: -h[1][0])
     ]
 
 
-def _role(phase: Phase, outlives_backward: bool, outlives_step: bool) -> str:
+def _role(phase: Phase, outlives_backward: bool, outlives_step: bool, stack: str | None) -> str:
     if phase == Phase.BACKWARD and outlives_backward:
         return "gradient"
     if phase == Phase.OPTIMIZER and outlives_step:
         return "optimizer_state"
+    if outlives_step and _MAKES_WEIGHTS.search(stack or ""):
+        return "weights"
     return {Phase.FORWARD: "activation", Phase.INPUT: "input", Phase.OTHER: "other"}.get(
         phase, "temporary"
     )

@@ -10,10 +10,11 @@ from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import SpanTree
 from steplens.analysis.stacks import stacks_of
-from steplens.core.arrays import follow
+from steplens.core.arrays import NONE, Ints, follow
 from steplens.core.errors import one_of
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
+from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import DEVICE_WORK, KIND_NAMES
@@ -53,7 +54,7 @@ def ops(dataset: Dataset, by: str) -> Result:
 
 def _of_capture(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFrame, int]:
     tables = part.load()
-    events, tree = tables.events, SpanTree.of(tables.events)
+    events, tree = tables.events, SpanTree.of(tables)
     chosen = np.flatnonzero(in_steps(events.step[tree.rows], steps))
     rows, work = tree.rows[chosen], events.of_kind(*DEVICE_WORK)
     keys = {
@@ -72,5 +73,17 @@ def _of_capture(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFr
         "self_device_ns": if_known(tree.self_device_ns[chosen], len(work) > 0),
     }
     totals = [pl.len().cast(pl.Int64).alias("calls"), *map(known_sum, values)]
-    orphans = (follow(tree.position, events.parent[work]) < 0) & in_steps(events.step[work], steps)
-    return totals_by(keys, values, totals), int(orphans.sum())
+    work = work[in_steps(events.step[work], steps)]
+    is_stated = tables.has_stated_op(work)
+    orphans = (follow(tree.position, events.parent[work]) < 0) & ~is_stated
+    frames = [totals_by(keys, values, totals), _stated(tables, work[is_stated], list(keys), totals)]
+    return pl.concat(frames), int(orphans.sum())
+
+
+def _stated(tables: Tables, work: Ints, keys: list[str], totals: list[pl.Expr]) -> pl.DataFrame:
+    """The ops of a compiled program have no span on the host. Each kernel counts as a call."""
+    nothing, time = np.full(len(work), NONE, np.int32), tables.events.duration_ns[work]
+    texts = dict.fromkeys(keys, Text(nothing, []))
+    texts |= {"name": tables.op_names(work), "kind": Text(np.zeros_like(nothing), ["op"])}
+    values = {name: if_known(time, "device" in name) for name in _TOTALS[1:]}
+    return totals_by(texts, values, totals)

@@ -13,7 +13,7 @@ from steplens.analysis.replay.critical import Stretch, critical_path
 from steplens.analysis.replay.scene import Changes, Replay, Scene
 from steplens.analysis.replay.what_if import changes_for
 from steplens.analysis.sampling import THOROUGH, Sample
-from steplens.core.arrays import NONE, follow, group_ids, runs
+from steplens.core.arrays import follow, group_ids, runs
 from steplens.core.errors import SteplensError, one_of
 from steplens.core.notes import Notes
 from steplens.store.dataset import Dataset
@@ -112,8 +112,8 @@ def _totals(stretch: Stretch) -> list[tuple[_Key, float]]:
         return [(_Key(None, stretch.kind, None, rank), float(stretch.time.sum()))]
     event = stretch.event
     is_work = among(follow(events.kind, event, Kind.STEP), *DEVICE_WORK)
-    op = np.where(is_work, events.op_of(np.maximum(event, 0)), event)
-    names, ops = events.name.take(event), events.name.take(np.where(event >= 0, op, NONE))
+    names = events.name.take(event)
+    ops = stretch.timeline.excerpt.tables.op_names(event) if is_work.all() else names
     ids, firsts = group_ids(names.codes, ops.codes)
     totals = np.bincount(ids, stretch.time, len(firsts)).tolist()
     return [
@@ -160,12 +160,12 @@ def _notes(sample: Sample, time: dict[_Key, float], what_if: str | None) -> Note
             "delays as they were",
         )
     if any(len(t.streams.each) > 1 and not t.excerpt.on_cpu for t in timelines) and not any(
-        len(t.excerpt.whole.waits) for t in timelines
+        t.streams.are_waits_stated for t in timelines
     ):
         notes.inform(
             "waits_inferred",
-            "waits between streams are inferred from order and timing; to have them stated, "
-            "record with _ExperimentalConfig(enable_cuda_sync_events=True)",
+            "waits between streams are inferred from order and timing; PyTorch states them with "
+            "_ExperimentalConfig(enable_cuda_sync_events=True)",
         )
     if what_if is not None:
         notes.inform("modelled", "the new step time is an estimate, from a replay")

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from steplens.analysis.kernel_names import rounds_to_tf32
+from steplens.analysis.kernel_names import family, rounds_to_tf32
 from steplens.analysis.result import Result
 from steplens.analysis.selection import counted, steps_on
 from steplens.analysis.spans import SpanTree
-from steplens.core.arrays import Flags, Ints, group_ids, sums
+from steplens.core.arrays import MISSING, Flags, Ints, follow, group_ids, sums
 from steplens.core.dtypes import precision_of
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.trees import outermost
+from steplens.costs.call import Cost
 from steplens.costs.ops import cost_at, has_formula
 from steplens.devices.catalogue import Device, recognise
 from steplens.store.capture import Tables
@@ -74,7 +75,7 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
         own = steps_on(tables.steps, label, steps)
         averaged = own.take(np.flatnonzero(counted([own.complete])[0]))
         work = _compute_work(tables, label, averaged.step)
-        owner = outermost(events.parent, modelled, events.parent[work] if label != HOST else work)
+        owner = outermost(events.parent, modelled, work)
         time = events.duration_ns[work] if label != HOST else _own_time(tables, work)
         ops = _op_rows(tables, work[owner >= 0], owner[owner >= 0], time[owner >= 0], spec)
         matrix = [op for op in ops if op["flops"]]
@@ -99,7 +100,12 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
 
 def _modelled_ops(tables: Tables) -> Flags:
     events = tables.events
-    rows = np.flatnonzero(among(events.kind, Kind.OP) & events.name.where(has_formula))
+    is_stated = among(events.kind, Kind.KERNEL) & (
+        follow(tables.args.flops, events.args, MISSING) >= 0
+    )
+    rows = np.flatnonzero(
+        (among(events.kind, Kind.OP) & events.name.where(has_formula)) | is_stated
+    )
     case, examples = group_ids(events.name.codes[rows], events.args[rows])
     modelled = np.zeros(len(events), bool)
     modelled[rows] = np.array([bool(cost_at(tables, row)) for row in rows[examples]], bool)[case]
@@ -116,7 +122,7 @@ def _compute_work(tables: Tables, device: str, steps: Ints) -> Ints:
 
 
 def _own_time(tables: Tables, ops: Ints) -> Ints:
-    tree = SpanTree.of(tables.events)
+    tree = SpanTree.of(tables)
     return tree.self_host_ns.take(tree.position[ops])
 
 
@@ -140,20 +146,25 @@ def _op_rows(
         rows.append(
             {
                 "name": events.name[op],
-                "kind": cost.kind,
+                "kind": cost.kind or family(events.name[op] or ""),
                 "precision": precision,
                 "shapes": tables.args.shapes[events.args[op]],
                 "spec": spec and spec.name,
                 "flops": cost.flops,
                 "bytes": cost.bytes,
                 "executed_share": cost.executed_share,
-                "peak_tflops": spec.matrix_tflops(precision) if spec and cost.flops else None,
+                "peak_tflops": _peak(spec, precision, cost) if spec and cost.flops else None,
                 "peak_gb_s": spec and spec.bandwidth_gb_s,
                 "calls": int(count),
                 "time_ns": int(total),
             }
         )
     return rows
+
+
+def _peak(spec: Device, precision: str, cost: Cost) -> float | None:
+    """A compiler states the type of the result, not that of the arithmetic. It gets the usual."""
+    return spec.matrix_tflops(precision if cost.kind else "bf16")
 
 
 def _per_op(rows: pl.DataFrame) -> pl.DataFrame:
@@ -214,7 +225,9 @@ def _notes(ops: pl.DataFrame, shares: list[_Share]) -> Notes:
             "unknown_peak",
             f"{spec} has no {precision} peak; pass --device with a spec file that has",
         )
-    notes.inform("modelled", "FLOPs and bytes are estimates from shapes; times are measured")
+    notes.inform(
+        "modelled", "FLOPs and bytes are estimates, from shapes or the compiler; times are measured"
+    )
     if "optimizer" in ops["kind"]:
         notes.inform("lists_as_fp32", "a trace gives no type for lists of tensors; taken as fp32")
     notes.inform(

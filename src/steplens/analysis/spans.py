@@ -7,6 +7,7 @@ import numpy as np
 
 from steplens.core.arrays import Ints, follow, renumbering, sums
 from steplens.core.trees import levels, nearest, subtree_sums
+from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, NAMED_SPANS, Events, among
 
 
@@ -14,7 +15,7 @@ from steplens.store.schema import DEVICE_WORK, NAMED_SPANS, Events, among
 class SpanTree:
     """Runtime calls are no part of it: a launch or a sync counts as its op's own time."""
 
-    events: Events
+    tables: Tables
     rows: Ints
     position: Ints
     """For each event, its position in `rows`, or none."""
@@ -22,12 +23,17 @@ class SpanTree:
     """Positions in `rows`."""
 
     @classmethod
-    def of(cls, events: Events) -> "SpanTree":
+    def of(cls, tables: Tables) -> "SpanTree":
+        events = tables.events
         is_span = among(events.kind, *NAMED_SPANS)
         rows = np.flatnonzero(is_span)
         position = renumbering(rows, len(events))
         parent = follow(position, nearest(events.parent, is_span, events.parent.take(rows)))
-        return cls(events, rows, position, parent)
+        return cls(tables, rows, position, parent)
+
+    @property
+    def events(self) -> Events:
+        return self.tables.events
 
     @cached_property
     def self_host_ns(self) -> Ints:
@@ -45,11 +51,14 @@ class SpanTree:
 
     @cached_property
     def self_device_ns(self) -> Ints:
-        """The device work that each span launched itself."""
+        """The device work that each span launched itself, and that is no other op's."""
         work = self.events.of_kind(*DEVICE_WORK)
+        return self._launched(work[~self.tables.has_stated_op(work)])
+
+    def _launched(self, work: Ints) -> Ints:
         owner = follow(self.position, self.events.parent.take(work))
         return sums(owner[owner >= 0], self.events.duration_ns[work[owner >= 0]], len(self.rows))
 
     @cached_property
     def device_ns(self) -> Ints:
-        return subtree_sums(self.parent, self.self_device_ns)
+        return subtree_sums(self.parent, self._launched(self.events.of_kind(*DEVICE_WORK)))

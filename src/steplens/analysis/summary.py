@@ -10,7 +10,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from steplens.analysis.breakdown import DETAILS, FIGURES, PARTS, PHASES, Breakdown, break_down
-from steplens.analysis.diagnose import Finding, diagnose
+from steplens.analysis.diagnose import diagnose
+from steplens.analysis.findings import Finding
 from steplens.analysis.sampling import QUICK
 from steplens.analysis.selection import counted, in_steps
 from steplens.analysis.spans import SpanTree
@@ -68,6 +69,7 @@ class Overview:
     top: tuple[TopItem, ...]
     findings: tuple[Finding, ...]
     notes: tuple[Note, ...]
+    format: str
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ def summarize(dataset: Dataset) -> Overview:
     diagnosis = diagnose(dataset, QUICK)
     notes = tuple(note for note in diagnosis.notes.templates() if note.kind in _NOTES_KEPT)
     findings = diagnosis.findings[:_FINDINGS]
-    return Overview(dataset.path, tuple(map(_merge, rows)), _top(rows), findings, notes)
+    merged, format_ = tuple(map(_merge, rows)), dataset.parts[0].info.format
+    return Overview(dataset.path, merged, _top(rows), findings, notes, format_)
 
 
 def _of_capture(chosen: NumberSet | None, part: Part) -> list[_Share]:
@@ -149,8 +152,10 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
     events = tables.events
     rows, time = kernels, events.duration_ns.take(kernels)
     if device == HOST:
-        tree = SpanTree.of(events)
-        is_work = among(events.kind.take(tree.rows), Kind.OP, Kind.SPAN)
+        tree = SpanTree.of(tables)
+        kinds = events.kind.take(tree.rows)
+        # Other spans are a runtime's plumbing if there are ops, and else all there is.
+        is_work = kinds == (Kind.OP if (kinds == Kind.OP).any() else Kind.SPAN)
         rows, time = tree.rows[is_work], tree.self_host_ns[is_work]
     wanted = np.isin(events.step.take(rows), steps)
     totals = sums(events.name.codes.take(rows[wanted]), time[wanted], len(events.name.values))

@@ -55,7 +55,8 @@ def summary(request: Request) -> Answer:
 @operation(default_top=5)
 def diagnose(request: Request) -> Answer:
     """What costs the most, the evidence, the fix, and how much time the fix would win."""
-    from steplens.analysis.diagnose import Finding, diagnose
+    from steplens.analysis.diagnose import diagnose
+    from steplens.analysis.findings import Finding
     from steplens.views.findings import findings_view
 
     found = diagnose(request.dataset)

@@ -16,24 +16,27 @@ _INTERRUPTED = 130
 
 
 def main(arguments: list[str] | None = None) -> int:
-    # Nothing here multiplies matrices, and BLAS's threads would spin on every core.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     codecs.register_error("steplens", _spell_plainly)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="steplens")
     try:
-        _run(sys.argv[1:] if arguments is None else arguments)
+        return _run(sys.argv[1:] if arguments is None else arguments)
     except SteplensError as error:
         print(f"steplens: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return 0
 
 
-def _run(arguments: list[str]) -> None:
+def _run(arguments: list[str]) -> int:
     options = build_parser().parse_args(_with_command(arguments))
+    if options.operation is None:
+        from steplens.cli.record import record
+
+        return record(options)
+    # Nothing here multiplies matrices, and BLAS's threads would spin on every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
     from steplens.cli.output import print_answer
     from steplens.views.progress import progress_bar
@@ -44,6 +47,7 @@ def _run(arguments: list[str]) -> None:
         request = Request.open(options.path, options.rank, options.steps, options.rules, progress)
         answer = operation.function(request, **own)
     print_answer(answer, options.style, options.top)
+    return 0
 
 
 def _spell_plainly(error: UnicodeError) -> tuple[str, int]:

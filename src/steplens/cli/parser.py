@@ -14,9 +14,10 @@ from steplens import __version__
 from steplens.api.declaration import About, Operation
 from steplens.api.operations import OPERATIONS
 from steplens.core.errors import SteplensError
+from steplens.record._options import Options
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
-COMMANDS = (*OPERATIONS, "demo")
+COMMANDS = (*OPERATIONS, "record", "demo")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,11 +50,40 @@ def build_parser() -> argparse.ArgumentParser:
         where = "A trace, a folder above traces, an archive or a saved run."
         command.add_argument("path", metavar="PATH", type=_path, help=where)
         _add_options(command, operation)
+    about = "Run a PyTorch or JAX job unchanged, record a few steps, and summarise them."
+    _add_record(commands.add_parser("record", help=about, description=about, allow_abbrev=False))
     about = "The summary of a small recording that ships with steplens."
     demo = commands.add_parser("demo", help=about, description=about, allow_abbrev=False)
     demo.set_defaults(path=DEMO_FOLDER)
     _add_options(demo, OPERATIONS["summary"])
     return parser
+
+
+def _add_record(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(operation=None)
+    about = "The folder for the traces, shared by all nodes. Default: %(default)s."
+    command.add_argument("-o", "--output", metavar="DIR", type=_path, default="traces", help=about)
+    for flag, about in (("steps", "Steps to record"), ("warmup", "Steps to let pass first")):
+        default, about = getattr(Options, flag), f"{about}. Default: %(default)s."
+        command.add_argument(f"--{flag}", metavar="N", type=_count, default=default, help=about)
+    command.add_argument(
+        "--rank", metavar="LIST", action=_Joined, help="Only these ranks, as 3 or 0,4-7."
+    )
+    for flag, about in (
+        ("shapes", "The shapes of ops' inputs"),
+        ("stacks", "Python stacks, which slow the host"),
+        ("memory", "Allocations"),
+    ):
+        default = getattr(Options, flag)
+        command.add_argument(
+            f"--{flag}",
+            action=argparse.BooleanOptionalAction,
+            default=default,
+            help=f"{about}. Default: {'on' if default else 'off'}.",
+        )
+    command.add_argument(
+        "command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="Such as python train.py."
+    )
 
 
 def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None:

@@ -16,7 +16,8 @@ class UnknownError(Exception):
 
 @dataclass(frozen=True)
 class Cost:
-    kind: str
+    kind: str | None
+    """None for a cost that the trace states."""
     flops: int | None
     """Of matrix multiplication, two per multiply-add. None for an op that does none."""
     bytes: int

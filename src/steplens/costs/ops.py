@@ -25,6 +25,9 @@ def cost_at(tables: Tables, op: int | np.integer[Any]) -> Cost | None:
     if (at := tables.events.args[op]) == NONE:
         return None
     args = tables.args
+    if args.flops[at] >= 0 and args.bytes[at] >= 0:
+        dtype = next(iter(json.loads(args.dtypes[at] or "[]")), "")
+        return Cost(None, int(args.flops[at]), int(args.bytes[at]), str(dtype))
     return cost_of(tables.events.name[op], args.shapes[at], args.dtypes[at], args.scalars[at])
 
 

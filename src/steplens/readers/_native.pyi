@@ -8,3 +8,6 @@ def scan(
 def nest(
     track: NDArray[Any], start: NDArray[Any], end: NDArray[Any], slack: int, parent: NDArray[Any], /
 ) -> None: ...
+def xline(
+    data: bytes | bytearray | memoryview, lifted: NDArray[Any], /
+) -> tuple[list[bytes], list[bytes], bytes, bool]: ...

@@ -7,16 +7,17 @@ from pathlib import Path, PurePosixPath
 from steplens.core.errors import LimitError, NotATraceError, SteplensError
 from steplens.core.notes import Note, Notes
 from steplens.readers.chrome.preview import preview
-from steplens.readers.chrome.reader import read_chrome
 from steplens.readers.files.ranks import Candidate
 from steplens.readers.files.unwrap import documents
+from steplens.readers.formats import is_other_format, read_document
 from steplens.readers.rules import Rules
 from steplens.store.capture import Capture
 from steplens.store.manifest import MANIFEST_NAME
 
 # A file that is named like a trace and is none deserves a warning; a log beside it does not.
 _TRACE_NAME = re.compile(
-    r"(trace|rank|worker)[^/]*\.json(\.\w+)?$|\.json\.(gz|zst)$", re.IGNORECASE
+    r"(trace|rank|worker)[^/]*\.json(\.\w+)?$|\.json\.(gz|zst)$|\.(xplane|paddle_trace)\.pb",
+    re.IGNORECASE,
 )
 
 
@@ -32,7 +33,7 @@ def read_file(
             )
             continue
         try:
-            yield from read_chrome(document, rules, threads)
+            yield from read_document(document, rules, threads)
             found = True
         except SteplensError as error:
             damage = next(iter(document.notes.worded()), None)
@@ -60,7 +61,9 @@ def preview_file(path: Path, location: PurePosixPath) -> Candidate | None:
     """Which rank and time a plain trace file has, if its first bytes tell."""
     try:
         for document in documents(path, lambda _: None, Notes()):
-            if not document.member and (found := preview(document.stream)):
+            if document.member or is_other_format(document.stream):
+                break
+            if found := preview(document.stream):
                 return Candidate(location, found[0].rank, found[0].world_size, found[1])
             break
     except NotATraceError:

@@ -18,6 +18,8 @@ from steplens.store.capture import Capture
 
 # How much larger than its file a compressed trace tends to be, for bounding memory.
 _EXPANSION = 20
+# And how much more memory than JSON of their size these take.
+_EXPANSIONS = {".json": 1, ".sqlite": 4, ".pb": 8}
 
 
 class _CancelledError(Exception):
@@ -64,7 +66,7 @@ class _Ingest:
 
     def _still_to_parse(self) -> dict[Path, int]:
         return {
-            file: size * (1 if file.suffix == ".json" else _EXPANSION)
+            file: size * _EXPANSIONS.get(file.suffix, _EXPANSION)
             for file, size in self._unreported.items()
             if not self._cache.holds(self._entries[file])
         }

@@ -8,25 +8,28 @@ from pathlib import Path, PurePosixPath
 from steplens.core.errors import LimitError, NotATraceError, SteplensError
 from steplens.core.notes import Note, Notes, listed
 from steplens.core.progress import Progress
+from steplens.core.recording import SUFFIX
 from steplens.readers.extension import use_native
+from steplens.readers.files.mixed import json_beside_xplanes, one_format
 from steplens.readers.files.ranks import Candidate, assign_ranks, newest_run, without_copies
+from steplens.readers.files.recordings import with_recording
 from steplens.readers.files.search import Found, search
+from steplens.readers.nsight.report import SUFFIXES as REPORT_SUFFIXES
 from steplens.readers.read import left_out, preview_file
 from steplens.readers.rules import Rules
 from steplens.run.ingest import ingest
 from steplens.store.cache import Cache, Contents
 from steplens.store.dataset import Dataset, Part, Stored
 
-_WHAT_TO_PASS = "pass a PyTorch profiler trace (.json, also compressed or archived) or its folder"
+_WHAT_TO_PASS = "pass a trace of PyTorch, JAX, TensorFlow, Paddle or Nsight, or its folder"
 
 
 def load(path: Path, rules: Rules, progress: Progress) -> Dataset:
     cache, notes = Cache(), Notes()
     found = search(path, cache.folder, notes)
-    files = _without_older_runs(found.files, path, notes)
-    stored = _captures(
-        dict(zip(files, ingest(files, cache, rules, progress), strict=True)), path, notes
-    )
+    traces = [file for file in found.files if file == path or not file.name.endswith(SUFFIX)]
+    files = _without_older_runs(traces, path, notes)
+    stored = _captures(_read(files, cache, rules, progress), path, notes)
     if not stored and found.saved_runs:
         return _newest_saved(found.saved_runs, path)
     if not stored:
@@ -40,6 +43,20 @@ def load(path: Path, rules: Rules, progress: Progress) -> Dataset:
             "parsing uses the slower Python scanner; install with a C compiler for the fast one",
         )
     return replace(dataset, own_notes=notes.templates())
+
+
+def _read(
+    files: list[Path], cache: Cache, rules: Rules, progress: Progress
+) -> dict[Path, Contents | SteplensError]:
+    """A second form of a file is read only if the first is of no use."""
+    spare = json_beside_xplanes(files)
+    spare |= {f: f.with_suffix(".sqlite") for f in files if f.suffix in REPORT_SUFFIXES}
+    present = set(files)
+    first = [file for file in files if spare.get(file) not in present]
+    results = dict(zip(first, ingest(first, cache, rules, progress), strict=True))
+    if rest := [f for f, better in spare.items() if isinstance(results.get(better), SteplensError)]:
+        results |= dict(zip(rest, ingest(rest, cache, rules, progress), strict=True))
+    return results
 
 
 def _location(file: Path, root: Path) -> PurePosixPath:
@@ -77,9 +94,10 @@ def _captures(
             continue
         notes.extend(contents.notes)
         for capture in contents.captures:
-            info, location = capture.info, _location(file, root) / capture.info.member
+            info = with_recording(capture.info, file, notes)
+            location = _location(file, root) / info.member
             place = Candidate(location, info.rank, info.world_size, info.origin_ns, info.length_ns)
-            stored[place] = capture
+            stored[place] = replace(capture, info=info)
     return stored
 
 
@@ -111,7 +129,8 @@ def _assemble(path: Path, stored: dict[Candidate, Stored], notes: Notes) -> Data
     originals = [each for each in stored if not stored[each].info.is_export] or list(stored)
     if exports := sorted({str(each.location) for each in stored.keys() - originals}):
         notes.inform("exports", f"exports among the traces open on their own: {listed(exports)}")
-    chosen = sorted(newest_run(without_copies(originals, notes), notes), key=lambda c: c.time_ns)
+    alike = one_format({each: stored[each].info.format for each in originals}, notes)
+    chosen = sorted(newest_run(without_copies(alike, notes), notes), key=lambda c: c.time_ns)
     origin, seen, parts = chosen[0].time_ns, Counter[int](), []
     for rank, each in zip(assign_ranks(chosen, notes), chosen, strict=True):
         parts.append(

@@ -5,7 +5,7 @@ from io import StringIO
 import polars as pl
 from rich.console import Console, Group, RenderableType
 
-from steplens.analysis.diagnose import Finding, Review
+from steplens.analysis.findings import Finding, Review
 from steplens.analysis.summary import Overview, TopItem
 from steplens.core.notes import Note
 from steplens.run.records import frame_of

@@ -3,9 +3,15 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Self, get_type_hints
 
+import numpy as np
+
+from steplens.core.arrays import Flags, Ints
 from steplens.core.notes import Note
 from steplens.store import schema
-from steplens.store.columns import TIME, Table
+from steplens.store.columns import TIME, Table, Text
+
+# These hold a state, not a timeline.
+MEMORY_SNAPSHOT, FLIGHT_RECORD = "memory-snapshot", "flight-recorder"
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,20 @@ class Tables:
     phases: schema.Phases
     counters: schema.Counters
     allocations: schema.Allocations
+    allocator_states: schema.AllocatorStates
+
+    def op_names(self, work: Ints) -> Text:
+        """The op behind each piece of device work: as stated, unless a host op launched it."""
+        events = self.events
+        spans, stated = events.name.take(events.op_of(work)), self.args.op.take(events.args[work])
+        if not (is_stated := self.has_stated_op(work)).any():
+            return spans
+        codes = np.where(is_stated, stated.codes + len(spans.values), spans.codes)
+        return Text(codes, [*spans.values, *stated.values]).compacted()
+
+    def has_stated_op(self, work: Ints) -> Flags:
+        is_stated = self.args.op.take(self.events.args[work]).codes >= 0
+        return is_stated & ~self.events.has_parent_of(work, schema.Kind.OP)
 
     def by_name(self) -> dict[str, Table]:
         return {spec.name: getattr(self, spec.name) for spec in fields(self)}

@@ -185,7 +185,9 @@ class Args(Table):
     dtypes: Text = column(TEXT, "Input types, as a JSON list")
     scalars: Text = column(TEXT, "Inputs that are not tensors, as a JSON list of texts")
     stack: Text = column(TEXT, "A call stack given as text: outermost frame first, split by `;`")
-    bytes: Ints = column(INTEGER, "Size of a copy or memset")
+    op: Text = column(TEXT, "The framework's op, where no span around the event is that op")
+    flops: Ints = column(INTEGER, "A kernel's FLOPs, where the trace states them")
+    bytes: Ints = column(INTEGER, "Size of a copy or memset, or the stated traffic of a kernel")
     grid: Text = column(TEXT, "A kernel's grid, as a JSON list")
     block: Text = column(TEXT, "A kernel's block, as a JSON list")
     occupancy: Floats = column(REAL, "The profiler's estimate of achieved occupancy, 0 to 1")
@@ -214,6 +216,7 @@ class Collectives(Table):
     out_bytes: Ints = column(INTEGER, "Size of this rank's output")
     peer: Ints = column(INTEGER, "The global rank at the other end of a send or receive")
     sequence: Ints = column(INTEGER, "The group's count of collectives, alike on all its ranks")
+    state: Text = column(TEXT, "In a flight record: `scheduled`, `started` or `completed`")
 
 
 @dataclass(frozen=True)
@@ -285,3 +288,15 @@ class Allocations(Table):
     bytes: Ints = column(INTEGER, "Its size; negative when freed")
     allocated_bytes: Ints = column(INTEGER, "In use on the device afterwards")
     reserved_bytes: Ints = column(INTEGER, "Held by the allocator afterwards")
+
+
+@dataclass(frozen=True)
+class AllocatorStates(Table):
+    """The allocator when a request failed, or when a snapshot was taken."""
+
+    event: Ints = column(reference("events"), "The instant")
+    device: Text = column(TEXT, "Whose memory")
+    failed_bytes: Ints = column(INTEGER, "The request that could not be met; null for a snapshot")
+    allocated_bytes: Ints = column(INTEGER, "In use")
+    reserved_bytes: Ints = column(INTEGER, "Held by the allocator")
+    largest_free_bytes: Ints = column(INTEGER, "The largest block that it could hand out")

@@ -53,6 +53,7 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
                 notes=list(part.info.notes),
                 measured=bool(tables.devices.measured.all()),
                 steps=_steps(tables) if is_cut else None,
+                format=None if part.info.format in ("pytorch", "chrome") else part.info.format,
             )
         )
     file.write(b"\n]," + _encode({EXPORT_KEY: Exported(EXPORT_VERSION, captures)})[1:] + b"\n")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
-from steplens.analysis.diagnose import Finding, Review
+from steplens.analysis.findings import Finding, Review
 from steplens.analysis.short_names import short_kernel
 from steplens.core.numbers import NumberSet
 from steplens.core.units import format_share, format_time
@@ -29,21 +29,23 @@ class _Indented:
 
 
 def findings_view(review: Review, top: int) -> Group:
-    if review.step_ns is None:
-        return Group(Text("Nothing can be diagnosed in this trace.", style="bold"))
-    step = format_time(review.step_ns)
     if not review.findings:
-        return Group(Text(f"No known problem costs 2% or more of the {step} step.", style="bold"))
-    lines: list[RenderableType] = [
-        Text(f"Time that each fix would win, of a {step} step.", style="bold"),
-        Text("These are estimates from a replay. They overlap, so do not add up.", style="dim"),
-    ]
+        told = "No known problem shows here."
+        if review.step_ns is not None:
+            told = f"No known problem costs 2% or more of the {format_time(review.step_ns)} step."
+        return Group(Text(told, style="bold"))
+    lines: list[RenderableType] = []
+    if review.step_ns and review.findings[0].recoverable_ns:
+        lines += [
+            Text(f"Time that each fix would win, of a {format_time(review.step_ns)} step.", "bold"),
+            Text("These are estimates from a replay. They overlap, so do not add up.", "dim"),
+        ]
     # What wins no time comes last, but may be the reason to doubt the rest.
     shown = [
         f for at, f in enumerate(review.findings) if not top or at < top or not f.recoverable_ns
     ]
     for finding in shown:
-        lines += [Text(), _headline(finding)]
+        lines += [*[Text()] * bool(lines), _headline(finding)]
         lines += map(_Indented, _body(finding))
     if hidden := len(review.findings) - len(shown):
         lines += [Text(), Text(f"and {hidden} smaller; --top 0 shows all", style="dim")]
@@ -74,9 +76,10 @@ def _body(finding: Finding) -> Iterator[Text]:
         name = printable(short_kernel(name) if event.kind in ("kernel", "collective") else name)
         name = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
         step = "" if event.step is None else f", step {event.step}"
+        length = f"{format_time(event.duration_ns)}, " if event.duration_ns else ""
         capture = f", capture {event.capture}" if event.capture else ""
         place = f"rank {event.rank}{capture}{step}, at {format_time(event.start_ns)}"
-        yield Text(f"See: {name}, {format_time(event.duration_ns)} ({place})", style="dim")
+        yield Text(f"See: {name} ({length}{place})", style="dim")
     if finding.source:
         yield Text(f"From: {printable(finding.source)}", style="dim")
     yield Text.assemble(("Fix: ", "bold"), finding.fix)

@@ -8,6 +8,7 @@ import polars as pl
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from steplens.analysis.short_names import short_stack
 from steplens.core.units import format_bytes, format_share
 from steplens.store.schema import HOST
 from steplens.views.names import printable
@@ -30,6 +31,7 @@ _HOLDERS = [
     Column("role", "role", is_text=True),
     Column("blocks", "blocks", "{:,}".format),
     Column("bytes", "size", format_bytes),
+    Column("stack", "called from", short_stack, is_text=True),
 ]
 
 
@@ -43,6 +45,17 @@ def memory_view(rows: pl.DataFrame, top: int) -> Group:
     return Group(*parts)
 
 
+def _allocator(row: dict[str, Any]) -> Iterator[Text]:
+    free, largest = row["free_bytes"], row["largest_free_bytes"]
+    told = [] if free is None else [f"{format_bytes(free)} of the reserve free"]
+    told += [] if largest is None else [f"the largest free block {format_bytes(largest)}"]
+    if row["failed_bytes"] is not None:
+        told.insert(0, f"{format_bytes(row['failed_bytes'])} asked for")
+        yield Text.assemble(("Out of memory  ", "bold red"), ", ".join(told))
+    elif told:
+        yield Text.assemble(("At the end  ", "bold"), ", ".join(told))
+
+
 def _details(row: dict[str, Any], top: int) -> Iterator[RenderableType]:
     curve = row["curve_bytes"]
     lowest, highest = min(0, *curve), max(1, *curve)
@@ -52,6 +65,7 @@ def _details(row: dict[str, Any], top: int) -> Iterator[RenderableType]:
     yield Text()
     yield Text(printable(f"Rank {row['rank']}, device {row['device']}"), style="bold")
     yield Text("".join(marks), style="cyan")
+    yield from _allocator(row)
     if row["live"]:
         roles = Counter[str]()
         for holder in row["live"]:

@@ -13,6 +13,7 @@ from steplens.analysis.short_names import short_kernel
 from steplens.analysis.summary import Overview, RankSummary
 from steplens.core.notes import listed
 from steplens.core.units import format_share, format_time
+from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.schema import HOST
 from steplens.views.findings import brief_findings
 from steplens.views.names import printable
@@ -24,6 +25,7 @@ _SCREEN = 21
 _WIDEST_BAR = 50
 _UNEVEN = 1.5
 _SHORTEST_PATH = 16
+_DUMPS = {MEMORY_SNAPSHOT: "A memory snapshot.", FLIGHT_RECORD: "Flight records of collectives."}
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ class SummaryView:
         ]
         rows = measured or rows
         lines = [
-            Text(_headline(rows, measured), style="bold"),
+            Text(_DUMPS.get(self.overview.format) or _headline(rows, measured), style="bold"),
             Text(_context(self.overview, options.max_width), style="dim"),
-            *_spread(rows),
+            *(() if self.overview.format in _DUMPS else _spread(rows)),
         ]
         if measured:
             lines += [Text(), *_bars(measured, options), *_phases(measured)]
@@ -140,7 +142,7 @@ def _bars(rows: Sequence[RankSummary], options: ConsoleOptions) -> Iterator[Text
     shown, mark = _most_telling(rows), int(options.ascii_only)
     has_many_devices = len({row.rank for row in rows}) < len(rows)
     labels = [printable(f"{r.rank}:{r.device}") if has_many_devices else str(r.rank) for r in shown]
-    first_title = "rank:gpu" if has_many_devices else "rank"
+    first_title = "rank:dev" if has_many_devices else "rank"
     label_width = max(map(len, [first_title, *labels]))
     widths = [len(segment.title) + 4 for segment in _SEGMENTS]
     bar_width = max(10, min(_WIDEST_BAR, options.max_width - label_width - 12 - sum(widths)))

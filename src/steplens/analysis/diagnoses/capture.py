@@ -5,6 +5,7 @@ import numpy as np
 from steplens.analysis.diagnoses.rule import Subject, Suspicion
 from steplens.core.arrays import Ints
 from steplens.core.units import US, format_time
+from steplens.store.capture import CaptureInfo
 
 _ONE_IN = 100
 _CLOCK_ERROR = 5 * US
@@ -26,15 +27,24 @@ def _lost(subject: Subject) -> Ints:
     return lost if len(lost) * _ONE_IN > len(lost) + len(work) else lost[:0]
 
 
-def _about_the_file(subject: Subject) -> list[str]:
+def _info(subject: Subject) -> CaptureInfo:
     rank, capture = subject.timeline.rank, subject.timeline.capture
     parts = subject.comparison.job.dataset.parts
-    info = next(part.info for part in parts if (part.rank, part.capture) == (rank, capture))
+    return next(part.info for part in parts if (part.rank, part.capture) == (rank, capture))
+
+
+def _was_slowed(subject: Subject) -> bool:
+    return any(note.kind == "profiler_overhead" for note in _info(subject).notes)
+
+
+def _about_the_file(subject: Subject) -> list[str]:
+    info = _info(subject)
     noted = {note.kind for note in info.notes}
     problems = {
         "the file stops short": "truncated" in noted and not subject.timeline.steps.complete.all(),
+        "the events stop at the exporter's cap": "event_cap" in noted,
         "many ops were dropped": "ops_missing" in noted,
-        "the events stop at an exporter's cap": _EVENT_CAP
+        "there are exactly a million events, which may be a cap": _EVENT_CAP
         in (info.entries, len(subject.excerpt.whole.events)),
     }
     return [problem for problem, applies in problems.items() if applies]
@@ -54,6 +64,7 @@ def unreliable_capture(subject: Subject) -> Suspicion | None:
         *[f"{len(lost):,} launches have no kernel"] * bool(len(lost)),
         *[f"{len(early):,} kernels start before their launch"] * bool(len(early)),
         *_about_the_file(subject),
+        *["the profiler made the steps much slower"] * _was_slowed(subject),
         *[f"for its first {format_time(blind)} the GPU ran older work that is not in it"]
         * bool(len(unseen)),
     ]

@@ -1,117 +1,152 @@
-"""The allocator: time lost to it, and memory lost in it."""
+"""Findings about memory. They need no replay, and so no timeline."""
 
-import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
-from steplens.analysis.replay.change import Change
-from steplens.core.arrays import MISSING, Ints, find, follow
-from steplens.core.trees import nearest, outermost
+from steplens.analysis.allocations import allocations_on, ended_at, step_ends
+from steplens.analysis.short_names import source_line
+from steplens.analysis.stacks import stack_of
+from steplens.core.arrays import MISSING, Ints, follow, sums
 from steplens.core.units import format_bytes
-from steplens.store.schema import FRAMES, NAMED_SPANS, Allocations, Kind, among
+from steplens.store.capture import Tables
+from steplens.store.schema import HOST, Allocations
 
-_FREE = re.compile(r"^(cuda|hip|cuMem)Free(_v\d)?$")
-_MALLOC = re.compile(r"^(cuda|hip)Malloc$|^cuMemAlloc(_v\d)?$")
-_EMPTY_CACHE = re.compile(r"empty_?cache", re.IGNORECASE)
-_FEWEST_RISES = 3
+_FEWEST_STEPS = 3
 # Less than this a step would take a million steps to fill a GPU.
 _SMALLEST_LEAK = 32_000
 _MUCH_UNUSED = 0.25
 _LARGE_REQUEST = 10_000_000
-_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+_LARGE_RESERVE = 1_000_000_000
+_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or keep shapes steady."
 
 
-def allocator_retries(subject: Subject) -> Suspicion | None:
-    excerpt, events, calls = subject.excerpt, subject.events, subject.timeline.host.calls
-    frees, mallocs = excerpt.matching(_FREE, calls), excerpt.matching(_MALLOC, calls)
-    # A library that sets itself up frees a null pointer, and growth in warm-up frees nothing.
-    frees = frees[excerpt.holder(frees, subject.setting_up) < 0]
-    emptying = excerpt.time_of(excerpt.named(_EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
-    frees = frees[~emptying.holds(events.start_ns[frees])]
-    is_op = among(events.kind, Kind.OP)
-    freeing, allocating = (outermost(events.parent, is_op, rows) for rows in (frees, mallocs))
-    # Outside any op, only an allocation straight after the frees shows that they were for it.
-    issued = np.sort(subject.timeline.streams.issued)
-    freeing, allocating = (
-        np.where(op >= 0, op, -1 - np.searchsorted(issued, events.start_ns[rows]))
-        for op, rows in ((freeing, frees), (allocating, mallocs))
-    )
-    if not len(both := np.intersect1d(freeing, allocating)):
+@dataclass(frozen=True)
+class Observation:
+    kind: str
+    title: str
+    detail: str
+    fix: str
+    evidence: Ints
+    size: float
+    """Of several ranks, the largest speaks for all."""
+
+
+def memory_observations(tables: Tables) -> Iterator[Observation]:
+    devices = {*tables.devices.device.tolist(), *tables.allocator_states.device.tolist()}
+    for device in sorted(filter(None, devices)):
+        own = allocations_on(tables, device)
+        failure = _failure(tables, device)
+        found = [failure, _leak(tables, own)]
+        if device != HOST and not failure:
+            found.append(_refused(tables, own) or _splintered(tables, device))
+        yield from filter(None, found)
+
+
+def _leak(tables: Tables, own: Allocations) -> Observation | None:
+    ends = step_ends(tables, None)
+    if not len(own) or len(ends) < _FEWEST_STEPS:
         return None
-    frees, mallocs = frees[np.isin(freeing, both)], mallocs[np.isin(allocating, both)]
-    rows = np.append(frees, mallocs)
-    return Suspicion(
-        title="The allocator frees and reallocates GPU memory in mid-step",
-        detail=f"{subject.told(frees, 'free')}; each makes the host wait for the GPU.",
-        fix=f"{_EXPANDABLE}, lower the peak, and check that the caching allocator is on.",
-        evidence=subject.longest(rows),
-        size_ns=subject.time_ns(rows),
-        change=Change(host=excerpt.time_of(rows), unwaited=frees),
-    )
-
-
-def _own(subject: Subject) -> Allocations:
-    every, device = subject.excerpt.whole.allocations, subject.timeline.steps.device[0]
-    is_own = every.device.where(lambda label: label == device) & (every.bytes != MISSING)
-    return every.take(np.flatnonzero(is_own))
-
-
-def _ops_of(subject: Subject, allocations: Ints) -> Ints:
-    """The ops of the excerpt that made some allocations, in their order."""
-    events = subject.excerpt.whole.events
-    ops = nearest(events.parent, ~among(events.kind, Kind.ALLOCATION), allocations)
-    rows = find(subject.excerpt.ids, ops)
-    return rows[rows >= 0]
-
-
-def leak(subject: Subject) -> Suspicion | None:
-    own, steps = _own(subject), subject.excerpt.whole.steps
-    if not len(own):
-        return None
-    ends = np.unique((steps.host_start_ns + steps.host_ns)[steps.complete])
-    rises = np.diff(follow(np.cumsum(own.bytes), np.searchsorted(own.time_ns, ends) - 1, 0))
     # The first step's own rise, where optimizer state appears, is not among these.
-    if len(rises) < _FEWEST_RISES - 1 or rises.min() < _SMALLEST_LEAK:
+    rises = np.diff(follow(np.cumsum(own.bytes), np.searchsorted(own.time_ns, ends) - 1, 0))
+    if rises.min() < _SMALLEST_LEAK:
         return None
-    order = np.argsort(own.address, kind="stable")
-    is_last = np.append(np.diff(own.address[order]) != 0, True)
-    kept = order[is_last & (own.bytes[order] > 0)]
-    kept = (
-        kept[(own.time_ns[kept] >= ends[0]) & (own.time_ns[kept] < ends[-2])]
-        if len(ends) > 2
-        else kept
-    )
-    ops = _ops_of(subject, own.event[kept[np.argsort(-own.bytes[kept], kind="stable")]])
-    return Suspicion(
+    # What the last steps made may yet be freed.
+    is_kept = (own.bytes > 0) & (ended_at(own) == len(own))
+    kept = np.flatnonzero(is_kept & (own.time_ns >= ends[0]) & (own.time_ns < ends[-2]))
+    events = tables.events
+    stack = tables.args.stack.take(events.args[own.event[kept]]).codes + 1
+    by_stack = sums(stack, own.bytes[kept], int(stack.max(initial=0)) + 1)
+    rows = own.event[kept[np.lexsort((-own.bytes[kept], -by_stack[stack]))]]
+    line = stack_of(tables, rows[0]) if len(rows) else None
+    return Observation(
+        kind="leak",
         title=f"Memory grows by {format_bytes(np.median(rises))} every step",
-        detail=f"It rose in each of {len(rises)} steps. That costs no time until it runs out.",
+        detail=f"It rose in each of {len(rises)} steps"
+        + (f", most of all from {source_line(line)}." if line else "."),
         fix="Detach or drop the tensors that are kept, such as losses appended to a list.",
-        evidence=ops,
-        size_ns=float(np.median(rises)),
-        is_warning=True,
+        evidence=_made_by(tables, rows),
+        size=float(np.median(rises)),
     )
 
 
-def fragmentation(subject: Subject) -> Suspicion | None:
-    own = _own(subject)
-    if subject.excerpt.on_cpu or len(own) < 2 or (own.reserved_bytes <= 0).any():
+def _made_by(tables: Tables, rows: Ints) -> Ints:
+    """An allocation's op, unless it has a stack of its own."""
+    events = tables.events
+    is_own = (tables.args.stack.take(events.args[rows]).codes >= 0) | (events.parent[rows] < 0)
+    return np.where(is_own, rows, events.parent[rows])
+
+
+def _fragmented(request: int, unused: int, reserved: int, more: str, rows: Ints) -> Observation:
+    return Observation(
+        kind="fragmentation",
+        title="The allocator's free memory is fragmented",
+        detail=f"No free block fit {format_bytes(request)}, although {format_bytes(unused)} of "
+        f"{format_bytes(reserved)} was unused.{more}",
+        fix=_EXPANDABLE,
+        evidence=rows,
+        size=unused,
+    )
+
+
+def _failure(tables: Tables, device: str) -> Observation | None:
+    states = tables.allocator_states
+    failed = np.flatnonzero(states.device.where(device.__eq__) & (states.failed_bytes > 0))
+    if not len(failed):
+        return None
+    row, rows = failed[-1], states.event[failed[::-1]]
+    request, used, reserved, largest = (
+        int(getattr(states, f"{name}_bytes")[row])
+        for name in ("failed", "allocated", "reserved", "largest_free")
+    )
+    block = f" The largest free block was {format_bytes(largest)}." if largest != MISSING else ""
+    if used != MISSING and reserved - used >= request:
+        return _fragmented(request, reserved - used, reserved, f" So the job ran out.{block}", rows)
+    in_use = f", with {format_bytes(used)} in use" if used != MISSING else ""
+    return Observation(
+        kind="out_of_memory",
+        title=f"The job ran out of memory, asking for {format_bytes(request)}",
+        detail=f"The device was truly full{in_use}.{block}",
+        fix="See what holds the peak with steplens memory; then shrink the batch, checkpoint "
+        "activations, or shard.",
+        evidence=rows,
+        size=request,
+    )
+
+
+def _refused(tables: Tables, own: Allocations) -> Observation | None:
+    """After the first step, the allocator went back to the driver although it held enough."""
+    if len(own) < 2 or (own.reserved_bytes <= 0).any():
         return None
     request, reserved = own.bytes[1:], own.reserved_bytes[:-1]
     unused = reserved - own.allocated_bytes[:-1]
-    # The allocator went back to the driver, although it held enough in all.
     is_refused = (own.reserved_bytes[1:] != reserved) & (request >= _LARGE_REQUEST)
     is_refused &= (unused >= request) & (unused >= _MUCH_UNUSED * reserved)
-    is_refused &= own.time_ns[1:] >= subject.excerpt.whole.steps.end_ns[0]
+    is_refused &= own.time_ns[1:] >= tables.steps.end_ns[0]
     if not len(rows := np.flatnonzero(is_refused)):
         return None
     rows = rows[np.argsort(-unused[rows], kind="stable")]
-    return Suspicion(
+    asked, free, held = (int(column[rows[0]]) for column in (request, unused, reserved))
+    return _fragmented(asked, free, held, "", _made_by(tables, own.event[rows + 1]))
+
+
+def _splintered(tables: Tables, device: str) -> Observation | None:
+    """Much of the reserve was never in use at once, and what is free is in small pieces."""
+    states, own = tables.allocator_states, allocations_on(tables, device)
+    rows = np.flatnonzero(states.device.where(device.__eq__) & (states.largest_free_bytes >= 0))
+    if not len(rows):
+        return None
+    reserved, largest = int(states.reserved_bytes[rows[-1]]), states.largest_free_bytes[rows[-1]]
+    unused = reserved - int(own.allocated_bytes.max(initial=states.allocated_bytes[rows[-1]]))
+    if reserved < _LARGE_RESERVE or unused < _MUCH_UNUSED * reserved or 2 * largest > unused:
+        return None
+    return Observation(
+        kind="fragmentation",
         title="The allocator's free memory is fragmented",
-        detail=f"No free block fit {format_bytes(request[rows[0]])}, although "
-        f"{format_bytes(unused[rows[0]])} of {format_bytes(reserved[rows[0]])} was unused.",
-        fix=f"{_EXPANDABLE}, or keep shapes steady.",
-        evidence=_ops_of(subject, own.event[rows + 1]),
-        size_ns=float(unused[rows[0]]),
-        is_warning=True,
+        detail=f"Even at the peak {format_bytes(unused)} of {format_bytes(reserved)} was unused, "
+        f"and the largest free block is {format_bytes(largest)}.",
+        fix=_EXPANDABLE,
+        evidence=states.event[rows[-1:]],
+        size=unused,
     )

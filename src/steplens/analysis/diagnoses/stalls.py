@@ -42,6 +42,8 @@ def loader_stall(subject: Subject) -> Suspicion | None:
     fix = "Use more loader workers, prefetch further ahead, or make decoding cheaper."
     if "SingleProcess" in name:
         fix = "Give the DataLoader num_workers > 0 and persistent_workers=True."
+    elif "IteratorGetNext" in name:
+        fix = "Map with num_parallel_calls, cache, and end the dataset with prefetch."
     time = subject.excerpt.time_of(loaders)
     idle = format_time(subject.per_step((subject.idle["input"] & time).length))
     return Suspicion(
@@ -135,13 +137,16 @@ def host_pause(subject: Subject) -> Suspicion | None:
     shared = np.minimum(end, idle.ends[longest]) - np.maximum(start, idle.starts[longest])
     frames = frames[2 * shared > idle.ends[longest] - idle.starts[longest]]
     on_thread = np.isin(subject.events.track[frames], subject.events.track[timeline.host.spans])
+    around = timeline.host.spans_at(idle.starts[[longest]])
+    around = around[follow(subject.events.kind, around, Kind.STEP) != Kind.STEP]
+    holders = np.append(subject.longest(frames[on_thread])[::-1][:1], around)
     return Suspicion(
-        title="The host runs Python, or sleeps, while nothing computes",
+        title="The host is busy outside any op, or waits, while nothing computes",
         detail=f"For {format_time(subject.per_step(idle.length))} a step it runs no op and waits "
         f"for no device. The longest pause is {format_time((idle.ends - idle.starts).max())}"
-        f"{'' if on_thread.any() else ', just before this event'}.",
+        f"{'' if len(holders) else ', just before this event'}.",
         fix="Move that work, such as preprocessing, to loader workers or a background thread.",
-        evidence=np.append(subject.longest(frames[on_thread])[::-1][:1], timeline.host.after(idle)),
+        evidence=np.append(holders, timeline.host.after(idle)),
         size_ns=subject.per_step(idle.length),
         change=Change(host=pauses),
         at_most_ns=subject.per_step(idle.length),

@@ -50,6 +50,8 @@ class Calls:
     exposed_alone: Ints
     """The part of that which no earlier collective of the rank shares, so that it adds up."""
     on_host: Flags
+    is_timed: Flags
+    """False in a flight record, which has when a call was made and not when it ran."""
     in_bytes: Ints
     out_bytes: Ints
     peer: Ints
@@ -112,6 +114,7 @@ def _sketch(places: dict[int, int], with_calls: bool, part: Part) -> Sketch:
         exposed=exposed,
         exposed_alone=alone,
         on_host=events.kind[table.event] == Kind.HOST_COLLECTIVE,
+        is_timed=table.state.codes < 0,
         in_bytes=table.in_bytes,
         out_bytes=table.out_bytes,
         peer=table.peer,

@@ -25,7 +25,7 @@ class Traffic:
     operation: str | None
     calls: int
     bytes: int | None
-    time_ns: int
+    time_ns: int | None
     wait_ns: int | None
     transfer_ns: int | None
     algorithm_gb_s: float | None
@@ -65,6 +65,8 @@ def comm(dataset: Dataset, by: str) -> tuple[list[Traffic], Notes]:
     rows, group, payload = np.flatnonzero(job.is_counted), job.matches.group, payloads(job)
     instance = job.matches.instance
     meeting = np.where(instance >= 0, instance, len(instance) + np.arange(len(instance)))
+    numbered = ~job.calls.is_timed & (job.calls.sequence >= 0)
+    meeting[numbered] = group_ids(group[numbered], job.calls.sequence[numbered])[0]
     # A send and its receive are one transfer, and ranks put unequal amounts into an all-to-all.
     operation = job.operation.relabelled(lambda n: "send_recv" if n in ("send", "recv") else n)
     payload = payload[greatest(meeting, payload, 2 * len(meeting))[meeting]]
@@ -78,7 +80,7 @@ def comm(dataset: Dataset, by: str) -> tuple[list[Traffic], Notes]:
     for own in _split(rows, line):
         name = operation[own[0]] if by != "group" else None
         found.append(_traffic(job, own, meeting, payload, factors, roles[int(group[own[0]])], name))
-    found.sort(key=lambda row: (-row.time_ns, row.group or "", row.operation or ""))
+    found.sort(key=lambda row: (-(row.time_ns or 0), row.group or "", row.operation or ""))
     return found, _notes(job, found)
 
 
@@ -115,7 +117,7 @@ def _traffic(
         operation=operation,
         calls=len(longest),
         bytes=sum(payload[longest].tolist()) if (payload[longest] >= 0).all() else None,
-        time_ns=int(duration[longest].sum()),
+        time_ns=int(duration[longest].sum()) if total or job.calls.is_timed[rows].any() else None,
         wait_ns=int((duration[longest] - transfer).sum()) if is_paired.any() else None,
         transfer_ns=int(transfer.sum()) if is_paired.any() else None,
         algorithm_gb_s=sum(payload[rated].tolist()) / busy if busy else None,

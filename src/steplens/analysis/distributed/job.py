@@ -116,11 +116,12 @@ class Job:
     @cached_property
     def matches(self) -> Matches:
         calls, place = self.calls, {group: at for at, group in enumerate(self.groups)}
-        if not len(calls.part):
-            return Matches(calls.part, calls.part, self._aligned(calls.part), False)
         group = np.concatenate(
             [np.array([place[g] for g in s.groups], np.int64)[s.group] for s in self.sketches]
         )
+        if not calls.is_timed.any():
+            alone = np.full(len(group), NONE)
+            return Matches(group, alone, self._aligned(alone), False)
         instance = matching.by_order(calls, self.rank, self.capture, group, self.operation)
         unnamed = (group == 0) & ~self.is_transfer
         is_open = unnamed.any() and len({g.ranks for g in self.groups if g.size > 1}) > 1

@@ -43,14 +43,22 @@ class Host:
             launches = np.count_nonzero(kind == Kind.LAUNCH)
             return bool((kind == Kind.STEP).any()), int(launches), len(thread)
 
-        chosen, busy = [rows[:0]], NEVER
+        chosen, busy, has_ops = [rows[:0]], NEVER, False
         for thread in sorted(threads, key=importance, reverse=True):
             kind = events.kind[thread]
             own = self.excerpt.time_of(thread[among(kind, Kind.OP, *RUNTIME_CALLS)])
             overlap = busy.length_within(own.starts, own.ends).sum()
             drives = (kind == Kind.LAUNCH).any() or (events.phase[thread] == Phase.BACKWARD).all()
             takes_turns = drives and overlap <= _MOST_OVERLAP * own.length
-            if len(chosen) == 1 or takes_turns or self._is_only_autograd(thread, len(chosen)):
+            # A runtime such as XLA's computes on a pool of threads, which the loop waits for.
+            is_pool = self.excerpt.on_cpu and len(chosen) > 1 and not has_ops and Kind.OP in kind
+            has_ops |= len(chosen) == 1 and Kind.OP in kind
+            if (
+                len(chosen) == 1
+                or takes_turns
+                or is_pool
+                or self._is_only_autograd(thread, len(chosen))
+            ):
                 chosen.append(thread)
                 busy |= own
         return np.sort(np.concatenate(chosen))

@@ -10,7 +10,7 @@ from steplens.analysis.replay.excerpt import Excerpt
 from steplens.analysis.replay.graph import Edges, Tie
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow, renumbering, runs
 from steplens.core.units import MS, US
-from steplens.store.schema import DEVICE_WORK, Kind
+from steplens.store.schema import DEVICE_WORK, Kind, among
 
 # A cause that ends this close before an effect is taken to have released it.
 PROMPTLY = 50 * US
@@ -196,10 +196,15 @@ class Streams:
     def _stream_of(self) -> Ints:
         return self.excerpt.events.track[self.rows]
 
+    @cached_property
+    def are_waits_stated(self) -> bool:
+        whole = self.excerpt.whole
+        return bool(among(whole.events.kind[whole.waits.waiter], *DEVICE_WORK).any())
+
     def _told_to_wait(self) -> Ints:
         """Work behind a wait whose event the trace does not name."""
         found = np.zeros(len(self.rows), bool)
-        if not len(self.excerpt.whole.waits):
+        if not self.are_waits_stated:
             # PyTorch makes every collective wait for the stream that it was called on.
             found |= self.is_kind(Kind.COLLECTIVE)
             calls = self.excerpt.events.start_ns[self.excerpt.named(_STREAM_WAIT, Kind.RUNTIME)]

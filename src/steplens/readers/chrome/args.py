@@ -7,8 +7,9 @@ import msgspec
 import numpy as np
 from msgspec import Raw, field
 
-from steplens.core.arrays import MISSING
+from steplens.core.arrays import MISSING, Ints
 from steplens.readers.chrome.header import label, whole_number
+from steplens.readers.chrome.vocabulary import FRAMEWORK_OP
 from steplens.store.columns import Text
 from steplens.store.schema import Args
 
@@ -38,6 +39,8 @@ class _Known(msgspec.Struct, gc=False):
     percent: Any = field(name="est. achieved occupancy %", default=None)
     warps: Any = field(name="warps per SM", default=None)
     size: Any = field(name="bytes", default=None)
+    op: Any = field(name=FRAMEWORK_OP, default=None)
+    flops: Any = None
     grid: Raw = Raw()
     block: Raw = Raw()
     device: Any = None
@@ -55,18 +58,23 @@ def _known(text: str) -> _Known:
 
 def args_table(texts: Sequence[str]) -> Args:
     rows = list(map(_known, texts))
-    sizes = (whole_number(row.size) for row in rows)
     return Args(
         json=Text(np.arange(len(texts), dtype=np.int32), texts),
         shapes=_lists(row.shapes or row.old_shapes for row in rows),
         dtypes=_lists(row.dtypes for row in rows),
         scalars=_lists(row.scalars for row in rows),
         stack=Text.of(_outermost_first(row.stack) if row.stack else None for row in rows),
-        bytes=np.array([MISSING if size is None else size for size in sizes], np.int64),
+        op=Text.of(row.op if isinstance(row.op, str) else None for row in rows),
+        flops=_counts(row.flops for row in rows),
+        bytes=_counts(row.size for row in rows),
         grid=_lists(row.grid for row in rows),
         block=_lists(row.block for row in rows),
         occupancy=np.array([np.nan if row.percent is None else _occupancy(row) for row in rows]),
     )
+
+
+def _counts(values: Iterable[object]) -> Ints:
+    return np.array([MISSING if n is None else n for n in map(whole_number, values)], np.int64)
 
 
 def _lists(values: Iterable[Raw]) -> Text:

@@ -14,7 +14,7 @@ from steplens.core.notes import Notes
 from steplens.readers.chrome.args import decode_args, input_shapes
 from steplens.readers.chrome.header import rank_list, short_text, whole_number
 from steplens.readers.chrome.values import values_for
-from steplens.readers.chrome.vocabulary import Key
+from steplens.readers.chrome.vocabulary import COLLECTIVE, PROGRESS, Key
 from steplens.readers.rules import Rules
 from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, among
 
@@ -49,6 +49,7 @@ def collectives_table(
         for row in examples.tolist()
     ]
     custom = ~names[0].where(_LIBRARY_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
+    custom &= ~events.category.take(rows).where(COLLECTIVE.__eq__)
     notes.inform(
         "custom_collectives",
         "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
@@ -94,7 +95,8 @@ def _describe(
     if operation in _SAME_SIZE_OUT:
         sizes.setdefault("out_bytes", sizes.get("in_bytes"))
     peer = whole_number(stated.get("Dst Rank", stated.get("Src Rank")))
-    return {"operation": operation, "peer": peer, **sizes, **_group(stated, groups)}
+    known = {"operation": operation, "peer": peer, "state": short_text(stated.get(PROGRESS))}
+    return known | sizes | _group(stated, groups)
 
 
 def _operation(name: str) -> str | None:

@@ -45,6 +45,8 @@ class ExportedCapture(msgspec.Struct):
     measured: bool
     steps: list[ExportedStep] | None = None
     """Only for a cut, whose steps depend on events that are no longer there."""
+    format: str | None = None
+    """That of the original, if it was translated."""
 
     def named_tracks(self, tracks: Tracks) -> Tracks:
         known = {(track.pid, track.tid): track for track in self.tracks}
@@ -87,7 +89,7 @@ def split_export(raw: RawTrace) -> Iterator[tuple[RawTrace, ExportedCapture | No
             head._replace(pid=track.pid, tid=track.tid) if (track := tracks.get(head[2:])) else head
             for head in raw.heads
         ]
-        part.header = capture.header | base
+        part.header, part.format = capture.header | base, capture.format
         if len(exported.captures) > 1:
             part.entries = len(part.start)
         if len(part.start):

@@ -11,6 +11,7 @@ METADATA_KEYS = (
     *("host_name", "record_shapes", "with_stack", "with_flops", "with_modules", "profile_memory"),
     *("cuda_runtime_version", "cuda_driver_version", "cupti_version"),
     *("hip_runtime_version", "hip_driver_version", "roctracer_version"),
+    *("jax_version", "jaxlib_version"),
 )
 DISTRIBUTED_KEYS = ("backend", "nccl_version")
 HEADER_KEYS = (*METADATA_KEYS, "baseTimeNanoseconds", "distributedInfo", "deviceProperties")

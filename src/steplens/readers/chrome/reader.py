@@ -1,7 +1,4 @@
-"""Reads one trace-event document into captures."""
-
-from collections.abc import Iterator
-from dataclasses import replace
+"""Makes a capture of trace-event records, whether they were read or translated."""
 
 import numpy as np
 
@@ -11,24 +8,23 @@ from steplens.core.numbers import natural_key
 from steplens.readers.chrome import vocabulary
 from steplens.readers.chrome.collectives import collectives_table
 from steplens.readers.chrome.events import Sorted, sort_records
-from steplens.readers.chrome.exported import EXPORT_KEY, ExportedCapture, split_export
+from steplens.readers.chrome.exported import EXPORT_KEY, ExportedCapture
 from steplens.readers.chrome.header import HEADER_KEYS, Header
 from steplens.readers.chrome.launches import link_launches
 from steplens.readers.chrome.links import links_table
-from steplens.readers.chrome.samples import allocations_table
+from steplens.readers.chrome.samples import allocations_table, allocator_states_table
 from steplens.readers.chrome.thinning import note_thinning
 from steplens.readers.chrome.waits import waits_table
-from steplens.readers.files.streams import as_utf8
-from steplens.readers.files.unwrap import Document
 from steplens.readers.resolve.gaps import note_gaps
 from steplens.readers.resolve.markers import Markers, find_markers
+from steplens.readers.resolve.named_phases import phases_by_name
 from steplens.readers.resolve.nesting import nest
 from steplens.readers.resolve.phases import resolve_phases
 from steplens.readers.resolve.steps import judge_completeness, resolve_steps
 from steplens.readers.resolve.timing import clip_runaway_work
 from steplens.readers.rules import Rules
-from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
-from steplens.store.capture import Capture, CaptureInfo, Tables
+from steplens.readers.scan.raw import RawTrace, Wanted
+from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, Capture, CaptureInfo, Tables
 from steplens.store.columns import Text
 from steplens.store.schema import DEVICE_WORK, HOST, ArgValues, Devices, Kind, among
 
@@ -36,38 +32,40 @@ WANTED = Wanted((*HEADER_KEYS, EXPORT_KEY), vocabulary.LIFTED_KEYS, vocabulary.i
 _GENERIC_KINDS = (Kind.SPAN, Kind.INSTANT, Kind.PROFILER)
 
 
-def read_chrome(document: Document, rules: Rules, threads: int) -> Iterator[Capture]:
-    raw = read_raw(as_utf8(document.stream), WANTED, threads, document.notes)
-    file_notes = document.notes.templates()
-    for part, exported in split_export(raw):
-        capture = _capture(part, exported, rules, Notes(file_notes))
-        yield replace(capture, info=replace(capture.info, member=document.member))
-        file_notes = ()
-
-
-def _capture(
+def capture_of(
     raw: RawTrace, exported: ExportedCapture | None, rules: Rules, notes: Notes
 ) -> Capture:
     header = Header(raw.header)
     records = sort_records(raw, rules, notes)
     events = records.events
     is_pytorch = not among(events.kind, *_GENERIC_KINDS).all()
+    is_dump = raw.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
     nest(events)
     lost = link_launches(events, records.values)
     values = _with_recorded(records.values, *clip_runaway_work(events, notes))
 
+    allocations = allocations_table(events, records.args, values)
     if exported and exported.steps:
         # What a cut lacks was cut away, not lost.
         kept_steps, lost = exported.steps_table(records.origin_ns), lost[:0]
         labels = list(kept_steps.device.values)
         devices = header.devices(labels, exported.measured, is_host=labels == [HOST])
         markers = Markers.of(kept_steps)
+    elif is_dump:
+        labels = list(allocations.device.compacted().values) or [HOST]
+        kept_steps, devices = None, header.devices(labels, measured=False, is_host=False)
+        markers = find_markers(events, Notes())
     else:
         kept_steps, devices = None, _devices(records, header, is_pytorch, notes)
         markers = find_markers(events, notes)
-    complete = judge_completeness(events, markers, lost, raw.truncated, notes)
+    complete = judge_completeness(
+        events, markers, lost, raw.truncated, Notes() if is_dump else notes
+    )
     steps = resolve_steps(events, records.tracks, devices, markers, complete)
-    phases = resolve_phases(events, markers)
+    is_compiled = (raw.format or "").startswith("xplane")
+    phases = (
+        phases_by_name(events, records.args) if is_compiled else resolve_phases(events, markers)
+    )
     groups = header.groups()
     tables = Tables(
         devices=devices,
@@ -82,15 +80,16 @@ def _capture(
         steps=kept_steps or steps,
         phases=phases,
         counters=records.counters,
-        allocations=allocations_table(events, records.args, values),
+        allocations=allocations,
+        allocator_states=allocator_states_table(events, records.args, values),
     )
-    note_gaps(tables, lost, notes)
+    note_gaps(tables, lost, raw.format, notes)
     note_thinning(events, values, notes)
     if exported:
         found = {note.kind for note in notes.templates()}
         notes.extend(note for note in exported.notes if note.kind not in found)
     info = CaptureInfo(
-        format="pytorch" if is_pytorch else "chrome",
+        format=raw.format or ("pytorch" if is_pytorch else "chrome"),
         origin_ns=(header.base_ns or 0) + records.origin_ns,
         length_ns=int(events.start_ns.max(initial=0)),
         entries=raw.entries,

@@ -5,15 +5,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from steplens.core.arrays import Ints
+from steplens.core.arrays import MISSING, Ints
 from steplens.readers.chrome.args import decode_args
 from steplens.readers.chrome.header import label, whole_number
 from steplens.readers.chrome.values import values_for
-from steplens.readers.chrome.vocabulary import LIFTED_KEYS, Key
+from steplens.readers.chrome.vocabulary import (
+    LARGEST_FREE,
+    LIFTED_KEYS,
+    OUT_OF_MEMORY,
+    SNAPSHOT,
+    Key,
+)
 from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import RawTrace
 from steplens.store.columns import Text
-from steplens.store.schema import HOST, Allocations, Args, ArgValues, Counters, Events, Kind, among
+from steplens.store.schema import (
+    HOST,
+    Allocations,
+    AllocatorStates,
+    Args,
+    ArgValues,
+    Counters,
+    Events,
+    Kind,
+    among,
+)
 
 _HOST_DEVICE_TYPE = 0
 
@@ -77,6 +93,24 @@ def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocati
         reserved_bytes=values_for(values, is_allocation, Key.RESERVED),
     )
     return table.take(np.argsort(table.time_ns, kind="stable"))
+
+
+def allocator_states_table(events: Events, args: Args, values: ArgValues) -> AllocatorStates:
+    rows = events.of_kind(Kind.INSTANT)
+    rows = rows[events.name.take(rows).where((OUT_OF_MEMORY, SNAPSHOT).__contains__)]
+    if not len(rows):
+        return AllocatorStates.of()
+    is_state, texts = np.zeros(len(events), bool), args.json.take(events.args[rows])
+    is_state[rows] = True
+    largest = (whole_number(decode_args(text).get(LARGEST_FREE)) for text in texts.tolist())
+    return AllocatorStates(
+        event=rows,
+        device=texts.relabelled(_device),
+        failed_bytes=values_for(values, is_state, Key.BYTES),
+        allocated_bytes=values_for(values, is_state, Key.ALLOCATED),
+        reserved_bytes=values_for(values, is_state, Key.RESERVED),
+        largest_free_bytes=np.array([MISSING if size is None else size for size in largest]),
+    )
 
 
 def _device(text: str) -> str | None:

@@ -38,7 +38,7 @@ def assign_tracks(raw: RawTrace, placed: Flags) -> tuple[Tracks, Ints]:
     by_ids = {(None, *place[1:]): number[place] for place in streams} | number
     track = gather(np.array([by_ids.get(place, NONE) for place in threads], np.int32), raw.head)
     track[device_rows] = np.array([number[place] for place in streams], np.int32).take(stream)
-    return _table(places, _names(raw)), track
+    return _table(places, track_names(raw)), track
 
 
 def _distinct(head: Ints, device: Ints) -> tuple[Ints, Ints]:
@@ -55,7 +55,7 @@ def _order(place: _Place) -> tuple[object, ...]:
     return device is not None, natural_key(device or ""), natural_key(pid), natural_key(tid)
 
 
-def _names(raw: RawTrace) -> dict[tuple[str, str | None], str | None]:
+def track_names(raw: RawTrace) -> dict[tuple[str, str | None], str | None]:
     """Names of processes and threads. Other metadata records may hold anything, and are dropped."""
     names: dict[tuple[str, str | None], str | None] = {}
     for row in raw.rows_with("M").tolist():

@@ -14,6 +14,12 @@ FLOW_PHASES = ("s", "t", "f")
 LAUNCH_FLOWS = ("ac2g", "async_cpu_to_gpu", "async_gpu", "async")
 BACKWARD_FLOWS = ("fwdbwd", "forward_backward")
 
+# Categories and arguments for what other formats have and Kineto has no word for.
+STEP, INFERRED_STEP, LOADER, PROGRAM = "step_marker", "iteration", "data_loader", "xla_module"
+COLLECTIVE, HOST_COLLECTIVE = "device_collective", "host_collective"
+FRAMEWORK_OP, PROGRESS, LARGEST_FREE = "framework op", "collective state", "Largest Free Block"
+OUT_OF_MEMORY, SNAPSHOT = "[OutOfMemory]", "[snapshot]"
+
 DEVICE_KINDS = (*DEVICE_WORK, Kind.DEVICE_ANNOTATION, Kind.SYNC)
 _KINDS = {
     "cpu_op": Kind.OP,
@@ -32,7 +38,22 @@ _KINDS = {
     "mtia_ccp_events": Kind.DEVICE_ANNOTATION,
     "trace": Kind.PROFILER,
     "overhead": Kind.PROFILER,
+    STEP: Kind.STEP,
+    INFERRED_STEP: Kind.PROFILER,
+    LOADER: Kind.LOADER,
+    PROGRAM: Kind.DEVICE_ANNOTATION,
+    COLLECTIVE: Kind.COLLECTIVE,
+    HOST_COLLECTIVE: Kind.HOST_COLLECTIVE,
+    # Paddle's. It shares `operator`, `kernel`, `memcpy` and `memset` with early Kineto.
+    "profilestep": Kind.STEP,
+    "dataloader": Kind.LOADER,
+    "cudaruntime": Kind.RUNTIME,
+    "pythonop": Kind.OP,
+    "pythonuserdefined": Kind.ANNOTATION,
 }
+# Other traces use these words too, in lower case.
+_PADDLES_OWN = dict.fromkeys(("Backward", "Optimization", "Communication"), Kind.ANNOTATION)
+_PADDLES_OWN["Forward"] = Kind.MODULE
 _RUNTIME_CATEGORY = re.compile(r"(cuda|hip|xpu|mtia|privateuse1)_(runtime|driver)")
 # What `torch.autograd.profiler` wrote, with no category, before Kineto.
 _LEGACY_PID = "CPU functions"
@@ -64,12 +85,18 @@ class Key(IntEnum):
     COLLECTIVE_NUMBER = 10
 
 
+XPLANE_KEYS = (
+    *("step_num", "group_id", "run_id", "id", "parent_id", "iter_num", "flow", "_p", "_c"),
+    *("device_offset_ps", "device_duration_ps", "scope_range_id", "element_id", "program_counter"),
+    *("bytes_available", "bytes_reserved", "peak_bytes_in_use", "requested_bytes"),
+)
 LIFTED_KEYS = (
     *("correlation", "External id", "external id", "Sequence number"),
     *("Addr", "Bytes", "Total Allocated", "Total Reserved", "recorded duration ns"),
     *("wait_on_cuda_event_record_corr_id", "Seq"),
     *("Ev Idx", "Record function id", "Python id", "Python parent id", "Profiler Event Index"),
     *("external ts", "cid", "Comms Id", "seq_num"),
+    *("peak_allocated", "peak_reserved", *XPLANE_KEYS),
 )
 
 
@@ -86,6 +113,8 @@ def kind_of(head: Head) -> Kind:
         return Kind.INSTANT
     if _RUNTIME_CATEGORY.fullmatch(category):
         return Kind.RUNTIME
+    if head.category in _PADDLES_OWN:
+        return _PADDLES_OWN[head.category]
     return _KINDS.get(category, Kind.OP if head.pid == _LEGACY_PID else Kind.SPAN)
 
 

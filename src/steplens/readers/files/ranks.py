@@ -9,9 +9,14 @@ from pathlib import PurePosixPath
 from steplens.core.notes import Notes, listed
 from steplens.core.numbers import NumberSet, natural_key
 
-_EXTENSIONS = re.compile(r"(\.(pt|trace|json|jsonl|gz|zst|zstd|bz2|xz))+$", re.IGNORECASE)
+_EXTENSIONS = re.compile(
+    r"(\.(pt|trace|paddle_trace|xplane|pb|json|jsonl|sqlite|pickle|pkl|gz|zst|zstd|bz2|xz))+$",
+    re.IGNORECASE,
+)
 # What differs between two captures of one worker: a timestamp, and a step or span number.
-_CAPTURE_PARTS = re.compile(r"\.\d{9,}$|[._-]?(step|iter|iteration|span)[._-]?\d+", re.IGNORECASE)
+_CAPTURE_PARTS = re.compile(
+    r"\.\d{9,}$|_time_[\d_]+$|[._-]?(step|iter|iteration|span)[._-]?\d+", re.IGNORECASE
+)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?:rank|worker)[._=-]?(\d{1,6})(?!\d)", re.IGNORECASE)
 
 

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -30,6 +30,8 @@ class Document:
     stream: Stream
     notes: Notes
     """What goes wrong while the stream is read."""
+    path: Path | None = None
+    """The file, if it is the document as it stands."""
 
 
 def is_ignored(name: str) -> bool:
@@ -51,7 +53,8 @@ def documents(path: Path, on_read: Callable[[int], None], notes: Notes) -> Itera
         else:
             file.seek(0)
             stream = Stream(path.name, file.readinto)
-            yield from _Unwrapper(path.name, budget, notes).peel(stream, "", 0, Notes())
+            for document in _Unwrapper(path.name, budget, notes).peel(stream, "", 0, Notes()):
+                yield replace(document, path=path) if document.stream is stream else document
 
 
 @contextmanager

@@ -1,9 +1,10 @@
-/* The Python face of the native loops; _native.pyi has the signatures. Both release the GIL. */
+/* The Python face of the native loops; _native.pyi has the signatures. All release the GIL. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "nest.h"
 #include "scan.h"
+#include "xline.h"
 
 static bool read_keys(Scan *scan, PyObject *keys) {
     Py_ssize_t count = PyTuple_Size(keys);
@@ -38,11 +39,15 @@ static PyObject *list_of_texts(const Interner *interner) {
     return list;
 }
 
+static PyObject *list_of_buffers(const Buffer *buffers, int count) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; list && i < count; i++)
+        list = append(list, PyBytes_FromStringAndSize(buffers[i].data, (Py_ssize_t)buffers[i].size));
+    return list;
+}
+
 static PyObject *results_of(const Scan *scan, Py_ssize_t stop) {
-    PyObject *columns = PyList_New(0);
-    for (int i = 0; columns && i < COLUMN_COUNT; i++)
-        columns = append(columns, PyBytes_FromStringAndSize(scan->columns[i].data,
-                                                            (Py_ssize_t)scan->columns[i].size));
+    PyObject *columns = list_of_buffers(scan->columns, COLUMN_COUNT);
     PyObject *texts = columns ? PyList_New(0) : NULL;
     for (int i = 0; texts && i < INTERNER_COUNT; i++)
         texts = append(texts, list_of_texts(&scan->interners[i]));
@@ -97,9 +102,42 @@ static PyObject *native_nest(PyObject *module, PyObject *args) {
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *xline_results(const XLine *line, bool is_whole) {
+    PyObject *columns = list_of_buffers(line->columns, X_COLUMN_COUNT);
+    PyObject *cases = columns ? list_of_texts(&line->cases) : NULL, *results = NULL;
+    if (cases)
+        results = Py_BuildValue("OOy#O", columns, cases, line->header.size ? line->header.data : "",
+                                (Py_ssize_t)line->header.size, is_whole ? Py_True : Py_False);
+    Py_XDECREF(columns);
+    Py_XDECREF(cases);
+    return results;
+}
+
+static PyObject *native_xline(PyObject *module, PyObject *args) {
+    (void)module;
+    Py_buffer data, lifted;
+    if (!PyArg_ParseTuple(args, "y*y*", &data, &lifted)) return NULL;
+    XLine line = {.lifted = lifted.buf, .lifted_count = (size_t)lifted.len / sizeof(int64_t)};
+    PyObject *results = NULL;
+    if (line.lifted_count > UINT8_MAX || data.len > INT32_MAX) {
+        PyErr_SetString(PyExc_ValueError, "too many ids, or too long a line");
+    } else {
+        bool is_whole;
+        Py_BEGIN_ALLOW_THREADS
+        is_whole = xline_scan(&line, data.buf, (const uint8_t *)data.buf + data.len);
+        Py_END_ALLOW_THREADS
+        results = xline_failed(&line) ? PyErr_NoMemory() : xline_results(&line, is_whole);
+        xline_free(&line);
+    }
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&lifted);
+    return results;
+}
+
 static PyMethodDef methods[] = {
     {"scan", native_scan, METH_VARARGS, "Scans JSON objects into columns."},
     {"nest", native_nest, METH_VARARGS, "Finds the parent of each sorted span."},
+    {"xline", native_xline, METH_VARARGS, "Scans the events of an XLine into columns."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -4,11 +4,19 @@ import numpy as np
 
 from steplens.core.arrays import Ints
 from steplens.core.notes import Notes
-from steplens.store.capture import Tables
+from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, Tables
 from steplens.store.schema import DEVICE_WORK, HOST, Kind
 
+_WHAT_TO_RUN = {
+    MEMORY_SNAPSHOT: "a memory snapshot has no timeline of work; see memory and diagnose",
+    FLIGHT_RECORD: "a flight record has no timeline of work; see diagnose and comm",
+}
 
-def note_gaps(tables: Tables, lost_launches: Ints, notes: Notes) -> None:
+
+def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: Notes) -> None:
+    if format_ in _WHAT_TO_RUN:
+        notes.inform("no_timeline", _WHAT_TO_RUN[format_])
+        return
     events = tables.events
     work = events.of_kind(*DEVICE_WORK)
     if _communicates_unseen(tables):
@@ -34,7 +42,7 @@ def note_gaps(tables: Tables, lost_launches: Ints, notes: Notes) -> None:
     if not len(events.of_kind(Kind.LOADER)):
         notes.inform("no_loader", "no DataLoader span in the trace, so input wait is unknown")
     if not len(tables.phases):
-        notes.inform("no_phases", "no host ops in the trace, so phases are unknown")
+        notes.inform("no_phases", "no op in the trace names a phase, so phases are unknown")
 
 
 def _note_unmeasured(tables: Tables, launches: int, notes: Notes) -> None:
@@ -48,8 +56,8 @@ def _note_unmeasured(tables: Tables, launches: int, notes: Notes) -> None:
     elif tables.devices.device[0] == HOST:
         notes.warn(
             "generic_trace",
-            "not a PyTorch trace: it opens as plain tracks for ops, sql and export, and the "
-            "step breakdown is unknown",
+            "no event here is known to be work: it opens as plain tracks for ops, sql and "
+            "export, and the step breakdown is unknown",
         )
     else:
         notes.warn(

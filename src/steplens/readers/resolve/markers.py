@@ -8,6 +8,7 @@ import numpy as np
 
 from steplens.core.arrays import Flags, Ints
 from steplens.core.notes import Notes
+from steplens.readers.chrome.vocabulary import INFERRED_STEP, PROGRAM
 from steplens.readers.resolve.repetition import repeating_starts
 from steplens.store.schema import (
     DEVICE_WORK,
@@ -18,7 +19,8 @@ from steplens.store.schema import (
     StepSource,
 )
 
-OPTIMIZER_STEP = re.compile(r"Optimizer\.step#")
+OPTIMIZER_STEP = re.compile(r"Optimizer\.step#|Optimization Step$")
+_PROGRAM_CALL = re.compile(r"PjitFunction\(")
 # vLLM's and SGLang's annotation of one iteration.
 _SERVING_STEP = re.compile(r"execute_(\d+_)?(context|new)_|execute_model\b|step\[")
 _NUMBER = re.compile(r"(\d{1,9})$")
@@ -49,7 +51,8 @@ class Markers:
 def find_markers(events: Events, notes: Notes) -> Markers:
     if marked := _marked(events, notes):
         return marked
-    inferred = _from_optimizer(events) or _from_serving(events) or _from_repetition(events)
+    finders = (_from_reader, _from_optimizer, _from_serving, _from_programs, _from_repetition)
+    inferred = next(filter(None, (find(events) for find in finders)), None)
     if inferred:
         evidence = {
             StepSource.OPTIMIZER: "optimizer steps",
@@ -148,6 +151,31 @@ def _from_serving(events: Events) -> Markers | None:
     rows, start, end = _outermost(events, rows)
     names, count = events.name.take(rows).tolist(), len(rows)
     return Markers(StepSource.SERVING, np.arange(count), names, start, end, np.zeros(count, bool))
+
+
+def _from_reader(events: Events) -> Markers | None:
+    """A reader may know better than anything here."""
+    rows = events.of_kind(Kind.PROFILER)
+    if not len(rows := rows[events.category.take(rows).where(INFERRED_STEP.__eq__)]):
+        return None
+    rows, start, end = _outermost(events, rows)
+    return _unnamed(StepSource.REPETITION, start, end, np.arange(len(rows)) == len(rows) - 1)
+
+
+def _from_programs(events: Events) -> Markers | None:
+    """Each run of the compiled program that takes the most time starts a step."""
+    rows = events.of_kind(Kind.DEVICE_ANNOTATION)
+    rows = rows[events.category.take(rows).where(PROGRAM.__eq__)]
+    if not len(rows := rows if len(rows) else _annotations(events, _PROGRAM_CALL)):
+        return None
+    rows = _outermost(events, rows[events.track[rows] == events.track[rows[0]]])[0]
+    names = events.name.codes[rows]
+    time = np.bincount(names, events.duration_ns[rows]) * (np.bincount(names) > 1)
+    if not time.any():
+        return None
+    start, end = events.spans(rows[names == time.argmax()])
+    last = np.arange(len(start)) == len(start) - 1
+    return _unnamed(StepSource.REPETITION, start, np.append(start[1:], end[-1]), last)
 
 
 def _from_repetition(events: Events) -> Markers | None:

@@ -17,7 +17,9 @@ _BACKWARD_OP = re.compile(
 _INPUT_ANNOTATION = re.compile(
     r"data[_ -]?load(ing|er)?|(load|get|next)_batch|wait_for_(training_)?batch|copy_batch_to_gpu"
 )
-_OPTIMIZER_ANNOTATION = re.compile(r"optimizer([._ -]?step)?|zero_grad|optimizer\.\w+#.*")
+_OPTIMIZER_ANNOTATION = re.compile(
+    r"optimizer([._ -]?step)?|optimization step|zero_grad|optimizer\.\w+#.*"
+)
 _NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
 
 

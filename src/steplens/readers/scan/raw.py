@@ -50,6 +50,8 @@ class RawTrace:
     entries: int
     header: dict[str, Any]
     truncated: bool
+    format: str | None = None
+    """What it was translated from."""
 
     def by_head(self, convert: Callable[[Head], object], dtype: DTypeLike) -> NDArray[Any]:
         return gather(np.array([convert(head) for head in self.heads], dtype), self.head)
@@ -89,12 +91,15 @@ class Wanted:
     header_keys: Collection[str]
     lifted_keys: Sequence[str]
     is_needed: Callable[[Head], bool]
+    simplify: Callable[[Batch], Batch] = lambda batch: batch
 
 
 def read_raw(stream: Stream, wanted: Wanted, threads: int, notes: Notes) -> RawTrace:
     opening = document.open_array(stream)
     collector = _Collector(wanted.is_needed)
-    end = scan_array(stream, wanted.lifted_keys, threads, collector.add)
+    end = scan_array(
+        stream, wanted.lifted_keys, threads, lambda b: collector.add(wanted.simplify(b))
+    )
     truncated = not end.closed and (end.cut_inside_event or not opening.is_bare)
     _note_damage(end, truncated, stream.label, len(opening.before), notes)
 

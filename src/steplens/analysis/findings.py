@@ -1,0 +1,52 @@
+"""What `diagnose` gives."""
+
+from dataclasses import dataclass
+
+from steplens.core.notes import Notes
+from steplens.store.schema import KIND_NAMES, Events
+
+MOST_EVIDENCE = 5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rank: int
+    capture: int
+    event: int
+    kind: str
+    name: str | None
+    step: int | None
+    start_ns: int
+    duration_ns: int
+
+    @classmethod
+    def of(cls, rank: int, capture: int, events: Events, row: int) -> "Evidence":
+        step = int(events.step[row])
+        return cls(
+            *(rank, capture, row, KIND_NAMES[events.kind[row]], events.name[row]),
+            step=step if step >= 0 else None,
+            start_ns=int(events.start_ns[row]),
+            duration_ns=int(events.duration_ns[row]),
+        )
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    title: str
+    recoverable_ns: int
+    share: float
+    detail: str
+    evidence: tuple[Evidence, ...]
+    source: str | None
+    fix: str
+    ranks: tuple[int, ...] | None
+    """None if all the ranks that were looked at have it."""
+
+
+@dataclass(frozen=True)
+class Review:
+    findings: tuple[Finding, ...]
+    step_ns: int | None
+    """The mean of the steps that were replayed."""
+    notes: Notes

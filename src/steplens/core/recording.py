@@ -1,0 +1,4 @@
+"""The file that `steplens record` writes beside each trace."""
+
+SUFFIX = ".recording.json"
+VERSION = 1

@@ -1,0 +1,234 @@
+"""A CUDA memory snapshot: the allocator's segments at the end, and its history up to then."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from steplens.core.arrays import NONE, Ints
+from steplens.core.errors import SteplensError
+from steplens.core.notes import Notes
+from steplens.readers.chrome import vocabulary as words
+from steplens.readers.dumps.iterations import inferred_spans
+from steplens.readers.dumps.stacks import Stacks
+from steplens.readers.scan.raw import RawTrace
+from steplens.readers.translation import Case, Records, everywhere
+from steplens.store.capture import MEMORY_SNAPSHOT
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
+_PLACE = ("allocator", "history")
+_ALLOCATE, _FREE, _RESERVE, _RELEASE, _FAIL = range(5)
+# A free is two entries, and the memory is back only at the second. Old versions have just `free`.
+_ACTIONS = {"alloc": _ALLOCATE, "free_completed": _FREE, "free": _FREE, "oom": _FAIL}
+_ACTIONS |= {"segment_alloc": _RESERVE, "segment_map": _RESERVE}
+_ACTIONS |= {"segment_free": _RELEASE, "segment_unmap": _RELEASE}
+
+
+class _Block(msgspec.Struct, gc=False):
+    size: _Size
+    state: str
+    requested_size: _Size | None = None
+    address: int | None = None
+    frames: Any = None
+
+
+class _Segment(msgspec.Struct, gc=False):
+    total_size: _Size
+    blocks: list[_Block]
+    device: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
+    address: int = 0
+
+
+class _Entry(msgspec.Struct, gc=False):
+    action: str
+    size: int = 0
+    addr: int = 0
+    time_us: int = 0
+    frames: Any = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    stage: str
+    name: str
+    time_us: Annotated[int, msgspec.Meta(ge=0, le=2**52)]
+
+
+class _Snapshot(msgspec.Struct):
+    segments: list[_Segment] = []
+    device_traces: list[list[_Entry]] = []
+    external_annotations: list[_Annotation] = []
+
+
+@dataclass(frozen=True)
+class _History:
+    action: Ints
+    size: Ints
+    address: Ints
+    time: Ints
+    stack: Ints
+
+
+def is_snapshot(data: object) -> bool:
+    if isinstance(data, list):
+        return bool(data) and isinstance(data[0], dict) and "total_size" in data[0]
+    return isinstance(data, dict) and bool({"segments", "device_traces"} & data.keys())
+
+
+def read_snapshot(data: object, notes: Notes) -> RawTrace:
+    try:
+        snapshot = msgspec.convert(
+            {"segments": data} if isinstance(data, list) else data, _Snapshot
+        )
+    except msgspec.ValidationError as error:
+        raise SteplensError(f"it is no usable memory snapshot ({error}); dump it again") from None
+    records, stacks = Records(MEMORY_SNAPSHOT), Stacks()
+    traces = dict(enumerate(snapshot.device_traces))
+    devices = {s.device for s in snapshot.segments} | {d for d, trace in traces.items() if trace}
+    histories = {device: _history(traces.get(device, []), stacks) for device in sorted(devices)}
+    times = np.concatenate([np.zeros(0, np.int64), *(h.time for h in histories.values())])
+    first, last = (int(times.min()), int(times.max())) if len(times) else (1, 1)
+    for device, history in histories.items():
+        segments = [segment for segment in snapshot.segments if segment.device == device]
+        _add_device(records, device, segments, history, stacks, (first - 1, last + 1), notes)
+    records.entries = sum(map(len, traces.values())) or sum(
+        len(s.blocks) for s in snapshot.segments
+    )
+    if not records.entries:
+        raise SteplensError("it is a memory snapshot of no memory; dump it after CUDA is in use")
+    annotations = list(_annotations(snapshot.external_annotations, last + 1))
+    longest = max(histories.values(), key=lambda history: len(history.time))
+    made = longest.action == _ALLOCATE
+    spans = inferred_spans(
+        longest.time[made], longest.stack[made], longest.size[made], stacks, last + 1
+    )
+    records.add_each(_PLACE, [*spans, *annotations])
+    if not len(times):
+        notes.warn(
+            "no_history",
+            "the snapshot has no history, so its peak is its final state; call "
+            "torch.cuda.memory._record_memory_history() before the job starts",
+        )
+    elif not any(entry.time_us for trace in traces.values() for entry in trace[:1]):
+        notes.warn("no_times", "the history has no times, so each entry counts as 1 µs")
+    return records.finish()
+
+
+def _history(trace: list[_Entry], stacks: Stacks) -> _History:
+    cells = (
+        cell
+        for number, entry in enumerate(trace, 1)
+        if (code := _ACTIONS.get(entry.action)) is not None
+        for cell in (
+            code,
+            min(max(entry.size, 0), 2**50),
+            entry.addr % 2**63,
+            1000 * (entry.time_us % 2**52 or number),
+            NONE if code == _FREE else stacks.number(entry.frames),
+        )
+    )
+    action, size, address, time, stack = np.fromiter(cells, np.int64).reshape(-1, 5).T
+    # Times are whole microseconds, so a nanosecond keeps ties in their order.
+    places = np.arange(len(time))
+    return _History(action, size, address, np.maximum.accumulate(time - places) + places, stack)
+
+
+def _live_blocks(segments: list[_Segment]) -> Iterator[tuple[int, int, Any]]:
+    for segment in segments:
+        address = segment.address
+        for block in segment.blocks:
+            if block.state != "inactive":
+                size = block.size if block.requested_size is None else block.requested_size
+                yield (
+                    (address if block.address is None else block.address) % 2**63,
+                    size,
+                    block.frames,
+                )
+            address += block.size
+
+
+def _levels(change: Ints, final: int) -> tuple[int, Ints]:
+    """The level before and after each change. The history may have begun at any level."""
+    running = np.cumsum(change)
+    first = max(final - int(change.sum()), -int(running.min(initial=0)))
+    return first, first + running
+
+
+def _add_device(
+    records: Records,
+    device: int,
+    segments: list[_Segment],
+    history: _History,
+    stacks: Stacks,
+    bounds: tuple[int, int],
+    notes: Notes,
+) -> None:
+    def signed(up: int, down: int) -> Ints:
+        return np.asarray(history.size * ((history.action == up) * 1 - (history.action == down)))
+
+    live, where = list(_live_blocks(segments)), {"Device Type": 1, "Device Id": device}
+    change, held = signed(_ALLOCATE, _FREE), sum(segment.total_size for segment in segments)
+    first_level, allocated = _levels(change, sum(size for _, size, _ in live))
+    first_reserve, reserved = _levels(signed(_RESERVE, _RELEASE), held)
+    made = set(history.address[history.action == _ALLOCATE].tolist())
+    # Blocks from before the history come first, if their stacks say anything.
+    older = [block for block in live if block[0] not in made and (block[2] or not len(change))]
+    if older and len(change):
+        notes.warn(
+            "history_wrapped",
+            "the history has wrapped, so an earlier peak may be missing; raise max_entries",
+        )
+    sizes = np.array([size for _, size, _ in older], np.int64)
+    rows = np.flatnonzero(history.action <= _FREE)
+    columns = {
+        "Addr": np.append(np.array([at for at, _, _ in older], np.int64), history.address[rows]),
+        "Bytes": np.append(sizes, change[rows]),
+        "Total Allocated": np.append(first_level - sizes.sum() + np.cumsum(sizes), allocated[rows]),
+        "Total Reserved": np.append(np.full(len(older), first_reserve), reserved[rows]),
+    }
+    stack = np.append(np.array([stacks.number(b[2]) for b in older], np.int64), history.stack[rows])
+    time = np.append(bounds[0] - np.arange(len(older))[::-1], history.time[rows])
+    used, case = np.unique(stack, return_inverse=True)
+    cases = [Case(None, "[memory]", where | _described(stacks, n), "i") for n in used.tolist()]
+    values = {key: everywhere(column) for key, column in columns.items()}
+    records.add(_PLACE, time, np.zeros_like(time), cases, case, values)
+
+    free = [block.size for s in segments for block in s.blocks if block.state == "inactive"]
+    final = {"Total Allocated": sum(size for _, size, _ in live), "Total Reserved": held}
+    largest = {words.LARGEST_FREE: max(free, default=0)} if segments else {}
+    states = [(bounds[1], 0, Case(None, words.SNAPSHOT, where | final | largest, "i"))] * bool(
+        segments
+    )
+    for row in np.flatnonzero(history.action == _FAIL).tolist():
+        then = {"Total Allocated": int(allocated[row]), "Total Reserved": int(reserved[row])}
+        args = (
+            where
+            | then
+            | {"Bytes": int(history.size[row])}
+            | _described(stacks, history.stack[row])
+        )
+        # The segments are those of the failure only if nothing has changed since.
+        args |= largest if (history.action[row:] == _FAIL).all() else {}
+        states.append((int(history.time[row]), 0, Case(None, words.OUT_OF_MEMORY, args, "i")))
+    records.add_each(_PLACE, states)
+
+
+def _described(stacks: Stacks, number: int) -> dict[str, Any]:
+    if number == NONE:
+        return {}
+    stack = stacks.found[number]
+    return {k: v for k, v in {"Call stack": stack.text, words.FRAMEWORK_OP: stack.op}.items() if v}
+
+
+def _annotations(marks: list[_Annotation], end: int) -> Iterator[tuple[int, int, Case]]:
+    open_since: dict[str, list[int]] = {}
+    for mark in marks:
+        name, time = mark.name.encode(errors="replace").decode(), 1000 * mark.time_us
+        if mark.stage == "START":
+            open_since.setdefault(name, []).append(time)
+        elif open_since.get(name):
+            start = open_since[name].pop()
+            yield start, time - start, Case("user_annotation", name)
+    for name, starts in open_since.items():
+        yield from ((at, max(end - at, 0), Case("user_annotation", name)) for at in starts)

@@ -1,0 +1,74 @@
+"""Picks one format from a folder that has several. Two profilers never add up to one run."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from steplens.core.notes import Notes, listed
+from steplens.readers.files.ranks import Candidate
+from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
+
+_JSON_OF_XPLANE = ".trace.json.gz"
+_FAMILIES = {"chrome": "pytorch", "xplane-json": "xplane", "paddle-protobuf": "paddle"}
+# Of two forms of one capture, these have less in them.
+_LESSER = ("xplane-json", "paddle")
+_SAME_INSTANT_NS = 1000
+
+
+def json_beside_xplanes(files: list[Path]) -> dict[Path, Path]:
+    """Each JSON export that lies beside its XPlane, and that XPlane."""
+    xplanes = {
+        (f.parent, f.name.partition(".xplane.pb")[0]): f for f in files if ".xplane.pb" in f.name
+    }
+    return {
+        file: xplanes[key]
+        for file in files
+        if (key := (file.parent, file.name.removesuffix(_JSON_OF_XPLANE))) in xplanes
+        and ".xplane.pb" not in file.name
+    }
+
+
+def one_format(formats: Mapping[Candidate, str], notes: Notes) -> list[Candidate]:
+    """A timeline before a dump, and then the newest."""
+    by_family = defaultdict(list)
+    for candidate in _without_second_forms(formats, notes):
+        by_family[_FAMILIES.get(formats[candidate], formats[candidate])].append(candidate)
+    *others, chosen = sorted(
+        by_family,
+        key=lambda family: (
+            family not in (MEMORY_SNAPSHOT, FLIGHT_RECORD),
+            any(formats[each] != "chrome" for each in by_family[family]),
+            max(each.time_ns for each in by_family[family]),
+        ),
+    )
+    if others:
+        found = (f"{f} ({listed((c.location for c in by_family[f]), 2)})" for f in others)
+        notes.warn(
+            "other_formats",
+            f"took the {chosen} files; to see the others, pass them alone: {'; '.join(found)}",
+            len(others),
+        )
+    return by_family[chosen]
+
+
+def _without_second_forms(formats: Mapping[Candidate, str], notes: Notes) -> list[Candidate]:
+    fuller = defaultdict(list)
+    for candidate, format_ in formats.items():
+        if format_ in ("xplane", "paddle-protobuf"):
+            fuller[candidate.location.parent, _FAMILIES.get(format_, format_)].append(candidate)
+
+    def repeats(candidate: Candidate, format_: str) -> bool:
+        beside = fuller.get((candidate.location.parent, _FAMILIES.get(format_, format_)), [])
+        if format_ == "paddle":
+            return any(abs(o.time_ns - candidate.time_ns) <= _SAME_INSTANT_NS for o in beside)
+        return any(candidate.stem in (other.stem, "perfetto_trace") for other in beside)
+
+    kept = [
+        c for c, format_ in formats.items() if format_ not in _LESSER or not repeats(c, format_)
+    ]
+    notes.inform(
+        "duplicate_capture",
+        "{n} JSON {file repeats|files repeat} a protobuf beside it; read once",
+        len(formats) - len(kept),
+    )
+    return kept

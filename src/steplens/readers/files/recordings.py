@@ -1,0 +1,61 @@
+"""Adds to each capture what `steplens record` noted beside it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from steplens.core import limits
+from steplens.core.notes import Notes
+from steplens.core.recording import SUFFIX, VERSION
+from steplens.store.capture import CaptureInfo
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_TRACE_SUFFIXES = (".pt.trace.json", ".xplane.pb")
+_NOTICEABLE = 0.25
+
+
+class _Recording(msgspec.Struct):
+    version: int
+    rank: _Count | None = None
+    world_size: _Count | None = None
+    settings: dict[str, Annotated[str, msgspec.Meta(max_length=1000)]] = {}
+    unprofiled_step_ns: _Time | None = None
+    profiled_step_ns: _Time | None = None
+    export_ns: _Time | None = None
+
+
+def with_recording(info: CaptureInfo, trace: Path, problems: Notes) -> CaptureInfo:
+    stems = [trace.name.partition(suffix)[0] for suffix in _TRACE_SUFFIXES if suffix in trace.name]
+    if not stems or info.member or not (path := trace.with_name(stems[0] + SUFFIX)).is_file():
+        return info
+    try:
+        with path.open("rb") as file:
+            text = file.read(limits.MB).decode("utf-8-sig")
+        recording = msgspec.json.decode(text, type=_Recording)
+    except (OSError, ValueError):
+        recording = None
+    if not recording or recording.version > VERSION:
+        problems.warn("bad_recording", f"{path.name} is damaged or too new, and was left out")
+        return info
+    times = {k: str(v) for k in _Recording.__struct_fields__[4:] if (v := getattr(recording, k))}
+    notes, usual, profiled = (
+        Notes(info.notes),
+        recording.unprofiled_step_ns,
+        recording.profiled_step_ns,
+    )
+    if usual and profiled and profiled > (1 + _NOTICEABLE) * usual:
+        notes.warn(
+            "profiler_overhead",
+            f"on {{n}} {{rank|ranks}} the recorded steps took over {_NOTICEABLE:.0%} longer than "
+            "the others; record without stacks, shapes and memory for truer times",
+        )
+    return replace(
+        info,
+        rank=recording.rank if info.rank is None else info.rank,
+        world_size=info.world_size or recording.world_size,
+        metadata=recording.settings | times | info.metadata,
+        notes=notes.templates(),
+    )

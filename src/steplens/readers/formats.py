@@ -1,0 +1,144 @@
+"""Recognises a document by its content, and reads it into captures."""
+
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+
+from steplens.core.errors import NotATraceError, SteplensError, os_reason
+from steplens.core.notes import Notes
+from steplens.core.unpickling import load_data
+from steplens.readers.chrome.exported import split_export
+from steplens.readers.chrome.reader import WANTED, capture_of
+from steplens.readers.dumps.flight import is_flight_record, read_flight_record
+from steplens.readers.dumps.snapshot import is_snapshot, read_snapshot
+from steplens.readers.files.streams import PIECE_BYTES, Stream, as_utf8
+from steplens.readers.files.unwrap import Document
+from steplens.readers.nsight.export import SQLITE_MAGIC, read_export
+from steplens.readers.nsight.report import export_report, is_report
+from steplens.readers.paddle.proto import is_paddle_proto, read_paddle_proto
+from steplens.readers.paddle.text import is_paddle_json, read_paddle_json
+from steplens.readers.rules import Rules
+from steplens.readers.scan.raw import RawTrace, read_raw
+from steplens.readers.xplane.exported import from_json, is_exported_xplane
+from steplens.readers.xplane.proto import is_xplane, read_xplane
+from steplens.store.capture import Capture
+
+_PEEK_BYTES = 64 * 1024
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+# Only a pickle that starts like one of PyTorch's dumps is worth loading.
+_DUMP_WORDS = re.compile(rb"segments|device_traces|total_size|pg_config|profiling_name")
+_FLIGHT_JSON = re.compile(rb'"(pg_config"\s*:\s*\{|profiling_name"\s*:)')
+
+
+def read_document(document: Document, rules: Rules, threads: int) -> Iterator[Capture]:
+    notes, is_first = document.notes, True
+    for name, whole in _records(document, threads):
+        for raw, exported in split_export(whole):
+            capture = capture_of(raw, exported, rules, Notes(notes.templates() * is_first))
+            member = PurePosixPath(document.member, name).as_posix() if name else document.member
+            yield replace(capture, info=replace(capture.info, member=member))
+            is_first = False
+
+
+def is_other_format(stream: Stream) -> bool:
+    """Whether it is something that can be read, but not as Kineto's JSON."""
+    start = stream.peek(_PEEK_BYTES)
+    tests = (is_xplane, is_paddle_proto, is_paddle_json, _FLIGHT_JSON.search)
+    is_dump = _PICKLE.match(start) and _DUMP_WORDS.search(start)
+    is_nsight = start.startswith(SQLITE_MAGIC) or is_report(start, stream.label)
+    return bool(is_dump or is_nsight or any(test(start) for test in tests))
+
+
+def _records(document: Document, threads: int) -> Iterator[tuple[str, RawTrace]]:
+    stream, notes = document.stream, document.notes
+    start = stream.peek(_PEEK_BYTES)
+    if start.startswith(SQLITE_MAGIC) or is_report(start, stream.label):
+        with _as_database(document, is_database=start.startswith(SQLITE_MAGIC)) as path:
+            yield from read_export(path, notes)
+    elif is_xplane(start):
+        yield "", read_xplane(stream, notes)
+    elif is_paddle_proto(start):
+        yield "", read_paddle_proto(stream, notes)
+    elif _PICKLE.match(start):
+        yield "", _from_pickle(stream, start, notes)
+    elif not start and ".xplane.pb" in stream.label:
+        raise SteplensError(
+            "it is an empty XPlane, as the profiler leaves when the data passes protobuf's limit "
+            "of 2 GB; record fewer steps"
+        )
+    else:
+        yield "", _from_json(as_utf8(stream), threads, notes)
+
+
+def _from_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
+    start = stream.peek(_PEEK_BYTES)
+    if is_paddle_json(start):
+        return read_paddle_json(stream, threads, notes)
+    if b'"traceEvents"' not in start and _FLIGHT_JSON.search(start):
+        try:
+            data = msgspec.json.decode(b"".join(iter(partial(stream.read, PIECE_BYTES), b"")))
+        except (ValueError, RecursionError):
+            raise SteplensError("it is a flight record that is cut short; copy it again") from None
+        return _from_dump(data, stream, notes)
+    raw = read_raw(stream, WANTED, threads, notes)
+    return from_json(raw, notes) if is_exported_xplane(raw) else raw
+
+
+def _from_pickle(stream: Stream, start: bytes, notes: Notes) -> RawTrace:
+    # A small pickle is loaded in any case, to say plainly if it is one that would run code.
+    if not _DUMP_WORDS.search(start) and len(start) == _PEEK_BYTES:
+        raise NotATraceError("it is a pickle, but no memory snapshot or flight record")
+    try:
+        data = load_data(io.BufferedReader(_Readable(stream), PIECE_BYTES))
+    except SteplensError as error:
+        raise error if _DUMP_WORDS.search(start) else NotATraceError(str(error)) from None
+    return _from_dump(data, stream, notes)
+
+
+def _from_dump(data: object, stream: Stream, notes: Notes) -> RawTrace:
+    if is_snapshot(data):
+        return read_snapshot(data, notes)
+    if is_flight_record(data):
+        return read_flight_record(data, stream.label)
+    raise NotATraceError("it holds data, but no memory snapshot or flight record")
+
+
+class _Readable(io.RawIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._stream.fill(memoryview(buffer))
+
+
+@contextmanager
+def _as_database(document: Document, is_database: bool) -> Iterator[Path]:
+    """SQLite and nsys need a real file."""
+    if document.path and is_database:
+        yield document.path
+        return
+    with tempfile.TemporaryDirectory(prefix="steplens-") as scratch:
+        source = document.path or Path(scratch, "unpacked" + ".nsys-rep" * (not is_database))
+        try:
+            if not document.path:
+                with source.open("wb") as file:
+                    shutil.copyfileobj(_Readable(document.stream), file, PIECE_BYTES)
+        except OSError as error:
+            raise SteplensError(f"it cannot be unpacked ({os_reason(error)}); set TMPDIR") from None
+        if not is_database:
+            shown = document.path or Path(PurePosixPath(document.stream.label).name)
+            export_report(source, shown, exported := Path(scratch, "export.sqlite"))
+            source = exported
+        yield source

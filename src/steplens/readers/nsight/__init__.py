@@ -1,0 +1,1 @@
+"""Nsight Systems: its SQLite export, and reports by way of that."""

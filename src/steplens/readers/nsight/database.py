@@ -1,0 +1,69 @@
+"""Reads columns from an export, whose tables are all optional and may be damaged."""
+
+import re
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Ints
+from steplens.core.errors import NotATraceError, SteplensError
+from steplens.core.notes import Notes
+
+_ROWS_AT_ONCE = 256
+
+
+class Database:
+    def __init__(self, path: Path, notes: Notes) -> None:
+        self._notes = notes
+        self.is_damaged = False
+        # `immutable` takes no lock and writes no journal, so the folder may be read-only.
+        uri = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
+        self._connection = sqlite3.connect(uri, uri=True)
+        self._connection.text_factory = lambda data: data.decode(errors="replace")
+        try:
+            # This is SQLite's way to read on in a file that is shorter than its header says.
+            self._connection.execute("pragma writable_schema = on")
+            self._connection.execute("pragma trusted_schema = off")
+            listed = "select name from sqlite_master where type = 'table' and rootpage > 0"
+            self.tables = sorted(str(name) for (name,) in self._connection.execute(listed))
+        except (sqlite3.Error, UnicodeError):
+            self.close()
+            raise SteplensError("it is a damaged SQLite file; copy or export it again") from None
+        if not any(name.startswith(("CUPTI_", "NVTX_", "StringIds")) for name in self.tables):
+            self.close()
+            raise NotATraceError("it is a database, but no export of Nsight Systems")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def table(self, name: str) -> str | None:
+        """Later versions add a suffix, as in `NVTX_EVENTS_V2`."""
+        found = [t for t in self.tables if re.fullmatch(rf"{name}(_V\d+)?", t) and t.isidentifier()]
+        return found[-1] if found else None
+
+    def rows(self, name: str, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+        """As many as can be read. A column that this version lacks is null."""
+        if not (table := self.table(name)):
+            return
+        try:
+            present = {row[1] for row in self._connection.execute(f"pragma table_info({table})")}
+            chosen = ", ".join(f'"{each}"' if each in present else "null" for each in columns)
+            cursor = self._connection.execute(f"select {chosen} from {table}")
+            while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+                yield from rows
+        except (sqlite3.Error, UnicodeError):
+            self.is_damaged = True
+            self._notes.warn(
+                "truncated",
+                f"the table {table} is truncated or damaged; the rows before that were read. "
+                "Copy or export it again for the rest",
+            )
+
+    def columns(self, name: str, columns: Sequence[str]) -> dict[str, Ints]:
+        """Of integers. Anything else is none."""
+        cells = (c if type(c) is int else NONE for row in self.rows(name, columns) for c in row)
+        table = np.fromiter(cells, np.int64).reshape(-1, len(columns))
+        return dict(zip(columns, table.T, strict=True))

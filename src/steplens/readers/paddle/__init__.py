@@ -1,0 +1,1 @@
+"""PaddlePaddle's profiler, as JSON and as protobuf."""

@@ -1,0 +1,118 @@
+"""Paddle's JSON. Every name and every set of arguments holds a time, which is taken out first."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from steplens.core.arrays import MISSING, follow
+from steplens.core.notes import Notes
+from steplens.readers.chrome import vocabulary as words
+from steplens.readers.chrome.args import decode_args
+from steplens.readers.files.streams import Stream
+from steplens.readers.paddle.words import RESERVING, translated
+from steplens.readers.scan.batch import Batch
+from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
+from steplens.store.columns import Text
+
+FORMAT = "paddle"
+_MARK = re.compile(rb'"span_inde?x"\s*:')
+_RENAMED = {
+    "correlation id": "correlation",
+    "increase_bytes": "Bytes",
+    "current_allocated": "Total Allocated",
+    "current_reserved": "Total Reserved",
+    "addr": "Addr",
+    "peak_allocated": "peak_allocated",
+    "peak_reserved": "peak_reserved",
+}
+_ADDRESS, _EXACT_START = list(_RENAMED).index("addr"), len(_RENAMED)
+_LABEL = re.compile(rb'\[[0-9.]+ [num]?s\]"$')
+_TIMES = re.compile(
+    rb'"(?:start_time"\s*:\s*"([0-9]{1,15})\.([0-9]{3}) us"|end_time"\s*:\s*"[^"]*"'
+    rb'|addr"\s*:\s*"([0-9]{1,18})")\s*(,?)'
+)
+_DANGLING = re.compile(rb",\s*}$")
+_LANE = re.compile(r"\((Python|C\+\+)\)$")
+
+
+def is_paddle_json(start: bytes) -> bool:
+    return bool(_MARK.search(start.partition(b'"traceEvents"')[0]))
+
+
+def read_paddle_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
+    wanted = Wanted(["deviceProperties"], list(_RENAMED), words.is_needed, _without_times)
+    raw = read_raw(stream, wanted, threads, notes)
+    _use_exact_starts(raw)
+    codes = np.arange(256, dtype=np.uint8)
+    codes[: len(_RENAMED)] = [words.LIFTED_KEYS.index(key) for key in _RENAMED.values()]
+    is_reserving = raw.by_head(lambda head: (head.category or "").startswith("Reserved"), bool)
+    raw.name.codes[is_reserving] = len(raw.name.values)
+    devices = raw.header.get("deviceProperties")
+    return replace(
+        raw,
+        name=Text(raw.name.codes, [*raw.name.values, RESERVING]),
+        args=raw.args.relabelled(_translated),
+        value_key=codes[raw.value_key],
+        heads=[head._replace(tid=_LANE.sub("", head.tid)) for head in raw.heads],
+        header={
+            "deviceProperties": list(map(_device, devices if isinstance(devices, list) else []))
+        },
+        format=FORMAT,
+    )
+
+
+def _without_times(batch: Batch) -> Batch:
+    texts, starts, addresses = [], [], []
+    for text in batch.arg_texts:
+        pieces, start, address = _TIMES.split(text), MISSING, MISSING
+        for at in range(1, len(pieces), 5):
+            if pieces[at]:
+                start = int(pieces[at] + pieces[at + 1])
+            elif pieces[at + 2]:
+                address = int(pieces[at + 2])
+        texts.append(b"".join(pieces[::5]))
+        starts.append(start)
+        addresses.append(address)
+    rows, keys, values = [batch.value_row], [batch.value_key], [batch.value]
+    for key, column in ((_EXACT_START, starts), (_ADDRESS, addresses)):
+        value = follow(np.array(column, np.int64), batch.args, MISSING)
+        rows.append(np.flatnonzero(value != MISSING).astype(np.int32))
+        keys.append(np.full(len(rows[-1]), key, np.uint8))
+        values.append(value[rows[-1]])
+    mended = {text: _DANGLING.sub(b"}", text) for text in set(texts)}
+    return replace(
+        batch,
+        names=[_LABEL.sub(b'"', name) for name in batch.names],
+        arg_texts=[mended[text] for text in texts],
+        value_row=np.concatenate(rows),
+        value_key=np.concatenate(keys),
+        value=np.concatenate(values),
+    )
+
+
+def _use_exact_starts(raw: RawTrace) -> None:
+    """`ts` is cut to whole microseconds. The arguments have nanoseconds from the first event."""
+    is_start = raw.value_key == _EXACT_START
+    rows, exact = raw.value_row[is_start], raw.value[is_start]
+    rows, exact = rows[raw.start[rows] != MISSING], exact[raw.start[rows] != MISSING]
+    if len(rows):
+        origins = raw.start[rows] - exact
+        agrees = np.abs(origins - np.sort(origins)[len(rows) // 2]) < 1000
+        raw.start[rows[agrees]] = origins[agrees].max() + exact[agrees]
+    order = np.flatnonzero(~is_start)
+    order = order[np.argsort(raw.value_row[order], kind="stable")]
+    raw.value_row, raw.value_key = raw.value_row[order], raw.value_key[order]
+    raw.value = raw.value[order]
+
+
+def _translated(text: str) -> str | None:
+    args = translated(decode_args(text))
+    return msgspec.json.encode(args).decode() if args else None
+
+
+def _device(properties: Any) -> Any:
+    is_known = isinstance(properties, dict) and "smCount" in properties
+    return properties | {"numSms": properties["smCount"]} if is_known else properties

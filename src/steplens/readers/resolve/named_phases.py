@@ -1,0 +1,44 @@
+"""Phases in a compiled program, where the host's order says nothing but the ops' names do."""
+
+import re
+
+import numpy as np
+
+from steplens.core.intervals import Intervals
+from steplens.store.schema import DEVICE_WORK, Args, Events, Kind, Phase, Phases
+
+_SIGNS = {
+    Phase.OPTIMIZER: re.compile(r"(^|/)(Adam\w*|SGD|RMSprop|LAMB|optimizer)/|:ResourceApply"),
+    Phase.BACKWARD: re.compile(r"transpose\(jvp|(^|/)(gradient_tape|gradients)/"),
+    Phase.FORWARD: re.compile(r"jvp\("),
+}
+
+
+def phases_by_name(events: Events, args: Args) -> Phases:
+    """Fills in `phase`. With no backward op to be seen, no phase can be told."""
+    work, ops = events.of_kind(*DEVICE_WORK), events.of_kind(Kind.OP, Kind.HOST_COLLECTIVE)
+    rows = np.append(work, ops)
+    names = (args.op.take(events.args[work]), events.name.take(ops))
+    phase = np.concatenate([each.map(_phase_of, np.uint8, Phase.OTHER) for each in names])
+    if not (phase == Phase.BACKWARD).any():
+        return Phases.of()
+    if not (phase == Phase.FORWARD).any():
+        # TensorFlow does not mark its forward ops.
+        phase[phase == Phase.OTHER] = Phase.FORWARD
+    loaders = events.of_kind(Kind.LOADER)
+    events.phase[rows], events.phase[loaders] = phase, Phase.INPUT
+    rows = np.append(rows, loaders)
+    times = {
+        each: Intervals.covering(*events.spans(rows[events.phase[rows] == each]))
+        for each in Phase
+        if each != Phase.OTHER
+    }
+    return Phases(
+        phase=np.repeat(list(times), [len(time.starts) for time in times.values()]),
+        start_ns=np.concatenate([time.starts for time in times.values()]),
+        end_ns=np.concatenate([time.ends for time in times.values()]),
+    )
+
+
+def _phase_of(name: str) -> Phase:
+    return next((phase for phase, sign in _SIGNS.items() if sign.search(name)), Phase.OTHER)

@@ -1,0 +1,1 @@
+"""XPlane: what JAX and TensorFlow write."""

@@ -1,0 +1,75 @@
+"""The `.trace.json.gz` that JAX and TensorFlow write beside an XPlane."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from steplens.core.arrays import MISSING, follow, group_ids, runs
+from steplens.core.notes import Notes
+from steplens.readers.chrome.args import decode_args
+from steplens.readers.chrome.tracks import track_names
+from steplens.readers.scan.raw import RawTrace
+from steplens.readers.xplane.meaning import LIFTED
+from steplens.readers.xplane.space import Events, Space
+
+FORMAT = "xplane-json"
+_PLANE = re.compile(r"/(host:CPU|device:[GT]PU:\d)")
+_INTEGER = re.compile(r"-?[0-9]{1,20}")
+_CAP = 1_000_000
+
+
+def is_exported_xplane(raw: RawTrace) -> bool:
+    if any(head.category for head in raw.heads):
+        return False
+    return any(tid is None and _PLANE.search(n or "") for (_, tid), n in track_names(raw).items())
+
+
+def from_json(raw: RawTrace, notes: Notes) -> RawTrace:
+    space, names = Space(FORMAT), track_names(raw)
+    rows = raw.rows_with("X")
+    rows = rows[raw.start[rows] != MISSING]
+    rows = rows[np.argsort(raw.head[rows], kind="stable")]
+    if _CAP in (len(rows), raw.entries):
+        notes.warn(
+            "event_cap",
+            "the JSON is truncated: it stops at the exporter's cap of a million events, so part "
+            "of the run is missing; pass the .xplane.pb instead",
+        )
+    stats = [_stats(text) for text in raw.args.values]
+    columns = {
+        key: np.array([own.get(name, MISSING) for _, own in stats], np.int64)
+        for name, key in LIFTED.items()
+        if any(name in own for _, own in stats)
+    }
+    shared = np.array([*_numbered([rest for rest, _ in stats]), -1])
+    for own in (rows[run] for run in runs(raw.head[rows])):
+        head, args = raw.heads[raw.head[own[0]]], raw.args.codes[own]
+        case, firsts = group_ids(raw.name.codes[own], shared[args])
+
+        def spell(code: int, firsts: Any = own[firsts]) -> tuple[str, dict[str, Any]]:
+            at = raw.args.codes[firsts[code]]
+            return raw.name[firsts[code]] or "", stats[at][0] if at >= 0 else {}
+
+        lifted = {key: follow(column, args, MISSING) for key, column in columns.items()}
+        values = {k: (np.flatnonzero(v != MISSING), v[v != MISSING]) for k, v in lifted.items()}
+        events = Events(raw.start[own], raw.duration[own], case, spell, values)
+        plane, line = (names.get((head.pid, tid)) or "" for tid in (None, head.tid))
+        space.add_line(plane, head.tid, line, events)
+    return space.finish(raw.truncated)
+
+
+def _numbered(dictionaries: list[dict[str, Any]]) -> list[int]:
+    known: dict[str, int] = {}
+    return [known.setdefault(repr(each), len(known)) for each in dictionaries]
+
+
+def _stats(text: str) -> tuple[dict[str, Any], dict[str, int]]:
+    """The exporter writes every number as text. Gives the statistics, and the lifted ones."""
+    stats, lifted = decode_args(text), {}
+    for name, value in stats.items():
+        if isinstance(value, str | int) and _INTEGER.fullmatch(str(value)):
+            stats[name] = None if name in LIFTED else int(value) if int(value) < 2**63 else value
+            if name in LIFTED:
+                lifted[name] = (int(value) + 2**63) % 2**64 - 2**63
+    return stats, lifted

@@ -1,0 +1,103 @@
+"""Gathers an XSpace's lines into records, from its protobuf or from its JSON."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from steplens.core.arrays import Ints, find, follow
+from steplens.readers.chrome import vocabulary as words
+from steplens.readers.scan.raw import RawTrace
+from steplens.readers.translation import Case, Records, Values
+from steplens.readers.xplane.meaning import FREEING, Line, describe, device_of, line_kind
+
+_DEVICE_PROPERTIES = {
+    "device_type_string": "name",
+    "gpu_device_name": "name",
+    "memory_size": "totalGlobalMem",
+    "core_count": "numSms",
+    "compute_cap_major": "computeMajor",
+    "compute_cap_minor": "computeMinor",
+}
+_VERSIONS = ("jax_version", "jaxlib_version")
+
+
+@dataclass(frozen=True)
+class Events:
+    """Those of one line."""
+
+    start: Ints
+    duration: Ints
+    case: Ints
+    spell: Callable[[int], tuple[str, Mapping[str, Any]]]
+    """The name and statistics of a case."""
+    values: Values
+
+
+class Space:
+    def __init__(self, format_: str) -> None:
+        self.records = Records(format_)
+        self.records.header["deviceProperties"] = []
+        self._host_steps: list[tuple[tuple[str, str], int, int, Case]] = []
+        self._device_steps: dict[str, tuple[int, int]] = {}
+        self._has_tpu = False
+
+    def add_plane(self, name: str, stats: Mapping[str, Any]) -> None:
+        header = self.records.header
+        header |= {key: stats[key] for key in _VERSIONS if key in stats}
+        if (device := device_of(name)) is not None:
+            known = {to: stats[key] for key, to in _DEVICE_PROPERTIES.items() if key in stats}
+            header["deviceProperties"].append({"id": device, **known})
+
+    def add_line(self, plane: str, identity: str, name: str, events: Events) -> None:
+        self.records.entries += len(events.case)
+        if not len(events.case):
+            return
+        kind, device = line_kind(plane, name), device_of(plane)
+        place = (plane if device is None else device, identity)
+        variant = 2 * events.case + (events.duration == 0)
+        used = np.flatnonzero(np.bincount(variant))
+        cases = [describe(kind, *events.spell(each // 2), bool(each % 2)) for each in used.tolist()]
+        numbers = np.zeros(used[-1] + 1, np.int32)
+        numbers[used] = np.arange(len(used))
+        case, values = numbers.take(variant), dict(events.values)
+        if "Bytes" in values:
+            rows, size = values["Bytes"]
+            frees = np.array([each.category == FREEING for each in cases])[case[rows]]
+            values["Bytes"] = rows, np.where(frees, -size, size)
+        self._has_tpu |= kind == Line.OPS
+        if kind == Line.STEPS:
+            self._note_device_steps(events, [each.name for each in cases], case)
+        cases = self._without_steps(place, events, cases, case)
+        self.records.add(place, events.start, events.duration, cases, case, values)
+        self.records.name(place, name, plane)
+
+    def _without_steps(
+        self, place: tuple[str, str], events: Events, cases: list[Case], case: Ints
+    ) -> list[Case]:
+        """Which markers count is known only at the end, so for now they are plain instants."""
+        rows = np.flatnonzero(np.array([each.category == words.STEP for each in cases])[case])
+        owners, numbers = events.values.get("step_num", (rows[:0], rows[:0]))
+        for row, number in zip(rows, follow(numbers, find(owners, rows), 0).tolist(), strict=True):
+            marker = Case(words.STEP, f"{cases[case[row]].name}#{number}")
+            self._host_steps.append((place, events.start[row], events.duration[row], marker))
+        return [
+            c._replace(category=None, phase="i") if c.category == words.STEP else c for c in cases
+        ]
+
+    def _note_device_steps(self, events: Events, names: list[str], case: Ints) -> None:
+        for start, length, code in zip(events.start, events.duration, case, strict=True):
+            first, last = self._device_steps.get(names[code], (start, start + length))
+            self._device_steps[names[code]] = min(first, start), max(last, start + length)
+
+    def finish(self, truncated: bool) -> RawTrace:
+        """A TPU's work names no launch, so there the host's markers do not say when it ran."""
+        if self._device_steps and (self._has_tpu or not self._host_steps):
+            steps = self._device_steps.items()
+            markers = [(a, b - a, Case(words.STEP, f"step#{name}")) for name, (a, b) in steps]
+            self.records.add_each(("/host:CPU", "Steps"), markers)
+        else:
+            for place in {place for place, *_ in self._host_steps}:
+                self.records.add_each(place, [s[1:] for s in self._host_steps if s[0] == place])
+        return self.records.finish(truncated)

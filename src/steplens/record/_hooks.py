@@ -1,0 +1,71 @@
+"""Ways to learn what a script does without changing it."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class Cycle:
+    """Several optimizers may take turns. A step ends with the last before the first comes again."""
+
+    def __init__(self) -> None:
+        self._seen: list[int] = []
+        self._last: int | None = None
+
+    def see(self, source: object) -> int:
+        """How many steps have ended with this call."""
+        if self._last is not None:
+            return int(id(source) == self._last)
+        if id(source) not in self._seen:
+            self._seen.append(id(source))
+            return 0
+        self._last = self._seen[-1]
+        return 1 + (id(source) == self._last)
+
+
+@contextmanager
+def before_calls(owner: Any, name: str, observe: Callable[[], None]) -> Iterator[None]:
+    """Tells of each call of a method."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        observe()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, observed)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is observed:
+            setattr(owner, name, original)
+
+
+class OnImport(MetaPathFinder):
+    """Calls a function as soon as its package has been imported."""
+
+    def __init__(self, waiting: dict[str, Callable[[], None]]) -> None:
+        self._waiting = waiting
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._waiting:
+            return None
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_and_tell(module: ModuleType) -> None:
+                run(module)
+                if module.__name__ == name and (tell := self._waiting.pop(name, None)):
+                    tell()
+
+            spec.loader.exec_module = run_and_tell  # type: ignore[method-assign]
+        return spec

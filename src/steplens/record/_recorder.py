@@ -1,0 +1,90 @@
+"""The two ways in: a context manager, and the start of a process under `steplens record`."""
+
+import atexit
+import os
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from steplens.core.errors import SteplensError, one_of
+from steplens.core.numbers import Numbers, NumberSet
+from steplens.record import _jax, _torch
+from steplens.record._hooks import OnImport
+from steplens.record._options import Options, harmlessly
+from steplens.record._session import Profiler, Session
+
+_FRAMEWORKS: dict[str, tuple[Any, Any]] = {
+    "torch": (_torch.TorchProfiler, _torch.watch),
+    "jax": (_jax.JaxProfiler, _jax.watch),
+}
+
+
+class Recorder:
+    """Records some steps of the code inside it, after some steps of warm-up.
+
+    Steps are found from PyTorch's optimizers or JAX's `StepTraceAnnotation`. With neither, call
+    `step` at the end of each.
+    """
+
+    def __init__(
+        self,
+        output: str | os.PathLike[str],
+        *,
+        steps: int = Options.steps,
+        warmup: int = Options.warmup,
+        rank: Numbers = None,
+        shapes: bool = Options.shapes,
+        stacks: bool = Options.stacks,
+        memory: bool = Options.memory,
+        framework: Literal["torch", "jax"] | None = None,
+    ) -> None:
+        folder, ranks = str(Path(output).expanduser().absolute()), NumberSet.of(rank)
+        listed = None if ranks is None else str(ranks)
+        self._options = Options(folder, steps, warmup, listed, shapes, stacks, memory)
+        loaded = [name for name in _FRAMEWORKS if name in sys.modules]
+        if framework is not None:
+            loaded = [name for name in loaded if name == one_of(framework, _FRAMEWORKS)]
+        if len(loaded) != 1:
+            raise SteplensError("import torch or jax first; with both, choose with framework=")
+        self._framework, self._watching = loaded[0], ExitStack()
+        self._running: tuple[Session, Profiler] | None = None
+        self._is_manual = False
+
+    def __enter__(self) -> Self:
+        with harmlessly("record"):
+            new, watch = _FRAMEWORKS[self._framework]
+            self._running, self._is_manual = (Session(self._options), new()), False
+            watch(*self._running, self._watching, is_early=False)
+        return self
+
+    def step(self) -> None:
+        """Ends a step. Once this is called, steps are no longer found in any other way."""
+        if self._running:
+            session, profiler = self._running
+            if not self._is_manual:
+                self._watching.close()
+                self._is_manual = True
+                session.count_afresh()
+            session.tick(profiler)
+
+    def __exit__(self, *_: object) -> None:
+        self._watching.close()
+        if self._running:
+            self._running[0].close("no step was seen; call step() at the end of each")
+        self._running = None
+
+
+def watch_this_process() -> None:
+    """Does nothing until the process imports a framework."""
+    session, kept = Session(Options.from_environment()), ExitStack()
+
+    def watch(name: str) -> None:
+        with harmlessly("find the steps"):
+            new, watch = _FRAMEWORKS[name]
+            watch(session, new(), kept, is_early=True)
+            # Handlers run last first, so this comes before the framework shuts down.
+            atexit.register(session.close)
+
+    sys.meta_path.insert(0, OnImport({name: partial(watch, name) for name in _FRAMEWORKS}))

@@ -1,0 +1,162 @@
+"""PyTorch: its profiler, and where a script's steps end."""
+
+import gzip
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from steplens.core.atomic import replacing
+from steplens.record._facts import launched_as
+from steplens.record._folder import TORCH_SUFFIX, set_aside
+from steplens.record._hooks import Cycle, before_calls
+from steplens.record._options import Options
+from steplens.record._session import Session
+
+
+class TorchProfiler:
+    suffix, lead_in = TORCH_SUFFIX, 1
+
+    def __init__(self) -> None:
+        self._torch: Any = sys.modules["torch"]
+        self._profile: Any = None
+        self.is_starting = False
+
+    def place(self) -> tuple[int, int | None]:
+        distributed = self._torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return launched_as()
+
+    def start(self, options: Options, first_step: int) -> None:
+        torch, profiler = self._torch, self._torch.profiler
+        if torch.autograd._profiler_enabled():
+            raise RuntimeError("the job runs a profiler of its own")
+        extras, self.is_starting = {}, True
+        with suppress(AttributeError, TypeError):
+            if torch.cuda.is_initialized():
+                config = profiler._ExperimentalConfig(enable_cuda_sync_events=True)
+                extras["experimental_config"] = config
+        on_gpu = [profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
+        actions = profiler.ProfilerAction
+        self._profile = profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, *on_gpu],
+            schedule=lambda step: actions.WARMUP if step <= first_step else actions.RECORD,
+            record_shapes=options.shapes,
+            with_stack=options.stacks,
+            profile_memory=options.memory,
+            **extras,
+        )
+        self._profile.step_num, self.is_starting = first_step, False
+        self._profile.start()
+
+    def next_step(self) -> None:
+        self._profile.step()
+
+    def stop(self, path: Path) -> None:
+        profile, self._profile = self._profile, None
+        profile.stop()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        set_aside(path.parent, str(self.place()[0]))
+        with tempfile.TemporaryDirectory() as scratch, replacing(path) as draft:
+            profile.export_chrome_trace(str(plain := Path(scratch, "trace.json")))
+            with plain.open("rb") as source, gzip.open(draft, "wb", compresslevel=1) as target:
+                shutil.copyfileobj(source, target)
+
+    def span(self, name: str) -> AbstractContextManager[Any]:
+        span: AbstractContextManager[Any] = self._torch.profiler.record_function(name)
+        return span
+
+    def settings(self) -> dict[str, object]:
+        torch = self._torch
+        readers: dict[str, Callable[[], object]] = {
+            "cuda_version": lambda: torch.version.cuda,
+            "hip_version": lambda: torch.version.hip,
+            "threads": torch.get_num_threads,
+            "float32_matmul_precision": torch.get_float32_matmul_precision,
+            "cudnn_benchmark": lambda: torch.backends.cudnn.benchmark,
+            "cudnn_allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+            "deterministic": torch.are_deterministic_algorithms_enabled,
+        }
+        if torch.cuda.is_initialized():
+            readers |= {
+                "gpu": torch.cuda.get_device_name,
+                "cudnn_version": torch.backends.cudnn.version,
+            }
+        found = {}
+        for name, read in readers.items():
+            with suppress(Exception):
+                found[name] = read()
+        return found
+
+
+def watch(session: Session, profiler: TorchProfiler, undo: ExitStack, is_early: bool) -> None:
+    """A step ends with its optimizer's. With none, the next batch or the model's call ends one.
+
+    That there is none can be known only if this `is_early`: before the script has begun.
+    """
+    torch: Any = sys.modules["torch"]
+    optimizers, models = Cycle(), Cycle()
+    batches: list[bool] = []
+    fallbacks, calls = undo.enter_context(ExitStack()), undo.enter_context(ExitStack())
+
+    def tick(cycle: Cycle, source: object) -> None:
+        if (
+            not torch.compiler.is_compiling()
+            and not session.is_over
+            and (ended := cycle.see(source))
+        ):
+            session.tick(profiler, ended)
+
+    def on_update(optimizer: object, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            without_fallbacks()
+            tick(optimizers, optimizer)
+
+    def without_fallbacks(*_: object) -> None:
+        fallbacks.close()
+        calls.close()
+
+    def on_batch(*_: object) -> None:
+        calls.close()
+        if batches and not session.is_over:
+            session.tick(profiler)
+        batches[:] = [True]
+
+    def on_other_profiler(*_: object) -> None:
+        if not profiler.is_starting:
+            session.give_way()
+
+    hooks = sys.modules["torch.optim.optimizer"]
+    undo.callback(hooks.register_optimizer_step_post_hook(on_update).remove)
+    undo.enter_context(before_calls(torch.profiler.profile, "__init__", on_other_profiler))
+    if is_early:
+        undo.enter_context(before_calls(torch.optim.Optimizer, "__init__", without_fallbacks))
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        fallbacks.enter_context(before_calls(iterator, "__next__", on_batch))
+        _watch_models(torch, lambda model: tick(models, model), calls, session)
+
+
+def _watch_models(
+    torch: Any, on_call: Callable[[object], None], undo: ExitStack, session: Session
+) -> None:
+    depth = [0]
+
+    def before(*_: object) -> None:
+        if not torch.compiler.is_compiling():
+            depth[0] += 1
+
+    def after(model: object, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            depth[0] = max(depth[0] - 1, 0)
+            if not depth[0]:
+                on_call(model)
+            if session.is_over:
+                undo.close()
+
+    hooks = torch.nn.modules.module
+    undo.callback(hooks.register_module_forward_pre_hook(before).remove)
+    undo.callback(hooks.register_module_forward_hook(after, always_call=True).remove)

@@ -1,0 +1,186 @@
+"""Memory snapshots and flight records."""
+
+import json
+import os
+import pickle
+
+import pytest
+
+import steplens
+from tests.formats import call, entry, flight_record, freeing, snapshot
+from tests.traces import findings_of, kinds_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
+MB, GB = 10**6, 10**9
+MODULE = "site/torch/nn/modules/module.py"
+FORWARD = [("model.py", 5, "forward"), (MODULE, 1, "_call_impl"), ("train.py", 20, "main")]
+BACKWARD = [
+    ("??", 0, "torch::autograd::generated::MmBackward0::apply(x)"),
+    ("??", 0, "torch::autograd::Engine::thread_main()"),
+]
+OPTIMIZER = [("site/torch/optim/adam.py", 9, "step"), ("train.py", 22, "main")]
+WEIGHTS = [(MODULE, 7, "_apply"), ("train.py", 3, "main")]
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_every_protocol_and_huge_integers(open_bytes, protocol):
+    trace = [
+        entry("alloc", 2**64 - 1, 60) | {"stream": 2**64 - 1},
+        entry("alloc", 2, 5),
+        *freeing(2, 5),
+    ]
+    run = open_bytes(snapshot(trace, [(2**64 - 1, 60, [])], protocol=protocol))
+    assert run.memory()["peak_bytes"].to_list() == [65]
+
+
+def test_a_free_counts_once_and_an_unseen_block_never_goes_negative(open_bytes):
+    trace = [*freeing(9, 10), entry("alloc", 1, 60), *freeing(1, 60), entry("alloc", 1, 60)]
+    run = open_bytes(snapshot(trace, [(1, 60, [])]))
+    assert run.table("allocations")["allocated_bytes"].to_list() == [0, 60, 0, 60]
+
+
+@pytest.mark.parametrize("wrapped", [lambda x: x, lambda x: {"segments": [x]}])
+def test_a_pickle_that_names_a_callable_is_refused_and_nothing_runs(tmp_path, cli, wrapped):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "snapshot.pickle").write_bytes(pickle.dumps(wrapped(Trap())))
+    assert "mkdir, so it was refused" in cli("memory", tmp_path / "snapshot.pickle").refusal
+    assert not (tmp_path / "ran").exists()
+
+
+def training(steps, leaked=0):
+    trace, live = [entry("alloc", 1, 100 * MB, WEIGHTS)], [(1, 100 * MB, WEIGHTS)]
+    for step in range(steps):
+        trace += [entry("alloc", 2, 500 * MB, FORWARD), entry("alloc", 3, 100 * MB, BACKWARD)]
+        trace += freeing(2, 500 * MB)
+        kept = [(4, 200 * MB, OPTIMIZER)] * (step == 0) + [(5, MB, OPTIMIZER)]
+        kept += [(100 + step, leaked, [("log.py", 8, "keep"), *OPTIMIZER])] * bool(leaked)
+        trace += [entry("alloc", *block) for block in kept] + freeing(5, MB) + freeing(3, 100 * MB)
+        live += [block for block in kept if block[0] != 5]
+    return snapshot(trace, live)
+
+
+def test_the_peak_by_role_and_stack(open_bytes):
+    run = open_bytes(training(5))
+    (row,) = run.memory().to_dicts()
+    assert (row["peak_bytes"], row["growth_bytes"]) == (900 * MB, 0)
+    sizes = {holder["role"]: holder["bytes"] // MB for holder in row["live"]}
+    assert sizes == {"activation": 500, "optimizer_state": 200, "weights": 100, "gradient": 100}
+    assert row["live"][0]["stack"].endswith("model.py(5): forward")
+    assert "MmBackward0" in [holder["op"] for holder in row["live"]]
+    assert findings_of(run) == {}
+
+
+def test_a_leak_is_traced_to_its_line(open_bytes):
+    found = findings_of(open_bytes(training(6, leaked=310 * MB)))["leak"]
+    assert (found["title"], found["source"]) == (
+        "Memory grows by 310 MB every step",
+        "log.py(8): keep",
+    )
+
+
+@pytest.mark.parametrize("in_layers", [False, True])
+def test_with_no_optimizer_steps_are_repeats_but_layers_are_not(open_bytes, in_layers):
+    outer = FORWARD if in_layers else [("serve.py", 1, "loop")]
+    trace, live = [entry("alloc", 9, MB, [("embed.py", 1, "forward"), *outer])], [(9, MB, [])]
+    for number in range(8):
+        live.append((10 + number, 50 * MB, [("cache.py", 4, "keep"), *outer]))
+        trace += [entry("alloc", 1, MB, outer), entry("alloc", *live[-1]), *freeing(1, MB)]
+    trace = trace if in_layers else trace[1:]
+    assert ("leak" in findings_of(open_bytes(snapshot(trace, live)))) == (not in_layers)
+
+
+@pytest.mark.parametrize(("free", "kind"), [([GB] * 8, "fragmentation"), ([GB], "out_of_memory")])
+def test_a_failed_request_is_held_against_the_free_blocks(tmp_path, cli, free, kind):
+    trace = [entry("alloc", 1, 70 * GB, FORWARD), entry("oom", size=2 * GB, stack=FORWARD)]
+    (path := tmp_path / "oom.pickle").write_bytes(snapshot(trace, [(1, 70 * GB, FORWARD)], free))
+    (finding,) = cli("diagnose", path, "--json").json["findings"]
+    assert (finding["kind"], finding["source"]) == (kind, "model.py(5): forward")
+    (row,) = cli("memory", path, "--json").json["rows"]
+    assert (row["failed_bytes"], row["free_bytes"], row["largest_free_bytes"]) == (
+        2 * GB,
+        sum(free),
+        GB,
+    )
+    assert "Out of memory  2.00 GB asked for" in cli("memory", path).out
+
+
+def test_a_reserve_in_splinters(open_bytes):
+    assert list(findings_of(open_bytes(snapshot([], [(1, GB, [])], [10 * MB] * 90)))) == [
+        "fragmentation"
+    ]
+    assert findings_of(open_bytes(snapshot([], [(1, GB, [])], [900 * MB]))) == {}
+
+
+def test_a_history_that_is_absent_or_has_wrapped(open_bytes):
+    live = [(1, 100, WEIGHTS), (2, 5, FORWARD)]
+    for trace, note in (([], "no_history"), ([entry("alloc", *live[1])], "history_wrapped")):
+        run = open_bytes(snapshot(trace, live))
+        assert note in kinds_of(run.notes) and run.memory()["peak_bytes"].to_list() == [105]
+        assert run.memory()["live"][0][0]["role"] == "weights"
+
+
+@pytest.fixture(
+    params=[pickle.dumps, lambda dump: json.dumps(dump).encode()], ids=["pickle", "json"]
+)
+def hangs(request, tmp_path):
+    def diagnosed(calls_by_rank, groups=None):
+        for rank, calls in calls_by_rank.items():
+            (tmp_path / f"nccl_trace_{rank}").write_bytes(
+                request.param(flight_record(calls, groups))
+            )
+        return steplens.open(tmp_path).diagnose().findings.to_dicts()
+
+    return diagnosed
+
+
+def test_the_rank_that_never_entered_and_where_it_stood(hangs):
+    calls = {rank: [call(41, line=7), call(42, "started")] for rank in (0, 1, 3)}
+    (found,) = hangs(calls | {2: [call(41, line=7)]})
+    assert (found["kind"], found["ranks"]) == ("hung_collective", [2])
+    assert found["title"] == "Rank 2 never entered all_reduce #42 of group 0"
+    assert "Rank 2 last finished all_reduce #41 of group 0 at train.py(7): step" in found["detail"]
+
+
+def test_a_rank_with_no_dump(hangs):
+    (found,) = hangs({rank: [call(1, "scheduled")] for rank in (0, 1, 2)})
+    assert found["ranks"] == [3] and "left no dump" in found["detail"]
+
+
+@pytest.mark.parametrize("odd", [{"size": 999}, {"name": "broadcast"}])
+def test_the_rank_that_entered_with_other_sizes_or_another_call(hangs, odd):
+    (found,) = hangs({r: [call(5, "started", **(odd if r == 0 else {}))] for r in range(4)})
+    assert found["ranks"] == [0] and str(next(iter(odd.values()))) in found["detail"]
+
+
+def test_a_hang_is_followed_to_the_group_where_it_began(hangs):
+    calls = {rank: [call(3), call(4, "started")] for rank in (0, 1)}
+    calls |= {2: [call(3), call(9, "started", group="1")], 3: [call(3), call(8, group="1")]}
+    first, second = hangs(calls, {"0": [0, 1, 2, 3], "1": [2, 3]})
+    assert (first["ranks"], second["ranks"]) == ([3], [2, 3])
+    assert "Rank 2 is waiting in all_reduce #9 of group 1" in second["detail"]
+
+
+def test_a_healthy_dump_and_one_that_blames_nobody(hangs):
+    assert hangs({rank: [call(1), call(2)] for rank in range(4)}) == []
+    uneven = {rank: [call(1, "started", "all_to_all", size=rank)] for rank in range(4)}
+    (found,) = hangs(uneven)
+    assert found["ranks"] is None and found["title"].startswith("Every rank entered")
+
+
+def test_a_flight_record_has_sizes_and_no_times(hangs, tmp_path):
+    hangs({rank: [call(1), call(2)] for rank in range(4)})
+    rows = steplens.open(tmp_path).comm()["calls", "bytes", "time_ns", "wait_ns"].rows()
+    assert rows == [(2, 8192, None, None)]
+
+
+def test_a_real_gloo_job_that_hangs(tmp_path):
+    pytest.importorskip("torch")
+    from benchmarks import faults
+
+    faults.on_ranks(2, faults.dump_a_hang, tmp_path)
+    found = findings_of(steplens.open(tmp_path))["hung_collective"]
+    assert found["title"] == "Rank 1 never entered all_reduce #3 of group 0"
+    assert "faults.py" in found["source"]

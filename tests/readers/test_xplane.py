@@ -1,0 +1,176 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import steplens
+from steplens.readers.xplane.lines import scan_line, scan_portably
+from tests.formats import EPOCH_NS, message, plane, varint, xplane_job, xplane_json_job
+from tests.traces import US, kinds_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
+numbers = st.integers(0, 3) | st.integers(-(2**63), 2**63 - 1)
+stats = st.lists(
+    st.tuples(st.integers(1, 5), numbers | st.floats() | st.binary(max_size=3)), max_size=3
+).map(lambda fields: message(*fields)) | st.builds(
+    lambda id_, field, value: message((1, id_), (field, value)), numbers, st.integers(3, 4), numbers
+)
+events = st.lists(st.tuples(st.integers(1, 5), numbers | stats), max_size=6)
+lines = st.lists(st.tuples(st.integers(3, 4), events.map(lambda f: message(*f)) | numbers))
+
+
+@given(lines.map(lambda fields: message(*fields)), st.binary(max_size=4), st.integers(0, 400))
+def test_the_scanners_agree(native, line, junk, at):
+    data = line[:at] + junk + line[at:]
+    fast, plain = scan_line(data, [2, 0, 2]), scan_portably(data, [2, 0, 2])
+    for name, value in vars(plain).items():
+        assert np.array_equal(value, getattr(fast, name)), name
+
+
+def tpu(device, delay=0):
+    dot = "%fusion.3 = bf16[1024,1024]{1,0} fusion(bf16[1024,4096] %a), kind=kOutput"
+    reduce = "%all-reduce.1 = f32[500000]{0} all-reduce(%x), replica_groups={{0,1,2,3}}"
+    costs = {"flops": 459 * 10**9, "bytes_accessed": 10**8, "hlo_category": "convolution fusion"}
+    costs |= {"tf_op": "jit(f)/transpose(jvp(dense))/dot_general:", "shape_with_layout": "bf16[8]"}
+    sizes = {"hlo_category": "all-reduce", "shape_with_layout": "f32[500000]{0}"}
+    ops, modules = [], []
+    for at in range(delay, 8000, 2000):
+        modules.append(("jit_f(77)", at, 1900))
+        ops += [
+            ("%while.2 = () while()", at, 1000, {"hlo_category": "while"}),
+            (dot, at, 1000, costs),
+        ]
+        ops += [
+            (reduce, at + 1000, 500, sizes),
+            ("%copy-done = f32[4] copy-done()", at + 1500, 400),
+        ]
+    lines = {"XLA Modules": modules, "XLA Ops": ops, "Framework Ops": [("dot", delay, 1000)]}
+    return plane(f"/device:TPU:{device}", lines, device_type_string="TPU v6 Lite")
+
+
+def test_a_tpu_has_steps_costs_ops_and_collectives(open_bytes):
+    run = open_bytes(tpu(0) + tpu(1))
+    steps = run.steps().filter("complete")
+    assert steps["device"].to_list() == ["0"] * 3 + ["1"] * 3 and steps["inferred"].all()
+    parts = ("duration_ns", "compute_ns", "exposed_comm_ns", "exposed_copy_ns", "backward_ns")
+    assert steps.select(parts).unique().rows() == [
+        tuple(t * US for t in (2000, 1000, 500, 400, 1000))
+    ]
+    (row,) = run.roofline().to_dicts()
+    assert (row["name"], row["flops"], row["bytes"]) == ("fusion.3", 459 * 10**9, 10**8)
+    assert row["efficiency"] == pytest.approx(0.5, abs=0.01)
+    op = run.ops().row(0, named=True)
+    assert (op["name"], op["calls"], op["host_ns"]) == (
+        "jit(f)/transpose(jvp(dense))/dot_general",
+        8,
+        None,
+    )
+    assert run.table("collectives")["group_size", "in_bytes"].unique().rows() == [(4, 2_000_000)]
+
+
+def test_a_tpus_own_steps_beat_the_markers_of_a_host_that_runs_ahead(open_bytes):
+    host = plane("/host:CPU", {"python": [("train", n, 1, {"step_num": n}) for n in range(2)]})
+    lines = {
+        "Steps": [("0", 10, 500), ("1", 510, 500)],
+        "XLA Ops": [("%dot = f32[] dot()", 10, 900)],
+    }
+    steps = open_bytes(host + plane("/device:TPU:0", lines)).steps()
+    assert steps["step", "duration_ns", "compute_ns"].rows() == [
+        (0, 500e3, 500e3),
+        (1, 500e3, 400e3),
+    ]
+
+
+def test_xla_on_a_cpu_computes_on_a_pool_of_threads(open_bytes):
+    main = [("train", at, 1000, {"step_num": at // 1000}) for at in (0, 1000)]
+    pool = [
+        (name, at + start, 400, {"hlo_op": name, "run_id": at})
+        for at in (0, 1000)
+        for name, start in (("dot.4", 100), ("all-reduce.1", 500))
+    ]
+    run = open_bytes(plane("/host:CPU", {"python": main, "tf_XLAEigen/1": pool}))
+    assert run.steps()["compute_ns", "exposed_comm_ns"].unique().rows() == [(400 * US, 400 * US)]
+    assert run.path().filter(kind="compute")["name", "per_step_ns"].rows() == [("dot.4", 400 * US)]
+
+
+def test_memory_and_the_input_pipeline(open_bytes):
+    def block(size, total):
+        sizes = {"allocation_bytes": size, "bytes_allocated": total}
+        return {"allocator_name": "GPU_1_bfc", "addr": size, **sizes}
+
+    main = [("MemoryAllocation", 1, 0, block(50, 150)), ("MemoryAllocation", 2, 0, block(7, 157))]
+    main += [("MemoryDeallocation", 3, 0, block(50, 107)), ("dense/MatMul:MatMul", 4, 10)]
+    run = open_bytes(plane("/host:CPU", {"python": main, "tf_data_x": [("decode:Decode", 0, 99)]}))
+    assert run.table("allocations")["bytes"].to_list() == [50, 7, -50]
+    assert run.memory()["device", "peak_bytes"].rows() == [("1", 157)]
+    assert run.steps()["compute_ns"].to_list() == [10 * US]
+
+
+def test_each_host_is_a_rank_on_one_clock(tmp_path):
+    (folder := tmp_path / "plugins" / "profile" / "2026_01_01").mkdir(parents=True)
+    for number in range(2):
+        (folder / f"node{number}.xplane.pb").write_bytes(xplane_job(EPOCH_NS + 5000 * number))
+    assert steplens.open(tmp_path).steps(steps=1)["rank", "start_ns"].rows() == [(0, 0), (1, 5000)]
+
+
+@pytest.mark.parametrize("xplane", [xplane_job(), b""])
+def test_the_json_is_used_only_if_the_xplane_is_of_no_use(tmp_path, xplane):
+    (tmp_path / "host.xplane.pb").write_bytes(xplane)
+    (tmp_path / "host.trace.json.gz").write_bytes(gzip.compress(xplane_json_job()))
+    (tmp_path / "perfetto_trace.json.gz").write_bytes(gzip.compress(xplane_json_job()))
+    run = steplens.open(tmp_path)
+    assert run.table("captures")["format"].to_list() == ["xplane" if xplane else "xplane-json"]
+    assert any("2 GB" in note.message for note in run.notes) == (not xplane)
+
+
+def test_more_than_a_million_events_are_all_counted(open_bytes, native):
+    event = message((4, message((1, 1), (2, 5), (3, 1000))))
+    line = message((1, 1), (2, "python")) + event * 1_000_001
+    names = message((4, message((1, 1), (2, message((1, 1), (2, "tick"))))))
+    body = message((2, "/host:CPU")) + b"\x1a" + varint(len(line)) + line + names
+    run = open_bytes(b"\x0a" + varint(len(body)) + body)
+    assert run.ops()["name", "calls"].rows() == [("tick", 1_000_001)]
+
+
+def test_json_at_the_exporters_cap_is_flagged(open_bytes, monkeypatch):
+    whole = xplane_json_job()
+    assert "event_cap" not in kinds_of(open_bytes(whole).notes)
+    spans = sum(event.get("ph") == "X" for event in json.loads(whole)["traceEvents"])
+    monkeypatch.setattr("steplens.readers.xplane.exported._CAP", spans)
+    assert "event_cap" in kinds_of(open_bytes(whole).notes)
+
+
+def test_counts_and_times_equal_jaxs_own_reader(tmp_path):
+    jax = pytest.importorskip("jax")
+    square = jax.jit(lambda x: jax.numpy.tanh(x @ x))
+    with jax.profiler.trace(tmp_path):
+        for _ in range(3):
+            square(jax.numpy.eye(64)).block_until_ready()
+    assert_equals_profile_data(next(tmp_path.rglob("*.xplane.pb")))
+
+
+def assert_equals_profile_data(path):
+    from jax.profiler import ProfileData
+
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    counts, times = {}, {}
+    for each in ProfileData.from_serialized_xspace(data).planes:
+        for event in (event for line in each.lines for event in line.events):
+            name = (
+                event.name.partition(" = ")[0].removeprefix("%")
+                if "TPU" in each.name
+                else event.name
+            )
+            counts[name] = counts.get(name, 0) + 1
+            times[name] = times.get(name, 0) + event.duration_ns
+    ours = steplens.open(path).sql(
+        "select if(kind = 'allocation', category, name) n, count(*), sum(duration_ns)::bigint "
+        "from events where kind != 'step' group by all"
+    )
+    assert {name: count for name, count, _ in ours.rows()} == counts
+    markers = {name.partition("#")[0] for name in steplens.open(path).steps()["name"].drop_nulls()}
+    for name, count, total in ours.rows():
+        assert name in markers or total == pytest.approx(times[name], abs=count), name

@@ -1,0 +1,230 @@
+"""Real jobs under `steplens record`. None of the scripts knows about it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+import steplens
+from tests.traces import kinds_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="needs jax")
+
+# Step n multiplies n + 1 rows, so a trace shows which steps it has.
+TRAINING = """
+import gc, os, torch
+torch.set_num_threads(1)
+model = torch.nn.Linear(8, 4)
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizers = [torch.optim.SGD([p], lr=0.1) for p in model.parameters()]
+for step in range(STEPS):
+    for microbatch in range(2):
+        model(torch.randn(step + 1, 8)).sum().backward()
+    gc.collect(0)
+    for optimizer in optimizers:
+        optimizer.step()
+print("trained")
+"""
+JAX = """
+import functools, jax, jax.numpy as jnp
+batch = jax.jit(lambda key: (jax.random.split(key)[0], jax.random.normal(key, (64, 32))))
+loss = jax.jit(lambda w, x: jnp.tanh(x @ w).sum())
+@functools.partial(jax.jit, donate_argnums=0)
+def update(w, x):
+    return w - 0.01 * jax.grad(loss)(w, x)
+key, w = jax.random.PRNGKey(0), jnp.ones((32, 32))
+assert update.lower(w, w).as_text()
+for step in range(12):
+    with MARKER:
+        key, x = batch(key)
+        w = update(w, x)
+print("trained")
+"""
+
+
+@pytest.fixture
+def record(tmp_path):
+    def run(script, *options, launcher=(), env=None, **how):
+        (tmp_path / "job.py").write_text(script)
+        job = [sys.executable, *launcher, "job.py"]
+        return subprocess.run(
+            [sys.executable, "-m", "steplens", "record", "-o", "out", *options, "--", *job],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (env or {}),
+            timeout=240,
+            **how,
+        )
+
+    return run
+
+
+def rows_multiplied(run, step):
+    rows = run.ops(by="shape", steps=step, rank=run.steps()["rank"][0]).filter(name="aten::linear")
+    return [(json.loads(shapes)[0][0], calls) for shapes, calls in rows["shapes", "calls"].rows()]
+
+
+@needs_torch
+def test_a_single_process(record, tmp_path):
+    secret = {"HF_TOKEN": "hunter2", "NCCL_ALGO": "Ring"}
+    done = record(TRAINING.replace("STEPS", "20"), "--stacks", "--memory", env=secret)
+    assert done.returncode == 0 and done.stdout.startswith("trained\nMedian step"), done.stderr
+    assert "Profiler overhead" in done.stdout and "Writing took" in done.stdout
+    run = steplens.open(tmp_path / "out")
+    assert run.steps()["step", "complete", "inferred"].rows() == [
+        (n, True, False) for n in range(4, 9)
+    ]
+    assert [rows_multiplied(run, step) for step in (4, 8)] == [[(5, 2)], [(9, 2)]]
+    assert len(run.modules()) and len(run.memory()) and "Python GC" in run.ops()["name"]
+    facts = json.loads(run.table("captures")["metadata"][0])
+    assert facts["NCCL_ALGO"] == "Ring" and facts["torch_version"].startswith("2.")
+    assert int(facts["unprofiled_step_ns"]) > 0 < int(facts["export_ns"])
+    assert b"hunter2" not in (tmp_path / "out" / "rank0.recording.json").read_bytes()
+
+
+@needs_torch
+def test_four_ranks_under_torchrun(record, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
+    script = TRAINING.replace("STEPS", "10") + "torch.distributed.destroy_process_group()"
+    done = record(
+        script, "--steps", "3", "--rank", "0,2-3", launcher=[*torchrun, f"--master-port={port}"]
+    )
+    assert done.returncode == 0 and done.stdout.count("trained") == 4, done.stderr
+    run = steplens.open(tmp_path / "out")
+    assert run.steps()["rank", "step"].rows() == [(r, s) for r in (0, 2, 3) for s in (4, 5, 6)]
+    assert rows_multiplied(run, 5) == [(6, 2)]
+    assert run.comm()["operation", "calls", "ranks_seen"].rows() == [("all_reduce", 6, 3)]
+
+
+@needs_torch
+def test_nodes_under_slurm_share_a_folder(record, tmp_path):
+    script = TRAINING.replace("STEPS", "7")
+    node = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}
+    assert record(script, "--steps", "2", env=node).stdout == "trained\n"
+    (row,) = steplens.open(tmp_path / "out").table("captures").to_dicts()
+    assert (row["rank"], row["world_size"]) == (1, 2)
+
+
+@needs_torch
+def test_a_job_that_ends_early_keeps_its_steps_and_an_earlier_recording_is_kept_apart(
+    record, tmp_path
+):
+    record(TRAINING.replace("STEPS", "9"))
+    done = record(TRAINING.replace("STEPS", "7") + "raise SystemExit(3)")
+    assert done.returncode == 3
+    run = steplens.open(tmp_path / "out")
+    assert run.steps().filter("complete")["step"].to_list() == [4, 5, 6]
+    assert "other_runs" in kinds_of(run.notes)
+    assert len(steplens.open(next((tmp_path / "out").glob("earlier-*"))).steps()) == 5
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    "loop", ["torch.utils.data.DataLoader(torch.ones(12, 8))", "torch.ones(12, 8)"]
+)
+def test_inference_has_steps_too(record, tmp_path, loop):
+    script = (
+        "import torch\nnet = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))\n"
+    )
+    assert record(script + f"for x in {loop}: net(x)").returncode == 0
+    run = steplens.open(tmp_path / "out")
+    assert run.steps()["complete"].to_list() == [True] * 5
+    assert run.ops().filter(name="aten::linear")["calls"].to_list() == [10]
+
+
+@needs_torch
+def test_a_failure_to_record_does_not_break_the_job(record, tmp_path):
+    (tmp_path / "out").write_text("a file where the folder should be")
+    done = record(TRAINING.replace("STEPS", "12"))
+    assert (done.returncode, done.stdout) == (0, "trained\n")
+    assert "the job carries on" in done.stderr and "Traceback" not in done.stderr
+
+
+@needs_torch
+def test_the_jobs_own_profiler_comes_first(record):
+    own = "with torch.profiler.profile() as mine:\n    model(torch.ones(8))\nprint(len(mine.events()) > 0)"
+    done = record(TRAINING.replace("STEPS", "6") + own)
+    assert done.returncode == 0 and done.stdout.startswith("trained\nTrue\n"), done.stderr
+
+
+@needs_jax
+@pytest.mark.parametrize(
+    "marker", ["open(__file__)", "jax.profiler.StepTraceAnnotation('train', step_num=step)"]
+)
+def test_jax(record, tmp_path, marker):
+    done = record(JAX.replace("MARKER", marker), "--steps", "4")
+    assert done.returncode == 0 and done.stdout.startswith("trained\nMedian step"), done.stderr
+    run = steplens.open(tmp_path / "out")
+    assert run.steps()["step", "complete", "inferred"].rows() == [
+        (n, True, False) for n in range(3, 7)
+    ]
+    calls = run.sql(
+        "select step, count(*) from events where name like '%Execute (jit_update)' group by 1 order by 1"
+    )
+    assert calls.rows() == [(n, 1) for n in range(3, 7)]
+
+
+def test_input_output_status_and_sitecustomize_pass_through(record, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("THEIRS = 'kept'")
+    script = "import sys, sitecustomize as s\nprint(input(), s.THEIRS, 'numpy' in sys.modules)\nsys.exit(7)"
+    done = record(script, env={"PYTHONPATH": str(tmp_path / "site")}, input="hello")
+    assert (done.returncode, done.stdout) == (7, "hello kept False\n")
+    assert "nothing was recorded" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGUSR1, 5)]
+)
+def test_signals_reach_the_job(tmp_path, number, status):
+    script = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: exit(5)); "
+    script += "print(flush=True); time.sleep(60)"
+    command = [sys.executable, "-m", "steplens", "record", "--", sys.executable, "-c", script]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait(30) == status
+
+
+def test_bad_usage_gets_one_line(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "give the job's command" in cli("record").refusal
+    assert "no such file" in cli("record", "--", "./not-there").refusal
+    assert "1 or more" in cli("record", "--steps", "0", "--", "true").refusal
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_context_manager_with_torch(tmp_path, by_hand):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with steplens.record.Recorder(tmp_path, steps=2, warmup=2, framework="torch") as recorder:
+        for step in range(9):
+            model(torch.randn(step + 1, 8)).sum().backward()
+            optimizer.step()
+            if by_hand:
+                recorder.step()
+    run = steplens.open(tmp_path)
+    assert [rows_multiplied(run, step) for step in run.steps()["step"]] == [[(4, 1)], [(5, 1)]]
+
+
+def test_the_context_manager_with_jax(tmp_path):
+    jax = pytest.importorskip("jax")
+    double, x = jax.jit(lambda x: x @ x), jax.numpy.eye(8)
+    with steplens.record.Recorder(tmp_path, steps=3, framework="jax") as recorder:
+        for _ in range(8):
+            x = double(x)
+            recorder.step()
+    assert steplens.open(tmp_path).steps()["step"].to_list() == [3, 4, 5]
