@@ -98,12 +98,12 @@ class Bench:
         return path
 
 
-def peer_python(work: Path) -> Path:
-    home, wanted = work / "peers", (HERE / "peers.txt").read_text()
+def peer_python(work: Path, name: str = "peers") -> Path:
+    home, wanted = work / name, (HERE / f"{name}.txt").read_text()
     python, installed = home / "bin" / "python", home / "installed.txt"
     if not installed.exists() or installed.read_text() != wanted:
         venv.create(home, with_pip=True, clear=True)
-        install = [python, "-m", "pip", "install", "-q", "-r", HERE / "peers.txt"]
+        install = [python, "-m", "pip", "install", "-q", "-r", HERE / f"{name}.txt"]
         subprocess.run(install, check=True, stdout=sys.stderr)
         installed.write_text(wanted)
     return python

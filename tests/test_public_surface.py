@@ -5,6 +5,8 @@ import dataclasses
 import inspect
 
 import steplens
+import steplens.record
+from steplens.analysis import observed
 from steplens.analysis.diagnose import RULES
 from steplens.analysis.distributed.causes import Cause
 from steplens.cli.parser import build_parser
@@ -47,6 +49,9 @@ FLAGS = {
     "export": "--output -o --format --time --overwrite",
     "demo": "",
 }
+RECORD_FLAGS = (
+    "--help -h --output -o --steps --warmup --rank --shapes --no-shapes --stacks --memory"
+)
 BREAKDOWN = (
     "compute_ns exposed_comm_ns exposed_copy_ns idle_ns overlapped_comm_ns input_wait_ns "
     "input_ns forward_ns backward_ns optimizer_ns other_ns"
@@ -94,7 +99,8 @@ FINDINGS = """
     recompilation graph_breaks allocator_retries leak fragmentation fp32_matmuls unaligned_gemm
     underfilled_gpu unfused_attention unfused_optimizer elementwise_and_layout_churn
     pipeline_bubble excess_recomputation autotuning_lazy_loading checkpoint_or_logging_stall
-    full_launch_queue unreliable_capture host_pause dominant_op heavy_stage
+    full_launch_queue unreliable_capture host_pause dominant_op heavy_stage out_of_memory
+    hung_collective
 """
 CAUSES = "slow_device more_work input host_pause slow_host link unknown"
 
@@ -129,8 +135,16 @@ def test_python_names():
     ]
 
 
+def test_the_recorder():
+    assert public(steplens.record) == {"Recorder"}
+    assert public(steplens.record.Recorder) == {"step"}
+    parameters = " ".join(inspect.signature(steplens.record.Recorder).parameters)
+    assert parameters == "output steps warmup rank shapes stacks memory framework"
+
+
 def test_commands_and_flags():
     expected = {name: set(f"{SHARED_FLAGS} {own}".split()) for name, own in FLAGS.items()}
+    expected["record"] = set(RECORD_FLAGS.split())
     assert flags_by_command() == expected
 
 
@@ -156,5 +170,5 @@ def test_nested_json_fields(cli):
 
 
 def test_kinds_of_finding_and_causes():
-    assert sorted(rule.__name__ for rule in RULES) == sorted(FINDINGS.split())
+    assert sorted([*(rule.__name__ for rule in RULES), *observed.KINDS]) == sorted(FINDINGS.split())
     assert list(Cause) == CAUSES.split()

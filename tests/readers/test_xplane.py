@@ -156,7 +156,7 @@ def assert_equals_profile_data(path):
     from jax.profiler import ProfileData
 
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    counts, times = {}, {}
+    counts, times, moved = {}, {}, set()
     for each in ProfileData.from_serialized_xspace(data).planes:
         for event in (event for line in each.lines for event in line.events):
             name = (
@@ -165,7 +165,10 @@ def assert_equals_profile_data(path):
                 else event.name
             )
             counts[name] = counts.get(name, 0) + 1
-            times[name] = times.get(name, 0) + event.duration_ns
+            on_chip = dict(event.stats).get("device_duration_ps") if "TPU" in each.name else None
+            times[name] = times.get(name, 0) + (on_chip / 1000 if on_chip else event.duration_ns)
+            if "TPU" in each.name and not on_chip:
+                moved.add(name)
     ours = steplens.open(path).sql(
         "select if(kind = 'allocation', category, name) n, count(*), sum(duration_ns)::bigint "
         "from events where kind != 'step' group by all"
@@ -173,4 +176,28 @@ def assert_equals_profile_data(path):
     assert {name: count for name, count, _ in ours.rows()} == counts
     markers = {name.partition("#")[0] for name in steplens.open(path).steps()["name"].drop_nulls()}
     for name, count, total in ours.rows():
-        assert name in markers or total == pytest.approx(times[name], abs=count), name
+        assert name in markers | moved or total == pytest.approx(times[name], abs=count), name
+
+
+def test_a_tpu_keeps_its_own_clock(open_bytes):
+    def op(name, start, duration, on_chip):
+        times = {"device_offset_ps": on_chip * 10**6, "device_duration_ps": 10 * 10**6}
+        return name, start, duration, times
+
+    ops = [op("a", 100, 10, 0), op("b", 110, 17, 10), op("c", 127, 3, 20), op("d", 130, 10, 30)]
+    lines = {"XLA Modules": [("first", 100, 27), ("second", 127, 13)], "XLA Ops": ops}
+    run = open_bytes(plane("/device:TPU:0", lines))
+    assert run.sql("select name, start_ns, duration_ns from events order by 1").rows() == [
+        *((name, at * 10_000, 10_000) for at, name in enumerate("abcd")),
+        ("first", 0, 20_000),
+        ("second", 20_000, 20_000),
+    ]
+
+
+def test_arguments_that_differ_on_thousands_of_spans_are_dropped(open_bytes):
+    spans = [("wait", 2 * n, 1, {"key": f"{n:05}"}) for n in range(1500)]
+    ops = [("dot", 2 * n + 1, 1, {"hlo_op": f"{n:05}"}) for n in range(1500)]
+    run = open_bytes(plane("/host:CPU", {"main": spans + ops}))
+    query = "select name, count(*), count(distinct args) from events group by 1 order by 1"
+    assert run.sql(query).rows() == [("dot", 1500, 1500), ("wait", 1500, 0)]
+    assert "arguments_dropped" in {note.kind for note in run.notes}

@@ -154,7 +154,8 @@ def test_a_failure_to_record_does_not_break_the_job(record, tmp_path):
 
 @needs_torch
 def test_the_jobs_own_profiler_comes_first(record):
-    own = "with torch.profiler.profile() as mine:\n    model(torch.ones(8))\nprint(len(mine.events()) > 0)"
+    own = "with torch.profiler.profile() as mine:\n    model(torch.ones(8))\n"
+    own += "print(len(mine.events()) > 0)"
     done = record(TRAINING.replace("STEPS", "6") + own)
     assert done.returncode == 0 and done.stdout.startswith("trained\nTrue\n"), done.stderr
 
@@ -171,15 +172,16 @@ def test_jax(record, tmp_path, marker):
         (n, True, False) for n in range(3, 7)
     ]
     calls = run.sql(
-        "select step, count(*) from events where name like '%Execute (jit_update)' group by 1 order by 1"
+        "select distinct step from events where name = 'PjitFunction(update)' order by 1"
     )
-    assert calls.rows() == [(n, 1) for n in range(3, 7)]
+    assert calls["step"].to_list() == [3, 4, 5, 6]
 
 
 def test_input_output_status_and_sitecustomize_pass_through(record, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("THEIRS = 'kept'")
-    script = "import sys, sitecustomize as s\nprint(input(), s.THEIRS, 'numpy' in sys.modules)\nsys.exit(7)"
+    script = "import sys, sitecustomize as s\nprint(input(), s.THEIRS, 'numpy' in sys.modules)\n"
+    script += "sys.exit(7)"
     done = record(script, env={"PYTHONPATH": str(tmp_path / "site")}, input="hello")
     assert (done.returncode, done.stdout) == (7, "hello kept False\n")
     assert "nothing was recorded" in done.stderr

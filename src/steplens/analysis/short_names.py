@@ -3,6 +3,7 @@
 import re
 
 _RETURN_TYPE = re.compile(r"^(void|std::enable_if<.*?>::type) ")
+_NO_NAMESPACE = re.compile(r"(\(anonymous namespace\)|<unnamed>)::")
 _IDENTIFIER = re.compile(r"[A-Za-z_][\w:]*")
 # These say nothing until one knows what they were instantiated with.
 _GENERIC_KERNEL = re.compile(
@@ -21,10 +22,10 @@ def short_kernel(name: str) -> str:
     """Drops namespaces, template arguments and parameters, but keeps what the kernel does."""
     if name.startswith(("Memcpy", "Memset")):
         return name
-    plain = _RETURN_TYPE.sub("", name.replace("(anonymous namespace)::", ""))
+    plain = _RETURN_TYPE.sub("", _NO_NAMESPACE.sub("", name))
     words = _mangled_words(plain) if plain.startswith("_Z") else _words(plain)
     if not words or plain == words[0] or not (plain.startswith("_Z") or re.search("[<(]", plain)):
-        return name
+        return _NO_NAMESPACE.sub("", name)
     function, *inner = words
     if _GENERIC_KERNEL.search(function):
         payloads = (word for word in inner if _PAYLOAD.search(word) and not _PLUMBING.match(word))

@@ -150,7 +150,7 @@ def _mismatch(odd: list[Entry], usual: Entry) -> Hang:
         fix="Make every rank call the same collective with the same shapes and types.",
         culprits=ranks,
         evidence=[*odd, usual],
-        urgency=4,
+        urgency=5,
     )
 
 
@@ -169,7 +169,8 @@ def _absence(
             ].append(rank)
     standing = [entry for rank in absent if (entry := last.get(rank))]
     # A rank that waits in another group may only be passing the hang on.
-    is_origin = sum(not entry.is_done for entry in standing) < len(absent)
+    passing_on = sum(not entry.is_done for entry in standing)
+    is_origin = passing_on < len(absent)
     return Hang(
         title=f"Rank {NumberSet.of(absent)} never entered {stuck}",
         detail=f"Rank {NumberSet.of(waiting)} waits in it{_at(stuck)}. "
@@ -181,7 +182,7 @@ def _absence(
         else "Make all ranks call their groups' collectives in the same order.",
         culprits=absent,
         evidence=[*standing[:3], stuck],
-        urgency=3 if is_origin else 2,
+        urgency=2 + is_origin + (not passing_on),
     )
 
 

@@ -82,7 +82,7 @@ def elementwise_and_layout_churn(subject: Subject) -> Suspicion | None:
     is_spare[longest[longest >= 0]] = False
     converts = names.where(_CONVERSION.search)
     spare = kernels[is_spare | converts]
-    if subject.time_ns(spare) < _WORTH_FUSING * subject.step_ns:
+    if subject.time_ns(spare) <= _WORTH_FUSING * subject.step_ns:
         return None
     is_layout = 2 * subject.time_ns(kernels[converts]) > subject.time_ns(spare)
     return Suspicion(

@@ -123,6 +123,8 @@ class Subject:
 
     def main_name(self, rows: Ints) -> str:
         """The name under which these events take the most time."""
+        if not len(rows):
+            return "no op"
         names = self.events.name.take(rows)
         time = self.events.duration_ns[rows]
         totals = sums(names.codes + 1, time + 1, len(names.values) + 1)[1:]

@@ -77,10 +77,9 @@ def read_flight_record(data: object, file_name: str) -> RawTrace:
             args["Call stack"] = stack
         case = Case(words.HOST_COLLECTIVE, _text(entry.profiling_name), args)
         records.add_each(("groups", group), [(time, round((entry.duration_ms or 0) * 1e6), case)])
-    # A rank that never reached a collective still has to be seen to be there.
-    records.add_each(
-        ("groups", "dump"), [(max(times, default=1), 0, Case(None, "dump", None, "i"))]
-    )
+    # This holds every call, and shows a rank that never reached one to be there.
+    first, last = min(times, default=1), max(times, default=1)
+    records.add_each(("groups", "dump"), [(first, last - first + 1, Case(None, "flight record"))])
     return records.finish()
 
 

@@ -9,6 +9,7 @@ from steplens.readers.files.ranks import Candidate
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 
 _JSON_OF_XPLANE = ".trace.json.gz"
+_PERFETTO = "perfetto_trace"
 _FAMILIES = {"chrome": "pytorch", "xplane-json": "xplane", "paddle-protobuf": "paddle"}
 # Of two forms of one capture, these have less in them.
 _LESSER = ("xplane-json", "paddle")
@@ -54,21 +55,22 @@ def one_format(formats: Mapping[Candidate, str], notes: Notes) -> list[Candidate
 def _without_second_forms(formats: Mapping[Candidate, str], notes: Notes) -> list[Candidate]:
     fuller = defaultdict(list)
     for candidate, format_ in formats.items():
-        if format_ in ("xplane", "paddle-protobuf"):
+        is_named_json = format_ == "xplane-json" and candidate.stem != _PERFETTO
+        if format_ in ("xplane", "paddle-protobuf") or is_named_json:
             fuller[candidate.location.parent, _FAMILIES.get(format_, format_)].append(candidate)
 
     def repeats(candidate: Candidate, format_: str) -> bool:
         beside = fuller.get((candidate.location.parent, _FAMILIES.get(format_, format_)), [])
         if format_ == "paddle":
             return any(abs(o.time_ns - candidate.time_ns) <= _SAME_INSTANT_NS for o in beside)
-        return any(candidate.stem in (other.stem, "perfetto_trace") for other in beside)
+        return any(candidate.stem in (o.stem, _PERFETTO) for o in beside if o != candidate)
 
     kept = [
         c for c, format_ in formats.items() if format_ not in _LESSER or not repeats(c, format_)
     ]
     notes.inform(
         "duplicate_capture",
-        "{n} JSON {file repeats|files repeat} a protobuf beside it; read once",
+        "{n} JSON {file repeats|files repeat} another file beside it; read once",
         len(formats) - len(kept),
     )
     return kept

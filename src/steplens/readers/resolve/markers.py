@@ -112,7 +112,8 @@ def _marked(events: Events, notes: Notes) -> Markers | None:
     cut = np.zeros(len(rows), bool)
     if len(rows) > 1:
         activity, length = _activity(events, start, end), end - start
-        cut[-1] = 2 * activity[-1] < activity[:-1].min() and length[-1] < np.median(length[:-1])
+        is_slight = not activity[-1] or length[-1] < np.median(length[:-1])
+        cut[-1] = 2 * activity[-1] < activity[:-1].min() and is_slight
     return Markers(StepSource.MARKER, number, names, start, end, cut)
 
 

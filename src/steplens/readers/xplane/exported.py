@@ -9,6 +9,7 @@ from steplens.core.arrays import MISSING, follow, group_ids, runs
 from steplens.core.notes import Notes
 from steplens.readers.chrome.args import decode_args
 from steplens.readers.chrome.tracks import track_names
+from steplens.readers.chrome.vocabulary import LIFTED_KEYS, XPLANE_KEYS
 from steplens.readers.scan.raw import RawTrace
 from steplens.readers.xplane.meaning import LIFTED
 from steplens.readers.xplane.space import Events, Space
@@ -43,15 +44,25 @@ def from_json(raw: RawTrace, notes: Notes) -> RawTrace:
         if any(name in own for _, own in stats)
     }
     shared = np.array([*_numbered([rest for rest, _ in stats]), -1])
+    # The scanner has taken these out of the arguments already.
+    scanned = {
+        key: raw.values_of(LIFTED_KEYS.index(key), np.arange(len(raw.head)), MISSING)
+        for key in XPLANE_KEYS
+        if (raw.value_key == LIFTED_KEYS.index(key)).any()
+    }
+    is_step = scanned.get("step_num", np.full(len(raw.head), MISSING)) != MISSING
     for own in (rows[run] for run in runs(raw.head[rows])):
         head, args = raw.heads[raw.head[own[0]]], raw.args.codes[own]
-        case, firsts = group_ids(raw.name.codes[own], shared[args])
+        case, firsts = group_ids(raw.name.codes[own], 2 * shared[args] + is_step[own])
 
         def spell(code: int, firsts: Any = own[firsts]) -> tuple[str, dict[str, Any]]:
-            at = raw.args.codes[firsts[code]]
-            return raw.name[firsts[code]] or "", stats[at][0] if at >= 0 else {}
+            row, at = firsts[code], raw.args.codes[firsts[code]]
+            marker = {"step_num": None} if is_step[row] else {}
+            return raw.name[row] or "", (stats[at][0] if at >= 0 else {}) | marker
 
         lifted = {key: follow(column, args, MISSING) for key, column in columns.items()}
+        for key, column in scanned.items():
+            lifted[key] = np.where(column[own] != MISSING, column[own], lifted.get(key, MISSING))
         values = {k: (np.flatnonzero(v != MISSING), v[v != MISSING]) for k, v in lifted.items()}
         events = Events(raw.start[own], raw.duration[own], case, spell, values)
         plane, line = (names.get((head.pid, tid)) or "" for tid in (None, head.tid))

@@ -2,19 +2,22 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.readers.files.streams import PIECE_BYTES, Stream
 from steplens.readers.scan.raw import RawTrace
-from steplens.readers.wire import BYTES, VARINT, Message, WireError, varint
+from steplens.readers.wire import BYTES, VARINT, Data, Message, WireError, varint
+from steplens.readers.xplane.device_clock import on_device_clock
 from steplens.readers.xplane.lines import scan_line
-from steplens.readers.xplane.meaning import LIFTED
+from steplens.readers.xplane.meaning import LIFTED, Line, describe
 from steplens.readers.xplane.space import Events, Space
 
 FORMAT = "xplane"
@@ -28,6 +31,10 @@ _NAME, _LINE, _EVENT_NAMES, _STAT_NAMES, _STATS = 2, 3, 4, 5, 6
 # A time above this counts from 1970, and one below from the profile's start.
 _EPOCH_NS = 10**17
 _LONGEST_VALUE = 4096
+_BLOCK_BYTES = 1 << 16
+_FIRST_FIELD = b"\x08"
+_LONGEST_LIFTED_ENTRY = 64
+_MOST_VARIANTS = 1000
 
 
 def is_xplane(start: bytes) -> bool:
@@ -38,7 +45,7 @@ def read_xplane(stream: Stream, notes: Notes) -> RawTrace:
     space, is_cut, is_absolute = Space(FORMAT), False, False
     header, start = space.records.header, None
     try:
-        for number, size in _fields(stream, 2**62):
+        for number, size in _fields(stream):
             if number == _PLANE:
                 plane = _Plane(stream, size)
                 is_absolute |= plane.add_to(space, notes)
@@ -66,20 +73,22 @@ def read_xplane(stream: Stream, notes: Notes) -> RawTrace:
     return space.finish(is_cut)
 
 
-def _fields(stream: Stream, length: int) -> Iterator[tuple[int, int]]:
+def _fields(stream: Stream) -> Iterator[tuple[int, int]]:
     """The number and size of each field that has a payload, which the caller must read."""
-    while length > 0 and (start := stream.peek(20)):
-        tag, at = varint(start, 0)
-        size, at = varint(start, at)
-        has_payload = tag & 7 == BYTES
-        length -= at + size * has_payload
-        if tag & 7 not in (VARINT, BYTES) or length < 0 or (has_payload and not 0 <= size < 2**31):
-            raise WireError
+    while start := stream.peek(20):
+        tag, size, at = _opening(start)
         stream.read(at)
-        if has_payload:
+        if tag & 7 == BYTES:
             yield tag >> 3, size
-    if 0 < length < 2**61:
+
+
+def _opening(data: bytes) -> tuple[int, int, int]:
+    """The first field's tag, the size of its payload, and where that starts."""
+    tag, at = varint(data, 0)
+    size, at = varint(data, at)
+    if tag & 7 not in (VARINT, BYTES) or (tag & 7 == BYTES and not 0 <= size < 2**31):
         raise WireError
+    return tag, size * (tag & 7 == BYTES), at
 
 
 def _exactly(stream: Stream, size: int) -> bytearray:
@@ -92,26 +101,62 @@ def _exactly(stream: Stream, size: int) -> bytearray:
     return data
 
 
+def _payloads(stream: Stream, length: int) -> Iterator[tuple[int, Data]]:
+    """Small fields come in their thousands, so they are cut from larger blocks."""
+    while length > 0:
+        block, at = stream.peek(min(length, _BLOCK_BYTES)), 0
+        while at < len(block):
+            tag, start = varint(block, at) if at + 20 <= len(block) else (0, at)
+            size, start = varint(block, start) if tag & 7 == BYTES else (-1, start)
+            if not 0 <= size <= len(block) - start:
+                break
+            yield tag >> 3, block[start : (at := start + size)]
+        tag, size, at = (VARINT, 0, at) if at else _opening(block)
+        if (length := length - at - size) < 0:
+            raise WireError
+        stream.read(at)
+        if tag & 7 == BYTES:
+            yield tag >> 3, _exactly(stream, size)
+
+
+def _by_key(entries: list[Data]) -> dict[int, Data]:
+    """A map's entries, still encoded: a plane may have one for each event."""
+    return {
+        varint(entry, 1)[0] if entry[:1] == _FIRST_FIELD else Message(entry).whole(1): entry
+        for entry in entries
+    }
+
+
 class _Plane:
     def __init__(self, stream: Stream, size: int) -> None:
-        parts: dict[int, list[bytearray]] = {}
-        for number, length in _fields(stream, size):
-            parts.setdefault(number, []).append(_exactly(stream, length))
-        self._lines = parts.get(_LINE, [])
-        self._name = b"".join(parts.get(_NAME, [])).decode(errors="replace")
-        entries = (Message(entry) for entry in parts.get(_STAT_NAMES, []))
-        self._stat_names = {entry.whole(1): entry.message(2).text(2) for entry in entries}
-        entries = (Message(entry) for entry in parts.get(_EVENT_NAMES, []))
-        self._metadata = {entry.whole(1): entry for entry in entries}
+        parts: dict[int, list[Data]] = defaultdict(list)
+        for number, payload in _payloads(stream, size):
+            parts[number].append(payload)
+        self._lines = parts[_LINE]
+        self._name = b"".join(parts[_NAME]).decode(errors="replace")
+        self._stat_names, self._metadata = _by_key(parts[_STAT_NAMES]), _by_key(parts[_EVENT_NAMES])
+        self._stat_name = cache(self._name_stat)
         self._described = cache(self._describe)
         self._spelled = cache(self._spell)
-        self.stats = self._stats(parts.get(_STATS, []))
+        self.stats = self._stats(parts[_STATS])
+        self._is_absolute = False
 
     def add_to(self, space: Space, notes: Notes) -> bool:
-        """Frees each line once it is read. True if their times count from 1970."""
+        """True if its times count from 1970."""
         space.add_plane(self._name, self.stats)
-        lifted = {i: LIFTED[name] for i, name in self._stat_names.items() if name in LIFTED}
-        ids, is_absolute = list(lifted)[:255], False
+        lines: Iterable[tuple[Message, Events]] = self._read_lines(notes)
+        if "/device:TPU" in self._name and (lines := list(lines)):
+            headers, events = zip(*lines, strict=True)
+            lines = zip(headers, on_device_clock(list(events)), strict=True)
+        for header, own in lines:
+            space.add_line(self._name, str(header.whole(1)), header.text(2) or header.text(11), own)
+        return self._is_absolute
+
+    def _read_lines(self, notes: Notes) -> Iterator[tuple[Message, Events]]:
+        """Frees each line once it is read."""
+        short = (i for i, entry in self._stat_names.items() if len(entry) < _LONGEST_LIFTED_ENTRY)
+        lifted = {i: LIFTED[name] for i in short if (name := self._stat_name(i)) in LIFTED}
+        ids = list(lifted)[:255]
         self._lines.reverse()
         while self._lines:
             line = scan_line(self._lines.pop(), ids)
@@ -122,19 +167,34 @@ class _Plane:
                 own = line.value_key == key
                 values[lifted[ids[key]]] = line.value_row[own], line.value[own]
             origin = min(max(header.whole(3), 0), 2**62)
-            is_absolute |= origin > _EPOCH_NS
+            self._is_absolute |= origin > _EPOCH_NS
             # Rounding both ends, and not the length, keeps neighbours from overlapping.
             start = (line.offset_ps // 500 + 1) // 2
-            events = Events(
-                start=origin + start,
-                duration=((line.offset_ps + line.duration_ps) // 500 + 1) // 2 - start,
-                case=line.case,
-                spell=partial(self._case, line.cases),
-                values=values,
-            )
-            name = header.text(2) or header.text(11)
-            space.add_line(self._name, str(header.whole(1)), name, events)
-        return is_absolute
+            duration = ((line.offset_ps + line.duration_ps) // 500 + 1) // 2 - start
+            case, spell = self._fold(line.cases, notes)[line.case], partial(self._case, line.cases)
+            yield header, Events(origin + start, duration, case, spell, values)
+
+    def _fold(self, cases: list[bytes], notes: Notes) -> Ints:
+        """New codes, under which host spans that no analysis reads lose their one-off arguments."""
+        codes, alike = np.arange(len(cases), dtype=np.int32), defaultdict(list)
+        if len(cases) <= _MOST_VARIANTS or "/device:" in self._name:
+            return codes
+        for code, case in enumerate(cases):
+            if case[:1] == _FIRST_FIELD:
+                alike[case[: varint(case, 1)[1]], len(case)].append(code)
+        for (bare, _), group in alike.items():
+            if len(group) <= _MOST_VARIANTS:
+                continue
+            name, stats = self._spelled(cases[group[0]])
+            if describe(Line.THREAD, name, stats, False).category is None:
+                cases[group[0]], codes[group] = bare, group[0]
+                notes.inform(
+                    "arguments_dropped", "arguments that differ on every span were dropped"
+                )
+        return codes
+
+    def _name_stat(self, identity: int) -> str:
+        return Message(self._stat_names.get(identity, b"")).message(2).text(2)
 
     def _case(self, cases: list[bytes], code: int) -> tuple[str, dict[str, Any]]:
         return self._spelled(cases[code])
@@ -145,15 +205,15 @@ class _Plane:
         return name, stats | self._stats(event.each(4))
 
     def _describe(self, identity: int) -> tuple[str, dict[str, Any]]:
-        metadata = self._metadata.get(identity, Message(b"")).message(2)
+        metadata = Message(self._metadata.get(identity, b"")).message(2)
         return metadata.text(2) or metadata.text(4), self._stats(metadata.each(5))
 
     def _stats(self, stats: list[Any]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for stat in map(Message, stats):
-            name = self._stat_names.get(stat.whole(1), "")
+            name = self._stat_name(stat.whole(1))
             if 5 in stat.values or 7 in stat.values:
-                text = stat.text(5) if 5 in stat.values else self._stat_names.get(stat.whole(7), "")
+                text = stat.text(5) if 5 in stat.values else self._stat_name(stat.whole(7))
                 found[name] = text[:_LONGEST_VALUE]
             elif 3 in stat.values or 4 in stat.values:
                 found[name] = stat.whole(3) % 2**64 or stat.whole(4)

@@ -1,0 +1,96 @@
+"""XPlane and Paddle traces beside their own tools: time, memory, and whether the totals agree.
+
+With no arguments it records a JAX and a Paddle job and checks the project's targets. Given
+`.xplane.pb` or `.paddle_trace.json` files, it measures those.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ingest import HERE, Bench, Target, peer_python, report
+from measure import Cost, measure, warm_page_cache
+
+import steplens
+
+_TRIAL_STEPS = 50
+_EVENTS = "select name, count(*), sum(duration_ns) from events {} group by name"
+
+
+def peer(bench: Bench, action: str, trace: Path, *arguments: str) -> Cost:
+    python = peer_python(bench.work, "xprof" if ".xplane" in trace.name else "visualdl")
+    command = [python, HERE / "other_peers.py", action, trace, *arguments]
+    return measure(command, {"JAX_PLATFORMS": "cpu", "HOME": str(bench.work)})
+
+
+def recorded(bench: Bench, framework: str, name: str, megabytes: int) -> tuple[Path, Path]:
+    """The trace, and what its framework said of it."""
+    trace, told = bench.work / name, bench.work / f"{name}.txt"
+    if not told.exists():
+        peer(bench, f"record_{framework}", trace, str(_TRIAL_STEPS))
+        steps = _TRIAL_STEPS
+        while (share := trace.stat().st_size / (megabytes * 1e6)) < 1:
+            steps = round(steps / share * 1.02)
+            output = peer(bench, f"record_{framework}", trace, str(steps)).output
+        told.write_text(output.strip().rpartition("\n")[2])
+    return trace, told
+
+
+def race(bench: Bench, trace: Path) -> tuple[Cost, Cost]:
+    (ours,), tool = bench.steplens(trace), "xprof" if ".xplane" in trace.name else "visualdl"
+    warm_page_cache(trace)
+    theirs = peer(bench, f"{tool}_overview", trace)
+    report(trace, tool, f"{theirs}  on {trace.stat().st_size / 1e6:.0f} MB")
+    return ours, theirs
+
+
+def agreement(trace: Path, theirs: dict[str, list[float]], where: str) -> Iterator[Target]:
+    rows = steplens.open(trace).sql(_EVENTS.format(where)).rows()
+    ours = {name: (calls, time) for name, calls, time in rows}
+    pairs = [(ours.get(name, (0, 0)), figures) for name, figures in theirs.items()]
+    what = f"{trace.name}, {len(pairs)} names"
+    yield Target(f"{what}, share with equal calls", _mean([a[0] == b[0] for a, b in pairs]), 1)
+    gap = sum(abs(a[1] - b[1]) for a, b in pairs) / sum(b[1] for _, b in pairs)
+    yield Target(f"{what}, difference in time", gap, at_most=0.001)
+
+
+def _mean(flags: list[bool]) -> float:
+    return sum(flags) / len(flags)
+
+
+def targets(bench: Bench, shared: Path) -> Iterator[Target]:
+    trace, _ = recorded(bench, "jax", "100MB.xplane.pb", 100)
+    ours, theirs = race(bench, trace)
+    yield Target("XPlane, speed-up", theirs.seconds / ours.seconds, at_least=3)
+    yield Target("XPlane, memory over size", ours.peak_bytes / trace.stat().st_size, at_most=4)
+    trace, told = recorded(bench, "paddle", "50MB.paddle_trace.json", 50)
+    ours, theirs = race(bench, trace)
+    yield Target("Paddle, speed-up", theirs.seconds / ours.seconds, at_least=10)
+    yield from agreement(trace, json.loads(told.read_text()), "")
+    for trace in sorted(shared.glob("corpus/*/*.xplane.pb")):
+        totals = json.loads(peer(bench, "xprof_totals", trace).output)
+        on_device = "where kind in ('kernel', 'collective', 'copy', 'memset')"
+        yield from agreement(trace, totals, on_device)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="*", type=Path)
+    parser.add_argument("--shared", type=Path, default=HERE.parents[1] / "shared")
+    parser.add_argument("--work", type=Path, default=HERE / ".work")
+    parser.add_argument("--repeats", type=int, default=5, help="of steplens; peers run once")
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    bench = Bench(options.work.resolve(), options.repeats)
+    for trace in options.traces:
+        race(bench, trace)
+    if not options.traces:
+        results = list(targets(bench, options.shared))
+        print("", *results, sep="\n")
+        sys.exit(not all(target.met for target in results))
+
+
+if __name__ == "__main__":
+    main()
