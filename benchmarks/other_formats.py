@@ -16,7 +16,12 @@ from measure import Cost, measure, warm_page_cache
 import steplens
 
 _TRIAL_STEPS = 50
-_EVENTS = "select name, count(*), sum(duration_ns) from events {} group by name"
+# XProf times a TPU's ops by the chip's clock.
+_EVENTS = """
+select name, count(*), sum(coalesce(value / 1000, duration_ns)) from events
+left join (select event, value from arg_values where key = 'device_duration_ps') on event = id
+{} group by name
+"""
 
 
 def peer(bench: Bench, action: str, trace: Path, *arguments: str) -> Cost:

@@ -50,7 +50,8 @@ FLAGS = {
     "demo": "",
 }
 RECORD_FLAGS = (
-    "--help -h --output -o --steps --warmup --rank --shapes --no-shapes --stacks --memory"
+    "--help -h --output -o --steps --warmup --rank --shapes --no-shapes "
+    "--stacks --no-stacks --memory --no-memory"
 )
 BREAKDOWN = (
     "compute_ns exposed_comm_ns exposed_copy_ns idle_ns overlapped_comm_ns input_wait_ns "
@@ -70,7 +71,7 @@ FIELDS = {
     "roofline": "name kind shapes precision calls time_ns flops bytes tflops gb_s spec "
     "peak_tflops peak_gb_s bound efficiency",
     "memory": "rank device capture peak_bytes rise_bytes reserved_bytes growth_bytes peak_ns "
-    "peak_step peak_phase live curve_bytes",
+    "peak_step peak_phase live curve_bytes failed_bytes free_bytes largest_free_bytes",
     "diagnose": "kind title recoverable_ns share detail evidence source fix ranks",
     "path": "name kind op rank per_step_ns share",
     "idle": "rank device step_ns idle_ns input_ns launch_ns sync_ns stream_wait_ns host_pause_ns "

@@ -24,7 +24,7 @@ def test_what_is_alive_at_the_peak(open_events):
     assert (row["peak_bytes"], row["rise_bytes"], row["reserved_bytes"]) == (1370, 370, 4096)
     assert (row["peak_ns"], row["peak_step"], row["peak_phase"]) == (53 * US, 1, "backward")
     backward = "autograd::engine::evaluate_function: MmBackward0"
-    assert [tuple(holder.values()) for holder in row["live"]] == [
+    assert [(h["role"], h["op"], h["blocks"], h["bytes"]) for h in row["live"]] == [
         ("before_capture", None, None, 1000),
         ("activation", "aten::mm", 1, 300),
         ("gradient", backward, 1, 50),

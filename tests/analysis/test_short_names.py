@@ -16,6 +16,7 @@ from steplens.analysis.short_names import short_kernel, short_stack
         ),
         ("void cutlass::Kernel2<cutlass_80_simt_sgemm>(Params)", "Kernel2<cutlass_80_simt_sgemm>"),
         ("std::enable_if<!(false), void>::type internal::gemvx::kernel<int>(P)", "gemvx::kernel"),
+        ("<unnamed>::nvfuser_pointwise_f0(<unnamed>::Tensor<float>)", "nvfuser_pointwise_f0"),
         ("_ZN5aiter14rmsnorm_kernelIDF16bLi256EEEvPT_", "rmsnorm_kernel"),
         ("Memcpy HtoD (Pageable -> Device)", "Memcpy HtoD (Pageable -> Device)"),
         ("<>", "<>"),

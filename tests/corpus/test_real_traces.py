@@ -171,4 +171,4 @@ def test_the_planted_slow_loader_is_input_wait(shared):
 
 def test_a_jax_chrome_trace_loses_no_slice(shared):
     run = steplens.open(shared / "recorded/jax8/h0.trace.json.gz")
-    assert len(run.table("events")) == 43695
+    assert run.sql("select count(*) from events where kind != 'step'").item() == 43695

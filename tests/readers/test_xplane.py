@@ -156,7 +156,7 @@ def assert_equals_profile_data(path):
     from jax.profiler import ProfileData
 
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    counts, times, moved = {}, {}, set()
+    counts, times = {}, {}
     for each in ProfileData.from_serialized_xspace(data).planes:
         for event in (event for line in each.lines for event in line.events):
             name = (
@@ -165,10 +165,7 @@ def assert_equals_profile_data(path):
                 else event.name
             )
             counts[name] = counts.get(name, 0) + 1
-            on_chip = dict(event.stats).get("device_duration_ps") if "TPU" in each.name else None
-            times[name] = times.get(name, 0) + (on_chip / 1000 if on_chip else event.duration_ns)
-            if "TPU" in each.name and not on_chip:
-                moved.add(name)
+            times[name] = times.get(name, 0) + event.duration_ns
     ours = steplens.open(path).sql(
         "select if(kind = 'allocation', category, name) n, count(*), sum(duration_ns)::bigint "
         "from events where kind != 'step' group by all"
@@ -176,22 +173,15 @@ def assert_equals_profile_data(path):
     assert {name: count for name, count, _ in ours.rows()} == counts
     markers = {name.partition("#")[0] for name in steplens.open(path).steps()["name"].drop_nulls()}
     for name, count, total in ours.rows():
-        assert name in markers | moved or total == pytest.approx(times[name], abs=count), name
+        assert name in markers or total == pytest.approx(times[name], abs=count), name
 
 
-def test_a_tpu_keeps_its_own_clock(open_bytes):
-    def op(name, start, duration, on_chip):
-        times = {"device_offset_ps": on_chip * 10**6, "device_duration_ps": 10 * 10**6}
-        return name, start, duration, times
-
-    ops = [op("a", 100, 10, 0), op("b", 110, 17, 10), op("c", 127, 3, 20), op("d", 130, 10, 30)]
-    lines = {"XLA Modules": [("first", 100, 27), ("second", 127, 13)], "XLA Ops": ops}
-    run = open_bytes(plane("/device:TPU:0", lines))
-    assert run.sql("select name, start_ns, duration_ns from events order by 1").rows() == [
-        *((name, at * 10_000, 10_000) for at, name in enumerate("abcd")),
-        ("first", 0, 20_000),
-        ("second", 20_000, 20_000),
-    ]
+@pytest.mark.parametrize(("lengths", "warns"), [((10, 10), False), ((17, 3), True)])
+def test_a_tpus_two_clocks_are_compared(open_bytes, lengths, warns):
+    ops = [("a", 20 * n, us, {"device_duration_ps": 10**7}) for n, us in enumerate(lengths)]
+    run = open_bytes(plane("/device:TPU:0", {"XLA Ops": ops}))
+    assert ("device_clock" in kinds_of(run.notes)) == warns
+    assert run.kernels()["total_ns"].to_list() == [20 * US]
 
 
 def test_arguments_that_differ_on_thousands_of_spans_are_dropped(open_bytes):

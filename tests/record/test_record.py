@@ -128,6 +128,7 @@ def test_a_job_that_ends_early_keeps_its_steps_and_an_earlier_recording_is_kept_
     assert run.steps().filter("complete")["step"].to_list() == [4, 5, 6]
     assert "other_runs" in kinds_of(run.notes)
     assert len(steplens.open(next((tmp_path / "out").glob("earlier-*"))).steps()) == 5
+    assert record("print('no steps')").stdout == "no steps\n"
 
 
 @needs_torch
@@ -230,3 +231,20 @@ def test_the_context_manager_with_jax(tmp_path):
             x = double(x)
             recorder.step()
     assert steplens.open(tmp_path).steps()["step"].to_list() == [3, 4, 5]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_with_a_memory_snapshot(record, tmp_path):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+    script = "import torch\ntorch.set_default_device('cuda')\n"
+    script += "torch.cuda.memory._record_memory_history()\n" + TRAINING.replace("STEPS", "12")
+    script += "torch.cuda.memory._dump_snapshot('memory.pickle')\n"
+    script += "print(torch.cuda.max_memory_allocated())"
+    peak = int(record(script).stdout.split()[1])
+    steps = steplens.open(tmp_path / "out").steps()
+    assert steps["step", "device"].rows() == [(n, "0") for n in range(4, 9)]
+    assert steps["compute_ns"].min() > 0
+    # The allocator's own count rounds each block up to 512 bytes.
+    (found,) = steplens.open(tmp_path / "memory.pickle").memory()["peak_bytes"]
+    assert found == pytest.approx(peak, abs=32 * 512)

@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,13 @@ from steplens.core.errors import NotATraceError, SteplensError
 from steplens.core.notes import Notes
 
 _ROWS_AT_ONCE = 256
+
+
+def _is_cut(path: Path) -> bool:
+    """SQLite would read the missing part of a page as zeros, and say nothing."""
+    with path.open("rb") as file:
+        page_bytes, pages = struct.unpack(">16xH10xI", file.read(32))
+    return bool(path.stat().st_size < pages * (65536 if page_bytes == 1 else page_bytes))
 
 
 class Database:
@@ -35,6 +43,16 @@ class Database:
         if not any(name.startswith(("CUPTI_", "NVTX_", "StringIds")) for name in self.tables):
             self.close()
             raise NotATraceError("it is a database, but no export of Nsight Systems")
+        if _is_cut(path):
+            self._note_damage("the export")
+
+    def _note_damage(self, where: str) -> None:
+        self.is_damaged = True
+        self._notes.warn(
+            "truncated",
+            f"{where} is truncated or damaged; the rows before that were read. Copy or export it "
+            "again for the rest",
+        )
 
     def close(self) -> None:
         self._connection.close()
@@ -55,12 +73,8 @@ class Database:
             while rows := cursor.fetchmany(_ROWS_AT_ONCE):
                 yield from rows
         except (sqlite3.Error, UnicodeError):
-            self.is_damaged = True
-            self._notes.warn(
-                "truncated",
-                f"the table {table} is truncated or damaged; the rows before that were read. "
-                "Copy or export it again for the rest",
-            )
+            if not self.is_damaged:
+                self._note_damage(f"the table {table}")
 
     def columns(self, name: str, columns: Sequence[str]) -> dict[str, Ints]:
         """Of integers. Anything else is none."""

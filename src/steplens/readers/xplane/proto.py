@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +15,6 @@ from steplens.core.notes import Notes
 from steplens.readers.files.streams import PIECE_BYTES, Stream
 from steplens.readers.scan.raw import RawTrace
 from steplens.readers.wire import BYTES, VARINT, Data, Message, WireError, varint
-from steplens.readers.xplane.device_clock import on_device_clock
 from steplens.readers.xplane.lines import scan_line
 from steplens.readers.xplane.meaning import LIFTED, Line, describe
 from steplens.readers.xplane.space import Events, Space
@@ -35,6 +34,7 @@ _BLOCK_BYTES = 1 << 16
 _FIRST_FIELD = b"\x08"
 _LONGEST_LIFTED_ENTRY = 64
 _MOST_VARIANTS = 1000
+_CLOCKS_AGREE = 0.01
 
 
 def is_xplane(start: bytes) -> bool:
@@ -127,6 +127,18 @@ def _by_key(entries: list[Data]) -> dict[int, Data]:
     }
 
 
+def _check_clocks(events: Events, notes: Notes) -> None:
+    """The profiler maps a TPU's times to the host's clock in pieces, which can stretch an op."""
+    if on_chip := events.values.get("device_duration_ps"):
+        rows, length = on_chip[0], on_chip[1] / 1000
+        if np.abs(events.duration[rows] - length).sum() > _CLOCKS_AGREE * length.sum():
+            notes.warn(
+                "device_clock",
+                "op times on the host's clock, shown here, are over 1% off the chip's own; those "
+                "are device_duration_ps in the arg_values table",
+            )
+
+
 class _Plane:
     def __init__(self, stream: Stream, size: int) -> None:
         parts: dict[int, list[Data]] = defaultdict(list)
@@ -144,11 +156,8 @@ class _Plane:
     def add_to(self, space: Space, notes: Notes) -> bool:
         """True if its times count from 1970."""
         space.add_plane(self._name, self.stats)
-        lines: Iterable[tuple[Message, Events]] = self._read_lines(notes)
-        if "/device:TPU" in self._name and (lines := list(lines)):
-            headers, events = zip(*lines, strict=True)
-            lines = zip(headers, on_device_clock(list(events)), strict=True)
-        for header, own in lines:
+        for header, own in self._read_lines(notes):
+            _check_clocks(own, notes)
             space.add_line(self._name, str(header.whole(1)), header.text(2) or header.text(11), own)
         return self._is_absolute
 
