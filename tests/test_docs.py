@@ -80,7 +80,7 @@ def test_everything_public_is_documented():
     words |= {*" ".join(surface.NESTED_FIELDS.values()).split(), *surface.CAUSES.split()}
     words |= {f"`{kind}`" for kind in surface.FINDINGS.split()}
     words |= {f"run.{method}(" for method in surface.METHODS}
-    words |= set(re.findall(r"STEPLENS_[A-Z_]+", source))
+    words |= set(re.findall(r"\bSTEPLENS_[A-Z_]+", source))
     assert [word for word in words if word not in ALL_TEXT] == []
 
 

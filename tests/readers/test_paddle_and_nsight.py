@@ -136,3 +136,8 @@ def test_a_report_is_exported_through_nsys(report, tmp_path):
     )
     tool.chmod(0o755)
     assert len(steplens.open(report).steps()) == 3
+
+
+def test_paddle_with_its_header_last(open_bytes):
+    moved = dict(reversed(json.loads(formats.paddle_job()).items()))
+    assert open_bytes(json.dumps(moved)).steps().equals(open_bytes(formats.paddle_job()).steps())

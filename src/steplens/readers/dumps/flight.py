@@ -55,7 +55,7 @@ def is_flight_record(data: object) -> bool:
 def read_flight_record(data: object, file_name: str) -> RawTrace:
     """The rank is the number that ends the file's name: the dump itself does not say."""
     try:
-        dump = msgspec.convert(data, _Dump)
+        dump = msgspec.convert(data, _Dump, strict=False)
     except msgspec.ValidationError as error:
         raise SteplensError(f"it is no usable flight record ({error}); dump it again") from None
     records, stacks = Records(FLIGHT_RECORD), Stacks()

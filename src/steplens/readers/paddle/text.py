@@ -19,6 +19,10 @@ from steplens.store.columns import Text
 
 FORMAT = "paddle"
 _MARK = re.compile(rb'"span_inde?x"\s*:')
+_EVENT_SIGNS = (
+    re.compile(rb'"start_time"\s*:\s*"[0-9.]+ us"'),
+    re.compile(rb'"name"\s*:\s*"[^"]*\[[0-9.]+ [num]?s\]"'),
+)
 _RENAMED = {
     "correlation id": "correlation",
     "increase_bytes": "Bytes",
@@ -39,7 +43,9 @@ _LANE = re.compile(r"\((Python|C\+\+)\)$")
 
 
 def is_paddle_json(start: bytes) -> bool:
-    return bool(_MARK.search(start.partition(b'"traceEvents"')[0]))
+    """By its header, or if a tool has moved that to the end, by its events."""
+    header, _, events = start.partition(b'"traceEvents"')
+    return bool(_MARK.search(header) or all(sign.search(events) for sign in _EVENT_SIGNS))
 
 
 def read_paddle_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
