@@ -38,6 +38,10 @@ _TIMES = re.compile(
     rb'"(?:start_time"\s*:\s*"([0-9]{1,15})\.([0-9]{3}) us"|end_time"\s*:\s*"[^"]*"'
     rb'|addr"\s*:\s*"([0-9]{1,18})")\s*(,?)'
 )
+_TIMES_FIRST = re.compile(
+    rb'\{?(?:\s*"start_time": ?"([0-9]{1,15})\.([0-9]{3}) us",\s*"end_time": ?"[^"]*",)?(.*)',
+    re.DOTALL,
+)
 _DANGLING = re.compile(rb",\s*}$")
 _LANE = re.compile(r"\((Python|C\+\+)\)$")
 
@@ -71,32 +75,37 @@ def read_paddle_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
 
 
 def _without_times(batch: Batch) -> Batch:
-    texts, starts, addresses = [], [], []
-    for text in batch.arg_texts:
-        pieces, start, address = _TIMES.split(text), MISSING, MISSING
-        for at in range(1, len(pieces), 5):
-            if pieces[at]:
-                start = int(pieces[at] + pieces[at + 1])
-            elif pieces[at + 2]:
-                address = int(pieces[at + 2])
-        texts.append(b"".join(pieces[::5]))
-        starts.append(start)
-        addresses.append(address)
+    # The times nearly always come first, and what follows them repeats.
+    parts = [match.groups(b"") for match in map(_TIMES_FIRST.match, batch.arg_texts) if match]
+    known = {rest: _taken_apart(b"{" + rest) for rest in {rest for _, _, rest in parts}}
+    rests = [known[rest] for _, _, rest in parts]
+    starts = [int(us + ns) if us else known[rest][1] for us, ns, rest in parts]
+    addresses = [address for _, _, address in rests]
     rows, keys, values = [batch.value_row], [batch.value_key], [batch.value]
     for key, column in ((_EXACT_START, starts), (_ADDRESS, addresses)):
         value = follow(np.array(column, np.int64), batch.args, MISSING)
         rows.append(np.flatnonzero(value != MISSING).astype(np.int32))
         keys.append(np.full(len(rows[-1]), key, np.uint8))
         values.append(value[rows[-1]])
-    mended = {text: _DANGLING.sub(b"}", text) for text in set(texts)}
     return replace(
         batch,
         names=[_LABEL.sub(b'"', name) for name in batch.names],
-        arg_texts=[mended[text] for text in texts],
+        arg_texts=[text for text, _, _ in rests],
         value_row=np.concatenate(rows),
         value_key=np.concatenate(keys),
         value=np.concatenate(values),
     )
+
+
+def _taken_apart(text: bytes) -> tuple[bytes, int, int]:
+    """The other arguments, the start and the address."""
+    pieces, start, address = _TIMES.split(text), MISSING, MISSING
+    for at in range(1, len(pieces), 5):
+        if pieces[at]:
+            start = int(pieces[at] + pieces[at + 1])
+        elif pieces[at + 2]:
+            address = int(pieces[at + 2])
+    return _DANGLING.sub(b"}", b"".join(pieces[::5])), start, address
 
 
 def _use_exact_starts(raw: RawTrace) -> None:
