@@ -1,6 +1,7 @@
 """The `steplens` command. The one place where expected failures become a line and an exit code."""
 
 import codecs
+import gc
 import io
 import os
 import sys
@@ -37,6 +38,8 @@ def _run(arguments: list[str]) -> int:
         return record(options)
     # Nothing here multiplies matrices, and BLAS's threads would spin on every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and parsing make many objects and few cycles.
+    gc.set_threshold(50_000)
 
     from steplens.cli.output import print_answer
     from steplens.views.progress import progress_bar

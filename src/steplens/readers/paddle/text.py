@@ -39,7 +39,7 @@ _TIMES = re.compile(
     rb'|addr"\s*:\s*"([0-9]{1,18})")\s*(,?)'
 )
 _TIMES_FIRST = re.compile(
-    rb'\{?(?:\s*"start_time": ?"([0-9]{1,15})\.([0-9]{3}) us",\s*"end_time": ?"[^"]*",)?(.*)',
+    rb'\{?(?:\s*"start_time": ?"([0-9]{1,15})\.([0-9]{3}) us",\s*"end_time": ?"[^"]*",?)?(.*)',
     re.DOTALL,
 )
 _DANGLING = re.compile(rb",\s*}$")
