@@ -72,7 +72,7 @@ def newest_run(candidates: Sequence[Candidate], notes: Notes) -> list[Candidate]
         others = sorted((str(folder) for folder in passed_over), key=natural_key)
         notes.warn(
             "other_runs",
-            f"took the newest run ({listed(folders)}); to see another, pass its folder: "
+            f"took the newest run ({listed(folders)}); to see another, pass it alone: "
             + listed(others, most=8),
             len(passed_over),
         )
