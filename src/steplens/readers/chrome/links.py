@@ -66,7 +66,7 @@ def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -
     notes.inform(
         "loose_flows",
         "skipped {n} flow {record|records} with no other end or no event",
-        len(flows.id) - len(np.union1d(first, first + 1)),
+        len(flows.id) - 2 * len(first) + int((np.diff(first) == 1).sum()),
     )
     links = Links(
         kind=flows.kind.take(first).compacted(),
