@@ -9,6 +9,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
 from ingest import HERE, Bench, Target, peer_python, report
 from measure import Cost, measure, warm_page_cache
@@ -24,8 +25,12 @@ left join (select event, value from arg_values where key = 'device_duration_ps')
 """
 
 
+def tool_for(trace: Path) -> str:
+    return "xprof" if ".xplane" in trace.name else "visualdl"
+
+
 def peer(bench: Bench, action: str, trace: Path, *arguments: str) -> Cost:
-    python = peer_python(bench.work, "xprof" if ".xplane" in trace.name else "visualdl")
+    python = peer_python(bench.work, tool_for(trace))
     command = [python, HERE / "other_peers.py", action, trace, *arguments]
     return measure(command, {"JAX_PLATFORMS": "cpu", "HOME": str(bench.work)})
 
@@ -44,7 +49,7 @@ def recorded(bench: Bench, framework: str, name: str, megabytes: int) -> tuple[P
 
 
 def race(bench: Bench, trace: Path) -> tuple[Cost, Cost]:
-    (ours,), tool = bench.steplens(trace), "xprof" if ".xplane" in trace.name else "visualdl"
+    (ours,), tool = bench.steplens(trace), tool_for(trace)
     warm_page_cache(trace)
     theirs = peer(bench, f"{tool}_overview", trace)
     report(trace, tool, f"{theirs}  on {trace.stat().st_size / 1e6:.0f} MB")
@@ -56,13 +61,9 @@ def agreement(trace: Path, theirs: dict[str, list[float]], where: str) -> Iterat
     ours = {name: (calls, time) for name, calls, time in rows}
     pairs = [(ours.get(name, (0, 0)), figures) for name, figures in theirs.items()]
     what = f"{trace.name}, {len(pairs)} names"
-    yield Target(f"{what}, share with equal calls", _mean([a[0] == b[0] for a, b in pairs]), 1)
+    yield Target(f"{what}, share with equal calls", fmean(a[0] == b[0] for a, b in pairs), 1)
     gap = sum(abs(a[1] - b[1]) for a, b in pairs) / sum(b[1] for _, b in pairs)
     yield Target(f"{what}, difference in time", gap, at_most=0.001)
-
-
-def _mean(flags: list[bool]) -> float:
-    return sum(flags) / len(flags)
 
 
 def targets(bench: Bench, shared: Path) -> Iterator[Target]:

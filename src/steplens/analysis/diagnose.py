@@ -22,7 +22,7 @@ from steplens.analysis.diagnoses import (
 from steplens.analysis.diagnoses.rule import Rule, Subject, Suspicion
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.findings import MOST_EVIDENCE, Evidence, Finding, Review
+from steplens.analysis.findings import Evidence, Finding, Review, most_telling
 from steplens.analysis.observed import observed
 from steplens.analysis.replay.scene import Scene
 from steplens.analysis.sampling import QUICK, THOROUGH, Budget, Sample
@@ -142,7 +142,7 @@ def _finding(kind: str, cases: list[_Case], step_ns: float) -> Finding:
     gain, best = sum(case.gain_ns for case in cases), max(cases, key=lambda case: case.gain_ns)
     subject, suspicion = best.seen[0]
     timeline, excerpt = subject.timeline, subject.excerpt
-    rows = list(dict.fromkeys(suspicion.evidence[: 10 * MOST_EVIDENCE].tolist()))[:MOST_EVIDENCE]
+    rows = most_telling(suspicion.evidence)
     affected = [
         s.timeline.rank for s, each in best.seen if each.size_ns >= _AFFECTED * suspicion.size_ns
     ]

@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass
 
+from steplens.core.arrays import Ints
 from steplens.core.notes import Notes
 from steplens.store.schema import KIND_NAMES, Events
 
 MOST_EVIDENCE = 5
+
+
+def most_telling(rows: Ints) -> list[int]:
+    """The first few distinct events."""
+    return list(dict.fromkeys(rows[: 10 * MOST_EVIDENCE].tolist()))[:MOST_EVIDENCE]
 
 
 @dataclass(frozen=True)

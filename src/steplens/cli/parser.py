@@ -14,7 +14,7 @@ from steplens import __version__
 from steplens.api.declaration import About, Operation
 from steplens.api.operations import OPERATIONS
 from steplens.core.errors import SteplensError
-from steplens.record._options import Options
+from steplens.core.recording import Options
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
 COMMANDS = (*OPERATIONS, "record", "demo")

@@ -8,11 +8,11 @@ from pathlib import Path
 from steplens.api.declaration import Request
 from steplens.api.operations import OPERATIONS
 from steplens.core.errors import SteplensError
-from steplens.core.recording import SUFFIX
+from steplens.core.recording import SUFFIX, Options
 from steplens.core.units import format_time
 from steplens.record._facts import launched_as
 from steplens.record._launcher import end_like, launch
-from steplens.record._options import Options, say
+from steplens.record._messages import say
 from steplens.views.names import printable
 
 

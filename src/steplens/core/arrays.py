@@ -108,6 +108,12 @@ def medians(groups: Ints, values: NDArray[Any], size: int) -> NDArray[Any]:
     return follow(values[np.lexsort((values, groups))], middle, 0)
 
 
+def split_by(rows: Ints, key: Ints) -> list[Ints]:
+    """The rows of each key, in the order of the keys. Each part keeps its order."""
+    order = np.argsort(key, kind="stable")
+    return [rows[order[run]] for run in runs(key[order])]
+
+
 def runs(values: Ints | Flags) -> Iterator[slice]:
     """The stretches of equal neighbours."""
     if len(values):

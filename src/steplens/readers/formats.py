@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -85,7 +84,7 @@ def _from_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
         return read_paddle_json(stream, threads, notes)
     if b'"traceEvents"' not in start and _FLIGHT_JSON.search(start):
         try:
-            data = msgspec.json.decode(b"".join(iter(partial(stream.read, PIECE_BYTES), b"")))
+            data = msgspec.json.decode(stream.read_rest())
         except (ValueError, RecursionError):
             raise SteplensError("it is a flight record that is cut short; copy it again") from None
         return _from_dump(data, stream, notes)

@@ -11,10 +11,11 @@ from types import MethodType
 from typing import Any
 
 from steplens.core.atomic import replacing
+from steplens.core.recording import Options
 from steplens.record._facts import launched_as
 from steplens.record._folder import JAX_SUFFIX, set_aside
 from steplens.record._hooks import before_calls
-from steplens.record._options import Options, harmlessly
+from steplens.record._messages import harmlessly
 from steplens.record._session import Session
 
 # A function that is given none of its own results is the step once it has run this often.

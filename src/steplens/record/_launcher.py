@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from steplens.core.errors import SteplensError, os_reason
+from steplens.core.recording import VARIABLE, Options
 from steplens.record._folder import set_aside
-from steplens.record._options import VARIABLE, Options
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")

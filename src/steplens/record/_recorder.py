@@ -10,9 +10,10 @@ from typing import Any, Literal, Self
 
 from steplens.core.errors import SteplensError, one_of
 from steplens.core.numbers import Numbers, NumberSet
+from steplens.core.recording import Options
 from steplens.record import _jax, _torch
 from steplens.record._hooks import OnImport
-from steplens.record._options import Options, harmlessly
+from steplens.record._messages import harmlessly
 from steplens.record._session import Profiler, Session
 
 _FRAMEWORKS: dict[str, tuple[Any, Any]] = {

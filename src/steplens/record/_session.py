@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from steplens.core.atomic import replacing
-from steplens.core.recording import SUFFIX, VERSION
+from steplens.core.recording import SUFFIX, VERSION, Options
 from steplens.core.units import SECOND, format_time
 from steplens.record._facts import settings
-from steplens.record._options import Options, harmlessly, say
+from steplens.record._messages import harmlessly, say
 
 _LONG_EXPORT = 10 * SECOND
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from steplens.core.atomic import replacing
+from steplens.core.recording import Options
 from steplens.record._facts import launched_as
 from steplens.record._folder import TORCH_SUFFIX, set_aside
 from steplens.record._hooks import Cycle, before_calls
-from steplens.record._options import Options
 from steplens.record._session import Session
 
 

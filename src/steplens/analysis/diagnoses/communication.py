@@ -16,7 +16,6 @@ _TINY_BYTES = 1_000_000
 _MANY = 100
 # With no size recorded, a collective this short cannot have moved much.
 _TINY_DURATION = 50 * US
-_OPTIMIZER = re.compile(r"^Optimizer\.step#")
 _GRADIENT_HOOK = re.compile(r"AccumulateGrad|ddp\.reducer")
 _AUTOGRAD_NODE = re.compile(r"^autograd::engine")
 _DDP = re.compile(r"^DistributedDataParallel\.forward")
@@ -121,7 +120,7 @@ def sync_on_every_microbatch(subject: Subject) -> Suspicion | None:
     rows = np.flatnonzero(table.operation.where("all_reduce".__eq__))
     passes = excerpt.named(_DDP, Kind.ANNOTATION, Kind.OP)
     forwards = np.sort(events.start_ns[passes])
-    updates = np.sort(events.start_ns[excerpt.named(_OPTIMIZER, Kind.ANNOTATION, Kind.SPAN)])
+    updates = np.sort(events.start_ns[subject.optimizer_steps])
     if not (len(rows) and len(forwards) and len(updates)):
         return None
     streams = subject.timeline.streams

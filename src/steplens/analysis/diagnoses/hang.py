@@ -112,9 +112,10 @@ def _of_group(
         if pending:
             yield _transfer(pending)
         return
-    inside = {e.rank: e for e in reversed(entries) if e.number == min(numbers)}
-    stuck = next(entry for entry in pending if entry.number == min(numbers))
-    beyond = {e.rank for e in entries if e.number is not None and e.number > min(numbers)}
+    first = min(numbers)
+    inside = {e.rank: e for e in reversed(entries) if e.number == first}
+    stuck = next(entry for entry in pending if entry.number == first)
+    beyond = {e.rank for e in entries if e.number is not None and e.number > first}
     absent = sorted(members - inside.keys() - beyond)
     usual = Counter(map(_signature, inside.values())).most_common(1)[0][0]
     if odd := [entry for _, entry in sorted(inside.items()) if _signature(entry) != usual]:

@@ -23,7 +23,6 @@ _FRAME_COST = 1 * US
 _REGION = re.compile(r"^Torch-Compiled Region: (\d+)/")
 _GRAPH_WORK = re.compile(r"^(aten::|triton_|CompiledFunction|## Call CompiledFxGraph)|dynamo_timed")
 _FEWEST_GRAPHS = 3
-_OPTIMIZER = re.compile(r"^Optimizer\.step#")
 _FUSED = re.compile(r"_foreach_|_fused_|multi_tensor_apply|[fF]used|^triton_")
 _ARITHMETIC = re.compile(r"^aten::(add|mul|div|sub|lerp|sqrt|addcmul|addcdiv|pow)_?$")
 _FEWEST_KERNELS_TO_FUSE = 100
@@ -122,7 +121,7 @@ def graph_breaks(subject: Subject) -> Suspicion | None:
 
 def unfused_optimizer(subject: Subject) -> Suspicion | None:
     excerpt, events = subject.excerpt, subject.events
-    steps = excerpt.in_steps(excerpt.named(_OPTIMIZER, Kind.ANNOTATION, Kind.SPAN))
+    steps = excerpt.in_steps(subject.optimizer_steps)
     inside = excerpt.under(np.flatnonzero(events.phase == Phase.OPTIMIZER), steps)
     fused = excerpt.matching(_FUSED, inside[events.kind[inside] != Kind.ANNOTATION])
     inside = inside[excerpt.holder(inside, fused) < 0]

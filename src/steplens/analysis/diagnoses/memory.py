@@ -40,7 +40,7 @@ def memory_observations(tables: Tables) -> Iterator[Observation]:
         failure = _failure(tables, device)
         found = [failure, _leak(tables, own)]
         if device != HOST and not failure:
-            found.append(_refused(tables, own) or _splintered(tables, device))
+            found.append(_refused(tables, own) or _splintered(tables, device, own))
         yield from filter(None, found)
 
 
@@ -131,9 +131,9 @@ def _refused(tables: Tables, own: Allocations) -> Observation | None:
     return _fragmented(asked, free, held, "", _made_by(tables, own.event[rows + 1]))
 
 
-def _splintered(tables: Tables, device: str) -> Observation | None:
+def _splintered(tables: Tables, device: str, own: Allocations) -> Observation | None:
     """Much of the reserve was never in use at once, and what is free is in small pieces."""
-    states, own = tables.allocator_states, allocations_on(tables, device)
+    states = tables.allocator_states
     rows = np.flatnonzero(states.device.where(device.__eq__) & (states.largest_free_bytes >= 0))
     if not len(rows):
         return None

@@ -25,6 +25,7 @@ from steplens.core.units import format_time
 from steplens.store.columns import Text
 from steplens.store.schema import Events, Kind, among
 
+_OPTIMIZER = re.compile(r"^Optimizer\.step#")
 _SET_UP = re.compile(r"StreamCreate")
 
 
@@ -89,6 +90,10 @@ class Subject:
     @cached_property
     def explanation(self) -> Explanation | None:
         return self.comparison.explained(self.scene, self.timeline)
+
+    @cached_property
+    def optimizer_steps(self) -> Ints:
+        return self.excerpt.named(_OPTIMIZER, Kind.ANNOTATION, Kind.SPAN)
 
     @cached_property
     def setting_up(self) -> Ints:

@@ -7,7 +7,7 @@ import numpy as np
 from steplens.analysis.distributed.calls import UNNAMED
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.layout import role_of
-from steplens.core.arrays import MISSING, Floats, Ints, greatest, group_ids, runs
+from steplens.core.arrays import MISSING, Floats, Ints, greatest, group_ids, split_by
 from steplens.core.errors import one_of
 from steplens.core.notes import Notes
 from steplens.store.dataset import Dataset
@@ -74,19 +74,14 @@ def comm(dataset: Dataset, by: str) -> tuple[list[Traffic], Notes]:
     line = group_ids(*(key[rows] for key in keys))[0]
     roles = {
         int(group[own[0]]): role_of(job, int(group[own[0]]), own)
-        for own in _split(rows, group[rows])
+        for own in split_by(rows, group[rows])
     }
     factors, found = bus_factors(job), []
-    for own in _split(rows, line):
+    for own in split_by(rows, line):
         name = operation[own[0]] if by != "group" else None
         found.append(_traffic(job, own, meeting, payload, factors, roles[int(group[own[0]])], name))
     found.sort(key=lambda row: (-(row.time_ns or 0), row.group or "", row.operation or ""))
     return found, _notes(job, found)
-
-
-def _split(rows: Ints, key: Ints) -> list[Ints]:
-    order = np.argsort(key, kind="stable")
-    return [rows[order[run]] for run in runs(key[order])]
 
 
 def _traffic(

@@ -6,7 +6,7 @@ import numpy as np
 
 from steplens.analysis.distributed.comm import bus_factors, group_sizes, payloads
 from steplens.analysis.distributed.job import Job
-from steplens.core.arrays import Ints, group_ids, medians, runs
+from steplens.core.arrays import Ints, group_ids, medians, split_by
 
 # Smaller messages are limited by latency.
 LARGE_BYTES = 8_000_000
@@ -44,7 +44,6 @@ def slow_groups(job: Job) -> list[SlowGroup]:
     crawls = ~lags & (rate < _LOWEST_GB_S) & ~job.calls.on_host[rows[firsts]]
     expected = np.where(lags, usual, _MODEST_GB_S)
     slow = np.flatnonzero((lags | crawls)[case])
-    slow = slow[np.argsort(group[rows[slow]], kind="stable")]
     return [
         SlowGroup(
             group=int(group[rows[own[0]]]),
@@ -53,5 +52,5 @@ def slow_groups(job: Job) -> list[SlowGroup]:
             expected_gb_s=float(np.median(expected[case[own]])),
             has_siblings=bool(lags[case[own]].any()),
         )
-        for own in (slow[run] for run in runs(group[rows[slow]]))
+        for own in split_by(slow, group[rows[slow]])
     ]

@@ -64,6 +64,10 @@ class Streams:
         return [np.arange(stream.start, stream.stop) for stream in runs(self._stream_of)]
 
     @cached_property
+    def each_on_device(self) -> list[Ints]:
+        return [stream for stream in self.each if not self.on_host[stream[0]]]
+
+    @cached_property
     def blocks_host(self) -> Flags:
         """The copies whose call does not return until they have run."""
         events = self.excerpt.events
@@ -176,9 +180,8 @@ class Streams:
         stated = self.excerpt.tables.waits
         is_work = self.number[stated.waiter] >= 0
         pairs = [(self.number[stated.awaited[is_work]], self.number[stated.waiter[is_work]])]
-        on_device = [stream for stream in self.each if not self.on_host[stream[0]]]
         told, delayed = self._told_to_wait(), self._delayed()
-        for stream in on_device:
+        for stream in self.each_on_device:
             # Branches of a graph may be reported on one stream, and later work joins them all.
             pairs.append((self.last_issued(stream, self.start[stream], self.start[stream]), stream))
             pairs.append((self.last_issued(stream, self.issued[told], self.start[told]), told))

@@ -87,14 +87,10 @@ def find_waits(host: Host, streams: Streams) -> Waits:
     )
 
 
-def _on_device(streams: Streams) -> list[Ints]:
-    return [stream for stream in streams.each if not streams.on_host[stream[0]]]
-
-
 def _released_by(streams: Streams, start: Ints, end: Ints) -> Ints:
     """Of the work issued before each stretch, that which ended last within it, or none."""
     found = np.full(len(start), NONE)
-    for stream in _on_device(streams):
+    for stream in streams.each_on_device:
         last = streams.last_issued(stream, start, end + _CLOCK_ERROR)
         later = follow(streams.end, last, MISSING) > follow(streams.end, found, MISSING)
         found = np.where(later, last, found)
@@ -109,7 +105,7 @@ def _syncs(host: Host, streams: Streams) -> list[_Found]:
         start, end = excerpt.events.spans(calls)
         if pattern is _WHOLE_DEVICE:
             by = end + _CLOCK_ERROR
-            awaited = [streams.last_issued(stream, start, by) for stream in _on_device(streams)]
+            awaited = [streams.last_issued(stream, start, by) for stream in streams.each_on_device]
         else:
             named = np.full(len(excerpt.events), NONE)
             named[stated.waiter] = streams.number[stated.awaited]
@@ -167,7 +163,7 @@ def _untraced(host: Host, streams: Streams) -> _Found:
     # Without launches, work that starts later cannot be told from work that is queued.
     is_dry |= follow(streams.issued, awaited, 0) == MISSING
     awaited[~is_dry | (10 * (end - ended) > ended - start)] = NONE
-    others = [streams.last_issued(stream, start, end) for stream in _on_device(streams)]
+    others = [streams.last_issued(stream, start, end) for stream in streams.each_on_device]
     columns = [np.where(awaited >= 0, column, NONE) for column in (awaited, *others)]
     return _Found(Wait.UNTRACED, np.full(len(start), NONE), start, end, columns)
 

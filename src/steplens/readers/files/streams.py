@@ -56,6 +56,9 @@ class Stream:
         buffer = memoryview(bytearray(size))
         return bytes(buffer[: self.fill(buffer)])
 
+    def read_rest(self) -> bytes:
+        return b"".join(iter(lambda: self.read(PIECE_BYTES), b""))
+
     def peek(self, size: int) -> bytes:
         data = self.read(size)
         self._ahead = memoryview(data + self._ahead)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Ints, follow, group_ids, runs
+from steplens.core.arrays import NONE, Ints, follow, group_ids, split_by
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes, listed
 from steplens.readers.nsight.database import Database
@@ -81,8 +81,7 @@ class _Export:
     ) -> None:
         """`lifted` names the column behind each argument."""
         lane, _ = group_ids(process, *place)
-        order = np.argsort(lane, kind="stable")
-        for rows in (order[run] for run in runs(lane[order])):
+        for rows in split_by(np.arange(len(lane)), lane):
             records = self.processes.setdefault(int(process[rows[0]]), Records(FORMAT))
             used, own_case = np.unique(case[rows], return_inverse=True)
             own = {key: columns[name][rows] for key, name in lifted.items()}

@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
-from steplens.readers.files.streams import PIECE_BYTES, Stream
+from steplens.readers.files.streams import Stream
 from steplens.readers.paddle.words import RESERVING, translated
 from steplens.readers.scan.raw import RawTrace
 from steplens.readers.translation import Case, Records
@@ -40,7 +39,7 @@ def read_paddle_proto(stream: Stream, notes: Notes) -> RawTrace:
     by_place = defaultdict(list)
     thread_names, devices = {}, []
     try:
-        data = b"".join(iter(partial(stream.read, PIECE_BYTES), b""))
+        data = stream.read_rest()
         for number, value in fields(data, keep_cut=True):
             if not isinstance(value, memoryview):
                 continue

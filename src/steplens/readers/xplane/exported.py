@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, follow, group_ids, runs
+from steplens.core.arrays import MISSING, follow, group_ids, split_by
 from steplens.core.notes import Notes
 from steplens.readers.chrome.args import decode_args
 from steplens.readers.chrome.tracks import track_names
@@ -30,7 +30,6 @@ def from_json(raw: RawTrace, notes: Notes) -> RawTrace:
     space, names = Space(FORMAT), track_names(raw)
     rows = raw.rows_with("X")
     rows = rows[raw.start[rows] != MISSING]
-    rows = rows[np.argsort(raw.head[rows], kind="stable")]
     if _CAP in (len(rows), raw.entries):
         notes.warn(
             "event_cap",
@@ -51,7 +50,7 @@ def from_json(raw: RawTrace, notes: Notes) -> RawTrace:
         if (raw.value_key == LIFTED_KEYS.index(key)).any()
     }
     is_step = scanned.get("step_num", np.full(len(raw.head), MISSING)) != MISSING
-    for own in (rows[run] for run in runs(raw.head[rows])):
+    for own in split_by(rows, raw.head[rows]):
         head, args = raw.heads[raw.head[own[0]]], raw.args.codes[own]
         case, firsts = group_ids(raw.name.codes[own], 2 * shared[args] + is_step[own])
 
