@@ -89,13 +89,16 @@ class _Case:
 
 
 def diagnose(dataset: Dataset, budget: Budget = THOROUGH) -> Review:
-    job = Job.of(dataset.keeping_tables())
+    return review(Job.of(dataset.keeping_tables()), budget)
+
+
+def review(job: Job, budget: Budget) -> Review:
     sample = Sample(Comparison(job), budget)
     if budget == QUICK and sample.entries_per_step > _LARGEST_QUICK_STEP:
         notes = Notes()
         notes.inform("findings_skipped", "steps this large take a while; run diagnose for findings")
         return Review((), None, notes)
-    is_dump = dataset.parts[0].info.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
+    is_dump = job.dataset.parts[0].info.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
     notes, whole = (
         Notes() if is_dump else sample.notes(),
         sum(scene.weight for scene in sample.scenes),

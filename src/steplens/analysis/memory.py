@@ -42,12 +42,17 @@ _COLUMNS: dict[str, Any] = {
 }
 
 
-def memory(dataset: Dataset) -> Result:
+def peaks(dataset: Dataset) -> list[dict[str, Any]]:
+    """For each rank and device, the capture with the highest peak."""
     found = [row for rows in dataset.map(partial(_of_capture, dataset.steps)) for row in rows]
     found.sort(key=lambda row: (row["peak_bytes"] or 0, row["rise_bytes"]))
     highest = {(row["rank"], row["device"]): row for row in found}
     order = sorted(highest, key=lambda key: (key[0], key[1] == HOST, natural_key(key[1])))
-    rows, notes = pl.DataFrame([highest[key] for key in order], _COLUMNS), Notes()
+    return [highest[key] for key in order]
+
+
+def memory(dataset: Dataset) -> Result:
+    rows, notes = pl.DataFrame(peaks(dataset), _COLUMNS), Notes()
     if rows.is_empty():
         notes.warn("no_allocations", "no memory events here; record with profile_memory=True")
     if rows["peak_bytes"].has_nulls():

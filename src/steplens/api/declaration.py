@@ -22,28 +22,35 @@ class About:
     help: str
     positional: bool = False
     short: str | None = None
+    metavar: str | None = None
 
 
 @dataclass(frozen=True)
-class Request:
-    """What every operation starts from: the run, narrowed as asked."""
+class Opener:
+    """What an operation on several runs starts from: how to open one, narrowed as asked."""
 
-    dataset: "Dataset"
+    rank: str | None
+    steps: str | None
+    rules: Path | None
     progress: Progress
 
-    @classmethod
-    def open(
-        cls, path: Path, rank: str | None, steps: str | None, rules: Path | None, progress: Progress
-    ) -> "Request":
+    def open(self, path: Path) -> "Dataset":
         from steplens.core.numbers import NumberSet
         from steplens.readers.rules import Rules
         from steplens.run.loading import load
 
         # A typo should not wait for a long parse.
-        NumberSet.of(rank), NumberSet.of(steps)
-        return cls(
-            load(path.expanduser(), Rules.load(rules), progress).select(rank, steps), progress
-        )
+        NumberSet.of(self.rank), NumberSet.of(self.steps)
+        dataset = load(path.expanduser(), Rules.load(self.rules), self.progress)
+        return dataset.select(self.rank, self.steps)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an operation on one run starts from."""
+
+    dataset: "Dataset"
+    progress: Progress
 
     def notes(self, more: Iterable[Note] = ()) -> tuple[Note, ...]:
         return Notes([*more, *self.dataset.notes().templates()]).worded()
@@ -60,6 +67,9 @@ class Answer:
     notes: tuple[Note, ...]
     rows_key: str = "rows"
     extra: Mapping[str, Any] = field(default_factory=dict)
+    markdown: Callable[[int], str] | None = None
+    failed: bool = False
+    """A gate that the user asked for did not hold."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,17 @@ class Operation:
     function: Callable[..., Answer]
     default_top: int | None
     """Rows that a terminal shows; None if the view is not a table."""
+    has_markdown: bool
+
+    @property
+    def opens_paths(self) -> bool:
+        """It takes an `Opener`, and its paths are among its parameters."""
+        first = next(iter(inspect.signature(self.function).parameters.values()))
+        return first.annotation is Opener
+
+    def answer(self, opener: Opener, path: Path | None, **arguments: object) -> Answer:
+        start = opener if path is None else Request(opener.open(path), opener.progress)
+        return self.function(start, **arguments)
 
     @property
     def parameters(self) -> list[inspect.Parameter]:
@@ -80,9 +101,11 @@ OPERATIONS: dict[str, Operation] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Answer])
 
 
-def operation(default_top: int | None = None) -> Callable[[_Function], _Function]:
+def operation(
+    default_top: int | None = None, markdown: bool = False
+) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        OPERATIONS[function.__name__] = Operation(function, default_top)
+        OPERATIONS[function.__name__] = Operation(function, default_top, markdown)
         return function
 
     return register

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from steplens.api.declaration import OPERATIONS, About, Answer, Request, operation
+from steplens.api.declaration import OPERATIONS, About, Answer, Opener, Request, operation
+from steplens.core.errors import SteplensError
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -232,3 +233,67 @@ def export(
     what = "a saved run (a folder)" if chosen == "run" else "Chrome JSON for Perfetto"
     message = Text(f"Wrote {name}: {what}, {format_bytes(size)}.")
     return Answer(list(row), lambda: [row], lambda _: message, request.notes())
+
+
+@operation(default_top=8, markdown=True)
+def compare(
+    opener: Opener,
+    paths: Annotated[
+        list[Path] | None,
+        About("Each a run or a baseline file.", positional=True, metavar="OLD NEW"),
+    ] = None,
+    old: Annotated[list[Path] | None, About("Several old runs.", metavar="PATH")] = None,
+    new: Annotated[list[Path] | None, About("Several new runs.", metavar="PATH")] = None,
+    by: Annotated[Literal["op", "kernel", "module", "phase"], About("What makes a row.")] = "op",
+    fail_above: Annotated[
+        str | None,
+        About("Exit 1 on a confirmed slowdown above this, as 2%% or 3ms.", metavar="LIMIT"),
+    ] = None,
+    fail_memory_above: Annotated[
+        str | None,
+        About("Exit 1 on a rise of peak memory above this, as 5%% or 500MB.", metavar="LIMIT"),
+    ] = None,
+) -> Answer:
+    """What changed between two runs, whether it is real, and the causes that add up to it."""
+    from steplens.analysis.compare.rows import Row
+    from steplens.run.sides import compared
+    from steplens.views.compare import Report
+    from steplens.views.compare_layout import ComparisonView, markdown
+
+    sides, given = [old, new], list(paths or ())
+    if len(given) != sides.count(None):
+        raise SteplensError("pass OLD NEW, or for several runs a side --old PATH... --new PATH...")
+    before, after = (side or [given.pop(0)] for side in sides)
+    found, notes = compared(before, after, opener.open, by, fail_above, fail_memory_above)
+    return Answer(
+        columns=[field.name for field in fields(Row)],
+        rows=lambda: map(vars, found.rows),
+        view=lambda top: ComparisonView(Report(found, top)),
+        notes=notes,
+        extra={name: value for name, value in vars(found).items() if name != "rows"},
+        markdown=lambda top: markdown(Report(found, top), notes),
+        failed=found.failed,
+    )
+
+
+@operation()
+def baseline(
+    opener: Opener,
+    paths: Annotated[
+        list[Path], About("One or more runs of the same job.", positional=True, metavar="PATH")
+    ],
+    output: Annotated[Path, About("The file to write.", short="-o")] = Path("baseline.json"),
+    overwrite: Annotated[bool, About("Replace an existing baseline.")] = False,
+) -> Answer:
+    """Save a small file to commit, which compare takes in place of the runs."""
+    from rich.text import Text
+
+    from steplens.core.units import format_bytes, plural
+    from steplens.run.sides import save_baseline
+    from steplens.views.names import printable
+
+    ledger, size, notes = save_baseline(paths, opener.open, output.expanduser(), overwrite)
+    name, steps = printable(str(output)), sum(len(run.steps_ns) for run in ledger.runs)
+    row = {"output": name, "runs": len(ledger.runs), "steps": steps, "bytes": size}
+    told = f"{plural(len(ledger.runs), 'run')}, {plural(steps, 'step')}, {format_bytes(size)}"
+    return Answer(list(row), lambda: [row], lambda _: Text(f"Wrote {name}: {told}."), notes)

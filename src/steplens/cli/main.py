@@ -7,11 +7,12 @@ import os
 import sys
 from difflib import get_close_matches
 
-from steplens.api.declaration import Operation, Request
+from steplens.api.declaration import Opener, Operation
 from steplens.cli.parser import COMMANDS, build_parser
 from steplens.core.errors import SteplensError
 from steplens.views.names import printable
 
+_GATE_FAILED = 1
 _BAD_INPUT = 2
 _INTERRUPTED = 130
 
@@ -47,17 +48,19 @@ def _run(arguments: list[str]) -> int:
     operation: Operation = options.operation
     own = {parameter.name: getattr(options, parameter.name) for parameter in operation.parameters}
     with progress_bar() as progress:
-        request = Request.open(options.path, options.rank, options.steps, options.rules, progress)
-        answer = operation.function(request, **own)
+        opener = Opener(options.rank, options.steps, options.rules, progress)
+        answer = operation.answer(opener, options.path, **own)
     print_answer(answer, options.style, options.top)
-    return 0
+    return _GATE_FAILED if answer.failed else 0
 
 
 def _spell_plainly(error: UnicodeError) -> tuple[str, int]:
     """For a terminal that lacks some character."""
     if not isinstance(error, UnicodeEncodeError):
         raise error
-    return {"µ": "u", "…": "~"}.get(error.object[error.start], "?"), error.start + 1
+    return {"µ": "u", "…": "~", "→": "->", "×": "x"}.get(
+        error.object[error.start], "?"
+    ), error.start + 1
 
 
 def _with_command(arguments: list[str]) -> list[str]:

@@ -22,7 +22,9 @@ class _Console(Console):
         raise BrokenPipeError
 
 
-def print_answer(answer: Answer, style: Literal["text", "json", "csv"], top: int | None) -> None:
+def print_answer(
+    answer: Answer, style: Literal["text", "json", "csv", "markdown"], top: int | None
+) -> None:
     try:
         _print(answer, style, top)
     except OSError as error:
@@ -40,6 +42,8 @@ def _print(answer: Answer, style: str, top: int | None) -> None:
         sys.stdout.buffer.writelines(csv_pieces(answer.columns, answer.rows()))
         for line in note_lines(answer.notes):
             print(line.plain, file=sys.stderr)
+    elif style == "markdown" and answer.markdown:
+        sys.stdout.buffer.write(answer.markdown(top or 0).encode())
     else:
         is_wide = top is not None and not (sys.stdout.isatty() or "COLUMNS" in os.environ)
         console = _Console(width=_PIPE_WIDTH if is_wide else None, highlight=False, emoji=False)

@@ -48,7 +48,10 @@ def build_parser() -> argparse.ArgumentParser:
         about = operation.function.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         where = "A trace, a folder above traces, an archive or a saved run."
-        command.add_argument("path", metavar="PATH", type=_path, help=where)
+        if operation.opens_paths:
+            command.set_defaults(path=None)
+        else:
+            command.add_argument("path", metavar="PATH", type=_path, help=where)
         _add_options(command, operation)
     about = "Run a PyTorch or JAX job unchanged, record a few steps, and summarise them."
     _add_record(commands.add_parser("record", help=about, description=about, allow_abbrev=False))
@@ -107,6 +110,11 @@ def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None
         styles.add_argument(
             f"--{style}", dest="style", action="store_const", const=style, help=described
         )
+    if operation.has_markdown:
+        about = "Print a comment for a pull request."
+        styles.add_argument(
+            "--markdown", dest="style", action="store_const", const="markdown", help=about
+        )
     about = "A TOML file of rules that name communication kernels."
     command.add_argument("--rules", metavar="FILE", type=_path, help=about)
 
@@ -116,10 +124,15 @@ def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Paramete
     type_, about = get_args(parameter.annotation)
     if type(None) in get_args(type_):
         type_ = get_args(type_)[0]
+    how: dict[str, Any] = {"type": _path if type_ is Path else type_, "metavar": about.metavar}
+    if type_ == list[Path]:
+        how = {"type": _path, "nargs": "+", "action": "extend", "metavar": about.metavar}
     if about.positional:
-        command.add_argument(parameter.name, metavar=parameter.name.upper(), help=about.help)
+        how["metavar"] = about.metavar or parameter.name.upper()
+        if parameter.default is not parameter.empty:
+            how["nargs"] = "*"
+        command.add_argument(parameter.name, help=about.help, **how)
         return
-    how: dict[str, Any] = {"type": _path if type_ is Path else type_}
     if type_ is bool:
         how = {"action": "store_true"}
     elif get_origin(type_) is Literal:

@@ -5,7 +5,7 @@ import os
 import statistics
 from pathlib import Path
 
-from steplens.api.declaration import Request
+from steplens.api.declaration import Opener, Request
 from steplens.api.operations import OPERATIONS
 from steplens.core.errors import SteplensError
 from steplens.core.recording import SUFFIX, Options
@@ -43,7 +43,7 @@ def _summarize(folder: Path) -> None:
     from steplens.views.progress import progress_bar
 
     with progress_bar() as progress:
-        request = Request.open(folder, None, None, None, progress)
+        request = Request(Opener(None, None, None, progress).open(folder), progress)
         answer = OPERATIONS["summary"].function(request)
     print_answer(answer, "text", None)
     facts = [part.info.metadata for part in request.dataset.parts]

@@ -15,6 +15,7 @@ NONE = -1
 # The null of integer columns that can be negative.
 MISSING = -(2**63)
 _BLOCK_ROWS = 1 << 16
+_WIDEST_KEY, _WIDEST_CODE = 2**63, 2**30
 
 
 def blocks(size: int) -> Iterator[slice]:
@@ -77,12 +78,25 @@ def distinct(values: Ints) -> Ints:
 
 def group_ids(*columns: Ints | Flags) -> tuple[Ints, Ints]:
     """A dense id for each distinct row of the columns, and the first row that has each id."""
-    _, first, ids = np.unique(columns[0], return_index=True, return_inverse=True)
-    for column in columns[1:]:
-        values, codes = np.unique(column, return_inverse=True)
-        combined = ids * len(values) + codes
-        _, first, ids = np.unique(combined, return_index=True, return_inverse=True)
+    key, size = np.zeros(len(columns[0]), np.int64), 1
+    for column in columns:
+        codes, count = _small_codes(column)
+        if size * count >= _WIDEST_KEY:
+            values, key = np.unique(key, return_inverse=True)
+            size = len(values)
+        key, size = key * count + codes, size * count
+    _, first, ids = np.unique(key, return_index=True, return_inverse=True)
     return ids, first
+
+
+def _small_codes(column: Ints | Flags) -> tuple[Ints, int]:
+    """Codes from 0 in the order of the values, and a bound on them. Sorts only if it must."""
+    if len(column) and np.can_cast(column.dtype, np.int64):
+        low, high = int(column.min()), int(column.max())
+        if high - low < _WIDEST_CODE:
+            return column.astype(np.int64) - low, high - low + 1
+    values, codes = np.unique(column, return_inverse=True)
+    return codes, len(values)
 
 
 def ordinals(groups: Ints) -> Ints:

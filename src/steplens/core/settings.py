@@ -12,17 +12,21 @@ from steplens.core.errors import SteplensError, os_reason
 _Settings = TypeVar("_Settings")
 
 
+def decoded(data: bytes) -> str:
+    """Text, however a Windows editor saved it."""
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return data.decode(encoding, errors="replace")
+
+
 def read_toml(
     path: Path,
     shape: type[_Settings],
     advice: str,
     convert: Callable[[type, object], object] | None = None,
 ) -> _Settings:
-    """Reads the file, however a Windows editor saved it, and checks it against `shape`."""
+    """Reads the file and checks it against `shape`."""
     try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        table = tomllib.loads(data.decode(encoding, errors="replace"))
+        table = tomllib.loads(decoded(path.read_bytes()))
         return msgspec.convert(table, shape, strict=False, dec_hook=convert)
     except OSError as error:
         raise SteplensError(f"{path}: {os_reason(error)}; check the path") from None

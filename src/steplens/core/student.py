@@ -1,6 +1,10 @@
 """Student's t distribution."""
 
 import math
+from functools import cache
+
+# From here on the quantiles hardly move, and the series grows long.
+_NEARLY_NORMAL = 200
 
 
 def t_exceeds(t: float, freedom: int) -> float:
@@ -13,3 +17,17 @@ def t_exceeds(t: float, freedom: int) -> float:
         term *= cosine**2 * (power + 1) / (power + 2)
     inside = math.sin(angle) * total
     return (1 - (2 * (angle + inside) / math.pi if is_odd else inside)) / 2
+
+
+def t_quantile(tail: float, freedom: float) -> float:
+    """The `t` that is exceeded with this chance. It errs on the large side."""
+    return _bisected(tail, min(max(int(freedom), 1), _NEARLY_NORMAL))
+
+
+@cache
+def _bisected(tail: float, freedom: int) -> float:
+    low, high = 0.0, math.pi / 2
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (middle, high) if t_exceeds(math.tan(middle), freedom) > tail else (low, middle)
+    return math.tan(high)

@@ -1,6 +1,7 @@
 """Times and sizes, to and from text."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
 from steplens.core.errors import SteplensError
@@ -11,7 +12,12 @@ SECOND = 1_000_000_000
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
 
-_TIME_UNITS = {"ns": 1, "us": US, "µs": US, "ms": MS, "s": SECOND}
+TIME_UNITS = {"ns": 1, "us": US, "µs": US, "ms": MS, "s": SECOND}
+BYTE_UNITS = {"B": 1} | {
+    f"{prefix}{binary}B": (1024 if binary else 1000) ** power
+    for power, prefix in enumerate("kMG", 1)
+    for binary in ("", "i")
+}
 _TIME = r"\s*(\d{1,15}(?:\.\d+)?)\s*(ns|us|µs|ms|s)?\s*"
 _TIME_RANGE = re.compile(f"{_TIME}(?:-|–|:|\\.\\.){_TIME}")
 
@@ -22,6 +28,14 @@ def format_time(ns: float) -> str:
 
 def format_bytes(size: float) -> str:
     return _scaled(size, [("GB", 10**9), ("MB", 10**6), ("kB", 10**3)], "B")
+
+
+def format_change(change: float, formatted: Callable[[float], str] = format_time) -> str:
+    return "+" * (change > 0) + formatted(change)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _scaled(value: float, units: list[tuple[str, int]], smallest: str) -> str:
@@ -43,8 +57,8 @@ def parse_time_range(text: str) -> tuple[int, int]:
     """`10ms-20ms` or `10-20ms` as nanoseconds."""
     match = _TIME_RANGE.fullmatch(text)
     if match and match[4]:
-        start = round(Decimal(match[1]) * _TIME_UNITS[match[2] or match[4]])
-        end = round(Decimal(match[3]) * _TIME_UNITS[match[4]])
+        start = round(Decimal(match[1]) * TIME_UNITS[match[2] or match[4]])
+        end = round(Decimal(match[3]) * TIME_UNITS[match[4]])
         if start < end < 2**62:
             return start, end
     raise SteplensError(f"{text!r} is no time range; write it as 10ms-20ms (ns, us, ms or s)")

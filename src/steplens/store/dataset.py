@@ -1,6 +1,6 @@
 """The captures of one run. Their tables are loaded one at a time, when an analysis asks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self, TypeVar
@@ -104,3 +104,10 @@ class Dataset:
             if any(step in steps for step in present):
                 return
         raise SteplensError(f"{self.path} has no step {steps}; choose from {NumberSet.of(present)}")
+
+
+def threads_among(datasets: Sequence[Dataset]) -> int:
+    """How many runs to work on at once. One with several captures keeps the cores busy itself."""
+    if any(len(dataset.parts) > 1 for dataset in datasets):
+        return 1
+    return threads_for([each.parts[0].info.entries * _BYTES_PER_ENTRY for each in datasets])

@@ -1,9 +1,8 @@
 """Findings, as a review to read and as a few lines for the summary."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.console import Group, RenderableType
 from rich.text import Text
 
 from steplens.analysis.findings import Finding, Review
@@ -11,21 +10,10 @@ from steplens.analysis.short_names import short_kernel
 from steplens.core.numbers import NumberSet
 from steplens.core.units import format_share, format_time
 from steplens.views.names import printable
+from steplens.views.table import Indented
 
 _LONGEST_NAME = 60
 _INDENT = 15
-
-
-@dataclass(frozen=True)
-class _Indented:
-    """Unlike Rich's padding, this leaves no spaces at the ends of lines."""
-
-    text: Text
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for line in self.text.wrap(console, max(options.max_width - _INDENT, _INDENT)):
-            line.rstrip()
-            yield Text(" " * _INDENT) + line
 
 
 def findings_view(review: Review, top: int) -> Group:
@@ -46,7 +34,7 @@ def findings_view(review: Review, top: int) -> Group:
     ]
     for finding in shown:
         lines += [*[Text()] * bool(lines), _headline(finding)]
-        lines += map(_Indented, _body(finding))
+        lines += (Indented(line, _INDENT) for line in _body(finding))
     if hidden := len(review.findings) - len(shown):
         lines += [Text(), Text(f"and {hidden} smaller; --top 0 shows all", style="dim")]
     return Group(*lines)

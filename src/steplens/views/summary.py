@@ -12,7 +12,7 @@ from steplens.analysis.breakdown import PHASES
 from steplens.analysis.short_names import short_kernel
 from steplens.analysis.summary import Overview, RankSummary
 from steplens.core.notes import listed
-from steplens.core.units import format_share, format_time
+from steplens.core.units import format_share, format_time, plural
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.schema import HOST
 from steplens.views.findings import brief_findings
@@ -52,10 +52,6 @@ def _segments(row: RankSummary) -> list[int]:
     names = ("compute_ns", "exposed_comm_ns", "exposed_copy_ns", "input_wait_ns", "idle_ns")
     *busy, waiting, idle = (row.mean[name] or 0 for name in names)
     return [*busy, waiting, max(idle - waiting, 0)]
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @dataclass(frozen=True)
@@ -105,13 +101,13 @@ def _context(overview: Overview, width: int) -> str:
     fewest, most = min(row.steps for row in rows), max(row.steps for row in rows)
     captures = max(row.captures for row in rows)
     sources = {row.step_source for row in rows}
-    steps = _plural(most, "step" if sources == {"marker"} else "inferred step")
+    steps = plural(most, "step" if sources == {"marker"} else "inferred step")
     parts = [
-        _plural(len({row.rank for row in rows}), "rank"),
-        *([_plural(captures, "capture")] if captures > 1 else []),
+        plural(len({row.rank for row in rows}), "rank"),
+        *([plural(captures, "capture")] if captures > 1 else []),
         *([listed(devices, 2)] if devices else []),
         *([steps if fewest == most else f"{fewest} to {steps}"] if sources != {"window"} else []),
-        _plural(sum({row.rank: row.events for row in rows}.values()), "event"),
+        plural(sum({row.rank: row.events for row in rows}.values()), "event"),
     ]
     facts, path = printable(", ".join(parts)), printable(overview.path)
     room = max(width - len(facts) - 2, _SHORTEST_PATH)

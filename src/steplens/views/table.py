@@ -55,6 +55,19 @@ class TableView:
             yield Text(f"and {hidden:,} more; --top 0 shows all", style="dim")
 
 
+@dataclass(frozen=True)
+class Indented:
+    """Unlike Rich's padding, this leaves no spaces at the ends of lines."""
+
+    text: Text
+    indent: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in self.text.wrap(console, max(options.max_width - self.indent, _NARROWEST_TEXT)):
+            line.rstrip()
+            yield Text(" " * self.indent) + line
+
+
 def time_column(field: str, title: str, optional: bool = False) -> Column:
     return Column(field, title, format_time, optional=optional)
 

@@ -18,7 +18,7 @@ from steplens.store.schema import FRAMES, HOST_SPANS, RUNTIME_CALLS, Kind, Phase
 
 _MOST_OVERLAP = 0.1
 # Ops that hold others, or that only wait: time in them and outside their children is no work.
-_WAITING_OP = re.compile(
+WAITING_OP = re.compile(
     r"^_?c10d|wait|^record_param_comms|^autograd::engine|^(Torch-)?Compiled|Backward\d*$"
 )
 _AUTOGRAD = re.compile(r"^autograd::engine")
@@ -110,7 +110,7 @@ class Host:
         events, owners = self.excerpt.events, self.spans_at(start)
         kind = follow(events.kind, owners, Kind.STEP)
         is_quiet = among(kind, Kind.STEP, Kind.ANNOTATION, Kind.SPAN)
-        is_quiet |= (kind == Kind.OP) & events.name.take(owners).where(_WAITING_OP.search)
+        is_quiet |= (kind == Kind.OP) & events.name.take(owners).where(WAITING_OP.search)
         is_quiet &= ~self.loading.holds(start)
         return start[is_quiet], end[is_quiet]
 
@@ -118,7 +118,7 @@ class Host:
     def working_ops(self) -> Ints:
         """Not those that only hold others, or wait."""
         ops: Ints = self.spans[self.excerpt.events.kind[self.spans] == Kind.OP]
-        return ops.compress(~self.excerpt.events.name.take(ops).where(_WAITING_OP.search))
+        return ops.compress(~self.excerpt.events.name.take(ops).where(WAITING_OP.search))
 
     @cached_property
     def is_traced(self) -> bool:

@@ -64,7 +64,7 @@ def _find_frames(events: Events) -> None:
             inside = among(events.kind[track], *HOST_SPANS, Kind.ALLOCATION)
             rows = np.flatnonzero(inside) + track.start
             latest = follow(frames, np.searchsorted(frames, rows) - 1)
-            events.frame[rows] = _climb_to(events, latest, events.spans(rows)[1])
+            events.frame[rows] = climb_to(events, latest, events.spans(rows)[1])
 
 
 def enclosing(events: Events, candidates: Flags, track: Ints, time: Ints) -> Ints:
@@ -79,10 +79,10 @@ def enclosing(events: Events, candidates: Flags, track: Ints, time: Ints) -> Int
             spans = np.flatnonzero(candidates[rows]) + rows.start
             latest = np.searchsorted(events.start_ns[spans], time[asked], side="right") - 1
             found[asked] = follow(spans, latest)
-    return _climb_to(events, found, time)
+    return climb_to(events, found, time)
 
 
-def _climb_to(events: Events, rows: Ints, end: Ints) -> Ints:
+def climb_to(events: Events, rows: Ints, end: Ints) -> Ints:
     """Replaces each row by its closest ancestor, or itself, that lasts until `end`."""
     climbing = np.flatnonzero(rows >= 0)
     while len(climbing):

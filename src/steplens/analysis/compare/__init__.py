@@ -1,0 +1,1 @@
+"""What changed between two ledgers, and whether it is real."""

@@ -1,0 +1,91 @@
+"""A ledger as a file to commit: JSON with a record on each line, in a fixed order."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from steplens.analysis.ledger.model import Ledger
+from steplens.core import limits
+from steplens.core.atomic import replacing
+from steplens.core.errors import SteplensError, os_reason
+from steplens.core.settings import decoded
+
+FORMAT, VERSION = "steplens-baseline", 1
+_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
+_AGAIN = "restore it, or save it again with steplens baseline"
+
+
+class _Versioned(msgspec.Struct):
+    format: Literal["steplens-baseline"]
+    version: int
+
+
+def _text_if_baseline(path: Path) -> str | None:
+    """An editor may have sorted the keys, so the mark can be anywhere."""
+    try:
+        if not path.is_file() or path.stat().st_size > limits.BASELINE_BYTES:
+            return None
+        text = decoded(path.read_bytes())
+    except OSError:
+        return None
+    return (
+        text if FORMAT in text and _MARK.search(text) and "traceEvents" not in text[:4096] else None
+    )
+
+
+def read_baseline(path: Path) -> Ledger | None:
+    """None if the path is something else."""
+    if (text := _text_if_baseline(path)) is None:
+        return None
+    try:
+        members = msgspec.json.decode(text, type=dict[str, Any])
+        if (version := msgspec.convert(members, _Versioned, strict=False).version) > VERSION:
+            raise SteplensError(
+                f"{path} is a baseline of version {version}, and this steplens reads up to "
+                f"{VERSION}; upgrade steplens, or save the baseline again with this one"
+            )
+        del members["format"], members["version"]
+        return msgspec.convert(members, Ledger, strict=False)
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause = "it has a merge conflict" if "\n<<<<<<<" in text else error
+        raise SteplensError(f"{path} is a damaged baseline ({cause}); {_AGAIN}") from None
+
+
+def check_target(path: Path, overwrite: bool) -> None:
+    """Before the long part. Nothing but a baseline is ever replaced."""
+    try:
+        is_free = not path.exists() or (path.is_file() and not path.stat().st_size)
+    except OSError as error:
+        raise SteplensError(f"cannot write {path}: {os_reason(error)}; choose another") from None
+    if not is_free and _text_if_baseline(path) is None:
+        raise SteplensError(f"{path} exists and is not a baseline; choose another output")
+    if not (is_free or overwrite):
+        raise SteplensError(f"{path} exists; choose another output, or pass --overwrite")
+
+
+def write_baseline(ledger: Ledger, path: Path) -> int:
+    members = {"format": FORMAT, "version": VERSION} | msgspec.to_builtins(ledger)
+    data = b"{\n%s\n}\n" % b",\n".join(_member(*each) for each in members.items())
+    try:
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as draft:
+            draft.write_bytes(data)
+    except OSError as error:
+        raise SteplensError(f"cannot write {path}: {os_reason(error)}; choose another") from None
+    return len(data)
+
+
+def _member(key: str, value: object) -> bytes:
+    def line(each: object) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(each), indent=0)
+
+    if isinstance(value, dict):
+        lines, brackets = [line({name: each})[1:-1] for name, each in value.items()], b"{}"
+    elif isinstance(value, list | tuple) and value:
+        lines, brackets = list(map(line, value)), b"[]"
+    else:
+        return b" %s: %s" % (line(key), line(value))
+    return b" %s: %c\n  %s\n %c" % (line(key), brackets[0], b",\n  ".join(lines), brackets[1])

@@ -1,0 +1,106 @@
+"""A comparison for the terminal, and as a pull-request comment."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from steplens.core.notes import Note
+from steplens.views.compare import Report, gate_line
+from steplens.views.names import printable
+from steplens.views.table import Indented
+
+_COLOURS = {
+    "slower": "red",
+    "faster": "green",
+    "failed": "red",
+    "passed": "green",
+    "same": "default",
+}
+_WIDEST_NAME, _WITH_SOURCE = 44, 2
+# GitHub refuses a comment of over 65,536 characters.
+_MOST_MARKDOWN_ROWS, _MOST_MARKDOWN_LINES, _LONGEST_CELL = 50, 12, 300
+
+
+@dataclass(frozen=True)
+class ComparisonView:
+    report: Report
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        report = self.report
+        colour = _COLOURS.get(report.difference.verdict, "yellow")
+        yield Text(report.headline, style=f"bold {colour}")
+        yield from (Indented(Text(line), 0) for line in report.support)
+        if report.phases:
+            yield from (Text(), Indented(Text.assemble(("Phases  ", "bold"), report.phases), 0))
+        if report.causes:
+            yield from (Text(), *self._causes(options.max_width))
+        for section in report.sections:
+            yield from (Text(), Text(section.title, style="bold"))
+            yield from (Indented(Text(printable(line)), 2) for line in section.lines)
+        for at, gate in enumerate(report.difference.gates):
+            yield from [Text()] * (not at)
+            yield Text(gate_line(gate), style=f"bold {_COLOURS.get(gate.status, 'yellow')}")
+
+    def _causes(self, width: int) -> Iterator[Text | Indented]:
+        """The story follows its name if all fit, and else stands beneath it."""
+        lines = self.report.causes
+        phase_width = max(len(printable(line.phase)) for line in lines)
+        name_width = min(max(cell_len(printable(line.name)) for line in lines), _WIDEST_NAME)
+        indent = 11 + (phase_width + 2) * bool(phase_width)
+        for line in lines:
+            name, story = printable(line.name), printable(line.story)
+            head = Text.assemble(
+                (f"{line.amount:>9}  ", {1: "red", -1: "green", 0: "dim"}[line.sign]),
+                f"{printable(line.phase):{indent - 11}}",
+                (name, "bold" if line.sign else "dim"),
+            )
+            gap = " " * (max(name_width - cell_len(name), 0) + 2)
+            fits = head.cell_len + len(gap) + cell_len(story) <= width
+            if fits and story:
+                head.append(gap + story, "" if line.sign else "dim")
+            head.truncate(width, overflow="ellipsis")
+            yield head
+            if story and not fits:
+                yield Indented(Text(story), indent + 2)
+            if line.source and line in lines[:_WITH_SOURCE]:
+                yield Indented(Text(f"From: {printable(line.source)}", style="dim"), indent + 2)
+
+
+def markdown(report: Report, notes: Sequence[Note]) -> str:
+    """Whatever may come from a trace is code, so that it links, mentions and embeds nothing."""
+    blocks = [f"### {report.headline}", " ".join(report.support)]
+    blocks += [f"**{gate_line(gate)}**" for gate in report.difference.gates]
+    if lines := report.causes:
+        if len(lines) > _MOST_MARKDOWN_ROWS + 1:
+            lines = Report(report.difference, _MOST_MARKDOWN_ROWS).causes
+        table = ["| Change | Phase | Where | What |", "|--:|---|---|---|"]
+        for line in lines:
+            texts = [
+                _code(text).replace("|", r"\|") for text in (line.phase, line.name, line.story)
+            ]
+            table += [f"| {' | '.join([line.amount.replace(' ', '&nbsp;'), *texts])} |"]
+        blocks += ["\n".join(table)]
+    for section in report.sections:
+        blocks += [f"**{section.title}**", _bullets(section.lines)]
+    if warnings := [note.message for note in notes if note.level == "warning"]:
+        blocks += ["**Warnings**", _bullets(warnings)]
+    if remarks := [note.message for note in notes if note.level != "warning"]:
+        blocks += ["<details><summary>Notes</summary>", _bullets(remarks), "</details>"]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _bullets(lines: Sequence[str]) -> str:
+    more = len(lines) - _MOST_MARKDOWN_LINES
+    shown = [f"- {_code(line)}" for line in lines[:_MOST_MARKDOWN_LINES]]
+    return "\n".join(shown + [f"- and {more} more"] * (more > 0))
+
+
+def _code(text: str) -> str:
+    text = printable(text)[:_LONGEST_CELL]
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    pad = " " * (len(fence) > 1)
+    return f"{fence}{pad}{text}{pad}{fence}" if text else ""
