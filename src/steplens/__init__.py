@@ -6,20 +6,35 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from steplens.core.errors import SteplensError, SteplensWarning
     from steplens.core.notes import Note
+    from steplens.run.comparing import Comparison, baseline, compare
     from steplens.run.reports import Diagnosis, Summary
     from steplens.run.run import Run, open
 
 __version__ = "0.1.0"
-__all__ = ["Diagnosis", "Note", "Run", "SteplensError", "SteplensWarning", "Summary", "open"]
+__all__ = [
+    "Comparison",
+    "Diagnosis",
+    "Note",
+    "Run",
+    "SteplensError",
+    "SteplensWarning",
+    "Summary",
+    "baseline",
+    "compare",
+    "open",
+]
 
 # Resolved on first use, so that importing the package loads no heavy library.
 _HOMES = {
+    "Comparison": "run.comparing",
     "Diagnosis": "run.reports",
     "Note": "core.notes",
     "Run": "run.run",
     "SteplensError": "core.errors",
     "SteplensWarning": "core.errors",
     "Summary": "run.reports",
+    "baseline": "run.comparing",
+    "compare": "run.comparing",
     "open": "run.run",
 }
 

@@ -14,7 +14,7 @@ _PLUMBING = re.compile(
 )
 _PAYLOAD = re.compile(r"Functor|_kernel|^launch_|[a-z]Ops$|^cutlass_\w*\d|Impl$|Fwd|Bwd|Gemm|Fmha")
 _LIBRARY_FRAME = re.compile(
-    r"^<built-in|^Python GC|^nn\.Module: |(^|/)torch/|(^|/)(threading|runpy)\.py"
+    r"^<built-in|^Python GC|^nn\.Module: |(^|/)torch(inductor_[^/]*)?/|(^|/)(threading|runpy)\.py"
 )
 
 

@@ -235,7 +235,7 @@ def export(
     return Answer(list(row), lambda: [row], lambda _: message, request.notes())
 
 
-@operation(default_top=8, markdown=True)
+@operation(default_top=6, markdown=True)
 def compare(
     opener: Opener,
     paths: Annotated[

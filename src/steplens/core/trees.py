@@ -1,5 +1,8 @@
 """Forests stored as a column of parents, worked on a level at a time."""
 
+from collections.abc import Sequence
+from itertools import takewhile
+
 import numpy as np
 
 from steplens.core.arrays import Flags, Ints, follow, runs
@@ -61,3 +64,9 @@ def path_ids(parent: Ints, label: Ints) -> tuple[Ints, Ints]:
         examples.append(rows[first])
         known += len(first)
     return ids, np.concatenate(examples)
+
+
+def shared_start(paths: Sequence[Sequence[str]]) -> list[str]:
+    """The names that all the paths begin with."""
+    columns = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return [names[0] for names in columns]

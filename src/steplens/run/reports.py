@@ -17,16 +17,9 @@ _TEXT_COLUMNS = ("device", "device_name", "step_source")
 _HTML = '<pre style="line-height:1.25;font-family:Menlo,Consolas,monospace">{code}</pre>'
 
 
-class _Report:
-    def __init__(
-        self, view: RenderableType, findings: tuple[Finding, ...], notes: tuple[Note, ...]
-    ) -> None:
-        self._view, self._findings, self._notes = view, findings, notes
-
-    @property
-    def findings(self) -> pl.DataFrame:
-        """A row per finding, the largest first."""
-        return frame_of(Finding, self._findings)
+class Printable:
+    def __init__(self, view: RenderableType, notes: tuple[Note, ...]) -> None:
+        self._view, self._notes = view, notes
 
     @property
     def notes(self) -> tuple[Note, ...]:
@@ -44,7 +37,20 @@ class _Report:
         return console
 
 
-class Summary(_Report):
+class _WithFindings(Printable):
+    def __init__(
+        self, view: RenderableType, findings: tuple[Finding, ...], notes: tuple[Note, ...]
+    ) -> None:
+        super().__init__(view, notes)
+        self._findings = findings
+
+    @property
+    def findings(self) -> pl.DataFrame:
+        """A row per finding, the largest first."""
+        return frame_of(Finding, self._findings)
+
+
+class Summary(_WithFindings):
     """Where a typical step goes, with the top three findings."""
 
     def __init__(self, overview: Overview, notes: tuple[Note, ...]) -> None:
@@ -65,7 +71,7 @@ class Summary(_Report):
         return frame_of(TopItem, self._overview.top)
 
 
-class Diagnosis(_Report):
+class Diagnosis(_WithFindings):
     """What costs the most, and what to do about it."""
 
     def __init__(self, review: Review, notes: tuple[Note, ...]) -> None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from steplens.analysis.compare.attribution import BY
 from steplens.analysis.compare.comparison import Difference, compare
 from steplens.analysis.compare.gate import Limit
-from steplens.analysis.compare.rows import BY
 from steplens.analysis.ledger.merge import merged
 from steplens.analysis.ledger.model import Ledger
 from steplens.analysis.ledger.survey import survey

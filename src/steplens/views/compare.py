@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from steplens.analysis.compare.comparison import SAME_WITHIN, Difference, Measured
+from steplens.analysis.compare.comparison import Difference, Measured
 from steplens.analysis.compare.context import CommChange, MemoryChange
 from steplens.analysis.compare.gate import Gate
 from steplens.analysis.compare.rows import Row
-from steplens.analysis.ledger.model import WORK, Part
+from steplens.analysis.compare.verdict import SAME_WITHIN
+from steplens.analysis.ledger.model import Part
 from steplens.core.units import format_bytes, format_change, format_time, plural
+from steplens.views.causes import before_and_after, counts, story
 
-_MOST_LINES = 4
+DEFAULT_TOP, _MOST_LINES = 6, 4
 # Of the change, or of the step where that is more: what is smaller is not worth a line.
 _SMALL, _SMALL_OF_STEP = 0.02, 0.001
+_LARGE, _MOSTLY = 0.1, 0.6
 _REASONS = {
-    "no_time": "Step times are not compared: a side has no timeline.",
     "no_steps": "No steps were found, so these are whole captures. Mark steps with prof.step().",
     "unrelated": "The runs have next to no work in common, so this is no before and after.",
     "few_steps": "One step cannot show how much steps vary.",
@@ -27,12 +30,12 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Line:
-    amount: str
+    delta_ns: int
     phase: str
     name: str
+    times: str
     story: str
     source: str | None = None
-    sign: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Report:
             )
         unit = "" if found.reason == "no_steps" else " a step"
         change = f"{format_change(found.delta_ns)}{unit} ({_percent(found.delta_ns, old)})"
-        return f"{found.verdict.capitalize()}: {change}, from {format_time(old)} to {format_time(new)}."
+        steps = f"from {format_time(old)} to {format_time(new)}"
+        return f"{found.verdict.capitalize()}: {change}, {steps}."
 
     @property
     def _steps(self) -> tuple[int, int]:
@@ -67,9 +71,9 @@ class Report:
     def support(self) -> Iterator[str]:
         found, old = self.difference, self._steps[0]
         if found.low_ns is not None and found.high_ns is not None:
-            ends = f"{_percent(found.low_ns, old)} to {_percent(found.high_ns, old)}"
+            ends = f"{_percent(max(found.low_ns, -old), old)} to {_percent(found.high_ns, old)}"
             yield f"95% interval {ends}; {_measured(found.old)} against {_measured(found.new)}."
-        if found.reason:
+        if found.reason in _REASONS:
             yield _REASONS[found.reason]
         if plan := found.to_record:
             runs = f"{plan.runs} runs of " * (plan.runs > 1)
@@ -78,8 +82,8 @@ class Report:
             if abs(found.delta_ns or 0) < SAME_WITHIN * old and found.reason == "noise":
                 aim = f"To rule out {SAME_WITHIN:.0%}"
             yield f"{aim}, record {runs}{plan.steps} steps on each side{turns}."
-        elif found.reason == "noise":
-            yield "No number of such runs would tell; record on a quieter machine."
+        elif found.reason in ("noise", "stalls", "machine"):
+            yield "It would take hundreds of such runs to tell; record on a quieter machine."
 
     @property
     def phases(self) -> str | None:
@@ -92,27 +96,29 @@ class Report:
         whole = abs(self.difference.delta_ns or 0)
         return abs(delta) > max(_SMALL * whole, _SMALL_OF_STEP * max(self._steps))
 
-    @property
-    def _shown(self) -> list[Row]:
-        rows = [row for row in self.difference.rows if row.delta_ns]
-        if not self.top:
-            return rows
-        clear = (
-            r for r in rows if abs(r.delta_ns) > (r.margin_ns or 0) and self._matters(r.delta_ns)
-        )
-        return list(clear)[: self.top]
-
-    @property
+    @cached_property
     def causes(self) -> list[Line]:
-        """They add up to the change."""
-        found, shown = self.difference, self._shown
+        """With the last, which is the remainder, they add up to the change."""
+        found = self.difference
+        rows = [row for row in found.rows if row.delta_ns]
+        shown = [row for row in rows if self._is_telling(row)][: self.top] if self.top else rows
         if not shown or found.delta_ns is None:
             return []
-        lines = [_line(row, row.delta_ns) for row in shown]
-        rest = found.delta_ns - sum(row.delta_ns for row in shown)
-        hidden = sum(1 for row in found.rows if row.delta_ns) - len(shown)
-        story = f"{plural(hidden, 'row')}, smaller or within noise" if hidden else ""
-        return [*lines, Line(format_change(rest), "", "remainder", story)]
+        rest, hidden = found.delta_ns - sum(row.delta_ns for row in shown), len(rows) - len(shown)
+        told = f"{plural(hidden, 'row')}, smaller or within noise" if hidden else ""
+        on_host = sum(row.delta_ns for row in rows if row.part == Part.HOST and row not in shown)
+        if self._matters(rest) and on_host / rest > _MOSTLY:
+            told += "; mostly host time"
+        return [*map(_line, shown), Line(rest, "", "remainder", "", told)]
+
+    def _is_telling(self, row: Row) -> bool:
+        """A row within its own noise is shown only as a large part of a change that is not."""
+        found, size = self.difference, abs(row.delta_ns)
+        is_large = found.reason not in ("noise", "stalls") and found.verdict != "same"
+        is_large = (is_large or 2 * size > min(self._steps)) and size > _LARGE * abs(
+            found.delta_ns or 0
+        )
+        return self._matters(size) and (size > (row.margin_ns or 0) or is_large)
 
     @property
     def sections(self) -> list[Section]:
@@ -143,16 +149,17 @@ class Report:
 
     def _hidden(self) -> Iterator[str]:
         works = [(row, row.old_work_ns or 0, row.new_work_ns or 0) for row in self.difference.rows]
-        for row, old, new in sorted(works, key=lambda each: -abs(each[2] - each[1]))[
-            : _MOST_LINES * 5
-        ]:
-            moved = abs(new - old)
+        for row, old, new in sorted(works, key=lambda each: -abs(each[2] - each[1])):
+            moved, is_kernel = abs(new - old), bool(row.old_kernel or row.new_kernel)
             is_large = moved > max(max(old, new) / 5, max(self._steps) / 100)
-            if row.part in (Part.COMPUTE, Part.COPY) and is_large and 2 * abs(row.delta_ns) < moved:
-                yield (
-                    f"{row.name}: {format_time(old)} → {format_time(new)} of work, "
-                    f"{format_change(row.delta_ns)} in the step"
-                )
+            if (
+                is_kernel
+                and row.part != Part.COMMUNICATION
+                and is_large
+                and 2 * abs(row.delta_ns) < moved
+            ):
+                exposed = format_change(row.delta_ns)
+                yield f"{row.name}: {_times(old, new)} of work, {exposed} in the step"
 
     def _comm_moved(self, row: CommChange) -> bool:
         moves = (row.new_ns - row.old_ns, row.new_exposed_ns - row.old_exposed_ns)
@@ -217,84 +224,28 @@ def _peak(memory: MemoryChange, opening: str) -> str:
 
 
 def _comm(row: CommChange) -> str:
-    def both(old: str, new: str) -> str:
-        return old if old == new else f"{old} → {new}"
-
-    facts = [f"{both(_count(row.old_calls), _count(row.new_calls))} calls"]
+    facts = [f"calls {counts(row.old_calls, row.new_calls)}"]
     if row.old_bytes is not None and row.new_bytes is not None:
-        facts += [both(format_bytes(row.old_bytes), format_bytes(row.new_bytes))]
-    facts += [both(format_time(row.old_ns), format_time(row.new_ns))]
-    facts += [f"exposed {both(format_time(row.old_exposed_ns), format_time(row.new_exposed_ns))}"]
+        facts += [before_and_after(format_bytes(row.old_bytes), format_bytes(row.new_bytes))]
+    facts += [
+        _times(row.old_ns, row.new_ns),
+        f"exposed {_times(row.old_exposed_ns, row.new_exposed_ns)}",
+    ]
     return f"{row.operation}: {', '.join(facts)}"
 
 
-def _count(calls: float | None) -> str:
-    return f"{calls or 0:,.1f}".removesuffix(".0")
+def _times(old: int, new: int) -> str:
+    return before_and_after(format_time(old), format_time(new))
 
 
-def _line(row: Row, delta: int) -> Line:
-    phase = row.phase if row.phase and row.phase != row.name else ""
+def _line(row: Row) -> Line:
+    doubt = " (within noise)" * (abs(row.delta_ns) <= (row.margin_ns or 0))
+    phase = row.phase if row.phase and (row.part or row.phase != row.name) else ""
     return Line(
-        format_change(delta), phase, row.name, _story(row), row.source, 1 if delta > 0 else -1
+        row.delta_ns,
+        phase,
+        row.name,
+        _times(row.old_ns, row.new_ns),
+        story(row) + doubt,
+        row.source,
     )
-
-
-def _story(row: Row) -> str:
-    if row.part is None:
-        return f"most in {row.op}: {row.change.replace('_', ' ')}"
-    places = [f"by {row.op}"] * (row.op not in (None, row.name) and row.part in WORK)
-    if row.module:
-        places += [f"in {'/'.join(row.module.split('/')[-2:])}"]
-    elif row.caller and row.caller != row.name:
-        places += [f"under {row.caller}"]
-    what, detail = _happened(row)
-    return ", ".join([what, *places]) + (f": {detail}" if detail else "")
-
-
-def _happened(row: Row) -> tuple[str, str | None]:
-    """What kind of change it is, and the names or shapes behind that."""
-    kernel = row.new_kernel if row.change != "gone" else row.old_kernel
-    calls = f"{_count(row.old_calls)} → {_count(row.new_calls)}"
-    on_host = " on the host" * (row.part == Part.HOST)
-    match row.change:
-        case "new" | "gone":
-            count = row.new_calls if row.change == "new" else row.old_calls
-            is_whole = not (row.old_calls and row.new_calls)
-            noun = "kernel" if kernel and row.part != Part.COPY else "copy" if kernel else "op"
-            told = f"new {noun}" if row.change == "new" else f"{noun} gone"
-            told += on_host + f", {_count(count)} a step" * is_whole
-            return told, None if kernel == row.name else kernel
-        case "more_calls" | "fewer_calls":
-            return f"{row.change.replace('_', ' ')}{on_host}, {calls}", None
-        case "other_shapes":
-            return "other shapes", _differing(row.old_shapes or "", row.new_shapes or "")
-        case "other_kernel":
-            if not (row.old_kernel and row.new_kernel) or row.old_kernel == row.new_kernel:
-                return "done by other ops", None
-            return "another kernel", f"{_brief(row.old_kernel)} → {_brief(row.new_kernel)}"
-        case "slower" | "faster":
-            ratio = (row.new_work_ns or 0) / max(row.old_work_ns or 0, 1)
-            return f"same work but {row.change}, {ratio:.{2 if ratio < 10 else 0}f}×", None
-    return _waiting(row, calls), None
-
-
-def _waiting(row: Row, calls: str) -> str:
-    more = "waiting" if row.delta_ns > 0 else "less waiting"
-    if row.part == Part.HOST and abs((row.old_calls or 0) - (row.new_calls or 0)) >= 0.5:
-        return f"{more} after a sync, {calls} a step"
-    if row.part in WORK:
-        return f"{more}: it overlaps {'less' if row.delta_ns > 0 else 'more'} with other work"
-    return more + {"input": " for input", "host": " for the host"}.get(row.part or "", "")
-
-
-def _differing(old: str, new: str) -> str:
-    """Without the inputs that are alike."""
-    before, after = old.split(), new.split()
-    if len(before) == len(after):
-        pairs = [pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]][:2]
-        before, after = [a for a, _ in pairs], [b for _, b in pairs]
-    return f"{_brief(' '.join(before))} → {_brief(' '.join(after))}"
-
-
-def _brief(name: str, most: int = 44) -> str:
-    return name if len(name) <= most else name[: most - 1] + "…"

@@ -9,6 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from steplens.core.notes import Note
+from steplens.core.units import format_change
 from steplens.views.compare import Report, gate_line
 from steplens.views.names import printable
 from steplens.views.table import Indented
@@ -20,7 +21,7 @@ _COLOURS = {
     "passed": "green",
     "same": "default",
 }
-_WIDEST_NAME, _WITH_SOURCE = 44, 2
+_AMOUNT, _NARROWEST_NAME, _WITH_SOURCE = 11, 20, 2
 # GitHub refuses a comment of over 65,536 characters.
 _MOST_MARKDOWN_ROWS, _MOST_MARKDOWN_LINES, _LONGEST_CELL = 50, 12, 300
 
@@ -46,28 +47,25 @@ class ComparisonView:
             yield Text(gate_line(gate), style=f"bold {_COLOURS.get(gate.status, 'yellow')}")
 
     def _causes(self, width: int) -> Iterator[Text | Indented]:
-        """The story follows its name if all fit, and else stands beneath it."""
-        lines = self.report.causes
+        *lines, rest = self.report.causes
         phase_width = max(len(printable(line.phase)) for line in lines)
-        name_width = min(max(cell_len(printable(line.name)) for line in lines), _WIDEST_NAME)
-        indent = 11 + (phase_width + 2) * bool(phase_width)
-        for line in lines:
-            name, story = printable(line.name), printable(line.story)
-            head = Text.assemble(
-                (f"{line.amount:>9}  ", {1: "red", -1: "green", 0: "dim"}[line.sign]),
-                f"{printable(line.phase):{indent - 11}}",
-                (name, "bold" if line.sign else "dim"),
+        indent = _AMOUNT + (phase_width + 2) * bool(phase_width)
+        room = max(width - indent - 2 - max(len(line.times) for line in lines), _NARROWEST_NAME)
+        name_width = min(max(cell_len(printable(line.name)) for line in lines), room)
+        for at, line in enumerate(lines):
+            name = Text(printable(line.name), "bold")
+            name.truncate(name_width, overflow="ellipsis", pad=True)
+            amount = (
+                f"{format_change(line.delta_ns):>9}  ",
+                "red" if line.delta_ns > 0 else "green",
             )
-            gap = " " * (max(name_width - cell_len(name), 0) + 2)
-            fits = head.cell_len + len(gap) + cell_len(story) <= width
-            if fits and story:
-                head.append(gap + story, "" if line.sign else "dim")
-            head.truncate(width, overflow="ellipsis")
-            yield head
-            if story and not fits:
-                yield Indented(Text(story), indent + 2)
-            if line.source and line in lines[:_WITH_SOURCE]:
-                yield Indented(Text(f"From: {printable(line.source)}", style="dim"), indent + 2)
+            phase = f"{printable(line.phase):{indent - _AMOUNT}}"
+            yield Text.assemble(amount, phase, name, (f"  {line.times}", "dim"))
+            yield Indented(Text(printable(line.story)), indent)
+            if line.source and at < _WITH_SOURCE:
+                yield Indented(Text(f"From: {printable(line.source)}", "dim"), indent)
+        told = ": ".join(filter(None, [rest.name, rest.story]))
+        yield Text(f"{format_change(rest.delta_ns):>9}  {told}", "dim")
 
 
 def markdown(report: Report, notes: Sequence[Note]) -> str:
@@ -77,12 +75,15 @@ def markdown(report: Report, notes: Sequence[Note]) -> str:
     if lines := report.causes:
         if len(lines) > _MOST_MARKDOWN_ROWS + 1:
             lines = Report(report.difference, _MOST_MARKDOWN_ROWS).causes
-        table = ["| Change | Phase | Where | What |", "|--:|---|---|---|"]
+        table = ["| Change | Phase | Where | Old → new | What |", "|--:|---|---|---|---|"]
         for line in lines:
-            texts = [
-                _code(text).replace("|", r"\|") for text in (line.phase, line.name, line.story)
-            ]
-            table += [f"| {' | '.join([line.amount.replace(' ', '&nbsp;'), *texts])} |"]
+            amount, times = (
+                t.replace(" ", "&nbsp;") for t in (format_change(line.delta_ns), line.times)
+            )
+            phase, name, story = (
+                _code(t).replace("|", r"\|") for t in (line.phase, line.name, line.story)
+            )
+            table += [f"| {amount} | {phase} | {name} | {times} | {story} |"]
         blocks += ["\n".join(table)]
     for section in report.sections:
         blocks += [f"**{section.title}**", _bullets(section.lines)]

@@ -8,6 +8,8 @@ from steplens.analysis.ledger.model import Ledger, Traffic
 
 # Findings are told from 2% of the step, so one near that may come and go by chance.
 _WORTH_TELLING = 0.04
+# One that is this many times smaller on the other side is as good as absent there.
+_SLIGHT = 4
 _FIRST = ("device", "world_size")
 
 
@@ -133,7 +135,7 @@ def findings_changed(old: Ledger, new: Ledger) -> tuple[FindingChange, ...]:
             ("gone", old.symptoms, new.symptoms),
         )
         for each in own
-        if each.kind not in {symptom.kind for symptom in other}
+        if not any(s.kind == each.kind and _SLIGHT * s.share >= each.share for s in other)
         and (each.share >= _WORTH_TELLING or not each.recoverable_ns)
     ]
     return tuple(sorted(found, key=lambda each: -each.recoverable_ns))

@@ -10,14 +10,16 @@ from typing import Self
 import numpy as np
 
 from steplens.analysis.ledger.model import Timing
-from steplens.analysis.ledger.noise import LEAST_BETWEEN_RUNS, independent_steps, variance_share
+from steplens.analysis.ledger.noise import LEAST_BETWEEN_RUNS, Spread
 from steplens.core.arrays import Floats
 from steplens.core.student import t_quantile
 
-_TAIL, NORMAL_95 = 0.025, 1.96
-_USEFUL_STEPS, _MOST_RUNS = 30, 1000
+NORMAL_95, _TAIL = 1.96, 0.025
+USEFUL_STEPS, _MOST_RUNS = 30, 200
 # An interval of this share of a change is narrow enough to show it most times.
 _CLEARLY = 0.7
+# Steps that resemble each other also tell less about their own spread.
+_FREEDOM_A_STEP = 0.7
 
 
 @dataclass(frozen=True)
@@ -37,19 +39,29 @@ class Side:
     def means(self) -> Floats:
         return np.array([steps.mean() for steps in self.runs])
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return fmean(self.means)
 
-    def within(self, at_least: int = 0) -> tuple[float, float]:
-        """The variance that the steps' spread leaves in the mean, and its degrees of freedom."""
+    @cached_property
+    def _spreads(self) -> list[Spread]:
+        return [Spread.of(steps) for steps in self.runs if len(steps) > 1]
+
+    def variance(self, runs: int, steps: int = 0) -> tuple[float, float]:
+        """Of the mean of so many runs of at least so many steps; and its degrees of freedom."""
         variance = freedom = 0.0
-        for steps in (steps for steps in self.runs if len(steps) > 1):
-            growth = max(at_least / len(steps), 1)
-            count, worth = len(steps) * growth, independent_steps(steps) * growth
-            variance += float(steps.var(ddof=1)) * variance_share(count, worth)
-            freedom += count - 1
-        return variance / len(self.runs) ** 2, freedom
+        for spread in self._spreads:
+            count = max(spread.count, steps)
+            variance += spread.of_mean(count) / len(self.runs)
+            freedom += _FREEDOM_A_STEP * (count - 1) * runs / len(self.runs)
+        least = (LEAST_BETWEEN_RUNS * self.mean) ** 2
+        return max(variance, least) / runs, freedom or math.inf
+
+    @property
+    def plain_variance(self) -> float:
+        """As if all steps were independent."""
+        each = ((spread.usual + spread.of_spikes) / spread.count for spread in self._spreads)
+        return sum(each) / len(self.runs) ** 2
 
 
 @dataclass(frozen=True)
@@ -59,64 +71,44 @@ class Interval:
     old: Side
     new: Side
 
-    @property
-    def delta(self) -> float:
-        return self.new.mean - self.old.mean
+    @classmethod
+    def of(cls, old: Sequence[Timing], new: Sequence[Timing], with_stalls: bool) -> Self:
+        return cls(Side.of(old, with_stalls), Side.of(new, with_stalls))
 
     @property
+    def delta(self) -> int:
+        return round(self.new.mean) - round(self.old.mean)
+
+    @property
+    def fewest_runs(self) -> int:
+        return min(len(self.old.runs), len(self.new.runs))
+
+    @cached_property
     def margin(self) -> float | None:
-        """Half the width of a 95% interval. None if a side shows no spread at all."""
-        if min(self.old.steps, self.new.steps) < 2:
-            return None
-        counts = (len(self.old.runs), len(self.new.runs))
-        return max(self._by_steps(counts), self._by_runs(counts))
+        """Half the width of a 95% interval. None if a side has a single step."""
+        return self._margin(0, 0) if min(self.old.steps, self.new.steps) > 1 else None
 
-    def _by_steps(self, counts: tuple[int, int], steps: int = 0) -> float:
-        spreads, floor = [], 0.0
-        for side, count in zip((self.old, self.new), counts, strict=True):
-            (variance, freedom), growth = side.within(steps), count / len(side.runs)
-            spreads += [(variance / growth, freedom * growth)] * (variance > 0)
-            floor += (LEAST_BETWEEN_RUNS * side.mean) ** 2 / count
+    def _margin(self, runs: int, steps: int) -> float:
+        sides = [(side, max(runs, len(side.runs))) for side in (self.old, self.new)]
+        spreads = [side.variance(count, steps) for side, count in sides]
         variance = sum(each for each, _ in spreads)
-        welch = variance**2 / sum(v**2 / freedom for v, freedom in spreads) if spreads else 1
-        return math.sqrt(t_quantile(_TAIL, welch) ** 2 * variance + NORMAL_95**2 * floor)
+        inverse = sum((each / (variance or 1)) ** 2 / freedom for each, freedom in spreads)
+        by_steps = t_quantile(_TAIL, 1 / max(inverse, 1e-9)) * math.sqrt(variance)
+        if not (freedom := len(self.old.runs) + len(self.new.runs) - 2):
+            return by_steps
+        # A side with one run is taken to vary as the other does, in proportion.
+        squares = sum(((side.means / (side.mean or 1) - 1) ** 2).sum() for side, _ in sides)
+        variance = squares / freedom * sum(side.mean**2 / count for side, count in sides)
+        by_runs = t_quantile(_TAIL, sum(count for _, count in sides) - 2) * math.sqrt(variance)
+        return max(by_steps, by_runs)
 
-    def _by_runs(self, counts: tuple[int, int]) -> float:
-        """A side with one run is taken to vary as the other does, in proportion."""
-        sides = (self.old, self.new)
-        if not (freedom := sum(len(side.runs) - 1 for side in sides)):
-            return 0
-        squares = sum(((side.means / (side.mean or 1) - 1) ** 2).sum() for side in sides)
-        scale = sum(side.mean**2 / count for side, count in zip(sides, counts, strict=True))
-        return t_quantile(_TAIL, sum(counts) - 2) * math.sqrt(squares / freedom * scale)
+    def to_record(self, change: float, machine: float = 0) -> tuple[int, int] | None:
+        """Runs a side, and steps a run, that would show such a change. None if too many.
 
-    def to_record(self, change: float, one_pair_margin: float = 0) -> tuple[int, int] | None:
-        """Runs a side, and steps a run, that would show such a change. None if too many."""
-        sides = (self.old, self.new)
-        steps = max(_USEFUL_STEPS, *(round(side.steps / len(side.runs)) for side in sides))
-        for runs in range(min(len(side.runs) for side in sides), _MOST_RUNS):
-            counts = (max(runs, len(self.old.runs)), max(runs, len(self.new.runs)))
-            margins = [self._by_steps(counts, steps), self._by_runs(counts)]
-            if one_pair_margin:
-                margins += [
-                    one_pair_margin / NORMAL_95 * t_quantile(_TAIL, 2 * runs - 2) / runs**0.5
-                ]
-            if max(margins) <= _CLEARLY * abs(change):
+        `machine` is a margin that holds for one pair of runs, however many steps they have.
+        """
+        steps = max(USEFUL_STEPS, *(side.steps // len(side.runs) for side in (self.old, self.new)))
+        for runs in range(self.fewest_runs, _MOST_RUNS):
+            if max(self._margin(runs, steps), machine / math.sqrt(runs)) <= _CLEARLY * abs(change):
                 return runs, steps
         return None
-
-
-def interval_of(old: Sequence[Timing], new: Sequence[Timing]) -> tuple[Interval, Interval, bool]:
-    """Without stalls and with them; and whether they recur enough to be part of the change."""
-    usual, every = (Interval(Side.of(old, both), Side.of(new, both)) for both in (False, True))
-    margin = every.margin
-    # More steps do pin down how often stalls come, so only the plain error counts here.
-    plain = math.sqrt(
-        sum(
-            steps.var(ddof=1) / len(steps) / len(side.runs) ** 2
-            for side in (every.old, every.new)
-            for steps in side.runs
-            if len(steps) > 1
-        )
-    )
-    return usual, every, margin is not None and abs(every.delta - usual.delta) > 2.5 * plain

@@ -2,52 +2,93 @@
 
 import math
 from dataclasses import dataclass
+from statistics import median
 
-from steplens.analysis.compare.pairing import sides, work_of
-from steplens.analysis.compare.rows import Attribution, Row
+import numpy as np
+
+from steplens.analysis.compare.attribution import Attribution
+from steplens.analysis.compare.pairing import COMPILED, Entry, sides, work_of
+from steplens.analysis.compare.rows import Row
+from steplens.analysis.kernel_names import family
 from steplens.analysis.ledger.model import Part
 
-_LITTLE, _MUCH = 0.2, 0.2
-_SAME_CALLS = 0.05
+_SOME, _MOST, _ENOUGH, _NEARLY_ALL = 0.2, 0.5, 0.8, 0.9
+_HEAVY = ("matmul", "convolution", "attention")
+_FEWEST_FOR_A_SCALE = 3
 
 
 @dataclass(frozen=True)
 class Likeness:
     is_unrelated: bool = False
+    is_partial: bool = False
+    """Each side has much work that the other lacks."""
     differing: tuple[Row, ...] = ()
     """Ops with other shapes or counts, if they are much of the work of both. The largest first."""
 
 
 def likeness_of(attribution: Attribution) -> Likeness:
-    totals, related, differing, rows = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], []
-    for key, group in attribution.ops.items():
-        if key.part != Part.COMPUTE:
-            continue
-        row = attribution.op_row(key)
-        fewer, more = sorted((row.old_calls or 0, row.new_calls or 0))
-        as_often = math.isclose(fewer, more, rel_tol=_SAME_CALLS)
-        if not all(sides(group)):
-            share = 0.0
-        elif as_often:
-            # A pooled row pairs anything with anything, unless it is under one op of both.
-            share = 1.0 if more or not row.name.endswith(" kernels") else 0.0
-        else:
-            has_shapes = all(any(e.cell.shapes for e in own) for own in sides(group))
-            share = 0 if row.old_shapes else 1 if has_shapes else fewer / more
-        differs = all(sides(group)) and (bool(row.old_shapes) or not as_often)
-        rows += [row] * differs
-        for side, own in enumerate(sides(group)):
-            totals[side] += work_of(own)
-            related[side] += work_of(own) * share
-            differing[side] += work_of(own) * differs
-    if not all(totals):
+    rows = attribution.op_rows
+    ops = [(row, attribution.ops[key]) for key, row in rows.items() if key.part == Part.COMPUTE]
+    work = np.array([list(map(work_of, sides(group))) for _, group in ops], float).reshape(-1, 2)
+    if not work.sum(axis=0).all():
         return Likeness()
-    if all(own < _LITTLE * total for own, total in zip(related, totals, strict=True)):
+    work /= work.sum(axis=0)
+    kinship = _Kinship(attribution, _usual_growth([row for row, _ in ops]))
+    less, more = sorted(np.array([kinship.of(*op) for op in ops]) @ work)
+    # One side may be the other plus anything.
+    if more < _MOST or (less < _SOME and more < _NEARLY_ALL):
         return Likeness(is_unrelated=True)
-    if all(own > _MUCH * total for own, total in zip(differing, totals, strict=True)):
-        return Likeness(
-            differing=tuple(
-                sorted(rows, key=lambda row: -min(row.old_work_ns or 0, row.new_work_ns or 0))
-            )
-        )
-    return Likeness()
+    differs = [all(sides(group)) and bool(r.old_shapes or not r.is_as_often) for r, group in ops]
+    if (np.array(differs) @ work <= _SOME).any():
+        return Likeness(is_partial=bool(more < _ENOUGH))
+    largest_first = np.argsort(-work.min(axis=1), kind="stable").tolist()
+    return Likeness(differing=tuple(ops[at][0] for at in largest_first if differs[at]))
+
+
+def _usual_growth(rows: list[Row]) -> float:
+    """More layers or microbatches multiply most counts alike."""
+    logs = [math.log(r.new_calls / r.old_calls) for r in rows if r.old_calls and r.new_calls]
+    return math.exp(median(logs)) if len(logs) >= _FEWEST_FOR_A_SCALE else 1
+
+
+@dataclass(frozen=True)
+class _Kinship:
+    """Every model multiplies matrices, so a shared name is not enough."""
+
+    attribution: Attribution
+    growth: float
+
+    def of(self, row: Row, group: list[Entry]) -> float:
+        """From 0 to 1. A larger batch keeps the counts, and more layers keep the shapes."""
+        if not all(both := sides(group)):
+            return 0
+        if row.old_calls is None or row.new_calls is None:
+            return self._of_replaced(row)
+        if not any(e.pool for e in group) and all(any(e.cell.shapes for e in own) for own in both):
+            return row.is_as_often or not row.old_shapes
+        return self._by_count(row.old_calls, row.new_calls)
+
+    def _of_replaced(self, row: Row) -> float:
+        """Its ops are others, so count their caller, or else the matmuls and their like."""
+        ledgers = self.attribution.old, self.attribution.new
+        if len({each.settings.get("format") for each in ledgers}) > 1:
+            return 0
+        if row.op == COMPILED:
+            counts = [
+                sum(
+                    c.launches
+                    for c in each.cells
+                    if c.at.part == Part.COMPUTE and family(c.at.kernel or c.at.op or "") in _HEAVY
+                )
+                for each in ledgers
+            ]
+        else:
+            counts = [
+                max((c.calls for c in each.cells if c.at.op == row.op), default=0)
+                for each in ledgers
+            ]
+        return self._by_count(*counts) if any(counts) else 1
+
+    def _by_count(self, old: float, new: float) -> float:
+        scaled = (sorted((old * growth, new)) for growth in (1, self.growth))
+        return max(fewer / more if more else 1 for fewer, more in scaled)

@@ -12,13 +12,13 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from steplens.analysis.kernel_names import family
-from steplens.analysis.ledger.model import WORK, Cell, Ledger, Part
+from steplens.analysis.ledger.model import Cell, Ledger, Part
 
 OLD, NEW = 0, 1
 COMPILED, LAUNCHING = "compiled code", "launching"
 _VENDOR = re.compile(r"^(cuda|hip)(?=[A-Z])|(?<=::)_?(cudnn|miopen|mkldnn)_|^_?(Cudnn|Miopen)")
 _UNSPECIFIC = ("other", "elementwise", "layout", "reduction")
-_LIKE_CALLS = 0.75
+_LIKE_CALLS, _NOTABLE = 0.75, 0.1
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -28,6 +28,7 @@ class Pool(Enum):
 
     REPLACED = auto()
     SYNC = auto()
+    KERNELS = auto()
 
 
 class Key(NamedTuple):
@@ -42,6 +43,7 @@ class Key(NamedTuple):
 class Entry:
     side: int
     cell: Cell
+    phase: str | None
     key: Key
     caller: str | None
     pool: Pool | None = None
@@ -76,8 +78,12 @@ def calls_of(entries: Iterable[Entry]) -> float:
 
 def pair(old: Ledger, new: Ledger) -> list[Entry]:
     entries = list(_entries(old, new))
-    for rename in (_new_syncs, _reimplemented, _graphs, _without_op, _compiled, _moved, _families):
+    for rename in (_new_syncs, _graphs, _without_op, _reimplemented, _compiled, _moved, _families):
         rename([entry for entry in entries if not entry.pool])
+    if old.on_host and new.on_host:
+        # On a CPU, generated code runs inside no op.
+        for entry in (entry for entry in entries if entry.pool and entry.key.op == COMPILED):
+            entry.key = entry.key._replace(part=Part.COMPUTE)
     return entries
 
 
@@ -90,7 +96,9 @@ def _entries(*ledgers: Ledger) -> Iterator[Entry]:
             key = Key(
                 at.phase if has_phases else None, at.part, at.op, None if at.op else at.kernel
             )
-            yield Entry(side, cell, key, (at.forward if has_links else None) or at.caller)
+            yield Entry(
+                side, cell, key.phase, key, (at.forward if has_links else None) or at.caller
+            )
 
 
 def _key(entry: Entry) -> Key:
@@ -144,16 +152,23 @@ def _graphs(entries: list[Entry]) -> None:
 
 
 def _without_op(entries: list[Entry]) -> None:
-    """A replayed graph names no ops, so its kernels pair by their own names."""
-    work = (entry for entry in entries if entry.key.part in WORK and entry.cell.at.kernel)
-    for kernel, group in grouped(work, lambda entry: entry.cell.at.kernel).items():
-        bare = [entry for entry in group if not entry.key.op]
-        if all(sides(group)) and len({entry.side for entry in bare}) == 1:
+    """A replayed graph names no ops, so its kernels meet the other side's by what they do."""
+    work = (entry for entry in entries if entry.key.part == Part.COMPUTE and entry.cell.at.kernel)
+    for name, group in grouped(work, _kind_of_kernel).items():
+        both = sides(group)
+        less, more = sorted(
+            work_of(e for e in own if not e.key.op) / max(work_of(own), 1) for own in both
+        )
+        if all(both) and more - less > _NOTABLE:
             named = {entry.key for entry in group if entry.key.op}
+            key = named.pop() if len(named) == 1 else Key(None, Part.COMPUTE, None, name)
             for entry in group:
-                entry.key = (
-                    min(named) if len(named) == 1 else Key(None, entry.key.part, None, kernel)
-                )
+                entry.key, entry.pool = key, Pool.KERNELS
+
+
+def _kind_of_kernel(entry: Entry) -> str:
+    kernel = entry.cell.at.kernel or ""
+    return kernel if (kind := family(kernel)) in _UNSPECIFIC else f"{kind} kernels"
 
 
 def _compiled(entries: list[Entry]) -> None:
@@ -164,7 +179,7 @@ def _compiled(entries: list[Entry]) -> None:
         if all(sides(compiled)):
             changed = unpaired(compiled, _key)
         else:
-            runs = (e for e in group if e.key.part in (Part.COMPUTE, Part.COPY, Part.HOST))
+            runs = (e for e in group if e.key.part in (Part.COMPUTE, Part.HOST))
             changed = [
                 e for same in grouped(runs, _key).values() if not _as_often(same) for e in same
             ]
@@ -194,23 +209,13 @@ def _moved(entries: list[Entry]) -> None:
 
 
 def _families(entries: list[Entry]) -> None:
-    """What is left pairs by what its kernels do, such as one library's matmul and another's."""
-    left = [e for e in unpaired(entries, _key) if e.key.part == Part.COMPUTE and e.cell.at.kernel]
-    ops = grouped(left, _key).values()
-    by_family = defaultdict(list)
-    for op in ops:
+    """What is left pairs by its main kernel, or by kind, as one library's matmul and another's."""
+    left = (e for e in unpaired(entries, _key) if e.key.part == Part.COMPUTE and e.cell.at.kernel)
+    alike: dict[Key, list[Entry]] = defaultdict(list)
+    for key, op in grouped(left, _key).items():
         main = max(op, key=lambda entry: entry.cell.work_ns)
-        kind = family(main.cell.at.kernel or "")
-        if kind not in _UNSPECIFIC or (kind != "other" and not main.key.op):
-            by_family[kind].append(op)
-    for kind, same in by_family.items():
-        group = [entry for op in same for entry in op]
-        by_phase = grouped(group, lambda entry: entry.key.phase)
-        is_bare = any(not entry.key.op for entry in group) and len(by_phase) > 1
-        for phase, own in ({None: group} if is_bare else by_phase).items():
-            if all(sides(own)):
-                for entry in own:
-                    entry.key, entry.pool = (
-                        Key(phase, Part.COMPUTE, f"{kind} kernels"),
-                        Pool.REPLACED,
-                    )
+        alike[Key(key.phase, key.part, None, _kind_of_kernel(main))] += op
+    for key, group in alike.items():
+        if all(sides(group)):
+            for entry in group:
+                entry.key, entry.pool = key, Pool.KERNELS

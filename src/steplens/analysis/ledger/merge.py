@@ -8,26 +8,30 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from steplens.analysis.ledger.model import Cell, Ledger, Place, Symptom, Traffic
+from steplens.analysis.ledger.model import Cell, Ledger, Part, Place, Symptom, Traffic
 from steplens.core.notes import listed
 
-_MOST_CELLS = 1500
+_MOST_CELLS, _SMALL_OPS = 1500, "other small ops"
+# The very object, or the file would spell it out on most lines.
+_NONE = Cell(Place(Part.HOST)).calls
 _TIMES = ("wall_ns", "shadow_ns", "stall_ns", "work_ns")
 
 
 def tidied(cells: list[Cell]) -> list[Cell]:
-    """In a fixed order. Past a limit, the smallest keep only their op, and then only their phase."""
-    for kept in (("op", "compiled"), ()):
-        if len(cells) > _MOST_CELLS * (1 if kept else 2):
+    """In a fixed order. Past a limit, the smallest keep only their op, then only their phase."""
+    for most, keeps_op in ((_MOST_CELLS, True), (2 * _MOST_CELLS, False)):
+        if len(cells) > most:
             cells = sorted(cells, key=lambda cell: -max(cell.wall_ns, cell.work_ns))
             groups = defaultdict(list)
             for rank, cell in enumerate(cells):
-                at, detail = cell.at, {name: getattr(cell.at, name) for name in kept}
-                groups[at if rank < _MOST_CELLS else Place(at.part, at.phase, **detail)].append(
-                    cell
-                )
+                at, op = cell.at, cell.at.op if keeps_op else _SMALL_OPS
+                coarse = Place(at.part, at.phase, op=op, compiled=at.compiled)
+                groups[at if rank < _MOST_CELLS else coarse].append(cell)
             cells = [_sum(at, group, [1] * len(group)) for at, group in groups.items()]
-    cells = [replace(c, calls=round(c.calls, 3), launches=round(c.launches, 3)) for c in cells]
+    cells = [
+        replace(c, calls=round(c.calls, 3) or _NONE, launches=round(c.launches, 3) or _NONE)
+        for c in cells
+    ]
     cells = [c for c in cells if c.launches or any(getattr(c, name) for name in _TIMES)]
     return sorted(cells, key=lambda cell: [str(value or "") for value in astuple(cell.at)])
 

@@ -60,8 +60,8 @@ class Cell(_Record, frozen=True):
     error_ns: Amount = 0
     work_ns: Amount = 0
     """Its own duration, hidden or not."""
-    calls: Rate = 0
-    launches: Rate = 0
+    calls: Rate = 0.0
+    launches: Rate = 0.0
     shapes: str | None = None
     """Those that take the most time."""
     source: str | None = None

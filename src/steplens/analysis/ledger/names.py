@@ -15,7 +15,8 @@ _SERIAL = re.compile(
 )
 _GENERATED = re.compile(r"^triton_|^(cpp|graph_\d+_cpp)_fused|fusion|^wrapped_")
 _GENERATED_SERIAL = re.compile(r"(_+(\d+[a-z]*)+)+_*$|^graph_\d+_")
-_LONGEST = 200
+_SCOPED = re.compile(r"(\S+)/(?:[^\s/:]+:)?([^\s/:]+):?")
+_LONGEST, _MAIN_INPUTS = 200, 2
 
 
 def is_generated(name: str) -> bool:
@@ -36,6 +37,14 @@ def module_type(name: str) -> str:
     return re.sub(r"_\d+$", "", name.split(": ", 1)[-1])
 
 
+def split_scope(name: str | None) -> tuple[str | None, str | None]:
+    """JAX and TensorFlow name an op by a path, whose start stands for a module."""
+    if not name or not (match := _SCOPED.fullmatch(name)):
+        return None, name
+    scope = (module_type(each) for each in match[1].split("/") if each != "jit(main)")
+    return "/".join(scope) or None, match[2]
+
+
 def signature(shapes: str | None, dtypes: str | None, scalars: str | None) -> str | None:
     """The tensors that an op is given, and lists such as a window's size. Not plain numbers."""
     if shapes is None:
@@ -52,11 +61,14 @@ def signature(shapes: str | None, dtypes: str | None, scalars: str | None) -> st
 
 
 def digests(op: str | None, inputs: str) -> tuple[str, str]:
-    """Of the tensors' sizes alone, which every version records, and of the whole signature."""
-    sizes = "".join(re.findall(r"\[[\d,\[\]]*\]", inputs))
-    plain, whole = (
-        f"{zlib.crc32(f'{op} {text}'.encode(errors='replace')):08x}" for text in (sizes, inputs)
-    )
+    """Of the first tensors' sizes, which every version records, and of their types and the lists.
+
+    Later tensors come and go with the way in which an op is called, as `out=` does.
+    """
+    tensors = [word for word in inputs.split() if word[0] != "("][:_MAIN_INPUTS]
+    lists = [word for word in inputs.split() if word[0] == "("]
+    forms = ([word.partition("[")[2] for word in tensors], tensors + lists)
+    plain, whole = (f"{zlib.crc32(ascii([op, *form]).encode()):08x}" for form in forms)
     return plain, whole
 
 

@@ -1,32 +1,63 @@
 """How far the mean of one run can be trusted."""
 
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
 import numpy as np
 
 from steplens.core.arrays import Floats
 
 # One run cannot show how runs differ, and more steps do not average that away. They are taken to
-# differ by this share of the steps' own deviation, and by this share of the step besides.
-BETWEEN_RUNS, LEAST_BETWEEN_RUNS = 0.5, 0.003
+# differ by this share of the steps' own deviation, and by at least this share of the step.
+BETWEEN_RUNS, LEAST_BETWEEN_RUNS = 0.43, 0.003
+# Nor can a few steps show how much each resembles the last, so a correlation is assumed.
+_DRIFTS = (0.7, 0.9)
+_MAD_TO_DEVIATION, _SPIKE, _FEWEST_TO_SEE_SPIKES = 1.4826, 8, 15
 
 
-def mean_variance(steps: Floats, worth: float | None = None) -> Floats:
-    """The variance of the mean along the last axis. `worth` is in independent steps."""
-    count = steps.shape[-1]
-    if count < 2:
+def mean_variance(steps: Floats) -> Floats:
+    """The variance of the mean along the last axis."""
+    if (count := steps.shape[-1]) < 2:
         return np.zeros(steps.shape[:-1])
-    return np.asarray(steps.var(axis=-1, ddof=1) * variance_share(count, worth or count))
+    return np.asarray(steps.var(axis=-1, ddof=1) * variance_share(count))
 
 
-def variance_share(count: float, worth: float) -> float:
-    """Drift is one of the ways in which runs differ, so only the larger of the two counts."""
-    return max(1 / worth, 1 / count + BETWEEN_RUNS**2)
+@cache
+def variance_share(count: int, drift: float = _DRIFTS[0]) -> float:
+    """The variance of a run's mean over that of its steps.
+
+    Drift is one of the ways in which runs differ, so only the larger of the two counts. It widens
+    the mean's spread and hides part of the steps' own.
+    """
+    lags = np.arange(1, count)
+    of_mean = float(1 + 2 * ((1 - lags / count) * drift**lags).sum()) / count
+    return max(of_mean / (1 - of_mean) * (count - 1) / count, 1 / count + BETWEEN_RUNS**2)
 
 
-def independent_steps(steps: Floats) -> float:
-    """Neighbours that resemble each other, as when a machine warms up, tell less."""
-    centred = steps - steps.mean()
-    if not (spread := centred @ centred):
-        return len(steps)
-    # A short series looks less alike than it is.
-    likeness = np.clip(centred[1:] @ centred[:-1] / spread + 1 / len(steps), 0, 1)
-    return float(max(len(steps) * (1 - likeness) / (1 + likeness), min(len(steps), 2)))
+def robust_deviation(steps: Floats) -> float:
+    return float(_MAD_TO_DEVIATION * np.median(np.abs(steps - np.median(steps))))
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The variance of a run's steps. Spikes do average away, and say nothing about other runs."""
+
+    count: int
+    usual: float
+    of_spikes: float
+    drift: float
+    """The correlation of each step with the next."""
+
+    @classmethod
+    def of(cls, steps: Floats) -> Self:
+        usual = steps
+        if len(steps) >= _FEWEST_TO_SEE_SPIKES:
+            usual = steps[np.abs(steps - np.median(steps)) <= _SPIKE * robust_deviation(steps)]
+        centred = usual - usual.mean()
+        drift = np.clip(centred[1:] @ centred[:-1] / (centred @ centred or 1), *_DRIFTS)
+        variance, whole = float(usual.var(ddof=1)), float(steps.var(ddof=1))
+        return cls(len(steps), variance, max(whole - variance, 0), round(float(drift), 2))
+
+    def of_mean(self, count: int) -> float:
+        return self.usual * variance_share(count, self.drift) + self.of_spikes / count

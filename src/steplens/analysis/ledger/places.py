@@ -7,9 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from steplens.analysis.ledger.model import Part, Place
-from steplens.analysis.ledger.names import is_generated, module_type, stable_kernel, stable_name
+from steplens.analysis.ledger.names import (
+    is_generated,
+    module_type,
+    split_scope,
+    stable_kernel,
+    stable_name,
+)
 from steplens.analysis.stacks import paths
-from steplens.core.arrays import NONE, Flags, Ints, find, follow, group_ids, renumbering
+from steplens.core.arrays import NONE, Flags, Ints, find, follow, group_ids, ordinals, renumbering
 from steplens.core.trees import nearest, outermost
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
@@ -141,6 +147,15 @@ class Places:
             list(cases.values()), list(map(_PARTS.index, cases)), _PARTS.index(Part.HOST)
         )
 
+    @cached_property
+    def is_call(self) -> Flags:
+        """An op counts once, however many kernels it launches or wrappers of its name it has."""
+        own, names = np.arange(len(self.rows)), self._stable_names.codes
+        found = ((self.op == own) & (follow(names, self.parent) != names)) | (self.op < 0)
+        launched = np.flatnonzero(self.is_work & ~found)
+        found[launched] = ordinals(group_ids(self.op[launched], self.kind[launched])[0]) == 0
+        return np.asarray(found | (self.is_work & self.tables.has_stated_op(self.rows)))
+
     def label(self, rows: Ints) -> Text:
         """What to call each runtime call: by its outermost op, if it has one."""
         caller = follow(self.caller, rows)
@@ -167,26 +182,30 @@ class Places:
         is_compiled = self._above(self._names.where(_COMPILED.search)) >= 0
         part = self._part()
         ids, firsts = group_ids(part, self._phase, is_compiled, *(t.codes for t in texts.values()))
-        columns = zip(
-            part[firsts].tolist(),
-            self._phase[firsts].tolist(),
-            is_compiled[firsts].tolist(),
-            *(text.take(firsts).tolist() for text in texts.values()),
-            strict=True,
-        )
+        columns = {name: text.take(firsts).tolist() for name, text in texts.items()}
         return ids, [
-            Place(
-                part=_PARTS[part],
-                phase=self.phase_name(phase),
-                module=module,
-                caller=None if caller == op else caller,
-                forward=forward,
-                op=operation or stated or op,
-                kernel=kernel,
-                compiled=compiled or is_generated(kernel or op or ""),
+            _place(
+                _PARTS[part[row]],
+                self.phase_name(self._phase[row]),
+                bool(is_compiled[row]),
+                {name: values[at] for name, values in columns.items()},
             )
-            for part, phase, compiled, module, caller, forward, op, stated, operation, kernel in columns
+            for at, row in enumerate(firsts.tolist())
         ]
 
     def phase_name(self, phase: int) -> str | None:
         return Phase(phase).name.lower() if len(self.tables.phases) else None
+
+
+def _place(part: Part, phase: str | None, is_compiled: bool, names: dict[str, str | None]) -> Place:
+    scope, op = split_scope(names["operation"] or names["stated"] or names["op"])
+    return Place(
+        part=part,
+        phase=phase,
+        module=names["module"] or scope,
+        caller=None if names["caller"] == names["op"] else names["caller"],
+        forward=names["forward"],
+        op=op,
+        kernel=names["kernel"],
+        compiled=is_compiled or is_generated(names["kernel"] or op or ""),
+    )

@@ -7,15 +7,17 @@ from typing import Self
 import numpy as np
 
 from steplens.analysis.distributed.job import Job
+from steplens.analysis.ledger.noise import robust_deviation
 from steplens.core.arrays import MISSING, Flags, Floats, Ints, group_ids, ordinals, runs
 from steplens.core.notes import Notes
 from steplens.store.dataset import Part
 from steplens.store.schema import DEVICE_WORK, Steps
 
-_MAD_TO_DEVIATION = 1.4826
 _FAR_OUT, _LEAST_ODD, _SURELY_ODD = 4, 0.02, 0.5
 _FEWEST_TO_JUDGE = 5
 _MOST_STALLS = 0.2
+# Warm-up fades, so a leading step need not be as far out.
+_COLD = 0.6
 
 
 @dataclass(frozen=True)
@@ -112,24 +114,23 @@ def classify(length: Floats, capture: Ints) -> tuple[Flags, Flags]:
     odd = _oddness(length)
     is_warm = np.ones(len(length), bool)
     for own in runs(capture):
-        is_cold = np.logical_and.accumulate(odd[own] > 0)
+        is_cold = np.logical_and.accumulate(odd[own] > _COLD)
         is_warm[own] = ~is_cold | is_cold.all()
-    is_stall = is_warm & (odd != 0)
+    is_stall = is_warm & (np.abs(odd) > 1)
     # What happens often is how the job runs.
     is_stall &= is_stall.sum() <= _MOST_STALLS * is_warm.sum()
     return is_warm & ~is_stall, is_stall
 
 
-def _oddness(length: Floats) -> Ints:
-    """1 far above the median, -1 far below it, and else 0."""
+def _oddness(length: Floats) -> Floats:
+    """The distance from the median, on a scale where 1 is far."""
     if len(length) < 3:
-        return np.zeros(len(length), np.int64)
-    middle = np.median(length)
-    deviation = _MAD_TO_DEVIATION * np.median(np.abs(length - middle))
+        return np.zeros(len(length))
+    middle, deviation = np.median(length), robust_deviation(length)
     least = _LEAST_ODD if len(length) >= _FEWEST_TO_JUDGE else _SURELY_ODD
     # The spread of a few steps is often much too small by chance.
     fence = max(_FAR_OUT * (1 + _FEWEST_TO_JUDGE / len(length)) * deviation, least * middle)
-    return (length > middle + fence).astype(np.int64) - (length < middle - fence)
+    return np.asarray((length - middle) / (fence or 1))
 
 
 def _counted_rows(job: Job) -> list[Ints]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from steplens.analysis.replay.host import WAITING_OP
 from steplens.core.arrays import NONE, Flags, Ints, distinct, follow, runs, split_by
-from steplens.core.intervals import Intervals, holding
+from steplens.core.intervals import NEVER, Intervals, holding
 from steplens.readers.resolve.nesting import climb_to
 from steplens.readers.resolve.order import paint
 from steplens.store.schema import RUNTIME_CALLS, Events, Kind, Phase, among
@@ -101,7 +101,7 @@ class Slices:
             np.append(start, self.step_end - 1), np.append(end, self.step_end)
         )
         unawaited = pending.take(~awaited.touches(pending.starts, pending.ends))
-        return self._within(unawaited) & (len(self.spans) > 0)
+        return self._within(unawaited if len(self.spans) else NEVER)
 
     @cached_property
     def _gaps(self) -> Intervals:
@@ -123,7 +123,8 @@ class Slices:
         return calls[np.argsort(self.events.start_ns[calls], kind="stable")]
 
     def _within(self, time: Intervals) -> Flags:
-        return paint(self.start, time.starts, time.ends, np.ones(len(time.starts), np.int8), 0) > 0
+        ones = np.ones(len(time.starts), np.int8)
+        return np.asarray(paint(self.start, time.starts, time.ends, ones, 0), bool)
 
     def _threads(self) -> Iterator[Ints]:
         """Autograd's first, as the loop's only waits for it; then the loop's; then any helpers."""

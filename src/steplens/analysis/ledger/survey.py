@@ -3,127 +3,54 @@
 from collections import defaultdict
 
 import numpy as np
+from msgspec.structs import replace
 
 from steplens.analysis.diagnose import review
 from steplens.analysis.distributed.comm import payloads
 from steplens.analysis.distributed.job import Job
-from steplens.analysis.ledger.merge import tidied
-from steplens.analysis.ledger.model import Cell, Holder, Ledger, Symptom, Timing, Traffic
-from steplens.analysis.ledger.names import digests, stable_name
-from steplens.analysis.ledger.noise import mean_variance
+from steplens.analysis.ledger.cells import cells_of
+from steplens.analysis.ledger.model import Holder, Ledger, Symptom, Timing, Traffic
+from steplens.analysis.ledger.names import stable_name
 from steplens.analysis.ledger.samples import Samples
-from steplens.analysis.ledger.tally import Lateness, Tally, Weights, tally
 from steplens.analysis.sampling import QUICK
-from steplens.core.arrays import NONE, Floats, follow, greatest, renumbering, split_by
+from steplens.core.arrays import split_by
 from steplens.core.notes import Notes, listed
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, StepSource
 
-# Trace records of a rank to look into, so that the cost does not grow with the run.
-_ENTRIES = 500_000
-_FEWEST_STEPS, _MOST_STEPS = 3, 200
 _NOT_SETTINGS = ("host_name", "unprofiled_step_ns", "profiled_step_ns", "export_ns")
 
 
 def survey(dataset: Dataset) -> tuple[Ledger, Notes]:
     job = Job.of(dataset.keeping_tables(), calls=True)
-    samples = Samples.of(job)
-    notes = samples.notes()
-    has_time = dataset.parts[0].info.format not in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
-    has_time &= bool(samples.length.any())
-    counted = [windows.steps for windows in samples.windows if len(windows.steps)]
-    is_measured = any(sketch.is_measured for sketch in job.sketches)
-    cells, shapes = _cells(job, samples, notes) if has_time and is_measured else ([], "")
-    lengths = samples.length.round().astype(np.int64) * has_time
-    peak, on_host, holders = _memory(job.dataset)
+    samples, (peak, on_host, holders) = Samples.of(job), _memory(job.dataset)
     ledger = Ledger(
-        runs=[
-            Timing(
-                lengths[samples.is_usual & has_time].tolist(),
-                lengths[samples.is_stall & has_time].tolist(),
-                peak,
-            )
-        ],
-        step_source=StepSource(max(s.source[0] for s in counted)).name.lower()
-        if has_time
-        else None,
-        is_complete=samples.is_complete,
-        on_host=has_time and counted[0].device[0] == HOST,
+        runs=[Timing(peak_bytes=peak)],
         settings=_settings(job),
-        cells=cells,
-        shapes=shapes,
-        traffic=_traffic(job, samples) if has_time else [],
         memory_on_host=on_host,
         holders=holders,
         symptoms=_symptoms(job),
     )
-    return ledger, notes
-
-
-def _cells(job: Job, samples: Samples, notes: Notes) -> tuple[list[Cell], str]:
-    parts = job.dataset.parts
-    entries = sum(part.info.entries for part in parts)
-    per_step = entries / sum(len(np.unique(sketch.steps.step)) for sketch in job.sketches)
-    usual, every = samples.weights(int(np.clip(_ENTRIES // per_step, _FEWEST_STEPS, _MOST_STEPS)))
-    taken = np.flatnonzero(every)
-    weights = Weights(renumbering(taken, len(every)), 1 / samples.devices, usual)
-    if len(taken) < (kept := int((samples.is_usual | samples.is_stall).sum())):
-        notes.inform(
-            "sampled", f"the rows come from {len(taken):,} of {kept:,} steps, chosen by length"
-        )
-    inputs = dict(
-        zip(map(id, parts), zip(samples.windows, _lateness(job), strict=True), strict=True)
+    if dataset.parts[0].info.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD) or not samples.length.any():
+        return ledger, Notes()
+    notes, lengths = samples.notes(), samples.length.round().astype(np.int64)
+    counted = [at for at, windows in enumerate(samples.windows) if len(windows.steps)]
+    steps = [samples.windows[at].steps for at in counted]
+    cells, shapes = (
+        cells_of(job, samples, notes) if job.sketches[counted[0]].is_measured else ([], "")
     )
-
-    def of_capture(part: Part) -> Tally:
-        windows, late = inputs[id(part)]
-        return tally(part.load(), windows, weights, late)
-
-    total = Tally()
-    for each in job.dataset.map(of_capture):
-        total.add(each)
-    known = {d for at, own in total.shapes.items() for text in own for d in digests(at.op, text)}
-    return tidied(_means(total, usual[taken], every[taken])), " ".join(sorted(known))
-
-
-def _means(total: Tally, usual: Floats, every: Floats) -> list[Cell]:
-    places = list(total.wall | total.shadow | total.own)
-    wall, shadow, own = (
-        np.array([values.get(place, np.zeros(size)) for place in places])
-        for values, size in ((total.wall, len(usual)), (total.shadow, len(usual)), (total.own, 3))
-    )
-    variance = np.maximum(*(mean_variance(each[:, usual > 0]) for each in (wall, wall + shadow)))
-    times = [wall @ usual, shadow @ usual, wall @ (every - usual), np.sqrt(variance), own[:, 0]]
-    rows = zip(
-        places,
-        np.column_stack(times).round().astype(np.int64).tolist(),
-        own[:, 1:].tolist(),
-        strict=True,
-    )
-    return [
-        Cell(
-            place,
-            *nanoseconds,
-            *counts,
-            shapes=max(
-                sorted(total.shapes[place]), key=total.shapes[place].__getitem__, default=None
-            ),
-            source=total.sources.get(place),
-        )
-        for place, nanoseconds, counts in rows
-    ]
-
-
-def _lateness(job: Job) -> list[Lateness]:
-    """A collective waits until the rank with the shortest call has come."""
-    calls, instance = job.calls, job.matches.instance
-    paired = np.flatnonzero(instance >= 0)
-    last = follow(paired, greatest(instance[paired], -job.duration[paired], len(instance)))
-    rows = np.flatnonzero(job.duration > job.transfer)
-    until, rank = calls.end - job.transfer, follow(job.rank, follow(last, instance), NONE)
-    bounds = np.searchsorted(calls.part[rows], np.arange(1, len(job.sketches)))
-    return [Lateness(calls.event[own], until[own], rank[own]) for own in np.split(rows, bounds)]
+    timing = Timing(lengths[samples.is_usual].tolist(), lengths[samples.is_stall].tolist(), peak)
+    return replace(
+        ledger,
+        runs=[timing],
+        step_source=StepSource(max(own.source[0] for own in steps)).name.lower(),
+        is_complete=samples.is_complete,
+        on_host=steps[0].device[0] == HOST,
+        cells=cells,
+        shapes=shapes,
+        traffic=_traffic(job, samples),
+    ), notes
 
 
 def _traffic(job: Job, samples: Samples) -> list[Traffic]:

@@ -2,45 +2,31 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
-from msgspec.structs import replace
 
-from steplens.analysis.ledger.model import Part, Place
+from steplens.analysis.ledger.charges import Charges, Lateness
+from steplens.analysis.ledger.model import Place
 from steplens.analysis.ledger.names import signature
 from steplens.analysis.ledger.places import Places
 from steplens.analysis.ledger.samples import Windows
 from steplens.analysis.ledger.slices import Slices
-from steplens.analysis.short_names import source_line
-from steplens.analysis.stacks import stack_of
 from steplens.core.arrays import (
     NONE,
-    Flags,
     Floats,
     Ints,
     find,
     follow,
-    greatest,
     group_ids,
-    ordinals,
     runs,
     sums,
 )
 from steplens.core.intervals import Intervals
-from steplens.readers.resolve.nesting import enclosing
 from steplens.store.capture import Tables
-from steplens.store.schema import DEVICE_WORK, FRAMES, HOST, HOST_SPANS, Events, Kind, Phase, among
+from steplens.store.schema import DEVICE_WORK, HOST, HOST_SPANS, Events, Kind, among
 
-_MOST_SHAPES, _MOST_SOURCES = 2000, 100
-
-
-@dataclass(frozen=True)
-class Lateness:
-    """The collectives of a capture that waited for another rank."""
-
-    event: Ints
-    until: Ints
-    rank: Ints
+_MOST_SHAPES = 2000
 
 
 @dataclass(frozen=True)
@@ -95,7 +81,7 @@ def tally(tables: Tables, windows: Windows, weights: Weights, late: Lateness) ->
         is_own = devices.where((steps.steps.device[0] or "").__eq__) & is_work
         edges = (steps.start, steps.steps.end_ns)
         slices = Slices(events, rows[~is_work], rows[is_own], *edges, late.until, on_host)
-        _Charger(found, places, slices, late).charge(weights, steps.sample)
+        _charge(found, Charges(places, slices, late), weights, steps.sample)
         # Work that ends before its step starts was launched before the capture.
         step = find(steps.steps.step, events.step[rows])
         step[is_work & ~(is_own & (events.spans(rows)[1] > steps.start[step]))] = NONE
@@ -115,7 +101,7 @@ def _rows_in(events: Events, windows: Windows) -> Ints:
     tracks = np.arange(int(events.track[-1]) + 2, dtype=events.track.dtype)
     bounds = np.searchsorted(events.track, tracks).tolist()
     is_wanted = among(events.kind, *HOST_SPANS, *DEVICE_WORK)
-    for low, high in zip(bounds, bounds[1:], strict=False):
+    for low, high in pairwise(bounds):
         edges = low + np.searchsorted(events.start_ns[low:high], [time.starts, time.ends])
         for first, last in edges.T.tolist():
             # The last to start before the steps may reach into them, or have an ancestor that does.
@@ -128,100 +114,20 @@ def _rows_in(events: Events, windows: Windows) -> Ints:
     return np.flatnonzero(kept[:-1])
 
 
-@dataclass(frozen=True)
-class _Charger:
-    """Adds the slices of one device to a tally."""
-
-    tally: Tally
-    places: Places
-    slices: Slices
-    late: Lateness
-
-    def charge(self, weights: Weights, sample: Ints) -> None:
-        slices = self.slices
-        step = sample[slices.step]
-        column, time = weights.column[step], slices.length * weights.per_device[step]
-        columns = int(weights.column.max()) + 1
-        is_idle = slices.device_owner < 0
-        is_queued = slices.is_queued & is_idle
-        owner = np.where(is_idle & ~is_queued, slices.host_owner, slices.device_owner)
-        sync = np.where(is_idle & ~is_queued, slices.drained_by, NONE)
-        shadowed = np.flatnonzero(slices.is_shadowed & (~is_idle | is_queued))
-
-        every = np.arange(len(owner))
-        ids, places = self._placed(every, owner, sync, is_queued)
-        self._note_sources(ids, places, owner, sync)
-        nothing = np.full(len(owner), NONE)
-        host_ids, host_places = self._placed(shadowed, slices.host_owner, nothing, nothing >= 0)
-        for totals, sign, rows, own_ids, own_places in (
-            (self.tally.wall, 1, every, ids, places),
-            (self.tally.shadow, -1, shadowed, ids[shadowed], places),
-            (self.tally.shadow, 1, shadowed, host_ids, host_places),
-        ):
-            size = len(own_places) * columns
-            table = np.bincount(own_ids * columns + column[rows], time[rows], size)
-            for place, values in zip(own_places, sign * table.reshape(-1, columns), strict=True):
-                _add(totals, place, values)
-
-    def _placed(
-        self, rows: Ints, owner: Ints, sync: Ints, is_queued: Flags
-    ) -> tuple[Ints, list[Place]]:
-        """The distinct places of some slices, and for each slice which it is."""
-        places, start, owner = self.places, self.slices.start[rows], owner[rows]
-        event_place, known = places.distinct
-        base = follow(event_place, places.position(owner))
-        call = find(self.late.event, owner)
-        late = np.where(
-            start < follow(self.late.until, call, 0), follow(self.late.rank, call), NONE
-        )
-        label = places.label(places.position(sync[rows]))
-        phase, queued = self._phases(start, owner < 0, is_queued[rows]), is_queued[rows]
-        ids, firsts = group_ids(base, late, label.codes, phase, queued)
-        found = []
-        for at in firsts.tolist():
-            bare = Part.QUEUE if queued[at] else Part.HOST
-            place = known[base[at]] if base[at] >= 0 else Place(bare, places.phase_name(phase[at]))
-            if late[at] >= 0:
-                place = Place(Part.LATE_RANK, place.phase, op=place.op, late_rank=int(late[at]))
-            elif place.part == Part.HOST and label[at]:
-                place = replace(place, after_sync=label[at])
-            found.append(place)
-        return ids, found
-
-    def _phases(self, start: Ints, is_unowned: Flags, is_queued: Flags) -> Ints:
-        """With no owner, the host's phase; between queued kernels, that of the last to run."""
-        phase, host = np.zeros(len(start), np.uint8), self.places.tables.phases
-        rows = np.flatnonzero(is_unowned)
-        for each in Phase:
-            time = Intervals.covering(
-                host.start_ns[host.phase == each], host.end_ns[host.phase == each]
-            )
-            phase[rows[time.holds(start[rows])]] = each
-        if len(rows := np.flatnonzero(is_queued)):
-            owner = self.slices.device_owner
-            last = np.maximum.accumulate(np.where(owner >= 0, np.arange(len(owner)), NONE))
-            phase[rows] = follow(self.places.events.phase, follow(owner, last[rows]), Phase.OTHER)
-        return phase
-
-    def _note_sources(self, ids: Ints, places: list[Place], owner: Ints, sync: Ints) -> None:
-        """For the places with the most time, the user's line behind the longest slice."""
-        tables, slices = self.places.tables, self.slices
-        events = tables.events
-        is_frame = among(events.kind, *FRAMES)
-        if not (is_frame.any() or len(tables.args.stack.values)):
-            return
-        chosen = np.argsort(-sums(ids, slices.length, len(places)))[:_MOST_SOURCES]
-        longest = greatest(ids, slices.length, len(places))[chosen]
-        event = np.where(sync[longest] >= 0, sync[longest], owner[longest])
-        # Time outside any op is spent in whichever function was running.
-        is_bare = among(follow(events.kind, event, Kind.STEP), Kind.STEP, Kind.ANNOTATION)
-        if len(markers := slices.spans[events.kind[slices.spans] == Kind.STEP]):
-            middle = (slices.start[longest] + slices.length[longest] // 2)[is_bare]
-            thread = np.full(len(middle), events.track[markers[0]])
-            event[is_bare] = enclosing(events, is_frame, thread, middle)
-        for at, row in zip(chosen.tolist(), event.tolist(), strict=True):
-            if row >= 0 and places[at].part != Part.QUEUE and (stack := stack_of(tables, row)):
-                self.tally.sources.setdefault(places[at], source_line(stack))
+def _charge(found: Tally, charges: Charges, weights: Weights, sample: Ints) -> None:
+    step, columns = sample[charges.slices.step], int(weights.column.max()) + 1
+    column, time = weights.column[step], charges.slices.length * weights.per_device[step]
+    for totals, sign, charge in zip(
+        (found.wall, found.shadow, found.shadow),
+        (1, -1, 1),
+        (charges.wall, *charges.shadow),
+        strict=True,
+    ):
+        cell, size = charge.place * columns + column[charge.slices], len(charge.places) * columns
+        table = sign * np.bincount(cell, time[charge.slices], size).reshape(-1, columns)
+        for place, values in zip(charge.places, table, strict=True):
+            _add(totals, place, values.astype(float))
+    found.sources = dict(charges.sources()) | found.sources
 
 
 def _count(found: Tally, places: Places, weight: Floats) -> None:
@@ -230,13 +136,10 @@ def _count(found: Tally, places: Places, weight: Floats) -> None:
     duration, own = events.duration_ns[places.rows], np.arange(len(places.rows))
     nested = np.flatnonzero(~places.is_work & (places.parent >= 0))
     work = (duration - sums(places.parent[nested], duration[nested], len(own))).clip(0) * weight
-    # A call of an op counts once, however many kernels it launches.
-    is_call = (places.op == own) | (places.op < 0)
-    launched = np.flatnonzero(places.is_work & ~is_call)
-    is_call[launched] = ordinals(group_ids(places.op[launched], places.kind[launched])[0]) == 0
-    is_call |= places.is_work & places.tables.has_stated_op(places.rows)
     weight = weight * (places.kind != Kind.STEP)
-    totals = [np.bincount(ids, each, len(known)) for each in (work, weight * is_call, weight)]
+    totals = [
+        np.bincount(ids, each, len(known)) for each in (work, weight * places.is_call, weight)
+    ]
     for place, values in zip(known, np.column_stack(totals), strict=True):
         if values.any():
             _add(found.own, place, values)

@@ -1,0 +1,78 @@
+"""The mean step of a run, split into cells."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from steplens.analysis.distributed.job import Job
+from steplens.analysis.ledger.charges import Lateness
+from steplens.analysis.ledger.merge import tidied
+from steplens.analysis.ledger.model import Cell
+from steplens.analysis.ledger.names import digests
+from steplens.analysis.ledger.noise import mean_variance
+from steplens.analysis.ledger.samples import Samples
+from steplens.analysis.ledger.tally import Tally, Weights, tally
+from steplens.core.arrays import NONE, Floats, follow, greatest, renumbering
+from steplens.core.notes import Notes
+from steplens.store.dataset import Part
+
+# Trace records of a rank to look into, so that the cost does not grow with the run.
+_ENTRIES = 500_000
+_FEWEST_STEPS, _MOST_STEPS = 3, 200
+
+
+def cells_of(job: Job, samples: Samples, notes: Notes) -> tuple[list[Cell], str]:
+    """With the digests of the ops' inputs."""
+    parts = job.dataset.parts
+    entries = sum(part.info.entries for part in parts)
+    per_step = entries / sum(len(np.unique(sketch.steps.step)) for sketch in job.sketches)
+    usual, every = samples.weights(int(np.clip(_ENTRIES // per_step, _FEWEST_STEPS, _MOST_STEPS)))
+    taken = np.flatnonzero(every)
+    weights = Weights(renumbering(taken, len(every)), 1 / samples.devices, usual)
+    if len(taken) < (kept := int((samples.is_usual | samples.is_stall).sum())):
+        notes.inform(
+            "sampled", f"the rows come from {len(taken):,} of {kept:,} steps, chosen by length"
+        )
+    inputs = dict(
+        zip(map(id, parts), zip(samples.windows, _lateness(job), strict=True), strict=True)
+    )
+
+    def of_capture(part: Part) -> Tally:
+        windows, late = inputs[id(part)]
+        return tally(part.load(), windows, weights, late)
+
+    total = Tally()
+    for each in job.dataset.map(of_capture):
+        total.add(each)
+    known = {d for at, own in total.shapes.items() for text in own for d in digests(at.op, text)}
+    return tidied(_means(total, usual[taken], every[taken])), " ".join(sorted(known))
+
+
+def _means(total: Tally, usual: Floats, every: Floats) -> list[Cell]:
+    places = list(total.wall | total.shadow | total.own)
+    wall, shadow, own = (
+        np.array([values.get(place, np.zeros(size)) for place in places])
+        for values, size in ((total.wall, len(usual)), (total.shadow, len(usual)), (total.own, 3))
+    )
+    variance = np.maximum(*(mean_variance(each[:, usual > 0]) for each in (wall, wall + shadow)))
+    times = [wall @ usual, shadow @ usual, wall @ (every - usual), np.sqrt(variance), own[:, 0]]
+    rows: list[list[Any]] = np.column_stack(times).round().astype(np.int64).tolist()
+    for row, place, counts in zip(rows, places, own[:, 1:].tolist(), strict=True):
+        row += [*counts, _heaviest(total.shapes[place]), total.sources.get(place)]
+    return [Cell(place, *row) for place, row in zip(places, rows, strict=True)]
+
+
+def _heaviest(shapes: Counter[str]) -> str | None:
+    return max(sorted(shapes), key=shapes.__getitem__, default=None)
+
+
+def _lateness(job: Job) -> list[Lateness]:
+    """A collective waits until the rank with the shortest call has come."""
+    calls, instance = job.calls, job.matches.instance
+    paired = np.flatnonzero(instance >= 0)
+    last = follow(paired, greatest(instance[paired], -job.duration[paired], len(instance)))
+    rows = np.flatnonzero(job.duration > job.transfer)
+    until, rank = calls.end - job.transfer, follow(job.rank, follow(last, instance), NONE)
+    bounds = np.searchsorted(calls.part[rows], np.arange(1, len(job.sketches)))
+    return [Lateness(calls.event[own], until[own], rank[own]) for own in np.split(rows, bounds)]
