@@ -1,8 +1,11 @@
 """Runs every example in the docs, and checks that nothing public is left out of them."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,8 @@ import steplens
 from scripts.update_docs import updated_pages
 from steplens.readers.rules import Rules
 from tests import test_public_surface as surface
-from tests.traces import DEMO
+from tests.record.test_record import TRAINING
+from tests.traces import DEMO, training, write
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,12 +41,17 @@ COMMANDS = [
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
     shutil.copytree(DEMO, tmp_path / "traces")
+    for folder, steps in (("before", 3), ("before2", 4)):
+        write(tmp_path / folder / "rank0.json", training(steps))
+    steplens.baseline(DEMO, tmp_path / "baseline.json")
     (tmp_path / "rules.toml").write_text(toml_with("[[kernel]]"))
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_commands(users_folder, cli, line):
+    if line.startswith("steplens baseline"):
+        Path("baseline.json").unlink()
     outcome = cli(*shlex.split(line, comments=True)[1:])
     assert outcome.code == 0 and outcome.out, outcome.err
 
@@ -54,6 +63,19 @@ def test_python(users_folder, code):
         shutil.rmtree("traces")
     exec(code, {})
     assert steplens.open("traces").steps()["complete"].all()
+
+
+def test_the_ci_job(users_folder):
+    """Its own lines, but for installing and commenting."""
+    pytest.importorskip("torch")
+    Path("train.py").write_text(TRAINING.replace("STEPS", "40").replace("step + 1", "8"))
+    scripts = re.findall(r"run: (.*steplens .*)", blocks("yaml")[0])
+    scripts.insert(1, re.search(r"`(steplens baseline runs.*?)`", ALL_TEXT)[1])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for script in scripts:
+        subprocess.run(["bash", "-ec", script], check=True, env=os.environ | {"PATH": path})
+    comment = Path("comment.md").read_text("utf-8")
+    assert comment.startswith("### Same") and "in 3 runs" in comment and "Gate passed" in comment
 
 
 def test_the_example_rules_do_what_they_say(users_folder):
@@ -78,6 +100,8 @@ def test_everything_public_is_documented():
     words = {flag for flags in surface.flags_by_command().values() for flag in flags}
     words |= {f.removeprefix("mean_") for fields in surface.FIELDS.values() for f in fields.split()}
     words |= {*" ".join(surface.NESTED_FIELDS.values()).split(), *surface.CAUSES.split()}
+    words |= set(" ".join([*surface.COMPARE.values(), *surface.COMPARE_WORDS.values()]).split())
+    words |= {f"change.{name}" for name in surface.COMPARISON.split() if name != "notes"}
     words |= {f"`{kind}`" for kind in surface.FINDINGS.split()}
     words |= {f"run.{method}(" for method in surface.METHODS}
     words |= set(re.findall(r"\bSTEPLENS_[A-Z_]+", source))

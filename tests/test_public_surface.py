@@ -10,7 +10,7 @@ from steplens.analysis import observed
 from steplens.analysis.diagnose import RULES
 from steplens.analysis.distributed.causes import Cause
 from steplens.cli.parser import build_parser
-from tests.traces import DEMO, allocation, training, write
+from tests.traces import DEMO, LOADER, allocation, training, write
 
 NARROWING = ["rank", "steps"]
 METHODS = {
@@ -47,6 +47,8 @@ FLAGS = {
     "memory": "--top",
     "sql": "--top",
     "export": "--output -o --format --time --overwrite",
+    "compare": "--top --old --new --by --fail-above --fail-memory-above --markdown",
+    "baseline": "--output -o --overwrite",
     "demo": "",
 }
 RECORD_FLAGS = (
@@ -103,6 +105,33 @@ FINDINGS = """
     full_launch_queue unreliable_capture host_pause dominant_op heavy_stage out_of_memory
     hung_collective
 """
+CHANGE_ROW = (
+    "name delta_ns margin_ns change phase part module caller op late_rank old_ns new_ns "
+    "old_work_ns new_work_ns old_calls new_calls old_kernel new_kernel old_shapes new_shapes source"
+)
+COMPARE = {
+    "": "version rows verdict reason delta_ns low_ns high_ns old new to_record remainder_ns phases "
+    "settings comm memory findings gates notes",
+    "rows": CHANGE_ROW,
+    "phases": CHANGE_ROW,
+    "old": "step_ns runs steps",
+    "to_record": "runs steps",
+    "settings": "name old new",
+    "comm": "operation old_calls new_calls old_bytes new_bytes old_ns new_ns old_exposed_ns "
+    "new_exposed_ns",
+    "memory": "old_bytes new_bytes delta_bytes confirmed rows remainder_bytes",
+    "findings": "kind title change recoverable_ns",
+    "gates": "name limit status",
+}
+COMPARE_WORDS = {
+    "change": "new gone more_calls fewer_calls other_shapes other_kernel slower faster waiting",
+    "reason": "noise machine stalls few_steps no_steps incomplete unrelated no_time",
+    "part": "compute communication copy host input late_rank queue sync",
+}
+COMPARISON = (
+    "verdict reason failed delta_ns low_ns high_ns remainder_ns delta_bytes rows settings comm "
+    "memory findings notes markdown"
+)
 CAUSES = "slow_device more_work input host_pause slow_host link unknown"
 
 
@@ -120,6 +149,7 @@ def flags_by_command():
 
 def test_python_names():
     names = {"open", "Run", "Summary", "Diagnosis", "Note", "SteplensError", "SteplensWarning"}
+    names |= {"compare", "baseline", "Comparison"}
     assert public(steplens) == set(steplens.__all__) == names
     assert all(getattr(steplens, name).__name__ == name for name in names)
     assert list(inspect.signature(steplens.open).parameters) == ["path", "rules"]
@@ -168,6 +198,27 @@ def test_nested_json_fields(cli):
         "stragglers": cli("ranks", DEMO, "--json").json["stragglers"],
     }
     assert {key: " ".join(rows[0]) for key, rows in found.items()} == NESTED_FIELDS
+
+
+def test_comparing(tmp_path, cli):
+    def run(name, events, size, **header):
+        return write(tmp_path / name, [*events, allocation(23, 1, size, size)], **header)
+
+    old = run("old.json", training(), 8, cupti_version=1)
+    new = run("new.json", [e for e in training(1) if e["name"] != LOADER], 16, cupti_version=2)
+    answer = cli("compare", old, new, "--json", "--fail-above", "1%").json
+    for key, fields in COMPARE.items():
+        value = answer[key] if key else answer
+        assert " ".join(value[0] if isinstance(value, list) else value) == fields
+    assert " ".join(answer["memory"]["rows"][0]) == "role op delta_bytes old_bytes new_bytes"
+    assert public(steplens.compare(old, new)) == set(COMPARISON.split())
+    for function, parameters in (
+        (steplens.compare, "old new by fail_above fail_memory_above rank steps"),
+        (steplens.baseline, "runs output overwrite rank steps"),
+    ):
+        assert " ".join(inspect.signature(function).parameters) == parameters
+    saved = cli("baseline", old, "-o", tmp_path / "b.json", "--json").json
+    assert " ".join(saved["rows"][0]) == "output runs steps bytes"
 
 
 def test_kinds_of_finding_and_causes():
