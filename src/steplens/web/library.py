@@ -1,0 +1,107 @@
+"""The runs that a server offers. Each is read once, however many ask for it at the same time."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Lock
+from typing import Any, TypeVar
+
+from steplens.core.errors import SteplensError
+from steplens.core.progress import Progress
+from steplens.readers.rules import Rules
+from steplens.run.loading import load
+from steplens.store.dataset import Dataset
+from steplens.web.listing import Listed, list_runs
+
+_Value = TypeVar("_Value")
+_FRESH_SECONDS = 2
+_MOST_RESULTS = 64
+
+
+class UnknownRunError(SteplensError):
+    pass
+
+
+class Once:
+    """Remembers the last few results. Whoever asks while one is being made waits for that one."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, Lock()
+        self._futures: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        with self._lock:
+            is_mine = key not in self._futures
+            future: Future[_Value] = self._futures.setdefault(key, Future())
+            self._futures.move_to_end(key)
+            while len(self._futures) > self._most:
+                self._futures.popitem(last=False)
+        if is_mine:
+            try:
+                future.set_result(make())
+            except BaseException as error:
+                future.set_exception(error)
+                # The cause may pass, as a full disk does.
+                with self._lock:
+                    self._futures.pop(key, None)
+        return future.result()
+
+
+class Reading(Progress):
+    """How far the reading of one run has come."""
+
+    def __init__(self) -> None:
+        self.state, self.done, self.total = "reading", 0, 0
+        self.error: str | None = None
+
+    def begin(self, activity: str, total: int) -> None:
+        self.done, self.total = 0, total
+
+    def advance(self, units: int) -> None:
+        self.done += units
+
+
+class Library:
+    def __init__(self, root: Path, rules: Rules) -> None:
+        self.root, self._rules, self._lock = root, rules, Lock()
+        self._listed: dict[str, Listed] = {}
+        self._listed_at = -float("inf")
+        self._datasets, self._results = Once(_MOST_RESULTS), Once(_MOST_RESULTS)
+        self.readings: dict[Listed, Reading] = {}
+
+    def runs(self, afresh: bool = False) -> dict[str, Listed]:
+        with self._lock:
+            if afresh or time.monotonic() - self._listed_at > _FRESH_SECONDS:
+                self._listed = {run.name: run for run in list_runs(self.root)}
+                self._listed_at = time.monotonic()
+            return self._listed
+
+    def find(self, name: str) -> Listed:
+        """A request can name nothing but what is listed, so it reaches no other path."""
+        run = self._listed.get(name) or self.runs(afresh=True).get(name)
+        if not run:
+            raise UnknownRunError(
+                f"there is no run {name!r} here; choose one from the list of runs"
+            )
+        return run
+
+    def dataset(self, name: str) -> Dataset:
+        """Waits until the run is read. One whose files have changed is read again."""
+        run = self.find(name)
+        return self._datasets.get(run, lambda: self._read(run))
+
+    def remembered(self, names: list[str], key: Hashable, make: Callable[[], _Value]) -> _Value:
+        """A result that holds while these runs stay as they are."""
+        return self._results.get((*map(self.find, names), key), make)
+
+    def _read(self, run: Listed) -> Dataset:
+        reading = self.readings[run] = Reading()
+        try:
+            dataset = load(run.path, self._rules, reading)
+        except SteplensError as error:
+            reading.state, reading.error = "failed", str(error)
+            raise
+        reading.state = "ready"
+        return dataset
