@@ -115,6 +115,11 @@ def test_kinds_of_change(compare, changes, change, delta):
     )
 
 
+def test_an_op_with_no_name(compare):
+    old, new = (job(lambda rank, us=us: rank.op(us, "")) for us in (1000, 2000))
+    assert top(compare(old, new)) == ("(unnamed)", "slower")
+
+
 def test_a_larger_window_is_other_work(compare):
     def pool(rank, size):
         args = shapes([8, 8], []) | {"Concrete Inputs": ["", f"[{size}, {size}]"]}

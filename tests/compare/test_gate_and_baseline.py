@@ -31,11 +31,16 @@ def baseline(tmp_path, old):
 
 
 @pytest.mark.parametrize(
-    ("limit", "code"), [("2%", 1), ("0%", 1), (" 8.5 %", 1), ("9%", 0), ("0.8ms", 1), ("1 MS", 0)]
+    ("limit", "status"),
+    [
+        *((limit, "failed") for limit in ("2%", "0%", " 8.5 %", "0.8ms")),
+        ("9%", "undecided"),
+        *((limit, "passed") for limit in ("10%", "1.1 MS")),
+    ],
 )
-def test_the_gate(cli, old, new, limit, code):
-    outcome = cli("compare", old, new, "--fail-above", limit)
-    assert outcome.code == code and ("Gate failed" if code else "Gate passed") in outcome.out
+def test_the_gate(cli, old, new, limit, status):
+    outcome = cli("compare", old, "--fail-above", limit, new)
+    assert outcome.code == (status == "failed") and f"Gate {status}" in outcome.out
     assert cli("compare", new, old, "--fail-above", limit).code == 0
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -61,7 +62,9 @@ def test_several_runs_show_how_runs_differ():
 def test_the_interval_of_several_runs_is_students():
     """Means 98, 100, 102 on both sides: t(4) = 2.776, times 2 ms, times the root of 2/3."""
     side = ledger(*(np.full(5, level) for level in (0.98, 1, 1.02)))
-    assert Verdict(side, side).margin == pytest.approx(2.776 * 2e6 * (2 / 3) ** 0.5, rel=1e-3)
+    assert Verdict(side, side).interval.margin == pytest.approx(
+        2.776 * 2e6 * (2 / 3) ** 0.5, rel=1e-3
+    )
 
 
 def test_recording_as_much_as_it_says_settles_it():
@@ -132,6 +135,32 @@ def test_a_spike_every_few_steps_is_a_slowdown(compare):
     spiky[2::4] *= 2
     found = compare(with_lengths(noisy(1, 32)), with_lengths(spiky))
     assert found.verdict == "slower" and found.delta_ns == pytest.approx(25e6, rel=0.03)
+
+
+def test_stalls_that_would_reverse_the_verdict_leave_it_open(compare):
+    stalling = noisy(2, length=95_000)
+    stalling[5::10] *= 6
+    for pair in permutations([with_lengths(noisy(1)), with_lengths(stalling)]):
+        found = compare(*pair, fail_above="2%")
+        assert (found.verdict, found.reason) == ("unsure", "stalls")
+        assert "Gate undecided" in repr(found)
+
+
+def test_a_pattern_that_repeats_is_no_noise(compare):
+    old, new = noisy(1, 32, noise=0.003), noisy(2, 32, 103_000, 0.003)
+    old[3::4] += 50_000
+    new[3::4] += 50_000
+    assert compare(with_lengths(old), with_lengths(new)).verdict == "slower"
+    # Ten steps hold two or three long ones, depending on where they start.
+    assert compare(with_lengths(old[:18]), with_lengths(old[2:20])).verdict == "unsure"
+
+
+def test_time_between_steps_is_told_and_passes_no_gate(compare):
+    def marked(period):
+        return [traces.step(number, period * number, 1000) for number in range(6)]
+
+    found = compare(marked(1000), marked(2000), fail_above="2%")
+    assert "between_steps" in kinds_of(found.notes) and "Gate undecided" in repr(found)
 
 
 def test_work_from_before_the_capture_stays_out(compare):

@@ -8,7 +8,7 @@ import sys
 from difflib import get_close_matches
 
 from steplens.api.declaration import Opener, Operation
-from steplens.cli.parser import COMMANDS, build_parser
+from steplens.cli.parser import COMMANDS, parse
 from steplens.core.errors import SteplensError
 from steplens.views.names import printable
 
@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    options = build_parser().parse_args(_with_command(arguments))
+    options = parse(_with_command(arguments))
     if options.operation is None:
         from steplens.cli.record import record
 

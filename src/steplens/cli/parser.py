@@ -35,6 +35,17 @@ class _Joined(argparse.Action):
         setattr(namespace, self.dest, values if earlier is None else f"{earlier},{values}")
 
 
+def parse(arguments: list[str]) -> argparse.Namespace:
+    """A flag may stand between the paths of a command that takes several."""
+    parser = build_parser()
+    options, rest = parser.parse_known_args(arguments)
+    if hasattr(options, "paths") and not any(word.startswith("-") for word in rest):
+        options.paths = [*(options.paths or ()), *map(Path, rest)]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options
+
+
 def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a new flag must never change what a script's flags mean.
     parser = _Parser(

@@ -44,7 +44,7 @@ def save_baseline(
     check_target(output, overwrite)
     (ledger,), notes = _ledgers({"baseline": runs}, opened)
     steps = sum(len(run.steps_ns) for run in ledger.runs)
-    if ledger.step_source and (
+    if (ledger.step_source or not ledger.runs[0].peak_bytes) and (
         steps < 2 or ledger.step_source == "window" or not ledger.is_complete
     ):
         notes.warn("weak_baseline", "with under two complete steps, every verdict will be unsure")

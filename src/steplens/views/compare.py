@@ -24,7 +24,7 @@ _REASONS = {
     "incomplete": "A side has only incomplete steps.",
     "machine": "The machine is the likely cause: many unrelated host-timed ops moved at once.",
     "noise": "That is within the noise.",
-    "stalls": "Usual steps are the same, but a few stalls may have changed the mean.",
+    "stalls": "That is of the usual steps. A few stalls may outweigh it.",
 }
 
 
@@ -109,7 +109,8 @@ class Report:
         on_host = sum(row.delta_ns for row in rows if row.part == Part.HOST and row not in shown)
         if self._matters(rest) and on_host / rest > _MOSTLY:
             told += "; mostly host time"
-        return [*map(_line, shown), Line(rest, "", "remainder", "", told)]
+        confirmed = found.delta_ns * (found.verdict in ("slower", "faster"))
+        return [*(_line(row, confirmed) for row in shown), Line(rest, "", "remainder", "", told)]
 
     def _is_telling(self, row: Row) -> bool:
         """A row within its own noise is shown only as a large part of a change that is not."""
@@ -238,8 +239,9 @@ def _times(old: int, new: int) -> str:
     return before_and_after(format_time(old), format_time(new))
 
 
-def _line(row: Row) -> Line:
-    doubt = " (within noise)" * (abs(row.delta_ns) <= (row.margin_ns or 0))
+def _line(row: Row, confirmed_ns: int) -> Line:
+    is_most = 0 < abs(confirmed_ns) < 2 * abs(row.delta_ns)
+    doubt = " (within noise)" * (abs(row.delta_ns) <= (row.margin_ns or 0) and not is_most)
     phase = row.phase if row.phase and (row.part or row.phase != row.name) else ""
     return Line(
         row.delta_ns,

@@ -69,15 +69,16 @@ def compare(old: Ledger, new: Ledger, by: str, limits: Sequence[Limit]) -> tuple
         memory=memory_changed(old, new),
         findings=findings_changed(old, new),
     )
+    most = None
     if all(any(run.steps_ns for run in each.runs) for each in (old, new)):
         verdict = Verdict(old, new)
-        found = _with_time(found, verdict, by)
+        found, most = _with_time(found, verdict, by), verdict.most_ns
         _note_doubts(verdict, found.settings, notes)
         _note_method(verdict, notes)
     else:
         notes.inform("no_time", "a side has no timeline, so step times are not compared")
     _note_gaps(found, old, new, any(limit.name == "memory" for limit in limits), notes)
-    return replace(found, gates=tuple(_judged(limit, found) for limit in limits)), notes
+    return replace(found, gates=tuple(_judged(limit, found, most) for limit in limits)), notes
 
 
 def _with_time(found: Difference, verdict: Verdict, by: str) -> Difference:
@@ -102,11 +103,10 @@ def _with_time(found: Difference, verdict: Verdict, by: str) -> Difference:
     )
 
 
-def _judged(limit: Limit, found: Difference) -> Gate:
+def _judged(limit: Limit, found: Difference, most_ns: int | None) -> Gate:
     if limit.name == "time":
-        high = found.high_ns if found.reason in (None, "noise") else None
         is_real = found.verdict in ("slower", "faster")
-        return limit.judge(found.old.step_ns, found.delta_ns, high, is_real)
+        return limit.judge(found.old.step_ns, found.delta_ns, most_ns, is_real)
     if not (memory := found.memory):
         return limit.judge(None, None, None, False)
     return limit.judge(memory.old_bytes, memory.delta_bytes, memory.delta_bytes, memory.confirmed)
@@ -114,7 +114,7 @@ def _judged(limit: Limit, found: Difference) -> Gate:
 
 def _note_doubts(verdict: Verdict, settings: Sequence[Setting], notes: Notes) -> None:
     old, new, machine = verdict.old, verdict.new, verdict.machine
-    if machine.is_likely:
+    if machine.is_likely and verdict.doubt != "noise":
         others = f", or else the change of {listed((s.name for s in settings), 2)}" * bool(settings)
         way = "slower" if verdict.interval.delta > 0 else "faster"
         notes.warn(
@@ -139,6 +139,12 @@ def _note_doubts(verdict: Verdict, settings: Sequence[Setting], notes: Notes) ->
             f"steps were found in different ways ({old.step_source}, {new.step_source}), so may "
             "not be the same stretch of work",
         )
+    if abs(verdict.between_delta) > verdict.tolerance:
+        notes.warn(
+            "between_steps",
+            f"the time between steps changed by {format_change(verdict.between_delta)}, which is in "
+            "no figure here; mark steps so that they leave nothing out",
+        )
     if verdict.is_one_recording:
         notes.warn("same_recording", "both sides are the same recording")
     on = [
@@ -159,7 +165,8 @@ def _note_method(verdict: Verdict, notes: Notes) -> None:
     if old or new:
         how = "recur, so they count; without" if verdict.with_stalls else "are left out; with"
         other = format_change((usual if verdict.with_stalls else every).delta)
-        notes.inform(
+        is_large = not verdict.with_stalls and abs(every.delta - usual.delta) > verdict.tolerance
+        (notes.warn if is_large else notes.inform)(
             "stalls", f"steps far from the rest (old: {old}, new: {new}) {how} them it is {other}"
         )
     if not verdict.attribution:

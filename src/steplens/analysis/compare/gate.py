@@ -44,6 +44,6 @@ class Limit:
             most = self.amount * old if self.is_share else self.amount
             if is_real and delta > most:
                 status = "failed"
-            elif high is not None and (high <= most or is_real):
+            elif high is not None and high <= most:
                 status = "passed"
         return Gate(self.name, self.text, status)

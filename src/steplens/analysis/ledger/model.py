@@ -74,6 +74,8 @@ class Timing(_Record, frozen=True):
     """The usual steps in order, each the mean over the ranks."""
     stalls_ns: list[Amount] = []
     peak_bytes: Amount | None = None
+    between_ns: Amount = 0
+    """The mean time from one step's end to the next one's start."""
 
 
 class Holder(_Record, frozen=True):

@@ -25,7 +25,7 @@ def is_generated(name: str) -> bool:
 
 
 def stable_name(name: str) -> str:
-    name = _SERIAL.sub("", _LOADER.sub("", _NODE.sub("", name))) or name
+    name = _SERIAL.sub("", _LOADER.sub("", _NODE.sub("", name))) or name or "(unnamed)"
     return (_GENERATED_SERIAL.sub("", name) if is_generated(name) else name)[:_LONGEST]
 
 

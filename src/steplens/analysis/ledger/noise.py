@@ -1,6 +1,6 @@
 """How far the mean of one run can be trusted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
@@ -13,6 +13,7 @@ from steplens.core.arrays import Floats
 BETWEEN_RUNS, LEAST_BETWEEN_RUNS = 0.43, 0.003
 # Nor can a few steps show how much each resembles the last, so a correlation is assumed.
 _DRIFTS = (0.7, 0.9)
+_FEWEST_CYCLES, _LONGEST_CYCLE, _UNEXPLAINED = 4, 16, 0.1
 _MAD_TO_DEVIATION, _SPIKE, _FEWEST_TO_SEE_SPIKES = 1.4826, 8, 15
 
 
@@ -39,6 +40,15 @@ def robust_deviation(steps: Floats) -> float:
     return float(_MAD_TO_DEVIATION * np.median(np.abs(steps - np.median(steps))))
 
 
+def _cycle_of(steps: Floats) -> Floats | None:
+    """A pattern that repeats, as with gradient accumulation, is no noise."""
+    for period in range(2, min(len(steps) // _FEWEST_CYCLES, _LONGEST_CYCLE) + 1):
+        cycle = np.array([steps[first::period].mean() for first in range(period)])
+        if (steps - np.resize(cycle, len(steps))).var() < _UNEXPLAINED * steps.var():
+            return cycle
+    return None
+
+
 @dataclass(frozen=True)
 class Spread:
     """The variance of a run's steps. Spikes do average away, and say nothing about other runs."""
@@ -48,9 +58,15 @@ class Spread:
     of_spikes: float
     drift: float
     """The correlation of each step with the next."""
+    of_cycle: float = 0
+    """What a last, partial cycle adds to the variance of the mean."""
 
     @classmethod
     def of(cls, steps: Floats) -> Self:
+        if (cycle := _cycle_of(steps)) is not None:
+            rest = cls.of(steps - np.resize(cycle, len(steps)))
+            usual = rest.usual * (len(steps) - 1) / (len(steps) - len(cycle))
+            return replace(rest, usual=usual, of_cycle=float(steps.mean() - cycle.mean()) ** 2)
         usual = steps
         if len(steps) >= _FEWEST_TO_SEE_SPIKES:
             usual = steps[np.abs(steps - np.median(steps)) <= _SPIKE * robust_deviation(steps)]
@@ -60,4 +76,6 @@ class Spread:
         return cls(len(steps), variance, max(whole - variance, 0), round(float(drift), 2))
 
     def of_mean(self, count: int) -> float:
-        return self.usual * variance_share(count, self.drift) + self.of_spikes / count
+        return (
+            self.usual * variance_share(count, self.drift) + self.of_spikes / count + self.of_cycle
+        )

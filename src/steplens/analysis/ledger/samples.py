@@ -81,6 +81,16 @@ class Samples:
     def is_stall(self) -> Flags:
         return self._kinds[1]
 
+    @property
+    def between_ns(self) -> int:
+        """Markers that are placed by hand may leave time out."""
+        gaps = [
+            (own.start_ns[1:] - own.end_ns[:-1])[np.diff(own.step) == 1]
+            for own in (windows.steps for windows in self.windows)
+        ]
+        every = np.concatenate(gaps)
+        return round(every.clip(0).mean()) if len(every) else 0
+
     def weights(self, room: int) -> tuple[Floats, Floats]:
         """Weights that give the mean of the usual steps, and that with the stalls.
 

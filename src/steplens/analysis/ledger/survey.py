@@ -40,7 +40,12 @@ def survey(dataset: Dataset) -> tuple[Ledger, Notes]:
     cells, shapes = (
         cells_of(job, samples, notes) if job.sketches[counted[0]].is_measured else ([], "")
     )
-    timing = Timing(lengths[samples.is_usual].tolist(), lengths[samples.is_stall].tolist(), peak)
+    timing = Timing(
+        lengths[samples.is_usual].tolist(),
+        lengths[samples.is_stall].tolist(),
+        peak,
+        samples.between_ns,
+    )
     return replace(
         ledger,
         runs=[timing],
@@ -106,7 +111,7 @@ def _memory(dataset: Dataset) -> tuple[int | None, bool, list[Holder]]:
     row = max(known, key=lambda row: (row["device"] != HOST, row["peak_bytes"]))
     sizes: dict[tuple[str, str], int] = defaultdict(int)
     for holder in row["live"] or ():
-        sizes[holder["role"], stable_name(holder["op"] or "")] += holder["bytes"]
+        sizes[holder["role"], stable_name(holder["op"]) if holder["op"] else ""] += holder["bytes"]
     holders = [Holder(role, op or None, size) for (role, op), size in sorted(sizes.items())]
     return max(row["peak_bytes"], 0), row["device"] == HOST, holders
 
