@@ -12,7 +12,7 @@ from steplens.analysis.allocations import allocations_on, ended_at, step_ends
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.analysis.stacks import stacks_of
-from steplens.core.arrays import MISSING, Ints, follow, group_ids, sums
+from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids, sums
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet, natural_key
 from steplens.core.trees import outermost
@@ -68,6 +68,28 @@ def memory(dataset: Dataset) -> Result:
     return Result(rows, notes.templates())
 
 
+def curve(tables: Tables, device: str, points: int) -> tuple[Ints, Ints]:
+    """Times and levels: the highest and the lowest in each of some equal stretches of time."""
+    own = allocations_on(tables, device)
+    level, time = _levels(own), own.time_ns
+    stretch = ((time - time[0]) * (points / (int(time[-1] - time[0]) + 1))).astype(np.int64)
+    rows = np.union1d(*(greatest(stretch, each, points + 1) for each in (level, -level)))
+    return time[rows[rows >= 0]], level[rows[rows >= 0]]
+
+
+def live_at(tables: Tables, device: str, time: int) -> list[dict[str, Any]] | None:
+    """None if the trace has no totals or addresses."""
+    own = allocations_on(tables, device)
+    row = max(int(np.searchsorted(own.time_ns, time, "right")) - 1, 0)
+    is_known = (own.allocated_bytes != MISSING).all() and (own.address != MISSING).all()
+    return _live(tables, own, row) if is_known else None
+
+
+def _levels(own: Allocations) -> Ints:
+    """With no totals in the trace, the rise since the capture began."""
+    return own.allocated_bytes if (own.allocated_bytes != MISSING).all() else np.cumsum(own.bytes)
+
+
 def _of_capture(steps: NumberSet | None, part: Part) -> list[dict[str, Any]]:
     tables, rows = part.load(), []
     every = tables.allocations
@@ -89,7 +111,7 @@ def _describe(
     tables: Tables, own: Allocations, chosen: Ints, steps: NumberSet | None
 ) -> dict[str, Any]:
     has_totals = bool((own.allocated_bytes != MISSING).all())
-    level = own.allocated_bytes if has_totals else np.cumsum(own.bytes)
+    level = _levels(own)
     at_start, peak = int(level[0] - own.bytes[0]), int(chosen[level[chosen].argmax()])
     event, reserved = own.event[peak], int(own.reserved_bytes[chosen].max())
     step = int(tables.events.step[event])

@@ -13,7 +13,7 @@ from steplens.analysis.replay.critical import Stretch, critical_path
 from steplens.analysis.replay.scene import Changes, Replay, Scene
 from steplens.analysis.replay.what_if import changes_for
 from steplens.analysis.sampling import THOROUGH, Sample
-from steplens.core.arrays import follow, group_ids, runs
+from steplens.core.arrays import Ints, follow, group_ids, runs
 from steplens.core.errors import SteplensError, one_of
 from steplens.core.notes import Notes
 from steplens.store.dataset import Dataset
@@ -84,8 +84,11 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
     steps, measured, whole = [], 0.0, sum(scene.weight for scene in sample.scenes)
     for scene in sample.scenes:
         replay = scene.replay(changes) if changes else scene.unchanged
-        own, lengths = scene.timelines[0], scene.lengths(scene.unchanged, 0)
-        device = max(runs(own.steps.device.codes), key=lambda run: int(lengths[run].sum()))
+        own, lengths, device = (
+            scene.timelines[0],
+            scene.lengths(scene.unchanged, 0),
+            _slowest(scene),
+        )
         weight = scene.weight / whole / (device.stop - device.start)
         for stretch in critical_path(scene, replay, changes, np.arange(len(lengths))[device]):
             for key, total in _totals(stretch):
@@ -104,6 +107,23 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
         replayed_ns=round(sum(time.values())) if steps else None,
         notes=_notes(sample, time, what_if),
     )
+
+
+def critical_events(dataset: Dataset) -> dict[tuple[int, int], Ints]:
+    """By rank and capture, the sorted ids of the events on the path of the replayed steps."""
+    found = defaultdict(list)
+    for scene in Sample(Comparison(Job.of(dataset.keeping_tables())), THOROUGH).scenes:
+        steps = np.arange(len(scene.timelines[0].steps))[_slowest(scene)]
+        for stretch in critical_path(scene, scene.unchanged, {}, steps):
+            own, rows = stretch.timeline, stretch.event[stretch.event >= 0]
+            found[own.rank, own.capture].append(own.excerpt.ids[rows])
+    return {key: np.unique(np.concatenate(ids)) for key, ids in found.items()}
+
+
+def _slowest(scene: Scene) -> slice:
+    """The steps of the first rank's slowest device."""
+    lengths = scene.lengths(scene.unchanged, 0)
+    return max(runs(scene.timelines[0].steps.device.codes), key=lambda run: int(lengths[run].sum()))
 
 
 def _totals(stretch: Stretch) -> list[tuple[_Key, float]]:

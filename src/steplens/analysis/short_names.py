@@ -52,6 +52,10 @@ def _mangled_words(name: str) -> list[str]:
     return words[qualifiers:]
 
 
+def is_library_frame(frame: str) -> bool:
+    return bool(_LIBRARY_FRAME.search(frame))
+
+
 def source_line(stack: str) -> str:
     """The innermost frame of the user's own code."""
     frames = stack.split(";")[::-1]

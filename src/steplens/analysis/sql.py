@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from threading import TIMEOUT_MAX, Timer
 
 import duckdb
 import polars as pl
@@ -23,6 +24,7 @@ _LOCK = """
     SET enable_external_access = false;
     SET lock_configuration = true
 """
+_MOST_MEMORY = "4GB"
 _READING = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
 _PLAIN_TYPES = {
     *("boolean", "tinyint", "smallint", "integer", "bigint", "hugeint", "float", "double"),
@@ -52,21 +54,34 @@ class _LazyTable:
         return self._frame.__arrow_c_stream__(requested_schema)
 
 
-def sql(dataset: Dataset, query: str) -> Result:
+def sql(
+    dataset: Dataset, query: str, most_rows: int | None = None, seconds: float | None = None
+) -> Result:
     dataset = cut(dataset)
     tables = {name: _LazyTable(name, dataset) for name in TABLE_NAMES}
     with duckdb.connect(config=_SANDBOX) as connection:
         for name, table in tables.items():
             connection.register(name, table)
+        if seconds:
+            connection.execute(f"SET memory_limit = '{_MOST_MEMORY}'")
         connection.execute(_LOCK)
+        timer = Timer(seconds or TIMEOUT_MAX, connection.interrupt)
+        timer.start()
         try:
             statements = connection.extract_statements(query.encode(errors="replace").decode())
             if len(statements) != 1 or statements[0].type not in _READING:
                 raise SteplensError("sql only reads the run; give it one SELECT statement")
-            return Result(_fetch(connection.sql(statements[0].query)))
+            relation = connection.sql(statements[0].query)
+            return Result(_fetch(relation.limit(most_rows) if most_rows else relation))
         except (duckdb.Error, pl.exceptions.PolarsError) as error:
             failure = next((table.failure for table in tables.values() if table.failure), None)
+            if "interrupt" in str(error).lower() and seconds:
+                failure = SteplensError(
+                    f"the query took over {seconds:g} s; narrow it, or use the command line"
+                )
             raise failure or _explained(error) from None
+        finally:
+            timer.cancel()
 
 
 def _fetch(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:

@@ -46,11 +46,20 @@ class Opener:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """What a query from over the network may take. Such a request may name no file either."""
+
+    rows: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Request:
     """What an operation on one run starts from."""
 
     dataset: "Dataset"
     progress: Progress
+    budget: Budget | None = None
 
     def notes(self, more: Iterable[Note] = ()) -> tuple[Note, ...]:
         return Notes([*more, *self.dataset.notes().templates()]).worded()
@@ -80,6 +89,8 @@ class Operation:
     default_top: int | None
     """Rows that a terminal shows; None if the view is not a table."""
     has_markdown: bool
+    has_route: bool
+    """False for one that writes files."""
 
     @property
     def opens_paths(self) -> bool:
@@ -102,10 +113,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Answer])
 
 
 def operation(
-    default_top: int | None = None, markdown: bool = False
+    default_top: int | None = None, markdown: bool = False, route: bool = True
 ) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        OPERATIONS[function.__name__] = Operation(function, default_top, markdown)
+        OPERATIONS[function.__name__] = Operation(function, default_top, markdown, route)
         return function
 
     return register

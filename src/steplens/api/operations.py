@@ -182,7 +182,9 @@ def roofline(
     from steplens.devices.catalogue import choose
     from steplens.views.roofline import roofline_view
 
-    result = roofline(request.dataset, choose(device) if device else None)
+    result = roofline(
+        request.dataset, choose(device, or_file=not request.budget) if device else None
+    )
     assert result.ranks is not None
     answer = _tabular(request, result, partial(roofline_view, result.ranks))
     return replace(answer, extra={"ranks": result.ranks.to_dicts()})
@@ -206,10 +208,11 @@ def sql(
     from steplens.analysis.sql import sql
     from steplens.views.results import sql_view
 
-    return _tabular(request, sql(request.dataset, query), sql_view)
+    limits = (request.budget.rows + 1, request.budget.seconds) if request.budget else (None, None)
+    return _tabular(request, sql(request.dataset, query, *limits), sql_view)
 
 
-@operation()
+@operation(route=False)
 def export(
     request: Request,
     output: Annotated[Path, About("A .json or .json.gz file, or a new folder.", short="-o")],
@@ -276,7 +279,7 @@ def compare(
     )
 
 
-@operation()
+@operation(route=False)
 def baseline(
     opener: Opener,
     paths: Annotated[

@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> int:
     options = parse(_with_command(arguments))
-    if options.operation is None:
+    if options.operation is None and not options.serves:
         from steplens.cli.record import record
 
         return record(options)
@@ -41,6 +41,12 @@ def _run(arguments: list[str]) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and parsing make many objects and few cycles.
     gc.set_threshold(50_000)
+    if options.operation is None:
+        from steplens.web.server import serve
+
+        where = (options.host, options.port, options.prefix, options.allow_host)
+        serve(options.path.expanduser(), *where, options.rules)
+        return 0
 
     from steplens.cli.output import print_answer
     from steplens.views.progress import progress_bar

@@ -15,9 +15,10 @@ from steplens.api.declaration import About, Operation
 from steplens.api.operations import OPERATIONS
 from steplens.core.errors import SteplensError
 from steplens.core.recording import Options
+from steplens.web import commands as _registers_its_commands  # noqa: F401
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
-COMMANDS = (*OPERATIONS, "record", "demo")
+COMMANDS = (*OPERATIONS, "serve", "record", "demo")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,6 +65,8 @@ def build_parser() -> argparse.ArgumentParser:
         else:
             command.add_argument("path", metavar="PATH", type=_path, help=where)
         _add_options(command, operation)
+    about = "Open the runs under a folder in a browser: every analysis, and a timeline."
+    _add_serve(commands.add_parser("serve", help=about, description=about, allow_abbrev=False))
     about = "Run a PyTorch or JAX job unchanged, record a few steps, and summarise them."
     _add_record(commands.add_parser("record", help=about, description=about, allow_abbrev=False))
     about = "The summary of a small recording that ships with steplens."
@@ -73,8 +76,22 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_serve(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(operation=None, serves=True)
+    command.add_argument("path", metavar="PATH", type=_path, help="A folder of runs, or one run.")
+    about = "0 takes any that is free. Default: %(default)s."
+    command.add_argument("--port", metavar="N", type=_count, default=6007, help=about)
+    about = "The address to listen on. Any but loopback needs a token. Default: %(default)s."
+    command.add_argument("--host", default="127.0.0.1", help=about)
+    about = "The path under which a proxy passes requests on, unless it strips it."
+    command.add_argument("--prefix", metavar="/PATH", default="", help=about)
+    about = "Another name under which a proxy reaches this server."
+    command.add_argument("--allow-host", metavar="NAME", action="append", default=[], help=about)
+    _add_rules(command)
+
+
 def _add_record(command: argparse.ArgumentParser) -> None:
-    command.set_defaults(operation=None)
+    command.set_defaults(operation=None, serves=False)
     about = "The folder for the traces, shared by all nodes. Default: %(default)s."
     command.add_argument("-o", "--output", metavar="DIR", type=_path, default="traces", help=about)
     for flag, about in (("steps", "Steps to record"), ("warmup", "Steps to let pass first")):
@@ -126,6 +143,10 @@ def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None
         styles.add_argument(
             "--markdown", dest="style", action="store_const", const="markdown", help=about
         )
+    _add_rules(command)
+
+
+def _add_rules(command: argparse.ArgumentParser) -> None:
     about = "A TOML file of rules that name communication kernels."
     command.add_argument("--rules", metavar="FILE", type=_path, help=about)
 

@@ -2,9 +2,11 @@
 
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from steplens.core.errors import SteplensError, os_reason
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -30,3 +32,32 @@ def replacing(target: Path) -> Iterator[Path]:
 
 def _beside(target: Path) -> Path:
     return target.with_name(f".{target.name[:80]}.{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+
+
+def check_replaceable(
+    path: Path, overwrite: bool, is_ours: Callable[[Path], bool], what: str
+) -> None:
+    """Before the long part. Nothing but a file of the same kind is ever replaced."""
+    with _writing(path):
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
+            return
+        if not (path.is_file() and is_ours(path)):
+            raise SteplensError(f"{path} exists and is not {what}; choose another output")
+    if not overwrite:
+        raise SteplensError(f"{path} exists; choose another output, or pass --overwrite")
+
+
+def write_whole(path: Path, data: bytes) -> int:
+    with _writing(path):
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as draft:
+            return draft.write_bytes(data)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SteplensError(f"cannot write {path}: {os_reason(error)}; choose another") from None

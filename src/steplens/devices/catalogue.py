@@ -54,12 +54,13 @@ def recognise(trace_name: str | None) -> Device | None:
     return next(known, None)
 
 
-def choose(name_or_file: str | os.PathLike[str]) -> Device:
+def choose(name_or_file: str | os.PathLike[str], or_file: bool = True) -> Device:
     text = os.fspath(name_or_file)
     wanted = _SHORT_NAMES.get(text.lower(), text).lower()
     if found := next((device for device in catalogue() if device.name.lower() == wanted), None):
         return found
-    if wanted.endswith(".toml") or os.path.lexists(text):
+    if or_file and (wanted.endswith(".toml") or os.path.lexists(text)):
         return read_toml(Path(text).expanduser(), Device, _ADVICE)
     names = ", ".join(device.name for device in catalogue())
-    raise SteplensError(f"no device is called {text!r}; pass a TOML spec file, or one of {names}")
+    choices = "a TOML spec file, or " * or_file + f"one of {names}"
+    raise SteplensError(f"no device is called {text!r}; pass {choices}")

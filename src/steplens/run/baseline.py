@@ -8,8 +8,8 @@ import msgspec
 
 from steplens.analysis.ledger.model import Ledger
 from steplens.core import limits
-from steplens.core.atomic import replacing
-from steplens.core.errors import SteplensError, os_reason
+from steplens.core.atomic import check_replaceable, write_whole
+from steplens.core.errors import SteplensError
 from steplens.core.settings import decoded
 
 FORMAT, VERSION = "steplens-baseline", 1
@@ -54,28 +54,12 @@ def read_baseline(path: Path) -> Ledger | None:
 
 
 def check_target(path: Path, overwrite: bool) -> None:
-    """Before the long part. Nothing but a baseline is ever replaced."""
-    try:
-        is_free = not path.exists() or (path.is_file() and not path.stat().st_size)
-    except OSError as error:
-        raise SteplensError(f"cannot write {path}: {os_reason(error)}; choose another") from None
-    if not is_free and _text_if_baseline(path) is None:
-        raise SteplensError(f"{path} exists and is not a baseline; choose another output")
-    if not (is_free or overwrite):
-        raise SteplensError(f"{path} exists; choose another output, or pass --overwrite")
+    check_replaceable(path, overwrite, lambda each: bool(_text_if_baseline(each)), "a baseline")
 
 
 def write_baseline(ledger: Ledger, path: Path) -> int:
     members = {"format": FORMAT, "version": VERSION} | msgspec.to_builtins(ledger)
-    data = b"{\n%s\n}\n" % b",\n".join(_member(*each) for each in members.items())
-    try:
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(target) as draft:
-            draft.write_bytes(data)
-    except OSError as error:
-        raise SteplensError(f"cannot write {path}: {os_reason(error)}; choose another") from None
-    return len(data)
+    return write_whole(path, b"{\n%s\n}\n" % b",\n".join(_member(*m) for m in members.items()))
 
 
 def _member(key: str, value: object) -> bytes:

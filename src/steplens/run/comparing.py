@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import polars as pl
 
@@ -21,6 +21,7 @@ from steplens.run.sides import compared, save_baseline
 from steplens.store.dataset import Dataset
 from steplens.views.compare import DEFAULT_TOP, Report
 from steplens.views.compare_layout import ComparisonView, markdown
+from steplens.views.figures import waterfall
 
 _One = Run | str | os.PathLike[str]
 _Runs = _One | Iterable[_One]
@@ -61,6 +62,12 @@ class Comparison(Printable):
     def findings(self) -> pl.DataFrame:
         """The diagnoses that appeared or went away."""
         return frame_of(FindingChange, self._found.findings)
+
+    def figure(self) -> Any:
+        """The page's waterfall from the old step to the new one, as a Plotly figure."""
+        from plotly.graph_objects import Figure
+
+        return Figure(waterfall(self._report))
 
     def markdown(self) -> str:
         """A comment for a pull request."""

@@ -1,6 +1,7 @@
 """Results that print, and show in a notebook, as their commands do."""
 
 from io import StringIO
+from typing import Any
 
 import polars as pl
 from rich.console import Console, Group, RenderableType
@@ -9,6 +10,7 @@ from steplens.analysis.findings import Finding, Review
 from steplens.analysis.summary import Overview, TopItem
 from steplens.core.notes import Note
 from steplens.run.records import frame_of
+from steplens.views.figures import rank_bars
 from steplens.views.findings import findings_view
 from steplens.views.summary import SummaryView
 from steplens.views.table import note_lines
@@ -69,6 +71,12 @@ class Summary(_WithFindings):
     def top(self) -> pl.DataFrame:
         """The kernels, or on a CPU-only run the ops, that take the most time."""
         return frame_of(TopItem, self._overview.top)
+
+    def figure(self) -> Any:
+        """The page's bars of each rank's step, as a Plotly figure."""
+        from plotly.graph_objects import Figure
+
+        return Figure(rank_bars(SummaryView(self._overview).telling(most=32)))
 
 
 class Diagnosis(_WithFindings):

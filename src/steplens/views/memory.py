@@ -16,7 +16,7 @@ from steplens.views.results import table_of
 from steplens.views.table import Column
 
 _LEVELS = "▁▂▃▄▅▆▇█"
-_DEVICES = [
+DEVICES = [
     Column("rank", "rank"),
     Column("device", "device"),
     Column("peak_bytes", "peak", format_bytes),
@@ -26,7 +26,7 @@ _DEVICES = [
     Column("peak_step", "in step"),
     Column("peak_phase", "phase", is_text=True),
 ]
-_HOLDERS = [
+HOLDERS = [
     Column("op", "made by", is_text=True),
     Column("role", "role", is_text=True),
     Column("blocks", "blocks", "{:,}".format),
@@ -36,7 +36,7 @@ _HOLDERS = [
 
 
 def memory_view(rows: pl.DataFrame, top: int) -> Group:
-    parts: list[RenderableType] = [table_of(rows, _DEVICES, top)]
+    parts: list[RenderableType] = [table_of(rows, DEVICES, top)]
     if len(rows):
         ranked = rows.sort(
             pl.col("device") != HOST, "peak_bytes", "rise_bytes", maintain_order=True
@@ -75,4 +75,4 @@ def _details(row: dict[str, Any], top: int) -> Iterator[RenderableType]:
         )
         yield Text.assemble(("At the peak  ", "bold"), ", ".join(told))
         yield Text()
-        yield table_of(pl.DataFrame(row["live"], infer_schema_length=None), _HOLDERS, top)
+        yield table_of(pl.DataFrame(row["live"], infer_schema_length=None), HOLDERS, top)

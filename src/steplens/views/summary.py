@@ -47,7 +47,7 @@ _SEGMENTS = (
 )
 
 
-def _segments(row: RankSummary) -> list[int]:
+def segments_of(row: RankSummary) -> list[int]:
     """In the order of `_SEGMENTS`. Here input wait is taken out of idle."""
     names = ("compute_ns", "exposed_comm_ns", "exposed_copy_ns", "input_wait_ns", "idle_ns")
     *busy, waiting, idle = (row.mean[name] or 0 for name in names)
@@ -58,17 +58,28 @@ def _segments(row: RankSummary) -> list[int]:
 class SummaryView:
     overview: Overview
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+    @property
+    def _rows(self) -> tuple[list[RankSummary], list[RankSummary]]:
+        """Those to speak of, and those whose device's work is known."""
         rows = [row for row in self.overview.ranks if row.step_ns is not None]
         measured = [
             row for row in rows if row.mean["compute_ns"] is not None and row.mean["step_ns"]
         ]
-        rows = measured or rows
-        lines = [
-            Text(_DUMPS.get(self.overview.format) or _headline(rows, measured), style="bold"),
-            Text(_context(self.overview, options.max_width), style="dim"),
-            *(() if self.overview.format in _DUMPS else _spread(rows)),
-        ]
+        return measured or rows, measured
+
+    def opening(self, width: int = 200) -> tuple[str, list[str]]:
+        """The headline, and the lines under it."""
+        rows, measured = self._rows
+        spread = () if self.overview.format in _DUMPS else _spread(rows)
+        headline = _DUMPS.get(self.overview.format) or _headline(rows, measured)
+        return headline, [_context(self.overview, width), *spread]
+
+    def telling(self, most: int) -> list[RankSummary]:
+        return _most_telling(self._rows[1], most) if self._rows[1] else []
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        (rows, measured), (headline, (context, *more)) = self._rows, self.opening(options.max_width)
+        lines = [Text(headline, style="bold"), Text(context, style="dim"), *map(Text, more)]
         if measured:
             lines += [Text(), *_bars(measured, options), *_phases(measured)]
         if self.overview.findings:
@@ -88,7 +99,7 @@ def _headline(rows: Sequence[RankSummary], measured: Sequence[RankSummary]) -> s
     opening = f"{whole if is_window else 'Median step'} {length}"
     if not measured:
         return f"{opening}; the trace does not show where that goes."
-    totals = [sum(column) for column in zip(*map(_segments, measured), strict=True)]
+    totals = [sum(column) for column in zip(*map(segments_of, measured), strict=True)]
     ranked = sorted(zip(totals, _SEGMENTS, strict=True), key=lambda pair: -pair[0])
     shares = [(total / sum(totals), segment) for total, segment in ranked]
     told = [f"{format_share(share)} {segment.phrase}" for share, segment in shares if share >= 0.05]
@@ -114,15 +125,15 @@ def _context(overview: Overview, width: int) -> str:
     return f"{path if len(path) <= room else '…' + path[1 - room :]}, {facts}"
 
 
-def _spread(rows: Sequence[RankSummary]) -> Iterator[Text]:
+def _spread(rows: Sequence[RankSummary]) -> Iterator[str]:
     """Says so when a rank's steps differ too much for one figure to stand for them."""
     if any((row.max_step_ns or 0) > _UNEVEN * (row.min_step_ns or 0) for row in rows):
         least = format_time(min(row.min_step_ns or 0 for row in rows))
         most = format_time(max(row.max_step_ns or 0 for row in rows))
-        yield Text(f"Lengths range from {least} to {most}; shares are of their mean.")
+        yield f"Lengths range from {least} to {most}; shares are of their mean."
 
 
-def _most_telling(rows: Sequence[RankSummary]) -> list[RankSummary]:
+def _most_telling(rows: Sequence[RankSummary], most: int = _MOST_ROWS) -> list[RankSummary]:
     """All rows if they fit; else the extremes of step, compute, communication and idle."""
     names = ("step_ns", "compute_ns", "exposed_comm_ns", "idle_ns")
     extremes = [
@@ -130,7 +141,7 @@ def _most_telling(rows: Sequence[RankSummary]) -> list[RankSummary]:
         for name in names
         for pick in (max, min)
     ]
-    chosen = list(dict.fromkeys([*extremes, *range(len(rows))]))[:_MOST_ROWS]
+    chosen = list(dict.fromkeys([*extremes, *range(len(rows))]))[:most]
     return [rows[index] for index in sorted(chosen)]
 
 
@@ -149,7 +160,7 @@ def _bars(rows: Sequence[RankSummary], options: ConsoleOptions) -> Iterator[Text
         header.append(f"  {segment.marks[mark]}", segment.colour).append(f" {segment.title}")
     yield header
     for label, row in zip(labels, shown, strict=True):
-        times = _segments(row)
+        times = segments_of(row)
         line = Text(f"{label:>{label_width}}{format_time(sum(times)):>11} ")
         edges = [round(bar_width * total / longest) for total in accumulate(times, initial=0)]
         for segment, (left, right) in zip(_SEGMENTS, pairwise(edges), strict=True):

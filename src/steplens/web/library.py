@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from pathlib import Path
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from steplens.core.errors import SteplensError
 from steplens.core.progress import Progress
@@ -70,6 +70,15 @@ class Library:
         self._listed_at = -float("inf")
         self._datasets, self._results = Once(_MOST_RESULTS), Once(_MOST_RESULTS)
         self.readings: dict[Listed, Reading] = {}
+
+    @classmethod
+    def holding(cls, dataset: Dataset) -> Self:
+        """One run that is open already, under the name `.`."""
+        library = cls(Path(dataset.path), Rules.load(None))
+        run = Listed(".", library.root, ())
+        library._listed, library._listed_at = {".": run}, float("inf")
+        library._datasets.get(run, lambda: dataset)
+        return library
 
     def runs(self, afresh: bool = False) -> dict[str, Listed]:
         with self._lock:

@@ -1,0 +1,112 @@
+"""The page that compares this run with another."""
+
+from typing import Annotated, Literal
+from urllib.parse import urlencode
+
+from steplens.analysis.compare.rows import Row
+from steplens.api.declaration import About, Answer
+from steplens.core.units import format_change
+from steplens.views import figures
+from steplens.views.causes import story
+from steplens.views.compare_layout import ComparisonView
+from steplens.views.table import Column, time_column
+from steplens.web.endpoints import answer_of
+from steplens.web.pages import blocks
+from steplens.web.pages.blocks import Block, Scope
+
+_IN_WATERFALL = 10
+_LEVELS = {"phase": "Phase", "module": "Module", "op": "Op", "kernel": "Kernel"}
+_FINER = {"phase": "op", "module": "op", "op": "kernel"}
+_TONES = {"slower": "bad", "faster": "good"}
+_COLUMNS = [
+    Column("delta_ns", "change", format_change),
+    time_column("margin_ns", "±"),
+    Column("phase", "phase", is_text=True),
+    Column("name", "where", is_text=True),
+    time_column("old_ns", "old"),
+    time_column("new_ns", "new"),
+    Column("story", "what happened", is_text=True),
+]
+
+
+def compare(
+    scope: Scope,
+    old: Annotated[str | None, About("The run to compare this one with.")] = None,
+    by: Annotated[Literal["op", "kernel", "module", "phase"], About("What makes a row.")] = "op",
+    within: Annotated[str | None, About("Only the rows of this phase, module or op.")] = None,
+) -> list[Block]:
+    """What changed from another run to this one."""
+    others = {name: name for name in scope.library.runs() if name != scope.run}
+    if not others:
+        return [blocks.empty("There is no other run here", "Serve a folder that holds several.")]
+    chooser = blocks.choice("Compare with the older run", "old", others, old) | {"as_menu": True}
+    if old is None:
+        return [
+            chooser,
+            blocks.empty("Choose the older run", "This run is taken as the newer one."),
+        ]
+    answer = answer_of(
+        scope.library, "compare", scope.rank, scope.steps, old=[old], new=[scope.run], by=by
+    )
+    asked = {
+        "old": old,
+        "new": scope.run,
+        "by": by,
+        "rank": scope.rank,
+        "steps": scope.steps,
+        "format": "csv",
+    }
+    csv = "api/compare?" + urlencode({key: value for key, value in asked.items() if value})
+    first, *rest = comparison_blocks(answer, by, within, csv)
+    return [
+        chooser,
+        first,
+        blocks.choice("Causes by", "by", _LEVELS, by) | {"resets": "within"},
+        *rest,
+    ]
+
+
+def comparison_blocks(
+    answer: Answer, by: str, within: str | None = None, csv: str | None = None
+) -> list[Block]:
+    view = answer.view(_IN_WATERFALL)
+    assert isinstance(view, ComparisonView)
+    report, rows = view.report, view.report.difference.rows
+
+    def deeper(name: str, op: str | None, part: str | None) -> blocks.Link | None:
+        has_kernels = by in _FINER and (by != "op" or part in ("compute", "communication", "copy"))
+        return (
+            {"by": _FINER[by], "within": name}
+            if has_kernels and (op or by != "op")
+            else blocks.to_name(op and name)
+        )
+
+    found = [
+        blocks.headline(report.headline, report.support, _TONES.get(report.difference.verdict, ""))
+    ]
+    if report.difference.delta_ns is not None and not within:
+        named = {(row.name, row.delta_ns): deeper(row.name, row.op, row.part) for row in rows}
+        links = [None, *(named.get((line.name, line.delta_ns)) for line in report.causes), None]
+        found += [
+            blocks.figure(
+                "From old to new",
+                figures.waterfall(report),
+                links,
+                "Click a cause to look into it.",
+            )
+        ]
+    if shown := [
+        vars(row) | {"story": story(row)} for row in rows if row.delta_ns and _is_in(row, within)
+    ]:
+        columns = [c for c in _COLUMNS if any(row[c.field] is not None for row in shown)]
+        title = f"Causes within {within}" if within else "All causes"
+        found += [
+            blocks.table(title, columns, shown, lambda r: deeper(r["name"], r["op"], r["part"]))
+            | {"csv": csv}
+        ]
+    found += [blocks.listing(each.title, each.lines) | {"half": True} for each in report.sections]
+    return found + blocks.notes(answer.notes)
+
+
+def _is_in(row: Row, within: str | None) -> bool:
+    return within in (None, row.phase, row.module, row.op, "whole step")

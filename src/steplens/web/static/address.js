@@ -1,0 +1,51 @@
+/** All state is in the address, so it survives a reload, Back, and a paste to a colleague. */
+
+/** @typedef {import("./dom.js").Link} Link */
+
+const KEPT_ACROSS_PAGES = ["run", "rank", "steps", "theme"];
+
+export function state() {
+  return new URLSearchParams(location.hash.slice(1));
+}
+
+/** @param {Link} link */
+function href(link) {
+  const next = state();
+  if ("page" in link) {
+    for (const key of [...next.keys()]) if (!KEPT_ACROSS_PAGES.includes(key)) next.delete(key);
+  }
+  for (const [key, value] of Object.entries(link)) {
+    if (value === null || value === "") next.delete(key);
+    else next.set(key, String(value));
+  }
+  return `#${next}`;
+}
+
+/** @type {import("./dom.js").Router} */
+export const router = {
+  href,
+  go: (link) => {
+    location.hash = href(link);
+  },
+  read: (key) => state().get(key) ?? "",
+  // For what the page shows already: no new entry in the history, and nothing is drawn again.
+  note: (link) => history.replaceState(null, "", href(link)),
+};
+
+/**
+ * @param {string} path
+ * @param {Record<string, string | number | boolean | null>} parameters
+ * @returns {Promise<any>}
+ */
+export async function ask(path, parameters = {}) {
+  const given = Object.entries(parameters).filter(([, value]) => value !== null && value !== "");
+  const query = new URLSearchParams(given.map(([key, value]) => [key, String(value)]));
+  const response = await fetch(`api/${path}?${query}`).catch(() => {
+    throw new Error("The server does not answer. Is steplens serve still running?");
+  });
+  const body = await response
+    .json()
+    .catch(() => ({ error: "The server failed; see its terminal." }));
+  if (!response.ok) throw new Error(body.error);
+  return body;
+}

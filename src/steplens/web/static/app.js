@@ -1,0 +1,191 @@
+import { ask, router, state } from "./address.js";
+import { renderBlocks } from "./blocks.js";
+import { byId, el } from "./dom.js";
+import { dropFigures } from "./figure.js";
+import { formatBytes } from "./format.js";
+import { declare, showKeys } from "./keys.js";
+import { openTimeline } from "./timeline.js";
+
+/** Each page, with the parameters that it sends to the server. @type {Record<string, string[]>} */
+const PAGES = {
+  overview: [],
+  timeline: [],
+  operators: ["by"],
+  kernels: ["by"],
+  distributed: ["by"],
+  memory: ["device", "at"],
+  compare: ["old", "by", "within"],
+  sql: ["query"],
+};
+const [QUICK_POLL_MS, SLOW_POLL_MS] = [400, 3000];
+const main = byId("main");
+
+/** @type {{folder: string, rows: any[]}} */
+let library = { folder: "", rows: [] };
+let showing = 0;
+let close = () => {};
+/** @type {number | undefined} */
+let polling;
+
+/** @param {string} name */
+const titled = (name) => (name === "." ? library.folder : name);
+const currentRun = () => library.rows.find((row) => row.name === router.read("run"));
+
+function currentPage() {
+  const page = router.read("page") || "overview";
+  return router.read("run") && Object.hasOwn(PAGES, page) ? page : "runs";
+}
+
+/** @param {Node} node */
+function put(node) {
+  close();
+  close = () => {};
+  dropFigures(main);
+  main.replaceChildren(node);
+}
+
+/** @param {string} text @param {string} line @param {string} [tone] */
+const notice = (text, line, tone) =>
+  renderBlocks([{ type: "empty", text, lines: [line], tone }], router);
+
+function drawHeader() {
+  const [page, run] = [currentPage(), router.read("run")];
+  document.documentElement.dataset.theme = router.read("theme");
+  document.title = page === "runs" ? "steplens" : `${titled(run)} · ${page} · steplens`;
+  byId("run").replaceChildren(
+    ...library.rows.map(({ name }) =>
+      el("option", { value: name, selected: name === run }, titled(name)),
+    ),
+  );
+  byId("pages").replaceChildren(
+    ...(page === "runs" ? [] : Object.keys(PAGES)).map((name) =>
+      el(
+        "a",
+        { href: router.href({ page: name }), "aria-current": name === page ? "page" : null },
+        name === "sql" ? "SQL" : name,
+      ),
+    ),
+  );
+  byId("run").hidden = byId("rank").hidden = page === "runs";
+  byId("steps").hidden = page === "runs" || page === "timeline";
+  for (const name of ["rank", "steps"]) byId(name).value = router.read(name);
+}
+
+function runList() {
+  if (!library.rows.length) {
+    return notice(
+      `No runs in ${library.folder} yet`,
+      "They appear here as their traces do. Try: steplens record -- python train.py",
+    );
+  }
+  const rows = library.rows.map((run) => {
+    const changed = run.modified_ns ? new Date(run.modified_ns / 1e6).toLocaleString() : "-";
+    const status = run.error ?? (run.state === "unread" ? "" : run.state);
+    return {
+      cells: [titled(run.name), String(run.files), formatBytes(run.bytes), changed, status],
+      keys: [run.name, run.files, run.bytes, run.modified_ns, status],
+      link: { page: "overview", run: run.name, rank: null, steps: null },
+    };
+  });
+  const columns = ["run", "files", "size", "changed", "state"].map((title) => ({
+    title,
+    text: ["run", "state"].includes(title),
+  }));
+  return renderBlocks(
+    [{ type: "table", title: `Runs in ${library.folder}`, columns, rows, total: rows.length }],
+    router,
+  );
+}
+
+async function show() {
+  const [turn, page, now] = [++showing, currentPage(), state()];
+  drawHeader();
+  main.ariaBusy = String(page !== "runs");
+  if (page === "runs") return put(runList());
+  pollIn(QUICK_POLL_MS);
+  try {
+    if (page === "timeline") {
+      const layout = await ask("timeline/layout", { run: now.get("run") });
+      if (turn !== showing) return;
+      const timeline = openTimeline(router.read("run"), layout.parts);
+      put(timeline.node);
+      close = timeline.close;
+      await timeline.start();
+    } else {
+      const names = ["run", "rank", "steps", ...PAGES[page]];
+      const { blocks } = await ask(
+        `pages/${page}`,
+        Object.fromEntries(names.map((name) => [name, now.get(name)])),
+      );
+      if (turn === showing) put(renderBlocks(blocks, router));
+    }
+  } catch (error) {
+    if (turn === showing)
+      put(notice("This cannot be shown", /** @type {Error} */ (error).message, "bad"));
+  }
+  if (turn === showing) main.ariaBusy = "false";
+}
+
+/** @param {number} ms */
+function pollIn(ms) {
+  clearTimeout(polling);
+  polling = setTimeout(poll, ms);
+}
+
+/** Notices new files, and shows how far a run has been read. */
+async function poll() {
+  const [before, was] = [library, currentRun()];
+  library = document.hidden ? library : await ask("runs").catch(() => library);
+  const [run, isBusy] = [currentRun(), main.ariaBusy === "true"];
+  pollIn(isBusy ? QUICK_POLL_MS : SLOW_POLL_MS);
+  if (isBusy && run?.state === "reading") {
+    const bar = el("progress", { value: String(run.read_share), "aria-label": "Read so far" });
+    const waiting = notice(
+      `Reading ${titled(run.name)}`,
+      `${formatBytes(run.bytes)}. This is done once; the next time it opens from the cache.`,
+    );
+    waiting.firstElementChild?.append(bar);
+    put(waiting);
+  } else if (was && run && was.modified_ns !== run.modified_ns) show();
+  else if (currentPage() === "runs" && JSON.stringify(before) !== JSON.stringify(library)) show();
+  else if (before.rows.length !== library.rows.length) drawHeader();
+}
+
+function switchTheme() {
+  const theme =
+    router.read("theme") || (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  router.go({ theme: theme === "dark" ? "light" : "dark" });
+}
+
+declare("app", [
+  {
+    keys: Object.keys(PAGES).map((_, at) => String(at + 1)),
+    about: "Go to a page",
+    run: (key) => router.go({ page: Object.keys(PAGES)[Number(key) - 1] }),
+  },
+  {
+    keys: ["/"],
+    about: "Search",
+    run: () => /** @type {HTMLElement | null} */ (main.querySelector("[type=search]"))?.focus(),
+  },
+  { keys: ["T"], about: "Light or dark", run: switchTheme },
+  { keys: ["?"], about: "These keys", run: showKeys },
+]);
+byId("theme").onclick = switchTheme;
+byId("help").onclick = showKeys;
+byId("run").onchange = () =>
+  router.go({ page: currentPage(), run: byId("run").value, rank: null, steps: null });
+for (const name of ["rank", "steps"])
+  byId(name).onchange = () => router.go({ [name]: byId(name).value.trim() });
+addEventListener("hashchange", show);
+
+// The server has put the token in a cookie, and it should not travel with a pasted link.
+if (location.search) history.replaceState(null, "", location.pathname + location.hash);
+try {
+  library = await ask("runs");
+  if (library.rows.length === 1 && !location.hash) router.note({ run: library.rows[0].name });
+  pollIn(SLOW_POLL_MS);
+  await show();
+} catch (error) {
+  put(notice("The runs cannot be listed", /** @type {Error} */ (error).message, "bad"));
+}

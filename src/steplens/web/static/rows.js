@@ -1,0 +1,92 @@
+/** Which captures and tracks are open, and where each lies from top to bottom. */
+
+/** @typedef {{name: string, kind: string, lanes: number, highest: number | null}} Track */
+/** @typedef {{rank: number, capture: number, start_ns: number, end_ns: number, ahead_ns: number, tracks?: Track[]}} Part */
+/** @typedef {{key: string, part: number, title: string, y: number, height: number, isOpen: boolean | null, track?: Track, lanes: number}} Row */
+
+export const LANE = 18;
+const [HEADING, COUNTER, GAP] = [24, 40, 5];
+const LANES_WHEN_FOLDED = 1;
+const [OPEN_AT_FIRST, DEEPEST_OPEN] = [8, 8];
+
+export class Rows {
+  /** @param {Part[]} parts @param {Set<number>} shown @param {Set<string>} toggled */
+  constructor(parts, shown, toggled) {
+    this.parts = parts;
+    this.shown = [...shown];
+    this.toggled = toggled;
+    /** @type {Row[]} */
+    this.list = [];
+    this.height = 0;
+  }
+
+  /** @param {number} part */
+  isPartOpen(part) {
+    return this.shown.indexOf(part) < OPEN_AT_FIRST !== this.toggled.has(String(part));
+  }
+
+  /** @param {string} key */
+  toggle(key) {
+    if (!this.toggled.delete(key)) this.toggled.add(key);
+  }
+
+  arrange() {
+    this.list = [];
+    this.height = 0;
+    const hasCaptures = this.parts.some((part) => part.capture);
+    for (const at of this.shown) {
+      const { rank, capture, tracks } = this.parts[at];
+      const [title, isOpen] = [
+        `Rank ${rank}${hasCaptures ? `, capture ${capture}` : ""}`,
+        this.isPartOpen(at),
+      ];
+      this.add({ key: String(at), part: at, title, y: 0, height: HEADING, isOpen, lanes: 0 });
+      for (const [number, track] of (isOpen ? (tracks ?? []) : []).entries()) {
+        this.addTrack(`${at}:${number}`, at, track);
+      }
+    }
+  }
+
+  /** @param {string} key @param {number} part @param {Track} track */
+  addTrack(key, part, track) {
+    // With many ranks the devices are what to compare, so their hosts start folded.
+    const isHost = ["thread", "python", "marks"].includes(track.kind);
+    const startsOpen =
+      !isHost ||
+      (track.kind === "thread" && (this.shown.length <= 2 || track.lanes <= DEEPEST_OPEN / 2));
+    const isOpen = track.lanes > LANES_WHEN_FOLDED ? startsOpen !== this.toggled.has(key) : null;
+    const lanes = isOpen ? track.lanes : LANES_WHEN_FOLDED;
+    const height = (track.lanes ? lanes * LANE : COUNTER) + GAP;
+    this.add({ key, part, title: track.name, y: 0, height, isOpen, track, lanes });
+  }
+
+  /** @param {Row} row */
+  add(row) {
+    this.list.push({ ...row, y: this.height });
+    this.height += row.height;
+  }
+
+  /** @param {number} y */
+  at(y) {
+    return this.list.find((row) => y >= row.y && y < row.y + row.height);
+  }
+
+  /** The top of a lane, or of the track that it is folded into. @param {number} part @param {number[]} place */
+  yOf(part, [track, lane]) {
+    const row = this.list.find((each) => each.key === `${part}:${track}`);
+    return row && row.y + Math.min(lane, row.lanes - 1) * LANE;
+  }
+
+  /** As the server wants them. @param {number} top @param {number} bottom */
+  lanesBetween(top, bottom) {
+    return this.list
+      .filter((row) => row.track && row.y + row.height > top && row.y < bottom)
+      .map((row) => {
+        const [first, last] = [top, bottom].map((y) =>
+          Math.min(Math.max(Math.floor((y - row.y) / LANE), 0), row.lanes - 1),
+        );
+        return `${row.key}:${first}-${last}`;
+      })
+      .join(",");
+  }
+}

@@ -1,0 +1,263 @@
+import { ask, router } from "./address.js";
+import { el } from "./dom.js";
+import { declare } from "./keys.js";
+import { RULER } from "./paint.js";
+import { eventDetails, hints, rangeTotals } from "./panel.js";
+import { follow } from "./pointer.js";
+import { LANE, Rows } from "./rows.js";
+import { Viewport } from "./viewport.js";
+
+const [STEP_PIXELS, ZOOM, MOST_TOTALLED] = [120, 1.5, 64];
+
+/** @param {string} key */
+const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number);
+
+/** @param {number} rank As the address lists them: 3, 0,4-7 or 10-. */
+function isChosen(rank) {
+  return router
+    .read("rank")
+    .split(",")
+    .some((text) => {
+      const [first, last = first] = text.split("-");
+      return rank >= Number(first) && (last === "" || rank <= Number(last));
+    });
+}
+
+/** @param {string} run @param {import("./rows.js").Part[]} parts */
+export function openTimeline(run, parts) {
+  const shown = new Set([...parts.keys()].filter((at) => isChosen(parts[at].rank)));
+  if (!shown.size) throw new Error(`There is no rank ${router.read("rank")} in this run.`);
+  const rows = new Rows(parts, shown, new Set(router.read("toggled").split(",").filter(Boolean)));
+  const canvas = el("canvas", { tabindex: "0", "aria-label": "Timeline" });
+  const [tip, panel, found] = [
+    el("div", { class: "tip", hidden: true }),
+    el("div", { class: "panel" }),
+    el("span", { class: "dim", role: "status" }),
+  ];
+  const fail = (/** @type {Error} */ error) =>
+    panel.replaceChildren(el("p", { class: "bad" }, error.message));
+  const view = new Viewport(canvas, run, rows, fail);
+  const { scene } = view;
+  /** Where each capture's steps lie. @type {Map<number, number[]>} */
+  const extents = new Map();
+  let hit = -1;
+
+  async function loadOpenParts() {
+    const missing = rows.shown.filter((at) => rows.isPartOpen(at) && !parts[at].tracks);
+    await Promise.all(
+      missing.map(async (part) => {
+        const answer = await ask("timeline/tracks", { run, part });
+        parts[part].tracks = answer.tracks;
+        extents.set(part, [
+          Math.min(answer.start_ns, parts[part].start_ns),
+          Math.max(answer.end_ns, parts[part].end_ns),
+          answer.start_ns,
+          answer.end_ns,
+        ]);
+      }),
+    );
+    rows.arrange();
+  }
+
+  /** Captures may lie hours apart, so this is the first one of each rank. */
+  function showAll() {
+    const own = rows.shown.filter((at) => parts[at].capture === parts[rows.shown[0]].capture);
+    const spans = own.flatMap((at) => extents.get(at)?.slice(2) ?? []);
+    const times = spans.length ? spans : [parts[own[0]].start_ns, parts[own[0]].end_ns];
+    view.frameOn(Math.min(...times), Math.max(...times) - Math.min(...times), 0.01);
+  }
+
+  /** @param {number} part @param {number[] | null} [place] */
+  async function reveal(part, place) {
+    if (!rows.shown.includes(part)) rows.shown.push(part);
+    if (!rows.isPartOpen(part)) rows.toggle(String(part));
+    await loadOpenParts();
+    const row = rows.list.find(
+      (each) => each.key === (place ? `${part}:${place[0]}` : String(part)),
+    );
+    if (place && row && place[1] >= row.lanes) rows.toggle(row.key);
+    rows.arrange();
+    const y = (place ? rows.yOf(part, place) : row?.y) ?? 0;
+    const room = canvas.clientHeight - RULER;
+    if (y < scene.scroll || y + 2 * LANE > scene.scroll + room)
+      scene.scroll = y - (place ? room / 2 : 0);
+  }
+
+  /** @param {number} part @param {number} event @param {boolean} [goes] Whether the view moves to it. */
+  async function select(part, event, goes) {
+    const details = await ask("timeline/event", { run, part, event });
+    if (view.isClosed) return;
+    scene.selection = { ...details, part };
+    router.note({ event: `${parts[part].rank}:${parts[part].capture}:${event}` });
+    panel.replaceChildren(
+      ...eventDetails(details, (other) => select(part, other, true).catch(fail)),
+    );
+    if (!goes) return view.draw();
+    await reveal(part, details.place);
+    view.frameOn(details.start_ns, details.duration_ns, 2);
+  }
+
+  /** @param {number[]} range */
+  async function mark(range) {
+    const [start, end] = [Math.floor(range[0]), Math.ceil(range[1])];
+    scene.range = [start, end];
+    router.note({ range: `${start}:${end}` });
+    view.draw();
+    const open = rows.shown
+      .filter((at) => {
+        const [first, last] = extents.get(at) ?? [0, 0];
+        return rows.isPartOpen(at) && first < end && last > start;
+      })
+      .slice(0, MOST_TOTALLED);
+    if (!open.length || start === end) return;
+    const totals = await ask("timeline/totals", { run, start, end, parts: open.join(",") });
+    panel.replaceChildren(...rangeTotals(totals, end - start, open.length));
+  }
+
+  function clear() {
+    scene.selection = scene.range = null;
+    router.note({ event: null, range: null });
+    panel.replaceChildren(...hints());
+    view.draw();
+  }
+
+  /** @param {number} by */
+  async function nextHit(by) {
+    if (!view.search) return;
+    const answer = await ask("timeline/search", {
+      run,
+      text: view.search,
+      hit: Math.max(hit + by, -1),
+    });
+    found.textContent = answer.count
+      ? `${answer.hit + 1} of ${answer.count.toLocaleString("en")}`
+      : "Nothing has that name";
+    if (!answer.count) return;
+    hit = answer.hit;
+    await select(answer.part, answer.event, true);
+  }
+
+  function toggleCritical() {
+    view.critical = !view.critical;
+    critical.ariaPressed = String(view.critical);
+    router.note({ critical: view.critical ? 1 : null });
+    view.refresh();
+  }
+
+  const search = el("input", {
+    type: "search",
+    size: "36",
+    placeholder: "Search names; Enter steps through them",
+    "aria-label": "Search the timeline",
+    value: view.search,
+    oninput: () => {
+      [view.search, hit, found.textContent] = [search.value, -1, ""];
+      router.note({ search: search.value });
+      view.refresh();
+    },
+    onkeydown: (event) => event.key === "Enter" && nextHit(event.shiftKey ? -1 : 1).catch(fail),
+  });
+  const critical = el(
+    "button",
+    {
+      type: "button",
+      "aria-pressed": String(view.critical),
+      onclick: toggleCritical,
+      title:
+        "Fade all that the step does not wait for. In a large run, only some steps are replayed.",
+    },
+    "Critical path",
+  );
+  const stage = el("div", { class: "stage" }, canvas, tip);
+  const bar = el(
+    "div",
+    { class: "bar" },
+    search,
+    critical,
+    el("button", { type: "button", onclick: showAll }, "Show all"),
+    found,
+  );
+  const resizing = new ResizeObserver(() => view.refresh());
+
+  /** @param {string} key */
+  function toggle(key) {
+    rows.toggle(key);
+    loadOpenParts().then(() => view.refresh(), fail);
+  }
+
+  /** @param {(start: number, length: number) => unknown} action */
+  const withSelection = (action) => () => {
+    if (scene.selection) action(scene.selection.start_ns, scene.selection.duration_ns);
+    else if (scene.range) action(scene.range[0], scene.range[1] - scene.range[0]);
+  };
+
+  async function start() {
+    follow(view, tip, {
+      toggle,
+      clear,
+      select: (part, event) => select(part, event).catch(fail),
+      mark: (range) => mark(range).catch(fail),
+    });
+    declare("timeline", [
+      {
+        keys: ["W", "S"],
+        about: "Zoom in and out",
+        run: (key) => view.zoom(key === "W" ? 1 / ZOOM : ZOOM),
+      },
+      {
+        keys: ["A", "D", "Left", "Right"],
+        about: "Pan",
+        run: (key) => view.pan(["A", "Left"].includes(key) ? -STEP_PIXELS : STEP_PIXELS, 0),
+      },
+      {
+        keys: ["Up", "Down"],
+        about: "Scroll",
+        run: (key) => view.pan(0, key === "Up" ? -STEP_PIXELS : STEP_PIXELS),
+      },
+      { keys: ["0"], about: "Show all", run: showAll },
+      {
+        keys: ["F"],
+        about: "Frame the selection",
+        run: withSelection((first, length) => view.frameOn(first, length, 0.1)),
+      },
+      {
+        keys: ["M"],
+        about: "Mark the selection, and total it",
+        run: withSelection((first, length) => mark([first, first + length]).catch(fail)),
+      },
+      { keys: ["C"], about: "The critical path", run: toggleCritical },
+      { keys: ["Escape"], about: "Select nothing", run: clear },
+    ]);
+    panel.replaceChildren(...hints());
+    await loadOpenParts();
+    await restore();
+    if (!view.isClosed) resizing.observe(stage);
+  }
+
+  /** Goes to what the address names: a view that was left there, an event, a step or a search. */
+  async function restore() {
+    const [[from], [to], event, step, range] = ["from", "to", "event", "show", "range"].map(
+      numbers,
+    );
+    const partOf = (/** @type {number[]} */ [rank, capture]) =>
+      parts.findIndex((each) => each.rank === rank && each.capture === capture);
+    const hasView = to > from;
+    scene.scroll = Number(router.read("scroll")) || 0;
+    if (hasView) view.show(from, to);
+    else showAll();
+    if (range.length === 2) await mark(range);
+    if (partOf(event) >= 0) await select(partOf(event), event[2], !hasView).catch(fail);
+    else if (!hasView && partOf(step) >= 0) {
+      await reveal(partOf(step));
+      view.frameOn(step[2] - parts[partOf(step)].ahead_ns, step[3], 0.05);
+    } else if (!hasView) await nextHit(1);
+  }
+
+  function close() {
+    view.isClosed = true;
+    resizing.disconnect();
+    declare("timeline", []);
+  }
+
+  return { node: el("div", { class: "timeline" }, bar, stage, panel), start, close };
+}

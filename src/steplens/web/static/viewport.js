@@ -1,0 +1,145 @@
+import { ask, router } from "./address.js";
+import { palette } from "./dom.js";
+import { CRITICAL, GUTTER, MATCHES, paint, RULER } from "./paint.js";
+
+const [SHORTEST_NS, LONGEST_NS, WIDEST] = [100, 1e15, 8192];
+const NOTE_AFTER_MS = 150;
+
+/** @param {string} text */
+const bytesOf = (text) => Uint8Array.from(atob(text), (each) => each.charCodeAt(0)).buffer;
+
+/** Keeps the canvas and the address in step with the view, with one request under way at a time. */
+export class Viewport {
+  /** @param {HTMLCanvasElement} canvas @param {string} run @param {import("./rows.js").Rows} rows @param {(error: Error) => void} fail */
+  constructor(canvas, run, rows, fail) {
+    this.canvas = canvas;
+    this.run = run;
+    this.fail = fail;
+    /** @type {import("./paint.js").Scene} */
+    this.scene = {
+      rows,
+      start: 0,
+      end: 1,
+      scroll: 0,
+      width: 0,
+      height: 0,
+      picture: null,
+      selection: null,
+      range: null,
+      colours: palette(),
+    };
+    this.search = router.read("search");
+    this.critical = Boolean(router.read("critical"));
+    this.isAsking = this.isStale = this.isClosed = false;
+    this.frame = this.noting = 0;
+  }
+
+  /** @param {number} start @param {number} end */
+  show(start, end) {
+    const length = Math.min(Math.max(end - start, SHORTEST_NS), LONGEST_NS);
+    this.scene.start = Math.round((start + end - length) / 2);
+    this.scene.end = this.scene.start + Math.round(length);
+    this.refresh();
+  }
+
+  /** With room on both sides. @param {number} start @param {number} length @param {number} room */
+  frameOn(start, length, room) {
+    const margin = Math.max(length, 1000) * room;
+    this.show(start - margin, start + length + margin);
+  }
+
+  /** @param {number} factor @param {number} about */
+  zoom(factor, about = (this.scene.start + this.scene.end) / 2) {
+    const { start, end } = this.scene;
+    if (factor < 1 && end - start <= SHORTEST_NS) return;
+    this.show(about - (about - start) * factor, about + (end - about) * factor);
+  }
+
+  /** @param {number} right In pixels. @param {number} down */
+  pan(right, down) {
+    const { start, end, width } = this.scene;
+    const shift = (right / (width - GUTTER)) * (end - start);
+    this.scene.scroll += down;
+    this.show(start + shift, end + shift);
+  }
+
+  refresh() {
+    const { scene, canvas } = this;
+    if (this.isClosed) return;
+    [scene.width, scene.height] = [Math.max(canvas.clientWidth, GUTTER + 50), canvas.clientHeight];
+    scene.scroll = Math.round(
+      Math.max(Math.min(scene.scroll, scene.rows.height + RULER - scene.height), 0),
+    );
+    this.isStale = true;
+    canvas.dataset.current = "false";
+    this.draw();
+    this.fetch().catch(this.fail);
+    clearTimeout(this.noting);
+    this.noting = setTimeout(() => this.note(), NOTE_AFTER_MS);
+  }
+
+  note() {
+    const { start, end, scroll, rows } = this.scene;
+    if (router.read("page") !== "timeline" || this.isClosed) return;
+    router.note({
+      from: start,
+      to: end,
+      scroll: scroll || null,
+      toggled: [...rows.toggled].join(","),
+      show: null,
+    });
+  }
+
+  draw() {
+    cancelAnimationFrame(this.frame);
+    this.frame = requestAnimationFrame(() => {
+      const { canvas, scene } = this;
+      [canvas.width, canvas.height] = [scene.width, scene.height].map((size) =>
+        Math.round(size * devicePixelRatio),
+      );
+      const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+      pen.scale(devicePixelRatio, devicePixelRatio);
+      paint(pen, scene);
+      canvas.dataset.current = String(!this.isStale && !this.isAsking);
+    });
+  }
+
+  async fetch() {
+    while (this.isStale && !this.isAsking && !this.isClosed) {
+      const { start, end, scroll, height, rows } = this.scene;
+      const [width, lanes] = [
+        Math.min(this.scene.width - GUTTER, WIDEST),
+        rows.lanesBetween(scroll, scroll + height),
+      ];
+      const { run, search, critical } = this;
+      const marks = (search ? MATCHES : 0) | (critical ? CRITICAL : 0);
+      [this.isStale, this.isAsking] = [false, true];
+      try {
+        /** @type {any[]} */
+        const sent = lanes
+          ? (await ask("timeline/slices", { run, lanes, start, end, width, search, critical }))
+              .lanes
+          : [];
+        const decoded = sent.map(
+          ({ lane, slices, levels, labels }) =>
+            /** @type {const} */ ([
+              lane,
+              levels === undefined
+                ? { view: new DataView(bytesOf(slices)), labels }
+                : { levels: new Float32Array(bytesOf(levels)) },
+            ]),
+        );
+        this.scene.picture = {
+          start,
+          end,
+          width,
+          marks,
+          lanes: new Map(/** @type {any} */ (decoded)),
+        };
+      } finally {
+        this.isAsking = false;
+      }
+      this.draw();
+    }
+  }
+}

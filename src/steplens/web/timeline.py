@@ -1,0 +1,303 @@
+"""The routes behind the timeline. Their times are on one clock for all ranks."""
+
+import base64
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+
+from steplens.analysis.distributed.job import Job
+from steplens.analysis.path import critical_events
+from steplens.analysis.short_names import short_kernel
+from steplens.analysis.timeline.details import detail_of, hits, matching_names, totals_between
+from steplens.analysis.timeline.index import Index, Track, highest_between
+from steplens.analysis.timeline.lanes import Buckets
+from steplens.api.declaration import About
+from steplens.core.arrays import Flags, Ints, follow
+from steplens.core.errors import SteplensError
+from steplens.store.dataset import Dataset
+from steplens.store.schema import DEVICE_WORK, Kind, among
+from steplens.web.library import Library, Once
+from steplens.web.parameters import RunName
+
+_SLICE = np.dtype(
+    [("x0", "<f4"), ("x1", "<f4"), ("row", "<i4"), ("count", "<u2"), ("busy", "u1"), ("look", "u1")]
+)
+_SHADES, _MATCHES, _CRITICAL = 6, 64, 128
+# The page's palette has this many hues, each in some shades.
+_HUES = {Kind.KERNEL: 0, Kind.COLLECTIVE: 1, Kind.HOST_COLLECTIVE: 1, Kind.COPY: 2, Kind.MEMSET: 2}
+_HUES |= {
+    Kind.LOADER: 3,
+    Kind.OP: 4,
+    Kind.LAUNCH: 5,
+    Kind.RUNTIME: 5,
+    Kind.MODULE: 6,
+    Kind.PYTHON: 7,
+}
+_OTHER_HUE, _STEP_HUE = 8, 9
+_HUE_OF = np.array(
+    [_HUES.get(kind, _STEP_HUE if kind == Kind.STEP else _OTHER_HUE) for kind in Kind]
+)
+# With these, no answer reaches a megabyte.
+_MOST_LANES, _MOST_BUCKETS, _WIDEST, _MOST_LABELS, _LONGEST_LABEL = 200, 24_000, 8192, 1200, 60
+_LABEL_PIXELS, _MOST_TOTALS, _MOST_OPEN_CAPTURES = 24, 100, 32
+_WANTED = re.compile(r"([0-9]{1,6}):([0-9]{1,6}):([0-9]{1,5})-([0-9]{1,5})")
+
+PartNumber = Annotated[int, About("A capture's place in the layout.")]
+Time = Annotated[int, About("Nanoseconds from the run's origin.")]
+
+
+@dataclass(frozen=True)
+class _View:
+    dataset: Dataset
+    _kept: Once = field(default_factory=lambda: Once(4 * _MOST_OPEN_CAPTURES))
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        offsets: list[int] = Job.of(self.dataset).matches.clocks.offset.tolist()
+        return offsets
+
+    def index(self, part: int) -> Index:
+        if not 0 <= part < len(self.dataset.parts):
+            raise SteplensError(f"there is no capture {part}; the layout lists them")
+
+        def built() -> Index:
+            index = Index(self.dataset.parts[part].load())
+            _ = index.tracks
+            return index
+
+        return self._kept.get(part, built)
+
+    def matching(self, part: int, text: str) -> Flags:
+        return self._kept.get(
+            ("names", part, text), lambda: matching_names(self.index(part).tables, text)
+        )
+
+    def critical(self, part: int) -> Ints:
+        own = self.dataset.parts[part]
+        found = self._kept.get("critical", lambda: critical_events(self.dataset))
+        return found.get((own.rank, own.capture), np.empty(0, np.int64))
+
+    def hits(self, text: str) -> tuple[Ints, Ints]:
+        """Captures and events, in order of time."""
+
+        def found() -> tuple[Ints, Ints]:
+            def of_part(part: Any) -> tuple[Ints, Ints]:
+                rows = hits(tables := part.load(), text)
+                return rows, tables.events.start_ns[rows]
+
+            rows, times = zip(*self.dataset.map(of_part), strict=True)
+            part = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+            order = np.argsort(np.concatenate(times) - np.array(self.offsets)[part], kind="stable")
+            return part[order], np.concatenate(rows)[order]
+
+        return self._kept.get(("hits", text), found)
+
+
+def _view(library: Library, run: str) -> _View:
+    return library.remembered([run], "timeline", lambda: _View(library.dataset(run)))
+
+
+def layout(library: Library, run: RunName) -> dict[str, Any]:
+    """The captures, each with its place on the common clock."""
+    view = _view(library, run)
+    parts = [
+        {
+            "rank": part.rank,
+            "capture": part.capture,
+            "ahead_ns": ahead,
+            "start_ns": part.offset_ns - ahead,
+            "end_ns": part.offset_ns - ahead + part.info.length_ns,
+        }
+        for part, ahead in zip(view.dataset.parts, view.offsets, strict=True)
+    ]
+    return {"parts": parts}
+
+
+def tracks(library: Library, run: RunName, part: PartNumber) -> dict[str, Any]:
+    """The tracks of one capture."""
+    view = _view(library, run)
+    index, steps = view.index(part), view.index(part).tables.steps
+    rows = [
+        {
+            "name": t.name,
+            "kind": t.kind,
+            "lanes": len(t.lanes),
+            "highest": None if t.value is None else float(t.value.max()),
+        }
+        for t in index.tracks
+    ]
+    start, end = (
+        int(time) - view.offsets[part]
+        for time in (steps.start_ns.min(initial=index.end_ns), index.end_ns)
+    )
+    return {"tracks": rows, "start_ns": start, "end_ns": end}
+
+
+def slices(
+    library: Library,
+    run: RunName,
+    lanes: Annotated[str, About("As capture:track:first-last, split by commas.")],
+    start: Time,
+    end: Time,
+    width: Annotated[int, About("In pixels.")],
+    search: Annotated[str, About("Marks the slices whose names have this.")] = "",
+    critical: Annotated[bool, About("Marks the critical path.")] = False,
+) -> dict[str, Any]:
+    """What these lanes show between two times."""
+    view, wanted = _view(library, run), _wanted(lanes)
+    if not (start < end and 0 < width <= _WIDEST):
+        raise SteplensError(f"start must be before end, and width from 1 to {_WIDEST}")
+    count = max(min(width // 2, _MOST_BUCKETS // len(wanted)), 1)
+    edges = start + (np.arange(count + 1) * ((end - start) / count)).astype(np.int64)
+    found: list[dict[str, Any]] = []
+    for part, number, depth in wanted:
+        index, shift = view.index(part), view.offsets[part]
+        track = index.tracks[number] if number < len(index.tracks) else Track("", "")
+        if track.time is not None and track.value is not None:
+            drawn = {
+                "levels": _packed(
+                    highest_between(track.time, track.value, edges + shift).astype("<f4")
+                )
+            }
+        elif depth < len(track.lanes):
+            buckets = track.lanes[depth].between(edges + shift)
+            packed = _slices(buckets, start + shift, width / (end - start))
+            labels = _dress(packed, index, track, _MOST_LABELS // len(wanted), width)
+            if track.kind != "steps":
+                _mark(packed, view, part, search, critical)
+            drawn = {"slices": _packed(packed), "labels": labels}
+        else:
+            raise SteplensError(f"capture {part} has no lane {depth} in track {number}")
+        found.append({"lane": f"{part}:{number}:{depth}", **drawn})
+    return {"lanes": found}
+
+
+def _wanted(text: str) -> list[tuple[int, int, int]]:
+    found: list[tuple[int, int, int]] = []
+    for match in map(_WANTED.fullmatch, text.split(",")):
+        part, track, first, last = map(int, match.groups()) if match else (0, 0, 1, 0)
+        if not 0 <= last - first < _MOST_LANES - len(found):
+            raise SteplensError(f"write up to {_MOST_LANES} lanes as capture:track:first-last")
+        found += [(part, track, depth) for depth in range(first, last + 1)]
+    return found
+
+
+def _slices(buckets: Buckets, start: int, scale: float) -> Any:
+    packed = np.zeros(len(buckets.row), _SLICE)
+    packed["x0"], packed["x1"] = (
+        ((t - start) * scale).clip(-1e6, 1e6) for t in (buckets.start, buckets.end)
+    )
+    packed["row"], packed["count"] = buckets.row, buckets.count.clip(max=2**16 - 1)
+    packed["busy"] = 255 * (buckets.busy + 1) / (buckets.end - buckets.start + 1)
+    return packed
+
+
+def _dress(packed: Any, index: Index, track: Track, most: int, width: int) -> Any:
+    """Colours the slices, and gives names for the widest."""
+    events, rows = index.tables.events, packed["row"]
+    pixels = (packed["x1"].clip(max=width) - packed["x0"].clip(0)) * (packed["count"] == 1)
+    wide = np.flatnonzero(pixels >= _LABEL_PIXELS)
+    wide = wide[np.argsort(-pixels[wide])[:most]].tolist()
+    if track.kind == "steps":
+        steps = index.tables.steps
+        packed["look"] = _STEP_HUE * _SHADES + rows % 2 * 3
+        return {
+            at: f"Step {steps.step[rows[at]]}" + " (incomplete)" * (not steps.complete[rows[at]])
+            for at in wide
+        }
+    kind, codes = events.kind[rows], events.name.codes[rows]
+    packed["look"] = _HUE_OF[kind] * _SHADES + codes % _SHADES
+    is_work = among(kind, *DEVICE_WORK)
+    return {at: _label(events.name[rows[at]] or "", bool(is_work[at])) for at in wide}
+
+
+@lru_cache(maxsize=4096)
+def _label(name: str, is_work: bool) -> str:
+    return (
+        (short_kernel(name) if is_work else name).encode()[:_LONGEST_LABEL].decode(errors="ignore")
+    )
+
+
+def _mark(packed: Any, view: _View, part: int, search: str, critical: bool) -> None:
+    rows = packed["row"]
+    if search:
+        codes = view.index(part).tables.events.name.codes[rows]
+        packed["look"][view.matching(part, search)[codes]] |= _MATCHES
+    if critical:
+        path = view.critical(part)
+        packed["look"][follow(path, np.searchsorted(path, rows, "right") - 1) == rows] |= _CRITICAL
+
+
+def _packed(values: Any) -> str:
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def event(
+    library: Library, run: RunName, part: PartNumber, event: Annotated[int, About("Its id.")]
+) -> dict[str, Any]:
+    """One event, with the arrows that it is part of."""
+    view = _view(library, run)
+    index, shift = view.index(part), view.offsets[part]
+    if not 0 <= event < len(index.tables.events):
+        raise SteplensError(f"capture {part} has no event {event}")
+
+    def point(row: int) -> dict[str, Any]:
+        events = index.tables.events
+        start = int(events.start_ns[row]) - shift
+        return {
+            "event": row,
+            "name": _label(events.name[row] or "", True),
+            "start_ns": start,
+            "place": index.place_of(row),
+        }
+
+    detail = detail_of(index.tables, event)
+    arrows = [[point(source), point(target)] for source, target in detail.arrows]
+    return vars(detail) | point(event) | {"name": detail.name, "arrows": arrows}
+
+
+def search(
+    library: Library,
+    run: RunName,
+    text: Annotated[str, About("Part of a name, in any case.")],
+    hit: Annotated[int, About("Which one, in order of time. It wraps around.")] = 0,
+) -> dict[str, Any]:
+    """How many events have this in their name, and one of them."""
+    parts, rows = _view(library, run).hits(text)
+    if not len(rows):
+        return {"count": 0}
+    hit %= len(rows)
+    return {"count": len(rows), "hit": hit, "part": int(parts[hit]), "event": int(rows[hit])}
+
+
+def totals(
+    library: Library,
+    run: RunName,
+    start: Time,
+    end: Time,
+    parts: Annotated[str, About("Captures, split by commas.")],
+) -> dict[str, Any]:
+    """Time by name within a range, from all events and not just those drawn."""
+    view, busy = _view(library, run), 0
+    time, calls = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    if start >= end or not re.fullmatch(r"[0-9]{1,6}(,[0-9]{1,6}){0,63}", parts):
+        raise SteplensError("start must be before end, and parts up to 64 numbers")
+    for part in set(map(int, parts.split(","))):
+        tables, shift = view.index(part).tables, view.offsets[part]
+        found, own = totals_between(tables, start + shift, end + shift)
+        busy += own
+        for each in found:
+            time[each.name, each.kind] += each.total_ns
+            calls[each.name, each.kind] += each.calls
+    rows = [
+        {"name": name, "kind": kind, "calls": calls[name, kind], "total_ns": total}
+        for (name, kind), total in time.most_common(_MOST_TOTALS)
+    ]
+    return {"rows": rows, "busy_ns": busy}
+
+
+ROUTES = (layout, tracks, slices, event, search, totals)
