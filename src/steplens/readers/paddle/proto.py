@@ -8,6 +8,7 @@ from typing import Any
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.readers.files.streams import Stream
+from steplens.readers.paddle.window import with_window
 from steplens.readers.paddle.words import RESERVING, translated
 from steplens.readers.scan.raw import RawTrace
 from steplens.readers.translation import Case, Records
@@ -16,7 +17,7 @@ from steplens.readers.wire import Message, WireError, fields
 FORMAT = "paddle-protobuf"
 # A version such as 1.0.2, and then the span's number.
 _START = re.compile(rb"\n[\x05-\x0a]\d+\.\d+\.\d+\x10")
-_THREAD, _EXTRA, _DEVICE = 3, 4, 5
+_SPAN, _THREAD, _EXTRA, _DEVICE = 2, 3, 4, 5
 _TYPES = (
     *("Operator", "Dataloader", "ProfileStep", "CudaRuntime", "Kernel", "Memcpy", "Memset"),
     *("UserDefined", "OperatorInner", "Forward", "Backward", "Optimization", "Communication"),
@@ -37,18 +38,18 @@ def is_paddle_proto(start: bytes) -> bool:
 def read_paddle_proto(stream: Stream, notes: Notes) -> RawTrace:
     records, is_cut = Records(FORMAT), False
     by_place = defaultdict(list)
-    thread_names, devices = {}, []
+    extra_info, devices, span = {}, [], None
     try:
         data = stream.read_rest()
         for number, value in fields(data, keep_cut=True):
             if not isinstance(value, memoryview):
-                continue
-            if number == _THREAD:
+                span = value if number == _SPAN else span
+            elif number == _THREAD:
                 for node in (v for n, v in fields(value) if n == 2 and isinstance(v, memoryview)):
                     for place, record in _node(Message(node)):
                         by_place[place].append(record)
             elif number == _EXTRA:
-                thread_names[Message(value).text(1)] = Message(value).text(2)
+                extra_info[Message(value).text(1)] = Message(value).text(2)
             elif number == _DEVICE:
                 device = Message(value)
                 known = {key: device.whole(at) for at, key in _DEVICE_FIELDS.items()}
@@ -64,10 +65,10 @@ def read_paddle_proto(stream: Stream, notes: Notes) -> RawTrace:
         )
     for place, own in by_place.items():
         records.add_each(place, own)
-        records.name(place, thread_names.get(str(place[1])), None)
+        records.name(place, extra_info.get(str(place[1])), None)
         records.entries += len(own)
     records.header["deviceProperties"] = devices
-    return records.finish(is_cut)
+    return with_window(records.finish(is_cut), span, extra_info)
 
 
 def _span(event: Message, start: int, case: Case) -> tuple[int, int, Case]:

@@ -12,6 +12,7 @@ from steplens.core.notes import Notes
 from steplens.readers.chrome import vocabulary as words
 from steplens.readers.chrome.args import decode_args
 from steplens.readers.files.streams import Stream
+from steplens.readers.paddle.window import with_window
 from steplens.readers.paddle.words import RESERVING, translated
 from steplens.readers.scan.batch import Batch
 from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
@@ -19,6 +20,7 @@ from steplens.store.columns import Text
 
 FORMAT = "paddle"
 _MARK = re.compile(rb'"span_inde?x"\s*:')
+_HEADER_KEYS = ("deviceProperties", "span_indx", "span_index", "ExtraInfo")
 _EVENT_SIGNS = (
     re.compile(rb'"start_time"\s*:\s*"[0-9.]+ us"'),
     re.compile(rb'"name"\s*:\s*"[^"]*\[[0-9.]+ [num]?s\]"'),
@@ -31,15 +33,19 @@ _RENAMED = {
     "addr": "Addr",
     "peak_allocated": "peak_allocated",
     "peak_reserved": "peak_reserved",
+    "recorded duration ns": "recorded duration ns",
 }
-_ADDRESS, _EXACT_START = list(_RENAMED).index("addr"), len(_RENAMED)
+_ADDRESS, _LENGTH = map(list(_RENAMED).index, ("addr", "recorded duration ns"))
+_EXACT_START, _EXACT_END = len(_RENAMED), len(_RENAMED) + 1
 _LABEL = re.compile(rb'\[[0-9.]+ [num]?s\]"$')
 _TIMES = re.compile(
-    rb'"(?:start_time"\s*:\s*"([0-9]{1,15})\.([0-9]{3}) us"|end_time"\s*:\s*"[^"]*"'
+    rb'"(?:start_time"\s*:\s*"([0-9]{1,15})\.([0-9]{3}) us"'
+    rb'|end_time"\s*:\s*"(?:([0-9]{1,15})\.([0-9]{3}) us|[^"]*)"'
     rb'|addr"\s*:\s*"([0-9]{1,18})")\s*(,?)'
 )
 _TIMES_FIRST = re.compile(
-    rb'\{?(?:\s*"start_time": ?"([0-9]{1,15})\.([0-9]{3}) us",\s*"end_time": ?"[^"]*",?)?(.*)',
+    rb'\{?(?:\s*"start_time": ?"([0-9]{1,15})\.([0-9]{3}) us",'
+    rb'\s*"end_time": ?"([0-9]{1,15})\.([0-9]{3}) us",?)?(.*)',
     re.DOTALL,
 )
 _DANGLING = re.compile(rb",\s*}$")
@@ -53,9 +59,12 @@ def is_paddle_json(start: bytes) -> bool:
 
 
 def read_paddle_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
-    wanted = Wanted(["deviceProperties"], list(_RENAMED), words.is_needed, _without_times)
+    wanted = Wanted(_HEADER_KEYS, list(_RENAMED), words.is_needed, _without_times)
     raw = read_raw(stream, wanted, threads, notes)
+    _keep_other_lengths(raw)
     _use_exact_starts(raw)
+    span = raw.header.get("span_indx", raw.header.get("span_index"))
+    raw = with_window(raw, span, raw.header.get("ExtraInfo"))
     codes = np.arange(256, dtype=np.uint8)
     codes[: len(_RENAMED)] = [words.LIFTED_KEYS.index(key) for key in _RENAMED.values()]
     is_reserving = raw.by_head(lambda head: (head.category or "").startswith("Reserved"), bool)
@@ -77,12 +86,13 @@ def read_paddle_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
 def _without_times(batch: Batch) -> Batch:
     # The times nearly always come first, and what follows them repeats.
     parts = [match.groups(b"") for match in map(_TIMES_FIRST.match, batch.arg_texts) if match]
-    known = {rest: _taken_apart(b"{" + rest) for rest in {rest for _, _, rest in parts}}
-    rests = [known[rest] for _, _, rest in parts]
-    starts = [int(us + ns) if us else known[rest][1] for us, ns, rest in parts]
-    addresses = [address for _, _, address in rests]
+    known = {rest: _taken_apart(b"{" + rest) for rest in {part[-1] for part in parts}}
+    rests = [known[part[-1]] for part in parts]
+    starts = [int(us + ns) if us else known[rest][1] for us, ns, _, _, rest in parts]
+    ends = [int(us + ns) if us else known[rest][2] for _, _, us, ns, rest in parts]
+    addresses = [rest[3] for rest in rests]
     rows, keys, values = [batch.value_row], [batch.value_key], [batch.value]
-    for key, column in ((_EXACT_START, starts), (_ADDRESS, addresses)):
+    for key, column in ((_EXACT_START, starts), (_EXACT_END, ends), (_ADDRESS, addresses)):
         value = follow(np.array(column, np.int64), batch.args, MISSING)
         rows.append(np.flatnonzero(value != MISSING).astype(np.int32))
         keys.append(np.full(len(rows[-1]), key, np.uint8))
@@ -90,22 +100,34 @@ def _without_times(batch: Batch) -> Batch:
     return replace(
         batch,
         names=[_LABEL.sub(b'"', name) for name in batch.names],
-        arg_texts=[text for text, _, _ in rests],
+        arg_texts=[rest[0] for rest in rests],
         value_row=np.concatenate(rows),
         value_key=np.concatenate(keys),
         value=np.concatenate(values),
     )
 
 
-def _taken_apart(text: bytes) -> tuple[bytes, int, int]:
-    """The other arguments, the start and the address."""
-    pieces, start, address = _TIMES.split(text), MISSING, MISSING
-    for at in range(1, len(pieces), 5):
+def _taken_apart(text: bytes) -> tuple[bytes, int, int, int]:
+    """The other arguments, the start, the end and the address."""
+    pieces, start, end, address = _TIMES.split(text), MISSING, MISSING, MISSING
+    for at in range(1, len(pieces), 7):
         if pieces[at]:
             start = int(pieces[at] + pieces[at + 1])
         elif pieces[at + 2]:
-            address = int(pieces[at + 2])
-    return _DANGLING.sub(b"}", b"".join(pieces[::5])), start, address
+            end = int(pieces[at + 2] + pieces[at + 3])
+        elif pieces[at + 4]:
+            address = int(pieces[at + 4])
+    return _DANGLING.sub(b"}", b"".join(pieces[::7])), start, end, address
+
+
+def _keep_other_lengths(raw: RawTrace) -> None:
+    """The two times are rounded more coarsely than `dur`. The length that they give is kept too."""
+    is_start, ends = raw.value_key == _EXACT_START, np.flatnonzero(raw.value_key == _EXACT_END)
+    start = np.full(len(raw.start), -1)
+    start[raw.value_row[is_start]] = raw.value[is_start]
+    rows = raw.value_row[ends]
+    raw.value[ends] -= start[rows]
+    raw.value_key[ends[(start[rows] >= 0) & (raw.value[ends] != raw.duration[rows])]] = _LENGTH
 
 
 def _use_exact_starts(raw: RawTrace) -> None:
@@ -117,7 +139,7 @@ def _use_exact_starts(raw: RawTrace) -> None:
         origins = raw.start[rows] - exact
         agrees = np.abs(origins - np.sort(origins)[len(rows) // 2]) < 1000
         raw.start[rows[agrees]] = origins[agrees].max() + exact[agrees]
-    order = np.flatnonzero(~is_start)
+    order = np.flatnonzero(~is_start & (raw.value_key != _EXACT_END))
     order = order[np.argsort(raw.value_row[order], kind="stable")]
     raw.value_row, raw.value_key = raw.value_row[order], raw.value_key[order]
     raw.value = raw.value[order]
