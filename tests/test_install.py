@@ -45,6 +45,7 @@ def uses_native_scanner(steplens, tmp_path):
     traces = write(tmp_path / "traces/rank0.json", training()).parent
     assert run(steplens, "demo", cwd=traces).startswith("Median step")
     assert "57" in run(steplens, "sql", traces, "select count(*) from events", cwd=traces)
+    run(steplens, "report", traces, "-o", tmp_path / "report.html", cwd=traces)
     answer = json.loads(run(steplens, traces, "--json", cwd=traces))
     assert answer["ranks"][0]["step_ns"] == 100_000
     return all(note["kind"] != "python_scanner" for note in answer["notes"])

@@ -10,6 +10,7 @@ from steplens.analysis import observed
 from steplens.analysis.diagnose import RULES
 from steplens.analysis.distributed.causes import Cause
 from steplens.cli.parser import build_parser
+from steplens.web.endpoints import public_endpoints
 from tests.traces import DEMO, LOADER, allocation, training, write
 
 NARROWING = ["rank", "steps"]
@@ -49,11 +50,17 @@ FLAGS = {
     "export": "--output -o --format --time --overwrite",
     "compare": "--top --old --new --by --fail-above --fail-memory-above --markdown",
     "baseline": "--output -o --overwrite",
+    "report": "--output -o --overwrite",
     "demo": "",
 }
 RECORD_FLAGS = (
     "--help -h --output -o --steps --warmup --rank --shapes --no-shapes "
     "--stacks --no-stacks --memory --no-memory"
+)
+SERVE_FLAGS = "--help -h --port --host --prefix --allow-host --follow-links --rules"
+ROUTES = (
+    "runs summary diagnose path idle comm ranks steps ops kernels modules roofline memory sql "
+    "compare"
 )
 BREAKDOWN = (
     "compute_ns exposed_comm_ns exposed_copy_ns idle_ns overlapped_comm_ns input_wait_ns "
@@ -130,7 +137,7 @@ COMPARE_WORDS = {
 }
 COMPARISON = (
     "verdict reason failed delta_ns low_ns high_ns remainder_ns delta_bytes rows settings comm "
-    "memory findings notes markdown"
+    "memory findings notes markdown figure"
 )
 CAUSES = "slow_device more_work input host_pause slow_host link unknown"
 
@@ -149,14 +156,14 @@ def flags_by_command():
 
 def test_python_names():
     names = {"open", "Run", "Summary", "Diagnosis", "Note", "SteplensError", "SteplensWarning"}
-    names |= {"compare", "baseline", "Comparison"}
+    names |= {"compare", "baseline", "Comparison", "create_profiler_api_call"}
     assert public(steplens) == set(steplens.__all__) == names
     assert all(getattr(steplens, name).__name__ == name for name in names)
     assert list(inspect.signature(steplens.open).parameters) == ["path", "rules"]
     assert public(steplens.Run) == {*METHODS, "notes"}
     for name, parameters in METHODS.items():
         assert list(inspect.signature(getattr(steplens.Run, name)).parameters)[1:] == parameters
-    assert public(steplens.Summary) == {"ranks", "top", "findings", "notes"}
+    assert public(steplens.Summary) == {"ranks", "top", "findings", "notes", "figure"}
     assert public(steplens.Diagnosis) == {"findings", "notes"}
     assert [f.name for f in dataclasses.fields(steplens.Note)] == [
         "kind",
@@ -176,6 +183,7 @@ def test_the_recorder():
 def test_commands_and_flags():
     expected = {name: set(f"{SHARED_FLAGS} {own}".split()) for name, own in FLAGS.items()}
     expected["record"] = set(RECORD_FLAGS.split())
+    expected["serve"] = set(SERVE_FLAGS.split())
     assert flags_by_command() == expected
 
 
@@ -219,6 +227,13 @@ def test_comparing(tmp_path, cli):
         assert " ".join(inspect.signature(function).parameters) == parameters
     saved = cli("baseline", old, "-o", tmp_path / "b.json", "--json").json
     assert " ".join(saved["rows"][0]) == "output runs steps bytes"
+
+
+def test_routes():
+    endpoints = {each.path: [p.name for p in each.parameters] for each in public_endpoints()}
+    assert list(endpoints) == ROUTES.split()
+    assert endpoints["ops"] == ["run", "rank", "steps", "format", "limit", "by"]
+    assert endpoints["compare"][4:] == ["old", "new", "by", "fail_above", "fail_memory_above"]
 
 
 def test_kinds_of_finding_and_causes():

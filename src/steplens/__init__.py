@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from steplens.run.comparing import Comparison, baseline, compare
     from steplens.run.reports import Diagnosis, Summary
     from steplens.run.run import Run, open
+    from steplens.web.visualdl.api import create_profiler_api_call
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Summary",
     "baseline",
     "compare",
+    "create_profiler_api_call",
     "open",
 ]
 
@@ -35,6 +37,7 @@ _HOMES = {
     "Summary": "run.reports",
     "baseline": "run.comparing",
     "compare": "run.comparing",
+    "create_profiler_api_call": "web.visualdl.api",
     "open": "run.run",
 }
 

@@ -22,10 +22,14 @@ def run_every_command(cli, path, scratch, styles=([], ["--csv"])):
     more = {
         "sql": ["select count(*) from events"],
         "export": ["-o", scratch / "out.json", "--overwrite"],
+        "compare": [path],
+        "baseline": ["-o", scratch / "baseline.json", "--overwrite"],
+        "report": ["-o", scratch / "report.html", "--overwrite"],
     }
     for command in OPERATIONS:
         assert cli(command, path, *more.get(command, ()), "--json").json["version"] == 1
-        for style in styles:
+        # These three read the whole run again, and the last two print one line.
+        for style in styles[: {"compare": 1, "baseline": 0, "report": 0}.get(command)]:
             outcome = cli(command, path, *more.get(command, ()), *style)
             assert outcome.code == 0 and outcome.out.strip(), (command, outcome.err)
 

@@ -45,7 +45,7 @@ def _run(arguments: list[str]) -> int:
         from steplens.web.server import serve
 
         where = (options.host, options.port, options.prefix, options.allow_host)
-        serve(options.path.expanduser(), *where, options.rules)
+        serve(options.path.expanduser(), *where, options.follow_links, options.rules)
         return 0
 
     from steplens.cli.output import print_answer

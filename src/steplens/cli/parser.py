@@ -87,6 +87,8 @@ def _add_serve(command: argparse.ArgumentParser) -> None:
     command.add_argument("--prefix", metavar="/PATH", default="", help=about)
     about = "Another name under which a proxy reaches this server."
     command.add_argument("--allow-host", metavar="NAME", action="append", default=[], help=about)
+    about = "Also read what links in the folder lead to outside it."
+    command.add_argument("--follow-links", action="store_true", help=about)
     _add_rules(command)
 
 

@@ -75,7 +75,7 @@ def stacked_bars(
         if any(times)
     ]
     y = _categories(list(map(label, names)), autorange="reversed")
-    height = 90 + _BAR_PIXELS * len(names)
+    height = 110 + _BAR_PIXELS * len(names)
     return _figure(
         data, height, {"title": {"text": title}}, y, barmode="stack", showlegend=len(series) > 1
     )
@@ -187,7 +187,13 @@ def flame(paths: Mapping[tuple[str, ...], int]) -> Figure:
         "textfont": {"color": "#1a2230"},
         "textposition": "middle center",
     }
-    return _figure([trace], 50 + 30 * min(max(map(len, ids), default=1), 14), {}, {})
+    return _figure(
+        [trace],
+        50 + 30 * min(max(map(len, ids), default=1), 14),
+        {},
+        {},
+        uniformtext={"minsize": 10, "mode": "hide"},
+    )
 
 
 def roofline_plot(rows: Sequence[Row]) -> Figure:
@@ -201,7 +207,8 @@ def roofline_plot(rows: Sequence[Row]) -> Figure:
             "x": intensity,
             "y": [row["tflops"] for row in rows],
             "hovertext": [
-                f"{label(r['name'])} {label(r['shapes'])}<br>{format_time(r['time_ns'])}, {r['tflops']:.3g} TFLOP/s"
+                f"{label(r['name'])} {label(r['shapes'])}<br>"
+                f"{format_time(r['time_ns'])}, {r['tflops']:.3g} TFLOP/s"
                 for r in rows
             ],
             "hoverinfo": "text",

@@ -1,5 +1,6 @@
 """The web application. The one place where expected failures become a 4xx."""
 
+import gzip
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from steplens.web.endpoints import Endpoint, openapi, public_endpoints
 from steplens.web.library import Library, UnknownRunError
 from steplens.web.pages import page_endpoints
 from steplens.web.parameters import parsed
+from steplens.web.visualdl.api import ProfilerApi
 
 _TYPES = {
     ".html": "text/html",
@@ -42,6 +44,7 @@ def create_app(library: Library, prefix: str = "") -> Starlette:
         *(Route(url, _file(path)) for url, path in files.items()),
         Route("/api/openapi.json", lambda _: JSONResponse(described)),
         *(Route(f"/api/{each.path}", _handler(library, each)) for each in endpoints),
+        *_visualdl_routes(ProfilerApi(library)),
     ]
     if prefix := prefix.strip("/"):
         routes = [Mount(f"/{prefix}", routes=list(routes)), *routes]
@@ -70,6 +73,23 @@ def _handler(library: Library, endpoint: Endpoint) -> Callable[[Request], Respon
         return Response(reply.body, media_type=reply.media_type, headers=headers)
 
     return handle
+
+
+def _visualdl_routes(api: ProfilerApi) -> list[Route]:
+    def profiler(request: Request) -> Response:
+        reply = api.call(request.path_params.get("route", "component_tabs"), request.query_params)
+        if not reply.is_gzipped:
+            return Response(reply.body, media_type="application/json")
+        packed = gzip.compress(reply.body, compresslevel=1)
+        return Response(packed, media_type="application/json", headers={"content-encoding": "gzip"})
+
+    # Its front end asks which other kinds of log there are.
+    no_others = {"status": 0, "msg": "", "data": []}
+    return [
+        Route("/app/api/profiler/{route:path}", profiler, methods=["GET", "POST"]),
+        Route("/app/api/component_tabs", profiler),
+        Route("/app/api/components", lambda _: JSONResponse(no_others)),
+    ]
 
 
 def _refused(_: Request, error: Exception) -> Response:

@@ -75,9 +75,7 @@ class Guard:
             if self._is_token(bearer) or self._is_token(request.cookies.get(cookie)):
                 return None
             return JSONResponse(
-                {
-                    "error": "the token is missing or wrong; open the link that steplens serve printed"
-                },
+                {"error": "the token is missing or wrong; open the link that serve printed"},
                 401,
             )
         match = _HOST.fullmatch(request.headers.get("host", "").lower())

@@ -64,7 +64,8 @@ class Reading(Progress):
 
 
 class Library:
-    def __init__(self, root: Path, rules: Rules) -> None:
+    def __init__(self, root: Path, rules: Rules, follow_links: bool = True) -> None:
+        self._follow_links = follow_links
         self.root, self._rules, self._lock = root, rules, Lock()
         self._listed: dict[str, Listed] = {}
         self._listed_at = -float("inf")
@@ -83,7 +84,7 @@ class Library:
     def runs(self, afresh: bool = False) -> dict[str, Listed]:
         with self._lock:
             if afresh or time.monotonic() - self._listed_at > _FRESH_SECONDS:
-                self._listed = {run.name: run for run in list_runs(self.root)}
+                self._listed = {run.name: run for run in list_runs(self.root, self._follow_links)}
                 self._listed_at = time.monotonic()
             return self._listed
 
@@ -108,6 +109,10 @@ class Library:
     def _read(self, run: Listed) -> Dataset:
         reading = self.readings[run] = Reading()
         try:
+            if run.leads_outside:
+                raise SteplensError(
+                    f"{run.name} has a link out of the served folder; pass --follow-links"
+                )
             dataset = load(run.path, self._rules, reading)
         except SteplensError as error:
             reading.state, reading.error = "failed", str(error)

@@ -13,7 +13,7 @@ from steplens.core.numbers import natural_key
 from steplens.core.recording import SUFFIX
 from steplens.readers.files.ranks import Candidate, newest_run
 from steplens.readers.files.search import search
-from steplens.readers.read import preview_file
+from steplens.readers.read import left_out, preview_file
 from steplens.store.cache import Cache
 
 # Past this many, the files of a folder are surely the ranks of one job.
@@ -36,18 +36,28 @@ class Listed:
     """Its path from the log folder, which is `.` for the folder itself."""
     path: Path
     files: tuple[Stamp, ...]
+    leads_outside: bool = False
+    """It has a link to somewhere else, which is not to be followed."""
 
 
-def list_runs(root: Path) -> list[Listed]:
+def list_runs(root: Path, follow_links: bool) -> list[Listed]:
     found = search(root, Cache().folder, Notes())
     if root.is_file():
         return [Listed(".", root, tuple(_stamps([root])))]
     files = [f for f in found.files if not f.name.lower().endswith((SUFFIX, *_NEVER_TRACES))]
-    seen = ((_candidate(stamp, root), stamp) for stamp in _stamps(files))
+    home, every = (
+        root.resolve(),
+        [*found.files, *(f for run in found.saved_runs for f in run.rglob("*"))],
+    )
+    outside = {f for f in every if not (follow_links or f.resolve().is_relative_to(home))}
+    above = {folder for file in outside for folder in (file, *file.parents)}
+    seen = ((_candidate(stamp, root, stamp.path not in outside), stamp) for stamp in _stamps(files))
     traces = {candidate: stamp for candidate, stamp in seen if candidate}
     runs = {root / place: tuple(traces[c] for c in own) for place, own in _places(list(traces))}
     runs |= {path: tuple(_stamps(sorted(path.glob("*.json")))) for path in found.saved_runs}
-    listed = (Listed(_name(path, root), path, stamps) for path, stamps in runs.items())
+    listed = (
+        Listed(_name(path, root), path, stamps, path in above) for path, stamps in runs.items()
+    )
     return sorted(listed, key=lambda run: natural_key(run.name))
 
 
@@ -65,11 +75,16 @@ def _stamps(files: list[Path]) -> Iterator[Stamp]:
 
 
 @lru_cache(maxsize=1 << 16)
-def _candidate(stamp: Stamp, root: Path) -> Candidate | None:
+def _candidate(stamp: Stamp, root: Path, may_read: bool) -> Candidate | None:
     location = PurePosixPath(stamp.path.relative_to(root).as_posix())
     try:
-        return preview_file(stamp.path, location) or Candidate(location, None, None, 0)
-    except (NotATraceError, OSError):
+        previewed = preview_file(stamp.path, location) if may_read else None
+        return previewed or Candidate(location, None, None, 0)
+    except NotATraceError as error:
+        # One that is named like a trace is listed, so that its damage is told.
+        is_damaged = left_out(str(location), error).level == "warning"
+        return Candidate(location, None, None, 0) if is_damaged else None
+    except OSError:
         return None
 
 
@@ -78,7 +93,7 @@ def _places(candidates: list[Candidate]) -> Iterator[tuple[PurePosixPath, list[C
     folders = defaultdict(list)
     for candidate in candidates:
         folders[candidate.location.parent].append(candidate)
-    families = defaultdict(list)
+    families: dict[PurePosixPath, list[Candidate]] = defaultdict(list)
     for folder, own in folders.items():
         families[folder.parent] += own
     for family in families.values():

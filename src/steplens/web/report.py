@@ -26,9 +26,7 @@ def report_html(title: str, pages: Mapping[str, list[Block]]) -> bytes:
     scripts = [plotly_script().read_text("utf-8"), _EXPORT.sub("", _IMPORT.sub("", own))]
     hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
     allowed = " ".join(f"'sha256-{each}'" for each in hashes)
-    policy = (
-        f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data: blob:"
-    )
+    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:"
     kept = {
         name: [_still(b) for b in each if b["type"] not in _FOR_A_SERVER]
         for name, each in pages.items()
@@ -47,7 +45,9 @@ def report_html(title: str, pages: Mapping[str, list[Block]]) -> bytes:
 <style>{(STATIC / "style.css").read_text("utf-8")}</style>
 </head>
 <body>
-<header><span class="brand">steplens</span><span class="subject">{name}</span><nav id="pages"></nav></header>
+<header>
+<span class="brand">steplens</span><span class="subject">{name}</span><nav id="pages"></nav>
+</header>
 <main id="main"></main>
 <script type="application/json" id="data">{data}</script>
 <script>{scripts[0]}</script>

@@ -21,7 +21,13 @@ _SECONDS_TO_FINISH = 2
 
 
 def serve(
-    path: Path, host: str, port: int, prefix: str, allow_host: Sequence[str], rules: Path | None
+    path: Path,
+    host: str,
+    port: int,
+    prefix: str,
+    allow_host: Sequence[str],
+    follow_links: bool,
+    rules: Path | None,
 ) -> None:
     try:
         path.stat()
@@ -35,7 +41,7 @@ def serve(
     if token and not _TOKEN.fullmatch(token):
         raise SteplensError("STEPLENS_TOKEN is too weak; use 16 or more letters and digits")
     app = Guard(
-        create_app(Library(path, Rules.load(rules)), prefix),
+        create_app(Library(path, Rules.load(rules), follow_links), prefix),
         token,
         tuple(map(str.lower, allow_host)),
     )

@@ -142,8 +142,8 @@ def _note_doubts(verdict: Verdict, settings: Sequence[Setting], notes: Notes) ->
     if abs(verdict.between_delta) > verdict.tolerance:
         notes.warn(
             "between_steps",
-            f"the time between steps changed by {format_change(verdict.between_delta)}, which is in "
-            "no figure here; mark steps so that they leave nothing out",
+            f"the time between steps changed by {format_change(verdict.between_delta)}, which "
+            "is in no figure here; mark steps so that they leave nothing out",
         )
     if verdict.is_one_recording:
         notes.warn("same_recording", "both sides are the same recording")

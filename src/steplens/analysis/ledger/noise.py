@@ -65,8 +65,8 @@ class Spread:
     def of(cls, steps: Floats) -> Self:
         if (cycle := _cycle_of(steps)) is not None:
             rest = cls.of(steps - np.resize(cycle, len(steps)))
-            usual = rest.usual * (len(steps) - 1) / (len(steps) - len(cycle))
-            return replace(rest, usual=usual, of_cycle=float(steps.mean() - cycle.mean()) ** 2)
+            unbiased = rest.usual * (len(steps) - 1) / (len(steps) - len(cycle))
+            return replace(rest, usual=unbiased, of_cycle=float(steps.mean() - cycle.mean()) ** 2)
         usual = steps
         if len(steps) >= _FEWEST_TO_SEE_SPIKES:
             usual = steps[np.abs(steps - np.median(steps)) <= _SPIKE * robust_deviation(steps)]

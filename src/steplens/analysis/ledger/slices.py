@@ -143,7 +143,7 @@ class Slices:
     def _works(self, owner: Ints) -> Flags:
         kind = follow(self.events.kind, owner, Kind.STEP)
         waits = self.events.name.take(owner).where(WAITING_OP.search)
-        return among(kind, Kind.LOADER, *RUNTIME_CALLS) | ((kind == Kind.OP) & ~waits)
+        return among(kind, Kind.LOADER, *RUNTIME_CALLS) | (among(kind, Kind.OP) & ~waits)
 
     def _innermost(self, thread: Ints) -> Ints:
         start = self.events.start_ns[thread]

@@ -68,6 +68,8 @@ class Index:
 
         for own in sorted(runs(events.track), key=order):
             track, kind = events.track[own.start], events.kind[own]
+            if among(kind, Kind.PROFILER, Kind.INSTANT).all() and Kind.PROFILER in kind:
+                continue
             device, name = tracks.device[track], tracks.name[track]
             name = (name or f"{'stream' if device else 'thread'} {tracks.tid[track]}").strip()
             is_frame, is_work = among(kind, *FRAMES), among(kind, *DEVICE_WORK)

@@ -15,7 +15,7 @@ _MOST_EXTRA_LANES = 8
 
 @dataclass(frozen=True)
 class Buckets:
-    """One slice for each stretch of pixels in which any starts, and the one that enters the view."""
+    """One slice for each stretch of pixels in which any starts, and one that enters the view."""
 
     row: Ints
     start: Ints
@@ -39,7 +39,7 @@ class Lane:
         return cls(row.astype(np.int32), start, end, np.append(0, np.cumsum(end - start)))
 
     def between(self, edges: Ints) -> Buckets:
-        """A slice that outlasts its bucket is the last to start in it, so none that shows is lost."""
+        """A slice that outlasts its bucket is the last to start in it, so no wide one is lost."""
         at = np.searchsorted(self.start, edges)
         entering = int(at[0]) - 1
         if entering >= 0 and self.end[entering] > edges[0]:

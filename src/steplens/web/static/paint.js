@@ -37,7 +37,7 @@ const HUES = [
 const FILLS = HUES.flatMap(([hue, saturation]) =>
   Array.from(
     { length: SHADES },
-    (_, shade) => `hsl(${hue + 4 * shade - 10} ${saturation}% ${62 + ((shade * 7) % 16)}%)`,
+    (_, shade) => `hsl(${hue + 4 * shade - 10} ${saturation}% ${57 + ((shade * 7) % 16)}%)`,
   ),
 );
 

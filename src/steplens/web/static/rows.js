@@ -6,8 +6,7 @@
 
 export const LANE = 18;
 const [HEADING, COUNTER, GAP] = [24, 40, 5];
-const LANES_WHEN_FOLDED = 1;
-const [OPEN_AT_FIRST, DEEPEST_OPEN] = [8, 8];
+const [OPEN_AT_FIRST, FOLDED_THREAD] = [8, 3];
 
 export class Rows {
   /** @param {Part[]} parts @param {Set<number>} shown @param {Set<string>} toggled */
@@ -50,12 +49,13 @@ export class Rows {
   /** @param {string} key @param {number} part @param {Track} track */
   addTrack(key, part, track) {
     // With many ranks the devices are what to compare, so their hosts start folded.
-    const isHost = ["thread", "python", "marks"].includes(track.kind);
-    const startsOpen =
-      !isHost ||
-      (track.kind === "thread" && (this.shown.length <= 2 || track.lanes <= DEEPEST_OPEN / 2));
-    const isOpen = track.lanes > LANES_WHEN_FOLDED ? startsOpen !== this.toggled.has(key) : null;
-    const lanes = isOpen ? track.lanes : LANES_WHEN_FOLDED;
+    const isThread = track.kind === "thread";
+    const startsOpen = isThread
+      ? this.shown.length <= 2
+      : !["python", "marks"].includes(track.kind);
+    const folded = Math.min(isThread ? FOLDED_THREAD : 1, track.lanes || 1);
+    const isOpen = track.lanes > folded ? startsOpen !== this.toggled.has(key) : null;
+    const lanes = isOpen ? track.lanes : folded;
     const height = (track.lanes ? lanes * LANE : COUNTER) + GAP;
     this.add({ key, part, title: track.name, y: 0, height, isOpen, track, lanes });
   }

@@ -146,7 +146,7 @@ export function openTimeline(run, parts) {
 
   const search = el("input", {
     type: "search",
-    size: "36",
+    size: "40",
     placeholder: "Search names; Enter steps through them",
     "aria-label": "Search the timeline",
     value: view.search,

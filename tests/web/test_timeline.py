@@ -1,0 +1,114 @@
+import base64
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from steplens.analysis.timeline.index import highest_between
+from steplens.analysis.timeline.lanes import Lane, _without_overlaps
+from steplens.readers.rules import Rules
+from steplens.store.schema import Events
+from steplens.web import timeline
+from steplens.web.library import Library
+from tests.machine import collective, repeated_on, write_job
+from tests.traces import US
+
+pairs = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 60)), min_size=1, max_size=40)
+views = st.tuples(st.integers(-20, 900), st.integers(1, 40), st.integers(1, 30))
+
+
+@given(pairs, views)
+def test_buckets_lose_no_slice_and_no_time(gaps_and_lengths, view):
+    start, end = np.cumsum(gaps_and_lengths).reshape(-1, 2).T
+    first, step, count = view
+    edges = first + step * np.arange(count + 1)
+    found = Lane.of(np.arange(len(start)), start, end).between(edges)
+    seen = [
+        i
+        for i in range(len(start))
+        if start[i] < edges[-1] and (start[i] >= first or end[i] > first)
+    ]
+    assert found.count.sum() == len(seen)
+    assert found.busy.sum() == sum(end[i] - start[i] for i in seen)
+    alone = {(a, b) for a, b, n in zip(found.start, found.end, found.count, strict=True) if n == 1}
+    assert {(start[i], end[i]) for i in seen if end[i] - start[i] > step} <= alone
+    assert len(found.row) <= 2 * count + 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 50)), min_size=1, max_size=8))
+def test_slices_that_overlap_are_all_shown_whole(spans):
+    spans.sort()
+    zeros = dict.fromkeys(("track", "kind", "phase"), 0)
+    events = Events.of(
+        [zeros | {"start_ns": start, "duration_ns": length} for start, length in spans]
+    )
+    lanes = _without_overlaps(events, np.arange(len(spans)))
+    drawn = [(a, b - a) for lane in lanes for a, b in zip(lane.start, lane.end, strict=True)]
+    assert sorted(drawn) == spans
+
+
+def test_a_chain_of_overlaps_takes_two_lanes():
+    zeros = dict.fromkeys(("track", "kind", "phase"), 0)
+    events = Events.of([zeros | {"start_ns": 10 * at, "duration_ns": 12} for at in range(50)])
+    assert len(_without_overlaps(events, np.arange(50))) == 2
+
+
+@given(pairs, views)
+def test_a_counter_keeps_its_peaks(samples, view):
+    time, value = (
+        np.cumsum([gap + 1 for gap, _ in samples]),
+        np.array([v for _, v in samples], float),
+    )
+    edges = view[0] + view[1] * np.arange(view[2] + 1)
+    for low, high, found in zip(
+        edges, edges[1:], highest_between(time, value, edges), strict=False
+    ):
+        levels = [*value[time < low][-1:], *value[(time >= low) & (time < high)]]
+        assert found == max(levels) if levels else np.isnan(found)
+
+
+def drawn(library, lanes, start, end, **more):
+    sent = timeline.slices(library, ".", lanes, start, end, 1000, **more)["lanes"]
+    return [np.frombuffer(base64.b64decode(lane["slices"]), timeline._SLICE) for lane in sent]
+
+
+def test_ranks_share_a_clock(tmp_path):
+    ranks = repeated_on(2, lambda ranks: collective(ranks, 500))
+    library = Library(write_job(tmp_path, ranks, skews=[0, 70_000]), Rules.load())
+    names = [track["name"] for track in timeline.tracks(library, ".", 0)["tracks"]]
+    track = next(at for at, name in enumerate(names) if "stream" in name and "stream 7" not in name)
+    first, second = drawn(library, f"0:{track}:0-0,1:{track}:0-0", 0, 3000 * US)
+    assert len(first) == 4 and np.allclose(first["x1"], second["x1"], atol=0.5)
+
+
+def test_details_search_totals_and_the_path(logs):
+    library = Library(logs / "gpu", Rules.load())
+    hit = timeline.search(library, ".", "SGEMM", hit=-1)
+    assert (hit["count"], hit["hit"]) == (6, 5)
+    event = timeline.event(library, ".", 0, hit["event"])
+    assert (event["start_ns"], event["duration_ns"], event["op"]) == (
+        255 * US,
+        20 * US,
+        "MmBackward0",
+    )
+    assert [point["name"] for point in event["arrows"][0]] == ["cudaLaunchKernel", event["name"]]
+    totals = timeline.totals(library, ".", 35 * US, 80 * US, "0")
+    kernels = {r["name"]: r["total_ns"] for r in totals["rows"] if r["kind"] == "kernel"}
+    assert kernels == {"ampere_sgemm_128x64_nn": 10 * US, "ampere_sgemm_128x64_nt": 20 * US}
+    assert totals["busy_ns"] == 35 * US
+    track, lane = event["place"]
+    (found,) = drawn(library, f"0:{track}:{lane}-{lane}", 0, 100 * US, search="_nt")
+    assert (found["look"] & timeline._MATCHES > 0).tolist() == [False, True, False]
+
+
+def test_hidden_work_is_off_the_critical_path(tmp_path):
+    def program(ranks):
+        ranks[0].op(100, stream=9)
+        ranks[0].op(5000)
+        ranks[0].sync()
+
+    library = Library(write_job(tmp_path, repeated_on(1, program)), Rules.load())
+    main, side = drawn(library, "0:1:0-0,0:2:0-0", 0, 30_000 * US, critical=True)
+    assert (main["look"] & timeline._CRITICAL).all() and not (
+        side["look"] & timeline._CRITICAL
+    ).any()
