@@ -1,4 +1,4 @@
-"""Takes the README's picture: the timeline of a GPU trace, at its longest kernel."""
+"""Takes the README's picture: the demo's timeline, at its top finding."""
 
 import sys
 import tempfile
@@ -12,23 +12,25 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))
 from tests.web.serving import CHROMIUM, QUIET, Tab, served  # noqa: E402
 
-CHOSEN = """select k.rank, k.capture, k.id, l.start_ns, k.start_ns + k.duration_ns
-from events k join events l on (l.rank, l.capture, l.id) = (k.rank, k.capture, k.launch)
-where k.kind = 'kernel' order by k.duration_ns desc limit 1"""
+DEMO = ROOT / "src/steplens/cli/demo"
 
 
-def main(trace: str) -> None:
-    rank, capture, event, launched, ended = steplens.open(trace).sql(CHOSEN).row(0)
-    room = max(ended - launched, 2_000_000)
-    view = f"from={launched - room // 2}&to={ended + room // 2}&event={rank}:{capture}:{event}"
+def main() -> None:
+    run = steplens.open(DEMO)
+    event = run.diagnose().findings["evidence"][0][0]
+    first, last = (
+        event["start_ns"] - event["duration_ns"],
+        event["start_ns"] + 3 * event["duration_ns"],
+    )
+    view = f"rank=1,2&from={first}&to={last}&event={event['rank']}:0:{event['event']}"
     with (
         tempfile.TemporaryDirectory() as cache,
-        served(trace, cache) as base,
+        served(DEMO, cache) as base,
         sync_playwright() as playwright,
     ):
-        tab = Tab(playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET), base, 1280, 720)
+        tab = Tab(playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET), base, 1280, 760)
         tab.open(f"run=.&page=timeline&{view}").screenshot(path=ROOT / "docs/timeline.png")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

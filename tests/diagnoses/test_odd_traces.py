@@ -105,3 +105,18 @@ def test_damaged_jobs(open_ranks, seed):
     except steplens.SteplensError:
         return
     check(run)
+
+
+def test_a_sampled_run_with_a_stall_has_json_and_a_baseline(cli, tmp_path, monkeypatch):
+    from steplens.analysis.sampling import QUICK
+    from tests.machine import repeated, write_job
+
+    monkeypatch.setitem(vars(QUICK), "entries", 30)
+    rank = repeated(lambda r: (r.load(9000 if r.steps == 9 else 500), r.op(1000), r.sync()), 20)
+    folder = write_job(tmp_path / "run", [rank])
+    answer = cli(folder, "--json").json
+    assert (
+        answer["findings"][0]["kind"] == "loader_stall" and 0 < answer["findings"][0]["share"] < 1
+    )
+    assert "sampled" in {note["kind"] for note in answer["notes"]}
+    assert cli("baseline", folder, "-o", tmp_path / "b.json").code == 0

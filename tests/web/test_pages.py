@@ -1,5 +1,6 @@
 """The pages in a real browser."""
 
+import csv
 import re
 from urllib.parse import parse_qs, urlsplit
 
@@ -72,6 +73,16 @@ def test_a_table_sorts_filters_downloads_and_survives_a_reload(tab):
     with page.expect_download() as download:
         table.get_by_role("link", name="CSV").click()
     assert download.value.path().read_text().startswith("name,kind,calls")
+
+
+def test_a_table_with_no_route_has_a_safe_csv_too(tab):
+    page = tab.open("run=hostile&page=memory")
+    with page.expect_download() as download:
+        page.locator("section:has-text('Alive at')").get_by_role("link", name="CSV").click()
+    cells = [
+        cell for row in csv.reader(download.value.path().read_text().splitlines()) for cell in row
+    ]
+    assert f"'{HOSTILE}" in cells and HOSTILE not in cells and "4000" in cells
 
 
 def test_findings_and_rows_lead_to_the_timeline_and_back(tab):
@@ -191,7 +202,7 @@ def test_a_report_needs_nothing_else(cli, logs, tmp_path, tab_on, runs):
         link.click()
         page.wait_for_selector(f"nav [aria-current=page]:text-is('{link.text_content()}')")
         page.wait_for_selector(f"main:not(:has({DRAWN}))")
-        assert not page.query_selector("main a, main img")
+        assert not page.query_selector("main a:not([download]), main img")
 
 
 def test_a_report_replaces_only_a_report(cli, logs, tmp_path):

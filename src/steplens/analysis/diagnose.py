@@ -154,7 +154,7 @@ def _finding(kind: str, cases: list[_Case], step_ns: float) -> Finding:
         kind=kind,
         title=suspicion.title,
         recoverable_ns=round(gain),
-        share=gain / step_ns if step_ns else 0,
+        share=float(gain / step_ns) if step_ns else 0,
         detail=suspicion.detail,
         evidence=tuple(
             Evidence.of(

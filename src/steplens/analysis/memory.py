@@ -69,11 +69,12 @@ def memory(dataset: Dataset) -> Result:
 
 
 def curve(tables: Tables, device: str, points: int) -> tuple[Ints, Ints]:
-    """Times and levels: the highest and the lowest in each of some equal stretches of time."""
+    """Times and levels: the highest, lowest and last in each of some equal stretches of time."""
     own = allocations_on(tables, device)
     level, time = _levels(own), own.time_ns
     stretch = ((time - time[0]) * (points / (int(time[-1] - time[0]) + 1))).astype(np.int64)
-    rows = np.union1d(*(greatest(stretch, each, points + 1) for each in (level, -level)))
+    orders = (level, -level, np.arange(len(level)))
+    rows = np.unique([greatest(stretch, each, points + 1) for each in orders])
     return time[rows[rows >= 0]], level[rows[rows >= 0]]
 
 

@@ -141,6 +141,6 @@ def _stretches(lengths: Floats, is_usable: Flags, room: int) -> list[tuple[slice
     if is_stall.any():
         # The longest stall stands for as many of its like as would lose the same time.
         worst = int(np.where(is_stall, lengths, 0).argmax())
-        lost = (lengths[is_stall] - usual).sum() / (lengths[worst] - usual)
+        lost = float((lengths[is_stall] - usual).sum() / (lengths[worst] - usual))
         found = [(found[0][0], float(is_usable.sum() - lost)), (slice(worst, worst + 1), lost)]
     return found

@@ -8,11 +8,13 @@ from typing import Any, get_args, get_origin, get_type_hints
 import msgspec
 import polars as pl
 
+from steplens.views.machine import to_json
+
 _PLAIN = {int: pl.Int64, float: pl.Float64, str: pl.String}
 
 
 def frame_of(record: type, records: Sequence[object]) -> pl.DataFrame:
-    rows = msgspec.json.decode(msgspec.json.encode(records))
+    rows = msgspec.json.decode(to_json(records))
     return pl.DataFrame(rows, _schema(record))
 
 

@@ -143,7 +143,7 @@ def heat_map(
             for rank, row in zip(ranks, times, strict=True)
         ],
         "hoverinfo": "text",
-        "colorscale": [[0, "#dfe9fb"], [0.5, _BLUE], [1, "#16306b"]],
+        "colorscale": [[0, "#d5e2f8"], [0.5, "#7d9fe6"], [1, "#6b3fc4"]],
         "colorbar": {"title": {"text": "ms"}, "thickness": 12, "outlinewidth": 0},
         "xgap": int(len(steps) < 100),
         "ygap": int(len(ranks) < 64),
@@ -240,7 +240,7 @@ def roofline_plot(rows: Sequence[Row]) -> Figure:
             }
         ]
     x_axis, y_axis = (
-        {"type": "log", "dtick": 1, "title": {"text": t}} for t in ("FLOPs per byte", "TFLOP/s")
+        {"type": "log", "dtick": "D2", "title": {"text": t}} for t in ("FLOPs per byte", "TFLOP/s")
     )
     return _figure(data, 380, x_axis, y_axis)
 

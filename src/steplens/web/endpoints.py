@@ -7,8 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import msgspec
-
 from steplens import __version__
 from steplens.api.declaration import About, Answer, Budget, Opener, Operation, Request
 from steplens.api.operations import OPERATIONS
@@ -16,7 +14,7 @@ from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.core.progress import Progress
 from steplens.store.dataset import Dataset
-from steplens.views.machine import JSON_VERSION, csv_pieces, json_pieces
+from steplens.views.machine import JSON_VERSION, csv_pieces, json_pieces, to_json
 from steplens.web.library import Library
 from steplens.web.parameters import Parameter, Ranks, RunName, StepNumbers, parameters_of
 
@@ -31,7 +29,7 @@ class Reply:
 
     @classmethod
     def of(cls, members: dict[str, Any]) -> "Reply":
-        return cls(msgspec.json.encode({"version": JSON_VERSION, **members}))
+        return cls(to_json({"version": JSON_VERSION, **members}))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
-
+from steplens.views.machine import to_json
 from steplens.views.names import printable
 from steplens.web.assets import STATIC, plotly_script
 from steplens.web.pages.blocks import Block
@@ -31,7 +30,7 @@ def report_html(title: str, pages: Mapping[str, list[Block]]) -> bytes:
         name: [_still(b) for b in each if b["type"] not in _FOR_A_SERVER]
         for name, each in pages.items()
     }
-    data = msgspec.json.encode(list(kept.items())).decode().replace("<", "\\u003c")
+    data = to_json(list(kept.items())).decode().replace("<", "\\u003c")
     name = html.escape(printable(title))
     return f"""<!doctype html>
 <html lang="en">

@@ -256,8 +256,10 @@ def event(
         }
 
     detail = detail_of(index.tables, event)
+    is_kernel = detail.kind in ("kernel", "collective")
+    title = short_kernel(detail.name or "") if is_kernel else detail.name
     arrows = [[point(source), point(target)] for source, target in detail.arrows]
-    return vars(detail) | point(event) | {"name": detail.name, "arrows": arrows}
+    return vars(detail) | point(event) | {"name": detail.name, "title": title, "arrows": arrows}
 
 
 def search(

@@ -68,7 +68,11 @@ class Index:
 
         for own in sorted(runs(events.track), key=order):
             track, kind = events.track[own.start], events.kind[own]
-            if among(kind, Kind.PROFILER, Kind.INSTANT).all() and Kind.PROFILER in kind:
+            # The profiler's remarks about itself lie on made-up threads.
+            if (
+                among(kind, Kind.PROFILER, Kind.INSTANT).all()
+                and not (tracks.tid[track] or "").isdecimal()
+            ):
                 continue
             device, name = tracks.device[track], tracks.name[track]
             name = (name or f"{'stream' if device else 'thread'} {tracks.tid[track]}").strip()

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from steplens.analysis.modules import SEPARATOR
 from steplens.analysis.short_names import is_library_frame
 from steplens.api.declaration import About
+from steplens.core.trees import shared_start
 from steplens.core.units import format_share
 from steplens.views import figures
 from steplens.web.pages import blocks
@@ -49,15 +50,29 @@ def _flames(scope: Scope) -> list[Block]:
             for f in frames
             if f and (f.startswith("nn.Module: ") or not is_library_frame(f))
         ]
-        paths["all", *kept, row["name"] or ""] += row[field] or 0
+        paths[*kept, row["name"] or ""] += row[field] or 0
     if not any(row["stack"] for row in rows) or not any(paths.values()):
         return []
+    # The launcher's frames, above everything that matters, would fill the picture.
+    trunk = shared_start(
+        [p[:-1] for p, time in paths.items() if len(p) > 1 and 100 * time > paths.total()]
+    )
+    shortened = Counter[tuple[str, ...]]()
+    for path, time in paths.items():
+        shortened[
+            "all",
+            *(
+                path[len(trunk) :]
+                if list(path[: len(trunk)]) == trunk and len(path) > len(trunk)
+                else path
+            ),
+        ] += time
     title = f"{'Device' if 'device' in field else 'Host'} time by stack and module"
     return [
         blocks.figure(
             title,
-            figures.flame(paths),
-            hint="PyTorch's own frames are left out. Click a box to zoom.",
+            figures.flame(shortened),
+            hint="PyTorch's frames, and those above all else, are left out. Click a box to zoom.",
         )
     ]
 

@@ -42,12 +42,13 @@ export function eventDetails(event, select) {
     ["Launched by", event.op],
     ["Linked to", related.length ? el("div", { class: "bar" }, ...related) : null],
     ...args,
+    ["Full name", event.name !== event.title && event.name],
     ["Stack", event.stack?.split(";").reverse().join("\n")],
   ];
   const lines = facts
     .filter(([, value]) => value)
     .flatMap(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]);
-  return [el("h2", {}, event.name), el("dl", { class: "facts" }, ...lines)];
+  return [el("h2", {}, event.title), el("dl", { class: "facts" }, ...lines)];
 }
 
 /** Whole numbers too large for JavaScript keep their digits. @param {string | null} text */

@@ -97,7 +97,7 @@ export function renderTable(table, router, id) {
       { class: "bar" },
       el("h2", {}, table.title),
       table.rows.length >= FEWEST_TO_FILTER && search,
-      table.csv ? el("a", { href: table.csv, download: true }, "CSV") : null,
+      el("a", { href: table.csv ?? csvOf(table), download: table.csv ? true : "table.csv" }, "CSV"),
     ),
     ...remarks(table.lines),
     el("div", { class: "scroll" }, el("table", {}, el("thead", {}, el("tr", {}, ...heads)), body)),
@@ -114,4 +114,19 @@ export function renderTable(table, router, id) {
 function compareKeys(a, b, sign) {
   if (a === null || b === null) return Number(a === null) - Number(b === null);
   return sign * (a < b ? -1 : Number(a > b));
+}
+
+/**
+ * For a table that no route gives. Text that a spreadsheet would run gets a leading quote.
+ * @param {Table} table
+ */
+function csvOf(table) {
+  /** @param {string | number | null} key */
+  const cell = (key) =>
+    typeof key === "string"
+      ? `"${key.replace(/^(?=\s*[=+\-@])/, "'").replaceAll('"', '""')}"`
+      : (key ?? "");
+  const lines = [table.columns.map((column) => column.title), ...table.rows.map((row) => row.keys)];
+  const text = lines.map((line) => `${line.map(cell).join(",")}\n`).join("");
+  return `data:text/csv;charset=utf-8,${encodeURIComponent(text)}`;
 }
