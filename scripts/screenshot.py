@@ -19,8 +19,8 @@ def main() -> None:
     run = steplens.open(DEMO)
     event = run.diagnose().findings["evidence"][0][0]
     first, last = (
-        event["start_ns"] - event["duration_ns"],
-        event["start_ns"] + 3 * event["duration_ns"],
+        event["start_ns"] - event["duration_ns"] // 10,
+        event["start_ns"] + 4 * event["duration_ns"],
     )
     view = f"rank=1,2&from={first}&to={last}&event={event['rank']}:0:{event['event']}"
     with (

@@ -130,7 +130,10 @@ def test_moving_selecting_and_marking_on_the_timeline(tab):
 
 def test_the_canvas_shows_a_kernel_where_it_ran(tab):
     canvas = tab.open("run=gpu&page=timeline&from=0&to=100000&theme=light").locator("canvas")
-    pixel = "(c, us) => [...c.getContext('2d').getImageData(210 + (c.width - 210) * us / 100, 74, 1, 1).data]"
+    pixel = """(canvas, us) => {
+        const x = 210 + (canvas.width - 210) * us / 100;
+        return [...canvas.getContext("2d").getImageData(x, 74, 1, 1).data];
+    }"""
     (red, green, *_), idle = canvas.evaluate(pixel, 43), canvas.evaluate(pixel, 47)
     assert green > red + 40 and idle == [255] * 4
 
