@@ -128,6 +128,28 @@ def test_moving_selecting_and_marking_on_the_timeline(tab):
     assert "Frame the selection" in page.inner_text("dialog")
 
 
+def test_a_later_capture_is_one_click_away(tab_on, tmp_path, cache):
+    for step, start in ((1, 0), (9, 5_000_000)):
+        traces.write(tmp_path / f"rank0_step{step}.json", traces.training(start=start), rank=0)
+    with served(tmp_path, cache) as base:
+        tab = tab_on(base)
+        page = tab.open("run=.&page=timeline&toggled=0")
+        assert int(state(page)["to"]) < 1e6
+        page.mouse.click(400, page.locator("canvas").bounding_box()["y"] + 24 + 24 + 12)
+        assert 4.9e9 < int(state(page)["from"]) < 5e9
+        page.goto("about:blank")
+
+
+def test_a_rank_leads_to_the_timeline_and_narrows_nothing(tab):
+    page = tab.open("run=demo&page=distributed")
+    page.locator("section:has(h2:text-is('Ranks'))").get_by_role("link", name="3").click()
+    view = state(tab.settled())
+    assert "rank" not in view and view["page"] == "timeline"
+    assert "Only one rank is chosen" in tab.open("run=demo&page=distributed&rank=1").inner_text(
+        "main"
+    )
+
+
 def test_the_canvas_shows_a_kernel_where_it_ran(tab):
     canvas = tab.open("run=gpu&page=timeline&from=0&to=100000&theme=light").locator("canvas")
     pixel = """(canvas, us) => {
@@ -152,7 +174,8 @@ def test_a_comparison_drills_down(tab):
     assert page.inner_text("h1").startswith("Slower: +3.00 ms")
     page.get_by_role("link", name="aten::mm").click()
     page.wait_for_selector("h2:text-is('Causes within aten::mm')")
-    assert "ampere_bf16" in page.inner_text("table")
+    page.get_by_role("link", name="ampere_bf16").click()
+    page.wait_for_selector(".panel h2:has-text('ampere_bf16')")
 
 
 def test_sql_and_its_errors(tab):

@@ -10,6 +10,7 @@ from steplens.readers.rules import Rules
 from steplens.store.schema import Events
 from steplens.web import timeline
 from steplens.web.library import Library
+from steplens.web.slices import CRITICAL, MATCHES, SLICE
 from tests.machine import collective, repeated_on, write_job
 from tests.traces import US
 
@@ -69,7 +70,7 @@ def test_a_counter_keeps_its_peaks(samples, view):
 
 def drawn(library, lanes, start, end, **more):
     sent = timeline.slices(library, ".", lanes, start, end, 1000, **more)["lanes"]
-    return [np.frombuffer(base64.b64decode(lane["slices"]), timeline._SLICE) for lane in sent]
+    return [np.frombuffer(base64.b64decode(lane["slices"]), SLICE) for lane in sent]
 
 
 def test_ranks_share_a_clock(tmp_path):
@@ -92,13 +93,19 @@ def test_details_search_totals_and_the_path(logs):
         "MmBackward0",
     )
     assert [point["name"] for point in event["arrows"][0]] == ["cudaLaunchKernel", event["name"]]
+    assert timeline.search(library, ".", "sgemm", steps="2")["count"] == 2
     totals = timeline.totals(library, ".", 35 * US, 80 * US, "0")
     kernels = {r["name"]: r["total_ns"] for r in totals["rows"] if r["kind"] == "kernel"}
     assert kernels == {"ampere_sgemm_128x64_nn": 10 * US, "ampere_sgemm_128x64_nt": 20 * US}
     assert totals["busy_ns"] == 35 * US
     track, lane = event["place"]
     (found,) = drawn(library, f"0:{track}:{lane}-{lane}", 0, 100 * US, search="_nt")
-    assert (found["look"] & timeline._MATCHES > 0).tolist() == [False, True, False]
+    assert (found["look"] & MATCHES > 0).tolist() == [False, True, False]
+
+
+def test_a_kernels_short_name_finds_it(logs):
+    library = Library(logs / "pair/old", Rules.load())
+    assert timeline.search(library, ".", "vectorized_elementwise_kernel<MulFunctor>")["count"] == 12
 
 
 def test_hidden_work_is_off_the_critical_path(tmp_path):
@@ -109,6 +116,4 @@ def test_hidden_work_is_off_the_critical_path(tmp_path):
 
     library = Library(write_job(tmp_path, repeated_on(1, program)), Rules.load())
     main, side = drawn(library, "0:1:0-0,0:2:0-0", 0, 30_000 * US, critical=True)
-    assert (main["look"] & timeline._CRITICAL).all() and not (
-        side["look"] & timeline._CRITICAL
-    ).any()
+    assert (main["look"] & CRITICAL).all() and not (side["look"] & CRITICAL).any()

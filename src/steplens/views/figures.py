@@ -5,7 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from steplens.analysis.summary import RankSummary
-from steplens.core.units import MS, format_bytes, format_change, format_share, format_time
+from steplens.core.units import (
+    BYTE_UNITS,
+    MS,
+    format_bytes,
+    format_change,
+    format_share,
+    format_time,
+)
 from steplens.views.compare import Report
 from steplens.views.names import printable
 from steplens.views.summary import segments_of
@@ -246,11 +253,12 @@ def roofline_plot(rows: Sequence[Row]) -> Figure:
 
 
 def memory_curve(times: Sequence[int], levels: Sequence[int], cursor: int) -> Figure:
+    size = BYTE_UNITS.get(unit := format_bytes(max(levels)).split()[-1], 1)
     trace = {
         "type": "scatter",
         "mode": "lines",
         "x": [time / MS for time in times],
-        "y": [level / 1e6 for level in levels],
+        "y": [level / size for level in levels],
         "hovertext": list(map(format_bytes, levels)),
         "hoverinfo": "text",
         "fill": "tozeroy",
@@ -268,8 +276,8 @@ def memory_curve(times: Sequence[int], levels: Sequence[int], cursor: int) -> Fi
     return _figure(
         [trace],
         300,
-        {"title": {"text": "ms"}},
-        {"title": {"text": "MB"}},
+        {"title": {"text": "ms"}, "exponentformat": "none"},
+        {"title": {"text": unit}},
         shapes=[mark],
         hovermode="x",
     )

@@ -22,11 +22,14 @@ def report(
 
     from steplens.core.atomic import check_replaceable, write_whole
     from steplens.core.units import format_bytes
+    from steplens.store.capture import MEMORY_SNAPSHOT
     from steplens.views.names import printable
     from steplens.web.library import Library
     from steplens.web.pages import OF_ONE_RUN
     from steplens.web.pages.blocks import Scope
     from steplens.web.pages.comparison import comparison_blocks
+    from steplens.web.pages.memory import memory
+    from steplens.web.pages.overview import overview
     from steplens.web.report import is_report, report_html
 
     if len(paths) > 2:
@@ -38,7 +41,9 @@ def report(
     else:
         dataset = opener.open(paths[0])
         scope = Scope(Library.holding(dataset), ".", None, opener.steps)
-        pages, notes = {page.__name__: page(scope) for page in OF_ONE_RUN}, dataset.notes().worded()
+        is_snapshot = dataset.parts[0].info.format == MEMORY_SNAPSHOT
+        chosen = (memory, overview) if is_snapshot else OF_ONE_RUN
+        pages, notes = {page.__name__: page(scope) for page in chosen}, dataset.notes().worded()
     size = write_whole(target, report_html(" → ".join(p.resolve().name for p in paths), pages))
     row = {"output": printable(str(output)), "bytes": size}
     message = Text(f"Wrote {row['output']}: {format_bytes(size)}.")

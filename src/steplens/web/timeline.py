@@ -1,49 +1,31 @@
 """The routes behind the timeline. Their times are on one clock for all ranks."""
 
-import base64
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
 
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.path import critical_events
+from steplens.analysis.selection import in_steps
 from steplens.analysis.short_names import short_kernel
 from steplens.analysis.timeline.details import detail_of, hits, matching_names, totals_between
 from steplens.analysis.timeline.index import Index, Track, highest_between
-from steplens.analysis.timeline.lanes import Buckets
 from steplens.api.declaration import About
 from steplens.core.arrays import Flags, Ints, follow
 from steplens.core.errors import SteplensError
-from steplens.store.dataset import Dataset
-from steplens.store.schema import DEVICE_WORK, Kind, among
+from steplens.core.numbers import NumberSet
+from steplens.store.dataset import Dataset, Part
 from steplens.web.library import Library, Once
-from steplens.web.parameters import RunName
+from steplens.web.parameters import Ranks, RunName, StepNumbers
+from steplens.web.slices import CRITICAL, MATCHES, Records, dress, encoded, label, records_of
 
-_SLICE = np.dtype(
-    [("x0", "<f4"), ("x1", "<f4"), ("row", "<i4"), ("count", "<u2"), ("busy", "u1"), ("look", "u1")]
-)
-_SHADES, _MATCHES, _CRITICAL = 6, 64, 128
-# The page's palette has this many hues, each in some shades.
-_HUES = {Kind.KERNEL: 0, Kind.COLLECTIVE: 1, Kind.HOST_COLLECTIVE: 1, Kind.COPY: 2, Kind.MEMSET: 2}
-_HUES |= {
-    Kind.LOADER: 3,
-    Kind.OP: 4,
-    Kind.LAUNCH: 5,
-    Kind.RUNTIME: 5,
-    Kind.MODULE: 6,
-    Kind.PYTHON: 7,
-}
-_OTHER_HUE, _STEP_HUE = 8, 9
-_HUE_OF = np.array(
-    [_HUES.get(kind, _STEP_HUE if kind == Kind.STEP else _OTHER_HUE) for kind in Kind]
-)
-# With these, no answer reaches a megabyte.
-_MOST_LANES, _MOST_BUCKETS, _WIDEST, _MOST_LABELS, _LONGEST_LABEL = 200, 24_000, 8192, 1200, 60
-_LABEL_PIXELS, _MOST_TOTALS, _MOST_OPEN_CAPTURES = 24, 100, 32
+# These keep an answer to about a megabyte at the very worst.
+_MOST_LANES, _MOST_BUCKETS, _WIDEST, _MOST_LABELS = 200, 24_000, 8192, 1200
+_MOST_TOTALS, _MOST_KEPT = 100, 128
 _WANTED = re.compile(r"([0-9]{1,6}):([0-9]{1,6}):([0-9]{1,5})-([0-9]{1,5})")
 
 PartNumber = Annotated[int, About("A capture's place in the layout.")]
@@ -53,7 +35,7 @@ Time = Annotated[int, About("Nanoseconds from the run's origin.")]
 @dataclass(frozen=True)
 class _View:
     dataset: Dataset
-    _kept: Once = field(default_factory=lambda: Once(4 * _MOST_OPEN_CAPTURES))
+    _kept: Once = field(default_factory=lambda: Once(_MOST_KEPT))
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -81,12 +63,15 @@ class _View:
         found = self._kept.get("critical", lambda: critical_events(self.dataset))
         return found.get((own.rank, own.capture), np.empty(0, np.int64))
 
-    def hits(self, text: str) -> tuple[Ints, Ints]:
+    def hits(self, text: str, rank: str | None, steps: str | None) -> tuple[Ints, Ints]:
         """Captures and events, in order of time."""
+        ranks, numbers = NumberSet.of(rank), NumberSet.of(steps)
 
         def found() -> tuple[Ints, Ints]:
-            def of_part(part: Any) -> tuple[Ints, Ints]:
+            def of_part(part: Part) -> tuple[Ints, Ints]:
                 rows = hits(tables := part.load(), text)
+                is_chosen = ranks is None or part.rank in ranks
+                rows = rows[in_steps(tables.events.step[rows], numbers) & is_chosen]
                 return rows, tables.events.start_ns[rows]
 
             rows, times = zip(*self.dataset.map(of_part), strict=True)
@@ -94,7 +79,7 @@ class _View:
             order = np.argsort(np.concatenate(times) - np.array(self.offsets)[part], kind="stable")
             return part[order], np.concatenate(rows)[order]
 
-        return self._kept.get(("hits", text), found)
+        return self._kept.get(("hits", text, rank, steps), found)
 
 
 def _view(library: Library, run: str) -> _View:
@@ -158,18 +143,18 @@ def slices(
         index, shift = view.index(part), view.offsets[part]
         track = index.tracks[number] if number < len(index.tracks) else Track("", "")
         if track.time is not None and track.value is not None:
-            drawn = {
-                "levels": _packed(
+            drawn: dict[str, object] = {
+                "levels": encoded(
                     highest_between(track.time, track.value, edges + shift).astype("<f4")
                 )
             }
         elif depth < len(track.lanes):
             buckets = track.lanes[depth].between(edges + shift)
-            packed = _slices(buckets, start + shift, width / (end - start))
-            labels = _dress(packed, index, track, _MOST_LABELS // len(wanted), width)
+            packed = records_of(buckets, start + shift, width / (end - start))
+            labels = dress(packed, index, track, _MOST_LABELS // len(wanted), width)
             if track.kind != "steps":
                 _mark(packed, view, part, search, critical)
-            drawn = {"slices": _packed(packed), "labels": labels}
+            drawn = {"slices": encoded(packed), "labels": labels}
         else:
             raise SteplensError(f"capture {part} has no lane {depth} in track {number}")
         found.append({"lane": f"{part}:{number}:{depth}", **drawn})
@@ -186,54 +171,14 @@ def _wanted(text: str) -> list[tuple[int, int, int]]:
     return found
 
 
-def _slices(buckets: Buckets, start: int, scale: float) -> Any:
-    packed = np.zeros(len(buckets.row), _SLICE)
-    packed["x0"], packed["x1"] = (
-        ((t - start) * scale).clip(-1e6, 1e6) for t in (buckets.start, buckets.end)
-    )
-    packed["row"], packed["count"] = buckets.row, buckets.count.clip(max=2**16 - 1)
-    packed["busy"] = 255 * (buckets.busy + 1) / (buckets.end - buckets.start + 1)
-    return packed
-
-
-def _dress(packed: Any, index: Index, track: Track, most: int, width: int) -> Any:
-    """Colours the slices, and gives names for the widest."""
-    events, rows = index.tables.events, packed["row"]
-    pixels = (packed["x1"].clip(max=width) - packed["x0"].clip(0)) * (packed["count"] == 1)
-    wide = np.flatnonzero(pixels >= _LABEL_PIXELS)
-    wide = wide[np.argsort(-pixels[wide])[:most]].tolist()
-    if track.kind == "steps":
-        steps = index.tables.steps
-        packed["look"] = _STEP_HUE * _SHADES + rows % 2 * 3
-        return {
-            at: f"Step {steps.step[rows[at]]}" + " (incomplete)" * (not steps.complete[rows[at]])
-            for at in wide
-        }
-    kind, codes = events.kind[rows], events.name.codes[rows]
-    packed["look"] = _HUE_OF[kind] * _SHADES + codes % _SHADES
-    is_work = among(kind, *DEVICE_WORK)
-    return {at: _label(events.name[rows[at]] or "", bool(is_work[at])) for at in wide}
-
-
-@lru_cache(maxsize=4096)
-def _label(name: str, is_work: bool) -> str:
-    return (
-        (short_kernel(name) if is_work else name).encode()[:_LONGEST_LABEL].decode(errors="ignore")
-    )
-
-
-def _mark(packed: Any, view: _View, part: int, search: str, critical: bool) -> None:
+def _mark(packed: Records, view: _View, part: int, search: str, critical: bool) -> None:
     rows = packed["row"]
     if search:
         codes = view.index(part).tables.events.name.codes[rows]
-        packed["look"][view.matching(part, search)[codes]] |= _MATCHES
+        packed["look"][view.matching(part, search)[codes]] |= MATCHES
     if critical:
         path = view.critical(part)
-        packed["look"][follow(path, np.searchsorted(path, rows, "right") - 1) == rows] |= _CRITICAL
-
-
-def _packed(values: Any) -> str:
-    return base64.b64encode(values.tobytes()).decode()
+        packed["look"][follow(path, np.searchsorted(path, rows, "right") - 1) == rows] |= CRITICAL
 
 
 def event(
@@ -250,7 +195,7 @@ def event(
         start = int(events.start_ns[row]) - shift
         return {
             "event": row,
-            "name": _label(events.name[row] or "", True),
+            "name": label(events.name[row] or "", True),
             "start_ns": start,
             "place": index.place_of(row),
         }
@@ -267,9 +212,11 @@ def search(
     run: RunName,
     text: Annotated[str, About("Part of a name, in any case.")],
     hit: Annotated[int, About("Which one, in order of time. It wraps around.")] = 0,
+    rank: Ranks = None,
+    steps: StepNumbers = None,
 ) -> dict[str, Any]:
     """How many events have this in their name, and one of them."""
-    parts, rows = _view(library, run).hits(text)
+    parts, rows = _view(library, run).hits(text, rank, steps)
     if not len(rows):
         return {"count": 0}
     hit %= len(rows)

@@ -194,11 +194,15 @@ def _as_often(entries: list[Entry]) -> bool:
     return fewer >= _LIKE_CALLS * more > 0
 
 
+def without_vendor(name: str) -> str:
+    return _VENDOR.sub("", name)
+
+
 def _moved(entries: list[Entry]) -> None:
     """The same op in another phase, or under another vendor's name."""
 
     def neutral(entry: Entry) -> Hashable:
-        return entry.key._replace(phase=None, op=_VENDOR.sub("", entry.key.op or ""))
+        return entry.key._replace(phase=None, op=without_vendor(entry.key.op or ""))
 
     for group in grouped(unpaired(entries, _key), neutral).values():
         if all(sides(group)):

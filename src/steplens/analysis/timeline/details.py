@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from steplens.analysis.ledger.names import stable_kernel
 from steplens.analysis.short_names import short_kernel
 from steplens.analysis.stacks import stack_of
 from steplens.core.arrays import Flags, Ints, gather, group_ids, sums
@@ -71,7 +72,9 @@ def matching_names(tables: Tables, text: str) -> Flags:
     names, wanted = tables.events.name.values, text.casefold()
     if text in names:
         return np.array([*(name == text for name in names), False])
-    return np.array([*(wanted in name.casefold() for name in names), False])
+    found = [wanted in name.casefold() for name in names]
+    # A table shows a kernel by a short name, which need not be part of its whole one.
+    return np.array([*(found if any(found) else (stable_kernel(n) == text for n in names)), False])
 
 
 def hits(tables: Tables, text: str) -> Ints:

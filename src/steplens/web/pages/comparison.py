@@ -1,9 +1,12 @@
 """The page that compares this run with another."""
 
+from operator import itemgetter
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
+from steplens.analysis.compare.pairing import without_vendor
 from steplens.analysis.compare.rows import Row
+from steplens.analysis.ledger.model import WORK
 from steplens.api.declaration import About, Answer
 from steplens.core.units import format_change
 from steplens.views import figures
@@ -57,7 +60,7 @@ def compare(
         "format": "csv",
     }
     csv = "api/compare?" + urlencode({key: value for key, value in asked.items() if value})
-    first, *rest = comparison_blocks(answer, by, within, csv)
+    first, *rest = comparison_blocks(answer, by, within, csv, old)
     return [
         chooser,
         first,
@@ -67,25 +70,31 @@ def compare(
 
 
 def comparison_blocks(
-    answer: Answer, by: str, within: str | None = None, csv: str | None = None
+    answer: Answer,
+    by: str,
+    within: str | None = None,
+    csv: str | None = None,
+    old: str | None = None,
 ) -> list[Block]:
     view = answer.view(_IN_WATERFALL)
     assert isinstance(view, ComparisonView)
     report, rows = view.report, view.report.difference.rows
 
-    def deeper(name: str, op: str | None, part: str | None) -> blocks.Link | None:
-        has_kernels = by in _FINER and (by != "op" or part in ("compute", "communication", "copy"))
-        return (
-            {"by": _FINER[by], "within": name}
-            if has_kernels and (op or by != "op")
-            else blocks.to_name(op and name)
-        )
+    def deeper(row: Row) -> blocks.Link | None:
+        if by in _FINER and (by != "op" or (row.op and row.part in WORK)):
+            return {"by": _FINER[by], "within": row.name}
+        # A row may carry the other side's name for its work.
+        link = blocks.to_name(without_vendor(row.new_kernel or row.op or ""))
+        if row.change == "gone":
+            link = blocks.to_name(row.old_kernel or row.op)
+            return link and {**link, "run": old}
+        return link
 
     found = [
         blocks.headline(report.headline, report.support, _TONES.get(report.difference.verdict, ""))
     ]
     if report.difference.delta_ns is not None and not within:
-        named = {(row.name, row.delta_ns): deeper(row.name, row.op, row.part) for row in rows}
+        named = {(row.name, row.delta_ns): deeper(row) for row in rows}
         links = [None, *(named.get((line.name, line.delta_ns)) for line in report.causes), None]
         found += [
             blocks.figure(
@@ -96,14 +105,13 @@ def comparison_blocks(
             )
         ]
     if shown := [
-        vars(row) | {"story": story(row)} for row in rows if row.delta_ns and _is_in(row, within)
+        vars(row) | {"story": story(row), "link": deeper(row)}
+        for row in rows
+        if row.delta_ns and _is_in(row, within)
     ]:
         columns = [c for c in _COLUMNS if any(row[c.field] is not None for row in shown)]
         title = f"Causes within {within}" if within else "All causes"
-        found += [
-            blocks.table(title, columns, shown, lambda r: deeper(r["name"], r["op"], r["part"]))
-            | {"csv": csv}
-        ]
+        found += [blocks.table(title, columns, shown, itemgetter("link")) | {"csv": csv}]
     found += [blocks.listing(each.title, each.lines) | {"half": True} for each in report.sections]
     return found + blocks.notes(answer.notes)
 

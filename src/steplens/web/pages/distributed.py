@@ -26,13 +26,20 @@ def distributed(
     ranks, comm = scope.answer("ranks"), scope.answer("comm")
     rows, collectives = list(ranks.rows()), scope.shown("Collectives", "comm", _to_operation)
     if len(rows) < 2:
-        advice = "Put the traces of all ranks in one folder to compare them."
+        title, advice = "This run has one rank", "Put the traces of all ranks in one folder."
+        if len(scope.library.dataset(scope.run).ranks) > 1:
+            title, advice = (
+                "Only one rank is chosen",
+                "Clear the box of ranks above to compare them.",
+            )
         return [
-            blocks.empty("This run has one rank", advice),
+            blocks.empty(title, advice),
             *collectives,
             *blocks.notes(comm.notes),
         ]
-    (table,) = scope.shown("Ranks", "ranks", lambda row: {"page": "timeline", "rank": row["rank"]})
+    (table,) = scope.shown(
+        "Ranks", "ranks", lambda row: {"page": "timeline", "show": f"{row['rank']}:0"}
+    )
     first, *rest = table.pop("lines")
     found = [blocks.headline(first, rest, "bad" if ranks.extra["stragglers"] else "")]
     found += [blocks.choice("Map", "by", _FIGURES, by), *_heat_map(scope, by)]

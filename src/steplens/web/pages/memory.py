@@ -5,6 +5,7 @@ from typing import Annotated
 from steplens.analysis.memory import curve, live_at
 from steplens.api.declaration import About
 from steplens.core.units import format_bytes, format_time
+from steplens.store.capture import MEMORY_SNAPSHOT
 from steplens.store.schema import HOST
 from steplens.views import figures
 from steplens.views.memory import DEVICES, HOLDERS
@@ -38,13 +39,31 @@ def memory(
                 "Device", "device", {key: _named(each) for key, each in rows.items()}, chosen
             )
         ]
-    links, hint = [{"at": time} for time in times], "Click the curve to see what is alive there."
-    found += [blocks.figure("In use", figures.memory_curve(times, levels, cursor), links, hint)]
-    if live := live_at(tables, row["device"], cursor):
+    live, drawn = (
+        live_at(tables, row["device"], cursor),
+        figures.memory_curve(times, levels, cursor),
+    )
+    if live is None:
+        found += [blocks.figure("In use", drawn, hint="The trace does not say what is alive when.")]
+    else:
+        links, hint = (
+            [{"at": time} for time in times],
+            "Click the curve to see what is alive there.",
+        )
+        found += [blocks.figure("In use", drawn, links, hint)]
+    if live:
         columns = [c for c in HOLDERS if any(each[c.field] is not None for each in live)]
+        is_snapshot = part.info.format == MEMORY_SNAPSHOT
         where = "the peak" if at is None else format_time(cursor)
         title = f"Alive at {where}: {format_bytes(sum(each['bytes'] for each in live))}"
-        found += [blocks.table(title, columns, live, lambda each: blocks.to_name(each["op"]))]
+        found += [
+            blocks.table(
+                title,
+                columns,
+                live,
+                None if is_snapshot else lambda each: blocks.to_name(each["op"]),
+            )
+        ]
     devices = blocks.table(
         "Devices",
         DEVICES,

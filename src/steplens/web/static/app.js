@@ -66,8 +66,7 @@ function drawHeader() {
       ),
     ),
   );
-  byId("run").hidden = byId("rank").hidden = page === "runs";
-  byId("steps").hidden = page === "runs" || page === "timeline";
+  for (const name of ["run", "rank", "steps"]) byId(name).hidden = page === "runs";
   for (const name of ["rank", "steps"]) byId(name).value = router.read(name);
 }
 

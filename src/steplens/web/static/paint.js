@@ -48,6 +48,12 @@ export const xOf = (scene, time) =>
 export const timeAt = (scene, x) =>
   scene.start + ((x - GUTTER) / (scene.width - GUTTER)) * (scene.end - scene.start);
 
+/** Whether this is the heading of a capture that lies wholly outside the view. @param {Scene} scene @param {import("./rows.js").Row} row */
+export function isElsewhere(scene, row) {
+  const { start_ns, end_ns } = scene.rows.parts[row.part];
+  return !row.track && (start_ns > scene.end || end_ns < scene.start);
+}
+
 /**
  * The old picture is stretched to the view until a new one comes.
  * @param {Scene} scene @param {string} key
@@ -212,6 +218,11 @@ function paintTitle(pen, scene, row, y) {
   ];
   if (row.isOpen !== null) pen.fillText(row.isOpen ? "▾" : "▸", indent - 12, middle);
   pen.fillText(fitted(pen, row.title, GUTTER - indent - 8), indent, middle);
+  if (isElsewhere(scene, row)) {
+    pen.fillStyle = colours.accent;
+    const start = formatTime(scene.rows.parts[row.part].start_ns);
+    pen.fillText(`Out of view, at ${start}. Click to go there.`, GUTTER + 8, middle);
+  }
   if (row.track?.highest) {
     pen.fillStyle = colours.dim;
     const { highest, kind } = row.track;

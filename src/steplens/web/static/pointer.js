@@ -1,8 +1,8 @@
 import { formatTime } from "./format.js";
-import { GUTTER, RULER, slicesOf, timeAt } from "./paint.js";
+import { GUTTER, isElsewhere, RULER, slicesOf, timeAt } from "./paint.js";
 import { LANE } from "./rows.js";
 
-/** @typedef {{toggle: (key: string) => void, select: (part: number, event: number) => void, mark: (range: number[]) => void, clear: () => void}} Actions */
+/** @typedef {{toggle: (key: string) => void, select: (part: number, event: number) => void, mark: (range: number[]) => void, clear: () => void, visit: (part: number) => void}} Actions */
 
 const [DRAG_PIXELS, REACH_PIXELS] = [4, 3];
 
@@ -46,6 +46,7 @@ export function follow(view, tip, actions) {
     const { row, slice } = under(event);
     if (row && slice && row.track?.kind === "steps")
       actions.mark([timeAt(scene, slice.x0), timeAt(scene, slice.x1)]);
+    else if (row && event.offsetX > GUTTER && isElsewhere(scene, row)) actions.visit(row.part);
     else if (row && slice) actions.select(row.part, slice.event);
     else if (row && row.isOpen !== null && (event.offsetX < GUTTER || !row.track))
       actions.toggle(row.key);

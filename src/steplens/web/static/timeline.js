@@ -127,6 +127,8 @@ export function openTimeline(run, parts) {
     const answer = await ask("timeline/search", {
       run,
       text: view.search,
+      rank: router.read("rank"),
+      steps: router.read("steps"),
       hit: Math.max(hit + by, -1),
     });
     found.textContent = answer.count
@@ -179,6 +181,12 @@ export function openTimeline(run, parts) {
   );
   const resizing = new ResizeObserver(() => view.refresh());
 
+  /** @param {number} part */
+  function visit(part) {
+    const [start, end] = extents.get(part)?.slice(2) ?? [parts[part].start_ns, parts[part].end_ns];
+    view.frameOn(start, end - start, 0.01);
+  }
+
   /** @param {string} key */
   function toggle(key) {
     rows.toggle(key);
@@ -195,6 +203,7 @@ export function openTimeline(run, parts) {
     follow(view, tip, {
       toggle,
       clear,
+      visit,
       select: (part, event) => select(part, event).catch(fail),
       mark: (range) => mark(range).catch(fail),
     });
@@ -249,6 +258,7 @@ export function openTimeline(run, parts) {
     if (partOf(event) >= 0) await select(partOf(event), event[2], !hasView).catch(fail);
     else if (!hasView && partOf(step) >= 0) {
       await reveal(partOf(step));
+      if (step.length < 4) return visit(partOf(step));
       view.frameOn(step[2] - parts[partOf(step)].ahead_ns, step[3], 0.05);
     } else if (!hasView) await nextHit(1);
   }
