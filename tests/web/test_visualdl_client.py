@@ -55,8 +55,8 @@ def test_it_shows_our_runs(shared, wheel, browser, tmp_path, cache, run, operato
         page.on("response", lambda r: "/api/" in r.url and failures.append(r.json()["msg"]))
         page.goto(f"{base}app/profiler")
         page.wait_for_selector("td:has-text('compute_loss'), td:has-text('Optimizer.step')")
-        page.get_by_text("Overview", exact=True).last.click()
-        page.get_by_text("Operator", exact=True).last.click()
+        for view in ("Overview", "Operator"):
+            page.locator("aside").get_by_text(view, exact=True).locator("visible=true").click()
         page.wait_for_selector(f"td:has-text('{operator}')")
         assert failures and not any(failures)
         context.close()
