@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from steplens.core.notes import Note, Notes
 from steplens.core.progress import Progress
@@ -23,6 +23,12 @@ class About:
     positional: bool = False
     short: str | None = None
     metavar: str | None = None
+
+
+def declared(parameter: inspect.Parameter) -> tuple[Any, About]:
+    """The parameter's type, without `| None`, and its description."""
+    type_, about = get_args(parameter.annotation)
+    return get_args(type_)[0] if type(None) in get_args(type_) else type_, about
 
 
 @dataclass(frozen=True)

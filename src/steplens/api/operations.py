@@ -250,11 +250,11 @@ def compare(
     by: Annotated[Literal["op", "kernel", "module", "phase"], About("What makes a row.")] = "op",
     fail_above: Annotated[
         str | None,
-        About("Exit 1 on a confirmed slowdown above this, as 2%% or 3ms.", metavar="LIMIT"),
+        About("Exit 1 on a confirmed slowdown above this, as 2% or 3ms.", metavar="LIMIT"),
     ] = None,
     fail_memory_above: Annotated[
         str | None,
-        About("Exit 1 on a rise of peak memory above this, as 5%% or 500MB.", metavar="LIMIT"),
+        About("Exit 1 on a rise of peak memory above this, as 5% or 500MB.", metavar="LIMIT"),
     ] = None,
 ) -> Answer:
     """What changed between two runs, whether it is real, and the causes that add up to it."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from steplens import __version__
-from steplens.api.declaration import About, Operation
+from steplens.api.declaration import Operation, declared
 from steplens.api.operations import OPERATIONS
 from steplens.core.errors import SteplensError
 from steplens.core.recording import Options
@@ -154,10 +154,9 @@ def _add_rules(command: argparse.ArgumentParser) -> None:
 
 
 def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
-    about: About
-    type_, about = get_args(parameter.annotation)
-    if type(None) in get_args(type_):
-        type_ = get_args(type_)[0]
+    type_, about = declared(parameter)
+    # argparse reads help as a format string.
+    described = about.help.replace("%", "%%")
     how: dict[str, Any] = {"type": _path if type_ is Path else type_, "metavar": about.metavar}
     if type_ == list[Path]:
         how = {"type": _path, "nargs": "+", "action": "extend", "metavar": about.metavar}
@@ -165,7 +164,7 @@ def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Paramete
         how["metavar"] = about.metavar or parameter.name.upper()
         if parameter.default is not parameter.empty:
             how["nargs"] = "*"
-        command.add_argument(parameter.name, help=about.help, **how)
+        command.add_argument(parameter.name, help=described, **how)
         return
     if type_ is bool:
         how = {"action": "store_true"}
@@ -177,7 +176,7 @@ def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Paramete
         else {"default": parameter.default}
     )
     flags = [*filter(None, [about.short]), f"--{parameter.name.replace('_', '-')}"]
-    command.add_argument(*flags, help=about.help, **how)
+    command.add_argument(*flags, help=described, **how)
 
 
 def _path(text: str) -> Path:

@@ -38,7 +38,7 @@ def check_replaceable(
     path: Path, overwrite: bool, is_ours: Callable[[Path], bool], what: str
 ) -> None:
     """Before the long part. Nothing but a file of the same kind is ever replaced."""
-    with _writing(path):
+    with writing(path):
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             return
         if not (path.is_file() and is_ours(path)):
@@ -48,7 +48,7 @@ def check_replaceable(
 
 
 def write_whole(path: Path, data: bytes) -> int:
-    with _writing(path):
+    with writing(path):
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target) as draft:
@@ -56,7 +56,7 @@ def write_whole(path: Path, data: bytes) -> int:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

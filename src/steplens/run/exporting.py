@@ -8,8 +8,8 @@ from typing import IO, cast
 from isal import igzip
 
 from steplens.analysis.cut import cut
-from steplens.core.atomic import replacing
-from steplens.core.errors import SteplensError, one_of, os_reason
+from steplens.core.atomic import replacing, writing
+from steplens.core.errors import SteplensError, one_of
 from steplens.core.progress import Progress
 from steplens.core.units import parse_time_range
 from steplens.store.dataset import Dataset
@@ -38,7 +38,7 @@ def export(
     format = one_of(format or ("chrome" if is_json else "run"), ("chrome", "run"))
     dataset = cut(dataset, parse_time_range(time) if time else None)
     progress.begin("Writing", sum(part.info.entries for part in dataset.parts))
-    try:
+    with writing(output):
         target = output.resolve()
         _check_target(dataset, target, format, overwrite)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -49,8 +49,6 @@ def export(
                 is_gzip = target.suffix.lower() == ".gz"
                 with _open_gzip(draft) if is_gzip else draft.open("wb") as file:
                     write_chrome(dataset, file, progress)
-    except OSError as error:
-        raise SteplensError(f"cannot write {output}: {os_reason(error)}; choose another") from None
     return dataset, format
 
 

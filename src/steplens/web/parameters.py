@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from steplens.api.declaration import About
+from steplens.api.declaration import About, declared
 from steplens.core.errors import SteplensError
 
 RunName = Annotated[str, About("A name from the list of runs.")]
@@ -29,9 +29,8 @@ class Parameter:
 
     @classmethod
     def of(cls, parameter: inspect.Parameter) -> Self:
-        type_, about = get_args(parameter.annotation)
-        type_ = get_args(type_)[0] if type(None) in get_args(type_) else type_
-        return cls(parameter.name, type_, about.help.replace("%%", "%"), parameter.default)
+        type_, about = declared(parameter)
+        return cls(parameter.name, type_, about.help, parameter.default)
 
     @property
     def names_runs(self) -> bool:

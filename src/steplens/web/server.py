@@ -10,6 +10,7 @@ from pathlib import Path
 import uvicorn
 
 from steplens.core.errors import SteplensError, os_reason
+from steplens.readers.files.search import require_path
 from steplens.readers.rules import Rules
 from steplens.views.names import printable
 from steplens.web.app import create_app
@@ -29,10 +30,7 @@ def serve(
     follow_links: bool,
     rules: Path | None,
 ) -> None:
-    try:
-        path.stat()
-    except OSError as error:
-        raise SteplensError(f"{path}: {os_reason(error)}; check the path") from None
+    require_path(path)
     if not re.fullmatch(r"[\w./@~-]*", prefix):
         raise SteplensError(f"{prefix!r} is no path prefix; write it as /proxy/6007")
     token = os.environ.get("STEPLENS_TOKEN") or (

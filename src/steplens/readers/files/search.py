@@ -18,12 +18,16 @@ class Found:
     folders: int = 0
 
 
-def search(path: Path, cache_folder: Path, notes: Notes) -> Found:
-    """Follows links, but visits nothing twice."""
+def require_path(path: Path) -> None:
     try:
         path.stat()
     except OSError as error:
         raise SteplensError(f"{path}: {os_reason(error)}; check the path") from None
+
+
+def search(path: Path, cache_folder: Path, notes: Notes) -> Found:
+    """Follows links, but visits nothing twice."""
+    require_path(path)
     if path.is_file():
         is_manifest = path.name == MANIFEST_NAME
         return Found(saved_runs=[path.parent]) if is_manifest else Found(files=[path])

@@ -43,8 +43,7 @@ class Scope:
         return answer_of(self.library, name, self.rank, self.steps, run=self.run, **own)
 
     def csv(self, name: str, **own: object) -> str:
-        given = {"run": self.run, "rank": self.rank, "steps": self.steps, **own, "format": "csv"}
-        return f"api/{name}?{urlencode({k: v for k, v in given.items() if v is not None})}"
+        return csv_link(name, run=self.run, rank=self.rank, steps=self.steps, **own)
 
     def shown(
         self, title: str, name: str, link: Linker | None = None, **own: object
@@ -53,6 +52,11 @@ class Scope:
         return list(
             _converted(self.answer(name, **own).view(MOST_ROWS), title, link, self.csv(name, **own))
         )
+
+
+def csv_link(name: str, **parameters: object) -> str:
+    given = {key: value for key, value in parameters.items() if value is not None}
+    return f"api/{name}?{urlencode(given | {'format': 'csv'})}"
 
 
 def _converted(view: object, title: str, link: Linker | None, csv: str) -> Iterator[Block]:

@@ -2,7 +2,6 @@
 
 from operator import itemgetter
 from typing import Annotated, Literal
-from urllib.parse import urlencode
 
 from steplens.analysis.compare.pairing import without_vendor
 from steplens.analysis.compare.rows import Row
@@ -51,15 +50,9 @@ def compare(
     answer = answer_of(
         scope.library, "compare", scope.rank, scope.steps, old=[old], new=[scope.run], by=by
     )
-    asked = {
-        "old": old,
-        "new": scope.run,
-        "by": by,
-        "rank": scope.rank,
-        "steps": scope.steps,
-        "format": "csv",
-    }
-    csv = "api/compare?" + urlencode({key: value for key, value in asked.items() if value})
+    csv = blocks.csv_link(
+        "compare", old=old, new=scope.run, by=by, rank=scope.rank, steps=scope.steps
+    )
     first, *rest = comparison_blocks(answer, by, within, csv, old)
     return [
         chooser,
