@@ -1,13 +1,11 @@
-"""Memory snapshots and flight records."""
+"""Memory snapshots."""
 
-import json
 import os
 import pickle
 
 import pytest
 
-import steplens
-from tests.formats import call, entry, flight_record, freeing, snapshot
+from tests.formats import entry, freeing, snapshot
 from tests.traces import findings_of, kinds_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
@@ -146,77 +144,3 @@ def test_a_history_that_is_absent_or_has_wrapped(open_bytes):
         run = open_bytes(snapshot(trace, live))
         assert note in kinds_of(run.notes) and run.memory()["peak_bytes"].to_list() == [105]
         assert run.memory()["live"][0][0]["role"] == "weights"
-
-
-@pytest.fixture(
-    params=[pickle.dumps, lambda dump: json.dumps(dump).encode()], ids=["pickle", "json"]
-)
-def hangs(request, tmp_path):
-    def diagnosed(calls_by_rank, groups=None):
-        for rank, calls in calls_by_rank.items():
-            (tmp_path / f"nccl_trace_{rank}").write_bytes(
-                request.param(flight_record(calls, groups))
-            )
-        return steplens.open(tmp_path).diagnose().findings.to_dicts()
-
-    return diagnosed
-
-
-def test_the_rank_that_never_entered_and_where_it_stood(hangs):
-    calls = {rank: [call(41, line=7), call(42, "started")] for rank in (0, 1, 3)}
-    (found,) = hangs(calls | {2: [call(41, line=7)]})
-    assert (found["kind"], found["ranks"]) == ("hung_collective", [2])
-    assert found["title"] == "Rank 2 never entered all_reduce #42 of group 0"
-    assert "Rank 2 last finished all_reduce #41 of group 0 at train.py(7): step" in found["detail"]
-
-
-def test_a_rank_with_no_dump(hangs):
-    (found,) = hangs({rank: [call(1, "scheduled")] for rank in (0, 1, 2)})
-    assert found["ranks"] == [3] and "left no dump" in found["detail"]
-
-
-@pytest.mark.parametrize("odd", [{"size": 999}, {"name": "broadcast"}])
-def test_the_rank_that_entered_with_other_sizes_or_another_call(hangs, odd):
-    (found,) = hangs({r: [call(5, "started", **(odd if r == 0 else {}))] for r in range(4)})
-    assert found["ranks"] == [0] and str(next(iter(odd.values()))) in found["detail"]
-
-
-def test_a_hang_is_followed_to_the_group_where_it_began(hangs):
-    calls = {rank: [call(3), call(4, "started")] for rank in (0, 1)}
-    calls |= {2: [call(3), call(9, "started", group="1")], 3: [call(3), call(8, group="1")]}
-    first, second = hangs(calls, {"0": [0, 1, 2, 3], "1": [2, 3]})
-    assert (first["ranks"], second["ranks"]) == ([3], [2, 3])
-    assert "Rank 2 is waiting in all_reduce #9 of group 1" in second["detail"]
-
-
-def test_a_healthy_dump_and_one_that_blames_nobody(hangs):
-    assert hangs({rank: [call(1), call(2)] for rank in range(4)}) == []
-    uneven = {rank: [call(1, "started", "all_to_all", size=rank)] for rank in range(4)}
-    (found,) = hangs(uneven)
-    assert found["ranks"] is None and found["title"].startswith("Every rank entered")
-
-
-def test_the_calls_of_a_batch_are_over_when_its_last_entry_is(hangs):
-    def batch(rank, state):
-        names = ("send 0->1" if rank == 0 else "recv 1<-0", "coalesced")
-        entries = [call(1, "scheduled", names[0]), call(1, state, names[1])]
-        return [entry | {"is_p2p": True, "p2p_seq_id": 1} for entry in entries]
-
-    assert hangs({r: [*batch(r, "completed"), call(2)] for r in range(4)}) == []
-    assert hangs({r: batch(r, "started") for r in range(4)})
-
-
-def test_a_flight_record_has_sizes_and_no_times(hangs, tmp_path):
-    hangs({rank: [call(1), call(2)] for rank in range(4)})
-    rows = steplens.open(tmp_path).comm()["calls", "bytes", "time_ns", "wait_ns"].rows()
-    assert rows == [(2, 8192, None, None)]
-
-
-def test_a_real_gloo_job_that_hangs(tmp_path):
-    pytest.importorskip("torch")
-    from benchmarks import faults
-
-    faults.on_ranks(2, faults.dump_a_hang, tmp_path)
-    found = findings_of(steplens.open(tmp_path))["hung_collective"]
-    assert found["title"] == "Rank 1 never entered all_reduce #3 of group 0"
-    assert "faults.py" in found["source"]

@@ -7,6 +7,7 @@ from steplens.core.notes import Notes
 from steplens.store.schema import KIND_NAMES, Events
 
 MOST_EVIDENCE = 5
+HUNG_COLLECTIVE = "hung_collective"
 
 
 def most_telling(rows: Ints) -> list[int]:

@@ -4,22 +4,29 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from steplens.analysis.diagnoses.hang import hangs
+from steplens.analysis.diagnoses.hang import describe_hang
 from steplens.analysis.diagnoses.memory import memory_observations
-from steplens.analysis.findings import MOST_EVIDENCE, Evidence, Finding, most_telling
+from steplens.analysis.distributed.flight_records import flight_records
+from steplens.analysis.distributed.hangs import find_hang
+from steplens.analysis.findings import (
+    HUNG_COLLECTIVE,
+    MOST_EVIDENCE,
+    Evidence,
+    Finding,
+    most_telling,
+)
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.store.capture import FLIGHT_RECORD
 from steplens.store.dataset import Dataset, Part
 
-KINDS = ("hung_collective", "out_of_memory", "fragmentation", "leak")
-_MOST_HANGS = 10
+KINDS = (HUNG_COLLECTIVE, "out_of_memory", "fragmentation", "leak")
 
 
 def observed(dataset: Dataset, ranks: list[int]) -> Iterator[Finding]:
     """`ranks` are those whose memory is to be looked at."""
     if dataset.parts[0].info.format == FLIGHT_RECORD:
-        yield from _hangs(dataset)
+        yield from _hang(dataset)
         return
     wanted = set(ranks)
     chosen = replace(dataset, parts=tuple(part for part in dataset.parts if part.rank in wanted))
@@ -44,12 +51,28 @@ def _of_capture(part: Part) -> list[tuple[float, Finding]]:
     return found
 
 
-def _hangs(dataset: Dataset) -> Iterator[Finding]:
+def _hang(dataset: Dataset) -> Iterator[Finding]:
+    hang = find_hang(flight_records(dataset))
+    if not (report := describe_hang(hang, dataset.origin_ns)):
+        return
     parts = {(part.rank, part.capture): part for part in dataset.parts}
-    for hang in hangs(dataset)[:_MOST_HANGS]:
-        evidence = tuple(
-            Evidence.of(e.rank, e.capture, parts[e.rank, e.capture].load().events, e.event)
-            for e in hang.evidence[:MOST_EVIDENCE]
-        )
-        texts = (hang.detail, evidence, hang.evidence[0].line, hang.fix)
-        yield Finding(KINDS[0], hang.title, 0, 0, *texts, tuple(hang.culprits) or None)
+    # A dump with no calls has no clock, so times count from the first call of any other.
+    clocks = [part.info.origin_ns for part in dataset.parts if part.info.entries]
+    first_ns = min(clocks, default=dataset.origin_ns) - dataset.origin_ns
+    calls = [call for call in report.evidence if call.event is not None][:MOST_EVIDENCE]
+    evidence = []
+    for call in calls:
+        events = parts[call.rank, call.capture].load().events
+        each = Evidence.of(call.rank, call.capture, events, call.event or 0)
+        evidence.append(replace(each, step=None, start_ns=each.start_ns - first_ns))
+    yield Finding(
+        kind=HUNG_COLLECTIVE,
+        title=report.title,
+        recoverable_ns=0,
+        share=0,
+        detail=report.detail,
+        evidence=tuple(evidence),
+        source=calls[0].line if calls else None,
+        fix=report.fix,
+        ranks=tuple(each.rank for each in hang.culprits) or None,
+    )

@@ -1,10 +1,14 @@
 """A row per rank: its clock, its waiting and its lateness. And the stragglers, with the cause."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
+from steplens.analysis.diagnoses.hang import HangReport, describe_hang
 from steplens.analysis.distributed.causes import Cause, Explanation
+from steplens.analysis.distributed.flight_records import flight_records
+from steplens.analysis.distributed.hangs import find_hang
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.lateness import Lateness
 from steplens.analysis.distributed.stragglers import Comparison
@@ -13,9 +17,10 @@ from steplens.core.arrays import runs
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Notes
 from steplens.core.numbers import briefly
+from steplens.store.capture import FLIGHT_RECORD
 from steplens.store.dataset import Dataset
 
-_MOST_EXPLAINED = 16
+_MAX_EXPLAINED = 16
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,17 @@ class RankRow:
     transfer_ns: int | None
     late_ns: int | None
     last_share: float | None
+    open_call: str | None = None
+    """In a flight record, the call that the rank stands in."""
+    waits_for: str | None = None
+    """The ranks that have not reached that call, such as `4-7,12`."""
 
 
 @dataclass(frozen=True)
 class Straggler:
     rank: int
-    cost_ns: int
+    cost_ns: int | None
+    """Per step. None for a rank that stopped the job."""
     cause: str
     group: str | None
     last_share: float | None
@@ -47,12 +57,16 @@ class Ranks:
     rows: list[RankRow]
     stragglers: list[Straggler]
     notes: Notes
+    is_dump: bool = False
+    hang: HangReport | None = None
 
 
 def ranks(dataset: Dataset) -> Ranks:
+    if dataset.parts[0].info.format == FLIGHT_RECORD:
+        return _of_flight_records(dataset)
     comparison = Comparison(Job.of(dataset.keeping_tables()))
     found = [
-        _straggler(comparison, late, _explained(comparison, late) if at < _MOST_EXPLAINED else None)
+        _straggler(comparison, late, _explained(comparison, late) if at < _MAX_EXPLAINED else None)
         for at, late in enumerate(comparison.late)
     ]
     named = {straggler.rank for straggler in found}
@@ -61,9 +75,35 @@ def ranks(dataset: Dataset) -> Ranks:
         for rank, cost in comparison.badly_linked.items()
         if rank not in named
     ]
-    found.sort(key=lambda straggler: -straggler.cost_ns)
+    found.sort(key=lambda straggler: -(straggler.cost_ns or 0))
     rows = _rows(comparison)
     return Ranks(rows, found, _notes(comparison, rows))
+
+
+def _of_flight_records(dataset: Dataset) -> Ranks:
+    hang = find_hang(flight_records(dataset))
+    listed = cache(briefly)
+    rows = [
+        RankRow(
+            rank=rank,
+            stage=None,
+            clock_offset_ns=None,
+            clock_error_ns=None,
+            step_ns=None,
+            wait_ns=None,
+            transfer_ns=None,
+            late_ns=None,
+            last_share=None,
+            open_call=str(hang.waits_in[rank]) if rank in hang.waits_in else None,
+            waits_for=listed(hang.waits_for[rank]) if hang.waits_for.get(rank) else None,
+        )
+        for rank in dataset.ranks
+    ]
+    stragglers = [
+        Straggler(each.rank, None, each.cause.value, each.call.group.name, None, None, None)
+        for each in hang.culprits
+    ]
+    return Ranks(rows, stragglers, Notes(), True, describe_hang(hang, dataset.origin_ns))
 
 
 def _explained(comparison: Comparison, late: Lateness) -> Explanation | None:
@@ -150,6 +190,6 @@ def _notes(comparison: Comparison, rows: list[RankRow]) -> Notes:
         "causes_skipped",
         "the cause was not sought for the {n} least costly {straggler|stragglers}; pass one "
         "and its peers with --rank",
-        max(len(comparison.late) - _MOST_EXPLAINED, 0),
+        max(len(comparison.late) - _MAX_EXPLAINED, 0),
     )
     return notes

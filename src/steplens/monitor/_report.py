@@ -151,8 +151,8 @@ def _opening(request: Request, change: compare.Report | None) -> tuple[list[str]
 def _was_as_late(straggler: Straggler, healthy: Path, delta_ns: int) -> bool:
     """A rank that was late all along is not what changed."""
     earlier = ranks(_opened(healthy)).stragglers
-    before = sum(each.cost_ns for each in earlier if each.rank == straggler.rank)
-    return straggler.cost_ns - before < _ENOUGH * delta_ns
+    before = sum(each.cost_ns or 0 for each in earlier if each.rank == straggler.rank)
+    return (straggler.cost_ns or 0) - before < _ENOUGH * delta_ns
 
 
 def _laid_out(request: Request, report: Report, sections: Sections, notes: tuple[Note, ...]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -21,9 +22,18 @@ from steplens.views.cohorts import (
     rank_table,
     shared_table,
 )
-from steplens.views.table import UNKNOWN, Column, TableView, table_of_records, time_column
+from steplens.views.findings import NO_HANG
+from steplens.views.names import printable
+from steplens.views.table import (
+    UNKNOWN,
+    Column,
+    TableView,
+    table_of_records,
+    table_of_rows,
+    time_column,
+)
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 # Lines of words that take no room from the table.
 _ROOM = 2
 # Groups whose times differ by this factor are told apart.
@@ -63,6 +73,12 @@ _RANKS = [
     Column("last_share", "last in", format_share),
     time_column("clock_offset_ns", "clock ahead"),
     time_column("clock_error_ns", "±"),
+]
+_OPEN_CALLS = [
+    Column("ranks", "ranks", is_text=True),
+    Column("cause", "at fault", is_text=True),
+    Column("open_call", "stands in", is_text=True),
+    Column("waits_for", "waits for", is_text=True),
 ]
 
 
@@ -106,7 +122,26 @@ def _with_all_groups(cohort: Cohort[Row]) -> Cohort[Row]:
     return replace(cohort, typical={**cohort.typical, "group": group, "ranks": ranks or None})
 
 
+def _hang_view(ranks: Ranks, top: int) -> Group:
+    """The verdict, and a line for the ranks that stand in each call, culprits first."""
+    lines = [Text(NO_HANG, style="bold")]
+    if hang := ranks.hang:
+        lines = [Text(printable(f"{hang.title}."), style="bold"), Text(printable(hang.detail))]
+        lines.append(Text(f"Fix: {hang.fix}"))
+    causes = {each.rank: each.cause for each in ranks.stragglers}
+    alike = defaultdict(list)
+    for row in sorted(ranks.rows, key=lambda row: row.rank not in causes):
+        alike[causes.get(row.rank), row.open_call, row.waits_for].append(row.rank)
+    rows = [
+        {"ranks": briefly(own), "cause": cause, "open_call": call, "waits_for": awaited}
+        for (cause, call, awaited), own in alike.items()
+    ]
+    return Group(*lines, Text(), table_of_rows(rows, _OPEN_CALLS, top))
+
+
 def ranks_view(ranks: Ranks, top: int) -> Group:
+    if ranks.is_dump:
+        return _hang_view(ranks, top)
     table, lines = table_of_records(ranks.rows, _RANKS, 0), list(_verdict(ranks))
     if top and len(ranks.rows) > top:
         lines += _clocks(ranks.rows)
@@ -148,10 +183,10 @@ def _clocks(rows: Sequence[RankRow]) -> Iterator[Text]:
 
 
 def _verdict(ranks: Ranks) -> Iterator[Text]:
-    for straggler in ranks.stragglers[:_MOST_NAMED]:
+    for straggler in ranks.stragglers[:_MAX_NAMED]:
         accusation, cause = straggler_words(straggler)
         yield from (Text(accusation, style="bold"), Text(cause))
-    if rest := ranks.stragglers[_MOST_NAMED:]:
+    if rest := ranks.stragglers[_MAX_NAMED:]:
         yield Text(f"Also late: rank {briefly(each.rank for each in rest)}.")
     if not ranks.stragglers:
         compared = any(row.late_ns is not None for row in ranks.rows)
@@ -171,7 +206,7 @@ def straggler_words(straggler: Straggler) -> tuple[str, str]:
 
 
 def _accusation(straggler: Straggler) -> str:
-    cost = f"{format_time(straggler.cost_ns)} a step"
+    cost = f"{format_time(straggler.cost_ns or 0)} a step"
     if straggler.last_share is None:
         return f"Rank {straggler.rank} costs its groups {cost}."
     share = format_share(straggler.last_share)

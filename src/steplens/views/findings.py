@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from steplens.analysis.findings import Finding, Review
+from steplens.analysis.findings import HUNG_COLLECTIVE, Finding, Review
 from steplens.analysis.short_names import short_kernel
 from steplens.core.numbers import briefly
 from steplens.core.units import format_share, format_time
@@ -14,6 +14,13 @@ from steplens.views.table import Indented
 
 _LONGEST_NAME = 60
 _INDENT = 15
+NO_HANG = "No call is open in these flight records."
+
+
+def hang_headline(findings: Sequence[Finding]) -> str:
+    """The first line of the summary of flight records."""
+    titles = (f"{each.title}." for each in findings if each.kind == HUNG_COLLECTIVE)
+    return printable(next(titles, NO_HANG))
 
 
 def findings_view(review: Review, top: int) -> Group:
@@ -33,7 +40,7 @@ def findings_view(review: Review, top: int) -> Group:
         f for at, f in enumerate(review.findings) if not top or at < top or not f.recoverable_ns
     ]
     for finding in shown:
-        lines += [*[Text()] * bool(lines), _headline(finding)]
+        lines += [Text(), _headline(finding)] if lines else [_headline(finding)]
         lines += (Indented(line, _INDENT) for line in _body(finding))
     if hidden := len(review.findings) - len(shown):
         lines += [Text(), Text(f"and {hidden} smaller; --top 0 shows all", style="dim")]
@@ -50,9 +57,13 @@ def brief_findings(findings: Sequence[Finding], width: int) -> Iterator[Text]:
 
 def _headline(finding: Finding) -> Text:
     gain = f"{format_time(finding.recoverable_ns):>9} {format_share(finding.share):>4}"
-    is_named = not finding.ranks or finding.title.startswith("Rank ")
+    is_named = (
+        not finding.ranks or finding.kind == HUNG_COLLECTIVE or finding.title.startswith("Rank ")
+    )
     where = "" if is_named else f", on rank {briefly(finding.ranks or ())}"
     opening = (gain, "green") if finding.recoverable_ns else (f"{'note':>14}", "yellow")
+    if finding.kind == HUNG_COLLECTIVE and finding.ranks:
+        opening = (f"{'hang':>14}", "red")
     return Text.assemble(opening, " ", (printable(finding.title + where), "bold"))
 
 

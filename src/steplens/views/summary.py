@@ -16,7 +16,7 @@ from steplens.core.units import format_share, format_time, plural
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG
 from steplens.store.schema import HOST
 from steplens.views.cohorts import Cohort, alone, cohorts, label_of, unit_of
-from steplens.views.findings import brief_findings
+from steplens.views.findings import brief_findings, hang_headline
 from steplens.views.names import printable
 from steplens.views.table import STANDS_OUT, UNKNOWN
 
@@ -77,6 +77,8 @@ class SummaryView:
         rows, measured = self._rows
         spread = () if self.overview.format in _DUMPS else _spread(rows)
         headline = _DUMPS.get(self.overview.format) or _headline(rows, measured)
+        if self.overview.format == FLIGHT_RECORD:
+            headline = hang_headline(self.overview.findings)
         if self.overview.is_modelled:
             headline = f"Estimated {headline[0].lower()}{headline[1:]}"
         return headline, [_context(self.overview, width), *spread]

@@ -1,207 +1,193 @@
-"""Which collective a job hangs in, from the flight records of its ranks."""
+"""A hung job in words: who stopped it, where, and what to look at."""
 
-import json
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from datetime import UTC, datetime
 
-import numpy as np
-
-from steplens.analysis.short_names import source_line
-from steplens.core.arrays import MISSING, ordinals
-from steplens.core.notes import listed
+from steplens.analysis.distributed.flight_records import FlightCall
+from steplens.analysis.distributed.hangs import Culprit, Hang, HangCause
 from steplens.core.numbers import briefly
-from steplens.store.dataset import Dataset, Part
+from steplens.core.units import plural
 
-# Of a group's calls that have ended, only the last few can be one that others are stuck in.
-_LATEST = 32
-# In these, ranks may rightly differ in what they put in.
-_UNEVEN = ("all_to_all", "gather", "scatter", "send", "recv", "send_recv")
-
-
-class Entry(NamedTuple):
-    rank: int
-    capture: int
-    event: int
-    group: str
-    number: int | None
-    operation: str
-    inputs: str
-    is_done: bool
-    line: str | None
-
-    def __str__(self) -> str:
-        number = "" if self.number is None else f" #{self.number}"
-        return f"{self.operation}{number} of group {self.group}"
+_MAX_SENTENCES = 4
+# An earlier time is a count of entries, from a dump that has no clock.
+_MIN_DATE_NS = 10**18
+_TIMING = "With TORCH_NCCL_ENABLE_TIMING=1 a dump shows which calls have started."
+_FIXES = {
+    HangCause.MISMATCH: "Make every rank call the same collective with the same sizes and types.",
+    HangCause.DEVICE_STOPPED: "Look in that rank's log for a CUDA error or a kernel that never "
+    "ends, and in its node's dmesg for an Xid.",
+    HangCause.NEVER_ENTERED: "Look at what that rank's host did next, with py-spy or in its log: a "
+    "branch or an exception that only it took, a lock, or a loader that ran dry.",
+    HangCause.DEADLOCK: "Make all ranks issue their collectives, sends and receives in one order.",
+    HangCause.NO_DUMP: "Look in that rank's log for a crash or a kill. If it has a dump, pass it.",
+}
 
 
 @dataclass(frozen=True)
-class Hang:
+class HangReport:
     title: str
     detail: str
     fix: str
-    culprits: list[int]
-    evidence: list[Entry]
-    urgency: int
-    """The higher, the likelier to be the cause of the others."""
+    evidence: list[FlightCall]
 
 
-@dataclass(frozen=True)
-class _Record:
-    entries: list[Entry]
-    members: dict[str, str]
-    """Each group's ranks as JSON, which the ranks that list it share."""
-
-
-def hangs(dataset: Dataset) -> list[Hang]:
-    """The likeliest cause first. Of a rank's dumps, the latest counts."""
-    latest = dict(zip((part.rank for part in dataset.parts), dataset.map(_record), strict=True))
-    members: dict[str, set[int]] = defaultdict(set)
-    by_group: dict[str, list[Entry]] = defaultdict(list)
-    for group, ranks in {each for record in latest.values() for each in record.members.items()}:
-        members[group].update(json.loads(ranks))
-    for rank, record in latest.items():
-        for entry in record.entries:
-            members[entry.group].add(rank)
-            by_group[entry.group].append(entry)
-    # Gloo lists no members, but its first group is the world.
-    if not any(record.members for record in latest.values()) and "0" in members:
-        members["0"].update(latest)
-    last = {rank: _standing(record.entries) for rank, record in latest.items()}
-    found = [
-        hang
-        for group, entries in by_group.items()
-        for hang in _of_group(entries, members[group], last)
+def describe_hang(hang: Hang, origin_ns: int) -> HangReport | None:
+    """None if no rank has an open call. `origin_ns` is the clock at time 0 of the calls."""
+    if not hang.culprits:
+        return _without_culprit(hang)
+    alike: dict[tuple[HangCause, str, str], list[Culprit]] = defaultdict(list)
+    for each in hang.culprits:
+        alike[each.cause, str(each.call), _what_it_did(hang, each)].append(each)
+    sentences = [
+        f"{_ranks([each.rank for each in own])}: {what}."
+        for (_, _, what), own in list(alike.items())[:_MAX_SENTENCES]
     ]
-    return sorted(found, key=lambda hang: -hang.urgency)
-
-
-def _record(part: Part) -> _Record:
-    tables = part.load()
-    table, events, args = tables.collectives, tables.events, tables.args
-    table = table.take(events.start_ns[table.event].argsort(kind="stable"))
-    from_the_end = ordinals(table.group_name.codes[::-1] + 1)[::-1]
-    is_done = table.state.where("completed".__eq__)
-    table = table.take(np.flatnonzero(~is_done | (from_the_end < _LATEST)))
-    own = events.args[table.event]
-    shapes, types, stacks = (column.take(own) for column in (args.shapes, args.dtypes, args.stack))
-    entries = [
-        Entry(
-            *(part.rank, part.capture, event, table.group_name[row] or "?"),
-            number=None if table.sequence[row] == MISSING else int(table.sequence[row]),
-            operation=table.operation[row] or events.name[event] or "?",
-            inputs=_inputs(shapes[row], types[row]),
-            is_done=table.state[row] == "completed",
-            line=(stack := stacks[row]) and source_line(stack),
-        )
-        for row, event in enumerate(table.event.tolist())
-    ]
-    groups = zip(tables.groups.name.tolist(), tables.groups.ranks.tolist(), strict=True)
-    return _Record(entries, {name: ranks for name, ranks in groups if name and ranks})
-
-
-def _inputs(shapes: str | None, types: str | None) -> str:
-    kinds = sorted(set(map(str, json.loads(types or "[]"))))
-    return " ".join([(shapes or "[]")[1:-1], *kinds]).strip()
-
-
-def _standing(entries: list[Entry]) -> Entry | None:
-    """The first call that has not ended, or else the last."""
-    return next((e for e in entries if not e.is_done), entries[-1] if entries else None)
-
-
-def _of_group(
-    entries: list[Entry], members: set[int], last: dict[int, Entry | None]
-) -> Iterator[Hang]:
-    pending = [entry for entry in entries if not entry.is_done]
-    numbers = [entry.number for entry in pending if entry.number is not None]
-    if not numbers:
-        if pending:
-            yield _transfer(pending)
-        return
-    first = min(numbers)
-    inside = {e.rank: e for e in reversed(entries) if e.number == first}
-    stuck = next(entry for entry in pending if entry.number == first)
-    beyond = {e.rank for e in entries if e.number is not None and e.number > first}
-    absent = sorted(members - inside.keys() - beyond)
-    usual = Counter(map(_signature, inside.values())).most_common(1)[0][0]
-    if odd := [entry for _, entry in sorted(inside.items()) if _signature(entry) != usual]:
-        yield _mismatch(odd, next(e for e in inside.values() if _signature(e) == usual))
-    elif absent:
-        yield _absence(stuck, sorted(e.rank for e in pending), absent, last)
-    else:
-        yield Hang(
-            title=f"Every rank entered {stuck}, and it has not finished",
-            detail=f"Rank {briefly(e.rank for e in pending)} is still in it, with sizes "
-            "that agree. A dump of a running job looks the same.",
-            fix="If the job hangs, suspect the network or a GPU: see NCCL_DEBUG=INFO and dmesg.",
-            culprits=[],
-            evidence=[stuck],
-            urgency=1,
-        )
-
-
-def _signature(entry: Entry) -> tuple[str, str]:
-    return entry.operation, "" if entry.operation in _UNEVEN else entry.inputs
-
-
-def _at(entry: Entry) -> str:
-    return f" at {entry.line}" if entry.line else ""
-
-
-def _mismatch(odd: list[Entry], usual: Entry) -> Hang:
-    told = (f"Rank {e.rank} called {e.operation} on {e.inputs}{_at(e)}." for e in odd[:4])
-    ranks = [entry.rank for entry in odd]
-    return Hang(
-        title=f"Rank {briefly(ranks)} entered {usual} with another call or other sizes",
-        detail=f"{' '.join(told)} Rank {usual.rank} called {usual.operation} on {usual.inputs}.",
-        fix="Make every rank call the same collective with the same shapes and types.",
-        culprits=ranks,
-        evidence=[*odd, usual],
-        urgency=5,
+    if untold := [each for own in list(alike.values())[_MAX_SENTENCES:] for each in own]:
+        sentences.append(f"And {plural(len(untold), 'more rank')}; steplens ranks lists each.")
+    blamed = {each.rank for each in hang.culprits}
+    if victims := hang.waits_in.keys() - blamed:
+        verb = "waits" if len(victims) == 1 else "wait"
+        sentences.append(f"{plural(len(victims), 'other rank')} {verb} behind that.")
+    if missing := hang.records.missing - blamed:
+        sentences.append(f"{_ranks(sorted(missing))} left no dump, so may be at fault as well.")
+    issued = [origin_ns + c.call.start_ns for c in hang.culprits if c.call.start_ns is not None]
+    if issued and min(issued) >= _MIN_DATE_NS:
+        date = datetime.fromtimestamp(min(issued) // 10**9, UTC)
+        sentences.append(f"The call was issued at {date:%Y-%m-%d %H:%M:%S} UTC.")
+    causes = dict.fromkeys(each.cause for each in hang.culprits)
+    own_calls = [_own_call(hang, each) for each in hang.culprits]
+    others = [call for each in hang.culprits for call in (each.call, each.witness)]
+    return HangReport(
+        title=_title(hang.culprits),
+        detail=" ".join(sentences),
+        fix=" ".join(_FIXES[cause] for cause in causes),
+        evidence=[call for call in dict.fromkeys([*own_calls, *others]) if call],
     )
 
 
-def _absence(
-    stuck: Entry, waiting: list[int], absent: list[int], last: dict[int, Entry | None]
-) -> Hang:
-    places: dict[str, list[int]] = defaultdict(list)
-    for rank in absent:
-        if rank not in last:
-            places["left no dump, so may have died or be stuck elsewhere"].append(rank)
-        elif (entry := last[rank]) is None:
-            places["has made no collective call"].append(rank)
-        else:
-            places[
-                f"{'last finished' if entry.is_done else 'is waiting in'} {entry}{_at(entry)}"
-            ].append(rank)
-    standing = [entry for rank in absent if (entry := last.get(rank))]
-    # A rank that waits in another group may only be passing the hang on.
-    passing_on = sum(not entry.is_done for entry in standing)
-    is_origin = passing_on < len(absent)
-    return Hang(
-        title=f"Rank {briefly(absent)} never entered {stuck}",
-        detail=f"Rank {briefly(waiting)} waits in it{_at(stuck)}. "
-        + listed((f"Rank {briefly(ranks)} {where}" for where, ranks in places.items()))
-        + ".",
-        fix="Look at what that rank did next: a branch or an exception that only it took, or a "
-        "loader that ran dry."
-        if is_origin
-        else "Make all ranks call their groups' collectives in the same order.",
-        culprits=absent,
-        evidence=[*standing[:3], stuck],
-        urgency=2 + is_origin + (not passing_on),
-    )
+def _ranks(ranks: list[int]) -> str:
+    if len(ranks) == 2:
+        return f"Ranks {ranks[0]} and {ranks[1]}"
+    return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {briefly(ranks)}"
 
 
-def _transfer(pending: list[Entry]) -> Hang:
-    return Hang(
-        title=f"A send or receive of group {pending[0].group} has not finished",
-        detail=listed(f"Rank {entry.rank} is in {entry.operation}{_at(entry)}" for entry in pending)
-        + ".",
-        fix="Check that each send has its receive, in the same order.",
-        culprits=[],
-        evidence=pending,
-        urgency=0,
+def _at(call: FlightCall) -> str:
+    return f" at {call.line}" if call.line else ""
+
+
+def _title(culprits: list[Culprit]) -> str:
+    who = _ranks([each.rank for each in culprits])
+    if len({each.cause for each in culprits}) > 1:
+        return f"{who} stopped the job"
+    first = culprits[0]
+    is_one = len(culprits) == 1
+    is_one_call = len({(each.call.group, each.call.number) for each in culprits}) == 1
+    call = str(first.call) if is_one or (is_one_call and first.call.number is not None) else None
+    match first.cause:
+        case HangCause.MISMATCH:
+            usual = first.witness if call and first.call.number is not None else call
+            return f"{who} entered {usual or 'a call'} with another operation or other sizes"
+        case HangCause.DEVICE_STOPPED:
+            whose = "its device stands" if is_one else "their devices stand"
+            where = f" at {call}" if call else ""
+            return f"{who} stopped the job: {whose} still{where}"
+        case HangCause.NEVER_ENTERED if first.call.number is None and is_one:
+            return f"{who} never answered rank {first.call.rank}'s {first.call.operation}"
+        case HangCause.NEVER_ENTERED:
+            return f"{who} never entered {call or 'calls that others wait in'}"
+        case HangCause.DEADLOCK:
+            return f"{who} deadlocked the job, with calls in another order than the other side's"
+        case HangCause.NO_DUMP:
+            return f"{who} left no dump, and the others wait for {'it' if is_one else 'them'}"
+
+
+def _own_call(hang: Hang, culprit: Culprit) -> FlightCall | None:
+    """The call that it is stuck in, or else its last."""
+    if culprit.call.rank == culprit.rank:
+        return culprit.call
+    record = hang.records.by_rank.get(culprit.rank)
+    return record.calls[-1] if record and record.calls else None
+
+
+def _what_it_did(hang: Hang, culprit: Culprit) -> str:
+    call = culprit.call
+    other = culprit.witness or call
+    match culprit.cause:
+        case HangCause.MISMATCH:
+            return (
+                f"called {call.operation} on {call.inputs}{_at(call)}, where rank {other.rank} "
+                f"called {other.operation} on {other.inputs}"
+            )
+        case HangCause.DEVICE_STOPPED if other.state == "started" and other.event is not None:
+            return f"issued {call}{_at(call)} but never started it, while rank {other.rank} has"
+        case HangCause.DEVICE_STOPPED:
+            return f"still in {call}{_at(call)}, which rank {other.rank} has finished"
+        case HangCause.DEADLOCK:
+            return f"in {call}{_at(call)}, while rank {other.rank} is in {other}{_at(other)}"
+        case HangCause.NO_DUMP:
+            return f"no dump here, and rank {call.rank} waits in {call}{_at(call)}"
+        case HangCause.NEVER_ENTERED:
+            last = _own_call(hang, culprit)
+            where = "no open call"
+            if last:
+                where = f"last {'issued' if last.is_open else 'finished'} {last}{_at(last)}"
+            verb = "gave up on" if call.state == "failed" else "waits in"
+            return f"{where}, while rank {call.rank} {verb} {call}{_at(call)}"
+
+
+def _without_culprit(hang: Hang) -> HangReport | None:
+    records = hang.records
+    waiting = list(hang.waits_in.values())
+    if hang.outdated and (waiting or any(r.hides_failures for r in records.by_rank.values())):
+        return HangReport(
+            title="The dumps are of different moments, so they name no culprit",
+            detail=f"{_ranks(hang.outdated)}: the dump stops before a collective that has ended "
+            "on others. Either the job went on after that dump, or the others gave up waiting.",
+            fix="Dump all ranks while the job hangs, as TORCH_NCCL_DUMP_ON_TIMEOUT=1 does.",
+            evidence=waiting,
+        )
+    if not waiting:
+        unnamed = [rank for rank, record in records.by_rank.items() if record.has_unlisted_calls]
+        if not unnamed:
+            return None
+        return HangReport(
+            title="Calls are open, but the dumps do not list them",
+            detail=f"{_ranks(unnamed)}: pg_status counts more calls issued than finished.",
+            fix="Dump with includeCollectives=True, and TORCH_FR_BUFFER_SIZE above 0.",
+            evidence=[],
+        )
+    if hang.cycles and not hang.stalled and not records.missing:
+        first = hang.waits_in[hang.cycles[0][0]]
+        return HangReport(
+            title=f"{_ranks(hang.cycles[0])} wait for each other, or one's device has stopped",
+            detail=f"Rank {first.rank} waits in {first}{_at(first)}. The dumps do not show "
+            "whether these ranks wait for their open sends and receives, or have passed them.",
+            fix=f"Check the order of those ranks' sends and receives, and their GPUs. {_TIMING}",
+            evidence=[hang.waits_in[rank] for rank in hang.cycles[0]],
+        )
+    if not hang.stalled:
+        awaited = sorted(set().union(*hang.waits_for.values()))
+        missing = sorted(records.missing.intersection(awaited))
+        return HangReport(
+            title="The job waits, but these dumps do not show who stopped it",
+            detail=f"{_ranks([waiting[0].rank])} waits in {waiting[0]}{_at(waiting[0])}."
+            + (f" {_ranks(missing)} may be waited for, and left no dump." if missing else ""),
+            fix="Pass the dumps of all ranks, with no --rank.",
+            evidence=waiting,
+        )
+    first = hang.stalled[0]
+    places = {(call.group, call.number) for call in hang.stalled}
+    inside = sorted(call.rank for call in hang.stalled)
+    more = f", or in {plural(len(places) - 1, 'other such call')}" if len(places) > 1 else ""
+    title = f"Every rank entered {first}, and it has not finished"
+    if first.number is None:
+        title = f"A send or receive of group {first.group.name} has not finished"
+    return HangReport(
+        title=title,
+        detail=f"{_ranks(inside)}: still in it{_at(first)}{more}, and waiting for no other rank. "
+        "A dump of a running job looks the same.",
+        fix="If the job hangs, suspect those ranks' GPUs and links: see NCCL_DEBUG=INFO and dmesg. "
+        + _TIMING,
+        evidence=hang.stalled,
     )

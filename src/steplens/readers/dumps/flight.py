@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections import defaultdict
 from typing import Annotated, Any
 
 import msgspec
 
 from steplens.core import limits
 from steplens.core.errors import SteplensError
+from steplens.core.flight import GROUP_STATUS, IS_PARTIAL, P2P_NUMBER, GroupStatus
 from steplens.readers.chrome import vocabulary as words
 from steplens.readers.chrome.fields import rank_list
 from steplens.readers.dumps.stacks import Stacks
@@ -16,17 +18,22 @@ from steplens.readers.translation import Case, Records
 from steplens.store.capture import FLIGHT_RECORD
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_Number = Annotated[int, msgspec.Meta(ge=-1, le=2**62)]
 _Shape = Annotated[list[_Count], msgspec.Meta(max_length=limits.AXES)]
 # Levels below the top whose length counts: entries, an entry, its shapes, a shape.
 DEPTH = 4
 _RANK = re.compile(r"(\d{1,6})(\.[a-z]+)*$")
 _PEERS = re.compile(r"(\d{1,6}) ?(?:->|<-) ?(\d{1,6})")
+_TRANSFER = re.compile(r":(send|recv)")
+# These backends follow a call with device events. Others may only retire it.
+_WITH_EVENTS = ("nccl", "rccl")
 
 
 class _Entry(msgspec.Struct, gc=False):
     profiling_name: str
     process_group: list[str] = []
-    pg_id: _Count = 0
+    pg_id: _Count | None = None
+    record_id: _Count | None = None
     collective_seq_id: _Count | None = None
     seq_id: _Count | None = None
     p2p_seq_id: _Count | None = None
@@ -37,8 +44,28 @@ class _Entry(msgspec.Struct, gc=False):
     output_sizes: list[_Shape] = []
     input_dtypes: list[str] = []
     time_created_ns: _Count | None = None
+    time_discovered_completed_ns: _Count | None = None
+    timeout_ms: _Count | None = None
     duration_ms: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None = None
     frames: Any = None
+
+    @property
+    def group(self) -> str:
+        return _text(next(iter(self.process_group), str(self.pg_id or 0)))
+
+    @property
+    def number(self) -> int | None:
+        return self.seq_id if self.collective_seq_id is None else self.collective_seq_id
+
+    @property
+    def is_transfer(self) -> bool:
+        """Early versions have no `is_p2p`."""
+        return self.is_p2p or bool(_TRANSFER.search(self.profiling_name))
+
+
+class _Status(msgspec.Struct):
+    last_enqueued_collective: _Number = -1
+    last_completed_collective: _Number = -1
 
 
 class _Group(msgspec.Struct):
@@ -49,6 +76,7 @@ class _Group(msgspec.Struct):
 class _Dump(msgspec.Struct):
     entries: list[_Entry] = []
     pg_config: dict[str, _Group] = {}
+    pg_status: dict[_Count, _Status] = {}
 
 
 def is_flight_record(data: object) -> bool:
@@ -74,10 +102,10 @@ def read_flight_record(data: object, file_name: str) -> RawTrace:
     rank = int(match[1]) if (match := _RANK.search(file_name)) else None
     facts = {"rank": rank, "world_size": max(world, default=None), "pg_config": groups}
     records.header, records.entries = {"distributedInfo": facts}, len(dump.entries)
-    entries = _unbatched(dump.entries)
+    entries = _settled(dump)
     times = [entry.time_created_ns or number for number, entry in enumerate(entries, 1)]
     for entry, time in zip(entries, times, strict=True):
-        group = _text(next(iter(entry.process_group), str(entry.pg_id)))
+        group = entry.group
         args = _args(entry, group, members.get(group, []))
         if stack := stacks.found[stacks.number(entry.frames)].text:
             args["Call stack"] = stack
@@ -85,24 +113,100 @@ def read_flight_record(data: object, file_name: str) -> RawTrace:
         records.add_each(("groups", group), [(time, round((entry.duration_ms or 0) * 1e6), case)])
     # This holds every call, and shows a rank that never reached one to be there.
     first, last = min(times, default=1), max(times, default=1)
-    records.add_each(("groups", "dump"), [(first, last - first + 1, Case(None, "flight record"))])
+    about = {GROUP_STATUS: _statuses(dump), IS_PARTIAL: _is_partial(dump)}
+    whole = Case(None, "flight record", about)
+    records.add_each(("groups", "dump"), [(first, last - first + 1, whole)])
     return records.finish()
 
 
-def _unbatched(entries: list[_Entry]) -> list[_Entry]:
-    """The calls of a batch stay scheduled for ever. Only the entry that closes it moves on."""
-    closers: dict[object, _Entry] = {}
-    kept, spare = [], set()
-    for entry in reversed(entries):
-        number = entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id
-        batch = (entry.pg_id, *entry.process_group, entry.is_p2p, number)
-        if entry.profiling_name.endswith(":coalesced"):
-            closers[batch] = entry
-        elif closer := closers.get(batch):
-            entry = msgspec.structs.replace(entry, state=closer.state, retired=closer.retired)
-            spare.add(id(closer))
-        kept.append(entry)
-    return [entry for entry in reversed(kept) if id(entry) not in spare]
+def _is_partial(dump: _Dump) -> bool:
+    """Whether calls are missing: the ring buffer has wrapped, or only open calls were dumped."""
+    if not dump.entries:
+        return bool(dump.pg_status)
+    last = dump.entries[-1].record_id
+    return last is not None and last >= len(dump.entries)
+
+
+def _statuses(dump: _Dump) -> list[GroupStatus]:
+    """`pg_status` is keyed by a number of the rank's own, which only an entry ties to a name."""
+    names = {entry.pg_id: entry.group for entry in dump.entries}
+    return [
+        GroupStatus(
+            id=key,
+            name=names.get(key),
+            enqueued=status.last_enqueued_collective,
+            completed=status.last_completed_collective,
+        )
+        for key, status in dump.pg_status.items()
+    ]
+
+
+def _settled(dump: _Dump) -> list[_Entry]:
+    """The entries, with the state `completed` for exactly those that ended well."""
+    entries = dump.entries
+    has_events = any(
+        entry.state != "scheduled" or entry.profiling_name.startswith(_WITH_EVENTS)
+        for entry in entries
+    )
+    deadline = min(filter(None, map(_missed_deadline, entries)), default=math.inf)
+    for entry in entries:
+        if entry.retired and (not has_events or entry.profiling_name.startswith("gloo:")):
+            entry.state = "completed"
+        elif entry.state == "completed" and (entry.time_discovered_completed_ns or 0) >= deadline:
+            # The abort that follows a timeout ends every kernel.
+            entry.state = "scheduled"
+    entries = _unbatched(entries, dump.pg_status)
+    if has_events:
+        # A group's collectives run in order. One that was captured into a graph never moves on.
+        passed = set()
+        for entry in reversed(entries):
+            if entry.is_transfer or entry.profiling_name.startswith("gloo:"):
+                continue
+            if entry.state == "completed" or entry.group in passed:
+                entry.state = "completed"
+                passed.add(entry.group)
+    return entries
+
+
+def _missed_deadline(entry: _Entry) -> int | None:
+    """When the call timed out, if it was seen to end only after that."""
+    if not (entry.time_created_ns and entry.timeout_ms):
+        return None
+    deadline = entry.time_created_ns + entry.timeout_ms * 10**6
+    return deadline if (entry.time_discovered_completed_ns or 0) >= deadline else None
+
+
+def _unbatched(entries: list[_Entry], statuses: dict[_Count, _Status]) -> list[_Entry]:
+    """The calls of a batch stay scheduled for ever. Only the entry that closes it moves on.
+
+    A dump of open calls leaves out that entry once it has ended, and then `pg_status` tells.
+    """
+    batches = defaultdict(list)
+    for entry in entries:
+        batches[entry.group, entry.number, entry.p2p_seq_id].append(entry)
+    batched_groups = {
+        group
+        for (group, *_), batch in batches.items()
+        if len(batch) > 1 and all(call.is_transfer for call in batch)
+    }
+    spare = set()
+    for batch in batches.values():
+        calls: list[_Entry] = []
+        for entry in batch:
+            if not entry.profiling_name.lower().endswith((":coalesced", "_coalesced")) or not calls:
+                calls.append(entry)
+                continue
+            spare.add(id(entry))
+            for call in calls:
+                call.state = entry.state
+            calls = []
+        for call in calls:
+            status = statuses.get(call.pg_id or 0)
+            is_batched = call.is_transfer and call.group in batched_groups
+            ended = status.last_completed_collective if status else 0
+            if is_batched and 0 < (call.p2p_seq_id or 0) <= ended:
+                call.state = "completed"
+    return [entry for entry in entries if id(entry) not in spare]
 
 
 def _text(text: str) -> str:
@@ -110,15 +214,13 @@ def _text(text: str) -> str:
 
 
 def _args(entry: _Entry, group: str, members: list[int]) -> dict[str, Any]:
-    backend, _, operation = _text(entry.profiling_name).rpartition(":")
-    # Gloo has no events to query, so its entries stay "scheduled" and are only retired.
-    is_done = entry.state == "completed" or (entry.retired and backend == "gloo")
+    operation = _text(entry.profiling_name).rpartition(":")[2]
     args: dict[str, Any] = {
         "Collective name": operation,
         "Process Group Name": group,
         "Input Dims": entry.input_sizes,
         "Input type": list(map(_text, entry.input_dtypes)),
-        words.PROGRESS: "completed" if is_done else _text(entry.state),
+        words.PROGRESS: _text(entry.state),
     }
     counts = [sum(map(math.prod, sizes)) for sizes in (entry.input_sizes, entry.output_sizes)]
     if max(counts) < 2**62:
@@ -126,5 +228,8 @@ def _args(entry: _Entry, group: str, members: list[int]) -> dict[str, Any]:
         args["dtype"] = next(iter(args["Input type"]), None)
     if (peers := _PEERS.search(operation)) and int(peers[2]) < len(members):
         args["Dst Rank" if "->" in operation else "Src Rank"] = members[int(peers[2])]
-    number = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
-    return args if entry.is_p2p or number is None else args | {"Seq": number}
+    if entry.is_transfer:
+        args[P2P_NUMBER] = entry.p2p_seq_id
+    elif entry.number is not None:
+        args["Seq"] = entry.number
+    return args

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from steplens.analysis.ranks import Straggler
 from steplens.api.declaration import About
+from steplens.store.capture import FLIGHT_RECORD
 from steplens.views import figures
 from steplens.views.cohorts import alone, cohorts, named, unit_of
 from steplens.views.distributed import rank_cohorts
@@ -30,6 +31,11 @@ def distributed(
     ranks, comm = scope.answer("ranks"), scope.answer("comm")
     rows = list(ranks.rows())
     collectives = scope.grouped("Collectives", "Each group", "comm", _to_operation)
+    if scope.answers.dataset.parts[0].info.format == FLIGHT_RECORD:
+        (table,) = scope.grouped("Open calls", "Each rank", "ranks")
+        verdict, *details = table["lines"]
+        found = [blocks.headline(verdict, details, "bad" if ranks.extra["stragglers"] else "")]
+        return [*found, table | {"lines": []}, *collectives, *blocks.notes(ranks.notes)]
     if len(rows) < 2:
         return [_no_peers(scope), *collectives, *blocks.notes(comm.notes)]
     tables = scope.grouped("Ranks", "Each rank", "ranks", _to_rank)
