@@ -175,8 +175,65 @@ def test_collectives_over_unknown_links_are_carried_over(reducing):
     assert (row.predicted_ns, row.modelled_share) == (40 * MS, 0)
 
 
-def test_more_devices_for_a_trace_without_collectives_is_a_warning(run):
-    assert "not_resized" in [note.kind for note in predict(run, "8xh100").notes]
+def test_a_count_for_a_trace_of_one_device_is_refused(run):
+    with pytest.raises(SteplensError, match=r"8 devices: .* no collectives .* leave out the count"):
+        predict(run, "8xh100")
+    assert predict(run, "1xh100").step_ns == predict(run, "h100").step_ns
+
+
+def bare_job(folder, present=4, world_size=None):
+    """Four ranks, whose collectives state neither a group nor a size."""
+
+    def program(ranks):
+        for rank in ranks:
+            rank.op(10_000, args=SQUARE)
+        machine.collective(ranks, 40_000, named=False)
+
+    folder.mkdir(exist_ok=True)
+    for rank in machine.repeated_on(4, program)[:present]:
+        (folder / f"rank{rank.number}.json").write_text(rank.text(world_size))
+    return open_run(folder)
+
+
+def counted(count, **more):
+    return Hardware(**vars(sheet(**more)) | {"count": count})
+
+
+@pytest.mark.parametrize(("present", "world_size"), [(4, None), (4, 4), (1, 4)])
+def test_collectives_with_no_group_follow_the_count(tmp_path, present, world_size):
+    run = bare_job(tmp_path, present, world_size)
+    source = sheet(per_node=1)
+    same, many = (predict(run, counted(n, per_node=1), source=source) for n in (4, 64))
+    assert same.step_ns == same.measured_step_ns
+    # A ring sends 2 (r - 1) / r of the buffer.
+    assert many.step_ns == pytest.approx((10 + 40 * (63 / 64) / (3 / 4)) * MS, rel=0.03)
+    assert many.low_ns < many.step_ns < many.high_ns and many.modelled_share < 0.3
+
+
+def test_one_rank_of_a_job_of_unknown_size_needs_the_recorded_count(tmp_path):
+    run = bare_job(tmp_path, present=1)
+    with pytest.raises(SteplensError, match="--source"):
+        predict(run, "1024xh100")
+    assert predict(run, "1024xh100", source="4xh100").step_ns > 60 * MS
+
+
+def test_a_count_needs_data_parallelism_whole_replicas_and_links(open_ranks, reducing):
+    def job(*groups):
+        def program(ranks):
+            for about, members in groups:
+                own = [ranks[number] for number in members]
+                machine.collective(own, 1000, group=f"{about}{members[0]}", about=about)
+
+        return open_ranks(machine.repeated_on(4, program))
+
+    with pytest.raises(SteplensError, match="no data-parallel group"):
+        predict(job(("tp", (0, 1, 2, 3))), "64xh100")
+    both = job(("tp", (0, 1)), ("tp", (2, 3)), ("dp", (0, 2)), ("dp", (1, 3)))
+    with pytest.raises(SteplensError, match="one replica of the model takes 2"):
+        predict(both, "7xh100")
+    unlinked = Hardware.of(Device("New", 1000, bf16_tflops=100))
+    with pytest.raises(SteplensError, match="link_gb_s"):
+        predict(reducing, Hardware(**vars(unlinked) | {"count": 64}))
 
 
 def test_a_five_line_spec_gives_a_range(run, tmp_path, cli):
@@ -192,7 +249,7 @@ def test_a_five_line_spec_gives_a_range(run, tmp_path, cli):
 def test_a_request_from_the_network_opens_no_file(run, tmp_path, flag):
     (tmp_path / "c.toml").write_text('device = "h200"')
     request = Request(run._dataset, Progress(), Budget(rows=10, seconds=10))
-    assert api.predict(request, "8xh200").extra["cluster"] == "8 × H200-SXM"
+    assert api.predict(request, "1xh200").extra["cluster"] == "1 × H200-SXM"
     with pytest.raises(SteplensError, match="no device is called"):
         api.predict(request, **{"on": "h100", flag: str(tmp_path / "c.toml")})
 

@@ -23,7 +23,7 @@ def prediction_view(rows: list[dict[str, Any]], about: Mapping[str, Any], _: int
         return Text("Nothing to predict.")
     time = {name[:-3]: format_time(ns) for name, ns in about.items() if name.endswith("_ns")}
     # A range of no width would claim a certainty that is only the host's time being kept.
-    spread = f" ({time['low']} to {time['high']})" * (time["low"] != time["high"])
+    spread = f" ({time['low']} to {time['high']})" if time["low"] != time["high"] else ""
     headline = (
         f"{time['measured_step']} a step on {about['source']} becomes about {time['step']} on "
         f"{about['cluster']}{spread}."
@@ -35,7 +35,7 @@ def prediction_view(rows: list[dict[str, Any]], about: Mapping[str, Any], _: int
         low, high = (
             about["measured_step_ns"] / max(about[end], 1) for end in ("high_ns", "low_ns")
         )
-        spread = f" ({low:.2f}× to {high:.2f}×)" * bool(spread)
+        spread = f" ({low:.2f}× to {high:.2f}×)" if spread else ""
         lines.append(
             f"Worth it below {about['break_even_price']:.2f}× the price of a device{spread}."
         )

@@ -24,10 +24,14 @@ _MUCH = 0.2
 _IN_EVERY_LAYER = 3
 
 
+def described_role(job: Job, group: int) -> str | None:
+    description = job.descriptions.get(job.groups[group], "").lower()
+    return next((role for role, sign in _DESCRIBED.items() if re.search(sign, description)), None)
+
+
 def role_of(job: Job, group: int, rows: Ints) -> str | None:
     """From the group's description, or else from what its calls do."""
-    description = job.descriptions.get(job.groups[group], "").lower()
-    if role := next((r for r, sign in _DESCRIBED.items() if re.search(sign, description)), None):
+    if role := described_role(job, group):
         return role
     if job.is_transfer[rows].all():
         return "pp"

@@ -17,6 +17,7 @@ from steplens.cluster._checks import check_type
 from steplens.cluster._predictions.remarks import remark_on_host, remark_on_memory, remark_on_method
 from steplens.cluster._predictions.replayed import replayed
 from steplens.cluster._predictions.rescaling import SORTS, Move, Scale
+from steplens.cluster._predictions.resizing import Resizing
 from steplens.core.arrays import Floats, Ints
 from steplens.core.errors import SteplensError
 from steplens.core.intervals import Intervals
@@ -78,7 +79,7 @@ def predict(
 
 
 def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None) -> Prediction:
-    job = Job.of(dataset.keeping_tables())
+    job = Job.of(dataset.keeping_tables(), calls=True)
     sample = Sample(Comparison(job), THOROUGH)
     # The prediction's own notes come first: a screen shows only a few.
     notes, inherited = Notes(), [*sample.notes().templates(), *dataset.notes().templates()]
@@ -91,8 +92,10 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         )
         notes.extend(inherited)
         return Prediction(cluster=str(target), notes=notes.worded())
-    world = max(len(dataset.ranks), *(part.info.world_size or 1 for part in dataset.parts))
-    move = Move(fitted(), source or _recorded_on(scenes[0]), target, world, notes)
+    timelines = [timeline for scene in scenes for timeline in scene.timelines]
+    source = source or _recorded_on(scenes[0])
+    resizing = Resizing.of(job, timelines, source.count, target.count)
+    move = Move(fitted(), source, target, resizing, notes)
     totals = _Totals()
     for scene in scenes:
         totals.add(scene, move)

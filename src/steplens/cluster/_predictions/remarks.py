@@ -17,15 +17,12 @@ def remark_on_method(move: Move, share: float | None, communicates: bool) -> Non
         notes.inform(
             "partly_modelled",
             f"{format_share(1 - share)} of device time lacks a formula, sizes or a rate: its "
-            "kernels are scaled by their kind and bounded, its copies and collectives carried over",
+            "kernels are scaled by their kind and bounded, its collectives sized from their "
+            "time and taken to span the job, and its copies to and from the host carried over",
         )
-    if move.target.count not in (None, move.world_size):
-        sizes = f"{move.world_size:,} to {move.target.count:,} devices"
-        if communicates:
-            notes.inform("resized", f"going from {sizes} changes only data-parallel collectives")
-        else:
-            told = f"the trace has no collectives; what going from {sizes} adds is left out"
-            notes.warn("not_resized", told)
+    if (resizing := move.resizing).changes_count:
+        sizes = f"{resizing.devices:,} to {resizing.new_devices:,} devices"
+        notes.inform("resized", f"going from {sizes} changes only data-parallel collectives")
     if communicates:
         notes.inform(
             "links_assumed",
@@ -38,7 +35,7 @@ def remark_on_host(notes: Notes, scenes: list[Scene], speedup: float) -> None:
     notes.warn(
         "host_bound",
         "the host sets the pace, and the range covers neither another host nor the profiler's "
-        f"overhead{', which stacks make large' * has_stacks}; the device's own work runs "
+        f"overhead{', which stacks make large' if has_stacks else ''}; the device's own work runs "
         f"{speedup:.2f}× as fast",
     )
 

@@ -1,10 +1,9 @@
 """How the time of each recorded kernel, copy and collective changes on other hardware."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from steplens.analysis.kernel_names import (
     uses_tensor_cores,
 )
 from steplens.analysis.roofline import modelled_ops
+from steplens.cluster._predictions.resizing import RecordedCollective, Resizing
 from steplens.core.arrays import Floats, Ints, follow, group_ids, sums
 from steplens.core.dtypes import precision_of
 from steplens.core.notes import Note, Notes
@@ -24,7 +24,7 @@ from steplens.core.trees import outermost
 from steplens.core.units import US
 from steplens.costs import kernels
 from steplens.costs.call import Cost
-from steplens.costs.collectives import collective_us, full_buffer, level_of, modelled_as
+from steplens.costs.collectives import Collective, collective_us, level_of
 from steplens.costs.constants import Constants
 from steplens.costs.ops import cost_at
 from steplens.devices.catalogue import Device, nearest_precision
@@ -34,7 +34,8 @@ from steplens.store.schema import Kind
 
 SORTS = ("arithmetic", "memory", "communication", "transfer")
 _ARITHMETIC, _MEMORY, _COMMUNICATION, _TRANSFER = range(len(SORTS))
-_DATA_PARALLEL = re.compile(r"dp|data|shard|replica", re.I)
+# Bytes, from none to more than any device holds.
+_SIZES = np.append(0, np.logspace(3, 12, 64))
 _ON_DEVICE = re.compile(r"DtoD|D2D|memset", re.I)
 # Another family runs another library's kernels. Of the gap between a matmul and its model, this
 # share, as a logarithm, is taken to be due to the shape and so to carry over.
@@ -58,7 +59,7 @@ class Move:
     constants: Constants
     source: Hardware
     target: Hardware
-    world_size: int
+    resizing: Resizing
     notes: Notes
 
     @cached_property
@@ -95,9 +96,11 @@ class Move:
             for at, time in zip(firsts, mean_us.tolist(), strict=True)
         ]
         found = np.array(each, float).reshape(-1, len(Scale._fields))[case]
+        scale_of = cache(self._collective)
         for row in np.flatnonzero(np.isin(tables.collectives.event, work)).tolist():
-            at = np.searchsorted(work, tables.collectives.event[row])
-            found[at] = self._collective(tables, row)
+            event = tables.collectives.event[row]
+            time_us = float(f"{events.duration_ns[event] / US:.2g}")
+            found[np.searchsorted(work, event)] = scale_of(self.resizing.call(tables, row), time_us)
         return found
 
     def _ranged(self, factor: float, sort: int, errors: str, is_modelled: bool) -> Scale:
@@ -185,37 +188,46 @@ class Move:
         errors = "attention" if cost.kind == "attention" else "matmul"
         return self._ranged(factor, _ARITHMETIC if arithmetic > memory else _MEMORY, errors, True)
 
-    def _collective(self, tables: Tables, row: int) -> Scale:
-        calls = tables.collectives
-        operation, ranks = calls.operation[row], int(calls.group_size[row])
-        size = full_buffer(operation, int(calls.in_bytes[row]), int(calls.out_bytes[row]), ranks)
-        if ranks < 1 or size is None:
-            return Scale(1, 1, 1, _COMMUNICATION, False)
-        kind = modelled_as(operation)
-        members = json.loads(calls.group_ranks[row] or "[]")
-        stride = max(abs(members[1] - members[0]), 1) if len(members) > 1 else 1
-        grown = ranks
-        if self.target.count and kind != "send_recv" and self._is_data_parallel(tables, row):
-            grown = max(round(ranks * self.target.count / self.world_size), 1)
+    def _collective(self, call: RecordedCollective, time_us: float) -> Scale:
+        kept = Scale(1, 1, 1, _COMMUNICATION, False)
+        if call.ranks < 2:
+            return kept._replace(is_modelled=call.ranks == 1)
+        ranks = self.resizing.new_size(call)
         if ranks == 1:
-            return Scale(1, 1, 1, _COMMUNICATION, grown == 1)
-        if grown == 1:
             return Scale(0, 0, 0, _COMMUNICATION, True)
-        sides = (self.source, ranks), (self.target, grown)
-        if not all(_knows_links(on, n, stride) for on, n in sides):
-            return Scale(1, 1, 1, _COMMUNICATION, False)
-        old, new = (
-            collective_us(self.constants, on, kind, float(size), n, on.nodes_of(n, stride))
+        sides = ((self.source, call.ranks), (self.target, ranks))
+        # With a new size, the model's own error names the rate that it lacks.
+        if ranks == call.ranks and not all(_knows_links(on, n, call.stride) for on, n in sides):
+            return kept
+        before, after = (
+            partial(self._collective_us, on, call.kind, n, on.nodes_of(n, call.stride))
             for on, n in sides
         )
-        level = level_of(self.target, self.target.nodes_of(grown, stride))
-        return self._ranged(float(new / old), _COMMUNICATION, level, True)
+        size = self._size_of(call, time_us) if call.size is None else call.size
+        factor = after(size) / before(size)
+        level = level_of(self.target, self.target.nodes_of(ranks, call.stride))
+        is_stated = call.size is not None and call.has_group
+        scale = self._ranged(factor, _COMMUNICATION, level, is_stated)
+        bounds = [scale.low, scale.high]
+        if call.size is None or self.resizing.has_absent_ranks:
+            # Most of the recorded time may be a wait for another rank, which stays as it is.
+            least = call.size or 0
+            bounds.append(max(1 + (after(least) - before(least)) / max(time_us, before(least)), 0))
+        if not call.has_group:
+            # It may be of a smaller group, which keeps its size and its links.
+            bounds.append(1)
+        return scale._replace(low=min(bounds), high=max(bounds))
 
-    def _is_data_parallel(self, tables: Tables, row: int) -> bool:
-        groups, name = tables.groups, tables.collectives.group_name[row]
-        described = dict(zip(groups.name.tolist(), groups.description.tolist(), strict=True))
-        spans_all = tables.collectives.group_size[row] == self.world_size
-        return bool(spans_all or _DATA_PARALLEL.search(described.get(name) or ""))
+    def _collective_us(
+        self, on: Hardware, kind: Collective, ranks: int, nodes: int, size: int
+    ) -> float:
+        return float(collective_us(self.constants, on, kind, float(size), ranks, nodes))
+
+    def _size_of(self, call: RecordedCollective, time_us: float) -> int:
+        """The buffer that would take as long on the source."""
+        nodes = self.source.nodes_of(call.ranks, call.stride)
+        times = collective_us(self.constants, self.source, call.kind, _SIZES, call.ranks, nodes)
+        return round(np.interp(time_us, times, _SIZES))
 
 
 def _precision(name: str, kind: str, cost: Cost | None) -> str:
