@@ -123,6 +123,70 @@ def test_a_profiler_that_starts_late_is_no_straggler(open_ranks):
     assert named(open_ranks(ranks)) == []
 
 
+def test_a_late_profiler_is_no_straggler_without_step_markers(open_ranks):
+    ranks = [Rank(number) for number in range(4)]
+    ranks[1].idle(200_000)
+    data_parallel()(ranks)
+    assert named(open_ranks(ranks)) == []
+
+
+@pytest.mark.parametrize("slow", [None, 2])
+def test_the_wait_for_a_late_profiler_is_in_no_figure_per_step(open_ranks, slow):
+    ranks = [Rank(number) for number in range(4)]
+    for step in range(6):
+        with together(ranks):
+            ranks[1].idle(0 if step else 2_000_000)
+            data_parallel(speed=lambda rank: 1.3 if rank.number == slow else 1)(ranks)
+            for rank in ranks:
+                rank.sync()
+    run = open_ranks(ranks)
+    costs = run.stragglers()["rank", "cost_ns"].rows()
+    assert costs == ([(slow, pytest.approx(3 * MS, rel=0.02))] if slow else [])
+    assert run.ranks()["wait_ns"].max() == pytest.approx(3 * MS if slow else 0, abs=0.1 * MS)
+
+
+@pytest.mark.parametrize("buckets", [1, 30])
+@pytest.mark.parametrize("delays", [(0, 0, 0, 5000), (0, 900, 2000, 6000), (0, 9000, 100, 30_000)])
+def test_coming_last_once_is_no_pattern(open_ranks, delays, buckets):
+    def program(ranks):
+        for rank in ranks:
+            rank.op(4000 + delays[rank.number])
+        for _ in range(buckets):
+            for rank in ranks:
+                rank.op(6000 / buckets)
+            collective(ranks, 100, wait=False)
+        for rank in ranks:
+            rank.sync()
+
+    run = open_ranks(repeated_on(4, program, steps=1))
+    assert named(run) == []
+    assert "straggler" not in run.diagnose().findings["kind"]
+
+
+def test_a_rank_that_is_late_again_after_every_collective_of_one_step(open_ranks):
+    def program(ranks):
+        for _ in range(12):
+            for rank in ranks:
+                rank.op(1100 if rank.number == 3 else 1000)
+            collective(ranks, 100)
+
+    assert [rank for rank, _ in named(open_ranks(repeated_on(4, program, steps=1)))] == [3]
+
+
+def test_chance_almost_never_names_a_rank_in_one_or_two_steps(open_ranks):
+    noise = random.Random(0)
+    program = data_parallel(speed=lambda rank: noise.uniform(0.85, 1.15))
+    jobs = (repeated_on(2 + number % 3, program, steps=1 + number % 2) for number in range(40))
+    assert sum(bool(named(open_ranks(job))) for job in jobs) <= 1
+
+
+def test_transfer_is_unknown_while_a_rank_of_the_group_is_absent(open_ranks):
+    run = open_ranks(repeated_on(4, data_parallel())[:2], world_size=4)
+    unknown = ["wait_ns", "transfer_ns"]
+    assert run.comm()[*unknown, "bus_gb_s", "algorithm_gb_s"].rows() == [(None,) * 4]
+    assert run.ranks()[unknown].rows() == [(None, None)] * 2
+
+
 def on_rank_1(action):
     return {"before": lambda rank: action(rank) if rank.number == 1 else None}
 

@@ -137,7 +137,8 @@ def _case(rule: Rule, scene: Scene, subjects: list[Subject], whole: float) -> _C
     if seen[0][1].is_warning:
         return _Case(0, seen)
     limits = [suspicion.at_most_ns for _, suspicion in seen]
-    gain = min(limits[0], median(limits))
+    # A limit may come from all the run's steps, and these can be shorter.
+    gain = min(limits[0], median(limits), scene.step_ns)
     if changes := {subject.timeline: [each.change] for subject, each in seen if each.change}:
         is_cut_off = seen[0][1].holds_up_others and len(scene.members) < len(
             seen[0][0].comparison.job.step_counts

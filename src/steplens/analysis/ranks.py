@@ -9,7 +9,7 @@ from steplens.analysis.diagnoses.hang import HangReport, describe_hang
 from steplens.analysis.distributed.causes import Cause, Explanation
 from steplens.analysis.distributed.flight_records import flight_records
 from steplens.analysis.distributed.hangs import find_hang
-from steplens.analysis.distributed.job import Job
+from steplens.analysis.distributed.job import MAX_UNTOLD, Job
 from steplens.analysis.distributed.lateness import Lateness
 from steplens.analysis.distributed.stragglers import Comparison
 from steplens.analysis.sampling import QUICK, Budget, Sample
@@ -17,6 +17,7 @@ from steplens.core.arrays import runs
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Notes
 from steplens.core.numbers import briefly
+from steplens.core.units import format_time
 from steplens.store.capture import FLIGHT_RECORD
 from steplens.store.dataset import Dataset
 
@@ -153,15 +154,24 @@ def _rows(comparison: Comparison) -> list[RankRow]:
 
 
 def _waiting_and_transfer(job: Job, rank: int, parts: slice) -> tuple[int | None, int | None]:
-    """Per step. Collectives overlap, so these are unions."""
+    """Per step. Collectives overlap, so these are unions.
+
+    Both are unknown if much of the rank's communication is with ranks that are not here.
+    """
     rows = np.arange(job.rows_of(parts.start).start, job.rows_of(parts.stop - 1).stop)
-    rows = rows[job.is_counted[rows]]
-    if not (job.matches.instance[rows] >= 0).any():
+    rows = rows[job.is_steady[rows]]
+    whole = job.is_whole[rows]
+    if not whole.any() or job.duration[rows[~whole]].sum() > MAX_UNTOLD * job.duration[rows].sum():
         return None, None
     start, end = job.calls.start[rows], job.calls.end[rows]
-    transfer = Intervals.covering(end - job.transfer[rows], end).length
-    waiting = Intervals.covering(start, end).length - transfer
-    return waiting // job.step_counts[rank], transfer // job.step_counts[rank]
+    steps = job.steady_steps[parts]
+    during = Intervals.covering(
+        np.concatenate([each.start_ns for each in steps]),
+        np.concatenate([each.end_ns for each in steps]),
+    )
+    transfer = (Intervals.covering(end - job.transfer[rows], end) & during).length
+    waiting = (Intervals.covering(start, end) & during).length - transfer
+    return waiting // job.steady_counts[rank], transfer // job.steady_counts[rank]
 
 
 def _notes(comparison: Comparison, rows: list[RankRow]) -> Notes:
@@ -182,10 +192,13 @@ def _notes(comparison: Comparison, rows: list[RankRow]) -> Notes:
             f"rank {briefly(alone)} shares no collective with a rank of the same pipeline "
             "stage, so cannot be judged",
         )
-    if comparison.lateness and max(job.step_counts.values()) < 3:
-        notes.inform(
-            "few_steps", "in under three steps only a glaring straggler stands out; record more"
-        )
+    if comparison.lateness and not comparison.late and max(job.steady_counts.values()) < 3:
+        latest = max(comparison.lateness.values(), key=lambda each: each.late_ns)
+        told = "under three steps show only a glaring pattern; record more"
+        if latest.late_ns > 0:
+            late = format_time(latest.late_ns)
+            told = f"rank {latest.rank} is latest, by {late} a step, but {told}"
+        notes.inform("few_steps", told)
     notes.inform(
         "causes_skipped",
         "the cause was not sought for the {n} least costly {straggler|stragglers}; pass one "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.analysis.distributed.calls import UNNAMED
-from steplens.analysis.distributed.job import Job
+from steplens.analysis.distributed.job import MAX_UNTOLD, Job
 from steplens.analysis.distributed.layout import role_of
 from steplens.analysis.profiler_options import way_to
 from steplens.core.arrays import MISSING, Floats, Ints, greatest, group_ids, split_by
@@ -72,7 +72,8 @@ def comm(dataset: Dataset, by: str) -> tuple[list[Traffic], Notes]:
     # A send and its receive are one transfer, and ranks put unequal amounts into an all-to-all.
     operation = job.operation.relabelled(lambda n: "send_recv" if n in ("send", "recv") else n)
     payload = payload[greatest(meeting, payload, 2 * len(meeting))[meeting]]
-    keys = [group, *[operation.codes] * (by != "group"), *[payload] * (by == "size")]
+    keys = {"group": [group], "operation": [group, operation.codes]}.get(by)
+    keys = keys or [group, operation.codes, payload]
     line = group_ids(*(key[rows] for key in keys))[0]
     roles = {
         int(group[own[0]]): role_of(job, int(group[own[0]]), own)
@@ -99,10 +100,13 @@ def _traffic(
     group, duration = job.groups[job.matches.group[rows[0]]], job.duration
     ids, firsts = group_ids(meeting[rows])
     longest = rows[greatest(ids, duration[rows], len(firsts))]
-    is_paired, transfer = job.matches.instance[longest] >= 0, job.transfer[longest]
-    sized = longest[(payload[longest] >= 0) & (transfer > 0)]
-    # Where some calls were paired, the others would only dilute the rate with their waiting.
-    rated = sized[job.matches.instance[sized] >= 0] if is_paired.any() else sized
+    transfer = job.transfer[longest]
+    # A call that lacks a rank may have been waiting for it, so its transfer is not known.
+    is_whole = job.is_whole[longest]
+    is_told = is_whole.any() and (
+        duration[longest[~is_whole]].sum() <= MAX_UNTOLD * duration[longest].sum()
+    )
+    rated = longest[is_whole & (payload[longest] >= 0) & (transfer > 0)]
     busy = int(job.transfer[rated].sum())
     bus = float((payload[rated] * factors[rated]).sum() / busy) if busy else np.nan
     total, size = int(duration[rows].sum()), int(sizes[rows].max())
@@ -116,8 +120,8 @@ def _traffic(
         calls=len(longest),
         bytes=sum(payload[longest].tolist()) if (payload[longest] >= 0).all() else None,
         time_ns=int(duration[longest].sum()) if total or job.calls.is_timed[rows].any() else None,
-        wait_ns=int((duration[longest] - transfer).sum()) if is_paired.any() else None,
-        transfer_ns=int(transfer.sum()) if is_paired.any() else None,
+        wait_ns=int((duration[longest] - transfer).sum()) if is_told else None,
+        transfer_ns=int(transfer.sum()) if is_told else None,
         algorithm_gb_s=sum(payload[rated].tolist()) / busy if busy else None,
         bus_gb_s=None if np.isnan(bus) else bus,
         exposed_share=int(job.calls.exposed[rows].sum()) / total if total else None,
@@ -130,10 +134,6 @@ def _notes(job: Job, rows: list[Traffic]) -> Notes:
         notes.warn("no_collectives", "no collectives in these steps")
     if any(row.bytes is None for row in rows):
         notes.warn("no_sizes", f"some collectives have no size{_way_to_sizes(job)}")
-    if any(row.algorithm_gb_s and row.ranks_seen < (row.size or 2) for row in rows):
-        notes.inform(
-            "bandwidth_bound", "with some of a group's ranks absent, rates are at least these"
-        )
     if len(job.groups) == 1 and rows:
         notes.inform("no_groups", "the trace names no process group, so all ranks count as one")
     if any(row.role for row in rows):

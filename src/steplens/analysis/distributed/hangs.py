@@ -311,9 +311,9 @@ class _WaitGraph:
     def _mismatched(self) -> Iterator[Culprit]:
         for head in self._head_collectives:
             calls = [call for call in self._meeting(head).calls.values() if call.event is not None]
+            counts = Counter(map(_signature, calls))
             for odd in _minority(calls, map(_signature, calls)):
-                other = Counter(_signature(c) for c in calls if _signature(c) != _signature(odd))
-                usual = other.most_common(1)[0][0]
+                usual = next(each for each, _ in counts.most_common(2) if each != _signature(odd))
                 witness = next(call for call in calls if _signature(call) == usual)
                 yield Culprit(odd.rank, HangCause.MISMATCH, odd, witness)
         for heads in self._heads.values():

@@ -1,9 +1,10 @@
 """The ranks of a run side by side."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from statistics import median_high, median_low
 from typing import Self, TypeVar
 
 import numpy as np
@@ -34,6 +35,10 @@ _Result = TypeVar("_Result")
 
 # Comparing this many takes about 1.5 GB.
 MOST_CALLS = 4_000_000
+# Of the time in collectives, the share that may lack a rank before transfer counts as unknown.
+MAX_UNTOLD = 0.1
+# A step that takes this many times the median is a stall.
+_STALL = 1.5
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,11 @@ class Job:
     @cached_property
     def step_counts(self) -> Counter[int]:
         """By rank."""
+        return self._counts(self.steps)
+
+    def _counts(self, chosen: list[Steps]) -> Counter[int]:
         counts = Counter[int]()
-        for part, steps in zip(self.dataset.parts, self.steps, strict=True):
+        for part, steps in zip(self.dataset.parts, chosen, strict=True):
             counts[part.rank] += len(np.unique(steps.step))
         return counts
 
@@ -109,10 +117,68 @@ class Job:
 
     @cached_property
     def is_counted(self) -> Flags:
+        return self._is_in(self.steps)
+
+    def _is_in(self, chosen: list[Steps]) -> Flags:
         found = np.zeros(len(self.rank), bool)
         for own in runs(self.calls.part):
-            found[own] = np.isin(self.calls.step[own], self.steps[self.calls.part[own.start]].step)
+            found[own] = np.isin(self.calls.step[own], chosen[self.calls.part[own.start]].step)
         return found
+
+    @cached_property
+    def step_ns(self) -> int:
+        """The median step of all ranks."""
+        lengths = np.concatenate([steps.end_ns - steps.start_ns for steps in self.steps])
+        return int(median_high(lengths.tolist() or [0]))
+
+    @cached_property
+    def steady_steps(self) -> list[Steps]:
+        """Those of `steps` that are no stall, such as a wait for a profiler that starts late.
+
+        A figure per step is taken over these, so that it fits the median step beside it. A step is
+        a stall on all ranks or on none, since the rank that causes it may show nothing.
+        """
+        lengths = [steps.end_ns - steps.start_ns for steps in self.steps]
+        ratios = defaultdict(list)
+        for parts in runs(self.part_rank):
+            usual = median_low(np.concatenate(lengths[parts]).tolist() or [1])
+            for place in range(parts.start, parts.stop):
+                capture = self.dataset.parts[place].capture
+                for step, length in zip(self.steps[place].step, lengths[place], strict=True):
+                    ratios[capture, step].append(length / max(usual, 1))
+        stalls = {key for key, own in ratios.items() if median_high(own) > _STALL}
+        kept = [
+            steps.take(np.flatnonzero([(part.capture, step) not in stalls for step in steps.step]))
+            for part, steps in zip(self.dataset.parts, self.steps, strict=True)
+        ]
+        for parts in runs(self.part_rank):
+            if not any(map(len, kept[parts])):
+                kept[parts] = self.steps[parts]
+        return kept
+
+    @cached_property
+    def steady_counts(self) -> Counter[int]:
+        """The number of steady steps, by rank."""
+        return self._counts(self.steady_steps)
+
+    @cached_property
+    def is_steady(self) -> Flags:
+        return self._is_in(self.steady_steps)
+
+    @cached_property
+    def is_whole(self) -> Flags:
+        """For each call, whether every rank that takes part has it here.
+
+        If not, no rank's time in it can be told from a wait for one that is absent.
+        """
+        instance = self.matches.instance
+        seen = np.bincount(instance + 1, minlength=1)[instance + 1]
+        sizes = np.array([group.size for group in self.groups])
+        if len(self.groups) == 1:
+            sizes[0] = self.world_size or 0
+        is_enough = seen >= np.where(self.is_transfer, 2, sizes[self.matches.group])
+        # A model has all of its ranks' effects, whichever of them it writes.
+        return np.asarray((instance >= 0) & (is_enough | self.dataset.parts[0].info.is_modelled))
 
     @cached_property
     def world_size(self) -> int | None:
@@ -195,7 +261,7 @@ class Job:
     def notes(self) -> Notes:
         """On how far the collectives could be paired."""
         notes, matches = self.cut_notes(), self.matches
-        if len(self.dataset.ranks) > 1:
+        if len(self.dataset.ranks) > 1 and self.calls.is_timed.any():
             is_alone = np.array([group.size == 1 for group in self.groups])[matches.group]
             notes.inform(
                 "unpaired_collectives",
@@ -208,11 +274,11 @@ class Job:
                 "groups_inferred", "collectives name no group, so groups are inferred from timing"
             )
         is_partial = len(self.dataset.ranks) < (self.world_size or 0)
-        if len(self.rank) and is_partial and not self.dataset.parts[0].info.is_modelled:
+        if self.calls.is_timed.any() and is_partial and not self.dataset.parts[0].info.is_modelled:
             notes.warn(
                 "waits_unknown",
-                "a wait for a rank that is not here counts as transfer, and such a rank cannot "
-                "be named; pass the traces of all ranks",
+                "a wait for a rank that is not here cannot be told from transfer, and such a rank "
+                "cannot be named; pass the traces of all ranks",
             )
         return notes
 

@@ -27,11 +27,12 @@ class SlowGroup:
 
 
 def slow_groups(job: Job) -> list[SlowGroup]:
-    instance, group, payload = job.matches.instance, job.matches.group, payloads(job)
+    group = job.matches.group
+    payload = payloads(job)
     moved = payload * bus_factors(job)
     # Any absent rank may be the one that the others waited for.
-    is_whole = (instance >= 0) & (np.bincount(instance + 1)[instance + 1] >= group_sizes(job))
-    usable = is_whole & job.is_counted & (payload >= LARGE_BYTES) & (moved > 0) & (job.transfer > 0)
+    usable = job.is_whole & job.is_counted & (payload >= LARGE_BYTES)
+    usable &= (moved > 0) & (job.transfer > 0)
     rows = np.flatnonzero(usable & job.synchronises)
     if not len(rows):
         return []

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from steplens.analysis.distributed.causes import Cause, Explanation, explain
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.lateness import Lateness, lateness_of
@@ -11,6 +13,7 @@ from steplens.analysis.distributed.layout import pipelines_of, stages_of
 from steplens.analysis.distributed.links import SlowGroup, slow_groups
 from steplens.analysis.replay.scene import Scene
 from steplens.analysis.replay.timeline import Timeline
+from steplens.core.intervals import NEVER, Intervals
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,7 @@ class Comparison:
         found = {}
         for rank, groups in groups_of.items():
             if len(groups) > 1 and set.intersection(*(own for _, own in groups)) == {rank}:
-                lost = sum(
-                    job.transfer[s.calls[job.rank[s.calls] == rank]].sum()
-                    * (1 - s.bus_gb_s / s.expected_gb_s)
-                    for s, _ in groups
-                )
-                found[rank] = round(lost / job.step_counts[rank])
+                found[rank] = _lost_to_links(job, rank, [slow for slow, _ in groups])
         return found
 
     def peers_of(self, rank: int) -> list[int]:
@@ -77,3 +75,14 @@ class Comparison:
         found = explain(timeline, peers, late[timeline.rank].late_ns)
         is_link = found.cause == Cause.UNKNOWN and timeline.rank in self.badly_linked
         return replace(found, cause=Cause.LINK) if is_link else found
+
+
+def _lost_to_links(job: Job, rank: int, groups: list[SlowGroup]) -> int:
+    """Per step, the time in which any of a rank's slow transfers would have been over."""
+    lost = NEVER
+    for slow in groups:
+        rows = slow.calls[(job.rank[slow.calls] == rank) & job.is_steady[slow.calls]]
+        excess = job.transfer[rows] * (1 - slow.bus_gb_s / slow.expected_gb_s)
+        end = job.calls.end[rows]
+        lost |= Intervals.covering(end - excess.astype(np.int64), end)
+    return round(lost.length / job.steady_counts[rank])
