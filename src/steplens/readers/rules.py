@@ -9,8 +9,7 @@ from typing import Literal, Self
 import msgspec
 
 from steplens.core.settings import read_toml
-
-_BUILT_IN = Path(__file__).with_name("rules.toml")
+from steplens.taxonomy.communication import Communication, kernel_communication
 
 
 class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,7 +26,7 @@ class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
 class Rules:
     def __init__(self, source: Path | None) -> None:
         self.source = source
-        self._kernel = [*(_read(source) if source else ()), *_read(_BUILT_IN)]
+        self._kernel = _read(source) if source else []
         self.fingerprint = repr([(r.pattern.pattern, r.kind, r.operation) for r in self._kernel])
         # Names are long, and every rank has the same ones.
         self.collective = lru_cache(maxsize=4096)(self._collective)
@@ -38,10 +37,12 @@ class Rules:
         path = path or os.environ.get("STEPLENS_RULES")
         return cls(Path(path).expanduser() if path else None)
 
-    def _collective(self, kernel_name: str) -> Rule | None:
-        """The rule that makes this kernel a collective, if there is one."""
+    def _collective(self, kernel_name: str) -> Communication | None:
+        """What this kernel does between devices, or None if it computes."""
         rule = next((rule for rule in self._kernel if rule.pattern.search(kernel_name)), None)
-        return rule if rule and rule.kind == "collective" else None
+        if rule is None:
+            return kernel_communication(kernel_name)
+        return Communication(rule.operation) if rule.kind == "collective" else None
 
 
 def _read(path: Path) -> list[Rule]:

@@ -19,14 +19,10 @@ from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import COLLECTIVE, PROGRESS, Key
 from steplens.readers.rules import Rules
 from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, among
+from steplens.taxonomy.communication import operation_in
 
 _LIBRARY_KERNEL = re.compile("nccl|rccl", re.IGNORECASE)
 _BACKEND_SPAN = re.compile(r"(?:nccl|gloo|mpi|ucc|xccl):(\w+)")
-# Longer names first: `all_reduce` also contains `reduce`.
-_OPERATIONS = (
-    *("reduce_scatter", "all_reduce", "all_gather", "all_to_all", "send_recv", "broadcast"),
-    *("barrier", "gather", "scatter", "reduce", "send", "recv"),
-)
 _SAME_SIZE_OUT = ("all_reduce", "broadcast")
 # A kernel, its `nccl:` annotation, and the `record_param_comms` op around that.
 _LEVELS = 3
@@ -104,10 +100,10 @@ def _describe(
     span_name, span_args = next(((match[1], each) for match, each in spans if match), ("", {}))
     rule = rules.collective(names[0])
     operation = (
-        _operation(str(stated.get("Collective name", "")))
-        or _operation(span_name)
+        operation_in(str(stated.get("Collective name", "")))
+        or operation_in(span_name)
         or (rule.operation if rule else None)
-        or _operation(names[0].partition("(ncclDev")[0])
+        or operation_in(names[0].partition("(ncclDev")[0])
     )
     sizes = _stated_sizes(stated) if "In msg nelems" in stated else _input_size(span_args)
     if operation in _SAME_SIZE_OUT:
@@ -132,11 +128,6 @@ def _describe_batch(stated: list[dict[str, Any]], listed: _Listed, rules: Rules)
     if operation := agreed.get("operation"):
         sent = received = total(operation)
     return agreed | {"operation": operation or "send_recv", "in_bytes": sent, "out_bytes": received}
-
-
-def _operation(name: str) -> str | None:
-    letters = name.lower().replace("_", "")
-    return next((known for known in _OPERATIONS if known.replace("_", "") in letters), None)
 
 
 def _stated_sizes(stated: dict[str, Any]) -> dict[str, Any]:
