@@ -11,6 +11,7 @@ from steplens.core.arrays import Ints, group_ids
 from steplens.core.trees import outermost
 from steplens.core.units import MS
 from steplens.store.schema import NAMED_SPANS, Kind, among
+from steplens.taxonomy.calls import SYNCS, Call, call_pattern
 
 _RECOMPILED = re.compile(r"Region: \d+/[1-9]|compile_id=\d+/[1-9]")
 _LAZY_LOADING = re.compile(
@@ -20,7 +21,7 @@ _CONVOLUTION = re.compile(r"^aten::(cudnn_|miopen_)?convolution(_backward\w*)?$"
 _MANY_VARIANTS = 5
 _SLOW_FIRST_USE = 5 * MS
 _MEMORY = re.compile(r"Free|Malloc")
-_NOT_SET_UP = re.compile(r"Synchronize|Memcpy")
+_NOT_SET_UP = call_pattern(*SYNCS, Call.COPY)
 
 
 def recompilation(subject: Subject) -> Suspicion | None:

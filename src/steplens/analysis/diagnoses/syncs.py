@@ -12,10 +12,11 @@ from steplens.core.arrays import Ints, follow
 from steplens.core.trees import outermost
 from steplens.core.units import format_bytes, format_time
 from steplens.store.schema import Kind, among
+from steplens.taxonomy.calls import Call, call_pattern
 
 _SCALAR = re.compile(r"^aten::(item|_local_scalar_dense|is_nonzero)$")
 # Events are how one waits on purpose, and freeing has a diagnosis of its own.
-_DELIBERATE = re.compile(r"EventSynchronize|Free")
+_DELIBERATE = call_pattern(Call.EVENT_SYNC, Call.FREE)
 _UPLOAD = re.compile(r"HtoD(?!.*Pinned)")
 
 

@@ -1,6 +1,5 @@
 """Cuts the steps of one device into slices, and gives each the one event that it is spent on."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +11,9 @@ from steplens.core.arrays import NONE, Flags, Ints, distinct, follow, runs, spli
 from steplens.core.intervals import NEVER, Intervals, holding, paint
 from steplens.readers.resolve.nesting import climb_to
 from steplens.store.schema import RUNTIME_CALLS, Events, Kind, Phase, among
+from steplens.taxonomy.calls import BLOCKING, call_pattern
 
-_BLOCKING = re.compile(r"Synchronize|Memcpy|^(cuda|hip|cuMem)Free(?!Async)")
+_BLOCKING = call_pattern(*BLOCKING)
 _MOST_STREAMS = 8
 
 

@@ -11,10 +11,11 @@ from steplens.analysis.replay.streams import PROMPTLY, Streams
 from steplens.core.arrays import MISSING, NONE, Ints, follow, greatest
 from steplens.core.units import US
 from steplens.store.schema import Kind
+from steplens.taxonomy.calls import Call, call_pattern
 
-_WHOLE_DEVICE = re.compile(r"(Device|Ctx|Thread)Synchronize|^(cuda|hip|cuMem)Free(?!Async|Host)")
-_ONE_STREAM = re.compile(r"StreamSynchronize")
-_ONE_EVENT = re.compile(r"EventSynchronize")
+_WHOLE_DEVICE = call_pattern(Call.DEVICE_SYNC, Call.FREE)
+_ONE_STREAM = call_pattern(Call.STREAM_SYNC)
+_ONE_EVENT = call_pattern(Call.EVENT_SYNC)
 _QUEUE_FULL = re.compile(r"^Command Buffer Full")
 # CUDA queues about a thousand launches before the next one blocks.
 _DEEP_QUEUE = 500

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from steplens.readers.scan.raw import Head
 from steplens.store.schema import DEVICE_WORK, Kind
+from steplens.taxonomy.calls import LAUNCHES, call_pattern
 
 SPAN_PHASES = ("X", "B", "b")
 END_PHASES = ("E", "e")
@@ -69,7 +70,7 @@ _HOST_NAMES = (
     (re.compile(r"Optimizer\.\w+#|nccl:\w|DistributedDataParallel\.|## "), Kind.ANNOTATION),
 )
 # Copies and memsets are left out: those of zero bytes rightly have no device work.
-_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel|KernelLaunch|GraphLaunch")
+_LAUNCH = call_pattern(*LAUNCHES)
 
 
 class Key(IntEnum):

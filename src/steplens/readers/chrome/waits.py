@@ -18,6 +18,9 @@ from steplens.store.schema import (
     Waits,
     among,
 )
+from steplens.taxonomy.calls import SYNCS, call_pattern
+
+_SYNC = call_pattern(*SYNCS)
 
 
 def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -> Waits:
@@ -42,7 +45,7 @@ def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -
         offset=-1,
     )
     # `cudaEventQuery` gets a record too, but never waits.
-    blocks = events.name.take(call).where(lambda name: "Synchronize" in name)
+    blocks = events.name.take(call).where(_SYNC.match)
     is_stream_wait = events.name.take(records).where("Stream Wait Event".__eq__)
     waiter = np.where(
         is_stream_wait,
