@@ -210,3 +210,62 @@ def test_what_if_reads_as_a_sentence(tmp_path, cli):
     path.write_text(repeated(two_streams).text())
     first = cli("path", path, "--what-if", "main", "--speedup", "2").out.splitlines()[0]
     assert first.startswith("If main were 2× as fast: 1.12 ms becomes about 6")
+
+
+def poll(rank, until, name="cudaEventQuery", every=0):
+    """Asks until the answer is yes."""
+    while rank.now < until:
+        rank.call(name, 3)
+        rank.idle(every + 1)
+    rank.call(name, 3)
+
+
+def polling(where, kernel_us=2400, ahead=False, **how):
+    """The device computes 96% of each step. `ahead` leaves a short kernel behind the event."""
+
+    def program(rank):
+        rank.thread = 3 if where == "marker's thread" else 1
+        for _ in range(4):
+            rank.op(kernel_us)
+        done = rank.free_at[COMPUTE]
+        if ahead:
+            rank.launch("behind", 150, stream=COMPUTE)
+        rank.thread = 2 if where == "other thread" else 1
+        poll(rank, done, **how)
+        rank.thread = 1
+        with rank.span("aten::argmax"):
+            rank.idle(350)
+
+    return repeated(program, steps=3)
+
+
+@pytest.mark.parametrize("where", ["same thread", "other thread", "marker's thread"])
+@pytest.mark.parametrize(
+    "how", [{}, {"name": "hipStreamQuery", "every": 90}, {"ahead": True, "every": 10}]
+)
+def test_polling_is_waiting_for_the_device(open_ranks, where, how):
+    run = open_ranks(polling(where, **how))
+    assert dict(run.path(by="kind")["kind", "share"].rows())["compute"] > 0.93
+    truth = polling(where, kernel_us=1200, **how).mean_step_ns
+    assert replayed(run, what_if="aten::mm", speedup=2) == pytest.approx(truth, rel=0.03)
+    assert "host_pause" not in run.diagnose().findings["kind"]
+
+
+def test_queries_between_ops_are_no_wait(open_ranks):
+    def program(rank):
+        for _ in range(10):
+            rank.call("cudaEventQuery")
+            rank.op(100, host=200)
+            rank.call("cudaEventQuery")
+            with rank.span("aten::view"):
+                rank.idle(150)
+
+    assert dict(open_ranks(repeated(program)).path(by="kind")["kind", "share"].rows())["host"] > 0.9
+
+
+def test_the_path_leads_through_work_of_no_length(tmp_path):
+    events = [kernel("first", 0, 1000), kernel("last", 1001, 1000)]
+    events += [kernel(f"empty{number}", 1000, 0) for number in range(3)]
+    write(tmp_path / "trace.json", events)
+    rows = steplens.open(tmp_path).path(by="kind")
+    assert dict(rows["kind", "per_step_ns"].rows())["compute"] == 2000 * US

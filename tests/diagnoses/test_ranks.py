@@ -2,6 +2,8 @@
 
 import pytest
 
+import steplens
+from tests import traces
 from tests.analysis.test_distributed import SKEWS, data_parallel, on_rank_1, two_by_four
 from tests.machine import COMPUTE, Rank, collective, repeated_on, shapes, together, write_job
 from tests.traces import US
@@ -216,3 +218,16 @@ def test_waiting_that_no_rule_explains_is_pointed_out(tmp_path, cli):
         note["kind"] for note in cli("diagnose", folder, "--json").json["notes"]
     }
     assert "still wait for each other" in cli("ranks", folder).out
+
+
+@pytest.mark.parametrize("late", [5_000, 30_000, 900_000])
+@pytest.mark.parametrize("count", [2, 4])
+def test_no_gain_or_cost_exceeds_the_step(tmp_path, count, late):
+    """The late rank's capture is only its own short collective."""
+    for rank in range(count):
+        start = late if rank == 1 else 0
+        events = [traces.kernel(traces.ALL_REDUCE, 1000 + start, late + 100 - start)]
+        traces.write(tmp_path / f"rank{rank}.json", events, rank=rank, world_size=count)
+    run = steplens.open(tmp_path)
+    assert all(0 <= share <= 1 for share in run.diagnose().findings["share"])
+    assert run.stragglers()["cost_ns"].to_list() == [late * 1000]

@@ -17,7 +17,7 @@ def idle_by_cause(timeline: Timeline, device: str) -> dict[str, Intervals]:
     windows = Intervals.covering(timeline.steps.start_ns[own], timeline.steps.end_ns[own])
     gaps = windows - timeline.activities[device].busy
     waits = timeline.waits
-    drains = np.isin(waits.why, (Wait.SYNC, Wait.COPY))
+    drains = np.isin(waits.why, (Wait.SYNC, Wait.COPY, Wait.POLL))
     on_host = np.unique(waits.wait[timeline.streams.on_host[waits.awaited]])
     after_sync = Intervals.covering(waits.start[drains], waits.end[drains])
     layers = [

@@ -16,8 +16,10 @@ from steplens.core.arrays import NONE, Ints, distinct, follow, runs
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.units import MS, US
 from steplens.store.schema import FRAMES, HOST_SPANS, RUNTIME_CALLS, Kind, Phase, among
+from steplens.taxonomy.calls import Call, call_pattern
 
-_MOST_OVERLAP = 0.1
+_MAX_OVERLAP = 0.1
+_QUERY = call_pattern(Call.QUERY)
 _COLLECTION = re.compile(r"^(Python )?GC\b|^gc\.collect|^garbage.collect", re.IGNORECASE)
 SHORTEST_PAUSE = 2 * MS
 _SHORTEST_QUIET = 50 * US
@@ -42,10 +44,13 @@ class Host:
         chosen, busy, has_ops = [rows[:0]], NEVER, False
         for thread in sorted(threads, key=importance, reverse=True):
             kind = events.kind[thread]
-            own = self.excerpt.time_of(thread[among(kind, Kind.OP, *RUNTIME_CALLS)])
+            # A thread that polls is waiting, so another may take its turn meanwhile.
+            is_busy = among(kind, Kind.OP, *RUNTIME_CALLS)
+            is_busy &= ~events.name.take(thread).where(_QUERY.search)
+            own = self.excerpt.time_of(thread[is_busy])
             overlap = busy.length_within(own.starts, own.ends).sum()
             drives = (kind == Kind.LAUNCH).any() or (events.phase[thread] == Phase.BACKWARD).all()
-            takes_turns = drives and overlap <= _MOST_OVERLAP * own.length
+            takes_turns = drives and overlap <= _MAX_OVERLAP * own.length
             # A runtime such as XLA's computes on a pool of threads, which the loop waits for.
             is_pool = self.excerpt.on_cpu and len(chosen) > 1 and not has_ops and Kind.OP in kind
             has_ops |= len(chosen) == 1 and Kind.OP in kind

@@ -165,4 +165,6 @@ class Scene:
 
     @cached_property
     def step_ns(self) -> float:
-        return float(np.mean([(t.steps.end_ns - t.steps.start_ns).mean() for t in self.timelines]))
+        """The mean step of the median rank. A rank whose capture starts late has a shorter one."""
+        means = [(t.steps.end_ns - t.steps.start_ns).mean() for t in self.timelines]
+        return float(np.median(means))

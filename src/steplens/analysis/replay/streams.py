@@ -189,7 +189,9 @@ class Streams:
         # What ended before the stream's previous work began is waited for through that.
         is_implied = self.end[awaited] <= follow(self.start, self.previous[waiter], MISSING)
         is_implied &= self._stream_of[awaited] == self._stream_of[waiter]
-        return np.where((awaited == waiter) | is_implied, NONE, awaited), waiter
+        # Work of no length at one instant would otherwise wait for itself, in a circle.
+        is_later = (awaited >= waiter) & (self.start[awaited] >= self.start[waiter])
+        return np.where(is_later | is_implied, NONE, awaited), waiter
 
     @cached_property
     def _stream_of(self) -> Ints:

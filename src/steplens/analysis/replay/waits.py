@@ -8,20 +8,27 @@ import numpy as np
 
 from steplens.analysis.replay.host import Host
 from steplens.analysis.replay.streams import PROMPTLY, Streams
-from steplens.core.arrays import MISSING, NONE, Ints, follow, greatest
+from steplens.core.arrays import MISSING, NONE, Ints, follow, greatest, runs
+from steplens.core.intervals import holding
 from steplens.core.units import US
-from steplens.store.schema import Kind
-from steplens.taxonomy.calls import Call, call_pattern
+from steplens.store.schema import Kind, among
+from steplens.taxonomy.calls import BLOCKING, Call, call_pattern
 
 _WHOLE_DEVICE = call_pattern(Call.DEVICE_SYNC, Call.FREE)
 _ONE_STREAM = call_pattern(Call.STREAM_SYNC)
 _ONE_EVENT = call_pattern(Call.EVENT_SYNC)
+_QUERY = call_pattern(Call.QUERY)
+_BLOCKING = call_pattern(*BLOCKING)
 _QUEUE_FULL = re.compile(r"^Command Buffer Full")
 # CUDA queues about a thousand launches before the next one blocks.
 _DEEP_QUEUE = 500
 _NEARLY_FULL = 0.95
 _SHORTEST_UNTRACED = 500 * US
 _CLOCK_ERROR = 2 * US
+# An allocator asks about several events in a row too, but is done at once.
+_MIN_POLLING = 100 * US
+# A loop may ask about this many events in each round.
+_MAX_QUERIES_A_ROUND = 4
 
 
 class Wait(IntEnum):
@@ -30,6 +37,8 @@ class Wait(IntEnum):
     FULL_QUEUE = 2
     UNTRACED = 3
     """No call shows it: the host fell silent, and went on when some work ended."""
+    POLL = 4
+    """A loop of queries, on this thread or on one that wakes it."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ def find_waits(host: Host, streams: Streams) -> Waits:
     found = [
         *_syncs(host, streams),
         _copies(host, streams),
+        *_polls(host, streams),
         _full_queue(host, streams),
         _untraced(host, streams),
         _for_host_collectives(host, streams),
@@ -128,6 +138,51 @@ def _copies(host: Host, streams: Streams) -> _Found:
     calls = events.launch[streams.rows[copies]]
     begun, ended = events.spans(calls)
     return _Found(Wait.COPY, calls, np.maximum(begun, streams.issued[copies]), ended, [copies])
+
+
+def _polls(host: Host, streams: Streams) -> list[_Found]:
+    """The loop's own polling, and its silence until another thread's polling is over."""
+    excerpt = host.excerpt
+    events = excerpt.events
+    queries = excerpt.named(_QUERY, Kind.RUNTIME)
+    queries = queries[events.start_ns[queries] >= excerpt.start]
+    is_own = np.isin(queries, host.spans)
+    others = np.setdiff1d(host.spans, queries)
+    # Anything else that the host does between two queries is work, or a wait of its own.
+    is_work = among(events.kind[others], Kind.OP, Kind.LAUNCH, Kind.LOADER, Kind.STEP)
+    work = np.append(others[is_work], excerpt.matching(_BLOCKING, host.calls))
+    breaks = np.sort(events.start_ns[work])
+    found = [_polling_loops(host, streams, queries[is_own], breaks)]
+
+    queries = queries[~is_own]
+    quiet_start, quiet_end = host.quiet
+    for thread in runs(events.track[queries]) if len(quiet_start) else ():
+        loops = _polling_loops(host, streams, queries[thread], quiet_end)
+        at = holding(quiet_start, quiet_end, events.start_ns[loops.call])
+        start = quiet_start[at]
+        end = quiet_end[at]
+        wakes = (at >= 0) & (10 * (end - loops.end) <= end - start)
+        awaited = np.where(wakes, _released_by(streams, start, loops.end), NONE)
+        found.append(_Found(Wait.POLL, np.full(len(at), NONE), start, end, [awaited]))
+    return found
+
+
+def _polling_loops(host: Host, streams: Streams, queries: Ints, breaks: Ints) -> _Found:
+    """The runs of queries with no break between them that stop as soon as some work has ended."""
+    events = host.excerpt.events
+    queries = queries[np.argsort(events.start_ns[queries], kind="stable")]
+    begun, ended = events.spans(queries)
+    _, first, counts = np.unique(
+        np.searchsorted(breaks, begun, side="right"), return_index=True, return_counts=True
+    )
+    last = first + counts - 1
+    is_loop = (counts > 1) & (ended[last] - begun[first] >= _MIN_POLLING)
+    first = first[is_loop]
+    last = last[is_loop]
+    awaited = _released_by(streams, begun[first], ended[last])
+    last_round = begun[np.maximum(last - _MAX_QUERIES_A_ROUND, first)] - PROMPTLY
+    awaited[follow(streams.end, awaited, MISSING) < last_round] = NONE
+    return _Found(Wait.POLL, queries[last], begun[first], ended[last], [awaited])
 
 
 def _full_queue(host: Host, streams: Streams) -> _Found:
