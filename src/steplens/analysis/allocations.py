@@ -31,5 +31,5 @@ def ended_at(own: Allocations) -> Ints:
 def step_ends(tables: Tables, chosen: NumberSet | None) -> Ints:
     """The instants at which levels can be compared."""
     steps = tables.steps
-    counted = steps.complete & in_steps(steps.step, chosen)
-    return np.unique((steps.host_start_ns + steps.host_ns)[counted])
+    counted = steps.complete & ~steps.is_pause & in_steps(steps.step, chosen)
+    return np.unique(steps.host_end_ns[counted])

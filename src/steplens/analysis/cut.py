@@ -13,12 +13,10 @@ from steplens.core.intervals import Intervals
 from steplens.core.notes import Note
 from steplens.core.numbers import NumberSet
 from steplens.core.units import format_time
-from steplens.store.capture import Tables
+from steplens.store.capture import CUT_NOTE, Tables
 from steplens.store.columns import TEXT, Table
 from steplens.store.dataset import Dataset, Part, Stored
 from steplens.store.schema import Steps
-
-CUT_NOTE = "cut"
 
 
 def cut(dataset: Dataset, time: tuple[int, int] | None = None) -> Dataset:
@@ -56,7 +54,7 @@ def _cut_tables(part: Part, chosen: NumberSet | None, time: tuple[int, int] | No
     tables = part.load()
     if chosen is not None:
         steps = tables.steps.take(np.flatnonzero(in_steps(tables.steps.step, chosen)))
-        on_host = Intervals.covering(steps.host_start_ns, steps.host_start_ns + steps.host_ns)
+        on_host = Intervals.covering(steps.host_start_ns, steps.host_end_ns)
         on_device = Intervals.covering(steps.start_ns, steps.end_ns)
         tables = _keep(tables, steps, on_host, on_device, in_steps(tables.events.step, chosen))
     if time is not None:

@@ -11,11 +11,12 @@ from steplens.analysis.replay.excerpt import Excerpt
 from steplens.analysis.replay.gaps import CAUSES, idle_by_cause
 from steplens.analysis.replay.timeline import Timeline
 from steplens.analysis.sampling import THOROUGH
-from steplens.analysis.selection import counted, in_steps
+from steplens.analysis.selection import counted, counted_alone, in_steps, steps_on
 from steplens.core.arrays import runs
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet, natural_key
 from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import Steps
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,17 @@ class _Share:
     rank: int
     device: str
     sees_input: bool
-    is_complete: bool
+    steps: Steps
     totals: list[int]
     """The number of steps, their length, and each of `CAUSES`."""
 
 
 def idle(dataset: Dataset) -> tuple[list[Idle], Notes]:
     found = [share for own in dataset.map(partial(_of_capture, dataset.steps)) for share in own]
-    by_row, complete = defaultdict(list), {share.rank for share in found if share.is_complete}
-    for share in found:
-        if share.is_complete or share.rank not in complete:
+    by_row = defaultdict(list)
+    flags = counted([share.steps for share in found], [share.rank for share in found])
+    for share, own in zip(found, flags, strict=True):
+        if own.any():
             by_row[share.rank, share.device].append(share)
     rows = [_mean(by_row[key]) for key in sorted(by_row, key=lambda k: (k[0], natural_key(k[1])))]
     notes = Notes()
@@ -72,7 +74,7 @@ def _of_capture(chosen: NumberSet | None, part: Part) -> list[_Share]:
     steps = steps.take(
         np.flatnonzero(steps.device.where(measured.__contains__) & in_steps(steps.step, chosen))
     )
-    steps = steps.take(np.flatnonzero(counted([steps.complete])[0]))
+    steps = counted_alone(steps)
     every = tables.steps.step[tables.steps.device.codes == tables.steps.device.codes[0]]
     # Neighbouring steps, as many at a time as keeps memory small.
     batch = np.arange(len(every)) * part.info.entries // (len(every) * THOROUGH.entries)
@@ -84,7 +86,7 @@ def _of_capture(chosen: NumberSet | None, part: Part) -> list[_Share]:
             lengths = (own.end_ns - own.start_ns)[own.device.where(device.__eq__)]
             causes = [time.length for time in idle_by_cause(timeline, device).values()]
             totals = [len(lengths), int(lengths.sum()), *causes]
-            facts = bool(len(timeline.host.loaders)), bool(steps.complete.any())
+            facts = bool(len(timeline.host.loaders)), steps_on(own, device, None)
             shares.append(_Share(part.rank, device, *facts, totals))
     return shares
 

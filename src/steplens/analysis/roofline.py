@@ -1,6 +1,5 @@
 """Each op's FLOPs and bytes against the device's peaks, and the step's FLOP utilisation."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -12,7 +11,7 @@ import polars as pl
 from steplens.analysis.kernel_names import family, rounds_to_tf32
 from steplens.analysis.profiler_options import way_to
 from steplens.analysis.result import Result
-from steplens.analysis.selection import counted, steps_on
+from steplens.analysis.selection import counted, counted_alone, steps_on
 from steplens.analysis.spans import SpanTree
 from steplens.core.arrays import MISSING, Flags, Ints, follow, group_ids, sums
 from steplens.core.dtypes import precision_of
@@ -24,7 +23,7 @@ from steplens.costs.ops import cost_at, has_formula
 from steplens.devices.catalogue import Device, recognise
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import HOST, Kind, among
+from steplens.store.schema import HOST, Kind, Steps, among
 
 _KEYS = {
     **dict.fromkeys(("name", "kind", "shapes", "precision", "spec"), pl.String),
@@ -48,20 +47,14 @@ class _Share:
     ops: pl.DataFrame
     totals: dict[str, Any]
     unknown_device: str | None
-    complete: Flags
+    steps: Steps
 
 
 def roofline(dataset: Dataset, device: Device | None) -> Result:
     per_capture = dataset.map(partial(_of_capture, device, dataset.steps))
-    by_row: dict[tuple[int, str], list[_Share]] = defaultdict(list)
-    for share in chain.from_iterable(per_capture):
-        by_row[share.totals["rank"], share.totals["device"]].append(share)
-    shares = [
-        share
-        for row in by_row.values()
-        for share, steps in zip(row, counted([s.complete for s in row]), strict=True)
-        if steps.any()
-    ]
+    found = list(chain.from_iterable(per_capture))
+    flags = counted([share.steps for share in found], [share.totals["rank"] for share in found])
+    shares = [share for share, own in zip(found, flags, strict=True) if own.any()]
     ops = _per_op(pl.concat([pl.DataFrame([], _OPS), *(share.ops for share in shares)]))
     ranks = _per_rank(pl.DataFrame([share.totals for share in shares], _RANKS))
     return Result(ops, _notes(dataset, ops, shares).templates(), ranks)
@@ -74,7 +67,7 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
         label, name = tables.devices.device[row] or "", tables.devices.name[row]
         spec = chosen or recognise(name)
         own = steps_on(tables.steps, label, steps)
-        averaged = own.take(np.flatnonzero(counted([own.complete])[0]))
+        averaged = counted_alone(own)
         work = _compute_work(tables, label, averaged.step)
         owner = outermost(events.parent, modelled, work)
         time = events.duration_ns[work] if label != HOST else _own_time(tables, work)
@@ -95,7 +88,7 @@ def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> l
             else None,
         }
         unknown = None if spec else name or f"device {label}"
-        shares.append(_Share(pl.DataFrame(ops, _OPS), totals, unknown, own.complete))
+        shares.append(_Share(pl.DataFrame(ops, _OPS), totals, unknown, averaged))
     return shares
 
 

@@ -28,7 +28,7 @@ def _of_capture(chosen: NumberSet | None, part: Part) -> pl.DataFrame:
             ),
             "complete",
             (pl.col("source") != "marker").alias("inferred"),
-            *("source", "name", "start_ns"),
+            *("kind", "source", "name", "start_ns"),
         )
         for each in break_down(part.load(), chosen)
     )

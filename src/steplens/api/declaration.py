@@ -47,6 +47,7 @@ class Opener:
     rules: Path | None
     progress: Progress
     scheduler: str | None = field(default=None, kw_only=True)
+    step_marker: str | None = field(default=None, kw_only=True)
 
     def open(self, path: Location) -> "Dataset":
         from steplens.core.numbers import NumberSet
@@ -56,7 +57,8 @@ class Opener:
 
         # A typo should not wait for a long parse.
         NumberSet.of(self.rank), NumberSet.of(self.steps)
-        rules, scheduler = Rules.load(self.rules), connect(self.scheduler)
+        rules = Rules.load(self.rules, self.step_marker)
+        scheduler = connect(self.scheduler)
         dataset = load(path, rules, self.progress, self.rank, scheduler)
         return dataset.select(self.rank, self.steps)
 

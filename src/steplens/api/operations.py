@@ -56,7 +56,12 @@ def summary(request: Request) -> Answer:
         view=lambda _: SummaryView(overview),
         notes=request.notes(overview.notes),
         rows_key="ranks",
-        extra={"top": overview.top, "findings": overview.findings},
+        extra={
+            "typical": overview.typical,
+            "kinds": overview.kinds,
+            "top": overview.top,
+            "findings": overview.findings,
+        },
     )
 
 

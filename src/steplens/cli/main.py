@@ -48,7 +48,7 @@ def _run(arguments: list[str]) -> int:
         from steplens.web.server import serve
 
         where = (options.host, options.port, options.prefix, options.allow_host)
-        serve(options.path, *where, options.follow_links, options.rules)
+        serve(options.path, *where, options.follow_links, options.rules, options.step_marker)
         return 0
 
     from steplens.cli.output import print_answer
@@ -59,7 +59,9 @@ def _run(arguments: list[str]) -> int:
     with progress_bar() as progress, _without_logs(getattr(options, "scheduler", None)):
         if operation.reads_traces:
             narrowing = (options.rank, options.steps, options.rules)
-            opener = Opener(*narrowing, progress, scheduler=options.scheduler)
+            opener = Opener(
+                *narrowing, progress, scheduler=options.scheduler, step_marker=options.step_marker
+            )
             answer = operation.answer(opener, options.path, **own)
         else:
             answer = operation.function(progress, **own)

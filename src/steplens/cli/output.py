@@ -9,9 +9,8 @@ from rich.console import Console
 from steplens.api.declaration import Answer
 from steplens.core.errors import SteplensError, os_reason
 from steplens.views.machine import csv_pieces, json_pieces
-from steplens.views.table import note_lines
+from steplens.views.table import MAX_NOTES, note_lines
 
-_MOST_NOTES = 4
 # In a pipe or a log there is no screen to fit, and cut names are of no use to grep.
 _PIPE_WIDTH = 160
 
@@ -50,6 +49,6 @@ def _print(answer: Answer, style: str, top: int | None) -> None:
         console.print(answer.view(top or 0), crop=False)
         if answer.notes:
             console.print()
-        for line in note_lines(answer.notes, None if top == 0 else _MOST_NOTES):
+        for line in note_lines(answer.notes, None if top == 0 else MAX_NOTES):
             console.print(line, soft_wrap=True)
     sys.stdout.flush()

@@ -205,6 +205,8 @@ def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None
 def _add_rules(command: argparse.ArgumentParser) -> None:
     about = "A TOML file of rules that name communication kernels."
     command.add_argument("--rules", metavar="FILE", type=_path, help=about)
+    about = "Take each range, op, function or kernel with this in its name as the mark of a step."
+    command.add_argument("--step-marker", metavar="REGEX", help=about)
 
 
 def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:

@@ -1,4 +1,4 @@
-"""Rules that tell communication kernels from compute kernels. Users can add their own."""
+"""What a user says about names: which kernels communicate, and which range marks a step."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from typing import Literal, Self
 
 import msgspec
 
+from steplens.core.errors import SteplensError
 from steplens.core.settings import read_toml
 
 _BUILT_IN = Path(__file__).with_name("rules.toml")
@@ -25,18 +26,23 @@ class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Rules:
-    def __init__(self, source: Path | None) -> None:
+    def __init__(self, source: Path | None, step_marker: str | None = None) -> None:
         self.source = source
+        self.step_marker_text = step_marker
+        self.step_marker = None if step_marker is None else _step_marker(step_marker)
         self._kernel = [*(_read(source) if source else ()), *_read(_BUILT_IN)]
         self.fingerprint = repr([(r.pattern.pattern, r.kind, r.operation) for r in self._kernel])
+        self.fingerprint += repr(step_marker)
         # Names are long, and every rank has the same ones.
         self.collective = lru_cache(maxsize=4096)(self._collective)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
+    def load(
+        cls, path: str | os.PathLike[str] | None = None, step_marker: str | None = None
+    ) -> Self:
         """The rules in `path`, or else in `$STEPLENS_RULES`, followed by the built-in ones."""
         path = path or os.environ.get("STEPLENS_RULES")
-        return cls(Path(path).expanduser() if path else None)
+        return cls(Path(path).expanduser() if path else None, step_marker)
 
     def _collective(self, kernel_name: str) -> Rule | None:
         """The rule that makes this kernel a collective, if there is one."""
@@ -56,3 +62,14 @@ def _compile(_: type, pattern: object) -> re.Pattern[str]:
         return re.compile(pattern, re.IGNORECASE)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"bad regular expression ({error})") from None
+
+
+def _step_marker(text: str) -> re.Pattern[str]:
+    """A name that was pasted whole matches too, whatever brackets it has."""
+    if not (isinstance(text, str) and text):
+        raise SteplensError("the step marker is empty; give a part of the name of a step's range")
+    try:
+        pattern = re.compile(text)
+        return pattern if pattern.fullmatch(text) else re.compile(f"{text}|{re.escape(text)}")
+    except (re.error, OverflowError, RecursionError):
+        return re.compile(re.escape(text))

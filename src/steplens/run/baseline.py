@@ -14,7 +14,7 @@ from steplens.core.errors import SteplensError
 from steplens.core.settings import decoded
 from steplens.remote.url import Location, Url
 
-FORMAT, VERSION = "steplens-baseline", 1
+FORMAT, VERSION = "steplens-baseline", 2
 _MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
 _AGAIN = "restore it, or save it again with steplens baseline"
 
@@ -56,6 +56,8 @@ def read_baseline(path: Location) -> Ledger | None:
                 f"{VERSION}; upgrade steplens, or save the baseline again with this one"
             )
         del members["format"], members["version"]
+        if version == 1:
+            members["has_old_steps"] = True
         return msgspec.convert(members, Ledger, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         cause = "it has a merge conflict" if "\n<<<<<<<" in text else error

@@ -69,6 +69,7 @@ class Reading:
         return b""
 
     def saved(self, folder: Location) -> Dataset:
+        from steplens.run.restepping import with_steps_found_again
         from steplens.store.saved import open_saved
 
         if isinstance(folder, Path):
@@ -77,7 +78,8 @@ class Reading:
             from steplens.run.saved_objects import open_saved_objects
 
             opened = open_saved_objects(folder, self.found.objects, self.cache)
-        return replace(opened, scheduler=self.scheduler)
+        opened = replace(opened, scheduler=self.scheduler)
+        return with_steps_found_again(opened, self.rules.step_marker)
 
 
 def previews(

@@ -7,15 +7,15 @@ import polars as pl
 from rich.console import Console, Group, RenderableType
 
 from steplens.analysis.findings import Finding, Review
-from steplens.analysis.summary import Overview, TopItem
-from steplens.core.notes import Note, condensed
+from steplens.analysis.summary import KindSummary, Overview, TopItem
+from steplens.core.notes import Note
 from steplens.run.records import frame_of
 from steplens.views.figures import rank_bars
 from steplens.views.findings import findings_view
 from steplens.views.summary import SummaryView
-from steplens.views.table import note_lines
+from steplens.views.table import MAX_NOTES, note_lines
 
-_TEXT_COLUMNS = ("device", "device_name", "step_source")
+_TEXT_COLUMNS = ("device", "device_name", "step_source", "step_kind")
 _HTML = '<pre style="line-height:1.25;font-family:Menlo,Consolas,monospace">{code}</pre>'
 
 
@@ -35,7 +35,7 @@ class Printable:
 
     def _printed(self) -> Console:
         console = Console(file=StringIO(), record=True, width=100, force_jupyter=False)
-        console.print(Group(self._view, "", *note_lines(condensed(self._notes))))
+        console.print(Group(self._view, "", *note_lines(self._notes, MAX_NOTES, ".notes")))
         return console
 
 
@@ -66,6 +66,11 @@ class Summary(_WithFindings):
         return pl.DataFrame(
             rows, {n: pl.String if n in _TEXT_COLUMNS else pl.Int64 for n in rows[0]}
         )
+
+    @property
+    def kinds(self) -> pl.DataFrame:
+        """A row for each kind of step, the one that takes the most time first, and for pauses."""
+        return frame_of(KindSummary, self._overview.kinds)
 
     @property
     def top(self) -> pl.DataFrame:

@@ -43,6 +43,7 @@ def open(
     path: str | os.PathLike[str],
     *,
     rules: str | os.PathLike[str] | None = None,
+    step_marker: str | None = None,
     rank: Numbers = None,
     storage_options: Options = None,
     scheduler: Any = None,
@@ -50,11 +51,13 @@ def open(
     """Opens a trace file, a folder above some, an archive or a saved run, by path or URL.
 
     `rules` is a TOML file of extra rules for recognising communication kernels.
+    `step_marker` is a regular expression that finds the range which marks a step.
     `rank` keeps only these ranks, which spares downloading the others.
     `storage_options` go to a URL's fsspec file system.
     `scheduler` is a Dask scheduler's address, or a `distributed.Client`, to do the work.
     """
-    return Run(opened(location(path, storage_options), Rules.load(rules), rank, scheduler))
+    own = Rules.load(rules, step_marker)
+    return Run(opened(location(path, storage_options), own, rank, scheduler))
 
 
 def reusable(numbers: Numbers) -> Numbers:

@@ -30,6 +30,7 @@ class _Source:
     stamp: tuple[int, int] | None
     rules: bytes | None
     """The user's file of rules, which the workers need not see."""
+    step_marker: str | None
 
     def read(self) -> Outcome:
         """From this machine's cache, which is filled first if need be."""
@@ -39,7 +40,8 @@ class _Source:
                     raise changed(self.file)
             except OSError as error:
                 raise SteplensError(f"{self.file}: {os_reason(error)}; {_SHARE}") from None
-        (outcome,) = ingest([self.file], _own_cache(), _rules_in(self.rules), Progress())
+        rules = _rules_in(self.rules, self.step_marker)
+        (outcome,) = ingest([self.file], _own_cache(), rules, Progress())
         return outcome
 
 
@@ -51,7 +53,7 @@ def ingest_on(
     for file in files:
         try:
             stamp = _stamp(file) if isinstance(file, Path) else None
-            sources.append((file, _Source(absolute(file), stamp, text)))
+            sources.append((file, _Source(absolute(file), stamp, text, rules.step_marker_text)))
         except OSError as error:
             outcomes[file] = SteplensError(f"it cannot be read ({os_reason(error)})")
     progress.begin("Reading", len(sources))
@@ -84,12 +86,12 @@ def _cache_for(_: Path) -> Cache:
 
 
 @lru_cache(maxsize=4)
-def _rules_in(text: bytes | None) -> Rules:
+def _rules_in(text: bytes | None, step_marker: str | None) -> Rules:
     if text is None:
-        return Rules(None)
+        return Rules(None, step_marker)
     with Cache().scratch() as folder:
         (file := folder / "rules.toml").write_bytes(text)
-        return Rules(file)
+        return Rules(file, step_marker)
 
 
 def _describe(source: _Source) -> _Described:

@@ -32,6 +32,7 @@ class _Job(msgspec.Struct):
     files: list[tuple[bytes, bytes]]
     """Each with its entry in the cache."""
     rules: bytes | None
+    step_marker: str | None
     threads: int
 
 
@@ -48,7 +49,7 @@ def fill_cache(
     def follow(process: subprocess.Popen[bytes], share: Sequence[tuple[Path, Path]]) -> None:
         source = os.fsencode(rules.source) if rules.source else None
         names = [(os.fsencode(file), os.fsencode(entry)) for file, entry in share]
-        job = _Job(names, source, max(1, cores() // workers))
+        job = _Job(names, source, rules.step_marker_text, max(1, cores() // workers))
         assert process.stdin and process.stdout
         with suppress(OSError), process.stdin, process.stdout:
             process.stdin.write(msgspec.msgpack.encode(job))
@@ -88,7 +89,8 @@ def _work() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     job = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Job)
-    cache, rules = Cache(), Rules.load(os.fsdecode(job.rules) if job.rules else None)
+    cache = Cache()
+    rules = Rules.load(os.fsdecode(job.rules) if job.rules else None, job.step_marker)
     for names in job.files:
         file, entry = (Path(os.fsdecode(name)) for name in names)
         with suppress(SteplensError):

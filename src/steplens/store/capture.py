@@ -16,6 +16,10 @@ MEMORY_SNAPSHOT, FLIGHT_RECORD = "memory-snapshot", "flight-recorder"
 MONITOR_LOG = "monitor"
 # The kind of note on a capture whose times come from a model.
 MODELLED = "modelled"
+# On one that is a part of a longer trace.
+CUT_NOTE = "cut"
+# And on one whose steps follow a marker that the user chose.
+STEP_MARKER_NOTE = "step_marker"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class CaptureInfo:
     metadata: dict[str, str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
     is_export: bool = False
+    has_old_steps: bool = False
+    """It comes from a saved run of version 1, whose steps left out the time between markers."""
 
     @property
     def is_modelled(self) -> bool:

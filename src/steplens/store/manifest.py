@@ -10,7 +10,7 @@ from steplens.core.notes import Note
 from steplens.store.capture import CaptureInfo
 
 MANIFEST_NAME = "steplens-run.json"
-SAVED_VERSION = 1
+SAVED_VERSION = 2
 
 
 class SavedCapture(msgspec.Struct):

@@ -31,7 +31,7 @@ def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
     folder.mkdir()
     captures = []
     for part in dataset.parts:
-        info = replace(part.info, origin_ns=dataset.origin_ns, member="")
+        info = replace(part.info, origin_ns=dataset.origin_ns, member="", has_old_steps=False)
         captures.append(saved := SavedCapture(part.rank, part.capture, part.source, info))
         for name, table in part.load().by_name().items():
             (folder / name).mkdir(exist_ok=True)
@@ -55,6 +55,8 @@ def dataset_of(
 ) -> Dataset:
     if not manifest.captures:
         raise SteplensError(f"{folder}/{MANIFEST_NAME} lists no captures; export the run again")
+    for capture in manifest.captures:
+        capture.info = replace(capture.info, has_old_steps=manifest.version == 1)
     parts = tuple(
         Part(c.rank, c.capture, c.source, Stored(c.info, loader(c)), 0, f"{folder}/{c.file_name}")
         for c in manifest.captures
@@ -72,7 +74,8 @@ def read_tables(files: Mapping[str, Path], folder: str) -> Tables:
     for name, table in TABLE_TYPES.items():
         try:
             with files[name].open("rb") as file:
-                tables[name] = from_frame(table, pl.read_parquet(file))
+                frame = pl.read_parquet(file)
+            tables[name] = from_frame(table, _upgraded(frame) if name == "steps" else frame)
         except (OSError, ValueError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
             raise SteplensError(
                 f"{folder}/{name}/{files[name].name} is missing or damaged; copy or export it again"
@@ -81,3 +84,11 @@ def read_tables(files: Mapping[str, Path], folder: str) -> Tables:
     for name, fault in faults(read):
         raise SteplensError(f"{folder}/{name}/{files[name].name} {fault}; export it again")
     return read
+
+
+def _upgraded(steps: pl.DataFrame) -> pl.DataFrame:
+    """In version 1 a step had no kind, and its host part was its marker."""
+    if "host_end_ns" in steps.columns:
+        return steps
+    host_end = pl.col("host_start_ns") + pl.col("host_ns")
+    return steps.with_columns(kind=pl.lit(None, pl.String), host_end_ns=host_end)

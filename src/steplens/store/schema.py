@@ -84,6 +84,13 @@ class StepSource(IntEnum):
     SERVING = 2
     REPETITION = 3
     WINDOW = 4
+    TRAINER = 5
+    GRAPH = 6
+
+
+TRAIN = "train"
+EVAL = "eval"
+PAUSE = "pause"
 
 
 @dataclass(frozen=True)
@@ -244,17 +251,27 @@ BACKWARD_LINK = "backward"
 
 @dataclass(frozen=True)
 class Steps(Table):
-    """One row per step and device, in order of time within a device."""
+    """One row per step or pause and device, in order of time within a device."""
 
-    step: Ints = column(ORDINAL, "The marker's number, or a count from 0")
+    step: Ints = column(ORDINAL, "The marker's number, or a count from 0; null for a pause")
     device: Text = column(TEXT, "The device")
     name: Text = column(TEXT, "The marker's name")
     source: Ints = column(choice(StepSource), "How the step was found")
-    host_start_ns: Ints = column(TIME, "Start of the marker")
+    kind: Text = column(TEXT, "`train`, `eval` or `pause`; null if the trace does not tell")
+    host_start_ns: Ints = column(TIME, "Start of its host part, which is that of the marker")
+    host_end_ns: Ints = column(TIME, "End of its host part, where the next one starts")
     host_ns: Ints = column(DURATION, "Length of the marker")
     start_ns: Ints = column(TIME, "Start on the device")
     end_ns: Ints = column(TIME, "End on the device")
     complete: Flags = column(FLAG, "False if the capture cut it or lost its kernels")
+
+    @property
+    def is_pause(self) -> Flags:
+        return self.step == NONE
+
+    @property
+    def duration_ns(self) -> Ints:
+        return self.end_ns - self.start_ns
 
 
 @dataclass(frozen=True)

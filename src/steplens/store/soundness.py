@@ -22,7 +22,7 @@ _REQUIRED = {
     "collectives": ("event",),
     "waits": ("event", "waiter", "awaited"),
     "links": ("kind", "source", "target"),
-    "steps": ("step", "device"),
+    "steps": ("device",),
     "counters": ("track", "name", "series"),
     "allocations": ("event",),
     "allocator_states": ("event",),
@@ -52,7 +52,7 @@ def faults(tables: Tables) -> Iterator[tuple[str, str]]:
     if not set(steps.device.values) <= set(tables.devices.device.values):
         yield "steps", "refers to devices that are not there"
     for rows in split_by(np.arange(len(steps)), steps.device.codes):
-        on_host = steps.host_start_ns[rows], steps.host_start_ns[rows] + steps.host_ns[rows]
+        on_host = steps.host_start_ns[rows], steps.host_end_ns[rows]
         for start, end in (on_host, (steps.start_ns[rows], steps.end_ns[rows])):
             if (np.diff(np.column_stack([start, end]).ravel()) < 0).any():
                 yield "steps", "has steps that overlap or are out of order"

@@ -5,7 +5,6 @@ from typing import IO, Any
 
 import msgspec
 
-from steplens.analysis.cut import CUT_NOTE
 from steplens.core.progress import Progress
 from steplens.readers.chrome.exported import (
     EXPORT_KEY,
@@ -16,7 +15,7 @@ from steplens.readers.chrome.exported import (
 )
 from steplens.readers.chrome.fields import whole_number
 from steplens.readers.chrome.header import DISTRIBUTED_KEYS
-from steplens.store.capture import Tables
+from steplens.store.capture import CUT_NOTE, STEP_MARKER_NOTE, Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.views.chrome_lanes import IdPool, Lanes, assign_lanes
@@ -46,14 +45,14 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
         file.writelines(flow_records(tables, lanes, flow_id))
         file.write(counter_records(tables, lanes))
         flow_id += len(tables.links) + len(tables.events)
-        is_cut = any(note.kind == CUT_NOTE for note in part.info.notes)
+        keeps_steps = any(note.kind in (CUT_NOTE, STEP_MARKER_NOTE) for note in part.info.notes)
         captures.append(
             ExportedCapture(
                 header=header,
                 tracks=lanes.tracks,
                 notes=list(part.info.notes),
                 measured=bool(tables.devices.measured.all()),
-                steps=_steps(tables) if is_cut else None,
+                steps=_steps(tables) if keeps_steps else None,
                 format=None if part.info.format in ("pytorch", "chrome") else part.info.format,
             )
         )

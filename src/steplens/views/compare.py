@@ -18,7 +18,9 @@ DEFAULT_TOP, _MOST_LINES = 6, 4
 _SMALL, _SMALL_OF_STEP = 0.02, 0.001
 _LARGE, _MOSTLY = 0.1, 0.6
 _REASONS = {
-    "no_steps": "No steps were found, so these are whole captures. Mark steps with prof.step().",
+    "no_steps": "No steps were found, so these are whole captures. Mark some, or name a marker.",
+    "old_baseline": "A baseline measured its steps in another way. Save it again.",
+    "other_kinds": "Most of the time goes to training on one side, and to evaluation on the other.",
     "unrelated": "The runs have next to no work in common, so this is no before and after.",
     "few_steps": "One step cannot show how much steps vary.",
     "incomplete": "A side has only incomplete steps.",
@@ -54,6 +56,8 @@ class Report:
     @property
     def headline(self) -> str:
         found, (old, new) = self.difference, self._steps
+        if found.reason == "old_baseline":
+            return "Unsure: the step times cannot be compared."
         if found.delta_ns is None:
             return (
                 _peak(found.memory, "Peak memory ") + "." if found.memory else "Nothing to compare."
@@ -75,6 +79,12 @@ class Report:
             yield f"95% interval {ends}; {_measured(found.old)} against {_measured(found.new)}."
         if found.reason in _REASONS:
             yield _REASONS[found.reason]
+        if found.old.pause_ns or found.new.pause_ns:
+            before, after = (
+                "unknown" if side.pause_ns is None else format_time(side.pause_ns)
+                for side in (found.old, found.new)
+            )
+            yield f"Pauses, which are in no step, went from {before} to {after} for each step."
         if plan := found.to_record:
             runs = f"{plan.runs} runs of " * (plan.runs > 1)
             turns = ", taking turns" * (plan.runs > 1)

@@ -35,6 +35,8 @@ def steps_view(rows: pl.DataFrame, top: int, by_phase: bool) -> TableView:
         "capture": rows["capture"].n_unique() > 1,
     }
     columns = [Column(key, key) for key in ("rank", *varies, "step") if varies.get(key, True)]
+    if rows["kind"].n_unique() > 1:
+        columns.append(Column("kind", "kind", is_text=True))
     columns += [
         time_column("duration_ns", "duration"),
         time_column("host_ns", "host", optional=True),

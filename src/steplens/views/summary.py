@@ -1,6 +1,5 @@
 """The summary as one screen: the answer, a bar per rank, phases, and the top kernels."""
 
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -10,11 +9,12 @@ from rich.text import Text
 
 from steplens.analysis.breakdown import PHASES
 from steplens.analysis.short_names import short_kernel
-from steplens.analysis.summary import Overview, RankSummary
+from steplens.analysis.summary import OtherSteps, Overview, RankSummary, StepFigures
 from steplens.core.notes import listed
+from steplens.core.numbers import briefly
 from steplens.core.units import format_share, format_time, plural
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG
-from steplens.store.schema import HOST
+from steplens.store.schema import HOST, PAUSE
 from steplens.views.cohorts import Cohort, alone, cohorts, label_of, unit_of
 from steplens.views.findings import brief_findings
 from steplens.views.names import printable
@@ -24,7 +24,8 @@ _MOST_ROWS = 8
 # Lines, leaving some of 24 for notes.
 _SCREEN = 21
 _NARROWEST_BAR, _WIDEST_BAR = 10, 50
-_UNEVEN = 1.5
+# Other steps get a line if they take this share of the time.
+_MIN_OTHER_SHARE = 0.1
 _SHORTEST_PATH = 16
 _DUMPS = {MEMORY_SNAPSHOT: "A memory snapshot.", FLIGHT_RECORD: "Flight records of collectives."}
 
@@ -56,7 +57,7 @@ def segments(step: Mapping[str, int | None]) -> list[int]:
 
 
 def segments_of(row: RankSummary) -> list[int]:
-    return segments(row.mean)
+    return segments(row.typical)
 
 
 @dataclass(frozen=True)
@@ -68,29 +69,33 @@ class SummaryView:
         """Those to speak of, and those whose device's work is known."""
         rows = [row for row in self.overview.ranks if row.step_ns is not None]
         measured = [
-            row for row in rows if row.mean["compute_ns"] is not None and row.mean["step_ns"]
+            row for row in rows if row.typical["compute_ns"] is not None and row.typical["step_ns"]
         ]
         return measured or rows, measured
 
     def opening(self, width: int = 200) -> tuple[str, list[str]]:
         """The headline, and the lines under it."""
-        rows, measured = self._rows
-        spread = () if self.overview.format in _DUMPS else _spread(rows)
-        headline = _DUMPS.get(self.overview.format) or _headline(rows, measured)
-        if self.overview.is_modelled:
+        rows = self._rows[0]
+        overview = self.overview
+        if overview.format in _DUMPS:
+            return _DUMPS[overview.format], [_context(overview, width)]
+        headline = _headline(overview, rows)
+        if overview.is_modelled:
             headline = f"Estimated {headline[0].lower()}{headline[1:]}"
-        return headline, [_context(self.overview, width), *spread]
+        remarks = [*_left_out(overview), *_other_steps(overview), *_other_kinds(overview)]
+        return headline, [*remarks, _context(overview, width)]
 
     def telling(self, most: int) -> list[Cohort[RankSummary]]:
         """Each measured device if they fit, and else those alike together."""
         return grouped(self._rows[1], most, segments_of)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        (rows, measured), (headline, (context, *more)) = self._rows, self.opening(options.max_width)
-        lines = [Text(headline, style="bold"), Text(context, style="dim"), *map(Text, more)]
+        rows, measured = self._rows
+        headline, (*remarks, context) = self.opening(options.max_width)
+        lines = [Text(headline, style="bold"), *map(Text, remarks), Text(context, style="dim")]
         if measured:
             lines += [Text(), *_bars(self.telling(_MOST_ROWS), options)]
-        lines += _phases(rows)
+        lines += _phases(self.overview.typical)
         if self.overview.findings:
             lines += [Text(), *brief_findings(self.overview.findings, options.max_width)]
         # The list of kernels gets what is left of the screen.
@@ -99,22 +104,74 @@ class SummaryView:
         yield from lines
 
 
-def _headline(rows: Sequence[RankSummary], measured: Sequence[RankSummary]) -> str:
-    if not rows:
+def _headline(overview: Overview, rows: Sequence[RankSummary]) -> str:
+    step = overview.typical
+    if step["step_ns"] is None:
         return "There is no step here."
-    length = format_time(statistics.median(row.step_ns or 0 for row in rows))
-    is_window = all(row.step_source == "window" for row in rows)
-    whole = "Whole capture" if all(row.steps == 1 for row in rows) else "Median capture"
-    opening = f"{whole if is_window else 'Median step'} {length}"
-    if not measured:
-        if any(row.mean["other_ns"] is not None for row in rows):
+    if all(row.step_source == "window" for row in rows):
+        what = "Whole capture" if all(row.steps == 1 for row in rows) else "Typical capture"
+    elif not any(row.complete_steps for row in rows):
+        what = "Incomplete step"
+    elif overview.kind and sum(each.kind != PAUSE for each in overview.kinds) > 1:
+        what = f"Typical {overview.kind} step"
+    else:
+        what = "Typical step"
+    opening = f"{what} {format_time(step['step_ns'])}"
+    if step["compute_ns"] is None or not step["step_ns"]:
+        if step["other_ns"] is not None:
             return f"{opening}; only its phases on the host are known."
         return f"{opening}; the trace does not show where that goes."
-    totals = [sum(column) for column in zip(*map(segments_of, measured), strict=True)]
-    ranked = sorted(zip(totals, _SEGMENTS, strict=True), key=lambda pair: -pair[0])
-    shares = [(total / sum(totals), segment) for total, segment in ranked]
+    ranked = sorted(zip(segments(step), _SEGMENTS, strict=True), key=lambda pair: -pair[0])
+    shares = [(time / step["step_ns"], segment) for time, segment in ranked]
     told = [f"{format_share(share)} {segment.phrase}" for share, segment in shares if share >= 0.05]
     return f"{opening}: {', '.join(told[:3])}."
+
+
+def _left_out(overview: Overview) -> Iterator[str]:
+    """The ranks that have steps, but no complete one, beside ranks that have."""
+    rows = overview.ranks
+    ranks = sorted({row.rank for row in rows if row.steps and row.step_ns is None})
+    if len(ranks) == 1:
+        yield f"Rank {ranks[0]} is incomplete, and in no figure: it has no whole step."
+    elif ranks:
+        yield f"Ranks {briefly(ranks)} are incomplete, and in no figure: they have no whole step."
+
+
+def _other_steps(overview: Overview) -> Iterator[str]:
+    others = overview.others
+    if not others or others.share <= _MIN_OTHER_SHARE:
+        return
+    length, share = format_time(others.mean["step_ns"] or 0), format_share(others.share)
+    noun = "capture" if all(row.step_source == "window" for row in overview.ranks) else "step"
+    if others.steps > 1:
+        opening = f"{others.steps:,} other {noun}s take {share} of the time, {length} on average"
+    elif noun == "capture":
+        opening = f"Another capture takes {share} of the time, {length}"
+    else:
+        which = "The first step" if others.are_first else f"Step {others.longest}"
+        opening = f"{which} takes {share} of the time, {length}"
+    yield f"{opening}{_why(others, overview.typical)}."
+
+
+def _why(others: OtherSteps, usual: StepFigures) -> str:
+    """The part of the step in which they differ most, in the way that their length does."""
+    if others.mean["compute_ns"] is None or usual["compute_ns"] is None:
+        return ""
+    sign = 1 if (others.mean["step_ns"] or 0) >= (usual["step_ns"] or 0) else -1
+    changes = zip(segments(others.mean), segments(usual), _SEGMENTS, strict=True)
+    change, phrase = max((sign * (theirs - own), part.phrase) for theirs, own, part in changes)
+    return f": {format_time(change)} {'more' if sign > 0 else 'less'} {phrase}"
+
+
+def _other_kinds(overview: Overview) -> Iterator[str]:
+    told = []
+    for each in overview.kinds:
+        if each.kind != overview.kind:
+            noun = PAUSE if each.kind == PAUSE else f"{each.kind or 'other'} step"
+            size = f"{plural(each.steps, noun)} of {format_time(each.step_ns)}"
+            told.append(f"{size} ({format_share(each.share)} of the time)")
+    if told:
+        yield f"Apart from these: {', '.join(told)}."
 
 
 def _context(overview: Overview, width: int) -> str:
@@ -138,20 +195,12 @@ def _context(overview: Overview, width: int) -> str:
     return f"{path if len(path) <= room else '…' + path[1 - room :]}, {facts}"
 
 
-def _spread(rows: Sequence[RankSummary]) -> Iterator[str]:
-    """Says so when a rank's steps differ too much for one figure to stand for them."""
-    if any((row.max_step_ns or 0) > _UNEVEN * (row.min_step_ns or 0) for row in rows):
-        least = format_time(min(row.min_step_ns or 0 for row in rows))
-        most = format_time(max(row.max_step_ns or 0 for row in rows))
-        yield f"Lengths range from {least} to {most}; shares are of their mean."
-
-
 def grouped(
     rows: Sequence[RankSummary], most: int, times: Callable[[RankSummary], Sequence[int]]
 ) -> list[Cohort[RankSummary]]:
     if len(rows) <= most:
         return alone(rows)
-    unit = unit_of(row.mean["step_ns"] for row in rows)
+    unit = unit_of(row.typical["step_ns"] for row in rows)
     return cohorts(rows, lambda row: [time / unit for time in times(row)], most)
 
 
@@ -185,9 +234,9 @@ def _bars(found: Sequence[Cohort[RankSummary]], options: ConsoleOptions) -> Iter
     first_title, *labels = _labels(found, room - _NARROWEST_BAR)
     label_width = max(map(len, [first_title, *labels]))
     bar_width = max(_NARROWEST_BAR, min(_WIDEST_BAR, room - label_width))
-    longest = max(row.mean["step_ns"] or 0 for row in shown)
+    longest = max(row.typical["step_ns"] or 0 for row in shown)
 
-    header = Text(f"{first_title:>{label_width}}{'mean step':>11} {'':{bar_width}}", style="bold")
+    header = Text(f"{first_title:>{label_width}}{'typical':>11} {'':{bar_width}}", style="bold")
     for segment in _SEGMENTS:
         header.append(f"  {segment.marks[mark]}", segment.colour).append(f" {segment.title}")
     yield header
@@ -200,7 +249,7 @@ def _bars(found: Sequence[Cohort[RankSummary]], options: ConsoleOptions) -> Iter
             line.append(segment.marks[mark] * (right - left), segment.colour)
         line.append(" " * (bar_width - edges[-1]))
         for segment, time, width in zip(_SEGMENTS, times, widths, strict=True):
-            is_unknown = segment is _INPUT and row.mean["input_wait_ns"] is None
+            is_unknown = segment is _INPUT and row.typical["input_wait_ns"] is None
             line.append(f"{UNKNOWN if is_unknown else format_share(time / sum(times)):>{width}}")
         yield line
     if any(len(cohort.members) > 1 for cohort in found):
@@ -209,9 +258,8 @@ def _bars(found: Sequence[Cohort[RankSummary]], options: ConsoleOptions) -> Iter
         )
 
 
-def _phases(rows: Sequence[RankSummary]) -> Iterator[Text]:
-    rows = [row for row in rows if row.mean["other_ns"] is not None]
-    totals = {name: sum(row.mean[name] or 0 for row in rows) for name in PHASES}
+def _phases(step: StepFigures) -> Iterator[Text]:
+    totals = {name: step[name] or 0 for name in PHASES}
     if whole := sum(totals.values()):
         told = (
             f"{n.removesuffix('_ns')} {format_share(t / whole)}" for n, t in totals.items() if t

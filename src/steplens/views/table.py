@@ -9,9 +9,10 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from steplens.core.notes import Note, condensed
-from steplens.core.units import format_time
+from steplens.core.units import format_time, plural
 from steplens.views.names import printable
 
+MAX_NOTES = 3
 UNKNOWN, STANDS_OUT = "-", "bold yellow"
 _GAP = "  "
 _NARROWEST_TEXT = 24
@@ -118,12 +119,15 @@ def _fit(widths: dict[Column, int], available: int) -> None:
     widths.update({c: min(w, text_width) for c, w in widths.items() if c.is_text})
 
 
-def note_lines(notes: Sequence[Note], most: int | None = None) -> Iterator[Text]:
+def note_lines(
+    notes: Sequence[Note], most: int | None = None, where_all_are: str = "--json"
+) -> Iterator[Text]:
+    """Notes come with those that change what to believe first, so these are the ones shown."""
     notes = notes if most is None else condensed(notes)
-    shown = notes if most is None or len(notes) <= most + 1 else notes[:most]
+    shown = notes[:most]
     for note in shown:
         is_warning = note.level == "warning"
         label = "warning" if is_warning else "note"
         yield Text(f"{label}: {printable(note.message)}", style="yellow" if is_warning else "dim")
     if hidden := len(notes) - len(shown):
-        yield Text(f"and {hidden} more notes; --json lists all", style="dim")
+        yield Text(f"and {plural(hidden, 'more note')}; {where_all_are} lists all", style="dim")

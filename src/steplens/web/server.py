@@ -30,6 +30,7 @@ def serve(
     allow_host: Sequence[str],
     follow_links: bool,
     rules: Path | None,
+    step_marker: str | None = None,
 ) -> None:
     require_path(path)
     if not re.fullmatch(r"[\w./@~-]*", prefix):
@@ -40,7 +41,7 @@ def serve(
     if token and not _TOKEN.fullmatch(token):
         raise SteplensError("STEPLENS_TOKEN is too weak; use 16 or more letters and digits")
     app = Guard(
-        create_app(Library(path, Rules.load(rules), follow_links), prefix),
+        create_app(Library(path, Rules.load(rules, step_marker), follow_links), prefix),
         token,
         tuple(map(str.lower, allow_host)),
     )

@@ -11,6 +11,7 @@ from steplens.analysis.short_names import short_kernel
 from steplens.analysis.timeline.index import Index, Track
 from steplens.analysis.timeline.lanes import Buckets
 from steplens.store.schema import DEVICE_WORK, Kind, among
+from steplens.views.names import step_label
 
 Records: TypeAlias = NDArray[np.void]
 
@@ -54,9 +55,10 @@ def dress(packed: Records, index: Index, track: Track, most: int, width: int) ->
     if track.kind == "steps":
         steps = index.tables.steps
         packed["look"] = _STEP_HUE * _SHADES + rows % 2 * 3
+        labels = {at: step_label(int(steps.step[rows[at]]), steps.kind[rows[at]]) for at in wide}
         return {
-            at: f"Step {steps.step[rows[at]]}" + " (incomplete)" * (not steps.complete[rows[at]])
-            for at in wide
+            at: text if steps.complete[rows[at]] else f"{text} (incomplete)"
+            for at, text in labels.items()
         }
     kind, codes = events.kind[rows], events.name.codes[rows]
     packed["look"] = _HUE_OF[kind] * _SHADES + codes % _SHADES

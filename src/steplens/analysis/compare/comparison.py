@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from steplens.analysis.compare.context import (
     CommChange,
@@ -22,6 +23,10 @@ from steplens.analysis.ledger.model import Ledger
 from steplens.core.notes import Notes, listed
 from steplens.core.units import format_change, format_share
 
+_OLD_BASELINE = (
+    "a baseline of steplens 0.1.0 measured its steps in another way; save it again from its "
+    "traces with steplens baseline"
+)
 _PROFILER_OPTIONS = ("with_stack", "record_shapes", "profile_memory", "with_flops", "with_modules")
 
 
@@ -32,6 +37,8 @@ class Measured:
     step_ns: int | None
     runs: int
     steps: int
+    pause_ns: int | None = None
+    """The time in pauses for each step, which is no part of `step_ns`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +80,11 @@ def compare(old: Ledger, new: Ledger, by: str, limits: Sequence[Limit]) -> tuple
     if all(any(run.steps_ns for run in each.runs) for each in (old, new)):
         verdict = Verdict(old, new)
         found, most = _with_time(found, verdict, by), verdict.most_ns
+        if verdict.has_unlike_steps:
+            # The two step times measure different things, so their difference means nothing.
+            found = replace(found, delta_ns=None, low_ns=None, high_ns=None, remainder_ns=None)
+            found = replace(found, rows=(), phases=())
+            notes.warn("old_baseline", _OLD_BASELINE)
         _note_doubts(verdict, found.settings, notes)
         _note_method(verdict, notes)
     else:
@@ -82,8 +94,10 @@ def compare(old: Ledger, new: Ledger, by: str, limits: Sequence[Limit]) -> tuple
 
 
 def _with_time(found: Difference, verdict: Verdict, by: str) -> Difference:
-    def measured(side: Side) -> Measured:
-        return Measured(round(side.mean), len(side.runs), side.steps)
+    def measured(side: Side, ledger: Ledger) -> Measured:
+        pause_ns = round(fmean(run.pause_ns for run in ledger.runs if run.steps_ns))
+        known = None if ledger.has_old_steps else pause_ns
+        return Measured(round(side.mean), len(side.runs), side.steps, known)
 
     delta, margin, attribution = verdict.interval.delta, verdict.margin, verdict.attribution
     rows, phases = (attribution.rows(each) if attribution else () for each in (by, "phase"))
@@ -94,8 +108,8 @@ def _with_time(found: Difference, verdict: Verdict, by: str) -> Difference:
         delta_ns=delta,
         low_ns=None if margin is None else delta - margin,
         high_ns=None if margin is None else delta + margin,
-        old=measured(verdict.interval.old),
-        new=measured(verdict.interval.new),
+        old=measured(verdict.interval.old, verdict.old),
+        new=measured(verdict.interval.new, verdict.new),
         to_record=verdict.to_record,
         rows=tuple(rows),
         remainder_ns=delta - sum(row.delta_ns for row in rows),
@@ -138,12 +152,6 @@ def _note_doubts(verdict: Verdict, settings: Sequence[Setting], notes: Notes) ->
             "other_steps",
             f"steps were found in different ways ({old.step_source}, {new.step_source}), so may "
             "not be the same stretch of work",
-        )
-    if abs(verdict.between_delta) > verdict.tolerance:
-        notes.warn(
-            "between_steps",
-            f"the time between steps changed by {format_change(verdict.between_delta)}, which "
-            "is in no figure here; mark steps so that they leave nothing out",
         )
     if verdict.is_one_recording:
         notes.warn("same_recording", "both sides are the same recording")

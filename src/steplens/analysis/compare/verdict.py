@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
+from statistics import median
 
 from steplens.analysis.compare.attribution import Attribution
 from steplens.analysis.compare.interval import USEFUL_STEPS, Interval
@@ -12,6 +12,10 @@ from steplens.analysis.compare.machine import Machine, suspect_machine
 from steplens.analysis.ledger.model import Ledger
 
 SAME_WITHIN = 0.02
+# In a baseline of version 1: the share of a step that may lie between markers, and how far its
+# steps may differ before they look like those of several ranks in one file.
+_MAX_BETWEEN = 0.005
+_MAX_SPREAD = 10
 _RUNS_TO_CLEAR_THE_MACHINE = 3
 # In standard errors. One stall moves the mean by about one, however long it is.
 _RECURRING, _SEVERAL = 2.5, 1.5
@@ -49,20 +53,43 @@ class Verdict:
         error = math.sqrt(self.every.old.plain_variance + self.every.new.plain_variance)
         return abs(self.every.delta - self.usual.delta) > errors * error
 
+    @cached_property
+    def has_unlike_steps(self) -> bool:
+        """Whether a side's steps come from version 1, and may not be what the other's are."""
+        sides = (self.old, self.new)
+        if not any(each.has_old_steps for each in sides) or self.is_one_recording:
+            return False
+        if len({each.settings.get("world_size") for each in sides}) > 1:
+            return True
+        return not all(self._has_plain_steps(each) for each in sides)
+
+    def _has_plain_steps(self, side: Ledger) -> bool:
+        """Version 1 was right about a profiler's own steps, with one rank a file and one run."""
+        if not side.has_old_steps:
+            return side.has_plain_steps
+        for run in (run for run in side.runs if run.steps_ns):
+            usual = median(run.steps_ns)
+            halves = run.steps_ns[: len(run.steps_ns) // 2], run.steps_ns[len(run.steps_ns) // 2 :]
+            drift = abs(median(halves[0] or [usual]) - median(halves[1]))
+            if (
+                run.between_ns > _MAX_BETWEEN * usual
+                or max(run.steps_ns) > _MAX_SPREAD * min(run.steps_ns)
+                or drift > max(abs(self.interval.delta), self.tolerance)
+            ):
+                return False
+        return side.step_source == "marker"
+
     @property
-    def between_delta(self) -> int:
-        """The change of the time that lies in no step."""
-        old, new = (
-            fmean(r.between_ns for r in each.runs if r.steps_ns) for each in (self.old, self.new)
-        )
-        return round(new) - round(old)
+    def has_other_kinds(self) -> bool:
+        kinds = {self.old.step_kind, self.new.step_kind}
+        return len(kinds) > 1 and None not in kinds
 
     @property
     def most_ns(self) -> int | None:
         """What the slowdown cannot be said to stay under, with all that was left out."""
         if self.margin is None or self.doubt not in (None, "noise"):
             return None
-        return max(self.interval.delta + self.margin, self.every.delta) + max(self.between_delta, 0)
+        return max(self.interval.delta + self.margin, self.every.delta)
 
     @property
     def interval(self) -> Interval:
@@ -113,8 +140,10 @@ class Verdict:
         is_within = change <= margin
         is_reversed = self.every.delta * self.interval.delta < 0 and self._stalls_move_it(_SEVERAL)
         doubts = {
+            "old_baseline": self.has_unlike_steps,
             "no_steps": not self.has_steps,
             "unrelated": self.likeness.is_unrelated,
+            "other_kinds": self.has_other_kinds,
             "few_steps": self.margin is None,
             "incomplete": not (self.old.is_complete and self.new.is_complete),
             "machine": self.machine.is_likely and self.interval.fewest_runs == 1,
@@ -133,7 +162,7 @@ class Verdict:
 
     @property
     def to_record(self) -> ToRecord | None:
-        if self.doubt in (None, "unrelated"):
+        if self.doubt in (None, "unrelated", "old_baseline", "other_kinds"):
             return None
         if self.doubt not in ("machine", "noise", "stalls"):
             return ToRecord(self.interval.fewest_runs, USEFUL_STEPS)

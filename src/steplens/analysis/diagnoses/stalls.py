@@ -115,7 +115,7 @@ def _moves_between_ranks(subject: Subject) -> bool:
     struck = []
     for timeline in subject.scene.timelines:
         steps = timeline.steps
-        hit = _holes(timeline).touches(steps.host_start_ns, steps.host_start_ns + steps.host_ns)
+        hit = _holes(timeline).touches(steps.host_start_ns, steps.host_end_ns)
         struck.append(frozenset(steps.step[hit].tolist()))
     in_all = frozenset.intersection(*struck)
     return len({steps - in_all for steps in struck} - {frozenset()}) > 1

@@ -25,7 +25,7 @@ def _stalling(subject: Subject) -> Ints:
     calls: Ints = waits.call[np.isin(waits.why, (Wait.SYNC, Wait.COPY))]
     calls = calls[~subject.events.name.take(calls).where(_DELIBERATE.search)]
     calls = calls[subject.events.start_ns[calls] >= subject.timeline.streams.blind_until]
-    if subject.excerpt.host_end < (whole.steps.host_start_ns + whole.steps.host_ns).max():
+    if subject.excerpt.host_end < whole.steps.host_end_ns.max():
         return calls
     # Such a sync lies in no op, and nothing is launched after it.
     is_last = subject.events.start_ns[calls] > subject.timeline.streams.issued.max(initial=0)

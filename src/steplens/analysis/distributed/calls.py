@@ -1,7 +1,6 @@
 """Every rank's collectives in one table: all that the comparison of ranks keeps of a capture."""
 
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
@@ -10,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from steplens.analysis.activity import compute_time
-from steplens.analysis.selection import counted, in_steps
+from steplens.analysis.selection import counted, counted_alone, in_steps
 from steplens.core.arrays import MISSING, Flags, Ints, follow, group_ids
 from steplens.core.numbers import NumberSet
 from steplens.store.capture import Tables
@@ -93,14 +92,11 @@ def steps_kept(sketches: Sequence[Sketch]) -> int | None:
 def counted_steps(dataset: Dataset, sketches: Sequence[Sketch]) -> list[Steps]:
     """For each capture, the steps that averages are taken over."""
     chosen = [s.steps.take(np.flatnonzero(in_steps(s.steps.step, dataset.steps))) for s in sketches]
-    by_rank, most = defaultdict(list), steps_kept(sketches)
-    for place, part in enumerate(dataset.parts):
-        by_rank[part.rank].append(place)
-    for places in by_rank.values():
-        for place, kept in zip(places, counted([chosen[p].complete for p in places]), strict=True):
-            if most:
-                kept &= np.isin(chosen[place].step, np.unique(chosen[place].step[kept])[-most:])
-            chosen[place] = chosen[place].take(np.flatnonzero(kept))
+    most = steps_kept(sketches)
+    for place, kept in enumerate(counted(chosen, [part.rank for part in dataset.parts])):
+        if most:
+            kept &= np.isin(chosen[place].step, np.unique(chosen[place].step[kept])[-most:])
+        chosen[place] = chosen[place].take(np.flatnonzero(kept))
     return chosen
 
 
@@ -158,7 +154,7 @@ def sketch_of(tables: Tables, chosen: NumberSet | None, most_calls: int) -> tupl
 def _last_steps(tables: Tables, steps: Steps, chosen: NumberSet | None, most_calls: int) -> Ints:
     """Of those that count, as many as have room for their calls, and at least one."""
     steps = steps.take(np.flatnonzero(in_steps(steps.step, chosen)))
-    numbers = np.unique(steps.step[counted([steps.complete])[0]])[::-1]
+    numbers = np.unique(counted_alone(steps).step)[::-1]
     of_calls = np.sort(tables.events.step[tables.collectives.event])
     counts = np.searchsorted(of_calls, numbers, "right") - np.searchsorted(of_calls, numbers)
     return numbers[: max(np.count_nonzero(np.cumsum(counts) <= most_calls), 1)]

@@ -58,9 +58,13 @@ def merged(ledgers: Sequence[Ledger]) -> Ledger:
     ]
     keys = sorted({key for ledger in ledgers for key in ledger.settings})
     sources = {ledger.step_source for ledger in timed}
+    kinds = {ledger.step_kind for ledger in timed}
     return Ledger(
         runs=[run for ledger in ledgers for run in ledger.runs],
         step_source="window" if "window" in sources else timed[0].step_source,
+        step_kind=timed[0].step_kind if len(kinds) == 1 else listed(sorted(map(str, kinds))),
+        has_plain_steps=all(each.has_plain_steps or each.has_old_steps for each in timed),
+        has_old_steps=any(ledger.has_old_steps for ledger in timed),
         is_complete=all(ledger.is_complete for ledger in timed),
         on_host=timed[0].on_host,
         settings={

@@ -75,7 +75,9 @@ class Timing(_Record, frozen=True):
     stalls_ns: list[Amount] = []
     peak_bytes: Amount | None = None
     between_ns: Amount = 0
-    """The mean time from one step's end to the next one's start."""
+    """Only in version 1, whose steps left out the time between markers: the mean of that."""
+    pause_ns: Amount = 0
+    """The time in pauses, divided by the number of steps."""
 
 
 class Holder(_Record, frozen=True):
@@ -104,6 +106,11 @@ class Symptom(_Record, frozen=True):
 class Ledger(_Record, frozen=True):
     runs: Annotated[list[Timing], Meta(min_length=1)]
     step_source: str | None = None
+    step_kind: str | None = None
+    has_plain_steps: bool = False
+    """They are a profiler's own, of one kind and with no pause, so version 1 found the same."""
+    has_old_steps: bool = False
+    """Some run comes from a baseline of version 1."""
     is_complete: bool = True
     on_host: bool = False
     """The host is the device."""

@@ -1,6 +1,5 @@
 """The steps of a run as one series, without its warm-up and with its stalls set apart."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -9,10 +8,10 @@ import numpy as np
 
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.ledger.noise import robust_deviation
-from steplens.core.arrays import MISSING, Flags, Floats, Ints, group_ids, ordinals, runs
+from steplens.analysis.selection import main_kind, of_kind
+from steplens.core.arrays import NONE, Flags, Floats, Ints, group_ids, ordinals, runs
 from steplens.core.notes import Notes
-from steplens.store.capture import Tables
-from steplens.store.schema import DEVICE_WORK, Steps
+from steplens.store.schema import Steps
 
 _FAR_OUT, _LEAST_ODD, _SURELY_ODD = 4, 0.02, 0.5
 _FEWEST_TO_JUDGE = 5
@@ -26,12 +25,10 @@ class Windows:
     """The steps of one capture that count, a row per step and device."""
 
     steps: Steps
-    start: Ints
-    """Later than the step's own if work from before the capture was still running."""
     sample: Ints
 
     def take(self, rows: Ints) -> Self:
-        return type(self)(self.steps.take(rows), self.start[rows], self.sample[rows])
+        return type(self)(self.steps.take(rows), self.sample[rows])
 
 
 @dataclass(frozen=True)
@@ -43,31 +40,27 @@ class Samples:
     devices: Ints
     length: Floats
     is_complete: bool
-    trimmed: int
 
     @classmethod
-    def of(cls, job: Job, backlogs: Sequence[dict[str, int]]) -> Self:
-        """Takes the `backlog_ends` of each capture."""
+    def of(cls, job: Job) -> Self:
         parts, chosen = job.dataset.parts, _counted_rows(job)
         steps = [sketch.steps.take(rows) for sketch, rows in zip(job.sketches, chosen, strict=True)]
-        starts = [_after(own, ends) for own, ends in zip(steps, backlogs, strict=True)]
         sizes = list(map(len, chosen))
         capture = np.repeat([part.capture for part in parts], sizes)
         # By position, since ranks need not number their steps alike.
         position = [
-            ordinals(sketch.steps.device.codes)[rows]
+            ordinals(np.where(sketch.steps.is_pause, NONE, sketch.steps.device.codes))[rows]
             for sketch, rows in zip(job.sketches, chosen, strict=True)
         ]
         sample, firsts = group_ids(capture, np.concatenate(position))
-        start, devices = np.concatenate(starts), np.bincount(sample)
-        length = np.concatenate([own.end_ns for own in steps]) - start
+        devices = np.bincount(sample)
+        length = np.concatenate([own.duration_ns for own in steps])
         return cls(
-            windows=list(map(Windows, steps, starts, np.split(sample, np.cumsum(sizes)[:-1]))),
+            windows=list(map(Windows, steps, np.split(sample, np.cumsum(sizes)[:-1]))),
             capture=capture[firsts],
             devices=devices,
             length=np.bincount(sample, length) / devices,
             is_complete=all(own.complete.all() for own in steps),
-            trimmed=int((start != np.concatenate([own.start_ns for own in steps])).sum()),
         )
 
     @cached_property
@@ -81,16 +74,6 @@ class Samples:
     @property
     def is_stall(self) -> Flags:
         return self._kinds[1]
-
-    @property
-    def between_ns(self) -> int:
-        """Markers that are placed by hand may leave time out."""
-        gaps = [
-            (own.start_ns[1:] - own.end_ns[:-1])[np.diff(own.step) == 1]
-            for own in (windows.steps for windows in self.windows)
-        ]
-        every = np.concatenate(gaps)
-        return round(every.clip(0).mean()) if len(every) else 0
 
     def weights(self, room: int) -> tuple[Floats, Floats]:
         """Weights that give the mean of the usual steps, and that with the stalls.
@@ -116,7 +99,6 @@ class Samples:
             "{n} slow {step|steps} at the start of a capture {is|are} left out as warm-up",
             int((~self.is_usual & ~self.is_stall).sum()),
         )
-        notes.inform("backlog", "work launched before the capture began is left out", self.trimmed)
         return notes
 
 
@@ -145,11 +127,19 @@ def _oddness(length: Floats) -> Floats:
 
 
 def _counted_rows(job: Job) -> list[Ints]:
-    """Per capture, its complete steps on measured devices, if the run has any such."""
+    """Per capture, its complete steps of the main kind on measured devices, if the run has any."""
+    kind = main_kind(job.steps)
     rows = [
-        np.flatnonzero(np.isin(sketch.steps.step, counted.step))
+        np.flatnonzero(
+            np.isin(sketch.steps.step, counted.step)
+            & of_kind(sketch.steps, kind)
+            & ~_ends_early(sketch.steps)
+        )
         for sketch, counted in zip(job.sketches, job.steps, strict=True)
     ]
+    if not any(map(len, rows)):
+        pairs = zip(job.sketches, job.steps, strict=True)
+        rows = [np.flatnonzero(np.isin(sketch.steps.step, own.step)) for sketch, own in pairs]
     grades = [
         (len(own) > 0, sketch.is_measured, bool(sketch.steps.complete[own].all()))
         for sketch, own in zip(job.sketches, rows, strict=True)
@@ -158,23 +148,14 @@ def _counted_rows(job: Job) -> list[Ints]:
     return [own if grade == best else own[:0] for own, grade in zip(rows, grades, strict=True)]
 
 
-def backlog_ends(tables: Tables) -> dict[str, int]:
-    """When each device finished the work that was launched before the capture began."""
-    events, found = tables.events, {}
-    work = events.of_kind(*DEVICE_WORK)
-    if not (is_unlaunched := events.origin_of(work) < 0).any():
-        return {}
-    devices, (start, end) = tables.tracks.device.take(events.track[work]), events.spans(work)
-    for code in devices.used().tolist():
-        own = devices.codes == code
-        if len(launched := start[own & ~is_unlaunched]):
-            ends = end[own & is_unlaunched]
-            # Where launches are missing throughout, their absence says nothing.
-            if 2 * len(early := ends[ends <= launched.min()]) > len(ends):
-                found[devices.values[code]] = int(early.max())
+def _ends_early(steps: Steps) -> Flags:
+    """A capture's last step ends with its marker, so it lacks the time that follows the others'."""
+    found = np.zeros(len(steps), bool)
+    following = steps.host_end_ns - steps.host_start_ns - steps.host_ns
+    for own in runs(steps.device.codes):
+        last = own.stop - 1
+        if last > own.start:
+            lacking = np.median(following[own][:-1]) - following[last]
+            shortfall = np.median(steps.duration_ns[own][:-1]) - steps.duration_ns[last]
+            found[last] = min(lacking, shortfall) > _LEAST_ODD * steps.duration_ns[last]
     return found
-
-
-def _after(steps: Steps, ends: dict[str, int]) -> Ints:
-    drained = steps.device.map(lambda device: ends.get(device, MISSING), np.int64, MISSING)
-    return np.where(drained < steps.end_ns, np.maximum(steps.start_ns, drained), steps.start_ns)

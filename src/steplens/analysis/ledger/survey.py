@@ -16,7 +16,7 @@ from steplens.analysis.distributed.stragglers import Comparison
 from steplens.analysis.ledger.cells import cells_of
 from steplens.analysis.ledger.model import Holder, Ledger, Symptom, Timing, Traffic
 from steplens.analysis.ledger.names import stable_name
-from steplens.analysis.ledger.samples import Samples, backlog_ends
+from steplens.analysis.ledger.samples import Samples
 from steplens.analysis.sampling import QUICK
 from steplens.core.arrays import split_by
 from steplens.core.notes import Notes, listed
@@ -24,7 +24,8 @@ from steplens.core.numbers import NumberSet
 from steplens.core.recording import TIMES
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, Tables
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import HOST, StepSource
+from steplens.store.schema import HOST, Steps, StepSource
+from steplens.taxonomy.steps import PROFILER_STEP
 
 _NOT_SETTINGS = ("host_name", *TIMES)
 
@@ -33,7 +34,6 @@ _NOT_SETTINGS = ("host_name", *TIMES)
 class _Facts:
     """Of one capture."""
 
-    backlog_ends: dict[str, int]
     device_names: set[str]
     memory: list[dict[str, Any]]
 
@@ -41,7 +41,7 @@ class _Facts:
 def survey(dataset: Dataset) -> tuple[Ledger, Notes]:
     """In two passes over the captures: the second needs to know who waited for whom."""
     job, facts = Job.along_with(dataset.keeping_tables(), partial(_facts, dataset.steps), True)
-    samples = Samples.of(job, [each.backlog_ends for each in facts])
+    samples = Samples.of(job)
     comparison, (peak, on_host, holders) = Comparison(job), _memory(facts)
     ledger = Ledger(
         runs=[Timing(peak_bytes=peak)],
@@ -64,18 +64,40 @@ def survey(dataset: Dataset) -> tuple[Ledger, Notes]:
         lengths[samples.is_usual].tolist(),
         lengths[samples.is_stall].tolist(),
         peak,
-        samples.between_ns,
+        pause_ns=_pause_ns(job),
     )
     return replace(
         ledger,
         runs=[timing],
-        step_source=StepSource(max(own.source[0] for own in steps)).name.lower(),
+        step_source=_source(steps).name.lower(),
+        step_kind=steps[0].kind[0],
+        has_plain_steps=all(_are_plain(sketch.steps) for sketch in job.sketches),
         is_complete=samples.is_complete,
         on_host=steps[0].device[0] == HOST,
         cells=cells,
         shapes=shapes,
         traffic=_traffic(job, samples),
     ), notes
+
+
+def _source(captures: Sequence[Steps]) -> StepSource:
+    sources = np.concatenate([steps.source for steps in captures])
+    is_window = (sources == StepSource.WINDOW).any()
+    return StepSource.WINDOW if is_window else StepSource(np.bincount(sources).argmax())
+
+
+def _are_plain(steps: Steps) -> bool:
+    is_profilers = steps.name.where(PROFILER_STEP.search) & (steps.source == StepSource.MARKER)
+    return bool(is_profilers.all()) and len(steps.kind.used()) < 2
+
+
+def _pause_ns(job: Job) -> int:
+    """The time in pauses, for each step."""
+    if job.dataset.steps is not None:
+        return 0
+    captures = [sketch.steps for sketch in job.sketches]
+    total = sum(int(steps.duration_ns[steps.is_pause].sum()) for steps in captures)
+    return total // max(sum(int((~steps.is_pause).sum()) for steps in captures), 1)
 
 
 def _facts(steps: NumberSet | None, part: Part, tables: Tables) -> _Facts:
@@ -85,7 +107,7 @@ def _facts(steps: NumberSet | None, part: Part, tables: Tables) -> _Facts:
         from steplens.analysis.memory import devices_of
 
         memory = devices_of(steps, part, tables)
-    return _Facts(backlog_ends(tables), devices, memory)
+    return _Facts(devices, memory)
 
 
 def _traffic(job: Job, samples: Samples) -> list[Traffic]:

@@ -79,12 +79,12 @@ def tally(tables: Tables, windows: Windows, weights: Weights, late: LateCalls) -
     for own in runs(windows.steps.device.codes):
         steps = windows.take(np.arange(own.start, own.stop))
         is_own = devices.where((steps.steps.device[0] or "").__eq__) & is_work
-        edges = (steps.start, steps.steps.end_ns)
+        edges = (steps.steps.start_ns, steps.steps.end_ns)
         slices = Slices(events, rows[~is_work], rows[is_own], *edges, late.until, on_host)
         _charge(found, Charges(places, slices, late), weights, steps.sample)
         # Work that ends before its step starts was launched before the capture.
         step = find(steps.steps.step, events.step[rows])
-        step[is_work & ~(is_own & (events.spans(rows)[1] > steps.start[step]))] = NONE
+        step[is_work & ~(is_own & (events.spans(rows)[1] > steps.steps.start_ns[step]))] = NONE
         weight = follow((weights.usual * weights.per_device)[steps.sample], step, 0)
         _count(found, places, weight)
     return found
@@ -94,8 +94,8 @@ def _rows_in(events: Events, windows: Windows) -> Ints:
     """The spans and work that meet the steps on the host or the device, with their ancestors."""
     steps = windows.steps
     time = Intervals.covering(
-        np.append(windows.start, steps.host_start_ns),
-        np.append(steps.end_ns, steps.host_start_ns + steps.host_ns),
+        np.append(steps.start_ns, steps.host_start_ns),
+        np.append(steps.end_ns, steps.host_end_ns),
     )
     kept = np.zeros(len(events) + 1, bool)
     tracks = np.arange(int(events.track[-1]) + 2, dtype=events.track.dtype)

@@ -31,7 +31,7 @@ class Excerpt:
     @classmethod
     def of(cls, whole: Tables, steps: Steps) -> Self:
         start = int(steps.host_start_ns.min())
-        host_end = int((steps.host_start_ns + steps.host_ns).max())
+        host_end = int(steps.host_end_ns.max())
         ids = _with_ancestors(whole.events, _rows(whole, start, host_end, int(steps.end_ns.max())))
 
         def placed(rows: Ints) -> Ints:

@@ -77,7 +77,7 @@ class Host:
     def cuts(self) -> Ints:
         """The times at which the innermost span changes."""
         steps = self.excerpt.tables.steps
-        markers = [steps.host_start_ns, steps.host_start_ns + steps.host_ns]
+        markers = [steps.host_start_ns, steps.host_end_ns]
         times = np.concatenate([*self.excerpt.events.spans(self.spans), *markers])
         return distinct(times.clip(self.excerpt.start, self.excerpt.host_end))
 

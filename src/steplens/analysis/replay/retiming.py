@@ -48,7 +48,8 @@ def retimed(scene: Scene, replay: Replay, place: int) -> Tables:
     work = renumbering(np.flatnonzero(kept), len(kept))[excerpt.ids[timeline.streams.rows]]
     spans[:, work] = scene.work_spans(replay, place, timeline.streams.rows)
     _follow_work(tables, recorded, spans)
-    marker = on_host(np.array([steps.host_start_ns, steps.host_start_ns + steps.host_ns]))
+    marker_end = steps.host_start_ns + steps.host_ns
+    marker = on_host(np.array([steps.host_start_ns, marker_end, steps.host_end_ns]))
     moved = {
         name: replace(table, **{c: on_host(getattr(table, c)) for c in _time_columns(table)})
         for name, table in tables.by_name().items()
@@ -57,6 +58,7 @@ def retimed(scene: Scene, replay: Replay, place: int) -> Tables:
     moved["steps"] = replace(
         steps,
         host_start_ns=marker[0],
+        host_end_ns=marker[2],
         host_ns=marker[1] - marker[0],
         start_ns=times[timeline.step_starts],
         end_ns=times[timeline.step_starts + 1],

@@ -139,9 +139,7 @@ class Scene:
         begun = self.own_clock(place)[self.graph.edges.source[rows]]
         order = np.argsort(begun)
         total = np.append(0, np.cumsum(replay.delay[rows[order]]))
-        first, last = np.searchsorted(
-            begun[order], [steps.host_start_ns, steps.host_start_ns + steps.host_ns]
-        )
+        first, last = np.searchsorted(begun[order], [steps.host_start_ns, steps.host_end_ns])
         return np.asarray(total[last] - total[first])
 
     def gains(self, replay: Replay, place: int) -> Floats:

@@ -100,7 +100,7 @@ class Timeline:
     def host_times(self) -> Ints:
         steps, waits, issued = self.steps, self.waits, self.streams.issued
         times = np.concatenate([issued[issued != MISSING], steps.start_ns])
-        markers = [steps.host_start_ns, steps.host_start_ns + steps.host_ns]
+        markers = [steps.host_start_ns, steps.host_end_ns]
         times = np.concatenate([times, *markers])
         return distinct(np.concatenate([self._outside_waits(times), waits.start, waits.end]))
 
@@ -159,7 +159,7 @@ class Timeline:
         edges = [
             Edges.of(Tie.ORDER, self.host_nodes(steps.host_start_ns), starts),
             Edges.of(Tie.ORDER, starts, starts + 1),
-            Edges.of(Tie.ORDER, self.host_nodes(steps.host_start_ns + steps.host_ns), starts + 1),
+            Edges.of(Tie.ORDER, self.host_nodes(steps.host_end_ns), starts + 1),
         ]
         events, rows = self.events, streams.rows
         origin = follow(events.start_ns, events.origin_of(rows), MISSING)
@@ -170,7 +170,7 @@ class Timeline:
             label = steps.device[device.start] or ""
             work = np.flatnonzero(stream_device.where(label.__eq__) & (origin != MISSING))
             begun = steps.host_start_ns[device]
-            step = holding(begun, begun + steps.host_ns[device], origin[work])
+            step = holding(begun, steps.host_end_ns[device], origin[work])
             node = np.where(origin[work] < begun[0], own[0], follow(own + 1, step))
             node[streams.end[work] > follow(self.measured, node, 0)] = NONE
             group, first = group_ids(node, events.track[rows[work]])

@@ -64,7 +64,7 @@ class RecordedStep:
                 f"{run._dataset.path} shows no ops or kernels; pass a profiler's trace"
             )
         own = np.flatnonzero(steps.device.codes == steps.device.codes[0])
-        own = own[counted([steps.complete[own]])[0]]
+        own = own[counted([steps.take(own)])[0]]
         by_length = own[np.argsort(steps.end_ns[own] - steps.start_ns[own], stable=True)]
         row = own[-1] if is_last else by_length[(len(own) - 1) // 2]
         start, end = int(steps.host_start_ns[row]), int(steps.end_ns[row])

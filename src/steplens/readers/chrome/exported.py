@@ -1,7 +1,7 @@
 """The `steplens` key of an exported trace, which lets one file come apart into its captures."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from steplens.readers.scan.raw import RawTrace
 from steplens.store.schema import Steps, StepSource, Tracks
 
 EXPORT_KEY = "steplens"
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 
 _FARTHEST_NS = 2**60
 _Time = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
@@ -29,7 +29,7 @@ class ExportedTrack(msgspec.Struct):
 
 
 class ExportedStep(msgspec.Struct):
-    step: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+    step: Annotated[int, msgspec.Meta(ge=NONE, lt=2**31)]
     device: str
     name: str | None
     source: StepSource
@@ -38,6 +38,13 @@ class ExportedStep(msgspec.Struct):
     start_ns: _Time
     end_ns: _Time
     complete: bool
+    kind: Literal["train", "eval", "pause"] | None = None
+    host_end_ns: _Time | None = None
+    """Version 1 has none: there a step's host part is its marker."""
+
+    @property
+    def host_end(self) -> int:
+        return self.host_start_ns + self.host_ns if self.host_end_ns is None else self.host_end_ns
 
 
 class ExportedCapture(msgspec.Struct):
@@ -47,7 +54,7 @@ class ExportedCapture(msgspec.Struct):
     notes: list[Note]
     measured: bool
     steps: list[ExportedStep] | None = None
-    """Only for a cut, whose steps depend on events that are no longer there."""
+    """Only where the events do not give them: in a cut, or with a marker that a user chose."""
     format: str | None = None
     """That of the original, if it was translated."""
 
@@ -57,9 +64,10 @@ class ExportedCapture(msgspec.Struct):
         reached: dict[str, tuple[int, int]] = {}
         for step in self.steps or ():
             on_host, on_device = reached.get(step.device, (step.host_start_ns, step.start_ns))
-            if step.host_start_ns < on_host or not on_device <= step.start_ns <= step.end_ns:
+            is_in_order = on_host <= step.host_start_ns <= step.host_end
+            if not (is_in_order and on_device <= step.start_ns <= step.end_ns):
                 raise ValueError(f"step {step.step} is out of order")
-            reached[step.device] = step.host_start_ns + step.host_ns, step.end_ns
+            reached[step.device] = step.host_end, step.end_ns
 
     def named_tracks(self, tracks: Tracks) -> Tracks:
         known = {(track.pid, track.tid): track for track in self.tracks}
@@ -73,11 +81,12 @@ class ExportedCapture(msgspec.Struct):
 
     def steps_table(self, origin_ns: int) -> Steps:
         for step in self.steps or ():
-            times = step.host_start_ns, step.start_ns, step.end_ns
+            times = step.host_start_ns, step.host_end, step.start_ns, step.end_ns
             if any(abs(time - int(origin_ns)) > _FARTHEST_NS for time in times):
                 raise _damaged(f"step {step.step} is decades from its events")
-        table = Steps.of([msgspec.structs.asdict(step) for step in self.steps or []])
-        for column in (table.host_start_ns, table.start_ns, table.end_ns):
+        rows = [msgspec.structs.asdict(s) | {"host_end_ns": s.host_end} for s in self.steps or ()]
+        table = Steps.of(rows)
+        for column in (table.host_start_ns, table.host_end_ns, table.start_ns, table.end_ns):
             column -= origin_ns
         return table
 

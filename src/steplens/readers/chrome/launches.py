@@ -33,11 +33,15 @@ def link_launches(events: Events, values: ArgValues) -> Ints:
     events.launch[work] = launch
     events.parent[work] = nearest(events.parent, ~is_call, launch)
     _link_by_external_id(events, values)
+    return lost_launches(events)
 
+
+def lost_launches(events: Events) -> Ints:
+    """The launches that should have device work, and have none."""
     # A runtime call and the driver call inside it are one launch, whichever has the kernel.
     launches = events.of_kind(Kind.LAUNCH)
     has_work = np.zeros(len(events) + 1, bool)
-    has_work[launch] = True
+    has_work[events.launch.compress(events.launch >= 0)] = True
     has_work[events.parent[launches[has_work[launches]]]] = True
     outermost = ~events.has_parent_of(launches, Kind.LAUNCH)
     bare = launches.compress(outermost & ~has_work[launches])

@@ -17,15 +17,14 @@ from steplens.readers.chrome.samples import allocations_table, allocator_states_
 from steplens.readers.chrome.thinning import note_thinning
 from steplens.readers.chrome.waits import waits_table
 from steplens.readers.resolve.gaps import note_gaps
-from steplens.readers.resolve.markers import Markers, find_markers
-from steplens.readers.resolve.named_phases import phases_by_name
 from steplens.readers.resolve.nesting import nest
-from steplens.readers.resolve.phases import resolve_phases
-from steplens.readers.resolve.steps import judge_completeness, require_few_devices, resolve_steps
 from steplens.readers.resolve.timing import clip_runaway_work
 from steplens.readers.rules import Rules
 from steplens.readers.scan.raw import RawTrace, Wanted
+from steplens.readers.steps.loop import Loop
+from steplens.readers.steps.resolve import STEP_NOTES, StepInputs, resolve_steps
 from steplens.store.capture import (
+    CUT_NOTE,
     FLIGHT_RECORD,
     MEMORY_SNAPSHOT,
     MONITOR_LOG,
@@ -56,33 +55,27 @@ def capture_of(
     values = _with_recorded(records.values, *clip_runaway_work(events, notes))
 
     allocations = allocations_table(events, records.args, values)
+    kept_steps = None
     if exported and exported.steps:
-        # What a cut lacks was cut away, not lost.
-        kept_steps, lost = exported.steps_table(records.origin_ns), lost[:0]
+        kept_steps = exported.steps_table(records.origin_ns)
+        if any(note.kind == CUT_NOTE for note in exported.notes):
+            # What a cut lacks was cut away, not lost.
+            lost = lost[:0]
         labels = list(kept_steps.device.values)
         devices = header.devices(labels, exported.measured, is_host=labels == [HOST])
-        markers = Markers.of(kept_steps)
     elif is_dump:
         labels = list(allocations.device.compacted().values) or [HOST]
-        kept_steps, devices = None, header.devices(labels, measured=False, is_host=False)
-        markers = find_markers(events, Notes())
+        devices = header.devices(labels, measured=False, is_host=False)
     elif raw.format == MONITOR_LOG:
-        kept_steps, devices = None, header.devices([HOST], measured=False, is_host=True)
-        # Only steps that have ended are logged.
-        markers = find_markers(events, notes)
-        markers.cut[:] = False
+        devices = header.devices([HOST], measured=False, is_host=True)
     else:
-        kept_steps, devices = None, _devices(records, header, is_pytorch, notes)
-        markers = find_markers(events, notes)
-    require_few_devices(len(devices))
-    complete = judge_completeness(
-        events, markers, lost, raw.truncated, Notes() if is_dump else notes
-    )
-    steps = resolve_steps(events, records.tracks, devices, markers, complete)
-    is_compiled = (raw.format or "").startswith("xplane")
-    phases = (
-        phases_by_name(events, records.args) if is_compiled else resolve_phases(events, markers)
-    )
+        devices = _devices(records, header, is_pytorch, notes)
+    format_ = raw.format or ("pytorch" if is_pytorch else "chrome")
+    marker = rules.step_marker
+    inputs = StepInputs(format_, lost, raw.truncated, marker, None if marker else kept_steps)
+    loop = Loop(events, records.tracks, values)
+    steps, phases = resolve_steps(loop, devices, records.args, inputs, notes)
+    del loop
     groups = header.groups()
     tables = Tables(
         devices=devices,
@@ -94,7 +87,7 @@ def capture_of(
         collectives=collectives_table(events, records.args, values, groups, rules, notes),
         waits=waits_table(events, records.tracks, records.args, values),
         links=links_table(events, values, records.flows, notes),
-        steps=kept_steps or steps,
+        steps=steps,
         phases=phases,
         counters=records.counters,
         allocations=allocations,
@@ -104,9 +97,10 @@ def capture_of(
     note_thinning(events, values, notes)
     if exported:
         found = {note.kind for note in notes.templates()}
+        found.update(() if inputs.kept else STEP_NOTES)
         notes.extend(note for note in exported.notes if note.kind not in found)
     info = CaptureInfo(
-        format=raw.format or ("pytorch" if is_pytorch else "chrome"),
+        format=format_,
         origin_ns=origin_ns,
         length_ns=int(events.start_ns.max(initial=0)),
         entries=raw.entries,

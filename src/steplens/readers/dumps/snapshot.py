@@ -13,8 +13,8 @@ from steplens.core.notes import Notes
 from steplens.readers.chrome import vocabulary as words
 from steplens.readers.dumps.iterations import inferred_spans
 from steplens.readers.dumps.stacks import Stacks
-from steplens.readers.resolve.steps import require_few_devices
 from steplens.readers.scan.raw import RawTrace
+from steplens.readers.steps.table import require_few_devices
 from steplens.readers.translation import Case, Records, everywhere
 from steplens.store.capture import MEMORY_SNAPSHOT
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from steplens.core.arrays import Flags, Ints, follow
 from steplens.core.intervals import Intervals, holding, paint
-from steplens.readers.resolve.markers import OPTIMIZER_STEP, Markers
 from steplens.readers.resolve.order import track_slices
+from steplens.readers.steps.tiling import HostSteps
 from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, Phases, among
+from steplens.taxonomy.steps import OPTIMIZER_STEP
 
 _BACKWARD_OP = re.compile(
     r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$"
@@ -23,7 +24,7 @@ _OPTIMIZER_ANNOTATION = re.compile(
 _NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
 
 
-def resolve_phases(events: Events, markers: Markers) -> Phases:
+def resolve_phases(events: Events, markers: HostSteps) -> Phases:
     """Fills in every event's `phase`, and gives the stretches that the host spent in each."""
     labelled, label = _labelled_spans(events)
     if not len(labelled) and not among(events.kind, Kind.OP).any():
@@ -92,7 +93,7 @@ def _leave_out_closures(start: Ints, end: Ints, is_optimizer: Flags, backward: I
     start[is_optimizer] = np.maximum(start[is_optimizer], follow(backward.ends, last))
 
 
-def _aftermath(backward: Ints, optimizer: Ints, markers: Markers) -> Intervals:
+def _aftermath(backward: Ints, optimizer: Ints, markers: HostSteps) -> Intervals:
     """Where an unlabelled op is not forward: after a step's last backward, as in clipping."""
     times = np.concatenate([backward, optimizer])
     order = np.argsort(times, kind="stable")
@@ -128,7 +129,7 @@ def _paint_phases(phase: Ints, times: Ints, stretches: dict[Phase, Intervals]) -
 
 
 def _stretches(
-    events: Events, driving: Flags, start: Ints, end: Ints, label: Ints, markers: Markers
+    events: Events, driving: Flags, start: Ints, end: Ints, label: Ints, markers: HostSteps
 ) -> dict[Phase, Intervals]:
     """Joins labelled spans and outermost ops; a gap between two of one phase is that phase too."""
     rows = np.flatnonzero(

@@ -29,6 +29,7 @@ from steplens.views.figures.layout import (
     framed,
     label,
 )
+from steplens.views.names import step_label
 from steplens.views.summary import grouped, has_many_devices, segments, segments_of
 
 _HOVER = {"hoverinfo": "text", "textposition": "none"}
@@ -81,12 +82,14 @@ def _names(found: Sequence[Cohort[RankSummary]]) -> list[str]:
 def rank_bars(found: Sequence[Cohort[RankSummary]]) -> Figure:
     columns = zip(*(segments_of(each.typical) for each in found), strict=True)
     series = dict(zip(PARTS, columns, strict=False))
-    return stacked_bars(_names(found), series, PARTS.values(), "mean step, ms")
+    return stacked_bars(_names(found), series, PARTS.values(), "typical step, ms")
 
 
 def phase_bars(ranks: Sequence[RankSummary], most: int) -> Figure:
-    found = grouped(ranks, most, lambda row: [row.mean[name] or 0 for name in PHASES])
-    series = {n.removesuffix("_ns"): [each.typical.mean[n] or 0 for each in found] for n in PHASES}
+    found = grouped(ranks, most, lambda row: [row.typical[name] or 0 for name in PHASES])
+    series = {
+        n.removesuffix("_ns"): [each.typical.typical[n] or 0 for each in found] for n in PHASES
+    }
     colours = (*PHASE_COLOURS[:3], *PHASE_COLOURS[4:])
     return stacked_bars(_names(found), series, colours, "ms")
 
@@ -100,7 +103,7 @@ def step_bars(steps: Sequence[Row]) -> Figure:
             "name": part,
             "y": [time / MS for time in times],
             "hovertext": [
-                f"Step {row['step']} · {part}: {format_time(t)}"
+                f"{step_label(row['step'], row['kind'])} · {part}: {format_time(t)}"
                 for row, t in zip(steps, times, strict=True)
             ],
             "marker": {
@@ -115,7 +118,7 @@ def step_bars(steps: Sequence[Row]) -> Figure:
     every = max(len(steps) // 25, 1)
     x = {
         "tickvals": list(range(0, len(steps), every)),
-        "ticktext": [str(r["step"]) for r in steps[::every]],
+        "ticktext": ["pause" if r["step"] is None else str(r["step"]) for r in steps[::every]],
     }
     x |= {"range": [-0.6, max(len(steps), 8) - 0.4]}
     return framed(

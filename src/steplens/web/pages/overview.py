@@ -29,8 +29,10 @@ def overview(scope: Scope) -> list[Block]:
     found, ranks = [blocks.headline(*view.opening())], view.telling(_MOST_RANKS)
     if ranks:
         found += [blocks.figure("Where the step goes", figures.rank_bars(ranks))]
-    elif phased := [r for r in view.overview.ranks if r.mean["other_ns"] is not None]:
-        found += [blocks.figure("Phases of the mean step", figures.phase_bars(phased, _MOST_RANKS))]
+    elif phased := [r for r in view.overview.ranks if r.typical["other_ns"] is not None]:
+        found += [
+            blocks.figure("Phases of the typical step", figures.phase_bars(phased, _MOST_RANKS))
+        ]
     if view.overview.findings:
         items = list(map(_finding, view.overview.findings))
         hint = ["Estimates from a replay. They overlap, so they do not add up."]

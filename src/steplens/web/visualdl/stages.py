@@ -9,7 +9,7 @@ from steplens.core.arrays import NONE, Ints, find, follow, renumbering, sums
 from steplens.core.intervals import NEVER, Intervals, holding
 from steplens.core.trees import nearest
 from steplens.readers.chrome.fields import whole_number
-from steplens.readers.resolve.markers import Markers
+from steplens.readers.steps.tiling import HostSteps
 from steplens.store.capture import Tables
 from steplens.store.schema import Phase
 from steplens.web.visualdl.tree import Tree, Type
@@ -104,7 +104,9 @@ def _containing(tree: Tree, homes: Ints, rows: Ints) -> Ints:
 
 def stages_of_phases(tree: Tree, tables: Tables, is_compiled: bool) -> Stages:
     """A stage has one call in each step where it occurs."""
-    events, markers = tables.events, Markers.of(tables.steps)
+    events = tables.events
+    steps = tables.steps.take(np.flatnonzero(~tables.steps.is_pause))
+    markers = HostSteps.of(steps)
     step = find(markers.number, events.step)
     stage = np.array([_STAGE_OF_PHASE[phase] for phase in Phase], np.int8)[events.phase]
     stage[tree.type == Type.Dataloader] = Stage.Dataloader
@@ -126,7 +128,6 @@ def stages_of_phases(tree: Tree, tables: Tables, is_compiled: bool) -> Stages:
         ranges[_STAGE_OF_PHASE[phase]] = Ranges(present, time_ns[present])
 
     host_ns, device_ns = markers.end - markers.start, np.zeros(len(markers.start), np.int64)
-    lengths = tables.steps.end_ns - tables.steps.start_ns
-    np.maximum.at(device_ns, find(markers.number, tables.steps.step), lengths)
+    np.maximum.at(device_ns, find(markers.number, steps.step), steps.duration_ns)
     numbers = markers.number.tolist()
     return Stages(numbers, host_ns, device_ns, _with_other(ranges, host_ns), step, stage)

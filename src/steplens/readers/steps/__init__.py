@@ -1,0 +1,1 @@
+"""The one place that decides what a capture's steps are."""

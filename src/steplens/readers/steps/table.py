@@ -1,0 +1,165 @@
+"""Follows each step from the host onto the devices, which run behind it."""
+
+import numpy as np
+
+from steplens.core import limits
+from steplens.core.arrays import NONE, Flags, Ints, find, follow
+from steplens.core.errors import LimitError
+from steplens.core.intervals import holding, paint
+from steplens.core.units import MS
+from steplens.readers.resolve.order import track_slices
+from steplens.readers.steps.loop import Loop
+from steplens.readers.steps.tiling import HostSteps
+from steplens.store.columns import Text
+from steplens.store.schema import (
+    EVAL,
+    KERNELS,
+    PAUSE,
+    TRAIN,
+    Devices,
+    Kind,
+    Phase,
+    Steps,
+    StepSource,
+    among,
+)
+from steplens.taxonomy.steps import is_backward
+
+# A step is incomplete when more than one in this many of its launches has no device work.
+_LOST_ONE_IN = 100
+_MAX_LAUNCH_LATENCY = 5 * MS
+_KINDS = (TRAIN, EVAL, PAUSE)
+
+
+def require_few_devices(count: int) -> None:
+    if count > limits.DEVICES:
+        raise LimitError(f"it has more than {limits.DEVICES:,} devices in one process")
+
+
+def steps_table(loop: Loop, devices: Devices, host: HostSteps, complete: Flags) -> Steps:
+    """Builds the steps table, and fills in every event's `step`. Phases must be known."""
+    events, count = loop.events, len(host)
+    if count * len(devices) > len(events) + limits.EMPTY_STEP_ROWS:
+        raise LimitError(
+            f"it has {count:,} steps on {len(devices):,} devices, but only {len(events):,} events"
+        )
+    for track in track_slices(events):
+        events.step[track] = paint(events.start_ns[track], host.start, host.end, host.number, NONE)
+    work_device = loop.tracks.device.take(events.track.take(loop.work))
+    windows = [
+        _windows(loop, work_device.where((device or "").__eq__), host)
+        for device in devices.device.tolist()
+    ]
+    step = np.tile(np.arange(count), len(devices))
+    return Steps(
+        step=host.number[step],
+        device=devices.device.take(np.repeat(np.arange(len(devices)), count)),
+        name=host.name.take(step),
+        source=host.source[step],
+        kind=_kinds(loop, host, complete).take(step),
+        host_start_ns=host.start[step],
+        host_end_ns=host.end[step],
+        host_ns=host.marker_ns[step],
+        start_ns=np.concatenate([start for start, _ in windows]),
+        end_ns=np.concatenate([end for _, end in windows]),
+        complete=complete[step],
+    )
+
+
+def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
+    """When each step starts and ends on one device."""
+    events = loop.events
+    work, origin, is_older = loop.work[is_own], loop.origin[is_own], loop.is_older[is_own]
+    work_start, work_end = events.spans(work)
+    launched = events.start_ns[origin]
+    step = holding(host.start, host.end, launched)
+    step[origin < 0] = NONE
+    end = host.end.copy()
+    np.maximum.at(end, step[step >= 0], work_end[step >= 0])
+    first = int(host.start[0])
+    is_earlier = is_older | ((origin >= 0) & (launched < first))
+    if is_earlier.any():
+        # Earlier work that outlasts the first step's own runs beside it, and held nothing up.
+        own_end = work_end[step == 0].max(initial=0) if (step == 0).any() else end[0]
+        first = int(work_end[is_earlier & (work_end <= own_end)].max(initial=first))
+    if (step == 0).any():
+        first = max(first, _unseen_backlog_end(loop, work))
+    end = np.maximum.accumulate(np.maximum(end, first))
+    start = np.maximum(host.start, np.append(first, end[:-1]))
+    is_loose = (origin < 0) & ~is_older
+    step[is_loose] = holding(start, end, work_start[is_loose])
+    events.step[work] = follow(host.number, step)
+    return start, end
+
+
+def _unseen_backlog_end(loop: Loop, work: Ints) -> int:
+    """Older work is not recorded at all if the profiler started after its launch.
+
+    It shows only in that the device's first work starts long after its launch has returned.
+    """
+    events = loop.events
+    at = int(events.start_ns[work].argmin())
+    if (launch := events.launch[work[at]]) < 0:
+        return 0
+    start = int(events.start_ns[work[at]])
+    waited = start - int(events.start_ns[launch] + events.duration_ns[launch])
+    return start if waited > _MAX_LAUNCH_LATENCY else 0
+
+
+def _kinds(loop: Loop, host: HostSteps, complete: Flags) -> Text:
+    """A step with a backward pass trains. Beside such steps, one with work but none evaluates."""
+    events = loop.events
+
+    def holds(rows: Ints) -> Flags:
+        numbers = events.step.take(rows)
+        numbers = numbers[np.append(True, numbers[1:] != numbers[:-1])[: len(numbers)]]
+        return (find(numbers, host.number) >= 0) & (host.number != NONE)
+
+    is_pause = host.number == NONE
+    trains = holds(np.flatnonzero(events.phase == Phase.BACKWARD))
+    trains |= (host.source == StepSource.OPTIMIZER) & ~is_pause
+    may_train = (host.source != StepSource.SERVING) & ~is_pause
+    if (may_train & ~trains).any() and not among(events.kind, Kind.OP).any():
+        kernels = events.of_kind(*KERNELS)
+        trains |= holds(kernels[events.name.take(kernels).where(is_backward)])
+    trains &= may_train
+    code = np.where(is_pause, _KINDS.index(PAUSE), NONE)
+    if trains.any():
+        code[may_train] = _KINDS.index(TRAIN)
+        if (doubtful := may_train & ~trains & complete).any():
+            doubtful &= holds(events.of_kind(Kind.OP, Kind.KERNEL))
+            code[doubtful & ~_feeds_the_next(loop, host, trains)] = _KINDS.index(EVAL)
+    return Text(code.astype(np.int32), _KINDS).compacted()
+
+
+def _feeds_the_next(loop: Loop, host: HostSteps, trains: Flags) -> Flags:
+    """Lightning ends a step after its forward pass, so the next one starts with the backward."""
+    events = loop.events
+    backward = np.sort(events.start_ns[events.phase == Phase.BACKWARD])
+    first = follow(backward, np.searchsorted(backward, host.start).clip(max=len(backward) - 1), 0)
+    before = loop.calls.count(host.start, first)
+    opens = trains & (len(backward) > 0) & (20 * before < loop.calls.count(host.start, host.end))
+    return np.append(opens[1:], False)
+
+
+def has_lost_work(loop: Loop, host: HostSteps, lost_launches: Ints) -> Flags:
+    """Which steps have so many launches with no device work that their figures are wrong."""
+    events = loop.events
+    if not len(lost_launches):
+        return np.zeros(len(host), bool)
+
+    def per_step(launches: Ints) -> Ints:
+        step = holding(host.start, host.end, events.start_ns[launches])
+        return np.bincount(step[step >= 0], minlength=len(host))
+
+    return per_step(lost_launches) * _LOST_ONE_IN > per_step(events.of_kind(Kind.LAUNCH))
+
+
+def sound_until(loop: Loop) -> int:
+    """How far a truncated file can be trusted.
+
+    Profilers write host threads one after another, then device work in order of time. So only a
+    file that reaches the device work has whole steps: those launched before its last launch.
+    """
+    launches = loop.events.launch[loop.work]
+    return int(loop.events.start_ns[launches[launches >= 0]].max(initial=-1))

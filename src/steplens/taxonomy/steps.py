@@ -1,0 +1,157 @@
+"""The names that mark a step, and those that tell a whole step from one of its layers."""
+
+import re
+from enum import IntFlag, auto
+
+_QUALIFIER = (
+    r"(train(ing)?|eval(uation)?|val(id(ation)?)?|test(ing)?|predict(ion)?|infer(ence)?"
+    r"|decod(e|ing)|gen(eration)?|denois(e|ing)|diffusion|warm[ _-]?up|bench(mark)?|timed"
+    r"|profil(e|ed|ing)|measure(d|ment)?|global|full|whole|total|main|model|one|single|active"
+    r"|nvtx|rl|ppo|grpo)"
+)
+_UNIT = r"(step|iter|iteration|batch)"
+_SERIAL = r"[ _#:=.\[(-]{0,3}\d{1,9}( ?(/|of) ?\d{1,9})?[\])]?"
+# A range that its author named as one step: `train_step`, `Warm-up Step 3`, `epoch_1_batch_7`.
+# The whole name must match, as `optimizer_step` and `Step 1: load the data` are parts of one.
+STEP_RANGE = re.compile(
+    rf"[#=\[ ]{{0,5}}((epoch|rank)[ _#:=-]?\d{{1,9}}[ _,/:.-]{{1,3}})?"
+    rf"({_QUALIFIER}[ _/:.-]{{0,2}}){{0,2}}"
+    rf"{_UNIT}({_SERIAL})?([ _(\[-]{{1,2}}{_QUALIFIER}[)\]]?)?[#=\] ]{{0,5}}",
+    re.IGNORECASE,
+)
+# The steps that a profiler itself numbers: PyTorch's, Paddle's and XLA's, and a monitor's.
+PROFILER_STEP = re.compile(r"#\d+$|^step \d+$")
+STEP_NUMBER = re.compile(rf"(?:{_UNIT}[ _#:=.\[(-]{{0,3}}|#)(?P<number>\d{{1,9}})(?!\d)", re.I)
+
+# The ranges that an engine writes once an iteration. Each pattern is one series of markers.
+ENGINE_RANGES = tuple(
+    map(
+        re.compile,
+        (
+            # vLLM, on GPUs and on TPUs.
+            r"execute_(\d+_)?(context|new)_\d",
+            r"execute_model\b",
+            r"gpu_model_runner: preprocess$",
+            # SGLang. A draft model's passes are part of the step that verifies them.
+            r"step\[(?!DRAFT)",
+            r"scheduler\.run_batch$",
+            # TensorRT-LLM, with its Python and its C++ executor.
+            r"\[Executor\] _forward_step\b",
+            r"(\w+::)*\w*(::[fF]|ModelF)orwardAsync$",
+            # LMDeploy.
+            r"forward_(cudagraph|eager)$",
+            # Megatron's inference engine.
+            r"(Prefill|Decode)$",
+        ),
+    )
+)
+TRAINER_RANGES = tuple(
+    map(
+        re.compile,
+        (
+            # Lightning, and NeMo on it.
+            r"(\[pl\]\[profile\])?run_training_batch$",
+            r"(\[pl\]\[profile\])?\[Strategy\]\w+\.(validation|test|predict)_step$",
+            # NeMo-RL.
+            r"\w+_worker(_v2)?/train(_presharded)?$",
+        ),
+    )
+)
+
+
+def _frames(*functions: tuple[str, str]) -> tuple[re.Pattern[str], ...]:
+    """Kineto writes `path/file.py(12): function`, and XLA `$file.py:12 function`."""
+    return tuple(
+        re.compile(rf"(.*/|\$)?{file}\.py(\(\d+\):|:\d+) {function}$")
+        for file, function in functions
+    )
+
+
+# The Python functions that run once an iteration, for a trace with stacks and no such range.
+ENGINE_FRAMES = _frames(
+    ("(gpu_|tpu_|xpu_|cpu_)?(model_)?runner", "execute_model"),
+    ("managers/scheduler", "run_batch"),
+    ("model_agent(/agent)?", "model_forward"),
+)
+TRAINER_FRAMES = _frames(
+    ("megatron/training(/training)?", "train_step"),
+    ("torchtitan/train(er)?", "train_step"),
+    ("runtime/pipe/engine", "(train|eval)_batch"),
+    ("composer/trainer/trainer", "_train_batch"),
+)
+
+# These close a step. The first is the framework's own, so it comes before a user's range.
+OPTIMIZER_STEP = re.compile(r"Optimizer\.step#|Optimization Step$")
+OPTIMIZER_RANGES = (
+    OPTIMIZER_STEP,
+    re.compile(r"\w*Optimizer\w*\.step$"),
+    re.compile(r"[# ]*(optim(izer)?|opt)([ ._-]?(step|update))?[ _\d#]*$", re.IGNORECASE),
+)
+PROGRAM_CALL = re.compile(r"PjitFunction\(")
+UPDATE_PROGRAM = re.compile(r"apply_(grad|update)|optim|opt_step|update(?!_slice)", re.IGNORECASE)
+# A range around one pass of a model. It may be a micro-batch, so a cycle of the work comes first.
+PASS_RANGE = re.compile(
+    r"[# ]*(model[ _.]?)?(forward([ _]?pass)?|fwd|infer(ence)?|predict|generate|decode)[ _#\d]*$",
+    re.IGNORECASE,
+)
+# Ranges that a library writes many times a step, and that no user would choose as a marker.
+LIBRARY_RANGE = re.compile(
+    r"(nccl|gloo|mpi|ucc|xccl):|nccl[A-Z]|FSDP::|## Call |Optimizer\.|Python GC|.*\(dynamo_timed\)$"
+    r"|PJRT|PjRt|Tfrt|ThunkExecutor|ThreadpoolListener|(cublas|cudnn|cub|thrust)\w"
+)
+# One of a model's numbered layers, as FSDP and hand-written hooks name them.
+NUMBERED_LAYER = re.compile(r"(layer|block|\bh|stage|encoder|decoder)s?[ ._\[#-]{0,2}\d", re.I)
+# Ops that only read a value or describe a tensor. Logging adds them to some steps and not others.
+BOOKKEEPING_OP = re.compile(
+    r"aten::(item|_local_scalar_dense|is_nonzero|detach_?|lift_fresh|empty\w*|to|_to_copy"
+    r"|resolve_(conj|neg)|record_stream|pin_memory|is_pinned|set_|result_type)$|detach_?$"
+)
+
+
+class Sign(IntFlag):
+    """What an op, a kernel or a range says about the stretch of work that it lies in."""
+
+    INPUT = auto()
+    """The start of a model: an embedding."""
+    LOOKUP = auto()
+    """A kernel that may be an embedding, or an expert layer's choice of tokens."""
+    OUTPUT = auto()
+    """The end of a model: a loss, or the choice of a token."""
+    BACKWARD = auto()
+    OPTIMIZER = auto()
+    NORM = auto()
+    HOST_SYNC = auto()
+    SET_UP = auto()
+    """It makes or fills a tensor, as building a model does."""
+
+
+_SIGNS = {
+    Sign.INPUT: r"^(?!.*(rotary|rope|pos(ition)?_?emb|backward)).*embed",
+    Sign.LOOKUP: r"indexSelect|index_select|vectorized_gather",
+    Sign.OUTPUT: r"(?<![a-z])loss|loss(?![a-z])|cross_?entropy|argmax|multinomial|lm_head|sampling",
+    Sign.BACKWARD: r"backward|(?<![a-z])(bwd|bprop)(?![a-z])|wgrad|^autograd::engine",
+    Sign.OPTIMIZER: r"(?<![a-z])(fused)?(adam|sgd|lamb(?!d)|rmsprop|adagrad)|optimizer"
+    r"|_foreach_(addcdiv|lerp)|multi_tensor_apply.*(PointwiseOp|TernaryOp)",
+    Sign.NORM: r"(layer|rms|batch|group|instance)_?norm|bn_fw|rsqrt",
+    Sign.HOST_SYNC: r"(Device|Ctx)Synchronize|Memcpy ?(HtoD|DtoH|H2D|D2H)",
+    Sign.SET_UP: r"^aten::(empty|zero|ones|full|fill_|rand|normal|uniform|arange|copy_|to$|_to_copy"
+    r"|detach|lift_fresh|_has_compatible)|distribution_|FillFunctor|^Mem(cpy|set)",
+}
+_SIGN_PATTERNS = {sign: re.compile(pattern, re.IGNORECASE) for sign, pattern in _SIGNS.items()}
+# A kernel's template arguments can run to many kilobytes.
+_MAX_NAME_LENGTH = 400
+_SERIAL_NUMBERS = re.compile(r"\d+")
+
+
+def signs_of(name: str) -> int:
+    name = name[:_MAX_NAME_LENGTH]
+    return sum(sign for sign, pattern in _SIGN_PATTERNS.items() if pattern.search(name))
+
+
+def is_backward(name: str) -> bool:
+    return bool(_SIGN_PATTERNS[Sign.BACKWARD].search(name[:_MAX_NAME_LENGTH]))
+
+
+def series_of(name: str) -> str:
+    """The name that the ranges `step 1`, `step 2` and so on share."""
+    return _SERIAL_NUMBERS.sub("N", name)
