@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from steplens.analysis.findings import HUNG_COLLECTIVE, Finding, Review
+from steplens.analysis.selection import TYPICAL_WITHIN
 from steplens.analysis.short_names import short_kernel
 from steplens.core.numbers import briefly
 from steplens.core.units import format_share, format_time
@@ -17,10 +18,30 @@ _INDENT = 15
 NO_HANG = "No call is open in these flight records."
 
 
-def hang_headline(findings: Sequence[Finding]) -> str:
-    """The first line of the summary of flight records."""
-    titles = (f"{each.title}." for each in findings if each.kind == HUNG_COLLECTIVE)
-    return printable(next(titles, NO_HANG))
+def hang_lines(findings: Sequence[Finding]) -> list[str]:
+    """The summary of flight records: who stopped the job, the evidence, and what to do."""
+    for each in findings:
+        if each.kind == HUNG_COLLECTIVE:
+            return [printable(f"{each.title}."), printable(each.detail), f"Fix: {each.fix}"]
+    return [NO_HANG]
+
+
+def title_of(finding: Finding) -> str:
+    """With the ranks that have it, unless it names them already."""
+    if not finding.ranks or finding.title.startswith(("Rank ", "Ranks ")):
+        return finding.title
+    return f"{finding.title}, on rank {briefly(finding.ranks)}"
+
+
+def base_of(findings: Sequence[Finding], typical_ns: int | None) -> str | None:
+    """Names the step that gains are of, if slow steps make that other than the typical one."""
+    largest = max(findings, key=lambda finding: finding.share)
+    if not (largest.share and typical_ns):
+        return None
+    mean_ns = round(largest.recoverable_ns / largest.share)
+    if largest.recoverable_ns <= typical_ns and abs(mean_ns / typical_ns - 1) < TYPICAL_WITHIN:
+        return None
+    return f"of the mean step, {format_time(mean_ns)}"
 
 
 def findings_view(review: Review, top: int) -> Group:
@@ -31,8 +52,9 @@ def findings_view(review: Review, top: int) -> Group:
         return Group(Text(told, style="bold"))
     lines: list[RenderableType] = []
     if review.step_ns and review.findings[0].recoverable_ns:
+        step = format_time(review.step_ns)
         lines += [
-            Text(f"Time that each fix would win, of a {format_time(review.step_ns)} step.", "bold"),
+            Text(f"Time that each fix would win, of a {step} mean step.", "bold"),
             Text("These are estimates from a replay. They overlap, so do not add up.", "dim"),
         ]
     # What wins no time comes last, but may be the reason to doubt the rest.
@@ -47,8 +69,11 @@ def findings_view(review: Review, top: int) -> Group:
     return Group(*lines)
 
 
-def brief_findings(findings: Sequence[Finding], width: int) -> Iterator[Text]:
-    yield Text.assemble(("Worth fixing", "bold"), ("  (estimates; see steplens diagnose)", "dim"))
+def brief_findings(
+    findings: Sequence[Finding], typical_ns: int | None, width: int
+) -> Iterator[Text]:
+    remark = " ".join(filter(None, ["estimates", base_of(findings, typical_ns)]))
+    yield Text.assemble(("Worth fixing", "bold"), (f"  ({remark}; see steplens diagnose)", "dim"))
     for finding in findings:
         line = _headline(finding)
         line.truncate(width, overflow="ellipsis")
@@ -57,14 +82,10 @@ def brief_findings(findings: Sequence[Finding], width: int) -> Iterator[Text]:
 
 def _headline(finding: Finding) -> Text:
     gain = f"{format_time(finding.recoverable_ns):>9} {format_share(finding.share):>4}"
-    is_named = (
-        not finding.ranks or finding.kind == HUNG_COLLECTIVE or finding.title.startswith("Rank ")
-    )
-    where = "" if is_named else f", on rank {briefly(finding.ranks or ())}"
     opening = (gain, "green") if finding.recoverable_ns else (f"{'note':>14}", "yellow")
     if finding.kind == HUNG_COLLECTIVE and finding.ranks:
         opening = (f"{'hang':>14}", "red")
-    return Text.assemble(opening, " ", (printable(finding.title + where), "bold"))
+    return Text.assemble(opening, " ", (printable(title_of(finding)), "bold"))
 
 
 def _body(finding: Finding) -> Iterator[Text]:

@@ -36,10 +36,13 @@ class Host:
         rows = events.of_kind(*(kind for kind in HOST_SPANS if kind != Kind.HOST_COLLECTIVE))
         threads = [rows[thread] for thread in runs(events.track[rows])]
 
+        # TensorFlow names a launch after its kernel, so only the link tells it.
+        launches = self.excerpt.flags(events.launch[events.launch >= 0])
+        launches |= events.kind == Kind.LAUNCH
+
         def importance(thread: Ints) -> tuple[bool, int, int]:
             kind = events.kind[thread]
-            launches = np.count_nonzero(kind == Kind.LAUNCH)
-            return bool((kind == Kind.STEP).any()), int(launches), len(thread)
+            return bool((kind == Kind.STEP).any()), int(launches[thread].sum()), len(thread)
 
         chosen, busy, has_ops = [rows[:0]], NEVER, False
         for thread in sorted(threads, key=importance, reverse=True):
@@ -49,7 +52,7 @@ class Host:
             is_busy &= ~events.name.take(thread).where(_QUERY.search)
             own = self.excerpt.time_of(thread[is_busy])
             overlap = busy.length_within(own.starts, own.ends).sum()
-            drives = (kind == Kind.LAUNCH).any() or (events.phase[thread] == Phase.BACKWARD).all()
+            drives = launches[thread].any() or (events.phase[thread] == Phase.BACKWARD).all()
             takes_turns = drives and overlap <= _MAX_OVERLAP * own.length
             # A runtime such as XLA's computes on a pool of threads, which the loop waits for.
             is_pool = self.excerpt.on_cpu and len(chosen) > 1 and not has_ops and Kind.OP in kind
@@ -82,7 +85,7 @@ class Host:
     def cuts(self) -> Ints:
         """The times at which the innermost span changes."""
         steps = self.excerpt.tables.steps
-        markers = [steps.host_start_ns, steps.host_start_ns + steps.host_ns]
+        markers = [steps.host_start_ns, steps.host_end_ns]
         times = np.concatenate([*self.excerpt.events.spans(self.spans), *markers])
         return distinct(times.clip(self.excerpt.start, self.excerpt.host_end))
 
