@@ -104,7 +104,7 @@ FIELDS = {
     "comm": "group role ranks size ranks_seen operation calls bytes time_ns wait_ns transfer_ns "
     "algorithm_gb_s bus_gb_s exposed_share",
     "ranks": "rank stage clock_offset_ns clock_error_ns step_ns wait_ns transfer_ns late_ns "
-    "last_share",
+    "last_share open_call waits_for",
 }
 NESTED_FIELDS = {
     "evidence": "rank capture event kind name step start_ns duration_ns",

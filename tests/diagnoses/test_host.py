@@ -291,3 +291,15 @@ def test_the_drivers_word_for_lazy_loading(findings):
         model(rank)
 
     assert "autotuning_lazy_loading" in findings(repeated(program))
+
+
+def test_the_summary_names_the_step_that_a_rare_stall_is_spread_over(open_ranks):
+    def program(rank):
+        rank.load(900_000 if rank.steps == 6 else 0)
+        rank.op(10_000)
+        rank.sync()
+
+    # Nine steps of 10 ms and one of 910.
+    run = open_ranks(repeated(program, steps=10))
+    assert "estimates of the mean step, 100 ms" in repr(run.summary())
+    assert run.diagnose().findings["share"].max() <= 1

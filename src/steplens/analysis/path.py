@@ -182,11 +182,11 @@ def _notes(sample: Sample, time: dict[_Key, float], what_if: str | None) -> Note
     if any(len(t.streams.each) > 1 and not t.excerpt.on_cpu for t in timelines) and not any(
         t.streams.are_waits_stated for t in timelines
     ):
-        notes.inform(
-            "waits_inferred",
-            "waits between streams are inferred from order and timing; PyTorch states them with "
-            "_ExperimentalConfig(enable_cuda_sync_events=True)",
-        )
+        told = "waits between streams are inferred from order and timing"
+        info = sample.comparison.job.dataset.parts[0].info
+        if info.format == "pytorch" and "hip_runtime_version" not in info.metadata:
+            told += "; PyTorch states them with _ExperimentalConfig(enable_cuda_sync_events=True)"
+        notes.inform("waits_inferred", told)
     if what_if is not None:
         notes.inform("estimate", "the new step time is an estimate, from a replay")
     return notes

@@ -46,8 +46,8 @@ def exposed_communication(subject: Subject) -> Suspicion | None:
     exposed = (_transfers(subject, rows) - subject.timeline.computing_time) & Intervals.covering(
         steps.start_ns, steps.end_ns
     )
-    is_paired = (subject.member.instance[rows] >= 0).any()
-    caveat = "" if is_paired else " That includes any wait for ranks that are not here."
+    is_whole = follow(subject.comparison.job.is_whole, subject.member.call[rows], False).any()
+    caveat = "" if is_whole else " That includes any wait for ranks that are not here."
     # Communication can hide only under compute of its own phase that hides none yet.
     hideable = 0
     for phase in np.unique(events.phase[work]).tolist():

@@ -74,7 +74,7 @@ class _Meeting:
     absent: list[int]
     missing: list[int]
 
-    @property
+    @cached_property
     def synchronises(self) -> bool:
         return all(c.operation in SYNCHRONISING or c.event is None for c in self.calls.values())
 
@@ -304,9 +304,10 @@ class _WaitGraph:
 
     @cached_property
     def _head_collectives(self) -> list[FlightCall]:
-        """One call for each collective that some rank stands in."""
+        """One call for each collective that some rank stands in, the smallest group first."""
         calls = (heads[-1] for heads in self._heads.values() if heads[-1].number is not None)
-        return list({(call.group, call.number): call for call in calls}.values())
+        distinct = {(call.group, call.number): call for call in calls}.values()
+        return sorted(distinct, key=lambda call: len(self._records.members[call.group]))
 
     def _mismatched(self) -> Iterator[Culprit]:
         for head in self._head_collectives:
@@ -370,12 +371,12 @@ class _WaitGraph:
 
     def _absent(self) -> Iterator[Culprit]:
         """Ranks that others wait for, though they wait for nothing themselves."""
-        heads = sorted(self._heads.values(), key=len)
         calls = [*self._head_collectives]
         # A second culprit may only hold up calls that queue behind the first one's.
         for group, last in self._last_numbers.items():
             ahead = self._by_rank[max(last, key=last.__getitem__)].collectives[group]
-            calls += [call for call in [ahead[max(ahead)]] if call.is_open]
+            if (furthest := ahead[max(ahead)]).is_open:
+                calls.append(furthest)
         for call in calls:
             meeting = self._meeting(call)
             waiters = [each for each in meeting.calls.values() if each.is_open]
@@ -385,7 +386,9 @@ class _WaitGraph:
                     continue
                 if waiter := next((w for w in waiters if self._has_passed(w, own)), None):
                     yield Culprit(rank, HangCause.NEVER_ENTERED, waiter)
-        for call in (call for own in heads for call in own if call.peer in self._by_rank):
+        for call in (
+            call for own in self._heads.values() for call in own if call.peer in self._by_rank
+        ):
             peer = call.peer or 0
             if peer not in self._heads and not self._by_rank[peer].has_unlisted_calls:
                 yield Culprit(peer, HangCause.NEVER_ENTERED, call)

@@ -227,7 +227,7 @@ class Move:
         """The buffer that would take as long on the source."""
         nodes = self.source.nodes_of(call.ranks, call.stride)
         times = collective_us(self.constants, self.source, call.kind, _SIZES, call.ranks, nodes)
-        return round(np.interp(time_us, times, _SIZES))
+        return round(float(np.interp(time_us, times, _SIZES)))
 
 
 def _precision(name: str, kind: str, cost: Cost | None) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 from steplens.analysis.findings import Finding
 from steplens.analysis.short_names import short_kernel
 from steplens.core.notes import listed
-from steplens.core.numbers import briefly
 from steplens.core.units import format_share, format_time
 from steplens.views import figures
+from steplens.views.findings import base_of, title_of
 from steplens.views.names import printable
 from steplens.views.summary import SummaryView
 from steplens.views.table import Column, time_column
@@ -36,6 +36,8 @@ def overview(scope: Scope) -> list[Block]:
     if view.overview.findings:
         items = list(map(_finding, view.overview.findings))
         hint = ["Estimates from a replay. They overlap, so they do not add up."]
+        if base := base_of(view.overview.findings, view.overview.typical["step_ns"]):
+            hint.append(f"They are {base}.")
         found += [{"type": "findings", "title": "Worth fixing", "items": items, "lines": hint}]
     if ranks:
         first = ranks[0].typical
@@ -55,13 +57,10 @@ def overview(scope: Scope) -> list[Block]:
 
 def _finding(finding: Finding) -> dict[str, Any]:
     event = finding.evidence[0] if finding.evidence else None
-    is_named = not finding.ranks or finding.title.startswith("Rank ")
     return {
         "gain": format_time(finding.recoverable_ns) if finding.recoverable_ns else "",
         "share": format_share(finding.share) if finding.recoverable_ns else "",
-        "text": printable(
-            finding.title + ("" if is_named else f", on rank {briefly(finding.ranks or ())}")
-        ),
+        "text": printable(title_of(finding)),
         "lines": [
             printable(finding.detail),
             *([f"From: {printable(finding.source)}"] if finding.source else []),
