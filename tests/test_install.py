@@ -56,7 +56,7 @@ def installed(environment):
 def uses_native_scanner(steplens, tmp_path):
     """Runs the main job and the commands that need the other dependencies."""
     traces = write(tmp_path / "traces/rank0.json", training()).parent
-    assert run(steplens, "demo", cwd=traces).startswith("Median step")
+    assert run(steplens, "demo", cwd=traces).startswith("Typical step")
     assert "57" in run(steplens, "sql", traces, "select count(*) from events", cwd=traces)
     run(steplens, "report", traces, "-o", tmp_path / "report.html", cwd=traces)
     answer = json.loads(run(steplens, traces, "--json", cwd=traces))

@@ -24,7 +24,7 @@ def test_a_path_alone_is_the_summary(training_file, cli):
 
 def test_the_summary_leads_with_the_answer_and_draws_it(training_file, cli):
     lines = cli(training_file).out.splitlines()
-    assert lines[0] == "Median step 100 µs: 44% compute, 21% idle, 20% input wait."
+    assert lines[0] == "Typical step 100 µs: 44% compute, 21% idle, 20% input wait."
     (bar,) = (line for line in lines if line.startswith("   0"))
     assert bar.split() == [
         "0",
@@ -111,8 +111,8 @@ def test_repeated_and_partly_absent_ranks(cli):
 
 
 def test_uneven_steps_are_pointed_out(tmp_path, cli):
-    path = write(tmp_path / "t.json", [*training(2), step(3, 200, 900), op("mm", 300, 5)])
-    assert "Lengths range from 100 µs to 900 µs" in cli(path).out
+    path = write(tmp_path / "t.json", [*training(2), step(3, 200, 900), op("MmBackward0", 300, 5)])
+    assert "Step 3 takes 82% of the time, 900 µs: 879 µs more idle." in cli(path).out
 
 
 def test_a_mistyped_command(cli):

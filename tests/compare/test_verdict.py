@@ -156,12 +156,12 @@ def test_a_pattern_that_repeats_is_no_noise(compare):
     assert compare(with_lengths(old[:18]), with_lengths(old[2:20])).verdict == "unsure"
 
 
-def test_time_between_steps_is_told_and_passes_no_gate(compare):
+def test_time_between_markers_is_in_the_step(compare):
     def marked(period):
         return [traces.step(number, period * number, 1000) for number in range(6)]
 
     found = compare(marked(1000), marked(2000), fail_above="2%")
-    assert "between_steps" in kinds_of(found.notes) and "Gate undecided" in repr(found)
+    assert (found.verdict, found.delta_ns, found.failed) == ("slower", 1000 * traces.US, True)
 
 
 def test_work_from_before_the_capture_stays_out(compare):
@@ -172,7 +172,7 @@ def test_work_from_before_the_capture_stays_out(compare):
         event["dur"] += 5000 * event["name"].startswith(("ProfilerStep", "cudaDeviceSync"))
     backlog.events.append(traces.kernel("earlier", 1000, 5000))
     found = compare(job(steps=1), backlog)
-    assert found.delta_ns == 0 and "backlog" in kinds_of(found.notes)
+    assert found.delta_ns == 0 and "older_work" in kinds_of(found.notes)
 
 
 def test_the_machine_is_suspected_when_all_ops_slow_down(compare):

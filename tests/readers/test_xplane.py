@@ -53,7 +53,8 @@ def tpu(device, delay=0):
 
 def test_a_tpu_has_steps_costs_ops_and_collectives(open_bytes):
     run = open_bytes(tpu(0) + tpu(1))
-    steps = run.steps().filter("complete")
+    assert run.steps()["complete"].to_list() == [True] * 8
+    steps = run.steps(steps="0-2")
     assert steps["device"].to_list() == ["0"] * 3 + ["1"] * 3 and steps["inferred"].all()
     parts = ("duration_ns", "compute_ns", "exposed_comm_ns", "exposed_copy_ns", "backward_ns")
     assert steps.select(parts).unique().rows() == [

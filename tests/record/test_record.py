@@ -83,7 +83,7 @@ def rows_multiplied(run, step):
 def test_a_single_process(record, tmp_path):
     secret = {"HF_TOKEN": "hunter2", "NCCL_ALGO": "Ring"}
     done = record(TRAINING.replace("STEPS", "20"), "--stacks", "--memory", env=secret)
-    assert done.returncode == 0 and done.stdout.startswith("trained\nMedian step"), done.stderr
+    assert done.returncode == 0 and done.stdout.startswith("trained\nTypical step"), done.stderr
     assert "Profiler overhead" in done.stdout and "Writing took" in done.stdout
     run = steplens.open(tmp_path / "out")
     assert run.steps()["step", "complete", "inferred"].rows() == [
@@ -171,7 +171,7 @@ def test_the_jobs_own_profiler_comes_first(record):
 )
 def test_jax(record, tmp_path, marker):
     done = record(JAX.replace("MARKER", marker), "--steps", "4")
-    assert done.returncode == 0 and done.stdout.startswith("trained\nMedian step"), done.stderr
+    assert done.returncode == 0 and done.stdout.startswith("trained\nTypical step"), done.stderr
     run = steplens.open(tmp_path / "out")
     assert run.steps()["step", "complete", "inferred"].rows() == [
         (n, True, False) for n in range(3, 7)
@@ -226,6 +226,22 @@ def test_the_context_manager_with_torch(tmp_path, by_hand):
                 recorder.step()
     run = steplens.open(tmp_path)
     assert [rows_multiplied(run, step) for step in run.steps()["step"]] == [[(4, 1)], [(5, 1)]]
+
+
+@pytest.mark.parametrize("updates", [4, 20], ids=["while it records", "when it is done"])
+def test_the_users_steps_replace_the_optimizers(tmp_path, updates):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with Recorder(tmp_path, steps=3, warmup=2) as recorder:
+        for _ in range(8):
+            for _ in range(updates):
+                model(torch.ones(8)).sum().backward()
+                optimizer.step()
+            recorder.step()
+    query = "select count(*) from events where name like 'Optimizer.step%' group by step"
+    assert steplens.open(tmp_path).sql(query).rows() == [(updates,)] * 3
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
 
 
 def test_the_context_manager_with_jax(tmp_path):

@@ -154,7 +154,7 @@ def test_other_tools_read_a_saved_run(training_file, tmp_path):
     query = f"select sum(duration_ns) from '{saved}/events/*.parquet' where kind = 'collective'"
     assert duckdb.sql(query).fetchall() == [(60 * US,)]
     manifest = json.loads((saved / "steplens-run.json").read_text())
-    assert (manifest["format"], manifest["version"]) == ("steplens-run", 1)
+    assert (manifest["format"], manifest["version"]) == ("steplens-run", 2)
 
 
 @pytest.mark.parametrize("name", ["run-v1.steplens", "export-v1.json"])
@@ -181,7 +181,7 @@ def test_a_damaged_or_newer_saved_run_gets_one_line(training_file, tmp_path, cli
     events.write_bytes(events.read_bytes()[:100])
     assert "damaged" in cli(saved).refusal
     assert "damaged" in cli("sql", saved, "select * from events").refusal
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 99'))
     assert "upgrade" in cli(saved).refusal
 
 

@@ -99,7 +99,7 @@ def test_a_full_cache_disk(training_file, cache):
         text=True,
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith("Median step 100") and done.stdout.count("STEPLENS_CACHE") == 1
+    assert done.stdout.startswith("Typical step 100") and done.stdout.count("STEPLENS_CACHE") == 1
     assert list(cache.iterdir()) == []
 
 

@@ -31,7 +31,7 @@ def test_the_page_follows_a_job_and_leads_to_its_capture(tmp_path, tab_on):
         assert (found["state"], found["slow_rank"]["rank"]) == ("hung", 2)
         page.click("text=Capture 2 (slowdown)")
         assert "page=compare" in page.url and "a step" in tab.settled().inner_text("h1")
-        assert "Median step" in tab.open("run=job&page=overview").inner_text("h1")
+        assert "Typical step" in tab.open("run=job&page=overview").inner_text("h1")
         refused = httpx.get(f"{address}api/watch?run=job/captures/1-healthy", trust_env=False)
         assert refused.status_code == 400 and "no monitor's folder" in refused.text
         page.close()

@@ -35,7 +35,7 @@ def visit_every_page(tab, run, old):
 
 def test_every_page_of_a_real_cpu_run(tab):
     texts = visit_every_page(tab, "demo", "gpu")
-    assert "Median step 66.8 ms" in texts["overview"] and "aten::mm" in texts["operators"]
+    assert "Typical step 66.8 ms" in texts["overview"] and "aten::mm" in texts["operators"]
     assert "Rank 2 is last" in texts["distributed"] and "no GPU kernels" in texts["kernels"]
 
 
@@ -204,7 +204,7 @@ def test_themes(tab):
 def test_a_broken_run_fails_alone(tab):
     assert "rank0.json.gz" in tab.open("run=broken").inner_text("main")
     assert re.search("400", tab.problems.pop())
-    assert "Median step" in tab.open("run=gpu").inner_text("h1")
+    assert "Typical step" in tab.open("run=gpu").inner_text("h1")
 
 
 def test_an_empty_folder_behind_a_prefix_fills(tab_on, tmp_path, cache):
@@ -223,7 +223,7 @@ def test_a_report_needs_nothing_else(cli, logs, tmp_path, tab_on, runs):
     assert cli("report", *(logs / run for run in runs), "-o", path).code == 0
     page = tab_on(path.as_uri()).page
     page.goto(path.as_uri())
-    assert page.inner_text("h1").startswith("Slower" if len(runs) > 1 else "Median step")
+    assert page.inner_text("h1").startswith("Slower" if len(runs) > 1 else "Typical step")
     page.wait_for_selector(".figure[data-drawn]")
     for link in page.locator("nav a").all():
         link.click()

@@ -75,6 +75,7 @@ class Session:
         self._profiler: Profiler | None = None
         self._times: dict[str, list[int]] = {"before": [], "during": [], "after": []}
         self._facts: dict[str, Any] | None = None
+        self._has_saved = False
 
     def tick(self, profiler: Profiler, steps: int = 1) -> None:
         """`steps` is how many have ended since the last call."""
@@ -91,9 +92,17 @@ class Session:
             self.close()
 
     def count_afresh(self) -> None:
-        """For when the steps so far were not the ones meant."""
-        if not (self._profiler or self._facts):
-            self._ticks, self._times["before"] = 0, []
+        """For when the steps so far were not the ones meant. A recording of them is replaced."""
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            with harmlessly("record"):
+                self._marks.close()
+                profiler.cancel()
+        if self._facts:
+            self.is_over = False
+            self._facts = None
+        self._ticks = 0
+        self._times = {when: [] for when in self._times}
 
     def _advance(self, profiler: Profiler) -> bool:
         """True when there is nothing more to do."""
@@ -150,8 +159,10 @@ class Session:
         path = Path(self.options.output, f"rank{rank}{profiler.suffix}")
         with tempfile.TemporaryDirectory() as scratch:
             trace = profiler.stop(Path(scratch))
-            set_aside(path.parent, str(rank))
+            if not self._has_saved:
+                set_aside(path.parent, str(rank))
             store_trace(trace, path)
+            self._has_saved = True
         export_ns, steps = time.perf_counter_ns() - started, max(len(self._times["during"]) - 1, 0)
         self._facts = {"rank": rank, "world_size": world_size}
         self._facts |= {"settings": settings(profiler.settings()), "export_ns": export_ns}

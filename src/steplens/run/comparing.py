@@ -38,6 +38,10 @@ class Comparison(Printable):
         self.verdict, self.reason, self.failed = found.verdict, found.reason, found.failed
         self.delta_ns, self.low_ns, self.high_ns = found.delta_ns, found.low_ns, found.high_ns
         self.remainder_ns = found.remainder_ns
+        self.old_step_ns = found.old.step_ns
+        self.new_step_ns = found.new.step_ns
+        self.old_pause_ns = found.old.pause_ns
+        self.new_pause_ns = found.new.pause_ns
         self.delta_bytes = found.memory.delta_bytes if found.memory else None
 
     @property

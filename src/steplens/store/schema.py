@@ -267,7 +267,7 @@ class Steps(Table):
 
     @property
     def is_pause(self) -> Flags:
-        return self.step == NONE
+        return self.step < 0
 
     @property
     def duration_ns(self) -> Ints:

@@ -2,8 +2,6 @@
 
 import re
 
-from steplens.store.schema import EVAL, PAUSE
-
 # Controls could drive the terminal, and direction overrides could disguise a name.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -14,9 +12,3 @@ def printable(text: str) -> str:
 
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def step_label(number: int | None, kind: str | None) -> str:
-    if kind == PAUSE:
-        return "Pause"
-    return f"Eval step {number}" if kind == EVAL else f"Step {number}"

@@ -14,7 +14,7 @@ from steplens.core.notes import listed
 from steplens.core.numbers import briefly
 from steplens.core.units import format_share, format_time, plural
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG
-from steplens.store.schema import HOST, PAUSE
+from steplens.store.schema import EVAL, HOST, PAUSE
 from steplens.views.cohorts import Cohort, alone, cohorts, label_of, unit_of
 from steplens.views.findings import brief_findings
 from steplens.views.names import printable
@@ -278,3 +278,9 @@ def _top(overview: Overview, rows: Sequence[RankSummary], width: int) -> Iterato
         line = Text(f"{format_time(item.per_step_ns):>9}  {printable(name)}")
         line.truncate(width, overflow="ellipsis")
         yield line
+
+
+def step_label(number: int | None, kind: str | None) -> str:
+    if kind == PAUSE:
+        return "Pause"
+    return f"Eval step {number}" if kind == EVAL else f"Step {number}"

@@ -11,7 +11,7 @@ from steplens.analysis.short_names import short_kernel
 from steplens.analysis.timeline.index import Index, Track
 from steplens.analysis.timeline.lanes import Buckets
 from steplens.store.schema import DEVICE_WORK, Kind, among
-from steplens.views.names import step_label
+from steplens.views.summary import step_label
 
 Records: TypeAlias = NDArray[np.void]
 

@@ -83,7 +83,7 @@ def survey(dataset: Dataset) -> tuple[Ledger, Notes]:
 def _source(captures: Sequence[Steps]) -> StepSource:
     sources = np.concatenate([steps.source for steps in captures])
     is_window = (sources == StepSource.WINDOW).any()
-    return StepSource.WINDOW if is_window else StepSource(np.bincount(sources).argmax())
+    return StepSource.WINDOW if is_window else StepSource(int(np.bincount(sources).argmax()))
 
 
 def _are_plain(steps: Steps) -> bool:

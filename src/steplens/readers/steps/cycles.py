@@ -30,7 +30,7 @@ class Cycle:
     @property
     def is_regular(self) -> Flags:
         """For each anchor but the last, whether the next is a period away."""
-        return np.abs(np.diff(self.anchors) - self.period) <= _TOLERANCE * self.period
+        return np.asarray(np.abs(np.diff(self.anchors) - self.period) <= _TOLERANCE * self.period)
 
     @property
     def covered(self) -> int:
@@ -100,7 +100,8 @@ def _repeats(tokens: Ints, cycle: Cycle) -> bool:
     if len(regular) == 1:
         at = int(anchors[regular[0]])
         places = np.arange(max(at - period, 0), min(at + period, len(tokens) - period))
-        return np.count_nonzero(tokens[places] == tokens[places + period]) >= _MIN_MATCH * period
+        matches = int(np.count_nonzero(tokens[places] == tokens[places + period]))
+        return matches >= _MIN_MATCH * period
     first, second = regular[(len(regular) - 2) // 2 :][:2]
     pair = (tokens[anchors[at] : anchors[at + 1]] for at in (first, second))
     return likeness(*pair) >= _MIN_LIKENESS

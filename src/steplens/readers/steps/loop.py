@@ -75,7 +75,7 @@ class Loop:
     @cached_property
     def has_launches(self) -> bool:
         """Whether most device work can be traced to the host. That of a TPU cannot."""
-        return 2 * np.count_nonzero(self.origin >= 0) > np.count_nonzero(~self.is_older)
+        return bool(2 * np.count_nonzero(self.origin >= 0) > np.count_nonzero(~self.is_older))
 
     @cached_property
     def is_older(self) -> Flags:
@@ -90,8 +90,8 @@ class Loop:
         for stream in used:
             older[stream.start : stream.start + int(is_launched[stream].argmax())] = True
         older[older] = ~self._has_recent_id(self.work[older])
-        # A stream with no launch at all shows only by its timing what is older.
-        drained = max(start[is_launched].min(), start[older].max(initial=MISSING))
+        # On a stream with no launch at all, only what runs beside that work is known to be older.
+        drained = self.events.spans(self.work[older])[1].max(initial=MISSING)
         for stream in streams:
             if not is_launched[stream].any():
                 early = stream.start + np.flatnonzero(start[stream] < drained)
@@ -123,7 +123,8 @@ class Loop:
     def finish(self, times: Ints) -> Ints:
         """When all that was launched before each time had run, and no earlier than that time."""
         launched, reached = self._progress
-        return np.maximum(times, follow(reached, np.searchsorted(launched, times) - 1, MISSING))
+        drained = follow(reached, np.searchsorted(launched, times) - 1, MISSING)
+        return np.asarray(np.maximum(times, drained))
 
     @cached_property
     def _progress(self) -> tuple[Ints, Ints]:
@@ -193,7 +194,7 @@ class Loop:
         rows = np.flatnonzero(is_op)
         rows = rows[~follow(is_op, events.parent.take(rows), False)]
         per_thread = np.bincount(events.track.take(rows))
-        return rows[per_thread.take(events.track.take(rows)) >= _MIN_THREAD_SHARE * len(rows)]
+        return rows.compress(per_thread[events.track[rows]] >= _MIN_THREAD_SHARE * len(rows))
 
     def _launched(self, wanted: Flags) -> Calls:
         events = self.events

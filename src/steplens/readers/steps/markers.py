@@ -11,6 +11,7 @@ from steplens.core.arrays import NONE, Flags, Ints, split_by
 from steplens.readers.chrome.vocabulary import INFERRED_STEP
 from steplens.readers.steps.cycles import common_length
 from steplens.readers.steps.loop import Calls, Loop
+from steplens.store.columns import Text
 from steplens.store.schema import FRAMES, KERNELS, NAMED_SPANS, Events, Kind, StepSource
 from steplens.taxonomy import steps as names
 from steplens.taxonomy.steps import Sign
@@ -159,7 +160,7 @@ def _matching(events: Events, test: Callable[[str], object], *kinds: Kind) -> In
     if not is_wanted.any():
         return np.empty(0, np.int64)
     rows = events.of_kind(*kinds)
-    return rows[is_wanted.take(events.name.codes.take(rows))]
+    return rows.compress(is_wanted.take(events.name.codes.take(rows)))
 
 
 def _is_in_backward(events: Events, rows: Ints) -> Flags:
@@ -253,7 +254,7 @@ def _last_of_each_step(loop: Loop, markers: Markers, first: int) -> Markers:
             markers = markers.take(np.flatnonzero(np.append(leading[1:] > 0, True)))
         calls = backward
     leading = calls.count(markers.end[:-1], markers.end[1:])
-    name = np.unique(markers.name, return_inverse=True)[1]  # type: ignore[arg-type]
+    name = Text.of(markers.name).codes
     periods = range(1, _MAX_OPTIMIZERS + 1)
     by_name = [p for p in periods if 2 * p <= len(name) and np.array_equal(name[p:], name[:-p])]
     by_name = by_name or [len(name) if len(set(name)) == len(name) else 1]
@@ -268,7 +269,8 @@ def _drop_other_work(loop: Loop, markers: Markers, calls: Ints) -> None:
     """Starts a long step where its usual work does, after any set-up, evaluation or checkpoint."""
     length = np.diff(loop.finish(np.append(markers.start[0], markers.end)))
     usual_ns = np.quantile(length[1:], 0.5, method="lower")
-    usual = 1 + int(np.argsort(calls[1:], kind="stable")[(len(calls) - 2) // 2])
+    alike = 1 + np.flatnonzero(calls[1:] == np.quantile(calls[1:], 0.5, method="lower"))
+    usual = alike[np.argsort(length[alike], kind="stable")[(len(alike) - 1) // 2]]
     model = loop.calls.between(markers.start[usual], markers.end[usual])
     if not len(model):
         return

@@ -128,7 +128,7 @@ class _Repeat:
         edges[first[is_usual]] += 1
         edges[stop[is_usual]] -= 1
         rest = np.flatnonzero(np.cumsum(edges[:-1]) == 0)
-        return rest[self.loop.signs_of(self.calls.token[rest]) & Sign.SET_UP == 0]
+        return rest.compress(self.loop.signs_of(self.calls.token[rest]) & Sign.SET_UP == 0)
 
     @cached_property
     def _same_layers(self) -> bool | None:

@@ -115,7 +115,7 @@ def _note_source(loop: Loop, host: HostSteps, inputs: StepInputs, notes: Notes) 
             notes.warn(NO_SUCH_MARKER, f"no name matches the step marker; {advice}")
     if StepSource.WINDOW in sources:
         how = _HOW_TO_MARK.get(inputs.format.partition("-")[0])
-        advice = _suggestions(loop) or (how and f"to mark steps, {how}")
+        advice = _suggestions(loop) or (f"to mark steps, {how}" if how else "")
         opening = "no step can be told, so the whole capture is one window"
         notes.warn("no_steps", f"{opening}; {advice}" if advice else opening)
     elif evidence := [_EVIDENCE[source] for source in sources if source in _EVIDENCE]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from steplens.core import limits
-from steplens.core.arrays import NONE, Flags, Ints, find, follow
+from steplens.core.arrays import NONE, Flags, Ints, follow
 from steplens.core.errors import LimitError
 from steplens.core.intervals import holding, paint
 from steplens.core.units import MS
@@ -17,6 +17,7 @@ from steplens.store.schema import (
     PAUSE,
     TRAIN,
     Devices,
+    Events,
     Kind,
     Phase,
     Steps,
@@ -83,7 +84,7 @@ def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
         own_end = work_end[step == 0].max(initial=0) if (step == 0).any() else end[0]
         first = int(work_end[is_earlier & (work_end <= own_end)].max(initial=first))
     if (step == 0).any():
-        first = max(first, _unseen_backlog_end(loop, work))
+        first = _after_unseen_work(events, work[origin >= 0], first)
     end = np.maximum.accumulate(np.maximum(end, first))
     start = np.maximum(host.start, np.append(first, end[:-1]))
     is_loose = (origin < 0) & ~is_older
@@ -92,18 +93,17 @@ def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
     return start, end
 
 
-def _unseen_backlog_end(loop: Loop, work: Ints) -> int:
+def _after_unseen_work(events: Events, launched: Ints, ready: int) -> int:
     """Older work is not recorded at all if the profiler started after its launch.
 
-    It shows only in that the device's first work starts long after its launch has returned.
+    It shows only in that the first launched work starts long after it could have.
     """
-    events = loop.events
-    at = int(events.start_ns[work].argmin())
-    if (launch := events.launch[work[at]]) < 0:
-        return 0
-    start = int(events.start_ns[work[at]])
-    waited = start - int(events.start_ns[launch] + events.duration_ns[launch])
-    return start if waited > _MAX_LAUNCH_LATENCY else 0
+    work = launched[events.start_ns[launched].argmin()]
+    if (launch := events.launch[work]) < 0:
+        return ready
+    start = int(events.start_ns[work])
+    possible = max(ready, int(events.start_ns[launch] + events.duration_ns[launch]))
+    return start if start - possible > _MAX_LAUNCH_LATENCY else ready
 
 
 def _kinds(loop: Loop, host: HostSteps, complete: Flags) -> Text:
@@ -113,7 +113,7 @@ def _kinds(loop: Loop, host: HostSteps, complete: Flags) -> Text:
     def holds(rows: Ints) -> Flags:
         numbers = events.step.take(rows)
         numbers = numbers[np.append(True, numbers[1:] != numbers[:-1])[: len(numbers)]]
-        return (find(numbers, host.number) >= 0) & (host.number != NONE)
+        return np.isin(host.number, numbers[numbers != NONE])
 
     is_pause = host.number == NONE
     trains = holds(np.flatnonzero(events.phase == Phase.BACKWARD))

@@ -175,8 +175,7 @@ def _tiled(loop: Loop, markers: Markers, limit: int) -> _Series:
         end[at] = later[0] if len(later) else end[at]
     end[-1], calls = tail(markers.end[-1], limit, usual_ns)
     lacks_ns = _lower_median(began[1:] - finished[:-1]) - (loop.finish(end[-1:]) - finished[-1])[0]
-    is_whole = calls >= WHOLE * usual_calls and (usual_calls or len(markers) > 2)
-    cut[-1] |= not is_whole and lacks_ns > _NOTICEABLE * step_ns
+    cut[-1] |= calls < WHOLE * usual_calls and lacks_ns > _NOTICEABLE * step_ns
     return _Series(markers, start, end, cut, step_ns)
 
 
@@ -199,7 +198,7 @@ def _with_unlinked_work(loop: Loop, markers: Markers, limit: int) -> int:
 def _joined(loop: Loop, found: list[_Series]) -> HostSteps:
     """Each stretch that is still open becomes a pause, or a part of the step beside it."""
 
-    def column(values: Iterable[Ints | Flags]) -> Ints:
+    def column(values: Iterable[Ints]) -> Ints:
         return np.concatenate(list(values))
 
     def each(values: Iterable[int]) -> Ints:
@@ -213,7 +212,7 @@ def _joined(loop: Loop, found: list[_Series]) -> HostSteps:
         start=column(series.start for series in found),
         end=column(series.end for series in found),
         marker_ns=column(series.markers.end - series.markers.start for series in found),
-        cut=column(series.cut for series in found),
+        cut=np.concatenate([series.cut for series in found]),
     ).take(order)
     steps = replace(steps, number=_numbered(steps.number))
     if not len(holes := np.flatnonzero(steps.start[1:] > steps.end[:-1])):

@@ -29,8 +29,7 @@ from steplens.views.figures.layout import (
     framed,
     label,
 )
-from steplens.views.names import step_label
-from steplens.views.summary import grouped, has_many_devices, segments, segments_of
+from steplens.views.summary import grouped, has_many_devices, segments, segments_of, step_label
 
 _HOVER = {"hoverinfo": "text", "textposition": "none"}
 
