@@ -269,3 +269,12 @@ def test_the_path_leads_through_work_of_no_length(tmp_path):
     write(tmp_path / "trace.json", events)
     rows = steplens.open(tmp_path).path(by="kind")
     assert dict(rows["kind", "per_step_ns"].rows())["compute"] == 2000 * US
+
+
+def test_speeding_up_work_from_before_the_capture_wins_no_step_time(tmp_path):
+    """460 ms with no launch, then a step of 10 ms that was launched at once."""
+    events = [kernel("gemm", 100, 460_000, 999), step(1, 200, 100), launch(1, 210, 5)]
+    write(tmp_path / "trace.json", [*events, kernel("gemm", 460_100, 10_000, 1)])
+    run = steplens.open(tmp_path)
+    assert replayed(run) == 10_000 * US
+    assert replayed(run, what_if="compute", speedup=2) == pytest.approx(5_000 * US, rel=0.01)

@@ -77,7 +77,7 @@ def test_a_prediction_is_written_and_opens_in_every_command(cli, training_file, 
     assert cli(*arguments, tmp_path / name).code == 0
     run_every_command(cli, tmp_path / name, tmp_path, styles=[[]])
     assert "an estimate for H200-SXM" in cli("steps", tmp_path / name).out
-    assert cli(tmp_path / name).out.startswith("Estimated median step")
+    assert cli(tmp_path / name).out.startswith("Estimated typical step")
     assert open_run(tmp_path / name).table("devices")["name"].to_list() == ["H200-SXM"]
     assert "--overwrite" in cli(*arguments, tmp_path / name).err
     assert "nothing is written" in cli(*arguments[:1], traces.DEMO, *arguments[2:], "x").err

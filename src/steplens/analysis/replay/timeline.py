@@ -168,7 +168,9 @@ class Timeline:
             own = starts[device]
             edges.append(Edges.of(Tie.FINISH, own[:-1] + 1, own[1:]))
             label = steps.device[device.start] or ""
-            work = np.flatnonzero(stream_device.where(label.__eq__) & (origin != MISSING))
+            is_own = stream_device.where(label.__eq__)
+            edges.append(self._after_older_work(device.start, np.flatnonzero(is_own)))
+            work = np.flatnonzero(is_own & (origin != MISSING))
             begun = steps.host_start_ns[device]
             step = holding(begun, steps.host_end_ns[device], origin[work])
             node = np.where(origin[work] < begun[0], own[0], follow(own + 1, step))
@@ -177,3 +179,17 @@ class Timeline:
             last = greatest(group, streams.end[work], len(first))
             edges.append(Edges.of(Tie.FINISH, nodes_of(work[last], end=True), node[last]))
         return edges
+
+    def _after_older_work(self, step: int, work: Ints) -> Edges:
+        """A device's first step starts when the work from before it ends, launched or not.
+
+        If no work ends there, the trace lacks that work, and the step keeps its distance from
+        its marker.
+        """
+        steps = self.steps.take(np.array([step]))
+        node = self.step_starts[[step]]
+        older = work[self.streams.end[work] == steps.start_ns[0]]
+        if len(older):
+            return Edges.of(Tie.FINISH, nodes_of(older[:1], end=True), node)
+        lead = steps.start_ns - steps.host_start_ns
+        return Edges.of(Tie.ORDER, self.host_nodes(steps.host_start_ns), node, lead)
