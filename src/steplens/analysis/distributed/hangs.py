@@ -328,12 +328,16 @@ class _WaitGraph:
         mismatched = {(each.call.group, each.call.number) for each in self._mismatched()}
         for rank, heads in self._heads.items():
             left = []
+            # Unnamed counters may be another group's, so they must agree about its first call.
+            is_passed = heads[-1].number is not None and bool(self._meeting(heads[-1]).done)
             for calls in self._by_rank[rank].collectives.values():
                 for call in [call for call in calls.values() if call.is_open][:2]:
                     meeting = self._meeting(call)
                     is_last = len(meeting.open) == 1 and not meeting.absent + meeting.missing
                     is_proof = meeting.synchronises or (is_last and call == heads[0])
-                    if meeting.done and is_proof and (call.group, call.number) not in mismatched:
+                    is_seen = is_passed or any(peer in meeting.calls for peer in meeting.done)
+                    is_proof &= is_seen and (call.group, call.number) not in mismatched
+                    if meeting.done and is_proof:
                         left.append((call, meeting))
             # A device that dies inside a collective can keep most of its group there.
             if len(left) > 1 or any(len(m.open) <= len(m.done) for _, m in left):
