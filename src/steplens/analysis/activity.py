@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import Ints
-from steplens.core.intervals import Intervals
+from steplens.analysis.blocked import blocked_time
+from steplens.core.arrays import Ints, runs
+from steplens.core.intervals import NEVER, Intervals
 from steplens.core.trees import nearest
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, Events, Kind, among
@@ -52,20 +53,46 @@ class Activity:
 def activity_of(tables: Tables, device: str) -> Activity:
     events = tables.events
     if device == HOST:
-        groups = [_computing_ops(events), events.of_kind(Kind.HOST_COLLECTIVE), np.empty(0, int)]
-    else:
-        rows = events.work_on(tables.tracks, device)
-        kind = events.kind.take(rows)
-        kinds = ([Kind.KERNEL], [Kind.COLLECTIVE], [Kind.COPY, Kind.MEMSET])
-        groups = [rows[among(kind, *each)] for each in kinds]
-    return Activity(*(Work.of(events, rows) for rows in groups))
+        collectives = events.of_kind(Kind.HOST_COLLECTIVE)
+        return Activity(
+            _host_compute(events), Work.of(events, collectives), Work.of(events, collectives[:0])
+        )
+    rows = events.work_on(tables.tracks, device)
+    kind = events.kind.take(rows)
+    kinds = ([Kind.KERNEL], [Kind.COLLECTIVE], [Kind.COPY, Kind.MEMSET])
+    return Activity(*(Work.of(events, rows[among(kind, *each)]) for each in kinds))
 
 
 def compute_time(tables: Tables, device: str) -> Intervals:
     """`activity_of(...).compute.time`, without the cost of the rest."""
     events = tables.events
-    rows = _computing_ops(events) if device == HOST else events.work_on(tables.tracks, device)
-    return Intervals.covering(*events.spans(rows[among(events.kind[rows], Kind.OP, Kind.KERNEL)]))
+    if device == HOST:
+        return _host_compute(events).time
+    rows = events.work_on(tables.tracks, device)
+    return Intervals.covering(*events.spans(rows[among(events.kind[rows], Kind.KERNEL)]))
+
+
+def _host_compute(events: Events) -> Work:
+    """The ops, cut into pieces where their thread is blocked on a collective."""
+    ops = _computing_ops(events)
+    blocked = blocked_time(events)
+    if not (blocked and len(ops)):
+        return Work.of(events, ops)
+    pieces = []
+    for thread in runs(events.track[ops]):
+        rows = ops[thread]
+        start, end = events.spans(rows)
+        phase = events.phase[rows]
+        waiting = blocked.get(int(events.track[rows[0]]), NEVER)
+        is_cut = waiting.length_within(start, end) > 0
+        pieces.append((start[~is_cut], end[~is_cut], phase[~is_cut]))
+        for each in np.unique(phase[is_cut]):
+            chosen = is_cut & (phase == each)
+            left = Intervals.covering(start[chosen], end[chosen]) - waiting
+            pieces.append((left.starts, left.ends, np.full(len(left.starts), each)))
+    start, end, phase = (np.concatenate(column) for column in zip(*pieces, strict=True))
+    order = np.argsort(start, kind="stable")
+    return Work(start[order], end[order], phase[order])
 
 
 def _computing_ops(events: Events) -> Ints:
