@@ -1,17 +1,16 @@
 """Phases in a compiled program, where the host's order says nothing but the ops' names do."""
 
-import re
-
 import numpy as np
 
 from steplens.core.intervals import Intervals
 from steplens.readers.resolve.phases import phases_table
 from steplens.store.schema import DEVICE_WORK, Args, Events, Kind, Phase, Phases
+from steplens.taxonomy.phases import BACKWARD_SCOPE, FORWARD_SCOPE, OPTIMIZER_SCOPE
 
 _SIGNS = {
-    Phase.OPTIMIZER: re.compile(r"(^|/)(Adam\w*|SGD|RMSprop|LAMB|optimizer)/|:ResourceApply"),
-    Phase.BACKWARD: re.compile(r"transpose\(jvp|(^|/)(gradient_tape|gradients)/"),
-    Phase.FORWARD: re.compile(r"jvp\("),
+    Phase.OPTIMIZER: OPTIMIZER_SCOPE,
+    Phase.BACKWARD: BACKWARD_SCOPE,
+    Phase.FORWARD: FORWARD_SCOPE,
 }
 
 

@@ -1,25 +1,14 @@
 """Gives each event a phase: input, forward, backward, optimizer, or other."""
 
-import re
-
 import numpy as np
 
 from steplens.core.arrays import Flags, Ints, follow
 from steplens.core.intervals import Intervals, holding, paint
-from steplens.readers.resolve.markers import OPTIMIZER_STEP, Markers
+from steplens.readers.resolve.markers import Markers
 from steplens.readers.resolve.order import track_slices
 from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, Phases, among
+from steplens.taxonomy import phases as names
 
-_BACKWARD_OP = re.compile(
-    r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$"
-    r"|torch\.distributed\.ddp\.reducer::"
-)
-_INPUT_ANNOTATION = re.compile(
-    r"data[_ -]?load(ing|er)?|(load|get|next)_batch|wait_for_(training_)?batch|copy_batch_to_gpu"
-)
-_OPTIMIZER_ANNOTATION = re.compile(
-    r"optimizer([._ -]?step)?|optimization step|zero_grad|optimizer\.\w+#.*"
-)
 _NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
 
 
@@ -31,7 +20,7 @@ def resolve_phases(events: Events, markers: Markers) -> Phases:
     start, end = events.spans(labelled)
     backward = Intervals.covering(start[label == Phase.BACKWARD], end[label == Phase.BACKWARD])
     _leave_out_closures(start, end, label == Phase.OPTIMIZER, backward)
-    is_step = events.name.take(labelled).where(OPTIMIZER_STEP.match)
+    is_step = events.name.take(labelled).where(names.OPTIMIZER_UPDATE.match)
     aftermath = _aftermath(backward.starts, start[is_step], markers)
 
     driving = _driving_threads(events, labelled)
@@ -41,6 +30,7 @@ def resolve_phases(events: Events, markers: Markers) -> Phases:
             times = events.start_ns[track]
             events.phase[track] = _painted(times, aftermath, Phase.OTHER, Phase.FORWARD)
             _paint_phases(events.phase[track], times, _by_phase(start[own], end[own], label[own]))
+    _paint_backward_threads(events, labelled, label, driving)
 
     stretches = _stretches(events, driving, start, end, label, markers)
     for track in track_slices(events):
@@ -72,18 +62,47 @@ def _labelled_spans(events: Events) -> tuple[Ints, Ints]:
 
 
 def _phase_of_op(name: str) -> Phase:
-    return Phase.BACKWARD if _BACKWARD_OP.match(name) else Phase.OTHER
+    return Phase.BACKWARD if names.BACKWARD_OP.match(name) else Phase.OTHER
 
 
 def _phase_of_annotation(name: str) -> Phase:
-    words = name.strip("# ").lower()
-    if _INPUT_ANNOTATION.fullmatch(words):
+    words = names.range_words(name)
+    if names.INPUT_RANGE.fullmatch(words):
         return Phase.INPUT
-    if _OPTIMIZER_ANNOTATION.fullmatch(words):
+    if names.OPTIMIZER_RANGE.fullmatch(words):
         return Phase.OPTIMIZER
-    if ("forward" in words) == ("backward" in words):
+    is_forward = bool(names.FORWARD_RANGE.search(words))
+    if is_forward == bool(names.BACKWARD_RANGE.search(words)):
         return Phase.OTHER
-    return Phase.FORWARD if "forward" in words else Phase.BACKWARD
+    return Phase.FORWARD if is_forward else Phase.BACKWARD
+
+
+def _paint_backward_threads(events: Events, labelled: Ints, label: Ints, driving: Flags) -> None:
+    """Autograd's threads work while the loop's thread stands in its range around `backward()`.
+
+    A thread with step markers is a loop itself, and keeps its phases.
+    """
+    ranges = labelled[(label == Phase.BACKWARD) & (events.kind[labelled] == Kind.ANNOTATION)]
+    if not len(ranges):
+        return
+    range_start, range_end = events.spans(ranges)
+    range_track = events.track[ranges]
+    loops = set(events.track[events.of_kind(Kind.STEP)].tolist())
+    forward = labelled[label == Phase.FORWARD]
+    for track in track_slices(events):
+        number = int(events.track[track.start])
+        if not driving[number] or number in loops:
+            continue
+        is_other = range_track != number
+        backward = Intervals.covering(range_start[is_other], range_end[is_other])
+        # A forward range within one is recomputation. Any other is this thread's own work.
+        start, end = events.spans(
+            forward[slice(*np.searchsorted(forward, [track.start, track.stop]))]
+        )
+        is_own = backward.length_within(start, end) < end - start
+        backward -= Intervals.covering(start[is_own], end[is_own])
+        painted = _painted(events.start_ns[track], backward, Phase.BACKWARD, Phase.OTHER)
+        np.maximum(events.phase[track], painted, out=events.phase[track])
 
 
 def _leave_out_closures(start: Ints, end: Ints, is_optimizer: Flags, backward: Intervals) -> None:

@@ -1,0 +1,34 @@
+"""Which phase of a training step a name stands for."""
+
+import re
+
+# PyTorch's ops.
+BACKWARD_OP = re.compile(
+    r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$"
+    r"|torch\.distributed\.ddp\.reducer::"
+)
+OPTIMIZER_UPDATE = re.compile(r"Optimizer\.step#|Optimization Step$")
+
+# Ranges, as `range_words` gives them. Input and optimizer must match the whole name.
+INPUT_RANGE = re.compile(
+    r"data[_ -]?load(ing|er)?|(load|get|next|fetch(ing)?)[_ -](batch|data)"
+    r"|wait_for_(training_)?batch|(inplace_)?copy_batch_to_gpu|load batch \d+ from dataloader.*"
+)
+OPTIMIZER_RANGE = re.compile(
+    r"optimizer|(opt|optim|optimizer|optimization)[._ -]?step|(optimizer[._ ])?zero[_ ]grad"
+    r"|optimizer\.\w+#.*|\w+optimizer\w*\.step"
+)
+FORWARD_RANGE = re.compile(r"forward|(?<![a-z])fwd(?![a-z])")
+BACKWARD_RANGE = re.compile(r"backward|backprop|(?<![a-z])bwd(?![a-z])")
+
+# The scopes in the name of an op that XLA or TensorFlow has compiled.
+OPTIMIZER_SCOPE = re.compile(r"(^|/)(Adam\w*|SGD|RMSprop|LAMB|optimizer)/|:ResourceApply")
+BACKWARD_SCOPE = re.compile(r"transpose\(jvp|(^|/)(gradient_tape|gradients)/")
+FORWARD_SCOPE = re.compile(r"jvp\(")
+
+_MAX_RANGE_LENGTH = 200
+
+
+def range_words(name: str) -> str:
+    """A range's name in lower case, without torchrec's `##`, a serial number or `()`."""
+    return name[:_MAX_RANGE_LENGTH].lstrip("# ").rstrip("#_ 0123456789()").lower()
