@@ -5,10 +5,10 @@ import numpy as np
 from steplens.core.arrays import Ints
 from steplens.core.errors import LimitError
 from steplens.core.notes import Notes
-from steplens.core.numbers import natural_key
 from steplens.readers.chrome import vocabulary
 from steplens.readers.chrome.collectives import collectives_table
-from steplens.readers.chrome.events import Sorted, sort_records
+from steplens.readers.chrome.devices import find_devices
+from steplens.readers.chrome.events import sort_records
 from steplens.readers.chrome.exported import EXPORT_KEY, ExportedCapture
 from steplens.readers.chrome.header import HEADER_KEYS, Header
 from steplens.readers.chrome.launches import link_launches
@@ -34,7 +34,7 @@ from steplens.store.capture import (
     Tables,
 )
 from steplens.store.columns import Text
-from steplens.store.schema import DEVICE_WORK, HOST, ArgValues, Devices, Kind, among
+from steplens.store.schema import HOST, ArgValues, Kind, among
 
 WANTED = Wanted((*HEADER_KEYS, EXPORT_KEY), vocabulary.LIFTED_KEYS, vocabulary.is_needed)
 _GENERIC_KINDS = (Kind.SPAN, Kind.INSTANT, Kind.PROFILER)
@@ -72,7 +72,7 @@ def capture_of(
         markers = find_markers(events, notes)
         markers.cut[:] = False
     else:
-        kept_steps, devices = None, _devices(records, header, is_pytorch, notes)
+        kept_steps, devices = None, find_devices(records, allocations, header, is_pytorch, notes)
         markers = find_markers(events, notes)
     require_few_devices(len(devices))
     complete = judge_completeness(
@@ -129,22 +129,3 @@ def _with_recorded(values: ArgValues, clipped: Ints, durations: Ints) -> ArgValu
         key=Text(np.append(values.key.codes, key), values.key.values),
         value=np.append(values.value, durations),
     )
-
-
-def _devices(records: Sorted, header: Header, is_pytorch: bool, notes: Notes) -> Devices:
-    def labels(*kinds: Kind) -> list[str]:
-        tracks = np.flatnonzero(np.bincount(events.track[among(events.kind, *kinds)]))
-        return sorted(records.tracks.device.take(tracks).compacted().values, key=natural_key)
-
-    events = records.events
-    if working := labels(*DEVICE_WORK):
-        return header.devices(working, measured=True, is_host=False)
-    if (silent := labels(Kind.DEVICE_ANNOTATION)) or len(events.of_kind(Kind.LAUNCH)):
-        return header.devices(silent or ["gpu"], measured=False, is_host=False)
-    if header.lists_devices:
-        notes.warn(
-            "host_only",
-            "the machine has a GPU but the trace shows no work on it, so the figures are the "
-            "host's; record with ProfilerActivity.CUDA to see the GPU",
-        )
-    return header.devices([HOST], measured=is_pytorch, is_host=True)

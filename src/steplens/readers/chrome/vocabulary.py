@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from steplens.readers.scan.raw import Head
 from steplens.store.schema import DEVICE_WORK, Kind
+from steplens.taxonomy.accelerators import CATEGORY_PREFIXES
 from steplens.taxonomy.calls import LAUNCHES, call_pattern
 
 SPAN_PHASES = ("X", "B", "b")
@@ -30,13 +31,9 @@ _KINDS = {
     "python_function": Kind.PYTHON,
     "runtime": Kind.RUNTIME,
     "kernel": Kind.KERNEL,
-    "gpu_memcpy": Kind.COPY,
     "memcpy": Kind.COPY,
-    "gpu_memset": Kind.MEMSET,
     "memset": Kind.MEMSET,
-    "cuda_sync": Kind.SYNC,
     "cuda_event": Kind.SYNC,
-    "gpu_user_annotation": Kind.DEVICE_ANNOTATION,
     "cuda_profiler_range": Kind.DEVICE_ANNOTATION,
     "mtia_ccp_events": Kind.DEVICE_ANNOTATION,
     "trace": Kind.PROFILER,
@@ -57,7 +54,15 @@ _KINDS = {
 # Other traces use these words too, in lower case.
 _PADDLES_OWN = dict.fromkeys(("Backward", "Optimization", "Communication"), Kind.ANNOTATION)
 _PADDLES_OWN["Forward"] = Kind.MODULE
-_RUNTIME_CATEGORY = re.compile(r"(cuda|hip|xpu|mtia|privateuse1)_(runtime|driver)")
+_VENDOR_CATEGORY = re.compile(rf"(?:{CATEGORY_PREFIXES})_(\w+)")
+_VENDOR_KINDS = {
+    "runtime": Kind.RUNTIME,
+    "driver": Kind.RUNTIME,
+    "memcpy": Kind.COPY,
+    "memset": Kind.MEMSET,
+    "sync": Kind.SYNC,
+    "user_annotation": Kind.DEVICE_ANNOTATION,
+}
 # What `torch.autograd.profiler` wrote, with no category, before Kineto.
 _LEGACY_PID = "CPU functions"
 
@@ -115,8 +120,8 @@ def kind_of(head: Head) -> Kind:
     category = (head.category or "").lower()
     if head.phase not in (*SPAN_PHASES, *END_PHASES):
         return Kind.INSTANT
-    if _RUNTIME_CATEGORY.fullmatch(category):
-        return Kind.RUNTIME
+    if (vendors := _VENDOR_CATEGORY.fullmatch(category)) and vendors[1] in _VENDOR_KINDS:
+        return _VENDOR_KINDS[vendors[1]]
     if head.category in _PADDLES_OWN:
         return _PADDLES_OWN[head.category]
     return _KINDS.get(category, Kind.OP if head.pid == _LEGACY_PID else Kind.SPAN)

@@ -1,0 +1,160 @@
+"""Decides which devices a capture ran on, and whether it shows their work."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from steplens.core.arrays import Ints, follow
+from steplens.core.notes import Notes
+from steplens.core.numbers import natural_key
+from steplens.core.trees import nearest
+from steplens.readers.chrome.events import Sorted
+from steplens.readers.chrome.header import Header
+from steplens.store.columns import Text
+from steplens.store.schema import DEVICE_WORK, HOST, Allocations, Devices, Events, Kind, among
+from steplens.taxonomy.accelerators import (
+    ACCELERATORS,
+    AUTOGRAD_THREAD,
+    CPU_PRODUCT_CALL,
+    DENSE_PRODUCTS,
+    GPU,
+    UNKNOWN_ACCELERATOR,
+    Accelerator,
+)
+from steplens.taxonomy.calls import SYNCS, call_pattern
+from steplens.taxonomy.phases import BACKWARD_OP
+
+_SYNC = call_pattern(*SYNCS)
+_KNOWN = (*ACCELERATORS, UNKNOWN_ACCELERATOR)
+_ANY_OP = re.compile("|".join(each.ops for each in _KNOWN if each.ops))
+# Kineto has numbered its events since PyTorch 1.13, which is later than `resolve_conj`.
+_EVENT_NUMBER = "Ev Idx"
+
+
+def find_devices(
+    records: Sorted, allocations: Allocations, header: Header, is_pytorch: bool, notes: Notes
+) -> Devices:
+    """The host is the device only if nothing shows that the job used an accelerator."""
+    events = records.events
+    if working := _labels(records, *DEVICE_WORK):
+        return header.devices(working, measured=True, is_host=False)
+    silent = _labels(records, Kind.DEVICE_ANNOTATION)
+    if silent or len(events.of_kind(Kind.LAUNCH)):
+        return header.devices(silent or ["gpu"], measured=False, is_host=False)
+    if not is_pytorch:
+        return header.devices([HOST], measured=False, is_host=True)
+
+    if found := _with_own_events(records):
+        notes.warn(
+            "unread_accelerator",
+            f"the job ran on {_described(found)}, whose events are kept but not known to be "
+            "work, so device figures are unknown",
+        )
+        return _unmeasured(found, header)
+    if found := _used_by_ops(records, allocations, header):
+        is_cuda = found is GPU and _is_aten(events)
+        fix = "ProfilerActivity.CUDA" if is_cuda else "the device's activity, if the profiler can"
+        notes.warn(
+            "device_not_recorded",
+            f"the ops ran on {_described(found)}, but only the host was recorded, so device "
+            f"figures are unknown; record with {fix}",
+        )
+        return _unmeasured(found, header)
+    if header.lists_devices:
+        notes.warn(
+            "host_only",
+            "the machine has a GPU but the trace shows no work on it, so the figures are the "
+            "host's; if the job uses the GPU, record its activity too",
+        )
+    return header.devices([HOST], measured=True, is_host=True)
+
+
+def _labels(records: Sorted, *kinds: Kind) -> list[str]:
+    """The devices that have events of these kinds."""
+    events = records.events
+    tracks = np.flatnonzero(np.bincount(events.track[among(events.kind, *kinds)]))
+    return sorted(records.tracks.device.take(tracks).compacted().values, key=natural_key)
+
+
+def _unmeasured(accelerator: Accelerator, header: Header) -> Devices:
+    devices = header.devices([accelerator.label], measured=False, is_host=False)
+    return replace(devices, name=Text.of([devices.name[0] or accelerator.name]))
+
+
+def _described(accelerator: Accelerator) -> str:
+    if accelerator.name:
+        return f"an accelerator ({accelerator.name})"
+    return "a GPU" if accelerator is GPU else "an accelerator"
+
+
+def _matches(pattern: str | None, names: Iterable[str]) -> bool:
+    return pattern is not None and any(map(re.compile(pattern).match, names))
+
+
+def _distinct(text: Text, rows: Ints) -> list[str]:
+    return [text.values[code] for code in text.take(rows).used().tolist()]
+
+
+def _with_own_events(records: Sorted) -> Accelerator | None:
+    """The accelerator whose profiler wrote categories or tracks that Kineto does not have."""
+    events = records.events
+    spans = events.of_kind(Kind.SPAN)
+    calls = events.of_kind(Kind.RUNTIME)
+    # The profiler itself waits for the device when it stops, even in a job that does not use it.
+    calls = calls[~events.name.take(calls).where(_SYNC.match)]
+    categories = _distinct(events.category, np.append(spans, calls))
+    tracks = np.flatnonzero(np.bincount(events.track[spans]))
+    names = _distinct(records.tracks.process, tracks) + _distinct(records.tracks.name, tracks)
+    for each in _KNOWN:
+        if _matches(each.categories, categories) or _matches(each.tracks, names):
+            return each
+    return None
+
+
+def _used_by_ops(records: Sorted, allocations: Allocations, header: Header) -> Accelerator | None:
+    """The accelerator that the host's own events give away."""
+    names = list(filter(_ANY_OP.match, records.events.name.values))
+    threads = records.tracks.name.values
+    for each in _KNOWN:
+        if _matches(each.ops, names):
+            return each
+    for each in _KNOWN:
+        if header.metadata.get("backend") in each.backends:
+            return each
+    # TensorFlow may place ops on the host beside a GPU, so this sign holds for PyTorch only.
+    has_aten = _is_aten(records.events)
+    is_used = (
+        (has_aten and any(device.isdigit() for device in allocations.device.values))
+        or any(map(AUTOGRAD_THREAD.search, threads))
+        or (header.lists_devices and _has_backward_thread(records.events))
+        or (header.lists_devices and _multiplies_elsewhere(records))
+    )
+    if not is_used:
+        return None
+    return GPU if header.lists_devices else UNKNOWN_ACCELERATOR
+
+
+def _is_aten(events: Events) -> bool:
+    return any(name.startswith("aten::") for name in events.name.values)
+
+
+def _has_backward_thread(events: Events) -> bool:
+    """Whether some thread runs backward nodes and no other op."""
+    ops = events.of_kind(Kind.OP)
+    ops = ops[nearest(events.parent, among(events.kind, Kind.OP), events.parent[ops]) < 0]
+    is_node = events.name.take(ops).where(BACKWARD_OP.match)
+    marked = events.track[events.of_kind(Kind.STEP, Kind.LOADER)]
+    others = np.append(events.track[ops[~is_node]], marked)
+    return len(np.setdiff1d(events.track[ops[is_node]], others)) > 0
+
+
+def _multiplies_elsewhere(records: Sorted) -> bool:
+    """Whether there are matrix products, and none of them took the CPU's path."""
+    events = records.events
+    callers = events.parent[events.name.where(CPU_PRODUCT_CALL.__eq__)]
+    is_product = events.name.where(DENSE_PRODUCTS.__contains__)
+    if not is_product.any() or follow(is_product, callers, False).any():
+        return False
+    return bool(records.values.key.where(_EVENT_NUMBER.__eq__).any())
