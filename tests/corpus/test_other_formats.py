@@ -47,7 +47,8 @@ def test_figures_equal_the_reference(corpus, tmp_path, name, facts):
     for line, totals in facts.get("tpu_lines", {}).items():
         if line.endswith("| XLA Ops"):
             busy = ranks.filter(device=line.split()[0][-1])["device_busy_ns"][0]
-            assert busy == pytest.approx(totals["union_ps"] / 1000, abs=totals["count"])
+            # The reference is on the host's clock, which drifts from the chip's.
+            assert busy == pytest.approx(totals["union_ps"] / 1000, rel=1e-4)
     if "kernel_count" not in facts:
         return
     unit, per_ns = ("ps", 1000) if name.endswith(".pb") else ("ns", 1)

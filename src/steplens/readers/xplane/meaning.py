@@ -8,6 +8,7 @@ from typing import Any
 
 from steplens.readers.chrome import vocabulary as words
 from steplens.readers.translation import Case
+from steplens.taxonomy.communication import Communication, hlo_communication, kernel_communication
 
 # Integer statistics that differ from event to event, and the key that each is kept under.
 LIFTED = {
@@ -22,12 +23,12 @@ FREEING = "MemoryDeallocation"
 _DEVICE = re.compile(r"/device:(GPU|TPU):(\d+)")
 _TF_OP = re.compile(r"[^\s:]+:[A-Z_]\w*$")
 _LOADER = re.compile(r"(^|:)(MultiDevice)?IteratorGetNext\w*(::DoCompute)?$")
-_COLLECTIVE = re.compile(
-    r"(all-reduce|all-gather|reduce-scatter|all-to-all|collective-\w+|ragged-all-to-all)"
-    r"|^(send|recv)\b|^(psum|all_gather|ppermute|all_to_all|reduce_scatter)(_invariant)?\.\d"
+_TRANSFER = re.compile(
+    r"(copy|(dynamic-(update-)?)?slice)-(start|done)|infeed|outfeed|host[ -](send|recv)|async-copy"
 )
-_OPERATIONS = {"psum": "all_reduce", "ppermute": "send_recv", "collective-permute": "send_recv"}
-_TRANSFER = re.compile(r"^(copy-(start|done)|infeed|outfeed|host[ -](send|recv)|async-copy)")
+# Categories that say how an instruction runs. Its name says what it does.
+_WRAPPER = re.compile(r"async(-\w+)?|custom[ -](fusion|call)")
+_NUMBER = re.compile(r"\.\d+$")
 _HOLDS_OTHERS = re.compile(r"^(while|conditional|call)(\.\d+)?$")
 _DETAIL = re.compile(r"\b(\w+):(\S+)")
 _ARRAY = re.compile(r"\b(pred|bf16|[fsu]\d{1,3})\w*\[([\d,]{0,200})\]")
@@ -57,11 +58,15 @@ def device_of(plane: str) -> str | None:
     return None
 
 
+def is_tpu(plane: str) -> bool:
+    return "/device:TPU" in plane
+
+
 def line_kind(plane: str, line: str) -> Line:
     if "/device:" not in plane:
         return Line.INPUT_THREAD if line.startswith("tf_data") else Line.THREAD
     kinds = {"Steps": Line.STEPS, "XLA Modules": Line.MODULES}
-    if "/device:TPU" in plane:
+    if is_tpu(plane):
         kinds |= {"XLA Ops": Line.OPS, "Sparse Core Ops": Line.OPS, "Async XLA Ops": Line.ASYNC_OPS}
     is_stream = line.startswith("Stream") and "/device:GPU" in plane
     return Line.STREAM if is_stream else kinds.get(line, Line.DERIVED)
@@ -136,23 +141,40 @@ def _hlo(line: Line, name: str, args: dict[str, Any]) -> Case:
     name, sort = name.partition(" = ")[0].removeprefix("%"), str(args.get("hlo_category", ""))
     arrays = _ARRAY.findall(str(args.get("shape_with_layout", "")))
     args |= _framework_op(args) or {words.FRAMEWORK_OP: name}
+    is_kernel = sort == "custom-call"
+    sort = "" if _WRAPPER.fullmatch(sort) else sort
+    collective = _collective(sort or name)
+    if is_kernel and not collective:
+        collective = _stated(kernel_communication(_NUMBER.sub("", name)))
     # Send and receive also serve to reach the host.
-    if (collective := _collective(sort or name)) and not _TRANSFER.match(sort):
+    if collective and not _TRANSFER.match(sort):
         return Case(words.COLLECTIVE, name, args | collective | _message(arrays, text, collective))
     if line == Line.ASYNC_OPS or _HOLDS_OTHERS.match(sort or name):
         return Case("gpu_user_annotation", name, args)
     if "bytes_accessed" in args:
         args["bytes"] = args["bytes_accessed"]
+    if "model_flops" in args:
+        args.setdefault("flops", args["model_flops"])
     if arrays:
         args["Input type"] = [_dtype(arrays[0][0])]
     return Case("gpu_memcpy" if _TRANSFER.match(sort or name) else "kernel", name, args)
 
 
 def _collective(name: str) -> dict[str, Any]:
-    if not (match := _COLLECTIVE.search(name)):
-        return {}
-    operation = match[1] or match[2] or match[3]
-    return {"Collective name": _OPERATIONS.get(operation, operation.replace("-", "_"))}
+    return _stated(hlo_communication(name))
+
+
+def _stated(communication: Communication | None) -> dict[str, Any]:
+    return {"Collective name": communication.operation or ""} if communication else {}
+
+
+def collective_of_pair(start: Case, done: Case) -> Case:
+    """The group is stated on the `-start`, and the result's shape on the `-done`."""
+    args = dict(start.args or {})
+    ending = done.args or {}
+    arrays = _ARRAY.findall(str(ending.get("shape_with_layout", "")))
+    text = f"{done.name} = {args['long_name']}"
+    return start._replace(args=args | _message(arrays, text, args))
 
 
 def _message(arrays: list[tuple[str, str]], text: str, what: dict[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,6 @@ _BLOCK_BYTES = 1 << 16
 _FIRST_FIELD = b"\x08"
 _LONGEST_LIFTED_ENTRY = 64
 _MOST_VARIANTS = 1000
-_CLOCKS_AGREE = 0.01
 
 
 def is_xplane(start: bytes) -> bool:
@@ -127,18 +126,6 @@ def _by_key(entries: list[Data]) -> dict[int, Data]:
     }
 
 
-def _check_clocks(events: Events, notes: Notes) -> None:
-    """The profiler maps a TPU's times to the host's clock in pieces, which can stretch an op."""
-    if on_chip := events.values.get("device_duration_ps"):
-        rows, length = on_chip[0], on_chip[1] / 1000
-        if np.abs(events.duration[rows] - length).sum() > _CLOCKS_AGREE * length.sum():
-            notes.warn(
-                "device_clock",
-                "op times on the host's clock, shown here, are over 1% off the chip's own; those "
-                "are device_duration_ps in the arg_values table",
-            )
-
-
 class _Plane:
     def __init__(self, stream: Stream, size: int) -> None:
         parts: dict[int, list[Data]] = defaultdict(list)
@@ -157,7 +144,6 @@ class _Plane:
         """True if its times count from 1970."""
         space.add_plane(self._name, self.stats)
         for header, own in self._read_lines(notes):
-            _check_clocks(own, notes)
             space.add_line(self._name, str(header.whole(1)), header.text(2) or header.text(11), own)
         return self._is_absolute
 
