@@ -4,7 +4,7 @@ import re
 
 _FAMILIES = {
     "optimizer": r"(?<!h)adam(?!ax_)|fusedsgd|sgd_?functor|lamb(stage|_)",
-    "attention": r"flash_(fwd|bwd|attn)|flash::|fmha|attention|attn|sdpa",
+    "attention": r"flash_(fwd|bwd|attn)|flash::|fmha|attention|attn|sdpa|^rpa[a-z]?-|splash_m[hq]a",
     "layout": r"nchwtonhwc|nhwctonchw|transpose|(?<!no)permute|direct_copy|catarray",
     "convolution": r"conv(?!ert)|fprop|[dw]grad|winograd|[s\d]cudnn|^igemm_|miopensp3|im2col",
     "matmul": r"(?<!fb)gemm|gemv|matmul|nvjet|^cijk_|^bmm_|^triton_b?mm|splitkreduce",
@@ -18,6 +18,8 @@ MATRIX_FAMILIES = ("matmul", "convolution", "attention")
 _FAMILY_PATTERNS = {name: re.compile(pattern) for name, pattern in _FAMILIES.items()}
 # Inductor names a fused kernel after all the ops near it, so only its prefix counts.
 _INDUCTOR = re.compile(r"triton_(poi|red|per)_")
+# A TPU's compiler calls every matrix product a convolution, and few are.
+_XLA_PRODUCT = re.compile(r"convolution\w*_fusion(\.\d+)?$|(t?gmm|ragged[-_]dot)(?![a-z])")
 
 _WITHOUT_TENSOR_CORES = re.compile(r"simt|ffma|(?<![a-z])[sc]gemm|gemv|^cijk_(?!.*_mi\d)")
 _AMD_MATRIX_CORES = re.compile(r"mfma|xdl|_mi\d+x\d+|_wt\d+x\d+x\d+")
@@ -41,6 +43,8 @@ def family(name: str) -> str:
             sort for sort in ("attention", "convolution") if _FAMILY_PATTERNS[sort].search(name)
         )
         return next(sorts, "matmul")
+    if _XLA_PRODUCT.match(name):
+        return "matmul"
     name = prefix[0] if (prefix := _INDUCTOR.match(name)) else name
     return next((found for found, sign in _FAMILY_PATTERNS.items() if sign.search(name)), "other")
 

@@ -7,7 +7,9 @@ import polars as pl
 
 from steplens.analysis.batches import in_batches
 from steplens.analysis.grouping import summed, totals_by
-from steplens.analysis.kernel_names import family, uses_tensor_cores
+from steplens.analysis.kernel_kinds import kernel_families
+from steplens.analysis.kernel_names import uses_tensor_cores
+from steplens.analysis.profiler_options import way_to
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.core.arrays import follow
@@ -16,35 +18,39 @@ from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import DEVICE_WORK, KERNELS, KIND_NAMES
+from steplens.store.schema import DEVICE_WORK, KERNELS, KIND_NAMES, Kind
+from steplens.taxonomy.platforms import device_noun
 
 _KEYS = {"name": ["name"], "op": ["name", "op"]}
 _TOTALS = [
     pl.col("calls", "graph_calls", "total_ns", "occupied_ns", "rated_ns").sum(),
     pl.col("min_ns").min(),
-    pl.col("max_ns").max(),
+    pl.col("max_ns", "on_gpu").max(),
 ]
 
 
 def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
     keys = _KEYS[one_of(by, _KEYS)]
     batches = in_batches(dataset, partial(_of_capture, copies, dataset.steps))
-    per_op = summed(batches, ["name", "op"], [pl.col("kind").min(), *_TOTALS])
+    per_op = summed(batches, ["name", "op", "kind"], _TOTALS)
+    main_kind = pl.col("kind").sort_by(-pl.col("total_ns"), "kind").first()
     main_op = pl.col("op").sort_by(-pl.col("total_ns"), "op").drop_nulls().first()
-    rows = per_op.group_by(keys).agg(pl.col("kind").min(), *_TOTALS, *[main_op] * (by == "name"))
-    names = rows["name"].to_list()
-    kinds = [family(n) if k == "kernel" else k for n, k in zip(names, rows["kind"], strict=True)]
+    rows = per_op.group_by(keys).agg(main_kind, *_TOTALS, *([main_op] if by == "name" else []))
+    has_gpu = bool(rows["on_gpu"].max())
+    tensor_cores = [
+        uses_tensor_cores(name, kind) if on_gpu else None
+        for name, kind, on_gpu in rows.select("name", "kind", "on_gpu").iter_rows()
+    ]
     rows = rows.select(
-        "name",
-        pl.Series("kind", kinds, pl.String),
-        *("calls", "total_ns"),
+        *("name", "kind", "calls", "total_ns"),
         (pl.col("total_ns") / pl.col("calls")).round().cast(pl.Int64).alias("mean_ns"),
         *("min_ns", "max_ns"),
-        pl.Series("tensor_cores", list(map(uses_tensor_cores, names, kinds)), pl.Boolean),
+        pl.Series("tensor_cores", tensor_cores, pl.Boolean),
         (pl.col("occupied_ns") / pl.col("rated_ns")).round(4).fill_nan(None).alias("occupancy"),
         *("op", "graph_calls"),
     )
-    return Result(rows.sort(-pl.col("total_ns"), "name", "op"), _notes(rows).templates())
+    notes = _notes(rows, has_gpu, dataset)
+    return Result(rows.sort(-pl.col("total_ns"), "name", "op"), notes.templates())
 
 
 def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFrame:
@@ -54,13 +60,18 @@ def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFra
     rows = rows[in_steps(events.step[rows], steps)]
     duration = events.duration_ns[rows]
     occupancy = follow(tables.args.occupancy, events.args[rows], np.nan)
+    is_compute = events.kind[rows] == Kind.KERNEL
+    families = kernel_families(tables, rows[is_compute])
+    kind = events.kind[rows].astype(np.int32)
+    kind[is_compute] = families.codes + len(KIND_NAMES)
     keys = {
         "name": events.name.take(rows),
-        "kind": Text(events.kind[rows].astype(np.int32), KIND_NAMES),
+        "kind": Text(kind, [*KIND_NAMES, *families.values]),
         "op": tables.op_names(rows),
     }
     values = {
         "calls": np.ones(len(rows), np.int64),
+        "on_gpu": np.full(len(rows), device_noun(tables.devices.name[0]) == "GPU", np.int8),
         "graph_calls": events.is_replayed(rows).astype(np.int64),
         **dict.fromkeys(("total_ns", "min_ns", "max_ns"), duration),
         "occupied_ns": np.nan_to_num(occupancy) * duration,
@@ -69,14 +80,15 @@ def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFra
     return totals_by(keys, values, _TOTALS)
 
 
-def _notes(rows: pl.DataFrame) -> Notes:
+def _notes(rows: pl.DataFrame, has_gpu: bool, dataset: Dataset) -> Notes:
     notes = Notes()
     if rows.is_empty():
-        notes.warn("no_kernels", "no kernels here; record with ProfilerActivity.CUDA, or see ops")
+        notes.warn("no_kernels", "no kernels here; see ops" + way_to("kernels", dataset))
         return notes
-    notes.inform("from_names", "kind and tensor-core use are estimates from each kernel's name")
-    if rows["occupancy"].is_null().all():
-        notes.inform("no_occupancy", "the trace has no occupancy figures (ROCm records none)")
+    if has_gpu:
+        notes.inform("from_names", "kind and tensor-core use are estimates from each kernel's name")
+    if has_gpu and rows["occupancy"].is_null().all():
+        notes.inform("no_occupancy", "the profiler recorded no occupancy figures")
     notes.inform(
         "graph_kernels",
         "{n} {kernel was|kernels were} replayed from a graph, with no link to an op",

@@ -7,6 +7,7 @@ from dataclasses import replace
 from steplens.analysis.diagnoses.hang import hangs
 from steplens.analysis.diagnoses.memory import memory_observations
 from steplens.analysis.findings import MOST_EVIDENCE, Evidence, Finding, most_telling
+from steplens.analysis.platforms import Platform
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.store.capture import FLIGHT_RECORD
@@ -35,7 +36,7 @@ def observed(dataset: Dataset, ranks: list[int]) -> Iterator[Finding]:
 
 def _of_capture(part: Part) -> list[tuple[float, Finding]]:
     tables, found = part.load(), []
-    for seen in memory_observations(tables):
+    for seen in memory_observations(tables, Platform.of(part.info.format, tables)):
         rows = most_telling(seen.evidence)
         stack = stack_of(tables, rows[0]) if rows else None
         evidence = tuple(Evidence.of(part.rank, part.capture, tables.events, row) for row in rows)

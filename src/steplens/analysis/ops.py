@@ -47,7 +47,7 @@ def ops(dataset: Dataset, by: str) -> Result:
     if rows.is_empty():
         notes.warn("no_ops", "no host ops in the trace" + way_to("ops", dataset))
     elif rows["device_ns"].is_null().all():
-        notes.inform("no_device_time", "no GPU work in the trace, so device time is absent")
+        notes.inform("no_device_time", "no device work in the trace, so device time is absent")
     notes.inform(
         "work_without_op",
         "{n} device {event belongs|events belong} to no op, so to no row here; see kernels",

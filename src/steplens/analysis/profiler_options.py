@@ -9,8 +9,9 @@ _OPTIONS = {
     "stacks": "--stacks (with_stack=True)",
     "memory": "--memory (profile_memory=True)",
     "ops": "ProfilerActivity.CPU too",
+    "kernels": "the device's activity, such as ProfilerActivity.CUDA, to see a GPU's",
 }
-Lack = Literal["shapes", "stacks", "memory", "ops"]
+Lack = Literal["shapes", "stacks", "memory", "ops", "kernels"]
 
 
 def way_to(lack: Lack, dataset: Dataset) -> str:

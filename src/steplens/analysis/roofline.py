@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from steplens.analysis.kernel_names import family, rounds_to_tf32
+from steplens.analysis.kernel_kinds import kernel_families
+from steplens.analysis.kernel_names import rounds_to_tf32
 from steplens.analysis.profiler_options import way_to
 from steplens.analysis.result import Result
 from steplens.analysis.selection import counted, steps_on
@@ -137,7 +138,8 @@ def _op_rows(
     case, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)
     rows = []
     totals = zip(examples, np.bincount(case), sums(case[call], time, len(examples)), strict=True)
-    for example, count, total in totals:
+    families = kernel_families(tables, calls[examples]).tolist()
+    for (example, count, total), family in zip(totals, families, strict=True):
         op = calls[example]
         cost = cost_at(tables, op)
         assert cost
@@ -147,7 +149,7 @@ def _op_rows(
         rows.append(
             {
                 "name": events.name[op],
-                "kind": cost.kind or family(events.name[op] or ""),
+                "kind": cost.kind or family,
                 "precision": precision,
                 "shapes": tables.args.shapes[events.args[op]],
                 "spec": spec and spec.name,

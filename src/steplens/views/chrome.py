@@ -6,6 +6,7 @@ from typing import IO, Any
 import msgspec
 
 from steplens.analysis.cut import CUT_NOTE
+from steplens.analysis.platforms import device_title
 from steplens.core.progress import Progress
 from steplens.readers.chrome.exported import (
     EXPORT_KEY,
@@ -66,7 +67,7 @@ def _name_records(
     prefix = f"rank {part.rank}" + (f" capture {part.capture}" if part.capture else "")
     processes = {}
     for track, device in zip(lanes.tracks, tables.tracks.device.tolist(), strict=True):
-        process = f"GPU {device}" if device else track.process or track.pid or _UNNAMED
+        process = device_title(tables, device) if device else track.process or track.pid or _UNNAMED
         processes[track.lanes[0][0]] = f"{prefix}: {process}" if len(dataset.parts) > 1 else process
         for index, (pid, tid) in enumerate(track.lanes):
             name = (track.name or track.tid or _UNNAMED) + (" (overlapping)" if index else "")

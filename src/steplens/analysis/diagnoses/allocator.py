@@ -37,6 +37,9 @@ def allocator_retries(subject: Subject) -> Suspicion | None:
     fix = f"{_EXPANDABLE}, lower the peak, and check that the caching allocator is on."
     if events.name[frees[0]] == "cuMemUnmap":
         fix = "Expandable segments are on already, so lower the peak."
+    fix = subject.platform.advice(
+        "Reuse buffers or allocate from a pool, and lower the peak.", pytorch=fix
+    )
     return Suspicion(
         title="The allocator frees and reallocates GPU memory in mid-step",
         detail=f"{subject.told(frees, 'free')}; each makes the host wait for the GPU.",

@@ -65,7 +65,7 @@ def unreliable_capture(subject: Subject) -> Suspicion | None:
         *[f"{len(early):,} kernels start before their launch"] * bool(len(early)),
         *_about_the_file(subject),
         *["the profiler made the steps much slower"] * _was_slowed(subject),
-        *[f"for its first {format_time(blind)} the GPU ran older work that is not in it"]
+        *[f"for its first {format_time(blind)} the device ran older work that is not in it"]
         * bool(len(unseen)),
     ]
     if not problems:

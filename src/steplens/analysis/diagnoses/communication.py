@@ -56,7 +56,11 @@ def exposed_communication(subject: Subject) -> Suspicion | None:
         is_cover = (events.phase[computing] == phase) | (phase == Phase.OTHER)
         cover = subject.excerpt.time_of(computing[is_cover])
         hideable += min(own.length, (cover - subject.excerpt.time_of(work)).length)
-    fix = "Overlap it: prefetch, tune the bucket size, or send less, such as gradients in bf16."
+    fix = subject.platform.advice(
+        "Overlap it with work that does not depend on it, or send less, such as values in bf16.",
+        pytorch="Overlap it: prefetch, tune the bucket size, or send less, such as gradients in "
+        "bf16.",
+    )
     if hideable < exposed.length / 2:
         fix = "Overlap alone wins little. Send less or less often, or use a faster link."
         caveat += f" There is compute to hide only {format_time(subject.per_step(hideable))} under."
@@ -108,7 +112,10 @@ def tiny_collectives(subject: Subject) -> Suspicion | None:
         title="Hundreds of tiny collectives pay latency for little data",
         detail=f"{subject.told(tiny, 'collective')}{typical}; launching them takes "
         f"{format_time(subject.time_ns(launching))}.",
-        fix="Bucket or coalesce them, wrap larger FSDP units, or drop SyncBatchNorm.",
+        fix=subject.platform.advice(
+            "Combine them into fewer, larger ones.",
+            pytorch="Bucket or coalesce them, wrap larger FSDP units, or drop SyncBatchNorm.",
+        ),
         evidence=subject.longest(tiny),
         size_ns=subject.time_ns(np.append(tiny, launching)),
         change=Change(host=excerpt.time_of(launching), host_factor=0.1, removed=merged),
@@ -167,11 +174,14 @@ def slow_link(subject: Subject) -> Suspicion | None:
     suspects = "".join(
         f" All slow groups share rank {rank}." for rank in subject.comparison.badly_linked
     )
+    fix = "Check the links in use, the topology, and the ranks' placement."
+    if subject.platform.has_cuda_api:
+        fix = "Check that RDMA is in use (NCCL_DEBUG=INFO), the topology, and the ranks' placement."
     return Suspicion(
         title=f"Large transfers are slow{f' in group {name}' if name else ''}",
         detail=f"With waiting taken out, bus bandwidth is {worst.bus_gb_s:.3g} GB/s, where "
         f"{against} {worst.expected_gb_s:.3g}.{suspects}",
-        fix="Check that RDMA is in use (NCCL_DEBUG=INFO), the topology, and the ranks' placement.",
+        fix=fix,
         evidence=subject.longest(work),
         size_ns=subject.time_ns(work),
         change=subject.faster(work, factor[factor < 1]),

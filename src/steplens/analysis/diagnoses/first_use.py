@@ -69,7 +69,11 @@ def autotuning_lazy_loading(subject: Subject) -> Suspicion | None:
     return Suspicion(
         title="First-use costs are in the capture: autotuning or lazy loading",
         detail=f"{', and '.join(told)}, led by {subject.main_name(rows)}.",
-        fix="Warm up before profiling. If it recurs, fix the shapes or turn cudnn.benchmark off.",
+        fix=subject.platform.advice(
+            "Warm up before profiling. If it recurs, keep the shapes fixed.",
+            pytorch="Warm up before profiling. If it recurs, fix the shapes or turn "
+            "cudnn.benchmark off.",
+        ),
         evidence=subject.longest(rows),
         size_ns=subject.time_ns(rows),
         change=Change(host=time, removed=change.removed, unwaited=change.unwaited),

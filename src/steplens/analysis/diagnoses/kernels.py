@@ -35,7 +35,7 @@ _EXPECTED_TO_LEAD = re.compile(r"mm|matmul|linear|conv|attention|einsum|lstm|gru
 
 def underfilled_gpu(subject: Subject) -> Suspicion | None:
     events, processors = subject.events, int(subject.excerpt.tables.devices.multiprocessors[0])
-    if processors <= 0:
+    if processors <= 0 or subject.platform.device != "GPU":
         return None
     kernels = subject.kernels[events.duration_ns[subject.kernels] >= _SHORTEST_FILLABLE]
     kernels = kernels[~events.name.take(kernels).where(_PERSISTENT.search)]
@@ -74,6 +74,9 @@ def _blocks(grid: str) -> float:
 
 
 def elementwise_and_layout_churn(subject: Subject) -> Suspicion | None:
+    # All that runs on a TPU has been through XLA, which fuses what can be fused.
+    if subject.platform.device == "TPU":
+        return None
     events, kernels = subject.events, subject.kernels
     names = events.name.take(kernels)
     is_simple = subject.families.where(("elementwise", "layout").__contains__)
@@ -89,14 +92,21 @@ def elementwise_and_layout_churn(subject: Subject) -> Suspicion | None:
     spare = kernels[is_spare | converts]
     if subject.time_ns(spare) <= _WORTH_FUSING * subject.step_ns:
         return None
-    is_layout = 2 * subject.time_ns(kernels[converts]) > subject.time_ns(spare)
+    fix = subject.platform.advice(
+        "Fuse them into one kernel, and cast less often.",
+        pytorch="Fuse them with torch.compile, and cast less often.",
+        jax="Put them under one jax.jit, and cast less often.",
+        tensorflow="Fuse them with tf.function(jit_compile=True), and cast less often.",
+    )
+    if 2 * subject.time_ns(kernels[converts]) > subject.time_ns(spare):
+        fix = subject.platform.advice(
+            "Keep images in the NHWC layout.", pytorch="Use memory_format=torch.channels_last."
+        )
     return Suspicion(
         title="Elementwise and layout kernels pass over the same data again and again",
         detail=f"{subject.told(spare, 'kernel')} that fusing would save, led by "
         f"{subject.main_name(spare)}.",
-        fix="Use memory_format=torch.channels_last."
-        if is_layout
-        else "Fuse them with torch.compile, and cast less often.",
+        fix=fix,
         evidence=subject.longest(spare),
         size_ns=subject.time_ns(spare),
         change=Change(removed=spare),

@@ -56,13 +56,21 @@ def host_bound_launches(subject: Subject) -> Suspicion | None:
         caveat = f" Recording stacks may account for {format_time(min(overhead, idle))}."
     if overhead > idle / 2:
         return None
+    platform = subject.platform
     typical = format_time(np.median(subject.events.duration_ns[starved]))
     dispatch = Intervals.between(excerpt.start, excerpt.host_end) - subject.timeline.host.loading
     return Suspicion(
         title="The host cannot launch kernels fast enough",
         detail=f"{format_share(len(starved) / len(kernels))} of kernels (median {typical}) start "
-        f"on an idle GPU as soon as launched; the gaps are {format_time(idle)} a step.{caveat}",
-        fix="Use CUDA graphs or torch.compile, or a larger batch.",
+        f"on an idle {platform.device} as soon as launched; the gaps are {format_time(idle)} "
+        f"a step.{caveat}",
+        fix=platform.advice(
+            f"Launch fewer kernels, with {platform.graphs} or fusion, or use a larger batch.",
+            pytorch=f"Use {platform.graphs} or torch.compile, or a larger batch.",
+            jax="Put more of the step under one jax.jit, or use a larger batch.",
+            tensorflow="Use tf.function(jit_compile=True), or a larger batch.",
+            paddle="Use paddle.jit.to_static, or a larger batch.",
+        ),
         evidence=_after_longest(subject, starved, gaps),
         size_ns=idle,
         change=Change(host=dispatch - subject.timeline.pauses),

@@ -23,7 +23,7 @@ _MOST_SPEEDUP = 4
 _NARROW_LOADS = re.compile(r"align[12](?!\d)")
 _LARGE_FLOPS = 10**9
 _LARGE_DURATION = 50 * US
-_UNALIGNED = "Matmul widths are not aligned for tensor cores"
+_UNALIGNED = "Matmul widths are not aligned for {}"
 _PAD = "Pad the vocabulary and the layers' widths to a multiple of 64."
 _MATH_ATTENTION = re.compile(r"^aten::_scaled_dot_product_attention_math$")
 _SOFTMAX = re.compile(r"^aten::_(safe_)?softmax$")
@@ -47,13 +47,20 @@ def fp32_matmuls(subject: Subject) -> Suspicion | None:
         speedup = min(fast / slow, _MOST_SPEEDUP)
     has_tf32 = not device or device.tf32_tflops
     on_cores = events.name.take(kernels).where(lambda name: uses_tensor_cores(name, "matmul"))
+    platform = subject.platform
+    without = "" if on_cores.any() else f", without {platform.matrix_units}"
+    tf32 = " or torch.set_float32_matmul_precision('high')" if has_tf32 else ""
     return Suspicion(
-        title="Matmuls and convolutions run in fp32"
-        + ", without tensor cores" * (not on_cores.any()),
+        title=f"Matmuls and convolutions run in fp32{without}",
         detail=f"{subject.told(kernels, 'kernel')}, led by {subject.main_name(kernels)}. The "
         f"estimate takes them to be {speedup:g}× as fast in 16 bits.",
-        fix="If the precision allows, use torch.autocast"
-        + (" or torch.set_float32_matmul_precision('high')." if has_tf32 else "."),
+        fix=platform.advice(
+            "If the precision allows, compute in 16 bits.",
+            pytorch=f"If the precision allows, use torch.autocast{tf32}.",
+            jax="If the precision allows, cast to bfloat16 or lower jax.default_matmul_precision.",
+            tensorflow="If the precision allows, set a Keras mixed precision policy.",
+            paddle="If the precision allows, use paddle.amp.auto_cast.",
+        ),
         evidence=subject.longest(kernels),
         size_ns=subject.time_ns(kernels),
         change=subject.faster(kernels, 1 / speedup),
@@ -97,7 +104,7 @@ def unaligned_gemm(subject: Subject) -> Suspicion | None:
     width = f"A width of {odd[worst]:,}" if odd[worst] else "A matmul on narrow loads"
     against = f", against {usual / 1e3:,.0f} for aligned ones" if usual else ""
     return Suspicion(
-        title=_UNALIGNED,
+        title=_UNALIGNED.format(subject.platform.matrix_units),
         detail=f"{width} reaches {rate[worst] / 1e3:,.0f} TFLOP/s{against}; "
         f"{subject.told(kernels[chosen], 'kernel')}.",
         fix=_PAD,
@@ -116,7 +123,7 @@ def _on_narrow_loads(subject: Subject) -> Suspicion | None:
     if not len(kernels := kernels[events.duration_ns[kernels] >= _LARGE_DURATION]):
         return None
     return Suspicion(
-        title=_UNALIGNED,
+        title=_UNALIGNED.format(subject.platform.matrix_units),
         detail=f"{subject.told(kernels, 'kernel')} with narrow loads, led by "
         f"{subject.main_name(kernels)}. The estimate takes them to be twice as fast.",
         fix=_PAD,
@@ -164,8 +171,11 @@ def unfused_attention(subject: Subject) -> Suspicion | None:
         title="Attention is not fused",
         detail=f"It writes out {shape}. Softmax, masks and casts on them take "
         f"{format_time(subject.time_ns(passes))} a step.",
-        fix="Use scaled_dot_product_attention; if you do, fix the mask, dtype or head size that "
-        "keeps it on the math backend.",
+        fix=subject.platform.advice(
+            "Use a fused attention kernel, such as FlashAttention.",
+            pytorch="Use scaled_dot_product_attention; if you do, fix the mask, dtype or head "
+            "size that keeps it on the math backend.",
+        ),
         evidence=subject.longest(passes),
         size_ns=subject.time_ns(passes),
         change=Change.of_compute(subject.timeline, passes, 0),

@@ -12,6 +12,7 @@ from steplens.analysis.allocations import (
     ended_at,
     step_ends,
 )
+from steplens.analysis.platforms import Platform
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.core.arrays import MISSING, Ints, follow, sums
@@ -30,6 +31,10 @@ _EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or keep sha
 _ALREADY_EXPANDABLE = "Expandable segments are on already: keep shapes steady, or lower the peak."
 # The allocator asks the driver for somewhat more than it was asked for.
 _ROUNDING = 64_000_000
+_GENERAL_FIXES = {
+    "fragmentation": "Keep shapes steady, or lower the peak.",
+    "leak": "Drop the arrays that are kept, such as losses appended to a list.",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Observation:
     """Of several ranks, the largest speaks for all."""
 
 
-def memory_observations(tables: Tables) -> Iterator[Observation]:
+def memory_observations(tables: Tables, platform: Platform) -> Iterator[Observation]:
     devices = {*tables.devices.device.tolist(), *tables.allocator_states.device.tolist()}
     for device in sorted(filter(None, devices)):
         own = allocations_on(tables, device)
@@ -51,7 +56,9 @@ def memory_observations(tables: Tables) -> Iterator[Observation]:
         found = [failure, _leak(tables, own)]
         if device != HOST and not failure:
             found.append(_refused(tables, own) or _splintered(tables, device, own))
-        yield from filter(None, found)
+        for each in filter(None, found):
+            general = _GENERAL_FIXES.get(each.kind, each.fix)
+            yield replace(each, fix=platform.advice(general, pytorch=each.fix))
 
 
 def _leak(tables: Tables, own: Allocations) -> Observation | None:

@@ -72,7 +72,8 @@ def slow_gpu(subject: Subject) -> Suspicion | None:
     why = subject.explanation
     if not why or why.cause != Cause.SLOW_DEVICE or subject.excerpt.on_cpu:
         return None
-    title = f"Rank {subject.timeline.rank}'s GPU runs the same kernels {why.slowdown:.2f}× slower"
+    owner = f"Rank {subject.timeline.rank}'s {subject.platform.device}"
+    title = f"{owner} runs the same kernels {why.slowdown:.2f}× slower"
     return _late(subject, why, title)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from steplens.analysis.distributed.causes import Explanation
 from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.kernel_names import family
+from steplens.analysis.kernel_kinds import kernel_families
+from steplens.analysis.platforms import Platform
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.excerpt import Excerpt
 from steplens.analysis.replay.gaps import idle_by_cause
@@ -76,13 +77,17 @@ class Subject:
         return self.scene.step_ns
 
     @cached_property
+    def platform(self) -> Platform:
+        return Platform.of(self.comparison.job.dataset.parts[0].info.format, self.excerpt.whole)
+
+    @cached_property
     def kernels(self) -> Ints:
         return self.events.of_kind(Kind.KERNEL)
 
     @cached_property
     def families(self) -> Text:
         """Of `kernels`."""
-        return self.events.name.take(self.kernels).relabelled(family)
+        return kernel_families(self.excerpt.tables, self.kernels)
 
     @cached_property
     def idle(self) -> dict[str, Intervals]:

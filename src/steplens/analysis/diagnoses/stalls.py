@@ -92,8 +92,11 @@ def gc_pause(subject: Subject) -> Suspicion | None:
         return None
     subject.notes.inform(
         "no_gc_spans",
-        "to tell the collector from descheduling, record with --stacks (with_stack=True) and "
-        "_ExperimentalConfig(record_python_gc_info=True)",
+        subject.platform.advice(
+            "to tell the collector from descheduling, open a range named GC from gc.callbacks",
+            pytorch="to tell the collector from descheduling, record with --stacks "
+            "(with_stack=True) and _ExperimentalConfig(record_python_gc_info=True)",
+        ),
     )
     return Suspicion(
         title="Long pauses move from rank to rank; garbage collection is a guess",
@@ -178,7 +181,12 @@ def checkpoint_or_logging_stall(subject: Subject) -> Suspicion | None:
     return Suspicion(
         title="Training stops to save or log",
         detail=f"It stands still for up to {format_time((time.ends - time.starts).max())}{copied}.",
-        fix="Save less often, or in the background with torch.distributed.checkpoint.async_save.",
+        fix=subject.platform.advice(
+            "Save less often, or in the background.",
+            pytorch="Save less often, or in the background with "
+            "torch.distributed.checkpoint.async_save.",
+            jax="Save less often, or in the background with Orbax's AsyncCheckpointer.",
+        ),
         evidence=subject.longest(np.append(named, copies)),
         size_ns=subject.per_step(time.length),
         change=subject.without(named[:0], time),

@@ -97,12 +97,17 @@ def scalar_read(subject: Subject) -> Suspicion | None:
 def hidden_sync(subject: Subject) -> Suspicion | None:
     calls = _stalling(subject)
     others = np.append(_scalar_reads(subject, calls), _beside(subject, calls, _uploads(subject)))
+    platform = subject.platform
+    finder = " torch.cuda.set_sync_debug_mode(1) points at each sync."
     return _suspicion(
         subject,
         np.setdiff1d(calls, others),
         "{} waits for the GPU and drains its queue",
-        "Keep shapes fixed (torch.where, not masks), copy with non_blocking=True, and wait on "
-        "events. torch.cuda.set_sync_debug_mode(1) points at each sync.",
+        platform.advice(
+            "Read results less often, copy asynchronously, and wait on events.",
+            pytorch="Keep shapes fixed (torch.where, not masks), copy with non_blocking=True, "
+            f"and wait on events.{finder if platform.has_cuda_api else ''}",
+        ),
     )
 
 
@@ -117,7 +122,11 @@ def pageable_copy(subject: Subject) -> Suspicion | None:
         title="Input is copied to the GPU from pageable memory",
         detail=f"{format_bytes(subject.per_step(size))} a step at {rate:.1f} GB/s, blocking the "
         f"host for {format_time(subject.time_ns(calls))}.",
-        fix="Use pin_memory=True, copy with non_blocking=True, and prefetch on a side stream.",
+        fix=subject.platform.advice(
+            "Copy from pinned memory, asynchronously, and a step ahead.",
+            pytorch="Use pin_memory=True, copy with non_blocking=True, and prefetch on a side "
+            "stream.",
+        ),
         evidence=subject.longest(copies),
         size_ns=subject.time_ns(np.append(calls, copies)),
         change=Change(host=subject.excerpt.time_of(calls), removed=copies, unwaited=calls),

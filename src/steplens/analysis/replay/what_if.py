@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from steplens.analysis.kernel_names import family
+from steplens.analysis.kernel_kinds import kernel_families
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.timeline import Timeline
 from steplens.analysis.short_names import short_kernel
@@ -56,7 +56,8 @@ def _named(pattern: str, timeline: Timeline) -> Ints:
     return np.append(
         spans[events.name.take(spans).where(lambda n: fits(n, n.removeprefix("nn.Module: ")))],
         work[
-            events.name.take(work).where(lambda n: fits(n, short_kernel(n)) or family(n) == pattern)
+            events.name.take(work).where(lambda n: fits(n, short_kernel(n)))
+            | kernel_families(timeline.excerpt.tables, work).where(pattern.__eq__)
         ],
     )
 

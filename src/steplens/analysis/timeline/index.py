@@ -6,11 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from steplens.analysis.platforms import device_title
 from steplens.analysis.timeline.lanes import Lane, lanes_of
 from steplens.core.arrays import MISSING, Floats, Ints, group_ids, runs, split_by
 from steplens.core.numbers import natural_key
 from steplens.store.capture import Tables
-from steplens.store.schema import DEVICE_WORK, FRAMES, HOST, Kind, among
+from steplens.store.schema import DEVICE_WORK, FRAMES, Kind, among
 
 _MOST_COUNTERS = 32
 
@@ -78,7 +79,7 @@ class Index:
             name = (name or f"{'stream' if device else 'thread'} {tracks.tid[track]}").strip()
             is_frame, is_work = among(kind, *FRAMES), among(kind, *DEVICE_WORK)
             is_other = ~is_frame & ~is_work & (kind != Kind.ALLOCATION)
-            name = f"GPU {device} · {name}" if device else name
+            name = f"{device_title(self.tables, device)} · {name}" if device else name
             layers = [
                 (name, "stream", is_work),
                 (f"{name} · marks", "marks", is_other) if device else (name, "thread", is_other),
@@ -93,7 +94,7 @@ class Index:
         known = np.flatnonzero(blocks.allocated_bytes != MISSING)
         for rows in split_by(known, blocks.device.codes[known]):
             device = blocks.device[rows[0]]
-            name = "Memory · " + ("CPU" if device == HOST else f"GPU {device}")
+            name = f"Memory · {device_title(self.tables, device)}"
             yield _series(
                 name, "memory", blocks.time_ns[rows], blocks.allocated_bytes[rows].astype(float)
             )

@@ -72,7 +72,7 @@ def _to_device(row: figures.Row) -> blocks.Link:
 
 def _named(row: figures.Row) -> str:
     return f"rank {row['rank']}, " + (
-        "the CPU" if row["device"] == HOST else f"GPU {row['device']}"
+        "the CPU" if row["device"] == HOST else f"device {row['device']}"
     )
 
 

@@ -104,6 +104,9 @@ def _kinds(rows: list[figures.Row]) -> list[Block]:
     series = {title: [time[kind, use] for kind in names] for title, use in uses.items()}
     share = format_share(sum(series["On tensor cores"]) / (kinds.total() or 1))
     unit = "s" if max(kinds.values()) >= SECOND else "ms"
-    drawn = figures.stacked_bars(names, series, _USE_COLOURS, f"total, {unit}", unit)
     hint = f"{share} of this time is on tensor cores, going by the kernels' names."
+    if all(use is None for _, use in time):
+        series = {"Time": [kinds[kind] for kind in names]}
+        hint = "Each kernel's kind is estimated."
+    drawn = figures.stacked_bars(names, series, _USE_COLOURS, f"total, {unit}", unit)
     return [blocks.figure("Time by kind of kernel", drawn, hint=hint)]

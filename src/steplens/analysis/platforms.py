@@ -1,0 +1,48 @@
+"""The framework and the device of a capture, and the words and advice that fit them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from steplens.store.capture import Tables
+from steplens.store.schema import HOST
+from steplens.taxonomy.platforms import Framework, Vendor, device_noun, framework_of, vendor_of
+
+
+@dataclass(frozen=True)
+class Platform:
+    framework: Framework
+    vendor: Vendor
+    device: str
+    """What to call the device: `GPU`, `TPU`, `CPU` and so on."""
+
+    @classmethod
+    def of(cls, format_: str, tables: Tables) -> Self:
+        names = tables.events.name.values
+        framework = framework_of(format_, names)
+        if tables.devices.device[0] == HOST:
+            return cls(framework, Vendor.UNKNOWN, "CPU")
+        product = tables.devices.name[0]
+        return cls(framework, vendor_of(product, names), device_noun(product))
+
+    @property
+    def has_cuda_api(self) -> bool:
+        """Whether `torch.cuda` and NCCL's settings apply. On ROCm they keep their names."""
+        return self.vendor in (Vendor.NVIDIA, Vendor.AMD)
+
+    @property
+    def graphs(self) -> str:
+        return {Vendor.NVIDIA: "CUDA graphs", Vendor.AMD: "HIP graphs"}.get(self.vendor, "graphs")
+
+    @property
+    def matrix_units(self) -> str:
+        names = {Vendor.NVIDIA: "tensor cores", Vendor.AMD: "matrix cores"}
+        return names.get(self.vendor, "matrix units")
+
+    def advice(self, general: str, **by_framework: str) -> str:
+        """The text given for this framework, as in `pytorch=...`, or else the general one."""
+        return by_framework.get(self.framework.value, general)
+
+
+def device_title(tables: Tables, device: str | None) -> str:
+    """As in `GPU 0` or `TPU 3`."""
+    return "CPU" if device == HOST else f"{device_noun(tables.devices.name[0])} {device}"
