@@ -19,6 +19,7 @@ def test_launches_of_autograds_thread_during_the_users_range_are_backward(tmp_pa
     run, phases = phases_of(tmp_path, ranges, a=(10, 1), b=(50, 2), c=(120, 2), d=(160, 1))
     assert phases == {"a": "forward", "b": "backward", "c": "backward", "d": "other"}
     assert run.steps()["backward_ns"].to_list() == [100 * US]
+    assert by_name(run.ops(), "device_ns") == {"forward": 5 * US, "backward": 10 * US}
 
 
 def test_recomputing_is_backward_but_another_workers_forward_is_not(tmp_path):

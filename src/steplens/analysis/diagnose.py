@@ -185,7 +185,10 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
     events, args = excerpt.events, excerpt.tables.args
     notes.extend(job.notes().templates())
     if not (is_pytorch := job.dataset.parts[0].info.format == "pytorch"):
-        notes.inform("other_framework", "diagnoses that go by PyTorch's op names do not apply here")
+        if not any(name.startswith("aten::") for name in events.name.values):
+            notes.inform(
+                "other_framework", "diagnoses that go by PyTorch's op names do not apply here"
+            )
     elif not len(ops := events.of_kind(Kind.OP)):
         notes.warn("no_ops", "most diagnoses need host ops" + way_to("ops", job.dataset))
     elif not (args.shapes.take(events.args[ops]).codes >= 0).any():

@@ -33,9 +33,9 @@ def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
     keys = _KEYS[one_of(by, _KEYS)]
     batches = in_batches(dataset, partial(_of_capture, copies, dataset.steps))
     per_op = summed(batches, ["name", "op", "kind"], _TOTALS)
-    main_kind = pl.col("kind").sort_by(-pl.col("total_ns"), "kind").first()
     main_op = pl.col("op").sort_by(-pl.col("total_ns"), "op").drop_nulls().first()
-    rows = per_op.group_by(keys).agg(main_kind, *_TOTALS, *([main_op] if by == "name" else []))
+    # XLA numbers instructions per program, so one name may stand for kernels of several kinds.
+    rows = per_op.group_by(*keys, "kind").agg(*_TOTALS, *([main_op] if by == "name" else []))
     has_gpu = bool(rows["on_gpu"].max())
     tensor_cores = [
         uses_tensor_cores(name, kind) if on_gpu else None
@@ -50,7 +50,7 @@ def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
         *("op", "graph_calls"),
     )
     notes = _notes(rows, has_gpu, dataset)
-    return Result(rows.sort(-pl.col("total_ns"), "name", "op"), notes.templates())
+    return Result(rows.sort(-pl.col("total_ns"), "name", "op", "kind"), notes.templates())
 
 
 def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFrame:

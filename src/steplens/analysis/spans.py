@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import Ints, follow, renumbering, sums
+from steplens.core.arrays import Ints, follow, renumbering, runs, sums
 from steplens.core.trees import levels, nearest, subtree_sums
 from steplens.store.capture import Tables
-from steplens.store.schema import DEVICE_WORK, NAMED_SPANS, Events, among
+from steplens.store.schema import DEVICE_WORK, NAMED_SPANS, Events, Kind, Phase, among
+from steplens.taxonomy.phases import is_backward_range
 
 
 @dataclass(frozen=True)
@@ -61,4 +62,35 @@ class SpanTree:
 
     @cached_property
     def device_ns(self) -> Ints:
-        return subtree_sums(self.parent, self._launched(self.events.of_kind(*DEVICE_WORK)))
+        work = self.events.of_kind(*DEVICE_WORK)
+        return subtree_sums(self.parent, self._launched(work) + self._launched_by_autograd(work))
+
+    def _launched_by_autograd(self, work: Ints) -> Ints:
+        """For each range around `backward()`, the work that other threads launched meanwhile."""
+        events = self.events
+        totals = np.zeros(len(self.rows), np.int64)
+        ranges = events.of_kind(Kind.ANNOTATION)
+        ranges = ranges[events.name.take(ranges).where(is_backward_range)]
+        work = work[(events.phase[work] == Phase.BACKWARD) & (events.launch[work] >= 0)]
+        if not (len(ranges) and len(work)):
+            return totals
+        launch = events.launch[work]
+        for thread in runs(events.track[ranges]):
+            own = ranges[thread]
+            others = np.flatnonzero(events.track[launch] != events.track[own[0]])
+            owner = _innermost_at(events, own, events.start_ns[launch[others]])
+            durations = events.duration_ns[work[others[owner >= 0]]]
+            totals += sums(self.position[owner[owner >= 0]], durations, len(self.rows))
+        return totals
+
+
+def _innermost_at(events: Events, spans: Ints, times: Ints) -> Ints:
+    """For each time, the innermost of some spans of one thread that holds it, or none."""
+    is_span = np.zeros(len(events), bool)
+    is_span[spans] = True
+    found = follow(spans, np.searchsorted(events.start_ns[spans], times, side="right") - 1)
+    climbing = np.flatnonzero(found >= 0)
+    while len(climbing := climbing[events.spans(found[climbing])[1] <= times[climbing]]):
+        found[climbing] = nearest(events.parent, is_span, events.parent[found[climbing]])
+        climbing = climbing[found[climbing] >= 0]
+    return found

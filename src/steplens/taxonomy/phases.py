@@ -29,6 +29,16 @@ FORWARD_SCOPE = re.compile(r"jvp\(")
 _MAX_RANGE_LENGTH = 200
 
 
+def is_forward_range(name: str) -> bool:
+    words = range_words(name)
+    return bool(FORWARD_RANGE.search(words)) and not BACKWARD_RANGE.search(words)
+
+
+def is_backward_range(name: str) -> bool:
+    words = range_words(name)
+    return bool(BACKWARD_RANGE.search(words)) and not FORWARD_RANGE.search(words)
+
+
 def range_words(name: str) -> str:
     """A range's name in lower case, without torchrec's `##`, a serial number or `()`."""
     return name[:_MAX_RANGE_LENGTH].lstrip("# ").rstrip("#_ 0123456789()").lower()

@@ -71,10 +71,9 @@ def _phase_of_annotation(name: str) -> Phase:
         return Phase.INPUT
     if names.OPTIMIZER_RANGE.fullmatch(words):
         return Phase.OPTIMIZER
-    is_forward = bool(names.FORWARD_RANGE.search(words))
-    if is_forward == bool(names.BACKWARD_RANGE.search(words)):
-        return Phase.OTHER
-    return Phase.FORWARD if is_forward else Phase.BACKWARD
+    if names.is_backward_range(name):
+        return Phase.BACKWARD
+    return Phase.FORWARD if names.is_forward_range(name) else Phase.OTHER
 
 
 def _paint_backward_threads(events: Events, labelled: Ints, label: Ints, driving: Flags) -> None:
