@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import steplens
 from tests.formats import plane
@@ -118,3 +120,20 @@ def test_a_start_and_its_done_are_one_collective(open_bytes, categories, has_asy
 def test_a_done_whose_start_came_before_the_capture_is_still_communication(open_bytes):
     run = open_bytes(core([hlo("all-reduce-done.2", 0, 9, "async-done")]))
     assert run.steps()["exposed_comm_ns"].to_list() == [9 * US]
+
+
+numbers = st.integers(0, 10**8) | st.integers(-(2**63), 2**63 - 1)
+wild_ops = st.tuples(
+    st.sampled_from(["all-reduce-start", "all-reduce-done", "send-done.1", "fusion"]),
+    st.integers(0, 99),
+    st.integers(0, 99),
+    st.dictionaries(st.sampled_from(["device_offset_ps", "device_duration_ps"]), numbers),
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
+@given(st.lists(wild_ops, min_size=1, max_size=6))
+def test_any_chip_times_and_pairs_give_steps_that_add_up(open_bytes, ops):
+    steps = open_bytes(core(ops, **{"XLA TraceMe": [("scope", 3, 20)]})).steps()
+    parts = steps.select("compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns")
+    assert (parts.sum_horizontal() == steps["duration_ns"]).all()
