@@ -10,8 +10,7 @@ import msgspec
 
 from steplens.core.errors import SteplensError
 from steplens.core.settings import read_toml
-
-_BUILT_IN = Path(__file__).with_name("rules.toml")
+from steplens.taxonomy.communication import Communication, kernel_communication
 
 
 class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,7 +29,7 @@ class Rules:
         self.source = source
         self.step_marker_text = step_marker
         self.step_marker = None if step_marker is None else _step_marker(step_marker)
-        self._kernel = [*(_read(source) if source else ()), *_read(_BUILT_IN)]
+        self._kernel = _read(source) if source else []
         self.fingerprint = repr([(r.pattern.pattern, r.kind, r.operation) for r in self._kernel])
         self.fingerprint += repr(step_marker)
         # Names are long, and every rank has the same ones.
@@ -44,10 +43,12 @@ class Rules:
         path = path or os.environ.get("STEPLENS_RULES")
         return cls(Path(path).expanduser() if path else None, step_marker)
 
-    def _collective(self, kernel_name: str) -> Rule | None:
-        """The rule that makes this kernel a collective, if there is one."""
+    def _collective(self, kernel_name: str) -> Communication | None:
+        """What this kernel does between devices, or None if it computes."""
         rule = next((rule for rule in self._kernel if rule.pattern.search(kernel_name)), None)
-        return rule if rule and rule.kind == "collective" else None
+        if rule is None:
+            return kernel_communication(kernel_name)
+        return Communication(rule.operation) if rule.kind == "collective" else None
 
 
 def _read(path: Path) -> list[Rule]:

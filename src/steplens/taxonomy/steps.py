@@ -3,6 +3,8 @@
 import re
 from enum import IntFlag, auto
 
+from steplens.taxonomy.phases import OPTIMIZER_UPDATE
+
 _QUALIFIER = (
     r"(train(ing)?|eval(uation)?|val(id(ation)?)?|test(ing)?|predict(ion)?|infer(ence)?"
     r"|decod(e|ing)|gen(eration)?|denois(e|ing)|diffusion|warm[ _-]?up|bench(mark)?|timed"
@@ -81,9 +83,8 @@ TRAINER_FRAMES = _frames(
 )
 
 # These close a step. The first is the framework's own, so it comes before a user's range.
-OPTIMIZER_STEP = re.compile(r"Optimizer\.step#|Optimization Step$")
 OPTIMIZER_RANGES = (
-    OPTIMIZER_STEP,
+    OPTIMIZER_UPDATE,
     re.compile(r"\w*Optimizer\w*\.step$"),
     re.compile(r"[# ]*(optim(izer)?|opt)([ ._-]?(step|update))?[ _\d#]*$", re.IGNORECASE),
 )

@@ -11,6 +11,7 @@ from steplens.core.arrays import Ints, group_ids
 from steplens.core.trees import outermost
 from steplens.core.units import MS
 from steplens.store.schema import NAMED_SPANS, Kind, among
+from steplens.taxonomy.calls import SYNCS, Call, call_pattern
 
 _RECOMPILED = re.compile(r"Region: \d+/[1-9]|compile_id=\d+/[1-9]")
 _LAZY_LOADING = re.compile(
@@ -20,7 +21,7 @@ _CONVOLUTION = re.compile(r"^aten::(cudnn_|miopen_)?convolution(_backward\w*)?$"
 _MANY_VARIANTS = 5
 _SLOW_FIRST_USE = 5 * MS
 _MEMORY = re.compile(r"Free|Malloc")
-_NOT_SET_UP = re.compile(r"Synchronize|Memcpy")
+_NOT_SET_UP = call_pattern(*SYNCS, Call.COPY)
 
 
 def recompilation(subject: Subject) -> Suspicion | None:
@@ -68,7 +69,11 @@ def autotuning_lazy_loading(subject: Subject) -> Suspicion | None:
     return Suspicion(
         title="First-use costs are in the capture: autotuning or lazy loading",
         detail=f"{', and '.join(told)}, led by {subject.main_name(rows)}.",
-        fix="Warm up before profiling. If it recurs, fix the shapes or turn cudnn.benchmark off.",
+        fix=subject.platform.advice(
+            "Warm up before profiling. If it recurs, keep the shapes fixed.",
+            pytorch="Warm up before profiling. If it recurs, fix the shapes or turn "
+            "cudnn.benchmark off.",
+        ),
         evidence=subject.longest(rows),
         size_ns=subject.time_ns(rows),
         change=Change(host=time, removed=change.removed, unwaited=change.unwaited),
