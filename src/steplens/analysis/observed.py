@@ -15,6 +15,7 @@ from steplens.analysis.findings import (
     Finding,
     most_telling,
 )
+from steplens.analysis.platforms import Platform
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.store.capture import FLIGHT_RECORD
@@ -42,7 +43,7 @@ def observed(dataset: Dataset, ranks: list[int]) -> Iterator[Finding]:
 
 def _of_capture(part: Part) -> list[tuple[float, Finding]]:
     tables, found = part.load(), []
-    for seen in memory_observations(tables):
+    for seen in memory_observations(tables, Platform.of(part.info.format, tables)):
         rows = most_telling(seen.evidence)
         stack = stack_of(tables, rows[0]) if rows else None
         evidence = tuple(Evidence.of(part.rank, part.capture, tables.events, row) for row in rows)

@@ -1,11 +1,9 @@
 """Notes on what a capture does not show, and which figures that takes away."""
 
-import numpy as np
-
 from steplens.core.arrays import Ints
 from steplens.core.notes import Notes
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG, Tables
-from steplens.store.schema import DEVICE_WORK, HOST, Kind
+from steplens.store.schema import HOST, Kind
 
 # Every command prints these, the ones that they name too.
 _WHAT_IT_SERVES = {
@@ -13,6 +11,7 @@ _WHAT_IT_SERVES = {
     FLIGHT_RECORD: "a flight record has no timeline of work; it serves diagnose and comm",
     MONITOR_LOG: "a monitor's log has no ops or kernels; it serves steps and watch",
 }
+_WHY_UNMEASURED = ("unread_accelerator", "device_not_recorded")
 
 
 def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: Notes) -> None:
@@ -20,7 +19,6 @@ def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: N
         notes.inform("no_timeline", _WHAT_IT_SERVES[format_])
         return
     events = tables.events
-    work = events.of_kind(*DEVICE_WORK)
     if _communicates_unseen(tables):
         notes.warn(
             "host_only_communication",
@@ -28,7 +26,8 @@ def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: N
             "wait for one does not count as communication",
         )
     if not tables.devices.measured.any():
-        _note_unmeasured(tables, len(events.of_kind(Kind.LAUNCH)), notes)
+        if not any(note.kind in _WHY_UNMEASURED for note in notes.templates()):
+            _note_unmeasured(tables, len(events.of_kind(Kind.LAUNCH)), notes)
         return
     notes.warn(
         "lost_kernels",
@@ -36,15 +35,10 @@ def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: N
         "idle time is not real",
         len(lost_launches),
     )
-    notes.inform(
-        "no_launch",
-        "{n} device {event has|events have} no launch in the trace; counted where they run",
-        int(np.count_nonzero(events.launch[work] < 0)),
-    )
     if not len(events.of_kind(Kind.LOADER)):
         notes.inform(
             "no_loader",
-            "{n} {capture has|captures have} no DataLoader span, so input wait is unknown there",
+            "{n} {capture has|captures have} no span of a data loader, so input wait is unknown there",
         )
     if not len(tables.phases):
         notes.inform(

@@ -21,6 +21,7 @@ from steplens.readers.steps.tiling import HostSteps, as_marked, host_steps
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG, STEP_MARKER_NOTE
 from steplens.store.schema import Args, Devices, Kind, Phases, Steps, StepSource
 from steplens.taxonomy import steps as names
+from steplens.taxonomy.platforms import framework_of, way_to_mark_steps
 
 NO_SUCH_MARKER = "no_such_marker"
 STEP_NOTES = (
@@ -33,12 +34,6 @@ _EVIDENCE = {
     StepSource.TRAINER: "the trainer's own ranges",
     StepSource.GRAPH: "replays of a graph",
     StepSource.REPETITION: "work that repeats",
-}
-_HOW_TO_MARK = {
-    "pytorch": "call prof.step() in each, with a schedule",
-    "xplane": "put each in a StepTraceAnnotation, or in TensorFlow a Trace with step_num",
-    "nsight": 'put each in an NVTX range called "step"',
-    "paddle": "call the profiler's step() in each",
 }
 _MAX_SUGGESTIONS = 4
 _MAX_NAME_SHOWN = 40
@@ -114,10 +109,9 @@ def _note_source(loop: Loop, host: HostSteps, inputs: StepInputs, notes: Notes) 
             advice = _suggestions(loop) or "it has no range that repeats"
             notes.warn(NO_SUCH_MARKER, f"no name matches the step marker; {advice}")
     if StepSource.WINDOW in sources:
-        how = _HOW_TO_MARK.get(inputs.format.partition("-")[0])
-        advice = _suggestions(loop) or (f"to mark steps, {how}" if how else "")
-        opening = "no step can be told, so the whole capture is one window"
-        notes.warn("no_steps", f"{opening}; {advice}" if advice else opening)
+        framework = framework_of(inputs.format, loop.events.name.values)
+        advice = _suggestions(loop) or way_to_mark_steps(framework, inputs.format)
+        notes.warn("no_steps", f"no step can be told, so the whole capture is one window; {advice}")
     elif evidence := [_EVIDENCE[source] for source in sources if source in _EVIDENCE]:
         which = "unmarked steps" if StepSource.MARKER in sources else "steps"
         notes.inform("steps_inferred", f"{which} are inferred from {' and '.join(evidence)}")
