@@ -26,12 +26,13 @@ from steplens.analysis.distributed.stragglers import Comparison
 from steplens.analysis.findings import Evidence, Finding, Review, most_telling
 from steplens.analysis.observed import observed
 from steplens.analysis.profiler_options import way_to
-from steplens.analysis.replay.scene import Scene
+from steplens.analysis.replay.scene import Changes, Scene
 from steplens.analysis.sampling import QUICK, THOROUGH, Budget, Sample
+from steplens.analysis.selection import TYPICAL_WITHIN, typical_ns
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.core.notes import Notes
-from steplens.core.units import format_share
+from steplens.core.units import format_share, format_time
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.dataset import Dataset
 from steplens.store.schema import FRAMES, Kind
@@ -88,6 +89,8 @@ class _Case:
     gain_ns: float
     seen: list[tuple[Subject, Suspicion]]
     """The worst rank first."""
+    stall_ns: float = 0
+    """The part of the gain that only makes long steps as short as a typical one."""
 
 
 def diagnose(dataset: Dataset, budget: Budget = THOROUGH) -> Review:
@@ -106,30 +109,31 @@ def review(comparison: Comparison, budget: Budget) -> Review:
         sum(scene.weight for scene in sample.scenes),
     )
     cases: dict[str, list[_Case]] = defaultdict(list)
+    step_ns = typical_ns(job.steps) or 0
     for scene in sample.scenes:
         found = Notes()
         subjects = [Subject(member, scene, sample.comparison, found) for member in scene.members]
         is_doubtful = any(map(capture.falsifies_gaps, subjects))
         for rule in RULES:
             if not (is_doubtful and rule in _ON_GAPS) and (
-                case := _case(rule, scene, subjects, whole)
+                case := _case(rule, scene, subjects, whole, step_ns)
             ):
                 cases[rule.__name__].append(case)
         notes.once(found.templates())
-    step_ns = sum(scene.step_ns * scene.weight / whole for scene in sample.scenes)
     findings = [
         _finding(kind, each, step_ns)
         for kind, each in cases.items()
-        if each[0].seen[0][1].is_warning
-        or sum(c.gain_ns for c in each) >= _WORTH_TELLING * step_ns > 0
+        if each[0].seen[0][1].is_warning or _share(each, step_ns) >= _WORTH_TELLING
     ]
     findings[:0] = observed(job.dataset, sample.ranks or job.dataset.ranks)
-    findings.sort(key=lambda finding: -finding.recoverable_ns)
+    findings.sort(key=lambda finding: (-finding.recoverable_ns, -finding.share))
     _note_gaps(sample, findings, notes)
-    return Review(tuple(findings), round(step_ns) if sample.scenes else None, notes)
+    return Review(tuple(findings), step_ns if sample.scenes else None, notes)
 
 
-def _case(rule: Rule, scene: Scene, subjects: list[Subject], whole: float) -> _Case | None:
+def _case(
+    rule: Rule, scene: Scene, subjects: list[Subject], whole: float, step_ns: int
+) -> _Case | None:
     seen = [(subject, suspicion) for subject in subjects if (suspicion := rule(subject))]
     if not seen:
         return None
@@ -139,15 +143,36 @@ def _case(rule: Rule, scene: Scene, subjects: list[Subject], whole: float) -> _C
     limits = [suspicion.at_most_ns for _, suspicion in seen]
     # A limit may come from all the run's steps, and these can be shorter.
     gain = min(limits[0], median(limits), scene.step_ns)
+    stall = max(min(gain, scene.step_ns - (1 + TYPICAL_WITHIN) * step_ns), 0)
     if changes := {subject.timeline: [each.change] for subject, each in seen if each.change}:
         is_cut_off = seen[0][1].holds_up_others and len(scene.members) < len(
             seen[0][0].comparison.job.step_counts
         )
-        gain = min(gain, (scene.without_absent() if is_cut_off else scene).gain(changes))
-    return _Case(max(gain, 0) * scene.weight / whole, seen)
+        replayed, stall = _gains(scene.without_absent() if is_cut_off else scene, changes, step_ns)
+        gain = min(gain, replayed)
+    weight = scene.weight / whole
+    return _Case(max(gain, 0) * weight, seen, max(min(stall, gain), 0) * weight)
 
 
-def _finding(kind: str, cases: list[_Case], step_ns: float) -> Finding:
+def _gains(scene: Scene, changes: Changes, step_ns: int) -> tuple[float, float]:
+    """The gain per step as the mean of the ranks, and the part of it that is won in stalls."""
+    replay, gains, stalls = scene.replay(changes), [], []
+    for place, timeline in enumerate(scene.timelines):
+        own = scene.gains(replay, place)
+        excess = timeline.steps.duration_ns - step_ns
+        excess[excess < TYPICAL_WITHIN * step_ns] = 0
+        gains.append(own.mean())
+        stalls.append(np.clip(own, 0, excess).mean())
+    return float(np.mean(gains)), float(np.mean(stalls))
+
+
+def _share(cases: list[_Case], step_ns: int) -> float:
+    """Of the typical step, with the stalls that the fix would remove spread over it."""
+    whole = step_ns + sum(case.stall_ns for case in cases)
+    return min(sum(case.gain_ns for case in cases) / whole, 1) if whole else 0
+
+
+def _finding(kind: str, cases: list[_Case], step_ns: int) -> Finding:
     gain, best = sum(case.gain_ns for case in cases), max(cases, key=lambda case: case.gain_ns)
     subject, suspicion = best.seen[0]
     timeline, excerpt = subject.timeline, subject.excerpt
@@ -156,12 +181,15 @@ def _finding(kind: str, cases: list[_Case], step_ns: float) -> Finding:
         s.timeline.rank for s, each in best.seen if each.size_ns >= _AFFECTED * suspicion.size_ns
     ]
     stack = stack_of(subject.excerpt.tables, rows[0]) if rows else None
+    detail = suspicion.detail
+    if gain > step_ns:
+        detail += f" Spread over all steps that is {format_time(gain)}, more than a typical one."
     return Finding(
         kind=kind,
         title=suspicion.title,
-        recoverable_ns=round(gain),
-        share=float(gain / step_ns) if step_ns else 0,
-        detail=suspicion.detail,
+        recoverable_ns=min(round(gain), step_ns),
+        share=_share(cases, step_ns),
+        detail=detail,
         evidence=tuple(
             Evidence.of(
                 timeline.rank, timeline.capture, excerpt.whole.events, int(excerpt.ids[row])

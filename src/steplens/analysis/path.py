@@ -13,6 +13,7 @@ from steplens.analysis.replay.critical import Stretch, critical_path
 from steplens.analysis.replay.scene import Changes, Replay, Scene
 from steplens.analysis.replay.what_if import changes_for
 from steplens.analysis.sampling import THOROUGH, Sample
+from steplens.analysis.selection import steps_on, typical
 from steplens.core.arrays import Ints, follow, group_ids, runs
 from steplens.core.errors import SteplensError, one_of
 from steplens.core.notes import Notes
@@ -81,22 +82,20 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
         changes = {timeline: [change] for timeline, change in found.items()}
 
     time: dict[_Key, float] = defaultdict(float)
-    steps, measured, whole = [], 0.0, sum(scene.weight for scene in sample.scenes)
-    for scene in sample.scenes:
+    steps, measured = [], 0.0
+    for scene, (device, weight) in zip(sample.scenes, _typical_steps(sample), strict=True):
         replay = scene.replay(changes) if changes else scene.unchanged
-        own, lengths, device = (
-            scene.timelines[0],
-            scene.lengths(scene.unchanged, 0),
-            _slowest(scene),
-        )
-        weight = scene.weight / whole / (device.stop - device.start)
-        for stretch in critical_path(scene, replay, changes, np.arange(len(lengths))[device]):
+        steps += _steps(scene, replay)
+        if not len(device):
+            continue
+        own = scene.timelines[0]
+        lengths = scene.lengths(scene.unchanged, 0)
+        for stretch in critical_path(scene, replay, changes, device):
             for key, total in _totals(stretch):
                 time[key] += weight * total
         held_back = lengths - scene.gains(replay, 0) - scene.lengths(replay, 0)
         time[_Key(None, "host", None, own.rank)] += weight * held_back[device].sum()
         measured += weight * (own.steps.end_ns - own.steps.start_ns)[device].sum()
-        steps += _steps(scene, replay)
     kinds = {row.kind or "": row.per_step_ns for row in _rows(time, "kind")}
     return CriticalPath(
         rows=_rows(time, by),
@@ -107,6 +106,23 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
         replayed_ns=round(sum(time.values())) if steps else None,
         notes=_notes(sample, time, what_if),
     )
+
+
+def _typical_steps(sample: Sample) -> list[tuple[Ints, float]]:
+    """Per scene, the typical steps of its first rank's slowest device, and the weight of one."""
+    job, every, usual, weights = sample.comparison.job, [], [], []
+    for scene in sample.scenes:
+        own = scene.timelines[0]
+        rows = np.arange(len(own.steps))[_slowest(scene)]
+        device = own.steps.device[rows[0]] or ""
+        counted = (job.steps[at] for at in np.flatnonzero(job.part_rank == own.rank).tolist())
+        lengths = np.concatenate([steps_on(steps, device, None).duration_ns for steps in counted])
+        every.append(rows)
+        usual.append(rows[typical(own.steps.duration_ns[rows], lengths)])
+        weights.append(scene.weight / len(rows))
+    chosen = usual if any(map(len, usual)) else every
+    whole = sum(len(rows) * weight for rows, weight in zip(chosen, weights, strict=True))
+    return [(rows, weight / whole) for rows, weight in zip(chosen, weights, strict=True)]
 
 
 def critical_events(dataset: Dataset) -> dict[tuple[int, int], Ints]:

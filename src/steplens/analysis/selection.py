@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Floats, Ints
+from steplens.core.arrays import Flags, Ints
 from steplens.core.numbers import NumberSet
 from steplens.store.schema import Steps
 
@@ -73,11 +73,15 @@ def counted_alone(steps: Steps) -> Steps:
     return steps.take(np.flatnonzero(counted([steps])[0]))
 
 
-def typical(lengths: Ints | Floats) -> Flags:
-    """The steps whose mean is the typical step: those within 15% of the lower median."""
-    if not len(lengths):
-        return np.zeros(0, bool)
-    middle = np.sort(lengths)[(len(lengths) - 1) // 2]
+def typical(lengths: Ints, among: Ints | None = None) -> Flags:
+    """The steps whose mean is the typical step: those within 15% of the lower median.
+
+    `among` has the lengths of all the steps that count, if these are only some of them.
+    """
+    among = lengths if among is None else among
+    if not len(among):
+        return np.zeros(len(lengths), bool)
+    middle = np.sort(among)[(len(among) - 1) // 2]
     return np.asarray((np.abs(lengths - middle) < TYPICAL_WITHIN * middle) | (lengths == middle))
 
 

@@ -6,7 +6,6 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from steplens.analysis.findings import HUNG_COLLECTIVE, Finding, Review
-from steplens.analysis.selection import TYPICAL_WITHIN
 from steplens.analysis.short_names import short_kernel
 from steplens.core.numbers import briefly
 from steplens.core.units import format_share, format_time
@@ -33,17 +32,6 @@ def title_of(finding: Finding) -> str:
     return f"{finding.title}, on rank {briefly(finding.ranks)}"
 
 
-def base_of(findings: Sequence[Finding], typical_ns: int | None) -> str | None:
-    """Names the step that gains are of, if slow steps make that other than the typical one."""
-    largest = max(findings, key=lambda finding: finding.share)
-    if not (largest.share and typical_ns):
-        return None
-    mean_ns = round(largest.recoverable_ns / largest.share)
-    if largest.recoverable_ns <= typical_ns and abs(mean_ns / typical_ns - 1) < TYPICAL_WITHIN:
-        return None
-    return f"of the mean step, {format_time(mean_ns)}"
-
-
 def findings_view(review: Review, top: int) -> Group:
     if not review.findings:
         told = "No known problem shows here."
@@ -54,7 +42,7 @@ def findings_view(review: Review, top: int) -> Group:
     if review.step_ns and review.findings[0].recoverable_ns:
         step = format_time(review.step_ns)
         lines += [
-            Text(f"Time that each fix would win, of a {step} mean step.", "bold"),
+            Text(f"Time that each fix would win, of a {step} step.", "bold"),
             Text("These are estimates from a replay. They overlap, so do not add up.", "dim"),
         ]
     # What wins no time comes last, but may be the reason to doubt the rest.
@@ -69,11 +57,8 @@ def findings_view(review: Review, top: int) -> Group:
     return Group(*lines)
 
 
-def brief_findings(
-    findings: Sequence[Finding], typical_ns: int | None, width: int
-) -> Iterator[Text]:
-    remark = " ".join(filter(None, ["estimates", base_of(findings, typical_ns)]))
-    yield Text.assemble(("Worth fixing", "bold"), (f"  ({remark}; see steplens diagnose)", "dim"))
+def brief_findings(findings: Sequence[Finding], width: int) -> Iterator[Text]:
+    yield Text.assemble(("Worth fixing", "bold"), ("  (estimates; see steplens diagnose)", "dim"))
     for finding in findings:
         line = _headline(finding)
         line.truncate(width, overflow="ellipsis")

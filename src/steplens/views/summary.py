@@ -102,8 +102,7 @@ class SummaryView:
             lines += [Text(), *_bars(self.telling(_MOST_ROWS), options)]
         lines += _phases(self.overview.typical)
         if self.overview.findings:
-            step_ns = self.overview.typical["step_ns"]
-            lines += [Text(), *brief_findings(self.overview.findings, step_ns, options.max_width)]
+            lines += [Text(), *brief_findings(self.overview.findings, options.max_width)]
         # The list of kernels gets what is left of the screen.
         if self.overview.top and (room := _SCREEN - len(lines)) > 2:
             lines += [Text(), *_top(self.overview, rows, options.max_width)][:room]

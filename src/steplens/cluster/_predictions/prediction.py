@@ -13,6 +13,7 @@ from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.critical import critical_path
 from steplens.analysis.replay.scene import Replay, Scene
 from steplens.analysis.sampling import THOROUGH, Sample
+from steplens.analysis.selection import typical_ns
 from steplens.cluster._checks import check_type
 from steplens.cluster._predictions.remarks import remark_on_host, remark_on_memory, remark_on_method
 from steplens.cluster._predictions.replayed import replayed
@@ -101,7 +102,7 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         totals.add(scene, move)
     before, busy_before, after, busy, low, high = np.median(np.hstack(totals.steps), axis=1)
     # The replay may have taken only some of the steps.
-    measured = float(np.median([np.median(s.end_ns - s.start_ns) for s in job.steps if len(s)]))
+    measured = typical_ns(job.steps) or 0
     likely, low, high = (round(measured * time / max(before, 1)) for time in (after, low, high))
     share = totals.work[2].sum() / totals.work[0].sum() if totals.work[0].any() else None
     remark_on_method(move, share, totals.communicates)
@@ -117,7 +118,7 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         low_ns=min(low, likely),
         high_ns=max(high, likely),
         device_busy_ns=round(busy),
-        measured_step_ns=round(measured),
+        measured_step_ns=measured,
         measured_busy_ns=round(busy_before),
         modelled_share=None if share is None else float(share),
         limit=limit,

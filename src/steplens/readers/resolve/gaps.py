@@ -8,7 +8,7 @@ from steplens.store.schema import HOST, Kind
 # Every command prints these, the ones that they name too.
 _WHAT_IT_SERVES = {
     MEMORY_SNAPSHOT: "a memory snapshot has no timeline of work; it serves memory and diagnose",
-    FLIGHT_RECORD: "a flight record has no timeline of work; it serves diagnose and comm",
+    FLIGHT_RECORD: "a flight record has no timeline of work; it serves diagnose, ranks and comm",
     MONITOR_LOG: "a monitor's log has no ops or kernels; it serves steps and watch",
 }
 _WHY_UNMEASURED = ("unread_accelerator", "device_not_recorded")
@@ -38,7 +38,7 @@ def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: N
     if not len(events.of_kind(Kind.LOADER)):
         notes.inform(
             "no_loader",
-            "{n} {capture has|captures have} no span of a data loader, so input wait is unknown there",
+            "{n} {capture has|captures have} no data loader span, so input wait is unknown there",
         )
     if not len(tables.phases):
         notes.inform(

@@ -222,7 +222,7 @@ class Loop:
         distinct, place = np.unique(tokens, return_inverse=True)
         known = self.events.name.values
         found = [names.signs_of(known[t]) if 0 <= t < len(known) else 0 for t in distinct.tolist()]
-        return np.array(found, np.int64)[place]
+        return np.array(found, np.int64).take(place)
 
     @cached_property
     def _named(self) -> tuple[Calls, Ints]:
