@@ -5,13 +5,15 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from steplens.core.errors import NotATraceError, SteplensError, os_reason
-from steplens.core.notes import Notes
-from steplens.readers.chrome.exported import split_export
+from steplens.core.errors import LimitError, NotATraceError, SteplensError, os_reason
+from steplens.core.notes import Note, Notes
+from steplens.readers.chrome.exported import ExportedCapture, split_export
+from steplens.readers.chrome.merged import split_merged
 from steplens.readers.chrome.reader import WANTED, capture_of
 from steplens.readers.dumps import flight, snapshot
 from steplens.readers.dumps.sharing import require_unshared
@@ -23,8 +25,10 @@ from steplens.readers.nsight.report import export_report, is_report
 from steplens.readers.paddle.proto import is_paddle_proto, read_paddle_proto
 from steplens.readers.paddle.text import is_paddle_json, read_paddle_json
 from steplens.readers.rules import Rules
+from steplens.readers.scan.document import find_next_trace
 from steplens.readers.scan.raw import RawTrace, read_raw
 from steplens.readers.unpickling import load_data
+from steplens.readers.unsupported import refuse_unsupported
 from steplens.readers.xplane.exported import from_json, is_exported_xplane
 from steplens.readers.xplane.proto import is_xplane, read_xplane
 from steplens.store.capture import Capture
@@ -36,14 +40,47 @@ _DUMP_WORDS = re.compile(rb"segments|device_traces|total_size|pg_config|profilin
 _FLIGHT_JSON = re.compile(rb'"(pg_config"\s*:\s*\{|profiling_name"\s*:)')
 
 
-def read_document(document: Document, rules: Rules, threads: int) -> Iterator[Capture]:
-    notes, is_first = document.notes, True
-    for name, whole in _records(document, threads):
-        for raw, exported in split_export(whole):
-            capture = capture_of(raw, exported, rules, Notes(notes.templates() * is_first))
-            member = PurePosixPath(document.member, name).as_posix() if name else document.member
-            yield replace(capture, info=replace(capture.info, member=member))
-            is_first = False
+def read_document(document: Document, rules: Rules, threads: int) -> Iterator[Capture | Note]:
+    """A note that comes alone is about a later trace in the document that cannot be read."""
+    reported = Notes()
+    captures = 0
+    try:
+        for name, whole in _records(document, threads):
+            for section, raw, exported in _sections(whole):
+                capture = capture_of(raw, exported, rules, _unreported(document.notes, reported))
+                process = replace(capture.info.process, is_merged=bool(section))
+                if exported:
+                    process = replace(process, job=exported.job, is_host_only=exported.is_helper)
+                section = "/".join(filter(None, (name, section)))
+                info = replace(
+                    capture.info, member=document.member, section=section, process=process
+                )
+                captures += 1
+                yield replace(capture, info=info)
+    except SteplensError as error:
+        if not captures or isinstance(error, LimitError):
+            raise
+        yield Note("bad_file", f"left out the end of {document.stream.label}: {error}")
+
+
+def _sections(whole: RawTrace) -> Iterator[tuple[str, RawTrace, ExportedCapture | None]]:
+    """The captures of one trace. Only the ranks of a merged trace have names."""
+    for raw, exported in split_export(whole):
+        if exported:
+            yield "", raw, exported
+        else:
+            yield from ((name, section, None) for name, section in split_merged(raw))
+
+
+def _unreported(notes: Notes, reported: Notes) -> Notes:
+    """What has gone wrong since the capture before, which it adds to `reported`."""
+    counts = {(note.kind, note.message): note.count for note in reported.templates()}
+    new = Notes(
+        replace(note, count=note.count - counts.get((note.kind, note.message), 0))
+        for note in notes.templates()
+    )
+    reported.extend(new.templates())
+    return new
 
 
 def is_other_format(stream: Stream) -> bool:
@@ -75,7 +112,18 @@ def _records(document: Document, threads: int) -> Iterator[tuple[str, RawTrace]]
     elif is_monitor_log((stream := as_utf8(stream)).peek(_PEEK_BYTES)):
         yield from read_monitor_log(stream.read_rest(), notes)
     else:
-        yield "", _from_json(stream, threads, notes)
+        refuse_unsupported(stream.peek(_PEEK_BYTES), stream.label)
+        yield from _joined(stream, threads, notes)
+
+
+def _joined(stream: Stream, threads: int, notes: Notes) -> Iterator[tuple[str, RawTrace]]:
+    """Each trace of a JSON document. Those after the first have a name."""
+    for number in count(1):
+        raw = _from_json(stream, threads, notes)
+        has_more = find_next_trace(stream, notes)
+        yield f"trace{number}" if number > 1 else "", raw
+        if not has_more:
+            return
 
 
 def _from_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:

@@ -7,13 +7,15 @@ from pathlib import Path, PurePosixPath
 from steplens.core.errors import LimitError, NotATraceError, SteplensError
 from steplens.core.notes import Note, Notes
 from steplens.readers.chrome.preview import preview
-from steplens.readers.files.ranks import Candidate
+from steplens.readers.files.candidates import Candidate
 from steplens.readers.files.unwrap import documents
 from steplens.readers.formats import is_other_format, read_document
 from steplens.readers.rules import Rules
-from steplens.store.capture import Capture
+from steplens.readers.unsupported import is_unsupported, refuse_unsupported
+from steplens.store.capture import Capture, ProcessInfo
 from steplens.store.manifest import MANIFEST_NAME
 
+_PEEK_BYTES = 64 * 1024
 # A file that is named like a trace and is none deserves a warning; a log beside it does not.
 _TRACE_NAME = re.compile(
     r"(trace|rank|worker)[^/]{0,255}\.json(\.\w+)?$|\.json\.(gz|zst)$|\.(xplane|paddle_trace)\.pb",
@@ -46,13 +48,17 @@ def read_file(
         problems = [note.message for note in notes.worded() if note.level == "warning"]
         if problems:
             raise SteplensError(problems[0])
+        if unsupported := [note.message for note in notes.worded() if is_unsupported(note.message)]:
+            raise NotATraceError(unsupported[0].removeprefix("passed over "))
         raise NotATraceError("it is an archive with no trace in it")
     yield from notes.templates()
 
 
 def left_out(name: str, error: SteplensError) -> Note:
     """The note for one bad file among others."""
-    if isinstance(error, NotATraceError) and not _TRACE_NAME.search(name):
+    if isinstance(error, NotATraceError) and (
+        is_unsupported(error) or not _TRACE_NAME.search(name)
+    ):
         return Note("other_file", f"passed over {name}: {error}", level="info")
     return Note("bad_file", f"left out {name}: {error}")
 
@@ -63,8 +69,11 @@ def preview_file(path: Path, location: PurePosixPath) -> Candidate | None:
         for document in documents(path, lambda _: None, Notes()):
             if document.member or is_other_format(document.stream):
                 break
+            refuse_unsupported(document.stream.peek(_PEEK_BYTES), document.stream.label)
             if found := preview(document.stream):
-                return Candidate(location, found[0].rank, found[0].world_size, found[1])
+                header, time_ns, pid = found
+                process = ProcessInfo(pid)
+                return Candidate(location, header.rank, header.world_size, time_ns, process=process)
             break
     except NotATraceError:
         raise

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
 
@@ -12,7 +13,7 @@ from steplens.core.atomic import replacing, writing
 from steplens.core.errors import SteplensError, one_of
 from steplens.core.progress import Progress
 from steplens.core.units import parse_time_range
-from steplens.store.dataset import Dataset
+from steplens.store.dataset import Dataset, Part
 from steplens.store.manifest import MANIFEST_NAME
 from steplens.store.saved import write_saved
 from steplens.views.chrome import write_chrome
@@ -36,8 +37,9 @@ def export(
             f"cannot export to {output}; name a .json or .json.gz file, or a folder"
         )
     format = one_of(format or ("chrome" if is_json else "run"), ("chrome", "run"))
-    dataset = cut(dataset, parse_time_range(time) if time else None)
-    progress.begin("Writing", sum(part.info.entries for part in dataset.parts))
+    window = parse_time_range(time) if time else None
+    dataset = replace(cut(dataset, window), helpers=_cut_helpers(dataset, window))
+    progress.begin("Writing", sum(part.info.entries for part in dataset.with_helpers().parts))
     with writing(output):
         target = output.resolve()
         _check_target(dataset, target, format, overwrite)
@@ -52,6 +54,15 @@ def export(
     return dataset, format
 
 
+def _cut_helpers(dataset: Dataset, window: tuple[int, int] | None) -> tuple[Part, ...]:
+    if not dataset.helpers:
+        return ()
+    try:
+        return cut(replace(dataset, parts=dataset.helpers), window).parts
+    except SteplensError:
+        return ()  # they have no event in the window
+
+
 @contextmanager
 def _open_gzip(path: Path) -> Iterator[IO[bytes]]:
     # With no name in the header, or unpacking could restore the draft's.
@@ -63,7 +74,7 @@ def _check_target(dataset: Dataset, target: Path, format: str, overwrite: bool) 
     if not target.exists():
         return
     root = Path(dataset.path).resolve()
-    sources = (root / part.source for part in dataset.parts)
+    sources = (root / part.source for part in dataset.with_helpers().parts)
     if root.is_relative_to(target) or any(source.is_relative_to(target) for source in sources):
         raise SteplensError(f"{target} is, or holds, the input; choose another output")
     if not (target.is_dir() if format == "run" else target.is_file()):

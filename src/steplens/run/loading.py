@@ -1,8 +1,7 @@
 """From a path to the captures of one run."""
 
 import os
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -12,14 +11,20 @@ from steplens.core.notes import Note, Notes, listed
 from steplens.core.numbers import Numbers, NumberSet, natural_key
 from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX
+from steplens.core.units import plural
 from steplens.readers.extension import use_native
+from steplens.readers.files.candidates import Candidate, candidates_of
+from steplens.readers.files.choice import are_older, choose_run, is_one_job, likely_older
+from steplens.readers.files.copies import without_copies
 from steplens.readers.files.mixed import json_beside_xplanes, one_format
-from steplens.readers.files.ranks import Candidate, assign_ranks, newest_run, without_copies
+from steplens.readers.files.ranks import assign_ranks
 from steplens.readers.files.recordings import with_recording
-from steplens.readers.files.search import Found, search
+from steplens.readers.files.runs import RunGroup, find_runs
+from steplens.readers.files.search import Found, search, split_selector
 from steplens.readers.nsight.report import SUFFIXES as REPORT_SUFFIXES
 from steplens.readers.read import left_out
 from steplens.readers.rules import Rules
+from steplens.readers.unsupported import is_unsupported
 from steplens.remote.scheduler import Scheduler
 from steplens.remote.url import Location, Url, absolute, relative
 from steplens.run.parsing import Outcome
@@ -30,6 +35,24 @@ from steplens.store.dataset import Dataset, Part, Stored, no_such_rank
 _WHAT_TO_PASS = "pass a trace of PyTorch, JAX, TensorFlow, Paddle or Nsight, or its folder"
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """Which files to read, and the previews of those that need not be."""
+
+    files: list[Location]
+    older: list[Candidate] = field(default_factory=list)
+    other_ranks: list[Candidate] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Sorted:
+    runs: list[RunGroup]
+    """The newest first."""
+    stored: dict[Candidate, tuple[Stored, Location]]
+    """Each capture, and its file."""
+    notes: Notes
+
+
 def load(
     path: Location,
     rules: Rules,
@@ -37,22 +60,32 @@ def load(
     rank: Numbers = None,
     scheduler: Scheduler | None = None,
 ) -> Dataset:
-    """Ranks other than `rank` may be left out, where that spares a download."""
-    cache, notes = Cache(), Notes()
+    """Opens the newest run under `path`, or the one that `path@text` names.
+
+    Ranks other than `rank` may be left out, where that spares a download.
+    """
+    cache = Cache()
+    notes = Notes()
+    path, wanted = split_selector(path)
     found = search(path, cache.folder, notes)
     reading = Reading(found, cache, rules, progress, scheduler)
     traces = [file for file in found.files if file == path or not file.name.endswith(SUFFIX)]
     traces = _only_logs(traces, path, notes) or traces
     ranks = NumberSet.of(rank) if isinstance(path, Url) else None
-    files, unread = _worth_reading(traces, path, ranks, cache, notes)
-    stored = _captures(_read(files, reading), path, reading, notes)
-    if not stored and found.saved_runs:
-        return _newest_saved(list(map(reading.saved, found.saved_runs)), path)
-    if not stored:
+    plan = _Plan(traces) if wanted else _worth_reading(traces, path, ranks, cache)
+    contents = _sort(plan.files, path, wanted, reading)
+    unread = [each.rank or 0 for each in plan.other_ranks]
+    if plan.older and not (contents.runs and are_older(plan.older, contents.runs[0], unread)):
+        plan = _Plan(traces)
+        contents = _sort(traces, path, wanted, reading)
+    notes.extend(contents.notes.templates())
+    if not contents.runs and found.saved_runs:
+        return _newest_saved(list(map(reading.saved, found.saved_runs)), path, wanted)
+    if not contents.runs:
         raise _nothing_found(path, found, notes)
     if found.saved_runs:
         notes.inform("saved_runs", f"saved runs here open on their own: {listed(found.saved_runs)}")
-    dataset = _assemble(path, stored, unread, notes)
+    dataset = _assemble(path, contents, plan, wanted, notes)
     if not use_native():
         notes.inform(
             "python_scanner",
@@ -87,39 +120,49 @@ def _location(file: Location, root: Location) -> PurePosixPath:
 
 
 def _worth_reading(
-    files: list[Location], root: Location, ranks: NumberSet | None, cache: Cache, notes: Notes
-) -> tuple[list[Location], list[Candidate]]:
-    """Spares older runs and other ranks, when first bytes can tell. Also gives those ranks."""
+    files: list[Location], root: Location, ranks: NumberSet | None, cache: Cache
+) -> _Plan:
+    """Spares older runs and other ranks, when first bytes can tell."""
     if len({file.parent for file in files}) < 2 and (ranks is None or len(files) < 2):
-        return files, []
+        return _Plan(files)
     traces: dict[Candidate, Location] = {}
     seen = previews(files, partial(_location, root=root), cache)
     for file, preview in zip(files, seen, strict=True):
         if preview is None:
-            return files, []
+            return _Plan(files)
         if isinstance(preview, Candidate):
             traces[preview] = file
-    is_timed = all(each.time_ns for each in traces)
-    if not traces or not (is_timed or len(newest_run(list(traces), Notes())) == len(traces)):
-        return files, []
-    run = newest_run(list(traces), notes)
-    unread = [each for each in run if ranks is not None and (each.rank or 0) not in ranks]
-    if len(unread) == len(run):
-        raise no_such_rank(str(root), ranks, [each.rank or 0 for each in run])
-    notes.inform(
-        "ranks_not_read",
-        "{n} {file|files} of other ranks {was|were} not downloaded, so times count from the first "
-        "event of these ranks",
-        len(unread),
-    )
-    spared = {traces[each] for each in traces.keys() - set(run) | set(unread)}
-    return [file for file in files if file not in spared], unread
+    is_timed = bool(traces) and all(each.time_ns for each in traces)
+    older = likely_older(list(traces)) if is_timed else []
+    newer = list(traces.keys() - older)
+    other_ranks = []
+    if ranks is not None and newer and is_one_job(newer):
+        other_ranks = [each for each in newer if (each.rank or 0) not in ranks]
+        if len(other_ranks) == len(newer):
+            if older:
+                return _Plan(files)  # the rank may be among those that only seem older
+            raise no_such_rank(str(root), ranks, [each.rank or 0 for each in newer])
+    spared = {traces[each] for each in (*older, *other_ranks)}
+    return _Plan([file for file in files if file not in spared], older, other_ranks)
+
+
+def _sort(files: list[Location], root: Location, wanted: str | None, reading: Reading) -> _Sorted:
+    """Reads the files, and sorts their captures into runs."""
+    notes = Notes()
+    stored = _captures(_read(files, reading), root, reading, notes)
+    if not stored:
+        return _Sorted([], stored, notes)
+    originals = [each for each in stored if not stored[each][0].info.is_export] or list(stored)
+    if exports := sorted({str(each.location) for each in stored.keys() - originals}):
+        notes.inform("exports", f"exports among the traces open on their own: {listed(exports)}")
+    distinct = without_copies(one_format(originals, wanted, notes), notes)
+    return _Sorted(find_runs(distinct), stored, notes)
 
 
 def _captures(
     results: dict[Location, Outcome], root: Location, reading: Reading, notes: Notes
 ) -> dict[Candidate, tuple[Stored, Location]]:
-    stored = {}
+    captures = []
     recordings = reading.recordings([f for f, c in results.items() if isinstance(c, Contents)])
     for file, contents in results.items():
         if isinstance(contents, SteplensError):
@@ -130,13 +173,13 @@ def _captures(
             continue
         notes.extend(contents.notes)
         for capture in contents.captures:
-            info = capture.info
-            if file in recordings and not info.member:
-                info = with_recording(info, *recordings[file], notes)
-            location = _location(file, root) / info.member
-            place = Candidate(location, info.rank, info.world_size, info.origin_ns, info.length_ns)
-            stored[place] = replace(capture, info=info), file
-    return stored
+            if file in recordings and not capture.info.member and not capture.info.section:
+                info = with_recording(capture.info, *recordings[file], notes)
+                capture = replace(capture, info=info)
+            captures.append((capture, file))
+    locations = [_location(file, root) / capture.info.member for capture, file in captures]
+    candidates = candidates_of([capture.info for capture, _ in captures], locations)
+    return dict(zip(candidates, captures, strict=True))
 
 
 def _with_advice(error: SteplensError) -> str:
@@ -148,12 +191,16 @@ def _with_advice(error: SteplensError) -> str:
 def _nothing_found(path: Location, found: Found, notes: Notes) -> SteplensError:
     if problems := [note.message for note in notes.worded() if note.level == "warning"]:
         return SteplensError(f"{path}: no readable trace ({listed(problems, 2)}); {_WHAT_TO_PASS}")
-    folders = f"{found.folders} folder{'s' * (found.folders != 1)}"
+    if unsupported := [note.message for note in notes.templates() if is_unsupported(note.message)]:
+        return SteplensError(f"{path}: {unsupported[0].removeprefix('passed over ')}")
+    folders = plural(found.folders, "folder")
     files = listed(_location(file, path) for file in found.files) or "no files"
     return SteplensError(f"{path}: no trace in {folders}, holding {files}; {_WHAT_TO_PASS}")
 
 
-def _newest_saved(runs: list[Dataset], root: Location) -> Dataset:
+def _newest_saved(runs: list[Dataset], root: Location, wanted: str | None) -> Dataset:
+    if wanted:
+        raise SteplensError(f"{root} holds saved runs, which need no @{wanted}; pass one's folder")
     *others, newest = sorted(runs, key=lambda run: run.origin_ns)
     if not others:
         return newest
@@ -162,20 +209,28 @@ def _newest_saved(runs: list[Dataset], root: Location) -> Dataset:
 
 
 def _assemble(
-    path: Location,
-    captures: dict[Candidate, tuple[Stored, Location]],
-    unread: list[Candidate],
-    notes: Notes,
+    path: Location, contents: _Sorted, plan: _Plan, wanted: str | None, notes: Notes
 ) -> Dataset:
-    stored = {each: capture for each, (capture, _) in captures.items()}
-    originals = [each for each in stored if not stored[each].info.is_export] or list(stored)
-    if exports := sorted({str(each.location) for each in stored.keys() - originals}):
-        notes.inform("exports", f"exports among the traces open on their own: {listed(exports)}")
-    alike = one_format({each: stored[each].info.format for each in originals}, notes)
-    chosen = sorted(newest_run(without_copies(alike, notes), notes), key=lambda c: c.time_ns)
-    origin, seen, parts = chosen[0].time_ns, Counter[int](), []
-    for rank, each in zip(assign_ranks([*chosen, *unread], notes), chosen, strict=False):
-        offset_ns, key = each.time_ns - origin, str(absolute(captures[each][1]))
-        parts.append(Part(rank, seen[rank], str(each.location), stored[each], offset_ns, key))
-        seen[rank] += 1
-    return Dataset(str(path), origin, tuple(sorted(parts, key=lambda p: (p.rank, p.capture))))
+    files = {_location(file, path) for _, file in contents.stored.values()}
+    try:
+        run = choose_run(contents.runs, wanted, files, plan.older, notes)
+    except SteplensError as error:
+        raise SteplensError(f"{path}: {error}") from None
+    notes.inform(
+        "ranks_not_read",
+        "{n} {file|files} of other ranks {was|were} not downloaded, so times count from the first "
+        "event of these ranks",
+        len(plan.other_ranks),
+    )
+    ranks: list[Part] = []
+    helpers: list[Part] = []
+    unread = [each.rank or 0 for each in plan.other_ranks]
+    for place in assign_ranks(run.processes, notes, unread):
+        for number, each in enumerate(place.process.captures):
+            stored, file = contents.stored[each]
+            offset_ns = each.time_ns - run.start_ns
+            key = str(absolute(file))
+            part = Part(place.rank, number, str(each.source), stored, offset_ns, key, place.job)
+            (helpers if place.rank < 0 else ranks).append(part)
+    ranks.sort(key=lambda part: (part.rank, part.capture))
+    return Dataset(str(path), run.start_ns, tuple(ranks), helpers=tuple(helpers))

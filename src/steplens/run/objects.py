@@ -15,8 +15,8 @@ from steplens.core.notes import Note
 from steplens.core.parallel import cores
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
+from steplens.readers.files.candidates import Candidate
 from steplens.readers.files.glance import HEAD_BYTES, Glance, glance_at
-from steplens.readers.files.ranks import Candidate
 from steplens.readers.read import read_file
 from steplens.readers.rules import Rules
 from steplens.remote import stores
@@ -25,7 +25,7 @@ from steplens.remote.stores import side_by_side
 from steplens.remote.url import Url
 from steplens.run.parsing import Job, Outcome, parse_all
 from steplens.store.cache import Cache
-from steplens.store.capture import Capture
+from steplens.store.capture import Capture, ProcessInfo
 
 # A second request costs more than fetching this much for nothing.
 _BYTES_WORTH_A_GLANCE = 256 << 10
@@ -104,7 +104,10 @@ def preview_object(url: Url, location: PurePosixPath, cache: Cache) -> Candidate
         return None  # the full read will report it
     if found.kind == "other" or _is_bulk(url, found):
         raise NotATraceError(found.reason)
-    return Candidate(location, *found.preview) if found.preview else None
+    if not found.preview:
+        return None
+    rank, world_size, time_ns, pid = found.preview
+    return Candidate(location, rank, world_size, time_ns, process=ProcessInfo(pid))
 
 
 def ingest_objects(

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from steplens.core import limits
 from steplens.core.errors import NotATraceError
 from steplens.core.progress import Progress
-from steplens.readers.files.ranks import Candidate
+from steplens.readers.files.candidates import Candidate
 from steplens.readers.files.recordings import recording_beside
 from steplens.readers.files.search import Found
 from steplens.readers.read import preview_file

@@ -19,6 +19,37 @@ MODELLED = "modelled"
 
 
 @dataclass(frozen=True)
+class ProcessInfo:
+    """The evidence from which captures are sorted into processes, jobs and runs.
+
+    Times count from the capture's origin.
+    """
+
+    pid: int | None = None
+    is_host_only: bool = False
+    """It shows no device work, and no launch of any."""
+    is_truncated: bool = False
+    is_merged: bool = False
+    """It is one of several ranks that a tool put into one trace."""
+    job: int | None = None
+    """`Part.job`, if the file is an export."""
+    base_ns: int = 0
+    """The part of the origin that the file's header gave, which a merged or cut file may lack."""
+    end_ns: int = 0
+    """When its last step ends."""
+    step_numbers: tuple[int, int] | None = None
+    """The lowest and highest number of its markers."""
+    op_ids: tuple[int, int] | None = None
+    """The range of some ops' ids. PyTorch counts them up for as long as a process lives."""
+    work: tuple[int, int] = (0, 0)
+    """The count and total time of its device work, or else of its ops."""
+    marks_ns: tuple[int, ...] = ()
+    """The starts of a few events that any copy of the capture is likely to keep."""
+    collectives_ns: tuple[tuple[int, int], ...] = ()
+    """The start and end of its first collectives."""
+
+
+@dataclass(frozen=True)
 class CaptureInfo:
     """What is known about a capture without loading its tables."""
 
@@ -36,6 +67,9 @@ class CaptureInfo:
     metadata: dict[str, str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
     is_export: bool = False
+    section: str = ""
+    """Its name among the captures of one document."""
+    process: ProcessInfo = ProcessInfo()
 
     @property
     def is_modelled(self) -> bool:

@@ -39,6 +39,11 @@ class Part:
     offset_ns: int
     key: str = ""
     """Names its file. On a cluster, it decides which worker has the capture."""
+    job: int = 0
+    """Tells apart jobs or engines that ran at once: the number in the run of its job's rank 0.
+
+    The rank that the process gave itself, and that its groups list, is `rank - job`.
+    """
 
     @property
     def info(self) -> CaptureInfo:
@@ -59,10 +64,21 @@ class Dataset:
     """The steps that analyses are narrowed to; None for the whole capture."""
     scheduler: Scheduler | None = field(default=None, compare=False)
     """Where `map` runs; None for this machine."""
+    helpers: tuple[Part, ...] = ()
+    """Captures of processes that are no ranks, such as a front end. Their `rank` is negative."""
 
     @property
     def ranks(self) -> list[int]:
         return sorted({part.rank for part in self.parts})
+
+    @property
+    def jobs(self) -> list[int]:
+        """The values of `Part.job`."""
+        return sorted({part.job for part in self.parts})
+
+    def with_helpers(self) -> Self:
+        """With the helpers among the parts, for what shows or copies events and averages none."""
+        return replace(self, parts=(*self.parts, *self.helpers), helpers=())
 
     def notes(self) -> Notes:
         return Notes([*self.own_notes, *(note for p in self.parts for note in p.info.notes)])
@@ -79,6 +95,8 @@ class Dataset:
         selected = replace(
             self, parts=parts, own_notes=notes.templates(), steps=NumberSet.of(steps)
         )
+        if ranks is not None or selected.steps is not None:
+            selected = replace(selected, helpers=())
         if selected.steps is not None:
             selected = selected.keeping_tables()
             selected._require_any()

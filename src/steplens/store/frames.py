@@ -96,7 +96,7 @@ def whole_table(name: str, dataset: Dataset) -> pl.DataFrame:
         return pl.DataFrame(rows, schema, orient="row")
     if name not in TABLE_TYPES:
         raise SteplensError(f"there is no table {name!r}; choose from {', '.join(TABLE_NAMES)}")
-    return pl.concat(dataset.map(of_part))
+    return pl.concat(dataset.with_helpers().map(of_part))
 
 
 def _captures(dataset: Dataset) -> pl.DataFrame:
@@ -107,7 +107,8 @@ def _captures(dataset: Dataset) -> pl.DataFrame:
             *(part.rank, part.capture, part.source, part.info.format),
             *(part.info.world_size, part.info.entries, dataset.origin_ns),
             msgspec.json.encode(part.info.metadata).decode(),
+            part.job if part.rank >= 0 else None,
         )
-        for part in dataset.parts
+        for part in dataset.with_helpers().parts
     ]
-    return pl.DataFrame(rows, schema | {"metadata": pl.String}, orient="row")
+    return pl.DataFrame(rows, schema | {"metadata": pl.String, "job": pl.Int32}, orient="row")

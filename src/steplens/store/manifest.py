@@ -18,6 +18,7 @@ class SavedCapture(msgspec.Struct):
     capture: int
     source: str
     info: CaptureInfo
+    job: int = 0
 
     @property
     def file_name(self) -> str:
@@ -34,13 +35,16 @@ class Manifest(_Versioned):
     origin_ns: int
     captures: list[SavedCapture]
     notes: list[Note]
+    helpers: list[SavedCapture] = []
 
     def __post_init__(self) -> None:
-        infos = [each.info for each in self.captures]
+        infos = [each.info for each in (*self.captures, *self.helpers)]
         notes = [*self.notes, *(note for info in infos for note in info.notes)]
         counts = [note.count for note in notes] + [info.entries for info in infos]
         times = [self.origin_ns, *(ns for info in infos for ns in (info.origin_ns, info.length_ns))]
         ranks = [n or 0 for c in self.captures for n in (c.rank, c.capture, c.info.world_size)]
+        ranks += [n for c in self.captures for n in (c.job, c.rank - c.job)]
+        ranks += [n for c in self.helpers for n in (-1 - c.rank, c.capture)]
         if not all(0 <= n < 2**31 for n in ranks) or not all(0 <= n < 2**62 for n in counts):
             raise ValueError("a rank or count is out of range")
         if not all(abs(ns) < 2**63 for ns in times):

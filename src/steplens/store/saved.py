@@ -11,7 +11,7 @@ import polars as pl
 
 from steplens.core.errors import SteplensError
 from steplens.core.progress import Progress
-from steplens.store.capture import TABLE_TYPES, Tables
+from steplens.store.capture import TABLE_TYPES, ProcessInfo, Tables
 from steplens.store.dataset import Dataset, Part, Stored
 from steplens.store.frames import from_frame, to_frame
 from steplens.store.manifest import (
@@ -30,16 +30,21 @@ def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
     """Fills a new folder. Times in the files count from the run's origin."""
     folder.mkdir()
     captures = []
-    for part in dataset.parts:
-        info = replace(part.info, origin_ns=dataset.origin_ns, member="")
-        captures.append(saved := SavedCapture(part.rank, part.capture, part.source, info))
+    helpers = []
+    for part in dataset.with_helpers().parts:
+        info = replace(part.info, origin_ns=dataset.origin_ns, member="", process=ProcessInfo())
+        saved = SavedCapture(part.rank, part.capture, part.source, info, part.job)
+        if part.rank < 0:
+            helpers.append(saved)
+        else:
+            captures.append(saved)
         for name, table in part.load().by_name().items():
             (folder / name).mkdir(exist_ok=True)
             with (folder / name / saved.file_name).open("wb") as file:
                 to_frame(name, table, part.rank, part.capture).write_parquet(file)
         progress.advance(part.info.entries)
     notes = [note for note in dataset.own_notes if note.kind not in _ABOUT_ONE_INVOCATION]
-    manifest = Manifest("steplens-run", SAVED_VERSION, dataset.origin_ns, captures, notes)
+    manifest = Manifest("steplens-run", SAVED_VERSION, dataset.origin_ns, captures, notes, helpers)
     (folder / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
@@ -55,11 +60,15 @@ def dataset_of(
 ) -> Dataset:
     if not manifest.captures:
         raise SteplensError(f"{folder}/{MANIFEST_NAME} lists no captures; export the run again")
-    parts = tuple(
-        Part(c.rank, c.capture, c.source, Stored(c.info, loader(c)), 0, f"{folder}/{c.file_name}")
-        for c in manifest.captures
-    )
-    return Dataset(folder, manifest.origin_ns, parts, tuple(manifest.notes))
+
+    def part_of(saved: SavedCapture) -> Part:
+        stored = Stored(saved.info, loader(saved))
+        key = f"{folder}/{saved.file_name}"
+        return Part(saved.rank, saved.capture, saved.source, stored, 0, key, saved.job)
+
+    parts = tuple(map(part_of, manifest.captures))
+    helpers = tuple(map(part_of, manifest.helpers))
+    return Dataset(folder, manifest.origin_ns, parts, tuple(manifest.notes), helpers=helpers)
 
 
 def _read_capture(folder: Path, file_name: str) -> Tables:

@@ -29,6 +29,7 @@ _UNNAMED = "unnamed"
 
 def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
     file.write(b'{"displayTimeUnit":"ms","baseTimeNanoseconds":%d,' % dataset.origin_ns)
+    dataset = dataset.with_helpers()
     ids, captures, flow_id = IdPool(), [], 1
     for index, part in enumerate(dataset.parts):
         tables = part.load()
@@ -55,6 +56,8 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
                 measured=bool(tables.devices.measured.all()),
                 steps=_steps(tables) if is_cut else None,
                 format=None if part.info.format in ("pytorch", "chrome") else part.info.format,
+                job=part.job,
+                is_helper=part.rank < 0,
             )
         )
     file.write(b"\n]," + _encode({EXPORT_KEY: Exported(EXPORT_VERSION, captures)})[1:] + b"\n")
@@ -63,7 +66,8 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
 def _name_records(
     dataset: Dataset, part: Part, tables: Tables, lanes: Lanes
 ) -> Iterator[dict[str, Any]]:
-    prefix = f"rank {part.rank}" + (f" capture {part.capture}" if part.capture else "")
+    prefix = f"rank {part.rank}" if part.rank >= 0 else f"helper {-part.rank}"
+    prefix += f" capture {part.capture}" if part.capture else ""
     processes = {}
     for track, device in zip(lanes.tracks, tables.tracks.device.tolist(), strict=True):
         process = f"GPU {device}" if device else track.process or track.pid or _UNNAMED
@@ -78,8 +82,9 @@ def _name_records(
 def _header(part: Part, tables: Tables) -> dict[str, Any]:
     metadata = dict(part.info.metadata)
     distributed: dict[str, Any] = {k: metadata.pop(k) for k in DISTRIBUTED_KEYS if k in metadata}
-    distributed["rank"] = part.rank
-    if part.info.world_size:
+    # A helper's number only keeps its captures together.
+    distributed["rank"] = part.rank - part.job if part.rank >= 0 else -part.rank
+    if part.info.world_size and part.rank >= 0:
         distributed["world_size"] = part.info.world_size
     groups, devices = tables.groups, tables.devices
     distributed["pg_config"] = [

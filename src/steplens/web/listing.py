@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from os.path import commonpath
 from pathlib import Path, PurePosixPath
@@ -12,7 +12,9 @@ from steplens.core.monitoring import LOG_SUFFIX
 from steplens.core.notes import Notes
 from steplens.core.numbers import natural_key
 from steplens.core.recording import SUFFIX
-from steplens.readers.files.ranks import Candidate, newest_run
+from steplens.readers.files.candidates import Candidate
+from steplens.readers.files.choice import is_one_job
+from steplens.readers.files.runs import FIRST_MINUTE_NS, find_runs
 from steplens.readers.files.search import Found, search
 from steplens.readers.read import left_out
 from steplens.remote.url import Location, Url, relative
@@ -146,8 +148,7 @@ def _places(candidates: list[Candidate]) -> Iterator[tuple[PurePosixPath, list[C
     for family in families.values():
         parent = PurePosixPath(commonpath([each.location.parent for each in family]))
         inside = below[parent]
-        is_numbered = all(each.named_rank is not None for each in inside)
-        if is_numbered and len(newest_run(inside, Notes())) == len(inside):
+        if is_one_job(inside):
             yield parent, inside
             continue
         for folder in {each.location.parent for each in family}:
@@ -155,6 +156,19 @@ def _places(candidates: list[Candidate]) -> Iterator[tuple[PurePosixPath, list[C
             has_runs_below = len(below[folder]) > len(own)
             if not has_runs_below:
                 yield folder, own
+                yield from _older_runs(folder, own)
             is_mixed = len({each.worker for each in own if each.named_rank is None}) > 1
             if has_runs_below or (is_mixed and len(own) <= _MOST_APART):
                 yield from ((each.location, [each]) for each in own)
+
+
+def _older_runs(
+    folder: PurePosixPath, previews: list[Candidate]
+) -> Iterator[tuple[PurePosixPath, list[Candidate]]]:
+    """Those that share a folder with a newer one. Captures are taken to last a minute."""
+    if is_one_job(previews) or not all(each.time_ns and each.process.pid for each in previews):
+        return
+    originals = {replace(each, length_ns=FIRST_MINUTE_NS): each for each in previews}
+    for run in find_runs(list(originals))[1:]:
+        own = [originals[each] for each in run.captures]
+        yield folder / f"@{min(each.location.name for each in own)}", own

@@ -50,9 +50,16 @@ class _View:
         offsets = comparison.job.matches.clocks.offset.tolist()
         return offsets, _worth_opening(comparison) if len(self.dataset.ranks) > MANY else {}
 
-    @property
+    @cached_property
+    def shown(self) -> Dataset:
+        """The ranks' captures, and then the helpers'."""
+        return self.dataset.with_helpers()
+
+    @cached_property
     def offsets(self) -> list[int]:
-        return self._compared[0]
+        """A helper has no collectives to align it by, so it goes by the first rank's clock."""
+        own = self._compared[0]
+        return own + own[:1] * len(self.dataset.helpers)
 
     @property
     def leading(self) -> dict[int, str]:
@@ -60,11 +67,11 @@ class _View:
         return self._compared[1]
 
     def index(self, part: int) -> Index:
-        if not 0 <= part < len(self.dataset.parts):
+        if not 0 <= part < len(self.shown.parts):
             raise SteplensError(f"there is no capture {part}; the layout lists them")
 
         def built() -> Index:
-            index = Index(self.dataset.parts[part].load())
+            index = Index(self.shown.parts[part].load())
             _ = index.tracks
             return index
 
@@ -76,7 +83,7 @@ class _View:
         )
 
     def critical(self, part: int) -> Ints:
-        own = self.dataset.parts[part]
+        own = self.shown.parts[part]
         found = self._kept.get("critical", lambda: critical_events(self.dataset))
         return found.get((own.rank, own.capture), np.empty(0, np.int64))
 
@@ -86,10 +93,10 @@ class _View:
 
         def found() -> tuple[Ints, Ints]:
             most = _MOST_HITS // max(
-                sum(ranks is None or p.rank in ranks for p in self.dataset.parts), 1
+                sum(ranks is None or p.rank in ranks for p in self.shown.parts), 1
             )
             rows, times = zip(
-                *self.dataset.map(partial(_hits, text, ranks, numbers, most)), strict=True
+                *self.shown.map(partial(_hits, text, ranks, numbers, most)), strict=True
             )
             part = np.repeat(np.arange(len(rows)), list(map(len, rows)))
             order = np.argsort(np.concatenate(times) - np.array(self.offsets)[part], kind="stable")
@@ -133,8 +140,10 @@ def layout(library: Library, run: RunName) -> dict[str, Any]:
             "start_ns": part.offset_ns - ahead,
             "end_ns": part.offset_ns - ahead + part.info.length_ns,
         }
-        for part, ahead in zip(view.dataset.parts, view.offsets, strict=True)
+        for part, ahead in zip(view.shown.parts, view.offsets, strict=True)
     ]
+    for place, helper in enumerate(view.dataset.helpers, len(view.dataset.parts)):
+        parts[place]["remark"] = f"{helper.source}, no device work"
     for place, (rank, remark) in enumerate(view.leading.items()):
         first = next(part for part in parts if part["rank"] == rank)
         first |= {"lead": place, "remark": remark}

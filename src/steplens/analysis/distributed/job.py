@@ -128,7 +128,10 @@ class Job:
         if not calls.is_timed.any():
             alone = np.full(len(group), NONE)
             return Matches(group, alone, self._aligned(alone), False)
-        instance = matching.by_order(calls, self.rank, self.capture, group, self.operation)
+        # Jobs that ran at once name their groups alike, and share no collective.
+        job = np.array([part.job for part in self.dataset.parts], np.int32)[calls.part]
+        own_group = group_ids(job, group)[0] if job.any() else group
+        instance = matching.by_order(calls, self.rank, self.capture, own_group, self.operation)
         unnamed = (group == 0) & ~self.is_transfer
         is_open = unnamed.any() and len({g.ranks for g in self.groups if g.size > 1}) > 1
         if is_open:
@@ -136,7 +139,7 @@ class Job:
             group = np.where(likely >= 0, likely, group)
             instance = matching.shared(np.where(instance >= 0, group_ids(instance, group)[0], NONE))
         clocks = self._aligned(instance)
-        kind, _ = group_ids(group, self.operation.codes)
+        kind, _ = group_ids(job, group, self.operation.codes)
         shift = clocks.offset[calls.part]
         more = matching.by_end(instance, calls.part, kind, calls.end - shift, self.synchronises)
         if (more >= 0).sum() > (instance >= 0).sum():
@@ -225,7 +228,23 @@ def _of_capture(
     work: Callable[[Part, Tables], _Result], steps: NumberSet | None, most_calls: int, part: Part
 ) -> tuple[Sketch, Calls, _Result]:
     tables = part.load()
-    return *sketch_of(tables, steps, most_calls), work(part, tables)
+    sketch, calls = sketch_of(tables, steps, most_calls)
+    return *_renumbered(sketch, calls, part.job), work(part, tables)
+
+
+def _renumbered(sketch: Sketch, calls: Calls, first_rank: int) -> tuple[Sketch, Calls]:
+    """With the ranks of a job's groups and peers as the run numbers them."""
+    if not first_rank:
+        return sketch, calls
+
+    def moved(group: Group) -> Group:
+        return replace(group, ranks=tuple(rank + first_rank for rank in group.ranks))
+
+    declared = {moved(group): text for group, text in sketch.declared.items()}
+    sketch = replace(sketch, groups=list(map(moved, sketch.groups)), declared=declared)
+    return sketch, replace(
+        calls, peer=np.where(calls.peer >= 0, calls.peer + first_rank, calls.peer)
+    )
 
 
 def _joined(sketches: list[Sketch], calls: list[Calls]) -> tuple[Calls, list[Group], Text]:

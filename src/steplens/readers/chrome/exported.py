@@ -50,6 +50,8 @@ class ExportedCapture(msgspec.Struct):
     """Only for a cut, whose steps depend on events that are no longer there."""
     format: str | None = None
     """That of the original, if it was translated."""
+    job: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
+    is_helper: bool = False
 
     def __post_init__(self) -> None:
         if not all(0 <= note.count < 2**62 for note in self.notes):

@@ -13,6 +13,7 @@ from steplens.readers.chrome.exported import EXPORT_KEY, ExportedCapture
 from steplens.readers.chrome.header import HEADER_KEYS, Header
 from steplens.readers.chrome.launches import link_launches
 from steplens.readers.chrome.links import links_table
+from steplens.readers.chrome.process import describe_process
 from steplens.readers.chrome.samples import allocations_table, allocator_states_table
 from steplens.readers.chrome.thinning import note_thinning
 from steplens.readers.chrome.waits import waits_table
@@ -115,6 +116,7 @@ def capture_of(
         metadata=header.metadata,
         is_export=exported is not None,
         notes=notes.templates(),
+        process=describe_process(tables, header.base_ns or 0, raw.truncated),
     )
     return Capture(info, tables)
 

@@ -13,6 +13,7 @@ from steplens.readers.files.unwrap import documents
 from steplens.readers.formats import is_other_format
 from steplens.readers.read import preview_file
 from steplens.readers.scan.document import known_members, open_array
+from steplens.readers.unsupported import refuse_unsupported
 
 HEAD_BYTES = 64 * 1024
 _ZIP_NAME_AT = 30
@@ -28,8 +29,8 @@ class Glance:
     """An archive or JSON shows no trace so far, but may hold one further on."""
     reason: str = ""
     """Why it is some other file."""
-    preview: tuple[int | None, int | None, int] | None = None
-    """Its rank, world size and time. The time is 0 if only the file's end can tell."""
+    preview: tuple[int | None, int | None, int, int | None] | None = None
+    """Its rank, world size, time and pid. The time is 0 if only the file's end can tell."""
 
 
 def glance_at(head: Path, is_whole: bool) -> Glance:
@@ -54,7 +55,7 @@ def glance_at(head: Path, is_whole: bool) -> Glance:
     except SteplensError:
         return Glance("trace")  # the full read will report it
     if found.preview and (seen := preview_file(head, PurePosixPath())):
-        return Glance("trace", preview=(seen.rank, seen.world_size, seen.time_ns))
+        return Glance("trace", preview=(seen.rank, seen.world_size, seen.time_ns, seen.process.pid))
     return found
 
 
@@ -65,10 +66,14 @@ def _of_stream(stream: Stream, is_whole: bool) -> Glance:
     if start.startswith(b"PK\x03\x04"):
         return Glance("archive")
     try:
+        refuse_unsupported(start, stream.label)
+    except NotATraceError as error:
+        return Glance("other", str(error))
+    try:
         header = Header(known_members(open_array(stream).before, b"", HEADER_KEYS))
     except NotATraceError as error:
         # bzip2 gives nothing until it has a whole block.
         is_open = start.lstrip()[:1] in (b"{", b"") and not _SECOND_LINE.match(start)
         return Glance("json") if is_open and not is_whole else Glance("other", str(error))
     is_ranked = header.rank is not None
-    return Glance("trace", preview=(header.rank, header.world_size, 0) if is_ranked else None)
+    return Glance("trace", preview=(header.rank, header.world_size, 0, None) if is_ranked else None)

@@ -1,10 +1,10 @@
 """Picks one format from a folder that has several. Two profilers never add up to one run."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from steplens.core.notes import Notes, listed
-from steplens.readers.files.ranks import Candidate
+from steplens.readers.files.candidates import Candidate
 from steplens.remote.url import Location
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 
@@ -29,21 +29,26 @@ def json_beside_xplanes(files: list[Location]) -> dict[Location, Location]:
     }
 
 
-def one_format(formats: Mapping[Candidate, str], notes: Notes) -> list[Candidate]:
-    """A timeline before a dump, and then the newest."""
+def one_format(
+    candidates: Sequence[Candidate], wanted: str | None, notes: Notes
+) -> list[Candidate]:
+    """That of a file with `wanted` in its path; else a timeline before a dump, then the newest."""
     by_family = defaultdict(list)
-    for candidate in _without_second_forms(formats, notes):
-        by_family[_FAMILIES.get(formats[candidate], formats[candidate])].append(candidate)
+    for candidate in _without_second_forms(candidates, notes):
+        by_family[_FAMILIES.get(candidate.format, candidate.format)].append(candidate)
     *others, chosen = sorted(
         by_family,
         key=lambda family: (
+            bool(wanted and any(wanted in str(each.location) for each in by_family[family])),
             family not in (MEMORY_SNAPSHOT, FLIGHT_RECORD),
-            any(formats[each] != "chrome" for each in by_family[family]),
+            any(each.format != "chrome" for each in by_family[family]),
             max(each.time_ns for each in by_family[family]),
         ),
     )
-    if others:
-        found = (f"{f} ({listed((c.location for c in by_family[f]), 2)})" for f in others)
+    if others and not wanted:
+        found = (
+            f"{f} ({listed(dict.fromkeys(c.location for c in by_family[f]), 2)})" for f in others
+        )
         notes.warn(
             "other_formats",
             f"took the {chosen} files; to see the others, pass them alone: {'; '.join(found)}",
@@ -52,7 +57,8 @@ def one_format(formats: Mapping[Candidate, str], notes: Notes) -> list[Candidate
     return by_family[chosen]
 
 
-def _without_second_forms(formats: Mapping[Candidate, str], notes: Notes) -> list[Candidate]:
+def _without_second_forms(candidates: Sequence[Candidate], notes: Notes) -> list[Candidate]:
+    formats = {candidate: candidate.format for candidate in candidates}
     fuller = defaultdict(list)
     for candidate, format_ in formats.items():
         is_named_json = format_ == "xplane-json" and candidate.stem != _PERFETTO

@@ -1,7 +1,7 @@
 """Finds the files under a path that might be traces."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from steplens.core.errors import SteplensError, os_reason
@@ -29,6 +29,37 @@ def require_path(path: Location) -> None:
         path.stat()
     except OSError as error:
         raise SteplensError(f"{path}: {os_reason(error)}; check the path") from None
+
+
+def split_selector(path: Location) -> tuple[Location, str | None]:
+    """Takes `logs@text` apart, unless a file or folder is called so."""
+    if isinstance(path, Url):
+        return _split_url(path)
+    text = str(path)
+    at = len(text)
+    while not os.path.lexists(path) and (at := text.rfind("@", 0, at)) >= 0:
+        if text[at + 1 :] and os.path.lexists(text[:at] or "."):
+            return Path(text[:at]), text[at + 1 :]
+    return path, None
+
+
+def _split_url(url: Url) -> tuple[Location, str | None]:
+    from steplens.remote.failures import MissingError
+
+    if url.parts:
+        place: Url = url.parent
+        text = url.name[1:] if url.name.startswith("@") else ""
+    else:
+        given, _, text = url.given.rpartition("@")
+        place = replace(url, given=given.rstrip("/"))
+        # Before the host, it ends a user's name.
+        text = text if str(url).endswith(f"@{text}") and "/" in given.partition("://")[2] else ""
+    if text:
+        try:
+            _search_store(url)
+        except MissingError:
+            return place, text
+    return url, None
 
 
 def search(path: Location, cache_folder: Path, notes: Notes) -> Found:

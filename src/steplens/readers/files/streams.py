@@ -64,8 +64,12 @@ class Stream:
 
     def peek(self, size: int) -> bytes:
         data = self.read(size)
-        self._ahead = memoryview(data + self._ahead)
+        self.unread(data)
         return data
+
+    def unread(self, data: bytes) -> None:
+        """Puts these bytes back, to be read next."""
+        self._ahead = memoryview(data + self._ahead)
 
 
 class Budget:

@@ -12,6 +12,7 @@ import numpy as np
 from steplens.core.arrays import NONE, Ints
 from steplens.core.errors import NotATraceError, SteplensError
 from steplens.core.notes import Notes
+from steplens.readers.unsupported import refuse_unsupported_tables
 
 _ROWS_AT_ONCE = 256
 
@@ -40,6 +41,11 @@ class Database:
         except (sqlite3.Error, UnicodeError):
             self.close()
             raise SteplensError("it is a damaged SQLite file; copy or export it again") from None
+        try:
+            refuse_unsupported_tables(self.tables)
+        except NotATraceError:
+            self.close()
+            raise
         if not any(name.startswith(("CUPTI_", "NVTX_", "StringIds")) for name in self.tables):
             self.close()
             raise NotATraceError("it is a database, but no export of Nsight Systems")

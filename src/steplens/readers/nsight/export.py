@@ -136,20 +136,12 @@ def read_export(path: Path, notes: Notes) -> Iterator[tuple[str, RawTrace]]:
     if not export.processes:
         cause = "is cut short or damaged; copy it again" if database.is_damaged else _NO_EVENTS
         raise SteplensError(f"it is an Nsight export that {cause}")
-    # Launchers and loader workers are in it too, but are no ranks.
-    kept = sorted(
-        export.devices or export.processes, key=lambda p: (sorted(export.devices.get(p, ())), p)
-    )
-    notes.inform(
-        "other_processes",
-        "{n} {process|processes} with no GPU work {was|were} left out",
-        len(export.processes) - len(kept),
-    )
-    export.processes[kept[0]].entries += sum(
-        records.entries for process, records in export.processes.items() if process not in kept
-    )
-    for number, process in enumerate(kept):
-        name = f"process{number}-pid{process % (1 << _ID_BITS)}" if len(kept) > 1 else ""
+    # Launchers and loader workers are in it too. They have no device, and come last.
+    working = sorted(export.devices, key=lambda p: (sorted(export.devices[p]), p))
+    processes = [*working, *sorted(export.processes.keys() - export.devices.keys())]
+    for number, process in enumerate(processes):
+        is_only = number == 0 and len(working or processes) == 1
+        name = "" if is_only else f"process{number}-pid{process % (1 << _ID_BITS)}"
         yield name, export.processes.pop(process).finish(database.is_damaged)
 
 

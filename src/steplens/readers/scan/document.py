@@ -4,12 +4,14 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 from steplens.core import limits
 from steplens.core.errors import NotATraceError
+from steplens.core.notes import Notes
 from steplens.readers.files.streams import Stream
 from steplens.readers.scan import syntax
 from steplens.readers.scan.syntax import IncompleteError, MalformedError
@@ -18,7 +20,14 @@ from steplens.readers.scan.texts import plain_text, valid_json
 EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _PHASE_KEY = re.compile(rb'"ph"\s*:\s*"[^"]"')
 _BARE_ARRAY = re.compile(rb"\s*\[(?=\s*\{)")
+_OBJECT_START = re.compile(rb'\{\s*"')
+# White space, a crash's zeros, a byte order mark, and the punctuation of a list of traces.
+_SEPARATOR_BYTES = b" \t\r\n\0\xef\xbb\xbf,]"
+_SEPARATOR = re.compile(b"[%s]*" % re.escape(_SEPARATOR_BYTES))
+# Makes a whole object of the text that follows the event array.
+_REOPENED = b'{"":0 '
 _FIRST_READ = 64 * 1024
+_MAX_STARTS_TRIED = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,9 @@ def open_array(stream: Stream) -> Opening:
     """Moves the stream to just past the opening bracket of the event array."""
     start = stream.peek(_FIRST_READ)
     bare = _BARE_ARRAY.match(start)
+    if bare and _is_list_of_traces(start):
+        stream.read(bare.end())
+        return open_array(stream)
     if bare and _PHASE_KEY.search(start):
         return Opening(stream.read(bare.end()), is_bare=True)
     if not start.lstrip().startswith(b"{"):
@@ -50,6 +62,11 @@ def open_array(stream: Stream) -> Opening:
         size *= 4
 
 
+def _is_list_of_traces(start: bytes) -> bool:
+    events = EVENTS_KEY.search(start)
+    return events is not None and not _PHASE_KEY.search(start, 0, events.start())
+
+
 def _is_event_per_line(start: bytes) -> bool:
     line = start.lstrip().partition(b"\n")[0].rstrip(b"\r ,")
     return line.endswith(b"}") and bool(_PHASE_KEY.search(line)) and not EVENTS_KEY.search(line)
@@ -60,26 +77,71 @@ def _array_start(text: bytes, is_all: bool) -> int | None:
         return None
     # Walk the members, in case metadata has a key of the same name.
     try:
-        at = syntax.skip_space(text, text.index(b"{") + 1)
-        while not (found := EVENTS_KEY.match(text, at)):
-            _, value = syntax.read_key(text, at)
-            at = syntax.next_element(text, syntax.skip_value(text, value, 1), b"}")
+        return _walk_to_events(text, text.index(b"{"))
     except IncompleteError:
         return first.end() if is_all else None
     except MalformedError:
         return first.end()
+
+
+def _walk_to_events(text: bytes, brace: int) -> int:
+    """From an object's opening brace to just past the opening bracket of its event array."""
+    at = syntax.skip_space(text, brace + 1)
+    while not (found := EVENTS_KEY.match(text, at)):
+        _, value = syntax.read_key(text, at)
+        at = syntax.next_element(text, syntax.skip_value(text, value, 1), b"}")
     return found.end()
 
 
-def has_second_trace(after: bytes) -> bool:
-    """Whether another trace follows the end of this one's object, as `cat a b` would leave it."""
-    if not EVENTS_KEY.search(after):
+def close_object(stream: Stream, opening: Opening) -> bytes:
+    """Reads from the end of the event array to the end of the trace, and gives that text."""
+    if opening.is_bare and not stream.peek(_FIRST_READ).lstrip().startswith((b",", b"}")):
+        return b""
+    size = _FIRST_READ
+    while True:
+        text = stream.peek(size)
+        try:
+            return stream.read(syntax.skip_value(_REOPENED + text, 0, 0) - len(_REOPENED))
+        except IncompleteError:
+            if len(text) == size and size < limits.METADATA_BYTES:
+                size *= 4
+                continue
+        except MalformedError:
+            text = stream.peek(limits.METADATA_BYTES) if len(text) == size else text
+        # The metadata is damaged, so it reaches as far as another trace, if one follows.
+        following = _next_trace_start(text)
+        return stream.read(len(text) if following is None else following)
+
+
+def find_next_trace(stream: Stream, notes: Notes) -> bool:
+    """Moves past what follows a trace, to the next one if there is one, as `cat a b` leaves it."""
+    start = stream.peek(_FIRST_READ)
+    if _SEPARATOR.fullmatch(start) and len(start) < _FIRST_READ:
         return False
-    text = b'{"":0' + after
-    try:
-        return bool(EVENTS_KEY.search(text, syntax.skip_value(text, 0, 0)))
-    except (IncompleteError, MalformedError):
-        return True
+    text = start if _next_trace_start(start) is not None else stream.peek(limits.METADATA_BYTES)
+    following = _next_trace_start(text)
+    skipped = stream.read(len(text) if following is None else following)
+    if left := len(skipped.strip(_SEPARATOR_BYTES)):
+        amount = f"over {left:,}" if len(skipped) == limits.METADATA_BYTES else f"{left:,}"
+        notes.warn(
+            "trailing_text",
+            f"{stream.label} has {amount} bytes of other text after a trace's end; left unread",
+        )
+    return following is not None
+
+
+def _next_trace_start(text: bytes) -> int | None:
+    """Where the first trace in the text starts: its opening brace, or a bare array's bracket."""
+    at = len(text) - len(text.lstrip(_SEPARATOR_BYTES))
+    if _BARE_ARRAY.match(text, at) and _PHASE_KEY.search(text, at, at + _FIRST_READ):
+        return at
+    if not (events := EVENTS_KEY.search(text)):
+        return None
+    for brace in islice(_OBJECT_START.finditer(text, 0, events.end()), _MAX_STARTS_TRIED):
+        with suppress(IncompleteError, MalformedError):
+            _walk_to_events(text, brace.start())
+            return brace.start()
+    return at if text.startswith(b"{", at) else None
 
 
 def known_members(before: bytes, after: bytes, keys: Collection[str]) -> dict[str, Any]:

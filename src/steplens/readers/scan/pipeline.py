@@ -29,8 +29,6 @@ class ArrayEnd:
 
     closed: bool = False
     cut_inside_event: bool = False
-    after: bytes = b""
-    """What follows the closing bracket, as far as the metadata limit."""
     length: int = 0
     salvaged: int = 0
     skipped_at: list[int] = field(default_factory=list)
@@ -39,14 +37,16 @@ class ArrayEnd:
 def scan_array(
     stream: Stream, keys: Sequence[str], threads: int, take: Callable[[Batch], None]
 ) -> ArrayEnd:
-    """Hands `take` the events in order. `stream` stands just past the opening bracket."""
-    end, unread = ArrayEnd(), b""
-    chunks = _scanned_ahead(stream, keys, threads if use_native() else 1)
+    """Hands `take` the events in order.
+
+    `stream` stands just past the opening bracket, and is left just past the closing one.
+    """
+    end = ArrayEnd()
+    unread = b""
+    chunks = _scanned_ahead(stream, keys, threads if use_native() else 1, end)
     for chunk, is_last, guess in chunks:
         if end.closed:
-            end.after += chunk
-            if len(end.after) > limits.METADATA_BYTES:
-                break
+            unread += chunk
             continue
         data = memoryview(unread + chunk) if unread else chunk
         outcome = scan_chunk(data, keys, is_last) if unread else guess.result()
@@ -57,10 +57,13 @@ def scan_array(
         end.length += outcome.stop
         unread = bytes(data[outcome.stop :])
         if outcome.closed:
-            end.closed, end.after, unread = True, unread, b""
+            end.closed = True
         elif len(unread) > limits.EVENT_BYTES:
             unread = _without_zeroed_stretch(unread, end)
-    end.cut_inside_event = bool(unread.strip(b"\0"))
+    if end.closed:
+        stream.unread(unread)
+    else:
+        end.cut_inside_event = bool(unread.strip(b"\0"))
     return end
 
 
@@ -76,18 +79,18 @@ def _without_zeroed_stretch(unread: bytes, end: ArrayEnd) -> bytes:
 
 
 def _scanned_ahead(
-    stream: Stream, keys: Sequence[str], threads: int
+    stream: Stream, keys: Sequence[str], threads: int, end: ArrayEnd
 ) -> Iterator[tuple[memoryview, bool, Future[Scanned]]]:
     waiting: deque[tuple[memoryview, bool, Future[Scanned]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for chunk, is_last in _chunks(stream, alive=threads + 2):
+        for chunk, is_last in _chunks(stream, threads + 2, end):
             waiting.append((chunk, is_last, pool.submit(scan_chunk, chunk, keys, is_last)))
             if len(waiting) > threads + 1:
                 yield waiting.popleft()
         yield from waiting
 
 
-def _chunks(stream: Stream, alive: int) -> Iterator[tuple[memoryview, bool]]:
+def _chunks(stream: Stream, alive: int, end: ArrayEnd) -> Iterator[tuple[memoryview, bool]]:
     """Reuses `alive` buffers, because fresh pages cost as much as scanning them."""
     carried = b""
     for buffer in cycle(memoryview(mmap.mmap(-1, CHUNK_BYTES)) for _ in range(alive)):
@@ -100,3 +103,6 @@ def _chunks(stream: Stream, alive: int) -> Iterator[tuple[memoryview, bool]]:
         cut = boundary.end() if boundary else size
         carried = bytes(buffer[cut:])
         yield buffer[:cut], False
+        if end.closed:
+            stream.unread(carried)
+            return

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import NONE, Flags, Ints, follow, gather
+from steplens.core.arrays import NONE, Flags, Ints, follow, gather, ranges, renumbering
 from steplens.core.notes import Notes
 from steplens.readers.files.streams import Stream
 from steplens.readers.scan import document, syntax
@@ -83,6 +83,32 @@ class RawTrace:
             value=self.value[values],
         )
 
+    def take(self, rows: Ints) -> Self:
+        """These rows, which are in order, and only their heads. The cost follows their number."""
+        keys = rows.astype(self.value_row.dtype)
+        first = np.searchsorted(self.value_row, keys)
+        counts = np.searchsorted(self.value_row, keys, side="right") - first
+        values = ranges(first, counts)
+        used, head = np.unique(self.head[rows], return_inverse=True)
+        return replace(
+            self,
+            start=self.start[rows],
+            duration=self.duration[rows],
+            head=head.astype(np.int32),
+            heads=[self.heads[code] for code in used.tolist()],
+            name=_only_used(self.name.take(rows)),
+            args=_only_used(self.args.take(rows)),
+            value_row=np.repeat(np.arange(len(rows), dtype=np.int32), counts),
+            value_key=self.value_key[values],
+            value=self.value[values],
+        )
+
+
+def _only_used(text: Text) -> Text:
+    used = text.used()
+    codes = follow(renumbering(used, len(text.values)), text.codes)
+    return Text(codes, [text.values[code] for code in used.tolist()])
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -95,6 +121,7 @@ class Wanted:
 
 
 def read_raw(stream: Stream, wanted: Wanted, threads: int, notes: Notes) -> RawTrace:
+    """Reads one trace, and leaves the stream at its end."""
     opening = document.open_array(stream)
     collector = _Collector(wanted.is_needed)
     end = scan_array(
@@ -106,7 +133,8 @@ def read_raw(stream: Stream, wanted: Wanted, threads: int, notes: Notes) -> RawT
     start, duration, head, name, args, value_row, value_key, value = collector.columns()
     names = _cleaned(name, collector.names, plain_text, notes)
     arg_texts = _cleaned(args, collector.arg_texts, valid_json, notes)
-    header = document.known_members(opening.before, end.after, wanted.header_keys)
+    after = document.close_object(stream, opening) if end.closed else b""
+    header = document.known_members(opening.before, after, wanted.header_keys)
     return RawTrace(
         *(start, duration, head, names, arg_texts, value_row, value_key, value),
         heads=collector.heads,
@@ -204,12 +232,6 @@ def _note_damage(end: ArrayEnd, truncated: bool, label: str, offset: int, notes:
             f"{label} has {{n}} damaged {{stretch|stretches}}, skipped, the first at byte "
             f"{offset + end.skipped_at[0]:,}",
             len(end.skipped_at),
-        )
-    if document.has_second_trace(end.after):
-        notes.warn(
-            "second_trace",
-            f"{label} holds a second trace after the first, which was not read; "
-            "keep each in its own file",
         )
     notes.inform(
         "repaired_quotes",

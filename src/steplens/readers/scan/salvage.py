@@ -8,7 +8,7 @@ from steplens.readers.scan.batch import Scanned
 from steplens.readers.scan.syntax import IncompleteError, MalformedError
 
 _SEPARATORS = re.compile(rb"[ \t\r\n,]*")
-_ARRAY_END = re.compile(rb'\]\s*(?:\Z|\}|,\s*(?:\Z|\}|"))')
+_ARRAY_END = re.compile(rb'\]\s*(?:\Z|\}|,\s*(?:\Z|\}|")|(?:\[\s*)?\{\s*")')
 _LAST_EVENT_END = re.compile(rb'\}(?=\s*\]\s*(?:\Z|\}\s*\Z|,\s*"))')
 # Only a quote that the next key or the closing brace follows can end a string value.
 _STRING_OPENING = re.compile(rb'"\s*:\s*"')

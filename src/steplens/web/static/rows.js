@@ -41,7 +41,7 @@ export class Rows {
     for (const at of this.shown) {
       const { rank, capture, remark, tracks } = this.parts[at];
       const [title, isOpen] = [
-        `Rank ${rank}${hasCaptures ? `, capture ${capture}` : ""}`,
+        `${rank < 0 ? `Helper ${-rank}` : `Rank ${rank}`}${hasCaptures ? `, capture ${capture}` : ""}`,
         this.isPartOpen(at),
       ];
       this.add({

@@ -14,6 +14,8 @@ const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number)
 
 /** @param {number} rank As the address lists them: 3, 0,4-7 or 10-. */
 function isChosen(rank) {
+  // Helpers have negative numbers, and are shown unless ranks are chosen.
+  if (rank < 0) return !router.read("rank");
   return router
     .read("rank")
     .split(",")

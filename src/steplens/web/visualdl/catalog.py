@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from steplens.core.numbers import natural_key
 from steplens.readers.chrome.fields import whole_number
-from steplens.readers.files.ranks import Candidate
+from steplens.readers.files.candidates import Candidate
 from steplens.readers.paddle.window import SPAN
 from steplens.store.dataset import Dataset, Part
 from steplens.web.library import Library, Once

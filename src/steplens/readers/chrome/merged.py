@@ -1,0 +1,252 @@
+"""Takes a merged trace apart into the ranks that it was made of.
+
+Tools that merge traces mark the ranks in three ways: a `rank` argument on every event, a label in
+the pid or the process's name, or only pids that differ. Correlation ids repeat between the ranks.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, find, follow, gather, split_by
+from steplens.core.numbers import natural_key
+from steplens.readers.chrome import vocabulary as words
+from steplens.readers.chrome.args import decode_args
+from steplens.readers.chrome.fields import rank_list, short_text, whole_number
+from steplens.readers.scan.raw import RawTrace
+from steplens.store.schema import Kind
+
+_RANK_ARGUMENT = re.compile(r'"rank":\s*"?(\d{1,6})\b')
+_RANK_LABEL = re.compile(r"(?<![a-z])rank[ ._=:#-]{0,2}(\d{1,6})(?!\d)", re.IGNORECASE)
+# As in SGLang's `[TP01-DP00]` and vLLM's `Worker_TP1`.
+_COORDINATE = re.compile(r"(?<![A-Za-z])(TP|PP|DP)-?(\d{1,6})(?!\d)")
+_PROCESS_RECORDS = ("process_name", "process_labels")
+_FIRST_ARGUMENTS = 32
+_MIN_LABELLED_SHARE = 0.9
+_MIN_SHARE_OF_ROWS = 0.1
+_MAX_SAMPLED_WORK = 1000
+
+
+@dataclass(frozen=True, order=True)
+class _Label:
+    """Where a process stands in its job. A plain rank is taken as `tp`."""
+
+    dp: int = 0
+    pp: int = 0
+    tp: int = 0
+
+
+@dataclass(frozen=True)
+class _Processes:
+    """The pids of a trace. Processes are numbered by their place in `pids`."""
+
+    pids: list[str]
+    of_head: Ints
+    on_host: list[int]
+    """Those with ops, or with runtime calls if none has ops."""
+    with_calls: set[int]
+    on_device: list[int]
+
+    @classmethod
+    def of(cls, raw: RawTrace) -> "_Processes":
+        pids = sorted({head.pid for head in raw.heads}, key=natural_key)
+        number = {pid: index for index, pid in enumerate(pids)}
+        having: dict[Kind, set[int]] = defaultdict(set)
+        for head in raw.heads:
+            having[words.kind_of(head)].add(number[head.pid])
+        return cls(
+            pids=pids,
+            of_head=np.array([number[head.pid] for head in raw.heads], np.int32),
+            on_host=sorted(having[Kind.OP] | having[Kind.ANNOTATION] or having[Kind.RUNTIME]),
+            with_calls=having[Kind.RUNTIME],
+            on_device=sorted(set().union(*(having[kind] for kind in words.DEVICE_KINDS))),
+        )
+
+
+def split_merged(raw: RawTrace) -> Iterator[tuple[str, RawTrace]]:
+    """Each rank's records, with a name. An ordinary trace comes back whole, with no name."""
+    found = _owners(raw) if raw.format is None else None
+    if found is None:
+        yield "", raw
+        return
+    owner, ranks = found
+    is_name = raw.by_head(lambda head: head.phase == "M", bool)
+    rows = np.flatnonzero(~is_name)
+    sections = split_by(rows, owner[rows])
+    name_rows: dict[str, list[int]] = defaultdict(list)
+    for row in np.flatnonzero(is_name).tolist():
+        name_rows[raw.heads[raw.head[row]].pid].append(row)
+    last_start = max(own[0] for own in sections)
+    entries_left = raw.entries
+    for index, own in enumerate(sections):
+        pids = {raw.heads[code].pid for code in np.unique(raw.head[own]).tolist()}
+        names = np.array([row for pid in pids for row in name_rows[pid]], np.int64)
+        section = raw.take(np.sort(np.append(own, names)))
+        rank = ranks[owner[own[0]]]
+        section.header = _header(raw.header, rank)
+        # A cut in a file that holds one rank after another spares all but the last.
+        section.truncated = raw.truncated and bool(own[-1] >= last_start)
+        is_last = index == len(sections) - 1
+        section.entries = entries_left if is_last else raw.entries * len(own) // len(rows)
+        entries_left -= section.entries
+        yield f"rank{rank}" if ranks.count(rank) == 1 and rank is not None else f"p{index}", section
+
+
+def _owners(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
+    """Each row's section and each section's rank, or None unless the trace is a merged one."""
+    processes = _Processes.of(raw)
+    labels = _labels(raw, processes)
+    is_labelled = len(set(labels.values())) > 1
+    has_arguments = any(map(_RANK_ARGUMENT.search, raw.args.values[:_FIRST_ARGUMENTS]))
+    if not (is_labelled or has_arguments or len(processes.on_host) > 1):
+        return None
+    is_event = raw.by_head(lambda head: head.phase in words.SPAN_PHASES, bool)
+    if has_arguments and (stated := _stated_ranks(raw, is_event)):
+        return stated
+    process = gather(processes.of_head, raw.head)
+    owner_of = np.full(len(processes.pids), NONE, np.int32)
+    counts = np.bincount(process[is_event], minlength=len(processes.pids))
+    distinct = sorted({label for each, label in labels.items() if counts[each]})
+    if len(distinct) > 1:
+        width = max(label.tp for label in distinct) + 1
+        ranks: list[int | None] = [label.pp * width + label.tp for label in distinct]
+        place = {label: index for index, label in enumerate(distinct)}
+        for each, label in labels.items():
+            owner_of[each] = place.get(label, NONE)
+        unlabelled = [each for each in processes.on_host if each not in labels and counts[each]]
+    else:
+        ranks = []
+        unlabelled = _working(processes, counts)
+        if len(unlabelled) < 2:
+            return None
+    for each in unlabelled:
+        owner_of[each] = len(ranks)
+        ranks.append(None)
+    owner = gather(owner_of, process)
+    in_blocks = _is_in_blocks(owner, is_event)
+    _place_devices(raw, processes, process, owner, owner_of, in_blocks)
+    return _filled(owner, is_event), ranks
+
+
+def _labels(raw: RawTrace, processes: _Processes) -> dict[int, _Label]:
+    """The label of each process that has just one. Ranks may share the pid of a device."""
+    found: dict[str, set[_Label | None]] = defaultdict(set)
+    # One host process is one rank, whatever its devices are called.
+    may_be_merged = len(processes.on_host) != 1
+    rows = raw.rows_with("M") if may_be_merged else np.empty(0, np.int64)
+    for row in rows[raw.name.take(rows).where(_PROCESS_RECORDS.__contains__)].tolist():
+        args = decode_args(raw.args[row])
+        text = short_text(args.get("name") or args.get("labels")) or ""
+        found[raw.heads[raw.head[row]].pid].add(_label(text))
+    labels = {}
+    for number, pid in enumerate(processes.pids):
+        own = {label for label in ([_label(pid)] if _label(pid) else found[pid]) if label}
+        if len(own) == 1:
+            labels[number] = own.pop()
+    return labels
+
+
+def _label(text: str) -> _Label | None:
+    if coordinates := {axis.lower(): int(n) for axis, n in _COORDINATE.findall(text)}:
+        return _Label(**coordinates)
+    match = _RANK_LABEL.search(text)
+    return _Label(tp=int(match[1])) if match else None
+
+
+def _stated_ranks(raw: RawTrace, is_event: Flags) -> tuple[Ints, list[int | None]] | None:
+    """From the events' `rank` argument, if nearly all have one."""
+
+    def rank_of(text: str) -> int:
+        match = _RANK_ARGUMENT.search(text)
+        return int(match[1]) if match else NONE
+
+    stated = raw.args.map(rank_of, np.int32, NONE)
+    ranks = np.unique(stated[is_event & (stated >= 0)])
+    if len(ranks) < 2 or np.mean(stated[is_event] >= 0) < _MIN_LABELLED_SHARE:
+        return None
+    return _filled(find(ranks, stated), is_event), ranks.tolist()
+
+
+def _working(processes: _Processes, counts: Ints) -> list[int]:
+    """The host processes, if several look like ranks. A stray pid on a few events is none."""
+    hosts = [each for each in processes.on_host if counts[each]]
+    if processes.with_calls:
+        return hosts if len(processes.with_calls.intersection(hosts)) > 1 else []
+    most = max((counts[each] for each in hosts), default=0)
+    return [each for each in hosts if counts[each] >= _MIN_SHARE_OF_ROWS * most]
+
+
+def _is_in_blocks(owner: Ints, is_event: Flags) -> bool:
+    """Whether the file holds one section after another, and not all of them in order of time."""
+    known = owner[is_event & (owner >= 0)]
+    return bool(np.count_nonzero(np.diff(known)) + 1 == len(np.unique(known)))
+
+
+def _place_devices(
+    raw: RawTrace,
+    processes: _Processes,
+    process: Ints,
+    owner: Ints,
+    owner_of: Ints,
+    in_blocks: bool,
+) -> None:
+    """Gives an owner to the rows of devices that have none, unless the file's order will."""
+    devices = [each for each in processes.on_device if owner_of[each] == NONE]
+    hosts = [each for each in processes.on_host if each in processes.with_calls]
+    if not devices or not hosts:
+        return
+    is_work = raw.by_head(lambda head: words.kind_of(head) in words.DEVICE_KINDS, bool)
+    if in_blocks and _follows_hosts(owner, is_work, len(hosts)):
+        return
+    calls = np.flatnonzero(raw.by_head(lambda head: words.kind_of(head) == Kind.RUNTIME, bool))
+    calls = calls[owner[calls] >= 0]
+    call_ids = raw.values_of(words.Key.CORRELATION, calls, MISSING)
+    per_host = split_by(np.arange(len(calls)), owner[calls])
+    for index, device in enumerate(devices):
+        work = np.flatnonzero(is_work & (process == device))[:_MAX_SAMPLED_WORK]
+        ids = raw.values_of(words.Key.CORRELATION, work, NONE)
+        # Ranks run the same program, so where ids do not tell, devices go in the hosts' order.
+        best = owner_of[hosts[index * len(hosts) // len(devices)]]
+        scores = {}
+        for own in per_host:
+            launch = follow(calls[own], find(call_ids[own], ids))
+            is_launched = (launch >= 0) & (raw.start[launch] <= raw.start[work])
+            scores[owner[calls[own[0]]]] = np.count_nonzero(is_launched)
+        if scores and max(scores.values()) > 2 * scores.get(best, 0):
+            best = max(scores, key=scores.__getitem__)
+        owner[process == device] = best
+
+
+def _follows_hosts(owner: Ints, is_work: Flags, hosts: int) -> bool:
+    """Whether each host's block has device work in or after it."""
+    return len(np.unique(_filled(owner, owner >= 0)[is_work])) >= hosts
+
+
+def _filled(owner: Ints, is_event: Flags) -> Ints:
+    """Gives each row with no owner that of the nearest event before it."""
+    is_known = is_event & (owner >= 0)
+    before = np.maximum.accumulate(np.where(is_known, np.arange(len(owner)), is_known.argmax()))
+    has_events = np.zeros(int(owner.max()) + 2, bool)
+    has_events[owner[is_known]] = True
+    return np.where(has_events[owner], owner, owner[before])
+
+
+def _header(header: dict[str, Any], rank: int | None) -> dict[str, Any]:
+    """A merged file has the first rank's header, so its rank and groups fit no other."""
+    stated = header.get("distributedInfo")
+    distributed = dict(stated) if isinstance(stated, dict) else {}
+    world_size = whole_number(distributed.get("world_size"))
+    if rank is not None and world_size is not None and rank >= world_size:
+        del distributed["world_size"]
+    groups = distributed.get("pg_config")
+    distributed["pg_config"] = [
+        group
+        for group in (groups if isinstance(groups, list) else [])
+        if isinstance(group, dict)
+        and str(rank) in re.findall(r"\d+", rank_list(group.get("ranks")) or "")
+    ]
+    return header | {"distributedInfo": distributed | {"rank": rank}}

@@ -1,0 +1,114 @@
+"""Names the profiles that cannot be read yet, and says what to do with each."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+from steplens.core import wire
+from steplens.core.errors import NotATraceError, SteplensError
+
+_CANNOT_READ = "which steplens cannot read yet"
+_USE_FRAMEWORK = "record with torch.profiler or jax.profiler"
+_USE_ROCM = f"{_USE_FRAMEWORK}, which work on ROCm too"
+_USE_ASCEND = "pass the trace_view.json that the profiler writes"
+_USE_NSIGHT = "pass the .nsys-rep, or run `nsys export --type sqlite` on it"
+_USE_KINETO = "pass the trace of torch.profiler that was recorded with it"
+
+_HEADING = rb"(?=[^\n{]*%s)"
+
+
+def _csv(*columns: str) -> bytes:
+    """A pattern for a first line that has all these headings."""
+    return b"".join(_HEADING % re.escape(column.encode()) for column in columns)
+
+
+def _json(*keys: str) -> bytes:
+    """A pattern for JSON that has all these keys."""
+    return rb"\s*[\[{]" + b"".join(rb'(?=.*?"%s"\s*:)' % re.escape(k.encode()) for k in keys)
+
+
+# A pattern for the file's first bytes, the format's name, and what to do.
+_SIGNATURES = (
+    (_json("rocprofiler-sdk-tool"), "rocprofv3's JSON", _USE_ROCM),
+    (_csv("Kernel_Name", "Start_Timestamp"), "a CSV of rocprof", _USE_ROCM),
+    (_csv("KernelName", "gpu-id"), "a CSV of rocprof", _USE_ROCM),
+    (_csv("Domain", "Correlation_Id", "Start_Timestamp"), "a CSV of rocprof", _USE_ROCM),
+    (_csv("TotalDurationNs", "AverageNs"), "a CSV of rocprof", _USE_ROCM),
+    (_csv("Accelerator Core", "Duration"), "a CSV of Ascend's msprof", _USE_ASCEND),
+    (_csv("OP Type", "Task Duration"), "a CSV of Ascend's msprof", _USE_ASCEND),
+    (_csv("OP Type", "Core Type"), "a CSV of Ascend's msprof", _USE_ASCEND),
+    (_csv("Time (%)", "Total Time ("), "a table of nsys stats", _USE_NSIGHT),
+    (_csv("Start (", "Duration (", "CorrId"), "a table of nsys stats", _USE_NSIGHT),
+    (_csv("Kernel Name", "Metric Name"), "a CSV of Nsight Compute", "open it in a spreadsheet"),
+    (rb"NVR\x00", "an Nsight Compute report", "open it in ncu-ui, or record with nsys profile"),
+    (_json("schema", "nodes", "inputs", "outputs"), "a PyTorch execution trace", _USE_KINETO),
+    (rb"\s*\{\s*\"schema\"\s*:\s*\"[^\"]*chakra", "a PyTorch execution trace", _USE_KINETO),
+    (rb"[^\x00]{1,2}\n\x05\d\.\d\.\d|.{1,40}schema.{1,40}-chakra", "a Chakra trace", _USE_KINETO),
+    (
+        rb".{12}\x09.{8,12}brain\.Event:",
+        "a TensorBoard event file",
+        "pass the .pt.trace.json or .xplane.pb files of its log folder",
+    ),
+    (rb"\s*\{.*speedscope\.app/file-format", "a speedscope profile", _USE_FRAMEWORK),
+    (_json("frame", "metrics", "children"), "a Proton or Hatchet profile", _USE_FRAMEWORK),
+    (_json("nodes", "callFrame"), "a V8 CPU profile", _USE_FRAMEWORK),
+    (rb"[{\xfb][)\xa9]\x03[zZaAu\xfa\xda\xe1\xc1\xf5]", "a cProfile (pstats) file", _USE_FRAMEWORK),
+    (rb"PERFILE2", "a recording of Linux perf", _USE_FRAMEWORK),
+    (rb"memray\x00", "a memray capture", "open it with memray"),
+)
+_PATTERNS = [(re.compile(sign, re.DOTALL), name, advice) for sign, name, advice in _SIGNATURES]
+_TABLES = (
+    (re.compile(r"rocpd_"), "a rocpd database of rocprof", _USE_ROCM),
+    (re.compile(r"(CANN_API|NPU_INFO|AscendTask)$"), "a database of Ascend's msprof", _USE_ASCEND),
+    (re.compile(r"StringTable$"), "a database of nvprof", "record with nsys profile"),
+)
+_SIGNATURE_BYTES = 16 * 1024
+_EVENT_KEYS = re.compile(rb'"traceEvents"\s*:|"ph"\s*:')
+# The fields of Perfetto's TracePacket: a timestamp, and the ids that its writer adds.
+_PACKET_FIELDS = {3, 8, 10}
+_MAX_PACKETS = 8
+
+
+def refuse_unsupported(start: bytes, name: str) -> None:
+    """Raises if a document that starts with these bytes is a known format that has no reader."""
+    if start.lstrip()[:1] in (b"{", b"[") and _EVENT_KEYS.search(start):
+        return
+    for pattern, format_, advice in _PATTERNS:
+        if pattern.match(start[:_SIGNATURE_BYTES]):
+            raise _refusal(format_, advice)
+    if _is_perfetto(start):
+        raise _refusal("a Perfetto protobuf trace", "convert it with `traceconv json`")
+    # NVIDIA does not document this one's content.
+    if name.endswith(".qdstrm"):
+        advice = "make a .nsys-rep of it with QdstrmImporter, which comes with nsys"
+        raise _refusal("an unfinished Nsight Systems report", advice)
+
+
+def refuse_unsupported_tables(tables: Iterable[str]) -> None:
+    """The same for an SQLite database, by the names of its tables."""
+    for table in tables:
+        for pattern, format_, advice in _TABLES:
+            if pattern.match(table):
+                raise _refusal(format_, advice)
+
+
+def is_unsupported(problem: SteplensError | str) -> bool:
+    """Goes by the message, which is all that the cache and the notes keep of an error."""
+    return _CANNOT_READ in str(problem)
+
+
+def _refusal(format_: str, advice: str) -> NotATraceError:
+    return NotATraceError(f"it is {format_}, {_CANNOT_READ}; {advice}")
+
+
+def _is_perfetto(start: bytes) -> bool:
+    """Such a trace is nothing but packets, each as field 1."""
+    packets = []
+    try:
+        for number, packet in islice(wire.fields(start), _MAX_PACKETS):
+            if number != 1 or not isinstance(packet, memoryview):
+                return False
+            packets.append({n for n, value in wire.fields(packet) if isinstance(value, int)})
+    except wire.WireError:
+        pass  # the first bytes may end inside a packet
+    return len(packets) > 1 and any(fields & _PACKET_FIELDS for fields in packets)
