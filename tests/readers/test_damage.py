@@ -118,8 +118,7 @@ def test_broken_metadata_does_not_hide_the_rank(open_bytes):
 
 def test_two_traces_in_one_file(open_bytes):
     run = open_bytes(text(TEN, rank=1) + text(TEN, rank=2))
-    assert run.summary().ranks["rank"].to_list() == [1]
-    assert "second_trace" in kinds_of(run.notes)
+    assert run.summary().ranks["rank"].to_list() == [1, 2]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

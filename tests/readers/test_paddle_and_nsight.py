@@ -91,7 +91,7 @@ def test_each_process_is_a_rank_although_their_correlation_ids_repeat(open_bytes
         ("[[8,4],[4,2]]", 6)
     ]
     assert run.comm()["calls", "wait_ns"].rows() == [(3, 0)]
-    assert kinds_of(run.notes)["other_processes"] == 1
+    assert kinds_of(run.notes)["helpers"] == 1
 
 
 def test_copies_and_graphs(open_bytes):

@@ -158,6 +158,14 @@ def test_older_runs_and_other_captures_of_a_saved_run_are_not_downloaded(cli, bu
     assert set(bucket.proxy.downloads()) == {"steplens-run.json", "rank1-capture0.parquet"}
 
 
+def test_a_run_that_shares_its_prefix_opens_by_name(bucket):
+    for name, base in (("old", 10**18), ("new", 2 * 10**18)):
+        write(bucket.folder / f"runs/{name}.json", training(), baseTimeNanoseconds=base)
+    for ending in ("@old", "/@old"):
+        captures = steplens.open(f"{bucket.url}/runs{ending}").table("captures")
+        assert captures["source"].to_list() == ["old.json"]
+
+
 def test_large_files_that_are_no_traces_are_not_downloaded(bucket, monkeypatch):
     monkeypatch.setattr(objects, "_ARCHIVE_TAKEN_ON_TRUST", 300 * KB)
     noise, folder = random.Random(0).randbytes(400 * KB), bucket.folder

@@ -72,7 +72,7 @@ class Candidate:
 
     @property
     def end_ns(self) -> int:
-        return self.time_ns + max(self.length_ns, self.process.end_ns)
+        return self.time_ns + max(self.length_ns, self.process.end_ns, 1)
 
     @property
     def has_clock(self) -> bool:
@@ -135,18 +135,28 @@ def candidates_of(
     for info, location in zip(infos, locations, strict=True):
         if not info.process.is_host_only:
             pids[location].add((info.process.pid, info.rank))
+    # A flight record's world size is only that of the largest group that it lists.
+    dumped = defaultdict(list)
+    for info, location in zip(infos, locations, strict=True):
+        if info.format == FLIGHT_RECORD:
+            for folder in location.parents:
+                dumped[folder].append(info.world_size or 0)
+    worlds = {folder: max(sizes) for folder, sizes in dumped.items() if len(sizes) > 1}
     candidates = []
     for info, location, origin in zip(infos, locations, _origins_on_one_clock(infos), strict=True):
         process = info.process
         if info.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD, MONITOR_LOG):
             # These never show device work, and their pids are made up.
             process = replace(process, pid=None, is_host_only=False)
+        world_size = info.world_size
+        if info.format == FLIGHT_RECORD:
+            world_size = next(filter(None, map(worlds.get, location.parents)), world_size)
         is_main = not process.is_host_only and len(pids[location]) == 1
         candidates.append(
             Candidate(
                 location=location,
                 rank=info.rank,
-                world_size=info.world_size,
+                world_size=world_size,
                 time_ns=origin,
                 length_ns=info.length_ns,
                 process=process,

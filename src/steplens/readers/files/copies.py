@@ -28,16 +28,21 @@ def without_copies(candidates: Sequence[Candidate], notes: Notes) -> list[Candid
 
 
 def _without_copied_files(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Files that are alike but for a number in their names are taken to be different workers."""
     first_of: dict[Hashable, Candidate] = {}
     kept: dict[Hashable, Candidate] = {}
     for each in sorted(candidates, key=lambda each: len(str(each.source))):
         section = each.section if each.has_siblings and each.rank is None else ""
         content = (each.named_rank, each.time_ns, each.length_ns, each.process, section)
         first = first_of.setdefault(content, each)
-        is_numbered = _NUMBER.sub("#", each.stem) == _NUMBER.sub("#", first.stem)
-        kept.setdefault((first, each.stem if is_numbered else first.stem), each)
+        kept.setdefault((first, each.stem if _are_siblings(each, first) else first.stem), each)
     return sorted(kept.values(), key=lambda each: natural_key(str(each.source)))
+
+
+def _are_siblings(one: Candidate, other: Candidate) -> bool:
+    """Names that differ in numbers or in one letter are those of two workers, however alike."""
+    left = _NUMBER.sub("#", one.stem)
+    right = _NUMBER.sub("#", other.stem)
+    return len(left) == len(right) and sum(map(str.__ne__, left, right)) <= 1
 
 
 def _without_merged_copies(candidates: Sequence[Candidate]) -> list[Candidate]:

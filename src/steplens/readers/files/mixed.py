@@ -1,9 +1,10 @@
 """Picks one format from a folder that has several. Two profilers never add up to one run."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes
 from steplens.readers.files.candidates import Candidate
 from steplens.remote.url import Location
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
@@ -46,12 +47,14 @@ def one_format(
         ),
     )
     if others and not wanted:
+        newest = (max(by_family[family], key=lambda each: each.time_ns) for family in others)
         found = (
-            f"{f} ({listed(dict.fromkeys(c.location for c in by_family[f]), 2)})" for f in others
+            f"{shlex.quote(f'@{each.location}')} ({family})"
+            for family, each in zip(others, newest, strict=True)
         )
         notes.warn(
             "other_formats",
-            f"took the {chosen} files; to see the others, pass them alone: {'; '.join(found)}",
+            f"took the {chosen} files; for the others, add to the path: {', '.join(found)}",
             len(others),
         )
     return by_family[chosen]

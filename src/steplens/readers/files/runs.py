@@ -164,7 +164,7 @@ def _join_overlapping(processes: Sequence[Process], clocks: _Clocks, links: _Lin
         own.sort(key=lambda span: span[0])
         _, reached, longest = own[0]
         for start, end, process in own[1:]:
-            if start <= reached:
+            if start < reached:
                 links.join(process, longest)
             if end > reached:
                 reached = end

@@ -139,6 +139,9 @@ def read_export(path: Path, notes: Notes) -> Iterator[tuple[str, RawTrace]]:
     # Launchers and loader workers are in it too. They have no device, and come last.
     working = sorted(export.devices, key=lambda p: (sorted(export.devices[p]), p))
     processes = [*working, *sorted(export.processes.keys() - export.devices.keys())]
+    # The ranks' entries add up to the file's.
+    for process in processes[len(working) :] if working else ():
+        export.processes[working[0]].entries += export.processes[process].entries
     for number, process in enumerate(processes):
         is_only = number == 0 and len(working or processes) == 1
         name = "" if is_only else f"process{number}-pid{process % (1 << _ID_BITS)}"
