@@ -50,9 +50,10 @@ def test_a_prefix_opens_like_a_folder_and_only_once(cli, bucket, cache):
     for name, data in {"notes.txt": "hello", "config.json": "{}", ".hidden.json": "{"}.items():
         (run / name).write_text(data)
     write(run / "rank4.pt.trace.json", training())
-    (run / "rank4.recording.json").write_text('{"version": 1, "rank": 7}')
+    (run / "rank4.recording.json").write_text('{"version": 1, "rank": 3}')
+    next(run.glob("rank3*")).unlink()
     rows = assert_alike(cli, bucket, "summary", "@")["ranks"]
-    assert [row["rank"] for row in rows] == [0, 1, 2, 3, 7]
+    assert [row["rank"] for row in rows] == [0, 1, 2, 3]
     assert ".hidden.json" not in bucket.proxy.downloads()
     for path in ("@", "@/deep/run/", "@/deep/run/rank4.pt.trace.json"):
         assert_alike(cli, bucket, "steps", path)

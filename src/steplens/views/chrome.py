@@ -84,7 +84,7 @@ def _header(part: Part, tables: Tables) -> dict[str, Any]:
     distributed: dict[str, Any] = {k: metadata.pop(k) for k in DISTRIBUTED_KEYS if k in metadata}
     # A helper's number only keeps its captures together.
     distributed["rank"] = part.rank - part.job if part.rank >= 0 else -part.rank
-    if part.info.world_size and part.rank >= 0:
+    if part.info.world_size:
         distributed["world_size"] = part.info.world_size
     groups, devices = tables.groups, tables.devices
     distributed["pg_config"] = [

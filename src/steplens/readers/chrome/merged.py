@@ -176,6 +176,8 @@ def _working(processes: _Processes, counts: Ints) -> list[int]:
     hosts = [each for each in processes.on_host if counts[each]]
     if processes.with_calls:
         return hosts if len(processes.with_calls.intersection(hosts)) > 1 else []
+    if len(processes.on_device) == 1:
+        return []
     most = max((counts[each] for each in hosts), default=0)
     return [each for each in hosts if counts[each] >= _MIN_SHARE_OF_ROWS * most]
 

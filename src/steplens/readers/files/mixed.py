@@ -1,6 +1,5 @@
 """Picks one format from a folder that has several. Two profilers never add up to one run."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -47,14 +46,10 @@ def one_format(
         ),
     )
     if others and not wanted:
-        newest = (max(by_family[family], key=lambda each: each.time_ns) for family in others)
-        found = (
-            f"{shlex.quote(f'@{each.location}')} ({family})"
-            for family, each in zip(others, newest, strict=True)
-        )
+        found = (f"{family} ({by_family[family][-1].location})" for family in others)
         notes.warn(
             "other_formats",
-            f"took the {chosen} files; for the others, add to the path: {', '.join(found)}",
+            f"took the {chosen} files; for others, add @FILE to the path: {'; '.join(found)}",
             len(others),
         )
     return by_family[chosen]

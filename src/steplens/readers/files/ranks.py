@@ -31,7 +31,9 @@ def assign_ranks(
 
     `unread` are ranks whose files are there but were not read.
     """
-    ordered = sorted(processes, key=lambda process: natural_key(str(process.first.source)))
+    ordered = sorted(
+        processes, key=lambda each: (natural_key(str(each.first.source)), each.rank or 0)
+    )
     helpers = _helpers(ordered)
     working = [process for process in ordered if process not in helpers]
     jobs = _exported_jobs(working) or _numbered_on(_jobs(working))
@@ -42,7 +44,9 @@ def assign_ranks(
     ]
     _note_guesses(placements, notes)
     _note_jobs(jobs, notes)
-    idle = [helper.first.rank for helper in helpers if helper.first.rank is not None]
+    # In an export, a helper's number is no rank.
+    stated = (helper.first for helper in helpers if helper.first.process.job is None)
+    idle = [each.rank for each in stated if each.rank is not None]
     for job in jobs.values():
         _note_missing(job, [*unread, *idle], notes)
     notes.inform(

@@ -1,7 +1,7 @@
 """Finds the files under a path that might be traces."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from steplens.core.errors import SteplensError, os_reason
@@ -51,7 +51,7 @@ def _split_url(url: Url) -> tuple[Location, str | None]:
         text = url.name[1:] if url.name.startswith("@") else ""
     else:
         given, _, text = url.given.rpartition("@")
-        place = replace(url, given=given.rstrip("/"))
+        place = Url(given.rstrip("/"), options=url.options)
         # Before the host, it ends a user's name.
         text = text if str(url).endswith(f"@{text}") and "/" in given.partition("://")[2] else ""
     if text:
