@@ -159,6 +159,13 @@ def test_older_runs_and_other_captures_of_a_saved_run_are_not_downloaded(cli, bu
     assert set(bucket.proxy.downloads()) == {"steplens-run.json", "rank1-capture0.parquet"}
 
 
+def test_a_rank_inside_a_merged_object_is_found(bucket):
+    events = [e | {"pid": f"rank{rank} {e['pid']}"} for rank in range(2) for e in training()]
+    write(bucket.folder / "merged.json", events, rank=0, world_size=2)
+    (bucket.folder / "train.log").write_text("loss")
+    assert steplens.open(bucket.url, rank=1).steps()["rank"].unique().to_list() == [1]
+
+
 def test_a_run_that_shares_its_prefix_opens_by_name(bucket):
     for name, base in (("old", 10**18), ("new", 2 * 10**18)):
         write(bucket.folder / f"runs/{name}.json", training(), baseTimeNanoseconds=base)

@@ -137,13 +137,19 @@ def _worth_reading(
     newer = list(traces.keys() - older)
     other_ranks = []
     if ranks is not None and newer and is_one_job(newer):
-        other_ranks = [each for each in newer if (each.rank or 0) not in ranks]
+        present = {each.rank or 0 for each in newer}
+        is_whole = len(present) == newer[0].world_size
+        # A rank with no file of its own may be in a merged one, whose header names only the first.
+        if is_whole or all(_count_in(present, *span) > span[1] - span[0] for span in ranks.ranges):
+            other_ranks = [each for each in newer if (each.rank or 0) not in ranks]
         if len(other_ranks) == len(newer):
-            if older:
-                return _Plan(files)  # the rank may be among those that only seem older
-            raise no_such_rank(str(root), ranks, [each.rank or 0 for each in newer])
+            raise no_such_rank(str(root), ranks, sorted(present))
     spared = {traces[each] for each in (*older, *other_ranks)}
     return _Plan([file for file in files if file not in spared], older, other_ranks)
+
+
+def _count_in(numbers: set[int], first: int, last: int) -> int:
+    return sum(first <= number <= last for number in numbers)
 
 
 def _sort(files: list[Location], root: Location, wanted: str | None, reading: Reading) -> _Sorted:

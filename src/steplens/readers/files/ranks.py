@@ -190,7 +190,7 @@ def _note_jobs(jobs: dict[int, _Job], notes: Notes) -> None:
         )
         notes.warn(
             "several_jobs",
-            f"{{n}} jobs or engines ran at once, and keep their own ranks: {listed(places, 3)}",
+            f"{{n}} jobs or engines are here, each with its own ranks: {listed(places, 3)}",
             len(jobs),
         )
 
