@@ -293,7 +293,7 @@ def test_the_drivers_word_for_lazy_loading(findings):
     assert "autotuning_lazy_loading" in findings(repeated(program))
 
 
-def test_the_summary_names_the_step_that_a_rare_stall_is_spread_over(open_ranks):
+def test_a_rare_stall_wins_at_most_the_step(open_ranks):
     def program(rank):
         rank.load(900_000 if rank.steps == 6 else 0)
         rank.op(10_000)
@@ -301,5 +301,6 @@ def test_the_summary_names_the_step_that_a_rare_stall_is_spread_over(open_ranks)
 
     # Nine steps of 10 ms and one of 910.
     run = open_ranks(repeated(program, steps=10))
-    assert "estimates of the mean step, 100 ms" in repr(run.summary())
-    assert run.diagnose().findings["share"].max() <= 1
+    (found,) = run.diagnose().findings.filter(kind="loader_stall").to_dicts()
+    assert found["recoverable_ns"] == run.summary().kinds["step_ns"].item()
+    assert found["share"] == pytest.approx(0.9, abs=0.01) and "90.0 ms" in found["detail"]

@@ -50,9 +50,10 @@ def test_a_prefix_opens_like_a_folder_and_only_once(cli, bucket, cache):
     for name, data in {"notes.txt": "hello", "config.json": "{}", ".hidden.json": "{"}.items():
         (run / name).write_text(data)
     write(run / "rank4.pt.trace.json", training())
-    (run / "rank4.recording.json").write_text('{"version": 1, "rank": 7}')
+    (run / "rank4.recording.json").write_text('{"version": 1, "rank": 3}')
+    next(run.glob("rank3*")).unlink()
     rows = assert_alike(cli, bucket, "summary", "@")["ranks"]
-    assert [row["rank"] for row in rows] == [0, 1, 2, 3, 7]
+    assert [row["rank"] for row in rows] == [0, 1, 2, 3]
     assert ".hidden.json" not in bucket.proxy.downloads()
     for path in ("@", "@/deep/run/", "@/deep/run/rank4.pt.trace.json"):
         assert_alike(cli, bucket, "steps", path)
@@ -156,6 +157,21 @@ def test_older_runs_and_other_captures_of_a_saved_run_are_not_downloaded(cli, bu
     steplens.open(write_job(bucket.folder / "job", 2)).export(bucket.folder / "saved")
     assert_alike(cli, bucket, "steps", "@/saved", "--rank", "1")
     assert set(bucket.proxy.downloads()) == {"steplens-run.json", "rank1-capture0.parquet"}
+
+
+def test_a_rank_inside_a_merged_object_is_found(bucket):
+    events = [e | {"pid": f"rank{rank} {e['pid']}"} for rank in range(2) for e in training()]
+    write(bucket.folder / "merged.json", events, rank=0, world_size=2)
+    (bucket.folder / "train.log").write_text("loss")
+    assert steplens.open(bucket.url, rank=1).steps()["rank"].unique().to_list() == [1]
+
+
+def test_a_run_that_shares_its_prefix_opens_by_name(bucket):
+    for name, base in (("old", 10**18), ("new", 2 * 10**18)):
+        write(bucket.folder / f"runs/{name}.json", training(), baseTimeNanoseconds=base)
+    for ending in ("@old", "/@old"):
+        captures = steplens.open(f"{bucket.url}/runs{ending}").table("captures")
+        assert captures["source"].to_list() == ["old.json"]
 
 
 def test_large_files_that_are_no_traces_are_not_downloaded(bucket, monkeypatch):

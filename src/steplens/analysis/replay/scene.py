@@ -156,11 +156,6 @@ class Scene:
         excess = max(gains.sum() - most.sum(), 0) / len(steps)
         return np.asarray(gains - excess, np.float64)
 
-    def gain(self, changes: Changes) -> float:
-        """Per step, as the mean of the ranks."""
-        replay = self.replay(changes)
-        return float(np.mean([self.gains(replay, p).mean() for p in range(len(self.timelines))]))
-
     @cached_property
     def step_ns(self) -> float:
         """The mean step of the median rank. A rank whose capture starts late has a shorter one."""

@@ -57,6 +57,8 @@ class ExportedCapture(msgspec.Struct):
     """Only where the events do not give them: in a cut, or with a marker that a user chose."""
     format: str | None = None
     """That of the original, if it was translated."""
+    job: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
+    is_helper: bool = False
 
     def __post_init__(self) -> None:
         if not all(0 <= note.count < 2**62 for note in self.notes):

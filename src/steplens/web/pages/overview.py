@@ -8,7 +8,7 @@ from steplens.analysis.short_names import short_kernel
 from steplens.core.notes import listed
 from steplens.core.units import format_share, format_time
 from steplens.views import figures
-from steplens.views.findings import base_of, title_of
+from steplens.views.findings import title_of
 from steplens.views.names import printable
 from steplens.views.summary import SummaryView
 from steplens.views.table import Column, time_column
@@ -36,8 +36,6 @@ def overview(scope: Scope) -> list[Block]:
     if view.overview.findings:
         items = list(map(_finding, view.overview.findings))
         hint = ["Estimates from a replay. They overlap, so they do not add up."]
-        if base := base_of(view.overview.findings, view.overview.typical["step_ns"]):
-            hint.append(f"They are {base}.")
         found += [{"type": "findings", "title": "Worth fixing", "items": items, "lines": hint}]
     if ranks:
         first = ranks[0].typical
