@@ -109,7 +109,7 @@ def review(comparison: Comparison, budget: Budget) -> Review:
         sum(scene.weight for scene in sample.scenes),
     )
     cases: dict[str, list[_Case]] = defaultdict(list)
-    step_ns = typical_ns(job.steps) or 0
+    step_ns = typical_ns(job.leading_steps) or 0
     for scene in sample.scenes:
         found = Notes()
         subjects = [Subject(member, scene, sample.comparison, found) for member in scene.members]

@@ -57,15 +57,12 @@ def _hang(dataset: Dataset) -> Iterator[Finding]:
     if not (report := describe_hang(hang, dataset.origin_ns)):
         return
     parts = {(part.rank, part.capture): part for part in dataset.parts}
-    # A dump with no calls has no clock, so times count from the first call of any other.
-    clocks = [part.info.origin_ns for part in dataset.parts if part.info.entries]
-    first_ns = min(clocks, default=dataset.origin_ns) - dataset.origin_ns
     calls = [call for call in report.evidence if call.event is not None][:MOST_EVIDENCE]
     evidence = []
     for call in calls:
         events = parts[call.rank, call.capture].load().events
         each = Evidence.of(call.rank, call.capture, events, call.event or 0)
-        evidence.append(replace(each, step=None, start_ns=each.start_ns - first_ns))
+        evidence.append(replace(each, step=None))
     yield Finding(
         kind=HUNG_COLLECTIVE,
         title=report.title,

@@ -111,6 +111,8 @@ class TopItem:
 class Overview:
     path: str
     ranks: tuple[RankSummary, ...]
+    first_job: tuple[int, ...] | None
+    """If several jobs ran at once, the ranks of the one that all but `ranks` describes."""
     kind: str | None
     """The kind of step that takes the most time."""
     typical: StepFigures
@@ -129,6 +131,7 @@ class _Share:
     """One capture's small contribution to one row."""
 
     rank: int
+    job: int
     device: str
     device_name: str | None
     entries: int
@@ -156,6 +159,8 @@ def summarize(dataset: Dataset) -> Overview:
     rows = [by_row[key] for key in sorted(by_row, key=lambda k: (k[0], natural_key(k[1])))]
 
     leading = [row for row in rows if any(share.totals and own.any() for share, own in row)] or rows
+    # Jobs or engines that ran at once are never averaged, so the first speaks for itself.
+    leading = [row for row in leading if row[0][0].job == leading[0][0][0].job]
     kind = main_kind([share.steps for row in leading for share, _ in row])
     main = [(share, own & of_kind(share.steps, kind)) for row in leading for share, own in row]
     usual = _typical(main)
@@ -164,6 +169,7 @@ def summarize(dataset: Dataset) -> Overview:
     return Overview(
         path=dataset.path,
         ranks=tuple(map(_merge, rows)),
+        first_job=_ranks_of(leading) if len(dataset.jobs) > 1 else None,
         kind=kind,
         typical=_means(usual),
         others=_others(main, usual),
@@ -188,6 +194,7 @@ def _of_capture(chosen: NumberSet | None, part: Part, tables: Tables) -> list[_S
         shares.append(
             _Share(
                 rank=part.rank,
+                job=part.job,
                 device=each.device,
                 device_name=tables.devices.name[row],
                 entries=part.info.entries,
@@ -235,6 +242,10 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
     return Counter(
         {events.name.values[code]: int(totals[code]) for code in np.flatnonzero(totals).tolist()}
     )
+
+
+def _ranks_of(rows: Sequence[_Chosen]) -> tuple[int, ...]:
+    return tuple(sorted({share.rank for row in rows for share, _ in row}))
 
 
 def _lengths(chosen: _Chosen) -> Ints:

@@ -24,6 +24,7 @@ from steplens.readers.files.search import Found, search, split_selector
 from steplens.readers.nsight.report import SUFFIXES as REPORT_SUFFIXES
 from steplens.readers.read import left_out
 from steplens.readers.rules import Rules
+from steplens.readers.steps.resolve import NO_SUCH_MARKER
 from steplens.readers.unsupported import is_unsupported
 from steplens.remote.scheduler import Scheduler
 from steplens.remote.url import Location, Url, absolute, relative
@@ -80,7 +81,8 @@ def load(
         contents = _sort(traces, path, wanted, reading)
     notes.extend(contents.notes.templates())
     if not contents.runs and found.saved_runs:
-        return _newest_saved(list(map(reading.saved, found.saved_runs)), path, wanted)
+        saved = _newest_saved(list(map(reading.saved, found.saved_runs)), path, wanted)
+        return _with_marker_found(saved, rules)
     if not contents.runs:
         raise _nothing_found(path, found, notes)
     if found.saved_runs:
@@ -91,7 +93,17 @@ def load(
             "python_scanner",
             "parsing uses the slower Python scanner; install with a C compiler for the fast one",
         )
-    return replace(dataset, own_notes=notes.templates(), scheduler=scheduler)
+    dataset = replace(dataset, own_notes=notes.templates(), scheduler=scheduler)
+    return _with_marker_found(dataset, rules)
+
+
+def _with_marker_found(dataset: Dataset, rules: Rules) -> Dataset:
+    """A step marker that no rank has is a mistake, so no figures come from other steps."""
+    misses = [n for part in dataset.parts for n in part.info.notes if n.kind == NO_SUCH_MARKER]
+    if rules.step_marker and len(misses) == len(dataset.parts):
+        advice = misses[0].message.partition("; ")[2]
+        raise SteplensError(f"{dataset.path}: no name matches {rules.step_marker_text!r}; {advice}")
+    return dataset
 
 
 def _only_logs(files: list[Location], root: Location, notes: Notes) -> list[Location]:
@@ -234,7 +246,7 @@ def _assemble(
     for place in assign_ranks(run.processes, notes, unread):
         for number, each in enumerate(place.process.captures):
             stored, file = contents.stored[each]
-            offset_ns = each.time_ns - run.start_ns
+            offset_ns = 0 if each.is_empty_dump else each.time_ns - run.start_ns
             key = str(absolute(file))
             part = Part(place.rank, number, str(each.source), stored, offset_ns, key, place.job)
             (helpers if place.rank < 0 else ranks).append(part)

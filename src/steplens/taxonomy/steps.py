@@ -54,6 +54,8 @@ TRAINER_RANGES = tuple(
             # Lightning, and NeMo on it.
             r"(\[pl\]\[profile\])?run_training_batch$",
             r"(\[pl\]\[profile\])?\[Strategy\]\w+\.(validation|test|predict)_step$",
+            # Keras on TensorFlow.
+            r"(train|test|predict)_function$",
             # NeMo-RL.
             r"\w+_worker(_v2)?/train(_presharded)?$",
         ),

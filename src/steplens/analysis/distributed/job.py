@@ -84,6 +84,17 @@ class Job:
         return counted_steps(self.dataset, self.sketches)
 
     @cached_property
+    def leading_steps(self) -> list[Steps]:
+        """`steps`, but none for a capture of another job than the first that has any."""
+        jobs = [part.job for part in self.dataset.parts]
+        first = next((job for job, own in zip(jobs, self.steps, strict=True) if len(own)), 0)
+        none = np.empty(0, np.int64)
+        return [
+            own if job == first else own.take(none)
+            for job, own in zip(jobs, self.steps, strict=True)
+        ]
+
+    @cached_property
     def step_counts(self) -> Counter[int]:
         """By rank."""
         return self._counts(self.steps)

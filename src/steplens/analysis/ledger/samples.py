@@ -128,17 +128,17 @@ def _oddness(length: Floats) -> Floats:
 
 def _counted_rows(job: Job) -> list[Ints]:
     """Per capture, its complete steps of the main kind on measured devices, if the run has any."""
-    kind = main_kind(job.steps)
+    kind = main_kind(job.leading_steps)
     rows = [
         np.flatnonzero(
             np.isin(sketch.steps.step, counted.step)
             & of_kind(sketch.steps, kind)
             & ~_ends_early(sketch.steps)
         )
-        for sketch, counted in zip(job.sketches, job.steps, strict=True)
+        for sketch, counted in zip(job.sketches, job.leading_steps, strict=True)
     ]
     if not any(map(len, rows)):
-        pairs = zip(job.sketches, job.steps, strict=True)
+        pairs = zip(job.sketches, job.leading_steps, strict=True)
         rows = [np.flatnonzero(np.isin(sketch.steps.step, own.step)) for sketch, own in pairs]
     grades = [
         (len(own) > 0, sketch.is_measured, bool(sketch.steps.complete[own].all()))

@@ -55,6 +55,8 @@ def survey(dataset: Dataset) -> tuple[Ledger, Notes]:
         return ledger, Notes()
     notes, lengths = samples.notes(), samples.length.round().astype(np.int64)
     notes.extend(job.cut_notes().templates())
+    if len(dataset.jobs) > 1:
+        notes.warn("first_job", "only the first job is compared; choose another with --rank")
     counted = [at for at, windows in enumerate(samples.windows) if len(windows.steps)]
     steps = [samples.windows[at].steps for at in counted]
     cells, shapes = (

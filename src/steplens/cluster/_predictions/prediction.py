@@ -102,7 +102,7 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         totals.add(scene, move)
     before, busy_before, after, busy, low, high = np.median(np.hstack(totals.steps), axis=1)
     # The replay may have taken only some of the steps.
-    measured = typical_ns(job.steps) or 0
+    measured = typical_ns(job.leading_steps) or 0
     likely, low, high = (round(measured * time / max(before, 1)) for time in (after, low, high))
     share = totals.work[2].sum() / totals.work[0].sum() if totals.work[0].any() else None
     remark_on_method(move, share, totals.communicates)

@@ -28,7 +28,7 @@ def describe_process(tables: Tables, base_ns: int, is_truncated: bool) -> Proces
     starts = events.start_ns.take(work)
     collectives = _first_collectives(tables)
     marks = [starts.min(), starts.max()] if len(work) else []
-    numbers = tables.steps.step[tables.steps.source == StepSource.MARKER]
+    numbers = tables.steps.step[(tables.steps.source == StepSource.MARKER) & ~tables.steps.is_pause]
     return ProcessInfo(
         pid=_main_pid(tables),
         is_host_only=tables.devices.device.tolist() == [HOST],

@@ -79,6 +79,11 @@ class Candidate:
         """Whether its times can be compared with those of another file."""
         return self.time_ns >= _MIN_CLOCK_NS
 
+    @property
+    def is_empty_dump(self) -> bool:
+        """A flight record with no call has no time either."""
+        return self.format == FLIGHT_RECORD and not self.time_ns
+
     @cached_property
     def folder(self) -> PurePosixPath:
         return self.location.parent

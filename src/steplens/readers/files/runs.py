@@ -57,7 +57,8 @@ class RunGroup:
 
     @cached_property
     def start_ns(self) -> int:
-        return min(capture.time_ns for capture in self.captures)
+        timed = [each for each in self.captures if not each.is_empty_dump] or self.captures
+        return min(capture.time_ns for capture in timed)
 
     @cached_property
     def end_ns(self) -> int:
@@ -65,7 +66,13 @@ class RunGroup:
 
     @cached_property
     def recency(self) -> tuple[int, list[tuple[int, str]]]:
-        """When its last file starts."""
+        """When its last file starts. An XPlane with no clock has only its folder's name, a date."""
+        if not any(
+            each.has_clock or not each.format.startswith("xplane") for each in self.captures
+        ):
+            return 0, max(
+                natural_key(f"{each.folder.name}/{each.location}") for each in self.captures
+            )
         starts: dict[PurePosixPath, int] = {}
         for each in self.captures:
             starts[each.location] = min(each.time_ns, starts.get(each.location, each.time_ns))

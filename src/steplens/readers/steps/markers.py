@@ -177,6 +177,8 @@ def _outer_first(events: Events, found: Iterable[tuple[StepSource, Ints]]) -> li
 def _opening(loop: Loop, series: Markers) -> Finder:
     def find(start: int, end: int) -> Markers | None:
         markers = series.within(start, end)
+        if len(markers) == 1 and _is_empty_stub(loop, markers):
+            return None
         if len(markers) < 2:
             return markers
         if _come_last(loop, markers, start, end):
@@ -184,6 +186,11 @@ def _opening(loop: Loop, series: Markers) -> Finder:
         return replace(markers, cut=_stubs(loop, markers))
 
     return find
+
+
+def _is_empty_stub(loop: Loop, marker: Markers) -> bool:
+    """One call of `prof.step()` after all the work leaves a marker around nothing."""
+    return len(loop.calls) > 0 and bool(loop.calls.end.max() <= marker.start[0])
 
 
 def _come_last(loop: Loop, markers: Markers, start: int, end: int) -> bool:

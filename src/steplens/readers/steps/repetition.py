@@ -23,8 +23,9 @@ _MIN_GRAPH_SHARE = 0.5
 _MAX_NORMS_IN_LAYER = 8
 # A cycle that shows nothing of a whole model must be this share of all the work.
 _MIN_PLAIN_SHARE = 0.8
-# And if it has fewer calls than this, it must also be this long, and keep a pace.
+# And if it has fewer calls than this, it must keep a pace, and be this long or come this often.
 _FEW_CALLS = 5
+_MANY_REPEATS = 20
 _MIN_PLAIN_NS = 1 * MS
 # Less of a repeat than this is set-up or tear-down, and no cut step.
 _MIN_PART = 0.25
@@ -164,15 +165,22 @@ class _Repeat:
         # A loop has set-up or tear-down. The layers of one pass have work on both sides.
         first, stop = self.bounds
         is_enclosed = len(others) and others[0] < first[0] and others[-1] >= stop[-1]
-        if is_enclosed and not inside.signs & Sign.HOST_SYNC:
+        if not inside.signs & Sign.HOST_SYNC and (is_enclosed or self._follows_a_stem()):
             return False
         return period >= _FEW_CALLS or self._keeps_a_pace()
+
+    def _follows_a_stem(self) -> bool:
+        """Whether it normalizes as a block does, beside work of a sort that no repeat has."""
+        tokens = self.calls.token
+        model = tokens[self.cycle.anchors[self.cycle.sample] :][: self.cycle.period]
+        return self.inside.norms > 0 and not np.isin(tokens[self._others], model).all()
 
     def _keeps_a_pace(self) -> bool:
         """A loop does, and a server that handles requests as they come does not."""
         lengths = np.diff(self.loop.finish(self.calls.start[self.bounds[0]]))
         usual = np.median(lengths)
-        return bool(usual >= _MIN_PLAIN_NS and np.median(np.abs(lengths - usual)) <= usual / 4)
+        is_substantial = usual >= _MIN_PLAIN_NS or len(lengths) >= _MANY_REPEATS
+        return bool(is_substantial and np.median(np.abs(lengths - usual)) <= usual / 4)
 
     @property
     def is_whole_step(self) -> bool:

@@ -106,7 +106,7 @@ def _note_source(loop: Loop, host: HostSteps, inputs: StepInputs, notes: Notes) 
         if chosen_markers(loop, pattern):
             notes.inform(STEP_MARKER_NOTE, "steps are those of the marker that was asked for")
         else:
-            advice = _suggestions(loop) or "it has no range that repeats"
+            advice = _suggestions(loop) or "steplens ops and kernels list its names"
             notes.warn(NO_SUCH_MARKER, f"no name matches the step marker; {advice}")
     if StepSource.WINDOW in sources:
         framework = framework_of(inputs.format, loop.events.name.values)

@@ -106,7 +106,10 @@ def _on_host(
     if "hlo_op" in stats and not _HOLDS_OTHERS.match(name):
         collective = _collective(name)
         return Case(words.HOST_COLLECTIVE if collective else "cpu_op", name, args | collective)
-    return Case("cpu_op" if _TF_OP.match(name) else None, name, args)
+    # The JSON form names an op by its type alone.
+    if _TF_OP.match(full_name := str(args.get("long_name", name))):
+        return Case("cpu_op", full_name, args)
+    return Case(None, name, args)
 
 
 def _on_stream(name: str, args: dict[str, Any]) -> Case:
