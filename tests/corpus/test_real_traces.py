@@ -129,7 +129,8 @@ def test_folders_of_real_files(corpus):
     assert layout("dlrm-8rank") == [(rank, 1, 1) for rank in range(8)]
     assert layout("resnet50-dataloader-2021/workers0") == [(0, 2, 12)]
     assert layout("resnet18-memory-mi300x") == [(0, 1, 5)]
-    assert layout("vllm-graphs") == [(0, 2, 2)]
+    # One process, but two workloads under different names.
+    assert layout("vllm-graphs") == [(0, 1, 1)]
     assert corpus("resnet50-dataloader-2021").table("captures")["source"][0].startswith("workers4/")
     assert corpus("rocm-mi250-toy").steps()["complete"].to_list() == [True, False]
 

@@ -19,3 +19,5 @@ AXES = 64
 DEVICES = 4096
 # Each device has a row for each step, whether or not it has any event in it.
 EMPTY_STEP_ROWS = 100_000
+# Joined or merged. Each costs some milliseconds, however small it is.
+TRACES_IN_A_FILE = 16_384

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
+from steplens.core import limits
 from steplens.core.errors import LimitError, NotATraceError, SteplensError, os_reason
 from steplens.core.notes import Note, Notes
 from steplens.readers.chrome.exported import ExportedCapture, split_export
@@ -56,6 +57,8 @@ def read_document(document: Document, rules: Rules, threads: int) -> Iterator[Ca
                     capture.info, member=document.member, section=section, process=process
                 )
                 captures += 1
+                if captures > limits.TRACES_IN_A_FILE:
+                    raise LimitError(f"it holds more than {limits.TRACES_IN_A_FILE:,} traces")
                 yield replace(capture, info=info)
     except SteplensError as error:
         if not captures or isinstance(error, LimitError):

@@ -5,7 +5,7 @@ the pid or the process's name, or only pids that differ. Correlation ids repeat 
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -82,6 +82,7 @@ def split_merged(raw: RawTrace) -> Iterator[tuple[str, RawTrace]]:
         name_rows[raw.heads[raw.head[row]].pid].append(row)
     last_start = max(own[0] for own in sections)
     entries_left = raw.entries
+    claims = Counter(ranks)
     for index, own in enumerate(sections):
         pids = {raw.heads[code].pid for code in np.unique(raw.head[own]).tolist()}
         names = np.array([row for pid in pids for row in name_rows[pid]], np.int64)
@@ -93,7 +94,8 @@ def split_merged(raw: RawTrace) -> Iterator[tuple[str, RawTrace]]:
         is_last = index == len(sections) - 1
         section.entries = entries_left if is_last else raw.entries * len(own) // len(rows)
         entries_left -= section.entries
-        yield f"rank{rank}" if ranks.count(rank) == 1 and rank is not None else f"p{index}", section
+        is_named = rank is not None and claims[rank] == 1
+        yield f"rank{rank}" if is_named else f"process{owner[own[0]]}", section
 
 
 def _owners(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
