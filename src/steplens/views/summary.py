@@ -135,7 +135,7 @@ def _headline(overview: Overview, rows: Sequence[RankSummary]) -> str:
 def _left_out(overview: Overview) -> Iterator[str]:
     """The ranks that the headline is not of: other jobs', and those with no complete step."""
     if overview.first_job:
-        yield f"That is of rank {briefly(overview.first_job)}. The others are other jobs or engines."
+        yield f"That is of rank {briefly(overview.first_job)}. The others are in other jobs."
     rows = overview.ranks
     ranks = sorted({row.rank for row in rows if row.steps and row.step_ns is None})
     if len(ranks) == 1:

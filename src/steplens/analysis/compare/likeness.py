@@ -10,7 +10,7 @@ from steplens.analysis.compare.attribution import Attribution
 from steplens.analysis.compare.pairing import COMPILED, Entry, sides, work_of
 from steplens.analysis.compare.rows import Row
 from steplens.analysis.kernel_names import MATRIX_FAMILIES, family
-from steplens.analysis.ledger.model import Part
+from steplens.analysis.ledger.model import Ledger, Part
 
 _SOME, _MOST, _ENOUGH, _NEARLY_ALL = 0.2, 0.5, 0.8, 0.9
 _FEWEST_FOR_A_SCALE = 3
@@ -35,13 +35,29 @@ def likeness_of(attribution: Attribution) -> Likeness:
     kinship = _Kinship(attribution, _usual_growth([row for row, _ in ops]))
     less, more = sorted(np.array([kinship.of(*op) for op in ops]) @ work)
     # One side may be the other plus anything.
-    if more < _MOST or (less < _SOME and more < _NEARLY_ALL):
+    if more < _MOST or (less < _SOME and more < _NEARLY_ALL) or _only_one_convolves(attribution):
         return Likeness(is_unrelated=True)
     differs = [all(sides(group)) and bool(r.old_shapes or not r.is_as_often) for r, group in ops]
     if (np.array(differs) @ work <= _SOME).any():
         return Likeness(is_partial=bool(more < _ENOUGH))
     largest_first = np.argsort(-work.min(axis=1), kind="stable").tolist()
     return Likeness(differing=tuple(ops[at][0] for at in largest_first if differs[at]))
+
+
+def _only_one_convolves(attribution: Attribution) -> bool:
+    """No optimization removes every convolution from a model that is made of them."""
+
+    def share(ledger: Ledger) -> float:
+        cells = [cell for cell in ledger.cells if cell.at.part == Part.COMPUTE]
+        own = [
+            cell
+            for cell in cells
+            if any(family(name) == "convolution" for name in (cell.at.op, cell.at.kernel) if name)
+        ]
+        return sum(cell.work_ns for cell in own) / (sum(cell.work_ns for cell in cells) or 1)
+
+    less, more = sorted(map(share, (attribution.old, attribution.new)))
+    return less == 0 and more > _SOME
 
 
 def _usual_growth(rows: list[Row]) -> float:

@@ -37,8 +37,7 @@ def _other_work_ns(own: Workload, peer: Workload, step: int) -> float:
 
 
 def imbalance_of(scene: Scene, comparison: Comparison, timeline: Timeline) -> Imbalance | None:
-    stage = comparison.stages.get(timeline.rank)
-    like = [t for t in scene.timelines if comparison.stages.get(t.rank) == stage]
+    like = [t for t in scene.timelines if comparison.are_alike(t.rank, timeline.rank)]
     if len(like) < 2 or not (scene.members[0].instance >= 0).any():
         return None
     loads = [each.workload for each in like]

@@ -56,12 +56,21 @@ class Comparison:
                 found[rank] = _lost_to_links(job, rank, [slow for slow, _ in groups])
         return found
 
+    @cached_property
+    def _jobs(self) -> dict[int, int]:
+        return {part.rank: part.job for part in self.job.dataset.parts}
+
+    def are_alike(self, one: int, other: int) -> bool:
+        """Whether two ranks are in one job and one stage, and so should do the same work."""
+        is_one_job = self._jobs[one] == self._jobs[other]
+        return is_one_job and self.stages.get(one) == self.stages.get(other)
+
     def peers_of(self, rank: int) -> list[int]:
         """The ranks that do its work and are not late themselves, those of its group first."""
-        late, stage = {each.rank for each in self.late}, self.stages.get(rank)
+        late = {each.rank for each in self.late}
         own = self.lateness.get(rank)
         group = self.job.groups[own.group].ranks if own else ()
-        like = [r for r in self.job.dataset.ranks if self.stages.get(r) == stage and r != rank]
+        like = [r for r in self.job.dataset.ranks if self.are_alike(r, rank) and r != rank]
         return sorted(like, key=lambda other: (other in late, other not in group))
 
     def explained(self, scene: Scene, timeline: Timeline) -> Explanation | None:

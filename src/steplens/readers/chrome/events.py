@@ -104,6 +104,11 @@ def _kinds(raw: RawTrace, rules: Rules) -> Ints:
         rows = np.flatnonzero(coarse == int(each))
         refine = of_kernel if each == Kind.KERNEL else partial(words.refined, each)
         kind[rows] = raw.name.take(rows).map(refine, np.uint8, each)
+    if words.files_ranges_as_ops(raw):
+        rows = np.flatnonzero(kind == Kind.OP)
+        rows = rows[~raw.name.take(rows).where(words.OP_NAME.search)]
+        # An autograd function has a plain name too, and a sequence number.
+        kind[rows[raw.values_of(words.Key.SEQUENCE, rows, NONE) < 0]] = Kind.ANNOTATION
     return kind
 
 

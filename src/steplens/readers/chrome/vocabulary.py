@@ -3,7 +3,7 @@
 import re
 from enum import IntEnum
 
-from steplens.readers.scan.raw import Head
+from steplens.readers.scan.raw import Head, RawTrace
 from steplens.store.schema import DEVICE_WORK, Kind
 from steplens.taxonomy.accelerators import CATEGORY_PREFIXES
 from steplens.taxonomy.calls import LAUNCHES, call_pattern
@@ -65,6 +65,8 @@ _VENDOR_KINDS = {
 }
 # What `torch.autograd.profiler` wrote, with no category, before Kineto.
 _LEGACY_PID = "CPU functions"
+OP_NAME = re.compile(r"::|Backward\d*$|^(detach_?|record_param_comms)$")
+_ARGS_SAMPLED = 100
 
 _HOST_NAMES = (
     (re.compile(r"ProfilerStep#"), Kind.STEP),
@@ -107,6 +109,11 @@ LIFTED_KEYS = (
     *("external ts", "cid", "Comms Id", "seq_num"),
     *("peak_allocated", "peak_reserved", *XPLANE_KEYS),
 )
+
+
+def files_ranges_as_ops(raw: RawTrace) -> bool:
+    """Kineto had no category for a user's ranges while it named the trace in every op."""
+    return any('"Trace iteration"' in text for text in raw.args.values[:_ARGS_SAMPLED])
 
 
 def is_needed(head: Head) -> bool:

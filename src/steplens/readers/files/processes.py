@@ -12,6 +12,7 @@ from steplens.core.units import SECOND, US
 from steplens.readers.files.candidates import Candidate
 from steplens.store.capture import MONITOR_LOG
 
+_SAME_WORK_WITHIN = 0.05
 _MIN_RESTART_NS = 10 * SECOND
 _MIN_COLLECTIVES = 4
 _MAX_COLLECTIVES_MISSED = 8
@@ -88,7 +89,15 @@ def _continues(before: Candidate, after: Candidate) -> bool:
     ids_restart = bool(ids[0] and ids[1] and ids[1][0] <= ids[0][1])
     if ids_restart and not steps_go_on and -overlap >= _MIN_RESTART_NS:
         return False
-    return before.series == after.series or (steps_go_on and not ids_restart)
+    if before.series == after.series:
+        return True
+    # One script may profile a baseline and then its improvement, which must not be averaged.
+    return not ids_restart and (steps_go_on or _do_the_same(before, after))
+
+
+def _do_the_same(one: Candidate, other: Candidate) -> bool:
+    (count, time), (other_count, other_time) = one.process.work, other.process.work
+    return count == other_count > 0 and abs(time - other_time) <= _SAME_WORK_WITHIN * time
 
 
 def name_pattern(each: Candidate) -> str:

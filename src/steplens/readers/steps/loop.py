@@ -194,7 +194,8 @@ class Loop:
         rows = np.flatnonzero(is_op)
         rows = rows[~follow(is_op, events.parent.take(rows), False)]
         per_thread = np.bincount(events.track.take(rows))
-        return rows.compress(per_thread[events.track[rows]] >= _MIN_THREAD_SHARE * len(rows))
+        is_busy: Flags = per_thread >= _MIN_THREAD_SHARE * len(rows)
+        return rows.compress(is_busy.take(events.track.take(rows)))
 
     def _launched(self, wanted: Flags) -> Calls:
         events = self.events

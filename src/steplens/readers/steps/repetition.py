@@ -26,6 +26,8 @@ _MIN_PLAIN_SHARE = 0.8
 # And if it has fewer calls than this, it must keep a pace, and be this long or come this often.
 _FEW_CALLS = 5
 _MANY_REPEATS = 20
+# No model has this many layers, so it is a loop at any pace.
+_COUNTLESS_REPEATS = 500
 _MIN_PLAIN_NS = 1 * MS
 # Less of a repeat than this is set-up or tear-down, and no cut step.
 _MIN_PART = 0.25
@@ -178,6 +180,8 @@ class _Repeat:
     def _keeps_a_pace(self) -> bool:
         """A loop does, and a server that handles requests as they come does not."""
         lengths = np.diff(self.loop.finish(self.calls.start[self.bounds[0]]))
+        if len(lengths) >= _COUNTLESS_REPEATS:
+            return True
         usual = np.median(lengths)
         is_substantial = usual >= _MIN_PLAIN_NS or len(lengths) >= _MANY_REPEATS
         return bool(is_substantial and np.median(np.abs(lengths - usual)) <= usual / 4)
