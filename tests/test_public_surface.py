@@ -32,7 +32,7 @@ METHODS = {
     "sql": ["query", *NARROWING],
     "export": ["output", "format", *NARROWING, "time", "overwrite"],
 }
-SHARED_FLAGS = "--help -h --rank --steps --json --csv --rules --scheduler"
+SHARED_FLAGS = "--help -h --rank --steps --json --csv --rules --step-marker --scheduler"
 FLAGS = {
     "summary": "",
     "diagnose": "--top",
@@ -58,7 +58,7 @@ RECORD_FLAGS = (
     "--help -h --output -o --steps --warmup --rank --shapes --no-shapes "
     "--stacks --no-stacks --memory --no-memory"
 )
-SERVE_FLAGS = "--help -h --port --host --prefix --allow-host --follow-links --rules"
+SERVE_FLAGS = "--help -h --port --host --prefix --allow-host --follow-links --rules --step-marker"
 MONITOR_FLAGS = (
     "--help -h --output -o --slowdown --patience-seconds --hang-seconds --interval-seconds "
     "--captures --capture-steps --capture-mb --log-mb --flops-per-step --peak-tflops --port --host"
@@ -86,9 +86,12 @@ TIMES = "calls host_ns self_host_ns device_ns self_device_ns"
 FIELDS = {
     "summary": "rank device device_name captures events kernels steps complete_steps step_source "
     "step_ns min_step_ns max_step_ns device_busy_ns comm_ns exposed_comm_ns mean_step_ns "
-    + " ".join(f"mean_{name}" for name in BREAKDOWN.split()),
+    + " ".join(f"mean_{name}" for name in BREAKDOWN.split())
+    + " typical_step_ns "
+    + " ".join(f"typical_{name}" for name in BREAKDOWN.split())
+    + " step_kind",
     "steps": f"rank device capture step duration_ns host_ns {BREAKDOWN} "
-    "complete inferred source name start_ns",
+    "complete inferred source name start_ns kind",
     "ops": f"name kind {TIMES}",
     "kernels": "name kind calls total_ns mean_ns min_ns max_ns tensor_cores occupancy op "
     "graph_calls",
@@ -113,7 +116,7 @@ NESTED_FIELDS = {
 }
 ROWS_KEYS = {"summary": "ranks", "diagnose": "findings"}
 MORE_KEYS = {
-    "summary": ["top", "findings"],
+    "summary": ["typical", "kinds", "top", "findings"],
     "roofline": ["ranks"],
     "diagnose": ["step_ns"],
     "path": ["step_ns", "replayed_ns", "steps"],
@@ -137,7 +140,7 @@ COMPARE = {
     "settings comm memory findings gates notes",
     "rows": CHANGE_ROW,
     "phases": CHANGE_ROW,
-    "old": "step_ns runs steps",
+    "old": "step_ns runs steps pause_ns",
     "to_record": "runs steps",
     "settings": "name old new",
     "comm": "operation old_calls new_calls old_bytes new_bytes old_ns new_ns old_exposed_ns "
@@ -148,12 +151,13 @@ COMPARE = {
 }
 COMPARE_WORDS = {
     "change": "new gone more_calls fewer_calls other_shapes other_kernel slower faster waiting",
-    "reason": "noise machine stalls few_steps no_steps incomplete unrelated no_time",
+    "reason": "noise machine stalls few_steps no_steps incomplete unrelated no_time "
+    "other_kinds old_baseline",
     "part": "compute communication copy host input late_rank queue sync",
 }
 COMPARISON = (
     "verdict reason failed delta_ns low_ns high_ns remainder_ns delta_bytes rows settings comm "
-    "memory findings notes markdown figure"
+    "memory findings notes markdown figure old_step_ns new_step_ns old_pause_ns new_pause_ns"
 )
 CAUSES = "slow_device more_work input host_pause slow_host link unknown"
 
@@ -178,6 +182,7 @@ def test_python_names():
     assert list(inspect.signature(steplens.open).parameters) == [
         "path",
         "rules",
+        "step_marker",
         "rank",
         "storage_options",
         "scheduler",
@@ -185,7 +190,7 @@ def test_python_names():
     assert public(steplens.Run) == {*METHODS, "notes"}
     for name, parameters in METHODS.items():
         assert list(inspect.signature(getattr(steplens.Run, name)).parameters)[1:] == parameters
-    assert public(steplens.Summary) == {"ranks", "top", "findings", "notes", "figure"}
+    assert public(steplens.Summary) == {"ranks", "kinds", "top", "findings", "notes", "figure"}
     assert public(steplens.Diagnosis) == {"findings", "notes"}
     assert [f.name for f in dataclasses.fields(steplens.Note)] == [
         "kind",

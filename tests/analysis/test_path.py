@@ -183,7 +183,7 @@ def test_a_module_speeds_up_with_its_kernels(open_ranks):
     assert replayed(run) - replayed(run, what_if="Mlp*") == pytest.approx(400 * US, abs=3 * US)
 
 
-def test_a_long_run_is_sampled_and_its_rare_stall_still_counts(tmp_path, cli, monkeypatch):
+def test_a_long_run_is_sampled_and_its_path_is_of_a_typical_step(tmp_path, cli, monkeypatch):
     monkeypatch.setattr("steplens.analysis.path.THOROUGH", Budget(40, 2, 1))
     rank = Rank()
     for number in range(40):
@@ -193,8 +193,9 @@ def test_a_long_run_is_sampled_and_its_rare_stall_still_counts(tmp_path, cli, mo
             rank.sync()
     answer = cli("path", write(tmp_path / "t.json", rank.events), "--json").json
     assert len(answer["steps"]) < 10 and "sampled" in {note["kind"] for note in answer["notes"]}
-    assert answer["step_ns"] == pytest.approx(rank.mean_step_ns, rel=0.001)
-    assert answer["rows"][0]["per_step_ns"] == pytest.approx(2000 * US, rel=0.01)
+    assert answer["step_ns"] == (rank.step_ends[2] - rank.step_ends[1]) * US
+    assert answer["rows"][0]["per_step_ns"] == pytest.approx(1000 * US, rel=0.01)
+    assert max(row["measured_ns"] for row in answer["steps"]) > 40_000 * US
 
 
 def test_bad_requests_get_one_line(training_file, cli):

@@ -175,7 +175,7 @@ def test_a_recorded_run_is_replayed(open_ranks):
     workload = Workload.from_run(run, source="h100")
     assert [op.after for op in workload.ops] == [(), (0,), (1,)]
     same = Cluster("h100").measure_costs(workload)
-    assert same.run_time_ns == run.steps()["duration_ns"].median()
+    assert same.run_time_ns == run.steps()["duration_ns"].mean()
     assert [op.time_ns for op in same.ops] == [1_000_000] * 3
     other = Cluster("a100").measure_costs(workload)
     assert other.run_time_ns == predict(run, "a100", source="h100").step_ns > same.run_time_ns

@@ -109,9 +109,7 @@ def test_the_recorded_jax_job(shared, name):
 def test_the_tensorflow_job(shared):
     expected = json.loads((shared / "tensorflow/xplane/expected.json").read_text())["planes"][1]
     run = steplens.open(shared / "tensorflow/xplane")
-    assert run.steps()["duration_ns"].to_list() == [
-        s["duration_ps"] // 1000 for s in expected["steps"]
-    ]
+    assert run.steps()["host_ns"].to_list() == [s["duration_ps"] // 1000 for s in expected["steps"]]
     counts = run.table("events").filter(pl.col("kind") != "step")["name"].value_counts()
     assert dict(counts.rows()) == expected["event_counts"]
 

@@ -25,7 +25,8 @@ def test_an_unchanged_replay_gives_every_step(corpus, name, _):
     assert len(both) == len(known)
     assert ((both["replayed_ns"] - both["duration_ns"]).abs() <= 0.01 * both["duration_ns"]).all()
     if len(known):
-        first = known.filter(rank=known["rank"].min())["duration_ns"].mean()
+        lengths = known.filter(rank=known["rank"].min())["duration_ns"]
+        first = lengths.filter((lengths / lengths.quantile(0.5, "lower") - 1).abs() < 0.15).mean()
         assert run.path()["per_step_ns"].sum() == pytest.approx(first, rel=0.001)
         assert run.idle()["idle_ns"][0] == pytest.approx(
             known.filter(rank=known["rank"].min())["idle_ns"].mean(), abs=1

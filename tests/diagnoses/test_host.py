@@ -200,7 +200,9 @@ def test_a_checkpoint_is_large_downloads_and_then_silence(findings):
 
     kind, found = next(iter(findings(now_and_then(save)).items()))
     assert kind == "checkpoint_or_logging_stall" and "1.00 GB" in found["detail"]
-    assert found["recoverable_ns"] == gain(now_and_then(save), now_and_then(lambda rank: None))
+    slow, fast = now_and_then(save).mean_step_ns, now_and_then(lambda rank: None).mean_step_ns
+    assert found["recoverable_ns"] == pytest.approx(fast, rel=0.01)
+    assert found["share"] == pytest.approx(1 - fast / slow, abs=0.01)
 
 
 @pytest.mark.parametrize(

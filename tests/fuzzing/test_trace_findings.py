@@ -170,14 +170,11 @@ def test_a_device_step_with_no_length(open_events):
     assert run.table("steps")["step", "host_ns"].rows() == [(7, 0)]
 
 
-@pytest.mark.parametrize(
-    ("lengths", "verdict"),
-    [([1, 0, 0], "Nothing to compare"), ([0] * 999 + [0.001], "Same: 0 a step")],
-)
-def test_comparing_steps_that_mostly_have_no_length(tmp_path, cli, lengths, verdict):
+@pytest.mark.parametrize("lengths", [[1, 0, 0], [0] * 999 + [0.001]])
+def test_comparing_markers_that_mostly_have_no_length(tmp_path, cli, lengths):
     steps = [traces.step(n, 100 * n, length) for n, length in enumerate(lengths)]
     (path := tmp_path / "trace.json").write_text(traces.text([*steps, traces.op("a", 0, 1)]))
-    assert cli("compare", path, path).out.startswith(verdict)
+    assert cli("compare", path, path).out.startswith("Same: 0 a step")
 
 
 @pytest.mark.parametrize("total", [1 - 2**63, 2**63 - 1])

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import mean, median_low
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import steplens
@@ -132,6 +132,7 @@ def opened(job, ranks, folder):
 @settings(max_examples=80)
 @given(jobs)
 def test_steps_agree_with_the_simulation_and_every_command_with_the_steps(tmp_path, job):
+    note(job)
     ranks, truth = simulate(job)
     run = opened(job, ranks, tmp_path / str(next(_folders)))
     rows = run.steps(rank=0)

@@ -233,7 +233,7 @@ def test_the_users_steps_replace_the_optimizers(tmp_path, updates):
     torch = pytest.importorskip("torch")
     model = torch.nn.Linear(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with Recorder(tmp_path, steps=3, warmup=2) as recorder:
+    with Recorder(tmp_path, steps=3, warmup=2, framework="torch") as recorder:
         for _ in range(8):
             for _ in range(updates):
                 model(torch.ones(8)).sum().backward()

@@ -28,7 +28,7 @@ def _of_capture(chosen: NumberSet | None, part: Part) -> pl.DataFrame:
             ),
             "complete",
             (pl.col("source") != "marker").alias("inferred"),
-            *("kind", "source", "name", "start_ns"),
+            *("source", "name", "start_ns", "kind"),
         )
         for each in break_down(part.load(), chosen)
     )

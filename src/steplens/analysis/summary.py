@@ -70,6 +70,7 @@ class RankSummary:
         found = dict(vars(self))
         for group in ("mean", "typical"):
             found |= {f"{group}_{name}": value for name, value in found.pop(group).items()}
+        found["step_kind"] = found.pop("step_kind")
         return found
 
 

@@ -82,7 +82,7 @@ class Candidate:
     @property
     def is_empty_dump(self) -> bool:
         """A flight record with no call has no time either."""
-        return self.format == FLIGHT_RECORD and not self.time_ns
+        return self.format == FLIGHT_RECORD and not self.has_clock
 
     @cached_property
     def folder(self) -> PurePosixPath:

@@ -7,6 +7,7 @@ import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow, group_ids, runs, sums
 from steplens.core.intervals import Intervals
+from steplens.core.units import MS
 from steplens.readers.chrome.values import values_among
 from steplens.readers.chrome.vocabulary import Key
 from steplens.store.schema import (
@@ -27,6 +28,20 @@ from steplens.taxonomy.steps import Sign
 _MIN_THREAD_SHARE = 0.05
 # An op that lasts this share of the capture is a user's range, in a file with no such category.
 _WRAPPER_SHARE = 0.4
+_MAX_LAUNCH_LATENCY = 5 * MS
+
+
+def after_unseen_work(events: Events, launched: Ints, ready: int) -> int:
+    """Older work is not recorded at all if the profiler started after its launch.
+
+    It shows only in that the first launched work starts long after it could have.
+    """
+    work = launched[events.start_ns[launched].argmin()]
+    if (launch := events.launch[work]) < 0:
+        return ready
+    start = int(events.start_ns[work])
+    possible = max(ready, int(events.start_ns[launch] + events.duration_ns[launch]))
+    return start if start - possible > _MAX_LAUNCH_LATENCY else ready
 
 
 @dataclass(frozen=True)
@@ -90,8 +105,10 @@ class Loop:
         for stream in used:
             older[stream.start : stream.start + int(is_launched[stream].argmax())] = True
         older[older] = ~self._has_recent_id(self.work[older])
-        # On a stream with no launch at all, only what runs beside that work is known to be older.
-        drained = self.events.spans(self.work[older])[1].max(initial=MISSING)
+        # On a stream with no launch at all, work is known to be older if it runs beside that, or
+        # while the first launched work is held up.
+        drained = int(self.events.spans(self.work[older])[1].max(initial=MISSING))
+        drained = after_unseen_work(self.events, self.work[is_launched], drained)
         for stream in streams:
             if not is_launched[stream].any():
                 early = stream.start + np.flatnonzero(start[stream] < drained)

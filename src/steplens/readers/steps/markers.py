@@ -275,7 +275,7 @@ def _last_of_each_step(loop: Loop, markers: Markers, first: int) -> Markers:
 def _drop_other_work(loop: Loop, markers: Markers, calls: Ints) -> None:
     """Starts a long step where its usual work does, after any set-up, evaluation or checkpoint."""
     length = np.diff(loop.finish(np.append(markers.start[0], markers.end)))
-    usual_ns = np.quantile(length[1:], 0.5, method="lower")
+    usual_ns = int(np.quantile(length[1:], 0.5, method="lower"))
     alike = 1 + np.flatnonzero(calls[1:] == np.quantile(calls[1:], 0.5, method="lower"))
     usual = alike[np.argsort(length[alike], kind="stable")[(len(alike) - 1) // 2]]
     model = loop.calls.between(markers.start[usual], markers.end[usual])
@@ -285,10 +285,19 @@ def _drop_other_work(loop: Loop, markers: Markers, calls: Ints) -> None:
     for at in np.flatnonzero(length > 2 * usual_ns).tolist():
         own = loop.calls.between(markers.start[at], markers.end[at])
         if (first := _opening_among(own, model)) is not None:
+            first += _logging_before_a_break(loop, own.take(slice(first, None)), usual_ns)
             earlier = int(own.end[:first].max(initial=markers.start[at]))
             start = min(max(int(own.start[first]) - lead_ns, earlier), int(own.start[first]))
             if start - markers.start[at] > usual_ns:
                 markers.start[at] = start
+
+
+def _logging_before_a_break(loop: Loop, calls: Calls, step_ns: int) -> int:
+    """How many calls still belong to the step before, if a long break follows the first few."""
+    few = calls.take(slice(max(len(calls) // 10, 1) + 1))
+    has_begun = np.logical_or.accumulate(loop.signs_of(few.token) & Sign.INPUT > 0)[:-1]
+    breaks = np.flatnonzero((few.start[1:] - loop.finish(few.end[:-1]) > step_ns) & ~has_begun)
+    return int(breaks[-1]) + 1 if len(breaks) else 0
 
 
 def _opening_among(calls: Calls, model: Calls) -> int | None:

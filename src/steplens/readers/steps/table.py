@@ -6,9 +6,8 @@ from steplens.core import limits
 from steplens.core.arrays import NONE, Flags, Ints, follow
 from steplens.core.errors import LimitError
 from steplens.core.intervals import holding, paint
-from steplens.core.units import MS
 from steplens.readers.resolve.order import track_slices
-from steplens.readers.steps.loop import Loop
+from steplens.readers.steps.loop import Loop, after_unseen_work
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.columns import Text
 from steplens.store.schema import (
@@ -17,7 +16,6 @@ from steplens.store.schema import (
     PAUSE,
     TRAIN,
     Devices,
-    Events,
     Kind,
     Phase,
     Steps,
@@ -28,7 +26,6 @@ from steplens.taxonomy.steps import is_backward
 
 # A step is incomplete when more than one in this many of its launches has no device work.
 _LOST_ONE_IN = 100
-_MAX_LAUNCH_LATENCY = 5 * MS
 _KINDS = (TRAIN, EVAL, PAUSE)
 
 
@@ -84,26 +81,13 @@ def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
         own_end = work_end[step == 0].max(initial=0) if (step == 0).any() else end[0]
         first = int(work_end[is_earlier & (work_end <= own_end)].max(initial=first))
     if (step == 0).any():
-        first = _after_unseen_work(events, work[origin >= 0], first)
+        first = after_unseen_work(events, work[origin >= 0], first)
     end = np.maximum.accumulate(np.maximum(end, first))
     start = np.maximum(host.start, np.append(first, end[:-1]))
     is_loose = (origin < 0) & ~is_older
     step[is_loose] = holding(start, end, work_start[is_loose])
     events.step[work] = follow(host.number, step)
     return start, end
-
-
-def _after_unseen_work(events: Events, launched: Ints, ready: int) -> int:
-    """Older work is not recorded at all if the profiler started after its launch.
-
-    It shows only in that the first launched work starts long after it could have.
-    """
-    work = launched[events.start_ns[launched].argmin()]
-    if (launch := events.launch[work]) < 0:
-        return ready
-    start = int(events.start_ns[work])
-    possible = max(ready, int(events.start_ns[launch] + events.duration_ns[launch]))
-    return start if start - possible > _MAX_LAUNCH_LATENCY else ready
 
 
 def _kinds(loop: Loop, host: HostSteps, complete: Flags) -> Text:
