@@ -46,6 +46,7 @@ def compare(
         extra={name: value for name, value in vars(found).items() if name != "rows"},
         markdown=lambda top: markdown(Report(found, top), notes),
         failed=found.failed,
+        unconfirmed=found.unconfirmed,
     )
 
 

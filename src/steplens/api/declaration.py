@@ -105,6 +105,8 @@ class Answer:
     markdown: Callable[[int], str] | None = None
     failed: bool = False
     """A gate that the user asked for did not hold."""
+    unconfirmed: bool = False
+    """No fault is proved, but a gate's estimate is over its limit or something went unchecked."""
     live: Live | None = None
 
     @classmethod

@@ -17,6 +17,7 @@ from steplens.views.names import printable
 
 _GATE_FAILED = 1
 _BAD_INPUT = 2
+_UNCONFIRMED = 3
 _INTERRUPTED = 130
 
 
@@ -70,7 +71,9 @@ def _run(arguments: list[str]) -> int:
 
         answer = follow(answer, options.top)
     print_answer(answer, options.style, options.top)
-    return _GATE_FAILED if answer.failed else 0
+    if answer.failed:
+        return _GATE_FAILED
+    return _UNCONFIRMED if answer.unconfirmed else 0
 
 
 @contextmanager

@@ -37,6 +37,7 @@ class Comparison(Printable):
         super().__init__(ComparisonView(self._report), notes)
         self.verdict, self.reason, self.failed = found.verdict, found.reason, found.failed
         self.delta_ns, self.low_ns, self.high_ns = found.delta_ns, found.low_ns, found.high_ns
+        self.unconfirmed = found.unconfirmed
         self.remainder_ns = found.remainder_ns
         self.old_step_ns = found.old.step_ns
         self.new_step_ns = found.new.step_ns

@@ -207,6 +207,9 @@ def gate_line(gate: Gate) -> str:
         "passed": f"{what} rose by no more than {gate.limit}",
         "undecided": f"a rise of {what} above {gate.limit} is neither confirmed nor ruled out",
     }
+    if gate.unconfirmed:
+        doubt = f"nothing shows that {what} rose by {gate.limit} or less, and no rise is confirmed"
+        return f"Gate undecided, which is no pass: {doubt}."
     return f"Gate {gate.status}: {told[gate.status]}."
 
 

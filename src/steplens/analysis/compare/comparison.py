@@ -65,6 +65,10 @@ class Difference:
     def failed(self) -> bool:
         return any(gate.status == "failed" for gate in self.gates)
 
+    @property
+    def unconfirmed(self) -> bool:
+        return not self.failed and any(gate.unconfirmed for gate in self.gates)
+
 
 def compare(old: Ledger, new: Ledger, by: str, limits: Sequence[Limit]) -> tuple[Difference, Notes]:
     notes = Notes()

@@ -19,6 +19,8 @@ class Gate:
     limit: str
     status: str
     """`failed`, `passed`, or `undecided` if the data cannot tell."""
+    unconfirmed: bool = False
+    """It is undecided, and the estimate is over the limit or there is none. That is no pass."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,11 @@ class Limit:
 
     def judge(self, old: int | None, delta: int | None, high: int | None, is_real: bool) -> Gate:
         """`high` is the most that the change may be. `is_real` says that it is no noise."""
-        status = "undecided"
-        if old is not None and delta is not None:
-            most = self.amount * old if self.is_share else self.amount
-            if is_real and delta > most:
-                status = "failed"
-            elif high is not None and high <= most:
-                status = "passed"
-        return Gate(self.name, self.text, status)
+        if old is None or delta is None:
+            return Gate(self.name, self.text, "undecided", unconfirmed=True)
+        most = self.amount * old if self.is_share else self.amount
+        if is_real and delta > most:
+            return Gate(self.name, self.text, "failed")
+        if high is not None and high <= most:
+            return Gate(self.name, self.text, "passed")
+        return Gate(self.name, self.text, "undecided", unconfirmed=delta > most)
