@@ -112,7 +112,7 @@ def test_generated_parts_are_current():
 def test_everything_public_is_documented():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
     words = {flag for flags in surface.flags_by_command().values() for flag in flags}
-    words |= {f.removeprefix("mean_") for fields in surface.FIELDS.values() for f in fields.split()}
+    words |= {re.sub("^(mean|typical)_", "", f) for f in " ".join(surface.FIELDS.values()).split()}
     words |= {*" ".join(surface.NESTED_FIELDS.values()).split(), *surface.CAUSES.split()}
     words |= set(" ".join([*surface.COMPARE.values(), *surface.COMPARE_WORDS.values()]).split())
     words |= {f"change.{name}" for name in surface.COMPARISON.split() if name != "notes"}

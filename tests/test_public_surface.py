@@ -58,7 +58,8 @@ RECORD_FLAGS = (
     "--help -h --output -o --steps --warmup --rank --shapes --no-shapes "
     "--stacks --no-stacks --memory --no-memory"
 )
-SERVE_FLAGS = "--help -h --port --host --prefix --allow-host --follow-links --rules --step-marker"
+SERVE_FLAGS = "--help -h --port --host --prefix --allow-host --follow-links --rules "
+SERVE_FLAGS += "--step-marker --no-token --no-browser"
 MONITOR_FLAGS = (
     "--help -h --output -o --slowdown --patience-seconds --hang-seconds --interval-seconds "
     "--captures --capture-steps --capture-mb --log-mb --flops-per-step --peak-tflops --port --host"
@@ -147,7 +148,7 @@ COMPARE = {
     "new_exposed_ns",
     "memory": "old_bytes new_bytes delta_bytes confirmed rows remainder_bytes",
     "findings": "kind title change recoverable_ns",
-    "gates": "name limit status",
+    "gates": "name limit status unconfirmed",
 }
 COMPARE_WORDS = {
     "change": "new gone more_calls fewer_calls other_shapes other_kernel slower faster waiting",
@@ -156,7 +157,8 @@ COMPARE_WORDS = {
     "part": "compute communication copy host input late_rank queue sync",
 }
 COMPARISON = (
-    "verdict reason failed delta_ns low_ns high_ns remainder_ns delta_bytes rows settings comm "
+    "verdict reason failed unconfirmed delta_ns low_ns high_ns remainder_ns delta_bytes "
+    "rows settings comm "
     "memory findings notes markdown figure old_step_ns new_step_ns old_pause_ns new_pause_ns"
 )
 CAUSES = "slow_device more_work input host_pause slow_host link unknown"

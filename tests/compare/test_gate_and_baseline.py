@@ -48,18 +48,30 @@ def test_without_a_gate_a_slowdown_exits_with_0_and_with_one_json_is_whole(cli, 
     assert cli("compare", old, new, "--json").json["verdict"] == "slower"
     outcome = cli("compare", old, new, "--json", "--fail-above", "1%")
     assert outcome.code == 1
-    assert json.loads(outcome.out)["gates"] == [{"name": "time", "limit": "1%", "status": "failed"}]
+    (gate,) = json.loads(outcome.out)["gates"]
+    assert gate == {"name": "time", "limit": "1%", "status": "failed", "unconfirmed": False}
 
 
-def test_noise_above_the_limit_does_not_fail(cli, save):
+def test_an_estimate_over_the_limit_that_may_be_noise_neither_fails_nor_passes(cli, save):
     old, new = (save(with_lengths(noisy(1, 10, length, 0.1))) for length in (1e5, 1.05e5))
-    found = cli("compare", old, new, "--json", "--fail-above", "2%").json
+    outcome = cli("compare", old, new, "--json", "--fail-above", "2%")
+    found = json.loads(outcome.out)
+    assert outcome.code == 3
     assert found["gates"][0]["status"] == "undecided" and found["to_record"]["runs"] > 1
+
+
+def test_a_tripled_step_never_passes_a_gate(cli, save):
+    old, new = (save(with_lengths([length])) for length in (100_000, 298_000))
+    outcome = cli("compare", old, new, "--fail-above", "10%")
+    assert outcome.code == 3 and "Unsure: +198 ms" in outcome.out and "no pass" in outcome.out
+    assert steplens.compare(old, new, fail_above="10%").unconfirmed
+    assert cli("compare", old, new, "--fail-above", "200%").code == 0
+    assert cli("compare", old, new).code == 0
 
 
 def test_a_memory_gate_with_no_memory_says_so(cli, old, new):
     outcome = cli("compare", old, new, "--fail-memory-above", "1%")
-    assert outcome.code == 0 and "Gate undecided" in outcome.out and "--memory" in outcome.out
+    assert outcome.code == 3 and "Gate undecided" in outcome.out and "--memory" in outcome.out
 
 
 @pytest.mark.parametrize("limit", ["2", "", "-2%", "2MB", "nan%", "2,5%", "1e3ms"])

@@ -64,7 +64,7 @@ def test_a_baseline_of_other_steps_gives_no_verdict(tmp_path, cli, name, events)
     for sides in ((old, new), (new, old), (saved_again, new), ([old, new], new)):
         found = steplens.compare(*sides, fail_above="5%")
         assert (found.verdict, found.reason, found.delta_ns) == ("unsure", "old_baseline", None)
-        assert found.rows.is_empty() and not found.failed
+        assert found.rows.is_empty() and not found.failed and found.unconfirmed
     assert "save it again" in cli("compare", old, new).out
 
 

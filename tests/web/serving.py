@@ -14,8 +14,9 @@ SETTLED = f"main[aria-busy=false]:not(:has({DRAWN}))"
 
 
 @contextmanager
-def served(folder, cache, *flags, env=None):
-    """Gives the address that it prints."""
+def served(folder, cache, *flags, env=None, guarded=False):
+    """Gives the address that it prints. It has a token and may open a browser only if `guarded`."""
+    flags += () if guarded else ("--no-token", "--no-browser")
     command = [sys.executable, "-m", "steplens", "serve", folder, "--port", "0", *flags]
     environment = os.environ | {"STEPLENS_CACHE": str(cache)} | (env or {})
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:

@@ -100,7 +100,8 @@ def test_only_this_machines_names_are_answered(base):
 
 def test_a_token_and_a_prefix(logs, cache):
     token = "s3cret" * 4
-    with served(logs, cache, "--prefix", "/proxy/1/", env={"STEPLENS_TOKEN": token}) as link:
+    flags = ("--prefix", "/proxy/1/", "--no-browser")
+    with served(logs, cache, *flags, env={"STEPLENS_TOKEN": token}, guarded=True) as link:
         base = link.removesuffix(f"?token={token}")
         assert base.endswith("/proxy/1/") and base != link
         for path in ("", "api/runs", "app/api/profiler/runs", "api/runs?token=wrong"):
@@ -116,7 +117,7 @@ def test_any_other_address_gets_a_token(logs, monkeypatch, capsys):
     asked = []
     monkeypatch.setattr(server, "_listening", lambda *_: socket.create_server(("127.0.0.1", 0)))
     monkeypatch.setattr(server.uvicorn.Server, "run", lambda self, _: asked.append(self.config.app))
-    server.serve(logs, "0.0.0.0", 0, "", [], False, None)
+    server.serve(logs, "0.0.0.0", 0, "", [], False, None, no_browser=True)
     assert len(asked[0].token) >= 24 and f"?token={asked[0].token}" in capsys.readouterr().out
 
 
@@ -124,6 +125,7 @@ def test_refusals_to_start(cli, logs, base, monkeypatch):
     assert "check the path" in cli("serve", logs / "absent").refusal
     assert "choose another --port" in cli("serve", logs, "--port", httpx.URL(base).port).refusal
     assert "choose another --port" in cli("serve", logs, "--port", 99999).refusal
+    assert "--no-token" in cli("serve", logs, "--host", "0.0.0.0", "--no-token").refusal
     monkeypatch.setenv("STEPLENS_TOKEN", "short")
     assert "too weak" in cli("serve", logs).refusal
 

@@ -49,7 +49,8 @@ def _run(arguments: list[str]) -> int:
         from steplens.web.server import serve
 
         where = (options.host, options.port, options.prefix, options.allow_host)
-        serve(options.path, *where, options.follow_links, options.rules, options.step_marker)
+        what = (options.follow_links, options.rules, options.step_marker)
+        serve(options.path, *where, *what, no_token=options.no_token, no_browser=options.no_browser)
         return 0
 
     from steplens.cli.output import print_answer

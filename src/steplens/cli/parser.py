@@ -113,12 +113,15 @@ def _add_serve(command: argparse.ArgumentParser) -> None:
     command.add_argument("path", metavar="PATH", type=_location, help=about)
     about = "0 takes any that is free. Default: %(default)s."
     command.add_argument("--port", metavar="N", type=_count, default=6007, help=about)
-    about = "The address to listen on. Any but loopback needs a token. Default: %(default)s."
+    about = "The address to listen on. Default: %(default)s."
     command.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help=about)
     about = "The path under which a proxy passes requests on, unless it strips it."
     command.add_argument("--prefix", metavar="/PATH", default="", help=about)
-    about = "Another name under which a proxy reaches this server."
+    about = "With --no-token, another name under which a proxy reaches this server."
     command.add_argument("--allow-host", metavar="NAME", action="append", default=[], help=about)
+    about = "Let every user of this machine in. Only on loopback."
+    command.add_argument("--no-token", action="store_true", help=about)
+    command.add_argument("--no-browser", action="store_true", help="Only print the link.")
     about = "Also read what links in the folder lead to outside it."
     command.add_argument("--follow-links", action="store_true", help=about)
     _add_rules(command)

@@ -3,8 +3,10 @@
 import os
 import re
 import secrets
+import signal
 import socket
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import uvicorn
@@ -15,6 +17,7 @@ from steplens.readers.rules import Rules
 from steplens.remote.url import Location
 from steplens.views.names import printable
 from steplens.web.app import create_app
+from steplens.web.browser import has_browser, opened_in_browser
 from steplens.web.guard import Guard, is_loopback
 from steplens.web.library import Library
 
@@ -31,27 +34,26 @@ def serve(
     follow_links: bool,
     rules: Path | None,
     step_marker: str | None = None,
+    *,
+    no_token: bool = False,
+    no_browser: bool = False,
 ) -> None:
     require_path(path)
     if not re.fullmatch(r"[\w./@~-]*", prefix):
         raise SteplensError(f"{prefix!r} is no path prefix; write it as /proxy/6007")
-    token = os.environ.get("STEPLENS_TOKEN") or (
-        None if is_loopback(host) else secrets.token_urlsafe(24)
-    )
-    if token and not _TOKEN.fullmatch(token):
-        raise SteplensError("STEPLENS_TOKEN is too weak; use 16 or more letters and digits")
+    token = _token(host, no_token)
     app = Guard(
         create_app(Library(path, Rules.load(rules, step_marker), follow_links), prefix),
         token,
         tuple(map(str.lower, allow_host)),
     )
-    with _listening(host, port) as listener:
+    with _listening(host, port) as listener, ExitStack() as stack:
         shown = f"[{host}]" if ":" in host else host
         url = f"http://{shown}:{listener.getsockname()[1]}/{prefix.strip('/')}".rstrip("/") + "/"
-        print(
-            f"Serving {printable(str(path))} at {url}{f'?token={token}' if token else ''}",
-            flush=True,
-        )
+        link = f"{url}?token={token}" if token else url
+        print(f"Serving {printable(str(path))} at {link}", flush=True)
+        if has_browser() and not no_browser:
+            stack.enter_context(opened_in_browser(link))
         config = uvicorn.Config(
             app,
             log_level="error",
@@ -60,7 +62,25 @@ def serve(
             proxy_headers=False,
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
+        # uvicorn raises the signal again once it has stopped, which must not skip the clean-up.
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _exit))
         uvicorn.Server(config).run([listener])
+
+
+def _exit(number: int, _: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def _token(host: str, no_token: bool) -> str | None:
+    """Other users of a machine reach its loopback too, so there is a token unless it is refused."""
+    if no_token:
+        if not is_loopback(host):
+            raise SteplensError(f"--no-token would show the runs to all who reach {host}; drop it")
+        return None
+    token = os.environ.get("STEPLENS_TOKEN") or secrets.token_urlsafe(24)
+    if not _TOKEN.fullmatch(token):
+        raise SteplensError("STEPLENS_TOKEN is too weak; use 16 or more letters and digits")
+    return token
 
 
 def _listening(host: str, port: int) -> socket.socket:
