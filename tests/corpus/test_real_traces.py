@@ -175,3 +175,28 @@ def test_the_planted_slow_loader_is_input_wait(shared):
 def test_a_jax_chrome_trace_loses_no_slice(shared):
     run = steplens.open(shared / "recorded/jax8/h0.trace.json.gz")
     assert run.sql("select count(*) from events where kind != 'step'").item() == 43695
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "steps", "median_ms"),
+    [
+        ("two-runs-one-folder", 1, 6, 0.865),
+        ("vllm-engine-loop", 1, 18, 12.47),
+        ("nsys-slow-first-step", 1, 13, 31.4),
+        ("nsys-layers-as-steps", 1, 10, 217),
+        ("nsys-named-steps", 1, 15, 224),
+        ("nsys-graph-replays", 1, 10, 781),
+        ("merged-4-ranks", 4, 3, 47.2),
+        ("ascend-npu", 1, 1, 14.09),
+    ],
+)
+def test_steps_of_files_from_the_field(shared, name, ranks, steps, median_ms):
+    rows = steplens.open(shared / "field" / name).summary().ranks
+    assert rows["steps"].to_list() == [steps] * ranks
+    assert rows["step_ns"][0] / 1e6 == pytest.approx(median_ms, rel=0.03)
+
+
+def test_forward_passes_after_marked_training_steps(shared):
+    kinds = steplens.open(shared / "field/nsys-named-steps").summary().kinds
+    assert kinds.select("kind", "steps").rows() == [("train", 5), ("eval", 10)]
+    assert kinds["step_ns"][1] / 1e6 == pytest.approx(67, rel=0.03)

@@ -172,6 +172,40 @@ def test_numbered_blocks_are_no_steps_however_well_they_repeat(open_events):
     assert run.steps()["source"].to_list() == ["window"]
 
 
+def test_modules_tell_passes_apart_where_all_layers_run_the_same_ops(open_events):
+    ops = [op(("aten::linear", "aten::relu")[n % 2], 10 * n, 10) for n in range(60)]
+    modules = [frame(f"nn.Module: Block_{n % 6}", 20 * n, 20) for n in range(30)]
+    assert lengths(open_events(ops + modules)) == [120] * 5
+    assert open_events(ops).steps()["source"].to_list() == ["window"]
+
+
+def test_blocks_after_a_stem_are_one_window_and_a_solvers_short_loop_is_not(open_events):
+    assert len(open_events(one_by_one(["conv", "permute", *BLOCK * 12])).steps()) == 1
+    assert lengths(open_events(one_by_one(["fan1", "fan2"] * 300, length=5))) == [10] * 300
+
+
+def test_a_lone_marker_after_all_the_work_is_no_step(open_events):
+    assert lengths(open_events([*update(0), step(0, MS + 5, 14)])) == [MS]
+
+
+def test_an_early_kineto_trace_files_a_users_range_as_an_op(open_events):
+    named = {"Trace name": "PyTorch Profiler", "Trace iteration": 0}
+    function = op("MyFunction", 50, 10, named | {"Sequence number": 3})
+    run = open_events([op("inference", 0, 100, named), op("aten::mm", 10, 30, named), function])
+    assert run.steps()["compute_ns"].item() == 40 * US
+
+
+def test_two_engines_at_once_are_never_averaged(tmp_path):
+    for pid, period in ((100, 10 * MS), (200, 11 * MS)):
+        events = model_calls(starts=range(10**9, 10**9 + 10 * period, period))
+        events = [event | {"pid": pid} if event["pid"] else event for event in events]
+        traces.write(tmp_path / f"engine_{pid}.json", events, rank=0, world_size=1)
+    run = steplens.open(tmp_path)
+    assert run.summary().ranks["step_ns"].to_list() == [10 * MS * US, 11 * MS * US]
+    assert headline(run).startswith("Typical step 10.0 ms") and "other jobs" in repr(run.summary())
+    assert steplens.compare(run, run).old_step_ns == 10 * MS * US
+
+
 def replay(at, runs_at, names=("a", "b", "c"), length=MS):
     number = next(_ids)
     nodes = [kernel(name, runs_at + length * n, length, number) for n, name in enumerate(names)]

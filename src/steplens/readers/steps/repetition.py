@@ -23,11 +23,12 @@ _MIN_GRAPH_SHARE = 0.5
 _MAX_NORMS_IN_LAYER = 8
 # A cycle that shows nothing of a whole model must be this share of all the work.
 _MIN_PLAIN_SHARE = 0.8
-# And if it has fewer calls than this, it must keep a pace, and be this long or come this often.
+# And if it has fewer calls than this, it must keep a pace, and be this long, or else wait for the
+# device each time and come this often.
 _FEW_CALLS = 5
 _MANY_REPEATS = 20
 # No model has this many layers, so it is a loop at any pace.
-_COUNTLESS_REPEATS = 500
+_COUNTLESS_REPEATS = 200
 _MIN_PLAIN_NS = 1 * MS
 # Less of a repeat than this is set-up or tear-down, and no cut step.
 _MIN_PART = 0.25
@@ -43,8 +44,17 @@ def repeated_markers(loop: Loop, start: int, end: int) -> Markers | None:
         if step := _step_among(found):
             return _on_ranges(loop, step, start, end)
         if any(each.is_layer for each in found):
-            return None
-    return _from_passes(loop, start, end)
+            return _from_modules(loop, start, end)
+    return _from_modules(loop, start, end) or _from_passes(loop, start, end)
+
+
+def _from_modules(loop: Loop, start: int, end: int) -> Markers | None:
+    """Layers that run the same ops differ in their modules, if the trace has stacks."""
+    calls = loop.of_rows(loop.events.of_kind(Kind.MODULE)).between(start, end)
+    step = _step_among([_Repeat(loop, calls, cycle) for cycle in find_cycles(calls.token)])
+    if step and len(step.cycle.anchors) > 2 and step.cycle.covered >= _MIN_PLAIN_SHARE * len(calls):
+        return step.markers(StepSource.REPETITION)
+    return None
 
 
 def _sequences(loop: Loop, start: int, end: int) -> Iterator[Calls]:
@@ -183,7 +193,8 @@ class _Repeat:
         if len(lengths) >= _COUNTLESS_REPEATS:
             return True
         usual = np.median(lengths)
-        is_substantial = usual >= _MIN_PLAIN_NS or len(lengths) >= _MANY_REPEATS
+        waits_often = len(lengths) >= _MANY_REPEATS and Sign.HOST_SYNC in self.inside.signs
+        is_substantial = usual >= _MIN_PLAIN_NS or waits_often
         return bool(is_substantial and np.median(np.abs(lengths - usual)) <= usual / 4)
 
     @property
