@@ -44,7 +44,7 @@ def _run(arguments: list[str]) -> int:
     # Nothing here multiplies matrices, and BLAS's threads would spin on every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and parsing make many objects and few cycles.
-    gc.set_threshold(50_000)
+    gc.set_threshold(250_000)
     if options.operation is None:
         from steplens.web.server import serve
 

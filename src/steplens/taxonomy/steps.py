@@ -2,6 +2,7 @@
 
 import re
 from enum import IntFlag, auto
+from functools import cache
 
 from steplens.taxonomy.phases import OPTIMIZER_UPDATE
 
@@ -140,19 +141,24 @@ _SIGNS = {
     Sign.SET_UP: r"^aten::(empty|zero|ones|full|fill_|rand|normal|uniform|arange|copy_|to$|_to_copy"
     r"|detach|lift_fresh|_has_compatible)|distribution_|FillFunctor|^Mem(cpy|set)",
 }
-_SIGN_PATTERNS = {sign: re.compile(pattern, re.IGNORECASE) for sign, pattern in _SIGNS.items()}
 # A kernel's template arguments can run to many kilobytes.
 _MAX_NAME_LENGTH = 400
 _SERIAL_NUMBERS = re.compile(r"\d+")
 
 
+@cache
+def _pattern(sign: Sign) -> re.Pattern[str]:
+    """Compiled when first needed, as a trace with markers needs none."""
+    return re.compile(_SIGNS[sign], re.IGNORECASE)
+
+
 def signs_of(name: str) -> int:
     name = name[:_MAX_NAME_LENGTH]
-    return sum(sign for sign, pattern in _SIGN_PATTERNS.items() if pattern.search(name))
+    return sum(sign for sign in _SIGNS if _pattern(sign).search(name))
 
 
 def is_backward(name: str) -> bool:
-    return bool(_SIGN_PATTERNS[Sign.BACKWARD].search(name[:_MAX_NAME_LENGTH]))
+    return bool(_pattern(Sign.BACKWARD).search(name[:_MAX_NAME_LENGTH]))
 
 
 def series_of(name: str) -> str:

@@ -58,12 +58,19 @@ def sort_records(raw: RawTrace, rules: Rules, notes: Notes) -> Sorted:
     placed[counter_rows] = False
     track[~placed], raw.start[~placed] = len(tracks), origin
     raw.start -= origin
-    order = event_order(track, raw.start, raw.duration, kind)[: np.count_nonzero(placed)]
+    # Sorting releases the GIL, so the arguments are decoded meanwhile.
+    with ThreadPoolExecutor(1) as helper:
+        sorting = helper.submit(event_order, track, raw.start, raw.duration, kind)
+        raw.args.codes[~placed] = NONE
+        raw.args = raw.args.compacted()
+        args = args_table(raw.args.values)
+    order = sorting.result()[: np.count_nonzero(placed)]
+    del sorting
     categories = Text.of(head.category for head in raw.heads)
 
     def move_arguments() -> ArgValues:
         values = _arg_values(raw, renumbering(order, len(placed)))
-        raw.args = raw.args.take(order).compacted()
+        raw.args = raw.args.take(order)
         return values
 
     # Gathers release the GIL, so the arguments move on one core while the rest move on another.
@@ -81,7 +88,6 @@ def sort_records(raw: RawTrace, rules: Rules, notes: Notes) -> Sorted:
         phase=np.zeros(len(order), np.uint8),
         args=raw.args.codes,
     )
-    args = args_table(raw.args.values)
     return Sorted(origin, tracks, events, args, values.result(), counters, flows)
 
 

@@ -137,6 +137,22 @@ class Loop:
         start, end = self.events.spans(rows if len(rows) else np.arange(len(self.events)))
         return (int(start.min()), int(end.max())) if len(start) else (0, 0)
 
+    def events_between(self, start: Ints, end: Ints) -> Ints:
+        """How many events of any kind the loop starts in each stretch. Far cheaper than `calls`."""
+        found = np.zeros(len(start), np.int64)
+        for rows in self._own_tracks:
+            first, last = np.searchsorted(self.events.start_ns[rows], [start, end])
+            found += last - first
+        return found
+
+    @cached_property
+    def _own_tracks(self) -> list[slice]:
+        """The host's, and the devices' if their work cannot be traced to the host."""
+        track = self.events.track
+        bounds = np.searchsorted(track, np.arange(len(self.tracks) + 1, dtype=track.dtype))
+        wanted = np.flatnonzero((self.tracks.device.codes < 0) | (not self.has_launches))
+        return [slice(*bounds[at : at + 2]) for at in wanted.tolist()]
+
     def finish(self, times: Ints) -> Ints:
         """When all that was launched before each time had run, and no earlier than that time."""
         launched, reached = self._progress

@@ -20,6 +20,8 @@ _MAX_OPTIMIZERS = 8
 # A step has all its work if it has this share of the usual calls.
 WHOLE = 0.9
 _OPENING_CALLS = 32
+# A marker with nothing in it may still have this many events, of the profiler and of Python.
+_FEW_EVENTS = 100
 
 
 @dataclass(frozen=True)
@@ -211,6 +213,9 @@ def _come_last(loop: Loop, markers: Markers, start: int, end: int) -> bool:
 def _stubs(loop: Loop, markers: Markers) -> Flags:
     """Stopping the profiler closes the open marker, and starting it may catch half a step."""
     cut = np.zeros(len(markers), bool)
+    before, last = loop.events_between(markers.start[-2:], markers.end[-2:])
+    if last > max(WHOLE * before, _FEW_EVENTS) and (loop.has_launches or not len(loop.work)):
+        return cut
     length = markers.end - markers.start
     calls = loop.calls.count(markers.start, markers.end)
     is_slight = not calls[-1] or length[-1] < np.median(length[:-1])

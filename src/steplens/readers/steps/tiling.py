@@ -109,7 +109,11 @@ def _cover(
         return
     open_from = np.append(start, series.end)
     open_until = np.append(series.start, end)
-    if not len(holes := np.flatnonzero(open_until > open_from)):
+    holes = np.flatnonzero(open_until > open_from)
+    middle = len(markers) // 2
+    size = loop.events_between(series.start[middle:][:1], series.end[middle:][:1])[0]
+    holes = holes[loop.events_between(open_from[holes], open_until[holes]) > _MIN_SIZE**2 * size]
+    if not len(holes):
         return
     calls = loop.calls.count(open_from[holes], open_until[holes])
     has_room = calls > _MIN_SIZE * _lower_median(loop.calls.count(series.start, series.end))
