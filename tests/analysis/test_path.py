@@ -279,3 +279,17 @@ def test_speeding_up_work_from_before_the_capture_wins_no_step_time(tmp_path):
     run = steplens.open(tmp_path)
     assert replayed(run) == 10_000 * US
     assert replayed(run, what_if="compute", speedup=2) == pytest.approx(5_000 * US, rel=0.01)
+
+
+def test_a_host_that_spins_on_a_collectives_result_is_not_on_the_path(open_ranks):
+    def program(rank):
+        for _ in range(4):
+            rank.op(5000)
+            with rank.annotation("dispatch"):
+                rank.wait_stream(20, 7)
+                rank.launch("deep_ep::internode::notify_dispatch", 200, stream=20)
+                rank.idle(rank.free_at[20] - 30 - rank.now)
+        rank.sync()
+
+    kinds = open_ranks(repeated(program)).path(by="kind")
+    assert kinds.filter(kind="compute")["share"].item() > 0.9

@@ -332,6 +332,19 @@ def test_a_pause_has_a_row_of_its_own(open_events, marked):
     ]
     assert run.summary().ranks.select("steps", "mean_step_ns").row(0) == (6, MS * US)
     assert "1 pause of 4.00 ms (40% of the time)" in repr(run.summary())
+    assert "pauses" in kinds_of(run.diagnose().notes)
+
+
+def test_every_command_and_page_takes_pauses_on_many_ranks(tmp_path, cli):
+    events = interrupted(True, "checkpoint")
+    events += [op("gloo:all_reduce", at + 700, 50, tid=2) for at in (0, MS, 2 * MS, 5 * MS, 7 * MS)]
+    for rank in range(12):
+        traces.write(tmp_path / "job" / f"rank{rank}.json", events, rank=rank, world_size=12)
+    for command in ("summary", "diagnose", "path", "idle", "comm", "ranks", "ops", "roofline"):
+        assert cli(command, tmp_path / "job").code == 0
+    lines = cli("steps", tmp_path / "job").out.splitlines()
+    assert ["pause" in line for line in lines[1:8]] == [False] * 3 + [True] + [False] * 3
+    assert cli("report", tmp_path / "job", "-o", tmp_path / "report.html").code == 0
 
 
 @pytest.mark.parametrize("marked", [True, False])

@@ -210,6 +210,14 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
         if is_snapshot and len(job.sketches[0].steps) < FEWEST_STEPS:
             notes.inform("few_steps", f"leaks were not checked; that needs {FEWEST_STEPS} steps")
         return
+    steps = job.sketches[0].steps
+    paused = steps.duration_ns[steps.is_pause].sum() / max(steps.duration_ns.sum(), 1)
+    if paused >= _WORTH_TELLING and job.dataset.steps is None:
+        notes.warn(
+            "pauses",
+            f"pauses, such as checkpoints, take {format_share(paused)} of the time and are in no "
+            "step, so in no finding; see steps",
+        )
     excerpt = sample.scenes[0].timelines[0].excerpt
     events, args = excerpt.events, excerpt.tables.args
     notes.extend(job.notes().templates())

@@ -30,7 +30,7 @@ from steplens.core.arrays import Flags, Ints, sums
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Note
 from steplens.core.numbers import NumberSet, natural_key
-from steplens.store.capture import MONITOR_LOG, Tables
+from steplens.store.capture import FLIGHT_RECORD, MONITOR_LOG, Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, KERNELS, PAUSE, Kind, Steps, StepSource, among
 
@@ -175,7 +175,7 @@ def summarize(dataset: Dataset) -> Overview:
         typical=_means(usual),
         others=_others(main, usual),
         kinds=_kinds([share for row in leading for share, _ in row]),
-        top=() if info.format == MONITOR_LOG else _top(main),
+        top=() if info.format in (MONITOR_LOG, FLIGHT_RECORD) else _top(main),
         findings=diagnosis.findings[:_FINDINGS],
         notes=tuple(note for note in diagnosis.notes.templates() if note.kind in _NOTES_KEPT),
         format=info.format,

@@ -62,10 +62,13 @@ def steps_view(rows: pl.DataFrame, top: int, by_phase: bool) -> TableView:
 
 def _steps_of_many(rows: pl.DataFrame, columns: Sequence[Column], top: int) -> TableView:
     """Step by step, the ranks that are alike in it together."""
-    table = table_of(rows.sort("capture", "step", maintain_order=True), columns, 0)
+    # A pause has no number, and stands after the step before it.
+    before = pl.col("step").forward_fill().over("rank", "device", "capture").fill_null(-1)
+    rows = rows.with_columns(place=2 * before.cast(pl.Int64) + pl.col("step").is_null())
+    table = table_of(rows.sort("capture", "place", maintain_order=True), columns, 0)
     # Where the host stands within a step says little about a rank.
     times = [c.field for c in table.columns if c.field.endswith("_ns") and c.field != "host_ns"]
-    step = itemgetter("capture", "step")
+    step = itemgetter("capture", "place")
     found = cohorts(table.rows, in_units_of(table.rows, "duration_ns", times), top // 2, step)
     return rank_table(table, sorted(found, key=lambda each: step(each.typical)), top)
 

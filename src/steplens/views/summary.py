@@ -184,8 +184,9 @@ def _other_kinds(overview: Overview) -> Iterator[str]:
 def _context(overview: Overview, width: int) -> str:
     rows = overview.ranks
     devices = sorted({r.device_name or ("CPU" if r.device == HOST else "") for r in rows} - {""})
-    # A monitor's log does not say what the job runs on.
-    devices *= overview.format != MONITOR_LOG
+    # These do not say what the job runs on.
+    if overview.format in (MONITOR_LOG, FLIGHT_RECORD):
+        devices = []
     fewest, most = min(row.steps for row in rows), max(row.steps for row in rows)
     captures = max(row.captures for row in rows)
     sources = {row.step_source for row in rows if row.step_source}

@@ -24,6 +24,7 @@ _QUEUE_FULL = re.compile(r"^Command Buffer Full")
 _DEEP_QUEUE = 500
 _NEARLY_FULL = 0.95
 _SHORTEST_UNTRACED = 500 * US
+_SPIN_SLACK = 100 * US
 _CLOCK_ERROR = 2 * US
 # An allocator asks about several events in a row too, but is done at once.
 _MIN_POLLING = 100 * US
@@ -70,6 +71,7 @@ def find_waits(host: Host, streams: Streams) -> Waits:
         _copies(host, streams),
         *_polls(host, streams),
         _full_queue(host, streams),
+        _spins(host, streams),
         _untraced(host, streams),
         _for_host_collectives(host, streams),
     ]
@@ -222,6 +224,25 @@ def _untraced(host: Host, streams: Streams) -> _Found:
     others = [streams.last_issued(stream, start, end) for stream in streams.each_on_device]
     columns = [np.where(awaited >= 0, column, NONE) for column in (awaited, *others)]
     return _Found(Wait.UNTRACED, np.full(len(start), NONE), start, end, columns)
+
+
+def _spins(host: Host, streams: Streams) -> _Found:
+    """The host launches a collective, and spins on memory until that is about to end.
+
+    DeepEP learns so how many tokens will come, while other streams go on computing.
+    """
+    start, end = host.quiet
+    is_long = end - start >= _SHORTEST_UNTRACED
+    start = start[is_long]
+    end = end[is_long]
+    order = np.argsort(streams.issued, kind="stable")
+    last = follow(order, np.searchsorted(streams.issued[order], start, side="right") - 1)
+    kind = follow(host.excerpt.events.kind, follow(streams.rows, last), Kind.STEP)
+    is_cause = (kind == Kind.COLLECTIVE) & (follow(streams.issued, last, 0) > start - _SPIN_SLACK)
+    is_cause &= np.abs(follow(streams.end, last, 0) - end) <= _SPIN_SLACK
+    return _Found(
+        Wait.UNTRACED, np.full(len(start), NONE), start, end, [np.where(is_cause, last, NONE)]
+    )
 
 
 def _for_host_collectives(host: Host, streams: Streams) -> _Found:

@@ -82,7 +82,7 @@ def _to_operation(row: figures.Row) -> blocks.Link | None:
 
 
 def _heat_map(scope: Scope, field: str) -> list[Block]:
-    rows = [row for row in scope.answer("steps").rows() if row[field] is not None]
+    rows = [row for row in scope.answer("steps").rows() if None not in (row[field], row["step"])]
     # Of a rank's devices, the one with the most.
     cells = {(r["rank"], r["capture"], r["step"]): r for r in sorted(rows, key=lambda r: r[field])}
     if not cells:

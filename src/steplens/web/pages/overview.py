@@ -35,7 +35,10 @@ def overview(scope: Scope) -> list[Block]:
         ]
     if view.overview.findings:
         items = list(map(_finding, view.overview.findings))
-        hint = ["Estimates from a replay. They overlap, so they do not add up."]
+        has_gains = any(each.recoverable_ns for each in view.overview.findings)
+        hint = (
+            ["Estimates from a replay. They overlap, so they do not add up."] if has_gains else []
+        )
         found += [{"type": "findings", "title": "Worth fixing", "items": items, "lines": hint}]
     if ranks:
         first = ranks[0].typical
