@@ -201,7 +201,7 @@ def test_any_batch_is_counted_or_passed_over_and_an_evaluation_is_no_hang(tmp_pa
         callback.on_validation_batch_end(trainer, None, None, None, 0)
     state = look(tmp_path).state
     callback.on_train_end(trainer, None)
-    assert state == "starting" and [line.get("samples") for line in logged(tmp_path)] == [
+    assert state == "evaluating" and [line.get("samples") for line in logged(tmp_path)] == [
         5,
         3,
         None,

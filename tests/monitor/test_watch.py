@@ -250,7 +250,7 @@ def test_the_public_surface(cli):
         if re.match("steplens_(?!metrics)", n)
     ]
     words = [*" ".join(fields.values()).split()[1:], *(n.removeprefix("steplens_") for n in names)]
-    assert len(names) == 22 and [word for word in words if f"`{word}" not in docs] == ["notes"]
+    assert len(names) == 23 and [word for word in words if f"`{word}" not in docs] == ["notes"]
 
 
 def test_of_two_ranks_that_both_wait_neither_is_blamed(tmp_path, watch):

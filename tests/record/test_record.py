@@ -241,7 +241,7 @@ def test_the_users_steps_replace_the_optimizers(tmp_path, updates):
             recorder.step()
     query = "select count(*) from events where name like 'Optimizer.step%' group by step"
     assert steplens.open(tmp_path).sql(query).rows() == [(updates,)] * 3
-    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+    assert not list(tmp_path.glob("earlier-*"))
 
 
 def test_the_context_manager_with_jax(tmp_path):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from steplens.api.declaration import About, Answer, Live, tool
 from steplens.core.monitoring import DEFAULT_FOLDER
+from steplens.core.notes import listed
 from steplens.core.progress import Progress
 
 _WHOLE = "state step step_ns usual_ns slowdown slow_rank trouble captures incidents"
@@ -15,19 +16,33 @@ _WHOLE = "state step step_ns usual_ns slowdown slow_rank trouble captures incide
 def watch(
     progress: Progress,
     path: Annotated[
-        Path, About(f"The monitor's folder. Default: {DEFAULT_FOLDER}.", positional=True)
-    ] = Path(DEFAULT_FOLDER),
+        Path | None,
+        About(
+            f"The monitor's folder. Default: the newest job's, in {DEFAULT_FOLDER} or beside it.",
+            positional=True,
+        ),
+    ] = None,
     once: Annotated[bool, About("Print the state and end, as in a pipe.")] = False,
     capture: Annotated[bool, About("Have all ranks record their next steps.")] = False,
     check: Annotated[bool, About("Print once, and exit 1 if the job is slow or stopped.")] = False,
 ) -> Answer:
     """Follow a monitored job: its step time, the slow rank, a hang, and its captures."""
-    from steplens.monitor._job import RankRow, look, request_capture
+    from steplens.monitor._job import RankRow, jobs_beside, look, request_capture
     from steplens.monitor._view import JobView
 
+    others = []
+    if path is None:
+        jobs = jobs_beside(Path(DEFAULT_FOLDER))
+        path = jobs[0][0] if jobs else Path(DEFAULT_FOLDER)
+        others = [str(folder) for folder, is_running in jobs[1:] if is_running]
     if capture:
         request_capture(path.expanduser())
     job = look(path.expanduser())
+    job.notes.warn(
+        "other_jobs",
+        f"{{n}} more {{job runs|jobs run}} here; to watch one, name its folder: {listed(others)}",
+        len(others),
+    )
     again = partial(watch, progress, path)
     return Answer.of_records(
         RankRow,
@@ -35,6 +50,6 @@ def watch(
         view=partial(JobView, job),
         notes=job.notes.worded(),
         extra={name: getattr(job, name) for name in _WHOLE.split()},
-        failed=check and job.state not in ("starting", "healthy", "finished"),
+        failed=check and job.state not in ("starting", "healthy", "evaluating", "finished"),
         live=None if once or check else Live(again, {"capture": partial(again, capture=True)}),
     )

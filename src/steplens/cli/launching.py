@@ -18,7 +18,6 @@ from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX, TIMES, Options
 from steplens.core.units import format_time
 from steplens.record._facts import launched_as
-from steplens.record._folder import set_aside
 from steplens.record._launcher import end_like, launch
 from steplens.record._messages import say
 from steplens.views.names import printable
@@ -30,18 +29,22 @@ def launch_job(arguments: argparse.Namespace) -> int:
         raise SteplensError(f"give the job's command, as in steplens {name} -- python train.py")
     folder, started_ns = arguments.output.expanduser(), time.time_ns()
     prepare = _for_recording if name == "record" else _for_monitoring
-    status = launch(command, prepare(arguments, folder.absolute()))
+    status, taken = launch(command, prepare(arguments, folder.absolute()), folder.absolute())
+    if taken and taken != folder.absolute():
+        folder = taken
     # When a scheduler starts this on every node, the first speaks for all.
     is_first = not launched_as()[0] and os.environ.get("NODE_RANK", "0") == "0"
     try:
-        if status and name == "monitor":
+        if status and taken and name == "monitor":
             from steplens.monitor._job import note_exit
 
             note_exit(folder, status)
         if is_first and name == "monitor":
-            _tell_the_end(folder, started_ns)
+            _tell_the_end(folder if taken else None)
         elif is_first and status >= 0:
-            _summarize(folder, status)
+            # With --rank, all recorded ranks may be on other nodes, and none tells this launcher.
+            since_ns = 0 if taken else started_ns if arguments.rank else time.time_ns()
+            _summarize(folder, status, since_ns)
     except SteplensError as error:
         say(printable(str(error)))
     return end_like(status)
@@ -50,7 +53,6 @@ def launch_job(arguments: argparse.Namespace) -> int:
 def _for_recording(arguments: argparse.Namespace, folder: Path) -> dict[str, str]:
     own = ("steps", "warmup", "rank", "shapes", "stacks", "memory")
     options = Options(str(folder), *(getattr(arguments, name) for name in own))
-    set_aside(folder)
     return {recording.VARIABLE: options.encoded()}
 
 
@@ -64,12 +66,12 @@ def _for_monitoring(arguments: argparse.Namespace, folder: Path) -> dict[str, st
     return {monitoring.VARIABLE: settings.encoded()}
 
 
-def _tell_the_end(folder: Path, started_ns: int) -> None:
+def _tell_the_end(folder: Path | None) -> None:
     from steplens.cli.output import print_answer
     from steplens.monitor._folder import Folder
 
-    answer = watch(Progress(), folder) if Folder(folder).ranks() else None
-    if not (answer and any(row["seen_ns"] > started_ns for row in answer.rows())):
+    answer = watch(Progress(), folder) if folder and Folder(folder).ranks() else None
+    if not answer:
         raise SteplensError(
             "no step was monitored. The job must run two steps of a PyTorch optimizer or of JAX; "
             "if they are not found, mark them with steplens.monitor.Monitor"
@@ -77,8 +79,9 @@ def _tell_the_end(folder: Path, started_ns: int) -> None:
     print_answer(answer, "text", TOOLS["watch"].default_top)
 
 
-def _summarize(folder: Path, status: int) -> None:
-    if not any(folder.glob(f"*{SUFFIX}")):
+def _summarize(folder: Path, status: int, since_ns: int) -> None:
+    """Of the recording in `folder`, unless it is older than `since_ns`."""
+    if not any(file.stat().st_mtime_ns >= since_ns for file in folder.glob(f"*{SUFFIX}")):
         if status:
             raise SteplensError(f"nothing was recorded: the job failed, with status {status}")
         raise SteplensError(

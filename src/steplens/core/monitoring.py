@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from steplens.core.errors import SteplensError
 
-VERSION = 1
+VERSION = 2
 VARIABLE = "_STEPLENS_MONITOR"
 DEFAULT_FOLDER = "monitoring"
 LOG_SUFFIX = ".monitor.jsonl"
@@ -18,6 +18,10 @@ INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER = "input", "forward", "backward", "op
 # From the last gradient until the backward call returns: waiting for the other ranks.
 WAIT = "backward_wait"
 PROFILER = "profiler"
+# How long the step's work went on beyond the host's part of it.
+DEVICE = "device"
+# The name of a pause in the log.
+EVALUATION = "evaluation"
 # The device that readings of the machine itself are filed under.
 HOST = "host"
 
@@ -57,6 +61,8 @@ class Settings:
             ):
                 kind = "a whole number" if is_whole else "a number"
                 raise SteplensError(f"{each.name} must be {kind} from {least:g} up, not {value!r}")
+        if not self.host.strip():
+            raise SteplensError("host is empty; give an address, such as 127.0.0.1")
         if (self.port or 0) >= 2**16:
             raise SteplensError(f"there is no port {self.port}; choose one below 65536")
 

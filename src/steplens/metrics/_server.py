@@ -1,6 +1,7 @@
 """The endpoint that Prometheus scrapes."""
 
 import gzip
+import ipaddress
 import os
 import socket
 import socketserver
@@ -21,12 +22,21 @@ _OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 _SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
+def _is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name.lower() in ("localhost", socket.gethostname().lower())
+
+
 class _Handler(BaseHTTPRequestHandler):
     timeout = _PATIENCE_SECONDS
 
     def do_GET(self) -> None:
         if self.path.partition("?")[0] not in ("/", "/metrics"):
             return self.send_error(HTTPStatus.NOT_FOUND)
+        if self._is_rebound():
+            return self.send_error(HTTPStatus.FORBIDDEN)
         is_open = "application/openmetrics-text" in self.headers.get("Accept", "")
         body = render(is_open).encode()
         self.send_response(HTTPStatus.OK)
@@ -39,6 +49,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
         return None
+
+    def _is_rebound(self) -> bool:
+        """A web page can point its own name at loopback, and have the browser read from there."""
+        is_browser = self.headers.get("User-Agent", "").startswith("Mozilla/")
+        if not (is_browser and _is_loopback(self.connection.getsockname()[0])):
+            return False
+        host = self.headers.get("Host", "localhost")
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        return not _is_loopback(name)
 
     def handle(self) -> None:
         with suppress(OSError):
@@ -99,6 +118,9 @@ def serve(port: int, host: str = "127.0.0.1") -> Server:
 
     Port 0 takes any that is free. It calls `share`, so children that start later are included.
     """
+    if not host.strip():
+        # A socket would take that for every interface.
+        raise SteplensError("host is empty; give an address, such as 127.0.0.1")
     if os.name == "posix":
         share()
     try:

@@ -11,16 +11,21 @@ from steplens.core.errors import SteplensError
 from steplens.core.monitoring import Settings
 from steplens.monitor._capture import Capturer
 from steplens.monitor._digest import Digest
+from steplens.monitor._evaluation import ProgressWatch
 from steplens.monitor._stacks import of_frames, stop_dumping
 from steplens.monitor._writer import Writer
 from steplens.record._messages import harmlessly, one_line
 
 _ROUNDS_BETWEEN_READINGS = 3
+_SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_TO_END, _SECONDS_TO_STORE = 3, 60
 
 
 class Background:
-    def __init__(self, settings: Settings, digest: Digest, capturer: Capturer) -> None:
+    def __init__(
+        self, settings: Settings, digest: Digest, capturer: Capturer, progress: ProgressWatch
+    ) -> None:
+        self._progress = progress
         self._settings, self._digest, self._capturer = settings, digest, capturer
         self._writer = Writer(settings, digest, capturer)
         self._server: metrics.Server | None = None
@@ -28,6 +33,7 @@ class Background:
         self._is_last_round = False
         self._digesting = _started(self._keep_digesting)
         self._writing = _started(self._keep_writing)
+        self._looking = _started(self._keep_looking)
         _started(self._keep_sensing)
 
     def end(self, error: BaseException | None) -> None:
@@ -35,12 +41,14 @@ class Background:
         has_trace = bool(self._capturer.taken)
         self._is_ending.set()
         self._digesting.join(_SECONDS_TO_END)
+        self._looking.join(_SECONDS_TO_END)
         lines = self._digest.lines()
-        status = replace(self._digest.status(), state="finished", stack=[])
+        status = replace(self._digest.status(), state="finished", stack=[], is_evaluating=False)
         if error:
             stack = of_frames(reversed(list(traceback.walk_tb(error.__traceback__))))
             status = replace(status, state="failed", error=one_line(error), stack=stack)
         self._digest.exported.running.set(error is not None)
+        self._digest.exported.evaluating.set(False)
         self._writer.post(lines, status)
         self._is_last_round = True
         self._has_posted.release()
@@ -64,6 +72,13 @@ class Background:
                 pass
             is_last = self._is_last_round
             self._writer.write()
+        self._writer.release()
+
+    def _keep_looking(self) -> None:
+        seconds = min(self._settings.interval_seconds, _SECONDS_BETWEEN_LOOKS)
+        while not self._is_ending.wait(seconds):
+            self._progress.look(self._digest.waited_ns(), self._digest.pauses.usual()[0])
+        self._progress.stop()
 
     def _keep_sensing(self) -> None:
         self._find_peak()

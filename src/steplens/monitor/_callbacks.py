@@ -8,7 +8,6 @@ from dataclasses import is_dataclass
 from functools import partial
 from importlib import import_module
 from inspect import signature
-from time import perf_counter_ns
 from typing import Any
 
 from steplens import metrics
@@ -36,7 +35,7 @@ class _Callback:
 
     def _on_evaluated(self, *_: Any, **__: Any) -> None:
         if self._monitor:
-            self._monitor._loop.clock.evaluated_ns = perf_counter_ns()
+            self._monitor._loop.clock.note_evaluation()
 
     def _end(self, error: BaseException | None = None) -> None:
         if self._monitor:

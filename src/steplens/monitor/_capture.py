@@ -18,6 +18,7 @@ from steplens.record._session import CollectionMarks, Profiler
 _FEWEST_STEPS = 2
 # A profiler holds its events in memory, and an evaluation can have millions.
 _LONGEST_IN_STEPS, _SHORTEST_PATIENCE_SECONDS = 5, 2
+_MAX_QUEUED_STEPS = 32
 OVERRAN = "a step ran far longer than the others, as one with an evaluation does"
 
 
@@ -43,10 +44,23 @@ class Capturer:
         self.wanted: Request | None = None
         self.taken = deque[Taken]()
         self.refusal: str | None = None
+        self.runs_ahead = False
+        self._first_step = 0
         self._end: int | None = None
         self._scratch: Path | None = None
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
+
+    @property
+    def is_running(self) -> bool:
+        return self._end is not None
+
+    def drop(self, why: str) -> None:
+        """Gives up the capture that runs or is coming."""
+        with self._lock:
+            self.stop(why)
+            if self.wanted:
+                self._end_with(Taken(self.wanted, failure=why))
 
     def is_due(self, step: int) -> bool:
         lead_in = self.profiler.lead_in if self.profiler else 0
@@ -70,19 +84,20 @@ class Capturer:
         elif self._end is None:
             self._scratch = Path(tempfile.mkdtemp(prefix="steplens-"))
             profiler.start(Options(""), step)
+            self._first_step = step
             self._marks = CollectionMarks(profiler)
             # One that hears late still ends with the others, if that leaves enough.
             soonest = step + profiler.lead_in + _FEWEST_STEPS
             self._end = max(request.first_step + request.steps, soonest)
             if not profiler.lead_in:
-                self._limit_step(request, profiler)
+                self._limit_step(request, profiler, step)
         elif step < self._end:
             profiler.next_step()
-            self._limit_step(request, profiler)
+            self._limit_step(request, profiler, step)
         else:
             self.stop()
 
-    def _limit_step(self, request: Request, profiler: Profiler) -> None:
+    def _limit_step(self, request: Request, profiler: Profiler, step: int) -> None:
         def give_up() -> None:
             with self._lock:
                 if self._timer is timer:
@@ -90,7 +105,10 @@ class Capturer:
 
         if self._timer:
             self._timer.cancel()
-        seconds = max(_LONGEST_IN_STEPS * request.step_ns / SECOND, _SHORTEST_PATIENCE_SECONDS)
+        # A host that runs ahead may wait in one step for the work of all before it.
+        queued = min(step - self._first_step, _MAX_QUEUED_STEPS) if self.runs_ahead else 0
+        limit_ns = (_LONGEST_IN_STEPS + queued) * request.step_ns
+        seconds = max(limit_ns / SECOND, _SHORTEST_PATIENCE_SECONDS)
         self._timer = timer = threading.Timer(seconds, profiler.interrupt, [give_up])
         timer.daemon = True
         timer.start()

@@ -16,6 +16,17 @@ Marks = list[Any]
 """A time, the phase that began then, the next time, and so on."""
 
 
+StepNote = tuple[int, int | None, int | None, int | None, int, Marks, int, list[tuple[int, int]]]
+"""A step's number, capture, samples, tokens and signs of evaluation, and what `end_step` gives."""
+
+
+def marks_of(start_ns: int, phases: Iterable[tuple[str, int]]) -> Marks:
+    marks: Marks = [start_ns]
+    for name, ns in phases:
+        marks += name, marks[-1] + ns
+    return marks
+
+
 def lengths(marks: Marks) -> list[tuple[str, int]]:
     return list(zip(marks[1::2], map(sub, marks[2::2], marks[::2]), strict=False))
 
@@ -38,8 +49,14 @@ class Clock:
         self.thread = get_ident()
         self.device: DeviceClock | None = None
         self.open = [OTHER]
-        self.evaluated_ns = 0
-        """When a batch of an evaluation last ended, which shows that a long step is no hang."""
+        self.step = 0
+        """The one that the host is in."""
+        self.progress_ns = 0
+        """When work was last seen inside a step, which shows that a long one is no hang."""
+        self.signs = 0
+        """Things in this step that an evaluation does, such as calling a module's `eval`."""
+        self.batches = 0
+        self.backward_calls = 0
         self.marks: Marks = [perf_counter_ns(), OTHER]
         self._gc_ns = self._gc_start = 0
         self._pauses: list[tuple[int, int]] = []
@@ -78,6 +95,10 @@ class Clock:
             self.device.end_step(number, marks[1::2], now)
         return timed
 
+    def note_evaluation(self) -> None:
+        self.signs += 1
+        self.progress_ns = perf_counter_ns()
+
     def on_collection(self, phase: str, _: object) -> None:
         if phase == "start":
             self._gc_start = perf_counter_ns()
@@ -89,9 +110,7 @@ class Clock:
 
     def _fold(self) -> None:
         """An evaluation can have any number of batches. Their order is lost, their time is not."""
-        marks = self.marks[:1]
-        for name, total in totals(lengths(self.marks)).items():
-            marks += name, marks[-1] + total
+        marks = marks_of(self.marks[0], totals(lengths(self.marks)).items())
         self.marks = [*marks, self.marks[-1]]
         del self.open[1:-_DEEPEST]
         if self.device:

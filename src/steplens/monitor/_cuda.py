@@ -6,21 +6,11 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from steplens.core.units import MS
+from steplens.record._torch import working_device
 
 # An event costs microseconds, so quick steps are sampled.
 _EVERY_NS = 250 * MS
 _MOST_WAITING = 16
-
-
-def working_device(cuda: Any) -> int:
-    """A script may put its tensors on its rank's GPU without making that the current one."""
-
-    def held(index: int) -> int:
-        stats = cuda.memory_stats_as_nested_dict(index)
-        return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
-
-    current: int = cuda.current_device()
-    return current if held(current) else max([current, *range(cuda.device_count())], key=held)
 
 
 class OnDevice(NamedTuple):

@@ -6,7 +6,6 @@ import socket
 import time
 from collections import Counter, deque
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from steplens.core.monitoring import LOG_KEY, VERSION, Settings
@@ -15,16 +14,21 @@ from steplens.core.units import SECOND
 from steplens.monitor._capture import Capturer
 from steplens.monitor._clock import Clock, Marks, lengths, totals
 from steplens.monitor._cuda import OnDevice
+from steplens.monitor._evaluation import Pauses, without_start
 from steplens.monitor._exported import Exported
-from steplens.monitor._folder import Folder, Status
+from steplens.monitor._folder import Status
 from steplens.monitor._sensors import Readings, Sensors
 from steplens.monitor._slowdown import Aftermath, Detector
-from steplens.monitor._stacks import stack_of
+from steplens.monitor._stacks import collective_counts, is_in_sync, stack_of
 
 # A hang is also at least this many usual steps.
 _HANG_STEPS = 5
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 _quoted = cache(_to_json)
+
+
+class Restart:
+    """The steps that follow are not comparable with those before."""
 
 
 class Digest:
@@ -35,33 +39,40 @@ class Digest:
         clock: Clock,
         capturer: Capturer,
         sensors: Sensors,
-        step: int,
     ) -> None:
         self._settings, self._clock, self._capturer = settings, clock, capturer
         self.sensors = sensors
-        self.folder, self.rank = Folder(Path(settings.output)), place[0]
-        self.inbox = deque[tuple[Any, ...] | Readings]()
+        self.rank = place[0]
+        self.inbox = deque[tuple[Any, ...] | Readings | Restart | None]()
         """A plain tuple has the arguments of `_of_step`."""
         self.exported = Exported(self.rank)
-        self.detector = Detector(settings.slowdown, settings.patience_seconds * SECOND)
-        self._aftermath, self._lost = Aftermath(), Counter[str]()
+        self._lost = Counter[str]()
         self._epoch_ns = time.time_ns() - time.perf_counter_ns()
-        self._step, self._step_started_ns = step, time.perf_counter_ns()
+        self._step = clock.step
+        self._step_started_ns = time.perf_counter_ns()
         self._digested = self._busy_ns = 0
-        self._latest_ns: int | None = None
         self._readings: Readings = {}
         self.budget_refusal: str | None = None
-        self.estimated_flops: float | None = None
         self.peak_tflops = settings.peak_tflops
         self.is_serving: bool | None = None
         process = Process.of(os.getpid())
         self._who: dict[str, Any] = {"rank": self.rank, "world_size": place[1]}
-        self._who |= {"host": socket.gethostname(), "started_ns": time.time_ns()}
-        self.header = _to_json({LOG_KEY: VERSION, **self._who})
+        self._who |= {"host": socket.gethostname()}
+        self._identity = dict(self._who)
+        self._start_afresh()
         self._who |= {"machine": process.machine, "pid": process.pid}
         self._who |= {"process_started": process.started, "capture_steps": settings.capture_steps}
         self._who["interval_ns"] = round(settings.interval_seconds * SECOND)
         self.exported.running.set(True)
+
+    def _start_afresh(self) -> None:
+        self.detector = Detector(self._settings.slowdown, self._settings.patience_seconds * SECOND)
+        self.pauses = Pauses()
+        self.estimated_flops: float | None = None
+        self._aftermath = Aftermath()
+        self._latest_ns: int | None = None
+        self._who["started_ns"] = started_ns = time.time_ns()
+        self.header = _to_json({LOG_KEY: VERSION, **self._identity, "started_ns": started_ns})
 
     @property
     def cannot_capture(self) -> str | None:
@@ -74,6 +85,7 @@ class Digest:
     def lines(self) -> list[str]:
         """For what has come in since the last call."""
         lines, first_step, busy_ns = [], self._digested, self._busy_ns
+        self._step = self._clock.step
         for _ in range(len(self.inbox)):
             item = self.inbox.popleft()
             if type(item) is tuple:
@@ -82,6 +94,11 @@ class Digest:
                 for name, ns in item.phases.items():
                     self.exported.phase_time(name, "device").add(ns / SECOND)
                 lines.append(_to_json({"step": item.step, "on_device": item.phases}))
+            elif isinstance(item, Restart):
+                self._start_afresh()
+                first_step = self._digested
+                busy_ns = self._busy_ns
+                lines.append(self.header)
             elif isinstance(item, dict):
                 self._readings = item
                 self.exported.set_readings(item)
@@ -97,14 +114,19 @@ class Digest:
         capture: int | None,
         samples: int | None,
         tokens: int | None,
+        signs: int,
         marks: Marks,
         gc_ns: int,
         pauses: list[tuple[int, int]],
     ) -> str:
         """The line is put together by hand, since the encoder would be most of a step's cost."""
+        if pause_ns := self.pauses.pause_in(marks[-1] - marks[0], signs):
+            marks = without_start(marks, pause_ns)
+            pauses = [(at, ns) for at, ns in pauses if at >= marks[0]]
+            gc_ns = sum(ns for _, ns in pauses)
         start, length = marks[0], marks[-1] - marks[0]
         phases, exported = lengths(marks), self.exported
-        self._step, self._step_started_ns = number + 1, start + length
+        self._step_started_ns = start + length
         self._digested += 1
         self._busy_ns += length
         for name, ns in totals(phases).items():
@@ -116,12 +138,14 @@ class Digest:
         line += f',"gc_ns":{gc_ns}'
         if pauses:
             line += f',"gc":{_to_json([(at - start, ns) for at, ns in pauses])}'
-        if capture is None:
-            self.detector.add(length)
-            self._aftermath.add(length)
-        else:
+        if pause_ns:
+            line += f',"pause_ns":{pause_ns}'
+        if capture is not None:
             self._aftermath.add_profiled(capture, self.detector)
             line += f',"capture":{capture}'
+        elif not pause_ns:
+            self.detector.add(length)
+            self._aftermath.add(length)
         if samples is not None:
             exported.samples.get_cell(exported.rank).increase_by(samples)
             line += f',"samples":{samples}'
@@ -146,11 +170,24 @@ class Digest:
                 "flop_utilisation_ratio", self.peak_tflops and rate / self.peak_tflops / 1e12
             )
 
+    def waited_ns(self) -> int:
+        """Since a step last ended, on the host or on the device."""
+        return time.perf_counter_ns() - max(self._step_started_ns, self._clock.marks[0])
+
     def status(self) -> Status:
-        detector, now_ns, wall_ns = self.detector, time.perf_counter_ns(), time.time_ns()
+        detector = self.detector
+        clock = self._clock
+        waited_ns = self.waited_ns()
+        wall_ns = time.time_ns()
+        idle_ns = time.perf_counter_ns() - clock.progress_ns
         hang_ns = max(self._settings.hang_seconds * SECOND, _HANG_STEPS * (detector.usual_ns or 0))
-        hang_ns += max(self._clock.evaluated_ns - self._step_started_ns, 0)
-        waited_ns = now_ns - self._step_started_ns
+        if self._capturer.runs_ahead and (request := self._capturer.wanted):
+            # A capture has no fences, so its steps seem to end all at once.
+            hang_ns += request.steps * request.step_ns
+        hang_ns += max(waited_ns - idle_ns, 0)
+        is_overdue = waited_ns > hang_ns
+        is_evaluating = not is_overdue and self.pauses.is_evaluation(waited_ns, clock.signs)
+        self.exported.evaluating.set(is_evaluating)
         quickest_ns = min(filter(None, (detector.quickest_ns, self._latest_ns)), default=None)
         return Status(
             **self._who,
@@ -160,7 +197,11 @@ class Digest:
             step_started_ns=wall_ns - waited_ns,
             hang_ns=round(hang_ns),
             phase=self._clock.marks[1::2][-1],
-            stack=stack_of(self._clock.thread) if waited_ns > hang_ns else [],
+            stack=stack_of(clock.thread) if is_overdue else [],
+            is_in_sync=is_overdue and is_in_sync(clock.thread),
+            collectives=collective_counts() if is_overdue else {},
+            is_evaluating=is_evaluating,
+            progress_ns=wall_ns - idle_ns if clock.progress_ns else None,
             usual_ns=round(detector.usual_ns) if detector.usual_ns else None,
             quickest_ns=round(quickest_ns) if quickest_ns else None,
             slowdown=detector.ratio,

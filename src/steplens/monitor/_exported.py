@@ -47,12 +47,13 @@ class Exported:
         # A rate cannot see the first rise of a count that was never 0.
         for what in ("steps", "log_lines", "writes", "captures"):
             self.lost.get_cell(own, what)
-        self.step_time = sampler("step", "A step's time on the host.").get_cell(own)
+        self.step_time = sampler("step", "A step's time, until its work had ended.").get_cell(own)
         self.gc_time = sampler("gc", "A step's garbage collections.").get_cell(own)
         phases = sampler("phase", "A step's time in one phase.", "phase", "clock")
         self.phase_time = cache(partial(phases.get_cell, own))
         self.running = flag("running", "Whether the loop has not ended in order.").get_cell(own)
         self.slow = flag("slow", "Whether steps are in a lasting slowdown.").get_cell(own)
+        self.evaluating = flag("evaluating", "Whether an evaluation is under way.").get_cell(own)
         self._throttled = flag("throttled", "Whether a GPU is held back.", "device", "reason")
         self._gauges = {
             name: metrics.FloatGauge(f"steplens_{name}", about, *labels)

@@ -74,6 +74,13 @@ class Status(_Message):
     error: str | None = None
     stack: list[str] = field(default_factory=list)
     """Innermost first. Only when the step is overdue, or has failed."""
+    is_in_sync: bool = False
+    """Whether an overdue step stands on a line that waits for the device."""
+    collectives: dict[str, int] = field(default_factory=dict)
+    """How many an overdue rank has launched, in each of its process groups."""
+    is_evaluating: bool = False
+    progress_ns: int | None = None
+    """When work was last seen inside a late step."""
     usual_ns: int | None = None
     quickest_ns: int | None = None
     slowdown: float | None = None

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from steplens.core.monitoring import WAIT
@@ -16,6 +16,9 @@ from steplens.monitor._stacks import ask_for_stacks, dumped_stack
 
 _SILENT_INTERVALS, _SHORTEST_SILENCE = 6, 5 * SECOND
 _MOST_PLACES = 3
+# Counts that differ by more than this many, and by this share, include sends and receives.
+_MAX_LAG = 16
+_MAX_LAG_SHARE = 0.1
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3|^<")
 _COLLECTIVE = re.compile(r"[/\\]torch[/\\](distributed|nn[/\\]parallel)[/\\]|multihost_utils")
 # In the order in which one state is the likelier cause of another.
@@ -45,6 +48,8 @@ class Rank:
 
     @property
     def is_waiting(self) -> bool:
+        if self.status.is_in_sync:
+            return True
         return self.status.phase == WAIT or any(map(_COLLECTIVE.search, self.stack[:3]))
 
 
@@ -63,7 +68,9 @@ def look_at(folder: Folder, status: Status, now_ns: int) -> Rank:
         return Rank(status, "dead" if process == "gone" else "stopped", status.stack)
     if is_silent:
         return Rank(status, "silent", dumped_stack(folder, status, "stack") or status.stack)
-    return Rank(status, "hung" if status.overdue_ns > 0 else "running", status.stack)
+    if status.overdue_ns > 0:
+        return Rank(status, "hung", status.stack)
+    return Rank(status, "evaluating" if status.is_evaluating else "running", status.stack)
 
 
 def silence_ns(status: Status) -> int:
@@ -83,7 +90,18 @@ def survey(folder: Folder, now_ns: int) -> list[Rank]:
     ranks = [look_at(folder, status, now_ns) for status in statuses if of_one_job(status, newest)]
     mute = [r.status for r in ranks if r.state == "silent" and _process(r.status).state()]
     ask_for_stacks(folder, mute)
-    return [look_at(folder, r.status, now_ns) if r.status in mute else r for r in ranks]
+    ranks = [look_at(folder, r.status, now_ns) if r.status in mute else r for r in ranks]
+    progress_ns = max(rank.status.progress_ns or 0 for rank in ranks)
+    return [_excused(rank, progress_ns) for rank in ranks]
+
+
+def _excused(rank: Rank, progress_ns: int) -> Rank:
+    """A rank is not hung while it waits for another that works, as one that evaluates does."""
+    status = rank.status
+    is_others = progress_ns > (status.progress_ns or 0)
+    if rank.state == "hung" and is_others and status.time_ns - progress_ns < status.hang_ns:
+        return replace(rank, state="running", stack=[])
+    return rank
 
 
 def of_one_job(earlier: Status, later: Status) -> bool:
@@ -117,11 +135,34 @@ def trouble_of(ranks: Sequence[Rank], now_ns: int) -> Incident | None:
 
 def _odd_ones_out(hung: Sequence[Rank], of: int) -> list[Rank]:
     """The ranks that the others wait for. Empty if nothing tells them apart."""
+    if behind := _behind_in_collectives(hung):
+        return [rank for rank in behind if not rank.is_waiting] or behind
     busy = [rank for rank in hung if not rank.is_waiting]
     groups = _alike(busy if 0 < len(busy) < of else hung)
     if len(groups) == 1:
         return groups[0] if len(groups[0]) < of or of == 1 else []
     return groups[0] if _oddness(groups[0]) < _oddness(groups[1]) else []
+
+
+def _behind_in_collectives(hung: Sequence[Rank]) -> list[Rank]:
+    """Those that have not launched a collective that others have, and wait for none themselves.
+
+    NCCL's calls return at once, so a rank's stack does not show that it waits for one.
+    """
+    groups = defaultdict[str, dict[int, int]](dict)
+    for rank in hung:
+        for group, count in rank.status.collectives.items():
+            groups[group][rank.status.rank] = count
+    behind: set[int] = set()
+    ahead: set[int] = set()
+    for counts in groups.values():
+        low = min(counts.values())
+        high = max(counts.values())
+        if 0 < high - low <= max(_MAX_LAG, _MAX_LAG_SHARE * high):
+            for number, count in counts.items():
+                (behind if count == low else ahead).add(number)
+    behind -= ahead
+    return [rank for rank in hung if rank.status.rank in behind]
 
 
 def _alike(ranks: Sequence[Rank]) -> list[list[Rank]]:

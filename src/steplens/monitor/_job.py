@@ -18,6 +18,7 @@ from steplens.monitor._health import ENDED, Rank, survey, trouble_of
 from steplens.monitor._recent import WINDOW, Recent, SlowRank, slow_rank, typical
 from steplens.monitor._sensors import THROTTLES
 from steplens.readers.files.search import require_path
+from steplens.record._claims import job_folders
 
 _HISTORY, _MOST_INCIDENTS = 600, 20
 _LASTING = 0.05
@@ -98,6 +99,8 @@ def look(path: Path, shown_as: str | None = None) -> Job:
     slowest = max(statuses, key=lambda status: (status.is_slow, status.slowdown or 0))
     if trouble or all(rank.state == "finished" for rank in ranks):
         state = trouble.kind if trouble else "finished"
+    elif any(rank.state == "evaluating" for rank in ranks) and not slowest.is_slow:
+        state = "evaluating"
     else:
         state = "slow" if slowest.is_slow else "healthy" if slowest.usual_ns else "starting"
     captures = [_capture(folder, request, ranks) for request in folder.requests()]
@@ -122,6 +125,17 @@ def look(path: Path, shown_as: str | None = None) -> Job:
     )
 
 
+def jobs_beside(path: Path) -> list[tuple[Path, bool]]:
+    """The jobs that asked for this folder, and whether each runs. The newest running is first."""
+    now_ns = time.time_ns()
+    found = []
+    for own in job_folders(path):
+        if ranks := survey(Folder(own), now_ns):
+            is_running = any(rank.state not in (*ENDED, "silent") for rank in ranks)
+            found.append((is_running, max(rank.status.started_ns for rank in ranks), own))
+    return [(own, is_running) for is_running, _, own in sorted(found, reverse=True)]
+
+
 def note_exit(path: Path, status: int) -> None:
     """A rank cannot always tell that it ends in failure, but its launcher can."""
     folder, now_ns = Folder(path), time.time_ns()
@@ -137,7 +151,7 @@ def note_exit(path: Path, status: int) -> None:
 def request_capture(path: Path) -> Request:
     folder, now_ns = Folder(path), time.time_ns()
     ranks = _ranks(folder, now_ns)
-    if halted := [rank for rank in ranks if rank.state != "running"]:
+    if halted := [rank for rank in ranks if rank.state not in ("running", "evaluating")]:
         raise SteplensError(
             f"{path}: rank {halted[0].status.rank} is {halted[0].state}; only steps can be captured"
         )

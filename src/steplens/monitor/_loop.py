@@ -17,16 +17,20 @@ from steplens.monitor._background import Background
 from steplens.monitor._capture import Capturer
 from steplens.monitor._clock import Clock
 from steplens.monitor._cuda import DeviceClock
-from steplens.monitor._digest import Digest
+from steplens.monitor._device_queue import DeviceQueue
+from steplens.monitor._digest import Digest, Restart
+from steplens.monitor._evaluation import ProgressWatch
+from steplens.monitor._fences import fences_for, working_framework
 from steplens.monitor._phases import watch_phases
 from steplens.monitor._sensors import Sensors
 from steplens.record._facts import launched_as
 from steplens.record._hooks import before_calls, replaced
+from steplens.record._jax import JaxProfiler
 from steplens.record._messages import harmlessly
 from steplens.record._recorder import FRAMEWORKS
 from steplens.record._session import Profiler
 
-_MOST_UNDIGESTED = 50_000
+_MAX_UNDIGESTED = 50_000
 
 
 class Loop:
@@ -40,7 +44,10 @@ class Loop:
         Loop.current, self.is_over, self.is_manual = self, False, False
         self.clock, self._capturer = Clock(), Capturer()
         self._settings, self._pid, self._undo = settings, os.getpid(), ExitStack()
-        self._step = first_step
+        self._first_step = self._step = self.clock.step = first_step
+        self._queue: DeviceQueue | None = None
+        self._jax: JaxProfiler | None = None
+        self._last_signs = 0
         self._profilers: dict[str, Profiler] = {}
         self._running: tuple[Digest, Background] | None = None
         self._capture: int | None = None
@@ -55,6 +62,8 @@ class Loop:
             self._profilers[framework] = profiler = new()
             if framework == "torch":
                 watch_phases(self.clock, self._undo)
+            elif isinstance(profiler, JaxProfiler):
+                self._jax = profiler
             # Without an optimizer PyTorch's steps would take a hook on every module, for good.
             watch(self, profiler, self._undo, is_early and framework != "torch")
 
@@ -69,10 +78,26 @@ class Loop:
         self._capturer.refusal = "the job runs a profiler of its own"
         self._capturer.stop()
 
+    def end_first_marked_step(self, samples: int | None, tokens: int | None) -> None:
+        """The script's own steps replace those that were found, which may be parts of them."""
+        self.is_manual = True
+        if self.is_over or not self._running:
+            self.end_step(1, samples, tokens)
+            return
+        self._capturer.drop("the script began to mark its own steps")
+        self._capture = None
+        digest = self._running[0]
+        now_ns = self.clock.end_step(self._step)[0][-1]
+        self._step = self.clock.step = self._first_step + 1
+        if self._queue:
+            self._queue.add(Restart(), now_ns, needs_fence=True, is_profiled=False)
+        else:
+            digest.inbox.append(Restart())
+
     def end_step(
         self, steps: int = 1, samples: int | None = None, tokens: int | None = None
     ) -> None:
-        if self.is_over or not (self._running or self._start(self._step + steps)):
+        if self.is_over or not (self._running or self._start()):
             return
         assert self._running
         clock, capturer, digest = self.clock, self._capturer, self._running[0]
@@ -80,19 +105,32 @@ class Loop:
             clock.leave(OPTIMIZER)
         timed = clock.end_step(self._step)
         digest.exported.steps.increase_by(steps)
-        if len(digest.inbox) >= _MOST_UNDIGESTED:
-            digest.lose("steps")
-        elif steps == 1:
-            digest.inbox.append((self._step, self._capture, samples, tokens, *timed))
+        signs = clock.signs
+        clock.signs = 0
+        if self._jax:
+            signs += self._jax.calls
+            self._jax.calls = 0
+        note = (self._step, self._capture, samples, tokens, signs, *timed) if steps == 1 else None
         self._step += steps
+        request = capturer.wanted if capturer.is_due(self._step) else None
+        queue = self._queue
+        if len(digest.inbox) >= _MAX_UNDIGESTED or (queue and queue.is_full):
+            digest.lose("steps")
+        elif queue:
+            needs_fence = request is not None or signs > self._last_signs
+            queue.add(note, timed[0][-1], needs_fence, capturer.is_running)
+        else:
+            digest.inbox.append(note)
+        clock.step = self._step
+        self._last_signs = signs
         self._capture = None
-        if (request := capturer.wanted) and capturer.is_due(self._step):
+        if request:
             self._capture = request.number
             clock.enter(PROFILER)
             capturer.advance(self._step)
             clock.leave(PROFILER)
 
-    def _start(self, step: int) -> bool:
+    def _start(self) -> bool:
         """By now the process knows its rank and its device."""
         self.is_over, self._pid, capturer = True, os.getpid(), self._capturer
         with harmlessly("monitor"):
@@ -103,12 +141,18 @@ class Loop:
             names = (name for name, each in self._profilers.items() if each is capturer.profiler)
             framework = next(names, None)
             place = capturer.profiler.place() if capturer.profiler else launched_as()
-            digest = Digest(self._settings, place, self.clock, capturer, Sensors(framework), step)
+            digest = Digest(self._settings, place, self.clock, capturer, Sensors(framework))
             if framework == "torch" and (cuda := sys.modules["torch"].cuda).is_initialized():
                 self.clock.device = DeviceClock(cuda, digest.inbox.append)
+            with harmlessly("follow the device"):
+                framework = framework or working_framework(self.clock.backward_calls > 0)
+                if fences := fences_for(framework):
+                    self._queue = DeviceQueue(fences, digest.inbox.append)
+                    capturer.runs_ahead = True
             gc.callbacks.append(self.clock.on_collection)
             self._undo.callback(gc.callbacks.remove, self.clock.on_collection)
-            self._running = digest, Background(self._settings, digest, capturer)
+            progress = ProgressWatch(self.clock, framework)
+            self._running = digest, Background(self._settings, digest, capturer, progress)
             self._close_at_exit()
             self.is_over = False
         return not self.is_over
@@ -161,6 +205,8 @@ class Loop:
         with harmlessly("end the monitor"), self._undo:
             if running and self._pid == os.getpid():
                 self._capturer.stop()
+                if self._queue:
+                    self._queue.close(wait=_failure(error) is None)
                 running[1].end(_failure(error))
 
 

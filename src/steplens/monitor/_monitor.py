@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -21,20 +22,24 @@ from steplens.record._recorder import FRAMEWORKS, loaded_frameworks
 
 _Batch = TypeVar("_Batch")
 _MOST_PHASES, _LONGEST_NAME = 50, 100
+_EVALUATION = re.compile(r"(^|[\W_])(eval|val($|[\W_]|idat)|test)", re.IGNORECASE)
 _END: Any = object()
 
 
 class _Phase:
-    __slots__ = ("_clock", "_name", "_ranges")
+    __slots__ = ("_clock", "_is_evaluation", "_name", "_ranges")
 
     def __init__(self, clock: Clock, name: str) -> None:
         self._clock, self._name = clock, name
+        self._is_evaluation = bool(_EVALUATION.search(name))
         self._ranges: list[Any] = []
 
     def __enter__(self) -> None:
         if get_ident() == self._clock.thread:
             self._ranges.append(enter_range(self._name))
             self._clock.enter(self._name)
+            if self._is_evaluation:
+                self._clock.note_evaluation()
 
     def __exit__(self, *_: object) -> None:
         if get_ident() == self._clock.thread and self._ranges:
@@ -90,8 +95,10 @@ class Monitor:
             samples = _count(samples, "samples")
         if tokens is not None:
             tokens = _count(tokens, "tokens")
-        self._loop.is_manual = True
-        self._loop.end_step(1, samples, tokens)
+        if self._loop.is_manual:
+            self._loop.end_step(1, samples, tokens)
+        else:
+            self._loop.end_first_marked_step(samples, tokens)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Times a block of the loop's own thread. Time in an inner phase is that phase's alone."""
@@ -113,6 +120,7 @@ class Monitor:
                 item = next(items, _END)
             if item is _END:
                 return
+            self._loop.clock.batches += 1
             yield item
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from steplens.core.monitoring import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
 from steplens.monitor._clock import Clock
-from steplens.record._hooks import replaced
+from steplens.record._hooks import before_calls, replaced
 
 
 def watch_phases(clock: Clock, undo: ExitStack) -> None:
@@ -18,6 +18,7 @@ def watch_phases(clock: Clock, undo: ExitStack) -> None:
     torch: Any = sys.modules["torch"]
     is_compiling, distributed = torch.compiler.is_dynamo_compiling, torch.distributed
     engine = torch.autograd.Variable._execution_engine
+    has_gradients = torch.is_grad_enabled
     in_backward = has_peers = False
     on_last_gradient = functools.partial(clock.go_on_as, WAIT)
 
@@ -26,6 +27,10 @@ def watch_phases(clock: Clock, undo: ExitStack) -> None:
             if is_compiling():
                 return original(*args, **kwargs)
             clock.enter(INPUT)
+            if get_ident() == clock.thread:
+                clock.batches += 1
+                if not has_gradients():
+                    clock.signs += 1
             try:
                 return original(*args, **kwargs)
             finally:
@@ -51,6 +56,7 @@ def watch_phases(clock: Clock, undo: ExitStack) -> None:
             has_peers = has_peers or (distributed.is_available() and distributed.is_initialized())
             hooked = _hook_loss(args[0], hooks_of_loss) if has_peers and args else None
             in_backward = True
+            clock.backward_calls += 1
             clock.enter(BACKWARD)
             try:
                 return original(*args, **kwargs)
@@ -70,6 +76,11 @@ def watch_phases(clock: Clock, undo: ExitStack) -> None:
         if not is_compiling():
             clock.leave(OPTIMIZER)
 
+    def before_eval() -> None:
+        if not is_compiling():
+            clock.signs += 1
+
+    undo.enter_context(before_calls(torch.nn.Module, "eval", before_eval))
     data, hooks = torch.utils.data.dataloader, sys.modules["torch.optim.optimizer"]
     undo.enter_context(replaced(data._BaseDataLoaderIter, "__next__", loading))
     # Starting an epoch's workers is waiting for input too.

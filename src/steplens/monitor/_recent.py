@@ -11,7 +11,7 @@ from statistics import median
 
 import numpy as np
 
-from steplens.core.monitoring import INPUT, OPTIMIZER, WAIT
+from steplens.core.monitoring import DEVICE, INPUT, OPTIMIZER, WAIT
 from steplens.core.notes import Notes
 from steplens.core.units import SECOND
 from steplens.monitor._clock import totals
@@ -128,7 +128,7 @@ def slow_rank(recent: Mapping[int, Recent]) -> SlowRank | None:
     extras = {
         name: _extra([[own.get(name, 0) for own in each] for each in steps]) for name in names
     }
-    waits = extras.pop(WAIT, [0.0] * len(ranks))
+    waits = np.sum([extras.pop(name, [0.0] * len(ranks)) for name in (WAIT, DEVICE)], axis=0)
     suspects = [
         (extra, at, name)
         for name, own in extras.items()

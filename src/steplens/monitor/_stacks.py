@@ -1,6 +1,7 @@
 """Where a rank's Python stands: from its own threads, or by a signal when they cannot run."""
 
 import faulthandler
+import linecache
 import os
 import re
 import signal
@@ -17,12 +18,36 @@ from steplens.monitor._folder import Folder, Status
 _DEEPEST, _TAIL_BYTES = 40, 1 << 16
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_SYNC = re.compile(
+    r"\.(item|cpu|tolist|numpy|wait)\(\)|synchronize\(|block_until_ready\(|device_get\("
+)
 _dumps: dict[str, int] = {}
 
 
 def stack_of(thread: int) -> list[str]:
     frame = sys._current_frames().get(thread)
     return of_frames(traceback.walk_stack(frame)) if frame else []
+
+
+def is_in_sync(thread: int) -> bool:
+    """Whether the innermost line waits for the device. The call itself has no Python frame."""
+    if not (frame := sys._current_frames().get(thread)):
+        return False
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    return bool(_SYNC.search(line.partition("#")[0]))
+
+
+def collective_counts() -> dict[str, int]:
+    """How many collectives this rank has launched in each of PyTorch's process groups."""
+    counts = {}
+    with suppress(Exception):
+        world = sys.modules["torch.distributed.distributed_c10d"]._world
+        for group, name in list(world.pg_names.items()):
+            with suppress(Exception):
+                # The groups that one call splits off may share a name.
+                key = f"{name}@{min(world.pg_group_ranks[group])}"
+                counts[key] = int(group._get_sequence_number_for_group())
+    return counts
 
 
 def of_frames(frames: Iterable[tuple[FrameType, int]]) -> list[str]:

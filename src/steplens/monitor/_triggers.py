@@ -10,7 +10,7 @@ from steplens.core import monitoring, recording
 from steplens.core.monitoring import Settings
 from steplens.monitor._capture import OVERRAN, Capturer, Taken
 from steplens.monitor._digest import Digest
-from steplens.monitor._folder import HEALTHY, SLOWDOWN, Incident, Report, Request, Status
+from steplens.monitor._folder import HEALTHY, SLOWDOWN, Folder, Incident, Report, Request, Status
 from steplens.record._folder import store_facts, store_trace
 from steplens.record._messages import say
 
@@ -28,13 +28,16 @@ class Triggers:
     def __init__(
         self,
         settings: Settings,
+        folder: Folder,
         digest: Digest,
         capturer: Capturer,
         report: Callable[[Incident], None],
     ) -> None:
         self._report = report
         self._settings, self._digest, self._capturer = settings, digest, capturer
-        self._folder, self._rank = digest.folder, digest.rank
+        self._folder, self._rank = folder, digest.rank
+        self._started_ns = 0
+        self._ignored_until_ns = 0
         self._next = self._folder.next_number()
         self._unreadable_polls = self._spent = self._retries = 0
         self._healthy: Request | None = None
@@ -45,6 +48,12 @@ class Triggers:
         self._measure_room()
 
     def act(self, status: Status) -> None:
+        if self._started_ns not in (0, status.started_ns):
+            # Steps mean something else now, so what was asked for or captured no longer fits.
+            self._healthy = self._known_slowdown = None
+            self._awaited = [each for each in self._awaited if each.reason != HEALTHY]
+            self._ignored_until_ns = status.started_ns
+        self._started_ns = status.started_ns
         while self._capturer.taken:
             # It stays in the queue meanwhile, so that an ending job waits for it.
             try:
@@ -65,7 +74,7 @@ class Triggers:
         self._unreadable_polls += 1
         if request or self._unreadable_polls > _POLLS_FOR_A_REQUEST:
             self._next, self._unreadable_polls = self._next + 1, 0
-        if not request:
+        if not request or request.time_ns < self._ignored_until_ns:
             return
         if request.reason == SLOWDOWN:
             self._known_slowdown = request.slowdown
@@ -135,7 +144,8 @@ class Triggers:
             self._digest.exported.captures.get_cell(str(self._rank), request.reason).increase_by(1)
         if request.analyst == self._rank:
             self._analyse(request, status)
-        if request.analyst == self._rank or request.reason == HEALTHY:
+        is_current = request.time_ns >= self._ignored_until_ns
+        if is_current and (request.analyst == self._rank or request.reason == HEALTHY):
             self._awaited.append(request)
 
     def _measure_room(self) -> None:

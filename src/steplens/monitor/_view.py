@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from steplens.core.monitoring import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
+from steplens.core.monitoring import BACKWARD, DEVICE, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
 from steplens.core.numbers import briefly
 from steplens.core.units import SECOND, format_bytes, format_share, format_time, plural
 from steplens.monitor._folder import HEALTHY
@@ -22,11 +22,12 @@ from steplens.views.cohorts import Cohort, Row, alone, cohorts, rank_table, unit
 from steplens.views.names import printable
 from steplens.views.table import Column, Indented, TableView, time_column
 
-_ORDER = (INPUT, FORWARD, BACKWARD, WAIT, OPTIMIZER)
+_ORDER = (INPUT, FORWARD, BACKWARD, WAIT, OPTIMIZER, DEVICE)
 _MOST_PHASES, _MOST_EVENTS, _MOST_STACKS, _MOST_FRAMES = 7, 4, 3, 6
 # A live view that regroups at every refresh is hard to read.
 _STEADIER = 2
 _LEVELS = ("▁▂▃▄▅▆▇█", "_.-=*#")
+_TONES = {"healthy": "good", "evaluating": "good", "starting": "", "finished": ""}
 _STYLES = {"good": "bold green", "bad": "bold red", "": "bold"}
 
 
@@ -39,7 +40,7 @@ class JobView:
 
     @property
     def tone(self) -> str:
-        return {"healthy": "good", "starting": "", "finished": ""}.get(self.job.state, "bad")
+        return _TONES.get(self.job.state, "bad")
 
     @property
     def headline(self) -> str:
@@ -49,6 +50,8 @@ class JobView:
             return job.trouble.message
         if job.state == "finished":
             return f"Finished after {plural(job.step, 'step')}; the last took {pace} each."
+        if job.state == "evaluating":
+            return f"Evaluating after {plural(job.step, 'step')}; the last took {pace} each."
         if job.state == "starting" or not (job.usual_ns and job.slowdown):
             return f"Starting: steps take {pace}. What is usual is not known yet."
         usual = f"{job.slowdown:.2f}× the usual {format_time(job.usual_ns)}"

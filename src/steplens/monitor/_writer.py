@@ -4,15 +4,17 @@ import os
 import time
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 
 from steplens.core.errors import os_reason
 from steplens.core.monitoring import Settings
 from steplens.monitor._capture import Capturer
 from steplens.monitor._digest import Digest
-from steplens.monitor._folder import Incident, Status
+from steplens.monitor._folder import Folder, Incident, Status
 from steplens.monitor._health import look_at, of_one_job, survey, trouble_of
 from steplens.monitor._stacks import dump_on_signals
 from steplens.monitor._triggers import Triggers
+from steplens.record._claims import Claim, claim_folder
 from steplens.record._messages import say
 
 _MOST_WAITING_LINES, _MOST_INCIDENTS = 20_000, 50
@@ -24,16 +26,29 @@ _ROUNDS_OVERDUE = 2
 class Writer:
     def __init__(self, settings: Settings, digest: Digest, capturer: Capturer) -> None:
         self._settings, self._digest, self._capturer = settings, digest, capturer
-        self._folder, self._rank = digest.folder, digest.rank
+        self._rank = digest.rank
+        self._claim: Claim | None = None
+        self._use(Path(settings.output))
         self._lines = deque[str]()
         self._status: Status | None = None
         self._triggers: Triggers | None = None
-        self._log = self._folder.log(self._rank)
-        self._status_path = self._folder.of_rank(self._rank, "status")
-        self._draft = self._folder.of_rank(self._rank, "draft")
+        self._header = digest.header
         self._needs_header, self._has_complained = True, False
         self._size = self._rounds = self._incidents = 0
         self._known_trouble: tuple[str, int] | None = None
+
+    def _use(self, path: Path) -> None:
+        self._folder = Folder(path)
+        self._log = self._folder.log(self._rank)
+        self._status_path = self._folder.of_rank(self._rank, "status")
+        self._draft = self._folder.of_rank(self._rank, "draft")
+
+    def _claim_folder(self, status: Status) -> None:
+        wanted = self._folder.path
+        self._claim = claim_folder(wanted, "monitor", self._rank, status.world_size)
+        self._use(self._claim.folder)
+        if self._claim.is_first and self._claim.folder != wanted:
+            say(f"another job is writing to {wanted}; this one is in {self._claim.folder}")
 
     def post(self, lines: list[str], status: Status) -> None:
         """From any thread. What does not fit while the disk is blocked is dropped."""
@@ -47,11 +62,13 @@ class Writer:
         status, lines = self._status, [self._lines.popleft() for _ in range(len(self._lines))]
         assert status
         try:
+            if not self._claim:
+                self._claim_folder(status)
             if not self._triggers:
                 self._folder.live.mkdir(parents=True, exist_ok=True)
                 dump_on_signals(self._folder, self._rank)
                 self._triggers = Triggers(
-                    self._settings, self._digest, self._capturer, self._report
+                    self._settings, self._folder, self._digest, self._capturer, self._report
                 )
             while lines:
                 del lines[: self._append(lines)]
@@ -72,6 +89,11 @@ class Writer:
                 self._has_complained = True
                 say(f"cannot write to {self._folder.path}: {os_reason(error)}; the job carries on")
 
+    def release(self) -> None:
+        """Leaves the folder to the next job."""
+        if self._claim:
+            self._claim.release()
+
     def _append(self, lines: list[str]) -> int:
         """How many it took. The log is two files, and the older is dropped when both are full."""
         half = self._settings.log_mb * 1e6 / 2
@@ -80,7 +102,7 @@ class Writer:
             size, count = size + len(lines[count]) + 1, count + 1
         if self._needs_header:
             self._size = self._log.stat().st_size if self._log.exists() else 0
-        header = f"\n{self._digest.header}\n"
+        header = f"\n{self._header}\n"
         if self._size and self._size + size + len(header) > half:
             self._log.replace(self._folder.log(self._rank, older=True))
             self._needs_header, self._size = True, 0
@@ -89,6 +111,8 @@ class Writer:
         data = (opening + "\n".join(lines[:count]) + "\n").encode()
         _write(self._log, data, os.O_APPEND | os.O_CREAT * self._needs_header)
         self._needs_header, self._size = False, self._size + len(data)
+        if self._header != (newest := self._digest.header) and newest in lines[:count]:
+            self._header = newest
         return count
 
     def _look_out(self, own: Status) -> None:
@@ -103,8 +127,9 @@ class Writer:
             return
         if self._known_trouble == (state, other.step):
             return
-        self._known_trouble, now_ns = (state, other.step), time.time_ns()
+        now_ns = time.time_ns()
         if incident := trouble_of(survey(self._folder, now_ns), now_ns):
+            self._known_trouble = state, other.step
             self._report(incident)
 
     def _report(self, incident: Incident) -> None:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from steplens.core.errors import SteplensError
-from steplens.core.monitoring import HOST, INPUT, LOG_KEY, OTHER, VERSION
+from steplens.core.monitoring import EVALUATION, HOST, INPUT, LOG_KEY, OTHER, VERSION
 from steplens.core.notes import Notes
 from steplens.core.recording import COLLECTION
 from steplens.readers.chrome import vocabulary as words
@@ -33,6 +33,8 @@ class Line(msgspec.Struct, gc=False):
     step: _Count | None = None
     start_ns: _Count | None = None
     phases: Annotated[list[tuple[str, _Length]], msgspec.Meta(max_length=1000)] = []
+    pause_ns: _Length = 0
+    """An evaluation that ends where the step starts."""
     gc_ns: _Length | None = None
     gc: list[tuple[int, _Length]] = []
     capture: _Count | None = None
@@ -115,6 +117,9 @@ def _records(stretch: Stretch) -> RawTrace:
     codes: dict[str, int] = {}
     for line in stretch.steps:
         at = line.start_ns or 0
+        if 0 < line.pause_ns <= at:
+            code = codes.setdefault(EVALUATION, len(markers) + len(codes))
+            rows.append((at - line.pause_ns, line.pause_ns, code))
         for name, ns in line.phases:
             if name != OTHER:
                 rows.append((at, ns, codes.setdefault(name, len(markers) + len(codes))))

@@ -14,9 +14,13 @@ TORCH_SUFFIX, JAX_SUFFIX = ".pt.trace.json.gz", ".xplane.pb"
 
 
 def set_aside(folder: Path, rank: str = "*") -> None:
-    """Moves earlier files into a folder named by their time, on which all nodes agree."""
+    """Moves earlier files into a folder named by their time, on which all nodes agree.
+
+    Raises `OSError` if they cannot be moved, so that nothing is written over them.
+    """
     earlier = [f for s in (SUFFIX, TORCH_SUFFIX, JAX_SUFFIX) for f in folder.glob(f"rank{rank}{s}")]
-    with suppress(OSError, ValueError):
+    # With no such file, or one that another rank has just moved, there is nothing to do.
+    with suppress(FileNotFoundError, ValueError):
         when = time.localtime(min(file.stat().st_mtime for file in earlier))
         target = folder / time.strftime("earlier-%Y%m%d-%H%M%S", when)
         while any((target / file.name).exists() for file in earlier):

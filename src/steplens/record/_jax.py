@@ -34,6 +34,8 @@ class JaxProfiler:
         self.is_marking = self.is_acting = False
         self.marks_steps = True
         """False if the script has markers of its own."""
+        self.calls = 0
+        """Of the compiled functions that are watched."""
 
     def place(self) -> tuple[int, int | None]:
         count = self._jax.process_count()
@@ -44,7 +46,7 @@ class JaxProfiler:
         if hasattr(profiler, "ProfileOptions"):
             extras["profiler_options"] = profiler.ProfileOptions()
             extras["profiler_options"].python_tracer_level = int(options.stacks)
-        self._drain()
+        self.drain()
         self._scratch = self._open.enter_context(tempfile.TemporaryDirectory())
         with self._acting():
             profiler.start_trace(self._scratch, **extras)
@@ -59,10 +61,13 @@ class JaxProfiler:
             self.is_marking = False
         self._number += 1
 
+    def end_step(self) -> None:
+        self._step.close()
+
     def stop(self, scratch: Path) -> Path:
         with self._open:
-            self._drain()
-            self._step.close()
+            self.end_step()
+            self.drain()
             with self._acting():
                 self._jax.profiler.stop_trace()
             trace = next(Path(self._scratch).rglob(f"*{JAX_SUFFIX}"))
@@ -84,11 +89,11 @@ class JaxProfiler:
         finally:
             self.is_acting = False
 
-    def _drain(self) -> None:
-        """The host runs ahead, so at both ends the capture waits for what is queued."""
+    def drain(self) -> bool:
         for array in self._jax.live_arrays():
             with suppress(Exception):
                 array.block_until_ready()
+        return True
 
     def span(self, name: str) -> AbstractContextManager[Any]:
         span: AbstractContextManager[Any] = self._jax.profiler.TraceAnnotation(name)
@@ -146,6 +151,7 @@ class _Steps:
         self._chosen: object = None
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self._profiler.calls += 1
         if self._session.is_over or not self._profiler.marks_steps:
             return function(*args, **kwargs)
         is_traced, is_seeking = True, self._chosen is None

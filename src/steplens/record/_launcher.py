@@ -4,19 +4,30 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from steplens.core.errors import SteplensError, os_reason
+from steplens.record._claims import reply_variable
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
 
 
-def launch(command: Sequence[str], variables: dict[str, str]) -> int:
-    """The job's exit status, negative if a signal ended it."""
+def launch(
+    command: Sequence[str], variables: dict[str, str], wanted: Path
+) -> tuple[int, Path | None]:
+    """The job's exit status, negative if a signal ended it, and the folder that it took."""
+    with tempfile.NamedTemporaryFile(prefix="steplens-") as reply:
+        status = _run(command, variables | {reply_variable(wanted): reply.name})
+        folder = reply.read().partition(b"\0")[0]
+    return status, Path(os.fsdecode(folder)) if folder else None
+
+
+def _run(command: Sequence[str], variables: dict[str, str]) -> int:
     paths = [str(_BOOTSTRAP), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
     try:

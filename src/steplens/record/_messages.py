@@ -1,10 +1,16 @@
 """What the job's stderr is told."""
 
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LONGEST_ERROR = 200
+_MAX_ERROR_LENGTH = 200
+_MIN_SECRET_LENGTH = 8
+_SECRET_NAME = re.compile(r"token|secret|passw|credential|(^|_)key($|_)", re.IGNORECASE)
+# A URL's user and password, its query, and what follows "Bearer".
+_CREDENTIAL = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=\?)[\w.-]+=[^\s'\"]+|(?<=Bearer )\S+")
 
 
 def say(message: str) -> None:
@@ -12,7 +18,13 @@ def say(message: str) -> None:
 
 
 def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0][:_LONGEST_ERROR].rstrip(":. ")
+    """Without credentials, since it is stored in a folder that others may read."""
+    line = f"{type(error).__name__}: {error}".partition("\n")[0]
+    for name, value in os.environ.items():
+        if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name):
+            line = line.replace(value, "***")
+    line = _CREDENTIAL.sub("***", line[: 10 * _MAX_ERROR_LENGTH])
+    return line[:_MAX_ERROR_LENGTH].rstrip(":. ")
 
 
 @contextmanager

@@ -76,6 +76,7 @@ class Recorder:
         self._watching.close()
         if self._running:
             self._running[0].close("no step was seen; call step() at the end of each")
+            self._running[0].release()
         self._running = None
 
 

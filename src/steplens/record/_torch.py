@@ -15,6 +15,17 @@ from steplens.record._hooks import Cycle, after_calls, before_calls
 from steplens.record._session import Listener
 
 
+def working_device(cuda: Any) -> int:
+    """A script may put its tensors on its rank's GPU without making that the current one."""
+
+    def held(index: int) -> int:
+        stats = cuda.memory_stats_as_nested_dict(index)
+        return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
+
+    current: int = cuda.current_device()
+    return current if held(current) else max([current, *range(cuda.device_count())], key=held)
+
+
 class TorchProfiler:
     suffix, lead_in = TORCH_SUFFIX, 1
 
@@ -48,16 +59,36 @@ class TorchProfiler:
             profile_memory=options.memory,
             **extras,
         )
-        self._profile.step_num = first_step
+        self._profile.step_num = self._warmup_step = first_step
         try:
             self._profile.start()
         finally:
             self.is_starting = False
 
     def next_step(self) -> None:
+        if self._profile.step_num == self._warmup_step:
+            self.drain()
         self._profile.step()
 
+    def end_step(self) -> None:
+        if marker := getattr(self._profile, "step_rec_fn", None):
+            self._profile.step_rec_fn = None
+            marker.__exit__(None, None, None)
+
+    def drain(self) -> bool:
+        cuda = self._torch.cuda
+        if not cuda.is_initialized():
+            return False
+        # The job's own next call will raise a device's error, with the right traceback.
+        with suppress(RuntimeError):
+            if not cuda.is_current_stream_capturing():
+                cuda.synchronize(working_device(cuda))
+        return True
+
     def stop(self, scratch: Path) -> Path:
+        self.end_step()
+        # The profiler itself waits only for the current device, which need not be the job's.
+        self.drain()
         profile, self._profile = self._profile, None
         profile.stop()
         profile.export_chrome_trace(str(trace := scratch / "trace.json"))

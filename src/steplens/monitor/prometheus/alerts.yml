@@ -11,7 +11,9 @@ groups:
           summary: '{{ $labels.job }} takes {{ $value | printf "%.2f" }} times its usual step time'
           description: Run steplens watch on its folder, for the slow rank and the capture's report.
       - alert: TrainingStalled
-        expr: max by (job) (time() - steplens_last_step_timestamp_seconds and steplens_running == 1) > 300
+        expr: |
+          max by (job) (time() - steplens_last_step_timestamp_seconds and steplens_running == 1) > 300
+          unless on (job) steplens_evaluating == 1
         for: 1m
         labels:
           severity: critical

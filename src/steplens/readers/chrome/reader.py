@@ -74,7 +74,7 @@ def capture_of(
     format_ = raw.format or ("pytorch" if is_pytorch else "chrome")
     marker = rules.step_marker
     inputs = StepInputs(format_, lost, raw.truncated, marker, None if marker else kept_steps)
-    loop = Loop(events, records.tracks, values)
+    loop = Loop(events, records.tracks, values, records.args)
     steps, phases = resolve_steps(loop, devices, records.args, inputs, notes)
     del loop
     groups = header.groups()

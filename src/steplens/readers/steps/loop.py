@@ -10,11 +10,13 @@ from steplens.core.intervals import Intervals
 from steplens.core.units import MS
 from steplens.readers.chrome.values import values_among
 from steplens.readers.chrome.vocabulary import Key
+from steplens.readers.steps.cpu_queue import CpuQueue, cpu_queue
 from steplens.store.schema import (
     DEVICE_WORK,
     HOST_SPANS,
     KERNELS,
     RUNTIME_CALLS,
+    Args,
     ArgValues,
     Events,
     Kind,
@@ -31,15 +33,15 @@ _WRAPPER_SHARE = 0.4
 _MAX_LAUNCH_LATENCY = 5 * MS
 
 
-def after_unseen_work(events: Events, launched: Ints, ready: int) -> int:
+def after_unseen_work(events: Events, launched: Ints, launches: Ints, ready: int) -> int:
     """Older work is not recorded at all if the profiler started after its launch.
 
     It shows only in that the first launched work starts long after it could have.
     """
-    work = launched[events.start_ns[launched].argmin()]
-    if (launch := events.launch[work]) < 0:
+    first = events.start_ns[launched].argmin()
+    if (launch := launches[first]) < 0:
         return ready
-    start = int(events.start_ns[work])
+    start = int(events.start_ns[launched[first]])
     possible = max(ready, int(events.start_ns[launch] + events.duration_ns[launch]))
     return start if start - possible > _MAX_LAUNCH_LATENCY else ready
 
@@ -77,6 +79,7 @@ class Loop:
     events: Events
     tracks: Tracks
     values: ArgValues
+    args: Args
 
     @cached_property
     def work(self) -> Ints:
@@ -86,6 +89,20 @@ class Loop:
     def origin(self) -> Ints:
         """For each piece of `work`, the host event that it goes back to, or none."""
         return self.events.origin_of(self.work)
+
+    @cached_property
+    def cpu_queue(self) -> CpuQueue:
+        """Work that runs behind the loop on the host itself, as JAX's does."""
+        if len(self.work) or not len(self.program_calls):
+            return CpuQueue.empty()
+        return cpu_queue(self.events, self.values, self.args, self.ranges)
+
+    @cached_property
+    def queued(self) -> tuple[Ints, Ints, Flags]:
+        """`work`, `origin` and `is_older`, or the same of the CPU's queue."""
+        if len((queue := self.cpu_queue).ops):
+            return queue.ops, queue.launch, queue.launch < 0
+        return self.work, self.origin, self.is_older
 
     @cached_property
     def has_launches(self) -> bool:
@@ -108,7 +125,8 @@ class Loop:
         # On a stream with no launch at all, work is known to be older if it runs beside that, or
         # while the first launched work is held up.
         drained = int(self.events.spans(self.work[older])[1].max(initial=MISSING))
-        drained = after_unseen_work(self.events, self.work[is_launched], drained)
+        launched = self.work[is_launched]
+        drained = after_unseen_work(self.events, launched, self.events.launch[launched], drained)
         for stream in streams:
             if not is_launched[stream].any():
                 early = stream.start + np.flatnonzero(start[stream] < drained)
@@ -161,11 +179,12 @@ class Loop:
 
     @cached_property
     def _progress(self) -> tuple[Ints, Ints]:
-        is_launched = self.origin >= 0
-        launched = np.where(is_launched, self.events.start_ns[self.origin], MISSING)
-        kept = np.flatnonzero(is_launched | self.is_older)
+        work, origin, is_older = self.queued
+        is_launched = origin >= 0
+        launched = np.where(is_launched, self.events.start_ns[origin], MISSING)
+        kept = np.flatnonzero(is_launched | is_older)
         kept = kept[np.argsort(launched[kept], kind="stable")]
-        return launched[kept], np.maximum.accumulate(self.events.spans(self.work[kept])[1])
+        return launched[kept], np.maximum.accumulate(self.events.spans(work[kept])[1])
 
     @cached_property
     def loading(self) -> Intervals:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints
+from steplens.core.intervals import holding
+from steplens.core.monitoring import EVALUATION
 from steplens.core.notes import Notes, listed
 from steplens.readers.resolve.named_phases import phases_by_name
 from steplens.readers.resolve.phases import resolve_phases
@@ -17,7 +19,7 @@ from steplens.readers.steps.table import (
     sound_until,
     steps_table,
 )
-from steplens.readers.steps.tiling import HostSteps, as_marked, host_steps
+from steplens.readers.steps.tiling import HostSteps, as_marked, host_steps, with_pauses
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG, STEP_MARKER_NOTE
 from steplens.store.schema import Args, Devices, Kind, Phases, Steps, StepSource
 from steplens.taxonomy import steps as names
@@ -64,6 +66,10 @@ def resolve_steps(
     elif inputs.format == MONITOR_LOG:
         # Only steps that have ended are logged, and time between them is that of lost lines.
         host = as_marked(Markers.of_rows(StepSource.MARKER, events, events.of_kind(Kind.STEP)))
+        evaluations = loop.ranges[events.name.take(loop.ranges).where(EVALUATION.__eq__)]
+        has_gap = host.start[1:] > host.end[:-1]
+        is_pause = has_gap & np.isin(host.end[:-1], events.start_ns[evaluations])
+        host = with_pauses(host, np.flatnonzero(is_pause))
     else:
         host = host_steps(loop, inputs.step_marker)
         _note_source(loop, host, inputs, notes)
@@ -85,6 +91,8 @@ def _completeness(loop: Loop, host: HostSteps, inputs: StepInputs, notes: Notes)
     is_step = host.number != NONE
     lossy = has_lost_work(loop, host, inputs.lost_launches)
     cut = host.cut.copy()
+    unfinished = holding(host.start, host.end, loop.events.start_ns[loop.cpu_queue.unfinished])
+    cut[unfinished[unfinished >= 0]] = True
     if inputs.is_truncated:
         cut |= host.start + host.marker_ns > sound_until(loop)
     notes.inform(

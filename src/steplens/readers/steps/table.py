@@ -44,10 +44,13 @@ def steps_table(loop: Loop, devices: Devices, host: HostSteps, complete: Flags) 
     for track in track_slices(events):
         events.step[track] = paint(events.start_ns[track], host.start, host.end, host.number, NONE)
     work_device = loop.tracks.device.take(events.track.take(loop.work))
-    windows = [
-        _windows(loop, work_device.where((device or "").__eq__), host)
-        for device in devices.device.tolist()
-    ]
+    if len(loop.cpu_queue.ops):
+        windows = [_windows(loop, np.ones(len(loop.cpu_queue.ops), bool), host)] * len(devices)
+    else:
+        windows = [
+            _windows(loop, work_device.where((device or "").__eq__), host)
+            for device in devices.device.tolist()
+        ]
     step = np.tile(np.arange(count), len(devices))
     return Steps(
         step=host.number[step],
@@ -67,7 +70,10 @@ def steps_table(loop: Loop, devices: Devices, host: HostSteps, complete: Flags) 
 def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
     """When each step starts and ends on one device."""
     events = loop.events
-    work, origin, is_older = loop.work[is_own], loop.origin[is_own], loop.is_older[is_own]
+    work, origin, is_older = loop.queued
+    work = work[is_own]
+    origin = origin[is_own]
+    is_older = is_older[is_own]
     work_start, work_end = events.spans(work)
     launched = events.start_ns[origin]
     step = holding(host.start, host.end, launched)
@@ -81,7 +87,8 @@ def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
         own_end = work_end[step == 0].max(initial=0) if (step == 0).any() else end[0]
         first = int(work_end[is_earlier & (work_end <= own_end)].max(initial=first))
     if (step == 0).any():
-        first = after_unseen_work(events, work[origin >= 0], first)
+        launches = events.launch[work] if len(loop.work) else origin
+        first = after_unseen_work(events, work[origin >= 0], launches[origin >= 0], first)
     end = np.maximum.accumulate(np.maximum(end, first))
     start = np.maximum(host.start, np.append(first, end[:-1]))
     is_loose = (origin < 0) & ~is_older

@@ -234,7 +234,7 @@ def _joined(loop: Loop, found: list[_Series]) -> HostSteps:
     steps.start[later + 1] = steps.end[later]
     earlier = holes[~is_pause]
     steps.end[earlier] = steps.start[earlier + 1]
-    return _with_pauses(steps, holes[is_pause])
+    return with_pauses(steps, holes[is_pause])
 
 
 def _before_loading(loop: Loop, pause_start: int, step_start: int) -> int:
@@ -246,7 +246,7 @@ def _before_loading(loop: Loop, pause_start: int, step_start: int) -> int:
     return start if step_start - end < end - start else step_start
 
 
-def _with_pauses(steps: HostSteps, before: Ints) -> HostSteps:
+def with_pauses(steps: HostSteps, before: Ints) -> HostSteps:
     rows = np.sort(np.append(np.arange(len(steps)), before))
     pauses = before + np.arange(1, len(before) + 1)
     found = steps.take(rows)

@@ -1,0 +1,141 @@
+"""Ties the ops of XLA's CPU backend to the calls that launched them.
+
+A call returns at once, and its program runs later on other threads. The trace names no launch
+for an op, but the runs of one program keep the order of its calls.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Flags, Ints, follow, group_ids
+from steplens.core.intervals import holding
+from steplens.readers.chrome.args import decode_args
+from steplens.store.schema import Args, ArgValues, Events, Kind, among
+from steplens.taxonomy.steps import PROGRAM_CALL
+
+_LAUNCH = re.compile(r"Executable::Execute")
+_RUN_END = "ThunkExecutor::Execute (wait for completion)"
+_DECORATION = re.compile(r"^(PjitFunction\()?((p?jit|pmap)[_(])*|[\W_]")
+
+
+@dataclass(frozen=True)
+class CpuQueue:
+    """All three are rows of the events table."""
+
+    ops: Ints
+    launch: Ints
+    """For each op; none if it was launched before the capture began."""
+    unfinished: Ints
+    """Launches whose program had not ended when the capture did."""
+
+    @classmethod
+    def empty(cls) -> "CpuQueue":
+        return cls(*np.empty((3, 0), np.int64))
+
+
+def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> CpuQueue:
+    """`spans` are the runtime's named ranges, among which the launches are."""
+    if not (launches := _launches_by_program(events, spans)):
+        return CpuQueue.empty()
+    is_op = among(events.kind, Kind.OP, Kind.COLLECTIVE)
+    ops, run_ids = _run_ids(values, is_op)
+    if not is_op.any():
+        return CpuQueue(ops, ops, np.concatenate(list(launches.values())))
+    programs = list(launches)
+    program = _program_of(events, args, ops, programs)
+    is_known = program != NONE
+    ops = ops[is_known]
+    if not len(ops):
+        return CpuQueue.empty()
+    run_ids = run_ids[is_known]
+    program = program[is_known]
+    run, firsts = group_ids(program, np.unique(run_ids, return_inverse=True)[1])
+    run_start = np.full(len(firsts), np.iinfo(np.int64).max)
+    np.minimum.at(run_start, run, events.start_ns[ops])
+    run_launch = np.full(len(firsts), NONE)
+    unfinished = []
+    for code in np.unique(program).tolist():
+        runs = np.flatnonzero(program[firsts] == code)
+        runs = runs[np.argsort(run_start[runs], kind="stable")]
+        own = launches[programs[code]]
+        # A cheap program runs inside its call, and may overtake another of the same name.
+        inside = _call_around(events, own, ops[firsts[runs]])
+        run_launch[runs] = inside
+        runs = runs[inside == NONE]
+        own = own[~np.isin(own, inside)]
+        place = _match(events.start_ns[own], run_start[runs])
+        has_run = place < len(runs)
+        run_launch[runs[place[has_run]]] = own[has_run]
+        unfinished.append(own[~has_run])
+    last = int(run_start.argmax())
+    if run_launch[last] != NONE and _is_cut(events, values, spans, int(run_ids[firsts[last]])):
+        unfinished.append(run_launch[last : last + 1])
+    return CpuQueue(ops, run_launch[run], np.concatenate(unfinished))
+
+
+def _run_ids(values: ArgValues, wanted: Flags) -> tuple[Ints, Ints]:
+    """The wanted events that name their run, and its id."""
+    rows = np.flatnonzero(values.key.where("run_id".__eq__))
+    rows = rows[wanted[values.event[rows]]]
+    return values.event[rows], values.value[rows]
+
+
+def _program_name(name: str) -> str:
+    """The same for `PjitFunction(<lambda>)` and for its module, `jit__lambda`."""
+    return _DECORATION.sub("", name)
+
+
+def _launches_by_program(events: Events, spans: Ints) -> dict[str, Ints]:
+    """The outermost launch in each call, in order of time. A call that only traces has none."""
+    rows = spans[events.name.take(spans).where(_LAUNCH.search)]
+    if not len(rows):
+        return {}
+    is_call = np.zeros(len(events), bool)
+    is_call[spans[events.name.take(spans).where(PROGRAM_CALL.match)]] = True
+    rows = rows[np.argsort(events.start_ns[rows], kind="stable")]
+    call = events.parent[rows]
+    while (is_below := (call >= 0) & ~follow(is_call, call, True)).any():
+        call[is_below] = events.parent[call[is_below]]
+    firsts = np.sort(np.unique(call, return_index=True)[1])
+    firsts = firsts[call[firsts] >= 0]
+    codes = events.name.codes[call[firsts]]
+    found = defaultdict(list)
+    for code in np.unique(codes).tolist():
+        found[_program_name(events.name.values[code])].append(firsts[codes == code])
+    return {name: rows[np.sort(np.concatenate(parts))] for name, parts in found.items()}
+
+
+def _program_of(events: Events, args: Args, ops: Ints, programs: list[str]) -> Ints:
+    """For each op, its place in `programs`, or none."""
+    places = {name: place for place, name in enumerate(programs)}
+    distinct, inverse = np.unique(events.args[ops], return_inverse=True)
+    modules = (
+        decode_args(args.json[row] if row >= 0 else None).get("hlo_module", "")
+        for row in distinct.tolist()
+    )
+    found = [places.get(_program_name(str(module)), NONE) for module in modules]
+    return np.array(found, np.int64)[inverse]
+
+
+def _call_around(events: Events, launches: Ints, ops: Ints) -> Ints:
+    """For each op, the launch on its own thread that it lies in, or none."""
+    launch = follow(launches, holding(*events.spans(launches), events.start_ns[ops]))
+    return np.where((launch >= 0) & (events.track[launch] == events.track[ops]), launch, NONE)
+
+
+def _match(launched: Ints, started: Ints) -> Ints:
+    """For each launch, the next run that starts after it. Surplus runs are the oldest ones."""
+    order = np.arange(len(launched))
+    skipped = np.maximum(np.searchsorted(started, launched) - order, len(started) - len(launched))
+    return np.asarray(order + np.maximum.accumulate(skipped))
+
+
+def _is_cut(events: Events, values: ArgValues, spans: Ints, run_id: int) -> bool:
+    """Whether a run lacks the span that ends the others."""
+    is_end = np.zeros(len(events), bool)
+    is_end[spans[events.name.take(spans).where(_RUN_END.__eq__)]] = True
+    ended = _run_ids(values, is_end)[1]
+    return len(ended) > 0 and run_id not in ended
