@@ -31,7 +31,8 @@ def relayout(
     as it does), or a mapping from names, prefixes or globs to those. Gradients flow back.
 
     `source` is the mesh that holds the tensors; with it, other PyTorch ranks pass None for them.
-    `out` holds PyTorch tensors to write into. `dtype` casts floats before they travel.
+    `out` holds PyTorch tensors to write into. `dtype` casts floats before they travel, but for a
+    `step`, 8-bit floats and their scales.
     `check=False` skips the comparison of the call among the ranks.
     """
     if source is not None and not isinstance(source, Mesh):

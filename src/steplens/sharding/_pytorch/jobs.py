@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor
 
 from steplens.sharding._call import Options, not_a_target, require_same_shape, require_uncast_terms
-from steplens.sharding._dtypes import float_name, read_dtype
+from steplens.sharding._dtypes import float_name, keeps_dtype, read_dtype
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout
 from steplens.sharding._mesh import Mesh
@@ -101,7 +101,8 @@ def job_of(
     dtype, source = held.tensor.dtype, held.placing
     convert.require_in_world(source.layout.mesh)
     _require_shard(local_of(held.tensor), source, held.shape, "its shard")
-    if options.dtype is not None and dtype.is_floating_point:
+    is_castable = dtype.is_floating_point and not keeps_dtype(name, dtype.itemsize)
+    if options.dtype is not None and is_castable:
         dtype = torch_dtype(float_name(options.dtype))
         require_uncast_terms(source.layout, held.tensor.dtype.itemsize, dtype.itemsize)
     is_float8 = dtype.is_floating_point and dtype.itemsize == 1

@@ -19,7 +19,7 @@ from steplens.sharding._call import (
     patterns_of,
     require_all_used,
 )
-from steplens.sharding._dtypes import float_name
+from steplens.sharding._dtypes import float_name, keeps_dtype
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._plan import Plan, cap_for
 from steplens.sharding._xla import convert, program
@@ -73,6 +73,7 @@ def _wanted(arrays: Mapping[str, Any], targets: Mapping[str, Any], options: Opti
         with concerning(name):
             layouts.append((name, read_target(targets[name], array.shape)))
         is_cast = cast is not None and jnp.issubdtype(array.dtype, jnp.floating)
+        is_cast = is_cast and not keeps_dtype(name, array.dtype.itemsize)
         dtypes.append(jax.dtypes.canonicalize_dtype(cast if is_cast else array.dtype, True))
     return _Targets(tuple(layouts), tuple(dtypes))
 
