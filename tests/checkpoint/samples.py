@@ -12,6 +12,7 @@ from steplens import checkpoint
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CODES = {"float32": "F32", "int64": "I64", "uint8": "U8", "bfloat16": "BF16", "float16": "F16"}
+CODES |= {"int8": "I8", "int32": "I32", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0"}
 
 
 def numbered(*shape, dtype=np.float32):

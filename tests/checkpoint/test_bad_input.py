@@ -134,8 +134,9 @@ def test_the_hubs_cache_and_a_named_link_need_none(model, tmp_path):
     snapshot = tmp_path / "hub" / "models--a--b" / "snapshots" / "0"
     snapshot.mkdir(parents=True)
     (snapshot / model.name).symlink_to(shutil.copy(model, snapshot.parents[1] / "blob"))
+    assert checkpoint.verify(snapshot).ok
     (snapshot / "named").symlink_to(model)
-    assert checkpoint.verify(snapshot).ok and checkpoint.verify(snapshot / "named").ok
+    assert checkpoint.verify(snapshot / "named").ok
 
 
 def test_what_is_no_checkpoint(tmp_path, sharded, cli):

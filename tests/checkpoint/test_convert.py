@@ -125,8 +125,8 @@ def test_the_dry_runs_view(model, convert):
         (["--rename", ".*weight=w"], "would both be called 'w'"),
         (["--cast", "int8"], "only floating-point"),
         (["--cast", "half-ish"], "is no dtype"),
-        (["--cast", "step=float8_e4m3fn"], "'step' has values that float8_e4m3fn cannot hold"),
-        (["--cast", "float8_e3m4"], "dcp has no float8_e3m4"),
+        (["--cast", "step=float8_e4m3fn"], "'step' would need a new scale"),
+        (["--cast", "conv=bf16"], "matches no floating-point tensor"),
         (["--ranks", "0"], "no number of ranks"),
         (["--ranks", "3", "--mesh", "x=2"], "2, 3 devices"),
         (

@@ -5,7 +5,6 @@ import os
 from collections import namedtuple
 
 import fsspec
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -146,7 +145,6 @@ def test_an_empty_container_keeps_its_type(tmp_path):
     ("saved", "dtype"),
     [
         (np.array(1e6, np.float32), np.float16),
-        (np.array([1e6], np.float32), ml_dtypes.float8_e4m3fn),
         (1e6, np.float16),
         (2**40, np.int32),
     ],
@@ -181,7 +179,9 @@ def test_a_matrixs_rank_is_no_processs(tmp_path):
 
 def test_a_cast_mentions_the_configurations_dtype(model, tmp_path):
     (model.parent / "config.json").write_text('{"torch_dtype": "float32"}')
-    done = checkpoint.convert(model.parent, tmp_path / "a", "dcp", cast="bf16", dry_run=True)
+    done = checkpoint.convert(
+        model.parent, tmp_path / "a", "dcp", cast={"embed": "bf16"}, dry_run=True
+    )
     assert "still says float32" in notes(done)["config_dtype"]
     done = checkpoint.convert(model.parent, tmp_path / "a", "dcp", dry_run=True)
     assert "config_dtype" not in notes(done)

@@ -34,8 +34,8 @@ CLASSES = {
     "Entry": "name shape dtype layout pieces bytes kind per_rank",
     "Conversion": "destination format ranks files largest_file_bytes max_memory_bytes bytes_read "
     "reads bytes_written bytes_checked bytes_resumed dry_run rows notes",
-    "Verification": "problems entries bytes_read checksums notes ok",
-    "Diff": "differences compared notes same",
+    "Verification": "problems entries bytes_read checksums notes unchecked ok",
+    "Diff": "differences compared notes same unchecked",
 }
 FLAGS = {
     "list": "select follow-links",
@@ -50,7 +50,7 @@ FIELDS = {
         CLASSES["Conversion"],
         "name source shape dtype layout source_dtype source_layout bytes",
     ),
-    "verify": ("ok entries bytes_read checksums", "name kind message count"),
+    "verify": ("ok entries bytes_read checksums unchecked", "name kind message count"),
     "diff": ("same compared", "name kind message count max_abs"),
 }
 

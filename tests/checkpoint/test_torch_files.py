@@ -164,7 +164,7 @@ def test_our_sharded_safetensors_load_in_pytorch(tmp_path, model):
         samples.assert_same(tensor.numpy(), samples.weights()[name])
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "float64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 def test_casts_round_as_pytorch_does(tmp_path, dtype):
     tensor = torch.randn(50, 50, generator=torch.manual_seed(0))
     torch.save({"w": tensor}, tmp_path / "a.pt")

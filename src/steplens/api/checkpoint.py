@@ -80,7 +80,7 @@ def convert(
     ] = None,
     cast: Annotated[
         list[str] | None,
-        About("For floating-point weights, or those that match.", metavar="[PATTERN=]DTYPE"),
+        About("All floats, or those that match. Applies fp8 scales.", metavar="[PATTERN=]DTYPE"),
     ] = None,
     rank_state: Annotated[
         Literal["keep", "drop"] | None,
@@ -134,7 +134,7 @@ def verify(
     max_memory: _Memory = "1GB",
     follow_links: _Links = False,
 ) -> Answer:
-    """Check coverage, overlaps, copies, checksums, NaN and Inf. Exits with 1 if any fails."""
+    """Check coverage, copies, checksums, NaN and Inf. Exits 1 on a fault, 3 if any is unread."""
     from steplens.checkpoint import _verify
     from steplens.checkpoint._source import Source
     from steplens.views.checkpoint import verification_view
@@ -142,9 +142,14 @@ def verify(
     source = Source.open(path, None, follow_links)
     found = _verify.run(source, select, allow_nonfinite, max_memory, progress)
     extra = {key: getattr(found, key) for key in ("ok", "entries", "bytes_read", "checksums")}
-    view = partial(verification_view, found)
     return Answer.of_records(
-        _verify.Problem, found.problems, view, found.notes, extra=extra, failed=not found.ok
+        _verify.Problem,
+        found.problems,
+        partial(verification_view, found),
+        found.notes,
+        extra=extra | {"unchecked": list(map(vars, found.unchecked))},
+        failed=bool(found.problems),
+        unconfirmed=bool(found.unchecked),
     )
 
 
@@ -163,7 +168,7 @@ def diff(
     max_memory: _Memory = "1GB",
     follow_links: _Links = False,
 ) -> Answer:
-    """Compare two checkpoints of any formats and layouts, bit for bit. Exits with 1 if unequal."""
+    """Compare two checkpoints of any formats bit for bit. Exits 1 if unequal, 3 if unread."""
     from steplens.checkpoint import _diff
     from steplens.checkpoint._source import Source
     from steplens.views.checkpoint import diff_view
@@ -172,7 +177,12 @@ def diff(
     a, b = (Source.open(path, None, follow_links) for path in (first, second))
     found = _diff.run(a, b, rules, max_memory, progress)
     extra = {"same": found.same, "compared": found.compared}
-    view = partial(diff_view, found, rules.is_exact)
     return Answer.of_records(
-        _diff.Difference, found.differences, view, found.notes, extra=extra, failed=not found.same
+        _diff.Difference,
+        found.differences,
+        partial(diff_view, found, rules.is_exact),
+        found.notes,
+        extra=extra,
+        failed=len(found.differences) > len(found.unchecked),
+        unconfirmed=bool(found.unchecked),
     )

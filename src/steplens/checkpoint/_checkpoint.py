@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from steplens.checkpoint._boxes import Box, grid_of
+from steplens.checkpoint._copies import require_true_copies
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Tensor, Value
 from steplens.checkpoint._rank_state import is_rank_bound
@@ -86,6 +87,7 @@ class Checkpoint:
             data = self._source.value(entry)
             return data if index is ... else data[index]
         box, rest = _box_of(index, entry)
+        require_true_copies(self._source, [entry])
         return read_boxes(self._source, [(entry, box)])[0][rest]
 
     def __iter__(self) -> Iterator[str]:

@@ -6,14 +6,15 @@ from typing import Any, Literal
 
 from steplens.checkpoint import _destination
 from steplens.checkpoint._checkpoint import Checkpoint, layout_text, source_of
+from steplens.checkpoint._conversion.casting import require_sound_scales, scales_of
 from steplens.checkpoint._conversion.planning import Format, Wishes, format_for, plan
 from steplens.checkpoint._conversion.running import Job
+from steplens.checkpoint._copies import disagreements
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._selection import Patterns
 from steplens.checkpoint._source import Source
 from steplens.checkpoint._storage.locations import Location, Options, folder_at
 from steplens.checkpoint._sweep import DEFAULT_MEMORY, Budget
-from steplens.checkpoint._verify import disagreements
 from steplens.core.notes import Note
 from steplens.core.progress import Progress
 from steplens.remote.scheduler import connect
@@ -84,7 +85,8 @@ def convert(
 
     `format` is by default safetensors if `destination` ends so, and else the source's.
     Patterns are globs on the source's names; `rename` maps regular expressions to replacements.
-    `cast` is one dtype for all floating-point weights, or a dtype for each pattern.
+    `cast` is one dtype for all floating-point weights, or a dtype for each pattern. It applies
+    the scales of fp8 weights, and refuses other quantized ones.
     `max_file_size` is for a safetensors folder, and is 5GB unless given.
     `storage_options` go to the destination's fsspec file system; `open` takes the source's.
     `scheduler` is a Dask scheduler's address, or a `distributed.Client`, to do the copying.
@@ -121,7 +123,8 @@ def run(
     _destination.require_apart(at, source)
     planned = plan(source, format, wishes, is_one_file)
     job = Job(source, planned, budget, progress, at, scheduler)
-    if differing := disagreements(source, planned.tensors, budget.slab_bytes):
+    scales = scales_of(planned.tensors)
+    if differing := disagreements(source, [*planned.tensors, *scales], budget.slab_bytes):
         raise CheckpointError(
             f"{differing[0].message}, so {differing[0].name!r} has no one value; "
             "convert just one of the files, or pass --drop"
@@ -131,6 +134,7 @@ def run(
         _destination.require_free(at, None if is_one_file else job.sizes, how.overwrite)
         unread = job.cost()
     else:
+        require_sound_scales(source, scales, budget)
         job.run(is_one_file, how.overwrite, how.sync)
 
     rows = [

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from steplens.checkpoint import _selection
 from steplens.checkpoint._checkpoint import Checkpoint, source_of
+from steplens.checkpoint._copies import disagreements
 from steplens.checkpoint._dtypes import Array, bits, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encoded
@@ -32,7 +33,10 @@ _LONGEST_SHOWN = 40
 class Difference:
     name: str
     kind: str
-    """`only_first`, `only_second`, `shape`, `dtype`, `values`, or `unreadable`."""
+    """`only_first`, `only_second`, `shape`, `dtype`, `values` or `copies_disagree`.
+
+    `unreadable`, for an entry, and `not_read`, for a file, say that it was not compared.
+    """
     message: str
     count: int | None = None
     """Elements that differ."""
@@ -49,7 +53,13 @@ class Diff:
 
     @property
     def same(self) -> bool:
+        """Everything was compared, and is equal."""
         return not self.differences
+
+    @property
+    def unchecked(self) -> tuple[Difference, ...]:
+        """Those of `differences` that were not compared, and so may be equal."""
+        return tuple(each for each in self.differences if each.kind in ("unreadable", "not_read"))
 
 
 @dataclass(frozen=True)
@@ -115,9 +125,43 @@ def run(a: Source, b: Source, rules: Rules, max_memory: int | str, progress: Pro
             found[name] = None
             pairs.append((x, y))
     found |= _of_tensors(a, b, pairs, rules, budget, progress)
+    for at, source in enumerate((a, b)):
+        # Only one copy of each element was compared.
+        common = {pair[at].name: pair for pair in pairs}
+        tensors = [pair[at] for pair in pairs]
+        for own, message, count in disagreements(source, tensors, budget.slab_bytes):
+            name = common[own][1].name
+            found[name] = found[name] or Difference(name, "copies_disagree", message, count)
+    differences = list(filter(None, found.values()))
+    equal_files: list[str] = []
+    if not rules.select:
+        files = set(a.unread_data()) & set(b.unread_data())
+        equal_files = [file for file in files if _is_same_file(a, b, file, budget.slab_bytes)]
+        differences += dict.fromkeys([*_not_read(a, equal_files), *_not_read(b, equal_files)])
+    if not names:
+        differences.append(Difference(a.label, "not_read", "no entry is left to compare"))
     notes = Notes()
-    notes.once([*a.catalogue.notes.worded(), *b.catalogue.notes.worded(), *a.unread(), *b.unread()])
-    return Diff(tuple(filter(None, found.values())), len(both), notes.worded())
+    for source in (a, b):
+        notes.once([*source.catalogue.notes.worded(), *source.unread(equal_files)])
+    return Diff(tuple(differences), len(both), notes.worded())
+
+
+def _is_same_file(a: Source, b: Source, name: str, step: int) -> bool:
+    first = a.folder.stat(name)
+    second = b.folder.stat(name)
+    if first is None or second is None or first.size != second.size:
+        return False
+    ranges = ((start, min(start + step, first.size)) for start in range(0, first.size, step))
+    return all(a.folder.read(name, *each) == b.folder.read(name, *each) for each in ranges)
+
+
+def _not_read(source: Source, equal_files: Collection[str]) -> Iterator[Difference]:
+    for file, message in source.unnamed_losses().items():
+        yield Difference(file, "not_read", message)
+    for file in source.unread_data():
+        if file not in equal_files:
+            where = source.folder.where(file)
+            yield Difference(file, "not_read", f"not compared; pass {where} to compare it")
 
 
 def _require_new_names(rules: Rules, in_a: Mapping[str, str], every: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steplens.checkpoint._errors import CheckpointError
-from steplens.sharding._dtypes import SHORT_NAMES
+from steplens.sharding._dtypes import full_name
 
 Array = NDArray[Any]
 
@@ -86,8 +86,8 @@ def itemsize_of(name: str) -> int:
 def dtype_name(dtype: Any) -> str:
     """Of a name, or of NumPy's, PyTorch's, JAX's or TensorFlow's own dtype."""
     named = np.dtype(dtype) if isinstance(dtype, type) else dtype
-    name = str(getattr(named, "name", named)).removeprefix("torch.")
-    if (name := SHORT_NAMES.get(name, name)) not in DTYPES and name != "string":
+    name = full_name(str(getattr(named, "name", named)))
+    if name not in DTYPES and name != "string":
         raise CheckpointError(f"{name!r} is no dtype; use one such as float32, bfloat16 or int64")
     return name
 

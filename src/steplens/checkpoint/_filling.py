@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steplens.checkpoint._boxes import Box
+from steplens.checkpoint._copies import require_true_copies
 from steplens.checkpoint._dtypes import Array, is_floating, is_inexact, numpy_dtype, overflowed
-from steplens.checkpoint._errors import CheckpointError
+from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._leaves import Leaf
 from steplens.checkpoint._model import Tensor
-from steplens.checkpoint._reading import Request, read_into
+from steplens.checkpoint._quantization import Quantization, ScaledTensor
+from steplens.checkpoint._reading import Request, read_boxes, read_into
 from steplens.checkpoint._source import Source
 from steplens.readers.unpickling import uncollected
 
@@ -30,6 +32,47 @@ class Filling(NamedTuple):
         return [box.moved(self.region.start) for box in self.leaf.boxes]
 
 
+def with_scales(source: Source, fillings: Sequence[Filling]) -> tuple[list[Filling], set[str]]:
+    """Makes each cast of a quantized weight apply its scale, or refuses it.
+
+    Also gives the names of the scales that the state then has no use for.
+    """
+    result = list(fillings)
+    applied: set[str] = set()
+    casts = [
+        (position, tensor, leaf.dtype)
+        for position, (tensor, _, leaf) in enumerate(fillings)
+        if leaf.dtype != tensor.dtype and is_floating(leaf.dtype) and is_floating(tensor.dtype)
+    ]
+    if not casts:
+        return result, applied
+    quantization = Quantization(source)
+    wanted = {filling.tensor.name for filling in fillings}
+    for position, tensor, dtype in casts:
+        try:
+            is_exact = np.can_cast(numpy_dtype(tensor.dtype), numpy_dtype(dtype))
+            if tensor.name in quantization.scales:
+                if is_exact:
+                    continue
+                raise CheckpointError(f"{tensor.name!r} is a scale, which {dtype} would round")
+            read = quantization.for_cast(tensor, dtype)
+            if isinstance(read, ScaledTensor):
+                if read.scale.name in wanted:
+                    raise CheckpointError(
+                        f"the state has {read.scale.name!r} too, so it may be applied twice"
+                    )
+                applied.update([read.scale.name, *quantization.activation_scales(read.name)])
+        except DamageError:
+            raise
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"cannot load {source.label}: {error}; make {tensor.name!r} {tensor.dtype} in the "
+                "state"
+            ) from None
+        result[position] = result[position]._replace(tensor=read)
+    return result, applied
+
+
 @uncollected()
 def fill(source: Source, fillings: Sequence[Filling]) -> list[Any]:
     """The leaves with their data. Nothing is changed unless all of it is there."""
@@ -41,9 +84,12 @@ def fill(source: Source, fillings: Sequence[Filling]) -> list[Any]:
                 f"{leaf.dtype}{list(leaf.shape)} here; make them agree"
             )
     source.require_boxes((filling.tensor, box) for filling in fillings for box in filling.boxes)
+    scales = [f.tensor.scale for f in fillings if isinstance(f.tensor, ScaledTensor)]
+    source.require_boxes((scale, scale.box) for scale in scales)
+    require_true_copies(source, [*(filling.tensor for filling in fillings), *scales])
     results: list[Any] = []
     requests: list[Request] = []
-    waiting: list[tuple[str, Leaf, list[Array | None]]] = []
+    waiting: list[tuple[Filling, list[Array | None]]] = []
     staged_bytes, addresses = 0, set[int]()
     for filling in fillings:
         tensor, _, leaf = filling
@@ -59,14 +105,27 @@ def fill(source: Source, fillings: Sequence[Filling]) -> list[Any]:
                 staged.append(None)
                 addresses.add(memory.ctypes.data)
             requests.append(Request(tensor, box, memory))
-        waiting.append((tensor.name, leaf, staged))
+        waiting.append((filling, staged))
         if staged_bytes > _STAGED_BYTES or filling is fillings[-1]:
             read_into(source, requests)
-            for name, own, arrays in waiting:
-                ready = [a if a is None else cast(a, own.dtype, name, source) for a in arrays]
-                results.append(own.filled(ready))
+            results += [own.leaf.filled(_ready(source, own, arrays)) for own, arrays in waiting]
             requests, waiting, staged_bytes = [], [], 0
     return results
+
+
+def _ready(source: Source, filling: Filling, staged: list[Array | None]) -> list[Array | None]:
+    """What was read for each of the leaf's boxes, in the leaf's dtype."""
+    tensor, _, leaf = filling
+    ready: list[Array | None] = []
+    for box, array in zip(filling.boxes, staged, strict=True):
+        values = array
+        if array is not None and array.size and isinstance(tensor, ScaledTensor):
+            # All of the scale is read, so that its checksum is compared.
+            (scales,) = read_boxes(source, [(tensor.scale, tensor.scale.box)])
+            part = np.array(scales[tensor.scale_box(box).within(tensor.scale.box)])
+            values = tensor.dequantized(box, array, part, leaf.dtype)
+        ready.append(None if values is None else cast(values, leaf.dtype, tensor.name, source))
+    return ready
 
 
 def cast(array: Array, dtype: str, name: str, source: Source) -> Array:

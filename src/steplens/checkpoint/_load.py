@@ -10,8 +10,9 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from steplens.checkpoint._checkpoint import Checkpoint, source_of
+from steplens.checkpoint._copies import require_true_copies
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._filling import Filling, cast, fill
+from steplens.checkpoint._filling import Filling, cast, fill, with_scales
 from steplens.checkpoint._group import Group, group_of
 from steplens.checkpoint._leaves import leaf_of
 from steplens.checkpoint._model import KeyPath, Tensor, Wrap, as_array, dotted
@@ -60,7 +61,8 @@ def load(
                 f"{message}; see `steplens checkpoint list`, or pass strict=False"
             )
         warnings.warn(f"{message}, so that was left as it was", SteplensWarning, stacklevel=2)
-    if unread := loader.unread():
+    fillings, applied = with_scales(loader.source, loader.fillings)
+    if unread := [name for name in loader.unread() if name not in applied]:
         advice = "add that to the state, or it is not loaded"
         if any(name.startswith(tuple(loader.unstepped)) for name in unread):
             advice = (
@@ -68,7 +70,7 @@ def load(
             )
         message = f"the state has no place for {listed(unread)} of {loader.source.label}; {advice}"
         warnings.warn(message, SteplensWarning, stacklevel=2)
-    loader.filled = fill(loader.source, loader.fillings)
+    loader.filled = fill(loader.source, fillings)
     loaded: _State = rebuild()
     return loaded
 
@@ -158,6 +160,7 @@ class _Loader:
             return lambda: self.filled[position]
         wrap = _wrap_for(self.source)
         if isinstance(entry, Tensor):
+            require_true_copies(self.source, [entry])
             (array,) = read_boxes(self.source, [(entry, entry.box)])
             is_number = entry.is_number or isinstance(thing, int | float)
             data = array.item() if is_number and not entry.shape else wrap(array, entry.dtype)

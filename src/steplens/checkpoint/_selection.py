@@ -9,6 +9,8 @@ from steplens.checkpoint._errors import CheckpointError, unknown_name
 from steplens.checkpoint._model import KeyPath, dotted
 
 _Choice = TypeVar("_Choice")
+# A group as Perl, JavaScript and editors write it, or sed's `\0`. Other escapes are stepped over.
+_GROUP = re.compile(r"\$(?P<number>\d+)|\$[{<](?P<name>\w+)[}>]|(?P<all>\$&|\\0)|\$\$|\\.")
 Patterns = str | Iterable[str] | None
 
 
@@ -47,10 +49,11 @@ def renamed(names: Sequence[str], rules: Mapping[str, str] | None) -> dict[str, 
     """Each old name's new one, after every regular expression in turn."""
     new = {name: name for name in names}
     for pattern, replacement in (rules or {}).items():
+        template = _GROUP.sub(_python_group, replacement)
         try:
             if not any(re.search(pattern, name) for name in new.values()):
                 raise CheckpointError(f"the renaming {pattern!r} matches no name; correct it")
-            new = {old: re.sub(pattern, replacement, name) for old, name in new.items()}
+            new = {old: re.sub(pattern, template, name) for old, name in new.items()}
         except (re.error, IndexError) as error:
             raise CheckpointError(
                 f"{pattern}={replacement} is no renaming ({error}); write it as REGEX=TEXT"
@@ -64,6 +67,14 @@ def renamed(names: Sequence[str], rules: Mapping[str, str] | None) -> dict[str, 
                 f"{taken[name]!r} and {old!r} would both be called {name!r}; correct the renaming"
             )
     return new
+
+
+def _python_group(found: re.Match[str]) -> str:
+    if found["all"]:
+        return r"\g<0>"
+    if group := found["number"] or found["name"]:
+        return rf"\g<{group}>"
+    return "$" if found[0] == "$$" else found[0]
 
 
 def moved(path: KeyPath, name: str) -> KeyPath:

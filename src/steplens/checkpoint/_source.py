@@ -1,7 +1,7 @@
 """An open checkpoint: which stored pieces give a box, and what is lost."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from steplens.checkpoint._boxes import Box, joined
@@ -34,6 +34,13 @@ Part = tuple[Box, Piece]
 
 # A model's configuration, tokenizer, card and licence.
 COMPANION_ENDINGS = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".md", ".yaml", "LICENSE")
+# Code, pictures and logs are no part of a model's state.
+_STATELESS_ENDINGS = (
+    *COMPANION_ENDINGS,
+    *(".py", ".pyc", ".sh", ".ipynb", ".yml", ".toml", ".cfg", ".log", ".out", ".csv", ".html"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".pdf", "NOTICE", "README", "COPYING"),
+)
+_MAX_FOLDER_DEPTH = 3
 _MOST_LISTED = 16
 
 
@@ -116,14 +123,52 @@ class Source:
             if name not in own and not name.startswith(".") and not name.endswith(".distcp")
         ]
 
-    def unread(self) -> list[Note]:
-        """So that a verdict on the weights is not taken for one on the optimizer beside them."""
+    def unread_data(self) -> list[str]:
+        """The other files and folders that may hold state, such as a Trainer's `optimizer.pt`."""
         others = self.other_files()
-        data = [name for name in others if not name.endswith(COMPANION_ENDINGS)]
+        listing = self.folder.names() if others else {}
+        return [name for name in others if self._may_hold_state(name, listing[name])]
+
+    def _may_hold_state(self, path: str, is_folder: bool) -> bool:
+        if not is_folder:
+            return not (path.endswith(_STATELESS_ENDINGS) or ".tfevents." in path)
+        if path.count("/") >= _MAX_FOLDER_DEPTH:
+            return True
+        try:
+            members = self.folder.names(path).items()
+        except CheckpointError:
+            return True
+        return any(self._may_hold_state(f"{path}/{name}", kind) for name, kind in members)
+
+    def unread(self, compared: Collection[str] = ()) -> list[Note]:
+        """So that a verdict on the weights is not taken for one on the optimizer beside them."""
+        others = [name for name in self.other_files() if name not in compared]
+        if not others:
+            return []
+        data = [name for name in self.unread_data() if name not in compared]
         names = listed(dict.fromkeys([*data, *others]), _MOST_LISTED)
-        advice = "; pass a file's own path to check it" * bool(data)
+        advice = "; pass a file's own path to check it" if data else ""
         message = f"did not read {names} in {self.folder.label}{advice}"
-        return [Note("not_read", message, level="warning" if data else "info")] * bool(others)
+        return [Note("not_read", message, level="warning" if data else "info")]
+
+    def unnamed_losses(self) -> dict[str, str]:
+        """Files that are lost together with the list of what they held, each with a message."""
+        if not self.catalogue.broken:
+            return {}
+        named = {loss.file for loss in self.losses(self.names)}
+        return {
+            file: f"{self.folder.where(file)} {cause}"
+            for file, cause in self.catalogue.broken.items()
+            if file not in named
+        }
+
+    def require_whole(self) -> None:
+        """A copy of what is left would pass for the whole checkpoint."""
+        if lost := self.unnamed_losses():
+            raise DamageError(
+                f"{listed(lost.values(), 3)}, so {self.label} is not whole; restore it, or take "
+                "what is left with --select '*'"
+            )
 
     def survey(self) -> None:
         """Learns every file's size, many at once, as a network makes each a wait."""

@@ -12,7 +12,8 @@ from steplens.checkpoint import _selection
 from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._checkpoint import Checkpoint, source_of
 from steplens.checkpoint._checksums import Audit
-from steplens.checkpoint._dtypes import Array, all_finite, bits, is_inexact, numpy_dtype
+from steplens.checkpoint._copies import disagreements, meetings
+from steplens.checkpoint._dtypes import Array, all_finite, is_inexact, numpy_dtype
 from steplens.checkpoint._errors import DamageError, UnreadableError
 from steplens.checkpoint._model import Piece, Tensor, as_array
 from steplens.checkpoint._reading import Reader, owners
@@ -29,7 +30,10 @@ from steplens.core.units import plural
 class Problem:
     name: str
     kind: str
-    """`missing`, `overlap`, `copies_disagree`, `damaged`, `checksum`, `nan` or `inf`."""
+    """`missing`, `overlap`, `copies_disagree`, `damaged`, `checksum`, `nan` or `inf`.
+
+    Among `Verification.unchecked`, `unreadable` for an entry and `not_read` for a file.
+    """
     message: str
     count: int | None = None
     """Elements affected, where that is known."""
@@ -43,10 +47,13 @@ class Verification:
     checksums: int
     """How many stored checksums were compared."""
     notes: tuple[Note, ...]
+    unchecked: tuple[Problem, ...] = ()
+    """The entries and files that were not read, and so may have any fault."""
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        """Everything was read, and nothing is wrong."""
+        return not (self.problems or self.unchecked)
 
 
 def verify(
@@ -67,6 +74,7 @@ def run(
     source: Source, select: Patterns, allowed: Patterns, max_memory: int | str, progress: Progress
 ) -> Verification:
     budget, notes = Budget.of(max_memory, source.folder), Notes(source.catalogue.notes.templates())
+    select = _selection.as_list(select)
     names = _selection.chosen(source.names, select, None, source.label)
     strict = set(_selection.chosen(source.names, None, allowed, source.label))
     source.survey()
@@ -75,12 +83,16 @@ def run(
         for loss in source.losses(names)
     ]
     # A rank's file may be gone although others hold all that it had.
-    named = {loss.file for loss in source.losses(source.names)}
-    problems += [
-        Problem(file, "missing", f"{source.folder.where(file)} {cause}")
-        for file, cause in source.catalogue.broken.items()
-        if file not in named and select is None
-    ]
+    unchecked = []
+    if not select:
+        problems += [
+            Problem(file, "missing", text) for file, text in source.unnamed_losses().items()
+        ]
+        for file in source.unread_data():
+            message = f"{file} was not read; pass {source.folder.where(file)} to check it"
+            unchecked.append(Problem(file, "not_read", message))
+    if not names:
+        unchecked.append(Problem(source.label, "not_read", f"{source.label} has no entries"))
     entries = [source.catalogue.entries[n] for n in names if n not in source.catalogue.lost]
     tensors = []
     for entry in entries:
@@ -93,13 +105,17 @@ def run(
         except DamageError as error:
             problems.append(Problem(entry.name, "damaged", str(error)))
         except UnreadableError as error:
-            notes.warn("unreadable", f"{entry.name} was not loaded, as {error}")
+            message = f"{entry.name} was not loaded, as {error}"
+            notes.warn("unreadable", message)
+            unchecked.append(Problem(entry.name, "unreadable", message))
 
     audit = Audit(source.folder)
     found = _scan(source, tensors, strict, budget, audit, progress)
     damaged = {problem.name for problem in found if problem.kind == "damaged"}
     readable = [tensor for tensor in tensors if tensor.name not in damaged]
-    problems += [*_overlaps(source, tensors), *disagreements(source, readable, budget.slab_bytes)]
+    problems += _overlaps(source, tensors)
+    for name, message, count in disagreements(source, readable, budget.slab_bytes):
+        problems.append(Problem(name, "copies_disagree", message, count))
     audit.finish(source.checksums_of(tensors) if source.checksums else (), most_unread=math.inf)
     for checksum in sorted(audit.wrong):
         parts = owners(source, checksum, tensors)
@@ -114,7 +130,12 @@ def run(
     notes.extend(source.unread())
     nbytes = source.folder.meter.bytes
     return Verification(
-        (*problems, *found), len(names), nbytes, len(audit.compared), notes.worded()
+        (*problems, *found),
+        len(names),
+        nbytes,
+        len(audit.compared),
+        notes.worded(),
+        tuple(unchecked),
     )
 
 
@@ -179,43 +200,9 @@ def _nonfinite(array: Array) -> list[tuple[str, int]]:
     return [(kind, int(count)) for kind, count in counts.items() if count]
 
 
-def _meetings(source: Source, tensor: Tensor) -> Iterator[tuple[Box, Piece, Piece]]:
-    """Where pieces meet. Of many copies, each is paired with the first only."""
-    if tensor.grid is not None:
-        return
-    firsts: dict[Box, Piece] = {}
-    for piece in tensor.pieces:
-        if source.fault(piece.span):
-            continue
-        if (first := firsts.setdefault(piece.box, piece)) is not piece:
-            yield piece.box, first, piece
-            continue
-        for common, other in tensor.touching(piece.box):
-            if other is not piece and firsts.get(other.box) is other:
-                yield common, other, piece
-
-
 def _overlaps(source: Source, tensors: Sequence[Tensor]) -> Iterator[Problem]:
     for tensor in tensors:
-        for common, a, b in _meetings(source, tensor):
+        for common, a, b in meetings(source, tensor):
             if a.box != b.box:
                 message = f"the pieces {a.box} and {b.box} overlap in {common}"
                 yield Problem(tensor.name, "overlap", message, common.size)
-
-
-def disagreements(source: Source, tensors: Sequence[Tensor], slab_bytes: int) -> list[Problem]:
-    problems, readers = [], [Reader(source, slab_bytes), Reader(source, slab_bytes)]
-    for tensor in tensors:
-        for common, *pair in _meetings(source, tensor):
-            count = 0
-            for box in common.slabs(slab_bytes // tensor.itemsize):
-                a, b = (
-                    reader.arrays([(tensor, box)], [[(box, source.located(tensor, piece))]])[0][0]
-                    for reader, piece in zip(readers, pair, strict=True)
-                )
-                count += int((bits(a) != bits(b)).sum())
-            if count:
-                files = " and ".join(source.folder.where(piece.span.file) for piece in pair)
-                message = f"{files} differ in {plural(count, 'element')} of {common}"
-                problems.append(Problem(tensor.name, "copies_disagree", message, count))
-    return problems

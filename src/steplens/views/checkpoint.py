@@ -83,8 +83,11 @@ def verification_view(found: Verification, top: int) -> RenderableType:
     done = f"read {format_bytes(found.bytes_read)}, compared {plural(found.checksums, 'checksum')}"
     if found.ok:
         return _line(f"Sound: {_entries(found.entries)}; {done}.", "bold green")
+    rows = [(each.kind, each.name, each.message) for each in (*found.problems, *found.unchecked)]
+    if not found.problems:
+        headline = f"Not confirmed: no fault found, but {len(rows):,} could not be checked"
+        return _findings(f"{headline}; {done}.", rows, top, "bold yellow")
     headline = f"Failed: {plural(len(found.problems), 'problem')} in {_entries(found.entries)}"
-    rows = [(problem.kind, problem.name, problem.message) for problem in found.problems]
     return _findings(f"{headline}; {done}.", rows, top)
 
 
@@ -92,16 +95,21 @@ def diff_view(found: Diff, is_exact: bool, top: int) -> RenderableType:
     if found.same:
         how = "bit for bit" if is_exact else "within the tolerance"
         return _line(f"Same: {_entries(found.compared)}, {how}.", "bold green")
-    headline = f"Different: {plural(len(found.differences), 'difference')}"
     rows = [(each.kind, each.name, each.message) for each in found.differences]
-    return _findings(f"{headline}; both have {_entries(found.compared)}.", rows, top)
+    both = f"both have {_entries(found.compared)}"
+    if not (count := len(rows) - len(found.unchecked)):
+        headline = f"Not confirmed: no difference found, but {len(rows):,} could not be compared"
+        return _findings(f"{headline}; {both}.", rows, top, "bold yellow")
+    return _findings(f"Different: {plural(count, 'difference')}; {both}.", rows, top)
 
 
-def _findings(headline: str, rows: Sequence[tuple[str, str, str]], top: int) -> RenderableType:
+def _findings(
+    headline: str, rows: Sequence[tuple[str, str, str]], top: int, style: str = "bold red"
+) -> RenderableType:
     """Not a table, which would cut off the file names and ranges."""
     shown = rows[: top or None]
     width = max(len(kind) for kind, _, _ in shown)
-    lines: list[RenderableType] = [_line(headline, "bold red"), ""]
+    lines: list[RenderableType] = [_line(headline, style), ""]
     for kind, name, message in shown:
         text = message if message.startswith(name) else f"{name}: {message}"
         lines.append(Text.assemble((f"{kind:<{width}}  ", "bold"), printable(text)))

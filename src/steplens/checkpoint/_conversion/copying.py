@@ -13,6 +13,7 @@ from steplens.checkpoint._conversion.journal import Copied
 from steplens.checkpoint._dtypes import Array, bits, numpy_dtype, overflowed, raw_bytes
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Piece, Span, Tensor
+from steplens.checkpoint._quantization import ScaledTensor
 from steplens.checkpoint._reading import Reader
 from steplens.checkpoint._source import Source
 from steplens.checkpoint._sweep import Batch, Scratch
@@ -46,14 +47,21 @@ class Copier:
     ) -> None:
         self._tensors, self._targets, self._draft, self._sync = tensors, targets, draft, sync
         self._reader, self._cast, self._cut = Reader(source, slab_bytes), Scratch(), Scratch()
+        self._scale_reader = Reader(source, slab_bytes, checksums=False)
 
     def copy(self, batch: Batch) -> Copied:
         arrays, evidence = self._reader.arrays([(self._tensors[i], box) for i, box in batch.slabs])
         crcs = []
         for (index, slab), array in zip(batch.slabs, arrays, strict=True):
             target = self._targets[index]
-            if target.dtype != self._tensors[index].dtype:
-                array = self._converted(array.view(numpy_dtype(self._tensors[index].dtype)), target)
+            tensor = self._tensors[index]
+            if isinstance(tensor, ScaledTensor):
+                (scales,), _ = self._scale_reader.arrays([(tensor.scale, tensor.scale_box(slab))])
+                self._scale_reader.forget()
+                values = tensor.dequantized(slab, array, scales, target.dtype)
+                array = self._converted(values, target)
+            elif target.dtype != tensor.dtype:
+                array = self._converted(array.view(numpy_dtype(tensor.dtype)), target)
             for box, piece in target.touching(slab):
                 part = array[box.within(slab)]
                 if not part.flags.c_contiguous:

@@ -8,30 +8,31 @@ from typing import Any, Literal
 
 from steplens.checkpoint import _selection
 from steplens.checkpoint._boxes import Box
+from steplens.checkpoint._conversion.casting import QUANTIZATION_FILES, plan_casts, rewritten_config
 from steplens.checkpoint._conversion.leftovers import (
     companions,
     note_stated_dtype,
     settle_rank_state,
 )
+from steplens.checkpoint._conversion.naming import ADAPTER, stem_for
 from steplens.checkpoint._dtypes import (
     ORBAX_DTYPES,
     SAFETENSORS_NAMES,
     TORCH_DTYPES,
-    dtype_name,
-    is_floating,
 )
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encoded
 from steplens.checkpoint._model import KeyPath, Tensor, Value, as_array
+from steplens.checkpoint._model_config import CONFIG
 from steplens.checkpoint._rank_state import is_rank_bound
 from steplens.checkpoint._selection import Patterns, first_match
 from steplens.checkpoint._source import Source
 from steplens.checkpoint._streams import Decoder
 from steplens.checkpoint._writers import archive
-from steplens.checkpoint._writers.blueprint import Balancer, Blueprint, Output
+from steplens.checkpoint._writers.blueprint import Balancer, Blueprint, Output, WithFile
 from steplens.checkpoint._writers.dcp import Dcp
 from steplens.checkpoint._writers.orbax import Orbax
-from steplens.checkpoint._writers.safetensors import Safetensors
+from steplens.checkpoint._writers.safetensors import Safetensors, index_name
 from steplens.core.errors import SteplensError, one_of
 from steplens.core.notes import Notes, listed
 from steplens.core.units import parse_bytes
@@ -101,18 +102,25 @@ def plan(source: Source, format: Format, wishes: Wishes, is_one_file: bool) -> P
         raise CheckpointError(f"nothing of {source.label} is left to convert; select more")
     source.survey()
     source.require(source.losses(names))
-    new_names = _selection.renamed(names, wishes.rename)
+    if not wishes.select:
+        source.require_whole()
     entries = list(map(source.entry, names))
-    paths = {entry.name: _selection.moved(entry.path, new_names[entry.name]) for entry in entries}
-    tensors = [entry for entry in entries if isinstance(entry, Tensor)]
+    casts = plan_casts(source, [e for e in entries if isinstance(e, Tensor)], wishes.cast, notes)
+    tensors = casts.tensors
+    dtypes = casts.dtypes
+    _require_dtypes(tensors, dtypes, format)
     values = [entry for entry in entries if isinstance(entry, Value)]
+    new_names = _selection.renamed(names, wishes.rename)
+    paths = {entry.name: _selection.moved(entry.path, new_names[entry.name]) for entry in entries}
 
-    dtypes, balancer, outputs = _dtypes(source, tensors, format, wishes.cast), Balancer(), []
+    balancer = Balancer()
+    outputs = []
     _selection.require_used(wishes.layouts or (), [t.name for t in tensors], source.label)
     for tensor, dtype in zip(tensors, dtypes, strict=True):
         owners = balancer.owners(_holders(tensor, mesh, wishes.layouts or {}), tensor.itemsize)
         outputs.append(Output(paths[tensor.name], tensor.shape, dtype, owners, tensor.is_number))
     kept = _kept_values(source, values, paths, format)
+    stem = stem_for(source)
     blueprint: Blueprint
     if format == "dcp":
         blueprint = Dcp(outputs, kept, mesh.size)
@@ -120,8 +128,10 @@ def plan(source: Source, format: Format, wishes: Wishes, is_one_file: bool) -> P
         blueprint = Orbax(outputs, kept)
     else:
         size = DEFAULT_FILE_SIZE if wishes.max_file_size is None else wishes.max_file_size
-        most = math.inf if is_one_file else parse_bytes(size, CheckpointError)
-        blueprint = Safetensors(outputs, kept, source.catalogue.metadata, mesh.size, most)
+        # peft reads an adapter from one file only.
+        is_whole = is_one_file or (stem == ADAPTER and wishes.max_file_size is None)
+        most = math.inf if is_whole else parse_bytes(size, CheckpointError)
+        blueprint = Safetensors(outputs, kept, source.catalogue.metadata, mesh.size, most, stem)
     is_cut_by_size = format == "safetensors" and mesh.size == 1 and not is_one_file
     if wishes.max_file_size is not None and not is_cut_by_size:
         notes.warn(
@@ -144,7 +154,11 @@ def plan(source: Source, format: Format, wishes: Wishes, is_one_file: bool) -> P
     if unkept := [key for key in source.catalogue.metadata if key != "format"]:
         message = f"does not keep the source's own metadata: {listed(unkept)}"
         notes.inform("metadata", message, len(unkept) * (format != "safetensors"))
-    beside = companions(source, set(blueprint.file_sizes), is_one_file, notes)
+    outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
+    beside = companions(source, {*blueprint.file_sizes, *outdated}, is_one_file, notes)
+    if CONFIG in beside and (config := rewritten_config(source, casts, notes)):
+        beside.remove(CONFIG)
+        blueprint = WithFile(blueprint, CONFIG, config)
     cast_to = {dtype for own, dtype in zip(tensors, dtypes, strict=True) if dtype != own.dtype}
     note_stated_dtype(source, beside, cast_to, notes)
     renamed = {value.name: new_names[value.name] for value in values}
@@ -189,25 +203,13 @@ def _holders(tensor: Tensor, mesh: Mesh, rules: Mapping[str, Layout | str]) -> d
     return holders
 
 
-def _dtypes(source: Source, tensors: Sequence[Tensor], format: Format, cast: Any) -> list[str]:
-    by_pattern = cast if isinstance(cast, Mapping) else {"": cast}
-    rules = {key: dtype_name(dtype) for key, dtype in by_pattern.items() if dtype is not None}
-    if odd := [dtype for dtype in rules.values() if not is_floating(dtype)]:
-        raise CheckpointError(f"cannot cast to {odd[0]}; only floating-point types are cast")
-    general = rules.pop("", None)
-    _selection.require_used(rules, [tensor.name for tensor in tensors], source.label)
-    dtypes = []
-    for tensor in tensors:
-        # A scalar is a step count or a scale, and 8-bit floats have scales that go with them.
-        is_weight = bool(tensor.shape) and tensor.itemsize > 1
-        wanted = first_match(tensor.name, rules) or (general if is_weight else None)
-        dtypes.append(wanted if wanted and is_floating(tensor.dtype) else tensor.dtype)
-        if dtypes[-1] not in _DTYPES[format]:
+def _require_dtypes(tensors: Sequence[Tensor], dtypes: Sequence[str], format: Format) -> None:
+    for tensor, dtype in zip(tensors, dtypes, strict=True):
+        if dtype not in _DTYPES[format]:
             raise CheckpointError(
-                f"{format} has no {dtypes[-1]}, which {tensor.name!r} would be; "
+                f"{format} has no {dtype}, which {tensor.name!r} would be; "
                 "use --cast, --drop or another --format"
             )
-    return dtypes
 
 
 def _kept_values(

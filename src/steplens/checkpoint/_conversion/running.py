@@ -25,6 +25,7 @@ from steplens.checkpoint._conversion.spreading import Spread
 from steplens.checkpoint._conversion.staging import StagedDraft, lanes_by_file
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
 from steplens.checkpoint._model import Span, Tensor
+from steplens.checkpoint._quantization import ScaledTensor
 from steplens.checkpoint._reading import Reader, cost, plan, require_sound
 from steplens.checkpoint._source import Source
 from steplens.checkpoint._storage.folder import Folder
@@ -35,6 +36,9 @@ from steplens.core.progress import Progress
 from steplens.core.units import plural
 from steplens.remote.scheduler import Scheduler
 from steplens.remote.stores import side_by_side
+
+# Dequantizing holds an element and its scale as wide floats, and the index of that scale.
+_DEQUANTIZING_BYTES = 16
 
 
 class Job:
@@ -69,6 +73,8 @@ class Job:
         pieces = self._source.sound_pieces(tensor)
         is_strided = any(piece.strides and piece.span.is_plain for piece in pieces)
         nbytes = self._budget.widest_bytes if is_strided else self._budget.slab_bytes
+        if isinstance(tensor, ScaledTensor):
+            return max(1, nbytes // _DEQUANTIZING_BYTES)
         return max(1, nbytes // max(tensor.itemsize, target.itemsize))
 
     def cost(self) -> tuple[int, int]:
@@ -221,6 +227,9 @@ class Job:
             [folder.root, self.sizes, *["staged"] * self._is_staged], files, pairs, self._batches
         ):
             digest.update(ascii(part).encode())
+        for tensor in self._plan.tensors:
+            if isinstance(tensor, ScaledTensor):
+                digest.update(ascii(tensor.block).encode())
         return digest.hexdigest()
 
 

@@ -13,6 +13,7 @@ from steplens.core.notes import listed
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 STALE_INDEX = "stale_index"
+_MEGATRON_ARGUMENTS = "common.pt"
 _PICKLE_MAGIC = b"\x80"
 _FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax or DeepSpeed"
 
@@ -76,6 +77,12 @@ def _of_folder(folder: Folder, names: dict[str, bool]) -> Catalogue:
             "hidden file was not copied; put it back"
         )
     tensor_files = _ending(visible, ".safetensors")
+    is_bare = not (folders or tensor_files)
+    if is_bare and _ending(visible, *_TORCH_SUFFIXES) == [_MEGATRON_ARGUMENTS]:
+        catalogue = _of_file(folder, _MEGATRON_ARGUMENTS)
+        catalogue.broken[dcp.INDEX] = "is missing, with the shards that hold Megatron's weights"
+        catalogue.notes.warn("missing_index", f"{folder.label} has none of Megatron's weights")
+        return catalogue
     for candidates in (
         [name for name in visible if name == "model.safetensors"],
         _ending(visible, ".safetensors.index.json"),

@@ -48,6 +48,7 @@ def read(folder: Folder) -> Catalogue:
     catalogue.index_files += [n for n in names if n in _OWN_FILES or n.startswith(_PROCESS)]
     if ".orbax-checkpoint-tmp" in folder.root:
         catalogue.notes.warn("unfinished", "Orbax never finished this save")
+        catalogue.broken["commit_success.txt"] = "was never written, as Orbax never finished"
     return catalogue
 
 

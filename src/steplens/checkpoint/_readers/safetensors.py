@@ -29,6 +29,7 @@ from steplens.checkpoint._storage.folder import Folder
 from steplens.core.notes import listed
 from steplens.core.parallel import map_in_threads
 
+REPEATED = "repeated"
 SHARDING_KEY = "DCP_SHARDING_INFO"
 _OUR_KEYS = (_extras.KEY, SHARDING_KEY, "DCP_VERSION")
 # The format's own limit.
@@ -217,9 +218,9 @@ def read_index(folder: Folder, name: str) -> Catalogue:
 
 def _note_repeats(catalogue: Catalogue) -> None:
     catalogue.notes.warn(
-        "repeated",
+        REPEATED,
         "{n} {tensor is|tensors are} in several files with no offsets, and taken for copies; "
-        "`steplens checkpoint verify` says whether they are",
+        "reading is refused where they differ",
         sum(len(e.pieces) > 1 for e in catalogue.entries.values() if isinstance(e, Tensor)),
     )
 

@@ -68,6 +68,20 @@ class Blueprint(ABC):
         return sizes
 
 
+class WithFile(Blueprint):
+    """Another blueprint, and one small file beside its own."""
+
+    def __init__(self, inner: Blueprint, name: str, data: bytes) -> None:
+        self.tensors = inner.tensors
+        self.index = inner.index
+        self._inner = inner
+        self._file = Patch(name, 0, data)
+
+    def patches(self, crcs: Crcs) -> Iterator[Patch]:
+        yield from self._inner.patches(crcs)
+        yield self._file
+
+
 Values = Mapping[KeyPath, Any]
 
 

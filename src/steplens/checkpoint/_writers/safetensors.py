@@ -16,8 +16,6 @@ from steplens.checkpoint._model import Piece, Span, Tensor
 from steplens.checkpoint._readers.safetensors import MOST_HEADER_BYTES, SHARDING_KEY
 from steplens.checkpoint._writers.blueprint import Blueprint, Crcs, Output, Patch, Values
 
-SINGLE = "model.safetensors"
-_INDEX = f"{SINGLE}.index.json"
 _ALIGNMENT = 64
 
 Member = tuple[int, Box]
@@ -32,8 +30,9 @@ class Safetensors(Blueprint):
         metadata: Mapping[str, str],
         ranks: int,
         most_bytes: float,
+        stem: str = "model",
     ) -> None:
-        """Values come `encoded`."""
+        """Values come `encoded`. `stem` starts the files' names, unless each rank has its own."""
         self._outputs, self._values, self._is_by_rank = outputs, values, ranks > 1
         self._metadata = {"format": "pt", **metadata}
         if any(output.name == "__metadata__" for output in outputs):
@@ -44,8 +43,9 @@ class Safetensors(Blueprint):
                     f"safetensors cannot hold {output.name!r}, a pair of float4 with no axis to "
                     "count them on; choose another format"
                 )
-        self._files = _by_rank(outputs, ranks) if ranks > 1 else _by_size(outputs, most_bytes)
-        self.index = _INDEX if len(self._files) > 1 and ranks == 1 else next(iter(self._files))
+        self._files = _by_rank(outputs, ranks) if ranks > 1 else _by_size(outputs, most_bytes, stem)
+        self._has_index = len(self._files) > 1 and ranks == 1
+        self.index = index_name(stem) if self._has_index else next(iter(self._files))
         spans = {}
         for file, members in self._files.items():
             # Wider types go first, which keeps every tensor aligned with no holes.
@@ -64,11 +64,11 @@ class Safetensors(Blueprint):
             known |= {(index, box): own for box, own in zip(output.owners, checksums, strict=True)}
         for file in self._files:
             yield Patch(file, 0, self._header(file, known))
-        if self.index == _INDEX:
+        if self._has_index:
             homes = {self._outputs[i].name: f for f, own in self._files.items() for i, _ in own}
             total = {"total_size": sum(output.nbytes for output in self._outputs)}
             text = json.dumps({"metadata": total, "weight_map": homes}, indent=2, sort_keys=True)
-            yield Patch(_INDEX, 0, f"{text}\n".encode())
+            yield Patch(self.index, 0, f"{text}\n".encode())
 
     def _header(self, file: str, crcs: dict[Member, int]) -> bytes:
         table: dict[str, Any] = {}
@@ -100,11 +100,17 @@ class Safetensors(Blueprint):
         return struct.pack("<Q", len(text)) + text
 
 
+def index_name(stem: str) -> str:
+    """Hugging Face puts a variant, such as `.fp16`, before the last suffix."""
+    name, dot, variant = stem.partition(".")
+    return f"{name}.safetensors.index{dot}{variant}.json"
+
+
 def _pieces(output: Output) -> dict[Box, int]:
     return dict(output.owners) or {Box.whole(output.shape): 0}
 
 
-def _by_size(outputs: Sequence[Output], most_bytes: float) -> dict[str, list[Member]]:
+def _by_size(outputs: Sequence[Output], most_bytes: float, stem: str) -> dict[str, list[Member]]:
     files: list[list[Member]] = [[]]
     filled = 0
     for index, output in enumerate(outputs):
@@ -114,8 +120,8 @@ def _by_size(outputs: Sequence[Output], most_bytes: float) -> dict[str, list[Mem
         files[-1].append((index, Box.whole(output.shape)))
         filled += output.nbytes
     if len(files) == 1:
-        return {SINGLE: files[0]}
-    return {f"model-{n:05}-of-{len(files):05}.safetensors": own for n, own in enumerate(files, 1)}
+        return {f"{stem}.safetensors": files[0]}
+    return {f"{stem}-{n:05}-of-{len(files):05}.safetensors": own for n, own in enumerate(files, 1)}
 
 
 def _by_rank(outputs: Sequence[Output], ranks: int) -> dict[str, list[Member]]:

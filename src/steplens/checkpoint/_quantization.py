@@ -1,0 +1,227 @@
+"""Quantized weights: which tensors are scales, and which casts keep a weight's meaning.
+
+A quantized weight means nothing without its scale, and a checkpoint ties the two by name only. An
+8-bit float is widened by applying its scale where the layout is certain. Any other cast of a
+quantized weight is refused.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from steplens.checkpoint._boxes import Box, Shape
+from steplens.checkpoint._dtypes import Array, is_floating, itemsize_of, numpy_dtype
+from steplens.checkpoint._errors import CheckpointError, DamageError
+from steplens.checkpoint._model import Tensor
+from steplens.checkpoint._model_config import QUANTIZATION_KEY, read_config, values_of
+from steplens.checkpoint._readers.safetensors import is_numbered
+from steplens.checkpoint._source import Source
+from steplens.core.notes import listed
+
+# Both multiply the stored value: `_inv` is the inverse of the factor that quantized it.
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
+_SCALE_WORD = re.compile(r"scale|zero_?point|zeros$|absmax|quant_(map|state)|qmap|^SCB$|g_idx$")
+_ACTIVATION_SCALE = re.compile(r"(input|activation)_scale(_ub)?")
+_OTHER_SCALE = re.compile(r"(weight|input|output|activation|prob|[qkv]|kv)_scale\w*")
+_PACKED_WEIGHT = re.compile(r"weight|kernel|blocks$|packed|^qvalue$|^W_q$|^codes$|^state\d$")
+# Learnt parameters that are called a scale.
+_NOT_A_SCALE = re.compile(r"norm|logit|scale_shift|layer_?scale", re.IGNORECASE)
+_FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark")
+_USUAL_BLOCK = (128, 128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledTensor(Tensor):
+    """An 8-bit float weight that is read as its stored values times its scale."""
+
+    scale: Tensor
+    block: Shape
+    """For each axis, the elements that share one scale. The last block may be short."""
+
+    def scale_box(self, box: Box) -> Box:
+        """The part of the scale, in the scale's own shape, that a part of the weight needs."""
+        if self.scale.box.size == 1:
+            return self.scale.box
+        grid = self._grid_box(box)
+        axes = len(self.scale.shape)
+        return Box(grid.start[:axes], grid.stop[:axes])
+
+    def dequantized(self, box: Box, stored: Array, scales: Array, dtype: str) -> Array:
+        """The values in `box`, from its stored bytes and those of `scale_box(box)`.
+
+        They are float32, as in the libraries that run such weights, unless `dtype` is float64.
+        """
+        wide = np.float64 if dtype == "float64" else np.float32
+        grid = self._grid_box(box)
+        factors = scales.view(numpy_dtype(self.scale.dtype)).astype(wide).reshape(grid.shape)
+        if not np.isfinite(factors).all():
+            raise DamageError(f"{self.scale.name!r} holds NaN or Inf; copy the checkpoint again")
+        for axis in reversed(range(len(self.block))):
+            if 1 < grid.shape[axis] < box.shape[axis]:
+                blocks = np.arange(box.start[axis], box.stop[axis]) // self.block[axis]
+                factors = factors.take(blocks - grid.start[axis], axis)
+        values: Array = stored.view(numpy_dtype(self.dtype)).astype(wide)
+        with np.errstate(all="ignore", over="raise"):
+            try:
+                values *= factors
+            except FloatingPointError:
+                raise DamageError(
+                    f"{self.name!r} times its scale is beyond float32; copy the checkpoint again"
+                ) from None
+        return values
+
+    def _grid_box(self, box: Box) -> Box:
+        return Box(
+            tuple(at // size for at, size in zip(box.start, self.block, strict=True)),
+            tuple(-(-at // size) for at, size in zip(box.stop, self.block, strict=True)),
+        )
+
+
+def is_narrow_float(dtype: str) -> bool:
+    return "float" in dtype and itemsize_of(dtype) == 1
+
+
+@dataclass
+class Quantization:
+    """What the names in a checkpoint, and the `config.json` beside it, say of its weights."""
+
+    source: Source
+    _by_module: dict[str, list[str]] = field(init=False)
+    """The names that sound like scales, by what stands before their last dot."""
+
+    def __post_init__(self) -> None:
+        self._by_module = defaultdict(list)
+        for name in self.source.names:
+            module, _, leaf = name.rpartition(".")
+            if _SCALE_WORD.search(leaf):
+                self._by_module[module].append(name)
+
+    @cached_property
+    def weights(self) -> dict[str, list[str]]:
+        """The name of each quantized weight, with the names of its scales and zero points."""
+        tensors = (e for e in self.source.catalogue.entries.values() if isinstance(e, Tensor))
+        found = {tensor.name: self._scales_of(tensor) for tensor in tensors}
+        scales = {name for names in found.values() for name in names}
+        return {name: own for name, own in found.items() if own and name not in scales}
+
+    @cached_property
+    def scales(self) -> set[str]:
+        """Of weights, activations and the KV cache. No cast may round these."""
+        named = (name for names in self._by_module.values() for name in names)
+        others = {name for name in named if _OTHER_SCALE.fullmatch(name.rpartition(".")[2])}
+        return others.union(*self.weights.values())
+
+    def activation_scales(self, weight: str) -> list[str]:
+        """Those that only the weight's quantized product uses."""
+        names = self._by_module.get(weight.rpartition(".")[0], ())
+        return [name for name in names if _ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2])]
+
+    def for_cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """What to read so that `tensor` keeps its meaning as `dtype`.
+
+        That is a `ScaledTensor` if a scale must be applied. A `CheckpointError` gives the cause,
+        without advice, if the cast would lose the meaning.
+        """
+        name = tensor.name
+        if is_narrow_float(dtype):
+            raise CheckpointError(f"{name!r} would need a new scale to become {dtype}")
+        if name in self.weights:
+            return self._scaled(tensor)
+        if is_narrow_float(tensor.dtype) and self._has_scales_elsewhere:
+            raise CheckpointError(f"{name!r} is {tensor.dtype}, and its scale cannot be found")
+        return tensor
+
+    def _scales_of(self, tensor: Tensor) -> list[str]:
+        module, _, leaf = tensor.name.rpartition(".")
+        # bitsandbytes keeps them under the weight, which may be packed into any dtype.
+        under = self._by_module.get(tensor.name, [])
+        is_integer = "int" in tensor.dtype
+        if not tensor.shape or _SCALE_WORD.search(leaf):
+            return []
+        if not (is_integer or is_narrow_float(tensor.dtype)):
+            return under if f"{tensor.name}.absmax" in under else []
+        beside = self._by_module.get(module, [])
+        if len(beside) > 1:
+            activations = self.activation_scales(tensor.name)
+            beside = [name for name in beside if name not in activations]
+        own = [name for name in beside if name.startswith(f"{tensor.name}_")]
+        if is_integer and not _PACKED_WEIGHT.search(leaf):
+            return under + own
+        # A module with several weights names each scale after its weight.
+        return under + (own if own and leaf != "weight" else beside)
+
+    def _scaled(self, tensor: Tensor) -> ScaledTensor:
+        names = self.weights[tensor.name]
+        what = f"{tensor.name!r} is quantized, with {listed(map(repr, names))}"
+        if not (is_narrow_float(tensor.dtype) and tensor.dtype.startswith("float8")):
+            raise CheckpointError(f"{what}, and only 8-bit floats are dequantized")
+        methods = [value for value in self._stated("quant_method") if value not in _FP8_METHODS]
+        if methods:
+            raise CheckpointError(f"{what}, by the unknown method {methods[0]!r:.40}")
+        if len(names) > 1 or names[0].removeprefix(tensor.name) not in _SCALE_SUFFIXES:
+            raise CheckpointError(f"{what}, and how to apply that is not known")
+        scale = self.source.entry(names[0])
+        if not (isinstance(scale, Tensor) and is_floating(scale.dtype)):
+            raise CheckpointError(f"{what}, which is no tensor of floats")
+        block = self._block(tensor.shape, scale.shape)
+        if block is None:
+            raise CheckpointError(
+                f"{what}, but neither the shapes {list(tensor.shape)} and {list(scale.shape)} nor "
+                "`weight_block_size` in config.json tell which elements share a scale"
+            )
+        own = {each.name: getattr(tensor, each.name) for each in fields(Tensor)}
+        return ScaledTensor(**own, scale=scale, block=block)
+
+    def _block(self, shape: Shape, grid: Shape) -> Shape | None:
+        if 0 in shape:
+            return None
+        if all(count == 1 for count in grid):
+            return shape
+        if len(shape) == 2 and grid == shape[:1]:
+            return (1, shape[1])
+        if len(grid) != len(shape):
+            return None
+        even = tuple(size // max(count, 1) or 1 for size, count in zip(shape, grid, strict=True))
+        is_broadcast = all(count in (1, size) for size, count in zip(shape, grid, strict=True))
+        if is_broadcast:
+            return even
+        blocks = list(self._stated_blocks())
+        if not blocks:
+            blocks = [_USUAL_BLOCK]
+            if all(size.bit_count() == 1 for size in even):
+                blocks.append(even[-2:])
+        for matrix_block in blocks:
+            # Stacked experts have a grid each.
+            block = (*[1] * len(shape), *matrix_block)[-len(shape) :]
+            if tuple(-(-size // step) for size, step in zip(shape, block, strict=True)) == grid:
+                return block
+        return None
+
+    def _stated_blocks(self) -> Iterator[Shape]:
+        for value in (*self._stated("weight_block_size"), *self._stated("block_structure")):
+            if isinstance(value, list) and all(type(n) is int and n > 0 for n in value):
+                yield tuple(value)
+            else:
+                raise CheckpointError(f"config.json has the block size {value!r:.40}")
+
+    def _stated(self, key: str) -> list[Any]:
+        return list(values_of(self._settings, key))
+
+    @cached_property
+    def _settings(self) -> list[Any]:
+        return list(values_of(read_config(self.source), QUANTIZATION_KEY))
+
+    @cached_property
+    def _has_scales_elsewhere(self) -> bool:
+        """Whether an 8-bit float with no scale of its own may still not be a plain number."""
+        catalogue = self.source.catalogue
+        texts = (*self.source.names, *catalogue.metadata)
+        suspects = (text for text in texts if re.search(r"scale|amax|_extra_state|quant", text))
+        is_one_shard = len(catalogue.index_files) == 1 and is_numbered(catalogue.index_files[0])
+        has_suspect = any(not _NOT_A_SCALE.search(text) for text in suspects)
+        return bool(self.weights or self._settings or is_one_shard or has_suspect)
