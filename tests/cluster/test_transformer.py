@@ -28,6 +28,8 @@ def test_parameters_equal_the_published_counts(config, total, active):
         ("gpt2", TINY),
         *((ungated, GROUPED) for ungated in ("arcee", "jais2", "nanochat", "apertus")),
         ("gpt_neox", TINY | {"intermediate_size": 96}),
+        *((family, GROUPED) for family in ("gemma2", "qwen3", "olmo2", "granite", "starcoder2")),
+        ("falcon", TINY | {"multi_query": False}),
         ("qwen3_moe", GROUPED | EXPERTS | {"decoder_sparse_step": 2, "mlp_only_layers": [0, 1]}),
     ],
 )
