@@ -38,6 +38,7 @@ def compare(
         raise SteplensError("pass OLD NEW, or for several runs a side --old PATH... --new PATH...")
     before, after = (side or [given.pop(0)] for side in sides)
     found, notes = compared(before, after, opener.open, by, fail_above, fail_memory_above)
+    opener.require_rules_used()
     return Answer.of_records(
         Row,
         found.rows,
@@ -65,6 +66,10 @@ def baseline(
     from steplens.core.units import plural
     from steplens.run.sides import save_baseline
 
+    if opener.rules:
+        for path in paths:
+            opener.open(path)
+        opener.require_rules_used()
     ledger, size, notes = save_baseline(paths, opener.open, output.expanduser(), overwrite)
     runs, steps = len(ledger.runs), sum(len(run.steps_ns) for run in ledger.runs)
     words = [plural(runs, "run"), plural(steps, "step")]

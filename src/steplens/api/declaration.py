@@ -48,6 +48,7 @@ class Opener:
     progress: Progress
     scheduler: str | None = field(default=None, kw_only=True)
     step_marker: str | None = field(default=None, kw_only=True)
+    _opened: list["Dataset"] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def open(self, path: Location) -> "Dataset":
         from steplens.core.numbers import NumberSet
@@ -60,7 +61,17 @@ class Opener:
         rules = Rules.load(self.rules, self.step_marker)
         scheduler = connect(self.scheduler)
         dataset = load(path, rules, self.progress, self.rank, scheduler)
+        if self.rules:
+            self._opened.append(dataset)
         return dataset.select(self.rank, self.steps)
+
+    def require_rules_used(self) -> None:
+        """Each of `--rules` must match a kernel in one of the runs that were opened so far."""
+        from steplens.readers.rules import Rules
+        from steplens.run.rule_checks import require_rules_used
+
+        if self._opened:
+            require_rules_used(self._opened, Rules.load(self.rules))
 
 
 @dataclass(frozen=True)
@@ -108,6 +119,8 @@ class Answer:
     unconfirmed: bool = False
     """No fault is proved, but a gate's estimate is over its limit or something went unchecked."""
     live: Live | None = None
+    usual_top: int = 0
+    """What the view takes if the command has no `--top`, or it has no default."""
 
     @classmethod
     def of_records(
@@ -169,6 +182,7 @@ class Operation:
 
     def answer(self, opener: Opener, path: Location | None, **arguments: object) -> Answer:
         start = opener if path is None else Request(opener.open(path), opener.progress)
+        opener.require_rules_used()
         return self.function(start, **arguments)
 
     @property

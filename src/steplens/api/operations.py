@@ -46,14 +46,15 @@ def _of_records(
 def summary(request: Request) -> Answer:
     """Where a typical step goes, on each rank. `steplens PATH` does the same."""
     from steplens.analysis.summary import summarize
-    from steplens.views.summary import SummaryView
+    from steplens.views.summary import SCREEN_ROWS, SummaryView
 
     overview = summarize(request.dataset)
     rows = [row.flat() for row in overview.ranks]
     return Answer(
         columns=list(rows[0]),
         rows=lambda: rows,
-        view=lambda _: SummaryView(overview),
+        view=lambda top: SummaryView(overview, top),
+        usual_top=SCREEN_ROWS,
         notes=request.notes(overview.notes),
         rows_key="ranks",
         extra={

@@ -46,7 +46,7 @@ def _print(answer: Answer, style: str, top: int | None) -> None:
     else:
         is_wide = top is not None and not (sys.stdout.isatty() or "COLUMNS" in os.environ)
         console = _Console(width=_PIPE_WIDTH if is_wide else None, highlight=False, emoji=False)
-        console.print(answer.view(top or 0), crop=False)
+        console.print(answer.view(answer.usual_top if top is None else top), crop=False)
         if answer.notes:
             console.print()
         for line in note_lines(answer.notes, None if top == 0 else MAX_NOTES):

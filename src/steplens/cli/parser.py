@@ -186,6 +186,9 @@ def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None
         command.add_argument(
             "--top", metavar="N", type=_count, default=operation.default_top, help=about
         )
+    elif operation is OPERATIONS["summary"]:
+        about = "Ranks to show in the terminal; 0 for all, with every note. Default: one screen."
+        command.add_argument("--top", metavar="N", type=_count, help=about)
     styles = command.add_mutually_exclusive_group()
     for style, about in (("json", "Print one JSON object"), ("csv", "Print CSV, notes on stderr")):
         described = f"{about}, with every row."
@@ -229,7 +232,7 @@ def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Paramete
     if type_ is bool:
         how = {"action": "store_true"}
     elif get_origin(type_) is Literal:
-        how = {"choices": get_args(type_)}
+        how = {"choices": get_args(type_), "type": str.lower}
         if isinstance(parameter.default, str) and "Default" not in described:
             described += " Default: %(default)s."
     how |= (

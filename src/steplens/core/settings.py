@@ -1,7 +1,6 @@
 """Small TOML files that users write."""
 
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,16 +17,11 @@ def decoded(data: bytes) -> str:
     return data.decode(encoding, errors="replace")
 
 
-def read_toml(
-    path: Path,
-    shape: type[_Settings],
-    advice: str,
-    convert: Callable[[type, object], object] | None = None,
-) -> _Settings:
+def read_toml(path: Path, shape: type[_Settings], advice: str) -> _Settings:
     """Reads the file and checks it against `shape`."""
     try:
         table = tomllib.loads(decoded(path.read_bytes()))
-        return msgspec.convert(table, shape, strict=False, dec_hook=convert)
+        return msgspec.convert(table, shape, strict=False)
     except OSError as error:
         raise SteplensError(f"{path}: {os_reason(error)}; check the path") from None
     except RecursionError:

@@ -18,6 +18,13 @@ BYTE_UNITS = {"B": 1} | {
     for power, prefix in enumerate("kMGT", 1)
     for binary in ("", "i")
 }
+SIZE_SPELLINGS = {
+    spelling: size
+    for unit, size in BYTE_UNITS.items()
+    for spelling in (unit.lower(), unit.lower().removesuffix("b"))
+    if spelling
+}
+"""The units that a user may type, in lower case: `mb`, `m`, `mib` and `mi`."""
 _TIME = r"\s*+(\d{1,15}(?:\.\d+)?)\s*+(ns|us|µs|ms|s)?\s*+"
 _TIME_RANGE = re.compile(f"{_TIME}(?:-|–|:|\\.\\.){_TIME}")
 
@@ -57,11 +64,11 @@ def parse_bytes(size: int | str, error: type[SteplensError] = SteplensError) -> 
     """`256MB`, `2GiB`, `5g` or a plain number."""
     if isinstance(size, int):
         return size
-    units = {unit.lower().removesuffix("b"): factor for unit, factor in BYTE_UNITS.items()}
-    found = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*+([a-z]*?)b?\s*", size.lower())
-    if not found or found[2] not in units:
+    number = r"(?:[0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)(?:e\+?[0-9]{1,2})?"
+    found = re.fullmatch(rf"\s*({number})\s*+([a-z]*)\s*", str(size).lower())
+    if not found or (found[2] or "b") not in SIZE_SPELLINGS:
         raise error(f"{size!r} is no size; write it as 256MB or 2GiB")
-    return int(Decimal(found[1]) * units[found[2]])
+    return int(Decimal(found[1]) * SIZE_SPELLINGS[found[2] or "b"])
 
 
 def parse_time_range(text: str) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,13 +18,11 @@ Count = Annotated[int, msgspec.Meta(gt=0, le=2**20)]
 _Figure = Annotated[float, msgspec.Meta(ge=0, lt=1e18)]
 Link = Literal["switch", "mesh", "pcie"]
 _ADVICE = "give name, bandwidth_gb_s, and a peak such as bf16_tflops for each type"
-_SHORT_NAMES = {
-    "v100": "V100-SXM-32GB",
-    "a100": "A100-SXM-80GB",
-    "h100": "H100-SXM",
-    "h200": "H200-SXM",
-    "b200": "B200-SXM",
-}
+_VENDOR = re.compile(r"\b(nvidia|tesla|amd|instinct|google|gpu|tpu)\b")
+_FORM = re.compile(r"(sxm|pcie)\d?(?!\d)")
+_MEMORY = re.compile(r"(?<!\d)(\d{2,3}) ?g(i?b)?\b( hbm\d?e?\b)?")
+# Vendors round a device's memory, and count it in GB or GiB.
+_MEMORY_TOLERANCE = 0.08
 _STAND_INS = {
     "tf32": ("fp32",),
     "bf16": ("fp16",),
@@ -36,6 +35,10 @@ _OUTSIDE_ALLOCATOR = 0.04
 GIB = 2**30
 CPU = "cpu"
 """The family of processors that run each op on the thread that calls it."""
+FAMILIES = (
+    *("pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx"),
+    *("cdna", "cdna3", CPU),
+)
 
 
 class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -98,6 +101,11 @@ class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.family:
             msgspec.structs.force_setattr(self, "family", self.family.strip().lower())
+        if self.family and self.family not in FAMILIES:
+            for close in get_close_matches(self.family, FAMILIES, 1):
+                raise SteplensError(
+                    f"{self.name}: `family` is {self.family!r}; did you mean {close!r}?"
+                )
         for field, value in msgspec.structs.asdict(self).items():
             if isinstance(value, int | float) and not 0 < value < math.inf:
                 raise SteplensError(f"{self.name}: {field} is {value}; give a positive number")
@@ -156,13 +164,51 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def require_known_family(device: Device, file: str | os.PathLike[str]) -> Device:
+    """A family that steplens does not know would silently be the same as none."""
+    if device.family and device.family not in FAMILIES:
+        raise SteplensError(
+            f"{file}: `family` is {device.family!r}; leave it out, or use one of "
+            f"{', '.join(FAMILIES)}"
+        )
+    return device
+
+
+def _name_parts(name: str) -> tuple[str, str | None, int | None]:
+    """The model, form factor and GB in a name such as `NVIDIA A100-SXM4-40GB`."""
+    words = _VENDOR.sub(" ", re.sub(r"[\s_-]+", " ", name.lower()).replace("tpuv", "v"))
+    form = _FORM.search(words)
+    words = _FORM.sub(" ", words)
+    memory = _MEMORY.search(words)
+    model = _MEMORY.sub("", words).replace(" ", "")
+    return model, form[1] if form else None, int(memory[1]) if memory else None
+
+
+def _by_spelling(name: str) -> Device | None:
+    """Where the name leaves a choice, the SXM part with the most memory."""
+    model, form, gigabytes = _name_parts(name)
+    fitting = []
+    for device in catalogue():
+        own_model, own_form, _ = _name_parts(device.name)
+        own_form = own_form or ("pcie" if device.link == "pcie" else None)
+        memory = device.memory_gib or 0
+        is_same_size = not gigabytes or abs(gigabytes - memory) <= _MEMORY_TOLERANCE * memory
+        if own_model == model and form in (None, own_form) and is_same_size:
+            fitting.append((own_form == "sxm", memory, device))
+    if fitting:
+        return max(fitting, key=lambda each: each[:2])[2]
+    # A trace's own name for it, such as `TPU v5 Lite`.
+    bare = re.sub(r"(?i)^(nvidia|amd instinct) ", "", name.strip())
+    known = (d for d in catalogue() if d.match and re.fullmatch(d.match, bare, re.IGNORECASE))
+    return next(known, None)
+
+
 def choose(name_or_file: str | os.PathLike[str], or_file: bool = True) -> Device:
     text = os.fspath(name_or_file)
-    wanted = _SHORT_NAMES.get(text.lower(), text).lower()
-    if found := next((device for device in catalogue() if device.name.lower() == wanted), None):
+    if found := _by_spelling(text):
         return found
-    if or_file and (wanted.endswith(".toml") or os.path.lexists(text)):
-        return read_toml(expanded(text), Device, _ADVICE)
+    if or_file and (text.lower().endswith(".toml") or os.path.lexists(text)):
+        return require_known_family(read_toml(expanded(text), Device, _ADVICE), text)
     names = ", ".join(device.name for device in catalogue())
     choices = "a TOML spec file, or " * or_file + f"one of {names}"
     raise SteplensError(f"no device is called {text!r}; pass {choices}")

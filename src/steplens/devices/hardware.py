@@ -9,7 +9,15 @@ import msgspec
 
 from steplens.core.errors import SteplensError
 from steplens.core.settings import read_toml
-from steplens.devices.catalogue import Count, Device, Link, Positive, choose, expanded
+from steplens.devices.catalogue import (
+    Count,
+    Device,
+    Link,
+    Positive,
+    choose,
+    expanded,
+    require_known_family,
+)
 
 _ADVICE = "give device (a name or a table), nodes and per_node, and any of link_gb_s, network_gb_s"
 _USUAL_PER_NODE = 8
@@ -115,16 +123,23 @@ def _described(source: On) -> tuple[Device, int | None, _Spec | Hardware | None]
     text = os.fspath(source)
     text, count = (text, None) if os.path.lexists(text) else _counted(text)
     path = expanded(text)
-    # A data sheet has a name, and a cluster has none.
-    if not path.is_file() or read_toml(path, dict, _ADVICE).keys() & {"name", "device"} == {"name"}:
+    if not path.is_file() or _is_data_sheet(read_toml(path, dict, _ADVICE)):
         return choose(text), count, None
     spec = read_toml(path, _Spec, _ADVICE)
     try:
         device = choose(spec.device, or_file=False) if isinstance(spec.device, str) else spec.device
     except SteplensError as error:
         raise SteplensError(f"{path}: `device`: {error}") from None
+    if isinstance(spec.device, Device):
+        require_known_family(device, path)
     per_node = spec.per_node or device.per_node or _USUAL_PER_NODE
     return device, count or (spec.nodes and spec.nodes * per_node), spec
+
+
+def _is_data_sheet(table: dict[str, Any]) -> bool:
+    """A cluster has a `device`, and none of the fields that only a device has."""
+    own_fields = set(Device.__struct_fields__) - set(_Spec.__struct_fields__)
+    return "device" not in table and bool(table.keys() & own_fields)
 
 
 def _counted(text: str) -> tuple[str, int | None]:

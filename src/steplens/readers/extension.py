@@ -4,9 +4,14 @@ import os
 from functools import cache
 from importlib import import_module
 
+from steplens.core.errors import SteplensError
+
 
 def use_native() -> bool:
-    return os.environ.get("STEPLENS_SCANNER") != "python" and _is_built()
+    scanner = os.environ.get("STEPLENS_SCANNER", "").strip().lower()
+    if scanner not in ("", "python", "native", "c"):
+        raise SteplensError(f"STEPLENS_SCANNER is {scanner!r}; set it to python, or unset it")
+    return scanner != "python" and _is_built()
 
 
 @cache

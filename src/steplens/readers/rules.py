@@ -2,6 +2,8 @@
 
 import os
 import re
+import warnings
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self
@@ -10,27 +12,49 @@ import msgspec
 
 from steplens.core.errors import SteplensError
 from steplens.core.settings import read_toml
-from steplens.taxonomy.communication import Communication, kernel_communication
+from steplens.taxonomy.communication import OPERATIONS, Communication, kernel_communication
 
 
-class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pattern: re.Pattern  # type: ignore[type-arg]
+class _Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pattern: str
     kind: Literal["collective", "compute"] = "collective"
     operation: str | None = None
 
 
 class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
-    kernel: list[Rule] = []
+    kernel: list[_Rule] = []
     version: Literal[1] = 1
 
 
+@dataclass(frozen=True)
+class KernelRule:
+    pattern: str
+    regex: re.Pattern[str] | None
+    """None if the pattern is no regular expression, as a kernel's name often is not."""
+    is_collective: bool
+    operation: str | None
+
+    def matches(self, name: str) -> bool:
+        """A name that was pasted whole matches too, whatever brackets it has."""
+        return self.pattern.lower() in name.lower() or bool(self.regex and self.regex.search(name))
+
+    @property
+    def remark(self) -> str:
+        """For a message that says that it matches nothing."""
+        return "" if self.regex else " as text, and is a bad regular expression"
+
+
 class Rules:
-    def __init__(self, source: Path | None, step_marker: str | None = None) -> None:
+    def __init__(
+        self, source: Path | None, step_marker: str | None = None, is_shared: bool = False
+    ) -> None:
         self.source = source
+        self.is_shared = is_shared
+        """The file is meant for all runs, so a rule need not match in this one."""
         self.step_marker_text = step_marker
         self.step_marker = None if step_marker is None else _step_marker(step_marker)
-        self._kernel = _read(source) if source else []
-        self.fingerprint = repr([(r.pattern.pattern, r.kind, r.operation) for r in self._kernel])
+        self.kernel = _read(source) if source else []
+        self.fingerprint = repr([(r.pattern, r.is_collective, r.operation) for r in self.kernel])
         self.fingerprint += repr(step_marker)
         # Names are long, and every rank has the same ones.
         self.collective = lru_cache(maxsize=4096)(self._collective)
@@ -40,29 +64,52 @@ class Rules:
         cls, path: str | os.PathLike[str] | None = None, step_marker: str | None = None
     ) -> Self:
         """The rules in `path`, or else in `$STEPLENS_RULES`, followed by the built-in ones."""
-        path = path or os.environ.get("STEPLENS_RULES")
-        return cls(Path(path).expanduser() if path else None, step_marker)
+        chosen = path or os.environ.get("STEPLENS_RULES")
+        return cls(Path(chosen).expanduser() if chosen else None, step_marker, is_shared=not path)
 
     def _collective(self, kernel_name: str) -> Communication | None:
         """What this kernel does between devices, or None if it computes."""
-        rule = next((rule for rule in self._kernel if rule.pattern.search(kernel_name)), None)
+        rule = next((rule for rule in self.kernel if rule.matches(kernel_name)), None)
         if rule is None:
             return kernel_communication(kernel_name)
-        return Communication(rule.operation) if rule.kind == "collective" else None
+        return Communication(rule.operation) if rule.is_collective else None
 
 
-def _read(path: Path) -> list[Rule]:
+def _read(path: Path) -> list[KernelRule]:
     advice = "write each rule as [[kernel]] with pattern, kind and operation"
-    return read_toml(path, _RuleFile, advice, _compile).kernel
+    rules = []
+    for rule in read_toml(path, _RuleFile, advice).kernel:
+        if not rule.pattern.strip():
+            raise SteplensError(f"{path}: a pattern must be text, and not empty; {advice}")
+        is_collective = rule.kind == "collective"
+        if rule.operation is not None and not is_collective:
+            raise SteplensError(
+                f"{path}: {rule.pattern!r} is of kind compute, and has an operation; remove one"
+            )
+        operation = None if rule.operation is None else _operation(rule.operation, path)
+        rules.append(KernelRule(rule.pattern, _regex(rule.pattern), is_collective, operation))
+    return rules
 
 
-def _compile(_: type, pattern: object) -> re.Pattern[str]:
-    if not (isinstance(pattern, str) and pattern):
-        raise TypeError("a pattern must be text, and not empty")
+def _operation(text: str, path: Path) -> str:
+    """`AllReduce` and `all-reduce` are `all_reduce`."""
+    letters = re.sub(r"[\s_-]", "", text.lower())
+    for operation in OPERATIONS:
+        if operation.replace("_", "") == letters:
+            return operation
+    raise SteplensError(
+        f"{path}: `operation` is {text!r}; leave it out, or use one of "
+        f"{', '.join(sorted(OPERATIONS))}"
+    )
+
+
+def _regex(pattern: str) -> re.Pattern[str] | None:
     try:
-        return re.compile(pattern, re.IGNORECASE)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"bad regular expression ({error})") from None
+        # Python warns of brackets in brackets, which the names of templates have.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return re.compile(pattern, re.IGNORECASE)
+    except (re.error, OverflowError, RecursionError):
+        return None
 
 
 def _step_marker(text: str) -> re.Pattern[str]:

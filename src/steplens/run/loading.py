@@ -30,6 +30,7 @@ from steplens.remote.scheduler import Scheduler
 from steplens.remote.url import Location, Url, absolute, relative
 from steplens.run.parsing import Outcome
 from steplens.run.reading import Reading, previews
+from steplens.run.rule_checks import with_rule_notes
 from steplens.store.cache import Cache, Contents
 from steplens.store.dataset import Dataset, Part, Stored, no_such_rank
 
@@ -82,7 +83,7 @@ def load(
     notes.extend(contents.notes.templates())
     if not contents.runs and found.saved_runs:
         saved = _newest_saved(list(map(reading.saved, found.saved_runs)), path, wanted)
-        return _with_marker_found(saved, rules)
+        return with_rule_notes(_with_marker_found(saved, rules), rules)
     if not contents.runs:
         raise _nothing_found(path, found, notes)
     if found.saved_runs:
@@ -94,7 +95,7 @@ def load(
             "parsing uses the slower Python scanner; install with a C compiler for the fast one",
         )
     dataset = replace(dataset, own_notes=notes.templates(), scheduler=scheduler)
-    return _with_marker_found(dataset, rules)
+    return with_rule_notes(_with_marker_found(dataset, rules), rules, not plan.other_ranks)
 
 
 def _with_marker_found(dataset: Dataset, rules: Rules) -> Dataset:
@@ -201,7 +202,7 @@ def _captures(
 
 
 def _with_advice(error: SteplensError) -> str:
-    if isinstance(error, LimitError):
+    if isinstance(error, LimitError) and ";" not in str(error):
         return f"{error}, which no profiler writes; check that it is the right file"
     return str(error) if ";" in str(error) else f"{error}; {_WHAT_TO_PASS}"
 

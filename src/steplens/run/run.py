@@ -34,6 +34,7 @@ from steplens.run.exporting import export
 from steplens.run.loading import load
 from steplens.run.records import frame_of
 from steplens.run.reports import Diagnosis, Summary
+from steplens.run.rule_checks import require_rules_used
 from steplens.store.dataset import Dataset
 from steplens.store.frames import whole_table
 from steplens.views.progress import progress_bar
@@ -57,7 +58,9 @@ def open(
     `scheduler` is a Dask scheduler's address, or a `distributed.Client`, to do the work.
     """
     own = Rules.load(rules, step_marker)
-    return Run(opened(location(path, storage_options), own, rank, scheduler))
+    dataset = opened(location(path, storage_options), own, rank, scheduler)
+    require_rules_used([dataset], own)
+    return Run(dataset)
 
 
 def reusable(numbers: Numbers) -> Numbers:

@@ -20,7 +20,7 @@ from steplens.views.findings import brief_findings, hang_lines
 from steplens.views.names import printable
 from steplens.views.table import STANDS_OUT, UNKNOWN
 
-_MOST_ROWS = 8
+SCREEN_ROWS = 8
 # Lines, leaving some of 24 for notes.
 _SCREEN = 21
 _NARROWEST_BAR, _WIDEST_BAR = 10, 50
@@ -62,6 +62,8 @@ def segments_of(row: RankSummary) -> list[int]:
 @dataclass(frozen=True)
 class SummaryView:
     overview: Overview
+    top: int = SCREEN_ROWS
+    """The most bars. With 0, each device has one, and nothing is cut to fit the screen."""
 
     @property
     def _rows(self) -> tuple[list[RankSummary], list[RankSummary]]:
@@ -99,12 +101,13 @@ class SummaryView:
             yield from lines
             return
         if measured:
-            lines += [Text(), *_bars(self.telling(_MOST_ROWS), options)]
+            lines += [Text(), *_bars(self.telling(self.top or len(measured)), options)]
         lines += _phases(self.overview.typical)
         if self.overview.findings:
             lines += [Text(), *brief_findings(self.overview.findings, options.max_width)]
         # The list of kernels gets what is left of the screen.
-        if self.overview.top and (room := _SCREEN - len(lines)) > 2:
+        room = _SCREEN - len(lines) if 0 < self.top <= SCREEN_ROWS else None
+        if self.overview.top and (room is None or room > 2):
             lines += [Text(), *_top(self.overview, rows, options.max_width)][:room]
         yield from lines
 

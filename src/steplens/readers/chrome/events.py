@@ -120,7 +120,13 @@ def _placed(raw: RawTrace, kind: Ints, notes: Notes) -> Flags:
         "empty_counters", "skipped {n} counter {record|records} with no number", len(empty)
     )
     on_host = ~among(kind, *words.DEVICE_KINDS)
+    has_records = placed.any()
     set_aside_wild(raw.start, raw.duration, placed, on_host, notes)
+    if has_records and not placed.any():
+        raise SteplensError(
+            "no event has a usable `ts`: each is missing or over 4e15, as a time in nanoseconds "
+            "is; write `ts` and `dur` in microseconds"
+        )
     if not placed.any():
         cause = "it is truncated before its first event" if raw.truncated else "it has no events"
         raise SteplensError(cause)

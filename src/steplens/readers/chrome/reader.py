@@ -47,7 +47,10 @@ def capture_of(
     records = sort_records(raw, rules, notes)
     # Any two captures must lie within 63 bits of each other, with room for their events.
     if not -(2**61) < (origin_ns := (header.base_ns or 0) + records.origin_ns) < 2**62:
-        raise LimitError("its clock shows a time before 1897 or after 2116")
+        raise LimitError(
+            "its clock shows a time before 1897 or after 2116; see that `ts` is in microseconds, "
+            "and `baseTimeNanoseconds` in nanoseconds"
+        )
     events = records.events
     is_pytorch = not among(events.kind, *_GENERIC_KINDS).all()
     is_dump = raw.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)

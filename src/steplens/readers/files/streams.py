@@ -99,10 +99,17 @@ class _Decompressor(Protocol):
 
 
 _GZIP = partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP)
+# The default window is too small for what `zstd --long=30` writes.
+_ZSTD = partial(
+    zstd.ZstdDecompressor,
+    options={
+        zstd.DecompressionParameter.window_log_max: limits.DECOMPRESSOR_BYTES.bit_length() - 1
+    },
+)
 _DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
     b"\x1f\x8b": _GZIP,
-    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
-    b"\x50\x2a\x4d\x18": zstd.ZstdDecompressor,
+    b"\x28\xb5\x2f\xfd": _ZSTD,
+    b"\x50\x2a\x4d\x18": _ZSTD,
     b"BZh": bz2.BZ2Decompressor,
     b"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=limits.DECOMPRESSOR_BYTES),
 }
@@ -142,7 +149,13 @@ def _inflate(
         try:
             was_drained = decompressor.needs_input and not data
             piece = decompressor.decompress(data, PIECE_BYTES)
-        except _BAD_DATA:
+        except _BAD_DATA as error:
+            # Neither xz nor zstd has a class of error for this.
+            if "memory" in str(error).lower():
+                raise LimitError(
+                    "its compression's dictionary or window is over the limit of "
+                    f"{limits.DECOMPRESSOR_BYTES >> 30} GiB of memory; decompress it first"
+                ) from None
             problem = "is corrupt"
             break
         if was_drained and not piece:

@@ -57,6 +57,11 @@ def open_array(stream: Stream) -> Opening:
         is_all = len(text) < size or size >= limits.METADATA_BYTES
         if (end := _array_start(text, is_all)) is not None:
             return Opening(stream.read(end), is_bare=False)
+        if len(text) >= limits.METADATA_BYTES:
+            raise NotATraceError(
+                f'it has no "traceEvents" list in its first {limits.METADATA_BYTES >> 20} MiB, the '
+                "limit on metadata before the events; if it is a trace, remove that metadata"
+            )
         if is_all:
             raise NotATraceError('it has no "traceEvents" list')
         size *= 4
