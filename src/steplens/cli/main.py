@@ -44,12 +44,13 @@ def _run(arguments: list[str]) -> int:
     # Nothing here multiplies matrices, and BLAS's threads would spin on every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and parsing make many objects and few cycles.
-    gc.set_threshold(50_000)
+    gc.set_threshold(250_000)
     if options.operation is None:
         from steplens.web.server import serve
 
         where = (options.host, options.port, options.prefix, options.allow_host)
-        serve(options.path, *where, options.follow_links, options.rules, options.step_marker)
+        what = (options.follow_links, options.rules, options.step_marker)
+        serve(options.path, *where, *what, no_token=options.no_token, no_browser=options.no_browser)
         return 0
 
     from steplens.cli.output import print_answer
