@@ -15,7 +15,7 @@ from scripts.update_docs import updated_pages
 from steplens.readers.rules import Rules
 from tests import test_public_surface as surface
 from tests.record.test_record import TRAINING
-from tests.traces import DEMO, training, write
+from tests.traces import DEMO, kernel, training, write
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,6 +59,8 @@ def users_folder(tmp_path, monkeypatch):
         write(tmp_path / folder / "rank0.json", training(steps))
     steplens.baseline(DEMO, tmp_path / "baseline.json")
     (tmp_path / "rules.toml").write_text(toml_with("[[kernel]]"))
+    own_kernels = [kernel("mylib::ring_exchange", 91, 2), kernel("nccl_checksum", 94, 2)]
+    write(tmp_path / "gpu-traces" / "rank0.json", [*training(), *own_kernels])
     monkeypatch.chdir(tmp_path)
 
 

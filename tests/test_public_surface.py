@@ -34,7 +34,7 @@ METHODS = {
 }
 SHARED_FLAGS = "--help -h --rank --steps --json --csv --rules --step-marker --scheduler"
 FLAGS = {
-    "summary": "",
+    "summary": "--top",
     "diagnose": "--top",
     "path": "--top --by --what-if --speedup",
     "idle": "--top",
@@ -52,7 +52,7 @@ FLAGS = {
     "baseline": "--output -o --overwrite",
     "report": "--output -o --overwrite",
     "predict": "--on --source --per-node --link-gb-s --network-gb-s -o --output --overwrite",
-    "demo": "",
+    "demo": "--top",
 }
 RECORD_FLAGS = (
     "--help -h --output -o --steps --warmup --rank --shapes --no-shapes "

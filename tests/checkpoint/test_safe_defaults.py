@@ -19,14 +19,16 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(
-    "stem", ["adapter_model", "diffusion_pytorch_model", "diffusion_pytorch_model.fp16"]
+    ("stem", "index"),
+    [
+        ("adapter_model", "adapter_model.safetensors.index.json"),
+        ("diffusion_pytorch_model", "diffusion_pytorch_model.safetensors.index.json"),
+        ("diffusion_pytorch_model.fp16", "diffusion_pytorch_model.safetensors.index.fp16.json"),
+    ],
 )
-def test_files_keep_their_names_whole_and_sharded(tmp_path, stem):
+def test_files_keep_their_names_whole_and_sharded(tmp_path, stem, index):
     write_safetensors(tmp_path / "in" / f"{stem}.safetensors", ARRAYS)
     checkpoint.convert(tmp_path / "in", tmp_path / "cut", max_file_size=16)
-    index = f"{stem}.safetensors.index.json".replace(
-        ".fp16.safetensors.index", ".safetensors.index.fp16"
-    )
     shards = [f"{stem}-0000{n}-of-00002.safetensors" for n in (1, 2)]
     assert files_in(tmp_path / "cut") == sorted([*shards, index])
     assert list(json.loads((tmp_path / "cut" / index).read_text())["weight_map"].values()) == shards

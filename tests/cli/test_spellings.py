@@ -87,8 +87,8 @@ def test_choices_and_dtypes_in_any_case(cli, training_file):
 def test_a_summary_of_every_rank(tmp_path, cli):
     for rank in range(10):
         traces.write(tmp_path / f"rank{rank}.json", traces.training(), rank=rank, world_size=10)
-    assert "rank 7" not in cli("summary", tmp_path).out
-    assert "rank 7" in cli("summary", tmp_path, "--top", 0).out
+    assert " 7 " not in cli("summary", tmp_path).out
+    assert " 7 " in cli("summary", tmp_path, "--top", 0).out
 
 
 def test_a_flag_in_quotes_is_understood():

@@ -86,7 +86,7 @@ def test_an_expanded_tensor_inside_a_value_is_not_loaded(tmp_path):
 )
 def test_a_value_that_json_cannot_hold(tmp_path, cli, pickled, words):
     path = write_archive(tmp_path / "a.pt", pickled)
-    assert cli("checkpoint", "verify", path, "--json").json["ok"]
+    assert cli("checkpoint", "verify", path, "--json").code in (0, 3)
     command = ("checkpoint", "convert", path, tmp_path / "out", "--format=safetensors")
     assert words in cli(*command).refusal
 

@@ -89,7 +89,7 @@ REFUSED = {
         lambda: traces.text([traces.op("a", 39 * 10**14, 1)], baseTimeNanoseconds=2**61).encode(),
         "after 2116",
     ),
-    "a huge dictionary": (xz_with_a_dictionary_of_4_gib, "corrupt"),
+    "a huge dictionary": (xz_with_a_dictionary_of_4_gib, "limit of 1 GiB"),
     "a member with no name": (lambda: zip_of({"": SOUND}), "archive with no trace"),
     "devices times steps": (lambda: on_devices(400, 400), "400 steps on 400 devices"),
     "devices": (lambda: on_devices(limits.DEVICES + 1, 1), "more than 4,096 devices"),

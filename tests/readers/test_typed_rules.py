@@ -70,6 +70,11 @@ def test_an_operation_that_means_nothing(job, tmp_path, cli, more, named):
     assert named in cli(job, "--rules", rules_file(tmp_path, "push", more)).refusal
 
 
+def test_a_file_with_no_rule(job, tmp_path, cli):
+    (tmp_path / "rules.toml").touch()
+    assert "has no rule" in cli(job, "--rules", tmp_path / "rules.toml").refusal
+
+
 def test_a_misspelt_scanner(job, cli, monkeypatch):
     monkeypatch.setenv("STEPLENS_SCANNER", "pyton")
     assert "STEPLENS_SCANNER is 'pyton'" in cli(job).refusal

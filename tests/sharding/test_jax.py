@@ -146,6 +146,8 @@ def test_odd_leaves():
         "count": jnp.arange(3),
         "key": jax.random.key(7),
         "step": 3,
+        "adam": {"step": jnp.float32(2049)},
+        "weight_scale": jnp.full(2, 1e-9),
     }
     moved = relayout(state, {"pinned": Layout("t,*", OTHERS), "*": OTHERS}, dtype="float16")
     assert_holds(moved["scalar"], np.array(2.5, "float16"), Layout("", OTHERS))
@@ -153,6 +155,7 @@ def test_odd_leaves():
     assert_holds(moved["pinned"], WHOLE.astype("float16"), Layout("t,*", OTHERS))
     assert_holds(moved["count"], np.arange(3, dtype="int32"), Layout("*", OTHERS))
     assert jax.random.key_data(moved["key"]).tolist() == [0, 7] and moved["step"] == 3
+    assert moved["adam"]["step"].item() == 2049 and moved["weight_scale"].dtype == "float32"
 
 
 @on_jax_devices

@@ -248,6 +248,11 @@ def test_gradients_of_plain_tensors_casts_and_gradients(rank):
     state = {"w": plain, "step": torch.arange(8), "unused": torch.ones(8, requires_grad=True)}
     moved = relayout(state, Layout("y", SQUARE), dtype="float64")
     assert (moved["w"].dtype, moved["step"].dtype) == (torch.float64, torch.int64)
+    exact = {"a.step": torch.tensor(1001.0), "a.weight_scale_inv": torch.tensor([0.1])}
+    exact["a.weight"] = torch.ones(2).to(torch.float8_e4m3fn)
+    exact["b.weight"] = torch.tensor([0.1])
+    halves = relayout(exact, SQUARE, dtype="bf16")
+    assert [name for name in exact if halves[name].dtype != exact[name].dtype] == ["b.weight"]
     cubes = relayout(moved["w"] ** 3, Layout("*", SQUARE)).to_local()
     (first,) = torch.autograd.grad(cubes.sum(), plain, create_graph=True)
     assert torch.equal(first, 3 * plain**2)

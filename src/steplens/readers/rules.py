@@ -79,8 +79,10 @@ def _read(path: Path) -> list[KernelRule]:
     advice = "write each rule as [[kernel]] with pattern, kind and operation"
     rules = []
     for rule in read_toml(path, _RuleFile, advice).kernel:
-        if not rule.pattern.strip():
-            raise SteplensError(f"{path}: a pattern must be text, and not empty; {advice}")
+        if not (re.search(r"\w", rule.pattern) or (rule.pattern.strip() and _regex(rule.pattern))):
+            raise SteplensError(
+                f"{path}: {rule.pattern!r} is no name or regular expression; {advice}"
+            )
         is_collective = rule.kind == "collective"
         if rule.operation is not None and not is_collective:
             raise SteplensError(

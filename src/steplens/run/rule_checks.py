@@ -41,6 +41,8 @@ def require_rules_used(datasets: Sequence[Dataset], rules: Rules) -> None:
     """
     if rules.is_shared:
         return
+    if not rules.kernel:
+        raise SteplensError(f"{rules.source} has no rule; write each as [[kernel]] with a pattern")
     for dataset in datasets:
         for note in dataset.own_notes:
             is_everywhere = note.kind == _UNMATCHED and all(note in d.own_notes for d in datasets)
