@@ -104,6 +104,7 @@ def _cover(
         markers = repeated_markers(loop, start, end)
         if not markers or (best and not _is_same_model(loop, markers, best)):
             return
+        markers = replace(markers, end=np.minimum(markers.end, end))
     yield (series := _tiled(loop, markers, end))
     if step_marker and markers.source == StepSource.MARKER:
         return
@@ -208,7 +209,9 @@ def _joined(loop: Loop, found: list[_Series]) -> HostSteps:
     def each(values: Iterable[int]) -> Ints:
         return np.repeat(list(values), [len(series.start) for series in found])
 
-    order = np.argsort(column(series.start for series in found), kind="stable")
+    order = np.lexsort(
+        (column(series.end for series in found), column(series.start for series in found))
+    )
     steps = HostSteps(
         number=column(series.markers.numbers for series in found),
         name=Text.of(name for series in found for name in series.markers.name),
