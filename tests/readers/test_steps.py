@@ -222,6 +222,12 @@ def test_replays_of_a_graph_are_steps_and_its_capture_loses_nothing(open_events)
     assert "lost_kernels" not in kinds_of(run.notes)
 
 
+def test_training_steps_that_are_replayed_are_no_evaluation(open_events):
+    events = [step(n, MS * n, MS) for n in range(4)] + update(0)
+    events += [e for at in (MS, 2 * MS, 3 * MS) for e in replay(at, at, ["a", "a_backward"], 400)]
+    assert open_events(events).steps()["kind"].to_list() == ["train"] * 4
+
+
 def test_graphs_that_take_turns_make_one_step(open_events):
     graphs = [("embedding", "a"), *[("b", "a")] * 4, ("b", "lm_head")] * 5
     events = [e for n, names in enumerate(graphs) for e in replay(10 * n, 2 * MS * n, names)]

@@ -20,7 +20,6 @@ from steplens.store.schema import (
     Phase,
     Steps,
     StepSource,
-    among,
 )
 from steplens.taxonomy.steps import is_backward
 
@@ -103,8 +102,10 @@ def _kinds(loop: Loop, host: HostSteps, complete: Flags) -> Text:
     trains = holds(np.flatnonzero(events.phase == Phase.BACKWARD))
     trains |= (host.source == StepSource.OPTIMIZER) & ~is_pause
     may_train = (host.source != StepSource.SERVING) & ~is_pause
-    if (may_train & ~trains).any() and not among(events.kind, Kind.OP).any():
+    if (may_train & ~trains).any():
+        # Where no op shows the backward pass, as in the replay of a graph, its kernels do.
         kernels = events.of_kind(*KERNELS)
+        kernels = kernels[~events.has_parent_of(kernels, Kind.OP) | events.is_replayed(kernels)]
         trains |= holds(kernels[events.name.take(kernels).where(is_backward)])
     trains &= may_train
     code = np.where(is_pause, _KINDS.index(PAUSE), NONE)
