@@ -79,17 +79,18 @@ def _read(path: Path) -> list[KernelRule]:
     advice = "write each rule as [[kernel]] with pattern, kind and operation"
     rules = []
     for rule in read_toml(path, _RuleFile, advice).kernel:
-        if not (re.search(r"\w", rule.pattern) or (rule.pattern.strip() and _regex(rule.pattern))):
-            raise SteplensError(
-                f"{path}: {rule.pattern!r} is no name or regular expression; {advice}"
-            )
+        regex = _regex(rule.pattern)
+        if not rule.pattern.strip():
+            raise SteplensError(f"{path}: a pattern must be text, and not empty; {advice}")
+        if not (regex or re.search(r"\w", rule.pattern)):
+            raise SteplensError(f"{path}: {rule.pattern!r:.60} is a bad regular expression; fix it")
         is_collective = rule.kind == "collective"
         if rule.operation is not None and not is_collective:
             raise SteplensError(
                 f"{path}: {rule.pattern!r} is of kind compute, and has an operation; remove one"
             )
         operation = None if rule.operation is None else _operation(rule.operation, path)
-        rules.append(KernelRule(rule.pattern, _regex(rule.pattern), is_collective, operation))
+        rules.append(KernelRule(rule.pattern, regex, is_collective, operation))
     return rules
 
 
