@@ -217,12 +217,16 @@ def assert_each_step_holds_one_run(run, count):
     assert run.steps()["compute_ns"].min() > MS
 
 
-def test_a_users_own_jax_trace_leaves_out_older_work(tmp_path, loop):
+def test_a_users_own_jax_trace_leaves_out_older_work(tmp_path, loop, cli):
     jax = pytest.importorskip("jax")
     loop(8, wait=False)
     with jax.profiler.trace(tmp_path):
         loop(4)
-    assert_each_step_holds_one_run(steplens.open(tmp_path), 4)
+    run = steplens.open(tmp_path)
+    assert_each_step_holds_one_run(run, 4)
+    assert "unexplained" not in cli("diagnose", tmp_path, "--json").out
+    assert cli("export", tmp_path, "-o", copy := tmp_path / "copy.json").code == 0
+    assert_each_step_holds_one_run(steplens.open(copy), 4)
 
 
 def test_a_jax_step_whose_work_outlasts_the_trace_is_incomplete(tmp_path, loop):

@@ -15,12 +15,14 @@ from steplens.record._messages import one_line, say
 
 # A fence costs some microseconds, so steps quicker than this share one.
 _FENCE_EVERY_NS = 20 * MS
-_MAX_BATCHES = 1000
+_MAX_BATCHES = 10_000
 _RECENT_BATCHES = 5
 # Steps that share a fence share its time evenly, unless that is this many times the usual step.
 _MAX_EVEN_SHARE = 1.5
 _MIN_PATIENCE_SECONDS = 3
 _PATIENCE_STEPS = 5
+# For the last few steps: a fence placed at closing would time what followed the loop too.
+_TOO_LATE = object()
 
 Batch = list[tuple[int, Any]]
 """When each step's host part ended, and its note. A step that was not timed has something else."""
@@ -59,8 +61,8 @@ class DeviceQueue:
 
     def close(self, wait: bool) -> None:
         """Waits for the queued steps while they keep ending, or else only for the current one."""
-        if wait and self._batch:
-            self._send()
+        if self._batch:
+            self._batches.put((self._batch, _TOO_LATE))
         self._is_abandoned = not wait
         self._batches.put(None)
         self._is_closing.set()
@@ -89,7 +91,10 @@ class DeviceQueue:
             batch, fence = sent
             end_ns = batch[-1][0]
             try:
-                if fence is not None and (fences := self._fences):
+                if fence is _TOO_LATE:
+                    usual_ns = self._end_ns + len(batch) * self._step_ns
+                    end_ns = max(end_ns, usual_ns)
+                elif fence is not None and (fences := self._fences):
                     end_ns = max(end_ns, fences.wait(fence, end_ns))
             except Exception as error:
                 self._fall_back(error)
@@ -105,10 +110,11 @@ class DeviceQueue:
             self._step_ns = median_low(self._recent)
             if share_ns > _MAX_EVEN_SHARE * self._step_ns:
                 share_ns = self._step_ns
-        for place, (host_ns, note) in enumerate(batch, 1):
-            end_ns = min(max(host_ns, self._end_ns + share_ns), fence_ns)
-            if place == len(batch):
-                end_ns = fence_ns
+        for place, (host_ns, note) in enumerate(batch):
+            left = len(batch) - place
+            end_ns = fence_ns
+            if left > 1:
+                end_ns = max(host_ns, self._end_ns + min(share_ns, (end_ns - self._end_ns) // left))
             if type(note) is tuple:
                 note = _retimed(note, self._end_ns, end_ns)
             self._end_ns = end_ns

@@ -132,6 +132,9 @@ class JaxFences:
         return None if self._jax.config.jax_disable_jit else self._programs[key](operand)
 
     def wait(self, fence: Any, placed_ns: int) -> int:
+        if fence.is_ready():
+            # The present would only say how long this thread waited for the GIL.
+            return placed_ns
         fence.block_until_ready()
         return perf_counter_ns()
 

@@ -134,7 +134,8 @@ def _take(folder: Path, name: str, me: _Owner, may_join: bool) -> tuple[Path, _O
     while True:
         newest = _newest(folder, name)
         if owner := _live_owner(newest):
-            if (may_join and owner.job == me.job) or owner.process.state() or _is_renewed(newest):
+            is_joined = may_join and owner.job == me.job
+            if is_joined or owner.process.state() or _is_renewed(newest):
                 return newest, owner
         path = newest.with_name(str(int(newest.name) + 1))
         path.parent.mkdir(exist_ok=True)

@@ -76,7 +76,7 @@ def resolve_steps(
     complete = _completeness(loop, host, inputs, notes)
     is_compiled = inputs.format.startswith("xplane")
     phases = phases_by_name(events, args) if is_compiled else resolve_phases(events, host)
-    steps = steps_table(loop, devices, host, complete)
+    steps = steps_table(loop, devices, host, complete, inputs.kept is not None)
     if inputs.kept:
         return inputs.kept, phases
     notes.inform(

@@ -33,8 +33,13 @@ def require_few_devices(count: int) -> None:
         raise LimitError(f"it has more than {limits.DEVICES:,} devices in one process")
 
 
-def steps_table(loop: Loop, devices: Devices, host: HostSteps, complete: Flags) -> Steps:
-    """Builds the steps table, and fills in every event's `step`. Phases must be known."""
+def steps_table(
+    loop: Loop, devices: Devices, host: HostSteps, complete: Flags, is_kept: bool
+) -> Steps:
+    """Builds the steps table, and fills in every event's `step`. Phases must be known.
+
+    `is_kept` says that `host` is from an earlier table, and so has the windows of a CPU's queue.
+    """
     events, count = loop.events, len(host)
     if count * len(devices) > len(events) + limits.EMPTY_STEP_ROWS:
         raise LimitError(
@@ -43,8 +48,12 @@ def steps_table(loop: Loop, devices: Devices, host: HostSteps, complete: Flags) 
     for track in track_slices(events):
         events.step[track] = paint(events.start_ns[track], host.start, host.end, host.number, NONE)
     work_device = loop.tracks.device.take(events.track.take(loop.work))
-    if len(loop.cpu_queue.ops):
-        windows = [_windows(loop, np.ones(len(loop.cpu_queue.ops), bool), host)] * len(devices)
+    on_host = host.start, host.end
+    if len(queued := loop.cpu_queue.ops):
+        # The host is the device here, so a step's host part lasts until its work is done.
+        if not is_kept:
+            on_host = _windows(loop, np.ones(len(queued), bool), host)
+        windows = [on_host] * len(devices)
     else:
         windows = [
             _windows(loop, work_device.where((device or "").__eq__), host)
@@ -57,8 +66,8 @@ def steps_table(loop: Loop, devices: Devices, host: HostSteps, complete: Flags) 
         name=host.name.take(step),
         source=host.source[step],
         kind=_kinds(loop, host, complete).take(step),
-        host_start_ns=host.start[step],
-        host_end_ns=host.end[step],
+        host_start_ns=on_host[0][step],
+        host_end_ns=on_host[1][step],
         host_ns=host.marker_ns[step],
         start_ns=np.concatenate([start for start, _ in windows]),
         end_ns=np.concatenate([end for _, end in windows]),
