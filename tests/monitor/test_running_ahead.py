@@ -187,13 +187,17 @@ def loop():
     state[0].block_until_ready()
 
 
-def test_the_monitor_times_jaxs_work(tmp_path, loop):
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_the_monitor_times_jaxs_work(tmp_path, loop, backend, monkeypatch, capsys):
+    # One CPU device runs its programs in order, so it can stand in for an accelerator.
+    monkeypatch.setattr("jax.default_backend", lambda: backend)
     start_ns = time.perf_counter_ns()
     # It names no framework, though PyTorch may be imported too.
     with Monitor(tmp_path, captures=0) as monitor:
         loop(12, monitor.step, wait=False)
     total_ns = time.perf_counter_ns() - start_ns
     assert len(found := lengths(tmp_path)) == 12 and sum(found) < total_ns
+    assert "could not" not in capsys.readouterr().err
     assert statistics.median(found) > max(MS, sum(found[2:]) / 10 / 3)
 
 
