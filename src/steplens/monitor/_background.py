@@ -17,7 +17,8 @@ from steplens.monitor._writer import Writer
 from steplens.record._messages import harmlessly, one_line
 
 _ROUNDS_BETWEEN_READINGS = 3
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LOOKS = 2.0
+_SECONDS_BETWEEN_LATE_LOOKS = 0.25
 _SECONDS_TO_END, _SECONDS_TO_STORE = 3, 60
 
 
@@ -75,9 +76,10 @@ class Background:
         self._writer.release()
 
     def _keep_looking(self) -> None:
-        seconds = min(self._settings.interval_seconds, _SECONDS_BETWEEN_LOOKS)
-        while not self._is_ending.wait(seconds):
-            self._progress.look(self._digest.waited_ns(), self._digest.pauses.usual()[0])
+        seconds = _SECONDS_BETWEEN_LOOKS
+        while not self._is_ending.wait(min(seconds, self._settings.interval_seconds)):
+            is_late = self._progress.look(self._digest.waited_ns(), self._digest.pauses.usual()[0])
+            seconds = _SECONDS_BETWEEN_LATE_LOOKS if is_late else _SECONDS_BETWEEN_LOOKS
         self._progress.stop()
 
     def _keep_sensing(self) -> None:

@@ -74,13 +74,15 @@ class ProgressWatch:
         self._backward_calls = 0
         self._sightings = 0
 
-    def look(self, waited_ns: int, usual_ns: int) -> None:
+    def look(self, waited_ns: int, usual_ns: int) -> bool:
+        """Returns whether the step is late."""
         clock = self._clock
         is_late = waited_ns > _LONG_STEP * usual_ns
         if not is_late or clock.step != self._step:
             self.stop()
             self._step = clock.step
-            return
+        if not is_late:
+            return False
         reading = (clock.batches, self._read())
         if self._last is not None and reading != self._last:
             clock.progress_ns = perf_counter_ns()
@@ -91,6 +93,7 @@ class ProgressWatch:
                 clock.signs += 1
         self._last = reading
         self._backward_calls = clock.backward_calls
+        return True
 
     def stop(self) -> None:
         self._unhook()
