@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from steplens import checkpoint
+from steplens.fs.disk import recover
 from tests.checkpoint.samples import assert_holds, contents, numbered
 from tests.checkpoint.test_resuming import OPTIONS, STATE
 
@@ -62,8 +63,8 @@ def main(source, folder):
             old = contents(out)
             while (took_up := attempt(source, out, format, chance.randrange(60))) is None:
                 kills += 1
-                # Between two renames there is nothing, but there is never a mixture.
-                assert contents(out) in (old, unbroken, {})
+                recover(out)
+                assert contents(out) in (old, unbroken)
             resumed += took_up
             assert contents(out) == unbroken and [*out.parent.iterdir()] == [out]
             assert_holds(out, STATE)

@@ -137,7 +137,8 @@ def predict(
     if output:
         if found.run is None:
             raise SteplensError(f"nothing is written to {output}: {found.notes[0].message}")
-        export(found.run._dataset, output.expanduser(), None, None, overwrite, request.progress)
+        path = output.expanduser()
+        export(found.run._dataset, path, None, None, overwrite, request.progress, request.dataset)
     view = partial(prediction_view, rows, extra)
     return Answer.of_records(Part, found.rows, view, found.notes, extra=extra)
 

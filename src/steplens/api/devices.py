@@ -45,15 +45,16 @@ def calibrate(
 ) -> Answer:
     """Measure this machine's kernels into a spec file, for Cluster, --on and --device."""
     from steplens.cluster._calibration import measure_device
-    from steplens.core.atomic import check_replaceable, write_whole
     from steplens.devices.hardware import Hardware
     from steplens.devices.writing import as_toml, is_calibration
+    from steplens.fs.output import Output
     from steplens.views.devices import device_row, devices_view
 
     output = output.expanduser()
-    check_replaceable(output, overwrite, is_calibration, "a calibration")
+    target = Output(output, "a calibration", is_calibration, overwrite)
+    target.check()
     sheet = measure_device(device, rounds, quick, progress)
-    write_whole(output, as_toml(sheet).encode())
+    target.write(as_toml(sheet).encode())
     assert sheet.measured
     rows, threads = [device_row(Hardware.of(sheet))], sheet.measured.threads
     samples = sum(len(curve.samples) for curve in sheet.measured.curves)

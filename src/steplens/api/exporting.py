@@ -12,7 +12,7 @@ def export(
     output: Annotated[Path, About("A .json or .json.gz file, or a new folder.", short="-o")],
     format: Annotated[Literal["chrome", "run"] | None, About("Default: by the name.")] = None,
     time: Annotated[str | None, About("Keep this stretch of the run, as 10ms-20ms.")] = None,
-    overwrite: Annotated[bool, About("Replace an existing output.")] = False,
+    overwrite: Annotated[bool, About("Replace an earlier export.")] = False,
 ) -> Answer:
     """Write Chrome JSON for Perfetto, or a saved run; whole, or cut by rank, step or time."""
     from steplens.run.exporting import export

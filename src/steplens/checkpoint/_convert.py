@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from steplens.checkpoint import _destination
+from steplens.checkpoint import _target
 from steplens.checkpoint._checkpoint import Checkpoint, layout_text, source_of
 from steplens.checkpoint._conversion.planning import Format, Wishes, format_for, plan
 from steplens.checkpoint._conversion.running import Job
@@ -118,7 +118,7 @@ def run(
     format = format_for(source, format, is_named_safetensors)
     is_one_file = format == "safetensors" and is_named_safetensors
     scheduler = connect(how.scheduler)
-    _destination.require_apart(at, source)
+    _target.require_apart(at, source)
     planned = plan(source, format, wishes, is_one_file)
     job = Job(source, planned, budget, progress, at, scheduler)
     if differing := disagreements(source, planned.tensors, budget.slab_bytes):
@@ -128,7 +128,7 @@ def run(
         )
     unread = 0, 0
     if how.dry_run:
-        _destination.require_free(at, None if is_one_file else job.sizes, how.overwrite)
+        _target.require_free(at, None if is_one_file else job.sizes, how.overwrite)
         unread = job.cost()
     else:
         job.run(is_one_file, how.overwrite, how.sync)

@@ -25,6 +25,7 @@ _RANK_NUMBER = re.compile(
     r"rank[_.-]?(\d{1,6})(?=$|[./])",
     re.IGNORECASE,
 )
+_OF_RANK = re.compile(r"\.rank\d{1,6}$")
 _RANK_WORDS = re.compile(
     r"(?:^|[._/])(?:(?:data)?loaders?|sampler|rngs?|random_states?)(?:$|[._/])", re.IGNORECASE
 )
@@ -50,5 +51,5 @@ def rank_family(name: str) -> tuple[str, int] | None:
 def is_rank_bound(entry: Entry) -> bool:
     """It describes one process rather than the model, so it has no meaning on another count."""
     if isinstance(entry, Tensor) and is_inexact(entry.dtype) and not entry.is_number:
-        return False
+        return bool(_OF_RANK.search(entry.name))
     return bool(rank_family(entry.name) or _RANK_WORDS.search(entry.name))

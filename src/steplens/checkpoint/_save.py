@@ -3,19 +3,20 @@
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._checksums import crc
-from steplens.checkpoint._dtypes import TORCH_DTYPES, is_inexact, itemsize_of, raw_bytes
+from steplens.checkpoint._dtypes import TORCH_DTYPES, itemsize_of, raw_bytes
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encoded
 from steplens.checkpoint._group import Group, group_of
 from steplens.checkpoint._leaves import Leaf, leaf_of
 from steplens.checkpoint._model import KeyPath, dotted
-from steplens.checkpoint._place import Place
+from steplens.checkpoint._place import write_checkpoint
 from steplens.checkpoint._rank_state import of_rank
 from steplens.checkpoint._readers.dcp import file_of
 from steplens.checkpoint._readers.torch_objects import plain, unpickled
@@ -28,8 +29,6 @@ from steplens.core.errors import SteplensError
 from steplens.core.notes import listed
 
 _Result = TypeVar("_Result")
-
-_SMALL_BYTES = 1 << 16
 
 
 class _Held(NamedTuple):
@@ -75,7 +74,7 @@ def save(
 
     def offer() -> tuple[str, Offer]:
         at = folder_at(path, storage_options)
-        return at.label, _offer(state, leaves)
+        return at.label, _offer(state, leaves, party.size > 1)
 
     labels, offers = zip(*_together(party, offer), strict=True)
     if len(set(labels)) > 1:
@@ -83,27 +82,19 @@ def save(
             f"the ranks save to {listed(dict.fromkeys(labels))}; give all one path"
         )
     outputs, origins, archives = _agreed(offers)
-    blueprint, place = Dcp(outputs, archives, party.size), Place(folder_at(path, storage_options))
+    blueprint = Dcp(outputs, archives, party.size)
     own = file_of(party.rank)
 
-    def write() -> None:
-        with place.created(own) as file:
-            for item in blueprint.items_in(own):
-                if isinstance(item, bytes):
-                    file.write(item)
-                else:
-                    _write_piece(file, outputs[item[0]], leaves.get(origins[item[0]]), item[1])
+    def fill(file: IO[bytes]) -> None:
+        for item in blueprint.items_in(own):
+            if isinstance(item, bytes):
+                file.write(item)
+            else:
+                _write_piece(file, outputs[item[0]], leaves.get(origins[item[0]]), item[1])
 
-    is_first = party.rank == 0
-    _together(party, lambda: place.prepare(blueprint, overwrite) if is_first else None)
-    try:
-        _together(party, write)
-        _together(party, lambda: place.finish(blueprint) if is_first else None)
-    except Exception:
-        if is_first:
-            place.abandon()
-        raise
-    return blueprint.shard_sizes[own] + len(blueprint.metadata if is_first else b"")
+    at = folder_at(path, storage_options)
+    write_checkpoint(at, blueprint, overwrite, party.rank, fill, partial(_together, party))
+    return blueprint.shard_sizes[own] + len(blueprint.metadata if party.rank == 0 else b"")
 
 
 def _together(group: Group, step: Callable[[], _Result]) -> list[_Result]:
@@ -122,7 +113,7 @@ def _together(group: Group, step: Callable[[], _Result]) -> list[_Result]:
     return [result for result, _ in outcomes]
 
 
-def _offer(state: Any, leaves: dict[KeyPath, Leaf]) -> Offer:
+def _offer(state: Any, leaves: dict[KeyPath, Leaf], is_compared: bool) -> Offer:
     if node_of(state) is None:
         raise CheckpointError(f"a {type(state).__name__} is no state; pass a dict of tensors")
     offer: Offer = {}
@@ -131,18 +122,20 @@ def _offer(state: Any, leaves: dict[KeyPath, Leaf]) -> Offer:
             if (leaf := leaf_of(thing)) is None:
                 offer[path] = _pickled(thing)
             else:
-                leaves[path], offer[path] = leaf, _held(leaf)
+                leaves[path], offer[path] = leaf, _held(leaf, is_compared)
         except SteplensError as error:
             raise CheckpointError(f"cannot save {dotted(path)!r}: {error}") from None
     return offer
 
 
-def _held(leaf: Leaf) -> _Held:
+def _held(leaf: Leaf, is_compared: bool) -> _Held:
     if leaf.dtype not in TORCH_DTYPES:
         raise CheckpointError(f"DCP has no {leaf.dtype}; cast it")
-    # Integers may be one rank's own: an RNG's state, or a sampler's order.
-    is_compared = not (leaf.is_sharded or is_inexact(leaf.dtype))
-    digest = crc("crc32", raw_bytes(np.ascontiguousarray(leaf.data(0)))) if is_compared else None
+    # Nothing says that a plain array is the same on all ranks: it may be a slice of a layer, an
+    # expert, a batch norm's statistics or an RNG's state.
+    digest = None
+    if is_compared and not leaf.is_sharded:
+        digest = crc("crc32", raw_bytes(np.ascontiguousarray(leaf.data(0))))
     return _Held(leaf.shape, leaf.dtype, leaf.boxes, leaf.is_sharded, digest)
 
 
@@ -190,9 +183,7 @@ def _agreed(offers: Sequence[Offer]) -> tuple[list[Output], list[KeyPath], dict[
 
 def _output(path: KeyPath, first: _Held, by_rank: dict[int, Any], balancer: Balancer) -> Output:
     holders, itemsize = defaultdict(list), itemsize_of(first.dtype)
-    # Batch-norm statistics drift apart between ranks, and should all come from the same one.
-    is_small = Box.whole(first.shape).size * itemsize <= _SMALL_BYTES
-    for rank in [min(by_rank)] if is_small and not first.is_sharded else by_rank:
+    for rank in by_rank:
         for box in by_rank[rank].boxes:
             holders[box].append(rank)
     owners = balancer.owners(holders, itemsize)

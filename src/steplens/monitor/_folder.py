@@ -17,6 +17,7 @@ from types import UnionType
 from typing import IO, Any, ClassVar, Self, get_args, get_origin
 
 from steplens.core.monitoring import LOG_SUFFIX, VERSION
+from steplens.fs.disk import new_file
 
 HEALTHY, SLOWDOWN, REQUEST = "healthy", "slowdown", "request"
 _LARGEST_MESSAGE = 1 << 20
@@ -43,8 +44,12 @@ class _Message:
 
     def create(self, path: Path) -> bool:
         """False if another has made it first."""
+
+        def refuse() -> None:
+            raise FileExistsError
+
         try:
-            with path.open("xb") as file:
+            with new_file(path, refuse, is_durable=False) as file:
                 file.write(self.encoded())
         except FileExistsError:
             return False

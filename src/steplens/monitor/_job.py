@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from steplens.core.atomic import write_whole, writing
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import HOST
 from steplens.core.notes import Notes, listed
 from steplens.core.numbers import NumberSet, briefly
 from steplens.core.units import SECOND, plural
+from steplens.fs.disk import write_file, writing
 from steplens.monitor._folder import REQUEST, Folder, Incident, Report, Request
 from steplens.monitor._health import ENDED, Rank, survey, trouble_of
 from steplens.monitor._recent import WINDOW, Recent, SlowRank, slow_rank, typical
@@ -128,7 +128,7 @@ def note_exit(path: Path, status: int) -> None:
     if statuses := [rank.status for rank in survey(folder, now_ns)]:
         step = max(each.step for each in statuses)
         told = f"The job ended with status {status}, after {plural(step, 'step')}."
-        write_whole(
+        write_file(
             folder.exit,
             Incident("failed", [s.rank for s in statuses], step, now_ns, told).encoded(),
         )

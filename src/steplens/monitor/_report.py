@@ -13,11 +13,11 @@ from rich.text import Text
 from steplens.analysis.diagnose import diagnose
 from steplens.analysis.ranks import Straggler, ranks
 from steplens.analysis.roofline import roofline
-from steplens.core.atomic import write_whole
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, Notes, listed
 from steplens.core.progress import Progress
 from steplens.core.units import format_time
+from steplens.fs.disk import write_file
 from steplens.monitor._folder import HEALTHY, SLOWDOWN, Folder, Report, Request
 from steplens.monitor._triggers import SKIPPED
 from steplens.readers.rules import Rules
@@ -58,8 +58,8 @@ def write_report(folder: Folder, request: Request, healthy: Request | None, worl
     except SteplensError as error:
         report = Report(f"Nothing could be analysed: {listed(set(reasons), 2) or error}.")
     text = _laid_out(request, report, sections, notes.worded())
-    write_whole(folder.report(request, ".txt"), text.encode(errors="replace"))
-    write_whole(folder.report(request), report.encoded())
+    write_file(folder.report(request, ".txt"), text.encode(errors="replace"))
+    write_file(folder.report(request), report.encoded())
 
 
 def _wait_for_ranks(traces: Path, world: int) -> None:
@@ -180,8 +180,8 @@ def main() -> None:
         write_report(folder, request, Request.read(folder.request(healthy)), world)
     except Exception:
         # Nobody sees this process's stderr.
-        write_whole(folder.report(request, ".txt"), traceback.format_exc().encode(errors="replace"))
-        write_whole(folder.report(request), Report("The analysis failed.").encoded())
+        write_file(folder.report(request, ".txt"), traceback.format_exc().encode(errors="replace"))
+        write_file(folder.report(request), Report("The analysis failed.").encoded())
         raise
 
 

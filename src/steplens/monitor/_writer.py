@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from steplens.core.errors import os_reason
 from steplens.core.monitoring import Settings
+from steplens.fs.disk import new_file
 from steplens.monitor._capture import Capturer
 from steplens.monitor._digest import Digest
 from steplens.monitor._folder import Incident, Status
@@ -30,7 +31,6 @@ class Writer:
         self._triggers: Triggers | None = None
         self._log = self._folder.log(self._rank)
         self._status_path = self._folder.of_rank(self._rank, "status")
-        self._draft = self._folder.of_rank(self._rank, "draft")
         self._needs_header, self._has_complained = True, False
         self._size = self._rounds = self._incidents = 0
         self._known_trouble: tuple[str, int] | None = None
@@ -55,8 +55,8 @@ class Writer:
                 )
             while lines:
                 del lines[: self._append(lines)]
-            _write(self._draft, status.encoded(), os.O_TRUNC | os.O_CREAT)
-            self._draft.replace(self._status_path)
+            with new_file(self._status_path, is_durable=False) as file:
+                file.write(status.encoded())
             self._triggers.act(status)
             self._rounds += 1
             if self._rounds % _ROUNDS_BETWEEN_LOOKS == 0 or status.state == "failed":

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from steplens.core.atomic import replacing
 from steplens.core.recording import SUFFIX, VERSION
+from steplens.fs.disk import new_file
 
 TORCH_SUFFIX, JAX_SUFFIX = ".pt.trace.json.gz", ".xplane.pb"
 
@@ -30,12 +30,14 @@ def set_aside(folder: Path, rank: str = "*") -> None:
 def store_trace(trace: Path, path: Path) -> None:
     """From where a profiler left it, compressed if the name says so."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with trace.open("rb") as source, replacing(path) as draft:
-        is_packed = path.suffix == ".gz"
-        with gzip.open(draft, "wb", compresslevel=1) if is_packed else draft.open("wb") as target:
-            shutil.copyfileobj(source, target, 1 << 20)
+    with trace.open("rb") as source, new_file(path) as file:
+        if path.suffix == ".gz":
+            with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as packed:
+                shutil.copyfileobj(source, packed, 1 << 20)
+        else:
+            shutil.copyfileobj(source, file, 1 << 20)
 
 
 def store_facts(folder: Path, facts: dict[str, object]) -> None:
-    with replacing(folder / f"rank{facts['rank']}{SUFFIX}") as draft:
-        draft.write_text(json.dumps({"version": VERSION, **facts}, indent=1) + "\n", "utf-8")
+    with new_file(folder / f"rank{facts['rank']}{SUFFIX}") as file:
+        file.write(json.dumps({"version": VERSION, **facts}, indent=1).encode() + b"\n")

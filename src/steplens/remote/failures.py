@@ -13,7 +13,10 @@ from steplens.remote.url import without_secrets
 
 _Result = TypeVar("_Result")
 
-_TRIES = 5
+_MAX_TRIES = 5
+# A store that says it is busy is there, and worth waiting for.
+_MAX_TRIES_WHEN_BUSY = 8
+_BUSY_STATUSES = (429, 503)
 _FIRST_PAUSE_S = 0.25
 # A request that runs into a timeout should not do so five times.
 _PATIENCE_S = 30
@@ -51,7 +54,9 @@ def with_retries(request: Callable[[], _Result], where: str, url: str) -> _Resul
             raise
         except Exception as error:
             is_late = tried > 1 and time.monotonic() - started > _PATIENCE_S
-            if _kind_of(error) is not _Kind.PASSING or tried == _TRIES or is_late:
+            is_busy = any(_status(each) in _BUSY_STATUSES for each in _causes(error))
+            max_tries = _MAX_TRIES_WHEN_BUSY if is_busy else _MAX_TRIES
+            if _kind_of(error) is not _Kind.PASSING or tried >= max_tries or is_late:
                 raise worded(error, where, url) from None
         time.sleep(_FIRST_PAUSE_S * 2 ** (tried - 1) * random.uniform(0.5, 1.5))
     raise AssertionError

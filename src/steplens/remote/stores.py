@@ -1,13 +1,14 @@
 """Requests to an object store through fsspec. Each is retried, and fails in one line."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import secrets
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from steplens.core.errors import SteplensError
 from steplens.core.parallel import map_in_threads
 from steplens.core.units import SECOND
 from steplens.remote.connections import connection, forget_connections, has_folders
@@ -77,6 +78,11 @@ def objects_at(url: Url) -> list[Url]:
 def children(url: Url) -> dict[str, Stat | None]:
     """What lies directly under a prefix. A prefix in it has no `Stat`."""
     return _listing(url, "ls")
+
+
+def descendants(url: Url) -> dict[str, Stat | None]:
+    """All that lies under a prefix, at any depth, by its path from there."""
+    return _listing(url, "find")
 
 
 def _listing(url: Url, method: str) -> dict[str, Stat | None]:
@@ -180,17 +186,26 @@ def make_folder(url: Url) -> None:
         ask(url, lambda system, path: system.makedirs(path, exist_ok=True))
 
 
-@contextmanager
-def created(url: Url) -> Iterator[IO[bytes]]:
-    """A stream cannot be repeated, so only the driver's own retries of each part apply."""
-    system, path = connection(url)
-    try:
+def get(url: Url) -> bytes:
+    """A small object, whole."""
+    data: bytes = ask(url, lambda system, path: system.cat_file(path))
+    return data
+
+
+def put(url: Url, data: bytes) -> None:
+    make_folder(url.parent)
+    ask(url, lambda system, path: system.pipe_file(path, data))
+
+
+def stream(url: Url, fill: Callable[[IO[bytes]], object]) -> None:
+    """Has `fill` write an object, again from its start after a failure. One may leave a part."""
+
+    def request(system: Any, path: str) -> None:
         with system.open(path, "wb") as file:
-            yield file
-    except SteplensError:
-        raise
-    except Exception as error:
-        raise worded(error, str(url), url.given) from None
+            fill(file)
+
+    make_folder(url.parent)
+    ask(url, request)
 
 
 def upload(file: Path, url: Url) -> None:
@@ -199,23 +214,48 @@ def upload(file: Path, url: Url) -> None:
 
 
 def copy(source: Url, target: Url) -> None:
-    """Inside one store, which moves the bytes itself."""
+    """Inside one store, which moves the bytes itself if it can."""
+    source_path = connection(source)[1]
+
+    def request(system: Any, path: str) -> None:
+        if not has_folders(target):
+            system.cp_file(source_path, path)
+            return
+        # Here a file is written in place, so a failure would leave a part of it.
+        whole = f"{source_path}.{secrets.token_hex(4)}"
+        try:
+            system.cp_file(source_path, whole)
+        except NotImplementedError:
+            with system.open(source_path, "rb") as old, system.open(whole, "wb") as new:
+                shutil.copyfileobj(old, new, _PIECE_BYTES)
+        if type(system).mv.__qualname__.startswith("AbstractFileSystem."):
+            # That one copies too, and would take `[0]` for a pattern.
+            system.cp_file(whole, path)
+            system.rm_file(whole)
+        else:
+            system.mv(whole, path)
+
     make_folder(target.parent)
-    ask(target, lambda system, path: system.cp_file(connection(source)[1], path))
+    ask(target, request)
+
+
+def remove_object(url: Url) -> None:
+    with suppress(MissingError):
+        ask(url, lambda system, path: system.rm_file(path))
 
 
 def remove(url: Url) -> None:
     """An object, or all under a prefix. One by one, as fsspec would take `[0]` for a pattern."""
-
-    def remove_one(each: Url) -> None:
-        try:
-            ask(each, lambda system, path: system.rm_file(path))
-        except MissingError:
-            return
-
-    try:
-        side_by_side(remove_one, objects_at(url))
+    with suppress(MissingError):
+        side_by_side(remove_object, objects_at(url))
         if has_folders(url):
             ask(url, lambda system, path: system.rm(path, recursive=True))
-    except MissingError:
-        return
+
+
+def remove_if_empty(url: Url, top: Url | None = None) -> None:
+    """Removes an empty folder, and those above it that are below `top`, in a store that has any."""
+    with suppress(StoreError):
+        while has_folders(url) and url != top and not children(url):
+            ask(url, lambda system, path: system.rmdir(path))
+            top = top or url.parent
+            url = url.parent

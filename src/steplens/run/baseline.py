@@ -1,6 +1,7 @@
 """A ledger as a file to commit: JSON with a record on each line, in a fixed order."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -9,9 +10,9 @@ import msgspec
 
 from steplens.analysis.ledger.model import Ledger
 from steplens.core import limits
-from steplens.core.atomic import check_replaceable, write_whole
 from steplens.core.errors import SteplensError
 from steplens.core.settings import decoded
+from steplens.fs.output import Output
 from steplens.remote.url import Location, Url
 
 FORMAT, VERSION = "steplens-baseline", 2
@@ -64,13 +65,13 @@ def read_baseline(path: Location) -> Ledger | None:
         raise SteplensError(f"{path} is a damaged baseline ({cause}); {_AGAIN}") from None
 
 
-def check_target(path: Path, overwrite: bool) -> None:
-    check_replaceable(path, overwrite, lambda each: bool(_text_if_baseline(each)), "a baseline")
+def baseline_output(path: Path, overwrite: bool, inputs: Sequence[Path]) -> Output:
+    return Output(path, "a baseline", lambda each: bool(_text_if_baseline(each)), overwrite, inputs)
 
 
-def write_baseline(ledger: Ledger, path: Path) -> int:
+def write_baseline(ledger: Ledger, output: Output) -> int:
     members = {"format": FORMAT, "version": VERSION} | msgspec.to_builtins(ledger)
-    return write_whole(path, b"{\n%s\n}\n" % b",\n".join(_member(*m) for m in members.items()))
+    return output.write(b"{\n%s\n}\n" % b",\n".join(_member(*m) for m in members.items()))
 
 
 def _member(key: str, value: object) -> bytes:

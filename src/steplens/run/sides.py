@@ -15,7 +15,7 @@ from steplens.core.errors import SteplensError, one_of
 from steplens.core.notes import Note, Notes
 from steplens.core.parallel import map_in_threads
 from steplens.remote.url import Location
-from steplens.run.baseline import check_target, read_baseline, write_baseline
+from steplens.run.baseline import baseline_output, read_baseline, write_baseline
 from steplens.store.dataset import Dataset, threads_among
 
 _Source = TypeVar("_Source")
@@ -42,14 +42,15 @@ def save_baseline(
     runs: Sequence[_Source], opened: Callable[[_Source], Dataset], output: Path, overwrite: bool
 ) -> tuple[Ledger, int, tuple[Note, ...]]:
     """Gives what was written, and its size."""
-    check_target(output, overwrite)
+    target = baseline_output(output, overwrite, [run for run in runs if isinstance(run, Path)])
+    target.check()
     (ledger,), notes = _ledgers({"baseline": runs}, opened)
     steps = sum(len(run.steps_ns) for run in ledger.runs)
     if (ledger.step_source or not ledger.runs[0].peak_bytes) and (
         steps < 2 or ledger.step_source == "window" or not ledger.is_complete
     ):
         notes.warn("weak_baseline", "with under two complete steps, every verdict will be unsure")
-    return ledger, write_baseline(ledger, output), notes.worded()
+    return ledger, write_baseline(ledger, target), notes.worded()
 
 
 def _ledgers(

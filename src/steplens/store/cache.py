@@ -16,9 +16,10 @@ from typing import IO, TypeAlias
 
 import platformdirs
 
-from steplens.core.atomic import PARTIAL_SUFFIX, replacing
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Note
+from steplens.fs import disk
+from steplens.fs.drafts import PARTIAL_SUFFIX
 from steplens.store import packfile
 from steplens.store.capture import Capture, Tables
 from steplens.store.dataset import Stored
@@ -29,7 +30,7 @@ Parse: TypeAlias = Callable[[], Iterable[Capture | Note]]
 DEFAULT_GB = 20
 _SUFFIX = ".steplens-cache"
 # The folder is the user's choice and may hold other things: only these are ever deleted.
-_OURS = re.compile(r"\.?[0-9a-f]{40}\.steplens-cache(?P<draft>\.\w+\.partial)?")
+_OURS = re.compile(r"\.?[0-9a-f]{40}\.steplens-cache(\.(?P<token>\w+)\.partial)?")
 _ABANDONED_AFTER_S = 3600
 _SAMPLE_BYTES = 64 * 1024
 
@@ -53,7 +54,7 @@ class Cache:
         """Where `source`, as it is now, is cached."""
         status = source.stat()
         identity = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-        key = repr((_code_version(), settings, source.resolve(), identity))
+        key = repr((_code_version(), os.geteuid(), settings, source.resolve(), identity))
         digest = hashlib.blake2b(key.encode(), digest_size=20)
         # Some file systems keep times to the second, which a quick rewrite would not change.
         with source.open("rb") as file:
@@ -64,7 +65,7 @@ class Cache:
 
     def entry_for(self, identity: str) -> Path:
         """Where what is no local file is cached. `identity` is all that it depends on."""
-        key = f"{_code_version()}{identity}".encode(errors="backslashreplace")
+        key = f"{_code_version()} {os.geteuid()} {identity}".encode(errors="backslashreplace")
         return self.folder / f"{hashlib.blake2b(key, digest_size=20).hexdigest()}{_SUFFIX}"
 
     def remembered(self, entry: Path, make: Callable[[], bytes]) -> bytes:
@@ -133,9 +134,9 @@ class Cache:
             with suppress(OSError):
                 if match := _OURS.fullmatch(path.name):
                     status = path.stat()
-                    if not match["draft"]:
+                    if not match["token"]:
                         entries.append((status.st_mtime_ns, status.st_size, path))
-                    elif _is_abandoned(path):
+                    elif disk.is_abandoned(path, match["token"], _ABANDONED_AFTER_S):
                         shutil.rmtree(path) if path.is_dir() else path.unlink()
         excess = sum(size for _, size, _ in entries) - self._capacity
         for _, size, path in sorted(entries):
@@ -151,7 +152,7 @@ class Cache:
     @contextmanager
     def _writing(self, entry: Path) -> Iterator[IO[bytes]]:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(entry) as draft, open(draft, "xb", opener=_for_owner) as file:
+        with disk.new_file(entry, is_durable=False, mode=0o600) as file:
             yield file
 
     def _load(self, entry: Path, packed: packfile.Packed, position: int, parse: Parse) -> Tables:
@@ -172,17 +173,8 @@ class Cache:
         return Contents(captures, [problem, *(item for item in items if isinstance(item, Note))])
 
 
-def _is_abandoned(draft: Path) -> bool:
-    newest = max(path.stat().st_mtime for path in (draft, *draft.rglob("*")))
-    return time.time() - newest > _ABANDONED_AFTER_S
-
-
 def _in_memory(capture: Capture) -> Stored:
     return Stored(capture.info, lambda: capture.tables)
-
-
-def _for_owner(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _capacity_bytes() -> int:

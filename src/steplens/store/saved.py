@@ -1,5 +1,6 @@
 """Saved runs: a manifest, and a folder of Parquet files for each table."""
 
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -27,8 +28,7 @@ _ABOUT_ONE_INVOCATION = ("python_scanner", "cache_unavailable", "no_such_rank")
 
 
 def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
-    """Fills a new folder. Times in the files count from the run's origin."""
-    folder.mkdir()
+    """Fills an empty folder. Times in the files count from the run's origin."""
     captures = []
     helpers = []
     for part in dataset.with_helpers().parts:
@@ -41,8 +41,10 @@ def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
             captures.append(saved)
         for name, table in part.load().by_name().items():
             (folder / name).mkdir(exist_ok=True)
-            with (folder / name / saved.file_name).open("wb") as file:
-                to_frame(name, table, part.rank, part.capture).write_parquet(file)
+            # Polars would report a full disk as an error of its own.
+            encoded = io.BytesIO()
+            to_frame(name, table, part.rank, part.capture).write_parquet(encoded)
+            (folder / name / saved.file_name).write_bytes(encoded.getbuffer())
         progress.advance(part.info.entries)
     notes = [note for note in dataset.own_notes if note.kind not in _ABOUT_ONE_INVOCATION]
     manifest = Manifest("steplens-run", SAVED_VERSION, dataset.origin_ns, captures, notes, helpers)

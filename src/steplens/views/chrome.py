@@ -25,10 +25,24 @@ from steplens.views.chrome_records import counter_records, event_records, flow_r
 _encode = msgspec.json.encode
 # Perfetto reports an empty name as an error.
 _UNNAMED = "unnamed"
+_OPENING = b'{"displayTimeUnit":"ms","baseTimeNanoseconds":'
+_AFTER_EVENTS = b'\n],"%s":' % EXPORT_KEY.encode()
+
+
+def is_chrome_export(file: IO[bytes]) -> bool:
+    """Whether `write_chrome` wrote it. A profiler's own trace is never taken for one."""
+    if file.read(len(_OPENING)) != _OPENING:
+        return False
+    tail = b""
+    while chunk := file.read(1 << 20):
+        if _AFTER_EVENTS in tail + chunk:
+            return True
+        tail = chunk[-len(_AFTER_EVENTS) :]
+    return False
 
 
 def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
-    file.write(b'{"displayTimeUnit":"ms","baseTimeNanoseconds":%d,' % dataset.origin_ns)
+    file.write(b"%s%d," % (_OPENING, dataset.origin_ns))
     dataset = dataset.with_helpers()
     ids, captures, flow_id = IdPool(), [], 1
     for index, part in enumerate(dataset.parts):

@@ -21,18 +21,19 @@ def report(
     overwrite: Annotated[bool, About("Replace an existing report.")] = False,
 ) -> Answer:
     """Write one HTML file to attach to a ticket, of a run or of a comparison."""
-    from steplens.core.atomic import check_replaceable, write_whole
+    from steplens.fs.output import Output
     from steplens.web.pages.comparison import comparison_blocks
     from steplens.web.report import is_report, pages_of, report_html
 
     if len(paths) > 2:
         raise SteplensError("pass one PATH, or two to compare them")
-    check_replaceable(target := output.expanduser(), overwrite, is_report, "a report")
+    target = Output(output.expanduser(), "a report", is_report, overwrite)
+    target.check()
     if len(paths) == 2:
         answer = compare(opener, paths)
         pages, notes = {"compare": comparison_blocks(answer, "op")}, answer.notes
     else:
         dataset = opener.open(paths[0])
         pages, notes = pages_of(dataset, opener.steps), dataset.notes().worded()
-    size = write_whole(target, report_html(" → ".join(p.resolve().name for p in paths), pages))
+    size = target.write(report_html(" → ".join(p.resolve().name for p in paths), pages))
     return Answer.of_writing(output, size, notes)

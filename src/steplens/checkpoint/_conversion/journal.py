@@ -3,6 +3,8 @@
 import fcntl
 import json
 import os
+import secrets
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -11,6 +13,7 @@ from steplens.checkpoint._checksums import Evidence
 from steplens.checkpoint._errors import CheckpointError
 
 VERSION = 1
+_OWNER = "owner"
 
 
 class Heading(msgspec.Struct):
@@ -38,6 +41,9 @@ class Copied(msgspec.Struct, tag="copied"):
 class Publishing(msgspec.Struct, tag="publishing"):
     """The draft is complete and checked."""
 
+    stamp: str = ""
+    """Tells its index on a disk from any other file, wherever that is moved."""
+
 
 class Journal:
     """Holds a lock, which the system releases however the process ends."""
@@ -45,15 +51,36 @@ class Journal:
     def __init__(self, path: Path, label: str) -> None:
         self.copied: dict[int, Copied] = {}
         self.is_publishing = False
+        self.stamp = ""
         self._path = path
+        self._label = label
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
-            raise CheckpointError(f"another conversion is writing {label}; wait for it") from None
+            raise self._taken() from None
         except OSError:
             pass  # Some network file systems have no locks.
+        # Others lock only within one machine. There the later writer takes over.
+        self._owner = secrets.token_hex(8)
+        try:
+            if not os.path.samestat(os.fstat(self._file), path.stat()):
+                raise self._taken()
+            path.with_name(_OWNER).write_text(self._owner)
+        except BaseException:
+            self.close()
+            raise
+
+    def _taken(self) -> CheckpointError:
+        return CheckpointError(f"another conversion is writing {self._label}; wait for it")
+
+    def require_own(self) -> None:
+        """Raises if another conversion has taken the draft over."""
+        with suppress(FileNotFoundError):
+            if self._path.with_name(_OWNER).read_text() == self._owner:
+                return
+        raise self._taken()
 
     def resume(self, fingerprint: str) -> bool:
         """False if it was for other work, or empty, in which case `restart` must follow."""
@@ -80,8 +107,12 @@ class Journal:
         os.write(self._file, _line(Heading(VERSION, fingerprint)))
 
     def add(self, record: Copied | Publishing) -> None:
+        self.require_own()
         os.write(self._file, _line(record))
         self._note(record)
+
+    def flush(self) -> None:
+        os.fsync(self._file)
 
     def close(self) -> None:
         os.close(self._file)
@@ -91,6 +122,7 @@ class Journal:
             self.copied[record.batch] = record
         else:
             self.is_publishing = True
+            self.stamp = record.stamp
 
 
 def _line(record: msgspec.Struct) -> bytes:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain, compress
 
-from steplens.checkpoint import _destination
+from steplens.checkpoint import _target
 from steplens.checkpoint._checksums import Audit
 from steplens.checkpoint._conversion.copying import (
     Copier,
@@ -19,7 +19,7 @@ from steplens.checkpoint._conversion.copying import (
     write_companion,
 )
 from steplens.checkpoint._conversion.draft import Draft, workplace_of
-from steplens.checkpoint._conversion.journal import Copied, Publishing
+from steplens.checkpoint._conversion.journal import Copied
 from steplens.checkpoint._conversion.planning import Plan
 from steplens.checkpoint._conversion.spreading import Spread
 from steplens.checkpoint._conversion.staging import StagedDraft, lanes_by_file
@@ -82,22 +82,22 @@ class Job:
 
     def run(self, is_one_file: bool, overwrite: bool, sync: bool) -> None:
         at = self._at
-        require_free = partial(_destination.require_free, at, None if is_one_file else self.sizes)
+        files = None if is_one_file else self.sizes
+        check = partial(_target.require_free, at, files, overwrite)
         if not workplace_of(at).exists():
-            require_free(overwrite)
+            check()
         fingerprint = self._fingerprint()
-        with (StagedDraft if self._is_staged else Draft).opened(at, self.sizes) as draft:
+        kind = StagedDraft if self._is_staged else Draft
+        with kind.opened(at, self._plan.blueprint, self.sizes, is_one_file, fingerprint) as draft:
             is_resumed = draft.journal.resume(fingerprint)
-            was_publishing = is_resumed and draft.journal.is_publishing
-            index = self._plan.blueprint.index
-            if was_publishing and not draft.has(index) and _destination.is_taken(at):
+            if is_resumed and draft.journal.is_publishing and draft.was_published():
                 self.bytes_resumed = sum(map(self._bytes_of, self._batches))
-                draft.remove()
+                draft.discard()
                 return
-            # What an interrupted upload left behind is ours.
-            overwrite |= was_publishing and isinstance(at, RemoteFolder)
-            require_free(overwrite)
-            draft.begin(fingerprint, is_resumed, self._plan.notes)
+            check()
+            # Without a sync, a power cut could take both the old checkpoint and the new one.
+            sync = sync or _target.is_on_disk(at)
+            draft.begin(is_resumed, self._plan.notes)
             for stray in [each for each in draft.journal.copied.values() if not self._fits(each)]:
                 del draft.journal.copied[stray.batch]
             done = (self._batches[number] for number in draft.journal.copied)
@@ -111,10 +111,8 @@ class Job:
             except (ChecksumError, OverflowingCastError):
                 draft.discard()
                 raise
-            require_free(overwrite)
-            draft.journal.add(Publishing())
-            draft.publish(index, is_one_file, sync, self._progress)
-            draft.remove()
+            draft.publish(check, sync, self._progress)
+            draft.discard()
 
     def _fits(self, copied: Copied) -> bool:
         """A damaged line of the journal may still be sound JSON."""

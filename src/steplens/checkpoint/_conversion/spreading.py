@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from steplens.checkpoint import _destination
+from steplens.checkpoint import _target
 from steplens.checkpoint._conversion.copying import (
     Copier,
     bytes_of,
@@ -64,14 +64,14 @@ class _Copying:
     def into_folder(self, draft: Path, sync: bool, lanes: Sequence[Lane]) -> _Done:
         _require_seen(draft)
         source = self._own_source()
-        with _destination.writing(str(draft), "put that right and run the same command"):
+        with _target.writing(str(draft), "put that right and run the same command"):
             return _done(source, self._copied(source, draft, sync, lanes))
 
     def into_store(self, draft: Url, files: Sequence[tuple[str, int, Lane]]) -> _Done:
         source, lanes = self._own_source(), [lane for _, _, lane in files]
         paths: dict[str, Path] = {}
         with (
-            _destination.writing("the temporary folder", "make room, or set TMPDIR there"),
+            _target.writing("the temporary folder", "make room, or set TMPDIR there"),
             tempfile.TemporaryDirectory(prefix="steplens-") as scratch,
         ):
             for name, size, _ in files:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from steplens.checkpoint._dtypes import is_inexact
 from steplens.checkpoint._errors import DamageError, UnreadableError
 from steplens.checkpoint._extras import encoded
 from steplens.checkpoint._model import Entry, Span, Tensor, Value, as_array
@@ -46,10 +45,10 @@ def _is_whole(entry: Entry) -> bool:
 
 
 def _marks(folder: Folder, entries: Sequence[Entry]) -> dict[str, object]:
-    """By name, equal for equal bytes. Floats count as copies, and `verify` compares those."""
+    """By name, equal for equal bytes."""
     tensors = [entry for entry in entries if isinstance(entry, Tensor)]
     marks: dict[str, object] = {tensor.name: (tensor.dtype, tensor.shape) for tensor in tensors}
-    pieces = [(t, piece) for t in tensors if not is_inexact(t.dtype) for piece in t.pieces]
+    pieces = [(t, piece) for t in tensors for piece in t.pieces]
     archives = {e.name: e.archive for e in entries if isinstance(e, Value) and e.archive}
     try:
         located = dcp_pieces.locate(folder, pieces, is_thorough=False)

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import Catalogue
@@ -10,6 +11,7 @@ from steplens.checkpoint._readers import bundle, dcp, deepspeed, orbax, safetens
 from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._storage.local import LocalFolder
 from steplens.core.notes import listed
+from steplens.fs import disk, objects
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 STALE_INDEX = "stale_index"
@@ -19,6 +21,8 @@ _FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax or DeepSpeed"
 
 def read(at: Folder) -> tuple[Folder, Catalogue, bool]:
     """The folder that holds the files, what they are, and whether that folder was named."""
+    if isinstance(at, LocalFolder):
+        disk.recover(Path(at.root))
     parent, name = at.beside(".."), posixpath.basename(at.root)
     if name not in ("", ".."):
         for file in (name, f"{name}.index"):
@@ -26,13 +30,24 @@ def read(at: Folder) -> tuple[Folder, Catalogue, bool]:
                 parent.trust(file)
             if parent.stat(file):
                 return parent, _of_file(parent, file), False
-    if not (names := at.names()):
+    names = at.names()
+    if objects.WORKPLACE in names:
+        at = current(at)
+        names = at.names()
+    if not names.keys() - {objects.WORKPLACE}:
         raise CheckpointError(f"{at.label} is missing or empty; pass a checkpoint's folder or file")
     if names.get("latest") is False:
         tag = at.read("latest", 0, min(at.size("latest"), 255)).decode(errors="replace").strip()
         if names.get(tag):
-            at = at.beside(tag)
+            at = current(at.beside(tag))
     return at, _of_folder(at, at.names()), True
+
+
+def current(at: Folder) -> Folder:
+    """`at`, or the staged files that are the checkpoint while a store copies them there."""
+    record = f"{objects.WORKPLACE}/{objects.COMMIT}"
+    commit = objects.parse_commit(at.read(record)) if at.stat(record, fresh=True) else None
+    return at.beside(f"{objects.WORKPLACE}/{commit.token}") if commit else at
 
 
 def _of_file(folder: Folder, name: str) -> Catalogue:

@@ -11,6 +11,8 @@ from steplens.checkpoint._writers.archive import around_tensor
 from steplens.checkpoint._writers.blueprint import Blueprint, Crcs, Output, Patch
 from steplens.checkpoint._writers.pickling import Instance, Name, dumps
 
+STAND_IN = ".stand-in"
+"""In a store, the index that serves while the shards are still where they were staged."""
 _VERSION = "1.0.0"
 _SIZE = Name("torch", "Size")
 _STORAGE_INFO = Name("torch.distributed.checkpoint.filesystem", "_StorageInfo")
@@ -65,6 +67,10 @@ class Dcp(Blueprint):
 
     @cached_property
     def metadata(self) -> bytes:
+        return self.metadata_under("")
+
+    def metadata_under(self, prefix: str) -> bytes:
+        """The index, for shards whose paths from its folder start with `prefix`."""
         described: dict[str, Instance] = {}
         stored: dict[Instance, Instance] = {}
         for tensor, frames in zip(self.tensors, self._frames, strict=True):
@@ -81,10 +87,11 @@ class Dcp(Blueprint):
             )
             for index, (box, frame) in enumerate(frames.items()):
                 key = _made("MetadataIndex", fqn=tensor.name, index=index, offset=_SIZE(box.start))
-                stored[key] = _storage_info(frame)
+                stored[key] = _storage_info(frame, prefix)
         for path, span in self._values.items():
             described[dotted(path)] = _made("BytesStorageMetadata")
-            stored[_made("MetadataIndex", fqn=dotted(path), index=None)] = _storage_info(span)
+            key = _made("MetadataIndex", fqn=dotted(path), index=None)
+            stored[key] = _storage_info(span, prefix)
         paths = [*(tensor.path for tensor in self.tensors), *self._values]
         root = _made(
             "Metadata",
@@ -101,6 +108,6 @@ def _made(kind: str, **state: Any) -> Instance:
     return Instance(Name(MODULE, kind), state)
 
 
-def _storage_info(span: Span) -> Instance:
-    state = {"relative_path": span.file, "offset": span.start, "length": span.length}
+def _storage_info(span: Span, prefix: str) -> Instance:
+    state = {"relative_path": prefix + span.file, "offset": span.start, "length": span.length}
     return Instance(_STORAGE_INFO, state)

@@ -7,6 +7,7 @@ from pathlib import Path
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Notes
 from steplens.core.numbers import natural_key
+from steplens.fs.disk import recover
 from steplens.readers.files.unwrap import is_ignored
 from steplens.remote.url import Location, Url
 from steplens.store.manifest import MANIFEST_NAME
@@ -25,6 +26,7 @@ def require_path(path: Location) -> None:
     if isinstance(path, Url):
         _search_store(path)
         return
+    recover(path)
     try:
         path.stat()
     except OSError as error:

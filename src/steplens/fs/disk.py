@@ -1,0 +1,338 @@
+"""Files and folders on a disk that appear whole or not at all.
+
+Each writer has a hidden draft of its own beside the target, so two never mix:
+
+    .NAME.TOKEN.partial                  the draft of a file
+    .NAME.TOKEN.partial/draft            the draft of a folder, in its workplace
+    .NAME.TOKEN.partial/replaced/NAME    the old folder, where two cannot be swapped in one step
+
+Failures are `OSError`s, which `writing` turns into one line.
+"""
+
+import errno
+import os
+import re
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, TypeAlias
+
+from steplens.core.errors import SteplensError, os_reason
+from steplens.fs import drafts, renames
+from steplens.fs.drafts import PARTIAL_SUFFIX
+
+Check: TypeAlias = Callable[[], object]
+"""Raises unless what is at the target now may be replaced."""
+
+DRAFT = "draft"
+_REPLACED = "replaced"
+_MAX_NAME_BYTES = 160
+_MAX_PUBLISH_TRIES = 20
+_IS_TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
+_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Twelve digits were the token in 0.1.0.
+_DRAFT_NAME = re.compile(
+    rf"\.(?P<name>.+)\.(?P<token>{drafts.TOKEN_PATTERN}|[0-9a-f]{{12}})\.partial", re.DOTALL
+)
+
+
+@contextmanager
+def writing(
+    label: object, advice: str | None = None, error_type: type[SteplensError] = SteplensError
+) -> Iterator[None]:
+    """Raises an `OSError` as one line that names `label`."""
+    try:
+        yield
+    except OSError as error:
+        usual = "make room, or choose another" if error.errno in _IS_FULL else "choose another"
+        raise error_type(f"cannot write {label}: {os_reason(error)}; {advice or usual}") from None
+
+
+@contextmanager
+def new_file(
+    target: Path, check: Check | None = None, *, is_durable: bool = True, mode: int = 0o666
+) -> Iterator[IO[bytes]]:
+    """Yields a file that becomes `target` if the block succeeds. The folder must exist.
+
+    Without `check`, any file is replaced. A file that is not durable is cheap to make again: it
+    is not synced, and clearing up after a kill is left to the owner of its folder.
+    """
+    token = drafts.new_token()
+    draft = _beside(target, token)
+    try:
+        if is_durable:
+            sweep(target.parent)
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+            if is_durable:
+                _inherit_access(draft, target)
+            yield file
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
+        _publish_file(draft, target, check)
+        if is_durable:
+            flush(target.parent)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+    finally:
+        drafts.release(token)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Writes one of our own files, in place of any that is there. Fails in one line."""
+    with writing(path):
+        make_parents(path)
+        with new_file(path) as file:
+            file.write(data)
+
+
+@contextmanager
+def new_folder(target: Path, check: Check) -> Iterator[Path]:
+    """Yields an empty folder that is synced and becomes `target` if the block succeeds."""
+    with folder_draft(target) as draft:
+        yield draft
+        for folder, _, files in os.walk(draft, topdown=False):
+            for name in (*files, ""):
+                flush(Path(folder, name))
+        publish(draft, target, check)
+
+
+@contextmanager
+def folder_draft(target: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill, sync and `publish`. Whatever is left is then removed."""
+    token = drafts.new_token()
+    workplace = _beside(target, token)
+    try:
+        make_parents(target)
+        sweep(target.parent)
+        workplace.mkdir(0o700)
+        (workplace / DRAFT).mkdir()
+        yield workplace / DRAFT
+    finally:
+        with suppress(OSError):
+            _remove_workplace(workplace)
+        drafts.release(token)
+
+
+def resumable_workplace(target: Path) -> Path:
+    """A place for a draft that outlives its writer, who must lock it. No sweep removes it."""
+    return target.parent / f".{_shortened(target.name, 200)}{PARTIAL_SUFFIX}"
+
+
+def publish(draft: Path, target: Path, check: Check, sync: bool = True) -> None:
+    """Puts a finished file or folder at `target`. What it replaces stays in the workplace."""
+    _inherit_access(draft, target)
+    if draft.is_dir():
+        _publish_folder(draft, target, check)
+    else:
+        _publish_file(draft, target, check)
+    if sync:
+        flush(target.parent)
+
+
+def _publish_file(draft: Path, target: Path, check: Check | None) -> None:
+    if check:
+        with suppress(FileExistsError):
+            if renames.rename_new(draft, target):
+                return
+        if os.path.lexists(target):
+            check()
+    draft.replace(target)
+
+
+def _publish_folder(draft: Path, target: Path, check: Check) -> None:
+    """Tries again when another writer gets in between two steps."""
+    aside = draft.with_name(_REPLACED) / target.name
+    for _ in range(_MAX_PUBLISH_TRIES):
+        try:
+            # This replaces only an empty folder.
+            draft.rename(target)
+            return
+        except OSError as error:
+            if error.errno not in _IS_TAKEN:
+                raise
+        check()
+        with suppress(FileNotFoundError):
+            if renames.exchange(draft, target):
+                return
+            _discard(aside.parent)
+            aside.parent.mkdir()
+            target.rename(aside)
+    raise OSError(errno.EBUSY, "other writers keep replacing it")
+
+
+def recover(target: Path) -> None:
+    """Puts back what a writer had moved aside when it was killed, if `target` is missing."""
+    with suppress(OSError, ValueError):
+        if not target.exists():
+            for workplace in _own_drafts(Path(os.path.realpath(target)).parent):
+                with suppress(OSError):
+                    put_back(workplace)
+
+
+def put_back(workplace: Path) -> bool:
+    """Undoes the first of two renames. False if the old folder is still in the workplace.
+
+    This does a live writer no harm: it finds the target taken, and moves it aside again.
+    """
+    replaced = workplace / _REPLACED
+    if not (replaced.is_dir() and (workplace / DRAFT).is_dir()):
+        return True
+    entries = list(replaced.iterdir())
+    moves = [(entry, entry.name) for entry in entries]
+    if len(entries) > 1 or not all(map(Path.is_dir, entries)):
+        # In 0.1.0 this was the old checkpoint itself.
+        moves = [(replaced, workplace.name[1:].removesuffix(PARTIAL_SUFFIX))]
+    try:
+        for old, name in moves:
+            old.rename(workplace.with_name(name))
+    except OSError as error:
+        if error.errno not in (*_IS_TAKEN, errno.ENOTDIR):
+            raise
+        return False
+    return True
+
+
+def sweep(folder: Path) -> None:
+    """Clears up after the writers to any path in `folder` that were killed."""
+    for path in _own_drafts(folder):
+        with suppress(OSError):
+            found = _DRAFT_NAME.fullmatch(path.name)
+            if not found or not is_abandoned(path, found["token"]):
+                put_back(path)
+            elif not path.is_dir():
+                path.unlink()
+            # A folder of 0.1.0 may be the only copy of what a kill hid.
+            elif "_" in found["token"] or (folder / found["name"]).exists():
+                _remove_workplace(path)
+
+
+def is_abandoned(draft: Path, token: str, max_idle_s: float = drafts.MAX_IDLE_S) -> bool:
+    """Whether its writer has ended or, where that cannot be seen, has long left it untouched."""
+    is_in_use = drafts.is_in_use(token)
+    if is_in_use is not None:
+        return not is_in_use
+    newest = max(path.lstat().st_mtime for path in (draft, *draft.rglob("*")))
+    return time.time() - newest > max_idle_s
+
+
+def _own_drafts(folder: Path) -> Iterator[Path]:
+    """Not links, nor what other users have put in a shared folder."""
+    names = []
+    with suppress(OSError):
+        names = os.listdir(folder)  # noqa: PTH208 (a Path for each file is slow)
+    for name in names:
+        if name.startswith(".") and name.endswith(PARTIAL_SUFFIX) and is_own(folder / name):
+            yield folder / name
+
+
+def is_own(path: Path) -> bool:
+    """Whether it is no link, and either this user's or on a disk that maps users to one owner."""
+    try:
+        found = path.lstat()
+    except OSError:
+        return False
+    is_private = not found.st_mode & 0o077
+    is_mapped = is_private and os.geteuid() != 0 and os.access(path, os.R_OK | os.W_OK)
+    return not stat.S_ISLNK(found.st_mode) and (found.st_uid == os.geteuid() or is_mapped)
+
+
+def empty_workplace(workplace: Path) -> bool:
+    """Removes its folders. False, with nothing removed, if an old output cannot be put back."""
+    if not put_back(workplace):
+        return False
+    _discard(workplace / DRAFT)
+    for folder in filter(Path.is_dir, list(workplace.iterdir())):
+        shutil.rmtree(folder)
+    return True
+
+
+def _remove_workplace(workplace: Path) -> None:
+    if empty_workplace(workplace):
+        shutil.rmtree(workplace)
+
+
+def _discard(folder: Path) -> None:
+    """Renames it first, so that a half-removed folder is never published or put back."""
+    trash = folder.with_name("trash")
+    if folder.exists():
+        shutil.rmtree(trash, ignore_errors=True)
+        folder.rename(trash)
+        shutil.rmtree(trash)
+
+
+def make_parents(path: Path) -> None:
+    """Makes the folders above `path`, so that they outlast a power cut too."""
+    missing = [parent for parent in path.parents if not parent.exists()]
+    for folder in reversed(missing):
+        folder.mkdir(exist_ok=True)
+        flush(folder.parent)
+
+
+def flush(path: Path) -> None:
+    """Waits until a file, or the names in a folder, are on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        # A drop box may be written but not read.
+        if path.is_dir():
+            return
+        raise
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _inherit_access(draft: Path, target: Path) -> None:
+    """A replacement is open to no more users than what it replaces."""
+    try:
+        old = target.stat()
+        old_files = [path.stat() for path in target.glob("*") if path.is_file()]
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    new = draft.stat()
+    if stat.S_IFMT(old.st_mode) != stat.S_IFMT(new.st_mode):
+        return
+    mode = stat.S_IMODE(old.st_mode) | (0o700 if draft.is_dir() else 0o600)
+    if old.st_gid != new.st_gid:
+        try:
+            os.chown(draft, -1, old.st_gid)
+        except OSError:
+            mode &= ~0o070
+    _set_mode(draft, mode)
+    allowed = 0o700
+    for file in old_files:
+        allowed |= file.st_mode
+    if old_files:
+        for path in filter(Path.is_file, draft.rglob("*")):
+            _set_mode(path, stat.S_IMODE(path.stat().st_mode) & allowed)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    try:
+        if stat.S_IMODE(path.stat().st_mode) != mode:
+            path.chmod(mode)
+    except OSError as error:
+        # Some file systems have no modes.
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def _beside(target: Path, token: str) -> Path:
+    return target.parent / f".{_shortened(target.name, _MAX_NAME_BYTES)}.{token}{PARTIAL_SUFFIX}"
+
+
+def _shortened(name: str, max_bytes: int) -> str:
+    while len(os.fsencode(name)) > max_bytes:
+        name = name[:-1]
+    return name
