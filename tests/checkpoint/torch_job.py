@@ -177,6 +177,29 @@ def check_state_that_differs_is_kept_for_each_rank(folder, rank, grid):
     assert blank["loader"] == {"at": 10 * rank, "of": 99} and torch.equal(blank["g"], rng)
 
 
+def check_plain_floats_that_differ_come_back_to_each_rank(folder, rank, grid):
+    def state(value):
+        return {"small": torch.tensor([value]), "large": torch.full((300, 300), value), "w": FULL}
+
+    checkpoint.save(folder / "floats", state(float(rank)))
+    dcp.save(state(float(rank)), checkpoint_id=folder / "their-floats", use_collectives=False)
+    dist.barrier()
+    for name in ("floats", "their-floats"):
+        loaded = checkpoint.load(folder / name, state(-1.0) | {"w": FULL * 0})
+        assert loaded["small"] == rank and loaded["large"].eq(rank).all()
+        entries = checkpoint.open(folder / name).entries
+        assert entries["large.rank3"].per_rank and not entries["w"].per_rank
+        with pytest.raises(CheckpointError, match="cannot move to 2"):
+            checkpoint.convert(folder / name, folder / "never", "dcp", ranks=2, dry_run=True)
+
+
+def check_a_store_takes_every_ranks_file(folder, rank, grid):
+    for scale in (1, 2):
+        state = {"w": spread(FULL * scale, grid, [Shard(0), Shard(1)])}
+        checkpoint.save(f"local://{folder}/store", state, overwrite=True)
+    assert torch.equal(checkpoint.load(folder / "store", {"w": FULL * 0})["w"], FULL * 2)
+
+
 def check_each_ranks_own_index_keeps_its_own_state(folder, rank, grid):
     def blank():
         return {"at": None, "seen": None, "g": torch.zeros(5056, dtype=torch.uint8)}

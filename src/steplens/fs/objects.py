@@ -52,6 +52,10 @@ class Commit(msgspec.Struct, frozen=True):
     """The old output's files."""
     version: int = 1
 
+    def is_staged(self, names: set[str]) -> bool:
+        """Whether all its files are among `names`, which are paths from the output's folder."""
+        return all(f"{WORKPLACE}/{self.token}/{name}" in names for name in self.files)
+
     def __post_init__(self) -> None:
         for name in (*self.files, *self.stale, self.index, self.stand_in or self.index):
             if {"", ".", ".."} & set(name.split("/")):
@@ -99,9 +103,13 @@ class Stage:
         The block must `put_in_place` those that it is given, which any machine may do.
         """
         with self._locked():
+            # Listed first, so that nothing is removed that the check did not see.
+            names = self._names()
             check()
-            stale = [name for name in self._names() if name.split("/")[0] != WORKPLACE]
+            stale = sorted(name for name in names if name.split("/")[0] != WORKPLACE)
             commit = Commit(self.token, list(files), index, stand_in, stale)
+            if not commit.is_staged(names):
+                raise StoreError(f"files staged in {self.url} were removed; write it again")
             self._require_lock()
             self._may_be_committed = True
             stores.put(self._workplace / COMMIT, msgspec.json.encode(commit))
@@ -131,14 +139,14 @@ class Stage:
                 self.clear()
         drafts.release(self._owner)
 
-    def _names(self) -> list[str]:
-        return [name for name, seen in stores.descendants(self.target).items() if seen]
+    def _names(self) -> set[str]:
+        return {name for name, seen in stores.descendants(self.target).items() if seen}
 
     def _read_commit(self) -> Commit | None:
-        try:
-            return parse_commit(stores.get(self._workplace / COMMIT))
-        except MissingError:
-            return None
+        if COMMIT in stores.children(self._workplace):
+            with suppress(MissingError):
+                return parse_commit(stores.get(self._workplace / COMMIT))
+        return None
 
     @contextmanager
     def _applying(self, commit: Commit) -> Iterator[list[str]]:
@@ -172,10 +180,7 @@ class Stage:
             newest = self._acquire()
             renewer.start()
             if COMMIT in newest and (commit := self._read_commit()):
-                with self._applying(commit) as others:
-                    put_in_place(self._workplace / commit.token, self.target, others)
-                if commit.token != self.token:
-                    stores.remove(self._workplace / commit.token)
+                self._finish(commit)
             self._sweep(newest)
             yield
         finally:
@@ -184,6 +189,17 @@ class Stage:
                 renewer.join()
             with suppress(SteplensError):
                 stores.remove_object(self._lock)
+
+    def _finish(self, commit: Commit) -> None:
+        staged = self._workplace / commit.token
+        if not commit.is_staged(self._names()):
+            # A request that its writer had given up on may still arrive, after the cleanup.
+            stores.remove_object(self._workplace / COMMIT)
+            return
+        with self._applying(commit) as others:
+            put_in_place(staged, self.target, others)
+        if commit.token != self.token:
+            stores.remove(staged)
 
     def _acquire(self) -> dict[str, int]:
         """Returns when each thing in the workplace last changed, in ns on the store's clock.

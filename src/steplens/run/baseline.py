@@ -66,7 +66,11 @@ def read_baseline(path: Location) -> Ledger | None:
 
 
 def baseline_output(path: Path, overwrite: bool, inputs: Sequence[Path]) -> Output:
-    return Output(path, "a baseline", lambda each: bool(_text_if_baseline(each)), overwrite, inputs)
+    def is_baseline(file: Path) -> bool:
+        return bool(_text_if_baseline(file))
+
+    # An input that is no baseline is safe by its kind.
+    return Output(path, "a baseline", is_baseline, overwrite, list(filter(is_baseline, inputs)))
 
 
 def write_baseline(ledger: Ledger, output: Output) -> int:

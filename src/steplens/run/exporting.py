@@ -76,7 +76,7 @@ def _packed(file: IO[bytes], is_gzip: bool) -> Iterator[IO[bytes]]:
         yield file
         return
     # With no name in the header, or unpacking could restore the draft's.
-    with igzip.IGzipFile("", "wb", fileobj=file) as packed:  # type: ignore[no-untyped-call]
+    with igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as packed:  # type: ignore[no-untyped-call]
         yield cast(IO[bytes], packed)
 
 

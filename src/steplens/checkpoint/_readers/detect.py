@@ -47,7 +47,10 @@ def current(at: Folder) -> Folder:
     """`at`, or the staged files that are the checkpoint while a store copies them there."""
     record = f"{objects.WORKPLACE}/{objects.COMMIT}"
     commit = objects.parse_commit(at.read(record)) if at.stat(record, fresh=True) else None
-    return at.beside(f"{objects.WORKPLACE}/{commit.token}") if commit else at
+    if commit is None:
+        return at
+    staged = at.beside(f"{objects.WORKPLACE}/{commit.token}")
+    return staged if staged.stat(commit.index) else at
 
 
 def _of_file(folder: Folder, name: str) -> Catalogue:
