@@ -94,7 +94,6 @@ def test_a_replacement_is_as_private_as_what_it_replaces(training_file, tmp_path
     assert mode(out) == 0o750 and set(map(mode, out.iterdir())) == {0o600}
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="nothing is read-only to root")
 def test_what_is_read_only_stays(training_file, tmp_path):
     run = steplens.open(training_file)
     run.export(tmp_path / "out.json").chmod(0o444)

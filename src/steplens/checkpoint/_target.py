@@ -62,7 +62,8 @@ def require_free(at: Folder, files: Iterable[str] | None, overwrite: bool) -> No
         raise CheckpointError(
             f"{label} holds {listed(strangers)}, which would be lost; choose another output"
         )
-    require_replaceable(path, label, overwrite, CheckpointError)
+    with writing(label, "try again"):
+        require_replaceable(path, label, overwrite, CheckpointError)
 
 
 def _is_file(at: Folder) -> bool:

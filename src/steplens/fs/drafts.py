@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+from functools import lru_cache
 
 from steplens.core.processes import Process
 
@@ -12,11 +13,13 @@ TOKEN_PATTERN = r"[0-9a-f]{8}_\d{1,10}_\d{1,20}_[0-9a-f]{8}"
 MAX_IDLE_S = 24 * 3600
 
 _active: set[str] = set()
+# By id, as a fork changes it.
+_own_process = lru_cache(maxsize=1)(Process.of)
 
 
 def new_token() -> str:
     """A name that no other writer has. It counts as in use until `release`."""
-    process = Process.of(os.getpid())
+    process = _own_process(os.getpid())
     token = f"{process.machine}_{process.pid}_{process.started}_{secrets.token_hex(4)}"
     _active.add(token)
     return token

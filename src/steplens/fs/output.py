@@ -101,6 +101,6 @@ def require_replaceable(
     """For an existing output of the right kind. `target` is None if it is not on a disk."""
     if not overwrite:
         raise error_type(f"{label} exists; choose another output, or pass --overwrite")
-    # A rename would get round the protection.
-    if target and not os.access(target, os.W_OK) and target.exists():
+    # A rename would get round the protection, and so would root, as whom many jobs run.
+    if target and target.exists() and not target.stat().st_mode & 0o222:
         raise error_type(f"{label} is read-only; choose another output, or make it writable")

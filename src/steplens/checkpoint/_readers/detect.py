@@ -34,7 +34,9 @@ def read(at: Folder) -> tuple[Folder, Catalogue, bool]:
     if objects.WORKPLACE in names:
         at = current(at)
         names = at.names()
-    if not names.keys() - {objects.WORKPLACE}:
+    if list(names) == [objects.WORKPLACE]:
+        raise DamageError(f"the save to {at.label} is under way or never finished; pass another")
+    if not names:
         raise CheckpointError(f"{at.label} is missing or empty; pass a checkpoint's folder or file")
     if names.get("latest") is False:
         tag = at.read("latest", 0, min(at.size("latest"), 255)).decode(errors="replace").strip()
