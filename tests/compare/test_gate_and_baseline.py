@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import steplens
+from steplens.analysis.compare.gate import Limit
 from tests import traces
 from tests.compare.jobs import job, noisy, with_lengths
 from tests.machine import repeated
@@ -67,6 +68,10 @@ def test_a_tripled_step_never_passes_a_gate(cli, save):
     assert steplens.compare(old, new, fail_above="10%").unconfirmed
     assert cli("compare", old, new, "--fail-above", "200%").code == 0
     assert cli("compare", old, new).code == 0
+
+
+def test_a_limit_on_memory_is_spelt_like_any_size():
+    assert Limit.parse("memory", "500M").amount == 500 * 10**6
 
 
 def test_a_memory_gate_with_no_memory_says_so(cli, old, new):

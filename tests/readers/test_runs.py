@@ -109,9 +109,13 @@ def test_the_page_lists_each_run_of_a_folder(tmp_path):
 @pytest.mark.parametrize("starts", [(EPOCH, EPOCH + SECOND), (0, 10)], ids=["clock", "no clock"])
 def test_one_process_with_two_workloads_is_two_runs(tmp_path, starts):
     write(tmp_path / "baseline.json", worker(7, starts[0]))
-    write(tmp_path / "compiled.json", worker(7, starts[1], first_id=513))
+    later = worker(7, starts[1], first_id=513)
+    faster = [e | {"dur": e["dur"] // 2} if e["name"] == "gemm" else e for e in later]
+    write(tmp_path / "compiled.json", faster)
     assert sources(tmp_path) == {0: ["compiled.json"]}
     assert other_runs(tmp_path) == [f"{tmp_path}/baseline.json"]
+    write(tmp_path / "compiled.json", later)
+    assert not starts[0] or sources(tmp_path) == {0: ["baseline.json", "compiled.json"]}
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ from decimal import Decimal
 from typing import Self
 
 from steplens.core.errors import SteplensError
-from steplens.core.units import BYTE_UNITS, TIME_UNITS
+from steplens.core.units import SIZE_SPELLINGS, TIME_UNITS
 
 _AMOUNT = re.compile(r"\s*\+?(\d{1,15}(?:\.\d+)?|\.\d+)\s*(\S+)\s*")
-_UNITS = {"time": TIME_UNITS, "memory": BYTE_UNITS}
+_UNITS = {"time": TIME_UNITS, "memory": SIZE_SPELLINGS}
 _EXAMPLES = {"time": "2% or 3ms", "memory": "5% or 500MB"}
 
 

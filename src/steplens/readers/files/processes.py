@@ -54,7 +54,9 @@ def find_processes(candidates: Sequence[Candidate]) -> list[Process]:
     chains: dict[Hashable, list[list[Candidate]]] = defaultdict(list)
     for each in sorted(candidates, key=lambda each: each.time_ns):
         own = chains[_identity(each)]
-        chain = next((chain for chain in reversed(own) if _continues(chain[-1], each)), None)
+        # A chain of its own name comes last, and so is tried first.
+        likeliest = own + [chain for chain in own if chain[-1].series == each.series]
+        chain = next((chain for chain in reversed(likeliest) if _continues(chain[-1], each)), None)
         if chain is None:
             own.append([each])
         else:

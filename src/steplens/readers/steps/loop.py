@@ -224,8 +224,8 @@ class Loop:
         long = np.flatnonzero(events.duration_ns > _WRAPPER_SHARE * length)
         is_op[long[events.name.take(long).where(lambda name: "::" not in name)]] = False
         is_op[long[events.kind[long] == Kind.LOADER]] = True
-        rows = np.flatnonzero(is_op)
-        rows = rows[~follow(is_op, events.parent.take(rows), False)]
+        rows: Ints = np.flatnonzero(is_op)
+        rows = rows.compress(~follow(is_op, events.parent.take(rows), False))
         per_thread = np.bincount(events.track.take(rows))
         is_busy: Flags = per_thread >= _MIN_THREAD_SHARE * len(rows)
         return rows.compress(is_busy.take(events.track.take(rows)))
