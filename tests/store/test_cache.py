@@ -145,3 +145,10 @@ def test_many_files_are_parsed_by_other_processes(tmp_path, parses, monkeypatch)
     run = steplens.open(tmp_path / "in", rules=rules)
     assert run.summary().ranks["comm_ns"].to_list() == [165_000] * 6
     assert parses == [bad] and "bad_file" in kinds_of(run.notes)
+
+
+@pytest.mark.parametrize(("text", "is_size"), [("500M", True), ("0.5", True), ("-1", False)])
+def test_the_cap_is_spelt_like_any_size(training_file, cli, monkeypatch, text, is_size):
+    monkeypatch.setenv("STEPLENS_CACHE_GB", text)
+    outcome = cli(training_file)
+    assert outcome.code == 0 if is_size else "STEPLENS_CACHE_GB" in outcome.refusal

@@ -64,7 +64,7 @@ def parse_bytes(size: int | str, error: type[SteplensError] = SteplensError) -> 
     """`256MB`, `2GiB`, `5g` or a plain number."""
     if isinstance(size, int):
         return size
-    number = r"(?:[0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)(?:e\+?[0-9]{1,2})?"
+    number = r"(?:[0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?"
     found = re.fullmatch(rf"\s*({number})\s*+([a-z]*)\s*", str(size).lower())
     if not found or (found[2] or "b") not in SIZE_SPELLINGS:
         raise error(f"{size!r} is no size; write it as 256MB or 2GiB")

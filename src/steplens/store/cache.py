@@ -18,6 +18,7 @@ import platformdirs
 
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Note
+from steplens.core.units import parse_bytes
 from steplens.fs import disk
 from steplens.fs.drafts import PARTIAL_SUFFIX
 from steplens.store import packfile
@@ -180,9 +181,10 @@ def _in_memory(capture: Capture) -> Stored:
 def _capacity_bytes() -> int:
     text = os.environ.get("STEPLENS_CACHE_GB") or str(DEFAULT_GB)
     try:
-        return int(float(text) * 10**9)
-    except (ValueError, OverflowError):
-        raise SteplensError(f"STEPLENS_CACHE_GB is {text!r}; set it to a number") from None
+        return parse_bytes(text if text[-1].isalpha() else f"{text}GB")
+    except SteplensError:
+        advice = "set it to a number of gigabytes, or a size such as 500MB"
+        raise SteplensError(f"STEPLENS_CACHE_GB is {text!r}; {advice}") from None
 
 
 @cache

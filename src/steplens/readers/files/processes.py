@@ -13,6 +13,8 @@ from steplens.readers.files.candidates import Candidate
 from steplens.store.capture import MONITOR_LOG
 
 _SAME_WORK_WITHIN = 0.05
+# Later than this, the same pid with another file name is more likely a restarted container.
+_MAX_SAME_WORK_GAP_NS = 600 * SECOND
 _MIN_RESTART_NS = 10 * SECOND
 _MIN_COLLECTIVES = 4
 _MAX_COLLECTIVES_MISSED = 8
@@ -99,7 +101,10 @@ def _continues(before: Candidate, after: Candidate) -> bool:
 
 def _do_the_same(one: Candidate, other: Candidate) -> bool:
     (count, time), (other_count, other_time) = one.process.work, other.process.work
-    return count == other_count > 0 and abs(time - other_time) <= _SAME_WORK_WITHIN * time
+    is_soon = other.time_ns - one.end_ns <= _MAX_SAME_WORK_GAP_NS
+    return (
+        is_soon and count == other_count > 0 and abs(time - other_time) <= _SAME_WORK_WITHIN * time
+    )
 
 
 def name_pattern(each: Candidate) -> str:
