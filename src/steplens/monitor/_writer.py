@@ -8,6 +8,7 @@ from pathlib import Path
 
 from steplens.core.errors import os_reason
 from steplens.core.monitoring import Settings
+from steplens.fs.disk import new_file
 from steplens.monitor._capture import Capturer
 from steplens.monitor._digest import Digest
 from steplens.monitor._folder import Folder, Incident, Status
@@ -41,7 +42,6 @@ class Writer:
         self._folder = Folder(path)
         self._log = self._folder.log(self._rank)
         self._status_path = self._folder.of_rank(self._rank, "status")
-        self._draft = self._folder.of_rank(self._rank, "draft")
 
     def _claim_folder(self, status: Status) -> None:
         wanted = self._folder.path
@@ -72,8 +72,8 @@ class Writer:
                 )
             while lines:
                 del lines[: self._append(lines)]
-            _write(self._draft, status.encoded(), os.O_TRUNC | os.O_CREAT)
-            self._draft.replace(self._status_path)
+            with new_file(self._status_path, is_durable=False) as file:
+                file.write(status.encoded())
             self._triggers.act(status)
             self._rounds += 1
             if self._rounds % _ROUNDS_BETWEEN_LOOKS == 0 or status.state == "failed":

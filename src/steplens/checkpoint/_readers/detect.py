@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import Catalogue
@@ -10,6 +11,7 @@ from steplens.checkpoint._readers import bundle, dcp, deepspeed, orbax, safetens
 from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._storage.local import LocalFolder
 from steplens.core.notes import listed
+from steplens.fs import disk, objects
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 STALE_INDEX = "stale_index"
@@ -20,6 +22,8 @@ _FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax or DeepSpeed"
 
 def read(at: Folder) -> tuple[Folder, Catalogue, bool]:
     """The folder that holds the files, what they are, and whether that folder was named."""
+    if isinstance(at, LocalFolder):
+        disk.recover(Path(at.root))
     parent, name = at.beside(".."), posixpath.basename(at.root)
     if name not in ("", ".."):
         for file in (name, f"{name}.index"):
@@ -27,13 +31,29 @@ def read(at: Folder) -> tuple[Folder, Catalogue, bool]:
                 parent.trust(file)
             if parent.stat(file):
                 return parent, _of_file(parent, file), False
-    if not (names := at.names()):
+    names = at.names()
+    if objects.WORKPLACE in names:
+        at = current(at)
+        names = at.names()
+    if list(names) == [objects.WORKPLACE]:
+        raise DamageError(f"the save to {at.label} is under way or never finished; pass another")
+    if not names:
         raise CheckpointError(f"{at.label} is missing or empty; pass a checkpoint's folder or file")
     if names.get("latest") is False:
         tag = at.read("latest", 0, min(at.size("latest"), 255)).decode(errors="replace").strip()
         if names.get(tag):
-            at = at.beside(tag)
+            at = current(at.beside(tag))
     return at, _of_folder(at, at.names()), True
+
+
+def current(at: Folder) -> Folder:
+    """`at`, or the staged files that are the checkpoint while a store copies them there."""
+    record = f"{objects.WORKPLACE}/{objects.COMMIT}"
+    commit = objects.parse_commit(at.read(record)) if at.stat(record, fresh=True) else None
+    if commit is None:
+        return at
+    staged = at.beside(f"{objects.WORKPLACE}/{commit.token}")
+    return staged if staged.stat(commit.index) else at
 
 
 def _of_file(folder: Folder, name: str) -> Catalogue:
