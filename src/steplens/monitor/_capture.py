@@ -15,7 +15,7 @@ from steplens.record._facts import settings
 from steplens.record._messages import one_line
 from steplens.record._session import CollectionMarks, Profiler
 
-_FEWEST_STEPS = 2
+_MIN_STEPS = 2
 # A profiler holds its events in memory, and an evaluation can have millions.
 _LONGEST_IN_STEPS, _SHORTEST_PATIENCE_SECONDS = 5, 2
 _MAX_QUEUED_STEPS = 32
@@ -87,7 +87,7 @@ class Capturer:
             self._first_step = step
             self._marks = CollectionMarks(profiler)
             # One that hears late still ends with the others, if that leaves enough.
-            soonest = step + profiler.lead_in + _FEWEST_STEPS
+            soonest = step + profiler.lead_in + _MIN_STEPS
             self._end = max(request.first_step + request.steps, soonest)
             if not profiler.lead_in:
                 self._limit_step(request, profiler, step)

@@ -9,7 +9,7 @@ from typing import Any
 from steplens.core.monitoring import OTHER
 from steplens.monitor._cuda import DeviceClock
 
-_MOST_MARKS, _DEEPEST, _MOST_PAUSES = 1000, 64, 16
+_MAX_MARKS, _DEEPEST, _MAX_PAUSES = 1000, 64, 16
 _LONG_PAUSE_NS = 1_000_000
 
 Marks = list[Any]
@@ -67,7 +67,7 @@ class Clock:
             self.marks += perf_counter_ns(), name
             if self.device:
                 self.device.mark()
-            if len(self.marks) > _MOST_MARKS:
+            if len(self.marks) > _MAX_MARKS:
                 self._fold()
 
     def leave(self, name: str) -> None:
@@ -105,7 +105,7 @@ class Clock:
         elif self._gc_start:
             pause = perf_counter_ns() - self._gc_start
             self._gc_ns += pause
-            if pause >= _LONG_PAUSE_NS and len(self._pauses) < _MOST_PAUSES:
+            if pause >= _LONG_PAUSE_NS and len(self._pauses) < _MAX_PAUSES:
                 self._pauses.append((self._gc_start, pause))
 
     def _fold(self) -> None:

@@ -10,7 +10,7 @@ from steplens.record._torch import working_device
 
 # An event costs microseconds, so quick steps are sampled.
 _EVERY_NS = 250 * MS
-_MOST_WAITING = 16
+_MAX_WAITING = 16
 
 
 class OnDevice(NamedTuple):
@@ -36,7 +36,7 @@ class DeviceClock:
         self._events = []
 
     def end_step(self, number: int, phases: list[str], now_ns: int) -> None:
-        is_due = now_ns >= self._next_ns and len(self._waiting) < _MOST_WAITING
+        is_due = now_ns >= self._next_ns and len(self._waiting) < _MAX_WAITING
         event = self._recorded() if self._events or is_due else None
         if event and self._events:
             self._waiting.append((number, phases, [*self._events, event]))

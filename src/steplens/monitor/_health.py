@@ -15,7 +15,7 @@ from steplens.monitor._folder import Folder, Incident, Status
 from steplens.monitor._stacks import ask_for_stacks, dumped_stack
 
 _SILENT_INTERVALS, _SHORTEST_SILENCE = 6, 5 * SECOND
-_MOST_PLACES = 3
+_MAX_PLACES = 3
 # Counts that differ by more than this many, and by this share, include sends and receives.
 _MAX_LAG = 16
 _MAX_LAG_SHARE = 0.1
@@ -188,7 +188,7 @@ def _places(hung: Sequence[Rank]) -> str:
     if len(groups := _alike(hung)) == 1:
         return f"All ranks stand {_where(hung[0])}."
     told = (f"{_who(own)} stand{'s' * (len(own) == 1)} {_where(own[0])}." for own in groups)
-    return " ".join(islice(told, _MOST_PLACES))
+    return " ".join(islice(told, _MAX_PLACES))
 
 
 def _worded(kind: str, ranks: Sequence[Rank]) -> str:

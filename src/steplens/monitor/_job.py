@@ -20,7 +20,7 @@ from steplens.monitor._sensors import THROTTLES
 from steplens.readers.files.search import require_path
 from steplens.record._claims import job_folders
 
-_HISTORY, _MOST_INCIDENTS = 600, 20
+_HISTORY, _MAX_INCIDENTS = 600, 20
 _LASTING = 0.05
 
 
@@ -116,7 +116,7 @@ def look(path: Path, shown_as: str | None = None) -> Job:
         trouble=trouble,
         rows=rows,
         captures=captures,
-        incidents=sorted(incidents, key=lambda each: each.time_ns)[-_MOST_INCIDENTS:],
+        incidents=sorted(incidents, key=lambda each: each.time_ns)[-_MAX_INCIDENTS:],
         history=[
             (line.step or 0, line.length_ns, line.capture is not None)
             for line in recent[rows[0].rank].history

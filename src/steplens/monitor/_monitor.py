@@ -21,7 +21,7 @@ from steplens.record._hooks import OnImport
 from steplens.record._recorder import FRAMEWORKS, loaded_frameworks
 
 _Batch = TypeVar("_Batch")
-_MOST_PHASES, _LONGEST_NAME = 50, 100
+_MAX_PHASES, _LONGEST_NAME = 50, 100
 _EVALUATION = re.compile(r"(^|[\W_])(eval|val($|[\W_]|idat)|test)", re.IGNORECASE)
 _END: Any = object()
 
@@ -105,7 +105,7 @@ class Monitor:
         if name not in self._phases:
             if not (isinstance(name, str) and name):
                 raise TypeError(f"a phase needs a name, not {name!r}")
-            if len(self._phases) >= _MOST_PHASES:
+            if len(self._phases) >= _MAX_PHASES:
                 name = "__overflow__"
             self._phases.setdefault(name, _Phase(self._loop.clock, name[:_LONGEST_NAME]))
         return self._phases[name]

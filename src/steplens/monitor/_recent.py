@@ -20,7 +20,7 @@ from steplens.readers.monitor_log import Line, Stretch, stretches_of
 
 WINDOW, GC = 20, "gc"
 _BYTES_A_STEP, _LONGEST_TAIL = 400, 4 << 20
-_FEWEST_STEPS, _NOTICEABLE = 4, 0.05
+_MIN_STEPS, _NOTICEABLE = 4, 0.05
 # No rank waits for another in these, unless its optimizer is sharded.
 _OWN_TIME = (INPUT, OPTIMIZER)
 
@@ -118,10 +118,10 @@ def slow_rank(recent: Mapping[int, Recent]) -> SlowRank | None:
 
     The others make up for it by waiting, each in the same phase, where they are the majority.
     """
-    ranks = [rank for rank, own in recent.items() if len(own.steps) >= _FEWEST_STEPS]
+    ranks = [rank for rank, own in recent.items() if len(own.steps) >= _MIN_STEPS]
     if len(ranks) < 2:
         return None
-    on_device = all(len(recent[rank].device_phases) >= _FEWEST_STEPS for rank in ranks)
+    on_device = all(len(recent[rank].device_phases) >= _MIN_STEPS for rank in ranks)
     steps = [recent[r].device_phases if on_device else recent[r].host_phases for r in ranks]
     least = _NOTICEABLE * np.median([sum(own.values()) for own in steps[0]])
     names = dict.fromkeys(name for each in steps for own in each for name in own)

@@ -3,10 +3,10 @@
 from collections import deque
 from statistics import median
 
-_BLOCKS, _FEWEST_STEPS, _MOST_USUAL = 5, 3, 30
+_BLOCKS, _MIN_STEPS, _MAX_USUAL = 5, 3, 30
 # Three standard deviations, in median absolute deviations.
 _NOISE = 3 * 1.4826
-_AROUND_A_CAPTURE, _FEWEST_AFTER = 100, 20
+_AROUND_A_CAPTURE, _MIN_AFTER = 100, 20
 
 
 class Detector:
@@ -42,7 +42,7 @@ class Detector:
         self._count += 1
         # After a long step, a host that runs ahead has just caught up.
         is_even = step_ns * self._count >= self._total or self._total >= 2 * self._block_ns
-        if is_even and self._total >= self._block_ns and self._count >= _FEWEST_STEPS:
+        if is_even and self._total >= self._block_ns and self._count >= _MIN_STEPS:
             # The first block has the compiling and the tuning.
             if self._is_warm:
                 self._counts.append(self._count)
@@ -54,7 +54,7 @@ class Detector:
         if self.usual_ns and max(self._recent) * self.limit < self.usual_ns:
             self._usual = list(self._recent)
         # What is usual then stays put, or a slow creep would become usual.
-        elif len(self._usual) < _MOST_USUAL and mean <= (self.usual_ns or mean) * self.limit:
+        elif len(self._usual) < _MAX_USUAL and mean <= (self.usual_ns or mean) * self.limit:
             self._usual.append(mean)
         if len(self._usual) < _BLOCKS or not (usual := median(self._usual)):
             return
@@ -77,7 +77,7 @@ class Aftermath:
 
     def add(self, step_ns: int) -> None:
         self._steps.append(step_ns)
-        if self._before and len(self._steps) % _FEWEST_AFTER == 0:
+        if self._before and len(self._steps) % _MIN_AFTER == 0:
             self.changes[str(self._capture)] = median(self._steps) / self._before - 1
             if len(self._steps) == _AROUND_A_CAPTURE:
                 self._before = 0

@@ -16,7 +16,7 @@ from steplens.record._messages import say
 
 # For this many polls, a request that cannot be read may still be being written.
 _POLLS_FOR_A_REQUEST = 5
-_MOST_RETRIES = 3
+_MAX_RETRIES = 3
 # Without -P, a module in the job's working folder could stand in for one that the analysis needs.
 _ANALYST = ("-P", "-m", "steplens.monitor._report")
 SKIPPED = "skipped"
@@ -134,7 +134,7 @@ class Triggers:
         self._measure_room()
         if taken.failure:
             self._digest.lose("captures")
-            if taken.failure == OVERRAN and self._retries < _MOST_RETRIES:
+            if taken.failure == OVERRAN and self._retries < _MAX_RETRIES:
                 self._retries += 1
                 self._known_slowdown = None
                 self._healthy = None if request.reason == HEALTHY else self._healthy

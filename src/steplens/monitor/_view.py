@@ -23,7 +23,7 @@ from steplens.views.names import printable
 from steplens.views.table import Column, Indented, TableView, time_column
 
 _ORDER = (INPUT, FORWARD, BACKWARD, WAIT, OPTIMIZER, DEVICE)
-_MOST_PHASES, _MOST_EVENTS, _MOST_STACKS, _MOST_FRAMES = 7, 4, 3, 6
+_MAX_PHASES, _MAX_EVENTS, _MAX_STACKS, _MAX_FRAMES = 7, 4, 3, 6
 # A live view that regroups at every refresh is hard to read.
 _STEADIER = 2
 _LEVELS = ("▁▂▃▄▅▆▇█", "_.-=*#")
@@ -83,7 +83,7 @@ class JobView:
             for name, time_ns in self.phases(row).items():
                 if time_ns > longest[name]:
                     longest[name] = time_ns
-        names = [name for name, _ in longest.most_common(_MOST_PHASES)]
+        names = [name for name, _ in longest.most_common(_MAX_PHASES)]
         return sorted(
             names, key=lambda n: _ORDER.index(n) if n in _ORDER else len(_ORDER) + (n == OTHER)
         )
@@ -178,14 +178,14 @@ class JobView:
         if len(self.job.history) > 1:
             yield from (Text(), self._spark(options))
         yield from (Text(), self.table)
-        for title, stack in self.stacks[:_MOST_STACKS]:
+        for title, stack in self.stacks[:_MAX_STACKS]:
             yield from (Text(), Text(title, style="bold"))
-            half = _MOST_FRAMES // 2
-            is_whole = not self.top or len(stack) <= _MOST_FRAMES + 1
+            half = _MAX_FRAMES // 2
+            is_whole = not self.top or len(stack) <= _MAX_FRAMES + 1
             for line in stack if is_whole else [*stack[:half], "…", *stack[-half:]]:
                 line, room = printable(line), max(options.max_width - 3, 20)
                 yield Text("  " + (line if len(line) <= room else "…" + line[-room:]))
-        if events := self.events[-_MOST_EVENTS if self.top else 0 :]:
+        if events := self.events[-_MAX_EVENTS if self.top else 0 :]:
             yield Text()
         for when, text, capture in events:
             first, _, rest = text.partition("\n")

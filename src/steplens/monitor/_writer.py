@@ -18,7 +18,7 @@ from steplens.monitor._triggers import Triggers
 from steplens.record._claims import Claim, claim_folder
 from steplens.record._messages import say
 
-_MOST_WAITING_LINES, _MOST_INCIDENTS = 20_000, 50
+_MAX_WAITING_LINES, _MAX_INCIDENTS = 20_000, 50
 _ROUNDS_BETWEEN_LOOKS = 3
 # By then every rank that waits for the hung one has said so.
 _ROUNDS_OVERDUE = 2
@@ -52,7 +52,7 @@ class Writer:
 
     def post(self, lines: list[str], status: Status) -> None:
         """From any thread. What does not fit while the disk is blocked is dropped."""
-        room = max(_MOST_WAITING_LINES - len(self._lines), 0)
+        room = max(_MAX_WAITING_LINES - len(self._lines), 0)
         if len(lines) > room:
             self._digest.lose("log_lines", len(lines) - room)
         self._lines.extend(lines[:room])
@@ -133,7 +133,7 @@ class Writer:
             self._report(incident)
 
     def _report(self, incident: Incident) -> None:
-        if self._incidents < _MOST_INCIDENTS:
+        if self._incidents < _MAX_INCIDENTS:
             self._incidents += 1
             if incident.create(self._folder.incident(incident)):
                 say(incident.message)
