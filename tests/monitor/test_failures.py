@@ -23,7 +23,7 @@ def lost(what):
 
 
 def test_a_blocked_disk_holds_nothing_up_and_its_losses_are_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "_MOST_WAITING_LINES", 50)
+    monkeypatch.setattr(_writer, "_MAX_WAITING_LINES", 50)
     # Opening a pipe blocks until someone reads it, as a dead file server would.
     os.mkfifo(pipe := tmp_path / "rank0.monitor.jsonl")
     with Monitor(tmp_path, interval_seconds=0.01, captures=0) as monitor:

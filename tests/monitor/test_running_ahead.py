@@ -229,7 +229,8 @@ def test_a_users_own_jax_trace_leaves_out_older_work(tmp_path, loop, cli):
     run = steplens.open(tmp_path)
     assert_each_step_holds_one_run(run, 4)
     assert "unexplained" not in cli("diagnose", tmp_path, "--json").out
-    assert cli("export", tmp_path, "-o", copy := tmp_path / "copy.json").code == 0
+    copy = tmp_path / "copy.json"
+    assert cli("export", tmp_path, "-o", copy).code == 0
     assert_each_step_holds_one_run(steplens.open(copy), 4)
 
 
