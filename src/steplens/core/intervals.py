@@ -24,9 +24,11 @@ class Intervals:
         if not len(starts):
             return cls(np.empty(0, np.int64), np.empty(0, np.int64))
         if (starts[1:] < starts[:-1]).any():
-            order = np.argsort(starts, kind="stable")
-            starts, ends = starts[order], ends[order]
-        reach = np.maximum.accumulate(ends)
+            # A union is the same whichever end belongs to which start, so each is sorted alone.
+            starts = np.sort(starts, kind="stable")
+            reach = np.sort(ends, kind="stable")
+        else:
+            reach = np.maximum.accumulate(ends)
         before_gap = np.flatnonzero(starts[1:] > reach[:-1])
         return cls(starts[np.append(0, before_gap + 1)], reach[np.append(before_gap, -1)])
 
