@@ -1,6 +1,7 @@
 """What a step is. Times are microseconds, and each answer can be worked out from the events."""
 
 import itertools
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -204,6 +205,22 @@ def test_two_engines_at_once_are_never_averaged(tmp_path):
     assert run.summary().ranks["step_ns"].to_list() == [10 * MS * US, 11 * MS * US]
     assert headline(run).startswith("Typical step 10.0 ms") and "other jobs" in repr(run.summary())
     assert steplens.compare(run, run).old_step_ns == 10 * MS * US
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "source"),
+    [
+        ("one-pass", 1, "window"),
+        ("two-passes", 2, "repetition"),
+        ("kernels-only", 7, "repetition"),
+        ("graph", 10, "graph"),
+    ],
+)
+def test_unmarked_passes_of_a_six_layer_transformer_on_an_h100(name, steps, source):
+    """Without the profiler, the loop's own clock gave 23.4 ms a pass."""
+    rows = steplens.open(Path(__file__).parent / "h100" / f"{name}.json.gz").steps()
+    assert rows.select("source", "complete").rows() == [(source, True)] * steps
+    assert steps == 1 or rows["duration_ns"].min() == pytest.approx(23.4e6, rel=0.04)
 
 
 def replay(at, runs_at, names=("a", "b", "c"), length=MS):
