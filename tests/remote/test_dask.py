@@ -67,7 +67,7 @@ def test_every_command_gives_the_local_result(cli, bucket, cluster, tmp_path):
     write_job(bucket.folder / "old", 3)
     write_job(bucket.folder / "new", 3, work=800)
     (bucket.folder / "old/rank4.json").write_text("{")
-    (rules := tmp_path / "rules.toml").write_text('[[kernel]]\npattern = "no_such_kernel"')
+    (rules := tmp_path / "rules.toml").write_text('[[kernel]]\npattern = "gemm"\nkind = "compute"')
 
     def result(name, place, *more):
         out = tmp_path / "out"
