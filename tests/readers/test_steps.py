@@ -223,6 +223,28 @@ def test_unmarked_passes_of_a_six_layer_transformer_on_an_h100(name, steps, sour
     assert steps == 1 or rows["duration_ns"].min() == pytest.approx(23.4e6, rel=0.04)
 
 
+def test_a_jax_trace_that_stops_inside_its_first_program_has_no_whole_step_or_pause(open_events):
+    def span(name, at, length, thread=1, **args):
+        return {
+            "ph": "X",
+            "pid": 1,
+            "tid": thread,
+            "name": name,
+            "ts": at,
+            "dur": length,
+            "args": args,
+        }
+
+    events = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "/host:CPU"}}]
+    events += [span("dot.1", 20, 2330, 2, hlo_module="jit_update", hlo_op="dot.1", run_id="7")]
+    for number, at in enumerate([*range(0, 200, 10), *range(3000, 3100, 10)]):
+        events += [span("train", at, 9, step_num=str(number))]
+        events += [span("PjitFunction(update)", at + 1, 7)]
+        events += [span("CommonPjRtLoadedExecutable::ExecuteHelperOnSingleDevice", at + 2, 5)]
+    rows = open_events(events).steps()
+    assert rows.select("step", "complete").rows() == [(number, False) for number in range(30)]
+
+
 def replay(at, runs_at, names=("a", "b", "c"), length=MS):
     number = next(_ids)
     nodes = [kernel(name, runs_at + length * n, length, number) for n, name in enumerate(names)]

@@ -71,7 +71,10 @@ def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> Cpu
         run_launch[runs[place[has_run]]] = own[has_run]
         unfinished.append(own[~has_run])
     last = int(run_start.argmax())
-    if run_launch[last] != NONE and _is_cut(events, values, spans, int(run_ids[firsts[last]])):
+    ended = _ended_runs(events, values, spans)
+    # If no run is seen to end, a launch that still waits shows that the last one had not.
+    is_cut = run_ids[firsts[last]] not in ended if len(ended) else any(map(len, unfinished))
+    if run_launch[last] != NONE and is_cut:
         unfinished.append(run_launch[last : last + 1])
     return CpuQueue(ops, run_launch[run], np.concatenate(unfinished))
 
@@ -133,9 +136,8 @@ def _match(launched: Ints, started: Ints) -> Ints:
     return np.asarray(order + np.maximum.accumulate(skipped))
 
 
-def _is_cut(events: Events, values: ArgValues, spans: Ints, run_id: int) -> bool:
-    """Whether a run lacks the span that ends the others."""
+def _ended_runs(events: Events, values: ArgValues, spans: Ints) -> Ints:
+    """The ids of the runs whose closing span was recorded."""
     is_end = np.zeros(len(events), bool)
     is_end[spans[events.name.take(spans).where(_RUN_END.__eq__)]] = True
-    ended = _run_ids(values, is_end)[1]
-    return len(ended) > 0 and run_id not in ended
+    return _run_ids(values, is_end)[1]

@@ -165,6 +165,8 @@ def _tiled(loop: Loop, markers: Markers, limit: int) -> _Series:
     usual_gap = 0 if markers.closes else _lower_median(gap)
     is_long = gap > _FAR_BEYOND * usual_gap
     is_long &= gap - usual_gap > np.maximum(own_ns[:-1], min(step_ns, own_ns.max() + usual_gap))
+    # Nor is any time after a launch whose work outlasts the capture.
+    is_long &= start[1:] <= loop.events.start_ns[loop.cpu_queue.unfinished].min(initial=_EVER)
     step_ns = min(step_ns, int(own_ns.max()) + usual_gap)
     if markers.closes:
         end[:-1][is_long] = markers.end[:-1][is_long]
