@@ -141,6 +141,10 @@ def test_quick_steps_share_a_fence_but_not_a_stall():
     assert times[150] > 500 and fences < 20
 
 
+def test_one_quick_step_at_the_start_does_not_set_the_length_of_the_next():
+    assert settled([0.25] * 12, [7, 0.25] + [7] * 10)[0] == [7, 0.25] + [7] * 10
+
+
 def test_record_times_cudas_work_with_a_few_syncs(tmp_path, stream, monkeypatch):
     torch = pytest.importorskip("torch")
     profile = torch.profiler.profile.__init__

@@ -54,6 +54,8 @@ class DeviceQueue:
         """In the loop. No fence is placed in a capture, where it would pass for the job's work."""
         batch = self._batch
         batch.append((now_ns, note))
+        # One reading may be far off, so steps share no fence until several agree on their length.
+        needs_fence |= len(self._recent) < _RECENT_BATCHES
         due_ns = max(len(batch) * self._step_ns, now_ns - self._fenced_ns)
         if not is_profiled and (needs_fence or due_ns >= _FENCE_EVERY_NS):
             self._fenced_ns = now_ns
