@@ -14,7 +14,7 @@ from steplens.analysis.profiler_options import way_to
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.analysis.stacks import stacks_of
-from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids, sums
+from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids, lower_median, sums
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet, natural_key
 from steplens.core.trees import outermost
@@ -162,7 +162,7 @@ def _growth(
     if len(ends) < FEWEST_STEPS:
         return None
     changes = np.diff(follow(level, np.searchsorted(time, ends) - 1, at_start))
-    return int(np.quantile(changes, 0.5, method="lower"))
+    return lower_median(changes)
 
 
 def _curve(time: Ints, level: Ints) -> list[int]:

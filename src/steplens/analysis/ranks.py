@@ -9,7 +9,7 @@ from steplens.analysis.diagnoses.hang import HangReport, describe_hang
 from steplens.analysis.distributed.causes import Cause, Explanation
 from steplens.analysis.distributed.flight_records import flight_records
 from steplens.analysis.distributed.hangs import find_hang
-from steplens.analysis.distributed.job import MAX_UNTOLD, Job
+from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.lateness import Lateness
 from steplens.analysis.distributed.stragglers import Comparison
 from steplens.analysis.sampling import QUICK, Budget, Sample
@@ -160,8 +160,7 @@ def _waiting_and_transfer(job: Job, rank: int, parts: slice) -> tuple[int | None
     """
     rows = np.arange(job.rows_of(parts.start).start, job.rows_of(parts.stop - 1).stop)
     rows = rows[job.is_steady[rows]]
-    whole = job.is_whole[rows]
-    if not whole.any() or job.duration[rows[~whole]].sum() > MAX_UNTOLD * job.duration[rows].sum():
+    if not job.tells_transfer(rows):
         return None, None
     start, end = job.calls.start[rows], job.calls.end[rows]
     steps = job.steady_steps[parts]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints
+from steplens.core.arrays import Flags, Ints, lower_median
 from steplens.core.numbers import NumberSet
 from steplens.store.schema import Steps
 
@@ -81,7 +81,7 @@ def typical(lengths: Ints, among: Ints | None = None) -> Flags:
     among = lengths if among is None else among
     if not len(among):
         return np.zeros(len(lengths), bool)
-    middle = np.sort(among)[(len(among) - 1) // 2]
+    middle = lower_median(among)
     return np.asarray((np.abs(lengths - middle) < TYPICAL_WITHIN * middle) | (lengths == middle))
 
 

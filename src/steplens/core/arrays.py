@@ -70,6 +70,11 @@ def renumbering(kept: Ints, size: int) -> Ints:
     return new
 
 
+def lower_median(values: Ints) -> int:
+    """The middle value, or the lower of the two in the middle."""
+    return int(np.sort(values)[(len(values) - 1) // 2])
+
+
 def distinct(values: Ints) -> Ints:
     """`np.unique`, which hashes, takes several times as long on times that are nearly in order."""
     values = np.sort(values, stable=True)

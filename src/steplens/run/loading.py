@@ -45,6 +45,10 @@ class _Plan:
     older: list[Candidate] = field(default_factory=list)
     other_ranks: list[Candidate] = field(default_factory=list)
 
+    @property
+    def unread_ranks(self) -> list[int]:
+        return [each.rank or 0 for each in self.other_ranks]
+
 
 @dataclass(frozen=True)
 class _Sorted:
@@ -76,8 +80,9 @@ def load(
     ranks = NumberSet.of(rank) if isinstance(path, Url) else None
     plan = _Plan(traces) if wanted else _worth_reading(traces, path, ranks, cache)
     contents = _sort(plan.files, path, wanted, reading)
-    unread = [each.rank or 0 for each in plan.other_ranks]
-    if plan.older and not (contents.runs and are_older(plan.older, contents.runs[0], unread)):
+    if plan.older and not (
+        contents.runs and are_older(plan.older, contents.runs[0], plan.unread_ranks)
+    ):
         plan = _Plan(traces)
         contents = _sort(traces, path, wanted, reading)
     notes.extend(contents.notes.templates())
@@ -243,8 +248,7 @@ def _assemble(
     )
     ranks: list[Part] = []
     helpers: list[Part] = []
-    unread = [each.rank or 0 for each in plan.other_ranks]
-    for place in assign_ranks(run.processes, notes, unread):
+    for place in assign_ranks(run.processes, notes, plan.unread_ranks):
         for number, each in enumerate(place.process.captures):
             stored, file = contents.stored[each]
             offset_ns = 0 if each.is_empty_dump else each.time_ns - run.start_ns

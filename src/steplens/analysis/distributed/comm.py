@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.analysis.distributed.calls import UNNAMED
-from steplens.analysis.distributed.job import MAX_UNTOLD, Job
+from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.layout import role_of
 from steplens.analysis.profiler_options import way_to
 from steplens.core.arrays import MISSING, Floats, Ints, greatest, group_ids, split_by
@@ -103,9 +103,7 @@ def _traffic(
     transfer = job.transfer[longest]
     # A call that lacks a rank may have been waiting for it, so its transfer is not known.
     is_whole = job.is_whole[longest]
-    is_told = is_whole.any() and (
-        duration[longest[~is_whole]].sum() <= MAX_UNTOLD * duration[longest].sum()
-    )
+    is_told = job.tells_transfer(longest)
     rated = longest[is_whole & (payload[longest] >= 0) & (transfer > 0)]
     busy = int(job.transfer[rated].sum())
     bus = float((payload[rated] * factors[rated]).sum() / busy) if busy else np.nan

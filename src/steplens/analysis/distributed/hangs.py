@@ -101,7 +101,8 @@ class _WaitGraph:
 
     def hang(self) -> Hang:
         culprits: dict[int, Culprit] = {}
-        for each in (*self._mismatched(), *self._stopped(), *self._absent()):
+        mismatched = list(self._mismatched())
+        for each in (*mismatched, *self._stopped(mismatched), *self._absent()):
             if each.rank not in self._outdated:
                 culprits.setdefault(each.rank, each)
         cycles, stalled = self._ends(set(culprits))
@@ -323,9 +324,9 @@ class _WaitGraph:
             if other and other == self._heads[other.rank][0] and other.payload != call.payload:
                 yield Culprit(call.rank, HangCause.MISMATCH, call, other)
 
-    def _stopped(self) -> Iterator[Culprit]:
+    def _stopped(self, mismatches: list[Culprit]) -> Iterator[Culprit]:
         """Ranks still in a collective that others have left, or with a call that never starts."""
-        mismatched = {(each.call.group, each.call.number) for each in self._mismatched()}
+        mismatched = {(each.call.group, each.call.number) for each in mismatches}
         for rank, heads in self._heads.items():
             left = []
             # Unnamed counters may be another group's, so they must agree about its first call.

@@ -36,7 +36,7 @@ _Result = TypeVar("_Result")
 # Comparing this many takes about 1.5 GB.
 MOST_CALLS = 4_000_000
 # Of the time in collectives, the share that may lack a rank before transfer counts as unknown.
-MAX_UNTOLD = 0.1
+_MAX_UNTOLD = 0.1
 # A step that takes this many times the median is a stall.
 _STALL = 1.5
 
@@ -190,6 +190,12 @@ class Job:
         is_enough = seen >= np.where(self.is_transfer, 2, sizes[self.matches.group])
         # A model has all of its ranks' effects, whichever of them it writes.
         return np.asarray((instance >= 0) & (is_enough | self.dataset.parts[0].info.is_modelled))
+
+    def tells_transfer(self, rows: Ints) -> bool:
+        """Whether enough of these calls are whole for their wait and transfer to be known."""
+        is_whole = self.is_whole[rows]
+        duration = self.duration[rows]
+        return bool(is_whole.any() and duration[~is_whole].sum() <= _MAX_UNTOLD * duration.sum())
 
     @cached_property
     def world_size(self) -> int | None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, follow, group_ids
 from steplens.core.intervals import holding
+from steplens.core.trees import nearest
 from steplens.readers.chrome.args import decode_args
 from steplens.store.schema import Args, ArgValues, Events, Kind, among
 from steplens.taxonomy.steps import PROGRAM_CALL
@@ -99,9 +100,7 @@ def _launches_by_program(events: Events, spans: Ints) -> dict[str, Ints]:
     is_call = np.zeros(len(events), bool)
     is_call[spans[events.name.take(spans).where(PROGRAM_CALL.match)]] = True
     rows = rows[np.argsort(events.start_ns[rows], kind="stable")]
-    call = events.parent[rows]
-    while (is_below := (call >= 0) & ~follow(is_call, call, True)).any():
-        call[is_below] = events.parent[call[is_below]]
+    call = nearest(events.parent, is_call, events.parent[rows])
     firsts = np.sort(np.unique(call, return_index=True)[1])
     firsts = firsts[call[firsts] >= 0]
     codes = events.name.codes[call[firsts]]

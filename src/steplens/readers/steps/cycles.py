@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints, group_ids
+from steplens.core.arrays import Flags, Ints, group_ids, lower_median
 
 # Repeats may differ by this share of their length.
 _TOLERANCE = 0.1
@@ -47,6 +47,10 @@ class Cycle:
     def sample(self) -> int:
         samples = self.samples
         return int(samples[len(samples) // 2])
+
+    def usual_repeat(self, tokens: Ints) -> Ints:
+        """The tokens of one repeat, from its anchor on."""
+        return tokens[self.anchors[self.sample] :][: self.period]
 
     def without_strays(self) -> "Cycle":
         """Set-up and tear-down may hold the anchor's token too, close to a repeat's own."""
@@ -86,7 +90,7 @@ def _anchored(ids: Ints) -> Iterator[Cycle]:
             continue
         tried[count] += 1
         anchors = order[stop[each] - count : stop[each]]
-        cycle = Cycle(anchors, int(np.quantile(np.diff(anchors), 0.5, method="lower")))
+        cycle = Cycle(anchors, lower_median(np.diff(anchors)))
         if cycle.is_regular.mean() > 0.5 or (count == 3 and cycle.is_regular[-1]):
             yield cycle
         if tried.total() == _MAX_ANCHORS:
@@ -117,7 +121,7 @@ def likeness(first: Ints, second: Ints) -> float:
 def start_offsets(tokens: Ints, cycle: Cycle) -> list[int]:
     """How far before its anchor a repeat may start: by how the loop ends, and how it begins."""
     anchors, period = cycle.anchors, cycle.period
-    model = tokens[anchors[cycle.sample] :][:period]
+    model = cycle.usual_repeat(tokens)
     after = common_length(tokens[anchors[-1] :], model)
     before = common_length(tokens[: anchors[0]][::-1], model[::-1])
     return [(period - after) % period, before % period]

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, split_by
+from steplens.core.arrays import NONE, Flags, Ints, lower_median, split_by
 from steplens.readers.chrome.vocabulary import INFERRED_STEP
 from steplens.readers.steps.cycles import common_length
 from steplens.readers.steps.loop import Calls, Loop
@@ -280,8 +280,8 @@ def _last_of_each_step(loop: Loop, markers: Markers, first: int) -> Markers:
 def _drop_other_work(loop: Loop, markers: Markers, calls: Ints) -> None:
     """Starts a long step where its usual work does, after any set-up, evaluation or checkpoint."""
     length = np.diff(loop.finish(np.append(markers.start[0], markers.end)))
-    usual_ns = int(np.quantile(length[1:], 0.5, method="lower"))
-    alike = 1 + np.flatnonzero(calls[1:] == np.quantile(calls[1:], 0.5, method="lower"))
+    usual_ns = lower_median(length[1:])
+    alike = 1 + np.flatnonzero(calls[1:] == lower_median(calls[1:]))
     usual = alike[np.argsort(length[alike], kind="stable")[(len(alike) - 1) // 2]]
     model = loop.calls.between(markers.start[usual], markers.end[usual])
     if not len(model):

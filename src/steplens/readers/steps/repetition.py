@@ -89,7 +89,7 @@ class _Repeat:
         first = np.maximum(anchors - offset, np.append(0, anchors[:-1] + 1))
         stop = np.append(first[1:], len(calls))
         # Other work may follow a repeat. A repeat that is itself unusual keeps all it has.
-        model = calls.token[anchors[self.cycle.sample] :][:period]
+        model = self.cycle.usual_repeat(calls.token)
         for at in np.flatnonzero(stop - first > period / WHOLE).tolist():
             is_usual = likeness(calls.token[first[at] :][:period], model) >= WHOLE
             if is_usual or at == len(first) - 1:
@@ -184,7 +184,7 @@ class _Repeat:
     def _follows_a_stem(self) -> bool:
         """Whether it normalizes as a block does, beside work of a sort that no repeat has."""
         tokens = self.calls.token
-        model = tokens[self.cycle.anchors[self.cycle.sample] :][: self.cycle.period]
+        model = self.cycle.usual_repeat(tokens)
         return self.inside.norms > 0 and not np.isin(tokens[self._others], model).all()
 
     def _keeps_a_pace(self) -> bool:
@@ -313,7 +313,7 @@ def _from_programs(loop: Loop, start: int, end: int) -> Markers | None:
 
 def _is_update(loop: Loop, runs: Calls, cycle: Cycle) -> bool:
     """Whether a program that runs once in the cycle applies the gradients that others gathered."""
-    own = runs.token[cycle.anchors[cycle.sample] :][: cycle.period]
+    own = cycle.usual_repeat(runs.token)
     tokens, counts = np.unique(own, return_counts=True)
     known = loop.events.name.values
     return any(names.UPDATE_PROGRAM.search(known[t]) for t in tokens[counts == 1].tolist())

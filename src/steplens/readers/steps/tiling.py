@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints
+from steplens.core.arrays import NONE, Flags, Ints, lower_median
 from steplens.readers.steps.loop import Loop
 from steplens.readers.steps.markers import WHOLE, Finder, Markers, named_finders
 from steplens.readers.steps.repetition import repeated_markers
@@ -117,7 +117,7 @@ def _cover(
     if not len(holes):
         return
     calls = loop.calls.count(open_from[holes], open_until[holes])
-    has_room = calls > _MIN_SIZE * _lower_median(loop.calls.count(series.start, series.end))
+    has_room = calls > _MIN_SIZE * lower_median(loop.calls.count(series.start, series.end))
     if best:
         # Only what lies before and after is searched again, so that the search ends.
         has_room &= (holes == 0) | (holes == len(markers))
@@ -141,10 +141,6 @@ def _is_same_model(loop: Loop, markers: Markers, best: _Series) -> bool:
     return has_variety and bool(np.isin(own, known).mean() >= _MIN_KNOWN_CALLS)
 
 
-def _lower_median(values: Ints) -> int:
-    return int(np.sort(values)[(len(values) - 1) // 2])
-
-
 def _tiled(loop: Loop, markers: Markers, limit: int) -> _Series:
     start, cut = markers.start.copy(), markers.cut.copy()
     end = np.append(start[1:], markers.end[-1])
@@ -152,7 +148,7 @@ def _tiled(loop: Loop, markers: Markers, limit: int) -> _Series:
         end[0] = _with_unlinked_work(loop, markers, limit)
         return _Series(markers, start, end, cut, int(loop.finish(end)[0] - start[0]))
     host_gap = start[1:] - markers.end[:-1]
-    host_step = _lower_median(np.diff(start))
+    host_step = lower_median(np.diff(start))
     if host_gap.max() <= _NOTICEABLE * host_step:
         return _Series(markers, start, end, cut, host_step)
 
@@ -161,8 +157,8 @@ def _tiled(loop: Loop, markers: Markers, limit: int) -> _Series:
     own_ns = finished - began
     gap = np.maximum(start[1:] - finished[:-1], 0)
     step_ns = int(own_ns.max()) if markers.closes and len(markers) < 3 else 0
-    step_ns = max(step_ns, _lower_median(np.diff(began)))
-    usual_gap = 0 if markers.closes else _lower_median(gap)
+    step_ns = max(step_ns, lower_median(np.diff(began)))
+    usual_gap = 0 if markers.closes else lower_median(gap)
     is_long = gap > _FAR_BEYOND * usual_gap
     is_long &= gap - usual_gap > np.maximum(own_ns[:-1], min(step_ns, own_ns.max() + usual_gap))
     # Nor is any time after a launch whose work outlasts the capture.
@@ -172,8 +168,8 @@ def _tiled(loop: Loop, markers: Markers, limit: int) -> _Series:
         end[:-1][is_long] = markers.end[:-1][is_long]
         return _Series(markers, start, end, cut, step_ns)
 
-    usual_ns = _lower_median(host_gap)
-    usual_calls = _lower_median(loop.calls.count(markers.end[:-1], start[1:]))
+    usual_ns = lower_median(host_gap)
+    usual_calls = lower_median(loop.calls.count(markers.end[:-1], start[1:]))
     tail = partial(_usual_work, loop, usual_calls)
     for at in np.flatnonzero(is_long).tolist():
         latest = min(int(markers.end[at]) + usual_ns, int(start[at + 1]))
@@ -181,7 +177,7 @@ def _tiled(loop: Loop, markers: Markers, limit: int) -> _Series:
         later = loop.calls.between(markers.end[at], end[at]).start[usual_calls:]
         end[at] = later[0] if len(later) else end[at]
     end[-1], calls = tail(markers.end[-1], limit, usual_ns)
-    lacks_ns = _lower_median(began[1:] - finished[:-1]) - (loop.finish(end[-1:]) - finished[-1])[0]
+    lacks_ns = lower_median(began[1:] - finished[:-1]) - (loop.finish(end[-1:]) - finished[-1])[0]
     cut[-1] |= calls < WHOLE * usual_calls and lacks_ns > _NOTICEABLE * step_ns
     return _Series(markers, start, end, cut, step_ns)
 
