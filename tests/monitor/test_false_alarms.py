@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
 @pytest.fixture
 def training():
     torch = pytest.importorskip("torch")
+    # The monitor hooks no module in a process that has compiled, as an earlier test may have.
+    torch.compiler.reset()
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
 
