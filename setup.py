@@ -18,7 +18,7 @@ def extension(name: str, folder: str) -> Extension:
 
 setup(
     ext_modules=[
-        extension("steplens.readers._native", "src/steplens/readers/native"),
+        extension("steplens.core._native", "src/steplens/core/native"),
         extension("steplens.metrics._native", "src/steplens/metrics"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

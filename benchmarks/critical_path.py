@@ -22,7 +22,7 @@ SOURCES = (
 # Both take the second step.
 OURS = """
 import sys, time, warnings
-import steplens.run.run
+import steplens.api.run
 warnings.simplefilter("ignore")
 started = time.perf_counter()
 run = steplens.open(sys.argv[1])

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import steplens
 
-TOLERANCE, FEWEST_WITHIN = 0.25, 3
+TOLERANCE, MIN_WITHIN = 0.25, 3
 STEPS = 12
 # A leak costs no time, and the stand-in for compiled graphs compiles nothing.
 UNTIMED = (faults.leak, faults.graph_breaks)
@@ -66,10 +66,8 @@ def main() -> None:
             print(
                 f"{kind:30}{before:7.1f} ms{predicted:9.1f} ms{before - after:7.1f} ms{error:+8.0%}"
             )
-    print(
-        f"\n{within} fixes won within {TOLERANCE:.0%} of the prediction (at least {FEWEST_WITHIN})"
-    )
-    sys.exit(within < FEWEST_WITHIN)
+    print(f"\n{within} fixes won within {TOLERANCE:.0%} of the prediction (at least {MIN_WITHIN})")
+    sys.exit(within < MIN_WITHIN)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ SOURCES = {
 # Prints the seconds that the summary takes once everything is imported.
 AFTER_IMPORTS = """
 import atexit, time
-import steplens.cli.main, steplens.cli.output, steplens.run.loading, steplens.views.summary
+import steplens.cli.main, steplens.cli.output, steplens.ingest.loading, steplens.views.summary
 started = time.perf_counter()
 atexit.register(lambda: print(time.perf_counter() - started))
 steplens.cli.main.main()

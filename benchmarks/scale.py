@@ -25,7 +25,7 @@ from tests.fleet import Fleet
 from tests.monitor.folders import write_rank
 
 TP, PP = 8, 4
-MOST_BYTES, MOST_GROWTH, MOST_CLOCK_ERROR_NS, MOST_GAIN_ERROR = 2e9, 1.25, 10_000, 0.15
+MAX_BYTES, MAX_GROWTH, MAX_CLOCK_ERROR_NS, MAX_GAIN_ERROR = 2e9, 1.25, 10_000, 0.15
 COMMANDS = ("summary", "ranks", "diagnose", "comm", "compare")
 OTHERS = ("path", "idle", "steps", "ops", "kernels", "modules", "roofline", "memory")
 BLAMING = ("slow_gpu", "straggler", "uneven_work", "slow_link")
@@ -35,13 +35,13 @@ import sys
 from dataclasses import replace
 import steplens
 from steplens.analysis.distributed.comm import comm
-from steplens.analysis.distributed.job import MOST_CALLS
-from steplens.analysis.ledger.survey import survey
+from steplens.analysis.distributed.job import MAX_CALLS
+from steplens.analysis.step_profile.survey import survey
 from steplens.analysis.summary import summarize
 
 run = steplens.open(sys.argv[1])._dataset
 calls = [len(part.load().collectives) for part in run.parts]
-copies = 1 if sys.argv[3] == "once" else MOST_CALLS // (max(calls) * len(calls))
+copies = 1 if sys.argv[3] == "once" else MAX_CALLS // (max(calls) * len(calls))
 run = replace(run, parts=tuple(replace(p, capture=n) for p in run.parts for n in range(copies)))
 {"summary": summarize, "comm": lambda run: comm(run, "size"), "compare": survey}[sys.argv[2]](run)
 print(sum(calls) * copies)
@@ -84,12 +84,12 @@ def judged(fleet: Fleet, lost_ns: float, answers: dict) -> Iterator[Check]:
     truth = (fleet.clocks - fleet.clocks[0]) * 1000
     worst = max(abs(row["clock_offset_ns"] - truth[row["rank"]]) for row in ranks["rows"])
     told = f"clocks {abs(truth).max() / 1e6:.0f} ms off are found to {worst / 1e3:.1f} µs"
-    yield worst < MOST_CLOCK_ERROR_NS, told
+    yield worst < MAX_CLOCK_ERROR_NS, told
     for name in ("summary", "diagnose"):
         found = [each for each in answers[name]["findings"] if each["kind"] in BLAMING]
         gain = sum(each["recoverable_ns"] for each in found)
         blamed = [(each["kind"], each["ranks"]) for each in found]
-        is_near = abs(gain / lost_ns - 1) < MOST_GAIN_ERROR
+        is_near = abs(gain / lost_ns - 1) < MAX_GAIN_ERROR
         told = f"{name} blames {blamed}: {gain / 1e6:.1f} ms to win, of {lost_ns / 1e6:.1f} lost"
         yield blamed == [("slow_gpu", [planted])] and is_near, told
     rows = [row for row in answers["comm"]["rows"] if row["role"] == "tp"]
@@ -114,7 +114,7 @@ def scaling(
         told = " → ".join(
             f"{c.cpu_seconds:.1f} s, {c.peak_bytes / 1e6:.0f} MB" for c in (small, large)
         )
-        holds = ratio < MOST_GROWTH * times and large.peak_bytes < MOST_BYTES
+        holds = ratio < MAX_GROWTH * times and large.peak_bytes < MAX_BYTES
         yield holds, f"{name}: {told}; {ratio:.1f}× the time for {times:g}× the ranks"
 
 
@@ -132,7 +132,7 @@ def filled(folder: Path) -> Iterator[Check]:
         told = (
             f"{int(many.output):,} calls, {many.cpu_seconds:.0f} s, {many.peak_bytes / 1e6:,.0f} MB"
         )
-        yield many.peak_bytes < MOST_BYTES, f"{name}: {told}; {each:.0f} bytes a call"
+        yield many.peak_bytes < MAX_BYTES, f"{name}: {told}; {each:.0f} bytes a call"
 
 
 def watched(size: int, seed: int, folder: Path) -> Iterator[Check]:

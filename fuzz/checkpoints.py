@@ -11,7 +11,7 @@ from steplens.core.progress import Progress
 
 FIXTURES = Path(__file__).parents[1] / "tests/checkpoint"
 # Zarr's fill value and a stride of 0 let a sound checkpoint be far larger than its files.
-_MOST_BYTES = 10**7
+_MAX_BYTES = 10**7
 _USES = ("verify", "read", "diff", "dcp", "safetensors", "orbax")
 
 
@@ -24,7 +24,7 @@ def run(data: bytes, scratch: Path) -> bool:
     path = str(folders.write(data, scratch))
     with refusable():
         show(listed := commands.list_(Progress(), path))
-        for use in picked(_USES, data) if listed.extra["bytes"] <= _MOST_BYTES else ():
+        for use in picked(_USES, data) if listed.extra["bytes"] <= _MAX_BYTES else ():
             with refusable():
                 _use(use, path, scratch)
         return True

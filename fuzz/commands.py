@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from rich.console import Console
 
-import steplens.api.cluster  # noqa: F401 (it declares `predict`)
+import steplens.cluster.commands  # noqa: F401 (it declares `predict`)
 from fuzz import folders
 from fuzz.refusals import refusable
 from steplens.api.declaration import OPERATIONS, Answer, Opener, Request

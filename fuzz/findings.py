@@ -22,7 +22,7 @@ FEW_THREADS = {"OPENBLAS_NUM_THREADS": "1", "POLARS_MAX_THREADS": "1"}
 _PACKAGE = str(Path(steplens.__file__).parent)
 _CODE = (sys.prefix, sys.base_prefix, _PACKAGE, str(Path(__file__).parents[1]))
 _FORBIDDEN = ("socket.connect", "socket.getaddrinfo", "subprocess.Popen", "os.system", "os.kill")
-_MOST_RISE_MB = 300
+_MAX_RISE_MB = 300
 _SYSTEM = ("/proc/", "/sys/", os.devnull)
 
 
@@ -79,7 +79,7 @@ class Trial:
                 self._is_running = True
                 peak = _peak_megabytes()
                 self.accepted += self._target.run(data, self._scratch / "work")
-                if (rise := _peak_megabytes() - peak) > _MOST_RISE_MB:
+                if (rise := _peak_megabytes() - peak) > _MAX_RISE_MB:
                     raise MemoryError(f"the peak rose by {rise} MB")
         except KeyboardInterrupt:
             raise

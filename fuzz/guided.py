@@ -14,7 +14,7 @@ import atheris
 from fuzz import targets
 from fuzz.findings import Trial
 
-_MOST_BYTES = 400_000
+_MAX_BYTES = 400_000
 _SOUND_SHARE = 0.6
 _SAVE_EVERY_S = 2
 # libFuzzer's clock is the wall's. It is for loops in C, which no signal handler can leave.
@@ -75,7 +75,7 @@ def fuzz(
         tally.count(seconds)
 
     flags = {
-        "max_len": _MOST_BYTES,
+        "max_len": _MAX_BYTES,
         "len_control": 0,
         "cross_over": 0,
         # With tens of executions a second, only new code is worth keeping an input for.

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import atheris
 
-import steplens.readers
+import steplens.core
 
-_MODULE, _LIBRARY = "steplens.readers._native", "_native.so"
+_MODULE, _LIBRARY = "steplens.core._native", "_native.so"
 
 
 def build(folder: Path) -> dict[str, str]:
     """The environment that a process needs in order to load it."""
-    sources = Path(steplens.readers.__file__).with_name("native").glob("*.c")
+    sources = Path(steplens.core.__file__).with_name("native").glob("*.c")
     checks = ["-fsanitize=address,undefined,fuzzer-no-link", "-fno-sanitize-recover=all"]
     flags = ["-O1", "-g", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
     subprocess.run(["clang", *checks, *flags, *sources, "-o", folder / _LIBRARY], check=True)
@@ -30,5 +30,5 @@ def build(folder: Path) -> dict[str, str]:
 
 def use(folder: Path) -> None:
     spec = importlib.util.spec_from_file_location(_MODULE, folder / _LIBRARY)
-    sys.modules[_MODULE] = steplens.readers._native = importlib.util.module_from_spec(spec)
+    sys.modules[_MODULE] = steplens.core._native = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[_MODULE])

@@ -49,7 +49,6 @@ TRACE_COMMANDS = [
 PLAN_CLUSTER = "64xh100"
 TOOL_COMMANDS = [
     "devices",
-    "demo",
     "relayout 4096x4096 dp,* *,tp --mesh dp=2,tp=4",
 ]
 _DIFF_LINES = 14

@@ -59,7 +59,7 @@ def shared():
 
 @pytest.fixture
 def native():
-    return pytest.importorskip("steplens.readers._native", reason="built without a compiler")
+    return pytest.importorskip("steplens.core._native", reason="built without a compiler")
 
 
 @pytest.fixture(params=["native", "python"])

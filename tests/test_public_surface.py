@@ -203,7 +203,7 @@ def test_python_names():
 
 
 def test_the_recorder():
-    assert public(steplens.record) == {"Recorder"}
+    assert steplens.record.__all__ == ["Recorder"]
     assert public(steplens.record.Recorder) == {"step"}
     parameters = " ".join(inspect.signature(steplens.record.Recorder).parameters)
     assert parameters == "output steps warmup rank shapes stacks memory framework"

@@ -10,8 +10,8 @@ from fuzz import folders
 from fuzz.commands import read_and_analyse
 from fuzz.mutation.containers import tar_of, zip_of
 from fuzz.refusals import refusable
-from steplens.readers.files.glance import glance_at
-from steplens.readers.files.streams import zstd
+from steplens.ingest.sniff import glance_at
+from steplens.readers.streams import zstd
 from tests import traces
 
 

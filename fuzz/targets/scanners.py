@@ -11,12 +11,12 @@ import numpy as np
 
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
-from steplens.readers.files.streams import Stream
-from steplens.readers.opcodes import pickle_length
-from steplens.readers.resolve import nesting
+from steplens.core.opcodes import pickle_length
 from steplens.readers.scan import chunk, pipeline
 from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
+from steplens.readers.streams import Stream
 from steplens.readers.xplane import lines
+from steplens.store import nesting
 from tests import formats, traces
 
 _KEYS = ("correlation", "External id")

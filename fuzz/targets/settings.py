@@ -11,9 +11,9 @@ from fuzz import folders
 from fuzz.commands import show
 from fuzz.refusals import refusable
 from steplens.analysis.compare.gate import Limit
-from steplens.api.cluster import plan
-from steplens.api.devices import devices
 from steplens.api.sharding import relayout
+from steplens.cluster.commands import plan
+from steplens.cluster.device_commands import devices
 from steplens.core.numbers import NumberSet
 from steplens.core.progress import Progress
 from steplens.core.units import parse_bytes, parse_time_range
@@ -24,7 +24,7 @@ from steplens.sharding import Layout, Mesh, Topology
 from tests.cluster import models
 
 # Meshes of a million devices are sound, but take seconds.
-_MOST_DEVICES = 256
+_MAX_DEVICES = 256
 _PINS = {"dp": 4, "tp": 2, "pp": 1, "cp": 1, "zero": 1, "micro_batch": 1, "recompute": "none"}
 
 
@@ -36,7 +36,7 @@ def _text(path: Path) -> str:
 def _relayout(path: Path) -> None:
     shape, source, target, mesh, other, dtype, cap = (_text(path).split("\n") + [""] * 6)[:7]
     for layout in (Layout(source, Mesh(mesh)), Layout(target, Mesh(other or mesh))):
-        if layout.mesh.size > _MOST_DEVICES:
+        if layout.mesh.size > _MAX_DEVICES:
             return
         assert Layout(str(layout), Mesh(str(layout.mesh))) == layout
     show(relayout(Progress(), shape, source, target, mesh, other, dtype, cap or None))
@@ -44,7 +44,7 @@ def _relayout(path: Path) -> None:
 
 def _tensorflow_layout(path: Path) -> None:
     layout = Layout.from_string(_text(path))
-    if layout.mesh.size <= _MOST_DEVICES:
+    if layout.mesh.size <= _MAX_DEVICES:
         layout.draw()
         assert Layout.from_string(layout.to_string()) == layout
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from fuzz import folders
 from fuzz.commands import OPENER, read_and_analyse, show
 from fuzz.refusals import refusable
-from steplens.api.comparing import compare
-from steplens.readers.read import read_file
+from steplens.api.compare_commands import compare
+from steplens.ingest.read import read_file
 from steplens.readers.rules import Rules
 from steplens.store import packfile
 from steplens.store.cache import Cache

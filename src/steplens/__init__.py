@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from steplens.api.comparing import Comparison, baseline, compare
+    from steplens.api.reports import Diagnosis, Summary
+    from steplens.api.run import Run, open
+    from steplens.compat.visualdl.api import create_profiler_api_call
     from steplens.core.errors import SteplensError, SteplensWarning
     from steplens.core.notes import Note
-    from steplens.run.comparing import Comparison, baseline, compare
-    from steplens.run.reports import Diagnosis, Summary
-    from steplens.run.run import Run, open
-    from steplens.web.visualdl.api import create_profiler_api_call
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,17 +28,17 @@ __all__ = [
 
 # Resolved on first use, so that importing the package loads no heavy library.
 _HOMES = {
-    "Comparison": "run.comparing",
-    "Diagnosis": "run.reports",
+    "Comparison": "api.comparing",
+    "Diagnosis": "api.reports",
     "Note": "core.notes",
-    "Run": "run.run",
+    "Run": "api.run",
     "SteplensError": "core.errors",
     "SteplensWarning": "core.errors",
-    "Summary": "run.reports",
-    "baseline": "run.comparing",
-    "compare": "run.comparing",
-    "create_profiler_api_call": "web.visualdl.api",
-    "open": "run.run",
+    "Summary": "api.reports",
+    "baseline": "api.comparing",
+    "compare": "api.comparing",
+    "create_profiler_api_call": "compat.visualdl.api",
+    "open": "api.run",
 }
 
 

@@ -2,9 +2,9 @@ import pytest
 
 from steplens import SteplensError
 from steplens import open as open_run
-from steplens.api import cluster as api
 from steplens.api.declaration import Budget, Request
 from steplens.cluster import Device, Hardware, predict
+from steplens.cluster import commands as api
 from steplens.core.progress import Progress
 from tests import machine, traces
 from tests.machine import shapes

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 import steplens
-from steplens.analysis.ledger import cells
-from steplens.analysis.ledger.names import split_scope, stable_kernel
+from steplens.analysis.step_profile import cells
+from steplens.analysis.step_profile.names import split_scope, stable_kernel
 from tests import traces
 from tests.compare.jobs import FILL, job, model, noisy, with_lengths
 from tests.machine import ELEMENTWISE, GEMM, collective, repeated, repeated_on, shapes

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import steplens
 from steplens.analysis.compare.attribution import BY
 from steplens.analysis.compare.comparison import compare
-from steplens.analysis.ledger.survey import survey
+from steplens.analysis.step_profile.survey import survey
 from steplens.views.compare import Report
 from tests import traces
 from tests.compare.jobs import FILL, saved

@@ -6,8 +6,8 @@ import pytest
 
 import steplens
 from steplens.analysis.compare.verdict import Verdict
-from steplens.analysis.ledger.model import Ledger, Timing
-from steplens.analysis.ledger.samples import classify
+from steplens.analysis.step_profile.model import Ledger, Timing
+from steplens.analysis.step_profile.samples import classify
 from tests import traces
 from tests.compare.jobs import cpu_job, job, noisy, with_lengths
 from tests.compare.noise import HARD_SHAPES, SHAPES, normal

@@ -9,7 +9,7 @@ nodes = st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 2)), max_size=25
 
 @given(nodes, st.sampled_from([0, 1, 100]))
 def test_tree_functions_agree_with_walking_up(monkeypatch, drawn, climbs):
-    monkeypatch.setattr(trees, "_MOST_CLIMBS", climbs)
+    monkeypatch.setattr(trees, "_MAX_CLIMBS", climbs)
     parent = np.array([pick % (row + 1) - 1 for row, (pick, _) in enumerate(drawn)], np.int32)
     label = np.array([label for _, label in drawn], np.int32)
     rows = np.arange(len(drawn))

@@ -29,7 +29,7 @@ from tests.formats import varint
     ],
 )
 def test_a_zarr_array_that_lies(tmp_path, cli, monkeypatch, changes, words):
-    monkeypatch.setattr(zarr, "_MOST_ABSENT_CHUNKS", 99)
+    monkeypatch.setattr(zarr, "_MAX_ABSENT_CHUNKS", 99)
     model = samples.write_safetensors(tmp_path / "model.safetensors", samples.weights())
     checkpoint.convert(model, tmp_path / "orbax", "orbax", sync=False)
     path = tmp_path / "orbax/embed.weight/.zarray"

@@ -9,7 +9,7 @@ import pytest
 
 import steplens
 from steplens import SteplensError
-from steplens.analysis.ledger.names import stable_name
+from steplens.analysis.step_profile.names import stable_name
 from steplens.core.numbers import NumberSet
 from steplens.core.units import parse_bytes, parse_time_range
 from steplens.metrics._slots import DamagedError, read_slot

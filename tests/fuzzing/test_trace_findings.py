@@ -19,7 +19,7 @@ import steplens
 from fuzz.mutation.containers import zip_of
 from steplens.core import limits
 from steplens.core.intervals import paint
-from steplens.readers.opcodes import DAMAGED, TANGLED, pickle_length
+from steplens.core.opcodes import DAMAGED, TANGLED, pickle_length
 from steplens.readers.xplane.meaning import Line, describe
 from tests import formats, traces
 from tests.formats import call, entry, flight_record

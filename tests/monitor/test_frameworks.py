@@ -16,7 +16,7 @@ import pytest
 import steplens
 from steplens.monitor import Monitor, lightning_callback, trainer_callback
 from steplens.monitor._job import look
-from steplens.record._hooks import Cycle
+from steplens.record.hooks import Cycle
 from tests.monitor.folders import MS
 from tests.monitor.jobs import launcher, logged, needs_jax, needs_torch, running, script, seen
 

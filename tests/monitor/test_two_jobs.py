@@ -17,7 +17,7 @@ from steplens import SteplensError, metrics
 from steplens.monitor import Monitor
 from steplens.monitor._job import look
 from steplens.record import Recorder
-from steplens.record._claims import claim_folder
+from steplens.record.claims import claim_folder
 from tests.monitor.jobs import logged, seen
 from tests.servers import eventually
 
@@ -114,7 +114,7 @@ def test_another_machines_claim_holds_while_it_is_renewed(tmp_path, monkeypatch)
         second = pool.submit(claim_folder, tmp_path / "out", "monitor", 0, None)
         eventually(lambda: os.utime(path) or second.done())
     second.result().release()
-    monkeypatch.setattr("steplens.record._claims._LAPSE_SECONDS", 0.5)
+    monkeypatch.setattr("steplens.record.claims._LAPSE_SECONDS", 0.5)
     (third := claim_folder(tmp_path / "out", "monitor", 0, None)).release()
     assert (second.result().folder.name, third.folder.name) == ("out-2", "out")
 

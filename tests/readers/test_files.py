@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 import steplens
-from steplens.readers.files.streams import zstd
+from steplens.readers.streams import zstd
 from tests.traces import assert_same_tables, kinds_of, text, training, write
 
 EPOCH = 1_700_000_000_000_000

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import steplens
 from steplens.analysis.distributed.job import Job
-from steplens.readers.files.candidates import Candidate
+from steplens.ingest.candidates import Candidate
 from steplens.readers.rules import Rules
 from steplens.store.capture import ProcessInfo
 from steplens.web import timeline

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from steplens import SteplensError
 from steplens.core.arrays import MISSING
 from steplens.core.notes import Notes
-from steplens.readers.files.streams import Stream
 from steplens.readers.scan import chunk, document, pipeline
 from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import Wanted, read_raw
+from steplens.readers.streams import Stream
 from tests import traces
 
 KEYS = ("correlation", "External id")

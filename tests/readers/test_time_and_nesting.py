@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steplens.readers.resolve import nesting
-from steplens.readers.resolve.order import event_order
+from steplens.store import nesting
+from steplens.store.order import event_order
 from tests.traces import (
     US,
     annotation,

@@ -13,8 +13,8 @@ import pytest
 
 import steplens
 from steplens.record import Recorder
-from steplens.record._facts import launched_as
-from steplens.record._torch import watch
+from steplens.record.facts import launched_as
+from steplens.record.torch_profiler import watch
 from tests.servers import free_port
 from tests.traces import kinds_of
 

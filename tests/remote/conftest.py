@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from steplens.remote import failures
+from steplens.fs import failures
 from tests.remote import s3
 
 _numbers = itertools.count()

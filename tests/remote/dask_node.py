@@ -14,8 +14,8 @@ import dask
 import s3fs  # noqa: F401
 from distributed import Scheduler, Worker
 
-import steplens.remote.tasks
-import steplens.run.scheduled  # noqa: F401
+import steplens.core.workers.tasks
+import steplens.ingest.scheduled  # noqa: F401
 
 
 def stay_on_loopback(event, arguments):

@@ -20,7 +20,7 @@ from steplens import checkpoint
 from steplens.api.declaration import OPERATIONS
 from steplens.checkpoint import CheckpointError
 from steplens.checkpoint._conversion import spreading
-from steplens.remote.scheduler import connect, in_order
+from steplens.core.workers.scheduler import connect, in_order
 from tests import traces
 from tests.checkpoint import samples
 from tests.checkpoint.samples import contents, numbered
@@ -30,8 +30,8 @@ from tests.remote.jobs import answer, write_job
 from tests.servers import eventually
 
 pytest.importorskip("distributed")
-connecting = import_module("steplens.remote._dask.connecting")
-backend = import_module("steplens.remote._dask.scheduler")
+connecting = import_module("steplens.core.workers._dask.connecting")
+backend = import_module("steplens.core.workers._dask.scheduler")
 
 PAGE = Path(__file__).parents[2] / "docs" / "remote.md"
 # What each needs after its PATH. OUT is a file that it writes.
@@ -309,7 +309,7 @@ def test_workers_that_cannot_do_the_work_are_one_line(cli, cluster, training_fil
     assert f"{old.address} has no steplens, or an older one" in cli(*command).refusal
     old.kill()
 
-    monkeypatch.setattr(backend, "_MOST_LOSSES", 1)
+    monkeypatch.setattr(backend, "_MAX_LOSSES", 1)
     fatal = connect(cluster.address).results(lambda _: os._exit(1), [0], ["rank0.json"])
     with pytest.raises(steplens.SteplensError, match=r"died over rank0\.json"):
         in_order(fatal)

@@ -16,10 +16,10 @@ import fsspec
 import pytest
 
 import steplens
+from steplens.fs import stores
+from steplens.fs.url import Url
+from steplens.ingest import objects
 from steplens.readers.rules import Rules
-from steplens.remote import stores
-from steplens.remote.url import Url
-from steplens.run import objects
 from steplens.web.answers import Answers, answer_across
 from steplens.web.library import Library
 from tests import formats, traces
@@ -204,7 +204,7 @@ def test_large_files_that_are_no_traces_are_not_downloaded(bucket, monkeypatch):
 
 
 def test_real_traces_are_never_taken_for_other_files(shared, tmp_path):
-    from steplens.readers.files.glance import HEAD_BYTES, glance_at
+    from steplens.ingest.sniff import HEAD_BYTES, glance_at
 
     names = ("*.json.gz", "*.xplane.pb", "*trace.json", "*.sqlite", "*trace.pb", "*.pickle")
     files = [f for name in names for f in (shared / "corpus").rglob(name)]

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import steplens
-from steplens.remote.connections import forget_connections
-from steplens.remote.placement import homes_of
-from steplens.remote.url import Url, location, without_secrets
+from steplens.core.redaction import without_secrets
+from steplens.core.workers.placement import homes_of
+from steplens.fs.connections import forget_connections
+from steplens.fs.url import Url, location
 from tests.remote import s3
 
 
@@ -67,7 +68,7 @@ def test_a_missing_driver_is_named(cli, training_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     assert "s3" not in fsspec.registry
     assert "pip install s3fs" in cli("summary", "s3://bucket/run").refusal
-    monkeypatch.setitem(sys.modules, "steplens.remote._dask.scheduler", None)
+    monkeypatch.setitem(sys.modules, "steplens.core.workers._dask.scheduler", None)
     assert "steplens[dask]" in cli(training_file, "--scheduler", "tcp://127.0.0.1:1").refusal
 
 
@@ -75,8 +76,8 @@ def test_a_local_summary_imports_neither_fsspec_nor_dask(training_file):
     code = "import sys; from steplens.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code, training_file], capture_output=True)
     modules = set(done.stdout.decode().splitlines()[-1].split())
-    assert "steplens.run.loading" in modules
-    assert not modules & {"fsspec", "dask", "distributed", "cloudpickle", "steplens.remote.stores"}
+    assert "steplens.ingest.loading" in modules
+    assert not modules & {"fsspec", "dask", "distributed", "cloudpickle", "steplens.fs.stores"}
 
 
 def test_workers_get_even_shares_that_mostly_stay():

@@ -14,9 +14,8 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError
-from steplens.fs import objects
-from steplens.remote import failures, stores
-from steplens.remote.url import Url
+from steplens.fs import failures, objects, stores
+from steplens.fs.url import Url
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, contents, numbered
 

@@ -12,7 +12,7 @@ import steplens
 from steplens.analysis import batches
 from steplens.analysis.distributed import job
 from steplens.analysis.distributed.components import components
-from steplens.analysis.ledger.survey import survey
+from steplens.analysis.step_profile.survey import survey
 from steplens.store.dataset import Dataset
 
 
@@ -40,7 +40,7 @@ def test_compare_blames_the_slow_rank_and_not_those_that_pass_its_delay_on(pair)
 def test_with_too_many_calls_the_last_steps_are_compared(pair, monkeypatch):
     whole = pair.slow.comm(steps="11-12").sort("group", "operation")
     most = pair.slow.table("collectives")["rank"].value_counts()["count"].max()
-    monkeypatch.setattr(job, "MOST_CALLS", 48 * (most - 1))
+    monkeypatch.setattr(job, "MAX_CALLS", 48 * (most - 1))
     assert pair.slow.comm().sort("group", "operation").equals(whole)
     summary = pair.slow.summary()
     assert "last 2 steps" in next(n.message for n in summary.notes if n.kind == "last_steps")

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
+from steplens.api.reports import Printable
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import briefly
 from steplens.monitor._job import look
-from steplens.run.reports import Printable
 from steplens.views.cohorts import cohorts
 from steplens.views.distributed import ranks_view
 from steplens.views.table import note_lines

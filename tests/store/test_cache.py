@@ -7,7 +7,7 @@ import time
 import pytest
 
 import steplens
-from steplens.run import ingest, parsing, workers
+from steplens.ingest import caching, parsing, workers
 from steplens.store import cache as cache_module
 from tests.traces import kinds_of, text, training, write
 
@@ -17,7 +17,7 @@ STEPLENS = [sys.executable, "-m", "steplens"]
 @pytest.fixture
 def parses(monkeypatch):
     calls, read_file = [], parsing.read_file
-    for module in (ingest, parsing):
+    for module in (caching, parsing):
         monkeypatch.setattr(module, "read_file", lambda *a: calls.append(a[0]) or read_file(*a))
     return calls
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from steplens.web.visualdl.api import create_profiler_api_call
+from steplens.compat.visualdl.api import create_profiler_api_call
 
 
 class Client:

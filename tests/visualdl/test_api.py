@@ -5,10 +5,10 @@ import json
 
 import pytest
 
+from steplens.compat.visualdl.api import ProfilerApi, create_profiler_api_call
+from steplens.compat.visualdl.routes import ROUTES
 from steplens.readers.rules import Rules
 from steplens.web.library import Library
-from steplens.web.visualdl.api import ProfilerApi, create_profiler_api_call
-from steplens.web.visualdl.routes import ROUTES
 from tests import formats, traces
 from tests.visualdl.client import Client, client_of
 

@@ -8,7 +8,7 @@ from steplens.core.numbers import NumberSet
 from steplens.store.capture import Tables
 from steplens.store.schema import Allocations
 
-FEWEST_STEPS = 3
+MIN_STEPS = 3
 """To tell growth from a single rise."""
 # Less than this a step would take a million steps to fill a GPU.
 SMALLEST_LEAK = 32_000

@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from steplens.analysis.allocations import FEWEST_STEPS
+from steplens.analysis.allocations import MIN_STEPS
 from steplens.analysis.diagnoses import (
     allocator,
     capture,
@@ -207,8 +207,8 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
     job = sample.comparison.job
     if not sample.scenes:
         is_snapshot = job.dataset.parts[0].info.format == MEMORY_SNAPSHOT
-        if is_snapshot and len(job.sketches[0].steps) < FEWEST_STEPS:
-            notes.inform("few_steps", f"leaks were not checked; that needs {FEWEST_STEPS} steps")
+        if is_snapshot and len(job.sketches[0].steps) < MIN_STEPS:
+            notes.inform("few_steps", f"leaks were not checked; that needs {MIN_STEPS} steps")
         return
     steps = job.sketches[0].steps
     paused = steps.duration_ns[steps.is_pause].sum() / max(steps.duration_ns.sum(), 1)

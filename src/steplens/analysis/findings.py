@@ -6,13 +6,13 @@ from steplens.core.arrays import Ints
 from steplens.core.notes import Notes
 from steplens.store.schema import KIND_NAMES, Events
 
-MOST_EVIDENCE = 5
+MAX_EVIDENCE = 5
 HUNG_COLLECTIVE = "hung_collective"
 
 
 def most_telling(rows: Ints) -> list[int]:
     """The first few distinct events."""
-    return list(dict.fromkeys(rows[: 10 * MOST_EVIDENCE].tolist()))[:MOST_EVIDENCE]
+    return list(dict.fromkeys(rows[: 10 * MAX_EVIDENCE].tolist()))[:MAX_EVIDENCE]
 
 
 @dataclass(frozen=True)

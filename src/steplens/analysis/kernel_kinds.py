@@ -6,7 +6,7 @@ import numpy as np
 
 from steplens.analysis.kernel_names import family
 from steplens.core.arrays import NONE, Ints, group_ids
-from steplens.readers.chrome.args import decode_args
+from steplens.store.args import decode_args
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 

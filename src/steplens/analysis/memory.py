@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from steplens.analysis.allocations import FEWEST_STEPS, allocations_on, ended_at, step_ends
+from steplens.analysis.allocations import MIN_STEPS, allocations_on, ended_at, step_ends
 from steplens.analysis.profiler_options import way_to
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
@@ -159,7 +159,7 @@ def _growth(
 ) -> int | None:
     """The median change from one step's end to the next, which ignores a one-off rise."""
     ends = step_ends(tables, chosen)
-    if len(ends) < FEWEST_STEPS:
+    if len(ends) < MIN_STEPS:
         return None
     changes = np.diff(follow(level, np.searchsorted(time, ends) - 1, at_start))
     return lower_median(changes)

@@ -16,10 +16,10 @@ from steplens.core.errors import one_of
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.trees import nearest, outermost, subtree_sums
-from steplens.readers.resolve.nesting import enclosing
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
+from steplens.store.nesting import enclosing
 from steplens.store.schema import BACKWARD_LINK, DEVICE_WORK, Events, Kind, Phase, among
 
 SEPARATOR = "/"

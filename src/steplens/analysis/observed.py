@@ -10,7 +10,7 @@ from steplens.analysis.distributed.flight_records import flight_records
 from steplens.analysis.distributed.hangs import find_hang
 from steplens.analysis.findings import (
     HUNG_COLLECTIVE,
-    MOST_EVIDENCE,
+    MAX_EVIDENCE,
     Evidence,
     Finding,
     most_telling,
@@ -57,7 +57,7 @@ def _hang(dataset: Dataset) -> Iterator[Finding]:
     if not (report := describe_hang(hang, dataset.origin_ns)):
         return
     parts = {(part.rank, part.capture): part for part in dataset.parts}
-    calls = [call for call in report.evidence if call.event is not None][:MOST_EVIDENCE]
+    calls = [call for call in report.evidence if call.event is not None][:MAX_EVIDENCE]
     evidence = []
     for call in calls:
         events = parts[call.rank, call.capture].load().events

@@ -24,7 +24,7 @@ _LOCK = """
     SET enable_external_access = false;
     SET lock_configuration = true
 """
-_MOST_MEMORY = "4GB"
+_MAX_MEMORY = "4GB"
 _READING = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
 _PLAIN_TYPES = {
     *("boolean", "tinyint", "smallint", "integer", "bigint", "hugeint", "float", "double"),
@@ -63,7 +63,7 @@ def sql(
         for name, table in tables.items():
             connection.register(name, table)
         if seconds:
-            connection.execute(f"SET memory_limit = '{_MOST_MEMORY}'")
+            connection.execute(f"SET memory_limit = '{_MAX_MEMORY}'")
         connection.execute(_LOCK)
         timer = Timer(seconds or TIMEOUT_MAX, connection.interrupt)
         timer.start()

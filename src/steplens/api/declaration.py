@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
 from steplens.core.notes import Note, Notes
 from steplens.core.progress import Progress
-from steplens.remote.url import Location
+from steplens.fs.url import Location
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -52,9 +52,9 @@ class Opener:
 
     def open(self, path: Location) -> "Dataset":
         from steplens.core.numbers import NumberSet
+        from steplens.core.workers.scheduler import connect
+        from steplens.ingest.loading import load
         from steplens.readers.rules import Rules
-        from steplens.remote.scheduler import connect
-        from steplens.run.loading import load
 
         # A typo should not wait for a long parse.
         NumberSet.of(self.rank), NumberSet.of(self.steps)
@@ -67,8 +67,8 @@ class Opener:
 
     def require_rules_used(self) -> None:
         """Each of `--rules` must match a kernel in one of the runs that were opened so far."""
+        from steplens.ingest.rule_checks import require_rules_used
         from steplens.readers.rules import Rules
-        from steplens.run.rule_checks import require_rules_used
 
         if self._opened:
             require_rules_used(self._opened, Rules.load(self.rules))

@@ -15,7 +15,7 @@ def export(
     overwrite: Annotated[bool, About("Replace an earlier export.")] = False,
 ) -> Answer:
     """Write Chrome JSON for Perfetto, or a saved run; whole, or cut by rank, step or time."""
-    from steplens.run.exporting import export
+    from steplens.export.run import export
 
     path = output.expanduser()
     written, chosen = export(request.dataset, path, format, time, overwrite, request.progress)

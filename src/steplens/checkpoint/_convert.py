@@ -17,7 +17,7 @@ from steplens.checkpoint._storage.locations import Location, Options, folder_at
 from steplens.checkpoint._sweep import DEFAULT_MEMORY, Budget
 from steplens.core.notes import Note
 from steplens.core.progress import Progress
-from steplens.remote.scheduler import connect
+from steplens.core.workers.scheduler import connect
 from steplens.sharding import Layout, Mesh
 
 

@@ -14,7 +14,7 @@ from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._quantization import Quantization, ScaledTensor
 from steplens.checkpoint._reading import Request, read_boxes, read_into
 from steplens.checkpoint._source import Source
-from steplens.readers.unpickling import uncollected
+from steplens.core.unpickling import uncollected
 
 # For arrays that cannot be read into where they are, such as those on a GPU.
 _STAGED_BYTES = 256 << 20

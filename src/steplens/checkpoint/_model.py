@@ -18,9 +18,9 @@ from steplens.core.notes import Notes
 KeyPath = tuple[str | int, ...]
 """Where an entry sat in its nested state: a key of a mapping, or an index into a list."""
 
-MOST_TENSOR_BYTES = 1 << 46
-MOST_INDEX_BYTES = 1 << 30
-_MOST_AXES = 32
+MAX_TENSOR_BYTES = 1 << 46
+MAX_INDEX_BYTES = 1 << 30
+_MAX_AXES = 32
 _PIECES_WORTH_AN_INDEX = 16
 
 
@@ -83,8 +83,8 @@ class Tensor:
     def __post_init__(self) -> None:
         # NumPy cannot make even an empty array whose other axes are too long.
         nbytes = math.prod(filter(None, self.shape)) * self.itemsize
-        if len(self.shape) > _MOST_AXES or nbytes > MOST_TENSOR_BYTES:
-            raise ValueError(f"{self.name!r} claims the absurd shape {self.shape[:_MOST_AXES]}")
+        if len(self.shape) > _MAX_AXES or nbytes > MAX_TENSOR_BYTES:
+            raise ValueError(f"{self.name!r} claims the absurd shape {self.shape[:_MAX_AXES]}")
         object.__setattr__(self, "pieces", tuple(p for p in self.pieces if p.box.size))
         whole = self.box
         for piece in self.pieces:

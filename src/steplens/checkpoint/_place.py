@@ -14,8 +14,7 @@ from steplens.checkpoint._storage.locations import folder_at
 from steplens.checkpoint._storage.remote import RemoteFolder, reaching
 from steplens.checkpoint._target import local_path, require_free, writing
 from steplens.checkpoint._writers.dcp import STAND_IN, Dcp
-from steplens.fs import disk, objects
-from steplens.remote import stores
+from steplens.fs import disk, objects, stores
 
 Fill = Callable[[IO[bytes]], object]
 """Writes one file from its start. It may be called again."""

@@ -19,7 +19,7 @@ from steplens.core.notes import listed
 from steplens.core.units import format_bytes
 
 FETCH_BYTES = 4 << 20
-_MOST_PADDING = 0.04
+_MAX_PADDING = 0.04
 _BYTES_WORTH_THREADS = 8 << 20
 # Below this, the calls around each range outweigh the copy, and threads only fight over the GIL.
 _RANGE_WORTH_THREADS = 64 << 10
@@ -166,7 +166,7 @@ def _read_whole(groups: Iterable[list[Fetch]]) -> set[Checksum]:
     return {
         checksum
         for checksum, nbytes in covered.items()
-        if checksum.span.length - nbytes <= min(SMALL_HOLES, _MOST_PADDING * nbytes)
+        if checksum.span.length - nbytes <= min(SMALL_HOLES, _MAX_PADDING * nbytes)
     }
 
 

@@ -28,7 +28,7 @@ from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._storage.locations import Location, Options, folder_at
 from steplens.core.notes import Note, listed
 from steplens.core.parallel import map_in_threads
-from steplens.readers.unpickling import uncollected
+from steplens.core.unpickling import uncollected
 
 Part = tuple[Box, Piece]
 
@@ -41,7 +41,7 @@ _STATELESS_ENDINGS = (
     *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".pdf", "NOTICE", "README", "COPYING"),
 )
 _MAX_FOLDER_DEPTH = 3
-_MOST_LISTED = 16
+_MAX_LISTED = 16
 
 
 class Loss(NamedTuple):
@@ -146,7 +146,7 @@ class Source:
         if not others:
             return []
         data = [name for name in self.unread_data() if name not in compared]
-        names = listed(dict.fromkeys([*data, *others]), _MOST_LISTED)
+        names = listed(dict.fromkeys([*data, *others]), _MAX_LISTED)
         advice = "; pass a file's own path to check it" if data else ""
         message = f"did not read {names} in {self.folder.label}{advice}"
         return [Note("not_read", message, level="warning" if data else "info")]

@@ -19,14 +19,14 @@ _Item = TypeVar("_Item")
 _State = TypeVar("_State")
 
 DEFAULT_MEMORY = "1GB"
-_LEAST_MEMORY = 1 << 16
+_MIN_MEMORY = 1 << 16
 # Python, NumPy and the checkpoint's index.
 _RESERVED_BYTES = 96_000_000
 # A thread holds a slab as it was fetched, assembled, cast, and cut for one target.
 _COPIES_OF_A_SLAB = 4
 _SLAB_BYTES = 4 << 20
 _REMOTE_SLAB_BYTES = 16 << 20
-_MOST_SLABS_IN_A_BATCH = 256
+_MAX_SLABS_IN_A_BATCH = 256
 _ALIGNMENT = 64
 
 
@@ -64,7 +64,7 @@ class Budget(NamedTuple):
 
 
 def _parse_memory(size: int | str) -> int:
-    if (cap := parse_bytes(size, CheckpointError)) < _LEAST_MEMORY:
+    if (cap := parse_bytes(size, CheckpointError)) < _MIN_MEMORY:
         raise CheckpointError(f"a memory cap of {cap:,} bytes is too small; write it as 256MB")
     return cap
 
@@ -89,7 +89,7 @@ def lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]:
 
 
 def share_of_batch(slab: Box, most: int) -> float:
-    return max(slab.size / most, 1 / _MOST_SLABS_IN_A_BATCH)
+    return max(slab.size / most, 1 / _MAX_SLABS_IN_A_BATCH)
 
 
 def sweep(

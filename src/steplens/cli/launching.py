@@ -10,16 +10,16 @@ from pathlib import Path
 
 from steplens.api.declaration import TOOLS, Opener, Request
 from steplens.api.operations import summary
-from steplens.api.watching import watch
 from steplens.core import monitoring, recording
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import Settings
 from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX, TIMES, Options
 from steplens.core.units import format_time
-from steplens.record._facts import launched_as
-from steplens.record._launcher import end_like, launch
-from steplens.record._messages import say
+from steplens.monitor.commands import watch
+from steplens.record.facts import launched_as
+from steplens.record.launcher import end_like, launch
+from steplens.record.messages import say
 from steplens.views.names import printable
 
 

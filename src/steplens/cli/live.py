@@ -17,7 +17,7 @@ from steplens.views.names import printable
 from steplens.views.table import note_lines
 
 _SECONDS, _SECONDS_TO_READ = 1, 5
-_MOST_NOTES = 3
+_MAX_NOTES = 3
 
 
 def follow(answer: Answer, top: int) -> Answer:
@@ -32,7 +32,7 @@ def follow(answer: Answer, top: int) -> Answer:
         while True:
             is_fresh = time.monotonic() - refused_at < _SECONDS_TO_READ
             keys = Text.assemble((hint, "dim"), "  ", (printable(refusal) * is_fresh, "yellow"))
-            notes = note_lines(answer.notes, _MOST_NOTES)
+            notes = note_lines(answer.notes, _MAX_NOTES)
             screen.update(Group(keys, answer.view(top), Text(), *notes), refresh=True)
             if (key := wait_for_key()) == "q":
                 break

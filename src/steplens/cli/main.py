@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from steplens.api.declaration import Opener, Operation
 from steplens.cli.parser import COMMANDS, parse
 from steplens.core.errors import SteplensError
-from steplens.remote.url import without_secrets
+from steplens.core.redaction import without_secrets
 from steplens.views.names import printable
 
 _GATE_FAILED = 1

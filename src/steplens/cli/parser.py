@@ -15,7 +15,7 @@ from steplens.api.declaration import OPERATIONS, SCHEDULER_HELP, TOOLS, Operatio
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import DEFAULT_FOLDER, Settings
 from steplens.core.recording import Options
-from steplens.remote.url import Location, location
+from steplens.fs.url import Location, location
 from steplens.web import commands as _registers_its_commands  # noqa: F401
 
 DEMO_FOLDER = Path(__file__).with_name("demo")

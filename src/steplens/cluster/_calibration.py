@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from steplens.cluster._checks import check_choice, check_counts
 from steplens.cluster._simulation.pricing import Pricer, curve_name, curve_sizes
 from steplens.cluster._workloads.graph import Graph, Kernel
 from steplens.cluster._workloads.workload import backend
+from steplens.core.checks import check_choice, check_counts
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from steplens.cluster._checks import check_choice, check_counts, check_type
 from steplens.cluster._costs import Costs
 from steplens.cluster._real import Real
 from steplens.cluster._simulation.lifetimes import PeakMemory
 from steplens.cluster._virtual import Virtual
 from steplens.cluster._workloads.workload import Workload
+from steplens.core.checks import check_choice, check_counts, check_type
 from steplens.core.errors import SteplensError
 from steplens.core.notes import listed
 from steplens.costs.kernels import WIDTHS

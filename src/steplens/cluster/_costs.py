@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from steplens.api.run import Run
 from steplens.cluster._simulation.lifetimes import op_label
 from steplens.cluster._simulation.pricing import Price
 from steplens.cluster._simulation.simulator import Times
 from steplens.cluster._workloads.graph import VIEW, Graph
 from steplens.core.notes import Note
-from steplens.run.run import Run
 
 
 @dataclass(frozen=True, slots=True)

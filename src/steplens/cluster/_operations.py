@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self, get_args
 
-from steplens.cluster._checks import check_choice, check_counts
+from steplens.core.checks import check_choice, check_counts
 from steplens.core.errors import SteplensError
 from steplens.core.units import US
 from steplens.costs import collectives, kernels

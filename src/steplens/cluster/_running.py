@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Protocol
 
+from steplens.api.run import Run
 from steplens.cluster._simulation.emitting import run_of
 from steplens.cluster._simulation.lifetimes import LiveTensor
 from steplens.core.notes import Note
-from steplens.readers.read import read_file
+from steplens.ingest.read import read_file
 from steplens.readers.rules import Rules
-from steplens.run.run import Run
 from steplens.store.capture import Capture
 
 

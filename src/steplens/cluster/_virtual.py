@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from steplens.api.run import Run
 from steplens.cluster._costs import Costs, op_costs
 from steplens.cluster._predictions.prediction import predict
 from steplens.cluster._simulation.emitting import emit
@@ -26,7 +27,6 @@ from steplens.costs.constants import fitted
 from steplens.devices.catalogue import CPU, usable_bytes
 from steplens.devices.hardware import Hardware
 from steplens.devices.machine import DeviceInfo
-from steplens.run.run import Run
 from steplens.store.capture import MODELLED
 from steplens.store.schema import HOST
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 Level = Literal["warning", "info"]
 
-_MOST_OF_A_KIND, _MOST_ALIKE = 10, 4
+_MAX_OF_A_KIND, _MAX_ALIKE = 10, 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Notes:
 
 def _abridged(notes: list[Note]) -> list[Note]:
     """A folder may hold a million files that are no traces. Every warning is kept."""
-    shown, rest = notes[:_MOST_OF_A_KIND], notes[_MOST_OF_A_KIND:]
+    shown, rest = notes[:_MAX_OF_A_KIND], notes[_MAX_OF_A_KIND:]
     if not rest or rest[0].level == "warning":
         return notes
     count = sum(note.count for note in rest)
@@ -75,7 +75,7 @@ def condensed(notes: Iterable[Note]) -> list[Note]:
         by_kind.setdefault((note.kind, note.level), []).append(note)
     found = []
     for first, *rest in by_kind.values():
-        if len(rest) < _MOST_ALIKE:
+        if len(rest) < _MAX_ALIKE:
             found += [first, *rest]
         else:
             found += [replace(first, message=f"{first.message} (and {len(rest):,} more like it)")]

@@ -12,6 +12,7 @@ from steplens.core.errors import SteplensError
 Numbers: TypeAlias = int | str | Iterable[int] | None
 
 _RANGE = re.compile(r"\s*(\d{1,18})\s*(?:(-|–)\s*+(\d{1,18})?\s*)?")
+_WHOLE = re.compile(r"([0-9]{1,19})(?:\.0)?")
 _OPEN_END = 2**62
 
 
@@ -69,3 +70,10 @@ def natural_key(text: str) -> list[tuple[int, str]]:
     """Sorts worker2 before worker10."""
     parts = re.split(r"([0-9]+)", text)
     return [(len(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
+
+
+def whole_number(value: object, below: int = 2**62) -> int | None:
+    """A count or id, which may have been saved as "7" or 7.0."""
+    if isinstance(value, str | float) and (match := _WHOLE.fullmatch(str(value))):
+        value = int(match[1])
+    return value if type(value) is int and 0 <= value < below else None

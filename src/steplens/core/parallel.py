@@ -9,7 +9,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 # Past this, the parts that hold the GIL set the pace, and more threads only add memory.
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 # Inputs worked on side by side may add up to this much, which bounds memory.
 _BYTES_AT_ONCE = 2 << 30
 _BYTES_WORTH_A_THREAD = 16 << 20
@@ -18,7 +18,7 @@ _BYTES_WORTH_A_THREAD = 16 << 20
 def cores() -> int:
     """The cores that this process may use, which in a container is not all of the machine's."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_THREADS)
+    return min(usable or 1, _MAX_THREADS)
 
 
 def workers_for(sizes: Sequence[int]) -> int:

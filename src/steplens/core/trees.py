@@ -8,7 +8,7 @@ import numpy as np
 from steplens.core.arrays import NONE, Flags, Ints, follow, runs
 
 # Climbing is quickest for a few rows of a shallow tree. Spans that never end nest without limit.
-_MOST_CLIMBS = 100
+_MAX_CLIMBS = 100
 
 
 def levels(parent: Ints) -> list[Ints]:
@@ -40,7 +40,7 @@ def nearest(parent: Ints, wanted: Flags, rows: Ints) -> Ints:
     """For each row: itself if wanted, else its closest wanted ancestor, else none."""
     found = rows.copy()
     climbing = np.flatnonzero(~follow(wanted, found, True))
-    for _ in range(_MOST_CLIMBS):
+    for _ in range(_MAX_CLIMBS):
         if not len(climbing):
             return found
         found[climbing] = parent[found[climbing]]
@@ -51,7 +51,7 @@ def nearest(parent: Ints, wanted: Flags, rows: Ints) -> Ints:
 def outermost(parent: Ints, wanted: Flags, rows: Ints) -> Ints:
     """For each row, the wanted one closest to the root among it and its ancestors, or none."""
     found = above = nearest(parent, wanted, rows)
-    for _ in range(_MOST_CLIMBS):
+    for _ in range(_MAX_CLIMBS):
         if not (above >= 0).any():
             return found
         above = nearest(parent, wanted, follow(parent, above))

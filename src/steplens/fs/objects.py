@@ -22,11 +22,10 @@ import msgspec
 
 from steplens.core.errors import SteplensError
 from steplens.core.units import SECOND
-from steplens.fs import drafts
+from steplens.fs import drafts, stores
 from steplens.fs.disk import Check
-from steplens.remote import stores
-from steplens.remote.failures import MissingError, StoreError
-from steplens.remote.url import Url
+from steplens.fs.failures import MissingError, StoreError
+from steplens.fs.url import Url
 
 WORKPLACE = f".steplens{drafts.PARTIAL_SUFFIX}"
 COMMIT = "commit.json"

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple
 
 LARGEST = sys.float_info.max
-_MOST_LIMITS = 1000
+_MAX_LIMITS = 1000
 
 
 class Buckets:
@@ -19,8 +19,8 @@ class Buckets:
         # Prometheus's and TensorFlow's ways to spell the last bucket.
         if limits and limits[-1] >= LARGEST:
             limits.pop()
-        if not 0 < len(limits) <= _MOST_LIMITS:
-            raise ValueError(f"buckets need 1 to {_MOST_LIMITS} limits, not {len(limits)}")
+        if not 0 < len(limits) <= _MAX_LIMITS:
+            raise ValueError(f"buckets need 1 to {_MAX_LIMITS} limits, not {len(limits)}")
         for low, high in pairwise([-math.inf, *limits, LARGEST]):
             if not low < high:
                 raise ValueError(f"bucket limits must be finite and rise, but {high} follows {low}")
@@ -33,10 +33,10 @@ class ExponentialBuckets(Buckets):
     def __init__(self, scale: float, growth_factor: float, bucket_count: int) -> None:
         first, growth = as_float(scale, "scale"), as_float(growth_factor, "growth_factor")
         count = operator.index(bucket_count)
-        if not (first > 0 and growth > 1 and 0 < count <= _MOST_LIMITS):
+        if not (first > 0 and growth > 1 and 0 < count <= _MAX_LIMITS):
             raise ValueError(
                 f"ExponentialBuckets({scale}, {growth_factor}, {count}) needs a scale above 0, a "
-                f"growth_factor above 1, and a bucket_count from 1 to {_MOST_LIMITS}"
+                f"growth_factor above 1, and a bucket_count from 1 to {_MAX_LIMITS}"
             )
         # Repeated multiplication rounds as TensorFlow's limits do, and a power does not.
         super().__init__(accumulate(repeat(growth, count - 1), operator.mul, initial=first))

@@ -6,7 +6,7 @@ from typing import ClassVar, Generic, TypeVar
 from steplens.metrics import _cells
 from steplens.metrics._buckets import Buckets
 from steplens.metrics._definition import LONGEST_TEXT, Definition, Kind
-from steplens.metrics._registry import MOST_CELLS, REGISTRY, Series
+from steplens.metrics._registry import MAX_CELLS, REGISTRY, Series
 
 _Cell = TypeVar("_Cell")
 
@@ -17,7 +17,7 @@ class _Metric(Generic[_Cell]):
     _limits: tuple[float, ...] = ()
 
     def __init__(
-        self, name: str, description: str, *labels: str, max_cells: int = MOST_CELLS
+        self, name: str, description: str, *labels: str, max_cells: int = MAX_CELLS
     ) -> None:
         if max_cells < 1:
             raise ValueError(f"max_cells must be 1 or more, not {max_cells}")
@@ -90,7 +90,7 @@ class Sampler(_Metric[_cells.SamplerCell]):
         buckets: Buckets,
         description: str,
         *labels: str,
-        max_cells: int = MOST_CELLS,
+        max_cells: int = MAX_CELLS,
     ) -> None:
         if not isinstance(buckets, Buckets):
             raise TypeError(f"{name!r} needs Buckets or ExponentialBuckets, not {buckets!r:.40}")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from steplens.metrics._slots import Slot
 
 FOLDER_VARIABLE = "STEPLENS_METRICS_DIR"
-MOST_CELLS = 1000
+MAX_CELLS = 1000
 
 
 class Series(Words):
@@ -74,7 +74,7 @@ class Registry:
         about = (
             "Requests for cells past a metric's cap, and cells that found no space to be shared."
         )
-        self._lost = self.declare(definition, about, MOST_CELLS)
+        self._lost = self.declare(definition, about, MAX_CELLS)
         self._losses = {reason: self._loss_counter(reason) for reason in ("labels", "space")}
 
     def declare(self, definition: Definition, description: str, most_cells: int) -> Family:

@@ -16,7 +16,7 @@ from steplens.core.errors import SteplensError, os_reason
 from steplens.metrics._exposition import render
 from steplens.metrics._sharing import share
 
-_MOST_SCRAPERS, _PATIENCE_SECONDS = 16, 10
+_MAX_SCRAPERS, _PATIENCE_SECONDS = 16, 10
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 _SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -81,7 +81,7 @@ class _Listener(socketserver.ThreadingTCPServer):
         """Scrapers that hang must neither pile threads up nor keep a sound one out."""
         _SOCKETS.add(request)
         self._scrapers = [*(each for each in self._scrapers if each.fileno() >= 0), request]
-        if len(self._scrapers) > _MOST_SCRAPERS:
+        if len(self._scrapers) > _MAX_SCRAPERS:
             with suppress(OSError):
                 self._scrapers.pop(0).shutdown(socket.SHUT_RDWR)
         return True

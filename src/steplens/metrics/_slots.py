@@ -30,7 +30,7 @@ _HEADER = struct.Struct(f"{len(_MAGIC)}sQ")
 _RECORD = struct.Struct("III4x")
 # The file is sparse, and is mapped once, so that cells' addresses never change.
 _SIZE = 32 << 20
-_MOST_SLOTS = 4096
+_MAX_SLOTS = 4096
 _CAREFULLY = os.O_NONBLOCK | os.O_NOFOLLOW
 
 
@@ -76,7 +76,7 @@ class Slot:
     @classmethod
     def claim(cls, folder: Path) -> Self:
         folder.mkdir(parents=True, exist_ok=True)
-        for number in range(_MOST_SLOTS):
+        for number in range(_MAX_SLOTS):
             path = folder / f"slot{number}{SUFFIX}"
             with ExitStack() as undo:
                 try:
@@ -93,7 +93,7 @@ class Slot:
                     continue
                 undo.pop_all()
                 return slot
-        raise OSError(f"all {_MOST_SLOTS} slots are taken")
+        raise OSError(f"all {_MAX_SLOTS} slots are taken")
 
     def release(self) -> None:
         os.close(self._lock)

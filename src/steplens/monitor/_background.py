@@ -14,7 +14,7 @@ from steplens.monitor._digest import Digest
 from steplens.monitor._evaluation import ProgressWatch
 from steplens.monitor._stacks import of_frames, stop_dumping
 from steplens.monitor._writer import Writer
-from steplens.record._messages import harmlessly, one_line
+from steplens.record.messages import harmlessly, one_line
 
 _ROUNDS_BETWEEN_READINGS = 3
 _SECONDS_BETWEEN_LOOKS = 2.0

@@ -11,9 +11,9 @@ from pathlib import Path
 from steplens.core.recording import Options
 from steplens.core.units import SECOND
 from steplens.monitor._folder import Request
-from steplens.record._facts import settings
-from steplens.record._messages import one_line
-from steplens.record._session import CollectionMarks, Profiler
+from steplens.record.facts import settings
+from steplens.record.messages import one_line
+from steplens.record.session import CollectionMarks, Profiler
 
 _MIN_STEPS = 2
 # A profiler holds its events in memory, and an evaluation can have millions.

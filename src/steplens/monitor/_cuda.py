@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from steplens.core.units import MS
-from steplens.record._torch import working_device
+from steplens.record.torch_profiler import working_device
 
 # An event costs microseconds, so quick steps are sampled.
 _EVERY_NS = 250 * MS

@@ -11,7 +11,7 @@ from steplens.core.monitoring import DEVICE
 from steplens.core.units import MS, SECOND
 from steplens.monitor._clock import Marks, StepNote, lengths, marks_of
 from steplens.monitor._fences import Fences
-from steplens.record._messages import one_line, say
+from steplens.record.messages import one_line, say
 
 # A fence costs some microseconds, so steps quicker than this share one.
 _FENCE_EVERY_NS = 20 * MS

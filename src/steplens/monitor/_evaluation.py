@@ -11,7 +11,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from steplens.monitor._clock import Clock, Marks, lengths, marks_of
-from steplens.record._torch import working_device
+from steplens.record.torch_profiler import working_device
 
 _RECENT_STEPS = 9
 _MIN_RECENT_STEPS = 3

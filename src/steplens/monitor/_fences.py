@@ -10,7 +10,7 @@ from time import perf_counter_ns
 from typing import Any, Protocol
 
 from steplens.core.units import MS
-from steplens.record._torch import working_device
+from steplens.record.torch_profiler import working_device
 
 _RELAXED_CAPTURE_MODE = 2
 _POLL_SECONDS = 0.1

@@ -13,12 +13,12 @@ from steplens.core.notes import Notes, listed
 from steplens.core.numbers import NumberSet, briefly
 from steplens.core.units import SECOND, plural
 from steplens.fs.disk import write_file, writing
+from steplens.ingest.search import require_path
 from steplens.monitor._folder import REQUEST, Folder, Incident, Report, Request
 from steplens.monitor._health import ENDED, Rank, survey, trouble_of
 from steplens.monitor._recent import WINDOW, Recent, SlowRank, slow_rank, typical
 from steplens.monitor._sensors import THROTTLES
-from steplens.readers.files.search import require_path
-from steplens.record._claims import job_folders
+from steplens.record.claims import job_folders
 
 _HISTORY, _MAX_INCIDENTS = 600, 20
 _LASTING = 0.05

@@ -23,12 +23,12 @@ from steplens.monitor._evaluation import ProgressWatch
 from steplens.monitor._fences import fences_for, working_framework
 from steplens.monitor._phases import watch_phases
 from steplens.monitor._sensors import Sensors
-from steplens.record._facts import launched_as
-from steplens.record._hooks import before_calls, replaced
-from steplens.record._jax import JaxProfiler
-from steplens.record._messages import harmlessly
-from steplens.record._recorder import FRAMEWORKS
-from steplens.record._session import Profiler
+from steplens.record.facts import launched_as
+from steplens.record.hooks import before_calls, replaced
+from steplens.record.jax_profiler import JaxProfiler
+from steplens.record.messages import harmlessly
+from steplens.record.recorder import FRAMEWORKS
+from steplens.record.session import Profiler
 
 _MAX_UNDIGESTED = 50_000
 

@@ -17,8 +17,8 @@ from steplens.core.monitoring import DEFAULT_FOLDER, INPUT, VARIABLE, Settings
 from steplens.metrics._timers import enter_range
 from steplens.monitor._clock import Clock
 from steplens.monitor._loop import Loop
-from steplens.record._hooks import OnImport
-from steplens.record._recorder import FRAMEWORKS, loaded_frameworks
+from steplens.record.hooks import OnImport
+from steplens.record.recorder import FRAMEWORKS, loaded_frameworks
 
 _Batch = TypeVar("_Batch")
 _MAX_PHASES, _LONGEST_NAME = 50, 100

@@ -10,7 +10,7 @@ from typing import Any
 
 from steplens.core.monitoring import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
 from steplens.monitor._clock import Clock
-from steplens.record._hooks import before_calls, replaced
+from steplens.record.hooks import before_calls, replaced
 
 
 def watch_phases(clock: Clock, undo: ExitStack) -> None:

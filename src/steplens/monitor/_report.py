@@ -13,17 +13,17 @@ from rich.text import Text
 from steplens.analysis.diagnose import diagnose
 from steplens.analysis.ranks import Straggler, ranks
 from steplens.analysis.roofline import roofline
+from steplens.api.sides import compared
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, Notes, listed
 from steplens.core.progress import Progress
 from steplens.core.units import format_time
 from steplens.fs.disk import write_file
+from steplens.ingest.loading import load
 from steplens.monitor._folder import HEALTHY, SLOWDOWN, Folder, Report, Request
 from steplens.monitor._triggers import SKIPPED
 from steplens.readers.rules import Rules
-from steplens.record._folder import JAX_SUFFIX, TORCH_SUFFIX
-from steplens.run.loading import load
-from steplens.run.sides import compared
+from steplens.record.folder import JAX_SUFFIX, TORCH_SUFFIX
 from steplens.store.dataset import Dataset
 from steplens.views import compare
 from steplens.views.compare_layout import ComparisonView

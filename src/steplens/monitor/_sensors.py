@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from steplens.core.monitoring import HOST
-from steplens.record._torch import working_device
+from steplens.record.torch_profiler import working_device
 
 # NVML's reasons for a low clock, less being idle and what an administrator has set.
 THROTTLES = {"power_cap": 0x04, "hardware": 0x08, "heat": 0x20 | 0x40, "power_brake": 0x80}

@@ -11,8 +11,8 @@ from steplens.core.monitoring import Settings
 from steplens.monitor._capture import OVERRAN, Capturer, Taken
 from steplens.monitor._digest import Digest
 from steplens.monitor._folder import HEALTHY, SLOWDOWN, Folder, Incident, Report, Request, Status
-from steplens.record._folder import store_facts, store_trace
-from steplens.record._messages import say
+from steplens.record.folder import store_facts, store_trace
+from steplens.record.messages import say
 
 # For this many polls, a request that cannot be read may still be being written.
 _POLLS_FOR_A_REQUEST = 5

@@ -15,8 +15,8 @@ from steplens.monitor._folder import Folder, Incident, Status
 from steplens.monitor._health import look_at, of_one_job, survey, trouble_of
 from steplens.monitor._stacks import dump_on_signals
 from steplens.monitor._triggers import Triggers
-from steplens.record._claims import Claim, claim_folder
-from steplens.record._messages import say
+from steplens.record.claims import Claim, claim_folder
+from steplens.record.messages import say
 
 _MAX_WAITING_LINES, _MAX_INCIDENTS = 20_000, 50
 _ROUNDS_BETWEEN_LOOKS = 3

@@ -13,13 +13,12 @@ import msgspec
 from steplens.core import limits
 from steplens.core.errors import LimitError, NotATraceError, SteplensError, os_reason
 from steplens.core.notes import Note, Notes
+from steplens.core.unpickling import load_data
 from steplens.readers.chrome.exported import ExportedCapture, split_export
 from steplens.readers.chrome.merged import split_merged
 from steplens.readers.chrome.reader import WANTED, capture_of
 from steplens.readers.dumps import flight, snapshot
 from steplens.readers.dumps.sharing import require_unshared
-from steplens.readers.files.streams import Stream, as_utf8
-from steplens.readers.files.unwrap import Document
 from steplens.readers.monitor_log import is_monitor_log, read_monitor_log
 from steplens.readers.nsight.export import SQLITE_MAGIC, read_export
 from steplens.readers.nsight.report import export_report, is_report
@@ -28,8 +27,9 @@ from steplens.readers.paddle.text import is_paddle_json, read_paddle_json
 from steplens.readers.rules import Rules
 from steplens.readers.scan.document import find_next_trace
 from steplens.readers.scan.raw import RawTrace, read_raw
-from steplens.readers.unpickling import load_data
+from steplens.readers.streams import Stream, as_utf8
 from steplens.readers.unsupported import refuse_unsupported
+from steplens.readers.unwrap import Document
 from steplens.readers.xplane.exported import from_json, is_exported_xplane
 from steplens.readers.xplane.proto import is_xplane, read_xplane
 from steplens.store.capture import Capture

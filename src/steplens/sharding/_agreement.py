@@ -22,7 +22,7 @@ Answers = list[tuple[Any, list[int]]]
 """Each distinct answer, with the ranks that gave it."""
 
 _SHORT_TEXT = 64
-_MOST_VERSIONS = 4
+_MAX_VERSIONS = 4
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,9 @@ def require_agreement(answers: Answers) -> None:
         versions = grouped((r, own.get(topic, "absent")) for own, ranks in claims for r in ranks)
         if len(versions) > 1:
             told = [f"{text} on {named('rank', ranks)}" for text, ranks in versions]
-            more = " and others" * (len(told) > _MOST_VERSIONS)
+            more = " and others" * (len(told) > _MAX_VERSIONS)
             raise DisagreementError(
-                f"ranks disagree about {topic}: {'; '.join(told[:_MOST_VERSIONS])}{more}. "
+                f"ranks disagree about {topic}: {'; '.join(told[:_MAX_VERSIONS])}{more}. "
                 "Make the same call on every rank"
             )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from steplens.sharding._errors import ShardingError
 
-MOST_DEVICES = 1 << 20
+MAX_DEVICES = 1 << 20
 
 
 def format_devices(devices: Iterable[int]) -> str:
@@ -25,8 +25,8 @@ def parse_devices(text: str) -> list[int]:
         if not match:
             raise ShardingError(f"{text!r} is no list of devices; write it as 0-3,8")
         first, last = int(match[1]), int(match[2] or match[1])
-        if len(devices) + abs(last - first) >= MOST_DEVICES:
-            raise ShardingError(f"{text!r} names more than {MOST_DEVICES:,} devices")
+        if len(devices) + abs(last - first) >= MAX_DEVICES:
+            raise ShardingError(f"{text!r} names more than {MAX_DEVICES:,} devices")
         step = 1 if last >= first else -1
         devices += range(first, last + step, step)
     return devices

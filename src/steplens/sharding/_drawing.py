@@ -10,8 +10,8 @@ from steplens.sharding._devices import format_devices
 from steplens.sharding._layout import Layout
 from steplens.sharding._splits import Shape
 
-_MOST_ROWS = 8
-_MOST_COLUMNS = 8
+_MAX_ROWS = 8
+_MAX_COLUMNS = 8
 _WIDEST_CELL = 24
 _GAP = "…"
 
@@ -77,7 +77,7 @@ def _picture(layout: Layout, shape: Shape | None) -> _Picture:
         text = " + ".join(format_devices(sorted(term)) for term in holders[row, column].tolist())
         return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 1] + _GAP
 
-    rows, columns = _shown(holders.shape[0], _MOST_ROWS), _shown(holders.shape[1], _MOST_COLUMNS)
+    rows, columns = _shown(holders.shape[0], _MAX_ROWS), _shown(holders.shape[1], _MAX_COLUMNS)
     return _Picture(
         f"{layout} on {layout.mesh}".strip(),
         [label(across, column) for column in columns],

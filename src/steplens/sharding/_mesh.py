@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from steplens.core.arrays import Ints
-from steplens.sharding._devices import MOST_DEVICES, format_devices, named, parse_devices
+from steplens.sharding._devices import MAX_DEVICES, format_devices, named, parse_devices
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 
 Axes = str | Mapping[str, int] | Iterable[tuple[str, int]]
 
-_MOST_AXES = 32
+_MAX_AXES = 32
 _RESERVED_NAMES = ("match", "unsharded")
 
 
@@ -162,8 +162,8 @@ def read_axes(axes: Axes, device_count: int | None) -> tuple[tuple[str, ...], tu
     names, sizes = tuple(name for name, _ in pairs), [size for _, size in pairs]
     if not pairs:
         raise ShardingError("a mesh needs an axis; write it as dp=2,tp=4")
-    if len(pairs) > _MOST_AXES:
-        raise ShardingError(f"a mesh of {len(pairs):,} axes is over the limit of {_MOST_AXES}")
+    if len(pairs) > _MAX_AXES:
+        raise ShardingError(f"a mesh of {len(pairs):,} axes is over the limit of {_MAX_AXES}")
     for name, size in pairs:
         if not isinstance(name, str) or not name.isidentifier() or name in _RESERVED_NAMES:
             raise ShardingError(f"{name!r} cannot name a mesh axis; use a word such as dp")
@@ -175,8 +175,8 @@ def read_axes(axes: Axes, device_count: int | None) -> tuple[tuple[str, ...], tu
                 "or -1 for one axis along with the devices"
             )
     known = abs(math.prod(sizes))
-    if known > MOST_DEVICES:
-        raise ShardingError(f"a mesh of {known:,} devices is over the limit of {MOST_DEVICES:,}")
+    if known > MAX_DEVICES:
+        raise ShardingError(f"a mesh of {known:,} devices is over the limit of {MAX_DEVICES:,}")
     if -1 in sizes and device_count is not None:
         if device_count % known or not device_count:
             raise ShardingError(f"{device_count} devices do not fill a mesh of shape {sizes}")

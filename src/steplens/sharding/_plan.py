@@ -24,7 +24,7 @@ from steplens.sharding._splits import Shape, read_shape
 from steplens.sharding._topology import Topology
 from steplens.sharding._transfers import Transfers, joined
 
-_LEAST_DEFAULT_CAP, _MOST_DEFAULT_CAP = 4 << 20, 256 << 20
+_MIN_DEFAULT_CAP, _MAX_DEFAULT_CAP = 4 << 20, 256 << 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -203,7 +203,7 @@ def largest_shard(layout: Layout, shape: Shape) -> int:
 
 def cap_for(max_temp_bytes: int | None, held_bytes: int, element_bytes: int) -> int:
     if max_temp_bytes is None:
-        return min(max(held_bytes // 4, _LEAST_DEFAULT_CAP), _MOST_DEFAULT_CAP)
+        return min(max(held_bytes // 4, _MIN_DEFAULT_CAP), _MAX_DEFAULT_CAP)
     if not isinstance(max_temp_bytes, Integral) or max_temp_bytes < element_bytes:
         raise ShardingError(
             f"a cap of {max_temp_bytes!r} on temporary bytes holds no element of {element_bytes} "

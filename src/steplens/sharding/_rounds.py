@@ -11,7 +11,7 @@ from steplens.sharding._transfers import Transfers, cut
 
 # Below this a message costs more in latency than in bytes.
 _SMALLEST_SLAB_BYTES = 256 << 10
-_MOST_ROUNDS = 20_000
+_MAX_ROUNDS = 20_000
 
 
 def in_flight(transfers: Transfers, devices: int) -> Ints:
@@ -31,7 +31,7 @@ def in_rounds(
     if fewest <= 1:
         ordered = transfers if turn is None else transfers.where(_order(turn))
         return replace(ordered, round=np.full(len(ordered), first, np.int32))
-    if fewest > _MOST_ROUNDS:
+    if fewest > _MAX_ROUNDS:
         raise LimitError(f"a cap of {cap:,} temporary bytes takes {fewest:,} rounds; raise it")
     require_few_enough(int(transfers.bytes.sum()) // cap)
     turn = _staggered(transfers) if turn is None else turn

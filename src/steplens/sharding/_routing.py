@@ -18,7 +18,7 @@ from steplens.sharding._senders import Places, with_senders
 from steplens.sharding._splits import Shape
 from steplens.sharding._transfers import COPY, FORWARD, REDUCE, Transfers, cut, unassigned
 
-MOST_TRANSFERS = 40_000_000
+MAX_TRANSFERS = 40_000_000
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class _Cells:
 
 
 def require_few_enough(transfers: int) -> None:
-    if transfers > MOST_TRANSFERS:
+    if transfers > MAX_TRANSFERS:
         raise LimitError(
-            f"this plan has about {transfers:,} transfers, and at most {MOST_TRANSFERS:,} are "
+            f"this plan has about {transfers:,} transfers, and at most {MAX_TRANSFERS:,} are "
             "listed; raise the cap on temporary memory, or change one mesh axis at a time"
         )
 

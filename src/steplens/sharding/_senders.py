@@ -10,8 +10,8 @@ from steplens.sharding._transfers import Transfers, cut
 
 # Sharing a box among idle senders is worth a message more only for large boxes.
 _SMALLEST_SHARE_BYTES = 1 << 20
-_MOST_SHARES = 8
-_MOST_DISTANCES = 4_000_000
+_MAX_SHARES = 8
+_MAX_DISTANCES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def with_senders(
     if may_cut:
         count = np.bincount(first)[first]
         shares = np.minimum(size // np.gcd(size, count), wanted.bytes // _SMALLEST_SHARE_BYTES)
-        wanted, rows, _ = cut(wanted, np.where(count < 4 * size, shares.clip(1, _MOST_SHARES), 1))
+        wanted, rows, _ = cut(wanted, np.where(count < 4 * size, shares.clip(1, _MAX_SHARES), 1))
         shard, first, size = shard[rows], first[rows], size[rows]
     order = np.argsort(first * len(places.position) + places.position[wanted.receiver], stable=True)
     totals = sums(first, wanted.bytes, len(members))
@@ -49,7 +49,7 @@ def with_senders(
     sender = np.empty_like(wanted.receiver)
     sender[order] = members[pool + (middle / totals[pool] * size[order]).astype(np.int64)]
     balanced = replace(wanted, sender=sender)
-    if places.hops is None or len(wanted) * holders.shape[1] > _MOST_DISTANCES:
+    if places.hops is None or len(wanted) * holders.shape[1] > _MAX_DISTANCES:
         return balanced
     nearest = _from_nearest(balanced, holders[shard], places.hops)
     return min(nearest, balanced, key=lambda choice: _busiest(choice, len(places.position)))

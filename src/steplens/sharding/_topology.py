@@ -10,7 +10,7 @@ import numpy as np
 from steplens.core.arrays import NONE, Ints, find, ordinals
 from steplens.core.units import plural
 from steplens.sharding import _torus
-from steplens.sharding._devices import MOST_DEVICES, format_devices, named
+from steplens.sharding._devices import MAX_DEVICES, format_devices, named
 from steplens.sharding._errors import ShardingError
 from steplens.sharding._mesh import Axes, Mesh, read_axes
 from steplens.sharding._senders import Places
@@ -42,8 +42,8 @@ class Topology:
     @classmethod
     def islands(cls, count: int, size: int) -> "Topology":
         """`Topology.islands(4, 8)` is four hosts with eight consecutive devices each."""
-        if min(count, size) < 1 or count * size > MOST_DEVICES:
-            raise ShardingError(f"{count} islands of {size} are not 1 to {MOST_DEVICES:,} devices")
+        if min(count, size) < 1 or count * size > MAX_DEVICES:
+            raise ShardingError(f"{count} islands of {size} are not 1 to {MAX_DEVICES:,} devices")
         return cls.from_hosts(device // size for device in range(count * size))
 
     @classmethod
@@ -58,7 +58,7 @@ class Topology:
     @classmethod
     def torus(cls, shape: Sequence[int], cores: int = 1, wraps: bool = False) -> "Topology":
         """A grid of chips in up to three dimensions. Ids count cores first, then x, y and z."""
-        if len(shape) > 3 or min(*shape, cores, 1) < 1 or math.prod(shape) * cores > MOST_DEVICES:
+        if len(shape) > 3 or min(*shape, cores, 1) < 1 or math.prod(shape) * cores > MAX_DEVICES:
             raise ShardingError(f"{tuple(shape)} with {cores} cores is no torus; try (4, 4, 8)")
         x, y, z = (*shape, 1, 1, 1)[:3]
         places = tuple((i, j, k, core) for k, j, i, core in np.ndindex(z, y, x, cores))

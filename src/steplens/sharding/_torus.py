@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from steplens.core.arrays import Ints
-from steplens.sharding._devices import MOST_DEVICES
+from steplens.sharding._devices import MAX_DEVICES
 from steplens.sharding._errors import ShardingError
 
 
 def validate(shape: Sequence[int], places: Sequence[Sequence[int]], devices: int) -> None:
-    if len(shape) != 4 or min(shape) < 1 or math.prod(shape) > MOST_DEVICES:
+    if len(shape) != 4 or min(shape) < 1 or math.prod(shape) > MAX_DEVICES:
         raise ShardingError(f"a torus has four positive sizes (x, y, z, cores), not {list(shape)}")
     if len(places) != devices or len(set(places)) != devices:
         raise ShardingError(f"{devices} devices need as many coordinates, not {len(set(places))}")

@@ -192,7 +192,7 @@ def _code_version() -> str:
     """A digest of the code that fills the tables: no version number to forget to raise."""
     package = Path(__file__).parents[1]
     digest = hashlib.blake2b()
-    for part in ("core", "store", "readers", "taxonomy"):
+    for part in ("core", "store", "readers", "taxonomy", "ingest"):
         for path in sorted((package / part).rglob("*")):
             if path.suffix in (".py", ".toml", ".so", ".pyd"):
                 digest.update(path.read_bytes())

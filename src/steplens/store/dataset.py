@@ -9,14 +9,14 @@ from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import Numbers, NumberSet
 from steplens.core.parallel import map_in_threads, threads_for
-from steplens.remote.scheduler import Scheduler, in_order
+from steplens.core.workers.scheduler import Scheduler, in_order
 from steplens.store.capture import CaptureInfo, Tables
 
 _Result = TypeVar("_Result")
 
 # About what an event takes in a trace file, the measure in which concurrency is bounded.
 _BYTES_PER_ENTRY = 250
-_MOST_KEPT = 16
+_MAX_KEPT = 16
 _ENTRIES_KEPT = 5_000_000
 
 
@@ -117,7 +117,7 @@ class Dataset:
     def keeping_tables(self) -> Self:
         """For an analysis of several passes: a run of a few captures loads each only once."""
         sizes = sorted(part.info.entries for part in self.parts)
-        if self.scheduler or len(sizes) > _MOST_KEPT or sum(sizes[:-1]) > _ENTRIES_KEPT:
+        if self.scheduler or len(sizes) > _MAX_KEPT or sum(sizes[:-1]) > _ENTRIES_KEPT:
             return self
         kept = (
             replace(part, stored=Stored(part.info, cache(part.load)), offset_ns=0)

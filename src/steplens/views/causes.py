@@ -3,7 +3,7 @@
 import re
 
 from steplens.analysis.compare.rows import SYNC, Row
-from steplens.analysis.ledger.model import WORK, Part
+from steplens.analysis.step_profile.model import WORK, Part
 from steplens.core.trees import shared_start
 from steplens.views.names import shortened
 

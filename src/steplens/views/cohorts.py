@@ -24,7 +24,7 @@ _NOTICEABLE = 0.02
 # Figures with no gap between them are still split if they span this much.
 _WIDEST = 4
 _RARE = 20
-_FEWEST_OF_A_KIND, _LONGEST_LABEL = 3, 3
+_MIN_OF_A_KIND, _LONGEST_LABEL = 3, 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def cohorts(
     by_kind = defaultdict(list)
     for item in items:
         by_kind[kind(item)].append(item)
-    share = max(most // max(len(by_kind), 1), min(_FEWEST_OF_A_KIND, most))
+    share = max(most // max(len(by_kind), 1), min(_MIN_OF_A_KIND, most))
     found = []
     for own in by_kind.values():
         values = np.array(list(map(figures, own)), float).reshape(len(own), -1)

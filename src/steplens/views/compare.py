@@ -9,11 +9,11 @@ from steplens.analysis.compare.context import CommChange, MemoryChange
 from steplens.analysis.compare.gate import Gate
 from steplens.analysis.compare.rows import Row
 from steplens.analysis.compare.verdict import SAME_WITHIN
-from steplens.analysis.ledger.model import Part
+from steplens.analysis.step_profile.model import Part
 from steplens.core.units import format_bytes, format_change, format_time, plural
 from steplens.views.causes import before_and_after, counts, story
 
-DEFAULT_TOP, _MOST_LINES = 6, 4
+DEFAULT_TOP, _MAX_LINES = 6, 4
 # Of the change, or of the step where that is more: what is smaller is not worth a line.
 _SMALL, _SMALL_OF_STEP = 0.02, 0.001
 _LARGE, _MOSTLY = 0.1, 0.6
@@ -149,11 +149,11 @@ class Report:
                 "Peak memory" if found.delta_ns is not None else "At the peak", list(self._memory())
             ),
             Section("Diagnoses", self._cut(findings)),
-            Section("Setup", self._cut(settings, 2 * _MOST_LINES)),
+            Section("Setup", self._cut(settings, 2 * _MAX_LINES)),
         ]
         return [section for section in sections if section.lines]
 
-    def _cut(self, lines: list[str], most: int = _MOST_LINES) -> list[str]:
+    def _cut(self, lines: list[str], most: int = _MAX_LINES) -> list[str]:
         if not self.top or len(lines) <= most + 1:
             return lines
         return [*lines[:most], f"and {len(lines) - most} more"]
@@ -188,9 +188,7 @@ class Report:
             if 50 * abs(r.delta_bytes) > abs(memory.delta_bytes) > memory.old_bytes / 200
         ]
         most = (
-            (self.top if self.difference.delta_ns is None else _MOST_LINES - 1)
-            if self.top
-            else None
+            (self.top if self.difference.delta_ns is None else _MAX_LINES - 1) if self.top else None
         )
         shown = (rows if self.top else memory.rows)[:most]
         for row in shown:

@@ -23,7 +23,7 @@ _COLOURS = {
 }
 _AMOUNT, _NARROWEST_NAME, _WITH_SOURCE = 11, 20, 2
 # GitHub refuses a comment of over 65,536 characters.
-_MOST_MARKDOWN_ROWS, _MOST_MARKDOWN_LINES, _LONGEST_CELL = 50, 12, 300
+_MAX_MARKDOWN_ROWS, _MAX_MARKDOWN_LINES, _LONGEST_CELL = 50, 12, 300
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def markdown(report: Report, notes: Sequence[Note]) -> str:
     blocks = [f"### {report.headline}", " ".join(report.support)]
     blocks += [f"**{gate_line(gate)}**" for gate in report.difference.gates]
     if lines := report.causes:
-        if len(lines) > _MOST_MARKDOWN_ROWS + 1:
-            lines = Report(report.difference, _MOST_MARKDOWN_ROWS).causes
+        if len(lines) > _MAX_MARKDOWN_ROWS + 1:
+            lines = Report(report.difference, _MAX_MARKDOWN_ROWS).causes
         table = ["| Change | Phase | Where | Old → new | What |", "|--:|---|---|---|---|"]
         for line in lines:
             amount, times = (
@@ -95,8 +95,8 @@ def markdown(report: Report, notes: Sequence[Note]) -> str:
 
 
 def _bullets(lines: Sequence[str]) -> str:
-    more = len(lines) - _MOST_MARKDOWN_LINES
-    shown = [f"- {_code(line)}" for line in lines[:_MOST_MARKDOWN_LINES]]
+    more = len(lines) - _MAX_MARKDOWN_LINES
+    shown = [f"- {_code(line)}" for line in lines[:_MAX_MARKDOWN_LINES]]
     return "\n".join(shown + [f"- and {more} more"] * (more > 0))
 
 

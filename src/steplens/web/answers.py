@@ -6,7 +6,7 @@ from typing import Self
 
 from steplens.api.declaration import OPERATIONS, Answer, Budget, Opener, Request
 from steplens.core.progress import Progress
-from steplens.remote.url import Location
+from steplens.fs.url import Location
 from steplens.store.dataset import Dataset
 from steplens.web.library import Library, Once
 

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 
+from steplens.compat.visualdl.api import ProfilerApi
 from steplens.core.errors import SteplensError
 from steplens.web import timeline
 from steplens.web.assets import STATIC, plotly_script
@@ -18,7 +19,6 @@ from steplens.web.library import Library, UnknownRunError
 from steplens.web.listing import encodable
 from steplens.web.pages import page_endpoints
 from steplens.web.parameters import parsed
-from steplens.web.visualdl.api import ProfilerApi
 
 _TYPES = {
     ".html": "text/html",

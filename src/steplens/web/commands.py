@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from steplens.api.comparing import compare
+from steplens.api.compare_commands import compare
 from steplens.api.declaration import About, Answer, Opener, operation
 from steplens.core.errors import SteplensError
-from steplens.remote.url import Location
+from steplens.fs.url import Location
 
 
 @operation(route=False)

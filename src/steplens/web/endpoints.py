@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from steplens import __version__
 from steplens.api.declaration import OPERATIONS, About, Operation, declared
-from steplens.api.watching import watch
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.core.progress import Progress
+from steplens.monitor.commands import watch
 from steplens.views.machine import JSON_VERSION, csv_pieces, json_pieces, to_json
 from steplens.web.answers import BUDGET, Answers, answer_across
 from steplens.web.library import Library

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from steplens.core.errors import SteplensError
 from steplens.core.progress import Progress
 from steplens.core.units import SECOND
+from steplens.fs.url import Location, Url
+from steplens.ingest.loading import load
 from steplens.readers.rules import Rules
-from steplens.remote.url import Location, Url
-from steplens.run.loading import load
 from steplens.store.dataset import Dataset
 from steplens.web.listing import Listed, encodable, list_runs
 
@@ -21,7 +21,7 @@ _Value = TypeVar("_Value")
 _FRESH_SECONDS, _LOG_FRESH_SECONDS = 2, 60
 # A listing takes a request for each thousand objects, and somebody pays for those.
 _STORE_FRESH_SECONDS = 30
-_MOST_RESULTS = 64
+_MAX_RESULTS = 64
 
 
 class UnknownRunError(SteplensError):
@@ -73,7 +73,7 @@ class Library:
         self._lock = Lock()
         self._listed: dict[str, Listed] = {}
         self._listed_at = -float("inf")
-        self._datasets, self.results = Once(_MOST_RESULTS), Once(_MOST_RESULTS)
+        self._datasets, self.results = Once(_MAX_RESULTS), Once(_MAX_RESULTS)
         self.readings: dict[Listed, Reading] = {}
 
     def exists(self) -> bool:

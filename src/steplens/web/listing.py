@@ -12,18 +12,18 @@ from steplens.core.monitoring import LOG_SUFFIX
 from steplens.core.notes import Notes
 from steplens.core.numbers import natural_key
 from steplens.core.recording import SUFFIX
-from steplens.readers.files.candidates import Candidate
-from steplens.readers.files.choice import is_one_job
-from steplens.readers.files.runs import FIRST_MINUTE_NS, find_runs
-from steplens.readers.files.search import Found, search
-from steplens.readers.read import left_out
-from steplens.remote.url import Location, Url, relative
-from steplens.run.reading import Preview, previews
+from steplens.fs.url import Location, Url, relative
+from steplens.ingest.candidates import Candidate
+from steplens.ingest.choice import is_one_job
+from steplens.ingest.read import left_out
+from steplens.ingest.reading import Preview, previews
+from steplens.ingest.runs import FIRST_MINUTE_NS, find_runs
+from steplens.ingest.search import Found, search
 from steplens.store.cache import Cache
 from steplens.store.manifest import MANIFEST_NAME
 
 # Past this many, the files of a folder are surely the ranks of one job.
-_MOST_APART = 8
+_MAX_APART = 8
 _NEVER_TRACES = (".txt", ".log", ".md", ".py", ".csv", ".html", ".yaml", ".yml", ".toml", ".png")
 
 
@@ -158,7 +158,7 @@ def _places(candidates: list[Candidate]) -> Iterator[tuple[PurePosixPath, list[C
                 yield folder, own
                 yield from _older_runs(folder, own)
             is_mixed = len({each.worker for each in own if each.named_rank is None}) > 1
-            if has_runs_below or (is_mixed and len(own) <= _MOST_APART):
+            if has_runs_below or (is_mixed and len(own) <= _MAX_APART):
                 yield from ((each.location, [each]) for each in own)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 from steplens.api.declaration import About, declared
 from steplens.core.errors import SteplensError
-from steplens.remote.url import Location
+from steplens.fs.url import Location
 
 RunName = Annotated[str, About("A name from the list of runs.")]
 Ranks = Annotated[str | None, About("Only these ranks, as 3 or 0,4-7.")]

@@ -24,7 +24,7 @@ from steplens.web.pages.scope import Scope
 _MODULES = ("dom", "table", "figure", "form", "blocks", "report")
 _IMPORT, _EXPORT = re.compile(r"^import .*?;\n", re.M | re.S), re.compile(r"^export ", re.M)
 _FOR_A_SERVER = ("choice", "editor")
-_MOST_ROWS, _ANSWERS_KEPT = 300, 8
+_MAX_ROWS, _ANSWERS_KEPT = 300, 8
 _MARK = '<meta name="generator" content="steplens">'
 
 
@@ -75,7 +75,7 @@ def _still(block: Block) -> Block:
     """Without what leads to the server, and small enough to attach."""
     still = {key: value for key, value in block.items() if key not in ("csv", "links")}
     for key in {"rows", "items"} & still.keys():
-        still[key] = [each | {"link": None} for each in still[key][:_MOST_ROWS]]
+        still[key] = [each | {"link": None} for each in still[key][:_MAX_ROWS]]
     if block["type"] == "figure":
         still["lines"] = [line for line in still["lines"] if not line.startswith("Click")]
     return still

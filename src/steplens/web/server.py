@@ -12,9 +12,9 @@ from pathlib import Path
 import uvicorn
 
 from steplens.core.errors import SteplensError, os_reason
-from steplens.readers.files.search import require_path
+from steplens.fs.url import Location
+from steplens.ingest.search import require_path
 from steplens.readers.rules import Rules
-from steplens.remote.url import Location
 from steplens.views.names import printable
 from steplens.web.app import create_app
 from steplens.web.browser import has_browser, opened_in_browser

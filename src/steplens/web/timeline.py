@@ -28,10 +28,10 @@ from steplens.web.parameters import Ranks, RunName, StepNumbers
 from steplens.web.slices import CRITICAL, MATCHES, Records, dress, encoded, label, records_of
 
 # These keep an answer to about a megabyte at the very worst.
-_MOST_LANES, _MOST_BUCKETS, _WIDEST, _MOST_LABELS = 200, 24_000, 8192, 1200
-_MOST_TOTALS, _MOST_KEPT = 100, 128
+_MAX_LANES, _MAX_BUCKETS, _WIDEST, _MAX_LABELS = 200, 24_000, 8192, 1200
+_MAX_TOTALS, _MAX_KEPT = 100, 128
 # The captures share these equally.
-_MOST_HITS = 8_000_000
+_MAX_HITS = 8_000_000
 _WANTED = re.compile(r"([0-9]{1,6}):([0-9]{1,6}):([0-9]{1,5})-([0-9]{1,5})")
 
 PartNumber = Annotated[int, About("A capture's place in the layout.")]
@@ -41,7 +41,7 @@ Time = Annotated[int, About("Nanoseconds from the run's origin.")]
 @dataclass(frozen=True)
 class _View:
     dataset: Dataset
-    _kept: Once = field(default_factory=lambda: Once(_MOST_KEPT))
+    _kept: Once = field(default_factory=lambda: Once(_MAX_KEPT))
 
     @cached_property
     def _compared(self) -> tuple[list[int], dict[int, str]]:
@@ -92,7 +92,7 @@ class _View:
         ranks, numbers = NumberSet.of(rank), NumberSet.of(steps)
 
         def found() -> tuple[Ints, Ints]:
-            most = _MOST_HITS // max(
+            most = _MAX_HITS // max(
                 sum(ranks is None or p.rank in ranks for p in self.shown.parts), 1
             )
             rows, times = zip(
@@ -184,7 +184,7 @@ def slices(
     view, wanted = _view(library, run), _wanted(lanes)
     if not (start < end and 0 < width <= _WIDEST):
         raise SteplensError(f"start must be before end, and width from 1 to {_WIDEST}")
-    count = max(min(width // 2, _MOST_BUCKETS // len(wanted)), 1)
+    count = max(min(width // 2, _MAX_BUCKETS // len(wanted)), 1)
     edges = start + (np.arange(count + 1) * ((end - start) / count)).astype(np.int64)
     found: list[dict[str, Any]] = []
     for part, number, depth in wanted:
@@ -199,7 +199,7 @@ def slices(
         elif depth < len(track.lanes):
             buckets = track.lanes[depth].between(edges + shift)
             packed = records_of(buckets, start + shift, width / (end - start))
-            labels = dress(packed, index, track, _MOST_LABELS // len(wanted), width)
+            labels = dress(packed, index, track, _MAX_LABELS // len(wanted), width)
             if track.kind != "steps":
                 _mark(packed, view, part, search, critical)
             drawn = {"slices": encoded(packed), "labels": labels}
@@ -213,8 +213,8 @@ def _wanted(text: str) -> list[tuple[int, int, int]]:
     found: list[tuple[int, int, int]] = []
     for match in map(_WANTED.fullmatch, text.split(",")):
         part, track, first, last = map(int, match.groups()) if match else (0, 0, 1, 0)
-        if not 0 <= last - first < _MOST_LANES - len(found):
-            raise SteplensError(f"write up to {_MOST_LANES} lanes as capture:track:first-last")
+        if not 0 <= last - first < _MAX_LANES - len(found):
+            raise SteplensError(f"write up to {_MAX_LANES} lanes as capture:track:first-last")
         found += [(part, track, depth) for depth in range(first, last + 1)]
     return found
 
@@ -292,7 +292,7 @@ def totals(
             calls[each.name, each.kind] += each.calls
     rows = [
         {"name": name, "kind": kind, "calls": calls[name, kind], "total_ns": total}
-        for (name, kind), total in time.most_common(_MOST_TOTALS)
+        for (name, kind), total in time.most_common(_MAX_TOTALS)
     ]
     return {"rows": rows, "busy_ns": busy}
 

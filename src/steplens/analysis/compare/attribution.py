@@ -10,7 +10,7 @@ from typing import Any
 from steplens.analysis.compare.pairing import Entry, Key, Pool, grouped, pair, sides, unpaired
 from steplens.analysis.compare.rows import Describer, Row, by_module, change_of, main_kernel
 from steplens.analysis.kernel_names import family
-from steplens.analysis.ledger.model import WORK, Cell, Ledger
+from steplens.analysis.step_profile.model import WORK, Cell, Ledger
 
 BY = ("op", "kernel", "module", "phase")
 _BLANK: dict[str, Any] = dict.fromkeys(field.name for field in fields(Row))

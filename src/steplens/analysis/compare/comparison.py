@@ -19,7 +19,7 @@ from steplens.analysis.compare.gate import Gate, Limit
 from steplens.analysis.compare.interval import Side
 from steplens.analysis.compare.rows import Row
 from steplens.analysis.compare.verdict import ToRecord, Verdict
-from steplens.analysis.ledger.model import Ledger
+from steplens.analysis.step_profile.model import Ledger
 from steplens.core.notes import Notes, listed
 from steplens.core.units import format_change, format_share
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import median_low
 
-from steplens.analysis.ledger.model import Ledger, Traffic
+from steplens.analysis.step_profile.model import Ledger, Traffic
 
 # Findings are told from 2% of the step, so one near that may come and go by chance.
 _WORTH_TELLING = 0.04

@@ -9,13 +9,13 @@ from typing import Self
 
 import numpy as np
 
-from steplens.analysis.ledger.model import Timing
-from steplens.analysis.ledger.noise import LEAST_BETWEEN_RUNS, Spread
+from steplens.analysis.step_profile.model import Timing
+from steplens.analysis.step_profile.noise import MIN_BETWEEN_RUNS, Spread
 from steplens.core.arrays import Floats
 from steplens.core.student import t_quantile
 
 NORMAL_95, _TAIL = 1.96, 0.025
-USEFUL_STEPS, _MOST_RUNS = 30, 200
+USEFUL_STEPS, _MAX_RUNS = 30, 200
 # An interval of this share of a change is narrow enough to show it most times.
 _CLEARLY = 0.7
 # Steps that resemble each other also tell less about their own spread.
@@ -54,7 +54,7 @@ class Side:
             count = max(spread.count, steps)
             variance += spread.of_mean(count) / len(self.runs)
             freedom += _FREEDOM_A_STEP * (count - 1) * runs / len(self.runs)
-        least = (LEAST_BETWEEN_RUNS * self.mean) ** 2
+        least = (MIN_BETWEEN_RUNS * self.mean) ** 2
         return max(variance, least) / runs, freedom or math.inf
 
     @property
@@ -108,7 +108,7 @@ class Interval:
         `machine` is a margin that holds for one pair of runs, however many steps they have.
         """
         steps = max(USEFUL_STEPS, *(side.steps // len(side.runs) for side in (self.old, self.new)))
-        for runs in range(self.fewest_runs, _MOST_RUNS):
+        for runs in range(self.fewest_runs, _MAX_RUNS):
             if max(self._margin(runs, steps), machine / math.sqrt(runs)) <= _CLEARLY * abs(change):
                 return runs, steps
         return None

@@ -10,10 +10,10 @@ from steplens.analysis.compare.attribution import Attribution
 from steplens.analysis.compare.pairing import COMPILED, Entry, sides, work_of
 from steplens.analysis.compare.rows import Row
 from steplens.analysis.kernel_names import MATRIX_FAMILIES, family
-from steplens.analysis.ledger.model import Ledger, Part
+from steplens.analysis.step_profile.model import Ledger, Part
 
 _SOME, _MOST, _ENOUGH, _NEARLY_ALL = 0.2, 0.5, 0.8, 0.9
-_FEWEST_FOR_A_SCALE = 3
+_MIN_FOR_A_SCALE = 3
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _only_one_convolves(attribution: Attribution) -> bool:
 def _usual_growth(rows: list[Row]) -> float:
     """More layers or microbatches multiply most counts alike."""
     logs = [math.log(r.new_calls / r.old_calls) for r in rows if r.old_calls and r.new_calls]
-    return math.exp(median(logs)) if len(logs) >= _FEWEST_FOR_A_SCALE else 1
+    return math.exp(median(logs)) if len(logs) >= _MIN_FOR_A_SCALE else 1
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from steplens.analysis.compare.attribution import Attribution
 from steplens.analysis.compare.interval import NORMAL_95
 from steplens.analysis.compare.pairing import NEW, OLD, Entry, sides, work_of
 from steplens.analysis.compare.rows import Row
-from steplens.analysis.ledger.model import Part
+from steplens.analysis.step_profile.model import Part
 from steplens.core.units import US
 
-_FEWEST_CONTROLS, _SHORTEST_CONTROL = 10, 2 * US
+_MIN_CONTROLS, _SHORTEST_CONTROL = 10, 2 * US
 _MOVED, _MOST = 0.01, 0.75
 _STANDOUTS = 3
 _QUARTILES_APART = 1.349
@@ -44,7 +44,7 @@ def suspect_machine(attribution: Attribution, delta: int) -> Machine:
         for row, old, new in timed
         if row.op and row.part != Part.COMMUNICATION and min(old, new) >= _SHORTEST_CONTROL
     ]
-    if len(ratios) < _FEWEST_CONTROLS:
+    if len(ratios) < _MIN_CONTROLS:
         return Machine()
     low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
     exposed = np.array([min(row.old_ns, row.new_ns) for row, *_ in timed], float)

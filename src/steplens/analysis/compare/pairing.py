@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from steplens.analysis.kernel_names import family
-from steplens.analysis.ledger.model import Cell, Ledger, Part
+from steplens.analysis.step_profile.model import Cell, Ledger, Part
 
 OLD, NEW = 0, 1
 COMPILED, LAUNCHING, ATTENTION = "compiled code", "launching", "attention"

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from steplens.analysis.compare.interval import NORMAL_95
 from steplens.analysis.compare.pairing import Entry, Key, Pool, grouped, sides, unpaired, work_of
-from steplens.analysis.ledger.model import WORK, Cell, Ledger, Part
-from steplens.analysis.ledger.names import digests
+from steplens.analysis.step_profile.model import WORK, Cell, Ledger, Part
+from steplens.analysis.step_profile.names import digests
 from steplens.core.trees import shared_start
 
 OUTSIDE, QUEUED, SYNC = "host time outside any op", "gaps between queued kernels", "sync"

@@ -9,7 +9,7 @@ from steplens.analysis.compare.attribution import Attribution
 from steplens.analysis.compare.interval import USEFUL_STEPS, Interval
 from steplens.analysis.compare.likeness import Likeness, likeness_of
 from steplens.analysis.compare.machine import Machine, suspect_machine
-from steplens.analysis.ledger.model import Ledger
+from steplens.analysis.step_profile.model import Ledger
 
 SAME_WITHIN = 0.02
 # In a baseline of version 1: the share of a step that may lie between markers, and how far its

@@ -17,7 +17,7 @@ from steplens.store.schema import Kind, Phase
 # A shorter kernel is bound by latency, however many blocks it has.
 _SHORTEST_FILLABLE = 20 * US
 _POORLY_FILLED = 0.6
-_MOST_SPEEDUP = 4
+_MAX_SPEEDUP = 4
 _PERSISTENT = re.compile(r"persist|stream_?k|nvjet|_SK[1-9]", re.IGNORECASE)
 _GRID_OF_THREADS = re.compile(r"hip(Ext|Hcc)ModuleLaunchKernel")
 _FUSED = re.compile(r"^triton_|fused|multi_tensor_apply|act_and_mul", re.IGNORECASE)
@@ -60,7 +60,7 @@ def underfilled_gpu(subject: Subject) -> Suspicion | None:
         fix="Batch or group the work, so that each kernel has more blocks.",
         evidence=kernels[np.argsort(events.duration_ns[kernels] * (filled - 1), kind="stable")],
         size_ns=subject.time_ns(kernels),
-        change=subject.faster(kernels, np.maximum(filled, 1 / _MOST_SPEEDUP)),
+        change=subject.faster(kernels, np.maximum(filled, 1 / _MAX_SPEEDUP)),
     )
 
 

@@ -13,7 +13,7 @@ from steplens.core.intervals import Intervals
 from steplens.core.units import MS, US, format_share, format_time
 from steplens.store.schema import FRAMES, NAMED_SPANS, Kind, Phase
 
-_FEWEST_KERNELS = 10
+_MIN_KERNELS = 10
 _OFTEN = 0.1
 # Longer than both of these, a gap is some stall and not the pace of launching.
 _LONGEST_SMALL_GAP = 2 * MS
@@ -23,23 +23,23 @@ _FRAME_COST = 1 * US
 _LONG_QUEUEING = 0.05
 _REGION = re.compile(r"^Torch-Compiled Region: (\d+)/")
 _GRAPH_WORK = re.compile(r"^(aten::|triton_|CompiledFunction|## Call CompiledFxGraph)|dynamo_timed")
-_FEWEST_GRAPHS = 3
+_MIN_GRAPHS = 3
 _FUSED = re.compile(r"_foreach_|_fused_|multi_tensor_apply|[fF]used|^triton_")
 _ARITHMETIC = re.compile(r"^aten::(add|mul|div|sub|lerp|sqrt|addcmul|addcdiv|pow)_?$")
 _MATMUL = re.compile(r"^aten::(add|b|badd)?b?mm$")
-_FEWEST_KERNELS_TO_FUSE = 100
+_MIN_KERNELS_TO_FUSE = 100
 # On a CPU the loop is PyTorch's default, and costs little until the tensors are many.
-_FEWEST_OPS_TO_FUSE = 300
+_MIN_OPS_TO_FUSE = 300
 
 
 def host_bound_launches(subject: Subject) -> Suspicion | None:
     excerpt, streams = subject.excerpt, subject.timeline.streams
     kernels = excerpt.in_steps(subject.kernels)
-    if subject.per_step(len(kernels)) < _FEWEST_KERNELS:
+    if subject.per_step(len(kernels)) < _MIN_KERNELS:
         return None
     gaps = subject.idle["launch"]
     lengths = gaps.ends - gaps.starts
-    usual = np.median(lengths) if len(lengths) >= _FEWEST_KERNELS else 0
+    usual = np.median(lengths) if len(lengths) >= _MIN_KERNELS else 0
     gaps = gaps.take(lengths <= max(_LONGEST_SMALL_GAP, _STALL_OVER_USUAL * usual))
     work = streams.number[kernels]
     is_prompt = streams.issued[work] >= streams.start[work] - PROMPTLY
@@ -105,7 +105,7 @@ def graph_breaks(subject: Subject) -> Suspicion | None:
     frames = {
         match[1] for n in events.name.take(regions).tolist() if (match := _REGION.match(n or ""))
     }
-    if len(frames) < _FEWEST_GRAPHS:
+    if len(frames) < _MIN_GRAPHS:
         return None
     regions = regions[np.argsort(events.start_ns[regions], kind="stable")]
     start, end = events.spans(regions)
@@ -141,7 +141,7 @@ def unfused_optimizer(subject: Subject) -> Suspicion | None:
     kernels = excerpt.under(inside[events.kind[inside] == Kind.KERNEL], updates)
     # With no kernels in a GPU job, the optimizer has been offloaded on purpose.
     many, noun = (updates, "op") if excerpt.on_cpu else (kernels, "kernel")
-    fewest = _FEWEST_OPS_TO_FUSE if excerpt.on_cpu else _FEWEST_KERNELS_TO_FUSE
+    fewest = _MIN_OPS_TO_FUSE if excerpt.on_cpu else _MIN_KERNELS_TO_FUSE
     if not len(steps) or len(many) < fewest * len(steps):
         return None
     start, end = events.spans(updates)

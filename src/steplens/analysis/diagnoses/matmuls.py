@@ -19,7 +19,7 @@ from steplens.store.schema import Kind
 
 _MATMUL = re.compile(r"^aten::(mm|addmm|bmm|baddbmm|_scaled_mm)$")
 # Tensor cores have 8 to 16 times the peak, of which real kernels reach far less.
-_MOST_SPEEDUP = 4
+_MAX_SPEEDUP = 4
 _NARROW_LOADS = re.compile(r"align[12](?!\d)")
 _LARGE_FLOPS = 10**9
 _LARGE_DURATION = 50 * US
@@ -44,7 +44,7 @@ def fp32_matmuls(subject: Subject) -> Suspicion | None:
     device, speedup = recognise(subject.excerpt.tables.devices.name[0]), 2.0
     if device and (slow := device.matrix_tflops("fp32")):
         fast = device.matrix_tflops("bf16") or device.matrix_tflops("fp16") or slow
-        speedup = min(fast / slow, _MOST_SPEEDUP)
+        speedup = min(fast / slow, _MAX_SPEEDUP)
     has_tf32 = not device or device.tf32_tflops
     on_cores = events.name.take(kernels).where(lambda name: uses_tensor_cores(name, "matmul"))
     platform = subject.platform
@@ -95,7 +95,7 @@ def unaligned_gemm(subject: Subject) -> Suspicion | None:
     rate, aligned = flops * calls / np.maximum(time, 1), is_large & ~is_odd
     usual = (flops * calls)[aligned].sum() / time[aligned].sum() if time[aligned].any() else None
     factor: Floats = (
-        np.clip(rate / usual, 1 / _MOST_SPEEDUP, 1) if usual else np.full(len(rate), 0.5)
+        np.clip(rate / usual, 1 / _MAX_SPEEDUP, 1) if usual else np.full(len(rate), 0.5)
     )
     chosen = (is_odd & is_large & (factor < 1))[case]
     if not chosen.any():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steplens.analysis.allocations import (
-    FEWEST_STEPS,
+    MIN_STEPS,
     SMALLEST_LEAK,
     allocations_on,
     ended_at,
@@ -16,11 +16,10 @@ from steplens.analysis.platforms import Platform
 from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.core.arrays import MISSING, Ints, follow, sums
+from steplens.core.numbers import whole_number
 from steplens.core.trees import outermost
 from steplens.core.units import format_bytes
-from steplens.readers.chrome.args import decode_args
-from steplens.readers.chrome.fields import whole_number
-from steplens.readers.chrome.vocabulary import DEVICE_FREE, EXPANDABLE, POOLED_FREE
+from steplens.store.args import DEVICE_FREE, EXPANDABLE, POOLED_FREE, decode_args
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, Allocations, Kind, among
 
@@ -63,7 +62,7 @@ def memory_observations(tables: Tables, platform: Platform) -> Iterator[Observat
 
 def _leak(tables: Tables, own: Allocations) -> Observation | None:
     ends = step_ends(tables, None)
-    if not len(own) or len(ends) < FEWEST_STEPS:
+    if not len(own) or len(ends) < MIN_STEPS:
         return None
     # The first step's own rise, where optimizer state appears, is not among these.
     rises = np.diff(follow(np.cumsum(own.bytes), np.searchsorted(own.time_ns, ends) - 1, 0))

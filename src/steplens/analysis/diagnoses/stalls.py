@@ -16,7 +16,7 @@ from steplens.store.schema import FRAMES, NAMED_SPANS, Kind
 
 _LONE_SPIKE = 0.9
 _LONG = 0.1
-_MOST_STEPS = 0.75
+_MAX_STEPS = 0.75
 _BEYOND_SCHEDULING = 50 * MS
 _GC_HOLE = 100 * MS
 _SAVING = re.compile(
@@ -168,7 +168,7 @@ def _no_accident(subject: Subject, pauses: Intervals) -> Intervals:
     place, places = group_ids(np.where(is_marker, NONE, events.name.take(following).codes))
     step = np.searchsorted(np.unique(subject.timeline.steps.host_start_ns), pauses.starts, "right")
     steps_struck = np.bincount(place[group_ids(place, step)[1]], minlength=len(places))
-    recurs = steps_struck[place] >= _MOST_STEPS * len(subject.excerpt.step_numbers)
+    recurs = steps_struck[place] >= _MAX_STEPS * len(subject.excerpt.step_numbers)
     return pauses.take(recurs | (pauses.ends - pauses.starts >= _BEYOND_SCHEDULING))
 
 

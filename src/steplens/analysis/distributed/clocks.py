@@ -8,7 +8,7 @@ from steplens.analysis.distributed.calls import Calls
 from steplens.analysis.distributed.components import components
 from steplens.core.arrays import Flags, Ints, greatest, medians, runs
 
-_FEWEST_FOR_SPREAD = 3
+_MIN_FOR_SPREAD = 3
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _next_ring(
         other = known[example[instance[own]]]
         ahead = np.sort(calls.end[own] - usual_end[instance[own]])
         part, middle = int(calls.part[own[0]]), int(np.median(ahead))
-        if len(own) >= _FEWEST_FOR_SPREAD:
+        if len(own) >= _MIN_FOR_SPREAD:
             # The order statistics that hold the median 19 times in 20, or else the extremes.
             outer = max(int(len(own) / 2 - 0.98 * len(own) ** 0.5), 0)
             doubt = max(middle - ahead[outer], ahead[-1 - outer] - middle)

@@ -34,7 +34,7 @@ from steplens.store.schema import Phase, Steps
 _Result = TypeVar("_Result")
 
 # Comparing this many takes about 1.5 GB.
-MOST_CALLS = 4_000_000
+MAX_CALLS = 4_000_000
 # Of the time in collectives, the share that may lack a rank before transfer counts as unknown.
 _MAX_UNTOLD = 0.1
 # A step that takes this many times the median is a stall.
@@ -72,7 +72,7 @@ class Job:
     ) -> tuple[Self, list[_Result]]:
         """Also does other work on each capture, while it is loaded."""
         is_wanted = len(dataset.ranks) > 1 if calls is None else calls
-        most = max(MOST_CALLS // len(dataset.parts), 1) * is_wanted
+        most = max(MAX_CALLS // len(dataset.parts), 1) * is_wanted
         found = dataset.map(partial(_of_capture, work, dataset.steps, most))
         sketches, own_calls, results = map(list, zip(*found, strict=True))
         del found

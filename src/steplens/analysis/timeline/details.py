@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.analysis.ledger.names import stable_kernel
 from steplens.analysis.short_names import short_kernel
 from steplens.analysis.stacks import stack_of
+from steplens.analysis.step_profile.names import stable_kernel
 from steplens.core.arrays import Flags, Ints, gather, group_ids, sums
 from steplens.core.intervals import Intervals
 from steplens.store.capture import Tables
@@ -20,7 +20,7 @@ from steplens.store.schema import (
     among,
 )
 
-_MOST_RELATED = 32
+_MAX_RELATED = 32
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def detail_of(tables: Tables, event: int) -> Detail:
     events, links, row = tables.events, tables.links, np.array([event])
     is_work = bool(among(events.kind[row], *DEVICE_WORK)[0])
     work = row if is_work else np.flatnonzero((events.launch == event) | (events.parent == event))
-    work = work[events.launch[work] >= 0][:_MOST_RELATED]
-    linked = np.flatnonzero((links.source == event) | (links.target == event))[:_MOST_RELATED]
+    work = work[events.launch[work] >= 0][:_MAX_RELATED]
+    linked = np.flatnonzero((links.source == event) | (links.target == event))[:_MAX_RELATED]
     sources = np.append(events.launch[work], links.source[linked]).tolist()
     return Detail(
         name=events.name[event],

@@ -13,7 +13,7 @@ from steplens.core.numbers import natural_key
 from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, FRAMES, Kind, among
 
-_MOST_COUNTERS = 32
+_MAX_COUNTERS = 32
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Index:
             )
         known = np.flatnonzero(np.isfinite(counters.value))
         series = group_ids(counters.track, counters.name.codes, counters.series.codes)[0]
-        for rows in split_by(known, series[known])[:_MOST_COUNTERS]:
+        for rows in split_by(known, series[known])[:_MAX_COUNTERS]:
             name = f"{counters.name[rows[0]]} · {counters.series[rows[0]]}"
             yield _series(name, "counter", counters.time_ns[rows], counters.value[rows])
 

@@ -10,7 +10,7 @@ from steplens.core.trees import levels
 from steplens.store.schema import Events
 
 # Slices that overlap deeper than this are drawn cut.
-_MOST_EXTRA_LANES = 8
+_MAX_EXTRA_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def lanes_of(events: Events, rows: Ints) -> list[Lane]:
 def _without_overlaps(events: Events, rows: Ints) -> list[Lane]:
     start, end = events.spans(rows)
     lane, rest = np.zeros(len(rows), np.int8), np.arange(len(rows))
-    for _ in range(_MOST_EXTRA_LANES):
+    for _ in range(_MAX_EXTRA_LANES):
         overlaps = np.append(False, start[rest[1:]] < np.maximum.accumulate(end[rest])[:-1])
         # Of a chain in which each overlaps only the one before, every other one can stay.
         position = np.arange(len(rest))

@@ -21,9 +21,8 @@ from steplens.checkpoint._writers.dcp import STAND_IN, Dcp
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
-from steplens.fs import disk, objects
-from steplens.remote import stores
-from steplens.remote.url import Url
+from steplens.fs import disk, objects, stores
+from steplens.fs.url import Url
 
 ADVICE = "put that right and run the same command, which goes on from where it stopped"
 _BLOCK_BYTES = 512

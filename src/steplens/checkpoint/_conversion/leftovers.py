@@ -11,7 +11,7 @@ from steplens.core.errors import one_of
 from steplens.core.notes import Notes, listed
 from steplens.core.units import plural
 
-_MOST_LISTED = 16
+_MAX_LISTED = 16
 _CONFIG = "config.json"
 # Its arguments and iteration, without which it cannot load the DCP files beside it.
 _OF_MEGATRON = "common.pt"
@@ -39,7 +39,7 @@ def settle_rank_state(
     stuck = [name for name in bound if not is_same and ranks != ranks_of(name)]
     if stuck and choice is None:
         families = dict.fromkeys((rank_family(name) or [name])[0] for name in stuck)
-        shown = listed(stuck if len(stuck) <= _MOST_LISTED else families, _MOST_LISTED)
+        shown = listed(stuck if len(stuck) <= _MAX_LISTED else families, _MAX_LISTED)
         raise CheckpointError(
             f"state for {plural(ranks_of(stuck[0]), 'rank')} cannot move to {ranks}: "
             f"{shown}; pass --rank-state keep to copy it unchanged, or drop"

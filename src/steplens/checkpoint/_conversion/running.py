@@ -34,8 +34,8 @@ from steplens.checkpoint._sweep import Batch, Budget, lanes, sweep
 from steplens.core.notes import Note
 from steplens.core.progress import Progress
 from steplens.core.units import plural
-from steplens.remote.scheduler import Scheduler
-from steplens.remote.stores import side_by_side
+from steplens.core.workers.scheduler import Scheduler
+from steplens.fs.stores import side_by_side
 
 # Dequantizing holds an element and its scale as wide floats, and the index of that scale.
 _DEQUANTIZING_BYTES = 16

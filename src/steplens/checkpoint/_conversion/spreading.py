@@ -32,14 +32,14 @@ from steplens.checkpoint._storage.remote import reaching
 from steplens.checkpoint._sweep import Batch, Lane
 from steplens.checkpoint._writers.blueprint import Blueprint
 from steplens.core.progress import Progress
-from steplens.remote import stores
-from steplens.remote.scheduler import Scheduler
-from steplens.remote.url import Url
+from steplens.core.workers.scheduler import Scheduler
+from steplens.fs import stores
+from steplens.fs.url import Url
 
 _Item = TypeVar("_Item")
 
 # Enough tasks to keep workers level and lose little to a death, and no more.
-_MOST_TASKS = 1024
+_MAX_TASKS = 1024
 _BATCHES_WORTH_A_TASK = 8
 _SHARE = "use URLs, or folders that every worker sees under the same path"
 
@@ -176,7 +176,7 @@ class Spread:
 
 
 def _grouped(items: Sequence[_Item], batches: Sequence[int]) -> list[list[_Item]]:
-    enough = max(_BATCHES_WORTH_A_TASK, sum(batches) / _MOST_TASKS)
+    enough = max(_BATCHES_WORTH_A_TASK, sum(batches) / _MAX_TASKS)
     tasks: list[list[_Item]] = []
     filled = enough
     for item, count in zip(items, batches, strict=True):

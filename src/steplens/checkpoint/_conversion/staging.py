@@ -7,9 +7,9 @@ from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._sweep import Batch, Lane, Slab, share_of_batch
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
+from steplens.fs import stores
 from steplens.fs.objects import Stage
-from steplens.remote import stores
-from steplens.remote.url import Url
+from steplens.fs.url import Url
 
 
 def lanes_by_file(

@@ -20,7 +20,7 @@ from steplens.core.parallel import map_in_threads
 
 # An archive's pickle lies within this of its start, and its directory within this of its end.
 _EDGE_BYTES = 1024
-_MOST_FETCHED_AHEAD = 1 << 20
+_MAX_FETCHED_AHEAD = 1 << 20
 # In an entry of a zip's directory.
 _CRC_BEFORE_NAME = 30
 _STORAGE_NAME = b"archive/data/0"
@@ -100,7 +100,7 @@ def locate(
 
     def in_file(file: str) -> list[tuple[int, Piece]]:
         edges = {index: _edges(wanted[index][1].span) for index in by_file[file]}
-        ranges = united(chain.from_iterable(edges.values()), _MOST_FETCHED_AHEAD)
+        ranges = united(chain.from_iterable(edges.values()), _MAX_FETCHED_AHEAD)
         fetched = [folder.read(file, part.start, part.stop) for part in ranges]
         starts, found = [part.start for part in ranges], []
         with parsing(folder.where(file), "DCP shard"):

@@ -17,7 +17,7 @@ from steplens.checkpoint._readers import dcp_pieces
 from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._streams import Window
 
-_MOST_READ_AT_ONCE = 1 << 20
+_MAX_READ_AT_ONCE = 1 << 20
 
 
 def joined(folder: Folder, indexes: Mapping[int, Sequence[Entry]]) -> Iterator[Entry]:
@@ -68,7 +68,7 @@ def _digests(folder: Folder, archives: Mapping[str, Span]) -> dict[str, bytes]:
         by_file[span.file][name] = span
     digests = {}
     for file, spans in by_file.items():
-        ranges = united((range(s.start, s.stop) for s in spans.values()), _MOST_READ_AT_ONCE)
+        ranges = united((range(s.start, s.stop) for s in spans.values()), _MAX_READ_AT_ONCE)
         ahead = {part.start: folder.read(file, part.start, part.stop) for part in ranges}
         for name, span in spans.items():
             digests[name] = hashlib.sha256(Window(folder, span, ahead).read()).digest()

@@ -33,7 +33,7 @@ from steplens.core.parallel import map_in_threads
 
 OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)(\d+)(_mp_rank_00_optim_states\.pt)")
 _OF_MODEL_PARALLELISM = re.compile(r"mp_rank_(?!00)\d+_.*states\.pt|^layer_\d+.*\.pt|^expp_rank")
-_MOST_RANKS = 1 << 17
+_MAX_RANKS = 1 << 17
 
 # For a rank: where its share starts in its flat tensor, and which flat range of the whole it is.
 Share = Callable[[int], tuple[int, int, int]]
@@ -116,7 +116,7 @@ def _optimizer_files(folder: Folder, names: Sequence[str], catalogue: Catalogue)
     found = _opened(folder, [match[0] for match in present], catalogue)
     stated = _zero(found.first[1].root)["partition_count"]
     (catalogue.ranks,) = sizes(set(stated) if isinstance(stated, list) else [stated])
-    if not 0 < catalogue.ranks <= _MOST_RANKS:
+    if not 0 < catalogue.ranks <= _MAX_RANKS:
         raise ValueError(f"it claims {catalogue.ranks:,} ranks")
     by_name = dict(zip(found.names, found.files, strict=True))
     wanted = [f"{present[0][1]}{rank}{present[0][3]}" for rank in range(catalogue.ranks)]

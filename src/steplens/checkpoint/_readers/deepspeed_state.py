@@ -12,7 +12,7 @@ from steplens.checkpoint._model import Catalogue, Entry, KeyPath, Tensor, as_arr
 from steplens.checkpoint._rank_state import for_each_rank
 from steplens.checkpoint._readers.torch_file import TorchFile
 from steplens.checkpoint._readers.torch_objects import view_of
-from steplens.readers.unpickling import Foreign
+from steplens.core.unpickling import Foreign
 
 Groups = Sequence[Mapping[str, Shape]]
 

@@ -33,7 +33,7 @@ REPEATED = "repeated"
 SHARDING_KEY = "DCP_SHARDING_INFO"
 _OUR_KEYS = (_extras.KEY, SHARDING_KEY, "DCP_VERSION")
 # The format's own limit.
-MOST_HEADER_BYTES = 100_000_000
+MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {code: name for name, code in SAFETENSORS_NAMES.items()}
 _NUMBERED = re.compile(r"(?!shard-)(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 _OF_A_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
@@ -54,7 +54,7 @@ class Header:
     def __init__(self, folder: Folder, name: str, base: int = 0) -> None:
         where = folder.where(name)
         (length,) = struct.unpack("<Q", folder.read(name, base, base + 8))
-        if length > MOST_HEADER_BYTES:
+        if length > MAX_HEADER_BYTES:
             raise DamageError(f"{where} claims an absurd header of {length:,} bytes; copy it again")
         self.entries: dict[str, Entry] = {}
         self.of_unknown_shape: set[str] = set()

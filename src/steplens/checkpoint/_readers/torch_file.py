@@ -15,7 +15,7 @@ from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._dtypes import itemsize_of, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._model import (
-    MOST_INDEX_BYTES,
+    MAX_INDEX_BYTES,
     Catalogue,
     Checksum,
     Entry,
@@ -39,16 +39,16 @@ from steplens.checkpoint._readers.torch_objects import (
 )
 from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._streams import Decoder, Window
-from steplens.readers.unpickling import Foreign, Reference
+from steplens.core.unpickling import Foreign, Reference
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_PICKLES = 5
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 # A stride of 0 lets a few stored bytes claim any size.
-_MOST_EXPANDED_BYTES = 1 << 32
+_MAX_EXPANDED_BYTES = 1 << 32
 # A value is loaded whole, and not in slabs.
-_MOST_EXPANDED_IN_A_VALUE = 1 << 24
+_MAX_EXPANDED_IN_A_VALUE = 1 << 24
 _WHAT = "torch.save file"
 
 
@@ -67,7 +67,7 @@ class TorchFile:
         itemsize, count = itemsize_of(view.dtype), math.prod(view.shape)
         last = view.offset + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
         is_inside = (last + 1) * itemsize <= stored
-        if count and not (is_inside and count * itemsize <= max(stored, _MOST_EXPANDED_BYTES)):
+        if count and not (is_inside and count * itemsize <= max(stored, _MAX_EXPANDED_BYTES)):
             raise ValueError(f"a tensor of shape {view.shape} has a storage of {stored:,} bytes")
         # A stride or offset that is never followed has not been checked, and may be anything.
         usual = row_major(view.shape)
@@ -96,7 +96,7 @@ class TorchFile:
         start, stored = self.storage(view.storage)
         if start.span.stop > self.folder.size(start.span.file):
             raise ValueError(f"a storage claims {stored:,} bytes that are not there")
-        if piece.box.size * dtype.itemsize > max(stored, _MOST_EXPANDED_IN_A_VALUE):
+        if piece.box.size * dtype.itemsize > max(stored, _MAX_EXPANDED_IN_A_VALUE):
             raise UnreadableError(f"it holds a tensor that is expanded to the shape {view.shape}")
         data = bytearray(stored)
         Decoder(self.folder, start.span).read_into(start.offset, memoryview(data))
@@ -132,7 +132,7 @@ def open_archive(folder: Folder, span: Span, ahead: Mapping[int, bytes] | None =
     def read(name: str) -> bytes:
         info = members[name]
         file.seek(start_of(info))
-        data: bytes = file.read(min(info.file_size, MOST_INDEX_BYTES))
+        data: bytes = file.read(min(info.file_size, MAX_INDEX_BYTES))
         if info.CRC not in (0, crc("crc32", data)):
             raise ValueError(f"its {name} fails its checksum")
         return data
@@ -183,7 +183,7 @@ def _leading_pickles(folder: Folder, name: str, size: int) -> tuple[list[Any], i
         try:
             thing, length = unpickled(folder.read(name, at, min(at + reach, size)), where)
         except DamageError:
-            if at + reach >= size or reach > MOST_INDEX_BYTES // 16:
+            if at + reach >= size or reach > MAX_INDEX_BYTES // 16:
                 raise
             reach *= 16
             continue

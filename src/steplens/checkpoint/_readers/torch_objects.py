@@ -12,13 +12,13 @@ from steplens.checkpoint._errors import DamageError, UnreadableError
 from steplens.checkpoint._model import KeyPath, sizes
 from steplens.core import limits
 from steplens.core.errors import SteplensError
-from steplens.readers.unpickling import Foreign, Reference, load_inert
+from steplens.core.unpickling import Foreign, Reference, load_inert
 
 _STORAGE_DTYPES = {f"torch.{storage}": dtype for dtype, storage in TORCH_STORAGES.items()}
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 _REBUILDERS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 # Python may refuse to write a number of more than 640 digits.
-_MOST_BITS = 2048
+_MAX_BITS = 2048
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray)
 
 
@@ -128,7 +128,7 @@ def plain(root: Any, pickle_bytes: int, tensor: Callable[[View], Any]) -> Any:
 
     def rebuilt(thing: Any) -> Any:
         _spend(budget)
-        if isinstance(thing, int) and thing.bit_length() > _MOST_BITS:
+        if isinstance(thing, int) and thing.bit_length() > _MAX_BITS:
             raise UnreadableError(f"it holds a number of {thing.bit_length():,} bits")
         if isinstance(thing, _SCALARS):
             return thing

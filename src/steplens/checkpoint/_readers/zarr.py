@@ -18,9 +18,9 @@ from steplens.checkpoint._model import Piece, Span, sizes
 from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._streams import Window
 
-_MOST_CHUNKS = 1 << 20
+_MAX_CHUNKS = 1 << 20
 # These take time and memory, but no bytes of the checkpoint. Orbax writes one for each shard.
-_MOST_ABSENT_CHUNKS = 1 << 15
+_MAX_ABSENT_CHUNKS = 1 << 15
 _ABSENT = 2**64 - 1
 
 
@@ -45,8 +45,8 @@ def array(store: Store, name: str, is_version_3: bool) -> tuple[Shape, str, list
     chunks = _version_3 if is_version_3 else _version_2
     whole, itemsize, pieces, absent = Box.whole(shape), itemsize_of(dtype), [], 0
     for stored, key, span in chunks(store, name, told, whole):
-        if (absent := absent + (span is None)) > _MOST_ABSENT_CHUNKS:
-            raise ValueError(f"{name!r} lacks more than {_MOST_ABSENT_CHUNKS:,} of its chunks")
+        if (absent := absent + (span is None)) > _MAX_ABSENT_CHUNKS:
+            raise ValueError(f"{name!r} lacks more than {_MAX_ABSENT_CHUNKS:,} of its chunks")
         box = stored.overlap(whole) or whole
         strides = None if stored.shape[1:] == box.shape[1:] else row_major(stored.shape)
         if span is None and not store.has_every_chunk:
@@ -71,7 +71,7 @@ def _dtype(stated: str) -> tuple[str, bool]:
 
 def _cells(box: Box, chunk: Shape) -> Iterator[tuple[Shape, Box]]:
     counts = [-(-size // step) for size, step in zip(box.shape, chunk, strict=True)]
-    if math.prod(counts) > _MOST_CHUNKS:
+    if math.prod(counts) > _MAX_CHUNKS:
         raise ValueError(f"an array of shape {box.shape} claims {math.prod(counts):,} chunks")
     # `product` makes a tuple of each range, even where another is empty.
     for index in itertools.product(*map(range, counts)) if all(counts) else ():

@@ -10,11 +10,11 @@ from threading import Lock
 from typing import NamedTuple
 
 from steplens.checkpoint._errors import CheckpointError, DamageError
-from steplens.checkpoint._model import MOST_INDEX_BYTES
+from steplens.checkpoint._model import MAX_INDEX_BYTES
 from steplens.core.errors import os_reason
 from steplens.core.parallel import map_in_threads
 from steplens.core.units import format_bytes
-from steplens.remote.url import Url
+from steplens.fs.url import Url
 
 
 class Stat(NamedTuple):
@@ -123,7 +123,7 @@ class Folder(ABC):
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         """For an index or a header, whose length may be a lie."""
         stop = self.size(name) if stop is None else stop
-        if not 0 <= start <= stop <= start + MOST_INDEX_BYTES:
+        if not 0 <= start <= stop <= start + MAX_INDEX_BYTES:
             raise DamageError(
                 f"{self.where(name)} claims an absurd {format_bytes(stop - start)} of "
                 "metadata; copy it again"

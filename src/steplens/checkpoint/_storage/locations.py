@@ -9,7 +9,7 @@ from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._storage.local import LocalFolder
 from steplens.checkpoint._storage.remote import RemoteFolder
-from steplens.remote.url import Url, is_url
+from steplens.fs.url import Url, is_url
 
 Location = str | os.PathLike[str] | Url
 Options = Mapping[str, Any] | None

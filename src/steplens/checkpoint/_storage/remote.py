@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from steplens.checkpoint._errors import DamageError, UnreachableError
 from steplens.checkpoint._storage.folder import Folder, Stat
-from steplens.remote import stores
-from steplens.remote.connections import connection
-from steplens.remote.failures import StoreError
-from steplens.remote.url import Url
+from steplens.fs import stores
+from steplens.fs.connections import connection
+from steplens.fs.failures import StoreError
+from steplens.fs.url import Url
 
 
 class RemoteFolder(Folder):

@@ -19,7 +19,7 @@ from steplens.checkpoint._readers.orbax import MAPPING_KEY, SEQUENCE_KEY, STEP, 
 from steplens.checkpoint._writers.blueprint import Blueprint, Crcs, Output, Patch, Values
 
 # TensorStore reads a chunk whole, whatever part of it is wanted.
-_MOST_CHUNK_BYTES = 64 << 20
+_MAX_CHUNK_BYTES = 64 << 20
 _LONGEST_FILE_NAME = 255
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _COMMIT = "commit_success.txt"
@@ -124,7 +124,7 @@ def _chunk_shape(output: Output) -> Shape:
     if chunk:
         chunk[0] = max(1, shard[0])
         if shard[0] == output.shape[0]:
-            count = -(-math.prod(chunk) * output.itemsize // _MOST_CHUNK_BYTES)
+            count = -(-math.prod(chunk) * output.itemsize // _MAX_CHUNK_BYTES)
             chunk[0] = -(-chunk[0] // count)
     return tuple(chunk)
 

@@ -13,7 +13,7 @@ from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._dtypes import SAFETENSORS_NAMES
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Piece, Span, Tensor
-from steplens.checkpoint._readers.safetensors import MOST_HEADER_BYTES, SHARDING_KEY
+from steplens.checkpoint._readers.safetensors import MAX_HEADER_BYTES, SHARDING_KEY
 from steplens.checkpoint._writers.blueprint import Blueprint, Crcs, Output, Patch, Values
 
 _ALIGNMENT = 64
@@ -92,7 +92,7 @@ class Safetensors(Blueprint):
             metadata |= {SHARDING_KEY: json.dumps(corners), "DCP_VERSION": "1.0"}
         text = msgspec.json.encode({"__metadata__": metadata, **table})
         text += b" " * (-(len(text) + 8) % _ALIGNMENT)
-        if len(text) > MOST_HEADER_BYTES:
+        if len(text) > MAX_HEADER_BYTES:
             raise CheckpointError(
                 "the names and non-tensor values are too large for a safetensors header; "
                 "leave some out with --drop, or use --format dcp"

@@ -14,12 +14,13 @@ from steplens.analysis.replay.critical import critical_path
 from steplens.analysis.replay.scene import Replay, Scene
 from steplens.analysis.sampling import THOROUGH, Sample
 from steplens.analysis.selection import typical_ns
-from steplens.cluster._checks import check_type
+from steplens.api.run import Run
 from steplens.cluster._predictions.remarks import remark_on_host, remark_on_memory, remark_on_method
 from steplens.cluster._predictions.replayed import replayed
 from steplens.cluster._predictions.rescaling import SORTS, Move, Scale
 from steplens.cluster._predictions.resizing import Resizing
 from steplens.core.arrays import Floats, Ints
+from steplens.core.checks import check_type
 from steplens.core.errors import SteplensError
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Note, Notes
@@ -27,7 +28,6 @@ from steplens.core.numbers import Numbers
 from steplens.costs.constants import fitted
 from steplens.devices.catalogue import recognise
 from steplens.devices.hardware import Hardware, On
-from steplens.run.run import Run
 from steplens.store.dataset import Dataset
 from steplens.store.schema import DEVICE_WORK
 

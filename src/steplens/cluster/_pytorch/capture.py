@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from torch.utils import _foreach_utils
 
 from steplens.cluster._pytorch.accelerator import as_on_a_gpu
-from steplens.cluster._pytorch.habits import with_habits
+from steplens.cluster._pytorch.fake_patches import with_habits
 from steplens.cluster._pytorch.recorder import Recorder
 from steplens.cluster._workloads.graph import Graph
 from steplens.core.errors import SteplensError

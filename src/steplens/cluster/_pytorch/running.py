@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from steplens.api.run import Run
 from steplens.cluster._pytorch.capture import Build, built, device_mesh
 from steplens.cluster._running import NoKernelError, read_trace, timed
 from steplens.cluster._simulation.lifetimes import LiveTensor
 from steplens.cluster._workloads.recorded import RecordedStep
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
-from steplens.run.run import Run
 
 
 def gpu_index() -> int | None:

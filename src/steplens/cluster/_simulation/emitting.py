@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count, groupby
 from typing import Any
 
+from steplens.api.run import Run
 from steplens.cluster._simulation.simulator import Times
 from steplens.cluster._workloads.graph import COLLECTIVE, SYNC, VIEW, Graph, Group, Kernel
 from steplens.core.dtypes import element_bytes
@@ -15,7 +16,6 @@ from steplens.readers.chrome import vocabulary
 from steplens.readers.chrome.reader import capture_of
 from steplens.readers.rules import Rules
 from steplens.readers.translation import Case, Records
-from steplens.run.run import Run
 from steplens.store.capture import MODELLED, Capture
 from steplens.store.dataset import Dataset, Part, Stored
 

@@ -5,12 +5,12 @@ from functools import cached_property
 from math import ceil
 from typing import Literal, get_args
 
-from steplens.cluster._checks import check_choice, check_counts, check_type
-from steplens.cluster._transformers.shape import Transformer
 from steplens.cluster._transformers.software import SOFTWARE, Software
+from steplens.core.checks import check_choice, check_counts, check_type
 from steplens.core.errors import SteplensError
 from steplens.core.training import Precision, Recompute, Schedule
 from steplens.costs.kernels import WIDTHS
+from steplens.models.transformer import Transformer
 
 Attention = Literal["flash", "fused-softmax", "eager"]
 Passes = Literal["forward", "backward", "step"]

@@ -6,12 +6,11 @@ from itertools import product
 from math import isqrt, prod
 from typing import Any, get_args
 
-from steplens.cluster._checks import check_choice
 from steplens.cluster._transformers.job import Job, Parallelism, Training
 from steplens.cluster._transformers.layer import Prices
-from steplens.cluster._transformers.shape import Transformer
 from steplens.cluster._transformers.software import SOFTWARE
 from steplens.cluster._transformers.step import StepEstimate, estimate_jobs
+from steplens.core.checks import check_choice
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, Notes
 from steplens.core.training import Recompute
@@ -19,6 +18,7 @@ from steplens.core.units import format_bytes
 from steplens.costs.constants import fitted
 from steplens.devices.catalogue import usable_bytes
 from steplens.devices.hardware import Hardware, On
+from steplens.models.transformer import Transformer
 
 _LARGEST_MICRO_BATCH = 16
 # With fewer tokens on a rank, context parallelism only adds communication.
@@ -26,7 +26,7 @@ _SHORTEST_CONTEXT = 2048
 _CHUNKS = range(2, 9)
 # The embedding and the output may stand in for layers, as in Llama 3 405B and DeepSeek-V3.
 _SPARE_SLOTS = 3
-_MOST_GROWTH = 64
+_MAX_GROWTH = 64
 
 Pins = Mapping[str, Any]
 
@@ -173,7 +173,7 @@ def _remedy(
     if pins and fits(hardware, {}):
         return f"{told}; without pinning {', '.join(pins)} it would fit"
     count, unpinned = hardware.count or 1, {k: v for k, v in pins.items() if k != "dp"}
-    for growth in (2**power for power in range(1, _MOST_GROWTH.bit_length())):
+    for growth in (2**power for power in range(1, _MAX_GROWTH.bit_length())):
         # Memory falls at best in proportion.
         larger = replace(hardware, count=count * growth)
         if least.peak_bytes <= 2 * growth * room and fits(larger, unpinned):

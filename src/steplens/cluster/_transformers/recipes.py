@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from steplens.cluster._transformers.job import Job, Parallelism, Training, feasible_job
-from steplens.cluster._transformers.shape import Transformer
+from steplens.models.transformer import Transformer
 
 _SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B", "gpipe": "GPipe"}
 _STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}

@@ -9,13 +9,13 @@ import numpy as np
 from steplens.cluster._transformers.job import Job, Parallelism, Training, feasible_job
 from steplens.cluster._transformers.layer import Prices
 from steplens.cluster._transformers.memory import Memory, footprint_of, roles_of
-from steplens.cluster._transformers.shape import Transformer
 from steplens.cluster._transformers.timing import timing_of, work_of
 from steplens.core.errors import SteplensError
 from steplens.core.units import HOUR, SECOND, US
 from steplens.costs.constants import fitted
 from steplens.devices.catalogue import usable_bytes
 from steplens.devices.hardware import Hardware, On
+from steplens.models.transformer import Transformer
 
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
 

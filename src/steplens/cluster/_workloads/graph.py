@@ -19,7 +19,7 @@ OTHER = "other"
 """Has no model."""
 
 MAIN_STREAM = 0
-MOST_OPS = 2_000_000
+MAX_OPS = 2_000_000
 
 
 class Group(NamedTuple):
@@ -127,7 +127,7 @@ class Graph:
 
 
 def check_size(ops: int) -> None:
-    if ops > MOST_OPS:
+    if ops > MAX_OPS:
         raise LimitError(
-            f"the step has more than {MOST_OPS:,} ops; use fewer micro-batches or layers"
+            f"the step has more than {MAX_OPS:,} ops; use fewer micro-batches or layers"
         )

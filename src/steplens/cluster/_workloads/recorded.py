@@ -11,6 +11,7 @@ from steplens.analysis.allocations import allocations_on, ended_at
 from steplens.analysis.memory import EARLIER
 from steplens.analysis.roofline import modelled_ops
 from steplens.analysis.selection import counted
+from steplens.api.run import Run
 from steplens.cluster._simulation.lifetimes import LiveTensor
 from steplens.cluster._simulation.simulator import Times
 from steplens.cluster._workloads.graph import COLLECTIVE, OTHER, VIEW, Block, Graph, Group, Kernel
@@ -22,7 +23,6 @@ from steplens.core.trees import outermost, subtree_sums
 from steplens.costs.call import Call, UnknownError
 from steplens.costs.collectives import full_buffer
 from steplens.costs.ops import cost_at
-from steplens.run.run import Run
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, Kind, Phase, among
 

@@ -9,19 +9,19 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Literal, Self
 
-from steplens.cluster._checks import check_choice, check_counts, check_type
+from steplens.api.run import Run
 from steplens.cluster._running import Runner
 from steplens.cluster._simulation.lifetimes import op_label
 from steplens.cluster._transformers.job import Job, Parallelism, Training, feasible_job
-from steplens.cluster._transformers.shape import Transformer
 from steplens.cluster._workloads.configured import graph_of
 from steplens.cluster._workloads.graph import VIEW, Graph
 from steplens.cluster._workloads.recorded import RecordedStep
+from steplens.core.checks import check_choice, check_counts, check_type
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.devices.hardware import Hardware, On
 from steplens.devices.machine import DeviceType
-from steplens.run.run import Run
+from steplens.models.transformer import Transformer
 
 Framework = Literal["torch", "jax"]
 

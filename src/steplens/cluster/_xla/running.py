@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive, primitives
 
+from steplens.api.run import Run
 from steplens.cluster._running import read_trace, timed
 from steplens.cluster._simulation.lifetimes import LiveTensor
 from steplens.cluster._xla.capture import explained
 from steplens.core.notes import Note
-from steplens.run.run import Run
 
 
 def gpu_index() -> int | None:

@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import Raw, field
 
 from steplens.core.arrays import MISSING, Ints
-from steplens.readers.chrome.fields import label, whole_number
+from steplens.core.numbers import whole_number
+from steplens.readers.chrome.fields import label
 from steplens.readers.chrome.vocabulary import FRAMEWORK_OP
 from steplens.store.columns import Text
 from steplens.store.schema import Args
@@ -17,19 +18,8 @@ from steplens.store.schema import Args
 # Kineto rounds occupancy to a whole percentage of at most 64 warps per SM.
 _WARPS_FOR_ONE_PERCENT = 0.64
 # Python may refuse to make a number of more.
-_MOST_DIGITS = 640
-_ENDLESS_NUMBER = re.compile(rf"(?<![0-9])[0-9]{{{_MOST_DIGITS + 1}}}")
-
-
-def decode_args(text: str | None) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text or "{}", type=dict[str, Any])
-    except msgspec.DecodeError:
-        return {}  # a number too large for a float
-
-
-def input_shapes(args: dict[str, Any]) -> object:
-    return args.get("Input Dims", args.get("Input dims"))
+_MAX_DIGITS = 640
+_ENDLESS_NUMBER = re.compile(rf"(?<![0-9])[0-9]{{{_MAX_DIGITS + 1}}}")
 
 
 class _Known(msgspec.Struct, gc=False):
@@ -87,7 +77,7 @@ def _lists(values: Iterable[Raw]) -> Text:
 
 
 def _is_usable_list(text: str) -> bool:
-    is_endless = len(text) > _MOST_DIGITS and _ENDLESS_NUMBER.search(text)
+    is_endless = len(text) > _MAX_DIGITS and _ENDLESS_NUMBER.search(text)
     return text.startswith("[") and text != "[]" and not is_endless
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from steplens.core.arrays import Ints, follow
-from steplens.readers.chrome.args import decode_args
+from steplens.store.args import decode_args
 from steplens.store.schema import Args, Events, Kind
 
 

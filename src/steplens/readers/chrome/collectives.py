@@ -12,12 +12,13 @@ from steplens.core import limits
 from steplens.core.arrays import NONE, Ints, follow, group_ids
 from steplens.core.dtypes import element_bytes
 from steplens.core.notes import Notes
-from steplens.readers.chrome.args import decode_args, input_shapes
+from steplens.core.numbers import whole_number
 from steplens.readers.chrome.batches import batched_calls
-from steplens.readers.chrome.fields import rank_list, short_text, whole_number
+from steplens.readers.chrome.fields import rank_list, short_text
 from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import COLLECTIVE, PROGRESS, Key
 from steplens.readers.rules import Rules
+from steplens.store.args import decode_args, input_shapes
 from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, among
 from steplens.taxonomy.communication import operation_in
 

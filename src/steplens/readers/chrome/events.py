@@ -15,12 +15,12 @@ from steplens.readers.chrome.links import Flows
 from steplens.readers.chrome.pairs import join_pairs
 from steplens.readers.chrome.samples import counters_table, empty_counters
 from steplens.readers.chrome.tracks import assign_tracks
-from steplens.readers.resolve.order import event_order
 from steplens.readers.resolve.timing import repair_durations, set_aside_wild
 from steplens.readers.rules import Rules
 from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import RawTrace
 from steplens.store.columns import Text
+from steplens.store.order import event_order
 from steplens.store.schema import Args, ArgValues, Counters, Events, Kind, Tracks, among
 
 _EVENT_PHASES = (*words.SPAN_PHASES, *words.INSTANT_PHASES)

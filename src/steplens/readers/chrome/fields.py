@@ -1,23 +1,15 @@
 """Numbers, names and lists from a trace's fields, which may hold anything. None if unusable."""
 
-import re
 from typing import Any
 
 import msgspec
 
 from steplens.core import limits
 from steplens.core.errors import LimitError
+from steplens.core.numbers import whole_number
 from steplens.readers.scan import syntax
 
 _LONGEST_VALUE = 256
-_WHOLE = re.compile(r"([0-9]{1,19})(?:\.0)?")
-
-
-def whole_number(value: object, below: int = 2**62) -> int | None:
-    """A count or id, which may have been saved as "7" or 7.0."""
-    if isinstance(value, str | float) and (match := _WHOLE.fullmatch(str(value))):
-        value = int(match[1])
-    return value if type(value) is int and 0 <= value < below else None
 
 
 def short_text(value: object) -> str | None:

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from steplens.readers.chrome.fields import label, rank_list, short_text, whole_number
+from steplens.core.numbers import whole_number
+from steplens.readers.chrome.fields import label, rank_list, short_text
 from steplens.store.schema import Devices, Groups
 
 METADATA_KEYS = (

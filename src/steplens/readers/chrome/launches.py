@@ -19,7 +19,7 @@ from steplens.store.schema import (
 )
 
 _EXTERNAL_IDS = (Key.EXTERNAL_ID, Key.OLD_EXTERNAL_ID)
-_LEAST_AGREEMENT = 0.9
+_MIN_AGREEMENT = 0.9
 _GRAPH_CAPTURE = re.compile(r"Stream(Begin|End)Capture")
 
 
@@ -73,5 +73,5 @@ def _link_by_external_id(events: Events, values: ArgValues) -> None:
     op[(ids == 0) | (events.start_ns[op] > events.start_ns[work])] = NONE
     # Some versions put the correlation id here. Trust it only where it agrees with what is known.
     known = events.parent[work] >= 0
-    if not known.any() or np.mean(op[known] == events.parent[work[known]]) >= _LEAST_AGREEMENT:
+    if not known.any() or np.mean(op[known] == events.parent[work[known]]) >= _MIN_AGREEMENT:
         events.parent[work[~known]] = op[~known]

@@ -9,10 +9,10 @@ from steplens.core.arrays import MISSING, Ints, find, follow
 from steplens.core.notes import Notes
 from steplens.readers.chrome.values import values_among
 from steplens.readers.chrome.vocabulary import BACKWARD_FLOWS, FLOW_PHASES, Key
-from steplens.readers.resolve.nesting import enclosing
 from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import RawTrace
 from steplens.store.columns import Text
+from steplens.store.nesting import enclosing
 from steplens.store.schema import (
     BACKWARD_LINK,
     DEVICE_WORK,

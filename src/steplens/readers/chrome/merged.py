@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, find, follow, gather, split_by
-from steplens.core.numbers import natural_key
+from steplens.core.numbers import natural_key, whole_number
 from steplens.readers.chrome import vocabulary as words
-from steplens.readers.chrome.args import decode_args
-from steplens.readers.chrome.fields import rank_list, short_text, whole_number
+from steplens.readers.chrome.fields import rank_list, short_text
 from steplens.readers.scan.raw import RawTrace
+from steplens.store.args import decode_args
 from steplens.store.schema import Kind
 
 _RANK_ARGUMENT = re.compile(r'"rank":\s*"?(\d{1,6})\b')

@@ -5,9 +5,9 @@ import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, group_ids
 from steplens.core.notes import Notes
-from steplens.readers.chrome.args import decode_args
 from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import RawTrace
+from steplens.store.args import decode_args
 from steplens.store.columns import Text
 
 

@@ -3,8 +3,8 @@
 import re
 
 from steplens.readers.chrome.header import HEADER_KEYS, Header
-from steplens.readers.files.streams import Stream, as_utf8
 from steplens.readers.scan import document
+from steplens.readers.streams import Stream, as_utf8
 
 _FIRST_TIME = re.compile(rb'"ts"\s*:\s*([1-9]\d{0,15})\b')
 _FIRST_PID = re.compile(

@@ -18,7 +18,6 @@ from steplens.readers.chrome.samples import allocations_table, allocator_states_
 from steplens.readers.chrome.thinning import note_thinning
 from steplens.readers.chrome.waits import waits_table
 from steplens.readers.resolve.gaps import note_gaps
-from steplens.readers.resolve.nesting import nest
 from steplens.readers.resolve.timing import clip_runaway_work
 from steplens.readers.rules import Rules
 from steplens.readers.scan.raw import RawTrace, Wanted
@@ -34,6 +33,7 @@ from steplens.store.capture import (
     Tables,
 )
 from steplens.store.columns import Text
+from steplens.store.nesting import nest
 from steplens.store.schema import HOST, ArgValues, Kind, among
 
 WANTED = Wanted((*HEADER_KEYS, EXPORT_KEY), vocabulary.LIFTED_KEYS, vocabulary.is_needed)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from steplens.core.arrays import MISSING, Flags, Ints
-from steplens.readers.chrome.args import decode_args
-from steplens.readers.chrome.fields import label, whole_number
+from steplens.core.numbers import whole_number
+from steplens.readers.chrome.fields import label
 from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import (
     LARGEST_FREE,
@@ -18,6 +18,7 @@ from steplens.readers.chrome.vocabulary import (
 )
 from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import RawTrace
+from steplens.store.args import decode_args
 from steplens.store.columns import Text
 from steplens.store.schema import (
     HOST,
@@ -33,7 +34,7 @@ from steplens.store.schema import (
 
 _HOST_DEVICE_TYPE = 0
 # A petabyte. Anything larger is no size, and sums of such would overflow.
-_MOST_BYTES = 2**50
+_MAX_BYTES = 2**50
 
 
 def empty_counters(raw: RawTrace) -> Ints:
@@ -117,7 +118,7 @@ def allocator_states_table(events: Events, args: Args, values: ArgValues) -> All
 
 def _sizes(values: ArgValues, is_wanted: Flags, key: Key) -> Ints:
     sizes = values_for(values, is_wanted, key)
-    return np.where(np.abs(sizes) > _MOST_BYTES, MISSING, sizes)
+    return np.where(np.abs(sizes) > _MAX_BYTES, MISSING, sizes)
 
 
 def _device(text: str) -> str | None:

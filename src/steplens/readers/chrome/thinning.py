@@ -9,10 +9,10 @@ from steplens.readers.chrome.vocabulary import Key
 from steplens.store.schema import NAMED_SPANS, ArgValues, Events, among
 
 _SAMPLE = 50_000
-_FEWEST_OPS = 500
+_MIN_OPS = 500
 _MANY_SKIPS = 0.3
 # Ids that go up in a few fixed strides were numbered that way.
-_FEWEST_STRIDES = 12
+_MIN_STRIDES = 12
 
 
 def note_thinning(events: Events, values: ArgValues, notes: Notes) -> None:
@@ -20,7 +20,7 @@ def note_thinning(events: Events, values: ArgValues, notes: Notes) -> None:
     sample = values.take(np.arange(min(len(values), _SAMPLE)))
     is_op = among(events.kind, *NAMED_SPANS)
     strides = np.diff(distinct(values_among(sample, is_op, Key.EXTERNAL_ID)[1]))
-    if len(strides) < _FEWEST_OPS or len(distinct(strides)) < _FEWEST_STRIDES:
+    if len(strides) < _MIN_OPS or len(distinct(strides)) < _MIN_STRIDES:
         return
     if np.mean(strides > 1) > _MANY_SKIPS:
         notes.warn(

@@ -4,10 +4,11 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, blocks, gather, group_ids
 from steplens.core.numbers import natural_key
-from steplens.readers.chrome.args import decode_args, stated_devices
+from steplens.readers.chrome.args import stated_devices
 from steplens.readers.chrome.fields import short_text
 from steplens.readers.chrome.vocabulary import DEVICE_KINDS, kind_of
 from steplens.readers.scan.raw import RawTrace
+from steplens.store.args import decode_args
 from steplens.store.schema import Tracks
 
 _Place = tuple[str | None, str, str]

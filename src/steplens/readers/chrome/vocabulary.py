@@ -20,7 +20,7 @@ BACKWARD_FLOWS = ("fwdbwd", "forward_backward")
 STEP, INFERRED_STEP, LOADER, PROGRAM = "step_marker", "iteration", "data_loader", "xla_module"
 COLLECTIVE, HOST_COLLECTIVE = "device_collective", "host_collective"
 FRAMEWORK_OP, PROGRESS, LARGEST_FREE = "framework op", "collective state", "Largest Free Block"
-POOLED_FREE, DEVICE_FREE, EXPANDABLE = "Free In Pools", "Device Free", "Expandable Segments"
+
 OUT_OF_MEMORY, SNAPSHOT = "[OutOfMemory]", "[snapshot]"
 
 DEVICE_KINDS = (*DEVICE_WORK, Kind.DEVICE_ANNOTATION, Kind.SYNC)

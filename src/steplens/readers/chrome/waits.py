@@ -3,10 +3,10 @@
 import numpy as np
 
 from steplens.core.arrays import NONE, Ints, find, follow, runs
-from steplens.readers.chrome.args import decode_args
 from steplens.readers.chrome.fields import label
 from steplens.readers.chrome.values import values_among, values_for
 from steplens.readers.chrome.vocabulary import Key
+from steplens.store.args import decode_args
 from steplens.store.schema import (
     DEVICE_WORK,
     RUNTIME_CALLS,

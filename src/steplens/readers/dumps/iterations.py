@@ -10,7 +10,7 @@ from steplens.readers.dumps.stacks import Stacks
 from steplens.readers.translation import Case
 from steplens.store.schema import Phase
 
-_FEWEST_REPEATS = 3
+_MIN_REPEATS = 3
 _LABELS = {Phase.FORWARD: "forward", Phase.BACKWARD: "backward"}
 _LABELS |= {Phase.OPTIMIZER: "optimizer", Phase.INPUT: "data_load"}
 
@@ -42,7 +42,7 @@ def _step_starts(stack: Ints, size: Ints, phase: Ints) -> Ints:
         first, last = np.full(len(counts), len(kind)), np.zeros(len(counts), np.int64)
         np.minimum.at(first, kind, np.arange(len(kind)))
         np.maximum.at(last, kind, np.arange(len(kind)))
-        regular = np.flatnonzero((counts >= _FEWEST_REPEATS) & (2 * (last - first) > len(kind)))
+        regular = np.flatnonzero((counts >= _MIN_REPEATS) & (2 * (last - first) > len(kind)))
         if len(regular):
             best = regular[np.lexsort((first[regular], counts[regular]))[0]]
             # Layers repeat too, but then the model's first and last parts run less often.

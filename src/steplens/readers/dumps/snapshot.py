@@ -16,6 +16,7 @@ from steplens.readers.dumps.stacks import Stacks
 from steplens.readers.scan.raw import RawTrace
 from steplens.readers.steps.table import require_few_devices
 from steplens.readers.translation import Case, Records, everywhere
+from steplens.store.args import DEVICE_FREE, EXPANDABLE, POOLED_FREE
 from steplens.store.capture import MEMORY_SNAPSHOT
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
@@ -226,7 +227,7 @@ def _add_device(
             | {"Bytes": int(history.size[row])}
             | _described(stacks, history.stack[row])
         )
-        args |= {} if device_free is None else {words.DEVICE_FREE: device_free}
+        args |= {} if device_free is None else {DEVICE_FREE: device_free}
         # The segments are those of the failure only if nothing has changed since.
         args |= largest if row > last_change else {}
         states.append((int(history.time[row]), 0, Case(None, words.OUT_OF_MEMORY, args, "i")))
@@ -238,8 +239,8 @@ def _free_memory(segments: list[_Segment]) -> dict[str, int]:
     shared = [size for s in segments if s.segment_pool_id == (0, 0) for size in s.free]
     return {
         words.LARGEST_FREE: max(shared, default=0),
-        words.POOLED_FREE: sum(sum(segment.free) for segment in segments) - sum(shared),
-        words.EXPANDABLE: int(any(segment.is_expandable for segment in segments)),
+        POOLED_FREE: sum(sum(segment.free) for segment in segments) - sum(shared),
+        EXPANDABLE: int(any(segment.is_expandable for segment in segments)),
     }
 
 

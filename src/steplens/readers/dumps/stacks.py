@@ -11,7 +11,7 @@ _BACKWARD = re.compile(r"autograd::Engine::|autograd/graph\.py|\): _?(engine_run
 _OPTIMIZER = re.compile(r"[/\\]optim[/\\]")
 _INPUT = re.compile(r"[/\\]utils[/\\]data[/\\]")
 _FORWARD = re.compile(r"\): (_call_impl|forward)$", re.M)
-_MOST_FRAMES = 200
+_MAX_FRAMES = 200
 
 
 class Stack(NamedTuple):
@@ -30,7 +30,7 @@ class Stacks:
         self._by_value: dict[Stack, int] = {}
 
     def number(self, frames: Any) -> int:
-        frames = frames[:_MOST_FRAMES] if isinstance(frames, list | tuple) else ()
+        frames = frames[:_MAX_FRAMES] if isinstance(frames, list | tuple) else ()
         key = tuple(map(id, frames))
         if (number := self._by_identity.get(key)) is None:
             stack = _stack([_frame(frame) for frame in frames if isinstance(frame, dict)])

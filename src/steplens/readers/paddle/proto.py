@@ -8,10 +8,10 @@ from typing import Any
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.wire import Message, WireError, fields
-from steplens.readers.files.streams import Stream
 from steplens.readers.paddle.window import with_window
 from steplens.readers.paddle.words import RESERVING, translated
 from steplens.readers.scan.raw import RawTrace
+from steplens.readers.streams import Stream
 from steplens.readers.translation import Case, Records
 
 FORMAT = "paddle-protobuf"

@@ -10,12 +10,12 @@ import numpy as np
 from steplens.core.arrays import MISSING, follow
 from steplens.core.notes import Notes
 from steplens.readers.chrome import vocabulary as words
-from steplens.readers.chrome.args import decode_args
-from steplens.readers.files.streams import Stream
 from steplens.readers.paddle.window import with_window
 from steplens.readers.paddle.words import RESERVING, translated
 from steplens.readers.scan.batch import Batch
 from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
+from steplens.readers.streams import Stream
+from steplens.store.args import decode_args
 from steplens.store.columns import Text
 
 FORMAT = "paddle"

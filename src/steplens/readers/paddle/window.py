@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from steplens.readers.chrome.args import decode_args
-from steplens.readers.chrome.fields import whole_number
+from steplens.core.numbers import whole_number
 from steplens.readers.scan.raw import RawTrace
+from steplens.store.args import decode_args
 from steplens.store.columns import Text
 from steplens.store.schema import Args
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from steplens.core.arrays import Flags, Ints, follow
 from steplens.core.intervals import Intervals, holding, paint
-from steplens.readers.resolve.order import track_slices
 from steplens.readers.steps.tiling import HostSteps
+from steplens.store.order import track_slices
 from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, Phases, among
 from steplens.taxonomy import phases as names
 

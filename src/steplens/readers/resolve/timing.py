@@ -13,7 +13,7 @@ _YEAR = 365 * DAY
 _MARGIN_BEFORE = 60 * SECOND
 _MARGIN_AFTER = 600 * SECOND
 # A stream runs launches in order. The next may start early, but not this many start and finish.
-_MOST_OVERTAKEN = 3
+_MAX_OVERTAKEN = 3
 _LONG_OVERRUN = 100 * MS
 _SHORTEST_BOGUS = 1 * MS
 _BOGUS_OVER_TYPICAL = 100
@@ -90,6 +90,6 @@ def _runaways(events: Events, rows: Ints) -> Iterator[tuple[int, int]]:
         overtaken = np.count_nonzero((end[later] < end[at]) & other_launch)
         overrun = end[at] - start[-1] > max(_LONG_OVERRUN, 2 * (start[-1] - start[0]))
         # Collectives do wait long for other ranks, so they take stronger evidence.
-        many = overtaken > _MOST_OVERTAKEN and events.kind[rows[at]] != Kind.COLLECTIVE
+        many = overtaken > _MAX_OVERTAKEN and events.kind[rows[at]] != Kind.COLLECTIVE
         if overtaken and (many or overrun):
             yield int(rows[at]), int(start[first] - start[at])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from steplens.core import limits
-from steplens.readers.extension import use_native
+from steplens.core.extension import use_native
 from steplens.readers.scan.batch import COLUMN_DTYPES, Batch, Scanned
 from steplens.readers.scan.portable import scan_portably
 from steplens.readers.scan.syntax import BOUNDARY
@@ -16,7 +16,7 @@ _REPAIR_BYTES = 512
 
 def scan_natively(data: memoryview, keys: Sequence[str]) -> tuple[Batch, int]:
     """The events up to the first thing that is not a sound one, and where that is."""
-    from steplens.readers import _native
+    from steplens.core import _native
 
     quoted = tuple(f'"{key}"'.encode() for key in keys)
     stop, buffers, texts = _native.scan(data, quoted, limits.NESTING_DEPTH)

@@ -12,10 +12,10 @@ import msgspec
 from steplens.core import limits
 from steplens.core.errors import NotATraceError
 from steplens.core.notes import Notes
-from steplens.readers.files.streams import Stream
 from steplens.readers.scan import syntax
 from steplens.readers.scan.syntax import IncompleteError, MalformedError
 from steplens.readers.scan.texts import plain_text, valid_json
+from steplens.readers.streams import Stream
 
 EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _PHASE_KEY = re.compile(rb'"ph"\s*:\s*"[^"]"')

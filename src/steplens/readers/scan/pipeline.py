@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from itertools import cycle
 
 from steplens.core import limits
-from steplens.readers.extension import use_native
-from steplens.readers.files.streams import Stream
+from steplens.core.extension import use_native
 from steplens.readers.scan.batch import Batch, Scanned
 from steplens.readers.scan.chunk import scan_chunk
 from steplens.readers.scan.syntax import BOUNDARY, RESTART
 from steplens.readers.scan.texts import too_long
+from steplens.readers.streams import Stream
 
 CHUNK_BYTES = 4 * limits.MB
 _BOUNDARY_WITHIN = 64 * 1024

@@ -10,11 +10,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from steplens.core.arrays import NONE, Flags, Ints, follow, gather, ranges, renumbering
 from steplens.core.notes import Notes
-from steplens.readers.files.streams import Stream
 from steplens.readers.scan import document, syntax
 from steplens.readers.scan.batch import COLUMN_DTYPES, Batch
 from steplens.readers.scan.pipeline import ArrayEnd, scan_array
 from steplens.readers.scan.texts import Repair, plain_text, valid_json
+from steplens.readers.streams import Stream
 from steplens.store.columns import Text
 
 _WHOLE = re.compile(r"^(-?[0-9]+)\.0\Z")

@@ -13,7 +13,7 @@ import numpy as np
 from steplens.core.arrays import NONE, Flags, Ints, follow, group_ids
 from steplens.core.intervals import holding
 from steplens.core.trees import nearest
-from steplens.readers.chrome.args import decode_args
+from steplens.store.args import decode_args
 from steplens.store.schema import Args, ArgValues, Events, Kind, among
 from steplens.taxonomy.steps import PROGRAM_CALL
 

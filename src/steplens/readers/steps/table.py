@@ -6,10 +6,10 @@ from steplens.core import limits
 from steplens.core.arrays import NONE, Flags, Ints, follow
 from steplens.core.errors import LimitError
 from steplens.core.intervals import holding, paint
-from steplens.readers.resolve.order import track_slices
 from steplens.readers.steps.loop import Loop, after_unseen_work
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.columns import Text
+from steplens.store.order import track_slices
 from steplens.store.schema import (
     EVAL,
     KERNELS,

@@ -7,12 +7,12 @@ import numpy as np
 
 from steplens.core.arrays import MISSING, follow, group_ids, split_by
 from steplens.core.notes import Notes
-from steplens.readers.chrome.args import decode_args
 from steplens.readers.chrome.tracks import track_names
 from steplens.readers.chrome.vocabulary import LIFTED_KEYS, XPLANE_KEYS
 from steplens.readers.scan.raw import RawTrace
 from steplens.readers.xplane.meaning import LIFTED
 from steplens.readers.xplane.space import Events, Space
+from steplens.store.args import decode_args
 
 FORMAT = "xplane-json"
 _PLANE = re.compile(r"/(host:CPU|device:[GT]PU:\d)")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.core.arrays import Ints
+from steplens.core.extension import use_native
 from steplens.core.wire import BYTES, FIXED32, FIXED64, VARINT, Data, WireError, varint
-from steplens.readers.extension import use_native
 
 _DTYPES = ("i8", "i8", "i4", "i4", "u1", "i8")
 _EVENT = _STAT = 4 << 3 | BYTES
@@ -35,7 +35,7 @@ class Scanned:
 def scan_line(data: Data, lifted: Sequence[int]) -> Scanned:
     if not use_native():
         return scan_portably(data, lifted)
-    from steplens.readers import _native
+    from steplens.core import _native
 
     columns, cases, header, is_whole = _native.xline(data, np.array(lifted, np.int64))
     offset, duration, case, row, key, value = map(np.frombuffer, columns, _DTYPES)

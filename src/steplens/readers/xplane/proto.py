@@ -13,8 +13,8 @@ from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.wire import BYTES, VARINT, Data, Message, WireError, varint
-from steplens.readers.files.streams import PIECE_BYTES, Stream
 from steplens.readers.scan.raw import RawTrace
+from steplens.readers.streams import PIECE_BYTES, Stream
 from steplens.readers.xplane.lines import scan_line
 from steplens.readers.xplane.meaning import LIFTED, Line, describe
 from steplens.readers.xplane.space import Events, Space
@@ -33,7 +33,7 @@ _LONGEST_VALUE = 4096
 _BLOCK_BYTES = 1 << 16
 _FIRST_FIELD = b"\x08"
 _LONGEST_LIFTED_ENTRY = 64
-_MOST_VARIANTS = 1000
+_MAX_VARIANTS = 1000
 
 
 def is_xplane(start: bytes) -> bool:
@@ -172,13 +172,13 @@ class _Plane:
     def _fold(self, cases: list[bytes], notes: Notes) -> Ints:
         """New codes, under which host spans that no analysis reads lose their one-off arguments."""
         codes, alike = np.arange(len(cases), dtype=np.int32), defaultdict(list)
-        if len(cases) <= _MOST_VARIANTS or "/device:" in self._name:
+        if len(cases) <= _MAX_VARIANTS or "/device:" in self._name:
             return codes
         for code, case in enumerate(cases):
             if case[:1] == _FIRST_FIELD:
                 alike[case[: varint(case, 1)[1]], len(case)].append(code)
         for (bare, _), group in alike.items():
-            if len(group) <= _MOST_VARIANTS:
+            if len(group) <= _MAX_VARIANTS:
                 continue
             name, stats = self._spelled(cases[group[0]])
             if describe(Line.THREAD, name, stats, False).category is None:

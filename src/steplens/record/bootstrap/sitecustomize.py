@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 _WATCHERS = {
-    "_STEPLENS_RECORD": "steplens.record._recorder",
+    "_STEPLENS_RECORD": "steplens.record.recorder",
     "_STEPLENS_MONITOR": "steplens.monitor._monitor",
 }
 

@@ -17,7 +17,7 @@ from steplens.sharding._pytorch.jobs import Held, job_of, read_held, signature_o
 from steplens.sharding._pytorch.moving import Job, plans_of
 from steplens.sharding._pytorch.world import world
 
-_MOST_READINGS = 256
+_MAX_READINGS = 256
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _attempt(
         said["held"] = {j.name: Held(tensor, j.shape, j.source).describe() for j, tensor in pairs}
         said["others"] = sorted(others)
     if key is not None and not said["lacks"]:
-        if len(readings) >= _MOST_READINGS:
+        if len(readings) >= _MAX_READINGS:
             readings.clear()
         readings[key] = Ready([], list(map(_with_device_mesh, ready.jobs)), ready.plans), said
     return ready, said

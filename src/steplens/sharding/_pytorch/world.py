@@ -12,7 +12,7 @@ from steplens.sharding._errors import ShardingError
 from steplens.sharding._mesh import Mesh
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_MOST_RESULTS = 1024
+_MAX_RESULTS = 1024
 
 
 @dataclass
@@ -50,7 +50,7 @@ def cached_in_world(function: _Function) -> _Function:
     def cached(*arguments: Any) -> Any:
         caches = world().caches
         if function not in caches:
-            caches[function] = lru_cache(_MOST_RESULTS)(function)
+            caches[function] = lru_cache(_MAX_RESULTS)(function)
         return caches[function](*arguments)
 
     return cast(_Function, cached)

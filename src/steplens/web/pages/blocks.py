@@ -15,7 +15,7 @@ Link = Mapping[str, object]
 """What to change in the page's address."""
 Linker = Callable[[Mapping[str, Any]], Link | None]
 
-FEW_ROWS, MOST_ROWS, _LONGEST_CELL = 16, 2000, 600
+FEW_ROWS, MAX_ROWS, _LONGEST_CELL = 16, 2000, 600
 
 
 def csv_link(name: str, **parameters: object) -> str:
@@ -83,7 +83,7 @@ def table(
                 "keys": [_key(row[column.field]) for column in columns],
                 "link": link and link(row),
             }
-            for row in rows[:MOST_ROWS]
+            for row in rows[:MAX_ROWS]
         ],
         "total": len(rows),
     }

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from steplens.analysis.compare.pairing import without_vendor
 from steplens.analysis.compare.rows import Row
-from steplens.analysis.ledger.model import WORK
+from steplens.analysis.step_profile.model import WORK
 from steplens.api.declaration import About, Answer
 from steplens.core.units import format_change
 from steplens.views import figures

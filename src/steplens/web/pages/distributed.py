@@ -12,7 +12,7 @@ from steplens.web.pages import blocks
 from steplens.web.pages.blocks import Block
 from steplens.web.pages.scope import Scope
 
-_MOST_BARS, _MOST_STEPS = 16, 200
+_MAX_BARS, _MAX_STEPS = 16, 200
 _FIGURES = {
     "exposed_comm_ns": "Exposed communication",
     "compute_ns": "Compute",
@@ -64,7 +64,7 @@ def _waiting(rows: list[figures.Row], stragglers: list[Straggler]) -> list[Block
     timed = [row for row in rows if row["wait_ns"] is not None and row["transfer_ns"] is not None]
     if not timed:
         return []
-    found = rank_cohorts(timed, stragglers, _MOST_BARS) if len(timed) > _MOST_BARS else alone(timed)
+    found = rank_cohorts(timed, stragglers, _MAX_BARS) if len(timed) > _MAX_BARS else alone(timed)
     series = {
         "Transfer": [each.typical["transfer_ns"] for each in found],
         "Waiting for other ranks": [each.typical["wait_ns"] for each in found],
@@ -88,15 +88,15 @@ def _heat_map(scope: Scope, field: str) -> list[Block]:
     if not cells:
         return []
     ranks = sorted({key[0] for key in cells})
-    steps = sorted({key[1:] for key in cells})[:_MOST_STEPS]
+    steps = sorted({key[1:] for key in cells})[:_MAX_STEPS]
     found = alone(ranks)
-    if len(ranks) > _MOST_BARS:
+    if len(ranks) > _MAX_BARS:
         unit = unit_of(row["duration_ns"] for row in rows)
 
         def times(rank: int) -> list[float]:
             return [cells.get((rank, *step), {field: 0})[field] / unit for step in steps]
 
-        found = cohorts(ranks, times, _MOST_BARS)
+        found = cohorts(ranks, times, _MAX_BARS)
     grid = [[cells.get((each.typical, *step)) for step in steps] for each in found]
     drawn = figures.heat_map(
         [named(each.members) for each in found],

@@ -11,7 +11,7 @@ from steplens.core.errors import SteplensError
 from steplens.devices.catalogue import catalogue
 from steplens.views.table import Indented, TableView
 from steplens.web.pages import blocks
-from steplens.web.pages.blocks import MOST_ROWS, Block
+from steplens.web.pages.blocks import MAX_ROWS, Block
 
 AS_THE_FLAG = About("As the command's flag.")
 Whole = Annotated[int | None, AS_THE_FLAG]
@@ -47,7 +47,7 @@ def refusal(error: SteplensError) -> Block:
 
 def around_table(answer: Answer) -> tuple[list[str], TableView, list[str]]:
     """What the terminal shows: the lines above its table, the table, and those below."""
-    view = answer.view(MOST_ROWS)
+    view = answer.view(MAX_ROWS)
     assert isinstance(view, Group)
     parts = view.renderables
     at, table = next((at, part) for at, part in enumerate(parts) if isinstance(part, TableView))

@@ -12,7 +12,7 @@ from steplens.web.pages import blocks
 from steplens.web.pages.blocks import Block
 from steplens.web.parameters import RunName
 
-_MOST_RANKS, _MOST_STACKS = 16, 6
+_MAX_RANKS, _MAX_STACKS = 16, 6
 _EVENTS = [Column("text", "what", is_text=True), Column("time", "when")]
 
 
@@ -20,9 +20,9 @@ def live(library: Library, run: RunName) -> list[Block]:
     """A monitored job as it runs."""
     folder = library.monitored(run)
     job = look(folder, folder.resolve().name)
-    view = JobView(job, _MOST_RANKS)
+    view = JobView(job, _MAX_RANKS)
     found = [blocks.headline(view.headline, view.support, view.tone)]
-    found += (blocks.listing(title, stack) for title, stack in view.stacks[:_MOST_STACKS])
+    found += (blocks.listing(title, stack) for title, stack in view.stacks[:_MAX_STACKS])
     if job.history:
         hint = f"Of rank {job.rows[0].rank}."
         found.append(blocks.figure("Step time", step_line(job.history, job.usual_ns), hint=hint))

@@ -16,7 +16,7 @@ from steplens.web.pages import blocks
 from steplens.web.pages.blocks import Block
 from steplens.web.pages.scope import Scope
 
-_MOST_STEPS, _MOST_RANKS = 500, 16
+_MAX_STEPS, _MAX_RANKS = 500, 16
 _TOP = [Column("name", "name", short_kernel, is_text=True), time_column("per_step_ns", "per step")]
 _FACTS = [Column("name", "setting", is_text=True), Column("value", "value", is_text=True)]
 
@@ -26,12 +26,12 @@ def overview(scope: Scope) -> list[Block]:
     summary = scope.answer("summary")
     view = summary.view(0)
     assert isinstance(view, SummaryView)
-    found, ranks = [blocks.headline(*view.opening())], view.telling(_MOST_RANKS)
+    found, ranks = [blocks.headline(*view.opening())], view.telling(_MAX_RANKS)
     if ranks:
         found += [blocks.figure("Where the step goes", figures.rank_bars(ranks))]
     elif phased := [r for r in view.overview.ranks if r.typical["other_ns"] is not None]:
         found += [
-            blocks.figure("Phases of the typical step", figures.phase_bars(phased, _MOST_RANKS))
+            blocks.figure("Phases of the typical step", figures.phase_bars(phased, _MAX_RANKS))
         ]
     if view.overview.findings:
         items = list(map(_finding, view.overview.findings))
@@ -44,7 +44,7 @@ def overview(scope: Scope) -> list[Block]:
         first = ranks[0].typical
         own = replace(scope, rank=str(first.rank))
         steps = [row for row in own.answer("steps").rows() if row["device"] == first.device]
-        if len(steps := steps[:_MOST_STEPS]) > 1:
+        if len(steps := steps[:_MAX_STEPS]) > 1:
             title, links = f"Each step of rank {first.rank}", list(map(blocks.to_step, steps))
             found += [
                 blocks.figure(title, figures.step_bars(steps), links, "Click a step to see it.")

@@ -3,9 +3,9 @@
 import json
 from typing import Annotated, get_args
 
-from steplens.api.cluster import planned
 from steplens.api.declaration import About, Answer
 from steplens.cluster import Hardware, Transformer
+from steplens.cluster.commands import planned
 from steplens.core.errors import SteplensError
 from steplens.core.training import Precision, Recompute, SoftwareName
 from steplens.devices.hardware import named

@@ -10,7 +10,7 @@ from steplens.api.declaration import Answer
 from steplens.store.dataset import Dataset
 from steplens.views.table import TableView
 from steplens.web.answers import Answers
-from steplens.web.pages.blocks import FEW_ROWS, MOST_ROWS, Block, Linker, csv_link, table_of
+from steplens.web.pages.blocks import FEW_ROWS, MAX_ROWS, Block, Linker, csv_link, table_of
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Scope:
         self, title: str, name: str, link: Linker | None = None, **own: object
     ) -> list[Block]:
         """An analysis as the terminal shows it, but with all its rows."""
-        view = self.answer(name, **own).view(MOST_ROWS)
+        view = self.answer(name, **own).view(MAX_ROWS)
         return list(_tables(view, title, link, self.csv(name, **own)))
 
     def grouped(self, title: str, whole: str, name: str, link: Linker | None = None) -> list[Block]:
         """As `shown`. If it has many rows, those alike come first together, and then each."""
         view, csv = self.answer(name).view, self.csv(name)
-        few, every = (list(_tables(view(top), title, link, csv)) for top in (FEW_ROWS, MOST_ROWS))
+        few, every = (list(_tables(view(top), title, link, csv)) for top in (FEW_ROWS, MAX_ROWS))
         if not few or "marked" not in few[0]:
             return every
         return [few[0], every[0] | {"title": whole, "lines": [], "folded": True}]

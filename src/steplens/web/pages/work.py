@@ -13,7 +13,7 @@ from steplens.web.pages import blocks
 from steplens.web.pages.blocks import Block
 from steplens.web.pages.scope import Scope
 
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 _USE_COLOURS = ("#2f9e73", "#4a7fe0", "#a3abb8")
 
 
@@ -86,7 +86,7 @@ def kernels(
             *scope.shown("Kernels", "kernels", blocks.by_name, by=by, copies=True),
         ]
     rated = [row for row in roofline.rows() if row["flops"] and row["bytes"] and row["tflops"]]
-    if points := rated[:_MOST_POINTS]:
+    if points := rated[:_MAX_POINTS]:
         links = list(map(blocks.by_name, points))
         hint = "FLOPs and bytes are estimated from shapes."
         found += [blocks.figure("Roofline", figures.roofline_plot(points), links, hint)]

@@ -5,7 +5,7 @@ import { renderTable } from "./table.js";
 
 /** @typedef {import("./dom.js").Router} Router */
 
-const MOST_BUTTONS = 6;
+const MAX_BUTTONS = 6;
 
 /** @param {any} block @param {...(Node | null)} content */
 function card(block, ...content) {
@@ -58,7 +58,7 @@ function choice(block, router) {
       ),
     ),
   ];
-  const controls = block.as_menu || options.length > MOST_BUTTONS ? menu() : buttons();
+  const controls = block.as_menu || options.length > MAX_BUTTONS ? menu() : buttons();
   return el("div", { class: "bar" }, el("span", { class: "dim" }, block.title), ...controls);
 }
 

@@ -4,7 +4,7 @@ import { el, remarks } from "./dom.js";
 /** @typedef {{title: string, columns: {title: string, text: boolean}[], rows: Row[], total: number, csv?: string, lines?: string[], wraps?: boolean, marked?: number[], folded?: boolean}} Table */
 
 const [ROWS_AT_ONCE, ROWS_IF_FOLDED] = [200, 5];
-const FEWEST_TO_FILTER = 8;
+const MIN_TO_FILTER = 8;
 
 /**
  * @param {Table} table
@@ -97,7 +97,7 @@ export function renderTable(table, router, id) {
       "div",
       { class: "bar" },
       el("h2", {}, table.title),
-      table.rows.length >= FEWEST_TO_FILTER && search,
+      table.rows.length >= MIN_TO_FILTER && search,
       el("a", { href: table.csv ?? csvOf(table), download: table.csv ? true : "table.csv" }, "CSV"),
     ),
     ...remarks(table.lines),

@@ -7,7 +7,7 @@ import { follow } from "./pointer.js";
 import { LANE, Rows } from "./rows.js";
 import { Viewport } from "./viewport.js";
 
-const [STEP_PIXELS, ZOOM, MOST_TOTALLED] = [120, 1.5, 64];
+const [STEP_PIXELS, ZOOM, MAX_TOTALLED] = [120, 1.5, 64];
 
 /** @param {string} key */
 const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number);
@@ -110,7 +110,7 @@ export function openTimeline(run, parts) {
         const [first, last] = extents.get(at) ?? [0, 0];
         return rows.isPartOpen(at) && first < end && last > start;
       })
-      .slice(0, MOST_TOTALLED);
+      .slice(0, MAX_TOTALLED);
     if (!open.length || start === end) return;
     const totals = await ask("timeline/totals", { run, start, end, parts: open.join(",") });
     panel.replaceChildren(...rangeTotals(totals, end - start, open.length));

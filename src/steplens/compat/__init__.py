@@ -1,0 +1,1 @@
+"""Other tools' interfaces, served from the same tables."""

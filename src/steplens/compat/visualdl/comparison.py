@@ -1,0 +1,126 @@
+"""The comparison routes. Every figure is a mean per step, so the two sides may differ in length."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from steplens.compat.visualdl.calls import operator_calls
+from steplens.compat.visualdl.figures import Json, Unit, percent
+from steplens.compat.visualdl.overview import host_tallies
+from steplens.compat.visualdl.profile import Profile
+from steplens.compat.visualdl.query import Query
+from steplens.compat.visualdl.stages import WHOLE_STEP, Stage
+from steplens.compat.visualdl.tree import Type
+from steplens.core.errors import one_of
+from steplens.core.trees import nearest
+
+SIDES = ("base", "exp")
+_PHASES = (WHOLE_STEP, *Stage.__members__)
+_REST = "others"
+
+
+class _Cost(NamedTuple):
+    calls: float = 0
+    cpu: float = 0
+    gpu: float = 0
+
+
+@dataclass(frozen=True)
+class Pairs:
+    costs: dict[str, tuple[_Cost, _Cost]]
+    has_gpu: bool
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return ("cpu", "gpu") if self.has_gpu else ("cpu",)
+
+    def times(self, device: str) -> list[tuple[float, float]]:
+        return [(getattr(base, device), getattr(exp, device)) for base, exp in self.costs.values()]
+
+
+Pairing: TypeAlias = Callable[[Profile, Profile, Query], Pairs]
+Layout: TypeAlias = Callable[[Pairs, Unit], Json]
+
+
+def by_phase(base: Profile, exp: Profile, query: Query) -> Pairs:
+    costs = _paired(_phase_costs(base), _phase_costs(exp))
+    return Pairs({n: costs[n] for n in _PHASES if n in costs}, base.has_gpu or exp.has_gpu)
+
+
+def by_operator(base: Profile, exp: Profile, query: Query) -> Pairs:
+    """The largest change first."""
+    phase = one_of(query.required("phase_name"), _PHASES)
+    costs = _paired(_operator_costs(base, phase), _operator_costs(exp, phase))
+
+    def change(name: str) -> float:
+        old, new = costs[name]
+        return max(abs(new.cpu - old.cpu), abs(new.gpu - old.gpu))
+
+    ranked = sorted(costs, key=change, reverse=True)
+    return Pairs({name: costs[name] for name in ranked}, base.has_gpu or exp.has_gpu)
+
+
+def _paired(base: dict[str, _Cost], exp: dict[str, _Cost]) -> dict[str, tuple[_Cost, _Cost]]:
+    return {name: (base.get(name, _Cost()), exp.get(name, _Cost())) for name in base | exp}
+
+
+def _per_step(profile: Profile, *totals: int) -> _Cost:
+    return _Cost(*(total / len(profile.stages.numbers) for total in totals))
+
+
+def _phase_costs(profile: Profile) -> dict[str, _Cost]:
+    kernel_ns = {stage.name: int(profile.kernel_ns[stage].sum()) for stage in Stage}
+    kernel_ns[WHOLE_STEP] = sum(kernel_ns.values())
+    return {
+        name: _per_step(profile, tally.calls, tally.total_ns, kernel_ns[name])
+        for name, tally in host_tallies(profile).items()
+    }
+
+
+def _operator_costs(profile: Profile, phase: str) -> dict[str, _Cost]:
+    """The outermost operators, and the rest of the phase, so that the rows add up to it."""
+    if not (whole := _phase_costs(profile).get(phase)):
+        return {}
+    calls, stages, parent = operator_calls(profile), profile.stages, profile.tree.events.parent
+    chosen = nearest(parent, profile.tree.type == Type.Operator, parent[calls.event]) < 0
+    chosen &= stages.step[calls.event] >= 0
+    if phase != WHOLE_STEP:
+        chosen &= stages.stage[calls.event] == Stage[phase]
+    costs = {
+        total.name: _per_step(profile, total.cpu.calls, total.cpu.total_ns, total.gpu.total_ns)
+        for total in calls.take(chosen).totals()
+        if total.name != _REST
+    }
+    _, cpu, gpu = np.array([_Cost(), *costs.values()]).sum(axis=0)
+    return costs | {_REST: _Cost(0, whole.cpu - cpu, whole.gpu - gpu)}
+
+
+def chart(pairs: Pairs, unit: Unit) -> Json:
+    reply: Json = {"order": SIDES, "phase_type": list(pairs.costs), "has_gpu": pairs.has_gpu}
+    for device in pairs.devices:
+        times = pairs.times(device)
+        reply[device] = [[unit(pair[side]) for pair in times] for side in range(len(SIDES))]
+    return reply
+
+
+def difference(pairs: Pairs, unit: Unit) -> Json:
+    reply: Json = {"phase_type": list(pairs.costs), "has_gpu": pairs.has_gpu}
+    return reply | {d: [unit(exp - base) for base, exp in pairs.times(d)] for d in pairs.devices}
+
+
+def table(pairs: Pairs, unit: Unit) -> Json:
+    columns: Json = {"name": list(pairs.costs)}
+    for at, side in enumerate(SIDES):
+        columns[f"{side}_calls"] = [round(pair[at].calls, 2) for pair in pairs.costs.values()]
+    for device in pairs.devices:
+        times = pairs.times(device)
+        for at, side in enumerate(SIDES):
+            columns[f"{side}_{device}_time"] = [unit(pair[at]) for pair in times]
+        columns[f"{device}_diff_time"] = [unit(exp - base) for base, exp in times]
+        columns[f"{device}_diff_ratio"] = [
+            percent(exp - base, base) if base > 0 else None for base, exp in times
+        ]
+    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    return {"column_name": list(columns), "has_gpu": pairs.has_gpu, "events": rows}

@@ -1,0 +1,87 @@
+"""The distributed routes: communication against computation, on every worker of a span."""
+
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from steplens.compat.visualdl.environment import first_device, utilization
+from steplens.compat.visualdl.figures import Json
+from steplens.compat.visualdl.profile import Profile
+from steplens.compat.visualdl.query import Query
+from steplens.compat.visualdl.stages import WHOLE_STEP, Stage
+from steplens.compat.visualdl.tree import Type
+from steplens.core.arrays import Flags
+from steplens.core.errors import SteplensError
+from steplens.core.trees import nearest
+from steplens.store.schema import Kind
+
+Workers: TypeAlias = Iterable[tuple[str, Profile]]
+
+ALL = "All"
+_SERIES = (WHOLE_STEP, "Communication", "Computation", "Overlap", "Others")
+_COMMUNICATING_OP = re.compile("allreduce|broadcast|rpc", re.IGNORECASE)
+
+
+def info(workers: Workers, query: Query) -> list[Json]:
+    rows = []
+    for name, profile in workers:
+        tables, device = profile.tables, first_device(profile)
+        threads = tables.events.track[profile.tree.type <= Type.CudaRuntime]
+        pid = tables.tracks.pid[threads[0]] if len(threads) else "-"
+        rows.append(
+            {
+                "worker_name": name,
+                "process_id": f"pid: {pid}",
+                "device_id": f"GPU{tables.devices.device[0]}" if profile.has_gpu else "CPU",
+                "name": device["name"],
+                "memory": device["memory"],
+                "computeCapability": device["compute_capability"],
+                "utilization": f"{utilization(profile)}%",
+            }
+        )
+    return rows
+
+
+def steps(workers: Workers, query: Query) -> list[object] | None:
+    return next(([ALL, *sorted(profile.stages.numbers)] for _, profile in workers), None)
+
+
+def histogram(workers: Workers, query: Query) -> Json:
+    columns, step, is_known = {}, query.text("step"), False
+    for name, profile in workers:
+        chosen = np.array([step in (ALL, str(number)) for number in profile.stages.numbers])
+        columns[name] = _times(profile, chosen)
+        is_known |= bool(chosen.any())
+    if columns and not is_known:
+        raise SteplensError(f"there is no step {step!r}; choose one from distributed/steps")
+    return {
+        "order": _SERIES,
+        "worker_name": list(columns),
+        "data": [[query.unit(own[at]) for own in columns.values()] for at in range(len(_SERIES))],
+    }
+
+
+def _times(profile: Profile, chosen_steps: Flags) -> tuple[int, ...]:
+    is_chosen = np.append(chosen_steps, False)[profile.stages.step]
+    communication, computation = (
+        profile.covered(np.flatnonzero(is_chosen & flags)) for flags in _sides(profile)
+    )
+    step_ns = int(profile.stages.device_ns[chosen_steps].sum())
+    overlap, rest = communication & computation, step_ns - (communication | computation).length
+    return step_ns, communication.length, computation.length, overlap.length, rest
+
+
+def _sides(profile: Profile) -> tuple[Flags, Flags]:
+    """Which events communicate, and which compute."""
+    tree, events, kernels = profile.tree, profile.tree.events, profile.kernels
+    communicates, is_operator = tree.type == Type.Communication, tree.type == Type.Operator
+    if not profile.has_gpu:
+        return communicates, is_operator & (profile.stages.stage != Stage.Dataloader)
+    if profile.is_paddle:
+        # Only here, since PyTorch has ops such as `aten::broadcast_tensors`.
+        communicates |= is_operator & events.name.where(_COMMUNICATING_OP.search)
+        communicates[kernels] = nearest(events.parent, communicates, kernels) >= 0
+    communicates[kernels] |= events.kind[kernels] == Kind.COLLECTIVE
+    return communicates, (tree.type == Type.Kernel) & ~communicates

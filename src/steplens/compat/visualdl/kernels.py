@@ -1,0 +1,156 @@
+"""The kernel routes."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from steplens.analysis.kernel_names import family, uses_tensor_cores
+from steplens.compat.visualdl.figures import TIME_COLUMNS, Grouping, Json, Tally, Unit, percent
+from steplens.compat.visualdl.profile import Profile
+from steplens.compat.visualdl.query import Query
+from steplens.compat.visualdl.tree import Type
+from steplens.core.arrays import Flags, Floats, follow
+from steplens.core.trees import nearest
+from steplens.store.args import decode_args
+from steplens.store.columns import Text
+
+_TENSOR_CORES = re.compile(
+    "16816|[chs]1688|[hs]884|i8816|hmma|conv1x1|conv2d_c1_k1|dgrad_1x1_stride_2x2|direct_group"
+    "|first_layer_wgrad_kernel"
+    "|xmma_(gemm|implicit_gemm|sparse_conv|sparse_gemm|warp_specialized_implicit_gemm)"
+)
+_ATTRIBUTES = ("operator", "grid", "block", "register per thread", "shared memory")
+_TRAITS = ("mean blocks per sm", "mean est achieved occupancy", "tensor core used")
+
+
+@dataclass(frozen=True)
+class _Total:
+    name: str
+    first: int
+    tally: Tally
+    blocks_per_sm: float
+    occupancy: float
+    uses_tensor_cores: bool
+
+    def row(self, unit: Unit, whole_ns: int) -> Json:
+        traits = round(self.blocks_per_sm, 2), percent(self.occupancy, 1), self.uses_tensor_cores
+        return self.tally.row(self.name, unit, whole_ns) | dict(zip(_TRAITS, traits, strict=True))
+
+
+def _arguments(profile: Profile) -> Text:
+    return profile.tables.args.json.take(profile.tables.events.args[profile.kernels])
+
+
+def blocks_per_sm(profile: Profile) -> Floats:
+    """Of each kernel; NaN where the trace does not say."""
+
+    def stated(text: str) -> float:
+        value = decode_args(text).get("blocks per SM")
+        return value if isinstance(value, int | float) and 0 <= value < 2**63 else np.nan
+
+    return _arguments(profile).map(stated, np.float64, np.nan)
+
+
+def occupancy(profile: Profile) -> Floats:
+    tables = profile.tables
+    return follow(tables.args.occupancy, tables.events.args[profile.kernels], np.nan)
+
+
+def on_tensor_cores(profile: Profile) -> Flags:
+    """Of each kernel. VisualDL's list lacks newer kernels and AMD's, so only Paddle keeps it."""
+    names = profile.tree.events.name.take(profile.kernels)
+    if profile.is_paddle:
+        return names.where(_TENSOR_CORES.search)
+    return names.where(lambda name: uses_tensor_cores(name, family(name)))
+
+
+def _totals(profile: Profile, *keys: Text) -> list[_Total]:
+    """By name and these keys, the longest first."""
+    events = profile.tree.events
+    names = events.name.take(profile.kernels)
+    grouping = Grouping.by(names.codes, *(key.codes for key in keys))
+
+    def means(values: Floats) -> list[float]:
+        known = np.bincount(grouping.group, ~np.isnan(values))
+        return list(map(float, np.bincount(grouping.group, np.nan_to_num(values)) / known.clip(1)))
+
+    firsts = grouping.first.tolist()
+    totals = map(
+        _Total,
+        [names[first] or "" for first in firsts],
+        firsts,
+        grouping.tallies(events.duration_ns[profile.kernels]),
+        means(blocks_per_sm(profile)),
+        means(occupancy(profile)),
+        on_tensor_cores(profile)[grouping.first].tolist(),
+    )
+    return sorted(totals, key=lambda total: -total.tally.total_ns)
+
+
+def _columns(*attributes: str) -> list[str]:
+    return ["name", "calls", *attributes, *TIME_COLUMNS, *_TRAITS, "ratio"]
+
+
+def pie(profile: Profile, query: Query) -> Json | None:
+    count = query.topk
+    if not len(profile.kernels):
+        return None
+    top = _totals(profile)[:count]
+    whole_ns = sum(total.tally.total_ns for total in top)
+    return {"column_name": _columns(), "events": [each.row(query.unit, whole_ns) for each in top]}
+
+
+def tensorcore_pie(profile: Profile, query: Query) -> Json | None:
+    count = query.topk
+    if not len(profile.kernels):
+        return None
+    top = _totals(profile)[:count]
+    every = sum(total.tally.calls for total in top)
+    used = sum(total.tally.calls for total in top if total.uses_tensor_cores)
+    rows = [
+        {"name": name, "calls": float(calls), "ratio": percent(calls, every)}
+        for name, calls in (("Tensor core used", used), ("Tensor core unused", every - used))
+    ]
+    return {"column_name": ["name", "calls", "ratio"], "events": rows}
+
+
+def table(profile: Profile, query: Query) -> Json | None:
+    if not len(profile.kernels):
+        return None
+    attributes = {} if query.text("group_by") == "kernel_name" else _attributes(profile)
+    totals = _totals(profile, *attributes.values())
+    whole_ns = sum(total.tally.total_ns for total in totals)
+    rows = [
+        total.row(query.unit, whole_ns)
+        | {name: values[total.first] or "" for name, values in attributes.items()}
+        for total in totals
+        if query.search in total.name
+    ]
+    if attributes and not rows:
+        # VisualDL names no columns for this one empty result.
+        return {"events": rows}
+    return {"events": rows, "column_name": _columns(*attributes)}
+
+
+def _attributes(profile: Profile) -> dict[str, Text]:
+    arguments = _arguments(profile)
+
+    def stated(key: str) -> Text:
+        def shown(text: str) -> str | None:
+            value = decode_args(text).get(key)
+            return None if value is None else msgspec.json.encode(value).decode()
+
+        return arguments.relabelled(shown)
+
+    keys = ("grid", "block", "registers per thread", "shared memory")
+    return dict(zip(_ATTRIBUTES, (_launchers(profile), *map(stated, keys)), strict=True))
+
+
+def _launchers(profile: Profile) -> Text:
+    if not profile.is_paddle:
+        return profile.tables.op_names(profile.kernels)
+    tree, parent = profile.tree, profile.tree.events.parent
+    is_named = tree.type != Type.OperatorInner
+    return tree.events.name.take(nearest(parent, is_named, parent[profile.kernels]))

@@ -1,0 +1,104 @@
+"""Writes a run, or a cut of it, without ever losing what was there."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, cast
+
+from isal import igzip
+
+from steplens.analysis.cut import cut
+from steplens.core.errors import SteplensError, one_of
+from steplens.core.progress import Progress
+from steplens.core.units import parse_time_range
+from steplens.export.chrome import is_chrome_export, write_chrome
+from steplens.fs.output import Output
+from steplens.store.dataset import Dataset, Part
+from steplens.store.manifest import MANIFEST_NAME
+from steplens.store.saved import write_saved
+
+# Whoever asks for one of these would be surprised to get a folder of that name.
+_OTHER_FORMATS = (".csv", ".html", ".parquet", ".pftrace", ".tar", ".txt", ".zip", ".zst")
+
+
+def export(
+    dataset: Dataset,
+    output: Path,
+    format: str | None,
+    time: str | None,
+    overwrite: bool,
+    progress: Progress,
+    made_from: Dataset | None = None,
+) -> tuple[Dataset, str]:
+    """Returns what was written, and in which format.
+
+    `made_from` is the run that was read, if `dataset` is derived from it, as a prediction is.
+    """
+    is_json = output.name.lower().endswith((".json", ".gz"))
+    if not format and (output.name == "-" or output.suffix.lower() in _OTHER_FORMATS):
+        raise SteplensError(
+            f"cannot export to {output}; name a .json or .json.gz file, or a folder"
+        )
+    format = one_of(format or ("chrome" if is_json else "run"), ("chrome", "run"))
+    inputs = _inputs(made_from or dataset, output)
+    if format == "run":
+        target = Output(output, "a saved run", _is_saved_run, overwrite, inputs, is_folder=True)
+    else:
+        target = Output(output, "an export of steplens", _is_export, overwrite, inputs)
+    target.check()
+    window = parse_time_range(time) if time else None
+    dataset = replace(cut(dataset, window), helpers=_cut_helpers(dataset, window))
+    progress.begin("Writing", sum(part.info.entries for part in dataset.with_helpers().parts))
+    if format == "run":
+        with target.folder() as folder:
+            write_saved(dataset, folder, progress)
+    else:
+        with target.file() as file, _packed(file, target.target.suffix.lower() == ".gz") as stream:
+            write_chrome(dataset, stream, progress)
+    return dataset, format
+
+
+def _cut_helpers(dataset: Dataset, window: tuple[int, int] | None) -> tuple[Part, ...]:
+    if not dataset.helpers:
+        return ()
+    try:
+        return cut(replace(dataset, parts=dataset.helpers), window).parts
+    except SteplensError:
+        return ()  # they have no event in the window
+
+
+@contextmanager
+def _packed(file: IO[bytes], is_gzip: bool) -> Iterator[IO[bytes]]:
+    if not is_gzip:
+        yield file
+        return
+    # With no name in the header, or unpacking could restore the draft's.
+    with igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as packed:  # type: ignore[no-untyped-call]
+        yield cast(IO[bytes], packed)
+
+
+def _inputs(dataset: Dataset, output: Path) -> list[Path]:
+    """The paths that `output` must not be or hold."""
+    root = Path(dataset.path).resolve()
+    sources = [root / part.source for part in dataset.with_helpers().parts]
+    # In a folder of exports, those of the ranks and runs that were not chosen are inputs too.
+    if output.resolve().is_relative_to(root) and any(map(_is_export, sources[:1])):
+        sources.append(output)
+    return [root, *sources]
+
+
+def _is_export(path: Path) -> bool:
+    with suppress(OSError, EOFError, zlib.error), path.open("rb") as file:
+        if file.peek(2).startswith(b"\x1f\x8b"):
+            return is_chrome_export(cast(IO[bytes], gzip.open(file)))
+        return is_chrome_export(file)
+    return False
+
+
+def _is_saved_run(folder: Path) -> bool:
+    files = {path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir()}
+    tables = {path for path in files if path.match("*/rank*-capture*.parquet")}
+    return files - tables == {Path(MANIFEST_NAME)}

@@ -1,1 +1,0 @@
-"""Finds trace files, unwraps them, and decides which ranks and run they belong to."""

@@ -1,0 +1,215 @@
+"""JAX: its profiler, and which of a script's compiled functions is its step."""
+
+import functools
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+from steplens.core.recording import Options
+from steplens.record.facts import launched_as
+from steplens.record.folder import JAX_SUFFIX
+from steplens.record.hooks import before_calls
+from steplens.record.messages import harmlessly
+from steplens.record.session import Listener
+
+# A function that is given none of its own results is the step once it has run this often.
+_CALLS_WITHOUT_STATE = 20
+# Fewer numbers than this, in one or two arrays, are keys or a counter and not a model.
+_SMALLEST_STATE = 16
+
+
+class JaxProfiler:
+    suffix, lead_in = JAX_SUFFIX, 0
+
+    def __init__(self) -> None:
+        self._jax: Any = sys.modules["jax"]
+        self._annotation = self._jax.profiler.StepTraceAnnotation
+        self._open, self._step = ExitStack(), ExitStack()
+        self._scratch, self._number = "", 0
+        self.is_marking = self.is_acting = False
+        self.marks_steps = True
+        """False if the script has markers of its own."""
+        self.calls = 0
+        """Of the compiled functions that are watched."""
+
+    def place(self) -> tuple[int, int | None]:
+        count = self._jax.process_count()
+        return (self._jax.process_index(), count) if count > 1 else launched_as()
+
+    def start(self, options: Options, first_step: int) -> None:
+        profiler, extras = self._jax.profiler, {}
+        if hasattr(profiler, "ProfileOptions"):
+            extras["profiler_options"] = profiler.ProfileOptions()
+            extras["profiler_options"].python_tracer_level = int(options.stacks)
+        self.drain()
+        self._scratch = self._open.enter_context(tempfile.TemporaryDirectory())
+        with self._acting():
+            profiler.start_trace(self._scratch, **extras)
+        self._number = first_step
+        self.next_step()
+
+    def next_step(self) -> None:
+        self._step.close()
+        if self.marks_steps:
+            self.is_marking = True
+            self._step.enter_context(self._annotation("step", step_num=self._number))
+            self.is_marking = False
+        self._number += 1
+
+    def end_step(self) -> None:
+        self._step.close()
+
+    def stop(self, scratch: Path) -> Path:
+        with self._open:
+            self.end_step()
+            self.drain()
+            with self._acting():
+                self._jax.profiler.stop_trace()
+            trace = next(Path(self._scratch).rglob(f"*{JAX_SUFFIX}"))
+            return Path(shutil.move(trace, scratch))
+
+    def cancel(self) -> None:
+        with self._open, self._acting():
+            self._step.close()
+            self._jax.profiler.stop_trace()
+
+    def interrupt(self, act: Callable[[], None]) -> None:
+        act()
+
+    @contextmanager
+    def _acting(self) -> Iterator[None]:
+        self.is_acting = True
+        try:
+            yield
+        finally:
+            self.is_acting = False
+
+    def drain(self) -> bool:
+        for array in self._jax.live_arrays():
+            with suppress(Exception):
+                array.block_until_ready()
+        return True
+
+    def span(self, name: str) -> AbstractContextManager[Any]:
+        span: AbstractContextManager[Any] = self._jax.profiler.TraceAnnotation(name)
+        return span
+
+    def settings(self) -> dict[str, object]:
+        devices = self._jax.local_devices()
+        return {
+            "device": devices[0].device_kind,
+            "local_devices": len(devices),
+            "matmul_precision": self._jax.config.jax_default_matmul_precision,
+        }
+
+
+class _Compiled:
+    """Stands in for a compiled function, to hear of its calls."""
+
+    def __init__(self, function: Any, call: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._call = function, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._function, args, kwargs)
+
+    def __get__(self, instance: object, _: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_function"], name)
+
+    def __reduce__(self) -> Any:
+        return self._function.__reduce__()
+
+
+class _Observed:
+    """Stands in for a lock, to hear of it being taken."""
+
+    def __init__(self, lock: Any, observe: Callable[[], None]) -> None:
+        self._lock, self._observe = lock, observe
+
+    def __enter__(self) -> None:
+        self._observe()
+        self._lock.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.__exit__(*error)
+
+
+class _Steps:
+    """The step is the function that is given its own last result, as a model's state is."""
+
+    def __init__(self, session: Listener, profiler: JaxProfiler) -> None:
+        self._session, self._profiler, self._jax = session, profiler, sys.modules["jax"]
+        self._results: dict[int, tuple[set[int], int]] = {}
+        self._chosen: object = None
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self._profiler.calls += 1
+        if self._session.is_over or not self._profiler.marks_steps:
+            return function(*args, **kwargs)
+        is_traced, is_seeking = True, self._chosen is None
+        with harmlessly("find the steps"):
+            is_traced = (is_seeking or function is self._chosen) and self._before(
+                function, args, kwargs
+            )
+        result = function(*args, **kwargs)
+        if self._chosen is None and not is_traced:
+            with harmlessly("find the steps"):
+                calls = self._results.get(id(function), ((), 0))[1]
+                self._results[id(function)] = self._state(result), calls + 1
+        return result
+
+    def _before(self, function: Any, args: Any, kwargs: Any) -> bool:
+        """True if the call is only being traced, inside another function."""
+        leaves = self._jax.tree_util.tree_leaves((args, kwargs))
+        if any(isinstance(leaf, self._jax.core.Tracer) for leaf in leaves):
+            return True
+        if self._chosen is None:
+            last, calls = self._results.get(id(function), (set(), 0))
+            if last & set(map(id, leaves)) or calls >= _CALLS_WITHOUT_STATE:
+                self._chosen = function
+                self._session.tick(self._profiler, calls)
+        else:
+            self._session.tick(self._profiler)
+        return False
+
+    def _state(self, result: object) -> set[int]:
+        arrays = [each for each in self._jax.tree_util.tree_leaves(result) if hasattr(each, "size")]
+        is_model = sum(each.size for each in arrays) >= _SMALLEST_STATE or len(arrays) > 2
+        return set(map(id, arrays)) if is_model else set()
+
+
+def watch(session: Listener, profiler: JaxProfiler, undo: ExitStack, is_early: bool) -> None:
+    """Functions can be watched only if this `is_early`: before the script has compiled any."""
+    jax: Any = sys.modules["jax"]
+    steps = _Steps(session, profiler)
+
+    def on_marker() -> None:
+        if not profiler.is_marking:
+            is_first, profiler.marks_steps = profiler.marks_steps, False
+            if not is_first:
+                session.tick(profiler)
+
+    def watched(compile_: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compile_)
+        def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
+            made = compile_(*args, **kwargs)
+            # Called with options alone, it gives a decorator.
+            return _Compiled(made, steps.call) if args or "fun" in kwargs else watched(made)
+
+        return compile_and_watch
+
+    undo.enter_context(before_calls(jax.profiler.StepTraceAnnotation, "__init__", on_marker))
+    # However a script came by `start_trace`, that first takes this lock.
+    state = sys.modules["jax._src.profiler"]._profile_state
+    undo.callback(setattr, state, "lock", state.lock)
+    state.lock = _Observed(state.lock, lambda: None if profiler.is_acting else session.give_way())
+    if is_early:
+        jax.jit, jax.pmap = watched(jax.jit), watched(jax.pmap)

@@ -1,0 +1,246 @@
+"""Counts steps, and runs a framework's profiler over some of them."""
+
+import gc
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Protocol
+
+from steplens.core.recording import COLLECTION, Options
+from steplens.core.units import SECOND, format_time, plural
+from steplens.record.claims import Claim, claim_folder
+from steplens.record.facts import settings
+from steplens.record.folder import set_aside, store_facts, store_trace
+from steplens.record.messages import harmlessly, say
+
+_LONG_EXPORT = 10 * SECOND
+
+
+class Profiler(Protocol):
+    suffix: str
+    lead_in: int
+    """Steps that it must run for before it records."""
+
+    def place(self) -> tuple[int, int | None]: ...
+    def start(self, options: Options, first_step: int) -> None: ...
+    def next_step(self) -> None: ...
+    def end_step(self) -> None:
+        """Closes the last step's marker, so that the wait for its work is no part of it."""
+
+    def drain(self) -> bool:
+        """Waits for all launched work. False if the framework queues none."""
+
+    def stop(self, scratch: Path) -> Path: ...
+    def cancel(self) -> None: ...
+    def interrupt(self, act: Callable[[], None]) -> None:
+        """From any thread. Calls `act` soon, where the profiler can be stopped."""
+
+    def span(self, name: str) -> AbstractContextManager[Any]: ...
+    def settings(self) -> dict[str, object]: ...
+
+
+class Listener(Protocol):
+    """Whoever is told of a script's steps."""
+
+    is_over: bool
+
+    def tick(self, profiler: Profiler, steps: int = 1) -> None: ...
+    def give_way(self) -> None: ...
+
+
+class CollectionMarks:
+    """Shows garbage collections in a running profile, until it is closed."""
+
+    def __init__(self, profiler: Profiler) -> None:
+        self._profiler = profiler
+        self._collecting: list[AbstractContextManager[Any]] = []
+        gc.callbacks.append(self._mark)
+
+    def close(self) -> None:
+        gc.callbacks.remove(self._mark)
+
+    def _mark(self, phase: str, _: object) -> None:
+        with suppress(Exception):
+            if phase == "start":
+                self._collecting.append(self._profiler.span(COLLECTION))
+                self._collecting[-1].__enter__()
+            elif self._collecting:
+                self._collecting.pop().__exit__(None, None, None)
+
+
+class Session:
+    """One process's recording. `tick` is called at the end of every step.
+
+    Steps are timed in three stretches: before, during and after the profile. Where the host runs
+    ahead, it waits for the device at both ends of a stretch and nowhere between.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.is_over = options, False
+        self._pid, self._ticks = os.getpid(), 0
+        self._profiler: Profiler | None = None
+        self._times: dict[str, list[int]] = {"before": [], "during": [], "after": []}
+        self._facts: dict[str, Any] | None = None
+        self._has_saved = False
+        self._runs_ahead = False
+        self._claim: Claim | None = None
+
+    def tick(self, profiler: Profiler, steps: int = 1) -> None:
+        """`steps` is how many have ended since the last call."""
+        if self.is_over:
+            return
+        if os.getpid() != self._pid:
+            # A forked worker of a loader has no steps; one of a launcher is a rank of its own.
+            self.is_over, self._pid = bool(self._ticks), os.getpid()
+        was_over, self.is_over = self.is_over, True
+        with harmlessly("record"):
+            self._ticks += steps
+            self.is_over = was_over or self._advance(profiler)
+        if self.is_over and self._profiler:
+            self.close()
+
+    def count_afresh(self) -> None:
+        """For when the steps so far were not the ones meant. A recording of them is replaced."""
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            with harmlessly("record"):
+                self._marks.close()
+                profiler.cancel()
+        if self._facts:
+            self.is_over = False
+            self._facts = None
+        self._ticks = 0
+        self._times = {when: [] for when in self._times}
+
+    def _advance(self, profiler: Profiler) -> bool:
+        """True when there is nothing more to do."""
+        options = self.options
+        if self._facts:
+            after = self._times["after"]
+            is_done = len(after) >= options.steps
+            after.append(self._now(profiler, drain=is_done or not after))
+            if is_done:
+                self._write_facts()
+            return is_done
+        if not self._profiler:
+            return self._warm_up(profiler)
+        during = self._times["during"]
+        if self._ticks >= profiler.lead_in + options.steps:
+            profiler.end_step()
+            during.append(self._now(profiler, drain=True))
+            self._save()
+        else:
+            # The profiler waits for the device before its first step, and only then.
+            profiler.next_step()
+            if self._ticks >= profiler.lead_in:
+                during.append(time.perf_counter_ns())
+        return False
+
+    def _warm_up(self, profiler: Profiler) -> bool:
+        """Starts the profiler when it is time. True if this rank is not recorded."""
+        rank, world_size = profiler.place()
+        is_due = self._ticks >= self.options.warmup
+        if not self.options.wants(rank):
+            return is_due
+        before = self._times["before"]
+        before.append(self._now(profiler, drain=is_due or not before))
+        if not is_due:
+            return False
+        if not self._claim:
+            self._claim = claim_folder(Path(self.options.output), "record", rank, world_size)
+            if self._claim.is_first:
+                set_aside(self._claim.folder)
+        profiler.start(self.options, self._ticks)
+        self._profiler = profiler
+        self._ticks = 0
+        self._marks = CollectionMarks(profiler)
+        if not profiler.lead_in:
+            self._times["during"].append(time.perf_counter_ns())
+        return False
+
+    def _now(self, profiler: Profiler, drain: bool) -> int:
+        if drain and profiler.drain():
+            self._runs_ahead = True
+        return time.perf_counter_ns()
+
+    def release(self) -> None:
+        """Leaves the folder to the next recording."""
+        if self._claim:
+            self._claim.release()
+
+    def give_way(self) -> None:
+        """Only one profiler can run, and the job's own comes first."""
+        if not (self.is_over or self._profiler or self._facts):
+            self.is_over = True
+            say("nothing was recorded: the job runs a profiler of its own")
+        self.close()
+
+    def close(self, if_no_steps: str | None = None) -> None:
+        """Keeps what there is."""
+        if os.getpid() != self._pid:
+            return
+        was_over, self.is_over = self.is_over, True
+        with harmlessly("save the recording"):
+            if self._profiler:
+                self._profiler.end_step()
+                self._drop_launch_times("during")
+                self._save()
+            elif self._facts and not was_over:
+                self._drop_launch_times("after")
+                self._write_facts()
+            elif not was_over and (if_no_steps or self._ticks):
+                steps = plural(self._ticks, "step")
+                short = f"the job ended after {steps}, in warm-up; lower --warmup"
+                say(f"nothing was recorded: {short if self._ticks else if_no_steps}")
+
+    def _drop_launch_times(self, stretch: str) -> None:
+        """When a job ends inside a stretch, nobody knows when the work of its last step ended."""
+        if self._runs_ahead:
+            self._times[stretch].clear()
+
+    def _save(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        assert profiler and self._claim
+        self._marks.close()
+        (rank, world_size), started = profiler.place(), time.perf_counter_ns()
+        path = self._claim.folder / f"rank{rank}{profiler.suffix}"
+        with tempfile.TemporaryDirectory() as scratch:
+            trace = profiler.stop(Path(scratch))
+            if not self._has_saved:
+                set_aside(path.parent, str(rank))
+            store_trace(trace, path)
+            self._has_saved = True
+        export_ns = time.perf_counter_ns() - started
+        steps = max(self._ticks - profiler.lead_in, 0)
+        self._facts = {"rank": rank, "world_size": world_size}
+        self._facts |= {"settings": settings(profiler.settings()), "export_ns": export_ns}
+        self._write_facts()
+        advice = "; record fewer --steps to shorten that" if export_ns > _LONG_EXPORT else ""
+        took = format_time(export_ns)
+        say(f"recorded {plural(steps, 'step')} to {path}; writing took {took}{advice}")
+
+    def _write_facts(self) -> None:
+        assert self._facts and self._claim
+        lengths = {when: self._lengths(times) for when, times in self._times.items()}
+        unprofiled = lengths["before"] + lengths["after"]
+        figures = {}
+        if unprofiled:
+            # A mean may hold a compilation or an evaluation, so the lower of the two counts.
+            typical = min if self._runs_ahead else statistics.median_low
+            figures["unprofiled_step_ns"] = typical(unprofiled)
+        if lengths["during"]:
+            figures["profiled_step_ns"] = statistics.median_low(lengths["during"])
+            # Noise makes some steps slow, and a profiler's overhead all of them.
+            figures["quickest_profiled_step_ns"] = min(lengths["during"])
+        store_facts(self._claim.folder, self._facts | figures)
+
+    def _lengths(self, times: list[int]) -> list[int]:
+        """Each step of a stretch, or only their mean if the times inside it are of launches."""
+        if self._runs_ahead and len(times) > 1:
+            return [(times[-1] - times[0]) // (len(times) - 1)]
+        return [end - start for start, end in pairwise(times)]

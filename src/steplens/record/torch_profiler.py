@@ -1,0 +1,260 @@
+"""PyTorch: its profiler, and where a script's steps end."""
+
+import sys
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+from threading import get_ident
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from steplens.core.recording import Options
+from steplens.record.facts import launched_as
+from steplens.record.folder import TORCH_SUFFIX
+from steplens.record.hooks import Cycle, after_calls, before_calls
+from steplens.record.session import Listener
+
+
+def working_device(cuda: Any) -> int:
+    """A script may put its tensors on its rank's GPU without making that the current one."""
+
+    def held(index: int) -> int:
+        stats = cuda.memory_stats_as_nested_dict(index)
+        return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
+
+    current: int = cuda.current_device()
+    return current if held(current) else max([current, *range(cuda.device_count())], key=held)
+
+
+class TorchProfiler:
+    suffix, lead_in = TORCH_SUFFIX, 1
+
+    def __init__(self) -> None:
+        self._torch: Any = sys.modules["torch"]
+        self._profile: Any = None
+        self.is_starting = False
+
+    def place(self) -> tuple[int, int | None]:
+        distributed = self._torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return launched_as()
+
+    def start(self, options: Options, first_step: int) -> None:
+        torch, profiler = self._torch, self._torch.profiler
+        if torch.autograd._profiler_enabled():
+            raise RuntimeError("the job runs a profiler of its own")
+        extras, self.is_starting, self._thread = {}, True, get_ident()
+        with suppress(AttributeError, TypeError):
+            if torch.cuda.is_initialized():
+                config = profiler._ExperimentalConfig(enable_cuda_sync_events=True)
+                extras["experimental_config"] = config
+        on_gpu = [profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
+        actions = profiler.ProfilerAction
+        self._profile = profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, *on_gpu],
+            schedule=lambda step: actions.WARMUP if step <= first_step else actions.RECORD,
+            record_shapes=options.shapes,
+            with_stack=options.stacks,
+            profile_memory=options.memory,
+            **extras,
+        )
+        self._profile.step_num = self._warmup_step = first_step
+        try:
+            self._profile.start()
+        finally:
+            self.is_starting = False
+
+    def next_step(self) -> None:
+        if self._profile.step_num == self._warmup_step:
+            self.drain()
+        self._profile.step()
+
+    def end_step(self) -> None:
+        if marker := getattr(self._profile, "step_rec_fn", None):
+            self._profile.step_rec_fn = None
+            marker.__exit__(None, None, None)
+
+    def drain(self) -> bool:
+        cuda = self._torch.cuda
+        if not cuda.is_initialized():
+            return False
+        # The job's own next call will raise a device's error, with the right traceback.
+        with suppress(RuntimeError):
+            if not cuda.is_current_stream_capturing():
+                cuda.synchronize(working_device(cuda))
+        return True
+
+    def stop(self, scratch: Path) -> Path:
+        self.end_step()
+        # The profiler itself waits only for the current device, which need not be the job's.
+        self.drain()
+        profile, self._profile = self._profile, None
+        profile.stop()
+        profile.export_chrome_trace(str(trace := scratch / "trace.json"))
+        return trace
+
+    def cancel(self) -> None:
+        profile, self._profile = self._profile, None
+        profile.stop()
+
+    def interrupt(self, act: Callable[[], None]) -> None:
+        """At the next call of a module in the profiled thread, since only that can stop it."""
+        torch, profile = self._torch, self._profile
+
+        def before_module(*_: object) -> None:
+            if torch.compiler.is_dynamo_compiling():
+                return
+            if self._profile is not profile:
+                hook.remove()
+            elif get_ident() == self._thread and torch._C._current_graph_task_id() < 0:
+                hook.remove()
+                act()
+
+        hooks = torch.nn.modules.module._global_forward_pre_hooks
+        hook = torch.utils.hooks.RemovableHandle(hooks)
+        hooks[hook.id] = before_module
+
+    def span(self, name: str) -> AbstractContextManager[Any]:
+        span: AbstractContextManager[Any] = self._torch.profiler.record_function(name)
+        return span
+
+    def settings(self) -> dict[str, object]:
+        torch = self._torch
+        readers: dict[str, Callable[[], object]] = {
+            "cuda_version": lambda: torch.version.cuda,
+            "hip_version": lambda: torch.version.hip,
+            "threads": torch.get_num_threads,
+            "float32_matmul_precision": torch.get_float32_matmul_precision,
+            "cudnn_benchmark": lambda: torch.backends.cudnn.benchmark,
+            "cudnn_allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+            "deterministic": torch.are_deterministic_algorithms_enabled,
+        }
+        if torch.cuda.is_initialized():
+            readers |= {
+                "gpu": torch.cuda.get_device_name,
+                "cudnn_version": torch.backends.cudnn.version,
+            }
+        found = {}
+        for name, read in readers.items():
+            with suppress(Exception):
+                found[name] = read()
+        return found
+
+
+def watch(session: Listener, profiler: TorchProfiler, undo: ExitStack, is_early: bool) -> None:
+    """A step ends with its optimizer's. With none, the next batch or the model's call ends one.
+
+    That there is none can be known only if this `is_early`: before the script has begun.
+    """
+    torch: Any = sys.modules["torch"]
+    optimizers, models = Cycle(), Cycle()
+    batches: list[bool] = []
+    fallbacks, calls = undo.enter_context(ExitStack()), undo.enter_context(ExitStack())
+
+    is_compiling, has_optimizer = torch.compiler.is_dynamo_compiling, False
+
+    def on_model(model: object) -> None:
+        if not session.is_over and (ended := models.see(id(model))):
+            session.tick(profiler, ended)
+
+    def on_update(optimizer: object, *_: object) -> None:
+        nonlocal has_optimizer
+        if is_compiling():
+            return
+        if not has_optimizer:
+            has_optimizer = True
+            without_fallbacks()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            graphs.note_update(optimizer)
+        else:
+            on_turn(_turn_of(optimizer))
+
+    def on_turn(turn: Hashable) -> None:
+        if not session.is_over and (ended := optimizers.see(turn)):
+            session.tick(profiler, ended)
+
+    graphs = _GraphedUpdates(torch.cuda.CUDAGraph, on_turn, undo)
+
+    def without_fallbacks(*_: object) -> None:
+        fallbacks.close()
+        calls.close()
+
+    def on_batch(*_: object) -> None:
+        calls.close()
+        if batches and not session.is_over:
+            session.tick(profiler)
+        batches[:] = [True]
+
+    def on_other_profiler(*_: object) -> None:
+        if not profiler.is_starting:
+            session.give_way()
+
+    hooks = sys.modules["torch.optim.optimizer"]
+    undo.callback(hooks.register_optimizer_step_post_hook(on_update).remove)
+    # One that was made earlier, or the older kind, is heard of only when it starts.
+    for owner, name in (
+        (torch.profiler.profile, "__init__"),
+        (torch.autograd.profiler.profile, "_prepare_trace"),
+        (torch.autograd.profiler.emit_nvtx, "__enter__"),
+    ):
+        undo.enter_context(before_calls(owner, name, on_other_profiler))
+    if is_early:
+        undo.enter_context(before_calls(torch.optim.Optimizer, "__init__", without_fallbacks))
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        fallbacks.enter_context(before_calls(iterator, "__next__", on_batch))
+        _watch_models(torch, on_model, calls, session)
+
+
+def _turn_of(optimizer: Any) -> Hashable:
+    """DeepSpeed's ZeRO steps one optimizer several times, with another flat group in it each."""
+    for group in optimizer.param_groups:
+        if group["params"]:
+            return id(optimizer), group["params"][0].shape
+    return id(optimizer)
+
+
+class _GraphedUpdates:
+    """An update that was captured in a CUDA graph happens whenever that graph is replayed."""
+
+    def __init__(self, graph_type: type, on_turn: Callable[[Hashable], None], undo: ExitStack):
+        self._graph_type, self._on_turn, self._undo = graph_type, on_turn, undo
+        self._capturing: list[Hashable] = []
+        self._turns: WeakKeyDictionary[object, list[Hashable]] | None = None
+
+    def note_update(self, optimizer: object) -> None:
+        self._capturing.append(_turn_of(optimizer))
+        if self._turns is None:
+            self._turns = turns = WeakKeyDictionary[object, list[Hashable]]()
+
+            def on_captured(graph: object) -> None:
+                turns[graph], self._capturing = self._capturing, []
+
+            def on_replayed(graph: object) -> None:
+                for turn in turns.get(graph, ()):
+                    self._on_turn(turn)
+
+            self._undo.enter_context(after_calls(self._graph_type, "capture_end", on_captured))
+            self._undo.enter_context(after_calls(self._graph_type, "replay", on_replayed))
+
+
+def _watch_models(
+    torch: Any, on_call: Callable[[object], None], undo: ExitStack, session: Listener
+) -> None:
+    depth = [0]
+
+    def before(*_: object) -> None:
+        if not torch.compiler.is_compiling():
+            depth[0] += 1
+
+    def after(model: object, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            depth[0] = max(depth[0] - 1, 0)
+            if not depth[0]:
+                on_call(model)
+            if session.is_over:
+                undo.close()
+
+    hooks = torch.nn.modules.module
+    undo.callback(hooks.register_module_forward_pre_hook(before).remove)
+    undo.callback(hooks.register_module_forward_hook(after, always_call=True).remove)

@@ -1,1 +1,0 @@
-"""What lies on other machines: object stores through fsspec, and workers through Dask."""

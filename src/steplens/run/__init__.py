@@ -1,1 +1,0 @@
-"""The object that users hold, and how a path becomes one."""

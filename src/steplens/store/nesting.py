@@ -1,0 +1,92 @@
+"""Which span lies inside which.
+
+Python frames and host spans form two separate trees, because they cross each other: an
+annotation starts inside `__enter__` and outlives it.
+"""
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.extension import use_native
+from steplens.core.trees import nearest
+from steplens.core.units import US
+from steplens.store.order import track_slices
+from steplens.store.schema import FRAMES, HOST_SPANS, POINTS, Events, Kind, among
+
+# Rounding a start and a length to microseconds can push a child this far past its parent.
+SLACK_NS = 1 * US
+
+
+def portable_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
+    """For sorted spans, the innermost earlier one of the same track that holds each."""
+    parents: list[int] = []
+    stack: list[tuple[int, int]] = []
+    current = None
+    spans = zip(track.tolist(), start.tolist(), end.tolist(), strict=True)
+    for row, (on, begins, ends) in enumerate(spans):
+        if on != current:
+            stack, current = [], on
+        while (
+            stack and ends > (limit := stack[-1][0]) and (begins >= limit or ends > limit + slack)
+        ):
+            stack.pop()
+        parents.append(stack[-1][1] if stack else NONE)
+        stack.append((min(ends, stack[-1][0]) if stack else ends, row))
+    return np.array(parents, np.int32)
+
+
+def native_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
+    from steplens.core import _native
+
+    parents = np.empty(len(track), np.int32)
+    _native.nest(track, start, end, slack, parents)
+    return parents
+
+
+def nest(events: Events) -> None:
+    """Fills in `parent` and `frame` for everything on the host."""
+    parents = native_parents if use_native() else portable_parents
+    for kinds in (FRAMES, (*HOST_SPANS, *POINTS)):
+        rows = events.of_kind(*kinds)
+        found = parents(events.track.take(rows), *events.spans(rows), SLACK_NS)
+        events.parent[rows] = follow(rows, found)
+    is_point = among(events.kind, *POINTS)
+    points = np.flatnonzero(is_point)
+    events.parent[points] = nearest(events.parent, ~is_point, events.parent[points])
+    _find_frames(events)
+
+
+def _find_frames(events: Events) -> None:
+    is_frame = among(events.kind, *FRAMES)
+    for track in track_slices(events):
+        if is_frame[track].any():
+            frames = np.flatnonzero(is_frame[track]) + track.start
+            inside = among(events.kind[track], *HOST_SPANS, Kind.ALLOCATION)
+            rows = np.flatnonzero(inside) + track.start
+            latest = follow(frames, np.searchsorted(frames, rows) - 1)
+            events.frame[rows] = climb_to(events, latest, events.spans(rows)[1])
+
+
+def enclosing(events: Events, candidates: Flags, track: Ints, time: Ints) -> Ints:
+    """The innermost candidate event that holds each instant on its track, or none."""
+    found = np.full(len(time), NONE)
+    by_track = np.argsort(track, kind="stable")
+    sorted_tracks = track[by_track]
+    for rows in track_slices(events):
+        first, last = np.searchsorted(sorted_tracks, events.track[rows.start] + np.arange(2))
+        if first < last:
+            asked = by_track[first:last]
+            spans = np.flatnonzero(candidates[rows]) + rows.start
+            latest = np.searchsorted(events.start_ns[spans], time[asked], side="right") - 1
+            found[asked] = follow(spans, latest)
+    return climb_to(events, found, time)
+
+
+def climb_to(events: Events, rows: Ints, end: Ints) -> Ints:
+    """Replaces each row by its closest ancestor, or itself, that lasts until `end`."""
+    climbing = np.flatnonzero(rows >= 0)
+    while len(climbing):
+        climbing = climbing[events.spans(rows[climbing])[1] < end[climbing]]
+        rows[climbing] = events.parent[rows[climbing]]
+        climbing = climbing[rows[climbing] >= 0]
+    return rows
