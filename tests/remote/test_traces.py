@@ -19,9 +19,9 @@ import steplens
 from steplens.fs import stores
 from steplens.fs.url import Url
 from steplens.ingest import objects
+from steplens.ingest.library import Library
 from steplens.readers.rules import Rules
 from steplens.web.answers import Answers, answer_across
-from steplens.web.library import Library
 from tests import formats, traces
 from tests.remote import s3
 from tests.remote.jobs import answer, write_job

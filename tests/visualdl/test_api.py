@@ -7,8 +7,8 @@ import pytest
 
 from steplens.compat.visualdl.api import ProfilerApi, create_profiler_api_call
 from steplens.compat.visualdl.routes import ROUTES
+from steplens.ingest.library import Library
 from steplens.readers.rules import Rules
-from steplens.web.library import Library
 from tests import formats, traces
 from tests.visualdl.client import Client, client_of
 

@@ -13,9 +13,9 @@ from steplens.compat.visualdl.catalog import Catalog
 from steplens.compat.visualdl.query import Query
 from steplens.compat.visualdl.routes import GZIPPED, ROUTES
 from steplens.core.errors import SteplensError
+from steplens.ingest.library import Library
+from steplens.ingest.listing import encodable
 from steplens.readers.rules import Rules
-from steplens.web.library import Library
-from steplens.web.listing import encodable
 
 Folder: TypeAlias = str | Path
 Response: TypeAlias = tuple[str | bytes, str, dict[str, str] | None]

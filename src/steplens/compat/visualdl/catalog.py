@@ -9,10 +9,10 @@ from pathlib import PurePosixPath
 from steplens.compat.visualdl.profile import Profile
 from steplens.core.numbers import natural_key, whole_number
 from steplens.ingest.candidates import Candidate
+from steplens.ingest.library import Library, Once
+from steplens.ingest.listing import Listed
 from steplens.readers.paddle.window import SPAN
 from steplens.store.dataset import Dataset, Part
-from steplens.web.library import Library, Once
-from steplens.web.listing import Listed
 
 _PADDLE_FILE = re.compile(r"(.+)_time_.*\.paddle_trace\.")
 # A profile holds several columns as long as its events.
