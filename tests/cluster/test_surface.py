@@ -97,18 +97,19 @@ FLAGS = {
 
 def test_python_names():
     found = {
-        name: [each for each in inspect.signature(vars(cluster)[name]).parameters if each[0] != "_"]
+        name: [p for p in inspect.signature(getattr(cluster, name)).parameters if p[0] != "_"]
         for name in cluster.__all__
     }
     assert found == {name: text.split() for name, text in SIGNATURES.items()}
     for name, methods in METHODS.items():
-        own = set(dir(vars(cluster)[name])) - {field.name for field in fields(vars(cluster)[name])}
-        assert sorted(each for each in own if each[0] != "_") == methods.split()
+        cls = getattr(cluster, name)
+        members = set(dir(cls)) - {field.name for field in fields(cls)}
+        assert sorted(member for member in members if member[0] != "_") == methods.split()
 
 
 def test_methods():
     for name, calls in CALLS.items():
-        own = inspect.getmembers(vars(cluster)[name], callable)
+        own = inspect.getmembers(getattr(cluster, name), callable)
         found = {
             method: " ".join(inspect.signature(call).parameters).removeprefix("self").strip()
             for method, call in own
