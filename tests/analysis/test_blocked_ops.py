@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import steplens
+from tests import gloo
 from tests.traces import US, annotation, op, step, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
@@ -63,14 +64,13 @@ with torch.profiler.profile() as profile:
             time.sleep(0.5 * rank)
             way(torch.ones(8))
 profile.export_chrome_trace(f"{folder}/rank{rank}.json")
-dist.destroy_process_group()
 """
 
 
 def test_a_real_rank_waits_for_one_that_sleeps(tmp_path):
     pytest.importorskip("torch")
-    commands = [[sys.executable, "-c", JOB, str(rank), tmp_path] for rank in range(2)]
-    ranks = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]
+    commands = [[sys.executable, "-c", JOB + gloo.EXIT, str(rank), tmp_path] for rank in range(2)]
+    ranks = [subprocess.Popen(command) for command in commands]
     try:
         assert [each.wait(120) for each in ranks] == [0, 0]
     finally:

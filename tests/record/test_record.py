@@ -15,6 +15,7 @@ import steplens
 from steplens.record import Recorder
 from steplens.record.facts import launched_as
 from steplens.record.torch_profiler import watch
+from tests import gloo
 from tests.servers import free_port
 from tests.traces import kinds_of
 
@@ -101,7 +102,7 @@ def test_a_single_process(record, tmp_path):
 def test_four_ranks_under_torchrun(record, tmp_path):
     port = free_port()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
-    script = TRAINING.replace("STEPS", "10") + "torch.distributed.destroy_process_group()"
+    script = TRAINING.replace("STEPS", "10") + gloo.EXIT
     done = record(
         script, "--steps", "3", "--rank", "0,2-3", launcher=[*torchrun, f"--master-port={port}"]
     )
