@@ -15,7 +15,8 @@ NONE = -1
 # The null of integer columns that can be negative.
 MISSING = -(2**63)
 _BLOCK_ROWS = 1 << 16
-_WIDEST_KEY, _WIDEST_CODE = 2**63, 2**30
+_WIDEST_KEY = 2**63
+_WIDEST_CODE = 2**30
 
 
 def blocks(size: int) -> Iterator[slice]:
@@ -83,13 +84,15 @@ def distinct(values: Ints) -> Ints:
 
 def group_ids(*columns: Ints | Flags) -> tuple[Ints, Ints]:
     """A dense id for each distinct row of the columns, and the first row that has each id."""
-    key, size = np.zeros(len(columns[0]), np.int64), 1
+    key = np.zeros(len(columns[0]), np.int64)
+    size = 1
     for column in columns:
         codes, count = _small_codes(column)
         if size * count >= _WIDEST_KEY:
             values, key = np.unique(key, return_inverse=True)
             size = len(values)
-        key, size = key * count + codes, size * count
+        key = key * count + codes
+        size = size * count
     _, first, ids = np.unique(key, return_index=True, return_inverse=True)
     return ids, first
 
@@ -97,7 +100,8 @@ def group_ids(*columns: Ints | Flags) -> tuple[Ints, Ints]:
 def _small_codes(column: Ints | Flags) -> tuple[Ints, int]:
     """Codes from 0 in the order of the values, and a bound on them. Sorts only if it must."""
     if len(column) and np.can_cast(column.dtype, np.int64):
-        low, high = int(column.min()), int(column.max())
+        low = int(column.min())
+        high = int(column.max())
         if high - low < _WIDEST_CODE:
             return column.astype(np.int64) - low, high - low + 1
     values, codes = np.unique(column, return_inverse=True)

@@ -20,7 +20,8 @@ class Intervals:
         """The union of any intervals. Fastest when they come sorted by start."""
         lasting = ends > starts
         if not lasting.all():
-            starts, ends = starts[lasting], ends[lasting]
+            starts = starts[lasting]
+            ends = ends[lasting]
         if not len(starts):
             return cls(np.empty(0, np.int64), np.empty(0, np.int64))
         if (starts[1:] < starts[:-1]).any():

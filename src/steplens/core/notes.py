@@ -6,7 +6,8 @@ from typing import Literal
 
 Level = Literal["warning", "info"]
 
-_MAX_OF_A_KIND, _MAX_ALIKE = 10, 4
+_MAX_OF_A_KIND = 10
+_MAX_ALIKE = 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Notes:
 
 def _abridged(notes: list[Note]) -> list[Note]:
     """A folder may hold a million files that are no traces. Every warning is kept."""
-    shown, rest = notes[:_MAX_OF_A_KIND], notes[_MAX_OF_A_KIND:]
+    shown = notes[:_MAX_OF_A_KIND]
+    rest = notes[_MAX_OF_A_KIND:]
     if not rest or rest[0].level == "warning":
         return notes
     count = sum(note.count for note in rest)

@@ -11,11 +11,14 @@ from functools import cache
 
 from steplens.core.extension import use_native
 
-DAMAGED, TANGLED = -1, -2
+DAMAGED = -1
+TANGLED = -2
 # A tuple weighs twice what its members do, so one bound holds both its depth and its width.
-_MIN_WEIGHT, _WEIGHT_PER_BYTE = 1 << 20, 64
+_MIN_WEIGHT = 1 << 20
+_WEIGHT_PER_BYTE = 64
 # An opcode's argument has a fixed size, or else one of these flags with a width or a count.
-_COUNTED, _LINES = 0x10, 0x20
+_COUNTED = 0x10
+_LINES = 0x20
 _TO_MARK = 0xFF
 
 # In the order of `opcodes.c`.
@@ -56,7 +59,8 @@ def _argument(opcode: pickletools.OpcodeInfo) -> int:
 
 
 def _action(opcode: pickletools.OpcodeInfo) -> tuple[int, int]:
-    name, before = opcode.name, opcode.stack_before
+    name = opcode.name
+    before = opcode.stack_before
     pops = _TO_MARK if pickletools.markobject in before else len(before)
     if name in ("PUT", "GET"):
         return 0, Effect.REFUSE  # Only protocol 0 has them, in which no tensor can be saved.
@@ -77,7 +81,8 @@ def _walk(data: bytes, table: bytes, heaviest: int) -> int:
     _, nothing, push, tuple_, mark, pop, dup, put, memoize, get, frame, stop = map(int, Effect)
     try:
         while True:
-            start, (size, pops, effect) = at + 1, table[3 * data[at] : 3 * data[at] + 3]
+            start = at + 1
+            (size, pops, effect) = table[3 * data[at] : 3 * data[at] + 3]
             at = start + size if size < _COUNTED else _argument_end(data, start, size)
             # The unpickler would drop the rest of the frame, and read on from elsewhere.
             if at > len(data) or start <= frame_end < at:

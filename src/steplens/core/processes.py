@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-_STATE, _START_TIME = 0, 19
+_STATE = 0
+_START_TIME = 19
 
 
 class Process(NamedTuple):

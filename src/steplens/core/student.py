@@ -10,8 +10,10 @@ _NEARLY_NORMAL = 200
 def t_exceeds(t: float, freedom: int) -> float:
     """The chance of more than `t`. For whole degrees of freedom it is a finite series."""
     angle = math.atan(t / math.sqrt(freedom))
-    cosine, is_odd = math.cos(angle), freedom % 2
-    term, total = cosine if is_odd else 1.0, 0.0
+    cosine = math.cos(angle)
+    is_odd = freedom % 2
+    term = cosine if is_odd else 1.0
+    total = 0.0
     for power in range(is_odd, freedom - 1, 2):
         total += term
         term *= cosine**2 * (power + 1) / (power + 2)
@@ -26,7 +28,8 @@ def t_quantile(tail: float, freedom: float) -> float:
 
 @cache
 def _bisected(tail: float, freedom: int) -> float:
-    low, high = 0.0, math.pi / 2
+    low = 0.0
+    high = math.pi / 2
     for _ in range(40):
         middle = (low + high) / 2
         low, high = (middle, high) if t_exceeds(math.tan(middle), freedom) > tail else (low, middle)

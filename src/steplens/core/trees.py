@@ -63,7 +63,8 @@ def _handed_down(parent: Ints, wanted: Flags, is_outermost: bool) -> Ints:
     """`nearest` or `outermost` for every row, in time that does not multiply rows by depth."""
     found = np.where(wanted, np.arange(len(parent)), NONE)
     for rows in levels(parent):
-        above, own = found[parent[rows]], found[rows]
+        above = found[parent[rows]]
+        own = found[rows]
         found[rows] = np.where(above >= 0 if is_outermost else own < 0, above, own)
     return found
 
@@ -72,7 +73,8 @@ def path_ids(parent: Ints, label: Ints) -> tuple[Ints, Ints]:
     """An id per distinct sequence of labels from a root down, and one row that has each id."""
     ids = np.zeros(len(parent), np.int64)
     examples: list[Ints] = [np.empty(0, np.int64)]
-    labels, known = int(label.max(initial=0)) + 1, 0
+    labels = int(label.max(initial=0)) + 1
+    known = 0
     for rows in [np.flatnonzero(parent < 0), *levels(parent)]:
         keys = follow(ids, parent[rows]) * labels + label[rows]
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)

@@ -39,7 +39,8 @@ class Foreign:
 
     def __new__(cls, *args: Any, **_: Any) -> Self:
         made = super().__new__(cls)
-        made.args, made.members = args, []
+        made.args = args
+        made.members = []
         return made
 
     def __call__(self, *_: Any) -> Self:

@@ -15,7 +15,8 @@ from steplens.core.settings import decoded
 from steplens.fs.output import Output
 from steplens.fs.url import Location
 
-FORMAT, VERSION = "steplens-baseline", 2
+FORMAT = "steplens-baseline"
+VERSION = 2
 _MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
 _AGAIN = "restore it, or save it again with steplens baseline"
 
@@ -79,9 +80,11 @@ def _member(key: str, value: object) -> bytes:
         return msgspec.json.format(msgspec.json.encode(each), indent=0)
 
     if isinstance(value, dict):
-        lines, brackets = [line({name: each})[1:-1] for name, each in value.items()], b"{}"
+        lines = [line({name: each})[1:-1] for name, each in value.items()]
+        brackets = b"{}"
     elif isinstance(value, list | tuple) and value:
-        lines, brackets = list(map(line, value)), b"[]"
+        lines = list(map(line, value))
+        brackets = b"[]"
     else:
         return b" %s: %s" % (line(key), line(value))
     return b" %s: %c\n  %s\n %c" % (line(key), brackets[0], b",\n  ".join(lines), brackets[1])

@@ -44,7 +44,9 @@ def is_chrome_export(file: IO[bytes]) -> bool:
 def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
     file.write(b"%s%d," % (_OPENING, dataset.origin_ns))
     dataset = dataset.with_helpers()
-    ids, captures, flow_id = IdPool(), [], 1
+    ids = IdPool()
+    captures = []
+    flow_id = 1
     for index, part in enumerate(dataset.parts):
         tables = part.load()
         header = _header(part, tables)
@@ -100,7 +102,8 @@ def _header(part: Part, tables: Tables) -> dict[str, Any]:
     distributed["rank"] = part.rank - part.job if part.rank >= 0 else -part.rank
     if part.info.world_size:
         distributed["world_size"] = part.info.world_size
-    groups, devices = tables.groups, tables.devices
+    groups = tables.groups
+    devices = tables.devices
     distributed["pg_config"] = [
         {
             "pg_name": groups.name[row],

@@ -34,17 +34,20 @@ class IdPool:
     def take(self, wanted: str, within: int | None = None) -> int:
         number = whole_number(wanted, below=_FIRST_INVENTED_ID)
         if number is None or (within, number) in self._taken:
-            number, self._next = self._next, self._next + 1
+            number = self._next
+            self._next = self._next + 1
         self._taken.add((within, number))
         return number
 
 
 def assign_lanes(tables: Tables, ids: IdPool) -> Lanes:
-    events, tracks = tables.events, tables.tracks
+    events = tables.events
+    tracks = tables.tracks
     pids: dict[tuple[bool, str], int] = {}
     exported = []
     for row in range(len(tracks)):
-        pid, tid = tracks.pid[row] or "", tracks.tid[row] or ""
+        pid = tracks.pid[row] or ""
+        tid = tracks.tid[row] or ""
         if (process := (tracks.device[row] is None, pid)) not in pids:
             pids[process] = ids.take(pid)
         lane = (pids[process], ids.take(tid, within=pids[process]))
@@ -55,7 +58,8 @@ def assign_lanes(tables: Tables, ids: IdPool) -> Lanes:
         start = events.start_ns[rows]
         lane_of = _nesting_lanes(start, start + events.duration_ns[rows])
         own += [(own[0][0], ids.take("", within=own[0][0])) for _ in range(lane_of.max())]
-        lanes.pid[rows], lanes.tid[rows] = own[0][0], np.array([tid for _, tid in own])[lane_of]
+        lanes.pid[rows] = own[0][0]
+        lanes.tid[rows] = np.array([tid for _, tid in own])[lane_of]
     return lanes
 
 

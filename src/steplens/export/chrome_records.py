@@ -39,7 +39,8 @@ _PLACE = (',"pid":', pl.col("pid"), ',"tid":', pl.col("tid"), ',"ts":', _microse
 def event_records(tables: Tables, lanes: Lanes) -> Iterator[tuple[bytes, int]]:
     """Pieces of text, and how many events each holds."""
     events = tables.events
-    names, categories = _quoted(events.name), _quoted(events.category)
+    names = _quoted(events.name)
+    categories = _quoted(events.category)
     members = Text(tables.args.json.codes, [text[1:-1] for text in tables.args.json.values])
     values = tables.arg_values.take(np.argsort(tables.arg_values.event, kind="stable"))
     keys = _quoted(values.key)
@@ -82,7 +83,8 @@ def _lifted(row: Ints, key: Text, value: Ints, size: int) -> pl.Series:
 
 def flow_records(tables: Tables, lanes: Lanes, first_id: int) -> Iterator[bytes]:
     """An arrow for each link and each launch. Uses fewer ids than there are links and events."""
-    events, links = tables.events, tables.links
+    events = tables.events
+    links = tables.links
     work = events.of_kind(*DEVICE_WORK)
     work = work[events.launch[work] >= 0]
     launches = events.launch[work]

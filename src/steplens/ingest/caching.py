@@ -35,7 +35,8 @@ def ingest(
 def _ingest_files(
     files: Sequence[Path], cache: Cache, rules: Rules, progress: Progress
 ) -> tuple[list[Outcome], list[Path]]:
-    jobs, outcomes = [], dict[Path, Outcome]()
+    jobs = []
+    outcomes = dict[Path, Outcome]()
     for file in files:
         try:
             entry = cache.entry(file, rules.fingerprint)

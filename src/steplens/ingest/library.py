@@ -18,7 +18,8 @@ from steplens.readers.rules import Rules
 from steplens.store.dataset import Dataset
 
 _Value = TypeVar("_Value")
-_FRESH_SECONDS, _LOG_FRESH_SECONDS = 2, 60
+_FRESH_SECONDS = 2
+_LOG_FRESH_SECONDS = 60
 # A listing takes a request for each thousand objects, and somebody pays for those.
 _STORE_FRESH_SECONDS = 30
 _MAX_RESULTS = 64
@@ -32,7 +33,8 @@ class Once:
     """Remembers the last few results. Whoever asks while one is being made waits for that one."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._lock = most, Lock()
+        self._most = most
+        self._lock = Lock()
         self._futures: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
@@ -57,11 +59,14 @@ class Reading(Progress):
     """How far the reading of one run has come."""
 
     def __init__(self) -> None:
-        self.state, self.done, self.total = "reading", 0, 0
+        self.state = "reading"
+        self.done = 0
+        self.total = 0
         self.error: str | None = None
 
     def begin(self, activity: str, total: int) -> None:
-        self.done, self.total = 0, total
+        self.done = 0
+        self.total = total
 
     def advance(self, units: int) -> None:
         self.done += units
@@ -69,11 +74,14 @@ class Reading(Progress):
 
 class Library:
     def __init__(self, root: Location, rules: Rules, follow_links: bool = True) -> None:
-        self.root, self._rules, self._follow_links = root, rules, follow_links
+        self.root = root
+        self._rules = rules
+        self._follow_links = follow_links
         self._lock = Lock()
         self._listed: dict[str, Listed] = {}
         self._listed_at = -float("inf")
-        self._datasets, self.results = Once(_MAX_RESULTS), Once(_MAX_RESULTS)
+        self._datasets = Once(_MAX_RESULTS)
+        self.results = Once(_MAX_RESULTS)
         self.readings: dict[Listed, Reading] = {}
 
     def exists(self) -> bool:
@@ -137,7 +145,8 @@ class Library:
             self._check_links(run, run.leads_outside)
             dataset = load(run.path, self._rules, reading)
         except SteplensError as error:
-            reading.state, reading.error = "failed", encodable(str(error))
+            reading.state = "failed"
+            reading.error = encodable(str(error))
             raise
         reading.state = "ready"
         return dataset

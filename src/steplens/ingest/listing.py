@@ -82,7 +82,8 @@ def list_runs(root: Location, follow_links: bool) -> list[Listed]:
 
 def _linked_out(root: Path, found: Found) -> set[Path]:
     saved = (file for run in found.saved_runs if isinstance(run, Path) for file in run.rglob("*"))
-    home, every = root.resolve(), [*found.files, *saved]
+    home = root.resolve()
+    every = [*found.files, *saved]
     return {f for f in every if isinstance(f, Path) and not f.resolve().is_relative_to(home)}
 
 
@@ -137,7 +138,8 @@ def _candidate(location: PurePosixPath, preview: Preview) -> Candidate | None:
 
 def _places(candidates: list[Candidate]) -> Iterator[tuple[PurePosixPath, list[Candidate]]]:
     """A folder is a run, unless its neighbours complete it. Files with no rank open alone too."""
-    folders, below = defaultdict(list), defaultdict(list)
+    folders = defaultdict(list)
+    below = defaultdict(list)
     for candidate in candidates:
         folders[candidate.location.parent].append(candidate)
         for folder in candidate.location.parents:

@@ -31,7 +31,8 @@ from steplens.store.capture import Capture, ProcessInfo
 _BYTES_WORTH_A_GLANCE = 256 << 10
 _ARCHIVE_TAKEN_ON_TRUST = 64 << 20
 # What lies on the disk at once, unless one object is larger.
-_BATCH_BYTES, _BATCH_OBJECTS = 2 << 30, 512
+_BATCH_BYTES = 2 << 30
+_BATCH_OBJECTS = 512
 
 
 def size_of(url: Url) -> int:
@@ -155,11 +156,13 @@ def _is_bulk(url: Url, found: Glance) -> bool:
 
 
 def _batches(objects: Sequence[Url]) -> Iterator[list[Url]]:
-    batch, size = list[Url](), 0
+    batch = list[Url]()
+    size = 0
     for url in objects:
         if batch and (size + size_of(url) > _BATCH_BYTES or len(batch) == _BATCH_OBJECTS):
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(url)
         size += size_of(url)
     yield from filter(None, [batch])

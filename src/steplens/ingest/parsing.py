@@ -44,7 +44,10 @@ def parse_all(jobs: Sequence[Job], cache: Cache, rules: Rules, progress: Progres
 
 class _Parsing:
     def __init__(self, jobs: Sequence[Job], cache: Cache, rules: Rules, progress: Progress) -> None:
-        self._jobs, self._cache, self._rules, self._progress = jobs, cache, rules, progress
+        self._jobs = jobs
+        self._cache = cache
+        self._rules = rules
+        self._progress = progress
         self._unreported = {job.file: job.size for job in jobs}
         self._cancelled = Event()
 

@@ -100,7 +100,8 @@ def _continues(before: Candidate, after: Candidate) -> bool:
 
 
 def _do_the_same(one: Candidate, other: Candidate) -> bool:
-    (count, time), (other_count, other_time) = one.process.work, other.process.work
+    (count, time) = one.process.work
+    (other_count, other_time) = other.process.work
     is_soon = other.time_ns - one.end_ns <= _MAX_SAME_WORK_GAP_NS
     return (
         is_soon and count == other_count > 0 and abs(time - other_time) <= _SAME_WORK_WITHIN * time

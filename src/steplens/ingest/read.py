@@ -27,7 +27,8 @@ def read_file(
     path: Path, rules: Rules, threads: int, on_read: Callable[[int], None]
 ) -> Iterator[Capture | Note]:
     """Raises if the file gives nothing, with a cause that reads on from its name."""
-    notes, found = Notes(), False
+    notes = Notes()
+    found = False
     for document in documents(path, on_read, notes):
         if PurePosixPath(document.member).name == MANIFEST_NAME:
             notes.warn(

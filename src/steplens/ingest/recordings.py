@@ -42,7 +42,8 @@ def with_recording(info: CaptureInfo, name: str, data: bytes, problems: Notes) -
         problems.warn("bad_recording", f"{name} is damaged or too new, and was left out")
         return info
     times = {k: str(v) for k in TIMES if (v := getattr(recording, k))}
-    notes, usual = Notes(info.notes), recording.unprofiled_step_ns
+    notes = Notes(info.notes)
+    usual = recording.unprofiled_step_ns
     profiled = recording.quickest_profiled_step_ns or recording.profiled_step_ns
     if usual and profiled and profiled > (1 + _NOTICEABLE) * usual:
         notes.warn(

@@ -48,7 +48,8 @@ class _Source:
 def ingest_on(
     scheduler: Scheduler, files: Sequence[Location], rules: Rules, progress: Progress
 ) -> list[Outcome]:
-    sources, outcomes = [], dict[Location, Outcome]()
+    sources = []
+    outcomes = dict[Location, Outcome]()
     text = rules.source.read_bytes() if rules.source else None
     for file in files:
         try:

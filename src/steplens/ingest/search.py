@@ -78,7 +78,8 @@ def search(path: Location, cache_folder: Path, notes: Notes) -> Found:
     def note_unreadable(where: object, error: OSError) -> None:
         notes.warn("unreadable", f"cannot read {where} ({os_reason(error)}); it was left out")
 
-    found, seen = Found(), {cache_folder.resolve()} - {path.resolve()}
+    found = Found()
+    seen = {cache_folder.resolve()} - {path.resolve()}
     walk = os.walk(path, onerror=lambda e: note_unreadable(e.filename, e), followlinks=True)
     for name, subfolders, names in walk:
         folder = Path(name)

@@ -20,7 +20,9 @@ from steplens.readers.rules import Rules
 Folder: TypeAlias = str | Path
 Response: TypeAlias = tuple[str | bytes, str, dict[str, str] | None]
 
-_DONE, _NO_SUCH_ROUTE, _FAILED = 0, 1, -1
+_DONE = 0
+_NO_SUCH_ROUTE = 1
+_FAILED = -1
 _MIME_TYPE = "application/json"
 
 

@@ -54,7 +54,8 @@ class Calls:
 
     def totals(self, grouping: Grouping | None = None) -> list[Total]:
         grouping = grouping or Grouping.by(self.name.codes)
-        cpu, gpu = grouping.tallies(self.cpu_ns), grouping.tallies(self.gpu_ns)
+        cpu = grouping.tallies(self.cpu_ns)
+        gpu = grouping.tallies(self.gpu_ns)
         return [
             Total(self.name[first] or "", first, cpu[group], gpu[group])
             for group, first in enumerate(grouping.first.tolist())
@@ -66,7 +67,8 @@ class Calls:
         rows = np.flatnonzero(is_part)
         call = follow(renumbering(self.event, len(is_part)), tree.events.parent[rows])
         order = np.argsort(call, kind="stable")[np.count_nonzero(call < 0) :]
-        children, owner = Calls.of(tree, rows[order]), grouping.group[call[order]]
+        children = Calls.of(tree, rows[order])
+        owner = grouping.group[call[order]]
         parts = defaultdict(list)
         for part in children.totals(Grouping.by(owner, children.name.codes)):
             parts[int(owner[part.first])].append(part)
@@ -76,7 +78,8 @@ class Calls:
 
 def operator_calls(profile: Profile) -> Calls:
     """In a compiled program, each piece of work is a call of the op that it names."""
-    tree, work = profile.tree, profile.compiled_work
+    tree = profile.tree
+    work = profile.compiled_work
     host = Calls.of(tree, tree.visited(tree.rows(Type.Operator)))
     if not len(work):
         return host

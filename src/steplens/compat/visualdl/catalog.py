@@ -50,7 +50,8 @@ class OpenRun:
 class Catalog:
     def __init__(self, folders: Mapping[str, Library]) -> None:
         """The log folders, each as it was spelled, since that starts the names of its runs."""
-        self._folders, self._profiles = folders, Once(_PROFILES_KEPT)
+        self._folders = folders
+        self._profiles = Once(_PROFILES_KEPT)
 
     def names(self) -> list[str]:
         listed = self._listed(afresh=True)

@@ -83,7 +83,9 @@ def _operator_costs(profile: Profile, phase: str) -> dict[str, _Cost]:
     """The outermost operators, and the rest of the phase, so that the rows add up to it."""
     if not (whole := _phase_costs(profile).get(phase)):
         return {}
-    calls, stages, parent = operator_calls(profile), profile.stages, profile.tree.events.parent
+    calls = operator_calls(profile)
+    stages = profile.stages
+    parent = profile.tree.events.parent
     chosen = nearest(parent, profile.tree.type == Type.Operator, parent[calls.event]) < 0
     chosen &= stages.step[calls.event] >= 0
     if phase != WHOLE_STEP:

@@ -27,7 +27,8 @@ _COMMUNICATING_OP = re.compile("allreduce|broadcast|rpc", re.IGNORECASE)
 def info(workers: Workers, query: Query) -> list[Json]:
     rows = []
     for name, profile in workers:
-        tables, device = profile.tables, first_device(profile)
+        tables = profile.tables
+        device = first_device(profile)
         threads = tables.events.track[profile.tree.type <= Type.CudaRuntime]
         pid = tables.tracks.pid[threads[0]] if len(threads) else "-"
         rows.append(
@@ -49,7 +50,9 @@ def steps(workers: Workers, query: Query) -> list[object] | None:
 
 
 def histogram(workers: Workers, query: Query) -> Json:
-    columns, step, is_known = {}, query.text("step"), False
+    columns = {}
+    step = query.text("step")
+    is_known = False
     for name, profile in workers:
         chosen = np.array([step in (ALL, str(number)) for number in profile.stages.numbers])
         columns[name] = _times(profile, chosen)
@@ -69,14 +72,18 @@ def _times(profile: Profile, chosen_steps: Flags) -> tuple[int, ...]:
         profile.covered(np.flatnonzero(is_chosen & flags)) for flags in _sides(profile)
     )
     step_ns = int(profile.stages.device_ns[chosen_steps].sum())
-    overlap, rest = communication & computation, step_ns - (communication | computation).length
+    overlap = communication & computation
+    rest = step_ns - (communication | computation).length
     return step_ns, communication.length, computation.length, overlap.length, rest
 
 
 def _sides(profile: Profile) -> tuple[Flags, Flags]:
     """Which events communicate, and which compute."""
-    tree, events, kernels = profile.tree, profile.tree.events, profile.kernels
-    communicates, is_operator = tree.type == Type.Communication, tree.type == Type.Operator
+    tree = profile.tree
+    events = profile.tree.events
+    kernels = profile.kernels
+    communicates = tree.type == Type.Communication
+    is_operator = tree.type == Type.Operator
     if not profile.has_gpu:
         return communicates, is_operator & (profile.stages.stage != Stage.Dataloader)
     if profile.is_paddle:

@@ -29,8 +29,10 @@ def environment(profile: Profile, workers: int) -> Json:
 
 def first_device(profile: Profile) -> Json:
     devices = profile.tables.devices
-    properties, size = decode_args(devices.properties[0]), int(devices.memory_bytes[0])
-    major, minor = properties.get("computeMajor"), properties.get("computeMinor")
+    properties = decode_args(devices.properties[0])
+    size = int(devices.memory_bytes[0])
+    major = properties.get("computeMajor")
+    minor = properties.get("computeMinor")
     return {
         "name": devices.name[0] or _UNKNOWN,
         "memory": _UNKNOWN if size == MISSING else f"{round(size / 2**30, 2)} GB",
@@ -49,9 +51,11 @@ def _share_of_steps(profile: Profile, time_ns: float) -> float:
 
 
 def _usage(profile: Profile) -> Json:
-    events, kernels = profile.tree.events, profile.kernels
+    events = profile.tree.events
+    kernels = profile.kernels
     time_ns = events.duration_ns[kernels]
-    blocks, occupied = blocks_per_sm(profile), occupancy(profile)
+    blocks = blocks_per_sm(profile)
+    occupied = occupancy(profile)
     filled_ns = np.nan_to_num(blocks).clip(max=1) * time_ns
     filled_ns = filled_ns[profile.stages.stage[kernels] >= 0].sum() / len(profile.tables.devices)
     known = ~np.isnan(occupied)

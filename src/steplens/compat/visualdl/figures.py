@@ -75,7 +75,8 @@ class Grouping:
         return len(self.first)
 
     def tallies(self, times: Ints) -> list[Tally]:
-        longest, shortest = times[self.first], times[self.first]
+        longest = times[self.first]
+        shortest = times[self.first]
         np.maximum.at(longest, self.group, times)
         np.minimum.at(shortest, self.group, times)
         calls = np.bincount(self.group, minlength=len(self))

@@ -151,6 +151,7 @@ def _attributes(profile: Profile) -> dict[str, Text]:
 def _launchers(profile: Profile) -> Text:
     if not profile.is_paddle:
         return profile.tables.op_names(profile.kernels)
-    tree, parent = profile.tree, profile.tree.events.parent
+    tree = profile.tree
+    parent = profile.tree.events.parent
     is_named = tree.type != Type.OperatorInner
     return tree.events.name.take(nearest(parent, is_named, parent[profile.kernels]))

@@ -63,8 +63,10 @@ def curve(profile: Profile, query: Query) -> Json | None:
 def memory_events(profile: Profile, query: Query) -> Json | None:
     if not (places := _places(profile, query)):
         return None
-    least, most = query.bound("min_size", 0), query.bound("max_size", math.inf)
-    records, search = places.get(query.text("device_type")), _search(query)
+    least = query.bound("min_size", 0)
+    most = query.bound("max_size", math.inf)
+    records = places.get(query.text("device_type"))
+    search = _search(query)
     rows = [
         row
         for row in (_blocks(records, query.unit) if records else ())
@@ -76,7 +78,8 @@ def memory_events(profile: Profile, query: Query) -> Json | None:
 
 def _blocks(records: Records, unit: Unit) -> list[Json]:
     """The smallest first."""
-    times, sizes = records.time_ns.tolist(), np.abs(records.size).tolist()
+    times = records.time_ns.tolist()
+    sizes = np.abs(records.size).tolist()
 
     def side(at: int | None) -> tuple[str | None, float | None]:
         return (None, None) if at is None else (records.name[at], unit(times[at]))
@@ -114,7 +117,8 @@ def _events(records: Records) -> list[Json]:
     totals = [sums(grouping.group, each.astype(np.int64), len(grouping)) for each in columns]
     rows = []
     for group in np.argsort(-totals[-1], kind="stable"):
-        at, (made, freed, *sizes) = grouping.first[group], (int(each[group]) for each in totals)
+        at = grouping.first[group]
+        (made, freed, *sizes) = (int(each[group]) for each in totals)
         kind = "Reserved" if records.is_reserving[at] else "Allocated"
         cells = (records.name[at], kind, made, freed, *map(kibibytes, sizes))
         rows.append(dict(zip(_EVENT_COLUMNS, cells, strict=True)))

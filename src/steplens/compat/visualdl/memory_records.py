@@ -51,7 +51,8 @@ def records_by_place(profile: Profile) -> dict[str, Records]:
     is_reserving = events.name.where(RESERVING.__eq__) & (events.kind == Kind.INSTANT)
     is_record = is_reserving | (events.kind == Kind.ALLOCATION)
     rows = np.flatnonzero(is_record)
-    place, names = _places(profile, rows), events.name.take(_owners(profile, rows))
+    place = _places(profile, rows)
+    names = events.name.take(_owners(profile, rows))
     address, size, allocated, reserved = (
         _known(values_for(profile.tables.arg_values, is_record, key))
         for key in (Key.ADDRESS, Key.BYTES, Key.ALLOCATED, Key.RESERVED)
@@ -63,7 +64,8 @@ def records_by_place(profile: Profile) -> dict[str, Records]:
         for (series, level), stated in zip(list(levels.items()), peaks, strict=True):
             peak = stated[at] if stated[at].any() else np.maximum.accumulate(level)
             levels[f"Peak{series}"] = peak
-        own, labels = rows[at], [name or NO_EVENT for name in names.take(at).tolist()]
+        own = rows[at]
+        labels = [name or NO_EVENT for name in names.take(at).tolist()]
         return Records(
             events.start_ns[own], labels, is_reserving[own], address[at], size[at], levels
         )
@@ -77,14 +79,16 @@ def _known(values: Ints) -> Ints:
 
 
 def _stated(profile: Profile, key: str) -> Ints:
-    values, found = profile.tables.arg_values, np.zeros(len(profile.tables.events), np.int64)
+    values = profile.tables.arg_values
+    found = np.zeros(len(profile.tables.events), np.int64)
     has_key = values.key.where(key.__eq__)
     found[values.event[has_key]] = values.value[has_key]
     return found
 
 
 def _owners(profile: Profile, rows: Ints) -> Ints:
-    tree, events = profile.tree, profile.tree.events
+    tree = profile.tree
+    events = profile.tree.events
     innermost = events.parent[rows]
     if profile.is_paddle:
         innermost = enclosing(events, tree.is_span, events.track[rows], events.start_ns[rows])

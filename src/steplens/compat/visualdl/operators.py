@@ -43,7 +43,8 @@ def pie(profile: Profile, query: Query) -> Json:
 
 
 def pie_expand(profile: Profile, query: Query) -> Json:
-    on_gpu, count = query.on_gpu, min(query.topk or _MAX_COLUMNS, _MAX_COLUMNS)
+    on_gpu = query.on_gpu
+    count = min(query.topk or _MAX_COLUMNS, _MAX_COLUMNS)
     ranked = _ranked(_with_inner_parts(profile, operator_calls(profile)), on_gpu)
     columns = [(total.name, _time_by_part([total], on_gpu)) for total in ranked[:count]]
     if count == _MAX_COLUMNS and ranked[count:]:
@@ -67,7 +68,9 @@ def _time_by_part(totals: list[Total], on_gpu: bool) -> dict[str, int]:
 
 
 def table(profile: Profile, query: Query) -> Json:
-    calls, has_gpu, unit = operator_calls(profile), profile.has_gpu, query.unit
+    calls = operator_calls(profile)
+    has_gpu = profile.has_gpu
+    unit = query.unit
     shapes = [] if query.text("group_by") == "op_name" else [shapes_of(profile, calls)]
     totals = _with_inner_parts(profile, calls, *shapes)
     if query.search:
@@ -75,7 +78,8 @@ def table(profile: Profile, query: Query) -> Json:
         totals = sorted((t for t in totals if query.search in t.name), key=lambda t: rank[t.name])
     else:
         totals = _ranked(totals, has_gpu)
-    rows, wholes = [], calls.wholes(has_gpu)
+    rows = []
+    wholes = calls.wholes(has_gpu)
     for total in totals:
         row = total.row(unit, *wholes)
         if total.parts:
@@ -90,14 +94,18 @@ def table(profile: Profile, query: Query) -> Json:
 
 def stack_table(profile: Profile, query: Query) -> Json:
     """One operator's calls, by where they were made."""
-    calls, has_gpu, unit = operator_calls(profile), profile.has_gpu, query.unit
+    calls = operator_calls(profile)
+    has_gpu = profile.has_gpu
+    unit = query.unit
     calls = calls.take(calls.name.where(query.required("op_name").__eq__))
     is_split = query.text("group_by") not in ("op_name", "")
     if is_split and (wanted := query.text("input_shape")) not in ("", UNDEFINED):
         calls = calls.take(shapes_of(profile, calls).where(lambda own: _is_shape(own, wanted)))
-    stacks, shapes = _stacks(profile, calls), [shapes_of(profile, calls)] if is_split else []
+    stacks = _stacks(profile, calls)
+    shapes = [shapes_of(profile, calls)] if is_split else []
     totals = calls.totals_with_parts(profile.tree, profile.tree.is_span, stacks, *shapes)
-    rows, wholes = [], calls.wholes(has_gpu)
+    rows = []
+    wholes = calls.wholes(has_gpu)
     for key, total in enumerate(_ranked(totals, has_gpu)):
         stack = stacks[total.first]
         row = total.row(unit, *wholes) | {"key": str(key), "call": total.cpu.calls}

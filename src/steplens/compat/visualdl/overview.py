@@ -44,7 +44,8 @@ def model_perspective(profile: Profile, query: Query) -> Json:
 
 
 def model_perspective_perstep(profile: Profile, query: Query) -> Json:
-    stages, unit = profile.stages, query.unit
+    stages = profile.stages
+    unit = query.unit
     order = np.argsort(stages.numbers, kind="stable")
     times = (
         profile.kernel_ns[stage] if query.on_gpu else stages.host_per_step(stage)
@@ -58,10 +59,12 @@ def model_perspective_perstep(profile: Profile, query: Query) -> Json:
 
 
 def event_type_perspective(profile: Profile, query: Query) -> Json:
-    wanted, charts = GPU_TYPES if query.on_gpu else CPU_TYPES, {}
+    wanted = GPU_TYPES if query.on_gpu else CPU_TYPES
+    charts = {}
     for type_, by_stage in profile.type_times.items():
         if type_ in wanted:
-            keys, times = [stage.name for stage in by_stage], by_stage.values()
+            keys = [stage.name for stage in by_stage]
+            times = by_stage.values()
             series = {
                 "calling_times": [each.calls for each in times],
                 "durations": [query.unit(each.time_ns) for each in times],
@@ -84,7 +87,8 @@ def event_type_model_perspective(profile: Profile, query: Query) -> Json:
 
 
 def userdefined_perspective(profile: Profile, query: Query) -> Json:
-    tree, has_gpu = profile.tree, profile.has_gpu
+    tree = profile.tree
+    has_gpu = profile.has_gpu
     calls = Calls.of(tree, tree.visited(tree.rows(Type.PythonUserDefined)))
     wholes = calls.wholes(has_gpu)
     return {

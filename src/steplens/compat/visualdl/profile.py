@@ -32,7 +32,8 @@ class TypeTime:
 
 class Profile:
     def __init__(self, part: Part) -> None:
-        self.info, self.tables = part.info, part.stored.load()
+        self.info = part.info
+        self.tables = part.stored.load()
         self.is_paddle = part.info.format in (text.FORMAT, proto.FORMAT)
 
     @cached_property
@@ -97,7 +98,8 @@ class Profile:
     @cached_property
     def type_times(self) -> dict[Type, dict[Stage, TypeTime]]:
         """Only the types that occur, and of each the stages in which it does."""
-        found, stage = {}, self.stages.stage
+        found = {}
+        stage = self.stages.stage
         for type_ in (*CPU_TYPES, *GPU_TYPES):
             if len(rows := np.flatnonzero((self.tree.type == type_) & (stage >= 0))):
                 found[type_] = {
@@ -114,7 +116,8 @@ class Profile:
     @cached_property
     def kernel_ns(self) -> Ints:
         """By stage and step, how long any kernel ran."""
-        step, stage = self.stages.step, self.stages.stage
+        step = self.stages.step
+        stage = self.stages.stage
         times = np.zeros((len(Stage), len(self.stages.numbers)), np.int64)
         rows = self.kernels[step[self.kernels] >= 0]
         for own in split_by(rows, step[rows] * len(Stage) + stage[rows]):

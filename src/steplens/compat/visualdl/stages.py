@@ -68,7 +68,8 @@ def _with_other(ranges: dict[Stage, Ranges], host_ns: Ints) -> dict[Stage, Range
 
 def stages_of_ranges(tree: Tree) -> Stages:
     """A stage is a range directly inside a step."""
-    events, steps = tree.events, tree.rows(Type.ProfileStep)
+    events = tree.events
+    steps = tree.rows(Type.ProfileStep)
     is_main = events.track == events.track[steps[0]]
     steps = steps[is_main[steps]]
     position = renumbering(steps, len(events))
@@ -97,7 +98,8 @@ def stages_of_ranges(tree: Tree) -> Stages:
 
 
 def _containing(tree: Tree, homes: Ints, rows: Ints) -> Ints:
-    (opens, closes), (start, end) = tree.events.spans(homes), tree.events.spans(rows)
+    (opens, closes) = tree.events.spans(homes)
+    (start, end) = tree.events.spans(rows)
     at = holding(opens, closes, start)
     return np.where(end <= follow(closes, at), follow(homes, at), NONE)
 
@@ -112,7 +114,8 @@ def stages_of_phases(tree: Tree, tables: Tables, is_compiled: bool) -> Stages:
     stage[tree.type == Type.Dataloader] = Stage.Dataloader
     stage[step < 0] = NONE
 
-    ranges, taken = {}, NEVER
+    ranges = {}
+    taken = NEVER
     for phase in sorted(set(Phase) - {Phase.OTHER}, reverse=True):
         if is_compiled:
             # Its phases table holds the times of device work too.
@@ -127,7 +130,8 @@ def stages_of_phases(tree: Tree, tables: Tables, is_compiled: bool) -> Stages:
         present = np.union1d(np.flatnonzero(time_ns), launched)
         ranges[_STAGE_OF_PHASE[phase]] = Ranges(present, time_ns[present])
 
-    host_ns, device_ns = markers.end - markers.start, np.zeros(len(markers.start), np.int64)
+    host_ns = markers.end - markers.start
+    device_ns = np.zeros(len(markers.start), np.int64)
     np.maximum.at(device_ns, find(markers.number, steps.step), steps.duration_ns)
     numbers = markers.number.tolist()
     return Stages(numbers, host_ns, device_ns, _with_other(ranges, host_ns), step, stage)

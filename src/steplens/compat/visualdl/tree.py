@@ -98,7 +98,8 @@ def tree_of_paddle(tables: Tables, origin_ns: int, is_json: bool) -> Tree:
     type_ = events.category.map(
         lambda name: Type.__members__.get(name, Type.Ignored), np.uint8, Type.Ignored
     )
-    is_work, on_host = _is_work(type_), type_ <= Type.CudaRuntime
+    is_work = _is_work(type_)
+    on_host = type_ <= Type.CudaRuntime
     type_[is_work & (events.launch < 0)] = Type.Ignored
     host = np.flatnonzero(on_host)
     if len(host):
@@ -116,7 +117,8 @@ def tree_of_paddle(tables: Tables, origin_ns: int, is_json: bool) -> Tree:
 
 def _as_in_the_text(events: Events, values: ArgValues, origin_ns: int) -> Events:
     """VisualDL goes by the `start_time` and `end_time` arguments, where we trust `dur`."""
-    start, length = events.start_ns, events.duration_ns.copy()
+    start = events.start_ns
+    length = events.duration_ns.copy()
     rows, stated = values_among(values, np.ones(len(events), bool), Key.RECORDED_DURATION)
     is_rounding = (stated >= 0) & (np.abs(stated - length[rows]) < US)
     length[rows[is_rounding]] = stated[is_rounding]

@@ -14,7 +14,9 @@ def homes_of(keys: Iterable[str], threads: Mapping[str, int]) -> dict[str, str]:
     """
     ring = sorted((_point(worker), worker) for worker in threads)
     points = sorted((_point(key), key) for key in set(keys))
-    total, load, homes = sum(threads.values()), Counter[str](), {}
+    total = sum(threads.values())
+    load = Counter[str]()
+    homes = {}
     for point, key in points:
         at = bisect(ring, (point, ""))
         while load[worker := ring[at % len(ring)][1]] * total >= len(points) * threads[worker]:

@@ -11,7 +11,8 @@ from steplens.core.errors import SteplensError
 
 
 def _code_digest() -> str:
-    digest, package = hashlib.blake2b(digest_size=4), Path(__file__).parents[2]
+    digest = hashlib.blake2b(digest_size=4)
+    package = Path(__file__).parents[2]
     for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".toml"):
             digest.update(path.read_bytes().replace(b"\r", b""))

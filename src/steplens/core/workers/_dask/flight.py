@@ -18,7 +18,8 @@ from steplens.core.workers import tasks
 
 class Flight:
     def __init__(self, client: Any, work: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        self._client, self._items = client, items
+        self._client = client
+        self._items = items
         self._done: SimpleQueue[Any] = SimpleQueue()
         self._lost: list[int] = []
         self.running: dict[str, tuple[int, str, Any]] = {}
@@ -78,7 +79,8 @@ class Flight:
     def recall(self, workers: dict[str, int]) -> list[int]:
         """The places of the tasks that will never finish where they are."""
         stranded = [key for key, (_, worker, _) in self.running.items() if worker not in workers]
-        places, self._lost = self._lost, []
+        places = self._lost
+        self._lost = []
         for key in stranded:
             place, _, future = self.running.pop(key)
             future.release()

@@ -36,7 +36,8 @@ _connecting = Lock()
 
 class DaskScheduler:
     def __init__(self, client: Any, label: str) -> None:
-        self._client, self._label = client, label
+        self._client = client
+        self._label = label
         self._homes: dict[str, str] = {}
         self._checked: set[str] = set()
 
@@ -68,16 +69,19 @@ class DaskScheduler:
             flight = Flight(self._client, work, items)
         losses = Counter[int]()
         try:
-            unsent, looked = list(range(len(items))), time.monotonic()
+            unsent = list(range(len(items)))
+            looked = time.monotonic()
             while unsent or not flight.is_over:
                 with self._in_contact():
                     homeless = (keys[p] for p in unsent if self._homes.get(keys[p]) not in workers)
                     self._homes |= homes_of(homeless, workers)
                     for place in unsent:
                         flight.send(place, self._homes[keys[place]])
-                    outcomes, unsent = flight.finished(_LOOK_EVERY_S), []
+                    outcomes = flight.finished(_LOOK_EVERY_S)
+                    unsent = []
                     if time.monotonic() - looked > _LOOK_EVERY_S:
-                        workers, looked = self._workers(), time.monotonic()
+                        workers = self._workers()
+                        looked = time.monotonic()
                         unsent = flight.recall(workers)
                 losses.update(unsent)
                 if doomed := [place for place in unsent if losses[place] >= _MAX_LOSSES]:
@@ -94,7 +98,8 @@ class DaskScheduler:
 
     def _workers(self) -> dict[str, int]:
         """Each with its threads. A restarted one takes a moment to come back."""
-        deadline, silent = time.monotonic() + _WAIT_FOR_WORKERS_S, set[str]()
+        deadline = time.monotonic() + _WAIT_FOR_WORKERS_S
+        silent = set[str]()
         while True:
             workers: dict[str, int] = self._client.nthreads()
             if time.monotonic() > deadline:
