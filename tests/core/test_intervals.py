@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steplens.core.intervals import Intervals, holding
+from steplens.core.intervals import Intervals, window_index
 
 spans = st.lists(st.tuples(st.integers(-20, 60), st.integers(0, 15)), max_size=12)
 
@@ -39,4 +39,4 @@ def test_holding_finds_the_window_of_each_time(pairs):
     windows = Intervals.covering(*columns(pairs))
     bounds = list(enumerate(zip(windows.starts, windows.ends, strict=True)))
     expected = [next((i for i, (s, e) in bounds if s <= t < e), -1) for t in range(-25, 80)]
-    assert holding(windows.starts, windows.ends, np.arange(-25, 80)).tolist() == expected
+    assert window_index(windows.starts, windows.ends, np.arange(-25, 80)).tolist() == expected

@@ -21,8 +21,10 @@ def test_tree_functions_agree_with_walking_up(monkeypatch, drawn, climbs):
     assert trees.subtree_sums(parent, label).tolist() == sums
 
     marked = [[up for up in chain(row) if label[up] == 1] or [-1] for row in rows]
-    assert trees.nearest(parent, label == 1, rows).tolist() == [each[0] for each in marked]
-    assert trees.outermost(parent, label == 1, rows).tolist() == [each[-1] for each in marked]
+    assert trees.nearest_ancestor(parent, label == 1, rows).tolist() == [each[0] for each in marked]
+    assert trees.outermost_ancestor(parent, label == 1, rows).tolist() == [
+        each[-1] for each in marked
+    ]
 
     ids, examples = trees.path_ids(parent, label)
     paths = [tuple(label[chain(row)]) for row in rows]

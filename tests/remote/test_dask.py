@@ -30,7 +30,6 @@ from tests.remote.jobs import answer, write_job
 from tests.servers import eventually
 
 pytest.importorskip("distributed")
-connecting = import_module("steplens.core.workers._dask.connecting")
 backend = import_module("steplens.core.workers._dask.scheduler")
 
 PAGE = Path(__file__).parents[2] / "docs" / "remote.md"
@@ -60,7 +59,7 @@ def cluster(object_store, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def prompt(monkeypatch):
-    monkeypatch.setattr(backend, "_LOOK_EVERY_S", 0.1)
+    monkeypatch.setattr(backend, "_POLL_EVERY_S", 0.1)
 
 
 def test_every_command_gives_the_local_result(cli, bucket, cluster, tmp_path):
@@ -256,7 +255,7 @@ def test_the_port_of_another_service_is_one_line(cli, training_file, monkeypatch
             self.wfile.write(answer)
             self.rfile.read()
 
-    monkeypatch.setattr(connecting, "_CONNECT_S", 0.5)
+    monkeypatch.setattr(backend, "_CONNECT_S", 0.5)
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Answering) as server:
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -268,13 +267,13 @@ def test_the_port_of_another_service_is_one_line(cli, training_file, monkeypatch
 
 
 def test_a_scheduler_that_is_absent_or_lost_is_one_line(cli, cluster, training_file, monkeypatch):
-    monkeypatch.setattr(connecting, "_CONNECT_S", 0.3)
+    monkeypatch.setattr(backend, "_CONNECT_S", 0.3)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
         assert "cannot reach a Dask scheduler" in cli(training_file, "--scheduler", address).refusal
     assert "tcp://HOST:8786" in cli(training_file, "--scheduler", "what://127.0.0.1:1").refusal
-    monkeypatch.setattr(connecting, "_CONNECT_S", 5)
+    monkeypatch.setattr(backend, "_CONNECT_S", 5)
     with s3.serving(Meter(cluster.scheduler.address)) as line:
         run = steplens.open(training_file, scheduler=line.address)
         line.cut()

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import steplens
-from steplens.core.redaction import without_secrets
-from steplens.core.workers.placement import homes_of
+from steplens.core.redaction import redact
+from steplens.core.workers.scheduler import assign_workers
 from steplens.fs.connections import forget_connections
 from steplens.fs.url import Url, location
 from tests.remote import s3
@@ -34,8 +34,8 @@ from tests.remote import s3
 def test_a_url_is_shown_without_its_credentials(given, shown):
     url = location(given)
     assert (str(url), str(url / "a/b"), str((url / "a").parent)) == (shown, f"{shown}/a/b", shown)
-    assert "hid" not in repr(url) + without_secrets(f"bad: {given}; why?")
-    assert without_secrets(f"bad: {given}; why?").endswith("; why?")
+    assert "hid" not in repr(url) + redact(f"bad: {given}; why?")
+    assert redact(f"bad: {given}; why?").endswith("; why?")
 
 
 def test_what_only_looks_like_a_url_is_a_path():
@@ -82,9 +82,9 @@ def test_a_local_summary_imports_neither_fsspec_nor_dask(training_file):
 
 def test_workers_get_even_shares_that_mostly_stay():
     keys, workers = [f"rank{n}" for n in range(1024)], {f"w{n}": 1 for n in range(32)}
-    homes = homes_of(keys, workers)
+    homes = assign_workers(keys, workers)
     assert set(Counter(homes.values()).values()) == {32}
-    assert homes == homes_of(reversed(keys), dict(reversed(workers.items())))
-    assert Counter(homes_of(keys, {"a": 3, "b": 1}).values()) == {"a": 768, "b": 256}
+    assert homes == assign_workers(reversed(keys), dict(reversed(workers.items())))
+    assert Counter(assign_workers(keys, {"a": 3, "b": 1}).values()) == {"a": 768, "b": 256}
     del workers["w7"]
-    assert sum(homes[key] != home for key, home in homes_of(keys, workers).items()) < 256
+    assert sum(homes[key] != home for key, home in assign_workers(keys, workers).items()) < 256

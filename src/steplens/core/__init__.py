@@ -1,1 +1,1 @@
-"""Errors, notes, units, the protobuf wire format, and arithmetic on intervals and trees."""
+"""What every package may use: errors, notes, units, array arithmetic and safe decoding."""

@@ -1,4 +1,4 @@
-"""Small whole-column helpers. A row reference of -1 means "none" throughout."""
+"""Whole-column helpers on NumPy arrays. A row index of -1 (`NONE`) means no row throughout."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -15,25 +15,29 @@ NONE = -1
 # The null of integer columns that can be negative.
 MISSING = -(2**63)
 _BLOCK_ROWS = 1 << 16
-_WIDEST_KEY = 2**63
-_WIDEST_CODE = 2**30
+_MAX_KEY = 2**63
+_MAX_CODE = 2**30
 
 
-def blocks(size: int) -> Iterator[slice]:
-    """NumPy widens narrow indices to a temporary copy. In blocks, that stays in the CPU's cache."""
+def row_blocks(size: int) -> Iterator[slice]:
+    """Splits `size` rows into slices.
+
+    NumPy widens narrow indices to a temporary copy. Block by block, that copy stays in the CPU's
+    cache.
+    """
     return (slice(first, first + _BLOCK_ROWS) for first in range(0, size, _BLOCK_ROWS))
 
 
 def gather(values: NDArray[Any], rows: Ints) -> NDArray[Any]:
-    """`values[rows]`, for rows known to be in range. None gives the last value."""
+    """Returns `values[rows]` without a bounds check. A row of `NONE` gives the last value."""
     found = np.empty(len(rows), values.dtype)
-    for block in blocks(len(rows)):
+    for block in row_blocks(len(rows)):
         values.take(rows[block], out=found[block], mode="wrap")
     return found
 
 
-def follow(values: NDArray[Any], rows: Ints, default: object = NONE) -> NDArray[Any]:
-    """`values[rows]`, with `default` where a row is none."""
+def take_or(values: NDArray[Any], rows: Ints, default: object = NONE) -> NDArray[Any]:
+    """Returns `values[rows]`, with `default` where a row is `NONE`."""
     if not len(values):
         return np.full(len(rows), default, values.dtype)
     found = gather(values, rows)
@@ -41,22 +45,22 @@ def follow(values: NDArray[Any], rows: Ints, default: object = NONE) -> NDArray[
     return found
 
 
-def extremes(values: Ints, among: Flags) -> tuple[int, int]:
-    """The least and greatest of some values, of which there must be one."""
-    parts = (values[block][among[block]] for block in blocks(len(values)))
+def min_max(values: Ints, mask: Flags) -> tuple[int, int]:
+    """Returns the minimum and maximum of the values where `mask` is true. There must be one."""
+    parts = (values[block][mask[block]] for block in row_blocks(len(values)))
     lows, highs = zip(*((int(p.min()), int(p.max())) for p in parts if len(p)), strict=True)
     return min(lows), max(highs)
 
 
-def sums(groups: Ints, values: Ints, size: int) -> Ints:
-    """Exact integer totals per group; `np.bincount` would add in floating point."""
+def group_sums(groups: Ints, values: Ints, size: int) -> Ints:
+    """Returns the exact integer sum of each of `size` groups. `np.bincount` would use floats."""
     totals = np.zeros(size, np.int64)
     np.add.at(totals, groups, values.astype(np.int64, copy=False))
     return totals
 
 
-def find(keys: Ints, wanted: Ints) -> Ints:
-    """For each wanted value, the position of the first equal key, or none."""
+def index_of(keys: Ints, wanted: Ints) -> Ints:
+    """Returns, for each wanted value, the position of the first equal key, or `NONE`."""
     if not len(keys):
         return np.full(len(wanted), NONE)
     order = np.argsort(keys, kind="stable")
@@ -65,30 +69,30 @@ def find(keys: Ints, wanted: Ints) -> Ints:
 
 
 def renumbering(kept: Ints, size: int) -> Ints:
-    """Maps each of `size` old rows to its position in `kept`, or none."""
+    """Maps each of `size` old rows to its position in `kept`, or to `NONE` if it is dropped."""
     new = np.full(size, NONE, np.int32)
     new[kept] = np.arange(len(kept), dtype=np.int32)
     return new
 
 
 def lower_median(values: Ints) -> int:
-    """The middle value, or the lower of the two in the middle."""
+    """Returns the middle value, or the lower of the two in the middle."""
     return int(np.sort(values)[(len(values) - 1) // 2])
 
 
-def distinct(values: Ints) -> Ints:
-    """`np.unique`, which hashes, takes several times as long on times that are nearly in order."""
+def sorted_unique(values: Ints) -> Ints:
+    """Like `np.unique`, but several times faster on times that are nearly in order."""
     values = np.sort(values, stable=True)
     return values.compress(np.append(True, values[1:] != values[:-1])[: len(values)])
 
 
 def group_ids(*columns: Ints | Flags) -> tuple[Ints, Ints]:
-    """A dense id for each distinct row of the columns, and the first row that has each id."""
+    """Returns a dense id for each distinct row of the columns, and the first row with each id."""
     key = np.zeros(len(columns[0]), np.int64)
     size = 1
     for column in columns:
         codes, count = _small_codes(column)
-        if size * count >= _WIDEST_KEY:
+        if size * count >= _MAX_KEY:
             values, key = np.unique(key, return_inverse=True)
             size = len(values)
         key = key * count + codes
@@ -98,53 +102,76 @@ def group_ids(*columns: Ints | Flags) -> tuple[Ints, Ints]:
 
 
 def _small_codes(column: Ints | Flags) -> tuple[Ints, int]:
-    """Codes from 0 in the order of the values, and a bound on them. Sorts only if it must."""
+    """Returns codes from 0 in the order of the values, and an exclusive upper bound on them."""
     if len(column) and np.can_cast(column.dtype, np.int64):
         low = int(column.min())
         high = int(column.max())
-        if high - low < _WIDEST_CODE:
+        if high - low < _MAX_CODE:
             return column.astype(np.int64) - low, high - low + 1
     values, codes = np.unique(column, return_inverse=True)
     return codes, len(values)
 
 
-def ordinals(groups: Ints) -> Ints:
-    """How many earlier rows each row's group has."""
+def group_ordinals(groups: Ints) -> Ints:
+    """Numbers the rows of each group from 0, in the order in which they appear."""
     order = np.argsort(groups, kind="stable")
     found = np.empty(len(groups), np.int64)
     found[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     return found
 
 
-def greatest(groups: Ints, values: NDArray[Any], size: int) -> Ints:
-    """Per group, the last row with its greatest value, or none."""
+def group_argmax(groups: Ints, values: NDArray[Any], size: int) -> Ints:
+    """Returns the last row with each group's greatest value, or `NONE` for an empty group."""
     found = np.full(size, NONE)
     order = np.argsort(values, kind="stable")
     found[groups[order]] = order
     return found
 
 
-def medians(groups: Ints, values: NDArray[Any], size: int) -> NDArray[Any]:
-    """The lower median of each group; 0 for one with no rows."""
+def group_medians(groups: Ints, values: NDArray[Any], size: int) -> NDArray[Any]:
+    """Returns the lower median of each group, or 0 for an empty group."""
     counts = np.bincount(groups, minlength=size)
     middle = np.where(counts > 0, np.cumsum(counts) - counts + (counts - 1) // 2, NONE)
-    return follow(values[np.lexsort((values, groups))], middle, 0)
+    return take_or(values[np.lexsort((values, groups))], middle, 0)
 
 
-def ranges(first: Ints | int, counts: Ints) -> Ints:
-    """So many numbers from each first one on, end to end."""
+def concat_ranges(first: Ints | int, counts: Ints) -> Ints:
+    """Concatenates `range(first[i], first[i] + counts[i])` for every `i`."""
     shift = first - (np.cumsum(counts) - counts)
     return np.asarray(np.arange(counts.sum()) + np.repeat(shift, counts))
 
 
 def split_by(rows: Ints, key: Ints) -> list[Ints]:
-    """The rows of each key, in the order of the keys. Each part keeps its order."""
+    """Returns the rows of each key, in the order of the keys. Each part keeps its order."""
     order = np.argsort(key, kind="stable")
-    return [rows[order[run]] for run in runs(key[order])]
+    return [rows[order[run]] for run in equal_runs(key[order])]
 
 
-def runs(values: Ints | Flags) -> Iterator[slice]:
-    """The stretches of equal neighbours."""
+def equal_runs(values: Ints | Flags) -> Iterator[slice]:
+    """Yields a slice for each stretch of consecutive equal values."""
     if len(values):
         edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
         yield from (slice(first, last) for first, last in pairwise(edges))
+
+
+blocks = row_blocks  # FORWARD  # fmt: skip  # isort: skip
+
+follow = take_or  # FORWARD  # fmt: skip  # isort: skip
+
+extremes = min_max  # FORWARD  # fmt: skip  # isort: skip
+
+sums = group_sums  # FORWARD  # fmt: skip  # isort: skip
+
+find = index_of  # FORWARD  # fmt: skip  # isort: skip
+
+distinct = sorted_unique  # FORWARD  # fmt: skip  # isort: skip
+
+ordinals = group_ordinals  # FORWARD  # fmt: skip  # isort: skip
+
+greatest = group_argmax  # FORWARD  # fmt: skip  # isort: skip
+
+medians = group_medians  # FORWARD  # fmt: skip  # isort: skip
+
+ranges = concat_ranges  # FORWARD  # fmt: skip  # isort: skip
+
+runs = equal_runs  # FORWARD  # fmt: skip  # isort: skip

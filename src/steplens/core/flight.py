@@ -1,11 +1,11 @@
-"""What a flight record says beyond its calls. Its reader stores this as arguments of events."""
+"""What a flight recorder dump says beyond its calls. Its reader stores this in event arguments."""
 
 import msgspec
 
-# On the event that spans the whole dump.
+# Arguments of the event that spans the whole dump.
 GROUP_STATUS = "group status"
 IS_PARTIAL = "is partial"
-# On a send or a receive.
+# An argument of a send or a receive.
 P2P_NUMBER = "p2p number"
 
 

@@ -7,7 +7,7 @@ _Node = TypeVar("_Node", bound=Hashable)
 
 
 def sink_components(edges: Mapping[_Node, Sequence[_Node]]) -> list[list[_Node]]:
-    """The strongly connected components that no edge leaves. Every node must be a key."""
+    """Returns the strongly connected components that no edge leaves. Every node must be a key."""
     sources: dict[_Node, list[_Node]] = {node: [] for node in edges}
     for node, targets in edges.items():
         for target in targets:

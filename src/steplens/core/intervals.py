@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, distinct, follow
+from steplens.core.arrays import NONE, Flags, Ints, sorted_unique, take_or
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,11 @@ class Intervals:
 
     @classmethod
     def covering(cls, starts: Ints, ends: Ints) -> Self:
-        """The union of any intervals. Fastest when they come sorted by start."""
-        lasting = ends > starts
-        if not lasting.all():
-            starts = starts[lasting]
-            ends = ends[lasting]
+        """Returns the union of any intervals. It is fastest when they are sorted by start."""
+        non_empty = ends > starts
+        if not non_empty.all():
+            starts = starts[non_empty]
+            ends = ends[non_empty]
         if not len(starts):
             return cls(np.empty(0, np.int64), np.empty(0, np.int64))
         if (starts[1:] < starts[:-1]).any():
@@ -48,12 +48,13 @@ class Intervals:
     def __sub__(self, other: Self) -> Self:
         if not (len(self.starts) and len(other.starts)):
             return self
-        edges = distinct(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
+        edges = sorted_unique(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
         kept = self.holds(edges[:-1]) & ~other.holds(edges[:-1])
         return self.covering(edges[:-1][kept], edges[1:][kept])
 
     def holds(self, times: Ints) -> Flags:
-        return holding(self.starts, self.ends, times) >= 0
+        """Returns whether the set contains each time."""
+        return window_index(self.starts, self.ends, times) >= 0
 
     def take(self, chosen: Flags) -> Self:
         return type(self)(self.starts[chosen], self.ends[chosen])
@@ -63,7 +64,7 @@ class Intervals:
         return int((self.ends - self.starts).sum())
 
     def length_within(self, starts: Ints, ends: Ints) -> Ints:
-        """How much of each window the set covers."""
+        """Returns how much of each window the set covers."""
         if not len(self.starts):
             return np.zeros(len(starts), np.int64)
         up_to_end = np.cumsum(self.ends - self.starts)
@@ -76,26 +77,36 @@ class Intervals:
         return length_before(ends) - length_before(starts)
 
     def touches(self, starts: Ints, ends: Ints) -> Flags:
-        """Which spans share an instant with the set. An empty span counts as its start."""
+        """Returns whether each span overlaps the set. An empty span counts as its start."""
         return self.length_within(starts, np.maximum(ends, starts + 1)) > 0
 
 
-NEVER = Intervals.between(0, 0)
+NO_INTERVALS = Intervals.between(0, 0)
 
 
-def holding(starts: Ints, ends: Ints, times: Ints) -> Ints:
-    """For each time, which of the sorted, disjoint windows holds it, or none."""
+def window_index(starts: Ints, ends: Ints, times: Ints) -> Ints:
+    """Returns, for each time, which of the sorted, disjoint windows contains it, or `NONE`."""
     last = np.searchsorted(starts, times, side="right") - 1
-    last[times >= follow(ends, last)] = NONE
+    last[times >= take_or(ends, last)] = NONE
     return last
 
 
-def paint(times: Ints, starts: Ints, ends: Ints, values: Ints, elsewhere: int) -> Ints:
-    """For sorted times, the value of the sorted, disjoint window that each lies in."""
+def window_values(times: Ints, starts: Ints, ends: Ints, values: Ints, default: int) -> Ints:
+    """Returns, for each sorted time, the value of the window that contains it, or `default`.
+
+    The windows must be sorted and disjoint.
+    """
     if len(times) < len(starts):
-        window = holding(starts, ends, times)
-        return follow(values, window, elsewhere)
+        window = window_index(starts, ends, times)
+        return take_or(values, window, default)
     edges = np.searchsorted(times, np.column_stack([starts, ends]).ravel())
-    palette = np.full(len(edges) + 1, elsewhere, values.dtype)
-    palette[1::2] = values
-    return np.repeat(palette, np.diff(edges, prepend=0, append=len(times)))
+    segment_values = np.full(len(edges) + 1, default, values.dtype)
+    segment_values[1::2] = values
+    return np.repeat(segment_values, np.diff(edges, prepend=0, append=len(times)))
+
+
+NEVER = NO_INTERVALS  # FORWARD  # fmt: skip  # isort: skip
+
+holding = window_index  # FORWARD  # fmt: skip  # isort: skip
+
+paint = window_values  # FORWARD  # fmt: skip  # isort: skip

@@ -25,7 +25,11 @@ class Note:
 
 
 class Notes:
-    """Collects notes. A `{n}` in a message stands for the count, so that ranks can add up."""
+    """Collects notes, and adds up the counts of those with the same kind and message.
+
+    A message is a template: `{n}` stands for the count, and `{step|steps}` for a singular and a
+    plural. A note with a count of 0 is dropped.
+    """
 
     def __init__(self, notes: Iterable[Note] = ()) -> None:
         self._notes: dict[tuple[str, str], Note] = {}
@@ -45,23 +49,23 @@ class Notes:
                 self._notes[key] = replace(note, count=before + note.count)
 
     def once(self, notes: Iterable[Note]) -> None:
-        """Adds remarks that many may have made, without counting them."""
+        """Adds each note that is not here yet, with a count of 1."""
         self.extend(replace(n, count=1) for n in notes if (n.kind, n.message) not in self._notes)
 
     def templates(self) -> tuple[Note, ...]:
         return tuple(self._notes.values())
 
     def worded(self) -> tuple[Note, ...]:
-        """The notes as users read them: warnings first, with counts filled in."""
+        """Returns the notes as users read them: warnings first, with counts filled in."""
         by_kind: dict[str, list[Note]] = {}
         for note in sorted(self._notes.values(), key=lambda note: note.level != "warning"):
-            message = counted(note.message, note.count)
+            message = fill_template(note.message, note.count)
             by_kind.setdefault(note.kind, []).append(replace(note, message=message))
-        return tuple(note for notes in by_kind.values() for note in _abridged(notes))
+        return tuple(note for notes in by_kind.values() for note in _abridge(notes))
 
 
-def _abridged(notes: list[Note]) -> list[Note]:
-    """A folder may hold a million files that are no traces. Every warning is kept."""
+def _abridge(notes: list[Note]) -> list[Note]:
+    """Cuts a long list of info notes short, such as one for each of a million other files."""
     shown = notes[:_MAX_OF_A_KIND]
     rest = notes[_MAX_OF_A_KIND:]
     if not rest or rest[0].level == "warning":
@@ -70,8 +74,8 @@ def _abridged(notes: list[Note]) -> list[Note]:
     return [*shown, replace(rest[0], message=f"and {count:,} more of that kind", count=count)]
 
 
-def condensed(notes: Iterable[Note]) -> list[Note]:
-    """For a screen: where each of many ranks or files has a note, the first speaks for all."""
+def condense_notes(notes: Iterable[Note]) -> list[Note]:
+    """Shortens notes for a screen: many notes of one kind become the first and a count."""
     by_kind: dict[tuple[str, Level], list[Note]] = {}
     for note in notes:
         by_kind.setdefault((note.kind, note.level), []).append(note)
@@ -84,7 +88,7 @@ def condensed(notes: Iterable[Note]) -> list[Note]:
     return found
 
 
-def counted(template: str, count: int) -> str:
+def fill_template(template: str, count: int) -> str:
     """Fills in the count, and picks from each `{singular|plural}`."""
     head, *rest = template.replace("{n}", f"{count:,}").split("{")
     for piece in rest:
@@ -94,8 +98,15 @@ def counted(template: str, count: int) -> str:
     return head
 
 
-def listed(items: Iterable[object], most: int = 4) -> str:
-    """The first few items, for a message."""
-    every = list(items)
-    rest = f" and {len(every) - most} more" if len(every) > most else ""
-    return ", ".join(map(str, every[:most])) + rest
+def format_list(items: Iterable[object], max_items: int = 4) -> str:
+    """Joins the first few items for a message, and says how many more there are."""
+    items = list(items)
+    rest = f" and {len(items) - max_items} more" if len(items) > max_items else ""
+    return ", ".join(map(str, items[:max_items])) + rest
+
+
+condensed = condense_notes  # FORWARD  # fmt: skip  # isort: skip
+
+counted = fill_template  # FORWARD  # fmt: skip  # isort: skip
+
+listed = format_list  # FORWARD  # fmt: skip  # isort: skip

@@ -18,13 +18,13 @@ _OPEN_END = 2**62
 
 @dataclass(frozen=True)
 class NumberSet:
-    """Inclusive ranges."""
+    """A set of whole numbers, stored as inclusive ranges."""
 
     ranges: tuple[tuple[int, int], ...]
 
     @classmethod
     def of(cls, numbers: Numbers) -> Self | None:
-        """From `3`, `[3, 5]` or `"3,5-7,10-"`. None stays None, and means all."""
+        """Parses `3`, `[3, 5]` or `"3,5-7,10-"`. None stays None, and means all numbers."""
         if numbers is None:
             return None
         if isinstance(numbers, str):
@@ -46,15 +46,16 @@ class NumberSet:
         )
 
 
-def briefly(numbers: Iterable[int], most: int = 6, counted: bool = True) -> str:
-    """Short however many there are: `0-3,8`, `5,13,…,1021`, or `1,4,6-9,… (300 in all)`."""
-    every = sorted(set(numbers))
-    pieces = str(NumberSet.of(every)).split(",")
-    if len(pieces) <= most:
+def format_numbers(numbers: Iterable[int], max_ranges: int = 6, counted: bool = True) -> str:
+    """Formats numbers in a few words: `0-3,8`, `5,13,…,1021`, or `1,4,6-9,… (300 in all)`."""
+    ordered = sorted(set(numbers))
+    pieces = str(NumberSet.of(ordered)).split(",")
+    if len(pieces) <= max_ranges:
         return ",".join(pieces)
-    if len({b - a for a, b in pairwise(every)}) == 1:
-        return f"{every[0]},{every[1]},…,{every[-1]}"
-    return f"{','.join(pieces[:most])},…" + f" ({len(every):,} in all)" * counted
+    if len({b - a for a, b in pairwise(ordered)}) == 1:
+        return f"{ordered[0]},{ordered[1]},…,{ordered[-1]}"
+    total = f" ({len(ordered):,} in all)" if counted else ""
+    return f"{','.join(pieces[:max_ranges])},…{total}"
 
 
 def _parse_range(part: str, whole: str) -> tuple[int, int]:
@@ -67,13 +68,16 @@ def _parse_range(part: str, whole: str) -> tuple[int, int]:
 
 
 def natural_key(text: str) -> list[tuple[int, str]]:
-    """Sorts worker2 before worker10."""
+    """Returns a sort key that puts worker2 before worker10."""
     parts = re.split(r"([0-9]+)", text)
     return [(len(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
 
 
 def whole_number(value: object, below: int = 2**62) -> int | None:
-    """A count or id, which may have been saved as "7" or 7.0."""
+    """Returns a count or id, which may have been saved as "7" or 7.0, or None if it is neither."""
     if isinstance(value, str | float) and (match := _WHOLE.fullmatch(str(value))):
         value = int(match[1])
     return value if type(value) is int and 0 <= value < below else None
+
+
+briefly = format_numbers  # FORWARD  # fmt: skip  # isort: skip

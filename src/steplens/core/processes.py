@@ -13,10 +13,10 @@ _START_TIME = 19
 
 class Process(NamedTuple):
     machine: str
-    """The same for exactly those that see each other's ids."""
+    """Equal for exactly those processes that share a namespace of pids."""
     pid: int
     started: int
-    """0 where the system does not say."""
+    """Its start time in clock ticks since boot, or 0 where the system does not say."""
 
     @classmethod
     def of(cls, pid: int) -> Self:
@@ -24,7 +24,7 @@ class Process(NamedTuple):
         return cls(_this_machine(), pid, int(fields[_START_TIME]) if fields else 0)
 
     def state(self) -> Literal["running", "stopped", "gone"] | None:
-        """None if it cannot be seen from here."""
+        """Returns the process's state, or None if this machine cannot see it."""
         if self.machine != _this_machine() or os.name != "posix" or not 0 < self.pid < 2**31:
             return None
         if fields := _status(self.pid):

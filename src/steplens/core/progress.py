@@ -1,8 +1,8 @@
-"""How long work reports to whoever is watching."""
+"""The interface through which long work reports its progress."""
 
 
 class Progress:
-    """Reports to nobody. The terminal's bar overrides these; any thread may call them."""
+    """Ignores all reports. The terminal's bar overrides the methods, which any thread may call."""
 
     def begin(self, activity: str, total: int) -> None:
         """Starts a stage of `total` units."""

@@ -2,18 +2,20 @@
 
 import re
 
-# One letter is a Windows drive.
+# A scheme has two letters or more, because one letter is a Windows drive.
 URL_START = r"(?:\w+::)*[A-Za-z][\w+.-]+://"
 # A password may hold a slash, but digits and then a slash are a port.
 _USER = r"(?<=://)(?:[^/@:\s]*:(?!\d+/)[^@\s]*@(?:[^/\s]*@)?|[^/\s]*@)"
 _QUERY = r"\?[^\s=]*=.*?(?=[:;,'\")]*(?:\s|$))"
-# Here the word before the @ is a container.
+# In these URLs the word before the @ is a container, not a user.
 _AZURE = r"(?:abfss?|wasbs?|az)://[\w-]+@"
 
 
-def without_secrets(text: str, url: str = "") -> str:
+def redact(text: str, url: str = "") -> str:
     """Takes credentials out of the URLs in a text, and those of `url` out of all of it."""
-    text = re.sub(rf"{URL_START}\S*", lambda found: bare_url(found[0], is_alone=False), text)
+    text = re.sub(
+        rf"{URL_START}\S*", lambda found: strip_credentials(found[0], is_in_text=True), text
+    )
     users = [] if re.match(_AZURE, url) else re.findall(_USER, url)
     words = [word for user in users for word in (user, *re.split("[:@/]", user))]
     words += re.findall(r"=([^&]{8,})", url.partition("?")[2])
@@ -26,6 +28,12 @@ def has_password(url: str) -> bool:
     return any(":" in user for user in re.findall(_USER, url))
 
 
-def bare_url(url: str, is_alone: bool = True) -> str:
+def strip_credentials(url: str, is_in_text: bool = False) -> str:
+    """Removes the user and the query from a URL, or only a query with values if it is in text."""
     url = url if re.match(_AZURE, url) else re.sub(_USER, "", url)
-    return re.sub(r"/*(\?.*)?$", "", url, flags=re.S) if is_alone else re.sub(_QUERY, "", url)
+    return re.sub(_QUERY, "", url) if is_in_text else re.sub(r"/*(\?.*)?$", "", url, flags=re.S)
+
+
+without_secrets = redact  # FORWARD  # fmt: skip  # isort: skip
+
+bare_url = strip_credentials  # FORWARD  # fmt: skip  # isort: skip

@@ -30,22 +30,22 @@ _TIME_RANGE = re.compile(f"{_TIME}(?:-|–|:|\\.\\.){_TIME}")
 
 
 def format_time(ns: float) -> str:
-    return _scaled(ns, [("s", SECOND), ("ms", MS), ("µs", US)], "ns")
+    return _format_scaled(ns, [("s", SECOND), ("ms", MS), ("µs", US)], "ns")
 
 
 def format_bytes(size: float) -> str:
-    return _scaled(size, [("GB", 10**9), ("MB", 10**6), ("kB", 10**3)], "B")
+    return _format_scaled(size, [("GB", 10**9), ("MB", 10**6), ("kB", 10**3)], "B")
 
 
 def format_change(change: float, formatted: Callable[[float], str] = format_time) -> str:
-    return "+" * (change > 0) + formatted(change)
+    return f"+{formatted(change)}" if change > 0 else formatted(change)
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def _scaled(value: float, units: list[tuple[str, int]], smallest: str) -> str:
+def _format_scaled(value: float, units: list[tuple[str, int]], smallest: str) -> str:
     for unit, size in units:
         scaled = value / size
         if abs(scaled) >= 0.9995:
@@ -61,7 +61,7 @@ def format_share(share: float) -> str:
 
 
 def parse_bytes(size: int | str, error: type[SteplensError] = SteplensError) -> int:
-    """`256MB`, `2GiB`, `5g` or a plain number."""
+    """Parses `256MB`, `2GiB`, `5g` or a plain number into bytes."""
     if isinstance(size, int):
         return size
     number = r"(?:[0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?"
@@ -72,7 +72,7 @@ def parse_bytes(size: int | str, error: type[SteplensError] = SteplensError) -> 
 
 
 def parse_time_range(text: str) -> tuple[int, int]:
-    """`10ms-20ms` or `10-20ms` as nanoseconds."""
+    """Parses `10ms-20ms` or `10-20ms` into a start and an end in nanoseconds."""
     match = _TIME_RANGE.fullmatch(text)
     if match and match[4]:
         start = round(Decimal(match[1]) * TIME_UNITS[match[2] or match[4]])

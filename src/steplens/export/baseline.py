@@ -11,7 +11,7 @@ import msgspec
 from steplens.analysis.step_profile.model import Ledger
 from steplens.core import limits
 from steplens.core.errors import SteplensError
-from steplens.core.settings import decoded
+from steplens.core.settings import decode_text
 from steplens.fs.output import Output
 from steplens.fs.url import Location
 
@@ -29,14 +29,14 @@ class _Versioned(msgspec.Struct):
 def file_content(path: Path) -> bytes:
     """Empty if it cannot be a baseline."""
     with suppress(OSError):
-        if path.is_file() and path.stat().st_size <= limits.BASELINE_BYTES:
+        if path.is_file() and path.stat().st_size <= limits.MAX_BASELINE_BYTES:
             return path.read_bytes()
     return b""
 
 
 def _text_if_baseline(content: bytes) -> str | None:
     """An editor may have sorted the keys, so the mark can be anywhere."""
-    text = decoded(content)
+    text = decode_text(content)
     return (
         text if FORMAT in text and _MARK.search(text) and "traceEvents" not in text[:4096] else None
     )

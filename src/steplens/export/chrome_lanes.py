@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from steplens.core.arrays import Ints, runs
+from steplens.core.arrays import Ints, equal_runs
 from steplens.core.numbers import whole_number
 from steplens.readers.chrome.exported import ExportedTrack
 from steplens.store.capture import Tables
@@ -53,7 +53,7 @@ def assign_lanes(tables: Tables, ids: IdPool) -> Lanes:
         lane = (pids[process], ids.take(tid, within=pids[process]))
         exported.append(ExportedTrack([lane], pid, tid, tracks.process[row], tracks.name[row]))
     lanes = Lanes(exported, np.empty(len(events), np.int32), np.empty(len(events), np.int32))
-    for rows in runs(events.track):
+    for rows in equal_runs(events.track):
         own = exported[events.track[rows.start]].lanes
         start = events.start_ns[rows]
         lane_of = _nesting_lanes(start, start + events.duration_ns[rows])

@@ -11,7 +11,7 @@ from typing import IO, cast
 from isal import igzip
 
 from steplens.analysis.cut import cut
-from steplens.core.errors import SteplensError, one_of
+from steplens.core.errors import SteplensError, require_choice
 from steplens.core.progress import Progress
 from steplens.core.units import parse_time_range
 from steplens.export.chrome import is_chrome_export, write_chrome
@@ -42,7 +42,7 @@ def export(
         raise SteplensError(
             f"cannot export to {output}; name a .json or .json.gz file, or a folder"
         )
-    format = one_of(format or ("chrome" if is_json else "run"), ("chrome", "run"))
+    format = require_choice(format or ("chrome" if is_json else "run"), ("chrome", "run"))
     inputs = _inputs(made_from or dataset, output)
     if format == "run":
         target = Output(output, "a saved run", _is_saved_run, overwrite, inputs, is_folder=True)

@@ -9,7 +9,7 @@ from itertools import count
 from typing import TypeVar
 
 from steplens.core.errors import SteplensError
-from steplens.core.redaction import without_secrets
+from steplens.core.redaction import redact
 
 _Result = TypeVar("_Result")
 
@@ -68,7 +68,7 @@ def worded(error: Exception, where: str, url: str = "") -> StoreError:
     is_wrapper = isinstance(error, FileNotFoundError) and kind is not _Kind.MISSING
     told = error.__cause__ if is_wrapper and error.__cause__ else error
     cause = getattr(told, "strerror", None) or str(told)
-    cause = without_secrets(cause.partition("\n")[0], url)[:200].rstrip(". ") or type(told).__name__
+    cause = redact(cause.partition("\n")[0], url)[:200].rstrip(". ") or type(told).__name__
     if kind is _Kind.MISSING and re.search(r"(bucket|container) does not exist", cause):
         return StoreError(f"{where}: there is no such bucket; {kind.value}")
     if kind is _Kind.MISSING:

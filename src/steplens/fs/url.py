@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from steplens.core.errors import SteplensError
-from steplens.core.redaction import URL_START, bare_url
+from steplens.core.redaction import URL_START, strip_credentials
 
 Options: TypeAlias = Mapping[str, Any] | None
 
@@ -37,7 +37,7 @@ class Url:
     """Places that were reached from one URL share a connection."""
 
     def __str__(self) -> str:
-        return self.under(bare_url(self.given)).encode(errors="replace").decode()
+        return self.under(strip_credentials(self.given)).encode(errors="replace").decode()
 
     def __truediv__(self, name: str | PurePosixPath) -> Self:
         return self._at((*self.parts, *str(name).split("/"))) if str(name) != "." else self
@@ -109,7 +109,7 @@ def location(given: str | os.PathLike[str] | Url, options: Options = None) -> Lo
 def local_path(given: str | os.PathLike[str]) -> Path:
     """Where no URL will do. Taken for a path, one would make a folder called `s3:`."""
     if is_url(text := os.fspath(given)):
-        raise SteplensError(f"{bare_url(text)} is a URL; this must be a local path")
+        raise SteplensError(f"{strip_credentials(text)} is a URL; this must be a local path")
     return Path(os.path.expanduser(text.removeprefix("file://")))  # noqa: PTH111 (it never raises)
 
 

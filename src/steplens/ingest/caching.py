@@ -7,7 +7,7 @@ from pathlib import Path
 
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Note
-from steplens.core.parallel import cores
+from steplens.core.parallel import cpu_count
 from steplens.core.progress import Progress
 from steplens.fs.url import Location, Url
 from steplens.ingest.parsing import Job, Outcome, parse_all
@@ -54,7 +54,7 @@ def _ingest_files(
 def _reparse(file: Path, entry: Path, cache: Cache, rules: Rules) -> Iterator[Capture | Note]:
     with suppress(OSError):
         if cache.entry(file, rules.fingerprint) == entry:
-            return read_file(file, rules, cores(), lambda _: None)
+            return read_file(file, rules, cpu_count(), lambda _: None)
     raise changed(file)
 
 

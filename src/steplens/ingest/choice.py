@@ -6,7 +6,7 @@ from os.path import commonpath
 from pathlib import PurePosixPath
 
 from steplens.core.errors import SteplensError
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes, format_list
 from steplens.ingest.candidates import Candidate
 from steplens.ingest.processes import Process
 from steplens.ingest.runs import FIRST_MINUTE_NS, RunGroup, can_complete
@@ -36,7 +36,7 @@ def choose_run(
     if wanted is not None:
         if chosen := run_with(runs, wanted):
             return chosen
-        choices = listed((f"@{names.selector(run)}" for run in runs[:_MAX_NAMED]), _MAX_NAMED)
+        choices = format_list((f"@{names.selector(run)}" for run in runs[:_MAX_NAMED]), _MAX_NAMED)
         raise SteplensError(f"no run has {wanted!r} in a file's name; choose from {choices}")
     chosen, *others = runs
     folders = names.spared_folders()

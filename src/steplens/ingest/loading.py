@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from steplens.core.errors import LimitError, SteplensError
-from steplens.core.extension import use_native
+from steplens.core.lazy import use_native
 from steplens.core.monitoring import LOG_SUFFIX
-from steplens.core.notes import Note, Notes, listed
+from steplens.core.notes import Note, Notes, format_list
 from steplens.core.numbers import Numbers, NumberSet, natural_key
 from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX
@@ -92,7 +92,9 @@ def load(
     if not contents.runs:
         raise _nothing_found(path, found, notes)
     if found.saved_runs:
-        notes.inform("saved_runs", f"saved runs here open on their own: {listed(found.saved_runs)}")
+        notes.inform(
+            "saved_runs", f"saved runs here open on their own: {format_list(found.saved_runs)}"
+        )
     dataset = _assemble(path, contents, plan, wanted, notes)
     if not use_native():
         notes.inform(
@@ -117,7 +119,7 @@ def _only_logs(files: list[Location], root: Location, notes: Notes) -> list[Loca
     logs = [file for file in files if file.parent == root and file.name.endswith(LOG_SUFFIX)]
     if logs and (below := {f.parent for f in files if f.parent.parent.parent == root}):
         names = sorted((str(_location(folder, root)) for folder in below), key=natural_key)
-        notes.inform("captures", f"the monitor's captures open on their own: {listed(names)}")
+        notes.inform("captures", f"the monitor's captures open on their own: {format_list(names)}")
     return logs
 
 
@@ -178,7 +180,9 @@ def _sort(files: list[Location], root: Location, wanted: str | None, reading: Re
         return _Sorted([], stored, notes)
     originals = [each for each in stored if not stored[each][0].info.is_export] or list(stored)
     if exports := sorted({str(each.location) for each in stored.keys() - originals}):
-        notes.inform("exports", f"exports among the traces open on their own: {listed(exports)}")
+        notes.inform(
+            "exports", f"exports among the traces open on their own: {format_list(exports)}"
+        )
     distinct = without_copies(one_format(originals, wanted, notes), notes)
     return _Sorted(find_runs(distinct), stored, notes)
 
@@ -214,11 +218,13 @@ def _with_advice(error: SteplensError) -> str:
 
 def _nothing_found(path: Location, found: Found, notes: Notes) -> SteplensError:
     if problems := [note.message for note in notes.worded() if note.level == "warning"]:
-        return SteplensError(f"{path}: no readable trace ({listed(problems, 2)}); {_WHAT_TO_PASS}")
+        return SteplensError(
+            f"{path}: no readable trace ({format_list(problems, 2)}); {_WHAT_TO_PASS}"
+        )
     if unsupported := [note.message for note in notes.templates() if is_unsupported(note.message)]:
         return SteplensError(f"{path}: {unsupported[0].removeprefix('passed over ')}")
     folders = plural(found.folders, "folder")
-    files = listed(_location(file, path) for file in found.files) or "no files"
+    files = format_list(_location(file, path) for file in found.files) or "no files"
     return SteplensError(f"{path}: no trace in {folders}, holding {files}; {_WHAT_TO_PASS}")
 
 
@@ -228,7 +234,9 @@ def _newest_saved(runs: list[Dataset], root: Location, wanted: str | None) -> Da
     *others, newest = sorted(runs, key=lambda run: run.origin_ns)
     if not others:
         return newest
-    message = f"took the newest saved run in {root}; the others: {listed(o.path for o in others)}"
+    message = (
+        f"took the newest saved run in {root}; the others: {format_list(o.path for o in others)}"
+    )
     return replace(newest, own_notes=(*newest.own_notes, Note("other_runs", message, len(others))))
 
 

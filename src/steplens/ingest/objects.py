@@ -12,7 +12,7 @@ import msgspec
 from steplens.core import limits
 from steplens.core.errors import NotATraceError, SteplensError
 from steplens.core.notes import Note
-from steplens.core.parallel import cores
+from steplens.core.parallel import cpu_count
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
 from steplens.fs import stores
@@ -49,7 +49,7 @@ def small_object(url: Url, cache: Cache) -> bytes:
     """The content of one that the caller knows to fit in memory."""
 
     def fetched() -> bytes:
-        data = stores.first_bytes(url, size_of(url) or limits.BASELINE_BYTES)
+        data = stores.first_bytes(url, size_of(url) or limits.MAX_BASELINE_BYTES)
         stores.require_as_seen(url)
         return data
 
@@ -87,7 +87,7 @@ def glance(url: Url, cache: Cache) -> Glance:
             is_whole = len(data) < most or most == size_of(url)
             with cache.scratch() as folder:
                 (head := _named(folder, url)).write_bytes(data)
-                found = glance_at(head, is_whole or most >= limits.METADATA_BYTES)
+                found = glance_at(head, is_whole or most >= limits.MAX_METADATA_BYTES)
             if found.kind != "json":
                 stores.require_as_seen(url)
                 return msgspec.msgpack.encode(found)
@@ -215,4 +215,4 @@ def _parse_anew(url: Url, cache: Cache, rules: Rules) -> Iterator[Capture | Note
     with cache.scratch() as folder:
         if isinstance(copy := download_all([url], folder, Progress())[url], StoreError):
             raise copy
-        yield from read_file(copy, rules, cores(), lambda _: None)
+        yield from read_file(copy, rules, cpu_count(), lambda _: None)

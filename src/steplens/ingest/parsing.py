@@ -8,7 +8,7 @@ from threading import Event
 from typing import TypeAlias
 
 from steplens.core.errors import SteplensError
-from steplens.core.parallel import cores, map_in_threads, threads_for, workers_for
+from steplens.core.parallel import cpu_count, map_in_threads, threads_for, workers_for
 from steplens.core.progress import Progress
 from steplens.ingest import workers
 from steplens.ingest.read import read_file
@@ -60,7 +60,7 @@ class _Parsing:
             sizes = self._still_to_parse()
         at_once = threads_for(list(sizes.values()))
         try:
-            read = partial(self._contents, threads=-(-cores() // at_once))
+            read = partial(self._contents, threads=-(-cpu_count() // at_once))
             return map_in_threads(read, self._jobs, at_once)
         finally:
             self._cancelled.set()

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steplens.core.notes import Notes, listed
-from steplens.core.numbers import NumberSet, briefly, natural_key
+from steplens.core.notes import Notes, format_list
+from steplens.core.numbers import NumberSet, format_numbers, natural_key
 from steplens.ingest.processes import Process, collectives_match
 
 # Comparing the collectives of every pair of so many engines takes too long.
@@ -52,7 +52,7 @@ def assign_ranks(
     notes.inform(
         "helpers",
         "{n} {process has|processes have} no device work, and {is|are} on the timeline only: "
-        + listed((helper.first.source for helper in helpers), 2),
+        + format_list((helper.first.source for helper in helpers), 2),
         len(helpers),
     )
     return placements + [Placement(helper, -number) for number, helper in enumerate(helpers, 1)]
@@ -177,7 +177,7 @@ def _note_guesses(placements: Sequence[Placement], notes: Notes) -> None:
         notes.inform(
             "ranks_inferred",
             "the files give no ranks, so they are numbered by name: "
-            + listed((f"{_name(each.process)} is rank {each.rank}" for each in guessed), 2),
+            + format_list((f"{_name(each.process)} is rank {each.rank}" for each in guessed), 2),
             len(guessed),
         )
 
@@ -185,12 +185,12 @@ def _note_guesses(placements: Sequence[Placement], notes: Notes) -> None:
 def _note_jobs(jobs: dict[int, _Job], notes: Notes) -> None:
     if len(jobs) > 1:
         places = (
-            f"{briefly(first + rank for rank in job)} ({job[min(job)].first.source})"
+            f"{format_numbers(first + rank for rank in job)} ({job[min(job)].first.source})"
             for first, job in jobs.items()
         )
         notes.warn(
             "several_jobs",
-            f"{{n}} jobs or engines are here, each with its own ranks: {listed(places, 3)}",
+            f"{{n}} jobs or engines are here, each with its own ranks: {format_list(places, 3)}",
             len(jobs),
         )
 
@@ -199,7 +199,7 @@ def _note_missing(job: _Job, elsewhere: Sequence[int], notes: Notes) -> None:
     size = _world_size(job) or 0
     ranks = {*job, *(rank for rank in elsewhere if rank < size)}
     if len(ranks) < size:
-        present = listed(str(NumberSet.of(ranks)).split(","), most=8)
+        present = format_list(str(NumberSet.of(ranks)).split(","), max_items=8)
         notes.inform(
             "ranks_missing",
             f"{{n}} of the job's {size} ranks {{has|have}} no trace here (present: {present})",

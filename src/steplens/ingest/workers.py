@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from steplens.core.errors import SteplensError
-from steplens.core.parallel import cores
+from steplens.core.parallel import cpu_count
 from steplens.ingest.read import read_file
 from steplens.readers.rules import Rules
 from steplens.store.cache import Cache
@@ -49,7 +49,7 @@ def fill_cache(
     def follow(process: subprocess.Popen[bytes], share: Sequence[tuple[Path, Path]]) -> None:
         source = os.fsencode(rules.source) if rules.source else None
         names = [(os.fsencode(file), os.fsencode(entry)) for file, entry in share]
-        job = _Job(names, source, rules.step_marker_text, max(1, cores() // workers))
+        job = _Job(names, source, rules.step_marker_text, max(1, cpu_count() // workers))
         assert process.stdin and process.stdout
         with suppress(OSError), process.stdin, process.stdout:
             process.stdin.write(msgspec.msgpack.encode(job))

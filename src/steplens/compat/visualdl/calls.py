@@ -10,7 +10,7 @@ import numpy as np
 from steplens.compat.visualdl.figures import Grouping, Json, Tally, Unit
 from steplens.compat.visualdl.profile import Profile
 from steplens.compat.visualdl.tree import Tree, Type
-from steplens.core.arrays import Flags, Ints, follow, renumbering
+from steplens.core.arrays import Flags, Ints, renumbering, take_or
 from steplens.store.args import decode_args, input_shapes
 from steplens.store.columns import Text
 
@@ -65,7 +65,7 @@ class Calls:
         """By name and these keys, each with the totals of those direct children that are parts."""
         grouping = Grouping.by(self.name.codes, *(key.codes for key in keys))
         rows = np.flatnonzero(is_part)
-        call = follow(renumbering(self.event, len(is_part)), tree.events.parent[rows])
+        call = take_or(renumbering(self.event, len(is_part)), tree.events.parent[rows])
         order = np.argsort(call, kind="stable")[np.count_nonzero(call < 0) :]
         children = Calls.of(tree, rows[order])
         owner = grouping.group[call[order]]

@@ -13,8 +13,8 @@ from steplens.compat.visualdl.profile import Profile
 from steplens.compat.visualdl.query import Query
 from steplens.compat.visualdl.stages import WHOLE_STEP, Stage
 from steplens.compat.visualdl.tree import Type
-from steplens.core.errors import one_of
-from steplens.core.trees import nearest
+from steplens.core.errors import require_choice
+from steplens.core.trees import nearest_ancestor
 
 SIDES = ("base", "exp")
 _PHASES = (WHOLE_STEP, *Stage.__members__)
@@ -51,7 +51,7 @@ def by_phase(base: Profile, exp: Profile, query: Query) -> Pairs:
 
 def by_operator(base: Profile, exp: Profile, query: Query) -> Pairs:
     """The largest change first."""
-    phase = one_of(query.required("phase_name"), _PHASES)
+    phase = require_choice(query.required("phase_name"), _PHASES)
     costs = _paired(_operator_costs(base, phase), _operator_costs(exp, phase))
 
     def change(name: str) -> float:
@@ -86,7 +86,7 @@ def _operator_costs(profile: Profile, phase: str) -> dict[str, _Cost]:
     calls = operator_calls(profile)
     stages = profile.stages
     parent = profile.tree.events.parent
-    chosen = nearest(parent, profile.tree.type == Type.Operator, parent[calls.event]) < 0
+    chosen = nearest_ancestor(parent, profile.tree.type == Type.Operator, parent[calls.event]) < 0
     chosen &= stages.step[calls.event] >= 0
     if phase != WHOLE_STEP:
         chosen &= stages.stage[calls.event] == Stage[phase]

@@ -14,7 +14,7 @@ from steplens.compat.visualdl.stages import WHOLE_STEP, Stage
 from steplens.compat.visualdl.tree import Type
 from steplens.core.arrays import Flags
 from steplens.core.errors import SteplensError
-from steplens.core.trees import nearest
+from steplens.core.trees import nearest_ancestor
 from steplens.store.schema import Kind
 
 Workers: TypeAlias = Iterable[tuple[str, Profile]]
@@ -89,6 +89,6 @@ def _sides(profile: Profile) -> tuple[Flags, Flags]:
     if profile.is_paddle:
         # Only here, since PyTorch has ops such as `aten::broadcast_tensors`.
         communicates |= is_operator & events.name.where(_COMMUNICATING_OP.search)
-        communicates[kernels] = nearest(events.parent, communicates, kernels) >= 0
+        communicates[kernels] = nearest_ancestor(events.parent, communicates, kernels) >= 0
     communicates[kernels] |= events.kind[kernels] == Kind.COLLECTIVE
     return communicates, (tree.type == Type.Kernel) & ~communicates

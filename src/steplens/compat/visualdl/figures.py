@@ -5,7 +5,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from steplens.core.arrays import Ints, group_ids, sums
+from steplens.core.arrays import Ints, group_ids, group_sums
 
 Json: TypeAlias = dict[str, Any]
 
@@ -80,5 +80,5 @@ class Grouping:
         np.maximum.at(longest, self.group, times)
         np.minimum.at(shortest, self.group, times)
         calls = np.bincount(self.group, minlength=len(self))
-        columns = (calls, sums(self.group, times, len(self)), longest, shortest)
+        columns = (calls, group_sums(self.group, times, len(self)), longest, shortest)
         return [Tally(*row) for row in zip(*(each.tolist() for each in columns), strict=True)]

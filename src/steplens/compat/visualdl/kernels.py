@@ -11,8 +11,8 @@ from steplens.compat.visualdl.figures import TIME_COLUMNS, Grouping, Json, Tally
 from steplens.compat.visualdl.profile import Profile
 from steplens.compat.visualdl.query import Query
 from steplens.compat.visualdl.tree import Type
-from steplens.core.arrays import Flags, Floats, follow
-from steplens.core.trees import nearest
+from steplens.core.arrays import Flags, Floats, take_or
+from steplens.core.trees import nearest_ancestor
 from steplens.store.args import decode_args
 from steplens.store.columns import Text
 
@@ -55,7 +55,7 @@ def blocks_per_sm(profile: Profile) -> Floats:
 
 def occupancy(profile: Profile) -> Floats:
     tables = profile.tables
-    return follow(tables.args.occupancy, tables.events.args[profile.kernels], np.nan)
+    return take_or(tables.args.occupancy, tables.events.args[profile.kernels], np.nan)
 
 
 def on_tensor_cores(profile: Profile) -> Flags:
@@ -154,4 +154,4 @@ def _launchers(profile: Profile) -> Text:
     tree = profile.tree
     parent = profile.tree.events.parent
     is_named = tree.type != Type.OperatorInner
-    return tree.events.name.take(nearest(parent, is_named, parent[profile.kernels]))
+    return tree.events.name.take(nearest_ancestor(parent, is_named, parent[profile.kernels]))

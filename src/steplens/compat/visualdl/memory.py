@@ -8,7 +8,7 @@ from steplens.compat.visualdl.figures import Grouping, Json, Unit, kibibytes
 from steplens.compat.visualdl.memory_records import Records, records_by_place
 from steplens.compat.visualdl.profile import Profile
 from steplens.compat.visualdl.query import UNDEFINED, Query
-from steplens.core.arrays import sums
+from steplens.core.arrays import group_sums
 from steplens.store.columns import Text
 
 # The client shows these as they come, whatever its language.
@@ -114,7 +114,7 @@ def _events(records: Records) -> list[Json]:
     size = records.size
     grouping = Grouping.by(Text.of(records.name).codes, records.is_reserving.astype(np.int8))
     columns = (size >= 0, size < 0, size.clip(min=0), -size.clip(max=0), size)
-    totals = [sums(grouping.group, each.astype(np.int64), len(grouping)) for each in columns]
+    totals = [group_sums(grouping.group, each.astype(np.int64), len(grouping)) for each in columns]
     rows = []
     for group in np.argsort(-totals[-1], kind="stable"):
         at = grouping.first[group]

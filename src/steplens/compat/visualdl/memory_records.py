@@ -9,7 +9,7 @@ import numpy as np
 from steplens.compat.visualdl.profile import Profile
 from steplens.compat.visualdl.tree import Type
 from steplens.core.arrays import MISSING, Flags, Ints, split_by
-from steplens.core.trees import nearest
+from steplens.core.trees import nearest_ancestor
 from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import Key
 from steplens.readers.paddle.words import RESERVING
@@ -92,7 +92,7 @@ def _owners(profile: Profile, rows: Ints) -> Ints:
     innermost = events.parent[rows]
     if profile.is_paddle:
         innermost = enclosing(events, tree.is_span, events.track[rows], events.start_ns[rows])
-    return nearest(events.parent, tree.type != Type.OperatorInner, innermost)
+    return nearest_ancestor(events.parent, tree.type != Type.OperatorInner, innermost)
 
 
 def _places(profile: Profile, rows: Ints) -> Text:

@@ -6,10 +6,10 @@ from enum import IntEnum
 import numpy as np
 
 from steplens.compat.visualdl.tree import Tree, Type
-from steplens.core.arrays import NONE, Ints, find, follow, renumbering, sums
-from steplens.core.intervals import NEVER, Intervals, holding
+from steplens.core.arrays import NONE, Ints, group_sums, index_of, renumbering, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals, window_index
 from steplens.core.numbers import whole_number
-from steplens.core.trees import nearest
+from steplens.core.trees import nearest_ancestor
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.capture import Tables
 from steplens.store.schema import Phase
@@ -57,12 +57,12 @@ class Stages:
     """Of each event; none if it does not count."""
 
     def host_per_step(self, stage: Stage) -> Ints:
-        return sums(self.ranges[stage].step, self.ranges[stage].time_ns, len(self.numbers))
+        return group_sums(self.ranges[stage].step, self.ranges[stage].time_ns, len(self.numbers))
 
 
 def _with_other(ranges: dict[Stage, Ranges], host_ns: Ints) -> dict[Stage, Ranges]:
     present = {stage: own for stage, own in sorted(ranges.items()) if len(own.step)}
-    staged = sum(sums(own.step, own.time_ns, len(host_ns)) for own in present.values())
+    staged = sum(group_sums(own.step, own.time_ns, len(host_ns)) for own in present.values())
     return present | {Stage.Other: Ranges(np.arange(len(host_ns)), host_ns - staged)}
 
 
@@ -76,18 +76,18 @@ def stages_of_ranges(tree: Tree) -> Stages:
     named = np.full(len(events), NONE, np.int8)
     for each in set(Stage) - {Stage.Other}:
         named[tree.type == Type[each.name]] = each
-    own = np.flatnonzero((named >= 0) & (follow(position, events.parent) >= 0))
+    own = np.flatnonzero((named >= 0) & (take_or(position, events.parent) >= 0))
 
     parent = events.parent.copy()
     strays = np.flatnonzero(~is_main & (parent < 0) & (tree.type <= Type.CudaRuntime))
     for homes in (steps, own):
         home = _containing(tree, homes, strays)
         parent[strays[home >= 0]] = home[home >= 0]
-    is_stage = (named >= 0) & ((parent < 0) | (follow(position, parent) >= 0))
+    is_stage = (named >= 0) & ((parent < 0) | (take_or(position, parent) >= 0))
     # Work has no parent if its launch has none, and the launch may just have been given one.
     rows = np.where(tree.is_work, events.launch, np.arange(len(events)))
-    step = follow(position, nearest(parent, position >= 0, rows))
-    stage = follow(named, nearest(parent, is_stage, rows), Stage.Other)
+    step = take_or(position, nearest_ancestor(parent, position >= 0, rows))
+    stage = take_or(named, nearest_ancestor(parent, is_stage, rows), Stage.Other)
 
     host_ns = events.duration_ns[steps]
     calls = {each: own[named[own] == each] for each in Stage}
@@ -100,8 +100,8 @@ def stages_of_ranges(tree: Tree) -> Stages:
 def _containing(tree: Tree, homes: Ints, rows: Ints) -> Ints:
     (opens, closes) = tree.events.spans(homes)
     (start, end) = tree.events.spans(rows)
-    at = holding(opens, closes, start)
-    return np.where(end <= follow(closes, at), follow(homes, at), NONE)
+    at = window_index(opens, closes, start)
+    return np.where(end <= take_or(closes, at), take_or(homes, at), NONE)
 
 
 def stages_of_phases(tree: Tree, tables: Tables, is_compiled: bool) -> Stages:
@@ -109,13 +109,13 @@ def stages_of_phases(tree: Tree, tables: Tables, is_compiled: bool) -> Stages:
     events = tables.events
     steps = tables.steps.take(np.flatnonzero(~tables.steps.is_pause))
     markers = HostSteps.of(steps)
-    step = find(markers.number, events.step)
+    step = index_of(markers.number, events.step)
     stage = np.array([_STAGE_OF_PHASE[phase] for phase in Phase], np.int8)[events.phase]
     stage[tree.type == Type.Dataloader] = Stage.Dataloader
     stage[step < 0] = NONE
 
     ranges = {}
-    taken = NEVER
+    taken = NO_INTERVALS
     for phase in sorted(set(Phase) - {Phase.OTHER}, reverse=True):
         if is_compiled:
             # Its phases table holds the times of device work too.
@@ -132,6 +132,6 @@ def stages_of_phases(tree: Tree, tables: Tables, is_compiled: bool) -> Stages:
 
     host_ns = markers.end - markers.start
     device_ns = np.zeros(len(markers.start), np.int64)
-    np.maximum.at(device_ns, find(markers.number, steps.step), steps.duration_ns)
+    np.maximum.at(device_ns, index_of(markers.number, steps.step), steps.duration_ns)
     numbers = markers.number.tolist()
     return Stages(numbers, host_ns, device_ns, _with_other(ranges, host_ns), step, stage)

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, follow
-from steplens.core.extension import use_native
-from steplens.core.trees import nearest, subtree_sums
+from steplens.core.arrays import NONE, Flags, Ints, take_or
+from steplens.core.lazy import use_native
+from steplens.core.trees import nearest_ancestor, subtree_sums
 from steplens.core.units import DAY, US
 from steplens.readers.chrome.values import values_among
 from steplens.readers.chrome.vocabulary import Key
@@ -88,7 +88,7 @@ def _is_work(types: Ints) -> Flags:
 def tree_of_kinds(events: Events) -> Tree:
     types = np.array([_TYPE_OF_KIND.get(kind, Type.Ignored) for kind in Kind], np.uint8)
     type_ = types[events.kind]
-    parent = nearest(events.parent, type_ < Type.CudaRuntime, events.parent)
+    parent = nearest_ancestor(events.parent, type_ < Type.CudaRuntime, events.parent)
     return Tree(replace(events, parent=parent), type_)
 
 
@@ -110,9 +110,11 @@ def tree_of_paddle(tables: Tables, origin_ns: int, is_json: bool) -> Tree:
     parent = np.full(len(events), NONE, np.int32)
     parents = native_parents if use_native() else portable_parents
     # A span is a child of whatever is open at its start, however much later it ends.
-    parent[host] = follow(host, parents(events.track[host], *events.spans(host), DAY))
+    parent[host] = take_or(host, parents(events.track[host], *events.spans(host), DAY))
     parent[is_work] = events.launch[is_work]
-    return Tree(replace(events, parent=nearest(parent, type_ < Type.CudaRuntime, parent)), type_)
+    return Tree(
+        replace(events, parent=nearest_ancestor(parent, type_ < Type.CudaRuntime, parent)), type_
+    )
 
 
 def _as_in_the_text(events: Events, values: ArgValues, origin_ns: int) -> Events:

@@ -1,4 +1,4 @@
-/* Walks a pickle. opcodes.py says why, and makes the table. */
+/* Walks a pickle. unpickling.py says why, and makes the table. */
 #ifndef STEPLENS_OPCODES_H
 #define STEPLENS_OPCODES_H
 

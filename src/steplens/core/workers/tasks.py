@@ -26,8 +26,8 @@ BUILD = (
 )
 
 
-def perform(work: Callable[[Any], Any], item: bytes) -> bytes:
-    """Gives the result or the expected failure. A bug is raised, and keeps its traceback."""
+def run_task(work: Callable[[Any], Any], item: bytes) -> bytes:
+    """Returns the pickled result and expected failure. A bug is raised with its traceback."""
     import cloudpickle
 
     outcome: tuple[Any, SteplensError | None]

@@ -1,6 +1,6 @@
 import pytest
 
-from steplens.core.student import t_exceeds
+from steplens.core.student_t import t_survival
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,6 @@ from steplens.core.student import t_exceeds
     ],
 )
 def test_the_tail_equals_the_table(freedom, at_5_percent, at_half_a_percent):
-    assert t_exceeds(at_5_percent, freedom) == pytest.approx(0.05, rel=0.002)
-    assert t_exceeds(at_half_a_percent, freedom) == pytest.approx(0.005, rel=0.002)
-    assert t_exceeds(-at_5_percent, freedom) == pytest.approx(0.95, rel=0.002)
+    assert t_survival(at_5_percent, freedom) == pytest.approx(0.05, rel=0.002)
+    assert t_survival(at_half_a_percent, freedom) == pytest.approx(0.005, rel=0.002)
+    assert t_survival(-at_5_percent, freedom) == pytest.approx(0.95, rel=0.002)
