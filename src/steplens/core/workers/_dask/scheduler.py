@@ -218,7 +218,7 @@ class _TaskBatch:
         return not (self.running or self._lost)
 
     def recall(self, workers: dict[str, int]) -> list[int]:
-        """Takes back the tasks that were lost or whose worker is gone, and returns their indices."""
+        """Takes back the tasks that were lost or have no worker, and returns their indices."""
         stranded = [key for key, (_, worker, _) in self.running.items() if worker not in workers]
         indices = self._lost
         self._lost = []
