@@ -329,6 +329,9 @@ def _as_rank(
     work(*arguments)
     dist.barrier()
     dist.destroy_process_group()
+    # A Gloo thread that frees its last tensor while Python shuts down would abort the process.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def record_all(cases: Sequence[tuple[Job, str]], root: Path) -> None:
