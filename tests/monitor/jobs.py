@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from tests.servers import eventually, free_port
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
@@ -52,7 +52,7 @@ def seen(folder, holds):
     """The job as soon as this is true of it."""
 
     def find():
-        job = any((folder / ".live").glob("*.status")) and look(folder)
+        job = any((folder / ".live").glob("*.status")) and read_job(folder)
         return job and holds(job) and job
 
     return eventually(find)

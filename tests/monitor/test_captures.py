@@ -10,8 +10,8 @@ import pytest
 import steplens
 from steplens import SteplensError
 from steplens.monitor import Monitor
-from steplens.monitor._folder import Folder, Report, Request
-from steplens.monitor._job import look, request_capture
+from steplens.monitor._folder import CaptureReport, CaptureRequest, MonitorFolder
+from steplens.monitor._job import read_job, request_capture
 from steplens.monitor._report import write_report
 from tests.monitor.jobs import needs_jax, script
 from tests.servers import eventually
@@ -39,7 +39,7 @@ def until(train, folder, holds):
         lambda: (
             [train() for _ in range(8)]
             and any(folder.glob(".live/*.status"))
-            and holds(job := look(folder))
+            and holds(job := read_job(folder))
             and job
         )
     )
@@ -114,16 +114,16 @@ def test_a_capture_that_meets_an_evaluation_is_given_up(tmp_path, train):
 
 def test_a_healthy_capture_that_was_slow_already_is_not_believed(tmp_path):
     healthy, slow = (
-        Request(1, "healthy", 0, 4, 4, 0),
-        Request(2, "slowdown", 0, 4, 4, 0, 2.0, 66_000_000),
+        CaptureRequest(1, "healthy", 0, 4, 4, 0),
+        CaptureRequest(2, "slowdown", 0, 4, 4, 0, 2.0, 66_000_000),
     )
-    folder = Folder(tmp_path)
+    folder = MonitorFolder(tmp_path)
     for request in (healthy, slow):
         traces = shutil.copytree(DEMO, folder.captures / request.name)
         for path in traces.glob("*.json.gz"):
             path.rename(traces / path.name.replace(".json", ".pt.trace.json"))
     write_report(folder, slow, healthy, 4)
-    report = Report.read(folder.report(slow))
+    report = CaptureReport.read(folder.report(slow))
     assert "33.0 ms more. The captures do not show that" in report.headline
     assert (report.rank, report.cause, report.delta_ns) == (2, "input", 0)
 

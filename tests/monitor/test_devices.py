@@ -10,7 +10,7 @@ import pytest
 
 from steplens import metrics
 from steplens.monitor import Monitor, _clock
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from steplens.monitor._sensors import Sensors
 from tests.monitor.jobs import seen
 from tests.traces import kinds_of
@@ -85,7 +85,7 @@ def test_gpu_time_is_read_late_sampled_and_kept_out_of_graphs(tmp_path, gpu, mon
     assert all(
         each == {"other": 0, "forward": 30 * MS, "backward": 70 * MS} for each in timed.values()
     )
-    assert look(tmp_path).rows[0].device_phases == timed[1]
+    assert read_job(tmp_path).rows[0].device_phases == timed[1]
 
 
 def test_clocks_throttling_memory_and_the_peak(tmp_path, gpu, monkeypatch):
@@ -145,7 +145,7 @@ def test_under_jax_cudas_driver_says_which_gpu_nvml_reads(jax_on_its_second_gpu,
 def test_under_jax_another_makers_gpu_has_no_clocks(jax_on_its_second_gpu, monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError))
     sensors = Sensors("jax")
-    assert "1" not in sensors.read() and "driver" in sensors.lack
+    assert "1" not in sensors.read() and "driver" in sensors.clocks_error
 
 
 @pytest.mark.gpu
@@ -167,7 +167,7 @@ def test_on_a_gpu(tmp_path):
         torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
         optimizer.step()
-    (row,) = look(tmp_path).rows
+    (row,) = read_job(tmp_path).rows
     assert sum(row.device_phases.values()) == pytest.approx(
         start.elapsed_time(end) * MS / 300, rel=0.1
     )

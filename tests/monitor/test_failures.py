@@ -10,7 +10,7 @@ import pytest
 import steplens
 from steplens import metrics
 from steplens.monitor import Monitor, _writer
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from tests.monitor.jobs import launcher, running, script, seen, status
 from tests.servers import eventually
 from tests.traces import kinds_of
@@ -30,12 +30,12 @@ def test_a_blocked_disk_holds_nothing_up_and_its_losses_are_counted(tmp_path, mo
         monitor.step()
         before = lost("log_lines")
         eventually(lambda: [monitor.step() for _ in range(20)] and lost("log_lines") > before + 200)
-        assert not list(tmp_path.glob(".live/*.status")) or look(tmp_path).step < 50
+        assert not list(tmp_path.glob(".live/*.status")) or read_job(tmp_path).step < 50
         reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
         pipe.unlink()
         seen(tmp_path, lambda job: monitor.step() or job.history)
     os.close(reader)
-    assert "lost" in kinds_of(look(tmp_path).notes.worded())
+    assert "lost" in kinds_of(read_job(tmp_path).notes.worded())
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -48,7 +48,7 @@ def test_a_full_disk_is_told_once_and_logging_resumes(tmp_path, capsys):
         log.unlink()
         monitor.step()
     assert capsys.readouterr().err.count("no space left on device; the job carries on") == 1
-    assert steplens.open(tmp_path).steps()["step"].max() == look(tmp_path).step - 1
+    assert steplens.open(tmp_path).steps()["step"].max() == read_job(tmp_path).step - 1
 
 
 def test_the_process_ends_though_the_disk_never_answers(tmp_path):
@@ -85,7 +85,7 @@ def train():
     {ending}
 {start}"""
     script(tmp_path, text)
-    assert look(tmp_path).state == state
+    assert read_job(tmp_path).state == state
     assert re.match(words, " ".join(cli("watch", tmp_path).out.split()))
 
 

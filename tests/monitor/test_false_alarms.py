@@ -7,7 +7,7 @@ import pytest
 
 import steplens
 from steplens.monitor import Monitor
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from steplens.monitor._stacks import collective_counts, is_in_sync
 from tests.monitor.folders import MS, SECOND, hung, write_rank
 from tests.monitor.jobs import logged, seen
@@ -64,7 +64,7 @@ def test_ranks_that_wait_for_an_evaluation_are_not_hung(tmp_path, cli):
     assert cli("watch", tmp_path, "--check", "--json").json["state"] == "evaluating"
     assert cli("watch", tmp_path).out.startswith("Evaluating after 40 steps")
     write_rank(tmp_path, 0, 2, progress_ns=now - 200 * SECOND, **hung("train.py:5 evaluate"))
-    assert look(tmp_path).state == "hung"
+    assert read_job(tmp_path).state == "hung"
 
 
 @pytest.mark.parametrize("sign", ["eval", "loader", "phase"])
@@ -83,7 +83,7 @@ def test_an_evaluation_is_a_pause_and_no_slowdown(tmp_path, training, tick, sign
                     list(torch.utils.data.DataLoader([0, 1]))
             with monitor.phase("validation" if sign == "phase" else "work"):
                 tick(900)
-    assert look(tmp_path).slowdown == 1
+    assert read_job(tmp_path).slowdown == 1
     steps = steplens.open(tmp_path).steps()
     pauses = steps.filter(kind="pause")["duration_ns"]
     assert pauses.to_list() == [900 * MS] * 20
@@ -98,7 +98,7 @@ def test_steps_that_stay_slow_are_no_evaluation(tmp_path, training, tick):
                 model.eval()
             tick(100 if step < 70 else 1000)
             update()
-    assert look(tmp_path).slowdown == 10
+    assert read_job(tmp_path).slowdown == 10
 
 
 def test_the_users_steps_replace_the_optimizers(tmp_path, training, tick):
@@ -113,7 +113,7 @@ def test_the_users_steps_replace_the_optimizers(tmp_path, training, tick):
         # One round's updates are enough to learn a usual step from.
         job = seen(tmp_path, lambda job: job.step == 30 and job.usual_ns)
     assert (job.usual_ns, job.slowdown, job.incidents) == (400 * MS, 1, [])
-    assert [step for step, _, _ in look(tmp_path).history] == list(range(1, 30))
+    assert [step for step, _, _ in read_job(tmp_path).history] == list(range(1, 30))
     assert sum(ns for _, ns in logged(tmp_path)[-1]["phases"]) == 400 * MS
 
 
@@ -123,7 +123,7 @@ def test_the_rank_that_has_not_launched_the_collective_is_named(tmp_path, world)
         # The others stand on lines that say nothing, and not all on the same.
         place = "train.py:10 sleep" if rank == 1 else f"train.py:{20 + rank} log"
         write_rank(tmp_path, rank, world, collectives={"0@0": 41 - (rank == 1)}, **hung(place))
-    assert look(tmp_path).trouble.ranks == [1]
+    assert read_job(tmp_path).trouble.ranks == [1]
 
 
 def test_a_rank_that_is_late_because_it_waits_is_not_named(tmp_path):
@@ -132,14 +132,14 @@ def test_a_rank_that_is_late_because_it_waits_is_not_named(tmp_path):
     counts += [{"tp@2": 9, "dp@0": 5}, {"tp@2": 9, "dp@1": 5}]
     for rank, own in enumerate(counts):
         write_rank(tmp_path, rank, 4, collectives=own, **hung(f"train.py:{rank} main"))
-    assert look(tmp_path).trouble.ranks == [1]
+    assert read_job(tmp_path).trouble.ranks == [1]
 
 
 def test_ranks_in_a_sync_wait_for_the_one_that_is_not(tmp_path):
     for rank in range(8):
         place = f"train.py:{10 + rank} main"
         write_rank(tmp_path, rank, 8, is_in_sync=rank != 3, **hung(place))
-    assert look(tmp_path).trouble.ranks == [3]
+    assert read_job(tmp_path).trouble.ranks == [3]
 
 
 def test_a_rank_knows_its_sync_and_its_collectives(tmp_path, monkeypatch):

@@ -15,8 +15,8 @@ import pytest
 
 import steplens
 from steplens.monitor import Monitor, lightning_callback, trainer_callback
-from steplens.monitor._job import look
-from steplens.record.hooks import Cycle
+from steplens.monitor._job import read_job
+from steplens.record.hooks import CallCycle
 from tests.monitor.folders import MS
 from tests.monitor.jobs import launcher, logged, needs_jax, needs_torch, running, script, seen
 
@@ -105,7 +105,7 @@ def test_lightning(tmp_path):
         (3, 4),
     ]
     assert steplens.open(tmp_path).steps()["forward_ns"].min() > 40 * MS
-    assert look(tmp_path).state == "finished"
+    assert read_job(tmp_path).state == "finished"
 
 
 def test_the_hugging_face_trainer(tmp_path):
@@ -184,8 +184,8 @@ def test_the_example_in_the_docs(tmp_path):
     ("calls", "steps"), [("aaaabbbbbb", 10), ("ababab", 3), ("aaabababa", 6), ("aaabbabbab", 8)]
 )
 def test_steps_are_still_found_when_the_optimizers_change(calls, steps):
-    cycle, optimizers = Cycle(), {"a": object(), "b": object()}
-    assert sum(cycle.see(optimizers[name]) for name in calls) == steps
+    cycle, optimizers = CallCycle(), {"a": object(), "b": object()}
+    assert sum(cycle.record_call(optimizers[name]) for name in calls) == steps
 
 
 def test_any_batch_is_counted_or_passed_over_and_an_evaluation_is_no_hang(tmp_path):
@@ -199,7 +199,7 @@ def test_any_batch_is_counted_or_passed_over_and_an_evaluation_is_no_hang(tmp_pa
     for _ in range(35):
         time.sleep(0.1)
         callback.on_validation_batch_end(trainer, None, None, None, 0)
-    state = look(tmp_path).state
+    state = read_job(tmp_path).state
     callback.on_train_end(trainer, None)
     assert state == "evaluating" and [line.get("samples") for line in logged(tmp_path)] == [
         5,

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import steplens
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from tests.monitor.jobs import logged, script
 
 pytestmark = [
@@ -98,7 +98,7 @@ def test_record_times_the_work(tmp_path, loop):
 def test_the_monitor_times_the_work_and_sees_no_hang(tmp_path, loop):
     flags = ("--captures=0", "--interval-seconds=0.05", "--hang-seconds=0.4")
     truth_ns = int(run(tmp_path, loop + TIMED, "monitor", *flags).stdout.split()[0])
-    job = look(tmp_path / "out")
+    job = read_job(tmp_path / "out")
     lengths = [sum(ns for _, ns in line["phases"]) for line in logged(tmp_path / "out")]
     print([round(ns / 1e6, 1) for ns in lengths])
     assert job.step_ns == pytest.approx(truth_ns, rel=0.05)

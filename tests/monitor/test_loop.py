@@ -8,7 +8,7 @@ import pytest
 import steplens
 from steplens import SteplensError
 from steplens.monitor import Monitor
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from tests.monitor.folders import MS
 from tests.monitor.jobs import logged
 from tests.traces import kinds_of
@@ -99,7 +99,7 @@ def test_the_log_is_bounded_and_a_restart_adds_to_it(tmp_path):
     assert 20_000 < sum(path.stat().st_size for path in tmp_path.glob("*.jsonl")) <= 50_000
     steps = steplens.open(tmp_path).steps()["step"].to_list()
     assert steps == [*range(steps[0], 3000), *range(2990, 3010)]
-    assert [step for step, _, _ in look(tmp_path).history] == list(range(2990, 3010))
+    assert [step for step, _, _ in read_job(tmp_path).history] == list(range(2990, 3010))
 
 
 def test_bad_settings_and_counts(tmp_path, cli):

@@ -12,7 +12,7 @@ import pytest
 import steplens
 from steplens.monitor import Monitor
 from steplens.monitor._device_queue import DeviceQueue
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from steplens.record import Recorder
 from tests.monitor.folders import MS
 from tests.monitor.jobs import logged, seen
@@ -97,7 +97,7 @@ def test_cuda_steps_take_their_works_time_with_no_sync_and_no_hang(tmp_path, str
             states.add(seen(tmp_path, lambda job: True).state)
             time.sleep(0.05)
     assert stream.syncs == 0 and "hung" not in states
-    assert look(tmp_path).step_ns == pytest.approx(39 * MS, rel=0.01)
+    assert read_job(tmp_path).step_ns == pytest.approx(39 * MS, rel=0.01)
     steps = steplens.open(tmp_path).steps()
     assert len(steps) == 50 and steps["duration_ns"].median() == pytest.approx(39 * MS, rel=0.01)
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from steplens.monitor._slowdown import Aftermath, Detector
+from steplens.monitor._detection import CaptureOverhead, SlowdownDetector
 
 STEP, STEPS = 200e6, 20_000
 
 
 def slow_steps(times):
-    detector = Detector(0.1, 30e9)
+    detector = SlowdownDetector(0.1, 30e9)
     return [at for at, ns in enumerate(times) if detector.add(int(ns)) or detector.is_slow]
 
 
@@ -61,7 +61,7 @@ def test_a_job_that_got_faster_is_held_to_that():
 
 @pytest.mark.parametrize(("before", "after"), [(1, 1), (1, 1.15), (2, 2)])
 def test_what_a_capture_leaves_behind(before, after):
-    detector, aftermath = Detector(0.1, 3e9), Aftermath()
+    detector, aftermath = SlowdownDetector(0.1, 3e9), CaptureOverhead()
     for factor in [1] * 200 + [before] * 25:
         detector.add(int(factor * STEP))
         aftermath.add(int(factor * STEP))

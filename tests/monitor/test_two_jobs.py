@@ -15,9 +15,9 @@ import pytest
 import steplens
 from steplens import SteplensError, metrics
 from steplens.monitor import Monitor
-from steplens.monitor._job import look
+from steplens.monitor._job import read_job
 from steplens.record import Recorder
-from steplens.record.claims import claim_folder
+from steplens.record.folder import claim_folder
 from tests.monitor.jobs import logged, seen
 from tests.servers import eventually
 
@@ -114,7 +114,7 @@ def test_another_machines_claim_holds_while_it_is_renewed(tmp_path, monkeypatch)
         second = pool.submit(claim_folder, tmp_path / "out", "monitor", 0, None)
         eventually(lambda: os.utime(path) or second.done())
     second.result().release()
-    monkeypatch.setattr("steplens.record.claims._LAPSE_SECONDS", 0.5)
+    monkeypatch.setattr("steplens.record.folder._EXPIRY_SECONDS", 0.5)
     (third := claim_folder(tmp_path / "out", "monitor", 0, None)).release()
     assert (second.result().folder.name, third.folder.name) == ("out-2", "out")
 
@@ -125,7 +125,7 @@ def test_an_error_is_stored_without_its_credentials(tmp_path, monkeypatch):
     with pytest.raises(OSError), Monitor(tmp_path) as monitor:
         monitor.step()
         raise OSError(message)
-    assert "*** at https://***@store.invalid/a?*** is refused" in look(tmp_path).trouble.message
+    assert "*** at https://***@store.invalid/a?*** is refused" in read_job(tmp_path).trouble.message
     assert not [p for p in tmp_path.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
 
 

@@ -14,8 +14,8 @@ import pytest
 
 import steplens
 import steplens.monitor
-from steplens.core.monitoring import Settings
-from steplens.monitor._exported import Exported
+from steplens.core.monitoring import MonitorSettings
+from steplens.monitor._aggregator import RankMetrics
 from tests.metrics.prometheus import needs_prometheus, promtool
 from tests.monitor.folders import MS, SECOND, hung, write_rank
 from tests.readers.test_conformance import assert_same_tables, run_every_command
@@ -219,7 +219,10 @@ def test_the_public_surface(cli):
     assert (
         " ".join(inspect.signature(monitor).parameters) == f"output {settings} first_step framework"
     )
-    assert " ".join(each.name for each in dataclasses.fields(Settings) if each.metadata) == settings
+    assert (
+        " ".join(each.name for each in dataclasses.fields(MonitorSettings) if each.metadata)
+        == settings
+    )
     methods = {
         name: " ".join(inspect.signature(own).parameters)
         for name, own in vars(monitor).items()
@@ -243,7 +246,7 @@ def test_the_public_surface(cli):
         "incidents": "kind ranks step time_ns message",
     }
     assert {key: " ".join(found[key][0] if key else found) for key in fields} == fields
-    Exported(0)
+    RankMetrics(0)
     names = [
         n
         for n in steplens.metrics._registry.REGISTRY.families

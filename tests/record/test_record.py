@@ -13,8 +13,8 @@ import pytest
 
 import steplens
 from steplens.record import Recorder
-from steplens.record.facts import launched_as
-from steplens.record.torch_profiler import watch
+from steplens.record.environment import launcher_rank
+from steplens.record.torch_profiler import install_hooks
 from tests import gloo
 from tests.servers import free_port
 from tests.traces import kinds_of
@@ -312,7 +312,7 @@ def test_an_update_in_a_cuda_graph_ends_a_step_at_each_replay(monkeypatch):
     monkeypatch.setattr(cuda, "is_current_stream_capturing", lambda: is_capturing[0])
     listener = SimpleNamespace(is_over=False, tick=lambda _, steps: ticks.append(steps))
     with ExitStack() as undo:
-        watch(listener, None, undo, is_early=False)
+        install_hooks(listener, None, undo, is_early=False)
         for is_capturing[0] in (False, False, True):
             job["train"]()
         (step := Graph()).capture_end()
@@ -327,7 +327,7 @@ def test_an_update_in_a_cuda_graph_ends_a_step_at_each_replay(monkeypatch):
 def test_mpis_rank_beats_the_one_that_a_batch_script_passes_on(monkeypatch):
     for name, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}.items():
         monkeypatch.setenv(name, value)
-    assert launched_as() == (0, None)
+    assert launcher_rank() == (0, None)
     for name, value in {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}.items():
         monkeypatch.setenv(name, value)
-    assert launched_as() == (5, 8)
+    assert launcher_rank() == (5, 8)

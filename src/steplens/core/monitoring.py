@@ -14,7 +14,11 @@ DEFAULT_FOLDER = "monitoring"
 LOG_SUFFIX = ".monitor.jsonl"
 LOG_KEY = "steplens_monitor"
 
-INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER = "input", "forward", "backward", "optimizer", "other"
+INPUT = "input"
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+OTHER = "other"
 # From the last gradient until the backward call returns: waiting for the other ranks.
 WAIT = "backward_wait"
 PROFILER = "profiler"
@@ -31,7 +35,7 @@ def _setting(default: float | None, about: str, least: float = 0) -> Any:
 
 
 @dataclass(frozen=True)
-class Settings:
+class MonitorSettings:
     """Each with an `about` is a flag of `steplens monitor` and a keyword of `Monitor`."""
 
     output: str
@@ -52,7 +56,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            value, least = getattr(self, each.name), each.metadata.get("least")
+            value = getattr(self, each.name)
+            least = each.metadata.get("least")
             if least is None or (value is None and each.default is None):
                 continue
             is_whole = each.type in (int, int | None)
@@ -77,3 +82,6 @@ class Settings:
     @classmethod
     def from_environment(cls) -> Self:
         return cls(**json.loads(os.environ[VARIABLE]))
+
+
+Settings = MonitorSettings  # FORWARD  # fmt: skip  # isort: skip

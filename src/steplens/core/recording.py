@@ -12,11 +12,11 @@ SUFFIX = ".recording.json"
 VERSION = 1
 VARIABLE = "_STEPLENS_RECORD"
 TIMES = ("unprofiled_step_ns", "profiled_step_ns", "export_ns")
-COLLECTION = "Python GC"
+GC_ANNOTATION = "Python GC"
 
 
 @dataclass(frozen=True)
-class Options:
+class RecordOptions:
     output: str
     steps: int = 5
     warmup: int = 3
@@ -40,3 +40,8 @@ class Options:
     @classmethod
     def from_environment(cls) -> Self:
         return cls(**json.loads(os.environ[VARIABLE]))
+
+
+Options = RecordOptions  # FORWARD  # fmt: skip  # isort: skip
+
+COLLECTION = GC_ANNOTATION  # FORWARD  # fmt: skip  # isort: skip

@@ -19,8 +19,7 @@ from steplens.metrics._metrics import BoolGauge, Counter, FloatGauge, IntGauge, 
 from steplens.metrics._timers import MonitoredTimer, MonitoredTimerSections, monitored_timer
 
 if _TYPE_CHECKING:
-    from steplens.metrics._exposition import Collector, render
-    from steplens.metrics._merging import snapshot
+    from steplens.metrics._exposition import Collector, render, snapshot
     from steplens.metrics._server import Server, serve
     from steplens.metrics._sharing import share
 

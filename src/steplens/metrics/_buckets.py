@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple
 
-LARGEST = sys.float_info.max
+MAX_FLOAT = sys.float_info.max
 _MAX_LIMITS = 1000
 
 
@@ -17,11 +17,11 @@ class Buckets:
     def __init__(self, buckets: Iterable[float]) -> None:
         limits = [as_float(limit, "a bucket limit") for limit in buckets]
         # Prometheus's and TensorFlow's ways to spell the last bucket.
-        if limits and limits[-1] >= LARGEST:
+        if limits and limits[-1] >= MAX_FLOAT:
             limits.pop()
         if not 0 < len(limits) <= _MAX_LIMITS:
             raise ValueError(f"buckets need 1 to {_MAX_LIMITS} limits, not {len(limits)}")
-        for low, high in pairwise([-math.inf, *limits, LARGEST]):
+        for low, high in pairwise([-math.inf, *limits, MAX_FLOAT]):
             if not low < high:
                 raise ValueError(f"bucket limits must be finite and rise, but {high} follows {low}")
         self.limits = tuple(limits)
@@ -31,7 +31,8 @@ class ExponentialBuckets(Buckets):
     """`bucket_count` limits, from `scale` up by `growth_factor`."""
 
     def __init__(self, scale: float, growth_factor: float, bucket_count: int) -> None:
-        first, growth = as_float(scale, "scale"), as_float(growth_factor, "growth_factor")
+        first = as_float(scale, "scale")
+        growth = as_float(growth_factor, "growth_factor")
         count = operator.index(bucket_count)
         if not (first > 0 and growth > 1 and 0 < count <= _MAX_LIMITS):
             raise ValueError(
@@ -57,10 +58,13 @@ class Histogram(NamedTuple):
         """An estimate, which lies in the same bucket as the truth. None without samples."""
         if not 0 <= share <= 1:
             raise ValueError(f"a quantile lies between 0 and 1, not at {share}")
-        wanted, lowers = share * self.num, [-math.inf, *self.bucket_limit]
+        wanted = share * self.num
+        lowers = [-math.inf, *self.bucket_limit]
         for count, lower, upper in zip(self.bucket, lowers, self.bucket_limit, strict=False):
             if count and wanted <= count:
-                low, high, part = max(lower, self.min), min(upper, self.max), wanted / count
+                low = max(lower, self.min)
+                high = min(upper, self.max)
+                part = wanted / count
                 if not math.isfinite(high - low):
                     return high if part == 1 else low
                 return min(low + (high - low) * part, high)

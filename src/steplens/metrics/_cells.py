@@ -4,15 +4,14 @@ import operator
 from typing import Any, Generic, TypeVar, cast
 
 from steplens.metrics._buckets import Histogram, as_float
-from steplens.metrics._portable import LARGEST_STEP
 from steplens.metrics._registry import Series
-from steplens.metrics._words import Counting, Sampling
+from steplens.metrics._words import MAX_INT64, Counting, Sampling
 
 _Value = TypeVar("_Value", int, float, bool, str)
 
 
 class _Copyable:
-    """In a spawned worker, or in a copy of a model, it starts afresh and is exported as one."""
+    """A copied or unpickled cell starts from zero, and adds to the same exported series."""
 
     __slots__ = ()
     _series: Series
@@ -27,7 +26,8 @@ class CounterCell(_Copyable, Counting):
     __slots__ = ("_kept", "_series")
 
     def __init__(self, series: Series) -> None:
-        self._series, self._kept = series, Series(series.family, series.labels)
+        self._series = series
+        self._kept = Series(series.family, series.labels)
         self._bind(self._kept, series)
 
     def value(self) -> int:
@@ -46,7 +46,8 @@ class SamplerCell(_Copyable, Sampling):
     __slots__ = ("_kept", "_series")
 
     def __init__(self, series: Series) -> None:
-        self._series, self._kept = series, Series(series.family, series.labels)
+        self._series = series
+        self._kept = Series(series.family, series.labels)
         self._bind(self._kept, series, series.family.definition.limits)
 
     def value(self) -> Histogram:
@@ -63,12 +64,15 @@ class _GaugeCell(_Copyable, Generic[_Value]):
     _default: _Value
 
     def __init__(self, series: Series) -> None:
-        self._series, self._value = series, self._default
+        self._series = series
+        self._value = self._default
         self._what = f"a value of {series.family.definition.name!r}"
 
     def set(self, value: _Value) -> None:
-        series, value = self._series, self._checked(value)
-        self._value, series.view[:] = value, series.family.definition.stamped(value)
+        series = self._series
+        value = self._checked(value)
+        self._value = value
+        series.view[:] = series.family.definition.stamped(value)
         if series.is_asleep:
             series.wake()
 
@@ -123,7 +127,7 @@ class StringGaugeCell(_GaugeCell[str]):
 
 def _as_int(value: Any, what: str) -> int:
     try:
-        if -LARGEST_STEP - 1 <= (number := operator.index(value)) <= LARGEST_STEP:
+        if -MAX_INT64 - 1 <= (number := operator.index(value)) <= MAX_INT64:
             return int(number)
     except TypeError:
         pass

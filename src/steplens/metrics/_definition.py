@@ -5,22 +5,22 @@ import time
 import zlib
 from typing import Literal, NamedTuple
 
-from steplens.metrics._buckets import LARGEST, Histogram
-from steplens.metrics._portable import FIRST_BUCKET, HIGHEST, LOW_HALF, LOWEST, SQUARES, SUM
+from steplens.metrics._buckets import MAX_FLOAT, Histogram
+from steplens.metrics._words import FIRST_BUCKET, HIGHEST, LOW_HALF, LOWEST, SQUARES, SUM
 
 Kind = Literal["Counter", "Sampler", "IntGauge", "FloatGauge", "BoolGauge", "StringGauge"]
 Labels = tuple[str, ...]
 Value = int | float | bool | str | Histogram
 
 OVERFLOW = "__overflow__"
-LONGEST_TEXT = 1000
+MAX_TEXT_LENGTH = 1000
 
 # A gauge starts with when it was set, since of several processes' values the newest holds.
 _GAUGES = {
     "IntGauge": struct.Struct("qq"),
     "FloatGauge": struct.Struct("qd"),
     "BoolGauge": struct.Struct("q?7x"),
-    "StringGauge": struct.Struct(f"qII{LONGEST_TEXT}s"),
+    "StringGauge": struct.Struct(f"qII{MAX_TEXT_LENGTH}s"),
 }
 _MOMENTS = struct.Struct("4d")
 
@@ -37,14 +37,14 @@ class Definition(NamedTuple):
 
     def empty(self) -> memoryview:
         if self.kind == "Sampler":
-            words = _MOMENTS.pack(0, 0, LARGEST, -LARGEST) + bytes(8 * (len(self.limits) + 1))
+            words = _MOMENTS.pack(0, 0, MAX_FLOAT, -MAX_FLOAT) + bytes(8 * (len(self.limits) + 1))
             return memoryview(bytearray(words))
         return memoryview(bytearray(_GAUGES[self.kind].size if self.is_gauge else 16))
 
     def stamped(self, value: float | str) -> bytes:
-        """A gauge's words, as set now."""
+        """A gauge's value as words, with the current time."""
         if isinstance(value, str):
-            text = value.encode(errors="backslashreplace")[:LONGEST_TEXT]
+            text = value.encode(errors="backslashreplace")[:MAX_TEXT_LENGTH]
             return _GAUGES[self.kind].pack(time.time_ns(), len(text), zlib.crc32(text), text)
         return _GAUGES[self.kind].pack(time.time_ns(), value)
 
@@ -55,7 +55,7 @@ class Definition(NamedTuple):
         if self.kind == "Sampler":
             total, squares, lowest, highest = _MOMENTS.unpack_from(words)
             counts = [float(count) for count in memoryview(words).cast("Q")[FIRST_BUCKET:]]
-            limits = [*self.limits, LARGEST]
+            limits = [*self.limits, MAX_FLOAT]
             return Histogram(lowest, highest, sum(counts), total, squares, limits, counts)
         if self.kind == "StringGauge":
             _, size, check, text = _GAUGES[self.kind].unpack(words)
@@ -65,8 +65,9 @@ class Definition(NamedTuple):
         return value
 
     def absorb(self, target: memoryview, source: memoryview) -> None:
-        """Cells may update the target meanwhile, so this keeps to the rule in `_portable`."""
-        ints, more = target.cast("Q"), source.cast("Q")
+        """Adds `source` to `target`. Cells may update it meanwhile: see the rule in `_words`."""
+        ints = target.cast("Q")
+        more = source.cast("Q")
         if self.is_gauge:
             if more[0] > ints[0]:
                 ints[:] = more
@@ -75,7 +76,8 @@ class Definition(NamedTuple):
             ints[0] = total & LOW_HALF
             ints[1] = (ints[1] + more[1] + (total >> 64)) & LOW_HALF
         else:
-            floats, others = target.cast("d"), source.cast("d")
+            floats = target.cast("d")
+            others = source.cast("d")
             floats[SUM] += others[SUM]
             floats[SQUARES] += others[SQUARES]
             if others[LOWEST] < floats[LOWEST]:

@@ -1,14 +1,87 @@
-"""The merged metrics in Prometheus's terms: as text, and for `prometheus_client`."""
+"""Merges the metrics of all processes, and exposes them as Prometheus text or to its client."""
 
 import math
 import re
 import zlib
 from collections.abc import Iterator
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from steplens.metrics._buckets import Histogram
-from steplens.metrics._merging import Merged, merge
+from steplens.metrics._definition import Definition, Labels, Value
+from steplens.metrics._registry import REGISTRY
+
+_UNREAD = Definition("steplens_metrics_unread", "IntGauge", ("reason",))
+_ABOUT_UNREAD = (
+    "Shared files that are damaged, and older metrics whose name has another meaning now."
+)
+
+
+class MergedMetric(NamedTuple):
+    definition: Definition
+    description: str
+    values: dict[Labels, Value]
+
+
+class _Sums:
+    def __init__(self) -> None:
+        self._declared: dict[Definition, tuple[float, str]] = {}
+        self._words: dict[Definition, dict[Labels, memoryview]] = {}
+
+    def declare(self, definition: Definition, description: str, time_ns: float) -> None:
+        if definition not in self._declared or self._declared[definition][0] < time_ns:
+            self._declared[definition] = time_ns, description
+
+    def add(self, definition: Definition, labels: Labels, words: memoryview) -> None:
+        own = self._words.setdefault(definition, {})
+        if labels in own:
+            definition.absorb(own[labels], words)
+        else:
+            own[labels] = memoryview(bytearray(words))
+
+    def merged(self, damaged: int) -> Iterator[MergedMetric]:
+        """Yields each metric. On a conflict this process's definition wins, or else the newest."""
+        by_name = {
+            each.name: each for each in sorted(self._declared, key=self._declared.__getitem__)
+        }
+        for _, definition in sorted(by_name.items()):
+            own = sorted(self._words.get(definition, {}).items())
+            values = {labels: definition.value(words) for labels, words in own}
+            yield MergedMetric(definition, self._declared[definition][1], values)
+        conflicts = len(self._declared) - len(by_name)
+        yield MergedMetric(_UNREAD, _ABOUT_UNREAD, {("conflict",): conflicts, ("damage",): damaged})
+
+
+def merge() -> list[MergedMetric]:
+    sums = _Sums()
+    damaged = 0
+    if REGISTRY.folder:
+        from steplens.metrics._slots import SUFFIX, DamagedSlotError, read_slot
+
+        for path in sorted(Path(REGISTRY.folder).glob(f"*{SUFFIX}")):
+            try:
+                for declared, labels, words in read_slot(path):
+                    sums.declare(declared.definition, declared.description, declared.time_ns)
+                    sums.add(declared.definition, labels, words)
+            except (OSError, DamagedSlotError):
+                damaged += 1
+    for series in REGISTRY.every_series():
+        family = series.family
+        words = memoryview(bytes(series.view))
+        sums.declare(family.definition, family.description, math.inf)
+        if not series.is_in_slot:
+            sums.add(family.definition, series.labels, words)
+    return list(sums.merged(damaged))
+
+
+def snapshot() -> dict[str, dict[Labels, Value]]:
+    """The values of all processes, by name and then by labels.
+
+    As in every export, a sample on a limit is in the bucket below it.
+    """
+    return {each.definition.name: each.values for each in merge()}
+
 
 _TYPES = {"Counter": "counter", "Sampler": "histogram"}
 # Every name that a family takes up, in either format.
@@ -17,13 +90,14 @@ _SUFFIXES = {
     "histogram": ("", "_bucket", "_count", "_sum", "_created"),
     "gauge": ("",),
 }
+_TOTAL = {"counter": "_total"}
 _OWN_LABEL = {"Sampler": ["le"], "StringGauge": ["value"]}
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\"", "\0": "\ufffd"})
 
 Sample = tuple[str, dict[str, str], float]
 
 
-class _Family(NamedTuple):
+class _ExposedFamily(NamedTuple):
     name: str
     type: str
     help: str
@@ -36,12 +110,13 @@ def render(openmetrics: bool = False) -> str:
     for name, type_, about, samples in _families(is_strict=openmetrics):
         about = about.translate(_ESCAPES)
         if not openmetrics:
-            name, about = name + "_total" * (type_ == "counter"), about.replace(r"\"", '"')
+            name = name + _TOTAL.get(type_, "")
+            about = about.replace(r"\"", '"')
         lines += [f"# HELP {name} {about}", f"# TYPE {name} {type_}"]
         for sample, labels, value in samples:
             pairs = ",".join(f'{key}="{text.translate(_ESCAPES)}"' for key, text in labels.items())
-            lines.append(f"{sample}{{{pairs}}}".removesuffix("{}") + f" {_number(value)}")
-    return "".join(f"{line}\n" for line in [*lines, *["# EOF"] * openmetrics])
+            lines.append(f"{sample}{{{pairs}}}".removesuffix("{}") + f" {_format_number(value)}")
+    return "".join(f"{line}\n" for line in lines) + ("# EOF\n" if openmetrics else "")
 
 
 class Collector:
@@ -61,28 +136,32 @@ class Collector:
             yield metric
 
 
-def _families(is_strict: bool = True) -> list[_Family]:
-    families, taken = [], set[str]()
+def _families(is_strict: bool = True) -> list[_ExposedFamily]:
+    families = []
+    taken = set[str]()
     # A name that needs no change keeps it, whatever else comes along.
-    for each in sorted(merge(), key=lambda m: _legal(m.definition.name) != m.definition.name):
+    for each in sorted(
+        merge(), key=lambda m: _prometheus_name(m.definition.name) != m.definition.name
+    ):
         given, kind = each.definition[:2]
         type_ = _TYPES.get(kind, "gauge")
-        name = _legal(given).removesuffix("_total" * (type_ == "counter"))
+        name = _prometheus_name(given).removesuffix(_TOTAL.get(type_, ""))
         while not taken.isdisjoint(name + suffix for suffix in _SUFFIXES[type_]):
             name += f"_{zlib.crc32(given.encode()):08x}"
         taken.update(name + suffix for suffix in _SUFFIXES[type_])
         about = each.description.strip() or name
-        families.append(_Family(name, type_, about, list(_samples(name, each, is_strict))))
+        families.append(_ExposedFamily(name, type_, about, list(_samples(name, each, is_strict))))
     return families
 
 
-def _samples(name: str, metric: Merged, is_strict: bool) -> Iterator[Sample]:
-    definition, keys = metric.definition, list[str]()
-    for key in map(_legal, definition.labels):
+def _samples(name: str, metric: MergedMetric, is_strict: bool) -> Iterator[Sample]:
+    definition = metric.definition
+    keys = list[str]()
+    for key in map(_prometheus_name, definition.labels):
         while key in (*keys, *_OWN_LABEL.get(definition.kind, ())):
             key += "_"
         keys.append(key)
-    bounds = [*map(_number, definition.limits), "+Inf"]
+    bounds = [*map(_format_number, definition.limits), "+Inf"]
     for values, value in metric.values.items():
         labels = dict(zip(keys, values, strict=True))
         if isinstance(value, Histogram):
@@ -95,16 +174,16 @@ def _samples(name: str, metric: Merged, is_strict: bool) -> Iterator[Sample]:
         elif isinstance(value, str):
             yield name, labels | {"value": value}, 1
         else:
-            yield name + "_total" * (definition.kind == "Counter"), labels, value + 0
+            yield f"{name}_total" if definition.kind == "Counter" else name, labels, value + 0
 
 
-def _legal(name: str) -> str:
+def _prometheus_name(name: str) -> str:
     """`/train/step-time` becomes `train_step_time`."""
     plain = re.sub(r"[^a-zA-Z0-9_]+", "_", name).lstrip("_") or "unnamed"
-    return "_" * plain[0].isdigit() + plain
+    return f"_{plain}" if plain[0].isdigit() else plain
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     if isinstance(value, int) or math.isfinite(value):
         return repr(value)
     return "NaN" if math.isnan(value) else "+Inf" if value > 0 else "-Inf"

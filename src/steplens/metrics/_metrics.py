@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from steplens.metrics import _cells
 from steplens.metrics._buckets import Buckets
-from steplens.metrics._definition import LONGEST_TEXT, Definition, Kind
+from steplens.metrics._definition import MAX_TEXT_LENGTH, Definition, Kind
 from steplens.metrics._registry import MAX_CELLS, REGISTRY, Series
 
 _Cell = TypeVar("_Cell")
@@ -21,9 +21,9 @@ class _Metric(Generic[_Cell]):
     ) -> None:
         if max_cells < 1:
             raise ValueError(f"max_cells must be 1 or more, not {max_cells}")
-        names = tuple(_exportable(label, "a label's name") for label in labels)
-        definition = Definition(_exportable(name, "a name"), self._kind, names, self._limits)
-        about = _exportable(description, "a description")
+        names = tuple(_exportable_text(label, "a label's name") for label in labels)
+        definition = Definition(_exportable_text(name, "a name"), self._kind, names, self._limits)
+        about = _exportable_text(description, "a description")
         self._family = REGISTRY.declare(definition, about, max_cells)
         self._cells: dict[tuple[object, ...], _Cell] = {}
         if not labels:
@@ -42,7 +42,7 @@ class _Metric(Generic[_Cell]):
                 f"got {len(labels)}"
             )
         series = self._family.series_for(
-            tuple(_exportable(label, f"a label of {name!r}") for label in labels)
+            tuple(_exportable_text(label, f"a label of {name!r}") for label in labels)
         )
         if series.labels in self._cells:
             return self._cells[series.labels]
@@ -52,37 +52,43 @@ class _Metric(Generic[_Cell]):
 class Counter(_Metric[_cells.CounterCell]):
     """Counts that only rise. Those of all processes add up."""
 
-    _kind, _new_cell = "Counter", _cells.CounterCell
+    _kind = "Counter"
+    _new_cell = _cells.CounterCell
 
 
 class IntGauge(_Metric[_cells.IntGaugeCell]):
     """Whole numbers. Of several processes' values, the one set last is exported."""
 
-    _kind, _new_cell = "IntGauge", _cells.IntGaugeCell
+    _kind = "IntGauge"
+    _new_cell = _cells.IntGaugeCell
 
 
 class FloatGauge(_Metric[_cells.FloatGaugeCell]):
     """Numbers. Of several processes' values, the one set last is exported."""
 
-    _kind, _new_cell = "FloatGauge", _cells.FloatGaugeCell
+    _kind = "FloatGauge"
+    _new_cell = _cells.FloatGaugeCell
 
 
 class BoolGauge(_Metric[_cells.BoolGaugeCell]):
     """Flags, exported as 0 and 1."""
 
-    _kind, _new_cell = "BoolGauge", _cells.BoolGaugeCell
+    _kind = "BoolGauge"
+    _new_cell = _cells.BoolGaugeCell
 
 
 class StringGauge(_Metric[_cells.StringGaugeCell]):
     """Texts, each exported as the label `value` of a gauge that is 1."""
 
-    _kind, _new_cell = "StringGauge", _cells.StringGaugeCell
+    _kind = "StringGauge"
+    _new_cell = _cells.StringGaugeCell
 
 
 class Sampler(_Metric[_cells.SamplerCell]):
     """Histograms. Those of all processes add up."""
 
-    _kind, _new_cell = "Sampler", _cells.SamplerCell
+    _kind = "Sampler"
+    _new_cell = _cells.SamplerCell
 
     def __init__(
         self,
@@ -98,5 +104,5 @@ class Sampler(_Metric[_cells.SamplerCell]):
         super().__init__(name, description, *labels, max_cells=max_cells)
 
 
-def _exportable(value: object, what: str) -> str:
-    return _cells.as_text(value, what).encode(errors="backslashreplace").decode()[:LONGEST_TEXT]
+def _exportable_text(value: object, what: str) -> str:
+    return _cells.as_text(value, what).encode(errors="backslashreplace").decode()[:MAX_TEXT_LENGTH]

@@ -26,7 +26,8 @@ class Series(Words):
     __slots__ = ("family", "is_in_slot", "labels")
 
     def __init__(self, family: "Family", labels: Labels) -> None:
-        self.family, self.labels = family, labels
+        self.family = family
+        self.labels = labels
         self.is_asleep = self.is_in_slot = False
         self.point(family.definition.empty())
 
@@ -38,23 +39,25 @@ class Series(Words):
         return self.family.series_for, (self.labels,)
 
     def start_over(self) -> None:
-        """What was counted so far is in some other process's or folder's total."""
+        """Resets the series, whose counts so far belong to another process's or folder's total."""
         definition = self.family.definition
         self.point(memoryview(bytearray(self.view)) if definition.is_gauge else definition.empty())
         self.is_in_slot = False
 
 
 class Family:
-    def __init__(self, definition: Definition, description: str, most_cells: int) -> None:
-        self.definition, self.description, self.most_cells = definition, description, most_cells
+    def __init__(self, definition: Definition, description: str, max_cells: int) -> None:
+        self.definition = definition
+        self.description = description
+        self.max_cells = max_cells
         self.series: dict[Labels, Series] = {}
         self.overflow = (OVERFLOW,) * len(definition.labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return declare, (self.definition, self.description, self.most_cells)
+        return declare, (self.definition, self.description, self.max_cells)
 
     def series_for(self, labels: Labels) -> Series:
-        if labels not in self.series and len(self.series) >= self.most_cells:
+        if labels not in self.series and len(self.series) >= self.max_cells:
             REGISTRY.count_loss("labels")
             labels = self.overflow
         if labels not in self.series:
@@ -68,8 +71,10 @@ class Registry:
         self.folder = os.environ.get(FOLDER_VARIABLE) or None
         self.folder = self.folder and os.path.abspath(self.folder)  # noqa: PTH100 (a light import)
         self._slot: Slot | None = None
-        self._is_refused, self._pid = False, os.getpid()
-        self._lock, self._queue = allocate_lock(), deque[Callable[[], None]]()
+        self._is_refused = False
+        self._pid = os.getpid()
+        self._lock = allocate_lock()
+        self._queue = deque[Callable[[], None]]()
         definition = Definition("steplens_metrics_lost_total", "Counter", ("reason",))
         about = (
             "Requests for cells past a metric's cap, and cells that found no space to be shared."
@@ -77,15 +82,15 @@ class Registry:
         self._lost = self.declare(definition, about, MAX_CELLS)
         self._losses = {reason: self._loss_counter(reason) for reason in ("labels", "space")}
 
-    def declare(self, definition: Definition, description: str, most_cells: int) -> Family:
+    def declare(self, definition: Definition, description: str, max_cells: int) -> Family:
         family = self.families.setdefault(
-            definition.name, Family(definition, description, most_cells)
+            definition.name, Family(definition, description, max_cells)
         )
         if (known := family.definition) != definition:
             other = (
                 "other buckets" if known.labels == definition.labels else f"labels {known.labels}"
             )
-            how = f" with {other}" * (known.kind == definition.kind)
+            how = f" with {other}" if known.kind == definition.kind else ""
             raise ValueError(f"{known.name!r} is already a {known.kind}{how}; use another name")
         return family
 
@@ -114,7 +119,8 @@ class Registry:
                 if series.is_in_slot:
                     series.start_over()
             self._leave_slot()
-            self.folder, self._slot = folder, slot
+            self.folder = folder
+            self._slot = slot
             self._move_losses()
             for series in self.every_series():
                 self.move_to_slot(series)
@@ -124,10 +130,11 @@ class Registry:
     def move_to_slot(self, series: Series) -> None:
         if series.is_in_slot or not self.folder:
             return
-        family, labels = series.family, series.labels
+        family = series.family
+        labels = series.labels
         try:
             slot = self._slot or self._claim(self.folder)
-            if not slot.has_room(family.definition, labels, family.most_cells):
+            if not slot.has_room(family.definition, labels, family.max_cells):
                 if labels != family.overflow:
                     self.count_loss("labels")
                 labels = family.overflow
@@ -137,7 +144,8 @@ class Registry:
             if family is not self._lost:
                 self.count_loss("space")
             return
-        private, series.is_in_slot = series.view, True
+        private = series.view
+        series.is_in_slot = True
         series.point(words)
         family.definition.absorb(words, private)
 
@@ -145,6 +153,7 @@ class Registry:
         """A child takes a slot only once it records, which most loader workers never do."""
         if self._pid == os.getpid():
             return
+        # One statement, so that a signal handler never sees the new id with the parent's lock.
         self._pid, self._lock, self._queue = os.getpid(), allocate_lock(), deque()
         # What is recorded meanwhile must not reach the parent's slot, or move twice.
         with self._lock:
@@ -164,17 +173,20 @@ class Registry:
             from steplens.metrics._slots import Slot
         except ImportError:
             raise OSError from None
-        self._slot, self._is_refused = Slot.claim(Path(folder)), False
+        self._slot = Slot.claim(Path(folder))
+        self._is_refused = False
         self._move_losses()
         return self._slot
 
     def _leave_slot(self) -> None:
-        slot, self._slot, self._is_refused = self._slot, None, False
+        slot = self._slot
+        self._slot = None
+        self._is_refused = False
         if slot:
             slot.release()
 
     def _move_losses(self) -> None:
-        """First, so that there is space to say that there is no more."""
+        """Moves the loss counters to the slot first, so that a full slot can still be reported."""
         for series in self._lost.series.values():
             self.move_to_slot(series)
 
@@ -186,8 +198,8 @@ class Registry:
         return counter
 
 
-def declare(definition: Definition, description: str, most_cells: int) -> Family:
-    return REGISTRY.declare(definition, description, most_cells)
+def declare(definition: Definition, description: str, max_cells: int) -> Family:
+    return REGISTRY.declare(definition, description, max_cells)
 
 
 REGISTRY = Registry()

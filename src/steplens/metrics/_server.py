@@ -16,7 +16,8 @@ from steplens.core.errors import SteplensError, os_reason
 from steplens.metrics._exposition import render
 from steplens.metrics._sharing import share
 
-_MAX_SCRAPERS, _PATIENCE_SECONDS = 16, 10
+_MAX_SCRAPERS = 16
+_TIMEOUT_SECONDS = 10
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 _SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -30,7 +31,7 @@ def _is_loopback(name: str) -> bool:
 
 
 class _Handler(BaseHTTPRequestHandler):
-    timeout = _PATIENCE_SECONDS
+    timeout = _TIMEOUT_SECONDS
 
     def do_GET(self) -> None:
         if self.path.partition("?")[0] not in ("/", "/metrics"):
@@ -67,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         """The job's stderr is not for this."""
 
 
-class _Listener(socketserver.ThreadingTCPServer):
+class _TcpServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
@@ -96,7 +97,7 @@ class _Listener(socketserver.ThreadingTCPServer):
 class Server:
     """A running endpoint. It ends with the process, unless it is closed before."""
 
-    def __init__(self, listener: _Listener) -> None:
+    def __init__(self, listener: _TcpServer) -> None:
         self._listener = listener
         self.port: int = listener.socket.getsockname()[1]
         threading.Thread(target=listener.run, name="steplens-metrics", daemon=True).start()
@@ -124,7 +125,7 @@ def serve(port: int, host: str = "127.0.0.1") -> Server:
     if os.name == "posix":
         share()
     try:
-        return Server(_Listener(host, port))
+        return Server(_TcpServer(host, port))
     except (OSError, OverflowError) as error:
         cause = os_reason(error) if isinstance(error, OSError) else error
         raise SteplensError(
@@ -134,7 +135,7 @@ def serve(port: int, host: str = "127.0.0.1") -> Server:
 
 
 def _close_in_child() -> None:
-    """Or a loader's worker would keep the port after its rank has gone."""
+    """Closes our sockets after a fork, or a loader's worker would keep the port open."""
     for each in list(_SOCKETS):
         if (number := each.detach()) >= 0:
             os.close(number)

@@ -41,9 +41,9 @@ def share(folder: str | os.PathLike[str] | None = None) -> Path:
 
 
 def _default_folder() -> Path:
-    """It lasts as long as its owner, or any process that records in it."""
-    family = sys.modules.get("multiprocessing")
-    if family and (parent := family.parent_process()):
+    """A folder in memory that lasts as long as its owner, or any process that records in it."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and (parent := multiprocessing.parent_process()):
         pid = parent.pid
     else:
         pid = os.getppid() if os.environ.keys() & _SIBLING_VARIABLES else os.getpid()

@@ -31,22 +31,22 @@ _RECORD = struct.Struct("III4x")
 # The file is sparse, and is mapped once, so that cells' addresses never change.
 _SIZE = 32 << 20
 _MAX_SLOTS = 4096
-_CAREFULLY = os.O_NONBLOCK | os.O_NOFOLLOW
+_OPEN_FLAGS = os.O_NONBLOCK | os.O_NOFOLLOW
 
 
-class DamagedError(Exception):
+class DamagedSlotError(Exception):
     pass
 
 
-class Declared(NamedTuple):
+class StoredDefinition(NamedTuple):
     definition: Definition
     description: str
     time_ns: int
     offset: int
 
 
-class Stored(NamedTuple):
-    declared: Declared
+class StoredCell(NamedTuple):
+    declared: StoredDefinition
     labels: Labels
     words: memoryview
 
@@ -59,16 +59,16 @@ class Slot:
         self._cells = collections.Counter[Definition]()
         # A mapping holds its file open, in forked children too, so it must not hold the lock.
         with path.open("r+b", buffering=0) as file:
-            if is_new := not _length(lock):
+            if is_new := not _used_bytes(lock):
                 file.truncate(_SIZE)
                 _reserve(lock, 0, _HEADER.size)
             elif os.fstat(lock).st_size != _SIZE:
-                raise DamagedError
+                raise DamagedSlotError
             self._memory = memoryview(mmap.mmap(file.fileno(), _SIZE))
         self._used = self._memory[len(_MAGIC) : _HEADER.size].cast("Q")
         if is_new:
             os.pwrite(lock, _HEADER.pack(_MAGIC, _HEADER.size), 0)
-        for declared, labels, words in _stored(self._memory[: self._used[0]]):
+        for declared, labels, words in _read_cells(self._memory[: self._used[0]]):
             self._words[declared.definition, labels] = words
             self._cells[declared.definition] += 1
             self._definitions[declared.definition] = declared.offset
@@ -80,7 +80,7 @@ class Slot:
             path = folder / f"slot{number}{SUFFIX}"
             with ExitStack() as undo:
                 try:
-                    lock = os.open(path, os.O_RDWR | os.O_CREAT | _CAREFULLY, 0o666)
+                    lock = os.open(path, os.O_RDWR | os.O_CREAT | _OPEN_FLAGS, 0o666)
                 except OSError:
                     if os.path.lexists(path):
                         continue
@@ -89,7 +89,7 @@ class Slot:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     slot = cls(path, lock)
-                except (BlockingIOError, DamagedError):
+                except (BlockingIOError, DamagedSlotError):
                     continue
                 undo.pop_all()
                 return slot
@@ -98,9 +98,9 @@ class Slot:
     def release(self) -> None:
         os.close(self._lock)
 
-    def has_room(self, definition: Definition, labels: Labels, most_cells: int) -> bool:
-        """Earlier owners' cells count too, or a label that is new in each would grow forever."""
-        return (definition, labels) in self._words or self._cells[definition] < most_cells
+    def has_room(self, definition: Definition, labels: Labels, max_cells: int) -> bool:
+        """Whether a cell fits. Earlier owners' cells count, or new labels would grow forever."""
+        return (definition, labels) in self._words or self._cells[definition] < max_cells
 
     def words(self, definition: Definition, description: str, labels: Labels) -> memoryview:
         if definition not in self._definitions:
@@ -127,7 +127,7 @@ class Slot:
 
 
 def is_taken(path: Path) -> bool:
-    file = os.open(path, os.O_RDONLY | _CAREFULLY)
+    file = os.open(path, os.O_RDONLY | _OPEN_FLAGS)
     try:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -137,34 +137,34 @@ def is_taken(path: Path) -> bool:
     return False
 
 
-def read_slot(path: Path) -> Iterator[Stored]:
-    """Gives what comes before any damage, and then raises."""
-    file = os.open(path, os.O_RDONLY | _CAREFULLY)
+def read_slot(path: Path) -> Iterator[StoredCell]:
+    """Yields a slot's cells up to any damage, and then raises `DamagedSlotError`."""
+    file = os.open(path, os.O_RDONLY | _OPEN_FLAGS)
     try:
-        length = _length(file)
+        length = _used_bytes(file)
         data = os.pread(file, length, 0)
     finally:
         os.close(file)
-    yield from _stored(memoryview(data))
+    yield from _read_cells(memoryview(data))
     if len(data) < length:
-        raise DamagedError
+        raise DamagedSlotError
 
 
-def _length(file: int) -> int:
-    """0 for a slot that is only being made."""
+def _used_bytes(file: int) -> int:
+    """The length that the slot's header gives; 0 while the slot is being created."""
     if not stat.S_ISREG(os.fstat(file).st_mode):
-        raise DamagedError
+        raise DamagedSlotError
     header = os.pread(file, _HEADER.size, 0)
     if not any(header):
         return 0
     magic, length = _HEADER.unpack(header.ljust(_HEADER.size))
     if magic != _MAGIC or not _HEADER.size <= length <= _SIZE:
-        raise DamagedError
+        raise DamagedSlotError
     return int(length)
 
 
 def _reserve(file: int, start: int, size: int) -> None:
-    """On a full disk this fails, where touching the mapped page would kill the process."""
+    """Allocates disk space, so that a full disk raises instead of killing us with SIGBUS."""
     if os.pwrite(file, bytes(size), start) < size:
         raise OSError("the disk is full")
 
@@ -172,33 +172,37 @@ def _reserve(file: int, start: int, size: int) -> None:
 def _records(data: memoryview) -> Iterator[tuple[int, bytes, memoryview]]:
     at = _HEADER.size
     while at < len(data):
-        start, key_at = at, at + _RECORD.size
+        start = at
+        key_at = at + _RECORD.size
         if key_at > len(data):
-            raise DamagedError
+            raise DamagedSlotError
         key_size, size, check = _RECORD.unpack_from(data, start)
-        key, at = bytes(data[key_at : key_at + key_size]), key_at + key_size + size
+        key = bytes(data[key_at : key_at + key_size])
+        at = key_at + key_size + size
         if at > len(data) or not key or key_size % 8 or zlib.crc32(key) != check:
-            raise DamagedError
+            raise DamagedSlotError
         yield start, key, data[at - size : at]
 
 
-def _stored(data: memoryview) -> Iterator[Stored]:
-    known: dict[int, tuple[Declared, int]] = {}
+def _read_cells(data: memoryview) -> Iterator[StoredCell]:
+    known: dict[int, tuple[StoredDefinition, int]] = {}
     for start, key, words in _records(data):
         match _fields(key):
             case [str(name), kind, labels, limits, str(description), int(time_ns)] if (
-                kind in get_args(Kind) and _are(labels, str) and _are(limits, int, float)
+                kind in get_args(Kind)
+                and _is_list_of(labels, str)
+                and _is_list_of(limits, int, float)
             ):
                 definition = Definition(name, kind, tuple(labels), tuple(limits))
-                declared = Declared(definition, description, time_ns, start)
+                declared = StoredDefinition(definition, description, time_ns, start)
                 known[start] = declared, len(definition.empty())
-            case [int(where), labels] if where in known and _are(labels, str):
+            case [int(where), labels] if where in known and _is_list_of(labels, str):
                 declared, size = known[where]
                 if len(words) != size or len(labels) != len(declared.definition.labels):
-                    raise DamagedError
-                yield Stored(declared, tuple(labels), words)
+                    raise DamagedSlotError
+                yield StoredCell(declared, tuple(labels), words)
             case _:
-                raise DamagedError
+                raise DamagedSlotError
 
 
 def _fields(key: bytes) -> Any:
@@ -208,8 +212,11 @@ def _fields(key: bytes) -> Any:
             json.dumps(fields, ensure_ascii=False).encode()  # Half a surrogate pair fails here.
         return fields
     except (ValueError, RecursionError):
-        raise DamagedError from None
+        raise DamagedSlotError from None
 
 
-def _are(values: object, *types: type) -> bool:
+def _is_list_of(values: object, *types: type) -> bool:
     return isinstance(values, list) and all(type(value) in types for value in values)
+
+
+DamagedError = DamagedSlotError  # FORWARD  # fmt: skip  # isort: skip

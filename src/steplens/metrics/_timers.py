@@ -1,13 +1,13 @@
 """Timers that add microseconds to a cell."""
 
 import functools
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar, cast
 
 from steplens.metrics._cells import CounterCell, SamplerCell
+from steplens.metrics.profiler_range import enter_range
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -18,7 +18,10 @@ class _Section:
     __slots__ = ("counts", "is_open", "range", "start_ns", "timer")
 
     def __init__(self, timer: "MonitoredTimer", counts: bool, range_: Any) -> None:
-        self.timer, self.counts, self.range, self.is_open = timer, counts, range_, True
+        self.timer = timer
+        self.counts = counts
+        self.range = range_
+        self.is_open = True
         self.start_ns = time.perf_counter_ns()
 
 
@@ -43,7 +46,8 @@ class MonitoredTimer:
     ) -> None:
         if not (isinstance(cell, SamplerCell) or hasattr(cell, "increase_by")):
             raise TypeError(f"a timer needs the cell of a Counter or Sampler, not {cell!r:.60}")
-        self.cell, self.monitored_section_name = cell, monitored_section_name
+        self.cell = cell
+        self.monitored_section_name = monitored_section_name
         self.avoid_repetitive_counting = avoid_repetitive_counting
         self._open: list[_Section] = []
 
@@ -60,7 +64,8 @@ class MonitoredTimer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        now, sections = time.perf_counter_ns(), _SECTIONS.get()
+        now = time.perf_counter_ns()
+        sections = _SECTIONS.get()
         own = [each for each in sections if each.timer is self and each.is_open]
         # A generator may end in another thread or task than it began in.
         section = (own or self._open)[-1]
@@ -116,16 +121,3 @@ def monitored_timer(cell: CounterCell | SamplerCell) -> Callable[[_Function], _F
         return cast(_Function, functools.wraps(function)(wrapper))
 
     return decorate
-
-
-def enter_range(name: str) -> Any:
-    """The range that this opens in a running profile of PyTorch or JAX; None if none runs."""
-    torch, jax = sys.modules.get("torch.autograd.profiler"), sys.modules.get("jax.profiler")
-    if torch and getattr(torch, "_is_profiler_enabled", False):
-        range_ = torch.record_function(name)
-    elif (annotation := getattr(jax, "TraceAnnotation", None)) and annotation.is_enabled():
-        range_ = annotation(name)
-    else:
-        return None
-    range_.__enter__()
-    return range_

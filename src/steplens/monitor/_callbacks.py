@@ -1,4 +1,4 @@
-"""Callbacks for Lightning and the Hugging Face Trainer. Each class is made when it is asked for."""
+"""Callbacks for Lightning and the Hugging Face Trainer. Neither is imported until needed."""
 
 import os
 import sys
@@ -21,7 +21,8 @@ _SERIES = (list, tuple, ValuesView)
 class _Callback:
     def __init__(self, output: str | os.PathLike[str], options: dict[str, Any]) -> None:
         signature(Monitor).bind(output, **options)
-        self._output, self._options = output, options
+        self._output = output
+        self._options = options
         self._monitor: Monitor | None = None
         if options.get("port"):
             # Lightning's first rank starts the others, and they must inherit the folder.
@@ -47,7 +48,8 @@ class _Lightning(_Callback):
     on_validation_batch_end = _Callback._on_evaluated
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._step, self._samples = trainer.global_step, 0
+        self._step = trainer.global_step
+        self._samples = 0
         self._begin(self._step)
 
     def on_train_batch_end(
@@ -59,7 +61,8 @@ class _Lightning(_Callback):
         # While gradients accumulate, this stays as it is.
         if self._monitor and trainer.global_step != self._step:
             self._monitor.step(samples=self._samples or None)
-            self._step, self._samples = trainer.global_step, 0
+            self._step = trainer.global_step
+            self._samples = 0
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._end()
@@ -131,7 +134,7 @@ def _ranks_sharing_a_batch(args: Any, model: Any) -> tuple[int, int]:
 
 
 def _length(batch: Any) -> int:
-    """Of the first tensor in it, as Lightning takes it for its own logging; 0 if there is none."""
+    """A batch's size: the length of its first tensor, as in Lightning's logging, or 0."""
     if getattr(batch, "ndim", 0):
         return int(batch.size(0) if callable(batch.size) else batch.shape[0])
     batch = vars(batch) if is_dataclass(batch) else batch

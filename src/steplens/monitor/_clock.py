@@ -1,44 +1,116 @@
-"""Times steps and their phases. All of it runs in the training loop, so it only takes notes."""
+"""Times steps and their phases, on the host and with CUDA events, inside the training loop."""
 
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from operator import sub
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 from steplens.core.monitoring import OTHER
-from steplens.monitor._cuda import DeviceClock
+from steplens.core.units import MS
+from steplens.record.torch_profiler import active_device
 
-_MAX_MARKS, _DEEPEST, _MAX_PAUSES = 1000, 64, 16
+# An event costs microseconds, so quick steps are sampled.
+_SAMPLE_INTERVAL_NS = 250 * MS
+_MAX_WAITING = 16
+
+
+class DevicePhases(NamedTuple):
+    step: int
+    phases: dict[str, int]
+
+
+class DeviceClock:
+    """Times phases with CUDA events, read in the loop so as not to break a graph capture."""
+
+    def __init__(self, cuda: Any, report: Callable[[DevicePhases], None]) -> None:
+        self._cuda = cuda
+        self._report = report
+        self._device = active_device(cuda)
+        self._events: list[Any] = []
+        """The current step's events; empty if this step is not sampled."""
+        self._waiting = deque[tuple[int, list[str], list[Any]]]()
+        self._next_ns: float = 0
+
+    def mark(self) -> None:
+        if self._events:
+            self._events = [*self._events, event] if (event := self._recorded()) else []
+
+    def skip_step(self) -> None:
+        self._events = []
+
+    def end_step(self, number: int, phases: list[str], now_ns: int) -> None:
+        is_due = now_ns >= self._next_ns and len(self._waiting) < _MAX_WAITING
+        event = self._recorded() if self._events or is_due else None
+        if event and self._events:
+            self._waiting.append((number, phases, [*self._events, event]))
+        self._events = [event] if event and is_due else []
+        if self._events:
+            self._next_ns = now_ns + _SAMPLE_INTERVAL_NS
+        if self._waiting:
+            self._read_passed()
+
+    def _recorded(self) -> Any:
+        try:
+            if self._cuda.is_current_stream_capturing():
+                return None
+            event = self._cuda.Event(enable_timing=True)
+            event.record(self._cuda.current_stream(self._device))
+        except RuntimeError:
+            # The job's own next call will raise it, with the right traceback.
+            return None
+        return event
+
+    def _read_passed(self) -> None:
+        try:
+            if self._cuda.is_current_stream_capturing():
+                return
+            while self._waiting and self._waiting[0][2][-1].query():
+                number, phases, events = self._waiting.popleft()
+                totals = Counter[str]()
+                for name, (start, end) in zip(phases, pairwise(events), strict=True):
+                    totals[name] += round(start.elapsed_time(end) * MS)
+                # Less than nothing means that the events lay on different streams.
+                if min(totals.values()) >= 0:
+                    self._report(DevicePhases(number, totals))
+        except (RuntimeError, ValueError):
+            self._waiting.clear()
+
+
+_MAX_MARKS = 1000
+_MAX_PHASE_DEPTH = 64
+_MAX_PAUSES = 16
 _LONG_PAUSE_NS = 1_000_000
 
 Marks = list[Any]
-"""A time, the phase that began then, the next time, and so on."""
+"""Alternating times in nanoseconds and the names of the phases that began at them."""
 
 
-StepNote = tuple[int, int | None, int | None, int | None, int, Marks, int, list[tuple[int, int]]]
-"""A step's number, capture, samples, tokens and signs of evaluation, and what `end_step` gives."""
+StepRecord = tuple[int, int | None, int | None, int | None, int, Marks, int, list[tuple[int, int]]]
+"""A step's number, capture, samples, tokens and evaluation hints, then `end_step`'s result."""
 
 
-def marks_of(start_ns: int, phases: Iterable[tuple[str, int]]) -> Marks:
+def marks_from_phases(start_ns: int, phases: Iterable[tuple[str, int]]) -> Marks:
     marks: Marks = [start_ns]
     for name, ns in phases:
         marks += name, marks[-1] + ns
     return marks
 
 
-def lengths(marks: Marks) -> list[tuple[str, int]]:
+def phase_durations(marks: Marks) -> list[tuple[str, int]]:
     return list(zip(marks[1::2], map(sub, marks[2::2], marks[::2]), strict=False))
 
 
-def totals(phases: Iterable[tuple[str, int]]) -> dict[str, int]:
+def phase_totals(phases: Iterable[tuple[str, int]]) -> dict[str, int]:
     found: dict[str, int] = {}
     for name, ns in phases:
         found[name] = found.get(name, 0) + ns
     return found
 
 
-class Clock:
+class StepClock:
     """At each instant the step is in one phase, the innermost, so the phases add up to it.
 
     After a step's real work the caches are cold and each call costs microseconds, so the methods
@@ -50,11 +122,11 @@ class Clock:
         self.device: DeviceClock | None = None
         self.open = [OTHER]
         self.step = 0
-        """The one that the host is in."""
+        """The number of the step that the host is in."""
         self.progress_ns = 0
         """When work was last seen inside a step, which shows that a long one is no hang."""
-        self.signs = 0
-        """Things in this step that an evaluation does, such as calling a module's `eval`."""
+        self.eval_hints = 0
+        """Counts what is typical of an evaluation in this step, such as `Module.eval` calls."""
         self.batches = 0
         self.backward_calls = 0
         self.marks: Marks = [perf_counter_ns(), OTHER]
@@ -71,7 +143,7 @@ class Clock:
                 self._fold()
 
     def leave(self, name: str) -> None:
-        """Also leaves whatever an exception has left open inside it."""
+        """Leaves a phase, and any phase that an exception has left open inside it."""
         if get_ident() == self.thread and name in (names := self.open) and len(names) > 1:
             while names.pop() != name and len(names) > 1:
                 pass
@@ -79,24 +151,27 @@ class Clock:
             if self.device:
                 self.device.mark()
 
-    def go_on_as(self, name: str) -> None:
-        """Until the next change. Any thread that the loop is waiting for may call this."""
+    def switch_to(self, name: str) -> None:
+        """Switches to a phase until the next mark. A thread that the loop waits for may call it."""
         self.marks += perf_counter_ns(), name
         if self.device:
             self.device.mark()
 
     def end_step(self, number: int) -> tuple[Marks, int, list[tuple[int, int]]]:
-        """Its marks, its time in garbage collection, and the longer pauses."""
-        now, self.thread = perf_counter_ns(), get_ident()
+        """Returns the step's marks, its GC time, and each long GC pause as (start, length)."""
+        now = perf_counter_ns()
+        self.thread = get_ident()
         (marks := self.marks).append(now)
         timed = marks, self._gc_ns, self._pauses
-        self.marks, self._gc_ns, self._pauses = [now, self.open[-1]], 0, []
+        self.marks = [now, self.open[-1]]
+        self._gc_ns = 0
+        self._pauses = []
         if self.device:
             self.device.end_step(number, marks[1::2], now)
         return timed
 
     def note_evaluation(self) -> None:
-        self.signs += 1
+        self.eval_hints += 1
         self.progress_ns = perf_counter_ns()
 
     def on_collection(self, phase: str, _: object) -> None:
@@ -109,9 +184,9 @@ class Clock:
                 self._pauses.append((self._gc_start, pause))
 
     def _fold(self) -> None:
-        """An evaluation can have any number of batches. Their order is lost, their time is not."""
-        marks = marks_of(self.marks[0], totals(lengths(self.marks)).items())
+        """Merges the marks by phase, to bound an evaluation's many. Only their order is lost."""
+        marks = marks_from_phases(self.marks[0], phase_totals(phase_durations(self.marks)).items())
         self.marks = [*marks, self.marks[-1]]
-        del self.open[1:-_DEEPEST]
+        del self.open[1:-_MAX_PHASE_DEPTH]
         if self.device:
             self.device.skip_step()

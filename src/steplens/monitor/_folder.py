@@ -19,31 +19,33 @@ from typing import IO, Any, ClassVar, Self, get_args, get_origin
 from steplens.core.monitoring import LOG_SUFFIX, VERSION
 from steplens.fs.disk import new_file
 
-HEALTHY, SLOWDOWN, REQUEST = "healthy", "slowdown", "request"
-_LARGEST_MESSAGE = 1 << 20
+HEALTHY = "healthy"
+SLOWDOWN = "slowdown"
+REQUEST = "request"
+_MAX_MESSAGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Message:
+class _FolderMessage:
     def encoded(self) -> bytes:
         return json.dumps({"version": VERSION, **vars(self)}).encode()
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if it is absent, half written, damaged or too new."""
+        """Reads a message; None if it is absent, half written, damaged or too new."""
         try:
-            with opened(path) as file:
-                found = json.loads(file.read(_LARGEST_MESSAGE))
+            with open_nonblocking(path) as file:
+                found = json.loads(file.read(_MAX_MESSAGE_BYTES))
             # An error or a stack may quote a path that is not UTF-8, but output must be.
             found = json.loads(json.dumps(found, ensure_ascii=False).encode(errors="replace"))
             own = {each.name: found[each.name] for each in fields(cls) if each.name in found}
-            is_sound = all(_fits(own[f.name], f.type) for f in fields(cls) if f.name in own)
+            is_sound = all(_has_type(own[f.name], f.type) for f in fields(cls) if f.name in own)
             return cls(**own) if is_sound and found["version"] <= VERSION else None
         except (OSError, ValueError, TypeError, LookupError, RecursionError):
             return None
 
     def create(self, path: Path) -> bool:
-        """False if another has made it first."""
+        """Writes the message unless the file exists. Returns whether this call wrote it."""
 
         def refuse() -> None:
             raise FileExistsError
@@ -57,7 +59,7 @@ class _Message:
 
 
 @dataclass(frozen=True)
-class Status(_Message):
+class RankStatus(_FolderMessage):
     """One rank, as it last wrote. Times are its machine's, since the epoch."""
 
     rank: int
@@ -71,14 +73,14 @@ class Status(_Message):
     interval_ns: int
     time_ns: int
     step: int
-    """The one that it is in."""
+    """The number of the step that the rank is in."""
     step_started_ns: int
     hang_ns: int
     phase: str
     state: str = "running"
     error: str | None = None
     stack: list[str] = field(default_factory=list)
-    """Innermost first. Only when the step is overdue, or has failed."""
+    """The Python stack, innermost first. Set only when the step is overdue or has failed."""
     is_in_sync: bool = False
     """Whether an overdue step stands on a line that waits for the device."""
     collectives: dict[str, int] = field(default_factory=dict)
@@ -107,7 +109,7 @@ class Status(_Message):
 
 
 @dataclass(frozen=True)
-class Request(_Message):
+class CaptureRequest(_FolderMessage):
     """Asks every rank to record the same steps."""
 
     number: int
@@ -116,10 +118,10 @@ class Request(_Message):
     first_step: int
     steps: int
     analyst: int
-    """The rank that has it analysed."""
+    """The rank that starts the analysis of the capture."""
     slowdown: float | None = None
     step_ns: int = 0
-    """As steps were when it was made."""
+    """The step time when the request was made."""
     _NOTICE: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
@@ -127,8 +129,8 @@ class Request(_Message):
             raise ValueError(self.reason)
 
     @classmethod
-    def after(cls, status: Status, number: int, reason: str, now_ns: int) -> Self:
-        """Far enough ahead for every rank to hear of it."""
+    def after(cls, status: RankStatus, number: int, reason: str, now_ns: int) -> Self:
+        """A request whose first step is far enough ahead for every rank to see it in time."""
         notice_ns = max(now_ns - status.time_ns, 0) + cls._NOTICE * max(status.interval_ns, 1)
         first = status.step + math.ceil(notice_ns / (status.quickest_ns or notice_ns)) + 3
         step_ns = round(
@@ -143,8 +145,8 @@ class Request(_Message):
 
 
 @dataclass(frozen=True)
-class Incident(_Message):
-    """Ranks that have stopped, as another saw it at the time."""
+class Incident(_FolderMessage):
+    """A hang, failure or slowdown, as it was seen at the time."""
 
     kind: str
     ranks: list[int]
@@ -154,7 +156,7 @@ class Incident(_Message):
 
 
 @dataclass(frozen=True)
-class Report(_Message):
+class CaptureReport(_FolderMessage):
     """What the analysis of a capture found."""
 
     headline: str
@@ -165,18 +167,20 @@ class Report(_Message):
     flops_per_step: dict[str, float] = field(default_factory=dict)
 
 
-class Folder:
+class MonitorFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.live, self.captures = path, path / ".live", path / "captures"
+        self.path = path
+        self.live = path / ".live"
+        self.captures = path / "captures"
 
     def log(self, rank: int, older: bool = False) -> Path:
-        return self.path / f"rank{rank}{'.older' * older}{LOG_SUFFIX}"
+        return self.path / f"rank{rank}{'.older' if older else ''}{LOG_SUFFIX}"
 
     def of_rank(self, rank: int, what: str) -> Path:
         return self.live / f"rank{rank}.{what}"
 
-    def status(self, rank: int) -> Status | None:
-        found = Status.read(self.of_rank(rank, "status"))
+    def status(self, rank: int) -> RankStatus | None:
+        found = RankStatus.read(self.of_rank(rank, "status"))
         return found if found and found.rank == rank else None
 
     def request(self, number: int) -> Path:
@@ -187,30 +191,30 @@ class Folder:
 
     @property
     def exit(self) -> Path:
-        """The launcher's word that the job's command has failed."""
+        """Where the launcher records that the job's command failed."""
         return self.live / "exit.json"
 
-    def report(self, request: Request, suffix: str = ".json") -> Path:
+    def report(self, request: CaptureRequest, suffix: str = ".json") -> Path:
         return self.captures / f"{request.name}{suffix}"
 
     def ranks(self) -> list[int]:
-        return _numbers(self.live, r"rank(\d{1,9})\.status")
+        return _numbered_files(self.live, r"rank(\d{1,9})\.status")
 
-    def requests(self) -> list[Request]:
-        paths = map(self.request, _numbers(self.live, r"request(\d{1,9})\.json"))
-        return [request for path in paths if (request := Request.read(path))]
+    def requests(self) -> list[CaptureRequest]:
+        paths = map(self.request, _numbered_files(self.live, r"request(\d{1,9})\.json"))
+        return [request for path in paths if (request := CaptureRequest.read(path))]
 
     def next_number(self) -> int:
-        taken = _numbers(self.live, r"request(\d{1,9})\.json")
-        return max([0, *taken, *_numbers(self.captures, r"(\d{1,9})-\w+")]) + 1
+        taken = _numbered_files(self.live, r"request(\d{1,9})\.json")
+        return max([0, *taken, *_numbered_files(self.captures, r"(\d{1,9})-\w+")]) + 1
 
 
-def opened(path: Path) -> IO[bytes]:
-    """Never waits for the other end of a pipe."""
+def open_nonblocking(path: Path) -> IO[bytes]:
+    """Opens a file for reading, without blocking if it turns out to be a pipe."""
     return os.fdopen(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)), "rb")
 
 
-def _numbers(folder: Path, pattern: str) -> list[int]:
+def _numbered_files(folder: Path, pattern: str) -> list[int]:
     try:
         names = [path.name for path in folder.iterdir()]
     except OSError:
@@ -218,13 +222,17 @@ def _numbers(folder: Path, pattern: str) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(pattern, name)))
 
 
-def _fits(value: object, type_: Any) -> bool:
-    origin, inner = get_origin(type_), get_args(type_)
+def _has_type(value: object, type_: Any) -> bool:
+    origin = get_origin(type_)
+    inner = get_args(type_)
     if origin is UnionType:
-        return any(_fits(value, each) for each in inner)
+        return any(_has_type(value, each) for each in inner)
     if origin:
         items = value.values() if isinstance(value, dict) else value
-        return type(value) is origin and all(_fits(item, inner[-1]) for item in items)  # type: ignore[attr-defined]
+        return type(value) is origin and all(_has_type(item, inner[-1]) for item in items)  # type: ignore[attr-defined]
     if type(value) is int:
         return type_ in (int, float) and abs(value) < 2**80
     return type(value) is type_ and (not isinstance(value, float) or abs(value) < 2**80)
+
+
+Folder = MonitorFolder  # FORWARD  # fmt: skip  # isort: skip

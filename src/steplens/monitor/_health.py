@@ -11,10 +11,11 @@ from steplens.core.notes import counted
 from steplens.core.numbers import briefly
 from steplens.core.processes import Process
 from steplens.core.units import SECOND, format_time, plural
-from steplens.monitor._folder import Folder, Incident, Status
+from steplens.monitor._folder import Incident, MonitorFolder, RankStatus
 from steplens.monitor._stacks import ask_for_stacks, dumped_stack
 
-_SILENT_INTERVALS, _SHORTEST_SILENCE = 6, 5 * SECOND
+_SILENT_INTERVALS = 6
+_MIN_SILENCE_NS = 5 * SECOND
 _MAX_PLACES = 3
 # Counts that differ by more than this many, and by this share, include sends and receives.
 _MAX_LAG = 16
@@ -22,7 +23,7 @@ _MAX_LAG_SHARE = 0.1
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3|^<")
 _COLLECTIVE = re.compile(r"[/\\]torch[/\\](distributed|nn[/\\]parallel)[/\\]|multihost_utils")
 # In the order in which one state is the likelier cause of another.
-_TOLD = {
+_STATE_TEXT = {
     "dead": "died without a word: killed, out of memory or crashed",
     "stopped": "{was|were} stopped by a signal or a debugger",
     "silent": "fell silent: dead, stopped, holding the GIL, or cut off from the folder",
@@ -34,8 +35,8 @@ ENDED = ("finished", "failed", "dead", "terminated")
 
 
 @dataclass(frozen=True)
-class Rank:
-    status: Status
+class RankHealth:
+    status: RankStatus
     state: str
     stack: list[str]
 
@@ -53,49 +54,53 @@ class Rank:
         return self.status.phase == WAIT or any(map(_COLLECTIVE.search, self.stack[:3]))
 
 
-def look_at(folder: Folder, status: Status, now_ns: int) -> Rank:
+def check_rank(folder: MonitorFolder, status: RankStatus, now_ns: int) -> RankHealth:
     if status.state != "running":
-        return Rank(status, "finished" if status.state == "finished" else "failed", status.stack)
+        return RankHealth(
+            status, "finished" if status.state == "finished" else "failed", status.stack
+        )
     process = _process(status).state()
     is_silent = now_ns - status.time_ns > silence_ns(status)
     if process == "gone" or (is_silent and not process):
         if (stack := dumped_stack(folder, status, "terminated")) is not None:
-            return Rank(status, "terminated", stack)
+            return RankHealth(status, "terminated", stack)
         # It may have ended in order since its status was read.
         if (latest := folder.status(status.rank)) and latest.state != "running":
-            return look_at(folder, latest, now_ns)
+            return check_rank(folder, latest, now_ns)
     if process in ("gone", "stopped"):
-        return Rank(status, "dead" if process == "gone" else "stopped", status.stack)
+        return RankHealth(status, "dead" if process == "gone" else "stopped", status.stack)
     if is_silent:
-        return Rank(status, "silent", dumped_stack(folder, status, "stack") or status.stack)
+        return RankHealth(status, "silent", dumped_stack(folder, status, "stack") or status.stack)
     if status.overdue_ns > 0:
-        return Rank(status, "hung", status.stack)
-    return Rank(status, "evaluating" if status.is_evaluating else "running", status.stack)
+        return RankHealth(status, "hung", status.stack)
+    return RankHealth(status, "evaluating" if status.is_evaluating else "running", status.stack)
 
 
-def silence_ns(status: Status) -> int:
-    return max(_SILENT_INTERVALS * status.interval_ns, _SHORTEST_SILENCE)
+def silence_ns(status: RankStatus) -> int:
+    return max(_SILENT_INTERVALS * status.interval_ns, _MIN_SILENCE_NS)
 
 
-def _process(status: Status) -> Process:
+def _process(status: RankStatus) -> Process:
     return Process(status.machine, status.pid, status.process_started)
 
 
-def survey(folder: Folder, now_ns: int) -> list[Rank]:
+def check_ranks(folder: MonitorFolder, now_ns: int) -> list[RankHealth]:
     """The ranks of the newest job in the folder."""
     statuses = [status for rank in folder.ranks() if (status := folder.status(rank))]
     if not statuses:
         return []
     newest = max(statuses, key=lambda status: status.started_ns)
-    ranks = [look_at(folder, status, now_ns) for status in statuses if of_one_job(status, newest)]
-    mute = [r.status for r in ranks if r.state == "silent" and _process(r.status).state()]
-    ask_for_stacks(folder, mute)
-    ranks = [look_at(folder, r.status, now_ns) if r.status in mute else r for r in ranks]
+    ranks = [
+        check_rank(folder, status, now_ns) for status in statuses if is_same_job(status, newest)
+    ]
+    unresponsive = [r.status for r in ranks if r.state == "silent" and _process(r.status).state()]
+    ask_for_stacks(folder, unresponsive)
+    ranks = [check_rank(folder, r.status, now_ns) if r.status in unresponsive else r for r in ranks]
     progress_ns = max(rank.status.progress_ns or 0 for rank in ranks)
-    return [_excused(rank, progress_ns) for rank in ranks]
+    return [_unless_peer_works(rank, progress_ns) for rank in ranks]
 
 
-def _excused(rank: Rank, progress_ns: int) -> Rank:
+def _unless_peer_works(rank: RankHealth, progress_ns: int) -> RankHealth:
     """A rank is not hung while it waits for another that works, as one that evaluates does."""
     status = rank.status
     is_others = progress_ns > (status.progress_ns or 0)
@@ -104,14 +109,14 @@ def _excused(rank: Rank, progress_ns: int) -> Rank:
     return rank
 
 
-def of_one_job(earlier: Status, later: Status) -> bool:
-    """Ranks of one job are alive at the same time, give or take a write."""
+def is_same_job(earlier: RankStatus, later: RankStatus) -> bool:
+    """Whether two ranks have one world size and were alive together, give or take a write."""
     is_timely = earlier.time_ns + 2 * earlier.interval_ns >= later.started_ns
     return is_timely and earlier.world_size == later.world_size
 
 
-def trouble_of(ranks: Sequence[Rank], now_ns: int) -> Incident | None:
-    kind = next((state for state in _TOLD if any(r.state == state for r in ranks)), None)
+def find_incident(ranks: Sequence[RankHealth], now_ns: int) -> Incident | None:
+    kind = next((state for state in _STATE_TEXT if any(r.state == state for r in ranks)), None)
     if not kind:
         return None
     affected = [rank for rank in ranks if rank.state == kind]
@@ -120,32 +125,33 @@ def trouble_of(ranks: Sequence[Rank], now_ns: int) -> Incident | None:
         first = min(affected, key=lambda rank: (rank.is_waiting, rank.status.time_ns))
         affected = [rank for rank in affected if rank.place == first.place]
         affected.sort(key=lambda rank: rank is not first)
-    suspects = _odd_ones_out(affected, len(ranks)) if kind == "hung" else affected
-    first, named = (suspects or affected)[0], suspects or affected
-    told = _worded(kind, suspects) if suspects else _places(affected)
+    suspects = _find_culprits(affected, len(ranks)) if kind == "hung" else affected
+    first = (suspects or affected)[0]
+    named = suspects or affected
+    text = _describe_state(kind, suspects) if suspects else _describe_places(affected)
     if kind == "hung":
         waited_ns = first.status.time_ns - first.status.step_started_ns
-        told = f"No step for {format_time(waited_ns)}. {told}"
+        text = f"No step for {format_time(waited_ns)}. {text}"
     # One that runs out of data leaves the others waiting, or breaks their connections.
     left = [rank for rank in ranks if rank.state == "finished"]
     if left and kind in ("hung", "failed"):
-        told += f" {_who(left)} had finished, after {plural(left[0].status.step, 'step')}."
-    return Incident(kind, sorted(r.status.rank for r in named), first.status.step, now_ns, told)
+        text += f" {_format_ranks(left)} had finished, after {plural(left[0].status.step, 'step')}."
+    return Incident(kind, sorted(r.status.rank for r in named), first.status.step, now_ns, text)
 
 
-def _odd_ones_out(hung: Sequence[Rank], of: int) -> list[Rank]:
+def _find_culprits(hung: Sequence[RankHealth], of: int) -> list[RankHealth]:
     """The ranks that the others wait for. Empty if nothing tells them apart."""
     if behind := _behind_in_collectives(hung):
         return [rank for rank in behind if not rank.is_waiting] or behind
     busy = [rank for rank in hung if not rank.is_waiting]
-    groups = _alike(busy if 0 < len(busy) < of else hung)
+    groups = _group_by_place(busy if 0 < len(busy) < of else hung)
     if len(groups) == 1:
         return groups[0] if len(groups[0]) < of or of == 1 else []
-    return groups[0] if _oddness(groups[0]) < _oddness(groups[1]) else []
+    return groups[0] if _suspicion_order(groups[0]) < _suspicion_order(groups[1]) else []
 
 
-def _behind_in_collectives(hung: Sequence[Rank]) -> list[Rank]:
-    """Those that have not launched a collective that others have, and wait for none themselves.
+def _behind_in_collectives(hung: Sequence[RankHealth]) -> list[RankHealth]:
+    """The ranks that have not launched a collective that others have, and wait for none themselves.
 
     NCCL's calls return at once, so a rank's stack does not show that it waits for one.
     """
@@ -165,35 +171,38 @@ def _behind_in_collectives(hung: Sequence[Rank]) -> list[Rank]:
     return [rank for rank in hung if rank.status.rank in behind]
 
 
-def _alike(ranks: Sequence[Rank]) -> list[list[Rank]]:
+def _group_by_place(ranks: Sequence[RankHealth]) -> list[list[RankHealth]]:
     groups = defaultdict(list)
     for rank in ranks:
         groups[rank.status.step, rank.place].append(rank)
-    return sorted(groups.values(), key=_oddness)
+    return sorted(groups.values(), key=_suspicion_order)
 
 
-def _oddness(group: list[Rank]) -> tuple[int, int]:
+def _suspicion_order(group: list[RankHealth]) -> tuple[int, int]:
     return len(group), group[0].status.step
 
 
-def _who(ranks: Sequence[Rank]) -> str:
-    return f"Rank{'s' * (len(ranks) > 1)} {briefly(rank.status.rank for rank in ranks)}"
+def _format_ranks(ranks: Sequence[RankHealth]) -> str:
+    return f"Rank{'s' if len(ranks) > 1 else ''} {briefly(rank.status.rank for rank in ranks)}"
 
 
-def _where(rank: Rank, error: str = "") -> str:
-    return f"in step {rank.status.step}{error}" + f", at {rank.place}" * bool(rank.place)
+def _format_place(rank: RankHealth, error: str = "") -> str:
+    return f"in step {rank.status.step}{error}" + (f", at {rank.place}" if rank.place else "")
 
 
-def _places(hung: Sequence[Rank]) -> str:
-    if len(groups := _alike(hung)) == 1:
-        return f"All ranks stand {_where(hung[0])}."
-    told = (f"{_who(own)} stand{'s' * (len(own) == 1)} {_where(own[0])}." for own in groups)
-    return " ".join(islice(told, _MAX_PLACES))
+def _describe_places(hung: Sequence[RankHealth]) -> str:
+    if len(groups := _group_by_place(hung)) == 1:
+        return f"All ranks stand {_format_place(hung[0])}."
+    text = (
+        f"{_format_ranks(own)} stand{'' if len(own) > 1 else 's'} {_format_place(own[0])}."
+        for own in groups
+    )
+    return " ".join(islice(text, _MAX_PLACES))
 
 
-def _worded(kind: str, ranks: Sequence[Rank]) -> str:
-    what = counted(_TOLD[kind], len(ranks))
+def _describe_state(kind: str, ranks: Sequence[RankHealth]) -> str:
+    what = counted(_STATE_TEXT[kind], len(ranks))
     if kind in ("hung", "failed"):
-        error = f" with {ranks[0].status.error}" * (kind == "failed")
-        return f"{_who(ranks)} {what} {_where(ranks[0], error)}."
-    return f"{_who(ranks)} {what}. Last seen {_where(ranks[0])}."
+        error = f" with {ranks[0].status.error}" if kind == "failed" else ""
+        return f"{_format_ranks(ranks)} {what} {_format_place(ranks[0], error)}."
+    return f"{_format_ranks(ranks)} {what}. Last seen {_format_place(ranks[0])}."

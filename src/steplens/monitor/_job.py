@@ -1,31 +1,195 @@
-"""A monitored job as a watcher sees it: what each rank last wrote, and what that adds up to."""
+"""A monitored job's status, from the files that its ranks write: what `steplens watch` shows."""
 
+import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from statistics import median
+
+import numpy as np
 
 from steplens.core.errors import SteplensError
-from steplens.core.monitoring import HOST
+from steplens.core.monitoring import DEVICE, HOST, INPUT, OPTIMIZER, WAIT
 from steplens.core.notes import Notes, listed
 from steplens.core.numbers import NumberSet, briefly
 from steplens.core.units import SECOND, plural
 from steplens.fs.disk import write_file, writing
 from steplens.ingest.search import require_path
-from steplens.monitor._folder import REQUEST, Folder, Incident, Report, Request
-from steplens.monitor._health import ENDED, Rank, survey, trouble_of
-from steplens.monitor._recent import WINDOW, Recent, SlowRank, slow_rank, typical
+from steplens.monitor._clock import phase_totals
+from steplens.monitor._folder import (
+    REQUEST,
+    CaptureReport,
+    CaptureRequest,
+    Incident,
+    MonitorFolder,
+    RankStatus,
+    open_nonblocking,
+)
+from steplens.monitor._health import ENDED, RankHealth, check_ranks, find_incident
 from steplens.monitor._sensors import THROTTLES
-from steplens.record.claims import job_folders
+from steplens.readers.monitor_log import Line, Stretch, stretches_of
+from steplens.record.folder import job_folders
 
-_HISTORY, _MAX_INCIDENTS = 600, 20
-_LASTING = 0.05
+WINDOW = 20
+GC = "gc"
+_BYTES_PER_STEP = 400
+_MAX_TAIL_BYTES = 4 << 20
+_MIN_COMPARED_STEPS = 4
+_MIN_EXCESS_SHARE = 0.05
+# No rank waits for another in these, unless its optimizer is sharded.
+_OWN_TIME = (INPUT, OPTIMIZER)
+
+Phases = Sequence[Mapping[str, int]]
 
 
 @dataclass(frozen=True)
-class RankRow:
+class RecentSteps:
+    history: list[Line]
+    on_device: list[Line]
+
+    @classmethod
+    def of(cls, folder: MonitorFolder, status: RankStatus, steps: int) -> "RecentSteps":
+        """Reads a rank's last `steps` from its log, or from memory if that is unchanged."""
+        path = folder.log(status.rank)
+        try:
+            now = path.stat()
+        except OSError:
+            return cls._read(folder, status, steps)
+        version = (now.st_ino, now.st_size, now.st_mtime_ns, status.started_ns, steps)
+        known = _LAST_READ.get(path)
+        if not (known and known[0] == version and known[1].history):
+            known = _LAST_READ[path] = version, cls._read(folder, status, steps)
+        return known[1]
+
+    @classmethod
+    def _read(cls, folder: MonitorFolder, status: RankStatus, steps: int) -> "RecentSteps":
+        size = 2 * steps * _BYTES_PER_STEP
+        while True:
+            newer, is_whole = _read_tail(folder.log(status.rank), size, status)
+            if is_whole or len(newer.steps) >= steps or size >= _MAX_TAIL_BYTES:
+                break
+            size *= 4
+        if is_whole and len(newer.steps) < steps:
+            older, _ = _read_tail(folder.log(status.rank, older=True), size, status)
+            # The older file ends with another job's steps, unless they lead up to these.
+            if older.steps and (older.steps[-1].start_ns or 0) >= status.started_ns:
+                newer.steps[:0] = older.steps
+                newer.on_device[:0] = older.on_device
+        return cls(newer.steps[-steps:], newer.on_device[-WINDOW:])
+
+    @cached_property
+    def steps(self) -> list[Line]:
+        """The last `WINDOW` steps that were not profiled."""
+        return [line for line in self.history if line.capture is None][-WINDOW:]
+
+    @cached_property
+    def host_phases(self) -> Phases:
+        return [phase_totals(line.phases) for line in self.steps]
+
+    @cached_property
+    def device_phases(self) -> Phases:
+        profiled = {line.step for line in self.history if line.capture is not None}
+        return [line.on_device for line in self.on_device if line.step not in profiled]
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [line.length_ns for line in self.steps]
+
+    def per_second(self, what: str) -> float | None:
+        counts = [getattr(line, what) for line in self.steps]
+        if not (time_ns := sum(self.lengths)) or set(counts) == {None}:
+            return None
+        return float(sum(filter(None, counts)) * SECOND / time_ns)
+
+
+_LAST_READ: dict[Path, tuple[object, RecentSteps]] = {}
+
+
+def _read_tail(path: Path, size: int, status: RankStatus) -> tuple[Stretch, bool]:
+    """Parses a log's last `size` bytes, and says whether they hold all of this process's lines."""
+    text = b""
+    start = 0
+    with suppress(OSError), open_nonblocking(path) as file:
+        start = file.seek(max(os.fstat(file.fileno()).st_size - size, 0))
+        text = file.read(size)
+    last = stretches_of(text, Notes())[-1]
+    is_own = not last.header or last.header.started_ns == status.started_ns
+    return last if is_own else Stretch(None), not start or bool(last.header)
+
+
+def median_phases(steps: Phases) -> dict[str, int]:
+    """The median of each phase."""
+    names = dict.fromkeys(name for own in steps for name in own)
+    return {name: round(median([own.get(name, 0) for own in steps])) for name in names}
+
+
+@dataclass(frozen=True)
+class SlowRank:
+    rank: int
+    phase: str
+    extra_ns: int
+
+
+def find_slow_rank(recent: Mapping[int, RecentSteps]) -> SlowRank | None:
+    """Finds the rank with a longer phase than the rest, since all ranks' steps are equally long.
+
+    The others make up for it by waiting, each in the same phase, where they are the majority.
+    """
+    ranks = [rank for rank, own in recent.items() if len(own.steps) >= _MIN_COMPARED_STEPS]
+    if len(ranks) < 2:
+        return None
+    on_device = all(len(recent[rank].device_phases) >= _MIN_COMPARED_STEPS for rank in ranks)
+    steps = [recent[r].device_phases if on_device else recent[r].host_phases for r in ranks]
+    threshold = _MIN_EXCESS_SHARE * np.median([sum(own.values()) for own in steps[0]])
+    names = dict.fromkeys(name for each in steps for own in each for name in own)
+    extras = {
+        name: _excess_over_peers([[own.get(name, 0) for own in each] for each in steps])
+        for name in names
+    }
+    waits = np.sum([extras.pop(name, [0.0] * len(ranks)) for name in (WAIT, DEVICE)], axis=0)
+    suspects = [
+        (extra, at, name)
+        for name, own in extras.items()
+        for at, extra in enumerate(own)
+        # Two ranks have no majority: there, the other must be seen to wait.
+        if extra > threshold and (len(ranks) > 2 or name in _OWN_TIME or waits[1 - at] > extra / 2)
+    ]
+    if not suspects:
+        return None
+    extra, at, name = max(suspects)
+    collecting = _excess_over_peers(
+        [[line.gc_ns or 0 for line in recent[rank].steps] for rank in ranks]
+    )[at]
+    return SlowRank(ranks[at], GC if collecting > extra / 2 else name, round(extra))
+
+
+def _excess_over_peers(times: list[list[int]]) -> list[float]:
+    """Each rank's median beyond the others', or 0 if their middle halves overlap."""
+    quartiles = np.empty((3, len(times)))
+    by_count = defaultdict(list)
+    for at, own in enumerate(times):
+        by_count[len(own)].append(at)
+    for ranks in by_count.values():
+        quartiles[:, ranks] = np.percentile([times[at] for at in ranks], (25, 50, 75), axis=1)
+    low, middle, high = quartiles
+    # For a rank in the upper half, this is the higher median of the others.
+    peer = np.argsort(middle)[(len(times) - 1) // 2]
+    extra: list[float] = np.where(low > high[peer], middle - middle[peer], 0).tolist()
+    return extra
+
+
+_HISTORY_STEPS = 600
+_MAX_INCIDENTS = 20
+_MIN_LASTING_OVERHEAD = 0.05
+
+
+@dataclass(frozen=True)
+class LiveRank:
     rank: int
     host: str
     state: str
@@ -64,7 +228,7 @@ class CaptureRow:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobStatus:
     path: str
     state: str
     step: int
@@ -73,7 +237,7 @@ class Job:
     slowdown: float | None
     slow_rank: SlowRank | None
     trouble: Incident | None
-    rows: list[RankRow]
+    rows: list[LiveRank]
     captures: list[CaptureRow]
     incidents: list[Incident]
     history: list[tuple[int, int, bool]]
@@ -85,15 +249,17 @@ class Job:
         return all(row.state in ENDED for row in self.rows)
 
 
-def look(path: Path, shown_as: str | None = None) -> Job:
-    folder, now_ns = Folder(path), time.time_ns()
-    ranks = _ranks(folder, now_ns)
+def read_job(path: Path, shown_as: str | None = None) -> JobStatus:
+    folder = MonitorFolder(path)
+    now_ns = time.time_ns()
+    ranks = _require_ranks(folder, now_ns)
     recent = {
-        rank.status.rank: Recent.of(folder, rank.status, 2 * WINDOW if at else _HISTORY)
+        rank.status.rank: RecentSteps.of(folder, rank.status, 2 * WINDOW if at else _HISTORY_STEPS)
         for at, rank in enumerate(ranks)
     }
-    rows = [_row(rank, recent[rank.status.rank]) for rank in ranks]
-    statuses, trouble = [rank.status for rank in ranks], trouble_of(ranks, now_ns)
+    rows = [_rank_row(rank, recent[rank.status.rank]) for rank in ranks]
+    statuses = [rank.status for rank in ranks]
+    trouble = find_incident(ranks, now_ns)
     if not trouble and (ending := Incident.read(folder.exit)):
         trouble = ending if ending.time_ns > max(each.started_ns for each in statuses) else None
     slowest = max(statuses, key=lambda status: (status.is_slow, status.slowdown or 0))
@@ -103,16 +269,16 @@ def look(path: Path, shown_as: str | None = None) -> Job:
         state = "evaluating"
     else:
         state = "slow" if slowest.is_slow else "healthy" if slowest.usual_ns else "starting"
-    captures = [_capture(folder, request, ranks) for request in folder.requests()]
+    captures = [_capture_row(folder, request, ranks) for request in folder.requests()]
     incidents = filter(None, map(Incident.read, folder.live.glob("incident-*.json")))
-    return Job(
+    return JobStatus(
         path=shown_as or str(path),
         state=state,
         step=max(status.step for status in statuses),
         step_ns=_median(row.step_ns for row in rows),
         usual_ns=slowest.usual_ns,
         slowdown=slowest.slowdown,
-        slow_rank=slow_rank(recent),
+        slow_rank=find_slow_rank(recent),
         trouble=trouble,
         rows=rows,
         captures=captures,
@@ -130,27 +296,29 @@ def jobs_beside(path: Path) -> list[tuple[Path, bool]]:
     now_ns = time.time_ns()
     found = []
     for own in job_folders(path):
-        if ranks := survey(Folder(own), now_ns):
+        if ranks := check_ranks(MonitorFolder(own), now_ns):
             is_running = any(rank.state not in (*ENDED, "silent") for rank in ranks)
             found.append((is_running, max(rank.status.started_ns for rank in ranks), own))
     return [(own, is_running) for is_running, _, own in sorted(found, reverse=True)]
 
 
-def note_exit(path: Path, status: int) -> None:
-    """A rank cannot always tell that it ends in failure, but its launcher can."""
-    folder, now_ns = Folder(path), time.time_ns()
-    if statuses := [rank.status for rank in survey(folder, now_ns)]:
+def record_exit(path: Path, status: int) -> None:
+    """Records the job's failing exit `status`, which the ranks themselves cannot always see."""
+    folder = MonitorFolder(path)
+    now_ns = time.time_ns()
+    if statuses := [rank.status for rank in check_ranks(folder, now_ns)]:
         step = max(each.step for each in statuses)
-        told = f"The job ended with status {status}, after {plural(step, 'step')}."
+        text = f"The job ended with status {status}, after {plural(step, 'step')}."
         write_file(
             folder.exit,
-            Incident("failed", [s.rank for s in statuses], step, now_ns, told).encoded(),
+            Incident("failed", [s.rank for s in statuses], step, now_ns, text).encoded(),
         )
 
 
-def request_capture(path: Path) -> Request:
-    folder, now_ns = Folder(path), time.time_ns()
-    ranks = _ranks(folder, now_ns)
+def request_capture(path: Path) -> CaptureRequest:
+    folder = MonitorFolder(path)
+    now_ns = time.time_ns()
+    ranks = _require_ranks(folder, now_ns)
     if halted := [rank for rank in ranks if rank.state not in ("running", "evaluating")]:
         raise SteplensError(
             f"{path}: rank {halted[0].status.rank} is {halted[0].state}; only steps can be captured"
@@ -162,16 +330,16 @@ def request_capture(path: Path) -> Request:
         is_over = earlier.time_ns < status.started_ns or (folder.captures / earlier.name).exists()
         if not is_over and status.step <= earlier.first_step + earlier.steps:
             raise SteplensError(f"{path}: capture {earlier.number} is under way; wait for it")
-    request = Request.after(status, folder.next_number(), REQUEST, now_ns)
+    request = CaptureRequest.after(status, folder.next_number(), REQUEST, now_ns)
     with writing(path):
         if not request.create(folder.request(request.number)):
             raise SteplensError(f"{path}: capture {request.number} is under way; wait for it")
     return request
 
 
-def _ranks(folder: Folder, now_ns: int) -> list[Rank]:
+def _require_ranks(folder: MonitorFolder, now_ns: int) -> list[RankHealth]:
     require_path(folder.path)
-    if ranks := survey(folder, now_ns):
+    if ranks := check_ranks(folder, now_ns):
         return ranks
     raise SteplensError(
         f"{folder.path}: no rank has reported here; pass the folder of a job under steplens "
@@ -184,8 +352,9 @@ def _median(values: Iterable[int | None]) -> int | None:
     return statistics.median_low(known) if known else None
 
 
-def _row(rank: Rank, recent: Recent) -> RankRow:
-    status, lengths = rank.status, recent.lengths
+def _rank_row(rank: RankHealth, recent: RecentSteps) -> LiveRank:
+    status = rank.status
+    lengths = recent.lengths
     devices = [own for name, own in status.readings.items() if name != HOST]
     memory = [int(own["memory_bytes"]) for own in devices if "memory_bytes" in own]
     clocks = [own["clock_hertz"] / 1e6 for own in devices if "clock_hertz" in own]
@@ -195,10 +364,10 @@ def _row(rank: Rank, recent: Recent) -> RankRow:
     if status.flops_per_step and sum(lengths):
         tflops = status.flops_per_step * SECOND / statistics.fmean(lengths) / 1e12
     pauses = [line.gc_ns for line in recent.steps if line.gc_ns is not None]
-    return RankRow(
+    return LiveRank(
         *(status.rank, status.host, rank.state, status.step, status.time_ns, _median(lengths)),
-        phases=typical(recent.host_phases),
-        device_phases=typical(recent.device_phases) or None,
+        phases=median_phases(recent.host_phases),
+        device_phases=median_phases(recent.device_phases) or None,
         gc_ns=round(statistics.fmean(pauses)) if pauses else None,
         samples_per_s=recent.per_second("samples"),
         tokens_per_s=recent.per_second("tokens"),
@@ -215,9 +384,13 @@ def _row(rank: Rank, recent: Recent) -> RankRow:
     )
 
 
-def _capture(folder: Folder, request: Request, ranks: Sequence[Rank]) -> CaptureRow:
-    report, status = Report.read(folder.report(request)), ranks[0].status
-    traces, is_current = folder.captures / request.name, request.time_ns >= status.started_ns
+def _capture_row(
+    folder: MonitorFolder, request: CaptureRequest, ranks: Sequence[RankHealth]
+) -> CaptureRow:
+    report = CaptureReport.read(folder.report(request))
+    status = ranks[0].status
+    traces = folder.captures / request.name
+    is_current = request.time_ns >= status.started_ns
     if report or traces.is_dir():
         state = "reported" if report else "stored"
     else:
@@ -236,14 +409,18 @@ def _capture(folder: Folder, request: Request, ranks: Sequence[Rank]) -> Capture
     )
 
 
-def _notes(ranks: Sequence[Rank], rows: Sequence[RankRow], captures: Sequence[CaptureRow]) -> Notes:
-    notes, statuses = Notes(), [rank.status for rank in ranks]
-    first, present = statuses[0], {status.rank for status in statuses}
+def _notes(
+    ranks: Sequence[RankHealth], rows: Sequence[LiveRank], captures: Sequence[CaptureRow]
+) -> Notes:
+    notes = Notes()
+    statuses = [rank.status for rank in ranks]
+    first = statuses[0]
+    present = {status.rank for status in statuses}
     if (absent := (first.world_size or 0) - len(present)) > 0:
-        told = f"{{n}} of {first.world_size} ranks {{has|have}} not reported"
+        text = f"{{n}} of {first.world_size} ranks {{has|have}} not reported"
         here = listed(str(NumberSet.of(present)).split(","), 8)
         notes.warn(
-            "ranks_missing", f"{told} (present: {here}); do all nodes share the folder?", absent
+            "ranks_missing", f"{text} (present: {here}); do all nodes share the folder?", absent
         )
     for status in statuses:
         for what, count in status.lost.items():
@@ -260,7 +437,7 @@ def _notes(ranks: Sequence[Rank], rows: Sequence[RankRow], captures: Sequence[Ca
         )
         notes.warn("throttled", f"{who} throttled ({why})")
     for capture in captures:
-        if (capture.change_after or 0) > _LASTING:
+        if (capture.change_after or 0) > _MIN_LASTING_OVERHEAD:
             notes.warn(
                 "slower_after_capture",
                 f"steps were {capture.change_after:.0%} slower after capture {capture.number} than "
@@ -278,3 +455,12 @@ def _notes(ranks: Sequence[Rank], rows: Sequence[RankRow], captures: Sequence[Ca
     if first.flops_per_step and not first.peak_tflops and first.readings.keys() - {HOST}:
         notes.inform("no_peak", "the device's peak is unknown; give peak_tflops for utilisation")
     return notes
+
+
+RankRow = LiveRank  # FORWARD  # fmt: skip  # isort: skip
+
+Job = JobStatus  # FORWARD  # fmt: skip  # isort: skip
+
+look = read_job  # FORWARD  # fmt: skip  # isort: skip
+
+note_exit = record_exit  # FORWARD  # fmt: skip  # isort: skip

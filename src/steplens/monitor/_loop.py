@@ -1,4 +1,4 @@
-"""One process's monitor, as the training loop meets it."""
+"""One process's monitor: its part in the training loop, and its background threads."""
 
 import atexit
 import gc
@@ -8,73 +8,194 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from steplens import metrics
 from steplens.core.errors import SteplensError
-from steplens.core.monitoring import OPTIMIZER, PROFILER, Settings
-from steplens.monitor._background import Background
+from steplens.core.monitoring import OPTIMIZER, PROFILER, MonitorSettings
+from steplens.monitor._aggregator import Aggregator, Restart
 from steplens.monitor._capture import Capturer
-from steplens.monitor._clock import Clock
-from steplens.monitor._cuda import DeviceClock
-from steplens.monitor._device_queue import DeviceQueue
-from steplens.monitor._digest import Digest, Restart
-from steplens.monitor._evaluation import ProgressWatch
-from steplens.monitor._fences import fences_for, working_framework
-from steplens.monitor._phases import watch_phases
+from steplens.monitor._clock import DeviceClock, StepClock
+from steplens.monitor._detection import ProgressWatch
+from steplens.monitor._device_queue import DeviceQueue, active_framework, fences_for
+from steplens.monitor._phases import install_phase_hooks
 from steplens.monitor._sensors import Sensors
-from steplens.record.facts import launched_as
-from steplens.record.hooks import before_calls, replaced
+from steplens.monitor._stacks import format_frames, stop_dumping
+from steplens.monitor._writer import FolderWriter
+from steplens.record.environment import launcher_rank
+from steplens.record.hooks import before_calls, patched
 from steplens.record.jax_profiler import JaxProfiler
-from steplens.record.messages import harmlessly
+from steplens.record.messages import describe_error, log_errors
 from steplens.record.recorder import FRAMEWORKS
 from steplens.record.session import Profiler
 
-_MAX_UNDIGESTED = 50_000
+_ROUNDS_BETWEEN_READINGS = 3
+_PROGRESS_POLL_SECONDS = 2.0
+_LATE_PROGRESS_POLL_SECONDS = 0.25
+_JOIN_TIMEOUT_SECONDS = 3
+_STORE_TIMEOUT_SECONDS = 60
 
 
-class Loop:
-    """Nothing is written, and no thread runs, until the first step has ended."""
+class BackgroundThreads:
+    """The monitor's threads. The disk and the sensors each have one, since either may block."""
 
-    current: "Loop | None" = None
+    def __init__(
+        self,
+        settings: MonitorSettings,
+        aggregator: Aggregator,
+        capturer: Capturer,
+        progress: ProgressWatch,
+    ) -> None:
+        self._progress = progress
+        self._settings = settings
+        self._aggregator = aggregator
+        self._capturer = capturer
+        self._writer = FolderWriter(settings, aggregator, capturer)
+        self._server: metrics.Server | None = None
+        self._is_ending = threading.Event()
+        self._has_posted = threading.Semaphore(0)
+        self._is_last_round = False
+        self._aggregating = _start_thread(self._run_aggregator)
+        self._writing = _start_thread(self._run_writer)
+        self._watching = _start_thread(self._run_progress_watch)
+        _start_thread(self._run_sensors)
 
-    def __init__(self, settings: Settings, first_step: int = 0) -> None:
-        if Loop.current:
-            Loop.current.close()
-        Loop.current, self.is_over, self.is_manual = self, False, False
-        self.clock, self._capturer = Clock(), Capturer()
-        self._settings, self._pid, self._undo = settings, os.getpid(), ExitStack()
+    def end(self, error: BaseException | None) -> None:
+        """Waits a little for the last write, but not for a disk that is blocked."""
+        has_trace = bool(self._capturer.outcomes)
+        self._is_ending.set()
+        self._aggregating.join(_JOIN_TIMEOUT_SECONDS)
+        self._watching.join(_JOIN_TIMEOUT_SECONDS)
+        lines = self._aggregator.lines()
+        status = replace(self._aggregator.status(), state="finished", stack=[], is_evaluating=False)
+        if error:
+            stack = format_frames(reversed(list(traceback.walk_tb(error.__traceback__))))
+            status = replace(status, state="failed", error=describe_error(error), stack=stack)
+        self._aggregator.metrics.running.set(error is not None)
+        self._aggregator.metrics.evaluating.set(False)
+        self._writer.post(lines, status)
+        self._is_last_round = True
+        self._has_posted.release()
+        self._writing.join(_STORE_TIMEOUT_SECONDS if has_trace else _JOIN_TIMEOUT_SECONDS)
+        stop_dumping()
+        if self._server:
+            self._server.close()
+
+    def _run_aggregator(self) -> None:
+        while True:
+            self._writer.post(self._aggregator.lines(), self._aggregator.status())
+            self._has_posted.release()
+            if self._is_ending.wait(self._settings.interval_seconds):
+                return
+
+    def _run_writer(self) -> None:
+        is_last = False
+        while not is_last:
+            self._has_posted.acquire()
+            while self._has_posted.acquire(blocking=False):
+                pass
+            is_last = self._is_last_round
+            self._writer.write()
+        self._writer.release()
+
+    def _run_progress_watch(self) -> None:
+        seconds = _PROGRESS_POLL_SECONDS
+        while not self._is_ending.wait(min(seconds, self._settings.interval_seconds)):
+            is_late = self._progress.poll(
+                self._aggregator.waited_ns(), self._aggregator.pauses.usual()[0]
+            )
+            seconds = _LATE_PROGRESS_POLL_SECONDS if is_late else _PROGRESS_POLL_SECONDS
+        self._progress.stop()
+
+    def _run_sensors(self) -> None:
+        self._find_peak()
+        while True:
+            self._serve()
+            self._aggregator.inbox.append(self._aggregator.sensors.read())
+            if self._is_ending.wait(_ROUNDS_BETWEEN_READINGS * self._settings.interval_seconds):
+                return
+
+    def _find_peak(self) -> None:
+        if self._aggregator.peak_tflops or not (names := self._aggregator.sensors.device_names):
+            return
+        # Under the launcher, the job's Python may lack what the catalogue needs.
+        with suppress(ImportError):
+            from steplens.devices.catalogue import recognise
+
+            if (device := recognise(names[0])) and (
+                peak := device.bf16_tflops or device.fp16_tflops
+            ):
+                self._aggregator.peak_tflops = peak * len(names)
+
+    def _serve(self) -> None:
+        """One rank of each machine gets the port, and another takes over if that one ends."""
+        if self._settings.port and not self._server:
+            with suppress(SteplensError):
+                self._server = metrics.serve(self._settings.port, self._settings.host)
+            self._aggregator.is_serving = self._server is not None
+
+
+def _start_thread(loop: Callable[[], None]) -> threading.Thread:
+    def run() -> None:
+        with log_errors("go on monitoring"):
+            loop()
+
+    thread = threading.Thread(target=run, name="steplens-monitor", daemon=True)
+    thread.start()
+    return thread
+
+
+_MAX_PENDING_STEPS = 50_000
+
+
+class LoopMonitor:
+    """Runs in the training thread. It writes nothing and starts no thread until a step ends."""
+
+    current: "LoopMonitor | None" = None
+
+    def __init__(self, settings: MonitorSettings, first_step: int = 0) -> None:
+        if LoopMonitor.current:
+            LoopMonitor.current.close()
+        LoopMonitor.current = self
+        self.is_over = False
+        self.is_manual = False
+        self.clock = StepClock()
+        self._capturer = Capturer()
+        self._settings = settings
+        self._pid = os.getpid()
+        self._undo = ExitStack()
         self._first_step = self._step = self.clock.step = first_step
         self._queue: DeviceQueue | None = None
         self._jax: JaxProfiler | None = None
-        self._last_signs = 0
+        self._last_eval_hints = 0
         self._profilers: dict[str, Profiler] = {}
-        self._running: tuple[Digest, Background] | None = None
+        self._running: tuple[Aggregator, BackgroundThreads] | None = None
         self._capture: int | None = None
-        """The one that the present step pays for."""
+        """The number of the capture whose overhead is in the current step."""
         if settings.port:
             with suppress(SteplensError):
                 metrics.share()
 
     def watch(self, framework: str, is_early: bool) -> None:
-        with harmlessly("find the steps"):
+        with log_errors("find the steps"):
             new, watch = FRAMEWORKS[framework]
             self._profilers[framework] = profiler = new()
             if framework == "torch":
-                watch_phases(self.clock, self._undo)
+                install_phase_hooks(self.clock, self._undo)
             elif isinstance(profiler, JaxProfiler):
                 self._jax = profiler
             # Without an optimizer PyTorch's steps would take a hook on every module, for good.
             watch(self, profiler, self._undo, is_early and framework != "torch")
 
     def tick(self, profiler: Profiler, steps: int = 1) -> None:
-        """Hears of steps that were found. Several at once were not timed one by one."""
+        """Ends steps that the hooks found. Several that end at once are counted but not timed."""
         if not self.is_manual:
             self._capturer.profiler = self._capturer.profiler or profiler
             self.end_step(steps)
 
-    def give_way(self) -> None:
-        """Only one profiler can run, and the job's own comes first."""
+    def yield_to_user_profiler(self) -> None:
+        """Stops our profiler because the job starts its own; only one can run at a time."""
         self._capturer.refusal = "the job runs a profiler of its own"
         self._capturer.stop()
 
@@ -86,13 +207,13 @@ class Loop:
             return
         self._capturer.drop("the script began to mark its own steps")
         self._capture = None
-        digest = self._running[0]
+        aggregator = self._running[0]
         now_ns = self.clock.end_step(self._step)[0][-1]
         self._step = self.clock.step = self._first_step + 1
         if self._queue:
             self._queue.add(Restart(), now_ns, needs_fence=True, is_profiled=False)
         else:
-            digest.inbox.append(Restart())
+            aggregator.inbox.append(Restart())
 
     def end_step(
         self, steps: int = 1, samples: int | None = None, tokens: int | None = None
@@ -100,29 +221,33 @@ class Loop:
         if self.is_over or not (self._running or self._start()):
             return
         assert self._running
-        clock, capturer, digest = self.clock, self._capturer, self._running[0]
+        clock = self.clock
+        capturer = self._capturer
+        aggregator = self._running[0]
         if OPTIMIZER in clock.open and not self.is_manual:
             clock.leave(OPTIMIZER)
         timed = clock.end_step(self._step)
-        digest.exported.steps.increase_by(steps)
-        signs = clock.signs
-        clock.signs = 0
+        aggregator.metrics.steps.increase_by(steps)
+        eval_hints = clock.eval_hints
+        clock.eval_hints = 0
         if self._jax:
-            signs += self._jax.calls
+            eval_hints += self._jax.calls
             self._jax.calls = 0
-        note = (self._step, self._capture, samples, tokens, signs, *timed) if steps == 1 else None
+        note = (
+            (self._step, self._capture, samples, tokens, eval_hints, *timed) if steps == 1 else None
+        )
         self._step += steps
-        request = capturer.wanted if capturer.is_due(self._step) else None
+        request = capturer.request if capturer.is_due(self._step) else None
         queue = self._queue
-        if len(digest.inbox) >= _MAX_UNDIGESTED or (queue and queue.is_full):
-            digest.lose("steps")
+        if len(aggregator.inbox) >= _MAX_PENDING_STEPS or (queue and queue.is_full):
+            aggregator.count_lost("steps")
         elif queue:
-            needs_fence = request is not None or signs > self._last_signs
+            needs_fence = request is not None or eval_hints > self._last_eval_hints
             queue.add(note, timed[0][-1], needs_fence, capturer.is_running)
         else:
-            digest.inbox.append(note)
+            aggregator.inbox.append(note)
         clock.step = self._step
-        self._last_signs = signs
+        self._last_eval_hints = eval_hints
         self._capture = None
         if request:
             self._capture = request.number
@@ -131,28 +256,35 @@ class Loop:
             clock.leave(PROFILER)
 
     def _start(self) -> bool:
-        """By now the process knows its rank and its device."""
-        self.is_over, self._pid, capturer = True, os.getpid(), self._capturer
-        with harmlessly("monitor"):
+        """Starts the threads after the first step, when rank and device are known. True if so."""
+        self.is_over = True
+        self._pid = os.getpid()
+        capturer = self._capturer
+        with log_errors("monitor"):
             if not capturer.profiler and len(self._profilers) == 1:
                 (capturer.profiler,) = self._profilers.values()
             if not capturer.profiler:
                 capturer.refusal = "it needs torch or jax; with both, choose with framework="
             names = (name for name, each in self._profilers.items() if each is capturer.profiler)
             framework = next(names, None)
-            place = capturer.profiler.place() if capturer.profiler else launched_as()
-            digest = Digest(self._settings, place, self.clock, capturer, Sensors(framework))
+            place = (
+                capturer.profiler.rank_and_world_size() if capturer.profiler else launcher_rank()
+            )
+            aggregator = Aggregator(self._settings, place, self.clock, capturer, Sensors(framework))
             if framework == "torch" and (cuda := sys.modules["torch"].cuda).is_initialized():
-                self.clock.device = DeviceClock(cuda, digest.inbox.append)
-            with harmlessly("follow the device"):
-                framework = framework or working_framework(self.clock.backward_calls > 0)
+                self.clock.device = DeviceClock(cuda, aggregator.inbox.append)
+            with log_errors("follow the device"):
+                framework = framework or active_framework(self.clock.backward_calls > 0)
                 if fences := fences_for(framework):
-                    self._queue = DeviceQueue(fences, digest.inbox.append)
+                    self._queue = DeviceQueue(fences, aggregator.inbox.append)
                     capturer.runs_ahead = True
             gc.callbacks.append(self.clock.on_collection)
             self._undo.callback(gc.callbacks.remove, self.clock.on_collection)
             progress = ProgressWatch(self.clock, framework)
-            self._running = digest, Background(self._settings, digest, capturer, progress)
+            self._running = (
+                aggregator,
+                BackgroundThreads(self._settings, aggregator, capturer, progress),
+            )
             self._close_at_exit()
             self.is_over = False
         return not self.is_over
@@ -177,20 +309,22 @@ class Loop:
             uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
             self.close(uncaught or exits.get(self._step))
 
-        self._undo.enter_context(replaced(sys, "exit", exiting))
+        self._undo.enter_context(patched(sys, "exit", exiting))
 
         # Handlers run last first, so this comes before the framework shuts down.
         atexit.register(close)
         self._undo.callback(atexit.unregister, close)
         # A child of multiprocessing ends without running those, and while its error is handled.
-        if (family := sys.modules.get("multiprocessing")) and family.parent_process():
+        if (
+            multiprocessing := sys.modules.get("multiprocessing")
+        ) and multiprocessing.parent_process():
             from multiprocessing.util import Finalize
 
             Finalize(None, lambda: self.close(_failure(sys.exception())), exitpriority=0)
             self._undo.enter_context(before_calls(traceback, "print_exc", self._on_traceback))
 
     def _on_traceback(self) -> None:
-        """On newer Pythons such a child ends later, and only its printing shows the error."""
+        """Closes with the error that a multiprocessing child prints; newer Pythons then drop it."""
         if sys._getframe(2).f_globals.get("__name__") == "multiprocessing.process":
             self.close(sys.exception())
 
@@ -201,8 +335,10 @@ class Loop:
             cls.current.is_over = True
 
     def close(self, error: BaseException | None = None) -> None:
-        running, self._running, self.is_over = self._running, None, True
-        with harmlessly("end the monitor"), self._undo:
+        running = self._running
+        self._running = None
+        self.is_over = True
+        with log_errors("end the monitor"), self._undo:
             if running and self._pid == os.getpid():
                 self._capturer.stop()
                 if self._queue:
@@ -217,4 +353,4 @@ def _failure(error: BaseException | None) -> BaseException | None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Loop.after_fork)
+    os.register_at_fork(after_in_child=LoopMonitor.after_fork)

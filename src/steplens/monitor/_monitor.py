@@ -1,4 +1,4 @@
-"""The two ways in: an object, and the start of a process under `steplens monitor`."""
+"""Entry points: the `Monitor` class, and the start-up hook of `steplens monitor`."""
 
 import operator
 import os
@@ -13,24 +13,26 @@ from threading import get_ident
 from typing import Any, Literal, Self, TypeVar
 
 from steplens.core.errors import SteplensError
-from steplens.core.monitoring import DEFAULT_FOLDER, INPUT, VARIABLE, Settings
-from steplens.metrics._timers import enter_range
-from steplens.monitor._clock import Clock
-from steplens.monitor._loop import Loop
-from steplens.record.hooks import OnImport
+from steplens.core.monitoring import DEFAULT_FOLDER, INPUT, VARIABLE, MonitorSettings
+from steplens.metrics.profiler_range import enter_range
+from steplens.monitor._clock import StepClock
+from steplens.monitor._loop import LoopMonitor
+from steplens.record.hooks import ImportHook
 from steplens.record.recorder import FRAMEWORKS, loaded_frameworks
 
 _Batch = TypeVar("_Batch")
-_MAX_PHASES, _LONGEST_NAME = 50, 100
+_MAX_PHASES = 50
+_MAX_NAME_LENGTH = 100
 _EVALUATION = re.compile(r"(^|[\W_])(eval|val($|[\W_]|idat)|test)", re.IGNORECASE)
 _END: Any = object()
 
 
-class _Phase:
+class _PhaseTimer:
     __slots__ = ("_clock", "_is_evaluation", "_name", "_ranges")
 
-    def __init__(self, clock: Clock, name: str) -> None:
-        self._clock, self._name = clock, name
+    def __init__(self, clock: StepClock, name: str) -> None:
+        self._clock = clock
+        self._name = name
         self._is_evaluation = bool(_EVALUATION.search(name))
         self._ranges: list[Any] = []
 
@@ -59,30 +61,30 @@ class Monitor:
         self,
         output: str | os.PathLike[str] = DEFAULT_FOLDER,
         *,
-        slowdown: float = Settings.slowdown,
-        patience_seconds: float = Settings.patience_seconds,
-        hang_seconds: float = Settings.hang_seconds,
-        interval_seconds: float = Settings.interval_seconds,
-        captures: int = Settings.captures,
-        capture_steps: int = Settings.capture_steps,
-        capture_mb: float = Settings.capture_mb,
-        log_mb: float = Settings.log_mb,
+        slowdown: float = MonitorSettings.slowdown,
+        patience_seconds: float = MonitorSettings.patience_seconds,
+        hang_seconds: float = MonitorSettings.hang_seconds,
+        interval_seconds: float = MonitorSettings.interval_seconds,
+        captures: int = MonitorSettings.captures,
+        capture_steps: int = MonitorSettings.capture_steps,
+        capture_mb: float = MonitorSettings.capture_mb,
+        log_mb: float = MonitorSettings.log_mb,
         flops_per_step: float | None = None,
         peak_tflops: float | None = None,
         port: int | None = None,
-        host: str = Settings.host,
+        host: str = MonitorSettings.host,
         first_step: int = 0,
         framework: Literal["torch", "jax"] | None = None,
     ) -> None:
         given = locals()
-        own = {each.name: given[each.name] for each in fields(Settings) if each.metadata}
-        settings = Settings(str(Path(output).expanduser().absolute()), sys.executable, **own)
+        own = {each.name: given[each.name] for each in fields(MonitorSettings) if each.metadata}
+        settings = MonitorSettings(str(Path(output).expanduser().absolute()), sys.executable, **own)
         if VARIABLE in os.environ:
-            settings = settings.under(Settings.from_environment())
+            settings = settings.under(MonitorSettings.from_environment())
         if not (frameworks := loaded_frameworks(framework)) and framework:
             raise SteplensError(f"import {framework} before the monitor is made")
-        self._loop = Loop(settings, _count(first_step, "first_step"))
-        self._phases: dict[str, _Phase] = {}
+        self._loop = LoopMonitor(settings, _checked_count(first_step, "first_step"))
+        self._phases: dict[str, _PhaseTimer] = {}
         for name in frameworks:
             self._loop.watch(name, is_early=False)
 
@@ -92,9 +94,9 @@ class Monitor:
         Once this is called, steps are no longer found in any other way.
         """
         if samples is not None:
-            samples = _count(samples, "samples")
+            samples = _checked_count(samples, "samples")
         if tokens is not None:
-            tokens = _count(tokens, "tokens")
+            tokens = _checked_count(tokens, "tokens")
         if self._loop.is_manual:
             self._loop.end_step(1, samples, tokens)
         else:
@@ -107,7 +109,7 @@ class Monitor:
                 raise TypeError(f"a phase needs a name, not {name!r}")
             if len(self._phases) >= _MAX_PHASES:
                 name = "__overflow__"
-            self._phases.setdefault(name, _Phase(self._loop.clock, name[:_LONGEST_NAME]))
+            self._phases.setdefault(name, _PhaseTimer(self._loop.clock, name[:_MAX_NAME_LENGTH]))
         return self._phases[name]
 
     def batches(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
@@ -134,7 +136,7 @@ class Monitor:
         self._loop.close(error)
 
 
-def _count(value: Any, name: str) -> int:
+def _checked_count(value: Any, name: str) -> int:
     # Reading a tensor on a GPU would wait for it.
     is_on_host = type(value) is int or not hasattr(value, "is_cuda") or not value.is_cuda
     try:
@@ -146,13 +148,13 @@ def _count(value: Any, name: str) -> int:
 
 
 def watch_this_process() -> None:
-    """Does nothing until the process imports a framework."""
-    loops: list[Loop] = []
+    """Installs the hooks once this process imports PyTorch or JAX."""
+    loops: list[LoopMonitor] = []
 
     def watch(name: str) -> None:
-        if not Loop.current:
-            loops.append(Loop(Settings.from_environment()))
+        if not LoopMonitor.current:
+            loops.append(LoopMonitor(MonitorSettings.from_environment()))
         if loops and not loops[0].is_over:
             loops[0].watch(name, is_early=True)
 
-    sys.meta_path.insert(0, OnImport({name: partial(watch, name) for name in FRAMEWORKS}))
+    sys.meta_path.insert(0, ImportHook({name: partial(watch, name) for name in FRAMEWORKS}))

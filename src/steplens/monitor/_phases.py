@@ -9,18 +9,19 @@ from threading import get_ident
 from typing import Any
 
 from steplens.core.monitoring import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
-from steplens.monitor._clock import Clock
-from steplens.record.hooks import before_calls, replaced
+from steplens.monitor._clock import StepClock
+from steplens.record.hooks import before_calls, patched
 
 
-def watch_phases(clock: Clock, undo: ExitStack) -> None:
-    """Forward is what comes just before backward: a hook on modules would slow each call."""
+def install_phase_hooks(clock: StepClock, undo: ExitStack) -> None:
+    """Hooks loaders, backward and optimizers. Forward is inferred: module hooks are too slow."""
     torch: Any = sys.modules["torch"]
-    is_compiling, distributed = torch.compiler.is_dynamo_compiling, torch.distributed
+    is_compiling = torch.compiler.is_dynamo_compiling
+    distributed = torch.distributed
     engine = torch.autograd.Variable._execution_engine
     has_gradients = torch.is_grad_enabled
     in_backward = has_peers = False
-    on_last_gradient = functools.partial(clock.go_on_as, WAIT)
+    on_last_gradient = functools.partial(clock.switch_to, WAIT)
 
     def loading(original: Callable[..., Any]) -> Callable[..., Any]:
         def load(*args: Any, **kwargs: Any) -> Any:
@@ -30,7 +31,7 @@ def watch_phases(clock: Clock, undo: ExitStack) -> None:
             if get_ident() == clock.thread:
                 clock.batches += 1
                 if not has_gradients():
-                    clock.signs += 1
+                    clock.eval_hints += 1
             try:
                 return original(*args, **kwargs)
             finally:
@@ -78,14 +79,15 @@ def watch_phases(clock: Clock, undo: ExitStack) -> None:
 
     def before_eval() -> None:
         if not is_compiling():
-            clock.signs += 1
+            clock.eval_hints += 1
 
     undo.enter_context(before_calls(torch.nn.Module, "eval", before_eval))
-    data, hooks = torch.utils.data.dataloader, sys.modules["torch.optim.optimizer"]
-    undo.enter_context(replaced(data._BaseDataLoaderIter, "__next__", loading))
+    data = torch.utils.data.dataloader
+    hooks = sys.modules["torch.optim.optimizer"]
+    undo.enter_context(patched(data._BaseDataLoaderIter, "__next__", loading))
     # Starting an epoch's workers is waiting for input too.
-    undo.enter_context(replaced(data.DataLoader, "__iter__", loading))
-    undo.enter_context(replaced(torch.autograd, "backward", differentiating))
+    undo.enter_context(patched(data.DataLoader, "__iter__", loading))
+    undo.enter_context(patched(torch.autograd, "backward", differentiating))
     undo.callback(hooks.register_optimizer_step_pre_hook(before_update).remove)
     undo.callback(hooks.register_optimizer_step_post_hook(after_update).remove)
 
@@ -95,7 +97,8 @@ def _hook_loss(loss: Any, hooks: dict[str, Any]) -> Any:
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
     try:
         if loss._backward_hooks is None and not (compiled and compiled.compiled_autograd_enabled):
-            register, loss._backward_hooks = loss.grad_fn._register_hook_dict, hooks
+            register = loss.grad_fn._register_hook_dict
+            loss._backward_hooks = hooks
             register(loss)
             return loss
     except (AttributeError, RuntimeError, TypeError):

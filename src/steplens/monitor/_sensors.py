@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from steplens.core.monitoring import HOST
-from steplens.record.torch_profiler import working_device
+from steplens.record.torch_profiler import active_device
 
 # NVML's reasons for a low clock, less being idle and what an administrator has set.
 THROTTLES = {"power_cap": 0x04, "hardware": 0x08, "heat": 0x20 | 0x40, "power_brake": 0x80}
@@ -25,11 +25,11 @@ class Sensors:
 
     def __init__(self, framework: str | None) -> None:
         self.device_names: list[str] = []
-        self.lack: str | None = None
+        self.clocks_error: str | None = None
         """Why the clocks of a GPU are not known."""
         self._readers: list[tuple[str, Callable[[], dict[str, float]]]] = [(HOST, _host_memory)]
         self._gpus: dict[str, str] = {}
-        """Each one's UUID."""
+        """The UUID of each GPU that NVML has not been asked for yet."""
         if framework == "torch":
             self._find_cuda(sys.modules["torch"].cuda)
         elif framework == "jax":
@@ -48,7 +48,7 @@ class Sensors:
     def _find_cuda(self, cuda: Any) -> None:
         if not cuda.is_initialized():
             return
-        index = working_device(cuda)
+        index = active_device(cuda)
         properties = cuda.get_device_properties(index)
 
         def memory() -> dict[str, float]:
@@ -80,10 +80,11 @@ class Sensors:
             if uuid := _cuda_uuid(index):
                 self._gpus[str(index)] = f"GPU-{uuid}"
             else:
-                self.lack = "NVIDIA's driver does not know this GPU"
+                self.clocks_error = "NVIDIA's driver does not know this GPU"
 
     def _connect(self) -> None:
-        gpus, self._gpus = self._gpus, {}
+        gpus = self._gpus
+        self._gpus = {}
         try:
             nvml = import_module("pynvml")
             nvml.nvmlInit()
@@ -91,20 +92,21 @@ class Sensors:
                 handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
                 self._readers.append((device, partial(_nvml_readings, nvml, handle)))
         except ImportError:
-            self.lack = "nvidia-ml-py is not installed"
+            self.clocks_error = "nvidia-ml-py is not installed"
         except Exception as error:
-            self.lack = f"NVML says: {error}"
+            self.clocks_error = f"NVML says: {error}"
 
 
 def _cuda_uuid(ordinal: int) -> UUID | None:
-    """JAX gives only CUDA's number for a GPU, and NVML numbers them otherwise."""
+    """A GPU's UUID from its CUDA ordinal, which is all that JAX gives and differs from NVML's."""
     import ctypes
 
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
     if driver.cuDeviceGet(ctypes.pointer(device), ordinal) or driver.cuDeviceGetUuid(uuid, device):
         return None
     return UUID(bytes=uuid.raw)

@@ -13,10 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from steplens.monitor._folder import Folder, Status
+from steplens.monitor._folder import MonitorFolder, RankStatus
 
-_DEEPEST, _TAIL_BYTES = 40, 1 << 16
-_OURS = str(Path(__file__).parents[1]) + os.sep
+_MAX_FRAMES = 40
+_TAIL_BYTES = 1 << 16
+_PACKAGE_FOLDER = str(Path(__file__).parents[1]) + os.sep
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _SYNC = re.compile(
     r"\.(item|cpu|tolist|numpy|wait)\(\)|synchronize\(|block_until_ready\(|device_get\("
@@ -24,9 +25,9 @@ _SYNC = re.compile(
 _dumps: dict[str, int] = {}
 
 
-def stack_of(thread: int) -> list[str]:
+def thread_stack(thread: int) -> list[str]:
     frame = sys._current_frames().get(thread)
-    return of_frames(traceback.walk_stack(frame)) if frame else []
+    return format_frames(traceback.walk_stack(frame)) if frame else []
 
 
 def is_in_sync(thread: int) -> bool:
@@ -50,18 +51,24 @@ def collective_counts() -> dict[str, int]:
     return counts
 
 
-def of_frames(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
-    return _lines((each.f_code.co_filename, line, each.f_code.co_name) for each, line in frames)
+def format_frames(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
+    return _format_stack(
+        (each.f_code.co_filename, line, each.f_code.co_name) for each, line in frames
+    )
 
 
-def _lines(frames: Iterable[tuple[str, int | str, str]]) -> list[str]:
-    own = [f"{file}:{line} {name}" for file, line, name in frames if not file.startswith(_OURS)]
+def _format_stack(frames: Iterable[tuple[str, int | str, str]]) -> list[str]:
+    own = [
+        f"{file}:{line} {name}"
+        for file, line, name in frames
+        if not file.startswith(_PACKAGE_FOLDER)
+    ]
     # The script's own lines are the outermost.
-    return own if len(own) <= _DEEPEST else own[: _DEEPEST // 2] + own[-_DEEPEST // 2 :]
+    return own if len(own) <= _MAX_FRAMES else own[: _MAX_FRAMES // 2] + own[-_MAX_FRAMES // 2 :]
 
 
-def dump_on_signals(folder: Folder, rank: int) -> None:
-    """Needs neither the GIL nor the loop.
+def dump_on_signals(folder: MonitorFolder, rank: int) -> None:
+    """Has signals dump this rank's stacks to its files, which needs neither GIL nor loop.
 
     SIGURG harms no process that gets it by mistake. The dump on SIGTERM tells a rank that was
     asked to end from the one whose death made the launcher ask.
@@ -83,7 +90,7 @@ def dump_on_signals(folder: Folder, rank: int) -> None:
 
 
 def stop_dumping() -> None:
-    """Unregistering would also undo any handler that the job has set since."""
+    """Sends dumps to the null device. Unregistering would undo the job's later handlers."""
     for dump in _dumps.values():
         _redirect(dump, os.open(os.devnull, os.O_WRONLY))
 
@@ -93,8 +100,8 @@ def _redirect(dump: int, file: int) -> None:
     os.close(file)
 
 
-def ask_for_stacks(folder: Folder, statuses: list[Status]) -> None:
-    """Of running processes on this machine. One dump serves until the rank is heard from again."""
+def ask_for_stacks(folder: MonitorFolder, statuses: list[RankStatus]) -> None:
+    """Signals silent local ranks to dump their stacks, once until they next write a status."""
     asked = False
     for status in statuses:
         with suppress(OSError):
@@ -102,11 +109,12 @@ def ask_for_stacks(folder: Folder, statuses: list[Status]) -> None:
             if not dump.st_size or dump.st_mtime_ns < status.time_ns:
                 os.kill(status.pid, signal.SIGURG)
                 asked = True
-    time.sleep(0.2 * asked)
+    if asked:
+        time.sleep(0.2)
 
 
-def dumped_stack(folder: Folder, status: Status, what: str) -> list[str] | None:
-    """None if the rank has dumped nothing since it last wrote."""
+def dumped_stack(folder: MonitorFolder, status: RankStatus, what: str) -> list[str] | None:
+    """The stack in a rank's dump file; None if it has dumped nothing since its last status."""
     try:
         with folder.of_rank(status.rank, what).open("rb") as file:
             found = os.fstat(file.fileno())
@@ -117,7 +125,7 @@ def dumped_stack(folder: Folder, status: Status, what: str) -> list[str] | None:
     if not text or (what == "stack" and found.st_mtime_ns < status.time_ns):
         return None
     own = text.rpartition(f"{status.thread:016x}")[2].partition("\n\n")[0]
-    return _lines(_DUMPED_FRAME.findall(own))
+    return _format_stack(_DUMPED_FRAME.findall(own))
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""Ways to learn what a script does without changing it."""
+"""Hooks that observe a user's script without editing it."""
 
 import functools
 import sys
@@ -10,19 +10,21 @@ from types import ModuleType
 from typing import Any
 
 
-class Cycle:
-    """Several optimizers may take turns. A step ends with the last before the first comes again."""
+class CallCycle:
+    """Counts steps from calls that repeat in a cycle, such as several optimizers in a row."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, None] = {}
-        """Since the last step ended. One that comes again means that the cycle has changed."""
+        """The keys seen in this step. A repeated key means that the cycle has changed."""
         self._last: Hashable = None
 
-    def see(self, key: Hashable) -> int:
-        """How many steps have ended with this call."""
+    def record_call(self, key: Hashable) -> int:
+        """Returns how many steps this call ends: 0, 1, or 2 when it reveals the cycle."""
         ended = 0
         if key in self._seen:
-            self._last, self._seen, ended = next(reversed(self._seen)), {}, 1
+            self._last = next(reversed(self._seen))
+            self._seen = {}
+            ended = 1
         if key == self._last:
             self._seen.clear()
             return ended + 1
@@ -31,7 +33,7 @@ class Cycle:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, wrapper := functools.wraps(original)(wrap(original)))
     try:
@@ -44,7 +46,7 @@ def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None
 def before_calls(
     owner: Any, name: str, observe: Callable[[], None]
 ) -> AbstractContextManager[None]:
-    """Tells of each call of a method."""
+    """Calls `observe` before each call of a method."""
 
     def observing(original: Callable[..., Any]) -> Callable[..., Any]:
         def observed(*args: Any, **kwargs: Any) -> Any:
@@ -53,13 +55,13 @@ def before_calls(
 
         return observed
 
-    return replaced(owner, name, observing)
+    return patched(owner, name, observing)
 
 
 def after_calls(
     owner: Any, name: str, observe: Callable[[Any], None]
 ) -> AbstractContextManager[None]:
-    """Tells of each object whose method has returned."""
+    """Calls `observe` with the instance after each call of a method."""
 
     def observing(original: Callable[..., Any]) -> Callable[..., Any]:
         def observed(self: object, *args: Any, **kwargs: Any) -> Any:
@@ -69,10 +71,10 @@ def after_calls(
 
         return observed
 
-    return replaced(owner, name, observing)
+    return patched(owner, name, observing)
 
 
-class OnImport(MetaPathFinder):
+class ImportHook(MetaPathFinder):
     """Calls a function as soon as its package has been imported."""
 
     def __init__(self, waiting: dict[str, Callable[[], None]]) -> None:
@@ -88,10 +90,10 @@ class OnImport(MetaPathFinder):
         if spec and spec.loader:
             run = spec.loader.exec_module
 
-            def run_and_tell(module: ModuleType) -> None:
+            def run_and_notify(module: ModuleType) -> None:
                 run(module)
-                if module.__name__ == name and (tell := self._waiting.pop(name, None)):
-                    tell()
+                if module.__name__ == name and (notify := self._waiting.pop(name, None)):
+                    notify()
 
-            spec.loader.exec_module = run_and_tell  # type: ignore[method-assign]
+            spec.loader.exec_module = run_and_notify  # type: ignore[method-assign]
         return spec

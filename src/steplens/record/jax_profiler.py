@@ -10,45 +10,49 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
-from steplens.core.recording import Options
-from steplens.record.facts import launched_as
+from steplens.core.recording import RecordOptions
+from steplens.record.environment import launcher_rank
 from steplens.record.folder import JAX_SUFFIX
 from steplens.record.hooks import before_calls
-from steplens.record.messages import harmlessly
-from steplens.record.session import Listener
+from steplens.record.messages import log_errors
+from steplens.record.session import StepListener
 
 # A function that is given none of its own results is the step once it has run this often.
 _CALLS_WITHOUT_STATE = 20
 # Fewer numbers than this, in one or two arrays, are keys or a counter and not a model.
-_SMALLEST_STATE = 16
+_MIN_STATE_SIZE = 16
 
 
 class JaxProfiler:
-    suffix, lead_in = JAX_SUFFIX, 0
+    suffix = JAX_SUFFIX
+    warmup_steps = 0
 
     def __init__(self) -> None:
         self._jax: Any = sys.modules["jax"]
         self._annotation = self._jax.profiler.StepTraceAnnotation
-        self._open, self._step = ExitStack(), ExitStack()
-        self._scratch, self._number = "", 0
-        self.is_marking = self.is_acting = False
+        self._open = ExitStack()
+        self._step = ExitStack()
+        self._scratch = ""
+        self._number = 0
+        self.is_marking = self.is_own_call = False
         self.marks_steps = True
         """False if the script has markers of its own."""
         self.calls = 0
-        """Of the compiled functions that are watched."""
+        """The number of calls to jitted functions since the monitor last read it."""
 
-    def place(self) -> tuple[int, int | None]:
+    def rank_and_world_size(self) -> tuple[int, int | None]:
         count = self._jax.process_count()
-        return (self._jax.process_index(), count) if count > 1 else launched_as()
+        return (self._jax.process_index(), count) if count > 1 else launcher_rank()
 
-    def start(self, options: Options, first_step: int) -> None:
-        profiler, extras = self._jax.profiler, {}
+    def start(self, options: RecordOptions, first_step: int) -> None:
+        profiler = self._jax.profiler
+        extras = {}
         if hasattr(profiler, "ProfileOptions"):
             extras["profiler_options"] = profiler.ProfileOptions()
             extras["profiler_options"].python_tracer_level = int(options.stacks)
         self.drain()
         self._scratch = self._open.enter_context(tempfile.TemporaryDirectory())
-        with self._acting():
+        with self._own_call():
             profiler.start_trace(self._scratch, **extras)
         self._number = first_step
         self.next_step()
@@ -68,13 +72,13 @@ class JaxProfiler:
         with self._open:
             self.end_step()
             self.drain()
-            with self._acting():
+            with self._own_call():
                 self._jax.profiler.stop_trace()
             trace = next(Path(self._scratch).rglob(f"*{JAX_SUFFIX}"))
             return Path(shutil.move(trace, scratch))
 
     def cancel(self) -> None:
-        with self._open, self._acting():
+        with self._open, self._own_call():
             self._step.close()
             self._jax.profiler.stop_trace()
 
@@ -82,12 +86,12 @@ class JaxProfiler:
         act()
 
     @contextmanager
-    def _acting(self) -> Iterator[None]:
-        self.is_acting = True
+    def _own_call(self) -> Iterator[None]:
+        self.is_own_call = True
         try:
             yield
         finally:
-            self.is_acting = False
+            self.is_own_call = False
 
     def drain(self) -> bool:
         for array in self._jax.live_arrays():
@@ -108,12 +112,13 @@ class JaxProfiler:
         }
 
 
-class _Compiled:
-    """Stands in for a compiled function, to hear of its calls."""
+class _JitProxy:
+    """Wraps a jitted function and reports its calls."""
 
     def __init__(self, function: Any, call: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._call = function, call
+        self._function = function
+        self._call = call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._function, args, kwargs)
@@ -128,11 +133,12 @@ class _Compiled:
         return self._function.__reduce__()
 
 
-class _Observed:
-    """Stands in for a lock, to hear of it being taken."""
+class _LockProxy:
+    """Wraps a lock and reports each time that it is acquired."""
 
     def __init__(self, lock: Any, observe: Callable[[], None]) -> None:
-        self._lock, self._observe = lock, observe
+        self._lock = lock
+        self._observe = observe
 
     def __enter__(self) -> None:
         self._observe()
@@ -142,11 +148,13 @@ class _Observed:
         self._lock.__exit__(*error)
 
 
-class _Steps:
-    """The step is the function that is given its own last result, as a model's state is."""
+class _StepFinder:
+    """Finds the step: the function that is passed its own last result, the model's state."""
 
-    def __init__(self, session: Listener, profiler: JaxProfiler) -> None:
-        self._session, self._profiler, self._jax = session, profiler, sys.modules["jax"]
+    def __init__(self, session: StepListener, profiler: JaxProfiler) -> None:
+        self._session = session
+        self._profiler = profiler
+        self._jax = sys.modules["jax"]
         self._results: dict[int, tuple[set[int], int]] = {}
         self._chosen: object = None
 
@@ -154,20 +162,21 @@ class _Steps:
         self._profiler.calls += 1
         if self._session.is_over or not self._profiler.marks_steps:
             return function(*args, **kwargs)
-        is_traced, is_seeking = True, self._chosen is None
-        with harmlessly("find the steps"):
+        is_traced = True
+        is_seeking = self._chosen is None
+        with log_errors("find the steps"):
             is_traced = (is_seeking or function is self._chosen) and self._before(
                 function, args, kwargs
             )
         result = function(*args, **kwargs)
         if self._chosen is None and not is_traced:
-            with harmlessly("find the steps"):
+            with log_errors("find the steps"):
                 calls = self._results.get(id(function), ((), 0))[1]
                 self._results[id(function)] = self._state(result), calls + 1
         return result
 
     def _before(self, function: Any, args: Any, kwargs: Any) -> bool:
-        """True if the call is only being traced, inside another function."""
+        """Counts a step if this call starts one. Returns True if JAX is only tracing the call."""
         leaves = self._jax.tree_util.tree_leaves((args, kwargs))
         if any(isinstance(leaf, self._jax.core.Tracer) for leaf in leaves):
             return True
@@ -182,18 +191,21 @@ class _Steps:
 
     def _state(self, result: object) -> set[int]:
         arrays = [each for each in self._jax.tree_util.tree_leaves(result) if hasattr(each, "size")]
-        is_model = sum(each.size for each in arrays) >= _SMALLEST_STATE or len(arrays) > 2
+        is_model = sum(each.size for each in arrays) >= _MIN_STATE_SIZE or len(arrays) > 2
         return set(map(id, arrays)) if is_model else set()
 
 
-def watch(session: Listener, profiler: JaxProfiler, undo: ExitStack, is_early: bool) -> None:
-    """Functions can be watched only if this `is_early`: before the script has compiled any."""
+def install_hooks(
+    session: StepListener, profiler: JaxProfiler, undo: ExitStack, is_early: bool
+) -> None:
+    """Reports steps to `session`. Wraps `jax.jit` only if `is_early`: before the script runs."""
     jax: Any = sys.modules["jax"]
-    steps = _Steps(session, profiler)
+    steps = _StepFinder(session, profiler)
 
     def on_marker() -> None:
         if not profiler.is_marking:
-            is_first, profiler.marks_steps = profiler.marks_steps, False
+            is_first = profiler.marks_steps
+            profiler.marks_steps = False
             if not is_first:
                 session.tick(profiler)
 
@@ -202,7 +214,7 @@ def watch(session: Listener, profiler: JaxProfiler, undo: ExitStack, is_early: b
         def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
             made = compile_(*args, **kwargs)
             # Called with options alone, it gives a decorator.
-            return _Compiled(made, steps.call) if args or "fun" in kwargs else watched(made)
+            return _JitProxy(made, steps.call) if args or "fun" in kwargs else watched(made)
 
         return compile_and_watch
 
@@ -210,6 +222,9 @@ def watch(session: Listener, profiler: JaxProfiler, undo: ExitStack, is_early: b
     # However a script came by `start_trace`, that first takes this lock.
     state = sys.modules["jax._src.profiler"]._profile_state
     undo.callback(setattr, state, "lock", state.lock)
-    state.lock = _Observed(state.lock, lambda: None if profiler.is_acting else session.give_way())
+    state.lock = _LockProxy(
+        state.lock, lambda: None if profiler.is_own_call else session.yield_to_user_profiler()
+    )
     if is_early:
-        jax.jit, jax.pmap = watched(jax.jit), watched(jax.pmap)
+        jax.jit = watched(jax.jit)
+        jax.pmap = watched(jax.pmap)

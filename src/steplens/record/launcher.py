@@ -1,4 +1,4 @@
-"""Runs a job unchanged, with every Python process in it watched."""
+"""Runs a job's command, with steplens's start-up hook in each of its Python processes."""
 
 import os
 import signal
@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from steplens.core.errors import SteplensError, os_reason
-from steplens.record.claims import reply_variable
+from steplens.record.folder import reply_variable
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
-_PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+_FORWARDED_SIGNALS = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_KEYBOARD_SIGNALS = ("SIGINT", "SIGQUIT")
 
 
 def launch(
@@ -37,10 +37,10 @@ def _run(command: Sequence[str], variables: dict[str, str]) -> int:
 
     def pass_on(number: int, _: object) -> None:
         # A terminal sends these to the job itself, and twice would mean "at once".
-        if signal.Signals(number).name not in _FROM_THE_KEYBOARD or not _is_in_foreground():
+        if signal.Signals(number).name not in _KEYBOARD_SIGNALS or not _is_in_foreground():
             job.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    numbers = [getattr(signal, name) for name in _FORWARDED_SIGNALS if hasattr(signal, name)]
     before = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         return job.wait()
@@ -56,11 +56,14 @@ def _is_in_foreground() -> bool:
     return False
 
 
-def end_like(status: int) -> int:
-    """Dies of the signal that the job died of, so that a scheduler sees the same."""
+def exit_with_status(status: int) -> int:
+    """Returns the job's exit code, or dies of the same signal, so a scheduler sees no change."""
     if status < 0:
         sys.stdout.flush()
         with suppress(OSError, ValueError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status if status >= 0 else 128 - status
+
+
+end_like = exit_with_status  # FORWARD  # fmt: skip  # isort: skip

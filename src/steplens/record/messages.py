@@ -1,4 +1,4 @@
-"""What the job's stderr is told."""
+"""Messages on the job's stderr, and the guard that keeps our errors out of the job."""
 
 import os
 import re
@@ -13,12 +13,12 @@ _SECRET_NAME = re.compile(r"token|secret|passw|credential|(^|_)key($|_)", re.IGN
 _CREDENTIAL = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=\?)[\w.-]+=[^\s'\"]+|(?<=Bearer )\S+")
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     print(f"steplens: {message}", file=sys.stderr, flush=True)
 
 
-def one_line(error: BaseException) -> str:
-    """Without credentials, since it is stored in a folder that others may read."""
+def describe_error(error: BaseException) -> str:
+    """One line about an error. Credentials are removed, since it is stored where others read."""
     line = f"{type(error).__name__}: {error}".partition("\n")[0]
     for name, value in os.environ.items():
         if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name):
@@ -28,9 +28,12 @@ def one_line(error: BaseException) -> str:
 
 
 @contextmanager
-def harmlessly(what: str) -> Iterator[None]:
-    """No failure to record may break the job."""
+def log_errors(what: str) -> Iterator[None]:
+    """Logs any exception as "could not `what`" and suppresses it, so that the job goes on."""
     try:
         yield
     except Exception as error:
-        say(f"could not {what} ({one_line(error)}); the job carries on")
+        log(f"could not {what} ({describe_error(error)}); the job carries on")
+
+
+say = log  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""The two ways in: a context manager, and the start of a process under `steplens record`."""
+"""Entry points: the `Recorder` context manager, and the start-up hook of `steplens record`."""
 
 import atexit
 import os
@@ -10,15 +10,15 @@ from typing import Any, Literal, Self
 
 from steplens.core.errors import SteplensError, one_of
 from steplens.core.numbers import Numbers, NumberSet
-from steplens.core.recording import Options
+from steplens.core.recording import RecordOptions
 from steplens.record import jax_profiler, torch_profiler
-from steplens.record.hooks import OnImport
-from steplens.record.messages import harmlessly
-from steplens.record.session import Profiler, Session
+from steplens.record.hooks import ImportHook
+from steplens.record.messages import log_errors
+from steplens.record.session import Profiler, RecordingSession
 
 FRAMEWORKS: dict[str, tuple[Any, Any]] = {
-    "torch": (torch_profiler.TorchProfiler, torch_profiler.watch),
-    "jax": (jax_profiler.JaxProfiler, jax_profiler.watch),
+    "torch": (torch_profiler.TorchProfiler, torch_profiler.install_hooks),
+    "jax": (jax_profiler.JaxProfiler, jax_profiler.install_hooks),
 }
 
 
@@ -38,27 +38,30 @@ class Recorder:
         self,
         output: str | os.PathLike[str],
         *,
-        steps: int = Options.steps,
-        warmup: int = Options.warmup,
+        steps: int = RecordOptions.steps,
+        warmup: int = RecordOptions.warmup,
         rank: Numbers = None,
-        shapes: bool = Options.shapes,
-        stacks: bool = Options.stacks,
-        memory: bool = Options.memory,
+        shapes: bool = RecordOptions.shapes,
+        stacks: bool = RecordOptions.stacks,
+        memory: bool = RecordOptions.memory,
         framework: Literal["torch", "jax"] | None = None,
     ) -> None:
-        folder, ranks = str(Path(output).expanduser().absolute()), NumberSet.of(rank)
+        folder = str(Path(output).expanduser().absolute())
+        ranks = NumberSet.of(rank)
         listed = None if ranks is None else str(ranks)
-        self._options = Options(folder, steps, warmup, listed, shapes, stacks, memory)
+        self._options = RecordOptions(folder, steps, warmup, listed, shapes, stacks, memory)
         if len(loaded := loaded_frameworks(framework)) != 1:
             raise SteplensError("import torch or jax first; with both, choose with framework=")
-        self._framework, self._watching = loaded[0], ExitStack()
-        self._running: tuple[Session, Profiler] | None = None
+        self._framework = loaded[0]
+        self._watching = ExitStack()
+        self._running: tuple[RecordingSession, Profiler] | None = None
         self._is_manual = False
 
     def __enter__(self) -> Self:
-        with harmlessly("record"):
+        with log_errors("record"):
             new, watch = FRAMEWORKS[self._framework]
-            self._running, self._is_manual = (Session(self._options), new()), False
+            self._running = (RecordingSession(self._options), new())
+            self._is_manual = False
             watch(*self._running, self._watching, is_early=False)
         return self
 
@@ -69,7 +72,7 @@ class Recorder:
             if not self._is_manual:
                 self._watching.close()
                 self._is_manual = True
-                session.count_afresh()
+                session.reset_steps()
             session.tick(profiler)
 
     def __exit__(self, *_: object) -> None:
@@ -81,14 +84,15 @@ class Recorder:
 
 
 def watch_this_process() -> None:
-    """Does nothing until the process imports a framework."""
-    session, kept = Session(Options.from_environment()), ExitStack()
+    """Installs the hooks once this process imports PyTorch or JAX."""
+    session = RecordingSession(RecordOptions.from_environment())
+    kept = ExitStack()
 
     def watch(name: str) -> None:
-        with harmlessly("find the steps"):
+        with log_errors("find the steps"):
             new, watch = FRAMEWORKS[name]
             watch(session, new(), kept, is_early=True)
             # Handlers run last first, so this comes before the framework shuts down.
             atexit.register(session.close)
 
-    sys.meta_path.insert(0, OnImport({name: partial(watch, name) for name in FRAMEWORKS}))
+    sys.meta_path.insert(0, ImportHook({name: partial(watch, name) for name in FRAMEWORKS}))

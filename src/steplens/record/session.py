@@ -11,23 +11,28 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
-from steplens.core.recording import COLLECTION, Options
+from steplens.core.recording import GC_ANNOTATION, RecordOptions
 from steplens.core.units import SECOND, format_time, plural
-from steplens.record.claims import Claim, claim_folder
-from steplens.record.facts import settings
-from steplens.record.folder import set_aside, store_facts, store_trace
-from steplens.record.messages import harmlessly, say
+from steplens.record.environment import job_settings
+from steplens.record.folder import (
+    FolderClaim,
+    archive_earlier,
+    claim_folder,
+    store_metadata,
+    store_trace,
+)
+from steplens.record.messages import log, log_errors
 
-_LONG_EXPORT = 10 * SECOND
+_LONG_EXPORT_NS = 10 * SECOND
 
 
 class Profiler(Protocol):
     suffix: str
-    lead_in: int
-    """Steps that it must run for before it records."""
+    warmup_steps: int
+    """The number of steps that the profiler runs for before it records."""
 
-    def place(self) -> tuple[int, int | None]: ...
-    def start(self, options: Options, first_step: int) -> None: ...
+    def rank_and_world_size(self) -> tuple[int, int | None]: ...
+    def start(self, options: RecordOptions, first_step: int) -> None: ...
     def next_step(self) -> None: ...
     def end_step(self) -> None:
         """Closes the last step's marker, so that the wait for its work is no part of it."""
@@ -44,16 +49,16 @@ class Profiler(Protocol):
     def settings(self) -> dict[str, object]: ...
 
 
-class Listener(Protocol):
-    """Whoever is told of a script's steps."""
+class StepListener(Protocol):
+    """Receives a script's steps: a recording session or a monitor."""
 
     is_over: bool
 
     def tick(self, profiler: Profiler, steps: int = 1) -> None: ...
-    def give_way(self) -> None: ...
+    def yield_to_user_profiler(self) -> None: ...
 
 
-class CollectionMarks:
+class GcAnnotations:
     """Shows garbage collections in a running profile, until it is closed."""
 
     def __init__(self, profiler: Profiler) -> None:
@@ -67,48 +72,53 @@ class CollectionMarks:
     def _mark(self, phase: str, _: object) -> None:
         with suppress(Exception):
             if phase == "start":
-                self._collecting.append(self._profiler.span(COLLECTION))
+                self._collecting.append(self._profiler.span(GC_ANNOTATION))
                 self._collecting[-1].__enter__()
             elif self._collecting:
                 self._collecting.pop().__exit__(None, None, None)
 
 
-class Session:
+class RecordingSession:
     """One process's recording. `tick` is called at the end of every step.
 
     Steps are timed in three stretches: before, during and after the profile. Where the host runs
     ahead, it waits for the device at both ends of a stretch and nowhere between.
     """
 
-    def __init__(self, options: Options) -> None:
-        self.options, self.is_over = options, False
-        self._pid, self._ticks = os.getpid(), 0
+    def __init__(self, options: RecordOptions) -> None:
+        self.options = options
+        self.is_over = False
+        self._pid = os.getpid()
+        self._ticks = 0
         self._profiler: Profiler | None = None
         self._times: dict[str, list[int]] = {"before": [], "during": [], "after": []}
         self._facts: dict[str, Any] | None = None
         self._has_saved = False
         self._runs_ahead = False
-        self._claim: Claim | None = None
+        self._claim: FolderClaim | None = None
 
     def tick(self, profiler: Profiler, steps: int = 1) -> None:
-        """`steps` is how many have ended since the last call."""
+        """Advances the recording by the `steps` that have ended since the last call."""
         if self.is_over:
             return
         if os.getpid() != self._pid:
             # A forked worker of a loader has no steps; one of a launcher is a rank of its own.
-            self.is_over, self._pid = bool(self._ticks), os.getpid()
-        was_over, self.is_over = self.is_over, True
-        with harmlessly("record"):
+            self.is_over = bool(self._ticks)
+            self._pid = os.getpid()
+        was_over = self.is_over
+        self.is_over = True
+        with log_errors("record"):
             self._ticks += steps
             self.is_over = was_over or self._advance(profiler)
         if self.is_over and self._profiler:
             self.close()
 
-    def count_afresh(self) -> None:
-        """For when the steps so far were not the ones meant. A recording of them is replaced."""
-        profiler, self._profiler = self._profiler, None
+    def reset_steps(self) -> None:
+        """Starts counting again when the script marks its own steps, replacing what is recorded."""
+        profiler = self._profiler
+        self._profiler = None
         if profiler:
-            with harmlessly("record"):
+            with log_errors("record"):
                 self._marks.close()
                 profiler.cancel()
         if self._facts:
@@ -118,7 +128,7 @@ class Session:
         self._times = {when: [] for when in self._times}
 
     def _advance(self, profiler: Profiler) -> bool:
-        """True when there is nothing more to do."""
+        """Handles the end of one step. Returns True when the recording is finished."""
         options = self.options
         if self._facts:
             after = self._times["after"]
@@ -130,20 +140,20 @@ class Session:
         if not self._profiler:
             return self._warm_up(profiler)
         during = self._times["during"]
-        if self._ticks >= profiler.lead_in + options.steps:
+        if self._ticks >= profiler.warmup_steps + options.steps:
             profiler.end_step()
             during.append(self._now(profiler, drain=True))
             self._save()
         else:
             # The profiler waits for the device before its first step, and only then.
             profiler.next_step()
-            if self._ticks >= profiler.lead_in:
+            if self._ticks >= profiler.warmup_steps:
                 during.append(time.perf_counter_ns())
         return False
 
     def _warm_up(self, profiler: Profiler) -> bool:
         """Starts the profiler when it is time. True if this rank is not recorded."""
-        rank, world_size = profiler.place()
+        rank, world_size = profiler.rank_and_world_size()
         is_due = self._ticks >= self.options.warmup
         if not self.options.wants(rank):
             return is_due
@@ -154,12 +164,12 @@ class Session:
         if not self._claim:
             self._claim = claim_folder(Path(self.options.output), "record", rank, world_size)
             if self._claim.is_first:
-                set_aside(self._claim.folder)
+                archive_earlier(self._claim.folder)
         profiler.start(self.options, self._ticks)
         self._profiler = profiler
         self._ticks = 0
-        self._marks = CollectionMarks(profiler)
-        if not profiler.lead_in:
+        self._marks = GcAnnotations(profiler)
+        if not profiler.warmup_steps:
             self._times["during"].append(time.perf_counter_ns())
         return False
 
@@ -169,23 +179,24 @@ class Session:
         return time.perf_counter_ns()
 
     def release(self) -> None:
-        """Leaves the folder to the next recording."""
+        """Releases the claim on the folder."""
         if self._claim:
             self._claim.release()
 
-    def give_way(self) -> None:
-        """Only one profiler can run, and the job's own comes first."""
+    def yield_to_user_profiler(self) -> None:
+        """Stops our profiler because the job starts its own; only one can run at a time."""
         if not (self.is_over or self._profiler or self._facts):
             self.is_over = True
-            say("nothing was recorded: the job runs a profiler of its own")
+            log("nothing was recorded: the job runs a profiler of its own")
         self.close()
 
     def close(self, if_no_steps: str | None = None) -> None:
-        """Keeps what there is."""
+        """Saves what was recorded, or logs why there is nothing."""
         if os.getpid() != self._pid:
             return
-        was_over, self.is_over = self.is_over, True
-        with harmlessly("save the recording"):
+        was_over = self.is_over
+        self.is_over = True
+        with log_errors("save the recording"):
             if self._profiler:
                 self._profiler.end_step()
                 self._drop_launch_times("during")
@@ -196,33 +207,35 @@ class Session:
             elif not was_over and (if_no_steps or self._ticks):
                 steps = plural(self._ticks, "step")
                 short = f"the job ended after {steps}, in warm-up; lower --warmup"
-                say(f"nothing was recorded: {short if self._ticks else if_no_steps}")
+                log(f"nothing was recorded: {short if self._ticks else if_no_steps}")
 
     def _drop_launch_times(self, stretch: str) -> None:
-        """When a job ends inside a stretch, nobody knows when the work of its last step ended."""
+        """Drops the times of a stretch that the job cut short: its last device work is untimed."""
         if self._runs_ahead:
             self._times[stretch].clear()
 
     def _save(self) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         assert profiler and self._claim
         self._marks.close()
-        (rank, world_size), started = profiler.place(), time.perf_counter_ns()
+        (rank, world_size) = profiler.rank_and_world_size()
+        started = time.perf_counter_ns()
         path = self._claim.folder / f"rank{rank}{profiler.suffix}"
         with tempfile.TemporaryDirectory() as scratch:
             trace = profiler.stop(Path(scratch))
             if not self._has_saved:
-                set_aside(path.parent, str(rank))
+                archive_earlier(path.parent, str(rank))
             store_trace(trace, path)
             self._has_saved = True
         export_ns = time.perf_counter_ns() - started
-        steps = max(self._ticks - profiler.lead_in, 0)
+        steps = max(self._ticks - profiler.warmup_steps, 0)
         self._facts = {"rank": rank, "world_size": world_size}
-        self._facts |= {"settings": settings(profiler.settings()), "export_ns": export_ns}
+        self._facts |= {"settings": job_settings(profiler.settings()), "export_ns": export_ns}
         self._write_facts()
-        advice = "; record fewer --steps to shorten that" if export_ns > _LONG_EXPORT else ""
+        advice = "; record fewer --steps to shorten that" if export_ns > _LONG_EXPORT_NS else ""
         took = format_time(export_ns)
-        say(f"recorded {plural(steps, 'step')} to {path}; writing took {took}{advice}")
+        log(f"recorded {plural(steps, 'step')} to {path}; writing took {took}{advice}")
 
     def _write_facts(self) -> None:
         assert self._facts and self._claim
@@ -237,7 +250,7 @@ class Session:
             figures["profiled_step_ns"] = statistics.median_low(lengths["during"])
             # Noise makes some steps slow, and a profiler's overhead all of them.
             figures["quickest_profiled_step_ns"] = min(lengths["during"])
-        store_facts(self._claim.folder, self._facts | figures)
+        store_metadata(self._claim.folder, self._facts | figures)
 
     def _lengths(self, times: list[int]) -> list[int]:
         """Each step of a stretch, or only their mean if the times inside it are of launches."""

@@ -8,15 +8,15 @@ from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from steplens.core.recording import Options
-from steplens.record.facts import launched_as
+from steplens.core.recording import RecordOptions
+from steplens.record.environment import launcher_rank
 from steplens.record.folder import TORCH_SUFFIX
-from steplens.record.hooks import Cycle, after_calls, before_calls
-from steplens.record.session import Listener
+from steplens.record.hooks import CallCycle, after_calls, before_calls
+from steplens.record.session import StepListener
 
 
-def working_device(cuda: Any) -> int:
-    """A script may put its tensors on its rank's GPU without making that the current one."""
+def active_device(cuda: Any) -> int:
+    """The index of the GPU that holds this rank's tensors, which may not be the current one."""
 
     def held(index: int) -> int:
         stats = cuda.memory_stats_as_nested_dict(index)
@@ -27,29 +27,33 @@ def working_device(cuda: Any) -> int:
 
 
 class TorchProfiler:
-    suffix, lead_in = TORCH_SUFFIX, 1
+    suffix = TORCH_SUFFIX
+    warmup_steps = 1
 
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
         self._profile: Any = None
         self.is_starting = False
 
-    def place(self) -> tuple[int, int | None]:
+    def rank_and_world_size(self) -> tuple[int, int | None]:
         distributed = self._torch.distributed
         if distributed.is_available() and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
-        return launched_as()
+        return launcher_rank()
 
-    def start(self, options: Options, first_step: int) -> None:
-        torch, profiler = self._torch, self._torch.profiler
+    def start(self, options: RecordOptions, first_step: int) -> None:
+        torch = self._torch
+        profiler = self._torch.profiler
         if torch.autograd._profiler_enabled():
             raise RuntimeError("the job runs a profiler of its own")
-        extras, self.is_starting, self._thread = {}, True, get_ident()
+        extras = {}
+        self.is_starting = True
+        self._thread = get_ident()
         with suppress(AttributeError, TypeError):
             if torch.cuda.is_initialized():
                 config = profiler._ExperimentalConfig(enable_cuda_sync_events=True)
                 extras["experimental_config"] = config
-        on_gpu = [profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
+        on_gpu = [profiler.ProfilerActivity.CUDA] if torch.cuda.is_initialized() else []
         actions = profiler.ProfilerAction
         self._profile = profiler.profile(
             activities=[profiler.ProfilerActivity.CPU, *on_gpu],
@@ -82,25 +86,28 @@ class TorchProfiler:
         # The job's own next call will raise a device's error, with the right traceback.
         with suppress(RuntimeError):
             if not cuda.is_current_stream_capturing():
-                cuda.synchronize(working_device(cuda))
+                cuda.synchronize(active_device(cuda))
         return True
 
     def stop(self, scratch: Path) -> Path:
         self.end_step()
         # The profiler itself waits only for the current device, which need not be the job's.
         self.drain()
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         profile.stop()
         profile.export_chrome_trace(str(trace := scratch / "trace.json"))
         return trace
 
     def cancel(self) -> None:
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         profile.stop()
 
     def interrupt(self, act: Callable[[], None]) -> None:
-        """At the next call of a module in the profiled thread, since only that can stop it."""
-        torch, profile = self._torch, self._profile
+        """Calls `act` at the next module call in the profiled thread, which alone can stop it."""
+        torch = self._torch
+        profile = self._profile
 
         def before_module(*_: object) -> None:
             if torch.compiler.is_dynamo_compiling():
@@ -142,20 +149,25 @@ class TorchProfiler:
         return found
 
 
-def watch(session: Listener, profiler: TorchProfiler, undo: ExitStack, is_early: bool) -> None:
+def install_hooks(
+    session: StepListener, profiler: TorchProfiler, undo: ExitStack, is_early: bool
+) -> None:
     """A step ends with its optimizer's. With none, the next batch or the model's call ends one.
 
     That there is none can be known only if this `is_early`: before the script has begun.
     """
     torch: Any = sys.modules["torch"]
-    optimizers, models = Cycle(), Cycle()
+    optimizers = CallCycle()
+    models = CallCycle()
     batches: list[bool] = []
-    fallbacks, calls = undo.enter_context(ExitStack()), undo.enter_context(ExitStack())
+    fallbacks = undo.enter_context(ExitStack())
+    calls = undo.enter_context(ExitStack())
 
-    is_compiling, has_optimizer = torch.compiler.is_dynamo_compiling, False
+    is_compiling = torch.compiler.is_dynamo_compiling
+    has_optimizer = False
 
     def on_model(model: object) -> None:
-        if not session.is_over and (ended := models.see(id(model))):
+        if not session.is_over and (ended := models.record_call(id(model))):
             session.tick(profiler, ended)
 
     def on_update(optimizer: object, *_: object) -> None:
@@ -168,13 +180,13 @@ def watch(session: Listener, profiler: TorchProfiler, undo: ExitStack, is_early:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             graphs.note_update(optimizer)
         else:
-            on_turn(_turn_of(optimizer))
+            on_update_key(_update_key(optimizer))
 
-    def on_turn(turn: Hashable) -> None:
-        if not session.is_over and (ended := optimizers.see(turn)):
+    def on_update_key(key: Hashable) -> None:
+        if not session.is_over and (ended := optimizers.record_call(key)):
             session.tick(profiler, ended)
 
-    graphs = _GraphedUpdates(torch.cuda.CUDAGraph, on_turn, undo)
+    graphs = _GraphedUpdates(torch.cuda.CUDAGraph, on_update_key, undo)
 
     def without_fallbacks(*_: object) -> None:
         fallbacks.close()
@@ -188,7 +200,7 @@ def watch(session: Listener, profiler: TorchProfiler, undo: ExitStack, is_early:
 
     def on_other_profiler(*_: object) -> None:
         if not profiler.is_starting:
-            session.give_way()
+            session.yield_to_user_profiler()
 
     hooks = sys.modules["torch.optim.optimizer"]
     undo.callback(hooks.register_optimizer_step_post_hook(on_update).remove)
@@ -203,11 +215,11 @@ def watch(session: Listener, profiler: TorchProfiler, undo: ExitStack, is_early:
         undo.enter_context(before_calls(torch.optim.Optimizer, "__init__", without_fallbacks))
         iterator = torch.utils.data.dataloader._BaseDataLoaderIter
         fallbacks.enter_context(before_calls(iterator, "__next__", on_batch))
-        _watch_models(torch, on_model, calls, session)
+        _hook_models(torch, on_model, calls, session)
 
 
-def _turn_of(optimizer: Any) -> Hashable:
-    """DeepSpeed's ZeRO steps one optimizer several times, with another flat group in it each."""
+def _update_key(optimizer: Any) -> Hashable:
+    """Identifies an update. ZeRO steps one optimizer several times, on another group each."""
     for group in optimizer.param_groups:
         if group["params"]:
             return id(optimizer), group["params"][0].shape
@@ -217,29 +229,34 @@ def _turn_of(optimizer: Any) -> Hashable:
 class _GraphedUpdates:
     """An update that was captured in a CUDA graph happens whenever that graph is replayed."""
 
-    def __init__(self, graph_type: type, on_turn: Callable[[Hashable], None], undo: ExitStack):
-        self._graph_type, self._on_turn, self._undo = graph_type, on_turn, undo
+    def __init__(
+        self, graph_type: type, on_update_key: Callable[[Hashable], None], undo: ExitStack
+    ):
+        self._graph_type = graph_type
+        self._on_update_key = on_update_key
+        self._undo = undo
         self._capturing: list[Hashable] = []
-        self._turns: WeakKeyDictionary[object, list[Hashable]] | None = None
+        self._keys: WeakKeyDictionary[object, list[Hashable]] | None = None
 
     def note_update(self, optimizer: object) -> None:
-        self._capturing.append(_turn_of(optimizer))
-        if self._turns is None:
-            self._turns = turns = WeakKeyDictionary[object, list[Hashable]]()
+        self._capturing.append(_update_key(optimizer))
+        if self._keys is None:
+            self._keys = keys = WeakKeyDictionary[object, list[Hashable]]()
 
             def on_captured(graph: object) -> None:
-                turns[graph], self._capturing = self._capturing, []
+                keys[graph] = self._capturing
+                self._capturing = []
 
             def on_replayed(graph: object) -> None:
-                for turn in turns.get(graph, ()):
-                    self._on_turn(turn)
+                for key in keys.get(graph, ()):
+                    self._on_update_key(key)
 
             self._undo.enter_context(after_calls(self._graph_type, "capture_end", on_captured))
             self._undo.enter_context(after_calls(self._graph_type, "replay", on_replayed))
 
 
-def _watch_models(
-    torch: Any, on_call: Callable[[object], None], undo: ExitStack, session: Listener
+def _hook_models(
+    torch: Any, on_call: Callable[[object], None], undo: ExitStack, session: StepListener
 ) -> None:
     depth = [0]
 

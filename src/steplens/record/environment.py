@@ -1,0 +1,64 @@
+"""The job's rank and settings. Only listed settings are stored, as the rest may be secrets."""
+
+import os
+import platform
+import socket
+import sys
+from pathlib import Path
+
+# Where launchers put them, the innermost first: mpirun passes a batch script's Slurm rank on to
+# all its processes. SLURM_NTASKS is the allocation's, also for a process that runs alone.
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_PACKAGES = """
+    torch jax jaxlib triton flash_attn transformer_engine transformers deepspeed lightning
+    accelerate flax optax numpy
+"""
+_VARIABLES = """
+    OMP_NUM_THREADS MKL_NUM_THREADS CUDA_LAUNCH_BLOCKING CUDA_DEVICE_MAX_CONNECTIONS
+    CUDA_MODULE_LOADING NVIDIA_TF32_OVERRIDE PYTORCH_CUDA_ALLOC_CONF PYTORCH_ALLOC_CONF
+    PYTORCH_NO_CUDA_MEMORY_CACHING NCCL_ALGO NCCL_PROTO NCCL_IB_DISABLE NCCL_P2P_DISABLE
+    NCCL_P2P_LEVEL NCCL_NET_GDR_LEVEL NCCL_NVLS_ENABLE NCCL_BUFFSIZE NCCL_MIN_NCHANNELS
+    NCCL_MAX_NCHANNELS TORCH_NCCL_AVOID_RECORD_STREAMS TORCH_NCCL_HIGH_PRIORITY
+    XLA_PYTHON_CLIENT_PREALLOCATE XLA_PYTHON_CLIENT_MEM_FRACTION JAX_ENABLE_X64
+"""
+_MAX_VALUE_LENGTH = 200
+
+
+def launcher_rank() -> tuple[int, int | None]:
+    """The rank and the world size from the launcher's variables; `(0, None)` without one."""
+    for rank, size in zip(_RANK_VARIABLES, _SIZE_VARIABLES, strict=True):
+        if os.environ.get(rank, "").isdecimal():
+            world = os.environ.get(size, "")
+            return int(os.environ[rank]), int(world) if world.isdecimal() else None
+    return 0, None
+
+
+def job_settings(own: dict[str, object]) -> dict[str, str]:
+    """Versions, hardware and listed variables, together with the framework's `own` settings."""
+    loaded = (name for name in _PACKAGES.split() if name in sys.modules)
+    found: dict[str, object] = {
+        "python_version": platform.python_version(),
+        "platform": platform.platform(),
+        "host_name": socket.gethostname(),
+        "cpu": _cpu_model(),
+        "cpu_count": os.cpu_count(),
+        **{f"{name}_version": getattr(sys.modules[name], "__version__", None) for name in loaded},
+        **{name: os.environ.get(name) for name in _VARIABLES.split()},
+        **own,
+    }
+    return {
+        name: str(value)[:_MAX_VALUE_LENGTH] for name, value in found.items() if value is not None
+    }
+
+
+def _cpu_model() -> str | None:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or None)
+
+
+launched_as = launcher_rank  # FORWARD  # fmt: skip  # isort: skip
