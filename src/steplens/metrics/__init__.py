@@ -57,7 +57,7 @@ _HOMES = {
     "render": "_exposition",
     "serve": "_server",
     "share": "_sharing",
-    "snapshot": "_merging",
+    "snapshot": "_exposition",
 }
 
 
