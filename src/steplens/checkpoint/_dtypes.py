@@ -8,51 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steplens.checkpoint._errors import CheckpointError
-from steplens.sharding._dtypes import full_name
+from steplens.core.dtypes import DTYPES, canonical_dtype
 
 Array = NDArray[Any]
 
-SAFETENSORS_NAMES = {
-    "bool": "BOOL",
-    **{f"{kind}{n}": f"{kind[0].upper()}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
-    **{f"float{n}": f"F{n}" for n in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    "float4_e2m1fn_x2": "F4",
-}
-# The others are saved with an untyped storage and their own name.
-TORCH_STORAGES = {
-    "bool": "BoolStorage",
-    "uint8": "ByteStorage",
-    "int8": "CharStorage",
-    "int16": "ShortStorage",
-    "int32": "IntStorage",
-    "int64": "LongStorage",
-    "float16": "HalfStorage",
-    "bfloat16": "BFloat16Storage",
-    "float32": "FloatStorage",
-    "float64": "DoubleStorage",
-    "complex64": "ComplexFloatStorage",
-    "complex128": "ComplexDoubleStorage",
-}
-# NumPy has nothing like these, so their arrays hold the bits.
-_BITS = {"float4_e2m1fn_x2": "uint8", "complex32": "uint32", "bits8": "uint8", "bits16": "uint16"}
-_BITS |= dict.fromkeys(("bits1x8", "bits2x4", "bits4x2"), "uint8")
-_JAX_ONLY = {"int2", "int4", "uint2", "uint4", "float4_e2m1fn"}
-_JAX_ONLY |= {"float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"}
-TORCH_DTYPES = {*SAFETENSORS_NAMES, *TORCH_STORAGES, *_BITS}
-ORBAX_DTYPES = (TORCH_DTYPES | _JAX_ONLY) - {*_BITS, "uint2", "uint4", "float8_e4m3"}
-DTYPES = TORCH_DTYPES | _JAX_ONLY
+SAFETENSORS_NAMES = {name: row.safetensors for name, row in DTYPES.items() if row.safetensors}
+TORCH_STORAGES = {name: row.torch_storage for name, row in DTYPES.items() if row.torch_storage}
+TORCH_DTYPES = {name for name, row in DTYPES.items() if row.only_in != "jax"}
+# NumPy has nothing like these types, so their arrays hold the bits as unsigned integers.
+_OPAQUE = {name for name, row in DTYPES.items() if row.only_in == "torch"}
+ORBAX_DTYPES = set(DTYPES) - _OPAQUE - {"uint2", "uint4", "float8_e4m3"}
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name in _BITS or is_native(name) or name not in DTYPES:
+    if name in _OPAQUE or is_native(name) or name not in DTYPES:
         return carrier(name)
     import ml_dtypes
 
@@ -76,7 +46,7 @@ def carrier(name: str) -> np.dtype[Any]:
     """A type of the same size, enough to move the bytes. Importing ml_dtypes takes a second."""
     if name not in DTYPES:
         raise ValueError(f"unknown dtype {name!r}")
-    return np.dtype(name if is_native(name) else _BITS.get(name, f"u{1 + (name == 'bfloat16')}"))
+    return np.dtype(name if is_native(name) else f"u{DTYPES[name].itemsize}")
 
 
 def itemsize_of(name: str) -> int:
@@ -86,14 +56,14 @@ def itemsize_of(name: str) -> int:
 def dtype_name(dtype: Any) -> str:
     """Of a name, or of NumPy's, PyTorch's, JAX's or TensorFlow's own dtype."""
     named = np.dtype(dtype) if isinstance(dtype, type) else dtype
-    name = full_name(str(getattr(named, "name", named)))
+    name = canonical_dtype(str(getattr(named, "name", named)))
     if name not in DTYPES and name != "string":
         raise CheckpointError(f"{name!r} is no dtype; use one such as float32, bfloat16 or int64")
     return name
 
 
 def is_floating(name: str) -> bool:
-    return "float" in name and name not in _BITS
+    return "float" in name and name not in _OPAQUE
 
 
 def is_inexact(name: str) -> bool:

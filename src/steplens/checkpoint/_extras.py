@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from steplens.checkpoint._dtypes import DTYPES, numpy_dtype, raw_bytes
+from steplens.checkpoint._dtypes import numpy_dtype, raw_bytes
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._model import Value, constant, dotted
+from steplens.core.dtypes import DTYPES
 
 KEY = "steplens"
 VERSION = 1

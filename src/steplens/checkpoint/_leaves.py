@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from steplens.checkpoint._boxes import Box, Shape
-from steplens.checkpoint._dtypes import DTYPES, Array, numpy_dtype
+from steplens.checkpoint._dtypes import Array, numpy_dtype
+from steplens.core.dtypes import DTYPES
 
 
 class Leaf:

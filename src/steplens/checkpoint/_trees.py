@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steplens.checkpoint._dtypes import DTYPES
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import KeyPath
+from steplens.core.dtypes import DTYPES
 from steplens.core.notes import listed
 
 

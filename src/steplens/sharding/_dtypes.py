@@ -6,27 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.dtypes import element_bytes
+from steplens.core.dtypes import canonical_dtype, element_bytes
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 
-SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-SHORT_NAMES |= {"fp8": "float8_e4m3fn", "half": "float16", "double": "float64"}
-SHORT_NAMES |= {"f16": "float16", "f32": "float32", "f64": "float64"}
 _EXACT = re.compile(
     r"(^|[./])step$|_scale_inv$|(^|[._/])(weight|input|activation|[kv])_scale\w*$|absmax\d*$"
 )
 
 
-def full_name(text: str) -> str:
-    """`bfloat16` for `BF16` or `torch.bfloat16`."""
-    name = re.sub(r"^(torch|np|numpy|jnp)\.", "", text.strip().lower())
-    return SHORT_NAMES.get(name, name)
-
-
 def read_dtype(dtype: Any) -> tuple[str, int]:
     """The type's name, and the bytes of one element."""
     if isinstance(dtype, str):
-        dtype = full_name(dtype)
+        dtype = canonical_dtype(dtype)
         if size := element_bytes(dtype):
             return dtype, size
     elif str(dtype).startswith("torch."):

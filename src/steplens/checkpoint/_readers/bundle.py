@@ -27,15 +27,11 @@ from steplens.checkpoint._model import (
 )
 from steplens.checkpoint._readers import sorted_table
 from steplens.checkpoint._storage.folder import Folder
+from steplens.core.dtypes import DTYPES
 from steplens.core.wire import BYTES, FIXED32, VARINT, Message, varint
 
-# Quantized types are their integers.
-DTYPES = dict(enumerate(["float32", "float64", "int32", "uint8", "int16", "int8", "string"], 1))
-DTYPES |= dict(enumerate(["complex64", "int64", "bool", "int8", "uint8", "int32", "bfloat16"], 8))
-DTYPES |= dict(enumerate(["int16", "uint16", "uint16", "complex128", "float16"], 15))
-DTYPES |= dict(enumerate(["uint32", "uint64", "float8_e5m2", "float8_e4m3fn"], 22))
-DTYPES |= dict(enumerate(["float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz"], 26))
-DTYPES |= dict(enumerate(["int4", "uint4", "int2", "uint2", "float4_e2m1fn"], 29))
+_DTYPES_BY_NUMBER = {number: name for name, row in DTYPES.items() for number in row.tensorflow}
+_DTYPES_BY_NUMBER[7] = "string"
 _CRC_FIELD = 6
 _WHAT = "TensorFlow checkpoint index"
 
@@ -61,7 +57,7 @@ class _Bundle:
     def entry(self, key: bytes) -> Entry:
         name, told = key.decode(errors="backslashreplace"), Message(self._table[key])
         shape = sizes(axis.whole(1) for axis in told.message(2).messages(2))
-        if (dtype := DTYPES.get(told.whole(1))) is None:
+        if (dtype := _DTYPES_BY_NUMBER.get(told.whole(1))) is None:
             return unreadable(name, f"only TensorFlow can decode its dtype number {told.whole(1)}")
         stored = [(Box.whole(shape), key)]
         if slices := told.messages(7):

@@ -13,10 +13,11 @@ import numpy as np
 
 from steplens.checkpoint._boxes import Box, Shape, row_major
 from steplens.checkpoint._checksums import crc
-from steplens.checkpoint._dtypes import DTYPES, coded_dtype, itemsize_of, numpy_dtype
+from steplens.checkpoint._dtypes import coded_dtype, itemsize_of, numpy_dtype
 from steplens.checkpoint._model import Piece, Span, sizes
 from steplens.checkpoint._storage.folder import Folder
 from steplens.checkpoint._streams import Window
+from steplens.core.dtypes import DTYPES
 
 _MAX_CHUNKS = 1 << 20
 # These take time and memory, but no bytes of the checkpoint. Orbax writes one for each shard.
