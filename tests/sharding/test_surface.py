@@ -74,7 +74,8 @@ def parameters(function):
 
 def test_names():
     assert sorted(sharding.__all__) == sorted({*FUNCTIONS, *MEMBERS, *ERRORS})
-    assert {name for name in vars(sharding) if name[0] != "_"} == set(sharding.__all__)
+    names = {name for name, value in vars(sharding).items() if not inspect.ismodule(value)}
+    assert {name for name in names if name[0] != "_"} == set(sharding.__all__)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -90,7 +90,7 @@ def check_relayouts(forward_and_gradient, own_devices):
             # Between meshes TensorFlow fails, or leaves a sharded tensor as it was cut.
             assert target == Layout(case["to"][1], known[case["to"][0]])
         if "error" not in result and (
-            case["from"][0] == case["to"][0] or source._copy_axes == ["x", "y"]
+            case["from"][0] == case["to"][0] or source._replica_axes == ["x", "y"]
         ):
             assert components(target, whole.shape) == result["components"]
         assert layout_of(gradient) == source

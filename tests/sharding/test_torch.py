@@ -153,12 +153,12 @@ def test_odd_tensors(rank):
 
 @on_ranks(4)
 def test_large_tensors_stay_under_the_cap(rank):
-    from steplens.sharding._pytorch import memory
+    from steplens.sharding._pytorch import transport
 
     whole, cap = oracle.numbered((1024, 1030), "float32"), 1 << 20
     for source, target in [("x,y", "*,*"), ("x+y,*", "*,*"), ("*,x;partial=y", "*,*")]:
         tensor = spread(whole, Layout(source, SQUARE))
-        with mock.patch.object(memory, "empty", wraps=memory.empty) as allocations:
+        with mock.patch.object(transport, "allocate", wraps=transport.allocate) as allocations:
             moved = relayout(tensor, Layout(target, SQUARE), max_temp_bytes=cap)
         assert_holds(moved, whole, Layout(target, SQUARE))
         buffers = [c.args[0][0] for c in allocations.call_args_list if c.args[1] == torch.uint8]
@@ -288,13 +288,13 @@ def test_slices_of_a_mesh(rank):
 
 
 def gloo_as_nccl():
-    from steplens.sharding._pytorch.exchange import Wire
+    from steplens.sharding._pytorch.transport import Transport
 
-    def as_accelerator(wire, *arguments, real=Wire.__init__):
+    def as_accelerator(wire, *arguments, real=Transport.__init__):
         real(wire, *arguments)
         wire.is_gloo = False
 
-    return mock.patch.object(Wire, "__init__", as_accelerator)
+    return mock.patch.object(Transport, "__init__", as_accelerator)
 
 
 @on_ranks(2)

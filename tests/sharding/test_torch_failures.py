@@ -25,7 +25,7 @@ dist = pytest.importorskip("torch.distributed")
 
 from torch.distributed.tensor import DTensor, Shard  # noqa: E402
 
-from steplens.sharding._pytorch.exchange import Wire  # noqa: E402
+from steplens.sharding._pytorch.transport import Transport  # noqa: E402
 
 LINE = Mesh("x=4")
 ROWS, COLUMNS = Layout("x,*", LINE), Layout("*,x", LINE)
@@ -38,7 +38,7 @@ def rows(shape=(4, 8), dtype=torch.float32):
 
 @contextmanager
 def refused(words, kind=ShardingError):
-    with mock.patch.object(Wire, "run") as run, pytest.raises(kind, match=words):
+    with mock.patch.object(Transport, "run") as run, pytest.raises(kind, match=words):
         yield
     run.assert_not_called()
 
@@ -190,7 +190,7 @@ def test_a_rank_that_died_before_the_call(rank):
 def test_a_rank_that_dies_while_data_moves(rank):
     tensor = rows()
     if rank == 2:
-        mock.patch.object(Wire, "_exchange", lambda *_: os._exit(1)).start()
+        mock.patch.object(Transport, "_exchange", lambda *_: os._exit(1)).start()
     with pytest.raises(PeerTimeoutError, match="rank 2 died") as raised:
         relayout(tensor, COLUMNS, timeout=60)
     assert raised.value.ranks == (2,)

@@ -113,14 +113,14 @@ def test_a_refused_value_changes_nothing(library):
 def test_a_failure_on_one_device_changes_nothing(library):
     variable = variable_of(library, [1, 2], [1, 2], [1, 2])
     for stage in ("place", "write"):
-        real, calls = getattr(variable._kind, stage), iter(range(9))
+        real, calls = getattr(variable._ops, stage), iter(range(9))
 
         def failing(*arguments, real=real, calls=calls):
             if next(calls) == 2:
                 raise MemoryError
             return real(*arguments)
 
-        with mock.patch.object(variable._kind, stage, failing), pytest.raises(MemoryError):
+        with mock.patch.object(variable._ops, stage, failing), pytest.raises(MemoryError):
             variable.assign_add([5, 5])
         assert values(variable) == [[1, 2]] * 3
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from steplens.sharding._frameworks import has_torch_group
+from steplens.sharding.frameworks import has_torch_group
 
 
 class Group(NamedTuple):

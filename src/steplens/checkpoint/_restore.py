@@ -18,7 +18,7 @@ from steplens.checkpoint._source import Source
 from steplens.checkpoint._storage.locations import Location
 from steplens.core.errors import SteplensError, one_of
 from steplens.sharding import Layout
-from steplens.sharding._frameworks import has_torch_group
+from steplens.sharding.frameworks import has_torch_group
 
 Framework = Literal["numpy", "torch", "jax"]
 

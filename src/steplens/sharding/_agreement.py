@@ -9,25 +9,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from steplens.sharding import _errors
-from steplens.sharding._call import Options, subject
-from steplens.sharding._devices import format_devices, named
+from steplens.sharding._arguments import RelayoutOptions, describe_tensor
 from steplens.sharding._errors import (
     DisagreementError,
     PeerTimeoutError,
     ShardingError,
     ShardingTypeError,
 )
+from steplens.sharding._mesh import describe_ids, format_devices
 
 Answers = list[tuple[Any, list[int]]]
 """Each distinct answer, with the ranks that gave it."""
 
-_SHORT_TEXT = 64
-_MAX_VERSIONS = 4
+_MAX_INLINE_CHARS = 64
+_MAX_VERSIONS_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Party:
-    """Some ranks that can talk without touching the links that carry tensors."""
+class StoreGroup:
+    """Ranks that exchange messages through the job's key-value store, not the tensors' links."""
 
     rank: int
     members: tuple[int, ...]
@@ -35,22 +35,25 @@ class Party:
     """Exchanges one line of text among the members."""
 
     def gather(self, value: Any) -> Answers:
-        """Long values travel as digests, and in full only if they differ, once each."""
+        """Each distinct JSON value with its ranks. Long ones travel in full only if they differ."""
         if len(self.members) == 1:
             return [(value, [self.rank])]
         text = json.dumps(value)
-        answers = self.poll(self.members, text if len(text) <= _SHORT_TEXT else f"#{digest(text)}")
+        answers = self.poll(
+            self.members, text if len(text) <= _MAX_INLINE_CHARS else f"#{_digest(text)}"
+        )
         if len(answers) == 1:
             return [(value, answers[0][1])]
         if any(short.startswith("#") for short, _ in answers):
-            speaks = any(ranks[0] == self.rank for _, ranks in answers)
-            said = {ranks[0]: full for full, ranks in self.poll(self.members, text * speaks)}
-            answers = [(said[ranks[0]], ranks) for _, ranks in answers]
+            is_first = any(ranks[0] == self.rank for _, ranks in answers)
+            in_full = self.poll(self.members, text if is_first else "")
+            full_texts = {ranks[0]: full for full, ranks in in_full}
+            answers = [(full_texts[ranks[0]], ranks) for _, ranks in answers]
         return [(json.loads(full), ranks) for full, ranks in answers]
 
 
-class Turns:
-    """Numbers each party's polls, which is all that pairs one rank's call with another's."""
+class PollCounter:
+    """Numbers each group's polls. That number alone pairs one rank's call with another's."""
 
     def __init__(self) -> None:
         self._counts = Counter[str]()
@@ -58,47 +61,50 @@ class Turns:
 
     @contextmanager
     def next(self, members: tuple[int, ...]) -> Iterator[tuple[str, int]]:
-        """The party's name and its turn.
+        """Yields the group's key in the store, and the number of this poll.
 
         A rank that was absent may be late or may have skipped the call. In the second case every
         later call would mix the tensors of two steps, so none is made.
         """
-        party = digest(format_devices(members))
-        if absentees := self._absences.get(party):
+        key = _digest(format_devices(members))
+        if absentees := self._absences.get(key):
             raise PeerTimeoutError(
-                f"{named('rank', absentees)} missed an earlier call, so the ranks may be out of "
-                "step; restart with shutdown_system and initialize_system",
+                f"{describe_ids('rank', absentees)} missed an earlier call, so the ranks may be "
+                "out of step; restart with shutdown_system and initialize_system",
                 absentees,
             )
-        self._counts[party] += 1
+        self._counts[key] += 1
         try:
-            yield party, self._counts[party]
+            yield key, self._counts[key]
         except PeerTimeoutError as error:
-            self._absences[party] = error.ranks
+            self._absences[key] = error.ranks
             raise
 
 
-def digest(text: str) -> str:
+def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
-def grouped(texts: Iterable[tuple[int, str]]) -> Answers:
+def group_by_text(texts: Iterable[tuple[int, str]]) -> Answers:
+    """Groups pairs of a rank and its text by text."""
     ranks_by_text: dict[str, list[int]] = {}
     for rank, text in sorted(texts):
         ranks_by_text.setdefault(text, []).append(rank)
     return list(ranks_by_text.items())
 
 
-def absent(ranks: Sequence[int], timeout: float) -> PeerTimeoutError:
+def absence_error(ranks: Sequence[int], timeout: float) -> PeerTimeoutError:
     return PeerTimeoutError(
-        f"{named('rank', ranks)} did not join the call within {timeout:g} s; check that "
+        f"{describe_ids('rank', ranks)} did not join the call within {timeout:g} s; check that "
         "every rank involved is alive and makes it",
         tuple(ranks),
     )
 
 
-def statement(tensors: Mapping[str, Mapping[str, Any]], options: Options) -> dict[str, Any]:
-    """All that the plan depends on."""
+def describe_call(
+    tensors: Mapping[str, Mapping[str, Any]], options: RelayoutOptions
+) -> dict[str, Any]:
+    """Everything that the plan depends on, as a rank sends it to the others to compare."""
     topology = options.topology
     settings = {
         "max_temp_bytes": str(options.max_temp_bytes),
@@ -107,38 +113,46 @@ def statement(tensors: Mapping[str, Mapping[str, Any]], options: Options) -> dic
     return {"tensors": tensors, "settings": settings}
 
 
-def refusal(error: ShardingError | ShardingTypeError) -> dict[str, Any]:
+def describe_error(error: ShardingError | ShardingTypeError) -> dict[str, Any]:
+    """What a rank with bad input sends in place of a description of its call."""
     return {"error": str(error), "kind": type(error).__name__}
 
 
-def require_no_refusal(answers: Answers) -> None:
-    """One rank's bad input is raised on all."""
+def raise_peer_error(answers: Answers) -> None:
+    """Raises one rank's input error on every rank."""
     for answer, ranks in answers:
         if isinstance(answer, dict) and "error" in answer:
             kind = getattr(_errors, answer["kind"])
-            raise kind(f"on {named('rank', ranks)}: " * (len(answers) > 1) + answer["error"])
+            where = f"on {describe_ids('rank', ranks)}: " if len(answers) > 1 else ""
+            raise kind(where + answer["error"])
 
 
 def require_agreement(answers: Answers) -> None:
-    require_no_refusal(answers)
+    """Raises a `DisagreementError` about the first thing that the ranks describe differently."""
+    raise_peer_error(answers)
     if len(answers) == 1:
         return
-    claims = [(_claims(answer), ranks) for answer, ranks in answers]
-    for topic in dict.fromkeys(topic for own, _ in claims for topic in own):
-        versions = grouped((r, own.get(topic, "absent")) for own, ranks in claims for r in ranks)
+    claims = [(_flatten_description(answer), ranks) for answer, ranks in answers]
+    for topic in dict.fromkeys(topic for claim, _ in claims for topic in claim):
+        versions = group_by_text(
+            (r, claim.get(topic, "absent")) for claim, ranks in claims for r in ranks
+        )
         if len(versions) > 1:
-            told = [f"{text} on {named('rank', ranks)}" for text, ranks in versions]
-            more = " and others" * (len(told) > _MAX_VERSIONS)
+            texts = [f"{text} on {describe_ids('rank', ranks)}" for text, ranks in versions]
+            more = " and others" if len(texts) > _MAX_VERSIONS_SHOWN else ""
             raise DisagreementError(
-                f"ranks disagree about {topic}: {'; '.join(told[:_MAX_VERSIONS])}{more}. "
+                f"ranks disagree about {topic}: {'; '.join(texts[:_MAX_VERSIONS_SHOWN])}{more}. "
                 "Make the same call on every rank"
             )
 
 
-def _claims(answer: Any) -> dict[str, str]:
+def _flatten_description(answer: Any) -> dict[str, str]:
+    """Flattens a description of a call into a text for each topic that a message can name."""
     if not isinstance(answer, dict) or "tensors" not in answer:
         return {"the operation": "another"}
     claims = {"the operation": answer.get("operation", "relayout"), **answer.get("settings", {})}
     for name, facts in answer["tensors"].items():
-        claims |= {f"the {fact} of {subject(name)}": str(value) for fact, value in facts.items()}
+        claims |= {
+            f"the {fact} of {describe_tensor(name)}": str(value) for fact, value in facts.items()
+        }
     return claims

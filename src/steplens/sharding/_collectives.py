@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from steplens.sharding._layout import Layout
-from steplens.sharding._splits import Shape
+from steplens.sharding._layout import Layout, Shape
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,8 @@ class Collective:
     scattered_dim: int | None = None
 
 
-def recognise(shape: Shape, source: Layout, target: Layout) -> Collective | None:
+def find_collective(shape: Shape, source: Layout, target: Layout) -> Collective | None:
+    """The one collective that turns `source` into `target`, or None if there is none."""
     if source.mesh != target.mesh or 0 in shape or target.partial:
         return None
     if not (source._tiles_evenly(shape) and target._tiles_evenly(shape)):
@@ -30,13 +30,14 @@ def recognise(shape: Shape, source: Layout, target: Layout) -> Collective | None
             return None
         if old != new:
             (lost if len(old) > len(new) else gained)[dim] = old[len(new) :] or new[len(old) :]
-    found = _of_changes(lost, gained, source.partial)
-    return found if found and source.mesh._extent(found.axes) > 1 else None
+    collective = _match_collective(lost, gained, source.partial)
+    return collective if collective and source.mesh._axes_size(collective.axes) > 1 else None
 
 
-def _of_changes(
+def _match_collective(
     lost: dict[int, tuple[str, ...]], gained: dict[int, tuple[str, ...]], partial: tuple[str, ...]
 ) -> Collective | None:
+    """`lost` and `gained` are the mesh axes that stop or start splitting each dimension."""
     match list(lost.items()), list(gained.items()):
         case [], [] if partial:
             return Collective("all_reduce", partial)

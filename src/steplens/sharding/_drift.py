@@ -4,29 +4,34 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from steplens.sharding._agreement import grouped
-from steplens.sharding._call import DEFAULT_TIMEOUT_S, require_timeout, subject
-from steplens.sharding._devices import named
+from steplens.sharding._agreement import group_by_text
+from steplens.sharding._arguments import DEFAULT_TIMEOUT_S, check_timeout, describe_tensor
 from steplens.sharding._errors import ShardingError, ShardingTypeError
-from steplens.sharding._frameworks import backend, framework_of
+from steplens.sharding._layout import Layout, replicated_on
+from steplens.sharding._mesh import describe_ids
 from steplens.sharding._variable import ReplicatedVariable
+from steplens.sharding.frameworks import backend, framework_of
 
 
 @dataclass(frozen=True, order=True)
 class Drift:
-    """Replicas are ranks, JAX device ids, or places in a `ReplicatedVariable`'s list."""
+    """Copies of a tensor that differ.
+
+    A replica is a rank, a JAX device id, or an index into a `ReplicatedVariable`'s list.
+    """
 
     name: str
     replicas: tuple[int, ...]
-    """Those that differ from the majority, or all if there is none."""
+    """The replicas that differ from the majority, or all of them if there is no majority."""
     majority: tuple[int, ...]
-    """Empty unless more than half of the copies agree."""
+    """The replicas that agree, if they are more than half. Otherwise empty."""
 
     def __str__(self) -> str:
-        who = f"{subject(self.name)} differs"
+        subject = describe_tensor(self.name)
+        drifted = describe_ids("replica", self.replicas)
         if not self.majority:
-            return f"{who} among {named('replica', self.replicas)}, with no majority"
-        return f"{who} on {named('replica', self.replicas)} from {named('replica', self.majority)}"
+            return f"{subject} differs among {drifted}, with no majority"
+        return f"{subject} differs on {drifted} from {describe_ids('replica', self.majority)}"
 
 
 def find_drift(
@@ -37,7 +42,7 @@ def find_drift(
     The layout of a DTensor or JAX array says which shards are copies. A plain PyTorch tensor is
     compared across `ranks`, by default all. Each of them calls, and gets the same answer.
     """
-    within, across = _find(tensors, ranks, require_timeout(timeout))
+    within, across = _find(tensors, ranks, check_timeout(timeout))
     return sorted([*within, *across])
 
 
@@ -46,12 +51,12 @@ def repair_drift(
 ) -> Any:
     """Overwrites drifted copies from the majority, and returns the tensors.
 
-    That is in place, but for JAX's immutable arrays. If any tensor has no majority, none changes.
+    JAX arrays are replaced, the others written in place. Without a majority for all, none changes.
     """
-    within, across = _find(tensors, ranks, require_timeout(timeout))
+    within, across = _find(tensors, ranks, check_timeout(timeout))
     if tie := next((drift for drift in (*within, *across) if not drift.majority), None):
         raise ShardingError(f"{tie}; restore it from a checkpoint, or assign the right copy")
-    variables = dict(_variables(tensors, ""))
+    variables = dict(_named_variables(tensors, ""))
     for drift in within:
         variables[drift.name].assign(variables[drift.name].variables[drift.majority[0]])
     if across and (framework := framework_of(tensors)):
@@ -59,9 +64,9 @@ def repair_drift(
     return tensors
 
 
-def drift_among(name: str, checksums: Mapping[int, str]) -> list[Drift]:
-    """None or one."""
-    largest = max((ranks for _, ranks in grouped(checksums.items())), key=len)
+def compare_checksums(name: str, checksums: Mapping[int, str]) -> list[Drift]:
+    """Compares one checksum per replica. The list has one `Drift`, or none if all are equal."""
+    largest = max((ranks for _, ranks in group_by_text(checksums.items())), key=len)
     majority = largest if 2 * len(largest) > len(checksums) else []
     others = sorted(checksums.keys() - majority)
     return [Drift(name, tuple(others), tuple(majority))] if others else []
@@ -70,8 +75,9 @@ def drift_among(name: str, checksums: Mapping[int, str]) -> list[Drift]:
 def _find(
     tensors: Any, ranks: Iterable[int] | None, timeout: float
 ) -> tuple[list[Drift], list[Drift]]:
-    """Within replicated variables, and across the devices of other tensors."""
-    variables, framework = dict(_variables(tensors, "")), framework_of(tensors)
+    """The drift inside replicated variables, and that across the devices of other tensors."""
+    variables = dict(_named_variables(tensors, ""))
+    framework = framework_of(tensors)
     if not variables and framework is None:
         raise ShardingTypeError(
             f"this {type(tensors).__name__} holds no PyTorch or JAX tensor and no "
@@ -81,13 +87,20 @@ def _find(
     for name, variable in variables.items():
         if not variable.is_initialized():
             raise ShardingError(f"a copy of {name} has no memory, so nothing to compare")
-        within += drift_among(name, dict(enumerate(variable._kind.checksums(variable.variables))))
+        within += compare_checksums(
+            name, dict(enumerate(variable._ops.checksums(variable.variables)))
+        )
     return within, backend(framework, "drift").find(tensors, ranks, timeout) if framework else []
 
 
-def _variables(value: Any, name: str) -> Iterator[tuple[str, ReplicatedVariable]]:
+def _named_variables(value: Any, name: str) -> Iterator[tuple[str, ReplicatedVariable]]:
     if isinstance(value, ReplicatedVariable):
         yield name or value.name, value
     elif isinstance(value, Mapping | list | tuple):
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _variables(inner, f"{name}.{key}" if name else str(key))
+            yield from _named_variables(inner, f"{name}.{key}" if name else str(key))
+
+
+def repair_layouts(drift: Drift, rank: int) -> tuple[Layout, Layout]:
+    """The source and target of the relayout that copies a shard from the majority to the rest."""
+    return replicated_on("copy", drift.majority, rank), replicated_on("copy", drift.replicas, rank)

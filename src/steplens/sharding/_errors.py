@@ -16,8 +16,12 @@ class DisagreementError(ShardingError):
 
 
 class PeerTimeoutError(SteplensError, TimeoutError):
-    """Some ranks died or did not answer in time."""
+    """Some ranks died or did not answer in time. `ranks` lists them."""
 
     def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
         super().__init__(message)
         self.ranks = ranks
+
+
+INPUT_ERRORS = (ShardingError, ShardingTypeError)
+"""The errors that one rank's bad arguments cause, and that it passes on to the others."""

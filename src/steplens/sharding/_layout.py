@@ -1,23 +1,61 @@
-"""How one tensor lies on a mesh."""
+"""`Layout`: how one tensor lies on a mesh, and where its dimensions are cut."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import operator
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
 from steplens.core import limits
 from steplens.core.arrays import Ints
+from steplens.sharding._drawing import Diagram, build_diagram
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._mesh import Mesh
-from steplens.sharding._splits import Shape, Uneven, edges, read_shape
+from steplens.sharding.frameworks import backend
 
+Uneven = Literal["chunk", "padded", "balanced", "error"]
+Shape = tuple[int, ...]
 Reduce = Literal["sum", "avg", "max", "min"]
 Spec = str | Sequence[str | Sequence[str] | None]
 Slices = tuple[slice, ...]
 
 MATCH = ("match",)
+_TENSORFLOW_LAYOUT = re.compile(r"(sharding_specs|parted|maximal):(\S*) mesh:(\S+)")
 _DEFAULTS = {"partial": "", "reduce": "sum", "uneven": "chunk"}
+
+
+def shard_edges(size: int, counts: Sequence[int], uneven: Uneven) -> Ints:
+    """The boundaries of the shards of a dimension, from 0 to `size`.
+
+    `counts` has the sizes of the mesh axes that split it, and `uneven` says where the cuts fall if
+    they do not divide it.
+    """
+    total = math.prod(counts)
+    if size % total == 0:
+        return np.arange(total + 1) * (size // total)
+    if uneven == "balanced":
+        index = np.arange(total + 1)
+        return index * (size // total) + np.minimum(index, size % total)
+    bounds = np.array([0, size], np.int64)
+    for count in counts if uneven == "chunk" else [total]:
+        lengths = np.diff(bounds)[:, None]
+        within = np.minimum(np.arange(count) * -(-lengths // count), lengths)
+        bounds = np.append(bounds[:-1, None] + within, size)
+    return bounds
+
+
+def check_shape(shape: Iterable[int]) -> Shape:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise ShardingTypeError(f"a shape is a list of integers, not {shape!r}") from None
+    # Counts of bytes, summed over many devices, must fit an int64.
+    if any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**48:
+        raise ShardingError(f"{sizes} is no shape; sizes count from 0, to 2**48 elements in all")
+    return sizes
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -51,12 +89,12 @@ class Layout:
                 "see Mesh('dp=2,tp=4'), Mesh.from_device_mesh and Mesh.from_jax"
             )
         options: dict[str, Any] = {"partial": partial, "reduce": reduce, "uneven": uneven}
-        entries = _entries(spec, options)
+        entries = _parse_spec(spec, options)
         if len(entries) > limits.AXES:
             raise ShardingError(
                 f"no tensor has {len(entries):,} dimensions; give {limits.AXES} at most"
             )
-        terms = _axes(options["partial"] or None)
+        terms = _parse_entry(options["partial"] or None)
         for option, choices in (("reduce", get_args(Reduce)), ("uneven", get_args(Uneven))):
             if options[option] not in choices:
                 raise ShardingError(
@@ -68,7 +106,7 @@ class Layout:
         for axis in used:
             mesh.axis_size(axis)
             if used.count(axis) > 1:
-                text = _spec_text(entries) + f";partial={'+'.join(terms)}" * bool(terms)
+                text = _format_spec(entries) + (f";partial={'+'.join(terms)}" if terms else "")
                 raise ShardingError(
                     f"the layout {text!r} uses mesh axis {axis!r} twice; use it once"
                 )
@@ -86,9 +124,9 @@ class Layout:
 
     @classmethod
     def sharded(cls, mesh: Mesh, axis: str, rank: int, dim: int = 0) -> "Layout":
-        """One dimension split, the others whole."""
+        """Splits dimension `dim` over one mesh axis, and keeps the other dimensions whole."""
         spec: list[str | None] = [None] * rank
-        spec[_dimension(dim, rank)] = axis
+        spec[_check_dim(dim, rank)] = axis
         return cls(spec, mesh)
 
     @property
@@ -98,142 +136,159 @@ class Layout:
 
     def num_shards(self, dim: int) -> int:
         self._require_resolved()
-        return self.mesh._extent(self.spec[_dimension(dim, self.rank)])
+        return self.mesh._axes_size(self.spec[_check_dim(dim, self.rank)])
 
     def delete(self, dims: Iterable[int]) -> "Layout":
         """The layout of a tensor that has lost these dimensions."""
-        gone = {_dimension(dim, self.rank) for dim in dims}
-        return self._with(spec=[entry for dim, entry in enumerate(self.spec) if dim not in gone])
+        deleted = {_check_dim(dim, self.rank) for dim in dims}
+        return self._replace(
+            spec=[entry for dim, entry in enumerate(self.spec) if dim not in deleted]
+        )
 
     def slices(self, shape: Iterable[int]) -> list[Slices]:
         """What each device holds of a tensor of this shape, in the order of `mesh.devices`."""
-        start, stop = self._boxes(read_shape(shape))
+        start, stop = self._boxes(check_shape(shape))
         return [tuple(map(slice, *box)) for box in zip(start.tolist(), stop.tolist(), strict=True)]
 
     def local_shapes(self, shape: Iterable[int]) -> list[Shape]:
-        """The shapes of `slices`."""
-        start, stop = self._boxes(read_shape(shape))
+        """The shape of each device's shard, in the order of `mesh.devices`."""
+        start, stop = self._boxes(check_shape(shape))
         return list(map(tuple, (stop - start).tolist()))
 
     def draw(self, shape: Iterable[int] | None = None) -> str:
         """A picture in text of which devices hold what. With a shape, it shows the ranges too."""
-        from steplens.sharding._drawing import as_text
-
-        return as_text(self, None if shape is None else read_shape(shape))
+        return self._diagram(None if shape is None else check_shape(shape)).to_text()
 
     @classmethod
     def from_string(cls, text: str) -> "Layout":
         """Reads TensorFlow's form, `sharding_specs:x,unsharded, mesh:...`."""
-        from steplens.sharding._tensorflow import read_layout
-
-        return read_layout(text)
+        match = _TENSORFLOW_LAYOUT.fullmatch(text.strip())
+        if not match:
+            raise ShardingError(
+                f"{text!r} is no TensorFlow layout; it should read "
+                "sharding_specs:x,unsharded, mesh:..."
+            )
+        if match[1] != "sharding_specs":
+            raise ShardingError(
+                f"a {match[1]!r} layout does not say where each element of a tensor lies; "
+                "use sharding_specs, on a mesh of one device if need be"
+            )
+        spec = match[2].removesuffix(",").split(",") if match[2] else []
+        return Layout(spec, Mesh.from_string(match[3]))
 
     def to_string(self, device_type: str = "CPU") -> str:
-        """TensorFlow's form, which has no partial sums and one axis at most on a dimension."""
-        from steplens.sharding._tensorflow import write_layout
-
-        return write_layout(self, device_type)
+        """Writes TensorFlow's form, which has no partial sums and one axis per dimension."""
+        if self.partial or any(len(entry) > 1 for entry in self.spec):
+            raise ShardingError(
+                f"TensorFlow has no text for {str(self)!r}: it knows neither partial sums nor "
+                "two axes on one dimension; use str(layout)"
+            )
+        specs = "".join(f"{entry[0] if entry else 'unsharded'}," for entry in self.spec)
+        return f"sharding_specs:{specs} mesh:{self.mesh.to_string(device_type)}"
 
     @classmethod
     def from_placements(cls, placements: Sequence[Any], device_mesh: Any, rank: int) -> "Layout":
-        """From PyTorch, whose placements do not say how many dimensions the tensor has."""
-        from steplens.sharding._pytorch.convert import read_placements
-
+        """Converts PyTorch placements. `rank` is the number of the tensor's dimensions."""
         mesh = device_mesh if isinstance(device_mesh, Mesh) else Mesh.from_device_mesh(device_mesh)
-        return read_placements(placements, mesh, rank)
+        return cast(Layout, backend("torch", "convert").from_placements(placements, mesh, rank))
 
     def to_placements(self) -> tuple[Any, ...]:
-        """To PyTorch. They go with `mesh.to_device_mesh()`."""
-        from steplens.sharding._pytorch.convert import placements_of
-
+        """Converts to PyTorch placements, for use with `mesh.to_device_mesh()`."""
         self._require_resolved()
-        return placements_of(self)
+        return tuple(backend("torch", "convert").to_placements(self))
 
     @classmethod
     def from_named_sharding(cls, sharding: Any, rank: int | None = None) -> "Layout":
-        """From JAX, whose specs may leave out the last dimensions unless `rank` restores them."""
-        from steplens.sharding._xla.convert import read_sharding
-
-        return read_sharding(sharding, rank)
+        """Converts a JAX `NamedSharding`. `rank` restores trailing dimensions that it omits."""
+        return cast(Layout, backend("jax", "convert").from_sharding(sharding, rank))
 
     def to_named_sharding(self) -> Any:
-        from steplens.sharding._xla.convert import sharding_of
-
         self._require_resolved()
-        return sharding_of(self)
+        return backend("jax", "convert").to_sharding(self)
 
     def __str__(self) -> str:
         options = {"partial": "+".join(self.partial), "reduce": self.reduce, "uneven": self.uneven}
         chosen = (f";{key}={value}" for key, value in options.items() if value != _DEFAULTS[key])
-        return _spec_text(self.spec) + "".join(chosen)
+        return _format_spec(self.spec) + "".join(chosen)
 
     def __repr__(self) -> str:
         return f"Layout({str(self)!r}, {self.mesh!r})"
 
     def _repr_html_(self) -> str | None:
-        from steplens.sharding._drawing import as_html
+        return None if MATCH in self.spec else self._diagram(None).to_html()
 
-        return None if MATCH in self.spec else as_html(self)
+    def _diagram(self, shape: Shape | None) -> Diagram:
+        counts = [self.num_shards(dim) for dim in range(self.rank)]
+        bounds = None if shape is None else self._edges(shape)
+        title = f"{self} on {self.mesh}".strip()
+        return build_diagram(title, self.spec, counts, bounds, self._holders())
 
-    def _with(self, **changes: Any) -> "Layout":
+    def _replace(self, **changes: Any) -> "Layout":
         kept = {name: getattr(self, name) for name in ("spec", "mesh", *_DEFAULTS)}
         return Layout(**kept | changes)
 
-    def _matched(self, source: "Layout") -> "Layout":
-        """With `match` replaced by the source's split of that dimension."""
+    def _resolve_match(self, source: "Layout") -> "Layout":
+        """This layout, with `match` replaced by the source's split of that dimension."""
         if MATCH not in self.spec:
             return self
         pairs = zip(self.spec, source.spec, strict=True)
         try:
-            return self._with(spec=[theirs if own == MATCH else own for own, theirs in pairs])
+            return self._replace(
+                spec=[current if wanted == MATCH else wanted for wanted, current in pairs]
+            )
         except ShardingError as error:
             raise ShardingError(f"{str(self)!r} cannot match {str(source)!r}: {error}") from None
 
-    def _on(self, mesh: Mesh) -> "Layout":
+    def _on_mesh(self, mesh: Mesh) -> "Layout":
         """The same splits on another mesh, as far as it has axes of the same names."""
         spec = [[axis for axis in entry if axis in mesh.axis_names] for entry in self.spec]
         return Layout(spec, mesh, uneven=self.uneven)
 
     @property
-    def _copy_axes(self) -> list[str]:
+    def _replica_axes(self) -> list[str]:
         """The axes along which devices hold the same values."""
         used = {*self.partial, *(axis for entry in self.spec for axis in entry)}
         return [axis for axis in self.mesh.axis_names if axis not in used]
 
     def _holders(self) -> Ints:
-        """Devices by shard (in row-major order), term of a partial sum, and copy."""
+        """Device ids, indexed by shard (in row-major order), term of a partial sum, and replica."""
         self._require_resolved()
         splitting = [axis for entry in self.spec for axis in entry]
-        return self.mesh._arranged(splitting, self.partial, self._copy_axes)
+        return self.mesh._device_grid(splitting, self.partial, self._replica_axes)
 
     def _edges(self, shape: Shape) -> list[Ints]:
+        """For each dimension, the boundaries of its shards."""
         self._require_fit(shape)
         return [
-            edges(size, [self.mesh.axis_size(axis) for axis in entry], self.uneven)
+            shard_edges(size, [self.mesh.axis_size(axis) for axis in entry], self.uneven)
             for size, entry in zip(shape, self.spec, strict=True)
         ]
 
     def _boxes(self, shape: Shape) -> tuple[Ints, Ints]:
-        """Starts and stops, by device and dimension."""
+        """Where each device's shard starts and stops, as two arrays by device and dimension."""
         start, stop = np.empty((2, self.mesh.size, self.rank), np.int64)
         columns = np.indices(self.mesh.shape).reshape(-1, self.mesh.size)
-        place = dict(zip(self.mesh.axis_names, columns, strict=True))
+        coordinates = dict(zip(self.mesh.axis_names, columns, strict=True))
         for dim, bounds in enumerate(self._edges(shape)):
-            shard = self._shard(self.spec[dim], place)
-            start[:, dim], stop[:, dim] = bounds[shard], bounds[shard + 1]
+            shard = self._shard(self.spec[dim], coordinates)
+            start[:, dim] = bounds[shard]
+            stop[:, dim] = bounds[shard + 1]
         return start, stop
 
     def _box(self, shape: Shape, device: int) -> list[tuple[int, int]]:
         """One device's start and stop in each dimension."""
-        place, box = self.mesh.coordinates(device), []
+        coordinates = self.mesh.coordinates(device)
+        box = []
         for entry, bounds in zip(self.spec, self._edges(shape), strict=True):
-            shard = self._shard(entry, place)
+            shard = self._shard(entry, coordinates)
             box.append((int(bounds[shard]), int(bounds[shard + 1])))
         return box
 
-    def _shard(self, entry: tuple[str, ...], place: Mapping[str, Any]) -> Any:
+    def _shard(self, entry: tuple[str, ...], coordinates: Mapping[str, Any]) -> Any:
         """Which shard of a dimension lies at these coordinates, given as numbers or columns."""
-        return sum(place[axis] * self.mesh._extent(entry[i + 1 :]) for i, axis in enumerate(entry))
+        return sum(
+            coordinates[axis] * self.mesh._axes_size(entry[i + 1 :]) for i, axis in enumerate(entry)
+        )
 
     def _tiles_evenly(self, shape: Shape) -> bool:
         return all(size % self.num_shards(dim) == 0 for dim, size in enumerate(shape))
@@ -253,7 +308,7 @@ class Layout:
 
     def _require_even(self, shape: Shape, advice: str) -> None:
         for dim, (size, entry) in enumerate(zip(shape, self.spec, strict=True)):
-            if entry != MATCH and size % (count := self.mesh._extent(entry)):
+            if entry != MATCH and size % (count := self.mesh._axes_size(entry)):
                 raise ShardingError(
                     f"dimension {dim} of size {size} does not divide over mesh axis "
                     f"{'+'.join(entry)!r} of size {count}; {advice}"
@@ -266,22 +321,22 @@ class Layout:
             )
 
 
-def _entries(spec: Spec, options: dict[str, Any]) -> tuple[tuple[str, ...], ...]:
-    """Also moves the settings of a text into `options`."""
+def _parse_spec(spec: Spec, options: dict[str, Any]) -> tuple[tuple[str, ...], ...]:
+    """Parses the mesh axes of each dimension. Settings after a `;` are written into `options`."""
     if not isinstance(spec, str):
         if not isinstance(spec, Iterable):
             raise ShardingTypeError(f"{spec!r} is no spec; pass 'dp,*' or ['dp', None]")
-        return tuple(map(_axes, spec))
+        return tuple(map(_parse_entry, spec))
     dims, *settings = spec.split(";")
     for setting in settings:
         key, is_set, value = (word.strip() for word in setting.partition("="))
         if key not in options or not is_set:
             raise ShardingError(f"{setting!r} in {spec!r} is none of partial=, reduce= and uneven=")
         options[key] = value
-    return tuple(map(_axes, dims.split(","))) if dims.strip() else ()
+    return tuple(map(_parse_entry, dims.split(","))) if dims.strip() else ()
 
 
-def _axes(entry: object) -> tuple[str, ...]:
+def _parse_entry(entry: object) -> tuple[str, ...]:
     if entry is None:
         return ()
     if isinstance(entry, str):
@@ -292,11 +347,16 @@ def _axes(entry: object) -> tuple[str, ...]:
     raise ShardingTypeError(f"{entry!r} names no mesh axis; use a name, a tuple of names, or '*'")
 
 
-def _spec_text(spec: Iterable[tuple[str, ...]]) -> str:
+def _format_spec(spec: Iterable[tuple[str, ...]]) -> str:
     return ",".join("+".join(entry) or "*" for entry in spec)
 
 
-def _dimension(dim: int, rank: int) -> int:
+def _check_dim(dim: int, rank: int) -> int:
     if not -rank <= dim < rank:
         raise ShardingError(f"a tensor of rank {rank} has no dimension {dim}")
     return dim % rank
+
+
+def replicated_on(axis: str, devices: Collection[int], rank: int) -> Layout:
+    """A whole copy on each of these devices, which form a mesh with one axis of this name."""
+    return Layout.replicated(Mesh({axis: len(devices)}, devices), rank)

@@ -1,4 +1,4 @@
-"""A grid of devices with named axes."""
+"""`Mesh`: a grid of devices with named axes, and the texts that describe one."""
 
 import math
 import operator
@@ -7,18 +7,79 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from steplens.core.arrays import Ints
-from steplens.sharding._devices import MAX_DEVICES, format_devices, named, parse_devices
 from steplens.sharding._errors import ShardingError, ShardingTypeError
+from steplens.sharding.frameworks import backend
 
 Axes = str | Mapping[str, int] | Iterable[tuple[str, int]]
 
+MAX_DEVICES = 1 << 20
+_TENSORFLOW_DEVICE = re.compile(r"(.*(?:CPU|GPU|TPU)):([0-9]{1,9})")
 _MAX_AXES = 32
 _RESERVED_NAMES = ("match", "unsharded")
+
+
+def format_devices(devices: Iterable[int]) -> str:
+    """Ids in their given order, with consecutive ones as ranges: `4-7,0`."""
+    runs: list[list[int]] = []
+    for device in devices:
+        if runs and device == runs[-1][1] + 1:
+            runs[-1][1] = device
+        else:
+            runs.append([device, device])
+    return ",".join(f"{a}" if a == b else f"{a}{',' if b == a + 1 else '-'}{b}" for a, b in runs)
+
+
+def parse_devices(text: str) -> list[int]:
+    """The inverse of `format_devices`. A range may also count down."""
+    devices: list[int] = []
+    for run in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", run, re.ASCII)
+        if not match:
+            raise ShardingError(f"{text!r} is no list of devices; write it as 0-3,8")
+        first = int(match[1])
+        last = int(match[2] or match[1])
+        if len(devices) + abs(last - first) >= MAX_DEVICES:
+            raise ShardingError(f"{text!r} names more than {MAX_DEVICES:,} devices")
+        step = 1 if last >= first else -1
+        devices += range(first, last + step, step)
+    return devices
+
+
+def describe_ids(noun: str, ids: Iterable[int]) -> str:
+    """Names some ids for a message, as in `rank 3` or `ranks 0-2`."""
+    ordered = sorted(ids)
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {format_devices(ordered)}"
+
+
+def _parse_tensorflow_devices(global_text: str, local_text: str, names_text: str) -> list[int]:
+    """The devices of a TensorFlow mesh, from the last three fields of its text.
+
+    TensorFlow's ids always count up, so within one process the order is in the device names.
+    """
+    ids = _parse_tensorflow_ids(global_text)
+    local = _parse_tensorflow_ids(local_text)
+    names = names_text.split(",") if names_text else []
+    if len(names) != len(local) or not set(local) <= set(ids):
+        raise ShardingError(
+            f"local ids [{local_text}] do not go with global ids [{global_text}] and "
+            f"{len(names)} device names; each needs a name and a place among the global ids"
+        )
+    found = [match for name in names if (match := _TENSORFLOW_DEVICE.fullmatch(name))]
+    if sorted(local) != sorted(ids) or len(found) != len(ids) or len({m[1] for m in found}) > 1:
+        return ids
+    numbers = {id_: int(match[2]) for id_, match in zip(local, found, strict=True)}
+    return [numbers[id_] for id_ in ids]
+
+
+def _parse_tensorflow_ids(text: str) -> list[int]:
+    if not re.fullmatch(r"([0-9]{1,9}(,[0-9]{1,9})*)?", text):
+        raise ShardingError(f"{text!r} is no list of device ids; write it as 0,1,2,3")
+    return [int(word) for word in text.split(",") if word]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -34,7 +95,7 @@ class Mesh:
     devices: tuple[int, ...]
     name: str = field(compare=False)
     _origin: Any = field(compare=False)
-    """What this was converted from, so that converting back gives the very same thing."""
+    """The object or text that this was converted from, so that converting back returns it."""
 
     def __init__(self, axes: Axes, devices: Iterable[int] | None = None, name: str = "") -> None:
         if isinstance(axes, str) and "@" in axes:
@@ -42,8 +103,8 @@ class Mesh:
                 raise ShardingError(f"{axes!r} already names its devices; leave out `devices`")
             axes, _, listed = axes.partition("@")
             devices = parse_devices(listed)
-        ids = None if devices is None else _device_ids(devices)
-        names, shape = read_axes(axes, None if ids is None else len(ids))
+        ids = None if devices is None else _check_device_ids(devices)
+        names, shape = parse_axes(axes, None if ids is None else len(ids))
         size = math.prod(shape)
         if ids is not None and len(ids) != size:
             raise ShardingError(
@@ -63,51 +124,61 @@ class Mesh:
         """Where the device sits on each axis."""
         if device not in self:
             raise ShardingError(f"device {device} is not in the mesh {self}")
-        place = np.unravel_index(self._positions[device], self.shape)
-        return dict(zip(self.axis_names, map(int, place), strict=True))
+        indexes = np.unravel_index(self._positions[device], self.shape)
+        return dict(zip(self.axis_names, map(int, indexes), strict=True))
 
     def groups(self, *axes: str) -> list[list[int]]:
         """The sets of devices that differ only along these axes, as a collective would use them."""
         others = [axis for axis in self.axis_names if axis not in axes]
-        groups: list[list[int]] = self._arranged(others, axes).tolist()
+        groups: list[list[int]] = self._device_grid(others, axes).tolist()
         return groups
 
     @classmethod
     def from_string(cls, text: str) -> "Mesh":
         """Reads TensorFlow's form, `name|x=2,y=4|global ids|local ids|local device names`."""
-        from steplens.sharding._tensorflow import read_mesh
-
-        return read_mesh(text)
+        if single := "|" not in text and _TENSORFLOW_DEVICE.fullmatch(text):
+            return Mesh("device=1", [int(single[2])])._with_origin(text)
+        parts = text.split("|")
+        if len(parts) not in (3, 5, 6, 7) or (len(parts) == 3 and parts[2] != "use_xla_spmd"):
+            raise ShardingError(
+                f"{text!r} is no TensorFlow mesh; it should read "
+                "name|x=2,y=4|global ids|local ids|local device names"
+            )
+        devices = None if len(parts) == 3 else _parse_tensorflow_devices(*parts[2:5])
+        return Mesh(parts[1], devices, parts[0])._with_origin(text)
 
     def to_string(self, device_type: str = "CPU") -> str:
-        """TensorFlow's form. A mesh that was read from one gives that text back."""
-        from steplens.sharding._tensorflow import write_mesh
-
-        return write_mesh(self, device_type)
+        """Writes TensorFlow's form. A mesh that was read from such a text gives that text back."""
+        if isinstance(self._origin, str):
+            return self._origin
+        if re.search(r"[|\s]", self.name):
+            raise ShardingError(f"TensorFlow cannot read the mesh name {self.name!r}; use one word")
+        ids = ",".join(map(str, range(self.size)))
+        prefix = f"/job:localhost/replica:0/task:0/device:{device_type.upper()}"
+        names = ",".join(f"{prefix}:{device}" for device in self.devices)
+        return "|".join([self.name, self._axes_text, ids, ids, names])
 
     @classmethod
     def from_device_mesh(cls, device_mesh: Any) -> "Mesh":
-        """From PyTorch. Unnamed dimensions are called `dim0`, `dim1` and so on."""
-        from steplens.sharding._pytorch.convert import read_mesh
+        """Converts a PyTorch `DeviceMesh`.
 
-        return read_mesh(device_mesh)
+        Unnamed dimensions are called `dim0`, `dim1` and so on.
+        """
+        return cast(Mesh, backend("torch", "convert").from_device_mesh(device_mesh))
 
     def to_device_mesh(self, device_type: str | None = None) -> Any:
-        """To PyTorch. The first call for a mesh makes process groups, so every rank must call."""
-        from steplens.sharding._pytorch.convert import device_mesh_of
+        """Converts to a PyTorch `DeviceMesh`.
 
-        return device_mesh_of(self, device_type)
+        The first call for a mesh creates process groups, so every rank must make it.
+        """
+        return backend("torch", "convert").to_device_mesh(self, device_type)
 
     @classmethod
     def from_jax(cls, jax_mesh: Any) -> "Mesh":
-        from steplens.sharding._xla.convert import read_mesh
-
-        return read_mesh(jax_mesh)
+        return cast(Mesh, backend("jax", "convert").from_jax_mesh(jax_mesh))
 
     def to_jax(self) -> Any:
-        from steplens.sharding._xla.convert import jax_mesh_of
-
-        return jax_mesh_of(self)
+        return backend("jax", "convert").to_jax_mesh(self)
 
     def __contains__(self, device: object) -> bool:
         return device in self._positions
@@ -124,7 +195,7 @@ class Mesh:
         origin = self._origin if isinstance(self._origin, str) else None
         return Mesh, (self._axes_text, self.devices, self.name), {"_origin": origin}
 
-    def _made_from(self, origin: object) -> "Mesh":
+    def _with_origin(self, origin: object) -> "Mesh":
         vars(self)["_origin"] = origin
         return self
 
@@ -143,23 +214,28 @@ class Mesh:
             )
         return self.axis_names.index(axis)
 
-    def _extent(self, axes: Iterable[str]) -> int:
+    def _axes_size(self, axes: Iterable[str]) -> int:
+        """The number of devices that these axes span together."""
         return math.prod(map(self.axis_size, axes))
 
-    def _arranged(self, *bundles: Iterable[str]) -> Ints:
-        """The devices, with one dimension for each bundle of axes. Every axis is in one bundle."""
-        lists = [list(bundle) for bundle in bundles]
-        order = [self._axis_index(axis) for bundle in lists for axis in bundle]
+    def _device_grid(self, *axis_lists: Iterable[str]) -> Ints:
+        """Device ids as an array with a dimension for each list of axes.
+
+        Each axis is named once.
+        """
+        lists = [list(axes) for axes in axis_lists]
+        order = [self._axis_index(axis) for axes in lists for axis in axes]
         if len(set(order)) != len(order):
             raise ShardingError(f"an axis of the mesh {self} is named twice; name each once")
         grid = np.array(self.devices, np.int64).reshape(self.shape)
-        return grid.transpose(order).reshape([self._extent(bundle) for bundle in lists])
+        return grid.transpose(order).reshape([self._axes_size(axes) for axes in lists])
 
 
-def read_axes(axes: Axes, device_count: int | None) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """Names and sizes. One size may be -1, for whatever the devices leave."""
-    pairs = _pairs(axes)
-    names, sizes = tuple(name for name, _ in pairs), [size for _, size in pairs]
+def parse_axes(axes: Axes, device_count: int | None) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The names and sizes of the axes. One size may be -1, which takes the remaining devices."""
+    pairs = _axis_pairs(axes)
+    names = tuple(name for name, _ in pairs)
+    sizes = [size for _, size in pairs]
     if not pairs:
         raise ShardingError("a mesh needs an axis; write it as dp=2,tp=4")
     if len(pairs) > _MAX_AXES:
@@ -184,12 +260,12 @@ def read_axes(axes: Axes, device_count: int | None) -> tuple[tuple[str, ...], tu
     return names, tuple(sizes)
 
 
-def _pairs(axes: Axes) -> list[tuple[str, int]]:
+def _axis_pairs(axes: Axes) -> list[tuple[str, int]]:
     if isinstance(axes, str):
-        found = [re.fullmatch(r"\s*(\w+)\s*=\s*(-?[0-9]{1,9})\s*", a) for a in axes.split(",")]
-        if not all(found):
+        matches = [re.fullmatch(r"\s*(\w+)\s*=\s*(-?[0-9]{1,9})\s*", a) for a in axes.split(",")]
+        if not all(matches):
             raise ShardingError(f"{axes!r} is no mesh; write it as dp=2,tp=4 or tp=4@8-11")
-        return [(match[1], int(match[2])) for match in found if match]
+        return [(match[1], int(match[2])) for match in matches if match]
     try:
         pairs = axes.items() if isinstance(axes, Mapping) else axes
         return [(name, operator.index(size)) for name, size in pairs]
@@ -199,16 +275,16 @@ def _pairs(axes: Axes) -> list[tuple[str, int]]:
         ) from None
 
 
-def _device_ids(devices: Iterable[int]) -> tuple[int, ...]:
+def _check_device_ids(devices: Iterable[int]) -> tuple[int, ...]:
     try:
         ids = tuple(
             map(operator.index, devices.flat if isinstance(devices, np.ndarray) else devices)
         )
     except TypeError:
         raise ShardingTypeError(f"devices are a list of integer ids, not {devices!r}") from None
-    if strange := [device for device in ids if not 0 <= device < 2**31]:
-        raise ShardingError(f"{strange[0]} is no device id; ids count from 0")
+    if invalid := [device for device in ids if not 0 <= device < 2**31]:
+        raise ShardingError(f"{invalid[0]} is no device id; ids count from 0")
     if len(set(ids)) != len(ids):
         repeated = [device for device, count in Counter(ids).items() if count > 1]
-        raise ShardingError(f"the mesh repeats {named('device', repeated)}; list each once")
+        raise ShardingError(f"the mesh repeats {describe_ids('device', repeated)}; list each once")
     return ids

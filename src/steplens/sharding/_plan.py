@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -12,24 +13,25 @@ from typing import Any
 import numpy as np
 
 from steplens.core.arrays import NONE, Ints, find, sums
+from steplens.core.dtypes import canonical_dtype, element_bytes
 from steplens.core.units import format_bytes
-from steplens.sharding._collectives import Collective, recognise
-from steplens.sharding._dtypes import read_dtype
+from steplens.sharding._collectives import Collective, find_collective
 from steplens.sharding._errors import ShardingError, ShardingTypeError
-from steplens.sharding._layout import Layout
-from steplens.sharding._rounds import in_flight, in_rounds
-from steplens.sharding._routing import Routes, route
-from steplens.sharding._senders import Places
-from steplens.sharding._splits import Shape, read_shape
+from steplens.sharding._layout import Layout, Shape, check_shape
+from steplens.sharding._routing import DevicePositions, Routes, route
 from steplens.sharding._topology import Topology
-from steplens.sharding._transfers import Transfers, joined
+from steplens.sharding._transfers import Transfers, assign_rounds, bytes_in_flight, concat_transfers
 
-_MIN_DEFAULT_CAP, _MAX_DEFAULT_CAP = 4 << 20, 256 << 20
+_MIN_DEFAULT_CAP_BYTES = 4 << 20
+_MAX_DEFAULT_CAP_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Made by `plan_relayout`. What follows from the fields is worked out on first use."""
+    """The transfers that move one tensor between two layouts, as made by `plan_relayout`.
+
+    The properties are computed on first use.
+    """
 
     shape: Shape
     dtype: str
@@ -41,21 +43,25 @@ class Plan:
 
     @cached_property
     def bytes_received(self) -> list[int]:
-        """By device of the target, in the order of `target.slices(shape)`."""
+        """The bytes that each target device receives, in the order of `target.mesh.devices`."""
         if self.source.partial or self.target.partial:
-            return self._by_device(self._moves.receiver, self.target)
+            return self._by_device(self._indexed_transfers.receiver, self.target)
         start, stop = self.target._boxes(self.shape)
         had_start, had_stop = self.source._boxes(self.shape)
-        was = find(np.array(self.source.mesh.devices), np.array(self.target.mesh.devices))
-        common = (np.minimum(stop, had_stop[was]) - np.maximum(start, had_start[was])).clip(0)
-        missing = (stop - start).prod(axis=1) - common.prod(axis=1) * (was != NONE)
+        source_row = find(np.array(self.source.mesh.devices), np.array(self.target.mesh.devices))
+        common = (
+            np.minimum(stop, had_stop[source_row]) - np.maximum(start, had_start[source_row])
+        ).clip(0)
+        missing = (stop - start).prod(axis=1) - common.prod(axis=1) * (source_row != NONE)
         received: list[int] = (missing * self.element_bytes).tolist()
         return received
 
     @cached_property
     def bytes_sent(self) -> list[int]:
-        """By device of `devices`."""
-        sent: list[int] = sums(self._moves.sender, self._moves.bytes, len(self.devices)).tolist()
+        """The bytes that each device sends, in the order of `devices`."""
+        sent: list[int] = sums(
+            self._indexed_transfers.sender, self._indexed_transfers.bytes, len(self.devices)
+        ).tolist()
         return sent
 
     @cached_property
@@ -65,34 +71,34 @@ class Plan:
 
     @cached_property
     def transfers(self) -> Transfers:
-        """What moves between devices, by round."""
-        return self._with_ids(self._moves)
+        """Everything that moves between devices, ordered by round."""
+        return self._with_ids(self._indexed_transfers)
 
     @cached_property
     def kept(self) -> Transfers:
         """What each device copies from its own source shard, before the first round."""
-        return self._with_ids(self._routed[0])
+        return self._with_ids(self._schedule[0])
 
     @property
     def rounds(self) -> int:
-        return int(self._moves.round[-1]) + 1 if len(self._moves) else 0
+        return int(self._indexed_transfers.round[-1]) + 1 if len(self._indexed_transfers) else 0
 
     @property
     def temp_bytes(self) -> int:
-        """The most that a device has in flight, which bounds its buffers."""
-        return max((int(load.max()) for load in self._loads), default=0)
+        """The most bytes that a device has in flight in one round, which bounds its buffers."""
+        return max((int(load.max()) for load in self._bytes_in_flight), default=0)
 
     @cached_property
     def collective(self) -> Collective | None:
-        """The native collective that does the same with as few bytes, over links as short."""
-        found = recognise(self.shape, self.source, self.target)
-        if found and self.topology and self.source._copy_axes and not self.source.partial:
+        """The native collective that does the same with no more bytes or hops, if there is one."""
+        native = find_collective(self.shape, self.source, self.target)
+        if native and self.topology and self.source._replica_axes and not self.source.partial:
             within, free = (
                 self._byte_hops(self._route(apart), self.topology)
-                for apart in (self.source._copy_axes, [])
+                for apart in (self.source._replica_axes, [])
             )
-            return found if within <= free else None
-        return found
+            return native if within <= free else None
+        return native
 
     def __repr__(self) -> str:
         source, target = (f"{str(side)!r} on {side.mesh}" for side in (self.source, self.target))
@@ -101,50 +107,55 @@ class Plan:
 
     @property
     def _carried_axes(self) -> list[str]:
-        """Along these, terms stay terms."""
-        source, target = self.source, self.target
+        """The partial axes that the target keeps, so that nothing is reduced along them."""
+        source = self.source
+        target = self.target
         is_alike = (source.mesh, source.reduce) == (target.mesh, target.reduce)
         return [axis for axis in source.partial if is_alike and axis in target.partial]
 
     @property
     def _collective_fits(self) -> bool:
-        """A collective on any but the first dimension needs a whole rearranged copy."""
+        """Whether the collective stays under the cap. It copies a shard unless it is on dim 0."""
         if (found := self.collective) is None:
             return False
         sides = ((self.source, found.scattered_dim), (self.target, found.gathered_dim))
         copied = sum(largest_shard(layout, self.shape) for layout, dim in sides if dim)
         return copied * self.element_bytes <= self.max_temp_bytes
 
-    def _terms(self, layout: Layout) -> int:
+    def _term_count(self, layout: Layout) -> int:
         """How many terms of the source are reduced, or of the target are made."""
-        return layout.mesh._extent(set(layout.partial) - set(self._carried_axes))
+        return layout.mesh._axes_size(set(layout.partial) - set(self._carried_axes))
 
     @cached_property
-    def _routed(self) -> tuple[Transfers, Transfers]:
-        routes = self._route(self.source._copy_axes if self.collective else [])
-        phases, first = [], 0
+    def _schedule(self) -> tuple[Transfers, Transfers]:
+        routes = self._route(self.source._replica_axes if self.collective else [])
+        phases = []
+        first = 0
         for transfers, turn in routes.phases:
-            phases.append(in_rounds(transfers, turn, len(self.devices), self.max_temp_bytes, first))
+            phases.append(
+                assign_rounds(transfers, turn, len(self.devices), self.max_temp_bytes, first)
+            )
             first = int(phases[-1].round.max(initial=NONE)) + 1
-        return routes.kept, joined(phases) if len(phases) > 1 else phases[0]
+        return routes.kept, concat_transfers(phases) if len(phases) > 1 else phases[0]
 
     @property
-    def _moves(self) -> Transfers:
-        """The transfers, with devices numbered by their place in `devices`."""
-        return self._routed[1]
+    def _indexed_transfers(self) -> Transfers:
+        """The transfers, with each device numbered by its index in `devices`."""
+        return self._schedule[1]
 
     @property
-    def _loads(self) -> list[Ints]:
-        """By round and device, the bytes in flight."""
-        ends = np.searchsorted(self._moves.round, np.arange(self.rounds + 1))
-        rounds = (self._moves.where(slice(*pair)) for pair in pairwise(ends))
-        return [in_flight(transfers, len(self.devices)) for transfers in rounds]
+    def _bytes_in_flight(self) -> list[Ints]:
+        """For each round, the bytes that each device sends and receives."""
+        ends = np.searchsorted(self._indexed_transfers.round, np.arange(self.rounds + 1))
+        rounds = (self._indexed_transfers.where(slice(*pair)) for pair in pairwise(ends))
+        return [bytes_in_flight(transfers, len(self.devices)) for transfers in rounds]
 
     def _route(self, apart: list[str]) -> Routes:
         ids = np.array(self.devices)
-        flat = Places(np.zeros(len(ids), np.int64), np.arange(len(ids)))
+        flat = DevicePositions(np.zeros(len(ids), np.int64), np.arange(len(ids)))
         places = self.topology._places(ids) if self.topology else flat
-        layouts, apart = (self.source, self.target), [*self._carried_axes, *apart]
+        layouts = (self.source, self.target)
+        apart = [*self._carried_axes, *apart]
         return route(self.shape, self.element_bytes, layouts, apart, ids, places)
 
     def _byte_hops(self, routes: Routes, topology: Topology) -> float:
@@ -158,7 +169,7 @@ class Plan:
         return replace(transfers, sender=ids[transfers.sender], receiver=ids[transfers.receiver])
 
     def _by_device(self, device: Ints, layout: Layout) -> list[int]:
-        totals = sums(device, self._moves.bytes, len(self.devices))
+        totals = sums(device, self._indexed_transfers.bytes, len(self.devices))
         ordered: list[int] = totals[np.searchsorted(self.devices, layout.mesh.devices)].tolist()
         return ordered
 
@@ -177,18 +188,21 @@ def plan_relayout(
     `dtype` is a name, or a NumPy, PyTorch or JAX type. `max_temp_bytes` caps what a device has in
     flight; the default is a quarter of its largest shard, but from 4 to 256 MiB.
     """
-    sizes, (name, size) = read_shape(shape), read_dtype(dtype)
+    sizes = check_shape(shape)
+    (name, size) = resolve_dtype(dtype)
     for layout in (source, target):
         if not isinstance(layout, Layout):
             raise ShardingTypeError(f"expected a Layout, not {layout!r}; see Layout('dp,*', mesh)")
         layout._require_rank(sizes)
-    target = target._matched(source)
+    target = target._resolve_match(source)
     # Also refuses a source with `match`, and uneven shards where a layout forbids them.
     largest = max(largest_shard(layout, sizes) for layout in (source, target)) * size
     if topology:
-        topology._rows(np.array([*source.mesh.devices, *target.mesh.devices]))
-    plan = Plan(sizes, name, size, source, target, cap_for(max_temp_bytes, largest, size), topology)
-    if target.reduce != "sum" and plan._terms(target) > 1:
+        topology._rows_of(np.array([*source.mesh.devices, *target.mesh.devices]))
+    plan = Plan(
+        sizes, name, size, source, target, temp_bytes_cap(max_temp_bytes, largest, size), topology
+    )
+    if target.reduce != "sum" and plan._term_count(target) > 1:
         raise ShardingError(
             f"{str(source)!r} cannot become terms of {target.reduce!r}; only sums can be made"
         )
@@ -196,17 +210,33 @@ def plan_relayout(
 
 
 def largest_shard(layout: Layout, shape: Shape) -> int:
-    """Under every convention, the first."""
+    """The number of elements in the largest shard, which under every `uneven` is the first."""
     layout._require_fit(shape)
     return math.prod(-(-size // layout.num_shards(dim)) for dim, size in enumerate(shape))
 
 
-def cap_for(max_temp_bytes: int | None, held_bytes: int, element_bytes: int) -> int:
+def temp_bytes_cap(max_temp_bytes: int | None, held_bytes: int, element_bytes: int) -> int:
+    """The cap on temporary bytes: the one given, or by default a quarter of `held_bytes`."""
     if max_temp_bytes is None:
-        return min(max(held_bytes // 4, _MIN_DEFAULT_CAP), _MAX_DEFAULT_CAP)
+        return min(max(held_bytes // 4, _MIN_DEFAULT_CAP_BYTES), _MAX_DEFAULT_CAP_BYTES)
     if not isinstance(max_temp_bytes, Integral) or max_temp_bytes < element_bytes:
         raise ShardingError(
             f"a cap of {max_temp_bytes!r} on temporary bytes holds no element of {element_bytes} "
             "bytes; give a larger whole number"
         )
     return min(int(max_temp_bytes), sys.maxsize)
+
+
+def resolve_dtype(dtype: Any) -> tuple[str, int]:
+    """The name and the bytes per element of a dtype, given as text or as any framework's own."""
+    if isinstance(dtype, str):
+        dtype = canonical_dtype(dtype)
+        if size := element_bytes(dtype):
+            return dtype, size
+    elif str(dtype).startswith("torch."):
+        return str(dtype).removeprefix("torch."), dtype.itemsize
+    with suppress(TypeError, ValueError, SyntaxError):
+        numpy_dtype = np.dtype(dtype)
+        if dtype is not None and numpy_dtype.itemsize and not numpy_dtype.hasobject:
+            return numpy_dtype.name, numpy_dtype.itemsize
+    raise ShardingTypeError(f"{dtype!r} is no element type; use one such as float32 or bfloat16")

@@ -4,13 +4,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from steplens.sharding._call import DEFAULT_TIMEOUT_S, Options, require_timeout
+from steplens.sharding._arguments import DEFAULT_TIMEOUT_S, RelayoutOptions, check_timeout
 from steplens.sharding._errors import ShardingError, ShardingTypeError
-from steplens.sharding._frameworks import Framework, backend, framework_of, has_torch_group
-from steplens.sharding._layout import Layout
+from steplens.sharding._layout import Layout, check_shape
 from steplens.sharding._mesh import Mesh
-from steplens.sharding._splits import read_shape
-from steplens.sharding._system import get_topology, running
+from steplens.sharding._system import current_runtime, get_topology
+from steplens.sharding.frameworks import Framework, backend, framework_of, has_torch_group
 
 
 def relayout(
@@ -31,15 +30,15 @@ def relayout(
     as it does), or a mapping from names, prefixes or globs to those. Gradients flow back.
 
     `source` is the mesh that holds the tensors; with it, other PyTorch ranks pass None for them.
-    `out` holds PyTorch tensors to write into. `dtype` casts floats before they travel, but for a
+    `out` holds PyTorch tensors to write into. `dtype` casts floats before they travel, except a
     `step`, 8-bit floats and their scales.
     `check=False` skips the comparison of the call among the ranks.
     """
     if source is not None and not isinstance(source, Mesh):
         raise ShardingTypeError(f"`source` is the Mesh that holds the tensors, not {source!r}")
-    timeout = require_timeout(timeout)
-    options = Options(source, dtype, max_temp_bytes, timeout, check, get_topology())
-    framework = _framework([tensors, out, layout])
+    timeout = check_timeout(timeout)
+    options = RelayoutOptions(source, dtype, max_temp_bytes, timeout, check, get_topology())
+    framework = _choose_framework([tensors, out, layout])
     return backend(framework, "relayout").relayout(tensors, layout, out, options)
 
 
@@ -59,7 +58,7 @@ def relayout_grad(gradient: Any, forward_input: Any, **options: Any) -> Any:
 def copy_to_mesh_grad(
     gradient: Any, forward_input: Any, reference_layout: Layout | str | None = None, **options: Any
 ) -> Any:
-    """As `relayout_grad`, but in the reference layout if there is one, or its TensorFlow text."""
+    """Like `relayout_grad`, but into `reference_layout` if given. That may be TensorFlow's text."""
     if isinstance(reference_layout, str):
         reference_layout = Layout.from_string(reference_layout) if reference_layout else None
     return relayout(gradient, reference_layout or forward_input, **options)
@@ -67,7 +66,7 @@ def copy_to_mesh_grad(
 
 def layout_of(tensor: Any) -> Layout:
     """The layout of a DTensor or a JAX array."""
-    layout: Layout = _converter(tensor).layout_of(tensor)
+    layout: Layout = _convert_module(tensor).layout_of(tensor)
     return layout
 
 
@@ -78,16 +77,16 @@ def pack(pieces: Sequence[Any], layout: Layout, shape: Iterable[int]) -> Any:
     """
     if not isinstance(pieces, list | tuple) or not isinstance(layout, Layout):
         raise ShardingTypeError("pack takes a list of pieces, a Layout and the global shape")
-    return backend(_framework(pieces), "convert").pack(pieces, layout, read_shape(shape))
+    return backend(_choose_framework(pieces), "convert").pack(pieces, layout, check_shape(shape))
 
 
 def unpack(tensor: Any) -> list[Any]:
     """The pieces on this process's devices, in the mesh's order."""
-    pieces: list[Any] = _converter(tensor).unpack(tensor)
+    pieces: list[Any] = _convert_module(tensor).unpack(tensor)
     return pieces
 
 
-def _converter(tensor: Any) -> Any:
+def _convert_module(tensor: Any) -> Any:
     framework = framework_of(tensor)
     if framework is None or not (hasattr(tensor, "placements") or hasattr(tensor, "sharding")):
         raise ShardingTypeError(
@@ -96,11 +95,11 @@ def _converter(tensor: Any) -> Any:
     return backend(framework, "convert")
 
 
-def _framework(values: Any) -> Framework:
-    """NumPy arrays and None go to whichever runtime is up."""
-    if found := framework_of(values):
-        return found
-    if runtime := running():
+def _choose_framework(values: Any) -> Framework:
+    """The framework for a call. NumPy arrays and None go to whichever runtime is up."""
+    if detected := framework_of(values):
+        return detected
+    if runtime := current_runtime():
         return runtime.framework
     if has_torch_group():
         return "torch"

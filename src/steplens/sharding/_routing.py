@@ -6,53 +6,137 @@ devices is looked at unless it has something to exchange.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, find, follow, greatest
-from steplens.core.errors import LimitError
-from steplens.sharding._layout import Layout
-from steplens.sharding._senders import Places, with_senders
-from steplens.sharding._splits import Shape
-from steplens.sharding._transfers import COPY, FORWARD, REDUCE, Transfers, cut, unassigned
+from steplens.core.arrays import NONE, Flags, Ints, find, follow, greatest, sums
+from steplens.sharding._layout import Layout, Shape
+from steplens.sharding._transfers import (
+    COPY,
+    FORWARD,
+    REDUCE,
+    Transfers,
+    require_transfer_limit,
+    split_transfers,
+    unassigned_transfers,
+)
 
-MAX_TRANSFERS = 40_000_000
+# Sharing a box among idle senders is worth a message more only for large boxes.
+_MIN_SHARE_BYTES = 1 << 20
+_MAX_SHARES = 8
+_MAX_DISTANCES = 4_000_000
+
+
+@dataclass(frozen=True)
+class DevicePositions:
+    """Each device's island, and its position on a line that keeps neighbours together."""
+
+    island: Ints
+    position: Ints
+    hops: Callable[[Ints, Ints], Ints] | None = None
+    """The hops between two arrays of devices. Only a torus has this."""
+
+
+def assign_senders(
+    wanted: Transfers, shard: Ints, holders: Ints, places: DevicePositions, may_cut: bool
+) -> Transfers:
+    """Chooses each transfer's sender from `holders[shard]`, the devices that hold its box.
+
+    The holders on a receiver's island serve it, or all of them if it has none. Within such a
+    pool, receivers and holders are lined up by position and paired off by equal shares of the
+    bytes, so no holder sends more than the pool's mean and one transfer. On a torus the nearest
+    holder sends instead, unless that makes the busiest device busier.
+    """
+    if holders.shape[1] == 1 or not len(wanted):
+        return replace(wanted, sender=holders[shard, 0])
+    members, first, size = _sender_pools(shard, wanted.receiver, holders, places)
+    if may_cut:
+        count = np.bincount(first)[first]
+        shares = np.minimum(size // np.gcd(size, count), wanted.bytes // _MIN_SHARE_BYTES)
+        wanted, rows, _ = split_transfers(
+            wanted, np.where(count < 4 * size, shares.clip(1, _MAX_SHARES), 1)
+        )
+        shard = shard[rows]
+        first = first[rows]
+        size = size[rows]
+    order = np.argsort(first * len(places.position) + places.position[wanted.receiver], stable=True)
+    totals = sums(first, wanted.bytes, len(members))
+    pool = first[order]
+    weight = wanted.bytes[order]
+    middle = np.cumsum(weight) - (np.cumsum(totals) - totals)[pool] - weight / 2
+    sender = np.empty_like(wanted.receiver)
+    sender[order] = members[pool + (middle / totals[pool] * size[order]).astype(np.int64)]
+    balanced = replace(wanted, sender=sender)
+    if places.hops is None or len(wanted) * holders.shape[1] > _MAX_DISTANCES:
+        return balanced
+    nearest = _assign_nearest(balanced, holders[shard], places.hops)
+    return min(
+        nearest, balanced, key=lambda choice: _busiest_link_bytes(choice, len(places.position))
+    )
+
+
+def _assign_nearest(
+    moves: Transfers, options: Ints, hops: Callable[[Ints, Ints], Ints]
+) -> Transfers:
+    """Gives each transfer its nearest holder. Of equally near ones, the present sender stays."""
+    rank = 2 * hops(options, moves.receiver[:, None]) + (options != moves.sender[:, None])
+    return replace(moves, sender=options[np.arange(len(options)), rank.argmin(axis=1)])
+
+
+def _busiest_link_bytes(moves: Transfers, devices: int) -> int:
+    return max(int(sums(end, moves.bytes, devices).max()) for end in (moves.sender, moves.receiver))
+
+
+def _sender_pools(
+    shard: Ints, receiver: Ints, holders: Ints, places: DevicePositions
+) -> tuple[Ints, Ints, Ints]:
+    """The possible senders of each transfer: a list of devices, and its start and length in it."""
+    shards, copies = holders.shape
+    everywhere = np.take_along_axis(holders, places.position[holders].argsort(axis=1), 1).ravel()
+    islands = int(places.island.max()) + 1
+    keys = np.repeat(np.arange(shards), copies) * islands + places.island[everywhere]
+    order = np.argsort(keys, stable=True)
+    keys = keys[order]
+    receiver_keys = shard * islands + places.island[receiver]
+    first = np.searchsorted(keys, receiver_keys)
+    near = np.searchsorted(keys, receiver_keys, "right") - first
+    return (
+        np.concatenate([everywhere[order], everywhere]),
+        np.where(near > 0, first, holders.size + shard * copies),
+        np.where(near > 0, near, copies),
+    )
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Devices are numbered by their place in the sorted list of both meshes' members."""
+    """The result of `route`. A device is numbered by its index among both meshes' sorted ids."""
 
     kept: Transfers
     phases: list[tuple[Transfers, Ints | None]]
-    """Each ends before the next starts. Where order matters, each transfer comes with its turn."""
+    """Each phase ends before the next starts. Where order matters, it has each transfer's turn."""
 
 
 @dataclass(frozen=True)
-class _Side:
+class _LayoutArrays:
+    """The source or target layout, as arrays."""
+
     edges: list[Ints]
     holders: Ints
-    """By shard, term and copy."""
+    """Devices by shard, term of a partial sum, and replica."""
     shard_of: Ints
-    """By device, as is `term_of`; none outside the mesh."""
+    """Indexed by device, as is `term_of`. It is `NONE` outside the mesh."""
     term_of: Ints
 
 
 @dataclass(frozen=True)
 class _Cells:
+    """The boxes into which the cuts of both layouts divide the tensor."""
+
     boxes: Transfers
     source_shard: Ints
     target_shard: Ints
-
-
-def require_few_enough(transfers: int) -> None:
-    if transfers > MAX_TRANSFERS:
-        raise LimitError(
-            f"this plan has about {transfers:,} transfers, and at most {MAX_TRANSFERS:,} are "
-            "listed; raise the cap on temporary memory, or change one mesh axis at a time"
-        )
 
 
 def route(
@@ -61,58 +145,64 @@ def route(
     layouts: tuple[Layout, Layout],
     apart: Sequence[str],
     devices: Ints,
-    places: Places,
+    positions: DevicePositions,
 ) -> Routes:
-    """Nothing crosses the mesh axes in `apart`."""
-    source, target = (_side(layout, shape, apart, devices) for layout in layouts)
-    terms, copies = source.holders.shape[1], target.holders.shape[2]
-    cells = _cells(source, target, element_bytes, len(shape), max(terms, copies))
-    receivers = target.holders[cells.target_shard, _landing_terms(cells, source, target)]
+    """Finds the transfers from the first layout to the second. None crosses the axes in `apart`."""
+    source, target = (_layout_arrays(layout, shape, apart, devices) for layout in layouts)
+    terms = source.holders.shape[1]
+    copies = target.holders.shape[2]
+    cells = _find_cells(source, target, element_bytes, len(shape), max(terms, copies))
+    receivers = target.holders[cells.target_shard, _target_terms(cells, source, target)]
     if terms > 1:
-        return _reductions(cells, receivers, source, places)
+        return _route_reductions(cells, receivers, source, positions)
     is_held = source.shard_of[receivers] == cells.source_shard[:, None]
-    kept, _ = _addressed(cells.boxes, receivers, is_held)
-    wanted, rows = _addressed(cells.boxes, receivers, ~is_held)
-    moves = with_senders(wanted, cells.source_shard[rows], source.holders[:, 0], places, True)
+    kept, _ = _to_receivers(cells.boxes, receivers, is_held)
+    wanted, rows = _to_receivers(cells.boxes, receivers, ~is_held)
+    moves = assign_senders(wanted, cells.source_shard[rows], source.holders[:, 0], positions, True)
     return Routes(replace(kept, sender=kept.receiver), [(moves, None)])
 
 
-def _side(layout: Layout, shape: Shape, apart: Sequence[str], devices: Ints) -> _Side:
+def _layout_arrays(
+    layout: Layout, shape: Shape, apart: Sequence[str], devices: Ints
+) -> _LayoutArrays:
     """The axes kept apart count as one more dimension, which both layouts split alike."""
     mesh = layout.mesh
-    edges = [*layout._edges(shape), np.arange(mesh._extent(apart) + 1)]
+    edges = [*layout._edges(shape), np.arange(mesh._axes_size(apart) + 1)]
     splitting = [*(axis for entry in layout.spec for axis in entry), *apart]
     terms = [axis for axis in layout.partial if axis not in apart]
-    copies = [axis for axis in layout._copy_axes if axis not in apart]
-    holders = np.searchsorted(devices, mesh._arranged(splitting, terms, copies)).astype(np.int32)
+    copies = [axis for axis in layout._replica_axes if axis not in apart]
+    holders = np.searchsorted(devices, mesh._device_grid(splitting, terms, copies)).astype(np.int32)
     shard_of, term_of = np.full((2, len(devices)), NONE, np.int32)
     shard_of[holders], term_of[holders], _ = np.indices(holders.shape)
-    return _Side(edges, holders, shard_of, term_of)
+    return _LayoutArrays(edges, holders, shard_of, term_of)
 
 
-def _cells(source: _Side, target: _Side, element_bytes: int, rank: int, fan_out: int) -> _Cells:
+def _find_cells(
+    source: _LayoutArrays, target: _LayoutArrays, element_bytes: int, rank: int, fan_out: int
+) -> _Cells:
     cuts = []
     for old, new in zip(source.edges, target.edges, strict=True):
         both = np.union1d(old, new)
         cuts.append(both[(both >= max(old[0], new[0])) & (both <= min(old[-1], new[-1]))])
     counts = [max(len(bounds) - 1, 0) for bounds in cuts]
-    require_few_enough(math.prod(counts) * fan_out)
+    require_transfer_limit(math.prod(counts) * fan_out)
     start, stop = np.empty((2, *counts, rank), np.int64)
     shards = np.zeros((2, *counts), np.int64)
     for dim, bounds in enumerate(cuts):
         along = [-1 if other == dim else 1 for other in range(len(cuts))]
         if dim < rank:
-            start[..., dim], stop[..., dim] = bounds[:-1].reshape(along), bounds[1:].reshape(along)
+            start[..., dim] = bounds[:-1].reshape(along)
+            stop[..., dim] = bounds[1:].reshape(along)
         for shard, edges in zip(shards, (source.edges[dim], target.edges[dim]), strict=True):
             shard *= len(edges) - 1
             shard += np.searchsorted(edges, bounds[:-1], "right").reshape(along) - 1
     flat = (math.prod(counts), rank)
-    boxes = unassigned(start.reshape(flat), stop.reshape(flat), element_bytes)
+    boxes = unassigned_transfers(start.reshape(flat), stop.reshape(flat), element_bytes)
     return _Cells(boxes, shards[0].ravel(), shards[1].ravel())
 
 
-def _landing_terms(cells: _Cells, source: _Side, target: _Side) -> Ints | int:
-    """A partial target needs each cell in one term only: the one where most of it is already."""
+def _target_terms(cells: _Cells, source: _LayoutArrays, target: _LayoutArrays) -> Ints | int:
+    """The term of a partial target that takes each cell: the one that holds most of it already."""
     shards, terms, _ = target.holders.shape
     if terms == 1:
         return 0
@@ -125,7 +215,9 @@ def _landing_terms(cells: _Cells, source: _Side, target: _Side) -> Ints | int:
     return np.where(found == NONE, np.arange(len(found)) % terms, follow(best, found))
 
 
-def _reductions(cells: _Cells, receivers: Ints, source: _Side, places: Places) -> Routes:
+def _route_reductions(
+    cells: _Cells, receivers: Ints, source: _LayoutArrays, positions: DevicePositions
+) -> Routes:
     """Each part of a cell is reduced on one of the devices that need it, which passes it on.
 
     For k terms and r receivers that is k + r - 2 transfers of each element, or one more if no
@@ -135,30 +227,31 @@ def _reductions(cells: _Cells, receivers: Ints, source: _Side, places: Places) -
     is_held = source.shard_of[receivers] == cells.source_shard[:, None]
     may_reduce = is_held | ~is_held.any(axis=1, keepdims=True)
     counts = may_reduce.sum(axis=1)
-    require_few_enough(int(counts.sum()) * (terms + receivers.shape[1]))
+    require_transfer_limit(int(counts.sum()) * (terms + receivers.shape[1]))
     # Cells too small to cut go to different devices, but alike in groups that are kept apart.
     spread = cells.boxes.start.sum(axis=1)
-    parts, cell, place = cut(cells.boxes, counts)
+    parts, cell, ordinal = split_transfers(cells.boxes, counts)
     reducer = receivers[may_reduce][
-        (np.cumsum(counts) - counts)[cell] + (spread[cell] + place) % counts[cell]
+        (np.cumsum(counts) - counts)[cell] + (spread[cell] + ordinal) % counts[cell]
     ]
-    parts, shard = replace(parts, sender=reducer, receiver=reducer), cells.source_shard[cell]
+    parts = replace(parts, sender=reducer, receiver=reducer)
+    shard = cells.source_shard[cell]
     own_term = np.where(source.shard_of[reducer] == shard, source.term_of[reducer], NONE)
 
     rows, term = np.nonzero(np.arange(terms) != own_term[:, None])
     # Terms arrive in a fixed order, so that groups which reduce apart get the same bits.
-    first = np.where(own_term == NONE, place % terms, own_term)[rows]
+    first = np.where(own_term == NONE, ordinal % terms, own_term)[rows]
     turn = (term - first) % terms
     wanted = replace(parts.where(rows), action=np.where(turn, REDUCE, COPY).astype(np.int8))
     holders = source.holders.reshape(shards * terms, -1)
-    gathered = with_senders(wanted, shard[rows] * terms + term, holders, places, False)
+    gathered = assign_senders(wanted, shard[rows] * terms + term, holders, positions, False)
 
-    forwards, _ = _addressed(parts, receivers[cell], receivers[cell] != reducer[:, None])
+    forwards, _ = _to_receivers(parts, receivers[cell], receivers[cell] != reducer[:, None])
     forwards = replace(forwards, action=np.full(len(forwards), FORWARD, np.int8))
     return Routes(parts.where(own_term != NONE), [(gathered, turn), (forwards, None)])
 
 
-def _addressed(boxes: Transfers, receivers: Ints, chosen: Flags) -> tuple[Transfers, Ints]:
+def _to_receivers(boxes: Transfers, receivers: Ints, chosen: Flags) -> tuple[Transfers, Ints]:
     """A transfer of each box to each of its chosen receivers, and the row of that box."""
     rows = np.flatnonzero(chosen) // receivers.shape[1]
     return replace(boxes.where(rows), receiver=receivers[chosen]), rows

@@ -4,20 +4,20 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from steplens.core.errors import SteplensWarning
-from steplens.sharding._call import DEFAULT_TIMEOUT_S, require_timeout
+from steplens.sharding._arguments import DEFAULT_TIMEOUT_S, check_timeout
 from steplens.sharding._errors import ShardingError
-from steplens.sharding._frameworks import Framework, backend
 from steplens.sharding._mesh import Axes, Mesh
 from steplens.sharding._topology import Topology
+from steplens.sharding.frameworks import Framework, backend
 
 
 @dataclass(frozen=True)
-class Start:
+class InitOptions:
     """The arguments of `initialize_system`. None leaves a choice to the environment."""
 
     device_type: str | None
@@ -27,26 +27,35 @@ class Start:
     timeout: float
 
 
+class Rendezvous(NamedTuple):
+    host: str
+    port: int
+    rank: int
+    world_size: int
+
+
 @dataclass(frozen=True)
 class Runtime:
+    """A PyTorch or JAX runtime that has been started or joined."""
+
     framework: Framework
     device_type: str
     rank: int
     world_size: int
     topology: Topology
-    """As found. Its devices are in the order of their processes."""
+    """The topology that was detected. Its devices are in the order of their processes."""
     stop: Callable[[], None] | None
-    """None if the job started the runtime itself, and so must stop it."""
+    """Shuts the runtime down. None if the job started it, and so must stop it itself."""
     is_alive: Callable[[], bool]
 
 
 @dataclass
-class _State:
+class _SystemState:
     runtime: Runtime | None = None
     topology: Topology | None = None
 
 
-_STATE = _State()
+_STATE = _SystemState()
 _LOCK = threading.RLock()
 
 
@@ -69,13 +78,13 @@ def initialize_system(
         raise ShardingError(f"{framework!r} is no framework here; use 'torch' or 'jax'")
     if framework == "torch" and device_type == "tpu":
         raise ShardingError("TPUs go through JAX; use initialize_system('jax', device_type='tpu')")
-    start = Start(device_type, address, rank, world_size, require_timeout(timeout))
+    start = InitOptions(device_type, address, rank, world_size, check_timeout(timeout))
     with _LOCK:
-        runtime = _STATE.runtime = running() or backend(framework, "runtime").start(start)
-        for name, asked in {"framework": framework, **vars(start)}.items():
-            if asked is not None and (actual := getattr(runtime, name, asked)) != asked:
+        runtime = _STATE.runtime = current_runtime() or backend(framework, "runtime").start(start)
+        for name, wanted in {"framework": framework, **vars(start)}.items():
+            if wanted is not None and (actual := getattr(runtime, name, wanted)) != wanted:
                 raise ShardingError(
-                    f"the system runs with {name}={actual!r}, not {asked!r}; shut it down first"
+                    f"the system runs with {name}={actual!r}, not {wanted!r}; shut it down first"
                 )
         return list(runtime.topology.devices)
 
@@ -87,7 +96,7 @@ def set_topology(topology: Topology | bytes | None) -> None:
     same topology on every rank.
     """
     with _LOCK:
-        runtime = running()
+        runtime = current_runtime()
         ids = runtime.topology.devices if runtime else ()
         if topology is not None and not isinstance(topology, Topology):
             topology = Topology.from_bytes(topology)
@@ -96,18 +105,18 @@ def set_topology(topology: Topology | bytes | None) -> None:
         if topology and ids:
             if len(ids) != len(topology.devices):
                 raise ShardingError(f"{topology!r} does not fit the system's {len(ids)} devices")
-            topology._rows(np.array(ids))
+            topology._rows_of(np.array(ids))
         _STATE.topology = topology
 
 
 def get_topology() -> Topology | None:
-    """The one that was set, or else that `initialize_system` found."""
-    runtime = running()
+    """The topology from `set_topology`, or else the one that `initialize_system` detected."""
+    runtime = current_runtime()
     return _STATE.topology or (runtime.topology if runtime else None)
 
 
 def create_mesh(axes: Axes, busiest: str | Sequence[str] = (), name: str = "") -> Mesh:
-    """A mesh on the system's topology, as `Topology.mesh` lays it."""
+    """Lays out a mesh on the system's topology, as `Topology.mesh` does."""
     if (topology := get_topology()) is None:
         raise ShardingError("no topology is known; call initialize_system or set_topology first")
     return topology.mesh(axes, busiest, name)
@@ -119,7 +128,7 @@ def shutdown_system() -> bool:
     If the teardown fails, this warns and returns False.
     """
     with _LOCK:
-        runtime = running()
+        runtime = current_runtime()
         _STATE.runtime = _STATE.topology = None
         try:
             if runtime and runtime.stop:
@@ -130,17 +139,22 @@ def shutdown_system() -> bool:
         return True
 
 
-def running() -> Runtime | None:
-    """The job may have stopped the runtime behind our back."""
+def current_runtime() -> Runtime | None:
+    """The runtime that `initialize_system` started, unless the job has stopped it since."""
     runtime = _STATE.runtime
     return runtime if runtime and runtime.is_alive() else None
 
 
-def read_peers(start: Start, variables: Sequence[str | None]) -> tuple[str, int, int, int] | None:
-    """Host, port, rank and world size, from the arguments or else these values; None if alone."""
-    given = (start.address, start.rank, start.world_size)
+def find_rendezvous(options: InitOptions, variables: Sequence[str | None]) -> Rendezvous | None:
+    """Where and as whom to join the job, or None if this process runs alone.
+
+    `variables` has the launcher's address, rank and world size, which stand in for arguments that
+    were not given.
+    """
+    given = (options.address, options.rank, options.world_size)
     address, rank, size = (
-        v if own is None else own for own, v in zip(given, variables, strict=True)
+        variable if argument is None else argument
+        for argument, variable in zip(given, variables, strict=True)
     )
     if address is None and str(size or 1) == "1" and str(rank or 0) == "0":
         return None
@@ -151,4 +165,4 @@ def read_peers(start: Start, variables: Sequence[str | None]) -> tuple[str, int,
             f"cannot join with address={address!r}, rank={rank!r} and world_size={size!r}; "
             "give host:port of rank 0, and a rank from 0 that is below the world size"
         )
-    return host, numbers[0], numbers[1], numbers[2]
+    return Rendezvous(host, *numbers)

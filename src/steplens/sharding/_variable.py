@@ -1,6 +1,8 @@
-"""Copies on several devices that act as one variable."""
+"""`ReplicatedVariable`: copies on several devices that act as one variable."""
 
+import hashlib
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,10 +12,94 @@ from typing import Any, Self
 
 import numpy as np
 
-from steplens.sharding._copies import Copies, copies_like
 from steplens.sharding._errors import ShardingError, ShardingTypeError
+from steplens.sharding.frameworks import backend
 
 _REPLICA: ContextVar[int | None] = ContextVar("replica", default=None)
+
+
+class ReplicaOps:
+    """Operations on the replicas of a variable, for NumPy arrays. Each backend has a subclass."""
+
+    def device(self, copy: Any) -> Any:
+        return "cpu"
+
+    def is_trainable(self, copy: Any) -> bool:
+        return bool(np.issubdtype(copy.dtype, np.inexact))
+
+    def has_value(self, copy: Any) -> bool:
+        return True
+
+    def to_numpy(self, copy: Any) -> Any:
+        return np.array(copy)
+
+    def convert(self, value: Any, like: Any) -> Any:
+        """Makes a tensor of `value`.
+
+        Python numbers take the dtype of `like`; tensors keep theirs.
+        """
+        if hasattr(value, "dtype"):
+            return np.asarray(value)
+        return numbers_to_array(value, like.dtype)
+
+    def place(self, value: Any, device: Any) -> Any:
+        return value
+
+    def snapshot(self, copy: Any) -> Any:
+        return copy.copy()
+
+    def write(self, copy: Any, value: Any) -> Any:
+        """Writes in place if the framework can, and returns the replica that holds the value."""
+        copy[...] = value
+        return copy
+
+    def handle(self, copies: list[Any]) -> Any:
+        return copies[0]
+
+    def to_picklable(self, copies: list[Any]) -> tuple[Any, list[Any]]:
+        """One value and every device, in a form that pickles."""
+        return copies[0], [str(self.device(copy)) for copy in copies]
+
+    def from_pickled(self, value: Any, device: Any) -> Any:
+        return value.copy()
+
+    def checksums(self, copies: list[Any]) -> list[str]:
+        """A checksum of each replica's bits. Those of different frameworks do not compare."""
+        return [hash_arrays(copy) for copy in copies]
+
+
+def _find_ops(value: object) -> ReplicaOps | None:
+    """The operations for this value's framework, or None if it is no tensor."""
+    torch = sys.modules.get("torch")
+    jax = sys.modules.get("jax")
+    ops: ReplicaOps | None = ReplicaOps() if isinstance(value, np.ndarray) else None
+    if torch and isinstance(value, torch.Tensor):
+        ops = backend("torch", "replicas").TorchReplicaOps()
+    elif jax and isinstance(value, jax.Array):
+        ops = backend("jax", "replicas").JaxReplicaOps()
+    return ops
+
+
+def numbers_to_array(value: Any, dtype: Any) -> Any:
+    """Python numbers as an array of `dtype`. A cast such as float to int is a `TypeError`."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc" or not np.can_cast(
+        array.dtype, _widest_dtype(dtype), "same_kind"
+    ):
+        raise TypeError(f"{array.dtype} values would lose their meaning")
+    return np.array(value, dtype)
+
+
+def _widest_dtype(dtype: Any) -> Any:
+    """The widest type of the same kind. Integers all map to int64, as NumPy checks their range."""
+    return {"b": bool, "i": np.int64, "u": np.int64, "c": complex}.get(np.dtype(dtype).kind, float)
+
+
+def hash_arrays(*arrays: Any) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]
 
 
 class VariableSynchronization(Enum):
@@ -34,9 +120,9 @@ def replica_scope(index: int) -> Iterator[None]:
         _REPLICA.reset(token)
 
 
-def _binary(operation: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
+def _binary_method(operation: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
     def method(self: "ReplicatedVariable", other: Any) -> Any:
-        operands = _unwrapped((other, self) if is_reflected else (self, other))
+        operands = _unwrap((other, self) if is_reflected else (self, other))
         return operation(*operands)
 
     return method
@@ -59,7 +145,7 @@ class ReplicatedVariable:
         *,
         constraint: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._kind = _kind_of(variables)
+        self._ops = _common_ops(variables)
         for fact, values in (
             ("dtype", [str(copy.dtype) for copy in variables]),
             ("shape", [str(tuple(copy.shape)) for copy in variables]),
@@ -68,7 +154,8 @@ class ReplicatedVariable:
                 raise ShardingError(
                     f"the copies of {name} need one {fact}, not {', '.join(values)}"
                 )
-        self._copies, self._lock = list(variables), threading.RLock()
+        self._copies = list(variables)
+        self._lock = threading.RLock()
         self.name = name
         self.constraint = constraint or getattr(variables[0], "constraint", None)
 
@@ -86,11 +173,11 @@ class ReplicatedVariable:
 
     @property
     def device(self) -> Any:
-        return self._kind.device(self._current)
+        return self._ops.device(self._current)
 
     @property
     def trainable(self) -> bool:
-        return self._kind.is_trainable(self._copies[0])
+        return self._ops.is_trainable(self._copies[0])
 
     @property
     def handle(self) -> Any:
@@ -99,19 +186,19 @@ class ReplicatedVariable:
         In a `replica_scope`, that replica's copy. Otherwise, in JAX, all copies as one replicated
         array for `jit` or `shard_map`, and elsewhere the first copy.
         """
-        return self._kind.handle(self._copies) if _REPLICA.get() is None else self._current
+        return self._ops.handle(self._copies) if _REPLICA.get() is None else self._current
 
     def is_initialized(self) -> bool:
         """False while a copy is on the meta device, and after JAX has deleted one."""
-        return all(map(self._kind.has_value, self._copies))
+        return all(map(self._ops.has_value, self._copies))
 
     def read_value(self) -> Any:
         """The present value, which later assignments leave alone."""
         with self._lock:
-            return self._kind.snapshot(self._current)
+            return self._ops.snapshot(self._current)
 
     def numpy(self) -> Any:
-        return self._kind.to_numpy(self._current)
+        return self._ops.to_numpy(self._current)
 
     def assign(self, value: Any) -> None:
         self._update(value, lambda _, new: new)
@@ -124,7 +211,7 @@ class ReplicatedVariable:
 
     def state_dict(self) -> dict[str, Any]:
         """One copy, as PyTorch's distributed checkpoints expect of a stateful object."""
-        return {"value": self._kind.snapshot(self._kind.convert(self._copies[0], self._copies[0]))}
+        return {"value": self._ops.snapshot(self._ops.convert(self._copies[0], self._copies[0]))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.assign(state["value"])
@@ -133,11 +220,11 @@ class ReplicatedVariable:
         return iter(self.variables)
 
     def __repr__(self) -> str:
-        devices = ", ".join(str(self._kind.device(copy)) for copy in self._copies)
+        devices = ", ".join(str(self._ops.device(copy)) for copy in self._copies)
         return f"<ReplicatedVariable {self.name!r}: {self.dtype}{list(self.shape)} on {devices}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revived, (*self._kind.portable(self._copies), self.name, self.constraint)
+        return _revived, (*self._ops.to_picklable(self._copies), self.name, self.constraint)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self.numpy(), dtype)
@@ -149,12 +236,13 @@ class ReplicatedVariable:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = function.__name__, kwargs or {}
+        name = function.__name__
+        kwargs = kwargs or {}
         is_in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
         first = next(iter(args or kwargs.values()), None)
         if isinstance(first if is_in_place else kwargs.get("out"), cls):
             raise ShardingError(f"{name} would change one copy only; use assign or assign_add")
-        return function(*_unwrapped(args), **{k: _unwrapped(v) for k, v in kwargs.items()})
+        return function(*_unwrap(args), **{k: _unwrap(v) for k, v in kwargs.items()})
 
     def __iadd__(self, value: Any) -> Self:  # type: ignore[misc]
         self.assign_add(value)
@@ -168,16 +256,24 @@ class ReplicatedVariable:
         return -self._current
 
     def __getitem__(self, index: Any) -> Any:
-        return self._kind.snapshot(self._current[index])
+        return self._ops.snapshot(self._current[index])
 
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
-    __matmul__, __rmatmul__ = _binary(operator.matmul), _binary(operator.matmul, True)
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __add__ = _binary_method(operator.add)
+    __radd__ = _binary_method(operator.add, True)
+    __sub__ = _binary_method(operator.sub)
+    __rsub__ = _binary_method(operator.sub, True)
+    __mul__ = _binary_method(operator.mul)
+    __rmul__ = _binary_method(operator.mul, True)
+    __truediv__ = _binary_method(operator.truediv)
+    __rtruediv__ = _binary_method(operator.truediv, True)
+    __pow__ = _binary_method(operator.pow)
+    __rpow__ = _binary_method(operator.pow, True)
+    __matmul__ = _binary_method(operator.matmul)
+    __rmatmul__ = _binary_method(operator.matmul, True)
+    __lt__ = _binary_method(operator.lt)
+    __le__ = _binary_method(operator.le)
+    __gt__ = _binary_method(operator.gt)
+    __ge__ = _binary_method(operator.ge)
 
     @property
     def _current(self) -> Any:
@@ -189,58 +285,63 @@ class ReplicatedVariable:
         return self._copies[index]
 
     def _update(self, value: Any, combine: Callable[[Any, Any], Any]) -> None:
-        """All new values are ready before one is written, and a failed write is undone."""
-        kind, value = self._kind, self._converted(value)
+        """Computes all new values before it writes one, and undoes the writes if one fails."""
+        ops = self._ops
+        value = self._convert_value(value)
         with self._lock:
-            old = [kind.snapshot(kind.convert(copy, copy)) for copy in self._copies]
-            new = [combine(copy, kind.place(value, kind.device(copy))) for copy in old]
+            old = [ops.snapshot(ops.convert(copy, copy)) for copy in self._copies]
+            new = [combine(copy, ops.place(value, ops.device(copy))) for copy in old]
             written = 0
             try:
-                for index, own in enumerate(new):
-                    self._copies[index] = kind.write(self._copies[index], own)
+                for index, replica in enumerate(new):
+                    self._copies[index] = ops.write(self._copies[index], replica)
                     written += 1
             except BaseException:
                 # A write can fail after it has changed its copy, so that one is restored too.
-                for index, own in enumerate(old[: written + 1]):
+                for index, replica in enumerate(old[: written + 1]):
                     with suppress(Exception):
-                        self._copies[index] = kind.write(self._copies[index], own)
+                        self._copies[index] = ops.write(self._copies[index], replica)
                 raise
 
-    def _converted(self, value: Any) -> Any:
+    def _convert_value(self, value: Any) -> Any:
         if not self.is_initialized():
             raise ShardingError(f"a copy of {self.name} has no memory; give it some first")
         try:
             value = value._current if isinstance(value, ReplicatedVariable) else value
-            found = self._kind.convert(value, self._copies[0])
+            tensor = self._ops.convert(value, self._copies[0])
         except (TypeError, ValueError, OverflowError) as error:
             raise ShardingError(
                 f"{self.name} is {self.dtype} and refuses the value: {error}"
             ) from None
-        if (found.dtype, tuple(found.shape)) != (self.dtype, self.shape):
+        if (tensor.dtype, tuple(tensor.shape)) != (self.dtype, self.shape):
             raise ShardingError(
                 f"{self.name} is {self.dtype} of shape {self.shape}, but the value is "
-                f"{found.dtype} of shape {tuple(found.shape)}; cast or reshape it"
+                f"{tensor.dtype} of shape {tuple(tensor.shape)}; cast or reshape it"
             )
-        return found
+        return tensor
 
 
-def _kind_of(variables: Sequence[Any]) -> Copies:
-    kinds = [copies_like(copy) for copy in variables] if isinstance(variables, Sequence) else []
-    if not kinds or kinds[0] is None or len(set(map(type, kinds))) > 1:
+def _common_ops(variables: Sequence[Any]) -> ReplicaOps:
+    ops = [_find_ops(copy) for copy in variables] if isinstance(variables, Sequence) else []
+    if not ops or ops[0] is None or len(set(map(type, ops))) > 1:
         is_list = isinstance(variables, list | tuple)
         given = [type(copy).__name__ for copy in variables] if is_list else type(variables).__name__
         raise ShardingTypeError(
             f"a replicated variable needs a non-empty list of one framework's tensors, not {given}"
         )
-    return kinds[0]
+    return ops[0]
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_unwrapped, value))
+        return type(value)(map(_unwrap, value))
     return value._current if isinstance(value, ReplicatedVariable) else value
 
 
 def _revived(value: Any, devices: list[Any], name: str, constraint: Any) -> ReplicatedVariable:
-    copies = [_kind_of([value]).revive(value, device) for device in devices]
+    """Unpickles a variable.
+
+    Stored pickles name this function, so it must keep its name and module.
+    """
+    copies = [_common_ops([value]).from_pickled(value, device) for device in devices]
     return ReplicatedVariable(copies, name, constraint=constraint)

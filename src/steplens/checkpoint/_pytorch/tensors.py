@@ -12,7 +12,8 @@ from steplens.checkpoint._dtypes import TORCH_DTYPES, Array, dtype_name, numpy_d
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._group import Group
 from steplens.checkpoint._leaves import Leaf
-from steplens.sharding import Layout
+from steplens.sharding import Layout, layout_of, pack
+from steplens.sharding.frameworks import require_dtensor_layout
 
 # PyTorch and NumPy agree on these, so any other type crosses over as one of the same size.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
@@ -89,11 +90,9 @@ class TorchLeaf(Leaf):
 
 
 def _held_by_dtensor(tensor: Any) -> dict[Box, Any]:
-    from steplens.sharding._pytorch.convert import layout_of, require_expressible
-
     shape, known = tuple(tensor.shape), _OWN_BOXES.setdefault(tensor.device_mesh, {})
     if (key := (tensor.placements, shape, dist.get_rank())) not in known:
-        require_expressible(layout := layout_of(tensor), shape)
+        require_dtensor_layout(layout := layout_of(tensor), shape)
         known[key] = _own_box(layout, shape)
     if (box := known[key]) is None:
         return {}
@@ -122,11 +121,9 @@ def empty(shape: Shape, dtype: str, layout: Layout | None) -> Any:
     """With a layout it is a DTensor, on the mesh's kind of device."""
     if layout is None:
         return torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
-    from steplens.sharding._pytorch.convert import wrap
-
     device, box = layout.mesh.to_device_mesh().device_type, _own_box(layout, shape)
     local = torch.empty(box.shape if box else (0,), dtype=torch_dtype(dtype), device=device)
-    return wrap(local, layout, shape)
+    return pack([local], layout, shape)
 
 
 def torch_group(process_group: Any) -> Group:

@@ -11,12 +11,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from steplens.sharding._devices import named
 from steplens.sharding._errors import ShardingError, ShardingTypeError
-from steplens.sharding._layout import Layout
-from steplens.sharding._mesh import Mesh
+from steplens.sharding._layout import Layout, Shape, shard_edges
+from steplens.sharding._mesh import Mesh, describe_ids
 from steplens.sharding._pytorch.world import cached_in_world, world
-from steplens.sharding._splits import Shape, edges
 
 
 def default_device_type() -> str:
@@ -24,57 +22,59 @@ def default_device_type() -> str:
     return "cpu" if accelerator is None or dist.get_backend() == "gloo" else accelerator.type
 
 
-def read_mesh(device_mesh: Any) -> Mesh:
+def from_device_mesh(device_mesh: Any) -> Mesh:
     if not isinstance(device_mesh, DeviceMesh):
         raise ShardingTypeError(f"expected a DeviceMesh, not a {type(device_mesh).__name__}")
     # Equal DeviceMeshes may have different process groups.
-    return _read_mesh(device_mesh, id(device_mesh))
+    return _from_device_mesh(device_mesh, id(device_mesh))
 
 
 @cached_in_world
-def _read_mesh(device_mesh: Any, _identity: int) -> Mesh:
+def _from_device_mesh(device_mesh: Any, _identity: int) -> Mesh:
     ranks = device_mesh.mesh
     names = device_mesh.mesh_dim_names or [f"dim{index}" for index in range(ranks.ndim)]
     names = [re.sub(r"\W|^(?=\d)", "_", name) for name in names]
     mesh = Mesh(zip(names, ranks.shape, strict=True), ranks.flatten().tolist())
-    world().read_meshes.add(id(device_mesh))
-    return mesh._made_from(device_mesh)
+    world().seen_mesh_ids.add(id(device_mesh))
+    return mesh._with_origin(device_mesh)
 
 
 def known_device_mesh(mesh: Mesh, device_type: str) -> Any:
-    """One that exists already, or None."""
-    if id(mesh._origin) in world().read_meshes and mesh._origin.device_type == device_type:
+    """The `DeviceMesh` that this mesh came from or was already converted to, or None."""
+    if id(mesh._origin) in world().seen_mesh_ids and mesh._origin.device_type == device_type:
         return mesh._origin
     return world().device_meshes.get((mesh, device_type))
 
 
 def new_device_mesh(mesh: Mesh, device_type: str) -> Any:
-    """Every rank of the world must call."""
+    """Creates a `DeviceMesh` and its process groups. Every rank of the world must call this."""
     require_in_world(mesh)
     ranks = torch.tensor(mesh.devices, device="cpu").reshape(mesh.shape)
     lines = [mesh.groups(axis) for axis in mesh.axis_names]
     if all(group == sorted(group) for groups in lines for group in groups):
-        made = DeviceMesh(device_type, ranks, mesh_dim_names=mesh.axis_names)
+        device_mesh = DeviceMesh(device_type, ranks, mesh_dim_names=mesh.axis_names)
     else:
         # DeviceMesh would sort each group, and DTensor then gather shards in the wrong order.
-        own = [_own_group(groups) for groups in lines]
+        own_groups = [_new_unsorted_group(groups) for groups in lines]
         if dist.get_rank() in mesh:
-            groups = own if len(own) > 1 else own[0]
-            made = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=mesh.axis_names)
+            groups = own_groups if len(own_groups) > 1 else own_groups[0]
+            device_mesh = DeviceMesh.from_group(
+                groups, device_type, ranks, mesh_dim_names=mesh.axis_names
+            )
         else:
-            made = DeviceMesh(
+            device_mesh = DeviceMesh(
                 device_type, ranks, mesh_dim_names=mesh.axis_names, _init_backend=False
             )
-    world().device_meshes[mesh, device_type] = made
-    return made
+    world().device_meshes[mesh, device_type] = device_mesh
+    return device_mesh
 
 
-def _own_group(groups: list[list[int]]) -> Any:
-    made = [(ranks, dist.new_group(ranks, sort_ranks=False)) for ranks in groups]
-    return next((group for ranks, group in made if dist.get_rank() in ranks), None)
+def _new_unsorted_group(groups: list[list[int]]) -> Any:
+    created = [(ranks, dist.new_group(ranks, sort_ranks=False)) for ranks in groups]
+    return next((group for ranks, group in created if dist.get_rank() in ranks), None)
 
 
-def device_mesh_of(mesh: Mesh, device_type: str | None = None) -> Any:
+def to_device_mesh(mesh: Mesh, device_type: str | None = None) -> Any:
     if device_type is None:
         is_converted = isinstance(mesh._origin, DeviceMesh)
         device_type = mesh._origin.device_type if is_converted else default_device_type()
@@ -86,11 +86,11 @@ def require_in_world(mesh: Mesh) -> None:
     size = world().group.size()
     if absent := [rank for rank in mesh.devices if rank >= size]:
         raise ShardingError(
-            f"the mesh {mesh} needs {named('rank', absent)}, but the world has {size} ranks"
+            f"the mesh {mesh} needs {describe_ids('rank', absent)}, but the world has {size} ranks"
         )
 
 
-def read_placements(placements: Sequence[Any], mesh: Mesh, rank: int) -> Layout:
+def from_placements(placements: Sequence[Any], mesh: Mesh, rank: int) -> Layout:
     if len(placements) != len(mesh.shape):
         raise ShardingError(
             f"{len(placements)} placements do not fit the mesh {mesh}; give one for each axis"
@@ -102,8 +102,9 @@ def read_placements(placements: Sequence[Any], mesh: Mesh, rank: int) -> Layout:
             if not -rank <= placement.dim < rank:
                 raise ShardingError(f"{placement!r} does not fit a tensor of rank {rank}")
             # The split factor counts the shards that later mesh axes make before this one cuts.
-            entry, factor = spec[placement.dim], getattr(placement, "split_factor", 1)
-            before = [mesh._extent(entry[:count]) for count in range(len(entry) + 1)]
+            entry = spec[placement.dim]
+            factor = getattr(placement, "split_factor", 1)
+            before = [mesh._axes_size(entry[:count]) for count in range(len(entry) + 1)]
             if factor not in before:
                 raise ShardingError(
                     f"under {placement!r} a rank holds several separate ranges, which no Layout "
@@ -120,20 +121,20 @@ def read_placements(placements: Sequence[Any], mesh: Mesh, rank: int) -> Layout:
     return Layout(spec, mesh, partial=tuple(reductions), reduce=reduce)
 
 
-def placements_of(layout: Layout) -> tuple[Any, ...]:
+def to_placements(layout: Layout) -> tuple[Any, ...]:
     mesh = layout.mesh
     placements = dict.fromkeys(mesh.axis_names, Replicate())
     placements |= dict.fromkeys(layout.partial, Partial(layout.reduce))
     for dim, entry in enumerate(layout.spec):
         for index, axis in enumerate(entry):
             later = (a for a in entry[:index] if mesh._axis_index(a) > mesh._axis_index(axis))
-            factor = mesh._extent(later)
+            factor = mesh._axes_size(later)
             placements[axis] = _StridedShard(dim, split_factor=factor) if factor > 1 else Shard(dim)
     return tuple(placements.values())
 
 
 def ordered_placements(tensor: Any) -> tuple[Any, ...]:
-    """A DTensor may keep the order of its splits beside its placements, not in them."""
+    """A DTensor's placements, with any separate `shard_order` folded into them."""
     spec = tensor._spec
     order = getattr(spec, "shard_order", None) or ()
     is_strided = any(isinstance(placement, _StridedShard) for placement in spec.placements)
@@ -143,7 +144,9 @@ def ordered_placements(tensor: Any) -> tuple[Any, ...]:
 
 
 def layout_of(tensor: Any) -> Layout:
-    return read_placements(ordered_placements(tensor), read_mesh(tensor.device_mesh), tensor.ndim)
+    return from_placements(
+        ordered_placements(tensor), from_device_mesh(tensor.device_mesh), tensor.ndim
+    )
 
 
 def require_expressible(layout: Layout, shape: Shape) -> None:
@@ -151,7 +154,7 @@ def require_expressible(layout: Layout, shape: Shape) -> None:
     layout._require_fit(shape)
     if layout._tiles_evenly(shape):
         return
-    placements = placements_of(layout)
+    placements = to_placements(layout)
     start, stop = layout._boxes(shape)
     for dim, entry in enumerate(layout.spec):
         if shape[dim] % layout.num_shards(dim) == 0:
@@ -164,7 +167,9 @@ def require_expressible(layout: Layout, shape: Shape) -> None:
             lengths = [
                 length
                 for whole in lengths
-                for length in (_dealt(whole, factor, count) if axis in entry else [whole] * count)
+                for length in (
+                    _strided_lengths(whole, factor, count) if axis in entry else [whole] * count
+                )
             ]
         if lengths != (stop - start)[:, dim].tolist():
             raise ShardingError(
@@ -173,10 +178,13 @@ def require_expressible(layout: Layout, shape: Shape) -> None:
             )
 
 
-def _dealt(size: int, factor: int, count: int) -> list[int]:
-    """What each of `count` ranks gets, if each of `factor` chunks is chunked among them."""
+def _strided_lengths(size: int, factor: int, count: int) -> list[int]:
+    """Each rank's length, if each of `factor` chunks is itself chunked among `count` ranks."""
     lengths: list[int] = (
-        np.diff(edges(size, [factor, count], "chunk")).reshape(factor, count).sum(axis=0).tolist()
+        np.diff(shard_edges(size, [factor, count], "chunk"))
+        .reshape(factor, count)
+        .sum(axis=0)
+        .tolist()
     )
     return lengths
 
@@ -194,16 +202,22 @@ def from_local(local: Any, device_mesh: Any, placements: Sequence[Any], shape: S
 
 
 def make_differentiable(tensor: Any) -> None:
-    """Outside its mesh a DTensor holds one empty dimension, but `to_local`'s backward needs all."""
+    """Outside its mesh, gives a DTensor's empty shard the dimensions that backward needs."""
     is_outside = isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None
     if is_outside and tensor.ndim > 1:
         tensor._local_tensor = tensor._local_tensor.reshape([0] * tensor.ndim)
 
 
-def wrap(local: Any, layout: Layout, shape: Shape) -> Any:
+def pack(pieces: Sequence[Any], layout: Layout, shape: Shape) -> Any:
     """A DTensor around this rank's piece, moving nothing. Outside the mesh, pass an empty one."""
+    if len(pieces) != 1:
+        raise ShardingError(
+            f"a PyTorch rank is one device, so it packs one piece, not {len(pieces)}; "
+            "outside the mesh, pass an empty one"
+        )
+    local = torch.as_tensor(pieces[0])
     require_expressible(layout, shape)
-    device_mesh = device_mesh_of(layout.mesh, local.device.type)
+    device_mesh = to_device_mesh(layout.mesh, local.device.type)
     if (position := layout.mesh._positions.get(dist.get_rank())) is not None:
         expected = layout.local_shapes(shape)[position]
         if tuple(local.shape) != expected:
@@ -211,16 +225,7 @@ def wrap(local: Any, layout: Layout, shape: Shape) -> Any:
                 f"rank {dist.get_rank()} has a piece of shape {tuple(local.shape)}, but "
                 f"{layout!r} gives it {expected} of {shape}"
             )
-    return from_local(local, device_mesh, placements_of(layout), shape)
-
-
-def pack(pieces: Sequence[Any], layout: Layout, shape: Shape) -> Any:
-    if len(pieces) != 1:
-        raise ShardingError(
-            f"a PyTorch rank is one device, so it packs one piece, not {len(pieces)}; "
-            "outside the mesh, pass an empty one"
-        )
-    return wrap(torch.as_tensor(pieces[0]), layout, shape)
+    return from_local(local, device_mesh, to_placements(layout), shape)
 
 
 def unpack(tensor: Any) -> list[Any]:

@@ -8,23 +8,20 @@ import jax
 from jax.tree_util import tree_flatten_with_path
 
 from steplens.sharding import _agreement
-from steplens.sharding._call import Options, Tree
-from steplens.sharding._drift import Drift, drift_among
+from steplens.sharding._arguments import NamedLeaves, RelayoutOptions
+from steplens.sharding._drift import Drift, compare_checksums, repair_layouts
 from steplens.sharding._errors import ShardingError
-from steplens.sharding._layout import Layout
-from steplens.sharding._mesh import Mesh
 from steplens.sharding._variable import ReplicatedVariable
 from steplens.sharding._xla import convert
-from steplens.sharding._xla.copies import JaxCopies
-from steplens.sharding._xla.jobs import is_traced
-from steplens.sharding._xla.party import party_of
-from steplens.sharding._xla.relayout import relayout
+from steplens.sharding._xla.relayout import is_traced, relayout
+from steplens.sharding._xla.replicas import JaxReplicaOps
+from steplens.sharding._xla.world import store_group
 
 _flatten = partial(tree_flatten_with_path, is_leaf=lambda v: isinstance(v, ReplicatedVariable))
 
 
 def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drift]:
-    leaves = Tree(tensors, _flatten).leaves
+    leaves = NamedLeaves(tensors, _flatten).leaves
     if ranks is not None or any(map(is_traced, leaves.values())):
         raise ShardingError("JAX arrays compare outside `jit`, on all their devices; pass no ranks")
     arrays = {
@@ -36,38 +33,41 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
     shards = [
         (name, shard)
         for name, array in arrays.items()
-        if layouts[name]._copy_axes
+        if layouts[name]._replica_axes
         for shard in array.addressable_shards
     ]
-    sums = JaxCopies().checksums([shard.data for _, shard in shards])
+    sums = JaxReplicaOps().checksums([shard.data for _, shard in shards])
     facts = {n: {"shape": a.shape, "layout": repr(layouts[n])} for n, a in arrays.items()}
-    own = [(name, shard.device.id, sum_) for (name, shard), sum_ in zip(shards, sums, strict=True)]
-    party = party_of({d for layout in layouts.values() for d in layout.mesh.devices}, timeout)
-    answers = party.gather({"operation": "find_drift", "tensors": facts, "checksums": own})
+    checksums = [
+        (name, shard.device.id, sum_) for (name, shard), sum_ in zip(shards, sums, strict=True)
+    ]
+    group = store_group({d for layout in layouts.values() for d in layout.mesh.devices}, timeout)
+    answers = group.gather({"operation": "find_drift", "tensors": facts, "checksums": checksums})
     _agreement.require_agreement(answers)
     known = {(name, id_): sum_ for answer, _ in answers for name, id_, sum_ in answer["checksums"]}
     return [
         drift
         for name, layout in layouts.items()
-        for group in layout.mesh.groups(*layout._copy_axes)
-        if (name, group[0]) in known
-        for drift in drift_among(name, {device: known[name, device] for device in group})
+        for replicas in layout.mesh.groups(*layout._replica_axes)
+        if (name, replicas[0]) in known
+        for drift in compare_checksums(name, {device: known[name, device] for device in replicas})
     ]
 
 
 def repair(tensors: Any, drifts: list[Drift], timeout: float) -> Any:
-    tree, repaired = Tree(tensors, _flatten), dict[str, Any]()
+    tree = NamedLeaves(tensors, _flatten)
+    repaired = dict[str, Any]()
     for drift in drifts:
         array = repaired.get(drift.name, tree.leaves[drift.name])
-        pieces = {shard.device.id: shard.data for shard in array.addressable_shards}
+        pieces = convert.local_shards(array)
         shape = convert.layout_of(array).local_shapes(array.shape)[0]
-        good, bad = (
-            Layout.replicated(Mesh({"copy": len(devices)}, devices), array.ndim)
-            for devices in (drift.majority, drift.replicas)
-        )
+        good, bad = repair_layouts(drift, array.ndim)
         sent = relayout(
-            convert.wrap(pieces, good, shape, array.dtype), bad, None, Options(timeout=timeout)
+            convert.wrap(pieces, good, shape, array.dtype),
+            bad,
+            None,
+            RelayoutOptions(timeout=timeout),
         )
-        pieces |= {shard.device.id: shard.data for shard in sent.addressable_shards}
+        pieces |= convert.local_shards(sent)
         repaired[drift.name] = convert.assemble(pieces, array.sharding, array.shape, array.dtype)
-    return tree.rebuilt(repaired)
+    return tree.replace_leaves(repaired)

@@ -13,25 +13,27 @@ import jax.extend
 from jax._src import xla_bridge
 
 from steplens.sharding._errors import ShardingError
-from steplens.sharding._system import Runtime, Start, read_peers
+from steplens.sharding._system import InitOptions, Rendezvous, Runtime, find_rendezvous
 from steplens.sharding._topology import Topology
-from steplens.sharding._xla import party, program
+from steplens.sharding._xla import program
+from steplens.sharding._xla.world import poll_counter
 
 _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES")
 _GPU_PLATFORMS = ("cuda", "rocm")
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
-_CLOSING_SECONDS, _POLL_SECONDS = 10, 0.02
+_CLOSE_TIMEOUT_S = 10
+_POLL_INTERVAL_S = 0.02
 
 
-def start(asked: Start) -> Runtime:
-    peers = read_peers(asked, [os.environ.get(name) for name in _VARIABLES])
+def start(options: InitOptions) -> Runtime:
+    peers = find_rendezvous(options, [os.environ.get(name) for name in _VARIABLES])
     is_up = xla_bridge.backends_are_initialized() or jax.distributed.is_initialized()
-    if is_up and peers and peers[3] > 1 and not jax.distributed.is_initialized():
+    if is_up and peers and peers.world_size > 1 and not jax.distributed.is_initialized():
         raise ShardingError("JAX has already run alone; call initialize_system before any JAX work")
     stop = None if is_up else partial(_stop, jax.config.jax_platforms, peers)
     try:
         if stop:
-            _begin(asked, peers)
+            _initialize(options, peers)
         devices = jax.devices()
     except RuntimeError as error:
         if stop:
@@ -40,9 +42,10 @@ def start(asked: Start) -> Runtime:
         raise ShardingError(
             f"JAX cannot start ({reason}); check device_type and address"
         ) from error
-    client, platform = devices[0].client, devices[0].platform
-    if platform == "gpu" and asked.device_type in _GPU_PLATFORMS:
-        platform = asked.device_type
+    client = devices[0].client
+    platform = devices[0].platform
+    if platform == "gpu" and options.device_type in _GPU_PLATFORMS:
+        platform = options.device_type
     return Runtime(
         "jax",
         platform,
@@ -56,13 +59,13 @@ def start(asked: Start) -> Runtime:
     )
 
 
-def _begin(asked: Start, peers: tuple[str, int, int, int] | None) -> None:
+def _initialize(options: InitOptions, peers: Rendezvous | None) -> None:
     # Left to itself, JAX takes any TPU that it finds, and asks the cloud about it.
     gpu = next(filter(_has_plugin, _GPU_PLATFORMS), None)
-    platform = asked.device_type or jax.config.jax_platforms or gpu or "cpu"
+    platform = options.device_type or jax.config.jax_platforms or gpu or "cpu"
     platform = gpu if gpu and platform == "gpu" else platform
     jax.config.update("jax_platforms", ",".join(dict.fromkeys([*platform.split(","), "cpu"])))
-    patience = max(round(asked.timeout), 1)
+    timeout_s = max(round(options.timeout), 1)
     if peers:
         host, port, rank, size = peers
         jax.distributed.initialize(
@@ -70,41 +73,41 @@ def _begin(asked: Start, peers: tuple[str, int, int, int] | None) -> None:
             size,
             rank,
             cluster_detection_method="deactivate",
-            initialization_timeout=patience,
+            initialization_timeout=timeout_s,
             coordinator_bind_address=f"{host}:{port}" if host in _LOOPBACK else None,
         )
-    elif asked.device_type == "tpu" and asked.world_size is None:
-        jax.distributed.initialize(initialization_timeout=patience)
+    elif options.device_type == "tpu" and options.world_size is None:
+        jax.distributed.initialize(initialization_timeout=timeout_s)
 
 
 def _has_plugin(platform: str) -> bool:
     return any(find_spec(f"jax_{platform}{version}_plugin") for version in (7, 12, 13, 60))
 
 
-def _stop(platforms: str | None, peers: tuple[str, int, int, int] | None) -> None:
+def _stop(platforms: str | None, peers: Rendezvous | None) -> None:
     program.compiled.cache_clear()
-    party.turns_of.cache_clear()
+    poll_counter.cache_clear()
     try:
         jax.extend.backend.clear_backends()
         has_joined = jax.distributed.is_initialized()
         jax.distributed.shutdown()
-        if peers and has_joined and peers[3] > 1:
-            _outlast_coordinator(*peers[:3])
+        if peers and has_joined and peers.world_size > 1:
+            _wait_for_coordinator_exit(peers.host, peers.port, peers.rank)
     finally:
         jax.config.update("jax_platforms", platforms)
 
 
-def _outlast_coordinator(host: str, port: int, rank: int) -> None:
-    """A quick rank's restart could reach the dying coordinator, and JAX would then kill it."""
+def _wait_for_coordinator_exit(host: str, port: int, rank: int) -> None:
+    """Waits until the coordinator is gone. JAX would kill a restart that reached the dying one."""
     if rank == 0:
         # Its port stays closed long enough for the others to see.
-        time.sleep(10 * _POLL_SECONDS)
+        time.sleep(10 * _POLL_INTERVAL_S)
         return
-    deadline = time.monotonic() + _CLOSING_SECONDS
+    deadline = time.monotonic() + _CLOSE_TIMEOUT_S
     with suppress(OSError):
         while time.monotonic() < deadline:
-            socket.create_connection((host.strip("[]"), port), _CLOSING_SECONDS).close()
-            time.sleep(_POLL_SECONDS)
+            socket.create_connection((host.strip("[]"), port), _CLOSE_TIMEOUT_S).close()
+            time.sleep(_POLL_INTERVAL_S)
 
 
 def topology_of(devices: list[Any]) -> Topology:
@@ -115,6 +118,6 @@ def topology_of(devices: list[Any]) -> Topology:
     processes = tuple(device.process_index for device in ordered)
     if ordered[0].platform != "tpu" or len(set(slices)) > 1:
         return Topology.from_hosts(processes if None in slices else slices, ids)
-    places = tuple((*device.coords, device.core_on_chip) for device in ordered)
-    shape = tuple(max(along) + 1 for along in zip(*places, strict=True))
-    return Topology(ids, processes, shape, places)
+    coordinates = tuple((*device.coords, device.core_on_chip) for device in ordered)
+    shape = tuple(max(along) + 1 for along in zip(*coordinates, strict=True))
+    return Topology(ids, processes, shape, coordinates)

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from steplens.sharding._copies import Copies, checksum_of, numbers_as
+from steplens.sharding._variable import ReplicaOps, hash_arrays, numbers_to_array
 
 _COLUMNS = 1024
 # Summing widens a block to 64 bits, and this keeps that in the CPU's cache.
-_ROWS_AT_ONCE = {"cpu": 128}
-_ROWS_AT_ONCE_ELSEWHERE = 16384
+_MAX_BLOCK_ROWS = {"cpu": 128}
+_MAX_ACCELERATOR_BLOCK_ROWS = 16384
 
 
-class TorchCopies(Copies):
+class TorchReplicaOps(ReplicaOps):
     def device(self, copy: Any) -> Any:
         return copy.device
 
@@ -38,7 +38,7 @@ class TorchCopies(Copies):
         if hasattr(value, "dtype"):
             return torch.tensor(np.asarray(value))
         wide = float if like.is_floating_point() else str(like.dtype).removeprefix("torch.")
-        return torch.tensor(numbers_as(value, wide), dtype=like.dtype)
+        return torch.tensor(numbers_to_array(value, wide), dtype=like.dtype)
 
     def place(self, value: Any, device: Any) -> Any:
         return value.to(device)
@@ -50,7 +50,7 @@ class TorchCopies(Copies):
         with torch.no_grad():
             return copy.copy_(value)
 
-    def revive(self, value: Any, device: Any) -> Any:
+    def from_pickled(self, value: Any, device: Any) -> Any:
         copy = value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
         is_parameter = isinstance(value, torch.nn.Parameter)
         return torch.nn.Parameter(copy, value.requires_grad) if is_parameter else copy
@@ -58,7 +58,7 @@ class TorchCopies(Copies):
     def checksums(self, copies: list[Any]) -> list[str]:
         # All are queued on their devices before the first is read.
         sums = [_row_and_column_sums(copy) for copy in copies]
-        return [checksum_of(own.cpu().numpy()) for own in sums]
+        return [hash_arrays(vector.cpu().numpy()) for vector in sums]
 
 
 def _row_and_column_sums(tensor: Any) -> Any:
@@ -68,8 +68,9 @@ def _row_and_column_sums(tensor: Any) -> Any:
     data = data.clone() if data.storage_offset() % 4 else data
     whole = len(data) - len(data) % (4 * _COLUMNS)
     last = torch.nn.functional.pad(data[whole:], (0, 4 * _COLUMNS - (len(data) - whole)))
-    columns, rows = last.view(torch.int32).long(), []
-    at_once = _ROWS_AT_ONCE.get(tensor.device.type, _ROWS_AT_ONCE_ELSEWHERE) * 4 * _COLUMNS
+    columns = last.view(torch.int32).long()
+    rows = []
+    at_once = _MAX_BLOCK_ROWS.get(tensor.device.type, _MAX_ACCELERATOR_BLOCK_ROWS) * 4 * _COLUMNS
     for first in range(0, whole, at_once):
         words = (
             data[first : min(first + at_once, whole)].view(torch.int32).view(-1, _COLUMNS).long()

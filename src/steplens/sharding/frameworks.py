@@ -13,6 +13,7 @@ _PACKAGES = {"torch": "_pytorch", "jax": "_xla"}
 
 
 def backend(framework: Framework, module: str) -> Any:
+    """Imports a module of a framework's backend, and with it the framework itself."""
     try:
         return import_module(f"steplens.sharding.{_PACKAGES[framework]}.{module}")
     except ModuleNotFoundError as error:
@@ -22,18 +23,25 @@ def backend(framework: Framework, module: str) -> Any:
 
 
 def has_torch_group() -> bool:
+    """Whether PyTorch is imported and has a default process group."""
     distributed = sys.modules.get("torch.distributed")
     return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
 def framework_of(value: Any) -> Framework | None:
-    """That of the first tensor in nested containers."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    """The framework of the first tensor in nested containers, or None if they hold none."""
+    torch = sys.modules.get("torch")
+    jax = sys.modules.get("jax")
     if torch and isinstance(value, torch.Tensor | torch.nn.Module):
         return "torch"
     if isinstance(value, Mapping | list | tuple):
-        inner = value.values() if isinstance(value, Mapping) else value
-        return next(filter(None, map(framework_of, inner)), None)
+        members = value.values() if isinstance(value, Mapping) else value
+        return next(filter(None, map(framework_of, members)), None)
     if jax and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         return "jax"
     return None
+
+
+def require_dtensor_layout(layout: Any, shape: tuple[int, ...]) -> None:
+    """Raises unless a DTensor of this shape cuts its shards just where the `Layout` does."""
+    backend("torch", "convert").require_expressible(layout, shape)

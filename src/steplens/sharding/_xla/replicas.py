@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steplens.sharding._copies import Copies, checksum_of, numbers_as
-from steplens.sharding._layout import Layout
-from steplens.sharding._mesh import Mesh
-from steplens.sharding._variable import ReplicatedVariable
-from steplens.sharding._xla.convert import devices_of, wrap
+from steplens.sharding._layout import replicated_on
+from steplens.sharding._variable import (
+    ReplicaOps,
+    ReplicatedVariable,
+    hash_arrays,
+    numbers_to_array,
+)
+from steplens.sharding._xla.convert import jax_devices, wrap
 
 _COLUMNS = 1024
 
@@ -20,7 +23,7 @@ jax.tree_util.register_pytree_node(
 )
 
 
-class JaxCopies(Copies):
+class JaxReplicaOps(ReplicaOps):
     def device(self, copy: Any) -> Any:
         return copy.device
 
@@ -35,7 +38,7 @@ class JaxCopies(Copies):
             raise TypeError("it is traced; return it from the compiled function, and assign then")
         if isinstance(value, jax.Array):
             return value
-        return np.array(value) if hasattr(value, "dtype") else numbers_as(value, like.dtype)
+        return np.array(value) if hasattr(value, "dtype") else numbers_to_array(value, like.dtype)
 
     def place(self, value: Any, device: Any) -> Any:
         return jax.device_put(value, device)
@@ -51,23 +54,26 @@ class JaxCopies(Copies):
         pieces = {min(device.id for device in copy.devices()): copy for copy in copies}
         if len(pieces) < len(copies) or any(len(copy.devices()) > 1 for copy in copies):
             return copies[0]
-        mesh, shape = Mesh({"replica": len(pieces)}, pieces), copies[0].shape
-        return wrap(pieces, Layout.replicated(mesh, len(shape)), shape)
+        shape = copies[0].shape
+        return wrap(pieces, replicated_on("replica", pieces, len(shape)), shape)
 
-    def portable(self, copies: list[Any]) -> tuple[Any, list[Any]]:
+    def to_picklable(self, copies: list[Any]) -> tuple[Any, list[Any]]:
         return copies[0], [min(device.id for device in copy.devices()) for copy in copies]
 
-    def revive(self, value: Any, device: Any) -> Any:
-        return jax.device_put(value, devices_of([device])[0])
+    def from_pickled(self, value: Any, device: Any) -> Any:
+        return jax.device_put(value, jax_devices([device])[0])
 
     def checksums(self, copies: list[Any]) -> list[str]:
         with jax.set_mesh(None):
             sums = jax.device_get([jax.jit(_row_and_column_sums)(copy) for copy in copies])
-        return [checksum_of(*own) for own in sums]
+        return [hash_arrays(*pair) for pair in sums]
 
 
 def _row_and_column_sums(array: Any) -> tuple[Any, Any]:
-    """Of 16-bit words, since JAX may lack the 64-bit integers that sums of wider ones need."""
+    """Sums of the array's 16-bit words as a matrix.
+
+    JAX may lack the int64 that wider words need.
+    """
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     flat = array.ravel()

@@ -1,0 +1,346 @@
+"""Runs one rank's part of some plans on its local shards, as sends or as a collective."""
+
+import ctypes
+import mmap
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from steplens.core.arrays import Ints
+from steplens.core.errors import SteplensWarning
+from steplens.sharding._errors import PeerTimeoutError
+from steplens.sharding._layout import Layout, Shape, Slices
+from steplens.sharding._plan import Plan
+from steplens.sharding._pytorch.world import cached_in_world, close_links, lost_peer_error
+from steplens.sharding._transfers import FORWARD
+
+_MIN_HUGE_PAGE_BYTES = 4 << 20
+# Smaller pieces for one peer share a message. Larger ones go alone, uncopied where they can.
+_MIN_UNBUNDLED_BYTES = 256 << 10
+_ALIGNMENT_BYTES = 16
+# Away from the tags that a job's own sends are likely to use.
+_FIRST_TAG = 0x5EB1_0000
+_REDUCTIONS = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
+_NOT_CONNECTED = (
+    "the default process group connects at its first collective, which hangs unless every rank "
+    "takes part, and a relayout may leave some out; pass device_id= to init_process_group"
+)
+_REDUCE_OP_NAMES = {"sum": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN"}
+
+
+def allocate(shape: Sequence[int], dtype: Any, device: Any) -> Any:
+    """Like `torch.empty`, but on huge pages: faulting in small ones outlasts the copy."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= _MIN_HUGE_PAGE_BYTES:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+@dataclass(frozen=True)
+class LocalPlan:
+    """A plan, with this rank's source and target shards."""
+
+    plan: Plan
+    source: Any
+    target: Any
+
+
+@dataclass(frozen=True)
+class ShardPiece:
+    """A box of a local shard that this rank sends to a peer or receives from it."""
+
+    peer: int
+    is_sent: bool
+    is_in_target: bool
+    slices: Slices
+    bytes: int
+    reduces: bool
+
+
+@dataclass(frozen=True)
+class _LocalRound:
+    forwards: bool
+    devices: Ints
+    load: Ints
+    """The bytes in flight on each of `devices`. Every rank needs all, to merge rounds alike."""
+    pieces: list[ShardPiece]
+
+
+def _merge_rounds(
+    moves: Sequence[LocalPlan], rank: int
+) -> Iterator[list[tuple[LocalPlan, ShardPiece]]]:
+    """Merges the plans' rounds as far as the cap allows. Reductions end before any forwarding."""
+    rounds = [(move, round_) for move in moves for round_ in _rank_schedule(move.plan, rank)[1]]
+    if not rounds:
+        return
+    devices = 1 + max(int(round_.devices[-1]) for _, round_ in rounds)
+    for forwards in (False, True):
+        load = np.zeros(devices, np.int64)
+        pieces: list[tuple[LocalPlan, ShardPiece]] = []
+        for move, round_ in rounds:
+            if round_.forwards != forwards:
+                continue
+            if (load[round_.devices] + round_.load).max() > move.plan.max_temp_bytes:
+                yield pieces
+                load[:] = 0
+                pieces = []
+            load[round_.devices] += round_.load
+            pieces += [(move, piece) for piece in round_.pieces]
+        yield pieces
+
+
+@cached_in_world
+def _rank_schedule(key: Plan, rank: int) -> tuple[list[tuple[Slices, Slices]], list[_LocalRound]]:
+    """This rank's part of a plan: its local copies, as source and target slices, and its rounds."""
+    # On a copy, or the cache would keep every other rank's transfers alive.
+    plan = replace(key)
+    source, target = (_shard_origin(side, plan.shape, rank) for side in (plan.source, plan.target))
+    kept = plan.kept.where(plan.kept.receiver == rank)
+    copies = [
+        (_to_local_slices(t.slices, source), _to_local_slices(t.slices, target)) for t in kept
+    ]
+    transfers = plan.transfers
+    devices = np.array(plan.devices)
+    first_forward = transfers.round[transfers.action == FORWARD].min(initial=plan.rounds)
+    rounds = [
+        _LocalRound(n >= first_forward, devices, load, [])
+        for n, load in enumerate(plan._bytes_in_flight)
+    ]
+    for t in transfers.where((transfers.sender == rank) | (transfers.receiver == rank)):
+        is_sent = t.sender == rank
+        is_in_target = not is_sent or t.action == "forward"
+        slices = _to_local_slices(t.slices, target if is_in_target else source)
+        peer = t.receiver if is_sent else t.sender
+        piece = ShardPiece(peer, is_sent, is_in_target, slices, t.bytes, t.action == "reduce")
+        rounds[t.round].pieces.append(piece)
+    return copies, rounds
+
+
+def _shard_origin(layout: Layout, shape: Shape, rank: int) -> list[int]:
+    return [start for start, _ in layout._box(shape, rank)] if rank in layout.mesh else []
+
+
+def _to_local_slices(slices: Slices, origin: list[int]) -> Slices:
+    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(slices, origin, strict=True))
+
+
+@dataclass
+class _MessagePart:
+    """A piece, with the view of the local shard that it is read from or written to."""
+
+    move: LocalPlan
+    piece: ShardPiece
+    view: Any
+    staged: Any = None
+    """Its place in a message's buffer. None if the view itself is sent or received."""
+
+
+@dataclass
+class _PeerMessage:
+    peer: int
+    is_sent: bool
+    parts: list[_MessagePart]
+    data: Any = None
+
+    @property
+    def blocks_round(self) -> bool:
+        """Whether the round must wait for it: it is buffered, or later rounds read its result."""
+        first = self.parts[0]
+        return self.data.data_ptr() != first.view.data_ptr() or bool(first.move.plan.source.partial)
+
+
+class Transport:
+    """Sends and receives tensors of one device type over the default process group."""
+
+    def __init__(self, device_type: str, timeout: float) -> None:
+        backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+        # Gloo sends from host memory only, and NCCL from device memory only.
+        if backends.get(device_type, "gloo") == "gloo":
+            device_type = "cpu" if "cpu" in backends else next(iter(backends))
+        self.device = torch.empty(0, device=device_type).device
+        self.is_gloo = backends[device_type] == "gloo"
+        self._timeout = timeout
+        self._arena = self._new_buffer(0)
+        self._tags: Counter[tuple[bool, int]] = Counter()
+        self._unawaited: list[tuple[Any, int]] = []
+
+    def run(self, moves: Sequence[LocalPlan]) -> None:
+        if moves and not self.is_gloo and dist.group.WORLD.bound_device_id is None:
+            warnings.warn(_NOT_CONNECTED, SteplensWarning, stacklevel=1)
+        try:
+            self._run(moves)
+        except PeerTimeoutError:
+            if self.is_gloo:
+                close_links(device for move in moves for device in move.plan.devices)
+            raise
+
+    def _run(self, moves: Sequence[LocalPlan]) -> None:
+        rank = dist.get_rank()
+        for move in moves:
+            for source_slices, target_slices in _rank_schedule(move.plan, rank)[0]:
+                if move.target is not move.source:
+                    move.target[target_slices].copy_(move.source[source_slices])
+        for pieces in filter(None, _merge_rounds(moves, rank)):
+            parts = [
+                _MessagePart(move, p, (move.target if p.is_in_target else move.source)[p.slices])
+                for move, p in pieces
+            ]
+            messages = _bundle_messages(parts)
+            self._stage(messages)
+            self._exchange(messages)
+            for part in parts:
+                if not part.piece.is_sent and part.staged is not None:
+                    _unpack_part(part)
+        for work, peer in self._unawaited:
+            self.wait(work, [peer])
+
+    def wait(self, work: Any, peers: list[int]) -> None:
+        try:
+            work.wait(timedelta(seconds=self._timeout))
+        except RuntimeError as error:
+            raise lost_peer_error(peers, self._timeout) from error
+
+    def _stage(self, messages: list[_PeerMessage]) -> None:
+        """Gives each message its memory. A box that goes to several peers is packed once."""
+        by_content: dict[object, list[_PeerMessage]] = {}
+        for message in messages:
+            first = message.parts[0]
+            if len(message.parts) == 1 and self._needs_no_buffer(first):
+                message.data = first.view.as_strided([first.view.numel()], [1]).view(torch.uint8)
+            else:
+                key = tuple(map(_content_key, message.parts)) if message.is_sent else id(message)
+                by_content.setdefault(key, []).append(message)
+        sizes = [sum(part.piece.bytes for part in same[0].parts) for same in by_content.values()]
+        padded_sizes = [-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
+        if sum(padded_sizes) > len(self._arena):
+            del self._arena
+            self._arena = self._new_buffer(sum(padded_sizes))
+        spaces = self._arena[: sum(padded_sizes)].split(padded_sizes)
+        for same, size, space in zip(by_content.values(), sizes, spaces, strict=True):
+            _pack_message(same[0], space[:size])
+            for message in same:
+                message.data = space[:size]
+
+    def _needs_no_buffer(self, part: _MessagePart) -> bool:
+        view = part.view
+        is_added = part.piece.reduces and not part.piece.is_sent
+        is_as_sent = view.device == self.device and view.dtype == part.move.target.dtype
+        return is_as_sent and view.is_contiguous() and not is_added
+
+    def _exchange(self, messages: list[_PeerMessage]) -> None:
+        if not self.is_gloo:
+            calls = [
+                dist.P2POp(dist.isend if m.is_sent else dist.irecv, m.data, m.peer)
+                for m in messages
+            ]
+            for work in dist.batch_isend_irecv(calls):
+                self.wait(work, sorted({message.peer for message in messages}))
+            return
+        # One by one, since that tells which peer failed.
+        for work, message in [(self._post(message), message) for message in messages]:
+            if message.blocks_round:
+                self.wait(work, [message.peer])
+            else:
+                self._unawaited.append((work, message.peer))
+
+    def _post(self, message: _PeerMessage) -> Any:
+        link = (message.is_sent, message.peer)
+        group = dist.group.WORLD
+        self._tags[link] += 1
+        post = group.send if message.is_sent else group.recv
+        try:
+            return post([message.data], message.peer, _FIRST_TAG + self._tags[link])
+        except RuntimeError as error:
+            raise lost_peer_error([message.peer], self._timeout) from error
+
+    def _new_buffer(self, size: int) -> Any:
+        return allocate([size], torch.uint8, self.device)
+
+
+def _bundle_messages(parts: list[_MessagePart]) -> list[_PeerMessage]:
+    """Bundles parts into messages, receives first. Both ends of a link bundle and order alike."""
+    links: dict[tuple[bool, int], list[list[_MessagePart]]] = {}
+    for part in parts:
+        bundles = links.setdefault((part.piece.is_sent, part.piece.peer), [[]])
+        if part.piece.bytes < _MIN_UNBUNDLED_BYTES:
+            bundles[0].append(part)
+        else:
+            bundles.append([part])
+    messages = [
+        _PeerMessage(peer, is_sent, bundle)
+        for (is_sent, peer), bundles in links.items()
+        for bundle in filter(None, bundles)
+    ]
+    return sorted(messages, key=lambda message: message.is_sent)
+
+
+def _content_key(part: _MessagePart) -> tuple[Any, ...]:
+    return id(part.move), part.piece.is_in_target, *((s.start, s.stop) for s in part.piece.slices)
+
+
+def _pack_message(message: _PeerMessage, space: Any) -> None:
+    # Wide elements first, which aligns every part without padding.
+    parts = sorted(message.parts, key=lambda part: -part.move.plan.element_bytes)
+    for part, buffer in zip(parts, space.split([part.piece.bytes for part in parts]), strict=True):
+        part.staged = buffer.view(part.move.target.dtype).view(part.view.shape)
+        if message.is_sent:
+            part.staged.copy_(part.view)
+
+
+def _unpack_part(part: _MessagePart) -> None:
+    if not part.piece.reduces:
+        part.view.copy_(part.staged)
+        return
+    _REDUCTIONS[part.move.plan.source.reduce](part.view, part.staged.to(part.view), out=part.view)
+
+
+def has_collective(plan: Plan) -> bool:
+    """Whether the plan is a collective on a DeviceMesh's group: one axis, ranks ascending."""
+    collective = plan.collective
+    if collective is None or len(collective.axes) > 1:
+        return False
+    groups = plan.source.mesh.groups(*collective.axes)
+    return plan._collective_fits and all(group == sorted(group) for group in groups)
+
+
+def run_collective(move: LocalPlan, device_mesh: Any, transport: Transport) -> None:
+    """Runs a plan as one collective of the backend, whose rings and trees beat sends on a GPU."""
+    plan = move.plan
+    collective = move.plan.collective
+    assert collective is not None
+    group = device_mesh.get_group(plan.source.mesh._axis_index(collective.axes[0]))
+    sent = _by_peer(move.source, collective.scattered_dim, group.size())
+    sent = sent.to(transport.device, move.target.dtype).contiguous()
+    wanted = _by_peer(move.target, collective.gathered_dim, group.size())
+    is_direct = wanted.is_contiguous() and wanted.device == transport.device
+    received = wanted if is_direct else sent.new_empty(wanted.shape)
+    into, out_of = (flat.as_strided([flat.numel()], [1]) for flat in (received, sent))
+    keywords = {"group": group, "async_op": True}
+    if plan.source.partial:
+        keywords["op"] = getattr(dist.ReduceOp, _REDUCE_OP_NAMES[plan.source.reduce])
+    else:
+        into = into.view(torch.uint8)
+        out_of = out_of.view(torch.uint8)
+    if collective.kind == "all_reduce":
+        work = dist.all_reduce(into.copy_(out_of), **keywords)
+    else:
+        work = getattr(dist, f"{collective.kind}_single")(into, out_of, **keywords)
+    transport.wait(work, sorted(set(dist.get_process_group_ranks(group)) - {dist.get_rank()}))
+    if not is_direct:
+        wanted.copy_(received)
+
+
+def _by_peer(shard: Any, dim: int | None, peers: int) -> Any:
+    """A view of the shard whose first dimension is the peer, if `dim` is split among the peers."""
+    return shard if dim is None else shard.unflatten(dim, (peers, -1)).movedim(dim, 0)
