@@ -17,8 +17,8 @@ from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
 from steplens.checkpoint._boxes import Box, flat_boxes
 from steplens.checkpoint._model import Piece, Span
-from steplens.checkpoint._ranges import fetches
-from steplens.checkpoint._writers.archive import _tensor_pickle
+from steplens.checkpoint._ranges import plan_fetches
+from steplens.checkpoint._writers.torch_file import _tensor_pickle
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, assert_same, numbered
 
@@ -45,28 +45,28 @@ def test_a_flat_range_is_its_boxes(shape, data):
 
 
 @given(SHAPES, st.integers(1, 40), st.data())
-def test_a_slab_is_one_stretch_of_any_box(shape, most, data):
+def test_a_slab_is_one_stretch_of_any_box(shape, limit, data):
     piece, seen = box_in(data, shape), []
     own = numbered(*piece.shape, dtype=int)
-    for slab in Box.whole(shape).slabs(most):
-        assert slab.size <= most
-        if common := slab.overlap(piece):
+    for slab in Box.whole(shape).slabs(limit):
+        assert slab.size <= limit
+        if common := slab.intersect(piece):
             seen += own[common.within(piece)].ravel().tolist()
     assert seen == list(range(piece.size))
 
 
 @settings(max_examples=200)
 @given(SHAPES, st.sampled_from([0, 6, 4096]), st.integers(2, 300), st.data())
-def test_fetches_hold_the_box_whatever_the_strides(shape, gap, most, data):
+def test_fetches_hold_the_box_whatever_the_strides(shape, gap, limit, data):
     order = data.draw(st.permutations(range(len(shape))))
     stored = numbered(*(shape[axis] for axis in order), dtype=np.int16)
     full, file = stored.transpose(np.argsort(order).astype(int)), b"head" + stored.tobytes()
     strides = tuple(stride // 2 for stride in full.strides)
     piece, box = Piece(Box.whole(shape), Span("f", 4, len(file)), 0, strides), box_in(data, shape)
-    found = list(fetches(0, piece, box, 2, gap, most))
+    found = list(plan_fetches(0, piece, box, 2, gap, limit))
     for fetch in found:
         fetched = b"".join(file[start : start + fetch.length] for start in fetch.starts)
-        assert len(fetched) <= most
+        assert len(fetched) <= limit
         view = np.ndarray(fetch.box.shape, np.int16, fetched, strides=fetch.strides)
         assert np.array_equal(view, cut(full, fetch.box))
     assert sum(fetch.box.size for fetch in found) == box.size

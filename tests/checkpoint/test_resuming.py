@@ -13,7 +13,7 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
-from steplens.checkpoint._conversion.journal import Journal
+from steplens.checkpoint.conversion.journal import Journal
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, contents, numbered
 

@@ -8,7 +8,7 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
-from steplens.checkpoint._readers.bundle import _stored_crc
+from steplens.checkpoint._readers.tensorflow import _stored_crc
 from steplens.sharding import Layout, Mesh
 from tests.checkpoint.samples import HERE, assert_same, flip, numbered
 

@@ -13,7 +13,7 @@ import pytest
 from steplens import SteplensWarning, checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
 from steplens.checkpoint._streams import zstd
-from steplens.checkpoint._writers.archive import around_tensor
+from steplens.checkpoint._writers.torch_file import tensor_frame
 from tests.checkpoint import samples
 
 torch = pytest.importorskip("torch")
@@ -127,7 +127,7 @@ def test_our_dcp_loads_in_pytorch(tmp_path):
 
 def test_a_piece_over_4_gib_is_zip64(tmp_path):
     size = (4 << 30) + 64
-    head, tail = around_tensor((size,), "uint8")
+    head, tail = tensor_frame((size,), "uint8")
     with (tmp_path / "sparse.pt").open("wb") as file:
         file.write(head)
         file.seek(size - 1, os.SEEK_CUR)

@@ -1,13 +1,13 @@
 """Any checkpoint as named global tensors: list, read, restore into any layout, convert, verify."""
 
 from steplens.checkpoint._checkpoint import Checkpoint, Entry, open
-from steplens.checkpoint._convert import Conversion, convert
-from steplens.checkpoint._diff import Diff, diff
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._load import load
 from steplens.checkpoint._restore import restore
 from steplens.checkpoint._save import save
-from steplens.checkpoint._verify import Verification, verify
+from steplens.checkpoint.comparison import Diff, diff
+from steplens.checkpoint.conversion.job import Conversion, convert
+from steplens.checkpoint.verification import Verification, verify
 
 __all__ = [
     "Checkpoint",

@@ -9,6 +9,8 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor, from `start` up to but not including `stop` on each axis."""
+
     start: Shape
     stop: Shape
 
@@ -35,64 +37,68 @@ class Box(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def overlap(self, other: "Box") -> "Box | None":
+    def intersect(self, other: "Box") -> "Box | None":
         start = tuple(map(max, self.start, other.start))
         stop = tuple(map(min, self.stop, other.stop))
         return Box(start, stop) if all(map(lt, start, stop)) else None
 
-    def holds(self, other: "Box") -> bool:
+    def contains(self, other: "Box") -> bool:
         ordered = map(
             le, (*self.start, *other.start, *other.stop), (*other.start, *other.stop, *self.stop)
         )
         return len(self.start) == len(other.start) and all(ordered)
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """Picks this box from an array that holds `outer`. Always a view, also of a scalar."""
+        """The slices that pick this box from an array of `outer`. They always give a view."""
         bounds = zip(self.start, self.stop, outer.start, strict=True)
         return (*(slice(a - base, b - base) for a, b, base in bounds), ...)  # type: ignore[arg-type]
 
-    def moved(self, by: Shape) -> "Box":
+    def shifted(self, by: Shape) -> "Box":
         return Box.at(tuple(map(add, self.start, by)), self.shape)
 
-    def along(self, axis: int, start: int, stop: int) -> "Box":
+    def with_range(self, axis: int, start: int, stop: int) -> "Box":
         return Box(
             (*self.start[:axis], start, *self.start[axis + 1 :]),
             (*self.stop[:axis], stop, *self.stop[axis + 1 :]),
         )
 
     def without(self, other: "Box") -> list["Box"]:
-        common = self.overlap(other)
+        """Boxes that together are the part of this one outside `other`."""
+        common = self.intersect(other)
         if common is None:
             return [self]
-        rest, parts = self, []
+        rest = self
+        parts = []
         for axis, (start, stop) in enumerate(zip(*common, strict=True)):
-            parts += [rest.along(axis, rest.start[axis], start)]
-            parts += [rest.along(axis, stop, rest.stop[axis])]
-            rest = rest.along(axis, start, stop)
+            parts += [rest.with_range(axis, rest.start[axis], start)]
+            parts += [rest.with_range(axis, stop, rest.stop[axis])]
+            rest = rest.with_range(axis, start, stop)
         return [part for part in parts if part.size]
 
-    def slabs(self, most: int, axis: int = 0) -> Iterator["Box"]:
-        """Parts of at most `most` elements, each one stretch of the row-major order.
+    def slabs(self, max_elements: int, axis: int = 0) -> Iterator["Box"]:
+        """Parts of at most `max_elements` elements, each one stretch of the row-major order.
 
         A slab meets any other box in one stretch of that box's order too. So whatever the
         layouts, it takes one read from each source piece and one write to each target piece.
         """
-        if self.size <= most:
-            yield from [self] * bool(self.size)
+        if self.size <= max_elements:
+            yield from [self] if self.size else []
             return
-        step = max(1, most // (self.size // self.shape[axis]))
+        step = max(1, max_elements // (self.size // self.shape[axis]))
         for start in range(self.start[axis], self.stop[axis], step):
-            part = self.along(axis, start, min(start + step, self.stop[axis]))
-            yield from part.slabs(most, axis + 1)
+            part = self.with_range(axis, start, min(start + step, self.stop[axis]))
+            yield from part.slabs(max_elements, axis + 1)
 
     def offset_in(self, outer: "Box", strides: Shape) -> int:
+        """The offset of this box's first element in an array of `outer`, in the strides' unit."""
         return sum((a - b) * s for a, b, s in zip(self.start, outer.start, strides, strict=True))
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{a}:{b}' for a, b in zip(*self, strict=True))}]"
 
 
-def row_major(shape: Sequence[int], itemsize: int = 1) -> Shape:
+def row_major_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
+    """The strides of a contiguous array of this shape."""
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
@@ -102,7 +108,7 @@ def row_major(shape: Sequence[int], itemsize: int = 1) -> Shape:
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[int, Box]]:
     """Elements `start:stop` of the flattened tensor as a few boxes, each with its flat index."""
-    strides = row_major(shape)
+    strides = row_major_strides(shape)
     while start < stop:
         corner = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
         sizes = list(shape)
@@ -127,8 +133,8 @@ def grid_of(boxes: Iterable[Box], shape: Shape) -> Shape | None:
     return tuple(counts) if math.prod(counts) == len(boxes) == len(set(boxes)) else None
 
 
-def joined(boxes: Iterable[Box]) -> list[Box]:
-    """Neighbours that make one box become one, for a message."""
+def merge_boxes(boxes: Iterable[Box]) -> list[Box]:
+    """Merges neighbours that together make one box, to shorten a message."""
     result: list[Box] = []
     for box in sorted(boxes):
         if result:

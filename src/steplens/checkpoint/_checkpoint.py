@@ -8,20 +8,19 @@ from types import MappingProxyType
 from typing import Any
 
 from steplens.checkpoint._boxes import Box, grid_of
-from steplens.checkpoint._copies import require_true_copies
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._model import Tensor, Value
-from steplens.checkpoint._rank_state import is_rank_bound
-from steplens.checkpoint._reading import read_boxes
-from steplens.checkpoint._source import Source
-from steplens.checkpoint._storage.locations import Location, Options
+from steplens.checkpoint._model import NonTensor, Tensor, is_per_rank
+from steplens.checkpoint._reading import read_boxes, require_equal_replicas
+from steplens.checkpoint._storage import PathOrUrl
+from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Note, Notes
 from steplens.core.units import format_bytes, plural
+from steplens.fs.url import Options
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One name in a checkpoint. What a value that is no tensor lacks is None."""
+    """One name in a checkpoint. The fields that do not apply to a non-tensor are None."""
 
     name: str
     shape: tuple[int, ...] | None
@@ -33,61 +32,64 @@ class Entry:
     kind: str
     """`tensor`, `value`, or `lost` if its file is gone."""
     per_rank: bool
-    """State of one process, such as a loader's position."""
+    """Whether it is the state of one process, such as a loader's position."""
 
 
 class Checkpoint:
     """Named global tensors and other values, whatever wrote them. Made by `open`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: CheckpointSource) -> None:
         self._source = source
 
     @property
     def format(self) -> str:
         """`dcp`, `safetensors`, `torch`, `tensorflow`, `orbax` or `deepspeed`."""
-        return self._source.catalogue.format
+        return self._source.catalog.format
 
     @property
     def ranks(self) -> int:
         """How many processes wrote it, as far as its files tell."""
-        return self._source.catalogue.ranks
+        return self._source.catalog.ranks
 
     @cached_property
     def entries(self) -> Mapping[str, Entry]:
-        catalogue = self._source.catalogue
-        found = {name: _described(entry) for name, entry in catalogue.entries.items()}
-        lost = {n: Entry(n, None, None, None, None, None, "lost", False) for n in catalogue.lost}
+        catalog = self._source.catalog
+        found = {name: _public_entry(entry) for name, entry in catalog.entries.items()}
+        lost = {n: Entry(n, None, None, None, None, None, "lost", False) for n in catalog.lost}
         return MappingProxyType(found | lost)
 
     @cached_property
     def notes(self) -> tuple[Note, ...]:
         """What was inferred, and what is missing. It asks the storage for each file's size."""
         source = self._source
-        notes = Notes(source.catalogue.notes.templates())
-        source.survey()
+        notes = Notes(source.catalog.notes.templates())
+        source.stat_files()
         if losses := list(source.losses(source.names)):
             notes.warn("missing", source.describe(losses), len(losses))
         return notes.worded()
 
     @property
     def bytes_read(self) -> int:
-        """So far, indexes included."""
+        """The bytes read from storage so far, indexes included."""
         return self._source.folder.meter.bytes
 
     @property
     def reads(self) -> int:
-        """The ranges that `bytes_read` came in."""
+        """The number of ranges in which `bytes_read` came."""
         return self._source.folder.meter.reads
 
     def read(self, name: str, index: Any = ...) -> Any:
-        """A NumPy array, or the value. `index` is integers and slices, as from `np.s_[:8, 3]`."""
+        """Reads a NumPy array or a value.
+
+        `index` has integers and slices, as from `np.s_[:8, 3]`.
+        """
         entry = self._source.entry(name)
-        if isinstance(entry, Value):
-            self._source.require(self._source.losses([name]))
+        if isinstance(entry, NonTensor):
+            self._source.raise_losses(self._source.losses([name]))
             data = self._source.value(entry)
             return data if index is ... else data[index]
         box, rest = _box_of(index, entry)
-        require_true_copies(self._source, [entry])
+        require_equal_replicas(self._source, [entry])
         return read_boxes(self._source, [(entry, box)])[0][rest]
 
     def __iter__(self) -> Iterator[str]:
@@ -106,7 +108,7 @@ class Checkpoint:
 
 
 def open(
-    path: Location,
+    path: PathOrUrl,
     *,
     storage_options: Options = None,
     follow_links: bool = False,
@@ -116,14 +118,18 @@ def open(
 
     Every function that takes a checkpoint's path also takes the result, and so these options.
     """
-    return Checkpoint(Source.open(path, storage_options, follow_links, checksums))
+    return Checkpoint(CheckpointSource.open(path, storage_options, follow_links, checksums))
 
 
-def source_of(checkpoint: Location | Checkpoint) -> Source:
-    return checkpoint._source if isinstance(checkpoint, Checkpoint) else Source.open(checkpoint)
+def as_source(checkpoint: PathOrUrl | Checkpoint) -> CheckpointSource:
+    return (
+        checkpoint._source
+        if isinstance(checkpoint, Checkpoint)
+        else CheckpointSource.open(checkpoint)
+    )
 
 
-def layout_text(tensor: Tensor) -> str:
+def describe_layout(tensor: Tensor) -> str:
     boxes = {piece.box for piece in tensor.pieces}
     if not tensor.nbytes or boxes == {tensor.box}:
         return "whole"
@@ -131,14 +137,15 @@ def layout_text(tensor: Tensor) -> str:
     return "irregular" if grid is None else "×".join(map(str, grid))
 
 
-def _described(entry: Tensor | Value) -> Entry:
-    is_bound = is_rank_bound(entry)
-    if isinstance(entry, Value):
+def _public_entry(entry: Tensor | NonTensor) -> Entry:
+    per_rank = is_per_rank(entry)
+    if isinstance(entry, NonTensor):
         dtype = None if entry.shape is None else "string"
-        return Entry(entry.name, entry.shape, dtype, None, None, None, "value", is_bound)
-    layout, pieces = layout_text(entry), len(entry.pieces)
+        return Entry(entry.name, entry.shape, dtype, None, None, None, "value", per_rank)
+    layout = describe_layout(entry)
+    pieces = len(entry.pieces)
     return Entry(
-        entry.name, entry.shape, entry.dtype, layout, pieces, entry.nbytes, "tensor", is_bound
+        entry.name, entry.shape, entry.dtype, layout, pieces, entry.nbytes, "tensor", per_rank
     )
 
 
@@ -148,14 +155,16 @@ def _box_of(index: Any, tensor: Tensor) -> tuple[Box, tuple[Any, ...]]:
     at = next((n for n, key in enumerate(keys) if key is ...), len(keys))
     given = keys[:at] + keys[at + 1 :]
     keys = given[:at] + [slice(None)] * (len(tensor.shape) - len(given)) + given[at:]
-    starts, stops, rest = [], [], list[Any]()
+    starts = []
+    stops = []
+    rest = list[Any]()
     try:
         for key, size in zip(keys, tensor.shape, strict=True):
             picked = range(size)[key if isinstance(key, slice) else operator.index(key)]
-            own = picked if isinstance(picked, range) else range(picked, picked + 1)
-            starts.append(min(own[0], own[-1]) if own else 0)
-            stops.append(max(own[0], own[-1]) + 1 if own else 0)
-            rest.append(slice(None, None, own.step) if isinstance(picked, range) else 0)
+            indexes = picked if isinstance(picked, range) else range(picked, picked + 1)
+            starts.append(min(indexes[0], indexes[-1]) if indexes else 0)
+            stops.append(max(indexes[0], indexes[-1]) + 1 if indexes else 0)
+            rest.append(slice(None, None, indexes.step) if isinstance(picked, range) else 0)
     except (IndexError, TypeError, ValueError):
         raise CheckpointError(
             f"{index!r} does not index {tensor.name!r} of shape {tensor.shape}; "

@@ -11,23 +11,24 @@ import numpy as np
 from isal import isal_zlib
 
 from steplens.checkpoint._model import Checksum
-from steplens.checkpoint._storage.folder import Folder
+from steplens.checkpoint._storage import CheckpointFolder
 
 _CASTAGNOLI = 0x82F63B78
-_READ_AT_ONCE = 4 << 20
+_MAX_READ_BYTES = 4 << 20
 # Padding between the tensors of one storage is worth reading, to complete its checksum.
-SMALL_HOLES = 4096
+MAX_HOLE_BYTES = 4096
 
 
-class Stretch(NamedTuple):
-    """The CRC of some bytes of a file."""
+class RangeCrc(NamedTuple):
+    """The CRC of a byte range of a file. Journals store it as an array, in this order."""
 
     start: int
     length: int
     crc: int
 
 
-Evidence = list[tuple[Checksum, Stretch]]
+Evidence = list[tuple[Checksum, RangeCrc]]
+"""CRCs of ranges that were read, each with the stored checksum that covers it."""
 
 
 def crc(kind: str, data: Any, before: int = 0) -> int:
@@ -36,18 +37,18 @@ def crc(kind: str, data: Any, before: int = 0) -> int:
     return int(google_crc32c.extend(before, np.frombuffer(data, np.uint8)))
 
 
-def combined(kind: str, stretches: Iterable[Stretch]) -> int:
-    """The CRC of stretches that follow each other."""
+def combine_crcs(kind: str, parts: Iterable[RangeCrc]) -> int:
+    """The CRC of consecutive ranges, from the CRC of each."""
     total = 0
-    for _, length, value in stretches:
+    for _, length, value in parts:
         if kind == "crc32":
             total = isal_zlib.crc32_combine(total, value, length)
         else:
-            total = _times(_shift(8 * length), total) ^ value
+            total = _multiply(_x_power(8 * length), total) ^ value
     return total
 
 
-def _times(a: int, b: int) -> int:
+def _multiply(a: int, b: int) -> int:
     """A product of polynomials modulo CRC-32C's, with the constant term in the top bit."""
     product = 0
     for bit in range(31, -1, -1):
@@ -57,63 +58,71 @@ def _times(a: int, b: int) -> int:
 
 
 @lru_cache(1024)
-def _shift(bits: int) -> int:
+def _x_power(bits: int) -> int:
     """x to the power of `bits`."""
     if bits < 32:
         return 1 << 31 - bits
-    half = _shift(bits // 2)
-    return _times(_times(half, half), _shift(bits % 2))
+    half = _x_power(bits // 2)
+    return _multiply(_multiply(half, half), _x_power(bits % 2))
 
 
-class Audit:
-    """Any thread may add to it. A checksum is compared as soon as all of its bytes were seen."""
+class ChecksumAudit:
+    """Collects the CRCs of ranges from any thread, and compares each checksum once it has all."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder, self._lock = folder, Lock()
-        self._seen: dict[Checksum, list[Stretch]] = defaultdict(list)
+    def __init__(self, folder: CheckpointFolder) -> None:
+        self._folder = folder
+        self._lock = Lock()
+        self._seen: dict[Checksum, list[RangeCrc]] = defaultdict(list)
         self._covered: Counter[Checksum] = Counter()
         self.compared: set[Checksum] = set()
         self.wrong: list[Checksum] = []
 
     def add(self, evidence: Evidence) -> None:
         with self._lock:
-            for checksum, stretch in evidence:
+            for checksum, part in evidence:
                 if checksum not in self.compared:
-                    self._seen[checksum].append(stretch)
-                    self._covered[checksum] += stretch.length
+                    self._seen[checksum].append(part)
+                    self._covered[checksum] += part.length
                     if self._covered[checksum] == checksum.span.length:
-                        self._compare(checksum, most_unread=0)
+                        self._compare(checksum, max_unread_bytes=0)
 
-    def finish(self, checksums: Iterable[Checksum], most_unread: float = SMALL_HOLES) -> int:
-        """Reads what these still lack. Returns how many lack too much, and stay unchecked."""
+    def finish(
+        self, checksums: Iterable[Checksum], max_unread_bytes: float = MAX_HOLE_BYTES
+    ) -> int:
+        """Reads the bytes that these checksums lack.
+
+        Returns how many lack too many to be checked.
+        """
         pending = sorted(set(checksums) - self.compared)
-        return sum(not self._compare(checksum, most_unread) for checksum in pending)
+        return sum(not self._compare(checksum, max_unread_bytes) for checksum in pending)
 
-    def _compare(self, checksum: Checksum, most_unread: float) -> bool:
-        chain, holes = _chained(checksum, self._seen[checksum])
-        if sum(map(len, holes)) > most_unread:
+    def _compare(self, checksum: Checksum, max_unread_bytes: float) -> bool:
+        chain, holes = _chain_ranges(checksum, self._seen[checksum])
+        if sum(map(len, holes)) > max_unread_bytes:
             return False
-        chain += [stretch for hole in holes for stretch in self._read(checksum, hole)]
-        if combined(checksum.kind, sorted(chain)) != checksum.value:
+        chain += [part for hole in holes for part in self._read(checksum, hole)]
+        if combine_crcs(checksum.kind, sorted(chain)) != checksum.value:
             self.wrong.append(checksum)
         self.compared.add(checksum)
         del self._seen[checksum], self._covered[checksum]
         return True
 
-    def _read(self, checksum: Checksum, hole: range) -> Iterable[Stretch]:
-        for start in hole[::_READ_AT_ONCE]:
+    def _read(self, checksum: Checksum, hole: range) -> Iterable[RangeCrc]:
+        for start in hole[::_MAX_READ_BYTES]:
             data = self._folder.read(
-                checksum.span.file, start, min(start + _READ_AT_ONCE, hole.stop)
+                checksum.span.file, start, min(start + _MAX_READ_BYTES, hole.stop)
             )
-            yield Stretch(start, len(data), crc(checksum.kind, data))
+            yield RangeCrc(start, len(data), crc(checksum.kind, data))
 
 
-def _chained(checksum: Checksum, seen: list[Stretch]) -> tuple[list[Stretch], list[range]]:
-    """Stretches that do not overlap, and what they leave out."""
-    chain, holes, at = [], [], checksum.span.start
-    for stretch in sorted(seen, key=lambda stretch: (stretch.start, -stretch.length)):
-        if stretch.start >= at:
-            holes.append(range(at, stretch.start))
-            chain.append(stretch)
-            at = stretch.start + stretch.length
+def _chain_ranges(checksum: Checksum, seen: list[RangeCrc]) -> tuple[list[RangeCrc], list[range]]:
+    """A chain of the seen ranges that do not overlap, and the holes between them."""
+    chain = []
+    holes = []
+    at = checksum.span.start
+    for part in sorted(seen, key=lambda part: (part.start, -part.length)):
+        if part.start >= at:
+            holes.append(range(at, part.start))
+            chain.append(part)
+            at = part.start + part.length
     return chain, [*holes, range(at, checksum.span.stop)]

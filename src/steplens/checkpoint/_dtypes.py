@@ -18,43 +18,45 @@ TORCH_DTYPES = {name for name, row in DTYPES.items() if row.only_in != "jax"}
 # NumPy has nothing like these types, so their arrays hold the bits as unsigned integers.
 _OPAQUE = {name for name, row in DTYPES.items() if row.only_in == "torch"}
 ORBAX_DTYPES = set(DTYPES) - _OPAQUE - {"uint2", "uint4", "float8_e4m3"}
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name in _OPAQUE or is_native(name) or name not in DTYPES:
-        return carrier(name)
+    """The NumPy or ml_dtypes type of this name, or an unsigned integer if neither has one."""
+    if name in _OPAQUE or is_numpy_dtype(name) or name not in DTYPES:
+        return carrier_dtype(name)
     import ml_dtypes
 
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 
 
-def coded_dtype(code: str) -> np.dtype[Any]:
-    """From a code such as `<f4`. NumPy itself would also parse Python literals in it."""
+def parse_type_code(code: str) -> np.dtype[Any]:
+    """The type of a code such as `<f4`. NumPy alone would also evaluate Python literals in it."""
     if not re.fullmatch(r"[<>|=]?[biufc][0-9]{1,2}", code):
         raise ValueError(f"unknown dtype {code[:40]!r}")
     return np.dtype(code)
 
 
-def is_native(name: str) -> bool:
+def is_numpy_dtype(name: str) -> bool:
     return hasattr(np, name)
 
 
 @cache
-def carrier(name: str) -> np.dtype[Any]:
-    """A type of the same size, enough to move the bytes. Importing ml_dtypes takes a second."""
+def carrier_dtype(name: str) -> np.dtype[Any]:
+    """A NumPy type of the same size, enough to move bytes. Importing ml_dtypes takes a second."""
     if name not in DTYPES:
         raise ValueError(f"unknown dtype {name!r}")
-    return np.dtype(name if is_native(name) else f"u{DTYPES[name].itemsize}")
+    return np.dtype(name if is_numpy_dtype(name) else f"u{DTYPES[name].itemsize}")
 
 
 def itemsize_of(name: str) -> int:
-    return carrier(name).itemsize
+    return carrier_dtype(name).itemsize
 
 
 def dtype_name(dtype: Any) -> str:
-    """Of a name, or of NumPy's, PyTorch's, JAX's or TensorFlow's own dtype."""
+    """Our name for a dtype, given as text or as NumPy's, PyTorch's, JAX's or TensorFlow's own."""
     named = np.dtype(dtype) if isinstance(dtype, type) else dtype
     name = canonical_dtype(str(getattr(named, "name", named)))
     if name not in DTYPES and name != "string":
@@ -70,30 +72,27 @@ def is_inexact(name: str) -> bool:
     return is_floating(name) or name in ("complex64", "complex128")
 
 
-def raw_bytes(array: Array) -> Array:
-    """A view of a contiguous array. ml_dtypes' arrays export no buffer of their own."""
+def as_bytes(array: Array) -> Array:
+    """A contiguous array viewed as bytes. ml_dtypes' arrays export no buffer of their own."""
     return array.reshape(-1).view(np.uint8)
 
 
-def bits(array: Array) -> Array:
-    """The same elements, in a type that NumPy copies fast and compares exactly."""
+def as_bits(array: Array) -> Array:
+    """The array viewed as a type that NumPy copies fast and compares bit for bit."""
     return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else "V16")
-
-
-_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 def all_finite(array: Array, dtype: str) -> bool:
     if infinity := _INFINITY_BITS.get(dtype):
         # Many times faster than isfinite, which widens each element.
-        return bool((bits(array) & 0x7FFF).max(initial=0) < infinity)
+        return bool((as_bits(array) & 0x7FFF).max(initial=0) < infinity)
     with np.errstate(invalid="ignore"):
         return bool(np.isfinite(array.view(numpy_dtype(dtype))).all())
 
 
 def overflowed(before: Array, after: Array, dtype: str) -> bool:
     """Whether the cast to `dtype` turned a finite value into NaN or Inf."""
+    if all_finite(after, dtype):
+        return False
     with np.errstate(invalid="ignore"):
-        return not all_finite(after, dtype) and bool(
-            (np.isfinite(before) > np.isfinite(after)).any()
-        )
+        return bool((np.isfinite(before) > np.isfinite(after)).any())

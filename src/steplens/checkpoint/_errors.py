@@ -22,11 +22,11 @@ class DamageError(CheckpointError):
 
 
 class ChecksumError(DamageError):
-    """The bytes are all there, but are not those that were saved."""
+    """All the bytes are there, but they are not those that were saved."""
 
 
 class UnreadableError(CheckpointError):
-    """A sound entry that only foreign code could rebuild."""
+    """An entry is undamaged, but only running its author's code could rebuild it."""
 
 
 class UnreachableError(CheckpointError):
@@ -50,21 +50,29 @@ _MALFORMED = (
     struct.error,
     zipfile.BadZipFile,
 )
-_WELL_WORDED = (ValueError, json.JSONDecodeError, msgspec.DecodeError, msgspec.ValidationError)
+_WITH_USEFUL_MESSAGE = (
+    ValueError,
+    json.JSONDecodeError,
+    msgspec.DecodeError,
+    msgspec.ValidationError,
+)
 
 
 @contextmanager
 def parsing(where: str, what: str) -> Iterator[None]:
-    """A damaged index can have any structure, and so trip nearly any operation on it."""
+    """Reports any failure to parse `where` as damage to a `what`.
+
+    A damaged index can have any structure, so nearly any operation on it may fail.
+    """
     try:
         yield
     except NameClashError as error:
         raise CheckpointError(f"in {where}, {error}; rename a key and save it again") from None
     except _MALFORMED as error:
-        cause = f" ({str(error)[:160]})" if type(error) in _WELL_WORDED else ""
+        cause = f" ({str(error)[:160]})" if type(error) in _WITH_USEFUL_MESSAGE else ""
         raise DamageError(f"{where} is not a sound {what}{cause}; copy it again") from None
 
 
-def unknown_name(name: str, where: str, names: Iterable[str]) -> CheckpointError:
+def unknown_name_error(name: str, where: str, names: Iterable[str]) -> CheckpointError:
     hint = "".join(f"did you mean {close!r}? " for close in get_close_matches(name, [*names], 1))
     return CheckpointError(f"{where} has no {name!r}; {hint}`steplens checkpoint list` names all")

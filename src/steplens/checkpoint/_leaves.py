@@ -1,51 +1,46 @@
-"""The live arrays in a state, whichever framework they belong to. None is imported for this."""
+"""What each framework's backend provides: its live arrays, and its group of processes."""
 
-import sys
-from collections.abc import Hashable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import Array, numpy_dtype
-from steplens.core.dtypes import DTYPES
 
 
 class Leaf:
-    """A NumPy array, and the pattern for the frameworks' arrays."""
+    """A live array to be saved or filled. This class wraps NumPy; the backends subclass it."""
 
     shape: Shape
     dtype: str
     boxes: list[Box]
-    """What this process holds, each box once."""
+    """The parts that this process holds, each box once."""
     is_sharded = False
-    """If not, each process has an array of its own, and they should be equal."""
+    """If false, each process has a whole array of its own, and they should be equal."""
 
     def __init__(self, array: Array) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype.name
+        self._array = array
+        self.shape = array.shape
+        self.dtype = array.dtype.name
         self.boxes = [Box.whole(self.shape)]
 
     def data(self, position: int) -> Array:
-        """Of one of the boxes, in host memory."""
+        """The values of one of the boxes, in host memory."""
         return self._array.astype(numpy_dtype(self.dtype), copy=False)
 
     def memory(self, position: int) -> Array | None:
-        """The same as a view to write through, if there can be one."""
+        """A view of one of the boxes to write through, or None if there can be none."""
         is_usable = self._array.flags.writeable and self._array.dtype.isnative
         return self._array if is_usable else None
 
-    def place(self) -> Hashable | None:
-        """Equal for two leaves if filling one fills the other, as with tied weights."""
+    def memory_key(self) -> Hashable | None:
+        """A key that two leaves share if filling one fills the other, as with tied weights."""
         array = self._array
-        is_filled_in_place = array.size and array.flags.writeable
-        return (
-            (array.ctypes.data, self.shape, array.strides, array.dtype)
-            if is_filled_in_place
-            else None
-        )
+        if not (array.size and array.flags.writeable):
+            return None
+        return array.ctypes.data, self.shape, array.strides, array.dtype
 
-    def filled(self, arrays: Sequence[Array | None]) -> Any:
-        """Takes the data of each box, or None where its memory was written. Gives the new leaf."""
+    def assign(self, arrays: Sequence[Array | None]) -> Any:
+        """Stores each box's data, or None if it was read in place. Returns the resulting array."""
         if arrays[0] is None:
             return self._array
         if not self._array.flags.writeable:
@@ -54,15 +49,9 @@ class Leaf:
         return self._array
 
 
-def leaf_of(thing: Any) -> Leaf | None:
-    if isinstance(thing, np.ndarray):
-        return Leaf(thing) if thing.dtype.name in DTYPES else None
-    if (torch := sys.modules.get("torch")) and isinstance(thing, torch.Tensor):
-        from steplens.checkpoint._pytorch.tensors import TorchLeaf
+class JobGroup(NamedTuple):
+    """The processes that make a call together."""
 
-        return TorchLeaf(thing)
-    if (jax := sys.modules.get("jax")) and isinstance(thing, jax.Array | jax.ShapeDtypeStruct):
-        from steplens.checkpoint._xla.arrays import JaxLeaf
-
-        return JaxLeaf(thing)
-    return None
+    rank: int
+    size: int
+    gather: Callable[[Any], list[Any]]

@@ -9,28 +9,34 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint._checkpoint import Checkpoint, source_of
-from steplens.checkpoint._copies import require_true_copies
+from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._filling import Filling, cast, fill, with_scales
-from steplens.checkpoint._group import Group, group_of
-from steplens.checkpoint._leaves import leaf_of
-from steplens.checkpoint._model import KeyPath, Tensor, Wrap, as_array, dotted
-from steplens.checkpoint._rank_state import of_rank, rank_family
+from steplens.checkpoint._leaves import JobGroup
+from steplens.checkpoint._load_items import LoadItem, apply_scales, checked_cast, load_items
+from steplens.checkpoint._model import (
+    KeyPath,
+    Tensor,
+    WrapTensor,
+    as_array,
+    dotted_name,
+    rank_family,
+    rank_path,
+)
 from steplens.checkpoint._readers.detect import STALE_INDEX
-from steplens.checkpoint._reading import read_boxes
-from steplens.checkpoint._source import Source
-from steplens.checkpoint._storage.locations import Location
-from steplens.checkpoint._trees import Node, node_of
+from steplens.checkpoint._reading import read_boxes, require_equal_replicas
+from steplens.checkpoint._state import StateNode, current_group, leaf_of, node_of
+from steplens.checkpoint._storage import PathOrUrl
+from steplens.checkpoint.source import CheckpointSource
 from steplens.core.errors import SteplensError, SteplensWarning, one_of
 from steplens.core.notes import listed
 
 _State = TypeVar("_State")
 Rebuild = Callable[[], Any]
+"""Returns the loaded form of one part of the state, once all tensors have been read."""
 
 
 def load(
-    path: Location | Checkpoint,
+    path: PathOrUrl | Checkpoint,
     state: _State,
     *,
     strict: bool = True,
@@ -48,10 +54,10 @@ def load(
         one_of(rank_state, ("keep", "drop"))
     if node_of(state) is None:
         raise CheckpointError(f"a {type(state).__name__} is no state; pass a dict of tensors")
-    loader = _Loader(source_of(path), group_of(group), rank_state)
+    loader = _Loader(as_source(path), current_group(group), rank_state)
     rebuild = loader.visit((), state)
     loader.require_choice()
-    for note in loader.source.catalogue.notes.worded():
+    for note in loader.source.catalog.notes.worded():
         if note.kind == STALE_INDEX:
             warnings.warn(note.message, SteplensWarning, stacklevel=2)
     if absent := loader.absent():
@@ -61,7 +67,7 @@ def load(
                 f"{message}; see `steplens checkpoint list`, or pass strict=False"
             )
         warnings.warn(f"{message}, so that was left as it was", SteplensWarning, stacklevel=2)
-    fillings, applied = with_scales(loader.source, loader.fillings)
+    items, applied = apply_scales(loader.source, loader.items)
     if unread := [name for name in loader.unread() if name not in applied]:
         advice = "add that to the state, or it is not loaded"
         if any(name.startswith(tuple(loader.unstepped)) for name in unread):
@@ -70,7 +76,7 @@ def load(
             )
         message = f"the state has no place for {listed(unread)} of {loader.source.label}; {advice}"
         warnings.warn(message, SteplensWarning, stacklevel=2)
-    loader.filled = fill(loader.source, fillings)
+    loader.loaded = load_items(loader.source, items)
     loaded: _State = rebuild()
     return loaded
 
@@ -78,145 +84,152 @@ def load(
 class _Loader:
     """First finds and checks every entry, and only then changes anything."""
 
-    def __init__(self, source: Source, group: Group, choice: str | None) -> None:
-        self.source, self._group, self._choice = source, group, choice
+    def __init__(self, source: CheckpointSource, group: JobGroup, choice: str | None) -> None:
+        self.source = source
+        self._group = group
+        self._choice = choice
         self._names = set(source.names)
         self._families: dict[str, set[int]] = defaultdict(set)
         for family, rank in filter(None, map(rank_family, source.names)):
             self._families[family].add(rank)
-        self._stuck: dict[str, int] = {}
+        self._stranded: dict[str, int] = {}
         self._visited: set[str] = set()
         self._wanted_whole: list[str] = []
         self._unmatched: dict[str, Any] = {}
         self.unstepped: list[str] = []
         """Where the moments of optimizers that have none yet would be."""
-        self.fillings: list[Filling] = []
-        self.filled: list[Any] = []
+        self.items: list[LoadItem] = []
+        self.loaded: list[Any] = []
 
-    def visit(self, path: KeyPath, thing: Any) -> Rebuild:
-        name, own = dotted(path), dotted(of_rank(path, self._group.rank))
-        is_always_entered = isinstance(thing, Mapping) or hasattr(thing, "state_dict")
-        if not (is_always_entered or name in self._names) and (family := rank_family(own)):
-            name = own if family[0] in self._families else name
+    def visit(self, path: KeyPath, value: Any) -> Rebuild:
+        """Matches one part of the state with the checkpoint, without changing it yet."""
+        name = dotted_name(path)
+        rank_name = dotted_name(rank_path(path, self._group.rank))
+        is_always_entered = isinstance(value, Mapping) or hasattr(value, "state_dict")
+        if not (is_always_entered or name in self._names) and (family := rank_family(rank_name)):
+            name = rank_name if family[0] in self._families else name
         self._visited.add(name)
-        if self._is_left_alone(name):
-            return lambda: thing
+        if self._is_skipped(name):
+            return lambda: value
         if path and name in self._names:
-            return self._entry(name, thing)
-        if (node := node_of(thing)) is None and thing is not None:
-            self._unmatched[name] = thing
-            return lambda: thing
+            return self._entry(name, value)
+        if (node := node_of(value)) is None and value is not None:
+            self._unmatched[name] = value
+            return lambda: value
         # Only the keys of an outermost, plain mapping choose among what was saved.
         if len(path) == 1:
             self._wanted_whole.append(f"{name}.")
-        elif not path and (not isinstance(thing, Mapping) or _is_state_dict(thing)):
+        elif not path and (not isinstance(value, Mapping) or _is_state_dict(value)):
             self._wanted_whole.append("")
         if node is None:
-            return lambda: thing
+            return lambda: value
         if _is_unstepped(node):
-            self.unstepped.append(dotted((*path, "state", "")))
+            self.unstepped.append(dotted_name((*path, "state", "")))
         members = [self.visit((*path, key), member) for key, member in node.members.items()]
         return lambda: node.update([rebuild() for rebuild in members])
 
     def absent(self) -> list[str]:
-        """Of tied weights, only one needs to have been saved."""
+        """The names that the checkpoint lacks.
+
+        Of tied weights, only one needs to have been saved.
+        """
         if not self._unmatched:
             return []
-        filled = {filling.leaf.place() for filling in self.fillings} - {None}
-        return [name for name, thing in self._unmatched.items() if _place(thing) not in filled]
+        filled = {item.leaf.memory_key() for item in self.items} - {None}
+        return [name for name, value in self._unmatched.items() if _memory_key(value) not in filled]
 
     def unread(self) -> list[str]:
-        """Entries under something that the state has, which will have been meant too."""
+        """Entries that the state has no place for, although it has what they lie under."""
         under = (name for name in self.source.names if name.startswith(tuple(self._wanted_whole)))
         return [name for name in under if name not in self._visited and not rank_family(name)]
 
-    def _is_left_alone(self, name: str) -> bool:
-        """Also notes the state of single ranks that needs a choice."""
+    def _is_skipped(self, name: str) -> bool:
+        """Whether `rank_state` says not to load this. Also records per-rank state that needs it."""
         family = rank_family(name)
         if family is None or family[0] not in self._families:
             return False
         count = len(self._families[family[0]])
-        if self._choice is None and self._group.size not in (count, self.source.catalogue.ranks):
-            self._stuck[family[0]] = count
+        if self._choice is None and self._group.size not in (count, self.source.catalog.ranks):
+            self._stranded[family[0]] = count
         return self._choice == "drop" or (self._choice == "keep" and name not in self._names)
 
     def require_choice(self) -> None:
-        if self._stuck:
+        if self._stranded:
             raise CheckpointError(
-                f"state for {max(self._stuck.values())} ranks cannot move to {self._group.size}: "
-                f"{listed(self._stuck, 16)}; pass rank_state='keep' for the ranks that had some, "
-                "or 'drop'"
+                f"state for {max(self._stranded.values())} ranks cannot move to "
+                f"{self._group.size}: {listed(self._stranded, 16)}; pass rank_state='keep' for the "
+                "ranks that had some, or 'drop'"
             )
 
-    def _entry(self, name: str, thing: Any) -> Rebuild:
+    def _entry(self, name: str, value: Any) -> Rebuild:
         entry = self.source.entry(name)
         try:
-            leaf = leaf_of(thing)
+            leaf = leaf_of(value)
         except SteplensError as error:
             raise CheckpointError(f"cannot load {name!r}: {error}") from None
         if leaf is not None and isinstance(entry, Tensor):
-            position = len(self.fillings)
-            self.fillings.append(Filling(entry, entry.box, leaf))
-            return lambda: self.filled[position]
-        wrap = _wrap_for(self.source)
+            position = len(self.items)
+            self.items.append(LoadItem(entry, entry.box, leaf))
+            return lambda: self.loaded[position]
+        wrap = _tensor_wrapper(self.source)
         if isinstance(entry, Tensor):
-            require_true_copies(self.source, [entry])
+            require_equal_replicas(self.source, [entry])
             (array,) = read_boxes(self.source, [(entry, entry.box)])
-            is_number = entry.is_number or isinstance(thing, int | float)
+            is_number = entry.is_number or isinstance(value, int | float)
             data = array.item() if is_number and not entry.shape else wrap(array, entry.dtype)
         else:
-            self.source.require(self.source.losses([name]))
+            self.source.raise_losses(self.source.losses([name]))
             data = self.source.value(entry, wrap)
         if leaf is not None:
             # An optimizer's step is a number in one framework and a tensor in the next.
             array = np.asarray(data)
             if array.shape != leaf.shape or array.dtype.kind not in "biufc" or leaf.is_sharded:
                 raise CheckpointError(f"{name!r} is no such tensor in {self.source.label}")
-            ready = cast(array, leaf.dtype, name, self.source)
-            return lambda: leaf.filled([ready])
-        if self._is_placeholder(data, thing):
-            return lambda: thing
-        if hasattr(thing, "load_state_dict"):
-            return partial(_loaded, thing, data)
+            ready = checked_cast(array, leaf.dtype, name, self.source)
+            return lambda: leaf.assign([ready])
+        if self._is_placeholder(data, value):
+            return lambda: value
+        if hasattr(value, "load_state_dict"):
+            return partial(_load_stateful, value, data)
         return lambda: data
 
-    def _is_placeholder(self, data: object, thing: Any) -> bool:
-        """Both are empty. Only the state knows the container's type, as of optax's EmptyState."""
+    def _is_placeholder(self, data: object, value: Any) -> bool:
+        """Whether both are empty. Only the state knows the container's type, as for optax's."""
         if data is None:
             # Orbax stores None for containers. In other formats a None for a list was meant.
-            if type(thing) in (list, dict) and self.source.catalogue.format != "orbax":
+            if type(value) in (list, dict) and self.source.catalog.format != "orbax":
                 return False
         elif not isinstance(data, dict | list | tuple) or data:
             return False
-        return (node := node_of(thing)) is not None and not node.members
+        return (node := node_of(value)) is not None and not node.members
 
 
 def _is_state_dict(mapping: Mapping[Any, Any]) -> bool:
-    """Of a PyTorch module or optimizer."""
+    """Whether it is the state dict of a PyTorch module or optimizer."""
     return hasattr(mapping, "_metadata") or {"state", "param_groups"} <= set(mapping)
 
 
-def _is_unstepped(node: Node) -> bool:
+def _is_unstepped(node: StateNode) -> bool:
     moments = node.members.get("state")
     return "param_groups" in node.members and isinstance(moments, Mapping) and not moments
 
 
-def _place(thing: Any) -> Hashable | None:
+def _memory_key(value: Any) -> Hashable | None:
     try:
-        leaf = leaf_of(thing)
+        leaf = leaf_of(value)
     except SteplensError:
         return None
-    return leaf.place() if leaf else None
+    return leaf.memory_key() if leaf else None
 
 
-def _loaded(stateful: Any, data: object) -> Any:
+def _load_stateful(stateful: Any, data: object) -> Any:
     stateful.load_state_dict(data)
     return stateful
 
 
-def _wrap_for(source: Source) -> Wrap:
+def _tensor_wrapper(source: CheckpointSource) -> WrapTensor:
     """What PyTorch saved as a tensor comes back as one, if PyTorch is in use."""
-    if "torch" in sys.modules and source.catalogue.format in ("dcp", "torch", "deepspeed"):
+    if "torch" in sys.modules and source.catalog.format in ("dcp", "torch", "deepspeed"):
         from steplens.checkpoint._pytorch.tensors import from_array
 
         return from_array

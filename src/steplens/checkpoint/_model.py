@@ -1,27 +1,41 @@
 """What every format becomes: named global tensors stored in pieces, and other named values."""
 
 import math
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape, grid_of, row_major
-from steplens.checkpoint._dtypes import Array, itemsize_of
+from steplens.checkpoint._boxes import Box, Shape, grid_of, row_major_strides
+from steplens.checkpoint._dtypes import Array, is_inexact, itemsize_of
 from steplens.checkpoint._errors import NameClashError, UnreadableError
 from steplens.core import limits
 from steplens.core.notes import Notes
 
 KeyPath = tuple[str | int, ...]
 """Where an entry sat in its nested state: a key of a mapping, or an index into a list."""
+WrapTensor = Callable[[Array, str], Any]
+"""Makes a tensor that is found inside a value from its array and its dtype's name."""
 
 MAX_TENSOR_BYTES = 1 << 46
 MAX_INDEX_BYTES = 1 << 30
 _MAX_AXES = 32
-_PIECES_WORTH_AN_INDEX = 16
+_MAX_PIECES_TO_SCAN = 16
+# After these words, "rank" is that of a matrix. But `.rank3` from `rank_path` is a process.
+_MATRIX_WORDS = r"lora|dora|lokr|loha|galore|adapter|_low|\blow|svd|matrix"
+_RANK_NUMBER = re.compile(
+    rf"(?:^|\.(?=rank\d)|{''.join(f'(?<!{word})' for word in _MATRIX_WORDS.split('|'))}[._/])"
+    r"rank[_.-]?(\d{1,6})(?=$|[./])",
+    re.IGNORECASE,
+)
+_RANK_SUFFIX = re.compile(r"\.rank\d{1,6}$")
+_RANK_WORDS = re.compile(
+    r"(?:^|[._/])(?:(?:data)?loaders?|sampler|rngs?|random_states?)(?:$|[._/])", re.IGNORECASE
+)
 
 
 class Span(NamedTuple):
@@ -43,6 +57,8 @@ class Span(NamedTuple):
 
 
 class Checksum(NamedTuple):
+    """A CRC that the checkpoint stores for a span."""
+
     span: Span
     kind: Literal["crc32", "crc32c"]
     value: int
@@ -54,29 +70,31 @@ class Piece(NamedTuple):
     box: Box
     span: Span
     offset: int = 0
-    """Bytes before the first element, in the span once it is decoded."""
+    """The bytes before the first element, counted in the span once it is decoded."""
     strides: Shape | None = None
-    """In elements. None is row-major."""
+    """In elements, or None for row-major order."""
     checksum: Checksum | None = None
-    """It may cover more than this piece."""
+    """The stored checksum over the piece's bytes. It may cover other pieces too."""
     is_archive: bool = False
-    """The span is a `torch.save` archive, which must be looked into for the fields above."""
+    """The span is a `torch.save` archive, in which the data has yet to be found."""
     is_big_endian: bool = False
 
     def byte_strides(self, itemsize: int) -> Shape:
         if self.strides is None:
-            return row_major(self.box.shape, itemsize)
+            return row_major_strides(self.box.shape, itemsize)
         return tuple(stride * itemsize for stride in self.strides)
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A global tensor, and the pieces in which it is stored."""
+
     name: str
     path: KeyPath
     shape: Shape
     dtype: str
     pieces: tuple[Piece, ...]
-    """They may leave holes, or overlap as copies do."""
+    """The pieces may leave holes, or overlap as replicas do."""
     is_number: bool = False
     """It was a Python number, which its format stores as an array."""
 
@@ -88,7 +106,7 @@ class Tensor:
         object.__setattr__(self, "pieces", tuple(p for p in self.pieces if p.box.size))
         whole = self.box
         for piece in self.pieces:
-            if not whole.holds(piece.box):
+            if not whole.contains(piece.box):
                 raise ValueError(f"{self.name!r} of shape {self.shape} has a piece at {piece.box}")
 
     @property
@@ -105,25 +123,21 @@ class Tensor:
 
     @cached_property
     def grid(self) -> Shape | None:
-        """Parts on each axis, if the pieces tile the tensor as a grid with no hole or overlap."""
+        """The parts on each axis, if the pieces tile the tensor with no hole or overlap."""
         return grid_of((piece.box for piece in self.pieces), self.shape)
 
-    def touching(self, box: Box) -> list[tuple[Box, Piece]]:
+    def intersecting(self, box: Box) -> list[tuple[Box, Piece]]:
         """The pieces that meet the box, each with the part in common."""
         pieces: Iterable[Piece] = self.pieces
-        if len(self.pieces) > _PIECES_WORTH_AN_INDEX:
+        if len(self.pieces) > _MAX_PIECES_TO_SCAN:
             starts, stops = self._corners
             near = ((starts < box.stop) & (stops > box.start)).all(axis=1)
             pieces = (self.pieces[index] for index in np.flatnonzero(near).tolist())
-        return [(common, piece) for piece in pieces if (common := piece.box.overlap(box))]
+        return [(common, piece) for piece in pieces if (common := piece.box.intersect(box))]
 
     @cached_property
     def _corners(self) -> Array:
         return np.array([piece.box for piece in self.pieces], np.int64).swapaxes(0, 1)
-
-
-Wrap = Callable[[Array, str], Any]
-"""Makes a tensor that is found inside a value from its array and its dtype's name."""
 
 
 def as_array(array: Array, dtype: str) -> Array:
@@ -131,62 +145,64 @@ def as_array(array: Array, dtype: str) -> Array:
 
 
 @dataclass(frozen=True)
-class Value:
+class NonTensor:
     """Anything but a tensor of numbers: a step count, hyperparameters, a loader's position."""
 
     name: str
     path: KeyPath
-    load: Callable[[Wrap], Any]
+    load: Callable[[WrapTensor], Any]
     archive: Span | None = None
     """A `torch.save` archive of just this value, which can be copied without being loaded."""
     shape: Shape | None = None
-    """Of a TensorFlow tensor of strings."""
+    """The shape, if this is a TensorFlow tensor of strings."""
 
 
-def constant(name: str, path: KeyPath, data: object, shape: Shape | None = None) -> Value:
-    return Value(name, path, lambda _: deepcopy(data), shape=shape)
+def constant_entry(name: str, path: KeyPath, data: object, shape: Shape | None = None) -> NonTensor:
+    return NonTensor(name, path, lambda _: deepcopy(data), shape=shape)
 
 
-def unreadable(name: str, cause: str) -> Value:
-    def refuse(_: Wrap) -> Any:
+def unreadable_entry(name: str, cause: str) -> NonTensor:
+    def refuse(_: WrapTensor) -> Any:
         raise UnreadableError(cause)
 
-    return Value(name, (name,), refuse)
+    return NonTensor(name, (name,), refuse)
 
 
-Entry = Tensor | Value
+StoredEntry = Tensor | NonTensor
 
 
 @dataclass
-class Catalogue:
+class CheckpointCatalog:
+    """All that a reader learns from a checkpoint's index files."""
+
     format: str
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, StoredEntry] = field(default_factory=dict)
     ranks: int = 1
     """How many processes wrote it, as far as its files tell."""
     index_files: list[str] = field(default_factory=list)
-    """Files that were read to make this."""
+    """The files that were read to make this catalog."""
     lost: dict[str, str] = field(default_factory=dict)
-    """Names of which not even the shape is left, each with the file that held it."""
+    """Entries of which not even the shape is left, each with the file that held it."""
     broken: dict[str, str] = field(default_factory=dict)
-    """Files that could not be made sense of, each with what is the matter: `is missing`."""
+    """Files that could not be parsed, each with the fault, such as `is missing`."""
     metadata: dict[str, str] = field(default_factory=dict)
-    """What its author attached to the file as a whole."""
+    """What the author attached to the checkpoint as a whole."""
     notes: Notes = field(default_factory=Notes)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: StoredEntry) -> None:
         entry.name.encode()  # A pickle's text need not be Unicode, but JSON's must.
         if entry.name in self.entries:
             raise NameClashError(f"two entries are called {entry.name!r} once dots join their keys")
         self.entries[entry.name] = entry
 
     def require_unicode(self) -> None:
-        """Of the texts that `add` has not seen. An index's JSON can spell half a surrogate pair."""
+        """Checks the texts that `add` has not seen. JSON can spell half of a surrogate pair."""
         for texts in (self.lost, self.broken, self.metadata, self.metadata.values()):
             "".join(texts).encode()
 
 
-def sizes(values: Any) -> Shape:
-    """Checks a shape, offsets or strides from an index."""
+def check_sizes(values: Any) -> Shape:
+    """Checks a shape, offsets or strides that were read from an index."""
     if len(checked := tuple(values)) > limits.AXES:
         raise ValueError(f"a shape has {len(checked):,} axes")
     for value in checked:
@@ -195,5 +211,30 @@ def sizes(values: Any) -> Shape:
     return checked
 
 
-def dotted(path: KeyPath) -> str:
+def dotted_name(path: KeyPath) -> str:
     return ".".join(map(str, path))
+
+
+def rank_path(path: KeyPath, rank: int) -> KeyPath:
+    """The path under which one rank's version is kept, for state that differs between ranks."""
+    return (*path, f"rank{rank}")
+
+
+def per_rank_entries(versions: Mapping[int, StoredEntry]) -> Iterator[StoredEntry]:
+    """Renames each rank's version of an entry, so that all can be kept."""
+    for rank, entry in versions.items():
+        path = rank_path(entry.path, rank)
+        yield replace(entry, name=dotted_name(path), path=path)
+
+
+def rank_family(name: str) -> tuple[str, int] | None:
+    """For `loader.dp_rank_3.seen`, the name with a `*` for the rank, and the rank."""
+    found = _RANK_NUMBER.search(name)
+    return found and (f"{name[: found.start(1)]}*{name[found.end(1) :]}", int(found[1]))
+
+
+def is_per_rank(entry: StoredEntry) -> bool:
+    """Whether it describes one process, and so means nothing on another number of ranks."""
+    if isinstance(entry, Tensor) and is_inexact(entry.dtype) and not entry.is_number:
+        return bool(_RANK_SUFFIX.search(entry.name))
+    return bool(rank_family(entry.name) or _RANK_WORDS.search(entry.name))

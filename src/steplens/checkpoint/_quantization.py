@@ -5,6 +5,7 @@ A quantized weight means nothing without its scale, and a checkpoint ties the tw
 quantized weight is refused.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,11 +19,14 @@ from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import Array, is_floating, itemsize_of, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import Tensor
-from steplens.checkpoint._model_config import QUANTIZATION_KEY, read_config, values_of
 from steplens.checkpoint._readers.safetensors import is_numbered
-from steplens.checkpoint._source import Source
+from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import listed
 
+CONFIG_FILE = "config.json"
+QUANTIZATION_KEY = "quantization_config"
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_MAX_CONFIG_BYTES = 1 << 24
 # Both multiply the stored value: `_inv` is the inverse of the factor that quantized it.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _SCALE_WORD = re.compile(r"scale|zero_?point|zeros$|absmax|quant_(map|state)|qmap|^SCB$|g_idx$")
@@ -33,6 +37,49 @@ _PACKED_WEIGHT = re.compile(r"weight|kernel|blocks$|packed|^qvalue$|^W_q$|^codes
 _NOT_A_SCALE = re.compile(r"norm|logit|scale_shift|layer_?scale", re.IGNORECASE)
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark")
 _USUAL_BLOCK = (128, 128)
+
+
+def read_config(source: CheckpointSource) -> dict[str, Any]:
+    """The `config.json` beside the weights. Empty if there is none that a library could read."""
+    found = source.folder.stat(CONFIG_FILE)
+    if found is None or found.size > _MAX_CONFIG_BYTES:
+        return {}
+    try:
+        config = json.loads(source.folder.read(CONFIG_FILE))
+    except (ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def find_values(document: Any, key: str) -> Iterator[Any]:
+    """Each value other than null that the key has, at any depth."""
+    pending = [document]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            if node.get(key) is not None:
+                yield node[key]
+            pending += node.values()
+
+
+def config_after_cast(
+    config: dict[str, Any], dtype: str | None, is_dequantized: bool
+) -> dict[str, Any]:
+    """The config of the model after a cast. A multimodal model has one for each part too."""
+    result = {}
+    for key, value in config.items():
+        if key == QUANTIZATION_KEY:
+            if not is_dequantized:
+                result[key] = value
+        elif dtype and key in _DTYPE_KEYS and isinstance(value, str):
+            result[key] = dtype
+        elif key.endswith("_config") and isinstance(value, dict):
+            result[key] = config_after_cast(value, dtype, is_dequantized)
+        else:
+            result[key] = value
+    return result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +137,7 @@ def is_narrow_float(dtype: str) -> bool:
 class Quantization:
     """What the names in a checkpoint, and the `config.json` beside it, say of its weights."""
 
-    source: Source
+    source: CheckpointSource
     _by_module: dict[str, list[str]] = field(init=False)
     """The names that sound like scales, by what stands before their last dot."""
 
@@ -104,20 +151,27 @@ class Quantization:
     @cached_property
     def weights(self) -> dict[str, list[str]]:
         """The name of each quantized weight, with the names of its scales and zero points."""
-        tensors = (e for e in self.source.catalogue.entries.values() if isinstance(e, Tensor))
+        tensors = (e for e in self.source.catalog.entries.values() if isinstance(e, Tensor))
         found = {tensor.name: self._scales_of(tensor) for tensor in tensors}
         scales = {name for names in found.values() for name in names}
-        return {name: own for name, own in found.items() if own and name not in scales}
+        return {
+            name: scale_names
+            for name, scale_names in found.items()
+            if scale_names and name not in scales
+        }
 
     @cached_property
     def scales(self) -> set[str]:
-        """Of weights, activations and the KV cache. No cast may round these."""
+        """The names of the scales of weights, activations and the KV cache.
+
+        No cast may round them.
+        """
         named = (name for names in self._by_module.values() for name in names)
         others = {name for name in named if _OTHER_SCALE.fullmatch(name.rpartition(".")[2])}
         return others.union(*self.weights.values())
 
     def activation_scales(self, weight: str) -> list[str]:
-        """Those that only the weight's quantized product uses."""
+        """The activation scales that only this weight's quantized product uses."""
         names = self._by_module.get(weight.rpartition(".")[0], ())
         return [name for name in names if _ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2])]
 
@@ -131,7 +185,7 @@ class Quantization:
         if is_narrow_float(dtype):
             raise CheckpointError(f"{name!r} would need a new scale to become {dtype}")
         if name in self.weights:
-            return self._scaled(tensor)
+            return self._with_scale(tensor)
         if is_narrow_float(tensor.dtype) and self._has_scales_elsewhere:
             raise CheckpointError(f"{name!r} is {tensor.dtype}, and its scale cannot be found")
         return tensor
@@ -149,18 +203,20 @@ class Quantization:
         if len(beside) > 1:
             activations = self.activation_scales(tensor.name)
             beside = [name for name in beside if name not in activations]
-        own = [name for name in beside if name.startswith(f"{tensor.name}_")]
+        named_after = [name for name in beside if name.startswith(f"{tensor.name}_")]
         if is_integer and not _PACKED_WEIGHT.search(leaf):
-            return under + own
+            return under + named_after
         # A module with several weights names each scale after its weight.
-        return under + (own if own and leaf != "weight" else beside)
+        return under + (named_after if named_after and leaf != "weight" else beside)
 
-    def _scaled(self, tensor: Tensor) -> ScaledTensor:
+    def _with_scale(self, tensor: Tensor) -> ScaledTensor:
         names = self.weights[tensor.name]
         what = f"{tensor.name!r} is quantized, with {listed(map(repr, names))}"
         if not (is_narrow_float(tensor.dtype) and tensor.dtype.startswith("float8")):
             raise CheckpointError(f"{what}, and only 8-bit floats are dequantized")
-        methods = [value for value in self._stated("quant_method") if value not in _FP8_METHODS]
+        methods = [
+            value for value in self._config_values("quant_method") if value not in _FP8_METHODS
+        ]
         if methods:
             raise CheckpointError(f"{what}, by the unknown method {methods[0]!r:.40}")
         if len(names) > 1 or names[0].removeprefix(tensor.name) not in _SCALE_SUFFIXES:
@@ -174,10 +230,11 @@ class Quantization:
                 f"{what}, but neither the shapes {list(tensor.shape)} and {list(scale.shape)} nor "
                 "`weight_block_size` in config.json tell which elements share a scale"
             )
-        own = {each.name: getattr(tensor, each.name) for each in fields(Tensor)}
-        return ScaledTensor(**own, scale=scale, block=block)
+        attributes = {each.name: getattr(tensor, each.name) for each in fields(Tensor)}
+        return ScaledTensor(**attributes, scale=scale, block=block)
 
     def _block(self, shape: Shape, grid: Shape) -> Shape | None:
+        """The shape of the block that shares one scale, or None if the shapes leave it open."""
         if 0 in shape:
             return None
         if all(count == 1 for count in grid):
@@ -190,7 +247,7 @@ class Quantization:
         is_broadcast = all(count in (1, size) for size, count in zip(shape, grid, strict=True))
         if is_broadcast:
             return even
-        blocks = list(self._stated_blocks())
+        blocks = list(self._config_blocks())
         if not blocks:
             blocks = [_USUAL_BLOCK]
             if all(size.bit_count() == 1 for size in even):
@@ -202,26 +259,29 @@ class Quantization:
                 return block
         return None
 
-    def _stated_blocks(self) -> Iterator[Shape]:
-        for value in (*self._stated("weight_block_size"), *self._stated("block_structure")):
+    def _config_blocks(self) -> Iterator[Shape]:
+        for value in (
+            *self._config_values("weight_block_size"),
+            *self._config_values("block_structure"),
+        ):
             if isinstance(value, list) and all(type(n) is int and n > 0 for n in value):
                 yield tuple(value)
             else:
                 raise CheckpointError(f"config.json has the block size {value!r:.40}")
 
-    def _stated(self, key: str) -> list[Any]:
-        return list(values_of(self._settings, key))
+    def _config_values(self, key: str) -> list[Any]:
+        return list(find_values(self._settings, key))
 
     @cached_property
     def _settings(self) -> list[Any]:
-        return list(values_of(read_config(self.source), QUANTIZATION_KEY))
+        return list(find_values(read_config(self.source), QUANTIZATION_KEY))
 
     @cached_property
     def _has_scales_elsewhere(self) -> bool:
         """Whether an 8-bit float with no scale of its own may still not be a plain number."""
-        catalogue = self.source.catalogue
-        texts = (*self.source.names, *catalogue.metadata)
+        catalog = self.source.catalog
+        texts = (*self.source.names, *catalog.metadata)
         suspects = (text for text in texts if re.search(r"scale|amax|_extra_state|quant", text))
-        is_one_shard = len(catalogue.index_files) == 1 and is_numbered(catalogue.index_files[0])
+        is_one_shard = len(catalog.index_files) == 1 and is_numbered(catalog.index_files[0])
         has_suspect = any(not _NOT_A_SCALE.search(text) for text in suspects)
         return bool(self.weights or self._settings or is_one_shard or has_suspect)

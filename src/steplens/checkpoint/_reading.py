@@ -1,92 +1,110 @@
-"""Reads boxes of tensors into arrays, and only the bytes that they need."""
+"""Reads boxes of tensors into arrays, and compares the replicas that a checkpoint stores."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from steplens.checkpoint._batches import ScratchBuffer, run_in_threads
 from steplens.checkpoint._boxes import Box
-from steplens.checkpoint._checksums import SMALL_HOLES, Audit, Evidence, Stretch, crc
-from steplens.checkpoint._dtypes import Array, bits, numpy_dtype, raw_bytes
+from steplens.checkpoint._checksums import MAX_HOLE_BYTES, ChecksumAudit, Evidence, RangeCrc, crc
+from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
-from steplens.checkpoint._model import Checksum, Span, Tensor
-from steplens.checkpoint._ranges import Fetch, extent, fetches, grouped
-from steplens.checkpoint._source import Part, Source
-from steplens.checkpoint._streams import Decoder
-from steplens.checkpoint._sweep import Scratch, share_out
+from steplens.checkpoint._model import Checksum, Piece, Span, Tensor
+from steplens.checkpoint._ranges import Fetch, group_extent, group_fetches, plan_fetches
+from steplens.checkpoint._readers.safetensors import REPEATED
+from steplens.checkpoint._streams import SpanDecoder
+from steplens.checkpoint.source import CheckpointSource, PiecePart
 from steplens.core.notes import listed
-from steplens.core.units import format_bytes
+from steplens.core.units import format_bytes, plural
 
 FETCH_BYTES = 4 << 20
-_MAX_PADDING = 0.04
-_BYTES_WORTH_THREADS = 8 << 20
+_MAX_PADDING_FRACTION = 0.04
+_MIN_THREADED_BYTES = 8 << 20
 # Below this, the calls around each range outweigh the copy, and threads only fight over the GIL.
-_RANGE_WORTH_THREADS = 64 << 10
+_MIN_THREADED_RANGE_BYTES = 64 << 10
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     tensor: Tensor
     box: Box
     out: Array
-    """Of the box's shape and the tensor's item size. Any strides will do."""
+    """The array to fill, of the box's shape and the tensor's item size. Any strides will do."""
 
 
-def plan(
-    source: Source,
+def plan_reads(
+    source: CheckpointSource,
     wanted: Sequence[tuple[Tensor, Box]],
-    most: int,
-    parts: Sequence[list[Part]] | None = None,
+    max_bytes: int,
+    parts: Sequence[list[PiecePart]] | None = None,
 ) -> list[list[Fetch]]:
-    """`parts` overrules the choice among copies."""
+    """Groups of fetches that read the wanted boxes. `parts` overrides the choice among replicas."""
     gap = source.folder.gap
-    every = (
+    all_fetches = (
         fetch
         for index, own in enumerate(source.parts(wanted) if parts is None else parts)
         for box, piece in own
-        for fetch in fetches(index, piece, box, wanted[index][0].itemsize, gap, most)
+        for fetch in plan_fetches(index, piece, box, wanted[index][0].itemsize, gap, max_bytes)
     )
-    return grouped(every, gap, most)
+    return group_fetches(all_fetches, gap, max_bytes)
 
 
-def cost(groups: Iterable[list[Fetch]], decoded: set[Span]) -> tuple[int, int]:
-    """Bytes and reads. A span that must be decoded counts once, and is added to `decoded`."""
+def read_cost(groups: Iterable[list[Fetch]], decoded: set[Span]) -> tuple[int, int]:
+    """The bytes and reads of these groups. A compressed span counts once, and joins `decoded`."""
     nbytes = reads = 0
     for group in groups:
-        first, span = group[0], group[0].piece.span
+        first = group[0]
+        span = group[0].piece.span
         if span.is_plain:
-            nbytes += first.nbytes if len(group) == 1 else len(extent(group))
+            nbytes += first.nbytes if len(group) == 1 else len(group_extent(group))
             reads += len(first.starts)
         elif span.inline is None and span not in decoded:
             decoded.add(span)
-            nbytes, reads = nbytes + span.length, reads + 1
+            nbytes = nbytes + span.length
+            reads = reads + 1
     return nbytes, reads
 
 
-class Reader:
+class TensorReader:
     """One thread's reads. It keeps its place in the spans that it is decoding."""
 
-    def __init__(self, source: Source, most: int = FETCH_BYTES, checksums: bool = True) -> None:
-        self.source, self._most, self._is_checked = source, most, checksums and source.checksums
-        self._scratch, self._results = Scratch(), Scratch()
+    def __init__(
+        self, source: CheckpointSource, max_bytes: int = FETCH_BYTES, checksums: bool = True
+    ) -> None:
+        self.source = source
+        self._max_bytes = max_bytes
+        self._is_checked = checksums and source.checksums
+        self._scratch = ScratchBuffer()
+        self._results = ScratchBuffer()
         self._known_crcs: dict[tuple[int, int], int] = {}
-        self._decoders: dict[Span, Decoder] = {}
+        self._decoders: dict[Span, SpanDecoder] = {}
 
     def arrays(
-        self, wanted: Sequence[tuple[Tensor, Box]], parts: Sequence[list[Part]] | None = None
+        self, wanted: Sequence[tuple[Tensor, Box]], parts: Sequence[list[PiecePart]] | None = None
     ) -> tuple[list[Array], Evidence]:
-        """The arrays last until the next call. The CRCs of what was read are for an `Audit`."""
+        """Reads boxes into arrays that last until the next call.
+
+        Also returns the CRCs of the reads.
+        """
         self._known_crcs.clear()
         arrays = self._results.arrays([(box.shape, tensor.dtype) for tensor, box in wanted])
-        requests = [Request(*each, out) for each, out in zip(wanted, arrays, strict=True)]
-        groups, is_checked = plan(self.source, wanted, self._most, parts), self._is_checked
+        requests = [ReadRequest(*each, out) for each, out in zip(wanted, arrays, strict=True)]
+        groups = plan_reads(self.source, wanted, self._max_bytes, parts)
+        is_checked = self._is_checked
         return arrays, [seen for group in groups for seen in self.run(group, requests, is_checked)]
 
-    def run(self, group: list[Fetch], requests: Sequence[Request], is_checked: bool) -> Evidence:
-        span, shared, base = group[0].piece.span, None, 0
+    def run(
+        self, group: list[Fetch], requests: Sequence[ReadRequest], is_checked: bool
+    ) -> Evidence:
+        """Reads one group into its requests. If `is_checked`, returns the CRCs of what was read."""
+        span = group[0].piece.span
+        shared = None
+        base = 0
         if span.is_plain and len(group) > 1:
-            whole = extent(group)
-            shared, base = self._scratch.take(len(whole)), whole.start
+            whole = group_extent(group)
+            shared = self._scratch.take(len(whole))
+            base = whole.start
             self.source.folder.read_into(span.file, [base], shared.data)
         evidence = []
         for fetch in group:
@@ -94,28 +112,32 @@ class Reader:
             out = request.out[fetch.box.within(request.box)]
             if shared is None:
                 is_direct = out.flags.c_contiguous and _is_laid_out_as(fetch, out)
-                data = raw_bytes(out) if is_direct else self._scratch.take(fetch.nbytes)
+                data = as_bytes(out) if is_direct else self._scratch.take(fetch.nbytes)
                 self._fetch(fetch, data.data)
             else:
-                is_direct, data = False, shared[fetch.starts[0] - base :][: fetch.length]
+                is_direct = False
+                data = shared[fetch.starts[0] - base :][: fetch.length]
             if is_checked and (checksum := fetch.piece.checksum) and len(fetch.starts) == 1:
                 found = crc(checksum.kind, data)
-                evidence.append((checksum, Stretch(fetch.starts[0], fetch.length, found)))
+                evidence.append((checksum, RangeCrc(fetch.starts[0], fetch.length, found)))
                 if is_direct and checksum.kind == "crc32" and not fetch.piece.is_big_endian:
                     self._known_crcs[data.ctypes.data, len(data)] = found
             if not is_direct:
-                target = bits(out)
+                target = as_bits(out)
                 target[...] = np.ndarray(out.shape, target.dtype, data, strides=fetch.strides)
             if fetch.piece.is_big_endian:
-                (out if out.dtype.kind == "c" else bits(out)).byteswap(inplace=True)
+                (out if out.dtype.kind == "c" else as_bits(out)).byteswap(inplace=True)
         return evidence
 
     def crc32(self, data: Array) -> int:
-        """Of any bytes. It is known already for those that `arrays` has just read in one go."""
+        """The CRC-32 of some bytes.
+
+        It is reused for those that `arrays` has just read in one go.
+        """
         known = self._known_crcs.get((data.ctypes.data, len(data)))
         return crc("crc32", data) if known is None else known
 
-    def forget(self) -> None:
+    def close_decoders(self) -> None:
         """Frees the decoders that stopped before the end of their span."""
         self._decoders.clear()
 
@@ -124,7 +146,7 @@ class Reader:
         if span.is_plain:
             self.source.folder.read_into(span.file, fetch.starts, into)
             return
-        decoder = self._decoders.pop(span, None) or Decoder(self.source.folder, span)
+        decoder = self._decoders.pop(span, None) or SpanDecoder(self.source.folder, span)
         for index, start in enumerate(fetch.starts):
             decoder.read_into(start, into[index * fetch.length :][: fetch.length])
         if fetch.box.stop != fetch.piece.box.stop:
@@ -136,27 +158,28 @@ def _is_laid_out_as(fetch: Fetch, out: Array) -> bool:
     return fetch.nbytes == out.nbytes and all(size == 1 or a == b for size, a, b in axes)
 
 
-def read_into(source: Source, requests: Sequence[Request]) -> None:
-    """Nothing is touched unless all is there. Checks each stored checksum that is read whole."""
-    folder, wanted = source.folder, [request[:2] for request in requests]
-    groups = plan(source, wanted, FETCH_BYTES)
-    whole = _read_whole(groups) if source.checksums else set()
-    nbytes, reads = cost(groups, set())
-    is_large = nbytes >= max(_BYTES_WORTH_THREADS, reads * _RANGE_WORTH_THREADS)
-    threads = folder.threads if is_large else folder.threads_for_small_reads
-    audit = Audit(folder)
+def read_into(source: CheckpointSource, requests: Sequence[ReadRequest]) -> None:
+    """Fills the requests, or touches none if data is missing. Checksums read whole are checked."""
+    folder = source.folder
+    wanted = [request[:2] for request in requests]
+    groups = plan_reads(source, wanted, FETCH_BYTES)
+    whole = _covered_checksums(groups) if source.checksums else set()
+    nbytes, reads = read_cost(groups, set())
+    is_large = nbytes >= max(_MIN_THREADED_BYTES, reads * _MIN_THREADED_RANGE_BYTES)
+    threads = folder.threads if is_large else folder.small_read_threads
+    audit = ChecksumAudit(folder)
 
-    def work(reader: Reader, group: list[Fetch]) -> None:
+    def work(reader: TensorReader, group: list[Fetch]) -> None:
         is_checked = any(fetch.piece.checksum in whole for fetch in group)
         audit.add(reader.run(group, requests, is_checked))
-        reader.forget()
+        reader.close_decoders()
 
-    share_out(groups, threads, lambda: Reader(source), work)
+    run_in_threads(groups, threads, lambda: TensorReader(source), work)
     audit.finish(whole)
-    require_sound(source, audit, (tensor for tensor, _ in wanted))
+    require_checksums(source, audit, (tensor for tensor, _ in wanted))
 
 
-def _read_whole(groups: Iterable[list[Fetch]]) -> set[Checksum]:
+def _covered_checksums(groups: Iterable[list[Fetch]]) -> set[Checksum]:
     """The checksums worth computing: all of their bytes are read, but for padding."""
     covered: Counter[Checksum] = Counter()
     for group in groups:
@@ -166,30 +189,34 @@ def _read_whole(groups: Iterable[list[Fetch]]) -> set[Checksum]:
     return {
         checksum
         for checksum, nbytes in covered.items()
-        if checksum.span.length - nbytes <= min(SMALL_HOLES, _MAX_PADDING * nbytes)
+        if checksum.span.length - nbytes <= min(MAX_HOLE_BYTES, _MAX_PADDING_FRACTION * nbytes)
     }
 
 
-def require_sound(source: Source, audit: Audit, tensors: Iterable[Tensor]) -> None:
+def require_checksums(
+    source: CheckpointSource, audit: ChecksumAudit, tensors: Iterable[Tensor]
+) -> None:
     if audit.wrong:
+        names = checksum_owners(source, audit.wrong[0], tensors).values()
         raise ChecksumError(
-            f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in "
-            f"{listed(owners(source, audit.wrong[0], tensors).values())}; copy it again, or pass "
-            "--no-checksums to take the bytes as they are"
+            f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in {listed(names)}"
+            "; copy it again, or pass --no-checksums to take the bytes as they are"
         )
 
 
-def owners(source: Source, checksum: Checksum, tensors: Iterable[Tensor]) -> dict[str, str]:
-    """The tensors that a checksum covers, each with the part's range if it has several."""
+def checksum_owners(
+    source: CheckpointSource, checksum: Checksum, tensors: Iterable[Tensor]
+) -> dict[str, str]:
+    """The tensors that a checksum covers, each with a label that may give the piece's range."""
     return {
         tensor.name: f"{tensor.name}{piece.box if len(tensor.pieces) > 1 else ''}"
         for tensor in tensors
-        for piece in source.sound_pieces(tensor)
+        for piece in source.readable_pieces(tensor)
         if piece.checksum == checksum
     }
 
 
-def read_boxes(source: Source, wanted: Sequence[tuple[Tensor, Box]]) -> list[Array]:
+def read_boxes(source: CheckpointSource, wanted: Sequence[tuple[Tensor, Box]]) -> list[Array]:
     # An index may promise far more than its files hold, so that is found out first.
     source.require_boxes(wanted)
     try:
@@ -197,5 +224,66 @@ def read_boxes(source: Source, wanted: Sequence[tuple[Tensor, Box]]) -> list[Arr
     except MemoryError:
         size = format_bytes(sum(box.size * tensor.itemsize for tensor, box in wanted))
         raise CheckpointError(f"{size} of {source.label} do not fit in memory; read less") from None
-    read_into(source, [Request(*each, out) for each, out in zip(wanted, arrays, strict=True)])
+    read_into(source, [ReadRequest(*each, out) for each, out in zip(wanted, arrays, strict=True)])
     return arrays
+
+
+class ReplicaMismatch(NamedTuple):
+    name: str
+    message: str
+    elements: int
+
+
+def piece_overlaps(source: CheckpointSource, tensor: Tensor) -> Iterator[tuple[Box, Piece, Piece]]:
+    """Each overlap of two pieces, with both.
+
+    Of many replicas, each is paired with the first only.
+    """
+    if tensor.grid is not None:
+        return
+    firsts: dict[Box, Piece] = {}
+    for piece in tensor.pieces:
+        if source.fault(piece.span):
+            continue
+        if (first := firsts.setdefault(piece.box, piece)) is not piece:
+            yield piece.box, first, piece
+            continue
+        for common, other in tensor.intersecting(piece.box):
+            if other is not piece and firsts.get(other.box) is other:
+                yield common, other, piece
+
+
+def compare_replicas(
+    source: CheckpointSource, tensors: Sequence[Tensor], slab_bytes: int
+) -> list[ReplicaMismatch]:
+    """Compares the elements that a checkpoint stores more than once."""
+    found = []
+    readers = [TensorReader(source, slab_bytes), TensorReader(source, slab_bytes)]
+    for tensor in tensors:
+        for common, *pair in piece_overlaps(source, tensor):
+            count = 0
+            for box in common.slabs(slab_bytes // tensor.itemsize):
+                a, b = (
+                    reader.arrays([(tensor, box)], [[(box, source.resolve(tensor, piece))]])[0][0]
+                    for reader, piece in zip(readers, pair, strict=True)
+                )
+                count += int((as_bits(a) != as_bits(b)).sum())
+            if count:
+                files = " and ".join(source.folder.where(piece.span.file) for piece in pair)
+                message = f"{files} differ in {plural(count, 'element')} of {common}"
+                found.append(ReplicaMismatch(tensor.name, message, count))
+    return found
+
+
+def require_equal_replicas(source: CheckpointSource, tensors: Sequence[Tensor]) -> None:
+    """Raises if a tensor differs between files that have no offsets, and were taken for replicas.
+
+    Files that only share a folder may hold different epochs or ranks.
+    """
+    if not any(note.kind == REPEATED for note in source.catalog.notes.templates()):
+        return
+    if differing := compare_replicas(source, tensors, FETCH_BYTES):
+        raise CheckpointError(
+            f"{differing[0].message}, so {differing[0].name!r} has no one value; "
+            "pass just one of the files"
+        )

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from steplens.checkpoint._boxes import Box, Shape
-from steplens.checkpoint._checkpoint import Checkpoint, source_of
+from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._dtypes import Array, dtype_name, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._filling import Filling, fill
 from steplens.checkpoint._leaves import Leaf
-from steplens.checkpoint._model import Tensor, Value
-from steplens.checkpoint._source import Source
-from steplens.checkpoint._storage.locations import Location
+from steplens.checkpoint._load_items import LoadItem, load_items
+from steplens.checkpoint._model import NonTensor, Tensor
+from steplens.checkpoint._storage import PathOrUrl
+from steplens.checkpoint.source import CheckpointSource
 from steplens.core.errors import SteplensError, one_of
 from steplens.sharding import Layout
 from steplens.sharding.frameworks import has_torch_group
@@ -26,7 +26,7 @@ _SLICE = re.compile(r"((?:\d{1,18} )+)((?:-|\d{1,18},\d{1,18})(?::(?:-|\d{1,18},
 
 
 def restore(
-    prefix: Location | Checkpoint,
+    prefix: PathOrUrl | Checkpoint,
     tensor_names: Sequence[str],
     shape_and_slices: Sequence[str] | None = None,
     input_shapes: Sequence[Sequence[int] | None] | None = None,
@@ -53,41 +53,41 @@ def restore(
             raise CheckpointError(f"{what} needs one item for each of the {len(names)} names")
     columns = ([None] * len(names) if given is None else given for given in lists.values())
 
-    source = source_of(prefix)
+    source = as_source(prefix)
     results: list[Any] = []
-    fillings: dict[int, Filling] = {}
+    items: dict[int, LoadItem] = {}
     for name, text, shape, layout, dtype in zip(names, *columns, strict=True):
         entry = source.entry(name)
         region = _checked_region(source, entry, text, shape, dtype)
-        if isinstance(entry, Value):
+        if isinstance(entry, NonTensor):
             data = source.value(entry)
             results.append(data[region.within(Box.whole(entry.shape))] if entry.shape else data)
             continue
         if layout is None:
             source.require_boxes([(entry, region)])
         try:
-            leaf = _empty(region.shape, entry.dtype, layout, framework, rank)
+            leaf = _allocate_leaf(region.shape, entry.dtype, layout, framework, rank)
         except SteplensError as error:
             raise CheckpointError(f"cannot restore {name!r}: {error}") from None
-        fillings[len(results)] = Filling(entry, region, leaf)
+        items[len(results)] = LoadItem(entry, region, leaf)
         results.append(None)
-    for position, result in zip(fillings, fill(source, [*fillings.values()]), strict=True):
+    for position, result in zip(items, load_items(source, [*items.values()]), strict=True):
         results[position] = result
     return results
 
 
 def _checked_region(
-    source: Source, entry: Tensor | Value, text: str | None, shape: Any, dtype: Any
+    source: CheckpointSource, entry: Tensor | NonTensor, text: str | None, shape: Any, dtype: Any
 ) -> Box:
     stored = entry.shape or ()
-    region = _region(text, stored, entry.name) if text else Box.whole(stored)
+    region = _parse_slice(text, stored, entry.name) if text else Box.whole(stored)
     if shape is not None and tuple(shape) not in (stored, region.shape):
         raise CheckpointError(
             f"{entry.name!r} has the shape {list(stored)} in {source.label}, not {list(shape)}"
         )
-    own = entry.dtype if isinstance(entry, Tensor) else "string"
-    if dtype is not None and (wanted := dtype_name(dtype)) != own:
-        actual = "no tensor" if entry.shape is None else own
+    stored_dtype = entry.dtype if isinstance(entry, Tensor) else "string"
+    if dtype is not None and (wanted := dtype_name(dtype)) != stored_dtype:
+        actual = "no tensor" if entry.shape is None else stored_dtype
         raise CheckpointError(
             f"{entry.name!r} is {actual} in {source.label}, not {wanted}; "
             "restore it as it is, and cast the result"
@@ -95,7 +95,7 @@ def _checked_region(
     return region
 
 
-def _region(text: str, shape: Shape, name: str) -> Box:
+def _parse_slice(text: str, shape: Shape, name: str) -> Box:
     if not (found := _SLICE.fullmatch(text)):
         raise CheckpointError(
             f"{text!r} is no slice; write the sizes, then start,length or - for each axis, "
@@ -112,18 +112,22 @@ def _region(text: str, shape: Shape, name: str) -> Box:
         for extent, size in zip(extents, shape, strict=True)
     ]
     region = Box.at(*zip(*pairs, strict=True))
-    if not Box.whole(shape).holds(region) or re.search(r",0+(:|$)", found[2]):
+    if not Box.whole(shape).contains(region) or re.search(r",0+(:|$)", found[2]):
         raise CheckpointError(f"the slice {text!r} is empty or reaches outside {list(shape)}")
     return region
 
 
-def _empty(shape: Shape, dtype: str, layout: Any, framework: str | None, rank: int | None) -> Leaf:
-    """Where the result will be."""
-    jax, sharding = sys.modules.get("jax"), None
+def _allocate_leaf(
+    shape: Shape, dtype: str, layout: Any, framework: str | None, rank: int | None
+) -> Leaf:
+    """Allocates the leaf that one result is read into."""
+    jax = sys.modules.get("jax")
+    sharding = None
     if jax and isinstance(layout, jax.sharding.Sharding):
         framework = framework or "jax"
         if framework == "jax":
-            sharding, layout = layout, None
+            sharding = layout
+            layout = None
         else:
             layout = Layout.from_named_sharding(layout, len(shape))
     elif isinstance(layout, tuple) and len(layout) == 2 and hasattr(layout[0], "mesh_dim_names"):
@@ -149,17 +153,19 @@ def _empty(shape: Shape, dtype: str, layout: Any, framework: str | None, rank: i
         from steplens.checkpoint._xla.arrays import JaxLeaf, abstract
 
         return JaxLeaf(abstract(shape, dtype, layout.to_named_sharding() if layout else sharding))
-    return _Parts(shape, dtype, layout, rank)
+    return _NumpyShards(shape, dtype, layout, rank)
 
 
-class _Parts(Leaf):
+class _NumpyShards(Leaf):
     """NumPy arrays for some devices of a layout. Devices with the same part share one array."""
 
     def __init__(self, shape: Shape, dtype: str, layout: Layout | None, rank: int | None) -> None:
-        self.shape, self.dtype, self._wanted = shape, dtype, [Box.whole(shape)]
+        self.shape = shape
+        self.dtype = dtype
+        self._wanted = [Box.whole(shape)]
         self._is_list = layout is not None and rank is None
         if layout is not None:
-            self._wanted = [Box.of(own, shape) for own in layout.slices(shape)]
+            self._wanted = [Box.of(slices, shape) for slices in layout.slices(shape)]
             if rank is not None:
                 layout.mesh.coordinates(rank)
                 self._wanted = [self._wanted[layout.mesh.devices.index(rank)]]
@@ -169,6 +175,6 @@ class _Parts(Leaf):
     def memory(self, position: int) -> Array:
         return self._arrays[self.boxes[position]]
 
-    def filled(self, arrays: Sequence[Array | None]) -> Any:
+    def assign(self, arrays: Sequence[Array | None]) -> Any:
         parts = [self._arrays[box] for box in self._wanted]
         return parts if self._is_list else parts[0]

@@ -1,37 +1,164 @@
 """`save`: a sharded state as DCP. Each piece is written once, by one of the ranks that hold it."""
 
+import os
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._checksums import crc
-from steplens.checkpoint._dtypes import TORCH_DTYPES, itemsize_of, raw_bytes
+from steplens.checkpoint._destination import real_path, require_writable, write_errors
+from steplens.checkpoint._dtypes import TORCH_DTYPES, as_bytes, itemsize_of
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
-from steplens.checkpoint._extras import encoded
-from steplens.checkpoint._group import Group, group_of
-from steplens.checkpoint._leaves import Leaf, leaf_of
-from steplens.checkpoint._model import KeyPath, dotted
-from steplens.checkpoint._place import write_checkpoint
-from steplens.checkpoint._rank_state import of_rank
-from steplens.checkpoint._readers.dcp import file_of
-from steplens.checkpoint._readers.torch_objects import plain, unpickled
-from steplens.checkpoint._storage.locations import Location, Options, folder_at
-from steplens.checkpoint._trees import flattened, node_of
-from steplens.checkpoint._writers import archive
-from steplens.checkpoint._writers.blueprint import Balancer, Output
-from steplens.checkpoint._writers.dcp import Dcp
+from steplens.checkpoint._extras import encode_value
+from steplens.checkpoint._leaves import JobGroup, Leaf
+from steplens.checkpoint._model import KeyPath, dotted_name, rank_path
+from steplens.checkpoint._readers.dcp import shard_name
+from steplens.checkpoint._readers.torch_objects import to_plain_data, unpickle_inert
+from steplens.checkpoint._state import current_group, flatten_state, leaf_of, node_of
+from steplens.checkpoint._storage import (
+    CheckpointFolder,
+    PathOrUrl,
+    RemoteFolder,
+    folder_at,
+    store_errors,
+)
+from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
+from steplens.checkpoint._writers.file_layout import OutputTensor, RankBalancer
+from steplens.checkpoint._writers.torch_file import tensor_frame, value_archive
 from steplens.core.errors import SteplensError
 from steplens.core.notes import listed
+from steplens.fs import disk, objects, stores
+from steplens.fs.url import Options
 
+_WriteFile = Callable[[IO[bytes]], object]
+"""Writes one file from its start. It may be called again."""
+_OnAllRanks = Callable[[Callable[[], Any]], list[Any]]
+"""Runs a step on every rank, and returns each rank's result or raises on all."""
 _Result = TypeVar("_Result")
 
+_ADVICE = "put that right and save again"
 
-class _Held(NamedTuple):
+
+def _write_checkpoint(
+    at: CheckpointFolder,
+    file_layout: DcpLayout,
+    overwrite: bool,
+    rank: int,
+    fill: _WriteFile,
+    on_all_ranks: _OnAllRanks,
+) -> None:
+    """Writes each rank's file with its `fill`, and publishes the folder. Rank 0 owns the draft."""
+    check = partial(require_writable, at, [*file_layout.shard_sizes, file_layout.index], overwrite)
+    writer = (
+        _StoreWriter(at, file_layout)
+        if isinstance(at, RemoteFolder)
+        else _DiskWriter(at, file_layout)
+    )
+
+    def on_rank_0(step: Callable[[], Any]) -> Any:
+        return on_all_ranks(lambda: step() if rank == 0 else None)[0]
+
+    with ExitStack() as cleanup:
+        name = on_rank_0(lambda: writer.begin(check, cleanup))
+        on_all_ranks(lambda: writer.write(name, shard_name(rank), fill))
+        with ExitStack() as publishing:
+            on_rank_0(lambda: writer.publish(name, check, publishing))
+            if isinstance(writer, _StoreWriter):
+                on_all_ranks(lambda: writer.put_in_place(name, shard_name(rank)))
+                on_rank_0(store_errors()(publishing.close))
+
+
+class _DiskWriter:
+    def __init__(self, at: CheckpointFolder, file_layout: DcpLayout) -> None:
+        self._label = at.label
+        self._target = real_path(at)
+        self._file_layout = file_layout
+
+    def begin(self, check: disk.Check, cleanup: ExitStack) -> str:
+        """Returns the name by which the other ranks find the draft."""
+        check()
+        with write_errors(self._label, _ADVICE):
+            return cleanup.enter_context(disk.folder_draft(self._target)).parent.name
+
+    def write(self, name: str, file_name: str, fill: _WriteFile) -> None:
+        with write_errors(self._label, _ADVICE):
+            # A network file system may not show it yet. If it is not shared, `publish` says so.
+            self._draft(name).mkdir(parents=True, exist_ok=True)
+            with (self._draft(name) / file_name).open("wb") as file:
+                fill(file)
+                file.flush()
+                os.fsync(file.fileno())
+
+    def publish(self, name: str, check: disk.Check, _: ExitStack) -> None:
+        draft = self._draft(name)
+        _require_complete(folder_at(draft), self._file_layout)
+        self.write(
+            name, self._file_layout.index, lambda file: file.write(self._file_layout.metadata)
+        )
+        with write_errors(self._label, _ADVICE):
+            disk.flush(draft)
+            disk.publish(draft, self._target, check)
+
+    def _draft(self, name: str) -> Path:
+        return self._target.parent / name / disk.DRAFT
+
+
+class _StoreWriter:
+    def __init__(self, at: RemoteFolder, file_layout: DcpLayout) -> None:
+        self._at = at
+        self._workplace = at.url / objects.WORKPLACE
+        self._file_layout = file_layout
+
+    def begin(self, check: disk.Check, cleanup: ExitStack) -> str:
+        check()
+        self._stage = objects.Stage(self._at.url, is_folder=True)
+        cleanup.callback(self._stage.close)
+        return self._stage.token
+
+    def write(self, name: str, file_name: str, fill: _WriteFile) -> None:
+        with store_errors():
+            stores.stream(self._workplace / name / file_name, fill)
+
+    def publish(self, name: str, check: disk.Check, publishing: ExitStack) -> None:
+        """Begins to publish.
+
+        Closing `publishing` ends it, once every rank has put its file in place.
+        """
+        file_layout = self._file_layout
+        staged = self._stage.url
+        _require_complete(RemoteFolder(staged), file_layout)
+        files = [*file_layout.shard_sizes, file_layout.index]
+        with store_errors():
+            stores.put(staged / file_layout.index, file_layout.metadata)
+            stores.put(
+                staged / STAGED_INDEX, file_layout.metadata_under(f"{objects.WORKPLACE}/{name}/")
+            )
+            publishing.enter_context(
+                self._stage.publishing(files, file_layout.index, check, STAGED_INDEX)
+            )
+
+    def put_in_place(self, name: str, file_name: str) -> None:
+        with store_errors():
+            objects.put_in_place(self._workplace / name, self._at.url, [file_name])
+
+
+def _require_complete(written: CheckpointFolder, file_layout: DcpLayout) -> None:
+    for name, size in file_layout.shard_sizes.items():
+        if (found := written.stat(name, fresh=True)) is None or found.size != size:
+            raise CheckpointError(
+                f"rank 0 cannot see all of {written.where(name)}; save to a folder that all "
+                "ranks share"
+            )
+
+
+class _LocalTensor(NamedTuple):
     """What one rank tells the others about one of its arrays."""
 
     shape: Shape
@@ -45,19 +172,19 @@ class _Held(NamedTuple):
         return self.shape, self.dtype, self.is_sharded, self.digest
 
 
-class _Pickled(NamedTuple):
-    """The same of one of its other values."""
+class _LocalValue(NamedTuple):
+    """What one rank tells the others about one of its non-tensor values."""
 
     archive: bytes
     content: object
     """Equal for equal values, which their pickles need not be."""
 
 
-Offer = dict[KeyPath, _Held | _Pickled]
+_LocalState = dict[KeyPath, _LocalTensor | _LocalValue]
 
 
 def save(
-    path: Location,
+    path: PathOrUrl,
     state: Any,
     *,
     overwrite: bool = False,
@@ -69,37 +196,38 @@ def save(
     The checkpoint appears whole or not at all, and a failure on one rank is raised on all.
     Returns the bytes that this rank wrote.
     """
-    party = group_of(group)
+    job = current_group(group)
     leaves: dict[KeyPath, Leaf] = {}
 
-    def offer() -> tuple[str, Offer]:
+    def describe() -> tuple[str, _LocalState]:
         at = folder_at(path, storage_options)
-        return at.label, _offer(state, leaves, party.size > 1)
+        return at.label, _describe_state(state, leaves, job.size > 1)
 
-    labels, offers = zip(*_together(party, offer), strict=True)
+    labels, local_states = zip(*_run_on_all_ranks(job, describe), strict=True)
     if len(set(labels)) > 1:
         raise CheckpointError(
             f"the ranks save to {listed(dict.fromkeys(labels))}; give all one path"
         )
-    outputs, origins, archives = _agreed(offers)
-    blueprint = Dcp(outputs, archives, party.size)
-    own = file_of(party.rank)
+    outputs, origins, archives = _plan_outputs(local_states)
+    file_layout = DcpLayout(outputs, archives, job.size)
+    file_name = shard_name(job.rank)
 
     def fill(file: IO[bytes]) -> None:
-        for item in blueprint.items_in(own):
+        for item in file_layout.items_in(file_name):
             if isinstance(item, bytes):
                 file.write(item)
             else:
                 _write_piece(file, outputs[item[0]], leaves.get(origins[item[0]]), item[1])
 
     at = folder_at(path, storage_options)
-    write_checkpoint(at, blueprint, overwrite, party.rank, fill, partial(_together, party))
-    return blueprint.shard_sizes[own] + len(blueprint.metadata if party.rank == 0 else b"")
+    _write_checkpoint(at, file_layout, overwrite, job.rank, fill, partial(_run_on_all_ranks, job))
+    return file_layout.shard_sizes[file_name] + len(file_layout.metadata if job.rank == 0 else b"")
 
 
-def _together(group: Group, step: Callable[[], _Result]) -> list[_Result]:
-    """Every rank's result. No rank is left waiting for one that has failed."""
-    result, failure = None, None
+def _run_on_all_ranks(group: JobGroup, step: Callable[[], _Result]) -> list[_Result]:
+    """Runs a step on every rank, and returns all results. A failure on one is raised on all."""
+    result = None
+    failure = None
     try:
         result = step()
     except Exception as error:
@@ -113,92 +241,107 @@ def _together(group: Group, step: Callable[[], _Result]) -> list[_Result]:
     return [result for result, _ in outcomes]
 
 
-def _offer(state: Any, leaves: dict[KeyPath, Leaf], is_compared: bool) -> Offer:
+def _describe_state(state: Any, leaves: dict[KeyPath, Leaf], is_compared: bool) -> _LocalState:
     if node_of(state) is None:
         raise CheckpointError(f"a {type(state).__name__} is no state; pass a dict of tensors")
-    offer: Offer = {}
-    for path, thing in flattened(state):
+    local_state: _LocalState = {}
+    for path, value in flatten_state(state):
         try:
-            if (leaf := leaf_of(thing)) is None:
-                offer[path] = _pickled(thing)
+            if (leaf := leaf_of(value)) is None:
+                local_state[path] = _describe_value(value)
             else:
-                leaves[path], offer[path] = leaf, _held(leaf, is_compared)
+                leaves[path] = leaf
+                local_state[path] = _describe_tensor(leaf, is_compared)
         except SteplensError as error:
-            raise CheckpointError(f"cannot save {dotted(path)!r}: {error}") from None
-    return offer
+            raise CheckpointError(f"cannot save {dotted_name(path)!r}: {error}") from None
+    return local_state
 
 
-def _held(leaf: Leaf, is_compared: bool) -> _Held:
+def _describe_tensor(leaf: Leaf, is_compared: bool) -> _LocalTensor:
     if leaf.dtype not in TORCH_DTYPES:
         raise CheckpointError(f"DCP has no {leaf.dtype}; cast it")
     # Nothing says that a plain array is the same on all ranks: it may be a slice of a layer, an
     # expert, a batch norm's statistics or an RNG's state.
     digest = None
     if is_compared and not leaf.is_sharded:
-        digest = crc("crc32", raw_bytes(np.ascontiguousarray(leaf.data(0))))
-    return _Held(leaf.shape, leaf.dtype, leaf.boxes, leaf.is_sharded, digest)
+        digest = crc("crc32", as_bytes(np.ascontiguousarray(leaf.data(0))))
+    return _LocalTensor(leaf.shape, leaf.dtype, leaf.boxes, leaf.is_sharded, digest)
 
 
-def _pickled(value: object) -> _Pickled:
-    """What could not be loaded safely is refused now, while the job can still do better."""
+def _describe_value(value: object) -> _LocalValue:
+    """Pickles a value. One that could not be loaded safely is refused now, and not at load time."""
     try:
-        reloaded = plain(*unpickled(pickle.dumps(value, 2), "it"), repr)
+        reloaded = to_plain_data(*unpickle_inert(pickle.dumps(value, 2), "it"), repr)
     except (UnreadableError, pickle.PicklingError, AttributeError, TypeError):
         raise CheckpointError(
             f"a {type(value).__name__} could only be loaded by running code; make it plain data"
         ) from None
-    pickled = archive.of_value(value)
+    pickled = value_archive(value)
     try:
-        return _Pickled(pickled, crc("crc32", ascii(encoded(reloaded)).encode()))
+        return _LocalValue(pickled, crc("crc32", ascii(encode_value(reloaded)).encode()))
     except UnreadableError:
-        return _Pickled(pickled, pickled)
+        return _LocalValue(pickled, pickled)
 
 
-def _agreed(offers: Sequence[Offer]) -> tuple[list[Output], list[KeyPath], dict[KeyPath, bytes]]:
-    """The tensors, where each is in the state, and the values. Every rank works out the same."""
-    versions: dict[KeyPath, dict[int, _Held | _Pickled]] = defaultdict(dict)
-    for rank, offer in enumerate(offers):
-        for path, held in offer.items():
-            versions[path][rank] = held
-    outputs, origins, archives, balancer = [], [], {}, Balancer()
+def _plan_outputs(
+    local_states: Sequence[_LocalState],
+) -> tuple[list[OutputTensor], list[KeyPath], dict[KeyPath, bytes]]:
+    """Merges the ranks' states into the tensors to write, their paths in the state, and the values.
+
+    Every rank computes the same.
+    """
+    versions: dict[KeyPath, dict[int, _LocalTensor | _LocalValue]] = defaultdict(dict)
+    for rank, local_state in enumerate(local_states):
+        for path, item in local_state.items():
+            versions[path][rank] = item
+    outputs = []
+    origins = []
+    archives = {}
+    balancer = RankBalancer()
     for path, by_rank in versions.items():
-        contents = {own.content for own in by_rank.values()}
-        if len(contents) > 1 and any(getattr(own, "is_sharded", 0) for own in by_rank.values()):
+        contents = {version.content for version in by_rank.values()}
+        if len(contents) > 1 and any(
+            getattr(version, "is_sharded", 0) for version in by_rank.values()
+        ):
             raise CheckpointError(
-                f"the ranks disagree about the shape or dtype of {dotted(path)!r}; make them agree"
+                f"the ranks disagree about the shape or dtype of {dotted_name(path)!r}; "
+                "make them agree"
             )
         # Where DCP would keep one rank's version and lose the others, each is kept.
-        kept = {of_rank(path, rank): {rank: own} for rank, own in by_rank.items()}
+        kept = {rank_path(path, rank): {rank: version} for rank, version in by_rank.items()}
         for stored, holders in ({path: by_rank} if len(contents) == 1 else kept).items():
-            if isinstance(first := holders[min(holders)], _Pickled):
+            if isinstance(first := holders[min(holders)], _LocalValue):
                 archives[stored] = first.archive
             else:
-                outputs.append(_output(stored, first, holders, balancer))
+                outputs.append(_plan_output(stored, first, holders, balancer))
                 origins.append(path)
-    names = Counter(map(dotted, [*(output.path for output in outputs), *archives]))
+    names = Counter(map(dotted_name, [*(output.path for output in outputs), *archives]))
     if twice := [name for name, count in names.items() if count > 1]:
         raise CheckpointError(f"two entries of the state are called {twice[0]!r}; rename one")
     return outputs, origins, archives
 
 
-def _output(path: KeyPath, first: _Held, by_rank: dict[int, Any], balancer: Balancer) -> Output:
-    holders, itemsize = defaultdict(list), itemsize_of(first.dtype)
+def _plan_output(
+    path: KeyPath, first: _LocalTensor, by_rank: dict[int, Any], balancer: RankBalancer
+) -> OutputTensor:
+    holders = defaultdict(list)
+    itemsize = itemsize_of(first.dtype)
     for rank in by_rank:
         for box in by_rank[rank].boxes:
             holders[box].append(rank)
     owners = balancer.owners(holders, itemsize)
     if sum(box.size for box in owners) != Box.whole(first.shape).size:
         raise CheckpointError(
-            f"the ranks' parts of {dotted(path)!r} do not add up to it; every rank of its mesh "
-            "must save it, and pipeline stages need names of their own"
+            f"the ranks' parts of {dotted_name(path)!r} do not add up to it; every rank of its "
+            "mesh must save it, and pipeline stages need names of their own"
         )
-    return Output(path, first.shape, first.dtype, owners)
+    return OutputTensor(path, first.shape, first.dtype, owners)
 
 
-def _write_piece(file: IO[bytes], output: Output, leaf: Leaf | None, box: Box) -> None:
+def _write_piece(file: IO[bytes], output: OutputTensor, leaf: Leaf | None, box: Box) -> None:
     data = np.empty(0, np.uint8)
     if leaf and box.size:
-        data = raw_bytes(np.ascontiguousarray(leaf.data(leaf.boxes.index(box))))
-    head, tail = archive.around_tensor(box.shape, output.dtype, crc("crc32", data))
+        data = as_bytes(np.ascontiguousarray(leaf.data(leaf.boxes.index(box))))
+    head, tail = tensor_frame(box.shape, output.dtype, crc("crc32", data))
     for part in (head, data.data, tail):
         file.write(part)

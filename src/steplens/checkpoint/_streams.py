@@ -9,21 +9,25 @@ from typing import IO, Any, cast
 
 from steplens.checkpoint._errors import DamageError
 from steplens.checkpoint._model import Span
-from steplens.checkpoint._storage.folder import Folder
+from steplens.checkpoint._storage import CheckpointFolder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-_DECODED_AT_ONCE = 1 << 20
+_MAX_DECODE_BYTES = 1 << 20
 
 
-class Window(io.RawIOBase):
-    """The stored bytes of a span. Reads inside what was fetched ahead cost nothing."""
+class SpanFile(io.RawIOBase):
+    """The stored bytes of a span as a file. Reads inside `ahead`, by file offset, cost nothing."""
 
-    def __init__(self, folder: Folder, span: Span, ahead: Mapping[int, bytes] | None = None):
-        self._folder, self._span, self._at = folder, span, 0
+    def __init__(
+        self, folder: CheckpointFolder, span: Span, ahead: Mapping[int, bytes] | None = None
+    ):
+        self._folder = folder
+        self._span = span
+        self._at = 0
         self._ahead = {span.start: span.inline} if span.inline is not None else ahead or {}
 
     def readable(self) -> bool:
@@ -54,21 +58,21 @@ class Window(io.RawIOBase):
         return len(data)
 
 
-class Decoder:
-    """The decoded bytes of a span, in bounded memory. Going back starts it again."""
+class SpanDecoder:
+    """The decompressed bytes of a span, in bounded memory. Seeking back starts it again."""
 
-    def __init__(self, folder: Folder, span: Span) -> None:
+    def __init__(self, folder: CheckpointFolder, span: Span) -> None:
         self._where = folder.where(span.file)
-        self.file = cast(IO[bytes], Window(folder, span))
+        self.file = cast(IO[bytes], SpanFile(folder, span))
         if span.codec:
-            buffered = io.BufferedReader(Window(folder, span), min(32 * folder.gap, 1 << 20))
+            buffered = io.BufferedReader(SpanFile(folder, span), min(32 * folder.gap, 1 << 20))
             self.file = cast(IO[bytes], (zstd if span.codec == "zstd" else gzip).open(buffered))
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         try:
             self.file.seek(start)
-            for at in range(0, len(buffer), _DECODED_AT_ONCE):
-                part = buffer[at : at + _DECODED_AT_ONCE]
+            for at in range(0, len(buffer), _MAX_DECODE_BYTES):
+                part = buffer[at : at + _MAX_DECODE_BYTES]
                 part[:] = self.file.read(len(part))
         except (zstd.ZstdError, zlib.error, gzip.BadGzipFile, EOFError, ValueError):
             raise self._damage() from None

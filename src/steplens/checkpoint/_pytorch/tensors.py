@@ -10,15 +10,14 @@ import torch.distributed as dist
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import TORCH_DTYPES, Array, dtype_name, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._group import Group
-from steplens.checkpoint._leaves import Leaf
+from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.sharding import Layout, layout_of, pack
 from steplens.sharding.frameworks import require_dtensor_layout
 
 # PyTorch and NumPy agree on these, so any other type crosses over as one of the same size.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 # By device mesh. A model has thousands of tensors, in a few shapes.
-_OWN_BOXES: WeakKeyDictionary[Any, dict[Any, Box | None]] = WeakKeyDictionary()
+_LOCAL_BOXES: WeakKeyDictionary[Any, dict[Any, Box | None]] = WeakKeyDictionary()
 
 
 def torch_dtype(name: str) -> Any:
@@ -39,30 +38,30 @@ def _as_array(tensor: Any) -> Array:
 
 class TorchLeaf(Leaf):
     def __init__(self, tensor: Any) -> None:
-        self._tensor, self.shape, self.dtype = (
-            tensor,
-            tuple(tensor.size()),
-            dtype_name(tensor.dtype),
-        )
+        self._tensor = tensor
+        self.shape = tuple(tensor.size())
+        self.dtype = dtype_name(tensor.dtype)
         if hasattr(tensor, "device_mesh"):
-            held, self.is_sharded = _held_by_dtensor(tensor), True
+            shards = _dtensor_shards(tensor)
+            self.is_sharded = True
         elif hasattr(tensor, "local_shards"):
             self.is_sharded = True
-            held = {
+            shards = {
                 Box.at(shard.metadata.shard_offsets, shard.metadata.shard_sizes): shard.tensor
                 for shard in tensor.local_shards()
             }
         else:
-            held = {Box.whole(self.shape): tensor}
-        self.boxes, self._locals = list(held), [local.detach() for local in held.values()]
+            shards = {Box.whole(self.shape): tensor}
+        self.boxes = list(shards)
+        self._locals = [local.detach() for local in shards.values()]
         if any(local.is_meta or local.layout != torch.strided for local in self._locals):
             raise CheckpointError(
                 "a meta or sparse tensor has no memory to use; call to_empty() or to_dense() first"
             )
 
     def data(self, position: int) -> Array:
-        if (own := self.memory(position)) is not None:
-            return own
+        if (value := self.memory(position)) is not None:
+            return value
         local = self._locals[position]
         return _as_array(torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local))
 
@@ -71,7 +70,7 @@ class TorchLeaf(Leaf):
         is_plain = type(local) is torch.Tensor and not (local.is_conj() or local.is_neg())
         return _as_array(local) if is_plain and local.is_cpu else None
 
-    def place(self) -> Hashable | None:
+    def memory_key(self) -> Hashable | None:
         if hasattr(self._tensor, "local_shards"):
             return None
         local = self._tensor.to_local() if self.is_sharded else self._tensor
@@ -79,7 +78,7 @@ class TorchLeaf(Leaf):
         storage = local.untyped_storage()._cdata
         return storage, local.storage_offset(), local.stride(), self.shape, self.dtype
 
-    def filled(self, arrays: Sequence[Array | None]) -> Any:
+    def assign(self, arrays: Sequence[Array | None]) -> Any:
         for local, array in zip(self._locals, arrays, strict=True):
             if array is None:
                 # So that autograd notices, as it would after copy_.
@@ -89,11 +88,12 @@ class TorchLeaf(Leaf):
         return self._tensor
 
 
-def _held_by_dtensor(tensor: Any) -> dict[Box, Any]:
-    shape, known = tuple(tensor.shape), _OWN_BOXES.setdefault(tensor.device_mesh, {})
+def _dtensor_shards(tensor: Any) -> dict[Box, Any]:
+    shape = tuple(tensor.shape)
+    known = _LOCAL_BOXES.setdefault(tensor.device_mesh, {})
     if (key := (tensor.placements, shape, dist.get_rank())) not in known:
         require_dtensor_layout(layout := layout_of(tensor), shape)
-        known[key] = _own_box(layout, shape)
+        known[key] = _local_box(layout, shape)
     if (box := known[key]) is None:
         return {}
     with torch.no_grad():
@@ -107,7 +107,7 @@ def _held_by_dtensor(tensor: Any) -> dict[Box, Any]:
     return {box: local} if box.size else {}
 
 
-def _own_box(layout: Layout, shape: Shape) -> Box | None:
+def _local_box(layout: Layout, shape: Shape) -> Box | None:
     if layout.partial:
         raise CheckpointError(
             f"a checkpoint holds no partial sums, as in {str(layout)!r}; reduce them first"
@@ -118,20 +118,21 @@ def _own_box(layout: Layout, shape: Shape) -> Box | None:
 
 
 def empty(shape: Shape, dtype: str, layout: Layout | None) -> Any:
-    """With a layout it is a DTensor, on the mesh's kind of device."""
+    """An uninitialized tensor. With a layout it is a DTensor, on the mesh's type of device."""
     if layout is None:
         return torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
-    device, box = layout.mesh.to_device_mesh().device_type, _own_box(layout, shape)
+    device = layout.mesh.to_device_mesh().device_type
+    box = _local_box(layout, shape)
     local = torch.empty(box.shape if box else (0,), dtype=torch_dtype(dtype), device=device)
     return pack([local], layout, shape)
 
 
-def torch_group(process_group: Any) -> Group:
+def torch_group(process_group: Any) -> JobGroup:
     size = dist.get_world_size(process_group)
 
-    def gather(own: Any) -> list[Any]:
-        everyone = [None] * size
-        dist.all_gather_object(everyone, own, process_group)
-        return everyone
+    def gather(value: Any) -> list[Any]:
+        gathered = [None] * size
+        dist.all_gather_object(gathered, value, process_group)
+        return gathered
 
-    return Group(dist.get_rank(process_group), size, gather)
+    return JobGroup(dist.get_rank(process_group), size, gather)

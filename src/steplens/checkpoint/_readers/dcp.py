@@ -1,31 +1,58 @@
 """PyTorch distributed checkpoints: a pickled index over files of `torch.save` archives."""
 
+import hashlib
 import re
-from collections.abc import Container, Mapping, Sequence
-from functools import partial
-from typing import Any, Literal
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
-from steplens.checkpoint._boxes import Box
+from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import itemsize_of
-from steplens.checkpoint._errors import CheckpointError, UnreadableError, parsing
+from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
+from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import (
-    Catalogue,
-    Entry,
+    CheckpointCatalog,
+    Checksum,
     KeyPath,
+    NonTensor,
     Piece,
     Span,
+    StoredEntry,
     Tensor,
-    Value,
-    Wrap,
-    dotted,
-    sizes,
+    WrapTensor,
+    as_array,
+    check_sizes,
+    dotted_name,
+    per_rank_entries,
 )
-from steplens.checkpoint._readers import dcp_ranks
-from steplens.checkpoint._readers.torch_file import open_archive
-from steplens.checkpoint._readers.torch_objects import dtype_of, foreign_name, shape_of, unpickled
-from steplens.checkpoint._storage.folder import Folder
+from steplens.checkpoint._ranges import merge_ranges
+from steplens.checkpoint._readers.safetensors import SafetensorsHeader
+from steplens.checkpoint._readers.torch_file import ZIP_MAGIC, open_archive
+from steplens.checkpoint._readers.torch_objects import (
+    dtype_of,
+    foreign_name,
+    shape_of,
+    unpickle_inert,
+    view_of,
+)
+from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._streams import SpanFile
 from steplens.core.notes import listed
+from steplens.core.parallel import map_in_threads
 
+_Prefetched = Mapping[int, bytes]
+_cached_header = lru_cache(4)(SafetensorsHeader)
+
+# An archive's pickle lies within this of its start, and its directory within this of its end.
+_EDGE_BYTES = 1024
+_MAX_PREFETCH_BYTES = 1 << 20
+# In an entry of a zip's directory.
+_CRC_BEFORE_NAME = 30
+_STORAGE_NAME = b"archive/data/0"
 INDEX = ".metadata"
 # Saved without collectives, each rank writes an index of its own.
 RANK_INDEX = re.compile(r"__(\d{1,6})\.metadata")
@@ -34,45 +61,234 @@ _RANK_FILE = re.compile(r"__(\d{1,6})[_.]")
 _WHAT = "DCP index"
 
 
-def file_of(rank: int) -> str:
+class _ArchiveFrame(NamedTuple):
+    """The zip framing of a piece's data. Most archives have the same, and so need no parsing."""
+
+    head: bytes
+    """All the bytes before the storage, without the CRC."""
+    crc: int
+
+    @classmethod
+    def of(cls, window: SpanFile, span: Span, head_bytes: int) -> "_ArchiveFrame | None":
+        window.seek(max(0, span.length - _EDGE_BYTES))
+        tail = window.read()
+        at = tail.rfind(_STORAGE_NAME) - _CRC_BEFORE_NAME
+        if at < 0:
+            return None
+        window.seek(0)
+        crc = tail[at : at + 4]
+        return cls(window.read(head_bytes).replace(crc, b""), int.from_bytes(crc, "little"))
+
+
+class _ArchiveResolver:
+    def __init__(self, folder: CheckpointFolder, is_thorough: bool) -> None:
+        self._folder = folder
+        self._is_thorough = is_thorough
+        self._parsed: dict[tuple[str, Shape, int], tuple[bytes, int, Piece]] = {}
+
+    def resolve(self, tensor: Tensor, piece: Piece, ahead: _Prefetched) -> Piece:
+        span = piece.span
+        window = SpanFile(self._folder, piece.span, ahead)
+        key = (tensor.dtype, piece.box.shape, span.length)
+        if key in self._parsed and span.is_plain:
+            head, skipped, like = self._parsed[key]
+            if (frame := _ArchiveFrame.of(window, span, skipped)) and frame.head == head:
+                data = Span(
+                    span.file, span.start + skipped, span.start + skipped + like.span.length
+                )
+                checksum = Checksum(data, "crc32", frame.crc) if frame.crc else None
+                return like._replace(box=piece.box, span=data, checksum=checksum)
+        found = self._parse(tensor, piece, ahead)
+        if found.checksum and not self._is_thorough:
+            skipped = found.span.start - span.start
+            if (
+                frame := _ArchiveFrame.of(window, span, skipped)
+            ) and frame.crc == found.checksum.value:
+                self._parsed[key] = (frame.head, skipped, found)
+        return found
+
+    def _parse(self, tensor: Tensor, piece: Piece, ahead: _Prefetched) -> Piece:
+        span = piece.span
+        dtype = None
+        found = None
+        if span.codec or ZIP_MAGIC.startswith(SpanFile(self._folder, span, ahead).read(4)):
+            file = open_archive(self._folder, span, ahead)
+            if view := view_of(file.root):
+                dtype = view.dtype
+                found = file.piece(view)
+        else:
+            # With SerializationFormat.SAFETENSORS, one such file follows a shard's other values.
+            stored = _cached_header(self._folder, span.file, span.start).entries[tensor.name]
+            if isinstance(stored, Tensor):
+                dtype = stored.dtype
+                found = stored.pieces[0]
+        if found is None or (dtype, found.box.shape) != (tensor.dtype, piece.box.shape):
+            raise ValueError(f"it does not hold the {tensor.name}{piece.box} that the index says")
+        return found._replace(box=piece.box)
+
+
+def resolve_archives(
+    folder: CheckpointFolder, wanted: Sequence[tuple[Tensor, Piece]], is_thorough: bool
+) -> list[Piece]:
+    """Finds the data of each piece inside its archive.
+
+    The end of one archive and the start of the next are one read. If `is_thorough`, every archive
+    is parsed, which also finds damage that only PyTorch would trip on.
+    """
+    locator = _ArchiveResolver(folder, is_thorough)
+    by_file = defaultdict(list)
+    for index, (_, piece) in enumerate(wanted):
+        by_file[piece.span.file].append(index)
+
+    def in_file(file: str) -> list[tuple[int, Piece]]:
+        edges = {index: _archive_edges(wanted[index][1].span) for index in by_file[file]}
+        ranges = merge_ranges(chain.from_iterable(edges.values()), _MAX_PREFETCH_BYTES)
+        fetched = [folder.read(file, part.start, part.stop) for part in ranges]
+        starts = [part.start for part in ranges]
+        found = []
+        with parsing(folder.where(file), "DCP shard"):
+            for index, piece_edges in edges.items():
+                near = (bisect_right(starts, edge.start) - 1 for edge in piece_edges)
+                ahead = {starts[at]: fetched[at] for at in near}
+                found.append((index, locator.resolve(*wanted[index], ahead)))
+        return found
+
+    by_index = map_in_threads(in_file, list(by_file), folder.small_read_threads)
+    located = dict(chain.from_iterable(by_index))
+    return [located[index] for index in range(len(wanted))]
+
+
+def _archive_edges(span: Span) -> list[range]:
+    whole = range(span.start, span.stop)
+    return [whole[:_EDGE_BYTES], whole[-_EDGE_BYTES:]]
+
+
+def _merge_rank_indexes(
+    folder: CheckpointFolder, indexes: Mapping[int, Sequence[StoredEntry]]
+) -> Iterator[StoredEntry]:
+    """Merges the indexes that each rank wrote for itself.
+
+    PyTorch gives each rank back what it saved, so state that differs is kept for each rank, as in
+    `save`.
+    """
+    by_name: dict[str, dict[int, StoredEntry]] = defaultdict(dict)
+    for rank, entries in sorted(indexes.items()):
+        for entry in entries:
+            by_name[entry.name][rank] = entry
+    compared = {
+        n for n, ranks in by_name.items() if len(ranks) > 1 and all(map(_is_whole, ranks.values()))
+    }
+    keys = {
+        rank: _content_keys(folder, [entry for entry in entries if entry.name in compared])
+        for rank, entries in indexes.items()
+    }
+    for name, by_rank in by_name.items():
+        versions = {keys[rank].get(name): entry for rank, entry in by_rank.items()}
+        if len(versions) > 1 and not _are_equal_values([*versions.values()]):
+            yield from per_rank_entries(by_rank)
+        else:
+            yield _merge_entries([*by_rank.values()])
+
+
+def _is_whole(entry: StoredEntry) -> bool:
+    return isinstance(entry, NonTensor) or sum(p.box.size for p in entry.pieces) == entry.box.size
+
+
+def _content_keys(folder: CheckpointFolder, entries: Sequence[StoredEntry]) -> dict[str, object]:
+    """A key for each entry's name that is equal for equal bytes."""
+    tensors = [entry for entry in entries if isinstance(entry, Tensor)]
+    keys: dict[str, object] = {tensor.name: (tensor.dtype, tensor.shape) for tensor in tensors}
+    pieces = [(t, piece) for t in tensors for piece in t.pieces]
+    archives = {e.name: e.archive for e in entries if isinstance(e, NonTensor) and e.archive}
+    try:
+        located = resolve_archives(folder, pieces, is_thorough=False)
+        for (tensor, _), piece in zip(pieces, located, strict=True):
+            keys[tensor.name] = keys[tensor.name], piece.checksum and piece.checksum.value
+        keys |= _digests(folder, archives)
+    except DamageError:
+        # What is lost cannot be taken to equal another rank's. Reading it will say why.
+        keys |= dict.fromkeys([*archives, *(tensor.name for tensor, _ in pieces)])
+    return keys
+
+
+def _digests(folder: CheckpointFolder, archives: Mapping[str, Span]) -> dict[str, bytes]:
+    """A hash of each value's archive. A file's values lie together, so they take one read."""
+    by_file: dict[str, dict[str, Span]] = defaultdict(dict)
+    for name, span in archives.items():
+        by_file[span.file][name] = span
+    digests = {}
+    for file, spans in by_file.items():
+        ranges = merge_ranges((range(s.start, s.stop) for s in spans.values()), _MAX_PREFETCH_BYTES)
+        ahead = {part.start: folder.read(file, part.start, part.stop) for part in ranges}
+        for name, span in spans.items():
+            digests[name] = hashlib.sha256(SpanFile(folder, span, ahead).read()).digest()
+    return digests
+
+
+def _are_equal_values(entries: Sequence[StoredEntry]) -> bool:
+    """Whether all are equal non-tensors. Their pickles may still differ, as those of a set do."""
+    values = [entry for entry in entries if isinstance(entry, NonTensor)]
+    if len(values) < len(entries):
+        return False
+    try:
+        first = repr(encode_value(values[0].load(as_array)))
+        return all(repr(encode_value(value.load(as_array))) == first for value in values[1:])
+    except (DamageError, UnreadableError):
+        return False
+
+
+def _merge_entries(entries: Sequence[StoredEntry]) -> StoredEntry:
+    first = entries[0]
+    parts = [entry for entry in entries if isinstance(entry, Tensor)]
+    if len(entries) == 1 or not isinstance(first, Tensor):
+        return first
+    if len({(part.dtype, part.shape) for part in parts}) > 1:
+        raise ValueError(f"its ranks disagree about the shape of {first.name!r}")
+    return replace(first, pieces=tuple(piece for part in parts for piece in part.pieces))
+
+
+def shard_name(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def read(folder: Folder, indexes: Sequence[str]) -> Catalogue:
-    """`indexes` is the one of the whole job, or those of its ranks."""
-    catalogue, by_rank = Catalogue("dcp", index_files=list(indexes)), {}
+def read(folder: CheckpointFolder, indexes: Sequence[str]) -> CheckpointCatalog:
+    """Reads the index of the whole job, or those that each of its ranks wrote."""
+    catalog = CheckpointCatalog("dcp", index_files=list(indexes))
+    by_rank = {}
     for index in indexes:
         with parsing(folder.where(index), _WHAT):
-            by_rank[_rank_of(index)], files = _entries(folder, index)
-        catalogue.ranks = max([catalogue.ranks, *(_rank_of(file) + 1 for file in files)])
+            by_rank[_rank_of(index)], files = _read_index(folder, index)
+        catalog.ranks = max([catalog.ranks, *(_rank_of(file) + 1 for file in files)])
     # A rank that had nothing to write leaves an empty shard, which no index names.
-    while (idle := folder.stat(file_of(catalogue.ranks))) and not idle.size:
-        catalogue.ranks += 1
+    while (idle := folder.stat(shard_name(catalog.ranks))) and not idle.size:
+        catalog.ranks += 1
     if INDEX not in indexes:
-        _note_absent_indexes(folder, catalogue, by_rank)
+        _note_absent_indexes(folder, catalog, by_rank)
     with parsing(folder.label, "DCP checkpoint"):
-        for entry in by_rank[0] if INDEX in indexes else dcp_ranks.joined(folder, by_rank):
-            catalogue.add(entry)
-    return catalogue
+        for entry in by_rank[0] if INDEX in indexes else _merge_rank_indexes(folder, by_rank):
+            catalog.add(entry)
+    return catalog
 
 
 def _rank_of(file: str) -> int:
     return int(found[1]) if (found := _RANK_FILE.match(file)) else 0
 
 
-def _note_absent_indexes(folder: Folder, catalogue: Catalogue, present: Container[int]) -> None:
-    """No other index says what such a rank held, so no hole need show."""
+def _note_absent_indexes(
+    folder: CheckpointFolder, catalog: CheckpointCatalog, present: Container[int]
+) -> None:
+    """Records the ranks whose index is missing. No other says what they held, so no hole shows."""
     ranks = {_rank_of(name) for name in folder.names() if _RANK_FILE.match(name)}
-    catalogue.ranks = max([catalogue.ranks, *(rank + 1 for rank in ranks)])
-    absent = [f"__{rank}{INDEX}" for rank in range(catalogue.ranks) if rank not in present]
-    catalogue.broken |= dict.fromkeys(absent, "is missing")
+    catalog.ranks = max([catalog.ranks, *(rank + 1 for rank in ranks)])
+    absent = [f"__{rank}{INDEX}" for rank in range(catalog.ranks) if rank not in present]
+    catalog.broken |= dict.fromkeys(absent, "is missing")
     message = f"{folder.label} lacks {listed(absent)}, and so whatever only those ranks saved"
-    catalogue.notes.warn("missing_index", message, len(absent))
+    catalog.notes.warn("missing_index", message, len(absent))
 
 
-def _entries(folder: Folder, index: str) -> tuple[list[Entry], set[str]]:
+def _read_index(folder: CheckpointFolder, index: str) -> tuple[list[StoredEntry], set[str]]:
     where = folder.where(index)
-    root, _ = unpickled(folder.read(index), where)
+    root, _ = unpickle_inert(folder.read(index), where)
     if (name := foreign_name(root)) != f"{MODULE}.Metadata":
         if name is None:
             raise ValueError("it holds something else")
@@ -84,25 +300,25 @@ def _entries(folder: Folder, index: str) -> tuple[list[Entry], set[str]]:
     for key, info in root.state["storage_data"].items():
         corner = key.state.get("offset")
         corner = None if corner is None else shape_of(corner)
-        spans[key.state["fqn"], corner] = _span(where, info.state)
+        spans[key.state["fqn"], corner] = _parse_span(where, info.state)
     files = {span.file for span in spans.values()}
     for file in files:
         folder.require_inside(file)
 
     paths = root.state.get("planner_data")
-    entries: list[Entry] = []
-    for name, told in root.state["state_dict_metadata"].items():
-        path = _path(name, paths.get(name) if isinstance(paths, dict) else None)
-        if foreign_name(told) == f"{MODULE}.BytesStorageMetadata":
+    entries: list[StoredEntry] = []
+    for name, metadata in root.state["state_dict_metadata"].items():
+        path = _parse_path(name, paths.get(name) if isinstance(paths, dict) else None)
+        if foreign_name(metadata) == f"{MODULE}.BytesStorageMetadata":
             span = spans[name, None]
-            entries.append(Value(name, path, partial(_value, folder, span), span))
+            entries.append(NonTensor(name, path, partial(_load_value, folder, span), span))
         else:
-            entries.append(_tensor(name, path, told.state, spans))
+            entries.append(_parse_tensor(name, path, metadata.state, spans))
     return entries, files
 
 
-def _span(where: str, info: dict[str, Any]) -> Span:
-    start, length = sizes([info["offset"], info["length"]])
+def _parse_span(where: str, info: dict[str, Any]) -> Span:
+    start, length = check_sizes([info["offset"], info["length"]])
     transforms = list(info.get("transform_descriptors") or ())
     if transforms not in ([], ["stream.zstd/1"]):
         raise CheckpointError(
@@ -113,29 +329,31 @@ def _span(where: str, info: dict[str, Any]) -> Span:
     return Span(info["relative_path"], start, start + length, codec)
 
 
-def _path(name: str, told: Any) -> KeyPath:
+def _parse_path(name: str, stated: Any) -> KeyPath:
     if not isinstance(name, str):
         raise ValueError("a name is no text")
-    is_sound = isinstance(told, tuple) and all(type(key) in (str, int) for key in told)
-    return told if is_sound and dotted(told) == name else (name,)
+    is_valid = isinstance(stated, tuple) and all(type(key) in (str, int) for key in stated)
+    return stated if is_valid and dotted_name(stated) == name else (name,)
 
 
-def _tensor(name: str, path: KeyPath, told: dict[str, Any], spans: Mapping[Any, Span]) -> Tensor:
-    properties = told["properties"].state
+def _parse_tensor(
+    name: str, path: KeyPath, metadata: dict[str, Any], spans: Mapping[Any, Span]
+) -> Tensor:
+    properties = metadata["properties"].state
     stated = properties["dtype"] if isinstance(properties, dict) else properties[0]
     if (dtype := dtype_of(stated)) is None:
         raise ValueError(f"{name!r} has the unknown dtype {foreign_name(stated)}")
     pieces = []
-    for chunk in told["chunks"]:
+    for chunk in metadata["chunks"]:
         box = Box.at(shape_of(chunk.state["offsets"]), shape_of(chunk.state["sizes"]))
         if span := spans.get((name, box.start)):
             if span.is_plain and box.size * itemsize_of(dtype) > span.length:
                 raise ValueError(f"{name}{box} claims more than its {span.length:,} bytes")
             pieces.append(Piece(box, span, is_archive=True))
-    return Tensor(name, path, shape_of(told["size"]), dtype, tuple(pieces))
+    return Tensor(name, path, shape_of(metadata["size"]), dtype, tuple(pieces))
 
 
-def _value(folder: Folder, span: Span, wrap: Wrap) -> Any:
+def _load_value(folder: CheckpointFolder, span: Span, wrap: WrapTensor) -> Any:
     with parsing(folder.where(span.file), "DCP shard"):
         file = open_archive(folder, span, {span.start: folder.read(*span[:3])})
     return file.value(file.root, wrap)

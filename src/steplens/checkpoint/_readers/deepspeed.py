@@ -6,41 +6,162 @@ The names are those of PyTorch's `get_state_dict`: `model.NAME`, `optimizer.stat
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from steplens.checkpoint._boxes import Box, Shape, flat_boxes
 from steplens.checkpoint._dtypes import itemsize_of
-from steplens.checkpoint._errors import CheckpointError, DamageError, parsing
+from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
+from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import (
-    Catalogue,
-    Entry,
+    CheckpointCatalog,
     KeyPath,
     Piece,
     Span,
+    StoredEntry,
     Tensor,
-    dotted,
-    sizes,
-    unreadable,
+    as_array,
+    check_sizes,
+    constant_entry,
+    dotted_name,
+    per_rank_entries,
+    unreadable_entry,
 )
-from steplens.checkpoint._readers.deepspeed_state import add_other_state, moments, uses_muon
 from steplens.checkpoint._readers.torch_file import TorchFile, open_file
-from steplens.checkpoint._readers.torch_objects import View, shape_of, view_of
-from steplens.checkpoint._storage.folder import Folder
+from steplens.checkpoint._readers.torch_objects import StorageView, shape_of, view_of
+from steplens.checkpoint._storage import CheckpointFolder
 from steplens.core.parallel import map_in_threads
+from steplens.core.unpickling import Foreign
 
+_ParamGroups = Sequence[Mapping[str, Shape]]
+# For a rank: where its share starts in its flat tensor, and which flat range of the whole it is.
+_Partition = Callable[[int], tuple[int, int, int]]
+
+# These say how the state was cut up, and mean nothing once it is whole.
+_BOOKKEEPING = {"module", "buffer_names", "param_shapes", "shared_params", "optimizer"}
+_BOOKKEEPING |= {"frozen_param_shapes", "frozen_param_fragments", "universal_checkpoint_info"}
+_OPTIONAL = ("lr_scheduler", "data_sampler", "random_ltd")
+_SETTINGS = ("dynamic_loss_scale", "overflow", "clip_grad", "base_optimizer_state_step")
 OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)(\d+)(_mp_rank_00_optim_states\.pt)")
-_OF_MODEL_PARALLELISM = re.compile(r"mp_rank_(?!00)\d+_.*states\.pt|^layer_\d+.*\.pt|^expp_rank")
+_MODEL_PARALLEL_FILE = re.compile(r"mp_rank_(?!00)\d+_.*states\.pt|^layer_\d+.*\.pt|^expp_rank")
 _MAX_RANKS = 1 << 17
 
-# For a rank: where its share starts in its flat tensor, and which flat range of the whole it is.
-Share = Callable[[int], tuple[int, int, int]]
+
+def _base_optimizer(root: Any) -> Any:
+    """The wrapped optimizer's state dict, or in an elastic checkpoint a list of its states."""
+    zero = root["optimizer_state_dict"]
+    return zero.get("base_optimizer_state", zero.get("optimizer_state_dict")) or []
+
+
+def _moments(root: Any, index: int) -> dict[str, Any]:
+    """The optimizer's state for one flat group. There is none before the first step."""
+    base = _base_optimizer(root)
+    states = base["state"] if isinstance(base, dict) else dict(enumerate(base))
+    return dict(states.get(index, {}))
+
+
+def _uses_muon(root: Any, index: int) -> bool:
+    base = _base_optimizer(root)
+    groups = base["param_groups"] if isinstance(base, dict) else ()
+    return any(group.get("use_muon") and index in group["params"] for group in groups)
+
+
+def _add_other_state(
+    catalog: CheckpointCatalog,
+    models: Sequence[TorchFile | None],
+    optimizer: TorchFile,
+    groups: _ParamGroups,
+) -> None:
+    _add_optimizer(catalog, optimizer, groups)
+    _add_module(catalog, [file for file in models if file])
+    _add_client_state(catalog, models)
+    catalog.notes.inform(
+        "master_weights",
+        "trained weights are the fp32 masters, without their padding and lower-precision copies",
+    )
+
+
+def _add_optimizer(catalog: CheckpointCatalog, file: TorchFile, groups: _ParamGroups) -> None:
+    for index, group in enumerate(groups):
+        for key, obj in _moments(file.root, index).items():
+            if not ((view := view_of(obj)) and view.shape):
+                for name in group:
+                    catalog.add(file.entry(("optimizer", "state", name, key), obj))
+    base = _base_optimizer(file.root)
+    zero = file.root["optimizer_state_dict"]
+    for index, settings in enumerate(base["param_groups"] if isinstance(base, dict) else ()):
+        path: KeyPath = ("optimizer", "param_groups", index)
+        names = [name for flat_group in settings["params"] for name in groups[flat_group]]
+        catalog.add(constant_entry(dotted_name((*path, "params")), (*path, "params"), names))
+        for inner, obj in file.leaves({k: v for k, v in settings.items() if k != "params"}):
+            catalog.add(file.entry((*path, *inner), obj))
+    others = {key: zero[key] for key in _SETTINGS if key in zero}
+    if isinstance(scaler := zero.get("loss_scaler"), Foreign):
+        # Its dtype is the configuration's, and the one member that is no plain data.
+        others["loss_scaler"] = {k: v for k, v in scaler.state.items() if k != "dtype"}
+    for inner, obj in file.leaves({"zero": others}):
+        catalog.add(file.entry(inner, obj))
+
+
+def _add_module(catalog: CheckpointCatalog, files: Sequence[TorchFile]) -> None:
+    """Adds buffers, and frozen or tied weights. Like DeepSpeed's own tools, it takes rank 0's."""
+    first, *others = files
+    ties = first.root.get("shared_params") or {}
+    for key, obj in (first.root.get("module") or {}).items():
+        name = f"model.{key}"
+        twin = catalog.entries.get(f"model.{ties.get(key)}")
+        if name in catalog.entries:
+            continue
+        if twin:
+            catalog.add(replace(twin, name=name, path=("model", key)))
+            continue
+        view = view_of(obj)
+        if others and view and view.shape == (0,) and key not in first.root["buffer_names"]:
+            # Stage 3 leaves an empty placeholder for each parameter.
+            if not catalog.broken:
+                catalog.notes.warn("unsaved", "{n} {parameter was|parameters were} not saved")
+            else:
+                catalog.lost[name] = min(catalog.broken)
+            continue
+        for path, leaf in first.leaves({"model": {key: obj}}):
+            catalog.add(first.entry(path, leaf))
+        if view and len({_content_key(f.entry((), f.root["module"][key])) for f in files}) > 1:
+            catalog.notes.warn(
+                "buffers_differ",
+                "{n} {buffer differs|buffers differ} between ranks; took the first",
+            )
+
+
+def _add_client_state(catalog: CheckpointCatalog, files: Sequence[TorchFile | None]) -> None:
+    """Adds the job's own state. What differs between ranks is kept for each."""
+    versions: dict[KeyPath, dict[int, StoredEntry]] = defaultdict(dict)
+    for rank, file in enumerate(files):
+        if file:
+            unused = _BOOKKEEPING | {key for key in _OPTIONAL if file.root.get(key) is None}
+            inner = {key: obj for key, obj in file.root.items() if key not in unused}
+            for path, obj in file.leaves(inner):
+                versions[path][rank] = file.entry(path, obj)
+    for by_rank in versions.values():
+        is_shared = len(set(map(_content_key, by_rank.values()))) == 1
+        for entry in [by_rank[min(by_rank)]] if is_shared else per_rank_entries(by_rank):
+            catalog.add(entry)
+
+
+def _content_key(entry: StoredEntry) -> str:
+    """A key that is equal for equal entries. Tensors go by their checksums, so none is read."""
+    if isinstance(entry, Tensor):
+        return repr([piece.checksum and piece.checksum.value for piece in entry.pieces])
+    try:
+        return repr(encode_value(entry.load(as_array)))
+    except UnreadableError as error:
+        return str(error)
 
 
 @dataclass(frozen=True)
-class _Ranks:
+class _RankFiles:
     """One file of each rank. None stands for one that is missing or damaged."""
 
     names: Sequence[str]
@@ -50,139 +171,155 @@ class _Ranks:
     def first(self) -> tuple[int, TorchFile]:
         return next((rank, file) for rank, file in enumerate(self.files) if file)
 
-    def gathered(
-        self, path: KeyPath, shape: Shape, pick: Callable[[Any], Any], share: Share
+    def gather(
+        self, path: KeyPath, shape: Shape, pick: Callable[[Any], Any], share: _Partition
     ) -> Tensor:
-        """`pick` finds the flat tensor in a file's contents."""
-        dtype = _flat(pick(self.first[1].root)).dtype
-        itemsize, pieces = itemsize_of(dtype), []
+        """Joins the ranks' shares into one tensor.
+
+        `pick` finds the flat tensor in a file's contents.
+        """
+        dtype = _flat_view(pick(self.first[1].root)).dtype
+        itemsize = itemsize_of(dtype)
+        pieces = []
         for rank, (name, file) in enumerate(zip(self.names, self.files, strict=True)):
             offset, start, stop = share(rank)
             if start >= stop:
                 continue
             stored = Piece(Box((), ()), Span(name, 0, 1))
             if file:
-                view = _flat(pick(file.root))
+                view = _flat_view(pick(file.root))
                 if view.dtype != dtype or offset + stop - start > view.shape[0]:
-                    raise ValueError(f"{name} has too few values for {dotted(path)}")
+                    raise ValueError(f"{name} has too few values for {dotted_name(path)}")
                 stored = file.piece(view)
             for index, box in flat_boxes(shape, start, stop):
                 skipped = (offset + index - start) * itemsize
                 pieces.append(
                     stored._replace(box=box, offset=stored.offset + skipped, strides=None)
                 )
-        return Tensor(dotted(path), path, shape, dtype, tuple(pieces))
+        return Tensor(dotted_name(path), path, shape, dtype, tuple(pieces))
 
 
-def read(folder: Folder, names: Sequence[str]) -> Catalogue:
-    if other := next(filter(_OF_MODEL_PARALLELISM.search, names), None):
-        raise _model_parallel(folder.where(other))
-    catalogue = Catalogue("deepspeed")
+def read(folder: CheckpointFolder, names: Sequence[str]) -> CheckpointCatalog:
+    if other := next(filter(_MODEL_PARALLEL_FILE.search, names), None):
+        raise _model_parallel_error(folder.where(other))
+    catalog = CheckpointCatalog("deepspeed")
     with parsing(folder.label, "DeepSpeed ZeRO checkpoint"):
-        optimizers = _optimizer_files(folder, names, catalogue)
-        if "ds_zero_partition_groups" in _zero(optimizers.first[1].root):
-            raise _model_parallel(folder.label)
+        optimizers = _optimizer_files(folder, names, catalog)
+        if "ds_zero_partition_groups" in _zero_state(optimizers.first[1].root):
+            raise _model_parallel_error(folder.label)
         if any(name.startswith("offloaded_tensors") for name in names):
             raise CheckpointError(
                 f"{folder.label} keeps its state in NVMe swap files, which are not read; load it "
                 "with DeepSpeed, and save it without offload"
             )
-        is_stage_3 = "fp32_flat_groups" in _zero(optimizers.first[1].root)
+        is_stage_3 = "fp32_flat_groups" in _zero_state(optimizers.first[1].root)
         model_names = ["mp_rank_00_model_states.pt"]
         if is_stage_3:
-            model_names = [f"zero_pp_rank_{r}_{model_names[0]}" for r in range(catalogue.ranks)]
-        models = _opened(folder, model_names, catalogue)
+            model_names = [f"zero_pp_rank_{r}_{model_names[0]}" for r in range(catalog.ranks)]
+        models = _open_files(folder, model_names, catalog)
         groups = [
             {name: shape_of(shape) for name, shape in group.items()}
             for group in models.first[1].root["param_shapes"]
         ]
-        tensors = [*_trained(optimizers, groups, is_stage_3)]
-        tensors += _frozen(models) if is_stage_3 else ()
+        tensors = [*_trained_entries(optimizers, groups, is_stage_3)]
+        tensors += _frozen_tensors(models) if is_stage_3 else ()
         for tensor in sorted(tensors, key=lambda tensor: tensor.path[0] != "model"):
-            catalogue.add(tensor)
-        add_other_state(catalogue, models.files, optimizers.first[1], groups)
-    return catalogue
+            catalog.add(tensor)
+        _add_other_state(catalog, models.files, optimizers.first[1], groups)
+    return catalog
 
 
-def _model_parallel(where: str) -> CheckpointError:
+def _model_parallel_error(where: str) -> CheckpointError:
     return CheckpointError(
         f"{where} comes from tensor, pipeline or expert parallelism, whose splits only the "
         "model's code knows; use DeepSpeed's ds_to_universal.py"
     )
 
 
-def _optimizer_files(folder: Folder, names: Sequence[str], catalogue: Catalogue) -> _Ranks:
+def _optimizer_files(
+    folder: CheckpointFolder, names: Sequence[str], catalog: CheckpointCatalog
+) -> _RankFiles:
     present = [*filter(None, map(OPTIMIZER_FILE.fullmatch, names))]
-    found = _opened(folder, [match[0] for match in present], catalogue)
-    stated = _zero(found.first[1].root)["partition_count"]
-    (catalogue.ranks,) = sizes(set(stated) if isinstance(stated, list) else [stated])
-    if not 0 < catalogue.ranks <= _MAX_RANKS:
-        raise ValueError(f"it claims {catalogue.ranks:,} ranks")
+    found = _open_files(folder, [match[0] for match in present], catalog)
+    stated = _zero_state(found.first[1].root)["partition_count"]
+    (catalog.ranks,) = check_sizes(set(stated) if isinstance(stated, list) else [stated])
+    if not 0 < catalog.ranks <= _MAX_RANKS:
+        raise ValueError(f"it claims {catalog.ranks:,} ranks")
     by_name = dict(zip(found.names, found.files, strict=True))
-    wanted = [f"{present[0][1]}{rank}{present[0][3]}" for rank in range(catalogue.ranks)]
+    wanted = [f"{present[0][1]}{rank}{present[0][3]}" for rank in range(catalog.ranks)]
     if strays := by_name.keys() - wanted:
         raise CheckpointError(
-            f"{folder.where(min(strays))} is not of this {catalogue.ranks}-rank checkpoint, so two "
+            f"{folder.where(min(strays))} is not of this {catalog.ranks}-rank checkpoint, so two "
             "were saved into one folder; move the older one's files away"
         )
-    catalogue.broken |= {name: "is missing" for name in wanted if name not in by_name}
-    return _Ranks(wanted, [by_name.get(name) for name in wanted])
+    catalog.broken |= {name: "is missing" for name in wanted if name not in by_name}
+    return _RankFiles(wanted, [by_name.get(name) for name in wanted])
 
 
-def _opened(folder: Folder, names: Sequence[str], catalogue: Catalogue) -> _Ranks:
+def _open_files(
+    folder: CheckpointFolder, names: Sequence[str], catalog: CheckpointCatalog
+) -> _RankFiles:
     errors = []
 
-    def opened(name: str) -> TorchFile | None:
+    def try_open(name: str) -> TorchFile | None:
         try:
             return open_file(folder, name)
         except DamageError as error:
             errors.append(error)
-            catalogue.broken[name] = (
-                "is cut short or damaged" if folder.stat(name) else "is missing"
-            )
+            catalog.broken[name] = "is cut short or damaged" if folder.stat(name) else "is missing"
             return None
 
-    files = map_in_threads(opened, names, folder.threads_for_small_reads)
+    files = map_in_threads(try_open, names, folder.small_read_threads)
     if not any(files):
         raise errors[0]
-    catalogue.index_files += names
-    return _Ranks(names, files)
+    catalog.index_files += names
+    return _RankFiles(names, files)
 
 
-def _trained(
-    ranks: _Ranks, groups: Sequence[dict[str, Shape]], is_stage_3: bool
-) -> Iterator[Entry]:
+def _trained_entries(
+    ranks: _RankFiles, groups: Sequence[dict[str, Shape]], is_stage_3: bool
+) -> Iterator[StoredEntry]:
     """The fp32 master weights, and the optimizer's state for each of them."""
     _, first = ranks.first
     for index, group in enumerate(groups):
-        shares = _each_cut(group, len(ranks.files)) if is_stage_3 else _one_cut(ranks, index, group)
-        state, length = moments(first.root, index), _flat(_master(index, first.root)).shape[0]
+        shares = (
+            _stage_3_shares(group, len(ranks.files))
+            if is_stage_3
+            else _stage_1_2_shares(ranks, index, group)
+        )
+        state = _moments(first.root, index)
+        length = _flat_view(_master_weights(index, first.root)).shape[0]
         by_name = dict(zip(group, shares, strict=True))
-        is_muon = not is_stage_3 and uses_muon(first.root, index)
+        is_muon = not is_stage_3 and _uses_muon(first.root, index)
         whole = _whole_parameters(group, by_name, len(ranks.files)) if is_muon else {}
         for name, shape in group.items():
-            yield ranks.gathered(("model", name), shape, partial(_master, index), by_name[name])
-            for key, thing in state.items():
-                if not ((view := view_of(thing)) and view.shape):
+            yield ranks.gather(
+                ("model", name), shape, partial(_master_weights, index), by_name[name]
+            )
+            for key, obj in state.items():
+                if not ((view := view_of(obj)) and view.shape):
                     continue
-                path, pick = ("optimizer", "state", name, key), partial(_moment, index, key)
+                path = ("optimizer", "state", name, key)
+                pick = partial(_moment, index, key)
                 if is_muon and key == "momentum_buffer":
-                    yield ranks.gathered(path, shape, pick, whole[name])
+                    yield ranks.gather(path, shape, pick, whole[name])
                 elif len(view.shape) == 1 and view.shape[0] >= length:
-                    yield ranks.gathered(path, shape, pick, by_name[name])
+                    yield ranks.gather(path, shape, pick, by_name[name])
                 else:
                     cause = "it is not one value for each weight, so only its optimizer can cut it"
-                    yield replace(unreadable(dotted(path), cause), path=path)
+                    yield replace(unreadable_entry(dotted_name(path), cause), path=path)
 
 
 def _whole_parameters(
-    group: dict[str, Shape], shares: dict[str, Share], ranks: int
-) -> dict[str, Share]:
+    group: dict[str, Shape], shares: dict[str, _Partition], ranks: int
+) -> dict[str, _Partition]:
     """Muon's momentum: each rank keeps all of every parameter that it has a part of."""
-    filled, found = [0] * ranks, dict[str, Share]()
+    filled = [0] * ranks
+    found = dict[str, _Partition]()
     for name, shape in group.items():
         holders = [rank for rank in range(ranks) if operator.lt(*shares[name](rank)[1:])]
-        first, size = next(iter(holders), 0), math.prod(shape)
+        first = next(iter(holders), 0)
+        size = math.prod(shape)
         found[name] = partial(_share_of_one_rank, first, filled[first], size)
         for rank in holders:
             filled[rank] += size
@@ -190,17 +327,17 @@ def _whole_parameters(
 
 
 def _share_of_one_rank(holder: int, offset: int, size: int, rank: int) -> tuple[int, int, int]:
-    return offset, 0, size * (rank == holder)
+    return offset, 0, size if rank == holder else 0
 
 
-def _frozen(models: _Ranks) -> Iterator[Tensor]:
+def _frozen_tensors(models: _RankFiles) -> Iterator[Tensor]:
     for name, stated in (models.first[1].root.get("frozen_param_shapes") or {}).items():
         shape = shape_of(stated)
-        (share,) = _each_cut({name: shape}, len(models.files))
-        yield models.gathered(("model", name), shape, partial(_fragment, name), share)
+        (share,) = _stage_3_shares({name: shape}, len(models.files))
+        yield models.gather(("model", name), shape, partial(_fragment, name), share)
 
 
-def _each_cut(group: dict[str, Shape], ranks: int) -> Iterator[Share]:
+def _stage_3_shares(group: dict[str, Shape], ranks: int) -> Iterator[_Partition]:
     """Stage 3 pads each parameter and cuts it over the ranks, which join their parts."""
     offset = 0
     for size in map(math.prod, group.values()):
@@ -213,11 +350,13 @@ def _share_of_parameter(offset: int, part: int, size: int, rank: int) -> tuple[i
     return offset, rank * part, min((rank + 1) * part, size)
 
 
-def _one_cut(ranks: _Ranks, index: int, group: dict[str, Shape]) -> Iterator[Share]:
+def _stage_1_2_shares(
+    ranks: _RankFiles, index: int, group: dict[str, Shape]
+) -> Iterator[_Partition]:
     """Stages 1 and 2 join a group's parameters, pad the end, and cut that over the ranks."""
     rank, first = ranks.first
-    zero = _zero(first.root)
-    part = _flat(_master(index, first.root)).shape[0]
+    zero = _zero_state(first.root)
+    part = _flat_view(_master_weights(index, first.root)).shape[0]
     if rank and "zero_stage" in zero:
         # Later ranks save their master weights with the padding cut off.
         part += zero["group_paddings"][index]
@@ -225,7 +364,7 @@ def _one_cut(ranks: _Ranks, index: int, group: dict[str, Shape]) -> Iterator[Sha
     offset = 0
     for position, size in enumerate(map(math.prod, group.values())):
         yield partial(_share_of_group, offset, part, size)
-        offset += size + (sizes([paddings[index][position]])[0] if paddings else 0)
+        offset += size + (check_sizes([paddings[index][position]])[0] if paddings else 0)
 
 
 def _share_of_group(offset: int, part: int, size: int, rank: int) -> tuple[int, int, int]:
@@ -233,25 +372,25 @@ def _share_of_group(offset: int, part: int, size: int, rank: int) -> tuple[int, 
     return start - rank * part, start - offset, min((rank + 1) * part - offset, size)
 
 
-def _zero(root: Any) -> Any:
+def _zero_state(root: Any) -> Any:
     return root["optimizer_state_dict"]
 
 
-def _master(index: int, root: Any) -> Any:
-    zero = _zero(root)
+def _master_weights(index: int, root: Any) -> Any:
+    zero = _zero_state(root)
     return zero.get("fp32_flat_groups", zero.get("single_partition_of_fp32_groups"))[index]
 
 
 def _moment(index: int, key: str, root: Any) -> Any:
-    return moments(root, index)[key]
+    return _moments(root, index)[key]
 
 
 def _fragment(name: str, root: Any) -> Any:
     return root["frozen_param_fragments"][name]
 
 
-def _flat(thing: Any) -> View:
-    view = view_of(thing)
+def _flat_view(obj: Any) -> StorageView:
+    view = view_of(obj)
     if view is None or len(view.shape) != 1 or (view.strides != (1,) and view.shape[0] > 1):
         raise ValueError("a partition is no flat tensor")
     return view

@@ -6,10 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from steplens.checkpoint._errors import CheckpointError, DamageError
-from steplens.checkpoint._model import Catalogue
-from steplens.checkpoint._readers import bundle, dcp, deepspeed, orbax, safetensors, torch_file
-from steplens.checkpoint._storage.folder import Folder
-from steplens.checkpoint._storage.local import LocalFolder
+from steplens.checkpoint._model import CheckpointCatalog
+from steplens.checkpoint._readers import dcp, deepspeed, orbax, safetensors, tensorflow, torch_file
+from steplens.checkpoint._storage import CheckpointFolder, LocalFolder
 from steplens.core.notes import listed
 from steplens.fs import disk, objects
 
@@ -20,20 +19,24 @@ _PICKLE_MAGIC = b"\x80"
 _FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax or DeepSpeed"
 
 
-def read(at: Folder) -> tuple[Folder, Catalogue, bool]:
-    """The folder that holds the files, what they are, and whether that folder was named."""
+def read(at: CheckpointFolder) -> tuple[CheckpointFolder, CheckpointCatalog, bool]:
+    """Reads any format.
+
+    Returns the files' folder, their index, and whether `at` was that folder.
+    """
     if isinstance(at, LocalFolder):
         disk.recover(Path(at.root))
-    parent, name = at.beside(".."), posixpath.basename(at.root)
+    parent = at.relative("..")
+    name = posixpath.basename(at.root)
     if name not in ("", ".."):
         for file in (name, f"{name}.index"):
             if isinstance(parent, LocalFolder):
                 parent.trust(file)
             if parent.stat(file):
-                return parent, _of_file(parent, file), False
+                return parent, _read_file(parent, file), False
     names = at.names()
     if objects.WORKPLACE in names:
-        at = current(at)
+        at = current_version(at)
         names = at.names()
     if list(names) == [objects.WORKPLACE]:
         raise DamageError(f"the save to {at.label} is under way or never finished; pass another")
@@ -42,28 +45,28 @@ def read(at: Folder) -> tuple[Folder, Catalogue, bool]:
     if names.get("latest") is False:
         tag = at.read("latest", 0, min(at.size("latest"), 255)).decode(errors="replace").strip()
         if names.get(tag):
-            at = current(at.beside(tag))
-    return at, _of_folder(at, at.names()), True
+            at = current_version(at.relative(tag))
+    return at, _read_folder(at, at.names()), True
 
 
-def current(at: Folder) -> Folder:
+def current_version(at: CheckpointFolder) -> CheckpointFolder:
     """`at`, or the staged files that are the checkpoint while a store copies them there."""
     record = f"{objects.WORKPLACE}/{objects.COMMIT}"
     commit = objects.parse_commit(at.read(record)) if at.stat(record, fresh=True) else None
     if commit is None:
         return at
-    staged = at.beside(f"{objects.WORKPLACE}/{commit.token}")
+    staged = at.relative(f"{objects.WORKPLACE}/{commit.token}")
     return staged if staged.stat(commit.index) else at
 
 
-def _of_file(folder: Folder, name: str) -> Catalogue:
+def _read_file(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
     head = folder.read(name, 0, min(folder.size(name), 16))
     if name == dcp.INDEX:
         return dcp.read(folder, [name])
     if name == orbax.TREE:
         return orbax.read(folder)
     if name.endswith(".index"):
-        return bundle.read(folder, name)
+        return tensorflow.read(folder, name)
     if name.endswith(".json"):
         return safetensors.read_index(folder, name)
     if head.startswith(b"version https://"):
@@ -79,7 +82,7 @@ def _of_file(folder: Folder, name: str) -> Catalogue:
     raise CheckpointError(f"{folder.where(name)} is no checkpoint; pass one from {_FORMATS}")
 
 
-def _of_folder(folder: Folder, names: dict[str, bool]) -> Catalogue:
+def _read_folder(folder: CheckpointFolder, names: dict[str, bool]) -> CheckpointCatalog:
     files = [name for name, is_folder in names.items() if not is_folder]
     visible = [name for name in files if not name.startswith(".")]
     folders = [name for name, is_folder in names.items() if is_folder and name[0] != "."]
@@ -96,24 +99,24 @@ def _of_folder(folder: Folder, names: dict[str, bool]) -> Catalogue:
             f"{folder.label} has DCP shards but no {dcp.INDEX}, so its save never finished or the "
             "hidden file was not copied; put it back"
         )
-    tensor_files = _ending(visible, ".safetensors")
+    tensor_files = _with_suffix(visible, ".safetensors")
     is_bare = not (folders or tensor_files)
-    if is_bare and _ending(visible, *_TORCH_SUFFIXES) == [_MEGATRON_ARGUMENTS]:
-        catalogue = _of_file(folder, _MEGATRON_ARGUMENTS)
-        catalogue.broken[dcp.INDEX] = "is missing, with the shards that hold Megatron's weights"
-        catalogue.notes.warn("missing_index", f"{folder.label} has none of Megatron's weights")
-        return catalogue
+    if is_bare and _with_suffix(visible, *_TORCH_SUFFIXES) == [_MEGATRON_ARGUMENTS]:
+        catalog = _read_file(folder, _MEGATRON_ARGUMENTS)
+        catalog.broken[dcp.INDEX] = "is missing, with the shards that hold Megatron's weights"
+        catalog.notes.warn("missing_index", f"{folder.label} has none of Megatron's weights")
+        return catalog
     for candidates in (
         [name for name in visible if name == "model.safetensors"],
-        _ending(visible, ".safetensors.index.json"),
+        _with_suffix(visible, ".safetensors.index.json"),
         tensor_files,
         [name for name in visible if name == "pytorch_model.bin"],
-        _ending(visible, ".index.json"),
-        _ending(visible, ".index"),
-        _ending(visible, *_TORCH_SUFFIXES),
+        _with_suffix(visible, ".index.json"),
+        _with_suffix(visible, ".index"),
+        _with_suffix(visible, *_TORCH_SUFFIXES),
     ):
         if len(candidates) == 1 and not safetensors.is_numbered(candidates[0]):
-            return _of_chosen(folder, candidates[0], visible)
+            return _read_file_or_index(folder, candidates[0], visible)
         if candidates and candidates is tensor_files:
             return safetensors.read_folder(folder, candidates)
         if candidates:
@@ -124,20 +127,22 @@ def _of_folder(folder: Folder, names: dict[str, bool]) -> Catalogue:
     )
 
 
-def _of_chosen(folder: Folder, name: str, files: Collection[str]) -> Catalogue:
-    """As in transformers, one file wins over its index, which an earlier save may have left."""
+def _read_file_or_index(
+    folder: CheckpointFolder, name: str, files: Collection[str]
+) -> CheckpointCatalog:
+    """Reads one file. As in transformers, it wins over an index that an earlier save has left."""
     if (index := f"{name}.index.json") not in files:
-        return _of_file(folder, name)
+        return _read_file(folder, name)
     if safetensors.files_in_index(folder, index) == {name}:
-        return _of_file(folder, index)
-    catalogue = _of_file(folder, name)
-    catalogue.notes.warn(
+        return _read_file(folder, index)
+    catalog = _read_file(folder, name)
+    catalog.notes.warn(
         STALE_INDEX,
         f"{folder.where(name)} was read and {index} was not, as in transformers; remove the stale "
         "one, or pass the index's path",
     )
-    return catalogue
+    return catalog
 
 
-def _ending(names: Collection[str], *suffixes: str) -> list[str]:
+def _with_suffix(names: Collection[str], *suffixes: str) -> list[str]:
     return [name for name in names if name.endswith(suffixes)]

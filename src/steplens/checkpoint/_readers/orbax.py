@@ -6,25 +6,28 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from urllib.parse import unquote
 
 from steplens.checkpoint import _extras
-from steplens.checkpoint._errors import DamageError, parsing
+from steplens.checkpoint._errors import CheckpointError, DamageError, parsing
 from steplens.checkpoint._model import (
-    Catalogue,
+    CheckpointCatalog,
     KeyPath,
     Span,
     Tensor,
-    constant,
-    dotted,
-    unreadable,
+    constant_entry,
+    dotted_name,
+    unreadable_entry,
 )
-from steplens.checkpoint._readers import ocdbt, zarr
-from steplens.checkpoint._storage.folder import Folder
+from steplens.checkpoint._readers import zarr
+from steplens.checkpoint._storage import CheckpointFolder
 
+_OCDBT_MANIFEST = "manifest.ocdbt"
 TREE = "_METADATA"
 STEP = "_CHECKPOINT_METADATA"
 STRINGS = "_strings.json"
-SEQUENCE_KEY, MAPPING_KEY = 1, 2
+SEQUENCE_KEY = 1
+MAPPING_KEY = 2
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 _OWN_FILES = (STEP, STRINGS, "_sharding", "commit_success.txt", "array_metadatas", "d")
 _JSON_ITEMS = ("metadata", "metrics")
@@ -37,22 +40,66 @@ _OWN_FILE = re.compile(
 _WHAT = "Orbax checkpoint"
 
 
-def read(folder: Folder) -> Catalogue:
-    catalogue = Catalogue("orbax")
+def _ocdbt_spans(folder: CheckpointFolder, files_read: list[str]) -> dict[str, Span]:
+    """Where each value of an OCDBT database lies. TensorStore decodes the nodes that we fetch."""
+    try:
+        import tensorstore
+    except ImportError:
+        raise CheckpointError(
+            f"{folder.label} is an Orbax checkpoint in TensorStore's OCDBT format; "
+            "run pip install 'steplens[orbax]'"
+        ) from None
+
+    def decode(file: str, data: bytes, node: str | None) -> Any:
+        files_read.append(file)
+        store = tensorstore.KvStore.open("memory://").result()
+        store[file] = data
+        return tensorstore.ocdbt.dump(store, node).result()
+
+    spans: dict[str, Span] = {}
+
+    def visit(location: str, prefix: bytes) -> None:
+        holder = _ocdbt_span(folder, location)
+        alone = f"{location.rsplit(':', 2)[0]}:0:{holder.length}"
+        for entry in decode(holder.file, folder.read(*holder[:3]), alone)["entries"]:
+            if "location" in entry:
+                visit(entry["location"], prefix + entry["subtree_common_prefix"])
+                continue
+            key = (prefix + entry["key"]).decode()
+            if (inline := entry.get("inline_value")) is None:
+                spans[key] = _ocdbt_span(folder, entry["indirect_value"])
+            else:
+                spans[key] = Span(holder.file, 0, len(inline), inline=inline)
+
+    versions = decode(_OCDBT_MANIFEST, folder.read(_OCDBT_MANIFEST), None)["versions"]
+    if versions and versions[-1]["root"]["statistics"]["num_keys"]:
+        visit(versions[-1]["root"]["location"], b"")
+    return spans
+
+
+def _ocdbt_span(folder: CheckpointFolder, location: str) -> Span:
+    _, base, relative, start, length = location.split(":")
+    file = unquote(base + relative)
+    folder.require_inside(file)
+    return Span(file, int(start), int(start) + int(length))
+
+
+def read(folder: CheckpointFolder) -> CheckpointCatalog:
+    catalog = CheckpointCatalog("orbax")
     with parsing(folder.label, _WHAT):
         if folder.stat(TREE):
-            _add_tree(catalogue, folder, "", ())
+            _add_tree(catalog, folder, "", ())
         else:
-            _add_items(catalogue, folder)
+            _add_items(catalog, folder)
     names = folder.names()
-    catalogue.index_files += [n for n in names if n in _OWN_FILES or n.startswith(_PROCESS)]
+    catalog.index_files += [n for n in names if n in _OWN_FILES or n.startswith(_PROCESS)]
     if ".orbax-checkpoint-tmp" in folder.root:
-        catalogue.notes.warn("unfinished", "Orbax never finished this save")
-        catalogue.broken["commit_success.txt"] = "was never written, as Orbax never finished"
-    return catalogue
+        catalog.notes.warn("unfinished", "Orbax never finished this save")
+        catalog.broken["commit_success.txt"] = "was never written, as Orbax never finished"
+    return catalog
 
 
-def bookkeeping(folder: Folder, catalogue: Catalogue) -> Iterator[str]:
+def auxiliary_files(folder: CheckpointFolder, catalog: CheckpointCatalog) -> Iterator[str]:
     """The files that Orbax writes and reading does not need."""
 
     def under(item: str, inner: str) -> Iterator[str]:
@@ -64,18 +111,18 @@ def bookkeeping(folder: Folder, catalogue: Catalogue) -> Iterator[str]:
                 yield posixpath.join(item, path)
 
     items = {""}
-    for parent, name in map(posixpath.split, catalogue.index_files):
+    for parent, name in map(posixpath.split, catalog.index_files):
         if name in (TREE, *_JSON_ITEMS):
             items.add(parent)
-        elif name == zarr.description_of(False):
+        elif name == zarr.metadata_name(False):
             # The one chunk of a number, which is read from our metadata instead.
             yield f"{parent}/0"
     for item in items:
         yield from under(item, "")
 
 
-def _add_items(catalogue: Catalogue, folder: Folder) -> None:
-    """A manager's step has a folder for each."""
+def _add_items(catalog: CheckpointCatalog, folder: CheckpointFolder) -> None:
+    """Adds the items of a `CheckpointManager` step, which has a folder for each."""
     handlers = json.loads(folder.read(STEP)).get("item_handlers")
     if isinstance(handlers, str):
         raise DamageError(f"{folder.where(TREE)} is missing; put it back")
@@ -84,67 +131,78 @@ def _add_items(catalogue: Catalogue, folder: Folder) -> None:
         files = [f"{item}/{name}" for name in _JSON_ITEMS if folder.stat(f"{item}/{name}")]
         if folder.stat(f"{item}/{TREE}"):
             # One unnamed item is called this, and is restored without the name.
-            _add_tree(catalogue, folder, item, () if items == ["default"] else (item,))
+            _add_tree(catalog, folder, item, () if items == ["default"] else (item,))
         elif files:
-            catalogue.add(constant(item, (item,), json.loads(folder.read(files[0]))))
-            catalogue.index_files += files
+            catalog.add(constant_entry(item, (item,), json.loads(folder.read(files[0]))))
+            catalog.index_files += files
         elif folder.names(item):
-            catalogue.add(unreadable(item, "it is an item with no tree that is not JSON either"))
+            catalog.add(
+                unreadable_entry(item, "it is an item with no tree that is not JSON either")
+            )
         else:
-            catalogue.lost[item] = item
+            catalog.lost[item] = item
 
 
-def _add_tree(catalogue: Catalogue, outer: Folder, item: str, prefix: KeyPath) -> None:
-    folder = outer.beside(item) if item else outer
-    told = json.loads(folder.read(TREE))
-    custom = told.get("custom_metadata") or {}
+def _add_tree(
+    catalog: CheckpointCatalog, outer: CheckpointFolder, item: str, prefix: KeyPath
+) -> None:
+    folder = outer.relative(item) if item else outer
+    metadata = json.loads(folder.read(TREE))
+    custom = metadata.get("custom_metadata") or {}
     extras = _extras.read_extras(custom.pop(_extras.KEY, None), folder.label)
-    catalogue.metadata |= {key: json.dumps(data) for key, data in custom.items()}
+    catalog.metadata |= {key: json.dumps(data) for key, data in custom.items()}
     exact = {value.path: value for value in extras.entries()}
     strings = json.loads(folder.read(STRINGS)) if folder.stat(STRINGS) else {}
     files = [TREE]
-    store = _store(folder, told, files)
-    is_version_3 = bool(told.get("use_zarr3"))
+    store = _store(folder, metadata, files)
+    is_version_3 = bool(metadata.get("use_zarr3"))
 
     def inside(name: str) -> str:
         return posixpath.join(item, name)
 
-    for leaf in told["tree_metadata"].values():
-        own = tuple(map(_key, leaf["key_metadata"]))
-        kind, key, path = leaf["value_metadata"]["value_type"], dotted(own), (*prefix, *own)
-        name, description = dotted(path), f"{key}/{zarr.description_of(is_version_3)}"
-        if store.find(description) and not told.get("use_ocdbt"):
+    for leaf in metadata["tree_metadata"].values():
+        tree_path = tuple(map(_key, leaf["key_metadata"]))
+        kind = leaf["value_metadata"]["value_type"]
+        key = dotted_name(tree_path)
+        path = (*prefix, *tree_path)
+        name = dotted_name(path)
+        description = f"{key}/{zarr.metadata_name(is_version_3)}"
+        if store.find(description) and not metadata.get("use_ocdbt"):
             files.append(description)
-        if own in exact:
+        if tree_path in exact:
             continue
         if kind in _EMPTY or key in strings:
-            catalogue.add(constant(name, path, strings.get(key, _EMPTY.get(kind))))
-        elif found := zarr.array(store, key, is_version_3):
+            catalog.add(constant_entry(name, path, strings.get(key, _EMPTY.get(kind))))
+        elif found := zarr.read_array(store, key, is_version_3):
             shape, dtype, pieces = found
             moved = (p._replace(span=p.span._replace(file=inside(p.span.file))) for p in pieces)
-            catalogue.add(Tensor(name, path, shape, dtype, tuple(moved), kind == "scalar"))
+            catalog.add(Tensor(name, path, shape, dtype, tuple(moved), kind == "scalar"))
         else:
-            catalogue.lost[name] = inside(STRINGS if kind == "string" else description)
-    for own, value in exact.items():
-        catalogue.add(replace(value, name=dotted((*prefix, *own)), path=(*prefix, *own)))
-    catalogue.index_files += map(inside, files)
+            catalog.lost[name] = inside(STRINGS if kind == "string" else description)
+    for tree_path, value in exact.items():
+        catalog.add(
+            replace(value, name=dotted_name((*prefix, *tree_path)), path=(*prefix, *tree_path))
+        )
+    catalog.index_files += map(inside, files)
     processes = [name for name in folder.names() if name.startswith(_PROCESS)]
-    catalogue.ranks = max(catalogue.ranks, len(processes))
-    if not (store.has_every_chunk or told.get("use_ocdbt")):
-        catalogue.notes.inform(
+    catalog.ranks = max(catalog.ranks, len(processes))
+    if not (store.has_every_chunk or metadata.get("use_ocdbt")):
+        catalog.notes.inform(
             "sparse_chunks", "this Orbax left out chunks of zeros, so a lost chunk reads as zeros"
         )
 
 
-def _key(told: dict[str, Any]) -> str | int:
-    return int(told["key"]) if told["key_type"] == SEQUENCE_KEY else str(told["key"])
+def _key(metadata: dict[str, Any]) -> str | int:
+    return int(metadata["key"]) if metadata["key_type"] == SEQUENCE_KEY else str(metadata["key"])
 
 
-def _store(folder: Folder, told: dict[str, Any], files_read: list[str]) -> zarr.Store:
+def _store(
+    folder: CheckpointFolder, metadata: dict[str, Any], files_read: list[str]
+) -> zarr.ZarrStore:
     def in_files(key: str) -> Span | None:
         found = folder.stat(key)
         return found and Span(key, 0, found.size)
 
-    told.setdefault("use_ocdbt", bool(folder.stat(ocdbt.MANIFEST)))
-    find = ocdbt.spans_by_key(folder, files_read).get if told["use_ocdbt"] else in_files
-    return zarr.Store(folder, find, bool(told.get("store_array_data_equal_to_fill_value")))
+    metadata.setdefault("use_ocdbt", bool(folder.stat(_OCDBT_MANIFEST)))
+    find = _ocdbt_spans(folder, files_read).get if metadata["use_ocdbt"] else in_files
+    return zarr.ZarrStore(folder, find, bool(metadata.get("store_array_data_equal_to_fill_value")))

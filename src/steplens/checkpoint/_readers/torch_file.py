@@ -10,35 +10,35 @@ from typing import Any
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, row_major
+from steplens.checkpoint._boxes import Box, row_major_strides
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._dtypes import itemsize_of, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._model import (
     MAX_INDEX_BYTES,
-    Catalogue,
+    CheckpointCatalog,
     Checksum,
-    Entry,
     KeyPath,
+    NonTensor,
     Piece,
     Span,
+    StoredEntry,
     Tensor,
-    Value,
-    Wrap,
-    dotted,
-    sizes,
+    WrapTensor,
+    check_sizes,
+    dotted_name,
 )
 from steplens.checkpoint._readers.torch_objects import (
-    View,
+    StorageView,
     foreign_name,
-    leaves,
-    plain,
+    pickle_leaves,
     storage_dtype,
-    unpickled,
+    to_plain_data,
+    unpickle_inert,
     view_of,
 )
-from steplens.checkpoint._storage.folder import Folder
-from steplens.checkpoint._streams import Decoder, Window
+from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._streams import SpanDecoder, SpanFile
 from steplens.core.unpickling import Foreign, Reference
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -48,58 +48,62 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 # A stride of 0 lets a few stored bytes claim any size.
 _MAX_EXPANDED_BYTES = 1 << 32
 # A value is loaded whole, and not in slabs.
-_MAX_EXPANDED_IN_A_VALUE = 1 << 24
+_MAX_EXPANDED_VALUE_BYTES = 1 << 24
 _WHAT = "torch.save file"
 
 
 @dataclass(frozen=True)
 class TorchFile:
-    folder: Folder
+    folder: CheckpointFolder
     where: str
     root: Any
     """The pickled object, with stand-ins for tensors and classes."""
     pickle_bytes: int
     storage: Callable[[str], tuple[Piece, int]]
-    """By key: where a storage starts, and its bytes."""
+    """Looks a storage up by key, and gives a piece that starts at it, and its size in bytes."""
 
-    def piece(self, view: View) -> Piece:
+    def piece(self, view: StorageView) -> Piece:
         start, stored = self.storage(view.storage)
-        itemsize, count = itemsize_of(view.dtype), math.prod(view.shape)
+        itemsize = itemsize_of(view.dtype)
+        count = math.prod(view.shape)
         last = view.offset + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
         is_inside = (last + 1) * itemsize <= stored
         if count and not (is_inside and count * itemsize <= max(stored, _MAX_EXPANDED_BYTES)):
             raise ValueError(f"a tensor of shape {view.shape} has a storage of {stored:,} bytes")
         # A stride or offset that is never followed has not been checked, and may be anything.
-        usual = row_major(view.shape)
+        usual = row_major_strides(view.shape)
         axes = zip(view.shape, view.strides, usual, strict=True)
-        strides = tuple(own if n > 1 and count else other for n, own, other in axes)
+        strides = tuple(stride if n > 1 and count else other for n, stride, other in axes)
         return start._replace(
             box=Box.whole(view.shape),
-            offset=start.offset + view.offset * itemsize * bool(count),
+            offset=start.offset + (view.offset * itemsize if count else 0),
             strides=None if strides == usual else strides,
         )
 
-    def leaves(self, thing: Any) -> Iterator[tuple[KeyPath, Any]]:
-        return leaves(thing, self.pickle_bytes)
+    def leaves(self, obj: Any) -> Iterator[tuple[KeyPath, Any]]:
+        return pickle_leaves(obj, self.pickle_bytes)
 
-    def entry(self, path: KeyPath, thing: Any) -> Entry:
-        if view := view_of(thing):
-            return Tensor(dotted(path), path, view.shape, view.dtype, (self.piece(view),))
-        return Value(dotted(path), path, partial(self.value, thing))
+    def entry(self, path: KeyPath, obj: Any) -> StoredEntry:
+        if view := view_of(obj):
+            return Tensor(dotted_name(path), path, view.shape, view.dtype, (self.piece(view),))
+        return NonTensor(dotted_name(path), path, partial(self.value, obj))
 
-    def value(self, thing: Any, wrap: Wrap) -> Any:
+    def value(self, obj: Any, wrap: WrapTensor) -> Any:
         with parsing(self.where, _WHAT):
-            return plain(thing, self.pickle_bytes, lambda view: wrap(self._array(view), view.dtype))
+            return to_plain_data(
+                obj, self.pickle_bytes, lambda view: wrap(self._array(view), view.dtype)
+            )
 
-    def _array(self, view: View) -> Any:
-        piece, dtype = self.piece(view), numpy_dtype(view.dtype)
+    def _array(self, view: StorageView) -> Any:
+        piece = self.piece(view)
+        dtype = numpy_dtype(view.dtype)
         start, stored = self.storage(view.storage)
         if start.span.stop > self.folder.size(start.span.file):
             raise ValueError(f"a storage claims {stored:,} bytes that are not there")
-        if piece.box.size * dtype.itemsize > max(stored, _MAX_EXPANDED_IN_A_VALUE):
+        if piece.box.size * dtype.itemsize > max(stored, _MAX_EXPANDED_VALUE_BYTES):
             raise UnreadableError(f"it holds a tensor that is expanded to the shape {view.shape}")
         data = bytearray(stored)
-        Decoder(self.folder, start.span).read_into(start.offset, memoryview(data))
+        SpanDecoder(self.folder, start.span).read_into(start.offset, memoryview(data))
         if piece.checksum and crc("crc32", data) != piece.checksum.value:
             raise DamageError(f"{self.where} fails its checksum; copy it again")
         strides = piece.byte_strides(dtype.itemsize)
@@ -107,13 +111,16 @@ class TorchFile:
         return array.byteswap() if piece.is_big_endian else array.copy()
 
 
-def open_archive(folder: Folder, span: Span, ahead: Mapping[int, bytes] | None = None) -> TorchFile:
+def open_archive(
+    folder: CheckpointFolder, span: Span, ahead: Mapping[int, bytes] | None = None
+) -> TorchFile:
     where = folder.where(span.file)
-    file: Any = Window(folder, span, ahead)
+    file: Any = SpanFile(folder, span, ahead)
     length = span.length
     if span.codec:
-        decoder = Decoder(folder, span)
-        file, length = decoder.file, decoder.length()
+        decoder = SpanDecoder(folder, span)
+        file = decoder.file
+        length = decoder.length()
     listing = zipfile.ZipFile(file).infolist()
     members = {info.filename.partition("/")[2]: info for info in listing}
 
@@ -145,16 +152,16 @@ def open_archive(folder: Folder, span: Span, ahead: Mapping[int, bytes] | None =
         piece = Piece(Box((), ()), span, start_of(info), is_big_endian=is_big_endian)
         if span.is_plain:
             start = span.start + piece.offset
-            own = Span(span.file, start, start + info.file_size)
+            stored = Span(span.file, start, start + info.file_size)
             # PyTorch writes 0 when it is told to skip checksums.
-            checksum = Checksum(own, "crc32", info.CRC) if info.CRC else None
-            piece = piece._replace(span=own, offset=0, checksum=checksum)
+            checksum = Checksum(stored, "crc32", info.CRC) if info.CRC else None
+            piece = piece._replace(span=stored, offset=0, checksum=checksum)
         return piece, info.file_size
 
-    return TorchFile(folder, where, *unpickled(read("data.pkl"), where), storage)
+    return TorchFile(folder, where, *unpickle_inert(read("data.pkl"), where), storage)
 
 
-def open_file(folder: Folder, name: str) -> TorchFile:
+def open_file(folder: CheckpointFolder, name: str) -> TorchFile:
     size = folder.size(name)
     with parsing(folder.where(name), _WHAT):
         if folder.read(name, 0, min(size, 4)) == ZIP_MAGIC:
@@ -162,92 +169,100 @@ def open_file(folder: Folder, name: str) -> TorchFile:
         return _open_legacy(folder, name, size)
 
 
-def _open_legacy(folder: Folder, name: str, size: int) -> TorchFile:
+def _open_legacy(folder: CheckpointFolder, name: str, size: int) -> TorchFile:
     where = folder.where(name)
     (_, _, system, root, keys), pickle_bytes = _leading_pickles(folder, name, size)
-    dtypes, storages, at = _storage_dtypes(root), {}, pickle_bytes
+    dtypes = _storage_dtypes(root)
+    storages = {}
+    at = pickle_bytes
     for key in keys:
-        (count,) = sizes(struct.unpack("<q", folder.read(name, at, at + 8)))
+        (count,) = check_sizes(struct.unpack("<q", folder.read(name, at, at + 8)))
         span = Span(name, at + 8, at + 8 + count * itemsize_of(dtypes[key]))
-        storages[key], at = (Piece(Box((), ()), span), span.length), span.stop
+        storages[key] = (Piece(Box((), ()), span), span.length)
+        at = span.stop
     if not system["little_endian"]:
         raise ValueError("it is big-endian, in the format before PyTorch 1.6")
     return TorchFile(folder, where, root, pickle_bytes, storages.__getitem__)
 
 
-def _leading_pickles(folder: Folder, name: str, size: int) -> tuple[list[Any], int]:
-    """Nothing says how long they are, so ever more of the file is tried."""
+def _leading_pickles(folder: CheckpointFolder, name: str, size: int) -> tuple[list[Any], int]:
+    """The pickles that open a legacy file. Their length is not stored, so ever more is read."""
     found: list[Any] = []
-    where, at, reach = folder.where(name), 0, 1 << 16
+    where = folder.where(name)
+    at = 0
+    reach = 1 << 16
     while len(found) < _LEGACY_PICKLES:
         try:
-            thing, length = unpickled(folder.read(name, at, min(at + reach, size)), where)
+            obj, length = unpickle_inert(folder.read(name, at, min(at + reach, size)), where)
         except DamageError:
             if at + reach >= size or reach > MAX_INDEX_BYTES // 16:
                 raise
             reach *= 16
             continue
-        if not found and thing != _LEGACY_MAGIC:
-            raise _refusal(where, thing)
-        found.append(thing)
+        if not found and obj != _LEGACY_MAGIC:
+            raise _not_a_checkpoint(where, obj)
+        found.append(obj)
         at += length
     return found, at
 
 
 def _storage_dtypes(root: Any) -> dict[str, str]:
-    dtypes, seen, pending = {}, set(), [root]
+    dtypes = {}
+    seen = set()
+    pending = [root]
     while pending:
-        if id(thing := pending.pop()) in seen:
+        if id(obj := pending.pop()) in seen:
             continue
-        seen.add(id(thing))
-        if isinstance(thing, Reference) and thing.args[0][0] == "storage":
-            dtypes[str(thing.args[0][2])] = storage_dtype(thing)
-        elif isinstance(thing, Foreign):
-            pending += [thing.args, thing.state, thing.members]
-        elif isinstance(thing, dict):
-            pending += [*thing, *thing.values()]
-        elif isinstance(thing, list | tuple | set | frozenset):
-            pending += thing
+        seen.add(id(obj))
+        if isinstance(obj, Reference) and obj.args[0][0] == "storage":
+            dtypes[str(obj.args[0][2])] = storage_dtype(obj)
+        elif isinstance(obj, Foreign):
+            pending += [obj.args, obj.state, obj.members]
+        elif isinstance(obj, dict):
+            pending += [*obj, *obj.values()]
+        elif isinstance(obj, list | tuple | set | frozenset):
+            pending += obj
     return dtypes
 
 
-def _refusal(where: str, thing: object) -> CheckpointError:
-    name = foreign_name(thing)
+def _not_a_checkpoint(where: str, obj: object) -> CheckpointError:
+    name = foreign_name(obj)
     what = f"would call {name}, so it was refused and nothing was run" if name else "has no tensors"
     return UnreadableError(f"{where} is a pickle that {what}; pass a state dict from torch.save")
 
 
-def entries_of(folder: Folder, name: str) -> list[Entry]:
+def read_entries(folder: CheckpointFolder, name: str) -> list[StoredEntry]:
     file = open_file(folder, name)
     with parsing(file.where, _WHAT):
         found = list(file.leaves(file.root))
         if [path for path, _ in found] == [()]:
             if not view_of(file.root):
-                raise _refusal(file.where, file.root)
+                raise _not_a_checkpoint(file.where, file.root)
             found = [(("tensor",), file.root)]
-        return [file.entry(path, thing) for path, thing in found]
+        return [file.entry(path, obj) for path, obj in found]
 
 
-def read(folder: Folder, name: str) -> Catalogue:
-    catalogue = Catalogue("torch", index_files=[name])
+def read(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
+    catalog = CheckpointCatalog("torch", index_files=[name])
     with parsing(folder.where(name), _WHAT):
         try:
-            entries = entries_of(folder, name)
+            entries = read_entries(folder, name)
         except DamageError:
             _refuse_other_archives(folder, name)
             raise
         for entry in entries:
-            catalogue.add(entry)
-    return catalogue
+            catalog.add(entry)
+    return catalog
 
 
-def _refuse_other_archives(folder: Folder, name: str) -> None:
-    """A sound zip that something else wrote is not damaged."""
+def _refuse_other_archives(folder: CheckpointFolder, name: str) -> None:
+    """Raises for a valid zip that something else wrote, since that is no damaged checkpoint."""
     try:
-        listing = zipfile.ZipFile(Window(folder, Span(name, 0, folder.size(name)))).namelist()
+        listing = zipfile.ZipFile(SpanFile(folder, Span(name, 0, folder.size(name)))).namelist()
     except zipfile.BadZipFile:
         return
-    where, members = folder.where(name), {path.partition("/")[2] for path in listing}
+    where = folder.where(name)
+    members = {path.partition("/")[2] for path in listing}
     if "archive_format" in members:
         raise CheckpointError(
             f"{where} is a program from torch.export; write its weights with "

@@ -5,13 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from steplens.checkpoint._boxes import Box
-from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted
-from steplens.checkpoint._readers.dcp import INDEX, MODULE, file_of
-from steplens.checkpoint._writers.archive import around_tensor
-from steplens.checkpoint._writers.blueprint import Blueprint, Crcs, Output, Patch
-from steplens.checkpoint._writers.pickling import Instance, Name, dumps
+from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted_name
+from steplens.checkpoint._readers.dcp import INDEX, MODULE, shard_name
+from steplens.checkpoint._writers.file_layout import Crcs, FileLayout, OutputTensor, Patch
+from steplens.checkpoint._writers.torch_file import Instance, Name, dumps, tensor_frame
 
-STAND_IN = ".stand-in"
+STAGED_INDEX = ".stand-in"
 """In a store, the index that serves while the shards are still where they were staged."""
 _VERSION = "1.0.0"
 _SIZE = Name("torch", "Size")
@@ -20,37 +19,38 @@ _STRIDED = Name("torch.serialization", "_get_layout")("torch.strided")
 _CONTIGUOUS = Name(MODULE, "_MEM_FORMAT_ENCODING")(0)
 
 
-class Dcp(Blueprint):
+class DcpLayout(FileLayout):
     index = INDEX
 
     def __init__(
-        self, outputs: Sequence[Output], archives: Mapping[KeyPath, bytes], ranks: int
+        self, outputs: Sequence[OutputTensor], archives: Mapping[KeyPath, bytes], ranks: int
     ) -> None:
-        """Values come as `torch.save` archives, and open rank 0's file."""
-        self.shard_sizes = dict.fromkeys(map(file_of, range(ranks)), 0)
+        """The values come as `torch.save` archives, and go at the start of rank 0's file."""
+        self.shard_sizes = dict.fromkeys(map(shard_name, range(ranks)), 0)
         self._archives = archives
         self._values = {path: self._next(0, len(archive)) for path, archive in archives.items()}
         self._frames: list[dict[Box, Span]] = []
         self.tensors = list(map(self._place, outputs))
 
     def _next(self, rank: int, length: int) -> Span:
-        file = file_of(rank)
+        file = shard_name(rank)
         self.shard_sizes[file] += length
         return Span(file, self.shard_sizes[file] - length, self.shard_sizes[file])
 
-    def _place(self, output: Output) -> Tensor:
-        pieces, frames = [], {}
+    def _place(self, output: OutputTensor) -> Tensor:
+        pieces = []
+        frames = {}
         # DCP wants a chunk even for a tensor with no elements.
         for box, rank in (output.owners or {Box.whole(output.shape): 0}).items():
-            head, tail = map(len, around_tensor(box.shape, output.dtype))
+            head, tail = map(len, tensor_frame(box.shape, output.dtype))
             frame = frames[box] = self._next(rank, head + box.size * output.itemsize + tail)
             pieces.append(Piece(box, Span(frame.file, frame.start + head, frame.stop - tail)))
         self._frames.append(frames)
         return Tensor(output.name, output.path, output.shape, output.dtype, tuple(pieces))
 
     def items_in(self, file: str) -> Iterator[bytes | tuple[int, Box]]:
-        """In order: the archives of values, and each piece's tensor and box."""
-        yield from self._archives.values() if file == file_of(0) else ()
+        """A file's contents in order: values' archives, then each piece's tensor index and box."""
+        yield from self._archives.values() if file == shard_name(0) else ()
         for index, frames in enumerate(self._frames):
             yield from ((index, box) for box, frame in frames.items() if frame.file == file)
 
@@ -60,7 +60,7 @@ class Dcp(Blueprint):
             yield Patch(span.file, span.start, self._archives[path])
         for tensor, frames, checksums in zip(self.tensors, self._frames, crcs, strict=True):
             for (box, frame), checksum in zip(frames.items(), checksums or [0], strict=True):
-                head, tail = around_tensor(box.shape, tensor.dtype, checksum)
+                head, tail = tensor_frame(box.shape, tensor.dtype, checksum)
                 yield Patch(frame.file, frame.start, head)
                 yield Patch(frame.file, frame.stop - len(tail), tail)
         yield Patch(INDEX, 0, self.metadata)
@@ -76,27 +76,29 @@ class Dcp(Blueprint):
         for tensor, frames in zip(self.tensors, self._frames, strict=True):
             properties = (Name("torch", tensor.dtype), _STRIDED, False, _CONTIGUOUS, False)
             chunks = [
-                _made("ChunkStorageMetadata", offsets=_SIZE(box.start), sizes=_SIZE(box.shape))
+                _instance("ChunkStorageMetadata", offsets=_SIZE(box.start), sizes=_SIZE(box.shape))
                 for box in frames
             ]
-            described[tensor.name] = _made(
+            described[tensor.name] = _instance(
                 "TensorStorageMetadata",
                 properties=Instance(Name(MODULE, "TensorProperties"), properties),
                 size=_SIZE(tensor.shape),
                 chunks=chunks,
             )
             for index, (box, frame) in enumerate(frames.items()):
-                key = _made("MetadataIndex", fqn=tensor.name, index=index, offset=_SIZE(box.start))
+                key = _instance(
+                    "MetadataIndex", fqn=tensor.name, index=index, offset=_SIZE(box.start)
+                )
                 stored[key] = _storage_info(frame, prefix)
         for path, span in self._values.items():
-            described[dotted(path)] = _made("BytesStorageMetadata")
-            key = _made("MetadataIndex", fqn=dotted(path), index=None)
+            described[dotted_name(path)] = _instance("BytesStorageMetadata")
+            key = _instance("MetadataIndex", fqn=dotted_name(path), index=None)
             stored[key] = _storage_info(span, prefix)
         paths = [*(tensor.path for tensor in self.tensors), *self._values]
-        root = _made(
+        root = _instance(
             "Metadata",
             state_dict_metadata=described,
-            planner_data={dotted(path): path for path in paths},
+            planner_data={dotted_name(path): path for path in paths},
             storage_data=stored,
             storage_meta=None,
             version=_VERSION,
@@ -104,7 +106,7 @@ class Dcp(Blueprint):
         return dumps(root)
 
 
-def _made(kind: str, **state: Any) -> Instance:
+def _instance(kind: str, **state: Any) -> Instance:
     return Instance(Name(MODULE, kind), state)
 
 

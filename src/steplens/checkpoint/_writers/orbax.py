@@ -12,15 +12,21 @@ import numpy as np
 
 from steplens.checkpoint import _extras
 from steplens.checkpoint._boxes import Box, Shape
-from steplens.checkpoint._dtypes import is_native
+from steplens.checkpoint._dtypes import is_numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted
+from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted_name
 from steplens.checkpoint._readers.orbax import MAPPING_KEY, SEQUENCE_KEY, STEP, STRINGS, TREE
-from steplens.checkpoint._writers.blueprint import Blueprint, Crcs, Output, Patch, Values
+from steplens.checkpoint._writers.file_layout import (
+    Crcs,
+    EncodedValues,
+    FileLayout,
+    OutputTensor,
+    Patch,
+)
 
 # TensorStore reads a chunk whole, whatever part of it is wanted.
 _MAX_CHUNK_BYTES = 64 << 20
-_LONGEST_FILE_NAME = 255
+_MAX_FILE_NAME_BYTES = 255
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _COMMIT = "commit_success.txt"
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
@@ -28,12 +34,13 @@ _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {"dict": []}, "List": [], "Tuple": {"tuple": []}}
 
 
-class Orbax(Blueprint):
+class OrbaxLayout(FileLayout):
     index = TREE
 
-    def __init__(self, outputs: Sequence[Output], values: Values) -> None:
-        """Values come `encoded`. All are kept exactly; simple ones are leaves of the tree too."""
-        self._outputs, self._values = outputs, values
+    def __init__(self, outputs: Sequence[OutputTensor], values: EncodedValues) -> None:
+        """All values are kept exactly in the metadata. Simple ones are also leaves of the tree."""
+        self._outputs = outputs
+        self._values = values
         self._leaves = {
             path: data
             for path, data in values.items()
@@ -44,29 +51,31 @@ class Orbax(Blueprint):
         self.tensors = list(map(_tensor, outputs, self._chunks))
 
     def patches(self, crcs: Crcs) -> Iterator[Patch]:
-        kinds, strings = {}, {}
+        kinds = {}
+        strings = {}
         for output, tensor, chunk in zip(self._outputs, self.tensors, self._chunks, strict=True):
             kinds[output.path] = "scalar" if output.is_number else "np.ndarray"
-            yield _description(output.name, output.shape, chunk, output.dtype)
+            yield _zarray_patch(output.name, output.shape, chunk, output.dtype)
             for piece in tensor.pieces:
                 # Zarr stores a chunk at the edge at its full size.
                 if piece.box.shape != chunk:
                     yield Patch(piece.span.file, math.prod(chunk) * output.itemsize - 1, b"\0")
         for path, data in self._leaves.items():
-            name = dotted(path)
+            name = dotted_name(path)
             if dtype := _NUMBERS.get(type(data)):
                 kinds[path] = "scalar"
-                yield _description(name, (), (), dtype)
+                yield _zarray_patch(name, (), (), dtype)
                 yield Patch(f"{name}/0", 0, np.array(data, dtype).tobytes())
             elif isinstance(data, str):
-                kinds[path], strings[name] = "string", data
+                kinds[path] = "string"
+                strings[name] = data
             else:
                 kinds[path] = next(kind for kind, empty in _EMPTY.items() if data == empty)
         if strings:
-            yield _json(STRINGS, strings)
-        yield _json(STEP, {"item_handlers": _HANDLER, "metrics": {}, "custom_metadata": {}})
+            yield _json_patch(STRINGS, strings)
+        yield _json_patch(STEP, {"item_handlers": _HANDLER, "metrics": {}, "custom_metadata": {}})
         yield Patch(_COMMIT, 0, b"Written by steplens.\n")
-        yield _json(TREE, self._tree(kinds))
+        yield _json_patch(TREE, self._tree(kinds))
 
     def _tree(self, kinds: dict[KeyPath, str]) -> dict[str, Any]:
         extras = _extras.Extras(_extras.VERSION, values=list(self._values.items()))
@@ -81,8 +90,11 @@ class Orbax(Blueprint):
                 }
                 for n, key in enumerate(path)
             ]
-            told = {"value_type": kinds[path], "skip_deserialize": kinds[path] in _EMPTY}
-            leaves[str(tuple(map(str, path)))] = {"key_metadata": keys, "value_metadata": told}
+            value_info = {"value_type": kinds[path], "skip_deserialize": kinds[path] in _EMPTY}
+            leaves[str(tuple(map(str, path)))] = {
+                "key_metadata": keys,
+                "value_metadata": value_info,
+            }
         return {
             "tree_metadata": leaves,
             "use_ocdbt": False,
@@ -97,14 +109,14 @@ def _whole_lists(paths: Iterable[KeyPath]) -> set[KeyPath]:
     for path in paths:
         for depth, key in enumerate(path):
             keys[path[:depth]].add(key)
-    return {parent for parent, own in keys.items() if own == set(range(len(own)))}
+    return {parent for parent, children in keys.items() if children == set(range(len(children)))}
 
 
 def _require_tree(paths: Sequence[KeyPath]) -> None:
-    parents = {dotted(path[:depth]) for path in paths for depth in range(1, len(path))}
-    for name in map(dotted, paths):
+    parents = {dotted_name(path[:depth]) for path in paths for depth in range(1, len(path))}
+    for name in map(dotted_name, paths):
         parts = name.split("/")
-        is_long = any(len(part.encode(errors="replace")) > _LONGEST_FILE_NAME for part in parts)
+        is_long = any(len(part.encode(errors="replace")) > _MAX_FILE_NAME_BYTES for part in parts)
         is_reserved = parts[0] in (TREE, STEP, STRINGS, _COMMIT, "manifest.ocdbt")
         is_odd = {"", ".", ".."} & set(parts) or not name.isprintable() or "\\" in name
         if is_long or is_reserved or is_odd or name in parents:
@@ -114,7 +126,7 @@ def _require_tree(paths: Sequence[KeyPath]) -> None:
             )
 
 
-def _chunk_shape(output: Output) -> Shape:
+def _chunk_shape(output: OutputTensor) -> Shape:
     """Zarr's chunks are all alike, so an axis but the first is cut only where it divides."""
     shard = next(iter(output.owners), Box.whole(output.shape)).shape
     chunk = [
@@ -129,28 +141,29 @@ def _chunk_shape(output: Output) -> Shape:
     return tuple(chunk)
 
 
-def _tensor(output: Output, chunk: Shape) -> Tensor:
-    whole, pieces = Box.whole(output.shape), []
+def _tensor(output: OutputTensor, chunk: Shape) -> Tensor:
+    whole = Box.whole(output.shape)
+    pieces = []
     counts = [range(-(-size // step)) for size, step in zip(output.shape, chunk, strict=True)]
     for index in itertools.product(*counts):
-        if box := Box.at(tuple(map(int.__mul__, index, chunk)), chunk).overlap(whole):
+        if box := Box.at(tuple(map(int.__mul__, index, chunk)), chunk).intersect(whole):
             file = f"{output.name}/{'.'.join(map(str, index)) or 0}"
             pieces.append(Piece(box, Span(file, 0, box.size * output.itemsize)))
     return Tensor(output.name, output.path, output.shape, output.dtype, tuple(pieces))
 
 
-def _description(name: str, shape: Shape, chunk: Shape, dtype: str) -> Patch:
+def _zarray_patch(name: str, shape: Shape, chunk: Shape, dtype: str) -> Patch:
     described = {
         "zarr_format": 2,
         "shape": shape,
         "chunks": chunk,
-        "dtype": np.dtype(dtype).str if is_native(dtype) else dtype,
+        "dtype": np.dtype(dtype).str if is_numpy_dtype(dtype) else dtype,
         "order": "C",
         "dimension_separator": ".",
         **dict.fromkeys(("compressor", "filters", "fill_value")),
     }
-    return _json(f"{name}/.zarray", described)
+    return _json_patch(f"{name}/.zarray", described)
 
 
-def _json(file: str, document: object) -> Patch:
+def _json_patch(file: str, document: object) -> Patch:
     return Patch(file, 0, json.dumps(document).encode())

@@ -14,26 +14,34 @@ from steplens.checkpoint._dtypes import SAFETENSORS_NAMES
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Piece, Span, Tensor
 from steplens.checkpoint._readers.safetensors import MAX_HEADER_BYTES, SHARDING_KEY
-from steplens.checkpoint._writers.blueprint import Blueprint, Crcs, Output, Patch, Values
+from steplens.checkpoint._writers.file_layout import (
+    Crcs,
+    EncodedValues,
+    FileLayout,
+    OutputTensor,
+    Patch,
+)
 
-_ALIGNMENT = 64
+_ALIGNMENT_BYTES = 64
 
-Member = tuple[int, Box]
-"""A piece, by its output's position."""
+_FilePiece = tuple[int, Box]
+"""A piece: the index of its output, and its box."""
 
 
-class Safetensors(Blueprint):
+class SafetensorsLayout(FileLayout):
     def __init__(
         self,
-        outputs: Sequence[Output],
-        values: Values,
+        outputs: Sequence[OutputTensor],
+        values: EncodedValues,
         metadata: Mapping[str, str],
         ranks: int,
-        most_bytes: float,
+        max_bytes: float,
         stem: str = "model",
     ) -> None:
-        """Values come `encoded`. `stem` starts the files' names, unless each rank has its own."""
-        self._outputs, self._values, self._is_by_rank = outputs, values, ranks > 1
+        """`stem` starts the files' names, unless each rank has a file of its own."""
+        self._outputs = outputs
+        self._values = values
+        self._is_by_rank = ranks > 1
         self._metadata = {"format": "pt", **metadata}
         if any(output.name == "__metadata__" for output in outputs):
             raise CheckpointError("safetensors reserves the name '__metadata__'; use --rename")
@@ -43,7 +51,7 @@ class Safetensors(Blueprint):
                     f"safetensors cannot hold {output.name!r}, a pair of float4 with no axis to "
                     "count them on; choose another format"
                 )
-        self._files = _by_rank(outputs, ranks) if ranks > 1 else _by_size(outputs, most_bytes, stem)
+        self._files = _by_rank(outputs, ranks) if ranks > 1 else _by_size(outputs, max_bytes, stem)
         self._has_index = len(self._files) > 1 and ranks == 1
         self.index = index_name(stem) if self._has_index else next(iter(self._files))
         spans = {}
@@ -59,23 +67,32 @@ class Safetensors(Blueprint):
         ]
 
     def patches(self, crcs: Crcs) -> Iterator[Patch]:
-        known: dict[Member, int] = defaultdict(int)
+        known: dict[_FilePiece, int] = defaultdict(int)
         for index, (output, checksums) in enumerate(zip(self._outputs, crcs, strict=True)):
-            known |= {(index, box): own for box, own in zip(output.owners, checksums, strict=True)}
+            known |= {
+                (index, box): held for box, held in zip(output.owners, checksums, strict=True)
+            }
         for file in self._files:
             yield Patch(file, 0, self._header(file, known))
         if self._has_index:
-            homes = {self._outputs[i].name: f for f, own in self._files.items() for i, _ in own}
+            weight_map = {
+                self._outputs[i].name: f for f, held in self._files.items() for i, _ in held
+            }
             total = {"total_size": sum(output.nbytes for output in self._outputs)}
-            text = json.dumps({"metadata": total, "weight_map": homes}, indent=2, sort_keys=True)
+            text = json.dumps(
+                {"metadata": total, "weight_map": weight_map}, indent=2, sort_keys=True
+            )
             yield Patch(self.index, 0, f"{text}\n".encode())
 
-    def _header(self, file: str, crcs: dict[Member, int]) -> bytes:
+    def _header(self, file: str, crcs: dict[_FilePiece, int]) -> bytes:
         table: dict[str, Any] = {}
-        extras, corners, at = _extras.Extras(_extras.VERSION), {}, 0
+        extras = _extras.Extras(_extras.VERSION)
+        corners = {}
+        at = 0
         for index, box in self._files[file]:
             output = self._outputs[index]
-            code, shape = SAFETENSORS_NAMES[output.dtype], box.shape
+            code = SAFETENSORS_NAMES[output.dtype]
+            shape = box.shape
             table[output.name] = {
                 "dtype": code,
                 "shape": (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape,
@@ -91,7 +108,7 @@ class Safetensors(Blueprint):
         if self._is_by_rank:
             metadata |= {SHARDING_KEY: json.dumps(corners), "DCP_VERSION": "1.0"}
         text = msgspec.json.encode({"__metadata__": metadata, **table})
-        text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+        text += b" " * (-(len(text) + 8) % _ALIGNMENT_BYTES)
         if len(text) > MAX_HEADER_BYTES:
             raise CheckpointError(
                 "the names and non-tensor values are too large for a safetensors header; "
@@ -106,29 +123,33 @@ def index_name(stem: str) -> str:
     return f"{name}.safetensors.index{dot}{variant}.json"
 
 
-def _pieces(output: Output) -> dict[Box, int]:
+def _pieces(output: OutputTensor) -> dict[Box, int]:
     return dict(output.owners) or {Box.whole(output.shape): 0}
 
 
-def _by_size(outputs: Sequence[Output], most_bytes: float, stem: str) -> dict[str, list[Member]]:
-    files: list[list[Member]] = [[]]
+def _by_size(
+    outputs: Sequence[OutputTensor], max_bytes: float, stem: str
+) -> dict[str, list[_FilePiece]]:
+    files: list[list[_FilePiece]] = [[]]
     filled = 0
     for index, output in enumerate(outputs):
-        if files[-1] and filled + output.nbytes > most_bytes:
+        if files[-1] and filled + output.nbytes > max_bytes:
             files.append([])
             filled = 0
         files[-1].append((index, Box.whole(output.shape)))
         filled += output.nbytes
     if len(files) == 1:
         return {f"{stem}.safetensors": files[0]}
-    return {f"{stem}-{n:05}-of-{len(files):05}.safetensors": own for n, own in enumerate(files, 1)}
+    return {
+        f"{stem}-{n:05}-of-{len(files):05}.safetensors": held for n, held in enumerate(files, 1)
+    }
 
 
-def _by_rank(outputs: Sequence[Output], ranks: int) -> dict[str, list[Member]]:
-    """As PyTorch's `HuggingFaceStorageWriter` names them."""
-    files: list[list[Member]] = [[] for _ in range(ranks)]
+def _by_rank(outputs: Sequence[OutputTensor], ranks: int) -> dict[str, list[_FilePiece]]:
+    """The pieces in each rank's file, named as by PyTorch's `HuggingFaceStorageWriter`."""
+    files: list[list[_FilePiece]] = [[] for _ in range(ranks)]
     for index, output in enumerate(outputs):
         for box, rank in _pieces(output).items():
             files[rank].append((index, box))
     name = "shard-{:05}-model-00001-of-00001.safetensors"
-    return {name.format(number): own for number, own in enumerate(files, 1)}
+    return {name.format(number): held for number, held in enumerate(files, 1)}

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import itemsize_of
-from steplens.checkpoint._model import KeyPath, Tensor, dotted
+from steplens.checkpoint._model import KeyPath, Tensor, dotted_name
 
 Crcs = Sequence[Sequence[int]]
 """The CRC-32 of each piece of each tensor."""
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputTensor:
     """A tensor to be written."""
 
     path: KeyPath
@@ -30,7 +30,7 @@ class Output:
 
     @property
     def name(self) -> str:
-        return dotted(self.path)
+        return dotted_name(self.path)
 
     @property
     def itemsize(self) -> int:
@@ -47,7 +47,9 @@ class Patch(NamedTuple):
     data: bytes
 
 
-class Blueprint(ABC):
+class FileLayout(ABC):
+    """Where every byte of a new checkpoint will lie, so that it can be written in any order."""
+
     tensors: list[Tensor]
     """The outputs, in order, as a reader will find them."""
     index: str
@@ -68,10 +70,10 @@ class Blueprint(ABC):
         return sizes
 
 
-class WithFile(Blueprint):
-    """Another blueprint, and one small file beside its own."""
+class LayoutWithFile(FileLayout):
+    """Another file layout, and one small file beside its own."""
 
-    def __init__(self, inner: Blueprint, name: str, data: bytes) -> None:
+    def __init__(self, inner: FileLayout, name: str, data: bytes) -> None:
         self.tensors = inner.tensors
         self.index = inner.index
         self._inner = inner
@@ -82,10 +84,10 @@ class WithFile(Blueprint):
         yield self._file
 
 
-Values = Mapping[KeyPath, Any]
+EncodedValues = Mapping[KeyPath, Any]
 
 
-class Balancer:
+class RankBalancer:
     """Gives each piece to one of the ranks that hold it, so that all write about as much."""
 
     def __init__(self) -> None:

@@ -7,49 +7,54 @@ from pathlib import Path
 
 import numpy as np
 
+from steplens.checkpoint._batches import Batch, ScratchBuffer
 from steplens.checkpoint._boxes import Box
-from steplens.checkpoint._checksums import Stretch, combined, crc
-from steplens.checkpoint._conversion.journal import Copied
-from steplens.checkpoint._dtypes import Array, bits, numpy_dtype, overflowed, raw_bytes
+from steplens.checkpoint._checksums import RangeCrc, combine_crcs, crc
+from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype, overflowed
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Piece, Span, Tensor
 from steplens.checkpoint._quantization import ScaledTensor
-from steplens.checkpoint._reading import Reader
-from steplens.checkpoint._source import Source
-from steplens.checkpoint._sweep import Batch, Scratch
-from steplens.checkpoint._writers.blueprint import Crcs
+from steplens.checkpoint._reading import TensorReader
+from steplens.checkpoint._writers.file_layout import Crcs
+from steplens.checkpoint.conversion.journal import CopiedBatch
+from steplens.checkpoint.source import CheckpointSource
 
-_BYTES_WORTH_HURRYING = 64 << 10
+_MIN_WRITEBACK_BYTES = 64 << 10
 
 
 class OverflowingCastError(CheckpointError):
-    """Running the same conversion again would fail again."""
+    """A cast would overflow. Unlike after other failures, running again cannot help."""
 
 
-def stretches(targets: Sequence[Tensor], batch: Batch) -> Iterator[tuple[int, Box, Piece]]:
-    """What a batch writes, in the order of its CRCs: each tensor, box, and piece it is in."""
+def written_ranges(targets: Sequence[Tensor], batch: Batch) -> Iterator[tuple[int, Box, Piece]]:
+    """What a batch writes, in the order of its CRCs: each tensor's index, box and piece."""
     for index, slab in batch.slabs:
-        for box, piece in targets[index].touching(slab):
+        for box, piece in targets[index].intersecting(slab):
             yield index, box, piece
 
 
 class Copier:
-    """One thread's buffers."""
+    """Copies batches from the source into the draft, with one thread's buffers."""
 
     def __init__(
         self,
-        source: Source,
+        source: CheckpointSource,
         tensors: Sequence[Tensor],
         targets: Sequence[Tensor],
         draft: Path,
         slab_bytes: int,
         sync: bool,
     ) -> None:
-        self._tensors, self._targets, self._draft, self._sync = tensors, targets, draft, sync
-        self._reader, self._cast, self._cut = Reader(source, slab_bytes), Scratch(), Scratch()
-        self._scale_reader = Reader(source, slab_bytes, checksums=False)
+        self._tensors = tensors
+        self._targets = targets
+        self._draft = draft
+        self._sync = sync
+        self._reader = TensorReader(source, slab_bytes)
+        self._cast = ScratchBuffer()
+        self._packed = ScratchBuffer()
+        self._scale_reader = TensorReader(source, slab_bytes, checksums=False)
 
-    def copy(self, batch: Batch) -> Copied:
+    def copy(self, batch: Batch) -> CopiedBatch:
         arrays, evidence = self._reader.arrays([(self._tensors[i], box) for i, box in batch.slabs])
         crcs = []
         for (index, slab), array in zip(batch.slabs, arrays, strict=True):
@@ -57,25 +62,25 @@ class Copier:
             tensor = self._tensors[index]
             if isinstance(tensor, ScaledTensor):
                 (scales,), _ = self._scale_reader.arrays([(tensor.scale, tensor.scale_box(slab))])
-                self._scale_reader.forget()
+                self._scale_reader.close_decoders()
                 values = tensor.dequantized(slab, array, scales, target.dtype)
-                array = self._converted(values, target)
+                array = self._cast_to(values, target)
             elif target.dtype != tensor.dtype:
-                array = self._converted(array.view(numpy_dtype(tensor.dtype)), target)
-            for box, piece in target.touching(slab):
+                array = self._cast_to(array.view(numpy_dtype(tensor.dtype)), target)
+            for box, piece in target.intersecting(slab):
                 part = array[box.within(slab)]
                 if not part.flags.c_contiguous:
-                    (packed,) = self._cut.arrays([(box.shape, target.dtype)])
-                    bits(packed)[...] = bits(part)
+                    (packed,) = self._packed.arrays([(box.shape, target.dtype)])
+                    as_bits(packed)[...] = as_bits(part)
                     part = packed
-                data = raw_bytes(part)
+                data = as_bytes(part)
                 skipped = box.offset_in(piece.box, piece.byte_strides(target.itemsize))
                 path = self._draft / piece.span.file
                 write_at(path, piece.span.start + skipped, data.data, self._sync)
                 crcs.append(self._reader.crc32(data))
-        return Copied(batch.number, crcs, evidence)
+        return CopiedBatch(batch.number, crcs, evidence)
 
-    def _converted(self, array: Array, target: Tensor) -> Array:
+    def _cast_to(self, array: Array, target: Tensor) -> Array:
         result = self._cast.arrays([(array.shape, target.dtype)])[0].view(numpy_dtype(target.dtype))
         with np.errstate(all="ignore"):
             # ml_dtypes has no direct casts between some of its own types.
@@ -89,56 +94,68 @@ class Copier:
         return result
 
 
-def bytes_of(targets: Sequence[Tensor], batch: Batch) -> int:
+def batch_bytes(targets: Sequence[Tensor], batch: Batch) -> int:
     return sum(box.size * targets[index].itemsize for index, box in batch.slabs)
 
 
-def piece_checksums(targets: Sequence[Tensor], done: Iterable[tuple[Batch, Copied]]) -> Crcs:
-    """From the batches in their order. A piece that none of them wrote has 0."""
-    written: dict[tuple[int, Span], list[Stretch]] = defaultdict(list)
+def piece_checksums(targets: Sequence[Tensor], done: Iterable[tuple[Batch, CopiedBatch]]) -> Crcs:
+    """The CRC of each piece, from the batches in their order. One that none wrote has 0."""
+    written: dict[tuple[int, Span], list[RangeCrc]] = defaultdict(list)
     for batch, copied in done:
-        for (index, box, piece), own in zip(stretches(targets, batch), copied.crcs, strict=True):
-            written[index, piece.span].append(Stretch(0, box.size * targets[index].itemsize, own))
+        for (index, box, piece), value in zip(
+            written_ranges(targets, batch), copied.crcs, strict=True
+        ):
+            written[index, piece.span].append(
+                RangeCrc(0, box.size * targets[index].itemsize, value)
+            )
     return [
-        [combined("crc32", written.get((index, piece.span), ())) for piece in target.pieces]
+        [combine_crcs("crc32", written.get((index, piece.span), ())) for piece in target.pieces]
         for index, target in enumerate(targets)
     ]
 
 
-def write_companion(source: Source, name: str, path: Path, step: int) -> None:
+def write_companion(source: CheckpointSource, name: str, path: Path, step: int) -> None:
     size = source.folder.size(name)
     for start in range(0, size, step):
         write_at(path, start, source.folder.read(name, start, min(start + step, size)))
 
 
 def reserve(path: Path, size: int) -> None:
-    """A hole of the file's full size, so that any part can be written first. Data there stays."""
+    """Makes a sparse file of the full size, so that any part can be written first.
+
+    Data there stays.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     os.truncate(path, size)
 
 
-def write_at(path: Path, start: int, data: bytes | memoryview, is_urgent: bool = False) -> None:
+def write_at(
+    path: Path, start: int, data: bytes | memoryview, start_writeback: bool = False
+) -> None:
     file = os.open(path, os.O_WRONLY)
     try:
-        view, done = memoryview(data), 0
+        view = memoryview(data)
+        done = 0
         while done < len(view):
             done += os.pwrite(file, view[done:], start + done)
-        if is_urgent and done >= _BYTES_WORTH_HURRYING and hasattr(os, "posix_fadvise"):
+        if start_writeback and done >= _MIN_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # Linux starts writing these pages out now, instead of all at once when we sync.
             os.posix_fadvise(file, start, done, os.POSIX_FADV_DONTNEED)
     finally:
         os.close(file)
 
 
-def is_intact(reader: Reader, targets: Sequence[Tensor], batch: Batch, crcs: Sequence[int]) -> bool:
-    """`reader` has the draft open as any checkpoint, so its index is tested along with its data."""
+def reads_back(
+    reader: TensorReader, targets: Sequence[Tensor], batch: Batch, crcs: Sequence[int]
+) -> bool:
+    """Whether a batch reads back as written. The draft is read as a checkpoint, index and all."""
     wanted = []
-    for index, box, _ in stretches(targets, batch):
-        found = reader.source.catalogue.entries.get(targets[index].name)
+    for index, box, _ in written_ranges(targets, batch):
+        found = reader.source.catalog.entries.get(targets[index].name)
         expected = targets[index].shape, targets[index].dtype
         if not isinstance(found, Tensor) or (found.shape, found.dtype) != expected:
             return False
         wanted.append((found, box))
     arrays, _ = reader.arrays(wanted)
-    return [crc("crc32", raw_bytes(array)) for array in arrays] == list(crcs)
+    return [crc("crc32", as_bytes(array)) for array in arrays] == list(crcs)

@@ -1,4 +1,4 @@
-"""The output while it is being made: a hidden folder with a journal, and how it is handed over."""
+"""The output while it is being made: a hidden folder with a journal, and how it is published."""
 
 import hashlib
 import os
@@ -9,81 +9,81 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from steplens.checkpoint import _target
-from steplens.checkpoint._conversion.copying import reserve
-from steplens.checkpoint._conversion.journal import Journal, Publishing
+from steplens.checkpoint import _destination
+from steplens.checkpoint._batches import run_in_threads
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._storage.folder import Folder
-from steplens.checkpoint._storage.remote import RemoteFolder, reaching
-from steplens.checkpoint._sweep import share_out
-from steplens.checkpoint._writers.blueprint import Blueprint
-from steplens.checkpoint._writers.dcp import STAND_IN, Dcp
+from steplens.checkpoint._storage import CheckpointFolder, RemoteFolder, store_errors
+from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
+from steplens.checkpoint._writers.file_layout import FileLayout
+from steplens.checkpoint.conversion.copying import reserve
+from steplens.checkpoint.conversion.journal import Journal, Publishing
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
 from steplens.fs import disk, objects, stores
+from steplens.fs.objects import Stage
 from steplens.fs.url import Url
 
-ADVICE = "put that right and run the same command, which goes on from where it stopped"
+_ADVICE = "put that right and run the same command, which goes on from where it stopped"
 _BLOCK_BYTES = 512
-_BYTES_UPLOADED_IN_ONE_PART = 16 << 20
+_MAX_SINGLE_PART_BYTES = 16 << 20
 
 
-def workplace_of(at: Folder) -> Path:
-    """An object store cannot be written in place, so its draft is made on the local disk."""
-    if not isinstance(at, RemoteFolder):
-        return disk.resumable_workplace(_target.local_path(at))
-    digest = hashlib.sha256(at.label.encode(errors="replace")).hexdigest()[:16]
+def work_folder(output: CheckpointFolder) -> Path:
+    """The folder of the draft and its journal. For an object store, that is on the local disk."""
+    if not isinstance(output, RemoteFolder):
+        return disk.resumable_workplace(_destination.real_path(output))
+    digest = hashlib.sha256(output.label.encode(errors="replace")).hexdigest()[:16]
     return disk.resumable_workplace(Path(tempfile.gettempdir(), f"steplens-{os.getuid()}-{digest}"))
 
 
 class Draft:
-    """Holds the workplace of one output for as long as it is `opened`."""
+    """The unfinished output. It holds its folder's lock for as long as `open` lasts."""
 
     def __init__(
         self,
-        at: Folder,
-        blueprint: Blueprint,
+        output: CheckpointFolder,
+        file_layout: FileLayout,
         sizes: Mapping[str, int],
         is_one_file: bool,
         fingerprint: str,
         journal: Journal,
     ) -> None:
-        self.at = at
+        self.output = output
         self.sizes = sizes
         self.journal = journal
-        self.folder = workplace_of(at) / disk.DRAFT
-        self._blueprint = blueprint
+        self.folder = work_folder(output) / disk.DRAFT
+        self._file_layout = file_layout
         self._is_one_file = is_one_file
         self._fingerprint = fingerprint
         self._stage = None
-        if isinstance(at, RemoteFolder):
+        if isinstance(output, RemoteFolder):
             # The same for the run that resumes this one, and for no other writer.
             key = ascii((fingerprint, platform.node(), self.folder))
             token = hashlib.sha256(key.encode()).hexdigest()[:16]
-            self._stage = objects.Stage(at.url, not is_one_file, token)
+            self._stage = objects.Stage(output.url, not is_one_file, token)
 
     @classmethod
     @contextmanager
-    def opened(
+    def open(
         cls,
-        at: Folder,
-        blueprint: Blueprint,
+        output: CheckpointFolder,
+        file_layout: FileLayout,
         sizes: Mapping[str, int],
         is_one_file: bool,
         fingerprint: str,
     ) -> Iterator["Draft"]:
-        workplace = workplace_of(at)
-        with _target.writing(at.label, ADVICE), reaching():
+        workplace = work_folder(output)
+        with _destination.write_errors(output.label, _ADVICE), store_errors():
             disk.make_parents(workplace)
-            if not isinstance(at, RemoteFolder):
+            if not isinstance(output, RemoteFolder):
                 disk.sweep(workplace.parent)
             workplace.mkdir(0o700, exist_ok=True)
             # Anyone can guess its name in a shared folder.
             if not disk.is_own(workplace) and os.path.lexists(workplace):
                 raise CheckpointError(f"{workplace} belongs to someone else; have it removed")
-            with closing(Journal(workplace / "journal.jsonl", at.label)) as journal:
-                draft = cls(at, blueprint, sizes, is_one_file, fingerprint, journal)
+            with closing(Journal(workplace / "journal.jsonl", output.label)) as journal:
+                draft = cls(output, file_layout, sizes, is_one_file, fingerprint, journal)
                 try:
                     yield draft
                 finally:
@@ -95,15 +95,16 @@ class Draft:
                             shutil.rmtree(workplace)
 
     def was_published(self) -> bool:
-        """Whether the interrupted run that the journal is of got this very draft into place."""
+        """Whether the interrupted run that wrote the journal got this very draft into place."""
         if self._stage:
             return self._stage.finish_interrupted() == self._stage.token
-        target = _target.local_path(self.at)
-        index = target if self._is_one_file else target / self._blueprint.index
+        target = _destination.real_path(self.output)
+        index = target if self._is_one_file else target / self._file_layout.index
         return index.is_file() and _stamp(index) == self.journal.stamp
 
     def begin(self, is_resumed: bool, notes: Notes) -> None:
-        if not (is_resumed and self._is_as_left()):
+        """Keeps or discards earlier work, checks the free space, and reserves every file."""
+        if not (is_resumed and self._matches_journal()):
             if self.folder.exists():
                 notes.inform("restarted", "discarded an unfinished conversion that does not fit")
             self.discard()
@@ -118,33 +119,37 @@ class Draft:
         # Some network file systems report no size at all.
         if usage.total and needed > usage.free:
             raise CheckpointError(
-                f"{self.at.label} needs {format_bytes(needed)}, but {self.folder.parent.parent} "
-                f"has {format_bytes(usage.free)} free; make room and run the same command"
+                f"{self.output.label} needs {format_bytes(needed)}, but "
+                f"{self.folder.parent.parent} has {format_bytes(usage.free)} free; make room and "
+                "run the same command"
             )
         for path, size in paths.items():
             reserve(path, size)
 
-    def _is_as_left(self) -> bool:
-        """After a swap, the draft's place holds the checkpoint that it replaced."""
-        index = self.folder / self._blueprint.index
+    def _matches_journal(self) -> bool:
+        """Whether the files are the journal's.
+
+        After a swap, they are the checkpoint that was replaced.
+        """
+        index = self.folder / self._file_layout.index
         return all(map(self.has, self.sizes)) and self.journal.stamp in ("", _stamp(index))
 
     @property
     def location(self) -> Path | Url:
-        """Where it opens as a checkpoint."""
+        """The path or URL at which the draft opens as a checkpoint."""
         return self.folder
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
     def flush(self) -> None:
-        if not isinstance(self.at, RemoteFolder):
+        if not isinstance(self.output, RemoteFolder):
             files = [self.folder / name for name in self.sizes]
             for path in [*files, *{file.parent for file in files}]:
                 disk.flush(path)
 
     def publish(self, check: disk.Check, sync: bool, progress: Progress) -> None:
-        index = self.folder / self._blueprint.index
+        index = self.folder / self._file_layout.index
         if self._stage:
             self.journal.add(Publishing())
             self._fill_stage(self._stage, progress)
@@ -154,7 +159,7 @@ class Draft:
         if sync:
             self.journal.flush()
         made = index if self._is_one_file else self.folder
-        disk.publish(made, _target.local_path(self.at), check, sync)
+        disk.publish(made, _destination.real_path(self.output), check, sync)
 
     def _fill_stage(self, stage: objects.Stage, progress: Progress) -> None:
         progress.begin("Uploading", sum(self.sizes.values()))
@@ -164,23 +169,25 @@ class Draft:
             progress.advance(self.sizes[name])
 
         # The driver holds several parts of each large file in memory.
-        is_small = max(self.sizes.values()) < _BYTES_UPLOADED_IN_ONE_PART
+        is_small = max(self.sizes.values()) < _MAX_SINGLE_PART_BYTES
         threads = stores.REQUESTS_AT_ONCE if is_small else 1
-        share_out(list(self.sizes), threads, int, lambda _, name: upload(name))
+        run_in_threads(list(self.sizes), threads, int, lambda _, name: upload(name))
 
     def _publish_stage(self, stage: objects.Stage, check: disk.Check, progress: Progress) -> None:
-        index = self._blueprint.index
+        index = self._file_layout.index
         progress.begin("Publishing", sum(self.sizes.values()))
         if self._is_one_file:
             stage.publish_object(index, check)
             return
         # A file that holds all the tensors replaces another in one step.
-        holders = {piece.span.file for tensor in self._blueprint.tensors for piece in tensor.pieces}
+        holders = {
+            piece.span.file for tensor in self._file_layout.tensors for piece in tensor.pieces
+        }
         stand_in = index if holders == {index} else None
-        if isinstance(self._blueprint, Dcp):
-            stand_in = STAND_IN
+        if isinstance(self._file_layout, DcpLayout):
+            stand_in = STAGED_INDEX
             prefix = f"{objects.WORKPLACE}/{stage.token}/"
-            stores.put(stage.url / stand_in, self._blueprint.metadata_under(prefix))
+            stores.put(stage.url / stand_in, self._file_layout.metadata_under(prefix))
         with stage.publishing(self.sizes, index, check, stand_in) as others:
             objects.put_in_place(
                 stage.url, stage.target, others, lambda name: progress.advance(self.sizes[name])
@@ -203,3 +210,29 @@ class Draft:
 def _stamp(file: Path) -> str:
     found = file.stat()
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns}"
+
+
+class StagedDraft(Draft):
+    """A draft that workers make in the store, as they may share no disk.
+
+    Only the journal is local.
+    """
+
+    @property
+    def location(self) -> Url:
+        assert self._stage
+        return self._stage.url
+
+    def begin(self, is_resumed: bool, notes: Notes) -> None:
+        if not is_resumed:
+            self.discard()
+            self.journal.restart(self._fingerprint)
+        # While this is there, the journal is kept.
+        self.folder.mkdir(exist_ok=True)
+
+    def has(self, name: str) -> bool:
+        found = stores.stat(self.location / name)
+        return bool(found and found.size == self.sizes[name])
+
+    def _fill_stage(self, stage: Stage, progress: Progress) -> None:
+        """Does nothing, as the workers have uploaded the files."""

@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steplens.checkpoint._boxes import Box
-from steplens.checkpoint._copies import require_true_copies
 from steplens.checkpoint._dtypes import Array, is_floating, is_inexact, numpy_dtype, overflowed
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._leaves import Leaf
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._quantization import Quantization, ScaledTensor
-from steplens.checkpoint._reading import Request, read_boxes, read_into
-from steplens.checkpoint._source import Source
+from steplens.checkpoint._reading import ReadRequest, read_boxes, read_into, require_equal_replicas
+from steplens.checkpoint.source import CheckpointSource
 from steplens.core.unpickling import uncollected
 
 # For arrays that cannot be read into where they are, such as those on a GPU.
-_STAGED_BYTES = 256 << 20
+_MAX_STAGED_BYTES = 256 << 20
 
 
-class Filling(NamedTuple):
+class LoadItem(NamedTuple):
+    """A stored tensor, and the live array that it is read into."""
+
     tensor: Tensor
     region: Box
     """The part of the tensor that the leaf, over all processes, stands for."""
@@ -28,26 +29,28 @@ class Filling(NamedTuple):
 
     @property
     def boxes(self) -> list[Box]:
-        """In the tensor's coordinates."""
-        return [box.moved(self.region.start) for box in self.leaf.boxes]
+        """The leaf's boxes, in the stored tensor's coordinates."""
+        return [box.shifted(self.region.start) for box in self.leaf.boxes]
 
 
-def with_scales(source: Source, fillings: Sequence[Filling]) -> tuple[list[Filling], set[str]]:
+def apply_scales(
+    source: CheckpointSource, items: Sequence[LoadItem]
+) -> tuple[list[LoadItem], set[str]]:
     """Makes each cast of a quantized weight apply its scale, or refuses it.
 
     Also gives the names of the scales that the state then has no use for.
     """
-    result = list(fillings)
+    result = list(items)
     applied: set[str] = set()
     casts = [
         (position, tensor, leaf.dtype)
-        for position, (tensor, _, leaf) in enumerate(fillings)
+        for position, (tensor, _, leaf) in enumerate(items)
         if leaf.dtype != tensor.dtype and is_floating(leaf.dtype) and is_floating(tensor.dtype)
     ]
     if not casts:
         return result, applied
     quantization = Quantization(source)
-    wanted = {filling.tensor.name for filling in fillings}
+    wanted = {item.tensor.name for item in items}
     for position, tensor, dtype in casts:
         try:
             is_exact = np.can_cast(numpy_dtype(tensor.dtype), numpy_dtype(dtype))
@@ -74,27 +77,28 @@ def with_scales(source: Source, fillings: Sequence[Filling]) -> tuple[list[Filli
 
 
 @uncollected()
-def fill(source: Source, fillings: Sequence[Filling]) -> list[Any]:
-    """The leaves with their data. Nothing is changed unless all of it is there."""
-    for tensor, region, leaf in fillings:
+def load_items(source: CheckpointSource, items: Sequence[LoadItem]) -> list[Any]:
+    """Reads each tensor into its leaf, and returns the arrays. If data is missing, none changes."""
+    for tensor, region, leaf in items:
         is_cast = is_floating(leaf.dtype) and is_floating(tensor.dtype)
         if leaf.shape != region.shape or not (leaf.dtype == tensor.dtype or is_cast):
             raise CheckpointError(
                 f"{tensor.name!r} is {tensor.dtype}{list(region.shape)} in {source.label}, but "
                 f"{leaf.dtype}{list(leaf.shape)} here; make them agree"
             )
-    source.require_boxes((filling.tensor, box) for filling in fillings for box in filling.boxes)
-    scales = [f.tensor.scale for f in fillings if isinstance(f.tensor, ScaledTensor)]
+    source.require_boxes((item.tensor, box) for item in items for box in item.boxes)
+    scales = [f.tensor.scale for f in items if isinstance(f.tensor, ScaledTensor)]
     source.require_boxes((scale, scale.box) for scale in scales)
-    require_true_copies(source, [*(filling.tensor for filling in fillings), *scales])
+    require_equal_replicas(source, [*(item.tensor for item in items), *scales])
     results: list[Any] = []
-    requests: list[Request] = []
-    waiting: list[tuple[Filling, list[Array | None]]] = []
-    staged_bytes, addresses = 0, set[int]()
-    for filling in fillings:
-        tensor, _, leaf = filling
+    requests: list[ReadRequest] = []
+    waiting: list[tuple[LoadItem, list[Array | None]]] = []
+    staged_bytes = 0
+    addresses = set[int]()
+    for item in items:
+        tensor, _, leaf = item
         staged: list[Array | None] = []
-        for position, box in enumerate(filling.boxes):
+        for position, box in enumerate(item.boxes):
             memory = leaf.memory(position) if leaf.dtype == tensor.dtype else None
             # Two threads must not read into the same memory, as with tied weights they would.
             if memory is None or memory.ctypes.data in addresses:
@@ -104,32 +108,40 @@ def fill(source: Source, fillings: Sequence[Filling]) -> list[Any]:
             else:
                 staged.append(None)
                 addresses.add(memory.ctypes.data)
-            requests.append(Request(tensor, box, memory))
-        waiting.append((filling, staged))
-        if staged_bytes > _STAGED_BYTES or filling is fillings[-1]:
+            requests.append(ReadRequest(tensor, box, memory))
+        waiting.append((item, staged))
+        if staged_bytes > _MAX_STAGED_BYTES or item is items[-1]:
             read_into(source, requests)
-            results += [own.leaf.filled(_ready(source, own, arrays)) for own, arrays in waiting]
-            requests, waiting, staged_bytes = [], [], 0
+            results += [
+                done.leaf.assign(_to_leaf_dtype(source, done, arrays)) for done, arrays in waiting
+            ]
+            requests = []
+            waiting = []
+            staged_bytes = 0
     return results
 
 
-def _ready(source: Source, filling: Filling, staged: list[Array | None]) -> list[Array | None]:
+def _to_leaf_dtype(
+    source: CheckpointSource, item: LoadItem, staged: list[Array | None]
+) -> list[Array | None]:
     """What was read for each of the leaf's boxes, in the leaf's dtype."""
-    tensor, _, leaf = filling
-    ready: list[Array | None] = []
-    for box, array in zip(filling.boxes, staged, strict=True):
+    tensor, _, leaf = item
+    arrays: list[Array | None] = []
+    for box, array in zip(item.boxes, staged, strict=True):
         values = array
         if array is not None and array.size and isinstance(tensor, ScaledTensor):
             # All of the scale is read, so that its checksum is compared.
             (scales,) = read_boxes(source, [(tensor.scale, tensor.scale.box)])
             part = np.array(scales[tensor.scale_box(box).within(tensor.scale.box)])
             values = tensor.dequantized(box, array, part, leaf.dtype)
-        ready.append(None if values is None else cast(values, leaf.dtype, tensor.name, source))
-    return ready
+        arrays.append(
+            None if values is None else checked_cast(values, leaf.dtype, tensor.name, source)
+        )
+    return arrays
 
 
-def cast(array: Array, dtype: str, name: str, source: Source) -> Array:
-    """Rounding is fine, but a number must stay about itself."""
+def checked_cast(array: Array, dtype: str, name: str, source: CheckpointSource) -> Array:
+    """Casts an array, and refuses if that changes a value by more than rounding."""
     if array.dtype == numpy_dtype(dtype):
         return array
     with np.errstate(all="ignore"):

@@ -9,17 +9,17 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from steplens.checkpoint._boxes import Box, Shape
-from steplens.checkpoint._dtypes import Array, carrier, itemsize_of
+from steplens.checkpoint._dtypes import Array, carrier_dtype, itemsize_of
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Span, Tensor
-from steplens.checkpoint._storage.folder import Folder
+from steplens.checkpoint._storage import CheckpointFolder
 from steplens.core.units import parse_bytes
 
 _Item = TypeVar("_Item")
 _State = TypeVar("_State")
 
 DEFAULT_MEMORY = "1GB"
-_MIN_MEMORY = 1 << 16
+_MIN_MEMORY_BYTES = 1 << 16
 # Python, NumPy and the checkpoint's index.
 _RESERVED_BYTES = 96_000_000
 # A thread holds a slab as it was fetched, assembled, cast, and cut for one target.
@@ -27,7 +27,7 @@ _COPIES_OF_A_SLAB = 4
 _SLAB_BYTES = 4 << 20
 _REMOTE_SLAB_BYTES = 16 << 20
 _MAX_SLABS_IN_A_BATCH = 256
-_ALIGNMENT = 64
+_ALIGNMENT_BYTES = 64
 
 
 class Slab(NamedTuple):
@@ -46,58 +46,68 @@ Lane = list[Batch]
 """Batches that one thread must take in order, as they continue the same compressed chunk."""
 
 
-class Budget(NamedTuple):
+class MemoryBudget(NamedTuple):
+    """How a memory cap is divided into threads and slabs."""
+
     cap_bytes: int
     threads: int
     slab_bytes: int
-    widest_bytes: int
+    max_slab_bytes: int
     """The largest slab that the cap allows."""
 
     @classmethod
-    def of(cls, max_memory: int | str, folder: Folder) -> "Budget":
+    def of(cls, max_memory: int | str, folder: CheckpointFolder) -> "MemoryBudget":
         cap = _parse_memory(max_memory)
         share = max(cap - _RESERVED_BYTES, cap // 8) // _COPIES_OF_A_SLAB
-        is_remote = folder.threads_for_small_reads > 1
+        is_remote = folder.small_read_threads > 1
         slab = min(share, _REMOTE_SLAB_BYTES if is_remote else _SLAB_BYTES)
         threads = min(folder.threads, share // slab)
         return cls(cap, threads, slab, share // threads)
 
 
 def _parse_memory(size: int | str) -> int:
-    if (cap := parse_bytes(size, CheckpointError)) < _MIN_MEMORY:
+    if (cap := parse_bytes(size, CheckpointError)) < _MIN_MEMORY_BYTES:
         raise CheckpointError(f"a memory cap of {cap:,} bytes is too small; write it as 256MB")
     return cap
 
 
-def lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]:
-    """`elements` has, for each tensor, how many fill a batch."""
+def plan_lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]:
+    """Cuts tensors into batches, and those into lanes. `elements` is each one's batch capacity."""
     result: list[Lane] = []
-    count, filled, open_spans = 0, math.inf, set[Span]()
-    for index, (tensor, most) in enumerate(zip(tensors, elements, strict=True)):
+    count = 0
+    filled = math.inf
+    open_spans = set[Span]()
+    for index, (tensor, max_elements) in enumerate(zip(tensors, elements, strict=True)):
         is_compressed = any(piece.span.codec for piece in tensor.pieces)
-        for box in tensor.box.slabs(most):
-            slab, share = Slab(index, box), share_of_batch(box, most)
-            spans = {piece.span for _, piece in tensor.touching(box)} if is_compressed else set()
+        for box in tensor.box.slabs(max_elements):
+            slab = Slab(index, box)
+            share = batch_fraction(box, max_elements)
+            spans = (
+                {piece.span for _, piece in tensor.intersecting(box)} if is_compressed else set()
+            )
             if filled + share > 1:
                 if not spans & open_spans:
                     result.append([])
                 result[-1].append(Batch(count, []))
-                count, filled = count + 1, 0
+                count = count + 1
+                filled = 0
             result[-1][-1].slabs.append(slab)
-            filled, open_spans = filled + share, spans
+            filled = filled + share
+            open_spans = spans
     return result
 
 
-def share_of_batch(slab: Box, most: int) -> float:
-    return max(slab.size / most, 1 / _MAX_SLABS_IN_A_BATCH)
+def batch_fraction(slab: Box, max_elements: int) -> float:
+    return max(slab.size / max_elements, 1 / _MAX_SLABS_IN_A_BATCH)
 
 
-def sweep(
-    every: Sequence[Lane],
+def run_lanes(
+    all_lanes: Sequence[Lane],
     threads: int,
     begin: Callable[[], _State],
     work: Callable[[_State, Batch], None],
 ) -> None:
+    """Calls `work` on every batch, a lane to a thread. Each thread's state comes from `begin`."""
     stop = Event()
 
     def follow(state: _State, lane: Lane) -> None:
@@ -105,18 +115,19 @@ def sweep(
             if not stop.is_set():
                 work(state, batch)
 
-    share_out(every, threads, begin, follow, stop)
+    run_in_threads(all_lanes, threads, begin, follow, stop)
 
 
-def share_out(
+def run_in_threads(
     items: Sequence[_Item],
     threads: int,
     begin: Callable[[], _State],
     work: Callable[[_State, _Item], None],
     stop: Event | None = None,
 ) -> None:
-    """Each thread has its own state. After an error or Ctrl-C, none is left running."""
-    pending, stopped = iter(items), stop or Event()
+    """Calls `work` on each item with its thread's state. After an error, none is left running."""
+    pending = iter(items)
+    stopped = stop or Event()
 
     def serve() -> None:
         try:
@@ -141,7 +152,7 @@ def share_out(
             raise
 
 
-class Scratch:
+class ScratchBuffer:
     """Memory that is used again and again, as fresh pages cost more than filling them does."""
 
     def __init__(self) -> None:
@@ -153,11 +164,36 @@ class Scratch:
             self._bytes = np.empty(size, np.uint8)
         return self._bytes[:size]
 
-    def arrays(self, described: Iterable[tuple[Shape, str]]) -> list[Array]:
-        """Of each dtype's `carrier`."""
-        places, at = [], 0
-        for shape, name in described:
-            places.append((shape, carrier(name), at))
-            at += -(-math.prod(shape) * itemsize_of(name) // _ALIGNMENT) * _ALIGNMENT
+    def arrays(self, specs: Iterable[tuple[Shape, str]]) -> list[Array]:
+        """Arrays of these shapes and dtypes' `carrier_dtype`, valid until the next call."""
+        offsets = []
+        at = 0
+        for shape, name in specs:
+            offsets.append((shape, carrier_dtype(name), at))
+            at += -(-math.prod(shape) * itemsize_of(name) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         memory = self.take(at)
-        return [np.ndarray(shape, dtype, memory, start) for shape, dtype, start in places]
+        return [np.ndarray(shape, dtype, memory, start) for shape, dtype, start in offsets]
+
+
+def lanes_by_file(
+    targets: Sequence[Tensor], elements: Iterable[int], files: Iterable[str]
+) -> dict[str, Lane]:
+    """A lane for each file. An object is written whole, so one worker must make all of it."""
+    groups: dict[str, list[list[Slab]]] = {name: [] for name in files}
+    filled = dict.fromkeys(groups, float("inf"))
+    for index, (target, max_elements) in enumerate(zip(targets, elements, strict=True)):
+        for piece in target.pieces:
+            for box in piece.box.slabs(max_elements):
+                name = piece.span.file
+                share = batch_fraction(box, max_elements)
+                if filled[name] + share > 1:
+                    groups[name].append([])
+                    filled[name] = 0
+                groups[name][-1].append(Slab(index, box))
+                filled[name] += share
+    lanes = {}
+    count = 0
+    for name, batches in groups.items():
+        lanes[name] = [Batch(count + number, slabs) for number, slabs in enumerate(batches)]
+        count += len(batches)
+    return lanes

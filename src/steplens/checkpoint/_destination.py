@@ -9,11 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from steplens.checkpoint._errors import CheckpointError, UnreachableError
 from steplens.checkpoint._readers import detect, orbax, safetensors
-from steplens.checkpoint._source import COMPANION_ENDINGS, Source
-from steplens.checkpoint._storage.folder import Folder
-from steplens.checkpoint._storage.local import LocalFolder
-from steplens.checkpoint._storage.remote import RemoteFolder
-from steplens.checkpoint._writers.dcp import STAND_IN
+from steplens.checkpoint._storage import CheckpointFolder, LocalFolder, RemoteFolder
+from steplens.checkpoint._writers.dcp import STAGED_INDEX
+from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
 from steplens.core.notes import listed
 from steplens.fs import disk
 from steplens.fs.objects import WORKPLACE
@@ -23,59 +21,61 @@ _DCP_SHARD = re.compile(r"__\d+_\d+\.distcp")
 _HEAD_BYTES = 16
 
 
-def local_path(at: Folder) -> Path:
-    """Through links, so that a link to a folder stays one."""
-    return Path(os.path.realpath(at.root))
+def real_path(output: CheckpointFolder) -> Path:
+    """The path with its links resolved, so that writing to a link to a folder keeps the link."""
+    return Path(os.path.realpath(output.root))
 
 
-def writing(label: str, advice: str) -> AbstractContextManager[None]:
+def write_errors(label: str, advice: str) -> AbstractContextManager[None]:
     return disk.writing(label, advice, CheckpointError)
 
 
-def is_on_disk(at: Folder) -> bool:
+def is_on_disk(output: CheckpointFolder) -> bool:
     """Whether there is anything at a local path."""
-    return isinstance(at, LocalFolder) and (_is_file(at) or bool(at.names()))
+    return isinstance(output, LocalFolder) and (_is_file(output) or bool(output.names()))
 
 
-def require_free(at: Folder, files: Iterable[str] | None, overwrite: bool) -> None:
-    """Raises unless `at` may be written. `files` are those to be written, or None for one file."""
-    label = at.label
+def require_writable(
+    output: CheckpointFolder, files: Iterable[str] | None, overwrite: bool
+) -> None:
+    """Raises unless it may be written. `files` are those to be written, or None for one file."""
+    label = output.label
     path = None
-    if isinstance(at, LocalFolder):
-        path = local_path(at)
+    if isinstance(output, LocalFolder):
+        path = real_path(output)
         disk.recover(path)
         require_movable(path, label, CheckpointError)
     # A folder remembers what it has seen, and this is asked again just before publishing.
-    at = detect.current(at.beside(""))
-    is_file = _is_file(at)
-    if not is_file and not at.names().keys() - {WORKPLACE}:
+    output = detect.current_version(output.relative(""))
+    is_file = _is_file(output)
+    if not is_file and not output.names().keys() - {WORKPLACE}:
         return
     if is_file != (files is None):
         kind = "file" if is_file else "folder"
         raise CheckpointError(f"{label} exists and is a {kind}; choose another output")
     if files is None:
-        if not _is_safetensors_or_empty(at):
+        if not _is_safetensors_or_empty(output):
             raise CheckpointError(
                 f"{label} exists and is not a safetensors file; choose another output"
             )
-    elif strangers := _strangers(at, files):
+    elif unrelated := _unrelated_files(output, files):
         raise CheckpointError(
-            f"{label} holds {listed(strangers)}, which would be lost; choose another output"
+            f"{label} holds {listed(unrelated)}, which would be lost; choose another output"
         )
-    with writing(label, "try again"):
+    with write_errors(label, "try again"):
         require_replaceable(path, label, overwrite, CheckpointError)
 
 
-def _is_file(at: Folder) -> bool:
-    if isinstance(at, LocalFolder):
-        with writing(at.label, "choose another output"):
-            return Path(at.root).exists() and not Path(at.root).is_dir()
-    return bool(at.beside("..").stat(posixpath.basename(at.root)))
+def _is_file(output: CheckpointFolder) -> bool:
+    if isinstance(output, LocalFolder):
+        with write_errors(output.label, "choose another output"):
+            return Path(output.root).exists() and not Path(output.root).is_dir()
+    return bool(output.relative("..").stat(posixpath.basename(output.root)))
 
 
-def _is_safetensors_or_empty(at: Folder) -> bool:
-    parent = at.beside("..")
-    name = posixpath.basename(at.root)
+def _is_safetensors_or_empty(output: CheckpointFolder) -> bool:
+    parent = output.relative("..")
+    name = posixpath.basename(output.root)
     if isinstance(parent, LocalFolder):
         parent.trust(name)
     if (found := parent.stat(name)) is None:
@@ -84,17 +84,17 @@ def _is_safetensors_or_empty(at: Folder) -> bool:
     return not head or safetensors.looks_like(head)
 
 
-def _strangers(at: Folder, written: Iterable[str]) -> list[str]:
+def _unrelated_files(output: CheckpointFolder, written: Iterable[str]) -> list[str]:
     """What is there, at any depth, that is neither written again nor part of the checkpoint."""
-    names = [name for name in at.names() if name != WORKPLACE]
+    names = [name for name in output.names() if name != WORKPLACE]
     if all(name.endswith(COMPANION_ENDINGS) for name in names):
         # With no weights beside them, a README or a configuration is the user's own.
         return names
-    known = {*written, *_checkpoint_files(at), STAND_IN}
+    known = {*written, *_checkpoint_files(output), STAGED_INDEX}
     folders = {str(parent) for name in known for parent in PurePosixPath(name).parents}
 
     def under(folder: str) -> Iterator[str]:
-        for name, is_folder in at.names(folder).items():
+        for name, is_folder in output.names(folder).items():
             path = posixpath.join(folder, name)
             if is_folder and path in folders:
                 yield from under(path)
@@ -104,38 +104,40 @@ def _strangers(at: Folder, written: Iterable[str]) -> list[str]:
     return list(under(""))
 
 
-def _checkpoint_files(at: Folder) -> list[str]:
+def _checkpoint_files(output: CheckpointFolder) -> list[str]:
     try:
-        folder, catalogue, _ = detect.read(at)
+        folder, catalog, _ = detect.read(output)
     except UnreachableError:
         raise
     except CheckpointError:
         return []
-    if folder is not at:
+    if folder is not output:
         return []
-    files = Source(folder, catalogue, at.label, True, False).files()
-    if catalogue.format == "dcp":
+    files = CheckpointSource(folder, catalog, output.label, True, False).files()
+    if catalog.format == "dcp":
         # A rank that had nothing to write leaves an empty shard, which no index names.
-        return [*files, *filter(_DCP_SHARD.fullmatch, at.names())]
-    if catalogue.format == "orbax":
-        return [*files, *orbax.bookkeeping(at, catalogue)]
-    is_one = catalogue.format == "safetensors" and safetensors.is_one_checkpoint(catalogue)
+        return [*files, *filter(_DCP_SHARD.fullmatch, output.names())]
+    if catalog.format == "orbax":
+        return [*files, *orbax.auxiliary_files(output, catalog)]
+    is_one = catalog.format == "safetensors" and safetensors.is_one_checkpoint(catalog)
     return files if is_one else []
 
 
-def require_apart(at: Folder, source: Source) -> None:
-    def real(folder: Folder, name: str = "") -> Path:
+def require_outside_source(output: CheckpointFolder, source: CheckpointSource) -> None:
+    """Raises if writing there would change the source."""
+
+    def real(folder: CheckpointFolder, name: str = "") -> Path:
         if isinstance(folder, RemoteFolder):
             # Without the scheme, which has several spellings.
             return Path("/", "://", folder.root.lstrip("/"), name)
         return Path(os.path.realpath(Path(folder.root, name)))
 
-    target = real(at)
+    target = real(output)
     is_inside = source.is_folder and target.is_relative_to(real(source.folder))
     held = [real(source.folder, name) for name in ("", *source.files())]
-    with writing(at.label, "choose another output"):
+    with write_errors(output.label, "choose another output"):
         is_held = any(path.is_relative_to(target) for path in held) or holds_any(target, held)
     if is_inside or is_held:
         raise CheckpointError(
-            f"writing {at.label} would change the source {source.label}; choose another output"
+            f"writing {output.label} would change the source {source.label}; choose another output"
         )

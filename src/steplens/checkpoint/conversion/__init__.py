@@ -1,0 +1,1 @@
+"""Plans a conversion as data, and carries it out."""

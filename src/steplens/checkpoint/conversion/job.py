@@ -1,0 +1,452 @@
+"""`convert`: any checkpoint into DCP, safetensors or Orbax, in any layout."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, compress
+from typing import Any, Literal
+
+from steplens.checkpoint import _destination
+from steplens.checkpoint._batches import (
+    DEFAULT_MEMORY,
+    Batch,
+    MemoryBudget,
+    lanes_by_file,
+    plan_lanes,
+    run_lanes,
+)
+from steplens.checkpoint._checkpoint import Checkpoint, as_source, describe_layout
+from steplens.checkpoint._checksums import ChecksumAudit
+from steplens.checkpoint._errors import CheckpointError, ChecksumError
+from steplens.checkpoint._model import Span, Tensor
+from steplens.checkpoint._quantization import ScaledTensor
+from steplens.checkpoint._reading import (
+    TensorReader,
+    compare_replicas,
+    plan_reads,
+    read_cost,
+    require_checksums,
+)
+from steplens.checkpoint._storage import CheckpointFolder, PathOrUrl, RemoteFolder, folder_at
+from steplens.checkpoint.conversion.casting import check_scales, scales_of
+from steplens.checkpoint.conversion.copying import (
+    Copier,
+    OverflowingCastError,
+    batch_bytes,
+    piece_checksums,
+    reads_back,
+    write_at,
+    write_companion,
+    written_ranges,
+)
+from steplens.checkpoint.conversion.draft import Draft, StagedDraft, work_folder
+from steplens.checkpoint.conversion.journal import CopiedBatch
+from steplens.checkpoint.conversion.planning import (
+    ConversionPlan,
+    ConvertOptions,
+    Format,
+    choose_format,
+    plan_conversion,
+)
+from steplens.checkpoint.conversion.workers import WorkerConversion
+from steplens.checkpoint.selection import Patterns
+from steplens.checkpoint.source import CheckpointSource
+from steplens.core.notes import Note
+from steplens.core.progress import Progress
+from steplens.core.units import plural
+from steplens.core.workers.scheduler import Scheduler, connect
+from steplens.fs.stores import side_by_side
+from steplens.fs.url import Options
+from steplens.sharding import Layout, Mesh
+
+# Dequantizing holds an element and its scale as wide floats, and the index of that scale.
+_DEQUANTIZE_BYTES_PER_ELEMENT = 16
+
+
+class _ConversionJob:
+    """Carries out a plan: copy what the journal lacks, write the indexes, check, flush, publish."""
+
+    def __init__(
+        self,
+        source: CheckpointSource,
+        planned: ConversionPlan,
+        budget: MemoryBudget,
+        progress: Progress,
+        destination: CheckpointFolder,
+        scheduler: Scheduler | None,
+    ) -> None:
+        self._source = source
+        self._plan = planned
+        self._budget = budget
+        self._progress = progress
+        self._destination = destination
+        self._targets = planned.file_layout.tensors
+        self._bytes_of = partial(batch_bytes, self._targets)
+        source.resolve_tensors(planned.tensors)
+        beside = {name: source.folder.size(name) for name in planned.companions}
+        self.sizes = planned.file_layout.file_sizes | beside
+        elements = map(self._slab_size, planned.tensors, self._targets)
+        self._is_staged = bool(scheduler) and isinstance(destination, RemoteFolder)
+        if self._is_staged:
+            self._lanes = list(lanes_by_file(self._targets, elements, self.sizes).values())
+        else:
+            self._lanes = plan_lanes(planned.tensors, elements)
+        self._batches = [batch for lane in self._lanes for batch in lane]
+        what = (planned.tensors, planned.file_layout, planned.companions, budget.slab_bytes)
+        self._workers = WorkerConversion(scheduler, source, *what) if scheduler else None
+        self.bytes_resumed = self.bytes_checked = 0
+
+    def _slab_size(self, tensor: Tensor, target: Tensor) -> int:
+        # A slab of a transposed tensor takes a little from every column, so it should be large.
+        pieces = self._source.readable_pieces(tensor)
+        is_strided = any(piece.strides and piece.span.is_plain for piece in pieces)
+        nbytes = self._budget.max_slab_bytes if is_strided else self._budget.slab_bytes
+        if isinstance(tensor, ScaledTensor):
+            return max(1, nbytes // _DEQUANTIZE_BYTES_PER_ELEMENT)
+        return max(1, nbytes // max(tensor.itemsize, target.itemsize))
+
+    def cost(self) -> tuple[int, int]:
+        """The bytes and reads that copying will take."""
+        decoded: set[Span] = set()
+        costs = [(self.sizes[name], 1) for name in self._plan.companions]
+        for batch in self._batches:
+            wanted = [(self._plan.tensors[index], box) for index, box in batch.slabs]
+            costs.append(
+                read_cost(plan_reads(self._source, wanted, self._budget.slab_bytes), decoded)
+            )
+        return sum(nbytes for nbytes, _ in costs), sum(reads for _, reads in costs)
+
+    def run(self, is_one_file: bool, overwrite: bool, sync: bool) -> None:
+        destination = self._destination
+        files = None if is_one_file else self.sizes
+        check = partial(_destination.require_writable, destination, files, overwrite)
+        if not work_folder(destination).exists():
+            check()
+        fingerprint = self._fingerprint()
+        kind = StagedDraft if self._is_staged else Draft
+        with kind.open(
+            destination, self._plan.file_layout, self.sizes, is_one_file, fingerprint
+        ) as draft:
+            is_resumed = draft.journal.resume(fingerprint)
+            if is_resumed and draft.journal.is_publishing and draft.was_published():
+                self.bytes_resumed = sum(map(self._bytes_of, self._batches))
+                draft.discard()
+                return
+            check()
+            # Without a sync, a power cut could take both the old checkpoint and the new one.
+            sync = sync or _destination.is_on_disk(destination)
+            draft.begin(is_resumed, self._plan.notes)
+            for stray in [each for each in draft.journal.copied.values() if not self._fits(each)]:
+                del draft.journal.copied[stray.batch]
+            done = (self._batches[number] for number in draft.journal.copied)
+            self.bytes_resumed = sum(map(self._bytes_of, done))
+            try:
+                self._copy_and_check(draft, sync)
+                if self._fingerprint(fresh=True) != fingerprint:
+                    raise ChecksumError(
+                        f"{self._source.label} changed while it was read; try again"
+                    )
+            except (ChecksumError, OverflowingCastError):
+                draft.discard()
+                raise
+            draft.publish(check, sync, self._progress)
+            draft.discard()
+
+    def _fits(self, copied: CopiedBatch) -> bool:
+        """Whether a record fits the plan. A damaged line of the journal may still be valid JSON."""
+        if not 0 <= copied.batch < len(self._batches):
+            return False
+        return len(copied.crcs) == len(
+            [*written_ranges(self._targets, self._batches[copied.batch])]
+        )
+
+    def _copy_and_check(self, draft: Draft, sync: bool) -> None:
+        # A power cut can lose writes that the journal has, so a failed check gets a second try.
+        for _ in range(2):
+            self._copy(draft, sync)
+            if not self._is_staged:
+                self._write_metadata(draft)
+            with ThreadPoolExecutor(1) as waiting:
+                flushed = waiting.submit(draft.flush if sync else int)
+                damaged = self._check(draft)
+                flushed.result()
+            if not damaged:
+                return
+            for number in damaged:
+                del draft.journal.copied[number]
+        name = self._targets[self._batches[damaged[0]].slabs[0].tensor].name
+        raise CheckpointError(
+            f"{name!r} in {draft.location} does not read back as it was written; check that disk"
+        )
+
+    def _copy(self, draft: Draft, sync: bool) -> None:
+        source = self._source
+        tensors = self._plan.tensors
+        journal = draft.journal
+        audit = ChecksumAudit(source.folder)
+        self._progress.begin("Converting", sum(map(self._bytes_of, self._batches)))
+
+        def work(copier: Copier, batch: Batch) -> None:
+            if batch.number not in journal.copied:
+                journal.add(copier.copy(batch))
+            count(batch)
+
+        def count(batch: Batch) -> None:
+            audit.add(journal.copied[batch.number].evidence if source.checksums else [])
+            require_checksums(source, audit, tensors)
+            self._progress.advance(self._bytes_of(batch))
+
+        if self._workers:
+            fresh = self._copied_by_workers(self._workers, draft, sync)
+            for number in list(journal.copied):
+                count(self._batches[number])
+            for copied in fresh:
+                journal.add(copied)
+                count(self._batches[copied.batch])
+        else:
+            slab_bytes = self._budget.slab_bytes
+            begin = partial(Copier, source, tensors, self._targets, draft.folder, slab_bytes, sync)
+            run_lanes(self._lanes, self._budget.threads, begin, work)
+        if source.checksums:
+            unchecked = audit.finish(source.checksums_of(tensors))
+            require_checksums(source, audit, tensors)
+            self._plan.notes.once([_unchecked_note(unchecked)] if unchecked else [])
+
+    def _copied_by_workers(
+        self, workers: WorkerConversion, draft: Draft, sync: bool
+    ) -> Iterator[CopiedBatch]:
+        """Has workers copy what the journal lacks.
+
+        Batches that must be redone are forgotten at once.
+        """
+        done = draft.journal.copied
+        if not isinstance(draft, StagedDraft):
+            left = ([batch for batch in lane if batch.number not in done] for lane in self._lanes)
+            return workers.copy_lanes(draft.folder, sync, list(filter(None, left)))
+        by_file = dict(zip(self.sizes, self._lanes, strict=True))
+        noted = [n for n, lane in by_file.items() if lane and all(b.number in done for b in lane)]
+        whole = set(compress(noted, side_by_side(draft.has, noted)))
+        files = [(n, self.sizes[n], lane) for n, lane in by_file.items() if n not in whole]
+        for batch in (batch for _, _, lane in files for batch in lane):
+            done.pop(batch.number, None)
+        return workers.copy_files(draft.location, files)
+
+    def _write_metadata(self, draft: Draft) -> None:
+        done = ((batch, draft.journal.copied[batch.number]) for batch in self._batches)
+        for file, start, data in self._plan.file_layout.patches(
+            piece_checksums(self._targets, done)
+        ):
+            write_at(draft.folder / file, start, data)
+        for name in self._plan.companions:
+            write_companion(self._source, name, draft.folder / name, self._budget.slab_bytes)
+
+    def _check(self, draft: Draft) -> list[int]:
+        """The batches that do not read back as they were written."""
+        self._progress.begin("Checking", sum(map(self._bytes_of, self._batches)))
+        if self._workers:
+            copied = draft.journal.copied
+            found, read = self._workers.check(draft.location, self._batches, copied, self._progress)
+            self.bytes_checked += read
+            return found
+        written = CheckpointSource.open(draft.folder, checksums=False)
+        damaged = []
+
+        def work(reader: TensorReader, batch: Batch) -> None:
+            if not reads_back(
+                reader, self._targets, batch, draft.journal.copied[batch.number].crcs
+            ):
+                damaged.append(batch.number)
+            self._progress.advance(self._bytes_of(batch))
+
+        alone = [[batch] for batch in self._batches]
+        run_lanes(
+            alone,
+            self._budget.threads,
+            partial(TensorReader, written, self._budget.slab_bytes),
+            work,
+        )
+        self.bytes_checked += written.folder.meter.bytes
+        return damaged
+
+    def _fingerprint(self, fresh: bool = False) -> str:
+        """A hash of the source's files and the plan, which journals store.
+
+        It is made of the reprs of `Stat`, `Tensor`, `Piece`, `Span`, `Box`, `Batch` and `Slab`.
+        Renaming one of them or a field makes conversions that were interrupted start again.
+        """
+        folder = self._source.folder
+        digest = hashlib.sha256()
+        files = [(name, folder.stat(name, fresh)) for name in self._source.files()]
+        pairs = zip((tensor.name for tensor in self._plan.tensors), self._targets, strict=True)
+        staged = ["staged"] if self._is_staged else []
+        for part in chain([folder.root, self.sizes, *staged], files, pairs, self._batches):
+            digest.update(ascii(part).encode())
+        for tensor in self._plan.tensors:
+            if isinstance(tensor, ScaledTensor):
+                digest.update(ascii(tensor.block).encode())
+        return digest.hexdigest()
+
+
+def _unchecked_note(count: int) -> Note:
+    message = (
+        f"left {plural(count, 'checksum')} of the source unchecked, for bytes that were skipped or "
+        "read out of order; `steplens checkpoint verify` checks all"
+    )
+    return Note("unchecked", message, level="info")
+
+
+@dataclass(frozen=True)
+class ConvertedEntry:
+    """One entry of the output. A value that is no tensor has only its names."""
+
+    name: str
+    source: str
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    layout: str | None = None
+    source_dtype: str | None = None
+    source_layout: str | None = None
+    bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What was done, or after a dry run what would be."""
+
+    destination: str
+    format: str
+    ranks: int
+    files: int
+    largest_file_bytes: int
+    max_memory_bytes: int
+    """The memory cap that the conversion was planned for."""
+    bytes_read: int
+    """Bytes read from the source since it was opened, its indexes included."""
+    reads: int
+    bytes_written: int
+    """The output's size, less `bytes_resumed`."""
+    bytes_checked: int
+    """Bytes read back from the output to check it."""
+    bytes_resumed: int
+    """Bytes that an interrupted run had already written."""
+    dry_run: bool
+    rows: tuple[ConvertedEntry, ...] = field(repr=False)
+    notes: tuple[Note, ...]
+
+
+def convert(
+    source: PathOrUrl | Checkpoint,
+    destination: PathOrUrl,
+    format: Format | None = None,
+    *,
+    ranks: int | None = None,
+    mesh: Mesh | str | None = None,
+    layouts: Mapping[str, Layout | str] | None = None,
+    select: Patterns = None,
+    drop: Patterns = None,
+    rename: Mapping[str, str] | None = None,
+    cast: Any = None,
+    rank_state: Literal["keep", "drop"] | None = None,
+    max_file_size: int | str | None = None,
+    max_memory: int | str = DEFAULT_MEMORY,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    sync: bool = True,
+    storage_options: Options = None,
+    scheduler: Any = None,
+) -> Conversion:
+    """Streams `source` into a new checkpoint. The same call resumes an interrupted one.
+
+    `format` is by default safetensors if `destination` ends so, and else the source's.
+    Patterns are globs on the source's names; `rename` maps regular expressions to replacements.
+    `cast` is one dtype for all floating-point weights, or a dtype for each pattern. It applies
+    the scales of fp8 weights, and refuses other quantized ones.
+    `max_file_size` is for a safetensors folder, and is 5GB unless given.
+    `storage_options` go to the destination's fsspec file system; `open` takes the source's.
+    `scheduler` is a Dask scheduler's address, or a `distributed.Client`, to do the copying.
+    """
+    options = ConvertOptions(
+        ranks, mesh, layouts, select, drop, rename, cast, rank_state, max_file_size
+    )
+    execution = ExecutionOptions(max_memory, dry_run, overwrite, sync, storage_options, scheduler)
+    return run_conversion(as_source(source), destination, format, options, execution, Progress())
+
+
+@dataclass(frozen=True)
+class ExecutionOptions:
+    """The arguments of `convert` that decide how the work is done, but not what is written."""
+
+    max_memory: int | str
+    dry_run: bool
+    overwrite: bool
+    sync: bool
+    storage_options: Options = None
+    scheduler: Any = None
+
+
+def run_conversion(
+    source: CheckpointSource,
+    destination: PathOrUrl,
+    format: Format | None,
+    options: ConvertOptions,
+    execution: ExecutionOptions,
+    progress: Progress,
+) -> Conversion:
+    """`convert` on an open checkpoint, with a progress bar."""
+    folder = folder_at(destination, execution.storage_options)
+    budget = MemoryBudget.of(execution.max_memory, source.folder)
+    is_named_safetensors = folder.root.endswith(".safetensors")
+    format = choose_format(source, format, is_named_safetensors)
+    is_one_file = format == "safetensors" and is_named_safetensors
+    scheduler = connect(execution.scheduler)
+    _destination.require_outside_source(folder, source)
+    planned = plan_conversion(source, format, options, is_one_file)
+    job = _ConversionJob(source, planned, budget, progress, folder, scheduler)
+    scales = scales_of(planned.tensors)
+    if differing := compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes):
+        raise CheckpointError(
+            f"{differing[0].message}, so {differing[0].name!r} has no one value; "
+            "convert just one of the files, or pass --drop"
+        )
+    unread = 0, 0
+    if execution.dry_run:
+        _destination.require_writable(
+            folder, None if is_one_file else job.sizes, execution.overwrite
+        )
+        unread = job.cost()
+    else:
+        check_scales(source, scales, budget)
+        job.run(is_one_file, execution.overwrite, execution.sync)
+
+    rows = [
+        ConvertedEntry(
+            name=new.name,
+            source=old.name,
+            shape=new.shape,
+            dtype=new.dtype,
+            layout=describe_layout(new),
+            source_dtype=old.dtype,
+            source_layout=describe_layout(old),
+            bytes=new.nbytes,
+        )
+        for old, new in zip(planned.tensors, planned.file_layout.tensors, strict=True)
+    ]
+    rows += [ConvertedEntry(new, old) for old, new in planned.values.items()]
+    return Conversion(
+        destination=folder.label,
+        format=format,
+        ranks=planned.ranks,
+        files=len(job.sizes),
+        largest_file_bytes=max(job.sizes.values()),
+        max_memory_bytes=budget.cap_bytes,
+        bytes_read=source.folder.meter.bytes + unread[0],
+        reads=source.folder.meter.reads + unread[1],
+        bytes_written=sum(job.sizes.values()) - job.bytes_resumed,
+        bytes_checked=job.bytes_checked,
+        bytes_resumed=job.bytes_resumed,
+        dry_run=execution.dry_run,
+        rows=tuple(rows),
+        notes=planned.notes.worded(),
+    )

@@ -1,0 +1,365 @@
+"""From what the user asks for to a plan. Every refusal that needs no tensor's data is made here."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from steplens.checkpoint import selection
+from steplens.checkpoint._boxes import Box
+from steplens.checkpoint._dtypes import (
+    ORBAX_DTYPES,
+    SAFETENSORS_NAMES,
+    TORCH_DTYPES,
+)
+from steplens.checkpoint._errors import CheckpointError, UnreadableError
+from steplens.checkpoint._extras import encode_value
+from steplens.checkpoint._model import (
+    KeyPath,
+    NonTensor,
+    Tensor,
+    as_array,
+    is_per_rank,
+    rank_family,
+)
+from steplens.checkpoint._quantization import CONFIG_FILE, read_config
+from steplens.checkpoint._streams import SpanDecoder
+from steplens.checkpoint._writers.dcp import DcpLayout
+from steplens.checkpoint._writers.file_layout import (
+    FileLayout,
+    LayoutWithFile,
+    OutputTensor,
+    RankBalancer,
+)
+from steplens.checkpoint._writers.orbax import OrbaxLayout
+from steplens.checkpoint._writers.safetensors import SafetensorsLayout, index_name
+from steplens.checkpoint._writers.torch_file import value_archive
+from steplens.checkpoint.conversion.casting import QUANTIZATION_FILES, plan_casts, rewrite_config
+from steplens.checkpoint.selection import Patterns, first_match
+from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
+from steplens.core.errors import SteplensError, one_of
+from steplens.core.notes import Notes, listed
+from steplens.core.units import parse_bytes, plural
+from steplens.sharding import Layout, Mesh
+
+Format = Literal["dcp", "safetensors", "orbax"]
+
+_ADAPTER = "adapter_model"
+_DIFFUSERS = "diffusion_pytorch_model"
+# Of transformers, peft, diffusers, Mistral's own format and OpenCLIP.
+_STEMS = (
+    *("model", _ADAPTER, _DIFFUSERS, "pytorch_lora_weights", "learned_embeds"),
+    *("consolidated", "open_clip_model"),
+)
+_RENAMED = {"pytorch_model": "model", "open_clip_pytorch_model": "open_clip_model"}
+_WEIGHTS_FILE = re.compile(
+    r"(?P<stem>\w+)(?P<variant>\.\w+)??(-\d{5}-of-\d{5})?(?P<late_variant>\.\w+)??"
+    r"\.(safetensors|bin)(\.index(?P<index_variant>\.\w+)?\.json)?"
+)
+_MAX_LISTED = 16
+# Megatron's arguments and iteration, without which it cannot load the DCP files beside them.
+_MEGATRON_ARGUMENTS = "common.pt"
+DEFAULT_FILE_SIZE = "5GB"
+_DTYPES: dict[Format, set[str]] = {
+    "dcp": TORCH_DTYPES,
+    "safetensors": set(SAFETENSORS_NAMES),
+    "orbax": ORBAX_DTYPES,
+}
+
+
+def _file_stem(source: CheckpointSource) -> str:
+    """The name before `.safetensors`, such as `model.fp16`. Libraries find weights by it."""
+    found = _WEIGHTS_FILE.fullmatch(next(iter(source.catalog.index_files), ""))
+    if found and (stem := _RENAMED.get(found["stem"], found["stem"])) in _STEMS:
+        return stem + (found["variant"] or found["late_variant"] or found["index_variant"] or "")
+    # A format with names of its own still has the library's configuration beside it.
+    others = source.other_files()
+    if CONFIG_FILE in others:
+        return _DIFFUSERS if "_diffusers_version" in read_config(source) else "model"
+    return _ADAPTER if "adapter_config.json" in others else "model"
+
+
+def _apply_rank_state(
+    source: CheckpointSource, names: Sequence[str], ranks: int, choice: str | None, notes: Notes
+) -> list[str]:
+    """The names to convert.
+
+    If the rank count changes, `choice` must keep or drop per-rank state.
+    """
+    entries = source.catalog.entries
+    per_rank = [name for name in names if name in entries and is_per_rank(entries[name])]
+    if choice is not None and one_of(choice, ("keep", "drop")) == "drop":
+        message = (
+            f"left out the state of single ranks, so do not ask to load it: {listed(per_rank)}"
+        )
+        notes.inform("rank_state", message, len(per_rank))
+        dropped = set(per_rank)
+        return [name for name in names if name not in dropped]
+    members = Counter(family[0] for name in per_rank if (family := rank_family(name)))
+
+    def ranks_of(name: str) -> int:
+        family = rank_family(name)
+        return members[family[0]] if family else source.catalog.ranks
+
+    # With the same number of ranks as before, nothing gets worse.
+    is_same = ranks == source.catalog.ranks
+    unmovable = [name for name in per_rank if not is_same and ranks != ranks_of(name)]
+    if unmovable and choice is None:
+        families = dict.fromkeys((rank_family(name) or [name])[0] for name in unmovable)
+        shown = listed(unmovable if len(unmovable) <= _MAX_LISTED else families, _MAX_LISTED)
+        raise CheckpointError(
+            f"state for {plural(ranks_of(unmovable[0]), 'rank')} cannot move to {ranks}: "
+            f"{shown}; pass --rank-state keep to copy it unchanged, or drop"
+        )
+    message = (
+        f"state of single ranks is copied as it is, not made anew for {ranks}: {listed(unmovable)}"
+    )
+    notes.warn("rank_state", message, len(unmovable))
+    return list(names)
+
+
+def _companion_files(
+    source: CheckpointSource, written: set[str], is_one_file: bool, notes: Notes
+) -> list[str]:
+    """The files beside the source's data that are copied to the output."""
+    others = source.other_files()
+    taken = {name.partition("/")[0] for name in written}
+    copied = [
+        name
+        for name in others
+        if (
+            name.endswith(COMPANION_ENDINGS)
+            or (name == _MEGATRON_ARGUMENTS and ".metadata" in taken)
+        )
+        and not (is_one_file or name in taken or name.endswith(".index.json"))
+        and source.folder.stat(name)
+    ]
+    left = [name for name in others if name not in copied]
+    notes.inform("companions", f"also copies {listed(copied)}", len(copied))
+    notes.inform("not_copied", f"does not copy {listed(left)}", len(left))
+    return copied
+
+
+def _note_stale_dtype(
+    source: CheckpointSource, copied: Collection[str], cast_to: Collection[str], notes: Notes
+) -> None:
+    """Warns if a copied config states the old dtype, which transformers would load as."""
+    if cast_to and CONFIG_FILE in copied:
+        text = source.folder.read(CONFIG_FILE).decode(errors="replace")
+        stated = set(re.findall(r'"(?:torch_)?dtype"\s*:\s*"(\w+)"', text))
+        if stale := sorted(stated.difference(cast_to)):
+            notes.warn(
+                "config_dtype",
+                f"{CONFIG_FILE} is copied unchanged and still says {listed(stale)}, which "
+                f"transformers would cast back to; set its dtype to {' or '.join(sorted(cast_to))}",
+            )
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    """The arguments of `convert` that decide what is written. Patterns match the source's names."""
+
+    ranks: int | None = None
+    mesh: Mesh | str | None = None
+    layouts: Mapping[str, Layout | str] | None = None
+    select: Patterns = None
+    drop: Patterns = None
+    rename: Mapping[str, str] | None = None
+    cast: Any = None
+    rank_state: Literal["keep", "drop"] | None = None
+    max_file_size: int | str | None = None
+
+
+@dataclass(frozen=True)
+class ConversionPlan:
+    """What a conversion will write."""
+
+    tensors: list[Tensor]
+    """The source's tensors, in the order of those of `file_layout`."""
+    file_layout: FileLayout
+    values: dict[str, str]
+    """The new name of each non-tensor, by its old one."""
+    companions: list[str]
+    ranks: int
+    notes: Notes
+
+
+def choose_format(
+    source: CheckpointSource, requested: Format | None, is_named_safetensors: bool
+) -> Format:
+    """The output's format: the one requested, or else that of its name, or else the source's."""
+    if requested is not None:
+        one_of(requested, _DTYPES)
+        return requested
+    if is_named_safetensors:
+        return "safetensors"
+    if same := next((format for format in _DTYPES if format == source.catalog.format), None):
+        return same
+    raise CheckpointError(
+        f"{source.label} is in the {source.catalog.format} format, which is only read; "
+        f"pass --format {' or '.join(_DTYPES)}"
+    )
+
+
+def plan_conversion(
+    source: CheckpointSource, format: Format, options: ConvertOptions, is_one_file: bool
+) -> ConversionPlan:
+    notes = Notes(source.catalog.notes.templates())
+    mesh = _target_mesh(source, format, options)
+    if is_one_file and mesh.size > 1:
+        raise CheckpointError("one file cannot be split over ranks; name a folder as the output")
+    names = selection.select_names(source.names, options.select, options.drop, source.label)
+    notes.inform(
+        "left_out", "left out {n} {entry|entries}, as asked", len(source.names) - len(names)
+    )
+    names = _apply_rank_state(source, names, mesh.size, options.rank_state, notes)
+    if not names:
+        raise CheckpointError(f"nothing of {source.label} is left to convert; select more")
+    source.stat_files()
+    source.raise_losses(source.losses(names))
+    if not options.select:
+        source.require_whole()
+    entries = list(map(source.entry, names))
+    casts = plan_casts(source, [e for e in entries if isinstance(e, Tensor)], options.cast, notes)
+    tensors = casts.tensors
+    dtypes = casts.dtypes
+    _require_dtypes(tensors, dtypes, format)
+    values = [entry for entry in entries if isinstance(entry, NonTensor)]
+    new_names = selection.rename_all(names, options.rename)
+    paths = {
+        entry.name: selection.renamed_path(entry.path, new_names[entry.name]) for entry in entries
+    }
+
+    balancer = RankBalancer()
+    outputs = []
+    selection.require_used(options.layouts or (), [t.name for t in tensors], source.label)
+    for tensor, dtype in zip(tensors, dtypes, strict=True):
+        owners = balancer.owners(_holders(tensor, mesh, options.layouts or {}), tensor.itemsize)
+        outputs.append(
+            OutputTensor(paths[tensor.name], tensor.shape, dtype, owners, tensor.is_number)
+        )
+    kept = _serialize_values(source, values, paths, format)
+    stem = _file_stem(source)
+    file_layout: FileLayout
+    if format == "dcp":
+        file_layout = DcpLayout(outputs, kept, mesh.size)
+    elif format == "orbax":
+        file_layout = OrbaxLayout(outputs, kept)
+    else:
+        size = DEFAULT_FILE_SIZE if options.max_file_size is None else options.max_file_size
+        # peft reads an adapter from one file only.
+        is_whole = is_one_file or (stem == _ADAPTER and options.max_file_size is None)
+        max_bytes = math.inf if is_whole else parse_bytes(size, CheckpointError)
+        file_layout = SafetensorsLayout(
+            outputs, kept, source.catalog.metadata, mesh.size, max_bytes, stem
+        )
+    is_cut_by_size = format == "safetensors" and mesh.size == 1 and not is_one_file
+    if options.max_file_size is not None and not is_cut_by_size:
+        notes.warn(
+            "max_file_size",
+            "--max-file-size has no effect here, as it only cuts a safetensors folder of one rank; "
+            "--ranks makes a folder's files smaller",
+        )
+    if format != "dcp":
+        notes.inform(
+            "values_in_metadata",
+            "{n} non-tensor {value is|values are} kept in the output's metadata",
+            len(values),
+        )
+    if format == "dcp" and 1 < source.catalog.ranks != mesh.size > 1:
+        notes.inform(
+            "global_batch",
+            f"a checkpoint holds neither the global batch nor the heads; see that {mesh.size:,} "
+            "ranks still divide them",
+        )
+    if dropped := [key for key in source.catalog.metadata if key != "format"]:
+        message = f"does not keep the source's own metadata: {listed(dropped)}"
+        notes.inform("metadata", message, 0 if format == "safetensors" else len(dropped))
+    outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
+    copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
+    if CONFIG_FILE in copied and (config := rewrite_config(source, casts, notes)):
+        copied.remove(CONFIG_FILE)
+        file_layout = LayoutWithFile(file_layout, CONFIG_FILE, config)
+    cast_to = {dtype for old, dtype in zip(tensors, dtypes, strict=True) if dtype != old.dtype}
+    _note_stale_dtype(source, copied, cast_to, notes)
+    renamed = {value.name: new_names[value.name] for value in values}
+    return ConversionPlan(tensors, file_layout, renamed, copied, mesh.size, notes)
+
+
+def _target_mesh(source: CheckpointSource, format: Format, options: ConvertOptions) -> Mesh:
+    meshes = [
+        layout.mesh for layout in (options.layouts or {}).values() if isinstance(layout, Layout)
+    ]
+    if options.mesh is not None:
+        meshes.insert(0, Mesh(options.mesh) if isinstance(options.mesh, str) else options.mesh)
+    if options.ranks is not None and options.ranks < 1:
+        raise CheckpointError(f"{options.ranks} is no number of ranks; give 1 or more")
+    if not meshes:
+        usual = source.catalog.ranks if format == "dcp" else 1
+        return Mesh({"ranks": options.ranks or usual})
+    if len(counts := {mesh.size for mesh in meshes} | {options.ranks or meshes[0].size}) > 1:
+        raise CheckpointError(
+            f"the ranks, mesh and layouts have {listed(sorted(counts))} devices; make them agree"
+        )
+    return meshes[0]
+
+
+def _holders(tensor: Tensor, mesh: Mesh, rules: Mapping[str, Layout | str]) -> dict[Box, list[int]]:
+    """The ranks that hold each box. By default the first axis is split over all, as in FSDP."""
+    rank = len(tensor.shape)
+    rule = first_match(tensor.name, rules)
+    if not rank or (rule is None and is_per_rank(tensor)):
+        return {tensor.box: [0]}
+    try:
+        layout = Layout([mesh.axis_names], mesh) if rule is None else rule
+        layout = Layout(layout, mesh) if isinstance(layout, str) else layout
+        if layout.partial:
+            raise CheckpointError("a checkpoint holds no partial sums; leave `partial` out")
+        # Axes that the layout leaves out stay whole.
+        spec = [*layout.spec, *[()] * (rank - layout.rank)]
+        slices = Layout(spec, layout.mesh, uneven=layout.uneven).slices(tensor.shape)
+    except SteplensError as error:
+        raise CheckpointError(f"cannot lay out {tensor.name!r}: {error}") from None
+    holders = defaultdict(list)
+    for position, box in enumerate(slices):
+        holders[Box.of(box, tensor.shape)].append(position)
+    return holders
+
+
+def _require_dtypes(tensors: Sequence[Tensor], dtypes: Sequence[str], format: Format) -> None:
+    for tensor, dtype in zip(tensors, dtypes, strict=True):
+        if dtype not in _DTYPES[format]:
+            raise CheckpointError(
+                f"{format} has no {dtype}, which {tensor.name!r} would be; "
+                "use --cast, --drop or another --format"
+            )
+
+
+def _serialize_values(
+    source: CheckpointSource,
+    values: Sequence[NonTensor],
+    paths: Mapping[str, KeyPath],
+    format: Format,
+) -> dict[KeyPath, Any]:
+    """The non-tensors by new path, as archives for DCP and as JSON for the other formats."""
+    kept = {}
+    refused = {}
+    for value in values:
+        try:
+            if format != "dcp":
+                kept[paths[value.name]] = encode_value(value.load(as_array))
+            elif value.archive:
+                kept[paths[value.name]] = SpanDecoder(source.folder, value.archive).whole()
+            else:
+                kept[paths[value.name]] = value_archive(value.load(as_array))
+        except UnreadableError as error:
+            refused[value.name] = error
+    if refused:
+        name, cause = next(iter(refused.items()))
+        others = f" (likewise {listed([*refused][1:])})" if len(refused) > 1 else ""
+        raise CheckpointError(
+            f"cannot convert {name!r}, as {cause}{others}; pass --drop with each such name"
+        )
+    return kept

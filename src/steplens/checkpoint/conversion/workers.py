@@ -1,0 +1,215 @@
+"""Copying and checking on a cluster's workers. Only checksums and counts come back.
+
+Every task writes the same bytes however often it runs, so one whose worker dies is just run again.
+"""
+
+import copy
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from steplens.checkpoint import _destination
+from steplens.checkpoint._batches import Batch, Lane
+from steplens.checkpoint._errors import CheckpointError
+from steplens.checkpoint._model import Tensor
+from steplens.checkpoint._reading import TensorReader
+from steplens.checkpoint._storage import ReadMeter, store_errors
+from steplens.checkpoint._writers.file_layout import FileLayout
+from steplens.checkpoint.conversion.copying import (
+    Copier,
+    batch_bytes,
+    piece_checksums,
+    reads_back,
+    reserve,
+    write_at,
+    write_companion,
+)
+from steplens.checkpoint.conversion.journal import CopiedBatch
+from steplens.checkpoint.source import CheckpointSource
+from steplens.core.progress import Progress
+from steplens.core.workers.scheduler import Scheduler
+from steplens.fs import stores
+from steplens.fs.url import Url
+
+_Item = TypeVar("_Item")
+
+# Enough tasks to keep workers level and lose little to a death, and no more.
+_MAX_TASKS = 1024
+_MIN_BATCHES_PER_TASK = 8
+_SHARING_ADVICE = "use URLs, or folders that every worker sees under the same path"
+
+
+class _TaskResult(NamedTuple):
+    copied: list[CopiedBatch]
+    damaged: list[int]
+    bytes: int
+    reads: int
+
+
+@dataclass(frozen=True)
+class _CopyTask:
+    """What all tasks share. It is sent once to each worker."""
+
+    source: CheckpointSource
+    tensors: Sequence[Tensor]
+    file_layout: FileLayout
+    companions: Sequence[str]
+    slab_bytes: int
+
+    def into_folder(self, draft: Path, sync: bool, lanes: Sequence[Lane]) -> _TaskResult:
+        _require_visible(draft)
+        source = self._task_source()
+        with _destination.write_errors(str(draft), "put that right and run the same command"):
+            return _task_result(source, self._copy_lanes(source, draft, sync, lanes))
+
+    def into_store(self, draft: Url, files: Sequence[tuple[str, int, Lane]]) -> _TaskResult:
+        source = self._task_source()
+        lanes = [lane for _, _, lane in files]
+        paths: dict[str, Path] = {}
+        with (
+            _destination.write_errors("the temporary folder", "make room, or set TMPDIR there"),
+            tempfile.TemporaryDirectory(prefix="steplens-") as scratch,
+        ):
+            for name, size, _ in files:
+                paths[name] = Path(scratch, name)
+                reserve(paths[name], size)
+            copied = self._copy_lanes(source, Path(scratch), False, lanes)
+            batches = (batch for lane in lanes for batch in lane)
+            crcs = piece_checksums(self.file_layout.tensors, zip(batches, copied, strict=True))
+            for file, start, data in self.file_layout.patches(crcs):
+                if file in paths:
+                    write_at(paths[file], start, data)
+            for name in paths.keys() & self.companions:
+                write_companion(source, name, paths[name], self.slab_bytes)
+            with store_errors():
+                for name, path in paths.items():
+                    stores.upload(path, draft / name)
+        return _task_result(source, copied)
+
+    def _task_source(self) -> CheckpointSource:
+        if not isinstance(self.source.folder.location, Url):
+            _require_visible(self.source.folder.location)
+        return _with_new_meter(self.source)
+
+    def _copy_lanes(
+        self, source: CheckpointSource, to: Path, sync: bool, lanes: Sequence[Lane]
+    ) -> list[CopiedBatch]:
+        copier = Copier(source, self.tensors, self.file_layout.tensors, to, self.slab_bytes, sync)
+        return [copier.copy(batch) for lane in lanes for batch in lane]
+
+
+@dataclass(frozen=True)
+class _CheckTask:
+    draft: Path | Url
+    targets: Sequence[Tensor]
+    slab_bytes: int
+
+    @cached_property
+    def _written(self) -> CheckpointSource:
+        return CheckpointSource.open(self.draft, checksums=False)
+
+    def __call__(self, batches: Sequence[tuple[Batch, list[int]]]) -> _TaskResult:
+        reader = TensorReader(written := _with_new_meter(self._written), self.slab_bytes)
+        damaged = [b.number for b, crcs in batches if not reads_back(reader, self.targets, b, crcs)]
+        return _task_result(written, [])._replace(damaged=damaged)
+
+
+class WorkerConversion:
+    """Runs the copying and the checking of one conversion as tasks of a scheduler."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        source: CheckpointSource,
+        tensors: Sequence[Tensor],
+        file_layout: FileLayout,
+        companions: Sequence[str],
+        slab_bytes: int,
+    ) -> None:
+        self._scheduler = scheduler
+        self._meter = source.folder.meter
+        # The entries that are wanted travel as `tensors`, and a value holds a way to load itself.
+        stripped = copy.copy(source)
+        stripped.catalog = replace(source.catalog, entries={})
+        self._copying = _CopyTask(stripped, tensors, file_layout, companions, slab_bytes)
+
+    def copy_lanes(self, draft: Path, sync: bool, lanes: Sequence[Lane]) -> Iterator[CopiedBatch]:
+        work = partial(self._copying.into_folder, draft, sync)
+        for done in self._run(work, lanes, len, self._meter):
+            yield from done.copied
+
+    def copy_files(
+        self, draft: Url, files: Sequence[tuple[str, int, Lane]]
+    ) -> Iterator[CopiedBatch]:
+        """Has workers make and upload whole files, each given by its name, size and batches."""
+        work = partial(self._copying.into_store, draft)
+        for done in self._run(work, files, lambda file: max(1, len(file[2])), self._meter):
+            yield from done.copied
+
+    def check(
+        self,
+        draft: Path | Url,
+        batches: Sequence[Batch],
+        copied: Mapping[int, CopiedBatch],
+        progress: Progress,
+    ) -> tuple[list[int], int]:
+        """The batches that do not read back as they were written, and the bytes read."""
+        targets = self._copying.file_layout.tensors
+        meter = ReadMeter()
+        damaged = []
+        work = _CheckTask(draft, targets, self._copying.slab_bytes)
+        items = [(batch, copied[batch.number].crcs) for batch in batches]
+        total = sum(batch_bytes(targets, batch) for batch in batches)
+        reported = 0
+        for done in self._run(work, items, lambda _: 1, meter):
+            damaged += done.damaged
+            progress.advance(min(meter.bytes, total) - reported)
+            reported = min(meter.bytes, total)
+        return sorted(damaged), meter.bytes
+
+    def _run(
+        self,
+        work: Callable[[Sequence[_Item]], _TaskResult],
+        items: Sequence[_Item],
+        batches_in: Callable[[_Item], int],
+        meter: ReadMeter,
+    ) -> Iterator[_TaskResult]:
+        tasks = _group_into_tasks(items, list(map(batches_in, items)))
+        keys = [f"part {number + 1} of the conversion" for number in range(len(tasks))]
+        for _, done in self._scheduler.results(work, tasks, keys):
+            meter.add(done.reads, done.bytes)
+            yield done
+
+
+def _group_into_tasks(items: Sequence[_Item], batches: Sequence[int]) -> list[list[_Item]]:
+    enough = max(_MIN_BATCHES_PER_TASK, sum(batches) / _MAX_TASKS)
+    tasks: list[list[_Item]] = []
+    filled = enough
+    for item, count in zip(items, batches, strict=True):
+        if filled >= enough:
+            tasks.append([])
+            filled = 0
+        tasks[-1].append(item)
+        filled += count
+    return tasks
+
+
+def _with_new_meter(source: CheckpointSource) -> CheckpointSource:
+    """The same source with a meter of its own, as a worker's threads share the one it was sent."""
+    clone = copy.copy(source)
+    clone.folder = copy.copy(source.folder)
+    clone.folder.meter = ReadMeter()
+    return clone
+
+
+def _task_result(source: CheckpointSource, copied: list[CopiedBatch]) -> _TaskResult:
+    return _TaskResult(copied, [], source.folder.meter.bytes, source.folder.meter.reads)
+
+
+def _require_visible(folder: Path) -> None:
+    if not os.access(folder, os.X_OK):
+        raise CheckpointError(f"{folder} is not there, or is closed to it; {_SHARING_ADVICE}")

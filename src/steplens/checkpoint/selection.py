@@ -1,0 +1,89 @@
+"""Choosing and renaming entries by pattern."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from steplens.checkpoint._errors import CheckpointError, unknown_name_error
+from steplens.checkpoint._model import KeyPath, dotted_name
+
+_Choice = TypeVar("_Choice")
+# A group as Perl, JavaScript and editors write it, or sed's `\0`. Other escapes are stepped over.
+_GROUP = re.compile(r"\$(?P<number>\d+)|\$[{<](?P<name>\w+)[}>]|(?P<all>\$&|\\0)|\$\$|\\.")
+Patterns = str | Iterable[str] | None
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob matches. A literal name also matches itself, and all that is under it."""
+    return name == pattern or name.startswith(f"{pattern}.") or fnmatchcase(name, pattern)
+
+
+def as_list(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+def require_used(patterns: Iterable[str], names: Sequence[str], where: str) -> None:
+    """Raises for a pattern that matches no name, as that is a typo."""
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            raise unknown_name_error(pattern, where, names)
+
+
+def select_names(names: Sequence[str], select: Patterns, drop: Patterns, where: str) -> list[str]:
+    wanted = as_list(select)
+    unwanted = as_list(drop)
+    require_used([*wanted, *unwanted], names, where)
+    return [
+        name
+        for name in names
+        if (not wanted or any(matches(name, pattern) for pattern in wanted))
+        and not any(matches(name, pattern) for pattern in unwanted)
+    ]
+
+
+def first_match(name: str, rules: Mapping[str, _Choice]) -> _Choice | None:
+    return next((choice for pattern, choice in rules.items() if matches(name, pattern)), None)
+
+
+def rename_all(names: Sequence[str], rules: Mapping[str, str] | None) -> dict[str, str]:
+    """Each old name's new one, after every regular expression in turn."""
+    new = {name: name for name in names}
+    for pattern, replacement in (rules or {}).items():
+        template = _GROUP.sub(_python_group, replacement)
+        try:
+            if not any(re.search(pattern, name) for name in new.values()):
+                raise CheckpointError(f"the renaming {pattern!r} matches no name; correct it")
+            new = {old: re.sub(pattern, template, name) for old, name in new.items()}
+        except (re.error, IndexError) as error:
+            raise CheckpointError(
+                f"{pattern}={replacement} is no renaming ({error}); write it as REGEX=TEXT"
+            ) from None
+    taken: dict[str, str] = {}
+    for old, name in new.items():
+        if old and not name:
+            raise CheckpointError(f"{old!r} would be left with no name; correct the renaming")
+        if taken.setdefault(name, old) != old:
+            raise CheckpointError(
+                f"{taken[name]!r} and {old!r} would both be called {name!r}; correct the renaming"
+            )
+    return new
+
+
+def _python_group(found: re.Match[str]) -> str:
+    if found["all"]:
+        return r"\g<0>"
+    if group := found["number"] or found["name"]:
+        return rf"\g<{group}>"
+    return "$" if found[0] == "$$" else found[0]
+
+
+def renamed_path(path: KeyPath, name: str) -> KeyPath:
+    """The path in the nested state of an entry that has been given a new name."""
+    if name == dotted_name(path):
+        return path
+    if len(path) > 1 and not any("." in str(key) for key in path):
+        indexes: dict[str, str | int] = {str(key): key for key in path}
+        return tuple(indexes.get(key, key) for key in name.split("."))
+    kept = max(n for n in range(len(path)) if not n or name.startswith(f"{dotted_name(path[:n])}."))
+    return (*path[:kept], name[len(dotted_name(path[:kept])) + bool(kept) :])
