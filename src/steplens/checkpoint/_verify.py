@@ -1,3 +1,3 @@
-from steplens.checkpoint.verification import run_verification as run  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from steplens.checkpoint.verification import Problem as Problem  # FORWARD  # noqa  # fmt: skip  # isort: skip
-__all__ = ["run", "Problem"]  # FORWARD  # noqa
+from steplens.checkpoint.verification import run_verification as run  # FORWARD  # noqa: RUF100, F401, E501, I001  # fmt: skip  # isort: skip
+from steplens.checkpoint.verification import Problem as Problem  # FORWARD  # noqa: RUF100, F401, E501, I001  # fmt: skip  # isort: skip
+__all__ = ["run", "Problem"]  # FORWARD  # noqa: RUF100, RUF022

@@ -34,7 +34,7 @@ from steplens.core.units import plural
 class Problem:
     name: str
     kind: str
-    """`missing`, `intersect`, `copies_disagree`, `damaged`, `checksum`, `nan` or `inf`.
+    """`missing`, `overlap`, `copies_disagree`, `damaged`, `checksum`, `nan` or `inf`.
 
     Among `Verification.unchecked`, `unreadable` for an entry and `not_read` for a file.
     """
