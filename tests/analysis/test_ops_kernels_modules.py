@@ -1,7 +1,7 @@
 import pytest
 
 from steplens import SteplensWarning
-from steplens.analysis.kernel_names import family, uses_tensor_cores
+from steplens.taxonomy.kernels import kernel_family, uses_tensor_cores
 from tests.traces import US, by_name, copy, flow, frame, kernel, launch, op, training, write
 
 
@@ -113,7 +113,7 @@ def test_kernel_rows(open_events):
     ],
 )
 def test_what_names_say(name, kind, tensor_cores):
-    assert (family(name), uses_tensor_cores(name, kind)) == (kind, tensor_cores)
+    assert (kernel_family(name), uses_tensor_cores(name, kind)) == (kind, tensor_cores)
 
 
 def test_modules(open_events):

@@ -5,7 +5,7 @@ import numpy as np
 from steplens.core.arrays import Flags, Ints, follow
 from steplens.core.intervals import Intervals
 from steplens.store.schema import HOST_SPANS, Events, Kind, among
-from steplens.taxonomy import waiting
+from steplens.taxonomy.tags import Tag
 
 # A thread that a collective has woken goes on within this share of the time that it waited.
 _MAX_WAKING_SHARE = 0.5
@@ -19,20 +19,19 @@ def blocked_time(events: Events) -> dict[int, Intervals]:
     or if the stretch ends about when one does. That is all that shows of a wait from Python, as
     in an autograd function or a hook of FSDP's.
     """
-    collectives = events.of_kind(Kind.HOST_COLLECTIVE)
-    collectives = collectives[events.name.take(collectives).where(waiting.BACKEND_COLLECTIVE.match)]
+    collectives = events.with_tag(events.of_kind(Kind.HOST_COLLECTIVE), Tag.CPU_COLLECTIVE)
     if not len(collectives):
         return {}
     collective_start, collective_end = events.spans(collectives)
     running = Intervals.covering(collective_start, collective_end)
 
     owner, start, end = _own_time(events, _may_wait(events))
-    names = events.name.take(owner)
-    is_wait = names.where(waiting.WAIT_OP.match) | (events.kind[owner] == Kind.HOST_COLLECTIVE)
+    is_wait = events.has_tag(owner, Tag.COLLECTIVE_WAIT)
+    is_wait |= events.kind[owner] == Kind.HOST_COLLECTIVE
     waited = running.length_within(start, end)
     begins = np.sort(collective_start)
     has_begun_one = np.searchsorted(begins, end) > np.searchsorted(begins, start)
-    is_blocked = names.where(waiting.COLLECTIVE_OP.match) & has_begun_one
+    is_blocked = events.has_tag(owner, Tag.COLLECTIVE_OP) & has_begun_one
     is_blocked |= _distance(end, np.sort(collective_end)) <= _MAX_WAKING_SHARE * waited
     is_blocked &= 2 * waited > end - start
 
@@ -50,10 +49,10 @@ def blocked_time(events: Events) -> dict[int, Intervals]:
 def _may_wait(events: Events) -> Flags:
     """The spans within ops that are not known to compute in their own time."""
     found = among(events.kind, Kind.OP, Kind.ANNOTATION)
-    found &= ~events.name.where(waiting.COMPUTING_OP.match)
+    found[events.with_tag(np.flatnonzero(found), Tag.COMPUTING_OP)] = False
     rows = np.flatnonzero(found)
-    names = events.name.take(rows)
-    is_kernel = names.where(waiting.LIBRARY_OP.match) & ~names.where(waiting.COLLECTIVE_OP.match)
+    # A library's op with nothing inside it is a native kernel.
+    is_kernel = events.has_tag(rows, Tag.LIBRARY_OP) & ~events.has_tag(rows, Tag.COLLECTIVE_OP)
     kernels = rows[is_kernel]
     found[kernels] = np.isin(kernels, events.parent[among(events.kind, *HOST_SPANS)])
     # A send or receive runs on its caller's thread.

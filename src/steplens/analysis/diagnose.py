@@ -20,7 +20,13 @@ from steplens.analysis.diagnoses import (
     stalls,
     syncs,
 )
-from steplens.analysis.diagnoses.rule import Rule, Subject, Suspicion
+from steplens.analysis.diagnoses.rule import (
+    IDLE_TIME_RULES,
+    Candidate,
+    Rule,
+    RuleContext,
+)
+from steplens.analysis.diagnoses.rule import RULES as RULES
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.stragglers import Comparison
 from steplens.analysis.findings import Evidence, Finding, Review, most_telling
@@ -29,50 +35,19 @@ from steplens.analysis.profiler_options import way_to
 from steplens.analysis.replay.scene import Changes, Scene
 from steplens.analysis.sampling import QUICK, THOROUGH, Budget, Sample
 from steplens.analysis.selection import TYPICAL_WITHIN, typical_ns
-from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.core.notes import Notes
 from steplens.core.units import format_share, format_time
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.dataset import Dataset
 from steplens.store.schema import FRAMES, Kind
+from steplens.taxonomy.stacks import source_line
+from steplens.taxonomy.tags import Tag
 
-# A lost kernel, or a wrong clock, would make these see a gap that was not there.
-_ON_GAPS: tuple[Rule, ...] = (
-    ranks.straggler,
-    ranks.uneven_work,
-    stalls.loader_stall,
-    stalls.gc_pause,
-    stalls.host_pause,
-    stalls.checkpoint_or_logging_stall,
-    syncs.scalar_read,
-    syncs.hidden_sync,
-    launching.host_bound_launches,
-    launching.graph_breaks,
-    communication.exposed_communication,
-    pipeline.pipeline_bubble,
-)
-RULES: tuple[Rule, ...] = (
-    capture.unreliable_capture,
-    *_ON_GAPS,
-    ranks.slow_gpu,
-    pipeline.heavy_stage,
-    syncs.pageable_copy,
-    launching.unfused_optimizer,
-    launching.full_launch_queue,
-    first_use.recompilation,
-    first_use.autotuning_lazy_loading,
-    communication.tiny_collectives,
-    communication.sync_on_every_microbatch,
-    communication.slow_link,
-    matmuls.fp32_matmuls,
-    matmuls.unaligned_gemm,
-    matmuls.unfused_attention,
-    kernels.underfilled_gpu,
-    kernels.elementwise_and_layout_churn,
-    kernels.excess_recomputation,
-    kernels.dominant_op,
-    allocator.allocator_retries,
+# Importing a module registers its rules. Findings that are worth the same come in this order.
+_TOPICS = (
+    *(capture, ranks, stalls, syncs, launching, first_use),
+    *(communication, pipeline, matmuls, kernels, allocator),
 )
 _WORTH_TELLING = 0.02
 # A rank is among those affected if it has this share of what the worst one has.
@@ -87,7 +62,7 @@ class _Case:
     """One rule in one scene."""
 
     gain_ns: float
-    seen: list[tuple[Subject, Suspicion]]
+    seen: list[tuple[RuleContext, Candidate]]
     """The worst rank first."""
     stall_ns: float = 0
     """The part of the gain that only makes long steps as short as a typical one."""
@@ -112,10 +87,12 @@ def review(comparison: Comparison, budget: Budget) -> Review:
     step_ns = typical_ns(job.leading_steps) or 0
     for scene in sample.scenes:
         found = Notes()
-        subjects = [Subject(member, scene, sample.comparison, found) for member in scene.members]
+        subjects = [
+            RuleContext(member, scene, sample.comparison, found) for member in scene.members
+        ]
         is_doubtful = any(map(capture.falsifies_gaps, subjects))
-        for rule in RULES:
-            if not (is_doubtful and rule in _ON_GAPS) and (
+        for rule in sorted(RULES, key=_rule_order):
+            if not (is_doubtful and rule in IDLE_TIME_RULES) and (
                 case := _case(rule, scene, subjects, whole, step_ns)
             ):
                 cases[rule.__name__].append(case)
@@ -131,8 +108,15 @@ def review(comparison: Comparison, budget: Budget) -> Review:
     return Review(tuple(findings), step_ns if sample.scenes else None, notes)
 
 
+def _rule_order(rule: Rule) -> tuple[bool, bool, int]:
+    """The check of the capture, then the rules on idle time, then the rest, each by topic."""
+    topics = [*(topic.__name__ for topic in _TOPICS), rule.__module__]
+    topic = topics.index(rule.__module__)
+    return topic > 0, rule not in IDLE_TIME_RULES, topic
+
+
 def _case(
-    rule: Rule, scene: Scene, subjects: list[Subject], whole: float, step_ns: int
+    rule: Rule, scene: Scene, subjects: list[RuleContext], whole: float, step_ns: int
 ) -> _Case | None:
     seen = [(subject, suspicion) for subject in subjects if (suspicion := rule(subject))]
     if not seen:
@@ -222,7 +206,7 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
     events, args = excerpt.events, excerpt.tables.args
     notes.extend(job.notes().templates())
     if not (is_pytorch := job.dataset.parts[0].info.format == "pytorch"):
-        if not any(name.startswith("aten::") for name in events.name.values):
+        if not events.has_tag(np.arange(len(events)), Tag.ATEN_OP).any():
             notes.inform(
                 "other_framework", "diagnoses that go by PyTorch's op names do not apply here"
             )

@@ -7,8 +7,6 @@ import polars as pl
 
 from steplens.analysis.batches import in_batches
 from steplens.analysis.grouping import summed, totals_by
-from steplens.analysis.kernel_kinds import kernel_families
-from steplens.analysis.kernel_names import uses_tensor_cores
 from steplens.analysis.profiler_options import way_to
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
@@ -19,13 +17,14 @@ from steplens.core.numbers import NumberSet
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import DEVICE_WORK, KERNELS, KIND_NAMES, Kind
+from steplens.taxonomy.kernels import may_use_tensor_cores
 from steplens.taxonomy.platforms import device_noun
 
 _KEYS = {"name": ["name"], "op": ["name", "op"]}
 _TOTALS = [
     pl.col("calls", "graph_calls", "total_ns", "occupied_ns", "rated_ns").sum(),
     pl.col("min_ns").min(),
-    pl.col("max_ns", "on_gpu").max(),
+    pl.col("max_ns", "on_gpu", "tensor_cores").max(),
 ]
 
 
@@ -37,15 +36,12 @@ def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
     # XLA numbers instructions per program, so one name may stand for kernels of several kinds.
     rows = per_op.group_by(*keys, "kind").agg(*_TOTALS, *([main_op] if by == "name" else []))
     has_gpu = bool(rows["on_gpu"].max())
-    tensor_cores = [
-        uses_tensor_cores(name, kind) if on_gpu else None
-        for name, kind, on_gpu in rows.select("name", "kind", "on_gpu").iter_rows()
-    ]
+    is_known = (pl.col("on_gpu") > 0) & (pl.col("tensor_cores") >= 0)
     rows = rows.select(
         *("name", "kind", "calls", "total_ns"),
         (pl.col("total_ns") / pl.col("calls")).round().cast(pl.Int64).alias("mean_ns"),
         *("min_ns", "max_ns"),
-        pl.Series("tensor_cores", tensor_cores, pl.Boolean),
+        pl.when(is_known).then(pl.col("tensor_cores") > 0),
         (pl.col("occupied_ns") / pl.col("rated_ns")).round(4).fill_nan(None).alias("occupancy"),
         *("op", "graph_calls"),
     )
@@ -61,17 +57,15 @@ def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFra
     duration = events.duration_ns[rows]
     occupancy = follow(tables.args.occupancy, events.args[rows], np.nan)
     is_compute = events.kind[rows] == Kind.KERNEL
-    families = kernel_families(tables, rows[is_compute])
+    families = tables.kernel_families(rows[is_compute])
     kind = events.kind[rows].astype(np.int32)
     kind[is_compute] = families.codes + len(KIND_NAMES)
-    keys = {
-        "name": events.name.take(rows),
-        "kind": Text(kind, [*KIND_NAMES, *families.values]),
-        "op": tables.op_names(rows),
-    }
+    kinds = Text(kind, [*KIND_NAMES, *families.values])
+    keys = {"name": events.name.take(rows), "kind": kinds, "op": tables.op_names(rows)}
     values = {
         "calls": np.ones(len(rows), np.int64),
         "on_gpu": np.full(len(rows), device_noun(tables.devices.name[0]) == "GPU", np.int8),
+        "tensor_cores": events.names_of(rows).tensor_cores * kinds.where(may_use_tensor_cores),
         "graph_calls": events.is_replayed(rows).astype(np.int64),
         **dict.fromkeys(("total_ns", "min_ns", "max_ns"), duration),
         "occupied_ns": np.nan_to_num(occupancy) * duration,

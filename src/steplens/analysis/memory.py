@@ -1,6 +1,5 @@
 """Memory over time, and what was alive at its peak, from a trace's allocation events."""
 
-import re
 from collections.abc import Iterable
 from functools import partial
 from itertools import pairwise
@@ -21,11 +20,10 @@ from steplens.core.trees import outermost
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, Allocations, Kind, Phase, among
+from steplens.taxonomy.stacks import creates_weights
 
 CURVE_POINTS = 60
 EARLIER = "before_capture"
-# How a model's own tensors are made: by a constructor, or on being moved or loaded.
-_MAKES_WEIGHTS = re.compile(r"nn.modules.\w+\.py\(\d+\): (_apply|__init__|_load_from_state_dict)")
 _HOLDER = pl.Struct(
     {"role": pl.String, "op": pl.String, "stack": pl.String, "blocks": pl.Int64, "bytes": pl.Int64}
 )
@@ -202,7 +200,7 @@ def _role(phase: Phase, outlives_backward: bool, outlives_step: bool, stack: str
         return "gradient"
     if phase == Phase.OPTIMIZER and outlives_step:
         return "optimizer_state"
-    if outlives_step and _MAKES_WEIGHTS.search(stack or ""):
+    if outlives_step and creates_weights(stack or ""):
         return "weights"
     return {Phase.FORWARD: "activation", Phase.INPUT: "input", Phase.OTHER: "other"}.get(
         phase, "temporary"

@@ -21,6 +21,7 @@ from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.store.nesting import enclosing
 from steplens.store.schema import BACKWARD_LINK, DEVICE_WORK, Events, Kind, Phase, among
+from steplens.taxonomy.stacks import module_name
 
 SEPARATOR = "/"
 _BACKWARD = ("backward_host_ns", "backward_device_ns")
@@ -98,7 +99,7 @@ def _of_capture(steps: NumberSet | None, part: Part) -> pl.DataFrame:
         "backward_host_ns": if_known(backward[0], has_backward),
         "backward_device_ns": if_known(backward[1], has_device and has_backward),
     }
-    names = [name.split(": ", 1)[-1] for name in events.name.values]
+    names = list(map(module_name, events.name.values))
     chosen = np.flatnonzero(in_steps(events.step[tree.rows], steps))
     return totals_by(
         {"name": paths(Text(events.name.codes[tree.rows], names), tree.parent, chosen, SEPARATOR)},

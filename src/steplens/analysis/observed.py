@@ -16,10 +16,10 @@ from steplens.analysis.findings import (
     most_telling,
 )
 from steplens.analysis.platforms import Platform
-from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.store.capture import FLIGHT_RECORD
 from steplens.store.dataset import Dataset, Part
+from steplens.taxonomy.stacks import source_line
 
 KINDS = (HUNG_COLLECTIVE, "out_of_memory", "fragmentation", "leak")
 

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from steplens.analysis.kernel_kinds import kernel_families
-from steplens.analysis.kernel_names import rounds_to_tf32
 from steplens.analysis.profiler_options import way_to
 from steplens.analysis.result import Result
 from steplens.analysis.selection import counted, counted_alone, steps_on
@@ -127,11 +125,11 @@ def _op_rows(
     events = tables.events
     calls, call = np.unique(owner, return_inverse=True)
     in_tf32 = np.zeros(len(calls), np.int8)
-    in_tf32[call[events.name.take(work).where(rounds_to_tf32)]] = 1
+    in_tf32[call[events.names_of(work).rounds_to_tf32]] = 1
     case, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)
     rows = []
     totals = zip(examples, np.bincount(case), sums(case[call], time, len(examples)), strict=True)
-    families = kernel_families(tables, calls[examples]).tolist()
+    families = tables.kernel_families(calls[examples]).tolist()
     for (example, count, total), family in zip(totals, families, strict=True):
         op = calls[example]
         cost = cost_at(tables, op)

@@ -1,14 +1,16 @@
 """A capture: one profiling window of one rank."""
 
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Self, get_type_hints
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints
+from steplens.core.arrays import Flags, Ints, group_ids
 from steplens.core.notes import Note
 from steplens.store import schema
 from steplens.store.columns import TIME, Table, Text
+from steplens.store.names import classify
 
 # These hold a state, not a timeline.
 MEMORY_SNAPSHOT, FLIGHT_RECORD = "memory-snapshot", "flight-recorder"
@@ -99,6 +101,33 @@ class Tables:
     allocations: schema.Allocations
     allocator_states: schema.AllocatorStates
 
+    def __post_init__(self) -> None:
+        names = self.events.name
+        if not isinstance(names, schema.IndexedNames):
+            index = schema.NameIndex(partial(classify, self.events, self.args))
+            indexed = schema.IndexedNames(names.codes, names.values, index)
+            object.__setattr__(self, "events", replace(self.events, name=indexed))
+
+    def name_tables(self) -> dict[str, Table]:
+        """The tables that follow from the others. They are cached, but no saved run has them."""
+        return dict(zip(NAME_TABLE_TYPES, self.events.name_index.tables, strict=True))
+
+    def kernel_families(self, kernels: Ints) -> Text:
+        """The family of each compute kernel: by the compiler's category, or else by its name."""
+        index = self.events.name_index
+        names = self.events.name.take(kernels)
+        families = index.tables[0].family.take(names.codes)
+        if not index.compiled_families:
+            return families.pruned()
+        args = self.events.args[kernels]
+        ops = self.args.op.take(args)
+        categories = self.args.hlo_categories(args)
+        group, first_rows = group_ids(names.codes, ops.codes, categories.codes)
+        return Text.of(
+            index.compiled_families.get((names[row], ops[row], categories[row]), families[row])
+            for row in first_rows.tolist()
+        ).take(group)
+
     def op_names(self, work: Ints) -> Text:
         """The op behind each piece of device work: as stated, unless a host op launched it."""
         events = self.events
@@ -127,6 +156,11 @@ class Tables:
 
 
 TABLE_TYPES: dict[str, type[Table]] = get_type_hints(Tables)
+NAME_TABLE_TYPES: dict[str, type[Table]] = {
+    "names": schema.Names,
+    "compiled_kernels": schema.CompiledKernels,
+}
+ALL_TABLE_TYPES = TABLE_TYPES | NAME_TABLE_TYPES
 
 
 @dataclass(frozen=True)

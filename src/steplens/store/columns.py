@@ -51,22 +51,31 @@ class Text:
         results[used] = [convert(self.values[code]) for code in used.tolist()]
         return gather(results, self.codes)
 
-    def relabelled(self, convert: Callable[[str], str | None]) -> Self:
+    def relabelled(self, convert: Callable[[str], str | None]) -> "Text":
         """`map`, for results that are text too."""
         used = self.used()
-        labels = self.of(convert(self.values[code]) for code in used.tolist())
+        labels = Text.of(convert(self.values[code]) for code in used.tolist())
         return labels.take(follow(renumbering(used, len(self.values)), self.codes))
 
     def where(self, test: Callable[[str], object]) -> Flags:
         return self.map(lambda value: bool(test(value)), bool, False)
 
+    def is_in(self, *values: str | None) -> Flags:
+        return self.where(values.__contains__)
+
+    def pruned(self) -> Self:
+        """The same rows, without unused or repeated values."""
+        return self._with_values(list(dict.fromkeys(self.values[c] for c in self.used().tolist())))
+
     def compacted(self) -> Self:
-        """Without unused or repeated values, and sorted, so that equal columns look alike."""
-        values = sorted({self.values[code] for code in self.used().tolist()})
+        """`pruned`, with the values sorted, so that equal columns look alike."""
+        return self._with_values(sorted({self.values[code] for code in self.used().tolist()}))
+
+    def _with_values(self, values: list[str]) -> Self:
         position = {value: code for code, value in enumerate(values)}
-        new_codes = np.array(
-            [*(position.get(value, NONE) for value in self.values), NONE], np.int32
-        )
+        used = self.used()
+        new_codes = np.full(len(self.values) + 1, NONE, np.int32)
+        new_codes[used] = [position[self.values[code]] for code in used.tolist()]
         return replace(self, codes=gather(new_codes, self.codes), values=values)
 
 

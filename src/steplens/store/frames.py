@@ -8,13 +8,13 @@ import polars as pl
 from numpy.typing import NDArray
 
 from steplens.core.errors import SteplensError
-from steplens.store.capture import TABLE_TYPES
+from steplens.store.capture import ALL_TABLE_TYPES, TABLE_TYPES
 from steplens.store.columns import TEXT, Table, Text, Type
 from steplens.store.dataset import Dataset, Part
 
 # Tables whose rows others refer to, by `id` within one rank and capture.
 _WITH_ID = {t.refers_to for table in TABLE_TYPES.values() for t in table.types().values()}
-TABLE_NAMES = ("captures", *TABLE_TYPES, "notes")
+TABLE_NAMES = ("captures", *ALL_TABLE_TYPES, "notes")
 
 
 def text_series(text: Text) -> pl.Series:
@@ -77,8 +77,8 @@ def _codes(series: pl.Series, values: list[str]) -> NDArray[np.int32]:
 
 
 def empty_frame(name: str, dataset: Dataset) -> pl.DataFrame:
-    if name in TABLE_TYPES:
-        return to_frame(name, TABLE_TYPES[name].of(), 0, 0)
+    if name in ALL_TABLE_TYPES:
+        return to_frame(name, ALL_TABLE_TYPES[name].of(), 0, 0)
     return whole_table(name, dataset).clear()
 
 
@@ -86,7 +86,9 @@ def whole_table(name: str, dataset: Dataset) -> pl.DataFrame:
     """One table of all the captures."""
 
     def of_part(part: Part) -> pl.DataFrame:
-        return to_frame(name, getattr(part.load(), name), part.rank, part.capture)
+        tables = part.load()
+        table = getattr(tables, name) if name in TABLE_TYPES else tables.name_tables()[name]
+        return to_frame(name, table, part.rank, part.capture)
 
     if name == "captures":
         return _captures(dataset)
@@ -94,7 +96,7 @@ def whole_table(name: str, dataset: Dataset) -> pl.DataFrame:
         rows = [(n.kind, n.level, n.count, n.message) for n in dataset.notes().worded()]
         schema = {"kind": pl.String, "level": pl.String, "count": pl.Int64, "message": pl.String}
         return pl.DataFrame(rows, schema, orient="row")
-    if name not in TABLE_TYPES:
+    if name not in ALL_TABLE_TYPES:
         raise SteplensError(f"there is no table {name!r}; choose from {', '.join(TABLE_NAMES)}")
     return pl.concat(dataset.with_helpers().map(of_part))
 

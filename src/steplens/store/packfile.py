@@ -10,6 +10,8 @@ import mmap
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,8 +20,9 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from steplens.core.notes import Note
-from steplens.store.capture import TABLE_TYPES, Capture, CaptureInfo, Tables
-from steplens.store.columns import TEXT, Text
+from steplens.store.capture import ALL_TABLE_TYPES, Capture, CaptureInfo, Tables
+from steplens.store.columns import TEXT, Table, Text
+from steplens.store.schema import IndexedNames, NameIndex, Names
 
 _TRAILER = struct.Struct("<QI")
 _ALIGNMENT = 64
@@ -60,20 +63,28 @@ def write(file: IO[bytes], contents: Iterable[Capture | Note]) -> Index:
 
 
 def _write_capture(file: IO[bytes], capture: Capture) -> Packed:
-    start, checksum, blobs = file.tell(), 0, []
-    for table in capture.tables.by_name().values():
-        for name, type_ in table.types().items():
-            values = getattr(table, name)
-            array = np.ascontiguousarray(values.codes if type_ is TEXT else values, type_.dtype)
-            pieces = [array.view(np.uint8).data]
-            if type_ is TEXT:
-                pieces.append(memoryview(msgspec.msgpack.encode(values.values)))
-            for piece in pieces:
-                blobs.append((file.tell(), len(piece)))
-                for data in (piece, bytes(-len(piece) % _ALIGNMENT)):
-                    file.write(data)
-                    checksum = crc32(data, checksum)
+    start = file.tell()
+    checksum = 0
+    blobs = []
+    for table in (capture.tables.by_name() | capture.tables.name_tables()).values():
+        for piece in _encode_columns(table):
+            blobs.append((file.tell(), len(piece)))
+            for data in (piece, bytes(-len(piece) % _ALIGNMENT)):
+                file.write(data)
+                checksum = crc32(data, checksum)
     return Packed(capture.info, start, file.tell(), checksum, blobs)
+
+
+def _encode_columns(table: Table) -> Iterator[memoryview]:
+    """Each column's array, and after that of a text column its distinct values."""
+    for name, type_ in table.types().items():
+        values = getattr(table, name)
+        array = np.ascontiguousarray(values.codes if type_ is TEXT else values, type_.dtype)
+        yield array.view(np.uint8).data
+        if type_ is TEXT:
+            # These are the values of `events.name`, which can be large.
+            is_shared = isinstance(table, Names) and name == "name"
+            yield memoryview(msgspec.msgpack.encode([] if is_shared else values.values))
 
 
 def read_index(path: Path) -> Index:
@@ -95,13 +106,18 @@ def read_tables(path: Path, packed: Packed) -> Tables:
         raise DamagedError
     blobs = (view[start : start + size] for start, size in packed.blobs)
     tables: dict[str, Any] = {}
-    for table, table_type in TABLE_TYPES.items():
+    for table, table_type in ALL_TABLE_TYPES.items():
         columns: dict[str, Any] = {}
         for name, type_ in table_type.types().items():
             columns[name] = np.frombuffer(next(blobs), type_.dtype)
             if type_ is TEXT:
                 columns[name] = Text(columns[name], msgspec.msgpack.decode(next(blobs)))
         tables[table] = table_type(**columns)
+    text = tables["events"].name
+    names = tables.pop("names")
+    names = replace(names, name=Text(names.name.codes, text.values))
+    index = NameIndex(partial(tuple, (names, tables.pop("compiled_kernels"))))
+    tables["events"] = replace(tables["events"], name=IndexedNames(text.codes, text.values, index))
     return Tables(**tables)
 
 

@@ -1,11 +1,15 @@
 """The tables of one capture. Every reader fills these, and every analysis reads only these."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Floats, Ints
+from steplens.core.arrays import NONE, Flags, Floats, Ints, follow
+from steplens.store.args import decode_args
 from steplens.store.columns import (
     DURATION,
     FLAG,
@@ -20,6 +24,7 @@ from steplens.store.columns import (
     column,
     reference,
 )
+from steplens.taxonomy.tags import Tag, tag_pattern
 
 HOST = "cpu"
 
@@ -127,6 +132,71 @@ class Tracks(Table):
 
 
 @dataclass(frozen=True)
+class Names(Table):
+    """What each distinct event name means. All but `tags` describe device work only."""
+
+    name: Text = column(TEXT, "A name in `events`")
+    tags: Text = column(TEXT, "Such as `stream_sync` or `matmul`, split by spaces; null if none")
+    short_name: Text = column(TEXT, "Without namespaces, template arguments and parameters")
+    family: Text = column(TEXT, "Such as `matmul`, unless `compiled_kernels` has the kernel")
+    tensor_cores: Ints = column(ORDINAL, "If it multiplies matrices: 1 on tensor cores, else 0")
+    takes_fp32: Flags = column(FLAG, "The name says that the inputs are fp32")
+    rounds_to_tf32: Flags = column(FLAG, "It would round fp32 inputs to TF32")
+    stays_in_fp32: Flags = column(FLAG, "It would multiply fp32 inputs in full precision")
+
+
+@dataclass(frozen=True)
+class CompiledKernels(Table):
+    """The families of the kernels whose category XLA states."""
+
+    name: Text = column(TEXT, "A name in `events`")
+    op: Text = column(TEXT, "The `op` in `args`")
+    category: Text = column(TEXT, "The argument `hlo_category`")
+    family: Text = column(TEXT, "Such as `matmul`")
+
+
+@dataclass(eq=False)
+class NameIndex:
+    """The two tables about a capture's names, which are loaded on first use."""
+
+    load: Callable[[], tuple[Names, CompiledKernels]]
+    _tagged: dict[tuple[Tag, ...], Flags] = field(default_factory=dict)
+
+    @cached_property
+    def tables(self) -> tuple[Names, CompiledKernels]:
+        return self.load()
+
+    @cached_property
+    def compiled_families(self) -> dict[tuple[str | None, ...], str | None]:
+        """The family for each name, op and category."""
+        columns = (text.tolist() for text in self.tables[1].columns().values())
+        return {row[:-1]: row[-1] for row in zip(*columns, strict=True)}
+
+    def tagged(self, tags: tuple[Tag, ...]) -> Flags:
+        """Which rows of `Names` have any of these tags."""
+        if tags not in self._tagged:
+            labels = {tag.name.lower() for tag in tags}
+            self._tagged[tags] = self.tables[0].tags.where(lambda text: labels & {*text.split()})
+        return self._tagged[tags]
+
+    def take(self, rows: Ints) -> tuple[Names, CompiledKernels]:
+        return self.tables[0].take(rows), self.tables[1]
+
+
+@dataclass(frozen=True)
+class IndexedNames(Text):
+    """The `name` column of events that are in `Tables`. Its codes are rows of `Names`."""
+
+    index: NameIndex
+
+    def _with_values(self, values: list[str]) -> Self:
+        code = {self.values[code]: code for code in self.used().tolist()}
+        rows = np.array([code[value] for value in values], np.int32)
+        index = NameIndex(partial(self.index.take, rows))
+        return replace(super()._with_values(values), index=index)
+
+
+@dataclass(frozen=True)
 class Events(Table):
     """Everything that happened, sorted by track and then by start, outer events first."""
 
@@ -146,6 +216,33 @@ class Events(Table):
     step: Ints = column(ORDINAL, "The step in which it started; for device work, was launched")
     phase: Ints = column(choice(Phase), "Its phase; for device work, that of its launch")
     args: Ints = column(reference("args"), "Its arguments, except those in `arg_values`")
+
+    @property
+    def name_index(self) -> NameIndex:
+        assert isinstance(self.name, IndexedNames), "these events are not in `Tables` yet"
+        return self.name.index
+
+    def names_of(self, rows: Ints) -> Names:
+        """What the name of each of these events means. No row may be none."""
+        return self.name_index.tables[0].take(self.name.codes.take(rows))
+
+    def display_name(self, row: int) -> str:
+        """An event's name, which is shortened if it is device work."""
+        if self.kind[row] not in DEVICE_WORK:
+            return self.name[row] or ""
+        return self.name_index.tables[0].short_name[self.name.codes[row]] or ""
+
+    def has_tag(self, rows: Ints, *tags: Tag) -> Flags:
+        """Which of these events have any of the tags. A row that is none has no tag."""
+        names = self.name.take(rows)
+        if not isinstance(self.name, IndexedNames):
+            # A reader is still building the table.
+            return names.where(tag_pattern(*tags).search)
+        return follow(self.name.index.tagged(tags), names.codes, False)
+
+    def with_tag(self, rows: Ints, *tags: Tag) -> Ints:
+        """Those of these events that have any of the tags."""
+        return rows[self.has_tag(rows, *tags)]
 
     def of_kind(self, *kinds: Kind) -> Ints:
         return np.flatnonzero(among(self.kind, *kinds))
@@ -167,7 +264,7 @@ class Events(Table):
 
     def is_replayed(self, work: Ints) -> Flags:
         """Which work was launched as part of a graph."""
-        return self.name.take(self.launch.take(work)).where(lambda name: "Graph" in name)
+        return self.has_tag(self.launch.take(work), Tag.GRAPH_REPLAY)
 
     def op_of(self, work: Ints) -> Ints:
         """The span that launched each piece of work, or none.
@@ -198,6 +295,15 @@ class Args(Table):
     grid: Text = column(TEXT, "A kernel's grid, as a JSON list")
     block: Text = column(TEXT, "A kernel's block, as a JSON list")
     occupancy: Floats = column(REAL, "The profiler's estimate of achieved occupancy, 0 to 1")
+
+    def hlo_categories(self, rows: Ints) -> Text:
+        """The category that XLA states in each of these rows. Only compiled work has an `op`."""
+
+        def category(text: str) -> str | None:
+            return str(decode_args(text).get("hlo_category")) if "hlo_category" in text else None
+
+        is_compiled = self.op.take(rows).codes >= 0
+        return self.json.take(np.where(is_compiled, rows, NONE)).relabelled(category)
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,26 @@
 """Time lost to the allocator."""
 
-import re
-
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
 from steplens.analysis.replay.change import Change
 from steplens.core.trees import outermost
 from steplens.store.schema import FRAMES, NAMED_SPANS, Kind, among
+from steplens.taxonomy.tags import Tag
 
-_FREE = re.compile(r"^(cuda|hip|cuMem)Free(_v\d)?$|^cuMemUnmap$")
-_MALLOC = re.compile(r"^(cuda|hip)Malloc$|^cuMem(Alloc(_v\d)?|Create|Map)$")
-_EMPTY_CACHE = re.compile(r"empty_?cache", re.IGNORECASE)
 _EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 
 
-def allocator_retries(subject: Subject) -> Suspicion | None:
+@diagnosis
+def allocator_retries(subject: RuleContext) -> Candidate | None:
     excerpt, events, calls = subject.excerpt, subject.events, subject.timeline.host.calls
-    frees, mallocs = excerpt.matching(_FREE, calls), excerpt.matching(_MALLOC, calls)
+    frees, mallocs = (
+        events.with_tag(calls, Tag.ALLOCATOR_FREE),
+        events.with_tag(calls, Tag.ALLOCATOR_MALLOC),
+    )
     # A library that sets itself up frees a null pointer, and growth in warm-up frees nothing.
     frees = frees[excerpt.holder(frees, subject.setting_up) < 0]
-    emptying = excerpt.time_of(excerpt.named(_EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
+    emptying = excerpt.time_of(subject.find(Tag.EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
     frees = frees[~emptying.holds(events.start_ns[frees])]
     is_op = among(events.kind, Kind.OP)
     freeing, allocating = (outermost(events.parent, is_op, rows) for rows in (frees, mallocs))
@@ -35,12 +35,12 @@ def allocator_retries(subject: Subject) -> Suspicion | None:
     frees, mallocs = frees[np.isin(freeing, both)], mallocs[np.isin(allocating, both)]
     rows = np.append(frees, mallocs)
     fix = f"{_EXPANDABLE}, lower the peak, and check that the caching allocator is on."
-    if events.name[frees[0]] == "cuMemUnmap":
+    if events.has_tag(frees[:1], Tag.SEGMENT_UNMAP).any():
         fix = "Expandable segments are on already, so lower the peak."
     fix = subject.platform.advice(
         "Reuse buffers or allocate from a pool, and lower the peak.", pytorch=fix
     )
-    return Suspicion(
+    return Candidate(
         title="The allocator frees and reallocates GPU memory in mid-step",
         detail=f"{subject.told(frees, 'free')}; each makes the host wait for the GPU.",
         fix=fix,

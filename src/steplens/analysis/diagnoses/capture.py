@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
 from steplens.core.arrays import Ints
 from steplens.core.units import US, format_time
 from steplens.store.capture import CaptureInfo
@@ -13,7 +13,7 @@ _EVENT_CAP = 1_000_000
 _WORTH_TELLING = 0.05
 
 
-def _early(subject: Subject) -> Ints:
+def _early(subject: RuleContext) -> Ints:
     """Work that starts before its launch, if there is enough to mean that the clocks differ."""
     events, work = subject.events, subject.timeline.streams.rows
     work = work[events.launch[work] >= 0]
@@ -21,23 +21,23 @@ def _early(subject: Subject) -> Ints:
     return early if len(early) * _ONE_IN > len(work) else early[:0]
 
 
-def _lost(subject: Subject) -> Ints:
+def _lost(subject: RuleContext) -> Ints:
     """The launches with no kernel, if they make the steps incomplete."""
     lost, work = subject.timeline.lost_launches, subject.timeline.streams.rows
     return lost if len(lost) * _ONE_IN > len(lost) + len(work) else lost[:0]
 
 
-def _info(subject: Subject) -> CaptureInfo:
+def _info(subject: RuleContext) -> CaptureInfo:
     rank, capture = subject.timeline.rank, subject.timeline.capture
     parts = subject.comparison.job.dataset.parts
     return next(part.info for part in parts if (part.rank, part.capture) == (rank, capture))
 
 
-def _was_slowed(subject: Subject) -> bool:
+def _was_slowed(subject: RuleContext) -> bool:
     return any(note.kind == "profiler_overhead" for note in _info(subject).notes)
 
 
-def _about_the_file(subject: Subject) -> list[str]:
+def _about_the_file(subject: RuleContext) -> list[str]:
     info = _info(subject)
     noted = {note.kind for note in info.notes}
     problems = {
@@ -50,12 +50,13 @@ def _about_the_file(subject: Subject) -> list[str]:
     return [problem for problem, applies in problems.items() if applies]
 
 
-def falsifies_gaps(subject: Subject) -> bool:
+def falsifies_gaps(subject: RuleContext) -> bool:
     """Whether idle time, and the host's part in it, may not be real."""
     return bool(len(_lost(subject)) or len(_early(subject)) or _about_the_file(subject))
 
 
-def unreliable_capture(subject: Subject) -> Suspicion | None:
+@diagnosis
+def unreliable_capture(subject: RuleContext) -> Candidate | None:
     lost, early, streams = _lost(subject), _early(subject), subject.timeline.streams
     blind = streams.blind_until - subject.excerpt.start
     unseen = streams.rows[streams.start == streams.blind_until]
@@ -71,7 +72,7 @@ def unreliable_capture(subject: Subject) -> Suspicion | None:
     if not problems:
         return None
     withheld = " Verdicts that rest on idle time are withheld." * falsifies_gaps(subject)
-    return Suspicion(
+    return Candidate(
         title="The capture is unreliable: some of its idle time is not real",
         detail=f"In this capture, {'; '.join(problems)}.{withheld}",
         fix="Record again with a warm-up step, fewer active steps and no stacks.",

@@ -1,28 +1,23 @@
 """Collectives that are exposed, needless, tiny or slow."""
 
-import re
-
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
 from steplens.analysis.distributed.calls import POINT_TO_POINT
-from steplens.analysis.op_names import AUTOGRAD_NODE
 from steplens.analysis.replay.change import Change
 from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids
 from steplens.core.intervals import Intervals
 from steplens.core.units import US, format_bytes, format_time
 from steplens.store.schema import Kind, Phase
+from steplens.taxonomy.tags import Tag
 
 _TINY_BYTES = 1_000_000
 _MANY = 100
 # With no size recorded, a collective this short cannot have moved much.
 _TINY_DURATION = 50 * US
-_GRADIENT_HOOK = re.compile(r"AccumulateGrad|ddp\.reducer")
-_DDP = re.compile(r"^DistributedDataParallel\.forward")
-_LAUNCHING = re.compile(r"^(c10d::|nccl:|record_param_comms)")
 
 
-def _transfers(subject: Subject, rows: Ints) -> Intervals:
+def _transfers(subject: RuleContext, rows: Ints) -> Intervals:
     """The end of each collective, after its last rank has come. `rows` are of `collectives`."""
     table = subject.excerpt.tables.collectives.take(rows)
     start, end = subject.events.spans(table.event)
@@ -36,7 +31,8 @@ def _transfers(subject: Subject, rows: Ints) -> Intervals:
     return Intervals.covering(end - np.where(on_host, fastest, transfer), end)
 
 
-def exposed_communication(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def exposed_communication(subject: RuleContext) -> Candidate | None:
     table, events = subject.excerpt.tables.collectives, subject.events
     rows = np.flatnonzero(~table.operation.where(POINT_TO_POINT.__contains__))
     if not len(rows):
@@ -66,7 +62,7 @@ def exposed_communication(subject: Subject) -> Suspicion | None:
         caveat += f" There is compute to hide only {format_time(subject.per_step(hideable))} under."
     bare = exposed.length_within(*events.spans(work))
     operation = table.operation[rows[bare.argmax()]] or "collective"
-    return Suspicion(
+    return Candidate(
         title="Communication is not hidden under compute",
         detail=f"Transfers run alone for {format_time(subject.per_step(exposed.length))} a step, "
         f"led by {operation}.{caveat}",
@@ -80,7 +76,7 @@ def exposed_communication(subject: Subject) -> Suspicion | None:
     )
 
 
-def _avoidable_ns(subject: Subject) -> float:
+def _avoidable_ns(subject: RuleContext) -> float:
     """The communication per step that a more specific fix would do away with."""
     saved = [0.0]
     for rule in (tiny_collectives, sync_on_every_microbatch, slow_link):
@@ -90,7 +86,8 @@ def _avoidable_ns(subject: Subject) -> float:
     return max(saved)
 
 
-def tiny_collectives(subject: Subject) -> Suspicion | None:
+@diagnosis
+def tiny_collectives(subject: RuleContext) -> Candidate | None:
     excerpt, table = subject.excerpt, subject.excerpt.tables.collectives
     size = np.maximum(table.in_bytes, table.out_bytes)
     is_brief = subject.events.duration_ns[table.event] < _TINY_DURATION
@@ -99,7 +96,7 @@ def tiny_collectives(subject: Subject) -> Suspicion | None:
     tiny = excerpt.in_steps(table.event[is_tiny])
     if subject.per_step(len(tiny)) < _MANY:
         return None
-    launching = excerpt.topmost(excerpt.named(_LAUNCHING, Kind.OP, Kind.ANNOTATION))
+    launching = excerpt.topmost(subject.find(Tag.COLLECTIVE_LAUNCH, Kind.OP, Kind.ANNOTATION))
     start, end = subject.events.spans(launching)
     streams = subject.timeline.streams
     issued = np.sort(streams.issued[streams.number[tiny]])
@@ -108,7 +105,7 @@ def tiny_collectives(subject: Subject) -> Suspicion | None:
     merged = np.delete(tiny, np.s_[9::10])
     sizes = size[is_tiny & (size >= 0)]
     typical = f", with a median of {format_bytes(np.median(sizes))}" if len(sizes) else ""
-    return Suspicion(
+    return Candidate(
         title="Hundreds of tiny collectives pay latency for little data",
         detail=f"{subject.told(tiny, 'collective')}{typical}; launching them takes "
         f"{format_time(subject.time_ns(launching))}.",
@@ -122,10 +119,11 @@ def tiny_collectives(subject: Subject) -> Suspicion | None:
     )
 
 
-def sync_on_every_microbatch(subject: Subject) -> Suspicion | None:
+@diagnosis
+def sync_on_every_microbatch(subject: RuleContext) -> Candidate | None:
     excerpt, events, table = subject.excerpt, subject.events, subject.excerpt.tables.collectives
     rows = np.flatnonzero(table.operation.where("all_reduce".__eq__))
-    passes = excerpt.named(_DDP, Kind.ANNOTATION, Kind.OP)
+    passes = subject.find(Tag.DDP_FORWARD, Kind.ANNOTATION, Kind.OP)
     forwards = np.sort(events.start_ns[passes])
     updates = np.sort(events.start_ns[subject.optimizer_steps])
     if not (len(rows) and len(forwards) and len(updates)):
@@ -133,8 +131,8 @@ def sync_on_every_microbatch(subject: Subject) -> Suspicion | None:
     streams = subject.timeline.streams
     issued = streams.issued[streams.number[table.event[rows]]]
     # Tensor parallelism reduces in every backward too, but not from a gradient's hook.
-    hooks = excerpt.time_of(excerpt.named(_GRADIENT_HOOK, Kind.OP))
-    nodes = excerpt.time_of(excerpt.named(AUTOGRAD_NODE, Kind.OP))
+    hooks = excerpt.time_of(subject.find(Tag.GRADIENT_HOOK, Kind.OP))
+    nodes = excerpt.time_of(subject.find(Tag.AUTOGRAD_ENGINE, Kind.OP))
     is_outside = ~nodes.holds(issued) & ~excerpt.time_of(passes).holds(issued)
     is_gradient = hooks.holds(issued) | is_outside
     rows, issued = rows[is_gradient], issued[is_gradient]
@@ -145,7 +143,7 @@ def sync_on_every_microbatch(subject: Subject) -> Suspicion | None:
     needless = table.event[rows[microbatch < last[bucket]]]
     if not len(needless):
         return None
-    return Suspicion(
+    return Candidate(
         title="Gradients are all-reduced on every microbatch",
         detail=f"{subject.told(needless, 'all-reduce')}, and are repeated before the update.",
         fix="Run all but the last microbatch under model.no_sync().",
@@ -155,7 +153,8 @@ def sync_on_every_microbatch(subject: Subject) -> Suspicion | None:
     )
 
 
-def slow_link(subject: Subject) -> Suspicion | None:
+@diagnosis
+def slow_link(subject: RuleContext) -> Candidate | None:
     job, member = subject.comparison.job, subject.member
     slow = [
         each for each in subject.comparison.slow_groups if np.isin(member.call, each.calls).any()
@@ -177,7 +176,7 @@ def slow_link(subject: Subject) -> Suspicion | None:
     fix = "Check the links in use, the topology, and the ranks' placement."
     if subject.platform.has_cuda_api:
         fix = "Check that RDMA is in use (NCCL_DEBUG=INFO), the topology, and the ranks' placement."
-    return Suspicion(
+    return Candidate(
         title=f"Large transfers are slow{f' in group {name}' if name else ''}",
         detail=f"With waiting taken out, bus bandwidth is {worst.bus_gb_s:.3g} GB/s, where "
         f"{against} {worst.expected_gb_s:.3g}.{suspects}",

@@ -1,35 +1,26 @@
 """Costs that are paid once: compiling, autotuning and loading."""
 
-import re
-
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
-from steplens.analysis.op_names import COMPILING
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
 from steplens.analysis.replay.change import Change
 from steplens.core.arrays import Ints, group_ids
 from steplens.core.trees import outermost
 from steplens.core.units import MS
 from steplens.store.schema import NAMED_SPANS, Kind, among
-from steplens.taxonomy.calls import SYNCS, Call, call_pattern
+from steplens.taxonomy.tags import SYNCS, Tag
 
-_RECOMPILED = re.compile(r"Region: \d+/[1-9]|compile_id=\d+/[1-9]")
-_LAZY_LOADING = re.compile(
-    r"Lazy Function Loading|Module Loading|Module(Load|GetFunction)|LibraryLoad"
-)
-_CONVOLUTION = re.compile(r"^aten::(cudnn_|miopen_)?convolution(_backward\w*)?$")
 _MANY_VARIANTS = 5
 _SLOW_FIRST_USE = 5 * MS
-_MEMORY = re.compile(r"Free|Malloc")
-_NOT_SET_UP = call_pattern(*SYNCS, Call.COPY)
 
 
-def recompilation(subject: Subject) -> Suspicion | None:
+@diagnosis
+def recompilation(subject: RuleContext) -> Candidate | None:
     excerpt, events = subject.excerpt, subject.events
-    spans = excerpt.topmost(excerpt.in_steps(excerpt.named(COMPILING, *NAMED_SPANS)))
+    spans = excerpt.topmost(excerpt.in_steps(subject.find(Tag.COMPILING, *NAMED_SPANS)))
     if not len(spans):
         return None
-    again = events.step[excerpt.named(_RECOMPILED, *NAMED_SPANS)]
+    again = events.step[subject.find(Tag.RECOMPILED, *NAMED_SPANS)]
     is_warm = (events.step[spans] != excerpt.whole.steps.step[0]) | np.isin(
         events.step[spans], again
     )
@@ -41,10 +32,10 @@ def recompilation(subject: Subject) -> Suspicion | None:
         return None
     what, noun = "compiles", "compilation"
     fix = "See why with TORCH_LOGS=recompiles; bucket shapes or mark them dynamic."
-    if subject.main_name(spans).startswith("CUDAGraphNode.record"):
+    if events.has_tag(subject.main_event(spans), Tag.GRAPH_RECORDING).any():
         what, noun = "records CUDA graphs", "recording"
         fix = "Each new shape needs a graph of its own, so pad to a few."
-    return Suspicion(
+    return Candidate(
         title=f"torch.compile {what} again after warm-up",
         detail=f"{subject.told(spans, noun)}.",
         fix=fix,
@@ -54,10 +45,11 @@ def recompilation(subject: Subject) -> Suspicion | None:
     )
 
 
-def autotuning_lazy_loading(subject: Subject) -> Suspicion | None:
+@diagnosis
+def autotuning_lazy_loading(subject: RuleContext) -> Candidate | None:
     tuning = _autotuned(subject)
     loading = np.append(
-        subject.excerpt.named(_LAZY_LOADING, Kind.PROFILER, Kind.SPAN, Kind.RUNTIME),
+        subject.find(Tag.LAZY_LOADING, Kind.PROFILER, Kind.SPAN, Kind.RUNTIME),
         _slow_only_once(subject),
     )
     if not len(rows := np.append(tuning, loading)):
@@ -66,7 +58,7 @@ def autotuning_lazy_loading(subject: Subject) -> Suspicion | None:
     told = [subject.told(tuning, "autotuned convolution")] * bool(len(tuning))
     told += [subject.told(loading, "set-up call")] * bool(len(loading))
     change = subject.without(tuning)
-    return Suspicion(
+    return Candidate(
         title="First-use costs are in the capture: autotuning or lazy loading",
         detail=f"{', and '.join(told)}, led by {subject.main_name(rows)}.",
         fix=subject.platform.advice(
@@ -80,19 +72,19 @@ def autotuning_lazy_loading(subject: Subject) -> Suspicion | None:
     )
 
 
-def _autotuned(subject: Subject) -> Ints:
+def _autotuned(subject: RuleContext) -> Ints:
     """Convolutions that run many different convolution kernels, and wait to time them."""
     excerpt, events = subject.excerpt, subject.events
-    ops = excerpt.named(_CONVOLUTION, Kind.OP)
+    ops = subject.find(Tag.CONVOLUTION, Kind.OP)
     kernels = subject.kernels[subject.families.where(("convolution", "matmul").__contains__)]
     op = outermost(events.parent, excerpt.flags(ops), kernels)
     _, firsts = group_ids(op, events.name.codes[kernels])
     variants = np.bincount(op[firsts] + 1, minlength=len(events) + 1)[1:]
-    is_backward = events.name.take(ops).where(lambda name: "backward" in name)
+    is_backward = events.has_tag(ops, Tag.CONVOLUTION_BACKWARD)
     return ops[variants[ops] >= _MANY_VARIANTS * (1 + is_backward)]
 
 
-def _slow_only_once(subject: Subject) -> Ints:
+def _slow_only_once(subject: RuleContext) -> Ints:
     """Runtime calls that take milliseconds in the capture's first step, and in no later one."""
     excerpt, events = subject.excerpt, subject.events
     calls: Ints = subject.timeline.host.calls
@@ -100,9 +92,9 @@ def _slow_only_once(subject: Subject) -> Ints:
     start, end = events.spans(calls)
     busy = next(iter(subject.timeline.activities.values())).busy
     calls = calls[2 * busy.length_within(start, end) < end - start]
-    calls = calls[~events.name.take(calls).where(_NOT_SET_UP.search)]
+    calls = calls[~events.has_tag(calls, *SYNCS, Tag.COPY)]
     # Elsewhere, a slow free or allocation is the allocator's doing.
-    is_memory = events.name.take(calls).where(_MEMORY.search)
+    is_memory = events.has_tag(calls, Tag.MEMORY_CALL)
     calls = calls[~is_memory | (excerpt.holder(calls, subject.setting_up) >= 0)]
     calls = calls.compress(events.step[calls] == excerpt.whole.steps.step[0])
     if not len(calls):

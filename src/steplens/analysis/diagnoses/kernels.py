@@ -2,46 +2,38 @@
 
 import json
 import math
-import re
 
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
-from steplens.analysis.kernel_names import MATRIX_FAMILIES
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
 from steplens.analysis.replay.change import Change
 from steplens.core.arrays import MISSING, Ints, follow, greatest, sums
 from steplens.core.intervals import Intervals
 from steplens.core.units import US, format_bytes, format_share, format_time
 from steplens.store.schema import Kind, Phase
+from steplens.taxonomy.kernels import MATRIX_FAMILIES
+from steplens.taxonomy.tags import Tag
 
 # A shorter kernel is bound by latency, however many blocks it has.
 _SHORTEST_FILLABLE = 20 * US
 _POORLY_FILLED = 0.6
 _MAX_SPEEDUP = 4
-_PERSISTENT = re.compile(r"persist|stream_?k|nvjet|_SK[1-9]", re.IGNORECASE)
-_GRID_OF_THREADS = re.compile(r"hip(Ext|Hcc)ModuleLaunchKernel")
-_FUSED = re.compile(r"^triton_|fused|multi_tensor_apply|act_and_mul", re.IGNORECASE)
-_CONVERSION = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose")
 _SHORTEST_RUN = 3
 _WORTH_FUSING = 0.05
-# Autograd's formulas never call these, so in backward they are a forward run again.
-_FORWARD_ONLY = re.compile(
-    r"^aten::(linear|conv[123]d|(layer|batch|group|rms)_norm|scaled_dot_product_attention)$"
-)
 _SPARE = 0.75
 _DOMINANT = 0.4
-_EXPECTED_TO_LEAD = re.compile(r"mm|matmul|linear|conv|attention|einsum|lstm|gru|rnn", re.I)
 
 
-def underfilled_gpu(subject: Subject) -> Suspicion | None:
+@diagnosis
+def underfilled_gpu(subject: RuleContext) -> Candidate | None:
     events, processors = subject.events, int(subject.excerpt.tables.devices.multiprocessors[0])
     if processors <= 0 or subject.platform.device != "GPU":
         return None
     kernels = subject.kernels[events.duration_ns[subject.kernels] >= _SHORTEST_FILLABLE]
-    kernels = kernels[~events.name.take(kernels).where(_PERSISTENT.search)]
+    kernels = kernels[~events.has_tag(kernels, Tag.PERSISTENT_KERNEL)]
     blocks = subject.argument("grid", kernels).map(_blocks, float, 0)
     threads = subject.argument("block", kernels).map(_blocks, float, 0).clip(1)
-    counts_threads = events.name.take(events.launch[kernels]).where(_GRID_OF_THREADS.match)
+    counts_threads = events.has_tag(events.launch[kernels], Tag.GRID_IN_THREADS)
     blocks = np.where(counts_threads & (blocks % threads == 0), blocks / threads, blocks)
     filled = blocks / np.maximum(np.ceil(blocks / processors) * processors, 1)
     is_poor = (blocks > 0) & (filled < _POORLY_FILLED)
@@ -53,7 +45,7 @@ def underfilled_gpu(subject: Subject) -> Suspicion | None:
     if not len(kernels):
         return None
     worst = (events.duration_ns[kernels] * (1 - filled)).argmax()
-    return Suspicion(
+    return Candidate(
         title="Some kernels leave much of the GPU unused",
         detail=f"{subject.told(kernels, 'kernel')}. {subject.main_name(kernels[[worst]])} has "
         f"{blocks[worst]:,.0f} blocks for {processors} multiprocessors.",
@@ -73,14 +65,16 @@ def _blocks(grid: str) -> float:
     )
 
 
-def elementwise_and_layout_churn(subject: Subject) -> Suspicion | None:
+@diagnosis
+def elementwise_and_layout_churn(subject: RuleContext) -> Candidate | None:
     # All that runs on a TPU has been through XLA, which fuses what can be fused.
     if subject.platform.device == "TPU":
         return None
     events, kernels = subject.events, subject.kernels
-    names = events.name.take(kernels)
     is_simple = subject.families.where(("elementwise", "layout").__contains__)
-    is_simple &= ~names.where(_FUSED.search) & (events.phase[kernels] != Phase.OPTIMIZER)
+    is_simple &= ~events.has_tag(kernels, Tag.FUSED_KERNEL) & (
+        events.phase[kernels] != Phase.OPTIMIZER
+    )
     breaks = np.append(True, np.diff(events.track[kernels]) != 0)[: len(kernels)] | ~is_simple
     run = np.cumsum(breaks)
     duration = np.where(is_simple, events.duration_ns[kernels], 0)
@@ -88,7 +82,7 @@ def elementwise_and_layout_churn(subject: Subject) -> Suspicion | None:
     # Fused, a run makes one pass, which costs about what its longest kernel did.
     longest = greatest(run, duration, len(kernels) + 1)
     is_spare[longest[longest >= 0]] = False
-    converts = names.where(_CONVERSION.search)
+    converts = events.has_tag(kernels, Tag.LAYOUT_CONVERSION)
     spare = kernels[is_spare | converts]
     if subject.time_ns(spare) <= _WORTH_FUSING * subject.step_ns:
         return None
@@ -102,7 +96,7 @@ def elementwise_and_layout_churn(subject: Subject) -> Suspicion | None:
         fix = subject.platform.advice(
             "Keep images in the NHWC layout.", pytorch="Use memory_format=torch.channels_last."
         )
-    return Suspicion(
+    return Candidate(
         title="Elementwise and layout kernels pass over the same data again and again",
         detail=f"{subject.told(spare, 'kernel')} that fusing would save, led by "
         f"{subject.main_name(spare)}.",
@@ -113,9 +107,10 @@ def elementwise_and_layout_churn(subject: Subject) -> Suspicion | None:
     )
 
 
-def excess_recomputation(subject: Subject) -> Suspicion | None:
+@diagnosis
+def excess_recomputation(subject: RuleContext) -> Candidate | None:
     excerpt, events = subject.excerpt, subject.events
-    ops = excerpt.named(_FORWARD_ONLY, Kind.OP)
+    ops = subject.find(Tag.FORWARD_ONLY, Kind.OP)
     ops = excerpt.topmost(ops[events.phase[ops] == Phase.BACKWARD])
     if not len(ops):
         return None
@@ -132,7 +127,7 @@ def excess_recomputation(subject: Subject) -> Suspicion | None:
     time = Intervals.covering(start[greatest(node, -start, nodes)], end[greatest(node, end, nodes)])
     change = subject.without(ops, time)
     size = subject.per_step(time.length) if excerpt.on_cpu else subject.time_ns(change.removed)
-    return Suspicion(
+    return Candidate(
         title="Activation checkpointing runs the forward pass twice",
         detail=f"Recomputing takes {format_time(size)} a step. {room}",
         fix="Checkpoint fewer layers, as far as memory allows.",
@@ -142,13 +137,14 @@ def excess_recomputation(subject: Subject) -> Suspicion | None:
     )
 
 
-def _peak_memory(subject: Subject) -> int:
+def _peak_memory(subject: RuleContext) -> int:
     allocations, device = subject.excerpt.whole.allocations, subject.timeline.steps.device[0]
     own = allocations.allocated_bytes[allocations.device.where(lambda label: label == device)]
     return int(own[own != MISSING].max(initial=0))
 
 
-def dominant_op(subject: Subject) -> Suspicion | None:
+@diagnosis
+def dominant_op(subject: RuleContext) -> Candidate | None:
     """No known fault, but one op that is no matrix product takes much of the step."""
     events, work = subject.events, subject.excerpt.in_steps(subject.timeline.computing)
     if subject.excerpt.on_cpu:
@@ -161,12 +157,12 @@ def dominant_op(subject: Subject) -> Suspicion | None:
         owner = events.op_of(work)
     names = events.name.take(owner)
     totals = sums(names.codes, events.duration_ns[work], len(names.values))
-    totals[[bool(_EXPECTED_TO_LEAD.search(name)) for name in names.values]] = 0
+    totals[names.codes[events.has_tag(owner, Tag.HEAVY_OP)]] = 0
     if not len(work) or subject.per_step(totals.max()) < _DOMINANT * subject.step_ns:
         return None
     rows: Ints = work[names.codes == totals.argmax()]
     share = format_share(min(subject.time_ns(rows) / subject.step_ns, 1))
-    return Suspicion(
+    return Candidate(
         title=f"{names.values[int(totals.argmax())]} takes {share} of the step",
         detail=f"{subject.told(rows, 'call')}. The estimate takes it to be twice as fast.",
         fix="Check its arguments and shapes, or replace it with a cheaper or fused op.",

@@ -1,10 +1,8 @@
 """The host's pace against the device's."""
 
-import re
-
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.streams import PROMPTLY
 from steplens.analysis.replay.waits import Wait
@@ -12,6 +10,7 @@ from steplens.core.arrays import Ints, runs
 from steplens.core.intervals import Intervals
 from steplens.core.units import MS, US, format_share, format_time
 from steplens.store.schema import FRAMES, NAMED_SPANS, Kind, Phase
+from steplens.taxonomy.tags import Tag, compiled_frame
 
 _MIN_KERNELS = 10
 _OFTEN = 0.1
@@ -21,18 +20,14 @@ _STALL_OVER_USUAL = 5
 # What the profiler adds for each Python call, roughly.
 _FRAME_COST = 1 * US
 _LONG_QUEUEING = 0.05
-_REGION = re.compile(r"^Torch-Compiled Region: (\d+)/")
-_GRAPH_WORK = re.compile(r"^(aten::|triton_|CompiledFunction|## Call CompiledFxGraph)|dynamo_timed")
 _MIN_GRAPHS = 3
-_FUSED = re.compile(r"_foreach_|_fused_|multi_tensor_apply|[fF]used|^triton_")
-_ARITHMETIC = re.compile(r"^aten::(add|mul|div|sub|lerp|sqrt|addcmul|addcdiv|pow)_?$")
-_MATMUL = re.compile(r"^aten::(add|b|badd)?b?mm$")
 _MIN_KERNELS_TO_FUSE = 100
 # On a CPU the loop is PyTorch's default, and costs little until the tensors are many.
 _MIN_OPS_TO_FUSE = 300
 
 
-def host_bound_launches(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def host_bound_launches(subject: RuleContext) -> Candidate | None:
     excerpt, streams = subject.excerpt, subject.timeline.streams
     kernels = excerpt.in_steps(subject.kernels)
     if subject.per_step(len(kernels)) < _MIN_KERNELS:
@@ -59,7 +54,7 @@ def host_bound_launches(subject: Subject) -> Suspicion | None:
     platform = subject.platform
     typical = format_time(np.median(subject.events.duration_ns[starved]))
     dispatch = Intervals.between(excerpt.start, excerpt.host_end) - subject.timeline.host.loading
-    return Suspicion(
+    return Candidate(
         title="The host cannot launch kernels fast enough",
         detail=f"{format_share(len(starved) / len(kernels))} of kernels (median {typical}) start "
         f"on an idle {platform.device} as soon as launched; the gaps are {format_time(idle)} "
@@ -78,17 +73,18 @@ def host_bound_launches(subject: Subject) -> Suspicion | None:
     )
 
 
-def _after_longest(subject: Subject, kernels: Ints, gaps: Intervals) -> Ints:
+def _after_longest(subject: RuleContext, kernels: Ints, gaps: Intervals) -> Ints:
     before = np.searchsorted(gaps.ends, subject.events.start_ns[kernels])
     return kernels[np.argsort((gaps.starts - gaps.ends)[before], kind="stable")]
 
 
-def full_launch_queue(subject: Subject) -> Suspicion | None:
+@diagnosis
+def full_launch_queue(subject: RuleContext) -> Candidate | None:
     waits = subject.timeline.waits
     calls = waits.call[waits.why == Wait.FULL_QUEUE]
     if subject.time_ns(calls) < _LONG_QUEUEING * subject.step_ns:
         return None
-    return Suspicion(
+    return Candidate(
         title="The launch queue is full: the GPU sets the pace, not the host",
         detail=f"{subject.told(calls, 'launch call')}, waiting for room while the GPU is busy.",
         fix="Nothing on the host will help. Speed up the kernels.",
@@ -98,13 +94,12 @@ def full_launch_queue(subject: Subject) -> Suspicion | None:
     )
 
 
-def graph_breaks(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def graph_breaks(subject: RuleContext) -> Candidate | None:
     excerpt, events = subject.excerpt, subject.events
-    regions = excerpt.in_steps(excerpt.named(_REGION, *NAMED_SPANS))
+    regions = excerpt.in_steps(subject.find(Tag.COMPILED_REGION, *NAMED_SPANS))
     # A block that is compiled on purpose is one frame, however often it runs.
-    frames = {
-        match[1] for n in events.name.take(regions).tolist() if (match := _REGION.match(n or ""))
-    }
+    frames = events.name.take(regions).relabelled(compiled_frame).values
     if len(frames) < _MIN_GRAPHS:
         return None
     regions = regions[np.argsort(events.start_ns[regions], kind="stable")]
@@ -117,8 +112,8 @@ def graph_breaks(subject: Subject) -> Suspicion | None:
     phases = excerpt.tables.phases
     later = phases.phase > Phase.FORWARD
     between = span - Intervals.covering(phases.start_ns[later], phases.end_ns[later])
-    between -= excerpt.time_of(excerpt.named(_GRAPH_WORK, *NAMED_SPANS))
-    return Suspicion(
+    between -= excerpt.time_of(subject.find(Tag.GRAPH_WORK, *NAMED_SPANS))
+    return Candidate(
         title="Graph breaks split the compiled model",
         detail=f"{len(frames)} different compiled regions run, with "
         f"{format_time(subject.per_step(between.length))} a step of Python and guards around them.",
@@ -129,15 +124,16 @@ def graph_breaks(subject: Subject) -> Suspicion | None:
     )
 
 
-def unfused_optimizer(subject: Subject) -> Suspicion | None:
+@diagnosis
+def unfused_optimizer(subject: RuleContext) -> Candidate | None:
     excerpt, events = subject.excerpt, subject.events
     steps = excerpt.in_steps(subject.optimizer_steps)
     # One that multiplies matrices, as Muon and Shampoo do, has no fused form.
-    steps = np.setdiff1d(steps, excerpt.holder(excerpt.named(_MATMUL, Kind.OP), steps))
+    steps = np.setdiff1d(steps, excerpt.holder(subject.find(Tag.UNSCALED_MATMUL, Kind.OP), steps))
     inside = excerpt.under(np.flatnonzero(events.phase == Phase.OPTIMIZER), steps)
-    fused = excerpt.matching(_FUSED, inside[events.kind[inside] != Kind.ANNOTATION])
+    fused = events.with_tag(inside[events.kind[inside] != Kind.ANNOTATION], Tag.FUSED_UPDATE)
     inside = inside[excerpt.holder(inside, fused) < 0]
-    updates = excerpt.topmost(excerpt.matching(_ARITHMETIC, inside))
+    updates = excerpt.topmost(events.with_tag(inside, Tag.SINGLE_UPDATE))
     kernels = excerpt.under(inside[events.kind[inside] == Kind.KERNEL], updates)
     # With no kernels in a GPU job, the optimizer has been offloaded on purpose.
     many, noun = (updates, "op") if excerpt.on_cpu else (kernels, "kernel")
@@ -152,7 +148,7 @@ def unfused_optimizer(subject: Subject) -> Suspicion | None:
     )
     # One pass over the state replaces several, and one call hundreds.
     change = Change(time, 0.25 if excerpt.on_cpu else 0.1, kernels, work_factor=0.5)
-    return Suspicion(
+    return Candidate(
         title="The optimizer updates one tensor at a time",
         detail=f"{subject.main_name(steps)} runs {subject.count(many, noun)}"
         f", taking {format_time(subject.per_step(time.length))} on the host.",

@@ -1,13 +1,11 @@
 """Matrix work that the hardware could do faster."""
 
 import json
-import re
 from functools import lru_cache
 
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
-from steplens.analysis.kernel_names import stays_in_fp32, takes_fp32, uses_tensor_cores
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
 from steplens.analysis.replay.change import Change
 from steplens.core.arrays import Floats, Ints, group_ids, sums
 from steplens.core.dtypes import element_bytes, precision_of
@@ -16,29 +14,26 @@ from steplens.costs.call import Cost
 from steplens.costs.ops import cost_at
 from steplens.devices.catalogue import recognise
 from steplens.store.schema import Kind
+from steplens.taxonomy.tags import Tag
 
-_MATMUL = re.compile(r"^aten::(mm|addmm|bmm|baddbmm|_scaled_mm)$")
 # Tensor cores have 8 to 16 times the peak, of which real kernels reach far less.
 _MAX_SPEEDUP = 4
-_NARROW_LOADS = re.compile(r"align[12](?!\d)")
 _LARGE_FLOPS = 10**9
 _LARGE_DURATION = 50 * US
 _UNALIGNED = "Matmul widths are not aligned for {}"
 _PAD = "Pad the vocabulary and the layers' widths to a multiple of 64."
-_MATH_ATTENTION = re.compile(r"^aten::_scaled_dot_product_attention_math$")
-_SOFTMAX = re.compile(r"^aten::_(safe_)?softmax$")
-_MATRIX_OP = re.compile(r"^aten::(b?mm|matmul|baddbmm|einsum|linear|addmm|_?scaled_dot_product.*)$")
 _SHORTEST_SEQUENCE = 128
 
 
-def fp32_matmuls(subject: Subject) -> Suspicion | None:
+@diagnosis
+def fp32_matmuls(subject: RuleContext) -> Candidate | None:
     events = subject.events
     kernels = subject.kernels[subject.families.where(("matmul", "convolution").__contains__)]
-    names, dtypes = events.name.take(kernels), subject.argument("dtypes", events.parent[kernels])
+    names, dtypes = events.names_of(kernels), subject.argument("dtypes", events.parent[kernels])
     is_float = dtypes.where(lambda text: precision_of(_first(text)) == "fp32")
-    is_float |= (dtypes.codes < 0) & names.where(takes_fp32)
-    is_vector = names.where(lambda name: "gemv" in name.lower())
-    kernels = kernels[is_float & names.where(stays_in_fp32) & ~is_vector]
+    is_float |= (dtypes.codes < 0) & names.takes_fp32
+    is_vector = events.has_tag(kernels, Tag.MATRIX_VECTOR)
+    kernels = kernels[is_float & names.stays_in_fp32 & ~is_vector]
     if not len(kernels):
         return None
     device, speedup = recognise(subject.excerpt.tables.devices.name[0]), 2.0
@@ -46,11 +41,11 @@ def fp32_matmuls(subject: Subject) -> Suspicion | None:
         fast = device.matrix_tflops("bf16") or device.matrix_tflops("fp16") or slow
         speedup = min(fast / slow, _MAX_SPEEDUP)
     has_tf32 = not device or device.tf32_tflops
-    on_cores = events.name.take(kernels).where(lambda name: uses_tensor_cores(name, "matmul"))
+    on_cores = events.names_of(kernels).tensor_cores > 0
     platform = subject.platform
     without = "" if on_cores.any() else f", without {platform.matrix_units}"
     tf32 = " or torch.set_float32_matmul_precision('high')" if has_tf32 else ""
-    return Suspicion(
+    return Candidate(
         title=f"Matmuls and convolutions run in fp32{without}",
         detail=f"{subject.told(kernels, 'kernel')}, led by {subject.main_name(kernels)}. The "
         f"estimate takes them to be {speedup:g}× as fast in 16 bits.",
@@ -71,10 +66,11 @@ def _first(text: str) -> str:
     return str(next(iter(json.loads(text)), ""))
 
 
-def unaligned_gemm(subject: Subject) -> Suspicion | None:
+@diagnosis
+def unaligned_gemm(subject: RuleContext) -> Candidate | None:
     excerpt, events = subject.excerpt, subject.events
     kernels = subject.kernels[subject.families.where("matmul".__eq__)]
-    op = excerpt.holder(kernels, excerpt.named(_MATMUL, Kind.OP))
+    op = excerpt.holder(kernels, subject.find(Tag.MATMUL, Kind.OP))
     kernels, op = kernels[op >= 0], op[op >= 0]
     case, firsts = group_ids(events.name.codes[op], events.args[op])
     costs = [cost_at(excerpt.tables, row) for row in op[firsts]]
@@ -82,10 +78,7 @@ def unaligned_gemm(subject: Subject) -> Suspicion | None:
     is_narrow = np.array([bool(cost and _multiple(cost)) for cost in costs], bool)
     odd = [_odd_width(subject, row, cost) for row, cost in zip(op[firsts], costs, strict=True)]
     is_odd = np.array(odd, bool) | (
-        is_narrow
-        & np.isin(
-            np.arange(len(firsts)), case[events.name.take(kernels).where(_NARROW_LOADS.search)]
-        )
+        is_narrow & np.isin(np.arange(len(firsts)), case[events.has_tag(kernels, Tag.NARROW_LOADS)])
     )
     is_large = is_narrow & (flops >= _LARGE_FLOPS)
     if not (is_odd & is_large).any():
@@ -103,7 +96,7 @@ def unaligned_gemm(subject: Subject) -> Suspicion | None:
     worst = np.where(is_odd & is_large, time * (1 - factor), -1).argmax()
     width = f"A width of {odd[worst]:,}" if odd[worst] else "A matmul on narrow loads"
     against = f", against {usual / 1e3:,.0f} for aligned ones" if usual else ""
-    return Suspicion(
+    return Candidate(
         title=_UNALIGNED.format(subject.platform.matrix_units),
         detail=f"{width} reaches {rate[worst] / 1e3:,.0f} TFLOP/s{against}; "
         f"{subject.told(kernels[chosen], 'kernel')}.",
@@ -114,15 +107,15 @@ def unaligned_gemm(subject: Subject) -> Suspicion | None:
     )
 
 
-def _on_narrow_loads(subject: Subject) -> Suspicion | None:
+def _on_narrow_loads(subject: RuleContext) -> Candidate | None:
     """With no shapes, only the kernels' names tell."""
     events = subject.events
-    kernels = subject.excerpt.matching(_NARROW_LOADS, subject.kernels)
-    kernels = kernels[events.name.take(kernels).where(lambda n: uses_tensor_cores(n, "matmul"))]
+    kernels = subject.events.with_tag(subject.kernels, Tag.NARROW_LOADS)
+    kernels = kernels[events.names_of(kernels).tensor_cores > 0]
     kernels = kernels[subject.argument("shapes", events.parent[kernels]).codes < 0]
     if not len(kernels := kernels[events.duration_ns[kernels] >= _LARGE_DURATION]):
         return None
-    return Suspicion(
+    return Candidate(
         title=_UNALIGNED.format(subject.platform.matrix_units),
         detail=f"{subject.told(kernels, 'kernel')} with narrow loads, led by "
         f"{subject.main_name(kernels)}. The estimate takes them to be twice as fast.",
@@ -138,36 +131,37 @@ def _multiple(cost: Cost) -> int:
     return {1: 16, 2: 8}.get(element_bytes(cost.dtype) or 0, 0)
 
 
-def _odd_width(subject: Subject, op: int, cost: Cost | None) -> int:
+def _odd_width(subject: RuleContext, op: int, cost: Cost | None) -> int:
     """The inner or output width, if it is out of line; else 0."""
     if not (cost and (multiple := _multiple(cost))):
         return 0
     shapes = json.loads(subject.argument("shapes", np.array([op]))[0] or "[]")
-    right = shapes[2 if "add" in (subject.events.name[op] or "") else 1]
+    right = shapes[2 if subject.events.has_tag(np.array([op]), Tag.MATMUL_WITH_BIAS)[0] else 1]
     return next((width for width in right[-2:] if width % multiple), 0)
 
 
-def unfused_attention(subject: Subject) -> Suspicion | None:
+@diagnosis
+def unfused_attention(subject: RuleContext) -> Candidate | None:
     excerpt, events = subject.excerpt, subject.events
-    softmaxes = excerpt.named(_SOFTMAX, Kind.OP)
+    softmaxes = subject.find(Tag.SOFTMAX, Kind.OP)
     lengths = set(subject.argument("shapes", softmaxes).map(_square_side, int, 0).tolist()) - {0}
-    math = excerpt.named(_MATH_ATTENTION, Kind.OP)
+    math = subject.find(Tag.MATH_ATTENTION, Kind.OP)
     math = math[subject.argument("shapes", math).codes < 0]
     ops = subject.timeline.host.working_ops
-    matrix = excerpt.matching(_MATRIX_OP, ops)
+    matrix = events.with_tag(ops, Tag.MATRIX_OP)
     if not (len(math) or (lengths and len(matrix))):
         return None
     on_scores = subject.argument("shapes", ops).map(_square_side, int, 0)
-    is_aten = events.name.take(ops).where(lambda name: name.startswith("aten::"))
+    is_aten = events.has_tag(ops, Tag.ATEN_OP)
     scores = ops[is_aten & (np.isin(on_scores, list(lengths)) | (excerpt.holder(ops, math) >= 0))]
     # A fused kernel still multiplies. It saves every other pass over the scores.
-    products = excerpt.matching(re.compile(r"^aten::(b?mm|baddbmm)$"), matrix)
+    products = events.with_tag(matrix, Tag.ATTENTION_MATMUL)
     scores = np.setdiff1d(scores[excerpt.holder(scores, products) < 0], matrix)
     passes = _passes(subject, excerpt.topmost(scores))
     if not len(passes):
         return None
     shape = f"{max(lengths):,}×{max(lengths):,} scores" if lengths else "its scores"
-    return Suspicion(
+    return Candidate(
         title="Attention is not fused",
         detail=f"It writes out {shape}. Softmax, masks and casts on them take "
         f"{format_time(subject.time_ns(passes))} a step.",
@@ -182,7 +176,7 @@ def unfused_attention(subject: Subject) -> Suspicion | None:
     )
 
 
-def _passes(subject: Subject, ops: Ints) -> Ints:
+def _passes(subject: RuleContext, ops: Ints) -> Ints:
     if subject.excerpt.on_cpu:
         return ops
     is_product = subject.families.where(("matmul", "attention").__contains__)

@@ -13,7 +13,6 @@ from steplens.analysis.allocations import (
     step_ends,
 )
 from steplens.analysis.platforms import Platform
-from steplens.analysis.short_names import source_line
 from steplens.analysis.stacks import stack_of
 from steplens.core.arrays import MISSING, Ints, follow, sums
 from steplens.core.numbers import whole_number
@@ -22,6 +21,7 @@ from steplens.core.units import format_bytes
 from steplens.store.args import DEVICE_FREE, EXPANDABLE, POOLED_FREE, decode_args
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, Allocations, Kind, among
+from steplens.taxonomy.stacks import source_line
 
 _MUCH_UNUSED = 0.25
 _LARGE_REQUEST = 10_000_000

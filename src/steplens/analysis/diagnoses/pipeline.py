@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
 from steplens.analysis.distributed.calls import POINT_TO_POINT
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.timeline import Timeline
@@ -16,7 +16,8 @@ _LARGE_BUBBLE = 0.1
 _HEAVY = 1.2
 
 
-def pipeline_bubble(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def pipeline_bubble(subject: RuleContext) -> Candidate | None:
     stages, timelines = subject.comparison.stages, subject.scene.timelines
     if len({stages.get(timeline.rank) for timeline in timelines}) < 2:
         return None
@@ -28,7 +29,7 @@ def pipeline_bubble(subject: Subject) -> Suspicion | None:
     bubble, transfers = min(bubble, max(waits)), _sends(subject.timeline)
     if bubble < _LARGE_BUBBLE * subject.step_ns or not len(transfers):
         return None
-    return Suspicion(
+    return Candidate(
         title="Every pipeline stage idles while the pipeline fills and drains",
         detail=f"Even the busiest of {len(set(stages.values()))} stages has no work for "
         f"{format_time(bubble)} a step. The estimate takes twice the microbatches, half as large.",
@@ -39,7 +40,8 @@ def pipeline_bubble(subject: Subject) -> Suspicion | None:
     )
 
 
-def heavy_stage(subject: Subject) -> Suspicion | None:
+@diagnosis
+def heavy_stage(subject: RuleContext) -> Candidate | None:
     stages, timeline = subject.comparison.stages, subject.timeline
     by_stage = defaultdict(list)
     for each in subject.scene.timelines:
@@ -49,7 +51,7 @@ def heavy_stage(subject: Subject) -> Suspicion | None:
     heaviest, mean = max(loads, key=loads.__getitem__), np.mean(list(loads.values()))
     if loads[heaviest] <= _HEAVY * mean or not (own := loads[stages.get(timeline.rank)]):
         return None
-    return Suspicion(
+    return Candidate(
         title=f"Pipeline stage {heaviest} has more work than the others, which wait for it",
         detail=f"It computes for {format_time(loads[heaviest])} a step, against a mean of "
         f"{format_time(float(mean))}.",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
 from steplens.analysis.distributed.causes import Cause, Explanation
 from steplens.analysis.distributed.imbalance import imbalance_of
 from steplens.core.arrays import Ints
@@ -36,10 +36,10 @@ _UNKNOWN = (
 )
 
 
-def _late(subject: Subject, why: Explanation, title: str) -> Suspicion:
+def _late(subject: RuleContext, why: Explanation, title: str) -> Candidate:
     late = subject.comparison.lateness[subject.timeline.rank]
     reason, fix = _WHY.get(why.cause, _UNKNOWN)
-    return Suspicion(
+    return Candidate(
         title=title,
         detail=f"It is last into {format_share(late.last_share)} of its group's collectives, and "
         f"the others wait {format_time(late.late_ns)} a step. "
@@ -53,13 +53,14 @@ def _late(subject: Subject, why: Explanation, title: str) -> Suspicion:
     )
 
 
-def _own_calls(subject: Subject, calls: Ints) -> Ints:
+def _own_calls(subject: RuleContext, calls: Ints) -> Ints:
     here = {call: row for row, call in enumerate(subject.member.call.tolist())}
     rows = [here[call] for call in calls.tolist() if call in here]
     return subject.excerpt.tables.collectives.event[rows]
 
 
-def straggler(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def straggler(subject: RuleContext) -> Candidate | None:
     why = subject.explanation
     if not why or why.cause == Cause.MORE_WORK:
         return None
@@ -68,7 +69,8 @@ def straggler(subject: Subject) -> Suspicion | None:
     return _late(subject, why, f"Rank {subject.timeline.rank} keeps the others waiting")
 
 
-def slow_gpu(subject: Subject) -> Suspicion | None:
+@diagnosis
+def slow_gpu(subject: RuleContext) -> Candidate | None:
     why = subject.explanation
     if not why or why.cause != Cause.SLOW_DEVICE or subject.excerpt.on_cpu:
         return None
@@ -77,13 +79,14 @@ def slow_gpu(subject: Subject) -> Suspicion | None:
     return _late(subject, why, title)
 
 
-def uneven_work(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def uneven_work(subject: RuleContext) -> Candidate | None:
     why = subject.explanation
     if why and why.cause == Cause.MORE_WORK:
         return _late(subject, why, f"Rank {subject.timeline.rank} is given more work than the rest")
     if not (uneven := imbalance_of(subject.scene, subject.comparison, subject.timeline)):
         return None
-    return Suspicion(
+    return Candidate(
         title="Ranks get unequal work, and each step waits for the busiest",
         detail=f"The busiest rank changes from step to step. It has other shapes or more calls, "
         f"and {format_time(uneven.excess_ns)} more compute than the mean.",

@@ -1,6 +1,5 @@
 """The shape of a rule."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,14 +9,12 @@ import numpy as np
 
 from steplens.analysis.distributed.causes import Explanation
 from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.kernel_kinds import kernel_families
 from steplens.analysis.platforms import Platform
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.excerpt import Excerpt
 from steplens.analysis.replay.gaps import idle_by_cause
 from steplens.analysis.replay.scene import Member, Scene
 from steplens.analysis.replay.timeline import Timeline
-from steplens.analysis.short_names import short_kernel
 from steplens.core.arrays import Floats, Ints, follow, sums
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.notes import Notes
@@ -25,13 +22,11 @@ from steplens.core.trees import outermost
 from steplens.core.units import format_time
 from steplens.store.columns import Text
 from steplens.store.schema import Events, Kind, among
-
-_OPTIMIZER = re.compile(r"^Optimizer\.step#")
-_SET_UP = re.compile(r"StreamCreate")
+from steplens.taxonomy.tags import Tag
 
 
 @dataclass(frozen=True)
-class Suspicion:
+class Candidate:
     """What a rule saw on one rank. It becomes a finding if the replay shows that it matters."""
 
     title: str
@@ -52,7 +47,7 @@ class Suspicion:
 
 
 @dataclass(frozen=True)
-class Subject:
+class RuleContext:
     """One rank in one scene, with what many rules need."""
 
     member: Member
@@ -87,7 +82,7 @@ class Subject:
     @cached_property
     def families(self) -> Text:
         """Of `kernels`."""
-        return kernel_families(self.excerpt.tables, self.kernels)
+        return self.excerpt.tables.kernel_families(self.kernels)
 
     @cached_property
     def idle(self) -> dict[str, Intervals]:
@@ -100,14 +95,19 @@ class Subject:
 
     @cached_property
     def optimizer_steps(self) -> Ints:
-        return self.excerpt.named(_OPTIMIZER, Kind.ANNOTATION, Kind.SPAN)
+        return self.find(Tag.OPTIMIZER_STEP, Kind.ANNOTATION, Kind.SPAN)
 
     @cached_property
     def setting_up(self) -> Ints:
         """The outermost ops in which a library makes its streams, as it does on first use."""
-        calls = self.excerpt.matching(_SET_UP, self.timeline.host.calls)
+        calls = self.events.with_tag(self.timeline.host.calls, Tag.STREAM_CREATE)
         ops = outermost(self.events.parent, among(self.events.kind, Kind.OP), calls)
         return np.unique(ops[ops >= 0])
+
+    def find(self, tag: Tag, *kinds: Kind) -> Ints:
+        """The events of these kinds that have the tag, and do not end before the window starts."""
+        rows = self.events.with_tag(self.events.of_kind(*kinds), tag)
+        return rows[self.events.spans(rows)[1] > self.excerpt.start]
 
     def per_step(self, total: float | np.number[Any]) -> float:
         return self.timeline.per_step(total)
@@ -133,15 +133,15 @@ class Subject:
     def longest(self, rows: Ints) -> Ints:
         return rows[np.argsort(-self.events.duration_ns[rows], kind="stable")]
 
+    def main_event(self, rows: Ints) -> Ints:
+        """An array of one event: the first with the name under which these take the most time."""
+        names = self.events.name.take(rows)
+        totals = sums(names.codes, self.events.duration_ns[rows] + 1, len(names.values))
+        return rows.compress(names.codes == totals.argmax())[:1]
+
     def main_name(self, rows: Ints) -> str:
         """The name under which these events take the most time."""
-        if not len(rows):
-            return "no op"
-        names = self.events.name.take(rows)
-        time = self.events.duration_ns[rows]
-        totals = sums(names.codes + 1, time + 1, len(names.values) + 1)[1:]
-        name = names.values[int(totals.argmax())] if totals.any() else "no op"
-        return short_kernel(name) if self.timeline.streams.number[rows[0]] >= 0 else name
+        return self.events.display_name(self.main_event(rows)[0]) if len(rows) else "no op"
 
     def argument(self, name: str, rows: Ints) -> Text:
         """A text column of `args`, for some events."""
@@ -161,4 +161,19 @@ class Subject:
         return Change(host=time, removed=removed, unwaited=calls[calls >= 0])
 
 
-Rule = Callable[[Subject], Suspicion | None]
+Rule = Callable[[RuleContext], Candidate | None]
+RULES: list[Rule] = []
+"""Every diagnosis, in order of definition. The function's name is the `kind` of its finding."""
+IDLE_TIME_RULES: set[Rule] = set()
+
+
+def diagnosis(rule: Rule) -> Rule:
+    """Registers a rule, so that `diagnose` runs it on each rank."""
+    RULES.append(rule)
+    return rule
+
+
+def idle_time_diagnosis(rule: Rule) -> Rule:
+    """Registers a rule that is skipped when lost kernels or a wrong clock may fake idle time."""
+    IDLE_TIME_RULES.add(rule)
+    return diagnosis(rule)

@@ -1,39 +1,27 @@
 """The host stops feeding the device: for input, the collector, a checkpoint or Python."""
 
-import re
-
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, idle_time_diagnosis
 from steplens.analysis.distributed.causes import Cause
-from steplens.analysis.op_names import COMPILING
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.timeline import Timeline
 from steplens.core.arrays import NONE, Ints, follow, group_ids, sums
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.units import MS, format_bytes, format_time
 from steplens.store.schema import FRAMES, NAMED_SPANS, Kind
+from steplens.taxonomy.tags import Tag
 
 _LONE_SPIKE = 0.9
 _LONG = 0.1
 _MAX_STEPS = 0.75
 _BEYOND_SCHEDULING = 50 * MS
 _GC_HOLE = 100 * MS
-_SAVING = re.compile(
-    r"serialization\.py\(\d+\): save$|state_dict_saver\.py\(\d+\): save(_state_dict)?$"
-    r"|: (save_file|save_pretrained|save_checkpoint|add_(histogram|images?))$"
-)
-# FSDP's and Lightning's labels hold a module's name, such as `_checkpoint_wrapped_module`.
-_SAVING_LABEL = re.compile(
-    r"^(?!FSDP::|\[pl\]\[module\]).*?"
-    r"(?<![a-z])(sav(e|ing)|checkpoint(ing)?|ckpt|log(ging)?)(?![a-z])",
-    re.I,
-)
-_DOWNLOAD = re.compile("DtoH|D2H")
 _LARGE_DOWNLOAD = 32_000_000
 
 
-def loader_stall(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def loader_stall(subject: RuleContext) -> Candidate | None:
     host, events = subject.timeline.host, subject.events
     loaders = subject.longest(host.loaders)
     is_long = events.duration_ns[loaders[:1]] > _LONG * subject.step_ns
@@ -42,15 +30,14 @@ def loader_stall(subject: Subject) -> Suspicion | None:
         loaders = loaders[1:]
     if not len(loaders):
         return None
-    name = events.name[loaders[0]] or ""
     fix = "Use more loader workers, prefetch further ahead, or make decoding cheaper."
-    if "SingleProcess" in name:
+    if events.has_tag(loaders[:1], Tag.SINGLE_PROCESS_LOADER).any():
         fix = "Give the DataLoader num_workers > 0 and persistent_workers=True."
-    elif "IteratorGetNext" in name:
+    elif events.has_tag(loaders[:1], Tag.TF_DATA_LOADER).any():
         fix = "Map with num_parallel_calls, cache, and end the dataset with prefetch."
     time = subject.excerpt.time_of(loaders)
     idle = format_time(subject.per_step((subject.idle["input_wait"] & time).length))
-    return Suspicion(
+    return Candidate(
         title="The step waits for the data loader",
         detail=f"Loading takes {format_time(subject.time_ns(loaders))} a step, and nothing else "
         f"runs for {idle} of that.",
@@ -61,7 +48,7 @@ def loader_stall(subject: Subject) -> Suspicion | None:
     )
 
 
-def _is_epoch_start(subject: Subject, loaders: Ints) -> bool:
+def _is_epoch_start(subject: RuleContext, loaders: Ints) -> bool:
     """One call has nearly all the time, and is the capture's first or follows a loader's end."""
     whole, longest = subject.excerpt.whole, subject.excerpt.ids[loaders[0]]
     events = whole.events
@@ -74,12 +61,13 @@ def _is_epoch_start(subject: Subject, loaders: Ints) -> bool:
     return bool(is_alone and (longest == every[0] or has_extra_call))
 
 
-def gc_pause(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def gc_pause(subject: RuleContext) -> Candidate | None:
     fix = (
         "Call gc.freeze() after set-up, or gc.disable() and collect on the same step on every rank."
     )
     if len(rows := subject.timeline.host.collections):
-        return Suspicion(
+        return Candidate(
             title="Python's garbage collector stops the host",
             detail=f"{subject.told(rows, 'collection')}.",
             fix=fix,
@@ -98,7 +86,7 @@ def gc_pause(subject: Subject) -> Suspicion | None:
             "(with_stack=True) and _ExperimentalConfig(record_python_gc_info=True)",
         ),
     )
-    return Suspicion(
+    return Candidate(
         title="Long pauses move from rank to rank; garbage collection is a guess",
         detail=f"The host runs no op for up to {format_time((holes.ends - holes.starts).max())}, "
         "on one rank at a time. Descheduling looks the same.",
@@ -114,7 +102,7 @@ def _holes(timeline: Timeline) -> Intervals:
     return pauses.take(pauses.ends - pauses.starts >= _GC_HOLE)
 
 
-def _moves_between_ranks(subject: Subject) -> bool:
+def _moves_between_ranks(subject: RuleContext) -> bool:
     struck = []
     for timeline in subject.scene.timelines:
         steps = timeline.steps
@@ -124,13 +112,14 @@ def _moves_between_ranks(subject: Subject) -> bool:
     return len({steps - in_all for steps in struck} - {frozenset()}) > 1
 
 
-def host_pause(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def host_pause(subject: RuleContext) -> Candidate | None:
     """Python that runs no op, and that no other diagnosis accounts for."""
     timeline, excerpt, why = subject.timeline, subject.excerpt, subject.explanation
     if (why and why.cause == Cause.HOST_PAUSE) or not timeline.host.is_traced:
         return None
     pauses = timeline.pauses - excerpt.time_of(timeline.host.collections) - _saving(subject)[0]
-    pauses -= excerpt.time_of(excerpt.named(COMPILING, *NAMED_SPANS))
+    pauses -= excerpt.time_of(subject.find(Tag.COMPILING, *NAMED_SPANS))
     if len((holes := _holes(timeline)).starts) and _moves_between_ranks(subject):
         pauses -= holes
     pauses = _no_accident(subject, pauses)
@@ -147,7 +136,7 @@ def host_pause(subject: Subject) -> Suspicion | None:
     around = timeline.host.spans_at(idle.starts[[longest]])
     around = around[follow(subject.events.kind, around, Kind.STEP) != Kind.STEP]
     holders = np.append(subject.longest(frames[on_thread])[::-1][:1], around)
-    return Suspicion(
+    return Candidate(
         title="The host is busy outside any op, or waits, while nothing computes",
         detail=f"For {format_time(subject.per_step(idle.length))} a step it runs no op and waits "
         f"for no device. The longest pause is {format_time((idle.ends - idle.starts).max())}"
@@ -160,7 +149,7 @@ def host_pause(subject: Subject) -> Suspicion | None:
     )
 
 
-def _no_accident(subject: Subject, pauses: Intervals) -> Intervals:
+def _no_accident(subject: RuleContext, pauses: Intervals) -> Intervals:
     """Code pauses at the same place in step after step. The scheduler strikes anywhere, briefly."""
     events, host = subject.events, subject.timeline.host
     following = host.spans_at(pauses.ends)
@@ -172,13 +161,14 @@ def _no_accident(subject: Subject, pauses: Intervals) -> Intervals:
     return pauses.take(recurs | (pauses.ends - pauses.starts >= _BEYOND_SCHEDULING))
 
 
-def checkpoint_or_logging_stall(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def checkpoint_or_logging_stall(subject: RuleContext) -> Candidate | None:
     time, named, copies = _saving(subject)
     if not time.length:
         return None
     size = int(follow(subject.excerpt.tables.args.bytes, subject.events.args[copies], 0).sum())
     copied = f", after copying {format_bytes(size)} to the host" if size else ""
-    return Suspicion(
+    return Candidate(
         title="Training stops to save or log",
         detail=f"It stands still for up to {format_time((time.ends - time.starts).max())}{copied}.",
         fix=subject.platform.advice(
@@ -193,11 +183,11 @@ def checkpoint_or_logging_stall(subject: Subject) -> Suspicion | None:
     )
 
 
-def _saving(subject: Subject) -> tuple[Intervals, Ints, Ints]:
+def _saving(subject: RuleContext) -> tuple[Intervals, Ints, Ints]:
     """When the host saves or logs, with the spans and the copies that show it."""
     excerpt = subject.excerpt
     named = np.append(
-        excerpt.named(_SAVING, *FRAMES), excerpt.named(_SAVING_LABEL, Kind.ANNOTATION)
+        subject.find(Tag.SAVING_FRAME, *FRAMES), subject.find(Tag.SAVING_RANGE, Kind.ANNOTATION)
     )
     # Activation checkpointing goes by the same name, but computes.
     launches = np.sort(
@@ -213,10 +203,10 @@ def _saving(subject: Subject) -> tuple[Intervals, Ints, Ints]:
     return excerpt.time_of(named) | after_copies, named, copies
 
 
-def _downloads_then_silence(subject: Subject, launches: Ints) -> tuple[Ints, Intervals]:
+def _downloads_then_silence(subject: RuleContext, launches: Ints) -> tuple[Ints, Intervals]:
     """Much is copied to the host between two kernels, in some steps but not in all."""
     excerpt, events, streams = subject.excerpt, subject.events, subject.timeline.streams
-    copies = excerpt.in_steps(excerpt.named(_DOWNLOAD, Kind.COPY))
+    copies = excerpt.in_steps(subject.find(Tag.DEVICE_TO_HOST, Kind.COPY))
     copies = copies[streams.issued[streams.number[copies]] >= excerpt.start]
     issued = streams.issued[streams.number[copies]]
     burst = np.searchsorted(launches, issued)
@@ -225,7 +215,7 @@ def _downloads_then_silence(subject: Subject, launches: Ints) -> tuple[Ints, Int
     whole = excerpt.whole
     if is_large.any():
         every = whole.events.of_kind(Kind.COPY)
-        every = every[whole.events.name.take(every).where(_DOWNLOAD.search)]
+        every = every[whole.events.has_tag(every, Tag.DEVICE_TO_HOST)]
         moved = follow(whole.args.bytes, whole.events.args[every], 0).clip(0)
         per_step = np.bincount(whole.events.step[every] + 1, moved)
         is_large &= 2 * (per_step >= _LARGE_DOWNLOAD).sum() <= len(np.unique(whole.steps.step))

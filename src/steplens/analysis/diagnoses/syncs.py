@@ -1,30 +1,24 @@
 """The host waits for the device, which then has nothing queued."""
 
-import re
-
 import numpy as np
 
-from steplens.analysis.diagnoses.rule import Subject, Suspicion
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.streams import LARGE_COPY
 from steplens.analysis.replay.waits import Wait
 from steplens.core.arrays import Ints, follow
 from steplens.core.trees import outermost
 from steplens.core.units import format_bytes, format_time
-from steplens.store.schema import Kind, among
-from steplens.taxonomy.calls import Call, call_pattern
-
-_SCALAR = re.compile(r"^aten::(item|_local_scalar_dense|is_nonzero)$")
-# Events are how one waits on purpose, and freeing has a diagnosis of its own.
-_DELIBERATE = call_pattern(Call.EVENT_SYNC, Call.FREE)
-_UPLOAD = re.compile(r"HtoD(?!.*Pinned)")
+from steplens.store.schema import Kind
+from steplens.taxonomy.tags import Tag
 
 
-def _stalling(subject: Subject) -> Ints:
+def _stalling(subject: RuleContext) -> Ints:
     """The calls that wait for the device, except the one that closes the capture."""
     waits, whole = subject.timeline.waits, subject.excerpt.whole
     calls: Ints = waits.call[np.isin(waits.why, (Wait.SYNC, Wait.COPY))]
-    calls = calls[~subject.events.name.take(calls).where(_DELIBERATE.search)]
+    # Events are how one waits on purpose, and freeing has a diagnosis of its own.
+    calls = calls[~subject.events.has_tag(calls, Tag.EVENT_SYNC, Tag.FREE)]
     calls = calls[subject.events.start_ns[calls] >= subject.timeline.streams.blind_until]
     if subject.excerpt.host_end < whole.steps.host_end_ns.max():
         return calls
@@ -33,16 +27,18 @@ def _stalling(subject: Subject) -> Ints:
     return calls.compress(~is_last | subject.events.has_parent_of(calls, Kind.OP))
 
 
-def _uploads(subject: Subject) -> Ints:
+def _uploads(subject: RuleContext) -> Ints:
     """Large copies from pageable memory."""
     streams, events = subject.timeline.streams, subject.events
-    copies = subject.excerpt.matching(_UPLOAD, streams.rows[streams.is_kind(Kind.COPY)])
-    is_pageable = events.name.take(copies).where(lambda name: "Pageable" in name)
+    copies = subject.events.with_tag(
+        streams.rows[streams.is_kind(Kind.COPY)], Tag.UNPINNED_HOST_TO_DEVICE
+    )
+    is_pageable = events.has_tag(copies, Tag.PAGEABLE)
     copies = copies[is_pageable | streams.blocks_host[streams.number[copies]]]
     return copies[follow(subject.excerpt.tables.args.bytes, events.args[copies]) >= LARGE_COPY]
 
 
-def _beside(subject: Subject, calls: Ints, copies: Ints) -> Ints:
+def _beside(subject: RuleContext, calls: Ints, copies: Ints) -> Ints:
     """The calls that launched these copies, or that wait in the same op."""
     events = subject.events
     launches = events.launch[copies]
@@ -50,15 +46,15 @@ def _beside(subject: Subject, calls: Ints, copies: Ints) -> Ints:
     return calls[np.isin(calls, launches) | np.isin(events.parent[calls], ops)]
 
 
-def _outer_ops(subject: Subject, calls: Ints) -> Ints:
+def _outer_ops(subject: RuleContext, calls: Ints) -> Ints:
     """The ATen op that the user's code called, or else the call itself."""
     events = subject.events
-    is_aten = among(events.kind, Kind.OP) & events.name.where(lambda n: n.startswith("aten::"))
+    is_aten = subject.excerpt.flags(events.with_tag(events.of_kind(Kind.OP), Tag.ATEN_OP))
     ops = outermost(events.parent, is_aten, calls)
     return np.where(ops >= 0, ops, calls)
 
 
-def _suspicion(subject: Subject, calls: Ints, title: str, fix: str) -> Suspicion | None:
+def _suspicion(subject: RuleContext, calls: Ints, title: str, fix: str) -> Candidate | None:
     if not len(calls):
         return None
     ops, waited = np.unique(_outer_ops(subject, calls)), subject.time_ns(calls)
@@ -68,7 +64,7 @@ def _suspicion(subject: Subject, calls: Ints, title: str, fix: str) -> Suspicion
     own_idle = (
         time for cause, time in subject.idle.items() if cause not in ("input_wait", "host_pause")
     )
-    return Suspicion(
+    return Candidate(
         title=title.format(name),
         detail=f"The host waits for the GPU in {subject.count(ops, 'call')}, for "
         f"{format_time(waited)}; the loss is the idle time while it catches up afterwards.",
@@ -80,12 +76,13 @@ def _suspicion(subject: Subject, calls: Ints, title: str, fix: str) -> Suspicion
     )
 
 
-def _scalar_reads(subject: Subject, calls: Ints) -> Ints:
+def _scalar_reads(subject: RuleContext, calls: Ints) -> Ints:
     """Those of the user's code. Inside another op, the read is that op's hidden sync."""
-    return calls[subject.events.name.take(_outer_ops(subject, calls)).where(_SCALAR.search)]
+    return calls[subject.events.has_tag(_outer_ops(subject, calls), Tag.SCALAR_READ)]
 
 
-def scalar_read(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def scalar_read(subject: RuleContext) -> Candidate | None:
     return _suspicion(
         subject,
         _scalar_reads(subject, _stalling(subject)),
@@ -94,7 +91,8 @@ def scalar_read(subject: Subject) -> Suspicion | None:
     )
 
 
-def hidden_sync(subject: Subject) -> Suspicion | None:
+@idle_time_diagnosis
+def hidden_sync(subject: RuleContext) -> Candidate | None:
     calls = _stalling(subject)
     others = np.append(_scalar_reads(subject, calls), _beside(subject, calls, _uploads(subject)))
     platform = subject.platform
@@ -111,14 +109,15 @@ def hidden_sync(subject: Subject) -> Suspicion | None:
     )
 
 
-def pageable_copy(subject: Subject) -> Suspicion | None:
+@diagnosis
+def pageable_copy(subject: RuleContext) -> Candidate | None:
     events, copies = subject.events, subject.excerpt.in_steps(_uploads(subject))
     if not len(copies):
         return None
     calls = _beside(subject, subject.timeline.host.calls, copies)
     size = int(subject.excerpt.tables.args.bytes[events.args[copies]].sum())
     rate = size / max(int(events.duration_ns[copies].sum()), 1)
-    return Suspicion(
+    return Candidate(
         title="Input is copied to the GPU from pageable memory",
         detail=f"{format_bytes(subject.per_step(size))} a step at {rate:.1f} GB/s, blocking the "
         f"host for {format_time(subject.time_ns(calls))}.",

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.analysis.short_names import short_kernel
 from steplens.analysis.stacks import stack_of
 from steplens.analysis.step_profile.names import stable_kernel
 from steplens.core.arrays import Flags, Ints, gather, group_ids, sums
@@ -93,13 +92,12 @@ def totals_between(tables: Tables, start: int, end: int) -> tuple[list[Total], i
     ids, examples = group_ids(events.name.codes[rows], events.kind[rows])
     columns = (
         rows[examples],
-        is_work[examples],
         np.bincount(ids),
         sums(ids, last - first, len(examples)),
     )
     found = [
-        Total(short_kernel(name) if on_device else name, KIND_NAMES[events.kind[row]], calls, total)
-        for row, on_device, calls, total in zip(*(each.tolist() for each in columns), strict=True)
-        if (name := events.name[row])
+        Total(events.display_name(row), KIND_NAMES[events.kind[row]], calls, total)
+        for row, calls, total in zip(*(each.tolist() for each in columns), strict=True)
+        if events.name[row]
     ]
     return found, Intervals.covering(first[is_work], last[is_work]).length

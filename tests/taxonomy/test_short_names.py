@@ -1,6 +1,7 @@
 import pytest
 
-from steplens.analysis.short_names import short_kernel, short_stack
+from steplens.taxonomy.kernels import short_kernel_name
+from steplens.taxonomy.stacks import short_stack
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ from steplens.analysis.short_names import short_kernel, short_stack
     ],
 )
 def test_short_kernel_names(name, short):
-    assert short_kernel(name) == short
+    assert short_kernel_name(name) == short
 
 
 def test_a_short_stack_leads_with_the_users_own_code():
