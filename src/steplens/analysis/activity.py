@@ -10,7 +10,7 @@ from steplens.core.arrays import Ints, runs
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.trees import nearest
 from steplens.store.capture import Tables
-from steplens.store.schema import HOST, Events, Kind, among
+from steplens.store.schema import HOST, Events, Kind, Steps, among
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Activity:
     @cached_property
     def busy(self) -> Intervals:
         return self.compute_or_communication | self.copies.time
+
+    def idle(self, steps: Steps) -> Intervals:
+        """The part of this device's steps in which it does nothing."""
+        return steps.device_time() - self.busy
 
 
 def activity_of(tables: Tables, device: str) -> Activity:

@@ -82,6 +82,12 @@ def enclosing(events: Events, candidates: Flags, track: Ints, time: Ints) -> Int
     return climb_to(events, found, time)
 
 
+def innermost_at(events: Events, spans: Ints, times: Ints) -> Ints:
+    """The innermost span that is open at each time, or none. `spans` are those of one thread."""
+    latest = follow(spans, np.searchsorted(events.start_ns[spans], times, side="right") - 1)
+    return climb_to(events, latest, times + 1)
+
+
 def climb_to(events: Events, rows: Ints, end: Ints) -> Ints:
     """Replaces each row by its closest ancestor, or itself, that lasts until `end`."""
     climbing = np.flatnonzero(rows >= 0)

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Floats, Ints, follow
+from steplens.core.intervals import Intervals
 from steplens.store.args import decode_args
 from steplens.store.columns import (
     DURATION,
@@ -253,6 +254,10 @@ class Events(Table):
         ends += starts
         return starts, ends
 
+    def time_of(self, rows: Ints) -> Intervals:
+        """The time in which any of these events runs."""
+        return Intervals.covering(*self.spans(rows))
+
     def has_parent_of(self, rows: Ints, kind: Kind) -> Flags:
         parent = self.parent.take(rows)
         return (parent >= 0) & among(self.kind.take(parent), kind)
@@ -379,6 +384,15 @@ class Steps(Table):
     def duration_ns(self) -> Ints:
         return self.end_ns - self.start_ns
 
+    def device_time(self) -> Intervals:
+        return Intervals.covering(self.start_ns, self.end_ns)
+
+    def host_time(self) -> Intervals:
+        return Intervals.covering(self.host_start_ns, self.host_end_ns)
+
+    def on_device(self, device: str) -> Self:
+        return self.take(np.flatnonzero(self.device.is_in(device)))
+
 
 @dataclass(frozen=True)
 class Phases(Table):
@@ -387,6 +401,11 @@ class Phases(Table):
     phase: Ints = column(choice(Phase), "The phase")
     start_ns: Ints = column(TIME, "Start")
     end_ns: Ints = column(TIME, "End")
+
+    def time_in(self, *phases: Phase) -> Intervals:
+        """The time that the host spends in any of these phases."""
+        rows = np.isin(self.phase, phases)
+        return Intervals.covering(self.start_ns[rows], self.end_ns[rows])
 
 
 @dataclass(frozen=True)

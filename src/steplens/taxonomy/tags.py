@@ -238,7 +238,7 @@ class Tag(Enum):
         Scope.FRAME | Scope.RANGE,
         r"^(?i:(Python )?GC\b|gc\.collect|garbage.collect)(?!(?s:.*)\(dynamo_timed\)$)",
     )
-    EMPTY_CACHE = Scope.FRAME | Scope.SPAN, r"(?i:empty_?cache)"
+    EMPTY_CACHE = Scope.FRAME | Scope.SPAN, r"[eE](?i:mpty_?cache)"
     SAVING_FRAME = (
         Scope.FRAME,
         r"serialization\.py\(\d+\): save$|state_dict_saver\.py\(\d+\): save(_state_dict)?$"
