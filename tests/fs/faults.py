@@ -23,8 +23,8 @@ from pathlib import Path
 import steplens
 from steplens import SteplensError, checkpoint
 from steplens.cli.main import main as cli
-from steplens.fs import disk, renames
-from steplens.fs.output import Output
+from steplens.fs import disk
+from steplens.fs.output import OutputPath
 from tests import traces
 from tests.checkpoint.samples import assert_holds, contents, numbered
 
@@ -60,7 +60,7 @@ def convert(format, inputs, version, out):
 
 
 def write_plainly(inputs, version, out):
-    Output(out, "a file", Path.is_file, overwrite=True).write(b"%d" % version * 100_000)
+    OutputPath(out, "a file", Path.is_file, overwrite=True).write(b"%d" % version * 100_000)
 
 
 def opens_as_run(out, version):
@@ -155,7 +155,7 @@ def at_operation(number, fault):
         return function(*arguments)
 
     sys.addaudithook(audit)
-    for module, name in ((os, "fsync"), (os, "write"), (os, "pwrite"), (renames, "_rename")):
+    for module, name in ((os, "fsync"), (os, "write"), (os, "pwrite"), (disk, "_rename")):
         setattr(module, name, partial(counted, getattr(module, name)))
     return counter
 
@@ -229,7 +229,7 @@ class Scenario:
         return how, result
 
     def leftovers(self):
-        return {*self.out.parent.iterdir()} - {self.out, disk.resumable_workplace(self.out)}
+        return {*self.out.parent.iterdir()} - {self.out, disk.resumable_workdir(self.out)}
 
     def each_operation(self):
         self.was_hidden = False
@@ -354,13 +354,13 @@ def main(folder):
         traces.write(inputs / f"{version}.json", traces.training(version + 2))
         checkpoint.save(inputs / f"state{version}", state)
     import_what_children_will(inputs, folder / "warm")
-    system_call = renames._system_call
+    system_call = disk._renameat2
     outcomes = {}
     for name in [*PATHS, "cache"]:
         if name == "cache":
             checks = cache_scenarios(inputs, folder / name)
         else:
-            renames._system_call = system_call if PATHS[name].has_renameat2 else lambda: None
+            disk._renameat2 = system_call if PATHS[name].has_renameat2 else lambda: None
             scenario = Scenario(PATHS[name], inputs, folder / name)
             checks = {kind: getattr(scenario, kind) for kind in KINDS}
         for kind, check in checks.items():

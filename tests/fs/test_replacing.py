@@ -14,8 +14,8 @@ import steplens
 from steplens import SteplensError, checkpoint
 from steplens.checkpoint import CheckpointError
 from steplens.checkpoint._conversion.journal import Journal, Publishing
-from steplens.fs import disk, renames
-from steplens.fs.output import Output
+from steplens.fs import disk
+from steplens.fs.output import OutputPath
 from tests.checkpoint.samples import assert_holds, numbered, write_safetensors
 from tests.traces import text, training, write
 
@@ -69,11 +69,11 @@ def test_a_conversion_spares_what_is_no_checkpoint(tmp_path):
 @pytest.mark.parametrize("has_renameat2", [True, False])
 def test_what_appears_meanwhile_is_not_replaced(tmp_path, monkeypatch, has_renameat2):
     if not has_renameat2:
-        monkeypatch.setattr(renames, "_system_call", lambda: None)
-    file = Output(tmp_path / "file", "ours", Path.exists, overwrite=False)
+        monkeypatch.setattr(disk, "_renameat2", lambda: None)
+    file = OutputPath(tmp_path / "file", "ours", Path.exists, overwrite=False)
     with pytest.raises(SteplensError, match="--overwrite"), file.file():
         file.write(b"first")
-    folder = Output(tmp_path / "folder", "ours", Path.exists, overwrite=False, is_folder=True)
+    folder = OutputPath(tmp_path / "folder", "ours", Path.exists, overwrite=False, is_folder=True)
     with pytest.raises(SteplensError, match="--overwrite"), folder.folder(), folder.folder() as new:
         (new / "first").touch()
     assert file.path.read_bytes() == b"first" and (folder.path / "first").exists()
@@ -155,7 +155,8 @@ def test_a_conversion_does_not_take_anothers_checkpoint_for_its_own(tmp_path, mo
         return True
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(disk, "empty_workplace", interrupt)
+        patch.setattr(disk, "empty_workdir", interrupt)
+        patch.setattr(disk, "empty_workplace", interrupt)  # FORWARD
         patch.setattr(shutil, "rmtree", lambda path: None)
         checkpoint.convert(source, tmp_path / "out", "dcp")
     checkpoint.save(tmp_path / "out", OLD, overwrite=True)

@@ -108,7 +108,7 @@ def test_an_object_that_is_replaced_is_read_again(bucket):
 
 
 def test_an_object_that_changes_as_it_is_read_is_not_cached(cli, bucket, cache, monkeypatch):
-    monkeypatch.setattr(stores, "_PIECE_BYTES", 2 * KB)
+    monkeypatch.setattr(stores, "_CHUNK_BYTES", 2 * KB)
     file, calls = write(bucket.folder / "rank0.json", training()), itertools.count()
     text = file.read_text()
 
@@ -129,7 +129,7 @@ def test_a_listing_of_several_pages(bucket):
     write(folder / "zz.json", training())
     calls = itertools.count()
     bucket.proxy.fault = lambda r: 503 if "continuation" in r.query and not next(calls) else None
-    names = [each.name for each in stores.objects_at(Url(f"{bucket.url}/run"))]
+    names = [each.name for each in stores.list_objects(Url(f"{bucket.url}/run"))]
     assert sorted(names) == sorted(file.name for file in folder.iterdir()) and next(calls) > 1
 
 
@@ -226,7 +226,7 @@ def test_a_download_may_fail_twice(bucket, fault):
 
 
 def test_a_failed_piece_is_fetched_again_alone(bucket, monkeypatch):
-    monkeypatch.setattr(stores, "_PIECE_BYTES", 50 * KB)
+    monkeypatch.setattr(stores, "_CHUNK_BYTES", 50 * KB)
     file, calls = write(bucket.folder / "rank0.json", padded()), itertools.count()
     bucket.proxy.fault = lambda r: 500 if r.is_download and next(calls) == 4 else None
     traces.assert_same_tables(steplens.open(bucket.url), steplens.open(file))

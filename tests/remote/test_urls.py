@@ -11,7 +11,7 @@ import steplens
 from steplens.core.redaction import redact
 from steplens.core.workers.scheduler import assign_workers
 from steplens.fs.connections import forget_connections
-from steplens.fs.url import Url, location
+from steplens.fs.url import Url, parse_location
 from tests.remote import s3
 
 
@@ -32,7 +32,7 @@ from tests.remote import s3
     ],
 )
 def test_a_url_is_shown_without_its_credentials(given, shown):
-    url = location(given)
+    url = parse_location(given)
     assert (str(url), str(url / "a/b"), str((url / "a").parent)) == (shown, f"{shown}/a/b", shown)
     assert "hid" not in repr(url) + redact(f"bad: {given}; why?")
     assert redact(f"bad: {given}; why?").endswith("; why?")
@@ -40,8 +40,8 @@ def test_a_url_is_shown_without_its_credentials(given, shown):
 
 def test_what_only_looks_like_a_url_is_a_path():
     for text in (r"C:\runs\a", "C://runs/a", "runs/a::b", "./s3://a"):
-        assert location(text) == Path(text)
-    assert location("file:///runs/a") == Path("/runs/a")
+        assert parse_location(text) == Path(text)
+    assert parse_location("file:///runs/a") == Path("/runs/a")
     assert str(Url("s3://b/run/a.json").with_name("c.json")) == "s3://b/run/c.json"
 
 

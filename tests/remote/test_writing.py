@@ -14,7 +14,7 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError
-from steplens.fs import failures, objects, stores
+from steplens.fs import failures, staging, stores
 from steplens.fs.url import Url
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, contents, numbered
@@ -150,12 +150,12 @@ def test_two_savers_never_mix(bucket, overwrite):
 
 
 def test_a_writer_on_another_machine_is_waited_for_and_then_cleared_up(bucket, monkeypatch):
-    monkeypatch.setattr(objects, "_MAX_WAIT_S", 0)
-    workplace = samples.write_dcp(bucket.folder / "out", OLD) / objects.WORKPLACE
+    monkeypatch.setattr(staging, "_MAX_WAIT_S", 0)
+    workdir = samples.write_dcp(bucket.folder / "out", OLD) / staging.WORKDIR
     token = "00000000_1_1_00000000"
-    (workplace / token).mkdir(parents=True)
-    (staged := workplace / token / "__0_0.distcp").write_bytes(b"theirs")
-    (lock := workplace / f"{token}.lock").write_bytes(b"\n")
+    (workdir / token).mkdir(parents=True)
+    (staged := workdir / token / "__0_0.distcp").write_bytes(b"theirs")
+    (lock := workdir / f"{token}.lock").write_bytes(b"\n")
     with pytest.raises(CheckpointError, match="another writer is publishing"):
         checkpoint.save(url := f"{bucket.url}/out", NEW, overwrite=True)
     assert_holds(url, OLD)
@@ -167,11 +167,11 @@ def test_a_writer_on_another_machine_is_waited_for_and_then_cleared_up(bucket, m
 
 
 def test_a_record_without_its_files_is_ignored(bucket):
-    workplace = samples.write_dcp(bucket.folder / "out", OLD) / objects.WORKPLACE
-    workplace.mkdir()
-    commit = objects.Commit("gone", [".metadata"], ".metadata", None, ["__0_0.distcp"])
-    (workplace / objects.COMMIT).write_bytes(msgspec.json.encode(commit))
-    objects.Stage(Url(url := f"{bucket.url}/out"), is_folder=True).finish_interrupted()
+    workdir = samples.write_dcp(bucket.folder / "out", OLD) / staging.WORKDIR
+    workdir.mkdir()
+    commit = staging.Commit("gone", [".metadata"], ".metadata", None, ["__0_0.distcp"])
+    (workdir / staging.COMMIT).write_bytes(msgspec.json.encode(commit))
+    staging.StagedOutput(Url(url := f"{bucket.url}/out"), is_folder=True).finish_interrupted()
     assert_holds(url, OLD)
 
 
@@ -181,4 +181,4 @@ def test_a_store_with_real_folders_keeps_none_of_ours(tmp_path):
     checkpoint.convert(source, url, "orbax")
     checkpoint.save(url, NEW, overwrite=True)
     assert_holds(url, NEW)
-    assert set(stores.children(Url(url))) == {".metadata", "__0_0.distcp"}
+    assert set(stores.list_children(Url(url))) == {".metadata", "__0_0.distcp"}

@@ -12,7 +12,7 @@ from steplens.analysis.step_profile.model import Ledger
 from steplens.core import limits
 from steplens.core.errors import SteplensError
 from steplens.core.settings import decode_text
-from steplens.fs.output import Output
+from steplens.fs.output import OutputPath
 from steplens.fs.url import Location
 
 FORMAT = "steplens-baseline"
@@ -62,15 +62,15 @@ def read_baseline(path: Location, content: bytes) -> Ledger | None:
         raise SteplensError(f"{path} is a damaged baseline ({cause}); {_AGAIN}") from None
 
 
-def baseline_output(path: Path, overwrite: bool, inputs: Sequence[Path]) -> Output:
+def baseline_output(path: Path, overwrite: bool, inputs: Sequence[Path]) -> OutputPath:
     def is_baseline(file: Path) -> bool:
         return bool(_text_if_baseline(file_content(file)))
 
     # An input that is no baseline is safe by its kind.
-    return Output(path, "a baseline", is_baseline, overwrite, list(filter(is_baseline, inputs)))
+    return OutputPath(path, "a baseline", is_baseline, overwrite, list(filter(is_baseline, inputs)))
 
 
-def write_baseline(ledger: Ledger, output: Output) -> int:
+def write_baseline(ledger: Ledger, output: OutputPath) -> int:
     members = {"format": FORMAT, "version": VERSION} | msgspec.to_builtins(ledger)
     return output.write(b"{\n%s\n}\n" % b",\n".join(_member(*m) for m in members.items()))
 

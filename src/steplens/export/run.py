@@ -15,7 +15,7 @@ from steplens.core.errors import SteplensError, require_choice
 from steplens.core.progress import Progress
 from steplens.core.units import parse_time_range
 from steplens.export.chrome import is_chrome_export, write_chrome
-from steplens.fs.output import Output
+from steplens.fs.output import OutputPath
 from steplens.store.dataset import Dataset, Part
 from steplens.store.manifest import MANIFEST_NAME
 from steplens.store.saved import write_saved
@@ -45,9 +45,9 @@ def export(
     format = require_choice(format or ("chrome" if is_json else "run"), ("chrome", "run"))
     inputs = _inputs(made_from or dataset, output)
     if format == "run":
-        target = Output(output, "a saved run", _is_saved_run, overwrite, inputs, is_folder=True)
+        target = OutputPath(output, "a saved run", _is_saved_run, overwrite, inputs, is_folder=True)
     else:
-        target = Output(output, "an export of steplens", _is_export, overwrite, inputs)
+        target = OutputPath(output, "an export of steplens", _is_export, overwrite, inputs)
     target.check()
     window = parse_time_range(time) if time else None
     dataset = replace(cut(dataset, window), helpers=_cut_helpers(dataset, window))

@@ -3,10 +3,10 @@
 Each writer has a hidden draft of its own beside the target, so two never mix:
 
     .NAME.TOKEN.partial                  the draft of a file
-    .NAME.TOKEN.partial/draft            the draft of a folder, in its workplace
+    .NAME.TOKEN.partial/draft            the draft of a folder, in its workdir
     .NAME.TOKEN.partial/replaced/NAME    the old folder, where two cannot be swapped in one step
 
-Failures are `OSError`s, which `writing` turns into one line.
+Failures are `OSError`s, which `write_errors` turns into one line.
 """
 
 import errno
@@ -14,14 +14,16 @@ import os
 import re
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from steplens.core.errors import SteplensError, os_reason
-from steplens.fs import drafts, renames
+from steplens.fs import drafts
 from steplens.fs.drafts import PARTIAL_SUFFIX
 
 Check: TypeAlias = Callable[[], object]
@@ -31,23 +33,31 @@ DRAFT = "draft"
 _REPLACED = "replaced"
 _MAX_NAME_BYTES = 160
 _MAX_PUBLISH_TRIES = 20
-_IS_TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
-_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TARGET_TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Twelve digits were the token in 0.1.0.
 _DRAFT_NAME = re.compile(
     rf"\.(?P<name>.+)\.(?P<token>{drafts.TOKEN_PATTERN}|[0-9a-f]{{12}})\.partial", re.DOTALL
 )
 
+# For the renames that `os` lacks.
+_IS_MACOS = sys.platform == "darwin"
+_AT_FDCWD = -2 if _IS_MACOS else -100
+_NO_REPLACE = 4 if _IS_MACOS else 1
+_EXCHANGE = 2
+# A container's system call filter answers with EPERM.
+_NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
+
 
 @contextmanager
-def writing(
+def write_errors(
     label: object, advice: str | None = None, error_type: type[SteplensError] = SteplensError
 ) -> Iterator[None]:
-    """Raises an `OSError` as one line that names `label`."""
+    """Turns an `OSError` in the block into one line that names `label`."""
     try:
         yield
     except OSError as error:
-        usual = "make room, or choose another" if error.errno in _IS_FULL else "choose another"
+        usual = "make room, or choose another" if error.errno in _DISK_FULL else "choose another"
         raise error_type(f"cannot write {label}: {os_reason(error)}; {advice or usual}") from None
 
 
@@ -61,7 +71,7 @@ def new_file(
     is not synced, and clearing up after a kill is left to the owner of its folder.
     """
     token = drafts.new_token()
-    draft = _beside(target, token)
+    draft = _draft_path(target, token)
     try:
         if is_durable:
             sweep(target.parent)
@@ -85,7 +95,7 @@ def new_file(
 
 def write_file(path: Path, data: bytes) -> None:
     """Writes one of our own files, in place of any that is there. Fails in one line."""
-    with writing(path):
+    with write_errors(path):
         make_parents(path)
         with new_file(path) as file:
             file.write(data)
@@ -106,26 +116,26 @@ def new_folder(target: Path, check: Check) -> Iterator[Path]:
 def folder_draft(target: Path) -> Iterator[Path]:
     """Yields an empty folder to fill, sync and `publish`. Whatever is left is then removed."""
     token = drafts.new_token()
-    workplace = _beside(target, token)
+    workdir = _draft_path(target, token)
     try:
         make_parents(target)
         sweep(target.parent)
-        workplace.mkdir(0o700)
-        (workplace / DRAFT).mkdir()
-        yield workplace / DRAFT
+        workdir.mkdir(0o700)
+        (workdir / DRAFT).mkdir()
+        yield workdir / DRAFT
     finally:
         with suppress(OSError):
-            _remove_workplace(workplace)
+            _remove_workdir(workdir)
         drafts.release(token)
 
 
-def resumable_workplace(target: Path) -> Path:
-    """A place for a draft that outlives its writer, who must lock it. No sweep removes it."""
-    return target.parent / f".{_shortened(target.name, 200)}{PARTIAL_SUFFIX}"
+def resumable_workdir(target: Path) -> Path:
+    """Names a workdir that outlives its writer, who must lock it. No sweep removes it."""
+    return target.parent / f".{_shorten(target.name, 200)}{PARTIAL_SUFFIX}"
 
 
 def publish(draft: Path, target: Path, check: Check, sync: bool = True) -> None:
-    """Puts a finished file or folder at `target`. What it replaces stays in the workplace."""
+    """Puts a finished file or folder at `target`. What it replaces stays in the workdir."""
     _inherit_access(draft, target)
     if draft.is_dir():
         _publish_folder(draft, target, check)
@@ -138,7 +148,7 @@ def publish(draft: Path, target: Path, check: Check, sync: bool = True) -> None:
 def _publish_file(draft: Path, target: Path, check: Check | None) -> None:
     if check:
         with suppress(FileExistsError):
-            if renames.rename_new(draft, target):
+            if _rename_new(draft, target):
                 return
         if os.path.lexists(target):
             check()
@@ -146,7 +156,7 @@ def _publish_file(draft: Path, target: Path, check: Check | None) -> None:
 
 
 def _publish_folder(draft: Path, target: Path, check: Check) -> None:
-    """Tries again when another writer gets in between two steps."""
+    """Renames a folder into place, and tries again if another writer gets in between."""
     aside = draft.with_name(_REPLACED) / target.name
     for _ in range(_MAX_PUBLISH_TRIES):
         try:
@@ -154,11 +164,11 @@ def _publish_folder(draft: Path, target: Path, check: Check) -> None:
             draft.rename(target)
             return
         except OSError as error:
-            if error.errno not in _IS_TAKEN:
+            if error.errno not in _TARGET_TAKEN:
                 raise
         check()
         with suppress(FileNotFoundError):
-            if renames.exchange(draft, target):
+            if _exchange(draft, target):
                 return
             _discard(aside.parent)
             aside.parent.mkdir()
@@ -170,29 +180,29 @@ def recover(target: Path) -> None:
     """Puts back what a writer had moved aside when it was killed, if `target` is missing."""
     with suppress(OSError, ValueError):
         if not target.exists():
-            for workplace in _own_drafts(Path(os.path.realpath(target)).parent):
+            for workdir in _own_drafts(Path(os.path.realpath(target)).parent):
                 with suppress(OSError):
-                    put_back(workplace)
+                    restore_replaced(workdir)
 
 
-def put_back(workplace: Path) -> bool:
-    """Undoes the first of two renames. False if the old folder is still in the workplace.
+def restore_replaced(workdir: Path) -> bool:
+    """Restores a folder that was moved aside. Returns False if it is still in the workdir.
 
     This does a live writer no harm: it finds the target taken, and moves it aside again.
     """
-    replaced = workplace / _REPLACED
-    if not (replaced.is_dir() and (workplace / DRAFT).is_dir()):
+    replaced = workdir / _REPLACED
+    if not (replaced.is_dir() and (workdir / DRAFT).is_dir()):
         return True
     entries = list(replaced.iterdir())
     moves = [(entry, entry.name) for entry in entries]
     if len(entries) > 1 or not all(map(Path.is_dir, entries)):
         # In 0.1.0 this was the old checkpoint itself.
-        moves = [(replaced, workplace.name[1:].removesuffix(PARTIAL_SUFFIX))]
+        moves = [(replaced, workdir.name[1:].removesuffix(PARTIAL_SUFFIX))]
     try:
         for old, name in moves:
-            old.rename(workplace.with_name(name))
+            old.rename(workdir.with_name(name))
     except OSError as error:
-        if error.errno not in (*_IS_TAKEN, errno.ENOTDIR):
+        if error.errno not in (*_TARGET_TAKEN, errno.ENOTDIR):
             raise
         return False
     return True
@@ -204,12 +214,12 @@ def sweep(folder: Path) -> None:
         with suppress(OSError):
             found = _DRAFT_NAME.fullmatch(path.name)
             if not found or not is_abandoned(path, found["token"]):
-                put_back(path)
+                restore_replaced(path)
             elif not path.is_dir():
                 path.unlink()
             # A folder of 0.1.0 may be the only copy of what a kill hid.
             elif "_" in found["token"] or (folder / found["name"]).exists():
-                _remove_workplace(path)
+                _remove_workdir(path)
 
 
 def is_abandoned(draft: Path, token: str, max_idle_s: float = drafts.MAX_IDLE_S) -> bool:
@@ -222,7 +232,7 @@ def is_abandoned(draft: Path, token: str, max_idle_s: float = drafts.MAX_IDLE_S)
 
 
 def _own_drafts(folder: Path) -> Iterator[Path]:
-    """Not links, nor what other users have put in a shared folder."""
+    """Yields the drafts in a folder, but no links and nothing of other users."""
     names = []
     with suppress(OSError):
         names = os.listdir(folder)  # noqa: PTH208 (a Path for each file is slow)
@@ -242,23 +252,23 @@ def is_own(path: Path) -> bool:
     return not stat.S_ISLNK(found.st_mode) and (found.st_uid == os.geteuid() or is_mapped)
 
 
-def empty_workplace(workplace: Path) -> bool:
-    """Removes its folders. False, with nothing removed, if an old output cannot be put back."""
-    if not put_back(workplace):
+def empty_workdir(workdir: Path) -> bool:
+    """Removes its folders. Returns False, and removes none, if an old output must stay in it."""
+    if not restore_replaced(workdir):
         return False
-    _discard(workplace / DRAFT)
-    for folder in filter(Path.is_dir, list(workplace.iterdir())):
+    _discard(workdir / DRAFT)
+    for folder in filter(Path.is_dir, list(workdir.iterdir())):
         shutil.rmtree(folder)
     return True
 
 
-def _remove_workplace(workplace: Path) -> None:
-    if empty_workplace(workplace):
-        shutil.rmtree(workplace)
+def _remove_workdir(workdir: Path) -> None:
+    if empty_workdir(workdir):
+        shutil.rmtree(workdir)
 
 
 def _discard(folder: Path) -> None:
-    """Renames it first, so that a half-removed folder is never published or put back."""
+    """Removes a folder after renaming it, so that a part of it is never published or restored."""
     trash = folder.with_name("trash")
     if folder.exists():
         shutil.rmtree(trash, ignore_errors=True)
@@ -328,11 +338,64 @@ def _set_mode(path: Path, mode: int) -> None:
             raise
 
 
-def _beside(target: Path, token: str) -> Path:
-    return target.parent / f".{_shortened(target.name, _MAX_NAME_BYTES)}.{token}{PARTIAL_SUFFIX}"
+def _draft_path(target: Path, token: str) -> Path:
+    return target.parent / f".{_shorten(target.name, _MAX_NAME_BYTES)}.{token}{PARTIAL_SUFFIX}"
 
 
-def _shortened(name: str, max_bytes: int) -> str:
+def _shorten(name: str, max_bytes: int) -> str:
     while len(os.fsencode(name)) > max_bytes:
         name = name[:-1]
     return name
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two existing paths in one step. Returns False where the system cannot."""
+    return _rename(first, second, _EXCHANGE)
+
+
+def _rename_new(source: Path, target: Path) -> bool:
+    """Renames a file, but never over `target`. Returns False where the system cannot."""
+    if _rename(source, target, _NO_REPLACE):
+        return True
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno in _NOT_SUPPORTED:
+            return False
+        raise
+    source.unlink()
+    return True
+
+
+def _rename(source: Path, target: Path, flags: int) -> bool:
+    function = _renameat2()
+    if function is None:
+        return False
+    if function(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flags) == 0:
+        return True
+    import ctypes
+
+    number = ctypes.get_errno()
+    if number in _NOT_SUPPORTED:
+        return False
+    raise OSError(number, os.strerror(number), str(target))
+
+
+@cache
+def _renameat2() -> Any:
+    try:
+        import ctypes
+
+        library = ctypes.CDLL(None, use_errno=True)
+        return library.renameatx_np if _IS_MACOS else library.renameat2
+    except (ImportError, OSError, AttributeError, TypeError):
+        return None
+
+
+writing = write_errors  # FORWARD  # fmt: skip  # isort: skip
+
+resumable_workplace = resumable_workdir  # FORWARD  # fmt: skip  # isort: skip
+
+put_back = restore_replaced  # FORWARD  # fmt: skip  # isort: skip
+
+empty_workplace = empty_workdir  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""Names for unfinished work. Each says who writes it, so that leftovers can be told apart."""
+"""Tokens that name unfinished work. Each identifies its writer, so leftovers can be recognised."""
 
 import os
 import re
@@ -13,12 +13,12 @@ TOKEN_PATTERN = r"[0-9a-f]{8}_\d{1,10}_\d{1,20}_[0-9a-f]{8}"
 MAX_IDLE_S = 24 * 3600
 
 _active: set[str] = set()
-# By id, as a fork changes it.
+# Cached by pid, because a fork changes it.
 _own_process = lru_cache(maxsize=1)(Process.of)
 
 
 def new_token() -> str:
-    """A name that no other writer has. It counts as in use until `release`."""
+    """Returns a token that no other writer has. It counts as in use until `release`."""
     process = _own_process(os.getpid())
     token = f"{process.machine}_{process.pid}_{process.started}_{secrets.token_hex(4)}"
     _active.add(token)

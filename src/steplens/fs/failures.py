@@ -1,4 +1,4 @@
-"""Which failures of a store are worth another try, and how to word the others."""
+"""The errors of an object store: which failures are retried, and how the others are reported."""
 
 import random
 import re
@@ -19,14 +19,14 @@ _MAX_TRIES_WHEN_BUSY = 8
 _BUSY_STATUSES = (429, 503)
 _FIRST_PAUSE_S = 0.25
 # A request that runs into a timeout should not do so five times.
-_PATIENCE_S = 30
+_MAX_RETRY_S = 30
 # Each driver has exceptions of its own, and importing them all is out of the question.
-_PASSING_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|HTTPClientError|Parser|gaierror")
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|HTTPClientError|Parser|gaierror")
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class StoreError(SteplensError):
-    """The store cannot be used, so no result would be whole."""
+    """The store cannot be used, so no result would be complete."""
 
 
 class ObjectError(StoreError):
@@ -34,18 +34,23 @@ class ObjectError(StoreError):
 
 
 class MissingError(ObjectError):
-    pass
+    """There is no such object or prefix."""
 
 
-class _Kind(Enum):
-    PASSING = "check the network and the store's address, and try again"
+class _FailureKind(Enum):
+    """A kind of failure, with the advice for it."""
+
+    TRANSIENT = "check the network and the store's address, and try again"
     DENIED = "check your credentials and what they may do"
     MISSING = "check the URL"
     OTHER = "check it and try again"
 
 
 def with_retries(request: Callable[[], _Result], where: str, url: str) -> _Result:
-    """`request` must be safe to repeat. `url` has the credentials to keep out of a message."""
+    """Calls `request`, which must be safe to repeat, and retries it after a transient failure.
+
+    A message names `where`, and leaves out the credentials that are in `url`.
+    """
     started = time.monotonic()
     for tried in count(1):
         try:
@@ -53,41 +58,43 @@ def with_retries(request: Callable[[], _Result], where: str, url: str) -> _Resul
         except SteplensError:
             raise
         except Exception as error:
-            is_late = tried > 1 and time.monotonic() - started > _PATIENCE_S
+            is_late = tried > 1 and time.monotonic() - started > _MAX_RETRY_S
             is_busy = any(_status(each) in _BUSY_STATUSES for each in _causes(error))
             max_tries = _MAX_TRIES_WHEN_BUSY if is_busy else _MAX_TRIES
-            if _kind_of(error) is not _Kind.PASSING or tried >= max_tries or is_late:
-                raise worded(error, where, url) from None
+            if _kind_of(error) is not _FailureKind.TRANSIENT or tried >= max_tries or is_late:
+                raise to_store_error(error, where, url) from None
         time.sleep(_FIRST_PAUSE_S * 2 ** (tried - 1) * random.uniform(0.5, 1.5))
     raise AssertionError
 
 
-def worded(error: Exception, where: str, url: str = "") -> StoreError:
+def to_store_error(error: Exception, where: str, url: str = "") -> StoreError:
     kind = _kind_of(error)
     # The web driver reports every failure as a missing file, with the true one as its cause.
-    is_wrapper = isinstance(error, FileNotFoundError) and kind is not _Kind.MISSING
-    told = error.__cause__ if is_wrapper and error.__cause__ else error
-    cause = getattr(told, "strerror", None) or str(told)
-    cause = redact(cause.partition("\n")[0], url)[:200].rstrip(". ") or type(told).__name__
-    if kind is _Kind.MISSING and re.search(r"(bucket|container) does not exist", cause):
+    is_wrapper = isinstance(error, FileNotFoundError) and kind is not _FailureKind.MISSING
+    reported = error.__cause__ if is_wrapper and error.__cause__ else error
+    cause = getattr(reported, "strerror", None) or str(reported)
+    cause = redact(cause.partition("\n")[0], url)[:200].rstrip(". ") or type(reported).__name__
+    if kind is _FailureKind.MISSING and re.search(r"(bucket|container) does not exist", cause):
         return StoreError(f"{where}: there is no such bucket; {kind.value}")
-    if kind is _Kind.MISSING:
+    if kind is _FailureKind.MISSING:
         return MissingError(f"{where}: there is no such object or prefix; {kind.value}")
-    if kind is _Kind.DENIED:
+    if kind is _FailureKind.DENIED:
         return ObjectError(f"no permission for {where} ({cause}); {kind.value}")
     return StoreError(f"cannot reach {where}: {cause}; {kind.value}")
 
 
-def _kind_of(error: BaseException) -> _Kind:
+def _kind_of(error: BaseException) -> _FailureKind:
     chain = list(_causes(error))
     names = " ".join(type_.__name__ for each in chain for type_ in type(each).__mro__)
     status = next(filter(None, map(_status, chain)), None)
     if status in (401, 403) or re.search("PermissionError|Credential|Authentication", names):
-        return _Kind.DENIED
-    if status in _PASSING_STATUSES or (not status and _PASSING_NAMES.search(names)):
-        return _Kind.PASSING
+        return _FailureKind.DENIED
+    if status in _TRANSIENT_STATUSES or (not status and _TRANSIENT_NAMES.search(names)):
+        return _FailureKind.TRANSIENT
     is_absent = isinstance(error, FileNotFoundError | NotADirectoryError)
-    return _Kind.MISSING if status == 404 or (is_absent and not status) else _Kind.OTHER
+    return (
+        _FailureKind.MISSING if status == 404 or (is_absent and not status) else _FailureKind.OTHER
+    )
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -98,9 +105,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status, wherever botocore, aiohttp, Azure or gcsfs keeps it."""
+    """Returns the HTTP status, wherever botocore, aiohttp, Azure or gcsfs keeps it."""
     if isinstance(response := getattr(error, "response", None), dict):
         found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
     else:
         found = [vars(error).get(name) for name in ("status", "status_code", "code")]
     return next((each for each in found if isinstance(each, int) and each >= 400), None)
+
+
+worded = to_store_error  # FORWARD  # fmt: skip  # isort: skip

@@ -12,7 +12,7 @@ from steplens.fs import disk
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputPath:
     """Replaces only an output of the same kind, only with `overwrite`, and never an input.
 
     Every failure, of the disk too, is a `SteplensError`.
@@ -20,22 +20,22 @@ class Output:
 
     path: Path
     kind: str
-    """For messages, as in "a baseline"."""
+    """What messages call it, such as "a baseline"."""
     is_same_kind: Callable[[Path], bool]
-    """Asked of a file or folder that is not empty."""
+    """Whether an existing file or folder, which is not empty, is such an output."""
     overwrite: bool
     inputs: Sequence[Path] = ()
     is_folder: bool = False
 
     @property
     def target(self) -> Path:
-        """Through links, so that a link stays one."""
+        """The path with links resolved, so that writing through a link leaves it a link."""
         return Path(os.path.realpath(self.path))
 
     def check(self) -> None:
-        """Refuses before the long part. Writing checks again just before it replaces anything."""
+        """Raises if the path may not be replaced. Call it before long work; writing repeats it."""
         target = self.target
-        with disk.writing(self.path):
+        with disk.write_errors(self.path):
             disk.recover(target)
             if not os.path.lexists(target):
                 return
@@ -53,20 +53,20 @@ class Output:
             require_replaceable(target, self.path, self.overwrite)
 
     def write(self, data: bytes) -> int:
-        """Returns the size."""
+        """Writes the whole file, and returns its size in bytes."""
         with self.file() as file:
             return file.write(data)
 
     @contextmanager
     def file(self) -> Iterator[IO[bytes]]:
-        with disk.writing(self.path):
+        with disk.write_errors(self.path):
             disk.make_parents(self.target)
             with disk.new_file(self.target, self.check) as file:
                 yield file
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
-        with disk.writing(self.path), disk.new_folder(self.target, self.check) as folder:
+        with disk.write_errors(self.path), disk.new_folder(self.target, self.check) as folder:
             yield folder
 
     def _refusal(self, problem: str) -> SteplensError:
@@ -98,9 +98,12 @@ def require_replaceable(
     overwrite: bool,
     error_type: type[SteplensError] = SteplensError,
 ) -> None:
-    """For an existing output of the right kind. `target` is None if it is not on a disk."""
+    """Raises unless an existing output may be replaced. `target` is None if it is on no disk."""
     if not overwrite:
         raise error_type(f"{label} exists; choose another output, or pass --overwrite")
     # A rename would get round the protection, and so would root, as whom many jobs run.
     if target and target.exists() and not target.stat().st_mode & 0o222:
         raise error_type(f"{label} is read-only; choose another output, or make it writable")
+
+
+Output = OutputPath  # FORWARD  # fmt: skip  # isort: skip

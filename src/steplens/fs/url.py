@@ -1,4 +1,4 @@
-"""URLs as places that can be named like paths, and shown without their credentials."""
+"""Names for places: a local `Path`, or a `Url` that works like one and hides its credentials."""
 
 import os
 import posixpath
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from steplens.core.errors import SteplensError
 from steplens.core.redaction import URL_START, strip_credentials
 
-Options: TypeAlias = Mapping[str, Any] | None
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
-class Stat(NamedTuple):
+class FileStat(NamedTuple):
     size: int | None
     """None if a web server does not say."""
     version: str
@@ -27,23 +27,23 @@ class Url:
     """An object or a prefix. Nothing here touches the network."""
 
     given: str = field(repr=False)
-    """As the user wrote it, so never to be shown."""
+    """The URL as the user wrote it. It may hold credentials, so it is never shown."""
     parts: tuple[str, ...] = ()
-    """The way from there to here."""
-    options: Options = field(default=None, compare=False, repr=False)
-    seen: Stat | None = field(default=None, compare=False)
-    """The object, when it was listed."""
+    """The path from the given URL to this place."""
+    options: StorageOptions = field(default=None, compare=False, repr=False)
+    info: FileStat | None = field(default=None, compare=False)
+    """The object's size and version when it was listed."""
     session: str = field(default_factory=lambda: os.urandom(8).hex(), compare=False, repr=False)
     """Places that were reached from one URL share a connection."""
 
     def __str__(self) -> str:
-        return self.under(strip_credentials(self.given)).encode(errors="replace").decode()
+        return self.with_root(strip_credentials(self.given)).encode(errors="replace").decode()
 
     def __truediv__(self, name: str | PurePosixPath) -> Self:
         return self._at((*self.parts, *str(name).split("/"))) if str(name) != "." else self
 
-    def under(self, root: str) -> str:
-        """This place, in a spelling in which the given one is `root`."""
+    def with_root(self, root: str) -> str:
+        """Returns this place's path, with `root` in place of the URL that the user gave."""
         root = root.rstrip("/") if self.parts else root
         for part in self.parts:
             root = posixpath.dirname(root) if part == ".." else f"{root}/{part}"
@@ -51,13 +51,18 @@ class Url:
 
     @property
     def identity(self) -> str:
-        """For a digest. A query may be what tells two objects apart."""
+        """The text to hash. It includes the query, which may be what tells two objects apart."""
         return f"{self}?{self.given.partition('?')[2]}"
 
     @property
     def is_web(self) -> bool:
-        """A web server has single files, and may ignore a range."""
+        """Whether it is on a web server, which has no listings and may ignore a range."""
         return self.given.lower().startswith(("http://", "https://"))
+
+    @property
+    def size(self) -> int:
+        """The listed size in bytes, or 0 if it is unknown."""
+        return (self.info and self.info.size) or 0
 
     @property
     def name(self) -> str:
@@ -80,6 +85,15 @@ class Url:
     def relative_to(self, folder: "Url") -> PurePosixPath:
         return PurePosixPath(*self.parts[len(folder.parts) :])
 
+    def split_selector(self) -> tuple["Url", str]:
+        """Splits `prefix@text` by its spelling alone. The text is empty if there is none."""
+        if self.parts:
+            return self.parent, self.name[1:] if self.name.startswith("@") else ""
+        given, _, text = self.given.rpartition("@")
+        # An @ before the host ends a user's name.
+        is_selector = str(self).endswith(f"@{text}") and "/" in given.partition("://")[2]
+        return Url(given.rstrip("/"), options=self.options), text if is_selector else ""
+
     def resolve(self) -> Self:
         return self
 
@@ -88,7 +102,7 @@ class Url:
         return bool(self.parts) and self.parts[-1] != ".."
 
     def _at(self, parts: tuple[str, ...]) -> Self:
-        return replace(self, parts=parts, seen=None)
+        return replace(self, parts=parts, info=None)
 
 
 Location: TypeAlias = Path | Url
@@ -98,7 +112,7 @@ def is_url(text: str) -> bool:
     return "://" in text and bool(re.match(URL_START, text)) and not text.startswith("file://")
 
 
-def location(given: str | os.PathLike[str] | Url, options: Options = None) -> Location:
+def parse_location(given: str | os.PathLike[str] | Url, options: StorageOptions = None) -> Location:
     if isinstance(given, Url):
         return given
     # The path objects of cloud libraries spell their URL, and may refuse to be a file's name.
@@ -107,7 +121,7 @@ def location(given: str | os.PathLike[str] | Url, options: Options = None) -> Lo
 
 
 def local_path(given: str | os.PathLike[str]) -> Path:
-    """Where no URL will do. Taken for a path, one would make a folder called `s3:`."""
+    """Returns a path, and refuses a URL, which as a path would make a folder called `s3:`."""
     if is_url(text := os.fspath(given)):
         raise SteplensError(f"{strip_credentials(text)} is a URL; this must be a local path")
     return Path(os.path.expanduser(text.removeprefix("file://")))  # noqa: PTH111 (it never raises)
@@ -121,5 +135,12 @@ def relative(file: Location, folder: Location) -> PurePosixPath:
 
 
 def absolute(file: Location) -> Location:
-    """As another process must name it."""
+    """Returns the location as a process in another working folder must name it."""
     return file.absolute() if isinstance(file, Path) else file
+
+
+Options = StorageOptions  # FORWARD  # fmt: skip  # isort: skip
+
+Stat = FileStat  # FORWARD  # fmt: skip  # isort: skip
+
+location = parse_location  # FORWARD  # fmt: skip  # isort: skip

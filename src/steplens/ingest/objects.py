@@ -17,7 +17,7 @@ from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
 from steplens.fs import stores
 from steplens.fs.failures import ObjectError, StoreError
-from steplens.fs.stores import side_by_side
+from steplens.fs.stores import map_requests
 from steplens.fs.url import Url
 from steplens.ingest.candidates import Candidate
 from steplens.ingest.parsing import Job, Outcome, parse_all
@@ -49,8 +49,8 @@ def small_object(url: Url, cache: Cache) -> bytes:
     """The content of one that the caller knows to fit in memory."""
 
     def fetched() -> bytes:
-        data = stores.first_bytes(url, size_of(url) or limits.MAX_BASELINE_BYTES)
-        stores.require_as_seen(url)
+        data = stores.read_head(url, size_of(url) or limits.MAX_BASELINE_BYTES)
+        stores.require_unchanged(url)
         return data
 
     return cache.remembered(entry_of(cache, "content", url), fetched)
@@ -83,13 +83,13 @@ def glance(url: Url, cache: Cache) -> Glance:
     def looked() -> bytes:
         most = HEAD_BYTES
         while True:
-            data = stores.first_bytes(url, most)
+            data = stores.read_head(url, most)
             is_whole = len(data) < most or most == size_of(url)
             with cache.scratch() as folder:
                 (head := _named(folder, url)).write_bytes(data)
                 found = glance_at(head, is_whole or most >= limits.MAX_METADATA_BYTES)
             if found.kind != "json":
-                stores.require_as_seen(url)
+                stores.require_unchanged(url)
                 return msgspec.msgpack.encode(found)
             most *= 32
 
@@ -122,7 +122,7 @@ def ingest_objects(
             again = partial(_parse_anew, url, cache, rules)
             outcomes[url] = cache.fetch(entry, again, again)
     unknown = [url for url in objects if url not in outcomes]
-    refusals = side_by_side(partial(_refusal, cache=cache), unknown)
+    refusals = map_requests(partial(_refusal, cache=cache), unknown)
     outcomes |= {url: why for url, why in zip(unknown, refusals, strict=True) if why}
     wanted = [url for url in unknown if url not in outcomes]
     # Each byte is counted as it arrives, and again as it is parsed.
@@ -188,7 +188,7 @@ def _read_batch(
 def download_all(
     objects: Sequence[Url], folder: Path, progress: Progress
 ) -> dict[Url, Path | ObjectError]:
-    threads = -(-stores.REQUESTS_AT_ONCE // len(objects))
+    threads = -(-stores.MAX_PARALLEL_REQUESTS // len(objects))
 
     def download(number: int) -> Path | ObjectError:
         (own := folder / str(number)).mkdir()
@@ -200,7 +200,7 @@ def download_all(
             return error
         return copy
 
-    return dict(zip(objects, side_by_side(download, range(len(objects))), strict=True))
+    return dict(zip(objects, map_requests(download, range(len(objects))), strict=True))
 
 
 def _named(folder: Path, url: Url) -> Path:

@@ -45,9 +45,9 @@ class Reading:
         """The name and content of the file that `steplens record` left beside each, if any."""
         beside = {trace: file for trace in traces if (file := recording_beside(trace))}
         if self.found.objects:
-            from steplens.fs.stores import side_by_side
+            from steplens.fs.stores import map_requests
 
-            contents = side_by_side(self._small, list(beside.values()))
+            contents = map_requests(self._small, list(beside.values()))
         else:
             contents = list(map(self._small, beside.values()))
         pairs = zip(beside.items(), contents, strict=True)
@@ -99,6 +99,6 @@ def previews(
 
     if not any(isinstance(file, Url) for file in files):
         return map(preview, files)
-    from steplens.fs.stores import side_by_side
+    from steplens.fs.stores import map_requests
 
-    return iter(side_by_side(preview, files))
+    return iter(map_requests(preview, files))

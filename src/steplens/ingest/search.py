@@ -105,10 +105,10 @@ def search(path: Location, cache_folder: Path, notes: Notes) -> Found:
 
 
 def _search_store(url: Url) -> Found:
-    from steplens.fs.stores import objects_at
+    from steplens.fs.stores import list_objects
 
     url = url.parent if url.name == MANIFEST_NAME else url
-    objects = objects_at(url)
+    objects = list_objects(url)
     # This also drops a key with `..` in it.
     visible = [o for o in objects if not any(map(is_ignored, o.parts[len(url.parts) :]))]
     # In the order in which a folder is walked.
