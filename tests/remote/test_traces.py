@@ -18,7 +18,7 @@ import pytest
 import steplens
 from steplens.fs import stores
 from steplens.fs.url import Url
-from steplens.ingest import objects
+from steplens.ingest import sniff
 from steplens.ingest.library import Library
 from steplens.readers.rules import Rules
 from steplens.web.answers import Answers, answer_across
@@ -175,7 +175,7 @@ def test_a_run_that_shares_its_prefix_opens_by_name(bucket):
 
 
 def test_large_files_that_are_no_traces_are_not_downloaded(bucket, monkeypatch):
-    monkeypatch.setattr(objects, "_ARCHIVE_TAKEN_ON_TRUST", 300 * KB)
+    monkeypatch.setattr(sniff, "_MAX_UNKNOWN_ARCHIVE_BYTES", 300 * KB)
     noise, folder = random.Random(0).randbytes(400 * KB), bucket.folder
     others = {
         "model.safetensors": b'\x08\0\0\0\0\0\0\0{"w":{}}' + noise,
@@ -204,14 +204,14 @@ def test_large_files_that_are_no_traces_are_not_downloaded(bucket, monkeypatch):
 
 
 def test_real_traces_are_never_taken_for_other_files(shared, tmp_path):
-    from steplens.ingest.sniff import HEAD_BYTES, glance_at
+    from steplens.ingest.sniff import HEAD_BYTES, sniff_head
 
     names = ("*.json.gz", "*.xplane.pb", "*trace.json", "*.sqlite", "*trace.pb", "*.pickle")
     files = [f for name in names for f in (shared / "corpus").rglob(name)]
     for file in files:
         with file.open("rb") as opened:
             (head := tmp_path / file.name).write_bytes(opened.read(HEAD_BYTES))
-        if glance_at(head, file.stat().st_size <= HEAD_BYTES).kind == "other":
+        if sniff_head(head, file.stat().st_size <= HEAD_BYTES).kind == "other":
             with pytest.raises(steplens.SteplensError):
                 steplens.open(file)
     assert files
@@ -283,7 +283,7 @@ def test_a_cache_that_cannot_be_written(cli, bucket, monkeypatch):
     monkeypatch.setenv("STEPLENS_CACHE", str(file / "cache"))
     run = steplens.open(bucket.url)
     assert len(run.steps()) == 3 and "cache_unavailable" in kinds_of(run.notes)
-    monkeypatch.setattr(objects, "_named", lambda folder, _: folder / "absent/file")
+    monkeypatch.setattr(stores, "download_path", lambda folder, _: folder / "absent/file")
     assert "cannot keep a download in" in cli(bucket.url).refusal
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import steplens
 from steplens.core.redaction import redact
-from steplens.core.workers.scheduler import assign_workers
-from steplens.fs.connections import forget_connections
+from steplens.core.workers.tasks import assign_workers
+from steplens.fs import stores
 from steplens.fs.url import Url, parse_location
 from tests.remote import s3
 
@@ -59,7 +59,7 @@ def test_an_output_cannot_be_a_url(cli, training_file, tmp_path, monkeypatch):
 def test_a_missing_driver_is_named(cli, training_file, monkeypatch):
     import fsspec
 
-    forget_connections()
+    stores._by_server.clear()
     for name, value in s3.environment("http://127.0.0.1:1").items():
         monkeypatch.setenv(name, value)
     assert "fsspec knows no nothing://" in cli("summary", "nothing://bucket/run").refusal

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import steplens
+from steplens.ingest.assemble import saved
 from tests import traces
 from tests.traces import US, annotation, kernel, launch
 
@@ -84,3 +85,18 @@ def test_version_2_opens(tmp_path, name):
 
 def test_version_2_of_a_baseline_opens(open_events):
     assert steplens.compare(STORED / "baseline-v2.json", open_events(served(1500))).delta_ns > 4e5
+
+
+def test_a_stored_run_gets_its_steps_once(monkeypatch):
+    calls = []
+    resolve_steps = saved.resolve_steps
+    monkeypatch.setattr(saved, "resolve_steps", lambda *a: calls.append(a) or resolve_steps(*a))
+    run = steplens.open(STORED / "served-v1.steplens")
+    assert len(run.steps()) == 8 and len(run.kernels()) == 2
+    assert len(calls) == 1
+
+
+def test_steps_found_again_reach_every_event(open_events):
+    columns = ["name", "step", "phase"]
+    events = steplens.open(STORED / "served-v1.steplens").table("events")
+    assert events[columns].equals(open_events(served()).table("events")[columns])

@@ -20,8 +20,7 @@ class Note:
     level: Level = "warning"
 
     def __post_init__(self) -> None:
-        # A file name need not be UTF-8, but JSON and the cache must be.
-        object.__setattr__(self, "message", self.message.encode(errors="replace").decode())
+        object.__setattr__(self, "message", valid_utf8(self.message))
 
 
 class Notes:
@@ -72,6 +71,11 @@ def _abridge(notes: list[Note]) -> list[Note]:
         return notes
     count = sum(note.count for note in rest)
     return [*shown, replace(rest[0], message=f"and {count:,} more of that kind", count=count)]
+
+
+def valid_utf8(text: str) -> str:
+    """Replaces what a file name may hold but JSON and the cache cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def condense_notes(notes: Iterable[Note]) -> list[Note]:

@@ -1,21 +1,35 @@
-"""The runs that a server offers. Each is read once, however many ask for it at the same time."""
+"""The runs under a server's folder. Each is loaded once, however many requests ask at a time."""
 
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from os.path import commonpath
+from pathlib import Path, PurePosixPath
 from threading import Lock
 from typing import Any, TypeVar
 
-from steplens.core.errors import SteplensError
+from steplens.core.errors import NotATraceError, SteplensError
+from steplens.core.monitoring import LOG_SUFFIX
+from steplens.core.notes import Notes, valid_utf8
+from steplens.core.numbers import natural_key
 from steplens.core.progress import Progress
+from steplens.core.recording import SUFFIX
 from steplens.core.units import SECOND
-from steplens.fs.url import Location, Url
-from steplens.ingest.listing import Listed, encodable, list_runs
+from steplens.fs.files import Listing, map_files, stat
+from steplens.fs.url import Location, Url, relative
+from steplens.ingest.captures import CaptureMeta
+from steplens.ingest.discover import list_candidates
 from steplens.ingest.loading import load
+from steplens.ingest.parse.documents import skipped_file_note
+from steplens.ingest.runs import FIRST_MINUTE_NS, find_runs, is_one_job
+from steplens.ingest.sniff import preview
 from steplens.readers.rules import Rules
+from steplens.store.cache import Cache
 from steplens.store.dataset import Dataset
+from steplens.store.manifest import MANIFEST_NAME
 
 _Value = TypeVar("_Value")
 _FRESH_SECONDS = 2
@@ -23,28 +37,57 @@ _LOG_FRESH_SECONDS = 60
 # A listing takes a request for each thousand objects, and somebody pays for those.
 _STORE_FRESH_SECONDS = 30
 _MAX_RESULTS = 64
+# Past this many, the files of a folder are surely the ranks of one job.
+_MAX_FILES_LISTED_SINGLY = 8
+_NEVER_TRACES = (".txt", ".log", ".md", ".py", ".csv", ".html", ".yaml", ".yml", ".toml", ".png")
+
+
+@dataclass(frozen=True)
+class FileStamp:
+    """A file with its size and version, so that it compares unequal once the file changes."""
+
+    path: Location
+    size: int
+    modified_ns: int
+    version: str = ""
+
+
+@dataclass(frozen=True)
+class ListedRun:
+    name: str
+    """Its path from the log folder, which is `.` for the folder itself."""
+    path: Location
+    files: tuple[FileStamp, ...]
+    leads_outside: bool = False
+    """Whether it has a link out of the served folder that may not be followed."""
+
+    @property
+    def is_monitored(self) -> bool:
+        """Whether it is a monitor's local folder. A copy in a store has no job to watch."""
+        has_logs = any(f.path.parent == self.path and _is_log(f.path) for f in self.files)
+        return has_logs and isinstance(self.path, Path)
 
 
 class UnknownRunError(SteplensError):
-    pass
+    """A request names a run that is not listed."""
 
 
-class Once:
-    """Remembers the last few results. Whoever asks while one is being made waits for that one."""
+class ResultCache:
+    """Keeps the last few results. A thread that asks for one in the making waits for it."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
         self._lock = Lock()
         self._futures: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         with self._lock:
-            is_mine = key not in self._futures
+            is_new = key not in self._futures
             future: Future[_Value] = self._futures.setdefault(key, Future())
             self._futures.move_to_end(key)
-            while len(self._futures) > self._most:
+            while len(self._futures) > self._max_size:
                 self._futures.popitem(last=False)
-        if is_mine:
+        if is_new:
             try:
                 future.set_result(make())
             except BaseException as error:
@@ -55,8 +98,8 @@ class Once:
         return future.result()
 
 
-class Reading(Progress):
-    """How far the reading of one run has come."""
+class LoadProgress(Progress):
+    """How far the loading of one run has come."""
 
     def __init__(self) -> None:
         self.state = "reading"
@@ -78,28 +121,28 @@ class Library:
         self._rules = rules
         self._follow_links = follow_links
         self._lock = Lock()
-        self._listed: dict[str, Listed] = {}
+        self._listed: dict[str, ListedRun] = {}
         self._listed_at = -float("inf")
-        self._datasets = Once(_MAX_RESULTS)
-        self.results = Once(_MAX_RESULTS)
-        self.readings: dict[Listed, Reading] = {}
+        self._datasets = ResultCache(_MAX_RESULTS)
+        self.results = ResultCache(_MAX_RESULTS)
+        self.readings: dict[ListedRun, LoadProgress] = {}
 
     def exists(self) -> bool:
         return isinstance(self.root, Url) or self.root.exists()
 
-    def runs(self, afresh: bool = False) -> dict[str, Listed]:
+    def runs(self, afresh: bool = False) -> dict[str, ListedRun]:
         fresh_s = _STORE_FRESH_SECONDS if isinstance(self.root, Url) else _FRESH_SECONDS
         with self._lock:
             if afresh or time.monotonic() - self._listed_at > fresh_s:
                 found = list_runs(self.root, self._follow_links)
-                self._listed = {run.name: self._steadied(run) for run in found}
+                self._listed = {run.name: self._debounce_logs(run) for run in found}
                 self._listed_at = time.monotonic()
                 for gone in set(self.readings) - set(self._listed.values()):
                     del self.readings[gone]
             return self._listed
 
-    def _steadied(self, run: Listed) -> Listed:
-        """A monitor's logs never stop changing, and are not read again for every request."""
+    def _debounce_logs(self, run: ListedRun) -> ListedRun:
+        """Keeps a monitored run's old stamps for a while, since its logs never stop changing."""
         known = self._listed.get(run.name)
         if not (known and run.is_monitored and known.leads_outside == run.leads_outside):
             return run
@@ -115,14 +158,14 @@ class Library:
         self._check_links(run, run.leads_outside or (has_links and not self._follow_links))
         return run.path
 
-    def _check_links(self, run: Listed, leads_outside: bool) -> None:
+    def _check_links(self, run: ListedRun, leads_outside: bool) -> None:
         if leads_outside:
             raise SteplensError(
                 f"{run.name} has a link out of the served folder; pass --follow-links"
             )
 
-    def find(self, name: str) -> Listed:
-        """A request can name nothing but what is listed, so it reaches no other path."""
+    def find(self, name: str) -> ListedRun:
+        """Returns a listed run. A request can name nothing else, so it reaches no other path."""
         run = self._listed.get(name) or self.runs(afresh=True).get(name)
         if not run:
             raise UnknownRunError(
@@ -131,22 +174,128 @@ class Library:
         return run
 
     def dataset(self, name: str) -> Dataset:
-        """Waits until the run is read. One whose files have changed is read again."""
+        """Waits until the run is loaded. One whose files have changed is loaded again."""
         run = self.find(name)
         return self._datasets.get(run, lambda: self._read(run))
 
     def remembered(self, names: list[str], key: Hashable, make: Callable[[], _Value]) -> _Value:
-        """A result that holds while these runs stay as they are."""
+        """Returns the result of `make`, which is cached while these runs stay as they are."""
         return self.results.get((*map(self.find, names), key), make)
 
-    def _read(self, run: Listed) -> Dataset:
-        reading = self.readings[run] = Reading()
+    def _read(self, run: ListedRun) -> Dataset:
+        reading = self.readings[run] = LoadProgress()
         try:
             self._check_links(run, run.leads_outside)
             dataset = load(run.path, self._rules, reading)
         except SteplensError as error:
             reading.state = "failed"
-            reading.error = encodable(str(error))
+            reading.error = valid_utf8(str(error))
             raise
         reading.state = "ready"
         return dataset
+
+
+def list_runs(root: Location, follow_links: bool) -> list[ListedRun]:
+    """Lists the runs under a folder by their names and first bytes, without parsing any."""
+    listing = list_candidates(root, Cache(), Notes())
+    if listing.files == [root] or (isinstance(root, Path) and root.is_file()):
+        return [ListedRun(".", root, _stamps(listing.files or [root]))]
+    root = root.parent if isinstance(root, Url) and root.name == MANIFEST_NAME else root
+    files = [f for f in listing.files if not f.name.lower().endswith((SUFFIX, *_NEVER_TRACES))]
+    outside = set[Path]() if follow_links or isinstance(root, Url) else _linked_out(root, listing)
+    above = {folder for file in outside for folder in (file, *file.parents)}
+    logs = defaultdict(list)
+    for stamp in _stamps(filter(_is_log, files)):
+        logs[stamp.path.parent].append(stamp)
+    stamps = {stamp.path: stamp for stamp in _stamps(f for f in files if not _is_log(f))}
+    # The previews of objects are in the disk's cache, which knows when they are out of date.
+    describe = _describe_cached if isinstance(root, Path) else _describe
+    previews = map_files(lambda file: describe(stamps[file], root, file not in outside), [*stamps])
+    traces = {each: stamp for each, stamp in zip(previews, stamps.values(), strict=True) if each}
+    runs = {root / path: tuple(traces[c] for c in own) for path, own in _run_paths(list(traces))}
+    runs |= {folder: tuple(own) for folder, own in logs.items()}
+    runs |= {path: _stamps([listing.lookup(path / MANIFEST_NAME)]) for path in listing.marked}
+    listed = (
+        ListedRun(valid_utf8(relative(path, root).as_posix()), path, own, path in above)
+        for path, own in runs.items()
+    )
+    return sorted(listed, key=lambda run: natural_key(run.name))
+
+
+def _linked_out(root: Path, listing: Listing) -> set[Path]:
+    """Returns the files that are, or lie behind, a link that leads out of `root`."""
+    saved = (file for run in listing.marked if isinstance(run, Path) for file in run.rglob("*"))
+    home = root.resolve()
+    files = [*listing.files, *saved]
+    return {f for f in files if isinstance(f, Path) and not f.resolve().is_relative_to(home)}
+
+
+def _is_log(path: Location) -> bool:
+    return path.name.endswith(LOG_SUFFIX)
+
+
+def _stamps(files: Iterable[Location]) -> tuple[FileStamp, ...]:
+    found = ((file, stat(file)) for file in files)
+    return tuple(FileStamp(file, s.size or 0, s.modified_ns, s.version) for file, s in found if s)
+
+
+def _describe(stamp: FileStamp, root: Location, may_read: bool) -> CaptureMeta | None:
+    """Returns what a file's name and first bytes say, or None if it is not to be listed."""
+    name = relative(stamp.path, root)
+    try:
+        found = preview(stamp.path, name, Cache()) if may_read else None
+    except OSError:
+        return None
+    # A file that is named like a trace is listed, so that its damage is reported.
+    if isinstance(found, NotATraceError) and skipped_file_note(str(name), found).level == "info":
+        return None
+    return found if isinstance(found, CaptureMeta) else CaptureMeta(name, None, None, 0)
+
+
+_describe_cached = lru_cache(maxsize=1 << 16)(_describe)
+
+
+def _run_paths(captures: list[CaptureMeta]) -> Iterator[tuple[PurePosixPath, list[CaptureMeta]]]:
+    """Yields each run's path and files.
+
+    A folder is a run, unless its neighbours complete it. Files with no rank are also listed singly.
+    """
+    folders = defaultdict(list)
+    below = defaultdict(list)
+    for capture in captures:
+        folders[capture.location.parent].append(capture)
+        for folder in capture.location.parents:
+            below[folder].append(capture)
+    families: dict[PurePosixPath, list[CaptureMeta]] = defaultdict(list)
+    for folder, own in folders.items():
+        families[folder.parent] += own
+    for family in families.values():
+        parent = PurePosixPath(commonpath([each.location.parent for each in family]))
+        inside = below[parent]
+        if is_one_job(inside):
+            yield parent, inside
+            continue
+        for folder in {each.location.parent for each in family}:
+            own = folders[folder]
+            has_runs_below = len(below[folder]) > len(own)
+            if not has_runs_below:
+                yield folder, own
+                yield from _older_runs(folder, own)
+            is_mixed = len({each.worker for each in own if each.named_rank is None}) > 1
+            if has_runs_below or (is_mixed and len(own) <= _MAX_FILES_LISTED_SINGLY):
+                yield from ((each.location, [each]) for each in own)
+
+
+def _older_runs(
+    folder: PurePosixPath, previews: list[CaptureMeta]
+) -> Iterator[tuple[PurePosixPath, list[CaptureMeta]]]:
+    """Yields the runs that share a folder with a newer one. A capture is taken to last a minute."""
+    if is_one_job(previews) or not all(each.time_ns and each.process.pid for each in previews):
+        return
+    originals = {replace(each, length_ns=FIRST_MINUTE_NS): each for each in previews}
+    for run in find_runs(list(originals))[1:]:
+        own = [originals[each] for each in run.captures]
+        yield folder / f"@{min(each.location.name for each in own)}", own
+
+
+Once = ResultCache  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""Whether a user's kernel rules did anything in a run."""
+"""Checks that the user's step marker and kernel rules had an effect on a run."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from functools import partial
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.readers.rules import KernelRule, Rules
+from steplens.readers.steps.resolve import NO_SUCH_MARKER
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import Kind
 
@@ -14,8 +15,15 @@ _UNMATCHED = "rule_unmatched"
 _NOT_APPLIED = "rule_not_applied"
 
 
-def with_rule_notes(dataset: Dataset, rules: Rules, has_all_ranks: bool = True) -> Dataset:
-    """Adds a note for each rule that matches no kernel of any rank, or that cannot be applied."""
+def check_rules(dataset: Dataset, rules: Rules, has_all_ranks: bool = True) -> Dataset:
+    """Adds a note for each rule that matches no kernel of any rank, or that cannot be applied.
+
+    Raises if no rank has the step marker: that is a mistake, so other steps must give no figures.
+    """
+    misses = [n for part in dataset.parts for n in part.info.notes if n.kind == NO_SUCH_MARKER]
+    if rules.step_marker and len(misses) == len(dataset.parts):
+        advice = misses[0].message.partition("; ")[2]
+        raise SteplensError(f"{dataset.path}: no name matches {rules.step_marker_text!r}; {advice}")
     if not rules.kernel:
         return dataset
     results = dataset.map(partial(_matches, rules.kernel))
@@ -35,9 +43,9 @@ def with_rule_notes(dataset: Dataset, rules: Rules, has_all_ranks: bool = True) 
 
 
 def require_rules_used(datasets: Sequence[Dataset], rules: Rules) -> None:
-    """Rules that were passed for these runs must each match in one, and apply wherever they do.
+    """Raises unless each rule matches in one of these runs, and applies wherever it matches.
 
-    Those of `$STEPLENS_RULES` are for all of a user's runs, so their notes are enough.
+    The rules of `$STEPLENS_RULES` are for all of a user's runs, so their notes are enough.
     """
     if rules.is_shared:
         return
@@ -51,7 +59,7 @@ def require_rules_used(datasets: Sequence[Dataset], rules: Rules) -> None:
 
 
 def _matches(rules: Sequence[KernelRule], part: Part) -> tuple[set[int], set[int]]:
-    """The positions of the rules that match a kernel, and of those that a kernel's kind defies."""
+    """Returns the positions of the rules that match a kernel, and of those that have no effect."""
     events = part.load().events
     matched: set[int] = set()
     overruled: set[int] = set()

@@ -1,7 +1,7 @@
-"""Sorts processes into runs. Two are in one run only on evidence.
+"""Groups captures into the processes that recorded them, and processes into runs.
 
-That is, in this order: they are in one file; their times overlap; they are different ranks of
-one world; or their collectives match.
+Two processes are in one run only on evidence. In this order: they are in one file; their times
+overlap; they are different ranks of one world; or their collectives match.
 """
 
 import re
@@ -12,15 +12,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 
+import numpy as np
+
 from steplens.core.numbers import natural_key
-from steplens.core.units import SECOND
-from steplens.ingest.candidates import Candidate
-from steplens.ingest.processes import (
-    Process,
-    collectives_match,
-    find_processes,
-    name_pattern,
-)
+from steplens.core.units import SECOND, US
+from steplens.ingest.captures import CaptureMeta
+from steplens.store.capture import MONITOR_LOG
 
 # A capture with rank metadata overlaps one in another folder only with its first minute. So the
 # first bytes of a file can show that it belongs to an older run.
@@ -28,23 +25,149 @@ FIRST_MINUTE_NS = 60 * SECOND
 _MAX_HELPER_GAP_NS = 5 * SECOND
 _MAX_COMPARED = 64
 _ENDS_IN_ZERO = re.compile(r"(?<!\d)0+$")
+_MAX_WORK_DIFFERENCE = 0.05
+# Later than this, the same pid with another file name is more likely a restarted container.
+_MAX_SAME_WORK_GAP_NS = 600 * SECOND
+_MIN_RESTART_NS = 10 * SECOND
+_MIN_COLLECTIVES = 4
+_MAX_COLLECTIVES_MISSED = 8
+_MAX_END_ERROR_NS = 500 * US
+_MAX_END_ERROR_SHARE = 0.002
+_MIN_WAIT_OVER_ERROR = 3
+_NUMBER = re.compile(r"\d+")
 
-_Span = tuple[int, int, Process]
+
+@dataclass(frozen=True, eq=False)
+class TracedProcess:
+    """The captures that one process recorded of one workload."""
+
+    captures: list[CaptureMeta]
+    """In order of time."""
+
+    @property
+    def first(self) -> CaptureMeta:
+        return self.captures[0]
+
+    @property
+    def rank(self) -> int | None:
+        return self.first.named_rank
+
+    @cached_property
+    def world_size(self) -> int | None:
+        return next((each.world_size for each in self.captures[::-1] if each.world_size), None)
+
+    @cached_property
+    def has_device(self) -> bool:
+        return not all(each.process.is_host_only for each in self.captures)
+
+    @cached_property
+    def is_truncated(self) -> bool:
+        """Whether it may have lost all its device work: Kineto writes the host's events first."""
+        return all(each.process.is_truncated for each in self.captures)
+
+
+def _find_processes(captures: Sequence[CaptureMeta]) -> list[TracedProcess]:
+    """Groups captures. A process that profiles workloads under several names counts as several."""
+    chains: dict[Hashable, list[list[CaptureMeta]]] = defaultdict(list)
+    for each in sorted(captures, key=lambda each: each.time_ns):
+        own = chains[_process_key(each)]
+        # A chain of its own name comes last, and so is tried first.
+        likeliest = own + [chain for chain in own if chain[-1].series == each.series]
+        chain = next((chain for chain in reversed(likeliest) if _continues(chain[-1], each)), None)
+        if chain is None:
+            own.append([each])
+        else:
+            chain.append(each)
+    return [TracedProcess(chain) for own in chains.values() for chain in own]
+
+
+def _process_key(each: CaptureMeta) -> Hashable:
+    """Returns what all captures of one process have in common."""
+    if each.process.job is not None or each.format == MONITOR_LOG:
+        return each.location, each.process.job, each.rank, each.process.is_host_only
+    if each.process.pid is None:
+        return each.named_rank, each.series, each.section if each.has_siblings else ""
+    return each.named_rank, each.series_folder, each.process.pid, each.host
+
+
+def _continues(before: CaptureMeta, after: CaptureMeta) -> bool:
+    """Whether a later capture with the same identity is more of the same work."""
+    if before.process.job is not None or before.format == MONITOR_LOG:
+        return True
+    # Containers hand out the same pids, but one process has one profiler.
+    overlap = min(before.end_ns, after.end_ns) - after.time_ns
+    shorter = min(before.end_ns - before.time_ns, after.end_ns - after.time_ns)
+    is_same_name = before.worker == after.worker or before.location == after.location
+    if 2 * overlap > shorter and (after.has_clock or not is_same_name):
+        return False
+    if before.world_size and after.world_size and before.world_size != after.world_size:
+        return False
+    steps = before.process.step_numbers, after.process.step_numbers
+    steps_go_on = bool(steps[0] and steps[1] and steps[1][0] > steps[0][1])
+    ids = before.process.op_ids, after.process.op_ids
+    ids_restart = bool(ids[0] and ids[1] and ids[1][0] <= ids[0][1])
+    if ids_restart and not steps_go_on and -overlap >= _MIN_RESTART_NS:
+        return False
+    if before.series == after.series:
+        return True
+    # One script may profile a baseline and then its improvement, which must not be averaged.
+    return not ids_restart and (steps_go_on or _is_same_work(before, after))
+
+
+def _is_same_work(one: CaptureMeta, other: CaptureMeta) -> bool:
+    (count, time) = one.process.work
+    (other_count, other_time) = other.process.work
+    is_soon = other.time_ns - one.end_ns <= _MAX_SAME_WORK_GAP_NS
+    return (
+        is_soon
+        and count == other_count > 0
+        and abs(time - other_time) <= _MAX_WORK_DIFFERENCE * time
+    )
+
+
+def _name_pattern(each: CaptureMeta) -> str:
+    """Returns the worker's name without its numbers."""
+    return _NUMBER.sub("#", each.worker)
+
+
+def collectives_match(one: TracedProcess, other: TracedProcess, must_wait: bool) -> bool:
+    """Whether the two leave their collectives together, once their clocks are aligned.
+
+    Two runs of a steady job may do so too. With `must_wait` they must also enter them apart, as
+    only ranks that wait for each other do.
+    """
+    own = np.array(one.first.process.collectives_ns, np.int64)
+    theirs = np.array(other.first.process.collectives_ns, np.int64)
+    for shift in range(-_MAX_COLLECTIVES_MISSED, _MAX_COLLECTIVES_MISSED + 1):
+        left = own[max(shift, 0) :]
+        right = theirs[max(-shift, 0) :]
+        count = min(len(left), len(right))
+        if count < max(_MIN_COLLECTIVES, min(len(own), len(theirs)) // 2):
+            continue
+        apart = left[:count] - right[:count]
+        waits, errors = np.abs(apart - np.sort(apart[:, 1])[count // 2]).T
+        error = np.sort(errors)[count * 3 // 4]
+        span = left[count - 1, 1] - left[0, 1]
+        is_together = error <= min(_MAX_END_ERROR_NS, _MAX_END_ERROR_SHARE * span)
+        has_waits = np.sort(waits)[count * 3 // 4] > _MIN_WAIT_OVER_ERROR * error
+        if is_together and (has_waits or not must_wait):
+            return True
+    return False
 
 
 @dataclass(frozen=True, eq=False)
 class RunGroup:
     """The processes of a run, or of a part of one."""
 
-    processes: list[Process]
+    processes: list[TracedProcess]
 
     @cached_property
-    def captures(self) -> list[Candidate]:
+    def captures(self) -> list[CaptureMeta]:
         return [capture for process in self.processes for capture in process.captures]
 
     @cached_property
     def ranks(self) -> set[int]:
-        """Those that metadata or names give. A front end may call itself a rank that is taken."""
+        """The ranks that metadata or names give. A front end may claim one that is taken."""
         return {process.rank for process in self.processes if process.rank is not None}
 
     @cached_property
@@ -66,7 +189,7 @@ class RunGroup:
 
     @cached_property
     def recency(self) -> tuple[int, list[tuple[int, str]]]:
-        """When its last file starts. An XPlane with no clock has only its folder's name, a date."""
+        """A sort key: when its last file starts, or the date in an unclocked XPlane's folder."""
         if not any(
             each.has_clock or not each.format.startswith("xplane") for each in self.captures
         ):
@@ -80,17 +203,25 @@ class RunGroup:
         return starts[last], natural_key(str(last))
 
 
-def find_runs(candidates: Sequence[Candidate]) -> list[RunGroup]:
-    """The runs, the newest first."""
-    processes = find_processes(candidates)
-    links = _Links(processes)
-    links.join_by((capture.location, p) for p in processes for capture in p.captures)
-    clocks = _Clocks(processes)
-    _join_overlapping([p for p in processes if p.has_device or p.is_truncated], clocks, links)
-    rest = _join_helpers(processes, links)
-    _join_overlapping(rest, clocks, links)
-    _join_truncated(links)
-    return sorted(_completed(links.groups()), key=lambda run: run.recency, reverse=True)
+def find_runs(captures: Sequence[CaptureMeta]) -> list[RunGroup]:
+    """Groups captures into runs, and returns the newest first."""
+    processes = _find_processes(captures)
+    sets = _UnionFind(processes)
+    sets.join_by((capture.location, p) for p in processes for capture in p.captures)
+    clocks = _ClockDomains(processes)
+    _join_overlapping([p for p in processes if p.has_device or p.is_truncated], clocks, sets)
+    rest = _join_helpers(processes, sets)
+    _join_overlapping(rest, clocks, sets)
+    _join_truncated(sets)
+    return sorted(_join_across_clocks(sets.groups()), key=lambda run: run.recency, reverse=True)
+
+
+def is_one_job(previews: Sequence[CaptureMeta]) -> bool:
+    """Whether previews show that their files are all ranks of one job, with one process each."""
+    processes = {(each.named_rank, each.process.pid, each.series) for each in previews}
+    ranks = {each.named_rank for each in previews}
+    sizes = {each.world_size for each in previews if each.world_size}
+    return None not in ranks and len(processes) == len(ranks) and len(sizes) <= 1
 
 
 def can_complete(ranks: set[int], world_sizes: set[int], other: RunGroup) -> bool:
@@ -103,23 +234,23 @@ def can_complete(ranks: set[int], world_sizes: set[int], other: RunGroup) -> boo
     return not sizes or max(ranks | other.ranks) < max(sizes)
 
 
-class _Links:
+class _UnionFind:
     """Disjoint sets of processes."""
 
-    def __init__(self, processes: Iterable[Process]) -> None:
+    def __init__(self, processes: Iterable[TracedProcess]) -> None:
         self._parent = {process: process for process in processes}
 
-    def root(self, process: Process) -> Process:
+    def root(self, process: TracedProcess) -> TracedProcess:
         while (parent := self._parent[process]) is not process:
             self._parent[process] = self._parent[parent]
             process = parent
         return process
 
-    def join(self, one: Process, other: Process) -> None:
+    def join(self, one: TracedProcess, other: TracedProcess) -> None:
         self._parent[self.root(one)] = self.root(other)
 
-    def join_by(self, keyed: Iterable[tuple[Hashable, Process]]) -> None:
-        first: dict[Hashable, Process] = {}
+    def join_by(self, keyed: Iterable[tuple[Hashable, TracedProcess]]) -> None:
+        first: dict[Hashable, TracedProcess] = {}
         for key, process in keyed:
             self.join(process, first.setdefault(key, process))
 
@@ -130,38 +261,40 @@ class _Links:
         return list(map(RunGroup, members.values()))
 
 
-class _Clocks:
+class _ClockDomains:
     """Says which captures' times can be compared.
 
     Those that count from their own start all overlap, which shows nothing. There the names must
     look like those of one job's workers.
     """
 
-    def __init__(self, processes: Sequence[Process]) -> None:
+    def __init__(self, processes: Sequence[TracedProcess]) -> None:
         own = [process.first for process in processes if not process.first.has_clock]
         self._pids = Counter(each.process.pid for each in own)
         self._stems = Counter(each.stem for each in own)
-        self._counted_from_zero = {name_pattern(c) for c in own if _ENDS_IN_ZERO.search(c.worker)}
+        self._counted_from_zero = {_name_pattern(c) for c in own if _ENDS_IN_ZERO.search(c.worker)}
 
-    def key(self, each: Candidate) -> Hashable:
+    def key(self, each: CaptureMeta) -> Hashable:
         pid = each.process.pid
         is_kineto = each.format in ("pytorch", "chrome") and pid is not None
         if each.has_clock or (is_kineto and self._pids[pid] <= 1):
             return None
         if each.folder.parent.name == "profile" and each.format.startswith("xplane"):
             return each.folder  # one session, with a file for each host
-        if is_kineto or name_pattern(each) in self._counted_from_zero:
-            return name_pattern(each), each.folder if self._stems[each.stem] > 1 else None
+        if is_kineto or _name_pattern(each) in self._counted_from_zero:
+            return _name_pattern(each), each.folder if self._stems[each.stem] > 1 else None
         return each.location
 
 
-def _reach_ns(each: Candidate) -> int:
-    """Until when a capture can overlap one in another folder."""
+def _reach_ns(each: CaptureMeta) -> int:
+    """Returns the time until which a capture can overlap one in another folder."""
     return each.end_ns if each.rank is None else min(each.end_ns, each.time_ns + FIRST_MINUTE_NS)
 
 
-def _join_overlapping(processes: Sequence[Process], clocks: _Clocks, links: _Links) -> None:
-    spans: dict[Hashable, list[_Span]] = defaultdict(list)
+def _join_overlapping(
+    processes: Sequence[TracedProcess], clocks: _ClockDomains, sets: _UnionFind
+) -> None:
+    spans: dict[Hashable, list[tuple[int, int, TracedProcess]]] = defaultdict(list)
     for process in processes:
         for each in process.captures:
             clock = clocks.key(each)
@@ -172,40 +305,40 @@ def _join_overlapping(processes: Sequence[Process], clocks: _Clocks, links: _Lin
         _, reached, longest = own[0]
         for start, end, process in own[1:]:
             if start < reached:
-                links.join(process, longest)
+                sets.join(process, longest)
             if end > reached:
                 reached = end
                 longest = process
 
 
-def _join_helpers(processes: Sequence[Process], links: _Links) -> list[Process]:
-    """Puts each process with no device beside the last that it overlaps and that has one.
+def _join_helpers(processes: Sequence[TracedProcess], sets: _UnionFind) -> list[TracedProcess]:
+    """Joins each process without a device to the last overlapping one that has a device.
 
-    It joins one run only, since a front end may outlive several. Gives those that found none.
+    It joins one run only, since a front end may outlive several. Returns those that found none.
     """
     working = [(each, p) for p in processes if p.has_device for each in p.captures]
     working.sort(key=lambda pair: pair[0].time_ns)
     starts = [each.time_ns for each, _ in working]
-    placed = {links.root(process) for _, process in working}
+    placed = {sets.root(process) for _, process in working}
     rest = []
     for process in processes:
-        if process.has_device or links.root(process) in placed:
+        if process.has_device or sets.root(process) in placed:
             continue
         beside = (
             other
             for each in reversed(process.captures)
             for place in range(bisect_left(starts, each.end_ns + _MAX_HELPER_GAP_NS) - 1, -1, -1)
             for capture, other in [working[place]]
-            if _is_beside(each, capture)
+            if _overlaps_worker(each, capture)
         )
         if worker := next(beside, None):
-            links.join(process, worker)
+            sets.join(process, worker)
         else:
             rest.append(process)
     return rest
 
 
-def _is_beside(helper: Candidate, worker: Candidate) -> bool:
+def _overlaps_worker(helper: CaptureMeta, worker: CaptureMeta) -> bool:
     # One script that profiles the CPU and then the GPU is no server.
     gap = 0 if helper.process.pid == worker.process.pid else _MAX_HELPER_GAP_NS
     if helper.folder == worker.folder:
@@ -215,9 +348,9 @@ def _is_beside(helper: Candidate, worker: Candidate) -> bool:
     return max(helper.time_ns, worker.time_ns) <= min(ends) + gap
 
 
-def _join_truncated(links: _Links) -> None:
-    """What is left of a cut file may be too short to overlap the others, and may lack its rank."""
-    groups = links.groups()
+def _join_truncated(sets: _UnionFind) -> None:
+    """Joins a truncated file, which may lack its rank and overlap nothing, to the nearest run."""
+    groups = sets.groups()
     whole = [group for group in groups if not all(p.is_truncated for p in group.processes)]
     for group in groups:
         if whole and not group.ranks and all(p.is_truncated for p in group.processes):
@@ -226,29 +359,38 @@ def _join_truncated(links: _Links) -> None:
             pids = {each.process.pid for each in nearest.captures} - {None}
             is_same_pid = group.captures[0].process.pid in pids
             if _gap_ns(group, nearest) <= min(longest, FIRST_MINUTE_NS) and not is_same_pid:
-                links.join(group.processes[0], nearest.processes[0])
+                sets.join(group.processes[0], nearest.processes[0])
 
 
 def _gap_ns(one: RunGroup, other: RunGroup) -> int:
     return max(one.start_ns - other.end_ns, other.start_ns - one.end_ns, 0)
 
 
-def _completed(groups: list[RunGroup]) -> Iterable[RunGroup]:
+def _join_across_clocks(groups: list[RunGroup]) -> Iterable[RunGroup]:
     """Joins the parts of a run whose clocks differ. Each takes the newest that fit it."""
     left = dict.fromkeys(sorted(groups, key=lambda group: group.recency, reverse=True))
     copies = Counter(rank for group in groups for rank in group.ranks)
     while left:
         seed = next(iter(left))
         del left[seed]
-        parts = _same_world(seed, list(left), copies) if seed.ranks else _same_calls(seed, left)
+        parts = (
+            _parts_of_same_world(seed, list(left), copies)
+            if seed.ranks
+            else _parts_with_same_calls(seed, left)
+        )
         for part in parts:
             del left[part]
         copies.subtract(rank for part in (seed, *parts) for rank in part.ranks)
         yield RunGroup([process for part in (seed, *parts) for process in part.processes])
 
 
-def _same_world(seed: RunGroup, others: list[RunGroup], copies: Counter[int]) -> list[RunGroup]:
-    """`copies` counts, for each rank, the groups that have it and are in no run yet."""
+def _parts_of_same_world(
+    seed: RunGroup, others: list[RunGroup], copies: Counter[int]
+) -> list[RunGroup]:
+    """Returns the groups that hold the seed's other ranks.
+
+    `copies` counts, for each rank, the groups that have it and are in no run yet.
+    """
     ranks = set(seed.ranks)
     sizes = set(seed.world_sizes)
     if sizes and len(ranks) >= max(sizes):
@@ -272,15 +414,15 @@ def _same_world(seed: RunGroup, others: list[RunGroup], copies: Counter[int]) ->
     return parts
 
 
-def _same_calls(seed: RunGroup, others: Iterable[RunGroup]) -> list[RunGroup]:
-    """The groups with no rank numbers that took part in the seed's collectives."""
-    own = _caller(seed)
+def _parts_with_same_calls(seed: RunGroup, others: Iterable[RunGroup]) -> list[RunGroup]:
+    """Returns the groups without rank numbers that took part in the seed's collectives."""
+    own = _first_caller(seed)
     if own is None:
         return []
     parts = []
     misses = 0
     for other in others:
-        if other.ranks or (caller := _caller(other)) is None:
+        if other.ranks or (caller := _first_caller(other)) is None:
             continue
         is_same_host = own.first.host is not None and own.first.host == caller.first.host
         if not is_same_host and collectives_match(own, caller, must_wait=True):
@@ -290,6 +432,6 @@ def _same_calls(seed: RunGroup, others: Iterable[RunGroup]) -> list[RunGroup]:
     return parts
 
 
-def _caller(group: RunGroup) -> Process | None:
+def _first_caller(group: RunGroup) -> TracedProcess | None:
     callers = [process for process in group.processes if process.first.process.collectives_ns]
     return min(callers, key=lambda each: natural_key(str(each.first.source)), default=None)

@@ -13,8 +13,8 @@ from steplens.compat.visualdl.catalog import Catalog
 from steplens.compat.visualdl.query import Query
 from steplens.compat.visualdl.routes import GZIPPED, ROUTES
 from steplens.core.errors import SteplensError
+from steplens.core.notes import valid_utf8
 from steplens.ingest.library import Library
-from steplens.ingest.listing import encodable
 from steplens.readers.rules import Rules
 
 Folder: TypeAlias = str | Path
@@ -78,4 +78,4 @@ def _reply(catalog: Catalog, route: str, params: Mapping[str, str]) -> Reply:
 
 
 def _envelope(status: int, message: str = "", data: object = None) -> bytes:
-    return msgspec.json.encode({"status": status, "msg": encodable(message), "data": data})
+    return msgspec.json.encode({"status": status, "msg": valid_utf8(message), "data": data})

@@ -8,9 +8,8 @@ from pathlib import PurePosixPath
 
 from steplens.compat.visualdl.profile import Profile
 from steplens.core.numbers import natural_key, whole_number
-from steplens.ingest.candidates import Candidate
-from steplens.ingest.library import Library, Once
-from steplens.ingest.listing import Listed
+from steplens.ingest.captures import CaptureMeta
+from steplens.ingest.library import Library, ListedRun, ResultCache
 from steplens.readers.paddle.window import SPAN
 from steplens.store.dataset import Dataset, Part
 
@@ -29,11 +28,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class OpenRun:
-    listed: Listed
+    listed: ListedRun
     dataset: Dataset
     entries: list[Entry]
     """By worker, and then by span."""
-    profiles: Once
+    profiles: ResultCache
 
     def workers(self, view: str) -> list[str]:
         return list(dict.fromkeys(each.worker for each in self.entries if view in each.views))
@@ -51,7 +50,7 @@ class Catalog:
     def __init__(self, folders: Mapping[str, Library]) -> None:
         """The log folders, each as it was spelled, since that starts the names of its runs."""
         self._folders = folders
-        self._profiles = Once(_PROFILES_KEPT)
+        self._profiles = ResultCache(_PROFILES_KEPT)
 
     def names(self) -> list[str]:
         listed = self._listed(afresh=True)
@@ -67,13 +66,13 @@ class Catalog:
                 return self._open(*found[0])
         return None
 
-    def _listed(self, afresh: bool) -> Iterator[tuple[str, Library, Listed]]:
+    def _listed(self, afresh: bool) -> Iterator[tuple[str, Library, ListedRun]]:
         for folder, library in self._folders.items():
             for name, run in library.runs(afresh).items() if library.exists() else ():
                 # A path object would tidy the spelling.
                 yield folder if name == "." else os.path.join(folder, name), library, run  # noqa: PTH118
 
-    def _open(self, library: Library, run: Listed) -> OpenRun:
+    def _open(self, library: Library, run: ListedRun) -> OpenRun:
         def opened() -> OpenRun:
             dataset = library.dataset(run.name)
             return OpenRun(run, dataset, _entries(dataset), self._profiles)
@@ -81,7 +80,7 @@ class Catalog:
         return library.remembered([run.name], self, opened)
 
 
-def _is_one_worker(library: Library, run: Listed) -> bool:
+def _is_one_worker(library: Library, run: ListedRun) -> bool:
     """Paddle's files state no rank, so the listing offers each alone as well as in its folder."""
     folder = str(PurePosixPath(run.name).parent)
     return (
@@ -110,7 +109,7 @@ def _span_and_views(part: Part) -> tuple[str, list[str]]:
 def _worker_of_rank(dataset: Dataset) -> dict[int, str]:
     """From the files' names, if those tell the ranks apart."""
     named = {
-        (part.rank, Candidate(PurePosixPath(part.source), None, None, 0).worker)
+        (part.rank, CaptureMeta(PurePosixPath(part.source), None, None, 0).worker)
         for part in dataset.parts
     }
     if len(named) == len(dataset.ranks) == len({name for _, name in named if name}):

@@ -1,9 +1,6 @@
-"""The interface to a cluster's scheduler, and the choice of a worker for each task."""
+"""The interface to the scheduler of a cluster that somebody else has started."""
 
-import hashlib
-from bisect import bisect
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from steplens.core.errors import SteplensError
@@ -36,28 +33,3 @@ def connect(scheduler: Any) -> Scheduler | None:
 def in_order(results: Iterator[tuple[int, _Result]]) -> list[_Result]:
     found = dict(results)
     return [found[index] for index in range(len(found))]
-
-
-def assign_workers(keys: Iterable[str], threads: Mapping[str, int]) -> dict[str, str]:
-    """Maps each key to a worker, the same way in any process. `threads` has each worker's count.
-
-    This is consistent hashing with bounded loads: no worker gets more than its share, rounded up.
-    So the next command finds each file in the cache of the worker that parsed it, and when a worker
-    comes or goes, few files move.
-    """
-    ring = sorted((_ring_position(worker), worker) for worker in threads)
-    points = sorted((_ring_position(key), key) for key in set(keys))
-    total = sum(threads.values())
-    load = Counter[str]()
-    assigned = {}
-    for point, key in points:
-        at = bisect(ring, (point, ""))
-        while load[worker := ring[at % len(ring)][1]] * total >= len(points) * threads[worker]:
-            at += 1
-        assigned[key] = worker
-        load[worker] += 1
-    return assigned
-
-
-def _ring_position(name: str) -> bytes:
-    return hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest()

@@ -1,9 +1,14 @@
-"""What a worker runs. Work and results travel as bytes, so the scheduler needs no steplens."""
+"""Which worker gets a task, and what it runs there.
+
+Work and results travel as bytes, so the scheduler itself needs no steplens.
+"""
 
 import hashlib
 import pickle
 import sys
-from collections.abc import Callable
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,3 +41,28 @@ def run_task(work: Callable[[Any], Any], item: bytes) -> bytes:
     except SteplensError as error:
         outcome = None, error.with_traceback(None)
     return bytes(cloudpickle.dumps(outcome))
+
+
+def assign_workers(keys: Iterable[str], threads: Mapping[str, int]) -> dict[str, str]:
+    """Maps each key to a worker, the same way in any process. `threads` has each worker's count.
+
+    This is consistent hashing with bounded loads: no worker gets more than its share, rounded up.
+    So the next command finds each file in the cache of the worker that parsed it, and when a worker
+    comes or goes, few files move.
+    """
+    ring = sorted((_ring_position(worker), worker) for worker in threads)
+    points = sorted((_ring_position(key), key) for key in set(keys))
+    total = sum(threads.values())
+    load = Counter[str]()
+    assigned = {}
+    for point, key in points:
+        at = bisect(ring, (point, ""))
+        while load[worker := ring[at % len(ring)][1]] * total >= len(points) * threads[worker]:
+            at += 1
+        assigned[key] = worker
+        load[worker] += 1
+    return assigned
+
+
+def _ring_position(name: str) -> bytes:
+    return hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest()

@@ -26,7 +26,6 @@ import distributed
 from steplens.core.errors import SteplensError
 from steplens.core.redaction import redact
 from steplens.core.workers import tasks
-from steplens.core.workers.scheduler import assign_workers
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -81,7 +80,7 @@ class DaskScheduler:
                     unassigned = (
                         keys[i] for i in unsent if self._assigned.get(keys[i]) not in workers
                     )
-                    self._assigned |= assign_workers(unassigned, workers)
+                    self._assigned |= tasks.assign_workers(unassigned, workers)
                     for index in unsent:
                         batch.send(index, self._assigned[keys[index]])
                     outcomes = batch.finished(_POLL_EVERY_S)

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from steplens.core.notes import Notes, format_list
 from steplens.core.numbers import NumberSet, format_numbers, natural_key
-from steplens.ingest.processes import Process, collectives_match
+from steplens.ingest.runs import TracedProcess, collectives_match
 
 # Comparing the collectives of every pair of so many engines takes too long.
 _MAX_JOBS_COMPARED = 8
 
-_Job = dict[int, Process]
+_JobRanks = dict[int, TracedProcess]
 """A job's processes, by the ranks that they have in it."""
 
 
 @dataclass(frozen=True)
-class Placement:
-    process: Process
+class RankAssignment:
+    process: TracedProcess
     rank: int
     """Its number in the run. Helpers count down from -1."""
     job: int = 0
@@ -25,24 +25,24 @@ class Placement:
 
 
 def assign_ranks(
-    processes: Sequence[Process], notes: Notes, unread: Sequence[int] = ()
-) -> list[Placement]:
-    """The first job keeps its ranks, and each further one's follow on.
+    processes: Sequence[TracedProcess], notes: Notes, unread: Sequence[int] = ()
+) -> list[RankAssignment]:
+    """Numbers a run's processes. The first job keeps its ranks, and each further job follows on.
 
-    `unread` are ranks whose files are there but were not read.
+    `unread` are the ranks whose files are there but were not parsed.
     """
     ordered = sorted(
         processes, key=lambda each: (natural_key(str(each.first.source)), each.rank or 0)
     )
-    helpers = _helpers(ordered)
+    helpers = _find_helpers(ordered)
     working = [process for process in ordered if process not in helpers]
-    jobs = _exported_jobs(working) or _numbered_on(_jobs(working))
-    placements = [
-        Placement(process, first + rank, first)
+    jobs = _exported_jobs(working) or _number_jobs(_find_jobs(working))
+    assignments = [
+        RankAssignment(process, first + rank, first)
         for first, job in jobs.items()
         for rank, process in job.items()
     ]
-    _note_guesses(placements, notes)
+    _note_guesses(assignments, notes)
     _note_jobs(jobs, notes)
     # In an export, a helper's number is no rank.
     stated = (helper.first for helper in helpers if helper.first.process.job is None)
@@ -55,27 +55,29 @@ def assign_ranks(
         + format_list((helper.first.source for helper in helpers), 2),
         len(helpers),
     )
-    return placements + [Placement(helper, -number) for number, helper in enumerate(helpers, 1)]
+    return assignments + [
+        RankAssignment(helper, -number) for number, helper in enumerate(helpers, 1)
+    ]
 
 
-def _helpers(processes: Sequence[Process]) -> dict[Process, None]:
+def _find_helpers(processes: Sequence[TracedProcess]) -> dict[TracedProcess, None]:
     working = [process for process in processes if process.has_device]
     if not working:
         return {}
     taken = {(process.world_size, process.rank) for process in working}
     is_complete = all(size and size <= len(taken) for size, _ in taken)
 
-    def is_helper(process: Process) -> bool:
-        # A cut may have taken its device work, unless the job has no room for it.
+    def is_helper(process: TracedProcess) -> bool:
+        # Truncation may have removed its device work, unless the job has no room for it.
         has_no_room = is_complete and process.first.rank is None
         return not process.has_device and (not process.is_truncated or has_no_room)
 
     return dict.fromkeys(filter(is_helper, processes))
 
 
-def _exported_jobs(processes: Sequence[Process]) -> dict[int, _Job] | None:
-    """The places that exports state, unless two claim the same."""
-    jobs: dict[int, _Job] = defaultdict(dict)
+def _exported_jobs(processes: Sequence[TracedProcess]) -> dict[int, _JobRanks] | None:
+    """Returns the jobs and ranks that exports state, or None if one is missing or claimed twice."""
+    jobs: dict[int, _JobRanks] = defaultdict(dict)
     taken = set()
     for process in processes:
         first = process.first.process.job
@@ -86,49 +88,55 @@ def _exported_jobs(processes: Sequence[Process]) -> dict[int, _Job] | None:
     return dict(sorted(jobs.items()))
 
 
-def _jobs(processes: Sequence[Process]) -> list[_Job]:
-    """The largest world comes first."""
-    worlds: dict[int, dict[int, list[Process]]] = defaultdict(lambda: defaultdict(list))
+def _find_jobs(processes: Sequence[TracedProcess]) -> list[_JobRanks]:
+    """Groups processes into jobs, and returns the largest world first."""
+    worlds: dict[int, dict[int, list[TracedProcess]]] = defaultdict(lambda: defaultdict(list))
     stated = {process.world_size for process in processes if process.world_size}
     for process in processes:
         if process.rank is not None:
-            # A name gives no world size, and a cut file may have lost its own.
+            # A name gives no world size, and a truncated file may have lost its own.
             fitting = (size for size in stated if process.rank < size)
             worlds[process.world_size or max(fitting, default=0)][process.rank].append(process)
-    jobs = [job for size in sorted(worlds, reverse=True) for job in _split(worlds[size], size)]
+    jobs = [
+        job for size in sorted(worlds, reverse=True) for job in _split_claims(worlds[size], size)
+    ]
     unnumbered = [process for process in processes if process.rank is None]
     if unnumbered:
-        roomy = (job for job in jobs if len(job) + len(unnumbered) <= (_world_size(job) or 2**31))
-        if (job := next(roomy, None)) is None:
+        with_room = (
+            job for job in jobs if len(job) + len(unnumbered) <= (_world_size(job) or 2**31)
+        )
+        if (job := next(with_room, None)) is None:
             jobs.append(job := {})
         free = sorted(set(range(len(job) + len(unnumbered))) - job.keys())
         job.update(zip(free, unnumbered, strict=False))
     return jobs
 
 
-def _split(claims: dict[int, list[Process]], world_size: int) -> list[_Job]:
-    """As many jobs as there are processes that claim one rank."""
-    jobs: list[_Job] = []
+def _split_claims(claims: dict[int, list[TracedProcess]], world_size: int) -> list[_JobRanks]:
+    """Makes as many jobs as there are processes that claim the same rank."""
+    jobs: list[_JobRanks] = []
     for rank in sorted(claims, key=lambda rank: (-len(claims[rank]), rank)):
         if not jobs:
             jobs = [{rank: process} for process in claims[rank]]
             continue
         is_few = 1 < len(jobs) <= _MAX_JOBS_COMPARED
         pairs = sorted(
-            (_distance(next(iter(job.values())), process, is_few), job_place, place)
-            for job_place, job in enumerate(jobs)
-            for place, process in enumerate(claims[rank])
+            (_distance(next(iter(job.values())), process, is_few), job_index, index)
+            for job_index, job in enumerate(jobs)
+            for index, process in enumerate(claims[rank])
         )
         placed = set()
-        for _, job_place, place in pairs:
-            if rank not in jobs[job_place] and place not in placed:
-                jobs[job_place][rank] = claims[rank][place]
-                placed.add(place)
-    return jobs if world_size else _with_nodes_joined(jobs)
+        for _, job_index, index in pairs:
+            if rank not in jobs[job_index] and index not in placed:
+                jobs[job_index][rank] = claims[rank][index]
+                placed.add(index)
+    return jobs if world_size else _join_nodes(jobs)
 
 
-def _distance(one: Process, other: Process, compare_collectives: bool) -> tuple[int, ...]:
-    """Least for two ranks of one job."""
+def _distance(
+    one: TracedProcess, other: TracedProcess, compare_collectives: bool
+) -> tuple[int, ...]:
+    """Returns a sort key that is smallest for two ranks of the same job."""
     left = one.first
     right = other.first
     return (
@@ -142,22 +150,22 @@ def _distance(one: Process, other: Process, compare_collectives: bool) -> tuple[
     )
 
 
-def _with_nodes_joined(jobs: list[_Job]) -> list[_Job]:
-    """Names may give local ranks, so that every node has a rank 0."""
+def _join_nodes(jobs: list[_JobRanks]) -> list[_JobRanks]:
+    """Joins jobs whose collectives match: names may give local ranks, from 0 on each node."""
     first, *others = jobs
     leader = next(iter(first.values()))
     if not all(collectives_match(leader, next(iter(j.values())), must_wait=True) for j in others):
         return jobs
-    joined = _numbered_on(jobs)
+    joined = _number_jobs(jobs)
     return [{start + rank: each for start, job in joined.items() for rank, each in job.items()}]
 
 
-def _world_size(job: _Job) -> int | None:
+def _world_size(job: _JobRanks) -> int | None:
     return max((process.world_size or 0 for process in job.values()), default=0) or None
 
 
-def _numbered_on(jobs: Sequence[_Job]) -> dict[int, _Job]:
-    """Each job by the number that its rank 0 gets."""
+def _number_jobs(jobs: Sequence[_JobRanks]) -> dict[int, _JobRanks]:
+    """Keys each job by the number that its rank 0 gets in the run."""
     numbered = {}
     first = 0
     for job in jobs:
@@ -166,23 +174,25 @@ def _numbered_on(jobs: Sequence[_Job]) -> dict[int, _Job]:
     return numbered
 
 
-def _name(process: Process) -> str:
+def _display_name(process: TracedProcess) -> str:
     first = process.first
     return first.section if first.has_siblings else first.worker
 
 
-def _note_guesses(placements: Sequence[Placement], notes: Notes) -> None:
-    guessed = [each for each in placements if each.process.rank is None]
-    if len(placements) > 1:
+def _note_guesses(assignments: Sequence[RankAssignment], notes: Notes) -> None:
+    guessed = [each for each in assignments if each.process.rank is None]
+    if len(assignments) > 1:
         notes.inform(
             "ranks_inferred",
             "the files give no ranks, so they are numbered by name: "
-            + format_list((f"{_name(each.process)} is rank {each.rank}" for each in guessed), 2),
+            + format_list(
+                (f"{_display_name(each.process)} is rank {each.rank}" for each in guessed), 2
+            ),
             len(guessed),
         )
 
 
-def _note_jobs(jobs: dict[int, _Job], notes: Notes) -> None:
+def _note_jobs(jobs: dict[int, _JobRanks], notes: Notes) -> None:
     if len(jobs) > 1:
         places = (
             f"{format_numbers(first + rank for rank in job)} ({job[min(job)].first.source})"
@@ -195,7 +205,7 @@ def _note_jobs(jobs: dict[int, _Job], notes: Notes) -> None:
         )
 
 
-def _note_missing(job: _Job, elsewhere: Sequence[int], notes: Notes) -> None:
+def _note_missing(job: _JobRanks, elsewhere: Sequence[int], notes: Notes) -> None:
     size = _world_size(job) or 0
     ranks = {*job, *(rank for rank in elsewhere if rank < size)}
     if len(ranks) < size:

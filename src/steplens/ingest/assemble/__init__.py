@@ -1,0 +1,169 @@
+"""Stage 4 of 4: makes the dataset of one run.
+
+grouping   drops duplicate captures and groups the others into runs
+ranks      gives each process of the chosen run its rank
+saved      opens a saved run instead, where there are no traces
+"""
+
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from os.path import commonpath
+from pathlib import PurePosixPath
+
+from steplens.core.errors import LimitError, SteplensError
+from steplens.core.lazy import use_native
+from steplens.core.notes import Notes, format_list
+from steplens.core.units import plural
+from steplens.fs.url import Url, absolute
+from steplens.ingest.assemble.grouping import RunGrouping
+from steplens.ingest.assemble.ranks import assign_ranks
+from steplens.ingest.captures import CaptureMeta
+from steplens.ingest.discover import Discovery
+from steplens.ingest.parse import ParseContext
+from steplens.ingest.rule_checks import check_rules
+from steplens.ingest.runs import RunGroup
+from steplens.ingest.select import Selection
+from steplens.readers.unsupported import is_unsupported
+from steplens.store.dataset import Dataset, Part
+
+_WHAT_TO_PASS = "pass a trace of PyTorch, JAX, TensorFlow, Paddle or Nsight, or its folder"
+_MAX_RUNS_NAMED = 4
+
+
+def assemble(
+    discovery: Discovery,
+    selection: Selection,
+    grouping: RunGrouping,
+    context: ParseContext,
+    notes: Notes,
+) -> Dataset:
+    """Returns the newest run or the selected one, or raises with the reason that there is none."""
+    notes.extend(grouping.notes.templates())
+    if not grouping.runs:
+        if not discovery.saved_runs:
+            raise _no_trace_error(discovery, grouping, notes)
+        from steplens.ingest.assemble.saved import open_newest_saved
+
+        return check_rules(open_newest_saved(discovery, context), context.rules)
+    if saved := discovery.saved_runs:
+        notes.inform("saved_runs", f"saved runs here open on their own: {format_list(saved)}")
+    run = _choose_run(discovery, selection, grouping, notes)
+    notes.inform(
+        "ranks_not_read",
+        "{n} {file|files} of other ranks {was|were} not downloaded, so times count from the first "
+        "event of these ranks",
+        len(selection.other_ranks),
+    )
+    parts: list[Part] = []
+    helpers: list[Part] = []
+    for place in assign_ranks(run.processes, notes, selection.unread_ranks):
+        for number, capture in enumerate(place.process.captures):
+            stored, file = grouping.stored[capture]
+            offset_ns = 0 if capture.is_empty_dump else capture.time_ns - run.start_ns
+            key = str(absolute(file))
+            part = Part(place.rank, number, str(capture.source), stored, offset_ns, key, place.job)
+            (helpers if place.rank < 0 else parts).append(part)
+    parts.sort(key=lambda part: (part.rank, part.capture))
+    if not use_native():
+        notes.inform(
+            "python_scanner",
+            "parsing uses the slower Python scanner; install with a C compiler for the fast one",
+        )
+    dataset = Dataset(str(discovery.root), run.start_ns, tuple(parts), notes.templates())
+    dataset = replace(dataset, scheduler=context.scheduler, helpers=tuple(helpers))
+    return check_rules(dataset, context.rules, has_all_ranks=not selection.other_ranks)
+
+
+def _no_trace_error(discovery: Discovery, grouping: RunGrouping, notes: Notes) -> SteplensError:
+    root = discovery.root
+    if error := grouping.errors.get(root):
+        if isinstance(root, Url) and str(root) in str(error):
+            return error
+        if ";" in str(error):
+            return SteplensError(f"{root}: {error}")
+        if isinstance(error, LimitError):
+            advice = "which no profiler writes; check that it is the right file"
+            return SteplensError(f"{root}: {error}, {advice}")
+        return SteplensError(f"{root}: {error}; {_WHAT_TO_PASS}")
+    if warnings := [note.message for note in notes.worded() if note.level == "warning"]:
+        problems = format_list(warnings, 2)
+        return SteplensError(f"{root}: no readable trace ({problems}); {_WHAT_TO_PASS}")
+    for file, error in grouping.errors.items():
+        if is_unsupported(error):
+            return SteplensError(f"{root}: {discovery.name_of(file)}: {error}")
+    folders = plural(discovery.listing.folder_count, "folder")
+    files = format_list(map(discovery.name_of, discovery.listing.files)) or "no files"
+    return SteplensError(f"{root}: no trace in {folders}, holding {files}; {_WHAT_TO_PASS}")
+
+
+def _choose_run(
+    discovery: Discovery, selection: Selection, grouping: RunGrouping, notes: Notes
+) -> RunGroup:
+    """Returns the run that the selector names, or else the newest with a note on the others."""
+    runs = grouping.runs
+    files = {discovery.name_of(file) for _, file in grouping.stored.values()}
+    names = _RunNames(runs, files, selection.older)
+    if (text := discovery.selector) is not None:
+        if chosen := names.find(text):
+            return chosen
+        choices = format_list(f"@{names.selector(run)}" for run in runs[:_MAX_RUNS_NAMED])
+        raise SteplensError(
+            f"{discovery.root}: no run has {text!r} in a file's name; choose from {choices}"
+        )
+    chosen, *others = runs
+    folders = names.skipped_folders()
+    if count := len(others) + len(folders):
+        suffixes = [names.suffix(run) for run in others[:_MAX_RUNS_NAMED]]
+        suffixes += [shlex.quote(f"/{f}") for f in folders[: _MAX_RUNS_NAMED - len(suffixes)]]
+        more = f" and {count - len(suffixes)} more" if count > len(suffixes) else ""
+        notes.warn(
+            "other_runs",
+            f"took the newest run ({names.suffix(chosen).lstrip('/@')}); for "
+            f"{{the other|another}}, add to the path: {', '.join(suffixes)}{more}",
+            count,
+        )
+    return chosen
+
+
+@dataclass(frozen=True)
+class _RunNames:
+    """How a user names each of the runs under one path."""
+
+    runs: Sequence[RunGroup]
+    files: Collection[PurePosixPath]
+    """The real files, as opposed to members of archives."""
+    skipped: Sequence[CaptureMeta]
+    """The previews of older runs that were not parsed."""
+
+    def find(self, text: str) -> RunGroup | None:
+        """Returns the run of the file with this path, or else the newest with it in a path."""
+        paths = [(run, str(capture.location)) for run in self.runs for capture in run.captures]
+        exact = (run for run, path in paths if path == text)
+        return next(exact, None) or next((run for run, path in paths if text in path), None)
+
+    def suffix(self, run: RunGroup) -> str:
+        """Returns what to add to the path to open this run: its folder or file, or a selector."""
+        top = PurePosixPath(commonpath({capture.location for capture in run.captures}))
+        others = [capture for other in self.runs if other is not run for capture in other.captures]
+        is_shared = any(each.location.is_relative_to(top) for each in (*others, *self.skipped))
+        if not is_shared and any(file.is_relative_to(top) for file in self.files):
+            return shlex.quote(f"/{top}")
+        return shlex.quote(f"@{self.selector(run)}")
+
+    def selector(self, run: RunGroup) -> str:
+        first = min(run.captures, key=lambda each: (each.process.is_host_only, str(each.location)))
+        for text in (first.worker, first.stem):
+            is_skipped = any(text in str(capture.location) for capture in self.skipped)
+            if not is_skipped and self.find(text) is run:
+                return text
+        return str(first.location)
+
+    def skipped_folders(self) -> list[PurePosixPath]:
+        """Returns the highest folders in which nothing was parsed, the newest first."""
+        parsed = {above for run in self.runs for f in run.folders for above in (f, *f.parents)}
+        found: dict[PurePosixPath, None] = {}
+        for capture in sorted(self.skipped, key=lambda capture: -capture.time_ns):
+            downwards = (*reversed(capture.location.parents), capture.location)
+            found.setdefault(next(path for path in downwards if path not in parsed))
+        return list(found)
