@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from steplens import SteplensError
 from steplens.core.arrays import MISSING
 from steplens.core.notes import Notes
+from steplens.readers.rows import ID_KEY
 from steplens.readers.scan import chunk, document, pipeline
-from steplens.readers.scan.batch import ID_KEY
 from steplens.readers.scan.raw import Wanted, read_raw
 from steplens.readers.streams import Stream
 from tests import traces

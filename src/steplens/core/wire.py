@@ -5,16 +5,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+VARINT = 0
+FIXED64 = 1
+BYTES = 2
+FIXED32 = 5
+_FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
 Data = bytes | bytearray | memoryview
 
 
 class WireError(Exception):
-    """The bytes are no message, or stop inside one."""
+    """The bytes are not a valid message, or end in the middle of one."""
 
 
 def varint(data: Data, at: int) -> tuple[int, int]:
-    """The value, as a signed 64-bit number, and where it ends."""
+    """Reads the varint at `at`. Returns it as a signed 64-bit number, and the offset after it."""
     try:
         if (value := data[at]) < 0x80:
             return value, at + 1
@@ -29,33 +33,59 @@ def varint(data: Data, at: int) -> tuple[int, int]:
     raise WireError
 
 
+def field_header(data: Data, at: int) -> tuple[int, int, int, int]:
+    """Reads the start of the field at `at`, whose payload need not be in `data`.
+
+    Returns its tag, its value if it is a varint or else its size, and the offsets at which its
+    payload starts and ends. A tag is the field's number times 8, plus its wire type.
+    """
+    if at < len(data) and (tag := data[at]) < 0x80:
+        at += 1
+    else:
+        tag, at = varint(data, at)
+    wire_type = tag & 7
+    if wire_type == VARINT:
+        value, at = varint(data, at)
+        return tag, value, at, at
+    size, at = varint(data, at) if wire_type == BYTES else (_FIXED_SIZES.get(wire_type, -1), at)
+    if size < 0:
+        raise WireError
+    return tag, size, at, at + size
+
+
+def field_at(data: Data, at: int) -> tuple[int, int, int, int]:
+    """`field_header`, for a field that must have a valid number and lie wholly in `data`."""
+    header = field_header(data, at)
+    if header[0] < 8 or header[3] > len(data):
+        raise WireError
+    return header
+
+
 def fields(data: Data, keep_cut: bool = False) -> Iterator[tuple[int, Any]]:
-    """Each field's number and value. With `keep_cut`, also what there is of one that is cut."""
-    at, view = 0, memoryview(data)
-    while at < len(view):
-        tag, at = varint(view, at)
-        kind = tag & 7
-        if tag < 8 or kind not in (VARINT, FIXED64, BYTES, FIXED32):
+    """Yields each field's number and its value: an int, a float or a memoryview.
+
+    A field that is cut short raises `WireError`. With `keep_cut`, its bytes are yielded first.
+    """
+    view = memoryview(data)
+    size = len(view)
+    at = 0
+    while at < size:
+        tag, value, start, at = field_header(view, at)
+        wire_type = tag & 7
+        if tag < 8 or at > size:
+            if keep_cut and tag >= 8 and wire_type == BYTES:
+                yield tag >> 3, view[start:]
             raise WireError
-        value: Any
-        size, at = (
-            varint(view, at) if kind in (VARINT, BYTES) else (8 if kind == FIXED64 else 4, at)
-        )
-        if kind == VARINT:
-            yield tag >> 3, size
-            continue
-        value, at = view[at : at + size], at + size
-        if size < 0 or at > len(view):
-            if keep_cut and kind == BYTES and size > 0:
-                yield tag >> 3, value
-            raise WireError
-        if kind != BYTES:
-            (value,) = struct.unpack("<d" if kind == FIXED64 else "<f", value)
-        yield tag >> 3, value
+        if wire_type == VARINT:
+            yield tag >> 3, value
+        elif wire_type == BYTES:
+            yield tag >> 3, view[start:at]
+        else:
+            yield tag >> 3, struct.unpack("<d" if wire_type == FIXED64 else "<f", view[start:at])[0]
 
 
 class Message:
-    """A field that is absent, or of another type than was asked for, has its default."""
+    """A message's fields by number. One that is absent or of another type reads as the default."""
 
     def __init__(self, data: Data) -> None:
         self.values: dict[int, list[Any]] = defaultdict(list)

@@ -1,7 +1,7 @@
 """A monitor's log: a line of JSON for each step, GPU timing and reading of the sensors."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -12,10 +12,16 @@ from steplens.core.errors import SteplensError
 from steplens.core.monitoring import EVALUATION, HOST, INPUT, LOG_KEY, OTHER, VERSION
 from steplens.core.notes import Notes
 from steplens.core.recording import COLLECTION
-from steplens.readers.chrome import vocabulary as words
-from steplens.readers.scan.raw import RawTrace
-from steplens.readers.translation import Case, Records
+from steplens.readers.builder.capture import (
+    CaptureBuilder,
+    EventType,
+    RawCapture,
+    Track,
+)
+from steplens.readers.builder.metadata import CaptureMetadata
+from steplens.readers.reader import Encoding, Reader, ReaderInput
 from steplens.store.capture import MONITOR_LOG
+from steplens.store.schema import Kind
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**52)]
@@ -61,10 +67,6 @@ class Stretch:
 _decode = msgspec.json.Decoder(Line, strict=False).decode
 
 
-def is_monitor_log(start: bytes) -> bool:
-    return bool(_HEADER.match(start))
-
-
 def stretches_of(text: bytes, notes: Notes) -> list[Stretch]:
     """The first has no header, and is empty unless the text starts in the middle of a log."""
     found = [Stretch(None)]
@@ -91,8 +93,9 @@ def stretches_of(text: bytes, notes: Notes) -> list[Stretch]:
     return found
 
 
-def read_monitor_log(text: bytes, notes: Notes) -> Iterator[tuple[str, RawTrace]]:
-    stretches = [each for each in stretches_of(text, notes) if each.steps]
+def read_monitor_log(source: ReaderInput) -> Iterator[RawCapture]:
+    notes = source.notes
+    stretches = [each for each in stretches_of(source.stream.read_rest(), notes) if each.steps]
     if not stretches:
         is_damaged = any(note.kind == "bad_lines" for note in notes.templates())
         why = "whose steps are damaged; copy it again" if is_damaged else "with no step yet; wait"
@@ -104,15 +107,17 @@ def read_monitor_log(text: bytes, notes: Notes) -> Iterator[tuple[str, RawTrace]
             "{n} {step is|steps are} missing from the log: the disk was blocked or full",
             max(steps[-1] - steps[0] + 1 - len(steps), 0),
         )
-        yield f"start{number}" * (len(stretches) > 1), _records(stretch)
+        yield _build_capture(stretch, f"start{number}" if len(stretches) > 1 else "")
 
 
-def _records(stretch: Stretch) -> RawTrace:
-    records, header = Records(MONITOR_LOG), stretch.header or Line()
-    place = {"rank": header.rank, "world_size": header.world_size}
-    records.header = {"distributedInfo": place, "host_name": header.host}
-    records.entries = len(stretch.steps) + len(stretch.on_device) + len(stretch.readings)
-    markers = [Case(words.STEP, f"step {line.step}") for line in stretch.steps]
+READER = Reader(
+    MONITOR_LOG, lambda head, name: _HEADER.match(head), read_monitor_log, Encoding.TEXT
+)
+
+
+def _build_capture(stretch: Stretch, section: str) -> RawCapture:
+    builder = CaptureBuilder(MONITOR_LOG)
+    markers = [EventType(Kind.STEP, f"step {line.step}") for line in stretch.steps]
     rows = [(line.start_ns or 0, line.length_ns, at) for at, line in enumerate(stretch.steps)]
     codes: dict[str, int] = {}
     for line in stretch.steps:
@@ -124,41 +129,42 @@ def _records(stretch: Stretch) -> RawTrace:
             if name != OTHER:
                 rows.append((at, ns, codes.setdefault(name, len(markers) + len(codes))))
             at += ns
-    cases = [Case(words.LOADER if name == INPUT else "user_annotation", name) for name in codes]
-    start, length, case = np.array(rows, np.int64).T
-    records.add(("monitor", "loop"), start, length, [*markers, *cases], case)
-    # A collection may span the edge of a phase, so it has a track of its own.
-    pauses = [
-        ((line.start_ns or 0) + min(max(offset, 0), line.length_ns), ns, Case(None, COLLECTION))
+    phases = [EventType(Kind.LOADER if name == INPUT else Kind.ANNOTATION, name) for name in codes]
+    start, length, type_index = np.array(rows, np.int64).T
+    builder.add_columns(Track("monitor", "loop"), start, length, markers + phases, type_index)
+    # A garbage collection may cross the edge of a phase, so it has a track of its own.
+    collection = EventType(Kind.SPAN, COLLECTION)
+    collections = [
+        ((line.start_ns or 0) + min(max(offset, 0), line.length_ns), ns, collection)
         for line in stretch.steps
         for offset, ns in line.gc
     ]
-    records.add_each(("monitor", "collector"), pauses)
+    builder.add_events(Track("monitor", "collector"), collections)
     profiled = [
-        (line.start_ns or 0, line.length_ns, Case(None, f"capture {line.capture}"))
+        (line.start_ns or 0, line.length_ns, EventType(Kind.SPAN, f"capture {line.capture}"))
         for line in stretch.steps
         if line.capture is not None
     ]
-    records.add_each(("monitor", "captures"), profiled)
-    records.add_each(("monitor", "counters"), list(_counters(stretch)))
-    return records.finish()
+    builder.add_events(Track("monitor", "captures"), profiled)
+    counters = [(time or 0, 0, counter) for time, counter in _counters(stretch)]
+    builder.add_events(Track("monitor", "counters"), counters)
+    header = stretch.header or Line()
+    metadata = CaptureMetadata(None, header.rank, header.world_size, {"host_name": header.host})
+    entries = len(stretch.steps) + len(stretch.on_device) + len(stretch.readings)
+    return builder.finish(metadata, entries, section=section)
 
 
-def _counters(stretch: Stretch) -> Iterator[tuple[int, int, Case]]:
-    def counter(
-        time_ns: int | None, name: str, series: Mapping[str, float]
-    ) -> tuple[int, int, Case]:
-        return time_ns or 0, 0, Case(None, name, series, "C")
-
+def _counters(stretch: Stretch) -> Iterator[tuple[int | None, EventType]]:
     starts = {line.step: line.start_ns for line in stretch.steps}
     for line in stretch.steps:
-        own = {name: getattr(line, name) for name in ("gc_ns", "samples", "tokens")}
-        if known := {name: value for name, value in own.items() if value is not None}:
-            yield counter(line.start_ns, "step", known)
+        series = {name: getattr(line, name) for name in ("gc_ns", "samples", "tokens")}
+        if known := {name: value for name, value in series.items() if value is not None}:
+            yield line.start_ns, EventType.counter("step", known)
     for line in stretch.on_device:
         if line.step in starts:
             in_ns = {f"{name}_ns": ns for name, ns in line.on_device.items()}
-            yield counter(starts[line.step], "GPU time", in_ns)
+            yield starts[line.step], EventType.counter("GPU time", in_ns)
     for line in stretch.readings:
         for device, readings in line.readings.items():
-            yield counter(line.start_ns, device if device == HOST else f"GPU {device}", readings)
+            name = device if device == HOST else f"GPU {device}"
+            yield line.start_ns, EventType.counter(name, readings)

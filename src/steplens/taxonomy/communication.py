@@ -14,6 +14,15 @@ OPERATIONS = (
 )
 MAX_NAME_LENGTH = 256
 
+NCCL_KERNEL = re.compile("nccl|rccl", re.IGNORECASE)
+# The span that a `torch.distributed` backend puts around a call. The group is the operation.
+BACKEND_SPAN = re.compile(r"(?:nccl|gloo|mpi|ucc|xccl):(\w+)")
+# The op whose arguments describe a collective, and the ops that begin a transfer on the host.
+COMMS_OP = "record_param_comms"
+HOST_TRANSFER_OPS = ("c10d::send", "c10d::recv_")
+# Host spans that show that a collective was launched.
+HOST_LAUNCH_PREFIXES = ("nccl:", "c10d::")
+
 
 class KernelPattern(NamedTuple):
     """Regular expressions, searched for in lower-case names."""

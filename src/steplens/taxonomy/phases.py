@@ -7,6 +7,7 @@ BACKWARD_OP = re.compile(
     r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$"
     r"|torch\.distributed\.ddp\.reducer::"
 )
+GRADIENT_NODE = re.compile(r"\w+Backward\d*$")
 OPTIMIZER_UPDATE = re.compile(r"Optimizer\.step#|Optimization Step$")
 
 # Ranges, as `range_words` gives them. Input and optimizer must match the whole name.
@@ -25,6 +26,14 @@ BACKWARD_RANGE = re.compile(r"backward|backprop|(?<![a-z])bwd(?![a-z])")
 OPTIMIZER_SCOPE = re.compile(r"(^|/)(Adam\w*|SGD|RMSprop|LAMB|optimizer)/|:ResourceApply")
 BACKWARD_SCOPE = re.compile(r"transpose\(jvp|(^|/)(gradient_tape|gradients)/")
 FORWARD_SCOPE = re.compile(r"jvp\(")
+
+# The frames of a call stack, one a line.
+BACKWARD_STACK = re.compile(
+    r"autograd::Engine::|autograd/graph\.py|\): _?(engine_run_)?backward$", re.M
+)
+OPTIMIZER_STACK = re.compile(r"[/\\]optim[/\\]")
+INPUT_STACK = re.compile(r"[/\\]utils[/\\]data[/\\]")
+FORWARD_STACK = re.compile(r"\): (_call_impl|forward)$", re.M)
 
 _MAX_RANGE_LENGTH = 200
 

@@ -22,6 +22,9 @@ STEP_RANGE = re.compile(
     rf"{_UNIT}({_SERIAL})?([ _(\[-]{{1,2}}{_QUALIFIER}[)\]]?)?[#=\] ]{{0,5}}",
     re.IGNORECASE,
 )
+# The range that `prof.step()` writes, and the NVTX ranges that count as such a marker.
+STEP_MARKER = re.compile(r"ProfilerStep#")
+NVTX_STEP = re.compile(r"(train(ing)?[ _]?)?(step|iter|iteration)[ _#:-]*\d*", re.IGNORECASE)
 # The steps that a profiler itself numbers: PyTorch's, Paddle's and XLA's, and a monitor's.
 PROFILER_STEP = re.compile(r"#\d+$|^step \d+$")
 STEP_NUMBER = re.compile(rf"(?:{_UNIT}[ _#:=.\[(-]{{0,3}}|#)(?P<number>\d{{1,9}})(?!\d)", re.I)
@@ -92,6 +95,10 @@ OPTIMIZER_RANGES = (
     re.compile(r"[# ]*(optim(izer)?|opt)([ ._-]?(step|update))?[ _\d#]*$", re.IGNORECASE),
 )
 PROGRAM_CALL = re.compile(r"PjitFunction\(")
+# On XLA's CPU backend: the span that launches a program, and the one that ends its run.
+PROGRAM_LAUNCH = re.compile(r"Executable::Execute")
+PROGRAM_END = "ThunkExecutor::Execute (wait for completion)"
+_PROGRAM_DECORATION = re.compile(r"^(PjitFunction\()?((p?jit|pmap)[_(])*|[\W_]")
 UPDATE_PROGRAM = re.compile(r"apply_(grad|update)|optim|opt_step|update(?!_slice)", re.IGNORECASE)
 # A range around one pass of a model. It may be a micro-batch, so a cycle of the work comes first.
 PASS_RANGE = re.compile(
@@ -159,6 +166,15 @@ def signs_of(name: str) -> int:
 
 def is_backward(name: str) -> bool:
     return bool(_pattern(Sign.BACKWARD).search(name[:_MAX_NAME_LENGTH]))
+
+
+def runs_gradient_hooks(name: str) -> bool:
+    return is_backward(name) or "AccumulateGrad" in name
+
+
+def program_name(name: str) -> str:
+    """The name that a call, `PjitFunction(<lambda>)`, shares with its module, `jit__lambda`."""
+    return _PROGRAM_DECORATION.sub("", name)
 
 
 def series_of(name: str) -> str:

@@ -12,12 +12,21 @@ from steplens.cluster._workloads.graph import COLLECTIVE, SYNC, VIEW, Graph, Gro
 from steplens.core.dtypes import element_bytes
 from steplens.core.notes import Note, Notes
 from steplens.devices.machine import DeviceInfo
-from steplens.readers.chrome import vocabulary
-from steplens.readers.chrome.reader import capture_of
+from steplens.readers.builder.arguments import Arg, memory_device_args
+from steplens.readers.builder.capture import (
+    STREAM_WAIT_NAME,
+    CaptureBuilder,
+    EventType,
+    RawCapture,
+    TimedEvent,
+    Track,
+)
+from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties, ProcessGroupInfo
+from steplens.readers.resolve.capture import resolve_capture
 from steplens.readers.rules import Rules
-from steplens.readers.translation import Case, Records
 from steplens.store.capture import MODELLED, Capture
 from steplens.store.dataset import Dataset, Part, Stored
+from steplens.store.schema import Kind
 
 _HOST, _GPU, _THREAD = 1, 0, 1
 _FIRST_STREAM = 7
@@ -26,8 +35,6 @@ _PHASES = ("forward", "backward", "optimizer")
 # The words by which `steplens kernels` tells a kernel's kind.
 _FAMILIES = {"normalization": "layer_norm", "reduction": "reduce_kernel", "lookup": "embedding"}
 _FAMILIES |= {"optimizer": "adam", "recurrent": "gemm"}
-
-_Record = tuple[int, int, Case]
 
 
 def run_of(captures: Sequence[Capture], path: str, notes: Iterable[Note]) -> Run:
@@ -51,9 +58,7 @@ def emit(graph: Graph, times: Sequence[Times], device: DeviceInfo, notes: Sequen
     # A capture's own notes go with it into any export.
     mark = tuple(note for note in notes if note.kind == MODELLED)
     for rank in graph.ranks:
-        capture = capture_of(
-            _Rank(graph, times, device, rank).records().finish(), None, rules, Notes()
-        )
+        capture = resolve_capture(_Rank(graph, times, device, rank).build(), rules, Notes())
         # Its remarks would be about a profiler's settings, and there was no profiler.
         captures.append(replace(capture, info=replace(capture.info, notes=mark)))
     return run_of(
@@ -66,59 +71,66 @@ class _Rank:
         self._graph, self._times, self._device, self._rank = graph, times, device, rank
         self._own = [at for at, node in enumerate(graph.nodes) if node.rank == rank]
         self._on_cpu = device.type == "cpu"
-        self._host: list[_Record] = []
-        self._streams: dict[int, list[_Record]] = defaultdict(list)
+        self._host: list[TimedEvent] = []
+        self._streams: dict[int, list[TimedEvent]] = defaultdict(list)
         self._ids = count(1)
         self._events: dict[int, int] = {}
         self._sequences: dict[Group | None, int] = defaultdict(int)
 
-    def records(self) -> Records:
+    def build(self) -> RawCapture:
         nodes, times = self._graph.nodes, self._times
         end = max(max(times[at].returned, times[at].end) for at in self._own)
-        self._host.append((0, end, Case("user_annotation", "ProfilerStep#0")))
+        self._host.append((0, end, EventType(Kind.ANNOTATION, "ProfilerStep#0")))
         for phase, stretch in groupby(self._own, lambda at: nodes[at].phase):
             ops = list(stretch)
             if phase in _PHASES:
                 start, stop = times[ops[0]].called, times[ops[-1]].returned
-                self._host.append((start, stop - start, Case("user_annotation", phase)))
+                self._host.append((start, stop - start, EventType(Kind.ANNOTATION, phase)))
         for at in self._own:
             self._op(at)
         if not self._on_cpu and (idle := times[self._own[-1]].returned) < end:
             self._call("cudaDeviceSynchronize", idle, end - idle)
         self._memory()
-        records = Records("modelled" if self._graph.is_compiled else "pytorch")
-        records.header = self._header()
-        records.entries = len(self._host) + sum(map(len, self._streams.values()))
-        records.add_each((_HOST, _THREAD), self._host)
-        records.name((_HOST, _THREAD), "main", "modelled host")
+        builder = CaptureBuilder("modelled" if self._graph.is_compiled else "pytorch")
+        builder.add_events(Track(_HOST, _THREAD), self._host)
+        builder.name_track(Track(_HOST, _THREAD), "main", "modelled host")
         for stream, own in self._streams.items():
-            place = _HOST if self._on_cpu else _GPU, _FIRST_STREAM + stream
-            records.add_each(place, own)
-            records.name(place, f"stream {place[1]}", None if self._on_cpu else "modelled device")
-        return records
+            track = Track(_HOST if self._on_cpu else _GPU, _FIRST_STREAM + stream)
+            builder.add_events(track, own)
+            builder.name_track(
+                track, f"stream {track.id}", None if self._on_cpu else "modelled device"
+            )
+        return builder.finish(self._metadata())
 
-    def _header(self) -> dict[str, Any]:
-        groups = {self._graph.nodes[at].kernel.group for at in self._own}
-        config = [
-            {"pg_name": g.name, "pg_desc": g.name, "pg_size": len(g.ranks), "ranks": list(g.ranks)}
-            for g in sorted(group for group in groups if group)
-        ]
-        job = {"rank": self._rank, "world_size": self._graph.devices, "pg_config": config}
-        header = {"distributedInfo": job, "record_shapes": 1, "profile_memory": 1}
+    def _metadata(self) -> CaptureMetadata:
+        groups = sorted(filter(None, {self._graph.nodes[at].kernel.group for at in self._own}))
         device = self._device
-        known = {"name": device.product, "totalGlobalMem": device.memory_bytes}
-        properties = {"id": _GPU, "numSms": device.cores, **known}
-        return header if self._on_cpu else header | {"deviceProperties": [properties]}
+        gpu = DeviceProperties(
+            _GPU, device.product, device.memory_bytes, multiprocessors=device.cores
+        )
+        return CaptureMetadata(
+            rank=self._rank,
+            world_size=self._graph.devices,
+            settings={"record_shapes": 1, "profile_memory": 1},
+            process_groups=[
+                ProcessGroupInfo(g.name, g.name, len(g.ranks), g.ranks) for g in groups
+            ],
+            accelerators=[] if self._on_cpu else [gpu],
+        )
 
     def _call(self, name: str, start: int, length: int) -> int:
         correlation = next(self._ids)
-        self._host.append((start, length, Case("cuda_runtime", name, {"correlation": correlation})))
+        self._host.append(
+            (start, length, EventType(Kind.RUNTIME, name, {Arg.CORRELATION: correlation}))
+        )
         return correlation
 
     def _op(self, at: int) -> None:
         node, (called, returned, start, end) = self._graph.nodes[at], self._times[at]
         kernel = node.kernel
-        self._host.append((called, returned - called, Case("cpu_op", kernel.name, _inputs(kernel))))
+        self._host.append(
+            (called, returned - called, EventType(Kind.OP, kernel.name, _inputs(kernel)))
+        )
         if kernel.kind == VIEW or (self._on_cpu and kernel.kind != COLLECTIVE):
             return
         if kernel.kind == SYNC:
@@ -129,7 +141,11 @@ class _Rank:
         if not self._on_cpu:
             self._wait_for_other_streams(at, called + 2)
             launch = self._call("cudaLaunchKernel", called + 3, returned - called - 5)
-            args |= {"correlation": launch, "device": _GPU, "stream": _FIRST_STREAM + node.stream}
+            args |= {
+                Arg.CORRELATION: launch,
+                Arg.DEVICE: _GPU,
+                Arg.STREAM: _FIRST_STREAM + node.stream,
+            }
         self._streams[node.stream].append((start, end - start, case._replace(args=args)))
 
     def _wait_for_other_streams(self, at: int, when: int) -> None:
@@ -146,36 +162,36 @@ class _Rank:
             if other not in self._events:
                 recorded = self._times[other].returned - 2
                 self._events[other] = self._call("cudaEventRecord", recorded, 0)
-            args = {
-                "correlation": self._call("cudaStreamWaitEvent", when, 0),
-                "device": _GPU,
-                "wait_on_stream": _FIRST_STREAM + stream,
-                "wait_on_cuda_event_record_corr_id": self._events[other],
+            args: dict[str, Any] = {
+                Arg.CORRELATION: self._call("cudaStreamWaitEvent", when, 0),
+                Arg.DEVICE: _GPU,
+                Arg.AWAITED_STREAM: _FIRST_STREAM + stream,
+                Arg.EVENT_RECORD: self._events[other],
             }
-            self._streams[own].append((when, 0, Case("cuda_sync", "Stream Wait Event", args)))
+            self._streams[own].append((when, 0, EventType(Kind.SYNC, STREAM_WAIT_NAME, args)))
 
-    def _collective(self, kernel: Kernel) -> Case:
+    def _collective(self, kernel: Kernel) -> EventType:
         operation, group = kernel.operation, kernel.group
-        args: dict[str, Any] = {"Collective name": operation}
+        args: dict[str, Any] = {Arg.COLLECTIVE: operation}
         if group and kernel.bytes is not None:
             dtype = next((each for each in kernel.dtypes if element_bytes(each)), "byte")
             whole = kernel.bytes // (element_bytes(dtype) or 1)
             shard = whole // len(group.ranks)
             args |= {
-                "dtype": dtype,
-                "In msg nelems": shard if operation == "all_gather" else whole,
-                "Out msg nelems": shard if operation == "reduce_scatter" else whole,
-                "Group size": len(group.ranks),
-                "Process Group Name": group.name,
+                Arg.COLLECTIVE_DTYPE: dtype,
+                Arg.INPUT_ELEMENTS: shard if operation == "all_gather" else whole,
+                Arg.OUTPUT_ELEMENTS: shard if operation == "reduce_scatter" else whole,
+                Arg.GROUP_SIZE: len(group.ranks),
+                Arg.GROUP_NAME: group.name,
             }
             if operation in ("send", "recv"):
                 peer = next((rank for rank in group.ranks if rank != self._rank), self._rank)
-                args["Dst Rank" if operation == "send" else "Src Rank"] = peer
+                args[Arg.DESTINATION_RANK if operation == "send" else Arg.SOURCE_RANK] = peer
             else:
                 self._sequences[group] += 1
-                args["Seq"] = self._sequences[group]
-        category = vocabulary.HOST_COLLECTIVE if self._on_cpu else vocabulary.COLLECTIVE
-        return Case(category, f"modelled {operation}", args)
+                args[Arg.COLLECTIVE_NUMBER] = self._sequences[group]
+        kind = Kind.HOST_COLLECTIVE if self._on_cpu else Kind.COLLECTIVE
+        return EventType(kind, f"modelled {operation}", args)
 
     def _memory(self) -> None:
         times, changes, address = self._times, [], _ALIGNMENT
@@ -187,23 +203,26 @@ class _Rank:
                 if freed is not None:
                     changes.append((times[freed].returned - 1, address, -size))
                 address += -(-size // _ALIGNMENT) * _ALIGNMENT
-        total, where = 0, {"Device Type": int(not self._on_cpu), "Device Id": _GPU}
+        total, where = 0, memory_device_args(_GPU, is_host=self._on_cpu)
         for time, address, size in sorted(changes):
             total += size
             if time >= 0:
-                args = {"Addr": address, "Bytes": size, "Total Allocated": total, **where}
-                self._host.append((time, 0, Case("cpu_instant_event", "[memory]", args, "i")))
+                args = {Arg.ADDRESS: address, Arg.BYTES: size, Arg.ALLOCATED: total, **where}
+                self._host.append((time, 0, EventType.allocation(args)))
 
 
 def _inputs(kernel: Kernel) -> dict[str, Any]:
     if not kernel.shapes:
         return {}
-    shapes = {"Input Dims": kernel.shapes, "Input type": kernel.dtypes}
-    return shapes | {"Concrete Inputs": kernel.scalars}
+    return {Arg.SHAPES: kernel.shapes, Arg.DTYPES: kernel.dtypes, Arg.SCALARS: kernel.scalars}
 
 
-def _kernel(kernel: Kernel) -> Case:
+def _kernel(kernel: Kernel) -> EventType:
     family = _FAMILIES.get(kernel.kind, kernel.kind)
-    stated = {"flops": kernel.flops or 0, "bytes": kernel.bytes, "Input type": kernel.dtypes[:1]}
+    stated: dict[str, Any] = {
+        Arg.FLOPS: kernel.flops or 0,
+        Arg.BYTES_MOVED: kernel.bytes,
+        Arg.DTYPES: kernel.dtypes[:1],
+    }
     name = f"modelled {family} {kernel.precision}: {kernel.name}"
-    return Case("kernel", name, None if kernel.bytes is None else stated)
+    return EventType(Kind.KERNEL, name, None if kernel.bytes is None else stated)

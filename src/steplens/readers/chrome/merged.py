@@ -14,8 +14,10 @@ import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, find, follow, gather, split_by
 from steplens.core.numbers import natural_key, whole_number
-from steplens.readers.chrome import vocabulary as words
-from steplens.readers.chrome.fields import rank_list, short_text
+from steplens.readers.builder.arguments import KEY_CODES, Arg
+from steplens.readers.builder.capture import DEVICE_KINDS
+from steplens.readers.chrome.records import SPAN_PHASES, kind_of
+from steplens.readers.scan.fields import rank_list, short_text
 from steplens.readers.scan.raw import RawTrace
 from steplens.store.args import decode_args
 from steplens.store.schema import Kind
@@ -57,19 +59,19 @@ class _Processes:
         number = {pid: index for index, pid in enumerate(pids)}
         having: dict[Kind, set[int]] = defaultdict(set)
         for head in raw.heads:
-            having[words.kind_of(head)].add(number[head.pid])
+            having[kind_of(head)].add(number[head.pid])
         return cls(
             pids=pids,
             of_head=np.array([number[head.pid] for head in raw.heads], np.int32),
             on_host=sorted(having[Kind.OP] | having[Kind.ANNOTATION] or having[Kind.RUNTIME]),
             with_calls=having[Kind.RUNTIME],
-            on_device=sorted(set().union(*(having[kind] for kind in words.DEVICE_KINDS))),
+            on_device=sorted(set().union(*(having[kind] for kind in DEVICE_KINDS))),
         )
 
 
 def split_merged(raw: RawTrace) -> Iterator[tuple[str, RawTrace]]:
     """Each rank's records, with a name. An ordinary trace comes back whole, with no name."""
-    found = _owners(raw) if raw.format is None else None
+    found = _owners(raw)
     if found is None:
         yield "", raw
         return
@@ -106,7 +108,7 @@ def _owners(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
     has_arguments = any(map(_RANK_ARGUMENT.search, raw.args.values[:_FIRST_ARGUMENTS]))
     if not (is_labelled or has_arguments or len(processes.on_host) > 1):
         return None
-    is_event = raw.by_head(lambda head: head.phase in words.SPAN_PHASES, bool)
+    is_event = raw.by_head(lambda head: head.phase in SPAN_PHASES, bool)
     if has_arguments and (stated := _stated_ranks(raw, is_event)):
         return stated
     process = gather(processes.of_head, raw.head)
@@ -203,16 +205,16 @@ def _place_devices(
     hosts = [each for each in processes.on_host if each in processes.with_calls]
     if not devices or not hosts:
         return
-    is_work = raw.by_head(lambda head: words.kind_of(head) in words.DEVICE_KINDS, bool)
+    is_work = raw.by_head(lambda head: kind_of(head) in DEVICE_KINDS, bool)
     if in_blocks and _follows_hosts(owner, is_work, len(hosts)):
         return
-    calls = np.flatnonzero(raw.by_head(lambda head: words.kind_of(head) == Kind.RUNTIME, bool))
+    calls = np.flatnonzero(raw.by_head(lambda head: kind_of(head) == Kind.RUNTIME, bool))
     calls = calls[owner[calls] >= 0]
-    call_ids = raw.values_of(words.Key.CORRELATION, calls, MISSING)
+    call_ids = raw.values_of(KEY_CODES[Arg.CORRELATION], calls, MISSING)
     per_host = split_by(np.arange(len(calls)), owner[calls])
     for index, device in enumerate(devices):
         work = np.flatnonzero(is_work & (process == device))[:_MAX_SAMPLED_WORK]
-        ids = raw.values_of(words.Key.CORRELATION, work, NONE)
+        ids = raw.values_of(KEY_CODES[Arg.CORRELATION], work, NONE)
         # Ranks run the same program, so where ids do not tell, devices go in the hosts' order.
         best = owner_of[hosts[index * len(hosts) // len(devices)]]
         scores = {}

@@ -1,130 +1,118 @@
-"""Makes a capture of trace-event records, whether they were read or translated."""
+"""Reads a Chrome trace: Kineto's or another tool's, a merged one, or a steplens export."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import Ints
-from steplens.core.errors import LimitError
-from steplens.core.notes import Notes
-from steplens.readers.chrome import vocabulary
-from steplens.readers.chrome.collectives import collectives_table
-from steplens.readers.chrome.devices import find_devices
-from steplens.readers.chrome.events import sort_records
-from steplens.readers.chrome.exported import EXPORT_KEY, ExportedCapture
-from steplens.readers.chrome.header import HEADER_KEYS, Header
-from steplens.readers.chrome.launches import link_launches
-from steplens.readers.chrome.links import links_table
-from steplens.readers.chrome.process import describe_process
-from steplens.readers.chrome.samples import allocations_table, allocator_states_table
-from steplens.readers.chrome.thinning import note_thinning
-from steplens.readers.chrome.waits import waits_table
-from steplens.readers.resolve.gaps import note_gaps
-from steplens.readers.resolve.timing import clip_runaway_work
-from steplens.readers.rules import Rules
-from steplens.readers.scan.raw import RawTrace, Wanted
-from steplens.readers.steps.loop import Loop
-from steplens.readers.steps.resolve import STEP_NOTES, StepInputs, resolve_steps
-from steplens.store.capture import (
-    CUT_NOTE,
-    FLIGHT_RECORD,
-    MEMORY_SNAPSHOT,
-    MONITOR_LOG,
-    Capture,
-    CaptureInfo,
-    Tables,
+from steplens.core.arrays import NONE, distinct
+from steplens.core.errors import SteplensError
+from steplens.readers.builder.arguments import LIFTED_KEYS
+from steplens.readers.builder.capture import RawCapture
+from steplens.readers.builder.exported import EXPORT_KEY, Exported, parse_export
+from steplens.readers.builder.metadata import (
+    DISTRIBUTED_KEYS,
+    PROFILER_KEYS,
+    CaptureMetadata,
+    DeviceProperties,
+    ProcessGroupInfo,
 )
-from steplens.store.columns import Text
-from steplens.store.nesting import nest
-from steplens.store.schema import HOST, ArgValues, Kind, among
+from steplens.readers.chrome.merged import split_merged
+from steplens.readers.chrome.records import is_needed, to_capture
+from steplens.readers.reader import HEAD_BYTES, Encoding, Reader, ReaderInput
+from steplens.readers.scan import document
+from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
+from steplens.readers.streams import Stream, as_utf8
+from steplens.readers.xplane.exported import from_json, is_exported_xplane
 
-WANTED = Wanted((*HEADER_KEYS, EXPORT_KEY), vocabulary.LIFTED_KEYS, vocabulary.is_needed)
-_GENERIC_KINDS = (Kind.SPAN, Kind.INSTANT, Kind.PROFILER)
+# No other top-level key is ever decoded.
+HEADER_KEYS = (*PROFILER_KEYS, "baseTimeNanoseconds", "distributedInfo", "deviceProperties")
+_SCAN = Wanted((*HEADER_KEYS, EXPORT_KEY), LIFTED_KEYS, is_needed)
+_GROUP_KEYS = ("pg_name", "pg_desc", "pg_size", "ranks")
+
+_FIRST_TIME = re.compile(rb'"ts"\s*:\s*([1-9]\d{0,15})\b')
+_FIRST_PID = re.compile(
+    rb'"cat"\s*:\s*"(?:cpu_op|user_annotation)",[^{}]{0,500}"pid"\s*:\s*([1-9]\d{0,15})\b'
+)
+# Microseconds since 1970 are above this from 2001 on. Those since boot or a base time are not.
+_MIN_EPOCH_US = 10**15
 
 
-def capture_of(
-    raw: RawTrace, exported: ExportedCapture | None, rules: Rules, notes: Notes
-) -> Capture:
-    header = Header(raw.header)
-    records = sort_records(raw, rules, notes)
-    # Any two captures must lie within 63 bits of each other, with room for their events.
-    if not -(2**61) < (origin_ns := (header.base_ns or 0) + records.origin_ns) < 2**62:
-        raise LimitError(
-            "its clock shows a time before 1897 or after 2116; see that `ts` is in microseconds, "
-            "and `baseTimeNanoseconds` in nanoseconds"
-        )
-    events = records.events
-    is_pytorch = not among(events.kind, *_GENERIC_KINDS).all()
-    is_dump = raw.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
-    nest(events)
-    lost = link_launches(events, records.values)
-    values = _with_recorded(records.values, *clip_runaway_work(events, notes))
-
-    allocations = allocations_table(events, records.args, values)
-    kept_steps = None
-    if exported and exported.steps:
-        kept_steps = exported.steps_table(records.origin_ns)
-        if any(note.kind == CUT_NOTE for note in exported.notes):
-            # What a cut lacks was cut away, not lost.
-            lost = lost[:0]
-        labels = list(kept_steps.device.values)
-        devices = header.devices(labels, exported.measured, is_host=labels == [HOST])
-    elif is_dump:
-        labels = list(allocations.device.compacted().values) or [HOST]
-        devices = header.devices(labels, measured=False, is_host=False)
-    elif raw.format == MONITOR_LOG:
-        devices = header.devices([HOST], measured=False, is_host=True)
-    else:
-        devices = find_devices(records, allocations, header, is_pytorch, notes)
-    format_ = raw.format or ("pytorch" if is_pytorch else "chrome")
-    marker = rules.step_marker
-    inputs = StepInputs(format_, lost, raw.truncated, marker, None if marker else kept_steps)
-    loop = Loop(events, records.tracks, values, records.args)
-    steps, phases = resolve_steps(loop, devices, records.args, inputs, notes)
-    del loop
-    groups = header.groups()
-    tables = Tables(
-        devices=devices,
-        groups=groups,
-        tracks=exported.named_tracks(records.tracks) if exported else records.tracks,
-        events=events,
-        args=records.args,
-        arg_values=values,
-        collectives=collectives_table(events, records.args, values, groups, rules, notes),
-        waits=waits_table(events, records.tracks, records.args, values),
-        links=links_table(events, values, records.flows, notes),
-        steps=steps,
-        phases=phases,
-        counters=records.counters,
-        allocations=allocations,
-        allocator_states=allocator_states_table(events, records.args, values),
+def read_chrome_trace(source: ReaderInput) -> Iterable[RawCapture]:
+    raw = read_raw(source.stream, _SCAN, source.threads, source.notes)
+    # Only the process names, which may come last, tell the JSON form of an XPlane.
+    if is_exported_xplane(raw):
+        return [from_json(raw, source.notes)]
+    if (member := raw.header.get(EXPORT_KEY)) is not None:
+        return _split_export(raw, parse_export(member))
+    return (
+        replace(to_capture(part, parse_header(part.header)), section=name, is_merged=bool(name))
+        for name, part in split_merged(raw)
     )
-    note_gaps(tables, lost, raw.format, notes)
-    note_thinning(events, values, notes)
-    if exported:
-        found = {note.kind for note in notes.templates()}
-        found.update(() if inputs.kept else STEP_NOTES)
-        notes.extend(note for note in exported.notes if note.kind not in found)
-    info = CaptureInfo(
-        format=format_,
-        origin_ns=origin_ns,
-        length_ns=int(events.start_ns.max(initial=0)),
-        entries=raw.entries,
-        rank=header.rank,
-        world_size=header.world_size,
-        metadata=header.metadata,
-        is_export=exported is not None,
-        notes=notes.templates(),
-        process=describe_process(tables, header.base_ns or 0, raw.truncated),
-    )
-    return Capture(info, tables)
 
 
-def _with_recorded(values: ArgValues, clipped: Ints, durations: Ints) -> ArgValues:
-    """Keeps the duration that the file gave to each clipped event, as one more argument."""
-    if not len(clipped):
-        return values
-    key = np.full(len(clipped), vocabulary.Key.RECORDED_DURATION, np.int32)
-    return ArgValues(
-        event=np.append(values.event, clipped),
-        key=Text(np.append(values.key.codes, key), values.key.values),
-        value=np.append(values.value, durations),
+READER = Reader("chrome", lambda head, name: True, read_chrome_trace, Encoding.JSON)
+
+
+def parse_header(members: Mapping[str, Any]) -> CaptureMetadata:
+    """Reads the top-level keys of a trace, which may hold values of any type."""
+    distributed = next(iter(_objects([members.get("distributedInfo")])), {})
+    groups = _objects(distributed.get("pg_config"))
+    devices = _objects(members.get("deviceProperties"))
+    return CaptureMetadata(
+        base_ns=members.get("baseTimeNanoseconds"),
+        rank=distributed.get("rank"),
+        world_size=distributed.get("world_size"),
+        settings={**members, **{key: distributed.get(key) for key in DISTRIBUTED_KEYS}},
+        process_groups=[ProcessGroupInfo._make(map(group.get, _GROUP_KEYS)) for group in groups],
+        accelerators=list(map(DeviceProperties.from_stored, devices)),
     )
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _split_export(raw: RawTrace, export: Exported) -> Iterator[RawCapture]:
+    """Yields each capture of an export, with its original pids and tids restored."""
+    base = {"baseTimeNanoseconds": raw.header.get("baseTimeNanoseconds")}
+    owners = {
+        (str(pid), str(tid)): (number, track)
+        for number, capture in enumerate(export.captures)
+        for track in capture.tracks
+        for pid, tid in track.lanes
+    }
+    owner = raw.by_head(lambda head: owners.get((head.pid, head.tid), (NONE,))[0], np.int32)
+    if not (owner != NONE).any():
+        raise SteplensError("it is an export with no events; export it again")
+    for number in distinct(owner[owner != NONE]).tolist():
+        exported = export.captures[number]
+        part = raw.filter(owner == number)
+        lanes = ((head, owners[head.pid, head.tid][1]) for head in part.heads)
+        part.heads = [head._replace(pid=track.pid, tid=track.tid) for head, track in lanes]
+        if len(export.captures) > 1:
+            part.entries = len(part.start)
+        capture = to_capture(part, parse_header(exported.header | base), exported.format)
+        capture.exported = exported
+        yield capture
+
+
+def preview(stream: Stream) -> tuple[CaptureMetadata, int, int | None] | None:
+    """Reads only the start of a trace, so that older runs in a folder need not be parsed.
+
+    Returns the metadata, and the time in nanoseconds and the pid of an early event. Returns None if
+    the rest of the file could change them.
+    """
+    stream = as_utf8(stream)
+    before = document.open_array(stream).before
+    metadata = parse_header(document.known_members(before, b"", HEADER_KEYS))
+    head = stream.peek(HEAD_BYTES)
+    first = _FIRST_TIME.search(head)
+    if metadata.rank is None or not first:
+        return None
+    if metadata.base_ns is None and int(first[1]) < _MIN_EPOCH_US:
+        return None
+    pid = _FIRST_PID.search(head)
+    return metadata, (metadata.base_ns or 0) + int(first[1]) * 1000, int(pid[1]) if pid else None

@@ -1,17 +1,33 @@
 """Call stacks, as PyTorch dumps them: a list of frames, the innermost first, C++ among Python."""
 
 import re
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from steplens.store.schema import Phase
+import numpy as np
+
+from steplens.core.arrays import Ints, group_ids, runs
+from steplens.readers.builder.capture import (
+    INFERRED_STEP_CATEGORY,
+    EventType,
+    TimedEvent,
+)
+from steplens.store.schema import Kind, Phase
+from steplens.taxonomy import phases as names
 
 _OP = re.compile(r"at::_ops::(\w+?)(_[A-Z]\w*|_(int|dim|names|dtype|memory_format|self)\w*)?::")
 _NODE = re.compile(r"torch::autograd::generated::(\w+)::apply")
-_BACKWARD = re.compile(r"autograd::Engine::|autograd/graph\.py|\): _?(engine_run_)?backward$", re.M)
-_OPTIMIZER = re.compile(r"[/\\]optim[/\\]")
-_INPUT = re.compile(r"[/\\]utils[/\\]data[/\\]")
-_FORWARD = re.compile(r"\): (_call_impl|forward)$", re.M)
+# The first that matches decides. Lightning runs forward and backward inside the optimizer's step.
+_PHASES = {
+    Phase.BACKWARD: names.BACKWARD_STACK,
+    Phase.INPUT: names.INPUT_STACK,
+    Phase.FORWARD: names.FORWARD_STACK,
+    Phase.OPTIMIZER: names.OPTIMIZER_STACK,
+}
 _MAX_FRAMES = 200
+_MIN_REPEATS = 3
+_LABELS = {Phase.FORWARD: "forward", Phase.BACKWARD: "backward"}
+_LABELS |= {Phase.OPTIMIZER: "optimizer", Phase.INPUT: "data_load"}
 
 
 class Stack(NamedTuple):
@@ -35,7 +51,8 @@ class Stacks:
         if (number := self._by_identity.get(key)) is None:
             stack = _stack([_frame(frame) for frame in frames if isinstance(frame, dict)])
             number = self._by_identity[key] = self._by_value.setdefault(stack, len(self.found))
-            self.found += [stack] * (number == len(self.found))
+            if number == len(self.found):
+                self.found.append(stack)
         return number
 
 
@@ -58,10 +75,44 @@ def _stack(frames: list[tuple[str, bool]]) -> Stack:
     every = "\n".join(text for text, _ in frames)
     nodes = _NODE.findall(every)
     ops = nodes or [f"aten::{match[0]}" for match in _OP.findall(every)]
-    phases = {Phase.BACKWARD: _BACKWARD, Phase.INPUT: _INPUT, Phase.FORWARD: _FORWARD}
-    # Lightning runs forward and backward inside the optimizer's step.
-    phases[Phase.OPTIMIZER] = _OPTIMIZER
-    phase = next((phase for phase, sign in phases.items() if sign.search(every)), Phase.OTHER)
+    phase = next((phase for phase, sign in _PHASES.items() if sign.search(every)), Phase.OTHER)
     python = [text for text, is_python in frames if is_python]
     op = ops[-1] if ops else None
     return Stack(";".join(python) or op or "", op, phase)
+
+
+def inferred_spans(
+    time: Ints, stack: Ints, size: Ints, stacks: Stacks, end: int
+) -> list[TimedEvent]:
+    """From the allocations of one device. A phase lasts until another one allocates."""
+    phase = np.array([each.phase for each in stacks.found], np.int64)[stack]
+    edges, spans = np.append(time, end), []
+    for run in runs(phase):
+        if label := _LABELS.get(Phase(phase[run.start])):
+            length = int(edges[run.stop] - edges[run.start])
+            spans.append((int(edges[run.start]), length, EventType(Kind.ANNOTATION, label)))
+    starts = np.append(time[_step_starts(stack, size, phase)], end)
+    step = EventType(Kind.PROFILER, "iteration", category=INFERRED_STEP_CATEGORY)
+    return spans + [(int(a), int(b - a), step) for a, b in pairwise(starts)]
+
+
+def _step_starts(stack: Ints, size: Ints, phase: Ints) -> Ints:
+    """Where forward resumes after the optimizer; else where the rarest regular allocation is."""
+    known = np.flatnonzero(phase != Phase.OTHER)
+    resumes = known[1:][(phase[known[:-1]] == Phase.OPTIMIZER) & (np.diff(phase[known]) != 0)]
+    resumes = resumes[phase[resumes] != Phase.BACKWARD]
+    if len(resumes):
+        return np.append(known[0], resumes)
+    for kind, _ in (group_ids(stack), group_ids(stack, size)):
+        counts = np.bincount(kind)
+        first, last = np.full(len(counts), len(kind)), np.zeros(len(counts), np.int64)
+        np.minimum.at(first, kind, np.arange(len(kind)))
+        np.maximum.at(last, kind, np.arange(len(kind)))
+        regular = np.flatnonzero((counts >= _MIN_REPEATS) & (2 * (last - first) > len(kind)))
+        if len(regular):
+            best = regular[np.lexsort((first[regular], counts[regular]))[0]]
+            # Layers repeat too, but then the model's first and last parts run less often.
+            forward = np.bincount(stack[phase == Phase.FORWARD])
+            if (forward[forward > 0] >= counts[best] - 1).all():
+                return np.flatnonzero(kind == best)
+    return stack[:0]

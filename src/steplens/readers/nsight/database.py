@@ -1,20 +1,29 @@
 """Reads columns from an export, whose tables are all optional and may be damaged."""
 
 import re
+import shlex
+import shutil
 import sqlite3
 import struct
+import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from steplens.core.arrays import NONE, Ints
-from steplens.core.errors import NotATraceError, SteplensError
+from steplens.core.errors import NotATraceError, SteplensError, os_reason
 from steplens.core.notes import Notes
+from steplens.readers.reader import ReaderInput
 from steplens.readers.unsupported import refuse_unsupported_tables
 
 _ROWS_AT_ONCE = 256
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
+REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
 
 
 def _is_cut(path: Path) -> bool:
@@ -87,3 +96,52 @@ class Database:
         cells = (c if type(c) is int else NONE for row in self.rows(name, columns) for c in row)
         table = np.fromiter(cells, np.int64).reshape(-1, len(columns))
         return dict(zip(columns, table.T, strict=True))
+
+
+def is_nsight_file(head: bytes, name: str) -> bool:
+    is_named_report = name.endswith(REPORT_SUFFIXES) and bool(head)
+    return is_named_report or head.startswith((_SQLITE_MAGIC, _REPORT_MAGIC))
+
+
+@contextmanager
+def as_database(source: ReaderInput) -> Iterator[Path]:
+    """The document as an SQLite file on disk. A report is first exported with `nsys`."""
+    is_database = source.stream.peek(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+    if source.path and is_database:
+        yield source.path
+        return
+    with tempfile.TemporaryDirectory(prefix="steplens-") as scratch:
+        path = source.path or Path(scratch, "unpacked" if is_database else "unpacked.nsys-rep")
+        try:
+            if not source.path:
+                with path.open("wb") as file:
+                    file.writelines(source.stream.pieces())
+        except OSError as error:
+            raise SteplensError(f"it cannot be unpacked ({os_reason(error)}); set TMPDIR") from None
+        if not is_database:
+            shown = source.path or Path(PurePosixPath(source.stream.label).name)
+            export_report(path, shown, exported := Path(scratch, "export.sqlite"))
+            path = exported
+        yield path
+
+
+def export_report(report: Path, shown_as: Path, output: Path) -> None:
+    """`shown_as` is the report as the user knows it."""
+    by_hand = shlex.join(_command("nsys", shown_as, shown_as.with_suffix(".sqlite")))
+    if not (tool := shutil.which("nsys")):
+        raise SteplensError(
+            f"it is an Nsight report, and nsys is not installed here; run `{by_hand}` where it "
+            "is, and pass the result"
+        )
+    try:
+        command = _command(tool, report.absolute(), output)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        raise SteplensError(f"nsys cannot be run ({os_reason(error)}); try `{by_hand}`") from None
+    if done.returncode or not output.exists():
+        said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
+        raise SteplensError(f"nsys could not export it ({said[:200]}); try `{by_hand}`")
+
+
+def _command(tool: str, report: Path, output: Path) -> list[str]:
+    return [tool, "export", "--type", "sqlite", "--output", str(output), str(report)]

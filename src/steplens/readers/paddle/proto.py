@@ -3,16 +3,24 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from steplens.core.errors import SteplensError
-from steplens.core.notes import Notes
 from steplens.core.wire import Message, WireError, fields
-from steplens.readers.paddle.window import with_window
-from steplens.readers.paddle.words import RESERVING, translated
-from steplens.readers.scan.raw import RawTrace
-from steplens.readers.streams import Stream
-from steplens.readers.translation import Case, Records
+from steplens.readers.builder.arguments import Arg
+from steplens.readers.builder.capture import (
+    CaptureBuilder,
+    EventType,
+    RawCapture,
+    TimedEvent,
+    Track,
+    kind_of_category,
+)
+from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
+from steplens.readers.paddle.arguments import RESERVING, add_window_args, translated
+from steplens.readers.reader import Reader, ReaderInput
+from steplens.store.schema import Kind
 
 FORMAT = "paddle-protobuf"
 # A version such as 1.0.2, and then the span's number.
@@ -24,19 +32,16 @@ _TYPES = (
     *("PythonOp", "PythonUserDefined", "DygraphKernelLaunch"),
 )
 _MEMORY_TYPES = ("Allocate", "Free", "ReservedAllocate", "ReservedFree")
-_MEMORY_FIELDS = {3: "Addr", 6: "Bytes", 8: "Total Allocated", 9: "Total Reserved"}
+_MEMORY_FIELDS: dict[int, str] = {3: Arg.ADDRESS, 6: Arg.BYTES, 8: Arg.ALLOCATED, 9: Arg.RESERVED}
 _MEMORY_FIELDS |= {10: "peak_allocated", 11: "peak_reserved"}
-_DEVICE_FIELDS = {1: "id", 3: "totalGlobalMem", 4: "computeMajor", 5: "computeMinor", 13: "numSms"}
 
-_Record = tuple[tuple[int, int], tuple[int, int, Case]]
-
-
-def is_paddle_proto(start: bytes) -> bool:
-    return bool(_START.match(start))
+_Record = tuple[Track, TimedEvent]
+_kind_of = lru_cache(kind_of_category)
 
 
-def read_paddle_proto(stream: Stream, notes: Notes) -> RawTrace:
-    records, is_cut = Records(FORMAT), False
+def read_paddle_proto(source: ReaderInput) -> list[RawCapture]:
+    stream = source.stream
+    is_cut = False
     by_place = defaultdict(list)
     extra_info, devices, span = {}, [], None
     try:
@@ -52,26 +57,37 @@ def read_paddle_proto(stream: Stream, notes: Notes) -> RawTrace:
                 extra_info[Message(value).text(1)] = Message(value).text(2)
             elif number == _DEVICE:
                 device = Message(value)
-                known = {key: device.whole(at) for at, key in _DEVICE_FIELDS.items()}
-                devices.append(known | {"name": device.text(2)})
+                sizes = (device.whole(at) for at in (3, 4, 5, 13))
+                devices.append(
+                    DeviceProperties._make([device.whole(1), device.text(2), *sizes, {}])
+                )
     except WireError:
         is_cut = True
         if not by_place:
             raise SteplensError("it is a Paddle trace that is cut short; copy it again") from None
-        notes.warn(
+        source.notes.warn(
             "truncated",
             f"{stream.label} is truncated or damaged; the events before that were read. Copy or "
             "record it again for the rest",
         )
+    builder = CaptureBuilder(FORMAT)
     for place, own in by_place.items():
-        records.add_each(place, own)
-        records.name(place, extra_info.get(str(place[1])), None)
-        records.entries += len(own)
-    records.header["deviceProperties"] = devices
-    return with_window(records.finish(is_cut), span, extra_info)
+        builder.add_events(place, own)
+        builder.name_track(place, extra_info.get(str(place.id)))
+    capture = builder.finish(CaptureMetadata(accelerators=devices), is_truncated=is_cut)
+    add_window_args(capture, capture.rows_where(lambda head: head.is_span), span, extra_info)
+    return [capture]
 
 
-def _span(event: Message, start: int, case: Case) -> tuple[int, int, Case]:
+READER = Reader(FORMAT, lambda head, name: _START.match(head), read_paddle_proto)
+
+
+def _event_type(category: str, name: str, args: dict[str, Any] | None) -> EventType:
+    """Events keep Paddle's own type as their category, as they do in its JSON."""
+    return EventType(_kind_of(category), name, args, category)
+
+
+def _span(event: Message, start: int, case: EventType) -> TimedEvent:
     """The end is the field after the start."""
     begun, ended = (min(max(event.whole(at), 0), 2**62) for at in (start, start + 1))
     return begun, ended - begun, case
@@ -85,34 +101,43 @@ def _node(node: Message) -> Iterator[_Record]:
     host = node.message(3)
     if node.whole(2) >= 0:
         args = _supplement(node.message(6).message(1)) if 6 in node.values else None
-        yield (host.whole(5), host.whole(6)), _span(host, 3, Case(_type(host), host.text(1), args))
+        yield (
+            Track(host.whole(5), host.whole(6)),
+            _span(host, 3, _event_type(_type(host), host.text(1), args)),
+        )
     for runtime in node.messages(4):
         call = runtime.message(1)
-        case = Case("CudaRuntime", call.text(1), {"correlation": call.whole(6)})
-        yield (call.whole(4), call.whole(5)), _span(call, 2, case)
+        case = _event_type("CudaRuntime", call.text(1), {Arg.CORRELATION: call.whole(6)})
+        yield Track(call.whole(4), call.whole(5)), _span(call, 2, case)
         for work in (each.message(1) for each in runtime.messages(2)):
-            case = Case(_type(work), work.text(1), _work_args(work))
-            yield (work.whole(5), work.whole(7)), _span(work, 3, case)
+            case = _event_type(_type(work), work.text(1), _work_args(work))
+            yield Track(work.whole(5), work.whole(7)), _span(work, 3, case)
     for memory in (each.message(1) for each in node.messages(5)):
         kind = _type(memory, _MEMORY_TYPES)
         sizes = {key: memory.whole(at) for at, key in _MEMORY_FIELDS.items()}
-        name = RESERVING if kind.startswith("Reserved") else "[memory]"
-        case = Case(kind, name, translated({"place": memory.text(7)}) | sizes, "i")
-        yield (memory.whole(4), memory.whole(5)), (min(max(memory.whole(1), 0), 2**62), 0, case)
+        case = EventType.allocation(translated({"place": memory.text(7)}) | sizes, category=kind)
+        if kind.startswith("Reserved"):
+            case = case._replace(kind=Kind.INSTANT, name=RESERVING)
+        yield (
+            Track(memory.whole(4), memory.whole(5)),
+            (min(max(memory.whole(1), 0), 2**62), 0, case),
+        )
 
 
 def _work_args(work: Message) -> dict[str, Any]:
-    args: dict[str, Any] = {"correlation": work.whole(8), "context": work.whole(6)}
+    args: dict[str, Any] = {Arg.CORRELATION: work.whole(8), "context": work.whole(6)}
     if 9 in work.values:
         kernel = work.message(9)
-        args["block"], args["grid"] = ([kernel.whole(at + n) for n in range(3)] for at in (1, 4))
-        args["shared memory"] = kernel.whole(7) + kernel.whole(8)
-        args["registers per thread"] = kernel.whole(9)
-        args["blocks per SM"], args["warps per SM"] = kernel.real(15), kernel.real(16)
+        args[Arg.BLOCK], args[Arg.GRID] = (
+            [kernel.whole(at + n) for n in range(3)] for at in (1, 4)
+        )
+        args[Arg.SHARED_MEMORY] = kernel.whole(7) + kernel.whole(8)
+        args[Arg.REGISTERS] = kernel.whole(9)
+        args[Arg.BLOCKS_PER_SM], args[Arg.WARPS_PER_SM] = kernel.real(15), kernel.real(16)
         if (occupancy := kernel.real(17)) is not None:
-            args["est. achieved occupancy %"] = 100 * occupancy
+            args[Arg.OCCUPANCY_PERCENT] = 100 * occupancy
     elif copy := next((at for at in (10, 11) if at in work.values), None):
-        args["bytes"] = work.message(copy).whole(1)
+        args[Arg.BYTES_MOVED] = work.message(copy).whole(1)
     return args
 
 

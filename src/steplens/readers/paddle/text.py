@@ -8,13 +8,16 @@ import msgspec
 import numpy as np
 
 from steplens.core.arrays import MISSING, follow
-from steplens.core.notes import Notes
-from steplens.readers.chrome import vocabulary as words
-from steplens.readers.paddle.window import with_window
-from steplens.readers.paddle.words import RESERVING, translated
+from steplens.readers.builder.arguments import KEY_CODES, Arg
+from steplens.readers.builder.capture import (
+    RawCapture,
+)
+from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
+from steplens.readers.chrome.records import is_needed, to_capture
+from steplens.readers.paddle.arguments import RESERVING, add_window_args, translated
+from steplens.readers.reader import Encoding, Reader, ReaderInput
 from steplens.readers.scan.batch import Batch
 from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
-from steplens.readers.streams import Stream
 from steplens.store.args import decode_args
 from steplens.store.columns import Text
 
@@ -26,16 +29,16 @@ _EVENT_SIGNS = (
     re.compile(rb'"name"\s*:\s*"[^"]*\[[0-9.]+ [num]?s\]"'),
 )
 _RENAMED = {
-    "correlation id": "correlation",
-    "increase_bytes": "Bytes",
-    "current_allocated": "Total Allocated",
-    "current_reserved": "Total Reserved",
-    "addr": "Addr",
+    "correlation id": Arg.CORRELATION,
+    "increase_bytes": Arg.BYTES,
+    "current_allocated": Arg.ALLOCATED,
+    "current_reserved": Arg.RESERVED,
+    "addr": Arg.ADDRESS,
     "peak_allocated": "peak_allocated",
     "peak_reserved": "peak_reserved",
-    "recorded duration ns": "recorded duration ns",
+    Arg.RECORDED_DURATION: Arg.RECORDED_DURATION,
 }
-_ADDRESS, _LENGTH = map(list(_RENAMED).index, ("addr", "recorded duration ns"))
+_ADDRESS, _LENGTH = map(list(_RENAMED).index, ("addr", Arg.RECORDED_DURATION))
 _EXACT_START, _EXACT_END = len(_RENAMED), len(_RENAMED) + 1
 _LABEL = re.compile(rb'\[[0-9.]+ [num]?s\]"(?=\0|\Z)')
 _TIMES = re.compile(
@@ -51,35 +54,34 @@ _DANGLING = re.compile(rb",\s*}$")
 _LANE = re.compile(r"\((Python|C\+\+)\)$")
 
 
-def is_paddle_json(start: bytes) -> bool:
+def is_paddle_json(start: bytes, name: str) -> bool:
     """By its header, or if a tool has moved that to the end, by its events."""
     header, _, events = start.partition(b'"traceEvents"')
     return bool(_MARK.search(header) or all(sign.search(events) for sign in _EVENT_SIGNS))
 
 
-def read_paddle_json(stream: Stream, threads: int, notes: Notes) -> RawTrace:
-    wanted = Wanted(_HEADER_KEYS, list(_RENAMED), words.is_needed, _without_times)
-    raw = read_raw(stream, wanted, threads, notes)
+def read_paddle_json(source: ReaderInput) -> list[RawCapture]:
+    wanted = Wanted(_HEADER_KEYS, list(_RENAMED), is_needed, _without_times)
+    raw = read_raw(source.stream, wanted, source.threads, source.notes)
     _keep_other_lengths(raw)
     _use_exact_starts(raw)
     span = raw.header.get("span_indx", raw.header.get("span_index"))
-    raw = with_window(raw, span, raw.header.get("ExtraInfo"))
+    add_window_args(raw, raw.rows_with("X"), span, raw.header.get("ExtraInfo"))
     codes = np.arange(256, dtype=np.uint8)
-    codes[: len(_RENAMED)] = [words.LIFTED_KEYS.index(key) for key in _RENAMED.values()]
+    codes[: len(_RENAMED)] = [KEY_CODES[key] for key in _RENAMED.values()]
     is_reserving = raw.by_head(lambda head: (head.category or "").startswith("Reserved"), bool)
     raw.name.codes[is_reserving] = len(raw.name.values)
     devices = raw.header.get("deviceProperties")
-    return replace(
-        raw,
-        name=Text(raw.name.codes, [*raw.name.values, RESERVING]),
-        args=raw.args.relabelled(_translated),
-        value_key=codes[raw.value_key],
-        heads=[head._replace(tid=_LANE.sub("", head.tid)) for head in raw.heads],
-        header={
-            "deviceProperties": list(map(_device, devices if isinstance(devices, list) else []))
-        },
-        format=FORMAT,
-    )
+    raw.name = Text(raw.name.codes, [*raw.name.values, RESERVING])
+    raw.args = raw.args.relabelled(_translated)
+    raw.value_key = codes[raw.value_key]
+    raw.heads = [head._replace(tid=_LANE.sub("", head.tid)) for head in raw.heads]
+    listed = devices if isinstance(devices, list) else []
+    metadata = CaptureMetadata(accelerators=[_device(d) for d in listed if isinstance(d, dict)])
+    return [to_capture(raw, metadata, FORMAT)]
+
+
+READER = Reader(FORMAT, is_paddle_json, read_paddle_json, Encoding.JSON)
 
 
 def _without_times(batch: Batch) -> Batch:
@@ -161,6 +163,6 @@ def _translated(text: str) -> str | None:
     return msgspec.json.encode(args).decode() if args else None
 
 
-def _device(properties: Any) -> Any:
-    is_known = isinstance(properties, dict) and "smCount" in properties
-    return properties | {"numSms": properties["smCount"]} if is_known else properties
+def _device(stated: dict[str, Any]) -> DeviceProperties:
+    known = DeviceProperties.from_stored(stated)
+    return known._replace(multiprocessors=stated.get("smCount", known.multiprocessors))

@@ -6,10 +6,6 @@ from typing import Any, Self
 
 from steplens.core.arrays import Ints
 
-# The `value_key` under which an object's own `id` is filed.
-ID_KEY = 255
-COLUMN_DTYPES = ("i8", "i8", "i4", "i4", "i4", "i4", "u1", "i8")
-
 
 @dataclass(frozen=True)
 class Batch:

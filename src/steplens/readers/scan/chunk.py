@@ -6,7 +6,8 @@ import numpy as np
 
 from steplens.core import limits
 from steplens.core.extension import use_native
-from steplens.readers.scan.batch import COLUMN_DTYPES, Batch, Scanned
+from steplens.readers.rows import COLUMN_DTYPES
+from steplens.readers.scan.batch import Batch, Scanned
 from steplens.readers.scan.portable import scan_portably
 from steplens.readers.scan.syntax import BOUNDARY
 

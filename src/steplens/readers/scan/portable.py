@@ -10,8 +10,9 @@ from msgspec import Raw
 
 from steplens.core import limits
 from steplens.core.arrays import MISSING, NONE
+from steplens.readers.rows import COLUMN_DTYPES, ID_KEY
 from steplens.readers.scan import syntax
-from steplens.readers.scan.batch import COLUMN_DTYPES, ID_KEY, Batch, Scanned
+from steplens.readers.scan.batch import Batch, Scanned
 from steplens.readers.scan.salvage import whole_events
 from steplens.readers.scan.texts import plain_text
 

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import NONE, Flags, Ints, follow, gather, ranges, renumbering
+from steplens.core.arrays import NONE, Ints
 from steplens.core.notes import Notes
+from steplens.readers.rows import ColumnBuffers, EventRows
 from steplens.readers.scan import document, syntax
-from steplens.readers.scan.batch import COLUMN_DTYPES, Batch
+from steplens.readers.scan.batch import Batch
+from steplens.readers.scan.fields import TrackNames, track_name
 from steplens.readers.scan.pipeline import ArrayEnd, scan_array
 from steplens.readers.scan.texts import Repair, plain_text, valid_json
 from steplens.readers.streams import Stream
+from steplens.store.args import decode_args
 from steplens.store.columns import Text
 
 _WHOLE = re.compile(r"^(-?[0-9]+)\.0\Z")
@@ -35,79 +37,25 @@ class Head(NamedTuple):
 
 
 @dataclass
-class RawTrace:
-    """A row per entry, in file order. `Batch` describes the columns."""
+class RawTrace(EventRows[Head]):
+    """The entries of a trace-event file, and the top-level keys that its reader asked for."""
 
-    start: Ints
-    duration: Ints
-    head: Ints
-    name: Text
-    args: Text
-    value_row: Ints
-    value_key: Ints
-    value: Ints
-    heads: list[Head]
     entries: int
     header: dict[str, Any]
     truncated: bool
-    format: str | None = None
-    """What it was translated from."""
-
-    def by_head(self, convert: Callable[[Head], object], dtype: DTypeLike) -> NDArray[Any]:
-        return gather(np.array([convert(head) for head in self.heads], dtype), self.head)
 
     def rows_with(self, *phases: str) -> Ints:
-        if not any(head.phase in phases for head in self.heads):
-            return np.empty(0, np.int64)
-        return np.flatnonzero(self.by_head(lambda head: head.phase in phases, bool))
+        return self.rows_where(lambda head: head.phase in phases)
 
-    def values_of(self, key: int, rows: Ints, default: int) -> Ints:
-        """One lifted argument for these rows."""
-        lifted = np.flatnonzero(self.value_key == key)
-        owners = self.value_row[lifted]
-        last = np.searchsorted(owners, rows.astype(owners.dtype), side="right") - 1
-        last[follow(owners, last) != rows] = NONE
-        return follow(self.value[lifted], last, default)
-
-    def subset(self, kept: Flags) -> Self:
-        rows, values = np.flatnonzero(kept), kept[self.value_row]
-        return replace(
-            self,
-            start=self.start[rows],
-            duration=self.duration[rows],
-            head=self.head[rows],
-            name=self.name.take(rows),
-            args=self.args.take(rows),
-            value_row=(np.cumsum(kept, dtype=np.int32) - 1)[self.value_row[values]],
-            value_key=self.value_key[values],
-            value=self.value[values],
-        )
-
-    def take(self, rows: Ints) -> Self:
-        """These rows, which are in order, and only their heads. The cost follows their number."""
-        keys = rows.astype(self.value_row.dtype)
-        first = np.searchsorted(self.value_row, keys)
-        counts = np.searchsorted(self.value_row, keys, side="right") - first
-        values = ranges(first, counts)
-        used, head = np.unique(self.head[rows], return_inverse=True)
-        return replace(
-            self,
-            start=self.start[rows],
-            duration=self.duration[rows],
-            head=head.astype(np.int32),
-            heads=[self.heads[code] for code in used.tolist()],
-            name=_only_used(self.name.take(rows)),
-            args=_only_used(self.args.take(rows)),
-            value_row=np.repeat(np.arange(len(rows), dtype=np.int32), counts),
-            value_key=self.value_key[values],
-            value=self.value[values],
-        )
-
-
-def _only_used(text: Text) -> Text:
-    used = text.used()
-    codes = follow(renumbering(used, len(text.values)), text.codes)
-    return Text(codes, [text.values[code] for code in used.tolist()])
+    def track_names(self) -> TrackNames:
+        """Reads the name records. Other metadata records may hold secrets, and are dropped."""
+        names: TrackNames = {}
+        for row in self.rows_with("M").tolist():
+            if (record := self.name[row]) in ("process_name", "thread_name"):
+                head = self.heads[self.head[row]]
+                name = track_name(decode_args(self.args[row]).get("name"))
+                names[head.pid, head.tid if record == "thread_name" else None] = name
+        return names
 
 
 @dataclass(frozen=True)
@@ -130,7 +78,7 @@ def read_raw(stream: Stream, wanted: Wanted, threads: int, notes: Notes) -> RawT
     truncated = not end.closed and (end.cut_inside_event or not opening.is_bare)
     _note_damage(end, truncated, stream.label, len(opening.before), notes)
 
-    start, duration, head, name, args, value_row, value_key, value = collector.columns()
+    start, duration, head, name, args, value_row, value_key, value = collector.columns.finish()
     names = _cleaned(name, collector.names, plain_text, notes)
     arg_texts = _cleaned(args, collector.arg_texts, valid_json, notes)
     after = document.close_object(stream, opening) if end.closed else b""
@@ -154,7 +102,7 @@ class _Collector:
         self.arg_texts: dict[bytes, int] = {}
         self._is_needed = is_needed
         self._head_codes: dict[bytes, int] = {}
-        self._columns = [bytearray() for _ in COLUMN_DTYPES]
+        self.columns = ColumnBuffers()
         self._rows = 0
 
     def add(self, batch: Batch) -> None:
@@ -162,7 +110,7 @@ class _Collector:
         kept = head >= 0
         rows, values = np.flatnonzero(kept), np.flatnonzero(kept.take(batch.value_row))
         new_row = np.cumsum(kept, dtype=np.int32) + np.int32(self._rows - 1)
-        pieces = (
+        self.columns.append(
             batch.start.take(rows),
             batch.duration.take(rows),
             head.take(rows),
@@ -172,13 +120,8 @@ class _Collector:
             batch.value_key.take(values),
             batch.value.take(values),
         )
-        for column, piece in zip(self._columns, pieces, strict=True):
-            column += piece.data
         self._rows += len(rows)
         self.entries += len(head)
-
-    def columns(self) -> list[Ints]:
-        return [np.frombuffer(self._columns.pop(0), dtype) for dtype in COLUMN_DTYPES]
 
     def _head_code(self, text: bytes) -> int:
         if text not in self._head_codes:

@@ -4,7 +4,6 @@ A call returns at once, and its program runs later on other threads. The trace n
 for an op, but the runs of one program keep the order of its calls.
 """
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -15,11 +14,7 @@ from steplens.core.intervals import holding
 from steplens.core.trees import nearest
 from steplens.store.args import decode_args
 from steplens.store.schema import Args, ArgValues, Events, Kind, among
-from steplens.taxonomy.steps import PROGRAM_CALL
-
-_LAUNCH = re.compile(r"Executable::Execute")
-_RUN_END = "ThunkExecutor::Execute (wait for completion)"
-_DECORATION = re.compile(r"^(PjitFunction\()?((p?jit|pmap)[_(])*|[\W_]")
+from steplens.taxonomy.steps import PROGRAM_CALL, PROGRAM_END, PROGRAM_LAUNCH, program_name
 
 
 @dataclass(frozen=True)
@@ -87,14 +82,9 @@ def _run_ids(values: ArgValues, wanted: Flags) -> tuple[Ints, Ints]:
     return values.event[rows], values.value[rows]
 
 
-def _program_name(name: str) -> str:
-    """The same for `PjitFunction(<lambda>)` and for its module, `jit__lambda`."""
-    return _DECORATION.sub("", name)
-
-
 def _launches_by_program(events: Events, spans: Ints) -> dict[str, Ints]:
     """The outermost launch in each call, in order of time. A call that only traces has none."""
-    rows = spans[events.name.take(spans).where(_LAUNCH.search)]
+    rows = spans[events.name.take(spans).where(PROGRAM_LAUNCH.search)]
     if not len(rows):
         return {}
     is_call = np.zeros(len(events), bool)
@@ -106,7 +96,7 @@ def _launches_by_program(events: Events, spans: Ints) -> dict[str, Ints]:
     codes = events.name.codes[call[firsts]]
     found = defaultdict(list)
     for code in np.unique(codes).tolist():
-        found[_program_name(events.name.values[code])].append(firsts[codes == code])
+        found[program_name(events.name.values[code])].append(firsts[codes == code])
     return {name: rows[np.sort(np.concatenate(parts))] for name, parts in found.items()}
 
 
@@ -118,7 +108,7 @@ def _program_of(events: Events, args: Args, ops: Ints, programs: list[str]) -> I
         decode_args(args.json[row] if row >= 0 else None).get("hlo_module", "")
         for row in distinct.tolist()
     )
-    found = [places.get(_program_name(str(module)), NONE) for module in modules]
+    found = [places.get(program_name(str(module)), NONE) for module in modules]
     return np.array(found, np.int64)[inverse]
 
 
@@ -138,5 +128,5 @@ def _match(launched: Ints, started: Ints) -> Ints:
 def _ended_runs(events: Events, values: ArgValues, spans: Ints) -> Ints:
     """The ids of the runs whose closing span was recorded."""
     is_end = np.zeros(len(events), bool)
-    is_end[spans[events.name.take(spans).where(_RUN_END.__eq__)]] = True
+    is_end[spans[events.name.take(spans).where(PROGRAM_END.__eq__)]] = True
     return _run_ids(values, is_end)[1]

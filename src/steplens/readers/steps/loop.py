@@ -8,8 +8,7 @@ import numpy as np
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow, group_ids, runs, sums
 from steplens.core.intervals import Intervals
 from steplens.core.units import MS
-from steplens.readers.chrome.values import values_among
-from steplens.readers.chrome.vocabulary import Key
+from steplens.readers.builder.arguments import Arg, values_among
 from steplens.readers.steps.cpu_queue import CpuQueue, cpu_queue
 from steplens.store.schema import (
     DEVICE_WORK,
@@ -139,13 +138,13 @@ class Loop:
             return np.zeros(len(rows), bool)
         wanted = np.zeros(len(self.events), bool)
         wanted[rows] = True
-        found, ids = values_among(self.values, wanted, Key.CORRELATION)
+        found, ids = values_among(self.values, wanted, Arg.CORRELATION)
         return np.isin(rows, found[(ids > recorded.min()) & (ids < recorded.max())])
 
     @cached_property
     def _call_ids(self) -> Ints:
         is_call = among(self.events.kind, *RUNTIME_CALLS)
-        ids = values_among(self.values, is_call, Key.CORRELATION)[1]
+        ids = values_among(self.values, is_call, Arg.CORRELATION)[1]
         return ids[ids > 0]
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, lower_median, split_by
-from steplens.readers.chrome.vocabulary import INFERRED_STEP
+from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY
 from steplens.readers.steps.cycles import common_length
 from steplens.readers.steps.loop import Calls, Loop
 from steplens.store.columns import Text
@@ -108,11 +108,12 @@ def named_finders(loop: Loop, step_marker: re.Pattern[str] | None) -> Iterator[F
     for pattern in names.OPTIMIZER_RANGES:
         rows = _matching(events, pattern.match, Kind.ANNOTATION, Kind.SPAN)
         # An optimizer that runs in backward's hooks steps once per parameter.
-        rows = rows[~events.has_parent_of(rows, Kind.OP) | ~_is_in_backward(events, rows)]
+        in_hook = events.name.take(events.parent[rows]).where(names.runs_gradient_hooks)
+        rows = rows[~(events.has_parent_of(rows, Kind.OP) & in_hook)]
         if len(rows):
             yield _closing(loop, Markers.of_rows(StepSource.OPTIMIZER, events, rows))
     rows = events.of_kind(Kind.PROFILER)
-    if len(rows := rows[events.category.take(rows).where(INFERRED_STEP.__eq__)]):
+    if len(rows := rows[events.category.take(rows).where(INFERRED_STEP_CATEGORY.__eq__)]):
         inferred = Markers.unnamed(StepSource.REPETITION, *outermost(events, rows)[1:])
         inferred.cut[-1] = True
         yield inferred.within
@@ -163,12 +164,6 @@ def _matching(events: Events, test: Callable[[str], object], *kinds: Kind) -> In
         return np.empty(0, np.int64)
     rows = events.of_kind(*kinds)
     return rows.compress(is_wanted.take(events.name.codes.take(rows)))
-
-
-def _is_in_backward(events: Events, rows: Ints) -> Flags:
-    return events.name.take(events.parent[rows]).where(
-        lambda name: names.is_backward(name) or "AccumulateGrad" in name
-    )
 
 
 def _outer_first(events: Events, found: Iterable[tuple[StepSource, Ints]]) -> list[Markers]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from steplens.core.arrays import Ints
 from steplens.core.units import MS
-from steplens.readers.chrome.vocabulary import PROGRAM
+from steplens.readers.builder.capture import PROGRAM_CATEGORY
 from steplens.readers.steps.cycles import Cycle, find_cycles, likeness, start_offsets
 from steplens.readers.steps.loop import Calls, Contents, Loop
 from steplens.readers.steps.markers import WHOLE, Markers, outermost, series_among
@@ -287,7 +287,7 @@ def _from_programs(loop: Loop, start: int, end: int) -> Markers | None:
     """Each run of the compiled program that takes the most time is a step, or a micro-batch."""
     events = loop.events
     on_device = events.of_kind(Kind.DEVICE_ANNOTATION)
-    on_device = on_device[events.category.take(on_device).where(PROGRAM.__eq__)]
+    on_device = on_device[events.category.take(on_device).where(PROGRAM_CATEGORY.__eq__)]
     is_on_host = len(loop.program_calls) and (loop.has_launches or not len(on_device))
     if not len(rows := loop.program_calls if is_on_host else on_device):
         return None

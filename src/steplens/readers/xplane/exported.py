@@ -7,8 +7,11 @@ import numpy as np
 
 from steplens.core.arrays import MISSING, follow, group_ids, split_by
 from steplens.core.notes import Notes
-from steplens.readers.chrome.tracks import track_names
-from steplens.readers.chrome.vocabulary import LIFTED_KEYS, XPLANE_KEYS
+from steplens.readers.builder.arguments import KEY_CODES, XPLANE_KEYS
+from steplens.readers.builder.capture import (
+    RawCapture,
+    sparse_values,
+)
 from steplens.readers.scan.raw import RawTrace
 from steplens.readers.xplane.meaning import LIFTED
 from steplens.readers.xplane.space import Events, Space
@@ -23,11 +26,11 @@ _CAP = 1_000_000
 def is_exported_xplane(raw: RawTrace) -> bool:
     if any(head.category for head in raw.heads):
         return False
-    return any(tid is None and _PLANE.search(n or "") for (_, tid), n in track_names(raw).items())
+    return any(tid is None and _PLANE.search(n or "") for (_, tid), n in raw.track_names().items())
 
 
-def from_json(raw: RawTrace, notes: Notes) -> RawTrace:
-    space, names = Space(FORMAT), track_names(raw)
+def from_json(raw: RawTrace, notes: Notes) -> RawCapture:
+    space, names = Space(FORMAT), raw.track_names()
     rows = raw.rows_with("X")
     rows = rows[raw.start[rows] != MISSING]
     if _CAP in (len(rows), raw.entries):
@@ -45,9 +48,9 @@ def from_json(raw: RawTrace, notes: Notes) -> RawTrace:
     shared = np.array([*_numbered([rest for rest, _ in stats]), -1])
     # The scanner has taken these out of the arguments already.
     scanned = {
-        key: raw.values_of(LIFTED_KEYS.index(key), np.arange(len(raw.head)), MISSING)
+        key: raw.values_of(KEY_CODES[key], np.arange(len(raw.head)), MISSING)
         for key in XPLANE_KEYS
-        if (raw.value_key == LIFTED_KEYS.index(key)).any()
+        if (raw.value_key == KEY_CODES[key]).any()
     }
     is_step = scanned.get("step_num", np.full(len(raw.head), MISSING)) != MISSING
     for own in split_by(rows, raw.head[rows]):
@@ -62,8 +65,7 @@ def from_json(raw: RawTrace, notes: Notes) -> RawTrace:
         lifted = {key: follow(column, args, MISSING) for key, column in columns.items()}
         for key, column in scanned.items():
             lifted[key] = np.where(column[own] != MISSING, column[own], lifted.get(key, MISSING))
-        values = {k: (np.flatnonzero(v != MISSING), v[v != MISSING]) for k, v in lifted.items()}
-        events = Events(raw.start[own], raw.duration[own], case, spell, values)
+        events = Events(raw.start[own], raw.duration[own], case, spell, sparse_values(lifted))
         plane, line = (names.get((head.pid, tid)) or "" for tid in (None, head.tid))
         space.add_line(plane, head.tid, line, events)
     return space.finish(raw.truncated)

@@ -7,7 +7,7 @@ import numpy as np
 
 from steplens.core.arrays import Ints
 from steplens.core.extension import use_native
-from steplens.core.wire import BYTES, FIXED32, FIXED64, VARINT, Data, WireError, varint
+from steplens.core.wire import BYTES, Data, WireError, field_at
 
 _DTYPES = ("i8", "i8", "i4", "i4", "u1", "i8")
 _EVENT = _STAT = 4 << 3 | BYTES
@@ -50,7 +50,7 @@ def scan_portably(data: Data, lifted: Sequence[int]) -> Scanned:
     header, at = [], 0
     try:
         while at < len(data):
-            tag, _, payload, end = _field(data, at)
+            tag, _, payload, end = field_at(data, at)
             if tag == _EVENT:
                 offset, duration, case, own = _event(data[payload:end], keys)
                 values += [(len(events), key, value) for key, value in own]
@@ -66,24 +66,11 @@ def scan_portably(data: Data, lifted: Sequence[int]) -> Scanned:
     return Scanned(offset_ps, duration_ps, codes, row, key, value, *rest)
 
 
-def _field(data: bytes, at: int) -> tuple[int, int, int, int]:
-    """Its tag, its varint or size, and where its payload starts and ends."""
-    tag, at = varint(data, at)
-    kind = tag & 7
-    if tag < 8 or kind not in (VARINT, FIXED64, BYTES, FIXED32):
-        raise WireError
-    value, at = varint(data, at) if kind in (VARINT, BYTES) else (8 if kind == FIXED64 else 4, at)
-    size = 0 if kind == VARINT else value
-    if not 0 <= size <= len(data) - at:
-        raise WireError
-    return tag, value, at, at + size
-
-
 def _event(data: bytes, keys: dict[int, int]) -> tuple[int, int, bytes, list[tuple[int, int]]]:
     offset = duration = at = 0
     case, values = [], []
     while at < len(data):
-        tag, value, payload, end = _field(data, at)
+        tag, value, payload, end = field_at(data, at)
         if tag == _OFFSET:
             offset = value
         elif tag == _DURATION:
@@ -99,8 +86,8 @@ def _event(data: bytes, keys: dict[int, int]) -> tuple[int, int, bytes, list[tup
 
 def _lifted(stat: bytes, keys: dict[int, int]) -> tuple[int, int, bytes] | None:
     try:
-        tag, id_, _, middle = _field(stat, 0)
-        kind, value, _, end = _field(stat, middle)
+        tag, id_, _, middle = field_at(stat, 0)
+        kind, value, _, end = field_at(stat, middle)
     except WireError:
         return None
     is_plain = tag == _STAT_ID and kind in _INTEGERS and end == len(stat)

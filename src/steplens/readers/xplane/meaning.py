@@ -6,30 +6,33 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
-from steplens.readers.chrome import vocabulary as words
-from steplens.readers.translation import Case
+from steplens.readers.builder.arguments import XPLANE_KEYS, Arg
+from steplens.readers.builder.capture import (
+    PROGRAM_CATEGORY,
+    EventType,
+)
+from steplens.store.schema import Kind
 from steplens.taxonomy.communication import Communication, hlo_communication, kernel_communication
+from steplens.taxonomy.events import (
+    HLO_CONTROL_FLOW,
+    HLO_COPY,
+    HLO_WRAPPER_CATEGORY,
+    TF_LOADER,
+    TF_OP,
+)
 
 # Integer statistics that differ from event to event, and the key that each is kept under.
-LIFTED = {
-    "correlation_id": "correlation",
-    "addr": "Addr",
-    "allocation_bytes": "Bytes",
-    "bytes_allocated": "Total Allocated",
-    **{name: name for name in words.XPLANE_KEYS},
+LIFTED: dict[str, str] = {
+    "correlation_id": Arg.CORRELATION,
+    "addr": Arg.ADDRESS,
+    "allocation_bytes": Arg.BYTES,
+    "bytes_allocated": Arg.ALLOCATED,
+    **{name: name for name in XPLANE_KEYS},
 }
 FREEING = "MemoryDeallocation"
 
 _DEVICE = re.compile(r"/device:(GPU|TPU):(\d+)")
-_TF_OP = re.compile(r"[^\s:]+:[A-Z_]\w*$")
-_LOADER = re.compile(r"(^|:)(MultiDevice)?IteratorGetNext\w*(::DoCompute)?$")
-_TRANSFER = re.compile(
-    r"(copy|(dynamic-(update-)?)?slice)-(start|done)|infeed|outfeed|host[ -](send|recv)|async-copy"
-)
-# Categories that say how an instruction runs. Its name says what it does.
-_WRAPPER = re.compile(r"async(-\w+)?|custom[ -](fusion|call)")
 _NUMBER = re.compile(r"\.\d+$")
-_HOLDS_OTHERS = re.compile(r"^(while|conditional|call)(\.\d+)?$")
 _DETAIL = re.compile(r"\b(\w+):(\S+)")
 _ARRAY = re.compile(r"\b(pred|bf16|[fsu]\d{1,3})\w*\[([\d,]{0,200})\]")
 _DTYPES = {"pred": "bool", "bf16": "bfloat16", "f8": "float8"}
@@ -72,7 +75,7 @@ def line_kind(plane: str, line: str) -> Line:
     return Line.STREAM if is_stream else kinds.get(line, Line.DERIVED)
 
 
-def describe(line: Line, name: str, stats: Mapping[str, Any], is_instant: bool) -> Case:
+def describe(line: Line, name: str, stats: Mapping[str, Any], is_instant: bool) -> EventType:
     """A statistic that was lifted is in `stats` as None."""
     args = {key: value for key, value in stats.items() if value is not None}
     if line in (Line.THREAD, Line.INPUT_THREAD):
@@ -81,50 +84,54 @@ def describe(line: Line, name: str, stats: Mapping[str, Any], is_instant: bool) 
         return _on_stream(name, args)
     if line in (Line.OPS, Line.ASYNC_OPS):
         return _hlo(line, name, args)
-    return Case(words.PROGRAM if line == Line.MODULES else "gpu_user_annotation", name, args)
+    return EventType(
+        Kind.DEVICE_ANNOTATION, name, args, PROGRAM_CATEGORY if line == Line.MODULES else None
+    )
 
 
 def _on_host(
     line: Line, name: str, stats: Mapping[str, Any], args: dict[str, Any], is_instant: bool
-) -> Case:
+) -> EventType:
     if name in ("MemoryAllocation", FREEING) and "addr" in stats:
         allocator = str(args.get("allocator_name", args.get("index_on_host", "")))
         device = match[1] if (match := _ALLOCATOR.match(allocator)) else allocator
-        return Case(name, "[memory]", args | {"Device Id": device or "unnamed"}, "i")
+        return EventType.allocation(args | {Arg.MEMORY_DEVICE: device or "unnamed"}, category=name)
     if "step_num" in stats:
-        return Case(words.STEP, name, args)
+        return EventType(Kind.STEP, name, args)
     if "correlation_id" in stats:
-        return Case("cuda_runtime", name, args)
+        return EventType(Kind.RUNTIME, name, args)
     if is_instant:
-        return Case(None, name, args, "i")
+        return EventType(Kind.INSTANT, name, args)
     if name.startswith("$"):
-        return Case("python_function", name, args)
+        return EventType(Kind.PYTHON, name, args)
     if line == Line.INPUT_THREAD:
-        return Case(None, name, args)
-    if _LOADER.search(name):
-        return Case(words.LOADER, name, args)
-    if "hlo_op" in stats and not _HOLDS_OTHERS.match(name):
+        return EventType(Kind.SPAN, name, args)
+    if TF_LOADER.search(name):
+        return EventType(Kind.LOADER, name, args)
+    if "hlo_op" in stats and not HLO_CONTROL_FLOW.match(name):
         collective = _collective(name)
-        return Case(words.HOST_COLLECTIVE if collective else "cpu_op", name, args | collective)
+        return EventType(Kind.HOST_COLLECTIVE if collective else Kind.OP, name, args | collective)
     # The JSON form names an op by its type alone.
-    if _TF_OP.match(full_name := str(args.get("long_name", name))):
-        return Case("cpu_op", full_name, args)
-    return Case(None, name, args)
+    if TF_OP.match(full_name := str(args.get("long_name", name))):
+        return EventType(Kind.OP, full_name, args)
+    return EventType(Kind.SPAN, name, args)
 
 
-def _on_stream(name: str, args: dict[str, Any]) -> Case:
+def _on_stream(name: str, args: dict[str, Any]) -> EventType:
     args |= _framework_op(args)
-    for category, key in (("gpu_memcpy", "Memcpy"), ("gpu_memset", "Memset")):
+    for kind, key in ((Kind.COPY, "Memcpy"), (Kind.MEMSET, "Memset")):
         details = args.get(f"{key.lower()}_details", args.get(f"{key}_details"))
         if details is not None or name.startswith(key):
             found = dict(_DETAIL.findall(str(details)))
             size = found.get("size", found.get("num_bytes", ""))
-            return Case(category, name, args | ({"bytes": int(size)} if _is_count(size) else {}))
+            return EventType(
+                kind, name, args | ({Arg.BYTES_MOVED: int(size)} if _is_count(size) else {})
+            )
     details = dict(_DETAIL.findall(str(args.get("kernel_details", ""))))
-    for key in ("grid", "block"):
+    for key, arg in (("grid", Arg.GRID), ("block", Arg.BLOCK)):
         if all(map(_is_count, extents := details.get(key, "").split(","))):
-            args[key] = list(map(int, extents))
-    return Case("kernel", name, args | _collective(str(args.get("hlo_op", ""))))
+            args[arg] = list(map(int, extents))
+    return EventType(Kind.KERNEL, name, args | _collective(str(args.get("hlo_op", ""))))
 
 
 def _is_count(text: str) -> bool:
@@ -135,32 +142,34 @@ def _framework_op(args: Mapping[str, Any]) -> dict[str, str]:
     """Every version of the profilers puts it somewhere else."""
     names = (str(args.get(key, "")).rstrip(":") for key in ("tf_op", "name", "level 0", "hlo_op"))
     name = next((name for name in names if name not in ("", "XlaModule", "kernel")), None)
-    return {words.FRAMEWORK_OP: name} if name else {}
+    return {Arg.FRAMEWORK_OP: name} if name else {}
 
 
-def _hlo(line: Line, name: str, args: dict[str, Any]) -> Case:
+def _hlo(line: Line, name: str, args: dict[str, Any]) -> EventType:
     """The name is the whole HLO instruction, or in JSON only its start."""
     text = str(args.setdefault("long_name", name))
     name, sort = name.partition(" = ")[0].removeprefix("%"), str(args.get("hlo_category", ""))
     arrays = _ARRAY.findall(str(args.get("shape_with_layout", "")))
-    args |= _framework_op(args) or {words.FRAMEWORK_OP: name}
+    args[Arg.FRAMEWORK_OP] = _framework_op(args).get(Arg.FRAMEWORK_OP, name)
     is_kernel = sort == "custom-call"
-    sort = "" if _WRAPPER.fullmatch(sort) else sort
+    sort = "" if HLO_WRAPPER_CATEGORY.fullmatch(sort) else sort
     collective = _collective(sort or name)
     if is_kernel and not collective:
         collective = _stated(kernel_communication(_NUMBER.sub("", name)))
     # Send and receive also serve to reach the host.
-    if collective and not _TRANSFER.match(sort):
-        return Case(words.COLLECTIVE, name, args | collective | _message(arrays, text, collective))
-    if line == Line.ASYNC_OPS or _HOLDS_OTHERS.match(sort or name):
-        return Case("gpu_user_annotation", name, args)
+    if collective and not HLO_COPY.match(sort):
+        return EventType(
+            Kind.COLLECTIVE, name, args | collective | _message(arrays, text, collective)
+        )
+    if line == Line.ASYNC_OPS or HLO_CONTROL_FLOW.match(sort or name):
+        return EventType(Kind.DEVICE_ANNOTATION, name, args)
     if "bytes_accessed" in args:
-        args["bytes"] = args["bytes_accessed"]
+        args[Arg.BYTES_MOVED] = args["bytes_accessed"]
     if "model_flops" in args:
-        args.setdefault("flops", args["model_flops"])
+        args.setdefault(Arg.FLOPS, args["model_flops"])
     if arrays:
-        args["Input type"] = [_dtype(arrays[0][0])]
-    return Case("gpu_memcpy" if _TRANSFER.match(sort or name) else "kernel", name, args)
+        args[Arg.DTYPES] = [_dtype(arrays[0][0])]
+    return EventType(Kind.COPY if HLO_COPY.match(sort or name) else Kind.KERNEL, name, args)
 
 
 def _collective(name: str) -> dict[str, Any]:
@@ -168,10 +177,10 @@ def _collective(name: str) -> dict[str, Any]:
 
 
 def _stated(communication: Communication | None) -> dict[str, Any]:
-    return {"Collective name": communication.operation or ""} if communication else {}
+    return {Arg.COLLECTIVE: communication.operation or ""} if communication else {}
 
 
-def collective_of_pair(start: Case, done: Case) -> Case:
+def collective_of_pair(start: EventType, done: EventType) -> EventType:
     """The group is stated on the `-start`, and the result's shape on the `-done`."""
     args = dict(start.args or {})
     ending = done.args or {}
@@ -184,20 +193,24 @@ def _message(arrays: list[tuple[str, str]], text: str, what: dict[str, Any]) -> 
     """The shape is the result's, and that of an asynchronous start holds its operands as well."""
     found: dict[str, Any] = {}
     if group := _GROUP.search(text):
-        found["Group size"] = int(group[2]) if group[2] else group[1].count(",") + 1
+        found[Arg.GROUP_SIZE] = int(group[2]) if group[2] else group[1].count(",") + 1
     elif mesh := _MESH_GROUP.search(text):
         extents = dict(_MESH_AXIS.findall(mesh[1]))
         # A part of an axis is written otherwise, and leaves the size unknown.
         axes = [axis.strip("' ") for axis in mesh[2].split(",")]
         if all(axis in extents for axis in axes):
-            found["Group size"] = math.prod(int(extents[axis]) for axis in axes)
+            found[Arg.GROUP_SIZE] = math.prod(int(extents[axis]) for axis in axes)
     if len({dtype for dtype, _ in arrays}) != 1 or "-start" in text.partition(" = ")[0]:
         return found
     count = sum(math.prod(int(n) for n in shape.split(",") if n) for _, shape in arrays)
-    size, operation = found.get("Group size", 0), what["Collective name"]
+    size, operation = found.get(Arg.GROUP_SIZE, 0), what[Arg.COLLECTIVE]
     given = {"all_gather": count // size if size else None, "reduce_scatter": count * size or None}
-    sizes = {"In msg nelems": given.get(operation, count), "Out msg nelems": count}
-    return found | {"dtype": _dtype(arrays[0][0])} | (sizes if count * max(size, 1) < 2**62 else {})
+    sizes = {Arg.INPUT_ELEMENTS: given.get(operation, count), Arg.OUTPUT_ELEMENTS: count}
+    return (
+        found
+        | {Arg.COLLECTIVE_DTYPE: _dtype(arrays[0][0])}
+        | (sizes if count * max(size, 1) < 2**62 else {})
+    )
 
 
 def _dtype(name: str) -> str:

@@ -12,12 +12,16 @@ import numpy as np
 from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
-from steplens.core.wire import BYTES, VARINT, Data, Message, WireError, varint
-from steplens.readers.scan.raw import RawTrace
+from steplens.core.wire import BYTES, VARINT, Data, Message, WireError, field_header, varint
+from steplens.readers.builder.capture import (
+    RawCapture,
+)
+from steplens.readers.reader import Reader, ReaderInput
 from steplens.readers.streams import PIECE_BYTES, Stream
 from steplens.readers.xplane.lines import scan_line
 from steplens.readers.xplane.meaning import LIFTED, Line, describe
 from steplens.readers.xplane.space import Events, Space
+from steplens.store.schema import Kind
 
 FORMAT = "xplane"
 # A first plane: its size, perhaps its id, and its name.
@@ -31,18 +35,23 @@ _NAME, _LINE, _EVENT_NAMES, _STAT_NAMES, _STATS = 2, 3, 4, 5, 6
 _EPOCH_NS = 10**17
 _LONGEST_VALUE = 4096
 _BLOCK_BYTES = 1 << 16
+_MAX_HEADER_BYTES = 20
 _FIRST_FIELD = b"\x08"
 _LONGEST_LIFTED_ENTRY = 64
 _MAX_VARIANTS = 1000
 
 
-def is_xplane(start: bytes) -> bool:
-    return bool(_START.match(start))
-
-
-def read_xplane(stream: Stream, notes: Notes) -> RawTrace:
-    space, is_cut, is_absolute = Space(FORMAT), False, False
-    header, start = space.records.header, None
+def read_xplane(source: ReaderInput) -> list[RawCapture]:
+    stream = source.stream
+    notes = source.notes
+    if not stream.peek(1):
+        raise SteplensError(
+            "it is an empty XPlane, as the profiler leaves when the data passes protobuf's limit "
+            "of 2 GB; record fewer steps"
+        )
+    space = Space(FORMAT)
+    is_cut = is_absolute = False
+    start = None
     try:
         for number, size in _fields(stream):
             if number == _PLANE:
@@ -52,12 +61,12 @@ def read_xplane(stream: Stream, notes: Notes) -> RawTrace:
                 continue
             text = _exactly(stream, size).decode(errors="replace")
             if number == _HOST_NAME:
-                header["host_name"] = text
+                space.settings["host_name"] = text
             elif number in (_ERROR, _WARNING):
                 notes.warn("profiler_error", f"the profiler reported: {text[:200]}")
     except WireError:
         is_cut = True
-    if is_cut and not space.records.entries:
+    if is_cut and not space.entries:
         raise SteplensError(
             "it is an XPlane that is cut short or damaged before the end of any plane with "
             "events, where their names are; copy it again"
@@ -68,13 +77,20 @@ def read_xplane(stream: Stream, notes: Notes) -> RawTrace:
             f"{stream.label} is truncated or damaged; the planes before that were read. Copy or "
             "record it again for the rest",
         )
-    header["baseTimeNanoseconds"] = None if is_absolute else start
-    return space.finish(is_cut)
+    return [space.finish(is_cut, base_ns=None if is_absolute else start)]
+
+
+READER = Reader(
+    FORMAT,
+    lambda head, name: _START.match(head),
+    read_xplane,
+    resembles=lambda head, name: not head and ".xplane.pb" in name,
+)
 
 
 def _fields(stream: Stream) -> Iterator[tuple[int, int]]:
     """The number and size of each field that has a payload, which the caller must read."""
-    while start := stream.peek(20):
+    while start := stream.peek(_MAX_HEADER_BYTES):
         tag, size, at = _opening(start)
         stream.read(at)
         if tag & 7 == BYTES:
@@ -83,11 +99,10 @@ def _fields(stream: Stream) -> Iterator[tuple[int, int]]:
 
 def _opening(data: bytes) -> tuple[int, int, int]:
     """The first field's tag, the size of its payload, and where that starts."""
-    tag, at = varint(data, 0)
-    size, at = varint(data, at)
-    if tag & 7 not in (VARINT, BYTES) or (tag & 7 == BYTES and not 0 <= size < 2**31):
+    tag, _, start, end = field_header(data, 0)
+    if tag & 7 not in (VARINT, BYTES) or end - start >= 2**31:
         raise WireError
-    return tag, size * (tag & 7 == BYTES), at
+    return tag, end - start, start
 
 
 def _exactly(stream: Stream, size: int) -> bytearray:
@@ -104,12 +119,12 @@ def _payloads(stream: Stream, length: int) -> Iterator[tuple[int, Data]]:
     """Small fields come in their thousands, so they are cut from larger blocks."""
     while length > 0:
         block, at = stream.peek(min(length, _BLOCK_BYTES)), 0
-        while at < len(block):
-            tag, start = varint(block, at) if at + 20 <= len(block) else (0, at)
-            size, start = varint(block, start) if tag & 7 == BYTES else (-1, start)
-            if not 0 <= size <= len(block) - start:
+        while at + _MAX_HEADER_BYTES <= len(block):
+            tag, _, start, end = field_header(block, at)
+            if tag & 7 != BYTES or end > len(block):
                 break
-            yield tag >> 3, block[start : (at := start + size)]
+            yield tag >> 3, block[start:end]
+            at = end
         tag, size, at = (VARINT, 0, at) if at else _opening(block)
         if (length := length - at - size) < 0:
             raise WireError
@@ -181,7 +196,7 @@ class _Plane:
             if len(group) <= _MAX_VARIANTS:
                 continue
             name, stats = self._spelled(cases[group[0]])
-            if describe(Line.THREAD, name, stats, False).category is None:
+            if describe(Line.THREAD, name, stats, False).kind == Kind.SPAN:
                 cases[group[0]], codes[group] = bare, group[0]
                 notes.inform(
                     "arguments_dropped", "arguments that differ on every span were dropped"

@@ -6,9 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints
-from steplens.readers.chrome import vocabulary as words
-from steplens.readers.translation import Case, Values
+from steplens.readers.builder.capture import (
+    EventType,
+    SparseValues,
+    Track,
+    sparse_values,
+)
 from steplens.readers.xplane.meaning import Line, collective_of_pair
+from steplens.store.schema import Kind
 
 _START = re.compile(r"-start(\.\d+)?$")
 _DONE = re.compile(r"-done(?=(\.\d+)?$)")
@@ -22,14 +27,14 @@ class Described:
     """The events of one line, with what each of them means."""
 
     kind: Line
-    place: tuple[str, str]
+    place: Track
     plane: str
     name: str
     start: Ints
     duration: Ints
-    cases: list[Case]
+    cases: list[EventType]
     case: Ints
-    values: Values
+    values: SparseValues
 
     def column(self, key: str) -> Ints:
         """A lifted statistic for each event, or `MISSING`."""
@@ -40,16 +45,12 @@ class Described:
         return found
 
     def take(self, rows: Ints) -> "Described":
-        columns = {key: self.column(key)[rows] for key in self.values}
         return replace(
             self,
             start=self.start[rows],
             duration=self.duration[rows],
             case=self.case[rows],
-            values={
-                key: (np.flatnonzero(column != MISSING), column[column != MISSING])
-                for key, column in columns.items()
-            },
+            values=sparse_values({key: self.column(key)[rows] for key in self.values}),
         )
 
 
@@ -146,7 +147,7 @@ def _pairs(line: Described) -> tuple[Ints, Ints]:
     key = np.full(len(line.cases), NONE)
     is_start = np.zeros(len(line.cases), bool)
     for code, case in enumerate(line.cases):
-        if case.category == words.COLLECTIVE and (name := _name_of_start(case)):
+        if case.kind == Kind.COLLECTIVE and (name := _name_of_start(case)):
             key[code] = numbers.setdefault(name, len(numbers))
             is_start[code] = name == case.name
     rows = np.flatnonzero(key[line.case] >= 0)
@@ -157,7 +158,7 @@ def _pairs(line: Described) -> tuple[Ints, Ints]:
     return rows[:-1][is_pair], rows[1:][is_pair]
 
 
-def _name_of_start(case: Case) -> str | None:
+def _name_of_start(case: EventType) -> str | None:
     """The `-start` that an instruction is or ends. The two need not have the same number."""
     if _START.search(case.name):
         return case.name
@@ -175,7 +176,7 @@ def _join(line: Described, starts: Ints, dones: Ints) -> list[Described]:
         cases[start] = collective_of_pair(line.cases[start], line.cases[done])
     pairs = replace(
         line.take(starts),
-        place=(line.place[0], f"{line.place[1]} async"),
+        place=Track(line.place.owner, f"{line.place.id} async"),
         name="Async collectives",
         duration=line.start[dones] + line.duration[dones] - line.start[starts],
         cases=cases,
@@ -192,5 +193,5 @@ def _compacted(line: Described) -> Described:
     return replace(line, cases=[line.cases[code] for code in used.tolist()], case=case)
 
 
-def _annotation(case: Case) -> Case:
-    return case._replace(category="gpu_user_annotation")
+def _annotation(case: EventType) -> EventType:
+    return case._replace(kind=Kind.DEVICE_ANNOTATION)

@@ -11,6 +11,9 @@ from steplens.readers.scan import syntax
 
 _LONGEST_VALUE = 256
 
+TrackNames = dict[tuple[str, str | None], str | None]
+"""The names of threads by pid and tid, and of processes by pid and None."""
+
 
 def short_text(value: object) -> str | None:
     text = str(value) if isinstance(value, str | int | float) else ""
@@ -44,3 +47,8 @@ def rank_list(value: object) -> str | None:
         return None
     is_sound = ranks and all(0 <= rank < 2**31 for rank in ranks)
     return msgspec.json.encode(ranks).decode() if is_sound else None
+
+
+def track_name(value: object) -> str | None:
+    name = short_text(value)
+    return name and name.strip()

@@ -8,14 +8,21 @@ from typing import Annotated, Any
 import msgspec
 
 from steplens.core import limits
-from steplens.core.errors import SteplensError
+from steplens.core.errors import NotATraceError, SteplensError
 from steplens.core.flight import GROUP_STATUS, IS_PARTIAL, P2P_NUMBER, GroupStatus
-from steplens.readers.chrome import vocabulary as words
-from steplens.readers.chrome.fields import rank_list
+from steplens.readers.builder.arguments import Arg
+from steplens.readers.builder.capture import (
+    CaptureBuilder,
+    EventType,
+    RawCapture,
+    Track,
+)
+from steplens.readers.builder.metadata import CaptureMetadata, ProcessGroupInfo
 from steplens.readers.dumps.stacks import Stacks
-from steplens.readers.scan.raw import RawTrace
-from steplens.readers.translation import Case, Records
+from steplens.readers.reader import Encoding, Reader, ReaderInput
+from steplens.readers.scan.fields import rank_list
 from steplens.store.capture import FLIGHT_RECORD
+from steplens.store.schema import Kind
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Number = Annotated[int, msgspec.Meta(ge=-1, le=2**62)]
@@ -24,6 +31,7 @@ _Shape = Annotated[list[_Count], msgspec.Meta(max_length=limits.AXES)]
 DEPTH = 4
 _RANK = re.compile(r"(\d{1,6})(\.[a-z]+)*$")
 _PEERS = re.compile(r"(\d{1,6}) ?(?:->|<-) ?(\d{1,6})")
+_JSON_KEYS = re.compile(rb'"(pg_config"\s*:\s*\{|profiling_name"\s*:)')
 _TRANSFER = re.compile(r":(send|recv)")
 # These backends follow a call with device events. Others may only retire it.
 _WITH_EVENTS = ("nccl", "rccl")
@@ -85,38 +93,58 @@ def is_flight_record(data: object) -> bool:
     )
 
 
-def read_flight_record(data: object, file_name: str) -> RawTrace:
-    """The rank is the number that ends the file's name: the dump itself does not say."""
+def _is_json_dump(head: bytes, name: str) -> bool:
+    return b'"traceEvents"' not in head and bool(_JSON_KEYS.search(head))
+
+
+def _read_json_dump(source: ReaderInput) -> list[RawCapture]:
+    try:
+        data = msgspec.json.decode(source.stream.read_rest())
+    except (ValueError, RecursionError):
+        raise SteplensError("it is a flight record that is cut short; copy it again") from None
+    return [read_flight_record(data, source.stream.label)]
+
+
+# This reads the JSON form. `pickles.READER` reads the pickled one.
+READER = Reader(FLIGHT_RECORD, _is_json_dump, _read_json_dump, Encoding.JSON)
+
+
+def read_flight_record(data: object, file_name: str) -> RawCapture:
+    """Reads a decoded dump. It does not state its rank, so that is taken from the file's name."""
+    if not is_flight_record(data):
+        raise NotATraceError("it holds data, but no memory snapshot or flight record")
     try:
         dump = msgspec.convert(data, _Dump, strict=False)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise SteplensError(f"it is no usable flight record ({error}); dump it again") from None
-    records, stacks = Records(FLIGHT_RECORD), Stacks()
+    builder = CaptureBuilder(FLIGHT_RECORD)
+    stacks = Stacks()
     groups = [
-        {"pg_name": _text(name), "pg_desc": _text(group.desc), "ranks": ranks}
+        ProcessGroupInfo(_text(name), _text(group.desc), ranks=ranks)
         for name, group in dump.pg_config.items()
         if name and (ranks := rank_list(group.ranks))
     ]
-    members = {g["pg_name"]: msgspec.json.decode(g["ranks"]) for g in groups}
-    world = [len(members[g["pg_name"]]) for g in groups if g["pg_desc"] == "default_pg"]
+    members = {group.name: msgspec.json.decode(str(group.ranks)) for group in groups}
+    world = [len(members[group.name]) for group in groups if group.description == "default_pg"]
     rank = int(match[1]) if (match := _RANK.search(file_name)) else None
-    facts = {"rank": rank, "world_size": max(world, default=None), "pg_config": groups}
-    records.header, records.entries = {"distributedInfo": facts}, len(dump.entries)
+    metadata = CaptureMetadata(None, rank, max(world, default=None), process_groups=groups)
     entries = _settled(dump)
     times = [entry.time_created_ns or number for number, entry in enumerate(entries, 1)]
     for entry, time in zip(entries, times, strict=True):
         group = entry.group
         args = _args(entry, group, members.get(group, []))
         if stack := stacks.found[stacks.number(entry.frames)].text:
-            args["Call stack"] = stack
-        case = Case(words.HOST_COLLECTIVE, _text(entry.profiling_name), args)
-        records.add_each(("groups", group), [(time, round((entry.duration_ms or 0) * 1e6), case)])
+            args[Arg.STACK] = stack
+        case = EventType(Kind.HOST_COLLECTIVE, _text(entry.profiling_name), args)
+        builder.add_events(
+            Track("groups", group), [(time, round((entry.duration_ms or 0) * 1e6), case)]
+        )
     # This holds every call, and shows a rank that never reached one to be there.
     first, last = min(times, default=1), max(times, default=1)
     about = {GROUP_STATUS: _statuses(dump), IS_PARTIAL: _is_partial(dump)}
-    whole = Case(None, "flight record", about)
-    records.add_each(("groups", "dump"), [(first, last - first + 1, whole)])
-    return records.finish()
+    whole = EventType(Kind.SPAN, "flight record", about)
+    builder.add_events(Track("groups", "dump"), [(first, last - first + 1, whole)])
+    return builder.finish(metadata, len(dump.entries))
 
 
 def _is_partial(dump: _Dump) -> bool:
@@ -216,20 +244,22 @@ def _text(text: str) -> str:
 def _args(entry: _Entry, group: str, members: list[int]) -> dict[str, Any]:
     operation = _text(entry.profiling_name).rpartition(":")[2]
     args: dict[str, Any] = {
-        "Collective name": operation,
-        "Process Group Name": group,
-        "Input Dims": entry.input_sizes,
-        "Input type": list(map(_text, entry.input_dtypes)),
-        words.PROGRESS: _text(entry.state),
+        Arg.COLLECTIVE: operation,
+        Arg.GROUP_NAME: group,
+        Arg.SHAPES: entry.input_sizes,
+        Arg.DTYPES: list(map(_text, entry.input_dtypes)),
+        Arg.COLLECTIVE_STATE: _text(entry.state),
     }
     counts = [sum(map(math.prod, sizes)) for sizes in (entry.input_sizes, entry.output_sizes)]
     if max(counts) < 2**62:
-        args |= {"In msg nelems": counts[0], "Out msg nelems": counts[1]}
-        args["dtype"] = next(iter(args["Input type"]), None)
+        args |= {Arg.INPUT_ELEMENTS: counts[0], Arg.OUTPUT_ELEMENTS: counts[1]}
+        args[Arg.COLLECTIVE_DTYPE] = next(iter(args[Arg.DTYPES]), None)
     if (peers := _PEERS.search(operation)) and int(peers[2]) < len(members):
-        args["Dst Rank" if "->" in operation else "Src Rank"] = members[int(peers[2])]
+        args[Arg.DESTINATION_RANK if "->" in operation else Arg.SOURCE_RANK] = members[
+            int(peers[2])
+        ]
     if entry.is_transfer:
         args[P2P_NUMBER] = entry.p2p_seq_id
     elif entry.number is not None:
-        args["Seq"] = entry.number
+        args[Arg.COLLECTIVE_NUMBER] = entry.number
     return args

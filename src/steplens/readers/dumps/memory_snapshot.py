@@ -10,19 +10,27 @@ import numpy as np
 from steplens.core.arrays import NONE, Ints
 from steplens.core.errors import LimitError, SteplensError
 from steplens.core.notes import Notes
-from steplens.readers.chrome import vocabulary as words
-from steplens.readers.dumps.iterations import inferred_spans
-from steplens.readers.dumps.stacks import Stacks
-from steplens.readers.scan.raw import RawTrace
+from steplens.readers.builder.arguments import Arg, memory_device_args
+from steplens.readers.builder.capture import (
+    ALLOCATOR_STATE_NAME,
+    OUT_OF_MEMORY_NAME,
+    CaptureBuilder,
+    EventType,
+    RawCapture,
+    TimedEvent,
+    Track,
+    sparse_values,
+)
+from steplens.readers.dumps.stacks import Stacks, inferred_spans
 from steplens.readers.steps.table import require_few_devices
-from steplens.readers.translation import Case, Records, everywhere
 from steplens.store.args import DEVICE_FREE, EXPANDABLE, POOLED_FREE
 from steplens.store.capture import MEMORY_SNAPSHOT
+from steplens.store.schema import Kind
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
 # Levels below the top whose length counts: segments, a segment, its blocks.
 DEPTH = 3
-_PLACE = ("allocator", "history")
+_PLACE = Track("allocator", "history")
 _ALLOCATE, _FREE, _RESERVE, _RELEASE, _FAIL = range(5)
 # A free is two entries, and the memory is back only at the second. Old versions have just `free`.
 _ACTIONS = {"alloc": _ALLOCATE, "free_completed": _FREE, "free": _FREE, "oom": _FAIL}
@@ -89,14 +97,14 @@ def is_snapshot(data: object) -> bool:
     return isinstance(data, dict) and bool({"segments", "device_traces"} & data.keys())
 
 
-def read_snapshot(data: object, notes: Notes) -> RawTrace:
+def read_snapshot(data: object, notes: Notes) -> RawCapture:
     try:
         snapshot = msgspec.convert(
             {"segments": data} if isinstance(data, list) else data, _Snapshot
         )
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise SteplensError(f"it is no usable memory snapshot ({error}); dump it again") from None
-    records, stacks = Records(MEMORY_SNAPSHOT), Stacks()
+    builder, stacks = CaptureBuilder(MEMORY_SNAPSHOT), Stacks()
     traces = dict(enumerate(snapshot.device_traces))
     devices = {s.device for s in snapshot.segments} | {d for d, trace in traces.items() if trace}
     require_few_devices(len(devices))
@@ -105,11 +113,9 @@ def read_snapshot(data: object, notes: Notes) -> RawTrace:
     first, last = (int(times.min()), int(times.max())) if len(times) else (1, 1)
     for device, history in histories.items():
         segments = [segment for segment in snapshot.segments if segment.device == device]
-        _add_device(records, device, segments, history, stacks, (first - 1, last + 1), notes)
-    records.entries = sum(map(len, traces.values())) or sum(
-        len(s.blocks) for s in snapshot.segments
-    )
-    if not records.entries:
+        _add_device(builder, device, segments, history, stacks, (first - 1, last + 1), notes)
+    entries = sum(map(len, traces.values())) or sum(len(s.blocks) for s in snapshot.segments)
+    if not entries:
         raise SteplensError("it is a memory snapshot of no memory; dump it after CUDA is in use")
     annotations = list(_annotations(snapshot.external_annotations, last + 1))
     longest = max(histories.values(), key=lambda history: len(history.time))
@@ -117,7 +123,7 @@ def read_snapshot(data: object, notes: Notes) -> RawTrace:
     spans = inferred_spans(
         longest.time[made], longest.stack[made], longest.size[made], stacks, last + 1
     )
-    records.add_each(_PLACE, [*spans, *annotations])
+    builder.add_events(_PLACE, [*spans, *annotations])
     if not len(times):
         notes.warn(
             "no_history",
@@ -126,7 +132,7 @@ def read_snapshot(data: object, notes: Notes) -> RawTrace:
         )
     elif not any(entry.time_us for trace in traces.values() for entry in trace[:1]):
         notes.warn("no_times", "the history has no times, so each entry counts as 1 µs")
-    return records.finish()
+    return builder.finish(entries=entries)
 
 
 def _history(trace: list[_Entry], stacks: Stacks) -> _History:
@@ -172,7 +178,7 @@ def _levels(change: Ints, final: int) -> tuple[int, Ints]:
 
 
 def _add_device(
-    records: Records,
+    builder: CaptureBuilder,
     device: int,
     segments: list[_Segment],
     history: _History,
@@ -183,11 +189,12 @@ def _add_device(
     def signed(up: int, down: int) -> Ints:
         return np.asarray(history.size * ((history.action == up) * 1 - (history.action == down)))
 
-    live, where = list(_live_blocks(segments)), {"Device Type": 1, "Device Id": device}
+    live, where = list(_live_blocks(segments)), memory_device_args(device)
+    live_bytes = sum(size for _, size, _ in live)
     change, held = signed(_ALLOCATE, _FREE), sum(segment.total_size for segment in segments)
-    if history.size.sum(dtype=float) + held + sum(size for _, size, _ in live) >= 2**62:
+    if history.size.sum(dtype=float) + held + live_bytes >= 2**62:
         raise LimitError("its sizes add up to exabytes")
-    first_level, allocated = _levels(change, sum(size for _, size, _ in live))
+    first_level, allocated = _levels(change, live_bytes)
     first_reserve, reserved = _levels(signed(_RESERVE, _RELEASE), held)
     made = set(history.address[history.action == _ALLOCATE].tolist())
     # Blocks from before the history come first, if their stacks say anything.
@@ -199,46 +206,47 @@ def _add_device(
         )
     sizes = np.array([size for _, size, _ in older], np.int64)
     rows = np.flatnonzero(history.action <= _FREE)
-    columns = {
-        "Addr": np.append(np.array([at for at, _, _ in older], np.int64), history.address[rows]),
-        "Bytes": np.append(sizes, change[rows]),
-        "Total Allocated": np.append(first_level - sizes.sum() + np.cumsum(sizes), allocated[rows]),
-        "Total Reserved": np.append(np.full(len(older), first_reserve), reserved[rows]),
+    columns: dict[str, Ints] = {
+        Arg.ADDRESS: np.append(
+            np.array([at for at, _, _ in older], np.int64), history.address[rows]
+        ),
+        Arg.BYTES: np.append(sizes, change[rows]),
+        Arg.ALLOCATED: np.append(first_level - sizes.sum() + np.cumsum(sizes), allocated[rows]),
+        Arg.RESERVED: np.append(np.full(len(older), first_reserve), reserved[rows]),
     }
     stack = np.append(np.array([stacks.number(b[2]) for b in older], np.int64), history.stack[rows])
     time = np.append(bounds[0] - np.arange(len(older))[::-1], history.time[rows])
     used, case = np.unique(stack, return_inverse=True)
-    cases = [Case(None, "[memory]", where | _described(stacks, n), "i") for n in used.tolist()]
-    values = {key: everywhere(column) for key, column in columns.items()}
-    records.add(_PLACE, time, np.zeros_like(time), cases, case, values)
+    # This format's allocations have no category.
+    cases = [
+        EventType.allocation(where | _described(stacks, n), category="") for n in used.tolist()
+    ]
+    builder.add_columns(_PLACE, time, np.zeros_like(time), cases, case, sparse_values(columns))
 
-    final = {"Total Allocated": sum(size for _, size, _ in live), "Total Reserved": held}
+    states = []
     largest = _free_memory(segments) if segments else {}
-    states = [(bounds[1], 0, Case(None, words.SNAPSHOT, where | final | largest, "i"))] * bool(
-        segments
-    )
+    if segments:
+        final = where | {Arg.ALLOCATED: live_bytes, Arg.RESERVED: held} | largest
+        states.append((bounds[1], 0, EventType(Kind.INSTANT, ALLOCATOR_STATE_NAME, final)))
     last_change = np.flatnonzero(history.action != _FAIL).max(initial=NONE)
     failures = np.flatnonzero(history.action == _FAIL).tolist()
     for row, device_free in zip(failures, history.device_free, strict=True):
-        then = {"Total Allocated": int(allocated[row]), "Total Reserved": int(reserved[row])}
-        args = (
-            where
-            | then
-            | {"Bytes": int(history.size[row])}
-            | _described(stacks, history.stack[row])
-        )
+        args = where | {Arg.ALLOCATED: int(allocated[row]), Arg.RESERVED: int(reserved[row])}
+        args |= {Arg.BYTES: int(history.size[row])} | _described(stacks, history.stack[row])
         args |= {} if device_free is None else {DEVICE_FREE: device_free}
         # The segments are those of the failure only if nothing has changed since.
         args |= largest if row > last_change else {}
-        states.append((int(history.time[row]), 0, Case(None, words.OUT_OF_MEMORY, args, "i")))
-    records.add_each(_PLACE, states)
+        states.append(
+            (int(history.time[row]), 0, EventType(Kind.INSTANT, OUT_OF_MEMORY_NAME, args))
+        )
+    builder.add_events(_PLACE, states)
 
 
 def _free_memory(segments: list[_Segment]) -> dict[str, int]:
     """What is free in the pool of a CUDA graph, or in a MemPool, serves no other request."""
     shared = [size for s in segments if s.segment_pool_id == (0, 0) for size in s.free]
     return {
-        words.LARGEST_FREE: max(shared, default=0),
+        Arg.LARGEST_FREE: max(shared, default=0),
         POOLED_FREE: sum(sum(segment.free) for segment in segments) - sum(shared),
         EXPANDABLE: int(any(segment.is_expandable for segment in segments)),
     }
@@ -248,10 +256,10 @@ def _described(stacks: Stacks, number: int) -> dict[str, Any]:
     if number == NONE:
         return {}
     stack = stacks.found[number]
-    return {k: v for k, v in {"Call stack": stack.text, words.FRAMEWORK_OP: stack.op}.items() if v}
+    return {k: v for k, v in {Arg.STACK: stack.text, Arg.FRAMEWORK_OP: stack.op}.items() if v}
 
 
-def _annotations(marks: list[_Annotation], end: int) -> Iterator[tuple[int, int, Case]]:
+def _annotations(marks: list[_Annotation], end: int) -> Iterator[TimedEvent]:
     open_since: dict[str, list[int]] = {}
     for mark in marks:
         name, time = mark.name.encode(errors="replace").decode(), 1000 * mark.time_us
@@ -259,6 +267,6 @@ def _annotations(marks: list[_Annotation], end: int) -> Iterator[tuple[int, int,
             open_since.setdefault(name, []).append(time)
         elif open_since.get(name):
             start = open_since[name].pop()
-            yield start, time - start, Case("user_annotation", name)
+            yield start, time - start, EventType(Kind.ANNOTATION, name)
     for name, starts in open_since.items():
-        yield from ((at, max(end - at, 0), Case("user_annotation", name)) for at in starts)
+        yield from ((at, max(end - at, 0), EventType(Kind.ANNOTATION, name)) for at in starts)

@@ -6,14 +6,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from steplens.core.arrays import Ints, follow
+from steplens.core.arrays import MISSING, Flags, Ints, follow
 from steplens.core.notes import Notes
-from steplens.core.numbers import natural_key
+from steplens.core.numbers import natural_key, whole_number
 from steplens.core.trees import nearest
-from steplens.readers.chrome.events import Sorted
-from steplens.readers.chrome.header import Header
+from steplens.readers.builder.arguments import Arg, memory_device, values_for
+from steplens.readers.builder.capture import ALLOCATOR_STATE_NAME, OUT_OF_MEMORY_NAME
+from steplens.readers.builder.metadata import CaptureMetadata
+from steplens.readers.resolve.events import Sorted
+from steplens.store.args import decode_args
 from steplens.store.columns import Text
-from steplens.store.schema import DEVICE_WORK, HOST, Allocations, Devices, Events, Kind, among
+from steplens.store.schema import (
+    DEVICE_WORK,
+    HOST,
+    Allocations,
+    AllocatorStates,
+    Args,
+    ArgValues,
+    Devices,
+    Events,
+    Kind,
+    among,
+)
 from steplens.taxonomy.accelerators import (
     ACCELERATORS,
     AUTOGRAD_THREAD,
@@ -24,27 +38,32 @@ from steplens.taxonomy.accelerators import (
     Accelerator,
 )
 from steplens.taxonomy.calls import SYNCS, call_pattern
+from steplens.taxonomy.events import ATEN_PREFIX
 from steplens.taxonomy.phases import BACKWARD_OP
 
 _SYNC = call_pattern(*SYNCS)
 _KNOWN = (*ACCELERATORS, UNKNOWN_ACCELERATOR)
 _ANY_OP = re.compile("|".join(each.ops for each in _KNOWN if each.ops))
-# Kineto has numbered its events since PyTorch 1.13, which is later than `resolve_conj`.
-_EVENT_NUMBER = "Ev Idx"
+# A petabyte. Anything larger is not a real size, and sums of such sizes would overflow.
+_MAX_BYTES = 2**50
 
 
 def find_devices(
-    records: Sorted, allocations: Allocations, header: Header, is_pytorch: bool, notes: Notes
+    records: Sorted,
+    allocations: Allocations,
+    metadata: CaptureMetadata,
+    is_pytorch: bool,
+    notes: Notes,
 ) -> Devices:
     """The host is the device only if nothing shows that the job used an accelerator."""
     events = records.events
     if working := _labels(records, *DEVICE_WORK):
-        return header.devices(working, measured=True, is_host=False)
+        return metadata.devices(working, measured=True, is_host=False)
     silent = _labels(records, Kind.DEVICE_ANNOTATION)
     if silent or len(events.of_kind(Kind.LAUNCH)):
-        return header.devices(silent or ["gpu"], measured=False, is_host=False)
+        return metadata.devices(silent or ["gpu"], measured=False, is_host=False)
     if not is_pytorch:
-        return header.devices([HOST], measured=False, is_host=True)
+        return metadata.devices([HOST], measured=False, is_host=True)
 
     if found := _with_own_events(records):
         notes.warn(
@@ -52,8 +71,8 @@ def find_devices(
             f"the job ran on {_described(found)}, whose events are kept but not known to be "
             "work, so device figures are unknown",
         )
-        return _unmeasured(found, header)
-    if found := _used_by_ops(records, allocations, header):
+        return _unmeasured(found, metadata)
+    if found := _used_by_ops(records, allocations, metadata):
         is_cuda = found is GPU and _is_aten(events)
         fix = "ProfilerActivity.CUDA" if is_cuda else "the device's activity, if the profiler can"
         notes.warn(
@@ -61,14 +80,14 @@ def find_devices(
             f"the ops ran on {_described(found)}, but only the host was recorded, so device "
             f"figures are unknown; record with {fix}",
         )
-        return _unmeasured(found, header)
-    if header.lists_devices:
+        return _unmeasured(found, metadata)
+    if metadata.accelerators:
         notes.warn(
             "host_only",
             "the machine has a GPU but the trace shows no work on it, so the figures are the "
             "host's; if the job uses the GPU, record its activity too",
         )
-    return header.devices([HOST], measured=True, is_host=True)
+    return metadata.devices([HOST], measured=True, is_host=True)
 
 
 def _labels(records: Sorted, *kinds: Kind) -> list[str]:
@@ -78,8 +97,8 @@ def _labels(records: Sorted, *kinds: Kind) -> list[str]:
     return sorted(records.tracks.device.take(tracks).compacted().values, key=natural_key)
 
 
-def _unmeasured(accelerator: Accelerator, header: Header) -> Devices:
-    devices = header.devices([accelerator.label], measured=False, is_host=False)
+def _unmeasured(accelerator: Accelerator, metadata: CaptureMetadata) -> Devices:
+    devices = metadata.devices([accelerator.label], measured=False, is_host=False)
     return replace(devices, name=Text.of([devices.name[0] or accelerator.name]))
 
 
@@ -113,7 +132,9 @@ def _with_own_events(records: Sorted) -> Accelerator | None:
     return None
 
 
-def _used_by_ops(records: Sorted, allocations: Allocations, header: Header) -> Accelerator | None:
+def _used_by_ops(
+    records: Sorted, allocations: Allocations, metadata: CaptureMetadata
+) -> Accelerator | None:
     """The accelerator that the host's own events give away."""
     names = list(filter(_ANY_OP.match, records.events.name.values))
     threads = records.tracks.name.values
@@ -121,23 +142,23 @@ def _used_by_ops(records: Sorted, allocations: Allocations, header: Header) -> A
         if _matches(each.ops, names):
             return each
     for each in _KNOWN:
-        if header.metadata.get("backend") in each.backends:
+        if metadata.settings.get("backend") in each.backends:
             return each
     # TensorFlow may place ops on the host beside a GPU, so this sign holds for PyTorch only.
     has_aten = _is_aten(records.events)
     is_used = (
         (has_aten and any(device.isdigit() for device in allocations.device.values))
         or any(map(AUTOGRAD_THREAD.search, threads))
-        or (header.lists_devices and _has_backward_thread(records.events))
-        or (header.lists_devices and _multiplies_elsewhere(records))
+        or (metadata.accelerators and _has_backward_thread(records.events))
+        or (metadata.accelerators and _multiplies_elsewhere(records))
     )
     if not is_used:
         return None
-    return GPU if header.lists_devices else UNKNOWN_ACCELERATOR
+    return GPU if metadata.accelerators else UNKNOWN_ACCELERATOR
 
 
 def _is_aten(events: Events) -> bool:
-    return any(name.startswith("aten::") for name in events.name.values)
+    return any(name.startswith(ATEN_PREFIX) for name in events.name.values)
 
 
 def _has_backward_thread(events: Events) -> bool:
@@ -157,4 +178,45 @@ def _multiplies_elsewhere(records: Sorted) -> bool:
     is_product = events.name.where(DENSE_PRODUCTS.__contains__)
     if not is_product.any() or follow(is_product, callers, False).any():
         return False
-    return bool(records.values.key.where(_EVENT_NUMBER.__eq__).any())
+    # Kineto has numbered its events since PyTorch 1.13, which is later than `resolve_conj`.
+    return bool(records.values.key.where(Arg.EVENT_INDEX.__eq__).any())
+
+
+def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocations:
+    is_allocation = among(events.kind, Kind.ALLOCATION)
+    rows = np.flatnonzero(is_allocation)
+    table = Allocations(
+        event=rows,
+        time_ns=events.start_ns[rows],
+        device=args.json.take(events.args[rows]).relabelled(memory_device),
+        address=values_for(values, is_allocation, Arg.ADDRESS),
+        bytes=_sizes(values, is_allocation, Arg.BYTES),
+        allocated_bytes=_sizes(values, is_allocation, Arg.ALLOCATED),
+        reserved_bytes=_sizes(values, is_allocation, Arg.RESERVED),
+    )
+    return table.take(np.argsort(table.time_ns, kind="stable"))
+
+
+def allocator_states_table(events: Events, args: Args, values: ArgValues) -> AllocatorStates:
+    rows = events.of_kind(Kind.INSTANT)
+    rows = rows[
+        events.name.take(rows).where((OUT_OF_MEMORY_NAME, ALLOCATOR_STATE_NAME).__contains__)
+    ]
+    if not len(rows):
+        return AllocatorStates.of()
+    is_state, texts = np.zeros(len(events), bool), args.json.take(events.args[rows])
+    is_state[rows] = True
+    largest = (whole_number(decode_args(text).get(Arg.LARGEST_FREE)) for text in texts.tolist())
+    return AllocatorStates(
+        event=rows,
+        device=texts.relabelled(memory_device),
+        failed_bytes=values_for(values, is_state, Arg.BYTES),
+        allocated_bytes=_sizes(values, is_state, Arg.ALLOCATED),
+        reserved_bytes=_sizes(values, is_state, Arg.RESERVED),
+        largest_free_bytes=np.array([MISSING if size is None else size for size in largest]),
+    )
+
+
+def _sizes(values: ArgValues, is_wanted: Flags, key: Arg) -> Ints:
+    sizes = values_for(values, is_wanted, key)
+    return np.where(np.abs(sizes) > _MAX_BYTES, MISSING, sizes)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,17 +12,20 @@ from steplens.core.arrays import NONE, Ints, follow, group_ids
 from steplens.core.dtypes import element_bytes
 from steplens.core.notes import Notes
 from steplens.core.numbers import whole_number
-from steplens.readers.chrome.batches import batched_calls
-from steplens.readers.chrome.fields import rank_list, short_text
-from steplens.readers.chrome.values import values_for
-from steplens.readers.chrome.vocabulary import COLLECTIVE, PROGRESS, Key
+from steplens.readers.builder.arguments import Arg, values_for
+from steplens.readers.builder.capture import CATEGORIES
 from steplens.readers.rules import Rules
+from steplens.readers.scan.fields import rank_list, short_text
 from steplens.store.args import decode_args, input_shapes
 from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, among
-from steplens.taxonomy.communication import operation_in
+from steplens.taxonomy.communication import (
+    BACKEND_SPAN,
+    COMMS_OP,
+    HOST_TRANSFER_OPS,
+    NCCL_KERNEL,
+    operation_in,
+)
 
-_LIBRARY_KERNEL = re.compile("nccl|rccl", re.IGNORECASE)
-_BACKEND_SPAN = re.compile(r"(?:nccl|gloo|mpi|ucc|xccl):(\w+)")
 _SAME_SIZE_OUT = ("all_reduce", "broadcast")
 # A kernel, its `nccl:` annotation, and the `record_param_comms` op around that.
 _LEVELS = 3
@@ -55,8 +57,8 @@ def collectives_table(
         )
         for row in examples.tolist()
     ]
-    custom = ~names[0].where(_LIBRARY_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
-    custom &= ~events.category.take(rows).where(COLLECTIVE.__eq__)
+    custom = ~names[0].where(NCCL_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
+    custom &= ~events.category.take(rows).where(CATEGORIES[Kind.COLLECTIVE].__eq__)
     notes.inform(
         "custom_collectives",
         "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
@@ -72,7 +74,7 @@ def collectives_table(
                 described.append(_describe_batch(batch, listed, rules))
         table = Collectives.of(described).take(case)
     _add_host_peers(events, args, rows, table)
-    sequence = values_for(values, is_collective, Key.COLLECTIVE_NUMBER)
+    sequence = values_for(values, is_collective, Arg.COLLECTIVE_NUMBER)
     return replace(table, event=rows, sequence=sequence)
 
 
@@ -82,7 +84,7 @@ def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) 
     transfers = np.flatnonzero(is_transfer & (events.kind[rows] == Kind.HOST_COLLECTIVE))
     if not len(transfers):
         return
-    ops = np.flatnonzero(events.name.where(("c10d::send", "c10d::recv_").__contains__))
+    ops = np.flatnonzero(events.name.where(HOST_TRANSFER_OPS.__contains__))
     op = follow(ops, np.searchsorted(ops, rows[transfers]) - 1)
     op[events.track[op] != events.track[rows[transfers]]] = NONE
     inputs = args.scalars.take(follow(events.args, op))
@@ -96,21 +98,25 @@ def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) 
 def _describe(
     names: list[str], args: list[dict[str, Any]], listed: _Listed, rules: Rules
 ) -> dict[str, Any]:
-    stated = next((each for each in args if "Collective name" in each), {})
-    spans = zip(map(_BACKEND_SPAN.match, names), args, strict=True)
+    stated = next((each for each in args if Arg.COLLECTIVE in each), {})
+    spans = zip(map(BACKEND_SPAN.match, names), args, strict=True)
     span_name, span_args = next(((match[1], each) for match, each in spans if match), ("", {}))
     rule = rules.collective(names[0])
     operation = (
-        operation_in(str(stated.get("Collective name", "")))
+        operation_in(str(stated.get(Arg.COLLECTIVE, "")))
         or operation_in(span_name)
         or (rule.operation if rule else None)
         or operation_in(names[0].partition("(ncclDev")[0])
     )
-    sizes = _stated_sizes(stated) if "In msg nelems" in stated else _input_size(span_args)
+    sizes = _stated_sizes(stated) if Arg.INPUT_ELEMENTS in stated else _input_size(span_args)
     if operation in _SAME_SIZE_OUT:
         sizes.setdefault("out_bytes", sizes.get("in_bytes"))
-    peer = whole_number(stated.get("Dst Rank", stated.get("Src Rank")))
-    known = {"operation": operation, "peer": peer, "state": short_text(stated.get(PROGRESS))}
+    peer = whole_number(stated.get(Arg.DESTINATION_RANK, stated.get(Arg.SOURCE_RANK)))
+    known = {
+        "operation": operation,
+        "peer": peer,
+        "state": short_text(stated.get(Arg.COLLECTIVE_STATE)),
+    }
     return known | sizes | _group(stated, listed)
 
 
@@ -132,16 +138,16 @@ def _describe_batch(stated: list[dict[str, Any]], listed: _Listed, rules: Rules)
 
 
 def _stated_sizes(stated: dict[str, Any]) -> dict[str, Any]:
-    dtype = short_text(stated.get("dtype"))
+    dtype = short_text(stated.get(Arg.COLLECTIVE_DTYPE))
     return {
         "dtype": dtype,
-        "in_bytes": _bytes([stated.get("In msg nelems")], dtype),
-        "out_bytes": _bytes([stated.get("Out msg nelems")], dtype),
+        "in_bytes": _bytes([stated.get(Arg.INPUT_ELEMENTS)], dtype),
+        "out_bytes": _bytes([stated.get(Arg.OUTPUT_ELEMENTS)], dtype),
     }
 
 
 def _input_size(args: dict[str, Any]) -> dict[str, Any]:
-    shapes, dtypes = input_shapes(args), args.get("Input type")
+    shapes, dtypes = input_shapes(args), args.get(Arg.DTYPES)
     if not (isinstance(shapes, list) and isinstance(dtypes, list) and shapes and dtypes):
         return {}
     sizes = [_bytes(shape, str(dtype)) for shape, dtype in zip(shapes, dtypes, strict=False)]
@@ -158,13 +164,36 @@ def _bytes(shape: object, dtype: str | None) -> int | None:
 
 
 def _group(stated: dict[str, Any], listed: _Listed) -> dict[str, Any]:
-    name = short_text(stated.get("Process Group Name", stated.get("Process Group ID")))
-    size = whole_number(stated.get("Group size"))
+    name = short_text(stated.get(Arg.GROUP_NAME, stated.get(Arg.GROUP_ID)))
+    size = whole_number(stated.get(Arg.GROUP_SIZE))
     # Long rank lists are cut short with "...", so the header's list is the better one.
-    ranks = rank_list(stated.get("Process Group Ranks"))
+    ranks = rank_list(stated.get(Arg.GROUP_RANKS))
     groups, rows = listed
     if name in rows or (name is None and len(groups) == 1):
         row = rows.get(name, 0)
         name, ranks = groups.name[row], groups.ranks[row] or ranks
         size = size or whole_number(int(groups.size[row]))
     return {"group_name": name, "group_size": size, "group_ranks": ranks}
+
+
+def batched_calls(
+    events: Events, args: Args, kernels: Ints, wanted: Ints
+) -> list[list[dict[str, Any]]]:
+    """For some of the collectives, the transfers since their thread last launched another."""
+    ops = events.of_kind(Kind.OP)
+    ops = ops[events.name.take(ops).where(COMMS_OP.__eq__)]
+    texts = args.json.take(events.args[ops])
+    is_transfer = texts.where(lambda t: decode_args(t).get(Arg.COLLECTIVE) in ("send", "recv"))
+    launches = np.unique(events.launch[kernels])
+    launches = launches[launches >= 0]
+    # Events are in order of thread and time. A transfer of its own has its launch inside it.
+    closer = follow(launches, np.searchsorted(launches, ops))
+    is_batched = is_transfer & (closer >= 0) & (events.track[closer] == events.track[ops])
+    is_batched &= events.start_ns[closer] >= events.spans(ops)[1]
+    decoded = {code: decode_args(texts.values[code]) for code in texts.used().tolist()}
+    batches: dict[int, list[dict[str, Any]]] = {}
+    for launch, code in zip(
+        closer[is_batched].tolist(), texts.codes[is_batched].tolist(), strict=True
+    ):
+        batches.setdefault(launch, []).append(decoded[code])
+    return [batches.get(launch, []) for launch in events.launch[kernels[wanted]].tolist()]

@@ -1,0 +1,215 @@
+"""Reads the arguments that have a column of their own, once per distinct set."""
+
+import re
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Raw, field
+
+from steplens.core.arrays import MISSING, Flags, Ints
+from steplens.core.numbers import whole_number
+from steplens.readers.scan.fields import label
+from steplens.store.args import decode_args
+from steplens.store.columns import Text
+from steplens.store.schema import HOST, Args, ArgValues
+
+# Kineto rounds occupancy to a whole percentage of at most 64 warps per SM.
+_WARPS_FOR_ONE_PERCENT = 0.64
+# Python may refuse to make a number of more.
+_MAX_DIGITS = 640
+_ENDLESS_NUMBER = re.compile(rf"(?<![0-9])[0-9]{{{_MAX_DIGITS + 1}}}")
+
+
+class Arg(StrEnum):
+    """The event arguments that steplens interprets. Each value is the stored key."""
+
+    # Ops, kernels and copies.
+    SHAPES = "Input Dims"
+    OLD_SHAPES = "Input dims"
+    DTYPES = "Input type"
+    SCALARS = "Concrete Inputs"
+    STACK = "Call stack"
+    """Frames as `file(line): function`, innermost first, separated by `;`."""
+    FRAMEWORK_OP = "framework op"
+    """The op behind an event, where no span around the event is that op."""
+    FLOPS = "flops"
+    BYTES_MOVED = "bytes"
+    GRID = "grid"
+    BLOCK = "block"
+    SHARED_MEMORY = "shared memory"
+    REGISTERS = "registers per thread"
+    BLOCKS_PER_SM = "blocks per SM"
+    WARPS_PER_SM = "warps per SM"
+    OCCUPANCY_PERCENT = "est. achieved occupancy %"
+    DEVICE = "device"
+    """The device of an event, if that is not the owner of its track."""
+    STREAM = "stream"
+    RECORDED_DURATION = "recorded duration ns"
+    """The duration in the file, where the stored one differs."""
+
+    # Links between events.
+    CORRELATION = "correlation"
+    """The id that a runtime call shares with the device work or sync record that it caused."""
+    EXTERNAL_ID = "External id"
+    """The id that an op shares with its device work."""
+    OLD_EXTERNAL_ID = "external id"
+    SEQUENCE = "Sequence number"
+    """The number that a forward op shares with its autograd node."""
+    EVENT_INDEX = "Ev Idx"
+    AWAITED_STREAM = "wait_on_stream"
+    EVENT_RECORD = "wait_on_cuda_event_record_corr_id"
+    """On a sync record, the `CORRELATION` of the call that recorded the awaited event."""
+
+    # Collectives. Peers are global ranks.
+    COLLECTIVE = "Collective name"
+    COLLECTIVE_DTYPE = "dtype"
+    INPUT_ELEMENTS = "In msg nelems"
+    OUTPUT_ELEMENTS = "Out msg nelems"
+    GROUP_NAME = "Process Group Name"
+    GROUP_ID = "Process Group ID"
+    GROUP_SIZE = "Group size"
+    GROUP_RANKS = "Process Group Ranks"
+    DESTINATION_RANK = "Dst Rank"
+    SOURCE_RANK = "Src Rank"
+    COLLECTIVE_NUMBER = "Seq"
+    """The group's count of collectives, which is equal on all its ranks."""
+    COLLECTIVE_STATE = "collective state"
+
+    # Allocations and allocator states. Sizes are in bytes, and totals are those after the event.
+    MEMORY_DEVICE_TYPE = "Device Type"
+    MEMORY_DEVICE = "Device Id"
+    ADDRESS = "Addr"
+    BYTES = "Bytes"
+    """The size of an allocation, negative for a free; or the size of a request that failed."""
+    ALLOCATED = "Total Allocated"
+    RESERVED = "Total Reserved"
+    LARGEST_FREE = "Largest Free Block"
+
+
+XPLANE_KEYS = (
+    *("step_num", "group_id", "run_id", "id", "parent_id", "iter_num", "flow", "_p", "_c"),
+    *("device_offset_ps", "device_duration_ps", "scope_range_id", "element_id", "program_counter"),
+    *("bytes_available", "bytes_reserved", "peak_bytes_in_use", "requested_bytes"),
+)
+# Integer arguments that differ per event, and so are stored in `arg_values` and not as JSON.
+# Stored runs refer to them by position: only append.
+LIFTED_KEYS = (
+    *map(str, (Arg.CORRELATION, Arg.EXTERNAL_ID, Arg.OLD_EXTERNAL_ID, Arg.SEQUENCE, Arg.ADDRESS)),
+    *map(str, (Arg.BYTES, Arg.ALLOCATED, Arg.RESERVED, Arg.RECORDED_DURATION, Arg.EVENT_RECORD)),
+    *map(str, (Arg.COLLECTIVE_NUMBER, Arg.EVENT_INDEX)),
+    *("Record function id", "Python id", "Python parent id", "Profiler Event Index"),
+    *("external ts", "cid", "Comms Id", "seq_num"),
+    *("peak_allocated", "peak_reserved", *XPLANE_KEYS),
+)
+KEY_CODES = {key: code for code, key in enumerate(LIFTED_KEYS)}
+
+
+def memory_device_args(device: int | str, is_host: bool = False) -> dict[str, Any]:
+    """The arguments that say whose memory an allocation or allocator state is about."""
+    return {Arg.MEMORY_DEVICE_TYPE: int(not is_host), Arg.MEMORY_DEVICE: device}
+
+
+def memory_device(args_json: str) -> str | None:
+    """The label of the device that `memory_device_args` names."""
+    args = decode_args(args_json)
+    is_host = whole_number(args.get(Arg.MEMORY_DEVICE_TYPE)) == 0
+    return HOST if is_host else label(args.get(Arg.MEMORY_DEVICE))
+
+
+class _Known(msgspec.Struct, gc=False):
+    """The arguments that have a column. Decoding only these is several times faster than all."""
+
+    shapes: Raw = field(name=Arg.SHAPES.value, default=Raw())
+    old_shapes: Raw = field(name=Arg.OLD_SHAPES.value, default=Raw())
+    dtypes: Raw = field(name=Arg.DTYPES.value, default=Raw())
+    scalars: Raw = field(name=Arg.SCALARS.value, default=Raw())
+    stack: Any = field(name=Arg.STACK.value, default=None)
+    percent: Any = field(name=Arg.OCCUPANCY_PERCENT.value, default=None)
+    warps: Any = field(name=Arg.WARPS_PER_SM.value, default=None)
+    size: Any = field(name=Arg.BYTES_MOVED.value, default=None)
+    op: Any = field(name=Arg.FRAMEWORK_OP.value, default=None)
+    flops: Any = None
+    grid: Raw = Raw()
+    block: Raw = Raw()
+    device: Any = None
+
+
+_decode_known = msgspec.json.Decoder(_Known).decode
+
+
+def _known(text: str) -> _Known:
+    try:
+        return _decode_known(text)
+    except msgspec.DecodeError:
+        return _Known()
+
+
+def args_table(texts: Sequence[str]) -> Args:
+    rows = list(map(_known, texts))
+    return Args(
+        json=Text(np.arange(len(texts), dtype=np.int32), texts),
+        shapes=_lists(row.shapes or row.old_shapes for row in rows),
+        dtypes=_lists(row.dtypes for row in rows),
+        scalars=_lists(row.scalars for row in rows),
+        stack=Text.of(_outermost_first(row.stack) if row.stack else None for row in rows),
+        op=Text.of(row.op if isinstance(row.op, str) else None for row in rows),
+        flops=_counts(row.flops for row in rows),
+        bytes=_counts(row.size for row in rows),
+        grid=_lists(row.grid for row in rows),
+        block=_lists(row.block for row in rows),
+        occupancy=np.array([np.nan if row.percent is None else _occupancy(row) for row in rows]),
+    )
+
+
+def _counts(values: Iterable[object]) -> Ints:
+    return np.array([MISSING if n is None else n for n in map(whole_number, values)], np.int64)
+
+
+def _lists(values: Iterable[Raw]) -> Text:
+    texts = (str(value, "utf-8") for value in values)
+    return Text.of(text if _is_usable_list(text) else None for text in texts)
+
+
+def _is_usable_list(text: str) -> bool:
+    is_endless = len(text) > _MAX_DIGITS and _ENDLESS_NUMBER.search(text)
+    return text.startswith("[") and text != "[]" and not is_endless
+
+
+def _outermost_first(stack: object) -> str | None:
+    frames = stack.split(";")[::-1] if isinstance(stack, str) else []
+    return ";".join(filter(None, frames)) or None
+
+
+def _occupancy(row: _Known) -> float:
+    if not isinstance(row.percent, int | float) or not 0 <= row.percent <= 100:
+        return np.nan
+    # Kineto also writes 0 when its calculator fails, as for kernels that opt in to more shared
+    # memory. A true 0 has almost no warps.
+    has_warps = isinstance(row.warps, int | float) and row.warps >= _WARPS_FOR_ONE_PERCENT
+    return np.nan if row.percent == 0 and has_warps else row.percent / 100
+
+
+def stated_devices(args: Text) -> Text:
+    """The `device` argument of each row."""
+    return args.relabelled(lambda text: label(_known(text).device))
+
+
+def values_among(table: ArgValues, wanted: Flags, *keys: Arg) -> tuple[Ints, Ints]:
+    """The wanted events that have one of these arguments, and its value."""
+    has_key = np.logical_or.reduce([table.key.codes == KEY_CODES[key] for key in keys])
+    rows = np.flatnonzero(has_key)
+    rows = rows[wanted.take(table.event.take(rows))]
+    return table.event.take(rows), table.value.take(rows)
+
+
+def values_for(table: ArgValues, wanted: Flags, *keys: Arg) -> Ints:
+    """The argument of each wanted event, in the order of the events, or missing."""
+    rows = np.flatnonzero(wanted)
+    found = np.full(len(rows), MISSING)
+    if len(rows):
+        events, values = values_among(table, wanted, *keys)
+        found[np.searchsorted(rows, events)] = values
+    return found

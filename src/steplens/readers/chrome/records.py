@@ -1,0 +1,163 @@
+"""Converts the records of a Chrome trace into a `RawCapture`, without copying its columns."""
+
+import msgspec
+import numpy as np
+
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, group_ids
+from steplens.core.notes import Notes, listed
+from steplens.readers.builder.arguments import KEY_CODES, Arg
+from steplens.readers.builder.capture import RawCapture, RowHead, RowType, kind_of_category
+from steplens.readers.builder.metadata import CaptureMetadata
+from steplens.readers.rows import ID_KEY
+from steplens.readers.scan.raw import Head, RawTrace
+from steplens.store.args import decode_args
+from steplens.store.columns import Text
+from steplens.store.schema import BACKWARD_LINK, Kind
+from steplens.taxonomy.events import OP_NAME
+
+SPAN_PHASES = ("X", "B", "b")
+_END_PHASES = ("E", "e")
+_FLOW_TYPES = {"s": RowType.FLOW_START, "t": RowType.FLOW_STEP, "f": RowType.FLOW_END}
+_ROW_TYPES = {
+    **dict.fromkeys((*SPAN_PHASES, "i", "I", "n", "R"), RowType.EVENT),
+    **dict.fromkeys((*_END_PHASES, "M"), RowType.UNUSED),
+    **_FLOW_TYPES,
+    "C": RowType.COUNTER,
+}
+# Flows from a launch to its kernel are skipped: correlation ids say the same, and are always there.
+LAUNCH_FLOWS = ("ac2g", "async_cpu_to_gpu", "async_gpu", "async")
+BACKWARD_FLOWS = ("fwdbwd", "forward_backward")
+# Before Kineto, `torch.autograd.profiler` wrote its ops under this pid, with no category.
+_LEGACY_PID = "CPU functions"
+_MAX_SAMPLED_ARGS = 100
+
+
+def is_needed(head: Head) -> bool:
+    """Whether the scanner should keep records with this head."""
+    if head.phase in _FLOW_TYPES:
+        return head.category not in LAUNCH_FLOWS
+    return bool(head.phase)
+
+
+def kind_of(head: Head) -> Kind:
+    """The kind of a record, as far as that does not depend on its name."""
+    if head.phase not in (*SPAN_PHASES, *_END_PHASES):
+        return Kind.INSTANT
+    kind = kind_of_category(head.category)
+    return Kind.OP if kind == Kind.SPAN and head.pid == _LEGACY_PID else kind
+
+
+def to_capture(raw: RawTrace, metadata: CaptureMetadata, format_: str | None = None) -> RawCapture:
+    """Moves the columns of `raw` into a capture. `raw` cannot be used afterwards."""
+    notes = Notes()
+    if unread := sorted({head.phase for head in raw.heads} - _ROW_TYPES.keys()):
+        notes.inform(
+            "unread_records",
+            f"skipped {{n}} {{record|records}} of a type that has no table (ph {listed(unread)})",
+            len(raw.rows_with(*unread)),
+        )
+    _join_pairs(raw, notes)
+    track_names = raw.track_names()
+    capture = RawCapture(  # type: ignore[misc]
+        *raw.release_columns(),
+        heads=list(map(_typed_head, raw.heads)),
+        format=format_,
+        metadata=metadata,
+        track_names=track_names,
+        entries=raw.entries,
+        is_truncated=raw.truncated,
+        notes=notes,
+    )
+    # The versions of Kineto that wrote this argument had no category for a user's ranges.
+    if any('"Trace iteration"' in text for text in capture.args.values[:_MAX_SAMPLED_ARGS]):
+        _separate_annotations(capture)
+    return capture
+
+
+def _typed_head(head: Head) -> RowHead:
+    category = head.category
+    if head.phase in _FLOW_TYPES:
+        category = BACKWARD_LINK if category in BACKWARD_FLOWS else category or "flow"
+    row_type = _ROW_TYPES.get(head.phase, RowType.UNUSED)
+    return RowHead(row_type, kind_of(head), category, head.pid, head.tid)
+
+
+def _separate_annotations(capture: RawCapture) -> None:
+    """Turns the ops that are not named like ops into annotations."""
+    rows = capture.rows_where(lambda head: head.kind == Kind.OP)
+    rows = rows[~capture.name.take(rows).where(OP_NAME.search)]
+    # An autograd function has a plain name too, but it also has a sequence number.
+    rows = rows[capture.values_of(KEY_CODES[Arg.SEQUENCE], rows, NONE) < 0]
+    capture.head[rows] += len(capture.heads)
+    capture.heads += [head._replace(kind=Kind.ANNOTATION) for head in capture.heads]
+
+
+def _join_pairs(raw: RawTrace, notes: Notes) -> None:
+    """Gives each begin record its duration, and the arguments of its end."""
+    for begin, end in ("BE", "be"):
+        rows = raw.rows_with(begin, end)
+        rows = rows[raw.start[rows] != MISSING]
+        if not len(rows):
+            continue
+        rows = rows[np.argsort(raw.start[rows], kind="stable")]
+        begins = np.array([head.phase == begin for head in raw.heads])[raw.head[rows]]
+        scope = _scopes(raw, rows, by_thread=begin == "B")
+        # An end that names its begin may cross other spans; the rest close in stack order.
+        for group in (group_ids(scope, raw.name.codes[rows])[0], None):
+            opened, closed = _match(scope if group is None else group, begins)
+            _close(raw, rows[opened], rows[closed])
+            left = np.ones(len(rows), bool)
+            left[opened] = left[closed] = False
+            rows, begins, scope = rows[left], begins[left], scope[left]
+        raw.duration[rows[begins]] = raw.start.max() - raw.start[rows[begins]]
+        notes.warn(
+            "unclosed_span",
+            "{n} {span begins|spans begin} but never {ends|end}; ended with the trace",
+            int(begins.sum()),
+        )
+        notes.inform(
+            "unopened_span", "skipped {n} span {end|ends} with no begin", int((~begins).sum())
+        )
+
+
+def _scopes(raw: RawTrace, rows: Ints, by_thread: bool) -> Ints:
+    places = Text.of(repr((h.pid, h.tid if by_thread else h.category)) for h in raw.heads)
+    place = places.codes[raw.head[rows]]
+    return place if by_thread else group_ids(place, raw.values_of(ID_KEY, rows, NONE))[0]
+
+
+def _match(group: Ints, begins: Flags) -> tuple[Ints, Ints]:
+    """Matches brackets within each group: a begin pairs with the next end at its own depth."""
+    order = np.argsort(group, kind="stable")
+    group, begins = group[order], begins[order]
+    level = np.cumsum(np.where(begins, 1, -1)) + ~begins
+    by_level = np.lexsort((level, group))
+    first, second = by_level[:-1], by_level[1:]
+    paired = (group[first] == group[second]) & (level[first] == level[second])
+    paired &= begins[first] & ~begins[second]
+    return order[first[paired]], order[second[paired]]
+
+
+def _close(raw: RawTrace, begins: Ints, ends: Ints) -> None:
+    raw.duration[begins] = raw.start[ends] - raw.start[begins]
+    if not len(ends):
+        return
+    owner = np.arange(len(raw.start), dtype=np.int32)
+    owner[ends] = begins
+    raw.value_row = owner[raw.value_row]
+    order = np.argsort(raw.value_row, kind="stable")
+    raw.value_row, raw.value_key, raw.value = (
+        c[order] for c in (raw.value_row, raw.value_key, raw.value)
+    )
+
+    has_args = raw.args.codes[ends] >= 0
+    begins, ends = begins[has_args], ends[has_args]
+    pair, examples = group_ids(raw.args.codes[begins], raw.args.codes[ends])
+    merged = [
+        msgspec.json.encode(
+            decode_args(raw.args[begins[i]]) | decode_args(raw.args[ends[i]])
+        ).decode()
+        for i in examples.tolist()
+    ]
+    raw.args.codes[begins] = len(raw.args.values) + pair
+    raw.args = Text(raw.args.codes, [*raw.args.values, *merged])

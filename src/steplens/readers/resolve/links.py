@@ -1,0 +1,198 @@
+"""Ties device work to the call, and the op, that launched it."""
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Flags, Ints, find, follow, runs
+from steplens.core.notes import Notes
+from steplens.core.trees import nearest
+from steplens.readers.builder.arguments import Arg, values_among, values_for
+from steplens.readers.builder.capture import STREAM_SYNC_NAME, STREAM_WAIT_NAME, RowType
+from steplens.readers.resolve.events import Flows
+from steplens.readers.scan.fields import label
+from steplens.store.args import decode_args
+from steplens.store.columns import Text
+from steplens.store.nesting import enclosing
+from steplens.store.schema import (
+    BACKWARD_LINK,
+    DEVICE_WORK,
+    HOST_SPANS,
+    NAMED_SPANS,
+    RUNTIME_CALLS,
+    Args,
+    ArgValues,
+    Events,
+    Kind,
+    Links,
+    Phase,
+    Tracks,
+    Waits,
+    among,
+)
+from steplens.taxonomy.calls import SYNCS, call_pattern
+from steplens.taxonomy.events import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_CALL
+from steplens.taxonomy.phases import GRADIENT_NODE
+
+_EXTERNAL_IDS = (Arg.EXTERNAL_ID, Arg.OLD_EXTERNAL_ID)
+_MIN_AGREEMENT = 0.9
+_SYNC = call_pattern(*SYNCS)
+
+
+def link_launches(events: Events, values: ArgValues) -> Ints:
+    """Fills in `launch` and `parent` of device work. Gives the launches whose work is lost."""
+    is_call = among(events.kind, *RUNTIME_CALLS)
+    calls, call_ids = values_among(values, is_call, Arg.CORRELATION)
+    on_device = among(events.kind, *DEVICE_WORK, Kind.SYNC)
+    work, work_ids = values_among(values, on_device, Arg.CORRELATION)
+    launch = follow(calls, find(call_ids, work_ids))
+    events.launch[work] = launch
+    events.parent[work] = nearest(events.parent, ~is_call, launch)
+    _link_by_external_id(events, values)
+    return lost_launches(events)
+
+
+def lost_launches(events: Events) -> Ints:
+    """The launches that should have device work, and have none."""
+    # A runtime call and the driver call inside it are one launch, whichever has the kernel.
+    launches = events.of_kind(Kind.LAUNCH)
+    has_work = np.zeros(len(events) + 1, bool)
+    has_work[events.launch.compress(events.launch >= 0)] = True
+    has_work[events.parent[launches[has_work[launches]]]] = True
+    outermost = ~events.has_parent_of(launches, Kind.LAUNCH)
+    bare = launches.compress(outermost & ~has_work[launches])
+    return bare.compress(~_is_captured(events, bare)) if len(bare) else bare
+
+
+def _is_captured(events: Events, launches: Ints) -> Flags:
+    """While a graph is captured, a launch on any thread adds a node to it and runs nothing."""
+    calls = events.of_kind(Kind.RUNTIME)
+    edges = calls[events.name.take(calls).where(GRAPH_CAPTURE_CALL.search)]
+    edges = edges[np.argsort(events.start_ns[edges])]
+    begins = events.name.take(edges).where(GRAPH_CAPTURE_BEGIN.search)
+    # The trace may start in the middle of a capture.
+    is_open_after = np.append(not begins[:1].all(), begins)
+    return is_open_after[np.searchsorted(events.start_ns[edges], events.start_ns[launches])]
+
+
+def _link_by_external_id(events: Events, values: ArgValues) -> None:
+    """Finds the op of work whose launch is missing, or is on a thread of another name."""
+    is_work = among(events.kind, *DEVICE_WORK)
+    if not (events.parent[is_work] < 0).any():
+        return
+    work, ids = values_among(values, is_work, *_EXTERNAL_IDS)
+    if not ((events.parent[work] < 0) & (ids != 0)).any():
+        return
+    is_span = among(events.kind, Kind.STEP, *NAMED_SPANS)
+    spans, span_ids = values_among(values, is_span, *_EXTERNAL_IDS)
+    op = follow(spans, find(span_ids, ids))
+    op[(ids == 0) | (events.start_ns[op] > events.start_ns[work])] = NONE
+    # Some versions put the correlation id here. Trust it only where it agrees with what is known.
+    known = events.parent[work] >= 0
+    if not known.any() or np.mean(op[known] == events.parent[work[known]]) >= _MIN_AGREEMENT:
+        events.parent[work[~known]] = op[~known]
+
+
+def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -> Waits:
+    is_record = among(events.kind, Kind.SYNC) & (events.launch >= 0)
+    if not len(records := np.flatnonzero(is_record)):
+        return Waits.of()
+    call, own_track = events.launch[records], events.track[records]
+    calls, ids = values_among(values, among(events.kind, *RUNTIME_CALLS), Arg.CORRELATION)
+    event_record = follow(calls, find(ids, values_for(values, is_record, Arg.EVENT_RECORD)))
+
+    named = args.json.take(events.args[records]).relabelled(_awaited_stream)
+    places = list(zip(tracks.device.tolist(), tracks.tid.tolist(), strict=True))
+    track_of = {place: track for track, place in enumerate(places)}
+    wanted = zip(tracks.device.take(own_track).tolist(), named.tolist(), strict=True)
+    other_track = np.array([track_of.get(place, NONE) for place in wanted])
+
+    is_stream_sync = events.name.take(records).where(STREAM_SYNC_NAME.__eq__)
+    awaited = _launched_beside(
+        events,
+        np.where(is_stream_sync & (other_track < 0), own_track, other_track),
+        np.where(is_stream_sync, call, event_record),
+        offset=-1,
+    )
+    # `cudaEventQuery` gets a record too, but never waits.
+    blocks = events.name.take(call).where(_SYNC.match)
+    is_stream_wait = events.name.take(records).where(STREAM_WAIT_NAME.__eq__)
+    waiter = np.where(
+        is_stream_wait,
+        _launched_beside(events, own_track, call, offset=0),
+        np.where(blocks, call, NONE),
+    )
+    return Waits(records, waiter, awaited).take(np.flatnonzero((waiter >= 0) & (awaited >= 0)))
+
+
+def _awaited_stream(text: str) -> str | None:
+    """Newer Kinetos draw a stream's syncs on a track of their own, so the arguments must tell."""
+    args = decode_args(text)
+    return label(args.get(Arg.AWAITED_STREAM, args.get(Arg.STREAM)))
+
+
+def _launched_beside(events: Events, track: Ints, call: Ints, offset: int) -> Ints:
+    """On each stream, the first work launched after a call; with offset -1, the last before."""
+    found = np.full(len(call), NONE)
+    work = events.of_kind(*DEVICE_WORK)
+    work = work[events.launch[work] >= 0]
+    for stream in runs(events.track[work]):
+        rows = work[stream]
+        launched = np.maximum.accumulate(events.start_ns[events.launch[rows]])
+        asked = np.flatnonzero((track == events.track[rows[0]]) & (call >= 0))
+        at = np.searchsorted(launched, events.start_ns[call[asked]]) + offset
+        found[asked] = follow(rows, np.where(at < len(rows), at, NONE))
+    return found
+
+
+def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -> Links:
+    same_arrow = (flows.id[:-1] == flows.id[1:]) & (flows.kind.codes[:-1] == flows.kind.codes[1:])
+    continues = (flows.type[:-1] != RowType.FLOW_END) & (flows.type[1:] != RowType.FLOW_START)
+    first = np.flatnonzero(same_arrow & continues)
+    event = enclosing(
+        events, among(events.kind, *HOST_SPANS, *DEVICE_WORK), flows.track, flows.time
+    )
+    _prefer_numbered_ops(events, values, flows, event)
+    first = first[(event[first] >= 0) & (event[first + 1] >= 0)]
+    notes.inform(
+        "loose_flows",
+        "skipped {n} flow {record|records} with no other end or no event",
+        len(flows.id) - 2 * len(first) + int((np.diff(first) == 1).sum()),
+    )
+    links = Links(
+        kind=flows.kind.take(first).compacted(),
+        source=event[first],
+        target=event[first + 1],
+        source_ns=flows.time[first],
+        target_ns=flows.time[first + 1],
+    )
+    if not len(links):
+        links = _from_sequence_numbers(events, values)
+    return links.take(np.lexsort((links.target, links.source)))
+
+
+def _prefer_numbered_ops(events: Events, values: ArgValues, flows: Flows, event: Ints) -> None:
+    """A backward flow starts with its op. In whole microseconds, so may that op's first child."""
+    rows = np.flatnonzero(flows.kind.where(BACKWARD_LINK.__eq__))
+    if len(rows):
+        numbered = np.zeros(len(events), bool)
+        numbered[values_among(values, among(events.kind, Kind.OP), Arg.SEQUENCE)[0]] = True
+        op = enclosing(events, numbered, flows.track[rows], flows.time[rows])
+        exact = (op >= 0) & (follow(events.start_ns, op) == flows.time[rows])
+        event[rows[exact]] = op[exact]
+
+
+def _from_sequence_numbers(events: Events, values: ArgValues) -> Links:
+    ops, number = values_among(values, among(events.kind, Kind.OP), Arg.SEQUENCE)
+    is_node = events.name.take(ops).where(GRADIENT_NODE.match)
+    # Ops that need no gradient repeat the next number; the last to carry it made the node.
+    forward = np.flatnonzero(events.phase[ops] != Phase.BACKWARD)
+    forward = forward[np.lexsort((ops[forward], events.start_ns[ops[forward]]))[::-1]]
+    source, target = follow(ops[forward], find(number[forward], number[is_node])), ops[is_node]
+    sound = (source >= 0) & (events.start_ns[source] <= events.start_ns[target])
+    source, target = source[sound], target[sound]
+    return Links(
+        kind=Text(np.zeros(len(source), np.int32), [BACKWARD_LINK]),
+        source=source,
+        target=target,
+        source_ns=events.start_ns[source],
+        target_ns=events.start_ns[target],
+    )

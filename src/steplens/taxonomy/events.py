@@ -1,0 +1,35 @@
+"""Which kind of event a name stands for, where a trace's own categories do not say.
+
+Step markers are in `steps`, and collectives in `communication`.
+"""
+
+import re
+
+# PyTorch. `OP_NAME` and the graph capture calls are searched for; the rest match from the start.
+ATEN_PREFIX = "aten::"
+MODULE_FRAME_PREFIX = "nn.Module: "
+OP_NAME = re.compile(r"::|Backward\d*$|^(detach_?|record_param_comms)$")
+LOADER = re.compile(
+    r"enumerate\(Data(Loader|Pipe)\)#|(\[pl\]\[profile\])?\[\w+\]\.\w+_dataloader_next"
+)
+LIBRARY_ANNOTATION = re.compile(r"Optimizer\.\w+#|nccl:\w|DistributedDataParallel\.|## ")
+GRAPH_CAPTURE_CALL = re.compile(r"Stream(Begin|End)Capture")
+GRAPH_CAPTURE_BEGIN = re.compile(r"Begin")
+
+# TensorFlow and XLA. `TF_LOADER` is searched for; the rest match from the start.
+TF_OP = re.compile(r"[^\s:]+:[A-Z_]\w*$")
+TF_LOADER = re.compile(r"(^|:)(MultiDevice)?IteratorGetNext\w*(::DoCompute)?$")
+HLO_COPY = re.compile(
+    r"(copy|(dynamic-(update-)?)?slice)-(start|done)|infeed|outfeed|host[ -](send|recv)|async-copy"
+)
+# Instructions whose span holds other instructions.
+HLO_CONTROL_FLOW = re.compile(r"(while|conditional|call)(\.\d+)?$")
+# Categories that say how an instruction runs, and not what it does. The whole text must match.
+HLO_WRAPPER_CATEGORY = re.compile(r"async(-\w+)?|custom[ -](fusion|call)")
+
+
+def is_nvtx_op(name: str, is_numbered: bool) -> bool:
+    """Whether an NVTX range is a PyTorch op. PyTorch numbers its ops, and its annotations too."""
+    is_op = "::" in name or "Backward" in name or name.isidentifier()
+    is_label = name.startswith("FSDP::") or name.lower() in ("forward", "backward", "optimizer")
+    return (is_op and is_numbered and not is_label) or name.startswith(ATEN_PREFIX)
