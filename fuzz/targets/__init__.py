@@ -14,17 +14,17 @@ import steplens
 
 # The code that each is aimed at. Its coverage guides the search, and its words go into inputs.
 CODE = {
-    "scanners": "readers/scan/* readers/xplane/lines readers/opcodes",
-    "chrome": "readers/chrome/* readers/resolve/* costs/call costs/ops costs/matrix",
-    "xplane": "readers/xplane/* core/wire readers/resolve/named_phases",
+    "scanners": "readers/scan/* readers/xplane/lines core/opcodes",
+    "chrome": "readers/chrome/* readers/builder/* readers/resolve/* costs/call costs/ops costs/matrix",
+    "xplane": "readers/xplane/* core/wire readers/resolve/phases",
     "paddle": "readers/paddle/* core/wire",
     "nsight": "readers/nsight/*",
-    "dumps": "readers/dumps/* readers/unpickling",
-    "archives": "readers/files/* readers/read readers/formats",
+    "dumps": "readers/dumps/* core/unpickling",
+    "archives": "readers/streams readers/unwrap readers/registry ingest/read",
     "monitor": "readers/monitor_log monitor/_folder monitor/_health monitor/_job monitor/_recent "
     "monitor/_stacks metrics/_slots metrics/_definition metrics/_merging metrics/_exposition",
-    "stored": "store/* run/baseline readers/files/recordings analysis/compare/*",
-    "pickled_checkpoints": "checkpoint/_readers/torch_* checkpoint/_readers/d* readers/unpickling",
+    "stored": "store/* export/baseline ingest/recordings analysis/compare/*",
+    "pickled_checkpoints": "checkpoint/_readers/torch_* checkpoint/_readers/d* core/unpickling",
     "plain_checkpoints": "checkpoint/_readers/[bosz]* checkpoint/_extras checkpoint/_dtypes "
     "checkpoint/_conversion/journal",
     "settings": "sharding/_devices sharding/_layout sharding/_mesh sharding/_t[eo]* devices/* "

@@ -1,12 +1,14 @@
 """Which kind of event a name stands for, where a trace's own categories do not say.
 
-Step markers are in `steps`, and collectives in `communication`.
+These patterns decide `Kind` while a trace is read. Step markers are in `steps`, collectives in
+`communication`, and what analyses ask about an event of a known kind is in `tags`.
 """
 
 import re
 
+from steplens.taxonomy.tags import Tag
+
 # PyTorch. `OP_NAME` and the graph capture calls are searched for; the rest match from the start.
-ATEN_PREFIX = "aten::"
 MODULE_FRAME_PREFIX = "nn.Module: "
 OP_NAME = re.compile(r"::|Backward\d*$|^(detach_?|record_param_comms)$")
 LOADER = re.compile(
@@ -32,4 +34,4 @@ def is_nvtx_op(name: str, is_numbered: bool) -> bool:
     """Whether an NVTX range is a PyTorch op. PyTorch numbers its ops, and its annotations too."""
     is_op = "::" in name or "Backward" in name or name.isidentifier()
     is_label = name.startswith("FSDP::") or name.lower() in ("forward", "backward", "optimizer")
-    return (is_op and is_numbered and not is_label) or name.startswith(ATEN_PREFIX)
+    return (is_op and is_numbered and not is_label) or bool(Tag.ATEN_OP.regex.match(name))

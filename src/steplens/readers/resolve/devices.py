@@ -37,11 +37,10 @@ from steplens.taxonomy.accelerators import (
     UNKNOWN_ACCELERATOR,
     Accelerator,
 )
-from steplens.taxonomy.calls import SYNCS, call_pattern
-from steplens.taxonomy.events import ATEN_PREFIX
 from steplens.taxonomy.phases import BACKWARD_OP
+from steplens.taxonomy.tags import SYNCS, Tag, tag_pattern
 
-_SYNC = call_pattern(*SYNCS)
+_SYNC = tag_pattern(*SYNCS)
 _KNOWN = (*ACCELERATORS, UNKNOWN_ACCELERATOR)
 _ANY_OP = re.compile("|".join(each.ops for each in _KNOWN if each.ops))
 # A petabyte. Anything larger is not a real size, and sums of such sizes would overflow.
@@ -158,7 +157,7 @@ def _used_by_ops(
 
 
 def _is_aten(events: Events) -> bool:
-    return any(name.startswith(ATEN_PREFIX) for name in events.name.values)
+    return any(map(Tag.ATEN_OP.regex.match, events.name.values))
 
 
 def _has_backward_thread(events: Events) -> bool:

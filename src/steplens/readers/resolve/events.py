@@ -41,21 +41,20 @@ from steplens.store.schema import (
     among,
 )
 from steplens.taxonomy import events as names
-from steplens.taxonomy.calls import LAUNCHES, call_pattern
 from steplens.taxonomy.steps import STEP_MARKER
-from steplens.taxonomy.waiting import BACKEND_COLLECTIVE
+from steplens.taxonomy.tags import LAUNCHES, Tag, tag_pattern
 
 # A host span whose name matches one of these is of that kind, whatever its reader said.
 _HOST_NAMES = (
     (STEP_MARKER, Kind.STEP),
     (names.LOADER, Kind.LOADER),
-    (BACKEND_COLLECTIVE, Kind.HOST_COLLECTIVE),
+    (Tag.CPU_COLLECTIVE.regex, Kind.HOST_COLLECTIVE),
     (names.LIBRARY_ANNOTATION, Kind.ANNOTATION),
 )
 _REFINED_KINDS = {Kind.OP, Kind.ANNOTATION, Kind.SPAN, Kind.PYTHON, Kind.RUNTIME}
 _REFINED_KINDS |= {Kind.KERNEL, Kind.INSTANT}
 # Copies and memsets are left out, because those of zero bytes rightly have no device work.
-_LAUNCH = call_pattern(*LAUNCHES)
+_LAUNCH = tag_pattern(*LAUNCHES)
 
 _Place = tuple[str | None, str, str]
 """Device, pid and tid. GPU 0's stream 0 is not thread 0 of process 0."""

@@ -28,13 +28,13 @@ from steplens.store.schema import (
     Waits,
     among,
 )
-from steplens.taxonomy.calls import SYNCS, call_pattern
 from steplens.taxonomy.events import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_CALL
 from steplens.taxonomy.phases import GRADIENT_NODE
+from steplens.taxonomy.tags import SYNCS, tag_pattern
 
 _EXTERNAL_IDS = (Arg.EXTERNAL_ID, Arg.OLD_EXTERNAL_ID)
 _MIN_AGREEMENT = 0.9
-_SYNC = call_pattern(*SYNCS)
+_SYNC = tag_pattern(*SYNCS)
 
 
 def link_launches(events: Events, values: ArgValues) -> Ints:
