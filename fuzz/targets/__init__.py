@@ -15,7 +15,7 @@ import steplens
 # The code that each is aimed at. Its coverage guides the search, and its words go into inputs.
 CODE = {
     "scanners": "readers/scan/* readers/xplane/lines core/opcodes",
-    "chrome": "readers/chrome/* readers/builder/* readers/resolve/* costs/call costs/ops costs/matrix",
+    "chrome": "readers/chrome/* readers/builder/* readers/resolve/* costs/*",
     "xplane": "readers/xplane/* core/wire readers/resolve/phases",
     "paddle": "readers/paddle/* core/wire",
     "nsight": "readers/nsight/*",
