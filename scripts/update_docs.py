@@ -1,4 +1,4 @@
-"""Rewrites the generated parts of the docs: the table reference, and the README's picture."""
+"""Rewrites the generated parts of the docs: the table reference, and the README's demo output."""
 
 import contextlib
 import inspect
@@ -18,13 +18,12 @@ def table_reference() -> str:
     lines = []
     for name, table in TABLE_TYPES.items():
         lines += [f"### `{name}`", "", inspect.getdoc(table) or "", ""]
-        lines += ["| Column | Type | Meaning |", "|---|---|---|"]
         for column in fields(table):
             type_, doc = column.metadata["type"], column.metadata["doc"]
             if type_.choices:
                 doc += ": " + ", ".join(f"`{choice.name.lower()}`" for choice in type_.choices)
-            shown = f"`id` in `{type_.refers_to}`" if type_.refers_to else type_.name
-            lines.append(f"| `{column.name}` | {shown} | {doc} |")
+            shown = f"`{type_.refers_to}.id`" if type_.refers_to else type_.name
+            lines.append(f"- `{column.name}` ({shown}): {doc}")
         lines.append("")
     return "\n".join(lines)
 
@@ -39,7 +38,7 @@ def demo_output() -> str:
 
 def updated_pages() -> dict[Path, str]:
     pages = {}
-    for name, part in (("docs/tables.md", table_reference()), ("README.md", demo_output())):
+    for name, part in (("docs/outputs.md", table_reference()), ("README.md", demo_output())):
         before, _, rest = (ROOT / name).read_text("utf-8").partition("<!-- generated -->\n")
         after = rest.partition("<!-- end -->")[2]
         pages[ROOT / name] = f"{before}<!-- generated -->\n{part}<!-- end -->{after}"

@@ -19,6 +19,7 @@ from tests.traces import DEMO, kernel, training, write
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HOW_TOS = sorted((ROOT / "docs" / "how-to").glob("*.md"))
 ALL_TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
 
 
@@ -29,7 +30,6 @@ TESTED_ELSEWHERE = {
     "sharding",
     "checkpoints",
     "clusters",
-    "workloads",
     "extending",
     "remote",
 }
@@ -125,16 +125,34 @@ def test_everything_public_is_documented():
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def links(page):
+    """Yields the file and the anchor of each relative link."""
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        yield (page.parent / path if path else page), anchor
+
+
 def test_links_lead_somewhere():
-    for page in [*PAGES, *(ROOT / "docs" / "how-to").glob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
-            target = page.parent / path if path else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (
-                page.name,
-                path,
-                anchor,
-            )
+    broken = [
+        (page.name, target.name, anchor)
+        for page in [*PAGES, *HOW_TOS, ROOT / "CHANGELOG.md"]
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert {*others, *HOW_TOS} - {target for target, _ in links(readme)} == set()
+
+
+def test_user_pages_name_no_source_module():
+    """Modules are private and may move. Only the pages for developers describe them."""
+    for page in [*PAGES, *HOW_TOS]:
+        if page.stem not in {"architecture", "extending"}:
+            assert re.findall(r"steplens/\S*\.py\b", page.read_text("utf-8")) == [], page.name

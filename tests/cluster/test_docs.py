@@ -1,4 +1,4 @@
-"""Runs the examples of docs/clusters.md."""
+"""Runs the examples of docs/clusters.md, up to those of workloads."""
 
 import re
 import shlex
@@ -11,10 +11,11 @@ from tests import machine
 from tests.cluster.test_surface import FLAGS
 
 PAGE = (Path(__file__).resolve().parents[2] / "docs" / "clusters.md").read_text("utf-8")
+ESTIMATES, WORKLOADS = PAGE.split("\n## Measuring and simulating a step\n")
 
 
 def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", ESTIMATES, re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -41,5 +42,4 @@ def test_python(code):
 def test_every_name_and_flag_is_described():
     flags = [name for command in ("plan", "predict") for name in FLAGS[command].split()]
     words = [*cluster.__all__, *(f"--{f.replace('_', '-')}" for f in flags if f != "config")]
-    text = PAGE + (Path(__file__).resolve().parents[2] / "docs" / "workloads.md").read_text("utf-8")
-    assert [word for word in words if not re.search(rf"{word}\b", text)] == []
+    assert [word for word in words if not re.search(rf"{word}\b", PAGE)] == []

@@ -1,4 +1,4 @@
-"""Runs the examples of docs/workloads.md."""
+"""Runs the examples of workloads in docs/clusters.md."""
 
 import json
 import re
@@ -12,9 +12,8 @@ from steplens.cluster import Cluster, Hardware, Workload
 from tests import machine
 from tests.cluster.models import SMALL
 from tests.cluster.test_calibration import STORED
+from tests.cluster.test_docs import WORKLOADS
 from tests.cluster.test_surface import CALLS, FLAGS, SIGNATURES
-
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "workloads.md").read_text("utf-8")
 
 
 def test_examples(cli, tmp_path, monkeypatch):
@@ -23,11 +22,11 @@ def test_examples(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("config.json").write_text(json.dumps(SMALL))
     machine.write_job(tmp_path / "traces", [machine.repeated(lambda rank: rank.op(1000))])
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), examples := {})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", WORKLOADS, re.DOTALL)), examples := {})
     shutil.copy(STORED, "machine.toml")
     answers = {
         line.split()[0]: cli(*shlex.split(line), "--json").json
-        for line in re.findall("^steplens (.*)", PAGE, re.MULTILINE)
+        for line in re.findall("^steplens (.*)", WORKLOADS, re.MULTILINE)
     }
     assert " ".join(answers["calibrate"]) == "version rows output samples notes"
     sheet = Hardware.of("machine.toml").device
@@ -43,4 +42,4 @@ def test_every_field_and_flag_is_described():
     words = [f"`{field}`" for name in records for field in SIGNATURES[name].split()]
     words += [f"{method}(" for calls in CALLS.values() for method in calls]
     words += [f"--{flag}" for flag in FLAGS["calibrate"].split()]
-    assert [word for word in words if word not in PAGE] == []
+    assert [word for word in words if word not in WORKLOADS] == []
