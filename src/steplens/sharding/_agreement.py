@@ -5,18 +5,13 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steplens.sharding import _errors
 from steplens.sharding._arguments import RelayoutOptions, describe_tensor
-from steplens.sharding._errors import (
-    DisagreementError,
-    PeerTimeoutError,
-    ShardingError,
-    ShardingTypeError,
-)
-from steplens.sharding._mesh import describe_ids, format_devices
+from steplens.sharding._errors import DisagreementError, PeerTimeoutError
+from steplens.sharding._mesh import format_devices, name_ids
 
 Answers = list[tuple[Any, list[int]]]
 """Each distinct answer, with the ranks that gave it."""
@@ -39,9 +34,8 @@ class StoreGroup:
         if len(self.members) == 1:
             return [(value, [self.rank])]
         text = json.dumps(value)
-        answers = self.poll(
-            self.members, text if len(text) <= _MAX_INLINE_CHARS else f"#{_digest(text)}"
-        )
+        is_short = len(text) <= _MAX_INLINE_CHARS
+        answers = self.poll(self.members, text if is_short else f"#{_digest(text)}")
         if len(answers) == 1:
             return [(value, answers[0][1])]
         if any(short.startswith("#") for short, _ in answers):
@@ -50,6 +44,15 @@ class StoreGroup:
             full_texts = {ranks[0]: full for full, ranks in in_full}
             answers = [(full_texts[ranks[0]], ranks) for _, ranks in answers]
         return [(json.loads(full), ranks) for full, ranks in answers]
+
+    def agree(self, description: dict[str, Any]) -> Answers:
+        """Gathers each member's description of a call, and raises unless they agree."""
+        answers = self.gather(description)
+        require_agreement(answers)
+        return answers
+
+    def alone(self) -> "StoreGroup":
+        return replace(self, members=(self.rank,))
 
 
 class PollCounter:
@@ -69,7 +72,7 @@ class PollCounter:
         key = _digest(format_devices(members))
         if absentees := self._absences.get(key):
             raise PeerTimeoutError(
-                f"{describe_ids('rank', absentees)} missed an earlier call, so the ranks may be "
+                f"{name_ids('rank', absentees)} missed an earlier call, so the ranks may be "
                 "out of step; restart with shutdown_system and initialize_system",
                 absentees,
             )
@@ -85,7 +88,7 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
-def group_by_text(texts: Iterable[tuple[int, str]]) -> Answers:
+def group_ranks(texts: Iterable[tuple[int, str]]) -> Answers:
     """Groups pairs of a rank and its text by text."""
     ranks_by_text: dict[str, list[int]] = {}
     for rank, text in sorted(texts):
@@ -93,17 +96,15 @@ def group_by_text(texts: Iterable[tuple[int, str]]) -> Answers:
     return list(ranks_by_text.items())
 
 
-def absence_error(ranks: Sequence[int], timeout: float) -> PeerTimeoutError:
+def absent_error(ranks: Sequence[int], timeout: float) -> PeerTimeoutError:
     return PeerTimeoutError(
-        f"{describe_ids('rank', ranks)} did not join the call within {timeout:g} s; check that "
+        f"{name_ids('rank', ranks)} did not join the call within {timeout:g} s; check that "
         "every rank involved is alive and makes it",
         tuple(ranks),
     )
 
 
-def describe_call(
-    tensors: Mapping[str, Mapping[str, Any]], options: RelayoutOptions
-) -> dict[str, Any]:
+def describe_call(tensors: Mapping[str, Any], options: RelayoutOptions) -> dict[str, Any]:
     """Everything that the plan depends on, as a rank sends it to the others to compare."""
     topology = options.topology
     settings = {
@@ -113,7 +114,7 @@ def describe_call(
     return {"tensors": tensors, "settings": settings}
 
 
-def describe_error(error: ShardingError | ShardingTypeError) -> dict[str, Any]:
+def describe_error(error: Exception) -> dict[str, Any]:
     """What a rank with bad input sends in place of a description of its call."""
     return {"error": str(error), "kind": type(error).__name__}
 
@@ -123,7 +124,7 @@ def raise_peer_error(answers: Answers) -> None:
     for answer, ranks in answers:
         if isinstance(answer, dict) and "error" in answer:
             kind = getattr(_errors, answer["kind"])
-            where = f"on {describe_ids('rank', ranks)}: " if len(answers) > 1 else ""
+            where = f"on {name_ids('rank', ranks)}: " if len(answers) > 1 else ""
             raise kind(where + answer["error"])
 
 
@@ -132,13 +133,13 @@ def require_agreement(answers: Answers) -> None:
     raise_peer_error(answers)
     if len(answers) == 1:
         return
-    claims = [(_flatten_description(answer), ranks) for answer, ranks in answers]
-    for topic in dict.fromkeys(topic for claim, _ in claims for topic in claim):
-        versions = group_by_text(
-            (r, claim.get(topic, "absent")) for claim, ranks in claims for r in ranks
+    views = [(_flatten_description(answer), ranks) for answer, ranks in answers]
+    for topic in dict.fromkeys(topic for view, _ in views for topic in view):
+        versions = group_ranks(
+            (r, view.get(topic, "absent")) for view, ranks in views for r in ranks
         )
         if len(versions) > 1:
-            texts = [f"{text} on {describe_ids('rank', ranks)}" for text, ranks in versions]
+            texts = [f"{text} on {name_ids('rank', ranks)}" for text, ranks in versions]
             more = " and others" if len(texts) > _MAX_VERSIONS_SHOWN else ""
             raise DisagreementError(
                 f"ranks disagree about {topic}: {'; '.join(texts[:_MAX_VERSIONS_SHOWN])}{more}. "
@@ -153,6 +154,6 @@ def _flatten_description(answer: Any) -> dict[str, str]:
     claims = {"the operation": answer.get("operation", "relayout"), **answer.get("settings", {})}
     for name, facts in answer["tensors"].items():
         claims |= {
-            f"the {fact} of {describe_tensor(name)}": str(value) for fact, value in facts.items()
+            f"the {key} of {describe_tensor(name)}": str(text) for key, text in facts.items()
         }
     return claims

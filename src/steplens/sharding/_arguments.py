@@ -44,7 +44,7 @@ class NamedLeaves:
         if len(self.leaves) != len(pairs):
             raise ShardingError("two tensors have the same dotted name; rename one of their keys")
 
-    def replace_leaves(self, changed: Mapping[str, Any]) -> Any:
+    def rebuild(self, changed: Mapping[str, Any]) -> Any:
         """The same containers, with the leaves of these names replaced."""
         return self._structure.unflatten([changed.get(*pair) for pair in self.leaves.items()])
 

@@ -31,7 +31,7 @@ def find_collective(shape: Shape, source: Layout, target: Layout) -> Collective 
         if old != new:
             (lost if len(old) > len(new) else gained)[dim] = old[len(new) :] or new[len(old) :]
     collective = _match_collective(lost, gained, source.partial)
-    return collective if collective and source.mesh._axes_size(collective.axes) > 1 else None
+    return collective if collective and source.mesh._size_of(collective.axes) > 1 else None
 
 
 def _match_collective(

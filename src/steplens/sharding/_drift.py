@@ -4,21 +4,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from steplens.sharding._agreement import group_by_text
+from steplens.sharding._agreement import group_ranks
 from steplens.sharding._arguments import DEFAULT_TIMEOUT_S, check_timeout, describe_tensor
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, replicated_on
-from steplens.sharding._mesh import describe_ids
+from steplens.sharding._mesh import name_ids
 from steplens.sharding._variable import ReplicatedVariable
 from steplens.sharding.frameworks import backend, framework_of
 
 
 @dataclass(frozen=True, order=True)
 class Drift:
-    """Copies of a tensor that differ.
-
-    A replica is a rank, a JAX device id, or an index into a `ReplicatedVariable`'s list.
-    """
+    """Copies that differ. A replica is a rank, a JAX device id, or a variable's copy index."""
 
     name: str
     replicas: tuple[int, ...]
@@ -28,10 +25,10 @@ class Drift:
 
     def __str__(self) -> str:
         subject = describe_tensor(self.name)
-        drifted = describe_ids("replica", self.replicas)
+        drifted = name_ids("replica", self.replicas)
         if not self.majority:
             return f"{subject} differs among {drifted}, with no majority"
-        return f"{subject} differs on {drifted} from {describe_ids('replica', self.majority)}"
+        return f"{subject} differs on {drifted} from {name_ids('replica', self.majority)}"
 
 
 def find_drift(
@@ -66,7 +63,7 @@ def repair_drift(
 
 def compare_checksums(name: str, checksums: Mapping[int, str]) -> list[Drift]:
     """Compares one checksum per replica. The list has one `Drift`, or none if all are equal."""
-    largest = max((ranks for _, ranks in group_by_text(checksums.items())), key=len)
+    largest = max((ranks for _, ranks in group_ranks(checksums.items())), key=len)
     majority = largest if 2 * len(largest) > len(checksums) else []
     others = sorted(checksums.keys() - majority)
     return [Drift(name, tuple(others), tuple(majority))] if others else []
@@ -87,9 +84,8 @@ def _find(
     for name, variable in variables.items():
         if not variable.is_initialized():
             raise ShardingError(f"a copy of {name} has no memory, so nothing to compare")
-        within += compare_checksums(
-            name, dict(enumerate(variable._ops.checksums(variable.variables)))
-        )
+        checksums = variable._ops.checksums(variable.variables)
+        within += compare_checksums(name, dict(enumerate(checksums)))
     return within, backend(framework, "drift").find(tensors, ranks, timeout) if framework else []
 
 

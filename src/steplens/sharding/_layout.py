@@ -136,14 +136,12 @@ class Layout:
 
     def num_shards(self, dim: int) -> int:
         self._require_resolved()
-        return self.mesh._axes_size(self.spec[_check_dim(dim, self.rank)])
+        return self.mesh._size_of(self.spec[_check_dim(dim, self.rank)])
 
     def delete(self, dims: Iterable[int]) -> "Layout":
         """The layout of a tensor that has lost these dimensions."""
-        deleted = {_check_dim(dim, self.rank) for dim in dims}
-        return self._replace(
-            spec=[entry for dim, entry in enumerate(self.spec) if dim not in deleted]
-        )
+        drop = {_check_dim(dim, self.rank) for dim in dims}
+        return self._replace(spec=[entry for dim, entry in enumerate(self.spec) if dim not in drop])
 
     def slices(self, shape: Iterable[int]) -> list[Slices]:
         """What each device holds of a tensor of this shape, in the order of `mesh.devices`."""
@@ -233,9 +231,7 @@ class Layout:
             return self
         pairs = zip(self.spec, source.spec, strict=True)
         try:
-            return self._replace(
-                spec=[current if wanted == MATCH else wanted for wanted, current in pairs]
-            )
+            return self._replace(spec=[old if new == MATCH else new for new, old in pairs])
         except ShardingError as error:
             raise ShardingError(f"{str(self)!r} cannot match {str(source)!r}: {error}") from None
 
@@ -284,10 +280,10 @@ class Layout:
             box.append((int(bounds[shard]), int(bounds[shard + 1])))
         return box
 
-    def _shard(self, entry: tuple[str, ...], coordinates: Mapping[str, Any]) -> Any:
+    def _shard(self, entry: tuple[str, ...], coords: Mapping[str, Any]) -> Any:
         """Which shard of a dimension lies at these coordinates, given as numbers or columns."""
         return sum(
-            coordinates[axis] * self.mesh._axes_size(entry[i + 1 :]) for i, axis in enumerate(entry)
+            coords[axis] * self.mesh._size_of(entry[i + 1 :]) for i, axis in enumerate(entry)
         )
 
     def _tiles_evenly(self, shape: Shape) -> bool:
@@ -308,7 +304,7 @@ class Layout:
 
     def _require_even(self, shape: Shape, advice: str) -> None:
         for dim, (size, entry) in enumerate(zip(shape, self.spec, strict=True)):
-            if entry != MATCH and size % (count := self.mesh._axes_size(entry)):
+            if entry != MATCH and size % (count := self.mesh._size_of(entry)):
                 raise ShardingError(
                     f"dimension {dim} of size {size} does not divide over mesh axis "
                     f"{'+'.join(entry)!r} of size {count}; {advice}"

@@ -50,7 +50,7 @@ def parse_devices(text: str) -> list[int]:
     return devices
 
 
-def describe_ids(noun: str, ids: Iterable[int]) -> str:
+def name_ids(noun: str, ids: Iterable[int]) -> str:
     """Names some ids for a message, as in `rank 3` or `ranks 0-2`."""
     ordered = sorted(ids)
     return f"{noun}{'' if len(ordered) == 1 else 's'} {format_devices(ordered)}"
@@ -160,10 +160,7 @@ class Mesh:
 
     @classmethod
     def from_device_mesh(cls, device_mesh: Any) -> "Mesh":
-        """Converts a PyTorch `DeviceMesh`.
-
-        Unnamed dimensions are called `dim0`, `dim1` and so on.
-        """
+        """Converts a PyTorch `DeviceMesh`. Unnamed dimensions become `dim0`, `dim1` and so on."""
         return cast(Mesh, backend("torch", "convert").from_device_mesh(device_mesh))
 
     def to_device_mesh(self, device_type: str | None = None) -> Any:
@@ -214,21 +211,18 @@ class Mesh:
             )
         return self.axis_names.index(axis)
 
-    def _axes_size(self, axes: Iterable[str]) -> int:
+    def _size_of(self, axes: Iterable[str]) -> int:
         """The number of devices that these axes span together."""
         return math.prod(map(self.axis_size, axes))
 
     def _device_grid(self, *axis_lists: Iterable[str]) -> Ints:
-        """Device ids as an array with a dimension for each list of axes.
-
-        Each axis is named once.
-        """
+        """The ids, with an array dimension for each list of axes. Every axis is in one list."""
         lists = [list(axes) for axes in axis_lists]
         order = [self._axis_index(axis) for axes in lists for axis in axes]
         if len(set(order)) != len(order):
             raise ShardingError(f"an axis of the mesh {self} is named twice; name each once")
         grid = np.array(self.devices, np.int64).reshape(self.shape)
-        return grid.transpose(order).reshape([self._axes_size(axes) for axes in lists])
+        return grid.transpose(order).reshape([self._size_of(axes) for axes in lists])
 
 
 def parse_axes(axes: Axes, device_count: int | None) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -277,14 +271,13 @@ def _axis_pairs(axes: Axes) -> list[tuple[str, int]]:
 
 def _check_device_ids(devices: Iterable[int]) -> tuple[int, ...]:
     try:
-        ids = tuple(
-            map(operator.index, devices.flat if isinstance(devices, np.ndarray) else devices)
-        )
+        flat = devices.flat if isinstance(devices, np.ndarray) else devices
+        ids = tuple(map(operator.index, flat))
     except TypeError:
         raise ShardingTypeError(f"devices are a list of integer ids, not {devices!r}") from None
     if invalid := [device for device in ids if not 0 <= device < 2**31]:
         raise ShardingError(f"{invalid[0]} is no device id; ids count from 0")
     if len(set(ids)) != len(ids):
         repeated = [device for device, count in Counter(ids).items() if count > 1]
-        raise ShardingError(f"the mesh repeats {describe_ids('device', repeated)}; list each once")
+        raise ShardingError(f"the mesh repeats {name_ids('device', repeated)}; list each once")
     return ids

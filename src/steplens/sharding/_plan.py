@@ -18,9 +18,9 @@ from steplens.core.units import format_bytes
 from steplens.sharding._collectives import Collective, find_collective
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, Shape, check_shape
-from steplens.sharding._routing import DevicePositions, Routes, route
+from steplens.sharding._routing import Locality, Routes, route
 from steplens.sharding._topology import Topology
-from steplens.sharding._transfers import Transfers, assign_rounds, bytes_in_flight, concat_transfers
+from steplens.sharding._transfers import Transfers, assign_rounds, bytes_in_flight, concatenate
 
 _MIN_DEFAULT_CAP_BYTES = 4 << 20
 _MAX_DEFAULT_CAP_BYTES = 256 << 20
@@ -28,10 +28,7 @@ _MAX_DEFAULT_CAP_BYTES = 256 << 20
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The transfers that move one tensor between two layouts, as made by `plan_relayout`.
-
-    The properties are computed on first use.
-    """
+    """Made by `plan_relayout`: how one tensor changes layout. Properties are computed lazily."""
 
     shape: Shape
     dtype: str
@@ -45,24 +42,19 @@ class Plan:
     def bytes_received(self) -> list[int]:
         """The bytes that each target device receives, in the order of `target.mesh.devices`."""
         if self.source.partial or self.target.partial:
-            return self._by_device(self._indexed_transfers.receiver, self.target)
+            return self._totals(self._indexed.receiver, self.target.mesh.devices)
         start, stop = self.target._boxes(self.shape)
         had_start, had_stop = self.source._boxes(self.shape)
-        source_row = find(np.array(self.source.mesh.devices), np.array(self.target.mesh.devices))
-        common = (
-            np.minimum(stop, had_stop[source_row]) - np.maximum(start, had_start[source_row])
-        ).clip(0)
-        missing = (stop - start).prod(axis=1) - common.prod(axis=1) * (source_row != NONE)
+        row = find(np.array(self.source.mesh.devices), np.array(self.target.mesh.devices))
+        common = (np.minimum(stop, had_stop[row]) - np.maximum(start, had_start[row])).clip(0)
+        missing = (stop - start).prod(axis=1) - common.prod(axis=1) * (row != NONE)
         received: list[int] = (missing * self.element_bytes).tolist()
         return received
 
     @cached_property
     def bytes_sent(self) -> list[int]:
         """The bytes that each device sends, in the order of `devices`."""
-        sent: list[int] = sums(
-            self._indexed_transfers.sender, self._indexed_transfers.bytes, len(self.devices)
-        ).tolist()
-        return sent
+        return self._totals(self._indexed.sender, self.devices)
 
     @cached_property
     def devices(self) -> tuple[int, ...]:
@@ -72,7 +64,7 @@ class Plan:
     @cached_property
     def transfers(self) -> Transfers:
         """Everything that moves between devices, ordered by round."""
-        return self._with_ids(self._indexed_transfers)
+        return self._with_ids(self._indexed)
 
     @cached_property
     def kept(self) -> Transfers:
@@ -81,7 +73,7 @@ class Plan:
 
     @property
     def rounds(self) -> int:
-        return int(self._indexed_transfers.round[-1]) + 1 if len(self._indexed_transfers) else 0
+        return int(self._indexed.round[-1]) + 1 if len(self._indexed) else 0
 
     @property
     def temp_bytes(self) -> int:
@@ -124,35 +116,33 @@ class Plan:
 
     def _term_count(self, layout: Layout) -> int:
         """How many terms of the source are reduced, or of the target are made."""
-        return layout.mesh._axes_size(set(layout.partial) - set(self._carried_axes))
+        return layout.mesh._size_of(set(layout.partial) - set(self._carried_axes))
 
     @cached_property
     def _schedule(self) -> tuple[Transfers, Transfers]:
         routes = self._route(self.source._replica_axes if self.collective else [])
         phases = []
         first = 0
-        for transfers, turn in routes.phases:
-            phases.append(
-                assign_rounds(transfers, turn, len(self.devices), self.max_temp_bytes, first)
-            )
+        for moves, turn in routes.phases:
+            phases.append(assign_rounds(moves, turn, len(self.devices), self.max_temp_bytes, first))
             first = int(phases[-1].round.max(initial=NONE)) + 1
-        return routes.kept, concat_transfers(phases) if len(phases) > 1 else phases[0]
+        return routes.kept, concatenate(phases) if len(phases) > 1 else phases[0]
 
     @property
-    def _indexed_transfers(self) -> Transfers:
+    def _indexed(self) -> Transfers:
         """The transfers, with each device numbered by its index in `devices`."""
         return self._schedule[1]
 
     @property
     def _bytes_in_flight(self) -> list[Ints]:
         """For each round, the bytes that each device sends and receives."""
-        ends = np.searchsorted(self._indexed_transfers.round, np.arange(self.rounds + 1))
-        rounds = (self._indexed_transfers.where(slice(*pair)) for pair in pairwise(ends))
+        ends = np.searchsorted(self._indexed.round, np.arange(self.rounds + 1))
+        rounds = (self._indexed.where(slice(*pair)) for pair in pairwise(ends))
         return [bytes_in_flight(transfers, len(self.devices)) for transfers in rounds]
 
     def _route(self, apart: list[str]) -> Routes:
         ids = np.array(self.devices)
-        flat = DevicePositions(np.zeros(len(ids), np.int64), np.arange(len(ids)))
+        flat = Locality(np.zeros(len(ids), np.int64), np.arange(len(ids)))
         places = self.topology._places(ids) if self.topology else flat
         layouts = (self.source, self.target)
         apart = [*self._carried_axes, *apart]
@@ -168,9 +158,9 @@ class Plan:
         ids = np.array(self.devices, np.int32)
         return replace(transfers, sender=ids[transfers.sender], receiver=ids[transfers.receiver])
 
-    def _by_device(self, device: Ints, layout: Layout) -> list[int]:
-        totals = sums(device, self._indexed_transfers.bytes, len(self.devices))
-        ordered: list[int] = totals[np.searchsorted(self.devices, layout.mesh.devices)].tolist()
+    def _totals(self, device: Ints, order: tuple[int, ...]) -> list[int]:
+        totals = sums(device, self._indexed.bytes, len(self.devices))
+        ordered: list[int] = totals[np.searchsorted(self.devices, order)].tolist()
         return ordered
 
 
@@ -199,9 +189,8 @@ def plan_relayout(
     largest = max(largest_shard(layout, sizes) for layout in (source, target)) * size
     if topology:
         topology._rows_of(np.array([*source.mesh.devices, *target.mesh.devices]))
-    plan = Plan(
-        sizes, name, size, source, target, temp_bytes_cap(max_temp_bytes, largest, size), topology
-    )
+    cap = choose_cap(max_temp_bytes, largest, size)
+    plan = Plan(sizes, name, size, source, target, cap, topology)
     if target.reduce != "sum" and plan._term_count(target) > 1:
         raise ShardingError(
             f"{str(source)!r} cannot become terms of {target.reduce!r}; only sums can be made"
@@ -215,7 +204,7 @@ def largest_shard(layout: Layout, shape: Shape) -> int:
     return math.prod(-(-size // layout.num_shards(dim)) for dim, size in enumerate(shape))
 
 
-def temp_bytes_cap(max_temp_bytes: int | None, held_bytes: int, element_bytes: int) -> int:
+def choose_cap(max_temp_bytes: int | None, held_bytes: int, element_bytes: int) -> int:
     """The cap on temporary bytes: the one given, or by default a quarter of `held_bytes`."""
     if max_temp_bytes is None:
         return min(max(held_bytes // 4, _MIN_DEFAULT_CAP_BYTES), _MAX_DEFAULT_CAP_BYTES)

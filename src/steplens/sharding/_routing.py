@@ -30,7 +30,7 @@ _MAX_DISTANCES = 4_000_000
 
 
 @dataclass(frozen=True)
-class DevicePositions:
+class Locality:
     """Each device's island, and its position on a line that keeps neighbours together."""
 
     island: Ints
@@ -40,7 +40,7 @@ class DevicePositions:
 
 
 def assign_senders(
-    wanted: Transfers, shard: Ints, holders: Ints, places: DevicePositions, may_cut: bool
+    wanted: Transfers, shard: Ints, holders: Ints, locality: Locality, may_cut: bool
 ) -> Transfers:
     """Chooses each transfer's sender from `holders[shard]`, the devices that hold its box.
 
@@ -51,17 +51,18 @@ def assign_senders(
     """
     if holders.shape[1] == 1 or not len(wanted):
         return replace(wanted, sender=holders[shard, 0])
-    members, first, size = _sender_pools(shard, wanted.receiver, holders, places)
+    members, first, size = _sender_pools(shard, wanted.receiver, holders, locality)
     if may_cut:
         count = np.bincount(first)[first]
         shares = np.minimum(size // np.gcd(size, count), wanted.bytes // _MIN_SHARE_BYTES)
-        wanted, rows, _ = split_transfers(
-            wanted, np.where(count < 4 * size, shares.clip(1, _MAX_SHARES), 1)
-        )
+        shares = np.where(count < 4 * size, shares.clip(1, _MAX_SHARES), 1)
+        wanted, rows, _ = split_transfers(wanted, shares)
         shard = shard[rows]
         first = first[rows]
         size = size[rows]
-    order = np.argsort(first * len(places.position) + places.position[wanted.receiver], stable=True)
+    order = np.argsort(
+        first * len(locality.position) + locality.position[wanted.receiver], stable=True
+    )
     totals = sums(first, wanted.bytes, len(members))
     pool = first[order]
     weight = wanted.bytes[order]
@@ -69,37 +70,33 @@ def assign_senders(
     sender = np.empty_like(wanted.receiver)
     sender[order] = members[pool + (middle / totals[pool] * size[order]).astype(np.int64)]
     balanced = replace(wanted, sender=sender)
-    if places.hops is None or len(wanted) * holders.shape[1] > _MAX_DISTANCES:
+    if locality.hops is None or len(wanted) * holders.shape[1] > _MAX_DISTANCES:
         return balanced
-    nearest = _assign_nearest(balanced, holders[shard], places.hops)
-    return min(
-        nearest, balanced, key=lambda choice: _busiest_link_bytes(choice, len(places.position))
-    )
+    nearest = _use_nearest(balanced, holders[shard], locality.hops)
+    return min(nearest, balanced, key=lambda choice: _peak_bytes(choice, len(locality.position)))
 
 
-def _assign_nearest(
-    moves: Transfers, options: Ints, hops: Callable[[Ints, Ints], Ints]
-) -> Transfers:
+def _use_nearest(moves: Transfers, options: Ints, hops: Callable[[Ints, Ints], Ints]) -> Transfers:
     """Gives each transfer its nearest holder. Of equally near ones, the present sender stays."""
     rank = 2 * hops(options, moves.receiver[:, None]) + (options != moves.sender[:, None])
     return replace(moves, sender=options[np.arange(len(options)), rank.argmin(axis=1)])
 
 
-def _busiest_link_bytes(moves: Transfers, devices: int) -> int:
+def _peak_bytes(moves: Transfers, devices: int) -> int:
     return max(int(sums(end, moves.bytes, devices).max()) for end in (moves.sender, moves.receiver))
 
 
 def _sender_pools(
-    shard: Ints, receiver: Ints, holders: Ints, places: DevicePositions
+    shard: Ints, receiver: Ints, holders: Ints, locality: Locality
 ) -> tuple[Ints, Ints, Ints]:
     """The possible senders of each transfer: a list of devices, and its start and length in it."""
     shards, copies = holders.shape
-    everywhere = np.take_along_axis(holders, places.position[holders].argsort(axis=1), 1).ravel()
-    islands = int(places.island.max()) + 1
-    keys = np.repeat(np.arange(shards), copies) * islands + places.island[everywhere]
+    everywhere = np.take_along_axis(holders, locality.position[holders].argsort(axis=1), 1).ravel()
+    islands = int(locality.island.max()) + 1
+    keys = np.repeat(np.arange(shards), copies) * islands + locality.island[everywhere]
     order = np.argsort(keys, stable=True)
     keys = keys[order]
-    receiver_keys = shard * islands + places.island[receiver]
+    receiver_keys = shard * islands + locality.island[receiver]
     first = np.searchsorted(keys, receiver_keys)
     near = np.searchsorted(keys, receiver_keys, "right") - first
     return (
@@ -119,7 +116,7 @@ class Routes:
 
 
 @dataclass(frozen=True)
-class _LayoutArrays:
+class _ShardGrid:
     """The source or target layout, as arrays."""
 
     edges: list[Ints]
@@ -145,40 +142,38 @@ def route(
     layouts: tuple[Layout, Layout],
     apart: Sequence[str],
     devices: Ints,
-    positions: DevicePositions,
+    locality: Locality,
 ) -> Routes:
     """Finds the transfers from the first layout to the second. None crosses the axes in `apart`."""
-    source, target = (_layout_arrays(layout, shape, apart, devices) for layout in layouts)
+    source, target = (_shard_grid(layout, shape, apart, devices) for layout in layouts)
     terms = source.holders.shape[1]
     copies = target.holders.shape[2]
     cells = _find_cells(source, target, element_bytes, len(shape), max(terms, copies))
     receivers = target.holders[cells.target_shard, _target_terms(cells, source, target)]
     if terms > 1:
-        return _route_reductions(cells, receivers, source, positions)
+        return _route_reductions(cells, receivers, source, locality)
     is_held = source.shard_of[receivers] == cells.source_shard[:, None]
     kept, _ = _to_receivers(cells.boxes, receivers, is_held)
     wanted, rows = _to_receivers(cells.boxes, receivers, ~is_held)
-    moves = assign_senders(wanted, cells.source_shard[rows], source.holders[:, 0], positions, True)
+    moves = assign_senders(wanted, cells.source_shard[rows], source.holders[:, 0], locality, True)
     return Routes(replace(kept, sender=kept.receiver), [(moves, None)])
 
 
-def _layout_arrays(
-    layout: Layout, shape: Shape, apart: Sequence[str], devices: Ints
-) -> _LayoutArrays:
+def _shard_grid(layout: Layout, shape: Shape, apart: Sequence[str], devices: Ints) -> _ShardGrid:
     """The axes kept apart count as one more dimension, which both layouts split alike."""
     mesh = layout.mesh
-    edges = [*layout._edges(shape), np.arange(mesh._axes_size(apart) + 1)]
+    edges = [*layout._edges(shape), np.arange(mesh._size_of(apart) + 1)]
     splitting = [*(axis for entry in layout.spec for axis in entry), *apart]
     terms = [axis for axis in layout.partial if axis not in apart]
     copies = [axis for axis in layout._replica_axes if axis not in apart]
     holders = np.searchsorted(devices, mesh._device_grid(splitting, terms, copies)).astype(np.int32)
     shard_of, term_of = np.full((2, len(devices)), NONE, np.int32)
     shard_of[holders], term_of[holders], _ = np.indices(holders.shape)
-    return _LayoutArrays(edges, holders, shard_of, term_of)
+    return _ShardGrid(edges, holders, shard_of, term_of)
 
 
 def _find_cells(
-    source: _LayoutArrays, target: _LayoutArrays, element_bytes: int, rank: int, fan_out: int
+    source: _ShardGrid, target: _ShardGrid, element_bytes: int, rank: int, fan_out: int
 ) -> _Cells:
     cuts = []
     for old, new in zip(source.edges, target.edges, strict=True):
@@ -201,7 +196,7 @@ def _find_cells(
     return _Cells(boxes, shards[0].ravel(), shards[1].ravel())
 
 
-def _target_terms(cells: _Cells, source: _LayoutArrays, target: _LayoutArrays) -> Ints | int:
+def _target_terms(cells: _Cells, source: _ShardGrid, target: _ShardGrid) -> Ints | int:
     """The term of a partial target that takes each cell: the one that holds most of it already."""
     shards, terms, _ = target.holders.shape
     if terms == 1:
@@ -216,7 +211,7 @@ def _target_terms(cells: _Cells, source: _LayoutArrays, target: _LayoutArrays) -
 
 
 def _route_reductions(
-    cells: _Cells, receivers: Ints, source: _LayoutArrays, positions: DevicePositions
+    cells: _Cells, receivers: Ints, source: _ShardGrid, locality: Locality
 ) -> Routes:
     """Each part of a cell is reduced on one of the devices that need it, which passes it on.
 
@@ -231,9 +226,8 @@ def _route_reductions(
     # Cells too small to cut go to different devices, but alike in groups that are kept apart.
     spread = cells.boxes.start.sum(axis=1)
     parts, cell, ordinal = split_transfers(cells.boxes, counts)
-    reducer = receivers[may_reduce][
-        (np.cumsum(counts) - counts)[cell] + (spread[cell] + ordinal) % counts[cell]
-    ]
+    choice = (spread[cell] + ordinal) % counts[cell]
+    reducer = receivers[may_reduce][(np.cumsum(counts) - counts)[cell] + choice]
     parts = replace(parts, sender=reducer, receiver=reducer)
     shard = cells.source_shard[cell]
     own_term = np.where(source.shard_of[reducer] == shard, source.term_of[reducer], NONE)
@@ -244,7 +238,7 @@ def _route_reductions(
     turn = (term - first) % terms
     wanted = replace(parts.where(rows), action=np.where(turn, REDUCE, COPY).astype(np.int8))
     holders = source.holders.reshape(shards * terms, -1)
-    gathered = assign_senders(wanted, shard[rows] * terms + term, holders, positions, False)
+    gathered = assign_senders(wanted, shard[rows] * terms + term, holders, locality, False)
 
     forwards, _ = _to_receivers(parts, receivers[cell], receivers[cell] != reducer[:, None])
     forwards = replace(forwards, action=np.full(len(forwards), FORWARD, np.int8))

@@ -13,20 +13,13 @@ from steplens.core.arrays import NONE, Ints, find, ordinals
 from steplens.core.units import plural
 from steplens.core.wire import BYTES, WireError, fields, varint
 from steplens.sharding._errors import ShardingError, ShardingTypeError
-from steplens.sharding._mesh import (
-    MAX_DEVICES,
-    Axes,
-    Mesh,
-    describe_ids,
-    format_devices,
-    parse_axes,
-)
-from steplens.sharding._routing import DevicePositions
+from steplens.sharding._mesh import MAX_DEVICES, Axes, Mesh, format_devices, name_ids, parse_axes
+from steplens.sharding._routing import Locality
 
 _SHAPE_FIELD = 1
 _TASKS_FIELD = 2
 _PER_TASK_FIELD = 3
-_COORDINATES_FIELD = 4
+_POINTS_FIELD = 4
 
 
 def _check_torus(shape: Sequence[int], coordinates: Sequence[Sequence[int]], devices: int) -> None:
@@ -48,13 +41,13 @@ def _torus_hops(first: Ints, second: Ints, shape: Sequence[int], wraps: bool) ->
     return total
 
 
-def _snake_positions(coordinates: Ints, shape: Sequence[int]) -> Ints:
+def _snake_positions(points: Ints, shape: Sequence[int]) -> Ints:
     """Each point's position on a path that visits all coordinates, a hop at a time."""
-    position = np.zeros(len(coordinates), np.int64)
+    position = np.zeros(len(points), np.int64)
     # The longest side outermost keeps stretches of the path compact. Cores stay innermost.
     for dim, size in sorted(enumerate(shape), key=lambda side: (side[0] == 3, -side[1])):
         position = position * size + np.where(
-            position % 2, size - 1 - coordinates[:, dim], coordinates[:, dim]
+            position % 2, size - 1 - points[:, dim], points[:, dim]
         )
     return position
 
@@ -65,13 +58,11 @@ def _lay_mesh_on_torus(shape: Sequence[int], sizes: Sequence[int], wraps: bool) 
     Each axis in turn takes the block of what is left that has the shortest ring, and of those the
     most compact. The next axis then steps from block to block.
     """
-    remaining = np.array(shape)
+    left = np.array(shape)
     stride = np.ones(4, np.int64)
     coordinates = np.zeros(4, np.int64)
     for size in sizes:
-        divisors = (
-            [n for n in range(1, min(side, size) + 1) if side % n == 0] for side in remaining
-        )
+        divisors = ([n for n in range(1, min(side, size) + 1) if side % n == 0] for side in left)
         rings = {
             block: _ring_order(block) * stride
             for block in itertools.product(*divisors)
@@ -79,7 +70,7 @@ def _lay_mesh_on_torus(shape: Sequence[int], sizes: Sequence[int], wraps: bool) 
         }
         block = min(rings, key=lambda block: _ring_cost(rings[block], shape, wraps))
         coordinates = coordinates[..., None, :] + rings[block]
-        remaining = remaining // block
+        left = left // block
         stride = stride * block
     return coordinates
 
@@ -118,7 +109,7 @@ def _parse_proto(serialized: bytes) -> tuple[tuple[int, ...], int, tuple[tuple[i
             "the topology is cut or damaged; pass a serialized TopologyProto"
         ) from None
     tasks, per_task = ([0, *numbers[field]][-1] for field in (_TASKS_FIELD, _PER_TASK_FIELD))
-    flat = numbers[_COORDINATES_FIELD]
+    flat = numbers[_POINTS_FIELD]
     if min(tasks, per_task) < 1 or len(flat) != tasks * per_task * 4:
         raise ShardingError(
             f"the topology has {tasks} tasks of {per_task} devices and {len(flat)} coordinates; "
@@ -128,20 +119,14 @@ def _parse_proto(serialized: bytes) -> tuple[tuple[int, ...], int, tuple[tuple[i
     return tuple(numbers[_SHAPE_FIELD]), per_task, coordinates
 
 
-def _serialize_proto(
-    shape: Sequence[int], tasks: int, coordinates: Sequence[Sequence[int]]
-) -> bytes:
+def _serialize_proto(shape: Sequence[int], tasks: int, points: Sequence[Sequence[int]]) -> bytes:
     def packed(field: int, numbers: Iterable[int]) -> bytes:
-        body = _encode_varints(numbers)
-        return _encode_varints([field << 3 | BYTES, len(body)]) + body
+        body = _varints(numbers)
+        return _varints([field << 3 | BYTES, len(body)]) + body
 
-    counts = _encode_varints(
-        [_TASKS_FIELD << 3, tasks, _PER_TASK_FIELD << 3, len(coordinates) // tasks]
-    )
+    counts = _varints([_TASKS_FIELD << 3, tasks, _PER_TASK_FIELD << 3, len(points) // tasks])
     return (
-        packed(_SHAPE_FIELD, shape)
-        + counts
-        + packed(_COORDINATES_FIELD, (n for p in coordinates for n in p))
+        packed(_SHAPE_FIELD, shape) + counts + packed(_POINTS_FIELD, (n for p in points for n in p))
     )
 
 
@@ -151,7 +136,7 @@ def _numbers_by_field(data: bytes) -> dict[int, list[int]]:
     for field, value in fields(data):
         if isinstance(value, int):
             numbers[field].append(value)
-        elif isinstance(value, memoryview) and field in (_SHAPE_FIELD, _COORDINATES_FIELD):
+        elif isinstance(value, memoryview) and field in (_SHAPE_FIELD, _POINTS_FIELD):
             at = 0
             while at < len(value):
                 number, at = varint(value, at)
@@ -159,7 +144,7 @@ def _numbers_by_field(data: bytes) -> dict[int, list[int]]:
     return numbers
 
 
-def _encode_varints(numbers: Iterable[int]) -> bytes:
+def _varints(numbers: Iterable[int]) -> bytes:
     data = bytearray()
     for number in numbers:
         while number >= 0x80:
@@ -289,11 +274,11 @@ class Topology:
         """The index in `devices` of each id. An id that is not there is an error."""
         rows = find(np.array(self.devices), ids)
         if (rows == NONE).any():
-            absent = describe_ids("device", set(ids[rows == NONE].tolist()))
+            absent = name_ids("device", set(ids[rows == NONE].tolist()))
             raise ShardingError(f"{self!r} lacks {absent}; give one that has every device in use")
         return rows
 
-    def _places(self, ids: Ints) -> DevicePositions:
+    def _places(self, ids: Ints) -> Locality:
         rows = self._rows_of(ids)
 
         def hops(first: Ints, second: Ints) -> Ints:
@@ -301,9 +286,7 @@ class Topology:
             return _torus_hops(at[first], at[second], self.shape, self.wraps)
 
         position = np.argsort(np.argsort(self._position[rows]))
-        return DevicePositions(
-            np.array(self.island_of)[rows], position, hops if self.shape else None
-        )
+        return Locality(np.array(self.island_of)[rows], position, hops if self.shape else None)
 
     def _distances(self, first: Ints, second: Ints) -> Ints:
         first = self._rows_of(first)

@@ -78,7 +78,7 @@ class Transfers:
         return Transfers(*(column.take(rows, axis=0) for column in columns))
 
 
-def concat_transfers(parts: Sequence[Transfers]) -> Transfers:
+def concatenate(parts: Sequence[Transfers]) -> Transfers:
     names = [field.name for field in fields(Transfers)]
     return Transfers(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
@@ -148,9 +148,8 @@ def assign_rounds(
         raise LimitError(f"a cap of {cap:,} temporary bytes takes {min_rounds:,} rounds; raise it")
     require_transfer_limit(int(transfers.bytes.sum()) // cap)
     turn = _stagger_turns(transfers) if turn is None else turn
-    slabs, rows, slab = split_transfers(
-        transfers, (transfers.bytes // _MIN_SLAB_BYTES).clip(1, min_rounds)
-    )
+    parts = (transfers.bytes // _MIN_SLAB_BYTES).clip(1, min_rounds)
+    slabs, rows, slab = split_transfers(transfers, parts)
     order = _radix_argsort(slab * (int(turn.max()) + 1) + turn[rows])
     slabs = slabs.where(order)
     while slabs.bytes.max() > cap:
@@ -180,10 +179,7 @@ def _radix_argsort(key: Ints) -> Ints:
 
 
 def _end_of_round(slabs: Transfers, start: int, stride: int, devices: int, cap: int) -> int:
-    """Where the round that begins at `start` ends.
-
-    The search halves its stride on each overflow.
-    """
+    """Where the round from `start` ends, found in strides that halve on each overflow."""
     end = start
     load = np.zeros(devices, np.int64)
     stride = max(stride, 1)

@@ -15,6 +15,7 @@ import numpy as np
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding.frameworks import backend
 
+_WIDEST_TYPES: dict[str, Any] = {"b": bool, "i": np.int64, "u": np.int64, "c": complex}
 _REPLICA: ContextVar[int | None] = ContextVar("replica", default=None)
 
 
@@ -34,13 +35,10 @@ class ReplicaOps:
         return np.array(copy)
 
     def convert(self, value: Any, like: Any) -> Any:
-        """Makes a tensor of `value`.
-
-        Python numbers take the dtype of `like`; tensors keep theirs.
-        """
+        """A tensor of `value`. Python numbers take the dtype of `like`; tensors keep theirs."""
         if hasattr(value, "dtype"):
             return np.asarray(value)
-        return numbers_to_array(value, like.dtype)
+        return cast_numbers(value, like.dtype)
 
     def place(self, value: Any, device: Any) -> Any:
         return value
@@ -80,19 +78,14 @@ def _find_ops(value: object) -> ReplicaOps | None:
     return ops
 
 
-def numbers_to_array(value: Any, dtype: Any) -> Any:
+def cast_numbers(value: Any, dtype: Any) -> Any:
     """Python numbers as an array of `dtype`. A cast such as float to int is a `TypeError`."""
     array = np.asarray(value)
-    if array.dtype.kind not in "biufc" or not np.can_cast(
-        array.dtype, _widest_dtype(dtype), "same_kind"
-    ):
+    # Signed and unsigned integers are alike here: NumPy checks the range of each value.
+    widest = _WIDEST_TYPES.get(np.dtype(dtype).kind, float)
+    if array.dtype.kind not in "biufc" or not np.can_cast(array.dtype, widest, "same_kind"):
         raise TypeError(f"{array.dtype} values would lose their meaning")
     return np.array(value, dtype)
-
-
-def _widest_dtype(dtype: Any) -> Any:
-    """The widest type of the same kind. Integers all map to int64, as NumPy checks their range."""
-    return {"b": bool, "i": np.int64, "u": np.int64, "c": complex}.get(np.dtype(dtype).kind, float)
 
 
 def hash_arrays(*arrays: Any) -> str:
@@ -339,9 +332,6 @@ def _unwrap(value: Any) -> Any:
 
 
 def _revived(value: Any, devices: list[Any], name: str, constraint: Any) -> ReplicatedVariable:
-    """Unpickles a variable.
-
-    Stored pickles name this function, so it must keep its name and module.
-    """
+    """Unpickles a variable. Stored pickles name this function, so it cannot be renamed or moved."""
     copies = [_common_ops([value]).from_pickled(value, device) for device in devices]
     return ReplicatedVariable(copies, name, constraint=constraint)

@@ -9,11 +9,7 @@ from typing import Any, Literal
 
 from steplens.checkpoint import selection
 from steplens.checkpoint._boxes import Box
-from steplens.checkpoint._dtypes import (
-    ORBAX_DTYPES,
-    SAFETENSORS_NAMES,
-    TORCH_DTYPES,
-)
+from steplens.checkpoint._dtypes import ORBAX_DTYPES, SAFETENSORS_NAMES, TORCH_DTYPES
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import (

@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, Shape, shard_edges
-from steplens.sharding._mesh import Mesh, describe_ids
+from steplens.sharding._mesh import Mesh, name_ids
 from steplens.sharding._pytorch.world import cached_in_world, world
 
 
@@ -50,21 +50,18 @@ def new_device_mesh(mesh: Mesh, device_type: str) -> Any:
     """Creates a `DeviceMesh` and its process groups. Every rank of the world must call this."""
     require_in_world(mesh)
     ranks = torch.tensor(mesh.devices, device="cpu").reshape(mesh.shape)
-    lines = [mesh.groups(axis) for axis in mesh.axis_names]
+    names = mesh.axis_names
+    lines = [mesh.groups(axis) for axis in names]
     if all(group == sorted(group) for groups in lines for group in groups):
-        device_mesh = DeviceMesh(device_type, ranks, mesh_dim_names=mesh.axis_names)
+        device_mesh = DeviceMesh(device_type, ranks, mesh_dim_names=names)
     else:
         # DeviceMesh would sort each group, and DTensor then gather shards in the wrong order.
         own_groups = [_new_unsorted_group(groups) for groups in lines]
         if dist.get_rank() in mesh:
             groups = own_groups if len(own_groups) > 1 else own_groups[0]
-            device_mesh = DeviceMesh.from_group(
-                groups, device_type, ranks, mesh_dim_names=mesh.axis_names
-            )
+            device_mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=names)
         else:
-            device_mesh = DeviceMesh(
-                device_type, ranks, mesh_dim_names=mesh.axis_names, _init_backend=False
-            )
+            device_mesh = DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False)
     world().device_meshes[mesh, device_type] = device_mesh
     return device_mesh
 
@@ -86,7 +83,7 @@ def require_in_world(mesh: Mesh) -> None:
     size = world().group.size()
     if absent := [rank for rank in mesh.devices if rank >= size]:
         raise ShardingError(
-            f"the mesh {mesh} needs {describe_ids('rank', absent)}, but the world has {size} ranks"
+            f"the mesh {mesh} needs {name_ids('rank', absent)}, but the world has {size} ranks"
         )
 
 
@@ -104,7 +101,7 @@ def from_placements(placements: Sequence[Any], mesh: Mesh, rank: int) -> Layout:
             # The split factor counts the shards that later mesh axes make before this one cuts.
             entry = spec[placement.dim]
             factor = getattr(placement, "split_factor", 1)
-            before = [mesh._axes_size(entry[:count]) for count in range(len(entry) + 1)]
+            before = [mesh._size_of(entry[:count]) for count in range(len(entry) + 1)]
             if factor not in before:
                 raise ShardingError(
                     f"under {placement!r} a rank holds several separate ranges, which no Layout "
@@ -128,7 +125,7 @@ def to_placements(layout: Layout) -> tuple[Any, ...]:
     for dim, entry in enumerate(layout.spec):
         for index, axis in enumerate(entry):
             later = (a for a in entry[:index] if mesh._axis_index(a) > mesh._axis_index(axis))
-            factor = mesh._axes_size(later)
+            factor = mesh._size_of(later)
             placements[axis] = _StridedShard(dim, split_factor=factor) if factor > 1 else Shard(dim)
     return tuple(placements.values())
 
@@ -144,9 +141,8 @@ def ordered_placements(tensor: Any) -> tuple[Any, ...]:
 
 
 def layout_of(tensor: Any) -> Layout:
-    return from_placements(
-        ordered_placements(tensor), from_device_mesh(tensor.device_mesh), tensor.ndim
-    )
+    mesh = from_device_mesh(tensor.device_mesh)
+    return from_placements(ordered_placements(tensor), mesh, tensor.ndim)
 
 
 def require_expressible(layout: Layout, shape: Shape) -> None:
@@ -154,15 +150,13 @@ def require_expressible(layout: Layout, shape: Shape) -> None:
     layout._require_fit(shape)
     if layout._tiles_evenly(shape):
         return
-    placements = to_placements(layout)
+    axes = list(zip(layout.mesh.axis_names, layout.mesh.shape, to_placements(layout), strict=True))
     start, stop = layout._boxes(shape)
     for dim, entry in enumerate(layout.spec):
         if shape[dim] % layout.num_shards(dim) == 0:
             continue
         lengths = [shape[dim]]
-        for axis, count, placement in zip(
-            layout.mesh.axis_names, layout.mesh.shape, placements, strict=True
-        ):
+        for axis, count, placement in axes:
             factor = getattr(placement, "split_factor", 1)
             lengths = [
                 length
@@ -193,12 +187,9 @@ def from_local(local: Any, device_mesh: Any, placements: Sequence[Any], shape: S
     if not shape and local.ndim:
         # DTensor takes a scalar's shape for none given, and would use that of the empty piece.
         local = local.sum() if local.requires_grad else local.new_zeros(())
-    stride = tuple(
-        math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))
-    )
-    return DTensor.from_local(
-        local, device_mesh, placements, shape=torch.Size(shape), stride=stride
-    )
+    sizes = torch.Size(shape)
+    stride = tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(local, device_mesh, placements, shape=sizes, stride=stride)
 
 
 def make_differentiable(tensor: Any) -> None:

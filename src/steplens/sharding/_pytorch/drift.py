@@ -13,7 +13,7 @@ from steplens.sharding._agreement import Answers
 from steplens.sharding._arguments import NamedLeaves, describe_tensor, naming_errors
 from steplens.sharding._drift import Drift, compare_checksums, repair_layouts
 from steplens.sharding._errors import ShardingError
-from steplens.sharding._mesh import Mesh, describe_ids
+from steplens.sharding._mesh import Mesh, name_ids
 from steplens.sharding._plan import plan_relayout
 from steplens.sharding._pytorch.convert import require_in_world
 from steplens.sharding._pytorch.jobs import local_shard
@@ -29,7 +29,7 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
     members = tuple(range(world().group.size()) if ranks is None else sorted(set(ranks)))
     if rank not in members:
         raise ShardingError(
-            f"rank {rank} is not among {describe_ids('rank', members)}; call it on those"
+            f"rank {rank} is not among {name_ids('rank', members)}; call it on those"
         )
     require_in_world(Mesh({"ranks": len(members)}, members))
     replica_sets: dict[tuple[int, ...], dict[str, Any]] = {}
@@ -49,8 +49,7 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
         report = {"operation": "find_drift", "tensors": {}, "found": found}
     except ShardingError as error:
         report = _agreement.describe_error(error)
-    answers = store_group(set(members), timeout).gather(report)
-    _agreement.require_agreement(answers)
+    answers = store_group(set(members), timeout).agree(report)
     rows = (row for answer, _ in answers for row in answer["found"])
     return sorted({Drift(name, tuple(odd), tuple(majority)) for name, odd, majority in rows})
 
@@ -77,21 +76,16 @@ def _replica_ranks(tensor: Any, rank: int, members: tuple[int, ...]) -> tuple[in
     if not isinstance(tensor, DTensor):
         return members
     holders = ShardingSpec.of(tensor, set()).layout._holders()
-    return tuple(
-        sorted(set(holders[(holders == rank).any(axis=2)].ravel().tolist()) & set(members))
-    )
+    replicas = holders[(holders == rank).any(axis=2)].ravel().tolist()
+    return tuple(sorted(set(replicas) & set(members)))
 
 
 def _describe_shards(shards: dict[str, Any]) -> dict[str, Any]:
     for name, tensor in shards.items():
         if tensor.is_meta or tensor.layout != torch.strided:
-            error = ShardingError(
-                f"{describe_tensor(name)} is meta or sparse; compare dense values only"
-            )
-            return _agreement.describe_error(error)
-    facts = {
-        name: {"shape": str(tuple(t.shape)), "type": str(t.dtype)} for name, t in shards.items()
-    }
+            message = f"{describe_tensor(name)} is meta or sparse; compare dense values only"
+            return _agreement.describe_error(ShardingError(message))
+    facts = {n: {"shape": str(tuple(t.shape)), "type": str(t.dtype)} for n, t in shards.items()}
     sums = dict(zip(shards, TorchReplicaOps().checksums(list(shards.values())), strict=True))
     return {"operation": "find_drift", "tensors": facts, "checksums": sums}
 

@@ -24,23 +24,10 @@ from steplens.sharding._arguments import (
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, Shape
 from steplens.sharding._mesh import Mesh
-from steplens.sharding._plan import (
-    Plan,
-    largest_shard,
-    plan_relayout,
-    resolve_dtype,
-    temp_bytes_cap,
-)
-from steplens.sharding._pytorch import convert
-from steplens.sharding._pytorch.convert import from_local
+from steplens.sharding._plan import Plan, choose_cap, largest_shard, plan_relayout, resolve_dtype
+from steplens.sharding._pytorch import convert, transport
 from steplens.sharding._pytorch.spec import SIBLING_AXIS, ShardingSpec
-from steplens.sharding._pytorch.transport import (
-    LocalPlan,
-    Transport,
-    allocate,
-    has_collective,
-    run_collective,
-)
+from steplens.sharding._pytorch.transport import LocalPlan, Transport
 from steplens.sharding._pytorch.world import cached_in_world
 from steplens.sharding._topology import Topology
 
@@ -67,6 +54,10 @@ class TorchJob:
         """The shape of this rank's result, or None if the rank is outside the target mesh."""
         return self.target.local_shape(self.shape, dist.get_rank())
 
+    def describe(self) -> dict[str, str]:
+        facts = {"shape": str(self.shape), "type": f"{self.dtype} on {self.device_type}"}
+        return facts | {"source": str(self.source), "target": str(self.target)}
+
 
 def local_shard(tensor: Any) -> Any:
     """This rank's shard as a plain tensor with no autograd history."""
@@ -82,7 +73,7 @@ def plan_jobs(jobs: Sequence[TorchJob], options: RelayoutOptions) -> list[list[P
         * job.dtype.itemsize
         for job in jobs
     )
-    cap = temp_bytes_cap(options.max_temp_bytes, held, 1)
+    cap = choose_cap(options.max_temp_bytes, held, 1)
     return [
         [
             _plan(job.shape, job.dtype, *pair, cap, options.topology)
@@ -104,7 +95,7 @@ def run_jobs(
 ) -> list[Any]:
     """Runs the jobs' plans on `tensors`, and returns the result of each job."""
     rank = dist.get_rank()
-    transport = Transport(jobs[0].device_type, timeout)
+    links = Transport(jobs[0].device_type, timeout)
     results = []
     point_to_point = []
     written = {_storage_address(local_shard(job.out)) for job in jobs if job.out is not None}
@@ -113,29 +104,26 @@ def run_jobs(
         source = source.clone() if _storage_address(source) in written else source
         target = _target_shard(job, job_plans[0], source, rank)
         results.append(target)
-        views = itertools.product(
-            job.source.views(source, job.shape, rank), job.target.views(target, job.shape, rank)
-        )
-        for plan, pair in zip(job_plans, views, strict=True):
+        sources = job.source.views(source, job.shape, rank)
+        targets = job.target.views(target, job.shape, rank)
+        for plan, pair in zip(job_plans, itertools.product(sources, targets), strict=True):
             # Gloo's collectives copy through buffers of their own, and are slower than its sends.
-            if transport.is_gloo or not _prefers_collective(plan, len(jobs)):
+            if links.is_gloo or not _prefers_collective(plan, len(jobs)):
                 point_to_point.append(LocalPlan(plan, *pair))
             elif rank in plan.source.mesh:
-                run_collective(LocalPlan(plan, *pair), job.source.device_mesh, transport)
-    transport.run(point_to_point)
-    for job_plans, target in zip(plans, results, strict=True):
-        if (
-            job_plans[0].source.reduce == "avg"
-            and (terms := job_plans[0]._term_count(job_plans[0].source)) > 1
-        ):
+                transport.run_collective(LocalPlan(plan, *pair), job.source.device_mesh, links)
+    links.run(point_to_point)
+    for (plan, *_), target in zip(plans, results, strict=True):
+        if plan.source.reduce == "avg" and (terms := plan._term_count(plan.source)) > 1:
             target.div_(terms)
     return [_wrap_result(job, target) for job, target in zip(jobs, results, strict=True)]
 
 
 def _prefers_collective(plan: Plan, jobs: int) -> bool:
     size = largest_shard(plan.source, plan.shape) * plan.element_bytes
+    is_large = jobs == 1 or size >= _MIN_COLLECTIVE_BYTES
     has_groups = SIBLING_AXIS not in plan.source.mesh.axis_names
-    return has_groups and (jobs == 1 or size >= _MIN_COLLECTIVE_BYTES) and has_collective(plan)
+    return has_groups and is_large and transport.has_collective(plan)
 
 
 def _storage_address(tensor: Any) -> int:
@@ -151,7 +139,7 @@ def _target_shard(job: TorchJob, plan: Plan, source: Any, rank: int) -> Any:
     elif source.shape == shape and _is_in_place(job, plan, source, rank):
         return source
     else:
-        target = allocate(shape, job.dtype, job.device_type)
+        target = transport.allocate(shape, job.dtype, job.device_type)
     return target.zero_() if plan._term_count(plan.target) > 1 else target
 
 
@@ -172,7 +160,7 @@ def _wrap_result(job: TorchJob, local: Any) -> Any:
         return job.out
     if job.target.device_mesh is None:
         return local
-    return from_local(local, job.target.device_mesh, job.target.placements, job.shape)
+    return convert.from_local(local, job.target.device_mesh, job.target.placements, job.shape)
 
 
 @dataclass(frozen=True)
@@ -209,23 +197,15 @@ def mesh_of(value: object) -> Mesh | None:
 def cache_key(value: Any) -> object:
     """A key that is equal for tensors or targets that give the same job, or None if unknown."""
     if isinstance(value, Layout | Mesh | ShardingSpec):
-        return (
-            value,
-            id(getattr(value, "device_mesh", None)),
-            id(getattr(mesh_of(value), "_origin", None)),
-        )
+        origin = getattr(mesh_of(value), "_origin", None)
+        return value, id(getattr(value, "device_mesh", None)), id(origin)
     if not isinstance(value, torch.Tensor):
         return None
     facts = (value.shape, value.dtype, value.device, value.layout, value.requires_grad)
     if not isinstance(value, DTensor):
         return facts
-    return (
-        *facts,
-        value.device_mesh,
-        id(value.device_mesh),
-        convert.ordered_placements(value),
-        value._local_tensor.shape,
-    )
+    mesh = value.device_mesh
+    return *facts, mesh, id(mesh), convert.ordered_placements(value), value._local_tensor.shape
 
 
 def torch_dtype(dtype: Any) -> Any:
@@ -236,10 +216,7 @@ def torch_dtype(dtype: Any) -> Any:
 
 
 def read_operand(value: Any, wanted: Any, holders: set[int], options: RelayoutOptions) -> Operand:
-    """Checks a tensor argument.
-
-    A plain one is whole on every rank of `source`, or of its target.
-    """
+    """Checks a tensor. A plain one is whole on every rank of `source`, or else of its target."""
     try:
         tensor = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
     except (TypeError, ValueError):
@@ -283,10 +260,7 @@ def build_job(
 
 
 def _target_spec(operand: Operand, wanted: Any, holders: set[int]) -> ShardingSpec:
-    """The target's spec.
-
-    If it has placements but no DeviceMesh, it gets one after the ranks agree.
-    """
+    """The target's spec. Any DeviceMesh that it still lacks is added after the ranks agree."""
     source = operand.spec.layout
     if isinstance(wanted, ShardingSpec):
         return wanted
@@ -322,16 +296,14 @@ def _require_fitting_out(job: TorchJob) -> None:
     if isinstance(job.out, DTensor):
         actual = ShardingSpec.of(job.out, set(job.target.layout.mesh.devices))
         wanted = job.target
-        if tuple(job.out.shape) != job.shape or _shard_assignment(actual) != _shard_assignment(
-            wanted
-        ):
+        if tuple(job.out.shape) != job.shape or _assignment(actual) != _assignment(wanted):
             raise ShardingError(
                 f"`out` is {tuple(job.out.shape)} as {actual}, but {job.shape} arrives as {wanted}"
             )
     _require_shard(local_shard(job.out), job.target, job.shape, "`out`")
 
 
-def _shard_assignment(spec: ShardingSpec) -> tuple[Any, ...]:
+def _assignment(spec: ShardingSpec) -> tuple[Any, ...]:
     """Which devices hold which shard under a spec, whatever its axes are called."""
     layout = spec.layout
     counts = [layout.num_shards(dim) for dim in range(layout.rank)]

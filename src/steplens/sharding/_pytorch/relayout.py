@@ -23,7 +23,6 @@ from steplens.sharding._errors import INPUT_ERRORS, ShardingError
 from steplens.sharding._mesh import Mesh
 from steplens.sharding._plan import Plan
 from steplens.sharding._pytorch import convert
-from steplens.sharding._pytorch.convert import make_differentiable
 from steplens.sharding._pytorch.jobs import (
     Operand,
     TorchJob,
@@ -41,7 +40,7 @@ _MAX_CACHED_CALLS = 256
 
 
 @dataclass(frozen=True)
-class _RelayoutCall:
+class _TorchCall:
     """One rank's arguments, flattened by name."""
 
     tensors: Mapping[str, Any] | None
@@ -61,7 +60,7 @@ class _PreparedCall:
     plans: list[list[Plan]]
 
 
-def _prepare_and_agree(call: _RelayoutCall, others: Mapping[str, Any]) -> _PreparedCall:
+def _prepare_and_agree(call: _TorchCall, others: Mapping[str, Any]) -> _PreparedCall:
     """Prepares a call, and checks that all ranks prepared the same.
 
     Ranks that passed no tensors first learn of them from the others. `others` has all leaves by
@@ -70,10 +69,10 @@ def _prepare_and_agree(call: _RelayoutCall, others: Mapping[str, Any]) -> _Prepa
     options = call.options
     group = call.group
     if not options.check and options.source is None:
-        group = replace(group, members=(group.rank,))
-    prepared, description = (
-        (None, None) if call.tensors is None else _try_prepare(call, None, others)
-    )
+        group = group.alone()
+    prepared = description = None
+    if call.tensors is not None:
+        prepared, description = _try_prepare(call, None, others)
     answers = group.gather(description)
     _agreement.raise_peer_error(answers)
     if any(answer is None for answer, _ in answers):
@@ -90,57 +89,39 @@ def _prepare_and_agree(call: _RelayoutCall, others: Mapping[str, Any]) -> _Prepa
 
 
 def _try_prepare(
-    call: _RelayoutCall, described: Mapping[str, Any] | None, others: Any
+    call: _TorchCall, described: Mapping[str, Any] | None, others: Any
 ) -> tuple[_PreparedCall | None, dict[str, Any]]:
     """The prepared call and its description for the other ranks, or None and the input error.
 
     `described` has the tensors as another rank described them, if this rank passed none.
     """
     key = _call_key(call, others)
-    prepared_calls = world().prepared_calls
-    if key in prepared_calls:
-        prepared, description = prepared_calls[key]
-        return replace(
-            prepared, tensors=[(call.tensors or {})[job.name] for job in prepared.jobs]
-        ), description
+    cache = world().prepared_calls
+    if key in cache:
+        prepared, description = cache[key]
+        tensors = [(call.tensors or {})[job.name] for job in prepared.jobs]
+        return replace(prepared, tensors=tensors), description
     try:
         prepared = _prepare(call, described, others)
     except INPUT_ERRORS as error:
         return None, _agreement.describe_error(error)
-    facts = {
-        job.name: {
-            "shape": str(job.shape),
-            "type": f"{job.dtype} on {job.device_type}",
-            "source": str(job.source),
-            "target": str(job.target),
-        }
-        for job in prepared.jobs
-    }
-    description = _agreement.describe_call(facts, call.options)
-    description["lacks"] = sorted(
-        {(str(j.target.layout.mesh), j.device_type) for j in prepared.jobs if _lacks_device_mesh(j)}
-    )
+    jobs = prepared.jobs
+    description = _agreement.describe_call({job.name: job.describe() for job in jobs}, call.options)
+    lacking = filter(_lacks_device_mesh, jobs)
+    description["lacks"] = sorted({(str(j.target.layout.mesh), j.device_type) for j in lacking})
     if call.options.source is not None:
-        pairs = zip(prepared.jobs, prepared.tensors, strict=True)
-        description["held"] = {
-            j.name: Operand(tensor, j.shape, j.source).describe() for j, tensor in pairs
-        }
+        pairs = zip(jobs, prepared.tensors, strict=True)
+        description["held"] = {j.name: Operand(t, j.shape, j.source).describe() for j, t in pairs}
         description["others"] = sorted(others)
     if key is not None and not description["lacks"]:
-        if len(prepared_calls) >= _MAX_CACHED_CALLS:
-            prepared_calls.clear()
-        prepared_calls[key] = (
-            _PreparedCall([], list(map(_with_device_mesh, prepared.jobs)), prepared.plans),
-            description,
-        )
+        if len(cache) >= _MAX_CACHED_CALLS:
+            cache.clear()
+        cache[key] = _PreparedCall([], [*map(_with_device_mesh, jobs)], prepared.plans), description
     return prepared, description
 
 
-def _call_key(call: _RelayoutCall, others: Iterable[str]) -> object:
-    """A cache key for the prepared call, or None.
-
-    A training loop makes the same calls every step.
-    """
+def _call_key(call: _TorchCall, others: Iterable[str]) -> object:
+    """A cache key for the prepared call, which a training loop repeats every step, or None."""
     if call.tensors is None or call.outs:
         return None
     parts = [*call.tensors.items(), *call.targets.items()]
@@ -151,9 +132,7 @@ def _call_key(call: _RelayoutCall, others: Iterable[str]) -> object:
     return (keys, tuple(others), options, call.group.members) if is_known and is_plain else None
 
 
-def _prepare(
-    call: _RelayoutCall, described: Mapping[str, Any] | None, others: Any
-) -> _PreparedCall:
+def _prepare(call: _TorchCall, described: Mapping[str, Any] | None, others: Any) -> _PreparedCall:
     options = call.options
     tensors = call.tensors or {}
     names = sorted(tensors if described is None else described)
@@ -167,11 +146,10 @@ def _prepare(
         with naming_errors(name):
             if described is None:
                 operand = read_operand(tensors[name], wanted, holders, options)
-            elif (
-                call.group.rank
-                in (operand := Operand.from_description(described[name])).spec.layout.mesh
-            ):
-                raise ShardingError(f"it passed None, but holds a shard of {operand.spec}")
+            else:
+                operand = Operand.from_description(described[name])
+                if call.group.rank in operand.spec.layout.mesh:
+                    raise ShardingError(f"it passed None, but holds a shard of {operand.spec}")
             inputs.append(operand.tensor)
             jobs.append(build_job(name, operand, wanted, call.outs.get(name), holders, options))
     return _PreparedCall(inputs, jobs, plan_jobs(jobs, options))
@@ -187,9 +165,8 @@ def _lacks_device_mesh(job: TorchJob) -> bool:
 
 
 def _make_device_meshes(answers: Answers, group: StoreGroup | None) -> None:
-    for mesh, device_type in sorted(
-        {tuple(pair) for description, _ in answers for pair in description["lacks"]}
-    ):
+    lacking = {tuple(pair) for description, _ in answers for pair in description["lacks"]}
+    for mesh, device_type in sorted(lacking):
         if group is None or len(group.members) < dist.get_world_size():
             raise ShardingError(
                 f"the mesh {mesh} has no process groups yet, and making them takes the whole "
@@ -212,25 +189,21 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
     members = {rank for mesh in set(map(mesh_of, values)) if mesh for rank in mesh.devices}
     group = store_group(members & set(range(world().group.size())), options.timeout)
     if group.rank not in members:
-        group = replace(group, members=(group.rank,))
+        group = group.alone()
     by_name = {name: leaf for name, leaf in tree.leaves.items() if is_tensor(leaf)}
     if (options.source is None or tensors is not None) and not by_name and "" in tree.leaves:
         # The other ranks are waiting to hear from this one, and must raise the same error.
-        peers = group if options.check else replace(group, members=(group.rank,))
-        _agreement.require_agreement(peers.gather(_agreement.describe_error(tensor_error(tensors))))
+        peers = group if options.check else group.alone()
+        peers.agree(_agreement.describe_error(tensor_error(tensors)))
     outs = {name: leaf for name, leaf in out_tree.leaves.items() if leaf is not None}
-    call = _RelayoutCall(None if tensors is None else by_name, patterns, outs, options, group)
+    call = _TorchCall(None if tensors is None else by_name, patterns, outs, options, group)
     results = _run(call, tree.leaves)
     if tensors is not None:
-        return tree.replace_leaves(results)
-    return (
-        out_tree.replace_leaves(results)
-        if outs.keys() == results.keys()
-        else results.get("", results)
-    )
+        return tree.rebuild(results)
+    return out_tree.rebuild(results) if outs.keys() == results.keys() else results.get("", results)
 
 
-def _run(call: _RelayoutCall, others: Mapping[str, Any]) -> dict[str, Any]:
+def _run(call: _TorchCall, others: Mapping[str, Any]) -> dict[str, Any]:
     prepared = _prepare_and_agree(call, others)
     tensors = prepared.tensors
     if not tensors:
@@ -248,7 +221,7 @@ def _run(call: _RelayoutCall, others: Mapping[str, Any]) -> dict[str, Any]:
 class _Relayout(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: Any, call: _RelayoutCall, prepared: _PreparedCall, *tensors: Any
+        ctx: Any, call: _TorchCall, prepared: _PreparedCall, *tensors: Any
     ) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
         ctx.group = call.group
@@ -256,7 +229,7 @@ class _Relayout(torch.autograd.Function):  # type: ignore[misc]
         ctx.sources = {job.name: job.source.reduced() for job in prepared.jobs}
         results = run_jobs(prepared.jobs, prepared.plans, tensors, call.options.timeout)
         for result in results:
-            make_differentiable(result)
+            convert.make_differentiable(result)
         pairs = zip(tensors, results, strict=True)
         ctx.mark_non_differentiable(*(new for old, new in pairs if not old.requires_grad))
         return tuple(results)
@@ -264,12 +237,9 @@ class _Relayout(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         given = {n: g for n, g in zip(ctx.sources, gradients, strict=True) if g is not None}
-        moved = _run(_RelayoutCall(given, ctx.sources, {}, ctx.options, ctx.group), ctx.sources)
+        moved = _run(_TorchCall(given, ctx.sources, {}, ctx.options, ctx.group), ctx.sources)
         # A plain tensor on a rank outside the source mesh had no part in the result.
-        results = (
-            moved.get(name)
-            if s.device_mesh is not None or ctx.group.rank in s.layout.mesh
-            else None
-            for name, s in ctx.sources.items()
-        )
-        return None, None, *results
+        for name, spec in ctx.sources.items():
+            if spec.device_mesh is None and ctx.group.rank not in spec.layout.mesh:
+                moved.pop(name, None)
+        return None, None, *map(moved.get, ctx.sources)

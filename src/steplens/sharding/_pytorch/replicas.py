@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from steplens.sharding._variable import ReplicaOps, hash_arrays, numbers_to_array
+from steplens.sharding._variable import ReplicaOps, cast_numbers, hash_arrays
 
 _COLUMNS = 1024
 # Summing widens a block to 64 bits, and this keeps that in the CPU's cache.
@@ -38,7 +38,7 @@ class TorchReplicaOps(ReplicaOps):
         if hasattr(value, "dtype"):
             return torch.tensor(np.asarray(value))
         wide = float if like.is_floating_point() else str(like.dtype).removeprefix("torch.")
-        return torch.tensor(numbers_to_array(value, wide), dtype=like.dtype)
+        return torch.tensor(cast_numbers(value, wide), dtype=like.dtype)
 
     def place(self, value: Any, device: Any) -> Any:
         return value.to(device)
@@ -72,9 +72,8 @@ def _row_and_column_sums(tensor: Any) -> Any:
     rows = []
     at_once = _MAX_BLOCK_ROWS.get(tensor.device.type, _MAX_ACCELERATOR_BLOCK_ROWS) * 4 * _COLUMNS
     for first in range(0, whole, at_once):
-        words = (
-            data[first : min(first + at_once, whole)].view(torch.int32).view(-1, _COLUMNS).long()
-        )
+        block = data[first : min(first + at_once, whole)]
+        words = block.view(torch.int32).view(-1, _COLUMNS).long()
         columns += words.sum(0)
         rows.append(words.sum(1))
     return torch.cat([columns, *rows])

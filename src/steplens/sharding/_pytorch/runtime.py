@@ -20,9 +20,7 @@ _SERVERS: dict[int, Any] = {}
 
 def start(options: InitOptions) -> Runtime:
     is_ours = not dist.is_initialized()
-    device_type = (
-        _init_process_group(options) if is_ours else options.device_type or default_device_type()
-    )
+    device_type = _initialize(options) if is_ours else options.device_type or default_device_type()
     group = ref(dist.group.WORLD)
     size = dist.get_world_size()
     answers = store_group(set(range(size)), options.timeout).gather(socket.gethostname())
@@ -43,7 +41,7 @@ def _stop() -> None:
     dist.destroy_process_group()
 
 
-def _init_process_group(options: InitOptions) -> str:
+def _initialize(options: InitOptions) -> str:
     """Creates the default process group, and returns its device type."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     present = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
@@ -68,9 +66,9 @@ def _init_process_group(options: InitOptions) -> str:
         # A bound device connects all ranks now, so that a few of them can exchange later.
         device = torch.device(device_type, index)
         backend = f"cpu:gloo,{device_type}:{dist.get_default_backend_for_device(device)}"
-    time_limit = timedelta(seconds=options.timeout)
+    limit = timedelta(seconds=options.timeout)
     dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=time_limit, device_id=device
+        backend, store=store, rank=rank, world_size=size, timeout=limit, device_id=device
     )
     return device_type
 
@@ -94,18 +92,10 @@ def _rendezvous(peers: Rendezvous, options: InitOptions) -> Any:
 
 
 def _tcp_store(host: str, port: int, is_server: bool, timeout: float) -> Any:
-    """Connects to the store.
-
-    Its server outlives a shutdown, or a restart could reach a dying one.
-    """
-    time_limit = timedelta(seconds=timeout)
+    """A client of the store. The server outlives a shutdown, lest a restart reach a dying one."""
+    limit = timedelta(seconds=timeout)
     store = dist.TCPStore(
-        host,
-        port,
-        is_master=is_server,
-        timeout=time_limit,
-        wait_for_workers=False,
-        multi_tenant=True,
+        host, port, is_master=is_server, timeout=limit, wait_for_workers=False, multi_tenant=True
     )
     if is_server:
         _SERVERS[port] = store

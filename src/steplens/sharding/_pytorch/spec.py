@@ -16,7 +16,7 @@ SIBLING_AXIS = "_copy"
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class _StripeLayout(Layout):
+class _Stripe(Layout):
     """One of the chunks into which a strided shard cuts a dimension before it splits each."""
 
     dim: int
@@ -77,10 +77,7 @@ class ShardingSpec:
         return f"'{self.layout}' on {self.layout.mesh}{striped if self.stripes > 1 else ''}"
 
     def reduced(self) -> "ShardingSpec":
-        """The spec without its partial sums.
-
-        That is the gradient's: every term gets the same one.
-        """
+        """The spec of the gradient: without partial sums, as every term gets the same one."""
         if not self.layout.partial:
             return self
         placements = tuple(Replicate() if p.is_partial() else p for p in self.placements)
@@ -91,8 +88,7 @@ class ShardingSpec:
         if self.stripes == 1:
             return [self.layout]
         return [
-            _StripeLayout(self.layout, self.striped_dim, i, self.stripes)
-            for i in range(self.stripes)
+            _Stripe(self.layout, self.striped_dim, i, self.stripes) for i in range(self.stripes)
         ]
 
     def local_shape(self, shape: Shape, rank: int) -> Shape | None:
@@ -122,8 +118,6 @@ def _with_siblings(layout: Layout, device_mesh: Any, holders: set[int]) -> Layou
     siblings = [ranks for ranks in slices if holders.issuperset(ranks)]
     if len(siblings) < 2:
         return layout
-    axes = [
-        (SIBLING_AXIS, len(siblings)),
-        *zip(layout.mesh.axis_names, layout.mesh.shape, strict=True),
-    ]
+    mesh = layout.mesh
+    axes = [(SIBLING_AXIS, len(siblings)), *zip(mesh.axis_names, mesh.shape, strict=True)]
     return layout._replace(mesh=Mesh(axes, [rank for ranks in siblings for rank in ranks]))

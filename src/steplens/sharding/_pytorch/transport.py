@@ -107,20 +107,16 @@ def _rank_schedule(key: Plan, rank: int) -> tuple[list[tuple[Slices, Slices]], l
     plan = replace(key)
     source, target = (_shard_origin(side, plan.shape, rank) for side in (plan.source, plan.target))
     kept = plan.kept.where(plan.kept.receiver == rank)
-    copies = [
-        (_to_local_slices(t.slices, source), _to_local_slices(t.slices, target)) for t in kept
-    ]
+    copies = [(_local_slices(t.slices, source), _local_slices(t.slices, target)) for t in kept]
     transfers = plan.transfers
     devices = np.array(plan.devices)
     first_forward = transfers.round[transfers.action == FORWARD].min(initial=plan.rounds)
-    rounds = [
-        _LocalRound(n >= first_forward, devices, load, [])
-        for n, load in enumerate(plan._bytes_in_flight)
-    ]
+    loads = enumerate(plan._bytes_in_flight)
+    rounds = [_LocalRound(n >= first_forward, devices, load, []) for n, load in loads]
     for t in transfers.where((transfers.sender == rank) | (transfers.receiver == rank)):
         is_sent = t.sender == rank
         is_in_target = not is_sent or t.action == "forward"
-        slices = _to_local_slices(t.slices, target if is_in_target else source)
+        slices = _local_slices(t.slices, target if is_in_target else source)
         peer = t.receiver if is_sent else t.sender
         piece = ShardPiece(peer, is_sent, is_in_target, slices, t.bytes, t.action == "reduce")
         rounds[t.round].pieces.append(piece)
@@ -131,7 +127,7 @@ def _shard_origin(layout: Layout, shape: Shape, rank: int) -> list[int]:
     return [start for start, _ in layout._box(shape, rank)] if rank in layout.mesh else []
 
 
-def _to_local_slices(slices: Slices, origin: list[int]) -> Slices:
+def _local_slices(slices: Slices, origin: list[int]) -> Slices:
     return tuple(slice(s.start - at, s.stop - at) for s, at in zip(slices, origin, strict=True))
 
 

@@ -11,21 +11,15 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from steplens.sharding._agreement import (
-    Answers,
-    PollCounter,
-    StoreGroup,
-    absence_error,
-    group_by_text,
-)
+from steplens.sharding._agreement import Answers, PollCounter, StoreGroup, absent_error, group_ranks
 from steplens.sharding._errors import PeerTimeoutError, ShardingError
-from steplens.sharding._mesh import Mesh, describe_ids, format_devices, parse_devices
+from steplens.sharding._mesh import Mesh, format_devices, name_ids, parse_devices
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _MAX_CACHED_RESULTS = 1024
 # How long a rank that has also lost a peer gets to say so.
-_GRACE_PERIOD = timedelta(seconds=2)
+_GRACE = timedelta(seconds=2)
 _UNUSED_TAG = 0x5EB0_FFFF
 
 
@@ -39,10 +33,7 @@ class WorldState:
     earlier_polls: dict[str, int] = field(default_factory=dict)
     """For each `StoreGroup`, how many polls earlier process groups made on the same store."""
     seen_mesh_ids: set[int] = field(default_factory=set)
-    """The ids of users' DeviceMeshes seen in this world.
-
-    One from an earlier world has dead groups.
-    """
+    """The ids of users' DeviceMeshes in this world. One from an earlier world has dead groups."""
     prepared_calls: dict[object, Any] = field(default_factory=dict)
     """Calls of `relayout` that were parsed and planned before, by their signature."""
     caches: dict[object, Callable[..., Any]] = field(default_factory=dict)
@@ -124,7 +115,7 @@ def store_all_gather(
             verdict = _write_verdict(store, key)
     answers = [(answer, parse_devices(ranks)) for answer, ranks in json.loads(verdict)]
     if missing := set(members).difference(*(ranks for _, ranks in answers)):
-        raise absence_error(sorted(missing), timeout)
+        raise absent_error(sorted(missing), timeout)
     return answers
 
 
@@ -140,7 +131,7 @@ def _store_errors() -> Iterator[None]:
 
 def _write_verdict(store: Any, key: int) -> Any:
     lines = (line.partition(" ") for line in store.get(f"{key}/said").decode().splitlines())
-    answers = group_by_text((int(rank), text) for rank, _, text in lines)
+    answers = group_ranks((int(rank), text) for rank, _, text in lines)
     verdict = json.dumps([(text, format_devices(ranks)) for text, ranks in answers])
     return store.compare_set(f"{key}/verdict", "", verdict)
 
@@ -161,22 +152,17 @@ def close_links(peers: Iterable[int]) -> None:
 
 
 def lost_peer_error(peers: list[int], timeout: float) -> PeerTimeoutError:
-    """The error for a failed transfer.
-
-    It names the rank that failed first, not one that waits for it.
-    """
+    """An error that names the rank that failed first, not one that is itself waiting for it."""
     store = world().group.get_group_store()
     seen = {dist.get_rank()}
     with suppress(dist.DistError):
         store.set(f"steplens/lost/{dist.get_rank()}", format_devices(peers))
-        while len(peers) == 1 and _wait_for_key(
-            store, key := f"steplens/lost/{peers[0]}", _GRACE_PERIOD
-        ):
+        while len(peers) == 1 and _wait_for_key(store, key := f"steplens/lost/{peers[0]}", _GRACE):
             seen.add(peers[0])
             if not (further := set(parse_devices(store.get(key).decode())) - seen):
                 break
             peers = sorted(further)
-    who = ("one of " if len(peers) > 1 else "") + describe_ids("rank", peers)
+    who = ("one of " if len(peers) > 1 else "") + name_ids("rank", peers)
     return PeerTimeoutError(
         f"{who} died or was silent for {timeout:g} s while data moved; restart the process group",
         tuple(peers),

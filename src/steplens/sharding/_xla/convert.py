@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import MATCH, Layout, Shape, replicated_on
-from steplens.sharding._mesh import Mesh, describe_ids, format_devices
+from steplens.sharding._mesh import Mesh, format_devices, name_ids
 
 
 def from_jax_mesh(jax_mesh: Any) -> Mesh:
@@ -24,7 +24,7 @@ def jax_devices(ids: Iterable[int]) -> list[Any]:
     wanted = list(ids)
     if absent := [id_ for id_ in wanted if id_ not in by_id]:
         raise ShardingError(
-            f"JAX has no {describe_ids('device', absent)}, only {format_devices(sorted(by_id))}; "
+            f"JAX has no {name_ids('device', absent)}, only {format_devices(sorted(by_id))}; "
             "choose among those"
         )
     return [by_id[id_] for id_ in wanted]
@@ -88,7 +88,7 @@ def assemble(pieces: Mapping[int, Any], sharding: Any, shape: Shape, dtype: Any)
     local = sorted(sharding.addressable_devices, key=lambda device: device.id)
     if absent := [device.id for device in local if device.id not in pieces]:
         raise ShardingError(
-            f"no piece was given for {describe_ids('device', absent)}; give one for each"
+            f"no piece was given for {name_ids('device', absent)}; give one for each"
         )
     with jax.set_mesh(None):
         arrays = jax.device_put([pieces[device.id] for device in local], local)

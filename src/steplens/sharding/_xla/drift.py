@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.tree_util import tree_flatten_with_path
 
-from steplens.sharding import _agreement
 from steplens.sharding._arguments import NamedLeaves, RelayoutOptions
 from steplens.sharding._drift import Drift, compare_checksums, repair_layouts
 from steplens.sharding._errors import ShardingError
@@ -38,12 +37,9 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
     ]
     sums = JaxReplicaOps().checksums([shard.data for _, shard in shards])
     facts = {n: {"shape": a.shape, "layout": repr(layouts[n])} for n, a in arrays.items()}
-    checksums = [
-        (name, shard.device.id, sum_) for (name, shard), sum_ in zip(shards, sums, strict=True)
-    ]
+    checksums = [(name, s.device.id, sum_) for (name, s), sum_ in zip(shards, sums, strict=True)]
     group = store_group({d for layout in layouts.values() for d in layout.mesh.devices}, timeout)
-    answers = group.gather({"operation": "find_drift", "tensors": facts, "checksums": checksums})
-    _agreement.require_agreement(answers)
+    answers = group.agree({"operation": "find_drift", "tensors": facts, "checksums": checksums})
     known = {(name, id_): sum_ for answer, _ in answers for name, id_, sum_ in answer["checksums"]}
     return [
         drift
@@ -62,12 +58,8 @@ def repair(tensors: Any, drifts: list[Drift], timeout: float) -> Any:
         pieces = convert.local_shards(array)
         shape = convert.layout_of(array).local_shapes(array.shape)[0]
         good, bad = repair_layouts(drift, array.ndim)
-        sent = relayout(
-            convert.wrap(pieces, good, shape, array.dtype),
-            bad,
-            None,
-            RelayoutOptions(timeout=timeout),
-        )
+        source = convert.wrap(pieces, good, shape, array.dtype)
+        sent = relayout(source, bad, None, RelayoutOptions(timeout=timeout))
         pieces |= convert.local_shards(sent)
         repaired[drift.name] = convert.assemble(pieces, array.sharding, array.shape, array.dtype)
-    return tree.replace_leaves(repaired)
+    return tree.rebuild(repaired)

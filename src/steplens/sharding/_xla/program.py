@@ -28,7 +28,7 @@ _STACKED = PartitionSpec(_AXIS)
 
 
 @dataclass
-class _PermuteStep:
+class _Permute:
     """One `ppermute` of boxes of one shape. A device is numbered by its index in `plan.devices`."""
 
     shape: Shape
@@ -40,11 +40,8 @@ class _PermuteStep:
     receivers: set[int] = field(default_factory=set)
 
 
-def _steps_by_round(plan: Plan) -> dict[int, list[_PermuteStep]]:
-    """Packs each round's transfers into steps.
-
-    Each goes in the first where both its ends are free.
-    """
+def _steps_by_round(plan: Plan) -> dict[int, list[_Permute]]:
+    """Puts each transfer in the first step of its round in which both its ends are free."""
     index_of = {device: index for index, device in enumerate(plan.devices)}
     source, target = (_shard_origins(plan, layout) for layout in (plan.source, plan.target))
     transfers = plan.transfers
@@ -52,7 +49,7 @@ def _steps_by_round(plan: Plan) -> dict[int, list[_PermuteStep]]:
         # Whole rotations fill a step each.
         shift = (transfers.receiver - transfers.sender) % (plan.devices[-1] + 1)
         transfers = transfers.where(np.argsort(shift, stable=True))
-    rounds: dict[int, list[_PermuteStep]] = {}
+    rounds: dict[int, list[_Permute]] = {}
     # Terms of one box must be added in the plan's order.
     earliest: dict[tuple[int, ...], int] = {}
     for transfer in (*plan.kept, *transfers):
@@ -73,23 +70,15 @@ def _steps_by_round(plan: Plan) -> dict[int, list[_PermuteStep]]:
 
 
 def _free_step(
-    steps: list[_PermuteStep],
-    first: int,
-    transfer: Transfer,
-    sender: int,
-    receiver: int,
-    like: Ints,
+    steps: list[_Permute], first: int, transfer: Transfer, sender: int, receiver: int, like: Ints
 ) -> int:
-    """The index of the first step from `first` that can take the transfer.
-
-    It adds one if need be.
-    """
+    """The index of the first step from `first`, perhaps a new one, that can take the transfer."""
     shape = tuple(part.stop - part.start for part in transfer.slices)
     for index, step in enumerate(steps[first:], first):
         is_free = sender not in step.receiver_of and receiver not in step.receivers
         if is_free and (step.shape, step.action) == (shape, transfer.action):
             return index
-    steps.append(_PermuteStep(shape, transfer.action, np.zeros_like(like), np.zeros_like(like)))
+    steps.append(_Permute(shape, transfer.action, np.zeros_like(like), np.zeros_like(like)))
     return len(steps) - 1
 
 
@@ -108,9 +97,7 @@ def run(arrays: Sequence[Any], plans: tuple[Plan, ...], may_copy: bool) -> list[
     if not mesh.local_devices:
         return [{} for _ in plans]
     with jax.set_mesh(None):
-        inputs = [
-            _stack_shards(array, plan, mesh) for array, plan in zip(arrays, plans, strict=True)
-        ]
+        inputs = [_stack(array, plan, mesh) for array, plan in zip(arrays, plans, strict=True)]
         outputs = compiled(plans, mesh, may_copy)(*inputs)
         return [
             {
@@ -124,12 +111,11 @@ def run(arrays: Sequence[Any], plans: tuple[Plan, ...], may_copy: bool) -> list[
 @lru_cache(maxsize=256)
 def compiled(plans: tuple[Plan, ...], mesh: Any, may_copy: bool) -> Any:
     body = partial(_on_one_device, plans, may_copy)
-    return jax.jit(
-        jax.shard_map(body, mesh=mesh, in_specs=_STACKED, out_specs=_STACKED, check_vma=False)
-    )
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=_STACKED, out_specs=_STACKED, check_vma=False)
+    return jax.jit(mapped)
 
 
-def _stack_shards(array: Any, plan: Plan, mesh: Any) -> Any:
+def _stack(array: Any, plan: Plan, mesh: Any) -> Any:
     """The shards end to end as one array, without a copy. A device that has none gets a blank."""
     first, *rest = shape = _shard_shape(plan.source, plan.shape) or (1,)
     by_device = {shard.device: shard.data for shard in array.addressable_shards}
@@ -151,7 +137,7 @@ def _on_one_device(plans: Sequence[Plan], may_copy: bool, *shards: Any) -> list[
     """The body of the program: from one device's source shards to its target shards."""
     sources = []
     targets = []
-    merged: dict[int, dict[tuple[Any, ...], list[tuple[int, _PermuteStep]]]] = {}
+    merged: dict[int, dict[tuple[Any, ...], list[tuple[int, _Permute]]]] = {}
     for tensor, (plan, shard) in enumerate(zip(plans, shards, strict=True)):
         source = shard.reshape(_shard_shape(plan.source, plan.shape)).astype(plan.dtype)
         if jnp.issubdtype(source.dtype, jnp.floating) and not plan.source.partial:
@@ -176,15 +162,15 @@ def _on_one_device(plans: Sequence[Plan], may_copy: bool, *shards: Any) -> list[
 
 
 def _permute(
-    steps: list[tuple[int, _PermuteStep]], sources: list[Any], targets: list[Any], is_local: bool
+    steps: list[tuple[int, _Permute]], sources: list[Any], targets: list[Any], is_local: bool
 ) -> None:
     """Runs the steps as one message for each pair of devices, with a box of every tensor."""
-    this_device = lax.axis_index(_AXIS)
+    rank = lax.axis_index(_AXIS)
     first = steps[0][1]
     boxes = [
         lax.dynamic_slice(
             (targets if step.action == "forward" else sources)[tensor],
-            jnp.asarray(step.read_at)[this_device],
+            jnp.asarray(step.read_at)[rank],
             step.shape,
         )
         for tensor, step in steps
@@ -194,10 +180,10 @@ def _permute(
         message = lax.ppermute(message, _AXIS, list(first.receiver_of.items()))
         boxes = jnp.split(message, list(accumulate(box.size for box in boxes[:-1])))
     receives = jnp.asarray([device in first.receivers for device in range(len(first.read_at))])[
-        this_device
+        rank
     ]
     for box, (tensor, step) in zip(boxes, steps, strict=True):
-        at = jnp.asarray(step.write_at)[this_device]
+        at = jnp.asarray(step.write_at)[rank]
         old = lax.dynamic_slice(targets[tensor], at, step.shape)
         new = box.reshape(step.shape)
         new = lax.select(receives, old + new if step.action == "reduce" else new, old)

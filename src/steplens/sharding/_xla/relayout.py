@@ -29,7 +29,7 @@ from steplens.sharding._arguments import (
 from steplens.sharding._errors import INPUT_ERRORS, ShardingError
 from steplens.sharding._layout import MATCH, Layout, Shape
 from steplens.sharding._mesh import Mesh
-from steplens.sharding._plan import Plan, largest_shard, plan_relayout, temp_bytes_cap
+from steplens.sharding._plan import Plan, choose_cap, largest_shard, plan_relayout
 from steplens.sharding._topology import Topology
 from steplens.sharding._xla import convert, program
 from steplens.sharding._xla.world import store_group
@@ -64,10 +64,10 @@ class _JaxJob:
 
     def describe(self) -> dict[str, str]:
         sides = {"source": self.source, "target": self.target}
-        layouts = {
+        texts = {
             key: f"'{side}' on {side.mesh}" if side else "plain" for key, side in sides.items()
         }
-        return {"shape": str(self.array.shape), "type": str(self.dtype), **layouts}
+        return {"shape": str(self.array.shape), "type": str(self.dtype), **texts}
 
     def plan(self, cap: int, topology: Topology | None) -> Plan | None:
         """The plan, or None if no data has to move between devices, so that `put` does it all."""
@@ -87,9 +87,8 @@ class _JaxJob:
         if jax.dtypes.issubdtype(self.dtype, jax.dtypes.extended):
             return jax.device_put(array, self.sharding)
         if not array.size:
-            pieces = dict.fromkeys(
-                self.target.mesh.devices, np.empty(self.sharding.shard_shape(shape), self.dtype)
-            )
+            empty = np.empty(self.sharding.shard_shape(shape), self.dtype)
+            pieces = dict.fromkeys(self.target.mesh.devices, empty)
         elif self.source:
             pieces = convert.local_shards(array)
         else:
@@ -136,11 +135,8 @@ def _read_target(wanted: Any, shape: Shape) -> _JaxTarget:
     require_same_shape(shape, wanted.shape)
     if is_traced(wanted):
         raise ShardingError("a traced array does not know its devices; pass its Layout instead")
-    return (
-        _JaxTarget(convert.layout_of(wanted)._replace(partial=()))
-        if _is_placed(wanted)
-        else _JaxTarget()
-    )
+    layout = convert.layout_of(wanted)._replace(partial=()) if _is_placed(wanted) else None
+    return _JaxTarget(layout)
 
 
 def _gradient_target(array: Any) -> _JaxTarget:
@@ -170,9 +166,8 @@ def _build_job(name: str, array: Any, target: _JaxTarget, dtype: Any) -> _JaxJob
     convert.require_expressible(layout, array.shape)
     if mesh == present.mesh and not isinstance(mesh._origin, jax.sharding.Mesh):
         layout = layout._replace(mesh=present.mesh)
-    return _JaxJob(
-        name, array, dtype, source, layout, target.sharding or convert.to_sharding(layout)
-    )
+    sharding = target.sharding or convert.to_sharding(layout)
+    return _JaxJob(name, array, dtype, source, layout, sharding)
 
 
 def _constrain(array: Any, target: _JaxTarget, dtype: Any) -> Any:
@@ -192,18 +187,14 @@ def _constrain(array: Any, target: _JaxTarget, dtype: Any) -> Any:
         current if entry == MATCH else entry or None
         for entry, current in zip(layout.spec, traced.spec.partitions, strict=True)
     ]
-    return jax.sharding.reshard(
-        array, NamedSharding(traced.mesh, sharding.spec.update(partitions=spec))
-    )
+    explicit = NamedSharding(traced.mesh, sharding.spec.update(partitions=spec))
+    return jax.sharding.reshard(array, explicit)
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _StaticTargets:
-    """Each array's target and dtype.
-
-    It holds no array, so JAX can carry it to the backward pass.
-    """
+class _JaxTargets:
+    """Each array's target and dtype. It holds no array, so JAX can carry it to backward."""
 
     layouts: tuple[tuple[str, Any], ...]
     dtypes: tuple[Any, ...]
@@ -216,9 +207,7 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
         )
     tree = NamedLeaves(tensors, tree_flatten_with_path)
     patterns = flatten_targets(targets, tree_flatten_with_path)
-    arrays = {
-        n: leaf for n, leaf in tree.leaves.items() if isinstance(leaf, jax.Array | np.ndarray)
-    }
+    arrays = {n: x for n, x in tree.leaves.items() if isinstance(x, jax.Array | np.ndarray)}
     if not arrays and "" in tree.leaves:
         raise tensor_error(tensors)
     try:
@@ -228,12 +217,12 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
         _agree(_agreement.describe_error(error), [*arrays.values(), *patterns.values()], options)
         raise
     moved = _relayout(wanted, options, list(arrays.values()))
-    return tree.replace_leaves(dict(zip(arrays, moved, strict=True)))
+    return tree.rebuild(dict(zip(arrays, moved, strict=True)))
 
 
 def _read_targets(
     arrays: Mapping[str, Any], targets: Mapping[str, Any], options: RelayoutOptions
-) -> _StaticTargets:
+) -> _JaxTargets:
     cast = None if options.dtype is None else jnp.dtype(cast_dtype_name(options.dtype))
     layouts = []
     dtypes = []
@@ -243,10 +232,10 @@ def _read_targets(
         is_cast = cast is not None and jnp.issubdtype(array.dtype, jnp.floating)
         is_cast = is_cast and not keeps_dtype(name, array.dtype.itemsize)
         dtypes.append(jax.dtypes.canonicalize_dtype(cast if is_cast else array.dtype, True))
-    return _StaticTargets(tuple(layouts), tuple(dtypes))
+    return _JaxTargets(tuple(layouts), tuple(dtypes))
 
 
-def _move(wanted: _StaticTargets, options: RelayoutOptions, arrays: list[Any]) -> list[Any]:
+def _move(wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]) -> list[Any]:
     entries = list(zip(arrays, wanted.layouts, wanted.dtypes, strict=True))
     results = {}
     jobs = []
@@ -259,7 +248,7 @@ def _move(wanted: _StaticTargets, options: RelayoutOptions, arrays: list[Any]) -
                 else:
                     jobs.append(_build_job(name, array, target, dtype))
         held = sum(job.held_bytes for job in jobs)
-        cap = temp_bytes_cap(options.max_temp_bytes, held, 1)
+        cap = choose_cap(options.max_temp_bytes, held, 1)
         plans = [job.plan(cap, options.topology) for job in jobs]
     except INPUT_ERRORS as error:
         _agree(_agreement.describe_error(error), involved, options)
@@ -286,7 +275,7 @@ def _agree(description: dict[str, Any], involved: list[Any], options: RelayoutOp
     """Compares this process's description of the call with those of the others involved."""
     if options.check and jax.process_count() > 1:
         devices = {device for value in involved for device in _device_ids(value)}
-        _agreement.require_agreement(store_group(devices, options.timeout).gather(description))
+        store_group(devices, options.timeout).agree(description)
 
 
 def _batches(planned: list[tuple[_JaxJob, Plan]], cap: int) -> Iterator[list[tuple[_JaxJob, Plan]]]:
@@ -306,20 +295,18 @@ def _batches(planned: list[tuple[_JaxJob, Plan]], cap: int) -> Iterator[list[tup
 
 
 def _forward(
-    wanted: _StaticTargets, options: RelayoutOptions, arrays: list[Any]
-) -> tuple[list[Any], _StaticTargets]:
+    wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]
+) -> tuple[list[Any], _JaxTargets]:
     pairs = zip(wanted.layouts, arrays, strict=True)
     back = tuple((name, _gradient_target(array)) for (name, _), array in pairs)
-    return _relayout(wanted, options, arrays), _StaticTargets(back, tuple(a.dtype for a in arrays))
+    return _relayout(wanted, options, arrays), _JaxTargets(back, tuple(a.dtype for a in arrays))
 
 
 def _backward(
-    _: _StaticTargets, options: RelayoutOptions, back: _StaticTargets, gradients: list[Any]
+    _: _JaxTargets, options: RelayoutOptions, back: _JaxTargets, gradients: list[Any]
 ) -> tuple[Any]:
     real = [i for i, gradient in enumerate(gradients) if gradient.dtype != jax.dtypes.float0]
-    wanted = _StaticTargets(
-        *(tuple(column[i] for i in real) for column in (back.layouts, back.dtypes))
-    )
+    wanted = _JaxTargets(*(tuple(field[i] for i in real) for field in (back.layouts, back.dtypes)))
     moved = dict(zip(real, _relayout(wanted, options, [gradients[i] for i in real]), strict=True))
     return ([moved.get(index) for index in range(len(gradients))],)
 

@@ -7,12 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from steplens.sharding._layout import replicated_on
-from steplens.sharding._variable import (
-    ReplicaOps,
-    ReplicatedVariable,
-    hash_arrays,
-    numbers_to_array,
-)
+from steplens.sharding._variable import ReplicaOps, ReplicatedVariable, cast_numbers, hash_arrays
 from steplens.sharding._xla.convert import jax_devices, wrap
 
 _COLUMNS = 1024
@@ -38,7 +33,7 @@ class JaxReplicaOps(ReplicaOps):
             raise TypeError("it is traced; return it from the compiled function, and assign then")
         if isinstance(value, jax.Array):
             return value
-        return np.array(value) if hasattr(value, "dtype") else numbers_to_array(value, like.dtype)
+        return np.array(value) if hasattr(value, "dtype") else cast_numbers(value, like.dtype)
 
     def place(self, value: Any, device: Any) -> Any:
         return jax.device_put(value, device)
@@ -70,10 +65,7 @@ class JaxReplicaOps(ReplicaOps):
 
 
 def _row_and_column_sums(array: Any) -> tuple[Any, Any]:
-    """Sums of the array's 16-bit words as a matrix.
-
-    JAX may lack the int64 that wider words need.
-    """
+    """Sums of the 16-bit words as a matrix. JAX may lack the int64 that wider words need."""
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     flat = array.ravel()

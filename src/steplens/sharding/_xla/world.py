@@ -7,13 +7,7 @@ from typing import Any
 import jax
 from jax._src.distributed import global_state
 
-from steplens.sharding._agreement import (
-    Answers,
-    PollCounter,
-    StoreGroup,
-    absence_error,
-    group_by_text,
-)
+from steplens.sharding._agreement import Answers, PollCounter, StoreGroup, absent_error, group_ranks
 
 
 def store_group(device_ids: Iterable[int], timeout: float) -> StoreGroup:
@@ -21,11 +15,8 @@ def store_group(device_ids: Iterable[int], timeout: float) -> StoreGroup:
     wanted = set(device_ids)
     process = jax.process_index()
     members = {device.process_index for device in jax.devices() if device.id in wanted}
-    return StoreGroup(
-        process,
-        tuple(sorted(members)) if process in members else (process,),
-        partial(_poll, timeout),
-    )
+    ranks = tuple(sorted(members)) if process in members else (process,)
+    return StoreGroup(process, ranks, partial(_poll, timeout))
 
 
 @lru_cache(maxsize=1)
@@ -52,9 +43,9 @@ def _all_gather(
     try:
         client.wait_at_barrier(key, int(timeout * 1000), list(members))
     except jax.errors.JaxRuntimeError as error:
-        raise absence_error(
+        raise absent_error(
             sorted(set(members) - read_texts().keys()) or [process], timeout
         ) from error
     # Everyone has now read the one before.
     client.key_value_delete(f"{earlier}/{process}")
-    return group_by_text(read_texts().items())
+    return group_ranks(read_texts().items())
