@@ -12,7 +12,7 @@ from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import Array, carrier_dtype, itemsize_of
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Span, Tensor
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 from steplens.core.units import parse_bytes
 
 _Item = TypeVar("_Item")
@@ -56,19 +56,14 @@ class MemoryBudget(NamedTuple):
     """The largest slab that the cap allows."""
 
     @classmethod
-    def of(cls, max_memory: int | str, folder: CheckpointFolder) -> "MemoryBudget":
-        cap = _parse_memory(max_memory)
+    def of(cls, max_memory: int | str, folder: BaseFolder) -> "MemoryBudget":
+        if (cap := parse_bytes(max_memory, CheckpointError)) < _MIN_MEMORY_BYTES:
+            raise CheckpointError(f"a memory cap of {cap:,} bytes is too small; write it as 256MB")
         share = max(cap - _RESERVED_BYTES, cap // 8) // _COPIES_OF_A_SLAB
         is_remote = folder.small_read_threads > 1
         slab = min(share, _REMOTE_SLAB_BYTES if is_remote else _SLAB_BYTES)
         threads = min(folder.threads, share // slab)
         return cls(cap, threads, slab, share // threads)
-
-
-def _parse_memory(size: int | str) -> int:
-    if (cap := parse_bytes(size, CheckpointError)) < _MIN_MEMORY_BYTES:
-        raise CheckpointError(f"a memory cap of {cap:,} bytes is too small; write it as 256MB")
-    return cap
 
 
 def plan_lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]:
@@ -80,24 +75,22 @@ def plan_lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]
     for index, (tensor, max_elements) in enumerate(zip(tensors, elements, strict=True)):
         is_compressed = any(piece.span.codec for piece in tensor.pieces)
         for box in tensor.box.slabs(max_elements):
-            slab = Slab(index, box)
-            share = batch_fraction(box, max_elements)
-            spans = (
-                {piece.span for _, piece in tensor.intersecting(box)} if is_compressed else set()
-            )
+            share = _batch_fraction(box, max_elements)
+            pieces = tensor.intersecting(box) if is_compressed else ()
+            spans = {piece.span for _, piece in pieces}
             if filled + share > 1:
                 if not spans & open_spans:
                     result.append([])
                 result[-1].append(Batch(count, []))
-                count = count + 1
+                count += 1
                 filled = 0
-            result[-1][-1].slabs.append(slab)
-            filled = filled + share
+            result[-1][-1].slabs.append(Slab(index, box))
+            filled += share
             open_spans = spans
     return result
 
 
-def batch_fraction(slab: Box, max_elements: int) -> float:
+def _batch_fraction(slab: Box, max_elements: int) -> float:
     return max(slab.size / max_elements, 1 / _MAX_SLABS_IN_A_BATCH)
 
 
@@ -185,7 +178,7 @@ def lanes_by_file(
         for piece in target.pieces:
             for box in piece.box.slabs(max_elements):
                 name = piece.span.file
-                share = batch_fraction(box, max_elements)
+                share = _batch_fraction(box, max_elements)
                 if filled[name] + share > 1:
                     groups[name].append([])
                     filled[name] = 0

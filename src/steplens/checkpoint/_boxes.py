@@ -43,10 +43,9 @@ class Box(NamedTuple):
         return Box(start, stop) if all(map(lt, start, stop)) else None
 
     def contains(self, other: "Box") -> bool:
-        ordered = map(
-            le, (*self.start, *other.start, *other.stop), (*other.start, *other.stop, *self.stop)
-        )
-        return len(self.start) == len(other.start) and all(ordered)
+        lower = (*self.start, *other.start, *other.stop)
+        upper = (*other.start, *other.stop, *self.stop)
+        return len(self.start) == len(other.start) and all(map(le, lower, upper))
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
         """The slices that pick this box from an array of `outer`. They always give a view."""

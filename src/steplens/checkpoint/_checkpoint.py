@@ -79,10 +79,7 @@ class Checkpoint:
         return self._source.folder.meter.reads
 
     def read(self, name: str, index: Any = ...) -> Any:
-        """Reads a NumPy array or a value.
-
-        `index` has integers and slices, as from `np.s_[:8, 3]`.
-        """
+        """Reads a NumPy array or a value. `index` has integers and slices, as `np.s_[:8, 3]`."""
         entry = self._source.entry(name)
         if isinstance(entry, NonTensor):
             self._source.raise_losses(self._source.losses([name]))
@@ -122,11 +119,9 @@ def open(
 
 
 def as_source(checkpoint: PathOrUrl | Checkpoint) -> CheckpointSource:
-    return (
-        checkpoint._source
-        if isinstance(checkpoint, Checkpoint)
-        else CheckpointSource.open(checkpoint)
-    )
+    if isinstance(checkpoint, Checkpoint):
+        return checkpoint._source
+    return CheckpointSource.open(checkpoint)
 
 
 def describe_layout(tensor: Tensor) -> str:
@@ -142,11 +137,8 @@ def _public_entry(entry: Tensor | NonTensor) -> Entry:
     if isinstance(entry, NonTensor):
         dtype = None if entry.shape is None else "string"
         return Entry(entry.name, entry.shape, dtype, None, None, None, "value", per_rank)
-    layout = describe_layout(entry)
-    pieces = len(entry.pieces)
-    return Entry(
-        entry.name, entry.shape, entry.dtype, layout, pieces, entry.nbytes, "tensor", per_rank
-    )
+    storage = (describe_layout(entry), len(entry.pieces), entry.nbytes)
+    return Entry(entry.name, entry.shape, entry.dtype, *storage, "tensor", per_rank)
 
 
 def _box_of(index: Any, tensor: Tensor) -> tuple[Box, tuple[Any, ...]]:

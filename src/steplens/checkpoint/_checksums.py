@@ -11,7 +11,7 @@ import numpy as np
 from isal import isal_zlib
 
 from steplens.checkpoint._model import Checksum
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 
 _CASTAGNOLI = 0x82F63B78
 _MAX_READ_BYTES = 4 << 20
@@ -69,7 +69,7 @@ def _x_power(bits: int) -> int:
 class ChecksumAudit:
     """Collects the CRCs of ranges from any thread, and compares each checksum once it has all."""
 
-    def __init__(self, folder: CheckpointFolder) -> None:
+    def __init__(self, folder: BaseFolder) -> None:
         self._folder = folder
         self._lock = Lock()
         self._seen: dict[Checksum, list[RangeCrc]] = defaultdict(list)
@@ -84,21 +84,16 @@ class ChecksumAudit:
                     self._seen[checksum].append(part)
                     self._covered[checksum] += part.length
                     if self._covered[checksum] == checksum.span.length:
-                        self._compare(checksum, max_unread_bytes=0)
+                        self._compare(checksum, max_unread=0)
 
-    def finish(
-        self, checksums: Iterable[Checksum], max_unread_bytes: float = MAX_HOLE_BYTES
-    ) -> int:
-        """Reads the bytes that these checksums lack.
-
-        Returns how many lack too many to be checked.
-        """
+    def finish(self, checksums: Iterable[Checksum], max_unread: float = MAX_HOLE_BYTES) -> int:
+        """Reads what these lack, up to `max_unread` bytes each. Returns how many lack more."""
         pending = sorted(set(checksums) - self.compared)
-        return sum(not self._compare(checksum, max_unread_bytes) for checksum in pending)
+        return sum(not self._compare(checksum, max_unread) for checksum in pending)
 
-    def _compare(self, checksum: Checksum, max_unread_bytes: float) -> bool:
+    def _compare(self, checksum: Checksum, max_unread: float) -> bool:
         chain, holes = _chain_ranges(checksum, self._seen[checksum])
-        if sum(map(len, holes)) > max_unread_bytes:
+        if sum(map(len, holes)) > max_unread:
             return False
         chain += [part for hole in holes for part in self._read(checksum, hole)]
         if combine_crcs(checksum.kind, sorted(chain)) != checksum.value:
@@ -109,9 +104,8 @@ class ChecksumAudit:
 
     def _read(self, checksum: Checksum, hole: range) -> Iterable[RangeCrc]:
         for start in hole[::_MAX_READ_BYTES]:
-            data = self._folder.read(
-                checksum.span.file, start, min(start + _MAX_READ_BYTES, hole.stop)
-            )
+            stop = min(start + _MAX_READ_BYTES, hole.stop)
+            data = self._folder.read(checksum.span.file, start, stop)
             yield RangeCrc(start, len(data), crc(checksum.kind, data))
 
 

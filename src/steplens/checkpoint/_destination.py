@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from steplens.checkpoint._errors import CheckpointError, UnreachableError
 from steplens.checkpoint._readers import detect, orbax, safetensors
-from steplens.checkpoint._storage import CheckpointFolder, LocalFolder, RemoteFolder
+from steplens.checkpoint._storage import BaseFolder, LocalFolder, RemoteFolder
 from steplens.checkpoint._writers.dcp import STAGED_INDEX
 from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
 from steplens.core.notes import listed
@@ -21,7 +21,7 @@ _DCP_SHARD = re.compile(r"__\d+_\d+\.distcp")
 _HEAD_BYTES = 16
 
 
-def real_path(output: CheckpointFolder) -> Path:
+def real_path(output: BaseFolder) -> Path:
     """The path with its links resolved, so that writing to a link to a folder keeps the link."""
     return Path(os.path.realpath(output.root))
 
@@ -30,14 +30,12 @@ def write_errors(label: str, advice: str) -> AbstractContextManager[None]:
     return disk.writing(label, advice, CheckpointError)
 
 
-def is_on_disk(output: CheckpointFolder) -> bool:
+def is_on_disk(output: BaseFolder) -> bool:
     """Whether there is anything at a local path."""
     return isinstance(output, LocalFolder) and (_is_file(output) or bool(output.names()))
 
 
-def require_writable(
-    output: CheckpointFolder, files: Iterable[str] | None, overwrite: bool
-) -> None:
+def require_writable(output: BaseFolder, files: Iterable[str] | None, overwrite: bool) -> None:
     """Raises unless it may be written. `files` are those to be written, or None for one file."""
     label = output.label
     path = None
@@ -66,14 +64,14 @@ def require_writable(
         require_replaceable(path, label, overwrite, CheckpointError)
 
 
-def _is_file(output: CheckpointFolder) -> bool:
+def _is_file(output: BaseFolder) -> bool:
     if isinstance(output, LocalFolder):
         with write_errors(output.label, "choose another output"):
             return Path(output.root).exists() and not Path(output.root).is_dir()
     return bool(output.relative("..").stat(posixpath.basename(output.root)))
 
 
-def _is_safetensors_or_empty(output: CheckpointFolder) -> bool:
+def _is_safetensors_or_empty(output: BaseFolder) -> bool:
     parent = output.relative("..")
     name = posixpath.basename(output.root)
     if isinstance(parent, LocalFolder):
@@ -84,7 +82,7 @@ def _is_safetensors_or_empty(output: CheckpointFolder) -> bool:
     return not head or safetensors.looks_like(head)
 
 
-def _unrelated_files(output: CheckpointFolder, written: Iterable[str]) -> list[str]:
+def _unrelated_files(output: BaseFolder, written: Iterable[str]) -> list[str]:
     """What is there, at any depth, that is neither written again nor part of the checkpoint."""
     names = [name for name in output.names() if name != WORKPLACE]
     if all(name.endswith(COMPANION_ENDINGS) for name in names):
@@ -104,7 +102,7 @@ def _unrelated_files(output: CheckpointFolder, written: Iterable[str]) -> list[s
     return list(under(""))
 
 
-def _checkpoint_files(output: CheckpointFolder) -> list[str]:
+def _checkpoint_files(output: BaseFolder) -> list[str]:
     try:
         folder, catalog, _ = detect.read(output)
     except UnreachableError:
@@ -123,10 +121,10 @@ def _checkpoint_files(output: CheckpointFolder) -> list[str]:
     return files if is_one else []
 
 
-def require_outside_source(output: CheckpointFolder, source: CheckpointSource) -> None:
+def require_outside_source(output: BaseFolder, source: CheckpointSource) -> None:
     """Raises if writing there would change the source."""
 
-    def real(folder: CheckpointFolder, name: str = "") -> Path:
+    def real(folder: BaseFolder, name: str = "") -> Path:
         if isinstance(folder, RemoteFolder):
             # Without the scheme, which has several spellings.
             return Path("/", "://", folder.root.lstrip("/"), name)

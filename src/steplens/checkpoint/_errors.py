@@ -50,12 +50,7 @@ _MALFORMED = (
     struct.error,
     zipfile.BadZipFile,
 )
-_WITH_USEFUL_MESSAGE = (
-    ValueError,
-    json.JSONDecodeError,
-    msgspec.DecodeError,
-    msgspec.ValidationError,
-)
+_DESCRIPTIVE = (ValueError, json.JSONDecodeError, msgspec.DecodeError, msgspec.ValidationError)
 
 
 @contextmanager
@@ -69,10 +64,10 @@ def parsing(where: str, what: str) -> Iterator[None]:
     except NameClashError as error:
         raise CheckpointError(f"in {where}, {error}; rename a key and save it again") from None
     except _MALFORMED as error:
-        cause = f" ({str(error)[:160]})" if type(error) in _WITH_USEFUL_MESSAGE else ""
+        cause = f" ({str(error)[:160]})" if type(error) in _DESCRIPTIVE else ""
         raise DamageError(f"{where} is not a sound {what}{cause}; copy it again") from None
 
 
-def unknown_name_error(name: str, where: str, names: Iterable[str]) -> CheckpointError:
+def unknown_name(name: str, where: str, names: Iterable[str]) -> CheckpointError:
     hint = "".join(f"did you mean {close!r}? " for close in get_close_matches(name, [*names], 1))
     return CheckpointError(f"{where} has no {name!r}; {hint}`steplens checkpoint list` names all")

@@ -12,11 +12,13 @@ import numpy as np
 
 from steplens.checkpoint._dtypes import as_bytes, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
-from steplens.checkpoint._model import NonTensor, constant_entry, dotted_name
+from steplens.checkpoint._model import NonTensor
 from steplens.core.dtypes import DTYPES
 
 KEY = "steplens"
 VERSION = 1
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 class Extras(msgspec.Struct, omit_defaults=True):
@@ -34,7 +36,7 @@ class Extras(msgspec.Struct, omit_defaults=True):
         for path, data in self.values:
             is_strings = isinstance(data, dict) and "strings" in data
             shape = tuple(data["strings"][0]) if is_strings else None
-            yield constant_entry(dotted_name(path), path, decode_value(data), shape)
+            yield NonTensor.constant(path, decode_value(data), shape)
 
 
 def read_extras(document: Any, where: str) -> Extras:
@@ -44,10 +46,6 @@ def read_extras(document: Any, where: str) -> Extras:
     if document["version"] != VERSION:
         raise CheckpointError(f"{where} was written by a newer steplens; upgrade it")
     return msgspec.convert(document, Extras)
-
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 def encode_value(data: Any) -> Any:

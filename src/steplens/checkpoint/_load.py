@@ -17,7 +17,6 @@ from steplens.checkpoint._model import (
     KeyPath,
     Tensor,
     WrapTensor,
-    as_array,
     dotted_name,
     rank_family,
     rank_path,
@@ -33,6 +32,9 @@ from steplens.core.notes import listed
 _State = TypeVar("_State")
 Rebuild = Callable[[], Any]
 """Returns the loaded form of one part of the state, once all tensors have been read."""
+_UNSTEPPED_ADVICE = (
+    "an optimizer has none before its first step, unless it comes from get_state_dict"
+)
 
 
 def load(
@@ -71,9 +73,7 @@ def load(
     if unread := [name for name in loader.unread() if name not in applied]:
         advice = "add that to the state, or it is not loaded"
         if any(name.startswith(tuple(loader.unstepped)) for name in unread):
-            advice = (
-                "an optimizer has none before its first step, unless it comes from get_state_dict"
-            )
+            advice = _UNSTEPPED_ADVICE
         message = f"the state has no place for {listed(unread)} of {loader.source.label}; {advice}"
         warnings.warn(message, SteplensWarning, stacklevel=2)
     loader.loaded = load_items(loader.source, items)
@@ -129,10 +129,7 @@ class _Loader:
         return lambda: node.update([rebuild() for rebuild in members])
 
     def absent(self) -> list[str]:
-        """The names that the checkpoint lacks.
-
-        Of tied weights, only one needs to have been saved.
-        """
+        """The names that the checkpoint lacks. Of tied weights, one saved name is enough."""
         if not self._unmatched:
             return []
         filled = {item.leaf.memory_key() for item in self.items} - {None}
@@ -233,4 +230,4 @@ def _tensor_wrapper(source: CheckpointSource) -> WrapTensor:
         from steplens.checkpoint._pytorch.tensors import from_array
 
         return from_array
-    return as_array
+    return lambda array, _: array

@@ -112,9 +112,8 @@ def load_items(source: CheckpointSource, items: Sequence[LoadItem]) -> list[Any]
         waiting.append((item, staged))
         if staged_bytes > _MAX_STAGED_BYTES or item is items[-1]:
             read_into(source, requests)
-            results += [
-                done.leaf.assign(_to_leaf_dtype(source, done, arrays)) for done, arrays in waiting
-            ]
+            for done, arrays in waiting:
+                results.append(done.leaf.assign(_to_leaf_dtype(source, done, arrays)))
             requests = []
             waiting = []
             staged_bytes = 0
@@ -134,9 +133,9 @@ def _to_leaf_dtype(
             (scales,) = read_boxes(source, [(tensor.scale, tensor.scale.box)])
             part = np.array(scales[tensor.scale_box(box).within(tensor.scale.box)])
             values = tensor.dequantized(box, array, part, leaf.dtype)
-        arrays.append(
-            None if values is None else checked_cast(values, leaf.dtype, tensor.name, source)
-        )
+        if values is not None:
+            values = checked_cast(values, leaf.dtype, tensor.name, source)
+        arrays.append(values)
     return arrays
 
 

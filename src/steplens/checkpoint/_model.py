@@ -140,39 +140,39 @@ class Tensor:
         return np.array([piece.box for piece in self.pieces], np.int64).swapaxes(0, 1)
 
 
-def as_array(array: Array, dtype: str) -> Array:
-    return array
-
-
 @dataclass(frozen=True)
 class NonTensor:
     """Anything but a tensor of numbers: a step count, hyperparameters, a loader's position."""
 
     name: str
     path: KeyPath
-    load: Callable[[WrapTensor], Any]
+    loader: Callable[[WrapTensor], Any]
     archive: Span | None = None
     """A `torch.save` archive of just this value, which can be copied without being loaded."""
     shape: Shape | None = None
     """The shape, if this is a TensorFlow tensor of strings."""
 
+    @classmethod
+    def constant(cls, path: KeyPath, data: object, shape: Shape | None = None) -> "NonTensor":
+        return cls(dotted_name(path), path, lambda _: deepcopy(data), shape=shape)
 
-def constant_entry(name: str, path: KeyPath, data: object, shape: Shape | None = None) -> NonTensor:
-    return NonTensor(name, path, lambda _: deepcopy(data), shape=shape)
+    @classmethod
+    def unreadable(cls, path: KeyPath, cause: str) -> "NonTensor":
+        def refuse(_: WrapTensor) -> Any:
+            raise UnreadableError(cause)
 
+        return cls(dotted_name(path), path, refuse)
 
-def unreadable_entry(name: str, cause: str) -> NonTensor:
-    def refuse(_: WrapTensor) -> Any:
-        raise UnreadableError(cause)
-
-    return NonTensor(name, (name,), refuse)
+    def load(self, wrap: WrapTensor | None = None) -> Any:
+        """The value. Tensors inside it are NumPy arrays, unless `wrap` converts them."""
+        return self.loader(wrap or (lambda array, _: array))
 
 
 StoredEntry = Tensor | NonTensor
 
 
 @dataclass
-class CheckpointCatalog:
+class EntryCatalog:
     """All that a reader learns from a checkpoint's index files."""
 
     format: str

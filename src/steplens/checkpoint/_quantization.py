@@ -9,7 +9,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,6 @@ from steplens.core.notes import listed
 
 CONFIG_FILE = "config.json"
 QUANTIZATION_KEY = "quantization_config"
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 _MAX_CONFIG_BYTES = 1 << 24
 # Both multiply the stored value: `_inv` is the inverse of the factor that quantized it.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -62,24 +61,6 @@ def find_values(document: Any, key: str) -> Iterator[Any]:
             if node.get(key) is not None:
                 yield node[key]
             pending += node.values()
-
-
-def config_after_cast(
-    config: dict[str, Any], dtype: str | None, is_dequantized: bool
-) -> dict[str, Any]:
-    """The config of the model after a cast. A multimodal model has one for each part too."""
-    result = {}
-    for key, value in config.items():
-        if key == QUANTIZATION_KEY:
-            if not is_dequantized:
-                result[key] = value
-        elif dtype and key in _DTYPE_KEYS and isinstance(value, str):
-            result[key] = dtype
-        elif key.endswith("_config") and isinstance(value, dict):
-            result[key] = config_after_cast(value, dtype, is_dequantized)
-        else:
-            result[key] = value
-    return result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,16 +114,13 @@ def is_narrow_float(dtype: str) -> bool:
     return "float" in dtype and itemsize_of(dtype) == 1
 
 
-@dataclass
 class Quantization:
     """What the names in a checkpoint, and the `config.json` beside it, say of its weights."""
 
-    source: CheckpointSource
-    _by_module: dict[str, list[str]] = field(init=False)
-    """The names that sound like scales, by what stands before their last dot."""
-
-    def __post_init__(self) -> None:
-        self._by_module = defaultdict(list)
+    def __init__(self, source: CheckpointSource) -> None:
+        self.source = source
+        # The names that sound like scales, by what stands before their last dot.
+        self._by_module: dict[str, list[str]] = defaultdict(list)
         for name in self.source.names:
             module, _, leaf = name.rpartition(".")
             if _SCALE_WORD.search(leaf):
@@ -154,18 +132,11 @@ class Quantization:
         tensors = (e for e in self.source.catalog.entries.values() if isinstance(e, Tensor))
         found = {tensor.name: self._scales_of(tensor) for tensor in tensors}
         scales = {name for names in found.values() for name in names}
-        return {
-            name: scale_names
-            for name, scale_names in found.items()
-            if scale_names and name not in scales
-        }
+        return {name: names for name, names in found.items() if names and name not in scales}
 
     @cached_property
     def scales(self) -> set[str]:
-        """The names of the scales of weights, activations and the KV cache.
-
-        No cast may round them.
-        """
+        """The scales of weights, activations and the KV cache, which no cast may round."""
         named = (name for names in self._by_module.values() for name in names)
         others = {name for name in named if _OTHER_SCALE.fullmatch(name.rpartition(".")[2])}
         return others.union(*self.weights.values())
@@ -214,10 +185,7 @@ class Quantization:
         what = f"{tensor.name!r} is quantized, with {listed(map(repr, names))}"
         if not (is_narrow_float(tensor.dtype) and tensor.dtype.startswith("float8")):
             raise CheckpointError(f"{what}, and only 8-bit floats are dequantized")
-        methods = [
-            value for value in self._config_values("quant_method") if value not in _FP8_METHODS
-        ]
-        if methods:
+        if methods := [m for m in self._config_values("quant_method") if m not in _FP8_METHODS]:
             raise CheckpointError(f"{what}, by the unknown method {methods[0]!r:.40}")
         if len(names) > 1 or names[0].removeprefix(tensor.name) not in _SCALE_SUFFIXES:
             raise CheckpointError(f"{what}, and how to apply that is not known")
@@ -260,17 +228,14 @@ class Quantization:
         return None
 
     def _config_blocks(self) -> Iterator[Shape]:
-        for value in (
-            *self._config_values("weight_block_size"),
-            *self._config_values("block_structure"),
-        ):
+        for value in self._config_values("weight_block_size", "block_structure"):
             if isinstance(value, list) and all(type(n) is int and n > 0 for n in value):
                 yield tuple(value)
             else:
                 raise CheckpointError(f"config.json has the block size {value!r:.40}")
 
-    def _config_values(self, key: str) -> list[Any]:
-        return list(find_values(self._settings, key))
+    def _config_values(self, *keys: str) -> list[Any]:
+        return [value for key in keys for value in find_values(self._settings, key)]
 
     @cached_property
     def _settings(self) -> list[Any]:

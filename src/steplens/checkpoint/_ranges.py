@@ -36,10 +36,7 @@ class Fetch(NamedTuple):
 def plan_fetches(
     target: int, piece: Piece, box: Box, itemsize: int, gap: int, max_bytes: int
 ) -> Iterator[Fetch]:
-    """The reads of a box, each of `max_bytes` at most.
-
-    Rows up to `gap` bytes apart share a range.
-    """
+    """A box's reads, of `max_bytes` at most. Rows up to `gap` bytes apart share a range."""
     shape = box.shape
     strides = piece.byte_strides(itemsize)
     axes = sorted((a for a, size in enumerate(shape) if size > 1), key=lambda a: -strides[a])
@@ -63,7 +60,7 @@ def plan_fetches(
     block = length
     for axis in reversed(outer):
         packed[axis] = block
-        block = block * shape[axis]
+        block *= shape[axis]
     starts: Sequence[int] = [first]
     if len(outer) == 1:
         starts = range(first, first + count * strides[outer[0]], strides[outer[0]])

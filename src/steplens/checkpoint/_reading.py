@@ -43,8 +43,8 @@ def plan_reads(
     gap = source.folder.gap
     all_fetches = (
         fetch
-        for index, own in enumerate(source.parts(wanted) if parts is None else parts)
-        for box, piece in own
+        for index, covering in enumerate(source.parts(wanted) if parts is None else parts)
+        for box, piece in covering
         for fetch in plan_fetches(index, piece, box, wanted[index][0].itemsize, gap, max_bytes)
     )
     return group_fetches(all_fetches, gap, max_bytes)
@@ -55,14 +55,14 @@ def read_cost(groups: Iterable[list[Fetch]], decoded: set[Span]) -> tuple[int, i
     nbytes = reads = 0
     for group in groups:
         first = group[0]
-        span = group[0].piece.span
+        span = first.piece.span
         if span.is_plain:
             nbytes += first.nbytes if len(group) == 1 else len(group_extent(group))
             reads += len(first.starts)
         elif span.inline is None and span not in decoded:
             decoded.add(span)
-            nbytes = nbytes + span.length
-            reads = reads + 1
+            nbytes += span.length
+            reads += 1
     return nbytes, reads
 
 
@@ -83,10 +83,7 @@ class TensorReader:
     def arrays(
         self, wanted: Sequence[tuple[Tensor, Box]], parts: Sequence[list[PiecePart]] | None = None
     ) -> tuple[list[Array], Evidence]:
-        """Reads boxes into arrays that last until the next call.
-
-        Also returns the CRCs of the reads.
-        """
+        """The boxes as arrays that last until the next call, and the CRCs of what was read."""
         self._known_crcs.clear()
         arrays = self._results.arrays([(box.shape, tensor.dtype) for tensor, box in wanted])
         requests = [ReadRequest(*each, out) for each, out in zip(wanted, arrays, strict=True)]
@@ -130,10 +127,7 @@ class TensorReader:
         return evidence
 
     def crc32(self, data: Array) -> int:
-        """The CRC-32 of some bytes.
-
-        It is reused for those that `arrays` has just read in one go.
-        """
+        """The CRC-32 of some bytes, reused if `arrays` has just read them in one go."""
         known = self._known_crcs.get((data.ctypes.data, len(data)))
         return crc("crc32", data) if known is None else known
 
@@ -197,14 +191,14 @@ def require_checksums(
     source: CheckpointSource, audit: ChecksumAudit, tensors: Iterable[Tensor]
 ) -> None:
     if audit.wrong:
-        names = checksum_owners(source, audit.wrong[0], tensors).values()
+        names = tensors_under(source, audit.wrong[0], tensors).values()
         raise ChecksumError(
             f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in {listed(names)}"
             "; copy it again, or pass --no-checksums to take the bytes as they are"
         )
 
 
-def checksum_owners(
+def tensors_under(
     source: CheckpointSource, checksum: Checksum, tensors: Iterable[Tensor]
 ) -> dict[str, str]:
     """The tensors that a checksum covers, each with a label that may give the piece's range."""
@@ -235,10 +229,7 @@ class ReplicaMismatch(NamedTuple):
 
 
 def piece_overlaps(source: CheckpointSource, tensor: Tensor) -> Iterator[tuple[Box, Piece, Piece]]:
-    """Each overlap of two pieces, with both.
-
-    Of many replicas, each is paired with the first only.
-    """
+    """Each overlap, with its two pieces. Of many replicas, each is paired with the first only."""
     if tensor.grid is not None:
         return
     firsts: dict[Box, Piece] = {}
@@ -251,6 +242,11 @@ def piece_overlaps(source: CheckpointSource, tensor: Tensor) -> Iterator[tuple[B
         for common, other in tensor.intersecting(piece.box):
             if other is not piece and firsts.get(other.box) is other:
                 yield common, other, piece
+
+
+def refuse_mismatches(mismatches: Sequence[ReplicaMismatch], advice: str) -> None:
+    for name, message, _ in mismatches:
+        raise CheckpointError(f"{message}, so {name!r} has no one value; {advice}")
 
 
 def compare_replicas(
@@ -280,10 +276,6 @@ def require_equal_replicas(source: CheckpointSource, tensors: Sequence[Tensor]) 
 
     Files that only share a folder may hold different epochs or ranks.
     """
-    if not any(note.kind == REPEATED for note in source.catalog.notes.templates()):
-        return
-    if differing := compare_replicas(source, tensors, FETCH_BYTES):
-        raise CheckpointError(
-            f"{differing[0].message}, so {differing[0].name!r} has no one value; "
-            "pass just one of the files"
-        )
+    if any(note.kind == REPEATED for note in source.catalog.notes.templates()):
+        mismatches = compare_replicas(source, tensors, FETCH_BYTES)
+        refuse_mismatches(mismatches, "pass just one of the files")

@@ -23,7 +23,7 @@ from steplens.checkpoint._readers.dcp import shard_name
 from steplens.checkpoint._readers.torch_objects import to_plain_data, unpickle_inert
 from steplens.checkpoint._state import current_group, flatten_state, leaf_of, node_of
 from steplens.checkpoint._storage import (
-    CheckpointFolder,
+    BaseFolder,
     PathOrUrl,
     RemoteFolder,
     folder_at,
@@ -39,47 +39,38 @@ from steplens.fs.url import Options
 
 _WriteFile = Callable[[IO[bytes]], object]
 """Writes one file from its start. It may be called again."""
-_OnAllRanks = Callable[[Callable[[], Any]], list[Any]]
-"""Runs a step on every rank, and returns each rank's result or raises on all."""
 _Result = TypeVar("_Result")
 
 _ADVICE = "put that right and save again"
 
 
 def _write_checkpoint(
-    at: CheckpointFolder,
-    file_layout: DcpLayout,
-    overwrite: bool,
-    rank: int,
-    fill: _WriteFile,
-    on_all_ranks: _OnAllRanks,
+    at: BaseFolder, layout: DcpLayout, overwrite: bool, job: JobGroup, fill: _WriteFile
 ) -> None:
     """Writes each rank's file with its `fill`, and publishes the folder. Rank 0 owns the draft."""
-    check = partial(require_writable, at, [*file_layout.shard_sizes, file_layout.index], overwrite)
-    writer = (
-        _StoreWriter(at, file_layout)
-        if isinstance(at, RemoteFolder)
-        else _DiskWriter(at, file_layout)
-    )
+    check = partial(require_writable, at, [*layout.shard_sizes, layout.index], overwrite)
+    writer = _StoreWriter(at, layout) if isinstance(at, RemoteFolder) else _DiskWriter(at, layout)
+    on_all_ranks = partial(_run_on_all_ranks, job)
+    file_name = shard_name(job.rank)
 
     def on_rank_0(step: Callable[[], Any]) -> Any:
-        return on_all_ranks(lambda: step() if rank == 0 else None)[0]
+        return on_all_ranks(lambda: step() if job.rank == 0 else None)[0]
 
     with ExitStack() as cleanup:
         name = on_rank_0(lambda: writer.begin(check, cleanup))
-        on_all_ranks(lambda: writer.write(name, shard_name(rank), fill))
+        on_all_ranks(lambda: writer.write(name, file_name, fill))
         with ExitStack() as publishing:
             on_rank_0(lambda: writer.publish(name, check, publishing))
             if isinstance(writer, _StoreWriter):
-                on_all_ranks(lambda: writer.put_in_place(name, shard_name(rank)))
+                on_all_ranks(lambda: writer.put_in_place(name, file_name))
                 on_rank_0(store_errors()(publishing.close))
 
 
 class _DiskWriter:
-    def __init__(self, at: CheckpointFolder, file_layout: DcpLayout) -> None:
+    def __init__(self, at: BaseFolder, layout: DcpLayout) -> None:
         self._label = at.label
         self._target = real_path(at)
-        self._file_layout = file_layout
+        self._layout = layout
 
     def begin(self, check: disk.Check, cleanup: ExitStack) -> str:
         """Returns the name by which the other ranks find the draft."""
@@ -98,10 +89,8 @@ class _DiskWriter:
 
     def publish(self, name: str, check: disk.Check, _: ExitStack) -> None:
         draft = self._draft(name)
-        _require_complete(folder_at(draft), self._file_layout)
-        self.write(
-            name, self._file_layout.index, lambda file: file.write(self._file_layout.metadata)
-        )
+        _require_complete(folder_at(draft), self._layout)
+        self.write(name, self._layout.index, lambda file: file.write(self._layout.metadata))
         with write_errors(self._label, _ADVICE):
             disk.flush(draft)
             disk.publish(draft, self._target, check)
@@ -111,10 +100,10 @@ class _DiskWriter:
 
 
 class _StoreWriter:
-    def __init__(self, at: RemoteFolder, file_layout: DcpLayout) -> None:
+    def __init__(self, at: RemoteFolder, layout: DcpLayout) -> None:
         self._at = at
         self._workplace = at.url / objects.WORKPLACE
-        self._file_layout = file_layout
+        self._layout = layout
 
     def begin(self, check: disk.Check, cleanup: ExitStack) -> str:
         check()
@@ -127,21 +116,16 @@ class _StoreWriter:
             stores.stream(self._workplace / name / file_name, fill)
 
     def publish(self, name: str, check: disk.Check, publishing: ExitStack) -> None:
-        """Begins to publish.
-
-        Closing `publishing` ends it, once every rank has put its file in place.
-        """
-        file_layout = self._file_layout
+        """Closing `publishing` completes this, once every rank has put its file in place."""
+        layout = self._layout
         staged = self._stage.url
-        _require_complete(RemoteFolder(staged), file_layout)
-        files = [*file_layout.shard_sizes, file_layout.index]
+        _require_complete(RemoteFolder(staged), layout)
+        files = [*layout.shard_sizes, layout.index]
         with store_errors():
-            stores.put(staged / file_layout.index, file_layout.metadata)
-            stores.put(
-                staged / STAGED_INDEX, file_layout.metadata_under(f"{objects.WORKPLACE}/{name}/")
-            )
+            stores.put(staged / layout.index, layout.metadata)
+            stores.put(staged / STAGED_INDEX, layout.metadata_under(f"{objects.WORKPLACE}/{name}/"))
             publishing.enter_context(
-                self._stage.publishing(files, file_layout.index, check, STAGED_INDEX)
+                self._stage.publishing(files, layout.index, check, STAGED_INDEX)
             )
 
     def put_in_place(self, name: str, file_name: str) -> None:
@@ -149,8 +133,8 @@ class _StoreWriter:
             objects.put_in_place(self._workplace / name, self._at.url, [file_name])
 
 
-def _require_complete(written: CheckpointFolder, file_layout: DcpLayout) -> None:
-    for name, size in file_layout.shard_sizes.items():
+def _require_complete(written: BaseFolder, layout: DcpLayout) -> None:
+    for name, size in layout.shard_sizes.items():
         if (found := written.stat(name, fresh=True)) is None or found.size != size:
             raise CheckpointError(
                 f"rank 0 cannot see all of {written.where(name)}; save to a folder that all "
@@ -209,19 +193,19 @@ def save(
             f"the ranks save to {listed(dict.fromkeys(labels))}; give all one path"
         )
     outputs, origins, archives = _plan_outputs(local_states)
-    file_layout = DcpLayout(outputs, archives, job.size)
+    layout = DcpLayout(outputs, archives, job.size)
     file_name = shard_name(job.rank)
 
     def fill(file: IO[bytes]) -> None:
-        for item in file_layout.items_in(file_name):
+        for item in layout.items_in(file_name):
             if isinstance(item, bytes):
                 file.write(item)
             else:
                 _write_piece(file, outputs[item[0]], leaves.get(origins[item[0]]), item[1])
 
     at = folder_at(path, storage_options)
-    _write_checkpoint(at, file_layout, overwrite, job.rank, fill, partial(_run_on_all_ranks, job))
-    return file_layout.shard_sizes[file_name] + len(file_layout.metadata if job.rank == 0 else b"")
+    _write_checkpoint(at, layout, overwrite, job, fill)
+    return layout.shard_sizes[file_name] + len(layout.metadata if job.rank == 0 else b"")
 
 
 def _run_on_all_ranks(group: JobGroup, step: Callable[[], _Result]) -> list[_Result]:
@@ -286,10 +270,7 @@ def _describe_value(value: object) -> _LocalValue:
 def _plan_outputs(
     local_states: Sequence[_LocalState],
 ) -> tuple[list[OutputTensor], list[KeyPath], dict[KeyPath, bytes]]:
-    """Merges the ranks' states into the tensors to write, their paths in the state, and the values.
-
-    Every rank computes the same.
-    """
+    """The tensors to write, their paths in the state, and the values. All ranks get the same."""
     versions: dict[KeyPath, dict[int, _LocalTensor | _LocalValue]] = defaultdict(dict)
     for rank, local_state in enumerate(local_states):
         for path, item in local_state.items():
@@ -300,9 +281,7 @@ def _plan_outputs(
     balancer = RankBalancer()
     for path, by_rank in versions.items():
         contents = {version.content for version in by_rank.values()}
-        if len(contents) > 1 and any(
-            getattr(version, "is_sharded", 0) for version in by_rank.values()
-        ):
+        if len(contents) > 1 and any(getattr(v, "is_sharded", False) for v in by_rank.values()):
             raise CheckpointError(
                 f"the ranks disagree about the shape or dtype of {dotted_name(path)!r}; "
                 "make them agree"

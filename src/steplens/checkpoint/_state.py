@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,13 +41,10 @@ def node_of(value: Any) -> StateNode | None:
     if isinstance(value, Mapping):
         return _mapping_node(value)
     if isinstance(value, list):
-        return StateNode(
-            dict(enumerate(value)), lambda new: value.__setitem__(slice(None), new) or value
-        )
+        return StateNode(dict(enumerate(value)), partial(_replace_items, value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return StateNode(
-            dict(zip(value._fields, value, strict=True)), lambda new: type(value)(*new)
-        )
+        members = dict(zip(value._fields, value, strict=True))
+        return StateNode(members, lambda new: type(value)(*new))
     if isinstance(value, tuple):
         return StateNode(dict(enumerate(value)), type(value))
     if "jax" in sys.modules and value is not None:
@@ -54,6 +52,11 @@ def node_of(value: Any) -> StateNode | None:
 
         return StateNode(*found) if (found := children(value)) else None
     return None
+
+
+def _replace_items(items: list[Any], new: list[Any]) -> list[Any]:
+    items[:] = new
+    return items
 
 
 def _mapping_node(mapping: Mapping[Any, Any]) -> StateNode:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreachableError
 from steplens.checkpoint._model import MAX_INDEX_BYTES
@@ -47,7 +47,7 @@ class ReadMeter:
             self.bytes += nbytes
 
 
-class CheckpointFolder(ABC):
+class BaseFolder(ABC):
     """Counted, bounded reads of the files in one folder, which must not change meanwhile."""
 
     location: Path | Url
@@ -58,8 +58,8 @@ class CheckpointFolder(ABC):
     """Parsing holds the GIL, so for small reads threads only help to hide a network's latency."""
 
     def __init__(self, root: str, label: str) -> None:
-        # A file name need not be UTF-8, but JSON must be.
         self.root = root
+        # A file name need not be UTF-8, but JSON must be.
         self.label = label.encode(errors="replace").decode()
         self.meter = ReadMeter()
         self._stats: dict[str, Stat | None] = {}
@@ -70,7 +70,7 @@ class CheckpointFolder(ABC):
         printable = name.encode(errors="replace").decode()
         return posixpath.join(self.label, printable) if name else self.label
 
-    def relative(self, name: str) -> "CheckpointFolder":
+    def relative(self, name: str) -> "BaseFolder":
         """A folder inside this one, or `..`. It shares this one's meter."""
         other = self._relative(name)
         other.meter = self.meter
@@ -169,7 +169,7 @@ class CheckpointFolder(ABC):
             ) from None
 
     @abstractmethod
-    def _relative(self, name: str) -> "CheckpointFolder": ...
+    def _relative(self, name: str) -> "BaseFolder": ...
 
     @abstractmethod
     def _stat(self, name: str) -> Stat | None: ...
@@ -182,7 +182,7 @@ class CheckpointFolder(ABC):
         """Reads `length` bytes at each start."""
 
 
-class LocalFolder(CheckpointFolder):
+class LocalFolder(BaseFolder):
     """A folder on a disk, whose links may not lead out of it."""
 
     gap = 8192
@@ -251,7 +251,7 @@ def _stat_of(found: os.stat_result) -> Stat:
     return Stat(found.st_size, str(found.st_mtime_ns))
 
 
-class RemoteFolder(CheckpointFolder):
+class RemoteFolder(BaseFolder):
     """A prefix in an object store."""
 
     gap = 1 << 20
@@ -268,10 +268,8 @@ class RemoteFolder(CheckpointFolder):
     def _relative(self, name: str) -> "RemoteFolder":
         return RemoteFolder(self.url.parent if name == ".." else self._url_of(name))
 
-    @contextmanager
-    def _accessing(self, name: str) -> Iterator[None]:
-        with store_errors():
-            yield
+    def _accessing(self, name: str) -> Any:
+        return store_errors()
 
     def _stat(self, name: str) -> Stat | None:
         found = stores.stat(self._url_of(name))
@@ -299,9 +297,7 @@ def store_errors() -> Iterator[None]:
         raise UnreachableError(str(error)) from None
 
 
-def folder_at(
-    path: PathOrUrl, options: Options = None, follow_links: bool = False
-) -> CheckpointFolder:
+def folder_at(path: PathOrUrl, options: Options = None, follow_links: bool = False) -> BaseFolder:
     """The folder at a path or URL. What is there may turn out to be a file, or nothing."""
     text = str(path).removeprefix("file://")
     if not text or "\0" in text:

@@ -9,7 +9,7 @@ from typing import IO, Any, cast
 
 from steplens.checkpoint._errors import DamageError
 from steplens.checkpoint._model import Span
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -22,9 +22,7 @@ _MAX_DECODE_BYTES = 1 << 20
 class SpanFile(io.RawIOBase):
     """The stored bytes of a span as a file. Reads inside `ahead`, by file offset, cost nothing."""
 
-    def __init__(
-        self, folder: CheckpointFolder, span: Span, ahead: Mapping[int, bytes] | None = None
-    ):
+    def __init__(self, folder: BaseFolder, span: Span, ahead: Mapping[int, bytes] | None = None):
         self._folder = folder
         self._span = span
         self._at = 0
@@ -61,7 +59,7 @@ class SpanFile(io.RawIOBase):
 class SpanDecoder:
     """The decompressed bytes of a span, in bounded memory. Seeking back starts it again."""
 
-    def __init__(self, folder: CheckpointFolder, span: Span) -> None:
+    def __init__(self, folder: BaseFolder, span: Span) -> None:
         self._where = folder.where(span.file)
         self.file = cast(IO[bytes], SpanFile(folder, span))
         if span.codec:

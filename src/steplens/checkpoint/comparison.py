@@ -14,7 +14,7 @@ from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._dtypes import Array, as_bits, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
-from steplens.checkpoint._model import NonTensor, StoredEntry, Tensor, as_array
+from steplens.checkpoint._model import NonTensor, StoredEntry, Tensor
 from steplens.checkpoint._reading import TensorReader, compare_replicas, read_boxes
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint._streams import SpanDecoder
@@ -26,6 +26,7 @@ from steplens.core.progress import Progress
 # Comparing widens the elements that differ, several times over.
 _MAX_COMPARED_ELEMENTS = 1 << 15
 _MAX_SHOWN_CHARS = 40
+_Operand = tuple[CheckpointSource, StoredEntry]
 
 
 @dataclass(frozen=True)
@@ -110,9 +111,8 @@ def run_diff(
     in_b = set(b.names)
     all_names = [*dict.fromkeys([*in_a, *b.names])]
     _require_new_names(options, in_a, all_names)
-    names = selection.select_names(
-        all_names, options.select, options.drop, f"{a.label} or {b.label}"
-    )
+    label = f"{a.label} or {b.label}"
+    names = selection.select_names(all_names, options.select, options.drop, label)
     both = [name for name in names if name in in_a and name in in_b]
     for source in (a, b):
         source.folder.require_unchanged()
@@ -148,9 +148,7 @@ def run_diff(
     if not options.select:
         files = set(a.unread_data()) & set(b.unread_data())
         equal_files = [file for file in files if _is_same_file(a, b, file, budget.slab_bytes)]
-        differences += dict.fromkeys(
-            [*_unread_files(a, equal_files), *_unread_files(b, equal_files)]
-        )
+        differences += dict.fromkeys(x for side in (a, b) for x in _unread_files(side, equal_files))
     if not names:
         differences.append(EntryDiff(a.label, "not_read", "no entry is left to compare"))
     notes = Notes()
@@ -177,12 +175,10 @@ def _unread_files(source: CheckpointSource, equal_files: Collection[str]) -> Ite
             yield EntryDiff(file, "not_read", f"not compared; pass {where} to compare it")
 
 
-def _require_new_names(
-    options: DiffOptions, in_a: Mapping[str, str], all_names: Sequence[str]
-) -> None:
+def _require_new_names(options: DiffOptions, in_a: Mapping[str, str], names: Sequence[str]) -> None:
     """Refuses a pattern that matches only the names from before the renaming, a likely slip."""
     for pattern in (*selection.as_list(options.select), *selection.as_list(options.drop)):
-        if any(selection.matches(name, pattern) for name in all_names):
+        if any(selection.matches(name, pattern) for name in names):
             continue
         for new, old in in_a.items():
             if selection.matches(old, pattern):
@@ -209,10 +205,8 @@ def _diff_tensors(
             for side, reader in enumerate(readers)
         )
         for (index, box), x, y in zip(batch.slabs, xs, ys, strict=True):
-            dtypes = (numpy_dtype(tensor.dtype) for tensor in pairs[index])
-            flat_x, flat_y = (
-                z.reshape(-1).view(dtype) for z, dtype in zip((x, y), dtypes, strict=True)
-            )
+            flat_x = x.reshape(-1).view(numpy_dtype(pairs[index][0].dtype))
+            flat_y = y.reshape(-1).view(numpy_dtype(pairs[index][1].dtype))
             for start in range(0, box.size, _MAX_COMPARED_ELEMENTS):
                 part = slice(start, start + _MAX_COMPARED_ELEMENTS)
                 if (tally := _count_differences(flat_x[part], flat_y[part], options))[0]:
@@ -267,10 +261,7 @@ def _count_differences(x: Array, y: Array, options: DiffOptions) -> tuple[int, f
 
 
 def _diff_values(
-    name: str,
-    first: tuple[CheckpointSource, StoredEntry],
-    second: tuple[CheckpointSource, StoredEntry],
-    options: DiffOptions,
+    name: str, first: _Operand, second: _Operand, options: DiffOptions
 ) -> EntryDiff | None:
     try:
         x = _load_entry(*first)
@@ -294,7 +285,7 @@ def _diff_values(
 def _load_entry(source: CheckpointSource, entry: StoredEntry) -> Any:
     """An entry as plain data. One format keeps a number as a value, and another as a tensor."""
     if isinstance(entry, NonTensor):
-        return entry.load(as_array)
+        return entry.load()
     if entry.box.size > _MAX_COMPARED_ELEMENTS:
         raise UnreadableError("one is a tensor and the other is not")
     (array,) = read_boxes(source, [(entry, entry.box)])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from steplens.checkpoint._errors import CheckpointError, unknown_name_error
+from steplens.checkpoint._errors import CheckpointError, unknown_name
 from steplens.checkpoint._model import KeyPath, dotted_name
 
 _Choice = TypeVar("_Choice")
@@ -27,7 +27,7 @@ def require_used(patterns: Iterable[str], names: Sequence[str], where: str) -> N
     """Raises for a pattern that matches no name, as that is a typo."""
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
-            raise unknown_name_error(pattern, where, names)
+            raise unknown_name(pattern, where, names)
 
 
 def select_names(names: Sequence[str], select: Patterns, drop: Patterns, where: str) -> list[str]:

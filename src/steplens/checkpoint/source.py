@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from steplens.checkpoint._boxes import Box, merge_boxes
@@ -10,21 +11,20 @@ from steplens.checkpoint._errors import (
     DamageError,
     UnreadableError,
     parsing,
-    unknown_name_error,
+    unknown_name,
 )
 from steplens.checkpoint._model import (
-    CheckpointCatalog,
     Checksum,
+    EntryCatalog,
     NonTensor,
     Piece,
     Span,
     StoredEntry,
     Tensor,
     WrapTensor,
-    as_array,
 )
 from steplens.checkpoint._readers import dcp, detect
-from steplens.checkpoint._storage import CheckpointFolder, PathOrUrl, folder_at
+from steplens.checkpoint._storage import BaseFolder, PathOrUrl, folder_at
 from steplens.core.notes import Note, listed
 from steplens.core.parallel import map_in_threads
 from steplens.core.unpickling import uncollected
@@ -58,24 +58,17 @@ class Loss(NamedTuple):
         return f"{self.name}{self.box if self.box and self.box.shape else ''}"
 
 
+@dataclass(eq=False, repr=False)
 class CheckpointSource:
-    """An open checkpoint: its storage and its index."""
+    """An open checkpoint: its folder, and the catalog of what is in there."""
 
-    def __init__(
-        self,
-        folder: CheckpointFolder,
-        catalog: CheckpointCatalog,
-        label: str,
-        is_folder: bool,
-        checksums: bool,
-    ) -> None:
-        self.folder = folder
-        self.catalog = catalog
-        self.label = label
-        self.is_folder = is_folder
-        """The user named the folder, so its other files belong to the checkpoint."""
-        self.checksums = checksums
-        self._resolved: dict[tuple[str, Piece], Piece] = {}
+    folder: BaseFolder
+    catalog: EntryCatalog
+    label: str
+    is_folder: bool
+    """The user named the folder, so its other files belong to the checkpoint."""
+    checksums: bool
+    _resolved: dict[tuple[str, Piece], Piece] = field(default_factory=dict)
 
     @classmethod
     def open(
@@ -102,10 +95,10 @@ class CheckpointSource:
         if name in self.catalog.lost:
             raise self._error(list(self.losses([name])))
         if name not in self.catalog.entries:
-            raise unknown_name_error(name, self.label, self.names)
+            raise unknown_name(name, self.label, self.names)
         return self.catalog.entries[name]
 
-    def value(self, value: NonTensor, wrap: WrapTensor = as_array) -> Any:
+    def value(self, value: NonTensor, wrap: WrapTensor | None = None) -> Any:
         if value.archive:
             self.folder.require_unchanged([value.archive.file])
         try:
@@ -259,9 +252,7 @@ class CheckpointSource:
         """For each box, its parts, with the place of their bytes known."""
         covers = [self.cover(tensor, box) for tensor, box in wanted]
         self.raise_losses(loss for _, losses in covers for loss in _merge_losses(losses))
-        by_tensor = [
-            (tensor, parts) for (tensor, _), (parts, _) in zip(wanted, covers, strict=True)
-        ]
+        by_tensor = [(t, parts) for (t, _), (parts, _) in zip(wanted, covers, strict=True)]
         self.resolve_pieces((tensor, piece) for tensor, parts in by_tensor for _, piece in parts)
         return [[(box, self.resolve(t, piece)) for box, piece in parts] for t, parts in by_tensor]
 

@@ -15,12 +15,12 @@ from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._dtypes import Array, all_finite, is_inexact, numpy_dtype
 from steplens.checkpoint._errors import DamageError, UnreadableError
-from steplens.checkpoint._model import Piece, Tensor, as_array
+from steplens.checkpoint._model import Piece, Tensor
 from steplens.checkpoint._reading import (
     TensorReader,
-    checksum_owners,
     compare_replicas,
     piece_overlaps,
+    tensors_under,
 )
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.selection import Patterns
@@ -95,9 +95,8 @@ def run_verification(
     # A rank's file may be gone although others hold all that it had.
     unchecked = []
     if not select:
-        problems += [
-            Problem(file, "missing", text) for file, text in source.unnamed_losses().items()
-        ]
+        for file, message in source.unnamed_losses().items():
+            problems.append(Problem(file, "missing", message))
         for file in source.unread_data():
             message = f"{file} was not read; pass {source.folder.where(file)} to check it"
             unchecked.append(Problem(file, "not_read", message))
@@ -111,7 +110,7 @@ def run_verification(
                 source.resolve_tensors([entry], is_thorough=True)
                 tensors.append(entry)
             elif not any(source.losses([entry.name])):
-                entry.load(as_array)
+                entry.load()
         except DamageError as error:
             problems.append(Problem(entry.name, "damaged", str(error)))
         except UnreadableError as error:
@@ -126,11 +125,9 @@ def run_verification(
     problems += _overlap_problems(source, tensors)
     for name, message, count in compare_replicas(source, readable, budget.slab_bytes):
         problems.append(Problem(name, "copies_disagree", message, count))
-    audit.finish(
-        source.checksums_of(tensors) if source.checksums else (), max_unread_bytes=math.inf
-    )
+    audit.finish(source.checksums_of(tensors) if source.checksums else (), max_unread=math.inf)
     for checksum in sorted(audit.wrong):
-        parts = checksum_owners(source, checksum, tensors)
+        parts = tensors_under(source, checksum, tensors)
         where = source.folder.where(checksum.span.file)
         message = f"{where} fails its checksum in {listed(parts.values())}"
         problems.append(Problem(next(iter(parts)), "checksum", message))
@@ -140,15 +137,8 @@ def run_verification(
         sum(any(not piece.checksum for piece in source.readable_pieces(t)) for t in tensors),
     )
     notes.extend(source.unread_notes())
-    nbytes = source.folder.meter.bytes
-    return Verification(
-        (*problems, *found),
-        len(names),
-        nbytes,
-        len(audit.compared),
-        notes.worded(),
-        tuple(unchecked),
-    )
+    totals = (len(names), source.folder.meter.bytes, len(audit.compared))
+    return Verification((*problems, *found), *totals, notes.worded(), tuple(unchecked))
 
 
 def _scan(
@@ -190,12 +180,12 @@ def _scan(
     all_lanes = plan_lanes(stored, (budget.slab_bytes // part.itemsize for part in stored))
     run_lanes(all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work)
     problems = [Problem(name, "damaged", message) for name, message in sorted(damage.items())]
-    for (name, kind), tallies in sorted(counts.items()):
+    for (name, kind), parts in sorted(counts.items()):
         word = {"nan": "NaN", "inf": "Inf"}[kind]
         message = (
-            f"{word} in {plural(sum(tallies), 'element')}; if meant, pass --allow-nonfinite NAME"
+            f"{word} in {plural(sum(parts), 'element')}; if meant, pass --allow-nonfinite NAME"
         )
-        problems.append(Problem(name, kind, message, sum(tallies)))
+        problems.append(Problem(name, kind, message, sum(parts)))
     return problems
 
 

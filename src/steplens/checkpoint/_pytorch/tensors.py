@@ -60,8 +60,8 @@ class TorchLeaf(Leaf):
             )
 
     def data(self, position: int) -> Array:
-        if (value := self.memory(position)) is not None:
-            return value
+        if (memory := self.memory(position)) is not None:
+            return memory
         local = self._locals[position]
         return _as_array(torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local))
 

@@ -15,8 +15,8 @@ from steplens.checkpoint._dtypes import itemsize_of
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import (
-    CheckpointCatalog,
     Checksum,
+    EntryCatalog,
     KeyPath,
     NonTensor,
     Piece,
@@ -24,7 +24,6 @@ from steplens.checkpoint._model import (
     StoredEntry,
     Tensor,
     WrapTensor,
-    as_array,
     check_sizes,
     dotted_name,
     per_rank_entries,
@@ -39,7 +38,7 @@ from steplens.checkpoint._readers.torch_objects import (
     unpickle_inert,
     view_of,
 )
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 from steplens.checkpoint._streams import SpanFile
 from steplens.core.notes import listed
 from steplens.core.parallel import map_in_threads
@@ -81,7 +80,7 @@ class _ArchiveFrame(NamedTuple):
 
 
 class _ArchiveResolver:
-    def __init__(self, folder: CheckpointFolder, is_thorough: bool) -> None:
+    def __init__(self, folder: BaseFolder, is_thorough: bool) -> None:
         self._folder = folder
         self._is_thorough = is_thorough
         self._parsed: dict[tuple[str, Shape, int], tuple[bytes, int, Piece]] = {}
@@ -93,17 +92,15 @@ class _ArchiveResolver:
         if key in self._parsed and span.is_plain:
             head, skipped, like = self._parsed[key]
             if (frame := _ArchiveFrame.of(window, span, skipped)) and frame.head == head:
-                data = Span(
-                    span.file, span.start + skipped, span.start + skipped + like.span.length
-                )
+                start = span.start + skipped
+                data = Span(span.file, start, start + like.span.length)
                 checksum = Checksum(data, "crc32", frame.crc) if frame.crc else None
                 return like._replace(box=piece.box, span=data, checksum=checksum)
         found = self._parse(tensor, piece, ahead)
         if found.checksum and not self._is_thorough:
             skipped = found.span.start - span.start
-            if (
-                frame := _ArchiveFrame.of(window, span, skipped)
-            ) and frame.crc == found.checksum.value:
+            frame = _ArchiveFrame.of(window, span, skipped)
+            if frame and frame.crc == found.checksum.value:
                 self._parsed[key] = (frame.head, skipped, found)
         return found
 
@@ -128,14 +125,14 @@ class _ArchiveResolver:
 
 
 def resolve_archives(
-    folder: CheckpointFolder, wanted: Sequence[tuple[Tensor, Piece]], is_thorough: bool
+    folder: BaseFolder, wanted: Sequence[tuple[Tensor, Piece]], is_thorough: bool
 ) -> list[Piece]:
     """Finds the data of each piece inside its archive.
 
     The end of one archive and the start of the next are one read. If `is_thorough`, every archive
     is parsed, which also finds damage that only PyTorch would trip on.
     """
-    locator = _ArchiveResolver(folder, is_thorough)
+    resolver = _ArchiveResolver(folder, is_thorough)
     by_file = defaultdict(list)
     for index, (_, piece) in enumerate(wanted):
         by_file[piece.span.file].append(index)
@@ -150,7 +147,7 @@ def resolve_archives(
             for index, piece_edges in edges.items():
                 near = (bisect_right(starts, edge.start) - 1 for edge in piece_edges)
                 ahead = {starts[at]: fetched[at] for at in near}
-                found.append((index, locator.resolve(*wanted[index], ahead)))
+                found.append((index, resolver.resolve(*wanted[index], ahead)))
         return found
 
     by_index = map_in_threads(in_file, list(by_file), folder.small_read_threads)
@@ -164,13 +161,9 @@ def _archive_edges(span: Span) -> list[range]:
 
 
 def _merge_rank_indexes(
-    folder: CheckpointFolder, indexes: Mapping[int, Sequence[StoredEntry]]
+    folder: BaseFolder, indexes: Mapping[int, Sequence[StoredEntry]]
 ) -> Iterator[StoredEntry]:
-    """Merges the indexes that each rank wrote for itself.
-
-    PyTorch gives each rank back what it saved, so state that differs is kept for each rank, as in
-    `save`.
-    """
+    """Merges the ranks' own indexes. As in `save`, state that differs is kept for each rank."""
     by_name: dict[str, dict[int, StoredEntry]] = defaultdict(dict)
     for rank, entries in sorted(indexes.items()):
         for entry in entries:
@@ -194,7 +187,7 @@ def _is_whole(entry: StoredEntry) -> bool:
     return isinstance(entry, NonTensor) or sum(p.box.size for p in entry.pieces) == entry.box.size
 
 
-def _content_keys(folder: CheckpointFolder, entries: Sequence[StoredEntry]) -> dict[str, object]:
+def _content_keys(folder: BaseFolder, entries: Sequence[StoredEntry]) -> dict[str, object]:
     """A key for each entry's name that is equal for equal bytes."""
     tensors = [entry for entry in entries if isinstance(entry, Tensor)]
     keys: dict[str, object] = {tensor.name: (tensor.dtype, tensor.shape) for tensor in tensors}
@@ -211,7 +204,7 @@ def _content_keys(folder: CheckpointFolder, entries: Sequence[StoredEntry]) -> d
     return keys
 
 
-def _digests(folder: CheckpointFolder, archives: Mapping[str, Span]) -> dict[str, bytes]:
+def _digests(folder: BaseFolder, archives: Mapping[str, Span]) -> dict[str, bytes]:
     """A hash of each value's archive. A file's values lie together, so they take one read."""
     by_file: dict[str, dict[str, Span]] = defaultdict(dict)
     for name, span in archives.items():
@@ -231,8 +224,8 @@ def _are_equal_values(entries: Sequence[StoredEntry]) -> bool:
     if len(values) < len(entries):
         return False
     try:
-        first = repr(encode_value(values[0].load(as_array)))
-        return all(repr(encode_value(value.load(as_array))) == first for value in values[1:])
+        first = repr(encode_value(values[0].load()))
+        return all(repr(encode_value(value.load())) == first for value in values[1:])
     except (DamageError, UnreadableError):
         return False
 
@@ -251,9 +244,9 @@ def shard_name(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def read(folder: CheckpointFolder, indexes: Sequence[str]) -> CheckpointCatalog:
+def read(folder: BaseFolder, indexes: Sequence[str]) -> EntryCatalog:
     """Reads the index of the whole job, or those that each of its ranks wrote."""
-    catalog = CheckpointCatalog("dcp", index_files=list(indexes))
+    catalog = EntryCatalog("dcp", index_files=list(indexes))
     by_rank = {}
     for index in indexes:
         with parsing(folder.where(index), _WHAT):
@@ -275,7 +268,7 @@ def _rank_of(file: str) -> int:
 
 
 def _note_absent_indexes(
-    folder: CheckpointFolder, catalog: CheckpointCatalog, present: Container[int]
+    folder: BaseFolder, catalog: EntryCatalog, present: Container[int]
 ) -> None:
     """Records the ranks whose index is missing. No other says what they held, so no hole shows."""
     ranks = {_rank_of(name) for name in folder.names() if _RANK_FILE.match(name)}
@@ -286,7 +279,7 @@ def _note_absent_indexes(
     catalog.notes.warn("missing_index", message, len(absent))
 
 
-def _read_index(folder: CheckpointFolder, index: str) -> tuple[list[StoredEntry], set[str]]:
+def _read_index(folder: BaseFolder, index: str) -> tuple[list[StoredEntry], set[str]]:
     where = folder.where(index)
     root, _ = unpickle_inert(folder.read(index), where)
     if (name := foreign_name(root)) != f"{MODULE}.Metadata":
@@ -353,7 +346,7 @@ def _parse_tensor(
     return Tensor(name, path, shape_of(metadata["size"]), dtype, tuple(pieces))
 
 
-def _load_value(folder: CheckpointFolder, span: Span, wrap: WrapTensor) -> Any:
+def _load_value(folder: BaseFolder, span: Span, wrap: WrapTensor) -> Any:
     with parsing(folder.where(span.file), "DCP shard"):
         file = open_archive(folder, span, {span.start: folder.read(*span[:3])})
     return file.value(file.root, wrap)

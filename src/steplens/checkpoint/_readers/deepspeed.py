@@ -17,22 +17,20 @@ from steplens.checkpoint._dtypes import itemsize_of
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import (
-    CheckpointCatalog,
+    EntryCatalog,
     KeyPath,
+    NonTensor,
     Piece,
     Span,
     StoredEntry,
     Tensor,
-    as_array,
     check_sizes,
-    constant_entry,
     dotted_name,
     per_rank_entries,
-    unreadable_entry,
 )
 from steplens.checkpoint._readers.torch_file import TorchFile, open_file
 from steplens.checkpoint._readers.torch_objects import StorageView, shape_of, view_of
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 from steplens.core.parallel import map_in_threads
 from steplens.core.unpickling import Foreign
 
@@ -52,7 +50,7 @@ _MAX_RANKS = 1 << 17
 
 def _base_optimizer(root: Any) -> Any:
     """The wrapped optimizer's state dict, or in an elastic checkpoint a list of its states."""
-    zero = root["optimizer_state_dict"]
+    zero = _zero_state(root)
     return zero.get("base_optimizer_state", zero.get("optimizer_state_dict")) or []
 
 
@@ -69,33 +67,18 @@ def _uses_muon(root: Any, index: int) -> bool:
     return any(group.get("use_muon") and index in group["params"] for group in groups)
 
 
-def _add_other_state(
-    catalog: CheckpointCatalog,
-    models: Sequence[TorchFile | None],
-    optimizer: TorchFile,
-    groups: _ParamGroups,
-) -> None:
-    _add_optimizer(catalog, optimizer, groups)
-    _add_module(catalog, [file for file in models if file])
-    _add_client_state(catalog, models)
-    catalog.notes.inform(
-        "master_weights",
-        "trained weights are the fp32 masters, without their padding and lower-precision copies",
-    )
-
-
-def _add_optimizer(catalog: CheckpointCatalog, file: TorchFile, groups: _ParamGroups) -> None:
+def _add_optimizer(catalog: EntryCatalog, file: TorchFile, groups: _ParamGroups) -> None:
     for index, group in enumerate(groups):
         for key, obj in _moments(file.root, index).items():
             if not ((view := view_of(obj)) and view.shape):
                 for name in group:
                     catalog.add(file.entry(("optimizer", "state", name, key), obj))
     base = _base_optimizer(file.root)
-    zero = file.root["optimizer_state_dict"]
+    zero = _zero_state(file.root)
     for index, settings in enumerate(base["param_groups"] if isinstance(base, dict) else ()):
         path: KeyPath = ("optimizer", "param_groups", index)
         names = [name for flat_group in settings["params"] for name in groups[flat_group]]
-        catalog.add(constant_entry(dotted_name((*path, "params")), (*path, "params"), names))
+        catalog.add(NonTensor.constant((*path, "params"), names))
         for inner, obj in file.leaves({k: v for k, v in settings.items() if k != "params"}):
             catalog.add(file.entry((*path, *inner), obj))
     others = {key: zero[key] for key in _SETTINGS if key in zero}
@@ -106,7 +89,7 @@ def _add_optimizer(catalog: CheckpointCatalog, file: TorchFile, groups: _ParamGr
         catalog.add(file.entry(inner, obj))
 
 
-def _add_module(catalog: CheckpointCatalog, files: Sequence[TorchFile]) -> None:
+def _add_module(catalog: EntryCatalog, files: Sequence[TorchFile]) -> None:
     """Adds buffers, and frozen or tied weights. Like DeepSpeed's own tools, it takes rank 0's."""
     first, *others = files
     ties = first.root.get("shared_params") or {}
@@ -135,7 +118,7 @@ def _add_module(catalog: CheckpointCatalog, files: Sequence[TorchFile]) -> None:
             )
 
 
-def _add_client_state(catalog: CheckpointCatalog, files: Sequence[TorchFile | None]) -> None:
+def _add_client_state(catalog: EntryCatalog, files: Sequence[TorchFile | None]) -> None:
     """Adds the job's own state. What differs between ranks is kept for each."""
     versions: dict[KeyPath, dict[int, StoredEntry]] = defaultdict(dict)
     for rank, file in enumerate(files):
@@ -155,7 +138,7 @@ def _content_key(entry: StoredEntry) -> str:
     if isinstance(entry, Tensor):
         return repr([piece.checksum and piece.checksum.value for piece in entry.pieces])
     try:
-        return repr(encode_value(entry.load(as_array)))
+        return repr(encode_value(entry.load()))
     except UnreadableError as error:
         return str(error)
 
@@ -174,10 +157,7 @@ class _RankFiles:
     def gather(
         self, path: KeyPath, shape: Shape, pick: Callable[[Any], Any], share: _Partition
     ) -> Tensor:
-        """Joins the ranks' shares into one tensor.
-
-        `pick` finds the flat tensor in a file's contents.
-        """
+        """Joins the ranks' shares. `pick` finds the flat tensor in a file's contents."""
         dtype = _flat_view(pick(self.first[1].root)).dtype
         itemsize = itemsize_of(dtype)
         pieces = []
@@ -192,17 +172,15 @@ class _RankFiles:
                     raise ValueError(f"{name} has too few values for {dotted_name(path)}")
                 stored = file.piece(view)
             for index, box in flat_boxes(shape, start, stop):
-                skipped = (offset + index - start) * itemsize
-                pieces.append(
-                    stored._replace(box=box, offset=stored.offset + skipped, strides=None)
-                )
+                at = stored.offset + (offset + index - start) * itemsize
+                pieces.append(stored._replace(box=box, offset=at, strides=None))
         return Tensor(dotted_name(path), path, shape, dtype, tuple(pieces))
 
 
-def read(folder: CheckpointFolder, names: Sequence[str]) -> CheckpointCatalog:
+def read(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
     if other := next(filter(_MODEL_PARALLEL_FILE.search, names), None):
         raise _model_parallel_error(folder.where(other))
-    catalog = CheckpointCatalog("deepspeed")
+    catalog = EntryCatalog("deepspeed")
     with parsing(folder.label, "DeepSpeed ZeRO checkpoint"):
         optimizers = _optimizer_files(folder, names, catalog)
         if "ds_zero_partition_groups" in _zero_state(optimizers.first[1].root):
@@ -225,7 +203,13 @@ def read(folder: CheckpointFolder, names: Sequence[str]) -> CheckpointCatalog:
         tensors += _frozen_tensors(models) if is_stage_3 else ()
         for tensor in sorted(tensors, key=lambda tensor: tensor.path[0] != "model"):
             catalog.add(tensor)
-        _add_other_state(catalog, models.files, optimizers.first[1], groups)
+        _add_optimizer(catalog, optimizers.first[1], groups)
+        _add_module(catalog, [file for file in models.files if file])
+        _add_client_state(catalog, models.files)
+    catalog.notes.inform(
+        "master_weights",
+        "trained weights are the fp32 masters, without their padding and lower-precision copies",
+    )
     return catalog
 
 
@@ -236,9 +220,7 @@ def _model_parallel_error(where: str) -> CheckpointError:
     )
 
 
-def _optimizer_files(
-    folder: CheckpointFolder, names: Sequence[str], catalog: CheckpointCatalog
-) -> _RankFiles:
+def _optimizer_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCatalog) -> _RankFiles:
     present = [*filter(None, map(OPTIMIZER_FILE.fullmatch, names))]
     found = _open_files(folder, [match[0] for match in present], catalog)
     stated = _zero_state(found.first[1].root)["partition_count"]
@@ -256,9 +238,7 @@ def _optimizer_files(
     return _RankFiles(wanted, [by_name.get(name) for name in wanted])
 
 
-def _open_files(
-    folder: CheckpointFolder, names: Sequence[str], catalog: CheckpointCatalog
-) -> _RankFiles:
+def _open_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCatalog) -> _RankFiles:
     errors = []
 
     def try_open(name: str) -> TorchFile | None:
@@ -282,20 +262,18 @@ def _trained_entries(
     """The fp32 master weights, and the optimizer's state for each of them."""
     _, first = ranks.first
     for index, group in enumerate(groups):
-        shares = (
-            _stage_3_shares(group, len(ranks.files))
-            if is_stage_3
-            else _stage_1_2_shares(ranks, index, group)
-        )
+        if is_stage_3:
+            shares = _stage_3_shares(group, len(ranks.files))
+        else:
+            shares = _flat_shares(ranks, index, group)
         state = _moments(first.root, index)
         length = _flat_view(_master_weights(index, first.root)).shape[0]
         by_name = dict(zip(group, shares, strict=True))
         is_muon = not is_stage_3 and _uses_muon(first.root, index)
         whole = _whole_parameters(group, by_name, len(ranks.files)) if is_muon else {}
+        weights = partial(_master_weights, index)
         for name, shape in group.items():
-            yield ranks.gather(
-                ("model", name), shape, partial(_master_weights, index), by_name[name]
-            )
+            yield ranks.gather(("model", name), shape, weights, by_name[name])
             for key, obj in state.items():
                 if not ((view := view_of(obj)) and view.shape):
                     continue
@@ -307,7 +285,7 @@ def _trained_entries(
                     yield ranks.gather(path, shape, pick, by_name[name])
                 else:
                     cause = "it is not one value for each weight, so only its optimizer can cut it"
-                    yield replace(unreadable_entry(dotted_name(path), cause), path=path)
+                    yield NonTensor.unreadable(path, cause)
 
 
 def _whole_parameters(
@@ -350,9 +328,7 @@ def _share_of_parameter(offset: int, part: int, size: int, rank: int) -> tuple[i
     return offset, rank * part, min((rank + 1) * part, size)
 
 
-def _stage_1_2_shares(
-    ranks: _RankFiles, index: int, group: dict[str, Shape]
-) -> Iterator[_Partition]:
+def _flat_shares(ranks: _RankFiles, index: int, group: dict[str, Shape]) -> Iterator[_Partition]:
     """Stages 1 and 2 join a group's parameters, pad the end, and cut that over the ranks."""
     rank, first = ranks.first
     zero = _zero_state(first.root)

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from steplens.checkpoint._errors import CheckpointError, DamageError
-from steplens.checkpoint._model import CheckpointCatalog
+from steplens.checkpoint._model import EntryCatalog
 from steplens.checkpoint._readers import dcp, deepspeed, orbax, safetensors, tensorflow, torch_file
-from steplens.checkpoint._storage import CheckpointFolder, LocalFolder
+from steplens.checkpoint._storage import BaseFolder, LocalFolder
 from steplens.core.notes import listed
 from steplens.fs import disk, objects
 
@@ -19,11 +19,8 @@ _PICKLE_MAGIC = b"\x80"
 _FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax or DeepSpeed"
 
 
-def read(at: CheckpointFolder) -> tuple[CheckpointFolder, CheckpointCatalog, bool]:
-    """Reads any format.
-
-    Returns the files' folder, their index, and whether `at` was that folder.
-    """
+def read(at: BaseFolder) -> tuple[BaseFolder, EntryCatalog, bool]:
+    """Reads any format: the files' folder, their catalog, and whether `at` was that folder."""
     if isinstance(at, LocalFolder):
         disk.recover(Path(at.root))
     parent = at.relative("..")
@@ -49,7 +46,7 @@ def read(at: CheckpointFolder) -> tuple[CheckpointFolder, CheckpointCatalog, boo
     return at, _read_folder(at, at.names()), True
 
 
-def current_version(at: CheckpointFolder) -> CheckpointFolder:
+def current_version(at: BaseFolder) -> BaseFolder:
     """`at`, or the staged files that are the checkpoint while a store copies them there."""
     record = f"{objects.WORKPLACE}/{objects.COMMIT}"
     commit = objects.parse_commit(at.read(record)) if at.stat(record, fresh=True) else None
@@ -59,7 +56,7 @@ def current_version(at: CheckpointFolder) -> CheckpointFolder:
     return staged if staged.stat(commit.index) else at
 
 
-def _read_file(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
+def _read_file(folder: BaseFolder, name: str) -> EntryCatalog:
     head = folder.read(name, 0, min(folder.size(name), 16))
     if name == dcp.INDEX:
         return dcp.read(folder, [name])
@@ -82,7 +79,7 @@ def _read_file(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
     raise CheckpointError(f"{folder.where(name)} is no checkpoint; pass one from {_FORMATS}")
 
 
-def _read_folder(folder: CheckpointFolder, names: dict[str, bool]) -> CheckpointCatalog:
+def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
     files = [name for name, is_folder in names.items() if not is_folder]
     visible = [name for name in files if not name.startswith(".")]
     folders = [name for name, is_folder in names.items() if is_folder and name[0] != "."]
@@ -127,9 +124,7 @@ def _read_folder(folder: CheckpointFolder, names: dict[str, bool]) -> Checkpoint
     )
 
 
-def _read_file_or_index(
-    folder: CheckpointFolder, name: str, files: Collection[str]
-) -> CheckpointCatalog:
+def _read_file_or_index(folder: BaseFolder, name: str, files: Collection[str]) -> EntryCatalog:
     """Reads one file. As in transformers, it wins over an index that an earlier save has left."""
     if (index := f"{name}.index.json") not in files:
         return _read_file(folder, name)

@@ -10,17 +10,9 @@ from urllib.parse import unquote
 
 from steplens.checkpoint import _extras
 from steplens.checkpoint._errors import CheckpointError, DamageError, parsing
-from steplens.checkpoint._model import (
-    CheckpointCatalog,
-    KeyPath,
-    Span,
-    Tensor,
-    constant_entry,
-    dotted_name,
-    unreadable_entry,
-)
+from steplens.checkpoint._model import EntryCatalog, KeyPath, NonTensor, Span, Tensor, dotted_name
 from steplens.checkpoint._readers import zarr
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 
 _OCDBT_MANIFEST = "manifest.ocdbt"
 TREE = "_METADATA"
@@ -40,7 +32,7 @@ _OWN_FILE = re.compile(
 _WHAT = "Orbax checkpoint"
 
 
-def _ocdbt_spans(folder: CheckpointFolder, files_read: list[str]) -> dict[str, Span]:
+def _ocdbt_spans(folder: BaseFolder, files_read: list[str]) -> dict[str, Span]:
     """Where each value of an OCDBT database lies. TensorStore decodes the nodes that we fetch."""
     try:
         import tensorstore
@@ -77,15 +69,15 @@ def _ocdbt_spans(folder: CheckpointFolder, files_read: list[str]) -> dict[str, S
     return spans
 
 
-def _ocdbt_span(folder: CheckpointFolder, location: str) -> Span:
+def _ocdbt_span(folder: BaseFolder, location: str) -> Span:
     _, base, relative, start, length = location.split(":")
     file = unquote(base + relative)
     folder.require_inside(file)
     return Span(file, int(start), int(start) + int(length))
 
 
-def read(folder: CheckpointFolder) -> CheckpointCatalog:
-    catalog = CheckpointCatalog("orbax")
+def read(folder: BaseFolder) -> EntryCatalog:
+    catalog = EntryCatalog("orbax")
     with parsing(folder.label, _WHAT):
         if folder.stat(TREE):
             _add_tree(catalog, folder, "", ())
@@ -99,7 +91,7 @@ def read(folder: CheckpointFolder) -> CheckpointCatalog:
     return catalog
 
 
-def auxiliary_files(folder: CheckpointFolder, catalog: CheckpointCatalog) -> Iterator[str]:
+def auxiliary_files(folder: BaseFolder, catalog: EntryCatalog) -> Iterator[str]:
     """The files that Orbax writes and reading does not need."""
 
     def under(item: str, inner: str) -> Iterator[str]:
@@ -121,7 +113,7 @@ def auxiliary_files(folder: CheckpointFolder, catalog: CheckpointCatalog) -> Ite
         yield from under(item, "")
 
 
-def _add_items(catalog: CheckpointCatalog, folder: CheckpointFolder) -> None:
+def _add_items(catalog: EntryCatalog, folder: BaseFolder) -> None:
     """Adds the items of a `CheckpointManager` step, which has a folder for each."""
     handlers = json.loads(folder.read(STEP)).get("item_handlers")
     if isinstance(handlers, str):
@@ -133,19 +125,16 @@ def _add_items(catalog: CheckpointCatalog, folder: CheckpointFolder) -> None:
             # One unnamed item is called this, and is restored without the name.
             _add_tree(catalog, folder, item, () if items == ["default"] else (item,))
         elif files:
-            catalog.add(constant_entry(item, (item,), json.loads(folder.read(files[0]))))
+            catalog.add(NonTensor.constant((item,), json.loads(folder.read(files[0]))))
             catalog.index_files += files
         elif folder.names(item):
-            catalog.add(
-                unreadable_entry(item, "it is an item with no tree that is not JSON either")
-            )
+            cause = "it is an item with no tree that is not JSON either"
+            catalog.add(NonTensor.unreadable((item,), cause))
         else:
             catalog.lost[item] = item
 
 
-def _add_tree(
-    catalog: CheckpointCatalog, outer: CheckpointFolder, item: str, prefix: KeyPath
-) -> None:
+def _add_tree(catalog: EntryCatalog, outer: BaseFolder, item: str, prefix: KeyPath) -> None:
     folder = outer.relative(item) if item else outer
     metadata = json.loads(folder.read(TREE))
     custom = metadata.get("custom_metadata") or {}
@@ -154,7 +143,7 @@ def _add_tree(
     exact = {value.path: value for value in extras.entries()}
     strings = json.loads(folder.read(STRINGS)) if folder.stat(STRINGS) else {}
     files = [TREE]
-    store = _store(folder, metadata, files)
+    store = _open_store(folder, metadata, files)
     is_version_3 = bool(metadata.get("use_zarr3"))
 
     def inside(name: str) -> str:
@@ -172,7 +161,7 @@ def _add_tree(
         if tree_path in exact:
             continue
         if kind in _EMPTY or key in strings:
-            catalog.add(constant_entry(name, path, strings.get(key, _EMPTY.get(kind))))
+            catalog.add(NonTensor.constant(path, strings.get(key, _EMPTY.get(kind))))
         elif found := zarr.read_array(store, key, is_version_3):
             shape, dtype, pieces = found
             moved = (p._replace(span=p.span._replace(file=inside(p.span.file))) for p in pieces)
@@ -180,9 +169,8 @@ def _add_tree(
         else:
             catalog.lost[name] = inside(STRINGS if kind == "string" else description)
     for tree_path, value in exact.items():
-        catalog.add(
-            replace(value, name=dotted_name((*prefix, *tree_path)), path=(*prefix, *tree_path))
-        )
+        path = (*prefix, *tree_path)
+        catalog.add(replace(value, name=dotted_name(path), path=path))
     catalog.index_files += map(inside, files)
     processes = [name for name in folder.names() if name.startswith(_PROCESS)]
     catalog.ranks = max(catalog.ranks, len(processes))
@@ -196,8 +184,8 @@ def _key(metadata: dict[str, Any]) -> str | int:
     return int(metadata["key"]) if metadata["key_type"] == SEQUENCE_KEY else str(metadata["key"])
 
 
-def _store(
-    folder: CheckpointFolder, metadata: dict[str, Any], files_read: list[str]
+def _open_store(
+    folder: BaseFolder, metadata: dict[str, Any], files_read: list[str]
 ) -> zarr.ZarrStore:
     def in_files(key: str) -> Span | None:
         found = folder.stat(key)

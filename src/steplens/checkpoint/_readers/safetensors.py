@@ -7,6 +7,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -15,17 +16,17 @@ from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import SAFETENSORS_NAMES, itemsize_of
 from steplens.checkpoint._errors import CheckpointError, DamageError, parsing
 from steplens.checkpoint._model import (
-    CheckpointCatalog,
     Checksum,
+    EntryCatalog,
+    NonTensor,
     Piece,
     Span,
     StoredEntry,
     Tensor,
     check_sizes,
-    unreadable_entry,
 )
 from steplens.checkpoint._readers import torch_file
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 from steplens.core.notes import listed
 from steplens.core.parallel import map_in_threads
 
@@ -53,7 +54,7 @@ class _WeightIndex(msgspec.Struct):
 class SafetensorsHeader:
     """The entries and metadata in the header of one file, which starts at the offset `base`."""
 
-    def __init__(self, folder: CheckpointFolder, name: str, base: int = 0) -> None:
+    def __init__(self, folder: BaseFolder, name: str, base: int = 0) -> None:
         where = folder.where(name)
         (length,) = struct.unpack("<Q", folder.read(name, base, base + 8))
         if length > MAX_HEADER_BYTES:
@@ -72,7 +73,7 @@ class SafetensorsHeader:
             self.is_rank_shard = SHARDING_KEY in metadata
             for key, info in msgspec.convert(table, dict[str, _TensorInfo]).items():
                 if cause := _unsupported_reason(info):
-                    self.entries[key] = unreadable_entry(key, cause)
+                    self.entries[key] = NonTensor.unreadable((key,), cause)
                     continue
                 corner = check_sizes(sharding[key]["saved_offsets"]) if key in sharding else None
                 self.entries[key] = self._tensor(name, key, info, corner, extras)
@@ -96,16 +97,13 @@ class SafetensorsHeader:
         stored = extras.crc32.get(key)
         checksum = Checksum(span, "crc32", int(stored, 16)) if stored else None
         piece = Piece(Box.at(corner or [0] * len(shape), shape), span, checksum=checksum)
-        return Tensor(
-            key, (key,), check_sizes(extras.shapes.get(key, piece.box.stop)), dtype, (piece,)
-        )
+        global_shape = check_sizes(extras.shapes.get(key, piece.box.stop))
+        return Tensor(key, (key,), global_shape, dtype, (piece,))
 
     @staticmethod
     def _require_disjoint(table: dict[str, dict[str, list[int]]]) -> None:
         reached = 0
-        for (start, stop), key in sorted(
-            (info["data_offsets"], key) for key, info in table.items()
-        ):
+        for (start, stop), key in sorted((table[key]["data_offsets"], key) for key in table):
             if start < min(reached, stop):
                 raise ValueError(f"{key!r} shares its bytes with another tensor")
             reached = max(reached, stop)
@@ -125,7 +123,7 @@ def is_numbered(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name))
 
 
-def is_one_checkpoint(catalog: CheckpointCatalog) -> bool:
+def is_one_checkpoint(catalog: EntryCatalog) -> bool:
     """Whether the files belong together by an index or their names, not just by their folder."""
     first, *others = names = catalog.index_files
     if not others or first.endswith(".json") or all(map(_RANK_SHARD.fullmatch, names)):
@@ -136,19 +134,11 @@ def is_one_checkpoint(catalog: CheckpointCatalog) -> bool:
     return len(series) == 1 and None not in series and all(len(t.pieces) < 2 for t in tensors)
 
 
-def read_files(folder: CheckpointFolder, names: Sequence[str]) -> CheckpointCatalog:
-    headers = map_in_threads(
-        lambda name: SafetensorsHeader(folder, name), names, folder.small_read_threads
-    )
-    catalog = CheckpointCatalog("safetensors", index_files=list(names))
-    _merge(
-        folder,
-        catalog,
-        (entry for file_header in headers for entry in file_header.entries.values()),
-    )
-    catalog.metadata = {
-        key: text for file_header in headers for key, text in file_header.metadata.items()
-    }
+def read_files(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
+    headers = map_in_threads(partial(SafetensorsHeader, folder), names, folder.small_read_threads)
+    catalog = EntryCatalog("safetensors", index_files=list(names))
+    _merge(folder, catalog, (entry for header in headers for entry in header.entries.values()))
+    catalog.metadata = {key: text for header in headers for key, text in header.metadata.items()}
     if all(header.is_rank_shard for header in headers):
         numbers_found = (re.match(r"shard-(\d{1,6})-", name) for name in names)
         catalog.ranks = max((int(found[1]) for found in numbers_found if found), default=1)
@@ -163,7 +153,7 @@ def read_files(folder: CheckpointFolder, names: Sequence[str]) -> CheckpointCata
     return catalog
 
 
-def read_folder(folder: CheckpointFolder, names: Sequence[str]) -> CheckpointCatalog:
+def read_folder(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
     """Reads files that have no index. Only their numbering can tell that one is missing."""
     for found in filter(None, map(_NUMBERED.fullmatch, names)):
         first = 0 if f"{found[1]}00000{found[3]}" in names else 1
@@ -176,7 +166,7 @@ def read_folder(folder: CheckpointFolder, names: Sequence[str]) -> CheckpointCat
     return read_files(folder, names)
 
 
-def files_in_index(folder: CheckpointFolder, name: str) -> set[str]:
+def files_in_index(folder: BaseFolder, name: str) -> set[str]:
     """The files that an index names, or none if it is damaged."""
     try:
         return set(_read_weight_map(folder, name).values())
@@ -184,18 +174,18 @@ def files_in_index(folder: CheckpointFolder, name: str) -> set[str]:
         return set()
 
 
-def _read_weight_map(folder: CheckpointFolder, name: str) -> dict[str, str]:
+def _read_weight_map(folder: BaseFolder, name: str) -> dict[str, str]:
     with parsing(folder.where(name), "index of a Hugging Face model"):
         # People edit this file, and `json` takes any encoding that an editor saves it in.
         return msgspec.convert(json.loads(folder.read(name)), _WeightIndex).weight_map
 
 
-def read_index(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
+def read_index(folder: BaseFolder, name: str) -> EntryCatalog:
     """Reads a Hugging Face index over safetensors files, or in older models `torch.save` files."""
     weight_map = _read_weight_map(folder, name)
     files = sorted(set(weight_map.values()))
     is_torch = bool(files) and not files[0].endswith(".safetensors")
-    catalog = CheckpointCatalog("torch" if is_torch else "safetensors", index_files=[name, *files])
+    catalog = EntryCatalog("torch" if is_torch else "safetensors", index_files=[name, *files])
 
     def file_entries(file: str) -> Iterable[StoredEntry]:
         if folder.stat(file) is None:
@@ -213,9 +203,7 @@ def read_index(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
 
     found = zip(files, map_in_threads(file_entries, files, folder.small_read_threads), strict=True)
     # Of several copies, the one that the index names is read.
-    ranked = [
-        (weight_map.get(entry.name) != file, entry) for file, entries in found for entry in entries
-    ]
+    ranked = [(weight_map.get(entry.name) != file, entry) for file, held in found for entry in held]
     _merge(folder, catalog, (entry for _, entry in sorted(ranked, key=lambda pair: pair[0])))
     catalog.lost = {key: file for key, file in weight_map.items() if key not in catalog.entries}
     tensors = (key for key, entry in catalog.entries.items() if isinstance(entry, Tensor))
@@ -227,7 +215,7 @@ def read_index(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
     return catalog
 
 
-def _note_repeats(catalog: CheckpointCatalog) -> None:
+def _note_repeats(catalog: EntryCatalog) -> None:
     catalog.notes.warn(
         REPEATED,
         "{n} {tensor is|tensors are} in several files with no offsets, and taken for copies; "
@@ -236,9 +224,7 @@ def _note_repeats(catalog: CheckpointCatalog) -> None:
     )
 
 
-def _merge(
-    folder: CheckpointFolder, catalog: CheckpointCatalog, entries: Iterable[StoredEntry]
-) -> None:
+def _merge(folder: BaseFolder, catalog: EntryCatalog, entries: Iterable[StoredEntry]) -> None:
     mentions: dict[str, list[StoredEntry]] = defaultdict(list)
     for entry in entries:
         mentions[entry.name].append(entry)

@@ -15,17 +15,16 @@ from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._dtypes import itemsize_of
 from steplens.checkpoint._errors import parsing
 from steplens.checkpoint._model import (
-    CheckpointCatalog,
     Checksum,
+    EntryCatalog,
     NonTensor,
     Piece,
     Span,
     StoredEntry,
     Tensor,
     check_sizes,
-    unreadable_entry,
 )
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 from steplens.core.dtypes import DTYPES
 from steplens.core.wire import BYTES, FIXED32, VARINT, Message, varint
 
@@ -94,8 +93,8 @@ def _block_items(table: bytes, extent: range) -> Iterator[tuple[bytes, bytes]]:
         yield key, block[at - length : at]
 
 
-def read(folder: CheckpointFolder, index: str) -> CheckpointCatalog:
-    catalog = CheckpointCatalog("tensorflow", index_files=[index])
+def read(folder: BaseFolder, index: str) -> EntryCatalog:
+    catalog = EntryCatalog("tensorflow", index_files=[index])
     with parsing(folder.where(index), _WHAT):
         table = dict(_table_items(folder.read(index)))
         header = Message(table.pop(b""))
@@ -108,9 +107,7 @@ def read(folder: CheckpointFolder, index: str) -> CheckpointCatalog:
 
 
 class _Bundle:
-    def __init__(
-        self, folder: CheckpointFolder, prefix: str, header: Message, table: dict[bytes, bytes]
-    ):
+    def __init__(self, folder: BaseFolder, prefix: str, header: Message, table: dict[bytes, bytes]):
         self._folder = folder
         self._prefix = prefix
         self._table = table
@@ -122,17 +119,12 @@ class _Bundle:
         message = Message(self._table[key])
         shape = check_sizes(axis.whole(1) for axis in message.message(2).messages(2))
         if (dtype := _DTYPES_BY_NUMBER.get(message.whole(1))) is None:
-            return unreadable_entry(
-                name, f"only TensorFlow can decode its dtype number {message.whole(1)}"
-            )
+            cause = f"only TensorFlow can decode its dtype number {message.whole(1)}"
+            return NonTensor.unreadable((name,), cause)
         stored = [(Box.whole(shape), key)]
         if slices := message.messages(7):
             stored = [_parse_slice(key, shape, each.messages(1)) for each in slices]
-        pieces = [
-            self._piece(box, self._table[piece_key])
-            for box, piece_key in stored
-            if piece_key in self._table
-        ]
+        pieces = [self._piece(box, self._table[at]) for box, at in stored if at in self._table]
         if dtype == "string":
             return NonTensor(name, (name,), partial(self._strings, shape, pieces), shape=shape)
         for piece in pieces:

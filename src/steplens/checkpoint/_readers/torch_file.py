@@ -16,8 +16,8 @@ from steplens.checkpoint._dtypes import itemsize_of, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._model import (
     MAX_INDEX_BYTES,
-    CheckpointCatalog,
     Checksum,
+    EntryCatalog,
     KeyPath,
     NonTensor,
     Piece,
@@ -37,7 +37,7 @@ from steplens.checkpoint._readers.torch_objects import (
     unpickle_inert,
     view_of,
 )
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 from steplens.checkpoint._streams import SpanDecoder, SpanFile
 from steplens.core.unpickling import Foreign, Reference
 
@@ -54,7 +54,7 @@ _WHAT = "torch.save file"
 
 @dataclass(frozen=True)
 class TorchFile:
-    folder: CheckpointFolder
+    folder: BaseFolder
     where: str
     root: Any
     """The pickled object, with stand-ins for tensors and classes."""
@@ -90,9 +90,7 @@ class TorchFile:
 
     def value(self, obj: Any, wrap: WrapTensor) -> Any:
         with parsing(self.where, _WHAT):
-            return to_plain_data(
-                obj, self.pickle_bytes, lambda view: wrap(self._array(view), view.dtype)
-            )
+            return to_plain_data(obj, self.pickle_bytes, lambda v: wrap(self._array(v), v.dtype))
 
     def _array(self, view: StorageView) -> Any:
         piece = self.piece(view)
@@ -112,7 +110,7 @@ class TorchFile:
 
 
 def open_archive(
-    folder: CheckpointFolder, span: Span, ahead: Mapping[int, bytes] | None = None
+    folder: BaseFolder, span: Span, ahead: Mapping[int, bytes] | None = None
 ) -> TorchFile:
     where = folder.where(span.file)
     file: Any = SpanFile(folder, span, ahead)
@@ -161,7 +159,7 @@ def open_archive(
     return TorchFile(folder, where, *unpickle_inert(read("data.pkl"), where), storage)
 
 
-def open_file(folder: CheckpointFolder, name: str) -> TorchFile:
+def open_file(folder: BaseFolder, name: str) -> TorchFile:
     size = folder.size(name)
     with parsing(folder.where(name), _WHAT):
         if folder.read(name, 0, min(size, 4)) == ZIP_MAGIC:
@@ -169,7 +167,7 @@ def open_file(folder: CheckpointFolder, name: str) -> TorchFile:
         return _open_legacy(folder, name, size)
 
 
-def _open_legacy(folder: CheckpointFolder, name: str, size: int) -> TorchFile:
+def _open_legacy(folder: BaseFolder, name: str, size: int) -> TorchFile:
     where = folder.where(name)
     (_, _, system, root, keys), pickle_bytes = _leading_pickles(folder, name, size)
     dtypes = _storage_dtypes(root)
@@ -185,7 +183,7 @@ def _open_legacy(folder: CheckpointFolder, name: str, size: int) -> TorchFile:
     return TorchFile(folder, where, root, pickle_bytes, storages.__getitem__)
 
 
-def _leading_pickles(folder: CheckpointFolder, name: str, size: int) -> tuple[list[Any], int]:
+def _leading_pickles(folder: BaseFolder, name: str, size: int) -> tuple[list[Any], int]:
     """The pickles that open a legacy file. Their length is not stored, so ever more is read."""
     found: list[Any] = []
     where = folder.where(name)
@@ -231,7 +229,7 @@ def _not_a_checkpoint(where: str, obj: object) -> CheckpointError:
     return UnreadableError(f"{where} is a pickle that {what}; pass a state dict from torch.save")
 
 
-def read_entries(folder: CheckpointFolder, name: str) -> list[StoredEntry]:
+def read_entries(folder: BaseFolder, name: str) -> list[StoredEntry]:
     file = open_file(folder, name)
     with parsing(file.where, _WHAT):
         found = list(file.leaves(file.root))
@@ -242,8 +240,8 @@ def read_entries(folder: CheckpointFolder, name: str) -> list[StoredEntry]:
         return [file.entry(path, obj) for path, obj in found]
 
 
-def read(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
-    catalog = CheckpointCatalog("torch", index_files=[name])
+def read(folder: BaseFolder, name: str) -> EntryCatalog:
+    catalog = EntryCatalog("torch", index_files=[name])
     with parsing(folder.where(name), _WHAT):
         try:
             entries = read_entries(folder, name)
@@ -255,7 +253,7 @@ def read(folder: CheckpointFolder, name: str) -> CheckpointCatalog:
     return catalog
 
 
-def _refuse_other_archives(folder: CheckpointFolder, name: str) -> None:
+def _refuse_other_archives(folder: BaseFolder, name: str) -> None:
     """Raises for a valid zip that something else wrote, since that is no damaged checkpoint."""
     try:
         listing = zipfile.ZipFile(SpanFile(folder, Span(name, 0, folder.size(name)))).namelist()

@@ -174,6 +174,10 @@ def _numpy_buffer(obj: Foreign, _: object) -> Any:
     return flat.reshape(check_sizes(shape), order="F" if order == "F" else "C").copy()
 
 
+def _numpy_scalar(obj: Foreign, rebuild: Callable[[Any], Any]) -> Any:
+    return _numpy_data(obj.args[0], rebuild(obj.args[1]))[0]
+
+
 _HARMLESS: dict[str, Callable[[Foreign, Callable[[Any], Any]], Any]] = {
     "torch.Size": lambda obj, _: shape_of(obj),
     # Protocol 2 has no opcode for bytes.
@@ -185,7 +189,5 @@ _HARMLESS: dict[str, Callable[[Foreign, Callable[[Any], Any]], Any]] = {
     "collections.deque": lambda obj, rebuild: deque(rebuild(obj.members), *obj.args[1:]),
     "numpy._core.multiarray._reconstruct": _numpy_array,
     "numpy._core.numeric._frombuffer": _numpy_buffer,
-    "numpy._core.multiarray.scalar": lambda s, rebuild: _numpy_data(s.args[0], rebuild(s.args[1]))[
-        0
-    ],
+    "numpy._core.multiarray.scalar": _numpy_scalar,
 }

@@ -15,7 +15,7 @@ from steplens.checkpoint._boxes import Box, Shape, row_major_strides
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._dtypes import itemsize_of, numpy_dtype, parse_type_code
 from steplens.checkpoint._model import Piece, Span, check_sizes
-from steplens.checkpoint._storage import CheckpointFolder
+from steplens.checkpoint._storage import BaseFolder
 from steplens.checkpoint._streams import SpanFile
 from steplens.core.dtypes import DTYPES
 
@@ -29,7 +29,7 @@ _ABSENT = 2**64 - 1
 class ZarrStore:
     """The key-value store under Zarr arrays: plain files, or an OCDBT database."""
 
-    folder: CheckpointFolder
+    folder: BaseFolder
     find: Callable[[str], Span | None]
     has_every_chunk: bool
     """If false, a chunk that holds only the fill value was never written."""
@@ -118,9 +118,8 @@ def _chunks_v3(store: ZarrStore, name: str, metadata: Any, whole: Box) -> Chunks
     if first["name"] != "bytes" or not is_little or len(rest) > 1:
         raise ValueError(f"{name!r} has a chain of codecs that Orbax does not use")
     codec = _codec(rest[0]["name"] if rest else None)
-    for index, box in _cells(
-        whole, check_sizes(metadata["chunk_grid"]["configuration"]["chunk_shape"])
-    ):
+    chunk = check_sizes(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    for index, box in _cells(whole, chunk):
         key = "/".join([name, "c", *map(str, index)])
         span = store.find(key)
         is_there = span and (span.inline is not None or store.folder.stat(span.file))

@@ -40,8 +40,7 @@ class DcpLayout(FileLayout):
     def _place(self, output: OutputTensor) -> Tensor:
         pieces = []
         frames = {}
-        # DCP wants a chunk even for a tensor with no elements.
-        for box, rank in (output.owners or {Box.whole(output.shape): 0}).items():
+        for box, rank in output.chunks.items():
             head, tail = map(len, tensor_frame(box.shape, output.dtype))
             frame = frames[box] = self._next(rank, head + box.size * output.itemsize + tail)
             pieces.append(Piece(box, Span(frame.file, frame.start + head, frame.stop - tail)))
@@ -86,9 +85,8 @@ class DcpLayout(FileLayout):
                 chunks=chunks,
             )
             for index, (box, frame) in enumerate(frames.items()):
-                key = _instance(
-                    "MetadataIndex", fqn=tensor.name, index=index, offset=_SIZE(box.start)
-                )
+                offset = _SIZE(box.start)
+                key = _instance("MetadataIndex", fqn=tensor.name, index=index, offset=offset)
                 stored[key] = _storage_info(frame, prefix)
         for path, span in self._values.items():
             described[dotted_name(path)] = _instance("BytesStorageMetadata")

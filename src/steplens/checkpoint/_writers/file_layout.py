@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import itemsize_of
@@ -31,6 +31,11 @@ class OutputTensor:
     @property
     def name(self) -> str:
         return dotted_name(self.path)
+
+    @property
+    def chunks(self) -> Mapping[Box, int]:
+        """Like `owners`, but with one empty piece for a tensor that has no elements."""
+        return self.owners or {Box.whole(self.shape): 0}
 
     @property
     def itemsize(self) -> int:
@@ -70,7 +75,7 @@ class FileLayout(ABC):
         return sizes
 
 
-class LayoutWithFile(FileLayout):
+class WithExtraFile(FileLayout):
     """Another file layout, and one small file beside its own."""
 
     def __init__(self, inner: FileLayout, name: str, data: bytes) -> None:
@@ -82,9 +87,6 @@ class LayoutWithFile(FileLayout):
     def patches(self, crcs: Crcs) -> Iterator[Patch]:
         yield from self._inner.patches(crcs)
         yield self._file
-
-
-EncodedValues = Mapping[KeyPath, Any]
 
 
 class RankBalancer:

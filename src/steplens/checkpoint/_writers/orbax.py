@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,13 +16,7 @@ from steplens.checkpoint._dtypes import is_numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted_name
 from steplens.checkpoint._readers.orbax import MAPPING_KEY, SEQUENCE_KEY, STEP, STRINGS, TREE
-from steplens.checkpoint._writers.file_layout import (
-    Crcs,
-    EncodedValues,
-    FileLayout,
-    OutputTensor,
-    Patch,
-)
+from steplens.checkpoint._writers.file_layout import Crcs, FileLayout, OutputTensor, Patch
 
 # TensorStore reads a chunk whole, whatever part of it is wanted.
 _MAX_CHUNK_BYTES = 64 << 20
@@ -30,14 +24,14 @@ _MAX_FILE_NAME_BYTES = 255
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _COMMIT = "commit_success.txt"
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
-# Orbax's leaves that have no data, as `encoded` gives them.
+# Orbax's leaves that have no data, as `encode_value` gives them.
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {"dict": []}, "List": [], "Tuple": {"tuple": []}}
 
 
 class OrbaxLayout(FileLayout):
     index = TREE
 
-    def __init__(self, outputs: Sequence[OutputTensor], values: EncodedValues) -> None:
+    def __init__(self, outputs: Sequence[OutputTensor], values: Mapping[KeyPath, Any]) -> None:
         """All values are kept exactly in the metadata. Simple ones are also leaves of the tree."""
         self._outputs = outputs
         self._values = values
@@ -80,21 +74,13 @@ class OrbaxLayout(FileLayout):
     def _tree(self, kinds: dict[KeyPath, str]) -> dict[str, Any]:
         extras = _extras.Extras(_extras.VERSION, values=list(self._values.items()))
         # Orbax rebuilds a list from its members, so it needs them in order and with no holes.
-        is_listed = _whole_lists(kinds)
+        lists = _whole_lists(kinds)
         leaves = {}
         for path in sorted(kinds, key=lambda path: [(isinstance(k, str), k) for k in path]):
-            keys = [
-                {
-                    "key": str(key),
-                    "key_type": SEQUENCE_KEY if path[:n] in is_listed else MAPPING_KEY,
-                }
-                for n, key in enumerate(path)
-            ]
-            value_info = {"value_type": kinds[path], "skip_deserialize": kinds[path] in _EMPTY}
-            leaves[str(tuple(map(str, path)))] = {
-                "key_metadata": keys,
-                "value_metadata": value_info,
-            }
+            types = (SEQUENCE_KEY if path[:n] in lists else MAPPING_KEY for n in range(len(path)))
+            keys = [{"key": str(k), "key_type": t} for k, t in zip(path, types, strict=True)]
+            info = {"value_type": kinds[path], "skip_deserialize": kinds[path] in _EMPTY}
+            leaves[str(tuple(map(str, path)))] = {"key_metadata": keys, "value_metadata": info}
         return {
             "tree_metadata": leaves,
             "use_ocdbt": False,

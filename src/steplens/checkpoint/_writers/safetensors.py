@@ -12,15 +12,9 @@ from steplens.checkpoint import _extras
 from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._dtypes import SAFETENSORS_NAMES
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._model import Piece, Span, Tensor
+from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor
 from steplens.checkpoint._readers.safetensors import MAX_HEADER_BYTES, SHARDING_KEY
-from steplens.checkpoint._writers.file_layout import (
-    Crcs,
-    EncodedValues,
-    FileLayout,
-    OutputTensor,
-    Patch,
-)
+from steplens.checkpoint._writers.file_layout import Crcs, FileLayout, OutputTensor, Patch
 
 _ALIGNMENT_BYTES = 64
 
@@ -32,7 +26,7 @@ class SafetensorsLayout(FileLayout):
     def __init__(
         self,
         outputs: Sequence[OutputTensor],
-        values: EncodedValues,
+        values: Mapping[KeyPath, Any],
         metadata: Mapping[str, str],
         ranks: int,
         max_bytes: float,
@@ -69,19 +63,13 @@ class SafetensorsLayout(FileLayout):
     def patches(self, crcs: Crcs) -> Iterator[Patch]:
         known: dict[_FilePiece, int] = defaultdict(int)
         for index, (output, checksums) in enumerate(zip(self._outputs, crcs, strict=True)):
-            known |= {
-                (index, box): held for box, held in zip(output.owners, checksums, strict=True)
-            }
+            known |= {(index, box): crc for box, crc in zip(output.owners, checksums, strict=True)}
         for file in self._files:
             yield Patch(file, 0, self._header(file, known))
         if self._has_index:
-            weight_map = {
-                self._outputs[i].name: f for f, held in self._files.items() for i, _ in held
-            }
+            files = {self._outputs[i].name: f for f, held in self._files.items() for i, _ in held}
             total = {"total_size": sum(output.nbytes for output in self._outputs)}
-            text = json.dumps(
-                {"metadata": total, "weight_map": weight_map}, indent=2, sort_keys=True
-            )
+            text = json.dumps({"metadata": total, "weight_map": files}, indent=2, sort_keys=True)
             yield Patch(self.index, 0, f"{text}\n".encode())
 
     def _header(self, file: str, crcs: dict[_FilePiece, int]) -> bytes:
@@ -123,10 +111,6 @@ def index_name(stem: str) -> str:
     return f"{name}.safetensors.index{dot}{variant}.json"
 
 
-def _pieces(output: OutputTensor) -> dict[Box, int]:
-    return dict(output.owners) or {Box.whole(output.shape): 0}
-
-
 def _by_size(
     outputs: Sequence[OutputTensor], max_bytes: float, stem: str
 ) -> dict[str, list[_FilePiece]]:
@@ -140,16 +124,15 @@ def _by_size(
         filled += output.nbytes
     if len(files) == 1:
         return {f"{stem}.safetensors": files[0]}
-    return {
-        f"{stem}-{n:05}-of-{len(files):05}.safetensors": held for n, held in enumerate(files, 1)
-    }
+    count = len(files)
+    return {f"{stem}-{n:05}-of-{count:05}.safetensors": held for n, held in enumerate(files, 1)}
 
 
 def _by_rank(outputs: Sequence[OutputTensor], ranks: int) -> dict[str, list[_FilePiece]]:
     """The pieces in each rank's file, named as by PyTorch's `HuggingFaceStorageWriter`."""
     files: list[list[_FilePiece]] = [[] for _ in range(ranks)]
     for index, output in enumerate(outputs):
-        for box, rank in _pieces(output).items():
+        for box, rank in output.chunks.items():
             files[rank].append((index, box))
     name = "shard-{:05}-model-00001-of-00001.safetensors"
     return {name.format(number): held for number, held in enumerate(files, 1)}

@@ -122,10 +122,7 @@ def _tensor_pickle(shape: Shape, dtype: str) -> bytes:
 
 
 def _frame(pickled: bytes, storage: tuple[int, int] | None) -> tuple[bytes, bytes]:
-    """The zip around a storage, given as its size and CRC.
-
-    That comes last, so all else starts early.
-    """
+    """The zip around a storage of this size and CRC. It comes last, so all else starts early."""
     small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     members = [(name, len(data), crc("crc32", data), data) for name, data in small.items()]
     members += [("data/0", *storage, b"")] if storage else []
@@ -138,10 +135,8 @@ def _frame(pickled: bytes, storage: tuple[int, int] | None) -> tuple[bytes, byte
         common = struct.pack(
             "<5H3IH", _ZIP64_VERSION, 0, 0, 0, _FIRST_OF_1980, checksum, stated, stated, len(name)
         )
-        position = struct.pack("<4H2I", len(extra), 0, 0, 0, 0, len(head))
-        directory += (
-            b"PK\1\2" + struct.pack("<H", _ZIP64_VERSION) + common + position + name + extra
-        )
+        where = struct.pack("<4H2I", len(extra), 0, 0, 0, 0, len(head))
+        directory += b"PK\1\2" + struct.pack("<H", _ZIP64_VERSION) + common + where + name + extra
         if member == "data/0":
             padding = -(len(head) + 34 + len(name) + len(extra)) % _ALIGNMENT_BYTES
             extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding

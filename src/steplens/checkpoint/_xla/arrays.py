@@ -50,11 +50,9 @@ class JaxLeaf(Leaf):
     def data(self, position: int) -> Array:
         if not isinstance(self._array, jax.Array):
             raise CheckpointError("a ShapeDtypeStruct has no data to save; pass the array")
+        box = self.boxes[position]
         shards = self._array.addressable_shards
-        matching = (
-            shard for shard in shards if self._by_device[shard.device] == self.boxes[position]
-        )
-        return np.asarray(next(matching).data)
+        return np.asarray(next(s for s in shards if self._by_device[s.device] == box).data)
 
     def memory(self, position: int) -> None:
         return None

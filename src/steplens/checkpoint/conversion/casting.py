@@ -17,7 +17,6 @@ from steplens.checkpoint._quantization import (
     QUANTIZATION_KEY,
     Quantization,
     ScaledTensor,
-    config_after_cast,
     find_values,
     read_config,
 )
@@ -26,15 +25,13 @@ from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Notes, listed
 
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 @dataclass
 class CastPlan:
     tensors: list[Tensor] = field(default_factory=list)
-    """The tensors to write.
-
-    A weight whose scale is applied is a `ScaledTensor`, without that scale.
-    """
+    """The tensors to write. A weight whose scale is applied is a `ScaledTensor`."""
     dtypes: list[str] = field(default_factory=list)
     """The dtype that each of `tensors` becomes."""
     general: str | None = None
@@ -125,9 +122,8 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
     new = config_after_cast(config, casts.general, casts.is_dequantizing)
     if new == config:
         return None
-    notes.inform(
-        "config", f"{CONFIG_FILE} is changed to state the dtype and quantization of the output"
-    )
+    message = f"{CONFIG_FILE} is changed to state the dtype and quantization of the output"
+    notes.inform("config", message)
     return f"{json.dumps(new, indent=2)}\n".encode()
 
 
@@ -150,3 +146,21 @@ def check_scales(source: CheckpointSource, scales: Sequence[Tensor], budget: Mem
         run_lanes(all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work)
         audit.finish(checksums)
         require_checksums(source, audit, scales)
+
+
+def config_after_cast(
+    config: dict[str, Any], dtype: str | None, is_dequantized: bool
+) -> dict[str, Any]:
+    """The config of the model after a cast. A multimodal model has one for each part too."""
+    result = {}
+    for key, value in config.items():
+        if key == QUANTIZATION_KEY:
+            if not is_dequantized:
+                result[key] = value
+        elif dtype and key in _DTYPE_KEYS and isinstance(value, str):
+            result[key] = dtype
+        elif key.endswith("_config") and isinstance(value, dict):
+            result[key] = config_after_cast(value, dtype, is_dequantized)
+        else:
+            result[key] = value
+    return result

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -33,33 +34,29 @@ def written_ranges(targets: Sequence[Tensor], batch: Batch) -> Iterator[tuple[in
             yield index, box, piece
 
 
+@dataclass(eq=False)
 class Copier:
     """Copies batches from the source into the draft, with one thread's buffers."""
 
-    def __init__(
-        self,
-        source: CheckpointSource,
-        tensors: Sequence[Tensor],
-        targets: Sequence[Tensor],
-        draft: Path,
-        slab_bytes: int,
-        sync: bool,
-    ) -> None:
-        self._tensors = tensors
-        self._targets = targets
-        self._draft = draft
-        self._sync = sync
-        self._reader = TensorReader(source, slab_bytes)
+    source: CheckpointSource
+    tensors: Sequence[Tensor]
+    targets: Sequence[Tensor]
+    draft: Path
+    slab_bytes: int
+    sync: bool
+
+    def __post_init__(self) -> None:
+        self._reader = TensorReader(self.source, self.slab_bytes)
+        self._scale_reader = TensorReader(self.source, self.slab_bytes, checksums=False)
         self._cast = ScratchBuffer()
         self._packed = ScratchBuffer()
-        self._scale_reader = TensorReader(source, slab_bytes, checksums=False)
 
     def copy(self, batch: Batch) -> CopiedBatch:
-        arrays, evidence = self._reader.arrays([(self._tensors[i], box) for i, box in batch.slabs])
+        arrays, evidence = self._reader.arrays([(self.tensors[i], box) for i, box in batch.slabs])
         crcs = []
         for (index, slab), array in zip(batch.slabs, arrays, strict=True):
-            target = self._targets[index]
-            tensor = self._tensors[index]
+            target = self.targets[index]
+            tensor = self.tensors[index]
             if isinstance(tensor, ScaledTensor):
                 (scales,), _ = self._scale_reader.arrays([(tensor.scale, tensor.scale_box(slab))])
                 self._scale_reader.close_decoders()
@@ -75,8 +72,8 @@ class Copier:
                     part = packed
                 data = as_bytes(part)
                 skipped = box.offset_in(piece.box, piece.byte_strides(target.itemsize))
-                path = self._draft / piece.span.file
-                write_at(path, piece.span.start + skipped, data.data, self._sync)
+                path = self.draft / piece.span.file
+                write_at(path, piece.span.start + skipped, data.data, self.sync)
                 crcs.append(self._reader.crc32(data))
         return CopiedBatch(batch.number, crcs, evidence)
 
@@ -102,12 +99,10 @@ def piece_checksums(targets: Sequence[Tensor], done: Iterable[tuple[Batch, Copie
     """The CRC of each piece, from the batches in their order. One that none wrote has 0."""
     written: dict[tuple[int, Span], list[RangeCrc]] = defaultdict(list)
     for batch, copied in done:
-        for (index, box, piece), value in zip(
-            written_ranges(targets, batch), copied.crcs, strict=True
-        ):
-            written[index, piece.span].append(
-                RangeCrc(0, box.size * targets[index].itemsize, value)
-            )
+        ranges = written_ranges(targets, batch)
+        for (index, box, piece), value in zip(ranges, copied.crcs, strict=True):
+            nbytes = box.size * targets[index].itemsize
+            written[index, piece.span].append(RangeCrc(0, nbytes, value))
     return [
         [combine_crcs("crc32", written.get((index, piece.span), ())) for piece in target.pieces]
         for index, target in enumerate(targets)
@@ -121,25 +116,20 @@ def write_companion(source: CheckpointSource, name: str, path: Path, step: int) 
 
 
 def reserve(path: Path, size: int) -> None:
-    """Makes a sparse file of the full size, so that any part can be written first.
-
-    Data there stays.
-    """
+    """Makes or keeps a sparse file of the full size, so that any part can be written first."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     os.truncate(path, size)
 
 
-def write_at(
-    path: Path, start: int, data: bytes | memoryview, start_writeback: bool = False
-) -> None:
+def write_at(path: Path, start: int, data: bytes | memoryview, flush: bool = False) -> None:
     file = os.open(path, os.O_WRONLY)
     try:
         view = memoryview(data)
         done = 0
         while done < len(view):
             done += os.pwrite(file, view[done:], start + done)
-        if start_writeback and done >= _MIN_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+        if flush and done >= _MIN_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # Linux starts writing these pages out now, instead of all at once when we sync.
             os.posix_fadvise(file, start, done, os.POSIX_FADV_DONTNEED)
     finally:

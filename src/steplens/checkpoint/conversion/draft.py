@@ -7,12 +7,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from steplens.checkpoint import _destination
 from steplens.checkpoint._batches import run_in_threads
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._storage import CheckpointFolder, RemoteFolder, store_errors
+from steplens.checkpoint._storage import BaseFolder, RemoteFolder, store_errors
 from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
 from steplens.checkpoint._writers.file_layout import FileLayout
 from steplens.checkpoint.conversion.copying import reserve
@@ -21,7 +22,6 @@ from steplens.core.notes import Notes
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
 from steplens.fs import disk, objects, stores
-from steplens.fs.objects import Stage
 from steplens.fs.url import Url
 
 _ADVICE = "put that right and run the same command, which goes on from where it stopped"
@@ -29,7 +29,7 @@ _BLOCK_BYTES = 512
 _MAX_SINGLE_PART_BYTES = 16 << 20
 
 
-def work_folder(output: CheckpointFolder) -> Path:
+def work_folder(output: BaseFolder) -> Path:
     """The folder of the draft and its journal. For an object store, that is on the local disk."""
     if not isinstance(output, RemoteFolder):
         return disk.resumable_workplace(_destination.real_path(output))
@@ -37,42 +37,29 @@ def work_folder(output: CheckpointFolder) -> Path:
     return disk.resumable_workplace(Path(tempfile.gettempdir(), f"steplens-{os.getuid()}-{digest}"))
 
 
+@dataclass(eq=False)
 class Draft:
     """The unfinished output. It holds its folder's lock for as long as `open` lasts."""
 
-    def __init__(
-        self,
-        output: CheckpointFolder,
-        file_layout: FileLayout,
-        sizes: Mapping[str, int],
-        is_one_file: bool,
-        fingerprint: str,
-        journal: Journal,
-    ) -> None:
-        self.output = output
-        self.sizes = sizes
-        self.journal = journal
-        self.folder = work_folder(output) / disk.DRAFT
-        self._file_layout = file_layout
-        self._is_one_file = is_one_file
-        self._fingerprint = fingerprint
-        self._stage = None
-        if isinstance(output, RemoteFolder):
-            # The same for the run that resumes this one, and for no other writer.
-            key = ascii((fingerprint, platform.node(), self.folder))
-            token = hashlib.sha256(key.encode()).hexdigest()[:16]
-            self._stage = objects.Stage(output.url, not is_one_file, token)
+    output: BaseFolder
+    layout: FileLayout
+    sizes: Mapping[str, int]
+    is_one_file: bool
+    fingerprint: str
+    journal: Journal = field(init=False)
+    folder: Path = field(init=False)
 
-    @classmethod
+    def _make_stage(self) -> objects.Stage | None:
+        if not isinstance(self.output, RemoteFolder):
+            return None
+        # The same for the run that resumes this one, and for no other writer.
+        key = ascii((self.fingerprint, platform.node(), self.folder))
+        token = hashlib.sha256(key.encode()).hexdigest()[:16]
+        return objects.Stage(self.output.url, not self.is_one_file, token)
+
     @contextmanager
-    def open(
-        cls,
-        output: CheckpointFolder,
-        file_layout: FileLayout,
-        sizes: Mapping[str, int],
-        is_one_file: bool,
-        fingerprint: str,
-    ) -> Iterator["Draft"]:
+    def open(self) -> Iterator["Draft"]:
+        output = self.output
         workplace = work_folder(output)
         with _destination.write_errors(output.label, _ADVICE), store_errors():
             disk.make_parents(workplace)
@@ -83,12 +70,14 @@ class Draft:
             if not disk.is_own(workplace) and os.path.lexists(workplace):
                 raise CheckpointError(f"{workplace} belongs to someone else; have it removed")
             with closing(Journal(workplace / "journal.jsonl", output.label)) as journal:
-                draft = cls(output, file_layout, sizes, is_one_file, fingerprint, journal)
+                self.journal = journal
+                self.folder = workplace / disk.DRAFT
+                self._stage = self._make_stage()
                 try:
-                    yield draft
+                    yield self
                 finally:
-                    if draft._stage:
-                        draft._stage.close(keep=True)
+                    if self._stage:
+                        self._stage.close(keep=True)
                     with suppress(OSError):
                         disk.put_back(workplace)
                         if not any(map(Path.is_dir, workplace.iterdir())):
@@ -99,7 +88,7 @@ class Draft:
         if self._stage:
             return self._stage.finish_interrupted() == self._stage.token
         target = _destination.real_path(self.output)
-        index = target if self._is_one_file else target / self._file_layout.index
+        index = target if self.is_one_file else target / self.layout.index
         return index.is_file() and _stamp(index) == self.journal.stamp
 
     def begin(self, is_resumed: bool, notes: Notes) -> None:
@@ -108,7 +97,7 @@ class Draft:
             if self.folder.exists():
                 notes.inform("restarted", "discarded an unfinished conversion that does not fit")
             self.discard()
-            self.journal.restart(self._fingerprint)
+            self.journal.restart(self.fingerprint)
         elif self.journal.stamp:
             # The index is written again, and will no longer be what was stamped.
             self.journal.add(Publishing())
@@ -127,11 +116,8 @@ class Draft:
             reserve(path, size)
 
     def _matches_journal(self) -> bool:
-        """Whether the files are the journal's.
-
-        After a swap, they are the checkpoint that was replaced.
-        """
-        index = self.folder / self._file_layout.index
+        """Whether the files are the journal's, and not the checkpoint that a swap put here."""
+        index = self.folder / self.layout.index
         return all(map(self.has, self.sizes)) and self.journal.stamp in ("", _stamp(index))
 
     @property
@@ -149,7 +135,7 @@ class Draft:
                 disk.flush(path)
 
     def publish(self, check: disk.Check, sync: bool, progress: Progress) -> None:
-        index = self.folder / self._file_layout.index
+        index = self.folder / self.layout.index
         if self._stage:
             self.journal.add(Publishing())
             self._fill_stage(self._stage, progress)
@@ -158,7 +144,7 @@ class Draft:
         self.journal.add(Publishing(_stamp(index)))
         if sync:
             self.journal.flush()
-        made = index if self._is_one_file else self.folder
+        made = index if self.is_one_file else self.folder
         disk.publish(made, _destination.real_path(self.output), check, sync)
 
     def _fill_stage(self, stage: objects.Stage, progress: Progress) -> None:
@@ -174,20 +160,18 @@ class Draft:
         run_in_threads(list(self.sizes), threads, int, lambda _, name: upload(name))
 
     def _publish_stage(self, stage: objects.Stage, check: disk.Check, progress: Progress) -> None:
-        index = self._file_layout.index
+        index = self.layout.index
         progress.begin("Publishing", sum(self.sizes.values()))
-        if self._is_one_file:
+        if self.is_one_file:
             stage.publish_object(index, check)
             return
         # A file that holds all the tensors replaces another in one step.
-        holders = {
-            piece.span.file for tensor in self._file_layout.tensors for piece in tensor.pieces
-        }
+        holders = {piece.span.file for tensor in self.layout.tensors for piece in tensor.pieces}
         stand_in = index if holders == {index} else None
-        if isinstance(self._file_layout, DcpLayout):
+        if isinstance(self.layout, DcpLayout):
             stand_in = STAGED_INDEX
             prefix = f"{objects.WORKPLACE}/{stage.token}/"
-            stores.put(stage.url / stand_in, self._file_layout.metadata_under(prefix))
+            stores.put(stage.url / stand_in, self.layout.metadata_under(prefix))
         with stage.publishing(self.sizes, index, check, stand_in) as others:
             objects.put_in_place(
                 stage.url, stage.target, others, lambda name: progress.advance(self.sizes[name])
@@ -213,10 +197,7 @@ def _stamp(file: Path) -> str:
 
 
 class StagedDraft(Draft):
-    """A draft that workers make in the store, as they may share no disk.
-
-    Only the journal is local.
-    """
+    """A draft that workers, which may share no disk, make in the store. The journal is local."""
 
     @property
     def location(self) -> Url:
@@ -226,7 +207,7 @@ class StagedDraft(Draft):
     def begin(self, is_resumed: bool, notes: Notes) -> None:
         if not is_resumed:
             self.discard()
-            self.journal.restart(self._fingerprint)
+            self.journal.restart(self.fingerprint)
         # While this is there, the journal is kept.
         self.folder.mkdir(exist_ok=True)
 
@@ -234,5 +215,5 @@ class StagedDraft(Draft):
         found = stores.stat(self.location / name)
         return bool(found and found.size == self.sizes[name])
 
-    def _fill_stage(self, stage: Stage, progress: Progress) -> None:
+    def _fill_stage(self, stage: objects.Stage, progress: Progress) -> None:
         """Does nothing, as the workers have uploaded the files."""

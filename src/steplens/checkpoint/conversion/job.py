@@ -8,7 +8,6 @@ from functools import partial
 from itertools import chain, compress
 from typing import Any, Literal
 
-from steplens.checkpoint import _destination
 from steplens.checkpoint._batches import (
     DEFAULT_MEMORY,
     Batch,
@@ -19,6 +18,7 @@ from steplens.checkpoint._batches import (
 )
 from steplens.checkpoint._checkpoint import Checkpoint, as_source, describe_layout
 from steplens.checkpoint._checksums import ChecksumAudit
+from steplens.checkpoint._destination import is_on_disk, require_outside_source, require_writable
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
 from steplens.checkpoint._model import Span, Tensor
 from steplens.checkpoint._quantization import ScaledTensor
@@ -27,9 +27,10 @@ from steplens.checkpoint._reading import (
     compare_replicas,
     plan_reads,
     read_cost,
+    refuse_mismatches,
     require_checksums,
 )
-from steplens.checkpoint._storage import CheckpointFolder, PathOrUrl, RemoteFolder, folder_at
+from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
 from steplens.checkpoint.conversion.casting import check_scales, scales_of
 from steplens.checkpoint.conversion.copying import (
     Copier,
@@ -65,44 +66,42 @@ from steplens.sharding import Layout, Mesh
 _DEQUANTIZE_BYTES_PER_ELEMENT = 16
 
 
+@dataclass(eq=False)
 class _ConversionJob:
     """Carries out a plan: copy what the journal lacks, write the indexes, check, flush, publish."""
 
-    def __init__(
-        self,
-        source: CheckpointSource,
-        planned: ConversionPlan,
-        budget: MemoryBudget,
-        progress: Progress,
-        destination: CheckpointFolder,
-        scheduler: Scheduler | None,
-    ) -> None:
-        self._source = source
-        self._plan = planned
-        self._budget = budget
-        self._progress = progress
-        self._destination = destination
+    source: CheckpointSource
+    plan: ConversionPlan
+    budget: MemoryBudget
+    progress: Progress
+    output: BaseFolder
+    scheduler: Scheduler | None
+
+    def __post_init__(self) -> None:
+        planned = self.plan
         self._targets = planned.file_layout.tensors
         self._bytes_of = partial(batch_bytes, self._targets)
-        source.resolve_tensors(planned.tensors)
-        beside = {name: source.folder.size(name) for name in planned.companions}
+        self.source.resolve_tensors(planned.tensors)
+        beside = {name: self.source.folder.size(name) for name in planned.companions}
         self.sizes = planned.file_layout.file_sizes | beside
         elements = map(self._slab_size, planned.tensors, self._targets)
-        self._is_staged = bool(scheduler) and isinstance(destination, RemoteFolder)
+        self._is_staged = bool(self.scheduler) and isinstance(self.output, RemoteFolder)
         if self._is_staged:
             self._lanes = list(lanes_by_file(self._targets, elements, self.sizes).values())
         else:
             self._lanes = plan_lanes(planned.tensors, elements)
         self._batches = [batch for lane in self._lanes for batch in lane]
-        what = (planned.tensors, planned.file_layout, planned.companions, budget.slab_bytes)
-        self._workers = WorkerConversion(scheduler, source, *what) if scheduler else None
+        self._workers = None
+        if self.scheduler:
+            slab_bytes = self.budget.slab_bytes
+            self._workers = WorkerConversion(self.scheduler, self.source, planned, slab_bytes)
         self.bytes_resumed = self.bytes_checked = 0
 
     def _slab_size(self, tensor: Tensor, target: Tensor) -> int:
         # A slab of a transposed tensor takes a little from every column, so it should be large.
-        pieces = self._source.readable_pieces(tensor)
+        pieces = self.source.readable_pieces(tensor)
         is_strided = any(piece.strides and piece.span.is_plain for piece in pieces)
-        nbytes = self._budget.max_slab_bytes if is_strided else self._budget.slab_bytes
+        nbytes = self.budget.max_slab_bytes if is_strided else self.budget.slab_bytes
         if isinstance(tensor, ScaledTensor):
             return max(1, nbytes // _DEQUANTIZE_BYTES_PER_ELEMENT)
         return max(1, nbytes // max(tensor.itemsize, target.itemsize))
@@ -110,25 +109,22 @@ class _ConversionJob:
     def cost(self) -> tuple[int, int]:
         """The bytes and reads that copying will take."""
         decoded: set[Span] = set()
-        costs = [(self.sizes[name], 1) for name in self._plan.companions]
+        costs = [(self.sizes[name], 1) for name in self.plan.companions]
         for batch in self._batches:
-            wanted = [(self._plan.tensors[index], box) for index, box in batch.slabs]
-            costs.append(
-                read_cost(plan_reads(self._source, wanted, self._budget.slab_bytes), decoded)
-            )
+            wanted = [(self.plan.tensors[index], box) for index, box in batch.slabs]
+            groups = plan_reads(self.source, wanted, self.budget.slab_bytes)
+            costs.append(read_cost(groups, decoded))
         return sum(nbytes for nbytes, _ in costs), sum(reads for _, reads in costs)
 
     def run(self, is_one_file: bool, overwrite: bool, sync: bool) -> None:
-        destination = self._destination
         files = None if is_one_file else self.sizes
-        check = partial(_destination.require_writable, destination, files, overwrite)
-        if not work_folder(destination).exists():
+        check = partial(require_writable, self.output, files, overwrite)
+        if not work_folder(self.output).exists():
             check()
         fingerprint = self._fingerprint()
         kind = StagedDraft if self._is_staged else Draft
-        with kind.open(
-            destination, self._plan.file_layout, self.sizes, is_one_file, fingerprint
-        ) as draft:
+        draft = kind(self.output, self.plan.file_layout, self.sizes, is_one_file, fingerprint)
+        with draft.open():
             is_resumed = draft.journal.resume(fingerprint)
             if is_resumed and draft.journal.is_publishing and draft.was_published():
                 self.bytes_resumed = sum(map(self._bytes_of, self._batches))
@@ -136,8 +132,8 @@ class _ConversionJob:
                 return
             check()
             # Without a sync, a power cut could take both the old checkpoint and the new one.
-            sync = sync or _destination.is_on_disk(destination)
-            draft.begin(is_resumed, self._plan.notes)
+            sync = sync or is_on_disk(self.output)
+            draft.begin(is_resumed, self.plan.notes)
             for stray in [each for each in draft.journal.copied.values() if not self._fits(each)]:
                 del draft.journal.copied[stray.batch]
             done = (self._batches[number] for number in draft.journal.copied)
@@ -145,22 +141,19 @@ class _ConversionJob:
             try:
                 self._copy_and_check(draft, sync)
                 if self._fingerprint(fresh=True) != fingerprint:
-                    raise ChecksumError(
-                        f"{self._source.label} changed while it was read; try again"
-                    )
+                    raise ChecksumError(f"{self.source.label} changed while it was read; try again")
             except (ChecksumError, OverflowingCastError):
                 draft.discard()
                 raise
-            draft.publish(check, sync, self._progress)
+            draft.publish(check, sync, self.progress)
             draft.discard()
 
     def _fits(self, copied: CopiedBatch) -> bool:
         """Whether a record fits the plan. A damaged line of the journal may still be valid JSON."""
         if not 0 <= copied.batch < len(self._batches):
             return False
-        return len(copied.crcs) == len(
-            [*written_ranges(self._targets, self._batches[copied.batch])]
-        )
+        ranges = written_ranges(self._targets, self._batches[copied.batch])
+        return len(copied.crcs) == len(list(ranges))
 
     def _copy_and_check(self, draft: Draft, sync: bool) -> None:
         # A power cut can lose writes that the journal has, so a failed check gets a second try.
@@ -182,11 +175,11 @@ class _ConversionJob:
         )
 
     def _copy(self, draft: Draft, sync: bool) -> None:
-        source = self._source
-        tensors = self._plan.tensors
+        source = self.source
+        tensors = self.plan.tensors
         journal = draft.journal
         audit = ChecksumAudit(source.folder)
-        self._progress.begin("Converting", sum(map(self._bytes_of, self._batches)))
+        self.progress.begin("Converting", sum(map(self._bytes_of, self._batches)))
 
         def work(copier: Copier, batch: Batch) -> None:
             if batch.number not in journal.copied:
@@ -196,7 +189,7 @@ class _ConversionJob:
         def count(batch: Batch) -> None:
             audit.add(journal.copied[batch.number].evidence if source.checksums else [])
             require_checksums(source, audit, tensors)
-            self._progress.advance(self._bytes_of(batch))
+            self.progress.advance(self._bytes_of(batch))
 
         if self._workers:
             fresh = self._copied_by_workers(self._workers, draft, sync)
@@ -206,21 +199,18 @@ class _ConversionJob:
                 journal.add(copied)
                 count(self._batches[copied.batch])
         else:
-            slab_bytes = self._budget.slab_bytes
+            slab_bytes = self.budget.slab_bytes
             begin = partial(Copier, source, tensors, self._targets, draft.folder, slab_bytes, sync)
-            run_lanes(self._lanes, self._budget.threads, begin, work)
+            run_lanes(self._lanes, self.budget.threads, begin, work)
         if source.checksums:
             unchecked = audit.finish(source.checksums_of(tensors))
             require_checksums(source, audit, tensors)
-            self._plan.notes.once([_unchecked_note(unchecked)] if unchecked else [])
+            self.plan.notes.once([_unchecked_note(unchecked)] if unchecked else [])
 
     def _copied_by_workers(
         self, workers: WorkerConversion, draft: Draft, sync: bool
     ) -> Iterator[CopiedBatch]:
-        """Has workers copy what the journal lacks.
-
-        Batches that must be redone are forgotten at once.
-        """
+        """Has workers copy what the journal lacks. It forgets at once what must be redone."""
         done = draft.journal.copied
         if not isinstance(draft, StagedDraft):
             left = ([batch for batch in lane if batch.number not in done] for lane in self._lanes)
@@ -235,38 +225,31 @@ class _ConversionJob:
 
     def _write_metadata(self, draft: Draft) -> None:
         done = ((batch, draft.journal.copied[batch.number]) for batch in self._batches)
-        for file, start, data in self._plan.file_layout.patches(
-            piece_checksums(self._targets, done)
-        ):
+        crcs = piece_checksums(self._targets, done)
+        for file, start, data in self.plan.file_layout.patches(crcs):
             write_at(draft.folder / file, start, data)
-        for name in self._plan.companions:
-            write_companion(self._source, name, draft.folder / name, self._budget.slab_bytes)
+        for name in self.plan.companions:
+            write_companion(self.source, name, draft.folder / name, self.budget.slab_bytes)
 
     def _check(self, draft: Draft) -> list[int]:
         """The batches that do not read back as they were written."""
-        self._progress.begin("Checking", sum(map(self._bytes_of, self._batches)))
+        self.progress.begin("Checking", sum(map(self._bytes_of, self._batches)))
         if self._workers:
             copied = draft.journal.copied
-            found, read = self._workers.check(draft.location, self._batches, copied, self._progress)
+            found, read = self._workers.check(draft.location, self._batches, copied, self.progress)
             self.bytes_checked += read
             return found
         written = CheckpointSource.open(draft.folder, checksums=False)
         damaged = []
 
         def work(reader: TensorReader, batch: Batch) -> None:
-            if not reads_back(
-                reader, self._targets, batch, draft.journal.copied[batch.number].crcs
-            ):
+            crcs = draft.journal.copied[batch.number].crcs
+            if not reads_back(reader, self._targets, batch, crcs):
                 damaged.append(batch.number)
-            self._progress.advance(self._bytes_of(batch))
+            self.progress.advance(self._bytes_of(batch))
 
-        alone = [[batch] for batch in self._batches]
-        run_lanes(
-            alone,
-            self._budget.threads,
-            partial(TensorReader, written, self._budget.slab_bytes),
-            work,
-        )
+        begin = partial(TensorReader, written, self.budget.slab_bytes)
+        run_lanes([[batch] for batch in self._batches], self.budget.threads, begin, work)
         self.bytes_checked += written.folder.meter.bytes
         return damaged
 
@@ -276,14 +259,14 @@ class _ConversionJob:
         It is made of the reprs of `Stat`, `Tensor`, `Piece`, `Span`, `Box`, `Batch` and `Slab`.
         Renaming one of them or a field makes conversions that were interrupted start again.
         """
-        folder = self._source.folder
+        folder = self.source.folder
         digest = hashlib.sha256()
-        files = [(name, folder.stat(name, fresh)) for name in self._source.files()]
-        pairs = zip((tensor.name for tensor in self._plan.tensors), self._targets, strict=True)
+        files = [(name, folder.stat(name, fresh)) for name in self.source.files()]
+        pairs = zip((tensor.name for tensor in self.plan.tensors), self._targets, strict=True)
         staged = ["staged"] if self._is_staged else []
         for part in chain([folder.root, self.sizes, *staged], files, pairs, self._batches):
             digest.update(ascii(part).encode())
-        for tensor in self._plan.tensors:
+        for tensor in self.plan.tensors:
             if isinstance(tensor, ScaledTensor):
                 digest.update(ascii(tensor.block).encode())
         return digest.hexdigest()
@@ -401,20 +384,15 @@ def run_conversion(
     format = choose_format(source, format, is_named_safetensors)
     is_one_file = format == "safetensors" and is_named_safetensors
     scheduler = connect(execution.scheduler)
-    _destination.require_outside_source(folder, source)
+    require_outside_source(folder, source)
     planned = plan_conversion(source, format, options, is_one_file)
     job = _ConversionJob(source, planned, budget, progress, folder, scheduler)
     scales = scales_of(planned.tensors)
-    if differing := compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes):
-        raise CheckpointError(
-            f"{differing[0].message}, so {differing[0].name!r} has no one value; "
-            "convert just one of the files, or pass --drop"
-        )
+    mismatches = compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes)
+    refuse_mismatches(mismatches, "convert just one of the files, or pass --drop")
     unread = 0, 0
     if execution.dry_run:
-        _destination.require_writable(
-            folder, None if is_one_file else job.sizes, execution.overwrite
-        )
+        require_writable(folder, None if is_one_file else job.sizes, execution.overwrite)
         unread = job.cost()
     else:
         check_scales(source, scales, budget)

@@ -85,10 +85,7 @@ class Journal:
         raise self._busy_error()
 
     def resume(self, fingerprint: str) -> bool:
-        """Reads back the records.
-
-        Returns False if there are none for this work; then call `restart`.
-        """
+        """Reads back this work's records. If there are none, returns False: call `restart`."""
         with self._path.open("rb") as lines:
             if (heading := lines.readline()) != _encode_line(_JournalHeader(VERSION, fingerprint)):
                 return False

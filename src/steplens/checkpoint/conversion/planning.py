@@ -12,22 +12,15 @@ from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._dtypes import ORBAX_DTYPES, SAFETENSORS_NAMES, TORCH_DTYPES
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
-from steplens.checkpoint._model import (
-    KeyPath,
-    NonTensor,
-    Tensor,
-    as_array,
-    is_per_rank,
-    rank_family,
-)
+from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, is_per_rank, rank_family
 from steplens.checkpoint._quantization import CONFIG_FILE, read_config
 from steplens.checkpoint._streams import SpanDecoder
 from steplens.checkpoint._writers.dcp import DcpLayout
 from steplens.checkpoint._writers.file_layout import (
     FileLayout,
-    LayoutWithFile,
     OutputTensor,
     RankBalancer,
+    WithExtraFile,
 )
 from steplens.checkpoint._writers.orbax import OrbaxLayout
 from steplens.checkpoint._writers.safetensors import SafetensorsLayout, index_name
@@ -80,20 +73,15 @@ def _file_stem(source: CheckpointSource) -> str:
 def _apply_rank_state(
     source: CheckpointSource, names: Sequence[str], ranks: int, choice: str | None, notes: Notes
 ) -> list[str]:
-    """The names to convert.
-
-    If the rank count changes, `choice` must keep or drop per-rank state.
-    """
+    """The names to convert. On a new rank count, `choice` must keep or drop per-rank state."""
     entries = source.catalog.entries
-    per_rank = [name for name in names if name in entries and is_per_rank(entries[name])]
+    local = [name for name in names if name in entries and is_per_rank(entries[name])]
     if choice is not None and one_of(choice, ("keep", "drop")) == "drop":
-        message = (
-            f"left out the state of single ranks, so do not ask to load it: {listed(per_rank)}"
-        )
-        notes.inform("rank_state", message, len(per_rank))
-        dropped = set(per_rank)
+        message = f"left out the state of single ranks, so do not ask to load it: {listed(local)}"
+        notes.inform("rank_state", message, len(local))
+        dropped = set(local)
         return [name for name in names if name not in dropped]
-    members = Counter(family[0] for name in per_rank if (family := rank_family(name)))
+    members = Counter(family[0] for name in local if (family := rank_family(name)))
 
     def ranks_of(name: str) -> int:
         family = rank_family(name)
@@ -101,18 +89,18 @@ def _apply_rank_state(
 
     # With the same number of ranks as before, nothing gets worse.
     is_same = ranks == source.catalog.ranks
-    unmovable = [name for name in per_rank if not is_same and ranks != ranks_of(name)]
-    if unmovable and choice is None:
-        families = dict.fromkeys((rank_family(name) or [name])[0] for name in unmovable)
-        shown = listed(unmovable if len(unmovable) <= _MAX_LISTED else families, _MAX_LISTED)
+    stuck = [name for name in local if not is_same and ranks != ranks_of(name)]
+    if stuck and choice is None:
+        families = dict.fromkeys((rank_family(name) or [name])[0] for name in stuck)
+        shown = listed(stuck if len(stuck) <= _MAX_LISTED else families, _MAX_LISTED)
         raise CheckpointError(
-            f"state for {plural(ranks_of(unmovable[0]), 'rank')} cannot move to {ranks}: "
+            f"state for {plural(ranks_of(stuck[0]), 'rank')} cannot move to {ranks}: "
             f"{shown}; pass --rank-state keep to copy it unchanged, or drop"
         )
     message = (
-        f"state of single ranks is copied as it is, not made anew for {ranks}: {listed(unmovable)}"
+        f"state of single ranks is copied as it is, not made anew for {ranks}: {listed(stuck)}"
     )
-    notes.warn("rank_state", message, len(unmovable))
+    notes.warn("rank_state", message, len(stuck))
     return list(names)
 
 
@@ -122,13 +110,11 @@ def _companion_files(
     """The files beside the source's data that are copied to the output."""
     others = source.other_files()
     taken = {name.partition("/")[0] for name in written}
+    needed = [_MEGATRON_ARGUMENTS] if ".metadata" in taken else []
     copied = [
         name
         for name in others
-        if (
-            name.endswith(COMPANION_ENDINGS)
-            or (name == _MEGATRON_ARGUMENTS and ".metadata" in taken)
-        )
+        if (name.endswith(COMPANION_ENDINGS) or name in needed)
         and not (is_one_file or name in taken or name.endswith(".index.json"))
         and source.folder.stat(name)
     ]
@@ -224,18 +210,15 @@ def plan_conversion(
     _require_dtypes(tensors, dtypes, format)
     values = [entry for entry in entries if isinstance(entry, NonTensor)]
     new_names = selection.rename_all(names, options.rename)
-    paths = {
-        entry.name: selection.renamed_path(entry.path, new_names[entry.name]) for entry in entries
-    }
+    paths = {e.name: selection.renamed_path(e.path, new_names[e.name]) for e in entries}
 
     balancer = RankBalancer()
     outputs = []
     selection.require_used(options.layouts or (), [t.name for t in tensors], source.label)
     for tensor, dtype in zip(tensors, dtypes, strict=True):
         owners = balancer.owners(_holders(tensor, mesh, options.layouts or {}), tensor.itemsize)
-        outputs.append(
-            OutputTensor(paths[tensor.name], tensor.shape, dtype, owners, tensor.is_number)
-        )
+        path = paths[tensor.name]
+        outputs.append(OutputTensor(path, tensor.shape, dtype, owners, tensor.is_number))
     kept = _serialize_values(source, values, paths, format)
     stem = _file_stem(source)
     file_layout: FileLayout
@@ -248,9 +231,8 @@ def plan_conversion(
         # peft reads an adapter from one file only.
         is_whole = is_one_file or (stem == _ADAPTER and options.max_file_size is None)
         max_bytes = math.inf if is_whole else parse_bytes(size, CheckpointError)
-        file_layout = SafetensorsLayout(
-            outputs, kept, source.catalog.metadata, mesh.size, max_bytes, stem
-        )
+        metadata = source.catalog.metadata
+        file_layout = SafetensorsLayout(outputs, kept, metadata, mesh.size, max_bytes, stem)
     is_cut_by_size = format == "safetensors" and mesh.size == 1 and not is_one_file
     if options.max_file_size is not None and not is_cut_by_size:
         notes.warn(
@@ -277,7 +259,7 @@ def plan_conversion(
     copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
     if CONFIG_FILE in copied and (config := rewrite_config(source, casts, notes)):
         copied.remove(CONFIG_FILE)
-        file_layout = LayoutWithFile(file_layout, CONFIG_FILE, config)
+        file_layout = WithExtraFile(file_layout, CONFIG_FILE, config)
     cast_to = {dtype for old, dtype in zip(tensors, dtypes, strict=True) if dtype != old.dtype}
     _note_stale_dtype(source, copied, cast_to, notes)
     renamed = {value.name: new_names[value.name] for value in values}
@@ -285,9 +267,7 @@ def plan_conversion(
 
 
 def _target_mesh(source: CheckpointSource, format: Format, options: ConvertOptions) -> Mesh:
-    meshes = [
-        layout.mesh for layout in (options.layouts or {}).values() if isinstance(layout, Layout)
-    ]
+    meshes = [rule.mesh for rule in (options.layouts or {}).values() if isinstance(rule, Layout)]
     if options.mesh is not None:
         meshes.insert(0, Mesh(options.mesh) if isinstance(options.mesh, str) else options.mesh)
     if options.ranks is not None and options.ranks < 1:
@@ -345,11 +325,11 @@ def _serialize_values(
     for value in values:
         try:
             if format != "dcp":
-                kept[paths[value.name]] = encode_value(value.load(as_array))
+                kept[paths[value.name]] = encode_value(value.load())
             elif value.archive:
                 kept[paths[value.name]] = SpanDecoder(source.folder, value.archive).whole()
             else:
-                kept[paths[value.name]] = value_archive(value.load(as_array))
+                kept[paths[value.name]] = value_archive(value.load())
         except UnreadableError as error:
             refused[value.name] = error
     if refused:

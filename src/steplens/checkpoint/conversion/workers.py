@@ -29,6 +29,7 @@ from steplens.checkpoint.conversion.copying import (
     write_companion,
 )
 from steplens.checkpoint.conversion.journal import CopiedBatch
+from steplens.checkpoint.conversion.planning import ConversionPlan
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.progress import Progress
 from steplens.core.workers.scheduler import Scheduler
@@ -122,23 +123,18 @@ class WorkerConversion:
     """Runs the copying and the checking of one conversion as tasks of a scheduler."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        source: CheckpointSource,
-        tensors: Sequence[Tensor],
-        file_layout: FileLayout,
-        companions: Sequence[str],
-        slab_bytes: int,
+        self, scheduler: Scheduler, source: CheckpointSource, plan: ConversionPlan, slab_bytes: int
     ) -> None:
         self._scheduler = scheduler
         self._meter = source.folder.meter
         # The entries that are wanted travel as `tensors`, and a value holds a way to load itself.
-        stripped = copy.copy(source)
-        stripped.catalog = replace(source.catalog, entries={})
-        self._copying = _CopyTask(stripped, tensors, file_layout, companions, slab_bytes)
+        stripped = replace(source, catalog=replace(source.catalog, entries={}))
+        self._task = _CopyTask(
+            stripped, plan.tensors, plan.file_layout, plan.companions, slab_bytes
+        )
 
     def copy_lanes(self, draft: Path, sync: bool, lanes: Sequence[Lane]) -> Iterator[CopiedBatch]:
-        work = partial(self._copying.into_folder, draft, sync)
+        work = partial(self._task.into_folder, draft, sync)
         for done in self._run(work, lanes, len, self._meter):
             yield from done.copied
 
@@ -146,7 +142,7 @@ class WorkerConversion:
         self, draft: Url, files: Sequence[tuple[str, int, Lane]]
     ) -> Iterator[CopiedBatch]:
         """Has workers make and upload whole files, each given by its name, size and batches."""
-        work = partial(self._copying.into_store, draft)
+        work = partial(self._task.into_store, draft)
         for done in self._run(work, files, lambda file: max(1, len(file[2])), self._meter):
             yield from done.copied
 
@@ -158,10 +154,10 @@ class WorkerConversion:
         progress: Progress,
     ) -> tuple[list[int], int]:
         """The batches that do not read back as they were written, and the bytes read."""
-        targets = self._copying.file_layout.tensors
+        targets = self._task.file_layout.tensors
         meter = ReadMeter()
         damaged = []
-        work = _CheckTask(draft, targets, self._copying.slab_bytes)
+        work = _CheckTask(draft, targets, self._task.slab_bytes)
         items = [(batch, copied[batch.number].crcs) for batch in batches]
         total = sum(batch_bytes(targets, batch) for batch in batches)
         reported = 0
@@ -200,10 +196,9 @@ def _group_into_tasks(items: Sequence[_Item], batches: Sequence[int]) -> list[li
 
 def _with_new_meter(source: CheckpointSource) -> CheckpointSource:
     """The same source with a meter of its own, as a worker's threads share the one it was sent."""
-    clone = copy.copy(source)
-    clone.folder = copy.copy(source.folder)
-    clone.folder.meter = ReadMeter()
-    return clone
+    folder = copy.copy(source.folder)
+    folder.meter = ReadMeter()
+    return replace(source, folder=folder)
 
 
 def _task_result(source: CheckpointSource, copied: list[CopiedBatch]) -> _TaskResult:
