@@ -100,8 +100,8 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         sizes = [e.bytes or 0 for e in self.entries.values() if e.kind == "tensor"]
-        held = f"{plural(len(sizes), 'tensor')}, {format_bytes(sum(sizes))}"
-        return f"<Checkpoint {self._source.label!r}: {self.format}, {held}>"
+        contents = f"{plural(len(sizes), 'tensor')}, {format_bytes(sum(sizes))}"
+        return f"<Checkpoint {self._source.label!r}: {self.format}, {contents}>"
 
 
 def open(

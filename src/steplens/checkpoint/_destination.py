@@ -132,10 +132,12 @@ def require_outside_source(output: BaseFolder, source: CheckpointSource) -> None
 
     target = real(output)
     is_inside = source.is_folder and target.is_relative_to(real(source.folder))
-    held = [real(source.folder, name) for name in ("", *source.files())]
+    sources = [real(source.folder, name) for name in ("", *source.files())]
     with write_errors(output.label, "choose another output"):
-        is_held = any(path.is_relative_to(target) for path in held) or holds_any(target, held)
-    if is_inside or is_held:
+        holds_source = any(path.is_relative_to(target) for path in sources) or holds_any(
+            target, sources
+        )
+    if is_inside or holds_source:
         raise CheckpointError(
             f"writing {output.label} would change the source {source.label}; choose another output"
         )

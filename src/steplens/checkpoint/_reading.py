@@ -14,7 +14,7 @@ from steplens.checkpoint._errors import CheckpointError, ChecksumError
 from steplens.checkpoint._model import Checksum, Piece, Span, Tensor
 from steplens.checkpoint._ranges import Fetch, group_extent, group_fetches, plan_fetches
 from steplens.checkpoint._readers.safetensors import REPEATED
-from steplens.checkpoint._streams import SpanDecoder
+from steplens.checkpoint._storage import SpanDecoder
 from steplens.checkpoint.source import CheckpointSource, PiecePart
 from steplens.core.notes import listed
 from steplens.core.units import format_bytes, plural

@@ -20,7 +20,7 @@ from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.checkpoint._model import KeyPath, dotted_name, rank_path
 from steplens.checkpoint._readers.dcp import shard_name
-from steplens.checkpoint._readers.torch_objects import to_plain_data, unpickle_inert
+from steplens.checkpoint._readers.torch_file import to_plain_data, unpickle_inert
 from steplens.checkpoint._state import current_group, flatten_state, leaf_of, node_of
 from steplens.checkpoint._storage import (
     BaseFolder,
@@ -124,9 +124,8 @@ class _StoreWriter:
         with store_errors():
             stores.put(staged / layout.index, layout.metadata)
             stores.put(staged / STAGED_INDEX, layout.metadata_under(f"{objects.WORKPLACE}/{name}/"))
-            publishing.enter_context(
-                self._stage.publishing(files, layout.index, check, STAGED_INDEX)
-            )
+            committing = self._stage.publishing(files, layout.index, check, STAGED_INDEX)
+            publishing.enter_context(committing)
 
     def put_in_place(self, name: str, file_name: str) -> None:
         with store_errors():

@@ -16,8 +16,7 @@ from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import NonTensor, StoredEntry, Tensor
 from steplens.checkpoint._reading import TensorReader, compare_replicas, read_boxes
-from steplens.checkpoint._storage import PathOrUrl
-from steplens.checkpoint._streams import SpanDecoder
+from steplens.checkpoint._storage import PathOrUrl, SpanDecoder
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Note, Notes

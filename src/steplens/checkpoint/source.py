@@ -121,11 +121,8 @@ class CheckpointSource:
         if not self.is_folder:
             return []
         used = {name.partition("/")[0] for name in self.files()}
-        return [
-            name
-            for name in self.folder.names()
-            if name not in used and not name.startswith(".") and not name.endswith(".distcp")
-        ]
+        visible = (name for name in self.folder.names() if not name.startswith("."))
+        return [name for name in visible if name not in used and not name.endswith(".distcp")]
 
     def unread_data(self) -> list[str]:
         """The other files and folders that may hold state, such as a Trainer's `optimizer.pt`."""
@@ -160,11 +157,8 @@ class CheckpointSource:
         if not self.catalog.broken:
             return {}
         named = {loss.file for loss in self.losses(self.names)}
-        return {
-            file: f"{self.folder.where(file)} {cause}"
-            for file, cause in self.catalog.broken.items()
-            if file not in named
-        }
+        unnamed = ((file, why) for file, why in self.catalog.broken.items() if file not in named)
+        return {file: f"{self.folder.where(file)} {why}" for file, why in unnamed}
 
     def require_whole(self) -> None:
         """Raises if a file is lost with its list of entries, as a copy would pass for complete."""

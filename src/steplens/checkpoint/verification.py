@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from steplens.checkpoint import selection
+from steplens.checkpoint import _reading, selection
 from steplens.checkpoint._batches import DEFAULT_MEMORY, Batch, MemoryBudget, plan_lanes, run_lanes
 from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
@@ -16,12 +16,7 @@ from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._dtypes import Array, all_finite, is_inexact, numpy_dtype
 from steplens.checkpoint._errors import DamageError, UnreadableError
 from steplens.checkpoint._model import Piece, Tensor
-from steplens.checkpoint._reading import (
-    TensorReader,
-    compare_replicas,
-    piece_overlaps,
-    tensors_under,
-)
+from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
@@ -123,11 +118,11 @@ def run_verification(
     damaged = {problem.name for problem in found if problem.kind == "damaged"}
     readable = [tensor for tensor in tensors if tensor.name not in damaged]
     problems += _overlap_problems(source, tensors)
-    for name, message, count in compare_replicas(source, readable, budget.slab_bytes):
+    for name, message, count in _reading.compare_replicas(source, readable, budget.slab_bytes):
         problems.append(Problem(name, "copies_disagree", message, count))
     audit.finish(source.checksums_of(tensors) if source.checksums else (), max_unread=math.inf)
     for checksum in sorted(audit.wrong):
-        parts = tensors_under(source, checksum, tensors)
+        parts = _reading.tensors_under(source, checksum, tensors)
         where = source.folder.where(checksum.span.file)
         message = f"{where} fails its checksum in {listed(parts.values())}"
         problems.append(Problem(next(iter(parts)), "checksum", message))
@@ -182,10 +177,9 @@ def _scan(
     problems = [Problem(name, "damaged", message) for name, message in sorted(damage.items())]
     for (name, kind), parts in sorted(counts.items()):
         word = {"nan": "NaN", "inf": "Inf"}[kind]
-        message = (
-            f"{word} in {plural(sum(parts), 'element')}; if meant, pass --allow-nonfinite NAME"
-        )
-        problems.append(Problem(name, kind, message, sum(parts)))
+        count = sum(parts)
+        message = f"{word} in {plural(count, 'element')}; if meant, pass --allow-nonfinite NAME"
+        problems.append(Problem(name, kind, message, count))
     return problems
 
 
@@ -206,7 +200,7 @@ def _count_nonfinite(array: Array) -> list[tuple[str, int]]:
 
 def _overlap_problems(source: CheckpointSource, tensors: Sequence[Tensor]) -> Iterator[Problem]:
     for tensor in tensors:
-        for common, a, b in piece_overlaps(source, tensor):
+        for common, a, b in _reading.piece_overlaps(source, tensor):
             if a.box != b.box:
                 message = f"the pieces {a.box} and {b.box} overlap in {common}"
                 yield Problem(tensor.name, "overlap", message, common.size)

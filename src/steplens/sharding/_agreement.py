@@ -153,7 +153,6 @@ def _flatten_description(answer: Any) -> dict[str, str]:
         return {"the operation": "another"}
     claims = {"the operation": answer.get("operation", "relayout"), **answer.get("settings", {})}
     for name, facts in answer["tensors"].items():
-        claims |= {
-            f"the {key} of {describe_tensor(name)}": str(text) for key, text in facts.items()
-        }
+        tensor = describe_tensor(name)
+        claims |= {f"the {key} of {tensor}": str(value) for key, value in facts.items()}
     return claims

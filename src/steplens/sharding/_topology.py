@@ -46,9 +46,8 @@ def _snake_positions(points: Ints, shape: Sequence[int]) -> Ints:
     position = np.zeros(len(points), np.int64)
     # The longest side outermost keeps stretches of the path compact. Cores stay innermost.
     for dim, size in sorted(enumerate(shape), key=lambda side: (side[0] == 3, -side[1])):
-        position = position * size + np.where(
-            position % 2, size - 1 - points[:, dim], points[:, dim]
-        )
+        along = points[:, dim]
+        position = position * size + np.where(position % 2, size - 1 - along, along)
     return position
 
 
@@ -125,9 +124,8 @@ def _serialize_proto(shape: Sequence[int], tasks: int, points: Sequence[Sequence
         return _varints([field << 3 | BYTES, len(body)]) + body
 
     counts = _varints([_TASKS_FIELD << 3, tasks, _PER_TASK_FIELD << 3, len(points) // tasks])
-    return (
-        packed(_SHAPE_FIELD, shape) + counts + packed(_POINTS_FIELD, (n for p in points for n in p))
-    )
+    flat = (n for point in points for n in point)
+    return packed(_SHAPE_FIELD, shape) + counts + packed(_POINTS_FIELD, flat)
 
 
 def _numbers_by_field(data: bytes) -> dict[int, list[int]]:

@@ -30,16 +30,16 @@ from steplens.checkpoint._model import (
 )
 from steplens.checkpoint._ranges import merge_ranges
 from steplens.checkpoint._readers.safetensors import SafetensorsHeader
-from steplens.checkpoint._readers.torch_file import ZIP_MAGIC, open_archive
-from steplens.checkpoint._readers.torch_objects import (
+from steplens.checkpoint._readers.torch_file import (
+    ZIP_MAGIC,
     dtype_of,
     foreign_name,
+    open_archive,
     shape_of,
     unpickle_inert,
     view_of,
 )
-from steplens.checkpoint._storage import BaseFolder
-from steplens.checkpoint._streams import SpanFile
+from steplens.checkpoint._storage import BaseFolder, SpanFile
 from steplens.core.notes import listed
 from steplens.core.parallel import map_in_threads
 

@@ -28,8 +28,13 @@ from steplens.checkpoint._model import (
     dotted_name,
     per_rank_entries,
 )
-from steplens.checkpoint._readers.torch_file import TorchFile, open_file
-from steplens.checkpoint._readers.torch_objects import StorageView, shape_of, view_of
+from steplens.checkpoint._readers.torch_file import (
+    StorageView,
+    TorchFile,
+    open_file,
+    shape_of,
+    view_of,
+)
 from steplens.checkpoint._storage import BaseFolder
 from steplens.core.parallel import map_in_threads
 from steplens.core.unpickling import Foreign
@@ -95,11 +100,11 @@ def _add_module(catalog: EntryCatalog, files: Sequence[TorchFile]) -> None:
     ties = first.root.get("shared_params") or {}
     for key, obj in (first.root.get("module") or {}).items():
         name = f"model.{key}"
-        twin = catalog.entries.get(f"model.{ties.get(key)}")
+        tied = catalog.entries.get(f"model.{ties.get(key)}")
         if name in catalog.entries:
             continue
-        if twin:
-            catalog.add(replace(twin, name=name, path=("model", key)))
+        if tied:
+            catalog.add(replace(tied, name=name, path=("model", key)))
             continue
         view = view_of(obj)
         if others and view and view.shape == (0,) and key not in first.root["buffer_names"]:
@@ -112,10 +117,8 @@ def _add_module(catalog: EntryCatalog, files: Sequence[TorchFile]) -> None:
         for path, leaf in first.leaves({"model": {key: obj}}):
             catalog.add(first.entry(path, leaf))
         if view and len({_content_key(f.entry((), f.root["module"][key])) for f in files}) > 1:
-            catalog.notes.warn(
-                "buffers_differ",
-                "{n} {buffer differs|buffers differ} between ranks; took the first",
-            )
+            message = "{n} {buffer differs|buffers differ} between ranks; took the first"
+            catalog.notes.warn("buffers_differ", message)
 
 
 def _add_client_state(catalog: EntryCatalog, files: Sequence[TorchFile | None]) -> None:
@@ -229,9 +232,9 @@ def _optimizer_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCat
         raise ValueError(f"it claims {catalog.ranks:,} ranks")
     by_name = dict(zip(found.names, found.files, strict=True))
     wanted = [f"{present[0][1]}{rank}{present[0][3]}" for rank in range(catalog.ranks)]
-    if strays := by_name.keys() - wanted:
+    if extra := by_name.keys() - wanted:
         raise CheckpointError(
-            f"{folder.where(min(strays))} is not of this {catalog.ranks}-rank checkpoint, so two "
+            f"{folder.where(min(extra))} is not of this {catalog.ranks}-rank checkpoint, so two "
             "were saved into one folder; move the older one's files away"
         )
     catalog.broken |= {name: "is missing" for name in wanted if name not in by_name}

@@ -203,15 +203,12 @@ def read_index(folder: BaseFolder, name: str) -> EntryCatalog:
 
     found = zip(files, map_in_threads(file_entries, files, folder.small_read_threads), strict=True)
     # Of several copies, the one that the index names is read.
-    ranked = [(weight_map.get(entry.name) != file, entry) for file, held in found for entry in held]
+    ranked = [(weight_map.get(entry.name) != file, entry) for file, read in found for entry in read]
     _merge(folder, catalog, (entry for _, entry in sorted(ranked, key=lambda pair: pair[0])))
     catalog.lost = {key: file for key, file in weight_map.items() if key not in catalog.entries}
     tensors = (key for key, entry in catalog.entries.items() if isinstance(entry, Tensor))
-    catalog.notes.inform(
-        "unindexed",
-        "{n} {tensor is|tensors are} in the files but not in the index",
-        sum(key not in weight_map for key in tensors),
-    )
+    message = "{n} {tensor is|tensors are} in the files but not in the index"
+    catalog.notes.inform("unindexed", message, sum(key not in weight_map for key in tensors))
     return catalog
 
 
@@ -225,10 +222,10 @@ def _note_repeats(catalog: EntryCatalog) -> None:
 
 
 def _merge(folder: BaseFolder, catalog: EntryCatalog, entries: Iterable[StoredEntry]) -> None:
-    mentions: dict[str, list[StoredEntry]] = defaultdict(list)
+    by_name: dict[str, list[StoredEntry]] = defaultdict(list)
     for entry in entries:
-        mentions[entry.name].append(entry)
-    for name, (first, *others) in mentions.items():
+        by_name[entry.name].append(entry)
+    for name, (first, *others) in by_name.items():
         parts = [part for part in (first, *others) if isinstance(part, Tensor)]
         if parts and others:
             pieces = tuple(piece for part in parts for piece in part.pieces)

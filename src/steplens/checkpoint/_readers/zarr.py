@@ -15,8 +15,7 @@ from steplens.checkpoint._boxes import Box, Shape, row_major_strides
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._dtypes import itemsize_of, numpy_dtype, parse_type_code
 from steplens.checkpoint._model import Piece, Span, check_sizes
-from steplens.checkpoint._storage import BaseFolder
-from steplens.checkpoint._streams import SpanFile
+from steplens.checkpoint._storage import BaseFolder, SpanFile
 from steplens.core.dtypes import DTYPES
 
 _MAX_CHUNKS = 1 << 20

@@ -67,7 +67,7 @@ class SafetensorsLayout(FileLayout):
         for file in self._files:
             yield Patch(file, 0, self._header(file, known))
         if self._has_index:
-            files = {self._outputs[i].name: f for f, held in self._files.items() for i, _ in held}
+            files = {self._outputs[i].name: f for f, boxes in self._files.items() for i, _ in boxes}
             total = {"total_size": sum(output.nbytes for output in self._outputs)}
             text = json.dumps({"metadata": total, "weight_map": files}, indent=2, sort_keys=True)
             yield Patch(self.index, 0, f"{text}\n".encode())
@@ -125,7 +125,7 @@ def _by_size(
     if len(files) == 1:
         return {f"{stem}.safetensors": files[0]}
     count = len(files)
-    return {f"{stem}-{n:05}-of-{count:05}.safetensors": held for n, held in enumerate(files, 1)}
+    return {f"{stem}-{n:05}-of-{count:05}.safetensors": boxes for n, boxes in enumerate(files, 1)}
 
 
 def _by_rank(outputs: Sequence[OutputTensor], ranks: int) -> dict[str, list[_FilePiece]]:
@@ -135,4 +135,4 @@ def _by_rank(outputs: Sequence[OutputTensor], ranks: int) -> dict[str, list[_Fil
         for box, rank in output.chunks.items():
             files[rank].append((index, box))
     name = "shard-{:05}-model-00001-of-00001.safetensors"
-    return {name.format(number): held for number, held in enumerate(files, 1)}
+    return {name.format(number): boxes for number, boxes in enumerate(files, 1)}

@@ -88,11 +88,8 @@ def plan_casts(
         "scales of those weights and of their inputs",
         len(scales_of(casts.tensors)),
     )
-    notes.inform(
-        "scales_kept",
-        "{n} quantization {scale keeps its|scales keep their} dtype",
-        sum(tensor.name in quantization.scales for tensor in casts.tensors),
-    )
+    kept = sum(tensor.name in quantization.scales for tensor in casts.tensors)
+    notes.inform("scales_kept", "{n} quantization {scale keeps its|scales keep their} dtype", kept)
     return casts
 
 

@@ -102,8 +102,8 @@ class Draft:
             # The index is written again, and will no longer be what was stamped.
             self.journal.add(Publishing())
         paths = {self.folder / name: size for name, size in self.sizes.items()}
-        held = sum(path.stat().st_blocks * _BLOCK_BYTES for path in paths if path.exists())
-        needed = sum(paths.values()) - held
+        allocated = sum(path.stat().st_blocks * _BLOCK_BYTES for path in paths if path.exists())
+        needed = sum(paths.values()) - allocated
         usage = shutil.disk_usage(self.folder.parent)
         # Some network file systems report no size at all.
         if usage.total and needed > usage.free:
@@ -144,8 +144,8 @@ class Draft:
         self.journal.add(Publishing(_stamp(index)))
         if sync:
             self.journal.flush()
-        made = index if self.is_one_file else self.folder
-        disk.publish(made, _destination.real_path(self.output), check, sync)
+        finished = index if self.is_one_file else self.folder
+        disk.publish(finished, _destination.real_path(self.output), check, sync)
 
     def _fill_stage(self, stage: objects.Stage, progress: Progress) -> None:
         progress.begin("Uploading", sum(self.sizes.values()))

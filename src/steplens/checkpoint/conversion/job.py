@@ -8,40 +8,19 @@ from functools import partial
 from itertools import chain, compress
 from typing import Any, Literal
 
-from steplens.checkpoint._batches import (
-    DEFAULT_MEMORY,
-    Batch,
-    MemoryBudget,
-    lanes_by_file,
-    plan_lanes,
-    run_lanes,
-)
+from steplens.checkpoint import _batches, _reading
+from steplens.checkpoint._batches import DEFAULT_MEMORY, Batch, MemoryBudget
 from steplens.checkpoint._checkpoint import Checkpoint, as_source, describe_layout
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._destination import is_on_disk, require_outside_source, require_writable
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
 from steplens.checkpoint._model import Span, Tensor
 from steplens.checkpoint._quantization import ScaledTensor
-from steplens.checkpoint._reading import (
-    TensorReader,
-    compare_replicas,
-    plan_reads,
-    read_cost,
-    refuse_mismatches,
-    require_checksums,
-)
+from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
+from steplens.checkpoint.conversion import copying
 from steplens.checkpoint.conversion.casting import check_scales, scales_of
-from steplens.checkpoint.conversion.copying import (
-    Copier,
-    OverflowingCastError,
-    batch_bytes,
-    piece_checksums,
-    reads_back,
-    write_at,
-    write_companion,
-    written_ranges,
-)
+from steplens.checkpoint.conversion.copying import Copier, OverflowingCastError
 from steplens.checkpoint.conversion.draft import Draft, StagedDraft, work_folder
 from steplens.checkpoint.conversion.journal import CopiedBatch
 from steplens.checkpoint.conversion.planning import (
@@ -80,16 +59,16 @@ class _ConversionJob:
     def __post_init__(self) -> None:
         planned = self.plan
         self._targets = planned.file_layout.tensors
-        self._bytes_of = partial(batch_bytes, self._targets)
+        self._bytes_of = partial(copying.batch_bytes, self._targets)
         self.source.resolve_tensors(planned.tensors)
         beside = {name: self.source.folder.size(name) for name in planned.companions}
         self.sizes = planned.file_layout.file_sizes | beside
         elements = map(self._slab_size, planned.tensors, self._targets)
         self._is_staged = bool(self.scheduler) and isinstance(self.output, RemoteFolder)
         if self._is_staged:
-            self._lanes = list(lanes_by_file(self._targets, elements, self.sizes).values())
+            self._lanes = list(_batches.lanes_by_file(self._targets, elements, self.sizes).values())
         else:
-            self._lanes = plan_lanes(planned.tensors, elements)
+            self._lanes = _batches.plan_lanes(planned.tensors, elements)
         self._batches = [batch for lane in self._lanes for batch in lane]
         self._workers = None
         if self.scheduler:
@@ -112,8 +91,8 @@ class _ConversionJob:
         costs = [(self.sizes[name], 1) for name in self.plan.companions]
         for batch in self._batches:
             wanted = [(self.plan.tensors[index], box) for index, box in batch.slabs]
-            groups = plan_reads(self.source, wanted, self.budget.slab_bytes)
-            costs.append(read_cost(groups, decoded))
+            groups = _reading.plan_reads(self.source, wanted, self.budget.slab_bytes)
+            costs.append(_reading.read_cost(groups, decoded))
         return sum(nbytes for nbytes, _ in costs), sum(reads for _, reads in costs)
 
     def run(self, is_one_file: bool, overwrite: bool, sync: bool) -> None:
@@ -134,8 +113,8 @@ class _ConversionJob:
             # Without a sync, a power cut could take both the old checkpoint and the new one.
             sync = sync or is_on_disk(self.output)
             draft.begin(is_resumed, self.plan.notes)
-            for stray in [each for each in draft.journal.copied.values() if not self._fits(each)]:
-                del draft.journal.copied[stray.batch]
+            for record in [each for each in draft.journal.copied.values() if not self._fits(each)]:
+                del draft.journal.copied[record.batch]
             done = (self._batches[number] for number in draft.journal.copied)
             self.bytes_resumed = sum(map(self._bytes_of, done))
             try:
@@ -152,7 +131,7 @@ class _ConversionJob:
         """Whether a record fits the plan. A damaged line of the journal may still be valid JSON."""
         if not 0 <= copied.batch < len(self._batches):
             return False
-        ranges = written_ranges(self._targets, self._batches[copied.batch])
+        ranges = copying.written_ranges(self._targets, self._batches[copied.batch])
         return len(copied.crcs) == len(list(ranges))
 
     def _copy_and_check(self, draft: Draft, sync: bool) -> None:
@@ -188,7 +167,7 @@ class _ConversionJob:
 
         def count(batch: Batch) -> None:
             audit.add(journal.copied[batch.number].evidence if source.checksums else [])
-            require_checksums(source, audit, tensors)
+            _reading.require_checksums(source, audit, tensors)
             self.progress.advance(self._bytes_of(batch))
 
         if self._workers:
@@ -201,10 +180,10 @@ class _ConversionJob:
         else:
             slab_bytes = self.budget.slab_bytes
             begin = partial(Copier, source, tensors, self._targets, draft.folder, slab_bytes, sync)
-            run_lanes(self._lanes, self.budget.threads, begin, work)
+            _batches.run_lanes(self._lanes, self.budget.threads, begin, work)
         if source.checksums:
             unchecked = audit.finish(source.checksums_of(tensors))
-            require_checksums(source, audit, tensors)
+            _reading.require_checksums(source, audit, tensors)
             self.plan.notes.once([_unchecked_note(unchecked)] if unchecked else [])
 
     def _copied_by_workers(
@@ -216,8 +195,10 @@ class _ConversionJob:
             left = ([batch for batch in lane if batch.number not in done] for lane in self._lanes)
             return workers.copy_lanes(draft.folder, sync, list(filter(None, left)))
         by_file = dict(zip(self.sizes, self._lanes, strict=True))
-        noted = [n for n, lane in by_file.items() if lane and all(b.number in done for b in lane)]
-        whole = set(compress(noted, side_by_side(draft.has, noted)))
+        finished = [
+            n for n, lane in by_file.items() if lane and all(b.number in done for b in lane)
+        ]
+        whole = set(compress(finished, side_by_side(draft.has, finished)))
         files = [(n, self.sizes[n], lane) for n, lane in by_file.items() if n not in whole]
         for batch in (batch for _, _, lane in files for batch in lane):
             done.pop(batch.number, None)
@@ -225,11 +206,11 @@ class _ConversionJob:
 
     def _write_metadata(self, draft: Draft) -> None:
         done = ((batch, draft.journal.copied[batch.number]) for batch in self._batches)
-        crcs = piece_checksums(self._targets, done)
+        crcs = copying.piece_checksums(self._targets, done)
         for file, start, data in self.plan.file_layout.patches(crcs):
-            write_at(draft.folder / file, start, data)
+            copying.write_at(draft.folder / file, start, data)
         for name in self.plan.companions:
-            write_companion(self.source, name, draft.folder / name, self.budget.slab_bytes)
+            copying.write_companion(self.source, name, draft.folder / name, self.budget.slab_bytes)
 
     def _check(self, draft: Draft) -> list[int]:
         """The batches that do not read back as they were written."""
@@ -244,12 +225,12 @@ class _ConversionJob:
 
         def work(reader: TensorReader, batch: Batch) -> None:
             crcs = draft.journal.copied[batch.number].crcs
-            if not reads_back(reader, self._targets, batch, crcs):
+            if not copying.reads_back(reader, self._targets, batch, crcs):
                 damaged.append(batch.number)
             self.progress.advance(self._bytes_of(batch))
 
         begin = partial(TensorReader, written, self.budget.slab_bytes)
-        run_lanes([[batch] for batch in self._batches], self.budget.threads, begin, work)
+        _batches.run_lanes([[batch] for batch in self._batches], self.budget.threads, begin, work)
         self.bytes_checked += written.folder.meter.bytes
         return damaged
 
@@ -388,8 +369,8 @@ def run_conversion(
     planned = plan_conversion(source, format, options, is_one_file)
     job = _ConversionJob(source, planned, budget, progress, folder, scheduler)
     scales = scales_of(planned.tensors)
-    mismatches = compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes)
-    refuse_mismatches(mismatches, "convert just one of the files, or pass --drop")
+    mismatches = _reading.compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes)
+    _reading.refuse_mismatches(mismatches, "convert just one of the files, or pass --drop")
     unread = 0, 0
     if execution.dry_run:
         require_writable(folder, None if is_one_file else job.sizes, execution.overwrite)

@@ -14,7 +14,7 @@ from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, is_per_rank, rank_family
 from steplens.checkpoint._quantization import CONFIG_FILE, read_config
-from steplens.checkpoint._streams import SpanDecoder
+from steplens.checkpoint._storage import SpanDecoder
 from steplens.checkpoint._writers.dcp import DcpLayout
 from steplens.checkpoint._writers.file_layout import (
     FileLayout,
@@ -89,18 +89,16 @@ def _apply_rank_state(
 
     # With the same number of ranks as before, nothing gets worse.
     is_same = ranks == source.catalog.ranks
-    stuck = [name for name in local if not is_same and ranks != ranks_of(name)]
-    if stuck and choice is None:
-        families = dict.fromkeys((rank_family(name) or [name])[0] for name in stuck)
-        shown = listed(stuck if len(stuck) <= _MAX_LISTED else families, _MAX_LISTED)
+    stranded = [name for name in local if not is_same and ranks != ranks_of(name)]
+    if stranded and choice is None:
+        families = dict.fromkeys((rank_family(name) or [name])[0] for name in stranded)
+        shown = listed(stranded if len(stranded) <= _MAX_LISTED else families, _MAX_LISTED)
         raise CheckpointError(
-            f"state for {plural(ranks_of(stuck[0]), 'rank')} cannot move to {ranks}: "
+            f"state for {plural(ranks_of(stranded[0]), 'rank')} cannot move to {ranks}: "
             f"{shown}; pass --rank-state keep to copy it unchanged, or drop"
         )
-    message = (
-        f"state of single ranks is copied as it is, not made anew for {ranks}: {listed(stuck)}"
-    )
-    notes.warn("rank_state", message, len(stuck))
+    message = f"state of single ranks is copied as it is, not made anew for {ranks}"
+    notes.warn("rank_state", f"{message}: {listed(stranded)}", len(stranded))
     return list(names)
 
 
@@ -193,9 +191,8 @@ def plan_conversion(
     if is_one_file and mesh.size > 1:
         raise CheckpointError("one file cannot be split over ranks; name a folder as the output")
     names = selection.select_names(source.names, options.select, options.drop, source.label)
-    notes.inform(
-        "left_out", "left out {n} {entry|entries}, as asked", len(source.names) - len(names)
-    )
+    left_out = len(source.names) - len(names)
+    notes.inform("left_out", "left out {n} {entry|entries}, as asked", left_out)
     names = _apply_rank_state(source, names, mesh.size, options.rank_state, notes)
     if not names:
         raise CheckpointError(f"nothing of {source.label} is left to convert; select more")
@@ -241,11 +238,8 @@ def plan_conversion(
             "--ranks makes a folder's files smaller",
         )
     if format != "dcp":
-        notes.inform(
-            "values_in_metadata",
-            "{n} non-tensor {value is|values are} kept in the output's metadata",
-            len(values),
-        )
+        message = "{n} non-tensor {value is|values are} kept in the output's metadata"
+        notes.inform("values_in_metadata", message, len(values))
     if format == "dcp" and 1 < source.catalog.ranks != mesh.size > 1:
         notes.inform(
             "global_batch",

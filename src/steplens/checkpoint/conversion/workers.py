@@ -19,15 +19,8 @@ from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import ReadMeter, store_errors
 from steplens.checkpoint._writers.file_layout import FileLayout
-from steplens.checkpoint.conversion.copying import (
-    Copier,
-    batch_bytes,
-    piece_checksums,
-    reads_back,
-    reserve,
-    write_at,
-    write_companion,
-)
+from steplens.checkpoint.conversion import copying
+from steplens.checkpoint.conversion.copying import Copier
 from steplens.checkpoint.conversion.journal import CopiedBatch
 from steplens.checkpoint.conversion.planning import ConversionPlan
 from steplens.checkpoint.source import CheckpointSource
@@ -37,6 +30,7 @@ from steplens.fs import stores
 from steplens.fs.url import Url
 
 _Item = TypeVar("_Item")
+_File = tuple[str, int, Lane]
 
 # Enough tasks to keep workers level and lose little to a death, and no more.
 _MAX_TASKS = 1024
@@ -67,7 +61,7 @@ class _CopyTask:
         with _destination.write_errors(str(draft), "put that right and run the same command"):
             return _task_result(source, self._copy_lanes(source, draft, sync, lanes))
 
-    def into_store(self, draft: Url, files: Sequence[tuple[str, int, Lane]]) -> _TaskResult:
+    def into_store(self, draft: Url, files: Sequence[_File]) -> _TaskResult:
         source = self._task_source()
         lanes = [lane for _, _, lane in files]
         paths: dict[str, Path] = {}
@@ -77,15 +71,17 @@ class _CopyTask:
         ):
             for name, size, _ in files:
                 paths[name] = Path(scratch, name)
-                reserve(paths[name], size)
+                copying.reserve(paths[name], size)
             copied = self._copy_lanes(source, Path(scratch), False, lanes)
             batches = (batch for lane in lanes for batch in lane)
-            crcs = piece_checksums(self.file_layout.tensors, zip(batches, copied, strict=True))
+            crcs = copying.piece_checksums(
+                self.file_layout.tensors, zip(batches, copied, strict=True)
+            )
             for file, start, data in self.file_layout.patches(crcs):
                 if file in paths:
-                    write_at(paths[file], start, data)
+                    copying.write_at(paths[file], start, data)
             for name in paths.keys() & self.companions:
-                write_companion(source, name, paths[name], self.slab_bytes)
+                copying.write_companion(source, name, paths[name], self.slab_bytes)
             with store_errors():
                 for name, path in paths.items():
                     stores.upload(path, draft / name)
@@ -115,7 +111,9 @@ class _CheckTask:
 
     def __call__(self, batches: Sequence[tuple[Batch, list[int]]]) -> _TaskResult:
         reader = TensorReader(written := _with_new_meter(self._written), self.slab_bytes)
-        damaged = [b.number for b, crcs in batches if not reads_back(reader, self.targets, b, crcs)]
+        damaged = [
+            b.number for b, crcs in batches if not copying.reads_back(reader, self.targets, b, crcs)
+        ]
         return _task_result(written, [])._replace(damaged=damaged)
 
 
@@ -128,19 +126,15 @@ class WorkerConversion:
         self._scheduler = scheduler
         self._meter = source.folder.meter
         # The entries that are wanted travel as `tensors`, and a value holds a way to load itself.
-        stripped = replace(source, catalog=replace(source.catalog, entries={}))
-        self._task = _CopyTask(
-            stripped, plan.tensors, plan.file_layout, plan.companions, slab_bytes
-        )
+        bare = replace(source, catalog=replace(source.catalog, entries={}))
+        self._task = _CopyTask(bare, plan.tensors, plan.file_layout, plan.companions, slab_bytes)
 
     def copy_lanes(self, draft: Path, sync: bool, lanes: Sequence[Lane]) -> Iterator[CopiedBatch]:
         work = partial(self._task.into_folder, draft, sync)
         for done in self._run(work, lanes, len, self._meter):
             yield from done.copied
 
-    def copy_files(
-        self, draft: Url, files: Sequence[tuple[str, int, Lane]]
-    ) -> Iterator[CopiedBatch]:
+    def copy_files(self, draft: Url, files: Sequence[_File]) -> Iterator[CopiedBatch]:
         """Has workers make and upload whole files, each given by its name, size and batches."""
         work = partial(self._task.into_store, draft)
         for done in self._run(work, files, lambda file: max(1, len(file[2])), self._meter):
@@ -159,7 +153,7 @@ class WorkerConversion:
         damaged = []
         work = _CheckTask(draft, targets, self._task.slab_bytes)
         items = [(batch, copied[batch.number].crcs) for batch in batches]
-        total = sum(batch_bytes(targets, batch) for batch in batches)
+        total = sum(copying.batch_bytes(targets, batch) for batch in batches)
         reported = 0
         for done in self._run(work, items, lambda _: 1, meter):
             damaged += done.damaged

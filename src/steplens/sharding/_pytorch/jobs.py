@@ -12,15 +12,8 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DeviceMesh, DTensor
 
-from steplens.sharding._arguments import (
-    RelayoutOptions,
-    cast_dtype_name,
-    keeps_dtype,
-    require_same_shape,
-    require_uncast_terms,
-    resolve_target,
-    target_error,
-)
+from steplens.sharding import _arguments
+from steplens.sharding._arguments import RelayoutOptions
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, Shape
 from steplens.sharding._mesh import Mesh
@@ -68,12 +61,12 @@ def local_shard(tensor: Any) -> Any:
 
 def plan_jobs(jobs: Sequence[TorchJob], options: RelayoutOptions) -> list[list[Plan]]:
     """For each job, a plan from each part of its source to each part of its target."""
-    held = sum(
+    held_bytes = sum(
         max(largest_shard(side.layout, job.shape) for side in (job.source, job.target))
         * job.dtype.itemsize
         for job in jobs
     )
-    cap = choose_cap(options.max_temp_bytes, held, 1)
+    cap = choose_cap(options.max_temp_bytes, held_bytes, 1)
     return [
         [
             _plan(job.shape, job.dtype, *pair, cap, options.topology)
@@ -227,7 +220,7 @@ def read_operand(value: Any, wanted: Any, holders: set[int], options: RelayoutOp
         return Operand(tensor, tuple(tensor.shape), ShardingSpec.of(tensor, holders))
     everyone = Mesh({"ranks": -1}, sorted(holders)) if isinstance(wanted, torch.Tensor) else None
     if (mesh := options.source or mesh_of(wanted) or everyone) is None:
-        raise target_error(wanted)
+        raise _arguments.target_error(wanted)
     return Operand(tensor, tuple(tensor.shape), ShardingSpec(Layout.replicated(mesh, tensor.ndim)))
 
 
@@ -239,10 +232,12 @@ def build_job(
     source = operand.spec
     convert.require_in_world(source.layout.mesh)
     _require_shard(local_shard(operand.tensor), source, operand.shape, "its shard")
-    is_castable = dtype.is_floating_point and not keeps_dtype(name, dtype.itemsize)
+    is_castable = dtype.is_floating_point and not _arguments.keeps_dtype(name, dtype.itemsize)
     if options.dtype is not None and is_castable:
-        dtype = torch_dtype(cast_dtype_name(options.dtype))
-        require_uncast_terms(source.layout, operand.tensor.dtype.itemsize, dtype.itemsize)
+        dtype = torch_dtype(_arguments.cast_dtype_name(options.dtype))
+        _arguments.require_uncast_terms(
+            source.layout, operand.tensor.dtype.itemsize, dtype.itemsize
+        )
     is_float8 = dtype.is_floating_point and dtype.itemsize == 1
     is_integer = not (dtype.is_floating_point or dtype.is_complex)
     if source.layout.partial and (is_float8 or (is_integer and source.layout.reduce == "avg")):
@@ -265,13 +260,13 @@ def _target_spec(operand: Operand, wanted: Any, holders: set[int]) -> ShardingSp
     if isinstance(wanted, ShardingSpec):
         return wanted
     if isinstance(wanted, torch.Tensor):
-        require_same_shape(operand.shape, wanted.shape)
+        _arguments.require_same_shape(operand.shape, wanted.shape)
         if isinstance(wanted, DTensor):
             return ShardingSpec.of(wanted, holders).reduced()
         return ShardingSpec(Layout.replicated(source.mesh, source.rank))
     if not isinstance(wanted, Layout | Mesh):
-        raise target_error(wanted)
-    layout = resolve_target(source, wanted, operand.shape)
+        raise _arguments.target_error(wanted)
+    layout = _arguments.resolve_target(source, wanted, operand.shape)
     if layout.mesh == source.mesh and not isinstance(layout.mesh._origin, DeviceMesh):
         layout = layout._replace(mesh=source.mesh)
     return ShardingSpec(layout, placements=convert.to_placements(layout))

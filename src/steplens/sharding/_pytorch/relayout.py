@@ -8,17 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_flatten_with_path
 
-from steplens.sharding import _agreement
+from steplens.sharding import _agreement, _arguments
 from steplens.sharding._agreement import Answers, StoreGroup
-from steplens.sharding._arguments import (
-    NamedLeaves,
-    RelayoutOptions,
-    choose_targets,
-    flatten_targets,
-    naming_errors,
-    require_all_used,
-    tensor_error,
-)
+from steplens.sharding._arguments import NamedLeaves, RelayoutOptions
 from steplens.sharding._errors import INPUT_ERRORS, ShardingError
 from steplens.sharding._mesh import Mesh
 from steplens.sharding._plan import Plan
@@ -136,14 +128,14 @@ def _prepare(call: _TorchCall, described: Mapping[str, Any] | None, others: Any)
     options = call.options
     tensors = call.tensors or {}
     names = sorted(tensors if described is None else described)
-    require_all_used([*names, *others], call.targets)
+    _arguments.require_all_used([*names, *others], call.targets)
     if unknown := call.outs.keys() - {*names, *others}:
         raise ShardingError(f"`out` has {min(unknown)!r}, which no rank sends; leave it out")
     holders = set(call.group.members if options.source is None else options.source.devices)
     inputs = []
     jobs = []
-    for name, wanted in choose_targets(names, call.targets).items():
-        with naming_errors(name):
+    for name, wanted in _arguments.choose_targets(names, call.targets).items():
+        with _arguments.naming_errors(name):
             if described is None:
                 operand = read_operand(tensors[name], wanted, holders, options)
             else:
@@ -184,7 +176,7 @@ def _with_device_mesh(job: TorchJob) -> TorchJob:
 
 def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> Any:
     tree, out_tree = (NamedLeaves(nested, tree_flatten_with_path) for nested in (tensors, out))
-    patterns = flatten_targets(targets, tree_flatten_with_path)
+    patterns = _arguments.flatten_targets(targets, tree_flatten_with_path)
     values = [*tree.leaves.values(), *patterns.values(), options.source]
     members = {rank for mesh in set(map(mesh_of, values)) if mesh for rank in mesh.devices}
     group = store_group(members & set(range(world().group.size())), options.timeout)
@@ -194,7 +186,7 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
     if (options.source is None or tensors is not None) and not by_name and "" in tree.leaves:
         # The other ranks are waiting to hear from this one, and must raise the same error.
         peers = group if options.check else group.alone()
-        peers.agree(_agreement.describe_error(tensor_error(tensors)))
+        peers.agree(_agreement.describe_error(_arguments.tensor_error(tensors)))
     outs = {name: leaf for name, leaf in out_tree.leaves.items() if leaf is not None}
     call = _TorchCall(None if tensors is None else by_name, patterns, outs, options, group)
     results = _run(call, tree.leaves)

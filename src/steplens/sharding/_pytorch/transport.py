@@ -236,10 +236,8 @@ class Transport:
 
     def _exchange(self, messages: list[_PeerMessage]) -> None:
         if not self.is_gloo:
-            calls = [
-                dist.P2POp(dist.isend if m.is_sent else dist.irecv, m.data, m.peer)
-                for m in messages
-            ]
+            post = {True: dist.isend, False: dist.irecv}
+            calls = [dist.P2POp(post[m.is_sent], m.data, m.peer) for m in messages]
             for work in dist.batch_isend_irecv(calls):
                 self.wait(work, sorted({message.peer for message in messages}))
             return

@@ -179,9 +179,7 @@ def _permute(
         message = jnp.concatenate([box.ravel() for box in boxes])
         message = lax.ppermute(message, _AXIS, list(first.receiver_of.items()))
         boxes = jnp.split(message, list(accumulate(box.size for box in boxes[:-1])))
-    receives = jnp.asarray([device in first.receivers for device in range(len(first.read_at))])[
-        rank
-    ]
+    receives = jnp.asarray([i in first.receivers for i in range(len(first.read_at))])[rank]
     for box, (tensor, step) in zip(boxes, steps, strict=True):
         at = jnp.asarray(step.write_at)[rank]
         old = lax.dynamic_slice(targets[tensor], at, step.shape)

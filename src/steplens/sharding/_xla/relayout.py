@@ -10,22 +10,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.tree_util import tree_flatten_with_path
 
-from steplens.sharding import _agreement
-from steplens.sharding._arguments import (
-    NamedLeaves,
-    RelayoutOptions,
-    cast_dtype_name,
-    choose_targets,
-    flatten_targets,
-    keeps_dtype,
-    naming_errors,
-    require_all_used,
-    require_same_shape,
-    require_uncast_terms,
-    resolve_target,
-    target_error,
-    tensor_error,
-)
+from steplens.sharding import _agreement, _arguments
+from steplens.sharding._arguments import NamedLeaves, RelayoutOptions
 from steplens.sharding._errors import INPUT_ERRORS, ShardingError
 from steplens.sharding._layout import MATCH, Layout, Shape
 from steplens.sharding._mesh import Mesh
@@ -131,8 +117,8 @@ def _read_target(wanted: Any, shape: Shape) -> _JaxTarget:
     if isinstance(wanted, Layout | Mesh):
         return _JaxTarget(wanted)
     if not isinstance(wanted, jax.Array | np.ndarray):
-        raise target_error(wanted)
-    require_same_shape(shape, wanted.shape)
+        raise _arguments.target_error(wanted)
+    _arguments.require_same_shape(shape, wanted.shape)
     if is_traced(wanted):
         raise ShardingError("a traced array does not know its devices; pass its Layout instead")
     layout = convert.layout_of(wanted)._replace(partial=()) if _is_placed(wanted) else None
@@ -161,8 +147,8 @@ def _build_job(name: str, array: Any, target: _JaxTarget, dtype: Any) -> _JaxJob
         wanted = Layout.replicated(mesh, array.ndim)
     mesh = wanted if isinstance(wanted, Mesh) else wanted.mesh
     present = source or Layout.replicated(mesh, array.ndim)
-    require_uncast_terms(present, array.dtype.itemsize, dtype.itemsize)
-    layout = resolve_target(present, wanted, array.shape)
+    _arguments.require_uncast_terms(present, array.dtype.itemsize, dtype.itemsize)
+    layout = _arguments.resolve_target(present, wanted, array.shape)
     convert.require_expressible(layout, array.shape)
     if mesh == present.mesh and not isinstance(mesh._origin, jax.sharding.Mesh):
         layout = layout._replace(mesh=present.mesh)
@@ -206,13 +192,13 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
             "JAX arrays are immutable and known to every process, so pass the arrays and no `out`"
         )
     tree = NamedLeaves(tensors, tree_flatten_with_path)
-    patterns = flatten_targets(targets, tree_flatten_with_path)
+    patterns = _arguments.flatten_targets(targets, tree_flatten_with_path)
     arrays = {n: x for n, x in tree.leaves.items() if isinstance(x, jax.Array | np.ndarray)}
     if not arrays and "" in tree.leaves:
-        raise tensor_error(tensors)
+        raise _arguments.tensor_error(tensors)
     try:
-        require_all_used(tree.leaves, patterns)
-        wanted = _read_targets(arrays, choose_targets(arrays, patterns), options)
+        _arguments.require_all_used(tree.leaves, patterns)
+        wanted = _read_targets(arrays, _arguments.choose_targets(arrays, patterns), options)
     except INPUT_ERRORS as error:
         _agree(_agreement.describe_error(error), [*arrays.values(), *patterns.values()], options)
         raise
@@ -223,14 +209,14 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
 def _read_targets(
     arrays: Mapping[str, Any], targets: Mapping[str, Any], options: RelayoutOptions
 ) -> _JaxTargets:
-    cast = None if options.dtype is None else jnp.dtype(cast_dtype_name(options.dtype))
+    cast = None if options.dtype is None else jnp.dtype(_arguments.cast_dtype_name(options.dtype))
     layouts = []
     dtypes = []
     for name, array in arrays.items():
-        with naming_errors(name):
+        with _arguments.naming_errors(name):
             layouts.append((name, _read_target(targets[name], array.shape)))
         is_cast = cast is not None and jnp.issubdtype(array.dtype, jnp.floating)
-        is_cast = is_cast and not keeps_dtype(name, array.dtype.itemsize)
+        is_cast = is_cast and not _arguments.keeps_dtype(name, array.dtype.itemsize)
         dtypes.append(jax.dtypes.canonicalize_dtype(cast if is_cast else array.dtype, True))
     return _JaxTargets(tuple(layouts), tuple(dtypes))
 
@@ -242,13 +228,13 @@ def _move(wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]) -> l
     involved = [*arrays, *(target for _, target in wanted.layouts)]
     try:
         for array, (name, target), dtype in entries:
-            with naming_errors(name):
+            with _arguments.naming_errors(name):
                 if is_traced(array):
                     results[name] = _constrain(array, target, dtype)
                 else:
                     jobs.append(_build_job(name, array, target, dtype))
-        held = sum(job.held_bytes for job in jobs)
-        cap = choose_cap(options.max_temp_bytes, held, 1)
+        held_bytes = sum(job.held_bytes for job in jobs)
+        cap = choose_cap(options.max_temp_bytes, held_bytes, 1)
         plans = [job.plan(cap, options.topology) for job in jobs]
     except INPUT_ERRORS as error:
         _agree(_agreement.describe_error(error), involved, options)
