@@ -13,6 +13,10 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
+from steplens.checkpoint._batches import Batch, Slab
+from steplens.checkpoint._boxes import Box
+from steplens.checkpoint._model import Piece, Span, Tensor
+from steplens.checkpoint._storage import Stat
 from steplens.checkpoint.conversion.journal import Journal
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, contents, numbered
@@ -140,3 +144,16 @@ def test_a_journal_of_version_1_always_opens(tmp_path):
     ((checksum, stretch),) = journal.copied[0].evidence
     assert (journal.copied[0].crcs, checksum.span.file, stretch.length) == ([7, 8], "a", 16)
     journal.close()
+
+
+def test_what_a_stored_fingerprint_was_made_of_still_prints_alike():
+    box = Box((0,), (2,))
+    tensor = Tensor("w", ("w",), (2,), "int8", (Piece(box, Span("f", 0, 2)),))
+    assert ascii((Stat(1, "v"), Batch(0, [Slab(0, box)]), tensor)) == (
+        "(Stat(size=1, version='v'), "
+        "Batch(number=0, slabs=[Slab(tensor=0, box=Box(start=(0,), stop=(2,)))]), "
+        "Tensor(name='w', path=('w',), shape=(2,), dtype='int8', "
+        "pieces=(Piece(box=Box(start=(0,), stop=(2,)), "
+        "span=Span(file='f', start=0, stop=2, codec=None, inline=None), offset=0, strides=None, "
+        "checksum=None, is_archive=False, is_big_endian=False),), is_number=False))"
+    )

@@ -261,3 +261,10 @@ def test_pytorchs_initialisers_are_refused_and_narrow_floats_reach_numpy():
     with pytest.raises(ShardingError, match="one copy only"):
         torch.nn.init.uniform_(variable)
     assert (variable.numpy().dtype.name, variable.numpy().tolist()) == ("bfloat16", [1.5, 1.5])
+
+
+def test_the_names_in_stored_pickles_stay_where_they_are():
+    mesh = Mesh("x=2")
+    stored = pickle.dumps([ReplicatedVariable([np.ones(1)]), Layout("x", mesh)], protocol=0)
+    for name in ("_variable\n_revived", "_layout\nLayout", "_mesh\nMesh"):
+        assert f"steplens.sharding.{name}\n".encode() in stored

@@ -88,8 +88,7 @@ class TensorReader:
         arrays = self._results.arrays([(box.shape, tensor.dtype) for tensor, box in wanted])
         requests = [ReadRequest(*each, out) for each, out in zip(wanted, arrays, strict=True)]
         groups = plan_reads(self.source, wanted, self._max_bytes, parts)
-        is_checked = self._is_checked
-        return arrays, [seen for group in groups for seen in self.run(group, requests, is_checked)]
+        return arrays, [x for group in groups for x in self.run(group, requests, self._is_checked)]
 
     def run(
         self, group: list[Fetch], requests: Sequence[ReadRequest], is_checked: bool

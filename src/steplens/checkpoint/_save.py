@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from steplens.checkpoint import _storage
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._destination import real_path, require_writable, write_errors
@@ -22,15 +23,9 @@ from steplens.checkpoint._model import KeyPath, dotted_name, rank_path
 from steplens.checkpoint._readers.dcp import shard_name
 from steplens.checkpoint._readers.torch_file import to_plain_data, unpickle_inert
 from steplens.checkpoint._state import current_group, flatten_state, leaf_of, node_of
-from steplens.checkpoint._storage import (
-    BaseFolder,
-    PathOrUrl,
-    RemoteFolder,
-    folder_at,
-    store_errors,
-)
+from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
+from steplens.checkpoint._writers.base import Balancer, OutputTensor
 from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
-from steplens.checkpoint._writers.file_layout import OutputTensor, RankBalancer
 from steplens.checkpoint._writers.torch_file import tensor_frame, value_archive
 from steplens.core.errors import SteplensError
 from steplens.core.notes import listed
@@ -63,7 +58,7 @@ def _write_checkpoint(
             on_rank_0(lambda: writer.publish(name, check, publishing))
             if isinstance(writer, _StoreWriter):
                 on_all_ranks(lambda: writer.put_in_place(name, file_name))
-                on_rank_0(store_errors()(publishing.close))
+                on_rank_0(_storage.store_errors()(publishing.close))
 
 
 class _DiskWriter:
@@ -112,7 +107,7 @@ class _StoreWriter:
         return self._stage.token
 
     def write(self, name: str, file_name: str, fill: _WriteFile) -> None:
-        with store_errors():
+        with _storage.store_errors():
             stores.stream(self._workplace / name / file_name, fill)
 
     def publish(self, name: str, check: disk.Check, publishing: ExitStack) -> None:
@@ -121,14 +116,14 @@ class _StoreWriter:
         staged = self._stage.url
         _require_complete(RemoteFolder(staged), layout)
         files = [*layout.shard_sizes, layout.index]
-        with store_errors():
+        with _storage.store_errors():
             stores.put(staged / layout.index, layout.metadata)
             stores.put(staged / STAGED_INDEX, layout.metadata_under(f"{objects.WORKPLACE}/{name}/"))
             committing = self._stage.publishing(files, layout.index, check, STAGED_INDEX)
             publishing.enter_context(committing)
 
     def put_in_place(self, name: str, file_name: str) -> None:
-        with store_errors():
+        with _storage.store_errors():
             objects.put_in_place(self._workplace / name, self._at.url, [file_name])
 
 
@@ -277,7 +272,7 @@ def _plan_outputs(
     outputs = []
     origins = []
     archives = {}
-    balancer = RankBalancer()
+    balancer = Balancer()
     for path, by_rank in versions.items():
         contents = {version.content for version in by_rank.values()}
         if len(contents) > 1 and any(getattr(v, "is_sharded", False) for v in by_rank.values()):
@@ -300,7 +295,7 @@ def _plan_outputs(
 
 
 def _plan_output(
-    path: KeyPath, first: _LocalTensor, by_rank: dict[int, Any], balancer: RankBalancer
+    path: KeyPath, first: _LocalTensor, by_rank: dict[int, Any], balancer: Balancer
 ) -> OutputTensor:
     holders = defaultdict(list)
     itemsize = itemsize_of(first.dtype)

@@ -28,13 +28,8 @@ from steplens.checkpoint._model import (
     dotted_name,
     per_rank_entries,
 )
-from steplens.checkpoint._readers.torch_file import (
-    StorageView,
-    TorchFile,
-    open_file,
-    shape_of,
-    view_of,
-)
+from steplens.checkpoint._readers import torch_file
+from steplens.checkpoint._readers.torch_file import StorageView, TorchFile, shape_of, view_of
 from steplens.checkpoint._storage import BaseFolder
 from steplens.core.parallel import map_in_threads
 from steplens.core.unpickling import Foreign
@@ -246,7 +241,7 @@ def _open_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCatalog)
 
     def try_open(name: str) -> TorchFile | None:
         try:
-            return open_file(folder, name)
+            return torch_file.open_file(folder, name)
         except DamageError as error:
             errors.append(error)
             catalog.broken[name] = "is cut short or damaged" if folder.stat(name) else "is missing"
@@ -315,7 +310,7 @@ def _frozen_tensors(models: _RankFiles) -> Iterator[Tensor]:
     for name, stated in (models.first[1].root.get("frozen_param_shapes") or {}).items():
         shape = shape_of(stated)
         (share,) = _stage_3_shares({name: shape}, len(models.files))
-        yield models.gather(("model", name), shape, partial(_fragment, name), share)
+        yield models.gather(("model", name), shape, partial(_frozen_fragment, name), share)
 
 
 def _stage_3_shares(group: dict[str, Shape], ranks: int) -> Iterator[_Partition]:
@@ -364,12 +359,12 @@ def _moment(index: int, key: str, root: Any) -> Any:
     return _moments(root, index)[key]
 
 
-def _fragment(name: str, root: Any) -> Any:
-    return root["frozen_param_fragments"][name]
-
-
 def _flat_view(obj: Any) -> StorageView:
     view = view_of(obj)
     if view is None or len(view.shape) != 1 or (view.strides != (1,) and view.shape[0] > 1):
         raise ValueError("a partition is no flat tensor")
     return view
+
+
+def _frozen_fragment(name: str, root: Any) -> Any:
+    return root["frozen_param_fragments"][name]

@@ -7,7 +7,7 @@ from typing import Any
 from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted_name
 from steplens.checkpoint._readers.dcp import INDEX, MODULE, shard_name
-from steplens.checkpoint._writers.file_layout import Crcs, FileLayout, OutputTensor, Patch
+from steplens.checkpoint._writers.base import Crcs, FileLayout, OutputTensor, Patch
 from steplens.checkpoint._writers.torch_file import Instance, Name, dumps, tensor_frame
 
 STAGED_INDEX = ".stand-in"

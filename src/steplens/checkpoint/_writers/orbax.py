@@ -16,7 +16,7 @@ from steplens.checkpoint._dtypes import is_numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted_name
 from steplens.checkpoint._readers.orbax import MAPPING_KEY, SEQUENCE_KEY, STEP, STRINGS, TREE
-from steplens.checkpoint._writers.file_layout import Crcs, FileLayout, OutputTensor, Patch
+from steplens.checkpoint._writers.base import Crcs, FileLayout, OutputTensor, Patch
 
 # TensorStore reads a chunk whole, whatever part of it is wanted.
 _MAX_CHUNK_BYTES = 64 << 20

@@ -14,7 +14,7 @@ from steplens.checkpoint._dtypes import SAFETENSORS_NAMES
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor
 from steplens.checkpoint._readers.safetensors import MAX_HEADER_BYTES, SHARDING_KEY
-from steplens.checkpoint._writers.file_layout import Crcs, FileLayout, OutputTensor, Patch
+from steplens.checkpoint._writers.base import Crcs, FileLayout, OutputTensor, Patch
 
 _ALIGNMENT_BYTES = 64
 

@@ -16,7 +16,7 @@ from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Piece, Span, Tensor
 from steplens.checkpoint._quantization import ScaledTensor
 from steplens.checkpoint._reading import TensorReader
-from steplens.checkpoint._writers.file_layout import Crcs
+from steplens.checkpoint._writers.base import Crcs
 from steplens.checkpoint.conversion.journal import CopiedBatch
 from steplens.checkpoint.source import CheckpointSource
 

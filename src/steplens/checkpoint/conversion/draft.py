@@ -14,8 +14,8 @@ from steplens.checkpoint import _destination
 from steplens.checkpoint._batches import run_in_threads
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._storage import BaseFolder, RemoteFolder, store_errors
+from steplens.checkpoint._writers.base import FileLayout
 from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
-from steplens.checkpoint._writers.file_layout import FileLayout
 from steplens.checkpoint.conversion.copying import reserve
 from steplens.checkpoint.conversion.journal import Journal, Publishing
 from steplens.core.notes import Notes

@@ -371,10 +371,10 @@ def run_conversion(
     scales = scales_of(planned.tensors)
     mismatches = _reading.compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes)
     _reading.refuse_mismatches(mismatches, "convert just one of the files, or pass --drop")
-    unread = 0, 0
+    unread_bytes = unread_ranges = 0
     if execution.dry_run:
         require_writable(folder, None if is_one_file else job.sizes, execution.overwrite)
-        unread = job.cost()
+        unread_bytes, unread_ranges = job.cost()
     else:
         check_scales(source, scales, budget)
         job.run(is_one_file, execution.overwrite, execution.sync)
@@ -400,8 +400,8 @@ def run_conversion(
         files=len(job.sizes),
         largest_file_bytes=max(job.sizes.values()),
         max_memory_bytes=budget.cap_bytes,
-        bytes_read=source.folder.meter.bytes + unread[0],
-        reads=source.folder.meter.reads + unread[1],
+        bytes_read=source.folder.meter.bytes + unread_bytes,
+        reads=source.folder.meter.reads + unread_ranges,
         bytes_written=sum(job.sizes.values()) - job.bytes_resumed,
         bytes_checked=job.bytes_checked,
         bytes_resumed=job.bytes_resumed,

@@ -15,13 +15,8 @@ from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, is_per_rank, rank_family
 from steplens.checkpoint._quantization import CONFIG_FILE, read_config
 from steplens.checkpoint._storage import SpanDecoder
+from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor, WithExtraFile
 from steplens.checkpoint._writers.dcp import DcpLayout
-from steplens.checkpoint._writers.file_layout import (
-    FileLayout,
-    OutputTensor,
-    RankBalancer,
-    WithExtraFile,
-)
 from steplens.checkpoint._writers.orbax import OrbaxLayout
 from steplens.checkpoint._writers.safetensors import SafetensorsLayout, index_name
 from steplens.checkpoint._writers.torch_file import value_archive
@@ -209,7 +204,7 @@ def plan_conversion(
     new_names = selection.rename_all(names, options.rename)
     paths = {e.name: selection.renamed_path(e.path, new_names[e.name]) for e in entries}
 
-    balancer = RankBalancer()
+    balancer = Balancer()
     outputs = []
     selection.require_used(options.layouts or (), [t.name for t in tensors], source.label)
     for tensor, dtype in zip(tensors, dtypes, strict=True):

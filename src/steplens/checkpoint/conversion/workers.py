@@ -18,7 +18,7 @@ from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import ReadMeter, store_errors
-from steplens.checkpoint._writers.file_layout import FileLayout
+from steplens.checkpoint._writers.base import FileLayout
 from steplens.checkpoint.conversion import copying
 from steplens.checkpoint.conversion.copying import Copier
 from steplens.checkpoint.conversion.journal import CopiedBatch
@@ -74,9 +74,8 @@ class _CopyTask:
                 copying.reserve(paths[name], size)
             copied = self._copy_lanes(source, Path(scratch), False, lanes)
             batches = (batch for lane in lanes for batch in lane)
-            crcs = copying.piece_checksums(
-                self.file_layout.tensors, zip(batches, copied, strict=True)
-            )
+            done = zip(batches, copied, strict=True)
+            crcs = copying.piece_checksums(self.file_layout.tensors, done)
             for file, start, data in self.file_layout.patches(crcs):
                 if file in paths:
                     copying.write_at(paths[file], start, data)
@@ -111,9 +110,8 @@ class _CheckTask:
 
     def __call__(self, batches: Sequence[tuple[Batch, list[int]]]) -> _TaskResult:
         reader = TensorReader(written := _with_new_meter(self._written), self.slab_bytes)
-        damaged = [
-            b.number for b, crcs in batches if not copying.reads_back(reader, self.targets, b, crcs)
-        ]
+        reads_back = partial(copying.reads_back, reader, self.targets)
+        damaged = [batch.number for batch, crcs in batches if not reads_back(batch, crcs)]
         return _task_result(written, [])._replace(damaged=damaged)
 
 

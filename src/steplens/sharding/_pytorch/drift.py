@@ -15,10 +15,9 @@ from steplens.sharding._drift import Drift, compare_checksums, repair_layouts
 from steplens.sharding._errors import ShardingError
 from steplens.sharding._mesh import Mesh, name_ids
 from steplens.sharding._plan import plan_relayout
-from steplens.sharding._pytorch.convert import require_in_world
+from steplens.sharding._pytorch.convert import ShardingSpec, require_in_world
 from steplens.sharding._pytorch.jobs import local_shard
 from steplens.sharding._pytorch.replicas import TorchReplicaOps
-from steplens.sharding._pytorch.spec import ShardingSpec
 from steplens.sharding._pytorch.transport import LocalPlan, Transport
 from steplens.sharding._pytorch.world import store_group, world
 

@@ -18,8 +18,17 @@ from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, Shape
 from steplens.sharding._mesh import Mesh
 from steplens.sharding._plan import Plan, choose_cap, largest_shard, plan_relayout, resolve_dtype
-from steplens.sharding._pytorch import convert, transport
-from steplens.sharding._pytorch.spec import SIBLING_AXIS, ShardingSpec
+from steplens.sharding._pytorch import transport
+from steplens.sharding._pytorch.convert import (
+    SIBLING_AXIS,
+    ShardingSpec,
+    from_device_mesh,
+    from_local,
+    ordered_placements,
+    require_expressible,
+    require_in_world,
+    to_placements,
+)
 from steplens.sharding._pytorch.transport import LocalPlan, Transport
 from steplens.sharding._pytorch.world import cached_in_world
 from steplens.sharding._topology import Topology
@@ -153,7 +162,7 @@ def _wrap_result(job: TorchJob, local: Any) -> Any:
         return job.out
     if job.target.device_mesh is None:
         return local
-    return convert.from_local(local, job.target.device_mesh, job.target.placements, job.shape)
+    return from_local(local, job.target.device_mesh, job.target.placements, job.shape)
 
 
 @dataclass(frozen=True)
@@ -182,7 +191,7 @@ def is_tensor(value: object) -> bool:
 
 def mesh_of(value: object) -> Mesh | None:
     if isinstance(value, DTensor):
-        return convert.from_device_mesh(value.device_mesh)
+        return from_device_mesh(value.device_mesh)
     value = value.layout if isinstance(value, ShardingSpec) else value
     return value.mesh if isinstance(value, Layout) else value if isinstance(value, Mesh) else None
 
@@ -198,7 +207,7 @@ def cache_key(value: Any) -> object:
     if not isinstance(value, DTensor):
         return facts
     mesh = value.device_mesh
-    return *facts, mesh, id(mesh), convert.ordered_placements(value), value._local_tensor.shape
+    return *facts, mesh, id(mesh), ordered_placements(value), value._local_tensor.shape
 
 
 def torch_dtype(dtype: Any) -> Any:
@@ -230,27 +239,26 @@ def build_job(
     """Chooses the dtype and the target of one tensor, and refuses what cannot work."""
     dtype = operand.tensor.dtype
     source = operand.spec
-    convert.require_in_world(source.layout.mesh)
+    require_in_world(source.layout.mesh)
     _require_shard(local_shard(operand.tensor), source, operand.shape, "its shard")
     is_castable = dtype.is_floating_point and not _arguments.keeps_dtype(name, dtype.itemsize)
     if options.dtype is not None and is_castable:
+        old_bytes = dtype.itemsize
         dtype = torch_dtype(_arguments.cast_dtype_name(options.dtype))
-        _arguments.require_uncast_terms(
-            source.layout, operand.tensor.dtype.itemsize, dtype.itemsize
-        )
+        _arguments.require_uncast_terms(source.layout, old_bytes, dtype.itemsize)
     is_float8 = dtype.is_floating_point and dtype.itemsize == 1
     is_integer = not (dtype.is_floating_point or dtype.is_complex)
     if source.layout.partial and (is_float8 or (is_integer and source.layout.reduce == "avg")):
         raise ShardingError(f"{dtype} terms have no {source.layout.reduce}; use a wider float type")
     target = _target_spec(operand, wanted, holders)
-    convert.require_in_world(target.layout.mesh)
+    require_in_world(target.layout.mesh)
     origin = target.layout.mesh._origin if target.device_mesh is None else target.device_mesh
     device_type = getattr(origin, "device_type", operand.tensor.device.type)
     job = TorchJob(name, operand.shape, dtype, device_type, source, target, out)
     if out is not None:
         _require_fitting_out(job)
     elif target.placements and target.device_mesh is None:
-        convert.require_expressible(target.layout, operand.shape)
+        require_expressible(target.layout, operand.shape)
     return job
 
 
@@ -269,7 +277,7 @@ def _target_spec(operand: Operand, wanted: Any, holders: set[int]) -> ShardingSp
     layout = _arguments.resolve_target(source, wanted, operand.shape)
     if layout.mesh == source.mesh and not isinstance(layout.mesh._origin, DeviceMesh):
         layout = layout._replace(mesh=source.mesh)
-    return ShardingSpec(layout, placements=convert.to_placements(layout))
+    return ShardingSpec(layout, placements=to_placements(layout))
 
 
 def _require_shard(local: Any, spec: ShardingSpec, shape: Shape, what: str) -> None:

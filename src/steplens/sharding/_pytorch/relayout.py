@@ -14,7 +14,11 @@ from steplens.sharding._arguments import NamedLeaves, RelayoutOptions
 from steplens.sharding._errors import INPUT_ERRORS, ShardingError
 from steplens.sharding._mesh import Mesh
 from steplens.sharding._plan import Plan
-from steplens.sharding._pytorch import convert
+from steplens.sharding._pytorch.convert import (
+    known_device_mesh,
+    make_differentiable,
+    new_device_mesh,
+)
 from steplens.sharding._pytorch.jobs import (
     Operand,
     TorchJob,
@@ -153,7 +157,7 @@ def _needs_device_mesh(job: TorchJob) -> bool:
 
 def _lacks_device_mesh(job: TorchJob) -> bool:
     mesh = job.target.layout.mesh
-    return _needs_device_mesh(job) and convert.known_device_mesh(mesh, job.device_type) is None
+    return _needs_device_mesh(job) and known_device_mesh(mesh, job.device_type) is None
 
 
 def _make_device_meshes(answers: Answers, group: StoreGroup | None) -> None:
@@ -164,13 +168,13 @@ def _make_device_meshes(answers: Answers, group: StoreGroup | None) -> None:
                 f"the mesh {mesh} has no process groups yet, and making them takes the whole "
                 "world; call its to_device_mesh() on every rank first"
             )
-        convert.new_device_mesh(Mesh(mesh), device_type)
+        new_device_mesh(Mesh(mesh), device_type)
 
 
 def _with_device_mesh(job: TorchJob) -> TorchJob:
     if not _needs_device_mesh(job):
         return job
-    device_mesh = convert.known_device_mesh(job.target.layout.mesh, job.device_type)
+    device_mesh = known_device_mesh(job.target.layout.mesh, job.device_type)
     return replace(job, target=replace(job.target, device_mesh=device_mesh))
 
 
@@ -221,7 +225,7 @@ class _Relayout(torch.autograd.Function):  # type: ignore[misc]
         ctx.sources = {job.name: job.source.reduced() for job in prepared.jobs}
         results = run_jobs(prepared.jobs, prepared.plans, tensors, call.options.timeout)
         for result in results:
-            convert.make_differentiable(result)
+            make_differentiable(result)
         pairs = zip(tensors, results, strict=True)
         ctx.mark_non_differentiable(*(new for old, new in pairs if not old.requires_grad))
         return tuple(results)

@@ -250,9 +250,8 @@ class Transport:
 
     def _post(self, message: _PeerMessage) -> Any:
         link = (message.is_sent, message.peer)
-        group = dist.group.WORLD
         self._tags[link] += 1
-        post = group.send if message.is_sent else group.recv
+        post = dist.group.WORLD.send if message.is_sent else dist.group.WORLD.recv
         try:
             return post([message.data], message.peer, _FIRST_TAG + self._tags[link])
         except RuntimeError as error:

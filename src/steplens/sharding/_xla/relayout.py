@@ -69,17 +69,16 @@ class _JaxJob:
     def put(self) -> Any:
         """The result of a job that has no plan."""
         array = self.array
-        shape = self.array.shape
         if jax.dtypes.issubdtype(self.dtype, jax.dtypes.extended):
             return jax.device_put(array, self.sharding)
         if not array.size:
-            empty = np.empty(self.sharding.shard_shape(shape), self.dtype)
+            empty = np.empty(self.sharding.shard_shape(array.shape), self.dtype)
             pieces = dict.fromkeys(self.target.mesh.devices, empty)
         elif self.source:
             pieces = convert.local_shards(array)
         else:
             return self.source_on_devices()
-        return convert.assemble(pieces, self.sharding, shape, self.dtype)
+        return convert.assemble(pieces, self.sharding, array.shape, self.dtype)
 
     def source_on_devices(self) -> Any:
         """The array on devices. If it is a plain one, each takes only its part of the target."""

@@ -89,7 +89,7 @@ class WithExtraFile(FileLayout):
         yield self._file
 
 
-class RankBalancer:
+class Balancer:
     """Gives each piece to one of the ranks that hold it, so that all write about as much."""
 
     def __init__(self) -> None:
