@@ -25,6 +25,11 @@ from steplens.fs.connections import connection
 from steplens.fs.failures import StoreError
 from steplens.fs.url import Options, Url, location
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 PathOrUrl = str | os.PathLike[str] | Url
 
 _MAX_DECODE_BYTES = 1 << 20
@@ -310,12 +315,6 @@ def folder_at(path: PathOrUrl, options: Options = None, follow_links: bool = Fal
         raise CheckpointError(f"{text!r} is no path; pass a checkpoint's folder or file")
     found = location(path, options)
     return RemoteFolder(found) if isinstance(found, Url) else LocalFolder(found, follow_links)
-
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 
 class SpanFile(io.RawIOBase):
