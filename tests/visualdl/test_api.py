@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from steplens.compat.visualdl.api import ProfilerApi, create_profiler_api_call
-from steplens.compat.visualdl.routes import ROUTES
+from steplens.compat.visualdl.api import ROUTES, ProfilerApi, create_profiler_api_call
 from steplens.ingest.library import Library
 from steplens.readers.rules import Rules
 from tests import formats, traces

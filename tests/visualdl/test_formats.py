@@ -3,7 +3,7 @@
 import pytest
 
 import steplens
-from steplens.compat.visualdl.routes import ROUTES
+from steplens.compat.visualdl.api import ROUTES
 from tests import formats, traces
 from tests.visualdl.client import Client, cells, client_of
 

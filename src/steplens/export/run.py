@@ -33,7 +33,7 @@ def export(
     progress: Progress,
     made_from: Dataset | None = None,
 ) -> tuple[Dataset, str]:
-    """Returns what was written, and in which format.
+    """Writes Chrome JSON or a saved run, and returns the dataset that was written and its format.
 
     `made_from` is the run that was read, if `dataset` is derived from it, as a prediction is.
     """
@@ -43,7 +43,7 @@ def export(
             f"cannot export to {output}; name a .json or .json.gz file, or a folder"
         )
     format = require_choice(format or ("chrome" if is_json else "run"), ("chrome", "run"))
-    inputs = _inputs(made_from or dataset, output)
+    inputs = _input_paths(made_from or dataset, output)
     if format == "run":
         target = OutputPath(output, "a saved run", _is_saved_run, overwrite, inputs, is_folder=True)
     else:
@@ -56,7 +56,10 @@ def export(
         with target.folder() as folder:
             write_saved(dataset, folder, progress)
     else:
-        with target.file() as file, _packed(file, target.target.suffix.lower() == ".gz") as stream:
+        with (
+            target.file() as file,
+            _compressed(file, target.target.suffix.lower() == ".gz") as stream,
+        ):
             write_chrome(dataset, stream, progress)
     return dataset, format
 
@@ -71,17 +74,17 @@ def _cut_helpers(dataset: Dataset, window: tuple[int, int] | None) -> tuple[Part
 
 
 @contextmanager
-def _packed(file: IO[bytes], is_gzip: bool) -> Iterator[IO[bytes]]:
+def _compressed(file: IO[bytes], is_gzip: bool) -> Iterator[IO[bytes]]:
     if not is_gzip:
         yield file
         return
-    # With no name in the header, or unpacking could restore the draft's.
-    with igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as packed:  # type: ignore[no-untyped-call]
-        yield cast(IO[bytes], packed)
+    # The header gets no file name, or unpacking could restore that of the draft.
+    with igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as stream:  # type: ignore[no-untyped-call]
+        yield cast(IO[bytes], stream)
 
 
-def _inputs(dataset: Dataset, output: Path) -> list[Path]:
-    """The paths that `output` must not be or hold."""
+def _input_paths(dataset: Dataset, output: Path) -> list[Path]:
+    """Returns the paths that `output` must not be or hold."""
     root = Path(dataset.path).resolve()
     sources = [root / part.source for part in dataset.with_helpers().parts]
     # In a folder of exports, those of the ranks and runs that were not chosen are inputs too.

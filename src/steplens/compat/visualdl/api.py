@@ -1,33 +1,46 @@
-"""The profiler API in VisualDL's envelope, for a server and for use in a process."""
+"""VisualDL's profiler routes and their JSON envelope, for a server and for use in a process.
+
+As in VisualDL, an unknown run gives `[]`, and an unknown worker or span gives null.
+"""
 
 import gzip
+import io
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 import msgspec
 
-from steplens.compat.visualdl.catalog import Catalog
-from steplens.compat.visualdl.query import Query
-from steplens.compat.visualdl.routes import GZIPPED, ROUTES
+from steplens.compat.visualdl import comparison, distributed, kernels, memory, operators, overview
+from steplens.compat.visualdl.catalog import Catalog, OpenRun, WorkerSpan
+from steplens.compat.visualdl.descriptions import descriptions
+from steplens.compat.visualdl.distributed import ALL, Workers
+from steplens.compat.visualdl.profile import VIEWS, Profile
+from steplens.compat.visualdl.protocol import NS_PER_UNIT, Query
 from steplens.core.errors import SteplensError
 from steplens.core.notes import valid_utf8
+from steplens.core.progress import Progress
+from steplens.export.chrome import write_chrome
 from steplens.ingest.library import Library
+from steplens.readers.paddle.text import FORMAT as PADDLE_JSON
 from steplens.readers.rules import Rules
+from steplens.store.dataset import Part
 
 Folder: TypeAlias = str | Path
 Response: TypeAlias = tuple[str | bytes, str, dict[str, str] | None]
+Route: TypeAlias = Callable[[Catalog, Query], object]
 
-_DONE = 0
+_OK = 0
 _NO_SUCH_ROUTE = 1
 _FAILED = -1
 _MIME_TYPE = "application/json"
+_DISTRIBUTED = "Distributed"
 
 
 @dataclass(frozen=True)
-class Reply:
+class ProfilerReply:
     body: bytes
     """The envelope as JSON, not compressed."""
     is_gzipped: bool
@@ -38,14 +51,14 @@ class ProfilerApi:
     def __init__(self, library: Library) -> None:
         self._catalog = Catalog({str(library.root): library})
 
-    def call(self, route: str, params: Mapping[str, str]) -> Reply:
+    def call(self, route: str, params: Mapping[str, str]) -> ProfilerReply:
         return _reply(self._catalog, route, params)
 
 
 def create_profiler_api_call(
     logdir: Folder | Iterable[Folder],
 ) -> Callable[[str, Mapping[str, object]], Response]:
-    """Gives `call(route, args)`, which returns the body, its MIME type and any headers.
+    """Returns `call(route, args)`, which returns the body, its MIME type and any headers.
 
     The body is JSON text, or gzipped bytes where the headers say so.
     """
@@ -63,19 +76,147 @@ def create_profiler_api_call(
     return call
 
 
-def _reply(catalog: Catalog, route: str, params: Mapping[str, str]) -> Reply:
+def _reply(catalog: Catalog, route: str, params: Mapping[str, str]) -> ProfilerReply:
     if route not in ROUTES:
-        return Reply(_envelope(_NO_SUCH_ROUTE, "api not found"), is_gzipped=False)
+        return ProfilerReply(_envelope(_NO_SUCH_ROUTE, "api not found"), is_gzipped=False)
     try:
-        body = _envelope(_DONE, data=ROUTES[route](catalog, Query(params)))
+        body = _envelope(_OK, data=ROUTES[route](catalog, Query(params)))
     except SteplensError as error:
         body = _envelope(_FAILED, str(error))
     except Exception as error:
         # A bug keeps its traceback, and the client still gets the envelope that it can show.
         logging.getLogger(__name__).exception("%s failed", route)
         body = _envelope(_FAILED, f"steplens failed on {route} ({error!r}); please report it")
-    return Reply(body, route in GZIPPED)
+    return ProfilerReply(body, route in GZIPPED)
 
 
 def _envelope(status: int, message: str = "", data: object = None) -> bytes:
     return msgspec.json.encode({"status": status, "msg": valid_utf8(message), "data": data})
+
+
+def _run_route(answer: Callable[[OpenRun, Query], object]) -> Route:
+    def route(catalog: Catalog, query: Query) -> object:
+        run = catalog.open(query.text("run"))
+        return answer(run, query) if run else []
+
+    return route
+
+
+def _entry_route(answer: Callable[[OpenRun, WorkerSpan, Query], object]) -> Route:
+    def with_run(run: OpenRun, query: Query) -> object:
+        entry = run.entry(query.text("worker"), query.text("span"))
+        return answer(run, entry, query) if entry else None
+
+    return _run_route(with_run)
+
+
+def _profile_route(answer: Callable[[Profile, Query], object]) -> Route:
+    return _entry_route(lambda run, entry, query: answer(run.profile(entry), query))
+
+
+def _span_route(answer: Callable[[Workers, Query], object]) -> Route:
+    def with_run(run: OpenRun, query: Query) -> object:
+        entries = [entry for entry in run.entries if entry.span == query.text("span")]
+        # One at a time, so that memory does not grow with the number of workers.
+        workers = ((e.worker, run.profile(e)) for e in entries if _DISTRIBUTED in e.views)
+        return answer(workers, query) if entries else None
+
+    return _run_route(with_run)
+
+
+def _pair_route(pairing: comparison.Pairing, formatter: comparison.Formatter) -> Route:
+    def route(catalog: Catalog, query: Query) -> object:
+        profiles = []
+        for side in comparison.SIDES:
+            if not (run := catalog.open(query.text(f"{side}_run"))):
+                return []
+            if entry := run.entry(query.text(f"{side}_worker"), query.text(f"{side}_span")):
+                profiles.append(run.profile(entry))
+        if len(profiles) < len(comparison.SIDES):
+            return None
+        return formatter(pairing(profiles[0], profiles[1], query), query.unit)
+
+    return route
+
+
+def _views(run: OpenRun, query: Query) -> list[str]:
+    return [view for view in VIEWS if run.workers(view)]
+
+
+def _workers(catalog: Catalog, query: Query) -> list[str]:
+    if query.text("view") == _DISTRIBUTED:
+        return [ALL]
+    run = catalog.open(query.text("run"))
+    return run.workers(query.text("view")) if run else []
+
+
+def _spans(run: OpenRun, query: Query) -> list[str]:
+    spans = {each.span for each in run.entries if query.text("worker") in (ALL, each.worker)}
+    return sorted(spans, key=int)
+
+
+def _environment(run: OpenRun, entry: WorkerSpan, query: Query) -> object:
+    return overview.environment(run.profile(entry), len(run.workers("Overview")))
+
+
+def _trace(run: OpenRun, entry: WorkerSpan, query: Query) -> msgspec.Raw:
+    """Returns the capture as trace events, for the client's own timeline."""
+    part = entry.part
+    if source := _paddle_source(run, part):
+        return source
+    alone = replace(run.dataset, origin_ns=part.info.origin_ns, parts=(replace(part, offset_ns=0),))
+    write_chrome(alone, written := io.BytesIO(), Progress())
+    return msgspec.Raw(written.getvalue())
+
+
+def _paddle_source(run: OpenRun, part: Part) -> msgspec.Raw | None:
+    """Returns Paddle's own file unchanged, if it is a listed one and is whole, plain JSON."""
+    if not isinstance(root := run.listed.path, Path):
+        return None
+    path = root if root.is_file() else root / part.source
+    is_listed = any(stamp.path == path for stamp in run.listed.files)
+    if part.info.format != PADDLE_JSON or part.info.is_export or not is_listed:
+        return None
+    try:
+        return msgspec.json.decode(path.read_text("utf-8"), type=msgspec.Raw)
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+ROUTES: dict[str, Route] = {
+    "runs": lambda catalog, _: catalog.names(),
+    "component_tabs": lambda catalog, _: ["profiler"] if catalog.names() else [],
+    "timeunits": lambda *_: list(NS_PER_UNIT),
+    "descriptions": lambda _, query: descriptions(query.params.get("lang")),
+    "views": _run_route(_views),
+    "workers": _workers,
+    "spans": _run_route(_spans),
+    "overview/environment": _entry_route(_environment),
+    "overview/model_perspective": _profile_route(overview.model_perspective),
+    "overview/model_perspective_perstep": _profile_route(overview.model_perspective_perstep),
+    "overview/event_type_perspective": _profile_route(overview.event_type_perspective),
+    "overview/event_type_model_perspective": _profile_route(overview.event_type_model_perspective),
+    "overview/userdefined_perspective": _profile_route(overview.userdefined_perspective),
+    "operator/pie": _profile_route(operators.pie),
+    "operator/pie_expand": _profile_route(operators.pie_expand),
+    "operator/table": _profile_route(operators.table),
+    "operator/stack_table": _profile_route(operators.stack_table),
+    "kernel/pie": _profile_route(kernels.pie),
+    "kernel/tensorcore_pie": _profile_route(kernels.tensorcore_pie),
+    "kernel/table": _profile_route(kernels.table),
+    "distributed/info": _span_route(distributed.info),
+    "distributed/steps": _span_route(distributed.steps),
+    "distributed/histogram": _span_route(distributed.histogram),
+    "trace": _entry_route(_trace),
+    "memory/devices": _profile_route(memory.devices),
+    "memory/curve": _profile_route(memory.curve),
+    "memory/memory_events": _profile_route(memory.memory_events),
+    "memory/op_memory_events": _profile_route(memory.op_memory_events),
+    "comparison/phase": _pair_route(comparison.by_phase, comparison.chart),
+    "comparison/phase_diff": _pair_route(comparison.by_phase, comparison.difference),
+    "comparison/phase_table": _pair_route(comparison.by_phase, comparison.table),
+    "comparison/phase_inner": _pair_route(comparison.by_operator, comparison.chart),
+    "comparison/phase_diff_inner": _pair_route(comparison.by_operator, comparison.difference),
+    "comparison/phase_table_inner": _pair_route(comparison.by_operator, comparison.table),
+}
+GZIPPED = ("trace", "memory/curve", "memory/memory_events", "memory/op_memory_events")

@@ -15,11 +15,11 @@ from steplens.store.dataset import Dataset, Part
 
 _PADDLE_FILE = re.compile(r"(.+)_time_.*\.paddle_trace\.")
 # A profile holds several columns as long as its events.
-_PROFILES_KEPT = 8
+_MAX_PROFILES = 8
 
 
 @dataclass(frozen=True)
-class Entry:
+class WorkerSpan:
     worker: str
     span: str
     views: list[str]
@@ -30,17 +30,17 @@ class Entry:
 class OpenRun:
     listed: ListedRun
     dataset: Dataset
-    entries: list[Entry]
-    """By worker, and then by span."""
+    entries: list[WorkerSpan]
+    """Sorted by worker, and then by span."""
     profiles: ResultCache
 
     def workers(self, view: str) -> list[str]:
         return list(dict.fromkeys(each.worker for each in self.entries if view in each.views))
 
-    def entry(self, worker: str, span: str) -> Entry | None:
+    def entry(self, worker: str, span: str) -> WorkerSpan | None:
         return next((e for e in self.entries if (e.worker, e.span) == (worker, span)), None)
 
-    def profile(self, entry: Entry) -> Profile:
+    def profile(self, entry: WorkerSpan) -> Profile:
         return self.profiles.get(
             (self.listed, entry.worker, entry.span), lambda: Profile(entry.part)
         )
@@ -48,16 +48,16 @@ class OpenRun:
 
 class Catalog:
     def __init__(self, folders: Mapping[str, Library]) -> None:
-        """The log folders, each as it was spelled, since that starts the names of its runs."""
+        """`folders` is keyed by each log folder as it was spelled, which starts its runs' names."""
         self._folders = folders
-        self._profiles = ResultCache(_PROFILES_KEPT)
+        self._profiles = ResultCache(_MAX_PROFILES)
 
     def names(self) -> list[str]:
         listed = self._listed(afresh=True)
         return [name for name, library, run in listed if not _is_one_worker(library, run)]
 
     def open(self, wanted: str) -> OpenRun | None:
-        """By VisualDL's name or by ours. Neither is ever used as a path."""
+        """Opens a run by VisualDL's name or by ours. Neither is ever used as a path."""
         for afresh in (False, True):
             listed = list(self._listed(afresh))
             found = [(library, run) for name, library, run in listed if name == wanted]
@@ -73,30 +73,30 @@ class Catalog:
                 yield folder if name == "." else os.path.join(folder, name), library, run  # noqa: PTH118
 
     def _open(self, library: Library, run: ListedRun) -> OpenRun:
-        def opened() -> OpenRun:
+        def open_run() -> OpenRun:
             dataset = library.dataset(run.name)
             return OpenRun(run, dataset, _entries(dataset), self._profiles)
 
-        return library.remembered([run.name], self, opened)
+        return library.remembered([run.name], self, open_run)
 
 
 def _is_one_worker(library: Library, run: ListedRun) -> bool:
-    """Paddle's files state no rank, so the listing offers each alone as well as in its folder."""
+    """Whether it is a Paddle file that is listed alone as well as in its folder's run."""
     folder = str(PurePosixPath(run.name).parent)
     return (
         bool(_PADDLE_FILE.match(run.path.name)) and folder != run.name and folder in library.runs()
     )
 
 
-def _entries(dataset: Dataset) -> list[Entry]:
+def _entries(dataset: Dataset) -> list[WorkerSpan]:
     workers = _worker_of_rank(dataset)
 
     latest = {}
     for part, (span, views) in zip(dataset.parts, dataset.map(_span_and_views), strict=True):
         named = _PADDLE_FILE.match(PurePosixPath(part.source).name)
         worker = named[1] if named else workers[part.rank]
-        # Of two files with the same worker and span, the later stands.
-        latest[worker, span] = Entry(worker, span, views, part)
+        # Of two files with the same worker and span, the later one wins.
+        latest[worker, span] = WorkerSpan(worker, span, views, part)
     return sorted(latest.values(), key=lambda each: (natural_key(each.worker), int(each.span)))
 
 
@@ -107,7 +107,7 @@ def _span_and_views(part: Part) -> tuple[str, list[str]]:
 
 
 def _worker_of_rank(dataset: Dataset) -> dict[int, str]:
-    """From the files' names, if those tell the ranks apart."""
+    """Names each rank after its files, or `rankN` if their names do not tell the ranks apart."""
     named = {
         (part.rank, CaptureMeta(PurePosixPath(part.source), None, None, 0).worker)
         for part in dataset.parts

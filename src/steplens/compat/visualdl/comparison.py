@@ -6,30 +6,27 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from steplens.compat.visualdl.calls import operator_calls
-from steplens.compat.visualdl.figures import Json, Unit, percent
-from steplens.compat.visualdl.overview import host_tallies
-from steplens.compat.visualdl.profile import Profile
-from steplens.compat.visualdl.query import Query
-from steplens.compat.visualdl.stages import WHOLE_STEP, Stage
-from steplens.compat.visualdl.tree import Type
+from steplens.compat.visualdl.overview import host_stats
+from steplens.compat.visualdl.profile import WHOLE_STEP, ModelStage, PaddleType, Profile
+from steplens.compat.visualdl.protocol import Json, Query, TimeUnit, percent
+from steplens.compat.visualdl.totals import operator_calls
 from steplens.core.errors import require_choice
 from steplens.core.trees import nearest_ancestor
 
 SIDES = ("base", "exp")
-_PHASES = (WHOLE_STEP, *Stage.__members__)
+_PHASES = (WHOLE_STEP, *ModelStage.__members__)
 _REST = "others"
 
 
-class _Cost(NamedTuple):
+class _StepCost(NamedTuple):
     calls: float = 0
     cpu: float = 0
     gpu: float = 0
 
 
 @dataclass(frozen=True)
-class Pairs:
-    costs: dict[str, tuple[_Cost, _Cost]]
+class PairedCosts:
+    costs: dict[str, tuple[_StepCost, _StepCost]]
     has_gpu: bool
 
     @property
@@ -40,17 +37,17 @@ class Pairs:
         return [(getattr(base, device), getattr(exp, device)) for base, exp in self.costs.values()]
 
 
-Pairing: TypeAlias = Callable[[Profile, Profile, Query], Pairs]
-Layout: TypeAlias = Callable[[Pairs, Unit], Json]
+Pairing: TypeAlias = Callable[[Profile, Profile, Query], PairedCosts]
+Formatter: TypeAlias = Callable[[PairedCosts, TimeUnit], Json]
 
 
-def by_phase(base: Profile, exp: Profile, query: Query) -> Pairs:
+def by_phase(base: Profile, exp: Profile, query: Query) -> PairedCosts:
     costs = _paired(_phase_costs(base), _phase_costs(exp))
-    return Pairs({n: costs[n] for n in _PHASES if n in costs}, base.has_gpu or exp.has_gpu)
+    return PairedCosts({n: costs[n] for n in _PHASES if n in costs}, base.has_gpu or exp.has_gpu)
 
 
-def by_operator(base: Profile, exp: Profile, query: Query) -> Pairs:
-    """The largest change first."""
+def by_operator(base: Profile, exp: Profile, query: Query) -> PairedCosts:
+    """Pairs the operators of one phase, the largest change first."""
     phase = require_choice(query.required("phase_name"), _PHASES)
     costs = _paired(_operator_costs(base, phase), _operator_costs(exp, phase))
 
@@ -59,47 +56,51 @@ def by_operator(base: Profile, exp: Profile, query: Query) -> Pairs:
         return max(abs(new.cpu - old.cpu), abs(new.gpu - old.gpu))
 
     ranked = sorted(costs, key=change, reverse=True)
-    return Pairs({name: costs[name] for name in ranked}, base.has_gpu or exp.has_gpu)
+    return PairedCosts({name: costs[name] for name in ranked}, base.has_gpu or exp.has_gpu)
 
 
-def _paired(base: dict[str, _Cost], exp: dict[str, _Cost]) -> dict[str, tuple[_Cost, _Cost]]:
-    return {name: (base.get(name, _Cost()), exp.get(name, _Cost())) for name in base | exp}
+def _paired(
+    base: dict[str, _StepCost], exp: dict[str, _StepCost]
+) -> dict[str, tuple[_StepCost, _StepCost]]:
+    return {name: (base.get(name, _StepCost()), exp.get(name, _StepCost())) for name in base | exp}
 
 
-def _per_step(profile: Profile, *totals: int) -> _Cost:
-    return _Cost(*(total / len(profile.stages.numbers) for total in totals))
+def _per_step(profile: Profile, *totals: int) -> _StepCost:
+    return _StepCost(*(total / len(profile.stages.numbers) for total in totals))
 
 
-def _phase_costs(profile: Profile) -> dict[str, _Cost]:
-    kernel_ns = {stage.name: int(profile.kernel_ns[stage].sum()) for stage in Stage}
+def _phase_costs(profile: Profile) -> dict[str, _StepCost]:
+    kernel_ns = {stage.name: int(profile.kernel_ns[stage].sum()) for stage in ModelStage}
     kernel_ns[WHOLE_STEP] = sum(kernel_ns.values())
     return {
-        name: _per_step(profile, tally.calls, tally.total_ns, kernel_ns[name])
-        for name, tally in host_tallies(profile).items()
+        name: _per_step(profile, stats.calls, stats.total_ns, kernel_ns[name])
+        for name, stats in host_stats(profile).items()
     }
 
 
-def _operator_costs(profile: Profile, phase: str) -> dict[str, _Cost]:
-    """The outermost operators, and the rest of the phase, so that the rows add up to it."""
+def _operator_costs(profile: Profile, phase: str) -> dict[str, _StepCost]:
+    """Returns the outermost operators and the rest of the phase, so that the rows add up to it."""
     if not (whole := _phase_costs(profile).get(phase)):
         return {}
     calls = operator_calls(profile)
     stages = profile.stages
     parent = profile.tree.events.parent
-    chosen = nearest_ancestor(parent, profile.tree.type == Type.Operator, parent[calls.event]) < 0
+    chosen = (
+        nearest_ancestor(parent, profile.tree.type == PaddleType.Operator, parent[calls.event]) < 0
+    )
     chosen &= stages.step[calls.event] >= 0
     if phase != WHOLE_STEP:
-        chosen &= stages.stage[calls.event] == Stage[phase]
+        chosen &= stages.stage[calls.event] == ModelStage[phase]
     costs = {
         total.name: _per_step(profile, total.cpu.calls, total.cpu.total_ns, total.gpu.total_ns)
         for total in calls.take(chosen).totals()
         if total.name != _REST
     }
-    _, cpu, gpu = np.array([_Cost(), *costs.values()]).sum(axis=0)
-    return costs | {_REST: _Cost(0, whole.cpu - cpu, whole.gpu - gpu)}
+    _, cpu, gpu = np.array([_StepCost(), *costs.values()]).sum(axis=0)
+    return costs | {_REST: _StepCost(0, whole.cpu - cpu, whole.gpu - gpu)}
 
 
-def chart(pairs: Pairs, unit: Unit) -> Json:
+def chart(pairs: PairedCosts, unit: TimeUnit) -> Json:
     reply: Json = {"order": SIDES, "phase_type": list(pairs.costs), "has_gpu": pairs.has_gpu}
     for device in pairs.devices:
         times = pairs.times(device)
@@ -107,12 +108,12 @@ def chart(pairs: Pairs, unit: Unit) -> Json:
     return reply
 
 
-def difference(pairs: Pairs, unit: Unit) -> Json:
+def difference(pairs: PairedCosts, unit: TimeUnit) -> Json:
     reply: Json = {"phase_type": list(pairs.costs), "has_gpu": pairs.has_gpu}
     return reply | {d: [unit(exp - base) for base, exp in pairs.times(d)] for d in pairs.devices}
 
 
-def table(pairs: Pairs, unit: Unit) -> Json:
+def table(pairs: PairedCosts, unit: TimeUnit) -> Json:
     columns: Json = {"name": list(pairs.costs)}
     for at, side in enumerate(SIDES):
         columns[f"{side}_calls"] = [round(pair[at].calls, 2) for pair in pairs.costs.values()]

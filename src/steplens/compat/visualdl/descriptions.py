@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF001
 
-from steplens.compat.visualdl.query import UNDEFINED
+from steplens.compat.visualdl.protocol import UNDEFINED
 
 _ENGLISH = {
     "overview_environment": {

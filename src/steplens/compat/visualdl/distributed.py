@@ -6,12 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from steplens.compat.visualdl.environment import first_device, utilization
-from steplens.compat.visualdl.figures import Json
-from steplens.compat.visualdl.profile import Profile
-from steplens.compat.visualdl.query import Query
-from steplens.compat.visualdl.stages import WHOLE_STEP, Stage
-from steplens.compat.visualdl.tree import Type
+from steplens.compat.visualdl.overview import first_device, utilization
+from steplens.compat.visualdl.profile import WHOLE_STEP, ModelStage, PaddleType, Profile
+from steplens.compat.visualdl.protocol import Json, Query
 from steplens.core.arrays import Flags
 from steplens.core.errors import SteplensError
 from steplens.core.trees import nearest_ancestor
@@ -29,7 +26,7 @@ def info(workers: Workers, query: Query) -> list[Json]:
     for name, profile in workers:
         tables = profile.tables
         device = first_device(profile)
-        threads = tables.events.track[profile.tree.type <= Type.CudaRuntime]
+        threads = tables.events.track[profile.tree.type <= PaddleType.CudaRuntime]
         pid = tables.tracks.pid[threads[0]] if len(threads) else "-"
         rows.append(
             {
@@ -55,7 +52,7 @@ def histogram(workers: Workers, query: Query) -> Json:
     is_known = False
     for name, profile in workers:
         chosen = np.array([step in (ALL, str(number)) for number in profile.stages.numbers])
-        columns[name] = _times(profile, chosen)
+        columns[name] = _series_times(profile, chosen)
         is_known |= bool(chosen.any())
     if columns and not is_known:
         raise SteplensError(f"there is no step {step!r}; choose one from distributed/steps")
@@ -66,10 +63,10 @@ def histogram(workers: Workers, query: Query) -> Json:
     }
 
 
-def _times(profile: Profile, chosen_steps: Flags) -> tuple[int, ...]:
+def _series_times(profile: Profile, chosen_steps: Flags) -> tuple[int, ...]:
     is_chosen = np.append(chosen_steps, False)[profile.stages.step]
     communication, computation = (
-        profile.covered(np.flatnonzero(is_chosen & flags)) for flags in _sides(profile)
+        profile.covered(np.flatnonzero(is_chosen & flags)) for flags in _classify_events(profile)
     )
     step_ns = int(profile.stages.device_ns[chosen_steps].sum())
     overlap = communication & computation
@@ -77,18 +74,18 @@ def _times(profile: Profile, chosen_steps: Flags) -> tuple[int, ...]:
     return step_ns, communication.length, computation.length, overlap.length, rest
 
 
-def _sides(profile: Profile) -> tuple[Flags, Flags]:
-    """Which events communicate, and which compute."""
+def _classify_events(profile: Profile) -> tuple[Flags, Flags]:
+    """Flags the events that communicate, and those that compute."""
     tree = profile.tree
     events = profile.tree.events
     kernels = profile.kernels
-    communicates = tree.type == Type.Communication
-    is_operator = tree.type == Type.Operator
+    communicates = tree.type == PaddleType.Communication
+    is_operator = tree.type == PaddleType.Operator
     if not profile.has_gpu:
-        return communicates, is_operator & (profile.stages.stage != Stage.Dataloader)
+        return communicates, is_operator & (profile.stages.stage != ModelStage.Dataloader)
     if profile.is_paddle:
-        # Only here, since PyTorch has ops such as `aten::broadcast_tensors`.
+        # Only for Paddle, since PyTorch has ops such as `aten::broadcast_tensors`.
         communicates |= is_operator & events.name.where(_COMMUNICATING_OP.search)
         communicates[kernels] = nearest_ancestor(events.parent, communicates, kernels) >= 0
     communicates[kernels] |= events.kind[kernels] == Kind.COLLECTIVE
-    return communicates, (tree.type == Type.Kernel) & ~communicates
+    return communicates, (tree.type == PaddleType.Kernel) & ~communicates

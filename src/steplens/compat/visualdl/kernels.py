@@ -7,10 +7,9 @@ import msgspec
 import numpy as np
 
 from steplens.analysis.kernel_names import family, uses_tensor_cores
-from steplens.compat.visualdl.figures import TIME_COLUMNS, Grouping, Json, Tally, Unit, percent
-from steplens.compat.visualdl.profile import Profile
-from steplens.compat.visualdl.query import Query
-from steplens.compat.visualdl.tree import Type
+from steplens.compat.visualdl.profile import PaddleType, Profile
+from steplens.compat.visualdl.protocol import TIME_COLUMNS, Json, Query, TimeUnit, percent
+from steplens.compat.visualdl.totals import RowGroups, TimeStats
 from steplens.core.arrays import Flags, Floats, take_or
 from steplens.core.trees import nearest_ancestor
 from steplens.store.args import decode_args
@@ -22,21 +21,23 @@ _TENSOR_CORES = re.compile(
     "|xmma_(gemm|implicit_gemm|sparse_conv|sparse_gemm|warp_specialized_implicit_gemm)"
 )
 _ATTRIBUTES = ("operator", "grid", "block", "register per thread", "shared memory")
-_TRAITS = ("mean blocks per sm", "mean est achieved occupancy", "tensor core used")
+_USAGE_COLUMNS = ("mean blocks per sm", "mean est achieved occupancy", "tensor core used")
 
 
 @dataclass(frozen=True)
-class _Total:
+class _KernelTotal:
     name: str
     first: int
-    tally: Tally
+    stats: TimeStats
     blocks_per_sm: float
     occupancy: float
     uses_tensor_cores: bool
 
-    def row(self, unit: Unit, whole_ns: int) -> Json:
-        traits = round(self.blocks_per_sm, 2), percent(self.occupancy, 1), self.uses_tensor_cores
-        return self.tally.row(self.name, unit, whole_ns) | dict(zip(_TRAITS, traits, strict=True))
+    def row(self, unit: TimeUnit, all_ns: int) -> Json:
+        usage = round(self.blocks_per_sm, 2), percent(self.occupancy, 1), self.uses_tensor_cores
+        return self.stats.row(self.name, unit, all_ns) | dict(
+            zip(_USAGE_COLUMNS, usage, strict=True)
+        )
 
 
 def _arguments(profile: Profile) -> Text:
@@ -44,7 +45,7 @@ def _arguments(profile: Profile) -> Text:
 
 
 def blocks_per_sm(profile: Profile) -> Floats:
-    """Of each kernel; NaN where the trace does not say."""
+    """Returns each kernel's blocks per multiprocessor, or NaN where the trace does not say."""
 
     def stated(text: str) -> float:
         value = decode_args(text).get("blocks per SM")
@@ -59,38 +60,38 @@ def occupancy(profile: Profile) -> Floats:
 
 
 def on_tensor_cores(profile: Profile) -> Flags:
-    """Of each kernel. VisualDL's list lacks newer kernels and AMD's, so only Paddle keeps it."""
+    """Flags kernels that use tensor cores. VisualDL's list is dated, so only Paddle keeps it."""
     names = profile.tree.events.name.take(profile.kernels)
     if profile.is_paddle:
         return names.where(_TENSOR_CORES.search)
     return names.where(lambda name: uses_tensor_cores(name, family(name)))
 
 
-def _totals(profile: Profile, *keys: Text) -> list[_Total]:
-    """By name and these keys, the longest first."""
+def _totals(profile: Profile, *keys: Text) -> list[_KernelTotal]:
+    """Totals the kernels by name and `keys`, the longest first."""
     events = profile.tree.events
     names = events.name.take(profile.kernels)
-    grouping = Grouping.by(names.codes, *(key.codes for key in keys))
+    groups = RowGroups.by(names.codes, *(key.codes for key in keys))
 
     def means(values: Floats) -> list[float]:
-        known = np.bincount(grouping.group, ~np.isnan(values))
-        return list(map(float, np.bincount(grouping.group, np.nan_to_num(values)) / known.clip(1)))
+        known = np.bincount(groups.group, ~np.isnan(values))
+        return list(map(float, np.bincount(groups.group, np.nan_to_num(values)) / known.clip(1)))
 
-    firsts = grouping.first.tolist()
+    firsts = groups.first.tolist()
     totals = map(
-        _Total,
+        _KernelTotal,
         [names[first] or "" for first in firsts],
         firsts,
-        grouping.tallies(events.duration_ns[profile.kernels]),
+        groups.stats_by_group(events.duration_ns[profile.kernels]),
         means(blocks_per_sm(profile)),
         means(occupancy(profile)),
-        on_tensor_cores(profile)[grouping.first].tolist(),
+        on_tensor_cores(profile)[groups.first].tolist(),
     )
-    return sorted(totals, key=lambda total: -total.tally.total_ns)
+    return sorted(totals, key=lambda total: -total.stats.total_ns)
 
 
 def _columns(*attributes: str) -> list[str]:
-    return ["name", "calls", *attributes, *TIME_COLUMNS, *_TRAITS, "ratio"]
+    return ["name", "calls", *attributes, *TIME_COLUMNS, *_USAGE_COLUMNS, "ratio"]
 
 
 def pie(profile: Profile, query: Query) -> Json | None:
@@ -98,8 +99,8 @@ def pie(profile: Profile, query: Query) -> Json | None:
     if not len(profile.kernels):
         return None
     top = _totals(profile)[:count]
-    whole_ns = sum(total.tally.total_ns for total in top)
-    return {"column_name": _columns(), "events": [each.row(query.unit, whole_ns) for each in top]}
+    all_ns = sum(total.stats.total_ns for total in top)
+    return {"column_name": _columns(), "events": [each.row(query.unit, all_ns) for each in top]}
 
 
 def tensorcore_pie(profile: Profile, query: Query) -> Json | None:
@@ -107,11 +108,11 @@ def tensorcore_pie(profile: Profile, query: Query) -> Json | None:
     if not len(profile.kernels):
         return None
     top = _totals(profile)[:count]
-    every = sum(total.tally.calls for total in top)
-    used = sum(total.tally.calls for total in top if total.uses_tensor_cores)
+    all_calls = sum(total.stats.calls for total in top)
+    used = sum(total.stats.calls for total in top if total.uses_tensor_cores)
     rows = [
-        {"name": name, "calls": float(calls), "ratio": percent(calls, every)}
-        for name, calls in (("Tensor core used", used), ("Tensor core unused", every - used))
+        {"name": name, "calls": float(calls), "ratio": percent(calls, all_calls)}
+        for name, calls in (("Tensor core used", used), ("Tensor core unused", all_calls - used))
     ]
     return {"column_name": ["name", "calls", "ratio"], "events": rows}
 
@@ -121,9 +122,9 @@ def table(profile: Profile, query: Query) -> Json | None:
         return None
     attributes = {} if query.text("group_by") == "kernel_name" else _attributes(profile)
     totals = _totals(profile, *attributes.values())
-    whole_ns = sum(total.tally.total_ns for total in totals)
+    all_ns = sum(total.stats.total_ns for total in totals)
     rows = [
-        total.row(query.unit, whole_ns)
+        total.row(query.unit, all_ns)
         | {name: values[total.first] or "" for name, values in attributes.items()}
         for total in totals
         if query.search in total.name
@@ -138,20 +139,20 @@ def _attributes(profile: Profile) -> dict[str, Text]:
     arguments = _arguments(profile)
 
     def stated(key: str) -> Text:
-        def shown(text: str) -> str | None:
+        def as_json(text: str) -> str | None:
             value = decode_args(text).get(key)
             return None if value is None else msgspec.json.encode(value).decode()
 
-        return arguments.relabelled(shown)
+        return arguments.relabelled(as_json)
 
     keys = ("grid", "block", "registers per thread", "shared memory")
-    return dict(zip(_ATTRIBUTES, (_launchers(profile), *map(stated, keys)), strict=True))
+    return dict(zip(_ATTRIBUTES, (_launching_ops(profile), *map(stated, keys)), strict=True))
 
 
-def _launchers(profile: Profile) -> Text:
+def _launching_ops(profile: Profile) -> Text:
     if not profile.is_paddle:
         return profile.tables.op_names(profile.kernels)
     tree = profile.tree
     parent = profile.tree.events.parent
-    is_named = tree.type != Type.OperatorInner
+    is_named = tree.type != PaddleType.OperatorInner
     return tree.events.name.take(nearest_ancestor(parent, is_named, parent[profile.kernels]))

@@ -1,15 +1,24 @@
-"""The memory routes. Sizes are KiB."""
+"""The memory routes: each allocation and release, with its host span. Replies give sizes in KiB."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.compat.visualdl.figures import Grouping, Json, Unit, kibibytes
-from steplens.compat.visualdl.memory_records import Records, records_by_place
-from steplens.compat.visualdl.profile import Profile
-from steplens.compat.visualdl.query import UNDEFINED, Query
-from steplens.core.arrays import group_sums
+from steplens.compat.visualdl.profile import PaddleType, Profile
+from steplens.compat.visualdl.protocol import UNDEFINED, Json, Query, TimeUnit, kibibytes
+from steplens.compat.visualdl.totals import RowGroups
+from steplens.core.arrays import MISSING, Flags, Ints, group_sums, split_by
+from steplens.core.trees import nearest_ancestor
+from steplens.readers.chrome.values import values_for
+from steplens.readers.chrome.vocabulary import Key
+from steplens.readers.paddle.words import RESERVING
+from steplens.store.args import decode_args
 from steplens.store.columns import Text
+from steplens.store.nesting import enclosing
+from steplens.store.schema import HOST, Kind
 
 # The client shows these as they come, whatever its language.
 _LEGEND = {
@@ -26,10 +35,36 @@ _EVENT_COLUMNS = (
     *("EventName", "MemoryType", "AllocationCount", "FreeCount"),
     *("AllocationSize", "FreeSize", "IncreasedSize"),
 )
+_NO_EVENT = "(no event)"
 
 
-def _places(profile: Profile, query: Query) -> dict[str, Records]:
-    return {} if query.text("device_type") == UNDEFINED else records_by_place(profile)
+@dataclass(frozen=True)
+class MemoryRecords:
+    """The allocations and releases of one place, which is Paddle's word for a device, by time."""
+
+    time_ns: Ints
+    name: list[str]
+    is_reserving: Flags
+    address: Ints
+    size: Ints
+    """Negative when freed."""
+    levels: dict[str, Ints]
+    """The bytes in use after each record, for each series of the curve."""
+
+    def blocks(self) -> Iterator[tuple[int | None, int | None]]:
+        """Yields the records that allocated and freed each block. The trace may lack either."""
+        open_at: dict[tuple[int, bool], list[int]] = defaultdict(list)
+        keys = zip(self.address.tolist(), self.is_reserving.tolist(), strict=True)
+        for at, (key, size) in enumerate(zip(keys, self.size.tolist(), strict=True)):
+            if size >= 0:
+                open_at[key].append(at)
+            else:
+                yield open_at[key].pop() if open_at[key] else None, at
+        yield from ((at, None) for still_open in open_at.values() for at in still_open)
+
+
+def _device_records(profile: Profile, query: Query) -> dict[str, MemoryRecords]:
+    return {} if query.text("device_type") == UNDEFINED else _records_by_place(profile)
 
 
 def _search(query: Query) -> str:
@@ -44,12 +79,12 @@ def devices(profile: Profile, query: Query) -> list[Json] | None:
             "max_size": kibibytes(int(np.abs(records.size).max())),
             "max_allocation_size": kibibytes(int(records.levels["PeakAllocated"].max())),
         }
-        for place, records in records_by_place(profile).items()
+        for place, records in _records_by_place(profile).items()
     ] or None
 
 
 def curve(profile: Profile, query: Query) -> Json | None:
-    if not (places := _places(profile, query)):
+    if not (places := _device_records(profile, query)):
         return None
     reply: Json = {"name": _LEGEND}
     if records := places.get(query.text("device_type")):
@@ -61,23 +96,23 @@ def curve(profile: Profile, query: Query) -> Json | None:
 
 
 def memory_events(profile: Profile, query: Query) -> Json | None:
-    if not (places := _places(profile, query)):
+    if not (places := _device_records(profile, query)):
         return None
-    least = query.bound("min_size", 0)
-    most = query.bound("max_size", math.inf)
+    min_size = query.bound("min_size", 0)
+    max_size = query.bound("max_size", math.inf)
     records = places.get(query.text("device_type"))
     search = _search(query)
     rows = [
         row
-        for row in (_blocks(records, query.unit) if records else ())
-        if least <= row["Size"] <= most
+        for row in (_block_rows(records, query.unit) if records else ())
+        if min_size <= row["Size"] <= max_size
         and (search in (row["AllocatedEvent"] or "") or search in (row["FreeEvent"] or ""))
     ]
     return {"column_name": _BLOCK_COLUMNS, "data": rows}
 
 
-def _blocks(records: Records, unit: Unit) -> list[Json]:
-    """The smallest first."""
+def _block_rows(records: MemoryRecords, unit: TimeUnit) -> list[Json]:
+    """Returns a row for each block, the smallest first."""
     times = records.time_ns.tolist()
     sizes = np.abs(records.size).tolist()
 
@@ -85,14 +120,16 @@ def _blocks(records: Records, unit: Unit) -> list[Json]:
         return (None, None) if at is None else (records.name[at], unit(times[at]))
 
     rows = []
-    for made, freed in records.blocks():
-        at = (freed or 0) if made is None else made
+    for allocated_at, freed_at in records.blocks():
+        at = (freed_at or 0) if allocated_at is None else allocated_at
         cells = (
             hex(int(records.address[at]) % 2**64),
             "ReservedAllocate" if records.is_reserving[at] else "Allocated",
-            *side(made),
-            *side(freed),
-            None if made is None or freed is None else unit(times[freed] - times[made]),
+            *side(allocated_at),
+            *side(freed_at),
+            None
+            if allocated_at is None or freed_at is None
+            else unit(times[freed_at] - times[allocated_at]),
             kibibytes(sizes[at]),
         )
         rows.append((sizes[at], dict(zip(_BLOCK_COLUMNS, cells, strict=True))))
@@ -100,26 +137,90 @@ def _blocks(records: Records, unit: Unit) -> list[Json]:
 
 
 def op_memory_events(profile: Profile, query: Query) -> Json | None:
-    if not (places := _places(profile, query)):
+    if not (places := _device_records(profile, query)):
         return None
     records = places.get(query.text("device_type"))
     rows = [
-        row for row in (_events(records) if records else ()) if _search(query) in row["EventName"]
+        row
+        for row in (_event_rows(records) if records else ())
+        if _search(query) in row["EventName"]
     ]
     return {"column_name": _EVENT_COLUMNS, "data": rows}
 
 
-def _events(records: Records) -> list[Json]:
-    """The one that grew most comes first."""
+def _event_rows(records: MemoryRecords) -> list[Json]:
+    """Returns a row for each span's name, the one whose memory grew most first."""
     size = records.size
-    grouping = Grouping.by(Text.of(records.name).codes, records.is_reserving.astype(np.int8))
+    groups = RowGroups.by(Text.of(records.name).codes, records.is_reserving.astype(np.int8))
     columns = (size >= 0, size < 0, size.clip(min=0), -size.clip(max=0), size)
-    totals = [group_sums(grouping.group, each.astype(np.int64), len(grouping)) for each in columns]
+    totals = [group_sums(groups.group, each.astype(np.int64), len(groups)) for each in columns]
     rows = []
     for group in np.argsort(-totals[-1], kind="stable"):
-        at = grouping.first[group]
-        (made, freed, *sizes) = (int(each[group]) for each in totals)
+        at = groups.first[group]
+        allocations, frees, *sizes = (int(each[group]) for each in totals)
         kind = "Reserved" if records.is_reserving[at] else "Allocated"
-        cells = (records.name[at], kind, made, freed, *map(kibibytes, sizes))
+        cells = (records.name[at], kind, allocations, frees, *map(kibibytes, sizes))
         rows.append(dict(zip(_EVENT_COLUMNS, cells, strict=True)))
     return rows
+
+
+def _records_by_place(profile: Profile) -> dict[str, MemoryRecords]:
+    events = profile.tree.events
+    is_reserving = events.name.where(RESERVING.__eq__) & (events.kind == Kind.INSTANT)
+    is_record = is_reserving | (events.kind == Kind.ALLOCATION)
+    rows = np.flatnonzero(is_record)
+    place = _places(profile, rows)
+    names = events.name.take(_owning_spans(profile, rows))
+    address, size, allocated, reserved = (
+        _zero_if_missing(values_for(profile.tables.arg_values, is_record, key))
+        for key in (Key.ADDRESS, Key.BYTES, Key.ALLOCATED, Key.RESERVED)
+    )
+    peaks = [_argument_column(profile, key)[rows] for key in ("peak_allocated", "peak_reserved")]
+
+    def records(at: Ints) -> MemoryRecords:
+        levels = {"Allocated": allocated[at], "Reserved": reserved[at]}
+        for (series, level), stated in zip(list(levels.items()), peaks, strict=True):
+            peak = stated[at] if stated[at].any() else np.maximum.accumulate(level)
+            levels[f"Peak{series}"] = peak
+        own = rows[at]
+        labels = [name or _NO_EVENT for name in names.take(at).tolist()]
+        return MemoryRecords(
+            events.start_ns[own], labels, is_reserving[own], address[at], size[at], levels
+        )
+
+    order = np.argsort(events.start_ns[rows], kind="stable")
+    return {place[at[0]] or _place(HOST): records(at) for at in split_by(order, place.codes[order])}
+
+
+def _zero_if_missing(values: Ints) -> Ints:
+    return np.where(values == MISSING, 0, values)
+
+
+def _argument_column(profile: Profile, key: str) -> Ints:
+    values = profile.tables.arg_values
+    found = np.zeros(len(profile.tables.events), np.int64)
+    has_key = values.key.where(key.__eq__)
+    found[values.event[has_key]] = values.value[has_key]
+    return found
+
+
+def _owning_spans(profile: Profile, rows: Ints) -> Ints:
+    tree = profile.tree
+    events = profile.tree.events
+    innermost = events.parent[rows]
+    if profile.is_paddle:
+        innermost = enclosing(events, tree.is_span, events.track[rows], events.start_ns[rows])
+    return nearest_ancestor(events.parent, tree.type != PaddleType.OperatorInner, innermost)
+
+
+def _places(profile: Profile, rows: Ints) -> Text:
+    tables = profile.tables
+    if profile.is_paddle:
+        arguments = tables.args.json.take(tables.events.args[rows])
+        return arguments.relabelled(lambda text: str(decode_args(text).get("place", _place(HOST))))
+    in_row_order = np.argsort(tables.allocations.event)
+    return tables.allocations.device.take(in_row_order).relabelled(_place)
+
+
+def _place(device: str) -> str:
+    return f"Place(gpu:{device})" if device.isdigit() else f"Place({device})"

@@ -3,49 +3,55 @@
 from collections.abc import Iterable
 
 from steplens.analysis.stacks import stacks_of
-from steplens.compat.visualdl.calls import Calls, Total, listed_shapes, operator_calls, shapes_of
-from steplens.compat.visualdl.figures import TALLY_COLUMNS, Json, device_columns
-from steplens.compat.visualdl.profile import Profile
-from steplens.compat.visualdl.query import UNDEFINED, Query
-from steplens.compat.visualdl.tree import Type
+from steplens.compat.visualdl.profile import PaddleType, Profile
+from steplens.compat.visualdl.protocol import STATS_COLUMNS, UNDEFINED, Json, Query, device_columns
+from steplens.compat.visualdl.totals import (
+    CallTotal,
+    SpanCalls,
+    operator_calls,
+    parse_shapes,
+    shapes_of,
+)
 from steplens.store.columns import Text
 
-_PART_SIGNS = {
+_PART_BY_KEYWORD = {
     "infer_shape": "infer_shape",
     "infer_meta": "infer_shape",
     "compute": "compute",
     "node_creation": "node_creation",
 }
 _REST = "others"
-_PARTS = (*dict.fromkeys(_PART_SIGNS.values()), _REST)
+_PARTS = (*dict.fromkeys(_PART_BY_KEYWORD.values()), _REST)
 _MAX_COLUMNS = 20
 
 
-def _ranked(totals: Iterable[Total], on_gpu: bool) -> list[Total]:
+def _longest_first(totals: Iterable[CallTotal], on_gpu: bool) -> list[CallTotal]:
     return sorted(totals, key=lambda total: -total.on(on_gpu).total_ns)
 
 
-def _with_inner_parts(profile: Profile, calls: Calls, *keys: Text) -> list[Total]:
+def _totals_with_inner_spans(profile: Profile, calls: SpanCalls, *keys: Text) -> list[CallTotal]:
     tree = profile.tree
-    return calls.totals_with_parts(tree, tree.is_span & (tree.type != Type.Operator), *keys)
+    return calls.totals_with_children(
+        tree, tree.is_span & (tree.type != PaddleType.Operator), *keys
+    )
 
 
 def pie(profile: Profile, query: Query) -> Json:
     totals = operator_calls(profile).totals()
 
     def slices(on_gpu: bool) -> list[Json]:
-        top = _ranked(totals, on_gpu)[: query.topk]
-        whole_ns = sum(total.on(on_gpu).total_ns for total in top)
-        return [total.on(on_gpu).row(total.name, query.unit, whole_ns) for total in top]
+        top = _longest_first(totals, on_gpu)[: query.topk]
+        all_ns = sum(total.on(on_gpu).total_ns for total in top)
+        return [total.on(on_gpu).row(total.name, query.unit, all_ns) for total in top]
 
-    reply = {"column_name": TALLY_COLUMNS, "cpu": slices(on_gpu=False)}
+    reply = {"column_name": STATS_COLUMNS, "cpu": slices(on_gpu=False)}
     return reply | {"gpu": slices(on_gpu=True)} if profile.has_gpu else reply
 
 
 def pie_expand(profile: Profile, query: Query) -> Json:
     on_gpu = query.on_gpu
     count = min(query.topk or _MAX_COLUMNS, _MAX_COLUMNS)
-    ranked = _ranked(_with_inner_parts(profile, operator_calls(profile)), on_gpu)
+    ranked = _longest_first(_totals_with_inner_spans(profile, operator_calls(profile)), on_gpu)
     columns = [(total.name, _time_by_part([total], on_gpu)) for total in ranked[:count]]
     if count == _MAX_COLUMNS and ranked[count:]:
         columns.append((_REST, _time_by_part(ranked[count:], on_gpu)))
@@ -56,12 +62,14 @@ def pie_expand(profile: Profile, query: Query) -> Json:
     }
 
 
-def _time_by_part(totals: list[Total], on_gpu: bool) -> dict[str, int]:
+def _time_by_part(totals: list[CallTotal], on_gpu: bool) -> dict[str, int]:
     times = dict.fromkeys(_PARTS, 0)
     for total in totals:
         times[_REST] += total.on(on_gpu).total_ns
-        for child in total.parts:
-            part = next((part for sign, part in _PART_SIGNS.items() if sign in child.name), _REST)
+        for child in total.children:
+            part = next(
+                (part for keyword, part in _PART_BY_KEYWORD.items() if keyword in child.name), _REST
+            )
             times[part] += child.on(on_gpu).total_ns
             times[_REST] -= child.on(on_gpu).total_ns
     return times
@@ -72,28 +80,29 @@ def table(profile: Profile, query: Query) -> Json:
     has_gpu = profile.has_gpu
     unit = query.unit
     shapes = [] if query.text("group_by") == "op_name" else [shapes_of(profile, calls)]
-    totals = _with_inner_parts(profile, calls, *shapes)
+    totals = _totals_with_inner_spans(profile, calls, *shapes)
     if query.search:
-        rank = {total.name: at for at, total in enumerate(_ranked(calls.totals(), has_gpu))}
+        rank = {total.name: at for at, total in enumerate(_longest_first(calls.totals(), has_gpu))}
         totals = sorted((t for t in totals if query.search in t.name), key=lambda t: rank[t.name])
     else:
-        totals = _ranked(totals, has_gpu)
+        totals = _longest_first(totals, has_gpu)
     rows = []
-    wholes = calls.wholes(has_gpu)
+    grand_totals = calls.grand_totals(has_gpu)
     for total in totals:
-        row = total.row(unit, *wholes)
-        if total.parts:
+        row = total.row(unit, *grand_totals)
+        if total.children:
             own = total.cpu.total_ns, total.gpu.total_ns
-            row["children"] = [part.row(unit, *own) for part in total.parts]
+            row["children"] = [child.row(unit, *own) for child in total.children]
         if shapes:
-            row["input_shape"] = listed_shapes(shapes[0][total.first])
+            row["input_shape"] = parse_shapes(shapes[0][total.first])
         rows.append(row)
-    columns = ["name", "calls", *["input_shape"] * len(shapes), *device_columns(has_gpu)]
+    shape_column = ["input_shape"] if shapes else []
+    columns = ["name", "calls", *shape_column, *device_columns(has_gpu)]
     return {"events": rows, "column_name": columns, "has_gpu": has_gpu}
 
 
 def stack_table(profile: Profile, query: Query) -> Json:
-    """One operator's calls, by where they were made."""
+    """Returns one operator's calls, grouped by the stack from which they were made."""
     calls = operator_calls(profile)
     has_gpu = profile.has_gpu
     unit = query.unit
@@ -103,29 +112,32 @@ def stack_table(profile: Profile, query: Query) -> Json:
         calls = calls.take(shapes_of(profile, calls).where(lambda own: _is_shape(own, wanted)))
     stacks = _stacks(profile, calls)
     shapes = [shapes_of(profile, calls)] if is_split else []
-    totals = calls.totals_with_parts(profile.tree, profile.tree.is_span, stacks, *shapes)
+    totals = calls.totals_with_children(profile.tree, profile.tree.is_span, stacks, *shapes)
     rows = []
-    wholes = calls.wholes(has_gpu)
-    for key, total in enumerate(_ranked(totals, has_gpu)):
+    grand_totals = calls.grand_totals(has_gpu)
+    for key, total in enumerate(_longest_first(totals, has_gpu)):
         stack = stacks[total.first]
-        row = total.row(unit, *wholes) | {"key": str(key), "call": total.cpu.calls}
+        row = total.row(unit, *grand_totals) | {"key": str(key), "call": total.cpu.calls}
         row["call_stack"] = stack.split(";") if stack else []
-        row["expends"] = [part.cpu.row(part.name, unit, total.cpu.total_ns) for part in total.parts]
+        row["expends"] = [
+            child.cpu.row(child.name, unit, total.cpu.total_ns) for child in total.children
+        ]
         if shapes:
-            row["input_shape"] = listed_shapes(shapes[0][total.first])
+            row["input_shape"] = parse_shapes(shapes[0][total.first])
         rows.append(row)
-    columns = ["name", "calls", "call_stack", *["input_shape"] * len(shapes)]
+    shape_column = ["input_shape"] if shapes else []
+    columns = ["name", "calls", "call_stack", *shape_column]
     return {"column_name": columns + device_columns(has_gpu), "has_gpu": has_gpu, "data": rows}
 
 
 def _is_shape(shapes: str, wanted: str) -> bool:
-    """As a JSON list, or joined by commas as a browser would. Spaces do not matter."""
-    forms = (shapes, ",".join(listed_shapes(shapes)))
+    """Whether `wanted` spells the shapes, as JSON or joined by commas as a browser does."""
+    forms = (shapes, ",".join(parse_shapes(shapes)))
     return wanted.replace(" ", "") in (form.replace(" ", "") for form in forms)
 
 
-def _stacks(profile: Profile, calls: Calls) -> Text:
-    """Paddle's frames are only its layers, so a recorded stack says more."""
+def _stacks(profile: Profile, calls: SpanCalls) -> Text:
+    """Returns each call's stack. A recorded one wins, as Paddle's frames are only its layers."""
     tables = profile.tables
     recorded = tables.args.stack.take(tables.events.args[calls.event])
     return recorded if (recorded.codes >= 0).any() else stacks_of(tables, calls.event)

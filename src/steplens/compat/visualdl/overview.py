@@ -1,45 +1,55 @@
-"""The overview routes: a step by stage, and a stage by type of event."""
+"""The overview routes: the machine and its use, a step by stage, and a stage by event type."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from steplens.compat.visualdl.calls import Calls
-from steplens.compat.visualdl.figures import TALLY_COLUMNS, Json, Tally, device_columns, percent
-from steplens.compat.visualdl.profile import CPU_TYPES, GPU_TYPES, Profile
-from steplens.compat.visualdl.query import Query
-from steplens.compat.visualdl.stages import WHOLE_STEP, Stage
-from steplens.compat.visualdl.tree import Type
+from steplens.compat.visualdl.kernels import blocks_per_sm, occupancy, on_tensor_cores
+from steplens.compat.visualdl.profile import (
+    CPU_TYPES,
+    GPU_TYPES,
+    WHOLE_STEP,
+    ModelStage,
+    PaddleType,
+    Profile,
+)
+from steplens.compat.visualdl.protocol import STATS_COLUMNS, Json, Query, device_columns, percent
+from steplens.compat.visualdl.totals import SpanCalls, TimeStats
+from steplens.core.arrays import MISSING
+from steplens.readers.paddle.window import PROCESS_LOAD, SYSTEM_LOAD
+from steplens.store.args import decode_args
+
+_UNKNOWN = "-"
 
 
-def _label(type_: Type) -> str:
-    """The user's own ranges take the name of the native ones, which are not counted."""
-    return (Type.UserDefined if type_ is Type.PythonUserDefined else type_).name
+def _label(type_: PaddleType) -> str:
+    """Names an event type. The user's ranges take the name of the uncounted native ones."""
+    return (PaddleType.UserDefined if type_ is PaddleType.PythonUserDefined else type_).name
 
 
-def host_tallies(profile: Profile) -> dict[str, Tally]:
+def host_stats(profile: Profile) -> dict[str, TimeStats]:
     stages = profile.stages
-    own = {stage.name: Tally.of(ranges.time_ns) for stage, ranges in stages.ranges.items()}
-    return {WHOLE_STEP: Tally.of(stages.host_ns)} | own
+    own = {stage.name: TimeStats.of(ranges.time_ns) for stage, ranges in stages.ranges.items()}
+    return {WHOLE_STEP: TimeStats.of(stages.host_ns)} | own
 
 
-def _kernel_tally(profile: Profile, name: str, calls: int) -> Tally:
-    """The extremes are of steps that had kernels, and the mean is over the host's calls."""
-    stage = None if name == WHOLE_STEP else Stage[name]
+def _kernel_stats(profile: Profile, name: str, calls: int) -> TimeStats:
+    """The minimum and maximum are of steps with kernels, and the mean is over the host's calls."""
+    stage = None if name == WHOLE_STEP else ModelStage[name]
     per_step = profile.kernel_ns.sum(axis=0) if stage is None else profile.kernel_ns[stage]
-    total_ns = profile.type_ns(Type.Kernel, stage)
-    return replace(Tally.of(per_step[per_step > 0]), calls=calls, total_ns=total_ns)
+    total_ns = profile.type_ns(PaddleType.Kernel, stage)
+    return replace(TimeStats.of(per_step[per_step > 0]), calls=calls, total_ns=total_ns)
 
 
 def model_perspective(profile: Profile, query: Query) -> Json:
-    def rows(tallies: dict[str, Tally]) -> list[Json]:
-        whole_ns = tallies[WHOLE_STEP].total_ns
-        return [tally.row(name, query.unit, whole_ns) for name, tally in tallies.items()]
+    def rows(by_name: dict[str, TimeStats]) -> list[Json]:
+        all_ns = by_name[WHOLE_STEP].total_ns
+        return [stats.row(name, query.unit, all_ns) for name, stats in by_name.items()]
 
-    host = host_tallies(profile)
-    reply = {"column_name": TALLY_COLUMNS, "cpu": rows(host)}
+    host = host_stats(profile)
+    reply = {"column_name": STATS_COLUMNS, "cpu": rows(host)}
     if profile.has_gpu:
-        reply["gpu"] = rows({name: _kernel_tally(profile, name, host[name].calls) for name in host})
+        reply["gpu"] = rows({name: _kernel_stats(profile, name, host[name].calls) for name in host})
     return reply
 
 
@@ -89,10 +99,66 @@ def event_type_model_perspective(profile: Profile, query: Query) -> Json:
 def userdefined_perspective(profile: Profile, query: Query) -> Json:
     tree = profile.tree
     has_gpu = profile.has_gpu
-    calls = Calls.of(tree, tree.visited(tree.rows(Type.PythonUserDefined)))
-    wholes = calls.wholes(has_gpu)
+    calls = SpanCalls.of(tree, tree.depth_first(tree.rows(PaddleType.PythonUserDefined)))
+    grand_totals = calls.grand_totals(has_gpu)
     return {
         "column_name": ["name", "calls", *device_columns(has_gpu)],
         "has_gpu": has_gpu,
-        "events": [total.row(query.unit, *wholes) for total in calls.totals()],
+        "events": [total.row(query.unit, *grand_totals) for total in calls.totals()],
+    }
+
+
+def environment(profile: Profile, workers: int) -> Json:
+    def load(key: str) -> float | None:
+        fraction = profile.window.get(key)
+        return percent(fraction, 1) if isinstance(fraction, int | float) else None
+
+    reply: Json = {
+        "device_type": "GPU" if profile.has_gpu else "CPU",
+        "CPU": {"process_utilization": load(PROCESS_LOAD), "system_utilization": load(SYSTEM_LOAD)},
+    }
+    if profile.has_gpu:
+        reply["GPU"] = first_device(profile) | _gpu_usage(profile)
+    return reply | {"num_workers": workers}
+
+
+def first_device(profile: Profile) -> Json:
+    devices = profile.tables.devices
+    properties = decode_args(devices.properties[0])
+    size = int(devices.memory_bytes[0])
+    major = properties.get("computeMajor")
+    minor = properties.get("computeMinor")
+    return {
+        "name": devices.name[0] or _UNKNOWN,
+        "memory": _UNKNOWN if size == MISSING else f"{round(size / 2**30, 2)} GB",
+        "compute_capability": _UNKNOWN if None in (major, minor) else f"{major}.{minor}",
+    }
+
+
+def utilization(profile: Profile) -> float:
+    busy_ns = profile.type_ns(PaddleType.Kernel if profile.has_gpu else PaddleType.Operator)
+    return _share_of_steps(profile, busy_ns)
+
+
+def _share_of_steps(profile: Profile, time_ns: float) -> float:
+    """Returns a percentage, capped because a sum over streams or stages can exceed the steps."""
+    return min(percent(time_ns, int(profile.stages.device_ns.sum())), 100.0)
+
+
+def _gpu_usage(profile: Profile) -> Json:
+    events = profile.tree.events
+    kernels = profile.kernels
+    time_ns = events.duration_ns[kernels]
+    blocks = blocks_per_sm(profile)
+    occupied = occupancy(profile)
+    filled_ns = np.nan_to_num(blocks).clip(max=1) * time_ns
+    filled_ns = filled_ns[profile.stages.stage[kernels] >= 0].sum() / len(profile.tables.devices)
+    known = ~np.isnan(occupied)
+    achieved = percent((occupied * time_ns)[known].sum(), int(time_ns[known].sum()))
+    tensor_core_ns = int(time_ns[on_tensor_cores(profile)].sum())
+    return {
+        "utilization": utilization(profile),
+        "sm_efficiency": None if np.isnan(blocks).all() else _share_of_steps(profile, filled_ns),
+        "achieved_occupancy": achieved if known.any() else None,
+        "tensor_core_percentage": percent(tensor_core_ns, int(time_ns.sum())),
     }

@@ -1,18 +1,48 @@
-"""The parameters of a request, as strictly and as leniently as VisualDL reads them."""
+"""VisualDL's conventions: how it reads a request's parameters, and how it rounds numbers."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from steplens.compat.visualdl.figures import NS_PER_UNIT, Unit
 from steplens.core.errors import SteplensError
 
+Json: TypeAlias = dict[str, Any]
+
+NS_PER_UNIT = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
+TIME_COLUMNS = ("total_time", "avg_time", "max_time", "min_time")
+STATS_COLUMNS = ("name", "calls", *TIME_COLUMNS, "ratio")
 # What the browser sends for a choice that has not been made.
 UNDEFINED = "undefined"
 
 
 @dataclass(frozen=True)
+class TimeUnit:
+    """Called with a time in nanoseconds, it returns the time in this unit, to two decimals."""
+
+    ns: int
+
+    def __call__(self, time_ns: float) -> float:
+        return round(float(time_ns) / self.ns, 2)
+
+
+def percent(part: float, whole: float) -> float:
+    return round(float(part) / float(whole) * 100, 2) if whole else 0.0
+
+
+def kibibytes(size: float) -> float:
+    return round(size / 1024, 2)
+
+
+def device_columns(has_gpu: bool) -> list[str]:
+    devices = ("cpu", "gpu") if has_gpu else ("cpu",)
+    return [f"{device}_{column}" for device in devices for column in (*TIME_COLUMNS, "ratio")]
+
+
+@dataclass(frozen=True)
 class Query:
+    """The parameters of a request, read as strictly and as leniently as VisualDL does."""
+
     params: Mapping[str, str]
 
     def text(self, name: str) -> str:
@@ -30,12 +60,12 @@ class Query:
             return default
 
     @property
-    def unit(self) -> Unit:
-        return Unit(NS_PER_UNIT.get(self.text("time_unit"), 1))
+    def unit(self) -> TimeUnit:
+        return TimeUnit(NS_PER_UNIT.get(self.text("time_unit"), 1))
 
     @property
     def topk(self) -> int | None:
-        """None for all."""
+        """How many rows to return, or None for all."""
         text = self.required("topk")
         try:
             return count if (count := int(text)) > 0 else None
