@@ -16,10 +16,10 @@ import numpy as np
 
 from benchmarks.predict_rows import Devices, Row, read
 from scripts import fit_groups
-from scripts.fit_groups import grouped
-from scripts.fit_ranges import Scored, ranged
-from scripts.fit_solver import Group, fit
-from steplens.costs.constants import FILE, Constants, fitted
+from scripts.fit_groups import group_by
+from scripts.fit_ranges import Score, with_ranges
+from scripts.fit_solver import RowGroup, solve
+from steplens.costs.constants import CONSTANTS_FILE, Constants, fitted_constants
 
 PRIORS = tomllib.loads(Path(__file__).with_name("fit_priors.toml").read_text())
 PARTS = {
@@ -33,7 +33,7 @@ FOLDS: dict[str, Callable[[Row], str | None]] = {
     "model size": lambda row: row.get("params"),
     "source": lambda row: row["dataset"].removesuffix("-single").removesuffix("-multi"),
 }
-# Its times are erratic, so they only tune their own software profile, and are scored by ranking.
+# This dataset's times are erratic, so they tune only their own profile and are scored by ranking.
 RANKED = "ultrascale"
 # Its stalls are in communication, so those constants may stray far from other stacks'.
 STALLING = ("step.far", "step.handover_us", "step.replica_us", "step.ring_growth")
@@ -43,7 +43,7 @@ BY_HOST = ("pcie.contention",)
 Tables = dict[str, list[Row]]
 
 
-def tables_in(folder: Path) -> Tables:
+def read_tables(folder: Path) -> Tables:
     steps = read(folder / "models.csv") + read(folder / "distributed.csv")
     steps = [row for row in steps if row.get("status", "ok") == "ok"]
     return {
@@ -56,45 +56,45 @@ def tables_in(folder: Path) -> Tables:
 
 class Fitter:
     def __init__(self, folder: Path, parts: Collection[str] = PARTS) -> None:
-        """What is not among `parts` keeps its shipped constants."""
+        """Prepare to fit `parts`. The other parts keep their shipped constants."""
         self.devices = Devices(folder)
-        self.tables = {part: rows for part, rows in tables_in(folder).items() if part in parts}
-        shipped = fitted().values if len(self.tables) < len(PARTS) else {}
-        own = {name for part in (*parts, "assumed") for name in PRIORS[part]}
-        self._given = {k: v for k, v in shipped.items() if k.rpartition("/")[2] not in own}
-        self._done: dict[object, dict[str, float]] = {}
+        self.tables = {part: rows for part, rows in read_tables(folder).items() if part in parts}
+        shipped = fitted_constants().values if len(self.tables) < len(PARTS) else {}
+        names = {name for part in (*parts, "assumed") for name in PRIORS[part]}
+        self._fixed = {k: v for k, v in shipped.items() if k.rpartition("/")[2] not in names}
+        self._cache: dict[object, dict[str, float]] = {}
 
-    def fitted(self, tables: Tables) -> Constants:
-        values: dict[str, float] = self._given | PRIORS["assumed"]
+    def fit(self, tables: Tables) -> Constants:
+        values: dict[str, float] = self._fixed | PRIORS["assumed"]
         for part, rows in tables.items():
             key = part, tuple(map(id, rows))
-            if key not in self._done or part == "steps":
-                self._done[key] = self._part(part, rows, values)
-            values |= self._done[key]
+            if key not in self._cache or part == "steps":
+                self._cache[key] = self._fit_part(part, rows, values)
+            values |= self._cache[key]
         return Constants({k: v for k, v in values.items() if not k.startswith("source/")})
 
-    def _part(self, part: str, rows: list[Row], lower: dict[str, float]) -> dict[str, float]:
-        def groups(rows: list[Row]) -> list[Group]:
+    def _fit_part(self, part: str, rows: list[Row], lower: dict[str, float]) -> dict[str, float]:
+        def groups(rows: list[Row]) -> list[RowGroup]:
             return PARTS[part](rows, self.devices, Constants(lower))
 
         if part != "steps":
-            return fit(groups(rows), PRIORS[part], PRIORS["assumed"], loose=BY_HOST)
+            return solve(groups(rows), PRIORS[part], PRIORS["assumed"], loose=BY_HOST)
         steady, ranked = ([r for r in rows if (r["dataset"] == RANKED) == b] for b in (False, True))
-        shared = fit(groups(steady), PRIORS[part], PRIORS["assumed"])
-        return fit(groups(ranked), {}, shared, loose=STALLING)
+        shared = solve(groups(steady), PRIORS[part], PRIORS["assumed"])
+        return solve(groups(ranked), {}, shared, loose=STALLING)
 
     def scored(self, constants: Constants, part: str, rows: list[Row], fold: str | None) -> list:
         return [
-            Scored(_table(part, row), group.sort, fold, row, ratio)
+            Score(_table(part, row), group.range_name, fold, row, ratio)
             for group in PARTS[part](rows, self.devices, constants)
             for row, ratio in zip(
                 group.rows, group.measured / group.predict(constants), strict=True
             )
         ]
 
-    def left_out(self, fold_of: Callable[[Row], str | None]) -> Iterator[Scored]:
-        by_part = {part: grouped(rows, fold_of) for part, rows in self.tables.items()}
-        for fold in sorted({fold for own in by_part.values() for fold in own if fold}):
+    def left_out(self, fold_of: Callable[[Row], str | None]) -> Iterator[Score]:
+        by_part = {part: group_by(rows, fold_of) for part, rows in self.tables.items()}
+        for fold in sorted({fold for members in by_part.values() for fold in members if fold}):
             tested = [part for part in by_part if fold in by_part[part]]
             below = ("kernels", "collectives") if "steps" in tested else ()
             needed = [part for part in by_part if part in (*tested, *below)]
@@ -104,7 +104,7 @@ class Fitter:
             kept = {p: [row for row in self.tables[p] if fold_of(row) != fold] for p in needed}
             if "steps" in kept and not ranks:
                 kept["steps"] = [row for row in kept["steps"] if row["dataset"] != RANKED]
-            constants = self.fitted(kept)
+            constants = self.fit(kept)
             for part in tested:
                 yield from self.scored(constants, part, by_part[part][fold], fold)
 
@@ -115,64 +115,69 @@ def _table(part: str, row: Row) -> str:
     return RANKED if row["dataset"] == RANKED else "distributed" if "gpus" in row else "models"
 
 
-def error(scores: list[Scored]) -> str:
+def mean_error(scores: list[Score]) -> str:
     return f"{np.mean([abs(1 / s.ratio - 1) for s in scores]):.1%}" if scores else "-"
 
 
-def regrets(scores: list[Scored]) -> list[float]:
-    """For each model and GPU count, how much slower our pick ran than the best layout."""
+def regrets(scores: list[Score]) -> list[float]:
+    """Return, for each model and GPU count, how much slower our pick ran than the best layout."""
     ranked = (s for s in scores if s.table == RANKED)
-    found = []
-    for own in grouped(ranked, lambda s: (s.row["model"], s.row["gpus"])).values():
-        times = np.array([float(s.row["step_ms"]) for s in own])
-        found.append(times[(times / [s.ratio for s in own]).argmin()] / times.min() - 1)
-    return found
+    losses = []
+    for members in group_by(ranked, lambda s: (s.row["model"], s.row["gpus"])).values():
+        times = np.array([float(s.row["step_ms"]) for s in members])
+        losses.append(times[(times / [s.ratio for s in members]).argmin()] / times.min() - 1)
+    return losses
 
 
-def report(results: dict[str, list[Scored]]) -> None:
+def report(results: dict[str, list[Score]]) -> None:
     print(f"| Table | Dataset | Rows | {' | '.join(results)} |\n|{'---|' * (3 + len(results))}")
-    for table, own in grouped(results["fitted"], lambda s: s.table).items():
-        datasets = sorted({s.row["dataset"] for s in own})
+    for table, members in group_by(results["fitted"], lambda s: s.table).items():
+        datasets = sorted({s.row["dataset"] for s in members})
         for name in [None, *datasets] if len(datasets) > 1 else [None]:
             chosen = [
                 [s for s in scores if s.table == table and name in (None, s.row["dataset"])]
                 for scores in results.values()
             ]
-            cells = [table, name or "all", f"{len(chosen[0]):,}", *map(error, chosen)]
+            cells = [table, name or "all", f"{len(chosen[0]):,}", *map(mean_error, chosen)]
             print(f"| {' | '.join(cells)} |")
     for name, scores in results.items():
         if lost := regrets(scores):
             print(
-                f"{RANKED}, {name}: {sum(each <= 0.1 for each in lost)} of {len(lost)} picks "
+                f"{RANKED}, {name}: {sum(item <= 0.1 for item in lost)} of {len(lost)} picks "
                 f"within 10% of the best; mean {np.mean(lost):.1%}, worst {max(lost):.1%}"
             )
 
 
 def write(constants: Constants) -> None:
-    ranges, measured = sorted(constants.ranges.items()), sorted(constants.measured.items())
+    ranges = sorted(constants.ranges.items())
+    measured = sorted(constants.measured.items())
     lines = ["# Written by scripts/fit.py.", "version = 1", "", "[ranges]"]
-    lines += [f'"{sort}" = [{low:.3f}, {high:.3f}]' for sort, (low, high) in ranges]
-    lines += ["", "[measured]", *(f'"{sort}" = {json.dumps(own)}' for sort, own in measured)]
+    lines += [f'"{name}" = [{low:.3f}, {high:.3f}]' for name, (low, high) in ranges]
+    lines += [
+        "",
+        "[measured]",
+        *(f'"{name}" = {json.dumps(members)}' for name, members in measured),
+    ]
     lines += ["", "[values]"]
     keys = sorted(constants.values, key=lambda key: ("/" in key, key))
     lines += [f'"{key}" = {constants[key]:.4g}' for key in keys]
-    FILE.write_text("\n".join(lines) + "\n")
+    CONSTANTS_FILE.write_text("\n".join(lines) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--write", action="store_true", help=f"replace {FILE.name}")
+    mode.add_argument("--write", action="store_true", help=f"replace {CONSTANTS_FILE.name}")
     mode.add_argument("--only", choices=PARTS, help="try one part, on the shipped rest")
     options = parser.parse_args()
     fitter = Fitter(options.folder, [options.only] if options.only else PARTS)
-    constants = fitter.fitted(fitter.tables)
+    constants = fitter.fit(fitter.tables)
     parts = fitter.tables.items()
-    results = {"fitted": [s for each in parts for s in fitter.scored(constants, *each, None)]}
+    results = {"fitted": [s for item in parts for s in fitter.scored(constants, *item, None)]}
     results |= {name: list(fitter.left_out(fold_of)) for name, fold_of in FOLDS.items()}
     report(results)
-    constants = ranged(constants, results, fitter.devices)
+    constants = with_ranges(constants, results, fitter.devices)
     if options.write:
         write(constants)
 

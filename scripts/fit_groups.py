@@ -9,25 +9,30 @@ import numpy as np
 
 from benchmarks import predict_rows as published
 from benchmarks.predict_rows import Devices, Row, whole
-from scripts.fit_solver import Group
-from steplens.cluster._transformers.job import Job
-from steplens.cluster._transformers.layer import Prices
-from steplens.cluster._transformers.memory import footprint_of, roles_of
-from steplens.cluster._transformers.step import range_name, stacked
-from steplens.cluster._transformers.timing import Work, timing_of, work_of
-from steplens.costs import collectives, kernels
+from scripts.fit_solver import RowGroup
+from steplens.cluster._planner.job import TrainingJob
+from steplens.cluster._planner.step import (
+    bytes_by_role,
+    stack_columns,
+    stage_footprint,
+    step_range_name,
+)
+from steplens.cluster._planner.work import step_work
+from steplens.costs.collectives import collective_range_name, collective_us, launched_collective_us
 from steplens.costs.constants import Constants
+from steplens.costs.kernels import PRECISION_BYTES, KernelModel
+from steplens.costs.steps import StepCostModel, StepWork, step_time
 from steplens.devices.hardware import Hardware
 
 # The best rate that a search over shapes found stands for a large square product.
 _BEST_SHAPE = dict.fromkeys("mnk", "8192")
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Hashable, list[Row]]:
-    found = defaultdict(list)
+def group_by(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Hashable, list[Row]]:
+    groups = defaultdict(list)
     for row in rows:
-        found[key(row)].append(row)
-    return found
+        groups[key(row)].append(row)
+    return groups
 
 
 def column(rows: list[Row], name: str) -> np.ndarray:
@@ -35,7 +40,7 @@ def column(rows: list[Row], name: str) -> np.ndarray:
 
 
 def best_matmuls(devices: Devices) -> list[Row]:
-    """For some devices this is the only measurement there is."""
+    """Make a row of each device's best matmul rate, which for some is the only measurement."""
     rates = {name: sheet["best_bf16_gemm_tflops"] for name, sheet in devices.sheets.items()}
     row = {"dataset": "ml-engineering", "op": "gemm", "dtype": "bf16", **_BEST_SHAPE}
     return [
@@ -45,64 +50,70 @@ def best_matmuls(devices: Devices) -> list[Row]:
     ]
 
 
-def op_groups(rows: list[Row], devices: Devices, _: Constants) -> list[Group]:
+def op_groups(rows: list[Row], devices: Devices, _: Constants) -> list[RowGroup]:
     def kind(row: Row) -> str:
         if row["op"] in published.MATMULS:
             return "matmul"
         is_attention = row["op"].startswith("attention")
         return "attention" if is_attention else published.KINDS.get(row["op"], "elementwise")
 
-    def group(dataset: str, name: str, precision: str, kind: str, rows: list[Row]) -> Group:
+    def group(dataset: str, name: str, precision: str, kind: str, rows: list[Row]) -> RowGroup:
         if kind == "matmul":
-            model, names = partial(kernels.matmul_us, alone=True), ("batch", "m", "n", "k")
-            arguments = [precision, *(column(rows, each) for each in names)]
+            model = partial(KernelModel.matmul_us, alone=True)
+            arguments = [precision, *(column(rows, size) for size in ("batch", "m", "n", "k"))]
         elif kind == "attention":
             names = ("batch", "seq_len", "heads", "kv_heads", "head_dim")
-            model = partial(kernels.attention_us, alone=True)
+            model = partial(KernelModel.attention_us, alone=True)
             arguments = [precision, *(column(rows, n) for n in names)]
         else:
-            row_bytes = column(rows, "n") * kernels.WIDTHS[precision]
+            row_bytes = column(rows, "n") * PRECISION_BYTES[precision]
             tensors = np.array([2 + (row["op"] in published.BINARY) for row in rows])
             size = tensors * column(rows, "batch") * column(rows, "m") * row_bytes
-            model, arguments, kind = kernels.streaming_us, [kind, size, row_bytes], "streaming"
+            model = KernelModel.streaming_us
+            arguments = [kind, size, row_bytes]
+            kind = "streaming"
 
         def predict(c: Constants) -> np.ndarray:
-            time = model(c, devices[name], *arguments)
-            return kernels.launched_us(c, time) if dataset in published.OPS_FROM_PYTHON else time
+            kernels = KernelModel(c, devices[name])
+            time = model(kernels, *arguments)
+            return kernels.launched_us(time) if dataset in published.OPS_FROM_PYTHON else time
 
-        return Group(rows, column(rows, "latency_us"), predict, kind)
+        return RowGroup(rows, column(rows, "latency_us"), predict, kind)
 
-    by = grouped(rows, lambda row: (row["dataset"], row["device"], row["dtype"], kind(row)))
-    return [group(*key, own) for key, own in by.items()]
+    by = group_by(rows, lambda row: (row["dataset"], row["device"], row["dtype"], kind(row)))
+    return [group(*key, factor) for key, factor in by.items()]
 
 
-def collective_groups(rows: list[Row], devices: Devices, _: Constants) -> list[Group]:
-    def group(rows: list[Row]) -> Group:
-        first, size = rows[0], column(rows, "size_bytes")
-        usual, kind = published.hardware_of(first, devices), first["kind"]
-        ranks, nodes = whole(first, "ranks"), published.nodes_of(first)
+def collective_groups(rows: list[Row], devices: Devices, _: Constants) -> list[RowGroup]:
+    def group(rows: list[Row]) -> RowGroup:
+        first = rows[0]
+        size = column(rows, "size_bytes")
+        default = published.hardware_of(first, devices)
+        kind = first["kind"]
+        ranks = whole(first, "ranks")
+        nodes = published.nodes_of(first)
         launched = first["dataset"] in published.COLLECTIVES_FROM_PYTHON
 
         def predict(c: Constants) -> np.ndarray:
-            hardware = usual
+            hardware = default
             if nodes > 1:
                 # No source states its network. Its rate is fitted so as not to bend the other
                 # constants, and then dropped: rows are scored on the device's usual network.
-                own = c.factor(f"source/{first['dataset']}/{first['device']}")
-                hardware = replace(usual, network_gb_s=usual.network_gb_s * own)
-            time = collectives.collective_us(c, hardware, kind, size, ranks, nodes)
-            return collectives.launched_collective_us(c, kind, time) if launched else time
+                factor = c.factor(f"source/{first['dataset']}/{first['device']}")
+                hardware = replace(default, network_gb_s=default.network_gb_s * factor)
+            time = collective_us(c, hardware, kind, size, ranks, nodes)
+            return launched_collective_us(c, kind, time) if launched else time
 
-        sort = collectives.range_name(usual, nodes, launched)
-        return Group(rows, column(rows, "latency_us"), predict, sort)
+        range_name = collective_range_name(default, nodes, launched)
+        return RowGroup(rows, column(rows, "latency_us"), predict, range_name)
 
     key = ("dataset", "device", "kind", "ranks", "nodes")
-    return list(map(group, grouped(rows, lambda row: tuple(map(row.get, key))).values()))
+    return list(map(group, group_by(rows, lambda row: tuple(map(row.get, key))).values()))
 
 
-def _by_stack(rows: list[Row]) -> list[tuple[str, list[Row]]]:
-    by = grouped(rows, lambda row: (published.software_of(row), row["dataset"], row["device"]))
-    return [(key[0], own) for key, own in by.items()]
+def _by_software(rows: list[Row]) -> list[tuple[str, list[Row]]]:
+    by = group_by(rows, lambda row: (published.software_of(row), row["dataset"], row["device"]))
+    return [(key[0], members) for key, members in by.items()]
 
 
 def _below_steps(constants: Constants) -> Iterable[tuple[str, float]]:
@@ -114,41 +125,43 @@ def _below_steps(constants: Constants) -> Iterable[tuple[str, float]]:
 
 
 @lru_cache(4)
-def _counter(lower: frozenset[tuple[str, float]]) -> Callable[[Job, Hardware], Work]:
+def _work_counter(
+    lower: frozenset[tuple[str, float]],
+) -> Callable[[TrainingJob, Hardware], StepWork]:
     """Folds that have the same kernels and collectives count each step's work once."""
-    prices = cache(partial(Prices, Constants(dict(lower))))
-    return cache(lambda job, hardware: work_of(job, prices(hardware)))
+    costs = cache(partial(StepCostModel, Constants(dict(lower))))
+    return cache(lambda job, hardware: step_work(job, costs(hardware)))
 
 
-def _described(row: Row, devices: Devices) -> tuple[Job, Hardware]:
-    return Job(*published.job_of(row)), published.hardware_of(row, devices)
+def _job_and_hardware(row: Row, devices: Devices) -> tuple[TrainingJob, Hardware]:
+    return TrainingJob(*published.job_of(row)), published.hardware_of(row, devices)
 
 
-def step_groups(rows: list[Row], devices: Devices, lower: Constants) -> list[Group]:
+def step_groups(rows: list[Row], devices: Devices, lower: Constants) -> list[RowGroup]:
     """`lower` holds the constants of kernels and collectives."""
-    work_in = _counter(frozenset(_below_steps(lower)))
+    work_in = _work_counter(frozenset(_below_steps(lower)))
 
-    def group(software: str, rows: list[Row]) -> Group:
-        work = stacked([work_in(*_described(row, devices)) for row in rows])
-        sort = range_name(*_described(rows[0], devices))
+    def group(software: str, rows: list[Row]) -> RowGroup:
+        work = stack_columns([work_in(*_job_and_hardware(row, devices)) for row in rows])
+        range_name = step_range_name(*_job_and_hardware(rows[0], devices))
         measured = column(rows, "step_ms") * 1e3
-        return Group(rows, measured, lambda c: sum(timing_of(work, c, software)), sort)
+        return RowGroup(rows, measured, lambda c: sum(step_time(work, c, software)), range_name)
 
-    by_range = grouped(rows, lambda row: range_name(*_described(row, devices)))
-    return [group(*each) for own in by_range.values() for each in _by_stack(own)]
+    by_range = group_by(rows, lambda row: step_range_name(*_job_and_hardware(row, devices)))
+    return [group(*item) for members in by_range.values() for item in _by_software(members)]
 
 
-def memory_groups(rows: list[Row], *_: object) -> list[Group]:
-    def group(software: str, rows: list[Row]) -> Group:
-        jobs = [Job(*published.job_of(row)) for row in rows]
+def memory_groups(rows: list[Row], *_: object) -> list[RowGroup]:
+    def group(software: str, rows: list[Row]) -> RowGroup:
+        jobs = [TrainingJob(*published.job_of(row)) for row in rows]
         ends = [
-            stacked([footprint_of(job, *job.end_stages()[end]) for job in jobs])
+            stack_columns([stage_footprint(job, *job.end_stages()[end]) for job in jobs])
             for end in range(1 if published.logs_first_stage(jobs[0].training) else 2)
         ]
 
         def predict(c: Constants) -> np.ndarray:
-            return np.max([sum(roles_of(end, c, software)) for end in ends], axis=0)
+            return np.max([sum(bytes_by_role(end, c, software)) for end in ends], axis=0)
 
-        return Group(rows, column(rows, "peak_mem_gib") * 2**30, predict, "memory")
+        return RowGroup(rows, column(rows, "peak_mem_gib") * 2**30, predict, "memory")
 
-    return [group(*each) for each in _by_stack(rows)]
+    return [group(*item) for item in _by_software(rows)]

@@ -6,90 +6,105 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.predict_rows import Devices, Row, job_of
-from scripts.fit_groups import grouped
-from steplens.cluster._transformers.step import stack_of
-from steplens.costs.constants import Constants, tags
+from scripts.fit_groups import group_by
+from steplens.cluster._planner.step import software_tag
+from steplens.costs.constants import Constants, measurement_tags
 
-_MANY_ROWS = 30
-# Nearly all of their rows are of one device.
+_MIN_MEASURED_ROWS = 30
+# Nearly all rows of these ranges are of one device, so model sizes are left out instead.
 _BY_MODEL_SIZE = ("memory", "step/nanotron")
 
 Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Scored:
+class Score:
     table: str
-    sort: str
+    range_name: str
     fold: str | None
     row: Row
     ratio: float
     """Measured over predicted."""
 
 
-def middle(scores: list[Scored]) -> Range:
-    """The middle 90% of the ratios, widened if need be to hold the prediction."""
+def middle_range(scores: list[Score]) -> Range:
+    """Return the middle 90% of the ratios, widened if need be to hold the prediction."""
     low, high = np.quantile([s.ratio for s in scores], [0.05, 0.95])
     return min(low, 1), max(high, 1)
 
 
-def for_another(scores: list[Scored]) -> Range:
-    """The rows of a fold err together, so few folds understate how far the next may stray."""
-    folds = grouped(scores, lambda s: s.fold).values()
-    biases = [np.median(np.log([s.ratio for s in own])) for own in folds]
+def unseen_range(scores: list[Score]) -> Range:
+    """Widen the range for a new fold. A fold's rows err together, so few folds understate it."""
+    folds = group_by(scores, lambda s: s.fold).values()
+    biases = [np.median(np.log([s.ratio for s in members])) for members in folds]
     margin = np.exp(np.std(biases, ddof=1) / np.sqrt(len(biases))) if len(biases) > 1 else 1
-    low, high = middle(scores)
+    low, high = middle_range(scores)
     return float(low / margin), float(high * margin)
 
 
-def held(scores: list[Scored], bounds: Range) -> list[bool]:
+def within(scores: list[Score], bounds: Range) -> list[bool]:
     return [bounds[0] <= s.ratio <= bounds[1] for s in scores]
 
 
-def coverage(scores: list[Scored]) -> str:
-    """Each fold is held against the range that the other folds give."""
+def coverage(scores: list[Score]) -> str:
+    """Return the share of rows that lie in the range which the other folds give."""
     inside = []
-    for fold, own in grouped(scores, lambda s: s.fold).items():
+    for fold, members in group_by(scores, lambda s: s.fold).items():
         if others := [s for s in scores if s.fold != fold]:
-            inside += held(own, for_another(others))
+            inside += within(members, unseen_range(others))
     return f"{np.mean(inside):.0%}" if inside else "-"
 
 
-def ranged(constants: Constants, results: dict[str, list[Scored]], devices: Devices) -> Constants:
-    """Prints the ranges as well."""
-    ranges, measured = {}, {}
+def with_ranges(
+    constants: Constants, results: dict[str, list[Score]], devices: Devices
+) -> Constants:
+    """Add the error ranges to the constants, and print them."""
+    ranges = {}
+    measured = {}
     print("| Range | Unlike device | Folds | Holds | Fold left out | Measured device |")
     print("|---" * 6 + "|")
-    for sort in sorted({s.sort for s in results["fitted"]}):
-        own = {name: [s for s in scores if s.sort == sort] for name, scores in results.items()}
-        unseen = own["model size"]
-        if sort not in _BY_MODEL_SIZE:
+    for key in sorted({s.range_name for s in results["fitted"]}):
+        by_fold = {
+            name: [s for s in scores if s.range_name == key] for name, scores in results.items()
+        }
+        unseen = by_fold["model size"]
+        if key not in _BY_MODEL_SIZE:
             # A step between nodes has all the doubts of a step in one.
-            alike = ("step", "step/nodes") if sort.startswith("step") else (sort,)
-            unseen = [s for s in results["device"] if s.sort in alike]
-        ranges[sort], narrow = for_another(unseen), "-"
-        if sort not in _BY_MODEL_SIZE:
+            alike = ("step", "step/nodes") if key.startswith("step") else (key,)
+            unseen = [s for s in results["device"] if s.range_name in alike]
+        ranges[key] = unseen_range(unseen)
+        narrow = "-"
+        if key not in _BY_MODEL_SIZE:
             # Ops and collectives have no model size, and far more rows than constants.
-            seen = own["model size"] or own["fitted"]
-            low, high = ranges[f"measured/{sort}"] = middle(seen)
-            ranges[sort] = min(ranges[sort][0], low), max(ranges[sort][1], high)
-            measured[sort], narrow = _well_measured(seen, devices), _worded(middle(seen))
-        folds, holds = len({s.fold for s in unseen}), np.mean(held(unseen, ranges[sort]))
-        cells = sort, _worded(ranges[sort]), str(folds), f"{holds:.0%}", coverage(unseen), narrow
+            seen = by_fold["model size"] or by_fold["fitted"]
+            low, high = ranges[f"measured/{key}"] = middle_range(seen)
+            ranges[key] = min(ranges[key][0], low), max(ranges[key][1], high)
+            measured[key] = _well_measured(seen, devices)
+            narrow = _format_range(middle_range(seen))
+        folds = len({s.fold for s in unseen})
+        holds = np.mean(within(unseen, ranges[key]))
+        cells = (
+            key,
+            _format_range(ranges[key]),
+            str(folds),
+            f"{holds:.0%}",
+            coverage(unseen),
+            narrow,
+        )
         print(f"| {' | '.join(cells)} |")
     return Constants(constants.values, ranges, measured)
 
 
-def _well_measured(scores: list[Scored], devices: Devices) -> list[str]:
+def _well_measured(scores: list[Score], devices: Devices) -> list[str]:
     counts = Counter(
         tag
         for s in scores
-        for tag in tags(
-            devices[s.row["device"]], stack_of(job_of(s.row)[1]) if "arch" in s.row else ""
+        for tag in measurement_tags(
+            devices[s.row["device"]], software_tag(job_of(s.row)[1]) if "arch" in s.row else ""
         )
     )
-    return sorted(tag for tag, count in counts.items() if count >= _MANY_ROWS)
+    return sorted(tag for tag, count in counts.items() if count >= _MIN_MEASURED_ROWS)
 
 
-def _worded(bounds: Range) -> str:
+def _format_range(bounds: Range) -> str:
     return "×{:.2f} to ×{:.2f}".format(*bounds)

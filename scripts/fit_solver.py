@@ -12,8 +12,8 @@ _SMALL_ERROR = 0.05
 # Beyond this a row counts less and less: some published runs stalled.
 _OUTLIER = 0.5
 _NUDGE = 1e-4
-_ROUNDS = 20
-_SETTLED = 5e-4
+_MAX_ROUNDS = 20
+_MIN_GAIN = 5e-4
 # How far, as a logarithm, each sort of constant is expected to stray from its prior.
 _SPREADS = {"kin": 0.2, "family": 0.12, "device": 0.07, "software": 0.25, "source": 3.0}
 _SHARED_SPREAD = 0.5
@@ -21,18 +21,18 @@ _LOOSE_SPREAD = 1.5
 
 
 @dataclass(frozen=True)
-class Group:
+class RowGroup:
     """Rows that one vectorised call predicts."""
 
     rows: Sequence[Mapping[str, str]]
     measured: np.ndarray
     predict: Callable[[Constants], np.ndarray]
-    sort: str
+    range_name: str
     """The range that its errors count towards."""
 
 
-class _Watched(Constants):
-    """Notes which constants a prediction reads."""
+class _TrackedConstants(Constants):
+    """Remembers which constants a prediction reads."""
 
     def __init__(self, values: Mapping[str, float]) -> None:
         super().__init__(values)
@@ -47,17 +47,17 @@ class _Watched(Constants):
         return super().factor(key)
 
 
-def fit(
-    groups: Sequence[Group],
+def solve(
+    groups: Sequence[RowGroup],
     priors: Mapping[str, float],
     fixed: Mapping[str, float],
     loose: tuple[str, ...] = (),
 ) -> dict[str, float]:
-    """Damped Gauss-Newton on logarithms. It starts from the priors, so folds share nothing."""
+    """Fit by damped Gauss-Newton on logarithms. It starts at the priors, so folds share nothing."""
     reads = []
     for group in groups:
-        group.predict(watched := _Watched({**priors, **fixed}))
-        reads.append([key for key in watched.read if key not in fixed])
+        group.predict(tracked := _TrackedConstants({**priors, **fixed}))
+        reads.append([key for key in tracked.read if key not in fixed])
     keys = sorted({key for read in reads for key in read})
     start = np.log([priors.get(key, 1.0) for key in keys])
     spreads = [_SPREADS.get(key.split("/")[0], _SHARED_SPREAD) for key in keys]
@@ -65,46 +65,52 @@ def fit(
     # The rows of a group share their errors, so a group counts as the root of its size.
     weights = [len(group.measured) ** -0.5 / _SMALL_ERROR for group in groups]
 
-    def values(at: np.ndarray) -> dict[str, float]:
-        return {**priors, **fixed, **dict(zip(keys, np.exp(at).tolist(), strict=True))}
+    def values(point: np.ndarray) -> dict[str, float]:
+        return {**priors, **fixed, **dict(zip(keys, np.exp(point).tolist(), strict=True))}
 
-    def errors(group: Group, tried: Mapping[str, float]) -> np.ndarray:
+    def errors(group: RowGroup, tried: Mapping[str, float]) -> np.ndarray:
         return np.log(group.predict(Constants(tried)) / group.measured)
 
-    def loss(at: np.ndarray) -> float:
-        tried = values(at)
+    def loss(point: np.ndarray) -> float:
+        tried = values(point)
         sizes = (np.hypot(errors(group, tried), _SMALL_ERROR) for group in groups)
-        each = (_OUTLIER * np.log1p(size / _OUTLIER).sum() for size in sizes)
-        return float(np.dot(weights, list(each)) + pull @ (at - start) ** 2 / 2)
+        item = (_OUTLIER * np.log1p(size / _OUTLIER).sum() for size in sizes)
+        return float(np.dot(weights, list(item)) + pull @ (point - start) ** 2 / 2)
 
-    at, best = start, loss(start)
-    for _ in range(_ROUNDS if keys else 0):
-        curvature, slope, now = np.diag(pull), pull * (at - start), values(at)
+    point = start
+    best = loss(start)
+    for _ in range(_MAX_ROUNDS if keys else 0):
+        curvature = np.diag(pull)
+        slope = pull * (point - start)
+        now = values(point)
         for group, read, weight in zip(groups, reads, weights, strict=True):
-            error, own = errors(group, now), [keys.index(key) for key in read]
+            error = errors(group, now)
+            columns = [keys.index(key) for key in read]
             # A constant and the factors on it multiply, so they have one slope.
-            alike = {_scaled(key): key for key in read}
+            alike = {_base_name(key): key for key in read}
             nudged = {
                 name: errors(group, now | {key: now[key] * np.exp(_NUDGE)})
                 for name, key in alike.items()
             }
-            moved = np.reshape([nudged[_scaled(key)] for key in read], (len(read), len(error)))
+            moved = np.reshape([nudged[_base_name(key)] for key in read], (len(read), len(error)))
             jacobian = (moved - error) / _NUDGE
             size = np.hypot(error, _SMALL_ERROR)
             weighted = jacobian * weight / size / (1 + size / _OUTLIER)
-            curvature[np.ix_(own, own)] += weighted @ jacobian.T
-            slope[own] += weighted @ error
+            curvature[np.ix_(columns, columns)] += weighted @ jacobian.T
+            slope[columns] += weighted @ error
         step = np.clip(np.linalg.solve(curvature, -slope), -0.7, 0.7)
-        tries = ((loss(at + share * step), share) for share in (1.5, 1, 0.5, 0.1))
-        better = next((each for each in tries if each[0] < best), None)
+        tries = ((loss(point + share * step), share) for share in (1.5, 1, 0.5, 0.1))
+        better = next((item for item in tries if item[0] < best), None)
         if better is None:
             break
-        gain, best, at = 1 - better[0] / best, better[0], at + better[1] * step
-        if gain < _SETTLED:
+        gain = 1 - better[0] / best
+        best = better[0]
+        point = point + better[1] * step
+        if gain < _MIN_GAIN:
             break
-    return values(at)
+    return values(point)
 
 
-def _scaled(key: str) -> str:
-    """The constant that a key is a factor on."""
+def _base_name(key: str) -> str:
+    """Return the constant that a key is a factor on."""
     return key.rpartition("/")[2]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from steplens.cluster import Cluster, Hardware, Workload
-from steplens.devices.writing import as_toml
+from steplens.devices.catalogue import device_to_toml
 from tests import machine, traces
 from tests.cluster.models import SMALL
 
@@ -13,7 +13,9 @@ STORED = Path(__file__).parents[1] / "run" / "stored" / "device-v1.toml"
 
 
 def test_the_stored_sample_opens_everywhere(cli, tmp_path):
-    assert tomllib.loads(as_toml(Hardware.of(STORED).device)) == tomllib.loads(STORED.read_text())
+    assert tomllib.loads(device_to_toml(Hardware.of(STORED).device)) == tomllib.loads(
+        STORED.read_text()
+    )
     rows = cli("roofline", traces.DEMO, "--device", STORED, "--json").json["rows"]
     assert {row["peak_tflops"] for row in rows if row["name"] == "aten::mm"} == {0.1}
     job = machine.write_job(tmp_path / "job", [machine.repeated(lambda rank: rank.op(100))])
@@ -73,7 +75,7 @@ def test_devices_lists_this_machine(cli):
 def test_the_cost_of_new_pages_is_timed_on_pages_that_are_new():
     pytest.importorskip("torch")
     resource = pytest.importorskip("resource")
-    from steplens.cluster._pytorch.calibrating import _page_ns_per_mb
+    from steplens.cluster._pytorch.benchmark import _page_ns_per_mb
 
     # Freed, these leave the heap a hole that is larger than what is timed.
     *blocks, _last = [bytearray(100_000) for _ in range(1000)]

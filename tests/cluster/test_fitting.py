@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import predict_rows
 from scripts.fit import Fitter
-from scripts.fit_solver import Group, fit
+from scripts.fit_solver import RowGroup, solve
 
 SHAPE = "arch,layers,hidden,heads,kv_heads,ffn,gated_mlp,vocab,tied_embeddings,params"
 STEP = f"dataset,device,{SHAPE},seq_len,global_batch,micro_batch,dtype,attention,recompute,timed"
@@ -41,8 +41,8 @@ def test_rows_are_answered_without_their_measurements(tmp_path):
 def test_the_solver_finds_a_known_line_despite_outliers():
     x = np.arange(1.0, 201)
     measured = (3 + 0.5 * x) * np.where(x % 10, 1, 8)
-    group = Group([], measured, lambda c: c["start"] + c["slope"] * x, "line")
-    found = fit([group], {"start": 2, "slope": 1}, {})
+    group = RowGroup([], measured, lambda c: c["start"] + c["slope"] * x, "line")
+    found = solve([group], {"start": 2, "slope": 1}, {})
     assert found == pytest.approx({"start": 3, "slope": 0.5}, rel=0.02)
 
 
@@ -56,7 +56,7 @@ def test_a_left_out_device_has_no_say_in_its_predictions(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("table", "measured", "most"),
+    ("table", "measured", "max_error"),
     [
         ("ops.csv", "latency_us", 0.13),
         ("collectives.csv", "latency_us", 0.25),
@@ -66,7 +66,7 @@ def test_a_left_out_device_has_no_say_in_its_predictions(tmp_path):
     ],
 )
 def test_the_shipped_constants_still_match_the_rows_they_were_fitted_to(
-    shared, table, measured, most
+    shared, table, measured, max_error
 ):
     devices, predict = predict_rows.Devices(shared / "measured"), predict_rows.TABLES[table][0]
     with (shared / "measured" / table).open() as file:
@@ -76,7 +76,7 @@ def test_the_shipped_constants_still_match_the_rows_they_were_fitted_to(
         abs(predict(row, devices)[f"predicted_{measured}"] / float(row[measured]) - 1)
         for row in rows[:: len(rows) // 150 + 1]
     ]
-    assert np.mean(errors) < most
+    assert np.mean(errors) < max_error
 
 
 def test_a_relative_of_a_known_device_keeps_what_its_own_sheet_says(tmp_path):

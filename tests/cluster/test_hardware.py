@@ -1,7 +1,7 @@
 import pytest
 
 from steplens.cluster import Hardware
-from steplens.devices.catalogue import recognise
+from steplens.devices.catalogue import recognise_device
 
 SPEC = 'device = "h200"\nnodes = 4\nper_node = 4\nnetwork_gb_s = 12.5\nprice_per_hour = 3\n'
 SHEET = 'name = "X"\nbf16_tflops = 100\nbandwidth_gb_s = 1000\n'
@@ -15,7 +15,7 @@ def test_a_name_gives_the_usual_node():
 
 
 def test_each_v100_has_the_memory_in_its_name():
-    assert [recognise(f"Tesla V100-SXM2-{n}GB").memory_gib for n in (16, 32)] == [16, 32]
+    assert [recognise_device(f"Tesla V100-SXM2-{n}GB").memory_gib for n in (16, 32)] == [16, 32]
     assert Hardware.of("8xv100").device.name == "V100-SXM-32GB"
 
 

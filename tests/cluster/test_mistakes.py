@@ -11,7 +11,7 @@ from steplens.cluster import (
     predict,
     recipe,
 )
-from steplens.devices.catalogue import catalogue, recognise
+from steplens.devices.catalogue import catalogue, recognise_device
 from tests.cluster.models import LLAMA_8B, SMALL
 
 MODEL, TRAINING = Transformer.from_config(SMALL), Training(seq_len=512, global_batch=1)
@@ -46,6 +46,6 @@ def test_a_time_comes_with_what_is_wrong_with_it():
 
 
 def test_a_modelled_run_knows_its_device():
-    assert [recognise(device.name) for device in catalogue()] == catalogue()
+    assert [recognise_device(device.name) for device in catalogue()] == catalogue()
     costs = Cluster("h100").measure_costs(Workload.from_config(SMALL, TRAINING))
     assert predict(costs.run, "h100").step_ns == costs.run_time_ns

@@ -15,55 +15,55 @@ from steplens.cluster import (
     estimate_step,
     predict,
 )
-from steplens.cluster._simulation.pricing import Price
+from steplens.cluster._graphs.graph import OpGraph
+from steplens.cluster._graphs.transformer import pass_order, stage_order
+from steplens.cluster._planner.job import TrainingJob
 from steplens.cluster._simulation.simulator import simulate
-from steplens.cluster._transformers.job import Job
-from steplens.cluster._workloads.graph import Graph, Kernel
-from steplens.cluster._workloads.kinds import kind_of
-from steplens.cluster._workloads.schedules import in_order, stage_order
-from steplens.costs import matrix
+from steplens.costs.formulas import MATRIX_FORMULAS
+from steplens.costs.ops import Kernel, KernelCost
+from steplens.taxonomy.operators import torch_op_kind
 from tests import machine, traces
 from tests.cluster.models import DEEPSEEK_V3, LLAMA_8B, MIXTRAL, SMALL
 from tests.readers.test_conformance import assert_sound, run_every_command
 
-WORK, TALK, SYNC = (Kernel(kind, kind) for kind in ("matmul", "collective", "sync"))
+MATMUL, COMM, SYNC = (Kernel(kind, kind) for kind in ("matmul", "collective", "sync"))
 
 
 def spans(*ops, contention=0):
-    """Each op is a kernel, its price, and where it goes. The host takes 10 ns for each."""
-    graph = Graph()
+    """Each op is a kernel, its time, and where it goes. The host takes 10 ns for each."""
+    graph = OpGraph()
     for kernel, _, place in ops:
         graph.add(kernel, "forward", **place)
-    prices = [Price(time, 10, link="link" if k is TALK else None) for k, time, _ in ops]
-    return [each[2:] for each in simulate(graph, prices, False, contention)]
+    costs = [KernelCost(time, 10, link="link" if k is COMM else None) for k, time, _ in ops]
+    return [each[2:] for each in simulate(graph, costs, False, contention)]
 
 
 def test_the_host_runs_ahead_until_it_asks_for_a_result():
-    ops = [(WORK, 100, {}), (WORK, 100, {}), (SYNC, 0, {}), (WORK, 1, {}), (WORK, 1, {})]
+    ops = [(MATMUL, 100, {}), (MATMUL, 100, {}), (SYNC, 0, {}), (MATMUL, 1, {}), (MATMUL, 1, {})]
     assert spans(*ops) == [(10, 110), (110, 210), (210, 210), (230, 231), (240, 241)]
 
 
 def test_a_full_queue_holds_the_host():
-    found = spans((WORK, 10**6, {}), *[(WORK, 1, {})] * 1023, (WORK, 1, {"stream": 1}))
+    found = spans((MATMUL, 10**6, {}), *[(MATMUL, 1, {})] * 1023, (MATMUL, 1, {"stream": 1}))
     assert found[-1][0] == 10 + 10**6 + 10
 
 
 def test_streams_overlap_but_share_a_link_and_wait_for_data():
-    ops = [(TALK, 100, {"stream": 1, "writes": [0]}), (TALK, 100, {"stream": 2}), (WORK, 50, {})]
-    assert spans(*ops, (WORK, 5, {"reads": [0]})) == [(10, 110), (110, 210), (30, 80), (110, 115)]
+    ops = [(COMM, 100, {"stream": 1, "writes": [0]}), (COMM, 100, {"stream": 2}), (MATMUL, 50, {})]
+    assert spans(*ops, (MATMUL, 5, {"reads": [0]})) == [(10, 110), (110, 210), (30, 80), (110, 115)]
 
 
 def test_a_collective_slows_the_kernel_beside_it():
     # Half of 90 ns is lost.
-    assert spans((TALK, 100, {"stream": 1}), (WORK, 100, {}), contention=0.5)[1] == (20, 165)
+    assert spans((COMM, 100, {"stream": 1}), (MATMUL, 100, {}), contention=0.5)[1] == (20, 165)
 
 
 def test_one_forward_one_backward():
     training = Training(seq_len=8, global_batch=4)
-    job = Job(Transformer.from_config(SMALL), training, Parallelism(pp=3))
+    job = TrainingJob(Transformer.from_config(SMALL), training, Parallelism(pp=3))
     orders = ["".join("FB"[each.is_backward] for each in stage_order(job, n)) for n in range(3)]
     assert orders == ["FFFBFBBB", "FFBFBFBB", "FBFBFBFB"]
-    assert len(set(in_order(job))) == 24
+    assert len(set(pass_order(job))) == 24
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,11 @@ def test_a_causal_mask_halves_attention_that_was_recorded_on_a_cpu(tmp_path):
 
 
 def test_every_product_with_a_formula_is_captured_as_one():
-    assert {kind_of(name) for name in matrix.FORMULAS} == {"matmul", "convolution", "attention"}
+    assert {torch_op_kind(name) for name in MATRIX_FORMULAS} == {
+        "matmul",
+        "convolution",
+        "attention",
+    }
 
 
 def test_bad_input_is_named():

@@ -5,24 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from steplens.cluster._simulation.pricing import Pricer, curve_name, curve_sizes
-from steplens.cluster._workloads.graph import Graph, Kernel
-from steplens.cluster._workloads.workload import backend
+from steplens.cluster._workload import load_backend
 from steplens.core.checks import check_choice, check_counts
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
-from steplens.costs.kernels import WIDTHS
-from steplens.devices.catalogue import CPU, GIB, Curve, Device, Measured
+from steplens.costs.kernels import PRECISION_BYTES
+from steplens.costs.ops import Kernel, OpCostModel, curve_name, curve_sizes
+from steplens.devices.catalogue import CPU, GIB, Calibration, Curve, Device
 from steplens.devices.hardware import Hardware
 from steplens.devices.machine import DeviceInfo, DeviceType, local_devices
 
 if TYPE_CHECKING:
-    from steplens.cluster._pytorch.calibrating import Timings
+    from steplens.cluster._pytorch.benchmark import Timings
 
 
 def calibrate(device: DeviceType | None = None, *, rounds: int = 3, quick: bool = False) -> Device:
-    """The GPU if there is one, and else the CPU, with the threads that PyTorch now uses."""
+    """Measure a device of this machine into a data sheet, which a `Cluster` can simulate.
+
+    By default that is the GPU if there is one, and else the CPU with the threads PyTorch now uses.
+    """
     return measure_device(device, rounds, quick, Progress())
 
 
@@ -31,39 +33,36 @@ def measure_device(
 ) -> Device:
     check_choice("device", device, (None, "cpu", "gpu"))
     check_counts(rounds=rounds)
-    gpu = None if device == "cpu" else backend("torch", "running").gpu_index()
+    gpu = None if device == "cpu" else load_backend("torch", "runner").gpu_index()
     if device == "gpu" and gpu is None:
         raise SteplensError("PyTorch finds no GPU here; calibrate the cpu")
-    timings = backend("torch", "calibrating").Stopwatch(gpu, is_quick).measure(rounds, progress)
+    timings = load_backend("torch", "benchmark").Benchmark(gpu, is_quick).measure(rounds, progress)
     name = "cpu:0" if gpu is None else f"gpu:{gpu}"
-    return data_sheet(next(each for each in local_devices() if each.name == name), timings)
+    return _data_sheet(next(info for info in local_devices() if info.name == name), timings)
 
 
-def data_sheet(info: DeviceInfo, timings: "Timings") -> Device:
-    measured = Measured(
+def _data_sheet(info: DeviceInfo, timings: "Timings") -> Device:
+    measured = Calibration(
         software=timings.software,
         threads=timings.threads,
         op_ns=0,
         page_ns_per_mb=round(timings.page_ns_per_mb),
         curves=_curves(timings.kernels),
     )
-    sheet = replace(info.spec or _from_timings(info, timings), measured=measured, match=None)
-    total, links = timings.chain
+    sheet = replace(info.spec or _sheet_from_timings(info, timings), measured=measured, match=None)
+    total_ns, chain = timings.chain
     if info.type == "cpu":
-        graph = Graph()
-        for kernel in links:
-            graph.add(kernel, "forward")
-        total -= sum(
-            each.device for each in Pricer(Hardware.of(sheet), True, Notes()).prices(graph)
-        )
-    return replace(sheet, measured=replace(measured, op_ns=round(max(total, 0) / len(links))))
+        # There the host also runs the kernels, so their time is not overhead.
+        costs = OpCostModel(Hardware.of(sheet), True, Notes()).costs(chain, is_compiled=False)
+        total_ns -= sum(cost.device_ns for cost in costs)
+    return replace(sheet, measured=replace(measured, op_ns=round(max(total_ns, 0) / len(chain))))
 
 
-def _from_timings(info: DeviceInfo, timings: "Timings") -> Device:
-    """Without a published sheet, a peak is the best rate that was seen."""
+def _sheet_from_timings(info: DeviceInfo, timings: "Timings") -> Device:
+    """Make a sheet for a device that has none published. A peak is the best rate that was seen."""
     peaks: dict[str, Any] = defaultdict(float)
     for kernel, time in timings.kernels.items():
-        if kernel.kind == "matmul" and kernel.precision in WIDTHS:
+        if kernel.kind == "matmul" and kernel.precision in PRECISION_BYTES:
             field = f"{kernel.precision}_tflops"
             peaks[field] = max(peaks[field], float(f"{(kernel.flops or 0) / time / 1e3:.4g}"))
     on_cpu = info.type == "cpu"
@@ -80,13 +79,13 @@ def _from_timings(info: DeviceInfo, timings: "Timings") -> Device:
 
 
 def _curves(timings: dict[Kernel, float]) -> tuple[Curve, ...]:
-    found: dict[tuple[str, str], dict[tuple[float, ...], tuple[float, ...]]] = defaultdict(dict)
+    curves: dict[tuple[str, str], dict[tuple[float, ...], tuple[float, ...]]] = defaultdict(dict)
     for kernel, time in timings.items():
         sizes = tuple(map(round, curve_sizes(kernel)))
         sample = max(round(time), 1), kernel.flops or 0, kernel.bytes or 0, *sizes
-        if kernel.precision in WIDTHS:
-            found[curve_name(kernel), kernel.precision].setdefault(sizes, sample)
+        if kernel.precision in PRECISION_BYTES:
+            curves[curve_name(kernel), kernel.precision].setdefault(sizes, sample)
     return tuple(
-        Curve(*key, tuple(own[sizes] for sizes in sorted(own)))
-        for key, own in sorted(found.items())
+        Curve(*key, tuple(samples[sizes] for sizes in sorted(samples)))
+        for key, samples in sorted(curves.items())
     )

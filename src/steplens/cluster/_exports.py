@@ -2,22 +2,21 @@
 
 from steplens.cluster._calibration import calibrate
 from steplens.cluster._cluster import Cluster, provision
-from steplens.cluster._costs import Costs, OpCost
-from steplens.cluster._operations import (
+from steplens.cluster._graphs.graph import LiveTensor, PeakMemory
+from steplens.cluster._planner.job import Parallelism, Training
+from steplens.cluster._planner.recipes import Recipe, recipe
+from steplens.cluster._planner.search import Plan, plan
+from steplens.cluster._planner.step import Memory, StepEstimate, estimate_step
+from steplens.cluster._predictions.prediction import Prediction, predict
+from steplens.cluster._results import Costs, OpCost
+from steplens.cluster._workload import Op, Tensor, Workload
+from steplens.costs.estimates import (
     Estimate,
     estimate_attention,
     estimate_collective,
     estimate_matmul,
     estimate_streaming,
 )
-from steplens.cluster._predictions.prediction import Prediction, predict
-from steplens.cluster._simulation.lifetimes import LiveTensor, PeakMemory
-from steplens.cluster._transformers.job import Parallelism, Training
-from steplens.cluster._transformers.memory import Memory
-from steplens.cluster._transformers.planning import Plan, plan
-from steplens.cluster._transformers.recipes import Recipe, recipe
-from steplens.cluster._transformers.step import StepEstimate, estimate_step
-from steplens.cluster._workloads.workload import Op, Tensor, Workload
 from steplens.devices.catalogue import Device
 from steplens.devices.hardware import Hardware
 from steplens.devices.machine import DeviceInfo

@@ -1,141 +1,131 @@
-"""A cluster that is not here: steps are simulated."""
+"""The engine of a cluster that is not here, on which steps are simulated."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from steplens.api.run import Run
-from steplens.cluster._costs import Costs, op_costs
+from steplens.cluster._graphs.graph import OpGraph, OpSpan, PeakMemory, live_at_peak, op_label
+from steplens.cluster._graphs.recorded import RecordedStep
+from steplens.cluster._planner.job import TrainingJob
+from steplens.cluster._planner.step import estimate_step
 from steplens.cluster._predictions.prediction import predict
+from steplens.cluster._results import Costs, op_costs, recorded_costs
+from steplens.cluster._simulation import simulator
 from steplens.cluster._simulation.emitting import emit
-from steplens.cluster._simulation.fitted_rates import with_fitted_rates
-from steplens.cluster._simulation.host_memory import with_memory_effects
-from steplens.cluster._simulation.lifetimes import LiveTensor, PeakMemory, live_at_peak, op_label
-from steplens.cluster._simulation.pricing import Price, Pricer, lacks_peak
-from steplens.cluster._simulation.simulator import Times, simulate, step_ns
-from steplens.cluster._transformers.job import Job
-from steplens.cluster._transformers.step import estimate_step
-from steplens.cluster._workloads.graph import Graph
-from steplens.cluster._workloads.kinds import modelled_names
-from steplens.cluster._workloads.recorded import RecordedStep
-from steplens.cluster._workloads.workload import Recording, Workload
+from steplens.cluster._workload import RecordedRun, Workload
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.units import format_bytes
-from steplens.costs.constants import fitted
+from steplens.costs.constants import fitted_constants
+from steplens.costs.formulas import FORMULAS
+from steplens.costs.ops import KernelCost, OpCostModel, lacks_peak
 from steplens.devices.catalogue import CPU, usable_bytes
 from steplens.devices.hardware import Hardware
 from steplens.devices.machine import DeviceInfo
 from steplens.store.capture import MODELLED
 from steplens.store.schema import HOST
+from steplens.taxonomy import operators
 
 
-@dataclass(frozen=True)
-class _Simulation:
-    graph: Graph
-    prices: list[Price]
-    times: list[Times]
-    play: Callable[[Sequence[Price]], list[Times]]
+class _Simulation(NamedTuple):
+    graph: OpGraph
+    costs: list[KernelCost]
+    spans: list[OpSpan]
+    play: Callable[[Sequence[KernelCost]], list[OpSpan]]
     notes: Notes
 
 
-class Virtual:
-    def __init__(self, hardware: Hardware, is_soft: bool) -> None:
-        self._hardware, self._is_soft = hardware, is_soft
+class VirtualEngine:
+    """Answers for a `Cluster` by simulating a step, or by replaying one that a device recorded."""
+
+    def __init__(self, hardware: Hardware, allow_soft_placement: bool) -> None:
+        self._hardware = hardware
+        self._allow_soft_placement = allow_soft_placement
         self._on_cpu = hardware.device.family == CPU
-        self._first = DeviceInfo._of(hardware.device, 0)
+        self._usable = usable_bytes(hardware.device)
+        self._first = DeviceInfo._from_spec(hardware.device, 0)
 
     def devices(self, needed: int = 1) -> list[DeviceInfo]:
-        own = (
-            DeviceInfo._of(self._hardware.device, n) for n in range(self._hardware.count or needed)
-        )
+        count = self._hardware.count or needed
         host = [] if self._on_cpu else [DeviceInfo(name="cpu:0", type="cpu")]
-        return [*host, *own]
+        return host + [DeviceInfo._from_spec(self._hardware.device, n) for n in range(count)]
 
     def op_names(self) -> set[str]:
-        return modelled_names()
+        return {*FORMULAS, *operators.known_op_names()}
 
     def supported_devices(self, workload: Workload) -> dict[str, tuple[str, ...]]:
-        graph, spec = workload._graph(self._on_cpu), self._hardware.device
-        names = tuple(each.name for each in self.devices(graph.devices) if each.spec)
+        graph = workload._graph(self._on_cpu)
+        spec = self._hardware.device
+        names = tuple(info.name for info in self.devices(graph.devices) if info.spec)
         return {
-            op_label(graph, at): () if lacks_peak(spec, node.kernel) else names
-            for at, node in enumerate(graph.nodes)
+            op_label(graph, i): () if lacks_peak(spec, node.kernel) else names
+            for i, node in enumerate(graph.nodes)
         }
 
     def measure_costs(self, workload: Workload, warmup: int, repeats: int) -> Costs:
         origin = workload._origin
-        if isinstance(origin, Recording) and RecordedStep.of(origin.run).device != HOST:
-            return self._predicted(origin)
-        done = self._simulated(workload)
-        graph, prices, total = done.graph, done.prices, step_ns(done.times)
-        busy = sum(price.device for price in prices)
-        known = sum(price.device for price in prices if price.is_modelled)
-        low, high = self._range(workload, done)
-        self._remark_on_memory(done)
+        if isinstance(origin, RecordedRun) and RecordedStep.of(origin.run).device != HOST:
+            return self._replay(origin)
+        graph, costs, spans, _, notes = result = self._simulate(workload)
+        busy = sum(cost.device_ns for cost in costs)
+        known = sum(cost.device_ns for cost in costs if cost.is_modelled)
+        low, high = (None, None) if self._on_cpu else self._error_range(workload, result)
+        peak = max(sum(t.bytes for t in live_at_peak(graph, rank, spans)) for rank in graph.ranks)
+        if self._usable is not None and peak > self._usable:
+            notes.warn(
+                "does_not_fit",
+                f"the step would run out of memory: it needs about {format_bytes(peak)}, and "
+                f"{self._hardware.device.name} has room for {format_bytes(self._usable)}",
+            )
         return Costs(
             device=self._first.name,
-            run_time_ns=total,
+            run_time_ns=simulator.step_ns(spans),
             low_ns=low,
             high_ns=high,
             modelled_share=known / busy if busy else None,
-            notes=done.notes.worded(),
-            _ops=partial(op_costs, graph, done.times, self._first.name, prices),
-            _run=partial(emit, graph, done.times, self._first, done.notes.templates()),
+            notes=notes.worded(),
+            _ops=partial(op_costs, graph, spans, self._first.name, costs),
+            _run=partial(emit, graph, spans, self._first, notes.templates()),
         )
 
     def peak_memory_usage(self, workload: Workload) -> dict[str, PeakMemory]:
-        origin, notes = workload._origin, Notes()
-        lives: dict[int, tuple[LiveTensor, ...] | None]
-        if isinstance(origin, Recording):
-            lives, used = self._recorded_memory(origin.run, notes)
+        if isinstance(workload._origin, RecordedRun):
+            dataset = workload._origin.run._dataset
+            steps = {rank: RecordedStep.of(Run(dataset.select(rank))) for rank in dataset.ranks}
+            tensors = {rank: step.live_at_peak(is_complete=False) for rank, step in steps.items()}
+            notes = Notes()
+            notes.inform(MODELLED, "memory is carried over from the recording, whatever the device")
+            if None in tensors.values():
+                notes.warn("no_allocations", "no memory events here; record with --memory")
+            world = max(max(tensors) + 1, *(part.info.world_size or 1 for part in dataset.parts))
+            used = self._hardware.count or world
         else:
-            done = self._simulated(workload)
-            notes, used = done.notes, done.graph.devices
-            lives = {rank: live_at_peak(done.graph, rank, done.times) for rank in done.graph.ranks}
-        room, told = usable_bytes(self._hardware.device), notes.worded()
+            graph, _, spans, _, notes = self._simulate(workload)
+            tensors = {rank: live_at_peak(graph, rank, spans) for rank in graph.ranks}
+            used = graph.devices
         peaks = {}
-        for rank, live in lives.items():
-            peak = None if live is None else sum(each.bytes for each in live)
-            fits = None if room is None or peak is None else peak <= room
-            peaks[rank] = PeakMemory(peak, live or (), fits, told)
-        found = {each.name: PeakMemory(None) for each in self.devices(used)}
+        for rank, live in tensors.items():
+            peak = None if live is None else sum(tensor.bytes for tensor in live)
+            fits = None if self._usable is None or peak is None else peak <= self._usable
+            peaks[rank] = PeakMemory(peak, live or (), fits, notes.worded())
+        by_device = {info.name: PeakMemory(None) for info in self.devices(used)}
         ranks = sorted(peaks)
-        for number in range(min(used, self._hardware.count or used)):
-            like = ranks[max(bisect_right(ranks, number) - 1, 0)]
-            found[f"{self._first.type}:{number}"] = peaks[like]
-        return found
+        for number in range(used):
+            nearest = ranks[max(bisect_right(ranks, number) - 1, 0)]
+            by_device[f"{self._first.type}:{number}"] = peaks[nearest]
+        return by_device
 
-    def _remark_on_memory(self, done: _Simulation) -> None:
-        lives = (live_at_peak(done.graph, rank, done.times) for rank in done.graph.ranks)
-        peak = max(sum(each.bytes for each in live) for live in lives)
-        if (room := usable_bytes(self._hardware.device)) is not None and peak > room:
-            done.notes.warn(
-                "does_not_fit",
-                f"the step would run out of memory: it needs about {format_bytes(peak)}, and "
-                f"{self._hardware.device.name} has room for {format_bytes(room)}",
-            )
-
-    def _recorded_memory(
-        self, run: Run, notes: Notes
-    ) -> tuple[dict[int, tuple[LiveTensor, ...] | None], int]:
-        dataset = run._dataset
-        steps = {rank: RecordedStep.of(Run(dataset.select(rank))) for rank in dataset.ranks}
-        lives = {rank: step.live_at_peak(sees_all=False) for rank, step in steps.items()}
-        notes.inform(MODELLED, "memory is carried over from the recording, whatever the device")
-        if None in lives.values():
-            notes.warn("no_allocations", "no memory events here; record with --memory")
-        world = max(max(lives) + 1, *(part.info.world_size or 1 for part in dataset.parts))
-        return lives, self._hardware.count or world
-
-    def _simulated(self, workload: Workload) -> _Simulation:
-        hardware, origin, notes = self._hardware, workload._origin, Notes()
+    def _simulate(self, workload: Workload) -> _Simulation:
+        hardware = self._hardware
+        origin = workload._origin
+        notes = Notes()
         if workload._device not in (None, self._first.type):
-            told = f"the workload asks for a {workload._device.upper()}, and {hardware} has none"
-            if not self._is_soft:
-                raise SteplensError(f"{told}; change its device, or allow soft placement")
-            notes.warn("soft_placement", f"{told}, so it is placed on {self._first.name}")
+            message = f"the workload asks for a {workload._device.upper()}, and {hardware} has none"
+            if not self._allow_soft_placement:
+                raise SteplensError(f"{message}; change its device, or allow soft placement")
+            notes.warn("soft_placement", f"{message}, so it is placed on {self._first.name}")
         graph = workload._graph(self._on_cpu)
         if hardware.count and graph.devices > hardware.count:
             raise SteplensError(
@@ -151,61 +141,57 @@ class Virtual:
                 "are idle; its mesh or parallelism sets how many",
             )
         if graph.devices > len(graph.ranks):
-            told = (
-                "one rank of each pipeline stage is simulated; the others are taken to be like it"
-            )
-            notes.inform("ranks_alike", told)
-        if isinstance(origin, Recording):
-            told = (
-                "of a run on a CPU, only the ops are simulated: the time between them is left out"
-            )
-            notes.warn("ops_only", told)
-        prices = Pricer(hardware, self._is_soft, notes).prices(graph)
-        software = origin.training.software if isinstance(origin, Job) else "eager"
-        if isinstance(origin, Job):
-            prices = with_fitted_rates(origin, hardware, graph, prices)
+            message = "one rank of each pipeline stage is simulated"
+            notes.inform("ranks_alike", f"{message}; the others are taken to be like it")
+        if isinstance(origin, RecordedRun):
+            message = "of a run on a CPU, only the ops are simulated"
+            notes.warn("ops_only", f"{message}: the time between them is left out")
+        model = OpCostModel(hardware, self._allow_soft_placement, notes)
+        costs = model.costs([node.kernel for node in graph.nodes], graph.is_compiled)
+        software = origin.training.software if isinstance(origin, TrainingJob) else "eager"
+        if isinstance(origin, TrainingJob):
+            costs = simulator.scale_to_planner(origin, hardware, graph, costs)
         elif self._on_cpu:
-            prices = with_memory_effects(hardware.device, graph, prices)
-        contention = fitted().under(software, "step.contention")
-        play = partial(simulate, graph, on_cpu=self._on_cpu, contention=contention)
-        return _Simulation(graph, prices, play(prices), play, notes)
+            costs = simulator.add_cpu_memory_effects(hardware.device, graph, costs)
+        contention = fitted_constants().for_software(software, "step.contention")
+        play = partial(simulator.simulate, graph, on_cpu=self._on_cpu, contention=contention)
+        return _Simulation(graph, costs, play(costs), play, notes)
 
-    def _range(self, workload: Workload, done: _Simulation) -> tuple[int | None, int | None]:
-        """With every op at the low end of its model's errors, and then at the high end."""
-        total, job = step_ns(done.times), workload._origin
-        if self._on_cpu:
-            return None, None
-        if isinstance(job, Job):
-            step = estimate_step(self._hardware, job.model, job.training, job.split)
+    def _error_range(self, workload: Workload, result: _Simulation) -> tuple[int, int]:
+        """Simulate with every op at the low end of its model's errors, and then at the high end."""
+        total = simulator.step_ns(result.spans)
+        if isinstance(job := workload._origin, TrainingJob):
+            step = estimate_step(self._hardware, job.model, job.training, job.parallel)
             return total * step.low_ns // step.step_ns, total * step.high_ns // step.step_ns
-        ranges = fitted().ranges
+        ranges = fitted_constants().ranges
         errors = [
-            ranges.get(price.link or node.kernel.kind)
+            ranges.get(cost.link or node.kernel.kind)
             or ranges["matmul" if node.kernel.flops else "streaming"]
-            for node, price in zip(done.graph.nodes, done.prices, strict=True)
+            for node, cost in zip(result.graph.nodes, result.costs, strict=True)
         ]
 
         def at_end(side: int) -> int:
-            pairs = zip(done.prices, errors, strict=True)
-            return step_ns(done.play([p._replace(device=p.device * e[side]) for p, e in pairs]))
+            pairs = zip(result.costs, errors, strict=True)
+            scaled = [cost._replace(device_ns=cost.device_ns * e[side]) for cost, e in pairs]
+            return simulator.step_ns(result.play(scaled))
 
         return min(at_end(0), total), max(at_end(1), total)
 
-    def _predicted(self, recording: Recording) -> Costs:
+    def _replay(self, recording: RecordedRun) -> Costs:
         run = recording.run
-        found = predict(run, self._hardware, source=recording.source)
-        replayed = found.run
-        if found.step_ns is None or replayed is None:
+        prediction = predict(run, self._hardware, source=recording.source)
+        replayed = prediction.run
+        if prediction.step_ns is None or replayed is None:
             raise SteplensError(f"{run._dataset.path} has no step to replay; record a longer one")
-        notes = Notes(found.notes)
+        notes = Notes(prediction.notes)
         notes.inform(MODELLED, f"this step is a recorded one, replayed on {self._hardware}")
         return Costs(
             device=self._first.name,
-            run_time_ns=found.step_ns,
-            low_ns=found.low_ns,
-            high_ns=found.high_ns,
-            modelled_share=found.modelled_share,
+            run_time_ns=prediction.step_ns,
+            low_ns=prediction.low_ns,
+            high_ns=prediction.high_ns,
+            modelled_share=prediction.modelled_share,
             notes=notes.worded(),
-            _ops=lambda: op_costs(*RecordedStep.of(replayed).graph(), self._first.name),
+            _ops=partial(recorded_costs, replayed, self._first.name),
             _run=lambda: replayed,
         )

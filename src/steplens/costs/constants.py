@@ -11,15 +11,15 @@ import msgspec
 from steplens.core.settings import read_toml
 from steplens.devices.catalogue import Device
 
-FILE = Path(__file__).with_name("constants.toml")
-# Families whose kernels are written alike.
-_KIN: dict[str | None, str] = {
+CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
+# Families whose kernels are written alike share the factors under `kin/` in that file.
+_KERNEL_STYLES: dict[str | None, str] = {
     **dict.fromkeys(("volta", "ampere"), "synchronous"),
     **dict.fromkeys(("hopper", "blackwell"), "asynchronous"),
     **dict.fromkeys(("ada", "blackwell-rtx"), "graphics"),
     **dict.fromkeys(("cdna", "cdna3"), "rocm"),
 }
-# Only the memory is another.
+# A device that differs from another only in its memory shares that one's factors.
 _SAME_CHIP = {"H200-SXM": "H100-SXM"}
 _BY_SOFTWARE = {
     *("step.matmul", "step.attention", "step.streaming", "step.launch_us", "step.handover_us"),
@@ -42,9 +42,9 @@ class Constants:
     ) -> None:
         self.values = values
         self.ranges = ranges or {}
-        """Measured over predicted, for 90% of rows on a device unlike those of the fit."""
+        """By name, measured over predicted for 90% of the rows of a device unlike those fitted."""
         self.measured = measured or {}
-        """For each range, the devices and families that have many rows."""
+        """For each range, the tags of the devices and families that have many measured rows."""
 
     def __getitem__(self, name: str) -> float:
         return self.values[name]
@@ -52,35 +52,39 @@ class Constants:
     def factor(self, key: str) -> float:
         return self.values.get(key, 1.0)
 
-    def on(self, device: Device, name: str) -> float:
+    def for_device(self, device: Device, name: str) -> float:
         # One library runs the collectives of every generation.
-        kin = None if name.startswith("link.") else _KIN.get(device.family)
+        kin = None if name.startswith("link.") else _KERNEL_STYLES.get(device.family)
         tiers = [("kin", kin), ("family", device.family), ("device", device.name)]
         tiers.append(("device", _SAME_CHIP.get(device.name)))
-        factors = (self.factor(f"{tier}/{own}/{name}") for tier, own in tiers if own)
+        factors = (self.factor(f"{tier}/{key}/{name}") for tier, key in tiers if key)
         return self[name] * prod(factors)
 
-    def range_on(self, device: Device, sort: str, software: str = "") -> tuple[float, float]:
-        """Narrower on a measured device, and halfway to that on another of its family."""
-        wide, measured = self.ranges[sort], self.measured.get(sort, ())
-        own, family = tags(device, software)
-        trust = 1 if own in measured else 0.5 if family in measured else 0
-        narrow = self.ranges.get(f"measured/{sort}", wide)
-        low, high = (n**trust * w ** (1 - trust) for n, w in zip(narrow, wide, strict=True))
-        return low, high
-
-    def under(self, software: str, name: str) -> float:
+    def for_software(self, software: str, name: str) -> float:
         factor = self.factor(f"software/{software}/{name}") if name in _BY_SOFTWARE else 1
         return self[name] * factor
 
+    def error_range(self, device: Device, name: str, software: str = "") -> tuple[float, float]:
+        """Return the factors between which 90% of measurements lie around a prediction.
 
-def tags(device: Device, software: str = "") -> tuple[str, str]:
-    """What `Constants.measured` calls a device and its family."""
-    under = f"/{software}" if software else ""
-    return f"device/{device.name}{under}", f"family/{device.family or device.name}{under}"
+        The range is narrower on a measured device, and halfway to that on another of its family.
+        """
+        wide = self.ranges[name]
+        measured = self.measured.get(name, ())
+        device_tag, family_tag = measurement_tags(device, software)
+        trust = 1 if device_tag in measured else 0.5 if family_tag in measured else 0
+        narrow = self.ranges.get(f"measured/{name}", wide)
+        low, high = (n**trust * w ** (1 - trust) for n, w in zip(narrow, wide, strict=True))
+        return low, high
 
 
-class _File(msgspec.Struct):
+def measurement_tags(device: Device, software: str = "") -> tuple[str, str]:
+    """Return the names of a device and of its family in `Constants.measured`."""
+    suffix = f"/{software}" if software else ""
+    return f"device/{device.name}{suffix}", f"family/{device.family or device.name}{suffix}"
+
+
+class _ConstantsFile(msgspec.Struct):
     version: Literal[1]
     values: dict[str, float]
     ranges: dict[str, tuple[float, float]]
@@ -88,6 +92,6 @@ class _File(msgspec.Struct):
 
 
 @cache
-def fitted() -> Constants:
-    stored = read_toml(FILE, _File, "install steplens again")
+def fitted_constants() -> Constants:
+    stored = read_toml(CONSTANTS_FILE, _ConstantsFile, "install steplens again")
     return Constants(stored.values, stored.ranges, stored.measured)

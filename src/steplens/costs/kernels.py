@@ -1,5 +1,6 @@
-"""How long a kernel runs, in microseconds. Sizes may be numbers or whole columns."""
+"""How long a kernel runs on one device. Sizes may be numbers or whole NumPy columns."""
 
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -9,9 +10,9 @@ from steplens.devices.catalogue import Device
 
 Values: TypeAlias = Any
 """A number, or a NumPy array of them."""
-Streaming = Literal["elementwise", "gated", "layernorm", "rmsnorm", "softmax"]
+StreamingKind = Literal["elementwise", "gated", "layernorm", "rmsnorm", "softmax"]
 
-WIDTHS = {"fp64": 8, "fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1}
+PRECISION_BYTES = {"fp64": 8, "fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1}
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 32))
 _ATTENTION_BLOCK = 128
 _USUAL_GHZ = 1.8
@@ -26,8 +27,8 @@ _PROCESS_NM: dict[str | None, int] = {
 ATTENTION_BACKWARD = 2.5
 
 
-def overlapped(first: Values, second: Values, sharpness: float) -> Values:
-    """The longer of two times, and more where they are close: a roofline with a round corner."""
+def smooth_max(first: Values, second: Values, sharpness: float) -> Values:
+    """Return the longer of two times, and more where they are close, as in a rounded roofline."""
     return (first**sharpness + second**sharpness) ** (1 / sharpness)
 
 
@@ -43,165 +44,159 @@ def _clock_ghz(device: Device) -> float:
     return min(max(narrow / 2 if narrow > 2 else narrow, 1), 3)
 
 
-def floor_us(c: Constants, device: Device, name: str = "kernel.floor_us") -> float:
-    """Start-up is a number of cycles."""
-    return c.on(device, name) * _USUAL_GHZ / _clock_ghz(device)
+class KernelModel:
+    """The fitted model of a device's kernels. Times are in microseconds and sizes in bytes.
 
-
-def _strain(c: Constants, device: Device, precision: str) -> float:
-    """The power that the peak would draw over what there is, as a multiple of what is usual."""
-    if not device.power_w:
-        return 1
-    units, peak = _units(precision), device.required_tflops(precision)
-    # Narrower types do more FLOPs with the same silicon and the same power.
-    load = peak if units == "vector" else peak * WIDTHS[precision] / 2
-    # A faster clock needs a higher voltage, and an older process more energy for each FLOP.
-    load *= (_clock_ghz(device) / _USUAL_GHZ) ** c["power.voltage"]
-    load *= (_PROCESS_NM.get(device.family, 5) / 5) ** c["power.process"]
-    spare_w = max(device.power_w - c["power.idle_w"], device.power_w / 4)
-    return float(load / spare_w / c[f"{units}.usual_tflops_per_w"])
-
-
-def tensor_strain(c: Constants, device: Device, precision: str) -> float:
-    """Tensor cores that never rest throttle further than they do in a benchmark of one op."""
-    return _strain(c, device, precision) if _units(precision) == "tensor" else 1
-
-
-def _throttle(c: Constants, device: Device, precision: str) -> float:
-    """The clock falls under load. The voltage falls with it, so by less than the power lacking."""
-    demand = c.on(device, f"{_units(precision)}.throttle") * _strain(c, device, precision)
-    return float(overlapped(1, demand, c["power.knee"]) ** c["power.slope"])
-
-
-def sustained_flops_per_us(c: Constants, device: Device, precision: str) -> float:
-    overhead = 1 + c.on(device, f"{_units(precision)}.overhead")
-    return device.required_tflops(precision) * 1e6 / overhead / _throttle(c, device, precision)
-
-
-def _rested(c: Constants, device: Device, precision: str, time_us: Values) -> Values:
-    """On a device that was idle, a short kernel ends before the clock has fallen."""
-    saved = (1 - 1 / _throttle(c, device, precision)) / (1 + time_us / c["power.burst_us"])
-    return time_us * (1 - saved)
-
-
-def memory_us(c: Constants, device: Device, size: Values, room: float = 1) -> Values:
-    """Part of the data comes from the cache, if the last kernel left it in its share `room`."""
-    rate = device.bandwidth_gb_s * 1e3 / (1 + c.on(device, "memory.overhead"))
-    if not (device.cache_mb and device.multiprocessors):
-        return size / rate
-    filled = size / (device.cache_mb * 1e6 * room)
-    hits = 1 / (1 + filled**2)
-    per_sm = c["cache.bytes_per_cycle"] * _clock_ghz(device) * 1e3
-    cache_rate = overlapped(device.multiprocessors * per_sm, rate, 4)
-    return size * (hits / cache_rate + (1 - hits) / rate)
-
-
-def matmul_us(
-    c: Constants,
-    device: Device,
-    precision: str,
-    batch: Values,
-    m: Values,
-    n: Values,
-    k: Values,
-    alone: bool = False,
-) -> Values:
-    """`batch` products of [m, k] and [k, n]. In fp8, the first arrives in 16 bits.
-
-    `alone` is for a device that was idle, as in a benchmark, and not for a kernel in a step.
+    `alone` is for a kernel on an idle device, as in a benchmark, and not for one within a step.
     """
-    time = product_us(c, device, precision, batch, m, n, k, alone)
-    if precision != "fp8":
-        return time
-    # One pass finds the scale, with the rows taking turns to raise it, and another converts.
-    passes = memory_us(c, device, batch * m * k * c.on(device, "fp8.bytes"))
-    converting = overlapped(passes, batch * m * c["fp8.row_us"], c["fp8.sharpness"])
-    return time + converting + floor_us(c, device, "fp8.floor_us") + k * c["fp8.column_us"]
 
+    def __init__(self, constants: Constants, device: Device) -> None:
+        self.device = device
+        self._shared = constants
+        self._fitted = partial(constants.for_device, device)
+        self._ghz = _clock_ghz(device)
 
-def product_us(
-    c: Constants,
-    device: Device,
-    precision: str,
-    batch: Values,
-    m: Values,
-    n: Values,
-    k: Values,
-    alone: bool = False,
-) -> Values:
-    """The same with both inputs ready, by the tile that ends soonest."""
-    units, width, slots = _units(precision), WIDTHS[precision], device.multiprocessors
-    small_tile, wave = c.on(device, f"{units}.small_tile"), c[f"{units}.wave"]
-    padded = np.inf
-    for rows, columns in _TILES:
-        tiles = batch * -(-m // rows) * -(-n // columns)
-        # Libraries split k to fill the last wave, so only part of its idle time is lost.
-        idle = (-(-tiles // slots) * slots / tiles) ** wave if slots else 1
-        reloads = 1 + small_tile * max(128 * 128 / (rows * columns) - 1, 0) ** c["tile.steepness"]
-        padded = np.minimum(padded, tiles * rows * columns * idle * reloads)
-    depth = k + c.on(device, f"{units}.prologue") * max(2 / width, 1)
-    arithmetic = 2 * padded * depth / sustained_flops_per_us(c, device, precision)
-    if device.cache_mb:
-        # Tiles that share a long panel drift apart, until they no longer share it in the cache.
-        drift = (k * width / c[f"{units}.panel_bytes"]) ** 3
-        arithmetic = arithmetic * (
-            1 + c.on(device, f"{units}.misses") / device.cache_mb**0.5 * drift / (1 + drift)
-        )
-    if alone:
-        arithmetic = _rested(c, device, precision, arithmetic)
-    if precision == "fp8":
-        arithmetic = arithmetic * c["fp8.slowdown"]
-    moved = batch * (width * k * (m + n) + max(width, 2) * m * n)
-    memory = memory_us(c, device, moved, c["matmul.room"]) * c[f"{units}.traffic"]
-    time = overlapped(arithmetic, memory, c[f"{units}.sharpness"])
-    return time + floor_us(c, device) + floor_us(c, device, "matmul.depth_us") * k**0.5
+    def floor_us(self, name: str = "kernel.floor_us") -> float:
+        """Return a start-up time, which is a fixed number of cycles."""
+        return self._fitted(name) * _USUAL_GHZ / self._ghz
 
+    def _strain(self, precision: str) -> float:
+        """Return the power that the peak needs over the power limit, relative to what is usual."""
+        c = self._shared
+        if not (limit_w := self.device.power_w):
+            return 1
+        units = _units(precision)
+        peak = self.device.required_tflops(precision)
+        # Narrower types do more FLOPs with the same silicon and the same power.
+        load = peak if units == "vector" else peak * PRECISION_BYTES[precision] / 2
+        # A faster clock needs a higher voltage, and an older process more energy for each FLOP.
+        load *= (self._ghz / _USUAL_GHZ) ** c["power.voltage"]
+        load *= (_PROCESS_NM.get(self.device.family, 5) / 5) ** c["power.process"]
+        spare_w = max(limit_w - c["power.idle_w"], limit_w / 4)
+        return float(load / spare_w / c[f"{units}.usual_tflops_per_w"])
 
-def attention_us(
-    c: Constants,
-    device: Device,
-    precision: str,
-    batch: Values,
-    seq_len: Values,
-    heads: Values,
-    kv_heads: Values,
-    head_dim: Values,
-    causal: bool = True,
-    alone: bool = False,
-) -> Values:
-    """The forward pass of a fused kernel, which works in square blocks of scores."""
-    blocks = -(-seq_len // _ATTENTION_BLOCK)
-    rate = sustained_flops_per_us(c, device, precision) * c.on(device, "attention.efficiency")
-    block_us = 4 * _ATTENTION_BLOCK**2 * head_dim / rate
-    per_row = ((blocks + 1) / 2 if causal else blocks) + c.on(device, "attention.prologue")
-    # One multiprocessor walks a whole row of blocks, however few rows there are.
-    longest_row = blocks * (device.multiprocessors or 0) * c.on(device, "attention.tail")
-    arithmetic = block_us * overlapped(batch * heads * blocks * per_row, longest_row, 2)
-    if alone:
-        arithmetic = _rested(c, device, precision, arithmetic)
-    moved = batch * seq_len * head_dim * WIDTHS[precision] * 2
-    memory = memory_us(c, device, moved * (heads + kv_heads * c.on(device, "attention.kv_traffic")))
-    time = overlapped(arithmetic, memory, c["attention.sharpness"])
-    return time + floor_us(c, device, "attention.floor_us")
+    def tensor_strain(self, precision: str) -> float:
+        """Tensor cores that never rest throttle further than they do in a benchmark of one op."""
+        return self._strain(precision) if _units(precision) == "tensor" else 1
 
+    def _throttle(self, precision: str) -> float:
+        """Return the slowdown under load. The voltage falls with the clock, which softens it."""
+        c = self._shared
+        demand = self._fitted(f"{_units(precision)}.throttle") * self._strain(precision)
+        return float(smooth_max(1, demand, c["power.knee"]) ** c["power.slope"])
 
-def streaming_us(
-    c: Constants, device: Device, kind: Streaming, size: Values, row_bytes: Values = 0
-) -> Values:
-    """A kernel that reads and writes `size` bytes in all."""
-    passes: Values = 1.0
-    if kind in ("layernorm", "softmax"):
-        # These read each row again, from memory once the rows in flight outgrow the cache.
-        room = (device.cache_mb or 0) * 1e6 / (device.multiprocessors or np.inf)
-        spilled = row_bytes / (row_bytes + room * c["rows.room"] + 1)
-        passes = c.on(device, "rows.passes") + c["rows.spill"] * spilled
-    elif kind != "elementwise":
-        # A chain of primitives, each a kernel of its own.
-        links = c[f"{kind}.kernels"]
-        return links * streaming_us(c, device, "elementwise", size * c[f"{kind}.passes"] / links)
-    return memory_us(c, device, size) * passes + floor_us(c, device) * c["rows.floor"]
+    def flops_per_us(self, precision: str) -> float:
+        """Return the rate that the device sustains, which is below its peak."""
+        overhead = 1 + self._fitted(f"{_units(precision)}.overhead")
+        return self.device.required_tflops(precision) * 1e6 / overhead / self._throttle(precision)
 
+    def _burst_us(self, precision: str, time_us: Values) -> Values:
+        """On a device that was idle, a short kernel ends before the clock has fallen."""
+        saved = (1 - 1 / self._throttle(precision)) / (1 + time_us / self._shared["power.burst_us"])
+        return time_us * (1 - saved)
 
-def launched_us(c: Constants, kernel_us: Values) -> Values:
-    """An op that Python launches on an idle device, and then waits for."""
-    return kernel_us + c["kernel.launch_us"]
+    def memory_us(self, size: Values, cache_share: float = 1) -> Values:
+        """Time the traffic alone. What fits in `cache_share` of the cache comes from there."""
+        device = self.device
+        rate = device.bandwidth_gb_s * 1e3 / (1 + self._fitted("memory.overhead"))
+        if not (device.cache_mb and device.multiprocessors):
+            return size / rate
+        filled = size / (device.cache_mb * 1e6 * cache_share)
+        hits = 1 / (1 + filled**2)
+        per_sm = self._shared["cache.bytes_per_cycle"] * self._ghz * 1e3
+        cache_rate = smooth_max(device.multiprocessors * per_sm, rate, 4)
+        return size * (hits / cache_rate + (1 - hits) / rate)
+
+    def roofline_us(self, precision: str, flops: Values, size: Values, sharpness: float) -> Values:
+        """Time arithmetic and traffic together, without start-up, for an op with no finer model."""
+        return smooth_max(flops / self.flops_per_us(precision), self.memory_us(size), sharpness)
+
+    def matmul_us(
+        self, precision: str, batch: Values, m: Values, n: Values, k: Values, alone: bool = False
+    ) -> Values:
+        """Time `batch` products of [m, k] and [k, n]. In fp8, it first casts the left input."""
+        c = self._shared
+        time = self.gemm_us(precision, batch, m, n, k, alone)
+        if precision != "fp8":
+            return time
+        # One pass finds the scale, with the rows taking turns to raise it, and another converts.
+        passes = self.memory_us(batch * m * k * self._fitted("fp8.bytes"))
+        cast = smooth_max(passes, batch * m * c["fp8.row_us"], c["fp8.sharpness"])
+        return time + cast + self.floor_us("fp8.floor_us") + k * c["fp8.column_us"]
+
+    def gemm_us(
+        self, precision: str, batch: Values, m: Values, n: Values, k: Values, alone: bool = False
+    ) -> Values:
+        """Time the products alone, with both inputs ready and with the tile that ends soonest."""
+        c = self._shared
+        units = _units(precision)
+        itemsize = PRECISION_BYTES[precision]
+        slots = self.device.multiprocessors
+        small_tile = self._fitted(f"{units}.small_tile")
+        wave = c[f"{units}.wave"]
+        padded = np.inf
+        for rows, cols in _TILES:
+            tiles = batch * -(-m // rows) * -(-n // cols)
+            # Libraries split k to fill the last wave, so only part of its idle time is lost.
+            idle = (-(-tiles // slots) * slots / tiles) ** wave if slots else 1
+            reloads = 1 + small_tile * max(128 * 128 / (rows * cols) - 1, 0) ** c["tile.steepness"]
+            padded = np.minimum(padded, tiles * rows * cols * idle * reloads)
+        depth = k + self._fitted(f"{units}.prologue") * max(2 / itemsize, 1)
+        arithmetic = 2 * padded * depth / self.flops_per_us(precision)
+        if cache_mb := self.device.cache_mb:
+            # Tiles that share a long panel drift apart, until they no longer share it in the cache.
+            drift = (k * itemsize / c[f"{units}.panel_bytes"]) ** 3
+            arithmetic *= 1 + self._fitted(f"{units}.misses") / cache_mb**0.5 * drift / (1 + drift)
+        if alone:
+            arithmetic = self._burst_us(precision, arithmetic)
+        if precision == "fp8":
+            arithmetic *= c["fp8.slowdown"]
+        moved = batch * (itemsize * k * (m + n) + max(itemsize, 2) * m * n)
+        memory = self.memory_us(moved, c["matmul.room"]) * c[f"{units}.traffic"]
+        time = smooth_max(arithmetic, memory, c[f"{units}.sharpness"])
+        return time + self.floor_us() + self.floor_us("matmul.depth_us") * k**0.5
+
+    def attention_us(
+        self,
+        precision: str,
+        batch: Values,
+        seq_len: Values,
+        heads: Values,
+        kv_heads: Values,
+        head_dim: Values,
+        causal: bool = True,
+        alone: bool = False,
+    ) -> Values:
+        """Time the forward pass of a fused kernel, which works in square blocks of scores."""
+        blocks = -(-seq_len // _ATTENTION_BLOCK)
+        rate = self.flops_per_us(precision) * self._fitted("attention.efficiency")
+        block_us = 4 * _ATTENTION_BLOCK**2 * head_dim / rate
+        per_row = ((blocks + 1) / 2 if causal else blocks) + self._fitted("attention.prologue")
+        # One multiprocessor walks a whole row of blocks, however few rows there are.
+        longest_row = blocks * (self.device.multiprocessors or 0) * self._fitted("attention.tail")
+        arithmetic = block_us * smooth_max(batch * heads * blocks * per_row, longest_row, 2)
+        if alone:
+            arithmetic = self._burst_us(precision, arithmetic)
+        moved = batch * seq_len * head_dim * PRECISION_BYTES[precision] * 2
+        memory = self.memory_us(moved * (heads + kv_heads * self._fitted("attention.kv_traffic")))
+        time = smooth_max(arithmetic, memory, self._shared["attention.sharpness"])
+        return time + self.floor_us("attention.floor_us")
+
+    def streaming_us(self, kind: StreamingKind, size: Values, row_bytes: Values = 0) -> Values:
+        """Time a memory-bound op that reads and writes `size` bytes in all."""
+        c = self._shared
+        passes: Values = 1.0
+        if kind in ("layernorm", "softmax"):
+            # These read each row again, from memory once the rows in flight outgrow the cache.
+            cache = (self.device.cache_mb or 0) * 1e6 / (self.device.multiprocessors or np.inf)
+            spilled = row_bytes / (row_bytes + cache * c["rows.room"] + 1)
+            passes = self._fitted("rows.passes") + c["rows.spill"] * spilled
+        elif kind != "elementwise":
+            # The op is a chain of primitives, each a kernel of its own.
+            count = c[f"{kind}.kernels"]
+            return count * self.streaming_us("elementwise", size * c[f"{kind}.passes"] / count)
+        return self.memory_us(size) * passes + self.floor_us() * c["rows.floor"]
+
+    def launched_us(self, kernel_us: Values) -> Values:
+        """Add the time for Python to launch a kernel on an idle device and to wait for it."""
+        return kernel_us + self._shared["kernel.launch_us"]

@@ -11,13 +11,13 @@ from steplens.sharding import Plan
 
 
 @dataclass(frozen=True)
-class Links:
+class LinkSpeeds:
     """What one device can send, and at the same time receive. A GB/s is a byte per nanosecond."""
 
     network_gb_s: float
     link_gb_s: float
     latency_us: float
-    """Of one round."""
+    """The latency of one round of transfers."""
 
     def __post_init__(self) -> None:
         speeds = (self.network_gb_s, self.link_gb_s)
@@ -32,20 +32,25 @@ class Links:
 class PlanCost:
     time_ns: int
     network_bytes: int
-    """Between islands. Without a topology, all bytes."""
+    """The bytes that go between islands. Without a topology, these are all bytes."""
 
 
-def plan_cost(plan: Plan, links: Links) -> PlanCost:
-    """A round takes its latency, and as long as its busiest link. Switches never contend."""
-    transfers, devices = plan.transfers, np.array(plan.devices)
+def plan_cost(plan: Plan, links: LinkSpeeds) -> PlanCost:
+    """Time each round as its latency plus its busiest link's time. Switches never contend."""
+    transfers = plan.transfers
+    devices = np.array(plan.devices)
     ends = [np.searchsorted(devices, end) for end in (transfers.sender, transfers.receiver)]
     island = plan.topology._places(devices).island if plan.topology else devices
     is_far = island[ends[0]] != island[ends[1]]
     speeds = np.array([links.link_gb_s, links.network_gb_s])
     time_ns = plan.rounds * links.latency_us * US
-    for own in runs(transfers.round):
+    for rows in runs(transfers.round):
         loads = (
-            sums(end[own] * 2 + is_far[own], transfers.bytes[own], 2 * len(devices)) for end in ends
+            sums(end[rows] * 2 + is_far[rows], transfers.bytes[rows], 2 * len(devices))
+            for end in ends
         )
         time_ns += max((load.reshape(-1, 2) / speeds).max() for load in loads)
     return PlanCost(round(time_ns), int(transfers.bytes[is_far].sum()))
+
+
+Links = LinkSpeeds  # FORWARD  # fmt: skip  # isort: skip

@@ -1,8 +1,13 @@
-"""Finds a device's peaks. One that is not known gets none: never a similar device's."""
+"""Data sheets of devices: the built-in catalogue, and reading and writing spec files.
 
+A device that is not known gets no peaks, and never those of a similar device.
+"""
+
+import json
 import math
 import os
 import re
+from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -15,7 +20,7 @@ from steplens.core.settings import read_toml
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-6, lt=1e9)]
 Count = Annotated[int, msgspec.Meta(gt=0, le=2**20)]
-_Figure = Annotated[float, msgspec.Meta(ge=0, lt=1e18)]
+_NonNegative = Annotated[float, msgspec.Meta(ge=0, lt=1e18)]
 Link = Literal["switch", "mesh", "pcie"]
 _ADVICE = "give name, bandwidth_gb_s, and a peak such as bf16_tflops for each type"
 _VENDOR = re.compile(r"\b(nvidia|tesla|amd|instinct|google|gpu|tpu)\b")
@@ -23,7 +28,7 @@ _FORM = re.compile(r"(sxm|pcie)\d?(?!\d)")
 _MEMORY = re.compile(r"(?<!\d)(\d{2,3}) ?g(i?b)?\b( hbm\d?e?\b)?")
 # Vendors round a device's memory, and count it in GB or GiB.
 _MEMORY_TOLERANCE = 0.08
-_STAND_INS = {
+_FALLBACK_PRECISIONS = {
     "tf32": ("fp32",),
     "bf16": ("fp16",),
     "fp16": ("bf16",),
@@ -32,6 +37,7 @@ _STAND_INS = {
 }
 # The driver's context and the communicators' buffers lie outside the framework's allocator.
 _OUTSIDE_ALLOCATOR = 0.04
+_CALIBRATION_HEADING = "# Written by `steplens calibrate`."
 GIB = 2**30
 CPU = "cpu"
 """The family of processors that run each op on the thread that calls it."""
@@ -47,25 +53,25 @@ class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     kernel: str
     precision: str
     samples: Annotated[
-        tuple[Annotated[tuple[_Figure, ...], msgspec.Meta(min_length=4, max_length=16)], ...],
+        tuple[Annotated[tuple[_NonNegative, ...], msgspec.Meta(min_length=4, max_length=16)], ...],
         msgspec.Meta(min_length=1, max_length=2000),
     ]
-    """Each is its nanoseconds, FLOPs and bytes, and then its sizes."""
+    """Each sample is nanoseconds, FLOPs and bytes, and then the kernel's sizes."""
 
     def __post_init__(self) -> None:
-        if len(set(map(len, self.samples))) > 1 or not all(each[0] for each in self.samples):
+        if len(set(map(len, self.samples))) > 1 or not all(row[0] for row in self.samples):
             raise ValueError(f"the samples of {self.kernel} need one length, and times above 0")
 
 
-class Measured(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What `steplens calibrate` found."""
+class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The timings that `steplens calibrate` took of a device."""
 
     software: str
     threads: Count
-    op_ns: _Figure
-    """What Python and autograd add to each op."""
-    page_ns_per_mb: _Figure = 0
-    """To touch memory that is fresh from the operating system."""
+    op_ns: _NonNegative
+    """The time that Python and autograd add to each op."""
+    page_ns_per_mb: _NonNegative = 0
+    """The time to touch memory that is fresh from the operating system."""
     curves: tuple[Curve, ...] = ()
 
 
@@ -96,7 +102,7 @@ class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     link_gb_s: Positive | None = None
     per_node: Count | None = None
     network_gb_s: Positive | None = None
-    measured: Measured | None = None
+    measured: Calibration | None = None
 
     def __post_init__(self) -> None:
         if self.family:
@@ -111,7 +117,7 @@ class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 raise SteplensError(f"{self.name}: {field} is {value}; give a positive number")
 
     def matrix_tflops(self, precision: str | None) -> float | None:
-        """The dense peak for matrix multiplication in `bf16`, `tf32` and so on."""
+        """Return the dense peak for matrix multiplication in `bf16`, `tf32` and so on."""
         if precision == "fp32" and self.fp32_matrix_tflops:
             return self.fp32_matrix_tflops
         peak: float | None = getattr(self, f"{precision}_tflops", None)
@@ -131,27 +137,28 @@ def memory_bytes(device: Device) -> int | None:
 
 
 def usable_bytes(device: Device) -> int | None:
-    """A step fits if its peak is within this."""
-    whole = memory_bytes(device)
-    return whole and round(whole * (1 - _OUTSIDE_ALLOCATOR))
+    """Return the memory that a step's peak has to fit in, or None if it is not known."""
+    total = memory_bytes(device)
+    return total and round(total * (1 - _OUTSIDE_ALLOCATOR))
 
 
 def nearest_precision(device: Device, precision: str) -> str | None:
-    """That precision if the device has a peak for it, or else one that a job would use there."""
-    return next(filter(device.matrix_tflops, (precision, *_STAND_INS.get(precision, ()))), None)
+    """Return that precision if the device has a peak for it, or else what a job would use there."""
+    candidates = (precision, *_FALLBACK_PRECISIONS.get(precision, ()))
+    return next(filter(device.matrix_tflops, candidates), None)
 
 
-class _Catalogue(msgspec.Struct):
+class _DeviceList(msgspec.Struct):
     device: list[Device]
 
 
 @cache
 def catalogue() -> list[Device]:
-    return read_toml(Path(__file__).with_name("catalogue.toml"), _Catalogue, _ADVICE).device
+    return read_toml(Path(__file__).with_name("catalogue.toml"), _DeviceList, _ADVICE).device
 
 
-def recognise(trace_name: str | None) -> Device | None:
-    """The device that a trace's name for it stands for. A modelled run has the catalogue's."""
+def recognise_device(trace_name: str | None) -> Device | None:
+    """Find the device that a trace names. A modelled run uses the catalogue's own names."""
     name = trace_name or ""
     known = (
         d for d in catalogue() if d.name == name or (d.match and re.search(d.match, name, re.I))
@@ -159,13 +166,13 @@ def recognise(trace_name: str | None) -> Device | None:
     return next(known, None)
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
+def expand_user(path: str | os.PathLike[str]) -> Path:
     """Unlike pathlib, this leaves an unknown `~user` to be reported as a missing file."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def require_known_family(device: Device, file: str | os.PathLike[str]) -> Device:
-    """A family that steplens does not know would silently be the same as none."""
+    """Refuse an unknown family in a spec file, since it would silently count as none."""
     if device.family and device.family not in FAMILIES:
         raise SteplensError(
             f"{file}: `family` is {device.family!r}; leave it out, or use one of "
@@ -175,7 +182,7 @@ def require_known_family(device: Device, file: str | os.PathLike[str]) -> Device
 
 
 def _name_parts(name: str) -> tuple[str, str | None, int | None]:
-    """The model, form factor and GB in a name such as `NVIDIA A100-SXM4-40GB`."""
+    """Return the model, form factor and gigabytes in a name such as `NVIDIA A100-SXM4-40GB`."""
     words = _VENDOR.sub(" ", re.sub(r"[\s_-]+", " ", name.lower()).replace("tpuv", "v"))
     form = _FORM.search(words)
     words = _FORM.sub(" ", words)
@@ -184,31 +191,59 @@ def _name_parts(name: str) -> tuple[str, str | None, int | None]:
     return model, form[1] if form else None, int(memory[1]) if memory else None
 
 
-def _by_spelling(name: str) -> Device | None:
-    """Where the name leaves a choice, the SXM part with the most memory."""
+def _find_by_name(name: str) -> Device | None:
+    """Find a device by any spelling. Where several match, take the SXM part with most memory."""
     model, form, gigabytes = _name_parts(name)
-    fitting = []
+    matches = []
     for device in catalogue():
-        own_model, own_form, _ = _name_parts(device.name)
-        own_form = own_form or ("pcie" if device.link == "pcie" else None)
+        its_model, its_form, _ = _name_parts(device.name)
+        its_form = its_form or ("pcie" if device.link == "pcie" else None)
         memory = device.memory_gib or 0
         is_same_size = not gigabytes or abs(gigabytes - memory) <= _MEMORY_TOLERANCE * memory
-        if own_model == model and form in (None, own_form) and is_same_size:
-            fitting.append((own_form == "sxm", memory, device))
-    if fitting:
-        return max(fitting, key=lambda each: each[:2])[2]
-    # A trace's own name for it, such as `TPU v5 Lite`.
+        if its_model == model and form in (None, its_form) and is_same_size:
+            matches.append((its_form == "sxm", memory, device))
+    if matches:
+        return max(matches, key=lambda match: match[:2])[2]
+    # The name may be a trace's own, such as `TPU v5 Lite`.
     bare = re.sub(r"(?i)^(nvidia|amd instinct) ", "", name.strip())
     known = (d for d in catalogue() if d.match and re.fullmatch(d.match, bare, re.IGNORECASE))
     return next(known, None)
 
 
-def choose(name_or_file: str | os.PathLike[str], or_file: bool = True) -> Device:
+def load_device(name_or_file: str | os.PathLike[str], or_file: bool = True) -> Device:
+    """Return the catalogue's device of that name, or else the one in that TOML spec file."""
     text = os.fspath(name_or_file)
-    if found := _by_spelling(text):
-        return found
+    if device := _find_by_name(text):
+        return device
     if or_file and (text.lower().endswith(".toml") or os.path.lexists(text)):
-        return require_known_family(read_toml(expanded(text), Device, _ADVICE), text)
+        return require_known_family(read_toml(expand_user(text), Device, _ADVICE), text)
     names = ", ".join(device.name for device in catalogue())
-    choices = "a TOML spec file, or " * or_file + f"one of {names}"
+    choices = f"a TOML spec file, or one of {names}" if or_file else f"one of {names}"
     raise SteplensError(f"no device is called {text!r}; pass {choices}")
+
+
+def device_to_toml(device: Device) -> str:
+    """Write a data sheet as the spec file that `load_device` reads."""
+    lines = [_CALIBRATION_HEADING, *_toml_pairs(device)]
+    if device.measured:
+        lines += ["", "[measured]", *_toml_pairs(device.measured)]
+        lines += ["", "# A sample is nanoseconds, FLOPs and bytes, and then the kernel's sizes."]
+        for curve in device.measured.curves:
+            samples = (f"  {json.dumps(sample)}," for sample in curve.samples)
+            lines += ["[[measured.curves]]", *_toml_pairs(curve), "samples = [", *samples, "]", ""]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def is_calibration_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_CALIBRATION_HEADING)) == _CALIBRATION_HEADING.encode()
+
+
+def _toml_pairs(table: msgspec.Struct) -> Iterator[str]:
+    for key, value in msgspec.structs.asdict(table).items():
+        if isinstance(value, str | int | float) or (key == "sources" and value):
+            yield f"{key} = {json.dumps(value, ensure_ascii=False)}"
+
+
+choose = load_device  # FORWARD  # fmt: skip  # isort: skip
+recognise = recognise_device  # FORWARD  # fmt: skip  # isort: skip

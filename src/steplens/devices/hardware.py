@@ -1,4 +1,4 @@
-"""A virtual cluster: like devices in nodes, and the links between them."""
+"""The description of a cluster: identical devices in nodes, and the links between them."""
 
 import os
 import re
@@ -14,16 +14,16 @@ from steplens.devices.catalogue import (
     Device,
     Link,
     Positive,
-    choose,
-    expanded,
+    expand_user,
+    load_device,
     require_known_family,
 )
 
 _ADVICE = "give device (a name or a table), nodes and per_node, and any of link_gb_s, network_gb_s"
-_USUAL_PER_NODE = 8
+_DEFAULT_PER_NODE = 8
 
 
-class _Settings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class _ClusterOptions(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     per_node: Count | None = None
     link: Link | None = None
     link_gb_s: Positive | None = None
@@ -31,7 +31,7 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     price_per_hour: Positive | None = None
 
 
-class _Spec(_Settings, kw_only=True):
+class _ClusterFile(_ClusterOptions, kw_only=True):
     device: str | Device
     nodes: Count | None = None
     version: Literal[1] = 1
@@ -39,11 +39,14 @@ class _Spec(_Settings, kw_only=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Make one with `Hardware.of`. Rates are one-way, and like the price are for one device."""
+    """A cluster's devices and links. Make one with `Hardware.of`.
+
+    Rates are one-way. They and the price are for one device.
+    """
 
     device: Device
     count: int | None
-    """None for as many as the work needs."""
+    """The number of devices, or None for as many as the work needs."""
     per_node: int
     link: Link
     link_gb_s: float | None
@@ -61,28 +64,23 @@ class Hardware:
         network_gb_s: float | None = None,
         price_per_hour: float | None = None,
     ) -> Self:
-        """From `"h100"`, `"64xh100"`, a TOML file or a device. The keywords override it."""
-        device, count, stated = _described(source)
-        given = _Settings(
-            per_node=per_node,
-            link=link,
-            link_gb_s=link_gb_s,
-            network_gb_s=network_gb_s,
-            price_per_hour=price_per_hour,
-        )
+        """Read `"h100"`, `"64xh100"`, a TOML file or a device. The keywords override it."""
+        device, count, spec = _resolve(source)
+        options = {"per_node": per_node, "link": link, "link_gb_s": link_gb_s}
+        options |= {"network_gb_s": network_gb_s, "price_per_hour": price_per_hour}
         try:
-            given = msgspec.convert(msgspec.structs.asdict(given), _Settings)
+            overrides = msgspec.convert(options, _ClusterOptions)
         except msgspec.ValidationError as error:
             raise SteplensError(f"the cluster: {error}; correct that setting") from None
 
         def first(field: str, default: object = None) -> Any:
-            values = (getattr(each, field, None) for each in (given, stated, device))
+            values = (getattr(origin, field, None) for origin in (overrides, spec, device))
             return next(filter(None, values), default)
 
         return cls(
             device=device,
             count=count,
-            per_node=first("per_node", _USUAL_PER_NODE),
+            per_node=first("per_node", _DEFAULT_PER_NODE),
             link=first("link", "switch"),
             link_gb_s=first("link_gb_s"),
             network_gb_s=first("network_gb_s"),
@@ -103,14 +101,15 @@ class Hardware:
         return rate
 
     def nodes_of(self, ranks: int, stride: int = 1) -> int:
-        """How many nodes a group spans whose members are `stride` devices apart."""
+        """Count the nodes that a group spans, whose members are `stride` devices apart."""
         return min(ranks, (ranks - 1) * stride // self.per_node + 1)
 
 
-On: TypeAlias = str | os.PathLike[str] | Device | Hardware
+HardwareLike: TypeAlias = str | os.PathLike[str] | Device | Hardware
 
 
-def _described(source: On) -> tuple[Device, int | None, _Spec | Hardware | None]:
+def _resolve(source: HardwareLike) -> tuple[Device, int | None, _ClusterFile | Hardware | None]:
+    """Return the device, the number of devices, and whatever else describes the cluster."""
     if isinstance(source, Hardware):
         return source.device, source.count, source
     if isinstance(source, Device):
@@ -121,36 +120,41 @@ def _described(source: On) -> tuple[Device, int | None, _Spec | Hardware | None]
             "a Device or a Hardware"
         )
     text = os.fspath(source)
-    text, count = (text, None) if os.path.lexists(text) else _counted(text)
-    path = expanded(text)
+    text, count = (text, None) if os.path.lexists(text) else _split_count(text)
+    path = expand_user(text)
     if not path.is_file() or _is_data_sheet(read_toml(path, dict, _ADVICE)):
-        return choose(text), count, None
-    spec = read_toml(path, _Spec, _ADVICE)
+        return load_device(text), count, None
+    spec = read_toml(path, _ClusterFile, _ADVICE)
     try:
-        device = choose(spec.device, or_file=False) if isinstance(spec.device, str) else spec.device
+        device = (
+            load_device(spec.device, or_file=False) if isinstance(spec.device, str) else spec.device
+        )
     except SteplensError as error:
         raise SteplensError(f"{path}: `device`: {error}") from None
     if isinstance(spec.device, Device):
         require_known_family(device, path)
-    per_node = spec.per_node or device.per_node or _USUAL_PER_NODE
+    per_node = spec.per_node or device.per_node or _DEFAULT_PER_NODE
     return device, count or (spec.nodes and spec.nodes * per_node), spec
 
 
 def _is_data_sheet(table: dict[str, Any]) -> bool:
-    """A cluster has a `device`, and none of the fields that only a device has."""
-    own_fields = set(Device.__struct_fields__) - set(_Spec.__struct_fields__)
-    return "device" not in table and bool(table.keys() & own_fields)
+    """Tell a device's file from a cluster's, which has `device` and none of a device's fields."""
+    device_fields = set(Device.__struct_fields__) - set(_ClusterFile.__struct_fields__)
+    return "device" not in table and bool(table.keys() & device_fields)
 
 
-def _counted(text: str) -> tuple[str, int | None]:
-    if not (counted := re.fullmatch(r"\s*([0-9]{1,6})\s*[xX×]\s*(.+)", text)):
+def _split_count(text: str) -> tuple[str, int | None]:
+    if not (match := re.fullmatch(r"\s*([0-9]{1,6})\s*[xX×]\s*(.+)", text)):
         return text, None
-    if not int(counted[1]):
+    if not int(match[1]):
         raise SteplensError(f"{text!r} has no devices; write it as 64xh100")
-    return counted[2], int(counted[1])
+    return match[2], int(match[1])
 
 
-def named(text: str) -> Hardware:
-    """From the catalogue alone, for a request that may open no file."""
-    name, count = _counted(text)
-    return replace(Hardware.of(choose(name, or_file=False)), count=count)
+def catalogue_hardware(text: str) -> Hardware:
+    """Read a name such as `64xh100` from the catalogue alone, so that no file is opened."""
+    name, count = _split_count(text)
+    return replace(Hardware.of(load_device(name, or_file=False)), count=count)
+
+
+named = catalogue_hardware  # FORWARD  # fmt: skip  # isort: skip

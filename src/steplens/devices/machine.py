@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from steplens.devices.catalogue import CPU, Device, memory_bytes, recognise
+from steplens.devices.catalogue import CPU, Device, memory_bytes, recognise_device
 
 DeviceType = Literal["cpu", "gpu"]
 # fp32 lanes in a multiprocessor, by compute capability or else its major part.
@@ -25,21 +25,21 @@ class DeviceInfo:
     """One device of a cluster. What is not known is None."""
 
     name: str
-    """Such as `cpu:0` or `gpu:3`."""
+    """A name such as `cpu:0` or `gpu:3`."""
     type: DeviceType
     product: str | None = None
     cores: int | None = None
-    """Of a GPU, its multiprocessors."""
+    """A CPU's cores, or a GPU's multiprocessors."""
     clock_mhz: float | None = None
     architecture: str | None = None
     """A CPU's widest vector instructions, or a GPU's compute capability."""
     memory_bytes: int | None = None
     cache_bytes: int | None = None
-    """Of the last level."""
+    """The size of the last-level cache."""
     spec: Device | None = field(default=None, repr=False)
 
     @classmethod
-    def _of(cls, spec: Device, index: int) -> Self:
+    def _from_spec(cls, spec: Device, index: int) -> Self:
         type_: DeviceType = "cpu" if spec.family == CPU else "gpu"
         return cls(
             name=f"{type_}:{index}",
@@ -53,7 +53,7 @@ class DeviceInfo:
 
 
 def peak_gigaops(device: DeviceInfo, precision: str) -> float | None:
-    """From its data sheet, and else from its cores and clock."""
+    """Return the peak in GFLOP/s, from the data sheet or else from the cores and the clock."""
     if device.spec and (peak := device.spec.matrix_tflops(precision)):
         return peak * 1e3
     architecture = device.architecture or ""
@@ -70,28 +70,28 @@ def peak_gigaops(device: DeviceInfo, precision: str) -> float | None:
 
 def local_devices() -> list[DeviceInfo]:
     torch = sys.modules.get("torch")
-    gpus = _from_torch(torch) if torch and torch.cuda.is_available() else _from_nvml()
-    return [local_cpu(), *(replace(gpu, spec=recognise(gpu.product)) for gpu in gpus)]
+    gpus = _torch_gpus(torch) if torch and torch.cuda.is_available() else _nvml_gpus()
+    return [local_cpu(), *(replace(gpu, spec=recognise_device(gpu.product)) for gpu in gpus)]
 
 
-def _text(path: str | Path) -> str:
+def _read_text(path: str | Path) -> str:
     with suppress(OSError):
         return Path(path).read_text("utf-8", "replace")
     return ""
 
 
 def local_cpu() -> DeviceInfo:
-    """As far as this process may use it."""
-    first = _text("/proc/cpuinfo").partition("\n\n")[0]
+    """Describe the part of this machine's CPU that this process may use."""
+    first = _read_text("/proc/cpuinfo").partition("\n\n")[0]
     facts = dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
     flags = facts.get("flags", facts.get("Features", "")).split()
     folder = Path("/sys/devices/system/cpu")
     usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     # Threads of one core share its arithmetic units.
-    cores = {_text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in usable}
-    caches = re.findall(r"(\d+)K", " ".join(map(_text, folder.glob("cpu0/cache/index*/size"))))
-    highest_khz = _text(folder / "cpu0/cpufreq/cpuinfo_max_freq").strip()
-    frequency = int(highest_khz) / 1e3 if highest_khz.isdigit() else float(facts.get("cpu MHz", 0))
+    cores = {_read_text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in usable}
+    caches = re.findall(r"(\d+)K", " ".join(map(_read_text, folder.glob("cpu0/cache/index*/size"))))
+    max_khz = _read_text(folder / "cpu0/cpufreq/cpuinfo_max_freq").strip()
+    frequency = int(max_khz) / 1e3 if max_khz.isdigit() else float(facts.get("cpu MHz", 0))
     memory = None
     with suppress(AttributeError, ValueError, OSError):
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -107,56 +107,56 @@ def local_cpu() -> DeviceInfo:
     )
 
 
-def _from_torch(torch: Any) -> list[DeviceInfo]:
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+def _torch_gpus(torch: Any) -> list[DeviceInfo]:
+    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [
         DeviceInfo(
             name=f"gpu:{index}",
             type="gpu",
-            product=each.name,
-            cores=each.multi_processor_count,
-            clock_mhz=getattr(each, "clock_rate", 0) / 1e3 or None,
-            architecture=each.gcnArchName if torch.version.hip else f"{each.major}.{each.minor}",
-            memory_bytes=each.total_memory,
-            cache_bytes=getattr(each, "L2_cache_size", None),
+            product=gpu.name,
+            cores=gpu.multi_processor_count,
+            clock_mhz=getattr(gpu, "clock_rate", 0) / 1e3 or None,
+            architecture=gpu.gcnArchName if torch.version.hip else f"{gpu.major}.{gpu.minor}",
+            memory_bytes=gpu.total_memory,
+            cache_bytes=getattr(gpu, "L2_cache_size", None),
         )
-        for index, each in enumerate(found)
+        for index, gpu in enumerate(properties)
     ]
 
 
-def _from_nvml() -> list[DeviceInfo]:
+def _nvml_gpus() -> list[DeviceInfo]:
     try:
         nvml = import_module("pynvml")
     except ImportError:
         return []
-    found: list[DeviceInfo] = []
+    gpus: list[DeviceInfo] = []
     with suppress(nvml.NVMLError):
         nvml.nvmlInit()
         try:
-            for handle in _visible(nvml):
+            for handle in _visible_handles(nvml):
                 major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
                 info = DeviceInfo(
-                    name=f"gpu:{len(found)}",
+                    name=f"gpu:{len(gpus)}",
                     type="gpu",
                     product=nvml.nvmlDeviceGetName(handle),
                     clock_mhz=nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM),
                     architecture=f"{major}.{minor}",
                     memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
                 )
-                found.append(info)
+                gpus.append(info)
         finally:
             nvml.nvmlShutdown()
-    return found
+    return gpus
 
 
-def _visible(nvml: Any) -> list[Any]:
-    """NVML itself ignores CUDA_VISIBLE_DEVICES."""
+def _visible_handles(nvml: Any) -> list[Any]:
+    """Apply CUDA_VISIBLE_DEVICES, which NVML itself ignores."""
     handles = [nvml.nvmlDeviceGetHandleByIndex(n) for n in range(nvml.nvmlDeviceGetCount())]
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return handles
     return [
         handle
-        for word in listed.replace(",", " ").split()
+        for word in visible.replace(",", " ").split()
         for index, handle in enumerate(handles)
         if word == str(index) or nvml.nvmlDeviceGetUUID(handle).startswith(word)
     ]

@@ -1,33 +1,4 @@
-"""A data sheet as the TOML that `choose` reads."""
+from steplens.devices.catalogue import device_to_toml as as_toml  # FORWARD  # fmt: skip  # isort: skip
+from steplens.devices.catalogue import is_calibration_file as is_calibration  # FORWARD  # fmt: skip  # isort: skip
 
-import json
-from collections.abc import Iterator
-from pathlib import Path
-
-import msgspec
-
-from steplens.devices.catalogue import Device
-
-_HEADING = "# Written by `steplens calibrate`."
-
-
-def as_toml(device: Device) -> str:
-    lines = [_HEADING, *_pairs(device)]
-    if device.measured:
-        lines += ["", "[measured]", *_pairs(device.measured)]
-        lines += ["", "# A sample is nanoseconds, FLOPs and bytes, and then the kernel's sizes."]
-        for curve in device.measured.curves:
-            samples = (f"  {json.dumps(sample)}," for sample in curve.samples)
-            lines += ["[[measured.curves]]", *_pairs(curve), "samples = [", *samples, "]", ""]
-    return "\n".join(lines).rstrip() + "\n"
-
-
-def is_calibration(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_HEADING)) == _HEADING.encode()
-
-
-def _pairs(table: msgspec.Struct) -> Iterator[str]:
-    for key, value in msgspec.structs.asdict(table).items():
-        if isinstance(value, str | int | float) or (key == "sources" and value):
-            yield f"{key} = {json.dumps(value, ensure_ascii=False)}"
+__all__ = ['as_toml', 'is_calibration']  # FORWARD  # fmt: skip

@@ -11,7 +11,7 @@ from typing import Any
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import listed
 from steplens.core.settings import decoded
-from steplens.devices.catalogue import expanded
+from steplens.devices.catalogue import expand_user
 
 _LIKE_BERT = ("bert", "roberta", "xlm-roberta", "electra", "deberta-v2")
 _ENCODERS = (*_LIKE_BERT, "modernbert")
@@ -39,10 +39,10 @@ _TIED_BY_DEFAULT = (
     *("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "mpt", "falcon", "starcoder2", "smollm3"),
     *("gemma", "gemma2", "gemma3_text", "vaultgemma", "cohere", "cohere2", "ernie4_5"),
 )
-# Each of these adds weights that the description has no place for.
+# Each of these adds weights that `Transformer` has no field for.
 _EXTRA_WEIGHTS = ("add_cross_attention",)
 _EMBEDDING_WIDTHS = ("word_embed_proj_dim", "embedding_size")
-_NO_BEARING_ON_SHAPE = re.compile(
+_IRRELEVANT_KEYS = re.compile(
     r"_token_(id|index)$|drop|_eps|^rope_|^rotary|initializer|pretraining_tp|max_window_layers"
 )
 _MAX_FIELDS_LISTED = 8
@@ -54,8 +54,8 @@ _HEAD_DIMS = {
     "gpt_oss": 64,
 }
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-# What a config must state, by a pattern for its family: transformers would not take it to be 0.
-_MUST_STATE = {
+# Keys that a config must have, by a pattern for its family: transformers would not default to 0.
+_REQUIRED_BY_FAMILY = {
     ("num_key_value_heads",): (
         r"gemma|qwen|mi[sx]tral|ministral|glm(4|4_moe)?$|llama4|gpt_oss|phimoe|minimax|smollm3"
         r"|stablelm|starcoder2|seed_oss|internlm3|ernie|exaone|bitnet|cwm"
@@ -70,13 +70,15 @@ _MUST_STATE = {
     ("shared_expert_intermediate_size",): r"qwen2_moe",
 }
 _NOT_ATTENTION = ("mamba", "ssm_", "linear_num_", "linear_attn")
-_LARGEST_FILE = 2**24
+_MAX_FILE_BYTES = 2**24
 
 
-class _Config:
+class _HuggingFaceConfig:
+    """Checked access to a config's values, which remembers the keys that were read."""
+
     def __init__(self, table: Mapping[str, Any]) -> None:
         self.table = table
-        self._asked: set[str] = set()
+        self._read_keys: set[str] = set()
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.table.get(key)
@@ -88,17 +90,17 @@ class _Config:
         return word in ("true", "1")
 
     def unread_sizes(self) -> list[str]:
-        """The fields with whole numbers that nothing has asked for, and that may shape a layer."""
+        """List the whole-number fields that nothing has read, and that may shape a layer."""
         return [
             f"`{key}`"
             for key, value in self.table.items()
-            if type(value) is int and value and key not in self._asked
-            if not _NO_BEARING_ON_SHAPE.search(str(key))
+            if type(value) is int and value and key not in self._read_keys
+            if not _IRRELEVANT_KEYS.search(str(key))
         ]
 
     def optional(self, *keys: str) -> int:
-        """The first of the keys that is set, or 0."""
-        self._asked.update(keys)
+        """Return the value of the first key that is set, or 0."""
+        self._read_keys.update(keys)
         key = next((key for key in keys if self.table.get(key) is not None), None)
         if key is None:
             return 0
@@ -114,31 +116,31 @@ class _Config:
 
 
 def read_shape(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a `Transformer`. Of a multimodal model, those of the language model."""
-    table = dict(source) if isinstance(source, Mapping) else _read(expanded(source))
-    is_tied_outside = _Config(table).flag("tie_word_embeddings")
+    """Return the fields of a `Transformer`. A multimodal model gives its language model's."""
+    table = dict(source) if isinstance(source, Mapping) else _read_json(expand_user(source))
+    is_tied_outside = _HuggingFaceConfig(table).flag("tie_word_embeddings")
     for part in ("text_config", "attn_config", "ffn_config"):
         if isinstance(table.get(part), Mapping):
             table |= {key: value for key, value in table[part].items() if value not in (None, "")}
     if is_tied_outside:
         table["tie_word_embeddings"] = True
     family = str(table.get("model_type") or "").strip().lower()
-    config = _Config(table)
+    config = _HuggingFaceConfig(table)
     if config.flag("is_encoder_decoder"):
         raise SteplensError("`is_encoder_decoder` is set; only a single stack is modelled")
     if other := next((key for key in table if str(key).startswith(_NOT_ATTENTION)), None):
         raise SteplensError(f"`{other}` implies layers without attention, which are not modelled")
     if not family or family in (*_GATED, *_UNGATED):
         shape = _shape(config, family)
-        for keys, families in _MUST_STATE.items():
+        for keys, families in _REQUIRED_BY_FAMILY.items():
             if re.search(families, family) and not table.keys() & keys:
                 raise SteplensError(f"`{keys[0]}` is missing, which {family} models have; add it")
         if family or not config.unread_sizes():
             return shape
-    raise _unknown_family(config, family)
+    raise _unknown_family_error(config, family)
 
 
-def _unknown_family(config: _Config, family: str) -> SteplensError:
+def _unknown_family_error(config: _HuggingFaceConfig, family: str) -> SteplensError:
     with suppress(SteplensError):
         _shape(config, family)
     unread = config.unread_sizes()
@@ -150,7 +152,7 @@ def _unknown_family(config: _Config, family: str) -> SteplensError:
     )
 
 
-def _shape(config: _Config, family: str) -> dict[str, Any]:
+def _shape(config: _HuggingFaceConfig, family: str) -> dict[str, Any]:
     table = config.table
     hidden = config.required("hidden_size", "n_embd", "d_model", "n_embed")
     heads = config.required("num_attention_heads", "n_head", "n_heads", "num_heads")
@@ -173,7 +175,7 @@ def _shape(config: _Config, family: str) -> dict[str, Any]:
     for key in _EMBEDDING_WIDTHS:
         if config.optional(key) not in (0, hidden):
             raise SteplensError(f"`{key}` differs from the hidden size, which is not modelled")
-    longest = config.optional("max_position_embeddings", "n_positions", "max_seq_len")
+    max_seq_len = config.optional("max_position_embeddings", "n_positions", "max_seq_len")
     return {
         "layers": layers,
         "hidden": hidden,
@@ -188,7 +190,7 @@ def _shape(config: _Config, family: str) -> dict[str, Any]:
         "causal": family not in _ENCODERS,
         "activation": str(table.get("hidden_act") or table.get("activation_function") or "silu"),
         "window": _window(config, family),
-        "max_seq_len": longest or None,
+        "max_seq_len": max_seq_len or None,
         "q_rank": config.optional("q_lora_rank"),
         "kv_rank": config.optional("kv_lora_rank"),
         "rope_dim": config.optional("qk_rope_head_dim"),
@@ -196,10 +198,10 @@ def _shape(config: _Config, family: str) -> dict[str, Any]:
     }
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         with (path / "config.json" if path.is_dir() else path).open("rb") as file:
-            table = json.loads(decoded(file.read(_LARGEST_FILE)))
+            table = json.loads(decoded(file.read(_MAX_FILE_BYTES)))
     except OSError as error:
         raise SteplensError(f"{os_reason(error)}; pass a config.json on this machine") from None
     except (ValueError, RecursionError) as error:
@@ -209,8 +211,8 @@ def _read(path: Path) -> dict[str, Any]:
     return table
 
 
-def _window(config: _Config, family: str) -> int | None:
-    """Only a window that all layers have counts. Any other model is priced with full attention."""
+def _window(config: _HuggingFaceConfig, family: str) -> int | None:
+    """Return the attention window if all layers have it. Any other model counts as having none."""
     table = config.table
     is_mixed = "full_attention" in str(table.get("layer_types")) or family.startswith("gemma")
     if is_mixed or not config.flag("use_sliding_window", True) or "sliding_window_pattern" in table:
@@ -218,7 +220,7 @@ def _window(config: _Config, family: str) -> int | None:
     return config.optional("sliding_window") or None
 
 
-def _experts(config: _Config, family: str, layers: int) -> dict[str, int]:
+def _experts(config: _HuggingFaceConfig, family: str, layers: int) -> dict[str, int]:
     count = config.optional(*_EXPERT_COUNTS)
     if count < 2:
         return {}
@@ -234,16 +236,16 @@ def _experts(config: _Config, family: str, layers: int) -> dict[str, int]:
     }
 
 
-def _sparse_layers(config: _Config, layers: int) -> int:
-    """A list of the layers overrules the rule that it was made from."""
+def _sparse_layers(config: _HuggingFaceConfig, layers: int) -> int:
+    """Count the layers with experts. A list of them overrules the rule that it was made from."""
     every = config.optional("decoder_sparse_step", "interleave_moe_layer_step") or 1
     first = config.optional("first_k_dense_replace")
     if isinstance(kinds := config.table.get("mlp_layer_types"), list):
         return kinds[:layers].count("sparse")
     if isinstance(positions := config.table.get("moe_layers"), list):
-        return sum(type(at) is int and at < layers for at in positions)
+        return sum(type(layer) is int and layer < layers for layer in positions)
     dense = config.table.get("mlp_only_layers")
     sparse = layers // every - min(first, layers) // every
-    for at in dense if isinstance(dense, list) else ():
-        sparse -= type(at) is int and first <= at < layers and not (at + 1) % every
+    for layer in dense if isinstance(dense, list) else ():
+        sparse -= type(layer) is int and first <= layer < layers and not (layer + 1) % every
     return sparse

@@ -12,7 +12,10 @@ from steplens.models.hugging_face import read_shape
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer:
-    """Counts of parameters leave out biases, norms and position tables: under 0.1% of an LLM."""
+    """The sizes of a transformer's layers.
+
+    Counts of parameters leave out biases, norms and position tables: under 0.1% of an LLM.
+    """
 
     layers: int
     hidden: int
@@ -36,7 +39,7 @@ class Transformer:
     shared_ffn: int = 0
     """The width of the experts that every token passes."""
     dense_layers: int = 0
-    """Of a mixture of experts, the layers that have none."""
+    """In a mixture of experts, the number of layers that have no experts."""
     q_rank: int = 0
     kv_rank: int = 0
     """This and `q_rank` are the widths of latent attention."""
@@ -45,8 +48,8 @@ class Transformer:
 
     def __post_init__(self) -> None:
         sizes = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab")
-        sizes_of_experts = ("experts", "active_experts", "expert_ffn") * bool(self.experts)
-        check_counts(**{name: getattr(self, name) for name in (*sizes, *sizes_of_experts)})
+        expert_sizes = ("experts", "active_experts", "expert_ffn") if self.experts else ()
+        check_counts(**{name: getattr(self, name) for name in (*sizes, *expert_sizes)})
         rest = ("shared_ffn", "dense_layers", "q_rank", "kv_rank", "rope_dim")
         check_counts(0, **{name: getattr(self, name) for name in rest})
         if self.heads % self.kv_heads:
@@ -57,7 +60,7 @@ class Transformer:
 
     @classmethod
     def from_config(cls, config: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
-        """From a Hugging Face `config.json`, the folder that has it, or its contents."""
+        """Read a Hugging Face `config.json`, the folder that has it, or its contents."""
         check_type("config", config, str | os.PathLike | Mapping, "pass the path of a config.json")
         try:
             return cls(**read_shape(config))
@@ -67,18 +70,18 @@ class Transformer:
 
     @property
     def parameters(self) -> int:
-        tables = 2 if self.lm_head and not self.tied else 1
+        embeddings = 2 if self.lm_head and not self.tied else 1
         layers = self.layers * (self._dense_per_layer() + self._experts_per_layer())
-        return round(layers + tables * self.vocab * self.hidden)
+        return round(layers + embeddings * self.vocab * self.hidden)
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token uses."""
+        """The number of parameters that one token uses."""
         unused = 1 - self.active_experts / self.experts if self.experts else 0
         return self.parameters - round(self.layers * self._experts_per_layer() * unused)
 
     def flops_per_token(self, seq_len: int) -> float:
-        """Forward and backward, without recomputation. As in PaLM, a causal mask saves nothing."""
+        """Count both passes, without recomputation. As in PaLM, a causal mask saves nothing."""
         used = self._experts_per_layer() * self.active_experts / (self.experts or 1)
         weights = self.layers * (self._dense_per_layer() + used)
         scores = self.layers * self.heads * (2 * self.head_dim + self.rope_dim)
@@ -89,11 +92,11 @@ class Transformer:
         return 1 - self.dense_layers / self.layers if self.experts else 0
 
     def _heads(self, tp: int) -> tuple[int, int]:
-        """Of queries and of keys, on one of `tp` ranks. Ranks may share a key-value head."""
+        """Return the query and key-value heads on one of `tp` ranks, which may share the latter."""
         return self.heads // tp, max(self.kv_heads // tp, 1)
 
     def _projections(self, tp: int = 1) -> list[tuple[int, int]]:
-        """The inputs and outputs of attention's matrices, on one of `tp` ranks."""
+        """Return the input and output widths of attention's matrices on one of `tp` ranks."""
         heads, kv_heads = self._heads(tp)
         out = (heads * self.head_dim, self.hidden)
         if not self.kv_rank:
@@ -103,12 +106,12 @@ class Transformer:
         return [latent, queries, (self.kv_rank, 2 * heads * self.head_dim), out]
 
     def _dense_per_layer(self, tp: int = 1) -> float:
-        """Parameters outside routed experts, as the mean of the layers."""
+        """Count the parameters outside routed experts, as the mean over the layers."""
         sparse = self._sparse_share()
         width = ((1 - sparse) * self.ffn + sparse * self.shared_ffn) / tp
         attention = sum(inputs * outputs for inputs, outputs in self._projections(tp))
         return attention + self.hidden * ((2 + self.gated) * width + sparse * self.experts)
 
     def _experts_per_layer(self) -> float:
-        each = (2 + self.gated) * self.hidden * self.expert_ffn
-        return self._sparse_share() * self.experts * each
+        per_expert = (2 + self.gated) * self.hidden * self.expert_ffn
+        return self._sparse_share() * self.experts * per_expert

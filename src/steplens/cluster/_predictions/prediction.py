@@ -1,8 +1,8 @@
 """A recorded step on other hardware: each piece of device work is rescaled, and all is replayed."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,13 +11,12 @@ from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.stragglers import Comparison
 from steplens.analysis.replay.change import Change
 from steplens.analysis.replay.critical import critical_path
+from steplens.analysis.replay.retiming import retimed
 from steplens.analysis.replay.scene import Replay, Scene
+from steplens.analysis.replay.timeline import Timeline
 from steplens.analysis.sampling import THOROUGH, Sample
 from steplens.analysis.selection import typical_ns
 from steplens.api.run import Run
-from steplens.cluster._predictions.remarks import remark_on_host, remark_on_memory, remark_on_method
-from steplens.cluster._predictions.replayed import replayed
-from steplens.cluster._predictions.rescaling import SORTS, Move, Scale
 from steplens.cluster._predictions.resizing import Resizing
 from steplens.core.arrays import Floats, Ints
 from steplens.core.checks import check_type
@@ -25,16 +24,20 @@ from steplens.core.errors import SteplensError
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import Numbers
-from steplens.costs.constants import fitted
-from steplens.devices.catalogue import recognise
-from steplens.devices.hardware import Hardware, On
-from steplens.store.dataset import Dataset
-from steplens.store.schema import DEVICE_WORK
+from steplens.core.units import format_bytes, format_share
+from steplens.costs.rescaling import WORK_CATEGORIES, Rescaler, TimeScale
+from steplens.devices.catalogue import Device, memory_bytes, recognise_device, usable_bytes
+from steplens.devices.hardware import Hardware, HardwareLike
+from steplens.readers.chrome.header import Header
+from steplens.store.capture import MODELLED, CaptureInfo, Tables
+from steplens.store.dataset import Dataset, Stored
+from steplens.store.dataset import Part as DatasetPart
+from steplens.store.schema import DEVICE_WORK, FRAMES, HOST
 
 
 @dataclass(frozen=True)
-class Part:
-    """A sort of device work, in a mean step. Sorts may overlap."""
+class PredictedWork:
+    """One category of device work in a mean step. Categories may overlap in time."""
 
     kind: str
     measured_ns: int
@@ -44,7 +47,7 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """Of a median step. Its figures are None if the trace shows no work of an accelerator."""
+    """A median step on other hardware. Its figures are None if the trace has no device work."""
 
     cluster: str
     source: str | None = None
@@ -55,12 +58,12 @@ class Prediction:
     measured_step_ns: int | None = None
     measured_busy_ns: int | None = None
     modelled_share: float | None = None
-    """Of the recorded device time, that which has a formula and its sizes."""
+    """The share of the recorded device time that has a formula and its sizes."""
     limit: str | None = None
     """The kind of work that has most of the new critical path."""
     break_even_price: float | None = None
     """The multiple of today's price for a device at which a sample costs the same."""
-    rows: tuple[Part, ...] = ()
+    rows: tuple[PredictedWork, ...] = ()
     notes: tuple[Note, ...] = ()
     _replayed: Callable[[], Dataset] | None = field(default=None, repr=False, compare=False)
 
@@ -71,9 +74,18 @@ class Prediction:
 
 
 def predict(
-    run: Run, on: On, *, source: On | None = None, rank: Numbers = None, steps: Numbers = None
+    run: Run,
+    on: HardwareLike,
+    *,
+    source: HardwareLike | None = None,
+    rank: Numbers = None,
+    steps: Numbers = None,
 ) -> Prediction:
-    """A count, as in `64xh100`, resizes data parallelism, and each device keeps its batch."""
+    """Predict a recorded run's step on other hardware.
+
+    A count, as in `64xh100`, resizes data parallelism, and each device keeps its batch. `source`
+    names the hardware of the recording, where the trace does not.
+    """
     check_type("run", run, Run, "pass steplens.open(PATH)")
     recorded = None if source is None else Hardware.of(source)
     return predict_dataset(run._dataset.select(rank, steps), Hardware.of(on), recorded)
@@ -82,8 +94,9 @@ def predict(
 def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None) -> Prediction:
     job = Job.of(dataset.keeping_tables(), calls=True)
     sample = Sample(Comparison(job), THOROUGH)
-    # The prediction's own notes come first: a screen shows only a few.
-    notes, inherited = Notes(), [*sample.notes().templates(), *dataset.notes().templates()]
+    # The prediction's own notes come first, since a screen shows only a few.
+    notes = Notes()
+    inherited = [*sample.notes().templates(), *dataset.notes().templates()]
     scenes = [s for s in sample.scenes if not any(t.excerpt.on_cpu for t in s.timelines)]
     if not scenes:
         notes.warn(
@@ -94,26 +107,27 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         notes.extend(inherited)
         return Prediction(cluster=str(target), notes=notes.worded())
     timelines = [timeline for scene in scenes for timeline in scene.timelines]
-    source = source or _recorded_on(scenes[0])
+    source = source or _recorded_hardware(scenes[0])
     resizing = Resizing.of(job, timelines, source.count, target.count)
-    move = Move(fitted(), source, target, resizing, notes)
-    totals = _Totals()
+    rescaler = Rescaler(source, target, notes)
+    totals = _ReplayTotals()
     for scene in scenes:
-        totals.add(scene, move)
+        totals.add(scene, resizing, rescaler)
     before, busy_before, after, busy, low, high = np.median(np.hstack(totals.steps), axis=1)
     # The replay may have taken only some of the steps.
     measured = typical_ns(job.leading_steps) or 0
     likely, low, high = (round(measured * time / max(before, 1)) for time in (after, low, high))
     share = totals.work[2].sum() / totals.work[0].sum() if totals.work[0].any() else None
-    remark_on_method(move, share, totals.communicates)
+    has_comm = totals.work[0, WORK_CATEGORIES.index("communication")] != 0
+    _note_method(notes, resizing, share, has_comm)
     limit = max(totals.path, key=totals.path.__getitem__, default=None)
     if limit == "host" and busy and busy != busy_before:
-        remark_on_host(notes, scenes, busy_before / busy)
-    remark_on_memory(move, scenes)
+        _note_host(notes, timelines, busy_before / busy)
+    _note_memory(notes, timelines, source.device, target.device)
     notes.extend(inherited)
     return Prediction(
         cluster=str(target),
-        source=move.source.device.name,
+        source=source.device.name,
         step_ns=likely,
         low_ns=min(low, likely),
         high_ns=max(high, likely),
@@ -123,40 +137,38 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         modelled_share=None if share is None else float(share),
         limit=limit,
         break_even_price=measured / likely if likely else None,
-        rows=totals.parts(),
+        rows=totals.rows(),
         notes=notes.worded(),
-        _replayed=partial(replayed, dataset, totals.replays, target),
+        _replayed=partial(_replayed_dataset, dataset, totals.replays, target),
     )
 
 
-def _recorded_on(scene: Scene) -> Hardware:
+def _recorded_hardware(scene: Scene) -> Hardware:
     name = scene.timelines[0].excerpt.tables.devices.name[0]
-    if device := recognise(name):
+    if device := recognise_device(name):
         return Hardware.of(device)
-    told = f"its device, {name!r}, is not in the catalogue" if name else "it names no device"
+    message = f"its device, {name!r}, is not in the catalogue" if name else "it names no device"
     raise SteplensError(
-        f"the trace cannot be rescaled: {told}; pass --source with a name or a TOML spec file"
+        f"the trace cannot be rescaled: {message}; pass --source with a name or a TOML spec file"
     )
 
 
-class _Totals:
+class _ReplayTotals:
+    """Replays each scene with its work rescaled, and adds up the results."""
+
     def __init__(self) -> None:
         self.steps: list[Floats] = []
         """A column for each step: its length and busy time before and after, then its range."""
-        self.work = np.zeros((3, len(SORTS)))
-        """By sort: the time recorded, predicted, and recorded for what is modelled."""
+        self.work = np.zeros((3, len(WORK_CATEGORIES)))
+        """By category: the recorded time, the predicted time, and the part that has a model."""
         self.weight = 0.0
         self.path: dict[str, float] = defaultdict(float)
         self.replays: list[tuple[Scene, Replay]] = []
 
-    @property
-    def communicates(self) -> bool:
-        return bool(self.work[0, SORTS.index("communication")])
-
-    def add(self, scene: Scene, move: Move) -> None:
+    def add(self, scene: Scene, resizing: Resizing, rescaler: Rescaler) -> None:
         work = [timeline.events.of_kind(*DEVICE_WORK) for timeline in scene.timelines]
         scales = [
-            Scale(*move.scales(timeline.excerpt.tables, rows).T)
+            TimeScale(*resizing.scales(rescaler, timeline.excerpt.tables, rows).T)
             for timeline, rows in zip(scene.timelines, work, strict=True)
         ]
         likely, *bounds = (
@@ -166,44 +178,147 @@ class _Totals:
             }
             for case in range(3)
         )
-        replay, (low, high) = scene.replay(likely), map(scene.replay, bounds)
+        replay, low, high = map(scene.replay, (likely, *bounds))
         self.replays.append((scene, replay))
-        for place, (rows, scale) in enumerate(zip(work, scales, strict=True)):
-            before = scene.lengths(scene.unchanged, place)
-            after, *ends = (before - scene.gains(each, place) for each in (replay, low, high))
-            busy = [_busy(scene, each, place, rows) for each in (scene.unchanged, replay)]
+        for index, (rows, scale) in enumerate(zip(work, scales, strict=True)):
+            before = scene.lengths(scene.unchanged, index)
+            after, *ends = (before - scene.gains(r, index) for r in (replay, low, high))
+            busy = [_busy_ns(scene, r, index, rows) for r in (scene.unchanged, replay)]
             self.steps.append(np.array([before, busy[0], after, busy[1], *ends], float))
-            self._add_work(scene, replay, place, rows, scale)
+            self._add_work(scene, replay, index, rows, scale)
         first = scene.timelines[0]
-        for stretch in critical_path(scene, replay, likely, np.arange(len(first.steps))):
-            self.path[stretch.kind] += scene.weight * float(stretch.time.sum())
+        for segment in critical_path(scene, replay, likely, np.arange(len(first.steps))):
+            self.path[segment.kind] += scene.weight * float(segment.time.sum())
 
-    def _add_work(self, scene: Scene, replay: Replay, place: int, rows: Ints, scale: Scale) -> None:
-        timeline = scene.timelines[place]
+    def _add_work(
+        self, scene: Scene, replay: Replay, index: int, rows: Ints, scale: TimeScale
+    ) -> None:
+        timeline = scene.timelines[index]
         counted = np.isin(timeline.events.step[rows], timeline.excerpt.step_numbers)
-        start, end = scene.work_spans(replay, place, rows)
-        recorded, sort = timeline.events.duration_ns[rows], np.asarray(scale.sort, int)
-        for at, time in enumerate((recorded, end - start, recorded * scale.is_modelled)):
-            total = np.bincount(sort[counted], time[counted], len(SORTS))
-            self.work[at] += scene.weight * total / len(timeline.steps)
+        start, end = scene.work_spans(replay, index, rows)
+        recorded = timeline.events.duration_ns[rows]
+        category = np.asarray(scale.category, int)
+        for i, time in enumerate((recorded, end - start, recorded * scale.is_modelled)):
+            total = np.bincount(category[counted], time[counted], len(WORK_CATEGORIES))
+            self.work[i] += scene.weight * total / len(timeline.steps)
         self.weight += scene.weight
 
-    def parts(self) -> tuple[Part, ...]:
+    def rows(self) -> tuple[PredictedWork, ...]:
+        rows = zip(WORK_CATEGORIES, self.work.T.tolist(), strict=True)
         return tuple(
-            Part(sort, round(before / self.weight), round(after / self.weight), modelled / before)
-            for sort, (before, after, modelled) in zip(SORTS, self.work.T.tolist(), strict=True)
-            if before
+            PredictedWork(kind, round(old / self.weight), round(new / self.weight), modelled / old)
+            for kind, (old, new, modelled) in rows
+            if old
         )
 
 
-def _busy(scene: Scene, replay: Replay, place: int, work: Ints) -> Ints:
-    """For each step, how long anything runs on its device."""
-    timeline, firsts = scene.timelines[place], scene.step_starts(place)
-    steps, tracks = timeline.steps, timeline.excerpt.tables.tracks
-    busy = np.zeros(len(steps), np.int64)
-    for device in set(steps.device.tolist()):
-        own = steps.device.where(device.__eq__)
+def _busy_ns(scene: Scene, replay: Replay, index: int, work: Ints) -> Ints:
+    """Return for each step how long anything runs on its device."""
+    timeline = scene.timelines[index]
+    firsts = scene.step_starts(index)
+    ends = firsts + 1
+    tracks = timeline.excerpt.tables.tracks
+    busy = np.zeros(len(timeline.steps), np.int64)
+    for device in set(timeline.steps.device.tolist()):
+        mask = timeline.steps.device.where(device.__eq__)
         rows = work[tracks.device.where(device.__eq__)[timeline.events.track[work]]]
-        running = Intervals.covering(*scene.work_spans(replay, place, rows))
-        busy[own] = running.length_within(replay.times[firsts[own]], replay.times[firsts[own] + 1])
+        running = Intervals.covering(*scene.work_spans(replay, index, rows))
+        busy[mask] = running.length_within(replay.times[firsts[mask]], replay.times[ends[mask]])
     return busy
+
+
+def _note_method(notes: Notes, resizing: Resizing, share: float | None, has_comm: bool) -> None:
+    notes.inform(
+        "estimate", "the new times are estimates, from a replay; the host's time is kept as it was"
+    )
+    if share is not None and share < 1:
+        notes.inform(
+            "partly_modelled",
+            f"{format_share(1 - share)} of device time lacks a formula, sizes or a rate: its "
+            "kernels are scaled by their kind and bounded, its collectives sized from their "
+            "time and taken to span the job, and its copies to and from the host carried over",
+        )
+    if resizing.changes_count:
+        sizes = f"{resizing.devices:,} to {resizing.new_devices:,} devices"
+        notes.inform("resized", f"going from {sizes} changes only data-parallel collectives")
+    if has_comm:
+        notes.inform(
+            "links_assumed",
+            "a trace does not describe its links; unless --source does, they are the usual ones",
+        )
+
+
+def _note_host(notes: Notes, timelines: Sequence[Timeline], speedup: float) -> None:
+    has_stacks = any(len(timeline.events.of_kind(*FRAMES)) for timeline in timelines)
+    notes.warn(
+        "host_bound",
+        "the host sets the pace, and the range covers neither another host nor the profiler's "
+        f"overhead{', which stacks make large' if has_stacks else ''}; the device's own work runs "
+        f"{speedup:.2f}× as fast",
+    )
+
+
+def _note_memory(notes: Notes, timelines: Sequence[Timeline], old: Device, new: Device) -> None:
+    before = old.memory_gib
+    after = new.memory_gib
+    if not (before and after) or before == after:
+        return
+    allocations = (timeline.excerpt.whole.allocations for timeline in timelines)
+    levels = (a.allocated_bytes[~a.device.where(HOST.__eq__)] for a in allocations)
+    peak = max(int(level.max(initial=0)) for level in levels)
+    usable = usable_bytes(new) or 0
+    has = f"{new.name} has {after:g} GiB against {before:g}"
+    if peak > usable:
+        over = f"{format_bytes(peak)}, is {format_bytes(peak - usable)} too much"
+        notes.warn("does_not_fit", f"{has}, and this step's peak, {over}; use a smaller batch")
+    elif after > before:
+        notes.inform("more_memory", f"{has}; a larger batch is another case, for steplens plan")
+    elif not peak:
+        notes.warn("may_not_fit", f"{has}; record with --memory to learn whether this step fits")
+
+
+def _replayed_dataset(
+    recorded: Dataset, replays: Sequence[tuple[Scene, Replay]], target: Hardware
+) -> Dataset:
+    """Turn the replays into a dataset, in which each stretch of replayed steps is a capture."""
+    sources = {(part.rank, part.capture): part for part in recorded.parts}
+    pieces = [
+        (sources[timeline.rank, timeline.capture], retimed(scene, replay, index))
+        for scene, replay in replays
+        for index, timeline in enumerate(scene.timelines)
+    ]
+    first = min(int(tables.events.start_ns.min()) for _, tables in pieces)
+    message = (
+        f"this run is an estimate for {target}, not a measurement: recorded steps were replayed "
+        "with new times; kernel names, process groups and memory are as recorded"
+    )
+    parts = []
+    captures = Counter[int]()
+    for source, tables in sorted(pieces, key=lambda piece: piece[0].rank):
+        tables = _with_device(target.device, tables.shifted(-first))
+        start = tables.events.start_ns
+        info = CaptureInfo(
+            format=source.info.format,
+            origin_ns=recorded.origin_ns + first,
+            length_ns=int((start + tables.events.duration_ns).max() - start.min()),
+            entries=len(tables.events),
+            rank=source.rank,
+            world_size=source.info.world_size,
+            notes=(Note(MODELLED, message, level="info"),),
+        )
+        stored = Stored(info, partial(replace, tables))
+        parts.append(DatasetPart(source.rank, captures[source.rank], source.source, stored, 0))
+        captures[source.rank] += 1
+    return Dataset(recorded.path, recorded.origin_ns + first, tuple(parts))
+
+
+def _with_device(device: Device, tables: Tables) -> Tables:
+    memory = memory_bytes(device)
+    stated = {"name": device.name, "totalGlobalMem": memory, "numSms": device.multiprocessors}
+    labels = list(map(str, tables.devices.device.tolist()))
+    known = {key: value for key, value in stated.items() if value}
+    header = Header({"deviceProperties": [known | {"id": label} for label in labels]})
+    return replace(tables, devices=header.devices(labels, measured=True, is_host=False))
+
+
+Part = PredictedWork  # FORWARD  # fmt: skip  # isort: skip

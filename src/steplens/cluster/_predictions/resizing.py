@@ -1,50 +1,47 @@
-"""What another count of devices does to a recorded job: its data-parallel groups change size."""
+"""Applies new hardware to a recorded job's work. Another count resizes its data-parallel groups."""
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import cache, partial
+from typing import Self
 
 import numpy as np
 
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.layout import described_role, role_of
+from steplens.analysis.kernel_names import family, rounds_to_tf32, uses_tensor_cores
 from steplens.analysis.replay.timeline import Timeline
-from steplens.core.arrays import split_by
+from steplens.analysis.roofline import modelled_ops
+from steplens.core.arrays import Floats, Ints, follow, group_ids, split_by, sums
 from steplens.core.errors import SteplensError
-from steplens.core.units import plural
-from steplens.costs.collectives import Collective, full_buffer, modelled_as
+from steplens.core.trees import outermost
+from steplens.core.units import US, plural
+from steplens.costs.collectives import buffer_bytes, collective_kind
+from steplens.costs.formulas import event_work
+from steplens.costs.rescaling import RecordedCollective, RecordedKernel, Rescaler, TimeScale
 from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, Kind, among
 
-_INSTEAD = "leave out the count to keep the recorded one, or use steplens plan config.json"
-
-
-class RecordedCollective(NamedTuple):
-    kind: Collective
-    ranks: int
-    """0 if unknown."""
-    stride: int
-    size: int | None
-    """The full buffer, in bytes."""
-    has_group: bool
-    """If not, it is taken to span the job."""
-    is_data_parallel: bool
+_ALTERNATIVES = "leave out the count to keep the recorded one, or use steplens plan config.json"
+_ON_DEVICE = re.compile(r"DtoD|D2D|memset", re.I)
 
 
 @dataclass(frozen=True)
 class Resizing:
+    """The counts of devices before and after, and the role of each process group."""
+
     devices: int
-    """Of the recorded job."""
     new_devices: int
     has_absent_ranks: bool
     roles: dict[str, str]
-    """By a group's name, where its description or its calls tell."""
+    """By a group's name, `dp`, `tp` and so on, where its description or its calls tell."""
 
     @classmethod
     def of(cls, job: Job, timelines: Sequence[Timeline], old: int | None, new: int | None) -> Self:
-        """`old` and `new` are the counts that the user gave. Refuses one that it cannot follow."""
+        """Take the counts that the user gave as `old` and `new`, and refuse an impossible one."""
         present = len(job.dataset.ranks)
         per_rank = max(len(set(timeline.steps.device.tolist())) for timeline in timelines)
         ranks = max(
@@ -56,21 +53,53 @@ class Resizing:
         if old and not job.world_size:
             devices = max(devices, old)
         has_ops = any(len(timeline.events.of_kind(Kind.OP)) for timeline in timelines)
-        found = cls(devices, new or devices, present * per_rank < devices, _roles(job, has_ops))
-        if found.changes_count:
-            found._check(timelines)
-        return found
+        resizing = cls(devices, new or devices, present * per_rank < devices, _roles(job, has_ops))
+        if resizing.changes_count:
+            resizing._check(timelines)
+        return resizing
 
     @property
     def changes_count(self) -> bool:
         return self.new_devices != self.devices
 
-    def call(self, tables: Tables, row: int) -> RecordedCollective:
-        """One row of `collectives`."""
+    def scales(self, rescaler: Rescaler, tables: Tables, work: Ints) -> Floats:
+        """Return a row of `TimeScale` for each piece of device work, whose rows are sorted."""
+        events = tables.events
+        is_kernel = events.kind[work] == Kind.KERNEL
+        owner = np.where(is_kernel, outermost(events.parent, modelled_ops(tables), work), -1)
+        op = follow(events.name.codes, owner), follow(events.args, owner)
+        # Calls of one kernel that take about as long are scaled together.
+        octave = np.log2(np.maximum(events.duration_ns[work], 1)).astype(np.int64)
+        case, firsts = group_ids(events.name.codes[work], *op, octave)
+        mean_us = sums(case, events.duration_ns[work], len(firsts)) / np.bincount(case) / US
+
+        def scale(i: int, time_us: float) -> TimeScale:
+            name = events.name[work[i]] or ""
+            if not is_kernel[i]:
+                return rescaler.copy(bool(_ON_DEVICE.search(name)), time_us)
+            op_work = event_work(tables, owner[i]) if owner[i] >= 0 else None
+            kind = family(name)
+            tensor_cores = uses_tensor_cores(name, kind)
+            kernel = RecordedKernel(
+                kind, tensor_cores, rounds_to_tf32(name), "tf32" in name, op_work
+            )
+            return rescaler.kernel(kernel, time_us)
+
+        by_case = list(map(scale, firsts, mean_us.tolist()))
+        scales = np.array(by_case, float).reshape(-1, len(TimeScale._fields))[case]
+        scale_of = cache(partial(rescaler.collective, may_wait=self.has_absent_ranks))
+        for row in np.flatnonzero(np.isin(tables.collectives.event, work)).tolist():
+            event = tables.collectives.event[row]
+            time_us = float(f"{events.duration_ns[event] / US:.2g}")
+            scales[np.searchsorted(work, event)] = scale_of(self._call(tables, row)[0], time_us)
+        return scales
+
+    def _call(self, tables: Tables, row: int) -> tuple[RecordedCollective, bool]:
+        """Describe one row of `collectives`, and say whether it is data-parallel."""
         calls = tables.collectives
         # ROCm's generic kernel does not name its operation, which is most often this one.
         operation = calls.operation[row] or "all_reduce"
-        kind = modelled_as(operation)
+        kind = collective_kind(operation)
         ranks = int(calls.group_size[row])
         has_group = ranks > 0
         if not has_group:
@@ -78,47 +107,44 @@ class Resizing:
         members = json.loads(calls.group_ranks[row] or "[]")
         role = self.roles.get(calls.group_name[row] or "")
         # A tensor-parallel job uses the group of all ranks too, as for gathering its logits.
-        is_open = role is None and "tp" not in self.roles.values()
-        is_data_parallel = role == "dp" or (is_open and ranks == self.devices)
-        return RecordedCollective(
+        is_unassigned = role is None and "tp" not in self.roles.values()
+        is_dp = (role == "dp" or (is_unassigned and ranks == self.devices)) and kind != "send_recv"
+        sizes = int(calls.in_bytes[row]), int(calls.out_bytes[row])
+        call = RecordedCollective(
             kind=kind,
             ranks=ranks,
+            new_ranks=ranks * self.new_devices // self.devices if is_dp else ranks,
             stride=max(abs(members[1] - members[0]), 1) if len(members) > 1 else 1,
-            size=full_buffer(operation, int(calls.in_bytes[row]), int(calls.out_bytes[row]), ranks),
+            size=buffer_bytes(operation, *sizes, ranks),
             has_group=has_group,
-            is_data_parallel=is_data_parallel and kind != "send_recv",
         )
-
-    def new_size(self, call: RecordedCollective) -> int:
-        if not call.is_data_parallel:
-            return call.ranks
-        return call.ranks * self.new_devices // self.devices
+        return call, is_dp
 
     def _check(self, timelines: Sequence[Timeline]) -> None:
         calls = {
-            self.call(tables, row)
+            self._call(tables, row)
             for tables in (timeline.excerpt.tables for timeline in timelines)
             for row in np.flatnonzero(
                 among(tables.events.kind[tables.collectives.event], *DEVICE_WORK)
             ).tolist()
         }
         refusal = f"the step cannot be predicted on {plural(self.new_devices, 'device')}"
-        if calls and all(call.ranks == 0 for call in calls):
+        if calls and all(call.ranks == 0 for call, _ in calls):
             raise SteplensError(
                 f"{refusal}: the trace has collectives, but does not say of how many devices; "
                 "pass all ranks' traces, or the recorded count with --source, as in 8xa100"
             )
-        if not any(call.ranks > 1 for call in calls):
+        if not any(call.ranks > 1 for call, _ in calls):
             raise SteplensError(
                 f"{refusal}: the trace has no collectives on its device, so does not show what "
-                f"devices would exchange; record on two or more, {_INSTEAD}"
+                f"devices would exchange; record on two or more, {_ALTERNATIVES}"
             )
-        sizes = {call.ranks for call in calls if call.is_data_parallel and call.ranks > 1}
+        sizes = {call.ranks for call, is_dp in calls if is_dp and call.ranks > 1}
         if not sizes:
             raise SteplensError(
                 f"{refusal}: a count resizes data parallelism, and the trace shows no "
                 f"data-parallel group; record two or more replicas with a profiler that "
-                f"names process groups, as PyTorch's does, {_INSTEAD}"
+                f"names process groups, as PyTorch's does, {_ALTERNATIVES}"
             )
         if uneven := [size for size in sizes if size * self.new_devices % self.devices]:
             replica = self.devices // math.gcd(self.devices, *uneven)
@@ -128,12 +154,12 @@ class Resizing:
 
 
 def _roles(job: Job, has_ops: bool) -> dict[str, str]:
-    """Without ops there are no phases, and the calls alone do not tell a group's role."""
+    """Find the groups' roles. Without ops there are no phases, so only descriptions count."""
     rows = np.flatnonzero(job.is_counted)
-    found = {}
-    for own in split_by(rows, job.calls.group[rows]):
-        group = int(job.calls.group[own[0]])
-        role = role_of(job, group, own) if has_ops else described_role(job, group)
+    roles = {}
+    for calls in split_by(rows, job.calls.group[rows]):
+        group = int(job.calls.group[calls[0]])
+        role = role_of(job, group, calls) if has_ops else described_role(job, group)
         if role:
-            found[job.groups[group].name] = role
-    return found
+            roles[job.groups[group].name] = role
+    return roles

@@ -1,4 +1,4 @@
-"""Runs a step on fake tensors, which have shapes and no memory."""
+"""Captures a step on fake tensors, with patches for what training steps call besides ops."""
 
 import gc
 import inspect
@@ -8,10 +8,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from math import prod
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
@@ -20,17 +22,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils import _foreach_utils
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from steplens.cluster._pytorch.accelerator import as_on_a_gpu
-from steplens.cluster._pytorch.fake_patches import with_habits
-from steplens.cluster._pytorch.recorder import Recorder
-from steplens.cluster._workloads.graph import Graph
+from steplens.cluster._graphs.graph import OpGraph
+from steplens.cluster._pytorch.recorder import OpRecorder
+from steplens.cluster._pytorch.substitutes import assume_value, use_gpu_paths
 from steplens.core.errors import SteplensError
 
 Build = Callable[..., Callable[[], object]]
 
 # A capture changes PyTorch's global state while it lasts.
-_ONE_AT_A_TIME = threading.RLock()
+_CAPTURE_LOCK = threading.RLock()
 _NO_CUDA = re.compile(
     "not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|dummy base class"
     "|NVTX functions not installed|aten._pin_memory"
@@ -48,7 +50,7 @@ def check_build(build: Build, axes: Mapping[str, int] | None) -> None:
         raise SteplensError(f"build cannot be called: {error}; {advice}") from None
 
 
-def built(build: Build, device: Any, mesh: Any) -> Callable[[], object]:
+def build_step(build: Build, device: Any, mesh: Any) -> Callable[[], object]:
     step = build(device) if mesh is None else build(device, mesh)
     if not callable(step) or isinstance(step, torch.nn.Module):
         raise SteplensError(
@@ -63,22 +65,22 @@ def device_mesh(device_type: str, axes: Mapping[str, int]) -> Any:
     return init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
 
 
-def capture(build: Build, axes: Mapping[str, int] | None, on_cpu: bool) -> Graph:
-    """Of the second step, since the first lacks the optimizer's state."""
-    recorder = Recorder(on_cpu)
-    with _ONE_AT_A_TIME, ExitStack() as stack:
-        mesh = stack.enter_context(_fake_job(axes, recorder)) if axes else None
+def capture(build: Build, axes: Mapping[str, int] | None, on_cpu: bool) -> OpGraph:
+    """Capture the second step, since the first lacks the optimizer's state."""
+    recorder = OpRecorder(on_cpu)
+    with _CAPTURE_LOCK, ExitStack() as stack:
+        mesh = stack.enter_context(_fake_process_group(axes, recorder)) if axes else None
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(_watching(recorder))
-        stack.enter_context(with_habits(recorder, on_cpu))
-        stack.enter_context(_explained())
+        stack.enter_context(_watch_state(recorder))
+        stack.enter_context(_patch_training_calls(recorder, on_cpu))
+        stack.enter_context(_explain_errors())
         if not on_cpu:
-            stack.enter_context(as_on_a_gpu())
+            stack.enter_context(use_gpu_paths())
         with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False), recorder:
-            step = built(build, torch.device("cpu"), mesh)
+            step = build_step(build, torch.device("cpu"), mesh)
             recorder.stage = "warming up"
             step()
-            # The young generations: a full pass over a large process outlasts a small capture.
+            # Only the young generations: a full collection could outlast a small capture.
             gc.collect(1)
             recorder.begin()
             step()
@@ -89,7 +91,7 @@ def capture(build: Build, axes: Mapping[str, int] | None, on_cpu: bool) -> Graph
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explain_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, AssertionError) as error:
@@ -107,8 +109,10 @@ def _explained() -> Iterator[None]:
 
 
 @contextmanager
-def _watching(recorder: Recorder) -> Iterator[None]:
-    resize, swap = torch.UntypedStorage.resize_, torch.utils.swap_tensors
+def _watch_state(recorder: OpRecorder) -> Iterator[None]:
+    """Tell the recorder about resized storages, streams, and the optimizer's step."""
+    resize = torch.UntypedStorage.resize_
+    swap = torch.utils.swap_tensors
 
     def swapped(old: Any, new: Any) -> None:
         """`Module.to` swaps fake parameters, which the weak references to them forbid."""
@@ -119,7 +123,8 @@ def _watching(recorder: Recorder) -> Iterator[None]:
                 swap(old, new)
 
     def resized(storage: Any, size: int) -> Any:
-        before, result = storage.nbytes(), resize(storage, size)
+        before = storage.nbytes()
+        result = resize(storage, size)
         if size != before and storage.device.type == "meta":
             recorder.resized(storage)
         return result
@@ -135,7 +140,7 @@ def _watching(recorder: Recorder) -> Iterator[None]:
         patch.object(torch.utils, "swap_tensors", swapped),
         register_optimizer_step_pre_hook(note_optimizer(True)),
         register_optimizer_step_post_hook(note_optimizer(False)),
-        recorder.streams.watching(),
+        recorder.streams.patch_streams(),
         # For inference, a whole encoder layer would be one op that has no model.
         patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
     ):
@@ -144,8 +149,8 @@ def _watching(recorder: Recorder) -> Iterator[None]:
 
 
 @contextmanager
-def _fake_job(axes: Mapping[str, int], recorder: Recorder) -> Iterator[Any]:
-    """Rank 0 of a job whose collectives return at once."""
+def _fake_process_group(axes: Mapping[str, int], recorder: OpRecorder) -> Iterator[Any]:
+    """Act as rank 0 of a job whose collectives return at once, and yield its mesh."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor._sharding_prop import ShardingPropagator
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -159,14 +164,14 @@ def _fake_job(axes: Mapping[str, int], recorder: Recorder) -> Iterator[Any]:
     def unrecorded(owner: Any, name: str, on_real_tensors: bool) -> Any:
         original = getattr(owner, name)
 
-        def aside(*args: Any, **kwargs: Any) -> Any:
+        def paused(*args: Any, **kwargs: Any) -> Any:
             with patch.object(recorder, "is_paused", True), ExitStack() as stack:
                 if on_real_tensors:
                     stack.enter_context(unset_fake_temporarily())
                 return original(*args, **kwargs)
 
         is_static = isinstance(vars(owner)[name], staticmethod)
-        return patch.object(owner, name, staticmethod(aside) if is_static else aside)
+        return patch.object(owner, name, staticmethod(paused) if is_static else paused)
 
     # Joining a group would put the rank before each line of every later traceback.
     with patch.object(sys, "excepthook", sys.excepthook):
@@ -181,3 +186,85 @@ def _fake_job(axes: Mapping[str, int], recorder: Recorder) -> Iterator[Any]:
             yield device_mesh("cpu", axes)
     finally:
         dist.destroy_process_group()
+
+
+def _autocast(
+    original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if device_type == "cuda":
+        device_type = "cpu"
+        dtype = dtype or torch.get_autocast_dtype("cuda")
+    original(self, device_type, dtype, *args, **kwargs)
+
+
+def _scaler(original: Any, self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
+    original(self, "cpu", *args, **kwargs)
+
+
+def _update_if_finite(
+    original: Any, self: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any
+) -> Any:
+    for overflowed in state["found_inf_per_device"].values():
+        assume_value(overflowed, False)
+    return original(self, optimizer, state, *args, **kwargs)
+
+
+def _format(original: Any, tensor: Any, spec: str) -> Any:
+    return format(tensor.item(), spec) if spec and not tensor.dim() else original(tensor, spec)
+
+
+def _numpy(_: Any, tensor: Any, **options: Any) -> Any:
+    if tensor.numel() != 1:
+        raise SteplensError(
+            "the step reads a whole tensor into NumPy, and fake tensors hold no data; leave that "
+            "out, or record the step and use Workload.from_run"
+        )
+    return np.full(tensor.shape, tensor.item())
+
+
+@contextmanager
+def _patch_training_calls(recorder: OpRecorder, on_cpu: bool) -> Iterator[None]:
+    """Make autocast, loss scaling, printing and the like work on fake CPU tensors."""
+
+    def add_group(original: Any, *args: Any, **kwargs: Any) -> None:
+        recorder.has_optimizer = True
+        original(*args, **kwargs)
+
+    def compiled(original: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.graph.notes.warn(
+            "not_compiled",
+            "torch.compile is not captured: these are the eager ops, which take more time and "
+            "memory; record the step and use Workload.from_run",
+        )
+        return original(*args, **kwargs)
+
+    def during_capture(original: Any, substitute: Callable[..., Any]) -> Any:
+        """Wrap a function. Other threads get the original, as does a module that copied it."""
+
+        @wraps(original)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            if recorder in _get_current_dispatch_mode_stack():
+                return substitute(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return dispatch
+
+    substitutes: list[tuple[Any, str, Callable[..., Any]]] = [
+        (torch.amp.GradScaler, "_maybe_opt_step", _update_if_finite),
+        (torch.optim.Optimizer, "add_param_group", add_group),
+        (torch, "compile", compiled),
+        (FakeTensor, "__format__", _format),
+        (FakeTensor, "numpy", _numpy),
+    ]
+    if not on_cpu:
+        substitutes += [
+            (torch.autocast, "__init__", _autocast),
+            (torch.amp.GradScaler, "__init__", _scaler),
+            (torch.cuda, "synchronize", lambda *_, **__: recorder.synchronize()),
+            (torch.accelerator, "synchronize", lambda *_, **__: recorder.synchronize()),
+        ]
+    with ExitStack() as stack:
+        for owner, name, substitute in substitutes:
+            dispatch = during_capture(getattr(owner, name), substitute)
+            stack.enter_context(patch.object(owner, name, dispatch))
+        yield

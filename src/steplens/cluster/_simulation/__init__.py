@@ -1,1 +1,1 @@
-"""Prices a graph's ops, plays them on hosts, streams and links, and writes the run."""
+"""Plays a graph's ops on hosts, streams and links, and writes the result as a run."""

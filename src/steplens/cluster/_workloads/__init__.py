@@ -1,1 +1,1 @@
-"""A step as a graph of ops and tensors, from a config or a run."""
+# FORWARD

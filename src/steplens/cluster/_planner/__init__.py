@@ -1,0 +1,1 @@
+"""A transformer's step from its config alone: its time, its memory, and the search for a layout."""

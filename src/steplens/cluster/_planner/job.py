@@ -1,0 +1,250 @@
+"""What a step trains, and how it is spread over devices."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+from typing import Literal, get_args
+
+from steplens.core.checks import check_choice, check_counts, check_type
+from steplens.core.errors import SteplensError
+from steplens.core.training import Precision, Recompute, Schedule
+from steplens.costs.kernels import PRECISION_BYTES
+from steplens.costs.steps import SOFTWARE_PROFILES, SoftwareProfile
+from steplens.models.transformer import Transformer
+
+Attention = Literal["flash", "fused-softmax", "eager"]
+Passes = Literal["forward", "backward", "step"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The settings that stay the same in every layout of a step. The optimizer is Adam."""
+
+    seq_len: int
+    global_batch: int
+    """The number of sequences in a step."""
+    precision: Precision = "bf16"
+    """With fp8, only the linear layers of the blocks use it; the rest is bf16."""
+    attention: Attention = "flash"
+    software: str = "megatron"
+    overlap: bool = True
+    """Data-parallel communication runs beside computation."""
+    passes: Passes = "step"
+    """How far the step goes: `backward` stops before the optimizer."""
+
+    def __post_init__(self) -> None:
+        check_counts(seq_len=self.seq_len, global_batch=self.global_batch)
+        check_choice("precision", self.precision, get_args(Precision))
+        check_choice("attention", self.attention, get_args(Attention))
+        check_choice("software", self.software, SOFTWARE_PROFILES)
+        check_choice("passes", self.passes, get_args(Passes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    """The layout of a step. From neighbouring devices outwards, its axes are tp, cp, dp and pp."""
+
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    """Experts are spread over this many of the dp × cp ranks, so it adds no devices."""
+    zero: int = 0
+    """Over dp × cp, 1 shards the optimizer, 2 also gradients, and 3 also weights."""
+    micro_batch: int = 1
+    recompute: Recompute = "none"
+    schedule: Schedule = "1f1b"
+    chunks: int = 1
+    """Under the interleaved schedule, the number of pieces of the model on each device."""
+    sequence_parallel: bool = True
+    async_tp: bool = False
+
+    def __post_init__(self) -> None:
+        check_counts(dp=self.dp, tp=self.tp, pp=self.pp, cp=self.cp, ep=self.ep)
+        check_counts(micro_batch=self.micro_batch, chunks=self.chunks)
+        check_choice("zero", self.zero, range(4))
+        check_choice("recompute", self.recompute, get_args(Recompute))
+        check_choice("schedule", self.schedule, get_args(Schedule))
+
+    @property
+    def devices(self) -> int:
+        return self.dp * self.tp * self.pp * self.cp
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """A model, its training settings and one layout, with the sizes that follow from them."""
+
+    model: Transformer
+    training: Training
+    parallel: Parallelism
+
+    def __post_init__(self) -> None:
+        check_type("model", self.model, Transformer, "pass Transformer.from_config(PATH)")
+        check_type("training", self.training, Training, "pass Training(seq_len=, global_batch=)")
+        check_type("parallelism", self.parallel, Parallelism, "pass one such as Parallelism(dp=8)")
+
+    @cached_property
+    def software(self) -> SoftwareProfile:
+        profile = SOFTWARE_PROFILES[self.training.software]
+        if self.itemsize == 4:
+            return replace(
+                profile, weight_bytes=4, gradient_bytes=4, optimizer_bytes=8, reduced_bytes=4
+            )
+        # With loss scaling, gradients are summed in fp16.
+        return replace(profile, reduced_bytes=2) if self.training.precision == "fp16" else profile
+
+    @property
+    def trains(self) -> bool:
+        return self.training.passes != "forward"
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element of an activation."""
+        return max(PRECISION_BYTES[self.training.precision], 2)
+
+    @property
+    def base_precision(self) -> str:
+        """The precision of everything but the linear layers of the blocks."""
+        return "bf16" if self.training.precision == "fp8" else self.training.precision
+
+    @property
+    def replicas(self) -> int:
+        """The number of ranks that have the same weights outside routed experts."""
+        return self.parallel.dp * self.parallel.cp
+
+    @property
+    def micro_batches(self) -> int:
+        return self.training.global_batch // (self.parallel.dp * self.parallel.micro_batch)
+
+    @property
+    def shards_gradients(self) -> bool:
+        """Whether each micro-batch's gradients are reduced into shards."""
+        is_deferred = self.software.defers_in_pipeline and self.parallel.pp > 1
+        return self.parallel.zero >= 2 and not is_deferred
+
+    @property
+    def scatters_gradients(self) -> bool:
+        """Whether a rank gets the sum of its own shard of the gradients, and not of all."""
+        return self.shards_gradients or (self.parallel.zero > 0 and self.software.reduce_scatters)
+
+    @property
+    def reshards_after_backward(self) -> bool:
+        """Whether the gathered weights are dropped after each backward pass, as FSDP does."""
+        return self.shards_gradients and self.software.weight_bytes > self.itemsize
+
+    @property
+    def syncs_tied_embeddings(self) -> bool:
+        """Whether the two ends of a pipeline add up the gradients of a tied embedding."""
+        return self.model.tied and self.model.lm_head and self.parallel.pp > 1
+
+    @property
+    def fuses_gate(self) -> bool:
+        return self.software.fused and self.software.fuses_gate
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of one micro-batch on one device."""
+        return self.parallel.micro_batch * self.training.seq_len // self.parallel.cp
+
+    @property
+    def hidden_bytes(self) -> int:
+        """The size of the tensor between layers, gathered from the tensor-parallel ranks."""
+        return self.tokens * self.model.hidden * self.itemsize
+
+    @property
+    def residual_bytes(self) -> float:
+        """The size of that tensor on one device."""
+        return self.hidden_bytes / (self.parallel.tp if self.parallel.sequence_parallel else 1)
+
+    @property
+    def embedding_parameters(self) -> float:
+        return self.model.vocab * self.model.hidden / self.parallel.tp
+
+    def layer_parameters(self) -> tuple[float, float]:
+        """Count those outside and inside routed experts, on one device before ZeRO shards them."""
+        routed = self.model._experts_per_layer() / self.parallel.tp / self.parallel.ep
+        return self.model._dense_per_layer(self.parallel.tp), routed
+
+    def zero_shard(self, dense: float, routed: float) -> float:
+        """Return one rank's share of such parameters under ZeRO. An expert has fewer replicas."""
+        return (dense + routed * self.parallel.ep) / self.replicas
+
+    def optimizer_parameters(self, dense: float, routed: float) -> float:
+        """Return how many of such parameters one rank's optimizer updates."""
+        return self.zero_shard(dense, routed) if self.parallel.zero else dense + routed
+
+    def warmup_passes(self, stage: int) -> int:
+        """Count the forward passes of chunks that a stage runs before it starts to alternate."""
+        pp = self.parallel.pp
+        chunks = self.parallel.chunks
+        total = self.micro_batches * chunks
+        if self.parallel.schedule == "gpipe" and pp > 1:
+            return total
+        later = pp - stage - 1
+        return min(2 * later + (chunks - 1) * pp if chunks > 1 else later, total)
+
+    def stage_layers(self) -> list[int]:
+        """Return the number of layers in each pipeline stage."""
+        model = self.model
+        stages = self.parallel.pp
+        if not self.software.balances_stages or self.parallel.chunks > 1:
+            return [model.layers // stages + (i < model.layers % stages) for i in range(stages)]
+        # A stage closes with the layer that brings it to its share of the weights.
+        head = model.lm_head * model.vocab * model.hidden / model._dense_per_layer()
+        share = (model.layers + head) / stages
+        ends = [0]
+        for i in range(1, stages):
+            ends.append(min(max(ceil(i * share), ends[-1] + 1), model.layers))
+        return [end - start for start, end in zip(ends, [*ends[1:], model.layers], strict=True)]
+
+    def chunk_layers(self) -> list[int]:
+        """Return the number of layers in each chunk, in the model's order."""
+        chunks = self.parallel.chunks
+        return [n // chunks + (i < n % chunks) for i in range(chunks) for n in self.stage_layers()]
+
+    def end_stages(self) -> list[tuple[int, int]]:
+        """Return the first and last stage with their layers. One of them needs the most memory."""
+        layers = self.stage_layers()
+        return [(0, layers[0]), (self.parallel.pp - 1, layers[-1])]
+
+    def invalid_reason(self) -> str | None:
+        """Say why the job cannot have this layout, or return None if it can."""
+        model = self.model
+        parallel = self.parallel
+        batch = self.training.global_batch
+        if model.heads % parallel.tp:
+            return f"tp {parallel.tp} does not divide {model.heads} heads"
+        if model.kv_heads % parallel.tp and parallel.tp % model.kv_heads:
+            return f"tp {parallel.tp} does not suit {model.kv_heads} key-value heads"
+        if batch % (parallel.dp * parallel.micro_batch):
+            factors = f"dp {parallel.dp} × micro-batch {parallel.micro_batch}"
+            return f"{factors} does not divide a batch of {batch} sequences"
+        if parallel.cp > 1 and self.training.seq_len % (2 * parallel.cp):
+            return f"2 × cp {parallel.cp} does not divide {self.training.seq_len} tokens"
+        if parallel.cp > 1 and self.training.attention != "flash":
+            return "context parallelism needs flash attention"
+        if parallel.ep > 1 and not model.experts:
+            return f"ep {parallel.ep} needs a mixture of experts"
+        if model.experts % parallel.ep:
+            return f"ep {parallel.ep} does not divide {model.experts} experts"
+        if self.replicas % parallel.ep:
+            return f"ep {parallel.ep} does not divide dp × cp, which is {self.replicas}"
+        if (parallel.schedule == "interleaved") != (parallel.chunks > 1):
+            return "the interleaved schedule, and no other, takes 2 or more chunks"
+        if parallel.chunks > 1 and (parallel.pp == 1 or self.micro_batches % parallel.pp):
+            return "interleaving needs a pipeline, and a multiple of pp micro-batches"
+        if parallel.pp * parallel.chunks > model.layers + 2 and not self.software.balances_stages:
+            return f"{parallel.pp * parallel.chunks} stages are too many for {model.layers} layers"
+        return None
+
+
+def checked_job(
+    model: Transformer, training: Training, parallelism: Parallelism | None
+) -> TrainingJob:
+    """Make a job, by default on one device, and raise if its layout is impossible."""
+    job = TrainingJob(model, training, parallelism or Parallelism())
+    if reason := job.invalid_reason():
+        raise SteplensError(f"{reason}; change the parallelism")
+    return job

@@ -1,0 +1,164 @@
+"""A layout in the words of `steplens.sharding`, torchtitan and Megatron-LM."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from steplens.cluster._planner.job import Parallelism, Training, TrainingJob, checked_job
+from steplens.models.transformer import Transformer
+
+_SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B", "gpipe": "GPipe"}
+_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A layout as options of trainers. They set the layout and the batch, and nothing else."""
+
+    mesh: str
+    layouts: dict[str, str]
+    """The layout of each kind of tensor on one stage of `mesh`. A weight is [outputs, inputs]."""
+    torchtitan: tuple[str, ...] | None
+    """None if torchtitan has no such layout, such as ZeRO 1, or replicas beside another axis."""
+    megatron: tuple[str, ...]
+
+
+def recipe(model: Transformer, training: Training, parallelism: Parallelism) -> Recipe:
+    """Translate a layout into a mesh, tensor layouts, and options of torchtitan and Megatron-LM."""
+    job = checked_job(model, training, parallelism)
+    axes, experts = _mesh_axes(parallelism)
+    mesh = ",".join(f"{name}={size}" for name, size in axes.items())
+    layouts = _tensor_layouts(job, axes, experts)
+    return Recipe(mesh, layouts, _torchtitan_options(job), _megatron_options(job))
+
+
+def _mesh_axes(parallel: Parallelism) -> tuple[dict[str, int], list[str]]:
+    """Return the mesh, outermost axis first, and the axes that experts are spread over.
+
+    Experts take the innermost of the dp × cp ranks, so an axis that they cut in two becomes two.
+    """
+    sizes = {"tp": parallel.tp}
+    remaining = parallel.ep
+    experts: list[str] = []
+    for name, size in (("cp", parallel.cp), ("dp", parallel.dp)):
+        inner = gcd(size, remaining)
+        remaining //= inner
+        if inner > 1:
+            experts.insert(0, name if inner == size else f"{name}_ep")
+            sizes[experts[0]] = inner
+        sizes.setdefault(name, size // inner)
+    sizes["pp"] = parallel.pp
+    axes = {name: size for name, size in reversed(sizes.items()) if size > 1}
+    return axes or {"dp": 1}, experts
+
+
+def _tensor_layouts(job: TrainingJob, axes: dict[str, int], experts: list[str]) -> dict[str, str]:
+    def spec(*dimensions: list[str]) -> str:
+        return ",".join("+".join(names) or "*" for names in dimensions)
+
+    dp, cp, tp = ([axis for axis in axes if axis.startswith(name)] for name in ("dp", "cp", "tp"))
+    shards = dp + cp if job.parallel.zero == 3 else []
+    layouts = {
+        "embedding, qkv, up": spec(tp + shards, []),
+        "out, down": spec(shards, tp),
+        "activations": spec(dp, cp + tp if job.parallel.sequence_parallel else cp, []),
+    }
+    if job.model.experts:
+        rest = [axis for axis in shards if axis not in experts]
+        layouts["experts' up"] = spec(experts, tp + rest, [])
+        layouts["experts' down"] = spec(experts, rest, tp)
+    return layouts
+
+
+def _torchtitan_options(job: TrainingJob) -> tuple[str, ...] | None:
+    parallel = job.parallel
+    training = job.training
+    replicates = parallel.zero == 0 and job.replicas > 1
+    if parallel.zero == 1 or (replicates and parallel.dp < parallel.devices):
+        return None
+    sharded = parallel.dp if parallel.zero else 1
+    settings: dict[str, object] = {
+        "data_parallel_replicate_degree": parallel.dp // sharded,
+        "data_parallel_shard_degree": sharded,
+        "tensor_parallel_degree": parallel.tp,
+        "pipeline_parallel_degree": parallel.pp,
+        "context_parallel_degree": parallel.cp,
+    }
+    if parallel.zero:
+        settings["fsdp_reshard_after_forward"] = "always" if parallel.zero == 3 else "never"
+    if parallel.ep > 1:
+        # torchtitan never cuts an expert: the tensor-parallel ranks hold different ones.
+        if job.model.experts % (parallel.ep * parallel.tp) or replicates:
+            return None
+        settings["expert_parallel_degree"] = parallel.ep * parallel.tp
+    if parallel.pp > 1:
+        settings["pipeline_parallel_schedule"] = _SCHEDULES[parallel.schedule]
+        settings["num_pp_microbatches"] = job.micro_batches
+    if parallel.chunks > 2:
+        if not (stages := _torchtitan_stages(job.model.layers, parallel.pp * parallel.chunks)):
+            return None
+        settings |= stages
+    is_plain_tp = parallel.tp > 1 and not parallel.sequence_parallel
+    flags = {
+        "--parallelism.no-enable_sequence_parallel": is_plain_tp,
+        "--compile.enable": parallel.async_tp or training.software.endswith("compiled"),
+        "--compile.enable_async_tensor_parallel": parallel.async_tp,
+    }
+    return (
+        *(f"--parallelism.{name}={value}" for name, value in settings.items()),
+        *(flag for flag, is_set in flags.items() if is_set),
+        f"--training.max_context_length={training.seq_len}",
+        f"--training.num_tokens_per_train_step={training.global_batch * training.seq_len}",
+        f"--training.num_tokens_per_microbatch_per_dp_rank={job.tokens * parallel.cp}",
+        f"activation-checkpoint:{parallel.recompute}",
+    )
+
+
+def _torchtitan_stages(layers: int, stages: int) -> dict[str, int] | None:
+    """torchtitan finds the number of stages from their size, and counts the two ends as layers."""
+    for first, last in ((1, 1), (0, 0), (0, 1), (1, 2)):
+        slots = layers + first + last
+        per_stage = -(-slots // stages)
+        if -(-slots // per_stage) == stages and max(first, last) <= slots // stages:
+            return {
+                "pipeline_parallel_layers_per_stage": per_stage,
+                "pipeline_parallel_first_stage_less_layers": first,
+                "pipeline_parallel_last_stage_less_layers": last,
+            }
+    return None
+
+
+def _megatron_options(job: TrainingJob) -> tuple[str, ...]:
+    parallel = job.parallel
+    training = job.training
+    strategy = _STRATEGIES.get(parallel.zero)
+    is_uneven = job.model.layers % (parallel.pp * parallel.chunks)
+    # Uneven stages are spelled out: the embedding, a `t` for each layer, and the loss.
+    stages = "|".join("t" * layers for layers in job.chunk_layers())
+    is_interleaved = parallel.chunks > 1 and not is_uneven
+    overlaps = training.overlap and job.replicas > 1
+    optional = {
+        f"--expert-model-parallel-size={parallel.ep}": parallel.ep > 1,
+        f"--pipeline-model-parallel-layout=E{stages}L": is_uneven,
+        f"--num-virtual-stages-per-pipeline-rank={parallel.chunks}": is_interleaved,
+        "--sequence-parallel": parallel.tp > 1 and parallel.sequence_parallel,
+        "--tp-comm-overlap": parallel.async_tp,
+        "--use-distributed-optimizer": parallel.zero > 0,
+        "--use-megatron-fsdp": strategy,
+        f"--data-parallel-sharding-strategy={strategy}": strategy,
+        "--no-gradient-accumulation-fusion": strategy,
+        "--ckpt-format=fsdp_dtensor": strategy,
+        "--overlap-grad-reduce": overlaps,
+        "--overlap-param-gather": overlaps and parallel.zero > 0,
+        f"--recompute-granularity={parallel.recompute}": parallel.recompute != "none",
+        "--recompute-method=uniform": parallel.recompute == "full",
+        "--recompute-num-layers=1": parallel.recompute == "full",
+    }
+    return (
+        f"--tensor-model-parallel-size={parallel.tp}",
+        f"--pipeline-model-parallel-size={parallel.pp}",
+        f"--context-parallel-size={parallel.cp}",
+        f"--seq-length={training.seq_len}",
+        f"--global-batch-size={training.global_batch}",
+        f"--micro-batch-size={parallel.micro_batch}",
+        *(option for option, is_set in optional.items() if is_set),
+    )

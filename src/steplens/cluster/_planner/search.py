@@ -1,0 +1,191 @@
+"""Searches the ways to spread a transformer's step over a cluster."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import product
+from math import isqrt, prod
+from typing import Any, get_args
+
+from steplens.cluster._planner.job import Parallelism, Training, TrainingJob
+from steplens.cluster._planner.step import StepEstimate, estimate_jobs
+from steplens.core.checks import check_choice
+from steplens.core.errors import SteplensError
+from steplens.core.notes import Note, Notes
+from steplens.core.training import Recompute
+from steplens.core.units import format_bytes
+from steplens.costs.steps import SOFTWARE_PROFILES
+from steplens.devices.catalogue import usable_bytes
+from steplens.devices.hardware import Hardware, HardwareLike
+from steplens.models.transformer import Transformer
+
+_MAX_MICRO_BATCH = 16
+# With fewer tokens on a rank, context parallelism only adds communication.
+_MIN_CONTEXT_TOKENS = 2048
+_CHUNKS = range(2, 9)
+# The embedding and the output may stand in for layers, as in Llama 3 405B and DeepSeek-V3.
+_SPARE_SLOTS = 3
+_MAX_GROWTH = 64
+
+Pins = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every layout that was tried: those that fit by step time, then the rest by memory."""
+
+    rows: tuple[StepEstimate, ...]
+    usable_bytes: int | None
+    """The memory of one device that a step may use."""
+    notes: tuple[Note, ...]
+
+    @property
+    def best(self) -> StepEstimate | None:
+        """The fastest layout that fits. If none does, this is None and a note says what would."""
+        return self.rows[0] if self.rows[0].fits is not False else None
+
+    def __repr__(self) -> str:
+        return f"Plan({len(self.rows):,} layouts, best={self.best and self.best.parallelism})"
+
+
+def plan(on: HardwareLike, model: Transformer, training: Training, **pins: Any) -> Plan:
+    """Rank the layouts that use all the devices, by their estimated step time.
+
+    A keyword pins that field of `Parallelism`, as in `tp=8`. The other fields are searched.
+    """
+    for name in pins:
+        check_choice("a pin", name, [field.name for field in fields(Parallelism)])
+    pins = {name: value for name, value in pins.items() if value is not None}
+    TrainingJob(model, training, Parallelism(**pins))  # This checks the arguments.
+    hardware = Hardware.of(on)
+    hardware = replace(hardware, count=hardware.count or 1)
+    rows = _rank_layouts(hardware, model, training, pins)
+    notes = _notes(hardware, model, training)
+    if rows[0].fits is False:
+        notes.warn("nothing_fits", _advice(hardware, model, training, pins, rows[0].peak_bytes))
+    return Plan(tuple(rows), usable_bytes(hardware.device), notes.worded())
+
+
+def _rank_layouts(
+    hardware: Hardware, model: Transformer, training: Training, pins: Pins
+) -> list[StepEstimate]:
+    candidates = list(_candidates(hardware, model, training, pins))
+    if not (jobs := [job for job in candidates if not job.invalid_reason()]):
+        reason = candidates[0].invalid_reason() if candidates else _no_layout_reason(hardware, pins)
+        raise SteplensError(
+            f"no layout uses {hardware}: {reason}; change the batch, the pins or the cluster"
+        )
+    return sorted(
+        estimate_jobs(jobs, hardware),
+        key=lambda row: (row.peak_bytes * (row.fits is False), row.step_ns, row.peak_bytes),
+    )
+
+
+def _no_layout_reason(hardware: Hardware, pins: Pins) -> str:
+    count = hardware.count or 1
+    pinned = {axis: pins[axis] for axis in ("dp", "tp", "pp", "cp") if axis in pins}
+    if count % prod(pinned.values()):
+        sizes = " × ".join(f"{axis} {size}" for axis, size in pinned.items())
+        return f"{sizes} does not divide {count}"
+    return f"no dp × tp × pp × cp that suits the model and the pins makes {count}"
+
+
+def _divisors(number: int, limit: int) -> list[int]:
+    small = [n for n in range(1, isqrt(number) + 1) if not number % n]
+    return sorted({divisor for n in small for divisor in (n, number // n) if divisor <= limit})
+
+
+def _candidates(
+    hardware: Hardware, model: Transformer, training: Training, pins: Pins
+) -> Iterator[TrainingJob]:
+    def choices(name: str, defaults: Sequence[Any]) -> Sequence[Any]:
+        return [pins[name]] if name in pins else defaults
+
+    count = hardware.count or 1
+    max_cp = max(training.seq_len // _MIN_CONTEXT_TOKENS, 1) if training.attention == "flash" else 1
+    software = SOFTWARE_PROFILES[training.software]
+    # Flash attention keeps no scores, so recomputing attention alone would save nothing.
+    selective_saves = training.attention != "flash" or software.recomputes_matmuls
+    recomputes = [mode for mode in get_args(Recompute) if selective_saves or mode != "selective"]
+    # Where each micro-batch reduces its own gradients, a smaller bubble saves little.
+    interleaves_shards = pins.keys() & {"zero", "schedule", "chunks"} or software.defers_in_pipeline
+    for tp, pp, cp in product(
+        choices("tp", _divisors(model.heads, hardware.per_node)),
+        choices("pp", _divisors(count, model.layers)),
+        choices("cp", _divisors(count, max_cp)),
+    ):
+        dp, spare = divmod(count, tp * pp * cp)
+        if spare or pins.get("dp", dp) != dp:
+            continue
+        sequences = max(training.global_batch // dp, 1)
+        axes = {"dp": dp, "tp": tp, "pp": pp, "cp": cp}
+        for ep, zero, micro_batch, recompute, (schedule, chunks) in product(
+            choices("ep", _divisors(model.experts or 1, dp * cp)),
+            choices("zero", software.zero_stages if dp * cp > 1 else (0,)),
+            choices("micro_batch", _divisors(sequences, _MAX_MICRO_BATCH)),
+            choices("recompute", recomputes),
+            _schedules(model.layers, pp, pins),
+        ):
+            if chunks == 1 or zero < 2 or interleaves_shards:
+                options = {"ep": ep, "zero": zero, "micro_batch": micro_batch}
+                options |= {"recompute": recompute, "schedule": schedule, "chunks": chunks}
+                yield TrainingJob(model, training, Parallelism(**{**pins, **axes, **options}))
+
+
+def _schedules(layers: int, pp: int, pins: Pins) -> list[tuple[Any, int]]:
+    """GPipe takes as long as 1F1B and more memory, so it is tried only when pinned."""
+    if "chunks" in pins:
+        default = "interleaved" if pins["chunks"] > 1 else "1f1b"
+        return [(pins.get("schedule", default), pins["chunks"])]
+    fitting = (chunks for chunks in _CHUNKS if 1 < pp <= (layers + 2) // chunks)
+    interleaved = [("interleaved", n) for n in fitting if -layers % (pp * n) <= _SPARE_SLOTS]
+    if pins.get("schedule") == "interleaved":
+        return interleaved or [("interleaved", _CHUNKS[0])]
+    return [(pins["schedule"], 1)] if "schedule" in pins else [("1f1b", 1), *interleaved]
+
+
+def _advice(
+    hardware: Hardware, model: Transformer, training: Training, pins: Pins, peak: int
+) -> str:
+    """Say what would fit, given the `peak` bytes of the leanest layout that does not."""
+
+    def fits(on: Hardware, pins: Pins) -> bool:
+        try:
+            return bool(_rank_layouts(on, model, training, pins)[0].fits)
+        except SteplensError:
+            return False
+
+    usable = usable_bytes(hardware.device) or 0
+    message = f"nothing fits: the leanest layout needs {format_bytes(peak)}, "
+    message += f"{format_bytes(peak - usable)} over"
+    if pins and fits(hardware, {}):
+        return f"{message}; without pinning {', '.join(pins)} it would fit"
+    unpinned = {k: v for k, v in pins.items() if k != "dp"}
+    for growth in (2**power for power in range(1, _MAX_GROWTH.bit_length())):
+        # Memory falls at best in proportion.
+        larger = replace(hardware, count=(hardware.count or 1) * growth)
+        if peak <= 2 * growth * usable and fits(larger, unpinned):
+            return f"{message}; {larger} would fit"
+    return f"{message}; use shorter sequences, or devices with that much memory"
+
+
+def _notes(hardware: Hardware, model: Transformer, training: Training) -> Notes:
+    notes = Notes()
+    notes.inform(
+        "estimate",
+        f"times and memory are modelled for the {training.software} profile, not measured; "
+        "layouts within a few percent of each other are a tie",
+    )
+    if (hardware.count or 1) > hardware.per_node and hardware.network_gb_s:
+        notes.inform(
+            "network",
+            f"nodes are taken to have {hardware.per_node} devices, each with "
+            f"{hardware.network_gb_s:g} GB/s to a network without contention",
+        )
+    if usable_bytes(hardware.device) is None:
+        notes.warn("unknown_memory", "whether a layout fits is not known; give memory_gib")
+    if model.experts:
+        notes.warn(
+            "experts_unchecked",
+            "routing is taken to be even, and no measured mixture of experts has checked the range",
+        )
+    return notes

@@ -1,0 +1,286 @@
+"""The memory and the time of a transformer's step on hardware that is not here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from steplens.cluster._planner.job import Parallelism, Training, TrainingJob, checked_job
+from steplens.cluster._planner.work import step_work
+from steplens.core.errors import SteplensError
+from steplens.core.units import HOUR, SECOND, US
+from steplens.costs.constants import Constants, fitted_constants
+from steplens.costs.kernels import Values
+from steplens.costs.steps import SOFTWARE_PROFILES, StepCostModel, step_time
+from steplens.devices.catalogue import usable_bytes
+from steplens.devices.hardware import Hardware, HardwareLike
+from steplens.models.transformer import Transformer
+
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
+
+# No mixture of experts is among the fitted runs, and routing stalls in ways that are not modelled.
+_EXPERTS_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The modelled bytes on one device at its peak, by role."""
+
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    logits_bytes: int
+    buffers_bytes: int
+    """Gathered weights, communication buckets, workspaces and the allocator's slack."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(vars(self).values())
+
+
+class StageFootprint(NamedTuple):
+    """The tensors of one stage before fitted factors, in bytes unless named otherwise."""
+
+    weights: Values
+    gradients: Values
+    optimizer: Values
+    gathered: Values
+    bucketed_parameters: Values
+    """The parameters with a 16-bit copy of their gradient, beside the one the optimizer reads."""
+    saved: Values
+    """The activations saved for the backward pass, over all micro-batches in flight."""
+    working: Values
+    """The activations of the one layer that is running."""
+    gathered_inputs: Values
+    """One tensor between layers that is not split over tp, for each layer in flight."""
+    logit_elements: Values
+    accumulates: Values
+    runs_ahead: Values = False
+    """No pipeline holds the host back, so it allocates before collectives let go of buffers."""
+
+
+def stage_footprint(job: TrainingJob, stage: int, layers: int) -> StageFootprint:
+    model = job.model
+    parallel = job.parallel
+    software = job.software
+    is_first = stage == 0
+    has_head = stage == parallel.pp - 1 and model.lm_head
+    embeddings = is_first + (has_head and not (is_first and model.tied))
+    dense, routed = job.layer_parameters()
+    embedding = embeddings * job.embedding_parameters
+    held = layers * (dense + routed) + embedding
+    shard = job.zero_shard(layers * dense + embedding, layers * routed)
+    updates = job.training.passes == "step"
+    gathered = 0.0
+    weights = (shard if parallel.zero == 3 else held) * software.weight_bytes
+    if parallel.zero == 2 and software.weight_bytes > job.itemsize:
+        # FSDP shards the wide weights at this stage too, and keeps what it has gathered.
+        weights = shard * software.weight_bytes + held * job.itemsize
+    if parallel.zero >= 2 and job.replicas > 1:
+        # One layer runs while the next arrives, and the last one's gradients are being reduced.
+        unit = dense + routed
+        largest = max(unit, job.embedding_parameters) if embeddings else unit
+        gathered = largest * software.reduced_bytes if job.trains else 0
+        gathered += (2 * unit + embedding) * job.itemsize if parallel.zero == 3 else 0
+    elif software.weight_bytes > job.itemsize:
+        gathered = held * job.itemsize
+    copies = software.copies_to_buckets * (parallel.zero == 0 and job.replicas > 1)
+    copies += software.narrow_gradients
+    total, kept = _activation_bytes(job)
+    # These are the micro-batches that have run forward on this stage, and not yet backward.
+    batches = min((job.warmup_passes(stage) + 1) / parallel.chunks, job.micro_batches)
+    in_flight = job.trains * layers * batches
+    gathers = parallel.recompute != "full" and parallel.sequence_parallel and parallel.tp > 1
+    logits = job.tokens * model.vocab / parallel.tp if has_head else 0
+    logits *= 2 / 3 if software.saves_memory else 1
+    if parallel.schedule == "gpipe":
+        logits *= batches
+    return StageFootprint(
+        weights=weights,
+        gradients=job.trains * (shard if job.shards_gradients else held) * software.gradient_bytes,
+        optimizer=updates * (shard if parallel.zero else held) * software.optimizer_bytes,
+        gathered=gathered,
+        bucketed_parameters=job.trains * held * copies,
+        saved=in_flight * kept,
+        working=total,
+        gathered_inputs=(gathers and software.holds_gathered) * in_flight * job.hidden_bytes,
+        logit_elements=logits,
+        accumulates=job.micro_batches > 1,
+        runs_ahead=parallel.pp == 1,
+    )
+
+
+def _activation_bytes(job: TrainingJob) -> tuple[float, float]:
+    """Return what one layer makes for the backward pass, and what recomputation keeps of that."""
+    model = job.model
+    parallel = job.parallel
+    residual = job.residual_bytes
+    heads, kv_heads = model._heads(parallel.tp)
+    column = job.tokens * job.itemsize
+    queries = column * heads * (model.head_dim + model.rope_dim / 2)
+    attention = queries * (2 + 2 * kv_heads / heads)
+    sparse = model._sparse_share()
+    routed = sparse * model.active_experts
+    width = (1 - sparse) * model.ffn + sparse * model.shared_ffn + routed * model.expert_ffn
+    inner = column * width / parallel.tp
+    mlp = inner * (2 + model.gated + (model.gated and not job.fuses_gate))
+    dispatched = routed * job.hidden_bytes
+    mlp += (1 if job.software.saves_memory else 2) * dispatched
+    scores = 0.0
+    if job.training.attention != "flash":
+        # The softmax, and dropout's output and mask.
+        scores = job.tokens * job.training.seq_len * heads * (2 * job.itemsize + 1)
+    total = 4 * residual + attention + mlp + scores
+    if job.software.saves_memory and job.training.precision == "fp8":
+        total -= (2 * residual + inner + dispatched) / 2
+    if not job.software.regathers_inputs:
+        total += 2 * (job.hidden_bytes - residual)
+    if parallel.recompute == "full":
+        return total, residual
+    if parallel.recompute == "none":
+        return total, total
+    if job.software.recomputes_matmuls:
+        return total, 2 * residual + queries * (2 + kv_heads / heads) + inner
+    return total, total - scores
+
+
+def bytes_by_role(footprint: StageFootprint, constants: Constants, software: str) -> list[Values]:
+    """Apply the fitted factors, and return the fields of `Memory` as numbers or whole columns."""
+    c = partial(constants.for_software, software)
+    f = footprint
+    inputs = f.gathered_inputs * (c("bytes.whole") + f.runs_ahead * c("bytes.ahead"))
+    activations = f.saved * c("bytes.saved") + inputs + f.working * c("bytes.working")
+    logits = f.logit_elements * (c("bytes.logit") + f.accumulates * c("bytes.stale_logit"))
+    if SOFTWARE_PROFILES[software].keeps_gradients:
+        buffers = f.gathered + f.bucketed_parameters * c("bytes.bucket") + c("bytes.fixed")
+        buffers = buffers + f.optimizer * c("bytes.optimizer_slack")
+        return [f.weights, f.gradients, f.optimizer, activations, logits, buffers]
+    # The peak is at the start of the backward pass, or in the update, which copies one moment.
+    backward = [f.gradients * f.accumulates, activations, logits, f.gathered]
+    update = [f.gradients, 0, 0, f.optimizer / 2]
+    is_backward = sum(backward) > sum(update)
+    gradients, *rest = (np.where(is_backward, *pair) for pair in zip(backward, update, strict=True))
+    return [f.weights, gradients, f.optimizer, *rest]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepEstimate:
+    """A modelled step. Its five parts, from compute to optimizer, are the busiest stage's."""
+
+    parallelism: Parallelism
+    step_ns: int
+    low_ns: int
+    high_ns: int
+    compute_ns: int
+    exposed_comm_ns: int
+    bubble_ns: int
+    host_ns: int
+    optimizer_ns: int
+    tokens_per_s: float
+    flop_utilisation: float
+    """The share of the dense peak; under fp8, of the bf16 peak."""
+    cost_per_billion_tokens: float | None
+    """None if the hardware has no price."""
+    memory: Memory
+    """The memory of the fullest device, which is in the first or the last stage."""
+    first_stage: Memory
+    last_stage: Memory
+    peak_bytes: int
+    low_bytes: int
+    high_bytes: int
+    fits: bool | None
+    """None if the device's memory is not known."""
+
+
+def estimate_step(
+    on: HardwareLike, model: Transformer, training: Training, parallelism: Parallelism | None = None
+) -> StepEstimate:
+    """Estimate the time and memory of one step, by default on one device."""
+    hardware = Hardware.of(on)
+    job = checked_job(model, training, parallelism)
+    if hardware.count and job.parallel.devices > hardware.count:
+        raise SteplensError(
+            f"dp × tp × pp × cp is {job.parallel.devices}, more than {hardware}; lower one of them"
+        )
+    return estimate_jobs([job], hardware)[0]
+
+
+def estimate_jobs(jobs: Sequence[TrainingJob], hardware: Hardware) -> list[StepEstimate]:
+    """Estimate many jobs at once, which must have the same software."""
+    constants = fitted_constants()
+    costs = StepCostModel(constants, hardware)
+    software = jobs[0].training.software
+    timing = step_time(stack_columns([step_work(job, costs) for job in jobs]), constants, software)
+    times = np.rint(np.transpose(timing) * US).tolist()
+    footprints = [stage_footprint(job, *end) for job in jobs for end in job.end_stages()]
+    roles = bytes_by_role(stack_columns(footprints), constants, software)
+    memories = (Memory(*map(int, row)) for row in np.transpose(roles).tolist())
+    return [
+        _estimate(job, hardware, list(map(int, parts)), next(memories), next(memories))
+        for job, parts in zip(jobs, times, strict=True)
+    ]
+
+
+def step_range_name(job: TrainingJob, hardware: Hardware) -> str:
+    """Name the error range. Nanotron's published times are erratic, so it has one of its own."""
+    if job.training.software == "nanotron":
+        return "step/nanotron"
+    return "step/nodes" if job.parallel.devices > hardware.per_node else "step"
+
+
+def software_tag(training: Training) -> str:
+    """Name the software for ranges. Runs without flash attention say little of one with it."""
+    return f"{training.software}/{training.attention}"
+
+
+def stack_columns(records: Sequence[_Record]) -> _Record:
+    """Turn named tuples of numbers into one named tuple of columns."""
+    columns = zip(*records, strict=True)
+    fields = (stack_columns(c) if isinstance(c[0], tuple) else np.array(c, float) for c in columns)
+    return type(records[0])(*fields)
+
+
+def _estimate(
+    job: TrainingJob, hardware: Hardware, parts: list[int], first: Memory, last: Memory
+) -> StepEstimate:
+    constants = fitted_constants()
+    training = job.training
+    compute, communication, bubble, host, optimizer = parts
+    step = sum(parts)
+    memory = max(first, last, key=lambda stage: stage.peak_bytes)
+    peak = memory.peak_bytes
+    usable = usable_bytes(hardware.device)
+    tokens = training.global_batch * training.seq_len
+    devices = job.parallel.devices
+    flops = tokens * job.model.flops_per_token(training.seq_len)
+    flops /= 1 if job.trains else 3
+    tflops = hardware.device.required_tflops(job.base_precision)
+    range_name = step_range_name(job, hardware)
+    low, high = constants.error_range(hardware.device, range_name, software_tag(training))
+    high *= _EXPERTS_MARGIN if job.model.experts else 1
+    low_memory, high_memory = constants.ranges["memory"]
+    price = hardware.price_per_hour
+    return StepEstimate(
+        parallelism=job.parallel,
+        step_ns=step,
+        low_ns=round(step * low),
+        high_ns=round(step * high),
+        compute_ns=compute,
+        exposed_comm_ns=communication,
+        bubble_ns=bubble,
+        host_ns=host,
+        optimizer_ns=optimizer,
+        tokens_per_s=tokens * SECOND / step,
+        flop_utilisation=flops / (devices * tflops * 1e3 * step),
+        cost_per_billion_tokens=price and price * devices * step / HOUR * 1e9 / tokens,
+        memory=memory,
+        first_stage=first,
+        last_stage=last,
+        peak_bytes=peak,
+        low_bytes=round(peak * low_memory),
+        high_bytes=round(peak * high_memory),
+        fits=None if usable is None else peak <= usable,
+    )

@@ -1,1 +1,0 @@
-"""A transformer's step from its shape: time, memory, and the search for a layout."""

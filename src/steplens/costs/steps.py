@@ -1,0 +1,271 @@
+"""The time of a transformer's training step under one software stack.
+
+The planner counts a step's work with `StepCostModel`, as a `StepWork`. `step_time` then applies the
+stack's fitted constants. It takes numbers or whole columns, so that a search or a fit can time
+thousands of jobs at once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steplens.core.units import US
+from steplens.costs.collectives import CollectiveKind, collective_us
+from steplens.costs.constants import Constants
+from steplens.costs.kernels import KernelModel, Values, smooth_max
+from steplens.devices.hardware import Hardware
+
+_BACKWARD_SHARE = 2 / 3
+# On these families, FlashAttention-2 is well below a kernel that was written for them.
+_NEEDS_TUNED_ATTENTION = ("hopper", "blackwell")
+
+
+@dataclass(frozen=True)
+class SoftwareProfile:
+    """What a training stack keeps in memory and runs. Its speeds are among the fitted constants."""
+
+    weight_bytes: int
+    """This and the next three are bytes per parameter, when training in 16 bits or fewer."""
+    gradient_bytes: int
+    optimizer_bytes: int
+    reduced_bytes: int
+    zero_stages: tuple[int, ...] = (0, 1, 2, 3)
+    """The ZeRO stages that the planner tries."""
+    fused: bool = True
+    """Norms, rotations and activations are one kernel each."""
+    keeps_gradients: bool = True
+    """The gradients' memory is held from step to step."""
+    balances_stages: bool = False
+    """The stage with the output layer gets fewer other layers, and a stage may have none."""
+    tunes_attention: bool = False
+    """It has attention kernels for each generation, where others run FlashAttention-2 on all."""
+    recomputes_matmuls: bool = False
+    """Selective recomputation redoes every other matmul, where otherwise it redoes attention."""
+    fuses_gate: bool = True
+    """Its fused kernels include the one for a gated activation."""
+    regathers_inputs: bool = False
+    """Under sequence parallelism it keeps a matmul's input in shards, and gathers it again."""
+    holds_gathered: bool = False
+    """Some of those gathered tensors stay in the allocator nonetheless."""
+    narrow_gradients: bool = False
+    """A backward pass leaves 16-bit gradients, which are then added to the wide ones."""
+    copies_to_buckets: bool = True
+    """Without ZeRO, gradients are reduced in a copy, as DistributedDataParallel does."""
+    saves_memory: bool = False
+    """It saves the inputs of fp8 matmuls in fp8, no expert's output, and one fp32 set of logits."""
+    stops_recompute_early: bool = False
+    """Full recomputation ends before a layer's last matmul, as PyTorch's non-reentrant one does."""
+    reduce_scatters: bool = True
+    """Under ZeRO 1 a rank gets the sum of its own shard only, and not of all."""
+    defers_in_pipeline: bool = False
+    """In a pipeline, sharded gradients stay whole until the last micro-batch."""
+
+    @property
+    def update_bytes(self) -> int:
+        """The bytes that Adam reads and writes for each parameter."""
+        return 2 * (self.weight_bytes + self.gradient_bytes + self.optimizer_bytes)
+
+
+_TORCHTITAN = SoftwareProfile(
+    4, 4, 8, 4, (2, 3), recomputes_matmuls=True, defers_in_pipeline=True, stops_recompute_early=True
+)
+SOFTWARE_PROFILES = {
+    "megatron": SoftwareProfile(
+        2,
+        4,
+        12,
+        4,
+        tunes_attention=True,
+        regathers_inputs=True,
+        copies_to_buckets=False,
+        saves_memory=True,
+    ),
+    "nanotron": SoftwareProfile(
+        2,
+        4,
+        12,
+        4,
+        (0, 1),
+        balances_stages=True,
+        fuses_gate=False,
+        regathers_inputs=True,
+        holds_gathered=True,
+        narrow_gradients=True,
+        reduce_scatters=False,
+    ),
+    "fsdp": SoftwareProfile(4, 4, 8, 2, (2, 3), stops_recompute_early=True),
+    "torchtitan": replace(_TORCHTITAN, fused=False),
+    "torchtitan-compiled": _TORCHTITAN,
+    "eager": SoftwareProfile(2, 2, 4, 2, fused=False, keeps_gradients=False),
+}
+
+
+class StepCostModel:
+    """Microseconds for kernels and collectives on some hardware. Each size is computed once."""
+
+    def __init__(self, constants: Constants, hardware: Hardware) -> None:
+        self.constants = constants
+        self.hardware = hardware
+        self.kernels = KernelModel(constants, hardware.device)
+        self.matmul_us: Callable[..., float] = cache(self.kernels.matmul_us)
+        self.gemm_us: Callable[..., float] = cache(self.kernels.gemm_us)
+        self.attention_us: Callable[..., float] = cache(self.kernels.attention_us)
+        self.streaming_us: Callable[..., float] = cache(self.kernels.streaming_us)
+        self.collective_us = cache(self._collective_us)
+        self.layers: dict[object, tuple[LayerWork, LayerWork]] = {}
+        """The planner's cache of the work in a layer and in the head."""
+
+    def _collective_us(self, kind: CollectiveKind, size: float, ranks: int, stride: int) -> float:
+        nodes = self.hardware.nodes_of(ranks, stride)
+        return float(collective_us(self.constants, self.hardware, kind, size, ranks, nodes))
+
+    def attention_slowdown(self, software: SoftwareProfile) -> float:
+        """Return the factor on attention's time for a stack that runs a portable kernel."""
+        needs_tuning = self.hardware.device.family in _NEEDS_TUNED_ATTENTION
+        is_portable = needs_tuning and not software.tunes_attention
+        return self.constants["attention.portable"] if is_portable else 1
+
+
+class LayerWork(NamedTuple):
+    """Microseconds by category of work, over all passes, and the counts that the host launches."""
+
+    matmul: float = 0
+    attention: float = 0
+    score_matmuls: float = 0
+    """This and `scores` are what makes, uses and passes over the scores without flash attention."""
+    scores: float = 0
+    streaming: float = 0
+    exchange: float = 0
+    """Collectives that the next kernel waits for."""
+    ring: float = 0
+    """Keys and values passed between context-parallel ranks, beside attention."""
+    launches: float = 0
+    collectives: float = 0
+    casts: float = 0
+    """Conversions to fp8."""
+
+
+class StepWork(NamedTuple):
+    """What one step has to do, before the software's constants. Times are in microseconds."""
+
+    layer: LayerWork
+    head: LayerWork
+    layers: Values
+    max_layers: Values
+    last_layers: Values
+    stages: Values
+    chunks: Values
+    micro_batches: Values
+    replicas: Values
+    crosses_nodes: Values
+    """Tensor or expert parallelism reaches past one node."""
+    strain: Values
+    overlap: Values
+    async_tp: Values
+    sharded_layer: Values
+    """ZeRO's collectives for one layer, which each micro-batch repeats."""
+    sharded_embedding: Values
+    accumulation: Values
+    """Adding one layer's gradients to those of earlier micro-batches."""
+    p2p: Values
+    """Sending one activation to the next stage, and its gradient back."""
+    reduction: Values
+    """Collectives that run once a step, and can overlap a backward pass."""
+    tied_reduction: Values
+    """Summing the gradients of tied embeddings once a step, with nothing beside it."""
+    optimizer: Values
+    cp: Values = 1
+    embedding_share: Values = 0
+    """The embedding's share of `reduction`, whose gradient comes after the backward pass."""
+
+
+class StepTime(NamedTuple):
+    """Microseconds on the busiest stage. They add up to the step."""
+
+    compute: Values
+    communication: Values
+    bubble: Values
+    host: Values
+    optimizer: Values
+
+
+def step_time(work: StepWork, constants: Constants, software: str) -> StepTime:
+    c = partial(constants.for_software, software)
+    flash = "step.matmul" if SOFTWARE_PROFILES[software].tunes_attention else "step.attention"
+
+    # A ring runs at the pace of its slowest link, and a longer one has more to choose from.
+    slowdown = c("step.reduction") * work.replicas ** c("step.ring_growth")
+
+    def exposed(time: Values, beside: Values) -> Values:
+        """A hidden collective still takes multiprocessors and bandwidth from the kernels."""
+        return time - np.minimum(time, beside) * max(1 - c("step.contention"), 0)
+
+    def cost(part: LayerWork, sharded: Values, accumulation: Values) -> Values:
+        """Return compute, exposed communication and the wait for the host, as rows."""
+        # Each turn of a context-parallel ring is a smaller kernel, whose result must be merged.
+        attention = part.attention * c(flash) * work.cp ** c("step.context_growth")
+        attention = attention + part.scores * c("step.scores")
+        compute = (part.matmul + part.score_matmuls) * c("step.matmul") + attention
+        compute = compute * work.strain ** constants["step.throttle"]
+        compute = (
+            compute + part.streaming * c("step.streaming") + accumulation * c("step.accumulation")
+        )
+        compute = compute + part.casts * c("step.casts")
+        exchange = part.exchange * np.where(work.crosses_nodes, c("step.far"), c("step.exchange"))
+        exchange = exchange - work.async_tp * np.minimum(exchange, compute) * c("step.async_gain")
+        exchange = exchange + exposed(part.ring, attention)
+        comm = exchange + exposed(sharded * slowdown, work.overlap * compute)
+        host = part.launches * c("step.launch_us") + part.collectives * c("step.collective_us")
+        waiting = smooth_max(compute + comm, host, constants["step.sharpness"]) - compute - comm
+        return np.array([compute, comm, waiting])
+
+    layer = cost(work.layer, work.sharded_layer, work.accumulation)
+    head = cost(work.head, work.sharded_embedding, 0)
+    fullest = work.max_layers * layer
+    last = work.last_layers * layer + head
+    compute, comm, waiting = np.where(last.sum(0) >= fullest.sum(0), last, fullest)
+    p2p = work.p2p * c("step.handover") + (work.stages > 1) * c("step.handover_us")
+    busiest = compute + comm + waiting
+    # The first micro-batch passes every stage. Each later one adds the time of the busiest.
+    others = (work.layers * layer + head).sum(0) - busiest
+    bubble = np.maximum(others, 0) / work.chunks + (work.stages - 1) * p2p
+    reduction = work.reduction * slowdown
+    beside = np.minimum(compute * _BACKWARD_SHARE, reduction * (1 - work.embedding_share))
+    once = exposed(reduction, work.overlap * beside) + work.tied_reduction
+    # Gradients go in many buckets, and each passes every replica in turn.
+    once = once + (work.replicas - 1) * c("step.replica_us")
+    return StepTime(
+        compute=work.micro_batches * compute,
+        communication=work.micro_batches * (comm + work.chunks * p2p) + once,
+        bubble=bubble,
+        host=work.micro_batches * waiting + (work.optimizer > 0) * c("step.fixed_us"),
+        optimizer=work.optimizer * c("step.optimizer"),
+    )
+
+
+def time_by_category_ns(work: StepWork, constants: Constants, software: str) -> dict[str, float]:
+    """Split the busiest stage's time into kinds of compute and of communication, none hidden."""
+    timed = partial(step_time, constants=constants, software=software)
+    whole = timed(work)
+    fixed = whole.host - timed(work._replace(optimizer=0)).host
+    totals = {"compute": whole.compute, "optimizer": whole.optimizer}
+    totals |= {"waiting": whole.host - fixed, "fixed": fixed}
+    # Each kind of communication is the time that goes when it is taken away.
+    work = work._replace(overlap=False)
+    layer = work.layer._replace(exchange=0)
+    head = work.head._replace(exchange=0)
+    removals: dict[str, dict[str, Any]] = {
+        "replicas": {"sharded_layer": 0, "sharded_embedding": 0, "reduction": 0},
+        "buckets": {"replicas": 1},
+        "tied": {"tied_reduction": 0},
+        "p2p": {"p2p": 0, "stages": 1},
+        "exchange": {"layer": layer, "head": head},
+    }
+    for category, without in removals.items():
+        before = work
+        work = work._replace(**without)
+        totals[category] = timed(before).communication - timed(work).communication
+    return {category: max(float(time), 0) * US for category, time in totals.items()}
