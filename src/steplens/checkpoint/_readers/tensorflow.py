@@ -26,7 +26,7 @@ from steplens.checkpoint._model import (
 )
 from steplens.checkpoint._storage import BaseFolder
 from steplens.core.dtypes import DTYPES
-from steplens.core.wire import BYTES, FIXED32, VARINT, Message, varint
+from steplens.core.wire import FIXED32, Message, field_at, varint
 
 _TABLE_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
@@ -171,13 +171,9 @@ def _stored_crc(message: bytes) -> int:
     """Reads an entry's CRC. `Message` decodes 32-bit fields as floats, which would alter a NaN."""
     at = 0
     while at < len(message):
-        tag, at = varint(message, at)
+        tag, _, start, at = field_at(message, at)
         if tag == _CRC_FIELD << 3 | FIXED32:
-            return int.from_bytes(message[at : at + 4], "little")
-        if tag & 7 not in (VARINT, BYTES):
-            break
-        value, at = varint(message, at)
-        at += value if tag & 7 == BYTES else 0
+            return int.from_bytes(message[start:at], "little")
     return 0
 
 
