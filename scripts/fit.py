@@ -83,7 +83,7 @@ class Fitter:
         shared = solve(groups(steady), PRIORS[part], PRIORS["assumed"])
         return solve(groups(ranked), {}, shared, loose=STALLING)
 
-    def scored(self, constants: Constants, part: str, rows: list[Row], fold: str | None) -> list:
+    def score(self, constants: Constants, part: str, rows: list[Row], fold: str | None) -> list:
         return [
             Score(_table(part, row), group.range_name, fold, row, ratio)
             for group in PARTS[part](rows, self.devices, constants)
@@ -99,14 +99,14 @@ class Fitter:
             below = ("kernels", "collectives") if "steps" in tested else ()
             needed = [part for part in by_part if part in (*tested, *below)]
             # The ranked rows bear on no others, and are half of all steps.
-            ranks = any(row["dataset"] == RANKED for row in by_part.get("steps", {}).get(fold, ()))
-
+            steps = by_part.get("steps", {}).get(fold, ())
+            is_ranked = any(row["dataset"] == RANKED for row in steps)
             kept = {p: [row for row in self.tables[p] if fold_of(row) != fold] for p in needed}
-            if "steps" in kept and not ranks:
+            if "steps" in kept and not is_ranked:
                 kept["steps"] = [row for row in kept["steps"] if row["dataset"] != RANKED]
             constants = self.fit(kept)
             for part in tested:
-                yield from self.scored(constants, part, by_part[part][fold], fold)
+                yield from self.score(constants, part, by_part[part][fold], fold)
 
 
 def _table(part: str, row: Row) -> str:
@@ -143,7 +143,7 @@ def report(results: dict[str, list[Score]]) -> None:
     for name, scores in results.items():
         if lost := regrets(scores):
             print(
-                f"{RANKED}, {name}: {sum(item <= 0.1 for item in lost)} of {len(lost)} picks "
+                f"{RANKED}, {name}: {sum(loss <= 0.1 for loss in lost)} of {len(lost)} picks "
                 f"within 10% of the best; mean {np.mean(lost):.1%}, worst {max(lost):.1%}"
             )
 
@@ -153,11 +153,7 @@ def write(constants: Constants) -> None:
     measured = sorted(constants.measured.items())
     lines = ["# Written by scripts/fit.py.", "version = 1", "", "[ranges]"]
     lines += [f'"{name}" = [{low:.3f}, {high:.3f}]' for name, (low, high) in ranges]
-    lines += [
-        "",
-        "[measured]",
-        *(f'"{name}" = {json.dumps(members)}' for name, members in measured),
-    ]
+    lines += ["", "[measured]", *(f'"{name}" = {json.dumps(tags)}' for name, tags in measured)]
     lines += ["", "[values]"]
     keys = sorted(constants.values, key=lambda key: ("/" in key, key))
     lines += [f'"{key}" = {constants[key]:.4g}' for key in keys]
@@ -174,7 +170,7 @@ def main() -> None:
     fitter = Fitter(options.folder, [options.only] if options.only else PARTS)
     constants = fitter.fit(fitter.tables)
     parts = fitter.tables.items()
-    results = {"fitted": [s for item in parts for s in fitter.scored(constants, *item, None)]}
+    results = {"fitted": [s for part in parts for s in fitter.score(constants, *part, None)]}
     results |= {name: list(fitter.left_out(fold_of)) for name, fold_of in FOLDS.items()}
     report(results)
     constants = with_ranges(constants, results, fitter.devices)

@@ -10,13 +10,8 @@ import numpy as np
 from benchmarks import predict_rows as published
 from benchmarks.predict_rows import Devices, Row, whole
 from scripts.fit_solver import RowGroup
+from steplens.cluster._planner import step as planner
 from steplens.cluster._planner.job import TrainingJob
-from steplens.cluster._planner.step import (
-    bytes_by_role,
-    stack_columns,
-    stage_footprint,
-    step_range_name,
-)
 from steplens.cluster._planner.work import step_work
 from steplens.costs.collectives import collective_range_name, collective_us, launched_collective_us
 from steplens.costs.constants import Constants
@@ -81,7 +76,7 @@ def op_groups(rows: list[Row], devices: Devices, _: Constants) -> list[RowGroup]
         return RowGroup(rows, column(rows, "latency_us"), predict, kind)
 
     by = group_by(rows, lambda row: (row["dataset"], row["device"], row["dtype"], kind(row)))
-    return [group(*key, factor) for key, factor in by.items()]
+    return [group(*key, members) for key, members in by.items()]
 
 
 def collective_groups(rows: list[Row], devices: Devices, _: Constants) -> list[RowGroup]:
@@ -125,15 +120,13 @@ def _below_steps(constants: Constants) -> Iterable[tuple[str, float]]:
 
 
 @lru_cache(4)
-def _work_counter(
-    lower: frozenset[tuple[str, float]],
-) -> Callable[[TrainingJob, Hardware], StepWork]:
+def _work_counter(lower: frozenset[tuple[str, float]]) -> Callable[..., StepWork]:
     """Folds that have the same kernels and collectives count each step's work once."""
     costs = cache(partial(StepCostModel, Constants(dict(lower))))
     return cache(lambda job, hardware: step_work(job, costs(hardware)))
 
 
-def _job_and_hardware(row: Row, devices: Devices) -> tuple[TrainingJob, Hardware]:
+def _setup(row: Row, devices: Devices) -> tuple[TrainingJob, Hardware]:
     return TrainingJob(*published.job_of(row)), published.hardware_of(row, devices)
 
 
@@ -142,26 +135,26 @@ def step_groups(rows: list[Row], devices: Devices, lower: Constants) -> list[Row
     work_in = _work_counter(frozenset(_below_steps(lower)))
 
     def group(software: str, rows: list[Row]) -> RowGroup:
-        work = stack_columns([work_in(*_job_and_hardware(row, devices)) for row in rows])
-        range_name = step_range_name(*_job_and_hardware(rows[0], devices))
+        work = planner.stack_columns([work_in(*_setup(row, devices)) for row in rows])
+        range_name = planner.step_range_name(*_setup(rows[0], devices))
         measured = column(rows, "step_ms") * 1e3
         return RowGroup(rows, measured, lambda c: sum(step_time(work, c, software)), range_name)
 
-    by_range = group_by(rows, lambda row: step_range_name(*_job_and_hardware(row, devices)))
-    return [group(*item) for members in by_range.values() for item in _by_software(members)]
+    by_range = group_by(rows, lambda row: planner.step_range_name(*_setup(row, devices)))
+    return [group(*pair) for members in by_range.values() for pair in _by_software(members)]
 
 
 def memory_groups(rows: list[Row], *_: object) -> list[RowGroup]:
     def group(software: str, rows: list[Row]) -> RowGroup:
         jobs = [TrainingJob(*published.job_of(row)) for row in rows]
         ends = [
-            stack_columns([stage_footprint(job, *job.end_stages()[end]) for job in jobs])
+            planner.stack_columns([planner.stage_footprint(j, *j.end_stages()[end]) for j in jobs])
             for end in range(1 if published.logs_first_stage(jobs[0].training) else 2)
         ]
 
         def predict(c: Constants) -> np.ndarray:
-            return np.max([sum(bytes_by_role(end, c, software)) for end in ends], axis=0)
+            return np.max([sum(planner.bytes_by_role(end, c, software)) for end in ends], axis=0)
 
         return RowGroup(rows, column(rows, "peak_mem_gib") * 2**30, predict, "memory")
 
-    return [group(*item) for item in _by_software(rows)]
+    return [group(*pair) for pair in _by_software(rows)]

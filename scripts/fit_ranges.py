@@ -64,12 +64,10 @@ def with_ranges(
     print("| Range | Unlike device | Folds | Holds | Fold left out | Measured device |")
     print("|---" * 6 + "|")
     for key in sorted({s.range_name for s in results["fitted"]}):
-        by_fold = {
-            name: [s for s in scores if s.range_name == key] for name, scores in results.items()
-        }
+        by_fold = {by: [s for s in scores if s.range_name == key] for by, scores in results.items()}
         unseen = by_fold["model size"]
         if key not in _BY_MODEL_SIZE:
-            # A step between nodes has all the doubts of a step in one.
+            # A step between nodes has all the errors of a step within one.
             alike = ("step", "step/nodes") if key.startswith("step") else (key,)
             unseen = [s for s in results["device"] if s.range_name in alike]
         ranges[key] = unseen_range(unseen)
@@ -83,15 +81,8 @@ def with_ranges(
             narrow = _format_range(middle_range(seen))
         folds = len({s.fold for s in unseen})
         holds = np.mean(within(unseen, ranges[key]))
-        cells = (
-            key,
-            _format_range(ranges[key]),
-            str(folds),
-            f"{holds:.0%}",
-            coverage(unseen),
-            narrow,
-        )
-        print(f"| {' | '.join(cells)} |")
+        wide = _format_range(ranges[key])
+        print(f"| {key} | {wide} | {folds} | {holds:.0%} | {coverage(unseen)} | {narrow} |")
     return Constants(constants.values, ranges, measured)
 
 

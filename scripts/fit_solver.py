@@ -14,7 +14,7 @@ _OUTLIER = 0.5
 _NUDGE = 1e-4
 _MAX_ROUNDS = 20
 _MIN_GAIN = 5e-4
-# How far, as a logarithm, each sort of constant is expected to stray from its prior.
+# How far, as a logarithm, each kind of constant is expected to stray from its prior.
 _SPREADS = {"kin": 0.2, "family": 0.12, "device": 0.07, "software": 0.25, "source": 3.0}
 _SHARED_SPREAD = 0.5
 _LOOSE_SPREAD = 1.5
@@ -74,8 +74,8 @@ def solve(
     def loss(point: np.ndarray) -> float:
         tried = values(point)
         sizes = (np.hypot(errors(group, tried), _SMALL_ERROR) for group in groups)
-        item = (_OUTLIER * np.log1p(size / _OUTLIER).sum() for size in sizes)
-        return float(np.dot(weights, list(item)) + pull @ (point - start) ** 2 / 2)
+        losses = (_OUTLIER * np.log1p(size / _OUTLIER).sum() for size in sizes)
+        return float(np.dot(weights, list(losses)) + pull @ (point - start) ** 2 / 2)
 
     point = start
     best = loss(start)
@@ -99,14 +99,13 @@ def solve(
             curvature[np.ix_(columns, columns)] += weighted @ jacobian.T
             slope[columns] += weighted @ error
         step = np.clip(np.linalg.solve(curvature, -slope), -0.7, 0.7)
-        tries = ((loss(point + share * step), share) for share in (1.5, 1, 0.5, 0.1))
-        better = next((item for item in tries if item[0] < best), None)
-        if better is None:
-            break
-        gain = 1 - better[0] / best
-        best = better[0]
-        point = point + better[1] * step
-        if gain < _MIN_GAIN:
+        previous = best
+        for share in (1.5, 1, 0.5, 0.1):
+            if (tried := loss(point + share * step)) < best:
+                best = tried
+                point = point + share * step
+                break
+        if 1 - best / previous < _MIN_GAIN:
             break
     return values(point)
 

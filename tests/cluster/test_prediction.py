@@ -41,7 +41,7 @@ def test_on_its_own_device_a_trace_keeps_its_time(run):
 
 
 @pytest.mark.parametrize(("target", "ms"), [(sheet(tflops=200), 14), (sheet(gb_s=3000), 16)])
-def test_each_sort_of_work_follows_its_own_peak_and_the_host_stays(run, target, ms):
+def test_each_category_of_work_follows_its_own_peak_and_the_host_stays(run, target, ms):
     found = predict(run, target, source=sheet())
     assert found.step_ns == pytest.approx(ms * MS, rel=0.01)
     assert found.device_busy_ns == pytest.approx((ms - 2) * MS, rel=0.01)
@@ -61,9 +61,11 @@ def test_the_predicted_run_is_what_a_faster_machine_would_have_traced(open_ranks
 
         return open_ranks(machine.repeated_on(2, program))
 
-    predicted, true = predict(job(12_000), sheet(tflops=200), source=sheet()).run, job(6_000)
+    predicted = (predict(job(12_000), sheet(tflops=200), source=sheet()).run)
+    true = (job(6_000))
     query = "select rank, name, start_ns, duration_ns from events order by rank, track, id"
-    ours, theirs = predicted.sql(query), true.sql(query)
+    ours = (predicted.sql(query))
+    theirs = (true.sql(query))
     assert ours["rank", "name"].equals(theirs["rank", "name"])
     for column in ("start_ns", "duration_ns"):
         assert ours[column].to_list() == pytest.approx(theirs[column], rel=0.01, abs=60_000)
@@ -93,7 +95,7 @@ def test_a_prediction_is_written_and_opens_in_every_command(cli, training_file, 
         (None, "l4", "may_not_fit"),
     ],
 )
-def test_a_change_of_memory_is_told(open_ranks, peak, target, kind):
+def test_a_change_of_memory_is_noted(open_ranks, peak, target, kind):
     def program(rank):
         mixed(rank)
         if peak:
@@ -104,16 +106,16 @@ def test_a_change_of_memory_is_told(open_ranks, peak, target, kind):
 
 
 @pytest.mark.parametrize(
-    ("target", "told"),
+    ("target", "expected"),
     [
         ("v100", ["V100-SXM-32GB has no bf16 peak, so those kernels are priced in fp16"]),
         ("p4", ["P4 has no bf16 peak, so those kernels keep their time"]),
         ("h200", []),
     ],
 )
-def test_a_precision_that_the_target_lacks_is_told(run, target, told):
+def test_a_precision_that_the_target_lacks_is_noted(run, target, expected):
     notes = predict(run, target, source="h100").notes
-    assert [note.message.partition(";")[0] for note in notes if "bf16" in note.message] == told
+    assert [note.message.partition(";")[0] for note in notes if "bf16" in note.message] == expected
 
 
 def test_a_faster_device_does_not_help_a_step_that_the_host_limits(open_ranks):
@@ -164,7 +166,7 @@ def test_links_and_data_parallel_size_change_only_collectives(reducing):
     assert alone == 0 and four / two == pytest.approx(1.5, rel=0.01) and two > 200 * MS
 
 
-def test_a_step_onto_the_network_takes_the_networks_doubt(reducing):
+def test_a_step_onto_the_network_takes_the_networks_range(reducing):
     within, across = (predict(reducing, on, source="h100") for on in ("8xb200", "64xb200"))
     assert across.high_ns / across.step_ns > 2 * within.high_ns / within.step_ns
 

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from steplens.cluster._workload import load_backend
-from steplens.core.checks import check_choice, check_counts
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, check_choice, check_counts
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
 from steplens.costs.kernels import PRECISION_BYTES

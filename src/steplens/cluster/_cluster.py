@@ -13,9 +13,8 @@ from steplens.cluster._results import Costs, recorded_costs
 from steplens.cluster._runner import NoKernelError, Runner
 from steplens.cluster._virtual import VirtualEngine
 from steplens.cluster._workload import Framework, Workload, load_backend
-from steplens.core.checks import check_choice, check_counts, check_type
-from steplens.core.errors import SteplensError
-from steplens.core.notes import Notes, listed
+from steplens.core.errors import SteplensError, check_choice, check_counts, check_type
+from steplens.core.notes import Notes, format_list
 from steplens.costs.kernels import PRECISION_BYTES
 from steplens.devices.catalogue import Device
 from steplens.devices.hardware import Hardware, HardwareLike
@@ -72,7 +71,9 @@ class Cluster:
         elif not isinstance(device, DeviceInfo):
             by_name = {info.name: info for info in self.list_devices()}
             if not isinstance(device, str) or device not in by_name:
-                raise SteplensError(f"the cluster has no device {device!r}; use {listed(by_name)}")
+                raise SteplensError(
+                    f"the cluster has no device {device!r}; use {format_list(by_name)}"
+                )
             device = by_name[device]
         return peak_gigaops(device, precision)
 

@@ -9,7 +9,7 @@ from steplens.api.run import Run
 from steplens.cluster._graphs.graph import LiveTensor
 from steplens.cluster._simulation.emitting import run_of
 from steplens.core.notes import Note
-from steplens.ingest.read import read_file
+from steplens.ingest.parse.documents import read_file
 from steplens.readers.rules import Rules
 from steplens.store.capture import Capture
 

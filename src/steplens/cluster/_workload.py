@@ -15,8 +15,7 @@ from steplens.cluster._graphs.recorded import RecordedStep
 from steplens.cluster._graphs.transformer import transformer_graph
 from steplens.cluster._planner.job import Parallelism, Training, TrainingJob, checked_job
 from steplens.cluster._runner import Runner
-from steplens.core.checks import check_choice, check_counts, check_type
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, check_choice, check_counts, check_type
 from steplens.core.notes import Note
 from steplens.costs.ops import VIEW
 from steplens.devices.hardware import Hardware, HardwareLike

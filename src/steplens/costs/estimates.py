@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from steplens.core.checks import check_choice, check_counts
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, check_choice, check_counts
 from steplens.core.units import US
 from steplens.costs.collectives import (
     CollectiveKind,

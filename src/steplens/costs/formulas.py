@@ -16,14 +16,14 @@ import numpy as np
 
 from steplens.core import limits
 from steplens.core.arrays import NONE
-from steplens.core.dtypes import element_bytes
+from steplens.core.dtypes import DTYPES, element_bytes
 from steplens.store.capture import Tables
 from steplens.taxonomy import operators
 
 Shape = list[int]
 # A trace does not give the dtype of the tensors in a list. Optimizers mostly keep theirs in fp32.
 _LIST_DTYPE = "float"
-_LIST_ITEMSIZE = 4
+_LIST_ITEMSIZE = DTYPES["float32"].itemsize
 
 
 class MissingInputError(Exception):
@@ -115,7 +115,7 @@ def _grouped_matmul(inputs: OpInputs) -> OpWork:
     flops = 2 * outputs * inner
     if not (groups or right_groups):
         # They share the inner axis, as in a weight's gradient, and each has an output of its own.
-        outputs *= prod(inputs.shape(4 if "scaled" in inputs.name else 2))
+        outputs *= prod(inputs.shape(operators.GROUPED_MATMULS[inputs.name]))
     moved = inputs.nbytes(0, 1) + outputs * max(inputs.itemsize(0), 2)
     return OpWork("matmul", flops, moved, inputs.dtype(0))
 
@@ -161,7 +161,7 @@ def _convolution_backward(inputs: OpInputs) -> OpWork:
 
 
 def _attention(inputs: OpInputs) -> OpWork:
-    backward = inputs.name.endswith("_backward")
+    causal_position, backward = operators.ATTENTIONS[inputs.name]
     query = int(backward)
     *heads, queries, key_width = inputs.shape(query)
     *kv_heads, keys, value_width = inputs.shape(query + 2)
@@ -171,7 +171,7 @@ def _attention(inputs: OpInputs) -> OpWork:
     moved += prod(heads) * queries * value_width * inputs.itemsize(query)
     is_causal = False
     with suppress(MissingInputError):
-        is_causal = inputs.scalar(operators.ATTENTIONS[inputs.name]) is True and queries == keys
+        is_causal = inputs.scalar(causal_position) is True and queries == keys
     flops = 2 * prod(heads) * queries * keys * widths
     share = 0.5 if is_causal else 1
     counts = prod(heads[:-1]), prod(heads[-1:]), prod(kv_heads[-1:])
@@ -186,7 +186,7 @@ def _elementwise(inputs: OpInputs) -> OpWork:
     sized = [i for i in tensors if inputs.shape(i)] or tensors
     if not sized:
         raise MissingInputError
-    widest = sized[0] if inputs.name.endswith("_") else max(sized, key=inputs.itemsize)
+    widest = sized[0] if operators.ELEMENTWISE[inputs.name] else max(sized, key=inputs.itemsize)
     elements = prod(np.broadcast_shapes(*(tuple(inputs.shape(i)) for i in tensors)))
     moved = inputs.nbytes(*sized) + elements * inputs.itemsize(widest)
     return OpWork("elementwise", None, moved, inputs.dtype(widest))
@@ -208,14 +208,9 @@ def _list_sizes(inputs: OpInputs) -> list[int]:
 
 
 def _foreach(inputs: OpInputs) -> OpWork:
-    sizes = _list_sizes(inputs)
-    reads = sum(sizes)
-    writes = sizes[0]
-    if inputs.name.endswith(("_norm", "_max")):
-        writes = 0
-    elif inputs.name.endswith(("_zero_", "_copy_")):
-        reads -= sizes[0]
-    return OpWork("optimizer", None, (reads + writes) * _LIST_ITEMSIZE, _LIST_DTYPE)
+    first, *others = _list_sizes(inputs)
+    passes = sum(operators.foreach_access(inputs.name))
+    return OpWork("optimizer", None, (passes * first + sum(others)) * _LIST_ITEMSIZE, _LIST_DTYPE)
 
 
 def _fused_optimizer(inputs: OpInputs) -> OpWork:

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from steplens.core.dtypes import DTYPES, canonical_dtype
 from steplens.costs.constants import Constants
 from steplens.devices.catalogue import Device
 
@@ -12,7 +13,11 @@ Values: TypeAlias = Any
 """A number, or a NumPy array of them."""
 StreamingKind = Literal["elementwise", "gated", "layernorm", "rmsnorm", "softmax"]
 
-PRECISION_BYTES = {"fp64": 8, "fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1}
+# The bytes of an element in each precision of a data sheet. TF32 is stored as fp32.
+PRECISION_BYTES = {
+    precision: DTYPES[canonical_dtype(precision.replace("tf32", "fp32"))].itemsize
+    for precision in ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8")
+}
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 32))
 _ATTENTION_BLOCK = 128
 _USUAL_GHZ = 1.8

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steplens.core.errors import SteplensError
-from steplens.core.notes import Note, Notes, listed
+from steplens.core.notes import Note, Notes, format_list
 from steplens.core.units import US
 from steplens.costs.collectives import collective_kind, collective_us, link_level
 from steplens.costs.constants import fitted_constants
@@ -43,9 +43,9 @@ _TYPICAL_CURVES = {
     "lookup": "index_select",
     OTHER: "add",
 }
-# About the least that a call takes. It keeps the roofline of a tiny kernel from vanishing.
+# This is about the least that a call takes, and keeps a tiny kernel's roofline from vanishing.
 _MIN_CALL_NS = 2000
-# Lets a sample that noise has put far from its neighbours be missed a little.
+# This lets a curve miss a sample a little, where noise has put it far from its neighbours.
 _SMOOTHING = 0.05
 
 
@@ -171,8 +171,8 @@ class OpCostModel:
         names = Counter(kernel.name for kernel, cost in pairs if not cost.is_modelled)
         self._notes.inform(
             "partly_modelled",
-            f"{{n}} {{op has|ops have}} no model or no shapes ({listed(names)}): a recorded time "
-            "is carried over, and otherwise the roofline gives the least that it can take",
+            f"{{n}} {{op has|ops have}} no model or no shapes ({format_list(names)}): a recorded "
+            "time is carried over, and otherwise the roofline gives the least that it can take",
             names.total(),
         )
         return costs
@@ -215,13 +215,13 @@ class OpCostModel:
             return kernel.precision
         fallback = next(filter(self._device.matrix_tflops, _FALLBACK_PRECISIONS), None)
         used = nearest_precision(self._device, kernel.precision) or fallback
-        lack = f"{self._device.name} has no {kernel.precision} peak"
+        problem = f"{self._device.name} has no {kernel.precision} peak"
         if not (self._allow_soft_placement and used):
             raise SteplensError(
-                f"{lack}, which {kernel.name} needs; give {kernel.precision}_tflops in a spec "
+                f"{problem}, which {kernel.name} needs; give {kernel.precision}_tflops in a spec "
                 "file, or allow soft placement"
             )
-        self._notes.once([Note("soft_placement", f"{lack}, so those ops are priced in {used}")])
+        self._notes.once([Note("soft_placement", f"{problem}, so those ops are priced in {used}")])
         return used
 
     def _calibrated_ns(self, kernel: Kernel, precision: str) -> float | None:

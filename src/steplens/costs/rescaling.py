@@ -13,9 +13,11 @@ from steplens.costs.collectives import CollectiveKind, collective_us, link_level
 from steplens.costs.constants import fitted_constants
 from steplens.costs.formulas import OpWork
 from steplens.costs.kernels import PRECISION_BYTES, KernelModel, Values
-from steplens.costs.ops import MATRIX_KINDS, OTHER
 from steplens.devices.catalogue import nearest_precision
 from steplens.devices.hardware import Hardware
+from steplens.store.schema import Names
+from steplens.taxonomy.kernels import MATRIX_FAMILIES, OTHER_FAMILY
+from steplens.taxonomy.operators import states_tf32
 
 WORK_CATEGORIES = ("arithmetic", "memory", "communication", "transfer")
 _ARITHMETIC, _MEMORY, _COMMUNICATION, _TRANSFER = range(len(WORK_CATEGORIES))
@@ -34,16 +36,6 @@ class TimeScale(NamedTuple):
     high: float
     category: int
     is_modelled: bool
-
-
-class RecordedKernel(NamedTuple):
-    """What a kernel's name tells, and the work of the op that launched it if that is known."""
-
-    family: str
-    uses_tensor_cores: bool | None
-    rounds_to_tf32: bool
-    names_tf32: bool
-    work: OpWork | None
 
 
 class RecordedCollective(NamedTuple):
@@ -98,15 +90,16 @@ class Rescaler:
             return self._with_range(self._streaming_factor(time_us), _MEMORY, "streaming", True)
         return TimeScale(1, 1, 1, _TRANSFER, False)
 
-    def kernel(self, kernel: RecordedKernel, time_us: float) -> TimeScale:
-        work = kernel.work
+    def kernel(self, names: Names, row: int, work: OpWork | None, time_us: float) -> TimeScale:
+        """Scale the kernel in this row of `names`. `work` is its op's, if that is known."""
+        family = names.family[row]
         streamed = self._streaming_factor(time_us)
         has_flops = bool(work and work.flops)
         # An op may launch helpers beside the kernel that does its arithmetic.
-        multiplies = kernel.family in MATRIX_KINDS or (kernel.family == OTHER and has_flops)
-        if not multiplies and (work or kernel.family != OTHER):
+        multiplies = family in MATRIX_FAMILIES or (family == OTHER_FAMILY and has_flops)
+        if not multiplies and (work or family != OTHER_FAMILY):
             return self._with_range(streamed, _MEMORY, "streaming", bool(work))
-        precision = _precision(kernel, multiplies)
+        precision = _precision(names, row, work, multiplies)
         has_peaks = all(nearest_precision(model.device, precision) for model in self._models)
         if multiplies:
             self._note_precision(precision, is_stated=bool(work and work.flops and work.kind))
@@ -192,14 +185,14 @@ class Rescaler:
         return scale._replace(low=min(bounds), high=max(bounds))
 
 
-def _precision(kernel: RecordedKernel, multiplies: bool) -> str:
+def _precision(names: Names, row: int, work: OpWork | None, multiplies: bool) -> str:
     """Return the precision that a kernel's op states, or else the one that its name suggests."""
-    if (work := kernel.work) and work.flops and work.kind:
+    if work and work.flops and work.kind:
         precision = precision_of(work.dtype)
-        return "tf32" if precision == "fp32" and kernel.rounds_to_tf32 else precision
-    if kernel.names_tf32:
+        return "tf32" if precision == "fp32" and names.rounds_to_tf32[row] else precision
+    if states_tf32(names.name[row] or ""):
         return "tf32"
-    return "fp16" if multiplies and kernel.uses_tensor_cores is not False else "fp32"
+    return "fp16" if multiplies and names.tensor_cores[row] != 0 else "fp32"
 
 
 def _precision_on(model: KernelModel, precision: str) -> str:

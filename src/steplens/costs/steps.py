@@ -69,34 +69,21 @@ class SoftwareProfile:
         return 2 * (self.weight_bytes + self.gradient_bytes + self.optimizer_bytes)
 
 
-_TORCHTITAN = SoftwareProfile(
-    4, 4, 8, 4, (2, 3), recomputes_matmuls=True, defers_in_pipeline=True, stops_recompute_early=True
-)
+_MIXED = SoftwareProfile(2, 4, 12, 4, regathers_inputs=True)
+_FSDP = SoftwareProfile(4, 4, 8, 2, zero_stages=(2, 3), stops_recompute_early=True)
+_TORCHTITAN = replace(_FSDP, reduced_bytes=4, recomputes_matmuls=True, defers_in_pipeline=True)
 SOFTWARE_PROFILES = {
-    "megatron": SoftwareProfile(
-        2,
-        4,
-        12,
-        4,
-        tunes_attention=True,
-        regathers_inputs=True,
-        copies_to_buckets=False,
-        saves_memory=True,
-    ),
-    "nanotron": SoftwareProfile(
-        2,
-        4,
-        12,
-        4,
-        (0, 1),
+    "megatron": replace(_MIXED, tunes_attention=True, copies_to_buckets=False, saves_memory=True),
+    "nanotron": replace(
+        _MIXED,
+        zero_stages=(0, 1),
         balances_stages=True,
         fuses_gate=False,
-        regathers_inputs=True,
         holds_gathered=True,
         narrow_gradients=True,
         reduce_scatters=False,
     ),
-    "fsdp": SoftwareProfile(4, 4, 8, 2, (2, 3), stops_recompute_early=True),
+    "fsdp": _FSDP,
     "torchtitan": replace(_TORCHTITAN, fused=False),
     "torchtitan-compiled": _TORCHTITAN,
     "eager": SoftwareProfile(2, 2, 4, 2, fused=False, keeps_gradients=False),
@@ -135,7 +122,7 @@ class LayerWork(NamedTuple):
     matmul: float = 0
     attention: float = 0
     score_matmuls: float = 0
-    """This and `scores` are what makes, uses and passes over the scores without flash attention."""
+    """Without flash attention, the matmuls around the scores. `scores` is the passes over them."""
     scores: float = 0
     streaming: float = 0
     exchange: float = 0
@@ -193,6 +180,7 @@ class StepTime(NamedTuple):
 
 
 def step_time(work: StepWork, constants: Constants, software: str) -> StepTime:
+    """Apply the software's fitted constants, overlap and the pipeline's bubble to the work."""
     c = partial(constants.for_software, software)
     flash = "step.matmul" if SOFTWARE_PROFILES[software].tunes_attention else "step.attention"
 
@@ -210,9 +198,8 @@ def step_time(work: StepWork, constants: Constants, software: str) -> StepTime:
         attention = attention + part.scores * c("step.scores")
         compute = (part.matmul + part.score_matmuls) * c("step.matmul") + attention
         compute = compute * work.strain ** constants["step.throttle"]
-        compute = (
-            compute + part.streaming * c("step.streaming") + accumulation * c("step.accumulation")
-        )
+        compute = compute + part.streaming * c("step.streaming")
+        compute = compute + accumulation * c("step.accumulation")
         compute = compute + part.casts * c("step.casts")
         exchange = part.exchange * np.where(work.crosses_nodes, c("step.far"), c("step.exchange"))
         exchange = exchange - work.async_tp * np.minimum(exchange, compute) * c("step.async_gain")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.core.arrays import runs, sums
+from steplens.core.arrays import equal_runs, group_sums
 from steplens.core.errors import SteplensError
 from steplens.core.units import US
 from steplens.sharding import Plan
@@ -44,9 +44,9 @@ def plan_cost(plan: Plan, links: LinkSpeeds) -> PlanCost:
     is_far = island[ends[0]] != island[ends[1]]
     speeds = np.array([links.link_gb_s, links.network_gb_s])
     time_ns = plan.rounds * links.latency_us * US
-    for rows in runs(transfers.round):
+    for rows in equal_runs(transfers.round):
         loads = (
-            sums(end[rows] * 2 + is_far[rows], transfers.bytes[rows], 2 * len(devices))
+            group_sums(end[rows] * 2 + is_far[rows], transfers.bytes[rows], 2 * len(devices))
             for end in ends
         )
         time_ns += max((load.reshape(-1, 2) / speeds).max() for load in loads)

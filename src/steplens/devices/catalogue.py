@@ -160,14 +160,14 @@ def catalogue() -> list[Device]:
 def recognise_device(trace_name: str | None) -> Device | None:
     """Find the device that a trace names. A modelled run uses the catalogue's own names."""
     name = trace_name or ""
-    known = (
-        d for d in catalogue() if d.name == name or (d.match and re.search(d.match, name, re.I))
-    )
-    return next(known, None)
+    for device in catalogue():
+        if device.name == name or (device.match and re.search(device.match, name, re.IGNORECASE)):
+            return device
+    return None
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:
-    """Unlike pathlib, this leaves an unknown `~user` to be reported as a missing file."""
+    """Expand `~`. Unlike pathlib, leave an unknown `~user` to be reported as a missing file."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

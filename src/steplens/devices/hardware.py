@@ -72,20 +72,12 @@ class Hardware:
             overrides = msgspec.convert(options, _ClusterOptions)
         except msgspec.ValidationError as error:
             raise SteplensError(f"the cluster: {error}; correct that setting") from None
-
-        def first(field: str, default: object = None) -> Any:
-            values = (getattr(origin, field, None) for origin in (overrides, spec, device))
-            return next(filter(None, values), default)
-
-        return cls(
-            device=device,
-            count=count,
-            per_node=first("per_node", _DEFAULT_PER_NODE),
-            link=first("link", "switch"),
-            link_gb_s=first("link_gb_s"),
-            network_gb_s=first("network_gb_s"),
-            price_per_hour=first("price_per_hour"),
-        )
+        defaults = {"per_node": _DEFAULT_PER_NODE, "link": "switch"}
+        fields: dict[str, Any] = {}
+        for name in options:
+            values = (getattr(origin, name, None) for origin in (overrides, spec, device))
+            fields[name] = next(filter(None, values), defaults.get(name))
+        return cls(device=device, count=count, **fields)
 
     def __str__(self) -> str:
         return f"{self.count:,} × {self.device.name}" if self.count else self.device.name
@@ -125,14 +117,13 @@ def _resolve(source: HardwareLike) -> tuple[Device, int | None, _ClusterFile | H
     if not path.is_file() or _is_data_sheet(read_toml(path, dict, _ADVICE)):
         return load_device(text), count, None
     spec = read_toml(path, _ClusterFile, _ADVICE)
-    try:
-        device = (
-            load_device(spec.device, or_file=False) if isinstance(spec.device, str) else spec.device
-        )
-    except SteplensError as error:
-        raise SteplensError(f"{path}: `device`: {error}") from None
     if isinstance(spec.device, Device):
-        require_known_family(device, path)
+        device = require_known_family(spec.device, path)
+    else:
+        try:
+            device = load_device(spec.device, or_file=False)
+        except SteplensError as error:
+            raise SteplensError(f"{path}: `device`: {error}") from None
     per_node = spec.per_node or device.per_node or _DEFAULT_PER_NODE
     return device, count or (spec.nodes and spec.nodes * per_node), spec
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from steplens.core.errors import SteplensError, os_reason
-from steplens.core.notes import listed
-from steplens.core.settings import decoded
+from steplens.core.notes import format_list
+from steplens.core.settings import decode_text
 from steplens.devices.catalogue import expand_user
 
 _LIKE_BERT = ("bert", "roberta", "xlm-roberta", "electra", "deberta-v2")
@@ -144,7 +144,7 @@ def _unknown_family_error(config: _HuggingFaceConfig, family: str) -> SteplensEr
     with suppress(SteplensError):
         _shape(config, family)
     unread = config.unread_sizes()
-    fields = f", nor what {listed(unread, _MAX_FIELDS_LISTED)} add to them" if unread else ""
+    fields = f", nor what {format_list(unread, _MAX_FIELDS_LISTED)} add to them" if unread else ""
     stated = f"is {family!r:.40}" if family else "is missing"
     return SteplensError(
         f"`model_type` {stated}, so its layers are not known{fields}; if they are those of a known "
@@ -201,7 +201,7 @@ def _shape(config: _HuggingFaceConfig, family: str) -> dict[str, Any]:
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         with (path / "config.json" if path.is_dir() else path).open("rb") as file:
-            table = json.loads(decoded(file.read(_MAX_FILE_BYTES)))
+            table = json.loads(decode_text(file.read(_MAX_FILE_BYTES)))
     except OSError as error:
         raise SteplensError(f"{os_reason(error)}; pass a config.json on this machine") from None
     except (ValueError, RecursionError) as error:

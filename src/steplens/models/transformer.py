@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from steplens.core.checks import check_counts, check_type
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, check_counts, check_type
 from steplens.models.hugging_face import read_shape
 
 

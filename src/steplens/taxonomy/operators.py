@@ -1,6 +1,6 @@
 """What kind of work each op of PyTorch and each primitive of JAX is, and which formula counts it.
 
-These judgements have no column, since they also serve ops that were captured without a trace.
+These have no column in a capture's tables, since they also serve ops that no trace recorded.
 """
 
 # PyTorch's ops by kind, without `aten::` and without a trailing `_`.
@@ -61,23 +61,26 @@ XLA_COLLECTIVES |= {"all_gather_invariant": "all_gather", "ppermute": "send_recv
 MATMULS = dict.fromkeys(("aten::mm", "aten::bmm", "aten::_int_mm"), 0)
 MATMULS |= dict.fromkeys(("aten::_scaled_mm", "aten::_scaled_mm_v2"), 0)
 MATMULS |= dict.fromkeys(("aten::addmm", "aten::baddbmm", "aten::_addmm_activation"), 1)
-GROUPED_MATMULS = ("aten::_grouped_mm", "aten::_scaled_grouped_mm")
+# Each grouped matmul has the position of its groups' offsets.
+GROUPED_MATMULS = {"aten::_grouped_mm": 2, "aten::_scaled_grouped_mm": 4}
 CONVOLUTION = "aten::convolution"
-# Each fused attention has the position of `is_causal`.
+# Each fused attention has the position of `is_causal`, in its forward and in its backward op.
+_ATTENTIONS = {
+    "flash_attention": (4, 11),
+    "flash_attention_for_cpu": (4, 7),
+    "efficient_attention": (6, 11),
+    "cudnn_attention": (6, 14),
+}
 ATTENTIONS = {
-    "aten::_scaled_dot_product_flash_attention": 4,
-    "aten::_scaled_dot_product_flash_attention_for_cpu": 4,
-    "aten::_scaled_dot_product_efficient_attention": 6,
-    "aten::_scaled_dot_product_cudnn_attention": 6,
-    "aten::_scaled_dot_product_flash_attention_backward": 11,
-    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": 7,
-    "aten::_scaled_dot_product_efficient_attention_backward": 11,
-    "aten::_scaled_dot_product_cudnn_attention_backward": 14,
+    f"aten::_scaled_dot_product_{name}{suffix}": (positions[is_backward], is_backward)
+    for name, positions in _ATTENTIONS.items()
+    for is_backward, suffix in ((False, ""), (True, "_backward"))
 }
 _ELEMENTWISE = """abs add addcdiv addcmul clamp clamp_min cos div exp gelu gelu_backward lerp log
     masked_fill mul neg pow reciprocal relu rsqrt sigmoid sigmoid_backward silu silu_backward sin
     sqrt sub tanh tanh_backward threshold_backward where"""
-ELEMENTWISE = [f"aten::{name}{suffix}" for name in _ELEMENTWISE.split() for suffix in ("", "_")]
+# Each elementwise op says whether it works in place.
+ELEMENTWISE = {f"aten::{op}{end}": bool(end) for op in _ELEMENTWISE.split() for end in ("", "_")}
 _NORMS = """native_layer_norm native_group_norm _fused_rms_norm native_batch_norm cudnn_batch_norm
     miopen_batch_norm"""
 # Each of these has its kind, and the positions of the inputs that it passes over.
@@ -124,11 +127,20 @@ def op_family(name: str) -> str:
     return next((key for key, starts in _FAMILY_PREFIXES.items() if name.startswith(starts)), "")
 
 
+def foreach_access(name: str) -> tuple[bool, bool]:
+    """Return whether a `foreach` op reads its first list of tensors, and whether it writes one."""
+    return not name.endswith(("_zero_", "_copy_")), not name.endswith(("_norm", "_max"))
+
+
 def inductor_kind(name: str) -> str | None:
     """Return the kind of an Inductor kernel, or None for a lookup, which reads only some rows."""
     if "embedding" in name or "index" in name:
         return None
     return "elementwise" if name.startswith("triton_poi_") else "reduction"
+
+
+def states_tf32(kernel_name: str) -> bool:
+    return "tf32" in kernel_name
 
 
 def is_autograd_wrapper(name: str) -> bool:

@@ -13,10 +13,10 @@ from steplens.analysis.roofline import modelled_ops
 from steplens.analysis.selection import counted
 from steplens.api.run import Run
 from steplens.cluster._graphs.graph import LiveTensor, MemoryBlock, OpGraph, OpSpan
-from steplens.core.arrays import MISSING, Ints, follow
+from steplens.core.arrays import MISSING, Ints, take_or
 from steplens.core.dtypes import precision_of
 from steplens.core.errors import SteplensError
-from steplens.core.trees import outermost, subtree_sums
+from steplens.core.trees import outermost_ancestor, subtree_sums
 from steplens.costs.collectives import buffer_bytes
 from steplens.costs.formulas import MissingInputError, OpInputs, event_work
 from steplens.costs.ops import COLLECTIVE, OTHER, VIEW, Kernel, RankGroup
@@ -97,15 +97,17 @@ class RecordedStep:
         if self.device != HOST:
             work = events.work_on(self.tables.tracks, self.device)
             work = work[events.step[work] == self.number]
-            owner = outermost(events.parent, modelled, work)
+            owner = outermost_ancestor(events.parent, modelled, work)
             launcher = events.op_of(work)
-            launcher = np.where(follow(events.kind, launcher, Kind.STEP) == Kind.OP, launcher, work)
+            launcher = np.where(
+                take_or(events.kind, launcher, Kind.STEP) == Kind.OP, launcher, work
+            )
             return work, np.where(owner >= 0, owner, launcher)
         # On a CPU the ops are the work: those with a formula, and whole ops that contain none.
         is_op = among(events.kind, Kind.OP) & ~events.name.where(is_autograd_wrapper)
         is_unit = modelled | (is_op & (subtree_sums(events.parent, modelled.astype(np.int64)) == 0))
         rows = np.flatnonzero(is_unit & (events.step == self.number))
-        rows = rows[outermost(events.parent, is_unit, rows) == rows]
+        rows = rows[outermost_ancestor(events.parent, is_unit, rows) == rows]
         calls = self.tables.collectives.event
         work = np.union1d(rows, calls[events.step[calls] == self.number])
         return work, work
@@ -161,7 +163,9 @@ class RecordedStep:
             alive = (np.arange(len(allocs)) <= at_row) & (ends > at_row)
         rows = np.flatnonzero(alive & (allocs.bytes > 0))
         is_op = among(events.kind, Kind.OP) & ~events.name.where(is_autograd_wrapper)
-        ops = events.name.take(outermost(events.parent, is_op, allocs.event[rows])).tolist()
+        ops = events.name.take(
+            outermost_ancestor(events.parent, is_op, allocs.event[rows])
+        ).tolist()
         tensors = []
         for row, op in zip(rows.tolist(), ops, strict=True):
             start = int(time[row]) - self.start_ns

@@ -5,8 +5,7 @@ from functools import cached_property
 from math import ceil
 from typing import Literal, get_args
 
-from steplens.core.checks import check_choice, check_counts, check_type
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, check_choice, check_counts, check_type
 from steplens.core.training import Precision, Recompute, Schedule
 from steplens.costs.kernels import PRECISION_BYTES
 from steplens.costs.steps import SOFTWARE_PROFILES, SoftwareProfile

@@ -8,8 +8,7 @@ from typing import Any, get_args
 
 from steplens.cluster._planner.job import Parallelism, Training, TrainingJob
 from steplens.cluster._planner.step import StepEstimate, estimate_jobs
-from steplens.core.checks import check_choice
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, check_choice
 from steplens.core.notes import Note, Notes
 from steplens.core.training import Recompute
 from steplens.core.units import format_bytes

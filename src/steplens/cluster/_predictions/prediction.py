@@ -19,8 +19,7 @@ from steplens.analysis.selection import typical_ns
 from steplens.api.run import Run
 from steplens.cluster._predictions.resizing import Resizing
 from steplens.core.arrays import Floats, Ints
-from steplens.core.checks import check_type
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, check_type
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import Numbers
@@ -28,7 +27,8 @@ from steplens.core.units import format_bytes, format_share
 from steplens.costs.rescaling import WORK_CATEGORIES, Rescaler, TimeScale
 from steplens.devices.catalogue import Device, memory_bytes, recognise_device, usable_bytes
 from steplens.devices.hardware import Hardware, HardwareLike
-from steplens.readers.chrome.header import Header
+from steplens.readers.chrome.reader import parse_header
+from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
 from steplens.store.capture import MODELLED, CaptureInfo, Tables
 from steplens.store.dataset import Dataset, Stored
 from steplens.store.dataset import Part as DatasetPart
@@ -313,12 +313,11 @@ def _replayed_dataset(
 
 
 def _with_device(device: Device, tables: Tables) -> Tables:
-    memory = memory_bytes(device)
-    stated = {"name": device.name, "totalGlobalMem": memory, "numSms": device.multiprocessors}
     labels = list(map(str, tables.devices.device.tolist()))
-    known = {key: value for key, value in stated.items() if value}
-    header = Header({"deviceProperties": [known | {"id": label} for label in labels]})
-    return replace(tables, devices=header.devices(labels, measured=True, is_host=False))
+    sms = device.multiprocessors
+    spec = DeviceProperties(None, device.name, memory_bytes(device), multiprocessors=sms)
+    metadata = CaptureMetadata(accelerators=[spec._replace(device=label) for label in labels])
+    return replace(tables, devices=metadata.devices(labels, measured=True, is_host=False))
 
 
 Part = PredictedWork  # FORWARD  # fmt: skip  # isort: skip

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,21 +11,20 @@ import numpy as np
 
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.layout import described_role, role_of
-from steplens.analysis.kernel_names import family, rounds_to_tf32, uses_tensor_cores
 from steplens.analysis.replay.timeline import Timeline
 from steplens.analysis.roofline import modelled_ops
-from steplens.core.arrays import Floats, Ints, follow, group_ids, split_by, sums
+from steplens.core.arrays import Floats, Ints, group_ids, group_sums, split_by, take_or
 from steplens.core.errors import SteplensError
-from steplens.core.trees import outermost
+from steplens.core.trees import outermost_ancestor
 from steplens.core.units import US, plural
 from steplens.costs.collectives import buffer_bytes, collective_kind
 from steplens.costs.formulas import event_work
-from steplens.costs.rescaling import RecordedCollective, RecordedKernel, Rescaler, TimeScale
+from steplens.costs.rescaling import RecordedCollective, Rescaler, TimeScale
 from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, Kind, among
+from steplens.taxonomy.tags import Tag
 
 _ALTERNATIVES = "leave out the count to keep the recorded one, or use steplens plan config.json"
-_ON_DEVICE = re.compile(r"DtoD|D2D|memset", re.I)
 
 
 @dataclass(frozen=True)
@@ -66,26 +64,23 @@ class Resizing:
         """Return a row of `TimeScale` for each piece of device work, whose rows are sorted."""
         events = tables.events
         is_kernel = events.kind[work] == Kind.KERNEL
-        owner = np.where(is_kernel, outermost(events.parent, modelled_ops(tables), work), -1)
-        op = follow(events.name.codes, owner), follow(events.args, owner)
+        owner = np.where(
+            is_kernel, outermost_ancestor(events.parent, modelled_ops(tables), work), -1
+        )
+        op = take_or(events.name.codes, owner), take_or(events.args, owner)
         # Calls of one kernel that take about as long are scaled together.
         octave = np.log2(np.maximum(events.duration_ns[work], 1)).astype(np.int64)
         case, firsts = group_ids(events.name.codes[work], *op, octave)
-        mean_us = sums(case, events.duration_ns[work], len(firsts)) / np.bincount(case) / US
-
-        def scale(i: int, time_us: float) -> TimeScale:
-            name = events.name[work[i]] or ""
-            if not is_kernel[i]:
-                return rescaler.copy(bool(_ON_DEVICE.search(name)), time_us)
-            op_work = event_work(tables, owner[i]) if owner[i] >= 0 else None
-            kind = family(name)
-            tensor_cores = uses_tensor_cores(name, kind)
-            kernel = RecordedKernel(
-                kind, tensor_cores, rounds_to_tf32(name), "tf32" in name, op_work
-            )
-            return rescaler.kernel(kernel, time_us)
-
-        by_case = list(map(scale, firsts, mean_us.tolist()))
+        mean_us = group_sums(case, events.duration_ns[work], len(firsts)) / np.bincount(case) / US
+        names = events.names_of(work[firsts])
+        stays_on_device = events.has_tag(work[firsts], Tag.WITHIN_DEVICE)
+        by_case = []
+        for i, (first, time_us) in enumerate(zip(firsts, mean_us.tolist(), strict=True)):
+            if is_kernel[first]:
+                op_work = event_work(tables, owner[first]) if owner[first] >= 0 else None
+                by_case.append(rescaler.kernel(names, i, op_work, time_us))
+            else:
+                by_case.append(rescaler.copy(stays_on_device[i], time_us))
         scales = np.array(by_case, float).reshape(-1, len(TimeScale._fields))[case]
         scale_of = cache(partial(rescaler.collective, may_wait=self.has_absent_ranks))
         for row in np.flatnonzero(np.isin(tables.collectives.event, work)).tolist():

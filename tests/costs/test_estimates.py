@@ -1,3 +1,5 @@
+from math import prod
+
 import pytest
 from msgspec.structs import replace
 
@@ -11,6 +13,13 @@ from steplens.cluster import (
     estimate_streaming,
 )
 from steplens.devices.catalogue import catalogue
+from steplens.core.notes import Notes
+from steplens.costs.constants import fitted_constants
+from steplens.costs.formulas import OpWork
+from steplens.costs.ops import Kernel, OpCostModel
+from steplens.costs.rescaling import Rescaler
+from steplens.costs.steps import StepCostModel
+from steplens.store.schema import Names
 
 GB = 10**9
 
@@ -112,3 +121,20 @@ def test_fewer_watts_slow_a_long_matmul_more_than_a_short_one():
 def test_the_same_chip_with_faster_memory_is_never_slower(size):
     times = [estimate_matmul(device, size, 14336, 4096).time_ns for device in ("h200", "h100")]
     assert times == sorted(times)
+
+
+def test_the_simulator_the_planner_and_a_prediction_time_a_matmul_alike():
+    sizes = 1, 4096, 14336, 4096
+    flops = (2 * prod(sizes))
+    moved = (2 * 4096 * (2 * 14336 + 4096))
+    kernel = Kernel("aten::mm", "matmul", precision="bf16", flops=flops, bytes=moved, sizes=sizes)
+    times_us = []
+    for hardware in map(Hardware.of, ("a100", "h100")):
+        (simulated,) = OpCostModel(hardware, False, Notes()).costs([kernel], is_compiled=False)
+        times_us.append(StepCostModel(fitted_constants(), hardware).matmul_us("bf16", *sizes))
+        assert simulated.device_ns == pytest.approx(1000 * times_us[-1])
+    rescaler = Rescaler(Hardware.of("a100"), Hardware.of("h100"), Notes())
+    work = OpWork("matmul", flops, moved, "c10::BFloat16", product=sizes)
+    names = Names.of([{"name": "gemm", "family": "matmul", "rounds_to_tf32": False}])
+    scale = rescaler.kernel(names, 0, work, times_us[0])
+    assert scale.likely == pytest.approx(times_us[1] / times_us[0])

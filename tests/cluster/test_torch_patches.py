@@ -14,7 +14,8 @@ WEIGHTS = 2 * 4 * 32 * 32
 def captured(finish, autocast=None):
     def build(device):
         model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(2))).to(device)
-        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler()
+        optimizer = (torch.optim.Adam(model.parameters()))
+        scaler = (torch.amp.GradScaler())
 
         def step():
             with autocast() if autocast else torch.enable_grad():
@@ -55,7 +56,8 @@ def guarded(is_sound):
     ],
 )
 def test_a_check_for_overflow_does_not_skip_the_update(finish):
-    workload, sizes = captured(finish), Counter()
+    workload = (captured(finish))
+    sizes = (Counter())
     for tensor in workload.tensors:
         sizes[tensor.role] += tensor.bytes * bool(tensor.shape)
     assert (sizes["weights"], sizes["gradient"]) == (WEIGHTS, WEIGHTS)
@@ -64,7 +66,7 @@ def test_a_check_for_overflow_does_not_skip_the_update(finish):
     assert "forward" not in phases[phases.index("backward") :] and "optimizer" in phases
 
 
-def test_an_update_that_is_skipped_is_said():
+def test_an_update_that_is_skipped_is_noted():
     assert "no_update" in {note.kind for note in captured(guarded(lambda loss: loss < 9)).notes}
 
 
