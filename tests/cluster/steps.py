@@ -3,14 +3,14 @@
 import pytest
 
 torch = pytest.importorskip("torch")
-nn = (torch.nn)
-functional = (torch.nn.functional)
+nn = torch.nn
+functional = torch.nn.functional
 
 
 def training(make, *shape, optimizer=torch.optim.AdamW, dtype=torch.float32):
     def build(device):
-        model = (make().to(device, dtype))
-        batch = (torch.randn(shape, device=device, dtype=dtype))
+        model = make().to(device, dtype)
+        batch = torch.randn(shape, device=device, dtype=dtype)
         update = optimizer(model.parameters(), lr=1e-3)
 
         def step():

@@ -29,8 +29,8 @@ def test_a_kernel_takes_its_measured_time_and_fresh_pages_more():
     from tests.cluster.steps import torch
 
     def build(device):
-        square = (torch.ones(512, 512))
-        large = (torch.ones(2**24))
+        square = torch.ones(512, 512)
+        large = torch.ones(2**24)
         return lambda: (square @ square, large.add_(large), large + large)
 
     product, in_place, fresh = Cluster(STORED).measure_costs(Workload.from_torch(build)).ops

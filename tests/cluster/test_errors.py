@@ -14,8 +14,8 @@ from steplens.cluster import (
 from steplens.devices.catalogue import catalogue, recognise_device
 from tests.cluster.models import LLAMA_8B, SMALL
 
-MODEL = (Transformer.from_config(SMALL))
-TRAINING = (Training(seq_len=512, global_batch=1))
+MODEL = Transformer.from_config(SMALL)
+TRAINING = Training(seq_len=512, global_batch=1)
 
 
 @pytest.mark.parametrize(

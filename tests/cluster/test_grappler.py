@@ -40,8 +40,8 @@ def item():
 
 
 def test_list_available_ops():
-    real = (Cluster().list_available_ops())
-    virtual = (Cluster("h100").list_available_ops())
+    real = Cluster().list_available_ops()
+    virtual = Cluster("h100").list_available_ops()
     for names in (real, virtual):
         assert names == sorted(set(names)) and "aten::mm" in names
     assert "aten::linalg_svd" in set(real) - set(virtual)
@@ -85,10 +85,10 @@ def test_virtual_cpu(observed, item, section):
     assert [each.name for each in cluster.list_devices()] == ["cpu:0"]
     assert set(cluster.supported_devices(item).values()) == {("cpu:0",)}
 
-    theirs = (observed[section]["MeasureCosts"])
-    costs = (cluster.measure_costs(item))
-    records = ({op["node"]: op for op in theirs["op_perfs"]})
-    ours = (dict(zip(NODES, costs.ops, strict=True)))
+    theirs = observed[section]["MeasureCosts"]
+    costs = cluster.measure_costs(item)
+    records = {op["node"]: op for op in theirs["op_perfs"]}
+    ours = dict(zip(NODES, costs.ops, strict=True))
     for node, op in ours.items():
         assert op.output_bytes == int(records[node]["op_memory"]["output_memory"][0])
         # TensorFlow cuts to whole microseconds.

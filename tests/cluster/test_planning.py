@@ -10,8 +10,8 @@ from steplens.cluster import Parallelism, Training, Transformer, estimate_step, 
 from steplens.sharding import Layout, Mesh
 from tests.cluster.models import LLAMA_8B, MIXTRAL, SMALL
 
-LLAMA = (Transformer.from_config(LLAMA_8B))
-TRAINING = (Training(seq_len=2048, global_batch=16))
+LLAMA = Transformer.from_config(LLAMA_8B)
+TRAINING = Training(seq_len=2048, global_batch=16)
 
 
 @pytest.fixture

@@ -61,11 +61,11 @@ def test_the_predicted_run_is_what_a_faster_machine_would_have_traced(open_ranks
 
         return open_ranks(machine.repeated_on(2, program))
 
-    predicted = (predict(job(12_000), sheet(tflops=200), source=sheet()).run)
-    true = (job(6_000))
+    predicted = predict(job(12_000), sheet(tflops=200), source=sheet()).run
+    true = job(6_000)
     query = "select rank, name, start_ns, duration_ns from events order by rank, track, id"
-    ours = (predicted.sql(query))
-    theirs = (true.sql(query))
+    ours = predicted.sql(query)
+    theirs = true.sql(query)
     assert ours["rank", "name"].equals(theirs["rank", "name"])
     for column in ("start_ns", "duration_ns"):
         assert ours[column].to_list() == pytest.approx(theirs[column], rel=0.01, abs=60_000)

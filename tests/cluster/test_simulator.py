@@ -82,11 +82,11 @@ def test_one_forward_one_backward():
     ],
 )
 def test_a_config_agrees_with_the_planner(config, software, split, tolerance):
-    training = (Training(seq_len=4096, global_batch=8, software=software))
-    split = (Parallelism(**split))
+    training = Training(seq_len=4096, global_batch=8, software=software)
+    split = Parallelism(**split)
     planned = estimate_step("h100", Transformer.from_config(config), training, split)
-    workload = (Workload.from_config(config, training, split))
-    cluster = (Cluster("h100"))
+    workload = Workload.from_config(config, training, split)
+    cluster = Cluster("h100")
     assert cluster.measure_costs(workload).run_time_ns == pytest.approx(planned.step_ns, tolerance)
     peaks = cluster.peak_memory_usage(workload)
     assert len(peaks) == 1 + split.devices
@@ -137,8 +137,8 @@ def test_the_optimizers_shards_of_a_mixture_add_up_to_the_model():
 
 def test_a_collective_over_pcie_has_the_range_of_pcie():
     jax = pytest.importorskip("jax")
-    spec = (jax.sharding.PartitionSpec)
-    mesh = (jax.sharding.AbstractMesh((4,), ("dp",)))
+    spec = jax.sharding.PartitionSpec
+    mesh = jax.sharding.AbstractMesh((4,), ("dp",))
     total = jax.shard_map(
         lambda x: jax.lax.psum(x, "dp"), mesh=mesh, in_specs=spec("dp"), out_specs=spec()
     )

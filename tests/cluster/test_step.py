@@ -7,8 +7,8 @@ from steplens import SteplensError
 from steplens.cluster import Hardware, Parallelism, Training, Transformer, estimate_step
 from tests.cluster.models import LLAMA_8B, MIXTRAL, SMALL
 
-LLAMA = (Transformer.from_config(LLAMA_8B))
-PARAMETERS = (8_029_995_008)
+LLAMA = Transformer.from_config(LLAMA_8B)
+PARAMETERS = 8_029_995_008
 HEADLESS = replace(LLAMA, lm_head=False, vocab=1)
 TRAINING = Training(seq_len=8192, global_batch=64)
 
@@ -39,8 +39,8 @@ def test_stages_and_shards_hold_the_model_once():
 
 
 def test_experts_are_split_but_their_optimizer_is_not_split_twice():
-    model = (Transformer.from_config(MIXTRAL))
-    experts = (32 * 8 * 3 * 4096 * 14336)
+    model = Transformer.from_config(MIXTRAL)
+    experts = 32 * 8 * 3 * 4096 * 14336
     whole, spread = (step(model, dp=8, ep=ep, zero=1) for ep in (1, 8))
     assert whole.memory.weights_bytes - spread.memory.weights_bytes == 2 * experts * 7 / 8
     assert whole.memory.optimizer_bytes == spread.memory.optimizer_bytes
@@ -61,8 +61,8 @@ def simulated_1f1b(stages, micro_batches):
 
     @cache
     def end(stage, kind, at):
-        place = (order(stage).index((kind, at)))
-        other = (stage + (1 if kind == "B" else -1))
+        place = order(stage).index((kind, at))
+        other = stage + (1 if kind == "B" else -1)
         waits = [end(stage, *order(stage)[place - 1])] if place else [0]
         waits += [end(other, kind, at)] if 0 <= other < stages else []
         return max(waits) + (2 if kind == "B" else 1)
@@ -102,8 +102,8 @@ def test_recomputation_adds_a_forward_pass_and_frees_activations():
 
 @pytest.mark.parametrize("axis", ["dp", "tp", "cp"])
 def test_each_axis_divides_compute_and_adds_communication(axis):
-    alone = (step())
-    split = (step(**{axis: 2}))
+    alone = step()
+    split = step(**{axis: 2})
     assert alone.exposed_comm_ns == 0 < split.exposed_comm_ns
     assert 2 * split.compute_ns == pytest.approx(alone.compute_ns, rel=0.08)
 
@@ -123,8 +123,8 @@ def test_a_tiny_micro_batch_waits_for_the_host():
 
 def test_rates_and_cost_follow_from_the_step():
     found = step(on=Hardware.of("h100", price_per_hour=2), dp=8)
-    tokens = (64 * 8192)
-    seconds = (found.step_ns / 1e9)
+    tokens = 64 * 8192
+    seconds = found.step_ns / 1e9
     flops = tokens * (6 * (PARAMETERS - 128256 * 4096) + 12 * 32 * 4096 * 8192)
     assert found.flop_utilisation == pytest.approx(flops / seconds / (8 * 989e12))
     assert found.cost_per_billion_tokens == pytest.approx(8 * 2 * seconds / 3600 / tokens * 1e9)

@@ -14,8 +14,8 @@ WEIGHTS = 2 * 4 * 32 * 32
 def captured(finish, autocast=None):
     def build(device):
         model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(2))).to(device)
-        optimizer = (torch.optim.Adam(model.parameters()))
-        scaler = (torch.amp.GradScaler())
+        optimizer = torch.optim.Adam(model.parameters())
+        scaler = torch.amp.GradScaler()
 
         def step():
             with autocast() if autocast else torch.enable_grad():
@@ -56,8 +56,8 @@ def guarded(is_sound):
     ],
 )
 def test_a_check_for_overflow_does_not_skip_the_update(finish):
-    workload = (captured(finish))
-    sizes = (Counter())
+    workload = captured(finish)
+    sizes = Counter()
     for tensor in workload.tensors:
         sizes[tensor.role] += tensor.bytes * bool(tensor.shape)
     assert (sizes["weights"], sizes["gradient"]) == (WEIGHTS, WEIGHTS)

@@ -38,8 +38,8 @@ def test_the_simulated_peak_is_the_allocators(build, tolerance):
 def test_ops_have_pytorchs_flops_and_tensors_their_roles():
     from torch.utils.flop_counter import FlopCounterMode
 
-    workload = (Workload.from_torch(MLP))
-    step = (MLP("cpu"))
+    workload = Workload.from_torch(MLP)
+    step = MLP("cpu")
     with FlopCounterMode(display=False) as counter:
         step()
     assert sum(op.flops or 0 for op in workload.ops) == counter.get_total_flops()
@@ -89,8 +89,8 @@ def test_recomputation_and_inference_keep_attention_fused():
 def test_fsdp2_with_tensor_parallelism(cli, tmp_path):
     workload = Workload.from_torch(steps.sharded, mesh={"dp": 8, "tp": 2})
     calls = Counter((op.collective, op.group, op.bytes) for op in workload.ops if op.collective)
-    layer = (2 * (4096 * 4096 + 4096))
-    replicas = (tuple(range(0, 16, 2)))
+    layer = 2 * (4096 * 4096 + 4096)
+    replicas = tuple(range(0, 16, 2))
     assert calls == {
         ("all_gather", replicas, layer): 6,
         ("reduce_scatter", replicas, layer): 3,
@@ -103,8 +103,8 @@ def test_fsdp2_with_tensor_parallelism(cli, tmp_path):
         Cluster().measure_costs(workload)
 
     cluster = Cluster("16xh100")
-    costs = (cluster.measure_costs(workload))
-    peaks = (cluster.peak_memory_usage(workload))
+    costs = cluster.measure_costs(workload)
+    peaks = cluster.peak_memory_usage(workload)
     assert costs.low_ns < costs.run_time_ns < costs.high_ns
     assert costs.run.steps()["duration_ns"].item() == costs.run_time_ns
     assert costs.run.memory()["peak_bytes"].item() == peaks["gpu:15"].peak_bytes
@@ -139,8 +139,8 @@ def test_what_depends_on_data_is_assumed_and_said():
 
 
 def test_a_step_that_cannot_be_captured_is_refused_and_nothing_is_changed():
-    outside = (nn.Linear(4, 4))
-    state = (torch.get_rng_state())
+    outside = nn.Linear(4, 4)
+    state = torch.get_rng_state()
     for step, words in [
         (lambda _: outside(torch.ones(4)).sum().backward(), "make the model inside"),
         (lambda _: torch.rand(9).unique(), "depends on data"),

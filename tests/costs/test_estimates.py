@@ -12,13 +12,13 @@ from steplens.cluster import (
     estimate_matmul,
     estimate_streaming,
 )
-from steplens.devices.catalogue import catalogue
 from steplens.core.notes import Notes
 from steplens.costs.constants import fitted_constants
 from steplens.costs.formulas import OpWork
 from steplens.costs.ops import Kernel, OpCostModel
 from steplens.costs.rescaling import Rescaler
 from steplens.costs.steps import StepCostModel
+from steplens.devices.catalogue import catalogue
 from steplens.store.schema import Names
 
 GB = 10**9
@@ -125,8 +125,8 @@ def test_the_same_chip_with_faster_memory_is_never_slower(size):
 
 def test_the_simulator_the_planner_and_a_prediction_time_a_matmul_alike():
     sizes = 1, 4096, 14336, 4096
-    flops = (2 * prod(sizes))
-    moved = (2 * 4096 * (2 * 14336 + 4096))
+    flops = 2 * prod(sizes)
+    moved = 2 * 4096 * (2 * 14336 + 4096)
     kernel = Kernel("aten::mm", "matmul", precision="bf16", flops=flops, bytes=moved, sizes=sizes)
     times_us = []
     for hardware in map(Hardware.of, ("a100", "h100")):

@@ -68,8 +68,8 @@ def test_a_left_out_device_has_no_say_in_its_predictions(tmp_path):
 def test_the_shipped_constants_still_match_the_rows_they_were_fitted_to(
     shared, table, measured, max_error
 ):
-    devices = (predict_rows.Devices(shared / "measured"))
-    predict = (predict_rows.TABLES[table][0])
+    devices = predict_rows.Devices(shared / "measured")
+    predict = predict_rows.TABLES[table][0]
     with (shared / "measured" / table).open() as file:
         rows = [row for row in csv.DictReader(file) if row[measured]]
     rows = [row for row in rows if (row["dataset"], measured) != ("ultrascale", "step_ms")]

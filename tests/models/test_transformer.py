@@ -34,8 +34,8 @@ def test_parameters_equal_the_published_counts(config, total, active):
     ],
 )
 def test_parameters_equal_the_matrices_that_transformers_builds(family, settings, tmp_path):
-    torch = (pytest.importorskip("torch"))
-    transformers = (pytest.importorskip("transformers"))
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(family, **settings)
     config.save_pretrained(tmp_path)
     with torch.device("meta"):

@@ -27,7 +27,6 @@ from steplens.core.units import format_bytes, format_share
 from steplens.costs.rescaling import WORK_CATEGORIES, Rescaler, TimeScale
 from steplens.devices.catalogue import Device, memory_bytes, recognise_device, usable_bytes
 from steplens.devices.hardware import Hardware, HardwareLike
-from steplens.readers.chrome.reader import parse_header
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
 from steplens.store.capture import MODELLED, CaptureInfo, Tables
 from steplens.store.dataset import Dataset, Stored
