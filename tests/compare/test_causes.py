@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 import steplens
-from steplens.analysis.step_profile import cells
-from steplens.analysis.step_profile.names import split_scope, stable_kernel
+from steplens.analysis.step_profile import attribution
+from steplens.taxonomy.stable_names import split_scope, stable_kernel
 from tests import traces
 from tests.compare.jobs import FILL, job, model, noisy, with_lengths
 from tests.machine import ELEMENTWISE, GEMM, collective, repeated, repeated_on, shapes
@@ -347,7 +347,7 @@ def test_names_that_are_not():
 def test_a_long_run_is_sampled_and_the_remainder_says_what_that_costs(compare, monkeypatch):
     old, new = (with_lengths(noisy(seed, 60, length)) for seed, length in ((1, 1e4), (2, 1.2e4)))
     whole = compare(old, new)
-    monkeypatch.setattr(cells, "_ENTRIES", 30)
+    monkeypatch.setattr(attribution, "_MAX_RECORDS", 30)
     found = compare(old, new)
     assert "sampled" in kinds_of(found.notes) and "sampled" not in kinds_of(whole.notes)
     assert found.delta_ns == whole.delta_ns == found.rows["delta_ns"].sum() + found.remainder_ns

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import steplens
-from steplens.analysis.compare.gate import Limit
+from steplens.analysis.compare.verdict import GateLimit
 from tests import traces
 from tests.compare.jobs import job, noisy, with_lengths
 from tests.machine import repeated
@@ -71,7 +71,7 @@ def test_a_tripled_step_never_passes_a_gate(cli, save):
 
 
 def test_a_limit_on_memory_is_spelt_like_any_size():
-    assert Limit.parse("memory", "500M").amount == 500 * 10**6
+    assert GateLimit.parse("memory", "500M").amount == 500 * 10**6
 
 
 def test_a_memory_gate_with_no_memory_says_so(cli, old, new):

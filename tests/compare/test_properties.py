@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steplens
-from steplens.analysis.compare.attribution import BY
+from steplens.analysis.compare.attribution import GROUPINGS
 from steplens.analysis.compare.comparison import compare
-from steplens.analysis.step_profile.survey import survey
+from steplens.analysis.step_profile.build import build_profile
 from steplens.views.compare import Report
 from tests import traces
 from tests.compare.jobs import FILL, saved
@@ -73,9 +73,9 @@ def test_rows_add_up_and_swapping_negates_them(first, second, extends):
         second = (first[0] + second[0][:2], *second[1:])
     with tempfile.TemporaryDirectory() as scratch:
         runs = simulated(Path(scratch, "a"), first), simulated(Path(scratch, "b"), second)
-        old, new = (survey(run._dataset)[0] for run in runs)
+        old, new = (build_profile(run._dataset)[0] for run in runs)
     fields = attrgetter("name", "phase", "part", "module", "margin_ns", "delta_ns", "change")
-    for by in BY:
+    for by in GROUPINGS:
         there, back = compare(old, new, by, [])[0], compare(new, old, by, [])[0]
         assert sum(row.delta_ns for row in there.rows) + there.remainder_ns == there.delta_ns
         assert abs(there.remainder_ns) <= 50, "only rounding is left over"
@@ -92,11 +92,11 @@ def test_rows_add_up_and_swapping_negates_them(first, second, extends):
 
 @settings(max_examples=60)
 @given(programs)
-def test_cells_equal_the_breakdown_of_steps(program):
+def test_site_costs_equal_the_breakdown_of_steps(program):
     """`steps` takes unions of intervals, and shares no code with the slices."""
     with tempfile.TemporaryDirectory() as scratch:
         run = simulated(Path(scratch), (*program[:2], 2))
-        ledger, steps = survey(run._dataset)[0], run.steps().mean().row(0, named=True)
+        profile, steps = build_profile(run._dataset)[0], run.steps().mean().row(0, named=True)
     parts = {
         "compute_ns": ["compute"],
         "exposed_comm_ns": ["communication", "late_rank"],
@@ -104,7 +104,7 @@ def test_cells_equal_the_breakdown_of_steps(program):
         "idle_ns": ["host", "input", "queue"],
     }
     for name, own in parts.items():
-        total = sum(cell.wall_ns for cell in ledger.cells if cell.at.part in own)
+        total = sum(cost.wall_ns for cost in profile.costs if cost.site.part in own)
         assert total == pytest.approx(steps[name], abs=20), name
 
 
@@ -129,6 +129,6 @@ def test_each_instant_goes_to_the_busiest_stream_that_runs(kernels):
             expected[f"on{max(running, key=busy.__getitem__)}"] += 1000
     with tempfile.TemporaryDirectory() as scratch:
         run = steplens.open(saved(Path(scratch), events))
-        found = {cell.at.kernel: cell.wall_ns for cell in survey(run._dataset)[0].cells}
+        found = {cost.site.kernel: cost.wall_ns for cost in build_profile(run._dataset)[0].costs}
     for name in ("on0", "on1", "on2"):
         assert 0 <= found.get(name, 0) - expected[name] <= 1000

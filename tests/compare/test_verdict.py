@@ -6,8 +6,8 @@ import pytest
 
 import steplens
 from steplens.analysis.compare.verdict import Verdict
-from steplens.analysis.step_profile.model import Ledger, Timing
-from steplens.analysis.step_profile.samples import classify
+from steplens.analysis.step_profile.model import RunTiming, StepProfile
+from steplens.analysis.step_profile.samples import classify_steps
 from tests import traces
 from tests.compare.jobs import cpu_job, job, noisy, with_lengths
 from tests.compare.noise import HARD_SHAPES, SHAPES, normal
@@ -15,12 +15,14 @@ from tests.machine import repeated
 from tests.traces import US, kinds_of
 
 
-def ledger(*runs):
+def profile(*runs):
     timings = []
     for steps in runs:
         lengths = np.round(1e8 * steps).astype(int)
-        timings.append(Timing(*(lengths[own].tolist() for own in classify(steps, 0 * lengths))))
-    return Ledger(timings, "marker")
+        timings.append(
+            RunTiming(*(lengths[own].tolist() for own in classify_steps(steps, 0 * lengths)))
+        )
+    return StepProfile(timings, "marker")
 
 
 def rates(shape, steps, noise, shift=0, runs=1, offset=0, trials=1000):
@@ -28,10 +30,10 @@ def rates(shape, steps, noise, shift=0, runs=1, offset=0, trials=1000):
 
     def side(level):
         levels = level + offset * rng.normal(size=runs)
-        return ledger(*(each * (1 + noise * shape(rng, steps)) for each in levels))
+        return profile(*(each * (1 + noise * shape(rng, steps)) for each in levels))
 
-    words = Counter(Verdict(side(1), side(1 + shift)).word for _ in range(trials))
-    return Counter({word: count / trials for word, count in words.items()})
+    outcomes = Counter(Verdict(side(1), side(1 + shift)).outcome for _ in range(trials))
+    return Counter({word: count / trials for word, count in outcomes.items()})
 
 
 @pytest.mark.parametrize("shape", SHAPES + HARD_SHAPES)
@@ -62,7 +64,7 @@ def test_several_runs_show_how_runs_differ():
 
 def test_the_interval_of_several_runs_is_students():
     """Means 98, 100, 102 on both sides: t(4) = 2.776, times 2 ms, times the root of 2/3."""
-    side = ledger(*(np.full(5, level) for level in (0.98, 1, 1.02)))
+    side = profile(*(np.full(5, level) for level in (0.98, 1, 1.02)))
     assert Verdict(side, side).interval.margin == pytest.approx(
         2.776 * 2e6 * (2 / 3) ** 0.5, rel=1e-3
     )
@@ -72,9 +74,9 @@ def test_recording_as_much_as_it_says_settles_it():
     rng = np.random.default_rng(1)
     noise = rng.permutation(np.linspace(-1, 1, 10))
     steps = 1 + 0.05 * noise / noise.std(ddof=1)
-    first = Verdict(ledger(steps), ledger(steps * 1.04))
-    assert (first.word, first.doubt) == ("unsure", "noise")
-    plan = first.to_record
+    first = Verdict(profile(steps), profile(steps * 1.04))
+    assert (first.outcome, first.reason) == ("unsure", "noise")
+    plan = first.recording_plan
     assert 1 < plan.runs < 15
     assert rates(normal, plan.steps, 0.05, 0.04, plan.runs, trials=200)["slower"] > 0.8
 

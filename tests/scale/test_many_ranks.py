@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import steplens
 from steplens.analysis import batches
 from steplens.analysis.distributed import job
-from steplens.analysis.distributed.components import components
-from steplens.analysis.step_profile.survey import survey
+from steplens.analysis.distributed.matching import connected_components
+from steplens.analysis.step_profile.build import build_profile
 from steplens.store.dataset import Dataset
 
 
@@ -64,7 +64,7 @@ def test_batches_add_up_to_the_same(pair, monkeypatch):
         (lambda run: run.summary(), 1),
         (lambda run: run.idle(), 1),
         (lambda run: run.steps(), 1),
-        (lambda run: survey(run._dataset), 2),
+        (lambda run: build_profile(run._dataset), 2),
     ],
 )
 def test_work_on_captures_is_small_enough_to_travel_and_takes_few_passes(
@@ -105,4 +105,6 @@ def test_components_agree_with_merging_sets(pairs):
     for a, b in pairs:
         sets |= dict.fromkeys(sets[a] | sets[b], sets[a] | sets[b])
     first, second = np.array(pairs, int).reshape(-1, 2).T
-    assert components(first, second, 20).tolist() == [min(sets[each]) for each in range(20)]
+    assert connected_components(first, second, 20).tolist() == [
+        min(sets[each]) for each in range(20)
+    ]

@@ -1,61 +1,98 @@
-"""Two ledgers in; one verdict, its causes and its notes out."""
+"""Compares two step profiles: the verdict on step time, its causes, and what else differs."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import fmean, median_low
 
-from steplens.analysis.compare.context import (
-    CommChange,
-    FindingChange,
-    MemoryChange,
-    Setting,
-    comm_changed,
-    findings_changed,
-    memory_changed,
-    peaks_of,
-    settings_changed,
-)
-from steplens.analysis.compare.gate import Gate, Limit
-from steplens.analysis.compare.interval import Side
-from steplens.analysis.compare.rows import Row
-from steplens.analysis.compare.verdict import ToRecord, Verdict
-from steplens.analysis.step_profile.model import Ledger
+from steplens.analysis.compare.attribution import ChangeRow
+from steplens.analysis.compare.interval import StepTimes
+from steplens.analysis.compare.verdict import Gate, GateLimit, RecordingPlan, Verdict
+from steplens.analysis.step_profile.model import CommTotals, StepProfile
 from steplens.core.notes import Notes, listed
 from steplens.core.units import format_change, format_share
 
-_OLD_BASELINE = (
-    "a baseline of steplens 0.1.0 measured its steps in another way; save it again from its "
-    "traces with steplens baseline"
-)
 _PROFILER_OPTIONS = ("with_stack", "record_shapes", "profile_memory", "with_flops", "with_modules")
+_LEADING_SETTINGS = ("device", "world_size")
+# Findings are reported from 2% of the step, so one near that may come and go by chance.
+_MIN_FINDING_SHARE = 0.04
+# A finding that is more than this many times smaller on the other side is absent there.
+_MAX_FINDING_RATIO = 4
 
 
 @dataclass(frozen=True)
-class Measured:
-    """One side."""
-
+class SideSummary:
     step_ns: int | None
     runs: int
     steps: int
-    pause_ns: int | None = None
-    """The time in pauses for each step, which is no part of `step_ns`."""
+    pause_ns: int | None = None  # The time in pauses per step, which is no part of `step_ns`.
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    name: str
+    old: str | None
+    new: str | None
+
+
+@dataclass(frozen=True)
+class CommChange:
+    """One kind of collective on both sides, per step and rank."""
+
+    operation: str
+    old_calls: float
+    new_calls: float
+    old_bytes: int | None
+    new_bytes: int | None
+    old_ns: int
+    new_ns: int
+    old_exposed_ns: int
+    new_exposed_ns: int
+
+
+@dataclass(frozen=True)
+class HolderChange:
+    role: str
+    op: str | None
+    delta_bytes: int
+    old_bytes: int
+    new_bytes: int
+
+
+@dataclass(frozen=True)
+class MemoryChange:
+    old_bytes: int
+    new_bytes: int
+    delta_bytes: int
+    confirmed: bool  # Every run of one side peaks above every run of the other.
+    rows: tuple[HolderChange, ...]
+    remainder_bytes: int
+
+
+@dataclass(frozen=True)
+class FindingChange:
+    kind: str
+    title: str
+    change: str  # "new" or "gone".
+    recoverable_ns: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Difference:
+class ProfileDiff:
+    """The result of a comparison. Times are per step, and changes are new minus old."""
+
     verdict: str = "unsure"
-    reason: str | None = "no_time"
-    """Why it is unsure."""
+    reason: str | None = "no_time"  # Why the verdict is unsure.
     delta_ns: int | None = None
     low_ns: int | None = None
     high_ns: int | None = None
-    old: Measured
-    new: Measured
-    to_record: ToRecord | None = None
-    rows: tuple[Row, ...] = ()
-    remainder_ns: int | None = None
-    phases: tuple[Row, ...] = ()
-    settings: tuple[Setting, ...]
+    old: SideSummary
+    new: SideSummary
+    to_record: RecordingPlan | None = None
+    rows: tuple[ChangeRow, ...] = ()
+    remainder_ns: int | None = None  # The part of `delta_ns` that is in no row.
+    phases: tuple[ChangeRow, ...] = ()
+    settings: tuple[SettingChange, ...]
     comm: tuple[CommChange, ...]
     memory: MemoryChange | None
     findings: tuple[FindingChange, ...]
@@ -70,86 +107,175 @@ class Difference:
         return not self.failed and any(gate.unconfirmed for gate in self.gates)
 
 
-def compare(old: Ledger, new: Ledger, by: str, limits: Sequence[Limit]) -> tuple[Difference, Notes]:
+def compare(
+    old: StepProfile, new: StepProfile, by: str, limits: Sequence[GateLimit]
+) -> tuple[ProfileDiff, Notes]:
+    """Compares two profiles with rows grouped `by` one of `GROUPINGS`, and applies the gates."""
     notes = Notes()
-    found = Difference(
-        old=Measured(None, len(old.runs), 0),
-        new=Measured(None, len(new.runs), 0),
-        settings=settings_changed(old, new),
-        comm=comm_changed(old, new),
-        memory=memory_changed(old, new),
-        findings=findings_changed(old, new),
+    diff = ProfileDiff(
+        old=SideSummary(None, len(old.runs), 0),
+        new=SideSummary(None, len(new.runs), 0),
+        settings=tuple(_setting_changes(old, new)),
+        comm=_comm_changes(old, new),
+        memory=_memory_change(old, new),
+        findings=_finding_changes(old, new),
     )
-    most = None
-    if all(any(run.steps_ns for run in each.runs) for each in (old, new)):
+    upper_bound_ns = None
+    if all(any(run.steps_ns for run in side.runs) for side in (old, new)):
         verdict = Verdict(old, new)
-        found, most = _with_time(found, verdict, by), verdict.most_ns
-        if verdict.has_unlike_steps:
-            # The two step times measure different things, so their difference means nothing.
-            found = replace(found, delta_ns=None, low_ns=None, high_ns=None, remainder_ns=None)
-            found = replace(found, rows=(), phases=())
-            notes.warn("old_baseline", _OLD_BASELINE)
-        _note_doubts(verdict, found.settings, notes)
+        upper_bound_ns = verdict.upper_bound_ns
+        diff = _add_verdict(diff, verdict, by)
+        _note_confounders(verdict, diff.settings, notes)
         _note_method(verdict, notes)
     else:
         notes.inform("no_time", "a side has no timeline, so step times are not compared")
-    _note_gaps(found, old, new, any(limit.name == "memory" for limit in limits), notes)
-    return replace(found, gates=tuple(_judged(limit, found, most) for limit in limits)), notes
+    gates_memory = any(limit.name == "memory" for limit in limits)
+    lacking = [name for name, side in (("old", old), ("new", new)) if not _peaks(side)]
+    if not diff.memory and (gates_memory or len(lacking) < 2):
+        why = f"no peak in the {' or '.join(lacking)} run; record with --memory"
+        why = why if lacking else "one peak is of a CPU, one of a GPU"
+        (notes.warn if gates_memory else notes.inform)(
+            "no_memory", f"memory is not compared: {why}"
+        )
+    if old.findings is None or new.findings is None:
+        notes.inform("findings_skipped", "diagnoses are not compared; run diagnose on each side")
+    return replace(diff, gates=tuple(_judge(each, diff, upper_bound_ns) for each in limits)), notes
 
 
-def _with_time(found: Difference, verdict: Verdict, by: str) -> Difference:
-    def measured(side: Side, ledger: Ledger) -> Measured:
-        pause_ns = round(fmean(run.pause_ns for run in ledger.runs if run.steps_ns))
-        known = None if ledger.has_old_steps else pause_ns
-        return Measured(round(side.mean), len(side.runs), side.steps, known)
-
-    delta, margin, attribution = verdict.interval.delta, verdict.margin, verdict.attribution
-    rows, phases = (attribution.rows(each) if attribution else () for each in (by, "phase"))
-    return replace(
-        found,
-        verdict=verdict.word,
-        reason=verdict.doubt,
-        delta_ns=delta,
-        low_ns=None if margin is None else delta - margin,
-        high_ns=None if margin is None else delta + margin,
-        old=measured(verdict.interval.old, verdict.old),
-        new=measured(verdict.interval.new, verdict.new),
-        to_record=verdict.to_record,
-        rows=tuple(rows),
-        remainder_ns=delta - sum(row.delta_ns for row in rows),
-        phases=tuple(phases),
+def _add_verdict(diff: ProfileDiff, verdict: Verdict, by: str) -> ProfileDiff:
+    diff = replace(
+        diff,
+        verdict=verdict.outcome,
+        reason=verdict.reason,
+        old=_summarize_side(verdict.interval.old, verdict.old),
+        new=_summarize_side(verdict.interval.new, verdict.new),
+        to_record=verdict.recording_plan,
     )
+    if verdict.has_incomparable_steps:
+        # The two step times measure different things, so their difference means nothing.
+        return diff
+    delta = verdict.interval.delta
+    if (margin := verdict.margin_ns) is not None:
+        diff = replace(diff, low_ns=delta - margin, high_ns=delta + margin)
+    if attribution := verdict.attribution:
+        diff = replace(
+            diff, rows=tuple(attribution.rows(by)), phases=tuple(attribution.rows("phase"))
+        )
+    return replace(diff, delta_ns=delta, remainder_ns=delta - sum(r.delta_ns for r in diff.rows))
 
 
-def _judged(limit: Limit, found: Difference, most_ns: int | None) -> Gate:
+def _summarize_side(times: StepTimes, profile: StepProfile) -> SideSummary:
+    pause_ns = round(fmean(run.pause_ns for run in profile.runs if run.steps_ns))
+    known_pause_ns = None if profile.has_old_steps else pause_ns
+    return SideSummary(round(times.mean), len(times.runs), times.steps, known_pause_ns)
+
+
+def _judge(limit: GateLimit, diff: ProfileDiff, upper_bound_ns: int | None) -> Gate:
     if limit.name == "time":
-        is_real = found.verdict in ("slower", "faster")
-        return limit.judge(found.old.step_ns, found.delta_ns, most_ns, is_real)
-    if not (memory := found.memory):
+        is_real = diff.verdict in ("slower", "faster")
+        return limit.judge(diff.old.step_ns, diff.delta_ns, upper_bound_ns, is_real)
+    if not (memory := diff.memory):
         return limit.judge(None, None, None, False)
     return limit.judge(memory.old_bytes, memory.delta_bytes, memory.delta_bytes, memory.confirmed)
 
 
-def _note_doubts(verdict: Verdict, settings: Sequence[Setting], notes: Notes) -> None:
-    old, new, machine = verdict.old, verdict.new, verdict.machine
-    if machine.is_likely and verdict.doubt != "noise":
-        others = f", or else the change of {listed((s.name for s in settings), 2)}" * bool(settings)
+def _setting_changes(old: StepProfile, new: StepProfile) -> Iterator[SettingChange]:
+    """A setting that one trace does not record is no change. An unset environment variable is."""
+    records_environment = "python_version" in old.settings and "python_version" in new.settings
+    for name in sorted(old.settings | new.settings, key=lambda n: (n not in _LEADING_SETTINGS, n)):
+        change = SettingChange(name, old.settings.get(name), new.settings.get(name))
+        is_known = (change.old and change.new) or (records_environment and name.isupper())
+        if is_known and change.old != change.new:
+            yield change
+
+
+def _comm_changes(old: StepProfile, new: StepProfile) -> tuple[CommChange, ...]:
+    if not (old.step_source and new.step_source):
+        return ()
+    before, after = ({each.operation: each for each in side.traffic} for side in (old, new))
+    found = []
+    for name in sorted(before | after):
+        a, b = (side.get(name, CommTotals(name, 0, 0, 0, 0)) for side in (before, after))
+        times = (a.time_ns, b.time_ns, a.exposed_ns, b.exposed_ns)
+        found.append(CommChange(name, a.calls, b.calls, a.bytes, b.bytes, *times))
+    return tuple(sorted(found, key=lambda row: -abs(row.new_exposed_ns - row.old_exposed_ns)))
+
+
+def _peaks(profile: StepProfile) -> list[int]:
+    return [run.peak_bytes for run in profile.runs if run.peak_bytes is not None]
+
+
+def _memory_change(old: StepProfile, new: StepProfile) -> MemoryChange | None:
+    old_peaks = _peaks(old)
+    new_peaks = _peaks(new)
+    if not (old_peaks and new_peaks) or old.memory_on_host != new.memory_on_host:
+        return None
+    before, after = (
+        Counter({(h.role, h.op): h.bytes for h in side.holders}) for side in (old, new)
+    )
+    rows = [
+        HolderChange(*key, after[key] - before[key], before[key], after[key])
+        for key in (before | after if before and after else ())
+        if before[key] != after[key]
+    ]
+    rows.sort(key=lambda row: (-abs(row.delta_bytes), row.role, row.op or ""))
+    delta = median_low(new_peaks) - median_low(old_peaks)
+    return MemoryChange(
+        old_bytes=median_low(old_peaks),
+        new_bytes=median_low(new_peaks),
+        delta_bytes=delta,
+        confirmed=min(new_peaks) > max(old_peaks) or max(new_peaks) < min(old_peaks),
+        rows=tuple(rows),
+        remainder_bytes=delta - sum(row.delta_bytes for row in rows),
+    )
+
+
+def _finding_changes(old: StepProfile, new: StepProfile) -> tuple[FindingChange, ...]:
+    if old.findings is None or new.findings is None:
+        return ()
+    directions = (("new", new.findings, old.findings), ("gone", old.findings, new.findings))
+    found = [
+        FindingChange(each.kind, each.title, change, each.recoverable_ns)
+        for change, own, other in directions
+        for each in own
+        if not any(
+            f.kind == each.kind and _MAX_FINDING_RATIO * f.share >= each.share for f in other
+        )
+        and (each.share >= _MIN_FINDING_SHARE or not each.recoverable_ns)
+    ]
+    return tuple(sorted(found, key=lambda each: -each.recoverable_ns))
+
+
+def _note_confounders(verdict: Verdict, settings: Sequence[SettingChange], notes: Notes) -> None:
+    """Notes what, other than the code, may have caused the difference."""
+    old = verdict.old
+    new = verdict.new
+    if verdict.has_incomparable_steps:
+        notes.warn(
+            "old_baseline",
+            "a baseline of steplens 0.1.0 measured its steps in another way; save it again from "
+            "its traces with steplens baseline",
+        )
+    if (machine := verdict.machine).is_likely and verdict.reason != "noise":
+        others = (
+            f", or else the change of {listed((s.name for s in settings), 2)}" if settings else ""
+        )
         way = "slower" if verdict.interval.delta > 0 else "faster"
         notes.warn(
             "machine",
             f"the machine is the likely cause{others}: {format_share(machine.moved_share)} of "
             f"{machine.controls} unrelated host-timed ops got {way} at once",
         )
-    if verdict.likeness.is_unrelated:
+    if verdict.workloads.is_unrelated:
         notes.warn("other_workload", "the workloads differ: they have next to no op in common")
-    elif verdict.likeness.is_partial:
+    elif verdict.workloads.is_partial:
         notes.warn("other_workload", "the workloads differ: each has much that the other lacks")
-    elif differing := verdict.likeness.differing:
+    elif differing := verdict.workloads.differing:
         names = listed(dict.fromkeys(row.name for row in differing), 2)
         notes.warn("other_workload", f"the workloads differ: other shapes or counts of {names}")
     if not verdict.has_steps:
         notes.inform("no_interval", "a side has no steps, so there is no interval and no verdict")
-    elif verdict.margin is None:
+    elif verdict.margin_ns is None:
         notes.inform("no_interval", "a side has one step, so there is no interval and no verdict")
     elif old.step_source != new.step_source:
         notes.warn(
@@ -159,10 +285,7 @@ def _note_doubts(verdict: Verdict, settings: Sequence[Setting], notes: Notes) ->
         )
     if verdict.is_one_recording:
         notes.warn("same_recording", "both sides are the same recording")
-    on = [
-        {name for name in _PROFILER_OPTIONS if each.settings.get(name) == "1"}
-        for each in (old, new)
-    ]
+    on = [{n for n in _PROFILER_OPTIONS if side.settings.get(n) == "1"} for side in (old, new)]
     # A trace names only the options that are on, and one of an older version names none.
     is_same_software = not any(s.name == "format" or s.name.endswith("_version") for s in settings)
     if on[0] != on[1] and (all(on) or is_same_software):
@@ -174,28 +297,23 @@ def _note_doubts(verdict: Verdict, settings: Sequence[Setting], notes: Notes) ->
 
 
 def _note_method(verdict: Verdict, notes: Notes) -> None:
-    usual, every = verdict.usual, verdict.every
-    old, new = every.old.steps - usual.old.steps, every.new.steps - usual.new.steps
+    """Notes how stalls and hidden work were treated."""
+    usual = verdict.usual_steps
+    every = verdict.all_steps
+    old = every.old.steps - usual.old.steps
+    new = every.new.steps - usual.new.steps
     if old or new:
         how = "recur, so they count; without" if verdict.with_stalls else "are left out; with"
         other = format_change((usual if verdict.with_stalls else every).delta)
-        is_large = not verdict.with_stalls and abs(every.delta - usual.delta) > verdict.tolerance
+        is_large = not verdict.with_stalls and abs(every.delta - usual.delta) > verdict.tolerance_ns
         (notes.warn if is_large else notes.inform)(
             "stalls", f"steps far from the rest (old: {old}, new: {new}) {how} them it is {other}"
         )
     if not verdict.attribution:
         notes.warn("no_attribution", "a side does not show the device's work, so there are no rows")
-    elif verdict.attribution.by_host:
+    elif verdict.attribution.is_host_paced:
         notes.inform("host_paced", "where the host sets the pace, the work under it is hidden")
 
 
-def _note_gaps(
-    found: Difference, old: Ledger, new: Ledger, gates_memory: bool, notes: Notes
-) -> None:
-    lacking = [name for name, each in (("old", old), ("new", new)) if not peaks_of(each)]
-    if not found.memory and (gates_memory or len(lacking) < 2):
-        why = f"no peak in the {' or '.join(lacking)} run; record with --memory"
-        told = f"memory is not compared: {why if lacking else 'one peak is of a CPU, one of a GPU'}"
-        (notes.warn if gates_memory else notes.inform)("no_memory", told)
-    if old.symptoms is None or new.symptoms is None:
-        notes.inform("findings_skipped", "diagnoses are not compared; run diagnose on each side")
+Difference = ProfileDiff  # FORWARD
+Measured = SideSummary  # FORWARD

@@ -1,7 +1,7 @@
-"""Decides which cells of the old run and of the new one are the same piece of work.
+"""Decides which sites of the old run and of the new one are the same piece of work.
 
-Cells pair by phase and op. Each pass below finds work that changed its name, and files the cells
-of both sides under a name that they share. Every pass treats the two sides alike.
+Sites pair by phase and op. Each pass below finds work that changed its name, and gives the sites of
+both sides a key that they share. Every pass treats the two sides alike.
 """
 
 import re
@@ -9,240 +9,236 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple, TypeVar
+from operator import attrgetter
+from typing import NamedTuple
 
-from steplens.analysis.kernel_names import family
-from steplens.analysis.step_profile.model import Cell, Ledger, Part
+from steplens.analysis.step_profile.model import Site, SiteCost, StepPart, StepProfile, group_by
+from steplens.taxonomy import stable_names
+from steplens.taxonomy.kernels import kernel_family
 
-OLD, NEW = 0, 1
-COMPILED, LAUNCHING, ATTENTION = "compiled code", "launching", "attention"
-_FUSED_ATTENTION = re.compile(r"scaled_dot_product|flash_?attn|FlashAttention", re.I)
-_SOFTMAX = re.compile(r"^aten::_(safe_)?softmax")
-_BATCHED_PRODUCT = re.compile(r"^aten::(bmm|baddbmm)$")
-_SQUARES = re.compile(r"\d, ?(\d{2,}), ?\1\]")
-_VENDOR = re.compile(r"^(cuda|hip)(?=[A-Z])|(?<=::)_?(cudnn|miopen|mkldnn)_|^_?(Cudnn|Miopen)")
-_UNSPECIFIC = ("other", "elementwise", "layout", "reduction")
-_LIKE_CALLS, _NOTABLE = 0.75, 0.1
-
-_Key = TypeVar("_Key", bound=Hashable)
+COMPILED = "compiled code"
+# An input whose last two sizes are equal, as the scores of attention are.
+_SQUARE_SHAPE = re.compile(r"\d, ?(\d{2,}), ?\1\]")
+_VAGUE_FAMILIES = ("other", "elementwise", "layout", "reduction")
+_MIN_SAME_CALLS_RATIO = 0.75
+_MIN_OPLESS_SHARE_CHANGE = 0.1
 
 
-class Pool(Enum):
-    """Why cells of different ops share a row."""
+class MergeReason(Enum):
+    """Why sites of different ops share a row."""
 
-    REPLACED = auto()
-    SYNC = auto()
-    KERNELS = auto()
+    REPLACED = auto()  # One side does the work with other ops.
+    SYNC = auto()  # They are a sync and the idle time after it.
+    KERNELS = auto()  # Their kernels are of one kind, though their ops differ or are unknown.
 
 
-class Key(NamedTuple):
+class PairKey(NamedTuple):
+    """Entries with the same key are the same work, and make one row."""
+
     phase: str | None
-    part: Part
+    part: StepPart
     op: str | None
-    kernel: str | None = None
-    """Only for work with no op."""
+    kernel: str | None = None  # Only for work with no op.
 
 
 @dataclass
-class Entry:
-    side: int
-    cell: Cell
-    phase: str | None
-    key: Key
+class PairEntry:
+    """One site of one side, with the key that it pairs under."""
+
+    is_new: bool
+    site: Site
+    cost: SiteCost
+    phase: str | None  # None unless both sides have phases.
+    key: PairKey
     caller: str | None
-    pool: Pool | None = None
+    merged: MergeReason | None = None
 
-    def file_under(self, op: str | None, pool: Pool | None = Pool.REPLACED) -> None:
-        self.key, self.pool = self.key._replace(op=op, kernel=None), pool
+    def merge(self, reason: MergeReason, key: PairKey) -> None:
+        self.merged = reason
+        self.key = key
 
-
-def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:
-    groups = defaultdict(list)
-    for entry in entries:
-        groups[key(entry)].append(entry)
-    return groups
+    def replace_with(self, op: str | None) -> None:
+        self.merge(MergeReason.REPLACED, PairKey(self.key.phase, self.key.part, op))
 
 
-def sides(entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
-    both = grouped(entries, lambda entry: entry.side)
-    return both[OLD], both[NEW]
+Entries = list[PairEntry]
+_key = attrgetter("key")
 
 
-def unpaired(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[Entry]:
-    return [e for group in grouped(entries, key).values() if not all(sides(group)) for e in group]
+def split_sides(entries: Iterable[PairEntry]) -> tuple[Entries, Entries]:
+    """The old entries and the new ones."""
+    both = group_by(entries, lambda entry: entry.is_new)
+    return both[False], both[True]
 
 
-def work_of(entries: Iterable[Entry]) -> int:
-    return sum(entry.cell.work_ns for entry in entries)
+def has_both_sides(entries: Iterable[PairEntry]) -> bool:
+    return len({entry.is_new for entry in entries}) == 2
 
 
-def calls_of(entries: Iterable[Entry]) -> float:
-    return sum(entry.cell.calls for entry in entries)
+def unpaired(entries: Iterable[PairEntry], key: Callable[[PairEntry], Hashable] = _key) -> Entries:
+    """The entries whose key only one side has."""
+    return [e for own in group_by(entries, key).values() if not has_both_sides(own) for e in own]
 
 
-def pair(old: Ledger, new: Ledger) -> list[Entry]:
+def work_ns(entries: Iterable[PairEntry]) -> int:
+    return sum(entry.cost.work_ns for entry in entries)
+
+
+def pair_sites(old: StepProfile, new: StepProfile) -> dict[PairKey, Entries]:
+    """Groups the sites of both profiles. A pass sees only what no earlier pass has merged."""
     entries = list(_entries(old, new))
-    passes = (_new_syncs, _graphs, _without_op, _attention, _reimplemented, _compiled, _moved)
-    for rename in (*passes, _families):
-        rename([entry for entry in entries if not entry.pool])
+    for rekey in (
+        _pair_new_syncs,
+        _pair_graph_launches,
+        _pair_kernels_without_op,
+        _pair_attention,
+        _pair_reimplemented,
+        _pair_compiled,
+        _pair_moved,
+        _pair_by_family,
+    ):
+        rekey([entry for entry in entries if not entry.merged])
     if old.on_host and new.on_host:
         # On a CPU, generated code runs inside no op.
-        for entry in (entry for entry in entries if entry.pool and entry.key.op == COMPILED):
-            entry.key = entry.key._replace(part=Part.COMPUTE)
-    return entries
+        for entry in (entry for entry in entries if entry.merged and entry.key.op == COMPILED):
+            entry.key = entry.key._replace(part=StepPart.COMPUTE)
+    return group_by(entries, _key)
 
 
-def _entries(*ledgers: Ledger) -> Iterator[Entry]:
-    has_phases = all(any(cell.at.phase for cell in each.cells) for each in ledgers)
-    has_links = all(any(cell.at.forward for cell in each.cells) for each in ledgers)
-    for side, ledger in enumerate(ledgers):
-        for cell in ledger.cells:
-            at = cell.at
-            key = Key(
-                at.phase if has_phases else None, at.part, at.op, None if at.op else at.kernel
-            )
-            yield Entry(
-                side, cell, key.phase, key, (at.forward if has_links else None) or at.caller
-            )
+def _entries(*profiles: StepProfile) -> Iterator[PairEntry]:
+    has_phases = all(any(cost.site.phase for cost in each.costs) for each in profiles)
+    has_links = all(any(cost.site.forward for cost in each.costs) for each in profiles)
+    for is_new, profile in zip((False, True), profiles, strict=True):
+        for cost in profile.costs:
+            site = cost.site
+            phase = site.phase if has_phases else None
+            key = PairKey(phase, site.part, site.op, None if site.op else site.kernel)
+            caller = (site.forward if has_links else None) or site.caller
+            yield PairEntry(is_new, site, cost, phase, key, caller)
 
 
-def _key(entry: Entry) -> Key:
-    return entry.key
+def _pair_new_syncs(entries: Entries) -> None:
+    """Charges the idle time after a sync to it, if one side makes half a call more per step."""
+    on_host = [entry for entry in entries if entry.key.part == StepPart.HOST]
+    added_tenths = Counter[str | None]()
+    for entry in on_host:
+        added_tenths[entry.key.op] += round(entry.cost.calls * 10) * (1 if entry.is_new else -1)
+    gaps = group_by((e for e in entries if e.site.after_sync), lambda e: e.site.after_sync)
+    for sync, after in gaps.items():
+        if abs(added_tenths[sync]) >= 5:
+            own = [entry for entry in on_host if entry.key.op == sync]
+            phase = min(own, key=lambda e: (-e.cost.calls, e.key.phase or "")).key.phase
+            for entry in after + own:
+                entry.merge(MergeReason.SYNC, PairKey(phase, entry.key.part, sync))
 
 
-def _new_syncs(entries: list[Entry]) -> None:
-    """The gap after a sync is the sync's doing if only one side syncs so."""
-    calls = Counter[tuple[int, str | None]]()
-    for entry in entries:
-        calls[entry.side, entry.key.op] += round(entry.cell.calls * 10) * (
-            entry.key.part == Part.HOST
-        )
-    gaps = grouped((e for e in entries if e.cell.at.after_sync), lambda e: e.cell.at.after_sync)
-    for sync, group in gaps.items():
-        if abs(calls[OLD, sync] - calls[NEW, sync]) >= 5:
-            own = [e for e in entries if e.key.part == Part.HOST and e.key.op == sync]
-            phase = max(
-                sorted(own, key=lambda e: e.key.phase or ""), key=lambda e: e.cell.calls
-            ).key.phase
-            for entry in group + own:
-                entry.file_under(sync, Pool.SYNC)
-                entry.key = entry.key._replace(phase=phase)
-
-
-def _attention(entries: list[Entry]) -> None:
-    """Fused on one side, and on the other spelled out by the model, with no op around it."""
-    inside = [e for e in entries if e.key.op and e.key.part in (Part.COMPUTE, Part.HOST)]
-    fused = [e for e in inside if _FUSED_ATTENTION.search(f"{e.caller} {e.key.op}")]
-    if len({entry.side for entry in fused}) != 1:
-        return
-    others = [entry for entry in inside if entry.side != fused[0].side]
-    new = [entry for entry in unpaired(inside, _key) if entry.side != fused[0].side]
-    if not any(_SOFTMAX.match(entry.key.op or "") for entry in new):
-        return
-    spelled = [e for e in new if _SOFTMAX.match(op := e.key.op or "") or _BATCHED_PRODUCT.match(op)]
-    # Scaling and masking share their ops with the rest of the model, so both sides' go along.
-    on_scores = [entry for entry in others if _SQUARES.search(entry.cell.shapes or "")]
-    ops = {(entry.key.phase, entry.key.op) for entry in spelled + on_scores}
-    for entry in fused + [e for e in inside if (e.key.phase, e.key.op) in ops]:
-        entry.file_under(ATTENTION)
-
-
-def _reimplemented(entries: list[Entry]) -> None:
-    """One op, done by other ops inside: attention with another backend, or a fused optimizer."""
-    inside = (e for e in entries if e.key.op and e.key.part in (Part.COMPUTE, Part.COPY, Part.HOST))
-    for (_, caller), group in grouped(
-        inside, lambda e: (e.key.phase, e.caller or e.key.op)
-    ).items():
-        computing = [entry for entry in group if entry.key.part == Part.COMPUTE]
-        changed = sides(unpaired(computing, _key))
-        if all(
-            2 * work_of(own) > work_of(all_)
-            for own, all_ in zip(changed, sides(computing), strict=True)
-        ):
-            for entry in group:
-                entry.file_under(caller)
-
-
-def _graphs(entries: list[Entry]) -> None:
-    """A graph's launch stands for all the host's work that it captured."""
-    launches = (e for e in entries if "GraphLaunch" in (e.cell.at.kernel or e.cell.at.op or ""))
-    if len({entry.side for entry in launches}) == 1:
+def _pair_graph_launches(entries: Entries) -> None:
+    """If only one side replays graphs, its launches stand for all the other's host work."""
+    names = ((e.is_new, e.site.kernel or e.site.op or "") for e in entries)
+    if len({side for side, name in names if stable_names.GRAPH_LAUNCH.search(name)}) == 1:
         for entry in entries:
-            if entry.key.part == Part.HOST:
-                entry.key, entry.pool = Key(None, Part.HOST, LAUNCHING), Pool.REPLACED
-            elif entry.key.part == Part.QUEUE:
+            if entry.key.part == StepPart.HOST:
+                entry.merge(MergeReason.REPLACED, PairKey(None, StepPart.HOST, "launching"))
+            elif entry.key.part == StepPart.QUEUE:
                 entry.key = entry.key._replace(phase=None)
 
 
-def _without_op(entries: list[Entry]) -> None:
-    """A replayed graph names no ops, so its kernels meet the other side's by what they do."""
-    work = (entry for entry in entries if entry.key.part == Part.COMPUTE and entry.cell.at.kernel)
-    for name, group in grouped(work, _kind_of_kernel).items():
-        both = sides(group)
-        less, more = sorted(
-            work_of(e for e in own if not e.key.op) / max(work_of(own), 1) for own in both
+def _pair_kernels_without_op(entries: Entries) -> None:
+    """A replayed graph names no ops, so its kernels pair with the other side's by what they do."""
+    kernels = (e for e in entries if e.key.part == StepPart.COMPUTE and e.site.kernel)
+    for name, group in group_by(kernels, _kernel_kind).items():
+        old, new = (
+            work_ns(e for e in own if not e.key.op) / max(work_ns(own), 1)
+            for own in split_sides(group)
         )
-        if all(both) and more - less > _NOTABLE:
+        if has_both_sides(group) and abs(new - old) > _MIN_OPLESS_SHARE_CHANGE:
             named = {entry.key for entry in group if entry.key.op}
-            key = named.pop() if len(named) == 1 else Key(None, Part.COMPUTE, None, name)
+            key = named.pop() if len(named) == 1 else PairKey(None, StepPart.COMPUTE, None, name)
             for entry in group:
-                entry.key, entry.pool = key, Pool.KERNELS
+                entry.merge(MergeReason.KERNELS, key)
 
 
-def _kind_of_kernel(entry: Entry) -> str:
-    kernel = entry.cell.at.kernel or ""
-    return kernel if (kind := family(kernel)) in _UNSPECIFIC else f"{kind} kernels"
+def _kernel_kind(entry: PairEntry) -> str:
+    kernel = entry.site.kernel or ""
+    return kernel if (family := kernel_family(kernel)) in _VAGUE_FAMILIES else f"{family} kernels"
 
 
-def _compiled(entries: list[Entry]) -> None:
-    """Generated kernels stand for the ops that they fused, in the same phase."""
-    for group in grouped(entries, lambda entry: entry.key.phase).values():
-        if not (compiled := [entry for entry in group if entry.cell.at.compiled]):
+def _pair_attention(entries: Entries) -> None:
+    """Pairs fused attention with the matmuls and softmax that spell it out on the other side."""
+    ops = [e for e in entries if e.key.op and e.key.part in (StepPart.COMPUTE, StepPart.HOST)]
+    fused = [e for e in ops if stable_names.FUSED_ATTENTION.search(f"{e.caller} {e.key.op}")]
+    if not fused or has_both_sides(fused):
+        return
+    only_there = [entry for entry in unpaired(ops) if entry.is_new != fused[0].is_new]
+    if not (spelled := [e for e in only_there if stable_names.SOFTMAX.match(e.key.op or "")]):
+        return
+    spelled += [e for e in only_there if stable_names.BATCHED_MATMUL.match(e.key.op or "")]
+    # Scaling and masking share their ops with the rest of the model, so both sides' go along.
+    unfused = (entry for entry in ops if entry.is_new != fused[0].is_new)
+    spelled += [entry for entry in unfused if _SQUARE_SHAPE.search(entry.cost.shapes or "")]
+    names = {(entry.key.phase, entry.key.op) for entry in spelled}
+    for entry in fused + [e for e in ops if (e.key.phase, e.key.op) in names]:
+        entry.replace_with("attention")
+
+
+def _pair_reimplemented(entries: Entries) -> None:
+    """Pairs by the caller if most work inside it changed, as with a fused optimizer."""
+    parts = (StepPart.COMPUTE, StepPart.COPY, StepPart.HOST)
+    ops = (entry for entry in entries if entry.key.op and entry.key.part in parts)
+    for (_, caller), group in group_by(ops, lambda e: (e.key.phase, e.caller or e.key.op)).items():
+        computing = [entry for entry in group if entry.key.part == StepPart.COMPUTE]
+        sides = zip(split_sides(unpaired(computing)), split_sides(computing), strict=True)
+        if all(2 * work_ns(changed) > work_ns(every) for changed, every in sides):
+            for entry in group:
+                entry.replace_with(caller)
+
+
+def _pair_compiled(entries: Entries) -> None:
+    """Pairs generated kernels with the ops of the same phase that they fused."""
+    for group in group_by(entries, lambda entry: entry.key.phase).values():
+        if not (compiled := [entry for entry in group if entry.site.compiled]):
             continue
-        if all(sides(compiled)):
-            changed = unpaired(compiled, _key)
+        if has_both_sides(compiled):
+            changed = unpaired(compiled)
         else:
-            runs = (e for e in group if e.key.part in (Part.COMPUTE, Part.HOST))
-            changed = [
-                e for same in grouped(runs, _key).values() if not _as_often(same) for e in same
-            ]
-        for same_part in grouped(changed, lambda entry: entry.key.part).values():
-            if all(sides(same_part)) and any(entry.cell.at.compiled for entry in same_part):
+            ops = group_by(
+                (e for e in group if e.key.part in (StepPart.COMPUTE, StepPart.HOST)), _key
+            )
+            changed = [e for same in ops.values() if not _is_called_alike(same) for e in same]
+        for same_part in group_by(changed, lambda entry: entry.key.part).values():
+            if has_both_sides(same_part) and any(entry.site.compiled for entry in same_part):
                 for entry in same_part:
-                    entry.file_under(COMPILED)
+                    entry.replace_with(COMPILED)
 
 
-def _as_often(entries: list[Entry]) -> bool:
-    fewer, more = sorted(map(calls_of, sides(entries)))
-    return fewer >= _LIKE_CALLS * more > 0
+def _is_called_alike(entries: Entries) -> bool:
+    fewer, more = sorted(sum(entry.cost.calls for entry in own) for own in split_sides(entries))
+    return fewer >= _MIN_SAME_CALLS_RATIO * more > 0
 
 
-def without_vendor(name: str) -> str:
-    return _VENDOR.sub("", name)
+def _pair_moved(entries: Entries) -> None:
+    """Pairs an op with itself in another phase, or under another vendor's name."""
+
+    def neutral_key(entry: PairEntry) -> PairKey:
+        return entry.key._replace(phase=None, op=stable_names.without_vendor(entry.key.op or ""))
+
+    for group in filter(has_both_sides, group_by(unpaired(entries), neutral_key).values()):
+        phases = {entry.key.phase for entry in group}
+        key = min((entry.key for entry in group), key=lambda key: key.op or "")
+        for entry in group:
+            entry.key = key if len(phases) == 1 else key._replace(phase=None)
 
 
-def _moved(entries: list[Entry]) -> None:
-    """The same op in another phase, or under another vendor's name."""
-
-    def neutral(entry: Entry) -> Hashable:
-        return entry.key._replace(phase=None, op=without_vendor(entry.key.op or ""))
-
-    for group in grouped(unpaired(entries, _key), neutral).values():
-        if all(sides(group)):
-            phases = {entry.key.phase for entry in group}
-            key = min((entry.key for entry in group), key=lambda key: key.op or "")
-            for entry in group:
-                entry.key = key if len(phases) == 1 else key._replace(phase=None)
-
-
-def _families(entries: list[Entry]) -> None:
-    """What is left pairs by its main kernel, or by kind, as one library's matmul and another's."""
-    left = (e for e in unpaired(entries, _key) if e.key.part == Part.COMPUTE and e.cell.at.kernel)
-    alike: dict[Key, list[Entry]] = defaultdict(list)
-    for key, op in grouped(left, _key).items():
-        main = max(op, key=lambda entry: entry.cell.work_ns)
-        alike[Key(key.phase, key.part, None, _kind_of_kernel(main))] += op
+def _pair_by_family(entries: Entries) -> None:
+    """Pairs what is left by its main kernel or that kernel's family, as two libraries' matmuls."""
+    left = (e for e in unpaired(entries) if e.key.part == StepPart.COMPUTE and e.site.kernel)
+    alike: dict[PairKey, Entries] = defaultdict(list)
+    for key, op in group_by(left, _key).items():
+        main = max(op, key=lambda entry: entry.cost.work_ns)
+        alike[PairKey(key.phase, key.part, None, _kernel_kind(main))] += op
     for key, group in alike.items():
-        if all(sides(group)):
-            for entry in group:
-                entry.key, entry.pool = key, Pool.KERNELS
+        for entry in group if has_both_sides(group) else ():
+            entry.merge(MergeReason.KERNELS, key)
+
+
+from steplens.taxonomy.stable_names import without_vendor as without_vendor  # FORWARD  # noqa: E402, E501, F401, N813, RUF100  # fmt: skip  # isort: skip

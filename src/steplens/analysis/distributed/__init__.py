@@ -1,1 +1,5 @@
-"""What only the ranks together can say: waits, clocks, groups and the slow rank."""
+"""Analyses that need several ranks: who waited for whom, clock offsets, stragglers and hangs.
+
+`calls` gathers every rank's collectives, `matching` pairs them across ranks and aligns the clocks,
+and `job` holds the result for the other modules. Hangs are found from `flight_records` instead.
+"""

@@ -1,8 +1,8 @@
-"""Which ranks stopped a job: the ends of the wait-for graph of its flight records.
+"""Finds the ranks that hung a job, as the sinks of the wait-for graph of its flight records.
 
-A rank waits in its first open collective, and in the sends and receives that it issued before that.
-A call waits for the ranks that have not reached it. Whoever is waited for, and waits for nobody,
-is a culprit. The age of a call says nothing: a pipeline posts its receives early.
+A rank waits in its head calls: its first open collective, and the open sends and receives before
+that. A call waits for the ranks that have not reached it. A rank that is waited for, and waits for
+nobody, is a culprit. The age of a call says nothing, since a pipeline posts its receives early.
 """
 
 from collections import Counter, defaultdict
@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
-from steplens.analysis.distributed.calls import SYNCHRONISING
 from steplens.analysis.distributed.flight_records import (
     FlightCall,
     FlightRecord,
@@ -20,9 +20,10 @@ from steplens.analysis.distributed.flight_records import (
     GroupKey,
 )
 from steplens.core.graphs import sink_components
+from steplens.taxonomy.process_groups import SYNCHRONIZING
 
-# In these, ranks may rightly differ in what they put in.
-_UNEVEN = ("all_to_all", "gather", "scatter")
+# In these operations, ranks may rightly differ in the size of their input.
+_UNEVEN_OPERATIONS = ("all_to_all", "gather", "scatter")
 
 
 class HangCause(StrEnum):
@@ -36,58 +37,51 @@ class HangCause(StrEnum):
 class Culprit(NamedTuple):
     rank: int
     cause: HangCause
-    call: FlightCall
-    """Its own call if it has made it, and else that of a rank which waits for it."""
-    witness: FlightCall | None = None
-    """What another rank did, to hold against that."""
+    call: FlightCall  # Its own call if it has made it, or else that of a rank which waits for it.
+    witness: FlightCall | None = None  # What another rank did, to contrast with `call`.
 
 
 @dataclass(frozen=True)
 class Hang:
     records: FlightRecords
     culprits: list[Culprit]
-    waits_in: dict[int, FlightCall]
-    """For each rank with an open call, the one that it most likely stands in."""
-    waits_for: dict[int, frozenset[int]]
-    """The ranks that have not reached that call."""
-    stalled: list[FlightCall]
-    """The open calls that wait for no rank."""
-    cycles: list[list[int]]
-    """Ranks that seem to wait only for each other."""
-    outdated: list[int]
-    """The ranks whose dump is older than a call that others finished with them."""
+    waits_in: dict[int, FlightCall]  # The open call that each rank is most likely blocked in.
+    waits_for: dict[int, frozenset[int]]  # The ranks that have not reached that call.
+    stalled: list[FlightCall]  # The open calls that wait for no rank.
+    cycles: list[list[int]]  # Ranks that seem to wait only for each other.
+    outdated: list[int]  # The ranks whose dump is older than a call that others did with them.
 
 
-class _Progress(Enum):
+class _CallState(Enum):
     ABSENT = auto()
     OPEN = auto()
     DONE = auto()
 
 
 @dataclass(frozen=True)
-class _Meeting:
-    """One collective, and where each member of its group stands."""
+class _CollectiveState:
+    """One collective, and the members of its group by their progress in it."""
 
-    calls: dict[int, FlightCall]
+    calls: dict[int, FlightCall]  # By rank, for the ranks whose dump has the call.
     open: list[int]
     done: list[int]
-    absent: list[int]
-    missing: list[int]
+    absent: list[int]  # The ranks that have not issued it.
+    missing: list[int]  # The ranks that have no dump.
 
     @cached_property
-    def synchronises(self) -> bool:
-        return all(c.operation in SYNCHRONISING or c.event is None for c in self.calls.values())
+    def synchronizes(self) -> bool:
+        return all(c.operation in SYNCHRONIZING or c.event is None for c in self.calls.values())
 
 
 def find_hang(records: FlightRecords) -> Hang:
     graph = _WaitGraph(records)
     if failed := graph.failed_calls():
-        by_rank = {rank: _reopened(record, failed) for rank, record in records.by_rank.items()}
+        by_rank = {rank: _reopen(record, failed) for rank, record in records.by_rank.items()}
         graph = _WaitGraph(replace(records, by_rank=by_rank))
     return graph.hang()
 
 
-def _reopened(record: FlightRecord, failed: set[FlightCall]) -> FlightRecord:
+def _reopen(record: FlightRecord, failed: set[FlightCall]) -> FlightRecord:
     calls = [call._replace(state="failed") if call in failed else call for call in record.calls]
     return replace(record, calls=calls)
 
@@ -96,25 +90,28 @@ class _WaitGraph:
     def __init__(self, records: FlightRecords) -> None:
         self._records = records
         self._by_rank = records.by_rank
-        self._meetings: dict[tuple[GroupKey, int], _Meeting] = {}
+        self._collectives: dict[tuple[GroupKey, int], _CollectiveState] = {}
         self._laggards: dict[tuple[GroupKey, int], frozenset[int]] = {}
 
     def hang(self) -> Hang:
+        """Blames ranks by the strongest evidence first. A rank keeps the first cause it gets."""
         culprits: dict[int, Culprit] = {}
         mismatched = list(self._mismatched())
-        for each in (*mismatched, *self._stopped(mismatched), *self._absent()):
+        for each in (*mismatched, *self._device_stopped(mismatched), *self._never_entered()):
             if each.rank not in self._outdated:
                 culprits.setdefault(each.rank, each)
-        cycles, stalled = self._ends(set(culprits))
+        cycles, stalled = self._find_sinks(set(culprits))
         if not self._outdated:
             # An open send or receive need not block its rank, so such a cycle is the last resort.
-            firm = [c for c in cycles if all(call.number is not None for call in c)]
-            culprits |= {each.rank: each for cycle in firm for each in _deadlocked(cycle)}
+            certain = [c for c in cycles if all(call.number is not None for call in c)]
+            culprits |= {each.rank: each for cycle in certain for each in _deadlocked(cycle)}
             if not culprits:
                 culprits = {each.rank: each for each in self._without_dump()}
             if not culprits and not stalled and not self._records.missing:
-                culprits = {each.rank: each for cycle in cycles for each in self._in_cycle(cycle)}
-        waits_in = {rank: self._standing(calls) for rank, calls in self._heads.items()}
+                culprits = {
+                    each.rank: each for cycle in cycles for each in self._cycle_culprits(cycle)
+                }
+        waits_in = {rank: self._blocked_in(calls) for rank, calls in self._heads.items()}
         return Hang(
             records=self._records,
             culprits=[culprits[rank] for rank in sorted(culprits)],
@@ -125,7 +122,7 @@ class _WaitGraph:
             outdated=sorted(self._outdated),
         )
 
-    # Where each rank stands.
+    # Where each rank is blocked.
 
     @cached_property
     def _is_timed(self) -> bool:
@@ -143,10 +140,10 @@ class _WaitGraph:
                 found[rank] = calls[: first + 1]
         return found
 
-    def _standing(self, heads: list[FlightCall]) -> FlightCall:
-        """The collective if a member has not issued it, and else the latest receive that waits."""
+    def _blocked_in(self, heads: list[FlightCall]) -> FlightCall:
+        """Of a rank's head calls: the collective if it can block, or else the latest receive."""
         last = heads[-1]
-        if last.number is not None and (self._has_reached(last) or self._meeting(last).absent):
+        if last.number is not None and (self._has_reached(last) or self._collective(last).absent):
             return last
         waiting = [call for call in heads if call.number is None and self._awaited(call)]
         return max(reversed(waiting), key=lambda call: call.operation == "recv", default=last)
@@ -160,9 +157,9 @@ class _WaitGraph:
                 found[group][rank] = max(calls)
         return found
 
-    def _meeting(self, call: FlightCall) -> _Meeting:
+    def _collective(self, call: FlightCall) -> _CollectiveState:
         key = (call.group, call.number or 0)
-        if key not in self._meetings:
+        if key not in self._collectives:
             members = self._records.members[call.group]
             present = sorted(members & self._by_rank.keys())
             calls = {
@@ -170,34 +167,34 @@ class _WaitGraph:
                 for rank in present
                 if (own := self._by_rank[rank].collectives.get(call.group, {}).get(key[1]))
             }
-            ranks: dict[_Progress, list[int]] = {progress: [] for progress in _Progress}
+            ranks: dict[_CallState, list[int]] = {state: [] for state in _CallState}
             for rank in present:
-                ranks[self._progress(self._by_rank[rank], call)].append(rank)
-            self._meetings[key] = _Meeting(
+                ranks[self._call_state(self._by_rank[rank], call)].append(rank)
+            self._collectives[key] = _CollectiveState(
                 calls=calls,
-                open=ranks[_Progress.OPEN],
-                done=ranks[_Progress.DONE],
-                absent=ranks[_Progress.ABSENT],
+                open=ranks[_CallState.OPEN],
+                done=ranks[_CallState.DONE],
+                absent=ranks[_CallState.ABSENT],
                 missing=sorted(members - self._by_rank.keys()),
             )
-        return self._meetings[key]
+        return self._collectives[key]
 
-    def _progress(self, record: FlightRecord, call: FlightCall) -> _Progress:
+    def _call_state(self, record: FlightRecord, call: FlightCall) -> _CallState:
         """How far a rank is with another rank's collective."""
         number = call.number or 0
         if not (own := record.collectives.get(call.group)):
-            return self._progress_by_status(record, call)
+            return self._call_state_by_counters(record, call)
         if number in own:
-            return _Progress.OPEN if own[number].is_open else _Progress.DONE
+            return _CallState.OPEN if own[number].is_open else _CallState.DONE
         if number > self._last_numbers[call.group][record.rank]:
-            return _Progress.ABSENT
+            return _CallState.ABSENT
         is_behind = any(other < number and each.is_open for other, each in own.items())
-        return _Progress.OPEN if is_behind else _Progress.DONE
+        return _CallState.OPEN if is_behind else _CallState.DONE
 
-    def _progress_by_status(self, record: FlightRecord, call: FlightCall) -> _Progress:
-        """For a dump with no call of the group, whose counters are therefore not named."""
+    def _call_state_by_counters(self, record: FlightRecord, call: FlightCall) -> _CallState:
+        """The progress of a dump that has no call of the group, judged by unnamed counters."""
         if not record.is_partial:
-            return _Progress.ABSENT
+            return _CallState.ABSENT
         number = call.number or 0
         caller = self._by_rank[call.rank]
         issued = caller.collectives[call.group]
@@ -209,18 +206,18 @@ class _WaitGraph:
             for status in record.statuses
             if status.name is None and status.enqueued >= finished and status.completed <= last
         ]
-        # Ranks number their groups in the order that they make them, so alike or nearly.
+        # Ranks number their groups in the order that they create them, so the ids nearly agree.
         own_id = next((s.id for s in caller.statuses if s.name == call.group.name), None)
         if own_id is None or not fitting:
-            return _Progress.ABSENT
+            return _CallState.ABSENT
         status = min(fitting, key=lambda each: abs(each.id - own_id))
         is_alike = {s.id for s in caller.statuses} == {s.id for s in record.statuses}
         if not finished and not (is_alike and status.id == own_id):
             # A group that was never used has no counters.
-            return _Progress.ABSENT
+            return _CallState.ABSENT
         if status.completed >= number:
-            return _Progress.DONE
-        return _Progress.OPEN if status.enqueued >= number else _Progress.ABSENT
+            return _CallState.DONE
+        return _CallState.OPEN if status.enqueued >= number else _CallState.ABSENT
 
     def _has_reached(self, call: FlightCall) -> bool:
         """Whether nothing of its own rank can be holding an open call back."""
@@ -241,22 +238,24 @@ class _WaitGraph:
     def _laggards_of(self, call: FlightCall) -> frozenset[int]:
         key = (call.group, call.number or 0)
         if key not in self._laggards:
-            meeting = self._meeting(call)
+            collective = self._collective(call)
             queued = [
                 rank
-                for rank in meeting.open
-                if rank not in meeting.calls or not self._has_reached(meeting.calls[rank])
+                for rank in collective.open
+                if rank not in collective.calls or not self._has_reached(collective.calls[rank])
             ]
-            self._laggards[key] = frozenset([*meeting.absent, *meeting.missing, *queued])
+            self._laggards[key] = frozenset([*collective.absent, *collective.missing, *queued])
         return self._laggards[key]
+
+    def _peer_record(self, call: FlightCall) -> FlightRecord | None:
+        return None if call.peer is None else self._by_rank.get(call.peer)
 
     def _counterpart(self, call: FlightCall) -> FlightCall | None:
         """The peer's first open call that goes the other way."""
-        record = self._by_rank.get(-1 if call.peer is None else call.peer)
+        record = self._peer_record(call)
         for other in record.open_calls if record else ():
-            if (other.peer, other.group) == (call.rank, call.group) and (
-                other.operation != call.operation
-            ):
+            is_same_link = other.peer == call.rank and other.group == call.group
+            if is_same_link and other.operation != call.operation:
                 return other
         return None
 
@@ -269,10 +268,10 @@ class _WaitGraph:
         for group, last in self._last_numbers.items():
             members = self._records.members[group] & self._by_rank.keys()
             whole = [r for r in members if r in last or not self._by_rank[r].is_partial]
-            fewest = min(last.get(rank, 0) for rank in whole)
+            lowest = min(last.get(rank, 0) for rank in whole)
             for rank in last:
                 for number, call in self._by_rank[rank].collectives[group].items():
-                    if number > fewest and not call.is_open and call.operation in SYNCHRONISING:
+                    if number > lowest and not call.is_open and call.operation in SYNCHRONIZING:
                         found[group].append(call)
         return found
 
@@ -298,21 +297,24 @@ class _WaitGraph:
         found = set()
         for calls in self._ended_alone.values():
             last = max(calls, key=lambda call: call.number or 0)
-            found.update(self._meeting(last).absent)
+            found.update(self._collective(last).absent)
         return found
 
     # The culprits.
 
     @cached_property
     def _head_collectives(self) -> list[FlightCall]:
-        """One call for each collective that some rank stands in, the smallest group first."""
+        """One call for each collective that is some rank's head, the smallest group first."""
         calls = (heads[-1] for heads in self._heads.values() if heads[-1].number is not None)
         distinct = {(call.group, call.number): call for call in calls}.values()
         return sorted(distinct, key=lambda call: len(self._records.members[call.group]))
 
     def _mismatched(self) -> Iterator[Culprit]:
+        """Ranks whose call has another operation, size or dtype than its counterparts."""
         for head in self._head_collectives:
-            calls = [call for call in self._meeting(head).calls.values() if call.event is not None]
+            calls = [
+                call for call in self._collective(head).calls.values() if call.event is not None
+            ]
             counts = Counter(map(_signature, calls))
             for odd in _minority(calls, map(_signature, calls)):
                 usual = next(each for each, _ in counts.most_common(2) if each != _signature(odd))
@@ -324,33 +326,35 @@ class _WaitGraph:
             if other and other == self._heads[other.rank][0] and other.payload != call.payload:
                 yield Culprit(call.rank, HangCause.MISMATCH, call, other)
 
-    def _stopped(self, mismatches: list[Culprit]) -> Iterator[Culprit]:
+    def _device_stopped(self, mismatches: list[Culprit]) -> Iterator[Culprit]:
         """Ranks still in a collective that others have left, or with a call that never starts."""
         mismatched = {(each.call.group, each.call.number) for each in mismatches}
         for rank, heads in self._heads.items():
             left = []
             # Unnamed counters may be another group's, so they must agree about its first call.
-            is_passed = heads[-1].number is not None and bool(self._meeting(heads[-1]).done)
+            is_passed = heads[-1].number is not None and bool(self._collective(heads[-1]).done)
             for calls in self._by_rank[rank].collectives.values():
                 for call in [call for call in calls.values() if call.is_open][:2]:
-                    meeting = self._meeting(call)
-                    is_last = len(meeting.open) == 1 and not meeting.absent + meeting.missing
-                    is_proof = meeting.synchronises or (is_last and call == heads[0])
-                    is_seen = is_passed or any(peer in meeting.calls for peer in meeting.done)
+                    collective = self._collective(call)
+                    is_last = (
+                        len(collective.open) == 1 and not collective.absent + collective.missing
+                    )
+                    is_proof = collective.synchronizes or (is_last and call == heads[0])
+                    is_seen = is_passed or any(peer in collective.calls for peer in collective.done)
                     is_proof &= is_seen and (call.group, call.number) not in mismatched
-                    if meeting.done and is_proof:
-                        left.append((call, meeting))
+                    if collective.done and is_proof:
+                        left.append((call, collective))
             # A device that dies inside a collective can keep most of its group there.
             if len(left) > 1 or any(len(m.open) <= len(m.done) for _, m in left):
-                call, meeting = min(left, key=lambda pair: pair[0].start_ns or 0)
-                peer = meeting.done[0]
-                witness = meeting.calls.get(peer) or call._replace(rank=peer, event=None)
+                call, collective = min(left, key=lambda pair: pair[0].start_ns or 0)
+                peer = collective.done[0]
+                witness = collective.calls.get(peer) or call._replace(rank=peer, event=None)
                 yield Culprit(rank, HangCause.DEVICE_STOPPED, call, witness)
-            elif self._is_timed and (waiter := self._waiter_for_start(rank)):
+            elif self._is_timed and (waiter := self._unstarted_call(rank)):
                 yield Culprit(rank, HangCause.DEVICE_STOPPED, *waiter)
 
-    def _waiter_for_start(self, rank: int) -> tuple[FlightCall, FlightCall] | None:
-        """A call that nothing holds back yet has not started, and one that runs waiting for it."""
+    def _unstarted_call(self, rank: int) -> tuple[FlightCall, FlightCall] | None:
+        """A rank's call that could start and has not, and a peer's running call that awaits it."""
         heads = self._heads[rank]
         for at, call in enumerate(heads):
             if call.state != "scheduled":
@@ -358,23 +362,23 @@ class _WaitGraph:
             if call.number is None:
                 others = list(filter(None, [self._counterpart(call)]))
             else:
-                others = list(self._meeting(call).calls.values())
+                others = list(self._collective(call).calls.values())
             for other in others:
                 if other.state == "started" and self._has_passed(other, heads[:at]):
                     return call, other
             break
         return None
 
-    def _has_passed(self, call: FlightCall, transfers: list[FlightCall]) -> bool:
+    def _has_passed(self, call: FlightCall, p2p_calls: list[FlightCall]) -> bool:
         """Whether the call's rank came to it with the same sends and receives still open.
 
         If so, they are ones that the program does not wait for there.
         """
         calls = self._by_rank[call.rank].open_calls
         before = {(each.operation, each.p2p_number) for each in calls[: calls.index(call)]}
-        return all((each.operation, each.p2p_number) in before for each in transfers)
+        return all((each.operation, each.p2p_number) in before for each in p2p_calls)
 
-    def _absent(self) -> Iterator[Culprit]:
+    def _never_entered(self) -> Iterator[Culprit]:
         """Ranks that others wait for, though they wait for nothing themselves."""
         calls = [*self._head_collectives]
         # A second culprit may only hold up calls that queue behind the first one's.
@@ -383,23 +387,21 @@ class _WaitGraph:
             if (furthest := ahead[max(ahead)]).is_open:
                 calls.append(furthest)
         for call in calls:
-            meeting = self._meeting(call)
-            waiters = [each for each in meeting.calls.values() if each.is_open]
-            for rank in meeting.absent:
+            collective = self._collective(call)
+            waiters = [each for each in collective.calls.values() if each.is_open]
+            for rank in collective.absent:
                 own = self._heads.get(rank, [])
                 if self._by_rank[rank].has_unlisted_calls or (own and own[-1].number is not None):
                     continue
                 if waiter := next((w for w in waiters if self._has_passed(w, own)), None):
                     yield Culprit(rank, HangCause.NEVER_ENTERED, waiter)
-        for call in (
-            call for own in self._heads.values() for call in own if call.peer in self._by_rank
-        ):
-            peer = call.peer or 0
-            if peer not in self._heads and not self._by_rank[peer].has_unlisted_calls:
-                yield Culprit(peer, HangCause.NEVER_ENTERED, call)
+        for call in chain.from_iterable(self._heads.values()):
+            peer = self._peer_record(call)
+            if peer and peer.rank not in self._heads and not peer.has_unlisted_calls:
+                yield Culprit(peer.rank, HangCause.NEVER_ENTERED, call)
 
     def _without_dump(self) -> Iterator[Culprit]:
-        """Missing ranks are blamed only where they are few, and all that a call waits for."""
+        """Ranks with no dump, if they are few and are all that some call waits for."""
         missing = self._records.missing
         if len(missing) > len(self._by_rank):
             return
@@ -412,7 +414,7 @@ class _WaitGraph:
                 yield from (Culprit(rank, HangCause.NO_DUMP, call) for rank, call in found.items())
                 return
 
-    def _in_cycle(self, cycle: list[FlightCall]) -> list[Culprit]:
+    def _cycle_culprits(self, cycle: list[FlightCall]) -> list[Culprit]:
         """The culprits of a cycle that leads through sends or receives."""
         ranks = {call.rank for call in cycle}
         unanswered = {
@@ -430,7 +432,7 @@ class _WaitGraph:
         # A device that has stopped behind an early receive would look the same.
         return []
 
-    def _ends(self, culprits: set[int]) -> tuple[list[list[FlightCall]], list[FlightCall]]:
+    def _find_sinks(self, culprits: set[int]) -> tuple[list[list[FlightCall]], list[FlightCall]]:
         """The cycles that lead to no culprit, and the calls that wait for no rank."""
         # A collective is a node of its own, or a large group would have an edge for each pair.
         edges: dict[object, list[object]] = {rank: [] for rank in self._by_rank}
@@ -449,21 +451,25 @@ class _WaitGraph:
         for component in sink_components(edges):
             ranks = sorted(node for node in component if isinstance(node, int))
             calls = [
-                self._standing(self._heads[rank])
+                self._blocked_in(self._heads[rank])
                 for rank in ranks
                 if rank in self._heads and rank not in culprits
             ]
-            is_one_meeting = len({(call.group, call.number) for call in calls}) == 1
-            if len(calls) > 1 and not (is_one_meeting and calls[0].number is not None):
-                is_firm = all(len(self._heads[rank]) == 1 for rank in ranks)
-                cycles.append(calls if is_firm else [self._heads[rank][0] for rank in ranks])
+            is_one_call = len({(call.group, call.number) for call in calls}) == 1
+            if len(calls) > 1 and not (is_one_call and calls[0].number is not None):
+                is_certain = all(len(self._heads[rank]) == 1 for rank in ranks)
+                cycles.append(calls if is_certain else [self._heads[rank][0] for rank in ranks])
             else:
                 stalled += [call for call in calls if not self._awaited(call) - set(ranks)]
         return cycles, sorted(stalled, key=lambda call: (call.number is None, call.rank))
 
 
 def _signature(call: FlightCall) -> tuple[object, ...]:
-    return (call.operation,) if call.operation in _UNEVEN else (call.operation, call.payload)
+    return (
+        (call.operation,)
+        if call.operation in _UNEVEN_OPERATIONS
+        else (call.operation, call.payload)
+    )
 
 
 def _minority(calls: list[FlightCall], keys: Iterable[object]) -> list[FlightCall]:
@@ -478,9 +484,9 @@ def _minority(calls: list[FlightCall], keys: Iterable[object]) -> list[FlightCal
 
 
 def _deadlocked(cycle: list[FlightCall]) -> Iterator[Culprit]:
-    """Of ranks that wait for each other, those that are not where most of them are."""
-    places = [(call.group, call.rank if call.number is None else -call.number) for call in cycle]
-    place_of = dict(zip(cycle, places, strict=True))
-    for call in _minority(cycle, places):
-        witness = next(other for other in cycle if place_of[other] != place_of[call])
+    """Of ranks that wait for each other, those that are in another call than the majority."""
+    positions = [(call.group, call.rank if call.number is None else -call.number) for call in cycle]
+    position = dict(zip(cycle, positions, strict=True))
+    for call in _minority(cycle, positions):
+        witness = next(other for other in cycle if position[other] != position[call])
         yield Culprit(call.rank, HangCause.DEADLOCK, call, witness)

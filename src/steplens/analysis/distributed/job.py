@@ -1,4 +1,4 @@
-"""The ranks of a run side by side."""
+"""The steps and collective calls of all ranks of a run, matched across the ranks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -11,18 +11,24 @@ import numpy as np
 
 from steplens.analysis.distributed import matching
 from steplens.analysis.distributed.calls import (
-    POINT_TO_POINT,
-    SYNCHRONISING,
     UNNAMED,
-    Calls,
-    Group,
-    Sketch,
-    counted_steps,
-    sketch_of,
-    steps_kept,
+    CaptureSummary,
+    CollectiveCalls,
+    TracedGroup,
+    summarize_capture,
 )
-from steplens.analysis.distributed.clocks import Clocks, align
-from steplens.core.arrays import NONE, Flags, Ints, follow, greatest, group_ids, runs
+from steplens.analysis.selection import counted, in_steps
+from steplens.core.arrays import (
+    MISSING,
+    NONE,
+    Flags,
+    Floats,
+    Ints,
+    follow,
+    greatest,
+    group_ids,
+    runs,
+)
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.units import plural
@@ -30,134 +36,93 @@ from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import Phase, Steps
+from steplens.taxonomy.process_groups import POINT_TO_POINT, SYNCHRONIZING
 
 _Result = TypeVar("_Result")
 
-# Comparing this many takes about 1.5 GB.
+# Matching this many calls takes about 1.5 GB.
 MAX_CALLS = 4_000_000
 # Of the time in collectives, the share that may lack a rank before transfer counts as unknown.
-_MAX_UNTOLD = 0.1
-# A step that takes this many times the median is a stall.
-_STALL = 1.5
+_MAX_INCOMPLETE_SHARE = 0.1
+# A step that takes more than this many times the median is a stall.
+_MAX_STEADY_RATIO = 1.5
 
 
 @dataclass(frozen=True)
 class Matches:
-    """A value per call."""
-
-    group: Ints
-    """Its place in `Job.groups`."""
-    instance: Ints
-    """Shared by the calls that are one collective; none for a call with no counterpart here."""
-    clocks: Clocks
+    group: Ints  # For each call, its stated or inferred group: a position in the job's `groups`.
+    instance: Ints  # For each call, a number that all calls of one collective share, or NONE.
+    clocks: matching.ClockOffsets
     groups_inferred: bool
 
 
 @dataclass(frozen=True)
-class Job:
+class DistributedJob:
+    """All ranks of a run. Lists have an item per capture, and columns a value per call."""
+
     dataset: Dataset
-    sketches: list[Sketch]
-    calls: Calls
-    groups: list[Group]
+    sketches: list[CaptureSummary]
+    calls: CollectiveCalls
+    groups: list[TracedGroup]  # The first is `UNNAMED`.
     operation: Text
 
     @classmethod
     def of(cls, dataset: Dataset, calls: bool | None = None) -> Self:
-        """By default one rank's calls are left unread: they have nothing to be compared with."""
-        return cls.along_with(dataset, _nothing, calls)[0]
+        """Reads each capture once. By default, calls are read only if there are several ranks."""
+        return cls.along_with(dataset, _do_nothing, calls)[0]
 
     @classmethod
     def along_with(
         cls, dataset: Dataset, work: Callable[[Part, Tables], _Result], calls: bool | None = None
     ) -> tuple[Self, list[_Result]]:
-        """Also does other work on each capture, while it is loaded."""
+        """Like `of`, and also returns `work` of each capture, which is done while it is loaded."""
         is_wanted = len(dataset.ranks) > 1 if calls is None else calls
-        most = max(MAX_CALLS // len(dataset.parts), 1) * is_wanted
-        found = dataset.map(partial(_of_capture, work, dataset.steps, most))
-        sketches, own_calls, results = map(list, zip(*found, strict=True))
+        max_calls = max(MAX_CALLS // len(dataset.parts), 1) if is_wanted else 0
+        found = dataset.map(partial(_read_capture, work, dataset.steps, max_calls))
+        summaries, own_calls, results = map(list, zip(*found, strict=True))
         del found
-        return cls(dataset, sketches, *_joined(sketches, own_calls)), results
+        return cls(dataset, summaries, *_concat_calls(summaries, own_calls)), results
+
+    # Steps.
+
+    @cached_property
+    def _steps_kept(self) -> int | None:
+        """For how many steps every capture has its calls. None if no capture was cut."""
+        return min((each.steps_kept for each in self.sketches if each.steps_kept), default=None)
 
     @cached_property
     def steps(self) -> list[Steps]:
-        """The steps of each capture that count."""
-        return counted_steps(self.dataset, self.sketches)
+        """The steps of each capture that averages are taken over."""
+        every = (summary.steps for summary in self.sketches)
+        chosen = [s.take(np.flatnonzero(in_steps(s.step, self.dataset.steps))) for s in every]
+        for at, kept in enumerate(counted(chosen, self.part_rank.tolist())):
+            if last := self._steps_kept:
+                kept &= np.isin(chosen[at].step, np.unique(chosen[at].step[kept])[-last:])
+            chosen[at] = chosen[at].take(np.flatnonzero(kept))
+        return chosen
 
     @cached_property
     def leading_steps(self) -> list[Steps]:
-        """`steps`, but none for a capture of another job than the first that has any."""
-        jobs = [part.job for part in self.dataset.parts]
-        first = next((job for job, own in zip(jobs, self.steps, strict=True) if len(own)), 0)
-        none = np.empty(0, np.int64)
-        return [
-            own if job == first else own.take(none)
-            for job, own in zip(jobs, self.steps, strict=True)
-        ]
-
-    @cached_property
-    def step_counts(self) -> Counter[int]:
-        """By rank."""
-        return self._counts(self.steps)
-
-    def _counts(self, chosen: list[Steps]) -> Counter[int]:
-        counts = Counter[int]()
-        for part, steps in zip(self.dataset.parts, chosen, strict=True):
-            counts[part.rank] += len(np.unique(steps.step))
-        return counts
-
-    @cached_property
-    def part_rank(self) -> Ints:
-        return np.array([part.rank for part in self.dataset.parts], np.int32)
-
-    @cached_property
-    def rank(self) -> Ints:
-        return self.part_rank[self.calls.part]
-
-    @property
-    def capture(self) -> Ints:
-        return np.array([part.capture for part in self.dataset.parts], np.int32)[self.calls.part]
-
-    @cached_property
-    def is_transfer(self) -> Flags:
-        return self.operation.where(POINT_TO_POINT.__contains__)
-
-    @cached_property
-    def synchronises(self) -> Flags:
-        """ROCm's generic kernel does not name its operation, but is nearly always one of these."""
-        return self.operation.where(SYNCHRONISING.__contains__) | (self.operation.codes < 0)
-
-    @cached_property
-    def is_counted(self) -> Flags:
-        return self._is_in(self.steps)
-
-    def _is_in(self, chosen: list[Steps]) -> Flags:
-        found = np.zeros(len(self.rank), bool)
-        for own in runs(self.calls.part):
-            found[own] = np.isin(self.calls.step[own], chosen[self.calls.part[own.start]].step)
-        return found
-
-    @cached_property
-    def step_ns(self) -> int:
-        """The median step of all ranks."""
-        lengths = np.concatenate([steps.end_ns - steps.start_ns for steps in self.steps])
-        return int(median_high(lengths.tolist() or [0]))
+        """`steps` for the captures of the first job that has any, and none for other jobs."""
+        pairs = list(zip(self.dataset.parts, self.steps, strict=True))
+        first = next((part.job for part, steps in pairs if len(steps)), 0)
+        return [steps if part.job == first else steps.take(np.arange(0)) for part, steps in pairs]
 
     @cached_property
     def steady_steps(self) -> list[Steps]:
-        """Those of `steps` that are no stall, such as a wait for a profiler that starts late.
+        """`steps` without stalls, such as a wait for a profiler that starts late.
 
         A figure per step is taken over these, so that it fits the median step beside it. A step is
         a stall on all ranks or on none, since the rank that causes it may show nothing.
         """
-        lengths = [steps.end_ns - steps.start_ns for steps in self.steps]
+        lengths = [steps.duration_ns for steps in self.steps]
         ratios = defaultdict(list)
         for parts in runs(self.part_rank):
             usual = median_low(np.concatenate(lengths[parts]).tolist() or [1])
-            for place in range(parts.start, parts.stop):
-                capture = self.dataset.parts[place].capture
-                for step, length in zip(self.steps[place].step, lengths[place], strict=True):
-                    ratios[capture, step].append(length / max(usual, 1))
-        stalls = {key for key, own in ratios.items() if median_high(own) > _STALL}
+            for at in range(parts.start, parts.stop):
+                for step, length in zip(self.steps[at].step, lengths[at], strict=True):
+                    ratios[self.dataset.parts[at].capture, step].append(length / max(usual, 1))
+        stalls = {key for key, own in ratios.items() if median_high(own) > _MAX_STEADY_RATIO}
         kept = [
             steps.take(np.flatnonzero([(part.capture, step) not in stalls for step in steps.step]))
             for part, steps in zip(self.dataset.parts, self.steps, strict=True)
@@ -168,81 +133,152 @@ class Job:
         return kept
 
     @cached_property
+    def step_ns(self) -> int:
+        """The median step of all ranks."""
+        lengths = np.concatenate([steps.duration_ns for steps in self.steps])
+        return int(median_high(lengths.tolist() or [0]))
+
+    @cached_property
+    def step_counts(self) -> Counter[int]:
+        return self._count_by_rank(self.steps)
+
+    @cached_property
     def steady_counts(self) -> Counter[int]:
-        """The number of steady steps, by rank."""
-        return self._counts(self.steady_steps)
+        return self._count_by_rank(self.steady_steps)
+
+    def _count_by_rank(self, chosen: list[Steps]) -> Counter[int]:
+        counts = Counter[int]()
+        for part, steps in zip(self.dataset.parts, chosen, strict=True):
+            counts[part.rank] += len(np.unique(steps.step))
+        return counts
+
+    # Ranks and groups.
 
     @cached_property
-    def is_steady(self) -> Flags:
-        return self._is_in(self.steady_steps)
-
-    @cached_property
-    def is_whole(self) -> Flags:
-        """For each call, whether every rank that takes part has it here.
-
-        If not, no rank's time in it can be told from a wait for one that is absent.
-        """
-        instance = self.matches.instance
-        seen = np.bincount(instance + 1, minlength=1)[instance + 1]
-        sizes = np.array([group.size for group in self.groups])
-        if len(self.groups) == 1:
-            sizes[0] = self.world_size or 0
-        is_enough = seen >= np.where(self.is_transfer, 2, sizes[self.matches.group])
-        # A model has all of its ranks' effects, whichever of them it writes.
-        return np.asarray((instance >= 0) & (is_enough | self.dataset.parts[0].info.is_modelled))
-
-    def tells_transfer(self, rows: Ints) -> bool:
-        """Whether enough of these calls are whole for their wait and transfer to be known."""
-        is_whole = self.is_whole[rows]
-        duration = self.duration[rows]
-        return bool(is_whole.any() and duration[~is_whole].sum() <= _MAX_UNTOLD * duration.sum())
+    def part_rank(self) -> Ints:
+        """The rank of each capture."""
+        return np.array([part.rank for part in self.dataset.parts], np.int32)
 
     @cached_property
     def world_size(self) -> int | None:
         return max((part.info.world_size or 0 for part in self.dataset.parts), default=0) or None
 
     @cached_property
-    def descriptions(self) -> dict[Group, str]:
-        return {group: text for sketch in self.sketches for group, text in sketch.declared.items()}
+    def descriptions(self) -> dict[TracedGroup, str]:
+        return {group: text for each in self.sketches for group, text in each.declared.items()}
+
+    # Calls.
+
+    def rows_of(self, part: int) -> slice:
+        """The calls of one capture."""
+        bounds = np.array([part, part + 1], self.calls.part.dtype)
+        return slice(*np.searchsorted(self.calls.part, bounds).tolist())
 
     @cached_property
-    def matches(self) -> Matches:
-        calls, group = self.calls, self.calls.group
-        if not calls.is_timed.any():
-            alone = np.full(len(group), NONE)
-            return Matches(group, alone, self._aligned(alone), False)
-        # Jobs that ran at once name their groups alike, and share no collective.
-        job = np.array([part.job for part in self.dataset.parts], np.int32)[calls.part]
-        own_group = group_ids(job, group)[0] if job.any() else group
-        instance = matching.by_order(calls, self.rank, self.capture, own_group, self.operation)
-        unnamed = (group == 0) & ~self.is_transfer
-        is_open = unnamed.any() and len({g.ranks for g in self.groups if g.size > 1}) > 1
-        if is_open:
-            likely = matching.likeliest_groups(calls, self.rank, instance, unnamed, self.groups)
-            group = np.where(likely >= 0, likely, group)
-            instance = matching.shared(np.where(instance >= 0, group_ids(instance, group)[0], NONE))
-        clocks = self._aligned(instance)
-        kind, _ = group_ids(job, group, self.operation.codes)
-        shift = clocks.offset[calls.part]
-        more = matching.by_end(instance, calls.part, kind, calls.end - shift, self.synchronises)
-        if (more >= 0).sum() > (instance >= 0).sum():
-            clocks = self._aligned(more)
-            shift = clocks.offset[calls.part]
-        instance = matching.plausible(
-            more, calls.start - shift, calls.end - shift, self.operation, clocks.error[calls.part]
-        )
-        return Matches(group, instance, clocks, bool(is_open))
+    def rank(self) -> Ints:
+        return self.part_rank[self.calls.part]
 
-    def _aligned(self, instance: Ints) -> Clocks:
-        return align(self.calls, instance, self.synchronises, len(self.sketches))
+    @property
+    def capture(self) -> Ints:
+        return np.array([part.capture for part in self.dataset.parts], np.int32)[self.calls.part]
 
     @cached_property
     def duration(self) -> Ints:
         return self.calls.end - self.calls.start
 
     @cached_property
-    def last_call(self) -> Ints:
-        """The call that each one waited for: the shortest of its collective, on any rank."""
+    def is_p2p(self) -> Flags:
+        return self.operation.is_in(*POINT_TO_POINT)
+
+    @cached_property
+    def synchronizes(self) -> Flags:
+        """ROCm's generic kernel does not name its operation, but nearly always synchronizes."""
+        return self.operation.is_in(*SYNCHRONIZING) | (self.operation.codes < 0)
+
+    @cached_property
+    def has_backward(self) -> bool:
+        return bool((self.calls.phase == Phase.BACKWARD).any())
+
+    @cached_property
+    def is_counted(self) -> Flags:
+        return self.is_in_steps(self.steps)
+
+    @cached_property
+    def is_steady(self) -> Flags:
+        return self.is_in_steps(self.steady_steps)
+
+    def is_in_steps(self, chosen: list[Steps]) -> Flags:
+        found = np.zeros(len(self.rank), bool)
+        for own in runs(self.calls.part):
+            found[own] = np.isin(self.calls.step[own], chosen[self.calls.part[own.start]].step)
+        return found
+
+    def group_sizes(self) -> Ints:
+        """The number of ranks in each call, or 0. If no group is named, all use the world."""
+        sizes = np.array([group.size for group in self.groups])
+        if len(self.groups) == 1:
+            sizes[0] = self.world_size or 0
+        return np.where(self.is_p2p, 2, sizes[self.matches.group])
+
+    def payloads(self) -> Ints:
+        """The bytes of the whole, unsharded tensor, as nccl-tests counts them, or MISSING."""
+        given = self.calls.in_bytes
+        size = self.group_sizes()
+        gathers = self.operation.is_in("all_gather", "gather")
+        whole = np.where(
+            gathers, np.where((size > 0) & (given != MISSING), given * size, MISSING), given
+        )
+        return np.maximum(whole, np.where(self.is_p2p | (whole < 0), self.calls.out_bytes, MISSING))
+
+    def bus_factors(self) -> Floats:
+        """How many times each byte crosses the slowest link, or NaN if that is not known."""
+        size = self.group_sizes()
+        share = np.where(size > 0, (size - 1) / np.maximum(size, 1), np.nan)
+        factors = np.where(self.operation.codes < 0, np.nan, 1.0)
+        sharded = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
+        factors = np.where(self.operation.is_in(*sharded), share, factors)
+        return np.where(self.operation.is_in("all_reduce"), 2 * share, factors)
+
+    # Matching.
+
+    @cached_property
+    def matches(self) -> Matches:
+        """Matches calls by order, aligns the clocks, then matches the rest by their end times."""
+        calls = self.calls
+        group = calls.group
+        align = partial(matching.align_clocks, calls, self.synchronizes, len(self.sketches))
+        if not calls.is_timed.any():
+            unmatched = np.full(len(group), NONE)
+            return Matches(group, unmatched, align(unmatched), False)
+        # Jobs that ran at once name their groups alike, and share no collective.
+        job = np.array([part.job for part in self.dataset.parts], np.int32)[calls.part]
+        job_group = group_ids(job, group)[0] if job.any() else group
+        by_order = matching.match_by_order(
+            calls, self.rank, self.capture, job_group, self.operation
+        )
+        unnamed = (group == 0) & ~self.is_p2p
+        is_ambiguous = unnamed.any() and len({g.ranks for g in self.groups if g.size > 1}) > 1
+        if is_ambiguous:
+            inferred = matching.infer_groups(calls, self.rank, by_order, unnamed, self.groups)
+            group = np.where(inferred >= 0, inferred, group)
+            by_order = np.where(by_order >= 0, group_ids(by_order, group)[0], NONE)
+            by_order = matching.drop_unmatched(by_order)
+        clocks = align(by_order)
+        kind, _ = group_ids(job, group, self.operation.codes)
+        shift = clocks.offset[calls.part]
+        instance = matching.match_by_end(
+            by_order, calls.part, kind, calls.end - shift, self.synchronizes
+        )
+        if (instance >= 0).sum() > (by_order >= 0).sum():
+            clocks = align(instance)
+        earliest = calls.start - (clocks.offset + clocks.error)[calls.part]
+        latest = calls.end - (clocks.offset - clocks.error)[calls.part]
+        instance = matching.drop_impossible(instance, earliest, latest, self.operation)
+        return Matches(group, instance, clocks, bool(is_ambiguous))
+
+    @cached_property
+    def last_arrival(self) -> Ints:
+        """The call that each one waited for, or NONE: the shortest of its collective."""
         instance = self.matches.instance
         rows = np.flatnonzero(instance >= 0)
         size = int(instance.max(initial=0)) + 1
@@ -251,26 +287,29 @@ class Job:
 
     @cached_property
     def transfer(self) -> Ints:
-        """The shortest duration on any rank, which is that of the one that waited for nobody."""
-        return np.where(self.last_call >= 0, self.duration[self.last_call], self.duration)
+        """Each call's time without waiting: the duration on the rank that arrived last."""
+        return np.where(self.last_arrival >= 0, self.duration[self.last_arrival], self.duration)
 
     @cached_property
-    def has_backward(self) -> bool:
-        return bool((self.calls.phase == Phase.BACKWARD).any())
+    def is_whole(self) -> Flags:
+        """For each call, whether the traces of all ranks that take part in it are here.
 
-    def rows_of(self, part: int) -> slice:
-        """One capture's calls."""
-        return slice(*self._bounds[part : part + 2])
+        If not, its `transfer` may include a wait for a rank that is absent.
+        """
+        instance = self.matches.instance
+        is_enough = np.bincount(instance + 1, minlength=1)[instance + 1] >= self.group_sizes()
+        # A simulation includes the effects of all its ranks, whichever of them it writes.
+        return np.asarray((instance >= 0) & (is_enough | self.dataset.parts[0].info.is_modelled))
 
-    @cached_property
-    def _bounds(self) -> list[int]:
-        parts = np.arange(len(self.sketches) + 1, dtype=self.calls.part.dtype)
-        bounds: list[int] = np.searchsorted(self.calls.part, parts).tolist()
-        return bounds
+    def tells_transfer(self, rows: Ints) -> bool:
+        """Whether enough of these calls are whole to split their time into wait and transfer."""
+        is_whole = self.is_whole[rows]
+        time = self.duration[rows]
+        return bool(is_whole.any() and time[~is_whole].sum() <= _MAX_INCOMPLETE_SHARE * time.sum())
 
-    def cut_notes(self) -> Notes:
+    def truncation_notes(self) -> Notes:
         notes = Notes()
-        if kept := steps_kept(self.sketches):
+        if kept := self._steps_kept:
             notes.inform(
                 "last_steps",
                 f"with so many collectives, ranks are compared in the last {plural(kept, 'step')} "
@@ -279,8 +318,9 @@ class Job:
         return notes
 
     def notes(self) -> Notes:
-        """On how far the collectives could be paired."""
-        notes, matches = self.cut_notes(), self.matches
+        """Notes on how far the collectives could be matched."""
+        notes = self.truncation_notes()
+        matches = self.matches
         if len(self.dataset.ranks) > 1 and self.calls.is_timed.any():
             is_alone = np.array([group.size == 1 for group in self.groups])[matches.group]
             notes.inform(
@@ -303,47 +343,43 @@ class Job:
         return notes
 
 
-def _nothing(part: Part, tables: Tables) -> None:
-    return None
+def _do_nothing(part: Part, tables: Tables) -> None:
+    """The work of `DistributedJob.of`. A lambda could not be sent to a worker."""
 
 
-def _of_capture(
-    work: Callable[[Part, Tables], _Result], steps: NumberSet | None, most_calls: int, part: Part
-) -> tuple[Sketch, Calls, _Result]:
+def _read_capture(
+    work: Callable[[Part, Tables], _Result], steps: NumberSet | None, max_calls: int, part: Part
+) -> tuple[CaptureSummary, CollectiveCalls, _Result]:
     tables = part.load()
-    sketch, calls = sketch_of(tables, steps, most_calls)
-    return *_renumbered(sketch, calls, part.job), work(part, tables)
+    summary, calls = summarize_capture(tables, steps, max_calls)
+    # Every job counts its ranks from 0, while the run counts on from one job to the next.
+    if first_rank := part.job:
+
+        def shift(group: TracedGroup) -> TracedGroup:
+            return replace(group, ranks=tuple(rank + first_rank for rank in group.ranks))
+
+        declared = {shift(group): text for group, text in summary.declared.items()}
+        summary = replace(summary, groups=list(map(shift, summary.groups)), declared=declared)
+        calls = replace(calls, peer=np.where(calls.peer >= 0, calls.peer + first_rank, calls.peer))
+    return summary, calls, work(part, tables)
 
 
-def _renumbered(sketch: Sketch, calls: Calls, first_rank: int) -> tuple[Sketch, Calls]:
-    """With the ranks of a job's groups and peers as the run numbers them."""
-    if not first_rank:
-        return sketch, calls
-
-    def moved(group: Group) -> Group:
-        return replace(group, ranks=tuple(rank + first_rank for rank in group.ranks))
-
-    declared = {moved(group): text for group, text in sketch.declared.items()}
-    sketch = replace(sketch, groups=list(map(moved, sketch.groups)), declared=declared)
-    return sketch, replace(
-        calls, peer=np.where(calls.peer >= 0, calls.peer + first_rank, calls.peer)
-    )
-
-
-def _joined(sketches: list[Sketch], calls: list[Calls]) -> tuple[Calls, list[Group], Text]:
-    """Numbers the captures, groups and operations across the job."""
-    named = {group for sketch in sketches for group in (*sketch.groups, *sketch.declared)}
+def _concat_calls(
+    summaries: list[CaptureSummary], calls: list[CollectiveCalls]
+) -> tuple[CollectiveCalls, list[TracedGroup], Text]:
+    """Joins the captures' calls, and numbers captures, groups and operations across all of them."""
+    named = {group for summary in summaries for group in (*summary.groups, *summary.declared)}
     groups = [UNNAMED, *sorted(named - {UNNAMED}, key=lambda g: (g.name, tuple(g.ranks), g.size))]
-    operations = sorted({name for sketch in sketches for name in sketch.operations})
-    place = {group: at for at, group in enumerate(groups)}
-    for at, sketch in enumerate(sketches):
+    operations = sorted({name for summary in summaries for name in summary.operations})
+    position = {group: at for at, group in enumerate(groups)}
+    for at, summary in enumerate(summaries):
         own = calls[at]
-        codes = np.array(list(map(operations.index, sketch.operations)), np.int32)
-        calls[at] = replace(
-            own,
-            part=own.part + at,
-            group=np.array([place[group] for group in sketch.groups], np.int32)[own.group],
-            operation=follow(codes, own.operation),
-        )
-    joined = Calls.joined(calls)
+        codes = np.array(list(map(operations.index, summary.operations)), np.int32)
+        group = np.array([position[each] for each in summary.groups], np.int32)[own.group]
+        operation = follow(codes, own.operation)
+        calls[at] = replace(own, part=own.part + at, group=group, operation=operation)
+    joined = CollectiveCalls.concat(calls)
     return joined, groups, Text(joined.operation, operations)
+
+
+Job = DistributedJob  # FORWARD

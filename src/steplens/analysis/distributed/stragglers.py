@@ -1,36 +1,68 @@
-"""Each rank beside the others, and the ones that hold the job up."""
+"""Compares each rank with its peers: which ranks hold the job up, and why."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
+from statistics import median
 
 import numpy as np
 
-from steplens.analysis.distributed.causes import Cause, Explanation, explain
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.lateness import Lateness, lateness_of
-from steplens.analysis.distributed.layout import pipelines_of, stages_of
-from steplens.analysis.distributed.links import SlowGroup, slow_groups
-from steplens.analysis.replay.scene import Scene
-from steplens.analysis.replay.timeline import Timeline
+from steplens.analysis.distributed import groups
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.lateness import Lateness, measure_lateness
+from steplens.analysis.replay.changes import Change
+from steplens.analysis.replay.model import ReplayModel
+from steplens.analysis.replay.timeline import ComputeWork, RankTimeline, WorkSignature
+from steplens.core.arrays import Ints, follow, group_ids, sums
 from steplens.core.intervals import NEVER, Intervals
+
+# A device is slow if the same work takes more than this many times as long as on its peers.
+_MIN_SLOWDOWN = 1.1
+# The share of a lateness or an imbalance that a cause must account for.
+_MIN_EXPLAINED_SHARE = 0.3
+# The share of a straggler's cost that a rank must lose to it and pass on, to count as its relay.
+_MIN_RELAYED_SHARE = 0.2
+_MIN_IMBALANCE_STEP_SHARE = 0.05
+
+
+class StragglerCause(StrEnum):
+    SLOW_DEVICE = "slow_device"
+    MORE_WORK = "more_work"
+    INPUT = "input"
+    HOST_PAUSE = "host_pause"
+    SLOW_HOST = "slow_host"
+    LINK = "link"
+    UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
-class Comparison:
-    job: Job
+class Explanation:
+    """Why a straggler is late."""
+
+    cause: StragglerCause
+    extra_ns: int  # The time per step that the cause takes beyond the peers' median.
+    slowdown: float | None  # How many times as long the work takes that the peers do too.
+    rows: Ints  # The events that show it.
+    change: Change | None  # What would make the rank like its peers.
+
+
+@dataclass(frozen=True)
+class RankComparison:
+    job: DistributedJob
 
     @cached_property
     def pipelines(self) -> dict[int, list[int]]:
-        return pipelines_of(self.job)
+        return groups.find_pipelines(self.job)
 
     @cached_property
     def stages(self) -> dict[int, int]:
-        return stages_of(self.job, self.pipelines)
+        return groups.find_stages(self.job, self.pipelines)
 
     @cached_property
     def lateness(self) -> dict[int, Lateness]:
-        return lateness_of(self.job, self.stages) if len(self.job.rank) else {}
+        return measure_lateness(self.job, self.stages) if len(self.job.rank) else {}
 
     @cached_property
     def late(self) -> list[Lateness]:
@@ -39,59 +71,217 @@ class Comparison:
         return sorted(found, key=lambda each: (-each.late_ns, each.rank))
 
     @cached_property
-    def slow_groups(self) -> list[SlowGroup]:
-        return slow_groups(self.job) if len(self.job.rank) else []
+    def _late_ns(self) -> dict[int, int]:
+        return {straggler.rank: straggler.late_ns for straggler in self.late}
+
+    @cached_property
+    def slow_groups(self) -> list[groups.SlowGroup]:
+        return groups.find_slow_groups(self.job) if len(self.job.rank) else []
 
     @cached_property
     def badly_linked(self) -> dict[int, int]:
-        """The one rank that several slow groups share, with the time per step that they lose."""
-        job, groups_of = self.job, defaultdict(list)
+        """Each rank that is all that several slow groups share, with the ns per step it loses."""
+        job = self.job
+        groups_of = defaultdict(list)
         for slow in self.slow_groups:
             members = set(job.rank[slow.calls].tolist()) if slow.has_siblings else set()
             for rank in sorted(members):
                 groups_of[rank].append((slow, members))
         found = {}
-        for rank, groups in groups_of.items():
-            if len(groups) > 1 and set.intersection(*(own for _, own in groups)) == {rank}:
-                found[rank] = _lost_to_links(job, rank, [slow for slow, _ in groups])
+        for rank, own in groups_of.items():
+            if len(own) > 1 and set.intersection(*(members for _, members in own)) == {rank}:
+                lost = NEVER
+                for slow, _ in own:
+                    rows = slow.calls[(job.rank[slow.calls] == rank) & job.is_steady[slow.calls]]
+                    excess = job.transfer[rows] * (1 - slow.bus_gb_s / slow.expected_gb_s)
+                    end = job.calls.end[rows]
+                    lost |= Intervals.covering(end - excess.astype(np.int64), end)
+                found[rank] = round(lost.length / job.steady_counts[rank])
         return found
 
     @cached_property
-    def _jobs(self) -> dict[int, int]:
-        return {part.rank: part.job for part in self.job.dataset.parts}
+    def _roles(self) -> dict[int, tuple[int, int | None]]:
+        return {
+            part.rank: (part.job, self.stages.get(part.rank)) for part in self.job.dataset.parts
+        }
 
-    def are_alike(self, one: int, other: int) -> bool:
-        """Whether two ranks are in one job and one stage, and so should do the same work."""
-        is_one_job = self._jobs[one] == self._jobs[other]
-        return is_one_job and self.stages.get(one) == self.stages.get(other)
+    def are_peers(self, one: int, other: int) -> bool:
+        """Whether two ranks are in one job and one pipeline stage, and so do the same work."""
+        return self._roles[one] == self._roles[other]
 
     def peers_of(self, rank: int) -> list[int]:
-        """The ranks that do its work and are not late themselves, those of its group first."""
-        late = {each.rank for each in self.late}
+        """A rank's peers: stragglers last, and otherwise those of its own group first."""
         own = self.lateness.get(rank)
         group = self.job.groups[own.group].ranks if own else ()
-        like = [r for r in self.job.dataset.ranks if self.are_alike(r, rank) and r != rank]
-        return sorted(like, key=lambda other: (other in late, other not in group))
+        peers = [r for r in self.job.dataset.ranks if self.are_peers(r, rank) and r != rank]
+        return sorted(peers, key=lambda peer: (peer in self._late_ns, peer not in group))
 
-    def explained(self, scene: Scene, timeline: Timeline) -> Explanation | None:
-        """None unless the rank is a straggler and the scene has a peer of it."""
-        late = {each.rank: each for each in self.late}
-        if timeline.rank not in late:
+    def explained(self, model: ReplayModel, timeline: RankTimeline) -> Explanation | None:
+        """Why a rank is late. None unless it is a straggler with a healthy peer in the model."""
+        if (late_ns := self._late_ns.get(timeline.rank)) is None:
             return None
-        like = set(self.peers_of(timeline.rank)) - late.keys()
-        if not (peers := [other for other in scene.timelines if other.rank in like]):
+        healthy = set(self.peers_of(timeline.rank)) - self._late_ns.keys()
+        if not (peers := [other for other in model.timelines if other.rank in healthy]):
             return None
-        found = explain(timeline, peers, late[timeline.rank].late_ns)
-        is_link = found.cause == Cause.UNKNOWN and timeline.rank in self.badly_linked
-        return replace(found, cause=Cause.LINK) if is_link else found
+        found = [*_compute_causes(timeline, peers), *_host_causes(timeline, peers)]
+        best = max(found, key=lambda each: each.extra_ns)
+        if best.extra_ns >= _MIN_EXPLAINED_SHARE * late_ns and best.extra_ns > 0:
+            return best
+        cause = (
+            StragglerCause.LINK if timeline.rank in self.badly_linked else StragglerCause.UNKNOWN
+        )
+        return Explanation(cause, 0, None, best.rows[:0], None)
+
+    def awaited_ranks(self) -> Ints:
+        """For each call, the rank to blame for its wait, or NONE.
+
+        That is the last rank to arrive, or the straggler whose delay it only passes on. A send or
+        a receive always waits for its own peer.
+        """
+        last = follow(self.job.rank, self.job.last_arrival)
+        if not self.late:
+            return last
+        origin = np.arange(int(self.job.part_rank.max()) + 1, dtype=last.dtype)
+        for rank, straggler in self._relays(last).items():
+            origin[rank] = straggler
+        return np.where(self.job.synchronizes, follow(origin, last), last)
+
+    def _relays(self, last: Ints) -> dict[int, int]:
+        """Maps each rank that is late from waiting, directly or not, for a straggler to that."""
+        job = self.job
+        rows = np.flatnonzero((last >= 0) & (last != job.rank) & job.is_counted)
+        wait = np.minimum(job.duration[rows] - job.transfer[rows], job.calls.exposed[rows])
+        pair, firsts = group_ids(last[rows], job.rank[rows])
+        columns = (last[rows[firsts]], job.rank[rows[firsts]], sums(pair, wait, len(firsts)))
+        waiters = defaultdict(list)
+        for late, rank, total in zip(*(column.tolist() for column in columns), strict=True):
+            waiters[late].append((rank, total / job.step_counts[rank]))
+        origin = {rank: rank for rank in self._late_ns}
+        reached = list(origin)
+        while reached:
+            lost: dict[int, Counter[int]] = defaultdict(Counter)
+            for late in reached:
+                for rank, time in waiters[late]:
+                    if rank not in origin:
+                        lost[rank][origin[late]] += round(time)
+            reached = []
+            for rank, by_straggler in lost.items():
+                straggler, time = by_straggler.most_common(1)[0]
+                behind = self.lateness[rank].behind_ns if rank in self.lateness else 0
+                if min(time, behind) >= _MIN_RELAYED_SHARE * self._late_ns[straggler]:
+                    origin[rank] = straggler
+                    reached.append(rank)
+        return origin
 
 
-def _lost_to_links(job: Job, rank: int, groups: list[SlowGroup]) -> int:
-    """Per step, the time in which any of a rank's slow transfers would have been over."""
-    lost = NEVER
-    for slow in groups:
-        rows = slow.calls[(job.rank[slow.calls] == rank) & job.is_steady[slow.calls]]
-        excess = job.transfer[rows] * (1 - slow.bus_gb_s / slow.expected_gb_s)
-        end = job.calls.end[rows]
-        lost |= Intervals.covering(end - excess.astype(np.int64), end)
-    return round(lost.length / job.steady_counts[rank])
+def _compute_causes(timeline: RankTimeline, peers: Sequence[RankTimeline]) -> Iterator[Explanation]:
+    """The time that the rank loses by doing the same work more slowly, and by doing more work."""
+    own = timeline.workload
+    calls = own.calls()
+    times = own.undisturbed_ns()
+    ratios = []
+    extra_work = []
+    for other in (peer.workload for peer in peers):
+        their_calls = other.calls()
+        their_times = other.undisturbed_ns()
+        same = {k: min(calls[k], their_calls[k]) for k in times.keys() & their_times.keys()}
+        mine, theirs = (sum(n * each[k] for k, n in same.items()) for each in (times, their_times))
+        if theirs:
+            ratios.append(mine / theirs)
+        extra_work.append(_unshared_ns(own, their_calls) - _unshared_ns(other, calls))
+    slowdown = float(median(ratios)) if ratios else None
+    slower = own.per_step_ns * (1 - 1 / slowdown) if slowdown and slowdown > _MIN_SLOWDOWN else 0
+    longest = own.rows[np.argsort(-own.duration, kind="stable")]
+    extras = {StragglerCause.SLOW_DEVICE: slower, StragglerCause.MORE_WORK: median(extra_work)}
+    for cause, extra_ns in extras.items():
+        if timeline.excerpt.on_cpu:
+            factor = 1 - extra_ns / own.per_step_ns if own.per_step_ns else 1
+            change = Change.of_compute(timeline, own.rows, factor)
+        else:
+            # Step by step, since a device may throttle in only some.
+            usual = np.median([peer.workload.ns_by_step for peer in peers], axis=0)
+            factors = np.minimum(usual / np.maximum(own.ns_by_step, 1), 1)
+            change = Change(work=own.rows, work_factor=factors[own.step])
+        yield Explanation(cause, round(extra_ns), slowdown, longest, change)
+
+
+def _unshared_ns(work: ComputeWork, their_calls: dict[WorkSignature, float]) -> float:
+    """The time per step of the calls that the other rank does not make."""
+    totals = sums(work.group, work.duration, len(work.signatures))
+    shares = [max(1 - their_calls.get(key, 0) / n, 0) for key, n in work.calls().items()]
+    return float(totals @ np.array(shares)) / work.steps
+
+
+def _host_time_by_cause(timeline: RankTimeline) -> dict[StragglerCause, Intervals]:
+    loading = timeline.host.loading
+    rest = timeline.excerpt.host_time - timeline.waiting - loading - timeline.pauses
+    if timeline.excerpt.on_cpu:
+        rest -= timeline.computing_time
+    return {
+        StragglerCause.INPUT: loading,
+        StragglerCause.HOST_PAUSE: timeline.pauses - loading,
+        StragglerCause.SLOW_HOST: rest,
+    }
+
+
+def _host_causes(timeline: RankTimeline, peers: Sequence[RankTimeline]) -> Iterator[Explanation]:
+    """The host time beyond the peers'. Only that which left the device idle made the rank late."""
+
+    def idle_ns(each: RankTimeline, time: Intervals) -> float:
+        return each.per_step((time - each.computing_time).length)
+
+    host = timeline.host
+    others = [(peer, _host_time_by_cause(peer)) for peer in peers]
+    for cause, time in _host_time_by_cause(timeline).items():
+        total = timeline.per_step(time.length)
+        longer = total - median(peer.per_step(own[cause].length) for peer, own in others)
+        idler = idle_ns(timeline, time) - median(idle_ns(peer, own[cause]) for peer, own in others)
+        # With no host events, all that is known is that the device stood still.
+        extra_ns = min(longer, idler) if host.is_traced else 0
+        rows = host.loaders if cause == StragglerCause.INPUT else host.after(time)
+        change = Change(host=time, host_factor=1 - longer / total if total else 1)
+        yield Explanation(cause, round(extra_ns), None, rows, change)
+
+
+@dataclass(frozen=True)
+class Imbalance:
+    excess_ns: float  # Per step, how much more the busiest rank computes than the mean.
+    rows: Ints  # The rank's work, with that which most exceeds the mean first.
+    change: Change | None  # Gives the rank the mean work of each step. None on a CPU.
+
+
+def find_imbalance(
+    model: ReplayModel, comparison: RankComparison, timeline: RankTimeline
+) -> Imbalance | None:
+    """Finds work that is uneven within each step, though no one rank is always the busiest."""
+    peers = [t for t in model.timelines if comparison.are_peers(t.rank, timeline.rank)]
+    if len(peers) < 2 or not (model.members[0].instance >= 0).any():
+        return None
+    loads = [peer.workload for peer in peers]
+    time = np.array([load.ns_by_step for load in loads])
+    busiest = time.argmax(0)
+    # The same work at different speeds is noise, or a slow device.
+    extremes = enumerate(zip(busiest, time.argmin(0), strict=True))
+    unmatched = np.array([_unmatched_ns(loads[a], loads[b], step) for step, (a, b) in extremes])
+    differs = unmatched > _MIN_EXPLAINED_SHARE * (time.max(0) - time.min(0))
+    mean = time.mean(0)
+    excess = float(((time.max(0) - mean) * differs).mean())
+    if excess < _MIN_IMBALANCE_STEP_SHARE * model.step_ns or len(np.unique(busiest[differs])) < 2:
+        return None
+    work = timeline.workload
+    factor = np.where(differs, mean / np.maximum(work.ns_by_step, 1), 1)[work.step]
+    rows = work.rows[np.argsort(work.duration * (factor - 1), kind="stable")]
+    change = None if timeline.excerpt.on_cpu else Change(work=work.rows, work_factor=factor)
+    return Imbalance(excess, rows, change)
+
+
+def _unmatched_ns(own: ComputeWork, peer: ComputeWork, step: int) -> float:
+    """The time of the calls in one step that the peer has no match for in that step."""
+    in_step = own.step == step
+    keys, key, calls = np.unique(own.fingerprints[in_step], return_inverse=True, return_counts=True)
+    theirs = Counter(peer.fingerprints[peer.step == step].tolist())
+    unmatched = np.maximum(1 - np.array([theirs[each] for each in keys.tolist()]) / calls, 0)
+    return float(own.duration[in_step] @ unmatched[key])
+
+
+Comparison = RankComparison  # FORWARD

@@ -1,32 +1,35 @@
-"""Gives every idle instant of a device one cause."""
+"""Gives every idle instant of a device exactly one cause."""
 
 import numpy as np
 
-from steplens.analysis.replay.graph import Tie
-from steplens.analysis.replay.streams import PROMPTLY
-from steplens.analysis.replay.timeline import Timeline
-from steplens.analysis.replay.waits import Wait
-from steplens.core.arrays import MISSING, follow
+from steplens.analysis.replay.graph import EdgeKind
+from steplens.analysis.replay.streams import MAX_LATENCY_NS, start_nodes
+from steplens.analysis.replay.timeline import RankTimeline
+from steplens.analysis.replay.waits import WaitKind
+from steplens.core.arrays import MISSING, NONE, follow
 from steplens.core.intervals import NEVER, Intervals
 
 CAUSES = ("input_wait", "launch", "sync", "stream_wait", "host_pause", "between_kernels", "unknown")
 
 
-def idle_by_cause(timeline: Timeline, device: str) -> dict[str, Intervals]:
-    own = timeline.steps.device.where(device.__eq__)
-    windows = Intervals.covering(timeline.steps.start_ns[own], timeline.steps.end_ns[own])
-    gaps = windows - timeline.activities[device].busy
+def idle_by_cause(timeline: RankTimeline, device: str) -> dict[str, Intervals]:
+    """Splits the time in which a device is idle during the steps among all of `CAUSES`.
+
+    Each layer below takes the idle time that it covers and that no earlier layer took. What is
+    left in the end is time in which the host had not yet launched the next work.
+    """
+    gaps = timeline.activities[device].idle(timeline.steps.on_device(device))
     waits = timeline.waits
-    drains = np.isin(waits.why, (Wait.SYNC, Wait.COPY, Wait.POLL))
-    on_host = np.unique(waits.wait[timeline.streams.on_host[waits.awaited]])
-    after_sync = Intervals.covering(waits.start[drains], waits.end[drains])
+    drains = np.isin(waits.why, (WaitKind.SYNC, WaitKind.COPY, WaitKind.POLL))
+    syncing = Intervals.covering(waits.start[drains], waits.end[drains])
+    for_gloo = np.unique(waits.wait[timeline.streams.on_host[waits.awaited]])
     layers = [
-        ("unknown", unrecorded(timeline)),
+        ("unknown", _unrecorded_time(timeline)),
         ("input_wait", timeline.host.loading),
-        *([] if timeline.excerpt.on_cpu else _with_work_queued(timeline, device, gaps)),
-        ("stream_wait", Intervals.covering(waits.start[on_host], waits.end[on_host])),
+        *([] if timeline.excerpt.on_cpu else _idle_with_work_queued(timeline, device, gaps)),
+        ("stream_wait", Intervals.covering(waits.start[for_gloo], waits.end[for_gloo])),
         ("host_pause", timeline.pauses),
-        ("sync", gaps.take(after_sync.touches(gaps.starts, gaps.ends))),
+        ("sync", gaps.take(syncing.touches(gaps.starts, gaps.ends))),
         ("launch" if timeline.host.is_traced else "unknown", gaps),
     ]
     found = dict.fromkeys(CAUSES, NEVER)
@@ -36,41 +39,36 @@ def idle_by_cause(timeline: Timeline, device: str) -> dict[str, Intervals]:
     return found
 
 
-def unrecorded(timeline: Timeline) -> Intervals:
+def _unrecorded_time(timeline: RankTimeline) -> Intervals:
     """When the device may have been running work that the trace lacks."""
-    streams, excerpt = timeline.streams, timeline.excerpt
+    streams = timeline.streams
     launched = timeline.events.start_ns[timeline.lost_launches]
-    order = np.argsort(streams.issued, kind="stable")
-    following = np.searchsorted(streams.issued[order], launched, side="right")
-    until = np.append(streams.start[order], timeline.steps.end_ns.max())[following]
-    blind = Intervals.between(excerpt.start, streams.blind_until)
+    following = np.searchsorted(streams.issued[streams.issue_order], launched, side="right")
+    until = np.append(streams.start[streams.issue_order], timeline.steps.end_ns.max())[following]
+    blind = Intervals.between(timeline.excerpt.start, streams.blind_until)
     return Intervals.covering(launched, until) | blind
 
 
-def _with_work_queued(
-    timeline: Timeline, device: str, gaps: Intervals
+def _idle_with_work_queued(
+    timeline: RankTimeline, device: str, gaps: Intervals
 ) -> list[tuple[str, Intervals]]:
-    """The end of each gap, from when the work that closes it had been issued."""
-    streams, events, edges = timeline.streams, timeline.events, timeline.edges
-    tracks = timeline.excerpt.tables.tracks.device.take(events.track[streams.rows])
-    own = np.flatnonzero(tracks.where(device.__eq__))
+    """Layers for the end of each gap, from when the work that closes it had been issued."""
+    streams = timeline.streams
+    own = np.flatnonzero(streams.is_on(device))
     own = own[np.argsort(streams.start[own], kind="stable")]
     at = np.searchsorted(streams.start[own], gaps.ends)
-    is_closed = follow(streams.start[own], np.where(at < len(own), at, -1), MISSING) == gaps.ends
-    gaps, work = gaps.take(is_closed), own[at[is_closed]]
-    queued = Intervals(np.maximum(gaps.starts, streams.issued[work]), gaps.ends)
-    was_ready, is_brief = queued.starts == gaps.starts, queued.ends - queued.starts <= PROMPTLY
+    is_closed = follow(streams.start[own], np.where(at < len(own), at, NONE), MISSING) == gaps.ends
+    gaps = gaps.take(is_closed)
+    work = own[at[is_closed]]
+    queued_at = np.maximum(gaps.starts, streams.issued[work])
+    is_brief = gaps.ends - queued_at <= MAX_LATENCY_NS
 
-    across = edges.take(np.flatnonzero(edges.tie == Tie.OTHER_STREAM))
-    released = np.full(len(timeline.measured), MISSING)
-    np.maximum.at(released, across.target, timeline.measured[across.source])
-    was_held = released[2 * work] >= queued.starts
-    parts = (
-        ("stream_wait", was_held),
-        ("between_kernels", was_ready & is_brief),
-        ("unknown", ~is_brief),
-    )
-    return [
-        (cause, Intervals.covering(queued.starts[chosen], queued.ends[chosen]))
-        for cause, chosen in parts
-    ]
+    across = timeline.edges.take(np.flatnonzero(timeline.edges.kind == EdgeKind.OTHER_STREAM))
+    released_at = np.full(len(timeline.measured), MISSING)
+    np.maximum.at(released_at, across.target, timeline.measured[across.source])
+    masks = {
+        "stream_wait": released_at[start_nodes(work)] >= queued_at,
+        "between_kernels": (queued_at == gaps.starts) & is_brief,
+        "unknown": ~is_brief,
+    }
+    return [(cause, Intervals.covering(queued_at[m], gaps.ends[m])) for cause, m in masks.items()]

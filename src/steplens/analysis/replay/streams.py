@@ -1,240 +1,267 @@
-"""What each piece of device work waits for: its launch, its stream, and other streams."""
+"""What each piece of device work waits for: its launch, its own stream, and other streams.
 
-import re
+"Work" is a kernel, copy, memset or collective. A thread of gloo's counts as a stream.
+"""
+
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from steplens.analysis.replay.excerpt import Excerpt
-from steplens.analysis.replay.graph import Edges, Tie
+from steplens.analysis.replay.graph import EdgeKind, Edges
+from steplens.analysis.replay.window import StepWindow
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow, ranges, renumbering, runs
 from steplens.core.intervals import Intervals
 from steplens.core.units import MS, US
 from steplens.store.schema import DEVICE_WORK, Kind, among
+from steplens.taxonomy.tags import Tag
 
-# A cause that ends this close before an effect is taken to have released it.
-PROMPTLY = 50 * US
-_USUAL_DELAY = 2 * US
-_BLIND_START = 1 * MS
+# A delay up to this long is plain latency: what ended so soon before some work released it.
+MAX_LATENCY_NS = 50 * US
 # A smaller copy takes as long from pinned memory as from pageable.
-LARGE_COPY = 256_000
-_STREAM_WAIT = re.compile(r"StreamWaitEvent")
-_HOST_COLLECTIVE_LAUNCH = re.compile(r"^c10d::")
-_BLOCKING_COPY = re.compile(r"Memcpy(?!.*Async)")
-_PAGEABLE = re.compile(r"Pageable")
+MIN_LARGE_COPY_BYTES = 256_000
+_DEFAULT_LATENCY_NS = 2 * US
+_MIN_BLIND_START_NS = 1 * MS
 
 
-def nodes_of(work: Ints, end: bool) -> Ints:
-    """Work number `n` starts at node `2n` and ends at the next."""
-    return np.where(work >= 0, 2 * work + end, NONE)
+def start_nodes(work: Ints) -> Ints:
+    """Work number `n` starts at node `2n` of its timeline, and ends at node `2n + 1`."""
+    return np.where(work >= 0, 2 * work, NONE)
+
+
+def end_nodes(work: Ints) -> Ints:
+    return np.where(work >= 0, 2 * work + 1, NONE)
 
 
 @dataclass(frozen=True)
-class Streams:
-    """Work is numbered by its place in `rows`. A thread of gloo's counts as a stream."""
+class DeviceStreams:
+    """The work of a window. Columns are indexed by work number, which is a position in `rows`."""
 
-    excerpt: Excerpt
+    window: StepWindow
 
     @cached_property
     def rows(self) -> Ints:
-        return self.excerpt.events.of_kind(*DEVICE_WORK, Kind.HOST_COLLECTIVE)
+        """The event of each piece of work, sorted by stream and then by start."""
+        return self.window.events.of_kind(*DEVICE_WORK, Kind.HOST_COLLECTIVE)
 
     @cached_property
     def number(self) -> Ints:
-        return renumbering(self.rows, len(self.excerpt.events))
+        """The work number of each event, or NONE."""
+        return renumbering(self.rows, len(self.window.events))
 
     @cached_property
     def start(self) -> Ints:
-        return self.excerpt.events.start_ns[self.rows]
+        return self.window.events.start_ns[self.rows]
 
     @cached_property
     def end(self) -> Ints:
-        return self.excerpt.events.spans(self.rows)[1]
+        return self.window.events.spans(self.rows)[1]
+
+    @cached_property
+    def track(self) -> Ints:
+        return self.window.events.track[self.rows]
 
     @cached_property
     def on_host(self) -> Flags:
         return self.is_kind(Kind.HOST_COLLECTIVE)
 
     def is_kind(self, kind: Kind) -> Flags:
-        return np.asarray(self.excerpt.events.kind[self.rows] == kind)
+        return np.asarray(self.window.events.kind[self.rows] == kind)
+
+    def is_on(self, device: str) -> Flags:
+        return self.window.tables.tracks.device.take(self.track).is_in(device)
 
     @cached_property
     def each(self) -> list[Ints]:
         """The work of each stream, in order."""
-        return [np.arange(stream.start, stream.stop) for stream in runs(self._stream_of)]
+        return [np.arange(stream.start, stream.stop) for stream in runs(self.track)]
 
     @cached_property
-    def each_on_device(self) -> list[Ints]:
+    def device_streams(self) -> list[Ints]:
         return [stream for stream in self.each if not self.on_host[stream[0]]]
 
     @cached_property
-    def blocks_host(self) -> Flags:
-        """The copies whose call does not return until they have run."""
-        events = self.excerpt.events
-        launch, name = events.launch[self.rows], events.name.take(self.rows)
-        begun, ended = events.spans(launch)
-        is_synchronous = events.name.take(launch).where(_BLOCKING_COPY.search)
-        # The driver stages a small upload and returns, whatever the stream is doing.
-        is_staged = name.where(lambda text: "HtoD" in text) & (ended - begun < PROMPTLY)
-        may_block = is_synchronous | (name.where(_PAGEABLE.search) & ~is_staged)
-        return self.is_kind(Kind.COPY) & (launch >= 0) & may_block & (self.start <= ended)
-
-    @cached_property
-    def issued(self) -> Ints:
-        """When the host handed each piece over; missing if that was before the excerpt."""
-        events, excerpt = self.excerpt.events, self.excerpt
-        launch = events.launch[self.rows]
-        begun, ended = events.spans(launch)
-        issued = np.maximum(np.minimum(ended, self.start), begun)
-        was_queued = follow(self.end, self.previous, MISSING) > begun
-        issued = np.where(self.blocks_host & was_queued, begun, issued)
-        issued[launch < 0] = MISSING
-        self._issue_host_collectives(issued)
-        for stream in self.each:
-            # Work whose launch was not recorded still came from the host, and in order.
-            known = issued[stream] != MISSING
-            lacking = stream[~known & np.logical_or.accumulate(known)]
-            next_known = np.where(known, issued[stream], excerpt.host_end)
-            limit = np.minimum.accumulate(next_known[::-1])[::-1][lacking - stream[0]]
-            issued[lacking] = np.minimum(self.start[lacking], limit)
-        issued[issued < excerpt.start] = MISSING
-        if self.blind_until > excerpt.start:
-            issued[self.start == self.blind_until] = MISSING
-        return issued
-
-    def _issue_host_collectives(self, issued: Ints) -> None:
-        if len(own := np.flatnonzero(self.on_host)):
-            ops = self.excerpt.named(_HOST_COLLECTIVE_LAUNCH, Kind.OP)
-            times = np.sort(self.excerpt.events.start_ns[ops])
-            latest = np.searchsorted(times, self.start[own], side="right") - 1
-            issued[own] = np.where(latest >= 0, follow(times, latest), self.start[own])
-
-    @cached_property
-    def blind_until(self) -> int:
-        """A stream's first work may queue behind older work that the capture does not have."""
-        excerpt = self.excerpt
-        if excerpt.start > excerpt.whole.steps.host_start_ns.min():
-            return excerpt.start
-        busy = excerpt.time_of(self.rows[~self.on_host])
-        first = np.array([stream[0] for stream in self.each], np.int64)
-        launch, start = excerpt.events.launch[self.rows[first]], self.start[first]
-        begun, ended = excerpt.events.spans(launch)
-        size = follow(excerpt.tables.args.bytes, excerpt.events.args[self.rows[first]])
-        # Staging a large copy takes the host a while.
-        ready = np.where(self.blocks_host[first] & (size < LARGE_COPY), begun, ended)
-        longest = np.maximum(_BLIND_START, 10 * busy.length_within(ready, self.end[first]))
-        return int(start[(launch >= 0) & (start - ready > longest)].max(initial=excerpt.start))
-
-    @cached_property
     def previous(self) -> Ints:
-        """The work before each on its stream, unless that ran beside it."""
+        """The work before each on its stream, or NONE if there is none or the two ran together."""
         found = np.arange(len(self.rows)) - 1
         found[[stream[0] for stream in self.each]] = NONE
         found[follow(self.end, found, 0) > np.where(self.on_host, self.start, self.end)] = NONE
         return found
 
-    def last_issued(self, stream: Ints, by: Ints, ended_by: Ints) -> Ints:
-        """The latest work on a stream that had been issued by one time and was over by another."""
-        issued = np.searchsorted(np.maximum.accumulate(self.issued[stream]), by, side="right")
+    @cached_property
+    def _previous_end(self) -> Ints:
+        return follow(self.end, self.previous, MISSING)
+
+    @cached_property
+    def blocks_host(self) -> Flags:
+        """True for the copies whose call does not return until they have run."""
+        events = self.window.events
+        launch = events.launch[self.rows]
+        begun, ended = events.spans(launch)
+        # The driver stages a small upload and returns, whatever the stream is doing.
+        is_staged = events.has_tag(self.rows, Tag.HOST_TO_DEVICE) & (ended - begun < MAX_LATENCY_NS)
+        may_block = events.has_tag(self.rows, Tag.PAGEABLE) & ~is_staged
+        may_block |= events.has_tag(launch, Tag.SYNCHRONOUS_COPY)
+        return self.is_kind(Kind.COPY) & (launch >= 0) & may_block & (self.start <= ended)
+
+    @cached_property
+    def issued(self) -> Ints:
+        """When the host enqueued each piece of work, or MISSING if that was before the window."""
+        window = self.window
+        launch = window.events.launch[self.rows]
+        begun, ended = window.events.spans(launch)
+        issued = np.maximum(np.minimum(ended, self.start), begun)
+        issued = np.where(self.blocks_host & (self._previous_end > begun), begun, issued)
+        issued[launch < 0] = MISSING
+        if len(on_host := np.flatnonzero(self.on_host)):
+            # Nothing links gloo's spans to their ops, so each takes the latest op before it.
+            times = np.sort(window.events.start_ns[window.find(Tag.C10D_OP, Kind.OP)])
+            latest = np.searchsorted(times, self.start[on_host], side="right") - 1
+            issued[on_host] = np.where(latest >= 0, follow(times, latest), self.start[on_host])
+        for stream in self.each:
+            # Work whose launch was not recorded still came from the host, and in order.
+            known = issued[stream] != MISSING
+            lacking = stream[~known & np.logical_or.accumulate(known)]
+            next_known = np.where(known, issued[stream], window.host_end)
+            limit = np.minimum.accumulate(next_known[::-1])[::-1][lacking - stream[0]]
+            issued[lacking] = np.minimum(self.start[lacking], limit)
+        issued[issued < window.start] = MISSING
+        if self.blind_until > window.start:
+            issued[self.start == self.blind_until] = MISSING
+        return issued
+
+    @cached_property
+    def issue_order(self) -> Ints:
+        return np.argsort(self.issued, kind="stable")
+
+    @cached_property
+    def blind_until(self) -> int:
+        """Until when the device may have been running work from before the capture.
+
+        The sign of it is that a stream's first work starts long after its launch, with little on
+        the device to explain the delay. Otherwise this is the start of the window.
+        """
+        window = self.window
+        if window.start > window.whole.steps.host_start_ns.min():
+            return window.start
+        busy = window.time_of(self.rows[~self.on_host])
+        first = np.array([stream[0] for stream in self.each], np.int64)
+        launch = window.events.launch[self.rows[first]]
+        begun, ended = window.events.spans(launch)
+        size = follow(window.tables.args.bytes, window.events.args[self.rows[first]])
+        # Staging a large copy takes the host a while.
+        ready = np.where(self.blocks_host[first] & (size < MIN_LARGE_COPY_BYTES), begun, ended)
+        limit = np.maximum(_MIN_BLIND_START_NS, 10 * busy.length_within(ready, self.end[first]))
+        is_late = (launch >= 0) & (self.start[first] - ready > limit)
+        return int(self.start[first[is_late]].max(initial=window.start))
+
+    def last_issued(self, issued_by: Ints) -> Ints:
+        """For each time, the work on any stream that was issued last before it, or NONE."""
+        order = self.issue_order
+        return follow(order, np.searchsorted(self.issued[order], issued_by, side="right") - 1)
+
+    def last_finished(self, stream: Ints, issued_by: Ints, ended_by: Ints) -> Ints:
+        """For each pair of times, a stream's last work issued by one and ended by the other."""
         reach = np.maximum.accumulate(self.end[stream])
+        issued = np.searchsorted(np.maximum.accumulate(self.issued[stream]), issued_by, "right")
         ended = np.searchsorted(reach, ended_by, side="right")
-        holder = np.maximum.accumulate(np.where(reach == self.end[stream], stream, NONE))
-        return follow(holder, np.minimum(issued, ended) - 1)
+        furthest = np.maximum.accumulate(np.where(reach == self.end[stream], stream, NONE))
+        return follow(furthest, np.minimum(issued, ended) - 1)
 
     @cached_property
-    def launch_delay(self) -> int:
-        """From a launch to the start of its work, on an idle stream."""
-        is_idle = self.issued > follow(self.end, self.previous, MISSING)
-        return _usual((self.start - self.issued)[is_idle & ~self.on_host])
+    def _launch_latency(self) -> int:
+        """The usual time from a launch to the start of its work, on an idle stream."""
+        is_idle = (self.issued > self._previous_end) & ~self.on_host
+        return _median_latency((self.start - self.issued)[is_idle])
 
     @cached_property
-    def stream_delay(self) -> int:
-        """Between two pieces of work that are both queued."""
-        before = follow(self.end, self.previous, MISSING)
-        is_queued = (self.previous >= 0) & (self.issued < before - PROMPTLY) & ~self.on_host
-        return _usual((self.start - before)[is_queued])
+    def _stream_latency(self) -> int:
+        """The usual time between two pieces of work that are both queued on one stream."""
+        is_queued = (self.previous >= 0) & (self.issued < self._previous_end - MAX_LATENCY_NS)
+        return _median_latency((self.start - self._previous_end)[is_queued & ~self.on_host])
 
     def edges(self, launch_nodes: Ints) -> list[Edges]:
-        work = np.arange(len(self.rows))
-        starts = nodes_of(work, end=False)
-        awaited, waiter = self._waits()
+        """The edges into the start and the end of all work, given the host node that issued it."""
+        rows = self.rows
+        starts = start_nodes(np.arange(len(rows)))
+        awaited, waiter = self._dependencies()
+        other_ends = end_nodes(np.where(awaited == self.previous[waiter], NONE, awaited))
+        other_latency = max(self._stream_latency, _DEFAULT_LATENCY_NS)
         return [
-            Edges.of(Tie.WORK, starts, starts + 1, self.end - self.start, self.rows),
-            Edges.of(Tie.LAUNCH, launch_nodes, starts, self.launch_delay, self.rows),
+            Edges.of(EdgeKind.WORK, starts, starts + 1, self.end - self.start, rows),
+            Edges.of(EdgeKind.LAUNCH, launch_nodes, starts, self._launch_latency, rows),
+            Edges.of(EdgeKind.STREAM, end_nodes(self.previous), starts, self._stream_latency, rows),
             Edges.of(
-                Tie.STREAM, nodes_of(self.previous, end=True), starts, self.stream_delay, self.rows
-            ),
-            Edges.of(
-                Tie.OTHER_STREAM,
-                nodes_of(np.where(awaited == self.previous[waiter], NONE, awaited), end=True),
-                starts[waiter],
-                max(self.stream_delay, _USUAL_DELAY),
-                self.rows[waiter],
+                EdgeKind.OTHER_STREAM, other_ends, starts[waiter], other_latency, rows[waiter]
             ),
         ]
 
-    def _waits(self) -> tuple[Ints, Ints]:
-        """Pairs of work, the second of which could not start before the first had ended."""
-        stated = self.excerpt.tables.waits
+    def _dependencies(self) -> tuple[Ints, Ints]:
+        """Pairs of work (awaited, waiter), where the second could not start until the first ended.
+
+        Few traces state them. The rest are inferred from calls that make a stream wait, and from
+        delayed work that starts just as another stream's work ends.
+        """
+        stated = self.window.tables.waits
         is_work = self.number[stated.waiter] >= 0
         pairs = [(self.number[stated.awaited[is_work]], self.number[stated.waiter[is_work]])]
-        told = self._told_to_wait()
-        for stream in self.each_on_device:
+        behind_wait = self._behind_unnamed_wait()
+        for stream in self.device_streams:
             # Branches of a graph may be reported on one stream, and later work joins them all.
-            pairs.append((self.last_issued(stream, self.start[stream], self.start[stream]), stream))
-            pairs.append((self.last_issued(stream, self.issued[told], self.start[told]), told))
-            pairs.append(self._held_up_by(stream))
+            for work, issued in ((stream, self.start), (behind_wait, self.issued)):
+                pairs.append((self.last_finished(stream, issued[work], self.start[work]), work))
+            pairs.append(self._released_by(stream))
         awaited, waiter = (np.concatenate(column) for column in zip(*pairs, strict=True))
         # What ended before the stream's previous work began is waited for through that.
         is_implied = self.end[awaited] <= follow(self.start, self.previous[waiter], MISSING)
-        is_implied &= self._stream_of[awaited] == self._stream_of[waiter]
+        is_implied &= self.track[awaited] == self.track[waiter]
         # Work of no length at one instant would otherwise wait for itself, in a circle.
         is_later = (awaited >= waiter) & (self.start[awaited] >= self.start[waiter])
         return np.where(is_later | is_implied, NONE, awaited), waiter
 
     @cached_property
-    def _stream_of(self) -> Ints:
-        return self.excerpt.events.track[self.rows]
-
-    @cached_property
     def are_waits_stated(self) -> bool:
-        whole = self.excerpt.whole
+        """Whether the trace itself records which work waits for which."""
+        whole = self.window.whole
         return bool(among(whole.events.kind[whole.waits.waiter], *DEVICE_WORK).any())
 
-    def _told_to_wait(self) -> Ints:
-        """Work behind a wait whose event the trace does not name."""
-        found = np.zeros(len(self.rows), bool)
-        if not self.are_waits_stated:
-            # PyTorch makes every collective wait for the stream that it was called on.
-            found |= self.is_kind(Kind.COLLECTIVE)
-            calls = self.excerpt.events.start_ns[self.excerpt.named(_STREAM_WAIT, Kind.RUNTIME)]
-            order = np.argsort(self.issued, kind="stable")
-            after = np.searchsorted(self.issued[order], calls)
-            found[order[after[after < len(order)]]] = True
-        return np.flatnonzero(found & ~self.on_host & (self.issued != MISSING))
+    def _behind_unnamed_wait(self) -> Ints:
+        """The work that had to wait for another stream, where the trace does not say for what."""
+        if self.are_waits_stated:
+            return np.empty(0, np.int64)
+        # PyTorch makes every collective wait for the stream that it was called on.
+        waits = self.is_kind(Kind.COLLECTIVE)
+        calls = self.window.events.start_ns[self.window.find(Tag.STREAM_WAIT, Kind.RUNTIME)]
+        after = np.searchsorted(self.issued[self.issue_order], calls)
+        waits[self.issue_order[after[after < len(waits)]]] = True
+        return np.flatnonzero(waits & ~self.on_host & (self.issued != MISSING))
 
     @cached_property
     def _delayed(self) -> tuple[Ints, Ints]:
-        """Work that started later than its launch and stream explain, and when, in that order."""
-        after_previous = follow(self.end, self.previous, MISSING) + max(self.stream_delay, 0)
-        ready = np.maximum(self.issued + self.launch_delay, after_previous)
-        work = np.flatnonzero((self.start > ready + 2 * _USUAL_DELAY) & ~self.on_host)
+        """The work that started later than its launch and stream explain, and its sorted starts."""
+        after_previous = self._previous_end + max(self._stream_latency, 0)
+        ready = np.maximum(self.issued + self._launch_latency, after_previous)
+        work = np.flatnonzero((self.start > ready + 2 * _DEFAULT_LATENCY_NS) & ~self.on_host)
         work = work[np.argsort(self.start[work], kind="stable")]
         return work, self.start[work]
 
-    def _held_up_by(self, stream: Ints) -> tuple[Ints, Ints]:
+    def _released_by(self, stream: Ints) -> tuple[Ints, Ints]:
         """Pairs of a stream's work and the delayed work that started promptly after it."""
-        (delayed, starts), end = self._delayed, self.end[stream]
-        # Only these are looked at, or the cost would be that of all work for every stream.
-        near = Intervals.covering(*np.searchsorted(starts, [end, end + PROMPTLY + 1]))
+        delayed, starts = self._delayed
+        end = self.end[stream]
+        # Only nearby work is searched, or every stream would cost as much as all work.
+        near = Intervals.covering(*np.searchsorted(starts, [end, end + MAX_LATENCY_NS + 1]))
         delayed = delayed[ranges(near.starts, near.ends - near.starts)]
-        start, issued = self.start[delayed], self.issued[delayed]
-        awaited = self.last_issued(stream, np.where(issued == MISSING, start, issued), start)
-        return np.where(start - self.end[awaited] > PROMPTLY, NONE, awaited), delayed
+        start = self.start[delayed]
+        issued = self.issued[delayed]
+        awaited = self.last_finished(stream, np.where(issued == MISSING, start, issued), start)
+        return np.where(start - self.end[awaited] > MAX_LATENCY_NS, NONE, awaited), delayed
 
 
-def _usual(delays: Ints) -> int:
-    """The median of the delays that are short enough to be nothing but latency."""
-    delays = delays[np.abs(delays) < PROMPTLY]
-    return int(np.median(delays)) if len(delays) else _USUAL_DELAY
+def _median_latency(delays: Ints) -> int:
+    delays = delays[np.abs(delays) < MAX_LATENCY_NS]
+    return int(np.median(delays)) if len(delays) else _DEFAULT_LATENCY_NS
+
+
+PROMPTLY = MAX_LATENCY_NS  # FORWARD
+LARGE_COPY = MIN_LARGE_COPY_BYTES  # FORWARD

@@ -1,34 +1,94 @@
-"""One rank's part of the graph."""
+"""One rank's part of the dependency graph, and a summary of what the rank computed."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
 from steplens.analysis.activity import Activity, activity_of
-from steplens.analysis.replay.excerpt import Excerpt
-from steplens.analysis.replay.graph import Edges, Tie
-from steplens.analysis.replay.host import SHORTEST_PAUSE, Host
-from steplens.analysis.replay.streams import Streams, nodes_of
-from steplens.analysis.replay.waits import Waits, find_waits
-from steplens.analysis.replay.workload import Workload
-from steplens.core.arrays import MISSING, NONE, Ints, distinct, follow, greatest, group_ids, runs
+from steplens.analysis.replay.graph import EdgeKind, Edges
+from steplens.analysis.replay.host import HostThreads
+from steplens.analysis.replay.streams import DeviceStreams, end_nodes
+from steplens.analysis.replay.waits import HostWaits, find_waits
+from steplens.analysis.replay.window import StepWindow
+from steplens.core.arrays import (
+    MISSING,
+    NONE,
+    Ints,
+    distinct,
+    follow,
+    greatest,
+    group_ids,
+    runs,
+    sums,
+)
 from steplens.core.intervals import Intervals, holding
-from steplens.core.units import US
+from steplens.core.units import MS, US
 from steplens.store.schema import Events, Kind, Steps
 
-# What a call costs when there is nothing to wait for.
-_BARE_CALL = 4 * US
+_MIN_PAUSE_NS = 2 * MS
+# What a blocking call costs when there is nothing to wait for.
+_MIN_SYNC_CALL_NS = 4 * US
+
+# The name, launch grid and input shapes of a kernel or op. Equal signatures mean the same work.
+WorkSignature = tuple[str | None, ...]
+
+
+class ComputeWork:
+    """A rank's compute kernels (on a CPU, ops), grouped by signature to compare with its peers."""
+
+    def __init__(self, window: StepWindow, computing: Ints) -> None:
+        self.window = window
+        self.events = events = window.events
+        self.rows = rows = window.in_steps(computing)
+        self.steps = len(window.step_numbers)
+        self.step = np.searchsorted(window.step_numbers, events.step[rows])  # Counted from 0.
+        self.duration = events.duration_ns[rows]
+        self.per_step_ns = float(self.duration.sum()) / self.steps
+        self.ns_by_step = sums(self.step, self.duration, self.steps)
+        op = rows if window.on_cpu else events.parent[rows]
+        columns = (
+            events.name.take(rows),
+            window.tables.args.grid.take(events.args[rows]),
+            window.tables.args.shapes.take(follow(events.args, op)),
+        )
+        # For each row, its position in `signatures`.
+        self.group, firsts = group_ids(*(column.codes for column in columns))
+        self.signatures = list(zip(*(each.take(firsts).tolist() for each in columns), strict=True))
+
+    @cached_property
+    def fingerprints(self) -> Ints:
+        """A hash of each row's signature, which is the same on every rank."""
+        hashes = [crc32(repr(signature).encode()) for signature in self.signatures]
+        return np.array(hashes, np.int64)[self.group]
+
+    def calls(self) -> dict[WorkSignature, float]:
+        """The number of calls per step with each signature."""
+        counts = np.bincount(self.group, minlength=len(self.signatures)) / self.steps
+        return dict(zip(self.signatures, counts.tolist(), strict=True))
+
+    def undisturbed_ns(self) -> dict[WorkSignature, float]:
+        """Each signature's mean duration, over the calls that shared the GPU with no collective."""
+        communicating = self.window.time_of(self.events.of_kind(Kind.COLLECTIVE))
+        alone = ~communicating.touches(*self.events.spans(self.rows))
+        totals = sums(self.group[alone], self.duration[alone], len(self.signatures))
+        counts = np.bincount(self.group[alone], minlength=len(self.signatures))
+        return {self.signatures[at]: totals[at] / counts[at] for at in np.flatnonzero(counts)}
 
 
 @dataclass(frozen=True, eq=False)
-class Timeline:
-    """Its nodes are the starts and ends of work, then times on the host, then those of steps."""
+class RankTimeline:
+    """The nodes and edges of one rank's window, on that rank's own clock.
+
+    Nodes are numbered in three blocks: the start and end of each piece of device work, then the
+    instants of `host_times`, then the start and end of each step.
+    """
 
     rank: int
     capture: int
-    excerpt: Excerpt
+    excerpt: StepWindow
 
     @property
     def events(self) -> Events:
@@ -39,15 +99,15 @@ class Timeline:
         return self.excerpt.tables.steps
 
     @cached_property
-    def host(self) -> Host:
-        return Host(self.excerpt)
+    def host(self) -> HostThreads:
+        return HostThreads(self.excerpt)
 
     @cached_property
-    def streams(self) -> Streams:
-        return Streams(self.excerpt)
+    def streams(self) -> DeviceStreams:
+        return DeviceStreams(self.excerpt)
 
     @cached_property
-    def waits(self) -> Waits:
+    def waits(self) -> HostWaits:
         return find_waits(self.host, self.streams)
 
     @cached_property
@@ -56,10 +116,9 @@ class Timeline:
 
     @cached_property
     def pauses(self) -> Intervals:
-        """Garbage collections, and long stretches with no op in which the host awaits nothing."""
-        start, end = self.host.quiet
-        is_long = end - start >= SHORTEST_PAUSE
-        silent = Intervals.covering(start[is_long], end[is_long]) - self.waiting
+        """Garbage collections, and long intervals with no op in which the host awaits nothing."""
+        quiet = self.host.quiet.take(self.host.quiet.ends - self.host.quiet.starts >= _MIN_PAUSE_NS)
+        silent = Intervals.covering(*quiet) - self.waiting
         return silent | self.excerpt.time_of(self.host.collections)
 
     @cached_property
@@ -69,7 +128,7 @@ class Timeline:
 
     @cached_property
     def computing(self) -> Ints:
-        """Compute kernels; on a CPU, the outermost ops that compute."""
+        """The compute kernels, or on a CPU the outermost working ops outside any loader."""
         if not self.excerpt.on_cpu:
             return self.events.of_kind(Kind.KERNEL)
         ops = self.host.working_ops
@@ -80,47 +139,50 @@ class Timeline:
         return self.excerpt.time_of(self.computing)
 
     @cached_property
-    def workload(self) -> Workload:
-        return Workload.of(self.excerpt, self.computing)
+    def workload(self) -> ComputeWork:
+        return ComputeWork(self.excerpt, self.computing)
 
     def per_step(self, total: float | np.number[Any]) -> float:
         return float(total) / len(self.excerpt.step_numbers)
 
     @cached_property
     def lost_launches(self) -> Ints:
-        """Launches whose kernel the profiler did not record."""
-        events, launch = self.events, self.events.launch[self.streams.rows]
+        """The launches whose kernel the profiler did not record."""
+        launch = self.events.launch[self.streams.rows]
         has_work = self.excerpt.flags(launch[launch >= 0])
-        inner = events.parent[launch[launch >= 0]]
-        has_work[inner[inner >= 0]] = True
+        outer = self.events.parent[launch[launch >= 0]]
+        has_work[outer[outer >= 0]] = True
         calls = self.host.calls
-        return calls.compress((events.kind[calls] == Kind.LAUNCH) & ~has_work[calls])
+        return calls.compress((self.events.kind[calls] == Kind.LAUNCH) & ~has_work[calls])
 
     @cached_property
     def host_times(self) -> Ints:
-        steps, waits, issued = self.steps, self.waits, self.streams.issued
-        times = np.concatenate([issued[issued != MISSING], steps.start_ns])
-        markers = [steps.host_start_ns, steps.host_end_ns]
-        times = np.concatenate([times, *markers])
-        return distinct(np.concatenate([self._outside_waits(times), waits.start, waits.end]))
+        """The sorted instants at which the host issues work, or a step or a wait starts or ends."""
+        steps = self.steps
+        issued = self.streams.issued[self.streams.issued != MISSING]
+        times = np.concatenate([issued, steps.start_ns, steps.host_start_ns, steps.host_end_ns])
+        times = self._outside_waits(times)
+        return distinct(np.concatenate([times, self.waits.start, self.waits.end]))
 
     def _outside_waits(self, times: Ints) -> Ints:
-        """A wait is one edge, so what another thread does meanwhile counts from its start."""
+        """Moves each time that lies inside a wait to its start, since a wait is a single edge."""
         wait = holding(self.waits.start, self.waits.end, times)
         return np.where(wait >= 0, follow(self.waits.start, wait), times)
 
     def host_nodes(self, times: Ints) -> Ints:
+        """The node of each host instant, or NONE for a time that is MISSING."""
         at = np.searchsorted(self.host_times, self._outside_waits(times))
         return np.where(times != MISSING, 2 * len(self.streams.rows) + at, NONE)
 
     @cached_property
     def step_starts(self) -> Ints:
-        """The node at which each step starts. It ends at the next one."""
+        """The node at which each step starts. It ends at the next node."""
         first = 2 * len(self.streams.rows) + len(self.host_times)
         return first + 2 * np.arange(len(self.steps))
 
     @cached_property
     def measured(self) -> Ints:
+        """The recorded time of every node."""
         work = np.column_stack([self.streams.start, self.streams.end]).ravel()
         steps = np.column_stack([self.steps.start_ns, self.steps.end_ns]).ravel()
         return np.concatenate([work, self.host_times, steps])
@@ -128,68 +190,72 @@ class Timeline:
     @cached_property
     def edges(self) -> Edges:
         on_device = self.streams.edges(self.host_nodes(self.streams.issued))
-        return Edges.joined([*on_device, *self._host_edges(), *self._step_edges()])
+        return Edges.concat([*on_device, *self._host_edges(), *self._step_edges()])
 
     def _host_edges(self) -> list[Edges]:
-        waits, times = self.waits, self.host_times
-        nodes = 2 * len(self.streams.rows) + np.arange(len(times))
+        """A chain through the host's instants, and an edge from awaited work to the end of a wait.
+
+        In the chain, a wait keeps only the time that its call took once the work was done. So it
+        lasts as long as the work does in the replay, and not as long as it was recorded.
+        """
+        waits = self.waits
+        nodes = 2 * len(self.streams.rows) + np.arange(len(self.host_times))
         ended = self.streams.end[waits.awaited]
         last = greatest(waits.wait, ended, len(waits.start))
-        length, after = waits.end - waits.start, waits.end - ended[last]
-        # A call keeps the time that it took once the work was done.
-        delay, call = np.diff(times), np.full(len(times) - 1, NONE)
-        at = np.searchsorted(times, waits.start)
-        delay[at], call[at] = np.minimum(np.maximum(after, _BARE_CALL), length), waits.call
-        wake = np.full(len(ended), _BARE_CALL)
-        wake[last[after < length]] = after[after < length]
+        length = waits.end - waits.start
+        tail = waits.end - ended[last]
+        at = np.searchsorted(self.host_times, waits.start)
+        delay = np.diff(self.host_times)
+        delay[at] = np.minimum(np.maximum(tail, _MIN_SYNC_CALL_NS), length)
+        call = np.full(len(delay), NONE)
+        call[at] = waits.call
+        wake = np.full(len(ended), _MIN_SYNC_CALL_NS)
+        wake[last[tail < length]] = tail[tail < length]
+        waiting = at[waits.wait]
         return [
-            Edges.of(Tie.HOST, nodes[:-1], nodes[1:], delay, call),
+            Edges.of(EdgeKind.HOST, nodes[:-1], nodes[1:], delay, call),
             Edges.of(
-                Tie.SYNC,
-                nodes_of(waits.awaited, end=True),
-                nodes[at + 1][waits.wait],
-                wake,
-                waits.call[waits.wait],
+                EdgeKind.SYNC, end_nodes(waits.awaited), nodes[waiting + 1], wake, call[waiting]
             ),
         ]
 
     def _step_edges(self) -> list[Edges]:
         """A step starts after its marker and earlier work, and ends after its marker and work."""
-        steps, starts, streams = self.steps, self.step_starts, self.streams
+        steps = self.steps
+        streams = self.streams
         edges = [
-            Edges.of(Tie.ORDER, self.host_nodes(steps.host_start_ns), starts),
-            Edges.of(Tie.ORDER, starts, starts + 1),
-            Edges.of(Tie.ORDER, self.host_nodes(steps.host_end_ns), starts + 1),
+            Edges.of(EdgeKind.ORDER, self.host_nodes(steps.host_start_ns), self.step_starts),
+            Edges.of(EdgeKind.ORDER, self.step_starts, self.step_starts + 1),
+            Edges.of(EdgeKind.ORDER, self.host_nodes(steps.host_end_ns), self.step_starts + 1),
         ]
-        events, rows = self.events, streams.rows
-        origin = follow(events.start_ns, events.origin_of(rows), MISSING)
-        stream_device = self.excerpt.tables.tracks.device.take(events.track[rows])
+        launched = follow(self.events.start_ns, self.events.origin_of(streams.rows), MISSING)
         for device in runs(steps.device.codes):
-            own = starts[device]
-            edges.append(Edges.of(Tie.FINISH, own[:-1] + 1, own[1:]))
-            label = steps.device[device.start] or ""
-            is_own = stream_device.where(label.__eq__)
-            edges.append(self._after_older_work(device.start, np.flatnonzero(is_own)))
-            work = np.flatnonzero(is_own & (origin != MISSING))
+            starts = self.step_starts[device]
+            edges.append(Edges.of(EdgeKind.FINISH, starts[:-1] + 1, starts[1:]))
+            work = np.flatnonzero(streams.is_on(steps.device[device.start] or ""))
+            edges.append(self._first_step_edge(device.start, work))
+            work = work[launched[work] != MISSING]
             begun = steps.host_start_ns[device]
-            step = holding(begun, steps.host_end_ns[device], origin[work])
-            node = np.where(origin[work] < begun[0], own[0], follow(own + 1, step))
+            step = holding(begun, steps.host_end_ns[device], launched[work])
+            node = np.where(launched[work] < begun[0], starts[0], follow(starts + 1, step))
             node[streams.end[work] > follow(self.measured, node, 0)] = NONE
-            group, first = group_ids(node, events.track[rows[work]])
+            # The last work of each stream in each step stands for all before it.
+            group, first = group_ids(node, streams.track[work])
             last = greatest(group, streams.end[work], len(first))
-            edges.append(Edges.of(Tie.FINISH, nodes_of(work[last], end=True), node[last]))
+            edges.append(Edges.of(EdgeKind.FINISH, end_nodes(work[last]), node[last]))
         return edges
 
-    def _after_older_work(self, step: int, work: Ints) -> Edges:
-        """A device's first step starts when the work from before it ends, launched or not.
+    def _first_step_edge(self, step: int, work: Ints) -> Edges:
+        """A device's first step starts when the work from before it ends.
 
-        If no work ends there, the trace lacks that work, and the step keeps its distance from
-        its marker.
+        If no work ends there, the trace lacks it, and the step keeps its distance from its marker.
         """
-        steps = self.steps.take(np.array([step]))
         node = self.step_starts[[step]]
-        older = work[self.streams.end[work] == steps.start_ns[0]]
-        if len(older):
-            return Edges.of(Tie.FINISH, nodes_of(older[:1], end=True), node)
-        lead = steps.start_ns - steps.host_start_ns
-        return Edges.of(Tie.ORDER, self.host_nodes(steps.host_start_ns), node, lead)
+        start = self.steps.start_ns[[step]]
+        if len(older := work[self.streams.end[work] == start[0]]):
+            return Edges.of(EdgeKind.FINISH, end_nodes(older[:1]), node)
+        marker = self.steps.host_start_ns[[step]]
+        return Edges.of(EdgeKind.ORDER, self.host_nodes(marker), node, start - marker)
+
+
+Timeline = RankTimeline  # FORWARD

@@ -1,1 +1,6 @@
-"""Reduces a run to a small account of its mean step: all that a comparison needs."""
+"""Reduces a run to a `StepProfile`: its step times, and where the time of its mean step goes.
+
+That is all that `compare` needs, and it is what a baseline file stores. `build` is the way in:
+it picks steps (`samples`), cuts them into `slices`, names the code behind each event (`sites`),
+and adds up the slices by site (`attribution`).
+"""

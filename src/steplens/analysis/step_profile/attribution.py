@@ -1,56 +1,236 @@
-"""Gives each slice of a device's steps to a place in the program."""
+"""Charges every slice of a run's steps to one site, and averages over steps, devices and ranks."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from steplens.analysis.short_names import source_line
+from steplens.analysis.batches import in_batches
+from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.stacks import stack_of
-from steplens.analysis.step_profile.model import Part, Place
-from steplens.analysis.step_profile.places import Places
-from steplens.analysis.step_profile.slices import Slices
+from steplens.analysis.step_profile import model
+from steplens.analysis.step_profile.model import Site, SiteCost, StepPart
+from steplens.analysis.step_profile.samples import CaptureSteps, StepSamples, mean_variance_ratio
+from steplens.analysis.step_profile.sites import EventSites
+from steplens.analysis.step_profile.slices import StepSlices
 from steplens.core.arrays import (
     NONE,
     Flags,
+    Floats,
     Ints,
     find,
     follow,
     greatest,
     group_ids,
+    renumbering,
+    runs,
     sums,
 )
-from steplens.core.intervals import Intervals
+from steplens.core.notes import Notes
+from steplens.store.dataset import Part
 from steplens.store.nesting import enclosing
-from steplens.store.schema import FRAMES, Kind, Phase, among
+from steplens.store.schema import (
+    DEVICE_WORK,
+    FRAMES,
+    HOST,
+    HOST_SPANS,
+    Events,
+    Kind,
+    Phase,
+    Steps,
+    among,
+)
+from steplens.taxonomy.stacks import source_line
 
+# How many trace records of a rank are examined, so that the cost does not grow with the run.
+_MAX_RECORDS = 500_000
+_MIN_STEPS = 3
+_MAX_STEPS = 200
 _MAX_SOURCES = 100
+_MAX_SIGNATURES = 2000
 
 
-@dataclass(frozen=True)
-class LateCalls:
-    """The collectives of a capture that waited for another rank."""
+class _SampleWeights(NamedTuple):
+    """Columns with a value for each sample of the run."""
+
+    column: Ints  # Its position among the samples that are examined, or NONE.
+    per_device: Floats  # One over its number of devices.
+    usual: Floats  # Its weight in the mean of the usual steps.
+
+
+class _LateCalls(NamedTuple):
+    """The collectives of a capture that waited for another rank: until when, and for which."""
 
     event: Ints
     until: Ints
     rank: Ints
 
 
-@dataclass(frozen=True)
-class Charge:
+class _Charge(NamedTuple):
     slices: Ints
-    place: Ints
-    """For each of those slices, its position in `places`."""
-    places: list[Place]
+    site: Ints  # For each of those slices, a position in `sites`.
+    sites: list[Site]
+
+
+@dataclass
+class _SiteTotals:
+    """Sums over some captures. Those of time have a value for each examined sample."""
+
+    wall: dict[Site, Floats] = field(default_factory=dict)
+    host_paced: dict[Site, Floats] = field(default_factory=dict)
+    work: dict[Site, Floats] = field(default_factory=dict)  # Its duration, calls and launches.
+    signatures: dict[Site, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    sources: dict[Site, str] = field(default_factory=dict)
+
+    def add(self, other: "_SiteTotals") -> None:
+        for name in ("wall", "host_paced", "work"):
+            for site, values in getattr(other, name).items():
+                _accumulate(getattr(self, name), site, values)
+        for site, signatures in other.signatures.items():
+            self.signatures[site].update(signatures)
+        self.sources = other.sources | self.sources
+
+
+def _accumulate(totals: dict[Site, Floats], site: Site, values: Floats) -> None:
+    totals[site] = totals[site] + values if site in totals else values
+
+
+def attribute_steps(
+    comparison: RankComparison, samples: StepSamples, notes: Notes
+) -> tuple[list[SiteCost], str]:
+    """The `costs` and the `shapes` of a run's profile. A long run's come from a sample of steps."""
+    job = comparison.job
+    records = sum(part.info.entries for part in job.dataset.parts)
+    per_step = records / sum(len(np.unique(summary.steps.step)) for summary in job.sketches)
+    usual, every = samples.weights(int(np.clip(_MAX_RECORDS // per_step, _MIN_STEPS, _MAX_STEPS)))
+    taken = np.flatnonzero(every)
+    if len(taken) < (kept := int((samples.is_usual | samples.is_stall).sum())):
+        message = f"the rows come from {len(taken):,} of {kept:,} steps, chosen by length"
+        notes.inform("sampled", message)
+    awaited = comparison.awaited_ranks()
+    late_calls = []
+    for own in map(job.rows_of, range(len(job.sketches))):
+        rows = own.start + np.flatnonzero(job.duration[own] > job.transfer[own])
+        until = job.calls.end[rows] - job.transfer[rows]
+        late_calls.append(_LateCalls(job.calls.event[rows], until, awaited[rows]))
+    weights = _SampleWeights(renumbering(taken, len(every)), 1 / samples.devices, usual)
+    total = _SiteTotals()
+    work = partial(_sum_capture, weights)
+    for batch in in_batches(job.dataset, work, samples.captures, late_calls):
+        for each in batch:
+            total.add(each)
+    inputs = ((site.op, text) for site, own in total.signatures.items() for text in own)
+    digests = {digest for each in inputs for digest in model.input_digests(*each)}
+    costs = model.compact_costs(_mean_costs(total, usual[taken], every[taken]))
+    return costs, " ".join(sorted(digests))
+
+
+def _mean_costs(total: _SiteTotals, usual: Floats, every: Floats) -> list[SiteCost]:
+    """Averages the samples, with their weights in the mean of the `usual` steps and of `every`."""
+    sites = list(total.wall | total.host_paced | total.work)
+
+    def table(values: dict[Site, Floats], width: int) -> Floats:
+        return np.array([values.get(site, np.zeros(width)) for site in sites]).reshape(-1, width)
+
+    wall = table(total.wall, len(usual))
+    paced = table(total.host_paced, len(usual))
+    work = table(total.work, 3)
+    variance = np.zeros(len(sites))
+    if (count := int(np.count_nonzero(usual))) > 1:
+        variances = (each[:, usual > 0].var(axis=-1, ddof=1) for each in (wall, wall + paced))
+        variance = np.maximum(*variances) * mean_variance_ratio(count)
+    times = [wall @ usual, paced @ usual, wall @ (every - usual), np.sqrt(variance), work[:, 0]]
+    rows: list[list[Any]] = np.column_stack(times).round().astype(np.int64).tolist()
+    for row, site, counts in zip(rows, sites, work[:, 1:].tolist(), strict=True):
+        time_by_signature = total.signatures[site]
+        main = max(sorted(time_by_signature), key=time_by_signature.__getitem__, default=None)
+        row += [*counts, main, total.sources.get(site)]
+    return [SiteCost(site, *row) for site, row in zip(sites, rows, strict=True)]
+
+
+def _sum_capture(
+    weights: _SampleWeights, part: Part, capture: CaptureSteps, late: _LateCalls
+) -> _SiteTotals:
+    totals = _SiteTotals()
+    tables = part.load()
+    events = tables.events
+    capture = capture.take(np.flatnonzero(weights.column[capture.sample] >= 0))
+    if not len(capture.steps):
+        return totals
+    on_host = capture.steps.device[0] == HOST
+    rows = _events_in_steps(events, capture.steps)
+    sites = EventSites(tables, rows, on_host)
+    devices = tables.tracks.device.take(events.track[rows])
+    for device in runs(capture.steps.device.codes):
+        steps = capture.steps.take(np.arange(device.start, device.stop))
+        sample = capture.sample[device]
+        is_own = devices.is_in(steps.device[0] or "") & sites.is_work
+        slices = StepSlices(events, rows[~sites.is_work], rows[is_own], steps, late.until, on_host)
+        _SliceCharger(sites, slices, late).add_to(totals, weights, sample[slices.step])
+        # Work that ends before its step starts was launched before the capture.
+        step = find(steps.step, events.step[rows])
+        step[sites.is_work & ~(is_own & (events.spans(rows)[1] > steps.start_ns[step]))] = NONE
+        _add_work(totals, sites, follow((weights.usual * weights.per_device)[sample], step, 0))
+    return totals
+
+
+def _events_in_steps(events: Events, steps: Steps) -> Ints:
+    """The spans and work that overlap the steps on the host or the device, with their ancestors."""
+    time = steps.device_time() | steps.host_time()
+    kept = np.zeros(len(events) + 1, bool)
+    tracks = np.arange(int(events.track[-1]) + 2, dtype=events.track.dtype)
+    is_wanted = among(events.kind, *HOST_SPANS, *DEVICE_WORK)
+    for low, high in pairwise(np.searchsorted(events.track, tracks).tolist()):
+        edges = low + np.searchsorted(events.start_ns[low:high], [time.starts, time.ends])
+        for first, last in edges.T.tolist():
+            # The last to start before the steps may reach into them, or have an ancestor that does.
+            before = is_wanted[low:first][::-1]
+            first -= int(before.argmax()) + 1 if len(before) else 0
+            kept[first:last] = is_wanted[first:last]
+    rows = np.flatnonzero(kept)
+    kept[NONE] = True  # The extra last slot, so that a missing parent ends the climb.
+    while len(rows := events.parent[rows].compress(~kept[events.parent[rows]])):
+        kept[rows] = True
+    return np.flatnonzero(kept[:-1])
+
+
+def _add_work(totals: _SiteTotals, sites: EventSites, weight: Floats) -> None:
+    """Adds each event's self time, calls and inputs, whether or not other work hides it."""
+    ids, distinct = sites.distinct
+    duration = sites.events.duration_ns[sites.rows]
+    nested = np.flatnonzero(~sites.is_work & (sites.parent >= 0))
+    work = (duration - sums(sites.parent[nested], duration[nested], len(ids))).clip(0) * weight
+    launches = weight * (sites.kind != Kind.STEP)
+    columns = [
+        np.bincount(ids, v, len(distinct)) for v in (work, launches * sites.is_call, launches)
+    ]
+    for site, values in zip(distinct, np.column_stack(columns), strict=True):
+        if values.any():
+            _accumulate(totals.work, site, values)
+
+    args = sites.tables.args
+    rows = np.flatnonzero(sites.is_work | (sites.op == np.arange(len(ids))))
+    op_args = follow(sites.events.args[sites.rows], sites.op[rows])
+    texts = [text.take(op_args) for text in (args.shapes, args.dtypes, args.scalars)]
+    case, firsts = group_ids(ids[rows], *(text.codes for text in texts))
+    time = np.bincount(case, work[rows], len(firsts))
+    for at in np.argsort(-time)[: min(_MAX_SIGNATURES, np.count_nonzero(time))].tolist():
+        if signature := model.input_signature(*(text[firsts[at]] for text in texts)):
+            totals.signatures[distinct[ids[rows[firsts[at]]]]][signature] += time[at]
 
 
 @dataclass(frozen=True)
-class Charges:
-    places: Places
-    slices: Slices
-    late: LateCalls
+class _SliceCharger:
+    """Charges a slice to the device's work if there is any, and else to what the host was doing."""
+
+    sites: EventSites
+    slices: StepSlices
+    late: _LateCalls
 
     @cached_property
     def _waits_for_host(self) -> Flags:
@@ -60,83 +240,93 @@ class Charges:
     def _owner(self) -> Ints:
         return np.where(self._waits_for_host, self.slices.host_owner, self.slices.device_owner)
 
-    @cached_property
-    def wall(self) -> Charge:
-        """Every slice: the device's while it works, and the host's while it has nothing to do."""
+    def add_to(self, totals: _SiteTotals, weights: _SampleWeights, sample: Ints) -> None:
+        """Adds the time of all slices. `sample` says which sample each slice is in."""
         slices = self.slices
-        return self._placed(
-            np.arange(len(slices.start)), self._owner, slices.drained_by, slices.is_queued
+        count = len(slices.start)
+        width = int(weights.column.max()) + 1
+        column = weights.column[sample]
+        time = slices.length * weights.per_device[sample]
+
+        def add(target: dict[Site, Floats], sign: int, charge: _Charge) -> None:
+            cell = charge.site * width + column[charge.slices]
+            table = sign * np.bincount(cell, time[charge.slices], len(charge.sites) * width)
+            for site, values in zip(charge.sites, table.reshape(-1, width), strict=True):
+                _accumulate(target, site, values.astype(float))
+
+        wall = self._charge(np.arange(count), self._owner, slices.drained_by, slices.is_queued)
+        add(totals.wall, 1, wall)
+        # Where the host sets the pace, the correction moves time from the device's work to it.
+        paced = np.flatnonzero(slices.is_host_paced & ~self._waits_for_host)
+        to_host = self._charge(
+            paced, slices.host_owner, np.full(count, NONE), np.zeros(count, bool)
         )
+        add(totals.host_paced, -1, _Charge(paced, wall.site[paced], wall.sites))
+        add(totals.host_paced, 1, to_host)
+        totals.sources = dict(self._sources(wall)) | totals.sources
 
-    @cached_property
-    def shadow(self) -> tuple[Charge, Charge]:
-        """The slices in which the host sets the pace: as in `wall`, and as the host's."""
-        slices = self.slices
-        rows = np.flatnonzero(slices.is_shadowed & ~self._waits_for_host)
-        no_sync = np.full(len(slices.start), NONE)
-        to_host = self._placed(rows, slices.host_owner, no_sync, np.zeros(len(no_sync), bool))
-        return Charge(rows, self.wall.place[rows], self.wall.places), to_host
-
-    def _placed(self, rows: Ints, owner: Ints, sync: Ints, is_queued: Flags) -> Charge:
-        places, start, owner = self.places, self.slices.start[rows], owner[rows]
-        event_place, known = places.distinct
-        base = follow(event_place, places.position(owner))
+    def _charge(self, rows: Ints, owner: Ints, sync: Ints, is_queued: Flags) -> _Charge:
+        """The sites of the slices `rows`. The other arguments have a value for every slice."""
+        start = self.slices.start[rows]
+        owner = owner[rows]
+        is_queued = is_queued[rows]
+        event_site, distinct = self.sites.distinct
+        owner_site = follow(event_site, self.sites.position(owner))
         call = find(self.late.event, owner)
-        late = np.where(
-            start < follow(self.late.until, call, 0), follow(self.late.rank, call), NONE
-        )
-        label = places.label(places.position(sync[rows]))
-        phase, queued = self._phases(start, owner < 0, is_queued[rows]), is_queued[rows]
-        ids, firsts = group_ids(base, late, label.codes, phase, queued)
+        is_waiting = start < follow(self.late.until, call, 0)
+        late_rank = np.where(is_waiting, follow(self.late.rank, call), NONE)
+        sync_name = self.sites.call_names(sync[rows])
+        phase = self._phases(start, owner < 0, is_queued)
+        ids, firsts = group_ids(owner_site, late_rank, sync_name.codes, phase, is_queued)
         found = []
         for at in firsts.tolist():
-            bare = Part.QUEUE if queued[at] else Part.HOST
-            place = known[base[at]] if base[at] >= 0 else Place(bare, places.phase_name(phase[at]))
-            if late[at] >= 0:
-                place = Place(Part.LATE_RANK, place.phase, op=place.op, late_rank=int(late[at]))
-            elif place.part == Part.HOST and label[at]:
-                place = replace(place, after_sync=label[at])
-            found.append(place)
-        return Charge(rows, ids, found)
+            if owner_site[at] >= 0:
+                site = distinct[owner_site[at]]
+            else:
+                part = StepPart.QUEUE if is_queued[at] else StepPart.HOST
+                site = Site(part, self.sites.phase_name(phase[at]))
+            if late_rank[at] >= 0:
+                site = Site(
+                    StepPart.LATE_RANK, site.phase, op=site.op, late_rank=int(late_rank[at])
+                )
+            elif site.part == StepPart.HOST and sync_name[at]:
+                site = replace(site, after_sync=sync_name[at])
+            found.append(site)
+        return _Charge(rows, ids, found)
 
     def _phases(self, start: Ints, is_unowned: Flags, is_queued: Flags) -> Ints:
-        """With no owner, the host's phase; between queued kernels, that of the last to run."""
-        phase, host = np.zeros(len(start), np.uint8), self.places.tables.phases
+        """For slices with no owner, the host's phase; between queued kernels, the last kernel's."""
+        phase = np.zeros(len(start), np.uint8)
         rows = np.flatnonzero(is_unowned)
         for each in Phase:
-            time = Intervals.covering(
-                host.start_ns[host.phase == each], host.end_ns[host.phase == each]
-            )
-            phase[rows[time.holds(start[rows])]] = each
+            phase[rows[self.sites.tables.phases.time_in(each).holds(start[rows])]] = each
         if len(rows := np.flatnonzero(is_queued)):
             owner = self.slices.device_owner
             last = np.maximum.accumulate(np.where(owner >= 0, np.arange(len(owner)), NONE))
-            phase[rows] = follow(self.places.events.phase, follow(owner, last[rows]), Phase.OTHER)
+            phase[rows] = follow(self.sites.events.phase, follow(owner, last[rows]), Phase.OTHER)
         return phase
 
-    def sources(self) -> Iterator[tuple[Place, str]]:
-        """For the places with the most time, the user's line behind the longest slice."""
-        tables, slices, wall = self.places.tables, self.slices, self.wall
+    def _sources(self, wall: _Charge) -> Iterator[tuple[Site, str]]:
+        """For the sites with the most time, the line of user code behind their longest slice."""
+        tables = self.sites.tables
         events = tables.events
+        slices = self.slices
         is_frame = among(events.kind, *FRAMES)
         if not (is_frame.any() or len(tables.args.stack.values)):
             return
-        totals = sums(wall.place, slices.length, len(wall.places))
+        totals = sums(wall.site, slices.length, len(wall.sites))
         chosen = np.argsort(-totals)[:_MAX_SOURCES]
-        longest = greatest(wall.place, slices.length, len(wall.places))[chosen]
-        sync, owner, length = (
-            slices.drained_by[longest],
-            self._owner[longest],
-            slices.length[longest],
-        )
-        is_bare = among(follow(events.kind, owner, Kind.STEP), Kind.STEP, Kind.ANNOTATION)
-        event = np.where(is_bare, NONE, np.where(sync >= 0, sync, owner))
-        # Time outside any op has a source only if it is a few long stretches.
-        is_bare &= 10 * length * len(slices.step_start) >= totals[chosen]
+        longest = greatest(wall.site, slices.length, len(wall.sites))[chosen]
+        sync = slices.drained_by[longest]
+        owner = self._owner[longest]
+        is_outside = among(follow(events.kind, owner, Kind.STEP), Kind.STEP, Kind.ANNOTATION)
+        event = np.where(is_outside, NONE, np.where(sync >= 0, sync, owner))
+        # Time outside any op has a source only if it is a few long slices.
+        is_outside &= 10 * slices.length[longest] * len(slices.steps) >= totals[chosen]
         if len(markers := slices.spans[events.kind[slices.spans] == Kind.STEP]):
-            middle = (slices.start[longest] + length // 2)[is_bare]
+            middle = (slices.start[longest] + slices.length[longest] // 2)[is_outside]
             thread = np.full(len(middle), events.track[markers[0]])
-            event[is_bare] = enclosing(events, is_frame, thread, middle)
-        for place, row in zip((wall.places[at] for at in chosen), event.tolist(), strict=True):
-            if row >= 0 and place.part != Part.QUEUE and (stack := stack_of(tables, row)):
-                yield place, source_line(stack)
+            event[is_outside] = enclosing(events, is_frame, thread, middle)
+        for site, row in zip((wall.sites[at] for at in chosen), event.tolist(), strict=True):
+            if row >= 0 and site.part != StepPart.QUEUE and (stack := stack_of(tables, row)):
+                yield site, source_line(stack)

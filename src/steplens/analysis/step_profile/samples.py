@@ -1,161 +1,154 @@
-"""The steps of a run as one series, without its warm-up and with its stalls set apart."""
+"""The step times of a run as one series: its warm-up, its stalls and the error of its mean."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Self
 
 import numpy as np
 
-from steplens.analysis.distributed.job import Job
+from steplens.analysis.distributed.job import DistributedJob
 from steplens.analysis.selection import main_kind, of_kind
-from steplens.analysis.step_profile.noise import robust_deviation
 from steplens.core.arrays import NONE, Flags, Floats, Ints, group_ids, ordinals, runs
-from steplens.core.notes import Notes
 from steplens.store.schema import Steps
 
-_FAR_OUT, _MIN_ODD, _SURELY_ODD = 4, 0.02, 0.5
-_MIN_TO_JUDGE = 5
-_MAX_STALLS = 0.2
-# Warm-up fades, so a leading step need not be as far out.
-_COLD = 0.6
+# A step is an outlier if it is both so many deviations and such a share away from the median.
+_MIN_OUTLIER_DEVIATIONS = 4
+_MIN_OUTLIER_SHARE = 0.02
+_MIN_OUTLIER_SHARE_IF_FEW = 0.5
+_MIN_STEPS_TO_JUDGE = 5
+# Warm-up fades, so a leading step need only be this fraction as far out.
+_MIN_WARM_UP_SCORE = 0.6
+# Outliers that are more frequent than this are how the job runs.
+_MAX_STALL_SHARE = 0.2
+_MAD_TO_DEVIATION = 1.4826
+# One run cannot show how runs differ, and more steps do not average that away. Runs are taken to
+# differ by this share of the steps' own deviation.
+_BETWEEN_RUNS_SHARE = 0.43
+# Nor can a few steps show how much each resembles the last, so at least this much is assumed.
+MIN_AUTOCORRELATION = 0.7
 
 
 @dataclass(frozen=True)
-class Windows:
-    """The steps of one capture that count, a row per step and device."""
+class CaptureSteps:
+    """The counted steps of one capture, a row per step and device."""
 
     steps: Steps
-    sample: Ints
+    sample: Ints  # The sample that each row is part of.
 
     def take(self, rows: Ints) -> Self:
         return type(self)(self.steps.take(rows), self.sample[rows])
 
 
 @dataclass(frozen=True)
-class Samples:
-    """The ranks of a step wait for each other, so together they are one sample."""
+class StepSamples:
+    """The ranks of a step wait for each other, so one step of all ranks is one sample."""
 
-    windows: list[Windows]
-    capture: Ints
-    devices: Ints
-    length: Floats
-    is_complete: bool
+    captures: list[CaptureSteps]
+    devices: Ints  # How many devices each sample has.
+    length: Floats  # Its mean length over those, in nanoseconds.
+    is_usual: Flags
+    is_stall: Flags  # A sample that is neither is warm-up.
 
     @classmethod
-    def of(cls, job: Job) -> Self:
-        parts, chosen = job.dataset.parts, _counted_rows(job)
-        steps = [sketch.steps.take(rows) for sketch, rows in zip(job.sketches, chosen, strict=True)]
-        sizes = list(map(len, chosen))
-        capture = np.repeat([part.capture for part in parts], sizes)
-        # By position, since ranks need not number their steps alike.
+    def of(cls, job: DistributedJob) -> Self:
+        chosen = list(zip((each.steps for each in job.sketches), _counted_rows(job), strict=True))
+        steps = [every.take(rows) for every, rows in chosen]
+        sizes = list(map(len, steps))
+        capture = np.repeat([part.capture for part in job.dataset.parts], sizes)
+        # Steps are matched by position, since ranks need not number them alike.
         position = [
-            ordinals(np.where(sketch.steps.is_pause, NONE, sketch.steps.device.codes))[rows]
-            for sketch, rows in zip(job.sketches, chosen, strict=True)
+            ordinals(np.where(s.is_pause, NONE, s.device.codes))[rows] for s, rows in chosen
         ]
         sample, firsts = group_ids(capture, np.concatenate(position))
         devices = np.bincount(sample)
-        length = np.concatenate([own.duration_ns for own in steps])
-        return cls(
-            windows=list(map(Windows, steps, np.split(sample, np.cumsum(sizes)[:-1]))),
-            capture=capture[firsts],
-            devices=devices,
-            length=np.bincount(sample, length) / devices,
-            is_complete=all(own.complete.all() for own in steps),
-        )
+        length = np.bincount(sample, np.concatenate([own.duration_ns for own in steps])) / devices
+        captures = list(map(CaptureSteps, steps, np.split(sample, np.cumsum(sizes)[:-1])))
+        return cls(captures, devices, length, *classify_steps(length, capture[firsts]))
 
-    @cached_property
-    def _kinds(self) -> tuple[Flags, Flags]:
-        return classify(self.length, self.capture)
+    def weights(self, max_steps: int) -> tuple[Floats, Floats]:
+        """Weights of the samples that give the mean of the usual steps, and that with the stalls.
 
-    @property
-    def is_usual(self) -> Flags:
-        return self._kinds[0]
-
-    @property
-    def is_stall(self) -> Flags:
-        return self._kinds[1]
-
-    def weights(self, room: int) -> tuple[Floats, Floats]:
-        """Weights that give the mean of the usual steps, and that with the stalls.
-
-        If there are more steps than room, each one taken stands for those of nearly its length.
+        With more than `max_steps`, one step stands for each group of steps of nearly its length.
         """
         usual, stalls = np.zeros((2, len(self.length)))
-        for weights, flags, most in (
-            (usual, self.is_usual, room),
-            (stalls, self.is_stall, room // 4),
+        for weights, flags, limit in (
+            (usual, self.is_usual, max_steps),
+            (stalls, self.is_stall, max_steps // 4),
         ):
             rows = np.flatnonzero(flags)
             rows = rows[np.argsort(self.length[rows], kind="stable")]
-            for like in np.array_split(rows, min(max(most, 1), len(rows))) if len(rows) else ():
-                lengths = self.length[like]
-                weights[like[np.abs(lengths - lengths.mean()).argmin()]] = len(like)
+            for group in np.array_split(rows, min(max(limit, 1), len(rows))) if len(rows) else ():
+                lengths = self.length[group]
+                weights[group[np.abs(lengths - lengths.mean()).argmin()]] = len(group)
         return usual / max(usual.sum(), 1), (usual + stalls) / max((usual + stalls).sum(), 1)
 
-    def notes(self) -> Notes:
-        notes = Notes()
-        notes.inform(
-            "warm_up",
-            "{n} slow {step|steps} at the start of a capture {is|are} left out as warm-up",
-            int((~self.is_usual & ~self.is_stall).sum()),
-        )
-        return notes
 
-
-def classify(length: Floats, capture: Ints) -> tuple[Flags, Flags]:
-    """Which steps are usual, and which are rare and far from the rest. Others are warm-up."""
-    odd = _oddness(length)
+def classify_steps(length: Floats, capture: Ints) -> tuple[Flags, Flags]:
+    """Which steps are usual, and which are stalls: rare outliers. The others are warm-up."""
+    score = _outlier_scores(length)
     is_warm = np.ones(len(length), bool)
     for own in runs(capture):
-        is_cold = np.logical_and.accumulate(odd[own] > _COLD)
+        is_cold = np.logical_and.accumulate(score[own] > _MIN_WARM_UP_SCORE)
         is_warm[own] = ~is_cold | is_cold.all()
-    is_stall = is_warm & (np.abs(odd) > 1)
-    # What happens often is how the job runs.
-    is_stall &= is_stall.sum() <= _MAX_STALLS * is_warm.sum()
+    is_stall = is_warm & (np.abs(score) > 1)
+    is_stall &= is_stall.sum() <= _MAX_STALL_SHARE * is_warm.sum()
     return is_warm & ~is_stall, is_stall
 
 
-def _oddness(length: Floats) -> Floats:
-    """The distance from the median, on a scale where 1 is far."""
+def _outlier_scores(length: Floats) -> Floats:
+    """Each step's signed distance from the median, on a scale where outliers are beyond 1."""
     if len(length) < 3:
         return np.zeros(len(length))
-    middle, deviation = np.median(length), robust_deviation(length)
-    least = _MIN_ODD if len(length) >= _MIN_TO_JUDGE else _SURELY_ODD
+    middle = np.median(length)
+    share = _MIN_OUTLIER_SHARE if len(length) >= _MIN_STEPS_TO_JUDGE else _MIN_OUTLIER_SHARE_IF_FEW
     # The spread of a few steps is often much too small by chance.
-    fence = max(_FAR_OUT * (1 + _MIN_TO_JUDGE / len(length)) * deviation, least * middle)
+    deviations = _MIN_OUTLIER_DEVIATIONS * (1 + _MIN_STEPS_TO_JUDGE / len(length))
+    fence = max(deviations * robust_deviation(length), share * middle)
     return np.asarray((length - middle) / (fence or 1))
 
 
-def _counted_rows(job: Job) -> list[Ints]:
+def robust_deviation(steps: Floats) -> float:
+    return float(_MAD_TO_DEVIATION * np.median(np.abs(steps - np.median(steps))))
+
+
+@cache
+def mean_variance_ratio(count: int, autocorrelation: float = MIN_AUTOCORRELATION) -> float:
+    """The variance of the mean of `count` steps, as a multiple of the steps' observed variance.
+
+    Steps are modelled as an AR(1) series, which widens the mean's spread and hides part of their
+    own. That is one of the ways in which runs differ, so only the larger of the two effects counts.
+    """
+    lags = np.arange(1, count)
+    of_mean = float(1 + 2 * ((1 - lags / count) * autocorrelation**lags).sum()) / count
+    return max(of_mean / (1 - of_mean) * (count - 1) / count, 1 / count + _BETWEEN_RUNS_SHARE**2)
+
+
+def _counted_rows(job: DistributedJob) -> list[Ints]:
     """Per capture, its complete steps of the main kind on measured devices, if the run has any."""
     kind = main_kind(job.leading_steps)
+    steps = [summary.steps for summary in job.sketches]
+    masks = [np.isin(s.step, own.step) for s, own in zip(steps, job.leading_steps, strict=True)]
     rows = [
-        np.flatnonzero(
-            np.isin(sketch.steps.step, counted.step)
-            & of_kind(sketch.steps, kind)
-            & ~_ends_early(sketch.steps)
-        )
-        for sketch, counted in zip(job.sketches, job.leading_steps, strict=True)
+        np.flatnonzero(mask & of_kind(own, kind) & ~_ends_early(own))
+        for own, mask in zip(steps, masks, strict=True)
     ]
     if not any(map(len, rows)):
-        pairs = zip(job.sketches, job.leading_steps, strict=True)
-        rows = [np.flatnonzero(np.isin(sketch.steps.step, own.step)) for sketch, own in pairs]
+        rows = list(map(np.flatnonzero, masks))
     grades = [
-        (len(own) > 0, sketch.is_measured, bool(sketch.steps.complete[own].all()))
-        for sketch, own in zip(job.sketches, rows, strict=True)
+        (len(own) > 0, summary.is_measured, bool(summary.steps.complete[own].all()))
+        for summary, own in zip(job.sketches, rows, strict=True)
     ]
     best = max(grades)
     return [own if grade == best else own[:0] for own, grade in zip(rows, grades, strict=True)]
 
 
 def _ends_early(steps: Steps) -> Flags:
-    """A capture's last step ends with its marker, so it lacks the time that follows the others'."""
+    """True for a last step that is short because it lacks the time that follows other markers."""
     found = np.zeros(len(steps), bool)
     following = steps.host_end_ns - steps.host_start_ns - steps.host_ns
     for own in runs(steps.device.codes):
-        last = own.stop - 1
-        if last > own.start:
+        if (last := own.stop - 1) > own.start:
             lacking = np.median(following[own][:-1]) - following[last]
             shortfall = np.median(steps.duration_ns[own][:-1]) - steps.duration_ns[last]
-            found[last] = min(lacking, shortfall) > _MIN_ODD * steps.duration_ns[last]
+            found[last] = min(lacking, shortfall) > _MIN_OUTLIER_SHARE * steps.duration_ns[last]
     return found

@@ -1,0 +1,131 @@
+"""What each process group is for, which ranks form a pipeline, and which groups have slow links."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.matching import connected_components
+from steplens.core.arrays import Ints, group_ids, medians, runs, split_by
+from steplens.store.schema import Phase
+from steplens.taxonomy.process_groups import role_in_description
+
+_MIN_TP_BYTES_SHARE = 0.2
+_MIN_TP_CALLS_PER_STEP = 3
+# Smaller messages are limited by latency, so they say nothing about bandwidth.
+_MIN_BANDWIDTH_BYTES = 8_000_000
+# Any fabric meant for training beats this, as does PCIe 3; plain TCP does not.
+_MIN_BUS_GB_S = 4
+_MODEST_BUS_GB_S = 10
+
+
+def described_role(job: DistributedJob, group: int) -> str | None:
+    return role_in_description(job.descriptions.get(job.groups[group], ""))
+
+
+def infer_role(job: DistributedJob, group: int, rows: Ints) -> str | None:
+    """A group's parallelism, such as "dp", from its description or else from its calls `rows`.
+
+    Tensor parallelism reduces in the forward pass, and data parallelism outside it.
+    """
+    if role := described_role(job, group):
+        return role
+    if job.is_p2p[rows].all():
+        return "pp"
+    operation = job.operation.take(rows)
+    phase = job.calls.phase[rows]
+    size = np.maximum(job.calls.in_bytes[rows], 1)
+    reduces = operation.is_in("all_reduce", "reduce_scatter")
+    reduced = size[reduces].sum()
+    forward = size[reduces & (phase == Phase.FORWARD)].sum()
+    if forward > _MIN_TP_BYTES_SHARE * reduced and reduced > _MIN_TP_BYTES_SHARE * size.sum():
+        # Without a backward pass, one reduction at a step's end also counts as forward.
+        steps = len(group_ids(job.calls.part[rows], job.calls.step[rows])[1])
+        is_in_every_layer = np.count_nonzero(reduces) / steps >= _MIN_TP_CALLS_PER_STEP
+        return "tp" if is_in_every_layer or job.has_backward else None
+    if (reduces & (phase != Phase.FORWARD)).any() and phase.any():
+        return "dp"
+    return "ep" if operation.is_in("all_to_all").any() else None
+
+
+def find_pipelines(job: DistributedJob) -> dict[int, list[int]]:
+    """For each rank that sends or receives, the sorted ranks that it is chained to, itself too."""
+    rows = np.flatnonzero(job.is_p2p)
+    columns = (job.rank[rows], job.calls.peer[rows], job.matches.group[rows])
+    firsts = group_ids(*columns)[1]
+    members = {
+        at: job.groups[at].ranks if job.groups[at].size != job.world_size else ()
+        for at in np.unique(columns[2]).tolist()
+    }
+    pairs = [pair for ranks in members.values() for pair in pairwise(ranks)]
+    for rank, peer, group in zip(*(column[firsts].tolist() for column in columns), strict=True):
+        pairs += [(rank, other) for other in (rank, peer, *members[group][:1]) if other >= 0]
+    ranks, ends = np.unique(np.array(pairs, np.int64).ravel(), return_inverse=True)
+    lowest = connected_components(ends[::2], ends[1::2], len(ranks))
+    chains = (own.tolist() for own in split_by(ranks, lowest))
+    return {member: chain for chain in chains for member in chain}
+
+
+def find_stages(job: DistributedJob, pipelines: dict[int, list[int]]) -> dict[int, int]:
+    """Each rank's pipeline stage, numbered by their lowest ranks. Empty if there is no pipeline.
+
+    Ranks are in one stage if they have the same position in their pipelines. Where the trace does
+    not say who sends to whom, ranks that send and receive in the same order are in one stage.
+    """
+    if not pipelines:
+        return {}
+    rows = np.flatnonzero(job.is_p2p & job.is_counted)
+    keys: dict[int, object] = dict.fromkeys(job.dataset.ranks, ())
+    for own in (rows[run] for run in runs(job.rank[rows])):
+        one_step = own[job.calls.step[own] == job.calls.step[own[-1]]]
+        keys[int(job.rank[own[0]])] = job.operation.codes[one_step].tobytes()
+    for rank in keys.keys() & pipelines.keys():
+        if len(pipelines[rank]) > 1:
+            keys[rank] = bisect_left(pipelines[rank], rank), len(pipelines[rank])
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.values()))}
+    return {rank: numbers[key] for rank, key in keys.items()}
+
+
+@dataclass(frozen=True)
+class SlowGroup:
+    group: int
+    calls: Ints  # Its slow calls, on all ranks.
+    bus_gb_s: float
+    expected_gb_s: float
+    has_siblings: bool  # Whether the expected rate is that of other groups with the same calls.
+
+
+def find_slow_groups(job: DistributedJob) -> list[SlowGroup]:
+    """The groups whose large transfers, without waiting, are slow.
+
+    That is under half the rate of other groups with the same calls, or under any real fabric's.
+    """
+    group = job.matches.group
+    payload = job.payloads()
+    moved = payload * job.bus_factors()
+    # Any absent rank may be the one that the others waited for.
+    usable = job.is_whole & job.is_counted & (payload >= _MIN_BANDWIDTH_BYTES)
+    rows = np.flatnonzero(usable & (moved > 0) & (job.transfer > 0) & job.synchronizes)
+    if not len(rows):
+        return []
+    kind, _ = group_ids(job.operation.codes[rows], payload[rows], job.group_sizes()[rows])
+    case, firsts = group_ids(kind, group[rows])
+    rate = medians(case, moved[rows] / job.transfer[rows], len(firsts))
+    has_siblings = np.bincount(kind[firsts])[kind[firsts]] > 1
+    sibling_rate = -medians(kind[firsts], -rate, len(firsts))[kind[firsts]]
+    lags = has_siblings & (rate < sibling_rate / 2)
+    is_slow = lags | ((rate < _MIN_BUS_GB_S) & ~job.calls.on_host[rows[firsts]])
+    expected = np.where(lags, sibling_rate, _MODEST_BUS_GB_S)
+    slow = np.flatnonzero(is_slow[case])
+    return [
+        SlowGroup(
+            group=int(group[rows[own[0]]]),
+            calls=rows[own],
+            bus_gb_s=float(np.median(rate[case[own]])),
+            expected_gb_s=float(np.median(expected[case[own]])),
+            has_siblings=bool(lags[case[own]].any()),
+        )
+        for own in split_by(slow, group[rows[slow]])
+    ]

@@ -1,0 +1,265 @@
+"""The same steps on several ranks as one graph: its replay, its gains and its critical path.
+
+An `index` is a position in a model's list of ranks, not a rank's number.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from steplens.analysis.replay.changes import WORK_CATEGORIES, Change
+from steplens.analysis.replay.graph import DependencyGraph, EdgeKind, Edges
+from steplens.analysis.replay.streams import MAX_LATENCY_NS, start_nodes
+from steplens.analysis.replay.timeline import RankTimeline
+from steplens.core.arrays import NONE, Floats, Ints, follow, greatest, ranges
+from steplens.core.trees import nearest
+from steplens.store.schema import RUNTIME_CALLS, Kind, among
+
+Changes = Mapping[RankTimeline, Sequence[Change]]
+
+
+@dataclass(frozen=True)
+class ReplayRank:
+    """One rank of a model. The columns have a value for each collective in its window."""
+
+    timeline: RankTimeline
+    clock_offset: int  # How far its clock is ahead of the model's.
+    call: Ints  # The row among the calls of all ranks, or NONE.
+    instance: Ints  # A number that all ranks in the collective share, or NONE.
+    transfer: Ints | None = None  # How long it took once the last of all ranks had entered.
+
+
+@dataclass(frozen=True)
+class Replay:
+    delay: Ints  # Of each edge, after the changes.
+    times: Ints  # Of each node, on the model's clock.
+
+
+@dataclass(eq=False)
+class ReplayModel:
+    """Some ranks' timelines, joined at their collectives.
+
+    A rank that is not in the model keeps its recorded effect: waiting for it is part of each
+    collective's transfer time.
+    """
+
+    members: Sequence[ReplayRank]
+    weight: float  # How many of the run's steps the model's steps stand for.
+    waits_for_absent: bool = True
+
+    def without_absent(self) -> "ReplayModel":
+        """The same model, as if no rank outside it were ever the last to enter a collective."""
+        return replace(self, waits_for_absent=False)
+
+    @cached_property
+    def timelines(self) -> list[RankTimeline]:
+        return [member.timeline for member in self.members]
+
+    @cached_property
+    def _first_nodes(self) -> Ints:
+        return np.cumsum([0, *(len(timeline.measured) for timeline in self.timelines)])
+
+    @cached_property
+    def graph(self) -> DependencyGraph:
+        """All the ranks' nodes and edges, and a node for the last arrival at each collective.
+
+        Each rank leaves the collective its recorded transfer time after that node, so its wait for
+        the others grows or shrinks with their lateness in the replay.
+        """
+        measured = np.concatenate([m.timeline.measured - m.clock_offset for m in self.members])
+        offsets = list(zip(self.members, self._first_nodes.tolist(), strict=False))
+        edges = Edges.concat([member.timeline.edges.shift(first) for member, first in offsets])
+        parts = []
+        for member, first in offsets:
+            rows = member.timeline.excerpt.tables.collectives.event[member.instance >= 0]
+            starts = first + start_nodes(member.timeline.streams.number[rows])
+            parts.append((member.instance[member.instance >= 0], rows, starts))
+        instance, rows, starts = (np.concatenate(column) for column in zip(*parts, strict=True))
+        distinct, collective = np.unique(instance, return_inverse=True)
+        last_arrival = measured[starts[greatest(collective, measured[starts], len(distinct))]]
+        arrival_node = len(measured) + collective
+        transfer = measured[starts + 1] - last_arrival[collective]
+        # The root of a broadcast, or a buffered send, may leave before the others come.
+        waits = transfer >= 0
+        if not self.waits_for_absent:
+            alone = [m.transfer[m.instance >= 0] for m in self.members if m.transfer is not None]
+            transfer = np.minimum(transfer, np.concatenate(alone))
+        own_time = np.full(len(measured), np.iinfo(np.int64).max)
+        own_time[starts[waits]] = transfer[waits]
+        is_work = edges.kind == EdgeKind.WORK
+        delay = np.where(is_work, np.minimum(edges.delay, own_time[edges.source]), edges.delay)
+        arrivals = Edges.of(EdgeKind.ARRIVAL, starts, arrival_node)
+        released_by = np.where(waits, arrival_node, NONE)
+        transfers = Edges.of(EdgeKind.TRANSFER, released_by, starts + 1, transfer, rows)
+        edges = Edges.concat([replace(edges, delay=delay), arrivals, transfers])
+        return DependencyGraph(np.append(measured, last_arrival), edges)
+
+    @cached_property
+    def edge_owner(self) -> Ints:
+        """The index of the rank that each edge leads into."""
+        return np.searchsorted(self._first_nodes, self.graph.edges.target, side="right") - 1
+
+    @cached_property
+    def _rank_edges(self) -> list[tuple[Ints, Edges]]:
+        owned = (np.flatnonzero(self.edge_owner == index) for index in range(len(self.members)))
+        return [(rows, self.graph.edges.take(rows)) for rows in owned]
+
+    def rank_clock(self, index: int) -> Ints:
+        """The recorded time of every node, on one rank's clock."""
+        return self.graph.measured + self.members[index].clock_offset
+
+    def nodes(self, index: int) -> slice:
+        return slice(*self._first_nodes[index : index + 2])
+
+    def step_starts(self, index: int) -> Ints:
+        return np.asarray(self._first_nodes[index] + self.timelines[index].step_starts)
+
+    def replay(self, changes: Changes) -> Replay:
+        """Applies each rank's changes in order, and computes the time of every node again."""
+        delay = self.graph.delay.copy()
+        for index, timeline in enumerate(self.timelines):
+            rows, edges = self._rank_edges[index]
+            for change in changes.get(timeline, ()):
+                delay[rows] = change.apply(timeline, edges, delay[rows], self.rank_clock(index))
+        return Replay(delay, self.graph.times(delay))
+
+    @cached_property
+    def unchanged(self) -> Replay:
+        return self.replay({})
+
+    def lengths(self, replay: Replay, index: int) -> Ints:
+        """The length of each of one rank's steps in a replay."""
+        starts = self.step_starts(index)
+        return replay.times[starts + 1] - replay.times[starts]
+
+    def work_spans(self, replay: Replay, index: int, rows: Ints) -> tuple[Ints, Ints]:
+        """When these events of one rank's device work start and end in a replay."""
+        starts = self._first_nodes[index] + start_nodes(self.timelines[index].streams.number[rows])
+        return replay.times[starts], replay.times[starts + 1]
+
+    def _host_time(self, replay: Replay, index: int) -> Ints:
+        """The time that the host needs for each step when it waits for nothing."""
+        rows, edges = self._rank_edges[index]
+        rows = rows[edges.kind == EdgeKind.HOST]
+        steps = self.timelines[index].steps
+        begun = self.rank_clock(index)[self.graph.edges.source[rows]]
+        order = np.argsort(begun)
+        total = np.append(0, np.cumsum(replay.delay[rows[order]]))
+        first, last = np.searchsorted(begun[order], [steps.host_start_ns, steps.host_end_ns])
+        return np.asarray(total[last] - total[first])
+
+    def gains(self, replay: Replay, index: int) -> Floats:
+        """By how many nanoseconds each of one rank's steps would be shorter in the long run.
+
+        A host that runs ahead hides its own time only until its lead is used up, so in the long
+        run no step is shorter than the time that the host needs for it.
+        """
+        before = self.lengths(self.unchanged, index)
+        gains = before - self.lengths(replay, index)
+        longest = np.maximum(before, self._host_time(self.unchanged, index))
+        max_gains = longest - self._host_time(replay, index)
+        # A change can move time from one step to the next, so the limit is on their sum.
+        excess = max(gains.sum() - max_gains.sum(), 0) / len(gains)
+        return np.asarray(gains - excess, np.float64)
+
+    @cached_property
+    def step_ns(self) -> float:
+        """The mean step of the median rank. A rank whose capture starts late has a shorter one."""
+        return float(np.median([t.steps.duration_ns.mean() for t in self.timelines]))
+
+
+@dataclass(frozen=True)
+class PathSegments:
+    """The pieces of the critical path that are of one kind and on one rank."""
+
+    timeline: RankTimeline
+    kind: str  # One of `WORK_CATEGORIES`, "launch", "input", "host" or "unknown".
+    event: Ints  # The device work or the innermost host span of each piece, or NONE.
+    time: Floats  # The length of each piece in nanoseconds.
+
+
+def critical_path(
+    model: ReplayModel, replay: Replay, changes: Changes, steps: Ints
+) -> Iterator[PathSegments]:
+    """Splits some steps of the model's first rank among the events that decided their length.
+
+    The path follows binding edges back from the end of each step to its start, through whichever
+    ranks they lead. `steps` are positions in that rank's steps, and the times add up to them.
+    """
+    graph = model.graph
+    times = replay.times
+    starts = model.step_starts(0)[steps]
+    paths = graph.binding_paths(times, replay.delay, starts + 1, times[starts])
+    spent = []
+    unexplained = 0
+    for path, start in zip(paths, starts.tolist(), strict=True):
+        # Kernels may overlap, so going back an edge can go forward in time.
+        reached = np.append(times[start + 1], times[graph.edges.source[path]])
+        reached = np.maximum(np.minimum.accumulate(reached), times[start])
+        spent.append(-np.diff(reached))
+        unexplained += reached[-1] - times[start]
+    yield _without_event(model.timelines[0], "unknown", unexplained)
+    edges = np.concatenate(paths)
+    time = np.concatenate(spent)
+    is_host = np.isin(graph.edges.kind[edges], (EdgeKind.HOST, EdgeKind.SYNC))
+    for index, timeline in enumerate(model.timelines):
+        own = (model.edge_owner[edges] == index) & (time > 0)
+        yield from _device_segments(graph, timeline, edges[own & ~is_host], time[own & ~is_host])
+        own &= is_host
+        rows = edges[own]
+        start, end = model.rank_clock(index)[[graph.edges.source[rows], graph.edges.target[rows]]]
+        # The path may take only the end of its earliest edge.
+        start = end - np.ceil((end - start) * time[own] / replay.delay[rows]).astype(int)
+        yield from _host_segments(timeline, changes.get(timeline, ()), start, end, time[own])
+
+
+def _without_event(timeline: RankTimeline, kind: str, time: int) -> PathSegments:
+    return PathSegments(timeline, kind, np.array([NONE]), np.array([time], float))
+
+
+def _device_segments(
+    graph: DependencyGraph, timeline: RankTimeline, edges: Ints, time: Ints
+) -> Iterator[PathSegments]:
+    event = graph.edges.event[edges]
+    kind = follow(timeline.events.kind, event, Kind.STEP)
+    is_work = np.isin(graph.edges.kind[edges], (EdgeKind.WORK, EdgeKind.TRANSFER))
+    for category, kinds in WORK_CATEGORIES.items():
+        own = is_work & among(kind, *kinds)
+        yield PathSegments(timeline, category, event[own], time[own].astype(float))
+    # Waking one of gloo's threads takes as long as the scheduler likes.
+    is_latency = (graph.unexplained[edges] <= MAX_LATENCY_NS) | (kind == Kind.HOST_COLLECTIVE)
+    yield _without_event(timeline, "launch", time[~is_work & is_latency].sum())
+    yield _without_event(timeline, "unknown", time[~is_work & ~is_latency].sum())
+
+
+def _host_segments(
+    timeline: RankTimeline, changes: Sequence[Change], start: Ints, end: Ints, time: Ints
+) -> Iterator[PathSegments]:
+    """Shares each edge's replayed `time` among the spans recorded from its `start` to its `end`."""
+    if not len(start):
+        return
+    host = timeline.host
+    events = timeline.events
+    cuts = np.concatenate([[np.iinfo(np.int64).min], host.boundaries, [np.iinfo(np.int64).max]])
+    first = np.searchsorted(cuts, start, "right") - 1
+    counts = np.maximum(np.searchsorted(cuts, end) - first, 1)
+    edge = np.repeat(np.arange(len(start)), counts)
+    piece = ranges(first, counts)
+    begun = np.maximum(cuts[piece], start[edge])
+    ended = np.minimum(cuts[piece + 1], end[edge])
+    weight = np.maximum(ended - begun, 0).astype(float)
+    for change in changes:
+        weight *= change.host_factors(begun, ended)
+    weight += np.finfo(float).tiny
+    share = weight / np.bincount(edge, weight, len(start))[edge] * time[edge]
+
+    span = nearest(events.parent, ~among(events.kind, *RUNTIME_CALLS), host.spans_at(begun))
+    loader = timeline.excerpt.holder(span, host.loaders)
+    span[follow(events.kind, span, Kind.STEP) == Kind.STEP] = NONE
+    computes = timeline.computing_time.holds(begun) & timeline.excerpt.on_cpu & (loader < 0)
+    rest = ~computes & (loader < 0)
+    yield PathSegments(timeline, "input", loader[loader >= 0], share[loader >= 0])
+    yield PathSegments(timeline, "compute", span[computes], share[computes])
+    yield PathSegments(timeline, "host", span[rest], share[rest])

@@ -1,0 +1,151 @@
+"""A few consecutive steps of one capture, as tables of their own."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from re import Pattern
+from typing import Self
+
+import numpy as np
+
+from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.intervals import Intervals
+from steplens.core.trees import nearest, outermost
+from steplens.store.capture import Tables
+from steplens.store.schema import DEVICE_WORK, FRAMES, HOST, POINTS, Events, Kind, Steps, among
+from steplens.taxonomy.tags import Tag
+
+# How many events of a stream, before and after the steps, are searched for work of the steps.
+_MAX_QUEUED_EVENTS = 50_000
+
+
+@dataclass(frozen=True)
+class StepWindow:
+    """The events of some steps. Methods take and return rows of the window's own `events`."""
+
+    tables: Tables  # Its events, steps, collectives and waits are cut; other tables are whole.
+    whole: Tables  # The capture that the window was cut from.
+    ids: Ints  # The row of each event in `whole`.
+    start: int  # When the first step starts on the host.
+    host_end: int  # When the last step ends on the host. The device may still be working.
+
+    @classmethod
+    def of(cls, whole: Tables, steps: Steps) -> Self:
+        """Cuts out the events that overlap `steps`, with their parents and launches."""
+        start = int(steps.host_start_ns.min())
+        host_end = int(steps.host_end_ns.max())
+        overlapping = _overlapping_rows(whole, start, host_end, int(steps.end_ns.max()))
+        ids = _with_ancestors(whole.events, overlapping)
+
+        def renumber(rows: Ints) -> Ints:
+            at = np.searchsorted(ids, rows)
+            at[at == len(ids)] = NONE
+            return np.where((rows >= 0) & (follow(ids, at) == rows), at, NONE)
+
+        events = whole.events.take(ids)
+        collectives = replace(whole.collectives, event=renumber(whole.collectives.event))
+        waits = type(whole.waits)(*map(renumber, whole.waits.columns().values()))
+        events = replace(
+            events,
+            name=events.name.pruned(),  # Or every search would visit all the capture's names.
+            parent=renumber(events.parent),
+            frame=renumber(events.frame),
+            launch=renumber(events.launch),
+        )
+        tables = replace(
+            whole,
+            events=events,
+            steps=steps,
+            collectives=collectives.take(np.flatnonzero(collectives.event >= 0)),
+            waits=waits.take(np.flatnonzero((waits.waiter >= 0) & (waits.awaited >= 0))),
+        )
+        return cls(tables, whole, ids, start, host_end)
+
+    @property
+    def events(self) -> Events:
+        return self.tables.events
+
+    @cached_property
+    def on_cpu(self) -> bool:
+        return self.tables.devices.device[0] == HOST
+
+    @cached_property
+    def step_numbers(self) -> Ints:
+        return np.unique(self.tables.steps.step)
+
+    @property
+    def host_time(self) -> Intervals:
+        return Intervals.between(self.start, self.host_end)
+
+    def find(self, tag: Tag, *kinds: Kind) -> Ints:
+        """The events of these kinds that have the tag, and do not end before the window starts."""
+        rows = self.events.with_tag(self.events.of_kind(*kinds), tag)
+        return rows[self.events.spans(rows)[1] > self.start]
+
+    def named(self, pattern: Pattern[str], *kinds: Kind) -> Ints:
+        """Like `find`, for a pattern that is no tag."""
+        rows = self.events.of_kind(*kinds)
+        rows = rows[self.events.name.take(rows).where(pattern.search)]
+        return rows[self.events.spans(rows)[1] > self.start]
+
+    def in_steps(self, rows: Ints) -> Ints:
+        return rows[np.isin(self.events.step[rows], self.step_numbers)]
+
+    def sort_by_start(self, rows: Ints) -> Ints:
+        return rows[np.argsort(self.events.start_ns[rows], kind="stable")]
+
+    def time_of(self, rows: Ints) -> Intervals:
+        return self.events.time_of(rows)
+
+    def flags(self, rows: Ints) -> Flags:
+        """A mask over all events that is true at `rows`."""
+        mask = np.zeros(len(self.events), bool)
+        mask[rows] = True
+        return mask
+
+    def holder(self, rows: Ints, spans: Ints) -> Ints:
+        """For each event, the innermost of `spans` that is it, encloses it or launched it."""
+        return nearest(self.events.parent, self.flags(spans), rows)
+
+    def under(self, rows: Ints, spans: Ints) -> Ints:
+        """The events that one of `spans` encloses or launched."""
+        return rows[self.holder(rows, spans) >= 0] if len(spans) else rows[:0]
+
+    def topmost(self, spans: Ints) -> Ints:
+        """The spans that are not nested in another of them."""
+        return spans.compress(outermost(self.events.parent, self.flags(spans), spans) == spans)
+
+
+def _overlapping_rows(tables: Tables, start: int, host_end: int, end: int) -> Ints:
+    """The host spans between `start` and `host_end`, and the work that runs or is launched there.
+
+    Each track is bisected, so the cost follows the size of the window and not of the capture.
+    """
+    events = tables.events
+    found = [np.empty(0, np.int64)]
+    tracks = np.arange(len(tables.tracks) + 1, dtype=events.track.dtype)
+    bounds = np.searchsorted(events.track, tracks).tolist()
+    for track, is_stream in enumerate((tables.tracks.device.codes >= 0).tolist()):
+        low, high = bounds[track : track + 2]
+        times = events.start_ns[low:high]
+        first, last = low + np.searchsorted(times, [start, (end if is_stream else host_end) + 1])
+        before, after = (_MAX_QUEUED_EVENTS, _MAX_QUEUED_EVENTS) if is_stream else (1, 0)
+        rows = np.arange(max(first - before, low), min(last + after, high))
+        begun, ended = events.spans(rows)
+        wanted = (begun >= start) | (ended > start)
+        if is_stream:
+            launch = events.launch[rows]
+            wanted &= (begun <= end) | ((launch >= 0) & (events.start_ns[launch] <= host_end))
+            wanted &= among(events.kind[rows], *DEVICE_WORK)
+        found.append(rows[wanted & ~among(events.kind[rows], *POINTS)])
+    return np.concatenate(found)
+
+
+def _with_ancestors(events: Events, rows: Ints) -> Ints:
+    kept = np.zeros(len(events) + 1, bool)
+    kept[NONE] = True  # The extra last slot, so that a missing reference ends the climb.
+    while len(rows):
+        kept[rows] = True
+        spans = rows[~among(events.kind[rows], *FRAMES)]
+        rows = np.concatenate([events.parent[rows], events.frame[spans], events.launch[spans]])
+        rows = rows[~kept[rows]]
+    return np.flatnonzero(kept[:-1])
