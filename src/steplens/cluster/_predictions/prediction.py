@@ -7,13 +7,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.replay.change import Change
-from steplens.analysis.replay.critical import critical_path
-from steplens.analysis.replay.retiming import retimed
-from steplens.analysis.replay.scene import Replay, Scene
-from steplens.analysis.replay.timeline import Timeline
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.stragglers import RankComparison
+from steplens.analysis.replay.changes import Change
+from steplens.analysis.replay.model import Replay, ReplayModel, critical_path
+from steplens.analysis.replay.retiming import retime
+from steplens.analysis.replay.timeline import RankTimeline
 from steplens.analysis.sampling import THOROUGH, Sample
 from steplens.analysis.selection import typical_ns
 from steplens.api.run import Run
@@ -91,13 +90,13 @@ def predict(
 
 
 def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None) -> Prediction:
-    job = Job.of(dataset.keeping_tables(), calls=True)
-    sample = Sample(Comparison(job), THOROUGH)
+    job = DistributedJob.of(dataset.keeping_tables(), calls=True)
+    sample = Sample(RankComparison(job), THOROUGH)
     # The prediction's own notes come first, since a screen shows only a few.
     notes = Notes()
     inherited = [*sample.notes().templates(), *dataset.notes().templates()]
-    scenes = [s for s in sample.scenes if not any(t.excerpt.on_cpu for t in s.timelines)]
-    if not scenes:
+    models = [m for m in sample.scenes if not any(t.excerpt.on_cpu for t in m.timelines)]
+    if not models:
         notes.warn(
             "nothing_to_predict",
             "a prediction needs the kernels of a GPU or a TPU; record on one, or for a "
@@ -105,13 +104,13 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         )
         notes.extend(inherited)
         return Prediction(cluster=str(target), notes=notes.worded())
-    timelines = [timeline for scene in scenes for timeline in scene.timelines]
-    source = source or _recorded_hardware(scenes[0])
+    timelines = [timeline for model in models for timeline in model.timelines]
+    source = source or _recorded_hardware(models[0])
     resizing = Resizing.of(job, timelines, source.count, target.count)
     rescaler = Rescaler(source, target, notes)
     totals = _ReplayTotals()
-    for scene in scenes:
-        totals.add(scene, resizing, rescaler)
+    for model in models:
+        totals.add(model, resizing, rescaler)
     before, busy_before, after, busy, low, high = np.median(np.hstack(totals.steps), axis=1)
     # The replay may have taken only some of the steps.
     measured = typical_ns(job.leading_steps) or 0
@@ -142,8 +141,8 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
     )
 
 
-def _recorded_hardware(scene: Scene) -> Hardware:
-    name = scene.timelines[0].excerpt.tables.devices.name[0]
+def _recorded_hardware(model: ReplayModel) -> Hardware:
+    name = model.timelines[0].excerpt.tables.devices.name[0]
     if device := recognise_device(name):
         return Hardware.of(device)
     message = f"its device, {name!r}, is not in the catalogue" if name else "it names no device"
@@ -153,7 +152,7 @@ def _recorded_hardware(scene: Scene) -> Hardware:
 
 
 class _ReplayTotals:
-    """Replays each scene with its work rescaled, and adds up the results."""
+    """Replays each model with its work rescaled, and adds up the results."""
 
     def __init__(self) -> None:
         self.steps: list[Floats] = []
@@ -162,45 +161,45 @@ class _ReplayTotals:
         """By category: the recorded time, the predicted time, and the part that has a model."""
         self.weight = 0.0
         self.path: dict[str, float] = defaultdict(float)
-        self.replays: list[tuple[Scene, Replay]] = []
+        self.replays: list[tuple[ReplayModel, Replay]] = []
 
-    def add(self, scene: Scene, resizing: Resizing, rescaler: Rescaler) -> None:
-        work = [timeline.events.of_kind(*DEVICE_WORK) for timeline in scene.timelines]
+    def add(self, model: ReplayModel, resizing: Resizing, rescaler: Rescaler) -> None:
+        work = [timeline.events.of_kind(*DEVICE_WORK) for timeline in model.timelines]
         scales = [
             TimeScale(*resizing.scales(rescaler, timeline.excerpt.tables, rows).T)
-            for timeline, rows in zip(scene.timelines, work, strict=True)
+            for timeline, rows in zip(model.timelines, work, strict=True)
         ]
         likely, *bounds = (
             {
                 timeline: [Change(work=rows, work_factor=scale[case])]
-                for timeline, rows, scale in zip(scene.timelines, work, scales, strict=True)
+                for timeline, rows, scale in zip(model.timelines, work, scales, strict=True)
             }
             for case in range(3)
         )
-        replay, low, high = map(scene.replay, (likely, *bounds))
-        self.replays.append((scene, replay))
+        replay, low, high = map(model.replay, (likely, *bounds))
+        self.replays.append((model, replay))
         for index, (rows, scale) in enumerate(zip(work, scales, strict=True)):
-            before = scene.lengths(scene.unchanged, index)
-            after, *ends = (before - scene.gains(r, index) for r in (replay, low, high))
-            busy = [_busy_ns(scene, r, index, rows) for r in (scene.unchanged, replay)]
+            before = model.lengths(model.unchanged, index)
+            after, *ends = (before - model.gains(r, index) for r in (replay, low, high))
+            busy = [_busy_ns(model, r, index, rows) for r in (model.unchanged, replay)]
             self.steps.append(np.array([before, busy[0], after, busy[1], *ends], float))
-            self._add_work(scene, replay, index, rows, scale)
-        first = scene.timelines[0]
-        for segment in critical_path(scene, replay, likely, np.arange(len(first.steps))):
-            self.path[segment.kind] += scene.weight * float(segment.time.sum())
+            self._add_work(model, replay, index, rows, scale)
+        first = model.timelines[0]
+        for segment in critical_path(model, replay, likely, np.arange(len(first.steps))):
+            self.path[segment.kind] += model.weight * float(segment.time.sum())
 
     def _add_work(
-        self, scene: Scene, replay: Replay, index: int, rows: Ints, scale: TimeScale
+        self, model: ReplayModel, replay: Replay, index: int, rows: Ints, scale: TimeScale
     ) -> None:
-        timeline = scene.timelines[index]
+        timeline = model.timelines[index]
         counted = np.isin(timeline.events.step[rows], timeline.excerpt.step_numbers)
-        start, end = scene.work_spans(replay, index, rows)
+        start, end = model.work_spans(replay, index, rows)
         recorded = timeline.events.duration_ns[rows]
         category = np.asarray(scale.category, int)
         for i, time in enumerate((recorded, end - start, recorded * scale.is_modelled)):
             total = np.bincount(category[counted], time[counted], len(WORK_CATEGORIES))
-            self.work[i] += scene.weight * total / len(timeline.steps)
-        self.weight += scene.weight
+            self.work[i] += model.weight * total / len(timeline.steps)
+        self.weight += model.weight
 
     def rows(self) -> tuple[PredictedWork, ...]:
         rows = zip(WORK_CATEGORIES, self.work.T.tolist(), strict=True)
@@ -211,17 +210,17 @@ class _ReplayTotals:
         )
 
 
-def _busy_ns(scene: Scene, replay: Replay, index: int, work: Ints) -> Ints:
+def _busy_ns(model: ReplayModel, replay: Replay, index: int, work: Ints) -> Ints:
     """Return for each step how long anything runs on its device."""
-    timeline = scene.timelines[index]
-    firsts = scene.step_starts(index)
+    timeline = model.timelines[index]
+    firsts = model.step_starts(index)
     ends = firsts + 1
     tracks = timeline.excerpt.tables.tracks
     busy = np.zeros(len(timeline.steps), np.int64)
     for device in set(timeline.steps.device.tolist()):
         mask = timeline.steps.device.where(device.__eq__)
         rows = work[tracks.device.where(device.__eq__)[timeline.events.track[work]]]
-        running = Intervals.covering(*scene.work_spans(replay, index, rows))
+        running = Intervals.covering(*model.work_spans(replay, index, rows))
         busy[mask] = running.length_within(replay.times[firsts[mask]], replay.times[ends[mask]])
     return busy
 
@@ -247,7 +246,7 @@ def _note_method(notes: Notes, resizing: Resizing, share: float | None, has_comm
         )
 
 
-def _note_host(notes: Notes, timelines: Sequence[Timeline], speedup: float) -> None:
+def _note_host(notes: Notes, timelines: Sequence[RankTimeline], speedup: float) -> None:
     has_stacks = any(len(timeline.events.of_kind(*FRAMES)) for timeline in timelines)
     notes.warn(
         "host_bound",
@@ -257,7 +256,7 @@ def _note_host(notes: Notes, timelines: Sequence[Timeline], speedup: float) -> N
     )
 
 
-def _note_memory(notes: Notes, timelines: Sequence[Timeline], old: Device, new: Device) -> None:
+def _note_memory(notes: Notes, timelines: Sequence[RankTimeline], old: Device, new: Device) -> None:
     before = old.memory_gib
     after = new.memory_gib
     if not (before and after) or before == after:
@@ -277,14 +276,14 @@ def _note_memory(notes: Notes, timelines: Sequence[Timeline], old: Device, new: 
 
 
 def _replayed_dataset(
-    recorded: Dataset, replays: Sequence[tuple[Scene, Replay]], target: Hardware
+    recorded: Dataset, replays: Sequence[tuple[ReplayModel, Replay]], target: Hardware
 ) -> Dataset:
     """Turn the replays into a dataset, in which each stretch of replayed steps is a capture."""
     sources = {(part.rank, part.capture): part for part in recorded.parts}
     pieces = [
-        (sources[timeline.rank, timeline.capture], retimed(scene, replay, index))
-        for scene, replay in replays
-        for index, timeline in enumerate(scene.timelines)
+        (sources[timeline.rank, timeline.capture], retime(model, replay, index))
+        for model, replay in replays
+        for index, timeline in enumerate(model.timelines)
     ]
     first = min(int(tables.events.start_ns.min()) for _, tables in pieces)
     message = (

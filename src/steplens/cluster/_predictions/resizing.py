@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.layout import described_role, role_of
-from steplens.analysis.replay.timeline import Timeline
+from steplens.analysis.distributed.groups import described_role, infer_role
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.replay.timeline import RankTimeline
 from steplens.analysis.roofline import modelled_ops
 from steplens.core.arrays import Floats, Ints, group_ids, group_sums, split_by, take_or
 from steplens.core.errors import SteplensError
@@ -38,7 +38,13 @@ class Resizing:
     """By a group's name, `dp`, `tp` and so on, where its description or its calls tell."""
 
     @classmethod
-    def of(cls, job: Job, timelines: Sequence[Timeline], old: int | None, new: int | None) -> Self:
+    def of(
+        cls,
+        job: DistributedJob,
+        timelines: Sequence[RankTimeline],
+        old: int | None,
+        new: int | None,
+    ) -> Self:
         """Take the counts that the user gave as `old` and `new`, and refuse an impossible one."""
         present = len(job.dataset.ranks)
         per_rank = max(len(set(timeline.steps.device.tolist())) for timeline in timelines)
@@ -115,7 +121,7 @@ class Resizing:
         )
         return call, is_dp
 
-    def _check(self, timelines: Sequence[Timeline]) -> None:
+    def _check(self, timelines: Sequence[RankTimeline]) -> None:
         calls = {
             self._call(tables, row)
             for tables in (timeline.excerpt.tables for timeline in timelines)
@@ -148,13 +154,13 @@ class Resizing:
             )
 
 
-def _roles(job: Job, has_ops: bool) -> dict[str, str]:
+def _roles(job: DistributedJob, has_ops: bool) -> dict[str, str]:
     """Find the groups' roles. Without ops there are no phases, so only descriptions count."""
     rows = np.flatnonzero(job.is_counted)
     roles = {}
     for calls in split_by(rows, job.calls.group[rows]):
         group = int(job.calls.group[calls[0]])
-        role = role_of(job, group, calls) if has_ops else described_role(job, group)
+        role = infer_role(job, group, calls) if has_ops else described_role(job, group)
         if role:
             roles[job.groups[group].name] = role
     return roles
