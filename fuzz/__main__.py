@@ -30,7 +30,7 @@ def main() -> int:
 
 
 def _supervise(options: argparse.Namespace, folder: Path) -> int:
-    """The work is done in a process of its own, whose crash is a finding."""
+    """Runs the fuzzer in a child process, whose crash counts as a finding."""
     folder.mkdir(parents=True, exist_ok=True)
     environment = os.environ | FEW_THREADS
     with tempfile.TemporaryDirectory(prefix="steplens-fuzz-") as scratch:
@@ -51,8 +51,10 @@ def _supervise(options: argparse.Namespace, folder: Path) -> int:
         f"executions, {total['accepted']:,} accepted, {int(edges[-1]):,} edges covered"
     )
     findings = [f"{folder / 'findings' / kind}" for run in runs[-1:] for kind in run["findings"]]
-    for line in [*findings, *[f"it crashed; see {folder / 'log'}"] * bool(code)]:
+    for line in findings:
         print(line)
+    if code:
+        print(f"it crashed; see {folder / 'log'}")
     return int(bool(code or findings))
 
 
@@ -68,10 +70,11 @@ def _work(options: argparse.Namespace, folder: Path) -> int:
 
         limits = (options.seconds, options.timeout, options.memory)
         fuzz(options.target, folder, options.scratch, *limits)
-    from fuzz.commands import EVERY
+    from fuzz.commands import ALL_ANALYSES_VARIABLE
 
-    os.environ[EVERY] = "1"
-    trial, failed = Trial(targets.load(options.target), options.scratch, 4 * options.timeout), False
+    os.environ[ALL_ANALYSES_VARIABLE] = "1"
+    trial = Trial(targets.load(options.target), options.scratch, 4 * options.timeout)
+    failed = False
     trial.confine()
     for path in options.inputs:
         if finding := trial(path.read_bytes()):

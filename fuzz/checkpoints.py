@@ -1,9 +1,9 @@
-"""Does to a checkpoint all that a user can."""
+"""Runs every checkpoint command on an input."""
 
 from pathlib import Path
 
 from fuzz import folders
-from fuzz.commands import picked, show
+from fuzz.commands import pick_analyses, render_answer
 from fuzz.refusals import refusable
 from steplens import checkpoint
 from steplens.api import checkpoint as commands
@@ -15,16 +15,16 @@ _MAX_BYTES = 10**7
 _USES = ("verify", "read", "diff", "dcp", "safetensors", "orbax")
 
 
-def recorded(name: str) -> bytes:
-    """One that `make_seeds.py` had a framework write."""
+def stored_seed(name: str) -> bytes:
+    """A checkpoint that `make_seeds.py` had a framework write."""
     return (Path(__file__).with_name("seeds") / name).read_bytes()
 
 
 def run(data: bytes, scratch: Path) -> bool:
     path = str(folders.write(data, scratch))
     with refusable():
-        show(listed := commands.list_(Progress(), path))
-        for use in picked(_USES, data) if listed.extra["bytes"] <= _MAX_BYTES else ():
+        render_answer(listed := commands.list_(Progress(), path))
+        for use in pick_analyses(_USES, data) if listed.extra["bytes"] <= _MAX_BYTES else ():
             with refusable():
                 _use(use, path, scratch)
         return True
@@ -33,13 +33,13 @@ def run(data: bytes, scratch: Path) -> bool:
 
 def _use(use: str, path: str, scratch: Path) -> None:
     if use == "verify":
-        show(commands.verify(Progress(), path))
+        render_answer(commands.verify(Progress(), path))
     elif use == "diff":
-        show(commands.diff(Progress(), path, path))
+        render_answer(commands.diff(Progress(), path, path))
     elif use == "read":
         for name in (opened := checkpoint.open(path)):
             with refusable():
                 opened.read(name)
     else:
         options = {"ranks": 2, "rank_state": "keep", "no_sync": True}
-        show(commands.convert(Progress(), path, str(scratch / use), use, **options))
+        render_answer(commands.convert(Progress(), path, str(scratch / use), use, **options))

@@ -22,7 +22,7 @@ from steplens.views.table import note_lines
 
 _Analysis = TypeVar("_Analysis")
 
-EVERY = "FUZZ_EVERY_ANALYSIS"
+ALL_ANALYSES_VARIABLE = "FUZZ_EVERY_ANALYSIS"
 OPENER = Opener(None, None, None, Progress())
 _ANALYSES = [
     *((name, {}) for name in ("summary", "diagnose", "path", "idle", "comm", "ranks", "steps")),
@@ -36,12 +36,16 @@ _ANALYSES = [
 ]
 
 
-def picked(analyses: Sequence[_Analysis], data: bytes) -> Sequence[_Analysis]:
-    """The input picks one, since all of them take ten times as long as reading it."""
-    return analyses if os.environ.get(EVERY) else [analyses[zlib.crc32(data) % len(analyses)]]
+def pick_analyses(analyses: Sequence[_Analysis], data: bytes) -> Sequence[_Analysis]:
+    """Lets the input's checksum pick one analysis, because all take ten times as long as reading."""
+    return (
+        analyses
+        if os.environ.get(ALL_ANALYSES_VARIABLE)
+        else [analyses[zlib.crc32(data) % len(analyses)]]
+    )
 
 
-def show(answer: Answer) -> None:
+def render_answer(answer: Answer) -> None:
     json.loads(b"".join(json_pieces(answer.rows_key, answer.rows(), answer.extra, answer.notes)))
     b"".join(csv_pieces(answer.columns, answer.rows()))
     Console(file=io.StringIO(), width=100).print(answer.view(5), *note_lines(answer.notes))
@@ -58,13 +62,13 @@ def read_and_analyse(data: bytes, scratch: Path) -> bool:
 def analyse(dataset: Dataset, scratch: Path, data: bytes) -> None:
     for part in dataset.parts:
         assert not (fault := next(faults(part.stored.load()), None)), fault
-    for name, arguments in picked(_ANALYSES, data):
+    for name, arguments in pick_analyses(_ANALYSES, data):
         function = OPERATIONS[name].function
         with refusable():
             if name == "compare":
-                show(function(OPENER, [Path(dataset.path)] * 2))
+                render_answer(function(OPENER, [Path(dataset.path)] * 2))
             elif name == "export":
                 for output in (scratch / "exported.json", scratch / "exported.steplens"):
                     function(Request(dataset, Progress()), output)
             else:
-                show(function(Request(dataset, Progress()), **arguments))
+                render_answer(function(Request(dataset, Progress()), **arguments))

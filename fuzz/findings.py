@@ -27,7 +27,7 @@ _SYSTEM = ("/proc/", "/sys/", os.devnull)
 
 
 class Hang(BaseException):
-    """Not an `Exception`, so that no handler of the code under test can take it."""
+    """The input used too much CPU time. No `except Exception` in the code under test catches this."""
 
 
 class Escape(BaseException):
@@ -56,7 +56,7 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
 
 
 def cap_memory(megabytes: int) -> None:
-    """A huge request then fails at once, even if its pages would never be touched."""
+    """Makes a huge allocation fail at once, even if its pages would never be touched."""
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (megabytes << 20,) * 2)
 
@@ -69,7 +69,9 @@ def _peak_megabytes() -> int:
 class Trial:
     def __init__(self, target: ModuleType, scratch: Path, timeout: float) -> None:
         self.accepted = 0
-        self._target, self._scratch, self._timeout = target, scratch, timeout
+        self._target = target
+        self._scratch = scratch
+        self._timeout = timeout
         self._is_running = False
 
     def __call__(self, data: bytes) -> Finding | None:

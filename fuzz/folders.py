@@ -1,4 +1,4 @@
-"""Several files as one input."""
+"""Packs several files into one input, and writes such inputs out again."""
 
 import shutil
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ def pack(files: Mapping[str, bytes]) -> bytes:
 
 
 def unpack(data: bytes) -> dict[str, bytes]:
-    """Empty for an input that is one file."""
+    """The files in an input, or none if the input is a single file."""
     if not data.startswith(_MARK):
         return {}
     return msgspec.msgpack.decode(data[len(_MARK) :], type=dict[str, bytes])

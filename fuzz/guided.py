@@ -15,7 +15,7 @@ from fuzz import targets
 from fuzz.findings import Trial
 
 _MAX_BYTES = 400_000
-_SOUND_SHARE = 0.6
+_ACCEPTED_SHARE = 0.6
 _SAVE_EVERY_S = 2
 # libFuzzer's clock is the wall's. It is for loops in C, which no signal handler can leave.
 _NATIVE_HANG_S = 600
@@ -24,16 +24,17 @@ _NATIVE_HANG_S = 600
 def fuzz(
     name: str, folder: Path, scratch: Path, seconds: int, timeout: int, megabytes: int
 ) -> None:
-    """Never returns: libFuzzer ends the process."""
+    """Fuzzes one target. It never returns, because libFuzzer ends the process."""
     # Left open, so that what steplens imports late is instrumented too.
     atheris.instrument_imports(
         include=["steplens"], exclude=targets.other_modules(name)
     ).__enter__()
-    from fuzz.commands import EVERY
+    from fuzz.commands import ALL_ANALYSES_VARIABLE
     from fuzz.mutation import Mutator
 
     target = targets.load(name)
-    corpus, found = folder / "corpus", folder / "findings"
+    corpus = folder / "corpus"
+    found = folder / "findings"
     for each in (corpus, found, folder / "runs"):
         each.mkdir(parents=True, exist_ok=True)
     trial = Trial(target, scratch, timeout)
@@ -42,37 +43,40 @@ def fuzz(
     for seed in seeds:
         (corpus / f"seed-{hashlib.sha1(seed).hexdigest()}").write_bytes(seed)
     # Imports are slow under instrumentation, and must not be taken for a hang.
-    os.environ[EVERY] = "1"
+    os.environ[ALL_ANALYSES_VARIABLE] = "1"
     for seed in seeds:
         Trial(target, scratch, 0)(seed)
-    del os.environ[EVERY]
-    words, tally = targets.words(name), _Tally(folder / "runs" / f"{time.time_ns()}.json", trial)
+    del os.environ[ALL_ANALYSES_VARIABLE]
+    words = targets.words(name)
+    stats = _RunStats(folder / "runs" / f"{time.time_ns()}.json", trial)
     # The seeds, and as many of the latest inputs that were accepted.
-    sound = seeds * 2
+    accepted_inputs = seeds * 2
 
-    def mutate(data: bytes, most: int, seed: int) -> bytes:
+    def mutate(data: bytes, max_bytes: int, seed: int) -> bytes:
         mutator = Mutator(seed, words, lambda each: atheris.Mutate(each, len(each) + 64))
         # A change to an input that is refused anyway seldom gets further.
-        parent = mutator.rng.choice(sound) if mutator.rng.random() < _SOUND_SHARE else data
+        parent = (
+            mutator.rng.choice(accepted_inputs) if mutator.rng.random() < _ACCEPTED_SHARE else data
+        )
         try:
             changed = mutator.mutate(parent)
         except Exception:
             # Atheris would wait for ever for the other threads to end.
             traceback.print_exc()
             os._exit(1)
-        return changed if len(changed) <= most else data
+        return changed if len(changed) <= max_bytes else data
 
     def attempt(data: bytes) -> None:
         accepted = trial.accepted
         if finding := trial(data):
-            tally.findings[finding.kind] += 1
+            stats.findings[finding.kind] += 1
             kept = found / finding.kind
             if not kept.exists() or len(data) < kept.stat().st_size:
                 kept.write_bytes(data)
                 (found / f"{finding.kind}.txt").write_text(finding.report, errors="replace")
         elif trial.accepted > accepted:
-            sound[len(seeds) + trial.accepted % len(seeds)] = data
-        tally.count(seconds)
+            accepted_inputs[len(seeds) + trial.accepted % len(seeds)] = data
+        stats.count(seconds)
 
     flags = {
         "max_len": _MAX_BYTES,
@@ -91,13 +95,16 @@ def fuzz(
     atheris.Fuzz()
 
 
-class _Tally:
-    """Saved as it goes, so that a run that crashes or is killed still counts."""
+class _RunStats:
+    """The counts of one run. They are saved periodically, so that a crashed run still counts."""
 
     def __init__(self, path: Path, trial: Trial) -> None:
         self.findings = Counter[str]()
-        self._path, self._trial, self._executions = path, trial, 0
-        self._started, self._saved = time.process_time(), 0.0
+        self._path = path
+        self._trial = trial
+        self._executions = 0
+        self._started = time.process_time()
+        self._saved = 0.0
 
     def count(self, seconds: int) -> None:
         self._executions += 1

@@ -10,11 +10,12 @@ import atheris
 
 import steplens.core
 
-_MODULE, _LIBRARY = "steplens.core._native", "_native.so"
+_MODULE = "steplens.core._native"
+_LIBRARY = "_native.so"
 
 
 def build(folder: Path) -> dict[str, str]:
-    """The environment that a process needs in order to load it."""
+    """Compiles the library into `folder`, and returns the environment that loading it needs."""
     sources = Path(steplens.core.__file__).with_name("native").glob("*.c")
     checks = ["-fsanitize=address,undefined,fuzzer-no-link", "-fno-sanitize-recover=all"]
     flags = ["-O1", "-g", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]

@@ -19,12 +19,14 @@ _TIMEOUT_S = 20
 def run(name: str, scratch: Path, count: int) -> dict[str, object]:
     from fuzz.mutation import Mutator
 
-    target, mutator = targets.load(name), Mutator(0, targets.words(name))
+    target = targets.load(name)
+    mutator = Mutator(0, targets.words(name))
     trial = Trial(target, scratch, _TIMEOUT_S)
     trial.confine()
     seeds = target.seeds(scratch / name)
     findings = [*map(trial, seeds)]
-    refused_seeds, trial.accepted = len(seeds) - trial.accepted, 0
+    refused_seeds = len(seeds) - trial.accepted
+    trial.accepted = 0
     findings += (trial(mutator.mutate(seeds[at % len(seeds)])) for at in range(count))
     return {
         "refused_seeds": refused_seeds,

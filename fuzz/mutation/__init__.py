@@ -1,16 +1,16 @@
-"""Changes an input a little, keeping intact what would stop it at the door."""
+"""Changes an input slightly, keeping the structure intact that a reader checks first."""
 
 import random
 from collections.abc import Callable, Sequence
 
 from fuzz.mutation import containers, databases, messages, pickles, texts
-from fuzz.mutation.values import Chance
+from fuzz.mutation.values import RandomValues
 
 # The first that takes an input changes it. Each gives None for what is not its format.
 _STRUCTURES = (
-    containers.compressed,
-    containers.zipped,
-    containers.tarred,
+    containers.mutate_compressed,
+    containers.mutate_zip,
+    containers.mutate_tar,
     containers.safetensors,
     containers.slot,
     databases.sqlite,
@@ -24,7 +24,7 @@ _STRUCTURES = (
 )
 
 
-class Mutator(Chance):
+class Mutator(RandomValues):
     def __init__(
         self, seed: int, words: Sequence[str], guided: Callable[[bytes], bytes] | None = None
     ) -> None:
@@ -41,4 +41,4 @@ class Mutator(Chance):
                     return changed
         if self._guided and self.rng.random() < 0.5:
             return self._guided(data)
-        return self.damaged(data)
+        return self.corrupt(data)

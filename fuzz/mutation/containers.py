@@ -12,50 +12,51 @@ from collections.abc import Mapping
 from functools import partial
 
 from fuzz import folders
-from fuzz.mutation.values import Chance
+from fuzz.mutation.values import RandomValues
 
 _CODECS = {
     b"\x1f\x8b": (gzip.decompress, partial(gzip.compress, mtime=0)),
     b"BZh": (bz2.decompress, partial(bz2.compress, compresslevel=1)),
     b"\xfd7zXZ": (lzma.decompress, partial(lzma.compress, preset=0)),
 }
-_SLOT_MAGIC, _SLOT_RECORD = b"steplens-slot-1\n", struct.Struct("III4x")
+_SLOT_MAGIC = b"steplens-slot-1\n"
+_SLOT_RECORD = struct.Struct("III4x")
 _BROKEN = (OSError, EOFError, ValueError, RuntimeError, OverflowError, MemoryError, struct.error)
 _BROKEN += (zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
 
-def folder(data: bytes, chance: Chance) -> bytes | None:
-    """The names never change, so no fuzzed text is ever written to as a path."""
+def folder(data: bytes, values: RandomValues) -> bytes | None:
+    """Changes one file. Names never change, so fuzzed text is never used as a path."""
     if not (files := folders.unpack(data)):
         return None
-    if len(files) > 1 and chance.rng.random() < 0.03:
-        del files[chance.rng.choice([*files])]
+    if len(files) > 1 and values.rng.random() < 0.03:
+        del files[values.rng.choice([*files])]
     else:
-        _change_one(files, chance)
+        _change_one(files, values)
     return folders.pack(files)
 
 
-def _change_one(files: dict[str, bytes], chance: Chance) -> None:
+def _change_one(files: dict[str, bytes], values: RandomValues) -> None:
     names = [*files]
     # What starts like JSON, a pickle or an archive has more to it than a tensor's bytes have.
     weights = [8 if files[name].startswith((b"{", b"\x80", b"PK")) else 1 for name in names]
-    (name,) = chance.rng.choices(names, weights)
-    is_swapped = chance.rng.random() < 0.02
-    files[name] = files[chance.rng.choice(names)] if is_swapped else chance.mutate(files[name])
+    (name,) = values.rng.choices(names, weights)
+    is_swapped = values.rng.random() < 0.02
+    files[name] = files[values.rng.choice(names)] if is_swapped else values.mutate(files[name])
 
 
-def compressed(data: bytes, chance: Chance) -> bytes | None:
+def mutate_compressed(data: bytes, values: RandomValues) -> bytes | None:
     for magic, (expand, compress) in _CODECS.items():
-        if data.startswith(magic) and chance.rng.random() < 0.7:
+        if data.startswith(magic) and values.rng.random() < 0.7:
             try:
                 inner = expand(data)
             except _BROKEN:
                 return None
-            return compress(chance.mutate(inner))
+            return compress(values.mutate(inner))
     return None
 
 
-def zipped(data: bytes, chance: Chance) -> bytes | None:
+def mutate_zip(data: bytes, values: RandomValues) -> bytes | None:
     if not data.startswith(b"PK\x03\x04"):
         return None
     try:
@@ -64,17 +65,17 @@ def zipped(data: bytes, chance: Chance) -> bytes | None:
             method = archive.infolist()[0].compress_type
     except (*_BROKEN, IndexError):
         return None
-    if chance.rng.random() < 0.1:
+    if values.rng.random() < 0.1:
         directory = max(data.find(b"PK\x01\x02"), 0)
-        return data[:directory] + chance.damaged(data[directory:])
-    return zip_of(_changed_members(members, chance), method)
+        return data[:directory] + values.corrupt(data[directory:])
+    return zip_of(_change_members(members, values), method)
 
 
-def tarred(data: bytes, chance: Chance) -> bytes | None:
+def mutate_tar(data: bytes, values: RandomValues) -> bytes | None:
     if data[257:262] != b"ustar":
         return None
-    if chance.rng.random() < 0.4:
-        header = chance.damaged(data[:512]).ljust(512, b"\0")[:512]
+    if values.rng.random() < 0.4:
+        header = values.corrupt(data[:512]).ljust(512, b"\0")[:512]
         checksum = sum(header[:148] + b" " * 8 + header[156:])
         return header[:148] + b"%06o\0 " % checksum + header[156:] + data[512:]
     try:
@@ -83,17 +84,18 @@ def tarred(data: bytes, chance: Chance) -> bytes | None:
             members = {each.name: archive.extractfile(each).read() for each in small}
     except _BROKEN:
         return None
-    return tar_of(_changed_members(members, chance)) if members else None
+    return tar_of(_change_members(members, values)) if members else None
 
 
-def _changed_members(members: dict[str, bytes], chance: Chance) -> dict[str, bytes]:
-    name, action = chance.rng.choice([*members]), chance.rng.random()
+def _change_members(members: dict[str, bytes], values: RandomValues) -> dict[str, bytes]:
+    name = values.rng.choice([*members])
+    action = values.rng.random()
     if action < 0.04:
         del members[name]
     elif action < 0.12:
-        members[chance.text(name)] = members.pop(name) if action < 0.08 else members[name]
+        members[values.text(name)] = members.pop(name) if action < 0.08 else members[name]
     else:
-        _change_one(members, chance)
+        _change_one(members, values)
     return members
 
 
@@ -115,19 +117,20 @@ def tar_of(members: Mapping[str, bytes]) -> bytes:
     return packed.getvalue()[:end]
 
 
-def safetensors(data: bytes, chance: Chance) -> bytes | None:
+def safetensors(data: bytes, values: RandomValues) -> bytes | None:
     end = 8 + int.from_bytes(data[:8], "little")
     if data[8:9] != b"{" or end > len(data):
         return None
-    header = chance.mutate(data[8:end])
+    header = values.mutate(data[8:end])
     return struct.pack("<Q", len(header)) + header + data[end:]
 
 
-def slot(data: bytes, chance: Chance) -> bytes | None:
-    """Of shared metrics: a header with the length in use, then records whose keys have a CRC."""
+def slot(data: bytes, values: RandomValues) -> bytes | None:
+    """Changes a file of shared metrics: a header with the used length, then checksummed records."""
     if not data.startswith(_SLOT_MAGIC):
         return None
-    records, at = [], len(_SLOT_MAGIC) + 8
+    records = []
+    at = len(_SLOT_MAGIC) + 8
     while at + _SLOT_RECORD.size <= len(data):
         key_size, size, _ = _SLOT_RECORD.unpack_from(data, at)
         start = at + _SLOT_RECORD.size
@@ -135,11 +138,11 @@ def slot(data: bytes, chance: Chance) -> bytes | None:
         records.append([data[start : start + key_size], data[start + key_size : at]])
     if not records:
         return None
-    record = chance.rng.choice(records)
-    if chance.rng.random() < 0.6:
+    record = values.rng.choice(records)
+    if values.rng.random() < 0.6:
         # Later records refer to this one by its offset, so they stay put where there is room.
-        record[0] = chance.mutate(record[0]).replace(b", ", b",").ljust(len(record[0]))
+        record[0] = values.mutate(record[0]).replace(b", ", b",").ljust(len(record[0]))
     else:
-        record[1] = (chance.damaged(record[1]) + record[1])[: len(record[1])]
+        record[1] = (values.corrupt(record[1]) + record[1])[: len(record[1])]
     body = b"".join(_SLOT_RECORD.pack(len(k), len(w), zlib.crc32(k)) + k + w for k, w in records)
     return _SLOT_MAGIC + struct.pack("<Q", len(_SLOT_MAGIC) + 8 + len(body)) + body

@@ -6,26 +6,28 @@ from contextlib import closing
 
 import polars as pl
 
-from fuzz.mutation.values import Chance
+from fuzz.mutation.values import RandomValues
 
 
-def sqlite(data: bytes, chance: Chance) -> bytes | None:
+def sqlite(data: bytes, values: RandomValues) -> bytes | None:
     if not data.startswith(b"SQLite format 3\0"):
         return None
-    rng = chance.rng
+    rng = values.rng
     try:
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
             connection.deserialize(data)
             (table,) = rng.choice(connection.execute("select name from sqlite_master").fetchall())
             rows = connection.execute(f'select rowid, * from "{table}"')
             column = rng.randrange(1, len(rows.description))
-            name, row = rows.description[column][0], rng.choice(rows.fetchall())
-            new = chance.value(row[column])
+            name = rows.description[column][0]
+            row = rng.choice(rows.fetchall())
+            new = values.value(row[column])
             if isinstance(new, list | dict):
                 new = rng.choice([b"", b"\xff\0"])
             elif isinstance(new, int) and not -(2**63) <= new < 2**63:
                 new = 2**63 - 1
-            one, word = f"where rowid = {row[0]}", rng.choice(chance.words).replace('"', "")
+            one = f"where rowid = {row[0]}"
+            word = rng.choice(values.words).replace('"', "")
             statements = {
                 f'update "{table}" set "{name}" = :new {one}': 20,
                 f'update "{table}" set "{name}" = :new': 4,
@@ -43,15 +45,18 @@ def sqlite(data: bytes, chance: Chance) -> bytes | None:
         return None
 
 
-def parquet(data: bytes, chance: Chance) -> bytes | None:
+def parquet(data: bytes, values: RandomValues) -> bytes | None:
     if not data.startswith(b"PAR1"):
         return None
     try:
-        frame, rng = pl.read_parquet(data), chance.rng
+        frame = pl.read_parquet(data)
+        rng = values.rng
     except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
         return None
-    name, action = rng.choice(frame.columns), rng.random()
-    cells, dtype = frame[name].to_list(), frame[name].dtype
+    name = rng.choice(frame.columns)
+    action = rng.random()
+    cells = frame[name].to_list()
+    dtype = frame[name].dtype
     if action < 0.03 and frame.width > 1:
         frame = frame.drop(name)
     elif action < 0.1:
@@ -63,7 +68,7 @@ def parquet(data: bytes, chance: Chance) -> bytes | None:
         frame = frame[rng.choice([rows, sorted(set(rows))])]
     elif cells:
         at = rng.randrange(len(cells))
-        new = rng.choice([chance.value(cells[at]), rng.choice(cells)])
+        new = rng.choice([values.value(cells[at]), rng.choice(cells)])
         is_plain = isinstance(new, str | float) or (isinstance(new, int) and abs(new) < 2**63)
         cell = pl.Series([new if is_plain else None])
         if cell.dtype != pl.String or dtype != pl.Boolean:

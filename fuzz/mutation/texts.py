@@ -3,42 +3,44 @@
 import json
 import re
 
-from fuzz.mutation.values import Chance
+from fuzz.mutation.values import RandomValues
 
 _TOKEN = re.compile(r'"[^"\n]*"|-?\d+(?:\.\d+)?|\w+|\S')
 
 
-def json_values(data: bytes, chance: Chance) -> bytes | None:
+def json_values(data: bytes, values: RandomValues) -> bytes | None:
     if not data.lstrip().startswith((b"{", b"[")):
         return None
     try:
-        return json.dumps(chance.tree(json.loads(data))).encode()
+        return json.dumps(values.tree(json.loads(data))).encode()
     except (ValueError, RecursionError):
         return None
 
 
-def json_lines(data: bytes, chance: Chance) -> bytes | None:
+def json_lines(data: bytes, values: RandomValues) -> bytes | None:
     if not data.startswith(b"{"):
         return None
     try:
-        lines = chance.tree([json.loads(line) for line in data.splitlines()])
+        lines = values.tree([json.loads(line) for line in data.splitlines()])
         return "".join(f"{json.dumps(line)}\n" for line in lines).encode()
     except (ValueError, RecursionError, TypeError):
         return None
 
 
-def tokens(data: bytes, chance: Chance) -> bytes | None:
-    text, rng = data.decode(errors="replace"), chance.rng
+def tokens(data: bytes, values: RandomValues) -> bytes | None:
+    text = data.decode(errors="replace")
+    rng = values.rng
     if not re.sub(r"\s", "", text[:40]).isprintable() or not (found := [*_TOKEN.finditer(text)]):
         return None
-    token, donor = rng.choice(found), rng.choice(found)
+    token = rng.choice(found)
+    donor = rng.choice(found)
     old = token[0]
     if old.startswith('"'):
-        new = json.dumps(chance.value(old.strip('"')))
+        new = json.dumps(values.value(old.strip('"')))
     elif re.fullmatch(r"-?[0-9.]{1,99}", old) and old != ".":
-        new = json.dumps(chance.value(float(old) if "." in old else int(old)))
+        new = json.dumps(values.value(float(old) if "." in old else int(old)))
     else:
-        new = chance.text(old)
+        new = values.text(old)
     new = new.replace("NaN", "nan").replace("Infinity", "inf")
     stretch = text[donor.start() : donor.end() + rng.randint(0, 60)]
     new = rng.choice([new, new, new, "", donor[0], old + stretch])

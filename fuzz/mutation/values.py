@@ -10,21 +10,23 @@ INTEGERS = [0, 0, 1, 1, -1, 2, 3, 100, 10**6, 10**9, 4 * 10**15 - 1, *_EDGES]
 INTEGERS += [-(2**31), -(2**62), -(2**63), 1 - 2**63, 2**64, 10**30, 10**400]
 _REALS = [0.0, 0.5, -0.5, 1e-9, 1e-320, 1e18, 1e300, 1.7e308, -1e308, float("inf"), float("nan")]
 _TEXTS = ["", " ", "\0", "\n", "²", "٣", "é😀", "{n}", "{", "[/b]", "%s", "\\", "\x1b[2J", "(", "*"]
-_LONG = 4400  # Python refuses to turn more than 4,300 digits into a number.
+_LONG_TEXT_REPEATS = 4400  # Python refuses to turn more than 4,300 digits into a number.
 _PUNCTUATION = b'"\\{}[],: \n\0\xff\x80\x7f\x011e-.'
 
 
-class Chance:
+class RandomValues:
     def __init__(self, rng: random.Random, words: Sequence[str]) -> None:
-        """`words` are those that the code under test looks for."""
-        self.rng, self.words = rng, words
+        """`words` are the strings that the code under test looks for."""
+        self.rng = rng
+        self.words = words
 
     def mutate(self, data: bytes) -> bytes:
         raise NotImplementedError
 
-    def damaged(self, data: bytes) -> bytes:
+    def corrupt(self, data: bytes) -> bytes:
         rng = self.rng
-        at, size = rng.randint(0, len(data)), rng.choice([0, 1, 1, 1, 2, 4, 8, 40])
+        at = rng.randint(0, len(data))
+        size = rng.choice([0, 1, 1, 1, 2, 4, 8, 40])
         if rng.random() < 0.1:
             return data[:at]
         source = rng.randint(0, len(data))
@@ -48,10 +50,14 @@ class Chance:
 
     def text(self, near: str = "") -> str:
         rng = self.rng
-        at, word = rng.randint(0, len(near)), rng.choice(self.words)
+        at = rng.randint(0, len(near))
+        word = rng.choice(self.words)
         piece = rng.choice([word, rng.choice(_TEXTS), str(self.integer())])
         if rng.random() < 0.1:
-            piece = rng.choice(["9", "[", "(", "<", " ", near[at : at + 3], word[:4]]) * _LONG
+            piece = (
+                rng.choice(["9", "[", "(", "<", " ", near[at : at + 3], word[:4]])
+                * _LONG_TEXT_REPEATS
+            )
         digits = [at for at, letter in enumerate(near) if letter.isdigit()]
         if digits and rng.random() < 0.4:
             at = rng.choice(digits)
@@ -59,8 +65,9 @@ class Chance:
         return rng.choice([word, word, piece, near[:at], near[:at] + piece + near[at:]])
 
     def value(self, near: Any = None, depth: int = 2) -> Any:
-        """Usually of the type of `near`."""
-        rng, kind = self.rng, type(near)
+        """A random value, usually of the type of `near`."""
+        rng = self.rng
+        kind = type(near)
         if near is None or rng.random() < 0.4:
             kind = rng.choice([int, int, float, str, str, bool, type(None), list, dict])
             near = kind()
@@ -83,15 +90,17 @@ class Chance:
         return inner
 
     def tree(self, root: Any) -> Any:
-        """Changes one place of it, or the same key everywhere."""
-        rng, holder = self.rng, [root]
+        """Changes one place in a tree of plain data, or the same key everywhere."""
+        rng = self.rng
+        holder = [root]
         places = list(_places(holder))
         # By key first, or those that every event has would get nearly all the attention.
         keys = list(dict.fromkeys(key for _, key in places if isinstance(key, str)))
         wanted = rng.choice(keys) if keys and rng.random() < 0.6 else None
         parent, key = rng.choice([place for place in places if wanted in (None, place[1])])
         donor, other = rng.choice(places)
-        action, old = rng.random(), parent[key]
+        action = rng.random()
+        old = parent[key]
         if action < 0.45 or parent is holder:
             parent[key] = self.value(old)
         elif action < 0.55:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fuzz import folders
-from fuzz.checkpoints import FIXTURES, recorded, run
+from fuzz.checkpoints import FIXTURES, run, stored_seed
 
 __all__ = ["run", "seeds"]
 
@@ -12,4 +12,4 @@ def seeds(scratch: Path) -> list[bytes]:
     stages = [folders.read(FIXTURES / "deepspeed" / stage) for stage in ("stage1", "stage3")]
     for files in stages:
         del files["expected.json"]
-    return [*map(recorded, ("torch", "torch-legacy", "dcp")), *map(folders.pack, stages)]
+    return [*map(stored_seed, ("torch", "torch-legacy", "dcp")), *map(folders.pack, stages)]

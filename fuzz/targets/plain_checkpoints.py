@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fuzz import checkpoints, folders
-from fuzz.checkpoints import FIXTURES, recorded
+from fuzz.checkpoints import FIXTURES, stored_seed
 from fuzz.refusals import refusable
 from steplens import checkpoint
 from steplens.api.checkpoint import convert
@@ -28,7 +28,7 @@ def seeds(scratch: Path) -> list[bytes]:
         folders.read(scratch / "orbax"),
         {_JOURNAL: _interrupted(scratch).read_bytes().partition(b"\n")[2]},
     ]
-    return [*map(folders.pack, inputs), *map(recorded, ("zarr2", "zarr3", "ocdbt"))]
+    return [*map(folders.pack, inputs), *map(stored_seed, ("zarr2", "zarr3", "ocdbt"))]
 
 
 def run(data: bytes, scratch: Path) -> bool:

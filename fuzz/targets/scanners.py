@@ -12,15 +12,15 @@ import numpy as np
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.opcodes import pickle_length
-from steplens.readers.scan import chunk, pipeline
-from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
+from steplens.readers.scan import scanners, trace
+from steplens.readers.scan.trace import RawTrace, ScanOptions, scan_trace
 from steplens.readers.streams import Stream
-from steplens.readers.xplane import lines
+from steplens.readers.xplane import proto
 from steplens.store import nesting
 from tests import formats, traces
 
 _KEYS = ("correlation", "External id")
-_WANTED = Wanted(["rank"], _KEYS, lambda _: True)
+_SCAN_OPTIONS = ScanOptions(["rank"], _KEYS, lambda _: True)
 
 
 def seeds(scratch: Path) -> list[bytes]:
@@ -41,26 +41,26 @@ def run(data: bytes, scratch: Path) -> bool:
     if not data.lstrip().startswith((b"{", b"[")):
         return _compare_lines(data)
     # Inside a larger buffer, a read past the end would go unseen.
-    chunk.scan_natively(_alone(data[data.find(b"[") + 1 :]), _KEYS)
-    native, portable = (_scanned(data, scanner) for scanner in ("native", "python"))
+    scanners.scan_natively(_in_own_buffer(data[data.find(b"[") + 1 :]), _KEYS)
+    native, portable = (_scan_with(data, scanner) for scanner in ("native", "python"))
     assert native == portable, next(
         (pair for pair in zip(native, portable, strict=False) if pair[0] != pair[1]), "lengths"
     )
     return len(native) > 1
 
 
-def _alone(data: bytes) -> memoryview:
+def _in_own_buffer(data: bytes) -> memoryview:
     return np.frombuffer(data, np.uint8).copy().data
 
 
-def _scanned(data: bytes, scanner: str) -> list[object]:
+def _scan_with(data: bytes, scanner: str) -> list[object]:
     chunk_bytes = 200 if len(data) % 3 == 0 and len(data) < 4000 else 1 << 16
     with (
         patch.dict(os.environ, STEPLENS_SCANNER=scanner),
-        patch.object(pipeline, "CHUNK_BYTES", chunk_bytes),
+        patch.object(trace, "CHUNK_BYTES", chunk_bytes),
     ):
         try:
-            raw = read_raw(Stream.of_pieces("input", iter([data])), _WANTED, 1, Notes())
+            raw = scan_trace(Stream.of_pieces("input", iter([data])), _SCAN_OPTIONS, 1, Notes())
         except SteplensError as error:
             return [str(error)]
     if scanner == "native":
@@ -81,7 +81,8 @@ def _compare_nesting(raw: RawTrace) -> None:
 
 def _compare_lines(data: bytes) -> bool:
     with patch.dict(os.environ, STEPLENS_SCANNER="native"):
-        native, portable = lines.scan_line(_alone(data), [1, 3]), lines.scan_portably(data, [1, 3])
+        native = proto.scan_line(_in_own_buffer(data), [1, 3])
+        portable = proto.scan_line_portably(data, [1, 3])
     for name, own in vars(native).items():
         theirs = getattr(portable, name)
         assert np.array_equal(own, theirs) if isinstance(own, np.ndarray) else own == theirs, name
@@ -90,7 +91,7 @@ def _compare_lines(data: bytes) -> bool:
 
 def _compare_pickles(data: bytes) -> bool:
     with patch.dict(os.environ, STEPLENS_SCANNER="native"):
-        native = pickle_length(_alone(data))
+        native = pickle_length(_in_own_buffer(data))
     with patch.dict(os.environ, STEPLENS_SCANNER="python"):
         assert pickle_length(data) == native
     return native > 0

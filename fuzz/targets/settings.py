@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fuzz import folders
-from fuzz.commands import show
+from fuzz.commands import render_answer
 from fuzz.refusals import refusable
 from steplens.analysis.compare.gate import Limit
 from steplens.api.sharding import relayout
@@ -19,7 +19,7 @@ from steplens.core.progress import Progress
 from steplens.core.units import parse_bytes, parse_time_range
 from steplens.costs.curves import Efficiency
 from steplens.devices.hardware import Hardware, named
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.sharding import Layout, Mesh, Topology
 from tests.cluster import models
 
@@ -29,7 +29,7 @@ _PINS = {"dp": 4, "tp": 2, "pp": 1, "cp": 1, "zero": 1, "micro_batch": 1, "recom
 
 
 def _text(path: Path) -> str:
-    """As it would come from the command line."""
+    """The file's content, as it would come from the command line."""
     return path.read_bytes().decode(errors="surrogateescape")
 
 
@@ -39,7 +39,7 @@ def _relayout(path: Path) -> None:
         if layout.mesh.size > _MAX_DEVICES:
             return
         assert Layout(str(layout), Mesh(str(layout.mesh))) == layout
-    show(relayout(Progress(), shape, source, target, mesh, other, dtype, cap or None))
+    render_answer(relayout(Progress(), shape, source, target, mesh, other, dtype, cap or None))
 
 
 def _tensorflow_layout(path: Path) -> None:
@@ -56,17 +56,17 @@ def _topology(path: Path) -> None:
 
 
 def _config(path: Path) -> None:
-    show(plan(Progress(), path, "8xh100", global_batch=8, **_PINS))
+    render_answer(plan(Progress(), path, "8xh100", global_batch=8, **_PINS))
 
 
 def _hardware(path: Path) -> None:
-    show(devices(Progress(), str(path)))
+    render_answer(devices(Progress(), str(path)))
     if measured := (device := Hardware.of(path).device).measured:
         for efficiency in (Efficiency(device, curve) for curve in measured.curves):
             efficiency.time_ns(10**6, 10**4, [8] * efficiency.axes)
     config = path.with_name("config.json")
     config.write_text(json.dumps(models.SMALL))
-    show(plan(Progress(), config, f"8x{path}", global_batch=8, **_PINS))
+    render_answer(plan(Progress(), config, f"8x{path}", global_batch=8, **_PINS))
 
 
 def _numbers(path: Path) -> None:
@@ -102,7 +102,10 @@ _PARSERS: dict[str, tuple[Callable[[Path], object], list[str | bytes]]] = {
             _SHEET + _MEASURED,
         ],
     ),
-    "rules.toml": (Rules.load, ['[[kernel]]\npattern = "(a|b){2}::[x-z]+"\nkind = "compute"\n']),
+    "rules.toml": (
+        TraceRules.load,
+        ['[[kernel]]\npattern = "(a|b){2}::[x-z]+"\nkind = "compute"\n'],
+    ),
     "cluster": (lambda path: str(named(_text(path))), ["64xh100"]),
     "numbers": (_numbers, ["0,4-7,10-"]),
     "size": (lambda path: parse_bytes(_text(path)), ["1.5GiB"]),

@@ -6,11 +6,11 @@ from functools import cache, partial
 from pathlib import Path
 
 from fuzz import folders
-from fuzz.commands import OPENER, read_and_analyse, show
+from fuzz.commands import OPENER, read_and_analyse, render_answer
 from fuzz.refusals import refusable
 from steplens.api.compare_commands import compare
 from steplens.ingest.read import read_file
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store import packfile
 from steplens.store.cache import Cache
 from steplens.store.capture import Capture
@@ -21,11 +21,11 @@ _TRACE = traces.text(traces.training(1)).encode()
 
 
 @cache
-def _parsed(scratch: Path) -> list[Capture]:
-    return list(read_file(folders.write(_TRACE, scratch), Rules.load(), 1, lambda _: None))
+def _parse_trace(scratch: Path) -> list[Capture]:
+    return list(read_file(folders.write(_TRACE, scratch), TraceRules.load(), 1, lambda _: None))
 
 
-def _packed(captures: list[Capture]) -> bytes:
+def _pack_captures(captures: list[Capture]) -> bytes:
     packfile.write(file := io.BytesIO(), captures)
     return file.getvalue()
 
@@ -36,7 +36,7 @@ def seeds(scratch: Path) -> list[bytes]:
     inputs = [
         folders.read(_STORED / "run-v1.steplens"),
         {"baseline.json": (_STORED / "baseline-v1.json").read_bytes()},
-        {"entry": _packed(_parsed(scratch))},
+        {"entry": _pack_captures(_parse_trace(scratch))},
         {"a.pt.trace.json": _TRACE, "a.recording.json": json.dumps(recording).encode()},
     ]
     return list(map(folders.pack, inputs))
@@ -45,18 +45,21 @@ def seeds(scratch: Path) -> list[bytes]:
 def run(data: bytes, scratch: Path) -> bool:
     names = folders.unpack(data).keys()
     if "entry" in names:
-        captures = _parsed(scratch)
-        entry, parse = folders.write(data, scratch) / "entry", partial(list, captures)
+        captures = _parse_trace(scratch)
+        entry = folders.write(data, scratch) / "entry"
+        parse = partial(list, captures)
         found = Cache().fetch(entry, parse, parse).captures
         # Whatever the damage, it is noticed, and the trace is parsed again.
-        assert _packed([Capture(each.info, each.load()) for each in found]) == _packed(captures)
+        assert _pack_captures(
+            [Capture(each.info, each.load()) for each in found]
+        ) == _pack_captures(captures)
         return True
     if "baseline.json" not in names:
         return read_and_analyse(data, scratch)
     sides = [folders.write(data, scratch) / "baseline.json", _STORED / "baseline-v1.json"]
     with refusable():
         for pair in (sides, sides[::-1]):
-            show(answer := compare(OPENER, pair, fail_above="2%", fail_memory_above="5%"))
+            render_answer(answer := compare(OPENER, pair, fail_above="2%", fail_memory_above="5%"))
             answer.markdown(5)
         return True
     return False

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import steplens
 from steplens.analysis.distributed.job import Job
 from steplens.ingest.candidates import Candidate
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.capture import ProcessInfo
 from steplens.web import timeline
 from steplens.web.library import Library
@@ -226,7 +226,7 @@ def test_engines_and_front_ends_keep_their_places(tmp_path, output):
 def test_a_front_end_is_on_the_timeline_and_in_a_cut(tmp_path):
     write(tmp_path / "logs/worker.json", worker(2, EPOCH), rank=0, world_size=1)
     write(tmp_path / "logs/front.json", front_end(1, EPOCH), rank=0, world_size=1)
-    library = Library(tmp_path / "logs", Rules.load(None))
+    library = Library(tmp_path / "logs", TraceRules.load(None))
     assert [part["rank"] for part in timeline.layout(library, ".")["parts"]] == [0, -1]
     assert timeline.search(library, ".", "tokenize")["count"] == 3
     steplens.open(tmp_path / "logs").export(tmp_path / "cut", time="0-10ms")
@@ -340,7 +340,7 @@ def test_a_copy_under_another_name_counts_once(tmp_path):
 )
 @pytest.mark.parametrize("chunk", [1024, 1 << 22])
 def test_joined_traces_are_all_read(tmp_path, monkeypatch, scanner, join, chunk):
-    monkeypatch.setattr("steplens.readers.scan.pipeline.CHUNK_BYTES", chunk)
+    monkeypatch.setattr("steplens.readers.scan.trace.CHUNK_BYTES", chunk)
     data = join([text(events, rank=rank) for rank, events in enumerate(four_ranks())])
     (file := tmp_path / "all.json").write_bytes(data if isinstance(data, bytes) else data.encode())
     assert gemm_us(file) == FOUR

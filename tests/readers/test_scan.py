@@ -14,8 +14,8 @@ from steplens import SteplensError
 from steplens.core.arrays import MISSING
 from steplens.core.notes import Notes
 from steplens.readers.rows import ID_KEY
-from steplens.readers.scan import chunk, document, pipeline
-from steplens.readers.scan.raw import Wanted, read_raw
+from steplens.readers.scan import document, scanners, trace
+from steplens.readers.scan.trace import ScanOptions, scan_trace
 from steplens.readers.streams import Stream
 from tests import traces
 
@@ -82,8 +82,8 @@ def dump(value, rng, style):
 
 def scan(data):
     notes = Notes()
-    wanted = Wanted(["rank"], KEYS, lambda head: True)
-    raw = read_raw(Stream.of_pieces("t", iter([data])), wanted, 2, notes)
+    wanted = ScanOptions(["rank"], KEYS, lambda head: True)
+    raw = scan_trace(Stream.of_pieces("t", iter([data])), wanted, 2, notes)
     rows = [
         {
             "head": tuple(raw.heads[raw.head[row]]),
@@ -135,8 +135,8 @@ styles = st.fixed_dictionaries(
     st.lists(events, max_size=8), styles, st.integers(0, 999), st.sampled_from([7, 64, 300, 10**5])
 )
 def test_agrees_with_json_loads(scanner, monkeypatch, drawn, style, seed, chunk_bytes):
-    monkeypatch.setattr(pipeline, "CHUNK_BYTES", chunk_bytes)
-    monkeypatch.setattr(chunk, "_REPAIR_BYTES", 20)
+    monkeypatch.setattr(trace, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(scanners, "_MIN_REPAIR_BYTES", 20)
     monkeypatch.setattr(document, "_FIRST_READ", 128)
     decoy = {"traceEvents": [{"ph": "X", "name": "decoy"}]}
     whole = {"before": decoy, "traceEvents": drawn * 2, "rank": 3, "after": decoy}
@@ -149,14 +149,14 @@ def test_every_chunk_boundary_gives_the_same_rows(scanner, monkeypatch):
     drawn = [*traces.training(1)[4:8], traces.op('},{"ph":"X"', 1, 2, {"k": [{}, {"ph": 1}]})]
     data = traces.text(drawn).encode()
     for size in range(2, len(data) + 2, 3):
-        monkeypatch.setattr(pipeline, "CHUNK_BYTES", size)
+        monkeypatch.setattr(trace, "CHUNK_BYTES", size)
         assert scan(data)[0] == list(map(expected, drawn)), size
 
 
 def test_the_native_scanner_takes_ordinary_files_whole(native):
     for indent in (None, 4):
         data = json.dumps(traces.training(), indent=indent)[1:-1].encode()
-        batch, stop = chunk.scan_natively(memoryview(data), KEYS)
+        batch, stop = scanners.scan_natively(memoryview(data), KEYS)
         assert (stop, len(batch.start)) == (len(data), len(traces.training()))
         assert np.array_equal(batch.start, [event["ts"] * 1000 for event in traces.training()])
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import steplens
-from steplens.readers.xplane.lines import scan_line, scan_portably
+from steplens.readers.xplane.proto import scan_line, scan_line_portably
 from tests.formats import EPOCH_NS, message, plane, varint, xplane_job, xplane_json_job
 from tests.traces import US, kinds_of
 
@@ -25,7 +25,7 @@ lines = st.lists(st.tuples(st.integers(3, 4), events.map(lambda f: message(*f)) 
 @given(lines.map(lambda fields: message(*fields)), st.binary(max_size=4), st.integers(0, 400))
 def test_the_scanners_agree(native, line, junk, at):
     data = line[:at] + junk + line[at:]
-    fast, plain = scan_line(data, [2, 0, 2]), scan_portably(data, [2, 0, 2])
+    fast, plain = scan_line(data, [2, 0, 2]), scan_line_portably(data, [2, 0, 2])
     for name, value in vars(plain).items():
         assert np.array_equal(value, getattr(fast, name)), name
 
@@ -140,7 +140,7 @@ def test_json_at_the_exporters_cap_is_flagged(open_bytes, monkeypatch):
     whole = xplane_json_job()
     assert "event_cap" not in kinds_of(open_bytes(whole).notes)
     spans = sum(event.get("ph") == "X" for event in json.loads(whole)["traceEvents"])
-    monkeypatch.setattr("steplens.readers.xplane.exported._CAP", spans)
+    monkeypatch.setattr("steplens.readers.xplane.text._MAX_EVENTS", spans)
     assert "event_cap" in kinds_of(open_bytes(whole).notes)
 
 

@@ -23,6 +23,14 @@ class ReaderInput:
     path: Path | None
     """The file, if it holds the document with no compression or archive around it."""
 
+    def note_truncation(self, parts: str) -> None:
+        """Warns that only the `parts`, such as "events", before some damage could be read."""
+        self.notes.warn(
+            "truncated",
+            f"{self.stream.label} is truncated or damaged; the {parts} before that were read. Copy "
+            "or record it again for the rest",
+        )
+
 
 class Encoding(Enum):
     BINARY = auto()

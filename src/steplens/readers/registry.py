@@ -8,6 +8,7 @@ from steplens.core import limits
 from steplens.core.errors import LimitError, SteplensError
 from steplens.core.notes import Note, Notes
 from steplens.readers import monitor_log
+from steplens.readers.archives import Document
 from steplens.readers.builder.capture import RawCapture
 from steplens.readers.chrome import reader as chrome
 from steplens.readers.dumps import flight_recorder, pickles
@@ -16,11 +17,10 @@ from steplens.readers.paddle import proto as paddle_proto
 from steplens.readers.paddle import text as paddle_json
 from steplens.readers.reader import HEAD_BYTES, Encoding, Reader, ReaderInput
 from steplens.readers.resolve.capture import resolve_capture
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.readers.scan.document import find_next_trace
-from steplens.readers.streams import Stream, as_utf8
+from steplens.readers.streams import Stream, decode_to_utf8
 from steplens.readers.unsupported import refuse_unsupported
-from steplens.readers.unwrap import Document
 from steplens.readers.xplane import proto as xplane
 from steplens.store.capture import Capture
 
@@ -37,7 +37,7 @@ READERS = [
 ]
 
 
-def read_document(document: Document, rules: Rules, threads: int) -> Iterator[Capture | Note]:
+def read_document(document: Document, rules: TraceRules, threads: int) -> Iterator[Capture | Note]:
     """Yields the captures of a document, and last a note if a later trace in it is unreadable."""
     reported = Notes()
     captures = 0
@@ -69,7 +69,7 @@ def _find_reader(stream: Stream, *encodings: Encoding) -> Reader | None:
 def _run_readers(document: Document, threads: int) -> Iterator[RawCapture]:
     stream = document.stream
     if not (reader := _find_reader(stream, Encoding.BINARY)):
-        stream = as_utf8(stream)
+        stream = decode_to_utf8(stream)
         reader = _find_reader(stream, Encoding.TEXT, Encoding.JSON)
     if not reader:
         refuse_unsupported(stream.peek(HEAD_BYTES), stream.label)

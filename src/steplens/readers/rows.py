@@ -55,6 +55,12 @@ class EventRows(Generic[HeadT]):
         last[follow(owners, last) != rows] = NONE
         return follow(self.value[lifted], last, default)
 
+    def keep_values(self, order: Ints) -> None:
+        """Keeps only the lifted arguments at these positions, in this order."""
+        self.value_row = self.value_row[order]
+        self.value_key = self.value_key[order]
+        self.value = self.value[order]
+
     def release_columns(self) -> list[Any]:
         """Removes the columns and returns them, so that their next owner can free them."""
         return [vars(self).pop(column.name) for column in fields(self)[: len(COLUMN_DTYPES)]]

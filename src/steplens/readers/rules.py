@@ -1,4 +1,4 @@
-"""What a user says about names: which kernels communicate, and which range marks a step."""
+"""A user's rules for reading traces: which kernels communicate, and which range marks a step."""
 
 import os
 import re
@@ -15,14 +15,14 @@ from steplens.core.settings import read_toml
 from steplens.taxonomy.communication import OPERATIONS, Communication, kernel_communication
 
 
-class _Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _RuleEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pattern: str
     kind: Literal["collective", "compute"] = "collective"
     operation: str | None = None
 
 
 class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
-    kernel: list[_Rule] = []
+    kernel: list[_RuleEntry] = []
     version: Literal[1] = 1
 
 
@@ -30,30 +30,32 @@ class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
 class KernelRule:
     pattern: str
     regex: re.Pattern[str] | None
-    """None if the pattern is no regular expression, as a kernel's name often is not."""
+    """None if the pattern is not a valid regular expression, as a kernel's name often is not."""
     is_collective: bool
     operation: str | None
 
     def matches(self, name: str) -> bool:
-        """A name that was pasted whole matches too, whatever brackets it has."""
+        """Tries the pattern as text too, so that a pasted name matches despite its brackets."""
         return self.pattern.lower() in name.lower() or bool(self.regex and self.regex.search(name))
 
     @property
     def remark(self) -> str:
-        """For a message that says that it matches nothing."""
+        """What to append to a message that says that the rule matches nothing."""
         return "" if self.regex else " as text, and is a bad regular expression"
 
 
-class Rules:
+class TraceRules:
+    """The user's kernel rules and step marker. `fingerprint` identifies them in the cache."""
+
     def __init__(
         self, source: Path | None, step_marker: str | None = None, is_shared: bool = False
     ) -> None:
         self.source = source
         self.is_shared = is_shared
-        """The file is meant for all runs, so a rule need not match in this one."""
+        """Whether the file is meant for all runs, so a rule need not match in this one."""
         self.step_marker_text = step_marker
-        self.step_marker = None if step_marker is None else _step_marker(step_marker)
-        self.kernel = _read(source) if source else []
+        self.step_marker = None if step_marker is None else _compile_step_marker(step_marker)
+        self.kernel = _read_kernel_rules(source) if source else []
         self.fingerprint = repr([(r.pattern, r.is_collective, r.operation) for r in self.kernel])
         self.fingerprint += repr(step_marker)
         # Names are long, and every rank has the same ones.
@@ -75,11 +77,11 @@ class Rules:
         return Communication(rule.operation) if rule.is_collective else None
 
 
-def _read(path: Path) -> list[KernelRule]:
+def _read_kernel_rules(path: Path) -> list[KernelRule]:
     advice = "write each rule as [[kernel]] with pattern, kind and operation"
     rules = []
     for rule in read_toml(path, _RuleFile, advice).kernel:
-        regex = _regex(rule.pattern)
+        regex = _compile_regex(rule.pattern)
         if not rule.pattern.strip():
             raise SteplensError(f"{path}: a pattern must be text, and not empty; {advice}")
         if not (regex or re.search(r"\w", rule.pattern)):
@@ -89,13 +91,13 @@ def _read(path: Path) -> list[KernelRule]:
             raise SteplensError(
                 f"{path}: {rule.pattern!r} is of kind compute, and has an operation; remove one"
             )
-        operation = None if rule.operation is None else _operation(rule.operation, path)
+        operation = None if rule.operation is None else _parse_operation(rule.operation, path)
         rules.append(KernelRule(rule.pattern, regex, is_collective, operation))
     return rules
 
 
-def _operation(text: str, path: Path) -> str:
-    """`AllReduce` and `all-reduce` are `all_reduce`."""
+def _parse_operation(text: str, path: Path) -> str:
+    """Normalizes spellings such as `AllReduce` and `all-reduce` to `all_reduce`."""
     letters = re.sub(r"[\s_-]", "", text.lower())
     for operation in OPERATIONS:
         if operation.replace("_", "") == letters:
@@ -106,7 +108,7 @@ def _operation(text: str, path: Path) -> str:
     )
 
 
-def _regex(pattern: str) -> re.Pattern[str] | None:
+def _compile_regex(pattern: str) -> re.Pattern[str] | None:
     try:
         # Python warns of brackets in brackets, which the names of templates have.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -115,8 +117,8 @@ def _regex(pattern: str) -> re.Pattern[str] | None:
         return None
 
 
-def _step_marker(text: str) -> re.Pattern[str]:
-    """A name that was pasted whole matches too, whatever brackets it has."""
+def _compile_step_marker(text: str) -> re.Pattern[str]:
+    """Accepts the text literally too, so that a pasted name matches despite its brackets."""
     if not (isinstance(text, str) and text):
         raise SteplensError("the step marker is empty; give a part of the name of a step's range")
     try:
@@ -124,3 +126,6 @@ def _step_marker(text: str) -> re.Pattern[str]:
         return pattern if pattern.fullmatch(text) else re.compile(f"{text}|{re.escape(text)}")
     except (re.error, OverflowError, RecursionError):
         return re.compile(re.escape(text))
+
+
+Rules = TraceRules  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""Byte streams that can be looked into before they are read, and decoded on the way."""
+"""Byte streams that can be peeked into, and decompressed or transcoded while they are read."""
 
 import bz2
 import codecs
@@ -24,7 +24,7 @@ PIECE_BYTES = 256 * 1024
 
 
 class Stream:
-    """Reads from a function that fills a buffer, returning 0 at the end."""
+    """A stream over a function that fills a buffer and returns its count of bytes, 0 at the end."""
 
     def __init__(self, label: str, read_into: Callable[[memoryview], int]) -> None:
         self.label = label
@@ -39,7 +39,8 @@ class Stream:
             nonlocal rest
             rest = rest or memoryview(next(filter(None, pieces), b""))
             size = min(len(rest), len(buffer))
-            buffer[:size], rest = rest[:size], rest[size:]
+            buffer[:size] = rest[:size]
+            rest = rest[size:]
             return size
 
         return cls(label, read_into)
@@ -47,7 +48,8 @@ class Stream:
     def fill(self, buffer: memoryview) -> int:
         """Fills all of the buffer, unless the stream ends first."""
         size = min(len(self._ahead), len(buffer))
-        buffer[:size], self._ahead = self._ahead[:size], self._ahead[size:]
+        buffer[:size] = self._ahead[:size]
+        self._ahead = self._ahead[size:]
         while size < len(buffer) and (more := self._read_into(buffer[size:])):
             size += more
         return size
@@ -72,8 +74,8 @@ class Stream:
         self._ahead = memoryview(data + self._ahead)
 
 
-class Budget:
-    """Refuses a file that expands beyond reason, however many layers it takes."""
+class ExpansionBudget:
+    """Refuses a file that expands implausibly far, over all its layers of compression."""
 
     def __init__(self) -> None:
         self.read_bytes = 0
@@ -114,36 +116,37 @@ _DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
     b"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=limits.DECOMPRESSOR_BYTES),
 }
 # bz2 reports bad data as an OSError.
-_BAD_DATA: tuple[Any, ...] = (
-    igzip_lib.IsalError,
-    zstd.ZstdError,
-    lzma.LZMAError,
-    OSError,
-)
+_BAD_DATA: tuple[Any, ...] = (igzip_lib.IsalError, zstd.ZstdError, lzma.LZMAError, OSError)
 
 
-def decompressed(stream: Stream, budget: Budget, notes: Notes) -> Stream | None:
-    """The stream's content, or None if it is not compressed."""
+def decompress_stream(stream: Stream, budget: ExpansionBudget, notes: Notes) -> Stream | None:
+    """Returns the decompressed stream, or None if the stream is not compressed."""
     start = stream.peek(8)
-    for magic, new in _DECOMPRESSORS.items():
+    for magic, make_decompressor in _DECOMPRESSORS.items():
         if start.startswith(magic):
-            return Stream.of_pieces(stream.label, _inflate(stream, new, budget, notes))
+            return Stream.of_pieces(
+                stream.label, _decompress_pieces(stream, make_decompressor, budget, notes)
+            )
     return None
 
 
-def _inflate(
-    stream: Stream, new: Callable[[], _Decompressor], budget: Budget, notes: Notes
+def _decompress_pieces(
+    stream: Stream,
+    make_decompressor: Callable[[], _Decompressor],
+    budget: ExpansionBudget,
+    notes: Notes,
 ) -> Iterator[bytes]:
-    decompressor, consumed = new(), 0
+    decompressor = make_decompressor()
+    consumed = 0
     while True:
         data = b""
         if decompressor.eof:
             # Parallel compressors write many members back to back; tapes add zeros.
             if not (data := (decompressor.unused_data or stream.read(PIECE_BYTES)).lstrip(b"\0")):
                 return
-            decompressor = new()
+            decompressor = make_decompressor()
         elif decompressor.needs_input:
-            # An error loses the output of its call, so a small file is fed in small bites.
+            # An error loses the output of its call, so a small file is fed in small pieces.
             data = stream.read(min(max(64, consumed // 16), PIECE_BYTES))
             consumed += len(data)
         try:
@@ -166,8 +169,8 @@ def _inflate(
     notes.warn("compression", f"the compressed data of {stream.label} {problem}; copy it again")
 
 
-def as_utf8(stream: Stream) -> Stream:
-    """Undoes what Windows editors and shells do to a text file."""
+def decode_to_utf8(stream: Stream) -> Stream:
+    """Removes a byte order mark and transcodes UTF-16, as Windows editors and shells write them."""
     start = stream.peek(3)
     if start == codecs.BOM_UTF8:
         stream.read(3)
@@ -175,3 +178,6 @@ def as_utf8(stream: Stream) -> Stream:
         texts = codecs.iterdecode(stream.pieces(), "utf-16", errors="replace")
         return Stream.of_pieces(stream.label, (text.encode() for text in texts))
     return stream
+
+
+as_utf8 = decode_to_utf8  # FORWARD  # fmt: skip  # isort: skip

@@ -17,31 +17,39 @@ _USE_KINETO = "pass the trace of torch.profiler that was recorded with it"
 _HEADING = rb"(?=[^\n{]*%s)"
 
 
-def _csv(*columns: str) -> bytes:
+def _csv_signature(*columns: str) -> bytes:
     """A pattern for a first line that has all these headings."""
     return b"".join(_HEADING % re.escape(column.encode()) for column in columns)
 
 
-def _json(*keys: str) -> bytes:
+def _json_signature(*keys: str) -> bytes:
     """A pattern for JSON that has all these keys."""
     return rb"\s*[\[{]" + b"".join(rb'(?=.*?"%s"\s*:)' % re.escape(k.encode()) for k in keys)
 
 
 # A pattern for the file's first bytes, the format's name, and what to do.
 _SIGNATURES = (
-    (_json("rocprofiler-sdk-tool"), "rocprofv3's JSON", _USE_ROCM),
-    (_csv("Kernel_Name", "Start_Timestamp"), "a CSV of rocprof", _USE_ROCM),
-    (_csv("KernelName", "gpu-id"), "a CSV of rocprof", _USE_ROCM),
-    (_csv("Domain", "Correlation_Id", "Start_Timestamp"), "a CSV of rocprof", _USE_ROCM),
-    (_csv("TotalDurationNs", "AverageNs"), "a CSV of rocprof", _USE_ROCM),
-    (_csv("Accelerator Core", "Duration"), "a CSV of Ascend's msprof", _USE_ASCEND),
-    (_csv("OP Type", "Task Duration"), "a CSV of Ascend's msprof", _USE_ASCEND),
-    (_csv("OP Type", "Core Type"), "a CSV of Ascend's msprof", _USE_ASCEND),
-    (_csv("Time (%)", "Total Time ("), "a table of nsys stats", _USE_NSIGHT),
-    (_csv("Start (", "Duration (", "CorrId"), "a table of nsys stats", _USE_NSIGHT),
-    (_csv("Kernel Name", "Metric Name"), "a CSV of Nsight Compute", "open it in a spreadsheet"),
+    (_json_signature("rocprofiler-sdk-tool"), "rocprofv3's JSON", _USE_ROCM),
+    (_csv_signature("Kernel_Name", "Start_Timestamp"), "a CSV of rocprof", _USE_ROCM),
+    (_csv_signature("KernelName", "gpu-id"), "a CSV of rocprof", _USE_ROCM),
+    (_csv_signature("Domain", "Correlation_Id", "Start_Timestamp"), "a CSV of rocprof", _USE_ROCM),
+    (_csv_signature("TotalDurationNs", "AverageNs"), "a CSV of rocprof", _USE_ROCM),
+    (_csv_signature("Accelerator Core", "Duration"), "a CSV of Ascend's msprof", _USE_ASCEND),
+    (_csv_signature("OP Type", "Task Duration"), "a CSV of Ascend's msprof", _USE_ASCEND),
+    (_csv_signature("OP Type", "Core Type"), "a CSV of Ascend's msprof", _USE_ASCEND),
+    (_csv_signature("Time (%)", "Total Time ("), "a table of nsys stats", _USE_NSIGHT),
+    (_csv_signature("Start (", "Duration (", "CorrId"), "a table of nsys stats", _USE_NSIGHT),
+    (
+        _csv_signature("Kernel Name", "Metric Name"),
+        "a CSV of Nsight Compute",
+        "open it in a spreadsheet",
+    ),
     (rb"NVR\x00", "an Nsight Compute report", "open it in ncu-ui, or record with nsys profile"),
-    (_json("schema", "nodes", "inputs", "outputs"), "a PyTorch execution trace", _USE_KINETO),
+    (
+        _json_signature("schema", "nodes", "inputs", "outputs"),
+        "a PyTorch execution trace",
+        _USE_KINETO,
+    ),
     (rb"\s*\{\s*\"schema\"\s*:\s*\"[^\"]*chakra", "a PyTorch execution trace", _USE_KINETO),
     (rb"[^\x00]{1,2}\n\x05\d\.\d\.\d|.{1,40}schema.{1,40}-chakra", "a Chakra trace", _USE_KINETO),
     (
@@ -50,13 +58,19 @@ _SIGNATURES = (
         "pass the .pt.trace.json or .xplane.pb files of its log folder",
     ),
     (rb"\s*\{.*speedscope\.app/file-format", "a speedscope profile", _USE_FRAMEWORK),
-    (_json("frame", "metrics", "children"), "a Proton or Hatchet profile", _USE_FRAMEWORK),
-    (_json("nodes", "callFrame"), "a V8 CPU profile", _USE_FRAMEWORK),
+    (
+        _json_signature("frame", "metrics", "children"),
+        "a Proton or Hatchet profile",
+        _USE_FRAMEWORK,
+    ),
+    (_json_signature("nodes", "callFrame"), "a V8 CPU profile", _USE_FRAMEWORK),
     (rb"[{\xfb][)\xa9]\x03[zZaAu\xfa\xda\xe1\xc1\xf5]", "a cProfile (pstats) file", _USE_FRAMEWORK),
     (rb"PERFILE2", "a recording of Linux perf", _USE_FRAMEWORK),
     (rb"memray\x00", "a memray capture", "open it with memray"),
 )
-_PATTERNS = [(re.compile(sign, re.DOTALL), name, advice) for sign, name, advice in _SIGNATURES]
+_PATTERNS = [
+    (re.compile(signature, re.DOTALL), name, advice) for signature, name, advice in _SIGNATURES
+]
 _TABLES = (
     (re.compile(r"rocpd_"), "a rocpd database of rocprof", _USE_ROCM),
     (re.compile(r"(CANN_API|NPU_INFO|AscendTask)$"), "a database of Ascend's msprof", _USE_ASCEND),
@@ -75,34 +89,34 @@ def refuse_unsupported(start: bytes, name: str) -> None:
         return
     for pattern, format_, advice in _PATTERNS:
         if pattern.match(start[:_SIGNATURE_BYTES]):
-            raise _refusal(format_, advice)
+            raise _unsupported_error(format_, advice)
     if _is_perfetto(start):
-        raise _refusal("a Perfetto protobuf trace", "convert it with `traceconv json`")
+        raise _unsupported_error("a Perfetto protobuf trace", "convert it with `traceconv json`")
     # NVIDIA does not document this one's content.
     if name.endswith(".qdstrm"):
         advice = "make a .nsys-rep of it with QdstrmImporter, which comes with nsys"
-        raise _refusal("an unfinished Nsight Systems report", advice)
+        raise _unsupported_error("an unfinished Nsight Systems report", advice)
 
 
 def refuse_unsupported_tables(tables: Iterable[str]) -> None:
-    """The same for an SQLite database, by the names of its tables."""
+    """Raises if an SQLite database with these tables is a known format that has no reader."""
     for table in tables:
         for pattern, format_, advice in _TABLES:
             if pattern.match(table):
-                raise _refusal(format_, advice)
+                raise _unsupported_error(format_, advice)
 
 
 def is_unsupported(problem: SteplensError | str) -> bool:
-    """Goes by the message, which is all that the cache and the notes keep of an error."""
+    """Whether an error is such a refusal. The cache and the notes keep only its message."""
     return _CANNOT_READ in str(problem)
 
 
-def _refusal(format_: str, advice: str) -> NotATraceError:
+def _unsupported_error(format_: str, advice: str) -> NotATraceError:
     return NotATraceError(f"it is {format_}, {_CANNOT_READ}; {advice}")
 
 
 def _is_perfetto(start: bytes) -> bool:
-    """Such a trace is nothing but packets, each as field 1."""
+    """Whether the bytes are a sequence of Perfetto's packets, each of which is field 1."""
     packets = []
     try:
         for number, packet in islice(wire.fields(start), _MAX_PACKETS):

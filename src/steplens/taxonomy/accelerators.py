@@ -8,7 +8,7 @@ CATEGORY_PREFIXES = "cuda|hip|gpu|xpu|mtia|privateuse1|mlu|musa|maca|npu|hpu|gcu
 
 
 class Accelerator(NamedTuple):
-    """Regular expressions that match from the start of a name. None matches nothing."""
+    """The signs of one kind of device. Patterns match from the start of a name; None never does."""
 
     label: str
     """PyTorch's device type, which stands in for the device's number."""
@@ -19,7 +19,7 @@ class Accelerator(NamedTuple):
     tracks: str | None = None
     """Processes and threads on which the vendor's profiler or runtime writes."""
     backends: tuple[str, ...] = ()
-    """Of `torch.distributed`, where they take no CPU tensors."""
+    """The `torch.distributed` backends that accept only this device's tensors."""
 
 
 GPU = Accelerator(
@@ -58,7 +58,7 @@ ACCELERATORS = (
     Accelerator("tpu", "TPU", ops=r"tpu::|Tpu(Execute|LoadedExecutable)", tracks=r"pjrt-tpu"),
     GPU,
 )
-# One that the table does not know.
+# The signs of an accelerator that is not in the table.
 UNKNOWN_ACCELERATOR = Accelerator(
     "accelerator",
     None,
@@ -70,6 +70,6 @@ UNKNOWN_ACCELERATOR = Accelerator(
 # Autograd runs the backward pass of CPU tensors on the caller's thread, and has one of its own
 # for each device.
 AUTOGRAD_THREAD = re.compile(r"pt_autograd_\d")
-# On a CPU, these products call `resolve_conj` on their arguments. On a GPU they do not.
-DENSE_PRODUCTS = ("aten::mm", "aten::addmm")
-CPU_PRODUCT_CALL = "aten::resolve_conj"
+# On a CPU, these ops call `resolve_conj` on their arguments. On a GPU they do not.
+DENSE_MATMULS = ("aten::mm", "aten::addmm")
+CPU_MATMUL_CALL = "aten::resolve_conj"

@@ -25,11 +25,11 @@ HOST_LAUNCH_PREFIXES = ("nccl:", "c10d::")
 
 
 class KernelPattern(NamedTuple):
-    """Regular expressions, searched for in lower-case names."""
+    """Regular expressions that are searched for in a kernel's lower-case function and namespace."""
 
     function: str
     operation: str | None = None
-    """None if the function's name tells it, or nothing does."""
+    """None if the function's name gives the operation, or if it is unknown."""
     namespace: str = ""
 
 
@@ -41,7 +41,7 @@ class Communication(NamedTuple):
 LOCAL_KERNELS = (
     # Inductor and XLA name a fused kernel after the ops around it, and XLA numbers its ops.
     r"^triton_(poi|red|per|tem|for)_|_fusion[_\d]*$|\.\d+$",
-    # A product that communicates as it goes.
+    # A matrix multiplication that communicates while it runs.
     r"gem[mv]|matmul",
     # Reductions over threads.
     r"(block|warp|wave|group)_?all_?reduce|local_?(reduce|partial)|reduce_local",

@@ -10,7 +10,7 @@ BACKWARD_OP = re.compile(
 GRADIENT_NODE = re.compile(r"\w+Backward\d*$")
 OPTIMIZER_UPDATE = re.compile(r"Optimizer\.step#|Optimization Step$")
 
-# Ranges, as `range_words` gives them. Input and optimizer must match the whole name.
+# Ranges, as `normalize_range_name` gives them. Input and optimizer must match the whole name.
 INPUT_RANGE = re.compile(
     r"data[_ -]?load(ing|er)?|(load|get|next|fetch(ing)?)[_ -](batch|data)"
     r"|wait_for_(training_)?batch|(inplace_)?copy_batch_to_gpu|load batch \d+ from dataloader.*"
@@ -35,19 +35,19 @@ OPTIMIZER_STACK = re.compile(r"[/\\]optim[/\\]")
 INPUT_STACK = re.compile(r"[/\\]utils[/\\]data[/\\]")
 FORWARD_STACK = re.compile(r"\): (_call_impl|forward)$", re.M)
 
-_MAX_RANGE_LENGTH = 200
+_MAX_RANGE_CHARS = 200
 
 
 def is_forward_range(name: str) -> bool:
-    words = range_words(name)
-    return bool(FORWARD_RANGE.search(words)) and not BACKWARD_RANGE.search(words)
+    normalized = normalize_range_name(name)
+    return bool(FORWARD_RANGE.search(normalized)) and not BACKWARD_RANGE.search(normalized)
 
 
 def is_backward_range(name: str) -> bool:
-    words = range_words(name)
-    return bool(BACKWARD_RANGE.search(words)) and not FORWARD_RANGE.search(words)
+    normalized = normalize_range_name(name)
+    return bool(BACKWARD_RANGE.search(normalized)) and not FORWARD_RANGE.search(normalized)
 
 
-def range_words(name: str) -> str:
+def normalize_range_name(name: str) -> str:
     """A range's name in lower case, without torchrec's `##`, a serial number or `()`."""
-    return name[:_MAX_RANGE_LENGTH].lstrip("# ").rstrip("#_ 0123456789()").lower()
+    return name[:_MAX_RANGE_CHARS].lstrip("# ").rstrip("#_ 0123456789()").lower()

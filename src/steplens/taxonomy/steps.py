@@ -29,46 +29,43 @@ NVTX_STEP = re.compile(r"(train(ing)?[ _]?)?(step|iter|iteration)[ _#:-]*\d*", r
 PROFILER_STEP = re.compile(r"#\d+$|^step \d+$")
 STEP_NUMBER = re.compile(rf"(?:{_UNIT}[ _#:=.\[(-]{{0,3}}|#)(?P<number>\d{{1,9}})(?!\d)", re.I)
 
+
+def _compile_all(*patterns: str) -> tuple[re.Pattern[str], ...]:
+    return tuple(map(re.compile, patterns))
+
+
 # The ranges that an engine writes once an iteration. Each pattern is one series of markers.
-ENGINE_RANGES = tuple(
-    map(
-        re.compile,
-        (
-            # vLLM, on GPUs and on TPUs.
-            r"execute_(\d+_)?(context|new)_\d",
-            r"execute_model\b",
-            r"gpu_model_runner: preprocess$",
-            # SGLang. A draft model's passes are part of the step that verifies them.
-            r"step\[(?!DRAFT)",
-            r"scheduler\.run_batch$",
-            # TensorRT-LLM, with its Python and its C++ executor.
-            r"\[Executor\] _forward_step\b",
-            r"(\w+::)*\w*(::[fF]|ModelF)orwardAsync$",
-            # LMDeploy.
-            r"forward_(cudagraph|eager)$",
-            # Megatron's inference engine.
-            r"(Prefill|Decode)$",
-        ),
-    )
+ENGINE_RANGES = _compile_all(
+    # vLLM, on GPUs and on TPUs.
+    r"execute_(\d+_)?(context|new)_\d",
+    r"execute_model\b",
+    r"gpu_model_runner: preprocess$",
+    # SGLang. A draft model's passes are part of the step that verifies them.
+    r"step\[(?!DRAFT)",
+    r"scheduler\.run_batch$",
+    # TensorRT-LLM, with its Python and its C++ executor.
+    r"\[Executor\] _forward_step\b",
+    r"(\w+::)*\w*(::[fF]|ModelF)orwardAsync$",
+    # LMDeploy.
+    r"forward_(cudagraph|eager)$",
+    # Megatron's inference engine.
+    r"(Prefill|Decode)$",
 )
-TRAINER_RANGES = tuple(
-    map(
-        re.compile,
-        (
-            # Lightning, and NeMo on it.
-            r"(\[pl\]\[profile\])?run_training_batch$",
-            r"(\[pl\]\[profile\])?\[Strategy\]\w+\.(validation|test|predict)_step$",
-            # Keras on TensorFlow.
-            r"(train|test|predict)_function$",
-            # NeMo-RL.
-            r"\w+_worker(_v2)?/train(_presharded)?$",
-        ),
-    )
+TRAINER_RANGES = _compile_all(
+    # Lightning, and NeMo on it.
+    r"(\[pl\]\[profile\])?run_training_batch$",
+    r"(\[pl\]\[profile\])?\[Strategy\]\w+\.(validation|test|predict)_step$",
+    # Keras on TensorFlow.
+    r"(train|test|predict)_function$",
+    # NeMo-RL.
+    r"\w+_worker(_v2)?/train(_presharded)?$",
 )
 
 
-def _frames(*functions: tuple[str, str]) -> tuple[re.Pattern[str], ...]:
-    """Kineto writes `path/file.py(12): function`, and XLA `$file.py:12 function`."""
+def _frame_patterns(*functions: tuple[str, str]) -> tuple[re.Pattern[str], ...]:
+    """Patterns for functions as Kineto (`file.py(12): name`) and XLA (`$file.py:12 name`) write
+    them.
+    """
     return tuple(
         re.compile(rf"(.*/|\$)?{file}\.py(\(\d+\):|:\d+) {function}$")
         for file, function in functions
@@ -76,12 +73,12 @@ def _frames(*functions: tuple[str, str]) -> tuple[re.Pattern[str], ...]:
 
 
 # The Python functions that run once an iteration, for a trace with stacks and no such range.
-ENGINE_FRAMES = _frames(
+ENGINE_FRAMES = _frame_patterns(
     ("(gpu_|tpu_|xpu_|cpu_)?(model_)?runner", "execute_model"),
     ("managers/scheduler", "run_batch"),
     ("model_agent(/agent)?", "model_forward"),
 )
-TRAINER_FRAMES = _frames(
+TRAINER_FRAMES = _frame_patterns(
     ("megatron/training(/training)?", "train_step"),
     ("torchtitan/train(er)?", "train_step"),
     ("runtime/pipe/engine", "(train|eval)_batch"),
@@ -119,8 +116,8 @@ BOOKKEEPING_OP = re.compile(
 )
 
 
-class Sign(IntFlag):
-    """What an op, a kernel or a range says about the stretch of work that it lies in."""
+class StepSignal(IntFlag):
+    """What an op, a kernel or a range says about the interval of work that it lies in."""
 
     INPUT = auto()
     """The start of a model: an embedding."""
@@ -136,36 +133,38 @@ class Sign(IntFlag):
     """It makes or fills a tensor, as building a model does."""
 
 
-_SIGNS = {
-    Sign.INPUT: r"^(?!.*(rotary|rope|pos(ition)?_?emb|backward)).*embed",
-    Sign.LOOKUP: r"indexSelect|index_select|vectorized_gather",
-    Sign.OUTPUT: r"(?<![a-z])loss|loss(?![a-z])|cross_?entropy|argmax|multinomial|lm_head|sampling",
-    Sign.BACKWARD: r"backward|(?<![a-z])(bwd|bprop)(?![a-z])|wgrad|^autograd::engine",
-    Sign.OPTIMIZER: r"(?<![a-z])(fused)?(adam|sgd|lamb(?!d)|rmsprop|adagrad)|optimizer"
+_SIGNAL_PATTERNS = {
+    StepSignal.INPUT: r"^(?!.*(rotary|rope|pos(ition)?_?emb|backward)).*embed",
+    StepSignal.LOOKUP: r"indexSelect|index_select|vectorized_gather",
+    StepSignal.OUTPUT: r"(?<![a-z])loss|loss(?![a-z])|cross_?entropy"
+    r"|argmax|multinomial|lm_head|sampling",
+    StepSignal.BACKWARD: r"backward|(?<![a-z])(bwd|bprop)(?![a-z])|wgrad|^autograd::engine",
+    StepSignal.OPTIMIZER: r"(?<![a-z])(fused)?(adam|sgd|lamb(?!d)|rmsprop|adagrad)|optimizer"
     r"|_foreach_(addcdiv|lerp)|multi_tensor_apply.*(PointwiseOp|TernaryOp)",
-    Sign.NORM: r"(layer|rms|batch|group|instance)_?norm|bn_fw|rsqrt",
-    Sign.HOST_SYNC: r"(Device|Ctx)Synchronize|Memcpy ?(HtoD|DtoH|H2D|D2H)",
-    Sign.SET_UP: r"^aten::(empty|zero|ones|full|fill_|rand|normal|uniform|arange|copy_|to$|_to_copy"
-    r"|detach|lift_fresh|_has_compatible)|distribution_|FillFunctor|^Mem(cpy|set)",
+    StepSignal.NORM: r"(layer|rms|batch|group|instance)_?norm|bn_fw|rsqrt",
+    StepSignal.HOST_SYNC: r"(Device|Ctx)Synchronize|Memcpy ?(HtoD|DtoH|H2D|D2H)",
+    StepSignal.SET_UP: r"^aten::(empty|zero|ones|full|fill_|rand|normal|uniform|arange|copy_"
+    r"|to$|_to_copy|detach|lift_fresh|_has_compatible)|distribution_|FillFunctor|^Mem(cpy|set)",
 }
 # A kernel's template arguments can run to many kilobytes.
-_MAX_NAME_LENGTH = 400
+_MAX_NAME_CHARS = 400
 _SERIAL_NUMBERS = re.compile(r"\d+")
 
 
 @cache
-def _pattern(sign: Sign) -> re.Pattern[str]:
-    """Compiled when first needed, as a trace with markers needs none."""
-    return re.compile(_SIGNS[sign], re.IGNORECASE)
+def _pattern(signal: StepSignal) -> re.Pattern[str]:
+    """Compiles a signal's pattern on first use, because a trace with markers needs none."""
+    return re.compile(_SIGNAL_PATTERNS[signal], re.IGNORECASE)
 
 
-def signs_of(name: str) -> int:
-    name = name[:_MAX_NAME_LENGTH]
-    return sum(sign for sign in _SIGNS if _pattern(sign).search(name))
+def signals_of(name: str) -> int:
+    """The `StepSignal` flags whose patterns occur in a name."""
+    name = name[:_MAX_NAME_CHARS]
+    return sum(signal for signal in _SIGNAL_PATTERNS if _pattern(signal).search(name))
 
 
 def is_backward(name: str) -> bool:
-    return bool(_pattern(Sign.BACKWARD).search(name[:_MAX_NAME_LENGTH]))
+    return bool(_pattern(StepSignal.BACKWARD).search(name[:_MAX_NAME_CHARS]))
 
 
 def runs_gradient_hooks(name: str) -> bool:
@@ -177,6 +176,6 @@ def program_name(name: str) -> str:
     return _PROGRAM_DECORATION.sub("", name)
 
 
-def series_of(name: str) -> str:
+def series_name(name: str) -> str:
     """The name that the ranges `step 1`, `step 2` and so on share."""
     return _SERIAL_NUMBERS.sub("N", name)

@@ -1,4 +1,4 @@
-"""A simulated step as a `Run`: the records that a profiler would have written of it."""
+"""Turns a simulated step into a `Run`, through the builder that the trace readers use."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,16 +19,18 @@ from steplens.readers.builder.capture import (
     EventType,
     RawCapture,
     TimedEvent,
-    Track,
+    TrackId,
 )
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties, ProcessGroupInfo
 from steplens.readers.resolve.capture import resolve_capture
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.capture import MODELLED, Capture
 from steplens.store.dataset import Dataset, Part, Stored
 from steplens.store.schema import Kind
 
-_HOST, _GPU, _THREAD = 1, 0, 1
+_HOST = 1
+_GPU = 0
+_THREAD = 1
 _FIRST_STREAM = 7
 _ALIGNMENT = 512
 _PHASES = ("forward", "backward", "optimizer")
@@ -38,72 +40,83 @@ _FAMILIES |= {"optimizer": "adam", "recurrent": "gemm"}
 
 
 def run_of(captures: Sequence[Capture], path: str, notes: Iterable[Note]) -> Run:
-    """Of captures that are held in memory, one for each rank."""
-    origin = min(each.info.origin_ns for each in captures)
+    """Makes a run of captures that are held in memory, one for each rank."""
+    origin = min(capture.info.origin_ns for capture in captures)
     parts = tuple(
         Part(
-            each.info.rank or 0,
+            capture.info.rank or 0,
             0,
-            f"rank{each.info.rank or 0}",
-            Stored(each.info, lambda each=each: each.tables),  # type: ignore[misc]
-            each.info.origin_ns - origin,
+            f"rank{capture.info.rank or 0}",
+            Stored(capture.info, lambda capture=capture: capture.tables),  # type: ignore[misc]
+            capture.info.origin_ns - origin,
         )
-        for each in captures
+        for capture in captures
     )
     return Run(Dataset(path, origin, parts, tuple(notes)))
 
 
 def emit(graph: Graph, times: Sequence[Times], device: DeviceInfo, notes: Sequence[Note]) -> Run:
-    rules, captures = Rules.load(), []
+    """Makes a run of the events that a profiler would have recorded of `graph` at these `times`."""
+    rules = TraceRules.load()
+    captures = []
     # A capture's own notes go with it into any export.
-    mark = tuple(note for note in notes if note.kind == MODELLED)
+    modelled_notes = tuple(note for note in notes if note.kind == MODELLED)
     for rank in graph.ranks:
-        capture = resolve_capture(_Rank(graph, times, device, rank).build(), rules, Notes())
-        # Its remarks would be about a profiler's settings, and there was no profiler.
-        captures.append(replace(capture, info=replace(capture.info, notes=mark)))
+        capture = resolve_capture(_RankEmitter(graph, times, device, rank).build(), rules, Notes())
+        # The other notes would be about a profiler's settings, and there was no profiler.
+        captures.append(replace(capture, info=replace(capture.info, notes=modelled_notes)))
     return run_of(
-        captures, f"a step modelled on {device.product}", (n for n in notes if n not in mark)
+        captures,
+        f"a step modelled on {device.product}",
+        (n for n in notes if n not in modelled_notes),
     )
 
 
-class _Rank:
+class _RankEmitter:
     def __init__(self, graph: Graph, times: Sequence[Times], device: DeviceInfo, rank: int) -> None:
-        self._graph, self._times, self._device, self._rank = graph, times, device, rank
-        self._own = [at for at, node in enumerate(graph.nodes) if node.rank == rank]
+        self._graph = graph
+        self._times = times
+        self._device = device
+        self._rank = rank
+        self._node_ids = [index for index, node in enumerate(graph.nodes) if node.rank == rank]
         self._on_cpu = device.type == "cpu"
         self._host: list[TimedEvent] = []
         self._streams: dict[int, list[TimedEvent]] = defaultdict(list)
         self._ids = count(1)
-        self._events: dict[int, int] = {}
+        self._event_records: dict[int, int] = {}
         self._sequences: dict[Group | None, int] = defaultdict(int)
 
     def build(self) -> RawCapture:
-        nodes, times = self._graph.nodes, self._times
-        end = max(max(times[at].returned, times[at].end) for at in self._own)
+        nodes = self._graph.nodes
+        times = self._times
+        end = max(max(times[index].returned, times[index].end) for index in self._node_ids)
         self._host.append((0, end, EventType(Kind.ANNOTATION, "ProfilerStep#0")))
-        for phase, stretch in groupby(self._own, lambda at: nodes[at].phase):
-            ops = list(stretch)
+        for phase, group_of_ops in groupby(self._node_ids, lambda index: nodes[index].phase):
+            ops = list(group_of_ops)
             if phase in _PHASES:
-                start, stop = times[ops[0]].called, times[ops[-1]].returned
+                start = times[ops[0]].called
+                stop = times[ops[-1]].returned
                 self._host.append((start, stop - start, EventType(Kind.ANNOTATION, phase)))
-        for at in self._own:
-            self._op(at)
-        if not self._on_cpu and (idle := times[self._own[-1]].returned) < end:
-            self._call("cudaDeviceSynchronize", idle, end - idle)
-        self._memory()
+        for index in self._node_ids:
+            self._add_op(index)
+        if not self._on_cpu and (idle := times[self._node_ids[-1]].returned) < end:
+            self._add_call("cudaDeviceSynchronize", idle, end - idle)
+        self._add_allocations()
         builder = CaptureBuilder("modelled" if self._graph.is_compiled else "pytorch")
-        builder.add_events(Track(_HOST, _THREAD), self._host)
-        builder.name_track(Track(_HOST, _THREAD), "main", "modelled host")
-        for stream, own in self._streams.items():
-            track = Track(_HOST if self._on_cpu else _GPU, _FIRST_STREAM + stream)
-            builder.add_events(track, own)
+        builder.add_events(TrackId(_HOST, _THREAD), self._host)
+        builder.name_track(TrackId(_HOST, _THREAD), "main", "modelled host")
+        for stream, events in self._streams.items():
+            track = TrackId(_HOST if self._on_cpu else _GPU, _FIRST_STREAM + stream)
+            builder.add_events(track, events)
             builder.name_track(
                 track, f"stream {track.id}", None if self._on_cpu else "modelled device"
             )
         return builder.finish(self._metadata())
 
     def _metadata(self) -> CaptureMetadata:
-        groups = sorted(filter(None, {self._graph.nodes[at].kernel.group for at in self._own}))
+        groups = sorted(
+            filter(None, {self._graph.nodes[index].kernel.group for index in self._node_ids})
+        )
         device = self._device
         gpu = DeviceProperties(
             _GPU, device.product, device.memory_bytes, multiprocessors=device.cores
@@ -118,60 +131,66 @@ class _Rank:
             accelerators=[] if self._on_cpu else [gpu],
         )
 
-    def _call(self, name: str, start: int, length: int) -> int:
+    def _add_call(self, name: str, start: int, length: int) -> int:
         correlation = next(self._ids)
         self._host.append(
             (start, length, EventType(Kind.RUNTIME, name, {Arg.CORRELATION: correlation}))
         )
         return correlation
 
-    def _op(self, at: int) -> None:
-        node, (called, returned, start, end) = self._graph.nodes[at], self._times[at]
+    def _add_op(self, index: int) -> None:
+        node = self._graph.nodes[index]
+        (called, returned, start, end) = self._times[index]
         kernel = node.kernel
         self._host.append(
-            (called, returned - called, EventType(Kind.OP, kernel.name, _inputs(kernel)))
+            (called, returned - called, EventType(Kind.OP, kernel.name, _input_args(kernel)))
         )
         if kernel.kind == VIEW or (self._on_cpu and kernel.kind != COLLECTIVE):
             return
         if kernel.kind == SYNC:
-            self._call("cudaStreamSynchronize", called + 1, end - called - 1)
+            self._add_call("cudaStreamSynchronize", called + 1, end - called - 1)
             return
-        case = self._collective(kernel) if kernel.kind == COLLECTIVE else _kernel(kernel)
-        args = dict(case.args or {})
+        event_type = (
+            self._collective_type(kernel) if kernel.kind == COLLECTIVE else _kernel_type(kernel)
+        )
+        args = dict(event_type.args or {})
         if not self._on_cpu:
-            self._wait_for_other_streams(at, called + 2)
-            launch = self._call("cudaLaunchKernel", called + 3, returned - called - 5)
+            self._wait_for_other_streams(index, called + 2)
+            launch = self._add_call("cudaLaunchKernel", called + 3, returned - called - 5)
             args |= {
                 Arg.CORRELATION: launch,
                 Arg.DEVICE: _GPU,
                 Arg.STREAM: _FIRST_STREAM + node.stream,
             }
-        self._streams[node.stream].append((start, end - start, case._replace(args=args)))
+        self._streams[node.stream].append((start, end - start, event_type._replace(args=args)))
 
-    def _wait_for_other_streams(self, at: int, when: int) -> None:
+    def _wait_for_other_streams(self, index: int, when: int) -> None:
         nodes = self._graph.nodes
-        own = nodes[at].stream
+        own_stream = nodes[index].stream
         others = {
             nodes[other].stream: other
-            for other in nodes[at].after
+            for other in nodes[index].after
             if nodes[other].rank == self._rank and nodes[other].kernel.kind not in (VIEW, SYNC)
         }
         for stream, other in others.items():
-            if stream == own:
+            if stream == own_stream:
                 continue
-            if other not in self._events:
+            if other not in self._event_records:
                 recorded = self._times[other].returned - 2
-                self._events[other] = self._call("cudaEventRecord", recorded, 0)
+                self._event_records[other] = self._add_call("cudaEventRecord", recorded, 0)
             args: dict[str, Any] = {
-                Arg.CORRELATION: self._call("cudaStreamWaitEvent", when, 0),
+                Arg.CORRELATION: self._add_call("cudaStreamWaitEvent", when, 0),
                 Arg.DEVICE: _GPU,
                 Arg.AWAITED_STREAM: _FIRST_STREAM + stream,
-                Arg.EVENT_RECORD: self._events[other],
+                Arg.EVENT_RECORD: self._event_records[other],
             }
-            self._streams[own].append((when, 0, EventType(Kind.SYNC, STREAM_WAIT_NAME, args)))
+            self._streams[own_stream].append(
+                (when, 0, EventType(Kind.SYNC, STREAM_WAIT_NAME, args))
+            )
 
-    def _collective(self, kernel: Kernel) -> EventType:
-        operation, group = kernel.operation, kernel.group
+    def _collective_type(self, kernel: Kernel) -> EventType:
+        operation = kernel.operation
+        group = kernel.group
         args: dict[str, Any] = {Arg.COLLECTIVE: operation}
         if group and kernel.bytes is not None:
             dtype = next((each for each in kernel.dtypes if element_bytes(each)), "byte")
@@ -193,31 +212,37 @@ class _Rank:
         kind = Kind.HOST_COLLECTIVE if self._on_cpu else Kind.COLLECTIVE
         return EventType(kind, f"modelled {operation}", args)
 
-    def _memory(self) -> None:
-        times, changes, address = self._times, [], _ALIGNMENT
-        lives = [(b.bytes, b.made, b.freed) for b in self._graph.blocks if b.rank == self._rank]
-        lives += [(self._graph.nodes[at].kernel.scratch_bytes, at, at) for at in self._own]
-        for size, made, freed in lives:
+    def _add_allocations(self) -> None:
+        times = self._times
+        changes = []
+        address = _ALIGNMENT
+        lifetimes = [(b.bytes, b.made, b.freed) for b in self._graph.blocks if b.rank == self._rank]
+        lifetimes += [
+            (self._graph.nodes[index].kernel.scratch_bytes, index, index)
+            for index in self._node_ids
+        ]
+        for size, made, freed in lifetimes:
             if size:
                 changes.append((-1 if made is None else times[made].called + 1, address, size))
                 if freed is not None:
                     changes.append((times[freed].returned - 1, address, -size))
                 address += -(-size // _ALIGNMENT) * _ALIGNMENT
-        total, where = 0, memory_device_args(_GPU, is_host=self._on_cpu)
+        total = 0
+        device_args = memory_device_args(_GPU, is_host=self._on_cpu)
         for time, address, size in sorted(changes):
             total += size
             if time >= 0:
-                args = {Arg.ADDRESS: address, Arg.BYTES: size, Arg.ALLOCATED: total, **where}
+                args = {Arg.ADDRESS: address, Arg.BYTES: size, Arg.ALLOCATED: total, **device_args}
                 self._host.append((time, 0, EventType.allocation(args)))
 
 
-def _inputs(kernel: Kernel) -> dict[str, Any]:
+def _input_args(kernel: Kernel) -> dict[str, Any]:
     if not kernel.shapes:
         return {}
     return {Arg.SHAPES: kernel.shapes, Arg.DTYPES: kernel.dtypes, Arg.SCALARS: kernel.scalars}
 
 
-def _kernel(kernel: Kernel) -> EventType:
+def _kernel_type(kernel: Kernel) -> EventType:
     family = _FAMILIES.get(kernel.kind, kernel.kind)
     stated: dict[str, Any] = {
         Arg.FLOPS: kernel.flops or 0,

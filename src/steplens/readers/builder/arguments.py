@@ -1,4 +1,4 @@
-"""Reads the arguments that have a column of their own, once per distinct set."""
+"""The stored keys of event arguments, and the `args` and `arg_values` tables that hold them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,9 +18,9 @@ from steplens.store.schema import HOST, Args, ArgValues
 
 # Kineto rounds occupancy to a whole percentage of at most 64 warps per SM.
 _WARPS_FOR_ONE_PERCENT = 0.64
-# Python may refuse to make a number of more.
+# Python may refuse to parse an integer with more digits than this.
 _MAX_DIGITS = 640
-_ENDLESS_NUMBER = re.compile(rf"(?<![0-9])[0-9]{{{_MAX_DIGITS + 1}}}")
+_OVERLONG_NUMBER = re.compile(rf"(?<![0-9])[0-9]{{{_MAX_DIGITS + 1}}}")
 
 
 class Arg(StrEnum):
@@ -119,7 +119,7 @@ def memory_device(args_json: str) -> str | None:
     return HOST if is_host else label(args.get(Arg.MEMORY_DEVICE))
 
 
-class _Known(msgspec.Struct, gc=False):
+class _ColumnArgs(msgspec.Struct, gc=False):
     """The arguments that have a column. Decoding only these is several times faster than all."""
 
     shapes: Raw = field(name=Arg.SHAPES.value, default=Raw())
@@ -137,53 +137,54 @@ class _Known(msgspec.Struct, gc=False):
     device: Any = None
 
 
-_decode_known = msgspec.json.Decoder(_Known).decode
+_decode = msgspec.json.Decoder(_ColumnArgs).decode
 
 
-def _known(text: str) -> _Known:
+def _decode_column_args(text: str) -> _ColumnArgs:
     try:
-        return _decode_known(text)
+        return _decode(text)
     except msgspec.DecodeError:
-        return _Known()
+        return _ColumnArgs()
 
 
 def args_table(texts: Sequence[str]) -> Args:
-    rows = list(map(_known, texts))
+    """Builds the table of distinct arguments, with a column for each that analyses use."""
+    rows = list(map(_decode_column_args, texts))
     return Args(
         json=Text(np.arange(len(texts), dtype=np.int32), texts),
-        shapes=_lists(row.shapes or row.old_shapes for row in rows),
-        dtypes=_lists(row.dtypes for row in rows),
-        scalars=_lists(row.scalars for row in rows),
-        stack=Text.of(_outermost_first(row.stack) if row.stack else None for row in rows),
+        shapes=_list_column(row.shapes or row.old_shapes for row in rows),
+        dtypes=_list_column(row.dtypes for row in rows),
+        scalars=_list_column(row.scalars for row in rows),
+        stack=Text.of(_reverse_stack(row.stack) if row.stack else None for row in rows),
         op=Text.of(row.op if isinstance(row.op, str) else None for row in rows),
-        flops=_counts(row.flops for row in rows),
-        bytes=_counts(row.size for row in rows),
-        grid=_lists(row.grid for row in rows),
-        block=_lists(row.block for row in rows),
+        flops=_count_column(row.flops for row in rows),
+        bytes=_count_column(row.size for row in rows),
+        grid=_list_column(row.grid for row in rows),
+        block=_list_column(row.block for row in rows),
         occupancy=np.array([np.nan if row.percent is None else _occupancy(row) for row in rows]),
     )
 
 
-def _counts(values: Iterable[object]) -> Ints:
+def _count_column(values: Iterable[object]) -> Ints:
     return np.array([MISSING if n is None else n for n in map(whole_number, values)], np.int64)
 
 
-def _lists(values: Iterable[Raw]) -> Text:
+def _list_column(values: Iterable[Raw]) -> Text:
     texts = (str(value, "utf-8") for value in values)
     return Text.of(text if _is_usable_list(text) else None for text in texts)
 
 
 def _is_usable_list(text: str) -> bool:
-    is_endless = len(text) > _MAX_DIGITS and _ENDLESS_NUMBER.search(text)
-    return text.startswith("[") and text != "[]" and not is_endless
+    is_overlong = len(text) > _MAX_DIGITS and _OVERLONG_NUMBER.search(text)
+    return text.startswith("[") and text != "[]" and not is_overlong
 
 
-def _outermost_first(stack: object) -> str | None:
+def _reverse_stack(stack: object) -> str | None:
     frames = stack.split(";")[::-1] if isinstance(stack, str) else []
     return ";".join(filter(None, frames)) or None
 
 
-def _occupancy(row: _Known) -> float:
+def _occupancy(row: _ColumnArgs) -> float:
     if not isinstance(row.percent, int | float) or not 0 <= row.percent <= 100:
         return np.nan
     # Kineto also writes 0 when its calculator fails, as for kernels that opt in to more shared
@@ -193,23 +194,23 @@ def _occupancy(row: _Known) -> float:
 
 
 def stated_devices(args: Text) -> Text:
-    """The `device` argument of each row."""
-    return args.relabelled(lambda text: label(_known(text).device))
+    """The `Arg.DEVICE` of each row of JSON arguments."""
+    return args.relabelled(lambda text: label(_decode_column_args(text).device))
 
 
-def values_among(table: ArgValues, wanted: Flags, *keys: Arg) -> tuple[Ints, Ints]:
-    """The wanted events that have one of these arguments, and its value."""
+def values_among(table: ArgValues, mask: Flags, *keys: Arg) -> tuple[Ints, Ints]:
+    """The rows of the events in `mask` that have one of these lifted arguments, and its values."""
     has_key = np.logical_or.reduce([table.key.codes == KEY_CODES[key] for key in keys])
     rows = np.flatnonzero(has_key)
-    rows = rows[wanted.take(table.event.take(rows))]
+    rows = rows[mask.take(table.event.take(rows))]
     return table.event.take(rows), table.value.take(rows)
 
 
-def values_for(table: ArgValues, wanted: Flags, *keys: Arg) -> Ints:
-    """The argument of each wanted event, in the order of the events, or missing."""
-    rows = np.flatnonzero(wanted)
-    found = np.full(len(rows), MISSING)
+def values_for(table: ArgValues, mask: Flags, *keys: Arg) -> Ints:
+    """A lifted argument for each event in `mask`, in order, with `MISSING` where it has none."""
+    rows = np.flatnonzero(mask)
+    column = np.full(len(rows), MISSING)
     if len(rows):
-        events, values = values_among(table, wanted, *keys)
-        found[np.searchsorted(rows, events)] = values
-    return found
+        events, values = values_among(table, mask, *keys)
+        column[np.searchsorted(rows, events)] = values
+    return column

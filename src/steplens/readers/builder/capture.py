@@ -144,7 +144,7 @@ class RawCapture(EventRows[RowHead]):
     notes: Notes = field(default_factory=Notes)
 
 
-class Track(NamedTuple):
+class TrackId(NamedTuple):
     """A host thread, or for events of `DEVICE_KINDS` a stream."""
 
     owner: object
@@ -202,7 +202,7 @@ class CaptureBuilder:
 
     def add_columns(
         self,
-        track: Track,
+        track: TrackId,
         start: Ints,
         duration: Ints,
         types: Sequence[EventType],
@@ -218,7 +218,7 @@ class CaptureBuilder:
             self._columns.append(rows + self._rows, keys, value, first_column=5)
         self._rows += len(type_index)
 
-    def add_events(self, track: Track, events: Sequence[TimedEvent]) -> None:
+    def add_events(self, track: TrackId, events: Sequence[TimedEvent]) -> None:
         """Adds a few events to one track. Per-event values go among their arguments."""
         times = np.array([event[:2] for event in events], np.int64).reshape(-1, 2)
         types = []
@@ -231,7 +231,7 @@ class CaptureBuilder:
         values = {key: tuple(np.array(pairs, np.int64).T) for key, pairs in lifted.items()}
         self.add_columns(track, times[:, 0], times[:, 1], types, np.arange(len(types)), values)
 
-    def name_track(self, track: Track, name: str | None, owner_name: str | None = None) -> None:
+    def name_track(self, track: TrackId, name: str | None, owner_name: str | None = None) -> None:
         if name:
             self._track_names[str(track.owner), str(track.id)] = track_name(name)
         if owner_name:

@@ -1,4 +1,4 @@
-"""The `steplens` key of an exported trace, which lets one file come apart into its captures."""
+"""The `steplens` key of an exported trace, which records what its events alone do not tell."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,13 +12,13 @@ from steplens.store.schema import Steps, StepSource, Tracks
 EXPORT_KEY = "steplens"
 EXPORT_VERSION = 2
 
-_FARTHEST_NS = 2**60
+_MAX_DISTANCE_NS = 2**60
 _Time = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
 
 
 class ExportedTrack(msgspec.Struct):
     lanes: list[tuple[int, int]]
-    """The pid and tid pairs that stand for it in the file."""
+    """The pid and tid pairs under which the track's events are written in the file."""
     pid: str
     tid: str
     process: str | None
@@ -31,13 +31,13 @@ class ExportedStep(msgspec.Struct):
     name: str | None
     source: StepSource
     host_start_ns: _Time
-    host_ns: Annotated[int, msgspec.Meta(ge=0, le=_FARTHEST_NS)]
+    host_ns: Annotated[int, msgspec.Meta(ge=0, le=_MAX_DISTANCE_NS)]
     start_ns: _Time
     end_ns: _Time
     complete: bool
     kind: Literal["train", "eval", "pause"] | None = None
     host_end_ns: _Time | None = None
-    """Version 1 has none: there a step's host part is its marker."""
+    """Absent in version 1, where the host part of a step is its marker."""
 
     @property
     def host_end(self) -> int:
@@ -51,9 +51,9 @@ class ExportedCapture(msgspec.Struct):
     notes: list[Note]
     measured: bool
     steps: list[ExportedStep] | None = None
-    """Only where the events do not give them: in a cut, or with a marker that a user chose."""
+    """Present only if the events do not give the steps: in a cut, or with a user's marker."""
     format: str | None = None
-    """That of the original, if it was translated."""
+    """The format of the original, or None if that was a Chrome trace."""
     job: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
     is_helper: bool = False
 
@@ -68,20 +68,23 @@ class ExportedCapture(msgspec.Struct):
                 raise ValueError(f"step {step.step} is out of order")
             reached[step.device] = step.host_end, step.end_ns
 
-    def named_tracks(self, tracks: Tracks) -> Tracks:
+    def restore_track_names(self, tracks: Tracks) -> Tracks:
         known = {(track.pid, track.tid): track for track in self.tracks}
-        places = zip(tracks.device.tolist(), tracks.pid.tolist(), tracks.tid.tolist(), strict=True)
+        track_ids = zip(
+            tracks.device.tolist(), tracks.pid.tolist(), tracks.tid.tolist(), strict=True
+        )
         return Tracks.of(
             [
                 msgspec.structs.asdict(known[pid or "", tid or ""]) | {"device": device}
-                for device, pid, tid in places
+                for device, pid, tid in track_ids
             ]
         )
 
     def steps_table(self, origin_ns: int) -> Steps:
+        """The recorded steps, with times that count from `origin_ns`."""
         for step in self.steps or ():
             times = step.host_start_ns, step.host_end, step.start_ns, step.end_ns
-            if any(abs(time - int(origin_ns)) > _FARTHEST_NS for time in times):
+            if any(abs(time - int(origin_ns)) > _MAX_DISTANCE_NS for time in times):
                 raise _damage_error(f"step {step.step} is decades from its events")
         rows = [msgspec.structs.asdict(s) | {"host_end_ns": s.host_end} for s in self.steps or ()]
         table = Steps.of(rows)
@@ -94,7 +97,7 @@ class _ExportVersion(msgspec.Struct):
     version: int
 
 
-class Exported(_ExportVersion):
+class ExportManifest(_ExportVersion):
     captures: list[ExportedCapture]
 
 
@@ -102,11 +105,11 @@ def _damage_error(cause: object) -> SteplensError:
     return SteplensError(f"it is a damaged export ({cause}); export it again")
 
 
-def parse_export(member: object) -> Exported:
+def parse_export(member: object) -> ExportManifest:
     """Validates the value of `EXPORT_KEY`."""
     try:
         if msgspec.convert(member, _ExportVersion).version > EXPORT_VERSION:
             raise SteplensError("it is an export that this version cannot read; upgrade steplens")
-        return msgspec.convert(member, Exported)
+        return msgspec.convert(member, ExportManifest)
     except msgspec.ValidationError as error:
         raise _damage_error(error) from None

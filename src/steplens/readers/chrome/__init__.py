@@ -1,1 +1,1 @@
-"""Gives meaning to Chrome trace events: PyTorch's (Kineto) and anyone else's."""
+"""The reader for Chrome trace-event JSON, as PyTorch's Kineto and many other tools write it."""

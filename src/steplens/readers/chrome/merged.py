@@ -18,7 +18,7 @@ from steplens.readers.builder.arguments import KEY_CODES, Arg
 from steplens.readers.builder.capture import DEVICE_KINDS
 from steplens.readers.chrome.records import SPAN_PHASES, kind_of
 from steplens.readers.scan.fields import rank_list, short_text
-from steplens.readers.scan.raw import RawTrace
+from steplens.readers.scan.trace import RawTrace
 from steplens.store.args import decode_args
 from steplens.store.schema import Kind
 
@@ -27,15 +27,15 @@ _RANK_LABEL = re.compile(r"(?<![a-z])rank[ ._=:#-]{0,2}(\d{1,6})(?!\d)", re.IGNO
 # As in SGLang's `[TP01-DP00]` and vLLM's `Worker_TP1`.
 _COORDINATE = re.compile(r"(?<![A-Za-z])(TP|PP|DP)-?(\d{1,6})(?!\d)")
 _PROCESS_RECORDS = ("process_name", "process_labels")
-_FIRST_ARGUMENTS = 32
+_MAX_SAMPLED_ARGS = 32
 _MIN_LABELLED_SHARE = 0.9
 _MIN_SHARE_OF_ROWS = 0.1
 _MAX_SAMPLED_WORK = 1000
 
 
 @dataclass(frozen=True, order=True)
-class _Label:
-    """Where a process stands in its job. A plain rank is taken as `tp`."""
+class _RankLabel:
+    """The coordinates of a process in its job. A plain rank is stored as `tp`."""
 
     dp: int = 0
     pp: int = 0
@@ -43,126 +43,132 @@ class _Label:
 
 
 @dataclass(frozen=True)
-class _Processes:
-    """The pids of a trace. Processes are numbered by their place in `pids`."""
+class _ProcessIndex:
+    """The pids of a trace. A process's number is its position in `pids`."""
 
     pids: list[str]
     of_head: Ints
     on_host: list[int]
-    """Those with ops, or with runtime calls if none has ops."""
+    """The processes with ops, or if there are none, those with runtime calls."""
     with_calls: set[int]
     on_device: list[int]
 
     @classmethod
-    def of(cls, raw: RawTrace) -> "_Processes":
+    def of(cls, raw: RawTrace) -> "_ProcessIndex":
         pids = sorted({head.pid for head in raw.heads}, key=natural_key)
         number = {pid: index for index, pid in enumerate(pids)}
-        having: dict[Kind, set[int]] = defaultdict(set)
+        by_kind: dict[Kind, set[int]] = defaultdict(set)
         for head in raw.heads:
-            having[kind_of(head)].add(number[head.pid])
+            by_kind[kind_of(head)].add(number[head.pid])
         return cls(
             pids=pids,
             of_head=np.array([number[head.pid] for head in raw.heads], np.int32),
-            on_host=sorted(having[Kind.OP] | having[Kind.ANNOTATION] or having[Kind.RUNTIME]),
-            with_calls=having[Kind.RUNTIME],
-            on_device=sorted(set().union(*(having[kind] for kind in DEVICE_KINDS))),
+            on_host=sorted(by_kind[Kind.OP] | by_kind[Kind.ANNOTATION] or by_kind[Kind.RUNTIME]),
+            with_calls=by_kind[Kind.RUNTIME],
+            on_device=sorted(set().union(*(by_kind[kind] for kind in DEVICE_KINDS))),
         )
 
 
 def split_merged(raw: RawTrace) -> Iterator[tuple[str, RawTrace]]:
-    """Each rank's records, with a name. An ordinary trace comes back whole, with no name."""
-    found = _owners(raw)
-    if found is None:
+    """Yields each rank's name and records. An ordinary trace is yielded whole, with no name."""
+    assignment = _assign_sections(raw)
+    if assignment is None:
         yield "", raw
         return
-    owner, ranks = found
+    owner, ranks = assignment
     is_name = raw.by_head(lambda head: head.phase == "M", bool)
     rows = np.flatnonzero(~is_name)
     sections = split_by(rows, owner[rows])
     name_rows: dict[str, list[int]] = defaultdict(list)
     for row in np.flatnonzero(is_name).tolist():
         name_rows[raw.heads[raw.head[row]].pid].append(row)
-    last_start = max(own[0] for own in sections)
+    last_start = max(section_rows[0] for section_rows in sections)
     entries_left = raw.entries
-    claims = Counter(ranks)
-    for index, own in enumerate(sections):
-        pids = {raw.heads[code].pid for code in np.unique(raw.head[own]).tolist()}
+    rank_counts = Counter(ranks)
+    for index, section_rows in enumerate(sections):
+        pids = {raw.heads[code].pid for code in np.unique(raw.head[section_rows]).tolist()}
         names = np.array([row for pid in pids for row in name_rows[pid]], np.int64)
-        section = raw.take(np.sort(np.append(own, names)))
-        rank = ranks[owner[own[0]]]
-        section.header = _header(raw.header, rank)
+        section = raw.take(np.sort(np.append(section_rows, names)))
+        rank = ranks[owner[section_rows[0]]]
+        section.header = _header_for_rank(raw.header, rank)
         # A cut in a file that holds one rank after another spares all but the last.
-        section.truncated = raw.truncated and bool(own[-1] >= last_start)
+        section.truncated = raw.truncated and bool(section_rows[-1] >= last_start)
         is_last = index == len(sections) - 1
-        section.entries = entries_left if is_last else raw.entries * len(own) // len(rows)
+        section.entries = entries_left if is_last else raw.entries * len(section_rows) // len(rows)
         entries_left -= section.entries
-        is_named = rank is not None and claims[rank] == 1
-        yield f"rank{rank}" if is_named else f"process{owner[own[0]]}", section
+        is_named = rank is not None and rank_counts[rank] == 1
+        yield f"rank{rank}" if is_named else f"process{owner[section_rows[0]]}", section
 
 
-def _owners(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
-    """Each row's section and each section's rank, or None unless the trace is a merged one."""
-    processes = _Processes.of(raw)
-    labels = _labels(raw, processes)
+def _assign_sections(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
+    """Returns each row's section and each section's rank, or None if the trace is not merged."""
+    processes = _ProcessIndex.of(raw)
+    labels = _process_labels(raw, processes)
     is_labelled = len(set(labels.values())) > 1
-    has_arguments = any(map(_RANK_ARGUMENT.search, raw.args.values[:_FIRST_ARGUMENTS]))
+    has_arguments = any(map(_RANK_ARGUMENT.search, raw.args.values[:_MAX_SAMPLED_ARGS]))
     if not (is_labelled or has_arguments or len(processes.on_host) > 1):
         return None
     is_event = raw.by_head(lambda head: head.phase in SPAN_PHASES, bool)
-    if has_arguments and (stated := _stated_ranks(raw, is_event)):
+    if has_arguments and (stated := _sections_by_rank_argument(raw, is_event)):
         return stated
     process = gather(processes.of_head, raw.head)
     owner_of = np.full(len(processes.pids), NONE, np.int32)
     counts = np.bincount(process[is_event], minlength=len(processes.pids))
-    distinct = sorted({label for each, label in labels.items() if counts[each]})
-    if len(distinct) > 1:
-        width = max(label.tp for label in distinct) + 1
-        ranks: list[int | None] = [label.pp * width + label.tp for label in distinct]
-        place = {label: index for index, label in enumerate(distinct)}
-        for each, label in labels.items():
-            owner_of[each] = place.get(label, NONE)
-        unlabelled = [each for each in processes.on_host if each not in labels and counts[each]]
+    used_labels = sorted({label for number, label in labels.items() if counts[number]})
+    if len(used_labels) > 1:
+        width = max(label.tp for label in used_labels) + 1
+        ranks: list[int | None] = [label.pp * width + label.tp for label in used_labels]
+        section_of = {label: index for index, label in enumerate(used_labels)}
+        for number, label in labels.items():
+            owner_of[number] = section_of.get(label, NONE)
+        unlabelled = [
+            number for number in processes.on_host if number not in labels and counts[number]
+        ]
     else:
         ranks = []
-        unlabelled = _working(processes, counts)
+        unlabelled = _rank_processes(processes, counts)
         if len(unlabelled) < 2:
             return None
-    for each in unlabelled:
-        owner_of[each] = len(ranks)
+    for number in unlabelled:
+        owner_of[number] = len(ranks)
         ranks.append(None)
     owner = gather(owner_of, process)
     in_blocks = _is_in_blocks(owner, is_event)
-    _place_devices(raw, processes, process, owner, owner_of, in_blocks)
-    return _filled(owner, is_event), ranks
+    _assign_devices(raw, processes, process, owner, owner_of, in_blocks)
+    return _fill_forward(owner, is_event), ranks
 
 
-def _labels(raw: RawTrace, processes: _Processes) -> dict[int, _Label]:
+def _process_labels(raw: RawTrace, processes: _ProcessIndex) -> dict[int, _RankLabel]:
     """The label of each process that has just one. Ranks may share the pid of a device."""
-    found: dict[str, set[_Label | None]] = defaultdict(set)
+    by_pid: dict[str, set[_RankLabel | None]] = defaultdict(set)
     # One host process is one rank, whatever its devices are called.
     may_be_merged = len(processes.on_host) != 1
     rows = raw.rows_with("M") if may_be_merged else np.empty(0, np.int64)
     for row in rows[raw.name.take(rows).where(_PROCESS_RECORDS.__contains__)].tolist():
         args = decode_args(raw.args[row])
         text = short_text(args.get("name") or args.get("labels")) or ""
-        found[raw.heads[raw.head[row]].pid].add(_label(text))
+        by_pid[raw.heads[raw.head[row]].pid].add(_parse_label(text))
     labels = {}
     for number, pid in enumerate(processes.pids):
-        own = {label for label in ([_label(pid)] if _label(pid) else found[pid]) if label}
-        if len(own) == 1:
-            labels[number] = own.pop()
+        candidates = {
+            label for label in ([_parse_label(pid)] if _parse_label(pid) else by_pid[pid]) if label
+        }
+        if len(candidates) == 1:
+            labels[number] = candidates.pop()
     return labels
 
 
-def _label(text: str) -> _Label | None:
+def _parse_label(text: str) -> _RankLabel | None:
     if coordinates := {axis.lower(): int(n) for axis, n in _COORDINATE.findall(text)}:
-        return _Label(**coordinates)
+        return _RankLabel(**coordinates)
     match = _RANK_LABEL.search(text)
-    return _Label(tp=int(match[1])) if match else None
+    return _RankLabel(tp=int(match[1])) if match else None
 
 
-def _stated_ranks(raw: RawTrace, is_event: Flags) -> tuple[Ints, list[int | None]] | None:
-    """From the events' `rank` argument, if nearly all have one."""
+def _sections_by_rank_argument(
+    raw: RawTrace, is_event: Flags
+) -> tuple[Ints, list[int | None]] | None:
+    """Assigns sections by the events' `rank` argument, if nearly all events have one."""
 
     def rank_of(text: str) -> int:
         match = _RANK_ARGUMENT.search(text)
@@ -172,37 +178,37 @@ def _stated_ranks(raw: RawTrace, is_event: Flags) -> tuple[Ints, list[int | None
     ranks = np.unique(stated[is_event & (stated >= 0)])
     if len(ranks) < 2 or np.mean(stated[is_event] >= 0) < _MIN_LABELLED_SHARE:
         return None
-    return _filled(find(ranks, stated), is_event), ranks.tolist()
+    return _fill_forward(find(ranks, stated), is_event), ranks.tolist()
 
 
-def _working(processes: _Processes, counts: Ints) -> list[int]:
-    """The host processes, if several look like ranks. A stray pid on a few events is none."""
-    hosts = [each for each in processes.on_host if counts[each]]
+def _rank_processes(processes: _ProcessIndex, counts: Ints) -> list[int]:
+    """The host processes that look like ranks. A stray pid on a few events does not."""
+    hosts = [number for number in processes.on_host if counts[number]]
     if processes.with_calls:
         return hosts if len(processes.with_calls.intersection(hosts)) > 1 else []
     if len(processes.on_device) == 1:
         return []
-    most = max((counts[each] for each in hosts), default=0)
-    return [each for each in hosts if counts[each] >= _MIN_SHARE_OF_ROWS * most]
+    max_count = max((counts[number] for number in hosts), default=0)
+    return [number for number in hosts if counts[number] >= _MIN_SHARE_OF_ROWS * max_count]
 
 
 def _is_in_blocks(owner: Ints, is_event: Flags) -> bool:
-    """Whether the file holds one section after another, and not all of them in order of time."""
+    """Whether the file holds one section after another, instead of interleaving them."""
     known = owner[is_event & (owner >= 0)]
     return bool(np.count_nonzero(np.diff(known)) + 1 == len(np.unique(known)))
 
 
-def _place_devices(
+def _assign_devices(
     raw: RawTrace,
-    processes: _Processes,
+    processes: _ProcessIndex,
     process: Ints,
     owner: Ints,
     owner_of: Ints,
     in_blocks: bool,
 ) -> None:
-    """Gives an owner to the rows of devices that have none, unless the file's order will."""
-    devices = [each for each in processes.on_device if owner_of[each] == NONE]
-    hosts = [each for each in processes.on_host if each in processes.with_calls]
+    """Assigns the rows of unlabelled devices to sections, unless the file's order decides it."""
+    devices = [number for number in processes.on_device if owner_of[number] == NONE]
+    hosts = [number for number in processes.on_host if number in processes.with_calls]
     if not devices or not hosts:
         return
     is_work = raw.by_head(lambda head: kind_of(head) in DEVICE_KINDS, bool)
@@ -218,10 +224,10 @@ def _place_devices(
         # Ranks run the same program, so where ids do not tell, devices go in the hosts' order.
         best = owner_of[hosts[index * len(hosts) // len(devices)]]
         scores = {}
-        for own in per_host:
-            launch = follow(calls[own], find(call_ids[own], ids))
+        for host_calls in per_host:
+            launch = follow(calls[host_calls], find(call_ids[host_calls], ids))
             is_launched = (launch >= 0) & (raw.start[launch] <= raw.start[work])
-            scores[owner[calls[own[0]]]] = np.count_nonzero(is_launched)
+            scores[owner[calls[host_calls[0]]]] = np.count_nonzero(is_launched)
         if scores and max(scores.values()) > 2 * scores.get(best, 0):
             best = max(scores, key=scores.__getitem__)
         owner[process == device] = best
@@ -229,10 +235,10 @@ def _place_devices(
 
 def _follows_hosts(owner: Ints, is_work: Flags, hosts: int) -> bool:
     """Whether each host's block has device work in or after it."""
-    return len(np.unique(_filled(owner, owner >= 0)[is_work])) >= hosts
+    return len(np.unique(_fill_forward(owner, owner >= 0)[is_work])) >= hosts
 
 
-def _filled(owner: Ints, is_event: Flags) -> Ints:
+def _fill_forward(owner: Ints, is_event: Flags) -> Ints:
     """Gives each row with no owner that of the nearest event before it."""
     is_known = is_event & (owner >= 0)
     before = np.maximum.accumulate(np.where(is_known, np.arange(len(owner)), is_known.argmax()))
@@ -241,8 +247,8 @@ def _filled(owner: Ints, is_event: Flags) -> Ints:
     return np.where(has_events[owner], owner, owner[before])
 
 
-def _header(header: dict[str, Any], rank: int | None) -> dict[str, Any]:
-    """A merged file has the first rank's header, so its rank and groups fit no other."""
+def _header_for_rank(header: dict[str, Any], rank: int | None) -> dict[str, Any]:
+    """Adapts the file's header, which is that of the first rank, to one rank."""
     stated = header.get("distributedInfo")
     distributed = dict(stated) if isinstance(stated, dict) else {}
     world_size = whole_number(distributed.get("world_size"))

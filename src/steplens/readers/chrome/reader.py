@@ -11,7 +11,7 @@ from steplens.core.arrays import NONE, distinct
 from steplens.core.errors import SteplensError
 from steplens.readers.builder.arguments import LIFTED_KEYS
 from steplens.readers.builder.capture import RawCapture
-from steplens.readers.builder.exported import EXPORT_KEY, Exported, parse_export
+from steplens.readers.builder.exported import EXPORT_KEY, ExportManifest, parse_export
 from steplens.readers.builder.metadata import (
     DISTRIBUTED_KEYS,
     PROFILER_KEYS,
@@ -23,13 +23,13 @@ from steplens.readers.chrome.merged import split_merged
 from steplens.readers.chrome.records import is_needed, to_capture
 from steplens.readers.reader import HEAD_BYTES, Encoding, Reader, ReaderInput
 from steplens.readers.scan import document
-from steplens.readers.scan.raw import RawTrace, Wanted, read_raw
-from steplens.readers.streams import Stream, as_utf8
-from steplens.readers.xplane.exported import from_json, is_exported_xplane
+from steplens.readers.scan.trace import RawTrace, ScanOptions, scan_trace
+from steplens.readers.streams import Stream, decode_to_utf8
+from steplens.readers.xplane.text import is_xplane_json, read_xplane_json
 
 # No other top-level key is ever decoded.
 HEADER_KEYS = (*PROFILER_KEYS, "baseTimeNanoseconds", "distributedInfo", "deviceProperties")
-_SCAN = Wanted((*HEADER_KEYS, EXPORT_KEY), LIFTED_KEYS, is_needed)
+_SCAN = ScanOptions((*HEADER_KEYS, EXPORT_KEY), LIFTED_KEYS, is_needed)
 _GROUP_KEYS = ("pg_name", "pg_desc", "pg_size", "ranks")
 
 _FIRST_TIME = re.compile(rb'"ts"\s*:\s*([1-9]\d{0,15})\b')
@@ -41,10 +41,10 @@ _MIN_EPOCH_US = 10**15
 
 
 def read_chrome_trace(source: ReaderInput) -> Iterable[RawCapture]:
-    raw = read_raw(source.stream, _SCAN, source.threads, source.notes)
+    raw = scan_trace(source.stream, _SCAN, source.threads, source.notes)
     # Only the process names, which may come last, tell the JSON form of an XPlane.
-    if is_exported_xplane(raw):
-        return [from_json(raw, source.notes)]
+    if is_xplane_json(raw):
+        return [read_xplane_json(raw, source.notes)]
     if (member := raw.header.get(EXPORT_KEY)) is not None:
         return _split_export(raw, parse_export(member))
     return (
@@ -75,7 +75,7 @@ def _objects(value: object) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def _split_export(raw: RawTrace, export: Exported) -> Iterator[RawCapture]:
+def _split_export(raw: RawTrace, export: ExportManifest) -> Iterator[RawCapture]:
     """Yields each capture of an export, with its original pids and tids restored."""
     base = {"baseTimeNanoseconds": raw.header.get("baseTimeNanoseconds")}
     owners = {
@@ -105,9 +105,9 @@ def preview(stream: Stream) -> tuple[CaptureMetadata, int, int | None] | None:
     Returns the metadata, and the time in nanoseconds and the pid of an early event. Returns None if
     the rest of the file could change them.
     """
-    stream = as_utf8(stream)
+    stream = decode_to_utf8(stream)
     before = document.open_array(stream).before
-    metadata = parse_header(document.known_members(before, b"", HEADER_KEYS))
+    metadata = parse_header(document.decode_members(before, b"", HEADER_KEYS))
     head = stream.peek(HEAD_BYTES)
     first = _FIRST_TIME.search(head)
     if metadata.rank is None or not first:

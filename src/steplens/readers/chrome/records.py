@@ -9,7 +9,7 @@ from steplens.readers.builder.arguments import KEY_CODES, Arg
 from steplens.readers.builder.capture import RawCapture, RowHead, RowType, kind_of_category
 from steplens.readers.builder.metadata import CaptureMetadata
 from steplens.readers.rows import ID_KEY
-from steplens.readers.scan.raw import Head, RawTrace
+from steplens.readers.scan.trace import RawTrace, RecordHead
 from steplens.store.args import decode_args
 from steplens.store.columns import Text
 from steplens.store.schema import BACKWARD_LINK, Kind
@@ -32,14 +32,14 @@ _LEGACY_PID = "CPU functions"
 _MAX_SAMPLED_ARGS = 100
 
 
-def is_needed(head: Head) -> bool:
+def is_needed(head: RecordHead) -> bool:
     """Whether the scanner should keep records with this head."""
     if head.phase in _FLOW_TYPES:
         return head.category not in LAUNCH_FLOWS
     return bool(head.phase)
 
 
-def kind_of(head: Head) -> Kind:
+def kind_of(head: RecordHead) -> Kind:
     """The kind of a record, as far as that does not depend on its name."""
     if head.phase not in (*SPAN_PHASES, *_END_PHASES):
         return Kind.INSTANT
@@ -74,7 +74,7 @@ def to_capture(raw: RawTrace, metadata: CaptureMetadata, format_: str | None = N
     return capture
 
 
-def _typed_head(head: Head) -> RowHead:
+def _typed_head(head: RecordHead) -> RowHead:
     category = head.category
     if head.phase in _FLOW_TYPES:
         category = BACKWARD_LINK if category in BACKWARD_FLOWS else category or "flow"
@@ -104,11 +104,13 @@ def _join_pairs(raw: RawTrace, notes: Notes) -> None:
         scope = _scopes(raw, rows, by_thread=begin == "B")
         # An end that names its begin may cross other spans; the rest close in stack order.
         for group in (group_ids(scope, raw.name.codes[rows])[0], None):
-            opened, closed = _match(scope if group is None else group, begins)
-            _close(raw, rows[opened], rows[closed])
-            left = np.ones(len(rows), bool)
-            left[opened] = left[closed] = False
-            rows, begins, scope = rows[left], begins[left], scope[left]
+            opened, closed = _match_brackets(scope if group is None else group, begins)
+            _close_spans(raw, rows[opened], rows[closed])
+            unmatched = np.ones(len(rows), bool)
+            unmatched[opened] = unmatched[closed] = False
+            rows = rows[unmatched]
+            begins = begins[unmatched]
+            scope = scope[unmatched]
         raw.duration[rows[begins]] = raw.start.max() - raw.start[rows[begins]]
         notes.warn(
             "unclosed_span",
@@ -121,37 +123,37 @@ def _join_pairs(raw: RawTrace, notes: Notes) -> None:
 
 
 def _scopes(raw: RawTrace, rows: Ints, by_thread: bool) -> Ints:
-    places = Text.of(repr((h.pid, h.tid if by_thread else h.category)) for h in raw.heads)
-    place = places.codes[raw.head[rows]]
-    return place if by_thread else group_ids(place, raw.values_of(ID_KEY, rows, NONE))[0]
+    scope_names = Text.of(repr((h.pid, h.tid if by_thread else h.category)) for h in raw.heads)
+    scope = scope_names.codes[raw.head[rows]]
+    return scope if by_thread else group_ids(scope, raw.values_of(ID_KEY, rows, NONE))[0]
 
 
-def _match(group: Ints, begins: Flags) -> tuple[Ints, Ints]:
+def _match_brackets(group: Ints, begins: Flags) -> tuple[Ints, Ints]:
     """Matches brackets within each group: a begin pairs with the next end at its own depth."""
     order = np.argsort(group, kind="stable")
-    group, begins = group[order], begins[order]
+    group = group[order]
+    begins = begins[order]
     level = np.cumsum(np.where(begins, 1, -1)) + ~begins
     by_level = np.lexsort((level, group))
-    first, second = by_level[:-1], by_level[1:]
+    first = by_level[:-1]
+    second = by_level[1:]
     paired = (group[first] == group[second]) & (level[first] == level[second])
     paired &= begins[first] & ~begins[second]
     return order[first[paired]], order[second[paired]]
 
 
-def _close(raw: RawTrace, begins: Ints, ends: Ints) -> None:
+def _close_spans(raw: RawTrace, begins: Ints, ends: Ints) -> None:
     raw.duration[begins] = raw.start[ends] - raw.start[begins]
     if not len(ends):
         return
     owner = np.arange(len(raw.start), dtype=np.int32)
     owner[ends] = begins
     raw.value_row = owner[raw.value_row]
-    order = np.argsort(raw.value_row, kind="stable")
-    raw.value_row, raw.value_key, raw.value = (
-        c[order] for c in (raw.value_row, raw.value_key, raw.value)
-    )
+    raw.keep_values(np.argsort(raw.value_row, kind="stable"))
 
     has_args = raw.args.codes[ends] >= 0
-    begins, ends = begins[has_args], ends[has_args]
+    begins = begins[has_args]
+    ends = ends[has_args]
     pair, examples = group_ids(raw.args.codes[begins], raw.args.codes[ends])
     merged = [
         msgspec.json.encode(

@@ -1,1 +1,1 @@
-"""PyTorch's dumps of state: memory snapshots, and the flight recorder of collectives."""
+"""The readers for PyTorch's dumps of state: memory snapshots and flight records."""

@@ -1,4 +1,4 @@
-"""A dump of PyTorch's flight recorder: one rank's latest collectives, and how far each got."""
+"""Reads a dump of PyTorch's flight recorder: one rank's latest collectives, and their progress."""
 
 import math
 import re
@@ -11,14 +11,9 @@ from steplens.core import limits
 from steplens.core.errors import NotATraceError, SteplensError
 from steplens.core.flight import GROUP_STATUS, IS_PARTIAL, P2P_NUMBER, GroupStatus
 from steplens.readers.builder.arguments import Arg
-from steplens.readers.builder.capture import (
-    CaptureBuilder,
-    EventType,
-    RawCapture,
-    Track,
-)
+from steplens.readers.builder.capture import CaptureBuilder, EventType, RawCapture, TrackId
 from steplens.readers.builder.metadata import CaptureMetadata, ProcessGroupInfo
-from steplens.readers.dumps.stacks import Stacks
+from steplens.readers.dumps.stacks import StackTable
 from steplens.readers.reader import Encoding, Reader, ReaderInput
 from steplens.readers.scan.fields import rank_list
 from steplens.store.capture import FLIGHT_RECORD
@@ -28,7 +23,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Number = Annotated[int, msgspec.Meta(ge=-1, le=2**62)]
 _Shape = Annotated[list[_Count], msgspec.Meta(max_length=limits.AXES)]
 # Levels below the top whose length counts: entries, an entry, its shapes, a shape.
-DEPTH = 4
+MAX_DEPTH = 4
 _RANK = re.compile(r"(\d{1,6})(\.[a-z]+)*$")
 _PEERS = re.compile(r"(\d{1,6}) ?(?:->|<-) ?(\d{1,6})")
 _JSON_KEYS = re.compile(rb'"(pg_config"\s*:\s*\{|profiling_name"\s*:)')
@@ -37,7 +32,7 @@ _TRANSFER = re.compile(r":(send|recv)")
 _WITH_EVENTS = ("nccl", "rccl")
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _FlightEntry(msgspec.Struct, gc=False):
     profiling_name: str
     process_group: list[str] = []
     pg_id: _Count | None = None
@@ -59,7 +54,7 @@ class _Entry(msgspec.Struct, gc=False):
 
     @property
     def group(self) -> str:
-        return _text(next(iter(self.process_group), str(self.pg_id or 0)))
+        return _valid_utf8(next(iter(self.process_group), str(self.pg_id or 0)))
 
     @property
     def number(self) -> int | None:
@@ -67,24 +62,24 @@ class _Entry(msgspec.Struct, gc=False):
 
     @property
     def is_transfer(self) -> bool:
-        """Early versions have no `is_p2p`."""
+        """Whether it is a send or a receive. Early versions have no `is_p2p`."""
         return self.is_p2p or bool(_TRANSFER.search(self.profiling_name))
 
 
-class _Status(msgspec.Struct):
+class _FlightStatus(msgspec.Struct):
     last_enqueued_collective: _Number = -1
     last_completed_collective: _Number = -1
 
 
-class _Group(msgspec.Struct):
+class _FlightGroup(msgspec.Struct):
     desc: str = ""
     ranks: str | list[int] = "[]"
 
 
-class _Dump(msgspec.Struct):
-    entries: list[_Entry] = []
-    pg_config: dict[str, _Group] = {}
-    pg_status: dict[_Count, _Status] = {}
+class _FlightDump(msgspec.Struct):
+    entries: list[_FlightEntry] = []
+    pg_config: dict[str, _FlightGroup] = {}
+    pg_status: dict[_Count, _FlightStatus] = {}
 
 
 def is_flight_record(data: object) -> bool:
@@ -114,13 +109,13 @@ def read_flight_record(data: object, file_name: str) -> RawCapture:
     if not is_flight_record(data):
         raise NotATraceError("it holds data, but no memory snapshot or flight record")
     try:
-        dump = msgspec.convert(data, _Dump, strict=False)
+        dump = msgspec.convert(data, _FlightDump, strict=False)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise SteplensError(f"it is no usable flight record ({error}); dump it again") from None
     builder = CaptureBuilder(FLIGHT_RECORD)
-    stacks = Stacks()
+    stacks = StackTable()
     groups = [
-        ProcessGroupInfo(_text(name), _text(group.desc), ranks=ranks)
+        ProcessGroupInfo(_valid_utf8(name), _valid_utf8(group.desc), ranks=ranks)
         for name, group in dump.pg_config.items()
         if name and (ranks := rank_list(group.ranks))
     ]
@@ -128,26 +123,27 @@ def read_flight_record(data: object, file_name: str) -> RawCapture:
     world = [len(members[group.name]) for group in groups if group.description == "default_pg"]
     rank = int(match[1]) if (match := _RANK.search(file_name)) else None
     metadata = CaptureMetadata(None, rank, max(world, default=None), process_groups=groups)
-    entries = _settled(dump)
+    entries = _settle_states(dump)
     times = [entry.time_created_ns or number for number, entry in enumerate(entries, 1)]
     for entry, time in zip(entries, times, strict=True):
         group = entry.group
-        args = _args(entry, group, members.get(group, []))
-        if stack := stacks.found[stacks.number(entry.frames)].text:
+        args = _collective_args(entry, group, members.get(group, []))
+        if stack := stacks.distinct[stacks.intern(entry.frames)].text:
             args[Arg.STACK] = stack
-        case = EventType(Kind.HOST_COLLECTIVE, _text(entry.profiling_name), args)
+        event_type = EventType(Kind.HOST_COLLECTIVE, _valid_utf8(entry.profiling_name), args)
         builder.add_events(
-            Track("groups", group), [(time, round((entry.duration_ms or 0) * 1e6), case)]
+            TrackId("groups", group), [(time, round((entry.duration_ms or 0) * 1e6), event_type)]
         )
-    # This holds every call, and shows a rank that never reached one to be there.
-    first, last = min(times, default=1), max(times, default=1)
-    about = {GROUP_STATUS: _statuses(dump), IS_PARTIAL: _is_partial(dump)}
-    whole = EventType(Kind.SPAN, "flight record", about)
-    builder.add_events(Track("groups", "dump"), [(first, last - first + 1, whole)])
+    # This span covers every call, and makes a rank that never reached one appear in the run.
+    first = min(times, default=1)
+    last = max(times, default=1)
+    summary = {GROUP_STATUS: _statuses(dump), IS_PARTIAL: _is_partial(dump)}
+    whole = EventType(Kind.SPAN, "flight record", summary)
+    builder.add_events(TrackId("groups", "dump"), [(first, last - first + 1, whole)])
     return builder.finish(metadata, len(dump.entries))
 
 
-def _is_partial(dump: _Dump) -> bool:
+def _is_partial(dump: _FlightDump) -> bool:
     """Whether calls are missing: the ring buffer has wrapped, or only open calls were dumped."""
     if not dump.entries:
         return bool(dump.pg_status)
@@ -155,8 +151,8 @@ def _is_partial(dump: _Dump) -> bool:
     return last is not None and last >= len(dump.entries)
 
 
-def _statuses(dump: _Dump) -> list[GroupStatus]:
-    """`pg_status` is keyed by a number of the rank's own, which only an entry ties to a name."""
+def _statuses(dump: _FlightDump) -> list[GroupStatus]:
+    """Names the groups of `pg_status`, whose keys are rank-local ids that only entries explain."""
     names = {entry.pg_id: entry.group for entry in dump.entries}
     return [
         GroupStatus(
@@ -169,7 +165,7 @@ def _statuses(dump: _Dump) -> list[GroupStatus]:
     ]
 
 
-def _settled(dump: _Dump) -> list[_Entry]:
+def _settle_states(dump: _FlightDump) -> list[_FlightEntry]:
     """The entries, with the state `completed` for exactly those that ended well."""
     entries = dump.entries
     has_events = any(
@@ -183,7 +179,7 @@ def _settled(dump: _Dump) -> list[_Entry]:
         elif entry.state == "completed" and (entry.time_discovered_completed_ns or 0) >= deadline:
             # The abort that follows a timeout ends every kernel.
             entry.state = "scheduled"
-    entries = _unbatched(entries, dump.pg_status)
+    entries = _resolve_batches(entries, dump.pg_status)
     if has_events:
         # A group's collectives run in order. One that was captured into a graph never moves on.
         passed = set()
@@ -196,7 +192,7 @@ def _settled(dump: _Dump) -> list[_Entry]:
     return entries
 
 
-def _missed_deadline(entry: _Entry) -> int | None:
+def _missed_deadline(entry: _FlightEntry) -> int | None:
     """When the call timed out, if it was seen to end only after that."""
     if not (entry.time_created_ns and entry.timeout_ms):
         return None
@@ -204,10 +200,13 @@ def _missed_deadline(entry: _Entry) -> int | None:
     return deadline if (entry.time_discovered_completed_ns or 0) >= deadline else None
 
 
-def _unbatched(entries: list[_Entry], statuses: dict[_Count, _Status]) -> list[_Entry]:
-    """The calls of a batch stay scheduled for ever. Only the entry that closes it moves on.
+def _resolve_batches(
+    entries: list[_FlightEntry], statuses: dict[_Count, _FlightStatus]
+) -> list[_FlightEntry]:
+    """Gives batched calls the state of the entry that closes their batch, and drops that entry.
 
-    A dump of open calls leaves out that entry once it has ended, and then `pg_status` tells.
+    A dump of open calls leaves out that entry once it has ended, and then `pg_status` gives the
+    state.
     """
     batches = defaultdict(list)
     for entry in entries:
@@ -217,14 +216,14 @@ def _unbatched(entries: list[_Entry], statuses: dict[_Count, _Status]) -> list[_
         for (group, *_), batch in batches.items()
         if len(batch) > 1 and all(call.is_transfer for call in batch)
     }
-    spare = set()
+    closing_entries = set()
     for batch in batches.values():
-        calls: list[_Entry] = []
+        calls: list[_FlightEntry] = []
         for entry in batch:
             if not entry.profiling_name.lower().endswith((":coalesced", "_coalesced")) or not calls:
                 calls.append(entry)
                 continue
-            spare.add(id(entry))
+            closing_entries.add(id(entry))
             for call in calls:
                 call.state = entry.state
             calls = []
@@ -234,21 +233,21 @@ def _unbatched(entries: list[_Entry], statuses: dict[_Count, _Status]) -> list[_
             ended = status.last_completed_collective if status else 0
             if is_batched and 0 < (call.p2p_seq_id or 0) <= ended:
                 call.state = "completed"
-    return [entry for entry in entries if id(entry) not in spare]
+    return [entry for entry in entries if id(entry) not in closing_entries]
 
 
-def _text(text: str) -> str:
+def _valid_utf8(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _args(entry: _Entry, group: str, members: list[int]) -> dict[str, Any]:
-    operation = _text(entry.profiling_name).rpartition(":")[2]
+def _collective_args(entry: _FlightEntry, group: str, members: list[int]) -> dict[str, Any]:
+    operation = _valid_utf8(entry.profiling_name).rpartition(":")[2]
     args: dict[str, Any] = {
         Arg.COLLECTIVE: operation,
         Arg.GROUP_NAME: group,
         Arg.SHAPES: entry.input_sizes,
-        Arg.DTYPES: list(map(_text, entry.input_dtypes)),
-        Arg.COLLECTIVE_STATE: _text(entry.state),
+        Arg.DTYPES: list(map(_valid_utf8, entry.input_dtypes)),
+        Arg.COLLECTIVE_STATE: _valid_utf8(entry.state),
     }
     counts = [sum(map(math.prod, sizes)) for sizes in (entry.input_sizes, entry.output_sizes)]
     if max(counts) < 2**62:

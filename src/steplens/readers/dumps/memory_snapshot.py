@@ -1,4 +1,4 @@
-"""A CUDA memory snapshot: the allocator's segments at the end, and its history up to then."""
+"""Reads a CUDA memory snapshot: the allocator's segments at the end, and its history until then."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,10 +18,10 @@ from steplens.readers.builder.capture import (
     EventType,
     RawCapture,
     TimedEvent,
-    Track,
+    TrackId,
     sparse_values,
 )
-from steplens.readers.dumps.stacks import Stacks, inferred_spans
+from steplens.readers.dumps.stacks import StackTable, infer_phases_and_steps
 from steplens.readers.steps.table import require_few_devices
 from steplens.store.args import DEVICE_FREE, EXPANDABLE, POOLED_FREE
 from steplens.store.capture import MEMORY_SNAPSHOT
@@ -29,8 +29,8 @@ from steplens.store.schema import Kind
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
 # Levels below the top whose length counts: segments, a segment, its blocks.
-DEPTH = 3
-_PLACE = Track("allocator", "history")
+MAX_DEPTH = 3
+_TRACK = TrackId("allocator", "history")
 _ALLOCATE, _FREE, _RESERVE, _RELEASE, _FAIL = range(5)
 # A free is two entries, and the memory is back only at the second. Old versions have just `free`.
 _ACTIONS = {"alloc": _ALLOCATE, "free_completed": _FREE, "free": _FREE, "oom": _FAIL}
@@ -38,7 +38,7 @@ _ACTIONS |= {"segment_alloc": _RESERVE, "segment_map": _RESERVE}
 _ACTIONS |= {"segment_free": _RELEASE, "segment_unmap": _RELEASE}
 
 
-class _Block(msgspec.Struct, gc=False):
+class _SnapshotBlock(msgspec.Struct, gc=False):
     size: _Size
     state: str
     requested_size: _Size | None = None
@@ -46,9 +46,9 @@ class _Block(msgspec.Struct, gc=False):
     frames: Any = None
 
 
-class _Segment(msgspec.Struct, gc=False):
+class _SnapshotSegment(msgspec.Struct, gc=False):
     total_size: _Size
-    blocks: list[_Block]
+    blocks: list[_SnapshotBlock]
     device: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
     address: int = 0
     segment_pool_id: tuple[int, int] = (0, 0)
@@ -59,7 +59,7 @@ class _Segment(msgspec.Struct, gc=False):
         return [block.size for block in self.blocks if block.state == "inactive"]
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _HistoryEntry(msgspec.Struct, gc=False):
     action: str
     size: int = 0
     addr: int = 0
@@ -68,27 +68,27 @@ class _Entry(msgspec.Struct, gc=False):
     frames: Any = None
 
 
-class _Annotation(msgspec.Struct, gc=False):
+class _SnapshotAnnotation(msgspec.Struct, gc=False):
     stage: str
     name: str
     time_us: Annotated[int, msgspec.Meta(ge=0, le=2**52)]
 
 
-class _Snapshot(msgspec.Struct):
-    segments: list[_Segment] = []
-    device_traces: list[list[_Entry]] = []
-    external_annotations: list[_Annotation] = []
+class _MemorySnapshot(msgspec.Struct):
+    segments: list[_SnapshotSegment] = []
+    device_traces: list[list[_HistoryEntry]] = []
+    external_annotations: list[_SnapshotAnnotation] = []
 
 
 @dataclass(frozen=True)
-class _History:
+class _AllocatorHistory:
     action: Ints
     size: Ints
     address: Ints
     time: Ints
     stack: Ints
     device_free: list[int | None]
-    """At each failure."""
+    """The free memory of the device at each failed request, in bytes."""
 
 
 def is_snapshot(data: object) -> bool:
@@ -100,15 +100,18 @@ def is_snapshot(data: object) -> bool:
 def read_snapshot(data: object, notes: Notes) -> RawCapture:
     try:
         snapshot = msgspec.convert(
-            {"segments": data} if isinstance(data, list) else data, _Snapshot
+            {"segments": data} if isinstance(data, list) else data, _MemorySnapshot
         )
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise SteplensError(f"it is no usable memory snapshot ({error}); dump it again") from None
-    builder, stacks = CaptureBuilder(MEMORY_SNAPSHOT), Stacks()
+    builder = CaptureBuilder(MEMORY_SNAPSHOT)
+    stacks = StackTable()
     traces = dict(enumerate(snapshot.device_traces))
     devices = {s.device for s in snapshot.segments} | {d for d, trace in traces.items() if trace}
     require_few_devices(len(devices))
-    histories = {device: _history(traces.get(device, []), stacks) for device in sorted(devices)}
+    histories = {
+        device: _read_history(traces.get(device, []), stacks) for device in sorted(devices)
+    }
     times = np.concatenate([np.zeros(0, np.int64), *(h.time for h in histories.values())])
     first, last = (int(times.min()), int(times.max())) if len(times) else (1, 1)
     for device, history in histories.items():
@@ -119,11 +122,15 @@ def read_snapshot(data: object, notes: Notes) -> RawCapture:
         raise SteplensError("it is a memory snapshot of no memory; dump it after CUDA is in use")
     annotations = list(_annotations(snapshot.external_annotations, last + 1))
     longest = max(histories.values(), key=lambda history: len(history.time))
-    made = longest.action == _ALLOCATE
-    spans = inferred_spans(
-        longest.time[made], longest.stack[made], longest.size[made], stacks, last + 1
+    is_allocation = longest.action == _ALLOCATE
+    spans = infer_phases_and_steps(
+        longest.time[is_allocation],
+        longest.stack[is_allocation],
+        longest.size[is_allocation],
+        stacks,
+        last + 1,
     )
-    builder.add_events(_PLACE, [*spans, *annotations])
+    builder.add_events(_TRACK, [*spans, *annotations])
     if not len(times):
         notes.warn(
             "no_history",
@@ -135,7 +142,7 @@ def read_snapshot(data: object, notes: Notes) -> RawCapture:
     return builder.finish(entries=entries)
 
 
-def _history(trace: list[_Entry], stacks: Stacks) -> _History:
+def _read_history(trace: list[_HistoryEntry], stacks: StackTable) -> _AllocatorHistory:
     cells = (
         cell
         for number, entry in enumerate(trace, 1)
@@ -145,18 +152,18 @@ def _history(trace: list[_Entry], stacks: Stacks) -> _History:
             min(max(entry.size, 0), 2**50),
             entry.addr % 2**63,
             1000 * (entry.time_us % 2**52 or number),
-            NONE if code == _FREE else stacks.number(entry.frames),
+            NONE if code == _FREE else stacks.intern(entry.frames),
         )
     )
     action, size, address, time, stack = np.fromiter(cells, np.int64).reshape(-1, 5).T
     # Times are whole microseconds, so a nanosecond keeps ties in their order.
-    places = np.arange(len(time))
-    time = np.maximum.accumulate(time - places) + places
+    positions = np.arange(len(time))
+    time = np.maximum.accumulate(time - positions) + positions
     device_free = [entry.device_free for entry in trace if entry.action == "oom"]
-    return _History(action, size, address, time, stack, device_free)
+    return _AllocatorHistory(action, size, address, time, stack, device_free)
 
 
-def _live_blocks(segments: list[_Segment]) -> Iterator[tuple[int, int, Any]]:
+def _live_blocks(segments: list[_SnapshotSegment]) -> Iterator[tuple[int, int, Any]]:
     for segment in segments:
         address = segment.address
         for block in segment.blocks:
@@ -171,7 +178,7 @@ def _live_blocks(segments: list[_Segment]) -> Iterator[tuple[int, int, Any]]:
 
 
 def _levels(change: Ints, final: int) -> tuple[int, Ints]:
-    """The level before and after each change. The history may have begun at any level."""
+    """The level before all changes, and after each. The history may have begun at any level."""
     running = np.cumsum(change)
     first = max(final - int(change.sum()), -int(running.min(initial=0)))
     return first, first + running
@@ -180,25 +187,27 @@ def _levels(change: Ints, final: int) -> tuple[int, Ints]:
 def _add_device(
     builder: CaptureBuilder,
     device: int,
-    segments: list[_Segment],
-    history: _History,
-    stacks: Stacks,
+    segments: list[_SnapshotSegment],
+    history: _AllocatorHistory,
+    stacks: StackTable,
     bounds: tuple[int, int],
     notes: Notes,
 ) -> None:
     def signed(up: int, down: int) -> Ints:
         return np.asarray(history.size * ((history.action == up) * 1 - (history.action == down)))
 
-    live, where = list(_live_blocks(segments)), memory_device_args(device)
+    live = list(_live_blocks(segments))
+    device_args = memory_device_args(device)
     live_bytes = sum(size for _, size, _ in live)
-    change, held = signed(_ALLOCATE, _FREE), sum(segment.total_size for segment in segments)
-    if history.size.sum(dtype=float) + held + live_bytes >= 2**62:
+    change = signed(_ALLOCATE, _FREE)
+    reserved_bytes = sum(segment.total_size for segment in segments)
+    if history.size.sum(dtype=float) + reserved_bytes + live_bytes >= 2**62:
         raise LimitError("its sizes add up to exabytes")
     first_level, allocated = _levels(change, live_bytes)
-    first_reserve, reserved = _levels(signed(_RESERVE, _RELEASE), held)
-    made = set(history.address[history.action == _ALLOCATE].tolist())
+    first_reserve, reserved = _levels(signed(_RESERVE, _RELEASE), reserved_bytes)
+    addresses = set(history.address[history.action == _ALLOCATE].tolist())
     # Blocks from before the history come first, if their stacks say anything.
-    older = [block for block in live if block[0] not in made and (block[2] or not len(change))]
+    older = [block for block in live if block[0] not in addresses and (block[2] or not len(change))]
     if older and len(change):
         notes.warn(
             "history_wrapped",
@@ -214,36 +223,39 @@ def _add_device(
         Arg.ALLOCATED: np.append(first_level - sizes.sum() + np.cumsum(sizes), allocated[rows]),
         Arg.RESERVED: np.append(np.full(len(older), first_reserve), reserved[rows]),
     }
-    stack = np.append(np.array([stacks.number(b[2]) for b in older], np.int64), history.stack[rows])
+    stack = np.append(np.array([stacks.intern(b[2]) for b in older], np.int64), history.stack[rows])
     time = np.append(bounds[0] - np.arange(len(older))[::-1], history.time[rows])
-    used, case = np.unique(stack, return_inverse=True)
+    used, type_index = np.unique(stack, return_inverse=True)
     # This format's allocations have no category.
-    cases = [
-        EventType.allocation(where | _described(stacks, n), category="") for n in used.tolist()
+    types = [
+        EventType.allocation(device_args | _stack_args(stacks, n), category="")
+        for n in used.tolist()
     ]
-    builder.add_columns(_PLACE, time, np.zeros_like(time), cases, case, sparse_values(columns))
+    builder.add_columns(
+        _TRACK, time, np.zeros_like(time), types, type_index, sparse_values(columns)
+    )
 
     states = []
-    largest = _free_memory(segments) if segments else {}
+    free_args = _free_memory(segments) if segments else {}
     if segments:
-        final = where | {Arg.ALLOCATED: live_bytes, Arg.RESERVED: held} | largest
+        final = device_args | {Arg.ALLOCATED: live_bytes, Arg.RESERVED: reserved_bytes} | free_args
         states.append((bounds[1], 0, EventType(Kind.INSTANT, ALLOCATOR_STATE_NAME, final)))
     last_change = np.flatnonzero(history.action != _FAIL).max(initial=NONE)
     failures = np.flatnonzero(history.action == _FAIL).tolist()
     for row, device_free in zip(failures, history.device_free, strict=True):
-        args = where | {Arg.ALLOCATED: int(allocated[row]), Arg.RESERVED: int(reserved[row])}
-        args |= {Arg.BYTES: int(history.size[row])} | _described(stacks, history.stack[row])
+        args = device_args | {Arg.ALLOCATED: int(allocated[row]), Arg.RESERVED: int(reserved[row])}
+        args |= {Arg.BYTES: int(history.size[row])} | _stack_args(stacks, history.stack[row])
         args |= {} if device_free is None else {DEVICE_FREE: device_free}
         # The segments are those of the failure only if nothing has changed since.
-        args |= largest if row > last_change else {}
+        args |= free_args if row > last_change else {}
         states.append(
             (int(history.time[row]), 0, EventType(Kind.INSTANT, OUT_OF_MEMORY_NAME, args))
         )
-    builder.add_events(_PLACE, states)
+    builder.add_events(_TRACK, states)
 
 
-def _free_memory(segments: list[_Segment]) -> dict[str, int]:
-    """What is free in the pool of a CUDA graph, or in a MemPool, serves no other request."""
+def _free_memory(segments: list[_SnapshotSegment]) -> dict[str, int]:
+    """Describes free memory. What is free in a CUDA graph's pool or a MemPool is kept apart."""
     shared = [size for s in segments if s.segment_pool_id == (0, 0) for size in s.free]
     return {
         Arg.LARGEST_FREE: max(shared, default=0),
@@ -252,17 +264,18 @@ def _free_memory(segments: list[_Segment]) -> dict[str, int]:
     }
 
 
-def _described(stacks: Stacks, number: int) -> dict[str, Any]:
+def _stack_args(stacks: StackTable, number: int) -> dict[str, Any]:
     if number == NONE:
         return {}
-    stack = stacks.found[number]
+    stack = stacks.distinct[number]
     return {k: v for k, v in {Arg.STACK: stack.text, Arg.FRAMEWORK_OP: stack.op}.items() if v}
 
 
-def _annotations(marks: list[_Annotation], end: int) -> Iterator[TimedEvent]:
+def _annotations(marks: list[_SnapshotAnnotation], end: int) -> Iterator[TimedEvent]:
     open_since: dict[str, list[int]] = {}
     for mark in marks:
-        name, time = mark.name.encode(errors="replace").decode(), 1000 * mark.time_us
+        name = mark.name.encode(errors="replace").decode()
+        time = 1000 * mark.time_us
         if mark.stage == "START":
             open_since.setdefault(name, []).append(time)
         elif open_since.get(name):

@@ -1,4 +1,4 @@
-"""A pickle can hold one list in any number of places. PyTorch does that only with stacks."""
+"""Reads a pickled memory snapshot or flight record, without running any code in it."""
 
 import re
 from typing import Any
@@ -6,9 +6,7 @@ from typing import Any
 from steplens.core import limits
 from steplens.core.errors import LimitError, NotATraceError, SteplensError
 from steplens.core.unpickling import load_data
-from steplens.readers.builder.capture import (
-    RawCapture,
-)
+from steplens.readers.builder.capture import RawCapture
 from steplens.readers.dumps import flight_recorder, memory_snapshot
 from steplens.readers.reader import HEAD_BYTES, Reader, ReaderInput
 
@@ -29,9 +27,9 @@ def read_pickle(source: ReaderInput) -> list[RawCapture]:
         raise error if is_dump else NotATraceError(str(error)) from None
     del pickled
     if memory_snapshot.is_snapshot(data):
-        _require_unshared(data, size, memory_snapshot.DEPTH)
+        _require_unshared(data, size, memory_snapshot.MAX_DEPTH)
         return [memory_snapshot.read_snapshot(data, source.notes)]
-    _require_unshared(data, size, flight_recorder.DEPTH)
+    _require_unshared(data, size, flight_recorder.MAX_DEPTH)
     return [flight_recorder.read_flight_record(data, source.stream.label)]
 
 
@@ -44,9 +42,13 @@ READER = Reader(
 
 
 def _require_unshared(data: object, pickle_bytes: int, depth: int) -> None:
-    """Counts the members and characters that a reader would meet in the first `depth` levels."""
+    """Refuses a pickle that shares objects so often that a reader's walk would never end.
+
+    It counts the members and characters in the first `depth` levels. PyTorch shares only stack
+    frames.
+    """
     level: list[Any] = [data] if isinstance(data, dict | list) else []
-    left = limits.OBJECTS_PER_PICKLE_BYTE * pickle_bytes
+    budget = limits.OBJECTS_PER_PICKLE_BYTE * pickle_bytes
     for _ in range(depth):
         level = [
             member
@@ -54,7 +56,7 @@ def _require_unshared(data: object, pickle_bytes: int, depth: int) -> None:
             for member in _members(node)
             if isinstance(member, (dict, list, tuple, set, frozenset, str))
         ]
-        if (left := left - sum(map(len, level))) < 0:
+        if (budget := budget - sum(map(len, level))) < 0:
             raise LimitError("it is a pickle that unfolds into far more objects than it has bytes")
 
 

@@ -1,4 +1,7 @@
-"""Call stacks, as PyTorch dumps them: a list of frames, the innermost first, C++ among Python."""
+"""Reads the call stacks in PyTorch's dumps, and infers a snapshot's phases and steps from them.
+
+A dumped stack is a list of frames, innermost first, with C++ frames among the Python ones.
+"""
 
 import re
 from itertools import pairwise
@@ -7,11 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steplens.core.arrays import Ints, group_ids, runs
-from steplens.readers.builder.capture import (
-    INFERRED_STEP_CATEGORY,
-    EventType,
-    TimedEvent,
-)
+from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY, EventType, TimedEvent
 from steplens.store.schema import Kind, Phase
 from steplens.taxonomy import phases as names
 
@@ -30,36 +29,38 @@ _LABELS = {Phase.FORWARD: "forward", Phase.BACKWARD: "backward"}
 _LABELS |= {Phase.OPTIMIZER: "optimizer", Phase.INPUT: "data_load"}
 
 
-class Stack(NamedTuple):
+class DumpedStack(NamedTuple):
     text: str
-    """The Python frames, split by `;`, or with none of those the others."""
+    """The Python frames separated by `;`, or the op if there are none."""
     op: str | None
     phase: Phase
 
 
-class Stacks:
+class StackTable:
     """Numbers the distinct stacks. A dump shares its frames, which makes that quick."""
 
     def __init__(self) -> None:
-        self.found: list[Stack] = []
+        self.distinct: list[DumpedStack] = []
         self._by_identity: dict[tuple[int, ...], int] = {}
-        self._by_value: dict[Stack, int] = {}
+        self._by_value: dict[DumpedStack, int] = {}
 
-    def number(self, frames: Any) -> int:
+    def intern(self, frames: Any) -> int:
         frames = frames[:_MAX_FRAMES] if isinstance(frames, list | tuple) else ()
         key = tuple(map(id, frames))
         if (number := self._by_identity.get(key)) is None:
-            stack = _stack([_frame(frame) for frame in frames if isinstance(frame, dict)])
-            number = self._by_identity[key] = self._by_value.setdefault(stack, len(self.found))
-            if number == len(self.found):
-                self.found.append(stack)
+            stack = _parse_stack(
+                [_format_frame(frame) for frame in frames if isinstance(frame, dict)]
+            )
+            number = self._by_identity[key] = self._by_value.setdefault(stack, len(self.distinct))
+            if number == len(self.distinct):
+                self.distinct.append(stack)
         return number
 
 
-def _frame(frame: dict[Any, Any]) -> tuple[str, bool]:
+def _format_frame(frame: dict[Any, Any]) -> tuple[str, bool]:
     file, line, name = (
         str(value)[:500]
-        if isinstance(value := frame.get(key), str | int) and _is_short(value)
+        if isinstance(value := frame.get(key), str | int) and _is_printable(value)
         else "?"
         for key in ("filename", "line", "name")
     )
@@ -67,26 +68,29 @@ def _frame(frame: dict[Any, Any]) -> tuple[str, bool]:
     return text, file.endswith(".py") or file.startswith("<")
 
 
-def _is_short(value: str | int) -> bool:
+def _is_printable(value: str | int) -> bool:
     return isinstance(value, str) or abs(value) < 2**63
 
 
-def _stack(frames: list[tuple[str, bool]]) -> Stack:
-    every = "\n".join(text for text, _ in frames)
-    nodes = _NODE.findall(every)
-    ops = nodes or [f"aten::{match[0]}" for match in _OP.findall(every)]
-    phase = next((phase for phase, sign in _PHASES.items() if sign.search(every)), Phase.OTHER)
+def _parse_stack(frames: list[tuple[str, bool]]) -> DumpedStack:
+    all_frames = "\n".join(text for text, _ in frames)
+    nodes = _NODE.findall(all_frames)
+    ops = nodes or [f"aten::{match[0]}" for match in _OP.findall(all_frames)]
+    phase = next(
+        (phase for phase, pattern in _PHASES.items() if pattern.search(all_frames)), Phase.OTHER
+    )
     python = [text for text, is_python in frames if is_python]
     op = ops[-1] if ops else None
-    return Stack(";".join(python) or op or "", op, phase)
+    return DumpedStack(";".join(python) or op or "", op, phase)
 
 
-def inferred_spans(
-    time: Ints, stack: Ints, size: Ints, stacks: Stacks, end: int
+def infer_phases_and_steps(
+    time: Ints, stack: Ints, size: Ints, stacks: StackTable, end: int
 ) -> list[TimedEvent]:
-    """From the allocations of one device. A phase lasts until another one allocates."""
-    phase = np.array([each.phase for each in stacks.found], np.int64)[stack]
-    edges, spans = np.append(time, end), []
+    """Infers spans from one device's allocations. A phase lasts until another one allocates."""
+    phase = np.array([each.phase for each in stacks.distinct], np.int64)[stack]
+    edges = np.append(time, end)
+    spans = []
     for run in runs(phase):
         if label := _LABELS.get(Phase(phase[run.start])):
             length = int(edges[run.stop] - edges[run.start])
@@ -97,7 +101,7 @@ def inferred_spans(
 
 
 def _step_starts(stack: Ints, size: Ints, phase: Ints) -> Ints:
-    """Where forward resumes after the optimizer; else where the rarest regular allocation is."""
+    """Steps start where forward follows the optimizer, or else at the rarest regular allocation."""
     known = np.flatnonzero(phase != Phase.OTHER)
     resumes = known[1:][(phase[known[:-1]] == Phase.OPTIMIZER) & (np.diff(phase[known]) != 0)]
     resumes = resumes[phase[resumes] != Phase.BACKWARD]
@@ -105,7 +109,8 @@ def _step_starts(stack: Ints, size: Ints, phase: Ints) -> Ints:
         return np.append(known[0], resumes)
     for kind, _ in (group_ids(stack), group_ids(stack, size)):
         counts = np.bincount(kind)
-        first, last = np.full(len(counts), len(kind)), np.zeros(len(counts), np.int64)
+        first = np.full(len(counts), len(kind))
+        last = np.zeros(len(counts), np.int64)
         np.minimum.at(first, kind, np.arange(len(kind)))
         np.maximum.at(last, kind, np.arange(len(kind)))
         regular = np.flatnonzero((counts >= _MIN_REPEATS) & (2 * (last - first) > len(kind)))

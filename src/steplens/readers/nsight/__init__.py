@@ -1,1 +1,1 @@
-"""Nsight Systems: its SQLite export, and reports by way of that."""
+"""The reader for Nsight Systems' SQLite exports, and for its reports if `nsys` is installed."""

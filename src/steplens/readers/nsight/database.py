@@ -1,4 +1,4 @@
-"""Reads columns from an export, whose tables are all optional and may be damaged."""
+"""Opens an Nsight export, whose tables are all optional and may be damaged, and reads columns."""
 
 import re
 import shlex
@@ -20,14 +20,14 @@ from steplens.core.notes import Notes
 from steplens.readers.reader import ReaderInput
 from steplens.readers.unsupported import refuse_unsupported_tables
 
-_ROWS_AT_ONCE = 256
+_FETCH_ROWS = 256
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
 
 
-def _is_cut(path: Path) -> bool:
-    """SQLite would read the missing part of a page as zeros, and say nothing."""
+def _is_truncated(path: Path) -> bool:
+    """Checks the file's size, because SQLite silently reads the missing part of a page as zeros."""
     with path.open("rb") as file:
         page_bytes, pages = struct.unpack(">16xH10xI", file.read(32))
     return bool(path.stat().st_size < pages * (65536 if page_bytes == 1 else page_bytes))
@@ -58,7 +58,7 @@ class Database:
         if not any(name.startswith(("CUPTI_", "NVTX_", "StringIds")) for name in self.tables):
             self.close()
             raise NotATraceError("it is a database, but no export of Nsight Systems")
-        if _is_cut(path):
+        if _is_truncated(path):
             self._note_damage("the export")
 
     def _note_damage(self, where: str) -> None:
@@ -73,26 +73,26 @@ class Database:
         self._connection.close()
 
     def table(self, name: str) -> str | None:
-        """Later versions add a suffix, as in `NVTX_EVENTS_V2`."""
+        """The table of this name, to which later versions add a suffix, as in `NVTX_EVENTS_V2`."""
         found = [t for t in self.tables if re.fullmatch(rf"{name}(_V\d+)?", t) and t.isidentifier()]
         return found[-1] if found else None
 
     def rows(self, name: str, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-        """As many as can be read. A column that this version lacks is null."""
+        """Yields as many rows as can be read. A column that this version lacks is null."""
         if not (table := self.table(name)):
             return
         try:
             present = {row[1] for row in self._connection.execute(f"pragma table_info({table})")}
             chosen = ", ".join(f'"{each}"' if each in present else "null" for each in columns)
             cursor = self._connection.execute(f"select {chosen} from {table}")
-            while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+            while rows := cursor.fetchmany(_FETCH_ROWS):
                 yield from rows
         except (sqlite3.Error, UnicodeError):
             if not self.is_damaged:
                 self._note_damage(f"the table {table}")
 
     def columns(self, name: str, columns: Sequence[str]) -> dict[str, Ints]:
-        """Of integers. Anything else is none."""
+        """Reads integer columns. Any other value becomes `NONE`."""
         cells = (c if type(c) is int else NONE for row in self.rows(name, columns) for c in row)
         table = np.fromiter(cells, np.int64).reshape(-1, len(columns))
         return dict(zip(columns, table.T, strict=True))
@@ -120,27 +120,31 @@ def as_database(source: ReaderInput) -> Iterator[Path]:
             raise SteplensError(f"it cannot be unpacked ({os_reason(error)}); set TMPDIR") from None
         if not is_database:
             shown = source.path or Path(PurePosixPath(source.stream.label).name)
-            export_report(path, shown, exported := Path(scratch, "export.sqlite"))
+            _export_report(path, shown, exported := Path(scratch, "export.sqlite"))
             path = exported
         yield path
 
 
-def export_report(report: Path, shown_as: Path, output: Path) -> None:
-    """`shown_as` is the report as the user knows it."""
-    by_hand = shlex.join(_command("nsys", shown_as, shown_as.with_suffix(".sqlite")))
+def _export_report(report: Path, shown_as: Path, output: Path) -> None:
+    """Runs `nsys`, the only reader of a `.nsys-rep`. Messages call the report `shown_as`."""
+    command_line = shlex.join(_command("nsys", shown_as, shown_as.with_suffix(".sqlite")))
     if not (tool := shutil.which("nsys")):
         raise SteplensError(
-            f"it is an Nsight report, and nsys is not installed here; run `{by_hand}` where it "
-            "is, and pass the result"
+            f"it is an Nsight report, and nsys is not installed here; run `{command_line}` where "
+            "it is, and pass the result"
         )
     try:
         command = _command(tool, report.absolute(), output)
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     except OSError as error:
-        raise SteplensError(f"nsys cannot be run ({os_reason(error)}); try `{by_hand}`") from None
-    if done.returncode or not output.exists():
-        said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
-        raise SteplensError(f"nsys could not export it ({said[:200]}); try `{by_hand}`")
+        raise SteplensError(
+            f"nsys cannot be run ({os_reason(error)}); try `{command_line}`"
+        ) from None
+    if result.returncode or not output.exists():
+        last_line = (
+            (result.stderr or result.stdout).decode(errors="replace").strip().rpartition("\n")[2]
+        )
+        raise SteplensError(f"nsys could not export it ({last_line[:200]}); try `{command_line}`")
 
 
 def _command(tool: str, report: Path, output: Path) -> list[str]:

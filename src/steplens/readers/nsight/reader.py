@@ -1,4 +1,4 @@
-"""A capture for each process of an Nsight Systems export."""
+"""Reads an Nsight Systems export into one capture for each process."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ from steplens.readers.builder.capture import (
     CaptureBuilder,
     EventType,
     RawCapture,
-    Track,
+    TrackId,
     sparse_values,
 )
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
@@ -30,9 +30,17 @@ from steplens.taxonomy.steps import NVTX_STEP
 
 FORMAT = "nsight"
 _CUPTI = "CUPTI_ACTIVITY_KIND_"
-_CALLS = ("RUNTIME", "DRIVER")
+_CALL_TABLES = ("RUNTIME", "DRIVER")
 # `CUDA_EVENT` holds no work, so leaving it out deserves no note.
-_KNOWN = (*_CALLS, "KERNEL", "GRAPH_TRACE", "MEMCPY", "MEMSET", "SYNCHRONIZATION", "CUDA_EVENT")
+_KNOWN_TABLES = (
+    *_CALL_TABLES,
+    "KERNEL",
+    "GRAPH_TRACE",
+    "MEMCPY",
+    "MEMSET",
+    "SYNCHRONIZATION",
+    "CUDA_EVENT",
+)
 _ID_BITS = 24
 _VERSION = re.compile(r"(_v\d+|_pt[sd][zs]){1,4}$")
 # By CUPTI's `copyKind`. The last three are those of unified memory.
@@ -40,20 +48,21 @@ _COPY_KINDS = "HtoD DtoH HtoA AtoH AtoA AtoD DtoA DtoD HtoH PtoP HtoD DtoH DtoD"
 _DIRECTIONS = dict(enumerate(_COPY_KINDS.split(), 1))
 _MEMORY = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device", "Managed")))
 _NO_EVENTS = "has no CUDA or NVTX events; record with nsys profile --trace=cuda,nvtx"
-_KERNEL = (
+_KERNEL_COLUMNS = (
     *("demangledName", "shortName", "registersPerThread"),
     *("staticSharedMemory", "dynamicSharedMemory"),
     *(f"{part}{axis}" for part in ("grid", "block") for axis in "XYZ"),
 )
 # In the order of the fields of `DeviceProperties`.
 _GPU_COLUMNS = ("name", "totalMemory", "computeMajor", "computeMinor", "smCount")
-_MARKS, _RANGES = (34, 65), (59, 60, 70, 71)
+_MARKS = (34, 65)
+_RANGES = (59, 60, 70, 71)
 _NUMBERS = re.compile(r", (stashed seq|seq|op_id) = (-?\d{1,18})")
 _LISTS = re.compile(r", (sizes|input_op_ids) = ")
 
 
 @dataclass
-class _Export:
+class _ExportReader:
     database: Database
     strings: dict[int, str] = field(default_factory=dict)
     processes: dict[int, CaptureBuilder] = field(default_factory=dict)
@@ -63,53 +72,57 @@ class _Export:
     def add(
         self,
         process: Ints,
-        place: tuple[Ints, Ints],
+        track: tuple[Ints, Ints],
         columns: dict[str, Ints],
-        case: Ints,
-        cases: list[EventType],
+        type_index: Ints,
+        types: list[EventType],
         lifted: dict[str, str],
     ) -> None:
-        """`lifted` names the column behind each argument."""
-        lane, _ = group_ids(process, *place)
+        """Adds events to their processes' tracks. `lifted` maps each argument to its column."""
+        lane, _ = group_ids(process, *track)
         for rows in split_by(np.arange(len(lane)), lane):
             builder = self.processes.setdefault(int(process[rows[0]]), CaptureBuilder(FORMAT))
-            used, own_case = np.unique(case[rows], return_inverse=True)
-            own = {key: columns[name][rows] for key, name in lifted.items()}
+            used, lane_types = np.unique(type_index[rows], return_inverse=True)
+            values = {key: columns[name][rows] for key, name in lifted.items()}
             start = columns["start"][rows].clip(-(2**61), 2**61)
             builder.add_columns(
-                Track(place[0][rows[0]], place[1][rows[0]]),
+                TrackId(track[0][rows[0]], track[1][rows[0]]),
                 start,
                 columns["end"][rows].clip(-(2**61), 2**61) - start,
-                [cases[code] for code in used.tolist()],
-                own_case,
-                sparse_values(own, null=NONE),
+                [types[code] for code in used.tolist()],
+                lane_types,
+                sparse_values(values, null=NONE),
             )
             self.entries[int(process[rows[0]])] += len(rows)
 
     def add_on_host(
-        self, columns: dict[str, Ints], case: Ints, cases: list[EventType], lifted: dict[str, str]
+        self,
+        columns: dict[str, Ints],
+        type_index: Ints,
+        types: list[EventType],
+        lifted: dict[str, str],
     ) -> None:
         process, thread = np.divmod(columns["globalTid"], 1 << _ID_BITS)
-        self.add(process, (process % (1 << _ID_BITS), thread), columns, case, cases, lifted)
+        self.add(process, (process % (1 << _ID_BITS), thread), columns, type_index, types, lifted)
 
     def add_on_device(
-        self, table: str, shared: tuple[str, ...], case: Callable[..., EventType]
+        self, table: str, shared: tuple[str, ...], make_type: Callable[..., EventType]
     ) -> None:
-        """Rows that are alike in the `shared` columns are one case."""
-        own = ("start", "end", "globalPid", "deviceId", "streamId", "correlationId")
-        columns = self.database.columns(_CUPTI + table, (*own, *shared))
+        """Adds a table of device events. `make_type` gets each distinct row of the `shared`
+        columns.
+        """
+        per_event = ("start", "end", "globalPid", "deviceId", "streamId", "correlationId")
+        columns = self.database.columns(_CUPTI + table, (*per_event, *shared))
         codes, firsts = group_ids(*(columns[name] for name in shared))
         examples = zip(*(columns[name][firsts].tolist() for name in shared), strict=True)
-        cases = [case(*example) for example in examples]
-        process, place = (
-            columns["globalPid"] >> _ID_BITS,
-            (columns["deviceId"], columns["streamId"]),
-        )
-        self.add(process, place, columns, codes, cases, {Arg.CORRELATION: "correlationId"})
+        types = [make_type(*example) for example in examples]
+        process = columns["globalPid"] >> _ID_BITS
+        track = (columns["deviceId"], columns["streamId"])
+        self.add(process, track, columns, codes, types, {Arg.CORRELATION: "correlationId"})
         for first in group_ids(process, columns["deviceId"])[1].tolist():
-            self.devices.setdefault(int(process[first]), set()).add(int(place[0][first]))
+            self.devices.setdefault(int(process[first]), set()).add(int(track[0][first]))
 
-    def kernel(self, full: int, short: int, registers: int, *sizes: int) -> EventType:
+    def kernel_type(self, full: int, short: int, registers: int, *sizes: int) -> EventType:
         args: dict[str, Any] = {Arg.REGISTERS: registers} if registers >= 0 else {}
         if min(sizes[2:]) > 0:
             args |= {Arg.SHARED_MEMORY: sum(sizes[:2]), Arg.GRID: sizes[2:5], Arg.BLOCK: sizes[5:]}
@@ -118,7 +131,7 @@ class _Export:
         )
 
 
-def _copy(size: int, kind: int, source: int, target: int) -> EventType:
+def _copy_type(size: int, kind: int, source: int, target: int) -> EventType:
     ends = (
         f" ({_MEMORY[source]} -> {_MEMORY[target]})" if {source, target} <= _MEMORY.keys() else ""
     )
@@ -126,28 +139,28 @@ def _copy(size: int, kind: int, source: int, target: int) -> EventType:
     return EventType(Kind.COPY, name, {Arg.BYTES_MOVED: size} if size >= 0 else None)
 
 
-def _fill(size: int) -> EventType:
+def _memset_type(size: int) -> EventType:
     return EventType(Kind.MEMSET, "Memset", {Arg.BYTES_MOVED: size} if size >= 0 else None)
 
 
 def read_export(source: ReaderInput) -> Iterator[RawCapture]:
-    """Each process's records, with a name that tells it from the others."""
+    """Yields the capture of each process, those with devices first."""
     notes = source.notes
     with as_database(source) as path, closing(Database(path, notes)) as database:
-        export = _Export(database)
+        export = _ExportReader(database)
         # The rest of this table holds the environment, so only what events name is ever used.
         export.strings = {k: str(text) for k, text in database.rows("StringIds", ("id", "value"))}
-        for table in _CALLS:
+        for table in _CALL_TABLES:
             _add_calls(export, table)
-        ranges, cases = read_ranges(database, export.strings)
+        ranges, types = _read_ranges(database, export.strings)
         lifted: dict[str, str] = {Arg.EXTERNAL_ID: "op_id", Arg.SEQUENCE: "seq"}
-        export.add_on_host(ranges, ranges["case"], cases, lifted)
-        export.add_on_device("KERNEL", _KERNEL, export.kernel)
-        export.add_on_device("MEMCPY", ("bytes", "copyKind", "srcKind", "dstKind"), _copy)
+        export.add_on_host(ranges, ranges["type"], types, lifted)
+        export.add_on_device("KERNEL", _KERNEL_COLUMNS, export.kernel_type)
+        export.add_on_device("MEMCPY", ("bytes", "copyKind", "srcKind", "dstKind"), _copy_type)
         export.add_on_device(
             "GRAPH_TRACE", ("graphId",), lambda n: EventType(Kind.KERNEL, f"Graph {n}")
         )
-        export.add_on_device("MEMSET", ("bytes",), _fill)
+        export.add_on_device("MEMSET", ("bytes",), _memset_type)
         # What `syncType` means changes between versions. The call that it belongs to says it.
         export.add_on_device(
             "SYNCHRONIZATION",
@@ -176,16 +189,16 @@ def read_export(source: ReaderInput) -> Iterator[RawCapture]:
 READER = Reader(FORMAT, is_nsight_file, read_export)
 
 
-def _add_calls(export: _Export, table: str) -> None:
+def _add_calls(export: _ExportReader, table: str) -> None:
     names = ("start", "end", "globalTid", "correlationId", "nameId")
     columns = export.database.columns(_CUPTI + table, names)
-    ids, case = np.unique(columns["nameId"], return_inverse=True)
-    spelled = (_VERSION.sub("", export.strings.get(each, "unnamed")) for each in ids.tolist())
-    cases = [EventType(Kind.RUNTIME, name) for name in spelled]
-    export.add_on_host(columns, case, cases, {Arg.CORRELATION: "correlationId"})
+    ids, type_index = np.unique(columns["nameId"], return_inverse=True)
+    call_names = (_VERSION.sub("", export.strings.get(each, "unnamed")) for each in ids.tolist())
+    types = [EventType(Kind.RUNTIME, name) for name in call_names]
+    export.add_on_host(columns, type_index, types, {Arg.CORRELATION: "correlationId"})
 
 
-def _read_metadata(export: _Export) -> dict[int, CaptureMetadata]:
+def _read_metadata(export: _ExportReader) -> dict[int, CaptureMetadata]:
     database = export.database
     gpus = {row[0]: row[1:] for row in database.rows("TARGET_INFO_GPU", ("id", *_GPU_COLUMNS))}
     # CUDA_VISIBLE_DEVICES gives each process its own numbering.
@@ -194,22 +207,22 @@ def _read_metadata(export: _Export) -> dict[int, CaptureMetadata]:
     base_ns = int(starts[:1].max(initial=0))
     metadata = {}
     for process in export.processes:
-        own = {cuda: gpu for pid, cuda, gpu in visible if pid == process % (1 << _ID_BITS)}
-        numbers = own or {number: number for number in gpus}
+        mapping = {cuda: gpu for pid, cuda, gpu in visible if pid == process % (1 << _ID_BITS)}
+        numbers = mapping or {number: number for number in gpus}
         known = [DeviceProperties(cuda, *gpus[gpu]) for cuda, gpu in numbers.items() if gpu in gpus]
         metadata[process] = CaptureMetadata(base_ns, accelerators=known)
     return metadata
 
 
-def _name_threads(export: _Export) -> None:
+def _name_threads(export: _ExportReader) -> None:
     for thread, name in export.database.rows("ThreadNames", ("globalTid", "nameId")):
         if type(thread) is int and (builder := export.processes.get(thread >> _ID_BITS)):
-            track = Track((thread >> _ID_BITS) % (1 << _ID_BITS), thread % (1 << _ID_BITS))
+            track = TrackId((thread >> _ID_BITS) % (1 << _ID_BITS), thread % (1 << _ID_BITS))
             builder.name_track(track, export.strings.get(name))
 
 
 def _note_unread(database: Database, notes: Notes) -> None:
-    read = {database.table(_CUPTI + name) for name in _KNOWN}
+    read = {database.table(_CUPTI + name) for name in _KNOWN_TABLES}
     others = [
         t for t in database.tables if t.startswith((_CUPTI, "OSRT_API", "MPI_")) and t not in read
     ]
@@ -223,11 +236,13 @@ def _note_unread(database: Database, notes: Notes) -> None:
         )
 
 
-def read_ranges(
+def _read_ranges(
     database: Database, strings: Mapping[int, str]
 ) -> tuple[dict[str, Ints], list[EventType]]:
-    """The columns `start`, `end`, `globalTid`, `case`, `op_id` and `seq`, and the cases."""
-    cases: dict[tuple[str, bool, bool], int] = {}
+    """Reads NVTX ranges and marks as columns and types, splitting off what PyTorch appends to
+    names.
+    """
+    types: dict[tuple[str, bool, bool], int] = {}
     cells: list[int] = []
     columns = ("start", "end", "eventType", "globalTid", "text", "textId")
     for start, end, kind, thread, text, text_id in database.rows("NVTX_EVENTS", columns):
@@ -238,14 +253,14 @@ def read_ranges(
         numbers = dict(zip(rest[::3], rest[1::3], strict=True))
         key = (head + "".join(rest[2::3]), bool(numbers), is_range)
         cells += (start, end if is_range else start, thread if type(thread) is int else NONE)
-        cells.append(cases.setdefault(key, len(cases)))
+        cells.append(types.setdefault(key, len(types)))
         cells += (int(numbers.get("op_id", NONE)), int(numbers.get("seq", NONE)))
     table = np.array(cells, np.int64).reshape(-1, 6).T
-    names = ("start", "end", "globalTid", "case", "op_id", "seq")
-    return dict(zip(names, table, strict=True)), [_case(*key) for key in cases]
+    names = ("start", "end", "globalTid", "type", "op_id", "seq")
+    return dict(zip(names, table, strict=True)), [_range_type(*key) for key in types]
 
 
-def _case(text: str, is_pytorchs: bool, is_range: bool) -> EventType:
+def _range_type(text: str, is_numbered: bool, is_range: bool) -> EventType:
     name, *rest = _LISTS.split(text)
     sizes = inner_json(dict(zip(rest[::2], rest[1::2], strict=True)).get("sizes", ""))
     args: dict[str, Any] = {} if sizes is None else {Arg.SHAPES: sizes}
@@ -253,4 +268,4 @@ def _case(text: str, is_pytorchs: bool, is_range: bool) -> EventType:
         return EventType(Kind.INSTANT, name, args, category="nvtx")
     if NVTX_STEP.fullmatch(name):
         return EventType(Kind.STEP, name, args)
-    return EventType(Kind.OP if is_nvtx_op(name, is_pytorchs) else Kind.ANNOTATION, name, args)
+    return EventType(Kind.OP if is_nvtx_op(name, is_numbered) else Kind.ANNOTATION, name, args)

@@ -1,1 +1,1 @@
-"""PaddlePaddle's profiler, as JSON and as protobuf."""
+"""The readers for PaddlePaddle's profiler, which writes JSON or protobuf."""

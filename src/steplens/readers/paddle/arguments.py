@@ -1,4 +1,4 @@
-"""Paddle's arguments, in the words of a Kineto trace. Its categories are in `vocabulary`."""
+"""Converts the arguments of Paddle's events and of its recording window."""
 
 import math
 import re
@@ -15,31 +15,33 @@ from steplens.store.args import decode_args
 from steplens.store.columns import Text
 from steplens.store.schema import Args
 
-RESERVING = "[reserved memory]"
+RESERVED_MEMORY_NAME = "[reserved memory]"
 _PLACE = re.compile(r"Place\((\w+?)(?::(\d+))?\)")
 _DTYPES = {"FP16": "half", "BF16": "bfloat16", "FP32": "float", "FP64": "double"}
 _STACK_LINE = re.compile(r'File "([^"]*)", line (\d+), in (\S+)')
 SPAN = "profiler span"
-PROCESS_LOAD, SYSTEM_LOAD = "Process Cpu Utilization", "System Cpu Utilization"
+PROCESS_LOAD = "Process Cpu Utilization"
+SYSTEM_LOAD = "System Cpu Utilization"
 
 
-def translated(args: Mapping[str, Any]) -> dict[str, Any]:
-    found = {key: value for key, value in args.items() if value not in ({}, "")}
+def convert_args(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps Paddle's non-empty arguments, and adds the `Arg` equivalents of those that have one."""
+    converted = {key: value for key, value in args.items() if value not in ({}, "")}
     if place := _PLACE.fullmatch(str(args.get("place"))):
         device = place[2] if place[1] == "gpu" else ":".join(filter(None, place.groups()))
-        found |= memory_device_args(device, is_host=device == "cpu")
-    if shapes := _flat(args.get("input_shapes")):
-        found[Arg.SHAPES] = shapes
-    if dtypes := _flat(args.get("input_dtypes")):
-        found[Arg.DTYPES] = [_DTYPES.get(str(each), str(each).lower()) for each in dtypes]
+        converted |= memory_device_args(device, is_host=device == "cpu")
+    if shapes := _flatten(args.get("input_shapes")):
+        converted[Arg.SHAPES] = shapes
+    if dtypes := _flatten(args.get("input_dtypes")):
+        converted[Arg.DTYPES] = [_DTYPES.get(str(each), str(each).lower()) for each in dtypes]
     if frames := _STACK_LINE.findall(str(args.get("callstack"))):
-        found[Arg.STACK] = ";".join("{}({}): {}".format(*frame) for frame in reversed(frames))
+        converted[Arg.STACK] = ";".join("{}({}): {}".format(*frame) for frame in reversed(frames))
     if (occupancy := args.get("theoretical achieved occupancy %")) is not None:
-        found[Arg.OCCUPANCY_PERCENT] = occupancy
-    return found
+        converted[Arg.OCCUPANCY_PERCENT] = occupancy
+    return converted
 
 
-def _flat(by_argument: object) -> list[Any]:
+def _flatten(by_argument: object) -> list[Any]:
     lists = by_argument.values() if isinstance(by_argument, dict) else ()
     return [item for items in lists if isinstance(items, list) for item in items]
 
@@ -60,8 +62,10 @@ def add_window_args(raw: EventRows[Any], rows: Ints, span: object, extra_info: o
     raw.args = Text(raw.args.codes, [*raw.args.values, msgspec.json.encode(args).decode()])
 
 
-def window_of(args: Args) -> dict[str, Any]:
-    """The arguments that hold `SPAN`, `PROCESS_LOAD` and `SYSTEM_LOAD`, each perhaps null."""
+def window_args(args: Args) -> dict[str, Any]:
+    """The stored arguments with `SPAN`, `PROCESS_LOAD` and `SYSTEM_LOAD`, each of which may be
+    null.
+    """
     return decode_args(next((text for text in args.json.values if f'"{SPAN}"' in text), None))
 
 

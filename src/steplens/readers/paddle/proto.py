@@ -1,4 +1,4 @@
-"""Paddle's protobuf: for each thread a flat list of nodes, each with what happened inside it."""
+"""Reads Paddle's protobuf, which lists each thread's host events with what happened inside them."""
 
 import re
 from collections import defaultdict
@@ -14,18 +14,21 @@ from steplens.readers.builder.capture import (
     EventType,
     RawCapture,
     TimedEvent,
-    Track,
+    TrackId,
     kind_of_category,
 )
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
-from steplens.readers.paddle.arguments import RESERVING, add_window_args, translated
+from steplens.readers.paddle.arguments import RESERVED_MEMORY_NAME, add_window_args, convert_args
 from steplens.readers.reader import Reader, ReaderInput
 from steplens.store.schema import Kind
 
 FORMAT = "paddle-protobuf"
 # A version such as 1.0.2, and then the span's number.
 _START = re.compile(rb"\n[\x05-\x0a]\d+\.\d+\.\d+\x10")
-_SPAN, _THREAD, _EXTRA, _DEVICE = 2, 3, 4, 5
+_SPAN = 2
+_THREAD = 3
+_EXTRA = 4
+_DEVICE = 5
 _TYPES = (
     *("Operator", "Dataloader", "ProfileStep", "CudaRuntime", "Kernel", "Memcpy", "Memset"),
     *("UserDefined", "OperatorInner", "Forward", "Backward", "Optimization", "Communication"),
@@ -35,24 +38,24 @@ _MEMORY_TYPES = ("Allocate", "Free", "ReservedAllocate", "ReservedFree")
 _MEMORY_FIELDS: dict[int, str] = {3: Arg.ADDRESS, 6: Arg.BYTES, 8: Arg.ALLOCATED, 9: Arg.RESERVED}
 _MEMORY_FIELDS |= {10: "peak_allocated", 11: "peak_reserved"}
 
-_Record = tuple[Track, TimedEvent]
+_TrackEvent = tuple[TrackId, TimedEvent]
 _kind_of = lru_cache(kind_of_category)
 
 
 def read_paddle_proto(source: ReaderInput) -> list[RawCapture]:
-    stream = source.stream
     is_cut = False
-    by_place = defaultdict(list)
-    extra_info, devices, span = {}, [], None
+    by_track = defaultdict(list)
+    extra_info = {}
+    devices = []
+    span = None
     try:
-        data = stream.read_rest()
-        for number, value in fields(data, keep_cut=True):
+        for number, value in fields(source.stream.read_rest(), keep_cut=True):
             if not isinstance(value, memoryview):
                 span = value if number == _SPAN else span
             elif number == _THREAD:
                 for node in (v for n, v in fields(value) if n == 2 and isinstance(v, memoryview)):
-                    for place, record in _node(Message(node)):
-                        by_place[place].append(record)
+                    for track, event in _read_node(Message(node)):
+                        by_track[track].append(event)
             elif number == _EXTRA:
                 extra_info[Message(value).text(1)] = Message(value).text(2)
             elif number == _DEVICE:
@@ -63,17 +66,13 @@ def read_paddle_proto(source: ReaderInput) -> list[RawCapture]:
                 )
     except WireError:
         is_cut = True
-        if not by_place:
+        if not by_track:
             raise SteplensError("it is a Paddle trace that is cut short; copy it again") from None
-        source.notes.warn(
-            "truncated",
-            f"{stream.label} is truncated or damaged; the events before that were read. Copy or "
-            "record it again for the rest",
-        )
+        source.note_truncation("events")
     builder = CaptureBuilder(FORMAT)
-    for place, own in by_place.items():
-        builder.add_events(place, own)
-        builder.name_track(place, extra_info.get(str(place.id)))
+    for track, events in by_track.items():
+        builder.add_events(track, events)
+        builder.name_track(track, extra_info.get(str(track.id)))
     capture = builder.finish(CaptureMetadata(accelerators=devices), is_truncated=is_cut)
     add_window_args(capture, capture.rows_where(lambda head: head.is_span), span, extra_info)
     return [capture]
@@ -87,40 +86,42 @@ def _event_type(category: str, name: str, args: dict[str, Any] | None) -> EventT
     return EventType(_kind_of(category), name, args, category)
 
 
-def _span(event: Message, start: int, case: EventType) -> TimedEvent:
-    """The end is the field after the start."""
+def _timed_event(event: Message, start: int, event_type: EventType) -> TimedEvent:
+    """Reads an event's start from the field number `start`, and its end from the next field."""
     begun, ended = (min(max(event.whole(at), 0), 2**62) for at in (start, start + 1))
-    return begun, ended - begun, case
+    return begun, ended - begun, event_type
 
 
-def _type(event: Message, names: tuple[str, ...] = _TYPES) -> str:
+def _type_name(event: Message, names: tuple[str, ...] = _TYPES) -> str:
     return names[number] if 0 <= (number := event.whole(2)) < len(names) else f"Type{number}"
 
 
-def _node(node: Message) -> Iterator[_Record]:
+def _read_node(node: Message) -> Iterator[_TrackEvent]:
     host = node.message(3)
     if node.whole(2) >= 0:
-        args = _supplement(node.message(6).message(1)) if 6 in node.values else None
+        args = _op_args(node.message(6).message(1)) if 6 in node.values else None
         yield (
-            Track(host.whole(5), host.whole(6)),
-            _span(host, 3, _event_type(_type(host), host.text(1), args)),
+            TrackId(host.whole(5), host.whole(6)),
+            _timed_event(host, 3, _event_type(_type_name(host), host.text(1), args)),
         )
     for runtime in node.messages(4):
         call = runtime.message(1)
-        case = _event_type("CudaRuntime", call.text(1), {Arg.CORRELATION: call.whole(6)})
-        yield Track(call.whole(4), call.whole(5)), _span(call, 2, case)
+        event_type = _event_type("CudaRuntime", call.text(1), {Arg.CORRELATION: call.whole(6)})
+        yield TrackId(call.whole(4), call.whole(5)), _timed_event(call, 2, event_type)
         for work in (each.message(1) for each in runtime.messages(2)):
-            case = _event_type(_type(work), work.text(1), _work_args(work))
-            yield Track(work.whole(5), work.whole(7)), _span(work, 3, case)
+            event_type = _event_type(_type_name(work), work.text(1), _work_args(work))
+            yield TrackId(work.whole(5), work.whole(7)), _timed_event(work, 3, event_type)
     for memory in (each.message(1) for each in node.messages(5)):
-        kind = _type(memory, _MEMORY_TYPES)
+        kind = _type_name(memory, _MEMORY_TYPES)
         sizes = {key: memory.whole(at) for at, key in _MEMORY_FIELDS.items()}
-        case = EventType.allocation(translated({"place": memory.text(7)}) | sizes, category=kind)
+        event_type = EventType.allocation(
+            convert_args({"place": memory.text(7)}) | sizes, category=kind
+        )
         if kind.startswith("Reserved"):
-            case = case._replace(kind=Kind.INSTANT, name=RESERVING)
+            event_type = event_type._replace(kind=Kind.INSTANT, name=RESERVED_MEMORY_NAME)
         yield (
-            Track(memory.whole(4), memory.whole(5)),
-            (min(max(memory.whole(1), 0), 2**62), 0, case),
+            TrackId(memory.whole(4), memory.whole(5)),
+            (min(max(memory.whole(1), 0), 2**62), 0, event_type),
         )
 
 
@@ -133,7 +134,8 @@ def _work_args(work: Message) -> dict[str, Any]:
         )
         args[Arg.SHARED_MEMORY] = kernel.whole(7) + kernel.whole(8)
         args[Arg.REGISTERS] = kernel.whole(9)
-        args[Arg.BLOCKS_PER_SM], args[Arg.WARPS_PER_SM] = kernel.real(15), kernel.real(16)
+        args[Arg.BLOCKS_PER_SM] = kernel.real(15)
+        args[Arg.WARPS_PER_SM] = kernel.real(16)
         if (occupancy := kernel.real(17)) is not None:
             args[Arg.OCCUPANCY_PERCENT] = 100 * occupancy
     elif copy := next((at for at in (10, 11) if at in work.values), None):
@@ -141,7 +143,7 @@ def _work_args(work: Message) -> dict[str, Any]:
     return args
 
 
-def _supplement(supplement: Message) -> dict[str, Any]:
+def _op_args(supplement: Message) -> dict[str, Any]:
     def by_argument(table: Message, read: Any) -> dict[str, Any]:
         keys = (str(key, "utf-8", "replace") for key in table.each(1))
         return dict(zip(keys, map(read, table.messages(2)), strict=False))
@@ -152,7 +154,7 @@ def _supplement(supplement: Message) -> dict[str, Any]:
     def dtypes(listed: Message) -> list[str]:
         return [str(name, "utf-8", "replace") for name in listed.each(1)]
 
-    return translated(
+    return convert_args(
         {
             "input_shapes": by_argument(supplement.message(5), shapes),
             "input_dtypes": by_argument(supplement.message(6), dtypes),

@@ -1,1 +1,1 @@
-"""What every reader works out in the same way: order, nesting, steps and phases."""
+"""What is worked out in the same way for every format: order, links, devices, steps and phases."""

@@ -1,4 +1,4 @@
-"""Makes a capture of trace-event records, whether they were read or translated."""
+"""Turns a `RawCapture` of any format into a `Capture`. Read `resolve_capture` for the order."""
 
 import re
 
@@ -11,12 +11,12 @@ from steplens.readers.builder.arguments import KEY_CODES, Arg
 from steplens.readers.builder.capture import RawCapture
 from steplens.readers.resolve.collectives import collectives_table
 from steplens.readers.resolve.devices import allocations_table, allocator_states_table, find_devices
-from steplens.readers.resolve.events import sort_records
+from steplens.readers.resolve.events import sort_rows
 from steplens.readers.resolve.links import link_launches, links_table, waits_table
-from steplens.readers.resolve.quality import clip_runaway_work, note_gaps, note_thinning
+from steplens.readers.resolve.quality import clip_overlong_work, note_dropped_ops, note_gaps
 from steplens.readers.resolve.steps import STEP_NOTES, StepInputs, resolve_steps
-from steplens.readers.rules import Rules
-from steplens.readers.steps.loop import Loop
+from steplens.readers.rules import TraceRules
+from steplens.readers.steps.loop import LoopActivity
 from steplens.store.capture import (
     CUT_NOTE,
     FLIGHT_RECORD,
@@ -38,7 +38,7 @@ _MAX_COLLECTIVES = 48
 _MAX_OP_IDS = 4096
 
 
-def resolve_capture(raw: RawCapture, rules: Rules, notes: Notes) -> Capture:
+def resolve_capture(raw: RawCapture, rules: TraceRules, notes: Notes) -> Capture:
     """Sorts and links the events of `raw`, whose columns it consumes, and builds all tables.
 
     `notes` holds what went wrong while the capture was read. The capture gets those and its own.
@@ -46,28 +46,28 @@ def resolve_capture(raw: RawCapture, rules: Rules, notes: Notes) -> Capture:
     metadata = raw.metadata
     exported = raw.exported
     notes.extend(raw.notes.templates())
-    records = sort_records(raw, rules, notes)
+    ordered = sort_rows(raw, rules, notes)
     # Any two captures must lie within 63 bits of each other, with room for their events.
-    if not -(2**61) < (origin_ns := (metadata.base_ns or 0) + records.origin_ns) < 2**62:
+    if not -(2**61) < (origin_ns := (metadata.base_ns or 0) + ordered.origin_ns) < 2**62:
         raise LimitError(
             "its clock shows a time before 1897 or after 2116; see that `ts` is in microseconds, "
             "and `baseTimeNanoseconds` in nanoseconds"
         )
-    events = records.events
+    events = ordered.events
     is_pytorch = not among(events.kind, *_GENERIC_KINDS).all()
     is_dump = raw.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
     nest(events)
-    lost = link_launches(events, records.values)
-    values = _with_recorded(records.values, *clip_runaway_work(events, notes))
+    lost = link_launches(events, ordered.values)
+    values = _add_recorded_durations(ordered.values, *clip_overlong_work(events, notes))
 
-    allocations = allocations_table(events, records.args, values)
-    kept_steps = None
+    allocations = allocations_table(events, ordered.args, values)
+    recorded_steps = None
     if exported and exported.steps:
-        kept_steps = exported.steps_table(records.origin_ns)
+        recorded_steps = exported.steps_table(ordered.origin_ns)
         if any(note.kind == CUT_NOTE for note in exported.notes):
-            # What a cut lacks was cut away, not lost.
+            # The work that a cut lacks was removed on purpose, and not lost.
             lost = lost[:0]
-        labels = list(kept_steps.device.values)
+        labels = list(recorded_steps.device.values)
         devices = metadata.devices(labels, exported.measured, is_host=labels == [HOST])
     elif is_dump:
         labels = list(allocations.device.compacted().values) or [HOST]
@@ -75,35 +75,35 @@ def resolve_capture(raw: RawCapture, rules: Rules, notes: Notes) -> Capture:
     elif raw.format == MONITOR_LOG:
         devices = metadata.devices([HOST], measured=False, is_host=True)
     else:
-        devices = find_devices(records, allocations, metadata, is_pytorch, notes)
+        devices = find_devices(ordered, allocations, metadata, is_pytorch, notes)
     format_ = raw.format or ("pytorch" if is_pytorch else "chrome")
     marker = rules.step_marker
-    inputs = StepInputs(format_, lost, raw.is_truncated, marker, None if marker else kept_steps)
-    loop = Loop(events, records.tracks, values, records.args)
-    steps, phases = resolve_steps(loop, devices, records.args, inputs, notes)
+    inputs = StepInputs(format_, lost, raw.is_truncated, marker, None if marker else recorded_steps)
+    loop = LoopActivity(events, ordered.tracks, values, ordered.args)
+    steps, phases = resolve_steps(loop, devices, ordered.args, inputs, notes)
     del loop
     groups = metadata.groups()
     tables = Tables(
         devices=devices,
         groups=groups,
-        tracks=exported.named_tracks(records.tracks) if exported else records.tracks,
+        tracks=exported.restore_track_names(ordered.tracks) if exported else ordered.tracks,
         events=events,
-        args=records.args,
+        args=ordered.args,
         arg_values=values,
-        collectives=collectives_table(events, records.args, values, groups, rules, notes),
-        waits=waits_table(events, records.tracks, records.args, values),
-        links=links_table(events, values, records.flows, notes),
+        collectives=collectives_table(events, ordered.args, values, groups, rules, notes),
+        waits=waits_table(events, ordered.tracks, ordered.args, values),
+        links=links_table(events, values, ordered.flows, notes),
         steps=steps,
         phases=phases,
-        counters=records.counters,
+        counters=ordered.counters,
         allocations=allocations,
-        allocator_states=allocator_states_table(events, records.args, values),
+        allocator_states=allocator_states_table(events, ordered.args, values),
     )
     note_gaps(tables, lost, raw.format, notes)
-    note_thinning(events, values, notes)
+    note_dropped_ops(events, values, notes)
     if exported:
         found = {note.kind for note in notes.templates()}
-        found.update(() if inputs.kept else STEP_NOTES)
+        found.update(() if inputs.recorded_steps else STEP_NOTES)
         notes.extend(note for note in exported.notes if note.kind not in found)
     info = CaptureInfo(
         format=format_,
@@ -121,7 +121,7 @@ def resolve_capture(raw: RawCapture, rules: Rules, notes: Notes) -> Capture:
     return Capture(info, tables)
 
 
-def _with_recorded(values: ArgValues, clipped: Ints, durations: Ints) -> ArgValues:
+def _add_recorded_durations(values: ArgValues, clipped: Ints, durations: Ints) -> ArgValues:
     """Keeps the duration that the file gave to each clipped event, as one more argument."""
     if not len(clipped):
         return values
@@ -134,6 +134,7 @@ def _with_recorded(values: ArgValues, clipped: Ints, durations: Ints) -> ArgValu
 
 
 def _describe_process(tables: Tables, raw: RawCapture) -> ProcessInfo:
+    """Gathers the evidence by which captures are grouped into processes, jobs and runs."""
     events = tables.events
     work = events.of_kind(*DEVICE_WORK)
     if not len(work):
@@ -151,8 +152,8 @@ def _describe_process(tables: Tables, raw: RawCapture) -> ProcessInfo:
         job=raw.exported.job if raw.exported else None,
         base_ns=raw.metadata.base_ns or 0,
         end_ns=int(tables.steps.end_ns.max(initial=0)),
-        step_numbers=_extremes(numbers),
-        op_ids=_extremes(_some_op_ids(tables)),
+        step_numbers=_value_range(numbers),
+        op_ids=_value_range(_sample_op_ids(tables)),
         work=(len(work), int(events.duration_ns.take(work).sum())),
         marks_ns=(*map(int, marks), *(start for start, _ in collectives[:1])),
         collectives_ns=collectives,
@@ -160,7 +161,7 @@ def _describe_process(tables: Tables, raw: RawCapture) -> ProcessInfo:
 
 
 def _main_pid(tables: Tables) -> int | None:
-    """That of the host thread with the most events. Python's frames may all have pid 0."""
+    """The pid of the host thread with the most events. Python's frames may all have pid 0."""
     tracks = tables.tracks
     bounds = np.arange(len(tracks) + 1, dtype=tables.events.track.dtype)
     counts = np.diff(np.searchsorted(tables.events.track, bounds))
@@ -176,7 +177,7 @@ def _first_collectives(tables: Tables) -> tuple[tuple[int, int], ...]:
     return tuple(zip(starts[first].tolist(), ends[first].tolist(), strict=True))
 
 
-def _some_op_ids(tables: Tables) -> Ints:
+def _sample_op_ids(tables: Tables) -> Ints:
     values = tables.arg_values
     keys = values.key.codes[:_MAX_OP_IDS]
     rows = np.flatnonzero(
@@ -186,5 +187,5 @@ def _some_op_ids(tables: Tables) -> Ints:
     return ids[ids > 0]
 
 
-def _extremes(values: Ints) -> tuple[int, int] | None:
+def _value_range(values: Ints) -> tuple[int, int] | None:
     return (int(values.min()), int(values.max())) if len(values) else None

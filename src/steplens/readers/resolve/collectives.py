@@ -1,4 +1,4 @@
-"""What each collective does: from its own arguments, else those of the spans that launched it."""
+"""Describes each collective, from its own arguments or from those of the spans that launched it."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from steplens.core.notes import Notes
 from steplens.core.numbers import whole_number
 from steplens.readers.builder.arguments import Arg, values_for
 from steplens.readers.builder.capture import CATEGORIES
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.readers.scan.fields import rank_list, short_text
 from steplens.store.args import decode_args, input_shapes
 from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, among
@@ -28,32 +28,37 @@ from steplens.taxonomy.communication import (
 
 _SAME_SIZE_OUT = ("all_reduce", "broadcast")
 # A kernel, its `nccl:` annotation, and the `record_param_comms` op around that.
-_LEVELS = 3
-_PEER_AT = 2
+_NESTING_LEVELS = 3
+_PEER_ARGUMENT = 2
 
 
-class _Listed(NamedTuple):
-    """The groups in the header, and the first row that has each name."""
+class _HeaderGroups(NamedTuple):
+    """The process groups in the trace's metadata, and the first row that has each name."""
 
     groups: Groups
     rows: dict[str | None, int]
 
 
 def collectives_table(
-    events: Events, args: Args, values: ArgValues, groups: Groups, rules: Rules, notes: Notes
+    events: Events, args: Args, values: ArgValues, groups: Groups, rules: TraceRules, notes: Notes
 ) -> Collectives:
     is_collective = among(events.kind, Kind.COLLECTIVE, Kind.HOST_COLLECTIVE)
     rows = np.flatnonzero(is_collective)
     chain = [rows]
-    while len(chain) < _LEVELS:
+    while len(chain) < _NESTING_LEVELS:
         chain.append(follow(events.parent, chain[-1]))
     names = [events.name.take(level) for level in chain]
     texts = [args.json.take(follow(events.args, level)) for level in chain]
-    case, examples = group_ids(*(column.codes for column in (*names, *texts)))
-    listed = _Listed(groups, {name: row for row, name in [*enumerate(groups.name.tolist())][::-1]})
+    variant, examples = group_ids(*(column.codes for column in (*names, *texts)))
+    header_groups = _HeaderGroups(
+        groups, {name: row for row, name in [*enumerate(groups.name.tolist())][::-1]}
+    )
     described = [
         _describe(
-            [n[row] or "" for n in names], [decode_args(t[row]) for t in texts], listed, rules
+            [n[row] or "" for n in names],
+            [decode_args(t[row]) for t in texts],
+            header_groups,
+            rules,
         )
         for row in examples.tolist()
     ]
@@ -64,22 +69,22 @@ def collectives_table(
         "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
         int(custom.sum()),
     )
-    table = Collectives.of(described).take(case)
-    is_bare = table.operation.where("send_recv".__eq__) & (table.group_name.codes < 0)
-    if len(bare := np.flatnonzero(is_bare & (table.in_bytes < 0))):
-        batches = batched_calls(events, args, rows, bare)
-        for at, batch in zip(bare.tolist(), batches, strict=True):
+    table = Collectives.of(described).take(variant)
+    is_undescribed = table.operation.where("send_recv".__eq__) & (table.group_name.codes < 0)
+    if len(undescribed := np.flatnonzero(is_undescribed & (table.in_bytes < 0))):
+        batches = _batched_calls(events, args, rows, undescribed)
+        for at, batch in zip(undescribed.tolist(), batches, strict=True):
             if batch:
-                case[at] = len(described)
-                described.append(_describe_batch(batch, listed, rules))
-        table = Collectives.of(described).take(case)
+                variant[at] = len(described)
+                described.append(_describe_batch(batch, header_groups, rules))
+        table = Collectives.of(described).take(variant)
     _add_host_peers(events, args, rows, table)
     sequence = values_for(values, is_collective, Arg.COLLECTIVE_NUMBER)
     return replace(table, event=rows, sequence=sequence)
 
 
 def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) -> None:
-    """Gloo names the peer only on the op that began the transfer, and as a rank of its group."""
+    """Fills in Gloo's peers, which only the op that began a transfer names, by group rank."""
     is_transfer = table.operation.where(("send", "recv").__contains__)
     transfers = np.flatnonzero(is_transfer & (events.kind[rows] == Kind.HOST_COLLECTIVE))
     if not len(transfers):
@@ -89,18 +94,24 @@ def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) 
     op[events.track[op] != events.track[rows[transfers]]] = NONE
     inputs = args.scalars.take(follow(events.args, op))
     for at, scalars in zip(transfers.tolist(), inputs.tolist(), strict=True):
-        members, given = (json.loads(text or "[]") for text in (table.group_ranks[at], scalars))
-        peer = whole_number(given[_PEER_AT], len(members)) if len(given) > _PEER_AT else None
+        members, op_inputs = (json.loads(text or "[]") for text in (table.group_ranks[at], scalars))
+        peer = (
+            whole_number(op_inputs[_PEER_ARGUMENT], len(members))
+            if len(op_inputs) > _PEER_ARGUMENT
+            else None
+        )
         if peer is not None:
             table.peer[at] = members[peer]
 
 
 def _describe(
-    names: list[str], args: list[dict[str, Any]], listed: _Listed, rules: Rules
+    names: list[str], args: list[dict[str, Any]], header_groups: _HeaderGroups, rules: TraceRules
 ) -> dict[str, Any]:
-    stated = next((each for each in args if Arg.COLLECTIVE in each), {})
+    stated = next((arguments for arguments in args if Arg.COLLECTIVE in arguments), {})
     spans = zip(map(BACKEND_SPAN.match, names), args, strict=True)
-    span_name, span_args = next(((match[1], each) for match, each in spans if match), ("", {}))
+    span_name, span_args = next(
+        ((match[1], arguments) for match, arguments in spans if match), ("", {})
+    )
     rule = rules.collective(names[0])
     operation = (
         operation_in(str(stated.get(Arg.COLLECTIVE, "")))
@@ -117,12 +128,14 @@ def _describe(
         "peer": peer,
         "state": short_text(stated.get(Arg.COLLECTIVE_STATE)),
     }
-    return known | sizes | _group(stated, listed)
+    return known | sizes | _describe_group(stated, header_groups)
 
 
-def _describe_batch(stated: list[dict[str, Any]], listed: _Listed, rules: Rules) -> dict[str, Any]:
-    """Of several transfers, the input is what is sent and the output what is received."""
-    calls = [_describe([""], [each], listed, rules) for each in stated]
+def _describe_batch(
+    stated: list[dict[str, Any]], header_groups: _HeaderGroups, rules: TraceRules
+) -> dict[str, Any]:
+    """Describes several transfers as one: the input is what is sent, the output what arrives."""
+    calls = [_describe([""], [arguments], header_groups, rules) for arguments in stated]
     if len(calls) == 1:
         return calls[0]
 
@@ -130,32 +143,34 @@ def _describe_batch(stated: list[dict[str, Any]], listed: _Listed, rules: Rules)
         sizes = [call.get("in_bytes") for call in calls if call["operation"] == operation]
         return None if None in sizes else whole_number(sum(size or 0 for size in sizes))
 
-    agreed = {k: v for k, v in calls[0].items() if all(call.get(k) == v for call in calls)}
-    sent, received = total("send"), total("recv")
-    if operation := agreed.get("operation"):
+    common = {k: v for k, v in calls[0].items() if all(call.get(k) == v for call in calls)}
+    sent = total("send")
+    received = total("recv")
+    if operation := common.get("operation"):
         sent = received = total(operation)
-    return agreed | {"operation": operation or "send_recv", "in_bytes": sent, "out_bytes": received}
+    return common | {"operation": operation or "send_recv", "in_bytes": sent, "out_bytes": received}
 
 
 def _stated_sizes(stated: dict[str, Any]) -> dict[str, Any]:
     dtype = short_text(stated.get(Arg.COLLECTIVE_DTYPE))
     return {
         "dtype": dtype,
-        "in_bytes": _bytes([stated.get(Arg.INPUT_ELEMENTS)], dtype),
-        "out_bytes": _bytes([stated.get(Arg.OUTPUT_ELEMENTS)], dtype),
+        "in_bytes": _tensor_bytes([stated.get(Arg.INPUT_ELEMENTS)], dtype),
+        "out_bytes": _tensor_bytes([stated.get(Arg.OUTPUT_ELEMENTS)], dtype),
     }
 
 
 def _input_size(args: dict[str, Any]) -> dict[str, Any]:
-    shapes, dtypes = input_shapes(args), args.get(Arg.DTYPES)
+    shapes = input_shapes(args)
+    dtypes = args.get(Arg.DTYPES)
     if not (isinstance(shapes, list) and isinstance(dtypes, list) and shapes and dtypes):
         return {}
-    sizes = [_bytes(shape, str(dtype)) for shape, dtype in zip(shapes, dtypes, strict=False)]
+    sizes = [_tensor_bytes(shape, str(dtype)) for shape, dtype in zip(shapes, dtypes, strict=False)]
     total = None if None in sizes else whole_number(sum(size or 0 for size in sizes))
     return {"dtype": short_text(dtypes[0]), "in_bytes": total}
 
 
-def _bytes(shape: object, dtype: str | None) -> int | None:
+def _tensor_bytes(shape: object, dtype: str | None) -> int | None:
     size = element_bytes(dtype or "")
     if not (size and isinstance(shape, list) and len(shape) <= limits.AXES):
         return None
@@ -163,23 +178,29 @@ def _bytes(shape: object, dtype: str | None) -> int | None:
     return whole_number(math.prod(extents) * size) if len(extents) == len(shape) else None
 
 
-def _group(stated: dict[str, Any], listed: _Listed) -> dict[str, Any]:
+def _describe_group(stated: dict[str, Any], header_groups: _HeaderGroups) -> dict[str, Any]:
     name = short_text(stated.get(Arg.GROUP_NAME, stated.get(Arg.GROUP_ID)))
     size = whole_number(stated.get(Arg.GROUP_SIZE))
     # Long rank lists are cut short with "...", so the header's list is the better one.
     ranks = rank_list(stated.get(Arg.GROUP_RANKS))
-    groups, rows = listed
+    groups, rows = header_groups
     if name in rows or (name is None and len(groups) == 1):
         row = rows.get(name, 0)
-        name, ranks = groups.name[row], groups.ranks[row] or ranks
+        name = groups.name[row]
+        ranks = groups.ranks[row] or ranks
         size = size or whole_number(int(groups.size[row]))
     return {"group_name": name, "group_size": size, "group_ranks": ranks}
 
 
-def batched_calls(
-    events: Events, args: Args, kernels: Ints, wanted: Ints
+def _batched_calls(
+    events: Events, args: Args, kernels: Ints, positions: Ints
 ) -> list[list[dict[str, Any]]]:
-    """For some of the collectives, the transfers since their thread last launched another."""
+    """For `kernels[positions]`, the arguments of the transfers that each one carries out.
+
+    NCCL launches the kernel of `batch_isend_irecv` when the batch closes, after the ops that
+    describe its transfers have ended. Those are the ones since the thread last launched a
+    collective.
+    """
     ops = events.of_kind(Kind.OP)
     ops = ops[events.name.take(ops).where(COMMS_OP.__eq__)]
     texts = args.json.take(events.args[ops])
@@ -187,13 +208,13 @@ def batched_calls(
     launches = np.unique(events.launch[kernels])
     launches = launches[launches >= 0]
     # Events are in order of thread and time. A transfer of its own has its launch inside it.
-    closer = follow(launches, np.searchsorted(launches, ops))
-    is_batched = is_transfer & (closer >= 0) & (events.track[closer] == events.track[ops])
-    is_batched &= events.start_ns[closer] >= events.spans(ops)[1]
+    next_launch = follow(launches, np.searchsorted(launches, ops))
+    is_batched = is_transfer & (next_launch >= 0) & (events.track[next_launch] == events.track[ops])
+    is_batched &= events.start_ns[next_launch] >= events.spans(ops)[1]
     decoded = {code: decode_args(texts.values[code]) for code in texts.used().tolist()}
     batches: dict[int, list[dict[str, Any]]] = {}
     for launch, code in zip(
-        closer[is_batched].tolist(), texts.codes[is_batched].tolist(), strict=True
+        next_launch[is_batched].tolist(), texts.codes[is_batched].tolist(), strict=True
     ):
         batches.setdefault(launch, []).append(decoded[code])
-    return [batches.get(launch, []) for launch in events.launch[kernels[wanted]].tolist()]
+    return [batches.get(launch, []) for launch in events.launch[kernels[positions]].tolist()]

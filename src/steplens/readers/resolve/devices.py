@@ -1,4 +1,4 @@
-"""Decides which devices a capture ran on, and whether it shows their work."""
+"""Decides which devices a capture ran on, and builds the tables of their memory."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from steplens.core.trees import nearest
 from steplens.readers.builder.arguments import Arg, memory_device, values_for
 from steplens.readers.builder.capture import ALLOCATOR_STATE_NAME, OUT_OF_MEMORY_NAME
 from steplens.readers.builder.metadata import CaptureMetadata
-from steplens.readers.resolve.events import Sorted
+from steplens.readers.resolve.events import SortedTables
 from steplens.store.args import decode_args
 from steplens.store.columns import Text
 from steplens.store.schema import (
@@ -31,8 +31,8 @@ from steplens.store.schema import (
 from steplens.taxonomy.accelerators import (
     ACCELERATORS,
     AUTOGRAD_THREAD,
-    CPU_PRODUCT_CALL,
-    DENSE_PRODUCTS,
+    CPU_MATMUL_CALL,
+    DENSE_MATMULS,
     GPU,
     UNKNOWN_ACCELERATOR,
     Accelerator,
@@ -41,45 +41,45 @@ from steplens.taxonomy.phases import BACKWARD_OP
 from steplens.taxonomy.tags import SYNCS, Tag, tag_pattern
 
 _SYNC = tag_pattern(*SYNCS)
-_KNOWN = (*ACCELERATORS, UNKNOWN_ACCELERATOR)
-_ANY_OP = re.compile("|".join(each.ops for each in _KNOWN if each.ops))
+_ACCELERATORS = (*ACCELERATORS, UNKNOWN_ACCELERATOR)
+_ANY_OP = re.compile("|".join(accelerator.ops for accelerator in _ACCELERATORS if accelerator.ops))
 # A petabyte. Anything larger is not a real size, and sums of such sizes would overflow.
 _MAX_BYTES = 2**50
 
 
 def find_devices(
-    records: Sorted,
+    ordered: SortedTables,
     allocations: Allocations,
     metadata: CaptureMetadata,
     is_pytorch: bool,
     notes: Notes,
 ) -> Devices:
-    """The host is the device only if nothing shows that the job used an accelerator."""
-    events = records.events
-    if working := _labels(records, *DEVICE_WORK):
+    """Builds the devices table. The host is the device only if nothing shows an accelerator."""
+    events = ordered.events
+    if working := _devices_with(ordered, *DEVICE_WORK):
         return metadata.devices(working, measured=True, is_host=False)
-    silent = _labels(records, Kind.DEVICE_ANNOTATION)
-    if silent or len(events.of_kind(Kind.LAUNCH)):
-        return metadata.devices(silent or ["gpu"], measured=False, is_host=False)
+    annotated = _devices_with(ordered, Kind.DEVICE_ANNOTATION)
+    if annotated or len(events.of_kind(Kind.LAUNCH)):
+        return metadata.devices(annotated or ["gpu"], measured=False, is_host=False)
     if not is_pytorch:
         return metadata.devices([HOST], measured=False, is_host=True)
 
-    if found := _with_own_events(records):
+    if found := _accelerator_from_tracks(ordered):
         notes.warn(
             "unread_accelerator",
-            f"the job ran on {_described(found)}, whose events are kept but not known to be "
-            "work, so device figures are unknown",
+            f"the job ran on {_accelerator_noun(found)}, whose events are kept but not known to "
+            "be work, so device figures are unknown",
         )
-        return _unmeasured(found, metadata)
-    if found := _used_by_ops(records, allocations, metadata):
-        is_cuda = found is GPU and _is_aten(events)
+        return _unmeasured_device(found, metadata)
+    if found := _accelerator_from_ops(ordered, allocations, metadata):
+        is_cuda = found is GPU and _has_aten_ops(events)
         fix = "ProfilerActivity.CUDA" if is_cuda else "the device's activity, if the profiler can"
         notes.warn(
             "device_not_recorded",
-            f"the ops ran on {_described(found)}, but only the host was recorded, so device "
-            f"figures are unknown; record with {fix}",
+            f"the ops ran on {_accelerator_noun(found)}, but only the host was recorded, so "
+            f"device figures are unknown; record with {fix}",
         )
-        return _unmeasured(found, metadata)
+        return _unmeasured_device(found, metadata)
     if metadata.accelerators:
         notes.warn(
             "host_only",
@@ -89,19 +89,19 @@ def find_devices(
     return metadata.devices([HOST], measured=True, is_host=True)
 
 
-def _labels(records: Sorted, *kinds: Kind) -> list[str]:
+def _devices_with(ordered: SortedTables, *kinds: Kind) -> list[str]:
     """The devices that have events of these kinds."""
-    events = records.events
+    events = ordered.events
     tracks = np.flatnonzero(np.bincount(events.track[among(events.kind, *kinds)]))
-    return sorted(records.tracks.device.take(tracks).compacted().values, key=natural_key)
+    return sorted(ordered.tracks.device.take(tracks).compacted().values, key=natural_key)
 
 
-def _unmeasured(accelerator: Accelerator, metadata: CaptureMetadata) -> Devices:
+def _unmeasured_device(accelerator: Accelerator, metadata: CaptureMetadata) -> Devices:
     devices = metadata.devices([accelerator.label], measured=False, is_host=False)
     return replace(devices, name=Text.of([devices.name[0] or accelerator.name]))
 
 
-def _described(accelerator: Accelerator) -> str:
+def _accelerator_noun(accelerator: Accelerator) -> str:
     if accelerator.name:
         return f"an accelerator ({accelerator.name})"
     return "a GPU" if accelerator is GPU else "an accelerator"
@@ -111,52 +111,54 @@ def _matches(pattern: str | None, names: Iterable[str]) -> bool:
     return pattern is not None and any(map(re.compile(pattern).match, names))
 
 
-def _distinct(text: Text, rows: Ints) -> list[str]:
+def _distinct_values(text: Text, rows: Ints) -> list[str]:
     return [text.values[code] for code in text.take(rows).used().tolist()]
 
 
-def _with_own_events(records: Sorted) -> Accelerator | None:
+def _accelerator_from_tracks(ordered: SortedTables) -> Accelerator | None:
     """The accelerator whose profiler wrote categories or tracks that Kineto does not have."""
-    events = records.events
+    events = ordered.events
     spans = events.of_kind(Kind.SPAN)
     calls = events.of_kind(Kind.RUNTIME)
     # The profiler itself waits for the device when it stops, even in a job that does not use it.
     calls = calls[~events.name.take(calls).where(_SYNC.match)]
-    categories = _distinct(events.category, np.append(spans, calls))
+    categories = _distinct_values(events.category, np.append(spans, calls))
     tracks = np.flatnonzero(np.bincount(events.track[spans]))
-    names = _distinct(records.tracks.process, tracks) + _distinct(records.tracks.name, tracks)
-    for each in _KNOWN:
-        if _matches(each.categories, categories) or _matches(each.tracks, names):
-            return each
+    names = _distinct_values(ordered.tracks.process, tracks) + _distinct_values(
+        ordered.tracks.name, tracks
+    )
+    for accelerator in _ACCELERATORS:
+        if _matches(accelerator.categories, categories) or _matches(accelerator.tracks, names):
+            return accelerator
     return None
 
 
-def _used_by_ops(
-    records: Sorted, allocations: Allocations, metadata: CaptureMetadata
+def _accelerator_from_ops(
+    ordered: SortedTables, allocations: Allocations, metadata: CaptureMetadata
 ) -> Accelerator | None:
-    """The accelerator that the host's own events give away."""
-    names = list(filter(_ANY_OP.match, records.events.name.values))
-    threads = records.tracks.name.values
-    for each in _KNOWN:
-        if _matches(each.ops, names):
-            return each
-    for each in _KNOWN:
-        if metadata.settings.get("backend") in each.backends:
-            return each
+    """The accelerator whose use the host's own events reveal, if any."""
+    names = list(filter(_ANY_OP.match, ordered.events.name.values))
+    threads = ordered.tracks.name.values
+    for accelerator in _ACCELERATORS:
+        if _matches(accelerator.ops, names):
+            return accelerator
+    for accelerator in _ACCELERATORS:
+        if metadata.settings.get("backend") in accelerator.backends:
+            return accelerator
     # TensorFlow may place ops on the host beside a GPU, so this sign holds for PyTorch only.
-    has_aten = _is_aten(records.events)
+    has_aten = _has_aten_ops(ordered.events)
     is_used = (
         (has_aten and any(device.isdigit() for device in allocations.device.values))
         or any(map(AUTOGRAD_THREAD.search, threads))
-        or (metadata.accelerators and _has_backward_thread(records.events))
-        or (metadata.accelerators and _multiplies_elsewhere(records))
+        or (metadata.accelerators and _has_backward_thread(ordered.events))
+        or (metadata.accelerators and _has_offloaded_matmuls(ordered))
     )
     if not is_used:
         return None
     return GPU if metadata.accelerators else UNKNOWN_ACCELERATOR
 
 
-def _is_aten(events: Events) -> bool:
+def _has_aten_ops(events: Events) -> bool:
     return any(map(Tag.ATEN_OP.regex.match, events.name.values))
 
 
@@ -170,15 +172,15 @@ def _has_backward_thread(events: Events) -> bool:
     return len(np.setdiff1d(events.track[ops[is_node]], others)) > 0
 
 
-def _multiplies_elsewhere(records: Sorted) -> bool:
-    """Whether there are matrix products, and none of them took the CPU's path."""
-    events = records.events
-    callers = events.parent[events.name.where(CPU_PRODUCT_CALL.__eq__)]
-    is_product = events.name.where(DENSE_PRODUCTS.__contains__)
-    if not is_product.any() or follow(is_product, callers, False).any():
+def _has_offloaded_matmuls(ordered: SortedTables) -> bool:
+    """Whether there are matrix multiplications, and none of them took the CPU's code path."""
+    events = ordered.events
+    callers = events.parent[events.name.where(CPU_MATMUL_CALL.__eq__)]
+    is_matmul = events.name.where(DENSE_MATMULS.__contains__)
+    if not is_matmul.any() or follow(is_matmul, callers, False).any():
         return False
     # Kineto has numbered its events since PyTorch 1.13, which is later than `resolve_conj`.
-    return bool(records.values.key.where(Arg.EVENT_INDEX.__eq__).any())
+    return bool(ordered.values.key.where(Arg.EVENT_INDEX.__eq__).any())
 
 
 def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocations:
@@ -189,9 +191,9 @@ def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocati
         time_ns=events.start_ns[rows],
         device=args.json.take(events.args[rows]).relabelled(memory_device),
         address=values_for(values, is_allocation, Arg.ADDRESS),
-        bytes=_sizes(values, is_allocation, Arg.BYTES),
-        allocated_bytes=_sizes(values, is_allocation, Arg.ALLOCATED),
-        reserved_bytes=_sizes(values, is_allocation, Arg.RESERVED),
+        bytes=_size_column(values, is_allocation, Arg.BYTES),
+        allocated_bytes=_size_column(values, is_allocation, Arg.ALLOCATED),
+        reserved_bytes=_size_column(values, is_allocation, Arg.RESERVED),
     )
     return table.take(np.argsort(table.time_ns, kind="stable"))
 
@@ -203,19 +205,20 @@ def allocator_states_table(events: Events, args: Args, values: ArgValues) -> All
     ]
     if not len(rows):
         return AllocatorStates.of()
-    is_state, texts = np.zeros(len(events), bool), args.json.take(events.args[rows])
+    is_state = np.zeros(len(events), bool)
+    texts = args.json.take(events.args[rows])
     is_state[rows] = True
     largest = (whole_number(decode_args(text).get(Arg.LARGEST_FREE)) for text in texts.tolist())
     return AllocatorStates(
         event=rows,
         device=texts.relabelled(memory_device),
         failed_bytes=values_for(values, is_state, Arg.BYTES),
-        allocated_bytes=_sizes(values, is_state, Arg.ALLOCATED),
-        reserved_bytes=_sizes(values, is_state, Arg.RESERVED),
+        allocated_bytes=_size_column(values, is_state, Arg.ALLOCATED),
+        reserved_bytes=_size_column(values, is_state, Arg.RESERVED),
         largest_free_bytes=np.array([MISSING if size is None else size for size in largest]),
     )
 
 
-def _sizes(values: ArgValues, is_wanted: Flags, key: Arg) -> Ints:
-    sizes = values_for(values, is_wanted, key)
+def _size_column(values: ArgValues, mask: Flags, key: Arg) -> Ints:
+    sizes = values_for(values, mask, key)
     return np.where(np.abs(sizes) > _MAX_BYTES, MISSING, sizes)

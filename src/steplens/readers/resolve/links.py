@@ -1,4 +1,4 @@
-"""Ties device work to the call, and the op, that launched it."""
+"""Links events: device work to its launch, waits to the awaited work, and the ends of flows."""
 
 import numpy as np
 
@@ -38,7 +38,7 @@ _SYNC = tag_pattern(*SYNCS)
 
 
 def link_launches(events: Events, values: ArgValues) -> Ints:
-    """Fills in `launch` and `parent` of device work. Gives the launches whose work is lost."""
+    """Fills in `launch` and `parent` of device work. Returns the launches whose work is lost."""
     is_call = among(events.kind, *RUNTIME_CALLS)
     calls, call_ids = values_among(values, is_call, Arg.CORRELATION)
     on_device = among(events.kind, *DEVICE_WORK, Kind.SYNC)
@@ -58,19 +58,23 @@ def lost_launches(events: Events) -> Ints:
     has_work[events.launch.compress(events.launch >= 0)] = True
     has_work[events.parent[launches[has_work[launches]]]] = True
     outermost = ~events.has_parent_of(launches, Kind.LAUNCH)
-    bare = launches.compress(outermost & ~has_work[launches])
-    return bare.compress(~_is_captured(events, bare)) if len(bare) else bare
+    without_work = launches.compress(outermost & ~has_work[launches])
+    return (
+        without_work.compress(~_is_captured(events, without_work))
+        if len(without_work)
+        else without_work
+    )
 
 
 def _is_captured(events: Events, launches: Ints) -> Flags:
-    """While a graph is captured, a launch on any thread adds a node to it and runs nothing."""
+    """Marks the launches made during a graph capture, which add a node and run nothing."""
     calls = events.of_kind(Kind.RUNTIME)
-    edges = calls[events.name.take(calls).where(GRAPH_CAPTURE_CALL.search)]
-    edges = edges[np.argsort(events.start_ns[edges])]
-    begins = events.name.take(edges).where(GRAPH_CAPTURE_BEGIN.search)
+    capture_calls = calls[events.name.take(calls).where(GRAPH_CAPTURE_CALL.search)]
+    capture_calls = capture_calls[np.argsort(events.start_ns[capture_calls])]
+    begins = events.name.take(capture_calls).where(GRAPH_CAPTURE_BEGIN.search)
     # The trace may start in the middle of a capture.
     is_open_after = np.append(not begins[:1].all(), begins)
-    return is_open_after[np.searchsorted(events.start_ns[edges], events.start_ns[launches])]
+    return is_open_after[np.searchsorted(events.start_ns[capture_calls], events.start_ns[launches])]
 
 
 def _link_by_external_id(events: Events, values: ArgValues) -> None:
@@ -92,58 +96,61 @@ def _link_by_external_id(events: Events, values: ArgValues) -> None:
 
 
 def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -> Waits:
+    """Finds who waited for which work, from the records of `enable_cuda_sync_events`."""
     is_record = among(events.kind, Kind.SYNC) & (events.launch >= 0)
     if not len(records := np.flatnonzero(is_record)):
         return Waits.of()
-    call, own_track = events.launch[records], events.track[records]
+    call = events.launch[records]
+    own_track = events.track[records]
     calls, ids = values_among(values, among(events.kind, *RUNTIME_CALLS), Arg.CORRELATION)
     event_record = follow(calls, find(ids, values_for(values, is_record, Arg.EVENT_RECORD)))
 
-    named = args.json.take(events.args[records]).relabelled(_awaited_stream)
-    places = list(zip(tracks.device.tolist(), tracks.tid.tolist(), strict=True))
-    track_of = {place: track for track, place in enumerate(places)}
-    wanted = zip(tracks.device.take(own_track).tolist(), named.tolist(), strict=True)
-    other_track = np.array([track_of.get(place, NONE) for place in wanted])
+    streams = args.json.take(events.args[records]).relabelled(_awaited_stream)
+    track_keys = list(zip(tracks.device.tolist(), tracks.tid.tolist(), strict=True))
+    track_of = {key: track for track, key in enumerate(track_keys)}
+    awaited_keys = zip(tracks.device.take(own_track).tolist(), streams.tolist(), strict=True)
+    other_track = np.array([track_of.get(key, NONE) for key in awaited_keys])
 
     is_stream_sync = events.name.take(records).where(STREAM_SYNC_NAME.__eq__)
-    awaited = _launched_beside(
+    awaited = _adjacent_work(
         events,
         np.where(is_stream_sync & (other_track < 0), own_track, other_track),
         np.where(is_stream_sync, call, event_record),
         offset=-1,
     )
     # `cudaEventQuery` gets a record too, but never waits.
-    blocks = events.name.take(call).where(_SYNC.match)
+    is_blocking = events.name.take(call).where(_SYNC.match)
     is_stream_wait = events.name.take(records).where(STREAM_WAIT_NAME.__eq__)
     waiter = np.where(
         is_stream_wait,
-        _launched_beside(events, own_track, call, offset=0),
-        np.where(blocks, call, NONE),
+        _adjacent_work(events, own_track, call, offset=0),
+        np.where(is_blocking, call, NONE),
     )
     return Waits(records, waiter, awaited).take(np.flatnonzero((waiter >= 0) & (awaited >= 0)))
 
 
 def _awaited_stream(text: str) -> str | None:
-    """Newer Kinetos draw a stream's syncs on a track of their own, so the arguments must tell."""
+    """The stream that a sync waits for. Newer Kinetos put syncs on a track of their own."""
     args = decode_args(text)
     return label(args.get(Arg.AWAITED_STREAM, args.get(Arg.STREAM)))
 
 
-def _launched_beside(events: Events, track: Ints, call: Ints, offset: int) -> Ints:
-    """On each stream, the first work launched after a call; with offset -1, the last before."""
-    found = np.full(len(call), NONE)
+def _adjacent_work(events: Events, track: Ints, call: Ints, offset: int) -> Ints:
+    """On each track, the first work launched after a call, or with offset -1 the last before."""
+    adjacent = np.full(len(call), NONE)
     work = events.of_kind(*DEVICE_WORK)
     work = work[events.launch[work] >= 0]
     for stream in runs(events.track[work]):
         rows = work[stream]
         launched = np.maximum.accumulate(events.start_ns[events.launch[rows]])
-        asked = np.flatnonzero((track == events.track[rows[0]]) & (call >= 0))
-        at = np.searchsorted(launched, events.start_ns[call[asked]]) + offset
-        found[asked] = follow(rows, np.where(at < len(rows), at, NONE))
-    return found
+        queries = np.flatnonzero((track == events.track[rows[0]]) & (call >= 0))
+        at = np.searchsorted(launched, events.start_ns[call[queries]]) + offset
+        adjacent[queries] = follow(rows, np.where(at < len(rows), at, NONE))
+    return adjacent
 
 
 def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -> Links:
+    """Builds the links from flows, or if there are none, from autograd's sequence numbers."""
     same_arrow = (flows.id[:-1] == flows.id[1:]) & (flows.kind.codes[:-1] == flows.kind.codes[1:])
     continues = (flows.type[:-1] != RowType.FLOW_END) & (flows.type[1:] != RowType.FLOW_START)
     first = np.flatnonzero(same_arrow & continues)
@@ -165,12 +172,12 @@ def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -
         target_ns=flows.time[first + 1],
     )
     if not len(links):
-        links = _from_sequence_numbers(events, values)
+        links = _links_from_sequence_numbers(events, values)
     return links.take(np.lexsort((links.target, links.source)))
 
 
 def _prefer_numbered_ops(events: Events, values: ArgValues, flows: Flows, event: Ints) -> None:
-    """A backward flow starts with its op. In whole microseconds, so may that op's first child."""
+    """Attaches a backward flow to its op, not to a child that starts in the same microsecond."""
     rows = np.flatnonzero(flows.kind.where(BACKWARD_LINK.__eq__))
     if len(rows):
         numbered = np.zeros(len(events), bool)
@@ -180,15 +187,17 @@ def _prefer_numbered_ops(events: Events, values: ArgValues, flows: Flows, event:
         event[rows[exact]] = op[exact]
 
 
-def _from_sequence_numbers(events: Events, values: ArgValues) -> Links:
+def _links_from_sequence_numbers(events: Events, values: ArgValues) -> Links:
     ops, number = values_among(values, among(events.kind, Kind.OP), Arg.SEQUENCE)
     is_node = events.name.take(ops).where(GRADIENT_NODE.match)
     # Ops that need no gradient repeat the next number; the last to carry it made the node.
     forward = np.flatnonzero(events.phase[ops] != Phase.BACKWARD)
     forward = forward[np.lexsort((ops[forward], events.start_ns[ops[forward]]))[::-1]]
-    source, target = follow(ops[forward], find(number[forward], number[is_node])), ops[is_node]
-    sound = (source >= 0) & (events.start_ns[source] <= events.start_ns[target])
-    source, target = source[sound], target[sound]
+    source = follow(ops[forward], find(number[forward], number[is_node]))
+    target = ops[is_node]
+    is_valid = (source >= 0) & (events.start_ns[source] <= events.start_ns[target])
+    source = source[is_valid]
+    target = target[is_valid]
     return Links(
         kind=Text(np.zeros(len(source), np.int32), [BACKWARD_LINK]),
         source=source,

@@ -8,51 +8,54 @@ from steplens.readers.steps.tiling import HostSteps
 from steplens.store.order import track_slices
 from steplens.store.schema import DEVICE_WORK, Args, Events, Kind, Phase, Phases, among
 from steplens.taxonomy import phases as names
-from steplens.taxonomy.phases import BACKWARD_SCOPE, FORWARD_SCOPE, OPTIMIZER_SCOPE
 
 _NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
-_SIGNS = {
-    Phase.OPTIMIZER: OPTIMIZER_SCOPE,
-    Phase.BACKWARD: BACKWARD_SCOPE,
-    Phase.FORWARD: FORWARD_SCOPE,
+_SCOPE_PATTERNS = {
+    Phase.OPTIMIZER: names.OPTIMIZER_SCOPE,
+    Phase.BACKWARD: names.BACKWARD_SCOPE,
+    Phase.FORWARD: names.FORWARD_SCOPE,
 }
 
 
 def resolve_phases(events: Events, markers: HostSteps) -> Phases:
-    """Fills in every event's `phase`, and gives the stretches that the host spent in each."""
+    """Fills in every event's `phase`, and returns the intervals that the host spent in each."""
     labelled, label = _labelled_spans(events)
     if not len(labelled) and not among(events.kind, Kind.OP).any():
         return Phases.of()
     start, end = events.spans(labelled)
     backward = Intervals.covering(start[label == Phase.BACKWARD], end[label == Phase.BACKWARD])
-    _leave_out_closures(start, end, label == Phase.OPTIMIZER, backward)
+    _exclude_closures(start, end, label == Phase.OPTIMIZER, backward)
     is_step = events.name.take(labelled).where(names.OPTIMIZER_UPDATE.match)
-    aftermath = _aftermath(backward.starts, start[is_step], markers)
+    after_backward = _after_backward(backward.starts, start[is_step], markers)
 
-    driving = _driving_threads(events, labelled)
+    is_loop_thread = _loop_threads(events, labelled)
     for track in track_slices(events):
-        if driving[events.track[track.start]]:
-            own = slice(*np.searchsorted(labelled, [track.start, track.stop]))
+        if is_loop_thread[events.track[track.start]]:
+            track_rows = slice(*np.searchsorted(labelled, [track.start, track.stop]))
             times = events.start_ns[track]
-            events.phase[track] = _painted(times, aftermath, Phase.OTHER, Phase.FORWARD)
-            _paint_phases(events.phase[track], times, _by_phase(start[own], end[own], label[own]))
-    _paint_backward_threads(events, labelled, label, driving)
+            events.phase[track] = _phase_at(times, after_backward, Phase.OTHER, Phase.FORWARD)
+            _paint_phases(
+                events.phase[track],
+                times,
+                _by_phase(start[track_rows], end[track_rows], label[track_rows]),
+            )
+    _paint_backward_threads(events, labelled, label, is_loop_thread)
 
-    stretches = _stretches(events, driving, start, end, label, markers)
+    intervals = _phase_intervals(events, is_loop_thread, start, end, label, markers)
     for track in track_slices(events):
-        if not driving[events.track[track.start]]:
-            _paint_phases(events.phase[track], events.start_ns[track], stretches)
+        if not is_loop_thread[events.track[track.start]]:
+            _paint_phases(events.phase[track], events.start_ns[track], intervals)
     work = events.of_kind(*DEVICE_WORK)
     events.phase[work] = follow(events.phase, events.origin_of(work), Phase.OTHER)
     events.phase[among(events.kind, Kind.STEP)] = Phase.OTHER
-    return phases_table(stretches)
+    return _phases_table(intervals)
 
 
-def phases_table(stretches: dict[Phase, Intervals]) -> Phases:
+def _phases_table(intervals: dict[Phase, Intervals]) -> Phases:
     return Phases(
-        phase=np.repeat(list(stretches), [len(each.starts) for each in stretches.values()]),
-        start_ns=np.concatenate([each.starts for each in stretches.values()]),
-        end_ns=np.concatenate([each.ends for each in stretches.values()]),
+        phase=np.repeat(list(intervals), [len(spans.starts) for spans in intervals.values()]),
+        start_ns=np.concatenate([spans.starts for spans in intervals.values()]),
+        end_ns=np.concatenate([spans.ends for spans in intervals.values()]),
     )
 
 
@@ -72,18 +75,20 @@ def _phase_of_op(name: str) -> Phase:
 
 
 def _phase_of_annotation(name: str) -> Phase:
-    words = names.range_words(name)
-    if names.INPUT_RANGE.fullmatch(words):
+    normalized = names.normalize_range_name(name)
+    if names.INPUT_RANGE.fullmatch(normalized):
         return Phase.INPUT
-    if names.OPTIMIZER_RANGE.fullmatch(words):
+    if names.OPTIMIZER_RANGE.fullmatch(normalized):
         return Phase.OPTIMIZER
     if names.is_backward_range(name):
         return Phase.BACKWARD
     return Phase.FORWARD if names.is_forward_range(name) else Phase.OTHER
 
 
-def _paint_backward_threads(events: Events, labelled: Ints, label: Ints, driving: Flags) -> None:
-    """Autograd's threads work while the loop's thread stands in its range around `backward()`.
+def _paint_backward_threads(
+    events: Events, labelled: Ints, label: Ints, is_loop_thread: Flags
+) -> None:
+    """Marks as backward what autograd's threads do during the loop's range around `backward()`.
 
     A thread with step markers is a loop itself, and keeps its phases.
     """
@@ -96,7 +101,7 @@ def _paint_backward_threads(events: Events, labelled: Ints, label: Ints, driving
     forward = labelled[label == Phase.FORWARD]
     for track in track_slices(events):
         number = int(events.track[track.start])
-        if not driving[number] or number in loops:
+        if not is_loop_thread[number] or number in loops:
             continue
         is_other = range_track != number
         backward = Intervals.covering(range_start[is_other], range_end[is_other])
@@ -104,23 +109,24 @@ def _paint_backward_threads(events: Events, labelled: Ints, label: Ints, driving
         start, end = events.spans(
             forward[slice(*np.searchsorted(forward, [track.start, track.stop]))]
         )
-        is_own = backward.length_within(start, end) < end - start
-        backward -= Intervals.covering(start[is_own], end[is_own])
-        painted = _painted(events.start_ns[track], backward, Phase.BACKWARD, Phase.OTHER)
+        is_outside = backward.length_within(start, end) < end - start
+        backward -= Intervals.covering(start[is_outside], end[is_outside])
+        painted = _phase_at(events.start_ns[track], backward, Phase.BACKWARD, Phase.OTHER)
         np.maximum(events.phase[track], painted, out=events.phase[track])
 
 
-def _leave_out_closures(start: Ints, end: Ints, is_optimizer: Flags, backward: Intervals) -> None:
-    """Lightning runs forward and backward inside `Optimizer.step`; only the rest is optimizer."""
+def _exclude_closures(start: Ints, end: Ints, is_optimizer: Flags, backward: Intervals) -> None:
+    """Starts `Optimizer.step` after any backward pass that runs inside it, as Lightning's does."""
     last = np.searchsorted(backward.ends, end[is_optimizer], side="right") - 1
     start[is_optimizer] = np.maximum(start[is_optimizer], follow(backward.ends, last))
 
 
-def _aftermath(backward: Ints, optimizer: Ints, markers: HostSteps) -> Intervals:
-    """Where an unlabelled op is not forward: after a step's last backward, as in clipping."""
+def _after_backward(backward: Ints, optimizer: Ints, markers: HostSteps) -> Intervals:
+    """The time after each step's last backward pass. Unlabelled ops there are not forward."""
     times = np.concatenate([backward, optimizer])
     order = np.argsort(times, kind="stable")
-    times, is_backward = times[order], order < len(backward)
+    times = times[order]
+    is_backward = order < len(backward)
     never = np.iinfo(np.int64).max
     edges = np.append(np.union1d(markers.start, markers.end), never)
     step_end = edges[np.searchsorted(edges, times, side="right")]
@@ -130,40 +136,45 @@ def _aftermath(backward: Ints, optimizer: Ints, markers: HostSteps) -> Intervals
     return Intervals.covering(times[last], np.minimum(following, step_end)[last])
 
 
-def _driving_threads(events: Events, labelled: Ints) -> Flags:
+def _loop_threads(events: Events, labelled: Ints) -> Flags:
     """The tracks that run the loop, as opposed to helpers such as gloo's or the pinning thread."""
-    driving = np.zeros(int(events.track.max()) + 1, bool)
-    driving[events.track[labelled]] = True
-    driving[events.track[among(events.kind, Kind.STEP, Kind.LAUNCH)]] = True
-    if not driving.any():
-        driving[events.track[among(events.kind, Kind.OP)]] = True
-    return driving
+    is_loop_thread = np.zeros(int(events.track.max()) + 1, bool)
+    is_loop_thread[events.track[labelled]] = True
+    is_loop_thread[events.track[among(events.kind, Kind.STEP, Kind.LAUNCH)]] = True
+    if not is_loop_thread.any():
+        is_loop_thread[events.track[among(events.kind, Kind.OP)]] = True
+    return is_loop_thread
 
 
-def _painted(times: Ints, where: Intervals, inside: Phase, outside: Phase) -> Ints:
+def _phase_at(times: Ints, where: Intervals, inside: Phase, outside: Phase) -> Ints:
     values = np.full(len(where.starts), inside, np.uint8)
     return paint(times, where.starts, where.ends, values, outside)
 
 
-def _paint_phases(phase: Ints, times: Ints, stretches: dict[Phase, Intervals]) -> None:
-    for each in _NAMED_PHASES:
-        if len(stretches[each].starts):
-            np.maximum(phase, _painted(times, stretches[each], each, Phase.OTHER), out=phase)
+def _paint_phases(phase: Ints, times: Ints, intervals: dict[Phase, Intervals]) -> None:
+    for named_phase in _NAMED_PHASES:
+        if len(intervals[named_phase].starts):
+            np.maximum(
+                phase, _phase_at(times, intervals[named_phase], named_phase, Phase.OTHER), out=phase
+            )
 
 
-def _stretches(
-    events: Events, driving: Flags, start: Ints, end: Ints, label: Ints, markers: HostSteps
+def _phase_intervals(
+    events: Events, is_loop_thread: Flags, start: Ints, end: Ints, label: Ints, markers: HostSteps
 ) -> dict[Phase, Intervals]:
     """Joins labelled spans and outermost ops; a gap between two of one phase is that phase too."""
     rows = np.flatnonzero(
         among(events.kind, Kind.OP, Kind.LAUNCH) & (events.phase <= Phase.FORWARD)
     )
     outermost = ~events.has_parent_of(rows, Kind.OP)
-    rows = rows[outermost & driving.take(events.track[rows])]
+    rows = rows[outermost & is_loop_thread.take(events.track[rows])]
     op_start, op_end = events.spans(rows)
-    start, end = np.append(start, op_start), np.append(end, op_end)
+    start = np.append(start, op_start)
+    end = np.append(end, op_end)
     order = np.argsort(start, kind="stable")
-    start, end, phase = start[order], end[order], np.append(label, events.phase[rows])[order]
+    start = start[order]
+    end = end[order]
+    phase = np.append(label, events.phase[rows])[order]
     step = holding(markers.start, markers.end, start)
     # Input is not bridged: between two loader calls with no op lies the rest of the step.
     joins = (phase[:-1] == phase[1:]) & (step[:-1] == step[1:]) & (phase[1:] != Phase.INPUT)
@@ -178,26 +189,33 @@ def _by_phase(start: Ints, end: Ints, phase: Ints) -> dict[Phase, Intervals]:
 
 
 def phases_by_name(events: Events, args: Args) -> Phases:
-    """Fills in `phase`. With no backward op to be seen, no phase can be told."""
-    work, ops = events.of_kind(*DEVICE_WORK), events.of_kind(Kind.OP, Kind.HOST_COLLECTIVE)
+    """Fills in `phase` for a compiled program, whose op names tell more than the host's order.
+
+    If no backward op is visible, no phase can be told, and the table is empty.
+    """
+    work = events.of_kind(*DEVICE_WORK)
+    ops = events.of_kind(Kind.OP, Kind.HOST_COLLECTIVE)
     rows = np.append(work, ops)
-    names = (args.op.take(events.args[work]), events.name.take(ops))
-    phase = np.concatenate([each.map(_phase_of, np.uint8, Phase.OTHER) for each in names])
+    op_names = (args.op.take(events.args[work]), events.name.take(ops))
+    phase = np.concatenate([text.map(_phase_of_scope, np.uint8, Phase.OTHER) for text in op_names])
     if not (phase == Phase.BACKWARD).any():
         return Phases.of()
     if not (phase == Phase.FORWARD).any():
         # TensorFlow does not mark its forward ops.
         phase[phase == Phase.OTHER] = Phase.FORWARD
     loaders = events.of_kind(Kind.LOADER)
-    events.phase[rows], events.phase[loaders] = phase, Phase.INPUT
+    events.phase[rows] = phase
+    events.phase[loaders] = Phase.INPUT
     rows = np.append(rows, loaders)
     times: dict[Phase, Intervals] = {
-        each: Intervals.covering(*events.spans(rows[events.phase[rows] == each]))
-        for each in Phase
-        if each != Phase.OTHER
+        named_phase: Intervals.covering(*events.spans(rows[events.phase[rows] == named_phase]))
+        for named_phase in Phase
+        if named_phase != Phase.OTHER
     }
-    return phases_table(times)
+    return _phases_table(times)
 
 
-def _phase_of(name: str) -> Phase:
-    return next((phase for phase, sign in _SIGNS.items() if sign.search(name)), Phase.OTHER)
+def _phase_of_scope(name: str) -> Phase:
+    return next(
+        (phase for phase, pattern in _SCOPE_PATTERNS.items() if pattern.search(name)), Phase.OTHER
+    )

@@ -1,4 +1,4 @@
-"""Repairs for times that cannot be true."""
+"""Repairs impossible times, and notes what a capture does not show."""
 
 from collections.abc import Iterator
 
@@ -12,32 +12,32 @@ from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG, 
 from steplens.store.schema import DEVICE_WORK, HOST, NAMED_SPANS, ArgValues, Events, Kind, among
 from steplens.taxonomy.communication import HOST_LAUNCH_PREFIXES
 
-_YEAR = 365 * DAY
-_MARGIN_BEFORE = 60 * SECOND
-_MARGIN_AFTER = 600 * SECOND
+_YEAR_NS = 365 * DAY
+_MARGIN_BEFORE_NS = 60 * SECOND
+_MARGIN_AFTER_NS = 600 * SECOND
 # A stream runs launches in order. The next may start early, but not this many start and finish.
 _MAX_OVERTAKEN = 3
-_LONG_OVERRUN = 100 * MS
-_SHORTEST_BOGUS = 1 * MS
-_BOGUS_OVER_TYPICAL = 100
-_LOOK_AHEAD = 1000
-# Every command prints these, the ones that they name too.
-_WHAT_IT_SERVES = {
+_MAX_OVERRUN_NS = 100 * MS
+_MIN_BOGUS_NS = 1 * MS
+_MIN_BOGUS_RATIO = 100
+_LOOK_AHEAD_EVENTS = 1000
+# Every command prints these, including the commands that they name.
+_NO_TIMELINE_MESSAGES = {
     MEMORY_SNAPSHOT: "a memory snapshot has no timeline of work; it serves memory and diagnose",
     FLIGHT_RECORD: "a flight record has no timeline of work; it serves diagnose, ranks and comm",
     MONITOR_LOG: "a monitor's log has no ops or kernels; it serves steps and watch",
 }
-_WHY_UNMEASURED = ("unread_accelerator", "device_not_recorded")
-_SAMPLE = 50_000
+_UNMEASURED_NOTES = ("unread_accelerator", "device_not_recorded")
+_MAX_SAMPLED_VALUES = 50_000
 _MIN_OPS = 500
-_MANY_SKIPS = 0.3
+_MAX_SKIPPED_SHARE = 0.3
 # Ids that go up in a few fixed strides were numbered that way.
 _MIN_STRIDES = 12
 
 
 def repair_durations(duration: Ints, is_span: Flags, notes: Notes) -> None:
-    """Makes 0 of every duration that is negative, absent or absurd, and of every instant's."""
-    unusable = (duration < 0) | (duration > _YEAR)
+    """Zeroes durations that are negative, missing or absurd, and those of all but spans."""
+    unusable = (duration < 0) | (duration > _YEAR_NS)
     notes.warn(
         "bad_duration",
         "{n} {event has|events have} a negative, missing or absurd duration, taken as 0",
@@ -46,7 +46,9 @@ def repair_durations(duration: Ints, is_span: Flags, notes: Notes) -> None:
     duration[unusable | ~is_span] = 0
 
 
-def set_aside_wild(start: Ints, duration: Ints, kept: Flags, on_host: Flags, notes: Notes) -> None:
+def drop_outlying_times(
+    start: Ints, duration: Ints, kept: Flags, on_host: Flags, notes: Notes
+) -> None:
     """Clears `kept` for events far from the rest. Device clocks sometimes report 0, or noise."""
     before = int(np.count_nonzero(kept))
     kept &= start != MISSING
@@ -55,15 +57,15 @@ def set_aside_wild(start: Ints, duration: Ints, kept: Flags, on_host: Flags, not
         trusted &= on_host
     if trusted.any():
         first, last = extremes(start, trusted)
-        if last - first > _YEAR:
+        if last - first > _YEAR_NS:
             middle = int(np.quantile(start[trusted], 0.5, method="higher"))
             first, last = extremes(
-                start, trusted & (start > middle - _YEAR) & (start < middle + _YEAR)
+                start, trusted & (start > middle - _YEAR_NS) & (start < middle + _YEAR_NS)
             )
-        earliest = first - max(_MARGIN_BEFORE, last - first)
+        earliest = first - max(_MARGIN_BEFORE_NS, last - first)
         early = np.flatnonzero(kept & (start < earliest))
         kept[early] = start[early] + duration[early] >= earliest
-        kept &= start <= last + max(_MARGIN_AFTER, last - first)
+        kept &= start <= last + max(_MARGIN_AFTER_NS, last - first)
     notes.warn(
         "bad_timestamp",
         "{n} {event was|events were} set aside: a timestamp of zero, none, or far from all others",
@@ -71,12 +73,12 @@ def set_aside_wild(start: Ints, duration: Ints, kept: Flags, on_host: Flags, not
     )
 
 
-def clip_runaway_work(events: Events, notes: Notes) -> tuple[Ints, Ints]:
-    """Ends bogus device work where the next starts. Gives its rows and recorded durations."""
+def clip_overlong_work(events: Events, notes: Notes) -> tuple[Ints, Ints]:
+    """Ends bogus device work where the next starts. Returns its rows and recorded durations."""
     work = events.of_kind(*DEVICE_WORK)
     clipped: dict[int, int] = {}
     for stream in runs(events.track[work]):
-        clipped.update(_runaways(events, work[stream]))
+        clipped.update(_overlong_work(events, work[stream]))
     rows = np.array(list(clipped), np.int64)
     recorded = events.duration_ns[rows]
     events.duration_ns[rows] = list(clipped.values())
@@ -89,21 +91,24 @@ def clip_runaway_work(events: Events, notes: Notes) -> tuple[Ints, Ints]:
     return rows, recorded
 
 
-def _runaways(events: Events, rows: Ints) -> Iterator[tuple[int, int]]:
-    """The bogus rows of one stream, each with the time until the next starts."""
+def _overlong_work(events: Events, rows: Ints) -> Iterator[tuple[int, int]]:
+    """Yields the bogus rows of one stream, each with the time until the next work starts."""
     start, end = events.spans(rows)
-    length, launch = end - start, events.launch[rows]
+    length = end - start
+    launch = events.launch[rows]
     soonest_later_end = np.minimum.accumulate(end[::-1])[::-1][1:]
-    suspects = np.flatnonzero((end[:-1] > soonest_later_end) & (length[:-1] > _SHORTEST_BOGUS))
+    suspects = np.flatnonzero((end[:-1] > soonest_later_end) & (length[:-1] > _MIN_BOGUS_NS))
     if not len(suspects):
         return
     typical = np.quantile(length, 0.5, method="lower")
-    for at in suspects[length[suspects] // _BOGUS_OVER_TYPICAL > typical].tolist():
-        later = slice(first := int(np.searchsorted(start, start[at], "right")), first + _LOOK_AHEAD)
+    for at in suspects[length[suspects] // _MIN_BOGUS_RATIO > typical].tolist():
+        later = slice(
+            first := int(np.searchsorted(start, start[at], "right")), first + _LOOK_AHEAD_EVENTS
+        )
         # Branches of one graph launch may be reported on one stream.
         other_launch = (launch[later] != launch[at]) | (launch[at] < 0)
         overtaken = np.count_nonzero((end[later] < end[at]) & other_launch)
-        overrun = end[at] - start[-1] > max(_LONG_OVERRUN, 2 * (start[-1] - start[0]))
+        overrun = end[at] - start[-1] > max(_MAX_OVERRUN_NS, 2 * (start[-1] - start[0]))
         # Collectives do wait long for other ranks, so they take stronger evidence.
         many = overtaken > _MAX_OVERTAKEN and events.kind[rows[at]] != Kind.COLLECTIVE
         if overtaken and (many or overrun):
@@ -111,18 +116,18 @@ def _runaways(events: Events, rows: Ints) -> Iterator[tuple[int, int]]:
 
 
 def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: Notes) -> None:
-    if format_ in _WHAT_IT_SERVES:
-        notes.inform("no_timeline", _WHAT_IT_SERVES[format_])
+    if format_ in _NO_TIMELINE_MESSAGES:
+        notes.inform("no_timeline", _NO_TIMELINE_MESSAGES[format_])
         return
     events = tables.events
-    if _communicates_unseen(tables):
+    if _lacks_collective_events(tables):
         notes.warn(
             "host_only_communication",
             "communication seen on host only: the trace has no collective on the device, so any "
             "wait for one does not count as communication",
         )
     if not tables.devices.measured.any():
-        if not any(note.kind in _WHY_UNMEASURED for note in notes.templates()):
+        if not any(note.kind in _UNMEASURED_NOTES for note in notes.templates()):
             _note_unmeasured(tables, len(events.of_kind(Kind.LAUNCH)), notes)
         return
     notes.warn(
@@ -165,22 +170,23 @@ def _note_unmeasured(tables: Tables, launches: int, notes: Notes) -> None:
         )
 
 
-def _communicates_unseen(tables: Tables) -> bool:
-    events, on_cpu = tables.events, tables.devices.device[0] == HOST
+def _lacks_collective_events(tables: Tables) -> bool:
+    events = tables.events
+    on_cpu = tables.devices.device[0] == HOST
     if len(events.of_kind(Kind.HOST_COLLECTIVE if on_cpu else Kind.COLLECTIVE)):
         return False
     launched = any(name.startswith(HOST_LAUNCH_PREFIXES) for name in events.name.values)
     return launched or len(tables.collectives) > 0
 
 
-def note_thinning(events: Events, values: ArgValues, notes: Notes) -> None:
-    """The profiler numbers ops one by one, so in a whole trace almost no number is skipped."""
-    sample = values.take(np.arange(min(len(values), _SAMPLE)))
+def note_dropped_ops(events: Events, values: ArgValues, notes: Notes) -> None:
+    """Warns if a tool has dropped ops, which shows as gaps in their consecutive ids."""
+    sample = values.take(np.arange(min(len(values), _MAX_SAMPLED_VALUES)))
     is_op = among(events.kind, *NAMED_SPANS)
     strides = np.diff(distinct(values_among(sample, is_op, Arg.EXTERNAL_ID)[1]))
     if len(strides) < _MIN_OPS or len(distinct(strides)) < _MIN_STRIDES:
         return
-    if np.mean(strides > 1) > _MANY_SKIPS:
+    if np.mean(strides > 1) > _MAX_SKIPPED_SHARE:
         notes.warn(
             "ops_missing",
             "the ops' ids skip often, so events were dropped from this trace and some of its "

@@ -1,1 +1,1 @@
-"""Streams trace-event JSON into columns. Knows JSON, and nothing about profilers."""
+"""Streams trace-event JSON into columns. This package knows nothing about profilers."""

@@ -1,4 +1,4 @@
-"""What surrounds the event array: finds its start, and picks known keys from either side."""
+"""Reads the text around the event array: finds where the array starts, and decodes known keys."""
 
 import re
 from collections.abc import Collection
@@ -13,8 +13,7 @@ from steplens.core import limits
 from steplens.core.errors import NotATraceError
 from steplens.core.notes import Notes
 from steplens.readers.scan import syntax
-from steplens.readers.scan.syntax import IncompleteError, MalformedError
-from steplens.readers.scan.texts import plain_text, valid_json
+from steplens.readers.scan.syntax import IncompleteError, MalformedError, plain_text, valid_json
 from steplens.readers.streams import Stream
 
 EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
@@ -26,43 +25,43 @@ _SEPARATOR_BYTES = b" \t\r\n\0\xef\xbb\xbf,]"
 _SEPARATOR = re.compile(b"[%s]*" % re.escape(_SEPARATOR_BYTES))
 # Makes a whole object of the text that follows the event array.
 _REOPENED = b'{"":0 '
-_FIRST_READ = 64 * 1024
+_FIRST_READ_BYTES = 64 * 1024
 _MAX_STARTS_TRIED = 64
 
 
 @dataclass(frozen=True)
-class Opening:
+class ArrayOpening:
     before: bytes
     """The text up to the first event."""
     is_bare: bool
-    """There is no enclosing object, and then the format lets the closing bracket be left out."""
+    """Whether no object encloses the array. The format then allows it to be left unclosed."""
 
 
-def open_array(stream: Stream) -> Opening:
+def open_array(stream: Stream) -> ArrayOpening:
     """Moves the stream to just past the opening bracket of the event array."""
-    start = stream.peek(_FIRST_READ)
+    start = stream.peek(_FIRST_READ_BYTES)
     bare = _BARE_ARRAY.match(start)
     if bare and _is_list_of_traces(start):
         stream.read(bare.end())
         return open_array(stream)
     if bare and _PHASE_KEY.search(start):
-        return Opening(stream.read(bare.end()), is_bare=True)
+        return ArrayOpening(stream.read(bare.end()), is_bare=True)
     if not start.lstrip().startswith(b"{"):
         raise NotATraceError("it is empty" if not start.strip() else "it is not trace-event JSON")
     if _is_event_per_line(start):
-        return Opening(b"", is_bare=True)
-    size = _FIRST_READ
+        return ArrayOpening(b"", is_bare=True)
+    size = _FIRST_READ_BYTES
     while True:
         text = stream.peek(size)
-        is_all = len(text) < size or size >= limits.METADATA_BYTES
-        if (end := _array_start(text, is_all)) is not None:
-            return Opening(stream.read(end), is_bare=False)
+        is_complete = len(text) < size or size >= limits.METADATA_BYTES
+        if (end := _array_start(text, is_complete)) is not None:
+            return ArrayOpening(stream.read(end), is_bare=False)
         if len(text) >= limits.METADATA_BYTES:
             raise NotATraceError(
                 f'it has no "traceEvents" list in its first {limits.METADATA_BYTES >> 20} MiB, the '
                 "limit on metadata before the events; if it is a trace, remove that metadata"
             )
-        if is_all:
+        if is_complete:
             raise NotATraceError('it has no "traceEvents" list')
         size *= 4
 
@@ -77,14 +76,14 @@ def _is_event_per_line(start: bytes) -> bool:
     return line.endswith(b"}") and bool(_PHASE_KEY.search(line)) and not EVENTS_KEY.search(line)
 
 
-def _array_start(text: bytes, is_all: bool) -> int | None:
+def _array_start(text: bytes, is_complete: bool) -> int | None:
     if not (first := EVENTS_KEY.search(text)):
         return None
     # Walk the members, in case metadata has a key of the same name.
     try:
         return _walk_to_events(text, text.index(b"{"))
     except IncompleteError:
-        return first.end() if is_all else None
+        return first.end() if is_complete else None
     except MalformedError:
         return first.end()
 
@@ -98,11 +97,11 @@ def _walk_to_events(text: bytes, brace: int) -> int:
     return found.end()
 
 
-def close_object(stream: Stream, opening: Opening) -> bytes:
-    """Reads from the end of the event array to the end of the trace, and gives that text."""
-    if opening.is_bare and not stream.peek(_FIRST_READ).lstrip().startswith((b",", b"}")):
+def close_object(stream: Stream, opening: ArrayOpening) -> bytes:
+    """Reads and returns the text from the end of the event array to the end of the trace."""
+    if opening.is_bare and not stream.peek(_FIRST_READ_BYTES).lstrip().startswith((b",", b"}")):
         return b""
-    size = _FIRST_READ
+    size = _FIRST_READ_BYTES
     while True:
         text = stream.peek(size)
         try:
@@ -119,15 +118,19 @@ def close_object(stream: Stream, opening: Opening) -> bytes:
 
 
 def find_next_trace(stream: Stream, notes: Notes) -> bool:
-    """Moves past what follows a trace, to the next one if there is one, as `cat a b` leaves it."""
-    start = stream.peek(_FIRST_READ)
-    if _SEPARATOR.fullmatch(start) and len(start) < _FIRST_READ:
+    """Moves to the next trace of a concatenated file, and returns whether there is one."""
+    start = stream.peek(_FIRST_READ_BYTES)
+    if _SEPARATOR.fullmatch(start) and len(start) < _FIRST_READ_BYTES:
         return False
     text = start if _next_trace_start(start) is not None else stream.peek(limits.METADATA_BYTES)
     following = _next_trace_start(text)
     skipped = stream.read(len(text) if following is None else following)
-    if left := len(skipped.strip(_SEPARATOR_BYTES)):
-        amount = f"over {left:,}" if len(skipped) == limits.METADATA_BYTES else f"{left:,}"
+    if unread_bytes := len(skipped.strip(_SEPARATOR_BYTES)):
+        amount = (
+            f"over {unread_bytes:,}"
+            if len(skipped) == limits.METADATA_BYTES
+            else f"{unread_bytes:,}"
+        )
         notes.warn(
             "trailing_text",
             f"{stream.label} has {amount} bytes of other text after a trace's end; left unread",
@@ -138,7 +141,7 @@ def find_next_trace(stream: Stream, notes: Notes) -> bool:
 def _next_trace_start(text: bytes) -> int | None:
     """Where the first trace in the text starts: its opening brace, or a bare array's bracket."""
     at = len(text) - len(text.lstrip(_SEPARATOR_BYTES))
-    if _BARE_ARRAY.match(text, at) and _PHASE_KEY.search(text, at, at + _FIRST_READ):
+    if _BARE_ARRAY.match(text, at) and _PHASE_KEY.search(text, at, at + _FIRST_READ_BYTES):
         return at
     if not (events := EVENTS_KEY.search(text)):
         return None
@@ -149,7 +152,7 @@ def _next_trace_start(text: bytes) -> int | None:
     return at if text.startswith(b"{", at) else None
 
 
-def known_members(before: bytes, after: bytes, keys: Collection[str]) -> dict[str, Any]:
+def decode_members(before: bytes, after: bytes, keys: Collection[str]) -> dict[str, Any]:
     """Decodes these top-level keys and no others: the rest may hold the author's secrets."""
     head = EVENTS_KEY.sub(b'"traceEvents":[', before).removesuffix(b'"traceEvents":[')
     found: dict[str, bytes] = {}
@@ -173,3 +176,6 @@ def _search_damaged(text: bytes, keys: Collection[str]) -> dict[str, bytes]:
             with suppress(IncompleteError, MalformedError):
                 found[key] = text[match.end() : syntax.skip_value(text, match.end(), 1)]
     return found
+
+
+known_members = decode_members  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""Numbers, names and lists from a trace's fields, which may hold anything. None if unusable."""
+"""Validates the values of a trace's fields, which may be of any type. Unusable ones become None."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from steplens.core.errors import LimitError
 from steplens.core.numbers import whole_number
 from steplens.readers.scan import syntax
 
-_LONGEST_VALUE = 256
+_MAX_TEXT_CHARS = 256
 
 TrackNames = dict[tuple[str, str | None], str | None]
 """The names of threads by pid and tid, and of processes by pid and None."""
@@ -17,7 +17,7 @@ TrackNames = dict[tuple[str, str | None], str | None]
 
 def short_text(value: object) -> str | None:
     text = str(value) if isinstance(value, str | int | float) else ""
-    return text if 0 < len(text) <= _LONGEST_VALUE else None
+    return text if 0 < len(text) <= _MAX_TEXT_CHARS else None
 
 
 def label(value: object) -> str | None:
@@ -27,7 +27,7 @@ def label(value: object) -> str | None:
 
 
 def inner_json(text: str) -> Any:
-    """JSON that came inside a string, where the scanner has not seen it. None unless sound."""
+    """Decodes JSON that came inside a string, where the scanner has not checked its depth."""
     data = text.encode(errors="replace").strip()
     try:
         # Depth needs brackets, and counting them is far quicker than walking.
@@ -39,14 +39,14 @@ def inner_json(text: str) -> Any:
 
 
 def rank_list(value: object) -> str | None:
-    """Ranks as compact JSON, from a list or from the text of one."""
+    """Converts a list of ranks, or the text of one, to compact JSON."""
     try:
         listed = inner_json(value) if isinstance(value, str) else value
         ranks = msgspec.convert(listed, list[int], strict=False)
     except msgspec.DecodeError:
         return None
-    is_sound = ranks and all(0 <= rank < 2**31 for rank in ranks)
-    return msgspec.json.encode(ranks).decode() if is_sound else None
+    is_valid = ranks and all(0 <= rank < 2**31 for rank in ranks)
+    return msgspec.json.encode(ranks).decode() if is_valid else None
 
 
 def track_name(value: object) -> str | None:

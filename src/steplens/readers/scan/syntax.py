@@ -1,7 +1,11 @@
-"""Walks JSON's structure without judging what is inside strings and bare words."""
+"""Walks the structure of JSON that may be invalid, and repairs its strings and bare words."""
 
+import json
 import re
 from collections.abc import Iterator
+from enum import IntFlag, auto
+
+import msgspec
 
 from steplens.core import limits
 from steplens.core.errors import LimitError
@@ -10,9 +14,9 @@ STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
 BARE_WORD = rb"[\w.+-]+"
 
 _EVENT_OPENING = rb'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:'
-# Ends where an event probably starts. Only a scan that arrives there proves it.
+# A match ends where an event probably starts. Only a scan that arrives there proves it.
 BOUNDARY = re.compile(rb"\}\s*(?:,\s*)?(?=" + _EVENT_OPENING + rb")")
-# The same after damage, which may have eaten the end of the event before.
+# The same for use after damage, which may have destroyed the end of the previous event.
 RESTART = re.compile(rb"[^:\s]\s*(?=" + _EVENT_OPENING + rb")")
 
 _SPACE = re.compile(rb"[ \t\r\n]*")
@@ -24,15 +28,15 @@ class MalformedError(Exception):
 
 
 class IncompleteError(Exception):
-    """The data ended first; more of it might have made it valid."""
+    """The data ended inside a value. More data might have made it valid."""
 
 
-def too_deep() -> LimitError:
+def too_deep_error() -> LimitError:
     return LimitError(f"its JSON is nested more than {limits.NESTING_DEPTH} levels deep")
 
 
 def skip_space(data: bytes, at: int) -> int:
-    """Moves to the next byte that matters."""
+    """Returns the offset of the next byte that is not white space."""
     match = _SPACE.match(data, at)
     if not match or match.end() >= len(data):
         raise IncompleteError
@@ -43,7 +47,7 @@ def skip_value(data: bytes, at: int, depth: int) -> int:
     """The end of the value that starts at `at`, inside `depth` containers."""
     opener = data[at : at + 1]
     if opener in (b"[", b"{") and depth >= limits.NESTING_DEPTH:
-        raise too_deep()
+        raise too_deep_error()
     if leaf := _LEAF.match(data, at):
         return leaf.end()
     if opener not in (b"[", b"{"):
@@ -86,3 +90,79 @@ def members(data: bytes, at: int, depth: int) -> Iterator[tuple[bytes, bytes]]:
         end = skip_value(data, start, depth + 1)
         yield key, data[start:end]
         at = next_element(data, end, b"}")
+
+
+class Repair(IntFlag):
+    NONE = 0
+    BACKSLASH = auto()
+    ENCODING = auto()
+    SYNTAX = auto()
+
+
+_TOKEN = re.compile(STRING + b"|" + BARE_WORD, re.DOTALL)
+_VALID_WORD = re.compile(rb"true|false|null|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?")
+_VALID_ESCAPES = re.compile(r'[^\\]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^\\]*)*')
+# `torch\nn\functional.py(3)` is legal JSON, but nobody meant a line feed and a form feed.
+_RAW_WINDOWS_PATH = re.compile(r'^[A-Za-z]:\\[bfnrt]|\\[bfnrt][^\s"\\:]{0,255}\.py\(\d+\)')
+_CONTROL = re.compile(r"[\x00-\x1f]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def too_long_error() -> LimitError:
+    return LimitError(f"it has an event or string over {limits.EVENT_BYTES // limits.MB} MiB long")
+
+
+def valid_json(raw: bytes) -> tuple[str, Repair]:
+    """Converts a value to compact, strict JSON. Also returns the repairs that this needed."""
+    if len(raw) > limits.EVENT_BYTES:
+        raise too_long_error()
+    try:
+        if b"\\" not in raw:
+            return msgspec.json.format(raw, indent=-1).decode(), Repair.NONE
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        pass
+    repairs = Repair.NONE
+
+    def repair_token(token: re.Match[bytes]) -> bytes:
+        nonlocal repairs
+        if token[0].startswith(b'"'):
+            text, needed = _read_string(token[0])
+            repairs |= needed
+            return msgspec.json.encode(text)
+        if _VALID_WORD.fullmatch(token[0]):
+            return token[0]
+        repairs |= Repair.SYNTAX
+        return b'"%s"' % token[0]
+
+    try:
+        return msgspec.json.format(_TOKEN.sub(repair_token, raw), indent=-1).decode(), repairs
+    except msgspec.DecodeError:
+        text = raw.decode(errors="replace")
+        kept = {"unparsed": text} if raw.startswith(b"{") else text
+        return msgspec.json.encode(kept).decode(), Repair.SYNTAX
+
+
+def plain_text(raw: bytes) -> tuple[str, Repair]:
+    """The content of a string, "" for null, or the JSON of any other value; and the repairs."""
+    if raw.startswith(b'"') and len(raw) <= limits.EVENT_BYTES:
+        return _read_string(raw)
+    return ("", Repair.NONE) if raw == b"null" else valid_json(raw)
+
+
+def _read_string(raw: bytes) -> tuple[str, Repair]:
+    repairs = Repair.NONE
+    try:
+        text = raw[1:-1].decode()
+    except UnicodeDecodeError:
+        text = raw[1:-1].decode(errors="replace")
+        repairs = Repair.ENCODING
+    if _CONTROL.search(text):
+        repairs |= Repair.SYNTAX
+    if "\\" not in text:
+        return text, repairs
+    if not _VALID_ESCAPES.fullmatch(text) or (
+        "\\\\" not in text and _RAW_WINDOWS_PATH.search(text)
+    ):
+        return text.replace('\\"', '"'), repairs | Repair.BACKSLASH
+    text, lone_surrogates = _SURROGATE.subn("\ufffd", json.loads(f'"{text}"', strict=False))
+    return text, repairs | Repair.ENCODING if lone_surrogates else repairs

@@ -1,1 +1,1 @@
-"""The one place that decides what a capture's steps are."""
+"""Decides what a capture's steps are: `markers` and `repetition` find them for `tiling`."""

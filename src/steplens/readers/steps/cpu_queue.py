@@ -19,11 +19,11 @@ from steplens.taxonomy.steps import PROGRAM_CALL, PROGRAM_END, PROGRAM_LAUNCH, p
 
 @dataclass(frozen=True)
 class CpuQueue:
-    """All three are rows of the events table."""
+    """The ops of XLA's CPU backend and their launches, as rows of the events table."""
 
     ops: Ints
     launch: Ints
-    """For each op; none if it was launched before the capture began."""
+    """The launch of each op, or `NONE` if it was launched before the capture began."""
     unfinished: Ints
     """Launches whose program had not ended when the capture did."""
 
@@ -33,7 +33,7 @@ class CpuQueue:
 
 
 def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> CpuQueue:
-    """`spans` are the runtime's named ranges, among which the launches are."""
+    """Matches ops with launches. `spans` are the runtime's named ranges, which include launches."""
     if not (launches := _launches_by_program(events, spans)):
         return CpuQueue.empty()
     is_op = among(events.kind, Kind.OP, Kind.COLLECTIVE)
@@ -56,16 +56,16 @@ def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> Cpu
     for code in np.unique(program).tolist():
         runs = np.flatnonzero(program[firsts] == code)
         runs = runs[np.argsort(run_start[runs], kind="stable")]
-        own = launches[programs[code]]
+        program_launches = launches[programs[code]]
         # A cheap program runs inside its call, and may overtake another of the same name.
-        inside = _call_around(events, own, ops[firsts[runs]])
+        inside = _enclosing_launch(events, program_launches, ops[firsts[runs]])
         run_launch[runs] = inside
         runs = runs[inside == NONE]
-        own = own[~np.isin(own, inside)]
-        place = _match(events.start_ns[own], run_start[runs])
+        program_launches = program_launches[~np.isin(program_launches, inside)]
+        place = _match_runs(events.start_ns[program_launches], run_start[runs])
         has_run = place < len(runs)
-        run_launch[runs[place[has_run]]] = own[has_run]
-        unfinished.append(own[~has_run])
+        run_launch[runs[place[has_run]]] = program_launches[has_run]
+        unfinished.append(program_launches[~has_run])
     last = int(run_start.argmax())
     ended = _ended_runs(events, values, spans)
     # If no run is seen to end, a launch that still waits shows that the last one had not.
@@ -75,10 +75,10 @@ def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> Cpu
     return CpuQueue(ops, run_launch[run], np.concatenate(unfinished))
 
 
-def _run_ids(values: ArgValues, wanted: Flags) -> tuple[Ints, Ints]:
-    """The wanted events that name their run, and its id."""
+def _run_ids(values: ArgValues, mask: Flags) -> tuple[Ints, Ints]:
+    """The rows of the events in `mask` that have a run id, and those ids."""
     rows = np.flatnonzero(values.key.where("run_id".__eq__))
-    rows = rows[wanted[values.event[rows]]]
+    rows = rows[mask[values.event[rows]]]
     return values.event[rows], values.value[rows]
 
 
@@ -112,13 +112,13 @@ def _program_of(events: Events, args: Args, ops: Ints, programs: list[str]) -> I
     return np.array(found, np.int64)[inverse]
 
 
-def _call_around(events: Events, launches: Ints, ops: Ints) -> Ints:
+def _enclosing_launch(events: Events, launches: Ints, ops: Ints) -> Ints:
     """For each op, the launch on its own thread that it lies in, or none."""
     launch = follow(launches, holding(*events.spans(launches), events.start_ns[ops]))
     return np.where((launch >= 0) & (events.track[launch] == events.track[ops]), launch, NONE)
 
 
-def _match(launched: Ints, started: Ints) -> Ints:
+def _match_runs(launched: Ints, started: Ints) -> Ints:
     """For each launch, the next run that starts after it. Surplus runs are the oldest ones."""
     order = np.arange(len(launched))
     skipped = np.maximum(np.searchsorted(started, launched) - order, len(started) - len(launched))

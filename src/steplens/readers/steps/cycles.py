@@ -1,6 +1,6 @@
-"""Finds the cycles in a sequence of tokens, whatever comes before, after and among them.
+"""Finds the cycles in a sequence of tokens, despite other tokens before, after and among them.
 
-A cycle shows by its anchor: a token, or three in a row, that comes back at a steady distance.
+A cycle is found by its anchor: a token, or three in a row, that recurs at a steady distance.
 """
 
 from collections import Counter
@@ -14,18 +14,18 @@ from steplens.core.arrays import Flags, Ints, group_ids, lower_median
 # Repeats may differ by this share of their length.
 _TOLERANCE = 0.1
 _MIN_COVERAGE = 0.4
-_MIN_LIKENESS = 0.75
+_MIN_SIMILARITY = 0.75
 _MIN_MATCH = 0.9
-_ANCHORS_PER_COUNT = 6
+_MAX_ANCHORS_PER_COUNT = 6
 _MAX_ANCHORS = 400
 
 
 @dataclass(frozen=True)
-class Cycle:
+class TokenCycle:
     anchors: Ints
     """A position in each repeat."""
     period: int
-    """The tokens in a usual repeat."""
+    """The number of tokens in a typical repeat."""
 
     @property
     def is_regular(self) -> Flags:
@@ -48,35 +48,42 @@ class Cycle:
         samples = self.samples
         return int(samples[len(samples) // 2])
 
-    def usual_repeat(self, tokens: Ints) -> Ints:
+    def typical_repeat(self, tokens: Ints) -> Ints:
         """The tokens of one repeat, from its anchor on."""
         return tokens[self.anchors[self.sample] :][: self.period]
 
-    def without_strays(self) -> "Cycle":
-        """Set-up and tear-down may hold the anchor's token too, close to a repeat's own."""
-        gaps, regular = np.diff(self.anchors), self.is_regular
+    def drop_stray_anchors(self) -> "TokenCycle":
+        """Drops the anchors that set-up and tear-down put close to those of real repeats."""
+        gaps = np.diff(self.anchors)
+        regular = self.is_regular
         is_close = 2 * gaps < self.period
         is_stray = np.append(is_close, False) | np.append(False, is_close)
         is_stray &= ~(np.append(regular, False) | np.append(False, regular))
-        return Cycle(self.anchors[~is_stray], self.period)
+        return TokenCycle(self.anchors[~is_stray], self.period)
 
 
-def find_cycles(tokens: Ints) -> list[Cycle]:
-    """The outermost first, one for each period."""
+def find_cycles(tokens: Ints) -> list[TokenCycle]:
+    """Returns one cycle for each period, the longest first."""
     if len(tokens) < 2:
         return []
     triples = [group_ids(tokens[:-2], tokens[1:-1], tokens[2:])[0]] if len(tokens) > 3 else []
-    found = [cycle for ids in (group_ids(tokens)[0], *triples) for cycle in _anchored(ids)]
-    found.sort(key=lambda c: (-c.covered, -c.is_regular.mean(), -len(c.anchors), c.anchors[0]))
-    kept: list[Cycle] = []
-    for cycle in found:
+    candidates = [
+        cycle for ids in (group_ids(tokens)[0], *triples) for cycle in _anchored_cycles(ids)
+    ]
+    candidates.sort(key=lambda c: (-c.covered, -c.is_regular.mean(), -len(c.anchors), c.anchors[0]))
+    kept: list[TokenCycle] = []
+    for cycle in candidates:
         is_new = all(abs(cycle.period - k.period) > _TOLERANCE * k.period for k in kept)
-        if is_new and cycle.covered >= _MIN_COVERAGE * len(tokens) and _repeats(tokens, cycle):
-            kept.append(cycle.without_strays())
+        if (
+            is_new
+            and cycle.covered >= _MIN_COVERAGE * len(tokens)
+            and _content_repeats(tokens, cycle)
+        ):
+            kept.append(cycle.drop_stray_anchors())
     return sorted(kept, key=lambda cycle: -cycle.period)
 
 
-def _anchored(ids: Ints) -> Iterator[Cycle]:
+def _anchored_cycles(ids: Ints) -> Iterator[TokenCycle]:
     counts = np.bincount(ids)
     order = np.argsort(ids, kind="stable")
     stop = np.cumsum(counts)
@@ -84,23 +91,24 @@ def _anchored(ids: Ints) -> Iterator[Cycle]:
     span = order[stop - 1] - first
     wide = np.flatnonzero((counts > 1) & (span * counts >= _MIN_COVERAGE * len(ids) * (counts - 1)))
     tried = Counter[int]()
-    for each in wide[np.lexsort((first[wide], counts[wide]))].tolist():
-        count = int(counts[each])
-        if tried[count] == _ANCHORS_PER_COUNT:
+    for anchor_id in wide[np.lexsort((first[wide], counts[wide]))].tolist():
+        count = int(counts[anchor_id])
+        if tried[count] == _MAX_ANCHORS_PER_COUNT:
             continue
         tried[count] += 1
-        anchors = order[stop[each] - count : stop[each]]
-        cycle = Cycle(anchors, lower_median(np.diff(anchors)))
+        anchors = order[stop[anchor_id] - count : stop[anchor_id]]
+        cycle = TokenCycle(anchors, lower_median(np.diff(anchors)))
         if cycle.is_regular.mean() > 0.5 or (count == 3 and cycle.is_regular[-1]):
             yield cycle
         if tried.total() == _MAX_ANCHORS:
             return
 
 
-def _repeats(tokens: Ints, cycle: Cycle) -> bool:
+def _content_repeats(tokens: Ints, cycle: TokenCycle) -> bool:
     """Whether the tokens between the anchors come back too."""
     regular = np.flatnonzero(cycle.is_regular)
-    anchors, period = cycle.anchors, cycle.period
+    anchors = cycle.anchors
+    period = cycle.period
     if len(regular) == 1:
         at = int(anchors[regular[0]])
         places = np.arange(max(at - period, 0), min(at + period, len(tokens) - period))
@@ -108,25 +116,26 @@ def _repeats(tokens: Ints, cycle: Cycle) -> bool:
         return matches >= _MIN_MATCH * period
     first, second = regular[(len(regular) - 2) // 2 :][:2]
     pair = (tokens[anchors[at] : anchors[at + 1]] for at in (first, second))
-    return likeness(*pair) >= _MIN_LIKENESS
+    return similarity(*pair) >= _MIN_SIMILARITY
 
 
-def likeness(first: Ints, second: Ints) -> float:
+def similarity(first: Ints, second: Ints) -> float:
     """The share of tokens that two stretches have in common, in any order."""
     size = int(max(first.max(initial=0), second.max(initial=0))) + 2
     shared = np.minimum(*(np.bincount(each + 1, minlength=size) for each in (first, second)))
     return float(shared.sum()) / max(len(first), len(second), 1)
 
 
-def start_offsets(tokens: Ints, cycle: Cycle) -> list[int]:
-    """How far before its anchor a repeat may start: by how the loop ends, and how it begins."""
-    anchors, period = cycle.anchors, cycle.period
-    model = cycle.usual_repeat(tokens)
-    after = common_length(tokens[anchors[-1] :], model)
-    before = common_length(tokens[: anchors[0]][::-1], model[::-1])
+def start_offsets(tokens: Ints, cycle: TokenCycle) -> list[int]:
+    """How far before its anchor a repeat starts, judged by the loop's end and by its start."""
+    anchors = cycle.anchors
+    period = cycle.period
+    reference = cycle.typical_repeat(tokens)
+    after = common_prefix_length(tokens[anchors[-1] :], reference)
+    before = common_prefix_length(tokens[: anchors[0]][::-1], reference[::-1])
     return [(period - after) % period, before % period]
 
 
-def common_length(first: Ints, second: Ints) -> int:
+def common_prefix_length(first: Ints, second: Ints) -> int:
     size = min(len(first), len(second))
     return int(np.append(first[:size] != second[:size], True).argmax())

@@ -1,4 +1,4 @@
-"""What the job's loop did, in the order that the host asked for it."""
+"""The activity of a job's loop, in the order in which the host requested it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,57 +23,59 @@ from steplens.store.schema import (
     among,
 )
 from steplens.taxonomy import steps as names
-from steplens.taxonomy.steps import Sign
+from steplens.taxonomy.steps import StepSignal
 
 # A thread with a smaller share of the ops runs beside the loop, as the one that pins memory does.
 _MIN_THREAD_SHARE = 0.05
 # An op that lasts this share of the capture is a user's range, in a file with no such category.
-_WRAPPER_SHARE = 0.4
-_MAX_LAUNCH_LATENCY = 5 * MS
+_MIN_WRAPPER_SHARE = 0.4
+_MAX_LAUNCH_LATENCY_NS = 5 * MS
 
 
-def after_unseen_work(events: Events, launched: Ints, launches: Ints, ready: int) -> int:
-    """Older work is not recorded at all if the profiler started after its launch.
+def skip_unrecorded_work(events: Events, launched: Ints, launches: Ints, ready: int) -> int:
+    """When the device was free for the `launched` work: at `ready`, or else when that work starts.
 
-    It shows only in that the first launched work starts long after it could have.
+    Work that was launched before the profiler started may not be recorded at all. It shows only in
+    that the first recorded work starts long after it could have.
     """
     first = events.start_ns[launched].argmin()
     if (launch := launches[first]) < 0:
         return ready
     start = int(events.start_ns[launched[first]])
     possible = max(ready, int(events.start_ns[launch] + events.duration_ns[launch]))
-    return start if start - possible > _MAX_LAUNCH_LATENCY else ready
+    return start if start - possible > _MAX_LAUNCH_LATENCY_NS else ready
 
 
 @dataclass(frozen=True)
-class Calls:
-    """Things that the loop asked for, sorted by the time at which it did."""
+class CallSequence:
+    """Ops, kernels or graph replays, sorted by the time at which the loop requested them."""
 
     token: Ints
-    """Equal for calls that do the same: a name's code, or a higher number for a graph."""
+    """Equal for calls that do the same thing: a name's code, or a higher number for a graph."""
     start: Ints
     end: Ints
 
     @classmethod
-    def in_order(cls, token: Ints, start: Ints, end: Ints) -> "Calls":
+    def in_order(cls, token: Ints, start: Ints, end: Ints) -> "CallSequence":
         return cls(token, start, end).take(np.argsort(start, kind="stable"))
 
     def __len__(self) -> int:
         return len(self.token)
 
-    def take(self, rows: Ints | Flags | slice) -> "Calls":
-        return Calls(self.token[rows], self.start[rows], self.end[rows])
+    def take(self, rows: Ints | Flags | slice) -> "CallSequence":
+        return CallSequence(self.token[rows], self.start[rows], self.end[rows])
 
-    def between(self, start: int, end: int) -> "Calls":
+    def between(self, start: int, end: int) -> "CallSequence":
         return self.take(slice(*np.searchsorted(self.start, [start, end])))
 
     def count(self, start: Ints, end: Ints) -> Ints:
+        """The number of calls that start in each interval."""
         return np.searchsorted(self.start, end) - np.searchsorted(self.start, start)
 
 
 @dataclass(frozen=True)
-class Loop:
-    """Each part is worked out when it is first needed, so good markers cost next to nothing."""
+class LoopActivity:
+    """Views of a capture's events, computed on first use so that clear markers cost little."""
 
     events: Events
     tracks: Tracks
@@ -91,14 +93,14 @@ class Loop:
 
     @cached_property
     def cpu_queue(self) -> CpuQueue:
-        """Work that runs behind the loop on the host itself, as JAX's does."""
+        """The work that runs asynchronously on the host itself, as JAX's does on a CPU."""
         if len(self.work) or not len(self.program_calls):
             return CpuQueue.empty()
         return cpu_queue(self.events, self.values, self.args, self.ranges)
 
     @cached_property
     def queued(self) -> tuple[Ints, Ints, Flags]:
-        """`work`, `origin` and `is_older`, or the same of the CPU's queue."""
+        """`work`, `origin` and `is_older`, or their equivalents for `cpu_queue` if it has ops."""
         if len((queue := self.cpu_queue).ops):
             return queue.ops, queue.launch, queue.launch < 0
         return self.work, self.origin, self.is_older
@@ -125,7 +127,7 @@ class Loop:
         # while the first launched work is held up.
         drained = int(self.events.spans(self.work[older])[1].max(initial=MISSING))
         launched = self.work[is_launched]
-        drained = after_unseen_work(self.events, launched, self.events.launch[launched], drained)
+        drained = skip_unrecorded_work(self.events, launched, self.events.launch[launched], drained)
         for stream in streams:
             if not is_launched[stream].any():
                 early = stream.start + np.flatnonzero(start[stream] < drained)
@@ -133,13 +135,15 @@ class Loop:
         return older
 
     def _has_recent_id(self, rows: Ints) -> Flags:
-        """An id among those of the recorded calls shows a launch that went unrecorded."""
+        """Marks work whose id lies among the recorded calls' ids: its launch merely went
+        unrecorded.
+        """
         if not len(rows) or not len(recorded := self._call_ids):
             return np.zeros(len(rows), bool)
-        wanted = np.zeros(len(self.events), bool)
-        wanted[rows] = True
-        found, ids = values_among(self.values, wanted, Arg.CORRELATION)
-        return np.isin(rows, found[(ids > recorded.min()) & (ids < recorded.max())])
+        mask = np.zeros(len(self.events), bool)
+        mask[rows] = True
+        with_id, ids = values_among(self.values, mask, Arg.CORRELATION)
+        return np.isin(rows, with_id[(ids > recorded.min()) & (ids < recorded.max())])
 
     @cached_property
     def _call_ids(self) -> Ints:
@@ -149,29 +153,29 @@ class Loop:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        """From the first to the last thing that happened, without the profiler's own spans."""
+        """The first event's start and the last one's end, without the profiler's own spans."""
         rows = self.events.of_kind(*HOST_SPANS, Kind.MODULE, *DEVICE_WORK)
         start, end = self.events.spans(rows if len(rows) else np.arange(len(self.events)))
         return (int(start.min()), int(end.max())) if len(start) else (0, 0)
 
     def events_between(self, start: Ints, end: Ints) -> Ints:
-        """How many events of any kind the loop starts in each stretch. Far cheaper than `calls`."""
-        found = np.zeros(len(start), np.int64)
-        for rows in self._own_tracks:
+        """How many events the loop starts in each interval. This is far cheaper than `calls`."""
+        counts = np.zeros(len(start), np.int64)
+        for rows in self._loop_tracks:
             first, last = np.searchsorted(self.events.start_ns[rows], [start, end])
-            found += last - first
-        return found
+            counts += last - first
+        return counts
 
     @cached_property
-    def _own_tracks(self) -> list[slice]:
-        """The host's, and the devices' if their work cannot be traced to the host."""
+    def _loop_tracks(self) -> list[slice]:
+        """The rows of the host's tracks, and of the devices' if their work has no launches."""
         track = self.events.track
         bounds = np.searchsorted(track, np.arange(len(self.tracks) + 1, dtype=track.dtype))
-        wanted = np.flatnonzero((self.tracks.device.codes < 0) | (not self.has_launches))
-        return [slice(*bounds[at : at + 2]) for at in wanted.tolist()]
+        tracks = np.flatnonzero((self.tracks.device.codes < 0) | (not self.has_launches))
+        return [slice(*bounds[at : at + 2]) for at in tracks.tolist()]
 
-    def finish(self, times: Ints) -> Ints:
-        """When all that was launched before each time had run, and no earlier than that time."""
+    def drain_time(self, times: Ints) -> Ints:
+        """For each time, when all work launched before it had ended, or that time if later."""
         launched, reached = self._progress
         drained = follow(reached, np.searchsorted(launched, times) - 1, MISSING)
         return np.asarray(np.maximum(times, drained))
@@ -191,7 +195,7 @@ class Loop:
 
     @cached_property
     def ranges(self) -> Ints:
-        """The spans that someone named: a user, a library or a runtime."""
+        """The spans that a user, a library or a runtime has named."""
         return self.events.of_kind(Kind.ANNOTATION, Kind.SPAN)
 
     @cached_property
@@ -202,7 +206,7 @@ class Loop:
         return rows[~np.isin(events.parent[rows], rows)]
 
     @cached_property
-    def calls(self) -> Calls:
+    def calls(self) -> CallSequence:
         """The outermost ops and fetches of input, and the kernels and graphs that no op launched.
 
         In XLA they are the calls of programs, whose ops run later and on other threads.
@@ -214,32 +218,32 @@ class Loop:
         ops = self.of_rows(self._outer_ops())
         if not len(self.work):
             return ops if len(ops) else self.of_rows(self.events.of_kind(Kind.LAUNCH))
-        bare = self._launched(~self.events.has_parent_of(self.work, Kind.OP))
-        if not len(bare):
+        opless = self._kernel_calls(~self.events.has_parent_of(self.work, Kind.OP))
+        if not len(opless):
             return ops
-        return Calls.in_order(
-            np.append(ops.token, bare.token),
-            np.append(ops.start, bare.start),
-            np.append(ops.end, bare.end),
+        return CallSequence.in_order(
+            np.append(ops.token, opless.token),
+            np.append(ops.start, opless.start),
+            np.append(ops.end, opless.end),
         )
 
     @cached_property
-    def kernels(self) -> Calls:
+    def kernels(self) -> CallSequence:
         """Kernels at the time of their launch. The replay of a graph is one call."""
-        return self._launched(np.ones(len(self.work), bool))
+        return self._kernel_calls(np.ones(len(self.work), bool))
 
     @cached_property
-    def replays(self) -> Calls:
+    def replays(self) -> CallSequence:
         return self.kernels.take(self.kernels.token >= len(self.events.name.values))
 
-    def of_rows(self, rows: Ints) -> Calls:
-        return Calls.in_order(self.events.name.codes[rows], *self.events.spans(rows))
+    def of_rows(self, rows: Ints) -> CallSequence:
+        return CallSequence.in_order(self.events.name.codes[rows], *self.events.spans(rows))
 
     def _outer_ops(self) -> Ints:
         events = self.events
         is_op = among(events.kind, Kind.OP, Kind.LOADER)
         length = int(events.start_ns.max(initial=0))
-        long = np.flatnonzero(events.duration_ns > _WRAPPER_SHARE * length)
+        long = np.flatnonzero(events.duration_ns > _MIN_WRAPPER_SHARE * length)
         is_op[long[events.name.take(long).where(lambda name: "::" not in name)]] = False
         is_op[long[events.kind[long] == Kind.LOADER]] = True
         rows: Ints = np.flatnonzero(is_op)
@@ -248,12 +252,12 @@ class Loop:
         is_busy: Flags = per_thread >= _MIN_THREAD_SHARE * len(rows)
         return rows.compress(is_busy.take(events.track.take(rows)))
 
-    def _launched(self, wanted: Flags) -> Calls:
+    def _kernel_calls(self, mask: Flags) -> CallSequence:
         events = self.events
-        wanted = wanted & among(events.kind.take(self.work), *KERNELS) & ~self.is_older
+        mask = mask & among(events.kind.take(self.work), *KERNELS) & ~self.is_older
         if self.has_launches:
-            wanted &= self.origin >= 0
-        rows = self.work[wanted]
+            mask &= self.origin >= 0
+        rows = self.work[mask]
         devices = self.tracks.device.codes.take(events.track.take(rows))
         if len(rows) and devices.min() != devices.max():
             rows = rows[devices == np.bincount(devices).argmax()]
@@ -268,16 +272,18 @@ class Loop:
             graph, _ = group_ids(np.bincount(replay), contents)
             token[replayed[firsts]] = len(events.name.values) + graph
             kept[replayed[firsts]] = True
-        return Calls.in_order(token[kept], *events.spans(origin[kept]))
+        return CallSequence.in_order(token[kept], *events.spans(origin[kept]))
 
-    def signs_of(self, tokens: Ints) -> Ints:
-        distinct, place = np.unique(tokens, return_inverse=True)
+    def signals_of(self, tokens: Ints) -> Ints:
+        distinct, inverse = np.unique(tokens, return_inverse=True)
         known = self.events.name.values
-        found = [names.signs_of(known[t]) if 0 <= t < len(known) else 0 for t in distinct.tolist()]
-        return np.array(found, np.int64).take(place)
+        signals = [
+            names.signals_of(known[t]) if 0 <= t < len(known) else 0 for t in distinct.tolist()
+        ]
+        return np.array(signals, np.int64).take(inverse)
 
     @cached_property
-    def _named(self) -> tuple[Calls, Ints]:
+    def _named_calls(self) -> tuple[CallSequence, Ints]:
         """Every op, range and piece of device work at its time on the host, and its kind."""
         events = self.events
         kinds = (Kind.OP, Kind.ANNOTATION, Kind.LOADER, Kind.MODULE, Kind.RUNTIME)
@@ -288,34 +294,37 @@ class Loop:
         time = events.start_ns[np.append(on_host, np.where(origin != NONE, origin, work))]
         order = np.argsort(time, kind="stable")
         rows = rows[order]
-        return Calls(events.name.codes[rows], time[order], time[order]), events.kind[rows]
+        return CallSequence(events.name.codes[rows], time[order], time[order]), events.kind[rows]
 
-    def contents(self, start: int, end: int) -> "Contents":
-        """What the host ran or launched in a stretch of time."""
-        named, kind = self._named
+    def contents(self, start: int, end: int) -> "WindowContents":
+        """Summarizes what the host ran or launched between two times."""
+        named, kind = self._named_calls
         rows = slice(*np.searchsorted(named.start, [start, end]))
         token, first, count = np.unique(named.token[rows], return_index=True, return_counts=True)
         kind = kind[rows][first]
-        signs = self.signs_of(token)
-        signs[kind == Kind.LOADER] = Sign.INPUT
+        signals = self.signals_of(token)
+        signals[kind == Kind.LOADER] = StepSignal.INPUT
         known = self.events.name.values
         layers = {
             code
-            for code, own in zip(token.tolist(), kind.tolist(), strict=True)
-            if own == Kind.MODULE
-            or (own == Kind.ANNOTATION and names.NUMBERED_LAYER.search(known[code]))
+            for code, token_kind in zip(token.tolist(), kind.tolist(), strict=True)
+            if token_kind == Kind.MODULE
+            or (token_kind == Kind.ANNOTATION and names.NUMBERED_LAYER.search(known[code]))
         }
-        return Contents(
-            signs=Sign(int(np.bitwise_or.reduce(signs, initial=0))),
-            norms=int(count[signs & Sign.NORM > 0].max(initial=0)),
+        return WindowContents(
+            signals=StepSignal(int(np.bitwise_or.reduce(signals, initial=0))),
+            norms=int(count[signals & StepSignal.NORM > 0].max(initial=0)),
             layers=frozenset(layers),
         )
 
 
 @dataclass(frozen=True)
-class Contents:
-    signs: Sign
+class WindowContents:
+    signals: StepSignal
     norms: int
-    """How often its most frequent normalization runs."""
+    """How often the most frequent normalization runs."""
     layers: frozenset[int]
-    """The names of the modules and numbered layers that it calls, as codes."""
+    """The name codes of the modules and numbered layers that are called."""
+
+
+Loop = LoopActivity  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""Steps that someone marked: the user, a trainer or engine, or the optimizer."""
+"""Finds the steps that were marked by the user, by a trainer or engine, or by the optimizer."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,33 +9,33 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, lower_median, split_by
 from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY
-from steplens.readers.steps.cycles import common_length
-from steplens.readers.steps.loop import Calls, Loop
+from steplens.readers.steps.cycles import common_prefix_length
+from steplens.readers.steps.loop import CallSequence, LoopActivity
 from steplens.store.columns import Text
 from steplens.store.schema import FRAMES, KERNELS, NAMED_SPANS, Events, Kind, StepSource
 from steplens.taxonomy import steps as names
-from steplens.taxonomy.steps import Sign
+from steplens.taxonomy.steps import StepSignal
 
 _MAX_OPTIMIZERS = 8
 # A step has all its work if it has this share of the usual calls.
-WHOLE = 0.9
-_OPENING_CALLS = 32
+MIN_COMPLETE_SHARE = 0.9
+_MAX_OPENING_CALLS = 32
 # A marker with nothing in it may still have this many events, of the profiler and of Python.
-_FEW_EVENTS = 100
+_MAX_EMPTY_MARKER_EVENTS = 100
 
 
 @dataclass(frozen=True)
 class Markers:
-    """One series of markers, as sorted and disjoint stretches of host time."""
+    """One series of markers, as sorted and disjoint intervals of host time."""
 
     source: StepSource
     name: list[str | None]
     start: Ints
     end: Ints
     cut: Flags
-    """The capture began or ended in the middle of it."""
+    """Whether the capture began or ended in the middle of each."""
     closes: bool = False
-    """Each ends its step, so what lies between two belongs to the later one."""
+    """Whether each marker ends its step, so that the time between two belongs to the later one."""
 
     @classmethod
     def unnamed(cls, source: StepSource, start: Ints, end: Ints) -> Self:
@@ -60,21 +60,24 @@ class Markers:
 
     @property
     def numbers(self) -> Ints:
-        """The number in each name, or none. Only a user's markers count steps."""
+        """The number in each name, or `NONE`. Only a user's markers number their steps."""
         if self.source != StepSource.MARKER:
             return np.full(len(self), NONE)
-        found = ([*names.STEP_NUMBER.finditer(name or "")] for name in self.name)
-        return np.array([int(each[-1]["number"]) if each else NONE for each in found], np.int64)
+        matches = ([*names.STEP_NUMBER.finditer(name or "")] for name in self.name)
+        return np.array(
+            [int(in_name[-1]["number"]) if in_name else NONE for in_name in matches], np.int64
+        )
 
 
-Finder = Callable[[int, int], Markers | None]
+MarkerFinder = Callable[[int, int], Markers | None]
 """Finds markers between two times."""
 
 
 def outermost(events: Events, rows: Ints) -> tuple[Ints, Ints, Ints]:
-    """In order of time, without those inside another, and each ending by the next one's start.
+    """Sorts spans by time, drops nested ones and clips overlaps. Returns rows, starts and ends.
 
-    Threads that each drive a device write their markers side by side. Then one thread's count.
+    Threads that each drive a device write their markers side by side. Then only one thread's are
+    used.
     """
     rows = rows[np.lexsort((-events.duration_ns[rows], events.start_ns[rows]))]
     start, end = events.spans(rows)
@@ -83,35 +86,41 @@ def outermost(events: Events, rows: Ints) -> tuple[Ints, Ints, Ints]:
     if 4 * np.count_nonzero(is_beside) > len(rows):
         return outermost(events, rows[track == np.bincount(track).argmax()])
     kept = np.append(True, end[1:] > np.maximum.accumulate(end)[:-1])[: len(rows)]
-    rows, start, end = rows[kept], start[kept], end[kept]
+    rows = rows[kept]
+    start = start[kept]
+    end = end[kept]
     end[:-1] = np.minimum(end[:-1], start[1:])
     return rows, start, end
 
 
-def named_finders(loop: Loop, step_marker: re.Pattern[str] | None) -> Iterator[Finder]:
-    """The best first. Of one standing, the series that covers the most time is the outer one."""
+def marker_finders(loop: LoopActivity, chosen: Markers | None) -> Iterator[MarkerFinder]:
+    """Yields a finder for each series of markers, in order of preference.
+
+    `chosen` overrides all others. Among series of equal rank, the one that covers most time is
+    first.
+    """
     events = loop.events
-    if step_marker and (chosen := chosen_markers(loop, step_marker)):
-        yield _opening(loop, chosen)
+    if chosen:
+        yield _opening_finder(loop, chosen)
         return
     stated = events.of_kind(Kind.STEP)
-    step_like = _matching(events, names.STEP_RANGE.fullmatch, *NAMED_SPANS)
-    own = series_among(events, np.append(stated, step_like))
-    for markers in _outer_first(events, [(StepSource.MARKER, rows) for rows in own]):
-        yield _opening(loop, markers)
-    written = _written(events, names.ENGINE_RANGES, names.TRAINER_RANGES, NAMED_SPANS)
-    if not written:
-        called = _written(events, names.ENGINE_FRAMES, names.TRAINER_FRAMES, FRAMES)
-        written = [_with_work(loop, markers) for markers in called]
-    for markers in written:
-        yield _opening(loop, markers)
+    step_like = _rows_matching(events, names.STEP_RANGE.fullmatch, *NAMED_SPANS)
+    user_series = group_by_series(events, np.append(stated, step_like))
+    for markers in _sort_by_coverage(events, [(StepSource.MARKER, rows) for rows in user_series]):
+        yield _opening_finder(loop, markers)
+    by_library = _library_markers(events, names.ENGINE_RANGES, names.TRAINER_RANGES, NAMED_SPANS)
+    if not by_library:
+        called = _library_markers(events, names.ENGINE_FRAMES, names.TRAINER_FRAMES, FRAMES)
+        by_library = [_drop_idle_markers(loop, markers) for markers in called]
+    for markers in by_library:
+        yield _opening_finder(loop, markers)
     for pattern in names.OPTIMIZER_RANGES:
-        rows = _matching(events, pattern.match, Kind.ANNOTATION, Kind.SPAN)
+        rows = _rows_matching(events, pattern.match, Kind.ANNOTATION, Kind.SPAN)
         # An optimizer that runs in backward's hooks steps once per parameter.
         in_hook = events.name.take(events.parent[rows]).where(names.runs_gradient_hooks)
         rows = rows[~(events.has_parent_of(rows, Kind.OP) & in_hook)]
         if len(rows):
-            yield _closing(loop, Markers.of_rows(StepSource.OPTIMIZER, events, rows))
+            yield _closing_finder(loop, Markers.of_rows(StepSource.OPTIMIZER, events, rows))
     rows = events.of_kind(Kind.PROFILER)
     if len(rows := rows[events.category.take(rows).where(INFERRED_STEP_CATEGORY.__eq__)]):
         inferred = Markers.unnamed(StepSource.REPETITION, *outermost(events, rows)[1:])
@@ -119,7 +128,7 @@ def named_finders(loop: Loop, step_marker: re.Pattern[str] | None) -> Iterator[F
         yield inferred.within
 
 
-def _written(
+def _library_markers(
     events: Events,
     engines: Sequence[re.Pattern[str]],
     trainers: Sequence[re.Pattern[str]],
@@ -127,23 +136,25 @@ def _written(
 ) -> list[Markers]:
     known = [(StepSource.SERVING, pattern) for pattern in engines]
     known += [(StepSource.TRAINER, pattern) for pattern in trainers]
-    either = re.compile("|".join(pattern.pattern for _, pattern in known))
-    rows = _matching(events, either.match, *kinds)
-    own = events.name.take(rows)
-    return _outer_first(events, [(source, rows[own.where(p.match)]) for source, p in known])
+    any_pattern = re.compile("|".join(pattern.pattern for _, pattern in known))
+    rows = _rows_matching(events, any_pattern.match, *kinds)
+    row_names = events.name.take(rows)
+    return _sort_by_coverage(
+        events, [(source, rows[row_names.where(p.match)]) for source, p in known]
+    )
 
 
-def _with_work(loop: Loop, markers: Markers) -> Markers:
-    """An engine's functions also run when there is nothing to do."""
+def _drop_idle_markers(loop: LoopActivity, markers: Markers) -> Markers:
+    """Drops markers with no calls: an engine's functions also run when there is nothing to do."""
     calls = loop.of_rows(loop.program_calls) if len(loop.program_calls) else loop.calls
     return markers.take(np.flatnonzero(calls.count(markers.start, markers.end)))
 
 
-def chosen_markers(loop: Loop, pattern: re.Pattern[str]) -> Markers | None:
-    """Ranges or ops with the pattern in their name; else Python functions; else kernels."""
+def find_chosen_markers(loop: LoopActivity, pattern: re.Pattern[str]) -> Markers | None:
+    """Finds a user's pattern among ranges and ops, or else Python functions, or else kernels."""
     events = loop.events
     for kinds in ((Kind.STEP, *NAMED_SPANS), FRAMES, KERNELS):
-        if len(rows := _matching(events, pattern.search, *kinds)):
+        if len(rows := _rows_matching(events, pattern.search, *kinds)):
             if kinds != KERNELS:
                 return Markers.of_rows(StepSource.MARKER, events, rows)
             origin = events.origin_of(rows)
@@ -152,13 +163,13 @@ def chosen_markers(loop: Loop, pattern: re.Pattern[str]) -> Markers | None:
     return None
 
 
-def series_among(events: Events, rows: Ints) -> list[Ints]:
-    """The rows of each name, with serial numbers left aside."""
-    return split_by(rows, events.name.take(rows).relabelled(names.series_of).codes)
+def group_by_series(events: Events, rows: Ints) -> list[Ints]:
+    """Groups rows by their name, ignoring serial numbers."""
+    return split_by(rows, events.name.take(rows).relabelled(names.series_name).codes)
 
 
-def _matching(events: Events, test: Callable[[str], object], *kinds: Kind) -> Ints:
-    """Tries the names first, since nearly always none matches and no row need be looked at."""
+def _rows_matching(events: Events, test: Callable[[str], object], *kinds: Kind) -> Ints:
+    """The rows of these kinds whose name passes `test`. Usually none does, so names go first."""
     is_wanted = np.array([*(bool(test(name)) for name in events.name.values), False])
     if not is_wanted.any():
         return np.empty(0, np.int64)
@@ -166,32 +177,34 @@ def _matching(events: Events, test: Callable[[str], object], *kinds: Kind) -> In
     return rows.compress(is_wanted.take(events.name.codes.take(rows)))
 
 
-def _outer_first(events: Events, found: Iterable[tuple[StepSource, Ints]]) -> list[Markers]:
-    series = [Markers.of_rows(source, events, rows) for source, rows in found if len(rows)]
+def _sort_by_coverage(
+    events: Events, candidates: Iterable[tuple[StepSource, Ints]]
+) -> list[Markers]:
+    series = [Markers.of_rows(source, events, rows) for source, rows in candidates if len(rows)]
     return sorted(series, key=lambda markers: -int((markers.end - markers.start).sum()))
 
 
-def _opening(loop: Loop, series: Markers) -> Finder:
+def _opening_finder(loop: LoopActivity, series: Markers) -> MarkerFinder:
     def find(start: int, end: int) -> Markers | None:
         markers = series.within(start, end)
         if len(markers) == 1 and _is_empty_stub(loop, markers):
             return None
         if len(markers) < 2:
             return markers
-        if _come_last(loop, markers, start, end):
-            return _closing(loop, markers)(start, end)
-        return replace(markers, cut=_stubs(loop, markers))
+        if _markers_close_steps(loop, markers, start, end):
+            return _closing_finder(loop, markers)(start, end)
+        return replace(markers, cut=_cut_markers(loop, markers))
 
     return find
 
 
-def _is_empty_stub(loop: Loop, marker: Markers) -> bool:
-    """One call of `prof.step()` after all the work leaves a marker around nothing."""
+def _is_empty_stub(loop: LoopActivity, marker: Markers) -> bool:
+    """Whether the marker follows all the work, as one final call of `prof.step()` leaves it."""
     return len(loop.calls) > 0 and bool(loop.calls.end.max() <= marker.start[0])
 
 
-def _come_last(loop: Loop, markers: Markers, start: int, end: int) -> bool:
-    """A range called `step` may hold the optimizer alone, with the step's work before it."""
+def _markers_close_steps(loop: LoopActivity, markers: Markers, start: int, end: int) -> bool:
+    """Whether the work precedes each marker, as when a range `step` holds only the optimizer."""
     gaps = markers.start[1:] - markers.end[:-1]
     if markers.source != StepSource.MARKER or 20 * np.median(gaps) < np.median(
         np.diff(markers.end)
@@ -201,31 +214,33 @@ def _come_last(loop: Loop, markers: Markers, start: int, end: int) -> bool:
     before, *between, after = loop.calls.count(
         np.append(start, markers.end), np.append(markers.start, end)
     )
-    usual = np.median(between)
-    return bool(usual > inside and before >= WHOLE * usual and 2 * after < usual)
+    typical = np.median(between)
+    return bool(typical > inside and before >= MIN_COMPLETE_SHARE * typical and 2 * after < typical)
 
 
-def _stubs(loop: Loop, markers: Markers) -> Flags:
-    """Stopping the profiler closes the open marker, and starting it may catch half a step."""
+def _cut_markers(loop: LoopActivity, markers: Markers) -> Flags:
+    """Marks the first or last marker if starting or stopping the profiler has cut it short."""
     cut = np.zeros(len(markers), bool)
     before, last = loop.events_between(markers.start[-2:], markers.end[-2:])
-    if last > max(WHOLE * before, _FEW_EVENTS) and (loop.has_launches or not len(loop.work)):
+    if last > max(MIN_COMPLETE_SHARE * before, _MAX_EMPTY_MARKER_EVENTS) and (
+        loop.has_launches or not len(loop.work)
+    ):
         return cut
     length = markers.end - markers.start
     calls = loop.calls.count(markers.start, markers.end)
-    is_slight = not calls[-1] or length[-1] < np.median(length[:-1])
+    is_short = not calls[-1] or length[-1] < np.median(length[:-1])
     is_last = not len(loop.calls) or loop.calls.start[-1] < markers.end[-1]
-    if markers.source == StepSource.MARKER and is_slight and is_last:
+    if markers.source == StepSource.MARKER and is_short and is_last:
         cut[-1] = 2 * calls[-1] < calls[:-1].min()
     # A device that marks its own steps marks the parts of them that the capture holds.
     if len(loop.work) and not loop.has_launches and len(markers) > 2:
-        fewest = WHOLE * calls[1:-1].min()
-        cut[0] = calls[0] < fewest and loop.calls.start[0] >= markers.start[0]
-        cut[-1] |= calls[-1] < fewest and is_last
+        min_calls = MIN_COMPLETE_SHARE * calls[1:-1].min()
+        cut[0] = calls[0] < min_calls and loop.calls.start[0] >= markers.start[0]
+        cut[-1] |= calls[-1] < min_calls and is_last
     return cut
 
 
-def _closing(loop: Loop, series: Markers) -> Finder:
+def _closing_finder(loop: LoopActivity, series: Markers) -> MarkerFinder:
     def find(start: int, end: int) -> Markers | None:
         if not len(markers := series.within(start, end)):
             return None
@@ -236,14 +251,14 @@ def _closing(loop: Loop, series: Markers) -> Finder:
         markers = replace(markers, start=np.append(first, markers.end[:-1]), closes=True)
         if len(markers) > 1:
             calls = loop.calls.count(markers.start, markers.end)
-            markers.cut[0] = calls[0] < WHOLE * calls[1:].min()
-            _drop_other_work(loop, markers, calls)
+            markers.cut[0] = calls[0] < MIN_COMPLETE_SHARE * calls[1:].min()
+            _trim_long_steps(loop, markers, calls)
         return markers
 
     return find
 
 
-def _first_host_time(loop: Loop) -> int:
+def _first_host_time(loop: LoopActivity) -> int:
     older = loop.work[loop.is_older]
     if not len(older):
         return loop.bounds[0]
@@ -251,10 +266,10 @@ def _first_host_time(loop: Loop) -> int:
     return max(loop.bounds[0], int(loop.events.start_ns[is_on_host].min()))
 
 
-def _last_of_each_step(loop: Loop, markers: Markers, first: int) -> Markers:
-    """Optimizers may take turns, as a GAN's do, or one may step once for each of its groups."""
+def _last_of_each_step(loop: LoopActivity, markers: Markers, first: int) -> Markers:
+    """Keeps each step's last optimizer range. Optimizers may take turns, or step once per group."""
     calls = loop.calls
-    backward = calls.take(loop.signs_of(calls.token) & Sign.BACKWARD > 0)
+    backward = calls.take(loop.signals_of(calls.token) & StepSignal.BACKWARD > 0)
     if len(backward):
         leading = backward.count(np.append(first, markers.end[:-1]), markers.end)
         if leading[1:].any() or (leading[0] and len(markers) > 1):
@@ -272,46 +287,50 @@ def _last_of_each_step(loop: Loop, markers: Markers, first: int) -> Markers:
     return markers.take(np.arange((len(markers) - 1) % period, len(markers), period))
 
 
-def _drop_other_work(loop: Loop, markers: Markers, calls: Ints) -> None:
-    """Starts a long step where its usual work does, after any set-up, evaluation or checkpoint."""
-    length = np.diff(loop.finish(np.append(markers.start[0], markers.end)))
-    usual_ns = lower_median(length[1:])
-    alike = 1 + np.flatnonzero(calls[1:] == lower_median(calls[1:]))
-    usual = alike[np.argsort(length[alike], kind="stable")[(len(alike) - 1) // 2]]
-    model = loop.calls.between(markers.start[usual], markers.end[usual])
-    if not len(model):
+def _trim_long_steps(loop: LoopActivity, markers: Markers, calls: Ints) -> None:
+    """Starts a long step where its typical work does, after set-up, evaluation or saving."""
+    length = np.diff(loop.drain_time(np.append(markers.start[0], markers.end)))
+    typical_ns = lower_median(length[1:])
+    like_typical = 1 + np.flatnonzero(calls[1:] == lower_median(calls[1:]))
+    typical = like_typical[
+        np.argsort(length[like_typical], kind="stable")[(len(like_typical) - 1) // 2]
+    ]
+    reference = loop.calls.between(markers.start[typical], markers.end[typical])
+    if not len(reference):
         return
-    lead_ns = int(model.start[0] - markers.start[usual])
-    for at in np.flatnonzero(length > 2 * usual_ns).tolist():
-        own = loop.calls.between(markers.start[at], markers.end[at])
-        if (first := _opening_among(own, model)) is not None:
-            first += _logging_before_a_break(loop, own.take(slice(first, None)), usual_ns)
-            earlier = int(own.end[:first].max(initial=markers.start[at]))
-            start = min(max(int(own.start[first]) - lead_ns, earlier), int(own.start[first]))
-            if start - markers.start[at] > usual_ns:
+    lead_ns = int(reference.start[0] - markers.start[typical])
+    for at in np.flatnonzero(length > 2 * typical_ns).tolist():
+        step_calls = loop.calls.between(markers.start[at], markers.end[at])
+        if (first := _find_step_start(step_calls, reference)) is not None:
+            first += _count_trailing_calls(loop, step_calls.take(slice(first, None)), typical_ns)
+            earlier = int(step_calls.end[:first].max(initial=markers.start[at]))
+            start = min(
+                max(int(step_calls.start[first]) - lead_ns, earlier), int(step_calls.start[first])
+            )
+            if start - markers.start[at] > typical_ns:
                 markers.start[at] = start
 
 
-def _logging_before_a_break(loop: Loop, calls: Calls, step_ns: int) -> int:
-    """How many calls still belong to the step before, if a long break follows the first few."""
+def _count_trailing_calls(loop: LoopActivity, calls: CallSequence, step_ns: int) -> int:
+    """How many calls still belong to the previous step, if a long break follows the first few."""
     few = calls.take(slice(max(len(calls) // 10, 1) + 1))
-    has_begun = np.logical_or.accumulate(loop.signs_of(few.token) & Sign.INPUT > 0)[:-1]
-    breaks = np.flatnonzero((few.start[1:] - loop.finish(few.end[:-1]) > step_ns) & ~has_begun)
+    has_begun = np.logical_or.accumulate(loop.signals_of(few.token) & StepSignal.INPUT > 0)[:-1]
+    breaks = np.flatnonzero((few.start[1:] - loop.drain_time(few.end[:-1]) > step_ns) & ~has_begun)
     return int(breaks[-1]) + 1 if len(breaks) else 0
 
 
-def _opening_among(calls: Calls, model: Calls) -> int | None:
-    """The place at which the calls begin as a usual step does, with a step's worth left.
+def _find_step_start(calls: CallSequence, reference: CallSequence) -> int | None:
+    """The position at which `calls` begin like the `reference` step, with a step's worth left.
 
-    A step's very first calls are the logging of the one before, so the search skips some.
+    A step's very first calls may be the logging of the previous one, so the search skips some.
     """
-    skipped = len(model) // 10
-    opening = model.token[skipped:][: min(_OPENING_CALLS, max(len(model) // 4, 1))]
-    left = len(model) - skipped
-    places = np.arange(max(len(calls) - max(int(WHOLE * left), len(opening)) + 1, 0))
+    skipped = len(reference) // 10
+    opening = reference.token[skipped:][: min(_MAX_OPENING_CALLS, max(len(reference) // 4, 1))]
+    left = len(reference) - skipped
+    places = np.arange(max(len(calls) - max(int(MIN_COMPLETE_SHARE * left), len(opening)) + 1, 0))
     for offset, token in enumerate(opening.tolist()):
         places = places[calls.token[places + offset] == token]
     if not len(places):
         return None
     place = int(places[np.abs(len(calls) - places - left).argmin()])
-    return place - common_length(calls.token[:place][::-1], model.token[:skipped][::-1])
+    return place - common_prefix_length(calls.token[:place][::-1], reference.token[:skipped][::-1])

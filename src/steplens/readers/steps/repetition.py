@@ -1,4 +1,4 @@
-"""Steps that nobody marked: replays of a graph, runs of a program, or a cycle of ops or kernels."""
+"""Infers unmarked steps from graph replays, runs of a program, or a cycle of ops or kernels."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,12 +10,12 @@ import numpy as np
 from steplens.core.arrays import Ints
 from steplens.core.units import MS
 from steplens.readers.builder.capture import PROGRAM_CATEGORY
-from steplens.readers.steps.cycles import Cycle, find_cycles, likeness, start_offsets
-from steplens.readers.steps.loop import Calls, Contents, Loop
-from steplens.readers.steps.markers import WHOLE, Markers, outermost, series_among
+from steplens.readers.steps.cycles import TokenCycle, find_cycles, similarity, start_offsets
+from steplens.readers.steps.loop import CallSequence, LoopActivity, WindowContents
+from steplens.readers.steps.markers import MIN_COMPLETE_SHARE, Markers, group_by_series, outermost
 from steplens.store.schema import Kind, StepSource
 from steplens.taxonomy import steps as names
-from steplens.taxonomy.steps import Sign
+from steplens.taxonomy.steps import StepSignal
 
 # Graphs mark the steps if they hold this share of the device's time.
 _MIN_GRAPH_SHARE = 0.5
@@ -23,47 +23,48 @@ _MIN_GRAPH_SHARE = 0.5
 _MAX_NORMS_IN_LAYER = 8
 # A cycle that shows nothing of a whole model must be this share of all the work.
 _MIN_PLAIN_SHARE = 0.8
-# And if it has fewer calls than this, it must keep a pace, and be this long, or else wait for the
-# device each time and come this often.
-_FEW_CALLS = 5
-_MANY_REPEATS = 20
-# No model has this many layers, so it is a loop at any pace.
-_COUNTLESS_REPEATS = 200
+# With fewer calls it must also have a steady pace, and either be long or often wait for the device.
+_MIN_PLAIN_CALLS = 5
+_MIN_SYNCED_REPEATS = 20
+# No model has this many layers, so a cycle with more repeats is a loop at any pace.
+_MAX_LAYERS = 200
 _MIN_PLAIN_NS = 1 * MS
-# Less of a repeat than this is set-up or tear-down, and no cut step.
-_MIN_PART = 0.25
-_ENDS = Sign.INPUT | Sign.OUTPUT | Sign.OPTIMIZER
+# A smaller part of a repeat than this is set-up or tear-down, and not a cut step.
+_MIN_PARTIAL_SHARE = 0.25
+_MODEL_ENDS = StepSignal.INPUT | StepSignal.OUTPUT | StepSignal.OPTIMIZER
 
 
-def repeated_markers(loop: Loop, start: int, end: int) -> Markers | None:
-    """From the best kind of repetition between two times."""
+def infer_markers(loop: LoopActivity, start: int, end: int) -> Markers | None:
+    """Infers markers between two times, from the most reliable kind of repetition that is there."""
     if markers := _from_replays(loop, start, end) or _from_programs(loop, start, end):
         return markers
-    for calls in _sequences(loop, start, end):
-        found = [_Repeat(loop, calls, cycle) for cycle in find_cycles(calls.token)]
-        if step := _step_among(found):
-            return _on_ranges(loop, step, start, end)
-        if any(each.is_layer for each in found):
+    for calls in _candidate_sequences(loop, start, end):
+        cycles = [_CycleCandidate(loop, calls, cycle) for cycle in find_cycles(calls.token)]
+        if step := _pick_step_cycle(cycles):
+            return _align_to_ranges(loop, step, start, end)
+        if any(candidate.is_layer for candidate in cycles):
             return _from_modules(loop, start, end)
     return _from_modules(loop, start, end) or _from_passes(loop, start, end)
 
 
-def _from_modules(loop: Loop, start: int, end: int) -> Markers | None:
-    """Layers that run the same ops differ in their modules, if the trace has stacks."""
+def _from_modules(loop: LoopActivity, start: int, end: int) -> Markers | None:
+    """Finds a cycle of modules, which tell apart layers that run the same ops. It needs stacks."""
     calls = loop.of_rows(loop.events.of_kind(Kind.MODULE)).between(start, end)
-    step = _step_among([_Repeat(loop, calls, cycle) for cycle in find_cycles(calls.token)])
+    step = _pick_step_cycle(
+        [_CycleCandidate(loop, calls, cycle) for cycle in find_cycles(calls.token)]
+    )
     if step and len(step.cycle.anchors) > 2 and step.cycle.covered >= _MIN_PLAIN_SHARE * len(calls):
         return step.markers(StepSource.REPETITION)
     return None
 
 
-def _sequences(loop: Loop, start: int, end: int) -> Iterator[Calls]:
-    """Ops first: which kernel an op launches can change with its shapes."""
+def _candidate_sequences(loop: LoopActivity, start: int, end: int) -> Iterator[CallSequence]:
+    """Yields sequences to search, ops first, because an op's kernel can change with its shapes."""
     calls = loop.calls.between(start, end)
     known = loop.events.name.values
     used = np.unique(calls.token).tolist()
-    idle = [t for t in used if 0 <= t < len(known) and names.BOOKKEEPING_OP.match(known[t])]
-    yield calls.take(~np.isin(calls.token, idle))
+    bookkeeping = [t for t in used if 0 <= t < len(known) and names.BOOKKEEPING_OP.match(known[t])]
+    yield calls.take(~np.isin(calls.token, bookkeeping))
     if len(kernels := loop.kernels.between(start, end)) not in (0, len(calls)):
         yield kernels
     if not len(calls):
@@ -74,39 +75,43 @@ def _sequences(loop: Loop, start: int, end: int) -> Iterator[Calls]:
 
 
 @dataclass(frozen=True)
-class _Repeat:
+class _CycleCandidate:
     """A cycle of calls, which may be a step or a layer."""
 
-    loop: Loop
-    calls: Calls
-    cycle: Cycle
+    loop: LoopActivity
+    calls: CallSequence
+    cycle: TokenCycle
 
     @cached_property
     def bounds(self) -> tuple[Ints, Ints]:
         """The first call of each repeat, and the one after its last."""
-        anchors, period, calls = self.cycle.anchors, self.cycle.period, self.calls
+        anchors = self.cycle.anchors
+        period = self.cycle.period
+        calls = self.calls
         offset = max(start_offsets(calls.token, self.cycle), key=self._boundary_score)
         first = np.maximum(anchors - offset, np.append(0, anchors[:-1] + 1))
         stop = np.append(first[1:], len(calls))
         # Other work may follow a repeat. A repeat that is itself unusual keeps all it has.
-        model = self.cycle.usual_repeat(calls.token)
-        for at in np.flatnonzero(stop - first > period / WHOLE).tolist():
-            is_usual = likeness(calls.token[first[at] :][:period], model) >= WHOLE
-            if is_usual or at == len(first) - 1:
+        reference = self.cycle.typical_repeat(calls.token)
+        for at in np.flatnonzero(stop - first > period / MIN_COMPLETE_SHARE).tolist():
+            is_typical = (
+                similarity(calls.token[first[at] :][:period], reference) >= MIN_COMPLETE_SHARE
+            )
+            if is_typical or at == len(first) - 1:
                 stop[at] = first[at] + period
         stop[-1] = min(stop[-1], first[-1] + period)
-        is_scrap = stop - first < _MIN_PART * period
-        return first[~is_scrap], stop[~is_scrap]
+        is_too_short = stop - first < _MIN_PARTIAL_SHARE * period
+        return first[~is_too_short], stop[~is_too_short]
 
     def _boundary_score(self, offset: int) -> tuple[bool, float]:
-        """A step starts with its input, and otherwise where the host hesitates."""
+        """Ranks a boundary: a step starts with its input, or else after the host's longest wait."""
         first = self.cycle.anchors[1:] - offset
         first = first[first > 0]
         if not len(first):
             return False, 0
-        signs = self.loop.signs_of(self.calls.token[first[-1:]])
+        signals = self.loop.signals_of(self.calls.token[first[-1:]])
         wait = np.median(self.calls.start[first] - self.calls.start[first - 1])
-        return bool(signs[0] & Sign.INPUT), float(wait)
+        return bool(signals[0] & StepSignal.INPUT), float(wait)
 
     def markers(self, source: StepSource) -> Markers:
         first, stop = self.bounds
@@ -114,34 +119,38 @@ class _Repeat:
         end = np.maximum.accumulate(self.calls.end)[stop - 1]
         end[:-1] = np.minimum(end[:-1], start[1:])
         markers = Markers.unnamed(source, start, end)
-        is_short = stop - first < WHOLE * self.cycle.period
+        is_short = stop - first < MIN_COMPLETE_SHARE * self.cycle.period
         markers.cut[[0, -1]] = is_short[[0, -1]]
         return markers
 
-    def _contents(self, first: int, stop: int) -> Contents:
+    def _contents(self, first: int, stop: int) -> WindowContents:
         start = self.calls.start
         end = start[stop] if stop < len(start) else self.calls.end[-1] + 1
         return self.loop.contents(int(start[first]), int(end))
 
     @cached_property
-    def inside(self) -> Contents:
-        """What every usual repeat holds. One of them may also hold the edge of a longer cycle."""
+    def inside(self) -> WindowContents:
+        """What every typical repeat holds. One alone may also hold the edge of a longer cycle."""
         first, *rest = (
             self._contents(*self.cycle.anchors[at : at + 2]) for at in self.cycle.samples
         )
-        return replace(first, signs=reduce(and_, (each.signs for each in rest), first.signs))
+        return replace(
+            first, signals=reduce(and_, (contents.signals for contents in rest), first.signals)
+        )
 
     @cached_property
-    def _others(self) -> Ints:
+    def _other_calls(self) -> Ints:
         """The calls that are in no usual repeat, and do more than set up."""
         first, stop = self.bounds
         edges = np.zeros(len(self.calls) + 1, np.int32)
-        is_usual = np.abs(stop - first - self.cycle.period) <= (1 - WHOLE) * self.cycle.period
-        is_usual[[0, -1]] = True
-        edges[first[is_usual]] += 1
-        edges[stop[is_usual]] -= 1
+        is_typical = (
+            np.abs(stop - first - self.cycle.period) <= (1 - MIN_COMPLETE_SHARE) * self.cycle.period
+        )
+        is_typical[[0, -1]] = True
+        edges[first[is_typical]] += 1
+        edges[stop[is_typical]] -= 1
         rest = np.flatnonzero(np.cumsum(edges[:-1]) == 0)
-        return rest.compress(self.loop.signs_of(self.calls.token[rest]) & Sign.SET_UP == 0)
+        return rest.compress(self.loop.signals_of(self.calls.token[rest]) & StepSignal.SET_UP == 0)
 
     @cached_property
     def _same_layers(self) -> bool | None:
@@ -156,97 +165,114 @@ class _Repeat:
     def is_layer(self) -> bool:
         if self._same_layers is not None:
             return not self._same_layers
-        if self.inside.signs & _ENDS:
+        if self.inside.signals & _MODEL_ENDS:
             return False
         # A diffusion model has no embedding of its own, and follows an encoder that has one.
-        if self.inside.norms > _MAX_NORMS_IN_LAYER and 3 * len(self._others) > self.cycle.period:
+        if (
+            self.inside.norms > _MAX_NORMS_IN_LAYER
+            and 3 * len(self._other_calls) > self.cycle.period
+        ):
             return False
-        everywhere = self._contents(0, len(self.calls)).signs
-        return bool(everywhere & ~self.inside.signs & (_ENDS | Sign.LOOKUP | Sign.BACKWARD))
+        everywhere = self._contents(0, len(self.calls)).signals
+        return bool(
+            everywhere
+            & ~self.inside.signals
+            & (_MODEL_ENDS | StepSignal.LOOKUP | StepSignal.BACKWARD)
+        )
 
     @cached_property
     def is_step(self) -> bool:
         if self.is_layer:
             return False
-        inside, period = self.inside, self.cycle.period
-        if self._same_layers or inside.signs & _ENDS or inside.norms > _MAX_NORMS_IN_LAYER:
+        inside = self.inside
+        period = self.cycle.period
+        if self._same_layers or inside.signals & _MODEL_ENDS or inside.norms > _MAX_NORMS_IN_LAYER:
             return True
-        others = self._others
+        others = self._other_calls
         if len(self.cycle.anchors) < 3 or len(others) > (1 - _MIN_PLAIN_SHARE) * len(self.calls):
             return False
         # A loop has set-up or tear-down. The layers of one pass have work on both sides.
         first, stop = self.bounds
         is_enclosed = len(others) and others[0] < first[0] and others[-1] >= stop[-1]
-        if not inside.signs & Sign.HOST_SYNC and (is_enclosed or self._follows_a_stem()):
+        if not inside.signals & StepSignal.HOST_SYNC and (is_enclosed or self._looks_like_blocks()):
             return False
-        return period >= _FEW_CALLS or self._keeps_a_pace()
+        return period >= _MIN_PLAIN_CALLS or self._has_steady_pace()
 
-    def _follows_a_stem(self) -> bool:
-        """Whether it normalizes as a block does, beside work of a sort that no repeat has."""
+    def _looks_like_blocks(self) -> bool:
+        """Whether repeats normalize as a model's blocks do, beside work that none of them has."""
         tokens = self.calls.token
-        model = self.cycle.usual_repeat(tokens)
-        return self.inside.norms > 0 and not np.isin(tokens[self._others], model).all()
+        reference = self.cycle.typical_repeat(tokens)
+        return self.inside.norms > 0 and not np.isin(tokens[self._other_calls], reference).all()
 
-    def _keeps_a_pace(self) -> bool:
-        """A loop does, and a server that handles requests as they come does not."""
-        lengths = np.diff(self.loop.finish(self.calls.start[self.bounds[0]]))
-        if len(lengths) >= _COUNTLESS_REPEATS:
+    def _has_steady_pace(self) -> bool:
+        """Whether repeats come evenly, as a loop's do and a server's requests do not."""
+        lengths = np.diff(self.loop.drain_time(self.calls.start[self.bounds[0]]))
+        if len(lengths) >= _MAX_LAYERS:
             return True
-        usual = np.median(lengths)
-        waits_often = len(lengths) >= _MANY_REPEATS and Sign.HOST_SYNC in self.inside.signs
-        is_substantial = usual >= _MIN_PLAIN_NS or waits_often
-        return bool(is_substantial and np.median(np.abs(lengths - usual)) <= usual / 4)
+        typical = np.median(lengths)
+        waits_often = (
+            len(lengths) >= _MIN_SYNCED_REPEATS and StepSignal.HOST_SYNC in self.inside.signals
+        )
+        is_substantial = typical >= _MIN_PLAIN_NS or waits_often
+        return bool(is_substantial and np.median(np.abs(lengths - typical)) <= typical / 4)
 
     @property
     def is_whole_step(self) -> bool:
         """Whether a longer cycle around it could only be logging, evaluation or requests."""
-        signs = self.inside.signs
-        if signs & Sign.BACKWARD:
-            return Sign.OPTIMIZER in signs
-        return bool(signs & (Sign.INPUT | Sign.LOOKUP)) and Sign.OUTPUT in signs
+        signals = self.inside.signals
+        if signals & StepSignal.BACKWARD:
+            return StepSignal.OPTIMIZER in signals
+        return (
+            bool(signals & (StepSignal.INPUT | StepSignal.LOOKUP)) and StepSignal.OUTPUT in signals
+        )
 
 
-def _step_among(repeats: list[_Repeat]) -> _Repeat | None:
-    """The outermost cycle that is a step, unless one inside it lacks nothing."""
-    steps = [each for each in repeats if each.is_step]
-    if whole := [each for each in steps if each.is_whole_step]:
+def _pick_step_cycle(repeats: list[_CycleCandidate]) -> _CycleCandidate | None:
+    """The outermost cycle that is a step, unless an inner cycle is already a whole step."""
+    steps = [cycle for cycle in repeats if cycle.is_step]
+    if whole := [cycle for cycle in steps if cycle.is_whole_step]:
         return whole[-1]
-    # Two of anything may be chance, so they must hold something that the inner cycle lacks.
-    while len(steps) > 1 and steps[0].inside.signs == steps[1].inside.signs:
+    # Two repeats may be chance, so they must hold something that the inner cycle lacks.
+    while len(steps) > 1 and steps[0].inside.signals == steps[1].inside.signals:
         if len(steps[0].cycle.anchors) > 2 and steps[0].cycle.covered >= steps[1].cycle.covered / 2:
             break
         del steps[0]
     return steps[0] if steps else None
 
 
-def _on_ranges(loop: Loop, step: _Repeat, start: int, end: int) -> Markers:
-    """A user's range that opens each repeat gives it a name, and a truer start."""
-    found, period = step.markers(StepSource.REPETITION), step.cycle.period
-    for ranges in sorted(_user_series(loop, start, end), key=lambda each: each.start[0]):
-        if len(ranges) == len(found):
+def _align_to_ranges(loop: LoopActivity, step: _CycleCandidate, start: int, end: int) -> Markers:
+    """Takes names and starts from a user's range, if one opens each repeat."""
+    inferred = step.markers(StepSource.REPETITION)
+    period = step.cycle.period
+    for ranges in sorted(_user_series(loop, start, end), key=lambda series: series.start[0]):
+        if len(ranges) == len(inferred):
             first, stop = (np.searchsorted(step.calls.start, t) for t in (ranges.start, ranges.end))
             opens = np.median(np.abs(first - step.bounds[0])) <= period // 10
-            is_steady = WHOLE * period <= np.median(np.diff(first)) <= period / WHOLE
+            is_steady = (
+                MIN_COMPLETE_SHARE * period
+                <= np.median(np.diff(first))
+                <= period / MIN_COMPLETE_SHARE
+            )
             if opens:
-                until = np.minimum(found.end, np.append(ranges.start[1:], end))
-                return replace(ranges, end=np.maximum(ranges.end, until), cut=found.cut)
+                until = np.minimum(inferred.end, np.append(ranges.start[1:], end))
+                return replace(ranges, end=np.maximum(ranges.end, until), cut=inferred.cut)
             if is_steady and 2 * np.median(stop - first) >= period:
                 return ranges
-    return found
+    return inferred
 
 
-def _user_series(loop: Loop, start: int, end: int) -> Iterator[Markers]:
+def _user_series(loop: LoopActivity, start: int, end: int) -> Iterator[Markers]:
     events = loop.events
     rows = loop.ranges[events.kind[loop.ranges] == Kind.ANNOTATION]
     rows = rows[(events.start_ns[rows] >= start) & (events.spans(rows)[1] <= end)]
     rows = rows[~events.name.take(rows).where(names.LIBRARY_RANGE.match)]
-    for series in series_among(events, rows):
+    for series in group_by_series(events, rows):
         if len(series) > 1:
             yield Markers.of_rows(StepSource.REPETITION, events, series)
 
 
-def _from_passes(loop: Loop, start: int, end: int) -> Markers | None:
-    """Ranges named as a model's pass, where the work differs too much to show a cycle."""
+def _from_passes(loop: LoopActivity, start: int, end: int) -> Markers | None:
+    """Uses ranges that are named as a model's pass, where the work varies too much for a cycle."""
     total = len(loop.calls.between(start, end))
     for ranges in _user_series(loop, start, end):
         held = loop.calls.count(ranges.start, ranges.end).sum()
@@ -255,8 +281,8 @@ def _from_passes(loop: Loop, start: int, end: int) -> Markers | None:
     return None
 
 
-def _from_replays(loop: Loop, start: int, end: int) -> Markers | None:
-    """A step may be one graph, or several in turn."""
+def _from_replays(loop: LoopActivity, start: int, end: int) -> Markers | None:
+    """Uses graph replays. A step may be one graph, or several in turn."""
     if not loop.has_launches or len(replays := loop.replays.between(start, end)) < 2:
         return None
     events = loop.events
@@ -265,26 +291,31 @@ def _from_replays(loop: Loop, start: int, end: int) -> Markers | None:
     time = events.duration_ns[work]
     if time[events.is_replayed(work)].sum() < _MIN_GRAPH_SHARE * time.sum():
         return None
-    found = [_Repeat(loop, replays, cycle) for cycle in find_cycles(replays.token)]
-    if step := _step_among(found):
+    cycles = [_CycleCandidate(loop, replays, cycle) for cycle in find_cycles(replays.token)]
+    if step := _pick_step_cycle(cycles):
         return step.markers(StepSource.GRAPH)
-    if found and not found[0].is_layer and found[0].cycle.covered >= WHOLE * len(replays):
-        return found[0].markers(StepSource.GRAPH)
+    if (
+        cycles
+        and not cycles[0].is_layer
+        and cycles[0].cycle.covered >= MIN_COMPLETE_SHARE * len(replays)
+    ):
+        return cycles[0].markers(StepSource.GRAPH)
     # A server has a graph for each batch size, and each is a whole model.
     contents = [loop.contents(at, at + 1) for at in replays.start[[0, len(replays) // 2]].tolist()]
     if all(
-        each.norms > _MAX_NORMS_IN_LAYER and not each.signs & Sign.BACKWARD for each in contents
+        graph.norms > _MAX_NORMS_IN_LAYER and not graph.signals & StepSignal.BACKWARD
+        for graph in contents
     ):
         return Markers.unnamed(StepSource.GRAPH, replays.start, _until_next(replays))
     return None
 
 
-def _until_next(calls: Calls) -> Ints:
+def _until_next(calls: CallSequence) -> Ints:
     return np.minimum(calls.end, np.append(calls.start[1:], calls.end[-1]))
 
 
-def _from_programs(loop: Loop, start: int, end: int) -> Markers | None:
-    """Each run of the compiled program that takes the most time is a step, or a micro-batch."""
+def _from_programs(loop: LoopActivity, start: int, end: int) -> Markers | None:
+    """Uses the runs of the compiled program that takes most time. Each is a step or micro-batch."""
     events = loop.events
     on_device = events.of_kind(Kind.DEVICE_ANNOTATION)
     on_device = on_device[events.category.take(on_device).where(PROGRAM_CATEGORY.__eq__)]
@@ -295,8 +326,8 @@ def _from_programs(loop: Loop, start: int, end: int) -> Markers | None:
     rows = outermost(events, rows[track == np.bincount(track).argmax()])[0]
     if not len(runs := loop.of_rows(rows).between(start, end)):
         return None
-    took = np.diff(loop.finish(np.append(runs.start[0], runs.end))) if is_on_host else None
-    time = np.bincount(runs.token, runs.end - runs.start if took is None else took)
+    durations = np.diff(loop.drain_time(np.append(runs.start[0], runs.end))) if is_on_host else None
+    time = np.bincount(runs.token, runs.end - runs.start if durations is None else durations)
     time *= np.bincount(runs.token) > 1
     if not time.any():
         return None
@@ -304,16 +335,16 @@ def _from_programs(loop: Loop, start: int, end: int) -> Markers | None:
     for cycle in find_cycles(runs.token):
         at = cycle.sample
         held = np.count_nonzero(is_main[cycle.anchors[at] : cycle.anchors[at + 1]])
-        is_most = held * len(cycle.anchors) >= WHOLE * np.count_nonzero(is_main)
+        is_most = held * len(cycle.anchors) >= MIN_COMPLETE_SHARE * np.count_nonzero(is_main)
         if held and is_most and (held == 1 or _is_update(loop, runs, cycle)):
-            return _Repeat(loop, runs, cycle).markers(StepSource.REPETITION)
+            return _CycleCandidate(loop, runs, cycle).markers(StepSource.REPETITION)
     runs = runs.take(is_main)
     return Markers.unnamed(StepSource.REPETITION, runs.start, _until_next(runs))
 
 
-def _is_update(loop: Loop, runs: Calls, cycle: Cycle) -> bool:
+def _is_update(loop: LoopActivity, runs: CallSequence, cycle: TokenCycle) -> bool:
     """Whether a program that runs once in the cycle applies the gradients that others gathered."""
-    own = cycle.usual_repeat(runs.token)
-    tokens, counts = np.unique(own, return_counts=True)
+    repeat = cycle.typical_repeat(runs.token)
+    tokens, counts = np.unique(repeat, return_counts=True)
     known = loop.events.name.values
     return any(names.UPDATE_PROGRAM.search(known[t]) for t in tokens[counts == 1].tolist())

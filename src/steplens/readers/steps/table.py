@@ -6,7 +6,7 @@ from steplens.core import limits
 from steplens.core.arrays import NONE, Flags, Ints, follow
 from steplens.core.errors import LimitError
 from steplens.core.intervals import holding, paint
-from steplens.readers.steps.loop import Loop, after_unseen_work
+from steplens.readers.steps.loop import LoopActivity, skip_unrecorded_work
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.columns import Text
 from steplens.store.order import track_slices
@@ -24,7 +24,7 @@ from steplens.store.schema import (
 from steplens.taxonomy.steps import is_backward
 
 # A step is incomplete when more than one in this many of its launches has no device work.
-_LOST_ONE_IN = 100
+_LAUNCHES_PER_LOST = 100
 _KINDS = (TRAIN, EVAL, PAUSE)
 
 
@@ -34,13 +34,14 @@ def require_few_devices(count: int) -> None:
 
 
 def steps_table(
-    loop: Loop, devices: Devices, host: HostSteps, complete: Flags, is_kept: bool
+    loop: LoopActivity, devices: Devices, host: HostSteps, complete: Flags, is_recorded: bool
 ) -> Steps:
     """Builds the steps table, and fills in every event's `step`. Phases must be known.
 
-    `is_kept` says that `host` is from an earlier table, and so has the windows of a CPU's queue.
+    `is_recorded` says that `host` is from an earlier table, so has the windows of a CPU's queue.
     """
-    events, count = loop.events, len(host)
+    events = loop.events
+    count = len(host)
     if count * len(devices) > len(events) + limits.EMPTY_STEP_ROWS:
         raise LimitError(
             f"it has {count:,} steps on {len(devices):,} devices, but only {len(events):,} events"
@@ -51,12 +52,12 @@ def steps_table(
     on_host = host.start, host.end
     if len(queued := loop.cpu_queue.ops):
         # The host is the device here, so a step's host part lasts until its work is done.
-        if not is_kept:
-            on_host = _windows(loop, np.ones(len(queued), bool), host)
+        if not is_recorded:
+            on_host = _device_windows(loop, np.ones(len(queued), bool), host)
         windows = [on_host] * len(devices)
     else:
         windows = [
-            _windows(loop, work_device.where((device or "").__eq__), host)
+            _device_windows(loop, work_device.where((device or "").__eq__), host)
             for device in devices.device.tolist()
         ]
     step = np.tile(np.arange(count), len(devices))
@@ -65,7 +66,7 @@ def steps_table(
         device=devices.device.take(np.repeat(np.arange(len(devices)), count)),
         name=host.name.take(step),
         source=host.source[step],
-        kind=_kinds(loop, host, complete).take(step),
+        kind=_step_kinds(loop, host, complete).take(step),
         host_start_ns=on_host[0][step],
         host_end_ns=on_host[1][step],
         host_ns=host.marker_ns[step],
@@ -75,13 +76,13 @@ def steps_table(
     )
 
 
-def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
+def _device_windows(loop: LoopActivity, on_device: Flags, host: HostSteps) -> tuple[Ints, Ints]:
     """When each step starts and ends on one device."""
     events = loop.events
     work, origin, is_older = loop.queued
-    work = work[is_own]
-    origin = origin[is_own]
-    is_older = is_older[is_own]
+    work = work[on_device]
+    origin = origin[on_device]
+    is_older = is_older[on_device]
     work_start, work_end = events.spans(work)
     launched = events.start_ns[origin]
     step = holding(host.start, host.end, launched)
@@ -92,49 +93,51 @@ def _windows(loop: Loop, is_own: Flags, host: HostSteps) -> tuple[Ints, Ints]:
     is_earlier = is_older | ((origin >= 0) & (launched < first))
     if is_earlier.any():
         # Earlier work that outlasts the first step's own runs beside it, and held nothing up.
-        own_end = work_end[step == 0].max(initial=0) if (step == 0).any() else end[0]
-        first = int(work_end[is_earlier & (work_end <= own_end)].max(initial=first))
+        first_step_end = work_end[step == 0].max(initial=0) if (step == 0).any() else end[0]
+        first = int(work_end[is_earlier & (work_end <= first_step_end)].max(initial=first))
     if (step == 0).any():
         launches = events.launch[work] if len(loop.work) else origin
-        first = after_unseen_work(events, work[origin >= 0], launches[origin >= 0], first)
+        first = skip_unrecorded_work(events, work[origin >= 0], launches[origin >= 0], first)
     end = np.maximum.accumulate(np.maximum(end, first))
     start = np.maximum(host.start, np.append(first, end[:-1]))
-    is_loose = (origin < 0) & ~is_older
-    step[is_loose] = holding(start, end, work_start[is_loose])
+    is_unlinked = (origin < 0) & ~is_older
+    step[is_unlinked] = holding(start, end, work_start[is_unlinked])
     events.step[work] = follow(host.number, step)
     return start, end
 
 
-def _kinds(loop: Loop, host: HostSteps, complete: Flags) -> Text:
-    """A step with a backward pass trains. Beside such steps, one with work but none evaluates."""
+def _step_kinds(loop: LoopActivity, host: HostSteps, complete: Flags) -> Text:
+    """A step with a backward pass is `train`. Beside those, one with work but no such pass is
+    `eval`.
+    """
     events = loop.events
 
-    def holds(rows: Ints) -> Flags:
+    def contains(rows: Ints) -> Flags:
         numbers = events.step.take(rows)
         numbers = numbers[np.append(True, numbers[1:] != numbers[:-1])[: len(numbers)]]
         return np.isin(host.number, numbers[numbers != NONE])
 
     is_pause = host.number == NONE
-    trains = holds(np.flatnonzero(events.phase == Phase.BACKWARD))
+    trains = contains(np.flatnonzero(events.phase == Phase.BACKWARD))
     trains |= (host.source == StepSource.OPTIMIZER) & ~is_pause
     may_train = (host.source != StepSource.SERVING) & ~is_pause
     if (may_train & ~trains).any():
         # Where no op shows the backward pass, as in the replay of a graph, its kernels do.
         kernels = events.of_kind(*KERNELS)
         kernels = kernels[~events.has_parent_of(kernels, Kind.OP) | events.is_replayed(kernels)]
-        trains |= holds(kernels[events.name.take(kernels).where(is_backward)])
+        trains |= contains(kernels[events.name.take(kernels).where(is_backward)])
     trains &= may_train
     code = np.where(is_pause, _KINDS.index(PAUSE), NONE)
     if trains.any():
         code[may_train] = _KINDS.index(TRAIN)
         if (doubtful := may_train & ~trains & complete).any():
-            doubtful &= holds(events.of_kind(Kind.OP, Kind.KERNEL))
-            code[doubtful & ~_feeds_the_next(loop, host, trains)] = _KINDS.index(EVAL)
+            doubtful &= contains(events.of_kind(Kind.OP, Kind.KERNEL))
+            code[doubtful & ~_precedes_backward(loop, host, trains)] = _KINDS.index(EVAL)
     return Text(code.astype(np.int32), _KINDS).compacted()
 
 
-def _feeds_the_next(loop: Loop, host: HostSteps, trains: Flags) -> Flags:
-    """Lightning ends a step after its forward pass, so the next one starts with the backward."""
+def _precedes_backward(loop: LoopActivity, host: HostSteps, trains: Flags) -> Flags:
+    """Marks steps whose backward pass opens the next step, as Lightning's markers have it."""
     events = loop.events
     backward = np.sort(events.start_ns[events.phase == Phase.BACKWARD])
     first = follow(backward, np.searchsorted(backward, host.start).clip(max=len(backward) - 1), 0)
@@ -143,8 +146,8 @@ def _feeds_the_next(loop: Loop, host: HostSteps, trains: Flags) -> Flags:
     return np.append(opens[1:], False)
 
 
-def has_lost_work(loop: Loop, host: HostSteps, lost_launches: Ints) -> Flags:
-    """Which steps have so many launches with no device work that their figures are wrong."""
+def has_lost_work(loop: LoopActivity, host: HostSteps, lost_launches: Ints) -> Flags:
+    """Marks the steps with so many launches that lack device work that their figures are wrong."""
     events = loop.events
     if not len(lost_launches):
         return np.zeros(len(host), bool)
@@ -153,11 +156,11 @@ def has_lost_work(loop: Loop, host: HostSteps, lost_launches: Ints) -> Flags:
         step = holding(host.start, host.end, events.start_ns[launches])
         return np.bincount(step[step >= 0], minlength=len(host))
 
-    return per_step(lost_launches) * _LOST_ONE_IN > per_step(events.of_kind(Kind.LAUNCH))
+    return per_step(lost_launches) * _LAUNCHES_PER_LOST > per_step(events.of_kind(Kind.LAUNCH))
 
 
-def sound_until(loop: Loop) -> int:
-    """How far a truncated file can be trusted.
+def trusted_until(loop: LoopActivity) -> int:
+    """The time up to which a truncated file can be trusted.
 
     Profilers write host threads one after another, then device work in order of time. So only a
     file that reaches the device work has whole steps: those launched before its last launch.

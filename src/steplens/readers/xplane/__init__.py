@@ -1,1 +1,1 @@
-"""XPlane: what JAX and TensorFlow write."""
+"""The readers for XPlane, the profile format of JAX and TensorFlow."""

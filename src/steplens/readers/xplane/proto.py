@@ -1,9 +1,13 @@
-"""Reads an XSpace message a plane at a time. A plane's names follow its lines, so they wait."""
+"""Reads an XSpace protobuf one plane at a time, because a plane's names follow its lines.
+
+Lines are scanned into columns natively. `scan_line_portably` is the fallback and the test oracle.
+"""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -11,16 +15,23 @@ import numpy as np
 
 from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError
+from steplens.core.extension import use_native
 from steplens.core.notes import Notes
-from steplens.core.wire import BYTES, VARINT, Data, Message, WireError, field_header, varint
-from steplens.readers.builder.capture import (
-    RawCapture,
+from steplens.core.wire import (
+    BYTES,
+    VARINT,
+    Data,
+    Message,
+    WireError,
+    field_at,
+    field_header,
+    varint,
 )
+from steplens.readers.builder.capture import RawCapture
 from steplens.readers.reader import Reader, ReaderInput
 from steplens.readers.streams import PIECE_BYTES, Stream
-from steplens.readers.xplane.lines import scan_line
-from steplens.readers.xplane.meaning import LIFTED, Line, describe
-from steplens.readers.xplane.space import Events, Space
+from steplens.readers.xplane.semantics import LIFTED_STATS, LineKind, classify_event
+from steplens.readers.xplane.space import LineEvents, SpaceBuilder
 from steplens.store.schema import Kind
 
 FORMAT = "xplane"
@@ -29,16 +40,27 @@ _START = re.compile(
     rb"\n[\x80-\xff]{0,4}[\x00-\x7f](\x08[\x80-\xff]{0,9}[\x00-\x7f])?\x12[\x01-\x7f]"
     rb"(/(host|device|custom):|Task Environment|#Chip|Host Threads|Python Tracer)"
 )
-_PLANE, _ERROR, _WARNING, _HOST_NAME = 1, 2, 3, 4
-_NAME, _LINE, _EVENT_NAMES, _STAT_NAMES, _STATS = 2, 3, 4, 5, 6
+_PLANE = 1
+_ERROR = 2
+_WARNING = 3
+_HOST_NAME = 4
+_NAME = 2
+_LINE = 3
+_EVENT_NAMES = 4
+_STAT_NAMES = 5
+_STATS = 6
 # A time above this counts from 1970, and one below from the profile's start.
-_EPOCH_NS = 10**17
-_LONGEST_VALUE = 4096
+_MIN_EPOCH_NS = 10**17
+_MAX_VALUE_CHARS = 4096
 _BLOCK_BYTES = 1 << 16
 _MAX_HEADER_BYTES = 20
 _FIRST_FIELD = b"\x08"
-_LONGEST_LIFTED_ENTRY = 64
-_MAX_VARIANTS = 1000
+_MAX_LIFTED_ENTRY_BYTES = 64
+_MAX_TEMPLATES_PER_NAME = 1000
+_DTYPES = ("i8", "i8", "i4", "i4", "u1", "i8")
+_EVENT = _STAT = 4 << 3 | BYTES
+_STAT_ID, _OFFSET, _DURATION = (number << 3 for number in (1, 2, 3))
+_INTEGERS = (3 << 3, 4 << 3)
 
 
 def read_xplane(source: ReaderInput) -> list[RawCapture]:
@@ -49,17 +71,17 @@ def read_xplane(source: ReaderInput) -> list[RawCapture]:
             "it is an empty XPlane, as the profiler leaves when the data passes protobuf's limit "
             "of 2 GB; record fewer steps"
         )
-    space = Space(FORMAT)
+    space = SpaceBuilder(FORMAT)
     is_cut = is_absolute = False
     start = None
     try:
-        for number, size in _fields(stream):
+        for number, size in _stream_fields(stream):
             if number == _PLANE:
-                plane = _Plane(stream, size)
+                plane = _PlaneReader(stream, size)
                 is_absolute |= plane.add_to(space, notes)
                 start = plane.stats.get("profile_start_time") or start
                 continue
-            text = _exactly(stream, size).decode(errors="replace")
+            text = _read_exactly(stream, size).decode(errors="replace")
             if number == _HOST_NAME:
                 space.settings["host_name"] = text
             elif number in (_ERROR, _WARNING):
@@ -72,11 +94,7 @@ def read_xplane(source: ReaderInput) -> list[RawCapture]:
             "events, where their names are; copy it again"
         )
     if is_cut:
-        notes.warn(
-            "truncated",
-            f"{stream.label} is truncated or damaged; the planes before that were read. Copy or "
-            "record it again for the rest",
-        )
+        source.note_truncation("planes")
     return [space.finish(is_cut, base_ns=None if is_absolute else start)]
 
 
@@ -88,16 +106,16 @@ READER = Reader(
 )
 
 
-def _fields(stream: Stream) -> Iterator[tuple[int, int]]:
+def _stream_fields(stream: Stream) -> Iterator[tuple[int, int]]:
     """The number and size of each field that has a payload, which the caller must read."""
     while start := stream.peek(_MAX_HEADER_BYTES):
-        tag, size, at = _opening(start)
+        tag, size, at = _field_start(start)
         stream.read(at)
         if tag & 7 == BYTES:
             yield tag >> 3, size
 
 
-def _opening(data: bytes) -> tuple[int, int, int]:
+def _field_start(data: bytes) -> tuple[int, int, int]:
     """The first field's tag, the size of its payload, and where that starts."""
     tag, _, start, end = field_header(data, 0)
     if tag & 7 not in (VARINT, BYTES) or end - start >= 2**31:
@@ -105,8 +123,8 @@ def _opening(data: bytes) -> tuple[int, int, int]:
     return tag, end - start, start
 
 
-def _exactly(stream: Stream, size: int) -> bytearray:
-    """In pieces, because a damaged size must not be allocated."""
+def _read_exactly(stream: Stream, size: int) -> bytearray:
+    """Reads in pieces, so that a damaged size is never allocated."""
     data = bytearray()
     while len(data) < size:
         if not (piece := stream.read(min(size - len(data), 16 * PIECE_BYTES))):
@@ -115,89 +133,99 @@ def _exactly(stream: Stream, size: int) -> bytearray:
     return data
 
 
-def _payloads(stream: Stream, length: int) -> Iterator[tuple[int, Data]]:
-    """Small fields come in their thousands, so they are cut from larger blocks."""
+def _read_payloads(stream: Stream, length: int) -> Iterator[tuple[int, Data]]:
+    """Yields the fields in the next `length` bytes. Small ones are cut from larger blocks."""
     while length > 0:
-        block, at = stream.peek(min(length, _BLOCK_BYTES)), 0
+        block = stream.peek(min(length, _BLOCK_BYTES))
+        at = 0
         while at + _MAX_HEADER_BYTES <= len(block):
             tag, _, start, end = field_header(block, at)
             if tag & 7 != BYTES or end > len(block):
                 break
             yield tag >> 3, block[start:end]
             at = end
-        tag, size, at = (VARINT, 0, at) if at else _opening(block)
+        tag, size, at = (VARINT, 0, at) if at else _field_start(block)
         if (length := length - at - size) < 0:
             raise WireError
         stream.read(at)
         if tag & 7 == BYTES:
-            yield tag >> 3, _exactly(stream, size)
+            yield tag >> 3, _read_exactly(stream, size)
 
 
-def _by_key(entries: list[Data]) -> dict[int, Data]:
-    """A map's entries, still encoded: a plane may have one for each event."""
+def _index_map(entries: list[Data]) -> dict[int, Data]:
+    """Indexes a map's entries by key without decoding them: a plane may have one for each event."""
     return {
         varint(entry, 1)[0] if entry[:1] == _FIRST_FIELD else Message(entry).whole(1): entry
         for entry in entries
     }
 
 
-class _Plane:
+class _PlaneReader:
     def __init__(self, stream: Stream, size: int) -> None:
         parts: dict[int, list[Data]] = defaultdict(list)
-        for number, payload in _payloads(stream, size):
+        for number, payload in _read_payloads(stream, size):
             parts[number].append(payload)
         self._lines = parts[_LINE]
         self._name = b"".join(parts[_NAME]).decode(errors="replace")
-        self._stat_names, self._metadata = _by_key(parts[_STAT_NAMES]), _by_key(parts[_EVENT_NAMES])
+        self._stat_names = _index_map(parts[_STAT_NAMES])
+        self._metadata = _index_map(parts[_EVENT_NAMES])
         self._stat_name = cache(self._name_stat)
-        self._described = cache(self._describe)
-        self._spelled = cache(self._spell)
+        self._event_metadata = cache(self._decode_metadata)
+        self._template = cache(self._decode_template)
         self.stats = self._stats(parts[_STATS])
         self._is_absolute = False
 
-    def add_to(self, space: Space, notes: Notes) -> bool:
-        """True if its times count from 1970."""
+    def add_to(self, space: SpaceBuilder, notes: Notes) -> bool:
+        """Adds the plane's lines to `space`, and returns whether their times count from 1970."""
         space.add_plane(self._name, self.stats)
-        for header, own in self._read_lines(notes):
-            space.add_line(self._name, str(header.whole(1)), header.text(2) or header.text(11), own)
+        for header, events in self._read_lines(notes):
+            space.add_line(
+                self._name, str(header.whole(1)), header.text(2) or header.text(11), events
+            )
         return self._is_absolute
 
-    def _read_lines(self, notes: Notes) -> Iterator[tuple[Message, Events]]:
-        """Frees each line once it is read."""
-        short = (i for i, entry in self._stat_names.items() if len(entry) < _LONGEST_LIFTED_ENTRY)
-        lifted = {i: LIFTED[name] for i in short if (name := self._stat_name(i)) in LIFTED}
+    def _read_lines(self, notes: Notes) -> Iterator[tuple[Message, LineEvents]]:
+        """Yields each line's header and events, and frees its bytes."""
+        short = (i for i, entry in self._stat_names.items() if len(entry) < _MAX_LIFTED_ENTRY_BYTES)
+        lifted = {
+            i: LIFTED_STATS[name] for i in short if (name := self._stat_name(i)) in LIFTED_STATS
+        }
         ids = list(lifted)[:255]
         self._lines.reverse()
         while self._lines:
             line = scan_line(self._lines.pop(), ids)
             if not line.is_whole:
                 notes.warn("damaged", "{n} {line is|lines are} damaged; read up to that")
-            header, values = Message(line.header), {}
+            header = Message(line.header)
+            values = {}
             for key in np.flatnonzero(np.bincount(line.value_key)).tolist():
-                own = line.value_key == key
-                values[lifted[ids[key]]] = line.value_row[own], line.value[own]
+                has_key = line.value_key == key
+                values[lifted[ids[key]]] = line.value_row[has_key], line.value[has_key]
             origin = min(max(header.whole(3), 0), 2**62)
-            self._is_absolute |= origin > _EPOCH_NS
+            self._is_absolute |= origin > _MIN_EPOCH_NS
             # Rounding both ends, and not the length, keeps neighbours from overlapping.
             start = (line.offset_ps // 500 + 1) // 2
             duration = ((line.offset_ps + line.duration_ps) // 500 + 1) // 2 - start
-            case, spell = self._fold(line.cases, notes)[line.case], partial(self._case, line.cases)
-            yield header, Events(origin + start, duration, case, spell, values)
+            template = self._merge_templates(line.templates, notes)[line.template]
+            decode = partial(self._decode_template_at, line.templates)
+            yield header, LineEvents(origin + start, duration, template, decode, values)
 
-    def _fold(self, cases: list[bytes], notes: Notes) -> Ints:
-        """New codes, under which host spans that no analysis reads lose their one-off arguments."""
-        codes, alike = np.arange(len(cases), dtype=np.int32), defaultdict(list)
-        if len(cases) <= _MAX_VARIANTS or "/device:" in self._name:
+    def _merge_templates(self, templates: list[bytes], notes: Notes) -> Ints:
+        """Returns new template codes, which drop the one-off arguments of plain host spans."""
+        codes = np.arange(len(templates), dtype=np.int32)
+        similar = defaultdict(list)
+        if len(templates) <= _MAX_TEMPLATES_PER_NAME or "/device:" in self._name:
             return codes
-        for code, case in enumerate(cases):
-            if case[:1] == _FIRST_FIELD:
-                alike[case[: varint(case, 1)[1]], len(case)].append(code)
-        for (bare, _), group in alike.items():
-            if len(group) <= _MAX_VARIANTS:
+        for code, template in enumerate(templates):
+            if template[:1] == _FIRST_FIELD:
+                similar[template[: varint(template, 1)[1]], len(template)].append(code)
+        for (bare, _), group in similar.items():
+            if len(group) <= _MAX_TEMPLATES_PER_NAME:
                 continue
-            name, stats = self._spelled(cases[group[0]])
-            if describe(Line.THREAD, name, stats, False).kind == Kind.SPAN:
-                cases[group[0]], codes[group] = bare, group[0]
+            name, stats = self._template(templates[group[0]])
+            if classify_event(LineKind.THREAD, name, stats, False).kind == Kind.SPAN:
+                templates[group[0]] = bare
+                codes[group] = group[0]
                 notes.inform(
                     "arguments_dropped", "arguments that differ on every span were dropped"
                 )
@@ -206,29 +234,113 @@ class _Plane:
     def _name_stat(self, identity: int) -> str:
         return Message(self._stat_names.get(identity, b"")).message(2).text(2)
 
-    def _case(self, cases: list[bytes], code: int) -> tuple[str, dict[str, Any]]:
-        return self._spelled(cases[code])
+    def _decode_template_at(self, templates: list[bytes], code: int) -> tuple[str, dict[str, Any]]:
+        return self._template(templates[code])
 
-    def _spell(self, case: bytes) -> tuple[str, dict[str, Any]]:
-        event = Message(case)
-        name, stats = self._described(event.whole(1))
+    def _decode_template(self, template: bytes) -> tuple[str, dict[str, Any]]:
+        event = Message(template)
+        name, stats = self._event_metadata(event.whole(1))
         return name, stats | self._stats(event.each(4))
 
-    def _describe(self, identity: int) -> tuple[str, dict[str, Any]]:
+    def _decode_metadata(self, identity: int) -> tuple[str, dict[str, Any]]:
         metadata = Message(self._metadata.get(identity, b"")).message(2)
         return metadata.text(2) or metadata.text(4), self._stats(metadata.each(5))
 
     def _stats(self, stats: list[Any]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        decoded: dict[str, Any] = {}
         for stat in map(Message, stats):
             name = self._stat_name(stat.whole(1))
             if 5 in stat.values or 7 in stat.values:
                 text = stat.text(5) if 5 in stat.values else self._stat_name(stat.whole(7))
-                found[name] = text[:_LONGEST_VALUE]
+                decoded[name] = text[:_MAX_VALUE_CHARS]
             elif 3 in stat.values or 4 in stat.values:
-                found[name] = stat.whole(3) % 2**64 or stat.whole(4)
+                decoded[name] = stat.whole(3) % 2**64 or stat.whole(4)
             elif (real := stat.real(2)) is not None:
-                found[name] = real if math.isfinite(real) else str(real)
+                decoded[name] = real if math.isfinite(real) else str(real)
             elif 6 not in stat.values:
-                found[name] = None
-        return found
+                decoded[name] = None
+        return decoded
+
+
+@dataclass(frozen=True)
+class LineScan:
+    offset_ps: Ints
+    duration_ps: Ints
+    template: Ints
+    """An index into `templates`."""
+    value_row: Ints
+    """Each lifted statistic has a row, a position in the list of ids, and a value."""
+    value_key: Ints
+    value: Ints
+    templates: list[bytes]
+    """Encoded XEvents without their times, and without the values of lifted statistics."""
+    header: bytes
+    """The XLine without its events."""
+    is_whole: bool
+
+
+def scan_line(data: Data, lifted: Sequence[int]) -> LineScan:
+    if not use_native():
+        return scan_line_portably(data, lifted)
+    from steplens.core import _native
+
+    columns, templates, header, is_whole = _native.xline(data, np.array(lifted, np.int64))
+    offset, duration, template, row, key, value = map(np.frombuffer, columns, _DTYPES)
+    return LineScan(offset, duration, template, row, key, value, templates, header, is_whole)
+
+
+def scan_line_portably(data: Data, lifted: Sequence[int]) -> LineScan:
+    data = bytes(data)
+    keys = {id_: key for key, id_ in reversed(list(enumerate(lifted)))}
+    events: list[tuple[int, int, int]] = []
+    values: list[tuple[int, int, int]] = []
+    templates: dict[bytes, int] = {}
+    header = []
+    at = 0
+    try:
+        while at < len(data):
+            tag, _, payload, end = field_at(data, at)
+            if tag == _EVENT:
+                offset, duration, template, lifted_values = _split_event(data[payload:end], keys)
+                values += [(len(events), key, value) for key, value in lifted_values]
+                events.append((offset, duration, templates.setdefault(template, len(templates))))
+            else:
+                header.append(data[at:end])
+            at = end
+    except WireError:
+        pass
+    columns = [c for rows in (events, values) for c in np.array(rows, np.int64).reshape(-1, 3).T]
+    offset_ps, duration_ps, codes, row, key, value = map(np.asarray, columns, _DTYPES)
+    rest = (list(templates), b"".join(header), at == len(data))
+    return LineScan(offset_ps, duration_ps, codes, row, key, value, *rest)
+
+
+def _split_event(
+    data: bytes, keys: dict[int, int]
+) -> tuple[int, int, bytes, list[tuple[int, int]]]:
+    offset = duration = at = 0
+    template = []
+    values = []
+    while at < len(data):
+        tag, value, payload, end = field_at(data, at)
+        if tag == _OFFSET:
+            offset = value
+        elif tag == _DURATION:
+            duration = value
+        elif tag == _STAT and (found := _lift_stat(data[payload:end], keys)):
+            values.append(found[:2])
+            template.append(bytes([_STAT, len(found[2])]) + found[2])
+        else:
+            template.append(data[at:end])
+        at = end
+    return offset, duration, b"".join(template), values
+
+
+def _lift_stat(stat: bytes, keys: dict[int, int]) -> tuple[int, int, bytes] | None:
+    try:
+        tag, id_, _, middle = field_at(stat, 0)
+        kind, value, _, end = field_at(stat, middle)
+    except WireError:
+        return None
+    is_plain = tag == _STAT_ID and kind in _INTEGERS and end == len(stat)
+    return (keys[id_], value, stat[:middle]) if is_plain and id_ in keys else None

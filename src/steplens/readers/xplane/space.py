@@ -1,4 +1,4 @@
-"""Gathers an XSpace's lines into records, from its protobuf or from its JSON."""
+"""Builds a capture from the lines of an XSpace, whether they come from protobuf or from JSON."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,38 +14,45 @@ from steplens.readers.builder.capture import (
     RawCapture,
     SparseValues,
     TimedEvent,
-    Track,
+    TrackId,
 )
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
-from steplens.readers.xplane.meaning import FREEING, Line, describe, device_of, is_tpu, line_kind
-from steplens.readers.xplane.tpu import Described, on_chip_clock, with_joined_pairs
+from steplens.readers.xplane.semantics import (
+    DEALLOCATION,
+    LineKind,
+    classify_event,
+    device_of,
+    is_tpu,
+    line_kind,
+)
+from steplens.readers.xplane.tpu import ClassifiedLine, join_async_pairs, retime_to_chip_clock
 from steplens.store.schema import Kind
 
 _VERSIONS = ("jax_version", "jaxlib_version")
 
 
 @dataclass(frozen=True)
-class Events:
-    """Those of one line."""
+class LineEvents:
+    """The events of one line. Events with the same name and statistics share a `template`."""
 
     start: Ints
     duration: Ints
-    case: Ints
-    spell: Callable[[int], tuple[str, Mapping[str, Any]]]
-    """The name and statistics of a case."""
+    template: Ints
+    decode: Callable[[int], tuple[str, Mapping[str, Any]]]
+    """Returns the name and statistics of a template."""
     values: SparseValues
 
 
-class Space:
+class SpaceBuilder:
     def __init__(self, format_: str) -> None:
         self.entries = 0
         self.settings: dict[str, Any] = {}
         self._builder = CaptureBuilder(format_)
         self._accelerators: dict[str, DeviceProperties] = {}
-        self._host_steps: dict[Track, list[TimedEvent]] = {}
+        self._host_steps: dict[TrackId, list[TimedEvent]] = {}
         self._device_steps: dict[str, tuple[int, int]] = {}
         self._has_tpu = False
-        self._tpu_lines: dict[str, list[Described]] = {}
+        self._tpu_lines: dict[str, list[ClassifiedLine]] = {}
 
     def add_plane(self, name: str, stats: Mapping[str, Any]) -> None:
         self.settings |= {key: stats[key] for key in _VERSIONS if key in stats}
@@ -59,69 +66,79 @@ class Space:
                 multiprocessors=stats.get("core_count"),
             )
 
-    def add_line(self, plane: str, identity: str, name: str, events: Events) -> None:
-        self.entries += len(events.case)
-        if not len(events.case):
+    def add_line(self, plane: str, identity: str, name: str, events: LineEvents) -> None:
+        self.entries += len(events.template)
+        if not len(events.template):
             return
-        kind, device = line_kind(plane, name), device_of(plane)
-        place = Track(plane if device is None else device, identity)
-        variant = 2 * events.case + (events.duration == 0)
+        kind = line_kind(plane, name)
+        device = device_of(plane)
+        track = TrackId(plane if device is None else device, identity)
+        variant = 2 * events.template + (events.duration == 0)
         used = np.flatnonzero(np.bincount(variant))
-        cases = [describe(kind, *events.spell(each // 2), bool(each % 2)) for each in used.tolist()]
+        types = [
+            classify_event(kind, *events.decode(each // 2), bool(each % 2))
+            for each in used.tolist()
+        ]
         numbers = np.zeros(used[-1] + 1, np.int32)
         numbers[used] = np.arange(len(used))
-        case, values = numbers.take(variant), dict(events.values)
+        type_index = numbers.take(variant)
+        values = dict(events.values)
         if Arg.BYTES in values:
             rows, size = values[Arg.BYTES]
-            frees = np.array([each.category == FREEING for each in cases])[case[rows]]
+            frees = np.array([each.category == DEALLOCATION for each in types])[type_index[rows]]
             values[Arg.BYTES] = rows, np.where(frees, -size, size)
-        self._has_tpu |= kind == Line.OPS
-        line = Described(
-            kind, place, plane, name, events.start, events.duration, cases, case, values
+        self._has_tpu |= kind == LineKind.OPS
+        line = ClassifiedLine(
+            kind, track, plane, name, events.start, events.duration, types, type_index, values
         )
         if device is not None and is_tpu(plane):
             self._tpu_lines.setdefault(device, []).append(line)
         else:
             self._add(line)
 
-    def _add(self, line: Described) -> None:
-        if line.kind == Line.STEPS:
-            self._note_device_steps(line)
-        cases = self._without_steps(line)
+    def _add(self, line: ClassifiedLine) -> None:
+        if line.kind == LineKind.STEPS:
+            self._record_device_steps(line)
+        types = self._defer_step_markers(line)
         self._builder.add_columns(
-            line.place, line.start, line.duration, cases, line.case, line.values
+            line.track, line.start, line.duration, types, line.type_index, line.values
         )
-        self._builder.name_track(line.place, line.name, line.plane)
+        self._builder.name_track(line.track, line.name, line.plane)
 
     def _add_tpus(self) -> None:
-        """A TPU is called one even where the file does not give its model."""
+        """Adds the lines of each TPU. One whose model the file does not give is named "TPU"."""
         for device in list(self._tpu_lines):
             known = self._accelerators.get(device, DeviceProperties(device))
             self._accelerators[device] = known._replace(name="TPU") if known.name is None else known
-            for line in with_joined_pairs(on_chip_clock(self._tpu_lines.pop(device))):
+            for line in join_async_pairs(retime_to_chip_clock(self._tpu_lines.pop(device))):
                 self._add(line)
 
-    def _without_steps(self, line: Described) -> list[EventType]:
-        """Which markers count is known only at the end, so for now they are plain instants."""
-        cases = line.cases
-        case = line.case
-        rows = np.flatnonzero(np.array([each.kind == Kind.STEP for each in cases])[case])
+    def _defer_step_markers(self, line: ClassifiedLine) -> list[EventType]:
+        """Sets step markers aside for `finish`. Returns the types with instants in their place."""
+        types = line.types
+        type_index = line.type_index
+        rows = np.flatnonzero(np.array([type_.kind == Kind.STEP for type_ in types])[type_index])
         owners, numbers = line.values.get("step_num", (rows[:0], rows[:0]))
         for row, number in zip(rows, follow(numbers, find(owners, rows), 0).tolist(), strict=True):
-            marker = EventType(Kind.STEP, f"{cases[case[row]].name}#{number}")
+            marker = EventType(Kind.STEP, f"{types[type_index[row]].name}#{number}")
             step = (line.start[row], line.duration[row], marker)
-            self._host_steps.setdefault(line.place, []).append(step)
-        return [c._replace(kind=Kind.INSTANT) if c.kind == Kind.STEP else c for c in cases]
+            self._host_steps.setdefault(line.track, []).append(step)
+        return [
+            type_._replace(kind=Kind.INSTANT) if type_.kind == Kind.STEP else type_
+            for type_ in types
+        ]
 
-    def _note_device_steps(self, line: Described) -> None:
-        names = [each.name for each in line.cases]
-        columns = (line.start, line.duration.clip(min=0), line.case)
-        for start, length, code in zip(*(each.tolist() for each in columns), strict=True):
-            first, last = self._device_steps.get(names[code], (start, start + length))
-            self._device_steps[names[code]] = min(first, start), max(last, start + length)
+    def _record_device_steps(self, line: ClassifiedLine) -> None:
+        names = [each.name for each in line.types]
+        columns = (line.start, line.duration.clip(min=0), line.type_index)
+        for start, duration, code in zip(*(each.tolist() for each in columns), strict=True):
+            first, last = self._device_steps.get(names[code], (start, start + duration))
+            self._device_steps[names[code]] = min(first, start), max(last, start + duration)
 
     def finish(self, is_truncated: bool, base_ns: int | None = None) -> RawCapture:
-        """A TPU's work names no launch, so there the host's markers do not say when it ran."""
+        """Adds the step markers: the device's on a TPU, whose work names no launch, else the
+        host's.
+        """
         self._add_tpus()
         if self._device_steps and (self._has_tpu or not self._host_steps):
             steps = self._device_steps.items()
@@ -129,10 +146,10 @@ class Space:
                 (a, min(b - a, 2**62), EventType(Kind.STEP, f"step#{name}"))
                 for name, (a, b) in steps
             ]
-            self._builder.add_events(Track("/host:CPU", "Steps"), markers)
+            self._builder.add_events(TrackId("/host:CPU", "Steps"), markers)
         else:
-            for place, own in self._host_steps.items():
-                self._builder.add_events(place, own)
+            for track, on_host in self._host_steps.items():
+                self._builder.add_events(track, on_host)
         accelerators = list(self._accelerators.values())
         metadata = CaptureMetadata(base_ns, settings=self.settings, accelerators=accelerators)
         return self._builder.finish(metadata, self.entries, is_truncated)

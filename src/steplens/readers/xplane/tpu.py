@@ -1,4 +1,4 @@
-"""What takes all the lines of a TPU core: its own clock, and its asynchronous collectives."""
+"""Corrections that need all lines of a TPU core: its own clock, and asynchronous collectives."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,13 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints
-from steplens.readers.builder.capture import (
-    EventType,
-    SparseValues,
-    Track,
-    sparse_values,
-)
-from steplens.readers.xplane.meaning import Line, collective_of_pair
+from steplens.readers.builder.capture import EventType, SparseValues, TrackId, sparse_values
+from steplens.readers.xplane.semantics import LineKind, merge_async_pair
 from steplens.store.schema import Kind
 
 _START = re.compile(r"-start(\.\d+)?$")
@@ -23,38 +18,38 @@ _MAX_CORRECTION_NS = 2**60
 
 
 @dataclass(frozen=True)
-class Described:
-    """The events of one line, with what each of them means."""
+class ClassifiedLine:
+    """The events of one line. Event `i` is of `types[type_index[i]]`."""
 
-    kind: Line
-    place: Track
+    kind: LineKind
+    track: TrackId
     plane: str
     name: str
     start: Ints
     duration: Ints
-    cases: list[EventType]
-    case: Ints
+    types: list[EventType]
+    type_index: Ints
     values: SparseValues
 
     def column(self, key: str) -> Ints:
         """A lifted statistic for each event, or `MISSING`."""
-        found = np.full(len(self.case), MISSING)
+        result = np.full(len(self.type_index), MISSING)
         if key in self.values:
             rows, values = self.values[key]
-            found[rows] = values
-        return found
+            result[rows] = values
+        return result
 
-    def take(self, rows: Ints) -> "Described":
+    def take(self, rows: Ints) -> "ClassifiedLine":
         return replace(
             self,
             start=self.start[rows],
             duration=self.duration[rows],
-            case=self.case[rows],
+            type_index=self.type_index[rows],
             values=sparse_values({key: self.column(key)[rows] for key in self.values}),
         )
 
 
-def on_chip_clock(lines: list[Described]) -> list[Described]:
+def retime_to_chip_clock(lines: list[ClassifiedLine]) -> list[ClassifiedLine]:
     """The lines of one core, timed by the chip.
 
     The profiler maps the chip's times to the host's clock in pieces, which can stretch one op by
@@ -64,24 +59,24 @@ def on_chip_clock(lines: list[Described]) -> list[Described]:
     host, chip = _matching_times(lines)
     if not len(host):
         return [_with_chip_lengths(line) for line in lines]
-    shift = _usual(host - chip)
+    shift = _densest_value(host - chip)
     correction = chip + shift - host
 
     def corrected(times: Ints) -> Ints:
         by = np.interp(times - host[0], host - host[0], correction)
         return np.asarray(times + by.clip(-_MAX_CORRECTION_NS, _MAX_CORRECTION_NS).astype(np.int64))
 
-    found = []
+    result = []
     for line in lines:
         is_stated, chip_start, chip_end = _chip_times(line)
         start = np.where(is_stated, chip_start + shift, corrected(line.start))
         end = np.where(is_stated, chip_end + shift, corrected(line.start + line.duration))
         duration = np.where(is_stated | (line.duration > 0), end - start, line.duration)
-        found.append(replace(line, start=start, duration=duration))
-    return found
+        result.append(replace(line, start=start, duration=duration))
+    return result
 
 
-def _chip_times(line: Described) -> tuple[Flags, Ints, Ints]:
+def _chip_times(line: ClassifiedLine) -> tuple[Flags, Ints, Ints]:
     """Which events state the chip's times, and their starts and ends in nanoseconds."""
     offset = line.column("device_offset_ps")
     length = line.column("device_duration_ps")
@@ -91,7 +86,7 @@ def _chip_times(line: Described) -> tuple[Flags, Ints, Ints]:
     return (offset >= 0) & (length >= 0), start, end
 
 
-def _matching_times(lines: list[Described]) -> tuple[Ints, Ints]:
+def _matching_times(lines: list[ClassifiedLine]) -> tuple[Ints, Ints]:
     """The instants that are known on both clocks, in the host's order."""
     host: list[Ints] = []
     chip: list[Ints] = []
@@ -104,94 +99,100 @@ def _matching_times(lines: list[Described]) -> tuple[Ints, Ints]:
     return on_host[order], np.concatenate(chip)[order]
 
 
-def _with_chip_lengths(line: Described) -> Described:
+def _with_chip_lengths(line: ClassifiedLine) -> ClassifiedLine:
     length = line.column("device_duration_ps")
     return replace(line, duration=np.where(length >= 0, length // _PS_PER_NS, line.duration))
 
 
-def _usual(differences: Ints) -> int:
-    """The middle of the densest quarter. The errors are large and one-sided: a median is off."""
+def _densest_value(differences: Ints) -> int:
+    """The middle of the densest quarter. Errors are large and one-sided, which biases a median."""
     ordered = np.sort(differences)
     count = max(len(ordered) // 4, 1)
     first = int(np.argmin(ordered[count:] - ordered[:-count]))
     return int(ordered[first + count // 2])
 
 
-def with_joined_pairs(lines: list[Described]) -> list[Described]:
+def join_async_pairs(lines: list[ClassifiedLine]) -> list[ClassifiedLine]:
     """Makes one collective of each `-start` and its `-done`, on a line beside the core's ops.
 
     It runs from the one's start to the other's end, so it is exposed while the core waits and
     overlapped while the core computes. The `-done`, and the profiler's own span for the pair,
     stay as annotations.
     """
-    found: list[Described] = []
+    result: list[ClassifiedLine] = []
     joined: set[str] = set()
     for line in lines:
-        starts, dones = _pairs(line) if line.kind == Line.OPS else (line.case[:0], line.case[:0])
+        starts, dones = (
+            _find_pairs(line)
+            if line.kind == LineKind.OPS
+            else (line.type_index[:0], line.type_index[:0])
+        )
         if len(starts):
-            found += _join(line, starts, dones)
-            joined.update(line.cases[code].name for code in np.unique(line.case[starts]))
+            result += _split_off_pairs(line, starts, dones)
+            joined.update(line.types[code].name for code in np.unique(line.type_index[starts]))
         else:
-            found.append(line)
+            result.append(line)
     return [
-        replace(line, cases=[_annotation(c) if c.name in joined else c for c in line.cases])
-        if line.kind == Line.ASYNC_OPS
+        replace(line, types=[_as_annotation(c) if c.name in joined else c for c in line.types])
+        if line.kind == LineKind.ASYNC_OPS
         else line
-        for line in found
+        for line in result
     ]
 
 
-def _pairs(line: Described) -> tuple[Ints, Ints]:
+def _find_pairs(line: ClassifiedLine) -> tuple[Ints, Ints]:
     """The rows of each `-start` and of the `-done` that follows it."""
     numbers: dict[str, int] = {}
-    key = np.full(len(line.cases), NONE)
-    is_start = np.zeros(len(line.cases), bool)
-    for code, case in enumerate(line.cases):
-        if case.kind == Kind.COLLECTIVE and (name := _name_of_start(case)):
+    key = np.full(len(line.types), NONE)
+    is_start = np.zeros(len(line.types), bool)
+    for code, type_ in enumerate(line.types):
+        if type_.kind == Kind.COLLECTIVE and (name := _name_of_start(type_)):
             key[code] = numbers.setdefault(name, len(numbers))
-            is_start[code] = name == case.name
-    rows = np.flatnonzero(key[line.case] >= 0)
-    rows = rows[np.lexsort((line.start[rows], key[line.case[rows]]))]
-    first = line.case[rows[:-1]]
-    second = line.case[rows[1:]]
+            is_start[code] = name == type_.name
+    rows = np.flatnonzero(key[line.type_index] >= 0)
+    rows = rows[np.lexsort((line.start[rows], key[line.type_index[rows]]))]
+    first = line.type_index[rows[:-1]]
+    second = line.type_index[rows[1:]]
     is_pair = (key[first] == key[second]) & is_start[first] & ~is_start[second]
     return rows[:-1][is_pair], rows[1:][is_pair]
 
 
-def _name_of_start(case: EventType) -> str | None:
+def _name_of_start(type_: EventType) -> str | None:
     """The `-start` that an instruction is or ends. The two need not have the same number."""
-    if _START.search(case.name):
-        return case.name
-    if not _DONE.search(case.name):
+    if _START.search(type_.name):
+        return type_.name
+    if not _DONE.search(type_.name):
         return None
-    operand = _START_OPERAND.search(str((case.args or {}).get("long_name", "")))
-    return operand[1] if operand else _DONE.sub("-start", case.name)
+    operand = _START_OPERAND.search(str((type_.args or {}).get("long_name", "")))
+    return operand[1] if operand else _DONE.sub("-start", type_.name)
 
 
-def _join(line: Described, starts: Ints, dones: Ints) -> list[Described]:
+def _split_off_pairs(line: ClassifiedLine, starts: Ints, dones: Ints) -> list[ClassifiedLine]:
     """The line without its paired starts, and a line of the pairs."""
-    cases = list(line.cases)
-    both = zip(line.case[starts].tolist(), line.case[dones].tolist(), strict=True)
+    types = list(line.types)
+    both = zip(line.type_index[starts].tolist(), line.type_index[dones].tolist(), strict=True)
     for start, done in dict(both).items():
-        cases[start] = collective_of_pair(line.cases[start], line.cases[done])
+        types[start] = merge_async_pair(line.types[start], line.types[done])
     pairs = replace(
         line.take(starts),
-        place=Track(line.place.owner, f"{line.place.id} async"),
+        track=TrackId(line.track.owner, f"{line.track.id} async"),
         name="Async collectives",
         duration=line.start[dones] + line.duration[dones] - line.start[starts],
-        cases=cases,
+        types=types,
     )
-    case = line.case.copy()
-    case[dones] += len(line.cases)
-    rest = replace(line, cases=[*line.cases, *map(_annotation, line.cases)], case=case)
-    rest = rest.take(np.setdiff1d(np.arange(len(case)), starts))
-    return [_compacted(rest), _compacted(pairs)]
+    type_index = line.type_index.copy()
+    type_index[dones] += len(line.types)
+    rest = replace(
+        line, types=[*line.types, *map(_as_annotation, line.types)], type_index=type_index
+    )
+    rest = rest.take(np.setdiff1d(np.arange(len(type_index)), starts))
+    return [_drop_unused_types(rest), _drop_unused_types(pairs)]
 
 
-def _compacted(line: Described) -> Described:
-    used, case = np.unique(line.case, return_inverse=True)
-    return replace(line, cases=[line.cases[code] for code in used.tolist()], case=case)
+def _drop_unused_types(line: ClassifiedLine) -> ClassifiedLine:
+    used, type_index = np.unique(line.type_index, return_inverse=True)
+    return replace(line, types=[line.types[code] for code in used.tolist()], type_index=type_index)
 
 
-def _annotation(case: EventType) -> EventType:
-    return case._replace(kind=Kind.DEVICE_ANNOTATION)
+def _as_annotation(type_: EventType) -> EventType:
+    return type_._replace(kind=Kind.DEVICE_ANNOTATION)

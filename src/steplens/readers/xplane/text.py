@@ -1,0 +1,94 @@
+"""Reads the `.trace.json.gz` that JAX and TensorFlow write beside an XPlane."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from steplens.core.arrays import MISSING, NONE, follow, group_ids, split_by
+from steplens.core.notes import Notes
+from steplens.readers.builder.arguments import KEY_CODES, XPLANE_KEYS
+from steplens.readers.builder.capture import RawCapture, sparse_values
+from steplens.readers.scan.trace import RawTrace
+from steplens.readers.xplane.semantics import LIFTED_STATS
+from steplens.readers.xplane.space import LineEvents, SpaceBuilder
+from steplens.store.args import decode_args
+from steplens.store.columns import Text
+
+FORMAT = "xplane-json"
+_PLANE = re.compile(r"/(host:CPU|device:[GT]PU:\d)")
+_INTEGER = re.compile(r"-?[0-9]{1,20}")
+_MAX_EVENTS = 1_000_000
+
+
+def is_xplane_json(raw: RawTrace) -> bool:
+    if any(head.category for head in raw.heads):
+        return False
+    return any(tid is None and _PLANE.search(n or "") for (_, tid), n in raw.track_names().items())
+
+
+def read_xplane_json(raw: RawTrace, notes: Notes) -> RawCapture:
+    space = SpaceBuilder(FORMAT)
+    names = raw.track_names()
+    rows = raw.rows_with("X")
+    rows = rows[raw.start[rows] != MISSING]
+    if _MAX_EVENTS in (len(rows), raw.entries):
+        notes.warn(
+            "event_cap",
+            "the JSON is truncated: it stops at the exporter's cap of a million events, so part "
+            "of the run is missing; pass the .xplane.pb instead",
+        )
+    stats = [_stats(text) for text in raw.args.values]
+    columns = {
+        key: np.array([ints.get(name, MISSING) for _, ints in stats], np.int64)
+        for name, key in LIFTED_STATS.items()
+        if any(name in ints for _, ints in stats)
+    }
+    shared = np.append(Text.of(repr(rest) for rest, _ in stats).codes, NONE).astype(np.int64)
+    # The scanner has taken these out of the arguments already.
+    scanned = {
+        key: raw.values_of(KEY_CODES[key], np.arange(len(raw.head)), MISSING)
+        for key in XPLANE_KEYS
+        if (raw.value_key == KEY_CODES[key]).any()
+    }
+    is_step = scanned.get("step_num", np.full(len(raw.head), MISSING)) != MISSING
+    for line_rows in split_by(rows, raw.head[rows]):
+        head = raw.heads[raw.head[line_rows[0]]]
+        args = raw.args.codes[line_rows]
+        template, firsts = group_ids(
+            raw.name.codes[line_rows], 2 * shared[args] + is_step[line_rows]
+        )
+
+        def decode(code: int, firsts: Any = line_rows[firsts]) -> tuple[str, dict[str, Any]]:
+            row = firsts[code]
+            at = raw.args.codes[firsts[code]]
+            marker = {"step_num": None} if is_step[row] else {}
+            return raw.name[row] or "", (stats[at][0] if at >= 0 else {}) | marker
+
+        lifted = {key: follow(column, args, MISSING) for key, column in columns.items()}
+        for key, column in scanned.items():
+            lifted[key] = np.where(
+                column[line_rows] != MISSING, column[line_rows], lifted.get(key, MISSING)
+            )
+        events = LineEvents(
+            raw.start[line_rows], raw.duration[line_rows], template, decode, sparse_values(lifted)
+        )
+        plane, line = (names.get((head.pid, tid)) or "" for tid in (None, head.tid))
+        space.add_line(plane, head.tid, line, events)
+    return space.finish(raw.truncated)
+
+
+def _stats(text: str) -> tuple[dict[str, Any], dict[str, int]]:
+    """Parses numbers, which the exporter writes as text. Returns all statistics and the lifted
+    ones.
+    """
+    stats = decode_args(text)
+    lifted = {}
+    for name, value in stats.items():
+        if isinstance(value, str | int) and _INTEGER.fullmatch(str(value)):
+            stats[name] = (
+                None if name in LIFTED_STATS else int(value) if int(value) < 2**63 else value
+            )
+            if name in LIFTED_STATS:
+                lifted[name] = (int(value) + 2**63) % 2**64 - 2**63
+    return stats, lifted
