@@ -37,7 +37,7 @@ _ANALYSES = [
 
 
 def pick_analyses(analyses: Sequence[_Analysis], data: bytes) -> Sequence[_Analysis]:
-    """Lets the input's checksum pick one analysis, because all take ten times as long as reading."""
+    """Picks one by the input's checksum, because all take ten times as long as reading."""
     return (
         analyses
         if os.environ.get(ALL_ANALYSES_VARIABLE)

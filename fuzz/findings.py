@@ -27,7 +27,7 @@ _SYSTEM = ("/proc/", "/sys/", os.devnull)
 
 
 class Hang(BaseException):
-    """The input used too much CPU time. No `except Exception` in the code under test catches this."""
+    """The input took too long. No `except Exception` in the code under test catches this."""
 
 
 class Escape(BaseException):

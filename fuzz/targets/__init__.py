@@ -14,13 +14,13 @@ import steplens
 
 # The code that each is aimed at. Its coverage guides the search, and its words go into inputs.
 CODE = {
-    "scanners": "readers/scan/* readers/xplane/lines core/opcodes",
+    "scanners": "readers/scan/* readers/xplane/proto core/opcodes",
     "chrome": "readers/chrome/* readers/builder/* readers/resolve/* costs/*",
     "xplane": "readers/xplane/* core/wire readers/resolve/phases",
     "paddle": "readers/paddle/* core/wire",
     "nsight": "readers/nsight/*",
     "dumps": "readers/dumps/* core/unpickling",
-    "archives": "readers/streams readers/unwrap readers/registry ingest/read",
+    "archives": "readers/streams readers/archives readers/registry ingest/read",
     "monitor": "readers/monitor_log monitor/_folder monitor/_health monitor/_job monitor/_recent "
     "monitor/_stacks metrics/_slots metrics/_definition metrics/_merging metrics/_exposition",
     "stored": "store/* export/baseline ingest/recordings analysis/compare/*",
