@@ -15,7 +15,7 @@ import s3fs  # noqa: F401
 from distributed import Scheduler, Worker
 
 import steplens.core.workers.tasks
-import steplens.ingest.parse.scheduled  # noqa: F401
+import steplens.ingest.parse.cached  # noqa: F401
 
 
 def stay_on_loopback(event, arguments):

@@ -1,5 +1,6 @@
 """Notes record everything that was skipped, repaired, inferred or missing."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -94,12 +95,8 @@ def condense_notes(notes: Iterable[Note]) -> list[Note]:
 
 def fill_template(template: str, count: int) -> str:
     """Fills in the count, and picks from each `{singular|plural}`."""
-    head, *rest = template.replace("{n}", f"{count:,}").split("{")
-    for piece in rest:
-        choices, closed, after = piece.partition("}")
-        one, bar, many = choices.partition("|")
-        head += (one if count == 1 else many) + after if closed and bar else "{" + piece
-    return head
+    text = template.replace("{n}", f"{count:,}")
+    return re.sub(r"\{([^{}|]*)\|([^{}]*)\}", r"\1" if count == 1 else r"\2", text)
 
 
 def format_list(items: Iterable[object], max_items: int = 4) -> str:

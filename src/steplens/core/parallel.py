@@ -34,7 +34,7 @@ def threads_for(sizes: Sequence[int]) -> int:
 def map_in_threads(
     work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
 ) -> list[_Result]:
-    if threads == 1:
+    if threads <= 1:
         return [work(item) for item in items]
     pool = ThreadPoolExecutor(threads)
     try:

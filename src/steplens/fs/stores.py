@@ -74,9 +74,8 @@ def _shared_connection(url: Url) -> tuple[Any, str]:
     if has_folders(url) or "::" in url.given or "?" in url.given:
         return _connect(url)
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_ENV_PREFIXES))
-    key = repr(
-        (os.getpid(), re.findall(r"^\w+://(?:[^/]*@[^/]*)?", url.given), url.options, settings)
-    )
+    server = re.findall(r"^\w+://(?:[^/]*@[^/]*)?", url.given)
+    key = repr((os.getpid(), server, url.options, settings))
     if key not in _by_server:
         _keep(_by_server, key, _connect(url)[0])
     return _by_server[key], _by_server[key]._strip_protocol(url.given)
@@ -131,7 +130,7 @@ def request(url: Url, call: Callable[[Any, str], _Result]) -> _Result:
 
 
 def map_requests(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    return map_in_threads(work, items, max(1, min(len(items), MAX_PARALLEL_REQUESTS)))
+    return map_in_threads(work, items, min(len(items), MAX_PARALLEL_REQUESTS))
 
 
 def stat(url: Url) -> FileStat | None:
@@ -237,10 +236,9 @@ def _read_range(url: Url, start: int, stop: int) -> bytes:
 
 def download(url: Url, target: Path, threads: int, on_read: Callable[[int], None]) -> None:
     """Writes the object as it was listed, in pieces that are fetched and retried on their own."""
-    size = url.size
 
     def fetch(start: int) -> None:
-        data = _read_range(url, start, min(start + _CHUNK_BYTES, size))
+        data = _read_range(url, start, min(start + _CHUNK_BYTES, url.size))
         with target.open("r+b") as file:
             file.seek(start)
             on_read(file.write(data))
@@ -248,10 +246,10 @@ def download(url: Url, target: Path, threads: int, on_read: Callable[[int], None
     target.touch(0o600)
     if url.is_web:
         request(url, lambda system, path: system.get_file(path, str(target)))
-        on_read(size)
+        on_read(url.size)
     else:
-        starts = range(0, size, _CHUNK_BYTES)
-        map_in_threads(fetch, starts, max(1, min(threads, len(starts))))
+        starts = range(0, url.size, _CHUNK_BYTES)
+        map_in_threads(fetch, starts, min(threads, len(starts)))
     require_unchanged(url)
 
 

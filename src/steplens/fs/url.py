@@ -82,9 +82,6 @@ class Url:
     def with_suffix(self, suffix: str) -> Self:
         return self.with_name(self.name.removesuffix(self.suffix) + suffix)
 
-    def relative_to(self, folder: "Url") -> PurePosixPath:
-        return PurePosixPath(*self.parts[len(folder.parts) :])
-
     def split_selector(self) -> tuple["Url", str]:
         """Splits `prefix@text` by its spelling alone. The text is empty if there is none."""
         if self.parts:
@@ -129,7 +126,7 @@ def local_path(given: str | os.PathLike[str]) -> Path:
 
 def relative(file: Location, folder: Location) -> PurePosixPath:
     if isinstance(file, Url) and isinstance(folder, Url):
-        return file.relative_to(folder)
+        return PurePosixPath(*file.parts[len(folder.parts) :])
     assert isinstance(file, Path) and isinstance(folder, Path)
     return PurePosixPath(file.relative_to(folder).as_posix())
 

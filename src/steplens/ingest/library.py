@@ -101,11 +101,10 @@ class ResultCache:
 class LoadProgress(Progress):
     """How far the loading of one run has come."""
 
-    def __init__(self) -> None:
-        self.state = "reading"
-        self.done = 0
-        self.total = 0
-        self.error: str | None = None
+    state = "reading"
+    done = 0
+    total = 0
+    error: str | None = None
 
     def begin(self, activity: str, total: int) -> None:
         self.done = 0
@@ -155,23 +154,18 @@ class Library:
             raise SteplensError(f"{name} is no monitor's folder; start a job with steplens monitor")
         live = run.path / ".live"
         has_links = live.is_symlink() or any(path.is_symlink() for path in live.glob("*"))
-        self._check_links(run, run.leads_outside or (has_links and not self._follow_links))
+        self._check_links(run.name, run.leads_outside or (has_links and not self._follow_links))
         return run.path
 
-    def _check_links(self, run: ListedRun, leads_outside: bool) -> None:
+    def _check_links(self, name: str, leads_outside: bool) -> None:
         if leads_outside:
-            raise SteplensError(
-                f"{run.name} has a link out of the served folder; pass --follow-links"
-            )
+            raise SteplensError(f"{name} has a link out of the served folder; pass --follow-links")
 
     def find(self, name: str) -> ListedRun:
         """Returns a listed run. A request can name nothing else, so it reaches no other path."""
-        run = self._listed.get(name) or self.runs(afresh=True).get(name)
-        if not run:
-            raise UnknownRunError(
-                f"there is no run {name!r} here; choose one from the list of runs"
-            )
-        return run
+        if run := self._listed.get(name) or self.runs(afresh=True).get(name):
+            return run
+        raise UnknownRunError(f"there is no run {name!r} here; choose one from the list of runs")
 
     def dataset(self, name: str) -> Dataset:
         """Waits until the run is loaded. One whose files have changed is loaded again."""
@@ -185,7 +179,7 @@ class Library:
     def _read(self, run: ListedRun) -> Dataset:
         reading = self.readings[run] = LoadProgress()
         try:
-            self._check_links(run, run.leads_outside)
+            self._check_links(run.name, run.leads_outside)
             dataset = load(run.path, self._rules, reading)
         except SteplensError as error:
             reading.state = "failed"

@@ -62,7 +62,12 @@ def preview(
 ) -> CaptureMeta | NotATraceError | None:
     """Returns a trace's rank and time, or why it is no trace, or None if only parsing can tell."""
     try:
-        identity = _identify(file) if isinstance(file, Path) else _identify_object(file, cache)
+        if isinstance(file, Path):
+            identity = _identify(file)
+        elif (found := sniff_object(file, cache)).kind == "other" or is_bulk_archive(file, found):
+            return found.to_error()
+        else:
+            identity = found.identity
     except NotATraceError as error:
         return error
     except ObjectError:
@@ -169,13 +174,6 @@ def _identify(path: Path) -> _Identity | None:
     except SteplensError:
         pass  # parsing will report it
     return None
-
-
-def _identify_object(url: Url, cache: Cache) -> _Identity | None:
-    found = sniff_object(url, cache)
-    if found.kind == "other" or is_bulk_archive(url, found):
-        raise found.to_error()
-    return found.identity
 
 
 glance_at = sniff_head  # FORWARD  # fmt: skip  # isort: skip

@@ -6,37 +6,145 @@ As in VisualDL, an unknown run gives `[]`, and an unknown worker or span gives n
 import gzip
 import io
 import logging
-from collections.abc import Callable, Iterable, Mapping
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
 import msgspec
 
 from steplens.compat.visualdl import comparison, distributed, kernels, memory, operators, overview
-from steplens.compat.visualdl.catalog import Catalog, OpenRun, WorkerSpan
 from steplens.compat.visualdl.descriptions import descriptions
 from steplens.compat.visualdl.distributed import ALL, Workers
 from steplens.compat.visualdl.profile import VIEWS, Profile
 from steplens.compat.visualdl.protocol import NS_PER_UNIT, Query
 from steplens.core.errors import SteplensError
 from steplens.core.notes import valid_utf8
+from steplens.core.numbers import natural_key, whole_number
 from steplens.core.progress import Progress
 from steplens.export.chrome import write_chrome
-from steplens.ingest.library import Library
+from steplens.ingest.captures import CaptureMeta
+from steplens.ingest.library import Library, ListedRun, ResultCache
 from steplens.readers.paddle.text import FORMAT as PADDLE_JSON
+from steplens.readers.paddle.window import SPAN
 from steplens.readers.rules import Rules
-from steplens.store.dataset import Part
+from steplens.store.dataset import Dataset, Part
 
 Folder: TypeAlias = str | Path
 Response: TypeAlias = tuple[str | bytes, str, dict[str, str] | None]
-Route: TypeAlias = Callable[[Catalog, Query], object]
 
 _OK = 0
 _NO_SUCH_ROUTE = 1
 _FAILED = -1
 _MIME_TYPE = "application/json"
 _DISTRIBUTED = "Distributed"
+_PADDLE_FILE = re.compile(r"(.+)_time_.*\.paddle_trace\.")
+# A profile holds several columns as long as its events.
+_MAX_PROFILES = 8
+
+
+@dataclass(frozen=True)
+class WorkerSpan:
+    worker: str
+    span: str
+    views: list[str]
+    part: Part
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    listed: ListedRun
+    dataset: Dataset
+    entries: list[WorkerSpan]
+    """Sorted by worker, and then by span."""
+    profiles: ResultCache
+
+    def workers(self, view: str) -> list[str]:
+        return list(dict.fromkeys(each.worker for each in self.entries if view in each.views))
+
+    def entry(self, worker: str, span: str) -> WorkerSpan | None:
+        return next((e for e in self.entries if (e.worker, e.span) == (worker, span)), None)
+
+    def profile(self, entry: WorkerSpan) -> Profile:
+        key = self.listed, entry.worker, entry.span
+        return self.profiles.get(key, lambda: Profile(entry.part))
+
+
+class Catalog:
+    """Our runs, ranks and captures under VisualDL's names: runs, workers and spans."""
+
+    def __init__(self, folders: Mapping[str, Library]) -> None:
+        """`folders` is keyed by each log folder as it was spelled, which starts its runs' names."""
+        self._folders = folders
+        self._profiles = ResultCache(_MAX_PROFILES)
+
+    def names(self) -> list[str]:
+        listed = self._listed(afresh=True)
+        return [name for name, library, run in listed if not _is_one_worker(library, run)]
+
+    def open(self, wanted: str) -> OpenRun | None:
+        """Opens a run by VisualDL's name or by ours. Neither is ever used as a path."""
+        for afresh in (False, True):
+            listed = list(self._listed(afresh))
+            found = [(library, run) for name, library, run in listed if name == wanted]
+            found += [(library, run) for _, library, run in listed if run.name == wanted]
+            if found:
+                return self._open(*found[0])
+        return None
+
+    def _listed(self, afresh: bool) -> Iterator[tuple[str, Library, ListedRun]]:
+        for folder, library in self._folders.items():
+            for name, run in library.runs(afresh).items() if library.exists() else ():
+                # A path object would tidy the spelling.
+                yield folder if name == "." else os.path.join(folder, name), library, run  # noqa: PTH118
+
+    def _open(self, library: Library, run: ListedRun) -> OpenRun:
+        def open_run() -> OpenRun:
+            dataset = library.dataset(run.name)
+            return OpenRun(run, dataset, _entries(dataset), self._profiles)
+
+        return library.remembered([run.name], self, open_run)
+
+
+def _is_one_worker(library: Library, run: ListedRun) -> bool:
+    """Whether it is a Paddle file that is listed alone as well as in its folder's run."""
+    folder = str(PurePosixPath(run.name).parent)
+    return (
+        bool(_PADDLE_FILE.match(run.path.name)) and folder != run.name and folder in library.runs()
+    )
+
+
+def _entries(dataset: Dataset) -> list[WorkerSpan]:
+    workers = _worker_of_rank(dataset)
+    latest = {}
+    for part, (span, views) in zip(dataset.parts, dataset.map(_span_and_views), strict=True):
+        named = _PADDLE_FILE.match(PurePosixPath(part.source).name)
+        worker = named[1] if named else workers[part.rank]
+        # Of two files with the same worker and span, the later one wins.
+        latest[worker, span] = WorkerSpan(worker, span, views, part)
+    return sorted(latest.values(), key=lambda each: (natural_key(each.worker), int(each.span)))
+
+
+def _span_and_views(part: Part) -> tuple[str, list[str]]:
+    profile = Profile(part)
+    span = whole_number(profile.window.get(SPAN))
+    return str(part.capture if span is None else span), profile.views()
+
+
+def _worker_of_rank(dataset: Dataset) -> dict[int, str]:
+    """Names each rank after its files, or `rankN` if their names do not tell the ranks apart."""
+    named = {
+        (part.rank, CaptureMeta(PurePosixPath(part.source), None, None, 0).worker)
+        for part in dataset.parts
+    }
+    if len(named) == len(dataset.ranks) == len({name for _, name in named if name}):
+        return dict(named)
+    return {rank: f"rank{rank}" for rank in dataset.ranks}
+
+
+Route: TypeAlias = Callable[[Catalog, Query], object]
 
 
 @dataclass(frozen=True)
@@ -139,10 +247,6 @@ def _pair_route(pairing: comparison.Pairing, formatter: comparison.Formatter) ->
     return route
 
 
-def _views(run: OpenRun, query: Query) -> list[str]:
-    return [view for view in VIEWS if run.workers(view)]
-
-
 def _workers(catalog: Catalog, query: Query) -> list[str]:
     if query.text("view") == _DISTRIBUTED:
         return [ALL]
@@ -188,7 +292,7 @@ ROUTES: dict[str, Route] = {
     "component_tabs": lambda catalog, _: ["profiler"] if catalog.names() else [],
     "timeunits": lambda *_: list(NS_PER_UNIT),
     "descriptions": lambda _, query: descriptions(query.params.get("lang")),
-    "views": _run_route(_views),
+    "views": _run_route(lambda run, _: [view for view in VIEWS if run.workers(view)]),
     "workers": _workers,
     "spans": _run_route(_spans),
     "overview/environment": _entry_route(_environment),

@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import numpy as np
 
-from steplens.analysis.kernel_names import family, uses_tensor_cores
 from steplens.compat.visualdl.profile import PaddleType, Profile
 from steplens.compat.visualdl.protocol import TIME_COLUMNS, Json, Query, TimeUnit, percent
 from steplens.compat.visualdl.totals import RowGroups, TimeStats
@@ -14,13 +14,15 @@ from steplens.core.arrays import Flags, Floats, take_or
 from steplens.core.trees import nearest_ancestor
 from steplens.store.args import decode_args
 from steplens.store.columns import Text
+from steplens.taxonomy.kernels import kernel_family, uses_tensor_cores
 
 _TENSOR_CORES = re.compile(
     "16816|[chs]1688|[hs]884|i8816|hmma|conv1x1|conv2d_c1_k1|dgrad_1x1_stride_2x2|direct_group"
     "|first_layer_wgrad_kernel"
     "|xmma_(gemm|implicit_gemm|sparse_conv|sparse_gemm|warp_specialized_implicit_gemm)"
 )
-_ATTRIBUTES = ("operator", "grid", "block", "register per thread", "shared memory")
+_LAUNCH_COLUMNS = ("grid", "block", "register per thread", "shared memory")
+_LAUNCH_ARGUMENTS = ("grid", "block", "registers per thread", "shared memory")
 _USAGE_COLUMNS = ("mean blocks per sm", "mean est achieved occupancy", "tensor core used")
 
 
@@ -30,18 +32,13 @@ class _KernelTotal:
     first: int
     stats: TimeStats
     blocks_per_sm: float
-    occupancy: float
+    occupancy_percent: float
     uses_tensor_cores: bool
 
     def row(self, unit: TimeUnit, all_ns: int) -> Json:
-        usage = round(self.blocks_per_sm, 2), percent(self.occupancy, 1), self.uses_tensor_cores
-        return self.stats.row(self.name, unit, all_ns) | dict(
-            zip(_USAGE_COLUMNS, usage, strict=True)
-        )
-
-
-def _arguments(profile: Profile) -> Text:
-    return profile.tables.args.json.take(profile.tables.events.args[profile.kernels])
+        cells = self.blocks_per_sm, self.occupancy_percent, self.uses_tensor_cores
+        usage = dict(zip(_USAGE_COLUMNS, cells, strict=True))
+        return self.stats.row(self.name, unit, all_ns) | usage
 
 
 def blocks_per_sm(profile: Profile) -> Floats:
@@ -51,7 +48,7 @@ def blocks_per_sm(profile: Profile) -> Floats:
         value = decode_args(text).get("blocks per SM")
         return value if isinstance(value, int | float) and 0 <= value < 2**63 else np.nan
 
-    return _arguments(profile).map(stated, np.float64, np.nan)
+    return profile.arguments(profile.kernels).map(stated, np.float64, np.nan)
 
 
 def occupancy(profile: Profile) -> Floats:
@@ -64,11 +61,13 @@ def on_tensor_cores(profile: Profile) -> Flags:
     names = profile.tree.events.name.take(profile.kernels)
     if profile.is_paddle:
         return names.where(_TENSOR_CORES.search)
-    return names.where(lambda name: uses_tensor_cores(name, family(name)))
+    return names.where(lambda name: uses_tensor_cores(name, kernel_family(name)))
 
 
 def _totals(profile: Profile, *keys: Text) -> list[_KernelTotal]:
-    """Totals the kernels by name and `keys`, the longest first."""
+    """Totals the kernels by name and `keys`, the longest first. Empty if there are no kernels."""
+    if not len(profile.kernels):
+        return []
     events = profile.tree.events
     names = events.name.take(profile.kernels)
     groups = RowGroups.by(names.codes, *(key.codes for key in keys))
@@ -77,16 +76,12 @@ def _totals(profile: Profile, *keys: Text) -> list[_KernelTotal]:
         known = np.bincount(groups.group, ~np.isnan(values))
         return list(map(float, np.bincount(groups.group, np.nan_to_num(values)) / known.clip(1)))
 
+    blocks = [round(mean, 2) for mean in means(blocks_per_sm(profile))]
+    occupied = [percent(mean, 1) for mean in means(occupancy(profile))]
+    usage = blocks, occupied, on_tensor_cores(profile)[groups.first].tolist()
+    stats = groups.stats_by_group(events.duration_ns[profile.kernels])
     firsts = groups.first.tolist()
-    totals = map(
-        _KernelTotal,
-        [names[first] or "" for first in firsts],
-        firsts,
-        groups.stats_by_group(events.duration_ns[profile.kernels]),
-        means(blocks_per_sm(profile)),
-        means(occupancy(profile)),
-        on_tensor_cores(profile)[groups.first].tolist(),
-    )
+    totals = map(_KernelTotal, [names[first] or "" for first in firsts], firsts, stats, *usage)
     return sorted(totals, key=lambda total: -total.stats.total_ns)
 
 
@@ -95,19 +90,15 @@ def _columns(*attributes: str) -> list[str]:
 
 
 def pie(profile: Profile, query: Query) -> Json | None:
-    count = query.topk
-    if not len(profile.kernels):
+    if not (top := _totals(profile)[: query.topk]):
         return None
-    top = _totals(profile)[:count]
     all_ns = sum(total.stats.total_ns for total in top)
     return {"column_name": _columns(), "events": [each.row(query.unit, all_ns) for each in top]}
 
 
 def tensorcore_pie(profile: Profile, query: Query) -> Json | None:
-    count = query.topk
-    if not len(profile.kernels):
+    if not (top := _totals(profile)[: query.topk]):
         return None
-    top = _totals(profile)[:count]
     all_calls = sum(total.stats.calls for total in top)
     used = sum(total.stats.calls for total in top if total.uses_tensor_cores)
     rows = [
@@ -136,23 +127,19 @@ def table(profile: Profile, query: Query) -> Json | None:
 
 
 def _attributes(profile: Profile) -> dict[str, Text]:
-    arguments = _arguments(profile)
-
-    def stated(key: str) -> Text:
-        def as_json(text: str) -> str | None:
-            value = decode_args(text).get(key)
-            return None if value is None else msgspec.json.encode(value).decode()
-
-        return arguments.relabelled(as_json)
-
-    keys = ("grid", "block", "registers per thread", "shared memory")
-    return dict(zip(_ATTRIBUTES, (_launching_ops(profile), *map(stated, keys)), strict=True))
-
-
-def _launching_ops(profile: Profile) -> Text:
-    if not profile.is_paddle:
-        return profile.tables.op_names(profile.kernels)
+    """Returns each kernel's operator and launch parameters, by the names of their columns."""
     tree = profile.tree
-    parent = profile.tree.events.parent
-    is_named = tree.type != PaddleType.OperatorInner
-    return tree.events.name.take(nearest_ancestor(parent, is_named, parent[profile.kernels]))
+    if profile.is_paddle:
+        parent = tree.events.parent
+        is_named = tree.type != PaddleType.OperatorInner
+        ops = tree.events.name.take(nearest_ancestor(parent, is_named, parent[profile.kernels]))
+    else:
+        ops = profile.tables.op_names(profile.kernels)
+    arguments = profile.arguments(profile.kernels)
+    stated = (arguments.relabelled(partial(_as_json, key)) for key in _LAUNCH_ARGUMENTS)
+    return {"operator": ops} | dict(zip(_LAUNCH_COLUMNS, stated, strict=True))
+
+
+def _as_json(key: str, arguments: str) -> str | None:
+    value = decode_args(arguments).get(key)
+    return None if value is None else msgspec.json.encode(value).decode()

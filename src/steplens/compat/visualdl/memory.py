@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,8 @@ import numpy as np
 from steplens.compat.visualdl.profile import PaddleType, Profile
 from steplens.compat.visualdl.protocol import UNDEFINED, Json, Query, TimeUnit, kibibytes
 from steplens.compat.visualdl.totals import RowGroups
-from steplens.core.arrays import MISSING, Flags, Ints, group_sums, split_by
+from steplens.core.arrays import Flags, Ints, group_sums, index_of, split_by, take_or
 from steplens.core.trees import nearest_ancestor
-from steplens.readers.chrome.values import values_for
 from steplens.readers.chrome.vocabulary import Key
 from steplens.readers.paddle.words import RESERVING
 from steplens.store.args import decode_args
@@ -63,8 +62,17 @@ class MemoryRecords:
         yield from ((at, None) for still_open in open_at.values() for at in still_open)
 
 
-def _device_records(profile: Profile, query: Query) -> dict[str, MemoryRecords]:
-    return {} if query.text("device_type") == UNDEFINED else _records_by_place(profile)
+def _device_route(
+    answer: Callable[[MemoryRecords | None, Query], Json],
+) -> Callable[[Profile, Query], Json | None]:
+    """Passes on the requested device's records. With no choice or no records, the reply is null."""
+
+    def route(profile: Profile, query: Query) -> Json | None:
+        device = query.text("device_type")
+        places = {} if device == UNDEFINED else _records_by_place(profile)
+        return answer(places.get(device), query) if places else None
+
+    return route
 
 
 def _search(query: Query) -> str:
@@ -83,11 +91,10 @@ def devices(profile: Profile, query: Query) -> list[Json] | None:
     ] or None
 
 
-def curve(profile: Profile, query: Query) -> Json | None:
-    if not (places := _device_records(profile, query)):
-        return None
+@_device_route
+def curve(records: MemoryRecords | None, query: Query) -> Json:
     reply: Json = {"name": _LEGEND}
-    if records := places.get(query.text("device_type")):
+    if records:
         times = list(map(query.unit, records.time_ns.tolist()))
         for series, level in records.levels.items():
             sizes = map(kibibytes, level.tolist())
@@ -95,12 +102,10 @@ def curve(profile: Profile, query: Query) -> Json | None:
     return reply
 
 
-def memory_events(profile: Profile, query: Query) -> Json | None:
-    if not (places := _device_records(profile, query)):
-        return None
+@_device_route
+def memory_events(records: MemoryRecords | None, query: Query) -> Json:
     min_size = query.bound("min_size", 0)
     max_size = query.bound("max_size", math.inf)
-    records = places.get(query.text("device_type"))
     search = _search(query)
     rows = [
         row
@@ -120,31 +125,24 @@ def _block_rows(records: MemoryRecords, unit: TimeUnit) -> list[Json]:
         return (None, None) if at is None else (records.name[at], unit(times[at]))
 
     rows = []
-    for allocated_at, freed_at in records.blocks():
-        at = (freed_at or 0) if allocated_at is None else allocated_at
+    for alloc, free in records.blocks():
+        at = (free or 0) if alloc is None else alloc
         cells = (
             hex(int(records.address[at]) % 2**64),
             "ReservedAllocate" if records.is_reserving[at] else "Allocated",
-            *side(allocated_at),
-            *side(freed_at),
-            None
-            if allocated_at is None or freed_at is None
-            else unit(times[freed_at] - times[allocated_at]),
+            *side(alloc),
+            *side(free),
+            None if alloc is None or free is None else unit(times[free] - times[alloc]),
             kibibytes(sizes[at]),
         )
         rows.append((sizes[at], dict(zip(_BLOCK_COLUMNS, cells, strict=True))))
     return [row for _, row in sorted(rows, key=lambda sized: sized[0])]
 
 
-def op_memory_events(profile: Profile, query: Query) -> Json | None:
-    if not (places := _device_records(profile, query)):
-        return None
-    records = places.get(query.text("device_type"))
-    rows = [
-        row
-        for row in (_event_rows(records) if records else ())
-        if _search(query) in row["EventName"]
-    ]
+@_device_route
+def op_memory_events(records: MemoryRecords | None, query: Query) -> Json:
+    rows = _event_rows(records) if records else []
+    rows = [row for row in rows if _search(query) in row["EventName"]]
     return {"column_name": _EVENT_COLUMNS, "data": rows}
 
 
@@ -167,15 +165,11 @@ def _event_rows(records: MemoryRecords) -> list[Json]:
 def _records_by_place(profile: Profile) -> dict[str, MemoryRecords]:
     events = profile.tree.events
     is_reserving = events.name.where(RESERVING.__eq__) & (events.kind == Kind.INSTANT)
-    is_record = is_reserving | (events.kind == Kind.ALLOCATION)
-    rows = np.flatnonzero(is_record)
+    rows = np.flatnonzero(is_reserving | (events.kind == Kind.ALLOCATION))
     place = _places(profile, rows)
     names = events.name.take(_owning_spans(profile, rows))
-    address, size, allocated, reserved = (
-        _zero_if_missing(values_for(profile.tables.arg_values, is_record, key))
-        for key in (Key.ADDRESS, Key.BYTES, Key.ALLOCATED, Key.RESERVED)
-    )
-    peaks = [_argument_column(profile, key)[rows] for key in ("peak_allocated", "peak_reserved")]
+    keys = (Key.ADDRESS, Key.BYTES, Key.ALLOCATED, Key.RESERVED, "peak_allocated", "peak_reserved")
+    address, size, allocated, reserved, *peaks = (_argument(profile, key, rows) for key in keys)
 
     def records(at: Ints) -> MemoryRecords:
         levels = {"Allocated": allocated[at], "Reserved": reserved[at]}
@@ -192,16 +186,11 @@ def _records_by_place(profile: Profile) -> dict[str, MemoryRecords]:
     return {place[at[0]] or _place(HOST): records(at) for at in split_by(order, place.codes[order])}
 
 
-def _zero_if_missing(values: Ints) -> Ints:
-    return np.where(values == MISSING, 0, values)
-
-
-def _argument_column(profile: Profile, key: str) -> Ints:
+def _argument(profile: Profile, key: str, rows: Ints) -> Ints:
+    """Returns an integer argument of each of these events, or 0 where it has none."""
     values = profile.tables.arg_values
-    found = np.zeros(len(profile.tables.events), np.int64)
     has_key = values.key.where(key.__eq__)
-    found[values.event[has_key]] = values.value[has_key]
-    return found
+    return take_or(values.value[has_key], index_of(values.event[has_key], rows), 0)
 
 
 def _owning_spans(profile: Profile, rows: Ints) -> Ints:
@@ -214,12 +203,11 @@ def _owning_spans(profile: Profile, rows: Ints) -> Ints:
 
 
 def _places(profile: Profile, rows: Ints) -> Text:
-    tables = profile.tables
     if profile.is_paddle:
-        arguments = tables.args.json.take(tables.events.args[rows])
+        arguments = profile.arguments(rows)
         return arguments.relabelled(lambda text: str(decode_args(text).get("place", _place(HOST))))
-    in_row_order = np.argsort(tables.allocations.event)
-    return tables.allocations.device.take(in_row_order).relabelled(_place)
+    in_row_order = np.argsort(profile.tables.allocations.event)
+    return profile.tables.allocations.device.take(in_row_order).relabelled(_place)
 
 
 def _place(device: str) -> str:

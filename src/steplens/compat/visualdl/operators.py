@@ -67,9 +67,7 @@ def _time_by_part(totals: list[CallTotal], on_gpu: bool) -> dict[str, int]:
     for total in totals:
         times[_REST] += total.on(on_gpu).total_ns
         for child in total.children:
-            part = next(
-                (part for keyword, part in _PART_BY_KEYWORD.items() if keyword in child.name), _REST
-            )
+            part = next((p for word, p in _PART_BY_KEYWORD.items() if word in child.name), _REST)
             times[part] += child.on(on_gpu).total_ns
             times[_REST] -= child.on(on_gpu).total_ns
     return times
@@ -78,7 +76,6 @@ def _time_by_part(totals: list[CallTotal], on_gpu: bool) -> dict[str, int]:
 def table(profile: Profile, query: Query) -> Json:
     calls = operator_calls(profile)
     has_gpu = profile.has_gpu
-    unit = query.unit
     shapes = [] if query.text("group_by") == "op_name" else [shapes_of(profile, calls)]
     totals = _totals_with_inner_spans(profile, calls, *shapes)
     if query.search:
@@ -89,10 +86,10 @@ def table(profile: Profile, query: Query) -> Json:
     rows = []
     grand_totals = calls.grand_totals(has_gpu)
     for total in totals:
-        row = total.row(unit, *grand_totals)
+        row = total.row(query.unit, *grand_totals)
         if total.children:
             own = total.cpu.total_ns, total.gpu.total_ns
-            row["children"] = [child.row(unit, *own) for child in total.children]
+            row["children"] = [child.row(query.unit, *own) for child in total.children]
         if shapes:
             row["input_shape"] = parse_shapes(shapes[0][total.first])
         rows.append(row)
@@ -105,7 +102,6 @@ def stack_table(profile: Profile, query: Query) -> Json:
     """Returns one operator's calls, grouped by the stack from which they were made."""
     calls = operator_calls(profile)
     has_gpu = profile.has_gpu
-    unit = query.unit
     calls = calls.take(calls.name.where(query.required("op_name").__eq__))
     is_split = query.text("group_by") not in ("op_name", "")
     if is_split and (wanted := query.text("input_shape")) not in ("", UNDEFINED):
@@ -117,10 +113,10 @@ def stack_table(profile: Profile, query: Query) -> Json:
     grand_totals = calls.grand_totals(has_gpu)
     for key, total in enumerate(_longest_first(totals, has_gpu)):
         stack = stacks[total.first]
-        row = total.row(unit, *grand_totals) | {"key": str(key), "call": total.cpu.calls}
+        row = total.row(query.unit, *grand_totals) | {"key": str(key), "call": total.cpu.calls}
         row["call_stack"] = stack.split(";") if stack else []
         row["expends"] = [
-            child.cpu.row(child.name, unit, total.cpu.total_ns) for child in total.children
+            child.cpu.row(child.name, query.unit, total.cpu.total_ns) for child in total.children
         ]
         if shapes:
             row["input_shape"] = parse_shapes(shapes[0][total.first])

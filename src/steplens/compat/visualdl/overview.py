@@ -55,7 +55,6 @@ def model_perspective(profile: Profile, query: Query) -> Json:
 
 def model_perspective_perstep(profile: Profile, query: Query) -> Json:
     stages = profile.stages
-    unit = query.unit
     order = np.argsort(stages.numbers, kind="stable")
     times = (
         profile.kernel_ns[stage] if query.on_gpu else stages.host_per_step(stage)
@@ -64,7 +63,7 @@ def model_perspective_perstep(profile: Profile, query: Query) -> Json:
     return {
         "order": [stage.name for stage in stages.ranges],
         "steps": sorted(stages.numbers),
-        "data": [list(map(unit, per_step[order].tolist())) for per_step in times],
+        "data": [list(map(query.unit, per_step[order].tolist())) for per_step in times],
     }
 
 
@@ -98,12 +97,11 @@ def event_type_model_perspective(profile: Profile, query: Query) -> Json:
 
 def userdefined_perspective(profile: Profile, query: Query) -> Json:
     tree = profile.tree
-    has_gpu = profile.has_gpu
     calls = SpanCalls.of(tree, tree.depth_first(tree.rows(PaddleType.PythonUserDefined)))
-    grand_totals = calls.grand_totals(has_gpu)
+    grand_totals = calls.grand_totals(profile.has_gpu)
     return {
-        "column_name": ["name", "calls", *device_columns(has_gpu)],
-        "has_gpu": has_gpu,
+        "column_name": ["name", "calls", *device_columns(profile.has_gpu)],
+        "has_gpu": profile.has_gpu,
         "events": [total.row(query.unit, *grand_totals) for total in calls.totals()],
     }
 
@@ -146,9 +144,8 @@ def _share_of_steps(profile: Profile, time_ns: float) -> float:
 
 
 def _gpu_usage(profile: Profile) -> Json:
-    events = profile.tree.events
     kernels = profile.kernels
-    time_ns = events.duration_ns[kernels]
+    time_ns = profile.tree.events.duration_ns[kernels]
     blocks = blocks_per_sm(profile)
     occupied = occupancy(profile)
     filled_ns = np.nan_to_num(blocks).clip(max=1) * time_ns

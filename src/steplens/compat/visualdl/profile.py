@@ -28,6 +28,7 @@ from steplens.readers.paddle import proto, text
 from steplens.readers.paddle.window import window_of
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, Tables
+from steplens.store.columns import Text
 from steplens.store.dataset import Part
 from steplens.store.nesting import native_parents, portable_parents
 from steplens.store.schema import ArgValues, Events, Kind, Phase
@@ -94,7 +95,7 @@ class EventTree:
 
     @property
     def is_work(self) -> Flags:
-        return _is_work(self.type)
+        return (self.type >= PaddleType.Kernel) & (self.type <= PaddleType.Memset)
 
     @cached_property
     def gpu_ns(self) -> Ints:
@@ -104,10 +105,6 @@ class EventTree:
     def depth_first(self, rows: Ints) -> Ints:
         """Sorts host spans as VisualDL visits them: a parent first, and then its latest child."""
         return rows[np.lexsort((-self.events.spans(rows)[1], self.events.track[rows]))]
-
-
-def _is_work(types: Ints) -> Flags:
-    return (types >= PaddleType.Kernel) & (types <= PaddleType.Memset)
 
 
 def tree_of_kinds(events: Events) -> EventTree:
@@ -125,7 +122,7 @@ def tree_of_paddle(tables: Tables, origin_ns: int, is_json: bool) -> EventTree:
         np.uint8,
         PaddleType.Ignored,
     )
-    is_work = _is_work(type_)
+    is_work = EventTree(events, type_).is_work
     on_host = type_ <= PaddleType.CudaRuntime
     type_[is_work & (events.launch < 0)] = PaddleType.Ignored
     host = np.flatnonzero(on_host)
@@ -154,14 +151,10 @@ def _with_stated_times(events: Events, values: ArgValues, origin_ns: int) -> Eve
     length[rows[is_rounding]] = stated[is_rounding]
     # Memory records have whole microseconds only, and count from the first event's whole one.
     is_point = events.kind >= Kind.ALLOCATION
-    end = _round_like_visualdl(start + length)
-    start = np.where(is_point, start + origin_ns % US, _round_like_visualdl(start))
+    # VisualDL reads microseconds as floats and truncates, which can lose a nanosecond.
+    rounded, end = ((times / US * US).astype(np.int64) for times in (start, start + length))
+    start = np.where(is_point, start + origin_ns % US, rounded)
     return replace(events, start_ns=start, duration_ns=np.where(is_point, 0, end - start))
-
-
-def _round_like_visualdl(times: Ints) -> Ints:
-    """VisualDL reads microseconds as floats and truncates, which can lose a nanosecond."""
-    return (times / US * US).astype(np.int64)
 
 
 class ModelStage(IntEnum):
@@ -338,28 +331,24 @@ class Profile:
         work = np.flatnonzero(self.tree.is_work)
         return work[self.tables.has_stated_op(work)]
 
-    @cached_property
-    def is_distributed(self) -> bool:
-        """Whether the Distributed view has data. For Paddle that takes a GPU."""
-        has_collectives = bool((self.tree.type == PaddleType.Communication).any())
-        return self.has_gpu or (has_collectives and self._is_timeline and not self.is_paddle)
-
-    @property
-    def _is_timeline(self) -> bool:
-        return self.info.format not in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
-
     def views(self) -> list[str]:
+        """Returns the views for which the capture has data."""
+        is_timeline = self.info.format not in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
+        # Paddle's runs are distributed only on a GPU. Others may communicate between hosts alone.
+        communicates = not self.is_paddle and len(self.tree.rows(PaddleType.Communication))
         offered = (
-            ModelStage.Forward in self.stages.ranges
-            if self.has_paddle_steps
-            else self._is_timeline,
+            ModelStage.Forward in self.stages.ranges if self.has_paddle_steps else is_timeline,
             len(self.tree.rows(PaddleType.Operator)) or len(self.compiled_work),
             len(self.kernels),
-            self.is_distributed,
+            self.has_gpu or (communicates and is_timeline),
             True,
             len(self.tables.allocations),
         )
         return [view for view, has_data in zip(VIEWS, offered, strict=True) if has_data]
+
+    def arguments(self, rows: Ints) -> Text:
+        """Returns each event's arguments as JSON text."""
+        return self.tables.args.json.take(self.tables.events.args[rows])
 
     def covered(self, rows: Ints) -> Intervals:
         return Intervals.covering(*self.tree.events.spans(rows))

@@ -148,8 +148,7 @@ def operator_calls(profile: Profile) -> SpanCalls:
 
 def shapes_of(profile: Profile, calls: SpanCalls) -> Text:
     """Returns for each call a JSON list of texts such as `x:[[64, 512]]`, or null."""
-    arguments = profile.tables.args.json.take(profile.tables.events.args[calls.event])
-    return arguments.relabelled(_format_shapes)
+    return profile.arguments(calls.event).relabelled(_format_shapes)
 
 
 def parse_shapes(shapes: str | None) -> list[str]:

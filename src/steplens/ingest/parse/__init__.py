@@ -2,8 +2,7 @@
 
 documents   reads one file, whatever it is wrapped in
 pool        parses many local files into the cache at once
-cached      finds the entries of files and objects, and downloads what is missing
-scheduled   does the same on a cluster's workers
+cached      finds the entries of files and objects, and downloads and parses what is missing
 """
 
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from steplens.fs.files import Listing, map_files, read_if_small
 from steplens.fs.url import Location
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import read_cached
-from steplens.ingest.parse.cached import parse_cached
+from steplens.ingest.parse.cached import parse_cached, parse_on_workers
 from steplens.ingest.parse.documents import skipped_file_note
 from steplens.ingest.parse.pool import ParseResult
 from steplens.readers.nsight.report import SUFFIXES as REPORT_SUFFIXES
@@ -96,8 +95,6 @@ def parse(discovery: Discovery, files: list[Location], context: ParseContext) ->
 
 def _parse_files(files: list[Location], context: ParseContext) -> dict[Location, ParseResult]:
     if context.scheduler:
-        from steplens.ingest.parse.scheduled import parse_on_workers
-
         results = parse_on_workers(context.scheduler, files, context.rules, context.progress)
     else:
         results = parse_cached(files, context.cache, context.rules, context.progress)

@@ -6,19 +6,18 @@ run the user's own script again in each.
 """
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import TypeAlias
-
-import msgspec
 
 from steplens.core.errors import SteplensError
 from steplens.core.parallel import cpu_count, map_in_threads, threads_for, workers_for
@@ -48,10 +47,6 @@ class ParseTask:
     """Parses it again if its entry is evicted or damaged later, when `file` may be gone."""
 
 
-class _CancelledError(Exception):
-    pass
-
-
 class ParsePool:
     """Runs one batch of tasks, and advances `progress` by the size of each."""
 
@@ -68,7 +63,8 @@ class ParsePool:
     def run(self) -> list[ParseResult]:
         sizes = self._uncached_sizes()
         count = workers_for(list(sizes.values()))
-        if _are_workers_worth_it(count, list(sizes.values())):
+        starts = len(sizes) / _FILES_WORTH_A_START + sum(sizes.values()) / _BYTES_WORTH_A_START
+        if count > 1 and starts > 4 and sys.executable:
             largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
             _fill_cache_in_workers(largest_first, self._rules, count, self._report)
             sizes = self._uncached_sizes()
@@ -89,15 +85,14 @@ class ParsePool:
 
     def _report(self, file: Path, size: int = 2**63) -> None:
         if self._cancelled.is_set():
-            raise _CancelledError
+            raise CancelledError
         size = min(size, self._unreported[file])
         self._unreported[file] -= size
         self._progress.advance(size)
 
     def _fetch(self, task: ParseTask, threads: int) -> ParseResult:
-        parse = partial(
-            read_file, task.file, self._rules, threads, partial(self._report, task.file)
-        )
+        report = partial(self._report, task.file)
+        parse = partial(read_file, task.file, self._rules, threads, report)
         try:
             return self._cache.fetch(task.entry, parse, task.reparse)
         except SteplensError as error:
@@ -107,33 +102,16 @@ class ParsePool:
             self._report(task.file)
 
 
-class _WorkerRequest(msgspec.Struct):
-    files: list[tuple[bytes, bytes]]
-    """Each file's path, and that of its entry in the cache."""
-    rules: bytes | None
-    step_marker: str | None
-    threads: int
-
-
-def _are_workers_worth_it(workers: int, sizes: Sequence[int]) -> bool:
-    starts = len(sizes) / _FILES_WORTH_A_START + sum(sizes) / _BYTES_WORTH_A_START
-    return workers > 1 and starts > 4 and bool(sys.executable)
-
-
 def _fill_cache_in_workers(
     files: Sequence[tuple[Path, Path]], rules: Rules, workers: int, on_done: Callable[[Path], None]
 ) -> None:
     processes: list[subprocess.Popen[bytes]] = []
+    threads = max(1, cpu_count() // workers)
 
     def follow(process: subprocess.Popen[bytes], share: Sequence[tuple[Path, Path]]) -> None:
-        source = os.fsencode(rules.source) if rules.source else None
-        names = [(os.fsencode(file), os.fsencode(entry)) for file, entry in share]
-        request = _WorkerRequest(
-            names, source, rules.step_marker_text, max(1, cpu_count() // workers)
-        )
         assert process.stdin and process.stdout
         with suppress(OSError), process.stdin, process.stdout:
-            process.stdin.write(msgspec.msgpack.encode(request))
+            pickle.dump((share, rules.source, rules.step_marker_text, threads), process.stdin)
             process.stdin.close()
             for (file, _), _ in zip(share, process.stdout, strict=False):
                 on_done(file)
@@ -170,12 +148,10 @@ def run_worker() -> None:
     # The caller decides when to stop. Exiting by exception lets the draft entry be removed.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    request = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_WorkerRequest)
+    files, rules_file, step_marker, threads = pickle.load(sys.stdin.buffer)
     cache = Cache()
-    rules = Rules.load(os.fsdecode(request.rules) if request.rules else None, request.step_marker)
-    for names in request.files:
-        file, entry = (Path(os.fsdecode(name)) for name in names)
+    rules = Rules.load(rules_file, step_marker)
+    for file, entry in files:
         with suppress(SteplensError):
-            parse = partial(read_file, file, rules, request.threads, lambda _: None)
-            cache.write(entry, parse)
+            cache.write(entry, partial(read_file, file, rules, threads, lambda _: None))
         print(flush=True)
