@@ -1,12 +1,14 @@
-"""Forests stored as a column of parent rows, and processed one depth at a time."""
+"""Forests stored as a column of parent rows, and the components of directed graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import takewhile
+from typing import TypeVar
 
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, equal_runs, take_or
 
+_Node = TypeVar("_Node", bound=Hashable)
 # Climbing is quickest for a few rows of a shallow tree. Spans that never end nest without limit.
 _MAX_CLIMBS = 100
 
@@ -88,6 +90,47 @@ def common_prefix(paths: Sequence[Sequence[str]]) -> list[str]:
     """Returns the names that all the paths begin with."""
     columns = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
     return [names[0] for names in columns]
+
+
+def sink_components(edges: Mapping[_Node, Sequence[_Node]]) -> list[list[_Node]]:
+    """Returns the strongly connected components that no edge leaves. Every node must be a key."""
+    sources: dict[_Node, list[_Node]] = {node: [] for node in edges}
+    for node, targets in edges.items():
+        for target in targets:
+            sources[target].append(node)
+    # Kosaraju's algorithm, with the first search on the reversed graph.
+    finished = []
+    seen = set()
+    for root in edges:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(sources[root]))]
+        while stack:
+            for node in stack[-1][1]:
+                if node not in seen:
+                    seen.add(node)
+                    stack.append((node, iter(sources[node])))
+                    break
+            else:
+                finished.append(stack.pop()[0])
+    owner: dict[_Node, _Node] = {}
+    found = []
+    for root in reversed(finished):
+        if root in owner:
+            continue
+        owner[root] = root
+        component = [root]
+        is_sink = True
+        for node in component:
+            for target in edges[node]:
+                if target not in owner:
+                    owner[target] = root
+                    component.append(target)
+                is_sink &= owner[target] == root
+        if is_sink:
+            found.append(component)
+    return found
 
 
 levels = rows_by_depth  # FORWARD  # fmt: skip  # isort: skip

@@ -57,7 +57,7 @@ class _IdPool:
         number = whole_number(wanted, below=_FIRST_INVENTED_ID)
         if number is None or (within, number) in self._taken:
             number = self._next
-            self._next = self._next + 1
+            self._next += 1
         self._taken.add((within, number))
         return number
 
@@ -88,8 +88,7 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
             file.write(b'"schemaVersion":1,' + _encode(header)[1:-1] + b",")
         file.write(b",\n" if index else b'"traceEvents":[\n')
         lanes = _assign_lanes(tables, ids)
-        names = b",\n".join(map(_encode, _name_records(dataset, part, tables, lanes)))
-        file.write(names)
+        file.write(b",\n".join(map(_encode, _name_records(dataset, part, tables, lanes))))
         for text, count in _event_records(tables, lanes):
             file.write(text)
             progress.advance(part.info.entries * count // len(tables.events))
@@ -209,7 +208,7 @@ def _nesting_lanes(start: Ints, end: Ints) -> Ints:
 
 
 def _quoted(text: Text) -> Text:
-    return Text(text.codes, [msgspec.json.encode(value).decode() for value in text.values])
+    return Text(text.codes, [_encode(value).decode() for value in text.values])
 
 
 def _microseconds(name: str) -> pl.Expr:
@@ -224,14 +223,7 @@ def _format_records(frame: pl.DataFrame, *parts: str | pl.Expr) -> bytes:
     return text.encode() if len(frame) else b""
 
 
-_LOCATION_FIELDS = (
-    ',"pid":',
-    pl.col("pid"),
-    ',"tid":',
-    pl.col("tid"),
-    ',"ts":',
-    _microseconds("ts"),
-)
+_LOCATION = (',"pid":', pl.col("pid"), ',"tid":', pl.col("tid"), ',"ts":', _microseconds("ts"))
 
 
 def _event_records(tables: Tables, lanes: _ExportLanes) -> Iterator[tuple[bytes, int]]:
@@ -265,7 +257,7 @@ def _event_records(tables: Tables, lanes: _ExportLanes) -> Iterator[tuple[bytes,
             frame,
             pl.when("is_span").then(pl.lit('"ph":"X"')).otherwise(pl.lit('"ph":"i","s":"t"')),
             ',"cat":' + pl.col("cat"),
-            *(',"name":', pl.col("name"), *_LOCATION_FIELDS),
+            *(',"name":', pl.col("name"), *_LOCATION),
             pl.when("is_span").then(',"dur":' + _microseconds("dur")),
             pl.when(args != "").then(',"args":{' + args + "}"),
         )
@@ -317,7 +309,7 @@ def _flow_records(tables: Tables, lanes: _ExportLanes, first_id: int) -> Iterato
                 ',"id":',
                 pl.col("id"),
             )
-            yield _format_records(frame, opening, *identity, *_LOCATION_FIELDS)
+            yield _format_records(frame, opening, *identity, *_LOCATION)
 
 
 def _counter_records(tables: Tables, lanes: _ExportLanes) -> bytes:
@@ -334,4 +326,4 @@ def _counter_records(tables: Tables, lanes: _ExportLanes) -> bytes:
         }
     )
     sample = (',"args":{', pl.col("series"), ":", pl.col("value"), "}")
-    return _format_records(frame, '"ph":"C","name":', pl.col("name"), *_LOCATION_FIELDS, *sample)
+    return _format_records(frame, '"ph":"C","name":', pl.col("name"), *_LOCATION, *sample)

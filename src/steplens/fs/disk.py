@@ -6,29 +6,34 @@ Each writer has a hidden draft of its own beside the target, so two never mix:
     .NAME.TOKEN.partial/draft            the draft of a folder, in its workdir
     .NAME.TOKEN.partial/replaced/NAME    the old folder, where two cannot be swapped in one step
 
+The token identifies the writer's process, so that what a killed one left can be recognised.
 Failures are `OSError`s, which `write_errors` turns into one line.
 """
 
 import errno
 import os
 import re
+import secrets
 import shutil
 import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from steplens.core.errors import SteplensError, os_reason
-from steplens.fs import drafts
-from steplens.fs.drafts import PARTIAL_SUFFIX
+from steplens.core.processes import Process
 
 Check: TypeAlias = Callable[[], object]
 """Raises unless what is at the target now may be replaced."""
 
+PARTIAL_SUFFIX = ".partial"
+_TOKEN_PATTERN = r"[0-9a-f]{8}_\d{1,10}_\d{1,20}_[0-9a-f]{8}"
+# A writer on another machine cannot be seen, so its draft must lie untouched for this long.
+MAX_IDLE_S = 24 * 3600
 DRAFT = "draft"
 _REPLACED = "replaced"
 _MAX_NAME_BYTES = 160
@@ -37,7 +42,7 @@ _TARGET_TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Twelve digits were the token in 0.1.0.
 _DRAFT_NAME = re.compile(
-    rf"\.(?P<name>.+)\.(?P<token>{drafts.TOKEN_PATTERN}|[0-9a-f]{{12}})\.partial", re.DOTALL
+    rf"\.(?P<name>.+)\.(?P<token>{_TOKEN_PATTERN}|[0-9a-f]{{12}})\.partial", re.DOTALL
 )
 
 # For the renames that `os` lacks.
@@ -47,6 +52,9 @@ _NO_REPLACE = 4 if _IS_MACOS else 1
 _EXCHANGE = 2
 # A container's system call filter answers with EPERM.
 _NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
+_active: set[str] = set()
+# Cached by pid, because a fork changes it.
+_own_process = lru_cache(maxsize=1)(Process.of)
 
 
 @contextmanager
@@ -70,7 +78,7 @@ def new_file(
     Without `check`, any file is replaced. A file that is not durable is cheap to make again: it
     is not synced, and clearing up after a kill is left to the owner of its folder.
     """
-    token = drafts.new_token()
+    token = new_token()
     draft = _draft_path(target, token)
     try:
         if is_durable:
@@ -90,7 +98,7 @@ def new_file(
             draft.unlink()
         raise
     finally:
-        drafts.release(token)
+        release_token(token)
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -115,7 +123,7 @@ def new_folder(target: Path, check: Check) -> Iterator[Path]:
 @contextmanager
 def folder_draft(target: Path) -> Iterator[Path]:
     """Yields an empty folder to fill, sync and `publish`. Whatever is left is then removed."""
-    token = drafts.new_token()
+    token = new_token()
     workdir = _draft_path(target, token)
     try:
         make_parents(target)
@@ -126,7 +134,7 @@ def folder_draft(target: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             _remove_workdir(workdir)
-        drafts.release(token)
+        release_token(token)
 
 
 def resumable_workdir(target: Path) -> Path:
@@ -168,7 +176,7 @@ def _publish_folder(draft: Path, target: Path, check: Check) -> None:
                 raise
         check()
         with suppress(FileNotFoundError):
-            if _exchange(draft, target):
+            if _rename(draft, target, _EXCHANGE):
                 return
             _discard(aside.parent)
             aside.parent.mkdir()
@@ -222,11 +230,10 @@ def sweep(folder: Path) -> None:
                 _remove_workdir(path)
 
 
-def is_abandoned(draft: Path, token: str, max_idle_s: float = drafts.MAX_IDLE_S) -> bool:
+def is_abandoned(draft: Path, token: str, max_idle_s: float = MAX_IDLE_S) -> bool:
     """Whether its writer has ended or, where that cannot be seen, has long left it untouched."""
-    is_in_use = drafts.is_in_use(token)
-    if is_in_use is not None:
-        return not is_in_use
+    if (in_use := is_in_use(token)) is not None:
+        return not in_use
     newest = max(path.lstat().st_mtime for path in (draft, *draft.rglob("*")))
     return time.time() - newest > max_idle_s
 
@@ -304,7 +311,7 @@ def flush(path: Path) -> None:
 
 
 def _inherit_access(draft: Path, target: Path) -> None:
-    """A replacement is open to no more users than what it replaces."""
+    """Sets the draft's group and modes, so that it is open to no more users than the target."""
     try:
         old = target.stat()
         old_files = [path.stat() for path in target.glob("*") if path.is_file()]
@@ -348,11 +355,6 @@ def _shorten(name: str, max_bytes: int) -> str:
     return name
 
 
-def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two existing paths in one step. Returns False where the system cannot."""
-    return _rename(first, second, _EXCHANGE)
-
-
 def _rename_new(source: Path, target: Path) -> bool:
     """Renames a file, but never over `target`. Returns False where the system cannot."""
     if _rename(source, target, _NO_REPLACE):
@@ -368,8 +370,8 @@ def _rename_new(source: Path, target: Path) -> bool:
 
 
 def _rename(source: Path, target: Path, flags: int) -> bool:
-    function = _renameat2()
-    if function is None:
+    """Renames with `renameat2` flags. Returns False where the system cannot."""
+    if (function := _renameat2()) is None:
         return False
     if function(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flags) == 0:
         return True
@@ -390,6 +392,29 @@ def _renameat2() -> Any:
         return library.renameatx_np if _IS_MACOS else library.renameat2
     except (ImportError, OSError, AttributeError, TypeError):
         return None
+
+
+def new_token() -> str:
+    """Returns a token that no other writer has. It counts as in use until `release_token`."""
+    process = _own_process(os.getpid())
+    token = f"{process.machine}_{process.pid}_{process.started}_{secrets.token_hex(4)}"
+    _active.add(token)
+    return token
+
+
+def release_token(token: str) -> None:
+    _active.discard(token)
+
+
+def is_in_use(token: str) -> bool | None:
+    """Whether its writer is still at work, or None if that cannot be seen from this machine."""
+    if not re.fullmatch(_TOKEN_PATTERN, token):
+        return None
+    machine, pid, started, _ = token.split("_")
+    process = Process(machine, int(pid), int(started))
+    if (state := process.state()) is None:
+        return None
+    return token in _active if process.pid == os.getpid() else state != "gone"
 
 
 writing = write_errors  # FORWARD  # fmt: skip  # isort: skip

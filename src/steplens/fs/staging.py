@@ -22,12 +22,12 @@ import msgspec
 
 from steplens.core.errors import SteplensError
 from steplens.core.units import SECOND
-from steplens.fs import drafts, stores
+from steplens.fs import disk, stores
 from steplens.fs.disk import Check
 from steplens.fs.failures import MissingError, StoreError
 from steplens.fs.url import Url
 
-WORKDIR = f".steplens{drafts.PARTIAL_SUFFIX}"
+WORKDIR = f".steplens{disk.PARTIAL_SUFFIX}"
 COMMIT = "commit.json"
 _LOCK_SUFFIX = ".lock"
 # A lock from another machine counts until it has not been renewed for this long.
@@ -78,9 +78,9 @@ class StagedOutput:
 
     def __init__(self, target: Url, is_folder: bool, token: str | None = None) -> None:
         self.target = target
-        beside = f".{target.name}{drafts.PARTIAL_SUFFIX}"
+        beside = f".{target.name}{disk.PARTIAL_SUFFIX}"
         self._workdir = target / WORKDIR if is_folder else target.with_name(beside)
-        self._owner = drafts.new_token()
+        self._owner = disk.new_token()
         self.token = token or self._owner
         self.url = self._workdir / self.token
         self._lock = self._workdir / f"{self._owner}{_LOCK_SUFFIX}"
@@ -118,8 +118,7 @@ class StagedOutput:
 
     def finish_interrupted(self) -> str | None:
         """Completes a publication that was cut short, and returns its token."""
-        commit = self._read_commit()
-        if commit is None:
+        if (commit := self._read_commit()) is None:
             return None
         with self._locked():
             return commit.token
@@ -136,7 +135,7 @@ class StagedOutput:
         with suppress(SteplensError):
             if not keep:
                 self.clear()
-        drafts.release(self._owner)
+        disk.release_token(self._owner)
 
     def _names(self) -> set[str]:
         return {name for name, info in stores.list_descendants(self.target).items() if info}
@@ -204,10 +203,10 @@ class StagedOutput:
             stores.remove(staged)
 
     def _acquire(self) -> dict[str, int]:
-        """Returns when each thing in the workdir last changed, in ns on the store's clock.
+        """Takes the lock. Returns when each entry of the workdir changed, in the store's ns.
 
-        Each writer puts its lock and then looks for others, so of two at least one sees the
-        other. That needs no conditional write, which not every store has.
+        Each writer puts its lock and then looks for others, so of two at least one sees the other.
+        That needs no conditional write, which not every store has.
         """
         deadline = time.monotonic() + _MAX_WAIT_S
         pause = _FIRST_PAUSE_S
@@ -217,12 +216,8 @@ class StagedOutput:
             for name, info in stores.list_descendants(self._workdir).items():
                 top = name.split("/")[0]
                 newest[top] = max(newest.get(top, 0), info.modified_ns if info else 0)
-            locks = [name for name in newest if name.endswith(_LOCK_SUFFIX)]
-            rivals = [
-                name
-                for name in locks
-                if name != self._lock.name and not self._is_abandoned(name, newest, _LEASE_S)
-            ]
+            locks = [n for n in newest if n.endswith(_LOCK_SUFFIX) and n != self._lock.name]
+            rivals = [name for name in locks if not self._is_abandoned(name, newest, _LEASE_S)]
             if not rivals:
                 return newest
             stores.remove_object(self._lock)
@@ -235,14 +230,13 @@ class StagedOutput:
             pause = min(2 * pause, _MAX_PAUSE_S)
 
     def _is_abandoned(self, name: str, newest: dict[str, int], max_idle_s: float) -> bool:
-        is_in_use = drafts.is_in_use(name.removesuffix(_LOCK_SUFFIX))
-        if is_in_use is not None:
-            return not is_in_use
+        if (in_use := disk.is_in_use(name.removesuffix(_LOCK_SUFFIX))) is not None:
+            return not in_use
         return newest.get(self._lock.name, 0) - newest[name] > max_idle_s * SECOND
 
     def _sweep(self, newest: dict[str, int]) -> None:
         for name in newest.keys() - {COMMIT, self.token, self._lock.name}:
-            max_idle_s = _LEASE_S if name.endswith(_LOCK_SUFFIX) else drafts.MAX_IDLE_S
+            max_idle_s = _LEASE_S if name.endswith(_LOCK_SUFFIX) else disk.MAX_IDLE_S
             if self._is_abandoned(name, newest, max_idle_s):
                 stores.remove(self._workdir / name)
 

@@ -8,7 +8,8 @@ from steplens.fs.url import Location
 from steplens.ingest.assemble import assemble
 from steplens.ingest.assemble.grouping import group_into_runs
 from steplens.ingest.discover import discover
-from steplens.ingest.parse import ParseContext, parse
+from steplens.ingest.parse import parse
+from steplens.ingest.parse.pool import ParseContext
 from steplens.ingest.select import Selection, select
 from steplens.readers.rules import Rules
 from steplens.store.cache import Cache

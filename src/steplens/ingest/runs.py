@@ -70,15 +70,14 @@ def _find_processes(captures: Sequence[CaptureMeta]) -> list[TracedProcess]:
     """Groups captures. A process that profiles workloads under several names counts as several."""
     chains: dict[Hashable, list[list[CaptureMeta]]] = defaultdict(list)
     for each in sorted(captures, key=lambda each: each.time_ns):
-        own = chains[_process_key(each)]
+        same_key = chains[_process_key(each)]
         # A chain of its own name comes last, and so is tried first.
-        likeliest = own + [chain for chain in own if chain[-1].series == each.series]
-        chain = next((chain for chain in reversed(likeliest) if _continues(chain[-1], each)), None)
-        if chain is None:
-            own.append([each])
-        else:
+        likeliest = same_key + [chain for chain in same_key if chain[-1].series == each.series]
+        if chain := next((c for c in reversed(likeliest) if _continues(c[-1], each)), None):
             chain.append(each)
-    return [TracedProcess(chain) for own in chains.values() for chain in own]
+        else:
+            same_key.append([each])
+    return [TracedProcess(chain) for same_key in chains.values() for chain in same_key]
 
 
 def _process_key(each: CaptureMeta) -> Hashable:
@@ -115,14 +114,11 @@ def _continues(before: CaptureMeta, after: CaptureMeta) -> bool:
 
 
 def _is_same_work(one: CaptureMeta, other: CaptureMeta) -> bool:
-    (count, time) = one.process.work
-    (other_count, other_time) = other.process.work
+    count, time = one.process.work
+    other_count, other_time = other.process.work
     is_soon = other.time_ns - one.end_ns <= _MAX_SAME_WORK_GAP_NS
-    return (
-        is_soon
-        and count == other_count > 0
-        and abs(time - other_time) <= _MAX_WORK_DIFFERENCE * time
-    )
+    is_close = abs(time - other_time) <= _MAX_WORK_DIFFERENCE * time
+    return is_soon and is_close and count == other_count > 0
 
 
 def _name_pattern(each: CaptureMeta) -> str:
@@ -190,12 +186,8 @@ class RunGroup:
     @cached_property
     def recency(self) -> tuple[int, list[tuple[int, str]]]:
         """A sort key: when its last file starts, or the date in an unclocked XPlane's folder."""
-        if not any(
-            each.has_clock or not each.format.startswith("xplane") for each in self.captures
-        ):
-            return 0, max(
-                natural_key(f"{each.folder.name}/{each.location}") for each in self.captures
-            )
+        if all(each.format.startswith("xplane") and not each.has_clock for each in self.captures):
+            return 0, max(natural_key(f"{c.folder.name}/{c.location}") for c in self.captures)
         starts: dict[PurePosixPath, int] = {}
         for each in self.captures:
             starts[each.location] = min(each.time_ns, starts.get(each.location, each.time_ns))
@@ -300,10 +292,10 @@ def _join_overlapping(
             clock = clocks.key(each)
             spans[clock, each.folder].append((each.time_ns, each.end_ns, process))
             spans[clock, None].append((each.time_ns, _reach_ns(each), process))
-    for own in spans.values():
-        own.sort(key=lambda span: span[0])
-        _, reached, longest = own[0]
-        for start, end, process in own[1:]:
+    for same_clock in spans.values():
+        same_clock.sort(key=lambda span: span[0])
+        _, reached, longest = same_clock[0]
+        for start, end, process in same_clock[1:]:
             if start < reached:
                 sets.join(process, longest)
             if end > reached:
@@ -327,8 +319,8 @@ def _join_helpers(processes: Sequence[TracedProcess], sets: _UnionFind) -> list[
         beside = (
             other
             for each in reversed(process.captures)
-            for place in range(bisect_left(starts, each.end_ns + _MAX_HELPER_GAP_NS) - 1, -1, -1)
-            for capture, other in [working[place]]
+            for at in range(bisect_left(starts, each.end_ns + _MAX_HELPER_GAP_NS) - 1, -1, -1)
+            for capture, other in [working[at]]
             if _overlaps_worker(each, capture)
         )
         if worker := next(beside, None):
@@ -373,11 +365,10 @@ def _join_across_clocks(groups: list[RunGroup]) -> Iterable[RunGroup]:
     while left:
         seed = next(iter(left))
         del left[seed]
-        parts = (
-            _parts_of_same_world(seed, list(left), copies)
-            if seed.ranks
-            else _parts_with_same_calls(seed, left)
-        )
+        if seed.ranks:
+            parts = _parts_of_same_world(seed, list(left), copies)
+        else:
+            parts = _parts_with_same_calls(seed, left)
         for part in parts:
             del left[part]
         copies.subtract(rank for part in (seed, *parts) for rank in part.ranks)
@@ -416,8 +407,7 @@ def _parts_of_same_world(
 
 def _parts_with_same_calls(seed: RunGroup, others: Iterable[RunGroup]) -> list[RunGroup]:
     """Returns the groups without rank numbers that took part in the seed's collectives."""
-    own = _first_caller(seed)
-    if own is None:
+    if (own := _first_caller(seed)) is None:
         return []
     parts = []
     misses = 0

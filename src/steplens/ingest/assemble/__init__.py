@@ -1,4 +1,4 @@
-"""Stage 4 of 4: makes the dataset of one run.
+"""Stage 4 of 4: makes the dataset of one run, and checks the user's rules against it.
 
 grouping   drops duplicate captures and groups the others into runs
 ranks      gives each process of the chosen run its rank
@@ -8,27 +8,32 @@ saved      opens a saved run instead, where there are no traces
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os.path import commonpath
 from pathlib import PurePosixPath
 
 from steplens.core.errors import LimitError, SteplensError
 from steplens.core.lazy import use_native
-from steplens.core.notes import Notes, format_list
+from steplens.core.notes import Note, Notes, format_list
 from steplens.core.units import plural
 from steplens.fs.url import Url, absolute
 from steplens.ingest.assemble.grouping import RunGrouping
 from steplens.ingest.assemble.ranks import assign_ranks
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.discover import Discovery
-from steplens.ingest.parse import ParseContext
-from steplens.ingest.rule_checks import check_rules
+from steplens.ingest.parse.pool import ParseContext
 from steplens.ingest.runs import RunGroup
 from steplens.ingest.select import Selection
+from steplens.readers.rules import KernelRule, Rules
+from steplens.readers.steps.resolve import NO_SUCH_MARKER
 from steplens.readers.unsupported import is_unsupported
 from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import Kind
 
 _WHAT_TO_PASS = "pass a trace of PyTorch, JAX, TensorFlow, Paddle or Nsight, or its folder"
 _MAX_RUNS_NAMED = 4
+_UNMATCHED = "rule_unmatched"
+_NOT_APPLIED = "rule_not_applied"
 
 
 def assemble(
@@ -45,7 +50,7 @@ def assemble(
             raise _no_trace_error(discovery, grouping, notes)
         from steplens.ingest.assemble.saved import open_newest_saved
 
-        return check_rules(open_newest_saved(discovery, context), context.rules)
+        return _check_rules(open_newest_saved(discovery, context), context.rules)
     if saved := discovery.saved_runs:
         notes.inform("saved_runs", f"saved runs here open on their own: {format_list(saved)}")
     run = _choose_run(discovery, selection, grouping, notes)
@@ -72,7 +77,7 @@ def assemble(
         )
     dataset = Dataset(str(discovery.root), run.start_ns, tuple(parts), notes.templates())
     dataset = replace(dataset, scheduler=context.scheduler, helpers=tuple(helpers))
-    return check_rules(dataset, context.rules, has_all_ranks=not selection.other_ranks)
+    return _check_rules(dataset, context.rules, has_all_ranks=not selection.other_ranks)
 
 
 def _no_trace_error(discovery: Discovery, grouping: RunGrouping, notes: Notes) -> SteplensError:
@@ -167,3 +172,60 @@ class _RunNames:
             downwards = (*reversed(capture.location.parents), capture.location)
             found.setdefault(next(path for path in downwards if path not in parsed))
         return list(found)
+
+
+def _check_rules(dataset: Dataset, rules: Rules, has_all_ranks: bool = True) -> Dataset:
+    """Adds a note for each rule that matches no kernel of any rank, or that cannot be applied.
+
+    Raises if no rank has the step marker: that is a mistake, so other steps must give no figures.
+    """
+    misses = [n for part in dataset.parts for n in part.info.notes if n.kind == NO_SUCH_MARKER]
+    if rules.step_marker and len(misses) == len(dataset.parts):
+        advice = misses[0].message.partition("; ")[2]
+        raise SteplensError(f"{dataset.path}: no name matches {rules.step_marker_text!r}; {advice}")
+    if not rules.kernel:
+        return dataset
+    results = dataset.map(partial(_match_rules, rules.kernel))
+    notes = []
+    for position, rule in enumerate(rules.kernel):
+        what = f"the pattern {rule.pattern!r} in {rules.source}"
+        if has_all_ranks and not any(position in matched for matched, _ in results):
+            message = f"{what} matches no kernel{rule.remark}; `steplens kernels` lists the names"
+            notes.append(Note(_UNMATCHED, message, level="info" if rules.is_shared else "warning"))
+        elif any(position in overruled for _, overruled in results):
+            message = (
+                f"{what} cannot change a kernel's kind, which a saved run or the trace itself "
+                "states; remove the rule, or pass the traces that the run was saved from"
+            )
+            notes.append(Note(_NOT_APPLIED, message))
+    return replace(dataset, own_notes=(*dataset.own_notes, *notes))
+
+
+def require_rules_used(datasets: Sequence[Dataset], rules: Rules) -> None:
+    """Raises unless each rule matches in one of these runs, and applies wherever it matches.
+
+    The rules of `$STEPLENS_RULES` are for all of a user's runs, so their notes are enough.
+    """
+    if rules.is_shared:
+        return
+    if not rules.kernel:
+        raise SteplensError(f"{rules.source} has no rule; write each as [[kernel]] with a pattern")
+    for dataset in datasets:
+        for note in dataset.own_notes:
+            is_everywhere = note.kind == _UNMATCHED and all(note in d.own_notes for d in datasets)
+            if is_everywhere or note.kind == _NOT_APPLIED:
+                raise SteplensError(f"{dataset.path}: {note.message}")
+
+
+def _match_rules(rules: Sequence[KernelRule], part: Part) -> tuple[set[int], set[int]]:
+    """Returns the positions of the rules that match a kernel, and of those that have no effect."""
+    events = part.load().events
+    matched: set[int] = set()
+    overruled: set[int] = set()
+    for kind in (Kind.KERNEL, Kind.COLLECTIVE):
+        for name in events.name.take(events.of_kind(kind)).compacted().values:
+            positions = [n for n, rule in enumerate(rules) if rule.matches(name)]
+            matched.update(positions)
+            if positions and rules[positions[0]].is_collective != (kind == Kind.COLLECTIVE):
+                overruled.add(positions[0])
+    return matched, overruled

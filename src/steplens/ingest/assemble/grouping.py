@@ -46,12 +46,8 @@ def group_into_runs(discovery: Discovery, parsed: ParsedFiles) -> RunGrouping:
     if exports := sorted({str(each.location) for each in stored.keys() - originals}):
         message = f"exports among the traces open on their own: {format_list(exports)}"
         notes.inform("exports", message)
-    runs = []
-    if originals:
-        runs = find_runs(
-            _without_copies(_choose_format(originals, discovery.selector, notes), notes)
-        )
-    return RunGrouping(runs, stored, parsed.errors, notes)
+    captures = _choose_format(originals, discovery.selector, notes) if originals else []
+    return RunGrouping(find_runs(_without_copies(captures, notes)), stored, parsed.errors, notes)
 
 
 def _choose_format(
@@ -59,12 +55,11 @@ def _choose_format(
 ) -> list[CaptureMeta]:
     """Keeps the captures of one format, since two profilers never add up to one run.
 
-    The format of a file that the selector names wins; else a timeline before a dump, then the
-    newest.
+    That of a file which the selector names wins; else a timeline before a dump, then the newest.
     """
     by_family = defaultdict(list)
     for capture in _without_second_forms(captures, notes):
-        by_family[_FAMILIES.get(capture.format, capture.format)].append(capture)
+        by_family[_family(capture)].append(capture)
     *others, chosen = sorted(
         by_family,
         key=lambda family: (
@@ -86,30 +81,29 @@ def _choose_format(
 
 def _without_second_forms(captures: Sequence[CaptureMeta], notes: Notes) -> list[CaptureMeta]:
     """Drops each JSON export that lies beside a fuller form of the same capture."""
-    formats = {capture: capture.format for capture in captures}
     fuller = defaultdict(list)
-    for capture, format_ in formats.items():
-        is_named_json = format_ == "xplane-json" and capture.stem != _PERFETTO
-        if format_ in ("xplane", "paddle-protobuf") or is_named_json:
-            fuller[capture.location.parent, _FAMILIES.get(format_, format_)].append(capture)
+    for capture in captures:
+        is_named_json = capture.format == "xplane-json" and capture.stem != _PERFETTO
+        if capture.format in ("xplane", "paddle-protobuf") or is_named_json:
+            fuller[capture.folder, _family(capture)].append(capture)
 
-    def is_duplicate(capture: CaptureMeta, format_: str) -> bool:
-        beside = fuller.get((capture.location.parent, _FAMILIES.get(format_, format_)), [])
-        if format_ == "paddle":
+    def is_duplicate(capture: CaptureMeta) -> bool:
+        beside = fuller.get((capture.folder, _family(capture)), [])
+        if capture.format == "paddle":
             return any(abs(o.time_ns - capture.time_ns) <= _SAME_INSTANT_NS for o in beside)
         return any(capture.stem in (o.stem, _PERFETTO) for o in beside if o != capture)
 
-    kept = [
-        c
-        for c, format_ in formats.items()
-        if format_ not in _LESSER_FORMATS or not is_duplicate(c, format_)
-    ]
+    kept = [c for c in captures if c.format not in _LESSER_FORMATS or not is_duplicate(c)]
     notes.inform(
         "duplicate_capture",
         "{n} JSON {file repeats|files repeat} another file beside it; read once",
-        len(formats) - len(kept),
+        len(captures) - len(kept),
     )
     return kept
+
+
+def _family(capture: CaptureMeta) -> str:
+    return _FAMILIES.get(capture.format, capture.format)
 
 
 def _without_copies(captures: Sequence[CaptureMeta], notes: Notes) -> list[CaptureMeta]:

@@ -15,18 +15,15 @@ import msgspec
 from steplens.core import limits
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
-from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX, TIMES, VERSION
-from steplens.core.workers.scheduler import Scheduler
 from steplens.fs.files import Listing, map_files, read_if_small
 from steplens.fs.url import Location
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import read_cached
-from steplens.ingest.parse.cached import parse_cached, parse_on_workers
+from steplens.ingest.parse.cached import parse_files
 from steplens.ingest.parse.documents import skipped_file_note
-from steplens.ingest.parse.pool import ParseResult
+from steplens.ingest.parse.pool import ParseContext
 from steplens.readers.nsight.report import SUFFIXES as REPORT_SUFFIXES
-from steplens.readers.rules import Rules
 from steplens.store.cache import Cache, Contents
 from steplens.store.capture import CaptureInfo
 from steplens.store.dataset import Stored
@@ -38,14 +35,6 @@ _MAX_OVERHEAD = 0.25
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-
-
-@dataclass(frozen=True)
-class ParseContext:
-    cache: Cache
-    rules: Rules
-    progress: Progress
-    scheduler: Scheduler | None
 
 
 @dataclass(frozen=True)
@@ -73,9 +62,9 @@ class _Sidecar(msgspec.Struct):
 def parse(discovery: Discovery, files: list[Location], context: ParseContext) -> ParsedFiles:
     """Parses the files. One that cannot be read gets a note, and does not stop the others."""
     fallbacks = _fallbacks(files)
-    results = _parse_files([file for file in files if file not in fallbacks], context)
+    results = parse_files([file for file in files if file not in fallbacks], context)
     if needed := [f for f, best in fallbacks.items() if isinstance(results.get(best), Exception)]:
-        results |= _parse_files(needed, context)
+        results |= parse_files(needed, context)
     traces = [file for file, result in results.items() if isinstance(result, Contents)]
     sidecars = _read_sidecars(traces, discovery.listing, context.cache)
     parsed = ParsedFiles([], {}, Notes())
@@ -91,14 +80,6 @@ def parse(discovery: Discovery, files: list[Location], context: ParseContext) ->
                 capture = replace(capture, info=info)
             parsed.captures.append((capture, file))
     return parsed
-
-
-def _parse_files(files: list[Location], context: ParseContext) -> dict[Location, ParseResult]:
-    if context.scheduler:
-        results = parse_on_workers(context.scheduler, files, context.rules, context.progress)
-    else:
-        results = parse_cached(files, context.cache, context.rules, context.progress)
-    return dict(zip(files, results, strict=True))
 
 
 def _fallbacks(files: list[Location]) -> dict[Location, Location]:

@@ -21,7 +21,7 @@ from steplens.fs.failures import ObjectError
 from steplens.fs.url import Location, Url, absolute
 from steplens.ingest.object_cache import download_copies, object_entry
 from steplens.ingest.parse.documents import read_file
-from steplens.ingest.parse.pool import ParsePool, ParseResult, ParseTask
+from steplens.ingest.parse.pool import ParseContext, ParsePool, ParseResult, ParseTask
 from steplens.ingest.sniff import Sniff, is_bulk_archive, sniff_object
 from steplens.readers.rules import Rules
 from steplens.store.cache import Cache, Contents
@@ -33,99 +33,109 @@ _MIN_BYTES_TO_SNIFF = 256 << 10
 # What lies on the disk at once, unless one object is larger.
 _MAX_BATCH_BYTES = 2 << 30
 _MAX_BATCH_OBJECTS = 512
+_UNREADABLE = "it cannot be read ({})"
+_CHANGED = "{} has changed since it was opened; open it again"
 _ADVICE = "put the traces in an object store, or where every worker sees them under this path"
 
+_Results = dict[Location, ParseResult]
 
-def parse_cached(
-    files: Sequence[Location], cache: Cache, rules: Rules, progress: Progress
-) -> list[ParseResult]:
-    """Returns a result for each file. Either all are local, or all are objects."""
-    parser = _CachedParser(cache, rules, progress)
-    if objects := [file for file in files if isinstance(file, Url)]:
-        parser.parse_objects(objects)
+
+def parse_files(files: Sequence[Location], context: ParseContext) -> _Results:
+    """Returns a result for each file, in their order. Either all are local, or all are objects."""
+    results: _Results = {}
+    if context.scheduler:
+        _parse_on_workers(context.scheduler, files, context, results)
+    elif objects := [file for file in files if isinstance(file, Url)]:
+        context.cache.trim(_parse_objects(objects, context, results))
     else:
-        parser.parse_local([file for file in files if isinstance(file, Path)])
-    cache.trim(parser.entries.values())
-    return [parser.results[file] for file in files]
+        paths = [file for file in files if isinstance(file, Path)]
+        context.cache.trim(_parse_local(paths, context, results))
+    return {file: results[file] for file in files}
 
 
-def _changed_error(file: Path) -> SteplensError:
-    return SteplensError(f"{file} has changed since it was opened; open it again")
-
-
-def _unreadable_error(error: OSError) -> SteplensError:
-    return SteplensError(f"it cannot be read ({os_reason(error)})")
-
-
-class _CachedParser:
-    def __init__(self, cache: Cache, rules: Rules, progress: Progress) -> None:
-        self._cache = cache
-        self._rules = rules
-        self._progress = progress
-        self.entries: dict[Location, Path] = {}
-        self.results: dict[Location, ParseResult] = {}
-
-    def parse_local(self, files: Sequence[Path]) -> None:
-        tasks: dict[Location, ParseTask] = {}
-        for file in files:
-            try:
-                entry = self.entries[file] = self._cache.entry(file, self._rules.fingerprint)
-                reparse = partial(_reparse_file, file.absolute(), entry, self._cache, self._rules)
-                tasks[file] = ParseTask(file, entry, file.stat().st_size, reparse)
-            except OSError as error:
-                self.results[file] = _unreadable_error(error)
-        self._progress.begin("Reading", sum(task.size for task in tasks.values()))
-        self._run(tasks)
-
-    def parse_objects(self, objects: Sequence[Url]) -> None:
-        from steplens.fs import stores
-
-        for url in objects:
-            entry = self.entries[url] = object_entry(self._cache, self._rules.fingerprint, url)
-            if self._cache.holds(entry):
-                reparse = partial(_reparse_object, url, self._cache, self._rules)
-                self.results[url] = self._cache.fetch(entry, reparse, reparse)
-        unknown = [url for url in objects if url not in self.results]
-        errors = stores.map_requests(self._reason_to_skip, unknown)
-        self.results.update((url, e) for url, e in zip(unknown, errors, strict=True) if e)
-        wanted = [url for url in unknown if url not in self.results]
-        # Each byte is counted as it arrives, and again as it is parsed.
-        self._progress.begin("Reading", 2 * sum(url.size for url in wanted))
-        for batch in _batches(wanted):
-            with self._cache.scratch() as folder:
-                tasks: dict[Location, ParseTask] = {}
-                for url, copy in stores.download_all(batch, folder, self._progress.advance).items():
-                    if isinstance(copy, ObjectError):
-                        self.results[url] = copy
-                    else:
-                        reparse = partial(_reparse_object, url, self._cache, self._rules)
-                        tasks[url] = ParseTask(copy, self.entries[url], url.size, reparse)
-                self._run(tasks)
-            for url in batch:
-                if isinstance(error := self.results[url], NotATraceError):
-                    data = msgspec.msgpack.encode(Sniff.of_error(error))
-                    self._cache.remember(object_entry(self._cache, "not a trace", url), data)
-
-    def _run(self, tasks: dict[Location, ParseTask]) -> None:
-        pool = ParsePool(list(tasks.values()), self._cache, self._rules, self._progress)
-        self.results.update(zip(tasks, pool.run(), strict=True))
-
-    def _reason_to_skip(self, url: Url) -> SteplensError | None:
-        """Returns why an object is not worth its download, if that is known without one."""
-        if data := self._cache.recalled(object_entry(self._cache, "not a trace", url)):
-            return msgspec.msgpack.decode(data, type=Sniff).to_error()
-        if url.size <= _MIN_BYTES_TO_SNIFF:
-            return None
+def _parse_local(files: Sequence[Path], context: ParseContext, results: _Results) -> list[Path]:
+    """Fills in `results`, and returns the cache entries that they use."""
+    tasks = {}
+    for file in files:
         try:
-            found = sniff_object(url, self._cache)
-        except ObjectError as error:
-            return error
-        if is_bulk_archive(url, found):
-            return NotATraceError(
-                f"it is an archive of {format_bytes(url.size)} that starts with no trace, so it "
-                "was not downloaded; if it holds some, pass its own URL"
-            )
-        return found.to_error() if found.kind == "other" else None
+            entry = context.cache.entry(file, context.rules.fingerprint)
+            reparse = partial(_reparse_file, file.absolute(), entry, context.cache, context.rules)
+            tasks[file] = ParseTask(file, entry, file.stat().st_size, reparse)
+        except OSError as error:
+            results[file] = SteplensError(_UNREADABLE.format(os_reason(error)))
+    context.progress.begin("Reading", sum(task.size for task in tasks.values()))
+    results.update(zip(tasks, ParsePool([*tasks.values()], context).run(), strict=True))
+    return [task.entry for task in tasks.values()]
+
+
+def _parse_objects(objects: Sequence[Url], context: ParseContext, results: _Results) -> list[Path]:
+    """Like `_parse_local`, and downloads the objects that are not cached and may be traces."""
+    from steplens.fs import stores
+
+    cache = context.cache
+    entries = {url: object_entry(cache, context.rules.fingerprint, url) for url in objects}
+    reparse = {url: partial(_reparse_object, url, cache, context.rules) for url in objects}
+    for url, entry in entries.items():
+        if cache.holds(entry):
+            results[url] = cache.fetch(entry, reparse[url], reparse[url])
+    unknown = [url for url in objects if url not in results]
+    errors = stores.map_requests(partial(_reason_to_skip, cache), unknown)
+    results.update((url, error) for url, error in zip(unknown, errors, strict=True) if error)
+    wanted = [url for url in unknown if url not in results]
+    # Each byte is counted as it arrives, and again as it is parsed.
+    context.progress.begin("Reading", 2 * sum(url.size for url in wanted))
+    for batch in _batches(wanted):
+        with cache.scratch() as folder:
+            tasks = {}
+            for url, copy in stores.download_all(batch, folder, context.progress.advance).items():
+                if isinstance(copy, ObjectError):
+                    results[url] = copy
+                else:
+                    tasks[url] = ParseTask(copy, entries[url], url.size, reparse[url])
+            results.update(zip(tasks, ParsePool([*tasks.values()], context).run(), strict=True))
+        for url in batch:
+            if isinstance(error := results[url], NotATraceError):
+                data = msgspec.msgpack.encode(Sniff.of_error(error))
+                cache.remember(object_entry(cache, "not a trace", url), data)
+    return list(entries.values())
+
+
+def _parse_on_workers(
+    scheduler: Scheduler, files: Sequence[Location], context: ParseContext, results: _Results
+) -> None:
+    rules = context.rules
+    text = rules.source.read_bytes() if rules.source else None
+    shared = {}
+    for file in files:
+        try:
+            stamp = _stamp(file) if isinstance(file, Path) else None
+            shared[file] = _SharedFile(absolute(file), stamp, text, rules.step_marker_text)
+        except OSError as error:
+            results[file] = SteplensError(_UNREADABLE.format(os_reason(error)))
+    context.progress.begin("Reading", len(shared))
+    readable = list(shared)
+    keys = [str(source.file) for source in shared.values()]
+    for index, result in scheduler.results(_SharedFile.describe, [*shared.values()], keys):
+        results[readable[index]] = result
+        context.progress.advance(1)
+
+
+def _reason_to_skip(cache: Cache, url: Url) -> SteplensError | None:
+    """Returns why an object is not worth its download, if that is known without one."""
+    if data := cache.recalled(object_entry(cache, "not a trace", url)):
+        return msgspec.msgpack.decode(data, type=Sniff).to_error()
+    if url.size <= _MIN_BYTES_TO_SNIFF:
+        return None
+    try:
+        found = sniff_object(url, cache)
+    except ObjectError as error:
+        return error
+    if is_bulk_archive(url, found):
+        return NotATraceError(
+            f"it is an archive of {format_bytes(url.size)} that starts with no trace, so it "
+            "was not downloaded; if it holds some, pass its own URL"
+        )
+    return found.to_error() if found.kind == "other" else None
 
 
 def _batches(objects: Sequence[Url]) -> Iterator[list[Url]]:
@@ -146,7 +156,7 @@ def _reparse_file(file: Path, entry: Path, cache: Cache, rules: Rules) -> Iterat
     with suppress(OSError):
         if cache.entry(file, rules.fingerprint) == entry:
             return read_file(file, rules, cpu_count(), lambda _: None)
-    raise _changed_error(file)
+    raise SteplensError(_CHANGED.format(file))
 
 
 def _reparse_object(url: Url, cache: Cache, rules: Rules) -> Iterator[Capture | Note]:
@@ -186,32 +196,12 @@ class _SharedFile:
         if isinstance(self.file, Path):
             try:
                 if _stamp(self.file) != self.stamp:
-                    raise _changed_error(self.file)
+                    raise SteplensError(_CHANGED.format(self.file))
             except OSError as error:
                 raise SteplensError(f"{self.file}: {os_reason(error)}; {_ADVICE}") from None
         rules = _parse_rules(self.rules, self.step_marker)
-        (result,) = parse_cached([self.file], _worker_cache(Cache().folder), rules, Progress())
-        return result
-
-
-def parse_on_workers(
-    scheduler: Scheduler, files: Sequence[Location], rules: Rules, progress: Progress
-) -> list[ParseResult]:
-    sources = []
-    results = dict[Location, ParseResult]()
-    text = rules.source.read_bytes() if rules.source else None
-    for file in files:
-        try:
-            stamp = _stamp(file) if isinstance(file, Path) else None
-            sources.append((file, _SharedFile(absolute(file), stamp, text, rules.step_marker_text)))
-        except OSError as error:
-            results[file] = _unreadable_error(error)
-    progress.begin("Reading", len(sources))
-    keys = [str(source.file) for _, source in sources]
-    for index, result in scheduler.results(_SharedFile.describe, [s for _, s in sources], keys):
-        results[sources[index][0]] = result
-        progress.advance(1)
-    return [results[file] for file in files]
+        context = ParseContext(_worker_cache(Cache().folder), rules, Progress())
+        return parse_files([self.file], context)[self.file]
 
 
 def _stamp(file: Path) -> tuple[int, int]:

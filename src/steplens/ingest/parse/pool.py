@@ -22,6 +22,7 @@ from typing import TypeAlias
 from steplens.core.errors import SteplensError
 from steplens.core.parallel import cpu_count, map_in_threads, threads_for, workers_for
 from steplens.core.progress import Progress
+from steplens.core.workers.scheduler import Scheduler
 from steplens.ingest.parse.documents import read_file
 from steplens.readers.rules import Rules
 from steplens.store.cache import Cache, Contents, Parse
@@ -39,6 +40,14 @@ _BYTES_WORTH_A_START = 200 << 20
 
 
 @dataclass(frozen=True)
+class ParseContext:
+    cache: Cache
+    rules: Rules
+    progress: Progress
+    scheduler: Scheduler | None = None
+
+
+@dataclass(frozen=True)
 class ParseTask:
     file: Path
     entry: Path
@@ -48,15 +57,11 @@ class ParseTask:
 
 
 class ParsePool:
-    """Runs one batch of tasks, and advances `progress` by the size of each."""
+    """Runs one batch of tasks, and advances the progress by the size of each."""
 
-    def __init__(
-        self, tasks: Sequence[ParseTask], cache: Cache, rules: Rules, progress: Progress
-    ) -> None:
+    def __init__(self, tasks: Sequence[ParseTask], context: ParseContext) -> None:
         self._tasks = tasks
-        self._cache = cache
-        self._rules = rules
-        self._progress = progress
+        self._context = context
         self._unreported = {task.file: task.size for task in tasks}
         self._cancelled = Event()
 
@@ -66,7 +71,7 @@ class ParsePool:
         starts = len(sizes) / _FILES_WORTH_A_START + sum(sizes.values()) / _BYTES_WORTH_A_START
         if count > 1 and starts > 4 and sys.executable:
             largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
-            _fill_cache_in_workers(largest_first, self._rules, count, self._report)
+            _fill_cache_in_workers(largest_first, self._context.rules, count, self._report)
             sizes = self._uncached_sizes()
         at_once = threads_for(list(sizes.values()))
         try:
@@ -80,7 +85,7 @@ class ParsePool:
         return {
             (task.file, task.entry): task.size * _EXPANSIONS.get(task.file.suffix, _EXPANSION)
             for task in self._tasks
-            if not self._cache.holds(task.entry)
+            if not self._context.cache.holds(task.entry)
         }
 
     def _report(self, file: Path, size: int = 2**63) -> None:
@@ -88,13 +93,13 @@ class ParsePool:
             raise CancelledError
         size = min(size, self._unreported[file])
         self._unreported[file] -= size
-        self._progress.advance(size)
+        self._context.progress.advance(size)
 
     def _fetch(self, task: ParseTask, threads: int) -> ParseResult:
         report = partial(self._report, task.file)
-        parse = partial(read_file, task.file, self._rules, threads, report)
+        parse = partial(read_file, task.file, self._context.rules, threads, report)
         try:
-            return self._cache.fetch(task.entry, parse, task.reparse)
+            return self._context.cache.fetch(task.entry, parse, task.reparse)
         except SteplensError as error:
             # Its traceback would keep everything that was parsed alive.
             return error.with_traceback(None)
