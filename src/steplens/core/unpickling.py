@@ -198,7 +198,7 @@ def _walk(data: bytes, table: bytes, max_weight: int) -> int:
     try:
         while True:
             start = at + 1
-            (size, pops, effect) = table[3 * data[at] : 3 * data[at] + 3]
+            size, pops, effect = table[3 * data[at] : 3 * data[at] + 3]
             at = start + size if size < _COUNTED else _argument_end(data, start, size)
             # The unpickler would drop the rest of the frame, and read on from elsewhere.
             if at > len(data) or start <= frame_end < at:
