@@ -193,7 +193,7 @@ def test_python_names():
     for name, parameters in METHODS.items():
         assert list(inspect.signature(getattr(steplens.Run, name)).parameters)[1:] == parameters
     assert public(steplens.Summary) == {"ranks", "kinds", "top", "findings", "notes", "figure"}
-    assert public(steplens.Diagnosis) == {"findings", "notes"}
+    assert public(steplens.Diagnosis) == {"findings", "notes", "figure"}
     assert [f.name for f in dataclasses.fields(steplens.Note)] == [
         "kind",
         "message",

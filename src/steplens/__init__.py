@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from steplens.api.comparing import Comparison, baseline, compare
-    from steplens.api.reports import Diagnosis, Summary
+    from steplens.api.comparison import Comparison, baseline, compare
+    from steplens.api.results import Diagnosis, Summary
     from steplens.api.run import Run, open
     from steplens.compat.visualdl.api import create_profiler_api_call
     from steplens.core.errors import SteplensError, SteplensWarning
@@ -27,16 +27,16 @@ __all__ = [
 ]
 
 # Resolved on first use, so that importing the package loads no heavy library.
-_HOMES = {
-    "Comparison": "api.comparing",
-    "Diagnosis": "api.reports",
+_MODULE_OF = {
+    "Comparison": "api.comparison",
+    "Diagnosis": "api.results",
     "Note": "core.notes",
     "Run": "api.run",
     "SteplensError": "core.errors",
     "SteplensWarning": "core.errors",
-    "Summary": "api.reports",
-    "baseline": "api.comparing",
-    "compare": "api.comparing",
+    "Summary": "api.results",
+    "baseline": "api.comparison",
+    "compare": "api.comparison",
     "create_profiler_api_call": "compat.visualdl.api",
     "open": "api.run",
 }
@@ -45,9 +45,9 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name in ("checkpoint", "cluster", "metrics", "monitor", "record", "sharding"):
         return import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -16,7 +16,7 @@ import steplens
 from steplens.analysis.sql import sql
 from steplens.readers.rules import Rules
 from steplens.web import library
-from steplens.web.app import all_endpoints
+from steplens.web.endpoints import all_endpoints
 from steplens.web.listing import list_runs
 from tests import traces
 from tests.test_public_surface import FIELDS
@@ -115,7 +115,7 @@ def test_any_other_address_gets_a_token(logs, monkeypatch, capsys):
     from steplens.web import server
 
     asked = []
-    monkeypatch.setattr(server, "_listening", lambda *_: socket.create_server(("127.0.0.1", 0)))
+    monkeypatch.setattr(server, "_listen", lambda *_: socket.create_server(("127.0.0.1", 0)))
     monkeypatch.setattr(server.uvicorn.Server, "run", lambda self, _: asked.append(self.config.app))
     server.serve(logs, "0.0.0.0", 0, "", [], False, None, no_browser=True)
     assert len(asked[0].token) >= 24 and f"?token={asked[0].token}" in capsys.readouterr().out
@@ -237,7 +237,7 @@ ODD = [
 def test_nor_do_odd_values_for_the_pages_own_routes(api, endpoint, data):
     query = {"run": data.draw(st.sampled_from(["gpu", "demo"]))}
     for parameter in endpoint.parameters[1:]:
-        if parameter.default is parameter.REQUIRED or data.draw(st.booleans()):
+        if parameter.is_required or data.draw(st.booleans()):
             usable = ODD[1:6] if parameter.type is int else ODD
             query[parameter.name] = data.draw(st.sampled_from(usable))
     assert api(endpoint.path, **query).status_code in (200, 400, 404)

@@ -1,4 +1,4 @@
-"""What a tabular analysis returns."""
+"""What an analysis returns if its rows are a data frame. Its operation makes a `Result` of it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,9 +10,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Result:
+class AnalysisTable:
     rows: "pl.DataFrame"
     notes: tuple[Note, ...] = ()
     """About this result alone. The run's own notes apply as well."""
     ranks: "pl.DataFrame | None" = None
     """Totals per rank and device, for a result whose rows are something else."""
+
+
+Result = AnalysisTable  # FORWARD

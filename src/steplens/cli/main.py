@@ -1,5 +1,6 @@
 """The `steplens` command. The one place where expected failures become a line and an exit code."""
 
+import argparse
 import codecs
 import gc
 import io
@@ -9,20 +10,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 
-from steplens.api.declaration import Opener, Operation
+from steplens import __version__
+from steplens.api.operation import Operation, RunContext, RunOpener
 from steplens.cli.parser import COMMANDS, parse
 from steplens.core.errors import SteplensError
+from steplens.core.progress import Progress
 from steplens.core.redaction import without_secrets
-from steplens.views.names import printable
+from steplens.views.result import Result
+from steplens.views.text import printable
 
 _GATE_FAILED = 1
 _BAD_INPUT = 2
 _UNCONFIRMED = 3
 _INTERRUPTED = 130
+_ASCII = {"µ": "u", "…": "~", "→": "->", "×": "x"}
 
 
 def main(arguments: list[str] | None = None) -> int:
-    codecs.register_error("steplens", _spell_plainly)
+    codecs.register_error("steplens", _ascii_fallback)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="steplens")
@@ -46,40 +51,49 @@ def _run(arguments: list[str]) -> int:
     # Imports and parsing make many objects and few cycles.
     gc.set_threshold(250_000)
     if options.operation is None:
-        from steplens.web.server import serve
-
-        where = (options.host, options.port, options.prefix, options.allow_host)
-        what = (options.follow_links, options.rules, options.step_marker)
-        serve(options.path, *where, *what, no_token=options.no_token, no_browser=options.no_browser)
+        _serve(options)
         return 0
 
-    from steplens.cli.output import print_answer
+    from steplens.cli.output import print_result, show_live
     from steplens.views.progress import progress_bar
 
-    operation: Operation = options.operation
-    own = {parameter.name: getattr(options, parameter.name) for parameter in operation.parameters}
     with progress_bar() as progress, _without_logs(getattr(options, "scheduler", None)):
-        if operation.reads_traces:
-            narrowing = (options.rank, options.steps, options.rules)
-            opener = Opener(
-                *narrowing, progress, scheduler=options.scheduler, step_marker=options.step_marker
-            )
-            answer = operation.answer(opener, options.path, **own)
-        else:
-            answer = operation.function(progress, **own)
-    if answer.live and options.style == "text" and sys.stdout.isatty():
-        from steplens.cli.live import follow
-
-        answer = follow(answer, options.top)
-    print_answer(answer, options.style, options.top)
-    if answer.failed:
+        result = _run_operation(options.operation, options, progress)
+    if result.live and options.style == "text" and sys.stdout.isatty():
+        result = show_live(result, options.top)
+    print_result(result, options.style, options.top)
+    if result.failed:
         return _GATE_FAILED
-    return _UNCONFIRMED if answer.unconfirmed else 0
+    return _UNCONFIRMED if result.unconfirmed else 0
+
+
+def _run_operation(operation: Operation, options: argparse.Namespace, progress: Progress) -> Result:
+    arguments = {each.name: getattr(options, each.name) for each in operation.parameters}
+    if operation.takes is Progress:
+        return operation.run(progress, **arguments)
+    opener = RunOpener(
+        options.rank, options.steps, options.rules, progress, options.scheduler, options.step_marker
+    )
+    if operation.takes is RunOpener:
+        return operation.run(opener, **arguments)
+    run = RunContext(opener.open(options.path), progress)
+    opener.require_rules_used()
+    return operation.run(run, **arguments)
+
+
+def _serve(options: argparse.Namespace) -> None:
+    from steplens.compat.routes import visualdl_routes
+    from steplens.web.server import serve
+
+    where = (options.host, options.port, options.prefix, options.allow_host)
+    what = (options.follow_links, options.rules, options.step_marker)
+    flags = {"no_token": options.no_token, "no_browser": options.no_browser}
+    serve(options.path, *where, *what, more_routes=visualdl_routes, version=__version__, **flags)
 
 
 @contextmanager
 def _without_logs(scheduler: str | None) -> Iterator[None]:
-    """What matters of a lost connection is said in one line, where Dask would log a traceback."""
+    """Silences Dask, which would log a traceback for a lost connection that we report in a line."""
     with ExitStack() as stack:
         if scheduler:
             import logging
@@ -89,13 +103,11 @@ def _without_logs(scheduler: str | None) -> Iterator[None]:
         yield
 
 
-def _spell_plainly(error: UnicodeError) -> tuple[str, int]:
-    """For a terminal that lacks some character."""
+def _ascii_fallback(error: UnicodeError) -> tuple[str, int]:
+    """Replaces a character that the terminal's encoding lacks."""
     if not isinstance(error, UnicodeEncodeError):
         raise error
-    return {"µ": "u", "…": "~", "→": "->", "×": "x"}.get(
-        error.object[error.start], "?"
-    ), error.start + 1
+    return _ASCII.get(error.object[error.start], "?"), error.start + 1
 
 
 def _with_command(arguments: list[str]) -> list[str]:

@@ -5,18 +5,18 @@ longer than summarising a cached gigabyte.
 """
 
 import argparse
-import inspect
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, get_args
 
 from steplens import __version__
-from steplens.api.declaration import OPERATIONS, SCHEDULER_HELP, TOOLS, Operation, declared
+from steplens.api.operation import SCHEDULER_HELP, Operation, Parameter, RunOpener
+from steplens.cli.registry import OPERATIONS, TOOLS
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import DEFAULT_FOLDER, Settings
+from steplens.core.progress import Progress
 from steplens.core.recording import Options
 from steplens.fs.url import Location, location
-from steplens.web import commands as _registers_its_commands  # noqa: F401
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
 COMMANDS = (
@@ -35,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
         raise SteplensError(f"{message}; see {self.prog} --help")
 
 
-class _Joined(argparse.Action):
+class _JoinWithCommas(argparse.Action):
     """`--rank 0 --rank 1` is `--rank 0,1`."""
 
     def __call__(self, parser: object, namespace: object, values: object, *_: object) -> None:
@@ -44,13 +44,14 @@ class _Joined(argparse.Action):
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    """A flag may stand between the paths of a command that takes several."""
+    """Parses the command line. A flag may stand between the paths of a command that takes many."""
     parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     if hasattr(options, "paths") and not any(word.startswith("-") for word in rest):
         options.paths = [*(options.paths or ()), *map(location, rest)]
     elif rest:
-        is_path = getattr(options.operation, "reads_traces", True) and not rest[0].startswith("-")
+        is_tool = options.operation and options.operation.takes is Progress
+        is_path = not is_tool and not rest[0].startswith("-")
         advice = "pass one PATH, such as the folder of the traces" if is_path else "see --help"
         raise SteplensError(f"unrecognized arguments: {' '.join(rest)}; {advice}")
     return options
@@ -89,8 +90,8 @@ def _command(commands: Any, name: str, about: str | None) -> argparse.ArgumentPa
 def _add_operations(commands: Any) -> None:
     where = "A trace, a folder above traces, an archive or a saved run; or the URL of one."
     for name, operation in OPERATIONS.items():
-        command = _command(commands, name, operation.function.__doc__)
-        if operation.opens_paths:
+        command = _command(commands, name, operation.help)
+        if operation.takes is RunOpener:
             command.set_defaults(path=None)
         else:
             command.add_argument("path", metavar="PATH", type=_location, help=where)
@@ -100,11 +101,11 @@ def _add_operations(commands: Any) -> None:
 def _add_tools(commands: Any) -> None:
     parents = {"": commands}
     for name, tool in TOOLS.items():
-        group, _, own = name.rpartition(" ")
+        group, _, subcommand = name.rpartition(" ")
         if group not in parents:
             parent = _command(commands, group, _GROUPS[group])
             parents[group] = parent.add_subparsers(metavar="COMMAND", required=True)
-        _add_options(_command(parents[group], own, tool.function.__doc__), tool)
+        _add_options(_command(parents[group], subcommand, tool.help), tool)
 
 
 def _add_serve(command: argparse.ArgumentParser) -> None:
@@ -132,10 +133,11 @@ def _add_record(command: argparse.ArgumentParser) -> None:
     about = "The folder for the traces, shared by all nodes. Default: %(default)s."
     command.add_argument("-o", "--output", metavar="DIR", type=_path, default="traces", help=about)
     for flag, about in (("steps", "Steps to record"), ("warmup", "Steps to let pass first")):
-        default, about = getattr(Options, flag), f"{about}. Default: %(default)s."
+        default = getattr(Options, flag)
+        about += ". Default: %(default)s."
         command.add_argument(f"--{flag}", metavar="N", type=_count, default=default, help=about)
     command.add_argument(
-        "--rank", metavar="LIST", action=_Joined, help="Only these ranks, as 3 or 0,4-7."
+        "--rank", metavar="LIST", action=_JoinWithCommas, help="Only these ranks, as 3 or 0,4-7."
     )
     for flag, about in (
         ("shapes", "The shapes of ops' inputs"),
@@ -160,13 +162,13 @@ def _add_monitor(command: argparse.ArgumentParser) -> None:
     )
     for each in (each for each in fields(Settings) if each.metadata):
         type_: Any = next(iter(get_args(each.type)), each.type)
+        default = "" if each.default is None else " Default: %(default)s."
         command.add_argument(
             f"--{each.name.replace('_', '-')}",
             metavar="ADDRESS" if type_ is str else "N",
             type=_count if type_ is int else _number if type_ is float else str,
             default=each.default,
-            help=f"{each.metadata['about']}."
-            + " Default: %(default)s." * (each.default is not None),
+            help=f"{each.metadata['about']}.{default}",
         )
     _add_job(command)
 
@@ -181,29 +183,30 @@ def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None
     command.set_defaults(operation=operation, top=None, style="text")
     for parameter in operation.parameters:
         _add_parameter(command, parameter)
-    for narrowed in ("rank", "steps") * operation.reads_traces:
-        about = f"Only these {narrowed.rstrip('s')}s, as 3 or 0,4-7."
-        command.add_argument(f"--{narrowed}", metavar="LIST", action=_Joined, help=about)
-    if operation.default_top is not None:
-        about = "Rows to show in the terminal; 0 for all. Default: %(default)s."
+    reads_traces = operation.takes is not Progress
+    if reads_traces:
+        for flag, noun in (("--rank", "ranks"), ("--steps", "steps")):
+            about = f"Only these {noun}, as 3 or 0,4-7."
+            command.add_argument(flag, metavar="LIST", action=_JoinWithCommas, help=about)
+    if operation.default_top is not None or operation.top_help:
+        about = (
+            operation.top_help or "Rows to show in the terminal; 0 for all. Default: %(default)s."
+        )
         command.add_argument(
             "--top", metavar="N", type=_count, default=operation.default_top, help=about
         )
-    elif operation is OPERATIONS["summary"]:
-        about = "Ranks to show in the terminal; 0 for all, with every note. Default: one screen."
-        command.add_argument("--top", metavar="N", type=_count, help=about)
     styles = command.add_mutually_exclusive_group()
     for style, about in (("json", "Print one JSON object"), ("csv", "Print CSV, notes on stderr")):
-        described = f"{about}, with every row."
+        text = f"{about}, with every row."
         styles.add_argument(
-            f"--{style}", dest="style", action="store_const", const=style, help=described
+            f"--{style}", dest="style", action="store_const", const=style, help=text
         )
-    if operation.has_markdown:
+    if operation.markdown:
         about = "Print a comment for a pull request."
         styles.add_argument(
             "--markdown", dest="style", action="store_const", const="markdown", help=about
         )
-    if operation.reads_traces:
+    if reads_traces:
         _add_rules(command)
         command.add_argument("--scheduler", metavar="ADDRESS", help=SCHEDULER_HELP)
 
@@ -215,36 +218,34 @@ def _add_rules(command: argparse.ArgumentParser) -> None:
     command.add_argument("--step-marker", metavar="REGEX", help=about)
 
 
-def _add_parameter(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
-    type_, about = declared(parameter)
+def _add_parameter(command: argparse.ArgumentParser, parameter: Parameter) -> None:
+    option = parameter.option
     # argparse reads help as a format string.
-    described = about.help.replace("%", "%%")
-    how: dict[str, Any] = {"type": _path if type_ is Path else type_, "metavar": about.metavar}
-    if type_ == list[Location]:
-        how = {"type": _location, "nargs": "+", "action": "extend", "metavar": about.metavar}
-    elif type_ == list[str]:
-        how = {"action": "append", "metavar": about.metavar}
-    if about.positional:
-        how["metavar"] = about.metavar or parameter.name.upper()
-        if parameter.default is not parameter.empty:
-            how |= (
-                {"nargs": "*"} if "nargs" in how else {"nargs": "?", "default": parameter.default}
-            )
-        command.add_argument(parameter.name, help=described, **how)
-        return
-    if type_ is bool:
-        how = {"action": "store_true"}
-    elif get_origin(type_) is Literal:
-        how = {"choices": get_args(type_), "type": str.lower}
-        if isinstance(parameter.default, str) and "Default" not in described:
-            described += " Default: %(default)s."
-    how |= (
-        {"required": True}
-        if parameter.default is parameter.empty
-        else {"default": parameter.default}
-    )
-    flags = [*filter(None, [about.short]), f"--{parameter.name.replace('_', '-')}"]
-    command.add_argument(*flags, help=described, **how)
+    about = option.help.replace("%", "%%")
+    settings: dict[str, Any] = {"metavar": option.metavar}
+    if parameter.type is bool:
+        settings = {"action": "store_true"}
+    elif parameter.choices:
+        settings = {"choices": parameter.choices, "type": str.lower}
+        if isinstance(parameter.default, str) and "Default" not in about:
+            about += " Default: %(default)s."
+    elif parameter.type == list[Location]:
+        settings |= {"type": _location, "nargs": "+", "action": "extend"}
+    elif parameter.type == list[str]:
+        settings["action"] = "append"
+    else:
+        settings["type"] = _path if parameter.type is Path else parameter.type
+    if not parameter.is_required:
+        settings["default"] = parameter.default
+    if option.positional:
+        names = [parameter.name]
+        settings["metavar"] = option.metavar or parameter.name.upper()
+        if not parameter.is_required:
+            settings["nargs"] = "*" if "nargs" in settings else "?"
+    else:
+        names = [*filter(None, [option.short]), f"--{parameter.name.replace('_', '-')}"]
+        settings["required"] = parameter.is_required
+    command.add_argument(*names, help=about, **settings)
 
 
 def _location(text: str) -> Location:

@@ -1,34 +1,35 @@
-"""The command that follows a monitored job. Importing this loads nothing heavy."""
+"""The `watch` command, which follows a monitored job."""
 
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from steplens.api.declaration import About, Answer, Live, tool
+from steplens.api.operation import Option, operation
 from steplens.core.monitoring import DEFAULT_FOLDER
 from steplens.core.notes import listed
 from steplens.core.progress import Progress
+from steplens.views.result import LiveActions, Result
 
-_WHOLE = "state step step_ns usual_ns slowdown slow_rank trouble captures incidents"
+_SCALARS = "state step step_ns usual_ns slowdown slow_rank trouble captures incidents"
 
 
-@tool("watch", default_top=8)
+@operation(default_top=8)
 def watch(
     progress: Progress,
     path: Annotated[
         Path | None,
-        About(
+        Option(
             f"The monitor's folder. Default: the newest job's, in {DEFAULT_FOLDER} or beside it.",
             positional=True,
         ),
     ] = None,
-    once: Annotated[bool, About("Print the state and end, as in a pipe.")] = False,
-    capture: Annotated[bool, About("Have all ranks record their next steps.")] = False,
-    check: Annotated[bool, About("Print once, and exit 1 if the job is slow or stopped.")] = False,
-) -> Answer:
+    once: Annotated[bool, Option("Print the state and end, as in a pipe.")] = False,
+    capture: Annotated[bool, Option("Have all ranks record their next steps.")] = False,
+    check: Annotated[bool, Option("Print once, and exit 1 if the job is slow or stopped.")] = False,
+) -> Result:
     """Follow a monitored job: its step time, the slow rank, a hang, and its captures."""
     from steplens.monitor._job import RankRow, jobs_beside, look, request_capture
-    from steplens.monitor._view import JobView
+    from steplens.monitor.view import job_blocks
 
     others = []
     if path is None:
@@ -43,13 +44,15 @@ def watch(
         f"{{n}} more {{job runs|jobs run}} here; to watch one, name its folder: {listed(others)}",
         len(others),
     )
-    again = partial(watch, progress, path)
-    return Answer.of_records(
+    refresh = partial(watch, progress, path)
+    return Result.of_records(
         RankRow,
         job.rows,
-        view=partial(JobView, job),
+        blocks=partial(job_blocks, job),
         notes=job.notes.worded(),
-        extra={name: getattr(job, name) for name in _WHOLE.split()},
+        scalars={name: getattr(job, name) for name in _SCALARS.split()},
         failed=check and job.state not in ("starting", "healthy", "evaluating", "finished"),
-        live=None if once or check else Live(again, {"capture": partial(again, capture=True)}),
+        live=None
+        if once or check
+        else LiveActions(refresh, {"capture": partial(refresh, capture=True)}),
     )

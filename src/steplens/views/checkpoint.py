@@ -1,118 +1,126 @@
-"""Checkpoints, and what was done with them, in a terminal: the finding, then the rows."""
+"""The blocks of the `checkpoint` commands: the outcome, then the rows."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
-from rich.console import Group, RenderableType
-from rich.text import Text
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from steplens.checkpoint import Checkpoint, Conversion, Diff, Entry, Verification
 from steplens.core.units import format_bytes, plural
-from steplens.views.names import printable
-from steplens.views.table import Column, TableView, table_of_records
+from steplens.views.blocks import (
+    BLANK,
+    Block,
+    Column,
+    DataTable,
+    Display,
+    Headline,
+    Paragraph,
+    bytes_column,
+    more_rows,
+    text_column,
+)
 
-_NAME = Column("name", "name", is_text=True)
-_TENSOR = [
+_ENTRY_COLUMNS = [
+    text_column("name", "name"),
     Column("shape", "shape", lambda shape: str(list(shape))),
     Column("dtype", "dtype"),
     Column("layout", "layout"),
-    Column("bytes", "size", format_bytes),
+    bytes_column("bytes", "size"),
 ]
-
-
-def _line(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
 
 
 def _entries(count: int) -> str:
     return f"{count:,} {'entry' if count == 1 else 'entries'}"
 
 
-def list_view(checkpoint: Checkpoint, entries: Sequence[Entry], top: int) -> RenderableType:
+def list_blocks(
+    checkpoint: Checkpoint, entries: Sequence[Entry], display: Display
+) -> Iterator[Block]:
     tensors = [entry for entry in entries if entry.kind == "tensor"]
-    values = sum(entry.kind == "value" for entry in entries)
     size = format_bytes(sum(entry.bytes or 0 for entry in tensors))
-    headline = f"{checkpoint.format}, {plural(checkpoint.ranks, 'rank')}: "
-    headline += f"{plural(len(tensors), 'tensor')}, {size}"
-    headline += f", and {plural(values, 'other value')}" * bool(values)
+    contents = f"{plural(len(tensors), 'tensor')}, {size}"
+    if values := sum(entry.kind == "value" for entry in entries):
+        contents += f", and {plural(values, 'other value')}"
+    yield Headline(f"{checkpoint.format}, {plural(checkpoint.ranks, 'rank')}: {contents}")
+    yield BLANK
     rows = [vars(entry) | {"remark": _remark(entry)} for entry in entries]
-    columns = [_NAME, *_TENSOR]
-    columns += [Column("remark", "", is_text=True)] * any(row["remark"] for row in rows)
-    return Group(_line(headline, "bold"), "", TableView(columns, rows[: top or None], len(rows)))
+    remark = [text_column("remark", "")] if any(row["remark"] for row in rows) else []
+    yield DataTable([*_ENTRY_COLUMNS, *remark], rows, len(rows)).head(display.top)
 
 
 def _remark(entry: Entry) -> str:
-    return "per rank" if entry.per_rank else "" if entry.kind == "tensor" else entry.kind
+    if entry.per_rank:
+        return "per rank"
+    return "" if entry.kind == "tensor" else entry.kind
 
 
-def conversion_view(done: Conversion, top: int) -> RenderableType:
+def conversion_blocks(done: Conversion, display: Display) -> Iterator[Block]:
     verb = "Would write" if done.dry_run else "Wrote"
-    size = format_bytes(done.bytes_written + done.bytes_resumed)
     what = f"{done.format}, {plural(done.ranks, 'rank')}, {_entries(len(done.rows))}"
-    headline = _line(
-        f"{verb} {done.destination}: {what}, {size} in {plural(done.files, 'file')}.", "bold"
+    size = (
+        f"{format_bytes(done.bytes_written + done.bytes_resumed)} in {plural(done.files, 'file')}"
     )
-    cost = f"{format_bytes(done.bytes_read)} in {plural(done.reads, 'read')}"
-    if not done.dry_run:
-        resumed = f" An earlier run had done {format_bytes(done.bytes_resumed)}."
-        return Group(
-            headline,
-            _line(f"Read {cost}, and checked the output.{resumed * bool(done.bytes_resumed)}"),
-        )
-    rows = [
-        replace(
-            row,
-            name=_change(row.source, row.name) or "",
-            dtype=_change(row.source_dtype, row.dtype),
-            layout=_change(row.source_layout, row.layout),
-        )
-        for row in done.rows
-    ]
-    table = table_of_records(rows, [_NAME, *_TENSOR], top)
-    cap, largest = map(format_bytes, (done.max_memory_bytes, done.largest_file_bytes))
-    details = f"Would read {cost}, with memory capped at {cap}."
-    details += f" The largest file would have {largest}." * (done.files > 1)
-    return Group(headline, _line(details), "", table)
+    reads = f"{format_bytes(done.bytes_read)} in {plural(done.reads, 'read')}"
+    if done.dry_run:
+        detail = f"Would read {reads}, with memory capped at {format_bytes(done.max_memory_bytes)}."
+        if done.files > 1:
+            detail += f" The largest file would have {format_bytes(done.largest_file_bytes)}."
+    else:
+        detail = f"Read {reads}, and checked the output."
+        if done.bytes_resumed:
+            detail += f" An earlier run had done {format_bytes(done.bytes_resumed)}."
+    yield Headline(f"{verb} {done.destination}: {what}, {size}.", [Paragraph(detail)])
+    if done.dry_run:
+        rows = [
+            vars(row)
+            | {
+                "name": _change(row.source, row.name) or "",
+                "dtype": _change(row.source_dtype, row.dtype),
+                "layout": _change(row.source_layout, row.layout),
+            }
+            for row in done.rows
+        ]
+        yield from (BLANK, DataTable.of_rows(rows, _ENTRY_COLUMNS, display.top))
 
 
 def _change(old: str | None, new: str | None) -> str | None:
     return new if old == new else f"{old} → {new}"
 
 
-def verification_view(found: Verification, top: int) -> RenderableType:
-    done = f"read {format_bytes(found.bytes_read)}, compared {plural(found.checksums, 'checksum')}"
-    if found.ok:
-        return _line(f"Sound: {_entries(found.entries)}; {done}.", "bold green")
-    rows = [(each.kind, each.name, each.message) for each in (*found.problems, *found.unchecked)]
-    if not found.problems:
-        headline = f"Not confirmed: no fault found, but {len(rows):,} could not be checked"
-        return _findings(f"{headline}; {done}.", rows, top, "bold yellow")
-    headline = f"Failed: {plural(len(found.problems), 'problem')} in {_entries(found.entries)}"
-    return _findings(f"{headline}; {done}.", rows, top)
+def verification_blocks(check: Verification, display: Display) -> Iterator[Block]:
+    work = f"read {format_bytes(check.bytes_read)}, compared {plural(check.checksums, 'checksum')}"
+    if check.ok:
+        yield Headline(f"Sound: {_entries(check.entries)}; {work}.", tone="good")
+    elif check.problems:
+        problems = f"{plural(len(check.problems), 'problem')} in {_entries(check.entries)}"
+        yield Headline(f"Failed: {problems}; {work}.", tone="bad")
+    else:
+        doubt = f"no fault found, but {len(check.unchecked):,} could not be checked"
+        yield Headline(f"Not confirmed: {doubt}; {work}.", tone="warning")
+    yield from _problem_lines([*check.problems, *check.unchecked], display.top)
 
 
-def diff_view(found: Diff, is_exact: bool, top: int) -> RenderableType:
-    if found.same:
+def diff_blocks(diff: Diff, is_exact: bool, display: Display) -> Iterator[Block]:
+    both = f"both have {_entries(diff.compared)}"
+    if diff.same:
         how = "bit for bit" if is_exact else "within the tolerance"
-        return _line(f"Same: {_entries(found.compared)}, {how}.", "bold green")
-    rows = [(each.kind, each.name, each.message) for each in found.differences]
-    both = f"both have {_entries(found.compared)}"
-    if not (count := len(rows) - len(found.unchecked)):
-        headline = f"Not confirmed: no difference found, but {len(rows):,} could not be compared"
-        return _findings(f"{headline}; {both}.", rows, top, "bold yellow")
-    return _findings(f"Different: {plural(count, 'difference')}; {both}.", rows, top)
+        yield Headline(f"Same: {_entries(diff.compared)}, {how}.", tone="good")
+    elif count := len(diff.differences) - len(diff.unchecked):
+        yield Headline(f"Different: {plural(count, 'difference')}; {both}.", tone="bad")
+    else:
+        doubt = f"no difference found, but {len(diff.differences):,} could not be compared"
+        yield Headline(f"Not confirmed: {doubt}; {both}.", tone="warning")
+    yield from _problem_lines(diff.differences, display.top)
 
 
-def _findings(
-    headline: str, rows: Sequence[tuple[str, str, str]], top: int, style: str = "bold red"
-) -> RenderableType:
-    """Not a table, which would cut off the file names and ranges."""
-    shown = rows[: top or None]
-    width = max(len(kind) for kind, _, _ in shown)
-    lines: list[RenderableType] = [_line(headline, style), ""]
-    for kind, name, message in shown:
-        text = message if message.startswith(name) else f"{name}: {message}"
-        lines.append(Text.assemble((f"{kind:<{width}}  ", "bold"), printable(text)))
-    if hidden := len(rows) - len(shown):
-        lines.append(Text(f"and {hidden:,} more; --top 0 shows all", style="dim"))
-    return Group(*lines)
+def _problem_lines(problems: Sequence[Any], top: int) -> Iterator[Paragraph]:
+    """A line for each kind, name and message. A table would cut off file names and ranges."""
+    if not (shown := problems[: top or None]):
+        return
+    width = max(len(each.kind) for each in shown)
+    yield BLANK
+    for each in shown:
+        text = (
+            each.message if each.message.startswith(each.name) else f"{each.name}: {each.message}"
+        )
+        yield Paragraph([(f"{each.kind:<{width}}  ", "bold"), text])
+    if hidden := len(problems) - len(shown):
+        yield more_rows(hidden)

@@ -1,22 +1,30 @@
-"""A comparison in words, which the terminal and Markdown then lay out."""
+"""A comparison in words, which `compare_blocks` lays out. Any text here may come from a trace."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from steplens.analysis.compare.comparison import Difference, Measured
 from steplens.analysis.compare.context import CommChange, MemoryChange
 from steplens.analysis.compare.gate import Gate
-from steplens.analysis.compare.rows import Row
+from steplens.analysis.compare.rows import SYNC, Row
 from steplens.analysis.compare.verdict import SAME_WITHIN
-from steplens.analysis.step_profile.model import Part
+from steplens.analysis.step_profile.model import WORK, Part
+from steplens.core.trees import shared_start
 from steplens.core.units import format_bytes, format_change, format_time, plural
-from steplens.views.causes import before_and_after, counts, story
+from steplens.views.blocks import Listing
+from steplens.views.text import truncate
 
-DEFAULT_TOP, _MAX_LINES = 6, 4
-# Of the change, or of the step where that is more: what is smaller is not worth a line.
-_SMALL, _SMALL_OF_STEP = 0.02, 0.001
-_LARGE, _MOSTLY = 0.1, 0.6
+_MAX_SECTION_LINES = 4
+_MAX_NAME_CHARS = 40
+# A row gets a line only if it exceeds both this share of the change and this share of the step.
+_MIN_SHARE_OF_CHANGE = 0.02
+_MIN_SHARE_OF_STEP = 0.001
+# A row within its own noise still gets a line if it is this share of a real change.
+_MIN_SHARE_IF_NOISY = 0.1
+_MIN_SHARE_FOR_MOSTLY = 0.6
 _REASONS = {
     "no_steps": "No steps were found, so these are whole captures. Mark some, or name a marker.",
     "old_baseline": "A baseline measured its steps in another way. Save it again.",
@@ -28,10 +36,13 @@ _REASONS = {
     "noise": "That is within the noise.",
     "stalls": "That is of the usual steps. A few stalls may outweigh it.",
 }
+_WAITING_FOR = {"input": "for input", "host": "for the host", "late_rank": "for a late rank"}
+_NOUNS = {"copy": "copy", "communication": "collective"}
 
 
-@dataclass(frozen=True)
-class Line:
+class CauseLine(NamedTuple):
+    """One cause of the change, in words."""
+
     delta_ns: int
     phase: str
     name: str
@@ -41,156 +52,146 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Section:
-    title: str
-    lines: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Report:
-    """Every text here may come from a trace."""
-
+class ComparisonText:
     difference: Difference
     top: int
+    """The most causes to list. With 0, no list is cut."""
 
     @property
-    def headline(self) -> str:
-        found, (old, new) = self.difference, self._steps
-        if found.reason == "old_baseline":
-            return "Unsure: the step times cannot be compared."
-        if found.delta_ns is None:
-            return (
-                _peak(found.memory, "Peak memory ") + "." if found.memory else "Nothing to compare."
-            )
-        unit = "" if found.reason == "no_steps" else " a step"
-        change = f"{format_change(found.delta_ns)}{unit} ({_percent(found.delta_ns, old)})"
-        steps = f"from {format_time(old)} to {format_time(new)}"
-        return f"{found.verdict.capitalize()}: {change}, {steps}."
-
-    @property
-    def _steps(self) -> tuple[int, int]:
+    def _steps_ns(self) -> tuple[int, int]:
         return self.difference.old.step_ns or 0, self.difference.new.step_ns or 0
 
     @property
-    def support(self) -> Iterator[str]:
-        found, old = self.difference, self._steps[0]
-        if found.low_ns is not None and found.high_ns is not None:
-            ends = f"{_percent(max(found.low_ns, -old), old)} to {_percent(found.high_ns, old)}"
-            yield f"95% interval {ends}; {_measured(found.old)} against {_measured(found.new)}."
-        if found.reason in _REASONS:
-            yield _REASONS[found.reason]
-        if found.old.pause_ns or found.new.pause_ns:
+    def headline(self) -> str:
+        diff = self.difference
+        old, new = self._steps_ns
+        if diff.reason == "old_baseline":
+            return "Unsure: the step times cannot be compared."
+        if diff.delta_ns is None:
+            return f"Peak memory {_peak(diff.memory)}." if diff.memory else "Nothing to compare."
+        unit = "" if diff.reason == "no_steps" else " a step"
+        change = f"{format_change(diff.delta_ns)}{unit} ({_percent(diff.delta_ns, old)})"
+        steps = f"from {format_time(old)} to {format_time(new)}"
+        return f"{diff.verdict.capitalize()}: {change}, {steps}."
+
+    @property
+    def details(self) -> Iterator[str]:
+        """The lines under the headline: the interval, any doubt, and how to settle it."""
+        diff = self.difference
+        old, _ = self._steps_ns
+        if diff.low_ns is not None and diff.high_ns is not None:
+            ends = f"{_percent(max(diff.low_ns, -old), old)} to {_percent(diff.high_ns, old)}"
+            yield f"95% interval {ends}; {_sample(diff.old)} against {_sample(diff.new)}."
+        if diff.reason in _REASONS:
+            yield _REASONS[diff.reason]
+        if diff.old.pause_ns or diff.new.pause_ns:
             before, after = (
                 "unknown" if side.pause_ns is None else format_time(side.pause_ns)
-                for side in (found.old, found.new)
+                for side in (diff.old, diff.new)
             )
             yield f"Pauses, which are in no step, went from {before} to {after} for each step."
-        if plan := found.to_record:
-            runs = f"{plan.runs} runs of " * (plan.runs > 1)
-            turns = ", taking turns" * (plan.runs > 1)
-            aim = "To tell"
-            if abs(found.delta_ns or 0) < SAME_WITHIN * old and found.reason == "noise":
-                aim = f"To rule out {SAME_WITHIN:.0%}"
-            yield f"{aim}, record {runs}{plan.steps} steps on each side{turns}."
-        elif found.reason in ("noise", "stalls", "machine"):
+        if plan := diff.to_record:
+            amount = f"{plan.steps} steps on each side"
+            if plan.runs > 1:
+                amount = f"{plan.runs} runs of {amount}, taking turns"
+            is_small = abs(diff.delta_ns or 0) < SAME_WITHIN * old and diff.reason == "noise"
+            aim = f"To rule out {SAME_WITHIN:.0%}" if is_small else "To tell"
+            yield f"{aim}, record {amount}."
+        elif diff.reason in ("noise", "stalls", "machine"):
             yield "It would take hundreds of such runs to tell; record on a quieter machine."
 
     @property
-    def phases(self) -> str | None:
+    def phases(self) -> str:
         rows = [row for row in self.difference.phases if row.phase and self._matters(row.delta_ns)]
-        if not rows or not self.causes:
-            return None
-        return ", ".join(f"{row.name} {format_change(row.delta_ns)}" for row in rows)
+        changes = (f"{row.name} {format_change(row.delta_ns)}" for row in rows)
+        return ", ".join(changes) if self.causes else ""
 
-    def _matters(self, delta: int) -> bool:
-        whole = abs(self.difference.delta_ns or 0)
-        return abs(delta) > max(_SMALL * whole, _SMALL_OF_STEP * max(self._steps))
+    def _matters(self, delta_ns: int) -> bool:
+        of_change = _MIN_SHARE_OF_CHANGE * abs(self.difference.delta_ns or 0)
+        return abs(delta_ns) > max(of_change, _MIN_SHARE_OF_STEP * max(self._steps_ns))
 
     @cached_property
-    def causes(self) -> list[Line]:
-        """With the last, which is the remainder, they add up to the change."""
-        found = self.difference
-        rows = [row for row in found.rows if row.delta_ns]
-        shown = [row for row in rows if self._is_telling(row)][: self.top] if self.top else rows
-        if not shown or found.delta_ns is None:
+    def causes(self) -> list[CauseLine]:
+        """The largest causes and then the remainder, which add up to the change."""
+        diff = self.difference
+        rows = [row for row in diff.rows if row.delta_ns]
+        shown = list(filter(self._deserves_line, rows))[: self.top] if self.top else rows
+        if not shown or diff.delta_ns is None:
             return []
-        rest, hidden = found.delta_ns - sum(row.delta_ns for row in shown), len(rows) - len(shown)
-        told = f"{plural(hidden, 'row')}, smaller or within noise" if hidden else ""
-        on_host = sum(row.delta_ns for row in rows if row.part == Part.HOST and row not in shown)
-        if self._matters(rest) and on_host / rest > _MOSTLY:
-            told += "; mostly host time"
-        confirmed = found.delta_ns * (found.verdict in ("slower", "faster"))
-        return [*(_line(row, confirmed) for row in shown), Line(rest, "", "remainder", "", told)]
+        rest_ns = diff.delta_ns - sum(row.delta_ns for row in shown)
+        hidden = len(rows) - len(shown)
+        story = f"{plural(hidden, 'row')}, smaller or within noise" if hidden else ""
+        host_ns = sum(row.delta_ns for row in rows if row.part == Part.HOST and row not in shown)
+        if self._matters(rest_ns) and host_ns / rest_ns > _MIN_SHARE_FOR_MOSTLY:
+            story += "; mostly host time"
+        confirmed_ns = diff.delta_ns if diff.verdict in ("slower", "faster") else 0
+        lines = [_cause_line(row, confirmed_ns) for row in shown]
+        return [*lines, CauseLine(rest_ns, "", "remainder", "", story)]
 
-    def _is_telling(self, row: Row) -> bool:
+    def _deserves_line(self, row: Row) -> bool:
         """A row within its own noise is shown only as a large part of a change that is not."""
-        found, size = self.difference, abs(row.delta_ns)
-        is_large = found.reason not in ("noise", "stalls") and found.verdict != "same"
-        is_large = (is_large or 2 * size > min(self._steps)) and size > _LARGE * abs(
-            found.delta_ns or 0
-        )
-        return self._matters(size) and (size > (row.margin_ns or 0) or is_large)
+        diff = self.difference
+        size = abs(row.delta_ns)
+        is_real = diff.reason not in ("noise", "stalls") and diff.verdict != "same"
+        is_large = size > _MIN_SHARE_IF_NOISY * abs(diff.delta_ns or 0)
+        is_notable = is_large and (is_real or 2 * size > min(self._steps_ns))
+        return self._matters(size) and (size > (row.margin_ns or 0) or is_notable)
 
     @property
-    def sections(self) -> list[Section]:
-        found = self.difference
-        settings = [f"{s.name}: {s.old or 'unset'} → {s.new or 'unset'}" for s in found.settings]
+    def sections(self) -> list[Listing]:
+        diff = self.difference
+        comm = [_describe_comm(row) for row in diff.comm if self._comm_changed(row)]
+        settings = [f"{s.name}: {s.old or 'unset'} → {s.new or 'unset'}" for s in diff.settings]
         findings = [
             f"{each.change}: {each.title}"
-            + f" (about {format_time(each.recoverable_ns)})" * bool(each.recoverable_ns)
-            for each in found.findings
+            + (f" (about {format_time(each.recoverable_ns)})" if each.recoverable_ns else "")
+            for each in diff.findings
         ]
+        memory_title = "At the peak" if diff.delta_ns is None else "Peak memory"
         sections = [
-            Section("Hidden under other work", self._cut(list(self._hidden()))),
-            Section(
-                "Communication", self._cut([_comm(c) for c in found.comm if self._comm_moved(c)])
-            ),
-            Section(
-                "Peak memory" if found.delta_ns is not None else "At the peak", list(self._memory())
-            ),
-            Section("Diagnoses", self._cut(findings)),
-            Section("Setup", self._cut(settings, 2 * _MAX_LINES)),
+            Listing("Hidden under other work", self._head(list(self._hidden_work()))),
+            Listing("Communication", self._head(comm)),
+            Listing(memory_title, list(self._memory())),
+            Listing("Diagnoses", self._head(findings)),
+            Listing("Setup", self._head(settings, 2 * _MAX_SECTION_LINES)),
         ]
         return [section for section in sections if section.lines]
 
-    def _cut(self, lines: list[str], most: int = _MAX_LINES) -> list[str]:
-        if not self.top or len(lines) <= most + 1:
+    def _head(self, lines: list[str], limit: int = _MAX_SECTION_LINES) -> list[str]:
+        if not self.top or len(lines) <= limit + 1:
             return lines
-        return [*lines[:most], f"and {len(lines) - most} more"]
+        return [*lines[:limit], f"and {len(lines) - limit} more"]
 
-    def _hidden(self) -> Iterator[str]:
-        works = [(row, row.old_work_ns or 0, row.new_work_ns or 0) for row in self.difference.rows]
-        for row, old, new in sorted(works, key=lambda each: -abs(each[2] - each[1])):
-            moved, is_kernel = abs(new - old), bool(row.old_kernel or row.new_kernel)
-            is_large = moved > max(max(old, new) / 5, max(self._steps) / 100)
-            if (
-                is_kernel
-                and row.part != Part.COMMUNICATION
-                and is_large
-                and 2 * abs(row.delta_ns) < moved
-            ):
+    def _hidden_work(self) -> Iterator[str]:
+        """The kernels whose time changed much, although the step shows under half of that."""
+        work = [(row, row.old_work_ns or 0, row.new_work_ns or 0) for row in self.difference.rows]
+        for row, old, new in sorted(work, key=lambda each: -abs(each[2] - each[1])):
+            change = abs(new - old)
+            is_compute = (row.old_kernel or row.new_kernel) and row.part != Part.COMMUNICATION
+            is_large = change > max(max(old, new) / 5, max(self._steps_ns) / 100)
+            if is_compute and is_large and 2 * abs(row.delta_ns) < change:
                 exposed = format_change(row.delta_ns)
                 yield f"{row.name}: {_times(old, new)} of work, {exposed} in the step"
 
-    def _comm_moved(self, row: CommChange) -> bool:
-        moves = (row.new_ns - row.old_ns, row.new_exposed_ns - row.old_exposed_ns)
-        is_alike = abs(row.new_calls - row.old_calls) < 0.5 and _alike(row.old_bytes, row.new_bytes)
-        return not is_alike or any(abs(move) > max(self._steps) / 100 for move in moves)
+    def _comm_changed(self, row: CommChange) -> bool:
+        old = row.old_bytes
+        new = row.new_bytes
+        same_bytes = old is None or new is None or abs(new - old) <= max(old, new) / 100
+        same_calls = abs(row.new_calls - row.old_calls) < 0.5
+        delta_ns = max(abs(row.new_ns - row.old_ns), abs(row.new_exposed_ns - row.old_exposed_ns))
+        return not (same_calls and same_bytes) or delta_ns > max(self._steps_ns) / 100
 
     def _memory(self) -> Iterator[str]:
         if not (memory := self.difference.memory):
             return
-        if self.difference.delta_ns is not None:
-            yield _peak(memory, "")
-        rows = [
-            r
-            for r in memory.rows
-            if 50 * abs(r.delta_bytes) > abs(memory.delta_bytes) > memory.old_bytes / 200
-        ]
-        most = (
-            (self.top if self.difference.delta_ns is None else _MAX_LINES - 1) if self.top else None
-        )
-        shown = (rows if self.top else memory.rows)[:most]
+        has_times = self.difference.delta_ns is not None
+        if has_times:
+            yield _peak(memory)
+        shown = list(memory.rows)
+        if self.top:
+            change = abs(memory.delta_bytes)
+            large = [r for r in shown if 50 * abs(r.delta_bytes) > change > memory.old_bytes / 200]
+            shown = large[: _MAX_SECTION_LINES - 1 if has_times else self.top]
         for row in shown:
             what = row.role.replace("_", " ") + (f" from {row.op}" if row.op else "")
             yield f"{format_change(row.delta_bytes, format_bytes)} {what}"
@@ -198,21 +199,107 @@ class Report:
             yield f"{format_change(rest, format_bytes)} remainder"
 
 
-def gate_line(gate: Gate) -> str:
+def describe_gate(gate: Gate) -> str:
     what = "step time" if gate.name == "time" else "peak memory"
-    told = {
+    if gate.unconfirmed:
+        doubt = f"nothing shows that {what} rose by {gate.limit} or less, and no rise is confirmed"
+        return f"Gate undecided, which is no pass: {doubt}."
+    outcomes = {
         "failed": f"{what} rose by more than {gate.limit}",
         "passed": f"{what} rose by no more than {gate.limit}",
         "undecided": f"a rise of {what} above {gate.limit} is neither confirmed nor ruled out",
     }
-    if gate.unconfirmed:
-        doubt = f"nothing shows that {what} rose by {gate.limit} or less, and no rise is confirmed"
-        return f"Gate undecided, which is no pass: {doubt}."
-    return f"Gate {gate.status}: {told[gate.status]}."
+    return f"Gate {gate.status}: {outcomes[gate.status]}."
 
 
-def _alike(old: int | None, new: int | None) -> bool:
-    return old is None or new is None or abs(new - old) <= max(old, new) / 100
+def _cause_line(row: Row, confirmed_ns: int) -> CauseLine:
+    story = describe_cause(row)
+    is_main_cause = 0 < abs(confirmed_ns) < 2 * abs(row.delta_ns)
+    if abs(row.delta_ns) <= (row.margin_ns or 0) and not is_main_cause:
+        story += " (within noise)"
+    phase = row.phase if row.phase and (row.part or row.phase != row.name) else ""
+    times = _times(row.old_ns, row.new_ns)
+    return CauseLine(row.delta_ns, phase, row.name, times, story, row.source)
+
+
+def describe_cause(row: Row) -> str:
+    """What happened to one row, and where, in a few words."""
+    if row.part is None:
+        return f"most in {row.op}: {row.change.replace('_', ' ')}"
+    change, detail = _describe_change(row)
+    facts = [change]
+    if row.op not in (None, row.name) and row.part in WORK:
+        facts.append(f"by {row.op}")
+    if row.module:
+        facts.append(f"in {'/'.join(row.module.split('/')[-2:])}")
+    elif row.caller and row.caller != row.name:
+        facts.append(f"under {row.caller}")
+    return ", ".join(facts) + (f": {detail}" if detail else "")
+
+
+def _describe_change(row: Row) -> tuple[str, str | None]:
+    """The kind of change, and the kernel names or shapes behind it."""
+    calls = _calls(row.old_calls, row.new_calls)
+    on_host = " on the host" if row.part == Part.HOST else ""
+    match row.change:
+        case "new" | "gone":
+            is_new = row.change == "new"
+            kernel = row.new_kernel if is_new else row.old_kernel
+            count = row.new_calls if is_new else row.old_calls
+            noun = _NOUNS.get(row.part or "", "kernel" if kernel else "op")
+            text = (f"new {noun}" if is_new else f"{noun} gone") + on_host
+            if count and not (row.old_calls and row.new_calls):
+                text += f", {_format_calls(count)} a step"
+            return text, None if kernel == row.name else kernel
+        case "more_calls" | "fewer_calls":
+            return f"{row.change.replace('_', ' ')}{on_host}, {calls}", None
+        case "other_shapes":
+            return "other shapes", _differing_inputs(row.old_shapes or "", row.new_shapes or "")
+        case "other_kernel":
+            if row.old_kernel and row.new_kernel and row.old_kernel != row.new_kernel:
+                return "another kernel", _differing_kernels(row.old_kernel, row.new_kernel)
+            return "done by other ops", None
+        case "slower" | "faster":
+            return f"same work but {row.change}", None
+    waiting = "waiting" if row.delta_ns > 0 else "less waiting"
+    if row.part == SYNC:
+        return f"{waiting} after this sync, {calls} a step", None
+    if row.part in WORK:
+        return f"{waiting}: {'less' if row.delta_ns > 0 else 'more'} of it is hidden", None
+    return f"{waiting} {_WAITING_FOR.get(row.part or '', 'between kernels')}", None
+
+
+def _differing_inputs(old: str, new: str) -> str:
+    """The first two input shapes that differ, or all of them if their number changed."""
+    if len(old.split()) == len(new.split()):
+        pairs = [(a, b) for a, b in zip(old.split(), new.split(), strict=True) if a != b][:2]
+        return _short_arrow(" ".join(a for a, _ in pairs), " ".join(b for _, b in pairs))
+    return _short_arrow(" ".join(old.split()), " ".join(new.split()))
+
+
+def _differing_kernels(old: str, new: str) -> str:
+    """Long names often differ only far inside, so a long common prefix is elided."""
+    prefix = re.sub(r"[^_<]*$", "", "".join(shared_start([old, new])))
+    if max(len(old), len(new)) > _MAX_NAME_CHARS and len(prefix) > _MAX_NAME_CHARS // 2:
+        old, new = (f"{prefix[:12]}…{name[len(prefix) :]}" for name in (old, new))
+    return _short_arrow(old, new)
+
+
+def _describe_comm(row: CommChange) -> str:
+    facts = [f"calls {_calls(row.old_calls, row.new_calls)}"]
+    if row.old_bytes is not None and row.new_bytes is not None:
+        facts.append(_arrow(format_bytes(row.old_bytes), format_bytes(row.new_bytes)))
+    facts.append(_times(row.old_ns, row.new_ns))
+    facts.append(f"exposed {_times(row.old_exposed_ns, row.new_exposed_ns)}")
+    return f"{row.operation}: {', '.join(facts)}"
+
+
+def _peak(memory: MemoryChange) -> str:
+    if not memory.delta_bytes:
+        return f"{format_bytes(memory.new_bytes)}, unchanged"
+    sizes = f"{format_bytes(memory.old_bytes)} → {format_bytes(memory.new_bytes)}"
+    doubt = "" if memory.confirmed else ", within the spread of the runs"
+    return f"{sizes} ({_percent(memory.delta_bytes, memory.old_bytes)}){doubt}"
 
 
 def _percent(change: float, whole: float) -> str:
@@ -220,45 +307,28 @@ def _percent(change: float, whole: float) -> str:
     return f"{share:+.{0 if abs(share) >= 0.0995 else 1}%}"
 
 
-def _measured(side: Measured) -> str:
-    return plural(side.steps, "step") + f" in {side.runs} runs" * (side.runs > 1)
+def _sample(side: Measured) -> str:
+    return plural(side.steps, "step") + (f" in {side.runs} runs" if side.runs > 1 else "")
 
 
-def _peak(memory: MemoryChange, opening: str) -> str:
-    if not memory.delta_bytes:
-        return f"{opening}{format_bytes(memory.new_bytes)}, unchanged"
-    return (
-        f"{opening}{format_bytes(memory.old_bytes)} → {format_bytes(memory.new_bytes)} "
-        f"({_percent(memory.delta_bytes, memory.old_bytes)})"
-        + ", within the spread of the runs"
-        * (not memory.confirmed)
-    )
+def _arrow(old: str, new: str) -> str:
+    return old if old == new else f"{old} → {new}"
 
 
-def _comm(row: CommChange) -> str:
-    facts = [f"calls {counts(row.old_calls, row.new_calls)}"]
-    if row.old_bytes is not None and row.new_bytes is not None:
-        facts += [before_and_after(format_bytes(row.old_bytes), format_bytes(row.new_bytes))]
-    facts += [
-        _times(row.old_ns, row.new_ns),
-        f"exposed {_times(row.old_exposed_ns, row.new_exposed_ns)}",
-    ]
-    return f"{row.operation}: {', '.join(facts)}"
+def _short_arrow(old: str, new: str) -> str:
+    return f"{truncate(old, _MAX_NAME_CHARS)} → {truncate(new, _MAX_NAME_CHARS)}"
 
 
-def _times(old: int, new: int) -> str:
-    return before_and_after(format_time(old), format_time(new))
+def _times(old_ns: int, new_ns: int) -> str:
+    return _arrow(format_time(old_ns), format_time(new_ns))
 
 
-def _line(row: Row, confirmed_ns: int) -> Line:
-    is_most = 0 < abs(confirmed_ns) < 2 * abs(row.delta_ns)
-    doubt = " (within noise)" * (abs(row.delta_ns) <= (row.margin_ns or 0) and not is_most)
-    phase = row.phase if row.phase and (row.part or row.phase != row.name) else ""
-    return Line(
-        row.delta_ns,
-        phase,
-        row.name,
-        _times(row.old_ns, row.new_ns),
-        story(row) + doubt,
-        row.source,
-    )
+def _calls(old: float | None, new: float | None) -> str:
+    return _arrow(_format_calls(old), _format_calls(new))
+
+
+def _format_calls(calls: float | None) -> str:
+    return f"{calls or 0:,.1f}".removesuffix(".0")
+
+
+Report = ComparisonText  # FORWARD

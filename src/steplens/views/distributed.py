@@ -1,44 +1,54 @@
-"""Communication, and the ranks side by side."""
+"""The blocks of the `comm`, `ranks` and `stragglers` analyses."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-
-from rich.console import Group
-from rich.text import Text
+from functools import partial
 
 from steplens.analysis.distributed.comm import Traffic
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
 from steplens.core.numbers import briefly
-from steplens.core.units import format_bytes, format_share, format_time
-from steplens.views.cohorts import (
-    Cohort,
-    Row,
-    cohorts,
-    in_units_of,
-    label_of,
-    rank_table,
-    shared_table,
-)
-from steplens.views.findings import NO_HANG
-from steplens.views.names import printable
-from steplens.views.table import (
+from steplens.core.units import format_share, format_time
+from steplens.views import charts
+from steplens.views.blocks import (
+    BLANK,
     UNKNOWN,
+    Block,
+    Chart,
     Column,
-    TableView,
-    table_of_records,
-    table_of_rows,
+    DataTable,
+    Display,
+    Figure,
+    Headline,
+    Paragraph,
+    Row,
+    bytes_column,
+    count_column,
+    share_column,
+    text_column,
     time_column,
 )
+from steplens.views.cohorts import (
+    Cohort,
+    axis_label,
+    cohort_table,
+    find_cohorts,
+    format_ranks,
+    rank_cohort_table,
+    row_features,
+    singletons,
+)
+from steplens.views.findings import NO_HANG, hang_headline
 
-_MAX_NAMED = 3
-# Lines of words that take no room from the table.
-_ROOM = 2
-# Groups whose times differ by this factor are told apart.
-_UNLIKE = 1.15
-_MUCH_WAITING = 0.1
+_MAX_NAMED_STRAGGLERS = 3
+# This many lines of the headline take no room from the table.
+_FREE_LINES = 2
+# Process groups whose times differ by this factor get separate lines.
+_DISTINCT_TIME_RATIO = 1.15
+_MIN_NOTABLE_WAIT_SHARE = 0.1
+_TRANSFER_AND_WAIT_COLOURS = (charts.PURPLE, "#e0a23b")
 _CAUSES = {
     "slow_device": "Its device runs the same work {slowdown:.2f}× slower.",
     "more_work": "It has {extra} more work, in other shapes or more calls.",
@@ -48,166 +58,215 @@ _CAUSES = {
     "link": "Every group that it is in transfers slowly: suspect its link.",
     "unknown": "The trace does not show why.",
 }
-_TRAFFIC = [
-    Column("group", "group", is_text=True),
-    Column("role", "role", is_text=True),
-    Column("operation", "operation", is_text=True),
-    Column("calls", "calls", "{:,}".format),
-    Column("bytes", "bytes", format_bytes),
+_COMM_COLUMNS = [
+    *(text_column(key, key) for key in ("group", "role", "operation")),
+    count_column("calls", "calls"),
+    bytes_column("bytes", "bytes"),
     time_column("time_ns", "time"),
     time_column("wait_ns", "waiting"),
     time_column("transfer_ns", "transfer"),
     Column("bus_gb_s", "bus GB/s", "{:.3g}".format),
-    Column("exposed_share", "exposed", format_share),
-    Column("ranks", "ranks", label_of, is_text=True, optional=True),
+    share_column("exposed_share", "exposed"),
+    Column("ranks", "ranks", format_ranks, is_text=True, optional=True),
     Column("algorithm_gb_s", "alg GB/s", "{:.3g}".format, optional=True),
 ]
-_SPARE = ("calls", "bytes", "exposed_share")
-_RANKS = [
+_OPTIONAL_WHEN_GROUPED = ("calls", "bytes", "exposed_share")
+_RANK_COLUMNS = [
     Column("rank", "rank"),
     Column("stage", "stage"),
     time_column("step_ns", "step"),
     time_column("wait_ns", "waiting"),
     time_column("transfer_ns", "transfer"),
     time_column("late_ns", "late by"),
-    Column("last_share", "last in", format_share),
+    share_column("last_share", "last in"),
     time_column("clock_offset_ns", "clock ahead"),
     time_column("clock_error_ns", "±"),
 ]
-_OPEN_CALLS = [
-    Column("ranks", "ranks", is_text=True),
-    Column("cause", "at fault", is_text=True),
-    Column("open_call", "stands in", is_text=True),
-    Column("waits_for", "waits for", is_text=True),
+_STRAGGLER_COLUMNS = [
+    Column("rank", "rank"),
+    time_column("cost_ns", "cost"),
+    text_column("cause", "cause"),
+    text_column("group", "group"),
+    share_column("last_share", "last in"),
+]
+_OPEN_CALL_COLUMNS = [
+    text_column("ranks", "ranks"),
+    text_column("cause", "at fault"),
+    text_column("open_call", "stands in"),
+    text_column("waits_for", "waits for"),
 ]
 
 
-def comm_view(rows: Sequence[Traffic], top: int) -> TableView:
-    table = table_of_records(rows, _TRAFFIC, 0)
+def comm_blocks(rows: Sequence[Traffic], display: Display) -> Iterator[Block]:
+    def draw() -> Chart | None:
+        shown = _comm_table(rows, charts.MAX_BARS).rows
+        names = [" · ".join(filter(None, (row["operation"], row["group"]))) for row in shown]
+        series = {
+            "Transfer": [row["transfer_ns"] for row in shown],
+            "Waiting for other ranks": [row["wait_ns"] for row in shown],
+            "Either": [row["time_ns"] if row["transfer_ns"] is None else 0 for row in shown],
+        }
+        colours = (*_TRANSFER_AND_WAIT_COLOURS, charts.GREY)
+        return charts.time_bars("Time in collectives", names, series, colours)
+
+    yield _comm_table(rows, display.top)
+    yield Figure(draw)
+
+
+def _comm_table(rows: Sequence[Traffic], top: int) -> DataTable:
+    table = DataTable.of_records(rows, _COMM_COLUMNS)
     if not top or len(rows) <= top:
         return table
-    found = cohorts(table.rows, _traffic_figures, top, _kind_of_traffic)
-    if len(found) == len(rows):
-        return table.cut(top)
-    found.sort(key=lambda each: (not each.stands_out, -(each.typical["time_ns"] or 0)))
-    columns = [replace(c, optional=True) if c.field in _SPARE else c for c in table.columns]
-    return shared_table(
-        replace(table, columns=columns), list(map(_with_all_groups, found)), top, "groups"
-    )
+    cohorts = find_cohorts(table.rows, _comm_features, top, _comm_kind)
+    if len(cohorts) == len(rows):
+        return table.head(top)
+    cohorts.sort(key=lambda each: (not each.is_outlier, -(each.typical["time_ns"] or 0)))
+    columns = [
+        column._replace(optional=True) if column.field in _OPTIONAL_WHEN_GROUPED else column
+        for column in table.columns
+    ]
+    labelled = list(map(_with_all_groups, cohorts))
+    return cohort_table(replace(table, columns=columns), labelled, top, "groups")
 
 
-def _kind_of_traffic(row: Row) -> Hashable:
-    """Messages of another order of size are another kind."""
-    return (
-        row["role"],
-        row["operation"],
-        row["size"],
-        ((row["bytes"] or 0) // row["calls"]).bit_length(),
-    )
+def _comm_kind(row: Row) -> Hashable:
+    """Rows share a line only if their messages are within the same power of two in size."""
+    message_bytes = (row["bytes"] or 0) // row["calls"]
+    return row["role"], row["operation"], row["size"], message_bytes.bit_length()
 
 
-def _traffic_figures(row: Row) -> list[float]:
-    return [math.log(max(row[name] or 0, 1), _UNLIKE) for name in ("time_ns", "transfer_ns")]
+def _comm_features(row: Row) -> list[float]:
+    times = (row["time_ns"], row["transfer_ns"])
+    return [math.log(max(ns or 0, 1), _DISTINCT_TIME_RATIO) for ns in times]
 
 
 def _with_all_groups(cohort: Cohort[Row]) -> Cohort[Row]:
+    """Makes the cohort's line name the groups and ranks of all its members."""
     names = [row["group"] or UNKNOWN for row in cohort.members]
-    is_numbered = all(re.fullmatch("[0-9]{1,9}", name) for name in names)
-    group = (
-        briefly(map(int, names), 1, counted=False)
-        if is_numbered
-        else names[0] + ",…" * (len(names) > 1)
-    )
+    if all(re.fullmatch("[0-9]{1,9}", name) for name in names):
+        group = briefly(map(int, names), 1, False)
+    else:
+        group = f"{names[0]},…" if len(names) > 1 else names[0]
     ranks = {rank for row in cohort.members for rank in row["ranks"] or ()}
     return replace(cohort, typical={**cohort.typical, "group": group, "ranks": ranks or None})
 
 
-def _hang_view(ranks: Ranks, top: int) -> Group:
-    """The verdict, and a line for the ranks that stand in each call, culprits first."""
-    lines = [Text(NO_HANG, style="bold")]
-    if hang := ranks.hang:
-        lines = [Text(printable(f"{hang.title}."), style="bold"), Text(printable(hang.detail))]
-        lines.append(Text(f"Fix: {hang.fix}"))
-    causes = {each.rank: each.cause for each in ranks.stragglers}
-    alike = defaultdict(list)
-    for row in sorted(ranks.rows, key=lambda row: row.rank not in causes):
-        alike[causes.get(row.rank), row.open_call, row.waits_for].append(row.rank)
-    rows = [
-        {"ranks": briefly(own), "cause": cause, "open_call": call, "waits_for": awaited}
-        for (cause, call, awaited), own in alike.items()
-    ]
-    return Group(*lines, Text(), table_of_rows(rows, _OPEN_CALLS, top))
-
-
-def ranks_view(ranks: Ranks, top: int) -> Group:
+def ranks_blocks(ranks: Ranks, display: Display) -> Iterator[Block]:
+    top = display.top
+    headline = _ranks_headline(ranks)
     if ranks.is_dump:
-        return _hang_view(ranks, top)
-    table, lines = table_of_records(ranks.rows, _RANKS, 0), list(_verdict(ranks))
+        yield from (headline, BLANK, _open_calls_table(ranks, top))
+        return
+    table = DataTable.of_records(ranks.rows, _RANK_COLUMNS)
     if top and len(ranks.rows) > top:
-        lines += _clocks(ranks.rows)
+        headline = headline._replace(lines=[*headline.lines, *_clock_lines(ranks.rows)])
+        limit = max(top - 1 - len(headline.lines) + _FREE_LINES, min(top, 4))
+        cohorts = _rank_cohorts(table.rows, ranks.stragglers, limit)
         columns = [column for column in table.columns if not column.field.startswith("clock")]
-        found = rank_cohorts(
-            table.rows, ranks.stragglers, max(top - len(lines) + _ROOM, min(top, 4))
-        )
-        table = rank_table(replace(table, columns=columns), found, top)
-    return Group(*lines, Text(), table)
+        table = rank_cohort_table(replace(table, columns=columns), cohorts, top)
+    yield from (headline, BLANK, table, Figure(partial(_waiting_bars, ranks)))
 
 
-def rank_cohorts(
-    rows: Sequence[Row], stragglers: Sequence[Straggler], most: int
-) -> list[Cohort[Row]]:
-    late = {each.rank for each in stragglers}
-    figures = in_units_of(rows, "step_ns", ("wait_ns", "transfer_ns", "late_ns"))
-    found = cohorts(rows, figures, most, lambda row: row["rank"] in late)
-    found.sort(key=lambda each: each.typical["rank"] not in late)
-    return [
-        replace(
-            each,
-            typical={**each.typical, "stage": _stages(each.members)},
-            stands_out=each.stands_out or each.typical["rank"] in late,
-        )
-        for each in found
+def stragglers_blocks(ranks: Ranks, display: Display) -> Iterator[Block]:
+    yield _ranks_headline(ranks)
+    if ranks.stragglers:
+        yield BLANK
+        yield DataTable.of_records(ranks.stragglers, _STRAGGLER_COLUMNS, display.top)
+    yield Figure(partial(_waiting_bars, ranks))
+
+
+def _ranks_headline(ranks: Ranks) -> Headline:
+    if ranks.is_dump:
+        hang = ranks.hang
+        return hang_headline(hang.title, hang.detail, hang.fix) if hang else Headline(NO_HANG)
+    lines = []
+    for straggler in ranks.stragglers[:_MAX_NAMED_STRAGGLERS]:
+        cost, cause = describe_straggler(straggler)
+        lines += [Paragraph(cost, "bold"), Paragraph(cause)]
+    if rest := ranks.stragglers[_MAX_NAMED_STRAGGLERS:]:
+        lines.append(Paragraph(f"Also late: rank {briefly(each.rank for each in rest)}."))
+    if lines:
+        return Headline(lines[0].plain, lines[1:])
+    shares = [row.wait_ns / row.step_ns for row in ranks.rows if row.wait_ns and row.step_ns]
+    if (mean_share := sum(shares) / len(ranks.rows)) >= _MIN_NOTABLE_WAIT_SHARE:
+        share = format_share(mean_share)
+        lines = [
+            Paragraph(f"Ranks still wait for each other for {share} of the step; see diagnose.")
+        ]
+    if any(row.late_ns is not None for row in ranks.rows):
+        return Headline("No one rank here is steadily late.", lines)
+    return Headline("No ranks can be compared.", lines)
+
+
+def describe_straggler(straggler: Straggler) -> tuple[str, str]:
+    """A sentence on what it costs, and one on why."""
+    extra = format_time(straggler.extra_ns or 0)
+    cause = _CAUSES[straggler.cause].format(extra=extra, slowdown=straggler.slowdown)
+    cost = f"{format_time(straggler.cost_ns or 0)} a step"
+    if straggler.last_share is None:
+        return f"Rank {straggler.rank} costs its groups {cost}.", cause
+    share = f"{format_share(straggler.last_share)} of its group's collectives"
+    return f"Rank {straggler.rank} is last into {share}, costing {cost}.", cause
+
+
+def _open_calls_table(ranks: Ranks, top: int) -> DataTable:
+    """A line for the ranks that stand in each call of a hung job, culprits first."""
+    causes = {each.rank: each.cause for each in ranks.stragglers}
+    by_call = defaultdict(list)
+    for row in sorted(ranks.rows, key=lambda row: row.rank not in causes):
+        by_call[causes.get(row.rank), row.open_call, row.waits_for].append(row.rank)
+    rows = [
+        {"ranks": briefly(members), "cause": cause, "open_call": call, "waits_for": awaited}
+        for (cause, call, awaited), members in by_call.items()
     ]
+    return DataTable.of_rows(rows, _OPEN_CALL_COLUMNS, top)
 
 
-def _stages(rows: Sequence[Row]) -> str | None:
-    return label_of(row["stage"] for row in rows if row["stage"] is not None) or None
+def _rank_cohorts(
+    rows: Sequence[Row], stragglers: Sequence[Straggler], limit: int
+) -> list[Cohort[Row]]:
+    """Groups the ranks, with the stragglers apart, first and highlighted."""
+    late = {each.rank for each in stragglers}
+    features = row_features(rows, "step_ns", ("wait_ns", "transfer_ns", "late_ns"))
+    cohorts = []
+    for each in find_cohorts(rows, features, limit, lambda row: row["rank"] in late):
+        stages = format_ranks(row["stage"] for row in each.members if row["stage"] is not None)
+        is_outlier = each.is_outlier or each.typical["rank"] in late
+        cohorts.append(Cohort(each.members, {**each.typical, "stage": stages or None}, is_outlier))
+    return sorted(cohorts, key=lambda each: each.typical["rank"] not in late)
 
 
-def _clocks(rows: Sequence[RankRow]) -> Iterator[Text]:
+def _clock_lines(rows: Sequence[RankRow]) -> Iterator[Paragraph]:
     offsets = [row.clock_offset_ns for row in rows if row.clock_offset_ns is not None]
     if len(offsets) > 1:
         spread = format_time(max(offsets) - min(offsets))
         error = format_time(max(row.clock_error_ns or 0 for row in rows))
-        yield Text(f"Clocks differ by up to {spread}, and are aligned to ±{error}.", style="dim")
+        yield Paragraph(f"Clocks differ by up to {spread}, and are aligned to ±{error}.", "dim")
 
 
-def _verdict(ranks: Ranks) -> Iterator[Text]:
-    for straggler in ranks.stragglers[:_MAX_NAMED]:
-        accusation, cause = straggler_words(straggler)
-        yield from (Text(accusation, style="bold"), Text(cause))
-    if rest := ranks.stragglers[_MAX_NAMED:]:
-        yield Text(f"Also late: rank {briefly(each.rank for each in rest)}.")
-    if not ranks.stragglers:
-        compared = any(row.late_ns is not None for row in ranks.rows)
-        told = "No one rank here is steadily late." if compared else "No ranks can be compared."
-        yield Text(told, style="bold")
-        shares = [row.wait_ns / row.step_ns for row in ranks.rows if row.wait_ns and row.step_ns]
-        if (waiting := sum(shares) / len(ranks.rows)) >= _MUCH_WAITING:
-            share = format_share(waiting)
-            yield Text(f"Ranks still wait for each other for {share} of the step; see diagnose.")
+def _waiting_bars(ranks: Ranks) -> Chart | None:
+    rows: list[Row] = [vars(r) for r in ranks.rows if None not in (r.wait_ns, r.transfer_ns)]
+    if not rows:
+        return None
+    cohorts = singletons(rows)
+    if len(rows) > charts.MAX_BARS:
+        cohorts = _rank_cohorts(rows, ranks.stragglers, charts.MAX_BARS)
+    series = {
+        "Transfer": [each.typical["transfer_ns"] for each in cohorts],
+        "Waiting for other ranks": [each.typical["wait_ns"] for each in cohorts],
+    }
+    labels = [axis_label(row["rank"] for row in each.members) for each in cohorts]
+    spec = charts.stacked_bars(labels, series, _TRANSFER_AND_WAIT_COLOURS, "per step, ms")
+    return Chart("Time in collectives", spec, "The rank that waits least came last.")
 
 
-def straggler_words(straggler: Straggler) -> tuple[str, str]:
-    """What it costs, and why."""
-    extra = format_time(straggler.extra_ns or 0)
-    why = _CAUSES[straggler.cause].format(extra=extra, slowdown=straggler.slowdown)
-    return _accusation(straggler), why
+straggler_words = describe_straggler  # FORWARD
 
 
-def _accusation(straggler: Straggler) -> str:
-    cost = f"{format_time(straggler.cost_ns or 0)} a step"
-    if straggler.last_share is None:
-        return f"Rank {straggler.rank} costs its groups {cost}."
-    share = format_share(straggler.last_share)
-    return f"Rank {straggler.rank} is last into {share} of its group's collectives, costing {cost}."
+def ranks_view(ranks: Ranks, top: int) -> "Any":  # SHIM
+    from steplens.views.terminal import TerminalView  # SHIM
+
+    return TerminalView(partial(ranks_blocks, ranks), top)  # SHIM
+
+
+from typing import Any  # SHIM  # noqa

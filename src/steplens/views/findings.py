@@ -1,90 +1,96 @@
-"""Findings, as a review to read and as a few lines for the summary."""
+"""The blocks of the `diagnose` analysis, and the findings in the summary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
-from steplens.analysis.findings import HUNG_COLLECTIVE, Finding, Review
+from steplens.analysis.findings import HUNG_COLLECTIVE, Evidence, Finding, Review
 from steplens.analysis.short_names import short_kernel
 from steplens.core.numbers import briefly
 from steplens.core.units import format_share, format_time
-from steplens.views.names import printable, shortened
-from steplens.views.table import Indented
+from steplens.views.blocks import (
+    BLANK,
+    Block,
+    Chart,
+    Display,
+    Figure,
+    FindingItem,
+    FindingList,
+    Headline,
+    Paragraph,
+)
+from steplens.views.charts import GREEN, time_bars
+from steplens.views.text import printable, truncate
 
-_LONGEST_NAME = 60
-_INDENT = 15
+_MAX_NAME_CHARS = 60
 NO_HANG = "No call is open in these flight records."
 
 
-def hang_lines(findings: Sequence[Finding]) -> list[str]:
-    """The summary of flight records: who stopped the job, the evidence, and what to do."""
-    for each in findings:
-        if each.kind == HUNG_COLLECTIVE:
-            return [printable(f"{each.title}."), printable(each.detail), f"Fix: {each.fix}"]
-    return [NO_HANG]
+def hang_headline(title: str, detail: str, fix: str) -> Headline:
+    """Who stopped the job, the evidence, and what to do."""
+    return Headline(f"{title}.", [Paragraph(detail), Paragraph(f"Fix: {fix}")])
 
 
-def title_of(finding: Finding) -> str:
-    """With the ranks that have it, unless it names them already."""
-    if not finding.ranks or finding.title.startswith(("Rank ", "Ranks ")):
-        return finding.title
-    return f"{finding.title}, on rank {briefly(finding.ranks)}"
+def finding_item(finding: Finding) -> FindingItem:
+    title = finding.title
+    if finding.ranks and not title.startswith(("Rank ", "Ranks ")):
+        title += f", on rank {briefly(finding.ranks)}"
+    return FindingItem(
+        title,
+        gain=format_time(finding.recoverable_ns) if finding.recoverable_ns else "",
+        share=format_share(finding.share) if finding.recoverable_ns else "",
+        is_hang=finding.kind == HUNG_COLLECTIVE and bool(finding.ranks),
+        detail=finding.detail,
+        evidence=_format_evidence(finding.evidence[0]) if finding.evidence else None,
+        source=finding.source,
+        fix=finding.fix,
+    )
 
 
-def findings_view(review: Review, top: int) -> Group:
-    if not review.findings:
-        told = "No known problem shows here."
-        if review.step_ns is not None:
-            told = f"No known problem costs 2% or more of the {format_time(review.step_ns)} step."
-        return Group(Text(told, style="bold"))
-    lines: list[RenderableType] = []
-    if review.step_ns and review.findings[0].recoverable_ns:
-        step = format_time(review.step_ns)
-        lines += [
-            Text(f"Time that each fix would win, of a {step} step.", "bold"),
-            Text("These are estimates from a replay. They overlap, so do not add up.", "dim"),
-        ]
-    # What wins no time comes last, but may be the reason to doubt the rest.
-    shown = [
-        f for at, f in enumerate(review.findings) if not top or at < top or not f.recoverable_ns
-    ]
-    for finding in shown:
-        lines += [Text(), _headline(finding)] if lines else [_headline(finding)]
-        lines += (Indented(line, _INDENT) for line in _body(finding))
-    if hidden := len(review.findings) - len(shown):
-        lines += [Text(), Text(f"and {hidden} smaller; --top 0 shows all", style="dim")]
-    return Group(*lines)
+def _format_evidence(event: Evidence) -> str:
+    name = event.name or ""
+    name = printable(short_kernel(name) if event.kind in ("kernel", "collective") else name)
+    length = f"{format_time(event.duration_ns)}, " if event.duration_ns else ""
+    capture = f", capture {event.capture}" if event.capture else ""
+    step = "" if event.step is None else f", step {event.step}"
+    where = f"rank {event.rank}{capture}{step}, at {format_time(event.start_ns)}"
+    return f"{truncate(name, _MAX_NAME_CHARS)} ({length}{where})"
 
 
-def brief_findings(findings: Sequence[Finding], width: int) -> Iterator[Text]:
-    yield Text.assemble(("Worth fixing", "bold"), ("  (estimates; see steplens diagnose)", "dim"))
-    for finding in findings:
-        line = _headline(finding)
-        line.truncate(width, overflow="ellipsis")
-        yield line
+def diagnosis_blocks(review: Review, display: Display) -> Iterator[Block]:
+    findings = review.findings
+    step = format_time(review.step_ns or 0)
+    if not findings:
+        if review.step_ns is None:
+            yield Headline("No known problem shows here.")
+        else:
+            yield Headline(f"No known problem costs 2% or more of the {step} step.")
+        return
+    if review.step_ns and findings[0].recoverable_ns:
+        caveat = "These are estimates from a replay. They overlap, so do not add up."
+        yield Headline(
+            f"Time that each fix would win, of a {step} step.", [Paragraph(caveat, "dim")]
+        )
+        yield BLANK
+    # A finding that wins no time comes last, but may be the reason to doubt the rest.
+    top = display.top or len(findings)
+    shown = [*findings[:top], *(each for each in findings[top:] if not each.recoverable_ns)]
+    yield FindingList(list(map(finding_item, shown)))
+    if hidden := len(findings) - len(shown):
+        yield BLANK
+        yield Paragraph(f"and {hidden} smaller; --top 0 shows all", "dim")
+
+    def draw() -> Chart | None:
+        gains = [each for each in findings if each.recoverable_ns]
+        series = {"estimated gain": [each.recoverable_ns for each in gains]}
+        titles = [each.title for each in gains]
+        return time_bars("Time that each fix would win in a step", titles, series, [GREEN])
+
+    yield Figure(draw)
 
 
-def _headline(finding: Finding) -> Text:
-    gain = f"{format_time(finding.recoverable_ns):>9} {format_share(finding.share):>4}"
-    opening = (gain, "green") if finding.recoverable_ns else (f"{'note':>14}", "yellow")
-    if finding.kind == HUNG_COLLECTIVE and finding.ranks:
-        opening = (f"{'hang':>14}", "red")
-    return Text.assemble(opening, " ", (printable(title_of(finding)), "bold"))
+def findings_view(review: Review, top: int) -> "Any":  # SHIM
+    from steplens.views.terminal import TerminalView  # SHIM
+
+    return TerminalView(lambda display: diagnosis_blocks(review, display), top)  # SHIM
 
 
-def _body(finding: Finding) -> Iterator[Text]:
-    yield Text(printable(finding.detail))
-    if finding.evidence:
-        event = finding.evidence[0]
-        name = event.name or ""
-        name = printable(short_kernel(name) if event.kind in ("kernel", "collective") else name)
-        name = shortened(name, _LONGEST_NAME)
-        step = "" if event.step is None else f", step {event.step}"
-        length = f"{format_time(event.duration_ns)}, " if event.duration_ns else ""
-        capture = f", capture {event.capture}" if event.capture else ""
-        place = f"rank {event.rank}{capture}{step}, at {format_time(event.start_ns)}"
-        yield Text(f"See: {name} ({length}{place})", style="dim")
-    if finding.source:
-        yield Text(f"From: {printable(finding.source)}", style="dim")
-    yield Text.assemble(("Fix: ", "bold"), finding.fix)
+from typing import Any  # SHIM  # noqa

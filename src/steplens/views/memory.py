@@ -1,89 +1,140 @@
-"""Memory: every device's peak, then the curve and the contents of the highest."""
+"""The blocks of the `memory` analysis: each device's peak, then the contents of the highest."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import polars as pl
-from rich.console import Group, RenderableType
-from rich.text import Text
 
 from steplens.analysis.allocations import SMALLEST_LEAK
+from steplens.analysis.memory import curve
 from steplens.analysis.short_names import short_stack
-from steplens.core.units import format_bytes, format_share
+from steplens.core.units import BYTE_UNITS, MS, format_bytes, format_share
+from steplens.store.capture import Tables
+from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST
-from steplens.views.cohorts import Row, by_rank
-from steplens.views.names import printable
-from steplens.views.results import table_of
-from steplens.views.table import Column, TableView, table_of_rows
+from steplens.views import charts
+from steplens.views.blocks import (
+    BLANK,
+    Block,
+    Chart,
+    Column,
+    DataTable,
+    Display,
+    Figure,
+    Paragraph,
+    Row,
+    bytes_column,
+    count_column,
+    text_column,
+)
+from steplens.views.cohorts import group_by_rank
 
-_LEVELS = "▁▂▃▄▅▆▇█"
-DEVICES = [
+_SPARK_LEVELS = "▁▂▃▄▅▆▇█"
+_CURVE_POINTS = 500
+DEVICE_COLUMNS = [
     Column("rank", "rank"),
     Column("device", "device"),
-    Column("peak_bytes", "peak", format_bytes),
-    Column("rise_bytes", "rise", format_bytes),
-    Column("reserved_bytes", "reserved", format_bytes),
-    Column("growth_bytes", "growth per step", format_bytes),
+    bytes_column("peak_bytes", "peak"),
+    bytes_column("rise_bytes", "rise"),
+    bytes_column("reserved_bytes", "reserved"),
+    bytes_column("growth_bytes", "growth per step"),
     Column("peak_step", "in step"),
-    Column("peak_phase", "phase", is_text=True),
+    text_column("peak_phase", "phase"),
 ]
-HOLDERS = [
-    Column("op", "made by", is_text=True),
-    Column("role", "role", is_text=True),
-    Column("blocks", "blocks", "{:,}".format),
-    Column("bytes", "size", format_bytes),
+ALLOCATION_COLUMNS = [
+    text_column("op", "made by"),
+    text_column("role", "role"),
+    count_column("blocks", "blocks"),
+    bytes_column("bytes", "size"),
     Column("stack", "called from", short_stack, is_text=True),
 ]
 
 
-def devices_table(rows: Sequence[Row], top: int) -> TableView:
-    whole = "peak_bytes" if any(row["peak_bytes"] for row in rows) else "rise_bytes"
-    table = table_of_rows(rows, DEVICES, 0)
-    return by_rank(table, top, whole, ("rise_bytes", "reserved_bytes", "growth_bytes"))
+def devices_table(rows: Sequence[Row], top: int) -> DataTable:
+    total = "peak_bytes" if any(row["peak_bytes"] for row in rows) else "rise_bytes"
+    table = DataTable.of_rows(rows, DEVICE_COLUMNS)
+    return group_by_rank(table, top, total, ("rise_bytes", "reserved_bytes", "growth_bytes"))
 
 
-def memory_view(rows: pl.DataFrame, top: int) -> Group:
-    parts: list[RenderableType] = [devices_table(rows.drop("live", "curve_bytes").to_dicts(), top)]
-    if len(rows):
-        ranked = rows.sort(
-            pl.col("device") != HOST, "peak_bytes", "rise_bytes", maintain_order=True
-        )
-        parts.extend(_details(ranked.row(-1, named=True), top))
-    return Group(*parts)
+def memory_blocks(frame: pl.DataFrame, dataset: Dataset, display: Display) -> Iterator[Block]:
+    rows = frame.drop("live", "curve_bytes").to_dicts()
+    yield devices_table(rows, display.top)
+    if not rows:
+        return
 
+    def draw() -> Chart:
+        fullest = fullest_device(rows)
+        tables = capture_of(dataset, fullest).load()
+        return memory_curve(tables, fullest["device"], fullest["peak_ns"])
 
-def _allocator(row: dict[str, Any]) -> Iterator[Text]:
-    free, largest = row["free_bytes"], row["largest_free_bytes"]
-    told = [] if free is None else [f"{format_bytes(free)} of the reserve free"]
-    told += [] if largest is None else [f"the largest free block {format_bytes(largest)}"]
-    if row["failed_bytes"] is not None:
-        told.insert(0, f"{format_bytes(row['failed_bytes'])} asked for")
-        yield Text.assemble(("Out of memory  ", "bold red"), ", ".join(told))
-    elif told:
-        yield Text.assemble(("At the end  ", "bold"), ", ".join(told))
-
-
-def _details(row: dict[str, Any], top: int) -> Iterator[RenderableType]:
-    curve = row["curve_bytes"]
-    lowest, highest = min(0, *curve), max(1, *curve)
-    marks = (
-        _LEVELS[(len(_LEVELS) - 1) * (level - lowest) // (highest - lowest)] for level in curve
-    )
-    yield Text()
-    yield Text(printable(f"Rank {row['rank']}, device {row['device']}"), style="bold")
-    yield Text("".join(marks), style="cyan")
-    yield from _allocator(row)
-    if (growth := row["growth_bytes"] or 0) >= SMALLEST_LEAK:
-        told = f"{format_bytes(growth)} a step; if that is steady, diagnose names its source"
-        yield Text.assemble(("Grows by  ", "bold yellow"), told)
+    ranked = frame.sort(pl.col("device") != HOST, "peak_bytes", "rise_bytes", maintain_order=True)
+    row = ranked.row(-1, named=True)
+    yield BLANK
+    yield Paragraph(f"Rank {row['rank']}, device {row['device']}", "bold")
+    yield Figure(draw, [Paragraph(_sparkline(row["curve_bytes"]), "cyan")])
+    yield from _allocator_lines(row)
     if row["live"]:
         roles = Counter[str]()
-        for holder in row["live"]:
-            roles[holder["role"].replace("_", " ")] += holder["bytes"]
-        shares = (
-            f"{role} {format_share(size / roles.total())}" for role, size in roles.most_common()
-        )
-        yield Text.assemble(("At the peak  ", "bold"), ", ".join(shares))
-        yield Text()
-        yield table_of(pl.DataFrame(row["live"], infer_schema_length=None), HOLDERS, top)
+        for allocation in row["live"]:
+            roles[allocation["role"].replace("_", " ")] += allocation["bytes"]
+        shares = (f"{role} {format_share(n / roles.total())}" for role, n in roles.most_common())
+        yield Paragraph([("At the peak  ", "bold"), ", ".join(shares)])
+        yield BLANK
+        yield DataTable.of_rows(row["live"], ALLOCATION_COLUMNS, display.top)
+
+
+def _sparkline(levels: Sequence[int]) -> str:
+    lowest = min(0, *levels)
+    span = max(1, *levels) - lowest
+    steps = len(_SPARK_LEVELS) - 1
+    return "".join(_SPARK_LEVELS[steps * (level - lowest) // span] for level in levels)
+
+
+def _allocator_lines(row: Row) -> Iterator[Paragraph]:
+    templates = {
+        "failed_bytes": "{} asked for",
+        "free_bytes": "{} of the reserve free",
+        "largest_free_bytes": "the largest free block {}",
+    }
+    facts = ", ".join(
+        template.format(format_bytes(row[field]))
+        for field, template in templates.items()
+        if row[field] is not None
+    )
+    if row["failed_bytes"] is not None:
+        yield Paragraph([("Out of memory  ", "bold red"), facts])
+    elif facts:
+        yield Paragraph([("At the end  ", "bold"), facts])
+    if (growth := row["growth_bytes"] or 0) >= SMALLEST_LEAK:
+        advice = f"{format_bytes(growth)} a step; if that is steady, diagnose names its source"
+        yield Paragraph([("Grows by  ", "bold yellow"), advice])
+
+
+def fullest_device(rows: Sequence[Row]) -> Row:
+    """The row with the highest peak. The host counts only if there is no other device."""
+    return max(rows, key=lambda row: (row["device"] != HOST, row["peak_bytes"] or 0))
+
+
+def capture_of(dataset: Dataset, row: Row) -> Part:
+    return next(p for p in dataset.parts if (p.rank, p.capture) == (row["rank"], row["capture"]))
+
+
+def memory_curve(tables: Tables, device: str, cursor_ns: int) -> Chart:
+    """The bytes in use over time, with a line at the cursor. The points are times."""
+    times, levels = (each.tolist() for each in curve(tables, device, _CURVE_POINTS))
+    unit = format_bytes(max(levels)).split()[-1]
+    trace = {
+        "type": "scatter",
+        "mode": "lines",
+        "x": [ns / MS for ns in times],
+        "y": [level / BYTE_UNITS.get(unit, 1) for level in levels],
+        "hovertext": list(map(format_bytes, levels)),
+        "hoverinfo": "text",
+        "fill": "tozeroy",
+        "line": {"shape": "hv", "color": charts.BLUE, "width": 1},
+    }
+    ends = {"x0": cursor_ns / MS, "x1": cursor_ns / MS, "yref": "paper", "y0": 0, "y1": 1}
+    cursor = {"type": "line", **ends, "line": {"color": charts.RED, "width": 2}}
+    x = charts.axis("ms", exponentformat="none")
+    spec = charts.plotly_spec([trace], 300, x, charts.axis(unit), shapes=[cursor], hovermode="x")
+    return Chart("In use", spec, points=times)

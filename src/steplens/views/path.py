@@ -1,32 +1,47 @@
-"""The critical path, and idle time by cause."""
+"""The blocks of the `path` and `idle` analyses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-
-from rich.console import Group
-from rich.text import Text
 
 from steplens.analysis.idle import Idle
 from steplens.analysis.path import CriticalPath, PathRow
 from steplens.analysis.short_names import short_kernel
 from steplens.core.notes import listed
 from steplens.core.units import format_share, format_time
-from steplens.views.cohorts import by_rank
-from steplens.views.names import printable
-from steplens.views.table import Column, TableView, table_of_records, time_column
+from steplens.views import charts
+from steplens.views.blocks import (
+    BLANK,
+    Block,
+    Chart,
+    Column,
+    DataTable,
+    Display,
+    Figure,
+    Headline,
+    Paragraph,
+    share_column,
+    text_column,
+    time_column,
+)
+from steplens.views.cohorts import group_by_rank
 
-_NAMELESS = {
+_NAMES_OF_GAPS = {
     "host": "(between ops)",
     "launch": "(launch latency and gaps between kernels)",
     "unknown": "(not in the trace)",
 }
-_COLUMNS = [
-    Column("name", "on the path", is_text=True),
+_PATH_COLUMNS = [
+    text_column("name", "on the path"),
     Column("rank", "rank"),
-    Column("kind", "kind", is_text=True),
+    text_column("kind", "kind"),
     time_column("per_step_ns", "per step"),
-    Column("share", "share", format_share),
-    Column("op", "launched by", is_text=True, optional=True),
+    share_column("share", "share"),
+    text_column("op", "launched by", optional=True),
+]
+_STEP_COLUMNS = [
+    *(Column(key, key) for key in ("rank", "device", "capture", "step")),
+    time_column("measured_ns", "measured"),
+    time_column("replayed_ns", "replayed"),
 ]
 _IDLE_CAUSES = {
     "input_wait_ns": "input",
@@ -39,38 +54,48 @@ _IDLE_CAUSES = {
 }
 
 
-def path_view(path: CriticalPath, what_if: str | None, speedup: float | None, top: int) -> Group:
+def path_blocks(
+    path: CriticalPath, what_if: str | None, speedup: float | None, by_step: bool, display: Display
+) -> Iterator[Block]:
     if not path.step_ns or path.replayed_ns is None:
-        return Group(Text("There is no step to follow here.", style="bold"))
+        yield Headline("There is no step to follow here.")
+        return
+    replayed = format_time(path.replayed_ns)
     lines = []
     if what_if is not None:
         how = "free" if speedup is None else f"{speedup:g}× as fast"
-        change = path.replayed_ns / path.step_ns - 1
-        outcome = f"{format_time(path.step_ns)} becomes about {format_time(path.replayed_ns)}"
-        told = f"If {what_if} were {how}: {outcome} ({change:+.1%})."
-        lines.append(Text(printable(told), "bold"))
-    lines.append(
-        Text(
-            f"Critical path, {format_time(path.replayed_ns)} a step: {_shares(path.kinds, '{}')}.",
-            style="" if lines else "bold",
+        outcome = f"{format_time(path.step_ns)} becomes about {replayed}"
+        lines.append(
+            f"If {what_if} were {how}: {outcome} ({path.replayed_ns / path.step_ns - 1:+.1%})."
         )
-    )
+    lines.append(f"Critical path, {replayed} a step: {_format_shares(path.kinds, '{}')}.")
     if len(path.ranks) > 1:
-        lines.append(Text(f"It runs {_shares(path.ranks, 'on rank {}')}."))
-    is_named = any(row.name for row in path.rows)
-    rows = [_labelled(row) for row in path.rows] if is_named else path.rows
-    return Group(*lines, Text(), table_of_records(rows, _COLUMNS, top))
+        lines.append(f"It runs {_format_shares(path.ranks, 'on rank {}')}.")
+    yield Headline(lines[0], list(map(Paragraph, lines[1:])))
+    yield BLANK
+    rows = list(map(_with_label, path.rows)) if any(row.name for row in path.rows) else path.rows
+    if by_step:
+        yield DataTable.of_records(path.steps, _STEP_COLUMNS, display.top)
+    else:
+        yield DataTable.of_records(rows, _PATH_COLUMNS, display.top)
+
+    def draw() -> Chart | None:
+        names = [row.name or row.kind or f"Rank {row.rank}" for row in rows]
+        series = {"per step": [row.per_step_ns for row in rows]}
+        return charts.time_bars("Time on the critical path in a step", names, series)
+
+    yield Figure(draw)
 
 
-def _shares(times: dict[str, int] | dict[int, int], template: str) -> str:
-    whole = max(sum(times.values()), 1)
-    large = [(key, time / whole) for key, time in times.items() if time >= 0.02 * whole]
+def _format_shares(times: dict[str, int] | dict[int, int], template: str) -> str:
+    total = max(sum(times.values()), 1)
+    large = [(key, ns / total) for key, ns in times.items() if ns >= 0.02 * total]
     return listed((f"{format_share(share)} {template.format(key)}" for key, share in large), 5)
 
 
-def _labelled(row: PathRow) -> PathRow:
+def _with_label(row: PathRow) -> PathRow:
     if row.name is None:
-        return replace(row, name=_NAMELESS.get(row.kind or ""))
+        return replace(row, name=_NAMES_OF_GAPS.get(row.kind or ""))
     if row.op is None:
         return replace(row, name=f"{short_kernel(row.name)} (no op)")
     if row.op == row.name:
@@ -78,9 +103,30 @@ def _labelled(row: PathRow) -> PathRow:
     return replace(row, name=short_kernel(row.name))
 
 
-def idle_view(rows: Sequence[Idle], top: int) -> TableView:
-    has_many_devices = len({row.rank for row in rows}) < len(rows)
-    columns = [Column("rank", "rank"), *[Column("device", "device")] * has_many_devices]
-    columns += [time_column("step_ns", "mean step", optional=True), time_column("idle_ns", "idle")]
-    columns += [time_column(field, title) for field, title in _IDLE_CAUSES.items()]
-    return by_rank(table_of_records(rows, columns, 0), top, "step_ns", ["idle_ns", *_IDLE_CAUSES])
+def idle_blocks(rows: Sequence[Idle], display: Display) -> Iterator[Block]:
+    with_devices = len({row.rank for row in rows}) < len(rows)
+    columns = [
+        Column("rank", "rank"),
+        *([Column("device", "device")] if with_devices else []),
+        time_column("step_ns", "mean step", optional=True),
+        time_column("idle_ns", "idle"),
+        *(time_column(field, title) for field, title in _IDLE_CAUSES.items()),
+    ]
+
+    def table(top: int) -> DataTable:
+        whole = DataTable.of_records(rows, columns)
+        return group_by_rank(whole, top, "step_ns", ["idle_ns", *_IDLE_CAUSES])
+
+    def draw() -> Chart | None:
+        shown = table(charts.MAX_BARS).rows
+        names = [
+            f"Rank {row.get('ranks', row['rank'])}"
+            + (f" · {row['device']}" if with_devices else "")
+            for row in shown
+        ]
+        series = {title: [row[field] for row in shown] for field, title in _IDLE_CAUSES.items()}
+        colours = (*charts.PALETTE[:5], charts.CYAN, charts.GREY)
+        return charts.time_bars("Idle time in a step, by cause", names, series, colours)
+
+    yield table(display.top)
+    yield Figure(draw)

@@ -20,23 +20,25 @@ def progress_bar() -> Iterator[Progress]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield Progress()
         return
-    bar = _Bar()
+    bar = _TerminalProgress()
     try:
         yield bar
     finally:
         bar.close()
 
 
-class _Bar(Progress):
+class _TerminalProgress(Progress):
     def __init__(self) -> None:
         self._lock = Lock()
         self._show_from = time.monotonic() + _QUIET_SECONDS
         self._display: rich.progress.Progress | None = None
-        self._activity, self._total, self._done = "", 0, 0
+        self.begin("", 0)
 
     def begin(self, activity: str, total: int) -> None:
         with self._lock:
-            self._activity, self._total, self._done = activity, total, 0
+            self._activity = activity
+            self._total = total
+            self._done = 0
 
     def advance(self, units: int) -> None:
         with self._lock:

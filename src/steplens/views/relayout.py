@@ -1,32 +1,39 @@
-"""A relayout plan as text and rows."""
+"""The rows and blocks of the `relayout` command."""
 
 import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
 from steplens.core.units import format_bytes, format_time, plural
 from steplens.costs.transfers import PlanCost
 from steplens.sharding import Plan
-from steplens.views.table import Column, TableView
+from steplens.views.blocks import (
+    BLANK,
+    Block,
+    Column,
+    DataTable,
+    Display,
+    Headline,
+    Paragraph,
+    bytes_column,
+    text_column,
+)
 
 DEVICE_COLUMNS = [
     Column("device", "Device"),
-    Column("held_bytes", "Holds", format_bytes),
-    Column("needed_bytes", "Needs", format_bytes),
-    Column("bytes_received", "Receives", format_bytes),
-    Column("bytes_sent", "Sends", format_bytes),
+    bytes_column("held_bytes", "Holds"),
+    bytes_column("needed_bytes", "Needs"),
+    bytes_column("bytes_received", "Receives"),
+    bytes_column("bytes_sent", "Sends"),
 ]
 TRANSFER_COLUMNS = [
     Column("round", "Round"),
     Column("sender", "From"),
     Column("receiver", "To"),
-    Column("bytes", "Size", format_bytes),
-    Column("action", "Action", is_text=True),
-    Column("slices", "Slices", is_text=True),
+    bytes_column("bytes", "Size"),
+    text_column("action", "Action"),
+    text_column("slices", "Slices"),
 ]
 
 
@@ -52,30 +59,33 @@ def transfer_rows(plan: Plan) -> Iterator[dict[str, Any]]:
         yield row | {"slices": ",".join(f"{part.start}:{part.stop}" for part in transfer.slices)}
 
 
-def relayout_view(plan: Plan, cost: PlanCost, by_transfer: bool, top: int) -> RenderableType:
-    columns, rows, total = DEVICE_COLUMNS, device_rows(plan), len(plan.devices)
+def relayout_blocks(
+    plan: Plan, cost: PlanCost, by_transfer: bool, display: Display
+) -> Iterator[Block]:
+    yield _headline(plan, cost)
+    for word, side in (("From", plan.source), ("To", plan.target)):
+        yield BLANK
+        for line in f"{word} {side.draw(plan.shape)}".split("\n"):
+            yield Paragraph(line, overflow="ignore")
+    yield BLANK
+    rows = list(islice((transfer_rows if by_transfer else device_rows)(plan), display.top or None))
     if by_transfer:
-        columns, rows, total = TRANSFER_COLUMNS, transfer_rows(plan), len(plan.transfers)
-    pictures = (
-        Text(f"\n{word} {side.draw(plan.shape)}", no_wrap=True, overflow="ignore")
-        for word, side in (("From", plan.source), ("To", plan.target))
-    )
-    table = TableView(columns, list(islice(rows, top or None)), total)
-    return Group(*_headline(plan, cost), *pictures, Text(), table)
+        yield DataTable(TRANSFER_COLUMNS, rows, len(plan.transfers))
+    else:
+        yield DataTable(DEVICE_COLUMNS, rows, len(plan.devices))
 
 
-def _headline(plan: Plan, cost: PlanCost) -> Iterator[Text]:
+def _headline(plan: Plan, cost: PlanCost) -> Headline:
     tensor = f"{plan.dtype}{list(plan.shape)}"
     if not plan.rounds:
-        yield Text(f"Nothing moves: every device has what it needs of {tensor}.", style="bold")
-        return
-    moved, time = format_bytes(sum(plan.bytes_received)), format_time(cost.time_ns)
-    yield Text(f"{tensor} moves {moved} in an estimated {time}.", style="bold")
-    yield Text(
+        return Headline(f"Nothing moves: every device has what it needs of {tensor}.")
+    lines = [
         f"{plural(len(plan.transfers), 'transfer')} in {plural(plan.rounds, 'round')}, "
         f"with at most {format_bytes(plan.temp_bytes)} in flight on a device."
-    )
+    ]
     if plan.topology:
-        yield Text(f"Between nodes: {format_bytes(cost.network_bytes)}.")
+        lines.append(f"Between nodes: {format_bytes(cost.network_bytes)}.")
     if collective := plan.collective:
-        yield Text(f"One {collective.kind} over {'+'.join(collective.axes)} does the same.")
+        lines.append(f"One {collective.kind} over {'+'.join(collective.axes)} does the same.")
+    moved = f"{format_bytes(sum(plan.bytes_received))} in an estimated {format_time(cost.time_ns)}"
+    return Headline(f"{tensor} moves {moved}.", list(map(Paragraph, lines)))

@@ -1,93 +1,112 @@
-"""The routes of the JSON API. Those of the analyses follow from their declarations."""
+"""The endpoints of the JSON API. Those of the operations follow from their declarations."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from steplens import __version__
-from steplens.api.declaration import OPERATIONS, About, Operation, declared
+from steplens.api.operation import Operation, Option, Parameter, RunOpener, parameters_of
 from steplens.core.errors import SteplensError
-from steplens.core.notes import Note
+from steplens.core.notes import Note, valid_utf8
 from steplens.core.progress import Progress
+from steplens.ingest.library import Library
 from steplens.monitor.commands import watch
-from steplens.views.machine import JSON_VERSION, csv_pieces, json_pieces, to_json
-from steplens.web.answers import BUDGET, Answers, answer_across
-from steplens.web.library import Library
-from steplens.web.listing import encodable
-from steplens.web.parameters import Parameter, Ranks, RunName, StepNumbers, parameters_of
+from steplens.views.serialization import JSON_VERSION, csv_chunks, json_chunks, to_json
+from steplens.web import timeline
+from steplens.web.pages import cluster, comparison, live
+from steplens.web.pages.blocks import PageBlock
+from steplens.web.pages.run import REPORT_PAGES, sql
+from steplens.web.parameters import RankList, RunName, StepList, names_runs, openapi_parameter
+from steplens.web.results import LIMITS, SERVED_OPERATIONS, ServedRun, result_of_runs
 
+_Page = Callable[..., list[PageBlock]]
+_PAGES_OF_A_RUN: tuple[_Page, ...] = (*REPORT_PAGES, sql, cluster.predict)
+_PAGES_OF_THE_LIBRARY: tuple[_Page, ...] = (comparison.compare, live.live, cluster.plan)
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
 
 
-@dataclass(frozen=True)
-class Reply:
+class HttpReply(NamedTuple):
     body: bytes
     media_type: str = "application/json"
-
-    @classmethod
-    def of(cls, members: dict[str, Any]) -> "Reply":
-        return cls(to_json({"version": JSON_VERSION, **members}))
 
 
 @dataclass(frozen=True)
 class Endpoint:
     path: str
-    about: str
+    summary: str
     parameters: list[Parameter]
-    reply: Callable[..., Reply]
+    reply: Callable[..., HttpReply]
     """Takes the library, and the parameters by name."""
     is_public: bool = True
     """False for one that only the page itself may rely on."""
 
     @classmethod
     def of(cls, path: str, function: Callable[..., dict[str, Any]], is_public: bool) -> "Endpoint":
-        def reply(library: Library, **arguments: object) -> Reply:
-            return Reply.of(function(library, **arguments))
+        """The endpoint of a function that returns the members of a JSON object."""
 
-        return cls(path, function.__doc__ or "", parameters_of(function), reply, is_public)
+        def reply(library: Library, **arguments: object) -> HttpReply:
+            return HttpReply(to_json({"version": JSON_VERSION, **function(library, **arguments)}))
+
+        return cls(path, function.__doc__ or "", parameters_of(function, "route"), reply, is_public)
 
 
-def _analysis(
+def _run_operation(
     library: Library,
     run: RunName,
-    rank: Ranks = None,
-    steps: StepNumbers = None,
-    format: Annotated[Literal["json", "csv"], About("CSV has the rows alone.")] = "json",
-    limit: Annotated[int, About("The most rows to return.")] = BUDGET.rows,
-    **own: Any,
-) -> Reply:
-    if not 0 <= limit <= BUDGET.rows:
-        raise SteplensError(f"limit must be from 0 to {BUDGET.rows:,}; the command line has none")
-    # A page keeps the listing fresh by asking for it. A program need not.
+    rank: RankList = None,
+    steps: StepList = None,
+    format: Annotated[Literal["json", "csv"], Option("CSV has the rows alone.")] = "json",
+    limit: Annotated[int, Option("The most rows to return.")] = LIMITS.rows,
+    **arguments: Any,
+) -> HttpReply:
+    if not 0 <= limit <= LIMITS.rows:
+        raise SteplensError(f"limit must be from 0 to {LIMITS.rows:,}; the command line has none")
+    # The page keeps the listing fresh by polling it, but a program need not.
     library.runs()
-    name = own.pop("name")
-    if OPERATIONS[name].opens_paths:
-        answer = answer_across(library, name, rank, steps, **own)
+    operation = arguments.pop("_operation")
+    if operation.takes is RunOpener:
+        result = result_of_runs(library, operation.name, rank, steps, **arguments)
     else:
-        answer = Answers.of(library, run).get(name, rank, steps, **own)
-    rows = list(islice(answer.rows(), limit + 1))
+        result = ServedRun.of(library, run, rank, steps).result(operation.name, **arguments)
+    rows = list(islice(result.rows(), limit + 1))
+    notes = result.notes
     if len(rows) > limit:
         cut = Note("rows_cut", f"only the first {limit:,} rows are here; narrow the request")
-        answer = replace(answer, notes=(cut, *answer.notes))
+        notes = (cut, *notes)
+    result = replace(result, rows=lambda: rows[:limit], notes=notes)
     if format == "csv":
-        return Reply(b"".join(csv_pieces(answer.columns, rows[:limit])), "text/csv")
-    return Reply(b"".join(json_pieces(answer.rows_key, rows[:limit], answer.extra, answer.notes)))
+        return HttpReply(b"".join(csv_chunks(result)), "text/csv")
+    return HttpReply(b"".join(json_chunks(result)))
 
 
-def _of_operation(name: str, operation: Operation) -> Endpoint:
-    own = [Parameter.of(each) for each in operation.parameters if not declared(each)[1].is_local]
-    shared, reply = parameters_of(_analysis), partial(_analysis, name=name)
-    if operation.opens_paths:
-        # Positions mean nothing in a query, so each list of runs must be named.
-        own = [
-            replace(p, default=Parameter.REQUIRED) if p.names_runs else p
-            for p in own
-            if p.name != "paths"
+def _operation_endpoint(operation: Operation) -> Endpoint:
+    shared = parameters_of(_run_operation, "route")
+    declared = parameters_of(operation.function, "route")
+    reply = partial(_run_operation, _operation=operation)
+    if operation.takes is RunOpener:
+        # A query has no positional paths, so each list of runs is required, in place of `run`.
+        declared = [
+            p._replace(default=inspect.Parameter.empty) if names_runs(p) else p for p in declared
         ]
-        shared, reply = shared[1:], partial(reply, run=None)
-    return Endpoint(name, operation.function.__doc__ or "", [*shared, *own], reply)
+        shared = shared[1:]
+        reply = partial(reply, run=None)
+    return Endpoint(operation.name, operation.help, [*shared, *declared], reply)
+
+
+def _page_endpoint(page: _Page) -> Endpoint:
+    def of_run(
+        library: Library, run: RunName, rank: RankList = None, steps: StepList = None, **more: Any
+    ) -> dict[str, Any]:
+        return {"blocks": page(ServedRun.of(library, run, rank, steps), **more)}
+
+    def of_library(library: Library, **more: Any) -> dict[str, Any]:
+        return {"blocks": page(library, **more)}
+
+    function = of_run if page in _PAGES_OF_A_RUN else of_library
+    endpoint = Endpoint.of(f"pages/{page.__name__}", function, is_public=False)
+    return replace(endpoint, parameters=endpoint.parameters + parameters_of(page, "route"))
 
 
 def _runs(library: Library) -> dict[str, Any]:
@@ -108,7 +127,7 @@ def _runs(library: Library) -> dict[str, Any]:
             }
         )
     return {
-        "folder": encodable(library.root.resolve().name),
+        "folder": valid_utf8(library.root.resolve().name),
         "rows": rows,
         "notes": [],
     }
@@ -116,41 +135,47 @@ def _runs(library: Library) -> dict[str, Any]:
 
 def _watch(library: Library, run: RunName) -> dict[str, Any]:
     """A monitored job as it is now."""
-    answer = watch(Progress(), library.monitored(run))
-    return {"rows": list(answer.rows()), **answer.extra, "notes": answer.notes}
+    result = watch(Progress(), library.monitored(run))
+    return {"rows": list(result.rows()), **result.scalars, "notes": result.notes}
 
 
 def public_endpoints() -> Iterator[Endpoint]:
     yield Endpoint.of("runs", _runs, is_public=True)
     yield Endpoint.of("watch", _watch, is_public=True)
-    yield from (_of_operation(name, each) for name, each in OPERATIONS.items() if each.has_route)
+    yield from map(_operation_endpoint, SERVED_OPERATIONS.values())
 
 
-def openapi(endpoints: list[Endpoint]) -> dict[str, Any]:
+def all_endpoints() -> list[Endpoint]:
+    pages = map(_page_endpoint, (*_PAGES_OF_A_RUN, *_PAGES_OF_THE_LIBRARY))
+    own = (Endpoint.of(f"timeline/{f.__name__}", f, is_public=False) for f in timeline.ROUTES)
+    return [*public_endpoints(), *pages, *own]
+
+
+def openapi(endpoints: list[Endpoint], version: str) -> dict[str, Any]:
     result = {
         "type": "object",
         "properties": {"version": {"type": "integer"}},
         "required": ["version"],
     }
-    refusal = {"description": "The cause.", "content": {"application/json": {"schema": _ERROR}}}
+    error = {"description": "The cause.", "content": {"application/json": {"schema": _ERROR}}}
 
     def responses(endpoint: Endpoint) -> dict[str, Any]:
         content: dict[str, Any] = {"application/json": {"schema": result}}
         if any(parameter.name == "format" for parameter in endpoint.parameters):
             content["text/csv"] = {}
         about = "What a command of this name prints with --json or --csv."
-        return {"200": {"description": about, "content": content}, "4XX": refusal}
+        return {"200": {"description": about, "content": content}, "4XX": error}
 
     paths = {
         f"/{each.path}": {
             "get": {
                 "operationId": each.path.replace("/", "_"),
-                "summary": each.about,
-                "parameters": [parameter.described() for parameter in each.parameters],
+                "summary": each.summary,
+                "parameters": list(map(openapi_parameter, each.parameters)),
                 "responses": responses(each),
             }
         }
         for each in endpoints
     }
-    info = {"title": "steplens", "version": __version__}
+    info = {"title": "steplens", "version": version}
     return {"openapi": "3.1.0", "info": info, "servers": [{"url": "."}], "paths": paths}

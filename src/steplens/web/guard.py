@@ -1,4 +1,4 @@
-"""Who may ask, and the headers that every answer carries."""
+"""Checks each request's token or host, and adds security headers to each response."""
 
 import ipaddress
 import re
@@ -33,8 +33,10 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Guard:
-    """With a token, it is all that counts. With none, the Host header must name this machine:
-    otherwise any web page could point a name of its own here and read the answers.
+    """ASGI middleware. If there is a token, a request needs only that.
+
+    Without one, the Host header must name this machine: otherwise any web page could point a name
+    of its own here and read the responses.
     """
 
     app: ASGIApp
@@ -59,17 +61,17 @@ class Guard:
                     )
             await send(message)
 
-        refusal = None if is_in_url else self._refusal(request, cookie)
-        return await (refusal or self.app)(scope, receive, with_headers)
+        rejection = None if is_in_url else self._rejection(request, cookie)
+        return await (rejection or self.app)(scope, receive, with_headers)
 
-    def _is_token(self, given: str | None) -> bool:
+    def _is_token(self, candidate: str | None) -> bool:
         return bool(
             self.token
-            and given
-            and secrets.compare_digest(given.encode(errors="replace"), self.token.encode())
+            and candidate
+            and secrets.compare_digest(candidate.encode(errors="replace"), self.token.encode())
         )
 
-    def _refusal(self, request: Request, cookie: str) -> Response | None:
+    def _rejection(self, request: Request, cookie: str) -> Response | None:
         if self.token:
             bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
             if self._is_token(bearer) or self._is_token(request.cookies.get(cookie)):

@@ -1,89 +1,73 @@
-"""A function's annotated parameters, as a query string and as OpenAPI."""
+"""Declared parameters, parsed from a query string and described in OpenAPI."""
 
-import inspect
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Annotated, Any
 
-from steplens.api.declaration import About, declared
+from steplens.api.operation import Option, Parameter
 from steplens.core.errors import SteplensError
 from steplens.fs.url import Location
 
-RunName = Annotated[str, About("A name from the list of runs.")]
-Ranks = Annotated[str | None, About("Only these ranks, as 3 or 0,4-7.")]
-StepNumbers = Annotated[str | None, About("Only these steps, as 3 or 0,4-7.")]
+RunName = Annotated[str, Option("A name from the list of runs.")]
+RankList = Annotated[str | None, Option("Only these ranks, as 3 or 0,4-7.")]
+StepList = Annotated[str | None, Option("Only these steps, as 3 or 0,4-7.")]
 
-_TYPES: dict[object, str] = {int: "integer", float: "number", bool: "boolean"}
-_WHOLE = re.compile(r"-?[0-9]{1,18}")
-
-
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    type: Any
-    help: str
-    default: object
-    REQUIRED: ClassVar[object] = inspect.Parameter.empty
-
-    @classmethod
-    def of(cls, parameter: inspect.Parameter) -> Self:
-        type_, about = declared(parameter)
-        return cls(parameter.name, type_, about.help, parameter.default)
-
-    @property
-    def names_runs(self) -> bool:
-        return bool(self.type == list[Location])
-
-    def parse(self, texts: Sequence[str]) -> object:
-        if not texts:
-            if self.default is self.REQUIRED:
-                raise SteplensError(f"the parameter {self.name} is missing: {self.help}")
-            return self.default
-        if self.names_runs:
-            return list(texts)
-        try:
-            return self._converted(texts[-1])
-        except (KeyError, ValueError):
-            schema = self.described()["schema"]
-            wanted = " or ".join(schema.get("enum", [f"a value of type {schema['type']}"]))
-            raise SteplensError(
-                f"{self.name} cannot be {texts[-1][:40]!r}; pass {wanted}"
-            ) from None
-
-    def _converted(self, text: str) -> object:
-        if get_origin(self.type) is Literal:
-            return {choice: choice for choice in get_args(self.type)}[text]
-        if self.type is bool:
-            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
-        if self.type is int and not _WHOLE.fullmatch(text):
-            raise ValueError
-        if self.type is float and not math.isfinite(float(text)):
-            raise ValueError
-        return self.type(text)
-
-    def described(self) -> dict[str, Any]:
-        schema: dict[str, Any] = {"type": _TYPES.get(self.type, "string")}
-        if self.names_runs:
-            schema = {"type": "array", "items": {"type": "string"}}
-        elif get_origin(self.type) is Literal:
-            schema["enum"] = list(get_args(self.type))
-        if self.default not in (self.REQUIRED, None):
-            schema["default"] = self.default
-        where = {"name": self.name, "in": "query", "required": self.default is self.REQUIRED}
-        return where | {"description": self.help, "schema": schema}
+_JSON_TYPES: dict[object, str] = {int: "integer", float: "number", bool: "boolean"}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
-def parameters_of(function: Any) -> list[Parameter]:
-    """Those after the first, which is what the function works on."""
-    every = list(inspect.signature(function).parameters.values())[1:]
-    return [Parameter.of(each) for each in every if each.kind != each.VAR_KEYWORD]
+def names_runs(parameter: Parameter) -> bool:
+    """Where a command takes a list of paths, a route takes names from the list of runs."""
+    return bool(parameter.type == list[Location])
 
 
-def parsed(parameters: Sequence[Parameter], query: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+def parse_query(
+    parameters: Sequence[Parameter], query: Mapping[str, Sequence[str]]
+) -> dict[str, Any]:
     names = [parameter.name for parameter in parameters]
     if unknown := sorted(query.keys() - set(names)):
         choices = ", ".join(names) or "none"
         raise SteplensError(f"there is no parameter {unknown[0][:40]!r} here; there are: {choices}")
-    return {each.name: each.parse(query.get(each.name, ())) for each in parameters}
+    return {each.name: _parse(each, query.get(each.name, ())) for each in parameters}
+
+
+def _parse(parameter: Parameter, texts: Sequence[str]) -> object:
+    name = parameter.name
+    if not texts:
+        if parameter.is_required:
+            raise SteplensError(f"the parameter {name} is missing: {parameter.option.help}")
+        return parameter.default
+    if names_runs(parameter):
+        return list(texts)
+    try:
+        return _convert(parameter, texts[-1])
+    except (KeyError, ValueError):
+        type_ = _JSON_TYPES.get(parameter.type, "string")
+        expected = " or ".join(parameter.choices) or f"a value of type {type_}"
+        raise SteplensError(f"{name} cannot be {texts[-1][:40]!r}; pass {expected}") from None
+
+
+def _convert(parameter: Parameter, text: str) -> object:
+    if parameter.choices:
+        return parameter.choices[parameter.choices.index(text)]
+    if parameter.type is bool:
+        return _BOOLEANS[text.lower()]
+    if parameter.type is int and not _INTEGER.fullmatch(text):
+        raise ValueError
+    if parameter.type is float and not math.isfinite(float(text)):
+        raise ValueError
+    return parameter.type(text)
+
+
+def openapi_parameter(parameter: Parameter) -> dict[str, Any]:
+    schema: dict[str, Any] = {"type": _JSON_TYPES.get(parameter.type, "string")}
+    if names_runs(parameter):
+        schema = {"type": "array", "items": {"type": "string"}}
+    elif parameter.choices:
+        schema["enum"] = list(parameter.choices)
+    if not parameter.is_required and parameter.default is not None:
+        schema["default"] = parameter.default
+    where = {"name": parameter.name, "in": "query", "required": parameter.is_required}
+    return where | {"description": parameter.option.help, "schema": schema}

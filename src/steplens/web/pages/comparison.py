@@ -6,109 +6,90 @@ from typing import Annotated, Literal
 from steplens.analysis.compare.pairing import without_vendor
 from steplens.analysis.compare.rows import Row
 from steplens.analysis.step_profile.model import WORK
-from steplens.api.declaration import About, Answer
+from steplens.api.analyses import BY
+from steplens.api.operation import Option
 from steplens.core.units import format_change
-from steplens.views import figures
-from steplens.views.causes import story
-from steplens.views.compare_layout import ComparisonView
-from steplens.views.table import Column, time_column
-from steplens.web.answers import answer_across
-from steplens.web.library import Library
+from steplens.ingest.library import Library
+from steplens.views.blocks import Column, DataTable, Listing, text_column, time_column
+from steplens.views.compare import describe_cause
+from steplens.views.result import Result
 from steplens.web.pages import blocks
-from steplens.web.pages.blocks import Block
-from steplens.web.parameters import Ranks, RunName, StepNumbers
+from steplens.web.pages.blocks import Link, PageBlock
+from steplens.web.parameters import RankList, RunName, StepList
+from steplens.web.results import result_of_runs
 
-_IN_WATERFALL = 10
+_MAX_WATERFALL_CAUSES = 10
 _LEVELS = {"phase": "Phase", "module": "Module", "op": "Op", "kernel": "Kernel"}
-_FINER = {"phase": "op", "module": "op", "op": "kernel"}
-_TONES = {"slower": "bad", "faster": "good"}
-_COLUMNS = [
+_FINER_LEVEL = {"phase": "op", "module": "op", "op": "kernel"}
+_CAUSE_COLUMNS = [
     Column("delta_ns", "change", format_change),
     time_column("margin_ns", "±"),
-    Column("phase", "phase", is_text=True),
-    Column("name", "where", is_text=True),
+    text_column("phase", "phase"),
+    text_column("name", "where"),
     time_column("old_ns", "old"),
     time_column("new_ns", "new"),
-    Column("story", "what happened", is_text=True),
+    text_column("story", "what happened"),
 ]
 
 
 def compare(
     library: Library,
     run: RunName,
-    rank: Ranks = None,
-    steps: StepNumbers = None,
-    old: Annotated[str | None, About("The run to compare this one with.")] = None,
-    by: Annotated[Literal["op", "kernel", "module", "phase"], About("What makes a row.")] = "op",
-    within: Annotated[str | None, About("Only the rows of this phase, module or op.")] = None,
-) -> list[Block]:
+    rank: RankList = None,
+    steps: StepList = None,
+    old: Annotated[str | None, Option("The run to compare this one with.")] = None,
+    by: Annotated[Literal["op", "kernel", "module", "phase"], BY] = "op",
+    within: Annotated[str | None, Option("Only the rows of this phase, module or op.")] = None,
+) -> list[PageBlock]:
     """What changed from another run to this one."""
     others = {name: name for name in library.runs() if name != run}
     if not others:
         return [blocks.empty("There is no other run here", "Serve a folder that holds several.")]
-    chooser = blocks.choice("Compare with the older run", "old", others, old) | {"as_menu": True}
+    menu = blocks.choice("Compare with the older run", "old", others, old) | {"as_menu": True}
     if old is None:
-        return [
-            chooser,
-            blocks.empty("Choose the older run", "This run is taken as the newer one."),
-        ]
-    answer = answer_across(library, "compare", rank, steps, old=[old], new=[run], by=by)
-    csv = blocks.csv_link("compare", old=old, new=run, by=by, rank=rank, steps=steps)
-    first, *rest = comparison_blocks(answer, by, within, csv, old)
-    return [
-        chooser,
-        first,
-        blocks.choice("Causes by", "by", _LEVELS, by) | {"resets": "within"},
-        *rest,
-    ]
+        return [menu, blocks.empty("Choose the older run", "This run is taken as the newer one.")]
+    result = result_of_runs(library, "compare", rank, steps, old=[old], new=[run], by=by)
+    csv = blocks.csv_url("compare", old=old, new=run, by=by, rank=rank, steps=steps)
+    headline, *rest = comparison_page(result, by, within, csv, old)
+    levels = blocks.choice("Causes by", "by", _LEVELS, by) | {"resets": "within"}
+    return [menu, headline, levels, *rest]
 
 
-def comparison_blocks(
-    answer: Answer,
+def comparison_page(
+    result: Result,
     by: str,
     within: str | None = None,
     csv: str | None = None,
-    old: str | None = None,
-) -> list[Block]:
-    view = answer.view(_IN_WATERFALL)
-    assert isinstance(view, ComparisonView)
-    report, rows = view.report, view.report.difference.rows
-
-    def deeper(row: Row) -> blocks.Link | None:
-        if by in _FINER and (by != "op" or (row.op and row.part in WORK)):
-            return {"by": _FINER[by], "within": row.name}
-        # A row may carry the other side's name for its work.
-        link = blocks.to_name(without_vendor(row.new_kernel or row.op or ""))
-        if row.change == "gone":
-            link = blocks.to_name(row.old_kernel or row.op)
-            return link and {**link, "run": old}
-        return link
-
-    found = [
-        blocks.headline(report.headline, report.support, _TONES.get(report.difference.verdict, ""))
+    old_run: str | None = None,
+) -> list[PageBlock]:
+    """The page without its controls, as the report has it too."""
+    described = blocks.blocks_of(result, _MAX_WATERFALL_CAUSES)
+    _, causes = result.source
+    page = [blocks.headline(described)]
+    if result.scalars["delta_ns"] is not None and not within:
+        links = {(row.name, row.delta_ns): _cause_link(row, by, old_run) for row in causes}
+        (waterfall,) = blocks.draw(described)
+        hint = "Click a cause to look into it."
+        page.append(blocks.figure(waterfall, lambda c: links.get((c.name, c.delta_ns)), hint))
+    rows = [
+        vars(row) | {"story": describe_cause(row), "link": _cause_link(row, by, old_run)}
+        for row in causes
+        if row.delta_ns and within in (None, row.phase, row.module, row.op, "whole step")
     ]
-    if report.difference.delta_ns is not None and not within:
-        named = {(row.name, row.delta_ns): deeper(row) for row in rows}
-        links = [None, *(named.get((line.name, line.delta_ns)) for line in report.causes), None]
-        found += [
-            blocks.figure(
-                "From old to new",
-                figures.waterfall(report),
-                links,
-                "Click a cause to look into it.",
-            )
-        ]
-    if shown := [
-        vars(row) | {"story": story(row), "link": deeper(row)}
-        for row in rows
-        if row.delta_ns and _is_in(row, within)
-    ]:
-        columns = [c for c in _COLUMNS if any(row[c.field] is not None for row in shown)]
+    if rows:
         title = f"Causes within {within}" if within else "All causes"
-        found += [blocks.table(title, columns, shown, itemgetter("link")) | {"csv": csv}]
-    found += [blocks.listing(each.title, each.lines) | {"half": True} for each in report.sections]
-    return found + blocks.notes(answer.notes)
+        table = DataTable.of_rows(rows, _CAUSE_COLUMNS)
+        page.append(blocks.table(title, table, itemgetter("link")) | {"csv": csv})
+    page += [blocks.listing(each) | {"half": True} for each in blocks.pick(described, Listing)]
+    return page + blocks.notes(result.notes)
 
 
-def _is_in(row: Row, within: str | None) -> bool:
-    return within in (None, row.phase, row.module, row.op, "whole step")
+def _cause_link(row: Row, by: str, old_run: str | None) -> Link | None:
+    """Leads to the finer causes within this one, or from the finest to the timeline."""
+    if by in _FINER_LEVEL and (by != "op" or (row.op and row.part in WORK)):
+        return {"by": _FINER_LEVEL[by], "within": row.name}
+    if row.change == "gone":
+        link = blocks.search_link(row.old_kernel or row.op)
+        return link and {**link, "run": old_run}
+    # A row may carry the other side's name for its work.
+    return blocks.search_link(without_vendor(row.new_kernel or row.op or ""))

@@ -1,0 +1,132 @@
+"""`compare` and `baseline` for Python."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+import polars as pl
+
+from steplens.analysis.compare.comparison import Difference
+from steplens.analysis.compare.context import CommChange, FindingChange, HolderChange, Setting
+from steplens.analysis.compare.rows import Row
+from steplens.api.commands import DEFAULT_CAUSES, comparison_result
+from steplens.api.methods import issue_warnings
+from steplens.api.results import ResultView, records_to_frame
+from steplens.api.run import Run, load_dataset, reusable
+from steplens.api.step_profiles import compare_runs, save_baseline
+from steplens.core.notes import Note
+from steplens.core.numbers import Numbers
+from steplens.fs.url import Location, local_path, location
+from steplens.readers.rules import Rules
+from steplens.store.dataset import Dataset
+from steplens.views.compare_blocks import comparison_markdown
+
+_RunOrPath = Run | str | os.PathLike[str]
+_Runs = _RunOrPath | Iterable[_RunOrPath]
+
+
+class Comparison(ResultView):
+    """What changed between two runs. Times are per step; one that cannot be known is None.
+
+    `figure()` is the page's waterfall from the old step to the new one.
+    """
+
+    def __init__(self, difference: Difference, notes: tuple[Note, ...]) -> None:
+        super().__init__(comparison_result(difference, notes), DEFAULT_CAUSES)
+        self._difference = difference
+        self.verdict = difference.verdict
+        self.reason = difference.reason
+        self.failed = difference.failed
+        self.delta_ns = difference.delta_ns
+        self.low_ns = difference.low_ns
+        self.high_ns = difference.high_ns
+        self.unconfirmed = difference.unconfirmed
+        self.remainder_ns = difference.remainder_ns
+        self.old_step_ns = difference.old.step_ns
+        self.new_step_ns = difference.new.step_ns
+        self.old_pause_ns = difference.old.pause_ns
+        self.new_pause_ns = difference.new.pause_ns
+        self.delta_bytes = difference.memory.delta_bytes if difference.memory else None
+
+    @property
+    def rows(self) -> pl.DataFrame:
+        """The causes, the largest first. With `remainder_ns` they add up to `delta_ns`."""
+        return records_to_frame(Row, self._difference.rows)
+
+    @property
+    def settings(self) -> pl.DataFrame:
+        """The versions, settings and hardware that differ."""
+        return records_to_frame(Setting, self._difference.settings)
+
+    @property
+    def comm(self) -> pl.DataFrame:
+        """Each kind of collective, on both sides."""
+        return records_to_frame(CommChange, self._difference.comm)
+
+    @property
+    def memory(self) -> pl.DataFrame:
+        """What differs in the memory that was alive at the peak."""
+        return records_to_frame(
+            HolderChange, self._difference.memory.rows if self._difference.memory else ()
+        )
+
+    @property
+    def findings(self) -> pl.DataFrame:
+        """The diagnoses that appeared or went away."""
+        return records_to_frame(FindingChange, self._difference.findings)
+
+    def markdown(self) -> str:
+        """A comment for a pull request."""
+        return comparison_markdown(self._difference, self.notes, DEFAULT_CAUSES)
+
+
+def compare(
+    old: _Runs,
+    new: _Runs,
+    *,
+    by: Literal["op", "kernel", "module", "phase"] = "op",
+    fail_above: str | None = None,
+    fail_memory_above: str | None = None,
+    rank: Numbers = None,
+    steps: Numbers = None,
+) -> Comparison:
+    """Each side is a run, its path, a baseline file, or several of these.
+
+    A limit is text, such as `"2%"`, `"3ms"` or `"500MB"`. `failed` says whether one is broken.
+    """
+    sides = (_as_list(old), _as_list(new))
+    limits = (fail_above, fail_memory_above)
+    return Comparison(*compare_runs(*sides, _loader(rank, steps), by, *limits))
+
+
+def baseline(
+    runs: _Runs,
+    output: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    rank: Numbers = None,
+    steps: Numbers = None,
+) -> Path:
+    """Saves a small file to commit, which `compare` takes in place of the runs."""
+    path = local_path(output)
+    _, _, notes = save_baseline(_as_list(runs), _loader(rank, steps), path, overwrite)
+    issue_warnings(notes)
+    return path
+
+
+def _as_list(runs: _Runs) -> list[Run | Location]:
+    every = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
+    return [each if isinstance(each, Run) else location(each) for each in every]
+
+
+def _loader(rank: Numbers, steps: Numbers) -> Callable[[Run | Location], Dataset]:
+    rank = reusable(rank)
+    steps = reusable(steps)
+
+    def dataset(each: Run | Location) -> Dataset:
+        if isinstance(each, Run):
+            return each._dataset.select(rank, steps)
+        return load_dataset(each, Rules.load(), rank).select(None, steps)
+
+    return dataset

@@ -1,0 +1,191 @@
+"""How an operation is declared. Importing this, or any declaration, loads no heavy library.
+
+An operation is a decorated function that returns a `Result`. Its name, docstring and annotated
+parameters are its interface: its command, JSON, CSV, HTTP route and `Run` method follow from them.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+from steplens.core.notes import Notes
+from steplens.core.progress import Progress
+from steplens.fs.url import Location
+from steplens.views.result import Result
+
+if TYPE_CHECKING:
+    from steplens.store.dataset import Dataset
+
+SCHEDULER_HELP = "Do the work on this Dask cluster, as tcp://HOST:8786. Default: on this machine."
+
+
+class Option(NamedTuple):
+    """Describes a parameter of an operation, inside `Annotated`."""
+
+    help: str
+    positional: bool = False
+    short: str | None = None
+    metavar: str | None = None
+    choices: tuple[str, ...] = ()
+    """The values that the command and the route take, if Python takes more."""
+    omit: tuple[Literal["command", "route", "method"], ...] = ()
+    """The interfaces that do not have this parameter."""
+
+
+class Parameter(NamedTuple):
+    """A declared parameter, as a command or a route takes it."""
+
+    name: str
+    type: Any
+    """The first member of the annotation, if that is a union."""
+    default: Any
+    option: Option
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        is_literal = get_origin(self.type) is Literal
+        return self.option.choices or (get_args(self.type) if is_literal else ())
+
+
+def parameters_of(function: Callable[..., object], interface: str) -> list[Parameter]:
+    """The annotated parameters that one interface has. The first is what the function works on."""
+    parameters = []
+    for each in list(inspect.signature(function).parameters.values())[1:]:
+        if each.kind != each.VAR_KEYWORD:
+            type_, option = get_args(each.annotation)
+            type_ = get_args(type_)[0] if type(None) in get_args(type_) else type_
+            parameters.append(Parameter(each.name, type_, each.default, option))
+    return [each for each in parameters if interface not in each.option.omit]
+
+
+class QueryLimits(NamedTuple):
+    """The limits of a request from the network, which may name no file either."""
+
+    rows: int
+    seconds: float
+
+
+class RunContext(NamedTuple):
+    """The first parameter of an operation on one run."""
+
+    dataset: "Dataset"
+    """The run, already narrowed to the ranks and steps that the user chose."""
+    progress: Progress
+    limits: QueryLimits | None = None
+
+    def with_run_notes(self, result: Result) -> Result:
+        """Adds the run's notes to the result's own, and fills in their counts."""
+        notes = Notes([*result.notes, *self.dataset.notes().templates()])
+        return replace(result, notes=notes.worded())
+
+
+@dataclass(frozen=True)
+class RunOpener:
+    """The first parameter of an operation on several runs. It opens each, narrowed as asked."""
+
+    rank: str | None
+    steps: str | None
+    rules: Path | None
+    progress: Progress
+    scheduler: str | None = None
+    step_marker: str | None = None
+    _opened: list["Dataset"] = field(default_factory=list, init=False, repr=False, compare=False)
+
+    def open(self, path: Location) -> "Dataset":
+        from steplens.core.numbers import NumberSet
+        from steplens.core.workers.scheduler import connect
+        from steplens.ingest.loading import load
+        from steplens.readers.rules import Rules
+
+        # These are parsed now so that a typo does not wait for a long read.
+        NumberSet.of(self.rank), NumberSet.of(self.steps)
+        rules = Rules.load(self.rules, self.step_marker)
+        dataset = load(path, rules, self.progress, self.rank, connect(self.scheduler))
+        if self.rules:
+            self._opened.append(dataset)
+        return dataset.select(self.rank, self.steps)
+
+    def require_rules_used(self) -> None:
+        """Raises unless each of `--rules` matches a kernel in one of the runs opened so far."""
+        from steplens.ingest.rule_checks import require_rules_used
+        from steplens.readers.rules import Rules
+
+        if self._opened:
+            require_rules_used(self._opened, Rules.load(self.rules))
+
+
+class Operation(NamedTuple):
+    """A declared function, with the settings that its decorator was given."""
+
+    function: Callable[..., Result]
+    name: str
+    """A name of two words is a command inside a group."""
+    help: str
+    default_top: int | None = None
+    """The rows that a terminal shows. With None there is no `--top`, unless `top_help` is set."""
+    top_help: str | None = None
+    command: bool = True
+    route: bool = True
+    markdown: bool = False
+    is_analysis: bool = False
+
+    @property
+    def takes(self) -> type:
+        """`RunContext`, `RunOpener`, or `Progress` for an operation that reads no trace."""
+        first: type = next(iter(inspect.signature(self.function).parameters.values())).annotation
+        return first
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return parameters_of(self.function, "command")
+
+    def run(self, first: Any, /, **arguments: object) -> Result:
+        result = self.function(first, **arguments)
+        return RunContext.with_run_notes(first, result) if self.is_analysis else result
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Result])
+_DECLARED: defaultdict[str, dict[str, Operation]] = defaultdict(dict)
+
+
+def operation(
+    name: str | None = None, *, help: str | None = None, **settings: Any
+) -> Callable[[_Function], _Function]:
+    """Declares an operation. The `settings` are fields of `Operation`.
+
+    `name` and `help` default to the function's name and docstring. An operation that reads traces
+    also gets a route, unless it sets `route=False`, as one that writes files must.
+    """
+
+    def declare(function: _Function) -> _Function:
+        declared = Operation(
+            function, name or function.__name__, help or function.__doc__ or "", **settings
+        )
+        _DECLARED[function.__module__][declared.name] = declared
+        return function
+
+    return declare
+
+
+def analysis(**settings: Any) -> Callable[[_Function], _Function]:
+    """Declares an operation on one run that is also a method of `Run`.
+
+    The function takes a `RunContext`, and returns a `Result` with only its own notes; the run's
+    are added to them. Its docstring is the method's.
+    """
+    return operation(is_analysis=True, **settings)
+
+
+def declared_in(*modules: str) -> dict[str, Operation]:
+    """Imports the modules, and returns the operations that they declare, in order."""
+    for module in modules:
+        import_module(module)
+    return {name: each for module in modules for name, each in _DECLARED[module].items()}

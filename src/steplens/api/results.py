@@ -1,0 +1,176 @@
+"""What Python users get of a `Result`: objects with notes, a figure and a notebook view."""
+
+from collections.abc import Sequence
+from dataclasses import is_dataclass
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+import msgspec
+import polars as pl
+
+from steplens.analysis.findings import Finding
+from steplens.analysis.summary import KindSummary, TopItem
+from steplens.core.notes import Note
+from steplens.views.blocks import BLANK, MAX_NOTES, Block, Display, Figure, Paragraph, note_lines
+from steplens.views.charts import escape_label
+from steplens.views.notebook import render_html
+from steplens.views.result import Result
+from steplens.views.serialization import to_json
+from steplens.views.terminal import render_text
+
+_WIDTH_CHARS = 100
+_MAX_RANK_BARS = 32
+_TITLE_PIXELS = 64
+_SUMMARY_TEXT_COLUMNS = ("device", "device_name", "step_source", "step_kind")
+_DTYPES = {int: pl.Int64, float: pl.Float64, str: pl.String, bool: pl.Boolean}
+
+
+class ResultView:
+    """Shows a result as its command does, with at most `top` rows, or all if that is 0."""
+
+    def __init__(self, result: Result, top: int = 0) -> None:
+        self._result = result
+        self._top = top
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        """Everything that was skipped, repaired, inferred or missing."""
+        return self._result.notes
+
+    def figure(self) -> Any:
+        """The result as a Plotly figure: the page's own, where the page has one."""
+        return self._figure(self._top)
+
+    def _figure(self, top: int, with_title: bool = False) -> Any:
+        from plotly import graph_objects
+
+        for block in self._result.blocks(Display(top)):
+            if isinstance(block, Figure) and (chart := block.draw()):
+                figure = graph_objects.Figure(chart.spec)
+                if with_title:
+                    title = {
+                        "text": escape_label(chart.title),
+                        "y": 1,
+                        "yanchor": "top",
+                        "pad": {"t": 8},
+                    }
+                    height = figure.layout.height + _TITLE_PIXELS
+                    figure.update_layout(title=title, height=height, margin_t=_TITLE_PIXELS)
+                return figure
+        hidden = {"visible": False}
+        empty = graph_objects.Figure(layout={"height": 200, "xaxis": hidden, "yaxis": hidden})
+        return empty.add_annotation(text="Nothing to draw.", showarrow=False)
+
+    def _blocks(self) -> list[Block]:
+        blocks = self._result.blocks(Display(self._top, _WIDTH_CHARS))
+        return [*blocks, BLANK, *note_lines(self.notes, MAX_NOTES, ".notes")]
+
+    def __repr__(self) -> str:
+        return render_text(self._blocks(), _WIDTH_CHARS).rstrip()
+
+    def _repr_html_(self) -> str:
+        return render_html(self._blocks())
+
+
+class ResultFrame(pl.DataFrame):
+    """The rows of an analysis: a Polars frame that also has `notes` and `figure()`.
+
+    A notebook shows it as its command does. A frame that is derived from it, copied or unpickled
+    is a plain `pl.DataFrame`.
+    """
+
+    _view: ResultView
+    _original: pl.DataFrame
+
+    @classmethod
+    def _of(cls, result: Result, top: int) -> "ResultFrame":
+        if isinstance(rows := result.source, tuple):
+            rows = records_to_frame(*rows)
+        elif rows is None:
+            rows = pl.DataFrame(list(result.rows()), infer_schema_length=None)
+        frame = cls(rows.clone())
+        frame._view = ResultView(result, top)
+        frame._original = rows
+        return frame
+
+    @classmethod
+    def _from_pydf(cls, py_df: Any) -> Any:
+        # Polars makes derived frames with this, and the view would not describe their rows.
+        return pl.DataFrame._from_pydf(py_df)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pl.DataFrame, (), self.__getstate__()
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        """Everything that was skipped, repaired, inferred or missing."""
+        return self._view.notes
+
+    def figure(self) -> Any:
+        """The analysis as a Plotly figure: the page's own, where the page has one."""
+        return self._view._figure(self._view._top, with_title=True)
+
+    def _repr_html_(self, **options: Any) -> str:
+        # A frame can be changed in place.
+        if not self.equals(self._original):
+            return super()._repr_html_(**options)
+        shape = f"A Polars frame of shape {self.shape}: {', '.join(self.columns)}"
+        return render_html([*self._view._blocks(), Paragraph(shape, "dim")])
+
+
+class Summary(ResultView):
+    """Where a typical step goes, with the top three findings."""
+
+    @property
+    def ranks(self) -> pl.DataFrame:
+        """A row per rank and device."""
+        schema = {
+            name: pl.String if name in _SUMMARY_TEXT_COLUMNS else pl.Int64
+            for name in self._result.columns
+        }
+        return pl.DataFrame(list(self._result.rows()), schema)
+
+    @property
+    def kinds(self) -> pl.DataFrame:
+        """A row for each kind of step, the one that takes the most time first, and for pauses."""
+        return records_to_frame(KindSummary, self._result.scalars["kinds"])
+
+    @property
+    def top(self) -> pl.DataFrame:
+        """The kernels, or on a CPU-only run the ops, that take the most time."""
+        return records_to_frame(TopItem, self._result.scalars["top"])
+
+    @property
+    def findings(self) -> pl.DataFrame:
+        """A row per finding, the largest first."""
+        return records_to_frame(Finding, self._result.scalars["findings"])
+
+    def figure(self) -> Any:
+        """The page's bars of each rank's step, as a Plotly figure."""
+        return self._figure(_MAX_RANK_BARS)
+
+
+class Diagnosis(ResultView):
+    """What costs the most, and what to do about it."""
+
+    @property
+    def findings(self) -> pl.DataFrame:
+        """A row per finding, the largest first."""
+        return records_to_frame(Finding, list(self._result.rows()))
+
+
+def records_to_frame(record_type: type, records: Sequence[object]) -> pl.DataFrame:
+    """Dataclass instances as a frame whose schema follows from the type, not from the values."""
+    return pl.DataFrame(msgspec.json.decode(to_json(records)), _schema(record_type))
+
+
+def _schema(record_type: Any) -> dict[str, Any]:
+    return {name: _dtype(hint) for name, hint in get_type_hints(record_type).items()}
+
+
+def _dtype(hint: Any) -> Any:
+    if get_origin(hint) is UnionType:
+        return _dtype(get_args(hint)[0])
+    if get_origin(hint) is tuple:
+        return pl.List(_dtype(get_args(hint)[0]))
+    return pl.Struct(_schema(hint)) if is_dataclass(hint) else _DTYPES[hint]

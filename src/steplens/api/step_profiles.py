@@ -1,0 +1,109 @@
+"""Loads runs and baseline files as step profiles, to compare them or to save a baseline."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from steplens.analysis.compare.attribution import BY
+from steplens.analysis.compare.comparison import Difference, compare
+from steplens.analysis.compare.gate import Limit
+from steplens.analysis.step_profile.merge import merged
+from steplens.analysis.step_profile.model import Ledger
+from steplens.analysis.step_profile.survey import survey
+from steplens.core import limits
+from steplens.core.errors import SteplensError, one_of
+from steplens.core.notes import Note, Notes
+from steplens.core.parallel import map_in_threads
+from steplens.export.baseline import baseline_output, file_content, read_baseline, write_baseline
+from steplens.fs.url import Location, Url
+from steplens.store.dataset import Dataset, threads_among
+
+_Source = TypeVar("_Source")
+
+
+def compare_runs(
+    old: Sequence[_Source],
+    new: Sequence[_Source],
+    load: Callable[[_Source], Dataset],
+    by: str,
+    fail_above: str | None,
+    fail_memory_above: str | None,
+) -> tuple[Difference, tuple[Note, ...]]:
+    """Each side holds paths of baseline files, or anything that `load` turns into a run."""
+    texts = {"time": fail_above, "memory": fail_memory_above}
+    gates = [Limit.parse(name, text) for name, text in texts.items() if text is not None]
+    one_of(by, BY)
+    (before, after), run_notes = _load_sides({"old": old, "new": new}, load)
+    difference, notes = compare(before, after, by, gates)
+    notes.extend(run_notes.templates())
+    return difference, notes.worded()
+
+
+def save_baseline(
+    runs: Sequence[_Source], load: Callable[[_Source], Dataset], output: Path, overwrite: bool
+) -> tuple[Ledger, int, tuple[Note, ...]]:
+    """Returns the step profile that was written, the file's size in bytes, and the notes."""
+    target = baseline_output(output, overwrite, [run for run in runs if isinstance(run, Path)])
+    target.check()
+    (profile,), notes = _load_sides({"baseline": runs}, load)
+    steps = sum(len(run.steps_ns) for run in profile.runs)
+    if (profile.step_source or not profile.runs[0].peak_bytes) and (
+        steps < 2 or profile.step_source == "window" or not profile.is_complete
+    ):
+        notes.warn("weak_baseline", "with under two complete steps, every verdict will be unsure")
+    return profile, write_baseline(profile, target), notes.worded()
+
+
+def _read_if_baseline(path: Location) -> Ledger | None:
+    if not isinstance(path, Url):
+        return read_baseline(path, file_content(path))
+    from steplens.ingest.objects import unless_trace
+
+    return read_baseline(path, unless_trace(path, limits.BASELINE_BYTES))
+
+
+def _load_sides(
+    sides: dict[str, Sequence[_Source]], load: Callable[[_Source], Dataset]
+) -> tuple[list[Ledger], Notes]:
+    """The merged step profile of each side, and the notes of all its runs."""
+    for name, sources in sides.items():
+        if not sources:
+            raise SteplensError(f"there is no {name} run; pass at least one")
+    named_sources = [(name, source) for name, sources in sides.items() for source in sources]
+    inputs = [
+        (isinstance(s, Location) and _read_if_baseline(s)) or load(s) for _, s in named_sources
+    ]
+    threads = threads_among([each for each in inputs if isinstance(each, Dataset)])
+    results = map_in_threads(_profile_of, inputs, threads)
+    profiles: dict[str, list[Ledger]] = {name: [] for name in sides}
+    notes = {name: Notes() for name in sides}
+    for (name, _), (profile, own_notes) in zip(named_sources, results, strict=True):
+        if profile in profiles[name] and profile.step_source:
+            notes[name].warn("repeated_run", "{n} {run is|runs are} given twice, and counted once")
+        else:
+            profiles[name].append(profile)
+            notes[name].extend(own_notes.templates())
+    return [merged(each) for each in profiles.values()], _merge_notes(notes)
+
+
+def _profile_of(source: Ledger | Dataset) -> tuple[Ledger, Notes]:
+    if isinstance(source, Ledger):
+        return source, Notes()
+    profile, notes = survey(source)
+    notes.extend(source.notes().templates())
+    return profile, notes
+
+
+def _merge_notes(notes: dict[str, Notes]) -> Notes:
+    """A note that every side has is kept once. Any other is prefixed with its side's name."""
+    worded = {name: own_notes.worded() for name, own_notes in notes.items()}
+    merged_notes = Notes()
+    for name, own_notes in worded.items():
+        for note in own_notes:
+            is_shared = all(note in other for other in worded.values())
+            if not is_shared:
+                merged_notes.extend([replace(note, message=f"{name}: {note.message}")])
+            elif note not in merged_notes.templates():
+                merged_notes.extend([note])
+    return merged_notes

@@ -1,0 +1,199 @@
+"""The blocks in which a result describes itself, for the terminal, a notebook and the page alike.
+
+Blocks are plain data. Their text may come from a trace: each renderer escapes it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from steplens.core.notes import Note, condensed
+from steplens.core.units import format_bytes, format_share, format_time, plural
+from steplens.views.text import printable
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Row = Mapping[str, Any]
+Tone = Literal["", "good", "bad", "warning"]
+
+MAX_NOTES = 3
+UNKNOWN = "-"
+OUTLIER_STYLE = "bold yellow"
+TONE_STYLES = {"": "bold", "good": "bold green", "bad": "bold red", "warning": "bold yellow"}
+
+
+class Display(NamedTuple):
+    """The room that a renderer has for a result."""
+
+    top: int
+    """The most rows to show, or 0 for all."""
+    width: int = 200
+    """In characters."""
+    ascii_only: bool = False
+
+
+class Paragraph(NamedTuple):
+    """A run of text. An empty one is a blank line.
+
+    A style is any of `bold`, `dim` and the name of a terminal colour, separated by spaces.
+    """
+
+    text: str | Sequence[str | tuple[str, str]] = ""
+    """A string, or a list of pieces, each of which may be a pair of text and style."""
+    style: str = ""
+    indent: int | None = None
+    """If given, every line of the wrapped text is indented by this many characters."""
+    overflow: Literal["wrap", "ellipsis", "ignore"] = "wrap"
+
+    @property
+    def spans(self) -> list[tuple[str, str]]:
+        """The printable text and the style of each piece."""
+        pieces = [self.text] if isinstance(self.text, str) else self.text
+        pairs = ((piece, "") if isinstance(piece, str) else piece for piece in pieces)
+        return [(printable(text), style) for text, style in pairs]
+
+    @property
+    def plain(self) -> str:
+        return "".join(text for text, _ in self.spans)
+
+
+BLANK = Paragraph()
+
+
+class Headline(NamedTuple):
+    """The answer in one sentence, and the lines that support it."""
+
+    text: str
+    lines: Sequence[Paragraph] = ()
+    tone: Tone = ""
+
+
+class Listing(NamedTuple):
+    title: str
+    lines: Sequence[str]
+
+
+class FindingItem(NamedTuple):
+    """One finding in words. `gain` and `share` are empty if its fix would win no time."""
+
+    title: str
+    gain: str
+    share: str
+    is_hang: bool
+    detail: str
+    evidence: str | None
+    source: str | None
+    fix: str
+
+
+class FindingList(NamedTuple):
+    items: Sequence[FindingItem]
+    is_brief: bool = False
+    """Where room is short, show only the gain and the title of each."""
+
+
+class Chart(NamedTuple):
+    """A figure that has been drawn."""
+
+    title: str
+    spec: dict[str, Any]
+    """The Plotly figure as plain JSON."""
+    caption: str = ""
+    points: Sequence[Any] = ()
+    """What each point stands for, so that a page can link it. A heat map has a list per row."""
+
+
+class Figure(NamedTuple):
+    """A chart that is drawn only on demand, so that the terminal never pays for it."""
+
+    draw: Callable[[], Chart | None]
+    """Returns None if there is nothing to draw."""
+    sketch: Sequence[Paragraph] = ()
+    """The same picture in characters, for a renderer that does not draw."""
+
+
+class Column(NamedTuple):
+    field: str
+    title: str
+    format: Callable[[Any], str] = str
+    is_text: bool = False
+    """Text is aligned left, and is cut when the terminal is too narrow."""
+    optional: bool = False
+    """The terminal drops optional columns, the last first, rather than squeeze the text."""
+
+    def cell(self, row: Row) -> str:
+        value = row[self.field]
+        return UNKNOWN if value is None else self.format(value)
+
+
+def text_column(field: str, title: str, optional: bool = False) -> Column:
+    return Column(field, title, is_text=True, optional=optional)
+
+
+def time_column(field: str, title: str, optional: bool = False) -> Column:
+    return Column(field, title, format_time, optional=optional)
+
+
+def bytes_column(field: str, title: str, optional: bool = False) -> Column:
+    return Column(field, title, format_bytes, optional=optional)
+
+
+def share_column(field: str, title: str) -> Column:
+    return Column(field, title, format_share)
+
+
+def count_column(field: str, title: str) -> Column:
+    return Column(field, title, "{:,}".format)
+
+
+@dataclass(frozen=True)
+class DataTable:
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    total_rows: int
+    """Includes the rows that were left out."""
+    outliers: Collection[int] = ()
+    """The indices of the rows to highlight."""
+    remark: str = ""
+    """Set when a line stands for several rows, and says so."""
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[Row], columns: Sequence[Column], top: int = 0) -> Self:
+        """The first `top` rows, without the columns that are null throughout."""
+        known = [each for each in columns if any(row[each.field] is not None for row in rows)]
+        return cls(known, rows[: top or None], len(rows))
+
+    @classmethod
+    def of_records(cls, records: Sequence[object], columns: Sequence[Column], top: int = 0) -> Self:
+        return cls.of_rows(list(map(vars, records)), columns, top)
+
+    @classmethod
+    def of_frame(cls, frame: "pl.DataFrame", columns: Sequence[Column], top: int = 0) -> Self:
+        known = [each for each in columns if each.field in frame and frame[each.field].count()]
+        return cls(known, frame.head(top or len(frame)).to_dicts(), len(frame))
+
+    def head(self, top: int) -> Self:
+        return replace(self, rows=self.rows[: top or None])
+
+
+Block = Headline | Paragraph | Listing | FindingList | Figure | DataTable
+
+
+def more_rows(hidden: int) -> Paragraph:
+    return Paragraph(f"and {hidden:,} more; --top 0 shows all", "dim")
+
+
+def note_lines(
+    notes: Sequence[Note], limit: int | None = None, full_list: str = "--json"
+) -> Iterator[Paragraph]:
+    """A line for each of the first `limit` notes, then one that points to `full_list`."""
+    notes = notes if limit is None else condensed(notes)
+    shown = notes[:limit]
+    for note in shown:
+        if note.level == "warning":
+            yield Paragraph(f"warning: {note.message}", "yellow")
+        else:
+            yield Paragraph(f"note: {note.message}", "dim")
+    if hidden := len(notes) - len(shown):
+        yield Paragraph(f"and {plural(hidden, 'more note')}; {full_list} lists all", "dim")

@@ -1,0 +1,107 @@
+"""What all charts share. A chart is a Plotly figure as plain JSON, so Plotly is not imported."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from steplens.core.units import (
+    BYTE_UNITS,
+    SECOND,
+    TIME_UNITS,
+    format_bytes,
+    format_share,
+    format_time,
+)
+from steplens.views.blocks import Chart, Row
+from steplens.views.text import printable, truncate
+
+BLUE = "#4a7fe0"
+RED = "#e2654f"
+GREEN = "#2f9e73"
+GREY = "#a3abb8"
+PURPLE = "#9b6bd6"
+CYAN = "#2aa3bd"
+GOLD = "#d9a521"
+PALETTE = (RED, GREEN, BLUE, PURPLE, GOLD, GREY, CYAN)
+BAR_PIXELS = 26
+MAX_BARS = 16
+HOVER_TEXT_ONLY = {"hoverinfo": "text", "textposition": "none"}
+_MAX_LABEL_CHARS = 48
+
+
+def escape_label(text: object, max_chars: int = _MAX_LABEL_CHARS) -> str:
+    """Shortens and escapes a label, since Plotly reads HTML tags in any text."""
+    import html
+
+    return html.escape(truncate(printable(str(text)), max_chars), quote=False)
+
+
+def axis(title: str, **settings: object) -> dict[str, Any]:
+    return {"title": {"text": title}, **settings}
+
+
+def category_axis(names: Sequence[str], **settings: object) -> dict[str, Any]:
+    """An axis that places its labels by position, since names may repeat."""
+    ticks = {"tickvals": list(range(len(names))), "ticktext": names}
+    return {**ticks, "showgrid": False, "zeroline": False, **settings}
+
+
+def plotly_spec(
+    traces: list[dict[str, Any]], height: int, x: Row, y: Row, **layout: object
+) -> dict[str, Any]:
+    """A figure of these traces, `height` pixels high, with the settings of its two axes."""
+    axes = {"xaxis": {"automargin": True, **x}, "yaxis": {"automargin": True, **y}}
+    margin = {"l": 8, "r": 16, "t": 8, "b": 8}
+    legend = {"orientation": "h", "yanchor": "bottom", "y": 1.02, "x": 0, "traceorder": "normal"}
+    return {
+        "data": traces,
+        "layout": {"height": height, "margin": margin, "legend": legend, **axes, **layout},
+    }
+
+
+def stacked_bars(
+    names: Sequence[object],
+    series: Mapping[str, Sequence[int]],
+    colours: Iterable[str],
+    axis_title: str,
+    unit: str = "ms",
+) -> dict[str, Any]:
+    """A horizontal bar per name. The series are nanoseconds or bytes, drawn in `unit`."""
+    scale = (TIME_UNITS | BYTE_UNITS)[unit]
+    format_value = format_bytes if unit in BYTE_UNITS else format_time
+    totals = [sum(column) or 1 for column in zip(*series.values(), strict=True)]
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": part,
+            "x": [value / scale for value in values],
+            "y": list(range(len(names))),
+            "hovertext": [
+                f"{part}: {format_value(value)}, {format_share(value / total)}"
+                for value, total in zip(values, totals, strict=True)
+            ],
+            "marker": {"color": colour},
+            **HOVER_TEXT_ONLY,
+        }
+        for (part, values), colour in zip(series.items(), colours, strict=False)
+        if any(values)
+    ]
+    y = category_axis(list(map(escape_label, names)), autorange="reversed")
+    height = 110 + BAR_PIXELS * len(names)
+    return plotly_spec(
+        traces, height, axis(axis_title), y, barmode="stack", showlegend=len(series) > 1
+    )
+
+
+def time_bars(
+    title: str,
+    names: Sequence[object],
+    series: Mapping[str, Sequence[int | None]],
+    colours: Iterable[str] = (BLUE, GREEN),
+) -> Chart | None:
+    """Stacked bars of nanoseconds for the first `MAX_BARS` names, or None if all are zero."""
+    times = {part: [ns or 0 for ns in values[:MAX_BARS]] for part, values in series.items()}
+    if not (longest_ns := max((ns for values in times.values() for ns in values), default=0)):
+        return None
+    unit = "s" if longest_ns >= SECOND else "ms"
+    return Chart(title, stacked_bars(names[:MAX_BARS], times, colours, unit, unit))

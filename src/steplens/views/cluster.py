@@ -1,0 +1,222 @@
+"""The blocks of the `plan`, `predict` and `devices` commands."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from steplens.core.units import format_bytes, format_share, format_time, plural
+from steplens.devices.catalogue import GIB
+from steplens.devices.hardware import Hardware
+from steplens.devices.machine import DeviceInfo, peak_gigaops
+from steplens.views import charts
+from steplens.views.blocks import (
+    BLANK,
+    Block,
+    Chart,
+    Column,
+    DataTable,
+    Display,
+    Figure,
+    Headline,
+    Paragraph,
+    Row,
+    bytes_column,
+    share_column,
+    text_column,
+    time_column,
+)
+
+_MAX_LAYOUTS_IN_CHART = 8
+_NO_SUCH_LAYOUT = "It has no such layout; plan for it with --software torchtitan-compiled."
+_TIME_PARTS = {
+    "compute": "compute_ns",
+    "exposed communication": "exposed_comm_ns",
+    "pipeline bubble": "bubble_ns",
+    "host": "host_ns",
+    "optimizer": "optimizer_ns",
+}
+_MEMORY_PARTS = {
+    role: f"{role}_bytes"
+    for role in ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
+}
+_PLAN_COLUMNS = [
+    *(Column(axis, axis) for axis in ("dp", "tp", "pp", "cp", "ep")),
+    Column("zero", "ZeRO"),
+    Column("micro_batch", "Micro"),
+    text_column("recompute", "Recompute"),
+    text_column("pipeline", "Schedule"),
+    time_column("step_ns", "Step"),
+    share_column("flop_utilisation", "MFU"),
+    bytes_column("peak_bytes", "Memory"),
+    bytes_column("over_bytes", "Over by"),
+    Column("cost_per_billion_tokens", "Cost/Gtok", "{:,.2f}".format, optional=True),
+]
+# A column of the plan is left out if it has only nulls, or this value.
+_UNREMARKABLE = {"cp": 1, "ep": 1, "over_bytes": 0}
+_PREDICTION_COLUMNS = [
+    text_column("kind", "Device work"),
+    time_column("measured_ns", "Measured"),
+    time_column("predicted_ns", "Predicted"),
+    share_column("modelled_share", "Modelled"),
+]
+_PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8")
+_format_number = "{:,.4g}".format
+_DEVICE_COLUMNS = [
+    text_column("name", "Device"),
+    Column("count", "Count"),
+    Column("memory_gib", "GiB", _format_number),
+    Column("bandwidth_gb_s", "GB/s", "{:,.0f}".format),
+    Column("bf16_tflops", "bf16 TF/s", _format_number),
+    Column("fp32_tflops", "fp32", _format_number),
+    *(Column(f"{p}_tflops", p, _format_number, optional=True) for p in ("tf32", "fp16", "fp8")),
+    Column("per_node", "Node", optional=True),
+    Column("link_gb_s", "Link GB/s", _format_number),
+    Column("network_gb_s", "Network", _format_number),
+    Column("price_per_hour", "Price/h", "{:.2f}".format),
+]
+_LOCAL_DEVICE_COLUMNS = [
+    text_column("name", "Here"),
+    text_column("product", "Device"),
+    Column("cores", "Cores"),
+    Column("clock_mhz", "MHz", "{:,.0f}".format),
+    Column("memory_bytes", "GiB", lambda size: _format_number(size / GIB)),
+    Column("fp32_tflops", "fp32 TF/s", _format_number),
+    text_column("spec", "Known as"),
+]
+
+
+def plan_blocks(rows: Sequence[Row], scalars: Row, display: Display) -> Iterator[Block]:
+    """The best layout, a table of all of them, and how to run the best."""
+    shown = [{**row, "pipeline": _pipeline(row)} for row in rows[: display.top or None]]
+    columns = [
+        column
+        for column in _PLAN_COLUMNS
+        if any(row[column.field] not in (None, _UNREMARKABLE.get(column.field)) for row in shown)
+    ]
+    yield _plan_headline(rows[0], scalars)
+    yield Figure(partial(_layout_bars, "Time", rows, _TIME_PARTS, "s"))
+    yield Figure(partial(_layout_bars, "Memory", rows, _MEMORY_PARTS, "GB"))
+    yield from (BLANK, DataTable(columns, shown, len(rows)))
+    if too_large := [row for row in rows if row["fits"] is False]:
+        largest = Counter(max(_MEMORY_PARTS, key=lambda r: row[f"{r}_bytes"]) for row in too_large)
+        causes = ", ".join(f"{role} in {count:,}" for role, count in largest.most_common())
+        share = f"{len(too_large):,} of {plural(len(rows), 'layout')}"
+        yield from (BLANK, Paragraph(f"Out of memory: {share}. The largest part is {causes}."))
+    if recipe := scalars["recipe"]:
+        yield from (BLANK, Paragraph(f'steplens.sharding: Mesh("{recipe["mesh"]}")', "bold"))
+        for tensors, layout in recipe["layouts"].items():
+            yield Paragraph(f'  {tensors}: Layout("{layout}", mesh)')
+        for name, key in (("Megatron-LM", "megatron"), ("torchtitan", "torchtitan")):
+            yield Paragraph(f"{name}:", "bold")
+            yield Paragraph(shlex.join(recipe[key] or ()) or _NO_SUCH_LAYOUT, indent=2)
+
+
+def _pipeline(row: Row) -> str | None:
+    if row["pp"] <= 1:
+        return None
+    return f"{row['schedule']} ×{row['chunks']}" if row["chunks"] > 1 else f"{row['schedule']}"
+
+
+def _layout_name(row: Row) -> str:
+    axes = ("dp", "tp", "pp", *(axis for axis in ("cp", "ep") if row[axis] > 1))
+    return " ".join(f"{axis}={row[axis]}" for axis in axes)
+
+
+def _plan_headline(best: Row, scalars: Row) -> Headline:
+    layout = _layout_name(best)
+    if best["fits"] is False:
+        over = format_bytes(best["over_bytes"])
+        text = f"Nothing fits on {scalars['cluster']}: {layout} is the nearest, {over} over."
+    else:
+        step, low, high = (format_time(best[f"{name}_ns"]) for name in ("step", "low", "high"))
+        text = f"{layout} on {scalars['cluster']}: an estimated {step} a step ({low} to {high})."
+    times = (f"{name} {format_time(best[f])}" for name, f in _TIME_PARTS.items() if best[f])
+    sizes = (f"{name} {format_bytes(best[f])}" for name, f in _MEMORY_PARTS.items() if best[f])
+    usable = scalars["usable_bytes"]
+    room = f" of the {format_bytes(usable)} usable" if usable else ""
+    lines = [
+        Paragraph(
+            f"{scalars['parameters'] / 1e9:,.2f}B parameters, {scalars['global_batch']:,} × "
+            f"{scalars['seq_len']:,} tokens a step, {best['tokens_per_s']:,.0f} tokens/s, "
+            f"{format_share(best['flop_utilisation'])} of {scalars['peak_tflops']:,g} TFLOP/s."
+        ),
+        Paragraph(f"Time: {', '.join(times)}."),
+        Paragraph(f"Memory: {format_bytes(best['peak_bytes'])}{room}; {', '.join(sizes)}."),
+    ]
+    if best["fits"] and best["high_bytes"] > usable:
+        doubt = f"the range of that estimate reaches {format_bytes(best['high_bytes'])}"
+        lines.append(Paragraph(f"It may not fit: {doubt}.", "yellow"))
+    return Headline(text, lines)
+
+
+def _layout_bars(title: str, rows: Sequence[Row], parts: dict[str, str], unit: str) -> Chart:
+    best = rows[:_MAX_LAYOUTS_IN_CHART]
+    names = [f"{number}. {_layout_name(row)}" for number, row in enumerate(best, 1)]
+    series = {name: [row[field] for row in best] for name, field in parts.items()}
+    return Chart(title, charts.stacked_bars(names, series, charts.PALETTE[1:], unit, unit))
+
+
+def prediction_blocks(rows: Sequence[Row], scalars: Row, _: Display) -> Iterator[Block]:
+    if scalars["step_ns"] is None:
+        yield Paragraph("Nothing to predict.")
+        return
+    time = {name[:-3]: format_time(ns) for name, ns in scalars.items() if name.endswith("_ns")}
+    # A range of no width would claim a certainty that comes only from keeping the host's time.
+    spread = f" ({time['low']} to {time['high']})" if time["low"] != time["high"] else ""
+    text = (
+        f"{time['measured_step']} a step on {scalars['source']} becomes about {time['step']} on "
+        f"{scalars['cluster']}{spread}."
+    )
+    lines = [f"The device is busy for {time['device_busy']}, from {time['measured_busy']}."]
+    if scalars["limit"]:
+        lines.append(f"The largest part of the new critical path is {scalars['limit']}.")
+    if price := scalars["break_even_price"]:
+        low, high = (
+            scalars["measured_step_ns"] / max(scalars[e], 1) for e in ("high_ns", "low_ns")
+        )
+        spread = f" ({low:.2f}× to {high:.2f}×)" if spread else ""
+        lines.append(f"Worth it below {price:.2f}× the price of a device{spread}.")
+    yield Headline(text, list(map(Paragraph, lines)))
+
+    def bars(title: str, series: dict[str, list[int]], colours: Sequence[str]) -> Chart:
+        return Chart(title, charts.stacked_bars(("measured", "predicted"), series, colours, "ms"))
+
+    busy = [scalars["measured_busy_ns"], scalars["device_busy_ns"]]
+    idle = [max(scalars["measured_step_ns"] - busy[0], 0), max(scalars["step_ns"] - busy[1], 0)]
+    step = {"device busy": busy, "idle": idle}
+    work = {row["kind"]: [row["measured_ns"], row["predicted_ns"]] for row in rows}
+    yield Figure(partial(bars, "A median step", step, (charts.GREEN, charts.GREY)))
+    yield Figure(partial(bars, "Device work, which may overlap", work, charts.PALETTE[1:]))
+    yield from (BLANK, DataTable(_PREDICTION_COLUMNS, rows, len(rows)))
+
+
+def local_device_row(device: DeviceInfo) -> dict[str, Any]:
+    peak = peak_gigaops(device, "fp32")
+    known = {"spec": device.spec and device.spec.name, "fp32_tflops": peak and peak / 1e3}
+    return vars(device) | known
+
+
+def hardware_row(hardware: Hardware) -> dict[str, Any]:
+    device = hardware.device
+    row = {
+        "name": device.name,
+        "family": device.family,
+        "memory_gib": device.memory_gib,
+        "bandwidth_gb_s": device.bandwidth_gb_s,
+        **{f"{precision}_tflops": device.matrix_tflops(precision) for precision in _PRECISIONS},
+        **{name: value for name, value in vars(hardware).items() if name != "device"},
+    }
+    # Without a link, nothing is known of the device's nodes.
+    return row if hardware.link_gb_s else row | {"link": None, "per_node": None}
+
+
+def devices_blocks(rows: Sequence[Row], local: Sequence[Row], display: Display) -> Iterator[Block]:
+    def table(rows: Sequence[Row], columns: Sequence[Column]) -> DataTable:
+        nonzero = [column for column in columns if any(row[column.field] for row in rows)]
+        return DataTable(nonzero, rows, len(rows))
+
+    if local:
+        yield from (table(local, _LOCAL_DEVICE_COLUMNS), BLANK)
+    yield table(rows, _DEVICE_COLUMNS).head(display.top)

@@ -1,0 +1,215 @@
+"""The parts of a step, and the blocks of the `steps` analysis."""
+
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, NamedTuple
+
+from steplens.core.units import MS, format_time
+from steplens.store.schema import EVAL, PAUSE
+from steplens.views import charts
+from steplens.views.blocks import (
+    Block,
+    Chart,
+    Column,
+    DataTable,
+    Display,
+    Figure,
+    Row,
+    text_column,
+    time_column,
+)
+from steplens.views.cohorts import (
+    MAX_UNGROUPED_RANKS,
+    axis_label,
+    find_cohorts,
+    noticeable_difference,
+    rank_cohort_table,
+    row_features,
+    singletons,
+)
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_MAX_STEP_BARS = 500
+_MAX_HEAT_MAP_STEPS = 200
+HEAT_MAP_TITLES = {
+    "exposed_comm_ns": "Exposed communication",
+    "compute_ns": "Compute",
+    "idle_ns": "Idle",
+    "duration_ns": "Whole step",
+}
+
+
+class StepPart(NamedTuple):
+    """How one part of a step is named and drawn."""
+
+    short_name: str
+    name: str
+    marks: str
+    """The character for a terminal that has Unicode, then the one for a terminal that has not."""
+    style: str
+    colour: str
+
+
+STEP_PARTS = (
+    StepPart("compute", "compute", "█#", "green", charts.GREEN),
+    StepPart("comm", "exposed communication", "▓=", "magenta", charts.PURPLE),
+    StepPart("copy", "exposed copies", "▒+", "cyan", charts.CYAN),
+    StepPart("input", "input wait", "▚~", "red", charts.RED),
+    StepPart("idle", "idle", "·.", "bright_black", charts.GREY),
+)
+
+
+def split_step(step: Row) -> list[int]:
+    """The nanoseconds of each of `STEP_PARTS`. Input wait is taken out of idle, so they add up."""
+    fields = ("compute_ns", "exposed_comm_ns", "exposed_copy_ns", "input_wait_ns", "idle_ns")
+    *busy, input_wait, idle = (step[field] or 0 for field in fields)
+    return [*busy, input_wait, max(idle - input_wait, 0)]
+
+
+def step_label(number: int | None, kind: str | None) -> str:
+    if kind == PAUSE:
+        return "Pause"
+    return f"Eval step {number}" if kind == EVAL else f"Step {number}"
+
+
+def steps_blocks(frame: "pl.DataFrame", by_phase: bool, display: Display) -> Iterator[Block]:
+    def draw() -> Chart | None:
+        rows = frame.to_dicts()
+        if frame["rank"].n_unique() > 1:
+            has_comm = any(row["exposed_comm_ns"] for row in rows)
+            return step_heat_map(rows, "exposed_comm_ns" if has_comm else "duration_ns")
+        return step_bars(rows, rows[0]["device"]) if rows else None
+
+    yield _steps_table(frame, by_phase, display.top)
+    yield Figure(draw)
+
+
+def _steps_table(frame: "pl.DataFrame", by_phase: bool, top: int) -> DataTable:
+    import polars as pl
+
+    flags = pl.concat_str(
+        pl.when(~pl.col("complete")).then(pl.lit("incomplete")),
+        pl.when("inferred").then(pl.lit("inferred")),
+        separator=", ",
+        ignore_nulls=True,
+    )
+    frame = frame.with_columns(flags=flags)
+    varies = {
+        "device": frame.select("rank", "device").n_unique() > frame["rank"].n_unique(),
+        "capture": frame["capture"].n_unique() > 1,
+    }
+    columns = [Column(key, key) for key in ("rank", *varies, "step") if varies.get(key, True)]
+    if frame["kind"].n_unique() > 1:
+        columns.append(text_column("kind", "kind"))
+    columns.append(time_column("duration_ns", "duration"))
+    columns.append(time_column("host_ns", "host", optional=True))
+    if by_phase:
+        phases = ("input", "forward", "backward", "optimizer", "other")
+        columns += [time_column(f"{phase}_ns", phase) for phase in phases]
+    else:
+        columns += [
+            time_column("compute_ns", "compute"),
+            time_column("exposed_comm_ns", "exp. comm"),
+            time_column("exposed_copy_ns", "exp. copy"),
+            time_column("idle_ns", "idle"),
+            time_column("input_wait_ns", "input wait"),
+            time_column("overlapped_comm_ns", "overlapped", optional=True),
+        ]
+    if (frame["flags"] != "").any():
+        columns.append(text_column("flags", ""))
+    if not top or len(frame) <= top or frame["rank"].n_unique() <= MAX_UNGROUPED_RANKS:
+        return DataTable.of_frame(frame, columns, top)
+
+    # Many ranks are grouped within each step. A pause has no number, and follows the step before.
+    previous = pl.col("step").forward_fill().over("rank", "device", "capture").fill_null(-1)
+    frame = frame.with_columns(order=2 * previous.cast(pl.Int64) + pl.col("step").is_null())
+    table = DataTable.of_frame(frame.sort("capture", "order", maintain_order=True), columns)
+    # The host's time within a step says little about a rank.
+    times = [c.field for c in table.columns if c.field.endswith("_ns") and c.field != "host_ns"]
+    step = itemgetter("capture", "order")
+    features = row_features(table.rows, "duration_ns", times)
+    cohorts = find_cohorts(table.rows, features, top // 2, step)
+    return rank_cohort_table(table, sorted(cohorts, key=lambda each: step(each.typical)), top)
+
+
+def step_bars(rows: Sequence[Row], device: str) -> Chart:
+    """A stacked bar for each step of one device, from the `steps` rows of one rank."""
+    steps = [row for row in rows if row["device"] == device][:_MAX_STEP_BARS]
+    traces = [
+        {
+            "type": "bar",
+            "name": part.name.capitalize(),
+            "y": [ns / MS for ns in times],
+            "hovertext": [
+                f"{step_label(row['step'], row['kind'])} · {part.name.capitalize()}: "
+                f"{format_time(ns)}"
+                for row, ns in zip(steps, times, strict=True)
+            ],
+            "marker": {
+                "color": part.colour,
+                "opacity": [1 if row["complete"] else 0.4 for row in steps],
+            },
+            **charts.HOVER_TEXT_ONLY,
+        }
+        for part, *times in zip(STEP_PARTS, *map(split_step, steps), strict=True)
+        if any(times)
+    ]
+    stride = max(len(steps) // 25, 1)
+    x = charts.axis(
+        "step",
+        tickvals=list(range(0, len(steps), stride)),
+        ticktext=["pause" if row["step"] is None else str(row["step"]) for row in steps[::stride]],
+        range=[-0.6, max(len(steps), 8) - 0.4],
+    )
+    spec = charts.plotly_spec(traces, 260, x, charts.axis("ms"), barmode="stack", showlegend=False)
+    return Chart(f"Each step of rank {steps[0]['rank']}" if steps else "", spec, points=steps)
+
+
+def step_heat_map(rows: Sequence[Row], field: str) -> Chart | None:
+    """One of `HEAT_MAP_TITLES` by rank and step. A rank shows its device with the most."""
+    rows = [row for row in rows if None not in (row[field], row["step"])]
+    cells = {(r["rank"], r["capture"], r["step"]): r for r in sorted(rows, key=itemgetter(field))}
+    if not cells:
+        return None
+    ranks = sorted({key[0] for key in cells})
+    steps = sorted({key[1:] for key in cells})[:_MAX_HEAT_MAP_STEPS]
+    unit = noticeable_difference(row["duration_ns"] for row in rows)
+
+    def features(rank: int) -> list[float]:
+        return [cells.get((rank, *step), {field: 0})[field] / unit for step in steps]
+
+    is_many = len(ranks) > charts.MAX_BARS
+    cohorts = find_cohorts(ranks, features, charts.MAX_BARS) if is_many else singletons(ranks)
+    grid = [[cells.get((each.typical, *step)) for step in steps] for each in cohorts]
+    labels = [charts.escape_label(axis_label(each.members)) for each in cohorts]
+    numbers = [str(number) for _, number in steps]
+    trace = {
+        "type": "heatmap",
+        "z": [[cell[field] / MS if cell else None for cell in line] for line in grid],
+        "hovertext": [
+            [
+                f"{label}, step {number}: {format_time(cell[field]) if cell else '-'}"
+                for number, cell in zip(numbers, line, strict=True)
+            ]
+            for label, line in zip(labels, grid, strict=True)
+        ],
+        "hoverinfo": "text",
+        "colorscale": [[0, "#d5e2f8"], [0.5, "#7d9fe6"], [1, "#6b3fc4"]],
+        "colorbar": charts.axis("ms", thickness=12, outlinewidth=0),
+        "xgap": int(len(steps) < 100),
+        "ygap": int(len(labels) < 64),
+    }
+
+    def sparse_axis(names: Sequence[str], title: str, **settings: object) -> Row:
+        stride = max(len(names) // 24, 1)
+        ticks = list(range(0, len(names), stride))
+        return charts.category_axis(
+            names[::stride], **charts.axis(title, tickvals=ticks, **settings)
+        )
+
+    height = min(130 + charts.BAR_PIXELS * len(labels), 640)
+    y = sparse_axis(labels, "", autorange="reversed")
+    spec = charts.plotly_spec([trace], height, sparse_axis(numbers, "step"), y)
+    return Chart(f"{HEAT_MAP_TITLES[field]} by rank and step", spec, points=grid)

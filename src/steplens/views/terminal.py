@@ -1,0 +1,157 @@
+"""Renders blocks with Rich."""
+
+from collections.abc import Iterable, Iterator
+from io import StringIO
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from steplens.views.blocks import (
+    BLANK,
+    OUTLIER_STYLE,
+    TONE_STYLES,
+    Block,
+    Column,
+    DataTable,
+    Display,
+    Figure,
+    FindingList,
+    Headline,
+    Listing,
+    Paragraph,
+    more_rows,
+)
+from steplens.views.result import Describe
+from steplens.views.text import printable
+
+_COLUMN_GAP = "  "
+_MIN_TEXT_CHARS = 24
+_FINDING_INDENT = 15
+
+
+class TerminalView:
+    """A Rich renderable of the blocks that `describe` gives for the console's width."""
+
+    def __init__(self, describe: Describe, top: int = 0) -> None:
+        self._describe = describe
+        self._top = top
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = options.max_width
+        for block in self._describe(Display(self._top, width, options.ascii_only)):
+            for paragraph in _paragraphs(block, width):
+                yield from _lay_out(paragraph, console, width)
+
+
+def render_text(blocks: Iterable[Block], width: int) -> str:
+    """The blocks as a terminal of this width would show them, without colours."""
+    output = StringIO()
+    console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    console.print(TerminalView(lambda _: blocks), crop=False)
+    return output.getvalue()
+
+
+def rich_text(paragraph: Paragraph) -> Text:
+    return Text.assemble(*paragraph.spans, style=paragraph.style)
+
+
+def pad_or_truncate(text: str, width: int, is_left: bool = True) -> str:
+    """Fits the text to exactly `width` terminal cells."""
+    fitted = Text(text)
+    fitted.truncate(width, overflow="ellipsis")
+    fitted.align("left" if is_left else "right", width)
+    return fitted.plain
+
+
+def _paragraphs(block: Block, width: int) -> Iterable[Paragraph]:
+    match block:
+        case Headline():
+            return [Paragraph(block.text, TONE_STYLES[block.tone]), *block.lines]
+        case Listing():
+            lines = (Paragraph(line, indent=2) for line in block.lines)
+            return [Paragraph(block.title, "bold"), *lines]
+        case Figure():
+            return block.sketch
+        case FindingList():
+            return _finding_lines(block)
+        case DataTable():
+            return _table_lines(block, width)
+    return [block]
+
+
+def _lay_out(paragraph: Paragraph, console: Console, width: int) -> Iterator[Text]:
+    text = rich_text(paragraph)
+    if paragraph.indent is not None:
+        # Rich's own padding would leave spaces at the ends of lines.
+        for line in text.wrap(console, max(width - paragraph.indent, _MIN_TEXT_CHARS)):
+            line.rstrip()
+            yield Text(" " * paragraph.indent) + line
+        return
+    if paragraph.overflow == "ellipsis":
+        text.truncate(width, overflow="ellipsis")
+    elif paragraph.overflow == "ignore":
+        text.no_wrap = True
+        text.overflow = "ignore"
+    yield text
+
+
+def _finding_lines(findings: FindingList) -> Iterator[Paragraph]:
+    for index, item in enumerate(findings.items):
+        if item.is_hang:
+            label = (f"{'hang':>14}", "red")
+        elif item.gain:
+            label = (f"{item.gain:>9} {item.share:>4}", "green")
+        else:
+            label = (f"{'note':>14}", "yellow")
+        title = Paragraph([label, " ", (item.title, "bold")])
+        if findings.is_brief:
+            yield title._replace(overflow="ellipsis")
+            continue
+        if index:
+            yield BLANK
+        yield title
+        yield Paragraph(item.detail, indent=_FINDING_INDENT)
+        for prefix, text in (("See", item.evidence), ("From", item.source)):
+            if text:
+                yield Paragraph(f"{prefix}: {text}", "dim", _FINDING_INDENT)
+        yield Paragraph([("Fix: ", "bold"), item.fix], indent=_FINDING_INDENT)
+
+
+def _table_lines(table: DataTable, width: int) -> Iterator[Paragraph]:
+    """A line per row. Numbers are never cut: a line that cannot fit is left to the terminal."""
+    if not table.rows:
+        yield Paragraph("No rows.")
+        return
+    cells = {
+        column: [column.title, *(printable(column.cell(row)) for row in table.rows)]
+        for column in table.columns
+    }
+    widths = _fit({column: max(map(cell_len, texts)) for column, texts in cells.items()}, width)
+    for index in range(len(table.rows) + 1):
+        line = _COLUMN_GAP.join(
+            pad_or_truncate(cells[column][index], chars, column.is_text)
+            for column, chars in widths.items()
+        )
+        style = OUTLIER_STYLE if index - 1 in table.outliers else "" if index else "bold"
+        yield Paragraph(line.rstrip(), style, overflow="ignore")
+    if hidden := table.total_rows - len(table.rows):
+        yield more_rows(hidden)
+    elif table.remark:
+        yield Paragraph(f"{table.remark}; --top 0 lists each", "dim")
+
+
+def _fit(widths: dict[Column, int], available: int) -> dict[Column, int]:
+    """Drops optional columns, and then narrows the text columns, until the table fits."""
+
+    def narrowed(text_chars: int) -> dict[Column, int]:
+        return {c: min(chars, text_chars) if c.is_text else chars for c, chars in widths.items()}
+
+    def fits(text_chars: int) -> bool:
+        gaps = len(_COLUMN_GAP) * (len(widths) - 1)
+        return sum(narrowed(text_chars).values()) + gaps <= available
+
+    for column in reversed([column for column in widths if column.optional]):
+        if not fits(_MIN_TEXT_CHARS):
+            del widths[column]
+    return narrowed(next(filter(fits, range(available, _MIN_TEXT_CHARS, -1)), _MIN_TEXT_CHARS))

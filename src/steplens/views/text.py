@@ -1,0 +1,23 @@
+"""Makes text from a trace safe to show."""
+
+import re
+
+# Control characters could drive the terminal, and direction overrides could disguise a name.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Replaces each unprintable character with its escape sequence."""
+    return _UNPRINTABLE.sub(escape_match, text)
+
+
+def escape_match(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
+
+
+def truncate(text: str, max_chars: int) -> str:
+    return text if len(text) <= max_chars else text[: max_chars - 1] + "…"
+
+
+def truncate_start(text: str, max_chars: int) -> str:
+    return text if len(text) <= max_chars else "…" + text[1 - max_chars :]
