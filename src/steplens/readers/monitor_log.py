@@ -105,9 +105,7 @@ def read_monitor_log(source: ReaderInput) -> Iterator[RawCapture]:
         yield _build_capture(session, f"start{number}" if len(sessions) > 1 else "")
 
 
-READER = Reader(
-    MONITOR_LOG, lambda head, name: _HEADER.match(head), read_monitor_log, Encoding.TEXT
-)
+READER = Reader(MONITOR_LOG, lambda head, _: _HEADER.match(head), read_monitor_log, Encoding.TEXT)
 
 
 def _build_capture(session: LogSession, section: str) -> RawCapture:

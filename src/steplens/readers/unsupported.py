@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 
 from steplens.core import wire
-from steplens.core.errors import NotATraceError, SteplensError
+from steplens.core.errors import SteplensError, UnsupportedFormatError
 
-_CANNOT_READ = "which steplens cannot read yet"
 _USE_FRAMEWORK = "record with torch.profiler or jax.profiler"
 _USE_ROCM = f"{_USE_FRAMEWORK}, which work on ROCm too"
 _USE_ASCEND = "pass the trace_view.json that the profiler writes"
@@ -68,9 +67,7 @@ _SIGNATURES = (
     (rb"PERFILE2", "a recording of Linux perf", _USE_FRAMEWORK),
     (rb"memray\x00", "a memray capture", "open it with memray"),
 )
-_PATTERNS = [
-    (re.compile(signature, re.DOTALL), name, advice) for signature, name, advice in _SIGNATURES
-]
+_PATTERNS = [(re.compile(text, re.DOTALL), name, advice) for text, name, advice in _SIGNATURES]
 _TABLES = (
     (re.compile(r"rocpd_"), "a rocpd database of rocprof", _USE_ROCM),
     (re.compile(r"(CANN_API|NPU_INFO|AscendTask)$"), "a database of Ascend's msprof", _USE_ASCEND),
@@ -106,13 +103,12 @@ def refuse_unsupported_tables(tables: Iterable[str]) -> None:
                 raise _unsupported_error(format_, advice)
 
 
-def is_unsupported(problem: SteplensError | str) -> bool:
-    """Whether an error is such a refusal. The cache and the notes keep only its message."""
-    return _CANNOT_READ in str(problem)
+def is_unsupported(error: SteplensError) -> bool:
+    return isinstance(error, UnsupportedFormatError)
 
 
-def _unsupported_error(format_: str, advice: str) -> NotATraceError:
-    return NotATraceError(f"it is {format_}, {_CANNOT_READ}; {advice}")
+def _unsupported_error(format_: str, advice: str) -> UnsupportedFormatError:
+    return UnsupportedFormatError(f"it is {format_}, which steplens cannot read yet; {advice}")
 
 
 def _is_perfetto(start: bytes) -> bool:

@@ -116,7 +116,7 @@ BOOKKEEPING_OP = re.compile(
 )
 
 
-class StepSignal(IntFlag):
+class Signal(IntFlag):
     """What an op, a kernel or a range says about the interval of work that it lies in."""
 
     INPUT = auto()
@@ -134,16 +134,16 @@ class StepSignal(IntFlag):
 
 
 _SIGNAL_PATTERNS = {
-    StepSignal.INPUT: r"^(?!.*(rotary|rope|pos(ition)?_?emb|backward)).*embed",
-    StepSignal.LOOKUP: r"indexSelect|index_select|vectorized_gather",
-    StepSignal.OUTPUT: r"(?<![a-z])loss|loss(?![a-z])|cross_?entropy"
+    Signal.INPUT: r"^(?!.*(rotary|rope|pos(ition)?_?emb|backward)).*embed",
+    Signal.LOOKUP: r"indexSelect|index_select|vectorized_gather",
+    Signal.OUTPUT: r"(?<![a-z])loss|loss(?![a-z])|cross_?entropy"
     r"|argmax|multinomial|lm_head|sampling",
-    StepSignal.BACKWARD: r"backward|(?<![a-z])(bwd|bprop)(?![a-z])|wgrad|^autograd::engine",
-    StepSignal.OPTIMIZER: r"(?<![a-z])(fused)?(adam|sgd|lamb(?!d)|rmsprop|adagrad)|optimizer"
+    Signal.BACKWARD: r"backward|(?<![a-z])(bwd|bprop)(?![a-z])|wgrad|^autograd::engine",
+    Signal.OPTIMIZER: r"(?<![a-z])(fused)?(adam|sgd|lamb(?!d)|rmsprop|adagrad)|optimizer"
     r"|_foreach_(addcdiv|lerp)|multi_tensor_apply.*(PointwiseOp|TernaryOp)",
-    StepSignal.NORM: r"(layer|rms|batch|group|instance)_?norm|bn_fw|rsqrt",
-    StepSignal.HOST_SYNC: r"(Device|Ctx)Synchronize|Memcpy ?(HtoD|DtoH|H2D|D2H)",
-    StepSignal.SET_UP: r"^aten::(empty|zero|ones|full|fill_|rand|normal|uniform|arange|copy_"
+    Signal.NORM: r"(layer|rms|batch|group|instance)_?norm|bn_fw|rsqrt",
+    Signal.HOST_SYNC: r"(Device|Ctx)Synchronize|Memcpy ?(HtoD|DtoH|H2D|D2H)",
+    Signal.SET_UP: r"^aten::(empty|zero|ones|full|fill_|rand|normal|uniform|arange|copy_"
     r"|to$|_to_copy|detach|lift_fresh|_has_compatible)|distribution_|FillFunctor|^Mem(cpy|set)",
 }
 # A kernel's template arguments can run to many kilobytes.
@@ -152,19 +152,19 @@ _SERIAL_NUMBERS = re.compile(r"\d+")
 
 
 @cache
-def _pattern(signal: StepSignal) -> re.Pattern[str]:
+def _pattern(signal: Signal) -> re.Pattern[str]:
     """Compiles a signal's pattern on first use, because a trace with markers needs none."""
     return re.compile(_SIGNAL_PATTERNS[signal], re.IGNORECASE)
 
 
 def signals_of(name: str) -> int:
-    """The `StepSignal` flags whose patterns occur in a name."""
+    """The `Signal` flags whose patterns occur in a name."""
     name = name[:_MAX_NAME_CHARS]
     return sum(signal for signal in _SIGNAL_PATTERNS if _pattern(signal).search(name))
 
 
 def is_backward(name: str) -> bool:
-    return bool(_pattern(StepSignal.BACKWARD).search(name[:_MAX_NAME_CHARS]))
+    return bool(_pattern(Signal.BACKWARD).search(name[:_MAX_NAME_CHARS]))
 
 
 def runs_gradient_hooks(name: str) -> bool:

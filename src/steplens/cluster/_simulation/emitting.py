@@ -65,11 +65,8 @@ def emit(graph: Graph, times: Sequence[Times], device: DeviceInfo, notes: Sequen
         capture = resolve_capture(_RankEmitter(graph, times, device, rank).build(), rules, Notes())
         # The other notes would be about a profiler's settings, and there was no profiler.
         captures.append(replace(capture, info=replace(capture.info, notes=modelled_notes)))
-    return run_of(
-        captures,
-        f"a step modelled on {device.product}",
-        (n for n in notes if n not in modelled_notes),
-    )
+    others = [note for note in notes if note.kind != MODELLED]
+    return run_of(captures, f"a step modelled on {device.product}", others)
 
 
 class _RankEmitter:
@@ -114,9 +111,8 @@ class _RankEmitter:
         return builder.finish(self._metadata())
 
     def _metadata(self) -> CaptureMetadata:
-        groups = sorted(
-            filter(None, {self._graph.nodes[index].kernel.group for index in self._node_ids})
-        )
+        nodes = self._graph.nodes
+        groups = sorted(filter(None, {nodes[index].kernel.group for index in self._node_ids}))
         device = self._device
         gpu = DeviceProperties(
             _GPU, device.product, device.memory_bytes, multiprocessors=device.cores
@@ -133,18 +129,16 @@ class _RankEmitter:
 
     def _add_call(self, name: str, start: int, length: int) -> int:
         correlation = next(self._ids)
-        self._host.append(
-            (start, length, EventType(Kind.RUNTIME, name, {Arg.CORRELATION: correlation}))
-        )
+        call = EventType(Kind.RUNTIME, name, {Arg.CORRELATION: correlation})
+        self._host.append((start, length, call))
         return correlation
 
     def _add_op(self, index: int) -> None:
         node = self._graph.nodes[index]
         (called, returned, start, end) = self._times[index]
         kernel = node.kernel
-        self._host.append(
-            (called, returned - called, EventType(Kind.OP, kernel.name, _input_args(kernel)))
-        )
+        op = EventType(Kind.OP, kernel.name, _input_args(kernel))
+        self._host.append((called, returned - called, op))
         if kernel.kind == VIEW or (self._on_cpu and kernel.kind != COLLECTIVE):
             return
         if kernel.kind == SYNC:
@@ -157,11 +151,8 @@ class _RankEmitter:
         if not self._on_cpu:
             self._wait_for_other_streams(index, called + 2)
             launch = self._add_call("cudaLaunchKernel", called + 3, returned - called - 5)
-            args |= {
-                Arg.CORRELATION: launch,
-                Arg.DEVICE: _GPU,
-                Arg.STREAM: _FIRST_STREAM + node.stream,
-            }
+            stream = _FIRST_STREAM + node.stream
+            args |= {Arg.CORRELATION: launch, Arg.DEVICE: _GPU, Arg.STREAM: stream}
         self._streams[node.stream].append((start, end - start, event_type._replace(args=args)))
 
     def _wait_for_other_streams(self, index: int, when: int) -> None:
@@ -184,9 +175,8 @@ class _RankEmitter:
                 Arg.AWAITED_STREAM: _FIRST_STREAM + stream,
                 Arg.EVENT_RECORD: self._event_records[other],
             }
-            self._streams[own_stream].append(
-                (when, 0, EventType(Kind.SYNC, STREAM_WAIT_NAME, args))
-            )
+            wait = EventType(Kind.SYNC, STREAM_WAIT_NAME, args)
+            self._streams[own_stream].append((when, 0, wait))
 
     def _collective_type(self, kernel: Kernel) -> EventType:
         operation = kernel.operation

@@ -121,9 +121,7 @@ def _assign_sections(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
         section_of = {label: index for index, label in enumerate(used_labels)}
         for number, label in labels.items():
             owner_of[number] = section_of.get(label, NONE)
-        unlabelled = [
-            number for number in processes.on_host if number not in labels and counts[number]
-        ]
+        unlabelled = [host for host in processes.on_host if host not in labels and counts[host]]
     else:
         ranks = []
         unlabelled = _rank_processes(processes, counts)
@@ -150,9 +148,8 @@ def _process_labels(raw: RawTrace, processes: _ProcessIndex) -> dict[int, _RankL
         by_pid[raw.heads[raw.head[row]].pid].add(_parse_label(text))
     labels = {}
     for number, pid in enumerate(processes.pids):
-        candidates = {
-            label for label in ([_parse_label(pid)] if _parse_label(pid) else by_pid[pid]) if label
-        }
+        in_pid = _parse_label(pid)
+        candidates = {in_pid} if in_pid else set(filter(None, by_pid[pid]))
         if len(candidates) == 1:
             labels[number] = candidates.pop()
     return labels

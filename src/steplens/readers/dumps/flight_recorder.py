@@ -10,6 +10,7 @@ import msgspec
 from steplens.core import limits
 from steplens.core.errors import NotATraceError, SteplensError
 from steplens.core.flight import GROUP_STATUS, IS_PARTIAL, P2P_NUMBER, GroupStatus
+from steplens.core.notes import valid_utf8
 from steplens.readers.builder.arguments import Arg
 from steplens.readers.builder.capture import CaptureBuilder, EventType, RawCapture, TrackId
 from steplens.readers.builder.metadata import CaptureMetadata, ProcessGroupInfo
@@ -54,7 +55,7 @@ class _FlightEntry(msgspec.Struct, gc=False):
 
     @property
     def group(self) -> str:
-        return _valid_utf8(next(iter(self.process_group), str(self.pg_id or 0)))
+        return valid_utf8(next(iter(self.process_group), str(self.pg_id or 0)))
 
     @property
     def number(self) -> int | None:
@@ -115,7 +116,7 @@ def read_flight_record(data: object, file_name: str) -> RawCapture:
     builder = CaptureBuilder(FLIGHT_RECORD)
     stacks = StackTable()
     groups = [
-        ProcessGroupInfo(_valid_utf8(name), _valid_utf8(group.desc), ranks=ranks)
+        ProcessGroupInfo(valid_utf8(name), valid_utf8(group.desc), ranks=ranks)
         for name, group in dump.pg_config.items()
         if name and (ranks := rank_list(group.ranks))
     ]
@@ -130,10 +131,9 @@ def read_flight_record(data: object, file_name: str) -> RawCapture:
         args = _collective_args(entry, group, members.get(group, []))
         if stack := stacks.distinct[stacks.intern(entry.frames)].text:
             args[Arg.STACK] = stack
-        event_type = EventType(Kind.HOST_COLLECTIVE, _valid_utf8(entry.profiling_name), args)
-        builder.add_events(
-            TrackId("groups", group), [(time, round((entry.duration_ms or 0) * 1e6), event_type)]
-        )
+        event_type = EventType(Kind.HOST_COLLECTIVE, valid_utf8(entry.profiling_name), args)
+        duration_ns = round((entry.duration_ms or 0) * 1e6)
+        builder.add_events(TrackId("groups", group), [(time, duration_ns, event_type)])
     # This span covers every call, and makes a rank that never reached one appear in the run.
     first = min(times, default=1)
     last = max(times, default=1)
@@ -236,27 +236,22 @@ def _resolve_batches(
     return [entry for entry in entries if id(entry) not in closing_entries]
 
 
-def _valid_utf8(text: str) -> str:
-    return text.encode(errors="replace").decode()
-
-
 def _collective_args(entry: _FlightEntry, group: str, members: list[int]) -> dict[str, Any]:
-    operation = _valid_utf8(entry.profiling_name).rpartition(":")[2]
+    operation = valid_utf8(entry.profiling_name).rpartition(":")[2]
     args: dict[str, Any] = {
         Arg.COLLECTIVE: operation,
         Arg.GROUP_NAME: group,
         Arg.SHAPES: entry.input_sizes,
-        Arg.DTYPES: list(map(_valid_utf8, entry.input_dtypes)),
-        Arg.COLLECTIVE_STATE: _valid_utf8(entry.state),
+        Arg.DTYPES: list(map(valid_utf8, entry.input_dtypes)),
+        Arg.COLLECTIVE_STATE: valid_utf8(entry.state),
     }
     counts = [sum(map(math.prod, sizes)) for sizes in (entry.input_sizes, entry.output_sizes)]
     if max(counts) < 2**62:
         args |= {Arg.INPUT_ELEMENTS: counts[0], Arg.OUTPUT_ELEMENTS: counts[1]}
         args[Arg.COLLECTIVE_DTYPE] = next(iter(args[Arg.DTYPES]), None)
     if (peers := _PEERS.search(operation)) and int(peers[2]) < len(members):
-        args[Arg.DESTINATION_RANK if "->" in operation else Arg.SOURCE_RANK] = members[
-            int(peers[2])
-        ]
+        key = Arg.DESTINATION_RANK if "->" in operation else Arg.SOURCE_RANK
+        args[key] = members[int(peers[2])]
     if entry.is_transfer:
         args[P2P_NUMBER] = entry.p2p_seq_id
     elif entry.number is not None:

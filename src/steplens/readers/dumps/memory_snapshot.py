@@ -9,7 +9,7 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Ints
 from steplens.core.errors import LimitError, SteplensError
-from steplens.core.notes import Notes
+from steplens.core.notes import Notes, valid_utf8
 from steplens.readers.builder.arguments import Arg, memory_device_args
 from steplens.readers.builder.capture import (
     ALLOCATOR_STATE_NAME,
@@ -122,13 +122,9 @@ def read_snapshot(data: object, notes: Notes) -> RawCapture:
         raise SteplensError("it is a memory snapshot of no memory; dump it after CUDA is in use")
     annotations = list(_annotations(snapshot.external_annotations, last + 1))
     longest = max(histories.values(), key=lambda history: len(history.time))
-    is_allocation = longest.action == _ALLOCATE
+    made = longest.action == _ALLOCATE
     spans = infer_phases_and_steps(
-        longest.time[is_allocation],
-        longest.stack[is_allocation],
-        longest.size[is_allocation],
-        stacks,
-        last + 1,
+        longest.time[made], longest.stack[made], longest.size[made], stacks, last + 1
     )
     builder.add_events(_TRACK, [*spans, *annotations])
     if not len(times):
@@ -169,11 +165,8 @@ def _live_blocks(segments: list[_SnapshotSegment]) -> Iterator[tuple[int, int, A
         for block in segment.blocks:
             if block.state != "inactive":
                 size = block.size if block.requested_size is None else block.requested_size
-                yield (
-                    (address if block.address is None else block.address) % 2**63,
-                    size,
-                    block.frames,
-                )
+                start = address if block.address is None else block.address
+                yield start % 2**63, size, block.frames
             address += block.size
 
 
@@ -214,11 +207,10 @@ def _add_device(
             "the history has wrapped, so an earlier peak may be missing; raise max_entries",
         )
     sizes = np.array([size for _, size, _ in older], np.int64)
+    older_addresses = np.array([address for address, _, _ in older], np.int64)
     rows = np.flatnonzero(history.action <= _FREE)
     columns: dict[str, Ints] = {
-        Arg.ADDRESS: np.append(
-            np.array([at for at, _, _ in older], np.int64), history.address[rows]
-        ),
+        Arg.ADDRESS: np.append(older_addresses, history.address[rows]),
         Arg.BYTES: np.append(sizes, change[rows]),
         Arg.ALLOCATED: np.append(first_level - sizes.sum() + np.cumsum(sizes), allocated[rows]),
         Arg.RESERVED: np.append(np.full(len(older), first_reserve), reserved[rows]),
@@ -227,13 +219,9 @@ def _add_device(
     time = np.append(bounds[0] - np.arange(len(older))[::-1], history.time[rows])
     used, type_index = np.unique(stack, return_inverse=True)
     # This format's allocations have no category.
-    types = [
-        EventType.allocation(device_args | _stack_args(stacks, n), category="")
-        for n in used.tolist()
-    ]
-    builder.add_columns(
-        _TRACK, time, np.zeros_like(time), types, type_index, sparse_values(columns)
-    )
+    types = [EventType.allocation(device_args | _stack_args(stacks, n), "") for n in used.tolist()]
+    values = sparse_values(columns)
+    builder.add_columns(_TRACK, time, np.zeros_like(time), types, type_index, values)
 
     states = []
     free_args = _free_memory(segments) if segments else {}
@@ -248,9 +236,8 @@ def _add_device(
         args |= {} if device_free is None else {DEVICE_FREE: device_free}
         # The segments are those of the failure only if nothing has changed since.
         args |= free_args if row > last_change else {}
-        states.append(
-            (int(history.time[row]), 0, EventType(Kind.INSTANT, OUT_OF_MEMORY_NAME, args))
-        )
+        failure = EventType(Kind.INSTANT, OUT_OF_MEMORY_NAME, args)
+        states.append((int(history.time[row]), 0, failure))
     builder.add_events(_TRACK, states)
 
 
@@ -274,7 +261,7 @@ def _stack_args(stacks: StackTable, number: int) -> dict[str, Any]:
 def _annotations(marks: list[_SnapshotAnnotation], end: int) -> Iterator[TimedEvent]:
     open_since: dict[str, list[int]] = {}
     for mark in marks:
-        name = mark.name.encode(errors="replace").decode()
+        name = valid_utf8(mark.name)
         time = 1000 * mark.time_us
         if mark.stage == "START":
             open_since.setdefault(name, []).append(time)

@@ -48,9 +48,7 @@ class StackTable:
         frames = frames[:_MAX_FRAMES] if isinstance(frames, list | tuple) else ()
         key = tuple(map(id, frames))
         if (number := self._by_identity.get(key)) is None:
-            stack = _parse_stack(
-                [_format_frame(frame) for frame in frames if isinstance(frame, dict)]
-            )
+            stack = _parse_stack([_format_frame(f) for f in frames if isinstance(f, dict)])
             number = self._by_identity[key] = self._by_value.setdefault(stack, len(self.distinct))
             if number == len(self.distinct):
                 self.distinct.append(stack)
@@ -76,12 +74,10 @@ def _parse_stack(frames: list[tuple[str, bool]]) -> DumpedStack:
     all_frames = "\n".join(text for text, _ in frames)
     nodes = _NODE.findall(all_frames)
     ops = nodes or [f"aten::{match[0]}" for match in _OP.findall(all_frames)]
-    phase = next(
-        (phase for phase, pattern in _PHASES.items() if pattern.search(all_frames)), Phase.OTHER
-    )
+    phases = (phase for phase, pattern in _PHASES.items() if pattern.search(all_frames))
     python = [text for text, is_python in frames if is_python]
     op = ops[-1] if ops else None
-    return DumpedStack(";".join(python) or op or "", op, phase)
+    return DumpedStack(";".join(python) or op or "", op, next(phases, Phase.OTHER))
 
 
 def infer_phases_and_steps(

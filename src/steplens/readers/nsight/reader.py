@@ -32,15 +32,7 @@ FORMAT = "nsight"
 _CUPTI = "CUPTI_ACTIVITY_KIND_"
 _CALL_TABLES = ("RUNTIME", "DRIVER")
 # `CUDA_EVENT` holds no work, so leaving it out deserves no note.
-_KNOWN_TABLES = (
-    *_CALL_TABLES,
-    "KERNEL",
-    "GRAPH_TRACE",
-    "MEMCPY",
-    "MEMSET",
-    "SYNCHRONIZATION",
-    "CUDA_EVENT",
-)
+_DEVICE_TABLES = ("KERNEL", "GRAPH_TRACE", "MEMCPY", "MEMSET", "SYNCHRONIZATION", "CUDA_EVENT")
 _ID_BITS = 24
 _VERSION = re.compile(r"(_v\d+|_pt[sd][zs]){1,4}$")
 # By CUPTI's `copyKind`. The last three are those of unified memory.
@@ -55,6 +47,7 @@ _KERNEL_COLUMNS = (
 )
 # In the order of the fields of `DeviceProperties`.
 _GPU_COLUMNS = ("name", "totalMemory", "computeMajor", "computeMinor", "smCount")
+# The values of `eventType` in the NVTX table.
 _MARKS = (34, 65)
 _RANGES = (59, 60, 70, 71)
 _NUMBERS = re.compile(r", (stashed seq|seq|op_id) = (-?\d{1,18})")
@@ -108,9 +101,7 @@ class _ExportReader:
     def add_on_device(
         self, table: str, shared: tuple[str, ...], make_type: Callable[..., EventType]
     ) -> None:
-        """Adds a table of device events. `make_type` gets each distinct row of the `shared`
-        columns.
-        """
+        """Adds a table of device events, with a type for each distinct row of `shared`."""
         per_event = ("start", "end", "globalPid", "deviceId", "streamId", "correlationId")
         columns = self.database.columns(_CUPTI + table, (*per_event, *shared))
         codes, firsts = group_ids(*(columns[name] for name in shared))
@@ -126,9 +117,8 @@ class _ExportReader:
         args: dict[str, Any] = {Arg.REGISTERS: registers} if registers >= 0 else {}
         if min(sizes[2:]) > 0:
             args |= {Arg.SHARED_MEMORY: sum(sizes[:2]), Arg.GRID: sizes[2:5], Arg.BLOCK: sizes[5:]}
-        return EventType(
-            Kind.KERNEL, self.strings.get(full) or self.strings.get(short, "unnamed"), args
-        )
+        name = self.strings.get(full) or self.strings.get(short, "unnamed")
+        return EventType(Kind.KERNEL, name, args)
 
 
 def _copy_type(size: int, kind: int, source: int, target: int) -> EventType:
@@ -137,6 +127,14 @@ def _copy_type(size: int, kind: int, source: int, target: int) -> EventType:
     )
     name = f"Memcpy {_DIRECTIONS.get(kind, '')}".strip() + ends
     return EventType(Kind.COPY, name, {Arg.BYTES_MOVED: size} if size >= 0 else None)
+
+
+def _graph_type(graph: int) -> EventType:
+    return EventType(Kind.KERNEL, f"Graph {graph}")
+
+
+def _sync_type(sync: int) -> EventType:
+    return EventType(Kind.SYNC, "Sync", {"type": sync})
 
 
 def _memset_type(size: int) -> EventType:
@@ -157,16 +155,10 @@ def read_export(source: ReaderInput) -> Iterator[RawCapture]:
         export.add_on_host(ranges, ranges["type"], types, lifted)
         export.add_on_device("KERNEL", _KERNEL_COLUMNS, export.kernel_type)
         export.add_on_device("MEMCPY", ("bytes", "copyKind", "srcKind", "dstKind"), _copy_type)
-        export.add_on_device(
-            "GRAPH_TRACE", ("graphId",), lambda n: EventType(Kind.KERNEL, f"Graph {n}")
-        )
+        export.add_on_device("GRAPH_TRACE", ("graphId",), _graph_type)
         export.add_on_device("MEMSET", ("bytes",), _memset_type)
         # What `syncType` means changes between versions. The call that it belongs to says it.
-        export.add_on_device(
-            "SYNCHRONIZATION",
-            ("syncType",),
-            lambda kind: EventType(Kind.SYNC, "Sync", {"type": kind}),
-        )
+        export.add_on_device("SYNCHRONIZATION", ("syncType",), _sync_type)
         metadata = _read_metadata(export)
         _name_threads(export)
         _note_unread(database, notes)
@@ -222,7 +214,7 @@ def _name_threads(export: _ExportReader) -> None:
 
 
 def _note_unread(database: Database, notes: Notes) -> None:
-    read = {database.table(_CUPTI + name) for name in _KNOWN_TABLES}
+    read = {database.table(_CUPTI + name) for name in (*_CALL_TABLES, *_DEVICE_TABLES)}
     others = [
         t for t in database.tables if t.startswith((_CUPTI, "OSRT_API", "MPI_")) and t not in read
     ]
@@ -239,9 +231,7 @@ def _note_unread(database: Database, notes: Notes) -> None:
 def _read_ranges(
     database: Database, strings: Mapping[int, str]
 ) -> tuple[dict[str, Ints], list[EventType]]:
-    """Reads NVTX ranges and marks as columns and types, splitting off what PyTorch appends to
-    names.
-    """
+    """Reads NVTX ranges and marks, and splits off what PyTorch appends to their names."""
     types: dict[tuple[str, bool, bool], int] = {}
     cells: list[int] = []
     columns = ("start", "end", "eventType", "globalTid", "text", "textId")

@@ -63,9 +63,7 @@ def add_window_args(raw: EventRows[Any], rows: Ints, span: object, extra_info: o
 
 
 def window_args(args: Args) -> dict[str, Any]:
-    """The stored arguments with `SPAN`, `PROCESS_LOAD` and `SYSTEM_LOAD`, each of which may be
-    null.
-    """
+    """The stored `SPAN`, `PROCESS_LOAD` and `SYSTEM_LOAD`, each of which may be null."""
     return decode_args(next((text for text in args.json.values if f'"{SPAN}"' in text), None))
 
 

@@ -25,6 +25,7 @@ from steplens.store.schema import Kind
 FORMAT = "paddle-protobuf"
 # A version such as 1.0.2, and then the span's number.
 _START = re.compile(rb"\n[\x05-\x0a]\d+\.\d+\.\d+\x10")
+# The numbers of the top-level fields.
 _SPAN = 2
 _THREAD = 3
 _EXTRA = 4
@@ -60,10 +61,8 @@ def read_paddle_proto(source: ReaderInput) -> list[RawCapture]:
                 extra_info[Message(value).text(1)] = Message(value).text(2)
             elif number == _DEVICE:
                 device = Message(value)
-                sizes = (device.whole(at) for at in (3, 4, 5, 13))
-                devices.append(
-                    DeviceProperties._make([device.whole(1), device.text(2), *sizes, {}])
-                )
+                index, memory, major, minor, sms = map(device.whole, (1, 3, 4, 5, 13))
+                devices.append(DeviceProperties(index, device.text(2), memory, major, minor, sms))
     except WireError:
         is_cut = True
         if not by_track:
@@ -100,10 +99,8 @@ def _read_node(node: Message) -> Iterator[_TrackEvent]:
     host = node.message(3)
     if node.whole(2) >= 0:
         args = _op_args(node.message(6).message(1)) if 6 in node.values else None
-        yield (
-            TrackId(host.whole(5), host.whole(6)),
-            _timed_event(host, 3, _event_type(_type_name(host), host.text(1), args)),
-        )
+        event_type = _event_type(_type_name(host), host.text(1), args)
+        yield TrackId(host.whole(5), host.whole(6)), _timed_event(host, 3, event_type)
     for runtime in node.messages(4):
         call = runtime.message(1)
         event_type = _event_type("CudaRuntime", call.text(1), {Arg.CORRELATION: call.whole(6)})
@@ -114,24 +111,19 @@ def _read_node(node: Message) -> Iterator[_TrackEvent]:
     for memory in (each.message(1) for each in node.messages(5)):
         kind = _type_name(memory, _MEMORY_TYPES)
         sizes = {key: memory.whole(at) for at, key in _MEMORY_FIELDS.items()}
-        event_type = EventType.allocation(
-            convert_args({"place": memory.text(7)}) | sizes, category=kind
-        )
+        event_type = EventType.allocation(convert_args({"place": memory.text(7)}) | sizes, kind)
         if kind.startswith("Reserved"):
             event_type = event_type._replace(kind=Kind.INSTANT, name=RESERVED_MEMORY_NAME)
-        yield (
-            TrackId(memory.whole(4), memory.whole(5)),
-            (min(max(memory.whole(1), 0), 2**62), 0, event_type),
-        )
+        time = min(max(memory.whole(1), 0), 2**62)
+        yield TrackId(memory.whole(4), memory.whole(5)), (time, 0, event_type)
 
 
 def _work_args(work: Message) -> dict[str, Any]:
     args: dict[str, Any] = {Arg.CORRELATION: work.whole(8), "context": work.whole(6)}
     if 9 in work.values:
         kernel = work.message(9)
-        args[Arg.BLOCK], args[Arg.GRID] = (
-            [kernel.whole(at + n) for n in range(3)] for at in (1, 4)
-        )
+        args[Arg.BLOCK] = list(map(kernel.whole, (1, 2, 3)))
+        args[Arg.GRID] = list(map(kernel.whole, (4, 5, 6)))
         args[Arg.SHARED_MEMORY] = kernel.whole(7) + kernel.whole(8)
         args[Arg.REGISTERS] = kernel.whole(9)
         args[Arg.BLOCKS_PER_SM] = kernel.real(15)

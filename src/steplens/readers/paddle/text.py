@@ -60,10 +60,8 @@ _THREAD_SUFFIX = re.compile(r"\((Python|C\+\+)\)$")
 def is_paddle_json(start: bytes, name: str) -> bool:
     """Recognizes Paddle's header, or its events if a tool has moved the header to the end."""
     header, _, events = start.partition(b'"traceEvents"')
-    return bool(
-        _HEADER_SIGNATURE.search(header)
-        or all(signature.search(events) for signature in _EVENT_SIGNATURES)
-    )
+    has_events = all(signature.search(events) for signature in _EVENT_SIGNATURES)
+    return has_events or bool(_HEADER_SIGNATURE.search(header))
 
 
 def read_paddle_json(source: ReaderInput) -> list[RawCapture]:
@@ -83,10 +81,8 @@ def read_paddle_json(source: ReaderInput) -> list[RawCapture]:
     raw.value_key = codes[raw.value_key]
     raw.heads = [head._replace(tid=_THREAD_SUFFIX.sub("", head.tid)) for head in raw.heads]
     listed = devices if isinstance(devices, list) else []
-    metadata = CaptureMetadata(
-        accelerators=[_device_properties(d) for d in listed if isinstance(d, dict)]
-    )
-    return [to_capture(raw, metadata, FORMAT)]
+    accelerators = [_device_properties(device) for device in listed if isinstance(device, dict)]
+    return [to_capture(raw, CaptureMetadata(accelerators=accelerators), FORMAT)]
 
 
 READER = Reader(FORMAT, is_paddle_json, read_paddle_json, Encoding.JSON)
@@ -154,9 +150,8 @@ def _keep_recorded_durations(raw: RawTrace) -> None:
     start[raw.value_row[is_start]] = raw.value[is_start]
     rows = raw.value_row[ends]
     raw.value[ends] -= start[rows]
-    raw.value_key[ends[(start[rows] >= 0) & (raw.value[ends] != raw.duration[rows])]] = (
-        _RECORDED_DURATION
-    )
+    differs = (start[rows] >= 0) & (raw.value[ends] != raw.duration[rows])
+    raw.value_key[ends[differs]] = _RECORDED_DURATION
 
 
 def _use_exact_starts(raw: RawTrace) -> None:

@@ -12,7 +12,7 @@ from steplens.readers.builder.capture import RawCapture
 from steplens.readers.resolve.collectives import collectives_table
 from steplens.readers.resolve.devices import allocations_table, allocator_states_table, find_devices
 from steplens.readers.resolve.events import sort_rows
-from steplens.readers.resolve.links import link_launches, links_table, waits_table
+from steplens.readers.resolve.links import EXTERNAL_IDS, link_launches, links_table, waits_table
 from steplens.readers.resolve.quality import clip_overlong_work, note_dropped_ops, note_gaps
 from steplens.readers.resolve.steps import STEP_NOTES, StepInputs, resolve_steps
 from steplens.readers.rules import TraceRules
@@ -180,9 +180,7 @@ def _first_collectives(tables: Tables) -> tuple[tuple[int, int], ...]:
 def _sample_op_ids(tables: Tables) -> Ints:
     values = tables.arg_values
     keys = values.key.codes[:_MAX_OP_IDS]
-    rows = np.flatnonzero(
-        np.isin(keys, [KEY_CODES[Arg.EXTERNAL_ID], KEY_CODES[Arg.OLD_EXTERNAL_ID]])
-    )
+    rows = np.flatnonzero(np.isin(keys, [KEY_CODES[key] for key in EXTERNAL_IDS]))
     ids = values.value[rows[among(tables.events.kind[values.event[rows]], Kind.OP)]]
     return ids[ids > 0]
 

@@ -32,7 +32,7 @@ _NESTING_LEVELS = 3
 _PEER_ARGUMENT = 2
 
 
-class _HeaderGroups(NamedTuple):
+class _KnownGroups(NamedTuple):
     """The process groups in the trace's metadata, and the first row that has each name."""
 
     groups: Groups
@@ -50,16 +50,10 @@ def collectives_table(
     names = [events.name.take(level) for level in chain]
     texts = [args.json.take(follow(events.args, level)) for level in chain]
     variant, examples = group_ids(*(column.codes for column in (*names, *texts)))
-    header_groups = _HeaderGroups(
-        groups, {name: row for row, name in [*enumerate(groups.name.tolist())][::-1]}
-    )
+    first_rows = {name: row for row, name in [*enumerate(groups.name.tolist())][::-1]}
+    known = _KnownGroups(groups, first_rows)
     described = [
-        _describe(
-            [n[row] or "" for n in names],
-            [decode_args(t[row]) for t in texts],
-            header_groups,
-            rules,
-        )
+        _describe([n[row] or "" for n in names], [decode_args(t[row]) for t in texts], known, rules)
         for row in examples.tolist()
     ]
     custom = ~names[0].where(NCCL_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
@@ -76,7 +70,7 @@ def collectives_table(
         for at, batch in zip(undescribed.tolist(), batches, strict=True):
             if batch:
                 variant[at] = len(described)
-                described.append(_describe_batch(batch, header_groups, rules))
+                described.append(_describe_batch(batch, known, rules))
         table = Collectives.of(described).take(variant)
     _add_host_peers(events, args, rows, table)
     sequence = values_for(values, is_collective, Arg.COLLECTIVE_NUMBER)
@@ -94,24 +88,18 @@ def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) 
     op[events.track[op] != events.track[rows[transfers]]] = NONE
     inputs = args.scalars.take(follow(events.args, op))
     for at, scalars in zip(transfers.tolist(), inputs.tolist(), strict=True):
-        members, op_inputs = (json.loads(text or "[]") for text in (table.group_ranks[at], scalars))
-        peer = (
-            whole_number(op_inputs[_PEER_ARGUMENT], len(members))
-            if len(op_inputs) > _PEER_ARGUMENT
-            else None
-        )
-        if peer is not None:
+        members, passed = (json.loads(text or "[]") for text in (table.group_ranks[at], scalars))
+        stated = passed[_PEER_ARGUMENT] if len(passed) > _PEER_ARGUMENT else None
+        if (peer := whole_number(stated, len(members))) is not None:
             table.peer[at] = members[peer]
 
 
 def _describe(
-    names: list[str], args: list[dict[str, Any]], header_groups: _HeaderGroups, rules: TraceRules
+    names: list[str], args: list[dict[str, Any]], known: _KnownGroups, rules: TraceRules
 ) -> dict[str, Any]:
     stated = next((arguments for arguments in args if Arg.COLLECTIVE in arguments), {})
     spans = zip(map(BACKEND_SPAN.match, names), args, strict=True)
-    span_name, span_args = next(
-        ((match[1], arguments) for match, arguments in spans if match), ("", {})
-    )
+    span_name, span_args = next(((match[1], each) for match, each in spans if match), ("", {}))
     rule = rules.collective(names[0])
     operation = (
         operation_in(str(stated.get(Arg.COLLECTIVE, "")))
@@ -123,25 +111,21 @@ def _describe(
     if operation in _SAME_SIZE_OUT:
         sizes.setdefault("out_bytes", sizes.get("in_bytes"))
     peer = whole_number(stated.get(Arg.DESTINATION_RANK, stated.get(Arg.SOURCE_RANK)))
-    known = {
-        "operation": operation,
-        "peer": peer,
-        "state": short_text(stated.get(Arg.COLLECTIVE_STATE)),
-    }
-    return known | sizes | _describe_group(stated, header_groups)
+    state = short_text(stated.get(Arg.COLLECTIVE_STATE))
+    group = _describe_group(stated, known)
+    return {"operation": operation, "peer": peer, "state": state} | sizes | group
 
 
 def _describe_batch(
-    stated: list[dict[str, Any]], header_groups: _HeaderGroups, rules: TraceRules
+    stated: list[dict[str, Any]], known: _KnownGroups, rules: TraceRules
 ) -> dict[str, Any]:
     """Describes several transfers as one: the input is what is sent, the output what arrives."""
-    calls = [_describe([""], [arguments], header_groups, rules) for arguments in stated]
+    calls = [_describe([""], [arguments], known, rules) for arguments in stated]
     if len(calls) == 1:
         return calls[0]
 
     def total(operation: str) -> int | None:
-        sizes = [call.get("in_bytes") for call in calls if call["operation"] == operation]
-        return None if None in sizes else whole_number(sum(size or 0 for size in sizes))
+        return _total([call.get("in_bytes") for call in calls if call["operation"] == operation])
 
     common = {k: v for k, v in calls[0].items() if all(call.get(k) == v for call in calls)}
     sent = total("send")
@@ -166,8 +150,11 @@ def _input_size(args: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(shapes, list) and isinstance(dtypes, list) and shapes and dtypes):
         return {}
     sizes = [_tensor_bytes(shape, str(dtype)) for shape, dtype in zip(shapes, dtypes, strict=False)]
-    total = None if None in sizes else whole_number(sum(size or 0 for size in sizes))
-    return {"dtype": short_text(dtypes[0]), "in_bytes": total}
+    return {"dtype": short_text(dtypes[0]), "in_bytes": _total(sizes)}
+
+
+def _total(sizes: list[int | None]) -> int | None:
+    return None if None in sizes else whole_number(sum(size or 0 for size in sizes))
 
 
 def _tensor_bytes(shape: object, dtype: str | None) -> int | None:
@@ -178,12 +165,12 @@ def _tensor_bytes(shape: object, dtype: str | None) -> int | None:
     return whole_number(math.prod(extents) * size) if len(extents) == len(shape) else None
 
 
-def _describe_group(stated: dict[str, Any], header_groups: _HeaderGroups) -> dict[str, Any]:
+def _describe_group(stated: dict[str, Any], known: _KnownGroups) -> dict[str, Any]:
     name = short_text(stated.get(Arg.GROUP_NAME, stated.get(Arg.GROUP_ID)))
     size = whole_number(stated.get(Arg.GROUP_SIZE))
     # Long rank lists are cut short with "...", so the header's list is the better one.
     ranks = rank_list(stated.get(Arg.GROUP_RANKS))
-    groups, rows = header_groups
+    groups, rows = known
     if name in rows or (name is None and len(groups) == 1):
         row = rows.get(name, 0)
         name = groups.name[row]

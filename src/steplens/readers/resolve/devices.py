@@ -43,6 +43,7 @@ from steplens.taxonomy.tags import SYNCS, Tag, tag_pattern
 _SYNC = tag_pattern(*SYNCS)
 _ACCELERATORS = (*ACCELERATORS, UNKNOWN_ACCELERATOR)
 _ANY_OP = re.compile("|".join(accelerator.ops for accelerator in _ACCELERATORS if accelerator.ops))
+_STATE_NAMES = (OUT_OF_MEMORY_NAME, ALLOCATOR_STATE_NAME)
 # A petabyte. Anything larger is not a real size, and sums of such sizes would overflow.
 _MAX_BYTES = 2**50
 
@@ -124,9 +125,8 @@ def _accelerator_from_tracks(ordered: SortedTables) -> Accelerator | None:
     calls = calls[~events.name.take(calls).where(_SYNC.match)]
     categories = _distinct_values(events.category, np.append(spans, calls))
     tracks = np.flatnonzero(np.bincount(events.track[spans]))
-    names = _distinct_values(ordered.tracks.process, tracks) + _distinct_values(
-        ordered.tracks.name, tracks
-    )
+    names = _distinct_values(ordered.tracks.process, tracks)
+    names += _distinct_values(ordered.tracks.name, tracks)
     for accelerator in _ACCELERATORS:
         if _matches(accelerator.categories, categories) or _matches(accelerator.tracks, names):
             return accelerator
@@ -200,9 +200,7 @@ def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocati
 
 def allocator_states_table(events: Events, args: Args, values: ArgValues) -> AllocatorStates:
     rows = events.of_kind(Kind.INSTANT)
-    rows = rows[
-        events.name.take(rows).where((OUT_OF_MEMORY_NAME, ALLOCATOR_STATE_NAME).__contains__)
-    ]
+    rows = rows[events.name.take(rows).where(_STATE_NAMES.__contains__)]
     if not len(rows):
         return AllocatorStates.of()
     is_state = np.zeros(len(events), bool)

@@ -130,11 +130,10 @@ def sort_rows(raw: RawCapture, rules: TraceRules, notes: Notes) -> SortedTables:
 def _classify(raw: RawCapture, rules: TraceRules) -> Ints:
     stated = raw.by_head(lambda head: head.kind, np.uint8)
     kind = stated.copy()
-    for stated_kind in _REFINED_KINDS.intersection(head.kind for head in raw.heads):
-        rows = np.flatnonzero(stated == int(stated_kind))
-        kind[rows] = raw.name.take(rows).map(
-            partial(_refine_kind, rules, stated_kind), np.uint8, stated_kind
-        )
+    for coarse in _REFINED_KINDS.intersection(head.kind for head in raw.heads):
+        rows = np.flatnonzero(stated == int(coarse))
+        refine = partial(_refine_kind, rules, coarse)
+        kind[rows] = raw.name.take(rows).map(refine, np.uint8, coarse)
     return kind
 
 
@@ -286,9 +285,8 @@ def _counters_table(raw: RawCapture, rows: Ints, track: Ints, origin: int) -> Co
         time_ns=raw.start[owner] - origin,
         value=np.append(np.array(samples, np.float64), raw.value[lifted]),
     )
-    return table.take(
-        np.lexsort((table.time_ns, table.series.codes, table.name.codes, table.track))
-    )
+    order = np.lexsort((table.time_ns, table.series.codes, table.name.codes, table.track))
+    return table.take(order)
 
 
 def _parse_series(text: str) -> Iterator[tuple[str, float]]:

@@ -32,7 +32,7 @@ from steplens.taxonomy.events import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_CALL
 from steplens.taxonomy.phases import GRADIENT_NODE
 from steplens.taxonomy.tags import SYNCS, tag_pattern
 
-_EXTERNAL_IDS = (Arg.EXTERNAL_ID, Arg.OLD_EXTERNAL_ID)
+EXTERNAL_IDS = (Arg.EXTERNAL_ID, Arg.OLD_EXTERNAL_ID)
 _MIN_AGREEMENT = 0.9
 _SYNC = tag_pattern(*SYNCS)
 
@@ -58,12 +58,8 @@ def lost_launches(events: Events) -> Ints:
     has_work[events.launch.compress(events.launch >= 0)] = True
     has_work[events.parent[launches[has_work[launches]]]] = True
     outermost = ~events.has_parent_of(launches, Kind.LAUNCH)
-    without_work = launches.compress(outermost & ~has_work[launches])
-    return (
-        without_work.compress(~_is_captured(events, without_work))
-        if len(without_work)
-        else without_work
-    )
+    idle = launches.compress(outermost & ~has_work[launches])
+    return idle.compress(~_is_captured(events, idle)) if len(idle) else idle
 
 
 def _is_captured(events: Events, launches: Ints) -> Flags:
@@ -82,11 +78,11 @@ def _link_by_external_id(events: Events, values: ArgValues) -> None:
     is_work = among(events.kind, *DEVICE_WORK)
     if not (events.parent[is_work] < 0).any():
         return
-    work, ids = values_among(values, is_work, *_EXTERNAL_IDS)
+    work, ids = values_among(values, is_work, *EXTERNAL_IDS)
     if not ((events.parent[work] < 0) & (ids != 0)).any():
         return
     is_span = among(events.kind, Kind.STEP, *NAMED_SPANS)
-    spans, span_ids = values_among(values, is_span, *_EXTERNAL_IDS)
+    spans, span_ids = values_among(values, is_span, *EXTERNAL_IDS)
     op = follow(spans, find(span_ids, ids))
     op[(ids == 0) | (events.start_ns[op] > events.start_ns[work])] = NONE
     # Some versions put the correlation id here. Trust it only where it agrees with what is known.

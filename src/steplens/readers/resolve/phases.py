@@ -31,14 +31,11 @@ def resolve_phases(events: Events, markers: HostSteps) -> Phases:
     is_loop_thread = _loop_threads(events, labelled)
     for track in track_slices(events):
         if is_loop_thread[events.track[track.start]]:
-            track_rows = slice(*np.searchsorted(labelled, [track.start, track.stop]))
+            rows = slice(*np.searchsorted(labelled, [track.start, track.stop]))
             times = events.start_ns[track]
             events.phase[track] = _phase_at(times, after_backward, Phase.OTHER, Phase.FORWARD)
-            _paint_phases(
-                events.phase[track],
-                times,
-                _by_phase(start[track_rows], end[track_rows], label[track_rows]),
-            )
+            labels = _by_phase(start[rows], end[rows], label[rows])
+            _paint_phases(events.phase[track], times, labels)
     _paint_backward_threads(events, labelled, label, is_loop_thread)
 
     intervals = _phase_intervals(events, is_loop_thread, start, end, label, markers)
@@ -106,9 +103,8 @@ def _paint_backward_threads(
         is_other = range_track != number
         backward = Intervals.covering(range_start[is_other], range_end[is_other])
         # A forward range within one is recomputation. Any other is this thread's own work.
-        start, end = events.spans(
-            forward[slice(*np.searchsorted(forward, [track.start, track.stop]))]
-        )
+        on_track = slice(*np.searchsorted(forward, [track.start, track.stop]))
+        start, end = events.spans(forward[on_track])
         is_outside = backward.length_within(start, end) < end - start
         backward -= Intervals.covering(start[is_outside], end[is_outside])
         painted = _phase_at(events.start_ns[track], backward, Phase.BACKWARD, Phase.OTHER)
@@ -152,11 +148,9 @@ def _phase_at(times: Ints, where: Intervals, inside: Phase, outside: Phase) -> I
 
 
 def _paint_phases(phase: Ints, times: Ints, intervals: dict[Phase, Intervals]) -> None:
-    for named_phase in _NAMED_PHASES:
-        if len(intervals[named_phase].starts):
-            np.maximum(
-                phase, _phase_at(times, intervals[named_phase], named_phase, Phase.OTHER), out=phase
-            )
+    for label, spans in intervals.items():
+        if len(spans.starts):
+            np.maximum(phase, _phase_at(times, spans, label, Phase.OTHER), out=phase)
 
 
 def _phase_intervals(
@@ -208,14 +202,13 @@ def phases_by_name(events: Events, args: Args) -> Phases:
     events.phase[loaders] = Phase.INPUT
     rows = np.append(rows, loaders)
     times: dict[Phase, Intervals] = {
-        named_phase: Intervals.covering(*events.spans(rows[events.phase[rows] == named_phase]))
-        for named_phase in Phase
-        if named_phase != Phase.OTHER
+        label: Intervals.covering(*events.spans(rows[events.phase[rows] == label]))
+        for label in Phase
+        if label != Phase.OTHER
     }
     return _phases_table(times)
 
 
 def _phase_of_scope(name: str) -> Phase:
-    return next(
-        (phase for phase, pattern in _SCOPE_PATTERNS.items() if pattern.search(name)), Phase.OTHER
-    )
+    matches = (phase for phase, pattern in _SCOPE_PATTERNS.items() if pattern.search(name))
+    return next(matches, Phase.OTHER)

@@ -59,9 +59,8 @@ def drop_outlying_times(
         first, last = extremes(start, trusted)
         if last - first > _YEAR_NS:
             middle = int(np.quantile(start[trusted], 0.5, method="higher"))
-            first, last = extremes(
-                start, trusted & (start > middle - _YEAR_NS) & (start < middle + _YEAR_NS)
-            )
+            trusted &= (start > middle - _YEAR_NS) & (start < middle + _YEAR_NS)
+            first, last = extremes(start, trusted)
         earliest = first - max(_MARGIN_BEFORE_NS, last - first)
         early = np.flatnonzero(kept & (start < earliest))
         kept[early] = start[early] + duration[early] >= earliest
@@ -102,9 +101,8 @@ def _overlong_work(events: Events, rows: Ints) -> Iterator[tuple[int, int]]:
         return
     typical = np.quantile(length, 0.5, method="lower")
     for at in suspects[length[suspects] // _MIN_BOGUS_RATIO > typical].tolist():
-        later = slice(
-            first := int(np.searchsorted(start, start[at], "right")), first + _LOOK_AHEAD_EVENTS
-        )
+        first = int(np.searchsorted(start, start[at], "right"))
+        later = slice(first, first + _LOOK_AHEAD_EVENTS)
         # Branches of one graph launch may be reported on one stream.
         other_launch = (launch[later] != launch[at]) | (launch[at] < 0)
         overtaken = np.count_nonzero((end[later] < end[at]) & other_launch)

@@ -125,12 +125,8 @@ def find_next_trace(stream: Stream, notes: Notes) -> bool:
     text = start if _next_trace_start(start) is not None else stream.peek(limits.METADATA_BYTES)
     following = _next_trace_start(text)
     skipped = stream.read(len(text) if following is None else following)
-    if unread_bytes := len(skipped.strip(_SEPARATOR_BYTES)):
-        amount = (
-            f"over {unread_bytes:,}"
-            if len(skipped) == limits.METADATA_BYTES
-            else f"{unread_bytes:,}"
-        )
+    if size := len(skipped.strip(_SEPARATOR_BYTES)):
+        amount = f"over {size:,}" if len(skipped) == limits.METADATA_BYTES else f"{size:,}"
         notes.warn(
             "trailing_text",
             f"{stream.label} has {amount} bytes of other text after a trace's end; left unread",

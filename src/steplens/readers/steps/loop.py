@@ -23,7 +23,7 @@ from steplens.store.schema import (
     among,
 )
 from steplens.taxonomy import steps as names
-from steplens.taxonomy.steps import StepSignal
+from steplens.taxonomy.steps import Signal
 
 # A thread with a smaller share of the ops runs beside the loop, as the one that pins memory does.
 _MIN_THREAD_SHARE = 0.05
@@ -135,9 +135,7 @@ class LoopActivity:
         return older
 
     def _has_recent_id(self, rows: Ints) -> Flags:
-        """Marks work whose id lies among the recorded calls' ids: its launch merely went
-        unrecorded.
-        """
+        """Marks work with an id among the recorded calls' ids: only its launch is missing."""
         if not len(rows) or not len(recorded := self._call_ids):
             return np.zeros(len(rows), bool)
         mask = np.zeros(len(self.events), bool)
@@ -303,7 +301,7 @@ class LoopActivity:
         token, first, count = np.unique(named.token[rows], return_index=True, return_counts=True)
         kind = kind[rows][first]
         signals = self.signals_of(token)
-        signals[kind == Kind.LOADER] = StepSignal.INPUT
+        signals[kind == Kind.LOADER] = Signal.INPUT
         known = self.events.name.values
         layers = {
             code
@@ -312,15 +310,15 @@ class LoopActivity:
             or (token_kind == Kind.ANNOTATION and names.NUMBERED_LAYER.search(known[code]))
         }
         return WindowContents(
-            signals=StepSignal(int(np.bitwise_or.reduce(signals, initial=0))),
-            norms=int(count[signals & StepSignal.NORM > 0].max(initial=0)),
+            signals=Signal(int(np.bitwise_or.reduce(signals, initial=0))),
+            norms=int(count[signals & Signal.NORM > 0].max(initial=0)),
             layers=frozenset(layers),
         )
 
 
 @dataclass(frozen=True)
 class WindowContents:
-    signals: StepSignal
+    signals: Signal
     norms: int
     """How often the most frequent normalization runs."""
     layers: frozenset[int]

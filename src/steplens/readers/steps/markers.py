@@ -14,7 +14,7 @@ from steplens.readers.steps.loop import CallSequence, LoopActivity
 from steplens.store.columns import Text
 from steplens.store.schema import FRAMES, KERNELS, NAMED_SPANS, Events, Kind, StepSource
 from steplens.taxonomy import steps as names
-from steplens.taxonomy.steps import StepSignal
+from steplens.taxonomy.steps import Signal
 
 _MAX_OPTIMIZERS = 8
 # A step has all its work if it has this share of the usual calls.
@@ -64,9 +64,7 @@ class Markers:
         if self.source != StepSource.MARKER:
             return np.full(len(self), NONE)
         matches = ([*names.STEP_NUMBER.finditer(name or "")] for name in self.name)
-        return np.array(
-            [int(in_name[-1]["number"]) if in_name else NONE for in_name in matches], np.int64
-        )
+        return np.array([int(hits[-1]["number"]) if hits else NONE for hits in matches], np.int64)
 
 
 MarkerFinder = Callable[[int, int], Markers | None]
@@ -269,7 +267,7 @@ def _first_host_time(loop: LoopActivity) -> int:
 def _last_of_each_step(loop: LoopActivity, markers: Markers, first: int) -> Markers:
     """Keeps each step's last optimizer range. Optimizers may take turns, or step once per group."""
     calls = loop.calls
-    backward = calls.take(loop.signals_of(calls.token) & StepSignal.BACKWARD > 0)
+    backward = calls.take(loop.signals_of(calls.token) & Signal.BACKWARD > 0)
     if len(backward):
         leading = backward.count(np.append(first, markers.end[:-1]), markers.end)
         if leading[1:].any() or (leading[0] and len(markers) > 1):
@@ -291,10 +289,8 @@ def _trim_long_steps(loop: LoopActivity, markers: Markers, calls: Ints) -> None:
     """Starts a long step where its typical work does, after set-up, evaluation or saving."""
     length = np.diff(loop.drain_time(np.append(markers.start[0], markers.end)))
     typical_ns = lower_median(length[1:])
-    like_typical = 1 + np.flatnonzero(calls[1:] == lower_median(calls[1:]))
-    typical = like_typical[
-        np.argsort(length[like_typical], kind="stable")[(len(like_typical) - 1) // 2]
-    ]
+    peers = 1 + np.flatnonzero(calls[1:] == lower_median(calls[1:]))
+    typical = peers[np.argsort(length[peers], kind="stable")[(len(peers) - 1) // 2]]
     reference = loop.calls.between(markers.start[typical], markers.end[typical])
     if not len(reference):
         return
@@ -304,9 +300,8 @@ def _trim_long_steps(loop: LoopActivity, markers: Markers, calls: Ints) -> None:
         if (first := _find_step_start(step_calls, reference)) is not None:
             first += _count_trailing_calls(loop, step_calls.take(slice(first, None)), typical_ns)
             earlier = int(step_calls.end[:first].max(initial=markers.start[at]))
-            start = min(
-                max(int(step_calls.start[first]) - lead_ns, earlier), int(step_calls.start[first])
-            )
+            first_call = int(step_calls.start[first])
+            start = min(max(first_call - lead_ns, earlier), first_call)
             if start - markers.start[at] > typical_ns:
                 markers.start[at] = start
 
@@ -314,7 +309,7 @@ def _trim_long_steps(loop: LoopActivity, markers: Markers, calls: Ints) -> None:
 def _count_trailing_calls(loop: LoopActivity, calls: CallSequence, step_ns: int) -> int:
     """How many calls still belong to the previous step, if a long break follows the first few."""
     few = calls.take(slice(max(len(calls) // 10, 1) + 1))
-    has_begun = np.logical_or.accumulate(loop.signals_of(few.token) & StepSignal.INPUT > 0)[:-1]
+    has_begun = np.logical_or.accumulate(loop.signals_of(few.token) & Signal.INPUT > 0)[:-1]
     breaks = np.flatnonzero((few.start[1:] - loop.drain_time(few.end[:-1]) > step_ns) & ~has_begun)
     return int(breaks[-1]) + 1 if len(breaks) else 0
 

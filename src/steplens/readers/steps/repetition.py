@@ -15,7 +15,7 @@ from steplens.readers.steps.loop import CallSequence, LoopActivity, WindowConten
 from steplens.readers.steps.markers import MIN_COMPLETE_SHARE, Markers, group_by_series, outermost
 from steplens.store.schema import Kind, StepSource
 from steplens.taxonomy import steps as names
-from steplens.taxonomy.steps import StepSignal
+from steplens.taxonomy.steps import Signal
 
 # Graphs mark the steps if they hold this share of the device's time.
 _MIN_GRAPH_SHARE = 0.5
@@ -31,7 +31,7 @@ _MAX_LAYERS = 200
 _MIN_PLAIN_NS = 1 * MS
 # A smaller part of a repeat than this is set-up or tear-down, and not a cut step.
 _MIN_PARTIAL_SHARE = 0.25
-_MODEL_ENDS = StepSignal.INPUT | StepSignal.OUTPUT | StepSignal.OPTIMIZER
+_MODEL_ENDS = Signal.INPUT | Signal.OUTPUT | Signal.OPTIMIZER
 
 
 def infer_markers(loop: LoopActivity, start: int, end: int) -> Markers | None:
@@ -39,7 +39,7 @@ def infer_markers(loop: LoopActivity, start: int, end: int) -> Markers | None:
     if markers := _from_replays(loop, start, end) or _from_programs(loop, start, end):
         return markers
     for calls in _candidate_sequences(loop, start, end):
-        cycles = [_CycleCandidate(loop, calls, cycle) for cycle in find_cycles(calls.token)]
+        cycles = _find_candidates(loop, calls)
         if step := _pick_step_cycle(cycles):
             return _align_to_ranges(loop, step, start, end)
         if any(candidate.is_layer for candidate in cycles):
@@ -50,9 +50,7 @@ def infer_markers(loop: LoopActivity, start: int, end: int) -> Markers | None:
 def _from_modules(loop: LoopActivity, start: int, end: int) -> Markers | None:
     """Finds a cycle of modules, which tell apart layers that run the same ops. It needs stacks."""
     calls = loop.of_rows(loop.events.of_kind(Kind.MODULE)).between(start, end)
-    step = _pick_step_cycle(
-        [_CycleCandidate(loop, calls, cycle) for cycle in find_cycles(calls.token)]
-    )
+    step = _pick_step_cycle(_find_candidates(loop, calls))
     if step and len(step.cycle.anchors) > 2 and step.cycle.covered >= _MIN_PLAIN_SHARE * len(calls):
         return step.markers(StepSource.REPETITION)
     return None
@@ -94,10 +92,8 @@ class _CycleCandidate:
         # Other work may follow a repeat. A repeat that is itself unusual keeps all it has.
         reference = self.cycle.typical_repeat(calls.token)
         for at in np.flatnonzero(stop - first > period / MIN_COMPLETE_SHARE).tolist():
-            is_typical = (
-                similarity(calls.token[first[at] :][:period], reference) >= MIN_COMPLETE_SHARE
-            )
-            if is_typical or at == len(first) - 1:
+            tokens = calls.token[first[at] :][:period]
+            if similarity(tokens, reference) >= MIN_COMPLETE_SHARE or at == len(first) - 1:
                 stop[at] = first[at] + period
         stop[-1] = min(stop[-1], first[-1] + period)
         is_too_short = stop - first < _MIN_PARTIAL_SHARE * period
@@ -111,7 +107,7 @@ class _CycleCandidate:
             return False, 0
         signals = self.loop.signals_of(self.calls.token[first[-1:]])
         wait = np.median(self.calls.start[first] - self.calls.start[first - 1])
-        return bool(signals[0] & StepSignal.INPUT), float(wait)
+        return bool(signals[0] & Signal.INPUT), float(wait)
 
     def markers(self, source: StepSource) -> Markers:
         first, stop = self.bounds
@@ -134,23 +130,21 @@ class _CycleCandidate:
         first, *rest = (
             self._contents(*self.cycle.anchors[at : at + 2]) for at in self.cycle.samples
         )
-        return replace(
-            first, signals=reduce(and_, (contents.signals for contents in rest), first.signals)
-        )
+        common = reduce(and_, (contents.signals for contents in rest), first.signals)
+        return replace(first, signals=common)
 
     @cached_property
     def _other_calls(self) -> Ints:
         """The calls that are in no usual repeat, and do more than set up."""
         first, stop = self.bounds
         edges = np.zeros(len(self.calls) + 1, np.int32)
-        is_typical = (
-            np.abs(stop - first - self.cycle.period) <= (1 - MIN_COMPLETE_SHARE) * self.cycle.period
-        )
+        period = self.cycle.period
+        is_typical = np.abs(stop - first - period) <= (1 - MIN_COMPLETE_SHARE) * period
         is_typical[[0, -1]] = True
         edges[first[is_typical]] += 1
         edges[stop[is_typical]] -= 1
         rest = np.flatnonzero(np.cumsum(edges[:-1]) == 0)
-        return rest.compress(self.loop.signals_of(self.calls.token[rest]) & StepSignal.SET_UP == 0)
+        return rest.compress(self.loop.signals_of(self.calls.token[rest]) & Signal.SET_UP == 0)
 
     @cached_property
     def _same_layers(self) -> bool | None:
@@ -175,9 +169,7 @@ class _CycleCandidate:
             return False
         everywhere = self._contents(0, len(self.calls)).signals
         return bool(
-            everywhere
-            & ~self.inside.signals
-            & (_MODEL_ENDS | StepSignal.LOOKUP | StepSignal.BACKWARD)
+            everywhere & ~self.inside.signals & (_MODEL_ENDS | Signal.LOOKUP | Signal.BACKWARD)
         )
 
     @cached_property
@@ -194,7 +186,7 @@ class _CycleCandidate:
         # A loop has set-up or tear-down. The layers of one pass have work on both sides.
         first, stop = self.bounds
         is_enclosed = len(others) and others[0] < first[0] and others[-1] >= stop[-1]
-        if not inside.signals & StepSignal.HOST_SYNC and (is_enclosed or self._looks_like_blocks()):
+        if not inside.signals & Signal.HOST_SYNC and (is_enclosed or self._looks_like_blocks()):
             return False
         return period >= _MIN_PLAIN_CALLS or self._has_steady_pace()
 
@@ -211,7 +203,7 @@ class _CycleCandidate:
             return True
         typical = np.median(lengths)
         waits_often = (
-            len(lengths) >= _MIN_SYNCED_REPEATS and StepSignal.HOST_SYNC in self.inside.signals
+            len(lengths) >= _MIN_SYNCED_REPEATS and Signal.HOST_SYNC in self.inside.signals
         )
         is_substantial = typical >= _MIN_PLAIN_NS or waits_often
         return bool(is_substantial and np.median(np.abs(lengths - typical)) <= typical / 4)
@@ -220,11 +212,13 @@ class _CycleCandidate:
     def is_whole_step(self) -> bool:
         """Whether a longer cycle around it could only be logging, evaluation or requests."""
         signals = self.inside.signals
-        if signals & StepSignal.BACKWARD:
-            return StepSignal.OPTIMIZER in signals
-        return (
-            bool(signals & (StepSignal.INPUT | StepSignal.LOOKUP)) and StepSignal.OUTPUT in signals
-        )
+        if signals & Signal.BACKWARD:
+            return Signal.OPTIMIZER in signals
+        return bool(signals & (Signal.INPUT | Signal.LOOKUP)) and Signal.OUTPUT in signals
+
+
+def _find_candidates(loop: LoopActivity, calls: CallSequence) -> list[_CycleCandidate]:
+    return [_CycleCandidate(loop, calls, cycle) for cycle in find_cycles(calls.token)]
 
 
 def _pick_step_cycle(repeats: list[_CycleCandidate]) -> _CycleCandidate | None:
@@ -248,11 +242,8 @@ def _align_to_ranges(loop: LoopActivity, step: _CycleCandidate, start: int, end:
         if len(ranges) == len(inferred):
             first, stop = (np.searchsorted(step.calls.start, t) for t in (ranges.start, ranges.end))
             opens = np.median(np.abs(first - step.bounds[0])) <= period // 10
-            is_steady = (
-                MIN_COMPLETE_SHARE * period
-                <= np.median(np.diff(first))
-                <= period / MIN_COMPLETE_SHARE
-            )
+            stride = np.median(np.diff(first))
+            is_steady = MIN_COMPLETE_SHARE * period <= stride <= period / MIN_COMPLETE_SHARE
             if opens:
                 until = np.minimum(inferred.end, np.append(ranges.start[1:], end))
                 return replace(ranges, end=np.maximum(ranges.end, until), cut=inferred.cut)
@@ -291,7 +282,7 @@ def _from_replays(loop: LoopActivity, start: int, end: int) -> Markers | None:
     time = events.duration_ns[work]
     if time[events.is_replayed(work)].sum() < _MIN_GRAPH_SHARE * time.sum():
         return None
-    cycles = [_CycleCandidate(loop, replays, cycle) for cycle in find_cycles(replays.token)]
+    cycles = _find_candidates(loop, replays)
     if step := _pick_step_cycle(cycles):
         return step.markers(StepSource.GRAPH)
     if (
@@ -303,7 +294,7 @@ def _from_replays(loop: LoopActivity, start: int, end: int) -> Markers | None:
     # A server has a graph for each batch size, and each is a whole model.
     contents = [loop.contents(at, at + 1) for at in replays.start[[0, len(replays) // 2]].tolist()]
     if all(
-        graph.norms > _MAX_NORMS_IN_LAYER and not graph.signals & StepSignal.BACKWARD
+        graph.norms > _MAX_NORMS_IN_LAYER and not graph.signals & Signal.BACKWARD
         for graph in contents
     ):
         return Markers.unnamed(StepSource.GRAPH, replays.start, _until_next(replays))

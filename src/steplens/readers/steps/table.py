@@ -107,9 +107,7 @@ def _device_windows(loop: LoopActivity, on_device: Flags, host: HostSteps) -> tu
 
 
 def _step_kinds(loop: LoopActivity, host: HostSteps, complete: Flags) -> Text:
-    """A step with a backward pass is `train`. Beside those, one with work but no such pass is
-    `eval`.
-    """
+    """A step with a backward pass is `train`. Beside those, one with only other work is `eval`."""
     events = loop.events
 
     def contains(rows: Ints) -> Flags:

@@ -14,7 +14,7 @@ from steplens.readers.steps.markers import MIN_COMPLETE_SHARE, MarkerFinder, Mar
 from steplens.readers.steps.repetition import infer_markers
 from steplens.store.columns import Text
 from steplens.store.schema import Steps, StepSource
-from steplens.taxonomy.steps import StepSignal
+from steplens.taxonomy.steps import Signal
 
 # A pause is this many times the usual time between markers, besides being longer than a step.
 _MIN_PAUSE_RATIO = 3
@@ -48,15 +48,9 @@ class HostSteps:
 
     @classmethod
     def of(cls, steps: Steps) -> Self:
-        first_device = steps.take(np.flatnonzero(steps.device.codes == steps.device.codes[0]))
-        times = (first_device.host_start_ns, first_device.host_end_ns, first_device.host_ns)
-        return cls(
-            first_device.step,
-            first_device.name,
-            first_device.source,
-            *times,
-            ~first_device.complete,
-        )
+        first = steps.take(np.flatnonzero(steps.device.codes == steps.device.codes[0]))
+        times = (first.host_start_ns, first.host_end_ns, first.host_ns)
+        return cls(first.step, first.name, first.source, *times, ~first.complete)
 
     def __len__(self) -> int:
         return len(self.start)
@@ -83,9 +77,8 @@ def find_host_steps(loop: LoopActivity, chosen: Markers | None, marked_only: boo
     `chosen` replaces all other markers. With `marked_only`, no steps are inferred beside marked
     ones.
     """
-    all_series = list(
-        _cover(loop, marker_finders(loop, chosen), -_MAX_TIME_NS, _MAX_TIME_NS, None, marked_only)
-    )
+    finders = marker_finders(loop, chosen)
+    all_series = list(_cover(loop, finders, -_MAX_TIME_NS, _MAX_TIME_NS, None, marked_only))
     if not all_series:
         start, end = np.array([loop.bounds]).T
         return steps_from_markers(Markers.unnamed(StepSource.WINDOW, start, end))
@@ -147,7 +140,7 @@ def _is_same_model(loop: LoopActivity, markers: Markers, best: _StepSeries) -> b
     known = middle(best.start, best.end)
     if not len(tokens) or not len(known):
         return False
-    if (loop.signals_of(tokens) & StepSignal.BACKWARD).any() and len(
+    if (loop.signals_of(tokens) & Signal.BACKWARD).any() and len(
         tokens
     ) < _MIN_TRAINING_SHARE * len(known):
         return False
@@ -177,14 +170,11 @@ def _tile(loop: LoopActivity, markers: Markers, limit: int) -> _StepSeries:
     step_ns = max(step_ns, lower_median(np.diff(began)))
     typical_gap = 0 if markers.closes else lower_median(gap)
     is_long = gap > _MIN_PAUSE_RATIO * typical_gap
-    is_long &= gap - typical_gap > np.maximum(
-        busy_ns[:-1], min(step_ns, busy_ns.max() + typical_gap)
-    )
-    # The time after a launch whose work outlasts the capture is not a pause either.
-    is_long &= start[1:] <= loop.events.start_ns[loop.cpu_queue.unfinished].min(
-        initial=_MAX_TIME_NS
-    )
     step_ns = min(step_ns, int(busy_ns.max()) + typical_gap)
+    is_long &= gap - typical_gap > np.maximum(busy_ns[:-1], step_ns)
+    # The time after a launch whose work outlasts the capture is not a pause either.
+    unfinished = loop.events.start_ns[loop.cpu_queue.unfinished]
+    is_long &= start[1:] <= unfinished.min(initial=_MAX_TIME_NS)
     if markers.closes:
         end[:-1][is_long] = markers.end[:-1][is_long]
         return _StepSeries(markers, start, end, cut, step_ns)
@@ -198,12 +188,9 @@ def _tile(loop: LoopActivity, markers: Markers, limit: int) -> _StepSeries:
         later = loop.calls.between(markers.end[at], end[at]).start[typical_calls:]
         end[at] = later[0] if len(later) else end[at]
     end[-1], calls = tail(markers.end[-1], limit, typical_ns)
-    lacks_ns = (
-        lower_median(began[1:] - finished[:-1]) - (loop.drain_time(end[-1:]) - finished[-1])[0]
-    )
-    cut[-1] |= (
-        calls < MIN_COMPLETE_SHARE * typical_calls and lacks_ns > _MIN_NOTICEABLE_SHARE * step_ns
-    )
+    tail_ns = (loop.drain_time(end[-1:]) - finished[-1])[0]
+    is_short = lower_median(began[1:] - finished[:-1]) - tail_ns > _MIN_NOTICEABLE_SHARE * step_ns
+    cut[-1] |= calls < MIN_COMPLETE_SHARE * typical_calls and is_short
     return _StepSeries(markers, start, end, cut, step_ns)
 
 
@@ -234,9 +221,6 @@ def _merge_series(loop: LoopActivity, all_series: list[_StepSeries]) -> HostStep
     def per_step(values: Iterable[int]) -> Ints:
         return np.repeat(list(values), [len(series.start) for series in all_series])
 
-    order = np.lexsort(
-        (column(series.end for series in all_series), column(series.start for series in all_series))
-    )
     steps = HostSteps(
         number=column(series.markers.numbers for series in all_series),
         name=Text.of(name for series in all_series for name in series.markers.name),
@@ -245,7 +229,9 @@ def _merge_series(loop: LoopActivity, all_series: list[_StepSeries]) -> HostStep
         end=column(series.end for series in all_series),
         marker_ns=column(series.markers.end - series.markers.start for series in all_series),
         cut=np.concatenate([series.cut for series in all_series]),
-    ).take(order)
+    )
+    order = np.lexsort((steps.end, steps.start))
+    steps = steps.take(order)
     steps = replace(steps, number=_number_steps(steps.number))
     if not len(gaps := np.flatnonzero(steps.start[1:] > steps.end[:-1])):
         return steps

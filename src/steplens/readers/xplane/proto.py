@@ -40,6 +40,7 @@ _START = re.compile(
     rb"\n[\x80-\xff]{0,4}[\x00-\x7f](\x08[\x80-\xff]{0,9}[\x00-\x7f])?\x12[\x01-\x7f]"
     rb"(/(host|device|custom):|Task Environment|#Chip|Host Threads|Python Tracer)"
 )
+# The numbers of the fields of XSpace, and then of XPlane.
 _PLANE = 1
 _ERROR = 2
 _WARNING = 3
@@ -57,6 +58,7 @@ _MAX_HEADER_BYTES = 20
 _FIRST_FIELD = b"\x08"
 _MAX_LIFTED_ENTRY_BYTES = 64
 _MAX_TEMPLATES_PER_NAME = 1000
+# The columns of a `LineScan`, and the tags of the fields that the line scanners look for.
 _DTYPES = ("i8", "i8", "i4", "i4", "u1", "i8")
 _EVENT = _STAT = 4 << 3 | BYTES
 _STAT_ID, _OFFSET, _DURATION = (number << 3 for number in (1, 2, 3))
@@ -179,17 +181,14 @@ class _PlaneReader:
         """Adds the plane's lines to `space`, and returns whether their times count from 1970."""
         space.add_plane(self._name, self.stats)
         for header, events in self._read_lines(notes):
-            space.add_line(
-                self._name, str(header.whole(1)), header.text(2) or header.text(11), events
-            )
+            line_name = header.text(2) or header.text(11)
+            space.add_line(self._name, str(header.whole(1)), line_name, events)
         return self._is_absolute
 
     def _read_lines(self, notes: Notes) -> Iterator[tuple[Message, LineEvents]]:
         """Yields each line's header and events, and frees its bytes."""
         short = (i for i, entry in self._stat_names.items() if len(entry) < _MAX_LIFTED_ENTRY_BYTES)
-        lifted = {
-            i: LIFTED_STATS[name] for i in short if (name := self._stat_name(i)) in LIFTED_STATS
-        }
+        lifted = {i: arg for i in short if (arg := LIFTED_STATS.get(self._stat_name(i)))}
         ids = list(lifted)[:255]
         self._lines.reverse()
         while self._lines:

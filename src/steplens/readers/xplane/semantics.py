@@ -87,9 +87,8 @@ def classify_event(
         return _classify_stream_event(name, args)
     if line in (LineKind.OPS, LineKind.ASYNC_OPS):
         return _classify_hlo(line, name, args)
-    return EventType(
-        Kind.DEVICE_ANNOTATION, name, args, PROGRAM_CATEGORY if line == LineKind.MODULES else None
-    )
+    category = PROGRAM_CATEGORY if line == LineKind.MODULES else None
+    return EventType(Kind.DEVICE_ANNOTATION, name, args, category)
 
 
 def _classify_host_event(
@@ -127,9 +126,9 @@ def _classify_stream_event(name: str, args: dict[str, Any]) -> EventType:
         if details is not None or name.startswith(key):
             parsed = dict(_DETAIL.findall(str(details)))
             size = parsed.get("size", parsed.get("num_bytes", ""))
-            return EventType(
-                kind, name, args | ({Arg.BYTES_MOVED: int(size)} if _is_count(size) else {})
-            )
+            if _is_count(size):
+                args[Arg.BYTES_MOVED] = int(size)
+            return EventType(kind, name, args)
     details = dict(_DETAIL.findall(str(args.get("kernel_details", ""))))
     for key, arg in (("grid", Arg.GRID), ("block", Arg.BLOCK)):
         if all(map(_is_count, extents := details.get(key, "").split(","))):
@@ -162,9 +161,8 @@ def _classify_hlo(line: LineKind, name: str, args: dict[str, Any]) -> EventType:
         collective = _collective_args(kernel_communication(_NUMBER.sub("", name)))
     # Send and receive also serve to reach the host.
     if collective and not HLO_COPY.match(category):
-        return EventType(
-            Kind.COLLECTIVE, name, args | collective | _message_args(arrays, text, collective)
-        )
+        args |= collective | _message_args(arrays, text, collective)
+        return EventType(Kind.COLLECTIVE, name, args)
     if line == LineKind.ASYNC_OPS or HLO_CONTROL_FLOW.match(category or name):
         return EventType(Kind.DEVICE_ANNOTATION, name, args)
     if "bytes_accessed" in args:
@@ -214,11 +212,8 @@ def _message_args(
     operation = collective[Arg.COLLECTIVE]
     inputs = {"all_gather": count // size if size else None, "reduce_scatter": count * size or None}
     sizes = {Arg.INPUT_ELEMENTS: inputs.get(operation, count), Arg.OUTPUT_ELEMENTS: count}
-    return (
-        args
-        | {Arg.COLLECTIVE_DTYPE: _dtype(arrays[0][0])}
-        | (sizes if count * max(size, 1) < 2**62 else {})
-    )
+    args[Arg.COLLECTIVE_DTYPE] = _dtype(arrays[0][0])
+    return args | sizes if count * max(size, 1) < 2**62 else args
 
 
 def _dtype(name: str) -> str:

@@ -136,9 +136,7 @@ class SpaceBuilder:
             self._device_steps[names[code]] = min(first, start), max(last, start + duration)
 
     def finish(self, is_truncated: bool, base_ns: int | None = None) -> RawCapture:
-        """Adds the step markers: the device's on a TPU, whose work names no launch, else the
-        host's.
-        """
+        """Adds the host's step markers, or the device's on a TPU, whose work names no launch."""
         self._add_tpus()
         if self._device_steps and (self._has_tpu or not self._host_steps):
             steps = self._device_steps.items()

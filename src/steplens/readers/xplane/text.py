@@ -30,9 +30,9 @@ def is_xplane_json(raw: RawTrace) -> bool:
 def read_xplane_json(raw: RawTrace, notes: Notes) -> RawCapture:
     space = SpaceBuilder(FORMAT)
     names = raw.track_names()
-    rows = raw.rows_with("X")
-    rows = rows[raw.start[rows] != MISSING]
-    if _MAX_EVENTS in (len(rows), raw.entries):
+    spans = raw.rows_with("X")
+    spans = spans[raw.start[spans] != MISSING]
+    if _MAX_EVENTS in (len(spans), raw.entries):
         notes.warn(
             "event_cap",
             "the JSON is truncated: it stops at the exporter's cap of a million events, so part "
@@ -52,26 +52,22 @@ def read_xplane_json(raw: RawTrace, notes: Notes) -> RawCapture:
         if (raw.value_key == KEY_CODES[key]).any()
     }
     is_step = scanned.get("step_num", np.full(len(raw.head), MISSING)) != MISSING
-    for line_rows in split_by(rows, raw.head[rows]):
-        head = raw.heads[raw.head[line_rows[0]]]
-        args = raw.args.codes[line_rows]
-        template, firsts = group_ids(
-            raw.name.codes[line_rows], 2 * shared[args] + is_step[line_rows]
-        )
+    for rows in split_by(spans, raw.head[spans]):
+        head = raw.heads[raw.head[rows[0]]]
+        args = raw.args.codes[rows]
+        template, firsts = group_ids(raw.name.codes[rows], 2 * shared[args] + is_step[rows])
 
-        def decode(code: int, firsts: Any = line_rows[firsts]) -> tuple[str, dict[str, Any]]:
+        def decode(code: int, firsts: Any = rows[firsts]) -> tuple[str, dict[str, Any]]:
             row = firsts[code]
-            at = raw.args.codes[firsts[code]]
+            at = raw.args.codes[row]
             marker = {"step_num": None} if is_step[row] else {}
             return raw.name[row] or "", (stats[at][0] if at >= 0 else {}) | marker
 
         lifted = {key: follow(column, args, MISSING) for key, column in columns.items()}
         for key, column in scanned.items():
-            lifted[key] = np.where(
-                column[line_rows] != MISSING, column[line_rows], lifted.get(key, MISSING)
-            )
+            lifted[key] = np.where(column[rows] != MISSING, column[rows], lifted.get(key, MISSING))
         events = LineEvents(
-            raw.start[line_rows], raw.duration[line_rows], template, decode, sparse_values(lifted)
+            raw.start[rows], raw.duration[rows], template, decode, sparse_values(lifted)
         )
         plane, line = (names.get((head.pid, tid)) or "" for tid in (None, head.tid))
         space.add_line(plane, head.tid, line, events)
@@ -79,16 +75,14 @@ def read_xplane_json(raw: RawTrace, notes: Notes) -> RawCapture:
 
 
 def _stats(text: str) -> tuple[dict[str, Any], dict[str, int]]:
-    """Parses numbers, which the exporter writes as text. Returns all statistics and the lifted
-    ones.
-    """
+    """Returns all statistics and the lifted ones, with numbers parsed from their text."""
     stats = decode_args(text)
     lifted = {}
     for name, value in stats.items():
         if isinstance(value, str | int) and _INTEGER.fullmatch(str(value)):
-            stats[name] = (
-                None if name in LIFTED_STATS else int(value) if int(value) < 2**63 else value
-            )
             if name in LIFTED_STATS:
+                stats[name] = None
                 lifted[name] = (int(value) + 2**63) % 2**64 - 2**63
+            elif int(value) < 2**63:
+                stats[name] = int(value)
     return stats, lifted

@@ -13,6 +13,7 @@ from steplens.store.schema import Kind
 _START = re.compile(r"-start(\.\d+)?$")
 _DONE = re.compile(r"-done(?=(\.\d+)?$)")
 _START_OPERAND = re.compile(r"%([\w-]{1,80}-start(\.\d+)?)\b")
+_NO_PAIRS = (np.empty(0, np.int64), np.empty(0, np.int64))
 _PS_PER_NS = 1000
 _MAX_CORRECTION_NS = 2**60
 
@@ -122,11 +123,7 @@ def join_async_pairs(lines: list[ClassifiedLine]) -> list[ClassifiedLine]:
     result: list[ClassifiedLine] = []
     joined: set[str] = set()
     for line in lines:
-        starts, dones = (
-            _find_pairs(line)
-            if line.kind == LineKind.OPS
-            else (line.type_index[:0], line.type_index[:0])
-        )
+        starts, dones = _find_pairs(line) if line.kind == LineKind.OPS else _NO_PAIRS
         if len(starts):
             result += _split_off_pairs(line, starts, dones)
             joined.update(line.types[code].name for code in np.unique(line.type_index[starts]))
