@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fuzz import folders
-from fuzz.commands import pick_analyses, render_answer
+from fuzz.commands import pick_analyses, render_result
 from fuzz.refusals import refusable
 from steplens import checkpoint
 from steplens.api import checkpoint as commands
@@ -23,8 +23,8 @@ def stored_seed(name: str) -> bytes:
 def run(data: bytes, scratch: Path) -> bool:
     path = str(folders.write(data, scratch))
     with refusable():
-        render_answer(listed := commands.list_(Progress(), path))
-        for use in pick_analyses(_USES, data) if listed.extra["bytes"] <= _MAX_BYTES else ():
+        render_result(listed := commands.list_(Progress(), path))
+        for use in pick_analyses(_USES, data) if listed.scalars["bytes"] <= _MAX_BYTES else ():
             with refusable():
                 _use(use, path, scratch)
         return True
@@ -33,13 +33,13 @@ def run(data: bytes, scratch: Path) -> bool:
 
 def _use(use: str, path: str, scratch: Path) -> None:
     if use == "verify":
-        render_answer(commands.verify(Progress(), path))
+        render_result(commands.verify(Progress(), path))
     elif use == "diff":
-        render_answer(commands.diff(Progress(), path, path))
+        render_result(commands.diff(Progress(), path, path))
     elif use == "read":
         for name in (opened := checkpoint.open(path)):
             with refusable():
                 opened.read(name)
     else:
         options = {"ranks": 2, "rank_state": "keep", "no_sync": True}
-        render_answer(commands.convert(Progress(), path, str(scratch / use), use, **options))
+        render_result(commands.convert(Progress(), path, str(scratch / use), use, **options))

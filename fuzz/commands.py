@@ -1,6 +1,5 @@
 """Runs commands on an input as the terminal would, in all their forms."""
 
-import io
 import json
 import os
 import zlib
@@ -8,22 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from rich.console import Console
-
-import steplens.cluster.commands  # noqa: F401 (it declares `predict`)
 from fuzz import folders
 from fuzz.refusals import refusable
-from steplens.api.declaration import OPERATIONS, Answer, Opener, Request
+from steplens.api.operation import RunContext, RunOpener
+from steplens.cli.registry import OPERATIONS
 from steplens.core.progress import Progress
 from steplens.store.dataset import Dataset
 from steplens.store.soundness import faults
-from steplens.views.machine import csv_pieces, json_pieces
-from steplens.views.table import note_lines
+from steplens.views.blocks import Display, note_lines
+from steplens.views.result import Result
+from steplens.views.serialization import csv_chunks, json_chunks
+from steplens.views.terminal import render_text
 
 _Analysis = TypeVar("_Analysis")
 
 ALL_ANALYSES_VARIABLE = "FUZZ_EVERY_ANALYSIS"
-OPENER = Opener(None, None, None, Progress())
+OPENER = RunOpener(None, None, None, Progress())
 _ANALYSES = [
     *((name, {}) for name in ("summary", "diagnose", "path", "idle", "comm", "ranks", "steps")),
     *((name, {}) for name in ("kernels", "modules", "memory")),
@@ -45,10 +44,10 @@ def pick_analyses(analyses: Sequence[_Analysis], data: bytes) -> Sequence[_Analy
     )
 
 
-def render_answer(answer: Answer) -> None:
-    json.loads(b"".join(json_pieces(answer.rows_key, answer.rows(), answer.extra, answer.notes)))
-    b"".join(csv_pieces(answer.columns, answer.rows()))
-    Console(file=io.StringIO(), width=100).print(answer.view(5), *note_lines(answer.notes))
+def render_result(result: Result) -> None:
+    json.loads(b"".join(json_chunks(result)))
+    b"".join(csv_chunks(result))
+    render_text([*result.blocks(Display(top=5, width=100)), *note_lines(result.notes)], width=100)
 
 
 def read_and_analyse(data: bytes, scratch: Path) -> bool:
@@ -63,12 +62,12 @@ def analyse(dataset: Dataset, scratch: Path, data: bytes) -> None:
     for part in dataset.parts:
         assert not (fault := next(faults(part.stored.load()), None)), fault
     for name, arguments in pick_analyses(_ANALYSES, data):
-        function = OPERATIONS[name].function
+        run = OPERATIONS[name].run
         with refusable():
             if name == "compare":
-                render_answer(function(OPENER, [Path(dataset.path)] * 2))
+                render_result(run(OPENER, paths=[Path(dataset.path)] * 2))
             elif name == "export":
                 for output in (scratch / "exported.json", scratch / "exported.steplens"):
-                    function(Request(dataset, Progress()), output)
+                    run(RunContext(dataset, Progress()), output=output)
             else:
-                render_answer(function(Request(dataset, Progress()), **arguments))
+                render_result(run(RunContext(dataset, Progress()), **arguments))

@@ -14,21 +14,21 @@ import steplens
 
 # The code that each is aimed at. Its coverage guides the search, and its words go into inputs.
 CODE = {
-    "scanners": "readers/scan/* readers/xplane/proto core/opcodes",
-    "chrome": "readers/chrome/* readers/builder/* readers/resolve/* costs/*",
-    "xplane": "readers/xplane/* core/wire readers/resolve/phases",
+    "scanners": "readers/scan/* readers/xplane/proto core/unpickling",
+    "chrome": "readers/chrome/* readers/builder/* readers/resolve/* costs/formulas",
+    "xplane": "readers/xplane/* core/wire readers/resolve/phases taxonomy/events",
     "paddle": "readers/paddle/* core/wire",
     "nsight": "readers/nsight/*",
     "dumps": "readers/dumps/* core/unpickling",
-    "archives": "readers/streams readers/archives readers/registry ingest/read",
-    "monitor": "readers/monitor_log monitor/_folder monitor/_health monitor/_job monitor/_recent "
-    "monitor/_stacks metrics/_slots metrics/_definition metrics/_merging metrics/_exposition",
-    "stored": "store/* export/baseline ingest/recordings analysis/compare/*",
+    "archives": "readers/streams readers/archives readers/registry ingest/parse/documents",
+    "monitor": "readers/monitor_log monitor/*folder monitor/_health monitor/*job monitor/_stacks "
+    "metrics/_slots metrics/_definition metrics/_sharing metrics/_exposition",
+    "stored": "store/* export/baseline ingest/assemble/saved analysis/compare/*",
     "pickled_checkpoints": "checkpoint/_readers/torch_* checkpoint/_readers/d* core/unpickling",
-    "plain_checkpoints": "checkpoint/_readers/[bosz]* checkpoint/_extras checkpoint/_dtypes "
-    "checkpoint/_conversion/journal",
-    "settings": "sharding/_devices sharding/_layout sharding/_mesh sharding/_t[eo]* devices/* "
-    "cluster/_transformers/hugging_face readers/rules core/units core/numbers core/settings",
+    "plain_checkpoints": "checkpoint/_readers/[osz]* checkpoint/_readers/tensorflow "
+    "checkpoint/_extras checkpoint/_dtypes checkpoint/conversion/journal",
+    "settings": "sharding/_layout sharding/_mesh sharding/_topology devices/* "
+    "models/hugging_face readers/rules core/units core/numbers core/settings",
 }
 _PACKAGE = Path(steplens.__file__).parent
 # Nothing that could be taken for a URL, or for a path that leads out of a folder.
@@ -40,7 +40,9 @@ def load(name: str) -> ModuleType:
 
 
 def _sources(name: str) -> list[Path]:
-    return sorted(path for each in CODE[name].split() for path in _PACKAGE.glob(f"{each}.py"))
+    matches = {pattern: list(_PACKAGE.glob(f"{pattern}.py")) for pattern in CODE[name].split()}
+    assert all(matches.values()), f"CODE names a module that has moved: {matches}"
+    return sorted(path for paths in matches.values() for path in paths)
 
 
 def other_modules(name: str) -> list[str]:

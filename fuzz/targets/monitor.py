@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from fuzz import folders
-from fuzz.commands import OPENER, analyse, render_answer
+from fuzz.commands import OPENER, analyse, render_result
 from fuzz.refusals import refusable
 from steplens import metrics
 from steplens.core.processes import Process
@@ -57,7 +57,7 @@ def run(data: bytes, scratch: Path) -> bool:
         return _read_slot(path)
     with refusable(), patch("time.time_ns", lambda: _NOW):
         if path.is_dir():
-            render_answer(watch(Progress(), path))
+            render_result(watch(Progress(), path))
             with refusable():
                 request_capture(path)
         else:

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fuzz import folders
-from fuzz.commands import render_answer
+from fuzz.commands import render_result
 from fuzz.refusals import refusable
 from steplens.analysis.compare.gate import Limit
 from steplens.api.sharding import relayout
-from steplens.cluster.commands import plan
-from steplens.cluster.device_commands import devices
+from steplens.cluster.commands import devices, plan
 from steplens.core.numbers import NumberSet
 from steplens.core.progress import Progress
 from steplens.core.units import parse_bytes, parse_time_range
@@ -39,7 +38,7 @@ def _relayout(path: Path) -> None:
         if layout.mesh.size > _MAX_DEVICES:
             return
         assert Layout(str(layout), Mesh(str(layout.mesh))) == layout
-    render_answer(relayout(Progress(), shape, source, target, mesh, other, dtype, cap or None))
+    render_result(relayout(Progress(), shape, source, target, mesh, other, dtype, cap or None))
 
 
 def _tensorflow_layout(path: Path) -> None:
@@ -56,17 +55,17 @@ def _topology(path: Path) -> None:
 
 
 def _config(path: Path) -> None:
-    render_answer(plan(Progress(), path, "8xh100", global_batch=8, **_PINS))
+    render_result(plan(Progress(), path, "8xh100", global_batch=8, **_PINS))
 
 
 def _hardware(path: Path) -> None:
-    render_answer(devices(Progress(), str(path)))
+    render_result(devices(Progress(), str(path)))
     if measured := (device := Hardware.of(path).device).measured:
         for efficiency in (Efficiency(device, curve) for curve in measured.curves):
             efficiency.time_ns(10**6, 10**4, [8] * efficiency.axes)
     config = path.with_name("config.json")
     config.write_text(json.dumps(models.SMALL))
-    render_answer(plan(Progress(), config, f"8x{path}", global_batch=8, **_PINS))
+    render_result(plan(Progress(), config, f"8x{path}", global_batch=8, **_PINS))
 
 
 def _numbers(path: Path) -> None:

@@ -6,9 +6,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from fuzz import folders
-from fuzz.commands import OPENER, read_and_analyse, render_answer
+from fuzz.commands import OPENER, read_and_analyse, render_result
 from fuzz.refusals import refusable
-from steplens.api.compare_commands import compare
+from steplens.api.commands import compare
 from steplens.ingest.read import read_file
 from steplens.readers.rules import TraceRules
 from steplens.store import packfile
@@ -59,7 +59,7 @@ def run(data: bytes, scratch: Path) -> bool:
     sides = [folders.write(data, scratch) / "baseline.json", _STORED / "baseline-v1.json"]
     with refusable():
         for pair in (sides, sides[::-1]):
-            render_answer(answer := compare(OPENER, pair, fail_above="2%", fail_memory_above="5%"))
-            answer.markdown(5)
+            render_result(result := compare(OPENER, pair, fail_above="2%", fail_memory_above="5%"))
+            result.markdown(5)
         return True
     return False

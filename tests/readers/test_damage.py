@@ -100,7 +100,9 @@ def test_a_gzip_with_a_wrong_checksum_is_read_and_flagged(open_bytes):
 
 
 @pytest.mark.parametrize(
-    "junk", [b"\0" * 40, b"<<<<<<< HEAD", b'"ts": ]]', b"\0" * (limits.EVENT_BYTES * 2)], ids=len
+    "junk",
+    [b"\0" * 40, b"<<<<<<< HEAD", b'"ts": ]]', b"\0" * (limits.MAX_EVENT_BYTES * 2)],
+    ids=len,
 )
 def test_damage_in_the_middle_costs_one_event(open_bytes, junk):
     data = text(TEN, baseTimeNanoseconds=5).encode()
@@ -140,7 +142,7 @@ def test_one_event_per_line(open_bytes):
     assert len(names(open_bytes("\n".join(map(json.dumps, TEN))))) == 10
 
 
-@pytest.mark.parametrize("depth", [limits.NESTING_DEPTH, 100_000])
+@pytest.mark.parametrize("depth", [limits.MAX_NESTING_DEPTH, 100_000])
 @pytest.mark.parametrize("where", ["args", "name", "header"])
 def test_deep_nesting_is_refused(open_bytes, depth, where):
     event = op("DEEP" if where == "name" else "mm", 0, 5, {"k": "DEEP" if where == "args" else 1})
@@ -155,7 +157,7 @@ def test_nesting_within_the_limit_is_kept(open_bytes):
     assert run.table("args")["json"][0] == f'{{"k":{deep}}}'
 
 
-@pytest.mark.parametrize("size", [limits.EVENT_BYTES + 10, 3 * limits.EVENT_BYTES])
+@pytest.mark.parametrize("size", [limits.MAX_EVENT_BYTES + 10, 3 * limits.MAX_EVENT_BYTES])
 def test_an_endless_string_is_refused(open_bytes, size):
     with pytest.raises(SteplensError, match="over 16 MiB"):
         open_bytes(with_raw_name(b"x" * size))
@@ -169,14 +171,14 @@ def test_a_decompression_bomb_is_refused_early(open_bytes, monkeypatch):
 
 
 def test_the_decompressed_size_is_bounded(open_bytes, monkeypatch):
-    monkeypatch.setattr(limits, "DECOMPRESSED_BYTES", 500)
+    monkeypatch.setattr(limits, "MAX_DECOMPRESSED_BYTES", 500)
     with pytest.raises(SteplensError, match="expands past"):
         open_bytes(gzip.compress(text(TEN).encode()))
 
 
 def test_endless_wrapping_is_refused(open_bytes):
     data = text(TEN).encode()
-    for _ in range(limits.WRAPPING_DEPTH + 1):
+    for _ in range(limits.MAX_WRAPPING_DEPTH + 1):
         data = gzip.compress(data)
     with pytest.raises(SteplensError, match="layers deep"):
         open_bytes(data)

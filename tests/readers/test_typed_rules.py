@@ -96,5 +96,5 @@ def test_an_xz_dictionary_past_its_limit(tmp_path, cli):
     data[16] = 38
     data[20:24] = struct.pack("<I", zlib.crc32(data[12:20]))
     (tmp_path / "a.json.xz").write_bytes(data)
-    assert limits.DECOMPRESSOR_BYTES == 2**30
+    assert limits.MAX_DECOMPRESSOR_BYTES == 2**30
     assert "dictionary or window is over the limit of 1 GiB" in cli(tmp_path / "a.json.xz").refusal

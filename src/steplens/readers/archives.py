@@ -131,8 +131,8 @@ class _Unpacker:
     archive_notes: Notes
 
     def unpack(self, stream: Stream, member: str, depth: int, notes: Notes) -> Iterator[Document]:
-        if depth > limits.WRAPPING_DEPTH:
-            raise LimitError(f"it is packed more than {limits.WRAPPING_DEPTH} layers deep")
+        if depth > limits.MAX_WRAPPING_DEPTH:
+            raise LimitError(f"it is packed more than {limits.MAX_WRAPPING_DEPTH} layers deep")
         if inner := decompress_stream(stream, self.budget, notes):
             yield from self.unpack(inner, member, depth + 1, notes)
         elif stream.peek(_TAR_MAGIC_OFFSET + 5)[_TAR_MAGIC_OFFSET:] == b"ustar":

@@ -45,8 +45,8 @@ def read_document(document: Document, rules: TraceRules, threads: int) -> Iterat
         for raw in _run_readers(document, threads):
             capture = resolve_capture(raw, rules, _take_new_notes(document.notes, reported))
             captures += 1
-            if captures > limits.TRACES_IN_A_FILE:
-                raise LimitError(f"it holds more than {limits.TRACES_IN_A_FILE:,} traces")
+            if captures > limits.MAX_TRACES_PER_FILE:
+                raise LimitError(f"it holds more than {limits.MAX_TRACES_PER_FILE:,} traces")
             yield replace(capture, info=replace(capture.info, member=document.member))
     except SteplensError as error:
         if not captures or isinstance(error, LimitError):

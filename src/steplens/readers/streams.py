@@ -83,11 +83,11 @@ class ExpansionBudget:
 
     def spend(self, size: int) -> None:
         self._expanded_bytes += size
-        if self._expanded_bytes > limits.DECOMPRESSED_BYTES:
-            raise LimitError(f"it expands past {limits.DECOMPRESSED_BYTES >> 30} GiB")
-        allowed = limits.COMPRESSION_RATIO * self.read_bytes
+        if self._expanded_bytes > limits.MAX_DECOMPRESSED_BYTES:
+            raise LimitError(f"it expands past {limits.MAX_DECOMPRESSED_BYTES >> 30} GiB")
+        allowed = limits.MAX_COMPRESSION_RATIO * self.read_bytes
         if self._expanded_bytes > max(allowed, limits.COMPRESSION_RATIO_FROM_BYTES):
-            raise LimitError(f"it expands more than {limits.COMPRESSION_RATIO}-fold")
+            raise LimitError(f"it expands more than {limits.MAX_COMPRESSION_RATIO}-fold")
 
 
 class _Decompressor(Protocol):
@@ -105,7 +105,7 @@ _GZIP = partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP)
 _ZSTD = partial(
     zstd.ZstdDecompressor,
     options={
-        zstd.DecompressionParameter.window_log_max: limits.DECOMPRESSOR_BYTES.bit_length() - 1
+        zstd.DecompressionParameter.window_log_max: limits.MAX_DECOMPRESSOR_BYTES.bit_length() - 1
     },
 )
 _DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
@@ -113,7 +113,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
     b"\x28\xb5\x2f\xfd": _ZSTD,
     b"\x50\x2a\x4d\x18": _ZSTD,
     b"BZh": bz2.BZ2Decompressor,
-    b"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=limits.DECOMPRESSOR_BYTES),
+    b"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=limits.MAX_DECOMPRESSOR_BYTES),
 }
 # bz2 reports bad data as an OSError.
 _BAD_DATA: tuple[Any, ...] = (igzip_lib.IsalError, zstd.ZstdError, lzma.LZMAError, OSError)
@@ -157,7 +157,7 @@ def _decompress_pieces(
             if "memory" in str(error).lower():
                 raise LimitError(
                     "its compression's dictionary or window is over the limit of "
-                    f"{limits.DECOMPRESSOR_BYTES >> 30} GiB of memory; decompress it first"
+                    f"{limits.MAX_DECOMPRESSOR_BYTES >> 30} GiB of memory; decompress it first"
                 ) from None
             problem = "is corrupt"
             break

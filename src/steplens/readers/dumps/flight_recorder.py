@@ -22,7 +22,7 @@ from steplens.store.schema import Kind
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Number = Annotated[int, msgspec.Meta(ge=-1, le=2**62)]
-_Shape = Annotated[list[_Count], msgspec.Meta(max_length=limits.AXES)]
+_Shape = Annotated[list[_Count], msgspec.Meta(max_length=limits.MAX_AXES)]
 # Levels below the top whose length counts: entries, an entry, its shapes, a shape.
 MAX_DEPTH = 4
 _RANK = re.compile(r"(\d{1,6})(\.[a-z]+)*$")

@@ -48,7 +48,7 @@ def _require_unshared(data: object, pickle_bytes: int, depth: int) -> None:
     frames.
     """
     level: list[Any] = [data] if isinstance(data, dict | list) else []
-    budget = limits.OBJECTS_PER_PICKLE_BYTE * pickle_bytes
+    budget = limits.MAX_OBJECTS_PER_PICKLE_BYTE * pickle_bytes
     for _ in range(depth):
         level = [
             member

@@ -159,7 +159,7 @@ def _total(sizes: list[int | None]) -> int | None:
 
 def _tensor_bytes(shape: object, dtype: str | None) -> int | None:
     size = element_bytes(dtype or "")
-    if not (size and isinstance(shape, list) and len(shape) <= limits.AXES):
+    if not (size and isinstance(shape, list) and len(shape) <= limits.MAX_AXES):
         return None
     extents = [extent for extent in map(whole_number, shape) if extent is not None]
     return whole_number(math.prod(extents) * size) if len(extents) == len(shape) else None

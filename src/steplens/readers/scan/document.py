@@ -53,13 +53,13 @@ def open_array(stream: Stream) -> ArrayOpening:
     size = _FIRST_READ_BYTES
     while True:
         text = stream.peek(size)
-        is_complete = len(text) < size or size >= limits.METADATA_BYTES
+        is_complete = len(text) < size or size >= limits.MAX_METADATA_BYTES
         if (end := _array_start(text, is_complete)) is not None:
             return ArrayOpening(stream.read(end), is_bare=False)
-        if len(text) >= limits.METADATA_BYTES:
+        if len(text) >= limits.MAX_METADATA_BYTES:
             raise NotATraceError(
-                f'it has no "traceEvents" list in its first {limits.METADATA_BYTES >> 20} MiB, the '
-                "limit on metadata before the events; if it is a trace, remove that metadata"
+                f'it has no "traceEvents" list in its first {limits.MAX_METADATA_BYTES >> 20} MiB, '
+                "the limit on metadata before the events; if it is a trace, remove that metadata"
             )
         if is_complete:
             raise NotATraceError('it has no "traceEvents" list')
@@ -107,11 +107,11 @@ def close_object(stream: Stream, opening: ArrayOpening) -> bytes:
         try:
             return stream.read(syntax.skip_value(_REOPENED + text, 0, 0) - len(_REOPENED))
         except IncompleteError:
-            if len(text) == size and size < limits.METADATA_BYTES:
+            if len(text) == size and size < limits.MAX_METADATA_BYTES:
                 size *= 4
                 continue
         except MalformedError:
-            text = stream.peek(limits.METADATA_BYTES) if len(text) == size else text
+            text = stream.peek(limits.MAX_METADATA_BYTES) if len(text) == size else text
         # The metadata is damaged, so it reaches as far as another trace, if one follows.
         following = _next_trace_start(text)
         return stream.read(len(text) if following is None else following)
@@ -122,11 +122,11 @@ def find_next_trace(stream: Stream, notes: Notes) -> bool:
     start = stream.peek(_FIRST_READ_BYTES)
     if _SEPARATOR.fullmatch(start) and len(start) < _FIRST_READ_BYTES:
         return False
-    text = start if _next_trace_start(start) is not None else stream.peek(limits.METADATA_BYTES)
+    text = start if _next_trace_start(start) is not None else stream.peek(limits.MAX_METADATA_BYTES)
     following = _next_trace_start(text)
     skipped = stream.read(len(text) if following is None else following)
     if size := len(skipped.strip(_SEPARATOR_BYTES)):
-        amount = f"over {size:,}" if len(skipped) == limits.METADATA_BYTES else f"{size:,}"
+        amount = f"over {size:,}" if len(skipped) == limits.MAX_METADATA_BYTES else f"{size:,}"
         notes.warn(
             "trailing_text",
             f"{stream.label} has {amount} bytes of other text after a trace's end; left unread",

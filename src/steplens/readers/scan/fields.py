@@ -31,8 +31,8 @@ def inner_json(text: str) -> Any:
     data = text.encode(errors="replace").strip()
     try:
         # Depth needs brackets, and counting them is far quicker than walking.
-        if data.count(b"[") + data.count(b"{") >= limits.NESTING_DEPTH // 2:
-            syntax.skip_value(data, 0, limits.NESTING_DEPTH // 2)
+        if data.count(b"[") + data.count(b"{") >= limits.MAX_NESTING_DEPTH // 2:
+            syntax.skip_value(data, 0, limits.MAX_NESTING_DEPTH // 2)
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, LimitError, syntax.IncompleteError, syntax.MalformedError):
         return None

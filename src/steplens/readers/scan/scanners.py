@@ -80,7 +80,7 @@ def scan_natively(data: memoryview, keys: Sequence[str]) -> tuple[EventBatch, in
     from steplens.core import _native
 
     quoted = tuple(f'"{key}"'.encode() for key in keys)
-    stop, buffers, texts = _native.scan(data, quoted, limits.NESTING_DEPTH)
+    stop, buffers, texts = _native.scan(data, quoted, limits.MAX_NESTING_DEPTH)
     columns = [np.frombuffer(b, dtype) for b, dtype in zip(buffers, COLUMN_DTYPES, strict=True)]
     return EventBatch.of(columns, texts), stop
 
@@ -200,7 +200,7 @@ def _to_batch(events: Iterable[_RawEvent], slots: dict[str, int]) -> EventBatch:
 
 def _check_depth(texts: Iterable[bytes]) -> None:
     for text in texts:
-        if text.count(b"[") + text.count(b"{") >= limits.NESTING_DEPTH:
+        if text.count(b"[") + text.count(b"{") >= limits.MAX_NESTING_DEPTH:
             syntax.skip_value(text, 0, 1)
 
 

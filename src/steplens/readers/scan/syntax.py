@@ -32,7 +32,7 @@ class IncompleteError(Exception):
 
 
 def too_deep_error() -> LimitError:
-    return LimitError(f"its JSON is nested more than {limits.NESTING_DEPTH} levels deep")
+    return LimitError(f"its JSON is nested more than {limits.MAX_NESTING_DEPTH} levels deep")
 
 
 def skip_space(data: bytes, at: int) -> int:
@@ -46,7 +46,7 @@ def skip_space(data: bytes, at: int) -> int:
 def skip_value(data: bytes, at: int, depth: int) -> int:
     """The end of the value that starts at `at`, inside `depth` containers."""
     opener = data[at : at + 1]
-    if opener in (b"[", b"{") and depth >= limits.NESTING_DEPTH:
+    if opener in (b"[", b"{") and depth >= limits.MAX_NESTING_DEPTH:
         raise too_deep_error()
     if leaf := _LEAF.match(data, at):
         return leaf.end()
@@ -109,12 +109,14 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def too_long_error() -> LimitError:
-    return LimitError(f"it has an event or string over {limits.EVENT_BYTES // limits.MB} MiB long")
+    return LimitError(
+        f"it has an event or string over {limits.MAX_EVENT_BYTES // limits.MB} MiB long"
+    )
 
 
 def valid_json(raw: bytes) -> tuple[str, Repair]:
     """Converts a value to compact, strict JSON. Also returns the repairs that this needed."""
-    if len(raw) > limits.EVENT_BYTES:
+    if len(raw) > limits.MAX_EVENT_BYTES:
         raise too_long_error()
     try:
         if b"\\" not in raw:
@@ -144,7 +146,7 @@ def valid_json(raw: bytes) -> tuple[str, Repair]:
 
 def plain_text(raw: bytes) -> tuple[str, Repair]:
     """The content of a string, "" for null, or the JSON of any other value; and the repairs."""
-    if raw.startswith(b'"') and len(raw) <= limits.EVENT_BYTES:
+    if raw.startswith(b'"') and len(raw) <= limits.MAX_EVENT_BYTES:
         return _read_string(raw)
     return ("", Repair.NONE) if raw == b"null" else valid_json(raw)
 

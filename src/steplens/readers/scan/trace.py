@@ -240,7 +240,7 @@ def scan_array(
         unread = bytes(data[result.stop :])
         if result.closed:
             end.closed = True
-        elif len(unread) > limits.EVENT_BYTES:
+        elif len(unread) > limits.MAX_EVENT_BYTES:
             unread = _skip_zeros(unread, end)
     if end.closed:
         stream.unread(unread)

@@ -29,8 +29,8 @@ _KINDS = (TRAIN, EVAL, PAUSE)
 
 
 def require_few_devices(count: int) -> None:
-    if count > limits.DEVICES:
-        raise LimitError(f"it has more than {limits.DEVICES:,} devices in one process")
+    if count > limits.MAX_DEVICES:
+        raise LimitError(f"it has more than {limits.MAX_DEVICES:,} devices in one process")
 
 
 def steps_table(
@@ -42,7 +42,7 @@ def steps_table(
     """
     events = loop.events
     count = len(host)
-    if count * len(devices) > len(events) + limits.EMPTY_STEP_ROWS:
+    if count * len(devices) > len(events) + limits.MAX_EMPTY_STEP_ROWS:
         raise LimitError(
             f"it has {count:,} steps on {len(devices):,} devices, but only {len(events):,} events"
         )
