@@ -73,10 +73,10 @@ def test_real_peaks_equal_the_files_own_totals(shared, cli, name):
 
 
 def test_a_thinned_curve_keeps_peaks_and_the_level_that_lasts(open_events):
-    from steplens.analysis.memory import curve
+    from steplens.analysis.memory import memory_curve
     from tests.traces import allocation, op
 
     levels = {1: 50, 2: 900, 3: 10, 4: 20, 5: 400, 1000: 410}
     events = [op("aten::mm", 0, 1000), *(allocation(at, at, 1, n) for at, n in levels.items())]
     tables = open_events(events)._dataset.parts[0].load()
-    assert curve(tables, "0", 10)[1].tolist() == [900, 10, 400, 410]
+    assert memory_curve(tables, "0", 10)[1].tolist() == [900, 10, 400, 410]

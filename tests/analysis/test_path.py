@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steplens
-from steplens.analysis.sampling import Budget
+from steplens.analysis.sampling import ReplayBudget
 from tests.machine import COMPUTE, Rank, collective, repeated, repeated_on
 from tests.traces import US, by_name, kernel, launch, op, step, write
 
@@ -184,7 +184,7 @@ def test_a_module_speeds_up_with_its_kernels(open_ranks):
 
 
 def test_a_long_run_is_sampled_and_its_path_is_of_a_typical_step(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("steplens.analysis.path.THOROUGH", Budget(40, 2, 1))
+    monkeypatch.setattr("steplens.analysis.path.THOROUGH", ReplayBudget(40, 2, 1))
     rank = Rank()
     for number in range(40):
         with rank.step():

@@ -1,28 +1,31 @@
-"""When a device computes, communicates and copies."""
+"""When a device computes, communicates and copies. On a CPU-only run the host is the device."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from steplens.analysis.blocked import blocked_time
-from steplens.core.arrays import Ints, runs
+from steplens.core.arrays import Flags, Ints, follow, runs
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.trees import nearest
 from steplens.store.capture import Tables
-from steplens.store.schema import HOST, Events, Kind, Steps, among
+from steplens.store.schema import HOST, HOST_SPANS, Events, Kind, Steps, among
+from steplens.taxonomy.tags import Tag
+
+# A thread that a collective has woken goes on within this share of the time that it waited.
+_MAX_WAKING_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Work:
-    """Some events, sorted by start."""
+class WorkSpans:
+    """The start, end and phase of some events, sorted by start."""
 
     start: Ints
     end: Ints
     phase: Ints
 
     @classmethod
-    def of(cls, events: Events, rows: Ints) -> "Work":
+    def of(cls, events: Events, rows: Ints) -> "WorkSpans":
         rows = rows[np.argsort(events.start_ns.take(rows), kind="stable")]
         return cls(*events.spans(rows), events.phase.take(rows))
 
@@ -37,9 +40,11 @@ class Work:
 
 @dataclass(frozen=True)
 class Activity:
-    compute: Work
-    communication: Work
-    copies: Work
+    """The three kinds of work of one device."""
+
+    compute: WorkSpans
+    communication: WorkSpans
+    copies: WorkSpans
 
     @cached_property
     def compute_or_communication(self) -> Intervals:
@@ -54,34 +59,36 @@ class Activity:
         return steps.device_time() - self.busy
 
 
-def activity_of(tables: Tables, device: str) -> Activity:
+def device_activity(tables: Tables, device: str) -> Activity:
     events = tables.events
     if device == HOST:
         collectives = events.of_kind(Kind.HOST_COLLECTIVE)
         return Activity(
-            _host_compute(events), Work.of(events, collectives), Work.of(events, collectives[:0])
+            _host_compute(events),
+            WorkSpans.of(events, collectives),
+            WorkSpans.of(events, collectives[:0]),
         )
     rows = events.work_on(tables.tracks, device)
     kind = events.kind.take(rows)
     kinds = ([Kind.KERNEL], [Kind.COLLECTIVE], [Kind.COPY, Kind.MEMSET])
-    return Activity(*(Work.of(events, rows[among(kind, *each)]) for each in kinds))
+    return Activity(*(WorkSpans.of(events, rows[among(kind, *group)]) for group in kinds))
 
 
 def compute_time(tables: Tables, device: str) -> Intervals:
-    """`activity_of(...).compute.time`, without the cost of the rest."""
+    """The same as `device_activity(...).compute.time`, at less cost."""
     events = tables.events
     if device == HOST:
         return _host_compute(events).time
     rows = events.work_on(tables.tracks, device)
-    return Intervals.covering(*events.spans(rows[among(events.kind[rows], Kind.KERNEL)]))
+    return events.time_of(rows[among(events.kind[rows], Kind.KERNEL)])
 
 
-def _host_compute(events: Events) -> Work:
+def _host_compute(events: Events) -> WorkSpans:
     """The ops, cut into pieces where their thread is blocked on a collective."""
     ops = _computing_ops(events)
     blocked = blocked_time(events)
     if not (blocked and len(ops)):
-        return Work.of(events, ops)
+        return WorkSpans.of(events, ops)
     pieces = []
     for thread in runs(events.track[ops]):
         rows = ops[thread]
@@ -90,21 +97,100 @@ def _host_compute(events: Events) -> Work:
         waiting = blocked.get(int(events.track[rows[0]]), NEVER)
         is_cut = waiting.length_within(start, end) > 0
         pieces.append((start[~is_cut], end[~is_cut], phase[~is_cut]))
-        for each in np.unique(phase[is_cut]):
-            chosen = is_cut & (phase == each)
-            left = Intervals.covering(start[chosen], end[chosen]) - waiting
-            pieces.append((left.starts, left.ends, np.full(len(left.starts), each)))
+        for cut_phase in np.unique(phase[is_cut]):
+            in_phase = is_cut & (phase == cut_phase)
+            remaining = Intervals.covering(start[in_phase], end[in_phase]) - waiting
+            pieces.append(
+                (remaining.starts, remaining.ends, np.full(len(remaining.starts), cut_phase))
+            )
     start, end, phase = (np.concatenate(column) for column in zip(*pieces, strict=True))
     order = np.argsort(start, kind="stable")
-    return Work(start[order], end[order], phase[order])
+    return WorkSpans(start[order], end[order], phase[order])
 
 
 def _computing_ops(events: Events) -> Ints:
-    """Ops outside the loader, less those that add nothing because another op holds them."""
+    """The ops outside the data loader, without those that lie wholly inside another op."""
     ops = events.of_kind(Kind.OP)
     is_loader = among(events.kind, Kind.LOADER)
     if is_loader.any():
         ops = ops[nearest(events.parent, is_loader, ops) < 0]
     parent = events.parent.take(ops)
-    held = events.has_parent_of(ops, Kind.OP)
-    return ops.compress(~held | (events.spans(ops)[1] > events.spans(parent)[1]))
+    is_nested = events.has_parent_of(ops, Kind.OP)
+    return ops.compress(~is_nested | (events.spans(ops)[1] > events.spans(parent)[1]))
+
+
+def blocked_time(events: Events) -> dict[int, Intervals]:
+    """The time in which each thread waits for a collective, by track.
+
+    Only a span's self time counts, outside its children. `wait_tensor` always waits. Other spans
+    wait in a stretch that lies mostly under collectives, if it is the op that began one of them,
+    or if the stretch ends about when one does. That is all that shows of a wait from Python, as
+    in an autograd function or a hook of FSDP's.
+    """
+    collectives = events.with_tag(events.of_kind(Kind.HOST_COLLECTIVE), Tag.CPU_COLLECTIVE)
+    if not len(collectives):
+        return {}
+    collective_start, collective_end = events.spans(collectives)
+    running = Intervals.covering(collective_start, collective_end)
+
+    owner, start, end = _self_time(events, _may_wait(events))
+    is_wait = events.has_tag(owner, Tag.COLLECTIVE_WAIT)
+    is_wait |= events.kind[owner] == Kind.HOST_COLLECTIVE
+    waited = running.length_within(start, end)
+    begins = np.sort(collective_start)
+    starts_collective = np.searchsorted(begins, end) > np.searchsorted(begins, start)
+    is_blocked = events.has_tag(owner, Tag.COLLECTIVE_OP) & starts_collective
+    is_blocked |= _distance_to_nearest(end, np.sort(collective_end)) <= _MAX_WAKING_SHARE * waited
+    is_blocked &= 2 * waited > end - start
+
+    track = events.track[owner]
+    blocked = {}
+    for thread in np.unique(track[is_wait | is_blocked]).tolist():
+        always = is_wait & (track == thread)
+        while_running = is_blocked & (track == thread)
+        blocked[thread] = Intervals.covering(start[always], end[always]) | (
+            Intervals.covering(start[while_running], end[while_running]) & running
+        )
+    return blocked
+
+
+def _may_wait(events: Events) -> Flags:
+    """Flags the spans that are not known to compute in their self time."""
+    may_wait = among(events.kind, Kind.OP, Kind.ANNOTATION)
+    may_wait[events.with_tag(np.flatnonzero(may_wait), Tag.COMPUTING_OP)] = False
+    rows = np.flatnonzero(may_wait)
+    # A library's op with nothing inside it is a native kernel.
+    is_kernel = events.has_tag(rows, Tag.LIBRARY_OP) & ~events.has_tag(rows, Tag.COLLECTIVE_OP)
+    kernels = rows[is_kernel]
+    may_wait[kernels] = np.isin(kernels, events.parent[among(events.kind, *HOST_SPANS)])
+    # A send or receive runs on its caller's thread.
+    return may_wait | (among(events.kind, Kind.HOST_COLLECTIVE) & (events.parent >= 0))
+
+
+def _self_time(events: Events, is_wanted: Flags) -> tuple[Ints, Ints, Ints]:
+    """The stretches of some spans that no child covers, as the span's row, start and end."""
+    spans = np.flatnonzero(is_wanted)
+    children = np.flatnonzero(
+        among(events.kind, *HOST_SPANS) & follow(is_wanted, events.parent, False)
+    )
+    span_start, span_end = events.spans(spans)
+    child_start, child_end = events.spans(children)
+    owner = np.append(spans, events.parent[children])
+    start = np.append(span_start, child_end)
+    end = np.append(span_end, child_start)
+    start = start[np.lexsort((start, owner))]
+    end = end[np.lexsort((end, owner))]
+    owner.sort()
+    is_nonempty = end > start
+    return owner[is_nonempty], start[is_nonempty], end[is_nonempty]
+
+
+def _distance_to_nearest(times: Ints, targets: Ints) -> Ints:
+    """How far each time is from the nearest of some sorted targets."""
+    after = np.searchsorted(targets, times)
+    earlier = targets[np.maximum(after - 1, 0)]
+    later = targets[np.minimum(after, len(targets) - 1)]
+    return np.asarray(np.minimum(np.abs(times - earlier), np.abs(later - times)))
+
+
+activity_of = device_activity  # FORWARD  # fmt: skip  # isort: skip

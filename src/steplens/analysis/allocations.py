@@ -1,4 +1,4 @@
-"""The lives of one device's blocks of memory."""
+"""The allocations of one device, for the analysis and the diagnoses of memory."""
 
 import numpy as np
 
@@ -9,27 +9,35 @@ from steplens.store.capture import Tables
 from steplens.store.schema import Allocations
 
 MIN_STEPS = 3
-"""To tell growth from a single rise."""
+"""So many steps are needed to tell steady growth from a single rise."""
 # Less than this a step would take a million steps to fill a GPU.
-SMALLEST_LEAK = 32_000
+MIN_LEAK_BYTES = 32_000
 
 
-def allocations_on(tables: Tables, device: str) -> Allocations:
-    every = tables.allocations
-    return every.take(np.flatnonzero(every.device.where(device.__eq__) & (every.bytes != MISSING)))
+def device_allocations(tables: Tables, device: str) -> Allocations:
+    """The allocations and frees of one device whose size is known."""
+    table = tables.allocations
+    return table.filter(table.device.is_in(device) & (table.bytes != MISSING))
 
 
-def ended_at(own: Allocations) -> Ints:
+def next_at_address(allocations: Allocations) -> Ints:
     """For each row, the next one with its address; the number of rows if there is none."""
-    by_address = np.argsort(own.address, kind="stable")
-    ends = np.full(len(own), len(own))
-    reused = own.address[by_address[1:]] == own.address[by_address[:-1]]
+    by_address = np.argsort(allocations.address, kind="stable")
+    ends = np.full(len(allocations), len(allocations))
+    reused = allocations.address[by_address[1:]] == allocations.address[by_address[:-1]]
     ends[by_address[:-1][reused]] = by_address[1:][reused]
     return ends
 
 
-def step_ends(tables: Tables, chosen: NumberSet | None) -> Ints:
-    """The instants at which levels can be compared."""
+def step_ends(tables: Tables, wanted: NumberSet | None) -> Ints:
+    """The ends of the complete steps: the times at which levels of memory can be compared."""
     steps = tables.steps
-    counted = steps.complete & ~steps.is_pause & in_steps(steps.step, chosen)
-    return np.unique(steps.host_end_ns[counted])
+    is_counted = steps.complete & ~steps.is_pause & in_steps(steps.step, wanted)
+    return np.unique(steps.host_end_ns[is_counted])
+
+
+SMALLEST_LEAK = MIN_LEAK_BYTES  # FORWARD  # fmt: skip  # isort: skip
+
+ended_at = next_at_address  # FORWARD  # fmt: skip  # isort: skip
+
+allocations_on = device_allocations  # FORWARD  # fmt: skip  # isort: skip

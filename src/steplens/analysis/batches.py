@@ -14,7 +14,9 @@ _CAPTURES = 256
 def in_batches(
     dataset: Dataset, work: Callable[..., _Result], *inputs: Sequence[object]
 ) -> Iterator[list[_Result]]:
-    """`Dataset.map`, for some hundreds of captures at a time."""
+    """Runs `Dataset.map` on some hundreds of captures at a time, and yields their results."""
     for first in range(0, len(dataset.parts), _CAPTURES):
-        own = slice(first, first + _CAPTURES)
-        yield replace(dataset, parts=dataset.parts[own]).map(work, *(each[own] for each in inputs))
+        batch = slice(first, first + _CAPTURES)
+        yield replace(dataset, parts=dataset.parts[batch]).map(
+            work, *(items[batch] for items in inputs)
+        )

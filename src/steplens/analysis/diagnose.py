@@ -1,4 +1,4 @@
-"""Runs every rule, prices each fix with the replay, and ranks what is worth telling."""
+"""Runs every rule, estimates the gain of each fix with the replay, and ranks the findings."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,34 +8,33 @@ import numpy as np
 
 from steplens.analysis.allocations import MIN_STEPS
 from steplens.analysis.diagnoses import (
-    allocator,
     capture,
     communication,
-    first_use,
     kernels,
-    launching,
-    matmuls,
-    pipeline,
+    memory,
+    overhead,
     ranks,
     stalls,
     syncs,
 )
-from steplens.analysis.diagnoses.rule import (
-    IDLE_TIME_RULES,
-    Candidate,
-    Rule,
-    RuleContext,
-)
+from steplens.analysis.diagnoses.hang import hang_findings
+from steplens.analysis.diagnoses.rule import IDLE_TIME_RULES, Candidate, Rule, RuleContext
 from steplens.analysis.diagnoses.rule import RULES as RULES
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.findings import Evidence, Finding, Review, most_telling
-from steplens.analysis.observed import observed
-from steplens.analysis.profiler_options import way_to
+from steplens.analysis.findings import (
+    HUNG_COLLECTIVE,
+    DiagnosisReport,
+    Evidence,
+    Finding,
+    top_evidence,
+)
+from steplens.analysis.platforms import recording_hint
+from steplens.analysis.replay.excerpt import Excerpt
 from steplens.analysis.replay.scene import Changes, Scene
-from steplens.analysis.sampling import QUICK, THOROUGH, Budget, Sample
-from steplens.analysis.selection import TYPICAL_WITHIN, typical_ns
-from steplens.analysis.stacks import stack_of
+from steplens.analysis.sampling import QUICK, THOROUGH, ReplayBudget, ReplaySample
+from steplens.analysis.selection import TYPICAL_TOLERANCE, typical_step_ns
+from steplens.analysis.spans import call_stack
 from steplens.core.notes import Notes
 from steplens.core.units import format_share, format_time
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
@@ -44,150 +43,150 @@ from steplens.store.schema import FRAMES, Kind
 from steplens.taxonomy.stacks import source_line
 from steplens.taxonomy.tags import Tag
 
+KINDS = (HUNG_COLLECTIVE, *memory.MEMORY_KINDS)
+"""The findings that come from no rule. They are read off the tables, and gain no time."""
 # Importing a module registers its rules. Findings that are worth the same come in this order.
-_TOPICS = (
-    *(capture, ranks, stalls, syncs, launching, first_use),
-    *(communication, pipeline, matmuls, kernels, allocator),
-)
-_WORTH_TELLING = 0.02
+_TOPICS = (capture, ranks, stalls, syncs, overhead, communication, kernels, memory)
+_MIN_FINDING_SHARE = 0.02
 # A rank is among those affected if it has this share of what the worst one has.
-_AFFECTED = 0.25
-_MUCH = 0.3
+_MIN_AFFECTED_SHARE = 0.25
+_MAX_UNEXPLAINED_SHARE = 0.3
 # Beyond this, even one step would hold up the summary.
-_LARGEST_QUICK_STEP = 4 * QUICK.entries
+_MAX_QUICK_STEP_ENTRIES = 4 * QUICK.entries
 
 
 @dataclass(frozen=True)
-class _Case:
-    """One rule in one scene."""
+class _RuleResult:
+    """What one rule found in one replayed window. Times are weighted by the window's share."""
 
-    gain_ns: float
-    seen: list[tuple[RuleContext, Candidate]]
-    """The worst rank first."""
+    context: RuleContext
+    candidate: Candidate
+    """That of the rank that is affected most, to which `context` belongs."""
+    ranks: list[int]
+    gain_ns: float = 0
     stall_ns: float = 0
     """The part of the gain that only makes long steps as short as a typical one."""
 
 
-def diagnose(dataset: Dataset, budget: Budget = THOROUGH) -> Review:
-    return review(Comparison(Job.of(dataset.keeping_tables())), budget)
+def diagnose(dataset: Dataset, budget: ReplayBudget = THOROUGH) -> DiagnosisReport:
+    """The findings about a run, those that would save the most time per step first."""
+    return diagnose_job(Comparison(Job.of(dataset.keeping_tables())), budget)
 
 
-def review(comparison: Comparison, budget: Budget) -> Review:
-    job, sample = comparison.job, Sample(comparison, budget)
-    if budget == QUICK and sample.entries_per_step > _LARGEST_QUICK_STEP:
+def diagnose_job(comparison: Comparison, budget: ReplayBudget) -> DiagnosisReport:
+    """`diagnose`, for a caller that has already matched the collectives of the ranks."""
+    dataset = comparison.job.dataset
+    sample = ReplaySample(comparison, budget)
+    if budget == QUICK and sample.entries_per_step > _MAX_QUICK_STEP_ENTRIES:
         notes = Notes()
         notes.inform("findings_skipped", "steps this large take a while; run diagnose for findings")
-        return Review((), None, notes)
-    is_dump = job.dataset.parts[0].info.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
-    notes, whole = (
-        Notes() if is_dump else sample.notes(),
-        sum(scene.weight for scene in sample.scenes),
-    )
-    cases: dict[str, list[_Case]] = defaultdict(list)
-    step_ns = typical_ns(job.leading_steps) or 0
-    for scene in sample.scenes:
-        found = Notes()
-        subjects = [
-            RuleContext(member, scene, sample.comparison, found) for member in scene.members
-        ]
-        is_doubtful = any(map(capture.falsifies_gaps, subjects))
+        return DiagnosisReport((), None, notes)
+    format_ = dataset.parts[0].info.format
+    notes = Notes() if format_ in (MEMORY_SNAPSHOT, FLIGHT_RECORD) else sample.notes()
+    step_ns = typical_step_ns(comparison.job.leading_steps) or 0
+    results: dict[str, list[_RuleResult]] = defaultdict(list)
+    for model in sample.scenes:
+        weight = model.weight / sum(other.weight for other in sample.scenes)
+        rule_notes = Notes()
+        contexts = [RuleContext(rank, model, comparison, rule_notes) for rank in model.members]
+        skipped = IDLE_TIME_RULES if any(map(capture.has_false_idle_time, contexts)) else set()
         for rule in sorted(RULES, key=_rule_order):
-            if not (is_doubtful and rule in IDLE_TIME_RULES) and (
-                case := _case(rule, scene, subjects, whole, step_ns)
-            ):
-                cases[rule.__name__].append(case)
-        notes.once(found.templates())
-    findings = [
-        _finding(kind, each, step_ns)
-        for kind, each in cases.items()
-        if each[0].seen[0][1].is_warning or _share(each, step_ns) >= _WORTH_TELLING
-    ]
-    findings[:0] = observed(job.dataset, sample.ranks or job.dataset.ranks)
+            if rule not in skipped and (result := _apply_rule(rule, contexts, weight, step_ns)):
+                results[rule.__name__].append(result)
+        notes.once(rule_notes.templates())
+    if format_ == FLIGHT_RECORD:
+        findings = list(hang_findings(dataset))
+    else:
+        findings = list(memory.memory_findings(dataset, sample.ranks or dataset.ranks))
+    for kind, of_kind in results.items():
+        if of_kind[0].candidate.is_warning or _step_share(of_kind, step_ns) >= _MIN_FINDING_SHARE:
+            findings.append(_to_finding(kind, of_kind, step_ns))
     findings.sort(key=lambda finding: (-finding.recoverable_ns, -finding.share))
-    _note_gaps(sample, findings, notes)
-    return Review(tuple(findings), step_ns if sample.scenes else None, notes)
+    _note_missing_data(sample, findings, notes)
+    return DiagnosisReport(tuple(findings), step_ns if sample.scenes else None, notes)
 
 
 def _rule_order(rule: Rule) -> tuple[bool, bool, int]:
     """The check of the capture, then the rules on idle time, then the rest, each by topic."""
-    topics = [*(topic.__name__ for topic in _TOPICS), rule.__module__]
-    topic = topics.index(rule.__module__)
+    topic = [*(topic.__name__ for topic in _TOPICS), rule.__module__].index(rule.__module__)
     return topic > 0, rule not in IDLE_TIME_RULES, topic
 
 
-def _case(
-    rule: Rule, scene: Scene, subjects: list[RuleContext], whole: float, step_ns: int
-) -> _Case | None:
-    seen = [(subject, suspicion) for subject in subjects if (suspicion := rule(subject))]
-    if not seen:
+def _apply_rule(
+    rule: Rule, contexts: list[RuleContext], weight: float, step_ns: int
+) -> _RuleResult | None:
+    """Runs a rule on each rank of one window, and replays the fixes of all of them together."""
+    found = {at: candidate for at, context in enumerate(contexts) if (candidate := rule(context))}
+    if not found:
         return None
-    seen.sort(key=lambda pair: -pair[1].size_ns)
-    if seen[0][1].is_warning:
-        return _Case(0, seen)
-    limits = [suspicion.at_most_ns for _, suspicion in seen]
-    # A limit may come from all the run's steps, and these can be shorter.
-    gain = min(limits[0], median(limits), scene.step_ns)
-    stall = max(min(gain, scene.step_ns - (1 + TYPICAL_WITHIN) * step_ns), 0)
-    if changes := {subject.timeline: [each.change] for subject, each in seen if each.change}:
-        is_cut_off = seen[0][1].holds_up_others and len(scene.members) < len(
-            seen[0][0].comparison.job.step_counts
-        )
-        replayed, stall = _gains(scene.without_absent() if is_cut_off else scene, changes, step_ns)
+    order = sorted(found, key=lambda at: -found[at].size_ns)
+    context = contexts[order[0]]
+    worst = found[order[0]]
+    min_size = _MIN_AFFECTED_SHARE * worst.size_ns
+    affected = sorted(contexts[at].timeline.rank for at in order if found[at].size_ns >= min_size)
+    if worst.is_warning:
+        return _RuleResult(context, worst, affected)
+    model = context.model
+    # A limit may come from all the run's steps, and the replayed ones can be shorter.
+    gain = min(worst.at_most_ns, median(found[at].at_most_ns for at in order), model.step_ns)
+    stall = max(min(gain, model.step_ns - (1 + TYPICAL_TOLERANCE) * step_ns), 0)
+    if changes := {contexts[at].timeline: [fix] for at in order if (fix := found[at].change)}:
+        if worst.holds_up_others and len(contexts) < len(context.comparison.job.step_counts):
+            model = model.without_absent()
+        replayed, stall = _replay_gains(model, changes, step_ns)
         gain = min(gain, replayed)
-    weight = scene.weight / whole
-    return _Case(max(gain, 0) * weight, seen, max(min(stall, gain), 0) * weight)
+    stall = max(min(stall, gain), 0)
+    return _RuleResult(context, worst, affected, max(gain, 0) * weight, stall * weight)
 
 
-def _gains(scene: Scene, changes: Changes, step_ns: int) -> tuple[float, float]:
+def _replay_gains(model: Scene, changes: Changes, step_ns: int) -> tuple[float, float]:
     """The gain per step as the mean of the ranks, and the part of it that is won in stalls."""
-    replay, gains, stalls = scene.replay(changes), [], []
-    for place, timeline in enumerate(scene.timelines):
-        own = scene.gains(replay, place)
+    replay = model.replay(changes)
+    gains = []
+    stall_gains = []
+    for index, timeline in enumerate(model.timelines):
+        gain = model.gains(replay, index)
         excess = timeline.steps.duration_ns - step_ns
-        excess[excess < TYPICAL_WITHIN * step_ns] = 0
-        gains.append(own.mean())
-        stalls.append(np.clip(own, 0, excess).mean())
-    return float(np.mean(gains)), float(np.mean(stalls))
+        excess[excess < TYPICAL_TOLERANCE * step_ns] = 0
+        gains.append(gain.mean())
+        stall_gains.append(np.clip(gain, 0, excess).mean())
+    return float(np.mean(gains)), float(np.mean(stall_gains))
 
 
-def _share(cases: list[_Case], step_ns: int) -> float:
-    """Of the typical step, with the stalls that the fix would remove spread over it."""
-    whole = step_ns + sum(case.stall_ns for case in cases)
-    return min(sum(case.gain_ns for case in cases) / whole, 1) if whole else 0
+def _step_share(results: list[_RuleResult], step_ns: int) -> float:
+    """The gain as a share of the typical step, with the stalls that the fix removes added to it."""
+    total_ns = step_ns + sum(result.stall_ns for result in results)
+    return min(sum(result.gain_ns for result in results) / total_ns, 1) if total_ns else 0
 
 
-def _finding(kind: str, cases: list[_Case], step_ns: int) -> Finding:
-    gain, best = sum(case.gain_ns for case in cases), max(cases, key=lambda case: case.gain_ns)
-    subject, suspicion = best.seen[0]
-    timeline, excerpt = subject.timeline, subject.excerpt
-    rows = most_telling(suspicion.evidence)
-    affected = [
-        s.timeline.rank for s, each in best.seen if each.size_ns >= _AFFECTED * suspicion.size_ns
-    ]
-    stack = stack_of(subject.excerpt.tables, rows[0]) if rows else None
-    detail = suspicion.detail
+def _to_finding(kind: str, results: list[_RuleResult], step_ns: int) -> Finding:
+    gain = sum(result.gain_ns for result in results)
+    best = max(results, key=lambda result: result.gain_ns)
+    timeline = best.context.timeline
+    window = best.context.window
+    rows = top_evidence(best.candidate.evidence)
+    stack = call_stack(window.tables, rows[0]) if rows else None
+    detail = best.candidate.detail
     if gain > step_ns:
         detail += f" Spread over all steps that is {format_time(gain)}, more than a typical one."
     return Finding(
         kind=kind,
-        title=suspicion.title,
+        title=best.candidate.title,
         recoverable_ns=min(round(gain), step_ns),
-        share=_share(cases, step_ns),
+        share=_step_share(results, step_ns),
         detail=detail,
         evidence=tuple(
-            Evidence.of(
-                timeline.rank, timeline.capture, excerpt.whole.events, int(excerpt.ids[row])
-            )
+            Evidence.of(timeline.rank, timeline.capture, window.whole.events, int(window.ids[row]))
             for row in rows
         ),
         source=stack and source_line(stack),
-        fix=suspicion.fix,
-        ranks=tuple(sorted(affected)) if len(affected) < len(subject.scene.members) else None,
+        fix=best.candidate.fix,
+        ranks=tuple(best.ranks) if len(best.ranks) < len(best.context.model.members) else None,
     )
 
 
-def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
-    """What the recording lacks, and the option that would add it."""
+def _note_missing_data(sample: ReplaySample, findings: list[Finding], notes: Notes) -> None:
+    """Notes what was not checked, and what the findings leave unexplained."""
     job = sample.comparison.job
     if not sample.scenes:
         is_snapshot = job.dataset.parts[0].info.format == MEMORY_SNAPSHOT
@@ -196,52 +195,55 @@ def _note_gaps(sample: Sample, findings: list[Finding], notes: Notes) -> None:
         return
     steps = job.sketches[0].steps
     paused = steps.duration_ns[steps.is_pause].sum() / max(steps.duration_ns.sum(), 1)
-    if paused >= _WORTH_TELLING and job.dataset.steps is None:
+    if paused >= _MIN_FINDING_SHARE and job.dataset.steps is None:
         notes.warn(
             "pauses",
             f"pauses, such as checkpoints, take {format_share(paused)} of the time and are in no "
             "step, so in no finding; see steps",
         )
-    excerpt = sample.scenes[0].timelines[0].excerpt
-    events, args = excerpt.events, excerpt.tables.args
+    window = sample.scenes[0].timelines[0].excerpt
     notes.extend(job.notes().templates())
-    if not (is_pytorch := job.dataset.parts[0].info.format == "pytorch"):
-        if not events.has_tag(np.arange(len(events)), Tag.ATEN_OP).any():
-            notes.inform(
-                "other_framework", "diagnoses that go by PyTorch's op names do not apply here"
-            )
-    elif not len(ops := events.of_kind(Kind.OP)):
-        notes.warn("no_ops", "most diagnoses need host ops" + way_to("ops", job.dataset))
-    elif not (args.shapes.take(events.args[ops]).codes >= 0).any():
-        notes.warn(
-            "no_shapes",
-            "alignment, attention and message sizes were not checked in full"
-            + way_to("shapes", job.dataset),
-        )
-    if (
-        is_pytorch
-        and findings
-        and not len(events.of_kind(*FRAMES))
-        and not np.any(args.stack.codes >= 0)
-    ):
-        notes.inform("no_stacks", "findings have no source lines" + way_to("stacks", job.dataset))
-    if is_pytorch and not len(excerpt.whole.allocations):
-        notes.inform(
-            "no_allocations",
-            "leaks and spare memory were not checked" + way_to("memory", job.dataset),
-        )
+    if job.dataset.parts[0].info.format == "pytorch":
+        _note_profiler_options(window, job.dataset, bool(findings), notes)
+    elif not window.events.has_tag(np.arange(len(window.events)), Tag.ATEN_OP).any():
+        notes.inform("other_framework", "diagnoses that go by PyTorch's op names do not apply here")
     timelines = sample.scenes[0].timelines
     computing = np.mean(
         [t.per_step(a.compute.time.length) for t in timelines for a in t.activities.values()]
     )
-    rest = 1 - computing / max(sample.scenes[0].step_ns, 1)
-    if rest > _MUCH and sum(finding.share for finding in findings) < rest / 3:
+    idle_share = 1 - computing / max(sample.scenes[0].step_ns, 1)
+    if (
+        idle_share > _MAX_UNEXPLAINED_SHARE
+        and sum(finding.share for finding in findings) < idle_share / 3
+    ):
         notes.warn(
             "unexplained",
-            f"nothing computes for {format_share(rest)} of the step, and these findings explain "
-            "little of that; see idle, path and ranks",
+            f"nothing computes for {format_share(idle_share)} of the step, and these findings "
+            "explain little of that; see idle, path and ranks",
         )
-    if len(job.dataset.ranks) == 1 and len(excerpt.tables.collectives):
+    if len(job.dataset.ranks) == 1 and len(window.tables.collectives):
         notes.inform(
             "one_rank", "slow ranks and links were not checked; pass all ranks, with no --rank"
         )
+
+
+def _note_profiler_options(
+    window: Excerpt, dataset: Dataset, has_findings: bool, notes: Notes
+) -> None:
+    """Notes the options of PyTorch's profiler that would have let more be checked."""
+    events = window.events
+    args = window.tables.args
+    if not len(ops := events.of_kind(Kind.OP)):
+        notes.warn("no_ops", "most diagnoses need host ops" + recording_hint("ops", dataset))
+    elif not (args.shapes.take(events.args[ops]).codes >= 0).any():
+        text = "alignment, attention and message sizes were not checked in full"
+        notes.warn("no_shapes", text + recording_hint("shapes", dataset))
+    if has_findings and not (len(events.of_kind(*FRAMES)) or np.any(args.stack.codes >= 0)):
+        text = "findings have no source lines"
+        notes.inform("no_stacks", text + recording_hint("stacks", dataset))
+    if not len(window.whole.allocations):
+        text = "leaks and spare memory were not checked"
+        notes.inform("no_allocations", text + recording_hint("memory", dataset))
+
+
+review = diagnose_job  # FORWARD  # fmt: skip  # isort: skip

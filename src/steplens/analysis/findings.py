@@ -1,4 +1,4 @@
-"""What `diagnose` gives."""
+"""The results of `diagnose`."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,15 @@ MAX_EVIDENCE = 5
 HUNG_COLLECTIVE = "hung_collective"
 
 
-def most_telling(rows: Ints) -> list[int]:
-    """The first few distinct events."""
+def top_evidence(rows: Ints) -> list[int]:
+    """The first few distinct events of those that show a problem."""
     return list(dict.fromkeys(rows[: 10 * MAX_EVIDENCE].tolist()))[:MAX_EVIDENCE]
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """An event that shows a finding. `event` is its row in the capture's `events`."""
+
     rank: int
     capture: int
     event: int
@@ -39,6 +41,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem, with the time per step that its fix would save and that time's share."""
+
     kind: str
     title: str
     recoverable_ns: int
@@ -52,8 +56,11 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Review:
+class DiagnosisReport:
     findings: tuple[Finding, ...]
     step_ns: int | None
-    """The mean of the steps that were replayed."""
+    """The length of the typical step. None if no step could be replayed."""
     notes: Notes
+
+
+Review = DiagnosisReport  # FORWARD  # fmt: skip  # isort: skip

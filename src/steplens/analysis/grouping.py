@@ -15,7 +15,7 @@ SPAN_TOTALS = ("calls", "host_ns", "self_host_ns", "device_ns", "self_device_ns"
 def totals_by(
     keys: Mapping[str, Text], values: Mapping[str, pl.Series | Ints], totals: Sequence[pl.Expr]
 ) -> pl.DataFrame:
-    """Groups by codes, and spells out only the groups."""
+    """Aggregates `values` by `keys`. It groups by codes, and looks up only the groups' text."""
     frame = pl.DataFrame({**{name: text.codes for name, text in keys.items()}, **values})
     grouped = frame.group_by(*keys).agg(totals)
     return grouped.with_columns(
@@ -24,21 +24,23 @@ def totals_by(
     )
 
 
-def summed(
+def sum_batches(
     batches: Iterable[list[pl.DataFrame]], keys: Sequence[str], totals: Sequence[pl.Expr]
 ) -> pl.DataFrame:
-    """Groups each batch of frames together with the totals so far."""
-    so_far: list[pl.DataFrame] = []
+    """Aggregates frames batch by batch, so that only one batch is in memory at a time."""
+    running: list[pl.DataFrame] = []
     for frames in batches:
         columns = frames[0].columns
-        so_far = [pl.concat(so_far + frames).group_by(keys).agg(totals).select(columns)]
-    return so_far[0]
+        running = [pl.concat(running + frames).group_by(keys).agg(totals).select(columns)]
+    return running[0]
 
 
-def known_sum(name: str) -> pl.Expr:
+def sum_or_null(name: str) -> pl.Expr:
     """A sum that is null, not 0, when nothing is known."""
     return pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()).alias(name)
 
 
-def if_known(values: Ints, known: bool) -> pl.Series:
-    return pl.Series(values) if known else pl.repeat(None, len(values), dtype=pl.Int64, eager=True)
+def series_or_null(values: Ints, is_known: bool) -> pl.Series:
+    return (
+        pl.Series(values) if is_known else pl.repeat(None, len(values), dtype=pl.Int64, eager=True)
+    )

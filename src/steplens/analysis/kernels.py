@@ -1,4 +1,4 @@
-"""Kernels: how long, what sort, and who launched them."""
+"""Totals per kernel: its time, its family, and the op that launched it."""
 
 from functools import partial
 
@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from steplens.analysis.batches import in_batches
-from steplens.analysis.grouping import summed, totals_by
-from steplens.analysis.profiler_options import way_to
+from steplens.analysis.grouping import sum_batches, totals_by
+from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.core.arrays import follow
@@ -20,7 +20,7 @@ from steplens.store.schema import DEVICE_WORK, KERNELS, KIND_NAMES, Kind
 from steplens.taxonomy.kernels import may_use_tensor_cores
 from steplens.taxonomy.platforms import device_noun
 
-_KEYS = {"name": ["name"], "op": ["name", "op"]}
+_GROUP_KEYS = {"name": ["name"], "op": ["name", "op"]}
 _TOTALS = [
     pl.col("calls", "graph_calls", "total_ns", "occupied_ns", "rated_ns").sum(),
     pl.col("min_ns").min(),
@@ -29,12 +29,17 @@ _TOTALS = [
 
 
 def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
-    keys = _KEYS[one_of(by, _KEYS)]
-    batches = in_batches(dataset, partial(_of_capture, copies, dataset.steps))
-    per_op = summed(batches, ["name", "op", "kind"], _TOTALS)
+    """A row for each kernel, or with `by="op"` for each kernel and op, the longest first.
+
+    With `copies`, copies and memsets have rows too.
+    """
+    keys = _GROUP_KEYS[one_of(by, _GROUP_KEYS)]
+    batches = in_batches(dataset, partial(_kernel_totals, copies, dataset.steps))
+    by_name_and_op = sum_batches(batches, ["name", "op", "kind"], _TOTALS)
     main_op = pl.col("op").sort_by(-pl.col("total_ns"), "op").drop_nulls().first()
     # XLA numbers instructions per program, so one name may stand for kernels of several kinds.
-    rows = per_op.group_by(*keys, "kind").agg(*_TOTALS, *([main_op] if by == "name" else []))
+    totals = [*_TOTALS, main_op] if by == "name" else _TOTALS
+    rows = by_name_and_op.group_by(*keys, "kind").agg(totals)
     has_gpu = bool(rows["on_gpu"].max())
     is_known = (pl.col("on_gpu") > 0) & (pl.col("tensor_cores") >= 0)
     rows = rows.select(
@@ -49,7 +54,7 @@ def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
     return Result(rows.sort(-pl.col("total_ns"), "name", "op", "kind"), notes.templates())
 
 
-def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFrame:
+def _kernel_totals(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFrame:
     tables = part.load()
     events = tables.events
     rows = events.of_kind(*(DEVICE_WORK if copies else KERNELS))
@@ -77,7 +82,7 @@ def _of_capture(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFra
 def _notes(rows: pl.DataFrame, has_gpu: bool, dataset: Dataset) -> Notes:
     notes = Notes()
     if rows.is_empty():
-        notes.warn("no_kernels", "no kernels here; see ops" + way_to("kernels", dataset))
+        notes.warn("no_kernels", "no kernels here; see ops" + recording_hint("kernels", dataset))
         return notes
     if has_gpu:
         notes.inform("from_names", "kind and tensor-core use are estimates from each kernel's name")

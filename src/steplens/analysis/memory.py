@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from steplens.analysis.allocations import MIN_STEPS, allocations_on, ended_at, step_ends
-from steplens.analysis.profiler_options import way_to
+from steplens.analysis.allocations import MIN_STEPS, device_allocations, next_at_address, step_ends
+from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
-from steplens.analysis.stacks import stacks_of
+from steplens.analysis.spans import call_stacks
 from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids, lower_median, sums
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet, natural_key
@@ -23,8 +23,8 @@ from steplens.store.schema import HOST, Allocations, Kind, Phase, among
 from steplens.taxonomy.stacks import creates_weights
 
 CURVE_POINTS = 60
-EARLIER = "before_capture"
-_HOLDER = pl.Struct(
+BEFORE_CAPTURE = "before_capture"
+_LIVE_GROUP = pl.Struct(
     {"role": pl.String, "op": pl.String, "stack": pl.String, "blocks": pl.Int64, "bytes": pl.Int64}
 )
 _COLUMNS: dict[str, Any] = {
@@ -35,26 +35,28 @@ _COLUMNS: dict[str, Any] = {
     "peak_ns": pl.Int64,
     "peak_step": pl.Int64,
     "peak_phase": pl.String,
-    "live": pl.List(_HOLDER),
+    "live": pl.List(_LIVE_GROUP),
     "curve_bytes": pl.List(pl.Int64),
     **dict.fromkeys(("failed_bytes", "free_bytes", "largest_free_bytes"), pl.Int64),
 }
 
 
-def peaks(captures: Iterable[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+def highest_peaks(captures: Iterable[list[dict[str, Any]]]) -> list[dict[str, Any]]:
     """For each rank and device, the row of the capture with the highest peak."""
-    found = [row for rows in captures for row in rows]
-    found.sort(key=lambda row: (row["peak_bytes"] or 0, row["rise_bytes"]))
-    highest = {(row["rank"], row["device"]): row for row in found}
+    all_rows = [row for rows in captures for row in rows]
+    all_rows.sort(key=lambda row: (row["peak_bytes"] or 0, row["rise_bytes"]))
+    highest = {(row["rank"], row["device"]): row for row in all_rows}
     order = sorted(highest, key=lambda key: (key[0], key[1] == HOST, natural_key(key[1])))
     return [highest[key] for key in order]
 
 
 def memory(dataset: Dataset) -> Result:
-    found = peaks(dataset.map(partial(_of_capture, dataset.steps)))
-    rows, notes = pl.DataFrame(found, _COLUMNS), Notes()
+    """A row for each rank and device: its peak, what was alive then, and its growth per step."""
+    peaks = highest_peaks(dataset.map(partial(_memory_rows, dataset.steps)))
+    rows = pl.DataFrame(peaks, _COLUMNS)
+    notes = Notes()
     if rows.is_empty():
-        notes.warn("no_allocations", "no memory events here" + way_to("memory", dataset))
+        notes.warn("no_allocations", "no memory events here" + recording_hint("memory", dataset))
     if rows["peak_bytes"].has_nulls():
         notes.warn(
             "no_memory_totals",
@@ -68,82 +70,83 @@ def memory(dataset: Dataset) -> Result:
     return Result(rows, notes.templates())
 
 
-def curve(tables: Tables, device: str, points: int) -> tuple[Ints, Ints]:
-    """Times and levels: the highest, lowest and last in each of some equal stretches of time."""
-    own = allocations_on(tables, device)
-    level, time = _levels(own), own.time_ns
-    stretch = ((time - time[0]) * (points / (int(time[-1] - time[0]) + 1))).astype(np.int64)
+def memory_curve(tables: Tables, device: str, points: int) -> tuple[Ints, Ints]:
+    """Times and bytes in use: the highest, lowest and last sample in each of `points` buckets."""
+    allocations = device_allocations(tables, device)
+    level = _memory_levels(allocations)
+    time = allocations.time_ns
+    bucket = ((time - time[0]) * (points / (int(time[-1] - time[0]) + 1))).astype(np.int64)
     orders = (level, -level, np.arange(len(level)))
-    rows = np.unique([greatest(stretch, each, points + 1) for each in orders])
+    rows = np.unique([greatest(bucket, order, points + 1) for order in orders])
     return time[rows[rows >= 0]], level[rows[rows >= 0]]
 
 
-def live_at(tables: Tables, device: str, time: int) -> list[dict[str, Any]] | None:
-    """None if the trace has no totals or addresses."""
-    own = allocations_on(tables, device)
-    row = max(int(np.searchsorted(own.time_ns, time, "right")) - 1, 0)
-    is_known = (own.allocated_bytes != MISSING).all() and (own.address != MISSING).all()
-    return _live(tables, own, row) if is_known else None
+def live_blocks_at(tables: Tables, device: str, time: int) -> list[dict[str, Any]] | None:
+    """What holds memory at `time`, largest first. None if the trace has no totals or addresses."""
+    allocations = device_allocations(tables, device)
+    row = max(int(np.searchsorted(allocations.time_ns, time, "right")) - 1, 0)
+    is_known = MISSING not in allocations.allocated_bytes and MISSING not in allocations.address
+    return _live_blocks(tables, allocations, row) if is_known else None
 
 
-def _levels(own: Allocations) -> Ints:
-    """With no totals in the trace, the rise since the capture began."""
-    return own.allocated_bytes if (own.allocated_bytes != MISSING).all() else np.cumsum(own.bytes)
+def _memory_levels(allocations: Allocations) -> Ints:
+    """The bytes in use after each event or, in a trace with no totals, their rise so far."""
+    totals = allocations.allocated_bytes
+    return np.cumsum(allocations.bytes) if MISSING in totals else totals
 
 
-def _of_capture(steps: NumberSet | None, part: Part) -> list[dict[str, Any]]:
-    return devices_of(steps, part, part.load())
+def _memory_rows(steps: NumberSet | None, part: Part) -> list[dict[str, Any]]:
+    return device_memory_rows(steps, part, part.load())
 
 
-def devices_of(steps: NumberSet | None, part: Part, tables: Tables) -> list[dict[str, Any]]:
-    """A row for each device of one capture."""
-    every, rows = tables.allocations, []
-    for code in every.device.used().tolist():
-        own = allocations_on(tables, every.device.values[code])
-        chosen = np.flatnonzero(in_steps(tables.events.step[own.event], steps))
-        if len(chosen):
-            place = {
-                "rank": part.rank,
-                "device": every.device.values[code],
-                "capture": part.capture,
-            }
-            state = _state(tables, every.device.values[code])
-            rows.append(place | _describe(tables, own, chosen, steps) | state)
+def device_memory_rows(steps: NumberSet | None, part: Part, tables: Tables) -> list[dict[str, Any]]:
+    """A row of `memory` for each device of one capture."""
+    rows = []
+    for device in tables.allocations.device.pruned().values:
+        allocations = device_allocations(tables, device)
+        selected = np.flatnonzero(in_steps(tables.events.step[allocations.event], steps))
+        if len(selected):
+            key = {"rank": part.rank, "device": device, "capture": part.capture}
+            state = _allocator_state(tables, device)
+            rows.append(key | _describe_peak(tables, allocations, selected, steps) | state)
     return rows
 
 
-def _describe(
-    tables: Tables, own: Allocations, chosen: Ints, steps: NumberSet | None
+def _describe_peak(
+    tables: Tables, allocations: Allocations, selected: Ints, steps: NumberSet | None
 ) -> dict[str, Any]:
-    has_totals = bool((own.allocated_bytes != MISSING).all())
-    level = _levels(own)
-    at_start, peak = int(level[0] - own.bytes[0]), int(chosen[level[chosen].argmax()])
-    event, reserved = own.event[peak], int(own.reserved_bytes[chosen].max())
+    has_totals = MISSING not in allocations.allocated_bytes
+    level = _memory_levels(allocations)
+    at_start = int(level[0] - allocations.bytes[0])
+    peak = int(selected[level[selected].argmax()])
+    event = allocations.event[peak]
+    reserved = int(allocations.reserved_bytes[selected].max())
     step = int(tables.events.step[event])
     # If the first event frees memory, the level before it may be the highest.
-    highest = max(int(level[peak]), at_start) if chosen[0] == 0 else int(level[peak])
-    can_list = has_totals and highest == level[peak] and (own.address != MISSING).all()
+    highest = max(int(level[peak]), at_start) if selected[0] == 0 else int(level[peak])
+    can_list = has_totals and highest == level[peak] and MISSING not in allocations.address
     return {
         "peak_bytes": highest if has_totals else None,
         "rise_bytes": highest - at_start,
         "reserved_bytes": reserved if reserved > 0 else None,
-        "growth_bytes": _growth(tables, own.time_ns, level, at_start, steps),
-        "peak_ns": int(own.time_ns[peak]),
+        "growth_bytes": _growth_per_step(tables, allocations.time_ns, level, at_start, steps),
+        "peak_ns": int(allocations.time_ns[peak]),
         "peak_step": step if step >= 0 else None,
         "peak_phase": Phase(tables.events.phase[event]).name.lower(),
-        "live": _live(tables, own, peak) if can_list else None,
-        "curve_bytes": _curve(own.time_ns[chosen], level[chosen]),
+        "live": _live_blocks(tables, allocations, peak) if can_list else None,
+        "curve_bytes": _coarse_curve(allocations.time_ns[selected], level[selected]),
     }
 
 
-def _state(tables: Tables, device: str) -> dict[str, int | None]:
-    """At the last failed request, or else when the snapshot was taken."""
+def _allocator_state(tables: Tables, device: str) -> dict[str, int | None]:
+    """The allocator's state at the last failed request, or else when the snapshot was taken."""
     states = tables.allocator_states
-    rows = np.flatnonzero(states.device.where(device.__eq__))
+    rows = np.flatnonzero(states.device.is_in(device))
     if not len(rows):
         return {}
     row = rows[np.argsort(states.failed_bytes[rows] > 0, kind="stable")[-1]]
-    used, reserved = int(states.allocated_bytes[row]), int(states.reserved_bytes[row])
+    used = int(states.allocated_bytes[row])
+    reserved = int(states.reserved_bytes[row])
     sizes = {
         "failed_bytes": int(states.failed_bytes[row]),
         "free_bytes": MISSING if MISSING in (used, reserved) else reserved - used,
@@ -152,56 +155,76 @@ def _state(tables: Tables, device: str) -> dict[str, int | None]:
     return {name: None if size == MISSING else size for name, size in sizes.items()}
 
 
-def _growth(
-    tables: Tables, time: Ints, level: Ints, at_start: int, chosen: NumberSet | None
+def _growth_per_step(
+    tables: Tables, time: Ints, level: Ints, at_start: int, wanted: NumberSet | None
 ) -> int | None:
     """The median change from one step's end to the next, which ignores a one-off rise."""
-    ends = step_ends(tables, chosen)
+    ends = step_ends(tables, wanted)
     if len(ends) < MIN_STEPS:
         return None
     changes = np.diff(follow(level, np.searchsorted(time, ends) - 1, at_start))
     return lower_median(changes)
 
 
-def _curve(time: Ints, level: Ints) -> list[int]:
-    """The highest level in each of some equal stretches of time."""
+def _coarse_curve(time: Ints, level: Ints) -> list[int]:
+    """The highest level in each of `CURVE_POINTS` equal stretches of time."""
     edges = time[0] + np.linspace(0, int(time[-1] - time[0]) + 1, CURVE_POINTS + 1).astype(np.int64)
     first = np.searchsorted(time, edges).tolist()
     return [int(level[max(a - 1, 0) : max(b, 1)].max()) for a, b in pairwise(first)]
 
 
-def _live(tables: Tables, own: Allocations, peak: int) -> list[dict[str, Any]]:
-    events, ends = tables.events, ended_at(own)
-    blocks = np.flatnonzero((own.bytes > 0) & (ends > peak) & (np.arange(len(own)) <= peak))
-    made = own.event[blocks]
-    freed = follow(own.event, np.where(ends[blocks] < len(own), ends[blocks], -1))
-    outlives_step = (freed < 0) | (events.step[freed] != events.step[made])
+def _live_blocks(tables: Tables, allocations: Allocations, peak: int) -> list[dict[str, Any]]:
+    """The blocks that are alive after row `peak`, grouped by role, op and stack, largest first."""
+    events = tables.events
+    ends = next_at_address(allocations)
+    blocks = np.flatnonzero(((allocations.bytes > 0) & (ends > peak))[: peak + 1])
+    allocated = allocations.event[blocks]
+    freed = follow(allocations.event, np.where(ends[blocks] < len(allocations), ends[blocks], -1))
+    outlives_step = (freed < 0) | (events.step[freed] != events.step[allocated])
     outlives_backward = outlives_step | (events.phase[freed] != Phase.BACKWARD)
-    spans = events.name.take(outermost(events.parent, among(events.kind, Kind.OP), made))
-    stated, stacks = tables.args.op.take(events.args[made]), stacks_of(tables, made)
-    lives = (events.phase[made], outlives_backward, outlives_step)
-    case, firsts = group_ids(*lives, spans.codes, stated.codes, stacks.codes)
-    sizes, counts = sums(case, own.bytes[blocks], len(firsts)).tolist(), np.bincount(case).tolist()
-    holders: dict[tuple[str, str | None, str | None], list[int]] = {}
-    for at, size, count in zip(firsts.tolist(), sizes, counts, strict=True):
-        role = _role(Phase(lives[0][at]), outlives_backward[at], outlives_step[at], stacks[at])
-        totals = holders.setdefault((role, spans[at] or stated[at], stacks[at]), [0, 0])
-        totals[:] = totals[0] + size, totals[1] + count
-    if (earlier := int(own.allocated_bytes[peak]) - sum(sizes)) > 0:
-        holders[EARLIER, None, None] = [earlier, 0]
+    ops = events.name.take(outermost(events.parent, among(events.kind, Kind.OP), allocated))
+    stated_ops = tables.args.op.take(events.args[allocated])
+    stacks = call_stacks(tables, allocated)
+    phase = events.phase[allocated]
+    lifetimes = (phase, outlives_backward, outlives_step)
+    group, first_rows = group_ids(*lifetimes, ops.codes, stated_ops.codes, stacks.codes)
+    sizes = sums(group, allocations.bytes[blocks], len(first_rows)).tolist()
+    counts = np.bincount(group).tolist()
+    groups: dict[tuple[str, str | None, str | None], list[int]] = {}
+    for row, size, count in zip(first_rows.tolist(), sizes, counts, strict=True):
+        role = _infer_role(
+            Phase(phase[row]), outlives_backward[row], outlives_step[row], stacks[row]
+        )
+        totals = groups.setdefault((role, ops[row] or stated_ops[row], stacks[row]), [0, 0])
+        totals[0] += size
+        totals[1] += count
+    if (earlier := int(allocations.allocated_bytes[peak]) - sum(sizes)) > 0:
+        groups[BEFORE_CAPTURE, None, None] = [earlier, 0]
     return [
         {"role": role, "op": op, "stack": stack, "blocks": count or None, "bytes": size}
-        for (role, op, stack), (size, count) in sorted(holders.items(), key=lambda h: -h[1][0])
+        for (role, op, stack), (size, count) in sorted(groups.items(), key=lambda item: -item[1][0])
     ]
 
 
-def _role(phase: Phase, outlives_backward: bool, outlives_step: bool, stack: str | None) -> str:
+def _infer_role(
+    phase: Phase, outlives_backward: bool, outlives_step: bool, stack: str | None
+) -> str:
     if phase == Phase.BACKWARD and outlives_backward:
         return "gradient"
     if phase == Phase.OPTIMIZER and outlives_step:
         return "optimizer_state"
     if outlives_step and creates_weights(stack or ""):
         return "weights"
-    return {Phase.FORWARD: "activation", Phase.INPUT: "input", Phase.OTHER: "other"}.get(
-        phase, "temporary"
-    )
+    roles = {Phase.FORWARD: "activation", Phase.INPUT: "input", Phase.OTHER: "other"}
+    return roles.get(phase, "temporary")
+
+
+EARLIER = BEFORE_CAPTURE  # FORWARD  # fmt: skip  # isort: skip
+
+peaks = highest_peaks  # FORWARD  # fmt: skip  # isort: skip
+
+curve = memory_curve  # FORWARD  # fmt: skip  # isort: skip
+
+live_at = live_blocks_at  # FORWARD  # fmt: skip  # isort: skip
+
+devices_of = device_memory_rows  # FORWARD  # fmt: skip  # isort: skip

@@ -7,12 +7,17 @@ import numpy as np
 import polars as pl
 
 from steplens.analysis.batches import in_batches
-from steplens.analysis.grouping import SPAN_TOTALS, if_known, known_sum, summed, totals_by
-from steplens.analysis.profiler_options import way_to
+from steplens.analysis.grouping import (
+    SPAN_TOTALS,
+    series_or_null,
+    sum_batches,
+    sum_or_null,
+    totals_by,
+)
+from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
-from steplens.analysis.spans import SpanTree
-from steplens.analysis.stacks import stacks_of
+from steplens.analysis.spans import SpanTree, call_stacks
 from steplens.core.arrays import NONE, Ints, follow
 from steplens.core.errors import one_of
 from steplens.core.notes import Notes
@@ -22,30 +27,31 @@ from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import DEVICE_WORK, KIND_NAMES
 
-_KEYS = {"name": [], "shape": ["shapes", "dtypes"], "stack": ["stack"]}
+_GROUP_KEYS = {"name": [], "shape": ["shapes", "dtypes"], "stack": ["stack"]}
 
 
 def ops(dataset: Dataset, by: str) -> Result:
-    keys = ["name", *_KEYS[one_of(by, _KEYS)]]
+    """A row for each op or annotation, by `name`, `shape` or `stack`, most device time first."""
+    keys = ["name", *_GROUP_KEYS[one_of(by, _GROUP_KEYS)]]
     orphans: list[int] = []
 
     def batches() -> Iterator[list[pl.DataFrame]]:
-        for batch in in_batches(dataset, partial(_of_capture, by, dataset.steps)):
+        for batch in in_batches(dataset, partial(_op_totals, by, dataset.steps)):
             orphans.extend(count for _, count in batch)
             yield [frame for frame, _ in batch]
 
-    rows = summed(batches(), keys, [pl.col("kind").min(), *map(known_sum, SPAN_TOTALS)])
+    rows = sum_batches(batches(), keys, [pl.col("kind").min(), *map(sum_or_null, SPAN_TOTALS)])
     rows = rows.select(*keys, "kind", *SPAN_TOTALS).sort(
         ["self_device_ns", "self_host_ns", *keys],
         descending=[True, True, *(False for _ in keys)],
         nulls_last=True,
     )
     notes = Notes()
-    if by != "name" and rows[_KEYS[by][0]].is_null().all():
-        way = way_to("shapes" if by == "shape" else "stacks", dataset)
-        notes.warn(f"no_{by}s", f"no {by}s in the trace{way}")
+    if by != "name" and rows[_GROUP_KEYS[by][0]].is_null().all():
+        hint = recording_hint("shapes" if by == "shape" else "stacks", dataset)
+        notes.warn(f"no_{by}s", f"no {by}s in the trace{hint}")
     if rows.is_empty():
-        notes.warn("no_ops", "no host ops in the trace" + way_to("ops", dataset))
+        notes.warn("no_ops", "no host ops in the trace" + recording_hint("ops", dataset))
     elif rows["device_ns"].is_null().all():
         notes.inform("no_device_time", "no device work in the trace, so device time is absent")
     notes.inform(
@@ -56,11 +62,14 @@ def ops(dataset: Dataset, by: str) -> Result:
     return Result(rows, notes.templates())
 
 
-def _of_capture(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFrame, int]:
+def _op_totals(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFrame, int]:
+    """The totals of one capture, and the number of its device events that belong to no op."""
     tables = part.load()
-    events, tree = tables.events, SpanTree.of(tables)
-    chosen = np.flatnonzero(in_steps(events.step[tree.rows], steps))
-    rows, work = tree.rows[chosen], events.of_kind(*DEVICE_WORK)
+    events = tables.events
+    tree = SpanTree.of(tables)
+    selected = np.flatnonzero(in_steps(events.step[tree.rows], steps))
+    rows = tree.rows[selected]
+    work = events.of_kind(*DEVICE_WORK)
     keys = {
         "name": events.name.take(rows),
         "kind": Text(events.kind[rows].astype(np.int32), KIND_NAMES),
@@ -69,25 +78,31 @@ def _of_capture(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFr
         keys["shapes"] = tables.args.shapes.take(events.args[rows])
         keys["dtypes"] = tables.args.dtypes.take(events.args[rows])
     elif by == "stack":
-        keys["stack"] = stacks_of(tables, rows)
+        keys["stack"] = call_stacks(tables, rows)
     values = {
         "host_ns": pl.Series(events.duration_ns[rows]),
-        "self_host_ns": pl.Series(tree.self_host_ns[chosen]),
-        "device_ns": if_known(tree.device_ns[chosen], len(work) > 0),
-        "self_device_ns": if_known(tree.self_device_ns[chosen], len(work) > 0),
+        "self_host_ns": pl.Series(tree.self_host_ns[selected]),
+        "device_ns": series_or_null(tree.device_ns[selected], len(work) > 0),
+        "self_device_ns": series_or_null(tree.self_device_ns[selected], len(work) > 0),
     }
-    totals = [pl.len().cast(pl.Int64).alias("calls"), *map(known_sum, values)]
+    totals = [pl.len().cast(pl.Int64).alias("calls"), *map(sum_or_null, values)]
     work = work[in_steps(events.step[work], steps)]
     is_stated = tables.has_stated_op(work)
     orphans = (follow(tree.position, events.parent[work]) < 0) & ~is_stated
-    frames = [totals_by(keys, values, totals), _stated(tables, work[is_stated], list(keys), totals)]
+    frames = [
+        totals_by(keys, values, totals),
+        _compiled_op_totals(tables, work[is_stated], list(keys), totals),
+    ]
     return pl.concat(frames), int(orphans.sum())
 
 
-def _stated(tables: Tables, work: Ints, keys: list[str], totals: list[pl.Expr]) -> pl.DataFrame:
+def _compiled_op_totals(
+    tables: Tables, work: Ints, keys: list[str], totals: list[pl.Expr]
+) -> pl.DataFrame:
     """The ops of a compiled program have no span on the host. Each kernel counts as a call."""
-    nothing, time = np.full(len(work), NONE, np.int32), tables.events.duration_ns[work]
-    texts = dict.fromkeys(keys, Text(nothing, []))
-    texts |= {"name": tables.op_names(work), "kind": Text(np.zeros_like(nothing), ["op"])}
-    values = {name: if_known(time, "device" in name) for name in SPAN_TOTALS[1:]}
+    no_codes = np.full(len(work), NONE, np.int32)
+    time = tables.events.duration_ns[work]
+    texts = dict.fromkeys(keys, Text(no_codes, []))
+    texts |= {"name": tables.op_names(work), "kind": Text(np.zeros_like(no_codes), ["op"])}
+    values = {name: series_or_null(time, "device" in name) for name in SPAN_TOTALS[1:]}
     return totals_by(texts, values, totals)

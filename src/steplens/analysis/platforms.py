@@ -1,15 +1,27 @@
 """The framework and the device of a capture, and the words and advice that fit them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from steplens.store.capture import Tables
+from steplens.store.dataset import Dataset
 from steplens.store.schema import HOST
 from steplens.taxonomy.platforms import Framework, Vendor, device_noun, framework_of, vendor_of
+
+_PROFILER_OPTIONS = {
+    "shapes": "--shapes (record_shapes=True)",
+    "stacks": "--stacks (with_stack=True)",
+    "memory": "--memory (profile_memory=True)",
+    "ops": "ProfilerActivity.CPU too",
+    "kernels": "the device's activity, such as ProfilerActivity.CUDA, to see a GPU's",
+}
+ProfilerOption = Literal["shapes", "stacks", "memory", "ops", "kernels"]
 
 
 @dataclass(frozen=True)
 class Platform:
+    """The framework and the vendor of a capture."""
+
     framework: Framework
     vendor: Vendor
     device: str
@@ -44,5 +56,14 @@ class Platform:
 
 
 def device_title(tables: Tables, device: str | None) -> str:
-    """As in `GPU 0` or `TPU 3`."""
+    """A device's name for a label, as in `GPU 0` or `TPU 3`."""
     return "CPU" if device == HOST else f"{device_noun(tables.devices.name[0])} {device}"
+
+
+def recording_hint(option: ProfilerOption, dataset: Dataset) -> str:
+    """The last clause of a note, on how to record what a trace lacks. Only PyTorch has options."""
+    is_pytorch = any(part.info.format == "pytorch" for part in dataset.parts)
+    return f"; record with {_PROFILER_OPTIONS[option]}" if is_pytorch else ""
+
+
+way_to = recording_hint  # FORWARD  # fmt: skip  # isort: skip

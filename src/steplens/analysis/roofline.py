@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from steplens.analysis.profiler_options import way_to
+from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
-from steplens.analysis.selection import counted, counted_alone, steps_on
+from steplens.analysis.selection import counted_steps, filter_counted, select_steps
 from steplens.analysis.spans import SpanTree
 from steplens.core.arrays import MISSING, Flags, Ints, follow, group_ids, sums
 from steplens.core.dtypes import precision_of
@@ -24,13 +24,13 @@ from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, Kind, Steps, among
 
-_KEYS = {
+_KEY_SCHEMA = {
     **dict.fromkeys(("name", "kind", "shapes", "precision", "spec"), pl.String),
     **dict.fromkeys(("flops", "bytes"), pl.Int64),
     **dict.fromkeys(("executed_share", "peak_tflops", "peak_gb_s"), pl.Float64),
 }
-_OPS: dict[str, Any] = {**_KEYS, "calls": pl.Int64, "time_ns": pl.Int64}
-_RANKS: dict[str, Any] = {
+_OP_SCHEMA: dict[str, Any] = {**_KEY_SCHEMA, "calls": pl.Int64, "time_ns": pl.Int64}
+_RANK_SCHEMA: dict[str, Any] = {
     "rank": pl.Int64,
     "device": pl.String,
     "spec": pl.String,
@@ -40,9 +40,10 @@ _RANKS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class _Share:
-    """One device of one capture."""
+class _DeviceRoofline:
+    """The ops and totals of one device in one capture."""
 
+    rank: int
     ops: pl.DataFrame
     totals: dict[str, Any]
     unknown_device: str | None
@@ -50,58 +51,65 @@ class _Share:
 
 
 def roofline(dataset: Dataset, device: Device | None) -> Result:
-    per_capture = dataset.map(partial(_of_capture, device, dataset.steps))
-    found = list(chain.from_iterable(per_capture))
-    flags = counted([share.steps for share in found], [share.totals["rank"] for share in found])
-    shares = [share for share, own in zip(found, flags, strict=True) if own.any()]
-    ops = _per_op(pl.concat([pl.DataFrame([], _OPS), *(share.ops for share in shares)]))
-    ranks = _per_rank(pl.DataFrame([share.totals for share in shares], _RANKS))
-    return Result(ops, _notes(dataset, ops, shares).templates(), ranks)
+    """A row for each op and shape that has a cost formula, and totals for each rank and device.
+
+    `device` gives the peaks. If it is None, they are those of the device that the trace names.
+    """
+    per_capture = dataset.map(partial(_roofline_of_capture, device, dataset.steps))
+    devices = list(chain.from_iterable(per_capture))
+    flags = counted_steps([each.steps for each in devices], [each.rank for each in devices])
+    counted = list(compress(devices, map(np.any, flags)))
+    ops = _per_op(pl.concat([pl.DataFrame([], _OP_SCHEMA), *(result.ops for result in counted)]))
+    ranks = _per_rank(pl.DataFrame([result.totals for result in counted], _RANK_SCHEMA))
+    return Result(ops, _notes(dataset, ops, counted).templates(), ranks)
 
 
-def _of_capture(chosen: Device | None, steps: NumberSet | None, part: Part) -> list[_Share]:
-    tables, shares = part.load(), []
-    events, modelled = tables.events, modelled_ops(tables)
+def _roofline_of_capture(
+    given: Device | None, steps: NumberSet | None, part: Part
+) -> list[_DeviceRoofline]:
+    tables = part.load()
+    results = []
+    events = tables.events
+    modelled = modelled_ops(tables)
     for row in np.flatnonzero(tables.devices.measured):
-        label, name = tables.devices.device[row] or "", tables.devices.name[row]
-        spec = chosen or recognise(name)
-        own = steps_on(tables.steps, label, steps)
-        averaged = counted_alone(own)
-        work = _compute_work(tables, label, averaged.step)
+        label = tables.devices.device[row] or ""
+        name = tables.devices.name[row]
+        spec = given or recognise(name)
+        counted = filter_counted(select_steps(tables.steps, label, steps))
+        work = _compute_work(tables, label, counted.step)
         owner = outermost(events.parent, modelled, work)
-        time = events.duration_ns[work] if label != HOST else _own_time(tables, work)
+        time = events.duration_ns[work] if label != HOST else _self_host_ns(tables, work)
         ops = _op_rows(tables, work[owner >= 0], owner[owner >= 0], time[owner >= 0], spec)
-        matrix = [op for op in ops if op["flops"]]
-        known = bool(matrix) and all(op["peak_tflops"] for op in matrix)
+        matrix_ops = [op for op in ops if op["flops"]]
+        flops = [op["flops"] * op["calls"] for op in matrix_ops]
+        peaks = [op["peak_tflops"] for op in matrix_ops]
         totals = {
             "rank": part.rank,
             "device": label,
             "spec": spec and spec.name,
-            "steps": len(averaged),
-            "wall_ns": int((averaged.end_ns - averaged.start_ns).sum()),
+            "steps": len(counted),
+            "wall_ns": int(counted.duration_ns.sum()),
             "compute_ns": int(time.sum()),
             "modelled_ns": int(time[owner >= 0].sum()),
-            "flops": float(sum(op["flops"] * op["calls"] for op in matrix)) if matrix else None,
-            "ideal_ns": sum(o["flops"] * o["calls"] / o["peak_tflops"] / 1e3 for o in matrix)
-            if known
-            else None,
+            "flops": float(sum(flops)) if flops else None,
         }
-        unknown = None if spec else name or f"device {label}"
-        shares.append(_Share(pl.DataFrame(ops, _OPS), totals, unknown, averaged))
-    return shares
+        if peaks and all(peaks):
+            totals["ideal_ns"] = sum(n / peak / 1e3 for n, peak in zip(flops, peaks, strict=True))
+        unknown_device = None if spec else name or f"device {label}"
+        frame = pl.DataFrame(ops, _OP_SCHEMA)
+        results.append(_DeviceRoofline(part.rank, frame, totals, unknown_device, counted))
+    return results
 
 
 def modelled_ops(tables: Tables) -> Flags:
+    """Flags the ops and kernels whose FLOPs and bytes are known, from a formula or the compiler."""
     events = tables.events
-    is_stated = among(events.kind, Kind.KERNEL) & (
-        follow(tables.args.flops, events.args, MISSING) >= 0
-    )
-    rows = np.flatnonzero(
-        (among(events.kind, Kind.OP) & events.name.where(has_formula)) | is_stated
-    )
-    case, examples = group_ids(events.name.codes[rows], events.args[rows])
+    has_flops = follow(tables.args.flops, events.args, MISSING) >= 0
+    is_known_op = among(events.kind, Kind.OP) & events.name.where(has_formula)
+    rows = np.flatnonzero(is_known_op | (among(events.kind, Kind.KERNEL) & has_flops))
+    group, examples = group_ids(events.name.codes[rows], events.args[rows])
     modelled = np.zeros(len(events), bool)
-    modelled[rows] = np.array([bool(cost_at(tables, row)) for row in rows[examples]], bool)[case]
+    modelled[rows] = np.array([bool(cost_at(tables, row)) for row in rows[examples]], bool)[group]
     return modelled
 
 
@@ -109,12 +117,11 @@ def _compute_work(tables: Tables, device: str, steps: Ints) -> Ints:
     """The compute kernels of these steps; on a CPU, their ops."""
     events = tables.events
     rows = events.of_kind(Kind.OP) if device == HOST else events.work_on(tables.tracks, device)
-    return rows.compress(
-        among(events.kind[rows], Kind.OP, Kind.KERNEL) & np.isin(events.step[rows], steps)
-    )
+    is_compute = among(events.kind[rows], Kind.OP, Kind.KERNEL)
+    return rows.compress(is_compute & np.isin(events.step[rows], steps))
 
 
-def _own_time(tables: Tables, ops: Ints) -> Ints:
+def _self_host_ns(tables: Tables, ops: Ints) -> Ints:
     tree = SpanTree.of(tables)
     return tree.self_host_ns.take(tree.position[ops])
 
@@ -126,9 +133,9 @@ def _op_rows(
     calls, call = np.unique(owner, return_inverse=True)
     in_tf32 = np.zeros(len(calls), np.int8)
     in_tf32[call[events.names_of(work).rounds_to_tf32]] = 1
-    case, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)
+    group, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)
     rows = []
-    totals = zip(examples, np.bincount(case), sums(case[call], time, len(examples)), strict=True)
+    totals = zip(examples, np.bincount(group), sums(group[call], time, len(examples)), strict=True)
     families = tables.kernel_families(calls[examples]).tolist()
     for (example, count, total), family in zip(totals, families, strict=True):
         op = calls[example]
@@ -147,7 +154,7 @@ def _op_rows(
                 "flops": cost.flops,
                 "bytes": cost.bytes,
                 "executed_share": cost.executed_share,
-                "peak_tflops": _peak(spec, precision, cost) if spec and cost.flops else None,
+                "peak_tflops": _peak_tflops(spec, precision, cost) if spec and cost.flops else None,
                 "peak_gb_s": spec and spec.bandwidth_gb_s,
                 "calls": int(count),
                 "time_ns": int(total),
@@ -156,22 +163,20 @@ def _op_rows(
     return rows
 
 
-def _peak(spec: Device, precision: str, cost: Cost) -> float | None:
-    """A compiler states the type of the result, not that of the arithmetic. It gets the usual."""
+def _peak_tflops(spec: Device, precision: str, cost: Cost) -> float | None:
+    """The peak for an op. A compiler states only its result's type, so its ops count as bf16."""
     return spec.matrix_tflops(precision if cost.kind else "bf16")
 
 
 def _per_op(rows: pl.DataFrame) -> pl.DataFrame:
-    rows = rows.group_by(list(_KEYS)).agg(pl.col("calls", "time_ns").sum())
+    rows = rows.group_by(list(_KEY_SCHEMA)).agg(pl.col("calls", "time_ns").sum())
     each_ns = pl.when(pl.col("time_ns") > 0).then(pl.col("time_ns") / pl.col("calls"))
     rows = rows.with_columns(
         tflops=pl.col("flops") * pl.col("executed_share") / each_ns / 1e3,
         gb_s=pl.col("bytes") / each_ns,
     )
-    arithmetic, memory = (
-        pl.col("tflops") / pl.col("peak_tflops"),
-        pl.col("gb_s") / pl.col("peak_gb_s"),
-    )
+    arithmetic = pl.col("tflops") / pl.col("peak_tflops")
+    memory = pl.col("gb_s") / pl.col("peak_gb_s")
     known = memory.is_not_null() & (arithmetic.is_not_null() | (pl.col("flops").fill_null(0) == 0))
     bound = pl.when(arithmetic > memory).then(pl.lit("compute")).otherwise(pl.lit("memory"))
     return rows.select(
@@ -198,14 +203,13 @@ def _per_rank(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _notes(dataset: Dataset, ops: pl.DataFrame, shares: list[_Share]) -> Notes:
+def _notes(dataset: Dataset, ops: pl.DataFrame, results: list[_DeviceRoofline]) -> Notes:
     notes = Notes()
     if ops.is_empty():
-        notes.warn(
-            "nothing_modelled", "no op here has a formula and shapes" + way_to("shapes", dataset)
-        )
+        hint = recording_hint("shapes", dataset)
+        notes.warn("nothing_modelled", f"no op here has a formula and shapes{hint}")
         return notes
-    for name in sorted({share.unknown_device for share in shares if share.unknown_device}):
+    for name in sorted({result.unknown_device for result in results if result.unknown_device}):
         notes.warn(
             "unknown_device",
             f"the peaks of {name} are not known; pass --device with a name or a TOML spec file",

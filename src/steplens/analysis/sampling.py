@@ -14,44 +14,48 @@ from steplens.core.arrays import Flags, Floats, Ints, find, follow, runs
 from steplens.core.notes import Notes
 from steplens.core.numbers import briefly
 
-_STALL = 1.5
+_MIN_STALL_RATIO = 1.5
 
 
 @dataclass(frozen=True)
-class Budget:
+class ReplayBudget:
+    """Upper limits on what is replayed."""
+
     entries: int
     """Trace records to replay, in all. One step of two ranks may exceed it."""
     ranks: int
     captures: int
 
 
-QUICK = Budget(entries=150_000, ranks=8, captures=2)
-THOROUGH = Budget(entries=2_000_000, ranks=16, captures=8)
+QUICK = ReplayBudget(entries=150_000, ranks=8, captures=2)
+THOROUGH = ReplayBudget(entries=2_000_000, ranks=16, captures=8)
 
 
 @dataclass(frozen=True)
-class Sample:
+class ReplaySample:
+    """The ranks and steps of a job that are replayed within a budget."""
+
     comparison: Comparison
-    budget: Budget
+    budget: ReplayBudget
     wanted: Sequence[int] = ()
-    """Ranks to take first."""
+    """Ranks to take before any others."""
 
     @cached_property
     def _parts(self) -> dict[tuple[int, int], int]:
-        """The place of each rank's captures that have steps to replay."""
+        """For each rank and capture that has steps to replay, its index in the dataset's parts."""
         job = self.comparison.job
         return {
-            (part.rank, part.capture): place
-            for place, part in enumerate(job.dataset.parts)
-            if job.sketches[place].is_measured and len(job.steps[place])
+            (part.rank, part.capture): index
+            for index, part in enumerate(job.dataset.parts)
+            if job.sketches[index].is_measured and len(job.steps[index])
         }
 
     @cached_property
     def entries_per_step(self) -> float:
         job = self.comparison.job
         sizes = [
-            job.dataset.parts[place].info.entries / len(np.unique(job.sketches[place].steps.step))
-            for place in self._parts.values()
+            job.dataset.parts[index].info.entries / len(np.unique(job.sketches[index].steps.step))
+            for index in self._parts.values()
         ]
         return max([1, *sizes])
 
@@ -61,31 +65,33 @@ class Sample:
 
     @cached_property
     def telling(self) -> list[int]:
-        """Those that hold others up, some peers of theirs, every stage, then an even spread."""
-        comparison, present = self.comparison, sorted({rank for rank, _ in self._parts})
-        room = int(np.clip(self.budget.entries // self.entries_per_step, 2, self.budget.ranks))
+        """The ranks to replay, in order of interest.
+
+        First come those that hold others up, then some of their peers, a rank of every pipeline
+        stage, and an even spread of the rest.
+        """
+        comparison = self.comparison
+        present = sorted({rank for rank, _ in self._parts})
+        limit = int(np.clip(self.budget.entries // self.entries_per_step, 2, self.budget.ranks))
         usable = set(present)
-        late = list(self.wanted) or [each.rank for each in comparison.late[: room // 4 + 1]]
-        order = [rank for each in late for rank in (each, *comparison.peers_of(each)[:1])]
+        late = list(self.wanted) or [each.rank for each in comparison.late[: limit // 4 + 1]]
+        peers = {rank: comparison.peers_of(rank) for rank in late}
+        order = [other for rank in late for other in (rank, *peers[rank][:1])]
         # Its delay reaches the others through its pipeline and its group, so those come next.
-        order += [rank for each in late[:1] for rank in self._pipeline(each)[: room // 2]]
-        order += [rank for each in late for rank in comparison.peers_of(each)[1:3]]
+        order += self._pipeline(late[0])[: limit // 2] if late else []
+        order += [peer for rank in late for peer in peers[rank][1:3]]
         order += [int(comparison.job.rank[slow.calls[0]]) for slow in comparison.slow_groups[:2]]
         missing = {comparison.stages.get(rank): rank for rank in reversed(present)}
         for rank in usable.intersection(order):
             missing.pop(comparison.stages.get(rank), None)
         order += sorted(missing.values())
-        order += [
-            r
-            for each in late[:1]
-            for peer in comparison.peers_of(each)[:3]
-            for r in self._pipeline(peer)
-        ]
-        order += [*present[:: max(len(present) // room, 1)], *present]
-        return [rank for rank in dict.fromkeys(order) if rank in usable][:room]
+        for peer in peers[late[0]][:3] if late else ():
+            order += self._pipeline(peer)
+        order += [*present[:: max(len(present) // limit, 1)], *present]
+        return [rank for rank in dict.fromkeys(order) if rank in usable][:limit]
 
     def _pipeline(self, rank: int) -> list[int]:
-        """The nearest stages first. Empty if the ranks are wanted only to be set side by side."""
+        """The ranks in its pipeline, nearest first. Empty if only `wanted` ranks matter."""
         chain = [] if self.wanted else self.comparison.pipelines.get(rank, [])
         return sorted(chain, key=lambda other: abs(other - rank))
 
@@ -93,77 +99,88 @@ class Sample:
     def scenes(self) -> list[Scene]:
         captures = sorted({capture for rank, capture in self._parts if rank in self.ranks})
         taken = np.unique(np.linspace(0, len(captures) - 1, self.budget.captures).round())
-        captures = [captures[int(at)] for at in taken] if captures else []
-        room = self.budget.entries / self.entries_per_step / max(len(self.ranks) * len(captures), 1)
-        return [scene for capture in captures for scene in self._of(capture, max(int(room), 1))]
+        captures = [captures[int(position)] for position in taken] if captures else []
+        timelines = max(len(self.ranks) * len(captures), 1)
+        max_steps = max(int(self.budget.entries / self.entries_per_step / timelines), 1)
+        return [model for capture in captures for model in self._models_of(capture, max_steps)]
 
-    def _of(self, capture: int, room: int) -> list[Scene]:
+    def _models_of(self, capture: int, max_steps: int) -> list[Scene]:
         job = self.comparison.job
-        places = [
+        indices = [
             self._parts[key] for rank in self.ranks if (key := (rank, capture)) in self._parts
         ]
-        shared = set.intersection(*(set(job.steps[place].step.tolist()) for place in places))
+        shared = set.intersection(*(set(job.steps[index].step.tolist()) for index in indices))
         if not shared:
-            return [scene for place in places for scene in self._windows([place], None, room)]
-        return self._windows(places, shared, room)
+            return [model for index in indices for model in self._windows([index], None, max_steps)]
+        return self._windows(indices, shared, max_steps)
 
-    def _windows(self, places: list[int], shared: set[int] | None, room: int) -> list[Scene]:
+    def _windows(self, indices: list[int], shared: set[int] | None, max_steps: int) -> list[Scene]:
         job = self.comparison.job
-        steps = job.sketches[places[0]].steps
-        steps = steps.take(np.flatnonzero(steps.device.codes == steps.device.codes[0]))
-        is_usable = np.isin(steps.step, list(shared) if shared else job.steps[places[0]].step)
-        lengths = (steps.end_ns - steps.start_ns).astype(float)
+        steps = job.sketches[indices[0]].steps
+        steps = steps.filter(steps.device.codes == steps.device.codes[0])
+        is_usable = np.isin(steps.step, list(shared) if shared else job.steps[indices[0]].step)
+        lengths = steps.duration_ns.astype(float)
         return [
-            Scene([self._member(place, steps.step[window]) for place in places], weight)
-            for window, weight in _stretches(lengths, is_usable, room)
+            Scene([self._replay_rank(index, steps.step[window]) for index in indices], weight)
+            for window, weight in _choose_windows(lengths, is_usable, max_steps)
         ]
 
-    def _member(self, place: int, numbers: Ints) -> Member:
+    def _replay_rank(self, index: int, numbers: Ints) -> Member:
         job = self.comparison.job
-        part, steps = job.dataset.parts[place], job.steps[place]
-        excerpt = Excerpt.of(part.load(), steps.take(np.flatnonzero(np.isin(steps.step, numbers))))
-        rows = job.rows_of(place)
-        own = np.arange(rows.start, rows.stop)
-        ids = excerpt.ids[excerpt.tables.collectives.event]
-        call = follow(own, find(job.calls.event[own], ids))
-        offset = int(job.matches.clocks.offset[place])
-        timeline = Timeline(part.rank, part.capture, excerpt)
+        part = job.dataset.parts[index]
+        steps = job.steps[index]
+        window = Excerpt.of(part.load(), steps.filter(np.isin(steps.step, numbers)))
+        rows = job.rows_of(index)
+        calls = np.arange(rows.start, rows.stop)
+        ids = window.ids[window.tables.collectives.event]
+        call = follow(calls, find(job.calls.event[calls], ids))
+        offset = int(job.matches.clocks.offset[index])
+        timeline = Timeline(part.rank, part.capture, window)
         return Member(
             timeline, offset, call, follow(job.matches.instance, call), follow(job.transfer, call)
         )
 
     def notes(self) -> Notes:
-        job, notes = self.comparison.job, Notes()
+        job = self.comparison.job
+        notes = Notes()
         if not self.scenes:
             notes.warn("nothing_to_replay", "the trace does not show the device's work")
             return notes
         first = self.scenes[0].timelines[0].rank
         taken = sum(len(t.excerpt.step_numbers) for s in self.scenes for t in s.timelines[:1])
-        told = [f"{taken:,} of {job.step_counts[first]:,} steps"] * (taken < job.step_counts[first])
-        told += [f"ranks {briefly(self.ranks, 8)}"] * (len(self.ranks) < len(job.step_counts))
-        if told:
-            notes.inform("sampled", f"the replay took {' on '.join(told)}")
+        clauses = []
+        if taken < job.step_counts[first]:
+            clauses.append(f"{taken:,} of {job.step_counts[first]:,} steps")
+        if len(self.ranks) < len(job.step_counts):
+            clauses.append(f"ranks {briefly(self.ranks, 8)}")
+        if clauses:
+            notes.inform("sampled", f"the replay took {' on '.join(clauses)}")
         return notes
 
 
-def _stretches(lengths: Floats, is_usable: Flags, room: int) -> list[tuple[slice, float]]:
-    """Runs of neighbouring steps, each with the number of steps that it stands for."""
-    whole = [run for run in runs(is_usable) if is_usable[run.start]]
-    if is_usable.sum() <= room:
-        return [(run, run.stop - run.start) for run in whole]
-    usual = np.median(lengths[is_usable])
-    is_stall = is_usable & (lengths > _STALL * usual)
+def _choose_windows(lengths: Floats, is_usable: Flags, max_steps: int) -> list[tuple[slice, float]]:
+    """Picks runs of neighbouring steps, each with the number of steps that it stands for."""
+    usable = [run for run in runs(is_usable) if is_usable[run.start]]
+    if is_usable.sum() <= max_steps:
+        return [(run, run.stop - run.start) for run in usable]
+    median = np.median(lengths[is_usable])
+    is_stall = is_usable & (lengths > _MIN_STALL_RATIO * median)
     is_typical = is_usable & ~is_stall
     typical = [run for run in runs(is_typical) if is_typical[run.start]]
-    size = min(max(room - int(is_stall.any()), 1), max(run.stop - run.start for run in typical))
-    firsts = np.concatenate([np.arange(run.start, run.stop - size + 1) for run in typical])
+    size = min(
+        max(max_steps - int(is_stall.any()), 1), max(run.stop - run.start for run in typical)
+    )
+    starts = np.concatenate([np.arange(run.start, run.stop - size + 1) for run in typical])
     total = np.append(0, np.cumsum(lengths))
-    means = (total[firsts + size] - total[firsts]) / size
-    first = int(firsts[np.abs(means - lengths[is_typical].mean()).argmin()])
-    found = [(slice(first, first + size), float(is_typical.sum()))]
+    means = (total[starts + size] - total[starts]) / size
+    first = int(starts[np.abs(means - lengths[is_typical].mean()).argmin()])
+    windows = [(slice(first, first + size), float(is_typical.sum()))]
     if is_stall.any():
         # The longest stall stands for as many of its like as would lose the same time.
         worst = int(np.where(is_stall, lengths, 0).argmax())
-        lost = float((lengths[is_stall] - usual).sum() / (lengths[worst] - usual))
-        found = [(found[0][0], float(is_usable.sum() - lost)), (slice(worst, worst + 1), lost)]
-    return found
+        lost = float((lengths[is_stall] - median).sum() / (lengths[worst] - median))
+        windows = [(windows[0][0], float(is_usable.sum() - lost)), (slice(worst, worst + 1), lost)]
+    return windows
+
+
+Sample = ReplaySample  # FORWARD  # fmt: skip  # isort: skip

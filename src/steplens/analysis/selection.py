@@ -1,94 +1,131 @@
-"""Which steps a figure is taken over: those chosen, those that count, and the typical ones."""
+"""Which steps a figure is taken over: the wanted ones, the counted ones and the typical ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from steplens.core.arrays import Flags, Ints, lower_median
-from steplens.core.numbers import NumberSet
+from steplens.core.numbers import NumberSet, natural_key
 from steplens.store.schema import Steps
 
-TYPICAL_WITHIN = 0.15
+TYPICAL_TOLERANCE = 0.15
+
+
+class _DeviceSteps(Protocol):
+    rank: int
+    device: str
+    steps: Steps
+
+
+_Item = TypeVar("_Item", bound=_DeviceSteps)
 
 
 def in_steps(step: Ints, steps: NumberSet | None) -> Flags:
-    """Which step numbers are chosen. With no choice made, all are, even "no step"."""
-    chosen = np.full(len(step), steps is None)
+    """Flags the step numbers that are in `steps`. If that is None, flags all, even "no step"."""
+    is_wanted = np.full(len(step), steps is None)
     for first, last in steps.ranges if steps else ():
-        chosen |= (step >= first) & (step <= last)
-    return chosen
+        is_wanted |= (step >= first) & (step <= last)
+    return is_wanted
 
 
-def steps_on(steps: Steps, device: str, chosen: NumberSet | None) -> Steps:
-    return steps.take(
-        np.flatnonzero(steps.device.where(device.__eq__) & in_steps(steps.step, chosen))
-    )
+def select_steps(steps: Steps, device: str, wanted: NumberSet | None) -> Steps:
+    """The wanted steps of one device."""
+    return steps.filter(steps.device.is_in(device) & in_steps(steps.step, wanted))
 
 
-def usable(captures: Sequence[Steps]) -> list[Flags]:
-    """The steps of any kind that figures may use: the complete ones, if the run has any."""
+def usable_steps(captures: Sequence[Steps]) -> list[Flags]:
+    """Flags the steps of any kind that figures may use: the complete ones, if the run has any."""
     has_complete = any((steps.complete & ~steps.is_pause).any() for steps in captures)
     return [~steps.is_pause & (steps.complete | (not has_complete)) for steps in captures]
 
 
-def time_by_kind(captures: Sequence[Steps], chosen: Sequence[Flags]) -> Counter[str | None]:
+def time_by_kind(captures: Sequence[Steps], flags: Sequence[Flags]) -> Counter[str | None]:
     time = Counter[str | None]()
-    for steps, own in zip(captures, chosen, strict=True):
-        for code in np.unique(steps.kind.codes[own]).tolist():
+    for steps, is_flagged in zip(captures, flags, strict=True):
+        for code in np.unique(steps.kind.codes[is_flagged]).tolist():
             kind = steps.kind.values[code] if code >= 0 else None
-            time[kind] += int(steps.duration_ns[own & (steps.kind.codes == code)].sum())
+            time[kind] += int(steps.duration_ns[is_flagged & (steps.kind.codes == code)].sum())
     return time
 
 
-def of_kind(steps: Steps, kind: str | None) -> Flags:
-    return steps.kind.codes < 0 if kind is None else steps.kind.where(kind.__eq__)
+def has_step_kind(steps: Steps, kind: str | None) -> Flags:
+    return steps.kind.codes < 0 if kind is None else steps.kind.is_in(kind)
 
 
-def main_kind(captures: Sequence[Steps]) -> str | None:
+def main_step_kind(captures: Sequence[Steps]) -> str | None:
     """The kind of step that takes the most time."""
-    time = time_by_kind(captures, usable(captures))
+    time = time_by_kind(captures, usable_steps(captures))
     return max(time, key=time.__getitem__, default=None)
 
 
-def counted(captures: Sequence[Steps], ranks: Sequence[Hashable] | None = None) -> list[Flags]:
+def counted_steps(captures: Sequence[Steps], ranks: Sequence[int] | None = None) -> list[Flags]:
     """For each capture, the steps to average: the usable ones of the kind that takes most time.
 
     `ranks` has the rank of each capture. One with no step of that kind goes by its own main kind.
     """
-    chosen, main = usable(captures), main_kind(captures)
-    places = defaultdict(list)
-    for place in range(len(captures)):
-        places[ranks[place] if ranks else None].append(place)
-    for own in places.values():
-        time = time_by_kind([captures[at] for at in own], [chosen[at] for at in own])
+    flags = usable_steps(captures)
+    main = main_step_kind(captures)
+    by_rank = defaultdict(list)
+    for index in range(len(captures)):
+        by_rank[ranks[index] if ranks else None].append(index)
+    for indices in by_rank.values():
+        time = time_by_kind([captures[i] for i in indices], [flags[i] for i in indices])
         kind = main if main in time else max(time, key=time.__getitem__, default=None)
-        for at in own:
-            chosen[at] = chosen[at] & of_kind(captures[at], kind)
-    return chosen
+        for index in indices:
+            flags[index] &= has_step_kind(captures[index], kind)
+    return flags
 
 
-def counted_alone(steps: Steps) -> Steps:
-    """`counted`, for one capture. Pass the results of all to `counted` to see which remain."""
-    return steps.take(np.flatnonzero(counted([steps])[0]))
+def counted_by_device(items: Sequence[_Item]) -> list[list[tuple[_Item, Flags]]]:
+    """Groups results by rank and device, in order, each with the flags of its counted steps."""
+    flags = counted_steps([item.steps for item in items], [item.rank for item in items])
+    groups = defaultdict(list)
+    for item, is_counted in zip(items, flags, strict=True):
+        groups[item.rank, item.device].append((item, is_counted))
+    return [groups[key] for key in sorted(groups, key=lambda key: (key[0], natural_key(key[1])))]
 
 
-def typical(lengths: Ints, among: Ints | None = None) -> Flags:
+def means_that_add_up(totals: Mapping[str, int], count: int) -> dict[str, int]:
+    """Divides each total by `count`, rounding the running sum so that no nanosecond is lost."""
+    edges = [0, *(total // count for total in accumulate(totals.values()))]
+    return {name: edges[index + 1] - edges[index] for index, name in enumerate(totals)}
+
+
+def filter_counted(steps: Steps) -> Steps:
+    """The counted steps of one capture. `counted_steps` on those of all tells which remain."""
+    return steps.filter(counted_steps([steps])[0])
+
+
+def is_typical_step(lengths: Ints, all_lengths: Ints | None = None) -> Flags:
     """The steps whose mean is the typical step: those within 15% of the lower median.
 
-    `among` has the lengths of all the steps that count, if these are only some of them.
+    `all_lengths` has the lengths of all the steps that count, if these are only some of them.
     """
-    among = lengths if among is None else among
-    if not len(among):
+    all_lengths = lengths if all_lengths is None else all_lengths
+    if not len(all_lengths):
         return np.zeros(len(lengths), bool)
-    middle = lower_median(among)
-    return np.asarray((np.abs(lengths - middle) < TYPICAL_WITHIN * middle) | (lengths == middle))
+    median = lower_median(all_lengths)
+    return np.asarray((np.abs(lengths - median) < TYPICAL_TOLERANCE * median) | (lengths == median))
 
 
-def typical_ns(captures: Sequence[Steps]) -> int | None:
+def typical_step_ns(captures: Sequence[Steps]) -> int | None:
     """The length of the typical step of a run, from the steps that count."""
-    kind = main_kind(captures)
-    lengths = [steps.duration_ns[of_kind(steps, kind)] for steps in captures]
-    every = np.concatenate([np.empty(0, np.int64), *lengths])
-    own = every[typical(every)].tolist()
-    return sum(own) // len(own) if own else None
+    kind = main_step_kind(captures)
+    lengths = [steps.duration_ns[has_step_kind(steps, kind)] for steps in captures]
+    durations = np.concatenate([np.empty(0, np.int64), *lengths])
+    typical = durations[is_typical_step(durations)].tolist()
+    return sum(typical) // len(typical) if typical else None
+
+
+counted = counted_steps  # FORWARD  # fmt: skip  # isort: skip
+
+counted_alone = filter_counted  # FORWARD  # fmt: skip  # isort: skip
+
+typical_ns = typical_step_ns  # FORWARD  # fmt: skip  # isort: skip
+
+of_kind = has_step_kind  # FORWARD  # fmt: skip  # isort: skip
+
+main_kind = main_step_kind  # FORWARD  # fmt: skip  # isort: skip

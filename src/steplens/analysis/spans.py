@@ -1,27 +1,83 @@
-"""The tree of ops and annotations, with the host and device time of each."""
+"""The trees of a capture: its host spans with their time, and its call stacks."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import Ints, follow, renumbering, runs, sums
-from steplens.core.trees import levels, nearest, subtree_sums
+from steplens.core.arrays import NONE, Ints, follow, renumbering, runs, sums
+from steplens.core.trees import levels, nearest, path_ids, subtree_sums
 from steplens.store.capture import Tables
-from steplens.store.schema import DEVICE_WORK, NAMED_SPANS, Events, Kind, Phase, among
+from steplens.store.columns import Text
+from steplens.store.schema import DEVICE_WORK, FRAMES, NAMED_SPANS, Events, Kind, Phase, among
 from steplens.taxonomy.phases import is_backward_range
+
+
+def node_paths(names: Text, parent: Ints, wanted: Ints, separator: str) -> Text:
+    """For each wanted node of a forest, the names from its root down to it."""
+    ids, examples = path_ids(parent, names.codes)
+    parent_path = follow(ids, parent[examples]).tolist()
+    labels = names.take(examples).tolist()
+    used, codes = np.unique(follow(ids, wanted), return_inverse=True)
+
+    def spell(path: int) -> str | None:
+        parts = []
+        while path != NONE:
+            parts.append(labels[path] or "")
+            path = parent_path[path]
+        return separator.join(reversed(parts)) if parts else None
+
+    return Text.of(map(spell, used.tolist())).take(codes)
+
+
+def call_stacks(tables: Tables, rows: Ints) -> Text:
+    """The call stack of each event: outermost frame first, split by `;`.
+
+    It comes from the Python frames or, in a trace with none, from the text in the arguments.
+    """
+    events = tables.events
+    if not len(frames := events.of_kind(*FRAMES)):
+        return tables.args.stack.take(events.args[rows])
+    position = renumbering(frames, len(events))
+    parent = follow(position, events.parent[frames])
+    wanted = follow(position, events.frame[rows])
+    return node_paths(events.name.take(frames), parent, wanted, ";")
+
+
+def call_stack(tables: Tables, row: int) -> str | None:
+    """The call stack of one event. Work has the stack of its launch, and a call that of its op."""
+    events = tables.events
+    if among(events.kind[[row]], *DEVICE_WORK)[0]:
+        row = int(events.origin_of(np.array([row]))[0])
+    while row != NONE:
+        frame = row if among(events.kind[[row]], *FRAMES)[0] else int(events.frame[row])
+        frames = []
+        while frame != NONE:
+            frames.append(events.name[frame] or "")
+            frame = int(events.parent[frame])
+        if stack := ";".join(reversed(frames)) or tables.args.stack.take(events.args[[row]])[0]:
+            return stack
+        row = int(events.parent[row])
+    return None
+
+
+paths = node_paths  # FORWARD  # fmt: skip  # isort: skip
+
+stacks_of = call_stacks  # FORWARD  # fmt: skip  # isort: skip
+
+stack_of = call_stack  # FORWARD  # fmt: skip  # isort: skip
 
 
 @dataclass(frozen=True)
 class SpanTree:
-    """Runtime calls are no part of it: a launch or a sync counts as its op's own time."""
+    """The ops and annotations of a capture. A runtime call counts as its op's self time."""
 
     tables: Tables
     rows: Ints
     position: Ints
     """For each event, its position in `rows`, or none."""
     parent: Ints
-    """Positions in `rows`."""
+    """For each span, the position of its parent in `rows`, or none."""
 
     @classmethod
     def of(cls, tables: Tables) -> "SpanTree":
@@ -45,7 +101,9 @@ class SpanTree:
                 end[level] = np.minimum(end[level], end[self.parent[level]])
         children = np.flatnonzero(self.parent >= 0)
         children = children[np.argsort(self.parent.take(children), kind="stable")]
-        parent, first, last = self.parent.take(children), start.take(children), end.take(children)
+        parent = self.parent.take(children)
+        first = start.take(children)
+        last = end.take(children)
         # Siblings may cross, and their overlap must come off only once.
         np.maximum(first[1:], last[:-1], out=first[1:], where=parent[1:] == parent[:-1])
         return end - start - sums(parent, np.maximum(last - first, 0), len(self.rows))
@@ -62,6 +120,7 @@ class SpanTree:
 
     @cached_property
     def device_ns(self) -> Ints:
+        """The device work that each span and its descendants launched."""
         work = self.events.of_kind(*DEVICE_WORK)
         return subtree_sums(self.parent, self._launched(work) + self._launched_by_autograd(work))
 
@@ -76,9 +135,9 @@ class SpanTree:
             return totals
         launch = events.launch[work]
         for thread in runs(events.track[ranges]):
-            own = ranges[thread]
-            others = np.flatnonzero(events.track[launch] != events.track[own[0]])
-            owner = _innermost_at(events, own, events.start_ns[launch[others]])
+            thread_ranges = ranges[thread]
+            others = np.flatnonzero(events.track[launch] != events.track[thread_ranges[0]])
+            owner = _innermost_at(events, thread_ranges, events.start_ns[launch[others]])
             durations = events.duration_ns[work[others[owner >= 0]]]
             totals += sums(self.position[owner[owner >= 0]], durations, len(self.rows))
         return totals

@@ -11,21 +11,21 @@ from steplens.analysis.cut import cut
 from steplens.analysis.result import Result
 from steplens.core.errors import SteplensError
 from steplens.store.dataset import Dataset
-from steplens.store.frames import TABLE_NAMES, empty_frame, whole_table
+from steplens.store.frames import TABLE_NAMES, empty_frame, load_table
 
-_SANDBOX: dict[str, str | bool | int | float | list[str]] = {
+_SANDBOX_CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "temp_directory": "",
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
 }
-_LOCK = """
+_LOCK_DOWN = """
     SET enable_progress_bar = false;
     SET enable_external_access = false;
     SET lock_configuration = true
 """
 _MAX_MEMORY = "4GB"
-_READING = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
+_READ_ONLY_STATEMENTS = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
 _PLAIN_TYPES = {
     *("boolean", "tinyint", "smallint", "integer", "bigint", "hugeint", "float", "double"),
     *("utinyint", "usmallint", "uinteger", "ubigint", "decimal", "varchar", "list", "struct"),
@@ -36,13 +36,14 @@ class _LazyTable:
     """Arrow's C interface to a table that is only built if the query reads it."""
 
     def __init__(self, name: str, dataset: Dataset) -> None:
-        self._name, self._dataset = name, dataset
+        self._name = name
+        self._dataset = dataset
         self.failure: SteplensError | None = None
 
     @cached_property
     def _frame(self) -> pl.DataFrame:
         try:
-            return whole_table(self._name, self._dataset)
+            return load_table(self._name, self._dataset)
         except SteplensError as error:
             self.failure = error
             raise
@@ -57,19 +58,20 @@ class _LazyTable:
 def sql(
     dataset: Dataset, query: str, most_rows: int | None = None, seconds: float | None = None
 ) -> Result:
+    """Runs one SELECT statement, with no access to files, for at most `most_rows` and `seconds`."""
     dataset = cut(dataset)
     tables = {name: _LazyTable(name, dataset) for name in TABLE_NAMES}
-    with duckdb.connect(config=_SANDBOX) as connection:
+    with duckdb.connect(config=_SANDBOX_CONFIG) as connection:
         for name, table in tables.items():
             connection.register(name, table)
         if seconds:
             connection.execute(f"SET memory_limit = '{_MAX_MEMORY}'")
-        connection.execute(_LOCK)
+        connection.execute(_LOCK_DOWN)
         timer = Timer(seconds or TIMEOUT_MAX, connection.interrupt)
         timer.start()
         try:
             statements = connection.extract_statements(query.encode(errors="replace").decode())
-            if len(statements) != 1 or statements[0].type not in _READING:
+            if len(statements) != 1 or statements[0].type not in _READ_ONLY_STATEMENTS:
                 raise SteplensError("sql only reads the run; give it one SELECT statement")
             relation = connection.sql(statements[0].query)
             return Result(_fetch(relation.limit(most_rows) if most_rows else relation))
@@ -79,12 +81,13 @@ def sql(
                 failure = SteplensError(
                     f"the query took over {seconds:g} s; narrow it, or use the command line"
                 )
-            raise failure or _explained(error) from None
+            raise failure or _to_user_error(error) from None
         finally:
             timer.cancel()
 
 
 def _fetch(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
+    """Fetches a result as a frame with distinct column names, and only types that JSON can hold."""
     names: list[str] = []
     for name in relation.columns:
         while name in names:
@@ -95,7 +98,9 @@ def _fetch(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
         for position, type_ in enumerate(relation.types, start=1)
     )
     frame = pl.DataFrame(relation.project(", ".join(columns)))
-    return pl.DataFrame({name: _plain(column) for name, column in zip(names, frame, strict=True)})
+    return pl.DataFrame(
+        {name: _convert_decimals(column) for name, column in zip(names, frame, strict=True)}
+    )
 
 
 def _is_plain(outer_type: str, whole_type: str) -> bool:
@@ -103,8 +108,8 @@ def _is_plain(outer_type: str, whole_type: str) -> bool:
     return outer_type in _PLAIN_TYPES and not re.search("INTERVAL|UNION|BIT|VARIANT", whole_type)
 
 
-def _plain(column: pl.Series) -> pl.Series:
-    """DuckDB sums integers as 128-bit decimals."""
+def _convert_decimals(column: pl.Series) -> pl.Series:
+    """Makes decimals integers or floats. DuckDB sums integers as 128-bit decimals."""
     if not isinstance(column.dtype, pl.Decimal):
         return column
     whole = column.cast(pl.Int64, strict=False)
@@ -112,7 +117,7 @@ def _plain(column: pl.Series) -> pl.Series:
     return whole if is_exact else column.cast(pl.Float64)
 
 
-def _explained(error: Exception) -> SteplensError:
+def _to_user_error(error: Exception) -> SteplensError:
     if isinstance(error, duckdb.PermissionException):
         return SteplensError("sql only reads the run; it has no access to files or extensions")
     cause = " ".join(str(error).split("\n\n")[0].split())

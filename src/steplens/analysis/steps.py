@@ -1,4 +1,4 @@
-"""A row per rank, device and step."""
+"""A row for each rank, device and step, with the step's breakdown."""
 
 from functools import partial
 
@@ -12,23 +12,25 @@ from steplens.store.frames import to_frame
 
 
 def steps(dataset: Dataset) -> Result:
-    frames = dataset.map(partial(_of_capture, dataset.steps))
+    frames = dataset.map(partial(_step_rows, dataset.steps))
     return Result(pl.concat(frames))
 
 
-def _of_capture(chosen: NumberSet | None, part: Part) -> pl.DataFrame:
+def _step_rows(wanted: NumberSet | None, part: Part) -> pl.DataFrame:
     return pl.concat(
-        to_frame("steps", each.steps, part.rank, part.capture).select(
+        to_frame("steps", breakdown.steps, part.rank, part.capture).select(
             *("rank", "device", "capture", "step"),
             (pl.col("end_ns") - pl.col("start_ns")).alias("duration_ns"),
             "host_ns",
             *(
-                pl.Series(name, each.figures.get(name, [None] * len(each.steps)), pl.Int64)
+                pl.Series(
+                    name, breakdown.figures.get(name, [None] * len(breakdown.steps)), pl.Int64
+                )
                 for name in FIGURES
             ),
             "complete",
             (pl.col("source") != "marker").alias("inferred"),
             *("source", "name", "start_ns", "kind"),
         )
-        for each in break_down(part.load(), chosen)
+        for breakdown in break_down(part.load(), wanted)
     )

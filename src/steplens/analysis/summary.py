@@ -1,42 +1,43 @@
 """Where a typical step goes, on each rank and device, and what the other steps add."""
 
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import chain
+from statistics import median_high, median_low
 
 import numpy as np
 
 from steplens.analysis.breakdown import DETAILS, FIGURES, PARTS, PHASES, Breakdown, break_down
-from steplens.analysis.diagnose import review
+from steplens.analysis.diagnose import diagnose_job
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.stragglers import Comparison
 from steplens.analysis.findings import Finding
 from steplens.analysis.sampling import QUICK
 from steplens.analysis.selection import (
-    counted,
-    counted_alone,
+    counted_by_device,
+    filter_counted,
+    has_step_kind,
     in_steps,
-    main_kind,
-    of_kind,
+    is_typical_step,
+    main_step_kind,
+    means_that_add_up,
     time_by_kind,
-    typical,
-    usable,
+    usable_steps,
 )
 from steplens.analysis.spans import SpanTree
 from steplens.core.arrays import Flags, Ints, sums
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Note
-from steplens.core.numbers import NumberSet, natural_key
+from steplens.core.numbers import NumberSet
 from steplens.store.capture import FLIGHT_RECORD, MONITOR_LOG, Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, KERNELS, PAUSE, Kind, Steps, StepSource, among
 
-_TOP = 5
-_FINDINGS = 3
-_NOTES_KEPT = ("sampled", "last_steps", "findings_skipped")
+_MAX_TOP_ITEMS = 5
+_MAX_FINDINGS = 3
+_KEPT_NOTE_KINDS = ("sampled", "last_steps", "findings_skipped")
 
 StepFigures = dict[str, int | None]
 """`step_ns`, and each of `FIGURES`, as means over some steps."""
@@ -44,6 +45,8 @@ StepFigures = dict[str, int | None]
 
 @dataclass(frozen=True)
 class RankSummary:
+    """The steps of one device of one rank, over all its captures."""
+
     rank: int
     device: str
     device_name: str | None
@@ -62,27 +65,30 @@ class RankSummary:
     comm_ns: int | None
     exposed_comm_ns: int | None
     mean: StepFigures
-    """Over the steps that count."""
+    """The means over the steps that count."""
     typical: StepFigures
-    """Over those within 15% of their lower median."""
+    """The means over those that are within 15% of their lower median."""
 
     def flat(self) -> dict[str, object]:
-        found = dict(vars(self))
+        """The fields as one flat row, with names such as `mean_step_ns`."""
+        fields = dict(vars(self))
         for group in ("mean", "typical"):
-            found |= {f"{group}_{name}": value for name, value in found.pop(group).items()}
-        found["step_kind"] = found.pop("step_kind")
-        return found
+            fields |= {f"{group}_{name}": value for name, value in fields.pop(group).items()}
+        fields["step_kind"] = fields.pop("step_kind")
+        return fields
 
 
 @dataclass(frozen=True)
 class KindSummary:
+    """The steps of one kind, or the pauses."""
+
     kind: str | None
     steps: int
-    """On the rank that has the most."""
+    """Their number, on the rank that has the most."""
     step_ns: int
     """The length of a typical one; for pauses, their mean."""
     share: float
-    """Of the time in all steps and pauses."""
+    """Their share of the time in all steps and pauses."""
 
 
 @dataclass(frozen=True)
@@ -90,14 +96,14 @@ class OtherSteps:
     """The steps of the main kind that are not typical."""
 
     steps: int
-    """On the rank that has the most."""
+    """Their number, on the rank that has the most."""
     share: float
-    """Of the time in all steps of that kind."""
+    """Their share of the time in all steps of that kind."""
     mean: StepFigures
     longest: int
     """The number of the longest."""
     are_first: bool
-    """Each is the first of its capture."""
+    """Whether each of them is the first step of its capture."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,8 @@ class TopItem:
 
 @dataclass(frozen=True)
 class Overview:
+    """The result of `summarize`."""
+
     path: str
     ranks: tuple[RankSummary, ...]
     first_job: tuple[int, ...] | None
@@ -127,9 +135,9 @@ class Overview:
     is_modelled: bool
 
 
-@dataclass(frozen=True)
-class _Share:
-    """One capture's small contribution to one row."""
+@dataclass
+class _DeviceSummary:
+    """The small summary of one device in one capture, from which the rows are merged."""
 
     rank: int
     job: int
@@ -141,83 +149,82 @@ class _Share:
     per_step: dict[str, Ints]
     totals: dict[str, int]
     time_by_name: Counter[str]
-    named_steps: int
-    """How many typical steps of its own `time_by_name` is the total of."""
+    typical_steps: int
+    """The number of typical steps over which `time_by_name` is summed."""
 
 
-_Chosen = list[tuple[_Share, Flags]]
-"""Some steps of some captures."""
+_StepSelection = list[tuple[_DeviceSummary, Flags]]
+"""Devices of some captures, each with flags for its selected steps."""
 
 
 def summarize(dataset: Dataset) -> Overview:
+    """Summarizes the steps of a run, and adds the findings that a quick replay gives."""
     dataset = dataset.keeping_tables()
-    job, found = Job.along_with(dataset, partial(_of_capture, dataset.steps))
-    shares = [share for own in found for share in own]
-    flags = counted([share.steps for share in shares], [share.rank for share in shares])
-    by_row: dict[tuple[int, str], _Chosen] = defaultdict(list)
-    for share, own in zip(shares, flags, strict=True):
-        by_row[share.rank, share.device].append((share, own))
-    rows = [by_row[key] for key in sorted(by_row, key=lambda k: (k[0], natural_key(k[1])))]
-
-    leading = [row for row in rows if any(share.totals and own.any() for share, own in row)] or rows
-    # Jobs or engines that ran at once are never averaged, so the first speaks for itself.
-    leading = [row for row in leading if row[0][0].job == leading[0][0][0].job]
-    kind = main_kind([share.steps for row in leading for share, _ in row])
-    main = [(share, own & of_kind(share.steps, kind)) for row in leading for share, own in row]
-    usual = _typical(main)
-    diagnosis = review(Comparison(job), QUICK)
+    job, per_capture = Job.along_with(dataset, partial(_summarize_capture, dataset.steps))
+    rows = counted_by_device(list(chain.from_iterable(per_capture)))
+    measured = [row for row in rows if any(device.totals and flags.any() for device, flags in row)]
+    counted = list(chain.from_iterable(measured or rows))
+    # Jobs or engines that ran at once are never averaged, so only the first is described.
+    first_job = counted[0][0].job
+    counted = [(device, flags) for device, flags in counted if device.job == first_job]
+    devices = [device for device, _ in counted]
+    kind = main_step_kind([device.steps for device in devices])
+    main = _select_kind(counted, kind)
+    typical = _select_typical(main)
+    diagnosis = diagnose_job(Comparison(job), QUICK)
     info = dataset.parts[0].info
     return Overview(
         path=dataset.path,
-        ranks=tuple(map(_merge, rows)),
-        first_job=_ranks_of(leading) if len(dataset.jobs) > 1 else None,
+        ranks=tuple(map(_summarize_rank, rows)),
+        first_job=tuple(sorted({each.rank for each in devices})) if len(dataset.jobs) > 1 else None,
         kind=kind,
-        typical=_means(usual),
-        others=_others(main, usual),
-        kinds=_kinds([share for row in leading for share, _ in row]),
-        top=() if info.format in (MONITOR_LOG, FLIGHT_RECORD) else _top(main),
-        findings=diagnosis.findings[:_FINDINGS],
-        notes=tuple(note for note in diagnosis.notes.templates() if note.kind in _NOTES_KEPT),
+        typical=_means(typical),
+        others=_summarize_other_steps(main, typical),
+        kinds=_summarize_kinds(devices),
+        top=() if info.format in (MONITOR_LOG, FLIGHT_RECORD) else _top_items(main),
+        findings=diagnosis.findings[:_MAX_FINDINGS],
+        notes=tuple(note for note in diagnosis.notes.templates() if note.kind in _KEPT_NOTE_KINDS),
         format=info.format,
         is_modelled=info.is_modelled,
     )
 
 
-def _of_capture(chosen: NumberSet | None, part: Part, tables: Tables) -> list[_Share]:
-    events, shares = tables.events, []
-    for row, each in enumerate(break_down(tables, chosen)):
-        work = events.work_on(tables.tracks, each.device)
-        kernels = work[
-            among(events.kind.take(work), *KERNELS) & in_steps(events.step[work], chosen)
-        ]
-        own = counted_alone(each.steps)
-        named = own.step[typical(own.duration_ns)]
-        shares.append(
-            _Share(
+def _summarize_capture(
+    wanted: NumberSet | None, part: Part, tables: Tables
+) -> list[_DeviceSummary]:
+    events = tables.events
+    devices = []
+    for row, breakdown in enumerate(break_down(tables, wanted)):
+        work = events.work_on(tables.tracks, breakdown.device)
+        kernels = work[among(events.kind.take(work), *KERNELS)]
+        kernels = kernels[in_steps(events.step[kernels], wanted)]
+        counted = filter_counted(breakdown.steps)
+        typical = counted.step[is_typical_step(counted.duration_ns)]
+        devices.append(
+            _DeviceSummary(
                 rank=part.rank,
                 job=part.job,
-                device=each.device,
+                device=breakdown.device,
                 device_name=tables.devices.name[row],
                 entries=part.info.entries,
                 kernels=len(kernels),
-                steps=each.steps,
-                per_step={"step_ns": each.steps.duration_ns, **each.figures},
-                totals=_totals(each, whole_capture=chosen is None),
-                time_by_name=_time_by_name(tables, each.device, kernels, named),
-                named_steps=len(named),
+                steps=breakdown.steps,
+                per_step={"step_ns": breakdown.steps.duration_ns, **breakdown.figures},
+                totals=_busy_totals(breakdown, whole_capture=wanted is None),
+                time_by_name=_time_by_name(tables, breakdown.device, kernels, typical),
+                typical_steps=len(typical),
             )
         )
-    return shares
+    return devices
 
 
-def _totals(breakdown: Breakdown, whole_capture: bool) -> dict[str, int]:
+def _busy_totals(breakdown: Breakdown, whole_capture: bool) -> dict[str, int]:
+    """The busy and communication time, of the whole capture or of the breakdown's steps."""
+
     def length(time: Intervals) -> int:
-        steps = breakdown.steps
-        return (
-            time.length
-            if whole_capture
-            else int(time.length_within(steps.start_ns, steps.end_ns).sum())
-        )
+        if whole_capture:
+            return time.length
+        return int(time.length_within(breakdown.steps.start_ns, breakdown.steps.end_ns).sum())
 
     if not (activity := breakdown.activity):
         return {}
@@ -231,13 +238,15 @@ def _totals(breakdown: Breakdown, whole_capture: bool) -> dict[str, int]:
 
 def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Counter[str]:
     events = tables.events
-    rows, time = kernels, events.duration_ns.take(kernels)
+    rows = kernels
+    time = events.duration_ns.take(kernels)
     if device == HOST:
         tree = SpanTree.of(tables)
         kinds = events.kind.take(tree.rows)
-        # Other spans are a runtime's plumbing if there are ops, and else all there is.
+        # If there are ops, other spans are only a runtime's own bookkeeping.
         is_work = kinds == (Kind.OP if (kinds == Kind.OP).any() else Kind.SPAN)
-        rows, time = tree.rows[is_work], tree.self_host_ns[is_work]
+        rows = tree.rows[is_work]
+        time = tree.self_host_ns[is_work]
     wanted = np.isin(events.step.take(rows), steps)
     totals = sums(events.name.codes.take(rows[wanted]), time[wanted], len(events.name.values))
     return Counter(
@@ -245,124 +254,113 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
     )
 
 
-def _ranks_of(rows: Sequence[_Chosen]) -> tuple[int, ...]:
-    return tuple(sorted({share.rank for row in rows for share, _ in row}))
+def _durations(selection: _StepSelection) -> Ints:
+    return np.concatenate([device.steps.duration_ns[flags] for device, flags in selection])
 
 
-def _lengths(chosen: _Chosen) -> Ints:
-    return np.concatenate([share.steps.duration_ns[own] for share, own in chosen])
+def _select_kind(selection: _StepSelection, kind: str | None) -> _StepSelection:
+    return [(device, flags & has_step_kind(device.steps, kind)) for device, flags in selection]
 
 
-def _typical(chosen: _Chosen) -> _Chosen:
-    sizes = np.cumsum([np.count_nonzero(own) for _, own in chosen])
-    found = []
-    for (share, own), kept in zip(chosen, np.split(typical(_lengths(chosen)), sizes), strict=False):
-        flags = own.copy()
-        flags[own] = kept
-        found.append((share, flags))
-    return found
+def _select_typical(selection: _StepSelection) -> _StepSelection:
+    ends = np.cumsum([np.count_nonzero(flags) for _, flags in selection])
+    per_device = np.split(is_typical_step(_durations(selection)), ends[:-1])
+    typical = [(device, flags.copy()) for device, flags in selection]
+    for (_, flags), is_typical in zip(typical, per_device, strict=True):
+        flags[flags.copy()] = is_typical
+    return typical
 
 
-def _means(chosen: _Chosen) -> StepFigures:
-    chosen = [(share, own) for share, own in chosen if own.any()]
-    count = sum(int(own.sum()) for _, own in chosen)
-    totals = {
-        name: sum(sum(share.per_step[name][own].tolist()) for share, own in chosen)
-        for name in ("step_ns", *FIGURES)
-        if chosen and all(name in share.per_step for share, _ in chosen)
-    }
-    # Only one stage of a pipeline may load data, and the others then wait for no loader.
-    for name in ("input_wait_ns", "input_ns"):
-        known = [share.per_step[name][own] for share, own in chosen if name in share.per_step]
-        if known and len({share.rank for share, _ in chosen}) > 1:
-            totals[name] = sum(sum(each.tolist()) for each in known)
+def _means(selection: _StepSelection) -> StepFigures:
+    """The mean of each figure over the selected steps. It is None unless all devices have it."""
+    selection = [(device, flags) for device, flags in selection if flags.any()]
+    count = sum(int(flags.sum()) for _, flags in selection)
+    has_several_ranks = len({device.rank for device, _ in selection}) > 1
+    totals = {}
+    for name in ("step_ns", *FIGURES):
+        known = [each.per_step[name][flags] for each, flags in selection if name in each.per_step]
+        # Only one stage of a pipeline may load data, and the others then wait for no loader.
+        may_lack = has_several_ranks and name in ("input_wait_ns", "input_ns")
+        if known and (may_lack or len(known) == len(selection)):
+            totals[name] = sum(sum(values.tolist()) for values in known)
     mean: StepFigures = dict.fromkeys(("step_ns", *FIGURES))
     for names in (["step_ns"], PARTS, PHASES, *([name] for name in DETAILS)):
-        mean |= _means_that_add_up(totals, names, count)
+        mean |= means_that_add_up({name: totals[name] for name in names if name in totals}, count)
     return mean
 
 
-def _means_that_add_up(totals: Mapping[str, int], names: Iterable[str], count: int) -> StepFigures:
-    """Rounds the running total rather than each part, so no nanosecond goes missing."""
-    known = [name for name in names if name in totals]
-    running = accumulate((totals[name] for name in known), initial=0)
-    edges = [total // count for total in running] if known else []
-    return {name: high - low for name, (low, high) in zip(known, pairwise(edges), strict=True)}
-
-
-def _merge(row: _Chosen) -> RankSummary:
-    shares = [share for share, _ in row]
-    totals = {
-        name: sum(s.totals[name] for s in shares) if all(s.totals for s in shares) else None
-        for name in ("device_busy_ns", "comm_ns", "exposed_comm_ns")
-    }
-    lengths = _lengths(row).tolist()
-    middle = (
-        (statistics.median_low(lengths) + statistics.median_high(lengths)) // 2 if lengths else None
-    )
-    described = [share.steps.take(np.flatnonzero(own)) for share, own in row if own.any()]
-    sources = Counter(code for steps in described for code in steps.source.tolist())
+def _summarize_rank(row: _StepSelection) -> RankSummary:
+    devices = [device for device, _ in row]
+    totals: dict[str, int | None] = dict.fromkeys(("device_busy_ns", "comm_ns", "exposed_comm_ns"))
+    if all(device.totals for device in devices):
+        totals = {name: sum(device.totals[name] for device in devices) for name in totals}
+    lengths = _durations(row).tolist()
+    counted = [device.steps.filter(flags) for device, flags in row if flags.any()]
+    sources = Counter(code for steps in counted for code in steps.source.tolist())
     return RankSummary(
-        rank=shares[0].rank,
-        device=shares[0].device,
-        device_name=shares[0].device_name,
-        captures=len(shares),
-        events=sum(share.entries for share in shares),
-        kernels=sum(share.kernels for share in shares),
-        steps=sum(int((~share.steps.is_pause).sum()) for share in shares),
-        complete_steps=sum(int((s.steps.complete & ~s.steps.is_pause).sum()) for s in shares),
+        rank=devices[0].rank,
+        device=devices[0].device,
+        device_name=devices[0].device_name,
+        captures=len(devices),
+        events=sum(device.entries for device in devices),
+        kernels=sum(device.kernels for device in devices),
+        steps=sum(int((~device.steps.is_pause).sum()) for device in devices),
+        complete_steps=sum(int(d.steps.complete[~d.steps.is_pause].sum()) for d in devices),
         step_source=StepSource(sources.most_common(1)[0][0]).name.lower() if sources else None,
-        step_kind=described[0].kind[0] if described else None,
-        step_ns=middle,
+        step_kind=counted[0].kind[0] if counted else None,
+        step_ns=(median_low(lengths) + median_high(lengths)) // 2 if lengths else None,
         min_step_ns=min(lengths, default=None),
         max_step_ns=max(lengths, default=None),
         mean=_means(row),
-        typical=_means(_typical(row)),
+        typical=_means(_select_typical(row)),
         **totals,
     )
 
 
-def _most_on_a_rank(chosen: _Chosen) -> int:
+def _max_steps_per_rank(selection: _StepSelection) -> int:
     counts = Counter[tuple[int, str]]()
-    for share, own in chosen:
-        counts[share.rank, share.device] += int(own.sum())
+    for device, flags in selection:
+        counts[device.rank, device.device] += int(flags.sum())
     return max(counts.values())
 
 
-def _others(main: _Chosen, usual: _Chosen) -> OtherSteps | None:
-    others = [(share, own & ~kept) for (share, own), (_, kept) in zip(main, usual, strict=True)]
-    if not (lengths := _lengths(others)).any():
+def _summarize_other_steps(main: _StepSelection, typical: _StepSelection) -> OtherSteps | None:
+    pairs = zip(main, typical, strict=True)
+    others = [(device, flags & ~is_typical) for (device, flags), (_, is_typical) in pairs]
+    if not (lengths := _durations(others)).any():
         return None
-    numbers = np.concatenate([share.steps.step[own] for share, own in others])
+    numbers = np.concatenate([device.steps.step[flags] for device, flags in others])
     return OtherSteps(
-        steps=_most_on_a_rank(others),
-        share=float(lengths.sum(dtype=float) / _lengths(main).sum(dtype=float)),
+        steps=_max_steps_per_rank(others),
+        share=float(lengths.sum(dtype=float) / _durations(main).sum(dtype=float)),
         mean=_means(others),
         longest=int(numbers[lengths.argmax()]),
-        are_first=not any(own[1:].any() for _, own in others),
+        are_first=not any(flags[1:].any() for _, flags in others),
     )
 
 
-def _kinds(shares: Sequence[_Share]) -> tuple[KindSummary, ...]:
-    """The kind that takes the most time first, and pauses last."""
-    captures = [share.steps for share in shares]
-    flags = [own | steps.is_pause for steps, own in zip(captures, usable(captures), strict=True)]
-    time, found = time_by_kind(captures, flags), []
+def _summarize_kinds(devices: Sequence[_DeviceSummary]) -> tuple[KindSummary, ...]:
+    """Summarizes each kind of step: the one that takes the most time first, and pauses last."""
+    captures = [device.steps for device in devices]
+    flags = list(map(np.logical_or, usable_steps(captures), (steps.is_pause for steps in captures)))
+    time = time_by_kind(captures, flags)
+    summaries = []
     for kind in sorted(time, key=lambda kind: (kind == PAUSE, -time[kind])):
-        chosen = [(s, own & of_kind(s.steps, kind)) for s, own in zip(shares, flags, strict=True)]
-        lengths = _lengths(chosen if kind == PAUSE else _typical(chosen)).tolist()
+        selection = _select_kind(list(zip(devices, flags, strict=True)), kind)
+        lengths = _durations(selection if kind == PAUSE else _select_typical(selection)).tolist()
         share = time[kind] / (time.total() or 1)
-        found.append(
-            KindSummary(kind, _most_on_a_rank(chosen), sum(lengths) // len(lengths), share)
+        summaries.append(
+            KindSummary(kind, _max_steps_per_rank(selection), sum(lengths) // len(lengths), share)
         )
-    return tuple(found)
+    return tuple(summaries)
 
 
-def _top(main: _Chosen) -> tuple[TopItem, ...]:
-    time, steps = Counter[str](), 0
-    for share, own in main:
-        if own.any():
-            time.update(share.time_by_name)
-            steps += share.named_steps
-    largest = sorted(time.items(), key=lambda item: (-item[1], item[0]))[:_TOP]
+def _top_items(main: _StepSelection) -> tuple[TopItem, ...]:
+    time = Counter[str]()
+    steps = 0
+    for device, flags in main:
+        if flags.any():
+            time.update(device.time_by_name)
+            steps += device.typical_steps
+    largest = sorted(time.items(), key=lambda item: (-item[1], item[0]))[:_MAX_TOP_ITEMS]
     return tuple(TopItem(name, total // steps) for name, total in largest)

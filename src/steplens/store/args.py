@@ -1,19 +1,9 @@
-"""An event's arguments, which are stored as JSON text."""
+from steplens.store.schema import decode_args as decode_args  # FORWARD  # fmt: skip  # isort: skip
 
-from typing import Any
+from steplens.store.schema import POOLED_FREE as POOLED_FREE  # FORWARD  # fmt: skip  # isort: skip
 
-import msgspec
+from steplens.store.schema import EXPANDABLE as EXPANDABLE  # FORWARD  # fmt: skip  # isort: skip
 
-# What a memory snapshot says of the allocator's state.
-POOLED_FREE, DEVICE_FREE, EXPANDABLE = "Free In Pools", "Device Free", "Expandable Segments"
+from steplens.store.schema import DEVICE_FREE as DEVICE_FREE  # FORWARD  # fmt: skip  # isort: skip
 
-
-def decode_args(text: str | None) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text or "{}", type=dict[str, Any])
-    except msgspec.DecodeError:
-        return {}  # a number too large for a float
-
-
-def input_shapes(args: dict[str, Any]) -> object:
-    return args.get("Input Dims", args.get("Input dims"))
+from steplens.store.schema import input_shapes as input_shapes  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,7 @@
-"""Parses each file once. Entries are named by everything that their content depends on."""
+"""The cache, through which each file is parsed once.
+
+An entry is named by a digest of everything that its content depends on, so it is never stale.
+"""
 
 import hashlib
 import os
@@ -23,36 +26,39 @@ from steplens.fs import disk
 from steplens.fs.drafts import PARTIAL_SUFFIX
 from steplens.store import packfile
 from steplens.store.capture import Capture, Tables
-from steplens.store.dataset import Stored
+from steplens.store.dataset import StoredCapture
 
 Parse: TypeAlias = Callable[[], Iterable[Capture | Note]]
 """Reads a file. Failures of the file itself are `SteplensError`s, never `OSError`s."""
 
-DEFAULT_GB = 20
+_DEFAULT_CAPACITY_GB = 20
 _SUFFIX = ".steplens-cache"
 # The folder is the user's choice and may hold other things: only these are ever deleted.
-_OURS = re.compile(r"\.?[0-9a-f]{40}\.steplens-cache(\.(?P<token>\w+)\.partial)?")
+_ENTRY_NAME = re.compile(r"\.?[0-9a-f]{40}\.steplens-cache(\.(?P<token>\w+)\.partial)?")
 _ABANDONED_AFTER_S = 3600
 _SAMPLE_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
-class Contents:
-    captures: list[Stored]
+class CachedFile:
+    """What parsing one file gave."""
+
+    captures: list[StoredCapture]
     notes: list[Note]
 
 
 class Cache:
     def __init__(self, trim_every_s: float = 0) -> None:
-        """A worker, which reads one file at a time, cannot look at every entry after each."""
-        self._trim_every_s, self._next_trim = trim_every_s, time.monotonic()
-        chosen = os.environ.get("STEPLENS_CACHE")
-        self.folder = Path(chosen or platformdirs.user_cache_dir("steplens")).expanduser()
+        """`trim_every_s` spares a worker a scan of the folder after each file that it reads."""
+        self._trim_every_s = trim_every_s
+        self._next_trim = time.monotonic()
+        configured = os.environ.get("STEPLENS_CACHE")
+        self.folder = Path(configured or platformdirs.user_cache_dir("steplens")).expanduser()
         self.folder = self.folder.absolute()
         self._capacity = _capacity_bytes()
 
     def entry(self, source: Path, settings: str) -> Path:
-        """Where `source`, as it is now, is cached."""
+        """The path of the entry for a local file as it is now, when parsed with these settings."""
         status = source.stat()
         identity = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
         key = repr((_code_version(), os.geteuid(), settings, source.resolve(), identity))
@@ -65,27 +71,28 @@ class Cache:
         return self.folder / f"{digest.hexdigest()}{_SUFFIX}"
 
     def entry_for(self, identity: str) -> Path:
-        """Where what is no local file is cached. `identity` is all that it depends on."""
+        """The path of an entry that is for no local file. `identity` is all that it depends on."""
         key = f"{_code_version()} {os.geteuid()} {identity}".encode(errors="backslashreplace")
         return self.folder / f"{hashlib.blake2b(key, digest_size=20).hexdigest()}{_SUFFIX}"
 
     def remembered(self, entry: Path, make: Callable[[], bytes]) -> bytes:
-        """A few bytes that are costly to get."""
+        """The bytes in a small entry. If there are none, `make` gives them and they are stored."""
         if (data := self.recalled(entry)) is None:
             self.remember(entry, data := make())
         return data
 
     def recalled(self, entry: Path) -> bytes | None:
+        """The bytes in a small entry, or None if it is missing or damaged."""
         with suppress(OSError):
-            kept = entry.read_bytes()
-            if kept[:4] == zlib.crc32(kept[4:]).to_bytes(4):
+            stored = entry.read_bytes()
+            if stored[:4] == zlib.crc32(stored[4:]).to_bytes(4):
                 with suppress(OSError):
                     os.utime(entry)
-                return kept[4:]
+                return stored[4:]
         return None
 
     def remember(self, entry: Path, data: bytes) -> None:
-        with suppress(OSError), self._writing(entry) as file:
+        with suppress(OSError), self._open_for_writing(entry) as file:
             file.write(zlib.crc32(data).to_bytes(4) + data)
 
     @contextmanager
@@ -108,8 +115,8 @@ class Cache:
     def holds(self, entry: Path) -> bool:
         return os.access(entry, os.R_OK)
 
-    def fetch(self, entry: Path, parse: Parse, reparse: Parse) -> Contents:
-        """What `parse` gives. `reparse` is for an entry that turns out gone or damaged later."""
+    def fetch(self, entry: Path, parse: Parse, reparse: Parse) -> CachedFile:
+        """The cached result of `parse`. `reparse` rebuilds an entry that is later damaged."""
         try:
             index = packfile.read_index(entry)
             with suppress(OSError):
@@ -120,20 +127,21 @@ class Cache:
             except OSError as error:
                 return self._without_cache(parse, error)
         captures = [
-            Stored(packed.info, partial(self._load, entry, packed, position, reparse))
+            StoredCapture(packed.info, partial(self._load, entry, packed, position, reparse))
             for position, packed in enumerate(index.captures)
         ]
-        return Contents(captures, index.notes)
+        return CachedFile(captures, index.notes)
 
     def trim(self, in_use: Iterable[Path]) -> None:
         """Deletes abandoned drafts, then the least recently used entries beyond the cap."""
         if time.monotonic() < self._next_trim:
             return
         self._next_trim = time.monotonic() + self._trim_every_s
-        keep, entries = set(in_use), []
+        keep = set(in_use)
+        entries = []
         for path in self.folder.glob(f"*{_SUFFIX}*"):
             with suppress(OSError):
-                if match := _OURS.fullmatch(path.name):
+                if match := _ENTRY_NAME.fullmatch(path.name):
                     status = path.stat()
                     if not match["token"]:
                         entries.append((status.st_mtime_ns, status.st_size, path))
@@ -146,24 +154,26 @@ class Cache:
                     path.unlink()
                     excess -= size
 
-    def write(self, entry: Path, parse: Parse) -> packfile.Index:
-        with self._writing(entry) as file:
+    def write(self, entry: Path, parse: Parse) -> packfile.PackIndex:
+        with self._open_for_writing(entry) as file:
             return packfile.write(file, parse())
 
     @contextmanager
-    def _writing(self, entry: Path) -> Iterator[IO[bytes]]:
+    def _open_for_writing(self, entry: Path) -> Iterator[IO[bytes]]:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with disk.new_file(entry, is_durable=False, mode=0o600) as file:
             yield file
 
-    def _load(self, entry: Path, packed: packfile.Packed, position: int, parse: Parse) -> Tables:
+    def _load(
+        self, entry: Path, packed: packfile.PackedCapture, position: int, parse: Parse
+    ) -> Tables:
         with suppress(packfile.DamagedError):
             return packfile.read_tables(entry, packed)
         with suppress(OSError, packfile.DamagedError):
             return packfile.read_tables(entry, self.write(entry, parse).captures[position])
         return [item for item in parse() if isinstance(item, Capture)][position].tables
 
-    def _without_cache(self, parse: Parse, error: OSError) -> Contents:
+    def _without_cache(self, parse: Parse, error: OSError) -> CachedFile:
         problem = Note(
             "cache_unavailable",
             f"cannot write to the cache in {self.folder} ({os_reason(error)}), so every command "
@@ -171,15 +181,15 @@ class Cache:
         )
         items = list(parse())
         captures = [_in_memory(item) for item in items if isinstance(item, Capture)]
-        return Contents(captures, [problem, *(item for item in items if isinstance(item, Note))])
+        return CachedFile(captures, [problem, *(item for item in items if isinstance(item, Note))])
 
 
-def _in_memory(capture: Capture) -> Stored:
-    return Stored(capture.info, lambda: capture.tables)
+def _in_memory(capture: Capture) -> StoredCapture:
+    return StoredCapture(capture.info, lambda: capture.tables)
 
 
 def _capacity_bytes() -> int:
-    text = os.environ.get("STEPLENS_CACHE_GB") or str(DEFAULT_GB)
+    text = os.environ.get("STEPLENS_CACHE_GB") or str(_DEFAULT_CAPACITY_GB)
     try:
         return parse_bytes(text if text[-1].isalpha() else f"{text}GB")
     except SteplensError:
@@ -189,7 +199,7 @@ def _capacity_bytes() -> int:
 
 @cache
 def _code_version() -> str:
-    """A digest of the code that fills the tables: no version number to forget to raise."""
+    """A digest of the code that fills the tables, so that there is no version number to raise."""
     package = Path(__file__).parents[1]
     digest = hashlib.blake2b()
     for part in ("core", "store", "readers", "taxonomy", "ingest"):
@@ -197,3 +207,6 @@ def _code_version() -> str:
             if path.suffix in (".py", ".toml", ".so", ".pyd"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+Contents = CachedFile  # FORWARD  # fmt: skip  # isort: skip

@@ -12,15 +12,16 @@ from steplens.store import schema
 from steplens.store.columns import TIME, Table, Text
 from steplens.store.names import classify
 
-# These hold a state, not a timeline.
-MEMORY_SNAPSHOT, FLIGHT_RECORD = "memory-snapshot", "flight-recorder"
-# This has steps and phases, and no work.
+# Formats that hold a state, not a timeline.
+MEMORY_SNAPSHOT = "memory-snapshot"
+FLIGHT_RECORD = "flight-recorder"
+# A format that has steps and phases, and no work.
 MONITOR_LOG = "monitor"
 # The kind of note on a capture whose times come from a model.
 MODELLED = "modelled"
-# On one that is a part of a longer trace.
+# The kind of note on a capture that is a part of a longer trace.
 CUT_NOTE = "cut"
-# And on one whose steps follow a marker that the user chose.
+# The kind of note on a capture whose steps follow a marker that the user chose.
 STEP_MARKER_NOTE = "step_marker"
 
 
@@ -86,6 +87,8 @@ class CaptureInfo:
 
 @dataclass(frozen=True)
 class Tables:
+    """All tables of one capture. `store.schema` documents them."""
+
     devices: schema.Devices
     groups: schema.Groups
     tracks: schema.Tracks
@@ -103,9 +106,9 @@ class Tables:
 
     def __post_init__(self) -> None:
         names = self.events.name
-        if not isinstance(names, schema.IndexedNames):
+        if not isinstance(names, schema.NameColumn):
             index = schema.NameIndex(partial(classify, self.events, self.args))
-            indexed = schema.IndexedNames(names.codes, names.values, index)
+            indexed = schema.NameColumn(names.codes, names.values, index)
             object.__setattr__(self, "events", replace(self.events, name=indexed))
 
     def name_tables(self) -> dict[str, Table]:
@@ -131,17 +134,20 @@ class Tables:
     def op_names(self, work: Ints) -> Text:
         """The op behind each piece of device work: as stated, unless a host op launched it."""
         events = self.events
-        spans, stated = events.name.take(events.op_of(work)), self.args.op.take(events.args[work])
+        spans = events.name.take(events.op_of(work))
+        stated = self.args.op.take(events.args[work])
         if not (is_stated := self.has_stated_op(work)).any():
             return spans
         codes = np.where(is_stated, stated.codes + len(spans.values), spans.codes)
         return Text(codes, [*spans.values, *stated.values]).compacted()
 
     def has_stated_op(self, work: Ints) -> Flags:
+        """Flags the work whose op is in its arguments, and that no host op launched."""
         is_stated = self.args.op.take(self.events.args[work]).codes >= 0
         return is_stated & ~self.events.has_parent_of(work, schema.Kind.OP)
 
     def by_name(self) -> dict[str, Table]:
+        """The tables that readers fill and that a saved run holds."""
         return {spec.name: getattr(self, spec.name) for spec in fields(self)}
 
     def shifted(self, offset_ns: int) -> Self:
@@ -157,7 +163,7 @@ class Tables:
 
 TABLE_TYPES: dict[str, type[Table]] = get_type_hints(Tables)
 NAME_TABLE_TYPES: dict[str, type[Table]] = {
-    "names": schema.Names,
+    "names": schema.NameTraits,
     "compiled_kernels": schema.CompiledKernels,
 }
 ALL_TABLE_TYPES = TABLE_TYPES | NAME_TABLE_TYPES

@@ -38,26 +38,27 @@ class Text:
         return [None if code < 0 else self.values[code] for code in self.codes.tolist()]
 
     def used(self) -> Ints:
-        """The codes that occur."""
+        """The codes that occur, in ascending order."""
         seen = np.zeros(len(self.values) + 1, bool)
         for block in blocks(len(self)):
             seen[self.codes[block].astype(np.intp)] = True
         return np.flatnonzero(seen[:-1])
 
     def map(self, convert: Callable[[str], Any], dtype: DTypeLike, null: object) -> NDArray[Any]:
-        """Converts each distinct value once, and gives every row its result."""
+        """Converts each distinct value once, and gives every row its result, or else `null`."""
         results = np.full(len(self.values) + 1, null, dtype)
         used = self.used()
         results[used] = [convert(self.values[code]) for code in used.tolist()]
         return gather(results, self.codes)
 
     def relabelled(self, convert: Callable[[str], str | None]) -> "Text":
-        """`map`, for results that are text too."""
+        """Converts each distinct value once to another text, or to None."""
         used = self.used()
         labels = Text.of(convert(self.values[code]) for code in used.tolist())
         return labels.take(follow(renumbering(used, len(self.values)), self.codes))
 
     def where(self, test: Callable[[str], object]) -> Flags:
+        """Flags the rows whose value passes the test, which runs once for each distinct value."""
         return self.map(lambda value: bool(test(value)), bool, False)
 
     def is_in(self, *values: str | None) -> Flags:
@@ -80,7 +81,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Type:
+class ColumnType:
     """How a column is held in memory, and which value stands for null."""
 
     name: str
@@ -90,25 +91,25 @@ class Type:
     refers_to: str | None = None
 
 
-TEXT = Type("text", "<i4", NONE)
-FLAG = Type("boolean", "?")
-INTEGER = Type("integer", "<i8", MISSING)
-ORDINAL = Type("integer", "<i4", NONE)
-REAL = Type("real", "<f8", np.nan)
+TEXT = ColumnType("text", "<i4", NONE)
+FLAG = ColumnType("boolean", "?")
+INTEGER = ColumnType("integer", "<i8", MISSING)
+ORDINAL = ColumnType("integer", "<i4", NONE)
+REAL = ColumnType("real", "<f8", np.nan)
 # Nanoseconds from the origin: these columns move when a capture joins a run.
-TIME = Type("time", "<i8")
-DURATION = Type("integer", "<i8")
+TIME = ColumnType("time", "<i8")
+DURATION = ColumnType("integer", "<i8")
 
 
-def choice(choices: type[IntEnum]) -> Type:
-    return Type("text", "u1", choices=choices)
+def choice(choices: type[IntEnum]) -> ColumnType:
+    return ColumnType("text", "u1", choices=choices)
 
 
-def reference(table: str) -> Type:
-    return Type("integer", "<i4", NONE, refers_to=table)
+def reference(table: str) -> ColumnType:
+    return ColumnType("integer", "<i4", NONE, refers_to=table)
 
 
-def column(type_: Type, doc: str) -> Any:
+def column(type_: ColumnType, doc: str) -> Any:
     return field(metadata={"type": type_, "doc": doc})
 
 
@@ -122,7 +123,7 @@ class Table:
                 object.__setattr__(self, name, np.asarray(getattr(self, name), type_.dtype))
 
     @classmethod
-    def types(cls) -> dict[str, Type]:
+    def types(cls) -> dict[str, ColumnType]:
         return {spec.name: spec.metadata["type"] for spec in fields(cls)}
 
     @classmethod
@@ -142,6 +143,9 @@ class Table:
 
     def __len__(self) -> int:
         return len(getattr(self, fields(self)[0].name))
+
+    def filter(self, flags: Flags) -> Self:
+        return self.take(np.flatnonzero(flags))
 
     def take(self, rows: Ints) -> Self:
         return type(self)(**{name: values.take(rows) for name, values in self.columns().items()})

@@ -16,12 +16,12 @@ _Result = TypeVar("_Result")
 
 # About what an event takes in a trace file, the measure in which concurrency is bounded.
 _BYTES_PER_ENTRY = 250
-_MAX_KEPT = 16
-_ENTRIES_KEPT = 5_000_000
+_MAX_KEPT_CAPTURES = 16
+_MAX_KEPT_ENTRIES = 5_000_000
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredCapture:
     """A capture whose tables are in the cache, a saved run or memory."""
 
     info: CaptureInfo
@@ -35,7 +35,7 @@ class Part:
     rank: int
     capture: int
     source: str
-    stored: Stored
+    stored: StoredCapture
     offset_ns: int
     key: str = ""
     """Names its file. On a cluster, it decides which worker has the capture."""
@@ -56,6 +56,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The captures of one run, sorted by rank. All times count from `origin_ns`."""
+
     path: str
     origin_ns: int
     parts: tuple[Part, ...]
@@ -77,18 +79,20 @@ class Dataset:
         return sorted({part.job for part in self.parts})
 
     def with_helpers(self) -> Self:
-        """With the helpers among the parts, for what shows or copies events and averages none."""
+        """The same run with its helpers among the parts, for what shows events but no average."""
         return replace(self, parts=(*self.parts, *self.helpers), helpers=())
 
     def notes(self) -> Notes:
         return Notes([*self.own_notes, *(note for p in self.parts for note in p.info.notes)])
 
     def select(self, rank: Numbers = None, steps: Numbers = None) -> Self:
+        """The same run with only these ranks, and with analyses narrowed to these steps."""
         ranks = NumberSet.of(rank)
         parts = tuple(part for part in self.parts if ranks is None or part.rank in ranks)
         if not parts:
             raise no_such_rank(self.path, ranks, self.ranks)
-        notes, present = Notes(self.own_notes), self.ranks
+        notes = Notes(self.own_notes)
+        present = self.ranks
         for first, last in ranks.ranges if ranks else ():
             if not any(first <= number <= last for number in present):
                 notes.warn("no_such_rank", f"there is no rank {NumberSet(((first, last),))} here")
@@ -99,34 +103,36 @@ class Dataset:
             selected = replace(selected, helpers=())
         if selected.steps is not None:
             selected = selected.keeping_tables()
-            selected._require_any()
+            selected._check_steps_exist()
         return selected
 
     def map(self, work: Callable[..., _Result], *inputs: Sequence[object]) -> list[_Result]:
-        """Runs `work(part, *own)` side by side, where each of `inputs` has an item per capture.
+        """Runs `work(part, *items)` side by side, where each of `inputs` has an item per capture.
 
         Results should be small: they are all kept. With a scheduler, the work, the items and the
         results are pickled, and `work` may run twice.
         """
-        calls, called = list(zip(self.parts, *inputs, strict=True)), partial(_called, work)
+        calls = list(zip(self.parts, *inputs, strict=True))
+        called = partial(_call_with, work)
         if self.scheduler:
             return in_order(self.scheduler.results(called, calls, [p.key for p in self.parts]))
         sizes = [part.info.entries * _BYTES_PER_ENTRY for part in self.parts]
         return map_in_threads(called, calls, threads_for(sizes))
 
     def keeping_tables(self) -> Self:
-        """For an analysis of several passes: a run of a few captures loads each only once."""
+        """The same run, but each capture is loaded only once if the run is small enough to keep."""
         sizes = sorted(part.info.entries for part in self.parts)
-        if self.scheduler or len(sizes) > _MAX_KEPT or sum(sizes[:-1]) > _ENTRIES_KEPT:
+        if self.scheduler or len(sizes) > _MAX_KEPT_CAPTURES or sum(sizes[:-1]) > _MAX_KEPT_ENTRIES:
             return self
-        kept = (
-            replace(part, stored=Stored(part.info, cache(part.load)), offset_ns=0)
+        cached = (
+            replace(part, stored=StoredCapture(part.info, cache(part.load)), offset_ns=0)
             for part in self.parts
         )
-        return replace(self, parts=tuple(kept))
+        return replace(self, parts=tuple(cached))
 
-    def _require_any(self) -> None:
-        steps, present = self.steps or NumberSet(()), set[int]()
+    def _check_steps_exist(self) -> None:
+        steps = self.steps or NumberSet(())
+        present = set[int]()
         for some in (self.parts[:1], self.parts[1:]):
             present.update(*replace(self, parts=some).map(_step_numbers))
             if any(step in steps for step in present):
@@ -138,7 +144,7 @@ def no_such_rank(path: str, wanted: NumberSet | None, present: Sequence[int]) ->
     return SteplensError(f"{path} has no rank {wanted}; choose from {NumberSet.of(present)}")
 
 
-def _called(work: Callable[..., _Result], arguments: Sequence[object]) -> _Result:
+def _call_with(work: Callable[..., _Result], arguments: Sequence[object]) -> _Result:
     return work(*arguments)
 
 
@@ -146,8 +152,13 @@ def _step_numbers(part: Part) -> set[int]:
     return set(part.stored.load().steps.step.tolist())
 
 
-def threads_among(datasets: Sequence[Dataset]) -> int:
+def threads_for_datasets(datasets: Sequence[Dataset]) -> int:
     """How many runs to work on at once. One with several captures keeps the cores busy itself."""
     if any(len(dataset.parts) > 1 for dataset in datasets):
         return 1
     return threads_for([each.parts[0].info.entries * _BYTES_PER_ENTRY for each in datasets])
+
+
+Stored = StoredCapture  # FORWARD  # fmt: skip  # isort: skip
+
+threads_among = threads_for_datasets  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""Tables as data frames, and back: real nulls, plain text, and each row's rank and capture."""
+"""Converts tables to Polars frames and back. A frame has real nulls, and a rank and a capture."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from steplens.core.errors import SteplensError
 from steplens.store.capture import ALL_TABLE_TYPES, TABLE_TYPES
-from steplens.store.columns import TEXT, Table, Text, Type
+from steplens.store.columns import TEXT, ColumnType, Table, Text
 from steplens.store.dataset import Dataset, Part
 
 # Tables whose rows others refer to, by `id` within one rank and capture.
-_WITH_ID = {t.refers_to for table in TABLE_TYPES.values() for t in table.types().values()}
+_TABLES_WITH_ID = {t.refers_to for table in TABLE_TYPES.values() for t in table.types().values()}
 TABLE_NAMES = ("captures", *ALL_TABLE_TYPES, "notes")
 
 
@@ -26,7 +26,7 @@ def nullable(values: NDArray[Any], present: NDArray[np.bool_]) -> pl.Series:
     return pl.select(pl.when(pl.Series(present)).then(pl.Series(values))).to_series()
 
 
-def to_series(values: Any, type_: Type) -> pl.Series:
+def to_series(values: Any, type_: ColumnType) -> pl.Series:
     if type_ is TEXT:
         return text_series(values)
     if type_.choices:
@@ -44,7 +44,7 @@ def to_frame(name: str, table: Table, rank: int, capture: int) -> pl.DataFrame:
         "rank": pl.repeat(rank, size, dtype=pl.Int32, eager=True),
         "capture": pl.repeat(capture, size, dtype=pl.Int32, eager=True),
     }
-    if name in _WITH_ID:
+    if name in _TABLES_WITH_ID:
         columns["id"] = pl.int_range(size, dtype=pl.Int32, eager=True)
     for column, type_ in table.types().items():
         columns[column] = to_series(getattr(table, column), type_)
@@ -52,6 +52,7 @@ def to_frame(name: str, table: Table, rank: int, capture: int) -> pl.DataFrame:
 
 
 def from_frame(table: type[Table], frame: pl.DataFrame) -> Table:
+    """The reverse of `to_frame`. Raises `ValueError` or a Polars error if the frame is unfit."""
     columns: dict[str, Any] = {}
     for name, type_ in table.types().items():
         series = frame[name]
@@ -79,11 +80,11 @@ def _codes(series: pl.Series, values: list[str]) -> NDArray[np.int32]:
 def empty_frame(name: str, dataset: Dataset) -> pl.DataFrame:
     if name in ALL_TABLE_TYPES:
         return to_frame(name, ALL_TABLE_TYPES[name].of(), 0, 0)
-    return whole_table(name, dataset).clear()
+    return load_table(name, dataset).clear()
 
 
-def whole_table(name: str, dataset: Dataset) -> pl.DataFrame:
-    """One table of all the captures."""
+def load_table(name: str, dataset: Dataset) -> pl.DataFrame:
+    """One of `TABLE_NAMES` as a frame, with the rows of all captures."""
 
     def of_part(part: Part) -> pl.DataFrame:
         tables = part.load()
@@ -114,3 +115,6 @@ def _captures(dataset: Dataset) -> pl.DataFrame:
         for part in dataset.with_helpers().parts
     ]
     return pl.DataFrame(rows, schema | {"metadata": pl.String, "job": pl.Int32}, orient="row")
+
+
+whole_table = load_table  # FORWARD  # fmt: skip  # isort: skip

@@ -1,4 +1,4 @@
-"""The index of a saved run."""
+"""The manifest of a saved run: the JSON file that lists its captures and notes."""
 
 from pathlib import Path
 from typing import Literal
@@ -26,19 +26,19 @@ class SavedCapture(msgspec.Struct):
         return f"rank{self.rank}-capture{self.capture}.parquet"
 
 
-class _Versioned(msgspec.Struct):
+class _ManifestHeader(msgspec.Struct):
     format: Literal["steplens-run"]
     version: int
 
 
-class Manifest(_Versioned):
+class Manifest(_ManifestHeader):
     origin_ns: int
     captures: list[SavedCapture]
     notes: list[Note]
     helpers: list[SavedCapture] = []
 
     def __post_init__(self) -> None:
-        infos = [each.info for each in (*self.captures, *self.helpers)]
+        infos = [saved.info for saved in (*self.captures, *self.helpers)]
         notes = [*self.notes, *(note for info in infos for note in info.notes)]
         counts = [note.count for note in notes] + [info.entries for info in infos]
         times = [self.origin_ns, *(ns for info in infos for ns in (info.origin_ns, info.length_ns))]
@@ -62,7 +62,7 @@ def read_manifest(folder: Path) -> Manifest:
 def parse_manifest(text: bytes, folder: str) -> Manifest:
     text = text.removeprefix(b"\xef\xbb\xbf")
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).version) > SAVED_VERSION:
+        if (version := msgspec.json.decode(text, type=_ManifestHeader).version) > SAVED_VERSION:
             raise SteplensError(
                 f"{folder} is a saved run of version {version}, and this steplens reads up to "
                 f"{SAVED_VERSION}; upgrade it"

@@ -5,13 +5,14 @@ such as a saved run or a simulation, is classified when an analysis first asks.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, NONE, Ints, blocks, follow, group_ids
+from steplens.core.arrays import MISSING, Ints, blocks, follow, group_ids
 from steplens.store.columns import Text
 from steplens.store.schema import (
     DEVICE_WORK,
@@ -22,7 +23,7 @@ from steplens.store.schema import (
     CompiledKernels,
     Events,
     Kind,
-    Names,
+    NameTraits,
     among,
 )
 from steplens.taxonomy import kernels
@@ -44,50 +45,45 @@ _MAX_CACHED_NAMES = 16_384
 _NO_KERNEL = dict.fromkeys(("takes_fp32", "rounds_to_tf32", "stays_in_fp32"), False)
 
 
-def classify(events: Events, args: Args) -> tuple[Names, CompiledKernels]:
-    """What the names of these events mean. `Names` has a row for each of `events.name.values`."""
+def classify(events: Events, args: Args) -> tuple[NameTraits, CompiledKernels]:
+    """What the names of these events mean, with a row for each of `events.name.values`."""
     values = events.name.values
-    occurs_as = _kinds_by_name(events)
-    tags: dict[str, str] = {}
-    for scope, kinds in _SCOPE_KINDS.items():
-        names = [values[code] for code in np.flatnonzero(occurs_as[list(kinds)].any(0)).tolist()]
-        for name, found in _find_tags(names, scope).items():
-            tags[name] = " ".join(sorted({*tags.get(name, "").split(), *found}))
-
     # On a CPU, XLA states the costs of ops as it does those of kernels elsewhere.
     is_kernel = among(events.kind, *DEVICE_WORK)
     if (args.flops >= 0).any():
         is_kernel |= follow(args.flops, events.args, MISSING) >= 0
     rows = np.flatnonzero(is_kernel)
     codes = events.name.take(rows).used()
-    described = Names.of([*(_describe_kernel(values[code]) for code in codes.tolist()), _NO_KERNEL])
-    position = np.full(len(values), len(codes))
-    position[codes] = np.arange(len(codes))
-    columns = described.take(position).columns()
-    columns["name"] = Text(np.arange(len(values), dtype=np.int32), values)
-    columns["tags"] = _sparse_text(values, tags)
-    return Names(**columns), _compiled_kernels(events, args, rows)
+    described = [_describe_kernel(values[code]) for code in codes.tolist()]
+    position = np.full(len(values), len(described))
+    position[codes] = np.arange(len(described))
+    traits = replace(
+        NameTraits.of([*described, _NO_KERNEL]).take(position),
+        name=Text(np.arange(len(values), dtype=np.int32), values),
+        tags=_tag_names(events),
+    )
+    return traits, _compiled_kernels(events, args, rows)
 
 
-def _kinds_by_name(events: Events) -> Any:
-    """A matrix of flags: whether any event of each kind has each name."""
-    width = len(events.name.values)
-    occurs = np.zeros(len(Kind) * width, bool)
+def _tag_names(events: Events) -> Text:
+    """The tags of each distinct name, from the patterns of the scopes in which it occurs."""
+    values = events.name.values
+    occurs = np.zeros((len(Kind), len(values)), bool)
     for block in blocks(len(events)):
-        occurs[events.kind[block].astype(np.intp) * width + events.name.codes[block]] = True
-    return occurs.reshape(len(Kind), width)
-
-
-def _find_tags(names: Sequence[str], scope: Scope) -> dict[str, Sequence[str]]:
-    """The labels of the tags of each name that has any."""
-    if scope != Scope.FRAME:
-        return {name: labels for name in names if (labels := _tag_labels(name, scope))}
-    # Frames are many and have few tags, so each pattern goes over all of them in one call.
-    found = defaultdict(list)
-    for tag in _tags_in(scope) if names else ():
-        for name in filter(tag.regex.search, names):
-            found[name].append(tag.name.lower())
-    return dict(found)
+        occurs[events.kind[block], events.name.codes[block]] = True
+    tags = defaultdict(set)
+    for scope, kinds in _SCOPE_KINDS.items():
+        names = list(compress(values, occurs[list(kinds)].any(axis=0).tolist()))
+        if scope != Scope.FRAME:
+            for name in names:
+                tags[name].update(_tags_of(name, scope))
+        elif names:
+            # Frames are many and have few tags, so each pattern goes over all of them in one call.
+            for tag in _tags_in(scope):
+                for name in filter(tag.regex.search, names):
+                    tags[name].add(tag.name.lower())
+    labels = {name: " ".join(sorted(found)) for name, found in tags.items() if found}
+    return Text.of(map(labels.get, values))
 
 
 @lru_cache
@@ -96,14 +92,8 @@ def _tags_in(scope: Scope) -> list[Tag]:
 
 
 @lru_cache(_MAX_CACHED_NAMES)
-def _tag_labels(name: str, scope: Scope) -> list[str]:
+def _tags_of(name: str, scope: Scope) -> list[str]:
     return [tag.name.lower() for tag in _tags_in(scope) if tag.regex.search(name)]
-
-
-def _sparse_text(names: Sequence[str], text_by_name: dict[str, str]) -> Text:
-    texts = Text.of(text_by_name.values())
-    code = dict(zip(text_by_name, texts.codes.tolist(), strict=True))
-    return Text(np.array([code.get(name, NONE) for name in names], np.int32), texts.values)
 
 
 @lru_cache(_MAX_CACHED_NAMES)

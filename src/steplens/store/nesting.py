@@ -1,20 +1,47 @@
-"""Which span lies inside which.
+"""The order of the events table, and which span lies inside which.
 
 Python frames and host spans form two separate trees, because they cross each other: an
 annotation starts inside `__enter__` and outlives it.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.arrays import NONE, Flags, Ints, follow, runs
 from steplens.core.extension import use_native
 from steplens.core.trees import nearest
 from steplens.core.units import US
-from steplens.store.order import track_slices
 from steplens.store.schema import FRAMES, HOST_SPANS, POINTS, Events, Kind, among
 
 # Rounding a start and a length to microseconds can push a child this far past its parent.
 SLACK_NS = 1 * US
+
+
+def event_order(track: Ints, start: Ints, duration: Ints, kind: Ints) -> Ints:
+    """The permutation that sorts events by track, start, longest first, then kind.
+
+    The sort is stable, and no start may be negative.
+    """
+    stride = int(start.max(initial=0)) + 1
+    if (int(track.max(initial=0)) + 1) * stride >= 2**63:
+        return np.lexsort((kind, -duration, start, track))
+    # Profilers write long sorted runs, which a stable sort of one key merges in near linear time.
+    key = track.astype(np.int64)
+    key *= stride
+    key += start
+    order = np.argsort(key, kind="stable")
+    key = key.take(order)
+    same = key[1:] == key[:-1]
+    tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((kind[rows], -duration[rows], key[tied]))]
+    return order
+
+
+def track_slices(events: Events) -> Iterator[slice]:
+    """The rows of each track."""
+    return runs(events.track)
 
 
 def portable_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
@@ -23,9 +50,10 @@ def portable_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
     stack: list[tuple[int, int]] = []
     current = None
     spans = zip(track.tolist(), start.tolist(), end.tolist(), strict=True)
-    for row, (on, begins, ends) in enumerate(spans):
-        if on != current:
-            stack, current = [], on
+    for row, (span_track, begins, ends) in enumerate(spans):
+        if span_track != current:
+            stack = []
+            current = span_track
         while (
             stack and ends > (limit := stack[-1][0]) and (begins >= limit or ends > limit + slack)
         ):
@@ -36,6 +64,7 @@ def portable_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
 
 
 def native_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
+    """The same as `portable_parents`, in the C extension."""
     from steplens.core import _native
 
     parents = np.empty(len(track), np.int32)
@@ -75,10 +104,10 @@ def enclosing(events: Events, candidates: Flags, track: Ints, time: Ints) -> Int
     for rows in track_slices(events):
         first, last = np.searchsorted(sorted_tracks, events.track[rows.start] + np.arange(2))
         if first < last:
-            asked = by_track[first:last]
+            queries = by_track[first:last]
             spans = np.flatnonzero(candidates[rows]) + rows.start
-            latest = np.searchsorted(events.start_ns[spans], time[asked], side="right") - 1
-            found[asked] = follow(spans, latest)
+            latest = np.searchsorted(events.start_ns[spans], time[queries], side="right") - 1
+            found[queries] = follow(spans, latest)
     return climb_to(events, found, time)
 
 

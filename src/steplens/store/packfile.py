@@ -22,18 +22,18 @@ from isal.isal_zlib import crc32
 from steplens.core.notes import Note
 from steplens.store.capture import ALL_TABLE_TYPES, Capture, CaptureInfo, Tables
 from steplens.store.columns import TEXT, Table, Text
-from steplens.store.schema import IndexedNames, NameIndex, Names
+from steplens.store.schema import NameColumn, NameIndex, NameTraits
 
 _TRAILER = struct.Struct("<QI")
 _ALIGNMENT = 64
-_CHECKED_AT_ONCE = 120 * 1024
+_CHECKSUM_CHUNK_BYTES = 120 * 1024
 
 
 class DamagedError(Exception):
     """The file is not what was written."""
 
 
-class Packed(msgspec.Struct):
+class PackedCapture(msgspec.Struct):
     """Where one capture lies in the file."""
 
     info: CaptureInfo
@@ -43,14 +43,14 @@ class Packed(msgspec.Struct):
     blobs: list[tuple[int, int]]
 
 
-class Index(msgspec.Struct):
-    captures: list[Packed]
+class PackIndex(msgspec.Struct):
+    captures: list[PackedCapture]
     notes: list[Note]
 
 
-def write(file: IO[bytes], contents: Iterable[Capture | Note]) -> Index:
+def write(file: IO[bytes], contents: Iterable[Capture | Note]) -> PackIndex:
     """Writes each capture as it arrives, so that an archive is never in memory whole."""
-    index = Index([], [])
+    index = PackIndex([], [])
     for item in contents:
         if isinstance(item, Note):
             index.notes.append(item)
@@ -62,7 +62,7 @@ def write(file: IO[bytes], contents: Iterable[Capture | Note]) -> Index:
     return index
 
 
-def _write_capture(file: IO[bytes], capture: Capture) -> Packed:
+def _write_capture(file: IO[bytes], capture: Capture) -> PackedCapture:
     start = file.tell()
     checksum = 0
     blobs = []
@@ -72,7 +72,7 @@ def _write_capture(file: IO[bytes], capture: Capture) -> Packed:
             for data in (piece, bytes(-len(piece) % _ALIGNMENT)):
                 file.write(data)
                 checksum = crc32(data, checksum)
-    return Packed(capture.info, start, file.tell(), checksum, blobs)
+    return PackedCapture(capture.info, start, file.tell(), checksum, blobs)
 
 
 def _encode_columns(table: Table) -> Iterator[memoryview]:
@@ -83,25 +83,26 @@ def _encode_columns(table: Table) -> Iterator[memoryview]:
         yield array.view(np.uint8).data
         if type_ is TEXT:
             # These are the values of `events.name`, which can be large.
-            is_shared = isinstance(table, Names) and name == "name"
+            is_shared = isinstance(table, NameTraits) and name == "name"
             yield memoryview(msgspec.msgpack.encode([] if is_shared else values.values))
 
 
-def read_index(path: Path) -> Index:
-    with _opened(path) as (_, view):
+def read_index(path: Path) -> PackIndex:
+    with _open_mapped(path) as (_, view):
         size, checksum = _TRAILER.unpack(view[-_TRAILER.size :])
         encoded = view[max(0, len(view) - _TRAILER.size - size) : -_TRAILER.size]
     if not size or crc32(encoded) != checksum:
         raise DamagedError
-    return msgspec.msgpack.decode(encoded, type=Index)
+    return msgspec.msgpack.decode(encoded, type=PackIndex)
 
 
-def read_tables(path: Path, packed: Packed) -> Tables:
-    with _opened(path) as (file, view):
+def read_tables(path: Path, packed: PackedCapture) -> Tables:
+    """Maps one capture's tables into memory, after checking that they are what was written."""
+    with _open_mapped(path) as (file, view):
         # Read, not mapped, so that columns which nobody uses never count as this process's memory.
         checksum = 0
-        for at in range(file.seek(packed.start), packed.end, _CHECKED_AT_ONCE):
-            checksum = crc32(file.read(min(_CHECKED_AT_ONCE, packed.end - at)), checksum)
+        for offset in range(file.seek(packed.start), packed.end, _CHECKSUM_CHUNK_BYTES):
+            checksum = crc32(file.read(min(_CHECKSUM_CHUNK_BYTES, packed.end - offset)), checksum)
     if checksum != packed.checksum:
         raise DamagedError
     blobs = (view[start : start + size] for start, size in packed.blobs)
@@ -117,12 +118,12 @@ def read_tables(path: Path, packed: Packed) -> Tables:
     names = tables.pop("names")
     names = replace(names, name=Text(names.name.codes, text.values))
     index = NameIndex(partial(tuple, (names, tables.pop("compiled_kernels"))))
-    tables["events"] = replace(tables["events"], name=IndexedNames(text.codes, text.values, index))
+    tables["events"] = replace(tables["events"], name=NameColumn(text.codes, text.values, index))
     return Tables(**tables)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[IO[bytes], memoryview]]:
+def _open_mapped(path: Path) -> Iterator[tuple[IO[bytes], memoryview]]:
     """The file, and a mapping of it that outlives the block."""
     try:
         with path.open("rb", buffering=0) as file:

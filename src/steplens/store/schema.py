@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Floats, Ints, follow
 from steplens.core.intervals import Intervals
-from steplens.store.args import decode_args
 from steplens.store.columns import (
     DURATION,
     FLAG,
@@ -26,6 +26,30 @@ from steplens.store.columns import (
     reference,
 )
 from steplens.taxonomy.tags import Tag, tag_pattern
+
+# What a memory snapshot says of the allocator's state.
+POOLED_FREE_ARG = "Free In Pools"
+DEVICE_FREE_ARG = "Device Free"
+EXPANDABLE_ARG = "Expandable Segments"
+
+
+def decode_args(text: str | None) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except msgspec.DecodeError:
+        return {}  # a number too large for a float
+
+
+def input_shapes(args: dict[str, Any]) -> object:
+    return args.get("Input Dims", args.get("Input dims"))
+
+
+POOLED_FREE = POOLED_FREE_ARG  # FORWARD  # fmt: skip  # isort: skip
+
+DEVICE_FREE = DEVICE_FREE_ARG  # FORWARD  # fmt: skip  # isort: skip
+
+EXPANDABLE = EXPANDABLE_ARG  # FORWARD  # fmt: skip  # isort: skip
+
 
 HOST = "cpu"
 
@@ -133,7 +157,7 @@ class Tracks(Table):
 
 
 @dataclass(frozen=True)
-class Names(Table):
+class NameTraits(Table):
     """What each distinct event name means. All but `tags` describe device work only."""
 
     name: Text = column(TEXT, "A name in `events`")
@@ -160,11 +184,11 @@ class CompiledKernels(Table):
 class NameIndex:
     """The two tables about a capture's names, which are loaded on first use."""
 
-    load: Callable[[], tuple[Names, CompiledKernels]]
+    load: Callable[[], tuple[NameTraits, CompiledKernels]]
     _tagged: dict[tuple[Tag, ...], Flags] = field(default_factory=dict)
 
     @cached_property
-    def tables(self) -> tuple[Names, CompiledKernels]:
+    def tables(self) -> tuple[NameTraits, CompiledKernels]:
         return self.load()
 
     @cached_property
@@ -174,19 +198,19 @@ class NameIndex:
         return {row[:-1]: row[-1] for row in zip(*columns, strict=True)}
 
     def tagged(self, tags: tuple[Tag, ...]) -> Flags:
-        """Which rows of `Names` have any of these tags."""
+        """Which rows of `NameTraits` have any of these tags."""
         if tags not in self._tagged:
             labels = {tag.name.lower() for tag in tags}
             self._tagged[tags] = self.tables[0].tags.where(lambda text: labels & {*text.split()})
         return self._tagged[tags]
 
-    def take(self, rows: Ints) -> tuple[Names, CompiledKernels]:
+    def take(self, rows: Ints) -> tuple[NameTraits, CompiledKernels]:
         return self.tables[0].take(rows), self.tables[1]
 
 
 @dataclass(frozen=True)
-class IndexedNames(Text):
-    """The `name` column of events that are in `Tables`. Its codes are rows of `Names`."""
+class NameColumn(Text):
+    """The `name` column of events that are in `Tables`. Its codes are rows of `NameTraits`."""
 
     index: NameIndex
 
@@ -220,10 +244,10 @@ class Events(Table):
 
     @property
     def name_index(self) -> NameIndex:
-        assert isinstance(self.name, IndexedNames), "these events are not in `Tables` yet"
+        assert isinstance(self.name, NameColumn), "these events are not in `Tables` yet"
         return self.name.index
 
-    def names_of(self, rows: Ints) -> Names:
+    def names_of(self, rows: Ints) -> NameTraits:
         """What the name of each of these events means. No row may be none."""
         return self.name_index.tables[0].take(self.name.codes.take(rows))
 
@@ -236,7 +260,7 @@ class Events(Table):
     def has_tag(self, rows: Ints, *tags: Tag) -> Flags:
         """Which of these events have any of the tags. A row that is none has no tag."""
         names = self.name.take(rows)
-        if not isinstance(self.name, IndexedNames):
+        if not isinstance(self.name, NameColumn):
             # A reader is still building the table.
             return names.where(tag_pattern(*tags).search)
         return follow(self.name.index.tagged(tags), names.codes, False)
@@ -265,7 +289,7 @@ class Events(Table):
     def work_on(self, tracks: Tracks, device: str) -> Ints:
         """The kernels, copies and memsets of a device."""
         rows = self.of_kind(*DEVICE_WORK)
-        return rows[tracks.device.where(device.__eq__).take(self.track.take(rows))]
+        return rows[tracks.device.is_in(device).take(self.track.take(rows))]
 
     def is_replayed(self, work: Ints) -> Flags:
         """Which work was launched as part of a graph."""
@@ -391,7 +415,7 @@ class Steps(Table):
         return Intervals.covering(self.host_start_ns, self.host_end_ns)
 
     def on_device(self, device: str) -> Self:
-        return self.take(np.flatnonzero(self.device.is_in(device)))
+        return self.filter(self.device.is_in(device))
 
 
 @dataclass(frozen=True)

@@ -46,23 +46,27 @@ _OTHER_THAN_GPU = re.compile(r"\b([THN]PU|MLU|MTIA)")
 
 
 def framework_of(format_: str, names: Sequence[str]) -> Framework:
-    """By the trace's format if that settles it, else by the distinct names of its events."""
+    """The framework: by the trace's format if that settles it, or else by its distinct names."""
     if format_ in ("pytorch", "memory-snapshot", "flight-recorder"):
         return Framework.PYTORCH
     if format_.startswith("paddle"):
         return Framework.PADDLE
     heads = [name[:_MAX_PREFIX] for name in names[:_MAX_NAMES]]
-    found = (each for each, sign in _FRAMEWORK_NAMES.items() if any(map(sign.search, heads)))
-    return next(found, Framework.UNKNOWN)
+    matches = (
+        framework
+        for framework, pattern in _FRAMEWORK_NAMES.items()
+        if any(map(pattern.search, heads))
+    )
+    return next(matches, Framework.UNKNOWN)
 
 
 def vendor_of(device_name: str | None, names: Sequence[str] = ()) -> Vendor:
-    """By the device's product name, else by the runtime calls among the names of the events."""
-    for vendor, sign in _DEVICE_NAMES.items():
-        if sign.search(device_name or ""):
+    """The vendor: by the device's product name, or else by the runtime calls among `names`."""
+    for vendor, pattern in _DEVICE_NAMES.items():
+        if pattern.search(device_name or ""):
             return vendor
-    found = (each for each, sign in _CALL_NAMES.items() if any(map(sign.match, names)))
-    return next(found, Vendor.UNKNOWN)
+    matches = (each for each, pattern in _CALL_NAMES.items() if any(map(pattern.match, names)))
+    return next(matches, Vendor.UNKNOWN)
 
 
 def device_noun(device_name: str | None) -> str:

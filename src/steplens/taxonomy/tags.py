@@ -27,9 +27,9 @@ class Scope(Flag):
     DEVICE = KERNEL | COPY
 
 
-def _prefix(*patterns: str) -> str:
-    """Matches at the start of a name, which may go on with a suffix such as `_v7000` or `_ptsz`."""
-    return f"^(?:{'|'.join(patterns)})"
+def _call(*patterns: str, scope: Scope = Scope.CALL) -> tuple[Scope, str]:
+    """Matches the start of a call's name, which may go on with a suffix such as `_v7000`."""
+    return scope, f"^(?:{'|'.join(patterns)})"
 
 
 class Tag(Enum):
@@ -46,76 +46,53 @@ class Tag(Enum):
 
     # Runtime calls, of CUDA, HIP, the ports that copy their names (MUSA, MACA), Intel's Unified
     # Runtime, Level Zero, OpenCL, Ascend and Cambricon. `[a-z]+` is the library's prefix.
-    KERNEL_LAUNCH = (
-        Scope.CALL,
-        _prefix(
-            r"_*[a-z]+(Ext|Hcc|Drv)?(Module)?Launch(Cooperative|Multi)?Kernel",
-            r"cudaLaunch(_|$)",
-            r"(ur|pi|piext)Enqueue(Cooperative)?KernelLaunch",
-            r"zeCommandListAppendLaunch(Cooperative)?Kernel",
-            r"clEnqueueNDRangeKernel",
-            r"cn(rt)?InvokeKernel",
-        ),
+    KERNEL_LAUNCH = _call(
+        r"_*[a-z]+(Ext|Hcc|Drv)?(Module)?Launch(Cooperative|Multi)?Kernel",
+        r"cudaLaunch(_|$)",
+        r"(ur|pi|piext)Enqueue(Cooperative)?KernelLaunch",
+        r"zeCommandListAppendLaunch(Cooperative)?Kernel",
+        r"clEnqueueNDRangeKernel",
+        r"cn(rt)?InvokeKernel",
     )
-    GRAPH_LAUNCH = (
-        Scope.CALL,
-        _prefix(
-            r"[a-z]+GraphLaunch", r"ur(EnqueueCommandBuffer|CommandBufferEnqueue|EnqueueGraph)"
-        ),
+    GRAPH_LAUNCH = _call(
+        r"[a-z]+GraphLaunch", r"ur(EnqueueCommandBuffer|CommandBufferEnqueue|EnqueueGraph)"
     )
-    DEVICE_SYNC = (
-        Scope.CALL,
-        _prefix(
-            r"[a-z]+(Device|Ctx|Thread)Synchronize",
-            r"aclrtSynchronizeDevice",
-            r"cnrtSyncDevice|cnCtxSync",
-        ),
+    DEVICE_SYNC = _call(
+        r"[a-z]+(Device|Ctx|Thread)Synchronize",
+        r"aclrtSynchronizeDevice",
+        r"cnrtSyncDevice|cnCtxSync",
     )
-    STREAM_SYNC = (
-        Scope.CALL,
-        _prefix(
-            r"[a-z]+StreamSynchronize",
-            r"(ur|pi)QueueFinish|clFinish",
-            r"zeCommand(Queue|ListHost)Synchronize",
-            r"aclrtSynchronizeStream",
-            r"cn(rt)?QueueSync",
-        ),
+    STREAM_SYNC = _call(
+        r"[a-z]+StreamSynchronize",
+        r"(ur|pi)QueueFinish|clFinish",
+        r"zeCommand(Queue|ListHost)Synchronize",
+        r"aclrtSynchronizeStream",
+        r"cn(rt)?QueueSync",
     )
-    EVENT_SYNC = (
-        Scope.CALL,
-        _prefix(
-            r"[a-z]+EventSynchronize",
-            r"urEventWait|piEventsWait|clWaitForEvents",
-            r"ze(Event|Fence)HostSynchronize",
-            r"aclrtSynchronizeEvent",
-            r"cn(rt)?WaitNotifier",
-        ),
+    EVENT_SYNC = _call(
+        r"[a-z]+EventSynchronize",
+        r"urEventWait|piEventsWait|clWaitForEvents",
+        r"ze(Event|Fence)HostSynchronize",
+        r"aclrtSynchronizeEvent",
+        r"cn(rt)?WaitNotifier",
     )
     # It blocks for pageable memory and in its synchronous forms, so it may or may not wait.
-    COPY = (
-        Scope.CALL,
-        _prefix(
-            r"[a-z]*(Drv)?Memcpy",
-            r"(ur|pi)Enqueue(USMMemcpy|MemBuffer(Read|Write))|piextUSMEnqueueMemcpy",
-            r"zeCommandListAppendMemoryCopy",
-            r"clEnqueue(Read|Write)Buffer",
-        ),
+    COPY = _call(
+        r"[a-z]*(Drv)?Memcpy",
+        r"(ur|pi)Enqueue(USMMemcpy|MemBuffer(Read|Write))|piextUSMEnqueueMemcpy",
+        r"zeCommandListAppendMemoryCopy",
+        r"clEnqueue(Read|Write)Buffer",
     )
     # It frees device memory outside any stream's order, so it waits for the whole device.
-    FREE = (
-        Scope.CALL,
-        _prefix(r"(cuda|hip|musa|mc|cuMem|muMem)Free(?!Async|Host)", r"urUSMFree|zeMemFree"),
-    )
-    HOST_FREE = Scope.CALL, _prefix(r"(cuda|hip|musa|mc|cuMem|muMem)FreeHost", r"hipHostFree")
+    FREE = _call(r"(cuda|hip|musa|mc|cuMem|muMem)Free(?!Async|Host)", r"urUSMFree|zeMemFree")
+    HOST_FREE = _call(r"(cuda|hip|musa|mc|cuMem|muMem)FreeHost", r"hipHostFree")
     # It asks whether work is done and returns at once. A loop of them is a wait.
-    QUERY = (
-        Scope.CALL | Scope.OP,
-        _prefix(
-            r"[a-z]+(Event|Stream)Query",
-            r"ze(Event|Fence)QueryStatus|(ur|pi)EventGetInfo",
-            r"aclrtQueryEvent",
-            r"cn(rt)?(QueryNotifier|QueryQueue|QueueQuery)",
-        ),
+    QUERY = _call(
+        r"[a-z]+(Event|Stream)Query",
+        r"ze(Event|Fence)QueryStatus|(ur|pi)EventGetInfo",
+        r"aclrtQueryEvent",
+        r"cn(rt)?(QueryNotifier|QueryQueue|QueueQuery)",
+        scope=Scope.CALL | Scope.OP,
     )
     STREAM_WAIT = Scope.CALL, r"StreamWaitEvent"
     STREAM_CREATE = Scope.CALL, r"StreamCreate"
@@ -159,10 +136,8 @@ class Tag(Enum):
     # It computes in its own time. Compiled code waits in a `wait_tensor` of its own.
     COMPUTING_OP = (
         Scope.SPAN,
-        _prefix(
-            r"(aten|prims|mkldnn|mkl|onednn|quantized|fbgemm|torchvision|torchao|inductor)::",
-            r"cpp_fused|graph_\d+_cpp|triton_|(Torch-)?Compiled|## Call Compiled|\w+Backward\d+$",
-        ),
+        r"^((aten|prims|mkldnn|mkl|onednn|quantized|fbgemm|torchvision|torchao|inductor)::"
+        r"|cpp_fused|graph_\d+_cpp|triton_|(Torch-)?Compiled|## Call Compiled|\w+Backward\d+$)",
     )
     # It only holds other ops, or waits: time in it and outside its children is no work.
     WRAPPER_OP = (
@@ -238,11 +213,13 @@ class Tag(Enum):
         Scope.FRAME | Scope.RANGE,
         r"^(?i:(Python )?GC\b|gc\.collect|garbage.collect)(?!(?s:.*)\(dynamo_timed\)$)",
     )
-    EMPTY_CACHE = Scope.FRAME | Scope.SPAN, r"[eE](?i:mpty_?cache)"
+    EMPTY_CACHE = Scope.FRAME | Scope.SPAN, r"(?i:empty_?cache)"
     SAVING_FRAME = (
         Scope.FRAME,
-        r"serialization\.py\(\d+\): save$|state_dict_saver\.py\(\d+\): save(_state_dict)?$"
-        r"|: (save_file|save_pretrained|save_checkpoint|add_(histogram|images?))$",
+        # The lookahead only makes it quick to reject a frame.
+        r"^(?=(?s:.*): (save|add_))(?s:.*)(serialization\.py\(\d+\): save"
+        r"|state_dict_saver\.py\(\d+\): save(_state_dict)?"
+        r"|: (save_file|save_pretrained|save_checkpoint|add_(histogram|images?)))$",
     )
     # FSDP's and Lightning's labels hold a module's name, such as `_checkpoint_wrapped_module`.
     SAVING_RANGE = (

@@ -1,13 +1,16 @@
-"""A hung job in words: who stopped it, where, and what to look at."""
+"""Explains a hung job in words: who stopped it, where, and what to look at."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from steplens.analysis.distributed.flight_records import FlightCall
-from steplens.analysis.distributed.hangs import Culprit, Hang, HangCause
+from steplens.analysis.distributed.flight_records import FlightCall, flight_records
+from steplens.analysis.distributed.hangs import Culprit, Hang, HangCause, find_hang
+from steplens.analysis.findings import HUNG_COLLECTIVE, MAX_EVIDENCE, Evidence, Finding
 from steplens.core.numbers import briefly
 from steplens.core.units import plural
+from steplens.store.dataset import Dataset
 
 _MAX_SENTENCES = 4
 # An earlier time is a count of entries, from a dump that has no clock.
@@ -26,124 +29,163 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class HangReport:
+    """The text of a finding about a hang, and the calls that show it."""
+
     title: str
     detail: str
     fix: str
     evidence: list[FlightCall]
 
 
+def hang_findings(dataset: Dataset) -> Iterator[Finding]:
+    """The one finding about the flight records of a hung job, if any rank has an open call."""
+    hang = find_hang(flight_records(dataset))
+    if not (report := describe_hang(hang, dataset.origin_ns)):
+        return
+    parts = {(part.rank, part.capture): part for part in dataset.parts}
+    calls = [call for call in report.evidence if call.event is not None][:MAX_EVIDENCE]
+    evidence = []
+    for call in calls:
+        events = parts[call.rank, call.capture].load().events
+        item = Evidence.of(call.rank, call.capture, events, call.event or 0)
+        evidence.append(replace(item, step=None))
+    yield Finding(
+        kind=HUNG_COLLECTIVE,
+        title=report.title,
+        recoverable_ns=0,
+        share=0,
+        detail=report.detail,
+        evidence=tuple(evidence),
+        source=calls[0].line if calls else None,
+        fix=report.fix,
+        ranks=tuple(culprit.rank for culprit in hang.culprits) or None,
+    )
+
+
 def describe_hang(hang: Hang, origin_ns: int) -> HangReport | None:
-    """None if no rank has an open call. `origin_ns` is the clock at time 0 of the calls."""
+    """Explains a hang in words, or gives None if no rank has an open call.
+
+    `origin_ns` is the trace's clock at time 0 of the calls.
+    """
     if not hang.culprits:
-        return _without_culprit(hang)
-    alike: dict[tuple[HangCause, str, str], list[Culprit]] = defaultdict(list)
-    for each in hang.culprits:
-        alike[each.cause, str(each.call), _what_it_did(hang, each)].append(each)
+        return _describe_without_culprit(hang)
+    groups: dict[tuple[HangCause, str, str], list[Culprit]] = defaultdict(list)
+    for culprit in hang.culprits:
+        groups[culprit.cause, str(culprit.call), _describe_culprit(hang, culprit)].append(culprit)
     sentences = [
-        f"{_ranks([each.rank for each in own])}: {what}."
-        for (_, _, what), own in list(alike.items())[:_MAX_SENTENCES]
+        f"{_name_ranks([culprit.rank for culprit in group])}: {what}."
+        for (_, _, what), group in list(groups.items())[:_MAX_SENTENCES]
     ]
-    if untold := [each for own in list(alike.values())[_MAX_SENTENCES:] for each in own]:
-        sentences.append(f"And {plural(len(untold), 'more rank')}; steplens ranks lists each.")
-    blamed = {each.rank for each in hang.culprits}
-    if victims := hang.waits_in.keys() - blamed:
-        verb = "waits" if len(victims) == 1 else "wait"
-        sentences.append(f"{plural(len(victims), 'other rank')} {verb} behind that.")
+    if omitted := [
+        culprit for group in list(groups.values())[_MAX_SENTENCES:] for culprit in group
+    ]:
+        sentences.append(f"And {plural(len(omitted), 'more rank')}; steplens ranks lists each.")
+    blamed = {culprit.rank for culprit in hang.culprits}
+    if blocked := hang.waits_in.keys() - blamed:
+        verb = "waits" if len(blocked) == 1 else "wait"
+        sentences.append(f"{plural(len(blocked), 'other rank')} {verb} behind that.")
     if missing := hang.records.missing - blamed:
-        sentences.append(f"{_ranks(sorted(missing))} left no dump, so may be at fault as well.")
+        sentences.append(
+            f"{_name_ranks(sorted(missing))} left no dump, so may be at fault as well."
+        )
     issued = [origin_ns + c.call.start_ns for c in hang.culprits if c.call.start_ns is not None]
     if issued and min(issued) >= _MIN_DATE_NS:
         date = datetime.fromtimestamp(min(issued) // 10**9, UTC)
         sentences.append(f"The call was issued at {date:%Y-%m-%d %H:%M:%S} UTC.")
-    causes = dict.fromkeys(each.cause for each in hang.culprits)
-    own_calls = [_own_call(hang, each) for each in hang.culprits]
-    others = [call for each in hang.culprits for call in (each.call, each.witness)]
+    causes = dict.fromkeys(culprit.cause for culprit in hang.culprits)
+    last_calls = [_last_call(hang, culprit) for culprit in hang.culprits]
+    others = [call for culprit in hang.culprits for call in (culprit.call, culprit.witness)]
     return HangReport(
         title=_title(hang.culprits),
         detail=" ".join(sentences),
         fix=" ".join(_FIXES[cause] for cause in causes),
-        evidence=[call for call in dict.fromkeys([*own_calls, *others]) if call],
+        evidence=[call for call in dict.fromkeys([*last_calls, *others]) if call],
     )
 
 
-def _ranks(ranks: list[int]) -> str:
+def _name_ranks(ranks: list[int]) -> str:
+    """As in `Rank 3`, `Ranks 3 and 5` or `Ranks 0-7`."""
     if len(ranks) == 2:
         return f"Ranks {ranks[0]} and {ranks[1]}"
     return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {briefly(ranks)}"
 
 
-def _at(call: FlightCall) -> str:
+def _where(call: FlightCall) -> str:
     return f" at {call.line}" if call.line else ""
 
 
 def _title(culprits: list[Culprit]) -> str:
-    who = _ranks([each.rank for each in culprits])
-    if len({each.cause for each in culprits}) > 1:
-        return f"{who} stopped the job"
+    subject = _name_ranks([culprit.rank for culprit in culprits])
+    if len({culprit.cause for culprit in culprits}) > 1:
+        return f"{subject} stopped the job"
     first = culprits[0]
     is_one = len(culprits) == 1
-    is_one_call = len({(each.call.group, each.call.number) for each in culprits}) == 1
+    is_one_call = len({(culprit.call.group, culprit.call.number) for culprit in culprits}) == 1
     call = str(first.call) if is_one or (is_one_call and first.call.number is not None) else None
     match first.cause:
         case HangCause.MISMATCH:
             usual = first.witness if call and first.call.number is not None else call
-            return f"{who} entered {usual or 'a call'} with another operation or other sizes"
+            return f"{subject} entered {usual or 'a call'} with another operation or other sizes"
         case HangCause.DEVICE_STOPPED:
             whose = "its device stands" if is_one else "their devices stand"
             where = f" at {call}" if call else ""
-            return f"{who} stopped the job: {whose} still{where}"
+            return f"{subject} stopped the job: {whose} still{where}"
         case HangCause.NEVER_ENTERED if first.call.number is None and is_one:
-            return f"{who} never answered rank {first.call.rank}'s {first.call.operation}"
+            return f"{subject} never answered rank {first.call.rank}'s {first.call.operation}"
         case HangCause.NEVER_ENTERED:
-            return f"{who} never entered {call or 'calls that others wait in'}"
+            return f"{subject} never entered {call or 'calls that others wait in'}"
         case HangCause.DEADLOCK:
-            return f"{who} deadlocked the job, with calls in another order than the other side's"
+            return (
+                f"{subject} deadlocked the job, with calls in another order than the other side's"
+            )
         case HangCause.NO_DUMP:
-            return f"{who} left no dump, and the others wait for {'it' if is_one else 'them'}"
+            return f"{subject} left no dump, and the others wait for {'it' if is_one else 'them'}"
 
 
-def _own_call(hang: Hang, culprit: Culprit) -> FlightCall | None:
-    """The call that it is stuck in, or else its last."""
+def _last_call(hang: Hang, culprit: Culprit) -> FlightCall | None:
+    """The call that the culprit is stuck in, or else the last one that it made."""
     if culprit.call.rank == culprit.rank:
         return culprit.call
     record = hang.records.by_rank.get(culprit.rank)
     return record.calls[-1] if record and record.calls else None
 
 
-def _what_it_did(hang: Hang, culprit: Culprit) -> str:
+def _describe_culprit(hang: Hang, culprit: Culprit) -> str:
     call = culprit.call
     other = culprit.witness or call
     match culprit.cause:
         case HangCause.MISMATCH:
             return (
-                f"called {call.operation} on {call.inputs}{_at(call)}, where rank {other.rank} "
+                f"called {call.operation} on {call.inputs}{_where(call)}, where rank {other.rank} "
                 f"called {other.operation} on {other.inputs}"
             )
         case HangCause.DEVICE_STOPPED if other.state == "started" and other.event is not None:
-            return f"issued {call}{_at(call)} but never started it, while rank {other.rank} has"
+            return f"issued {call}{_where(call)} but never started it, while rank {other.rank} has"
         case HangCause.DEVICE_STOPPED:
-            return f"still in {call}{_at(call)}, which rank {other.rank} has finished"
+            return f"still in {call}{_where(call)}, which rank {other.rank} has finished"
         case HangCause.DEADLOCK:
-            return f"in {call}{_at(call)}, while rank {other.rank} is in {other}{_at(other)}"
+            return f"in {call}{_where(call)}, while rank {other.rank} is in {other}{_where(other)}"
         case HangCause.NO_DUMP:
-            return f"no dump here, and rank {call.rank} waits in {call}{_at(call)}"
+            return f"no dump here, and rank {call.rank} waits in {call}{_where(call)}"
         case HangCause.NEVER_ENTERED:
-            last = _own_call(hang, culprit)
+            last = _last_call(hang, culprit)
             where = "no open call"
             if last:
-                where = f"last {'issued' if last.is_open else 'finished'} {last}{_at(last)}"
+                where = f"last {'issued' if last.is_open else 'finished'} {last}{_where(last)}"
             verb = "gave up on" if call.state == "failed" else "waits in"
-            return f"{where}, while rank {call.rank} {verb} {call}{_at(call)}"
+            return f"{where}, while rank {call.rank} {verb} {call}{_where(call)}"
 
 
-def _without_culprit(hang: Hang) -> HangReport | None:
+def _describe_without_culprit(hang: Hang) -> HangReport | None:
+    """Explains a job that waits although the dumps show no rank to be at fault."""
     records = hang.records
     waiting = list(hang.waits_in.values())
     if hang.outdated and (waiting or any(r.hides_failures for r in records.by_rank.values())):
         return HangReport(
             title="The dumps are of different moments, so they name no culprit",
-            detail=f"{_ranks(hang.outdated)}: the dump stops before a collective that has ended "
-            "on others. Either the job went on after that dump, or the others gave up waiting.",
+            detail=f"{_name_ranks(hang.outdated)}: the dump stops before a collective that has "
+            "ended on others. Either the job went on after that dump, or the others gave up "
+            "waiting.",
             fix="Dump all ranks while the job hangs, as TORCH_NCCL_DUMP_ON_TIMEOUT=1 does.",
             evidence=waiting,
         )
@@ -153,15 +195,15 @@ def _without_culprit(hang: Hang) -> HangReport | None:
             return None
         return HangReport(
             title="Calls are open, but the dumps do not list them",
-            detail=f"{_ranks(unnamed)}: pg_status counts more calls issued than finished.",
+            detail=f"{_name_ranks(unnamed)}: pg_status counts more calls issued than finished.",
             fix="Dump with includeCollectives=True, and TORCH_FR_BUFFER_SIZE above 0.",
             evidence=[],
         )
     if hang.cycles and not hang.stalled and not records.missing:
         first = hang.waits_in[hang.cycles[0][0]]
         return HangReport(
-            title=f"{_ranks(hang.cycles[0])} wait for each other, or one's device has stopped",
-            detail=f"Rank {first.rank} waits in {first}{_at(first)}. The dumps do not show "
+            title=f"{_name_ranks(hang.cycles[0])} wait for each other, or one's device has stopped",
+            detail=f"Rank {first.rank} waits in {first}{_where(first)}. The dumps do not show "
             "whether these ranks wait for their open sends and receives, or have passed them.",
             fix=f"Check the order of those ranks' sends and receives, and their GPUs. {_TIMING}",
             evidence=[hang.waits_in[rank] for rank in hang.cycles[0]],
@@ -171,8 +213,8 @@ def _without_culprit(hang: Hang) -> HangReport | None:
         missing = sorted(records.missing.intersection(awaited))
         return HangReport(
             title="The job waits, but these dumps do not show who stopped it",
-            detail=f"{_ranks([waiting[0].rank])} waits in {waiting[0]}{_at(waiting[0])}."
-            + (f" {_ranks(missing)} may be waited for, and left no dump." if missing else ""),
+            detail=f"{_name_ranks([waiting[0].rank])} waits in {waiting[0]}{_where(waiting[0])}."
+            + (f" {_name_ranks(missing)} may be waited for, and left no dump." if missing else ""),
             fix="Pass the dumps of all ranks, with no --rank.",
             evidence=waiting,
         )
@@ -185,8 +227,8 @@ def _without_culprit(hang: Hang) -> HangReport | None:
         title = f"A send or receive of group {first.group.name} has not finished"
     return HangReport(
         title=title,
-        detail=f"{_ranks(inside)}: still in it{_at(first)}{more}, and waiting for no other rank. "
-        "A dump of a running job looks the same.",
+        detail=f"{_name_ranks(inside)}: still in it{_where(first)}{more}, and waiting for no "
+        "other rank. A dump of a running job looks the same.",
         fix="If the job hangs, suspect those ranks' GPUs and links: see NCCL_DEBUG=INFO and dmesg. "
         + _TIMING,
         evidence=hang.stalled,

@@ -1,4 +1,4 @@
-"""Findings about memory. They need no replay, and so no timeline."""
+"""Diagnoses of memory. All but `allocator_retries` are read off the tables, with no replay."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,151 +6,249 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steplens.analysis.allocations import (
+    MIN_LEAK_BYTES,
     MIN_STEPS,
-    SMALLEST_LEAK,
-    allocations_on,
-    ended_at,
+    device_allocations,
+    next_at_address,
     step_ends,
 )
+from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
+from steplens.analysis.findings import Evidence, Finding, top_evidence
 from steplens.analysis.platforms import Platform
-from steplens.analysis.stacks import stack_of
+from steplens.analysis.replay.change import Change
+from steplens.analysis.spans import call_stack
 from steplens.core.arrays import MISSING, Ints, follow, sums
 from steplens.core.numbers import whole_number
 from steplens.core.trees import outermost
 from steplens.core.units import format_bytes
-from steplens.store.args import DEVICE_FREE, EXPANDABLE, POOLED_FREE, decode_args
 from steplens.store.capture import Tables
-from steplens.store.schema import HOST, Allocations, Kind, among
+from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import (
+    DEVICE_FREE_ARG,
+    EXPANDABLE_ARG,
+    FRAMES,
+    HOST,
+    NAMED_SPANS,
+    POOLED_FREE_ARG,
+    Allocations,
+    Kind,
+    among,
+    decode_args,
+)
 from steplens.taxonomy.stacks import source_line
+from steplens.taxonomy.tags import Tag
 
-_MUCH_UNUSED = 0.25
-_LARGE_REQUEST = 10_000_000
-_LARGE_RESERVE = 1_000_000_000
-_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or keep shapes steady."
-_ALREADY_EXPANDABLE = "Expandable segments are on already: keep shapes steady, or lower the peak."
+MEMORY_KINDS = ("out_of_memory", "fragmentation", "leak")
+_SET_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+_MIN_UNUSED_SHARE = 0.25
+_MIN_REQUEST_BYTES = 10_000_000
+_MIN_RESERVED_BYTES = 1_000_000_000
+_EXPANDABLE_FIX = f"{_SET_EXPANDABLE}, or keep shapes steady."
+_STEADY_SHAPES_FIX = "Expandable segments are on already: keep shapes steady, or lower the peak."
 # The allocator asks the driver for somewhat more than it was asked for.
-_ROUNDING = 64_000_000
+_MAX_ROUNDING_BYTES = 64_000_000
 _GENERAL_FIXES = {
     "fragmentation": "Keep shapes steady, or lower the peak.",
     "leak": "Drop the arrays that are kept, such as losses appended to a list.",
 }
 
 
+@diagnosis
+def allocator_retries(context: RuleContext) -> Candidate | None:
+    """The caching allocator gives memory back to the driver, to get a larger block from it."""
+    window = context.window
+    events = context.events
+    calls = context.timeline.host.calls
+    frees = events.with_tag(calls, Tag.ALLOCATOR_FREE)
+    mallocs = events.with_tag(calls, Tag.ALLOCATOR_MALLOC)
+    # A library that sets itself up frees a null pointer, and growth in warm-up frees nothing.
+    frees = frees[window.holder(frees, context.setup_ops) < 0]
+    emptying = window.time_of(context.find(Tag.EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
+    frees = frees[~emptying.holds(events.start_ns[frees])]
+    is_op = among(events.kind, Kind.OP)
+    freeing, allocating = (outermost(events.parent, is_op, rows) for rows in (frees, mallocs))
+    # Outside any op, only an allocation straight after the frees shows that they were for it.
+    issued = np.sort(context.timeline.streams.issued)
+    freeing, allocating = (
+        np.where(op >= 0, op, -1 - np.searchsorted(issued, events.start_ns[rows]))
+        for op, rows in ((freeing, frees), (allocating, mallocs))
+    )
+    if not len(retrying := np.intersect1d(freeing, allocating)):
+        return None
+    frees = frees[np.isin(freeing, retrying)]
+    mallocs = mallocs[np.isin(allocating, retrying)]
+    rows = np.append(frees, mallocs)
+    fix = f"{_SET_EXPANDABLE}, lower the peak, and check that the caching allocator is on."
+    if events.has_tag(frees[:1], Tag.SEGMENT_UNMAP).any():
+        fix = "Expandable segments are on already, so lower the peak."
+    fix = context.platform.advice(
+        "Reuse buffers or allocate from a pool, and lower the peak.", pytorch=fix
+    )
+    return context.candidate(
+        rows,
+        title="The allocator frees and reallocates GPU memory in mid-step",
+        detail=f"{context.describe_time(frees, 'free')}; each makes the host wait for the GPU.",
+        fix=fix,
+        change=Change(host=window.time_of(rows), unwaited=frees),
+    )
+
+
 @dataclass(frozen=True)
-class Observation:
+class MemoryProblem:
     kind: str
     title: str
     detail: str
     fix: str
     evidence: Ints
     size: float
-    """Of several ranks, the largest speaks for all."""
+    """In bytes. The rank with the largest gives the finding its text."""
 
 
-def memory_observations(tables: Tables, platform: Platform) -> Iterator[Observation]:
+def memory_findings(dataset: Dataset, ranks: list[int]) -> Iterator[Finding]:
+    """For each of `MEMORY_KINDS` that any of these ranks has, the finding of the worst rank."""
+    wanted = set(ranks)
+    dataset = replace(dataset, parts=tuple(part for part in dataset.parts if part.rank in wanted))
+    sized = [pair for pairs in dataset.map(_sized_findings) for pair in pairs]
+    for kind in MEMORY_KINDS:
+        if cases := [(size, finding) for size, finding in sized if finding.kind == kind]:
+            affected = sorted({rank for _, finding in cases for rank in finding.ranks or ()})
+            worst = max(cases, key=lambda case: case[0])[1]
+            yield replace(worst, ranks=tuple(affected) if len(affected) < len(ranks) else None)
+
+
+def _sized_findings(part: Part) -> list[tuple[float, Finding]]:
+    tables = part.load()
+    findings = []
+    for problem in _find_problems(tables):
+        rows = top_evidence(problem.evidence)
+        stack = call_stack(tables, rows[0]) if rows else None
+        evidence = tuple(Evidence.of(part.rank, part.capture, tables.events, row) for row in rows)
+        general_fix = _GENERAL_FIXES.get(problem.kind, problem.fix)
+        fix = Platform.of(part.info.format, tables).advice(general_fix, pytorch=problem.fix)
+        details = (problem.detail, evidence, stack and source_line(stack), fix, (part.rank,))
+        findings.append((problem.size, Finding(problem.kind, problem.title, 0, 0, *details)))
+    return findings
+
+
+def _find_problems(tables: Tables) -> Iterator[MemoryProblem]:
     devices = {*tables.devices.device.tolist(), *tables.allocator_states.device.tolist()}
     for device in sorted(filter(None, devices)):
-        own = allocations_on(tables, device)
-        failure = _failure(tables, device)
-        found = [failure, _leak(tables, own)]
-        if device != HOST and not failure:
-            found.append(_refused(tables, own) or _splintered(tables, device, own))
-        for each in filter(None, found):
-            general = _GENERAL_FIXES.get(each.kind, each.fix)
-            yield replace(each, fix=platform.advice(general, pytorch=each.fix))
+        allocations = device_allocations(tables, device)
+        problem = _find_failed_request(tables, device)
+        if not problem and device != HOST:
+            problem = _find_needless_growth(tables, allocations)
+            problem = problem or _find_scattered_reserve(tables, device, allocations)
+        yield from filter(None, (problem, _find_leak(tables, allocations)))
 
 
-def _leak(tables: Tables, own: Allocations) -> Observation | None:
+def _find_leak(tables: Tables, allocations: Allocations) -> MemoryProblem | None:
+    """Finds memory that grows from each step's end to the next."""
     ends = step_ends(tables, None)
-    if not len(own) or len(ends) < MIN_STEPS:
+    if not len(allocations) or len(ends) < MIN_STEPS:
         return None
     # The first step's own rise, where optimizer state appears, is not among these.
-    rises = np.diff(follow(np.cumsum(own.bytes), np.searchsorted(own.time_ns, ends) - 1, 0))
-    if rises.min() < SMALLEST_LEAK:
+    rises = np.diff(
+        follow(np.cumsum(allocations.bytes), np.searchsorted(allocations.time_ns, ends) - 1, 0)
+    )
+    if rises.min() < MIN_LEAK_BYTES:
         return None
     # What the last steps made may yet be freed.
-    is_kept = (own.bytes > 0) & (ended_at(own) == len(own))
-    kept = np.flatnonzero(is_kept & (own.time_ns >= ends[0]) & (own.time_ns < ends[-2]))
+    is_kept = (allocations.bytes > 0) & (next_at_address(allocations) == len(allocations))
+    kept = np.flatnonzero(
+        is_kept & (allocations.time_ns >= ends[0]) & (allocations.time_ns < ends[-2])
+    )
     events = tables.events
-    stack = tables.args.stack.take(events.args[own.event[kept]]).codes + 1
-    by_stack = sums(stack, own.bytes[kept], int(stack.max(initial=0)) + 1)
-    rows = own.event[kept[np.lexsort((-own.bytes[kept], -by_stack[stack]))]]
-    line = stack_of(tables, rows[0]) if len(rows) else None
-    made_by = _made_by(tables, rows)
-    origin = line and source_line(line)
-    if len(rows) and events.kind[made_by[0]] == Kind.OP:
+    stack = tables.args.stack.take(events.args[allocations.event[kept]]).codes + 1
+    by_stack = sums(stack, allocations.bytes[kept], int(stack.max(initial=0)) + 1)
+    rows = allocations.event[kept[np.lexsort((-allocations.bytes[kept], -by_stack[stack]))]]
+    stack_text = call_stack(tables, rows[0]) if len(rows) else None
+    evidence = _allocating_ops(tables, rows)
+    origin = stack_text and source_line(stack_text)
+    if len(rows) and events.kind[evidence[0]] == Kind.OP:
         # A trace's line stands for a whole function, so the op tells more.
-        origin = " in ".join(filter(None, (events.name[made_by[0]], origin)))
-    return Observation(
+        origin = " in ".join(filter(None, (events.name[evidence[0]], origin)))
+    return MemoryProblem(
         kind="leak",
         title=f"Memory grows by {format_bytes(np.median(rises))} every step",
         detail=f"It rose in each of {len(rises)} steps"
         + (f", most of all from {origin}." if origin else "."),
         fix="Detach or drop the tensors that are kept, such as losses appended to a list.",
-        evidence=made_by,
+        evidence=evidence,
         size=float(np.median(rises)),
     )
 
 
-def _made_by(tables: Tables, rows: Ints) -> Ints:
-    """An allocation's op, unless it has a stack of its own."""
+def _allocating_ops(tables: Tables, rows: Ints) -> Ints:
+    """The outermost op of each allocation, or the allocation itself if it has a call stack."""
     events = tables.events
-    is_own = (tables.args.stack.take(events.args[rows]).codes >= 0) | (events.parent[rows] < 0)
+    has_stack = (tables.args.stack.take(events.args[rows]).codes >= 0) | (events.parent[rows] < 0)
     op = outermost(events.parent, among(events.kind, Kind.OP), events.parent[rows])
-    return np.where(is_own, rows, np.where(op >= 0, op, events.parent[rows]))
+    return np.where(has_stack, rows, np.where(op >= 0, op, events.parent[rows]))
 
 
-def _stated(tables: Tables, event: int, key: str) -> int:
-    """What only a snapshot says about the allocator's state; 0 otherwise."""
+def _snapshot_arg(tables: Tables, event: int, key: str) -> int:
+    """A number about the allocator that only a memory snapshot states, or 0."""
     (text,) = tables.args.json.take(tables.events.args[[event]]).tolist()
     return whole_number(decode_args(text).get(key)) or 0
 
 
-def _against_splinters(tables: Tables, event: int) -> str:
-    return _ALREADY_EXPANDABLE if _stated(tables, event, EXPANDABLE) else _EXPANDABLE
+def _fragmentation_fix(tables: Tables, event: int) -> str:
+    return _STEADY_SHAPES_FIX if _snapshot_arg(tables, event, EXPANDABLE_ARG) else _EXPANDABLE_FIX
 
 
-def _fragmented(request: int, unused: int, reserved: int, more: str, rows: Ints) -> Observation:
-    return Observation(
+def _no_block_fits(
+    request: int, unused: int, reserved: int, extra_detail: str, rows: Ints
+) -> MemoryProblem:
+    return MemoryProblem(
         kind="fragmentation",
         title="The allocator's free memory is fragmented",
         detail=f"No free block fit {format_bytes(request)}, although {format_bytes(unused)} of "
-        f"{format_bytes(reserved)} was unused.{more}",
-        fix=_EXPANDABLE,
+        f"{format_bytes(reserved)} was unused.{extra_detail}",
+        fix=_EXPANDABLE_FIX,
         evidence=rows,
         size=unused,
     )
 
 
-def _failure(tables: Tables, device: str) -> Observation | None:
+def _find_failed_request(tables: Tables, device: str) -> MemoryProblem | None:
+    """Explains the last request that the allocator could not meet."""
     states = tables.allocator_states
-    failed = np.flatnonzero(states.device.where(device.__eq__) & (states.failed_bytes > 0))
+    failed = np.flatnonzero(states.device.is_in(device) & (states.failed_bytes > 0))
     if not len(failed):
         return None
-    row, rows = failed[-1], states.event[failed[::-1]]
+    row = failed[-1]
+    rows = states.event[failed[::-1]]
     request, used, reserved, largest = (
         int(getattr(states, f"{name}_bytes")[row])
         for name in ("failed", "allocated", "reserved", "largest_free")
     )
-    block = f" The largest free block was {format_bytes(largest)}." if largest != MISSING else ""
-    pooled, spare = (_stated(tables, rows[0], key) for key in (POOLED_FREE, DEVICE_FREE))
+    extra_detail = (
+        f" The largest free block was {format_bytes(largest)}." if largest != MISSING else ""
+    )
+    pooled, device_free = (
+        _snapshot_arg(tables, rows[0], key) for key in (POOLED_FREE_ARG, DEVICE_FREE_ARG)
+    )
     if pooled:
-        block += f" CUDA graphs or a MemPool keep {format_bytes(pooled)} more for themselves."
-    is_limited = spare >= request + _ROUNDING
+        extra_detail += (
+            f" CUDA graphs or a MemPool keep {format_bytes(pooled)} more for themselves."
+        )
+    is_limited = device_free >= request + _MAX_ROUNDING_BYTES
     if used != MISSING and (unused := reserved - used - pooled) >= request and not is_limited:
-        found = _fragmented(request, unused, reserved, f" So the job ran out.{block}", rows)
-        return replace(found, fix=_against_splinters(tables, rows[0]))
+        problem = _no_block_fits(
+            request, unused, reserved, f" So the job ran out.{extra_detail}", rows
+        )
+        return replace(problem, fix=_fragmentation_fix(tables, rows[0]))
     in_use = f", with {format_bytes(used)} in use" if used != MISSING else ""
     cause = "The device was truly full"
     if is_limited:
         cause = (
-            f"The device had {format_bytes(spare)} free, so a limit such as "
+            f"The device had {format_bytes(device_free)} free, so a limit such as "
             "set_per_process_memory_fraction refused it"
         )
-    return Observation(
+    return MemoryProblem(
         kind="out_of_memory",
         title=f"The job ran out of memory, asking for {format_bytes(request)}",
-        detail=f"{cause}{in_use}.{block}",
+        detail=f"{cause}{in_use}.{extra_detail}",
         fix="See what holds the peak with steplens memory; then shrink the batch, checkpoint "
         "activations, or shard.",
         evidence=rows,
@@ -158,41 +256,53 @@ def _failure(tables: Tables, device: str) -> Observation | None:
     )
 
 
-def _refused(tables: Tables, own: Allocations) -> Observation | None:
-    """After the first step, the allocator went back to the driver although it held enough."""
-    if len(own) < 2 or (own.reserved_bytes <= 0).any():
+def _find_needless_growth(tables: Tables, allocations: Allocations) -> MemoryProblem | None:
+    """Finds that after the first step the allocator grew, although it had enough memory free."""
+    if len(allocations) < 2 or (allocations.reserved_bytes <= 0).any():
         return None
-    request, reserved = own.bytes[1:], own.reserved_bytes[:-1]
-    unused = reserved - own.allocated_bytes[:-1]
-    is_refused = (own.reserved_bytes[1:] != reserved) & (request >= _LARGE_REQUEST)
-    is_refused &= (unused >= request) & (unused >= _MUCH_UNUSED * reserved)
-    is_refused &= own.time_ns[1:] >= tables.steps.end_ns[0]
-    if not len(rows := np.flatnonzero(is_refused)):
+    request = allocations.bytes[1:]
+    reserved = allocations.reserved_bytes[:-1]
+    unused = reserved - allocations.allocated_bytes[:-1]
+    is_needless = (allocations.reserved_bytes[1:] != reserved) & (request >= _MIN_REQUEST_BYTES)
+    is_needless &= (unused >= request) & (unused >= _MIN_UNUSED_SHARE * reserved)
+    is_needless &= allocations.time_ns[1:] >= tables.steps.end_ns[0]
+    if not len(rows := np.flatnonzero(is_needless)):
         return None
     rows = rows[np.argsort(-unused[rows], kind="stable")]
     asked, free, held = (int(column[rows[0]]) for column in (request, unused, reserved))
-    found = _fragmented(asked, free, held, "", _made_by(tables, own.event[rows + 1]))
+    problem = _no_block_fits(
+        asked, free, held, "", _allocating_ops(tables, allocations.event[rows + 1])
+    )
     states = tables.allocator_states.event
-    return replace(found, fix=_against_splinters(tables, states[-1])) if len(states) else found
+    return replace(problem, fix=_fragmentation_fix(tables, states[-1])) if len(states) else problem
 
 
-def _splintered(tables: Tables, device: str, own: Allocations) -> Observation | None:
-    """Much of the reserve was never in use at once, and what is free is in small pieces."""
+def _find_scattered_reserve(
+    tables: Tables, device: str, allocations: Allocations
+) -> MemoryProblem | None:
+    """Finds that much of the reserve was never in use, and what is free is in small pieces."""
     states = tables.allocator_states
-    rows = np.flatnonzero(states.device.where(device.__eq__) & (states.largest_free_bytes >= 0))
+    rows = np.flatnonzero(states.device.is_in(device) & (states.largest_free_bytes >= 0))
     if not len(rows):
         return None
-    reserved, largest = int(states.reserved_bytes[rows[-1]]), states.largest_free_bytes[rows[-1]]
-    unused = reserved - int(own.allocated_bytes.max(initial=states.allocated_bytes[rows[-1]]))
-    unused -= _stated(tables, states.event[rows[-1]], POOLED_FREE)
-    if reserved < _LARGE_RESERVE or unused < _MUCH_UNUSED * reserved or 2 * largest > unused:
+    reserved = int(states.reserved_bytes[rows[-1]])
+    largest = states.largest_free_bytes[rows[-1]]
+    unused = reserved - int(
+        allocations.allocated_bytes.max(initial=states.allocated_bytes[rows[-1]])
+    )
+    unused -= _snapshot_arg(tables, states.event[rows[-1]], POOLED_FREE_ARG)
+    if (
+        reserved < _MIN_RESERVED_BYTES
+        or unused < _MIN_UNUSED_SHARE * reserved
+        or 2 * largest > unused
+    ):
         return None
-    return Observation(
+    return MemoryProblem(
         kind="fragmentation",
         title="The allocator's free memory is fragmented",
         detail=f"Even at the peak {format_bytes(unused)} of {format_bytes(reserved)} was unused, "
         f"and the largest free block is {format_bytes(largest)}.",
-        fix=_against_splinters(tables, states.event[rows[-1]]),
+        fix=_fragmentation_fix(tables, states.event[rows[-1]]),
         evidence=states.event[rows[-1:]],
         size=unused,
     )

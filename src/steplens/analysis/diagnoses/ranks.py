@@ -1,4 +1,4 @@
-"""One rank holds up the rest."""
+"""Diagnoses of one rank that holds up the rest."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from steplens.analysis.distributed.imbalance import imbalance_of
 from steplens.core.arrays import Ints
 from steplens.core.units import format_share, format_time
 
-_WHY = {
+_REASON_AND_FIX = {
     Cause.INPUT: (
         "It waits {} longer for input.",
         "Look at that rank's storage and loader workers.",
@@ -30,69 +30,74 @@ _WHY = {
         "Pack batches by length, or balance the routing.",
     ),
 }
-_UNKNOWN = (
+_UNKNOWN_REASON_AND_FIX = (
     "The trace does not show why.",
     "Examine that rank's work just before these collectives.",
 )
 
 
-def _late(subject: RuleContext, why: Explanation, title: str) -> Candidate:
-    late = subject.comparison.lateness[subject.timeline.rank]
-    reason, fix = _WHY.get(why.cause, _UNKNOWN)
+def _late_rank_candidate(context: RuleContext, explanation: Explanation, title: str) -> Candidate:
+    late = context.comparison.lateness[context.timeline.rank]
+    reason, fix = _REASON_AND_FIX.get(explanation.cause, _UNKNOWN_REASON_AND_FIX)
     return Candidate(
         title=title,
         detail=f"It is last into {format_share(late.last_share)} of its group's collectives, and "
         f"the others wait {format_time(late.late_ns)} a step. "
-        + reason.format(format_time(why.extra_ns)),
+        + reason.format(format_time(explanation.extra_ns)),
         fix=fix,
-        evidence=np.append(why.rows[:2], _own_calls(subject, late.calls)),
+        evidence=np.append(explanation.rows[:2], _events_of_calls(context, late.calls)),
         size_ns=late.late_ns,
-        change=why.change if subject.timeline.host.is_traced else None,
+        change=explanation.change if context.timeline.host.is_traced else None,
         at_most_ns=late.late_ns,
         holds_up_others=True,
     )
 
 
-def _own_calls(subject: RuleContext, calls: Ints) -> Ints:
-    here = {call: row for row, call in enumerate(subject.member.call.tolist())}
-    rows = [here[call] for call in calls.tolist() if call in here]
-    return subject.excerpt.tables.collectives.event[rows]
+def _events_of_calls(context: RuleContext, calls: Ints) -> Ints:
+    """The events of those of the job's collective calls that are in this window."""
+    row_of_call = {call: row for row, call in enumerate(context.replay_rank.call.tolist())}
+    rows = [row_of_call[call] for call in calls.tolist() if call in row_of_call]
+    return context.window.tables.collectives.event[rows]
 
 
 @idle_time_diagnosis
-def straggler(subject: RuleContext) -> Candidate | None:
-    why = subject.explanation
-    if not why or why.cause == Cause.MORE_WORK:
+def straggler(context: RuleContext) -> Candidate | None:
+    explanation = context.explanation
+    if not explanation or explanation.cause == Cause.MORE_WORK:
         return None
-    if why.cause == Cause.SLOW_DEVICE and not subject.excerpt.on_cpu:
+    if explanation.cause == Cause.SLOW_DEVICE and not context.window.on_cpu:
         return None
-    return _late(subject, why, f"Rank {subject.timeline.rank} keeps the others waiting")
+    return _late_rank_candidate(
+        context, explanation, f"Rank {context.timeline.rank} keeps the others waiting"
+    )
 
 
 @diagnosis
-def slow_gpu(subject: RuleContext) -> Candidate | None:
-    why = subject.explanation
-    if not why or why.cause != Cause.SLOW_DEVICE or subject.excerpt.on_cpu:
+def slow_gpu(context: RuleContext) -> Candidate | None:
+    explanation = context.explanation
+    if not explanation or explanation.cause != Cause.SLOW_DEVICE or context.window.on_cpu:
         return None
-    owner = f"Rank {subject.timeline.rank}'s {subject.platform.device}"
-    title = f"{owner} runs the same kernels {why.slowdown:.2f}× slower"
-    return _late(subject, why, title)
+    owner = f"Rank {context.timeline.rank}'s {context.platform.device}"
+    title = f"{owner} runs the same kernels {explanation.slowdown:.2f}× slower"
+    return _late_rank_candidate(context, explanation, title)
 
 
 @idle_time_diagnosis
-def uneven_work(subject: RuleContext) -> Candidate | None:
-    why = subject.explanation
-    if why and why.cause == Cause.MORE_WORK:
-        return _late(subject, why, f"Rank {subject.timeline.rank} is given more work than the rest")
-    if not (uneven := imbalance_of(subject.scene, subject.comparison, subject.timeline)):
+def uneven_work(context: RuleContext) -> Candidate | None:
+    explanation = context.explanation
+    if explanation and explanation.cause == Cause.MORE_WORK:
+        return _late_rank_candidate(
+            context, explanation, f"Rank {context.timeline.rank} is given more work than the rest"
+        )
+    if not (imbalance := imbalance_of(context.model, context.comparison, context.timeline)):
         return None
     return Candidate(
         title="Ranks get unequal work, and each step waits for the busiest",
         detail=f"The busiest rank changes from step to step. It has other shapes or more calls, "
-        f"and {format_time(uneven.excess_ns)} more compute than the mean.",
-        fix=_WHY[Cause.MORE_WORK][1],
-        evidence=uneven.rows,
-        size_ns=uneven.excess_ns,
-        change=uneven.change,
-        at_most_ns=uneven.excess_ns,
+        f"and {format_time(imbalance.excess_ns)} more compute than the mean.",
+        fix=_REASON_AND_FIX[Cause.MORE_WORK][1],
+        evidence=imbalance.rows,
+        size_ns=imbalance.excess_ns,
+        change=imbalance.change,
+        at_most_ns=imbalance.excess_ns,
     )

@@ -1,4 +1,8 @@
-"""The shape of a rule."""
+"""What a diagnosis is: a function from one rank's steps to a candidate finding, or to None.
+
+To add one, write such a function in the module of its topic and decorate it with `diagnosis`. Its
+name becomes the `kind` of its finding. Rows are those of `RuleContext.events` throughout.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ from steplens.analysis.replay.excerpt import Excerpt
 from steplens.analysis.replay.gaps import idle_by_cause
 from steplens.analysis.replay.scene import Member, Scene
 from steplens.analysis.replay.timeline import Timeline
-from steplens.core.arrays import Floats, Ints, follow, sums
+from steplens.core.arrays import Floats, Ints, follow, runs, sums
 from steplens.core.intervals import NEVER, Intervals
 from steplens.core.notes import Notes
 from steplens.core.trees import outermost
@@ -33,34 +37,34 @@ class Candidate:
     detail: str
     fix: str
     evidence: Ints
-    """Events of the excerpt, the most telling first."""
+    """The events that show the problem, the most important first."""
     size_ns: float
-    """The time per step that is involved. Of several ranks, the largest speaks for all."""
+    """The time per step that is involved. The rank with the most gives the finding its text."""
     change: Change | None = None
-    """The fix, for the replay."""
+    """The fix as a change to the steps. Replaying it gives the gain."""
     at_most_ns: float = np.inf
-    """A limit on the gain that the replay does not know of. With no change, the gain itself."""
+    """An upper limit on the gain per step. With no `change`, it is the gain."""
     holds_up_others: bool = False
-    """The ranks outside the scene are late only through this one, so the fix ends those waits."""
+    """Ranks that are not replayed are late only because of this one, so the fix ends that too."""
     is_warning: bool = False
-    """Reported although it has no time to win."""
+    """It is reported even though the fix gains no time."""
 
 
 @dataclass(frozen=True)
 class RuleContext:
-    """One rank in one scene, with what many rules need."""
+    """What a rule is given: some consecutive steps of one rank, and helpers that rules share."""
 
-    member: Member
-    scene: Scene
+    replay_rank: Member
+    model: Scene
     comparison: Comparison
     notes: Notes
 
     @property
     def timeline(self) -> Timeline:
-        return self.member.timeline
+        return self.replay_rank.timeline
 
     @property
-    def excerpt(self) -> Excerpt:
+    def window(self) -> Excerpt:
         return self.timeline.excerpt
 
     @property
@@ -69,11 +73,11 @@ class RuleContext:
 
     @property
     def step_ns(self) -> float:
-        return self.scene.step_ns
+        return self.model.step_ns
 
     @cached_property
     def platform(self) -> Platform:
-        return Platform.of(self.comparison.job.dataset.parts[0].info.format, self.excerpt.whole)
+        return Platform.of(self.comparison.job.dataset.parts[0].info.format, self.window.whole)
 
     @cached_property
     def kernels(self) -> Ints:
@@ -81,24 +85,25 @@ class RuleContext:
 
     @cached_property
     def families(self) -> Text:
-        """Of `kernels`."""
-        return self.excerpt.tables.kernel_families(self.kernels)
+        """The family of each of `kernels`."""
+        return self.window.tables.kernel_families(self.kernels)
 
     @cached_property
-    def idle(self) -> dict[str, Intervals]:
-        """By cause, on the rank's first device."""
+    def idle_time(self) -> dict[str, Intervals]:
+        """The idle time of the rank's first device, by cause."""
         return idle_by_cause(self.timeline, next(iter(self.timeline.activities)))
 
     @cached_property
     def explanation(self) -> Explanation | None:
-        return self.comparison.explained(self.scene, self.timeline)
+        """Why this rank is late into its collectives, or None if it is not."""
+        return self.comparison.explained(self.model, self.timeline)
 
     @cached_property
     def optimizer_steps(self) -> Ints:
         return self.find(Tag.OPTIMIZER_STEP, Kind.ANNOTATION, Kind.SPAN)
 
     @cached_property
-    def setting_up(self) -> Ints:
+    def setup_ops(self) -> Ints:
         """The outermost ops in which a library makes its streams, as it does on first use."""
         calls = self.events.with_tag(self.timeline.host.calls, Tag.STREAM_CREATE)
         ops = outermost(self.events.parent, among(self.events.kind, Kind.OP), calls)
@@ -107,34 +112,57 @@ class RuleContext:
     def find(self, tag: Tag, *kinds: Kind) -> Ints:
         """The events of these kinds that have the tag, and do not end before the window starts."""
         rows = self.events.with_tag(self.events.of_kind(*kinds), tag)
-        return rows[self.events.spans(rows)[1] > self.excerpt.start]
+        return rows[self.events.spans(rows)[1] > self.window.start]
+
+    def candidate(
+        self,
+        rows: Ints,
+        title: str,
+        detail: str,
+        fix: str,
+        change: Change | None = None,
+        is_warning: bool = False,
+    ) -> Candidate:
+        """A candidate whose evidence is these events, and whose size is their time."""
+        evidence = self.longest_first(rows)
+        size_ns = self.time_ns(rows)
+        return Candidate(title, detail, fix, evidence, size_ns, change, is_warning=is_warning)
 
     def per_step(self, total: float | np.number[Any]) -> float:
         return self.timeline.per_step(total)
 
     def time_ns(self, rows: Ints) -> float:
-        """Per step, the union of some events."""
-        return self.per_step(self.excerpt.time_of(rows).length)
+        """The time per step in which any of these events runs."""
+        return self.per_step(self.window.time_of(rows).length)
 
-    def count(self, rows: Ints, noun: str) -> str:
-        """As in "3 calls a step", or "2 calls in 5 steps"."""
-        steps = len(self.excerpt.step_numbers)
+    def time_spanned(self, rows: Ints, group: Ints) -> Intervals:
+        """From the first start to the last end of each run of events that are in one group."""
+        start, end = self.events.spans(rows)
+        first = [run.start for run in runs(group)]
+        return Intervals.covering(
+            np.minimum.reduceat(start, first), np.maximum.reduceat(end, first)
+        )
+
+    def describe_count(self, rows: Ints, noun: str) -> str:
+        """Counts events in words, as in "3 calls a step" or "2 calls in 5 steps"."""
+        steps = len(self.window.step_numbers)
         count = round(len(rows) / steps) if len(rows) >= steps else len(rows)
         when = "a step" if len(rows) >= steps else f"in {steps} steps"
         plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
         return f"{count:,} {noun if count == 1 else plural} {when}"
 
-    def told(self, rows: Ints, noun: str) -> str:
-        """As in "3 calls a step take 2 ms"."""
-        counted, time = self.count(rows, noun), format_time(self.time_ns(rows))
-        verb = "takes" if counted.startswith("1 ") else "take"
-        return f"{counted} {verb} {time}{' a step' * (not counted.endswith('a step'))}"
+    def describe_time(self, rows: Ints, noun: str) -> str:
+        """Gives their number and time in words, as in "3 calls a step take 2 ms"."""
+        count = self.describe_count(rows, noun)
+        time = format_time(self.time_ns(rows))
+        verb = "takes" if count.startswith("1 ") else "take"
+        return f"{count} {verb} {time}{'' if count.endswith('a step') else ' a step'}"
 
-    def longest(self, rows: Ints) -> Ints:
+    def longest_first(self, rows: Ints) -> Ints:
         return rows[np.argsort(-self.events.duration_ns[rows], kind="stable")]
 
     def main_event(self, rows: Ints) -> Ints:
-        """An array of one event: the first with the name under which these take the most time."""
+        """An array of the first event with the name under which these take the most time."""
         names = self.events.name.take(rows)
         totals = sums(names.codes, self.events.duration_ns[rows] + 1, len(names.values))
         return rows.compress(names.codes == totals.argmax())[:1]
@@ -143,19 +171,19 @@ class RuleContext:
         """The name under which these events take the most time."""
         return self.events.display_name(self.main_event(rows)[0]) if len(rows) else "no op"
 
-    def argument(self, name: str, rows: Ints) -> Text:
+    def arg_column(self, name: str, rows: Ints) -> Text:
         """A text column of `args`, for some events."""
-        column: Text = getattr(self.excerpt.tables.args, name)
+        column: Text = getattr(self.window.tables.args, name)
         return column.take(follow(self.events.args, rows))
 
-    def faster(self, rows: Ints, factor: Floats | float) -> Change:
-        """Kernels, each at a share of its time."""
+    def speed_up(self, rows: Ints, factor: Floats | float) -> Change:
+        """A change in which each of these kernels takes `factor` of its time."""
         return Change(work=rows, work_factor=factor)
 
-    def without(self, spans: Ints, time: Intervals = NEVER) -> Change:
-        """Host spans, gone with all that they launch and wait for."""
-        excerpt, timeline = self.excerpt, self.timeline
-        time |= excerpt.time_of(spans)
+    def remove_spans(self, spans: Ints, time: Intervals = NEVER) -> Change:
+        """A change that drops these host spans and `time`, with all that they launch and await."""
+        timeline = self.timeline
+        time |= self.window.time_of(spans)
         removed = timeline.streams.rows[time.holds(timeline.streams.issued)]
         calls = timeline.waits.call[time.holds(timeline.waits.start)]
         return Change(host=time, removed=removed, unwaited=calls[calls >= 0])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.analysis.stacks import stack_of
+from steplens.analysis.spans import call_stack
 from steplens.analysis.step_profile.names import stable_kernel
 from steplens.core.arrays import Flags, Ints, gather, group_ids, sums
 from steplens.core.intervals import Intervals
@@ -19,11 +19,13 @@ from steplens.store.schema import (
     among,
 )
 
-_MAX_RELATED = 32
+_MAX_ARROWS = 32
 
 
 @dataclass(frozen=True)
-class Detail:
+class EventDetail:
+    """What the panel of a selected event shows."""
+
     name: str | None
     kind: str
     start_ns: int
@@ -34,25 +36,27 @@ class Detail:
     args: str | None
     stack: str | None
     arrows: list[tuple[int, int]]
-    """From a launch to its work, or from an op to its gradient."""
+    """Pairs of events: a launch and its work, or an op and its gradient."""
 
 
 @dataclass(frozen=True)
-class Total:
+class NameTotal:
     name: str
     kind: str
     calls: int
     total_ns: int
 
 
-def detail_of(tables: Tables, event: int) -> Detail:
-    events, links, row = tables.events, tables.links, np.array([event])
+def event_detail(tables: Tables, event: int) -> EventDetail:
+    events = tables.events
+    links = tables.links
+    row = np.array([event])
     is_work = bool(among(events.kind[row], *DEVICE_WORK)[0])
     work = row if is_work else np.flatnonzero((events.launch == event) | (events.parent == event))
-    work = work[events.launch[work] >= 0][:_MAX_RELATED]
-    linked = np.flatnonzero((links.source == event) | (links.target == event))[:_MAX_RELATED]
+    work = work[events.launch[work] >= 0][:_MAX_ARROWS]
+    linked = np.flatnonzero((links.source == event) | (links.target == event))[:_MAX_ARROWS]
     sources = np.append(events.launch[work], links.source[linked]).tolist()
-    return Detail(
+    return EventDetail(
         name=events.name[event],
         kind=KIND_NAMES[events.kind[event]],
         start_ns=int(events.start_ns[event]),
@@ -61,29 +65,32 @@ def detail_of(tables: Tables, event: int) -> Detail:
         phase=Phase(events.phase[event]).name.lower(),
         op=tables.op_names(row)[0] if is_work else None,
         args=tables.args.json.take(events.args[row])[0],
-        stack=stack_of(tables, event),
+        stack=call_stack(tables, event),
         arrows=list(zip(sources, np.append(work, links.target[linked]).tolist(), strict=True)),
     )
 
 
 def matching_names(tables: Tables, text: str) -> Flags:
-    """For each code of a name, and last for none. A name that is the very text wins alone."""
-    names, wanted = tables.events.name.values, text.casefold()
+    """Flags the name codes that match a search, plus a last for none. An exact match wins alone."""
+    names = tables.events.name.values
+    wanted = text.casefold()
     if text in names:
         return np.array([*(name == text for name in names), False])
-    found = [wanted in name.casefold() for name in names]
+    matches = [wanted in name.casefold() for name in names]
     # A table shows a kernel by a short name, which need not be part of its whole one.
-    return np.array([*(found if any(found) else (stable_kernel(n) == text for n in names)), False])
+    return np.array(
+        [*(matches if any(matches) else (stable_kernel(n) == text for n in names)), False]
+    )
 
 
-def hits(tables: Tables, text: str) -> Ints:
-    events = tables.events
-    found = gather(matching_names(tables, text), events.name.codes)
-    return np.flatnonzero(found & (events.kind != Kind.ALLOCATION))
+def search_events(tables: Tables, text: str) -> Ints:
+    """The rows of the events whose name matches a search."""
+    matches = gather(matching_names(tables, text), tables.events.name.codes)
+    return np.flatnonzero(matches & (tables.events.kind != Kind.ALLOCATION))
 
 
-def totals_between(tables: Tables, start: int, end: int) -> tuple[list[Total], int]:
-    """Of the parts of all events that lie in the range. And how long any device was busy."""
+def totals_between(tables: Tables, start: int, end: int) -> tuple[list[NameTotal], int]:
+    """Totals by name of the parts of events in a range, and how long any device was busy in it."""
     events = tables.events
     rows = np.flatnonzero((events.start_ns < end) & (events.start_ns + events.duration_ns > start))
     rows = rows[among(events.kind[rows], *DEVICE_WORK, *NAMED_SPANS, *RUNTIME_CALLS)]
@@ -95,9 +102,14 @@ def totals_between(tables: Tables, start: int, end: int) -> tuple[list[Total], i
         np.bincount(ids),
         sums(ids, last - first, len(examples)),
     )
-    found = [
-        Total(events.display_name(row), KIND_NAMES[events.kind[row]], calls, total)
+    totals = [
+        NameTotal(events.display_name(row), KIND_NAMES[events.kind[row]], calls, total)
         for row, calls, total in zip(*(each.tolist() for each in columns), strict=True)
         if events.name[row]
     ]
-    return found, Intervals.covering(first[is_work], last[is_work]).length
+    return totals, Intervals.covering(first[is_work], last[is_work]).length
+
+
+detail_of = event_detail  # FORWARD  # fmt: skip  # isort: skip
+
+hits = search_events  # FORWARD  # fmt: skip  # isort: skip
