@@ -4,10 +4,8 @@ import math
 import pytest
 
 import steplens
-from steplens.costs.call import Call
-from steplens.costs.matrix import FORMULAS
-from steplens.costs.ops import cost_of
-from steplens.devices.catalogue import catalogue, recognise
+from steplens.costs.formulas import MATRIX_FORMULAS, OpInputs, op_work
+from steplens.devices.catalogue import catalogue, recognise_device
 from tests.traces import kernel, launch, op, step, write
 
 BF16 = "c10::BFloat16"
@@ -98,7 +96,7 @@ def test_a_bad_device_gets_one_line(training_file, tmp_path, cli, spec):
 @pytest.mark.parametrize("shapes", [None, "[[],[]]", "[[2,3],[4,5]]", '[["a",1],[1,1]]', "[1]"])
 @pytest.mark.parametrize("name", ["aten::mm", "aten::convolution", "aten::convolution_backward"])
 def test_unusable_shapes_give_no_cost(name, shapes):
-    assert cost_of(name, shapes, '["float","float"]', None) is None
+    assert op_work(name, shapes, '["float","float"]', None) is None
 
 
 def test_the_catalogue_equals_the_published_table(shared):
@@ -111,7 +109,7 @@ def test_the_catalogue_equals_the_published_table(shared):
         assert device.bandwidth_gb_s == float(row["mem_bw_gb_s"]) and device.sources
         bf16 = float(row["bf16_tflops"]) if row["bf16_tflops"] else in_rocm_docs.get(device.name)
         assert device.bf16_tflops == bf16
-    assert recognise("AMD Instinct MI300X VF").name == "MI300X"
+    assert recognise_device("AMD Instinct MI300X VF").name == "MI300X"
 
 
 def test_a_real_gemm_equals_tracelens(shared):
@@ -129,6 +127,8 @@ def test_a_real_gemm_equals_tracelens(shared):
     ],
 )
 def test_a_grouped_matmul_costs_what_its_four_products_do(dims, outputs, each):
-    cost = FORMULAS["aten::_grouped_mm"](Call("aten::_grouped_mm", dims, ["c10::BFloat16"] * 3, []))
+    cost = MATRIX_FORMULAS["aten::_grouped_mm"](
+        OpInputs("aten::_grouped_mm", dims, ["c10::BFloat16"] * 3, [])
+    )
     assert cost.flops == 4 * 2 * math.prod(each)
     assert cost.bytes == 2 * (math.prod(dims[0]) + math.prod(dims[1]) + outputs)

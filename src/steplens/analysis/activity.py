@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints, follow, runs
-from steplens.core.intervals import NEVER, Intervals
-from steplens.core.trees import nearest
+from steplens.core.arrays import Flags, Ints, equal_runs, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals
+from steplens.core.trees import nearest_ancestor
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, HOST_SPANS, Events, Kind, Steps, among
 from steplens.taxonomy.tags import Tag
@@ -90,11 +90,11 @@ def _host_compute(events: Events) -> WorkSpans:
     if not (blocked and len(ops)):
         return WorkSpans.of(events, ops)
     pieces = []
-    for thread in runs(events.track[ops]):
+    for thread in equal_runs(events.track[ops]):
         rows = ops[thread]
         start, end = events.spans(rows)
         phase = events.phase[rows]
-        waiting = blocked.get(int(events.track[rows[0]]), NEVER)
+        waiting = blocked.get(int(events.track[rows[0]]), NO_INTERVALS)
         is_cut = waiting.length_within(start, end) > 0
         pieces.append((start[~is_cut], end[~is_cut], phase[~is_cut]))
         for cut_phase in np.unique(phase[is_cut]):
@@ -113,7 +113,7 @@ def _computing_ops(events: Events) -> Ints:
     ops = events.of_kind(Kind.OP)
     is_loader = among(events.kind, Kind.LOADER)
     if is_loader.any():
-        ops = ops[nearest(events.parent, is_loader, ops) < 0]
+        ops = ops[nearest_ancestor(events.parent, is_loader, ops) < 0]
     parent = events.parent.take(ops)
     is_nested = events.has_parent_of(ops, Kind.OP)
     return ops.compress(~is_nested | (events.spans(ops)[1] > events.spans(parent)[1]))
@@ -171,7 +171,7 @@ def _self_time(events: Events, is_wanted: Flags) -> tuple[Ints, Ints, Ints]:
     """The stretches of some spans that no child covers, as the span's row, start and end."""
     spans = np.flatnonzero(is_wanted)
     children = np.flatnonzero(
-        among(events.kind, *HOST_SPANS) & follow(is_wanted, events.parent, False)
+        among(events.kind, *HOST_SPANS) & take_or(is_wanted, events.parent, False)
     )
     span_start, span_end = events.spans(spans)
     child_start, child_end = events.spans(children)

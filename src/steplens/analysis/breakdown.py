@@ -7,7 +7,7 @@ import numpy as np
 from steplens.analysis.activity import Activity, device_activity
 from steplens.analysis.selection import select_steps
 from steplens.core.arrays import Ints
-from steplens.core.intervals import NEVER, Intervals
+from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.numbers import NumberSet
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, Kind, Phase, Steps
@@ -78,7 +78,7 @@ def _split_by_phase(tables: Tables, activity: Activity | None, steps: Steps) -> 
     layers += [(phase, tables.phases.time_in(phase)) for phase in by_priority]
 
     totals = {phase: np.zeros(len(steps), np.int64) for phase in Phase}
-    covered = NEVER
+    covered = NO_INTERVALS
     covered_ns: Ints = np.zeros(len(steps), np.int64)
     for phase, time in layers:
         if len(time.starts):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from steplens.analysis.selection import in_steps
-from steplens.core.arrays import NONE, Flags, follow, renumbering
+from steplens.core.arrays import NONE, Flags, renumbering, take_or
 from steplens.core.errors import SteplensError
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Note
@@ -110,7 +110,7 @@ def filter_events(tables: Tables, kept: Flags, steps: Steps, during: Intervals) 
         columns = table.columns()
         for name, type_ in table.types().items():
             if type_.refers_to in new_ids:
-                columns[name] = follow(new_ids[type_.refers_to], columns[name])
+                columns[name] = take_or(new_ids[type_.refers_to], columns[name])
             elif type_ is TEXT:
                 columns[name] = columns[name].compacted()
         return type(table)(**columns)

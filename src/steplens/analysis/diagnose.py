@@ -20,8 +20,8 @@ from steplens.analysis.diagnoses import (
 from steplens.analysis.diagnoses.hang import hang_findings
 from steplens.analysis.diagnoses.rule import IDLE_TIME_RULES, Candidate, Rule, RuleContext
 from steplens.analysis.diagnoses.rule import RULES as RULES
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.findings import (
     HUNG_COLLECTIVE,
     DiagnosisReport,
@@ -30,8 +30,8 @@ from steplens.analysis.findings import (
     top_evidence,
 )
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.replay.excerpt import Excerpt
-from steplens.analysis.replay.scene import Changes, Scene
+from steplens.analysis.replay.model import Changes, ReplayModel
+from steplens.analysis.replay.window import StepWindow
 from steplens.analysis.sampling import QUICK, THOROUGH, ReplayBudget, ReplaySample
 from steplens.analysis.selection import TYPICAL_TOLERANCE, typical_step_ns
 from steplens.analysis.spans import call_stack
@@ -70,10 +70,10 @@ class _RuleResult:
 
 def diagnose(dataset: Dataset, budget: ReplayBudget = THOROUGH) -> DiagnosisReport:
     """The findings about a run, those that would save the most time per step first."""
-    return diagnose_job(Comparison(Job.of(dataset.keeping_tables())), budget)
+    return diagnose_job(RankComparison(DistributedJob.of(dataset.keeping_tables())), budget)
 
 
-def diagnose_job(comparison: Comparison, budget: ReplayBudget) -> DiagnosisReport:
+def diagnose_job(comparison: RankComparison, budget: ReplayBudget) -> DiagnosisReport:
     """`diagnose`, for a caller that has already matched the collectives of the ranks."""
     dataset = comparison.job.dataset
     sample = ReplaySample(comparison, budget)
@@ -139,7 +139,7 @@ def _apply_rule(
     return _RuleResult(context, worst, affected, max(gain, 0) * weight, stall * weight)
 
 
-def _replay_gains(model: Scene, changes: Changes, step_ns: int) -> tuple[float, float]:
+def _replay_gains(model: ReplayModel, changes: Changes, step_ns: int) -> tuple[float, float]:
     """The gain per step as the mean of the ranks, and the part of it that is won in stalls."""
     replay = model.replay(changes)
     gains = []
@@ -228,7 +228,7 @@ def _note_missing_data(sample: ReplaySample, findings: list[Finding], notes: Not
 
 
 def _note_profiler_options(
-    window: Excerpt, dataset: Dataset, has_findings: bool, notes: Notes
+    window: StepWindow, dataset: Dataset, has_findings: bool, notes: Notes
 ) -> None:
     """Notes the options of PyTorch's profiler that would have let more be checked."""
     events = window.events

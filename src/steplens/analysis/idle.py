@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.replay.excerpt import Excerpt
 from steplens.analysis.replay.gaps import CAUSES, idle_by_cause
-from steplens.analysis.replay.timeline import Timeline
+from steplens.analysis.replay.timeline import RankTimeline
+from steplens.analysis.replay.window import StepWindow
 from steplens.analysis.sampling import THOROUGH
 from steplens.analysis.selection import (
     counted_by_device,
@@ -18,7 +18,7 @@ from steplens.analysis.selection import (
     in_steps,
     means_that_add_up,
 )
-from steplens.core.arrays import runs
+from steplens.core.arrays import equal_runs
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.store.dataset import Dataset, Part
@@ -86,9 +86,9 @@ def _idle_in_capture(wanted: NumberSet | None, part: Part) -> list[_DeviceIdle]:
     # Consecutive steps are taken in batches that are small enough to keep in memory.
     batch = np.arange(len(numbers)) * part.info.entries // (len(numbers) * THOROUGH.entries)
     is_counted = np.isin(numbers, steps.step)
-    for run in (run for run in runs(2 * batch + is_counted) if is_counted[run.start]):
+    for run in (run for run in equal_runs(2 * batch + is_counted) if is_counted[run.start]):
         window_steps = steps.filter(np.isin(steps.step, numbers[run]))
-        timeline = Timeline(part.rank, part.capture, Excerpt.of(tables, window_steps))
+        timeline = RankTimeline(part.rank, part.capture, StepWindow.of(tables, window_steps))
         for device in timeline.activities:
             device_steps = window_steps.on_device(device)
             causes = [time.length for time in idle_by_cause(timeline, device).values()]

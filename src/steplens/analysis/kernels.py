@@ -10,8 +10,8 @@ from steplens.analysis.grouping import sum_batches, totals_by
 from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
-from steplens.core.arrays import follow
-from steplens.core.errors import one_of
+from steplens.core.arrays import take_or
+from steplens.core.errors import require_choice
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.store.columns import Text
@@ -33,7 +33,7 @@ def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
 
     With `copies`, copies and memsets have rows too.
     """
-    keys = _GROUP_KEYS[one_of(by, _GROUP_KEYS)]
+    keys = _GROUP_KEYS[require_choice(by, _GROUP_KEYS)]
     batches = in_batches(dataset, partial(_kernel_totals, copies, dataset.steps))
     by_name_and_op = sum_batches(batches, ["name", "op", "kind"], _TOTALS)
     main_op = pl.col("op").sort_by(-pl.col("total_ns"), "op").drop_nulls().first()
@@ -60,7 +60,7 @@ def _kernel_totals(copies: bool, steps: NumberSet | None, part: Part) -> pl.Data
     rows = events.of_kind(*(DEVICE_WORK if copies else KERNELS))
     rows = rows[in_steps(events.step[rows], steps)]
     duration = events.duration_ns[rows]
-    occupancy = follow(tables.args.occupancy, events.args[rows], np.nan)
+    occupancy = take_or(tables.args.occupancy, events.args[rows], np.nan)
     is_compute = events.kind[rows] == Kind.KERNEL
     families = tables.kernel_families(rows[is_compute])
     kind = events.kind[rows].astype(np.int32)

@@ -13,10 +13,18 @@ from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import call_stacks
-from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids, lower_median, sums
+from steplens.core.arrays import (
+    MISSING,
+    Ints,
+    group_argmax,
+    group_ids,
+    group_sums,
+    lower_median,
+    take_or,
+)
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet, natural_key
-from steplens.core.trees import outermost
+from steplens.core.trees import outermost_ancestor
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, Allocations, Kind, Phase, among
@@ -77,7 +85,7 @@ def memory_curve(tables: Tables, device: str, points: int) -> tuple[Ints, Ints]:
     time = allocations.time_ns
     bucket = ((time - time[0]) * (points / (int(time[-1] - time[0]) + 1))).astype(np.int64)
     orders = (level, -level, np.arange(len(level)))
-    rows = np.unique([greatest(bucket, order, points + 1) for order in orders])
+    rows = np.unique([group_argmax(bucket, order, points + 1) for order in orders])
     return time[rows[rows >= 0]], level[rows[rows >= 0]]
 
 
@@ -162,7 +170,7 @@ def _growth_per_step(
     ends = step_ends(tables, wanted)
     if len(ends) < MIN_STEPS:
         return None
-    changes = np.diff(follow(level, np.searchsorted(time, ends) - 1, at_start))
+    changes = np.diff(take_or(level, np.searchsorted(time, ends) - 1, at_start))
     return lower_median(changes)
 
 
@@ -179,16 +187,18 @@ def _live_blocks(tables: Tables, allocations: Allocations, peak: int) -> list[di
     ends = next_at_address(allocations)
     blocks = np.flatnonzero(((allocations.bytes > 0) & (ends > peak))[: peak + 1])
     allocated = allocations.event[blocks]
-    freed = follow(allocations.event, np.where(ends[blocks] < len(allocations), ends[blocks], -1))
+    freed = take_or(allocations.event, np.where(ends[blocks] < len(allocations), ends[blocks], -1))
     outlives_step = (freed < 0) | (events.step[freed] != events.step[allocated])
     outlives_backward = outlives_step | (events.phase[freed] != Phase.BACKWARD)
-    ops = events.name.take(outermost(events.parent, among(events.kind, Kind.OP), allocated))
+    ops = events.name.take(
+        outermost_ancestor(events.parent, among(events.kind, Kind.OP), allocated)
+    )
     stated_ops = tables.args.op.take(events.args[allocated])
     stacks = call_stacks(tables, allocated)
     phase = events.phase[allocated]
     lifetimes = (phase, outlives_backward, outlives_step)
     group, first_rows = group_ids(*lifetimes, ops.codes, stated_ops.codes, stacks.codes)
-    sizes = sums(group, allocations.bytes[blocks], len(first_rows)).tolist()
+    sizes = group_sums(group, allocations.bytes[blocks], len(first_rows)).tolist()
     counts = np.bincount(group).tolist()
     groups: dict[tuple[str, str | None, str | None], list[int]] = {}
     for row, size, count in zip(first_rows.tolist(), sizes, counts, strict=True):

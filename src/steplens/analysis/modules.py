@@ -17,11 +17,11 @@ from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import node_paths
-from steplens.core.arrays import Ints, find, follow, group_ids, renumbering, sums
-from steplens.core.errors import one_of
+from steplens.core.arrays import Ints, group_ids, group_sums, index_of, renumbering, take_or
+from steplens.core.errors import require_choice
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
-from steplens.core.trees import nearest, outermost, subtree_sums
+from steplens.core.trees import nearest_ancestor, outermost_ancestor, subtree_sums
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.nesting import enclosing
@@ -34,7 +34,7 @@ _BACKWARD_TOTALS = ("backward_host_ns", "backward_device_ns")
 
 def modules(dataset: Dataset, by: str) -> Result:
     """A row for each module `instance`, named by its path, or for each module `type`."""
-    one_of(by, ("instance", "type"))
+    require_choice(by, ("instance", "type"))
     totals = list(map(sum_or_null, (*SPAN_TOTALS, *_BACKWARD_TOTALS)))
     batches = in_batches(dataset, partial(_module_totals, dataset.steps))
     rows = sum_batches(batches, ["name"], totals)
@@ -66,23 +66,23 @@ class _ModuleTree:
         # A recomputed call stands for a forward call of its instance, in its step if there is one.
         calls = np.append(self.rows, self.recomputed)
         call_group, _ = group_ids(events.name.codes[calls], events.step[calls])
-        in_step = find(call_group[: len(self.rows)], call_group[len(self.rows) :])
-        anywhere = find(events.name.codes[self.rows], events.name.codes[self.recomputed])
+        in_step = index_of(call_group[: len(self.rows)], call_group[len(self.rows) :])
+        anywhere = index_of(events.name.codes[self.rows], events.name.codes[self.recomputed])
         self._position[self.recomputed] = np.where(in_step >= 0, in_step, anywhere)
         self.parent = self.module_around(events.parent[self.rows])
 
     def call_around(self, frames: Ints) -> Ints:
         """The innermost module call around each frame, as a row of the events."""
-        return nearest(self._events.parent, self._is_module, frames)
+        return nearest_ancestor(self._events.parent, self._is_module, frames)
 
     def module_around(self, frames: Ints) -> Ints:
         """The position in `rows` of the innermost module around each frame."""
-        return follow(self._position, self.call_around(frames))
+        return take_or(self._position, self.call_around(frames))
 
     def attribute(self, frames: Ints, costs: Ints) -> Ints:
         """Adds each cost to the module around its frame."""
         owner = self.module_around(frames)
-        return sums(owner[owner >= 0], costs[owner >= 0], len(self.rows))
+        return group_sums(owner[owner >= 0], costs[owner >= 0], len(self.rows))
 
     def self_host_ns(self, calls: Ints) -> Ints:
         length = self._events.duration_ns[calls]
@@ -96,7 +96,7 @@ def _module_totals(steps: NumberSet | None, part: Part) -> pl.DataFrame:
     work = events.of_kind(*DEVICE_WORK)
     is_backward = events.phase[work] == Phase.BACKWARD
     forward = work[~is_backward]
-    frames = follow(events.frame, events.origin_of(forward))
+    frames = take_or(events.frame, events.origin_of(forward))
     self_device = tree.attribute(frames, events.duration_ns[forward])
     backward = _backward_costs(tables, tree, work[is_backward])
     has_device = len(work) > 0
@@ -128,15 +128,19 @@ def _backward_costs(tables: Tables, tree: _ModuleTree, work: Ints) -> tuple[Ints
     links = tables.links.filter(tables.links.kind.is_in(BACKWARD_LINK))
     links = links.take(np.argsort(links.target, kind="stable"))
     is_op = among(events.kind, Kind.OP)
-    nodes, first = np.unique(outermost(events.parent, is_op, links.target), return_index=True)
+    nodes, first = np.unique(
+        outermost_ancestor(events.parent, is_op, links.target), return_index=True
+    )
     forward_frame = events.frame[links.source[first[nodes >= 0]]]
     nodes = nodes[nodes >= 0]
 
     def frame_of_forward(host_events: Ints) -> Ints:
-        return follow(forward_frame, find(nodes, outermost(events.parent, is_op, host_events)))
+        return take_or(
+            forward_frame, index_of(nodes, outermost_ancestor(events.parent, is_op, host_events))
+        )
 
     origin = events.origin_of(work)
-    call = tree.call_around(follow(events.frame, origin))
+    call = tree.call_around(take_or(events.frame, origin))
     is_recomputed = np.isin(call, tree.recomputed)
     device = tree.attribute(
         np.where(is_recomputed, call, frame_of_forward(origin)), events.duration_ns[work]

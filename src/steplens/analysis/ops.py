@@ -18,8 +18,8 @@ from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import SpanTree, call_stacks
-from steplens.core.arrays import NONE, Ints, follow
-from steplens.core.errors import one_of
+from steplens.core.arrays import NONE, Ints, take_or
+from steplens.core.errors import require_choice
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.store.capture import Tables
@@ -32,7 +32,7 @@ _GROUP_KEYS = {"name": [], "shape": ["shapes", "dtypes"], "stack": ["stack"]}
 
 def ops(dataset: Dataset, by: str) -> Result:
     """A row for each op or annotation, by `name`, `shape` or `stack`, most device time first."""
-    keys = ["name", *_GROUP_KEYS[one_of(by, _GROUP_KEYS)]]
+    keys = ["name", *_GROUP_KEYS[require_choice(by, _GROUP_KEYS)]]
     orphans: list[int] = []
 
     def batches() -> Iterator[list[pl.DataFrame]]:
@@ -88,7 +88,7 @@ def _op_totals(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFra
     totals = [pl.len().cast(pl.Int64).alias("calls"), *map(sum_or_null, values)]
     work = work[in_steps(events.step[work], steps)]
     is_stated = tables.has_stated_op(work)
-    orphans = (follow(tree.position, events.parent[work]) < 0) & ~is_stated
+    orphans = (take_or(tree.position, events.parent[work]) < 0) & ~is_stated
     frames = [
         totals_by(keys, values, totals),
         _compiled_op_totals(tables, work[is_stated], list(keys), totals),

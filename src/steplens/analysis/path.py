@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.replay.critical import Stretch, critical_path
-from steplens.analysis.replay.scene import Changes, Replay, Scene
-from steplens.analysis.replay.what_if import changes_for
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.stragglers import RankComparison
+from steplens.analysis.replay.changes import what_if_changes
+from steplens.analysis.replay.model import Changes, PathSegments, Replay, ReplayModel, critical_path
 from steplens.analysis.sampling import THOROUGH, ReplaySample
 from steplens.analysis.selection import is_typical_step
-from steplens.core.arrays import Ints, follow, group_ids, runs
-from steplens.core.errors import SteplensError, one_of
+from steplens.core.arrays import Ints, equal_runs, group_ids, take_or
+from steplens.core.errors import SteplensError, require_choice
 from steplens.core.notes import Notes
 from steplens.store.dataset import Dataset
 from steplens.store.schema import DEVICE_WORK, Kind, among
@@ -80,14 +79,14 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
     With `what_if`, it is the path after that work has become `speedup` times as fast, or has gone
     if `speedup` is None.
     """
-    one_of(by, GROUPINGS)
+    require_choice(by, GROUPINGS)
     if what_if is None and speedup is not None:
         raise SteplensError("a speed-up needs something to apply to; name it with --what-if")
-    sample = ReplaySample(Comparison(Job.of(dataset.keeping_tables())), THOROUGH)
+    sample = ReplaySample(RankComparison(DistributedJob.of(dataset.keeping_tables())), THOROUGH)
     timelines = [timeline for model in sample.scenes for timeline in model.timelines]
     changes: Changes = {}
     if what_if is not None and timelines:
-        by_timeline = changes_for(what_if, np.inf if speedup is None else speedup, timelines)
+        by_timeline = what_if_changes(what_if, np.inf if speedup is None else speedup, timelines)
         changes = {timeline: [change] for timeline, change in by_timeline.items()}
 
     time: dict[_PathKey, float] = defaultdict(float)
@@ -141,7 +140,9 @@ def _typical_steps(sample: ReplaySample) -> list[tuple[Ints, float]]:
 def critical_events(dataset: Dataset) -> dict[tuple[int, int], Ints]:
     """By rank and capture, the sorted ids of the events on the path of the replayed steps."""
     on_path = defaultdict(list)
-    for model in ReplaySample(Comparison(Job.of(dataset.keeping_tables())), THOROUGH).scenes:
+    for model in ReplaySample(
+        RankComparison(DistributedJob.of(dataset.keeping_tables())), THOROUGH
+    ).scenes:
         steps = np.arange(len(model.timelines[0].steps))[_slowest_device(model)]
         for stretch in critical_path(model, model.unchanged, {}, steps):
             timeline = stretch.timeline
@@ -150,19 +151,21 @@ def critical_events(dataset: Dataset) -> dict[tuple[int, int], Ints]:
     return {key: np.unique(np.concatenate(ids)) for key, ids in on_path.items()}
 
 
-def _slowest_device(model: Scene) -> slice:
+def _slowest_device(model: ReplayModel) -> slice:
     """The steps of the first rank's slowest device."""
     lengths = model.lengths(model.unchanged, 0)
-    return max(runs(model.timelines[0].steps.device.codes), key=lambda run: int(lengths[run].sum()))
+    return max(
+        equal_runs(model.timelines[0].steps.device.codes), key=lambda run: int(lengths[run].sum())
+    )
 
 
-def _stretch_totals(stretch: Stretch) -> list[tuple[_PathKey, float]]:
+def _stretch_totals(stretch: PathSegments) -> list[tuple[_PathKey, float]]:
     events = stretch.timeline.events
     rank = stretch.timeline.rank
     if not (stretch.event >= 0).any():
         return [(_PathKey(None, stretch.kind, None, rank), float(stretch.time.sum()))]
     event = stretch.event
-    is_work = among(follow(events.kind, event, Kind.STEP), *DEVICE_WORK)
+    is_work = among(take_or(events.kind, event, Kind.STEP), *DEVICE_WORK)
     names = events.name.take(event)
     ops = stretch.timeline.excerpt.tables.op_names(event) if is_work.all() else names
     ids, first_rows = group_ids(names.codes, ops.codes)
@@ -186,7 +189,7 @@ def _path_rows(time: dict[_PathKey, float], by: str) -> list[PathRow]:
     return sorted(rows, key=lambda row: (-row.per_step_ns, row.name or "", row.kind or ""))
 
 
-def _replayed_steps(model: Scene, replay: Replay) -> list[ReplayedStep]:
+def _replayed_steps(model: ReplayModel, replay: Replay) -> list[ReplayedStep]:
     rows = []
     for index, timeline in enumerate(model.timelines):
         steps = timeline.steps

@@ -6,17 +6,16 @@ from functools import cache
 import numpy as np
 
 from steplens.analysis.diagnoses.hang import HangReport, describe_hang
-from steplens.analysis.distributed.causes import Cause, Explanation
 from steplens.analysis.distributed.flight_records import flight_records
 from steplens.analysis.distributed.hangs import find_hang
-from steplens.analysis.distributed.job import Job
+from steplens.analysis.distributed.job import DistributedJob
 from steplens.analysis.distributed.lateness import Lateness
-from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.distributed.stragglers import Explanation, RankComparison, StragglerCause
 from steplens.analysis.sampling import QUICK, ReplayBudget, ReplaySample
-from steplens.core.arrays import runs
+from steplens.core.arrays import equal_runs
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Notes
-from steplens.core.numbers import briefly
+from steplens.core.numbers import format_numbers
 from steplens.core.units import format_time
 from steplens.store.capture import FLIGHT_RECORD
 from steplens.store.dataset import Dataset
@@ -70,7 +69,7 @@ def ranks(dataset: Dataset) -> Ranks:
     """A row for each rank, and the stragglers, the most costly first."""
     if dataset.parts[0].info.format == FLIGHT_RECORD:
         return _ranks_in_hang(dataset)
-    comparison = Comparison(Job.of(dataset.keeping_tables()))
+    comparison = RankComparison(DistributedJob.of(dataset.keeping_tables()))
     stragglers = [
         _straggler(
             comparison,
@@ -81,7 +80,7 @@ def ranks(dataset: Dataset) -> Ranks:
     ]
     named = {straggler.rank for straggler in stragglers}
     stragglers += [
-        Straggler(rank, cost, Cause.LINK.value, None, None, None, None)
+        Straggler(rank, cost, StragglerCause.LINK.value, None, None, None, None)
         for rank, cost in comparison.badly_linked.items()
         if rank not in named
     ]
@@ -92,7 +91,7 @@ def ranks(dataset: Dataset) -> Ranks:
 
 def _ranks_in_hang(dataset: Dataset) -> Ranks:
     hang = find_hang(flight_records(dataset))
-    format_ranks = cache(briefly)
+    format_ranks = cache(format_numbers)
     rows = [
         RankRow(
             rank=rank,
@@ -110,7 +109,7 @@ def _ranks_in_hang(dataset: Dataset) -> Ranks:
     return Ranks(rows, stragglers, Notes(), True, describe_hang(hang, dataset.origin_ns))
 
 
-def _explain_lateness(comparison: Comparison, late: Lateness) -> Explanation | None:
+def _explain_lateness(comparison: RankComparison, late: Lateness) -> Explanation | None:
     """Replays a late rank beside a few of its peers, to find why it is late."""
     peers = min(len(comparison.peers_of(late.rank)), 3)
     budget = ReplayBudget(QUICK.entries * 2, 1 + max(peers, 1), captures=1)
@@ -122,12 +121,12 @@ def _explain_lateness(comparison: Comparison, late: Lateness) -> Explanation | N
 
 
 def _straggler(
-    comparison: Comparison, late: Lateness, explanation: Explanation | None
+    comparison: RankComparison, late: Lateness, explanation: Explanation | None
 ) -> Straggler:
     return Straggler(
         rank=late.rank,
         cost_ns=late.late_ns,
-        cause=(explanation.cause if explanation else Cause.UNKNOWN).value,
+        cause=(explanation.cause if explanation else StragglerCause.UNKNOWN).value,
         group=comparison.job.groups[late.group].name or None,
         last_share=late.last_share,
         extra_ns=(explanation and explanation.extra_ns) or None,
@@ -135,11 +134,11 @@ def _straggler(
     )
 
 
-def _rank_rows(comparison: Comparison) -> list[RankRow]:
+def _rank_rows(comparison: RankComparison) -> list[RankRow]:
     job = comparison.job
     rows = []
     clocks = job.matches.clocks
-    for parts in runs(job.part_rank):
+    for parts in equal_runs(job.part_rank):
         rank = int(job.part_rank[parts.start])
         first = parts.start
         lengths = np.concatenate([steps.duration_ns for steps in job.steps[parts]])
@@ -162,7 +161,9 @@ def _rank_rows(comparison: Comparison) -> list[RankRow]:
     return rows
 
 
-def _waiting_and_transfer(job: Job, rank: int, parts: slice) -> tuple[int | None, int | None]:
+def _waiting_and_transfer(
+    job: DistributedJob, rank: int, parts: slice
+) -> tuple[int | None, int | None]:
     """The time per step that a rank waits in collectives, and transfers. Overlaps count once.
 
     Both are unknown if much of the rank's communication is with ranks that are not here.
@@ -183,7 +184,7 @@ def _waiting_and_transfer(job: Job, rank: int, parts: slice) -> tuple[int | None
     return waiting // job.steady_counts[rank], transfer // job.steady_counts[rank]
 
 
-def _notes(comparison: Comparison, rows: list[RankRow]) -> Notes:
+def _notes(comparison: RankComparison, rows: list[RankRow]) -> Notes:
     job = comparison.job
     notes = job.notes()
     if len(rows) == 1:
@@ -192,14 +193,14 @@ def _notes(comparison: Comparison, rows: list[RankRow]) -> Notes:
     if unaligned := [row.rank for row in rows if row.clock_offset_ns is None]:
         notes.warn(
             "clocks_unaligned",
-            f"no collective ties rank {briefly(unaligned)} to rank {rows[0].rank}, so that "
-            "clock's offset is unknown",
+            f"no collective ties rank {format_numbers(unaligned)} to rank {rows[0].rank}, so "
+            "that clock's offset is unknown",
         )
     if uncompared := [row.rank for row in rows if row.late_ns is None]:
         notes.warn(
             "not_compared",
-            f"rank {briefly(uncompared)} shares no collective with a rank of the same pipeline "
-            "stage, so cannot be judged",
+            f"rank {format_numbers(uncompared)} shares no collective with a rank of the same "
+            "pipeline stage, so cannot be judged",
         )
     if comparison.lateness and not comparison.late and max(job.steady_counts.values()) < 3:
         latest = max(comparison.lateness.values(), key=lambda lateness: lateness.late_ns)

@@ -12,14 +12,13 @@ from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import Result
 from steplens.analysis.selection import counted_steps, filter_counted, select_steps
 from steplens.analysis.spans import SpanTree
-from steplens.core.arrays import MISSING, Flags, Ints, follow, group_ids, sums
+from steplens.core.arrays import MISSING, Flags, Ints, group_ids, group_sums, take_or
 from steplens.core.dtypes import precision_of
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
-from steplens.core.trees import outermost
-from steplens.costs.call import Cost
-from steplens.costs.ops import cost_at, has_formula
-from steplens.devices.catalogue import Device, recognise
+from steplens.core.trees import outermost_ancestor
+from steplens.costs.formulas import OpWork, event_work, has_formula
+from steplens.devices.catalogue import Device, recognise_device
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, Kind, Steps, among
@@ -74,10 +73,10 @@ def _roofline_of_capture(
     for row in np.flatnonzero(tables.devices.measured):
         label = tables.devices.device[row] or ""
         name = tables.devices.name[row]
-        spec = given or recognise(name)
+        spec = given or recognise_device(name)
         counted = filter_counted(select_steps(tables.steps, label, steps))
         work = _compute_work(tables, label, counted.step)
-        owner = outermost(events.parent, modelled, work)
+        owner = outermost_ancestor(events.parent, modelled, work)
         time = events.duration_ns[work] if label != HOST else _self_host_ns(tables, work)
         ops = _op_rows(tables, work[owner >= 0], owner[owner >= 0], time[owner >= 0], spec)
         matrix_ops = [op for op in ops if op["flops"]]
@@ -104,12 +103,14 @@ def _roofline_of_capture(
 def modelled_ops(tables: Tables) -> Flags:
     """Flags the ops and kernels whose FLOPs and bytes are known, from a formula or the compiler."""
     events = tables.events
-    has_flops = follow(tables.args.flops, events.args, MISSING) >= 0
+    has_flops = take_or(tables.args.flops, events.args, MISSING) >= 0
     is_known_op = among(events.kind, Kind.OP) & events.name.where(has_formula)
     rows = np.flatnonzero(is_known_op | (among(events.kind, Kind.KERNEL) & has_flops))
     group, examples = group_ids(events.name.codes[rows], events.args[rows])
     modelled = np.zeros(len(events), bool)
-    modelled[rows] = np.array([bool(cost_at(tables, row)) for row in rows[examples]], bool)[group]
+    modelled[rows] = np.array([bool(event_work(tables, row)) for row in rows[examples]], bool)[
+        group
+    ]
     return modelled
 
 
@@ -135,11 +136,13 @@ def _op_rows(
     in_tf32[call[events.names_of(work).rounds_to_tf32]] = 1
     group, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)
     rows = []
-    totals = zip(examples, np.bincount(group), sums(group[call], time, len(examples)), strict=True)
+    totals = zip(
+        examples, np.bincount(group), group_sums(group[call], time, len(examples)), strict=True
+    )
     families = tables.kernel_families(calls[examples]).tolist()
     for (example, count, total), family in zip(totals, families, strict=True):
         op = calls[example]
-        cost = cost_at(tables, op)
+        cost = event_work(tables, op)
         assert cost
         precision = precision_of(cost.dtype)
         if precision == "fp32" and cost.flops and in_tf32[example]:
@@ -163,7 +166,7 @@ def _op_rows(
     return rows
 
 
-def _peak_tflops(spec: Device, precision: str, cost: Cost) -> float | None:
+def _peak_tflops(spec: Device, precision: str, cost: OpWork) -> float | None:
     """The peak for an op. A compiler states only its result's type, so its ops count as bf16."""
     return spec.matrix_tflops(precision if cost.kind else "bf16")
 

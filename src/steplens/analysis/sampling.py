@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.replay.excerpt import Excerpt
-from steplens.analysis.replay.scene import Member, Scene
-from steplens.analysis.replay.timeline import Timeline
-from steplens.core.arrays import Flags, Floats, Ints, find, follow, runs
+from steplens.analysis.distributed.stragglers import RankComparison
+from steplens.analysis.replay.model import ReplayModel, ReplayRank
+from steplens.analysis.replay.timeline import RankTimeline
+from steplens.analysis.replay.window import StepWindow
+from steplens.core.arrays import Flags, Floats, Ints, equal_runs, index_of, take_or
 from steplens.core.notes import Notes
-from steplens.core.numbers import briefly
+from steplens.core.numbers import format_numbers
 
 _MIN_STALL_RATIO = 1.5
 
@@ -35,7 +35,7 @@ THOROUGH = ReplayBudget(entries=2_000_000, ranks=16, captures=8)
 class ReplaySample:
     """The ranks and steps of a job that are replayed within a budget."""
 
-    comparison: Comparison
+    comparison: RankComparison
     budget: ReplayBudget
     wanted: Sequence[int] = ()
     """Ranks to take before any others."""
@@ -96,7 +96,7 @@ class ReplaySample:
         return sorted(chain, key=lambda other: abs(other - rank))
 
     @cached_property
-    def scenes(self) -> list[Scene]:
+    def scenes(self) -> list[ReplayModel]:
         captures = sorted({capture for rank, capture in self._parts if rank in self.ranks})
         taken = np.unique(np.linspace(0, len(captures) - 1, self.budget.captures).round())
         captures = [captures[int(position)] for position in taken] if captures else []
@@ -104,7 +104,7 @@ class ReplaySample:
         max_steps = max(int(self.budget.entries / self.entries_per_step / timelines), 1)
         return [model for capture in captures for model in self._models_of(capture, max_steps)]
 
-    def _models_of(self, capture: int, max_steps: int) -> list[Scene]:
+    def _models_of(self, capture: int, max_steps: int) -> list[ReplayModel]:
         job = self.comparison.job
         indices = [
             self._parts[key] for rank in self.ranks if (key := (rank, capture)) in self._parts
@@ -114,30 +114,32 @@ class ReplaySample:
             return [model for index in indices for model in self._windows([index], None, max_steps)]
         return self._windows(indices, shared, max_steps)
 
-    def _windows(self, indices: list[int], shared: set[int] | None, max_steps: int) -> list[Scene]:
+    def _windows(
+        self, indices: list[int], shared: set[int] | None, max_steps: int
+    ) -> list[ReplayModel]:
         job = self.comparison.job
         steps = job.sketches[indices[0]].steps
         steps = steps.filter(steps.device.codes == steps.device.codes[0])
         is_usable = np.isin(steps.step, list(shared) if shared else job.steps[indices[0]].step)
         lengths = steps.duration_ns.astype(float)
         return [
-            Scene([self._replay_rank(index, steps.step[window]) for index in indices], weight)
+            ReplayModel([self._replay_rank(index, steps.step[window]) for index in indices], weight)
             for window, weight in _choose_windows(lengths, is_usable, max_steps)
         ]
 
-    def _replay_rank(self, index: int, numbers: Ints) -> Member:
+    def _replay_rank(self, index: int, numbers: Ints) -> ReplayRank:
         job = self.comparison.job
         part = job.dataset.parts[index]
         steps = job.steps[index]
-        window = Excerpt.of(part.load(), steps.filter(np.isin(steps.step, numbers)))
+        window = StepWindow.of(part.load(), steps.filter(np.isin(steps.step, numbers)))
         rows = job.rows_of(index)
         calls = np.arange(rows.start, rows.stop)
         ids = window.ids[window.tables.collectives.event]
-        call = follow(calls, find(job.calls.event[calls], ids))
+        call = take_or(calls, index_of(job.calls.event[calls], ids))
         offset = int(job.matches.clocks.offset[index])
-        timeline = Timeline(part.rank, part.capture, window)
-        return Member(
-            timeline, offset, call, follow(job.matches.instance, call), follow(job.transfer, call)
+        timeline = RankTimeline(part.rank, part.capture, window)
+        return ReplayRank(
+            timeline, offset, call, take_or(job.matches.instance, call), take_or(job.transfer, call)
         )
 
     def notes(self) -> Notes:
@@ -152,7 +154,7 @@ class ReplaySample:
         if taken < job.step_counts[first]:
             clauses.append(f"{taken:,} of {job.step_counts[first]:,} steps")
         if len(self.ranks) < len(job.step_counts):
-            clauses.append(f"ranks {briefly(self.ranks, 8)}")
+            clauses.append(f"ranks {format_numbers(self.ranks, 8)}")
         if clauses:
             notes.inform("sampled", f"the replay took {' on '.join(clauses)}")
         return notes
@@ -160,13 +162,13 @@ class ReplaySample:
 
 def _choose_windows(lengths: Floats, is_usable: Flags, max_steps: int) -> list[tuple[slice, float]]:
     """Picks runs of neighbouring steps, each with the number of steps that it stands for."""
-    usable = [run for run in runs(is_usable) if is_usable[run.start]]
+    usable = [run for run in equal_runs(is_usable) if is_usable[run.start]]
     if is_usable.sum() <= max_steps:
         return [(run, run.stop - run.start) for run in usable]
     median = np.median(lengths[is_usable])
     is_stall = is_usable & (lengths > _MIN_STALL_RATIO * median)
     is_typical = is_usable & ~is_stall
-    typical = [run for run in runs(is_typical) if is_typical[run.start]]
+    typical = [run for run in equal_runs(is_typical) if is_typical[run.start]]
     size = min(
         max(max_steps - int(is_stall.any()), 1), max(run.stop - run.start for run in typical)
     )

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Ints, follow, renumbering, runs, sums
-from steplens.core.trees import levels, nearest, path_ids, subtree_sums
+from steplens.core.arrays import NONE, Ints, equal_runs, group_sums, renumbering, take_or
+from steplens.core.trees import nearest_ancestor, path_ids, rows_by_depth, subtree_sums
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.schema import DEVICE_WORK, FRAMES, NAMED_SPANS, Events, Kind, Phase, among
@@ -16,9 +16,9 @@ from steplens.taxonomy.phases import is_backward_range
 def node_paths(names: Text, parent: Ints, wanted: Ints, separator: str) -> Text:
     """For each wanted node of a forest, the names from its root down to it."""
     ids, examples = path_ids(parent, names.codes)
-    parent_path = follow(ids, parent[examples]).tolist()
+    parent_path = take_or(ids, parent[examples]).tolist()
     labels = names.take(examples).tolist()
-    used, codes = np.unique(follow(ids, wanted), return_inverse=True)
+    used, codes = np.unique(take_or(ids, wanted), return_inverse=True)
 
     def spell(path: int) -> str | None:
         parts = []
@@ -39,8 +39,8 @@ def call_stacks(tables: Tables, rows: Ints) -> Text:
     if not len(frames := events.of_kind(*FRAMES)):
         return tables.args.stack.take(events.args[rows])
     position = renumbering(frames, len(events))
-    parent = follow(position, events.parent[frames])
-    wanted = follow(position, events.frame[rows])
+    parent = take_or(position, events.parent[frames])
+    wanted = take_or(position, events.frame[rows])
     return node_paths(events.name.take(frames), parent, wanted, ";")
 
 
@@ -85,7 +85,9 @@ class SpanTree:
         is_span = among(events.kind, *NAMED_SPANS)
         rows = np.flatnonzero(is_span)
         position = renumbering(rows, len(events))
-        parent = follow(position, nearest(events.parent, is_span, events.parent.take(rows)))
+        parent = take_or(
+            position, nearest_ancestor(events.parent, is_span, events.parent.take(rows))
+        )
         return cls(tables, rows, position, parent)
 
     @property
@@ -97,7 +99,7 @@ class SpanTree:
         """The part of each span that no child covers."""
         start, end = self.events.spans(self.rows)
         if ((end > end.take(self.parent)) & (self.parent >= 0)).any():
-            for level in levels(self.parent):
+            for level in rows_by_depth(self.parent):
                 end[level] = np.minimum(end[level], end[self.parent[level]])
         children = np.flatnonzero(self.parent >= 0)
         children = children[np.argsort(self.parent.take(children), kind="stable")]
@@ -106,7 +108,7 @@ class SpanTree:
         last = end.take(children)
         # Siblings may cross, and their overlap must come off only once.
         np.maximum(first[1:], last[:-1], out=first[1:], where=parent[1:] == parent[:-1])
-        return end - start - sums(parent, np.maximum(last - first, 0), len(self.rows))
+        return end - start - group_sums(parent, np.maximum(last - first, 0), len(self.rows))
 
     @cached_property
     def self_device_ns(self) -> Ints:
@@ -115,8 +117,10 @@ class SpanTree:
         return self._launched(work[~self.tables.has_stated_op(work)])
 
     def _launched(self, work: Ints) -> Ints:
-        owner = follow(self.position, self.events.parent.take(work))
-        return sums(owner[owner >= 0], self.events.duration_ns[work[owner >= 0]], len(self.rows))
+        owner = take_or(self.position, self.events.parent.take(work))
+        return group_sums(
+            owner[owner >= 0], self.events.duration_ns[work[owner >= 0]], len(self.rows)
+        )
 
     @cached_property
     def device_ns(self) -> Ints:
@@ -134,12 +138,12 @@ class SpanTree:
         if not (len(ranges) and len(work)):
             return totals
         launch = events.launch[work]
-        for thread in runs(events.track[ranges]):
+        for thread in equal_runs(events.track[ranges]):
             thread_ranges = ranges[thread]
             others = np.flatnonzero(events.track[launch] != events.track[thread_ranges[0]])
             owner = _innermost_at(events, thread_ranges, events.start_ns[launch[others]])
             durations = events.duration_ns[work[others[owner >= 0]]]
-            totals += sums(self.position[owner[owner >= 0]], durations, len(self.rows))
+            totals += group_sums(self.position[owner[owner >= 0]], durations, len(self.rows))
         return totals
 
 
@@ -147,9 +151,9 @@ def _innermost_at(events: Events, spans: Ints, times: Ints) -> Ints:
     """For each time, the innermost of some spans of one thread that holds it, or none."""
     is_span = np.zeros(len(events), bool)
     is_span[spans] = True
-    found = follow(spans, np.searchsorted(events.start_ns[spans], times, side="right") - 1)
+    found = take_or(spans, np.searchsorted(events.start_ns[spans], times, side="right") - 1)
     climbing = np.flatnonzero(found >= 0)
     while len(climbing := climbing[events.spans(found[climbing])[1] <= times[climbing]]):
-        found[climbing] = nearest(events.parent, is_span, events.parent[found[climbing]])
+        found[climbing] = nearest_ancestor(events.parent, is_span, events.parent[found[climbing]])
         climbing = climbing[found[climbing] >= 0]
     return found

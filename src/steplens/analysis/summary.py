@@ -11,8 +11,8 @@ import numpy as np
 
 from steplens.analysis.breakdown import DETAILS, FIGURES, PARTS, PHASES, Breakdown, break_down
 from steplens.analysis.diagnose import diagnose_job
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.findings import Finding
 from steplens.analysis.sampling import QUICK
 from steplens.analysis.selection import (
@@ -27,7 +27,7 @@ from steplens.analysis.selection import (
     usable_steps,
 )
 from steplens.analysis.spans import SpanTree
-from steplens.core.arrays import Flags, Ints, sums
+from steplens.core.arrays import Flags, Ints, group_sums
 from steplens.core.intervals import Intervals
 from steplens.core.notes import Note
 from steplens.core.numbers import NumberSet
@@ -160,7 +160,9 @@ _StepSelection = list[tuple[_DeviceSummary, Flags]]
 def summarize(dataset: Dataset) -> Overview:
     """Summarizes the steps of a run, and adds the findings that a quick replay gives."""
     dataset = dataset.keeping_tables()
-    job, per_capture = Job.along_with(dataset, partial(_summarize_capture, dataset.steps))
+    job, per_capture = DistributedJob.along_with(
+        dataset, partial(_summarize_capture, dataset.steps)
+    )
     rows = counted_by_device(list(chain.from_iterable(per_capture)))
     measured = [row for row in rows if any(device.totals and flags.any() for device, flags in row)]
     counted = list(chain.from_iterable(measured or rows))
@@ -171,7 +173,7 @@ def summarize(dataset: Dataset) -> Overview:
     kind = main_step_kind([device.steps for device in devices])
     main = _select_kind(counted, kind)
     typical = _select_typical(main)
-    diagnosis = diagnose_job(Comparison(job), QUICK)
+    diagnosis = diagnose_job(RankComparison(job), QUICK)
     info = dataset.parts[0].info
     return Overview(
         path=dataset.path,
@@ -248,7 +250,7 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
         rows = tree.rows[is_work]
         time = tree.self_host_ns[is_work]
     wanted = np.isin(events.step.take(rows), steps)
-    totals = sums(events.name.codes.take(rows[wanted]), time[wanted], len(events.name.values))
+    totals = group_sums(events.name.codes.take(rows[wanted]), time[wanted], len(events.name.values))
     return Counter(
         {events.name.values[code]: int(totals[code]) for code in np.flatnonzero(totals).tolist()}
     )

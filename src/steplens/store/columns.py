@@ -8,7 +8,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import MISSING, NONE, Flags, Ints, blocks, follow, gather, renumbering
+from steplens.core.arrays import (
+    MISSING,
+    NONE,
+    Flags,
+    Ints,
+    gather,
+    renumbering,
+    row_blocks,
+    take_or,
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Text:
         return None if code < 0 else self.values[code]
 
     def take(self, rows: Ints) -> Self:
-        return replace(self, codes=follow(self.codes, rows))
+        return replace(self, codes=take_or(self.codes, rows))
 
     def tolist(self) -> list[str | None]:
         return [None if code < 0 else self.values[code] for code in self.codes.tolist()]
@@ -40,7 +49,7 @@ class Text:
     def used(self) -> Ints:
         """The codes that occur, in ascending order."""
         seen = np.zeros(len(self.values) + 1, bool)
-        for block in blocks(len(self)):
+        for block in row_blocks(len(self)):
             seen[self.codes[block].astype(np.intp)] = True
         return np.flatnonzero(seen[:-1])
 
@@ -55,7 +64,7 @@ class Text:
         """Converts each distinct value once to another text, or to None."""
         used = self.used()
         labels = Text.of(convert(self.values[code]) for code in used.tolist())
-        return labels.take(follow(renumbering(used, len(self.values)), self.codes))
+        return labels.take(take_or(renumbering(used, len(self.values)), self.codes))
 
     def where(self, test: Callable[[str], object]) -> Flags:
         """Flags the rows whose value passes the test, which runs once for each distinct value."""

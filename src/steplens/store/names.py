@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, Ints, blocks, follow, group_ids
+from steplens.core.arrays import MISSING, Ints, group_ids, row_blocks, take_or
 from steplens.store.columns import Text
 from steplens.store.schema import (
     DEVICE_WORK,
@@ -51,7 +51,7 @@ def classify(events: Events, args: Args) -> tuple[NameTraits, CompiledKernels]:
     # On a CPU, XLA states the costs of ops as it does those of kernels elsewhere.
     is_kernel = among(events.kind, *DEVICE_WORK)
     if (args.flops >= 0).any():
-        is_kernel |= follow(args.flops, events.args, MISSING) >= 0
+        is_kernel |= take_or(args.flops, events.args, MISSING) >= 0
     rows = np.flatnonzero(is_kernel)
     codes = events.name.take(rows).used()
     described = [_describe_kernel(values[code]) for code in codes.tolist()]
@@ -69,11 +69,11 @@ def _tag_names(events: Events) -> Text:
     """The tags of each distinct name, from the patterns of the scopes in which it occurs."""
     values = events.name.values
     occurs = np.zeros((len(Kind), len(values)), bool)
-    for block in blocks(len(events)):
+    for block in row_blocks(len(events)):
         occurs[events.kind[block], events.name.codes[block]] = True
     tags = defaultdict(set)
     for scope, kinds in _SCOPE_KINDS.items():
-        names = list(compress(values, occurs[list(kinds)].any(axis=0).tolist()))
+        names = list(compress(values, np.logical_or.reduce(occurs[list(kinds)]).tolist()))
         if scope != Scope.FRAME:
             for name in names:
                 tags[name].update(_tags_of(name, scope))

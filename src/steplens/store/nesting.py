@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, follow, runs
-from steplens.core.extension import use_native
-from steplens.core.trees import nearest
+from steplens.core.arrays import NONE, Flags, Ints, equal_runs, take_or
+from steplens.core.lazy import use_native
+from steplens.core.trees import nearest_ancestor
 from steplens.core.units import US
 from steplens.store.schema import FRAMES, HOST_SPANS, POINTS, Events, Kind, among
 
@@ -41,7 +41,7 @@ def event_order(track: Ints, start: Ints, duration: Ints, kind: Ints) -> Ints:
 
 def track_slices(events: Events) -> Iterator[slice]:
     """The rows of each track."""
-    return runs(events.track)
+    return equal_runs(events.track)
 
 
 def portable_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
@@ -78,10 +78,10 @@ def nest(events: Events) -> None:
     for kinds in (FRAMES, (*HOST_SPANS, *POINTS)):
         rows = events.of_kind(*kinds)
         found = parents(events.track.take(rows), *events.spans(rows), SLACK_NS)
-        events.parent[rows] = follow(rows, found)
+        events.parent[rows] = take_or(rows, found)
     is_point = among(events.kind, *POINTS)
     points = np.flatnonzero(is_point)
-    events.parent[points] = nearest(events.parent, ~is_point, events.parent[points])
+    events.parent[points] = nearest_ancestor(events.parent, ~is_point, events.parent[points])
     _find_frames(events)
 
 
@@ -92,7 +92,7 @@ def _find_frames(events: Events) -> None:
             frames = np.flatnonzero(is_frame[track]) + track.start
             inside = among(events.kind[track], *HOST_SPANS, Kind.ALLOCATION)
             rows = np.flatnonzero(inside) + track.start
-            latest = follow(frames, np.searchsorted(frames, rows) - 1)
+            latest = take_or(frames, np.searchsorted(frames, rows) - 1)
             events.frame[rows] = climb_to(events, latest, events.spans(rows)[1])
 
 
@@ -107,13 +107,13 @@ def enclosing(events: Events, candidates: Flags, track: Ints, time: Ints) -> Int
             queries = by_track[first:last]
             spans = np.flatnonzero(candidates[rows]) + rows.start
             latest = np.searchsorted(events.start_ns[spans], time[queries], side="right") - 1
-            found[queries] = follow(spans, latest)
+            found[queries] = take_or(spans, latest)
     return climb_to(events, found, time)
 
 
 def innermost_at(events: Events, spans: Ints, times: Ints) -> Ints:
     """The innermost span that is open at each time, or none. `spans` are those of one thread."""
-    latest = follow(spans, np.searchsorted(events.start_ns[spans], times, side="right") - 1)
+    latest = take_or(spans, np.searchsorted(events.start_ns[spans], times, side="right") - 1)
     return climb_to(events, latest, times + 1)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Floats, Ints, follow
+from steplens.core.arrays import NONE, Flags, Floats, Ints, take_or
 from steplens.core.intervals import Intervals
 from steplens.store.columns import (
     DURATION,
@@ -263,7 +263,7 @@ class Events(Table):
         if not isinstance(self.name, NameColumn):
             # A reader is still building the table.
             return names.where(tag_pattern(*tags).search)
-        return follow(self.name.index.tagged(tags), names.codes, False)
+        return take_or(self.name.index.tagged(tags), names.codes, False)
 
     def with_tag(self, rows: Ints, *tags: Tag) -> Ints:
         """Those of these events that have any of the tags."""
@@ -466,3 +466,6 @@ class AllocatorStates(Table):
     allocated_bytes: Ints = column(INTEGER, "In use")
     reserved_bytes: Ints = column(INTEGER, "Held by the allocator")
     largest_free_bytes: Ints = column(INTEGER, "The largest block that it could hand out")
+
+
+Names = NameTraits  # FORWARD

@@ -5,13 +5,13 @@ from collections import defaultdict
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
-from steplens.analysis.distributed.calls import POINT_TO_POINT
-from steplens.analysis.replay.change import Change
-from steplens.analysis.replay.timeline import Timeline
-from steplens.core.arrays import MISSING, Ints, follow, greatest, group_ids
+from steplens.analysis.replay.changes import Change
+from steplens.analysis.replay.timeline import RankTimeline
+from steplens.core.arrays import MISSING, Ints, group_argmax, group_ids, take_or
 from steplens.core.intervals import Intervals
 from steplens.core.units import US, format_bytes, format_time
 from steplens.store.schema import Kind, Phase
+from steplens.taxonomy.process_groups import POINT_TO_POINT
 from steplens.taxonomy.tags import Tag
 
 _MIN_BUBBLE_SHARE = 0.1
@@ -26,12 +26,12 @@ def _transfer_time(context: RuleContext, rows: Ints) -> Intervals:
     """The part of each collective after its last rank has arrived. `rows` are of `collectives`."""
     table = context.window.tables.collectives.take(rows)
     start, end = context.events.spans(table.event)
-    transfer = follow(context.comparison.job.transfer, context.replay_rank.call[rows], MISSING)
+    transfer = take_or(context.comparison.job.transfer, context.replay_rank.call[rows], MISSING)
     is_paired = context.replay_rank.instance[rows] >= 0
     transfer = np.where(is_paired, transfer, end - start)
     # Gloo's threads queue for a core, which no overlap would cure. The fastest repeat did not.
     group, first_rows = group_ids(table.operation.codes, table.in_bytes, table.group_name.codes)
-    fastest = transfer[greatest(group, -transfer, len(first_rows))[group]]
+    fastest = transfer[group_argmax(group, -transfer, len(first_rows))[group]]
     on_host = is_paired & (context.events.kind[table.event] == Kind.HOST_COLLECTIVE)
     return Intervals.covering(end - np.where(on_host, fastest, transfer), end)
 
@@ -46,7 +46,7 @@ def exposed_communication(context: RuleContext) -> Candidate | None:
     work = table.event[rows]
     exposed = _transfer_time(context, rows) - context.timeline.computing_time
     exposed &= context.timeline.steps.device_time()
-    is_whole = follow(context.comparison.job.is_whole, context.replay_rank.call[rows], False).any()
+    is_whole = take_or(context.comparison.job.is_whole, context.replay_rank.call[rows], False).any()
     caveat = "" if is_whole else " That includes any wait for ranks that are not here."
     # Communication can hide only under compute of its own phase that hides none yet.
     hideable = 0
@@ -203,17 +203,17 @@ def heavy_stage(context: RuleContext) -> Candidate | None:
     )
 
 
-def _sends_and_receives(timeline: Timeline) -> Ints:
+def _sends_and_receives(timeline: RankTimeline) -> Ints:
     table = timeline.excerpt.tables.collectives
     return table.event[table.operation.is_in(*POINT_TO_POINT)]
 
 
-def _peer_wait_ns(timeline: Timeline) -> float:
+def _peer_wait_ns(timeline: RankTimeline) -> float:
     transfers = timeline.events.time_of(_sends_and_receives(timeline))
     return timeline.per_step((_stage_idle_time(timeline) & transfers).length)
 
 
-def _stage_idle_time(timeline: Timeline) -> Intervals:
+def _stage_idle_time(timeline: RankTimeline) -> Intervals:
     """The time in which a stage neither computes nor runs a collective, other than with a peer."""
     others = np.setdiff1d(timeline.excerpt.tables.collectives.event, _sends_and_receives(timeline))
     steps = timeline.steps.device_time()

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from steplens.analysis.distributed.flight_records import FlightCall, flight_records
 from steplens.analysis.distributed.hangs import Culprit, Hang, HangCause, find_hang
 from steplens.analysis.findings import HUNG_COLLECTIVE, MAX_EVIDENCE, Evidence, Finding
-from steplens.core.numbers import briefly
+from steplens.core.numbers import format_numbers
 from steplens.core.units import plural
 from steplens.store.dataset import Dataset
 
@@ -107,7 +107,7 @@ def _name_ranks(ranks: list[int]) -> str:
     """As in `Rank 3`, `Ranks 3 and 5` or `Ranks 0-7`."""
     if len(ranks) == 2:
         return f"Ranks {ranks[0]} and {ranks[1]}"
-    return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {briefly(ranks)}"
+    return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {format_numbers(ranks)}"
 
 
 def _where(call: FlightCall) -> str:

@@ -7,14 +7,13 @@ from functools import lru_cache, partial
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
-from steplens.analysis.replay.change import Change
-from steplens.core.arrays import MISSING, Floats, Ints, follow, greatest, group_ids, sums
+from steplens.analysis.replay.changes import Change
+from steplens.core.arrays import MISSING, Floats, Ints, group_argmax, group_ids, group_sums, take_or
 from steplens.core.dtypes import element_bytes, precision_of
 from steplens.core.intervals import Intervals
 from steplens.core.units import US, format_bytes, format_share, format_time
-from steplens.costs.call import Cost
-from steplens.costs.ops import cost_at
-from steplens.devices.catalogue import recognise
+from steplens.costs.formulas import OpWork, event_work
+from steplens.devices.catalogue import recognise_device
 from steplens.store.schema import Kind, Phase
 from steplens.taxonomy.kernels import MATRIX_FAMILIES
 from steplens.taxonomy.tags import Tag
@@ -48,7 +47,7 @@ def fp32_matmuls(context: RuleContext) -> Candidate | None:
     kernels = kernels[is_fp32 & names.stays_in_fp32 & ~is_vector]
     if not len(kernels):
         return None
-    device = recognise(context.window.tables.devices.name[0])
+    device = recognise_device(context.window.tables.devices.name[0])
     speedup = 2.0
     if device and (fp32_tflops := device.matrix_tflops("fp32")):
         half_tflops = device.matrix_tflops("bf16") or device.matrix_tflops("fp16") or fp32_tflops
@@ -86,7 +85,7 @@ def unaligned_gemm(context: RuleContext) -> Candidate | None:
     kernels = kernels[op >= 0]
     op = op[op >= 0]
     group, first_rows = group_ids(events.name.codes[op], events.args[op])
-    costs = [cost_at(context.window.tables, row) for row in op[first_rows]]
+    costs = [event_work(context.window.tables, row) for row in op[first_rows]]
     flops = np.array([(cost and cost.flops) or 0 for cost in costs], float)
     is_low_precision = np.array([bool(cost and _alignment(cost)) for cost in costs], bool)
     widths = list(map(partial(_unaligned_width, context), op[first_rows], costs))
@@ -97,7 +96,7 @@ def unaligned_gemm(context: RuleContext) -> Candidate | None:
     if not (is_unaligned & is_large).any():
         return _unaligned_by_name(context)
     calls = np.bincount(group[group_ids(op)[1]], minlength=len(first_rows))
-    time = sums(group, events.duration_ns[kernels], len(first_rows))
+    time = group_sums(group, events.duration_ns[kernels], len(first_rows))
     rate = flops * calls / np.maximum(time, 1)
     aligned = is_large & ~is_unaligned
     aligned_rate = (flops * calls)[aligned].sum() / (time[aligned].sum() or np.inf)
@@ -138,12 +137,12 @@ def _unaligned_by_name(context: RuleContext) -> Candidate | None:
     )
 
 
-def _alignment(cost: Cost) -> int:
+def _alignment(cost: OpWork) -> int:
     """The elements in a tensor core's load of 16 bytes, or 0 for wider types, which gain little."""
     return {1: 16, 2: 8}.get(element_bytes(cost.dtype) or 0, 0)
 
 
-def _unaligned_width(context: RuleContext, op: int, cost: Cost | None) -> int:
+def _unaligned_width(context: RuleContext, op: int, cost: OpWork | None) -> int:
     """A matmul's inner or output width if that is not aligned, and otherwise 0."""
     if not (cost and (multiple := _alignment(cost))):
         return 0
@@ -263,7 +262,7 @@ def elementwise_and_layout_churn(context: RuleContext) -> Candidate | None:
     duration = np.where(is_simple, events.duration_ns[kernels], 0)
     is_avoidable = is_simple & (np.bincount(run, is_simple)[run] >= _MIN_FUSABLE_KERNELS)
     # Fused, a run makes one pass, which costs about what its longest kernel did.
-    longest = greatest(run, duration, len(kernels) + 1)
+    longest = group_argmax(run, duration, len(kernels) + 1)
     is_avoidable[longest[longest >= 0]] = False
     is_conversion = events.has_tag(kernels, Tag.LAYOUT_CONVERSION)
     avoidable = kernels[is_avoidable | is_conversion]
@@ -308,7 +307,9 @@ def excess_recomputation(context: RuleContext) -> Candidate | None:
     node = np.unique(events.parent[ops], return_inverse=True)[1]
     start, end = events.spans(ops)
     nodes = int(node.max()) + 1
-    time = Intervals.covering(start[greatest(node, -start, nodes)], end[greatest(node, end, nodes)])
+    time = Intervals.covering(
+        start[group_argmax(node, -start, nodes)], end[group_argmax(node, end, nodes)]
+    )
     change = context.remove_spans(ops, time)
     size = context.per_step(time.length) if window.on_cpu else context.time_ns(change.removed)
     return Candidate(
@@ -338,10 +339,10 @@ def dominant_op(context: RuleContext) -> Candidate | None:
         is_matrix = context.families.is_in(*MATRIX_FAMILIES)
         work = np.intersect1d(work, context.kernels[~is_matrix])
         owner = events.op_of(work)
-        work = work[follow(events.kind, owner, Kind.STEP) == Kind.OP]
+        work = work[take_or(events.kind, owner, Kind.STEP) == Kind.OP]
         owner = events.op_of(work)
     names = events.name.take(owner)
-    totals = sums(names.codes, events.duration_ns[work], len(names.values))
+    totals = group_sums(names.codes, events.duration_ns[work], len(names.values))
     totals[names.codes[events.has_tag(owner, Tag.HEAVY_OP)]] = 0
     if not len(work) or context.per_step(totals.max()) < _MIN_DOMINANT_SHARE * context.step_ns:
         return None

@@ -15,11 +15,11 @@ from steplens.analysis.allocations import (
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis
 from steplens.analysis.findings import Evidence, Finding, top_evidence
 from steplens.analysis.platforms import Platform
-from steplens.analysis.replay.change import Change
+from steplens.analysis.replay.changes import Change
 from steplens.analysis.spans import call_stack
-from steplens.core.arrays import MISSING, Ints, follow, sums
+from steplens.core.arrays import MISSING, Ints, group_sums, take_or
 from steplens.core.numbers import whole_number
-from steplens.core.trees import outermost
+from steplens.core.trees import outermost_ancestor
 from steplens.core.units import format_bytes
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
@@ -66,7 +66,9 @@ def allocator_retries(context: RuleContext) -> Candidate | None:
     emptying = window.time_of(context.find(Tag.EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
     frees = frees[~emptying.holds(events.start_ns[frees])]
     is_op = among(events.kind, Kind.OP)
-    freeing, allocating = (outermost(events.parent, is_op, rows) for rows in (frees, mallocs))
+    freeing, allocating = (
+        outermost_ancestor(events.parent, is_op, rows) for rows in (frees, mallocs)
+    )
     # Outside any op, only an allocation straight after the frees shows that they were for it.
     issued = np.sort(context.timeline.streams.issued)
     freeing, allocating = (
@@ -148,7 +150,7 @@ def _find_leak(tables: Tables, allocations: Allocations) -> MemoryProblem | None
         return None
     # The first step's own rise, where optimizer state appears, is not among these.
     rises = np.diff(
-        follow(np.cumsum(allocations.bytes), np.searchsorted(allocations.time_ns, ends) - 1, 0)
+        take_or(np.cumsum(allocations.bytes), np.searchsorted(allocations.time_ns, ends) - 1, 0)
     )
     if rises.min() < MIN_LEAK_BYTES:
         return None
@@ -159,7 +161,7 @@ def _find_leak(tables: Tables, allocations: Allocations) -> MemoryProblem | None
     )
     events = tables.events
     stack = tables.args.stack.take(events.args[allocations.event[kept]]).codes + 1
-    by_stack = sums(stack, allocations.bytes[kept], int(stack.max(initial=0)) + 1)
+    by_stack = group_sums(stack, allocations.bytes[kept], int(stack.max(initial=0)) + 1)
     rows = allocations.event[kept[np.lexsort((-allocations.bytes[kept], -by_stack[stack]))]]
     stack_text = call_stack(tables, rows[0]) if len(rows) else None
     evidence = _allocating_ops(tables, rows)
@@ -182,7 +184,7 @@ def _allocating_ops(tables: Tables, rows: Ints) -> Ints:
     """The outermost op of each allocation, or the allocation itself if it has a call stack."""
     events = tables.events
     has_stack = (tables.args.stack.take(events.args[rows]).codes >= 0) | (events.parent[rows] < 0)
-    op = outermost(events.parent, among(events.kind, Kind.OP), events.parent[rows])
+    op = outermost_ancestor(events.parent, among(events.kind, Kind.OP), events.parent[rows])
     return np.where(has_stack, rows, np.where(op >= 0, op, events.parent[rows]))
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
-from steplens.analysis.replay.change import Change
-from steplens.analysis.replay.streams import PROMPTLY
-from steplens.analysis.replay.waits import Wait
+from steplens.analysis.replay.changes import Change
+from steplens.analysis.replay.streams import MAX_LATENCY_NS
+from steplens.analysis.replay.waits import WaitKind
 from steplens.core.arrays import Ints, group_ids
 from steplens.core.intervals import Intervals
-from steplens.core.trees import outermost
+from steplens.core.trees import outermost_ancestor
 from steplens.core.units import MS, US, format_share, format_time
 from steplens.store.schema import FRAMES, NAMED_SPANS, RUNTIME_CALLS, Kind, Phase, among
 from steplens.taxonomy.tags import SYNCS, Tag, compiled_frame
@@ -41,7 +41,7 @@ def host_bound_launches(context: RuleContext) -> Candidate | None:
     median_gap = np.median(lengths) if len(lengths) >= _MIN_KERNELS_PER_STEP else 0
     gaps = gaps.take(lengths <= max(_MAX_LAUNCH_GAP_NS, _MAX_LAUNCH_GAP_RATIO * median_gap))
     work = streams.number[kernels]
-    is_prompt = streams.issued[work] >= streams.start[work] - PROMPTLY
+    is_prompt = streams.issued[work] >= streams.start[work] - MAX_LATENCY_NS
     starved = kernels[is_prompt & gaps.holds(streams.start[work] - 1)]
     if len(starved) < _MIN_STARVED_SHARE * len(kernels):
         return None
@@ -87,7 +87,7 @@ def _by_preceding_gap(context: RuleContext, kernels: Ints, gaps: Intervals) -> I
 @diagnosis
 def full_launch_queue(context: RuleContext) -> Candidate | None:
     waits = context.timeline.waits
-    calls = waits.call[waits.why == Wait.FULL_QUEUE]
+    calls = waits.call[waits.why == WaitKind.FULL_QUEUE]
     if context.time_ns(calls) < _MIN_QUEUEING_SHARE * context.step_ns:
         return None
     return context.candidate(
@@ -218,7 +218,7 @@ def _autotuned_convolutions(context: RuleContext) -> Ints:
     events = context.events
     ops = context.find(Tag.CONVOLUTION, Kind.OP)
     kernels = context.kernels[context.families.is_in("convolution", "matmul")]
-    op = outermost(events.parent, context.window.flags(ops), kernels)
+    op = outermost_ancestor(events.parent, context.window.flags(ops), kernels)
     _, first_rows = group_ids(op, events.name.codes[kernels])
     variants = np.bincount(op[first_rows] + 1, minlength=len(events) + 1)[1:]
     is_backward = events.has_tag(ops, Tag.CONVOLUTION_BACKWARD)

@@ -3,29 +3,28 @@
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
-from steplens.analysis.distributed.causes import Cause, Explanation
-from steplens.analysis.distributed.imbalance import imbalance_of
+from steplens.analysis.distributed.stragglers import Explanation, StragglerCause, find_imbalance
 from steplens.core.arrays import Ints
 from steplens.core.units import format_share, format_time
 
 _REASON_AND_FIX = {
-    Cause.INPUT: (
+    StragglerCause.INPUT: (
         "It waits {} longer for input.",
         "Look at that rank's storage and loader workers.",
     ),
-    Cause.HOST_PAUSE: (
+    StragglerCause.HOST_PAUSE: (
         "Its host runs no op for {} longer.",
         "Look at what that rank does in the pause, such as logging, I/O or garbage collection.",
     ),
-    Cause.SLOW_HOST: (
+    StragglerCause.SLOW_HOST: (
         "Its host takes {} longer over the same calls.",
         "Check that node's CPU load, affinity and NUMA placement.",
     ),
-    Cause.SLOW_DEVICE: (
+    StragglerCause.SLOW_DEVICE: (
         "The same work takes it {} longer.",
         "Check that device's clocks, power and temperature, and what else runs on it.",
     ),
-    Cause.MORE_WORK: (
+    StragglerCause.MORE_WORK: (
         "It has {} more work, in other shapes or more calls.",
         "Pack batches by length, or balance the routing.",
     ),
@@ -63,9 +62,9 @@ def _events_of_calls(context: RuleContext, calls: Ints) -> Ints:
 @idle_time_diagnosis
 def straggler(context: RuleContext) -> Candidate | None:
     explanation = context.explanation
-    if not explanation or explanation.cause == Cause.MORE_WORK:
+    if not explanation or explanation.cause == StragglerCause.MORE_WORK:
         return None
-    if explanation.cause == Cause.SLOW_DEVICE and not context.window.on_cpu:
+    if explanation.cause == StragglerCause.SLOW_DEVICE and not context.window.on_cpu:
         return None
     return _late_rank_candidate(
         context, explanation, f"Rank {context.timeline.rank} keeps the others waiting"
@@ -75,7 +74,7 @@ def straggler(context: RuleContext) -> Candidate | None:
 @diagnosis
 def slow_gpu(context: RuleContext) -> Candidate | None:
     explanation = context.explanation
-    if not explanation or explanation.cause != Cause.SLOW_DEVICE or context.window.on_cpu:
+    if not explanation or explanation.cause != StragglerCause.SLOW_DEVICE or context.window.on_cpu:
         return None
     owner = f"Rank {context.timeline.rank}'s {context.platform.device}"
     title = f"{owner} runs the same kernels {explanation.slowdown:.2f}× slower"
@@ -85,17 +84,17 @@ def slow_gpu(context: RuleContext) -> Candidate | None:
 @idle_time_diagnosis
 def uneven_work(context: RuleContext) -> Candidate | None:
     explanation = context.explanation
-    if explanation and explanation.cause == Cause.MORE_WORK:
+    if explanation and explanation.cause == StragglerCause.MORE_WORK:
         return _late_rank_candidate(
             context, explanation, f"Rank {context.timeline.rank} is given more work than the rest"
         )
-    if not (imbalance := imbalance_of(context.model, context.comparison, context.timeline)):
+    if not (imbalance := find_imbalance(context.model, context.comparison, context.timeline)):
         return None
     return Candidate(
         title="Ranks get unequal work, and each step waits for the busiest",
         detail=f"The busiest rank changes from step to step. It has other shapes or more calls, "
         f"and {format_time(imbalance.excess_ns)} more compute than the mean.",
-        fix=_REASON_AND_FIX[Cause.MORE_WORK][1],
+        fix=_REASON_AND_FIX[StragglerCause.MORE_WORK][1],
         evidence=imbalance.rows,
         size_ns=imbalance.excess_ns,
         change=imbalance.change,

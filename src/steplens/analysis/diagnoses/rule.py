@@ -11,18 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from steplens.analysis.distributed.causes import Explanation
-from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.distributed.stragglers import Explanation, RankComparison
 from steplens.analysis.platforms import Platform
-from steplens.analysis.replay.change import Change
-from steplens.analysis.replay.excerpt import Excerpt
+from steplens.analysis.replay.changes import Change
 from steplens.analysis.replay.gaps import idle_by_cause
-from steplens.analysis.replay.scene import Member, Scene
-from steplens.analysis.replay.timeline import Timeline
-from steplens.core.arrays import Floats, Ints, follow, runs, sums
-from steplens.core.intervals import NEVER, Intervals
+from steplens.analysis.replay.model import ReplayModel, ReplayRank
+from steplens.analysis.replay.timeline import RankTimeline
+from steplens.analysis.replay.window import StepWindow
+from steplens.core.arrays import Floats, Ints, equal_runs, group_sums, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.notes import Notes
-from steplens.core.trees import outermost
+from steplens.core.trees import outermost_ancestor
 from steplens.core.units import format_time
 from steplens.store.columns import Text
 from steplens.store.schema import Events, Kind, among
@@ -54,17 +53,17 @@ class Candidate:
 class RuleContext:
     """What a rule is given: some consecutive steps of one rank, and helpers that rules share."""
 
-    replay_rank: Member
-    model: Scene
-    comparison: Comparison
+    replay_rank: ReplayRank
+    model: ReplayModel
+    comparison: RankComparison
     notes: Notes
 
     @property
-    def timeline(self) -> Timeline:
+    def timeline(self) -> RankTimeline:
         return self.replay_rank.timeline
 
     @property
-    def window(self) -> Excerpt:
+    def window(self) -> StepWindow:
         return self.timeline.excerpt
 
     @property
@@ -106,13 +105,12 @@ class RuleContext:
     def setup_ops(self) -> Ints:
         """The outermost ops in which a library makes its streams, as it does on first use."""
         calls = self.events.with_tag(self.timeline.host.calls, Tag.STREAM_CREATE)
-        ops = outermost(self.events.parent, among(self.events.kind, Kind.OP), calls)
+        ops = outermost_ancestor(self.events.parent, among(self.events.kind, Kind.OP), calls)
         return np.unique(ops[ops >= 0])
 
     def find(self, tag: Tag, *kinds: Kind) -> Ints:
         """The events of these kinds that have the tag, and do not end before the window starts."""
-        rows = self.events.with_tag(self.events.of_kind(*kinds), tag)
-        return rows[self.events.spans(rows)[1] > self.window.start]
+        return self.window.find(tag, *kinds)
 
     def candidate(
         self,
@@ -138,7 +136,7 @@ class RuleContext:
     def time_spanned(self, rows: Ints, group: Ints) -> Intervals:
         """From the first start to the last end of each run of events that are in one group."""
         start, end = self.events.spans(rows)
-        first = [run.start for run in runs(group)]
+        first = [run.start for run in equal_runs(group)]
         return Intervals.covering(
             np.minimum.reduceat(start, first), np.maximum.reduceat(end, first)
         )
@@ -164,7 +162,7 @@ class RuleContext:
     def main_event(self, rows: Ints) -> Ints:
         """An array of the first event with the name under which these take the most time."""
         names = self.events.name.take(rows)
-        totals = sums(names.codes, self.events.duration_ns[rows] + 1, len(names.values))
+        totals = group_sums(names.codes, self.events.duration_ns[rows] + 1, len(names.values))
         return rows.compress(names.codes == totals.argmax())[:1]
 
     def main_name(self, rows: Ints) -> str:
@@ -174,13 +172,13 @@ class RuleContext:
     def arg_column(self, name: str, rows: Ints) -> Text:
         """A text column of `args`, for some events."""
         column: Text = getattr(self.window.tables.args, name)
-        return column.take(follow(self.events.args, rows))
+        return column.take(take_or(self.events.args, rows))
 
     def speed_up(self, rows: Ints, factor: Floats | float) -> Change:
         """A change in which each of these kernels takes `factor` of its time."""
         return Change(work=rows, work_factor=factor)
 
-    def remove_spans(self, spans: Ints, time: Intervals = NEVER) -> Change:
+    def remove_spans(self, spans: Ints, time: Intervals = NO_INTERVALS) -> Change:
         """A change that drops these host spans and `time`, with all that they launch and await."""
         timeline = self.timeline
         time |= self.window.time_of(spans)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, idle_time_diagnosis
-from steplens.analysis.distributed.causes import Cause
-from steplens.analysis.replay.change import Change
-from steplens.analysis.replay.timeline import Timeline
-from steplens.core.arrays import NONE, Ints, follow, group_ids, sums
-from steplens.core.intervals import NEVER, Intervals
+from steplens.analysis.distributed.stragglers import StragglerCause
+from steplens.analysis.replay.changes import Change
+from steplens.analysis.replay.timeline import RankTimeline
+from steplens.core.arrays import NONE, Ints, group_ids, group_sums, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.units import MS, format_bytes, format_time
 from steplens.store.schema import FRAMES, NAMED_SPANS, Kind
 from steplens.taxonomy.tags import Tag
@@ -97,7 +97,7 @@ def gc_pause(context: RuleContext) -> Candidate | None:
     )
 
 
-def _long_pauses(timeline: Timeline) -> Intervals:
+def _long_pauses(timeline: RankTimeline) -> Intervals:
     pauses = timeline.pauses
     return pauses.take(pauses.ends - pauses.starts >= _MIN_GC_PAUSE_NS)
 
@@ -119,7 +119,9 @@ def host_pause(context: RuleContext) -> Candidate | None:
     timeline = context.timeline
     window = context.window
     explanation = context.explanation
-    if (explanation and explanation.cause == Cause.HOST_PAUSE) or not timeline.host.is_traced:
+    if (
+        explanation and explanation.cause == StragglerCause.HOST_PAUSE
+    ) or not timeline.host.is_traced:
         return None
     pauses = timeline.pauses - window.time_of(timeline.host.collections) - _saving_time(context)[0]
     pauses -= window.time_of(context.find(Tag.COMPILING, *NAMED_SPANS))
@@ -137,7 +139,7 @@ def host_pause(context: RuleContext) -> Candidate | None:
     frames = frames[2 * overlap > idle.ends[longest] - idle.starts[longest]]
     on_thread = np.isin(context.events.track[frames], context.events.track[timeline.host.spans])
     around = timeline.host.spans_at(idle.starts[[longest]])
-    around = around[follow(context.events.kind, around, Kind.STEP) != Kind.STEP]
+    around = around[take_or(context.events.kind, around, Kind.STEP) != Kind.STEP]
     enclosing = np.append(context.longest_first(frames[on_thread])[::-1][:1], around)
     return Candidate(
         title="The host is busy outside any op, or waits, while nothing computes",
@@ -156,7 +158,7 @@ def _drop_scheduler_noise(context: RuleContext, pauses: Intervals) -> Intervals:
     """Keeps the pauses that are long or recur at one place, unlike those of the OS's scheduler."""
     host = context.timeline.host
     following = host.spans_at(pauses.ends)
-    is_marker = follow(context.events.kind, following, Kind.STEP) == Kind.STEP
+    is_marker = take_or(context.events.kind, following, Kind.STEP) == Kind.STEP
     place, places = group_ids(np.where(is_marker, NONE, context.events.name.take(following).codes))
     step = np.searchsorted(np.unique(context.timeline.steps.host_start_ns), pauses.starts, "right")
     steps_with_pause = np.bincount(place[group_ids(place, step)[1]], minlength=len(places))
@@ -169,7 +171,7 @@ def checkpoint_or_logging_stall(context: RuleContext) -> Candidate | None:
     time, spans, copies = _saving_time(context)
     if not time.length:
         return None
-    size = int(follow(context.window.tables.args.bytes, context.events.args[copies], 0).sum())
+    size = int(take_or(context.window.tables.args.bytes, context.events.args[copies], 0).sum())
     copied = f", after copying {format_bytes(size)} to the host" if size else ""
     return Candidate(
         title="Training stops to save or log",
@@ -194,7 +196,7 @@ def _saving_time(context: RuleContext) -> tuple[Intervals, Ints, Ints]:
     streams = context.timeline.streams
     launches = np.sort(streams.issued[streams.is_kind(Kind.KERNEL)])
     # Activation checkpointing goes by the same name, but computes.
-    busy = context.timeline.computing_time if context.window.on_cpu else NEVER
+    busy = context.timeline.computing_time if context.window.on_cpu else NO_INTERVALS
     start, end = context.events.spans(spans)
     launched = np.searchsorted(launches, end) - np.searchsorted(launches, start)
     spans = spans[np.maximum(launched * MS, 2 * busy.length_within(start, end)) < end - start]
@@ -213,12 +215,12 @@ def _checkpoint_copies(context: RuleContext, launches: Ints) -> tuple[Ints, Inte
     copies = copies[streams.issued[streams.number[copies]] >= window.start]
     issued = streams.issued[streams.number[copies]]
     burst = np.searchsorted(launches, issued)
-    sizes = follow(window.tables.args.bytes, context.events.args[copies], 0).clip(0)
-    is_large = sums(burst, sizes, len(launches) + 1)[burst] >= _MIN_CHECKPOINT_BYTES
+    sizes = take_or(window.tables.args.bytes, context.events.args[copies], 0).clip(0)
+    is_large = group_sums(burst, sizes, len(launches) + 1)[burst] >= _MIN_CHECKPOINT_BYTES
     capture = window.whole
     if is_large.any():
         downloads = capture.events.with_tag(capture.events.of_kind(Kind.COPY), Tag.DEVICE_TO_HOST)
-        moved = follow(capture.args.bytes, capture.events.args[downloads], 0).clip(0)
+        moved = take_or(capture.args.bytes, capture.events.args[downloads], 0).clip(0)
         per_step = np.bincount(capture.events.step[downloads] + 1, moved)
         large_steps = (per_step >= _MIN_CHECKPOINT_BYTES).sum()
         is_large &= 2 * large_steps <= len(np.unique(capture.steps.step))

@@ -3,11 +3,11 @@
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
-from steplens.analysis.replay.change import Change
-from steplens.analysis.replay.streams import LARGE_COPY
-from steplens.analysis.replay.waits import Wait
-from steplens.core.arrays import Ints, follow
-from steplens.core.trees import outermost
+from steplens.analysis.replay.changes import Change
+from steplens.analysis.replay.streams import MIN_LARGE_COPY_BYTES
+from steplens.analysis.replay.waits import WaitKind
+from steplens.core.arrays import Ints, take_or
+from steplens.core.trees import outermost_ancestor
 from steplens.core.units import format_bytes, format_time
 from steplens.store.schema import Kind
 from steplens.taxonomy.tags import Tag
@@ -17,7 +17,7 @@ def _stalling_calls(context: RuleContext) -> Ints:
     """The calls that wait for the device, except the one that closes the capture."""
     waits = context.timeline.waits
     capture = context.window.whole
-    calls: Ints = waits.call[np.isin(waits.why, (Wait.SYNC, Wait.COPY))]
+    calls: Ints = waits.call[np.isin(waits.why, (WaitKind.SYNC, WaitKind.COPY))]
     # Events are how one waits on purpose, and freeing has a diagnosis of its own.
     calls = calls[~context.events.has_tag(calls, Tag.EVENT_SYNC, Tag.FREE)]
     calls = calls[context.events.start_ns[calls] >= context.timeline.streams.blind_until]
@@ -35,7 +35,9 @@ def _pageable_uploads(context: RuleContext) -> Ints:
     copies = events.with_tag(streams.rows[streams.is_kind(Kind.COPY)], Tag.UNPINNED_HOST_TO_DEVICE)
     is_pageable = events.has_tag(copies, Tag.PAGEABLE)
     copies = copies[is_pageable | streams.blocks_host[streams.number[copies]]]
-    return copies[follow(context.window.tables.args.bytes, events.args[copies]) >= LARGE_COPY]
+    return copies[
+        take_or(context.window.tables.args.bytes, events.args[copies]) >= MIN_LARGE_COPY_BYTES
+    ]
 
 
 def _calls_for_copies(context: RuleContext, calls: Ints, copies: Ints) -> Ints:
@@ -50,7 +52,7 @@ def _outer_ops(context: RuleContext, calls: Ints) -> Ints:
     """The ATen op that the user's code called, or else the call itself."""
     events = context.events
     is_aten = context.window.flags(events.with_tag(events.of_kind(Kind.OP), Tag.ATEN_OP))
-    ops = outermost(events.parent, is_aten, calls)
+    ops = outermost_ancestor(events.parent, is_aten, calls)
     return np.where(ops >= 0, ops, calls)
 
 

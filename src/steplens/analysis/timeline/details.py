@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.analysis.spans import call_stack
-from steplens.analysis.step_profile.names import stable_kernel
-from steplens.core.arrays import Flags, Ints, gather, group_ids, sums
+from steplens.core.arrays import Flags, Ints, gather, group_ids, group_sums
 from steplens.core.intervals import Intervals
 from steplens.store.capture import Tables
 from steplens.store.schema import (
@@ -18,6 +17,7 @@ from steplens.store.schema import (
     Phase,
     among,
 )
+from steplens.taxonomy.stable_names import stable_kernel
 
 _MAX_ARROWS = 32
 
@@ -100,7 +100,7 @@ def totals_between(tables: Tables, start: int, end: int) -> tuple[list[NameTotal
     columns = (
         rows[examples],
         np.bincount(ids),
-        sums(ids, last - first, len(examples)),
+        group_sums(ids, last - first, len(examples)),
     )
     totals = [
         NameTotal(events.display_name(row), KIND_NAMES[events.kind[row]], calls, total)

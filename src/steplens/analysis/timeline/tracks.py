@@ -16,14 +16,14 @@ from steplens.core.arrays import (
     MISSING,
     Floats,
     Ints,
-    follow,
+    equal_runs,
     group_ids,
     renumbering,
-    runs,
     split_by,
+    take_or,
 )
 from steplens.core.numbers import natural_key
-from steplens.core.trees import levels
+from steplens.core.trees import rows_by_depth
 from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, FRAMES, Events, Kind, among
 
@@ -88,8 +88,8 @@ def build_lanes(events: Events, rows: Ints) -> list[Lane]:
     low = int(rows[0])
     size = int(rows[-1] - rows[0]) + 1
     parent = events.parent[rows] - low
-    parent = follow(renumbering(rows - low, size), np.where(parent < size, parent, -1).clip(-1))
-    by_depth = [np.flatnonzero(parent < 0), *levels(parent)]
+    parent = take_or(renumbering(rows - low, size), np.where(parent < size, parent, -1).clip(-1))
+    by_depth = [np.flatnonzero(parent < 0), *rows_by_depth(parent)]
     return [lane for level in by_depth for lane in split_overlaps(events, rows[level])]
 
 
@@ -159,7 +159,7 @@ class TrackIndex:
         steps = self.tables.steps
         lanes = [
             Lane.of(np.arange(run.start, run.stop), steps.start_ns[run], steps.end_ns[run])
-            for run in runs(steps.device.codes)
+            for run in equal_runs(steps.device.codes)
         ]
         if lanes:
             yield Track("Steps", "steps", lanes)
@@ -172,7 +172,7 @@ class TrackIndex:
             device = tracks.device[events.track[run.start]] or ""
             return natural_key(device), Kind.STEP not in events.kind[run], run.start - run.stop
 
-        for run in sorted(runs(events.track), key=order):
+        for run in sorted(equal_runs(events.track), key=order):
             track = events.track[run.start]
             kind = events.kind[run]
             # The profiler's remarks about itself lie on made-up threads.
