@@ -19,7 +19,7 @@ import steplens
 from steplens import checkpoint
 from steplens.api.declaration import OPERATIONS
 from steplens.checkpoint import CheckpointError
-from steplens.checkpoint._conversion import spreading
+from steplens.checkpoint.conversion import workers as conversion_workers
 from steplens.core.workers.scheduler import connect, in_order
 from tests import traces
 from tests.checkpoint import samples
@@ -145,7 +145,7 @@ def test_a_killed_worker_loses_nothing(bucket, cluster, tmp_path, monkeypatch):
 
     bucket.proxy.fault = kill_uploader
     # A task for each of seven files, so that each of the three workers has one.
-    monkeypatch.setattr(spreading, "_BATCHES_WORTH_A_TASK", 1)
+    monkeypatch.setattr(conversion_workers, "_MIN_BATCHES_PER_TASK", 1)
     samples.write_safetensors(bucket.folder / "m.safetensors", {"w": numbered(96, 2048)})
     how = {"format": "dcp", "ranks": 6, "max_memory": "1MB"}
     source = f"{bucket.url}/m.safetensors"
