@@ -31,7 +31,9 @@ def noisy(seed, steps=30, length=100_000, noise=0.01):
 
 def cpu_job(slowdowns, seed=0, steps=10):
     """Twenty different ops on the host. `slowdowns` gives each one's factor by its number."""
-    rng, events, now = np.random.default_rng(seed), [], 0
+    rng = np.random.default_rng(seed)
+    events = []
+    now = 0
     for number in range(steps):
         start = now
         for at in range(20):

@@ -11,15 +11,15 @@ def skewed(rng, steps):
     return (rng.lognormal(sigma=0.8, size=steps) - 1.377) / 1.304
 
 
-def wandering(rng, steps, likeness=0.5):
+def wandering(rng, steps, correlation=0.5):
     values = [rng.normal()]
     for shock in rng.normal(size=steps - 1):
-        values.append(likeness * values[-1] + shock * (1 - likeness**2) ** 0.5)
+        values.append(correlation * values[-1] + shock * (1 - correlation**2) ** 0.5)
     return np.array(values)
 
 
 def wandering_slowly(rng, steps):
-    return wandering(rng, steps, likeness=0.7)
+    return wandering(rng, steps, correlation=0.7)
 
 
 def warming(rng, steps):

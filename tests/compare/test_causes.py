@@ -55,7 +55,8 @@ def test_a_small_slowdown_with_shuffled_triton_numbers(compare):
     stems = {"triton_poi_fused_add": 0.2, "triton_red_fused_sum": 0.3, "triton_per_fused_ln": 0.5}
 
     def compiled(seed, extra=0):
-        numbers, lengths = random.Random(seed).sample(range(99), 3), iter(noisy(seed, noise=0.001))
+        numbers = random.Random(seed).sample(range(99), 3)
+        lengths = iter(noisy(seed, noise=0.001))
 
         def program(rank):
             length = next(lengths)
@@ -226,7 +227,8 @@ def test_attention_with_another_backend_is_one_row_each_way(compare):
 
 
 def test_attention_that_a_model_spells_out_meets_the_fused_op(compare):
-    scores, heads = shapes([4, 8, 128, 128]), shapes([32, 128, 64], [32, 64, 128])
+    scores = shapes([4, 8, 128, 128])
+    heads = shapes([32, 128, 64], [32, 64, 128])
 
     def fused(rank):
         with rank.span("aten::scaled_dot_product_attention"):
@@ -266,7 +268,8 @@ def test_eager_against_compiled_meets_at_the_common_module(compare):
             rank.op(3000)
             rank.op(300, "triton_poi_fused_add_mul_0", "triton_poi_fused_add_mul_0")
 
-    old, new = job(in_modules, body=eager), job(in_modules, body=compiled)
+    old = job(in_modules, body=eager)
+    new = job(in_modules, body=compiled)
     found = compare(old, new)
     assert moved(found) == [("compiled code", "other_kernel", -2100)]
     assert found.rows["module"][0] == "Net/Block" and found.verdict == "faster"

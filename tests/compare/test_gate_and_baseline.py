@@ -100,7 +100,8 @@ def test_several_runs_a_side(cli, save, old):
 
 @pytest.mark.parametrize("by", ["op", "kernel", "module", "phase"])
 def test_a_baseline_stands_for_its_runs(cli, tmp_path, save, by):
-    runs, new = [traces.DEMO, save(traces.training())], save(traces.training(5))
+    runs = [traces.DEMO, save(traces.training())]
+    new = save(traces.training(5))
     row = cli("baseline", *runs, "-o", tmp_path / "b.json", "--json").json["rows"][0]
     assert (row["runs"], row["bytes"]) == (2, (tmp_path / "b.json").stat().st_size)
     direct = cli("compare", "--old", *runs, "--new", new, "--json", "--by", by).json

@@ -76,7 +76,8 @@ def test_rows_add_up_and_swapping_negates_them(first, second, extends):
         old, new = (build_profile(run._dataset)[0] for run in runs)
     fields = attrgetter("name", "phase", "part", "module", "margin_ns", "delta_ns", "change")
     for by in GROUPINGS:
-        there, back = compare(old, new, by, [])[0], compare(new, old, by, [])[0]
+        there = compare(old, new, by, [])[0]
+        back = compare(new, old, by, [])[0]
         assert sum(row.delta_ns for row in there.rows) + there.remainder_ns == there.delta_ns
         assert abs(there.remainder_ns) <= 50, "only rounding is left over"
         assert (back.delta_ns, back.remainder_ns) == (-there.delta_ns, -there.remainder_ns)
@@ -96,7 +97,8 @@ def test_site_costs_equal_the_breakdown_of_steps(program):
     """`steps` takes unions of intervals, and shares no code with the slices."""
     with tempfile.TemporaryDirectory() as scratch:
         run = simulated(Path(scratch), (*program[:2], 2))
-        profile, steps = build_profile(run._dataset)[0], run.steps().mean().row(0, named=True)
+        profile = build_profile(run._dataset)[0]
+        steps = run.steps().mean().row(0, named=True)
     parts = {
         "compute_ns": ["compute"],
         "exposed_comm_ns": ["communication", "late_rank"],

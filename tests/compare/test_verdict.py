@@ -122,7 +122,8 @@ def test_incomplete_steps_stay_out(compare):
 
 def test_one_stall_is_no_slowdown_but_recurring_ones_are(compare):
     steady = with_lengths(noisy(1, 100, noise=0.001))
-    once, often = noisy(2, 30, noise=0.001), noisy(2, 100, noise=0.001)
+    once = noisy(2, 30, noise=0.001)
+    often = noisy(2, 100, noise=0.001)
     once[7] *= 3
     often[5::10] *= 2
     found = compare(steady, with_lengths(once), fail_above="2%")
@@ -150,7 +151,8 @@ def test_stalls_that_would_reverse_the_verdict_leave_it_open(compare):
 
 
 def test_a_pattern_that_repeats_is_no_noise(compare):
-    old, new = noisy(1, 32, noise=0.003), noisy(2, 32, 103_000, 0.003)
+    old = noisy(1, 32, noise=0.003)
+    new = noisy(2, 32, 103_000, 0.003)
     old[3::4] += 50_000
     new[3::4] += 50_000
     assert compare(with_lengths(old), with_lengths(new)).verdict == "slower"

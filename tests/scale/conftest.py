@@ -19,7 +19,8 @@ class Pair:
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """More ranks than any replay takes, without and with a slow GPU."""
-    folder, fleet = tmp_path_factory.mktemp("fleet"), Fleet(3, 4, 4, steps=3, slow_rank=29)
+    folder = tmp_path_factory.mktemp("fleet")
+    fleet = Fleet(3, 4, 4, steps=3, slow_rank=29)
     lost_ns = fleet.write(folder / "runs/slow")
     lost_ns -= replace(fleet, slow_rank=None, seed=1).write(folder / "runs/healthy")
     with pytest.MonkeyPatch.context() as patch:

@@ -19,7 +19,8 @@ from steplens.store.dataset import Dataset
 def test_only_the_slow_rank_is_named_and_clocks_and_stages_are_found(pair):
     assert pair.healthy.stragglers().is_empty()
     assert pair.slow.stragglers().select("rank", "cause").rows() == [(29, "slow_device")]
-    rows, clocks = pair.slow.ranks(), pair.fleet.clocks
+    rows = pair.slow.ranks()
+    clocks = pair.fleet.clocks
     assert rows["clock_offset_ns"].to_numpy() == pytest.approx((clocks - clocks[0]) * 1e3, abs=5e3)
     assert rows["stage"].to_list() == [rank // 12 for rank in range(48)]
 
@@ -39,8 +40,8 @@ def test_compare_blames_the_slow_rank_and_not_those_that_pass_its_delay_on(pair)
 
 def test_with_too_many_calls_the_last_steps_are_compared(pair, monkeypatch):
     whole = pair.slow.comm(steps="11-12").sort("group", "operation")
-    most = pair.slow.table("collectives")["rank"].value_counts()["count"].max()
-    monkeypatch.setattr(job, "MAX_CALLS", 48 * (most - 1))
+    busiest = pair.slow.table("collectives")["rank"].value_counts()["count"].max()
+    monkeypatch.setattr(job, "MAX_CALLS", 48 * (busiest - 1))
     assert pair.slow.comm().sort("group", "operation").equals(whole)
     summary = pair.slow.summary()
     assert "last 2 steps" in next(n.message for n in summary.notes if n.kind == "last_steps")
@@ -70,7 +71,8 @@ def test_batches_add_up_to_the_same(pair, monkeypatch):
 def test_work_on_captures_is_small_enough_to_travel_and_takes_few_passes(
     pair, monkeypatch, analysis, passes
 ):
-    visits, local = Counter(), Dataset.map
+    visits = Counter()
+    local = Dataset.map
 
     def travelling(dataset, work, *inputs):
         visits.update(part.rank for part in dataset.parts)

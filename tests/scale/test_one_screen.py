@@ -35,10 +35,10 @@ def test_a_wide_spread_with_no_gap_is_still_split():
 
 
 @given(st.lists(st.tuples(st.floats(0, 99), st.floats(0, 99)), max_size=40), st.integers(1, 9))
-def test_every_rank_is_in_one_cohort_and_they_fit(figures, most):
-    found = cohorts(range(len(figures)), figures.__getitem__, most)
+def test_every_rank_is_in_one_cohort_and_they_fit(figures, max_lines):
+    found = cohorts(range(len(figures)), figures.__getitem__, max_lines)
     assert sorted(rank for each in found for rank in each.members) == list(range(len(figures)))
-    assert len(found) <= most and all(each.typical in each.members for each in found)
+    assert len(found) <= max_lines and all(each.typical in each.members for each in found)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 # No rank leaves one of these before all ranks have entered it.
 SYNCHRONIZING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 POINT_TO_POINT = ("send", "recv", "send_recv")
+GLOO_PREFIX = "gloo:"
 
 # The words with which DeviceMesh and Megatron describe their groups. The first that fits decides.
 _ROLE_WORDS = {

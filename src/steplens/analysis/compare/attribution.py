@@ -158,9 +158,7 @@ class ChangeAttribution:
         sides = split_sides(group)
         merged = next((entry.merged for entry in group if entry.merged), None)
         old, new = (sum(self._time(entry.cost) for entry in own) for own in sides)
-        is_code = key.part not in (StepPart.LATE_RANK, StepPart.QUEUE) and bool(
-            key.op or key.kernel
-        )
+        is_code = (key.op or key.kernel) and key.part not in (StepPart.LATE_RANK, StepPart.QUEUE)
         works = [work_ns(own) for own in sides] if is_code else _UNKNOWN
         has_calls = is_code and merged != MergeReason.REPLACED
         calls = [_count_calls(own, key, merged) for own in sides] if has_calls else _UNKNOWN
@@ -221,10 +219,8 @@ class ChangeAttribution:
         for own, other in zip(split_sides(group), self._digests[::-1], strict=True):
             if not (costs := [entry.cost for entry in own if entry.cost.shapes]):
                 return _UNKNOWN
-            level = self._digest_level
-            unseen = [
-                c for c in costs if input_digests(c.site.op, c.shapes or "")[level] not in other
-            ]
+            digests = (input_digests(c.site.op, c.shapes or "")[self._digest_level] for c in costs)
+            unseen = [c for c, digest in zip(costs, digests, strict=True) if digest not in other]
             main.append(max(unseen or costs, key=lambda cost: cost.work_ns).shapes)
             is_changed |= 2 * sum(cost.work_ns for cost in unseen) > work_ns(own)
         return main if is_changed and main[0] != main[1] else _UNKNOWN

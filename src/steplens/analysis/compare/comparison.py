@@ -134,9 +134,8 @@ def compare(
     if not diff.memory and (gates_memory or len(lacking) < 2):
         why = f"no peak in the {' or '.join(lacking)} run; record with --memory"
         why = why if lacking else "one peak is of a CPU, one of a GPU"
-        (notes.warn if gates_memory else notes.inform)(
-            "no_memory", f"memory is not compared: {why}"
-        )
+        add_note = notes.warn if gates_memory else notes.inform
+        add_note("no_memory", f"memory is not compared: {why}")
     if old.findings is None or new.findings is None:
         notes.inform("findings_skipped", "diagnoses are not compared; run diagnose on each side")
     return replace(diff, gates=tuple(_judge(each, diff, upper_bound_ns) for each in limits)), notes
@@ -158,9 +157,8 @@ def _add_verdict(diff: ProfileDiff, verdict: Verdict, by: str) -> ProfileDiff:
     if (margin := verdict.margin_ns) is not None:
         diff = replace(diff, low_ns=delta - margin, high_ns=delta + margin)
     if attribution := verdict.attribution:
-        diff = replace(
-            diff, rows=tuple(attribution.rows(by)), phases=tuple(attribution.rows("phase"))
-        )
+        phases = tuple(attribution.rows("phase"))
+        diff = replace(diff, rows=tuple(attribution.rows(by)), phases=phases)
     return replace(diff, delta_ns=delta, remainder_ns=delta - sum(r.delta_ns for r in diff.rows))
 
 
@@ -210,9 +208,7 @@ def _memory_change(old: StepProfile, new: StepProfile) -> MemoryChange | None:
     new_peaks = _peaks(new)
     if not (old_peaks and new_peaks) or old.memory_on_host != new.memory_on_host:
         return None
-    before, after = (
-        Counter({(h.role, h.op): h.bytes for h in side.holders}) for side in (old, new)
-    )
+    before, after = (Counter({(h.role, h.op): h.bytes for h in p.holders}) for p in (old, new))
     rows = [
         HolderChange(*key, after[key] - before[key], before[key], after[key])
         for key in (before | after if before and after else ())
@@ -257,9 +253,8 @@ def _note_confounders(verdict: Verdict, settings: Sequence[SettingChange], notes
             "its traces with steplens baseline",
         )
     if (machine := verdict.machine).is_likely and verdict.reason != "noise":
-        others = (
-            f", or else the change of {listed((s.name for s in settings), 2)}" if settings else ""
-        )
+        names = listed((setting.name for setting in settings), 2)
+        others = f", or else the change of {names}" if settings else ""
         way = "slower" if verdict.interval.delta > 0 else "faster"
         notes.warn(
             "machine",

@@ -55,9 +55,8 @@ class _StepVariance:
             if residual.var() < _MAX_CYCLE_RESIDUAL_SHARE * steps.var():
                 rest = cls.of(residual)
                 unbiased = rest.usual * (len(steps) - 1) / (len(steps) - period)
-                return replace(
-                    rest, usual=unbiased, of_cycle=float(steps.mean() - cycle.mean()) ** 2
-                )
+                of_cycle = float(steps.mean() - cycle.mean()) ** 2
+                return replace(rest, usual=unbiased, of_cycle=of_cycle)
         usual = steps
         if len(steps) >= _MIN_STEPS_FOR_SPIKES:
             fence = _MIN_SPIKE_DEVIATIONS * robust_deviation(steps)

@@ -20,6 +20,7 @@ COMPILED = "compiled code"
 # An input whose last two sizes are equal, as the scores of attention are.
 _SQUARE_SHAPE = re.compile(r"\d, ?(\d{2,}), ?\1\]")
 _VAGUE_FAMILIES = ("other", "elementwise", "layout", "reduction")
+_OP_PARTS = (StepPart.COMPUTE, StepPart.HOST)
 _MIN_SAME_CALLS_RATIO = 0.75
 _MIN_OPLESS_SHARE_CHANGE = 0.1
 
@@ -68,7 +69,7 @@ _key = attrgetter("key")
 def split_sides(entries: Iterable[PairEntry]) -> tuple[Entries, Entries]:
     """The old entries and the new ones."""
     both = group_by(entries, lambda entry: entry.is_new)
-    return both[False], both[True]
+    return both.get(False, []), both.get(True, [])
 
 
 def has_both_sides(entries: Iterable[PairEntry]) -> bool:
@@ -165,7 +166,7 @@ def _kernel_kind(entry: PairEntry) -> str:
 
 def _pair_attention(entries: Entries) -> None:
     """Pairs fused attention with the matmuls and softmax that spell it out on the other side."""
-    ops = [e for e in entries if e.key.op and e.key.part in (StepPart.COMPUTE, StepPart.HOST)]
+    ops = [e for e in entries if e.key.op and e.key.part in _OP_PARTS]
     fused = [e for e in ops if stable_names.FUSED_ATTENTION.search(f"{e.caller} {e.key.op}")]
     if not fused or has_both_sides(fused):
         return
@@ -183,8 +184,7 @@ def _pair_attention(entries: Entries) -> None:
 
 def _pair_reimplemented(entries: Entries) -> None:
     """Pairs by the caller if most work inside it changed, as with a fused optimizer."""
-    parts = (StepPart.COMPUTE, StepPart.COPY, StepPart.HOST)
-    ops = (entry for entry in entries if entry.key.op and entry.key.part in parts)
+    ops = (e for e in entries if e.key.op and e.key.part in (*_OP_PARTS, StepPart.COPY))
     for (_, caller), group in group_by(ops, lambda e: (e.key.phase, e.caller or e.key.op)).items():
         computing = [entry for entry in group if entry.key.part == StepPart.COMPUTE]
         sides = zip(split_sides(unpaired(computing)), split_sides(computing), strict=True)
@@ -201,9 +201,7 @@ def _pair_compiled(entries: Entries) -> None:
         if has_both_sides(compiled):
             changed = unpaired(compiled)
         else:
-            ops = group_by(
-                (e for e in group if e.key.part in (StepPart.COMPUTE, StepPart.HOST)), _key
-            )
+            ops = group_by((entry for entry in group if entry.key.part in _OP_PARTS), _key)
             changed = [e for same in ops.values() if not _is_called_alike(same) for e in same]
         for same_part in group_by(changed, lambda entry: entry.key.part).values():
             if has_both_sides(same_part) and any(entry.site.compiled for entry in same_part):

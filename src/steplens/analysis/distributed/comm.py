@@ -64,9 +64,8 @@ def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
         transfer = int(job.transfer[longest].sum())
         is_split = job.tells_transfer(longest)
         # A call that lacks a rank may have been waiting for it, so it has no rate.
-        rated = longest[
-            job.is_whole[longest] & (payload[longest] >= 0) & (job.transfer[longest] > 0)
-        ]
+        whole = longest[job.is_whole[longest]]
+        rated = whole[(payload[whole] >= 0) & (job.transfer[whole] > 0)]
         busy = int(job.transfer[rated].sum())
         bus = float((payload[rated] * bus_factors[rated]).sum() / busy) if busy else np.nan
         total = int(job.duration[rows].sum())

@@ -17,7 +17,7 @@ from steplens.core.arrays import MISSING, ordinals
 from steplens.core.flight import GROUP_STATUS, IS_PARTIAL, P2P_NUMBER, GroupStatus
 from steplens.core.numbers import natural_key
 from steplens.store.dataset import Dataset, Part
-from steplens.taxonomy.process_groups import POINT_TO_POINT
+from steplens.taxonomy.process_groups import GLOO_PREFIX, POINT_TO_POINT
 from steplens.taxonomy.stacks import source_line
 
 # Of a group's calls that have ended, only the last few can be one that others are stuck in.
@@ -160,10 +160,9 @@ def _read_record(part: Part) -> FlightRecord:
     }
     # What concerns the whole dump is in the arguments of an event that is no collective.
     others = np.setdiff1d(np.arange(len(events)), tables.collectives.event)
-    dump = _parse_args(
-        next(filter(None, tables.args.json.take(events.args[others]).tolist()), None)
-    )
-    is_gloo = bool(events.name.where(lambda name: name.startswith("gloo:")).any())
+    texts = tables.args.json.take(events.args[others]).tolist()
+    dump = _parse_args(next(filter(None, texts), None))
+    is_gloo = bool(events.name.where(lambda name: name.startswith(GLOO_PREFIX)).any())
     return FlightRecord(
         part.rank, part.capture, calls, groups, dump.statuses, dump.is_partial, is_gloo
     )
@@ -246,8 +245,7 @@ def _restore_lost_calls(record: FlightRecord, p2p_groups: set[GroupKey]) -> Flig
         if group in p2p_groups or not calls[first].is_open:
             continue
         if (number := completed.get(group.name, first) + 1) < first:
-            call = FlightCall(
-                record.rank, record.capture, None, group, number, "collective", "lost"
+            lost.append(
+                FlightCall(record.rank, record.capture, None, group, number, "collective", "lost")
             )
-            lost.append(call)
     return replace(record, calls=lost + record.calls) if lost else record

@@ -108,9 +108,7 @@ class _WaitGraph:
             if not culprits:
                 culprits = {each.rank: each for each in self._without_dump()}
             if not culprits and not stalled and not self._records.missing:
-                culprits = {
-                    each.rank: each for cycle in cycles for each in self._cycle_culprits(cycle)
-                }
+                culprits = {c.rank: c for cycle in cycles for c in self._cycle_culprits(cycle)}
         waits_in = {rank: self._blocked_in(calls) for rank, calls in self._heads.items()}
         return Hang(
             records=self._records,
@@ -312,9 +310,7 @@ class _WaitGraph:
     def _mismatched(self) -> Iterator[Culprit]:
         """Ranks whose call has another operation, size or dtype than its counterparts."""
         for head in self._head_collectives:
-            calls = [
-                call for call in self._collective(head).calls.values() if call.event is not None
-            ]
+            calls = [c for c in self._collective(head).calls.values() if c.event is not None]
             counts = Counter(map(_signature, calls))
             for odd in _minority(calls, map(_signature, calls)):
                 usual = next(each for each, _ in counts.most_common(2) if each != _signature(odd))
@@ -336,9 +332,8 @@ class _WaitGraph:
             for calls in self._by_rank[rank].collectives.values():
                 for call in [call for call in calls.values() if call.is_open][:2]:
                     collective = self._collective(call)
-                    is_last = (
-                        len(collective.open) == 1 and not collective.absent + collective.missing
-                    )
+                    elsewhere = collective.absent + collective.missing
+                    is_last = len(collective.open) == 1 and not elsewhere
                     is_proof = collective.synchronizes or (is_last and call == heads[0])
                     is_seen = is_passed or any(peer in collective.calls for peer in collective.done)
                     is_proof &= is_seen and (call.group, call.number) not in mismatched

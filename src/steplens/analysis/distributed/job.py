@@ -224,10 +224,8 @@ class DistributedJob:
         """The bytes of the whole, unsharded tensor, as nccl-tests counts them, or MISSING."""
         given = self.calls.in_bytes
         size = self.group_sizes()
-        gathers = self.operation.is_in("all_gather", "gather")
-        whole = np.where(
-            gathers, np.where((size > 0) & (given != MISSING), given * size, MISSING), given
-        )
+        gathered = np.where((size > 0) & (given != MISSING), given * size, MISSING)
+        whole = np.where(self.operation.is_in("all_gather", "gather"), gathered, given)
         return np.maximum(whole, np.where(self.is_p2p | (whole < 0), self.calls.out_bytes, MISSING))
 
     def bus_factors(self) -> Floats:
@@ -265,10 +263,8 @@ class DistributedJob:
             by_order = matching.drop_unmatched(by_order)
         clocks = align(by_order)
         kind, _ = group_ids(job, group, self.operation.codes)
-        shift = clocks.offset[calls.part]
-        instance = matching.match_by_end(
-            by_order, calls.part, kind, calls.end - shift, self.synchronizes
-        )
+        end = calls.end - clocks.offset[calls.part]
+        instance = matching.match_by_end(by_order, calls.part, kind, end, self.synchronizes)
         if (instance >= 0).sum() > (by_order >= 0).sum():
             clocks = align(instance)
         earliest = calls.start - (clocks.offset + clocks.error)[calls.part]

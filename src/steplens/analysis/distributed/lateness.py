@@ -160,10 +160,8 @@ def _waited_elsewhere(job: DistributedJob) -> Ints:
     for part in runs(calls.part):
         order = np.argsort(calls.end[part], kind="stable")
         total = np.append(0, np.cumsum(calls.exposed_alone[part][order]))
-        ended = np.searchsorted(
-            calls.end[part][order], [calls.start[part], calls.end[part]], "right"
-        )
-        by_start[part], by_end[part] = total[ended]
+        times = [calls.start[part], calls.end[part]]
+        by_start[part], by_end[part] = total[np.searchsorted(times[1][order], times, "right")]
     queue, _ = group_ids(calls.part, job.matches.group, job.is_p2p)
     order = np.lexsort((calls.start, queue))
     since = np.zeros(len(queue), np.int64)

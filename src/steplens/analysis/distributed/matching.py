@@ -131,9 +131,8 @@ def infer_groups(
         size = len(firsts)
         spread = end[greatest(collective, end, size)] - end[greatest(collective, -end, size)]
         at = position[rows[firsts]]
-        overlaps = np.bincount(
-            at, ~_is_disjoint(collective, calls.start[rows], end, size), positions
-        )
+        is_overlapping = ~_is_disjoint(collective, calls.start[rows], end, size)
+        overlaps = np.bincount(at, is_overlapping, positions)
         fits = overlaps >= _MIN_OVERLAPPING_SHARE * np.bincount(at, minlength=positions)
         score = fits * group.size + 1 / (2 + medians(at, spread, positions))
         better = rows[score[position[rows]] > best[rows]]

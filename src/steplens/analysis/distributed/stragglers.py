@@ -100,14 +100,12 @@ class RankComparison:
         return found
 
     @cached_property
-    def _roles(self) -> dict[int, tuple[int, int | None]]:
-        return {
-            part.rank: (part.job, self.stages.get(part.rank)) for part in self.job.dataset.parts
-        }
+    def _job_and_stage(self) -> dict[int, tuple[int, int | None]]:
+        return {p.rank: (p.job, self.stages.get(p.rank)) for p in self.job.dataset.parts}
 
     def are_peers(self, one: int, other: int) -> bool:
         """Whether two ranks are in one job and one pipeline stage, and so do the same work."""
-        return self._roles[one] == self._roles[other]
+        return self._job_and_stage[one] == self._job_and_stage[other]
 
     def peers_of(self, rank: int) -> list[int]:
         """A rank's peers: stragglers last, and otherwise those of its own group first."""
@@ -127,9 +125,8 @@ class RankComparison:
         best = max(found, key=lambda each: each.extra_ns)
         if best.extra_ns >= _MIN_EXPLAINED_SHARE * late_ns and best.extra_ns > 0:
             return best
-        cause = (
-            StragglerCause.LINK if timeline.rank in self.badly_linked else StragglerCause.UNKNOWN
-        )
+        is_link = timeline.rank in self.badly_linked
+        cause = StragglerCause.LINK if is_link else StragglerCause.UNKNOWN
         return Explanation(cause, 0, None, best.rows[:0], None)
 
     def awaited_ranks(self) -> Ints:

@@ -13,6 +13,7 @@ from steplens.core.arrays import Floats, Ints, follow
 from steplens.core.errors import SteplensError
 from steplens.core.intervals import NEVER, Intervals
 from steplens.store.schema import DEVICE_WORK, FRAMES, NAMED_SPANS, Kind, among
+from steplens.taxonomy.events import MODULE_FRAME_PREFIX
 
 WORK_CATEGORIES = {
     "compute": (Kind.KERNEL,),
@@ -67,9 +68,8 @@ class Change:
         is_removed = follow(timeline.excerpt.flags(self.removed), edges.event, False)
         factor[is_removed] = 0
         is_unwaited = follow(timeline.excerpt.flags(self.unwaited), edges.event, False)
-        is_cut = (is_removed & (kind == EdgeKind.TRANSFER)) | (
-            is_unwaited & (kind == EdgeKind.SYNC)
-        )
+        is_cut = is_removed & (kind == EdgeKind.TRANSFER)
+        is_cut |= is_unwaited & (kind == EdgeKind.SYNC)
         return np.where(is_cut | (delay == CUT), CUT, np.rint(delay * factor).astype(np.int64))
 
 
@@ -107,12 +107,15 @@ def _scale_category(category: str, factor: float, timeline: RankTimeline) -> Cha
 
 
 def _find_events(pattern: str, timeline: RankTimeline) -> Ints:
-    def fits(*names: str) -> bool:
-        return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+    def fits(name: str) -> bool:
+        return name == pattern or fnmatchcase(name, pattern)
+
+    def span_name_fits(name: str) -> bool:
+        return fits(name) or fits(name.removeprefix(MODULE_FRAME_PREFIX))
 
     events = timeline.events
     spans = events.of_kind(*NAMED_SPANS, *FRAMES)
-    span_fits = events.name.take(spans).where(lambda n: fits(n, n.removeprefix("nn.Module: ")))
+    span_fits = events.name.take(spans).where(span_name_fits)
     work = events.of_kind(*DEVICE_WORK)
     work_fits = events.name.take(work).where(fits) | events.names_of(work).short_name.where(fits)
     work_fits |= timeline.excerpt.tables.kernel_families(work).is_in(pattern)

@@ -69,10 +69,8 @@ class HostThreads:
             # A runtime such as XLA's computes on a pool of threads, which the loop waits for.
             is_pool = window.on_cpu and not main_has_ops and Kind.OP in kind
             # An op on the main thread may call `backward`, and then overlaps all of autograd's.
-            is_autograd = (
-                len(chosen) == 1 and events.has_tag(thread[:100], Tag.AUTOGRAD_ENGINE).any()
-            )
-            if not chosen or takes_turns or is_pool or is_autograd:
+            is_autograd = events.has_tag(thread[:100], Tag.AUTOGRAD_ENGINE).any()
+            if not chosen or takes_turns or is_pool or (is_autograd and len(chosen) == 1):
                 chosen.append(thread)
                 busy |= own
         return np.sort(np.concatenate([rows[:0], *chosen]))

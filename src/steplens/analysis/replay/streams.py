@@ -186,14 +186,12 @@ class DeviceStreams:
         starts = start_nodes(np.arange(len(rows)))
         awaited, waiter = self._dependencies()
         other_ends = end_nodes(np.where(awaited == self.previous[waiter], NONE, awaited))
-        other_latency = max(self._stream_latency, _DEFAULT_LATENCY_NS)
+        latency = max(self._stream_latency, _DEFAULT_LATENCY_NS)
         return [
             Edges.of(EdgeKind.WORK, starts, starts + 1, self.end - self.start, rows),
             Edges.of(EdgeKind.LAUNCH, launch_nodes, starts, self._launch_latency, rows),
             Edges.of(EdgeKind.STREAM, end_nodes(self.previous), starts, self._stream_latency, rows),
-            Edges.of(
-                EdgeKind.OTHER_STREAM, other_ends, starts[waiter], other_latency, rows[waiter]
-            ),
+            Edges.of(EdgeKind.OTHER_STREAM, other_ends, starts[waiter], latency, rows[waiter]),
         ]
 
     def _dependencies(self) -> tuple[Ints, Ints]:

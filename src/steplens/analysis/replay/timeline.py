@@ -211,12 +211,10 @@ class RankTimeline:
         call[at] = waits.call
         wake = np.full(len(ended), _MIN_SYNC_CALL_NS)
         wake[last[tail < length]] = tail[tail < length]
-        waiting = at[waits.wait]
+        edge = at[waits.wait]
         return [
             Edges.of(EdgeKind.HOST, nodes[:-1], nodes[1:], delay, call),
-            Edges.of(
-                EdgeKind.SYNC, end_nodes(waits.awaited), nodes[waiting + 1], wake, call[waiting]
-            ),
+            Edges.of(EdgeKind.SYNC, end_nodes(waits.awaited), nodes[edge + 1], wake, call[edge]),
         ]
 
     def _step_edges(self) -> list[Edges]:

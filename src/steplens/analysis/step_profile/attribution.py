@@ -206,9 +206,8 @@ def _add_work(totals: _SiteTotals, sites: EventSites, weight: Floats) -> None:
     nested = np.flatnonzero(~sites.is_work & (sites.parent >= 0))
     work = (duration - sums(sites.parent[nested], duration[nested], len(ids))).clip(0) * weight
     launches = weight * (sites.kind != Kind.STEP)
-    columns = [
-        np.bincount(ids, v, len(distinct)) for v in (work, launches * sites.is_call, launches)
-    ]
+    calls = launches * sites.is_call
+    columns = [np.bincount(ids, each, len(distinct)) for each in (work, calls, launches)]
     for site, values in zip(distinct, np.column_stack(columns), strict=True):
         if values.any():
             _accumulate(totals.work, site, values)
@@ -258,9 +257,8 @@ class _SliceCharger:
         add(totals.wall, 1, wall)
         # Where the host sets the pace, the correction moves time from the device's work to it.
         paced = np.flatnonzero(slices.is_host_paced & ~self._waits_for_host)
-        to_host = self._charge(
-            paced, slices.host_owner, np.full(count, NONE), np.zeros(count, bool)
-        )
+        no_sync = np.full(count, NONE)
+        to_host = self._charge(paced, slices.host_owner, no_sync, np.zeros(count, bool))
         add(totals.host_paced, -1, _Charge(paced, wall.site[paced], wall.sites))
         add(totals.host_paced, 1, to_host)
         totals.sources = dict(self._sources(wall)) | totals.sources
@@ -285,10 +283,8 @@ class _SliceCharger:
             else:
                 part = StepPart.QUEUE if is_queued[at] else StepPart.HOST
                 site = Site(part, self.sites.phase_name(phase[at]))
-            if late_rank[at] >= 0:
-                site = Site(
-                    StepPart.LATE_RANK, site.phase, op=site.op, late_rank=int(late_rank[at])
-                )
+            if (rank := int(late_rank[at])) >= 0:
+                site = Site(StepPart.LATE_RANK, site.phase, op=site.op, late_rank=rank)
             elif site.part == StepPart.HOST and sync_name[at]:
                 site = replace(site, after_sync=sync_name[at])
             found.append(site)
