@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass
-class Listing:
+class FileListing:
     """What lies under a path, at any depth."""
 
     files: list[Location] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Listing:
 
 def list_files(
     root: Location, marker: str, is_hidden: Callable[[str], bool], skip: Path, notes: Notes
-) -> Listing:
+) -> FileListing:
     """Lists the files under `root`, or `root` itself if it is a file.
 
     A folder with a file called `marker` is listed as a whole, also when `root` names that file.
@@ -56,7 +56,9 @@ def list_files(
         return _list_objects(root.parent if root.name == marker else root, marker, is_hidden)
     require_exists(root)
     if root.is_file():
-        return Listing(marked=[root.parent]) if root.name == marker else Listing(files=[root])
+        return (
+            FileListing(marked=[root.parent]) if root.name == marker else FileListing(files=[root])
+        )
     if not root.is_dir():
         raise SteplensError(f"{root} is a pipe or device; save the trace to a file and pass that")
 
@@ -66,7 +68,7 @@ def list_files(
     def note_unreadable(where: object, error: OSError) -> None:
         notes.warn("unreadable", f"cannot read {where} ({os_reason(error)}); it was left out")
 
-    listing = Listing()
+    listing = FileListing()
     seen = {skip.resolve()} - {root.resolve()}
     walk = os.walk(root, onerror=lambda e: note_unreadable(e.filename, e), followlinks=True)
     for name, subfolders, names in walk:
@@ -92,7 +94,7 @@ def list_files(
     return listing
 
 
-def _list_objects(root: Url, marker: str, is_hidden: Callable[[str], bool]) -> Listing:
+def _list_objects(root: Url, marker: str, is_hidden: Callable[[str], bool]) -> FileListing:
     from steplens.fs import stores
 
     objects = stores.list_objects(root)
@@ -107,7 +109,7 @@ def _list_objects(root: Url, marker: str, is_hidden: Callable[[str], bool]) -> L
     files = [url for url in visible if not is_in_marked(url)]
     folders = {url.parts[:depth] for url in files for depth in range(len(url.parts))}
     outermost = [folder for folder in marked.values() if not is_in_marked(folder)]
-    return Listing([*files], [*outermost], len(folders), {url: url for url in objects})
+    return FileListing([*files], [*outermost], len(folders), {url: url for url in objects})
 
 
 def require_exists(path: Location) -> None:

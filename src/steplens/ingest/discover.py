@@ -8,7 +8,7 @@ from steplens.core.monitoring import LOG_SUFFIX
 from steplens.core.notes import Notes, format_list
 from steplens.core.numbers import natural_key
 from steplens.core.recording import SUFFIX
-from steplens.fs.files import Listing, list_files, split_selector
+from steplens.fs.files import FileListing, list_files, split_selector
 from steplens.fs.url import Location, relative
 from steplens.readers.unwrap import is_ignored
 from steplens.store.cache import Cache
@@ -21,7 +21,7 @@ class Discovery:
     """The path that the user gave, without its selector."""
     selector: str | None
     """The text after the `@` in `logs@text`, which names one of several runs."""
-    listing: Listing
+    listing: FileListing
     traces: list[Location]
 
     @property
@@ -49,6 +49,6 @@ def discover(path: Location, cache: Cache, notes: Notes) -> Discovery:
     return replace(discovery, traces=logs)
 
 
-def list_candidates(root: Location, cache: Cache, notes: Notes) -> Listing:
+def list_candidates(root: Location, cache: Cache, notes: Notes) -> FileListing:
     """Lists the visible files outside the cache. Saved runs are the listing's marked folders."""
     return list_files(root, MANIFEST_NAME, is_ignored, cache.folder, notes)

@@ -18,7 +18,7 @@ from steplens.core.numbers import natural_key
 from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX
 from steplens.core.units import SECOND
-from steplens.fs.files import Listing, map_files, stat
+from steplens.fs.files import FileListing, map_files, stat
 from steplens.fs.url import Location, Url, relative
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.discover import list_candidates
@@ -216,7 +216,7 @@ def list_runs(root: Location, follow_links: bool) -> list[ListedRun]:
     return sorted(listed, key=lambda run: natural_key(run.name))
 
 
-def _linked_out(root: Path, listing: Listing) -> set[Path]:
+def _linked_out(root: Path, listing: FileListing) -> set[Path]:
     """Returns the files that are, or lie behind, a link that leads out of `root`."""
     saved = (file for run in listing.marked if isinstance(run, Path) for file in run.rglob("*"))
     home = root.resolve()

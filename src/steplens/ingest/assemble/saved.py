@@ -11,7 +11,7 @@ import numpy as np
 from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Note, Notes, format_list
-from steplens.fs.files import Listing
+from steplens.fs.files import FileListing
 from steplens.fs.url import Location, Url, absolute
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import download_copies, object_entry, read_cached
@@ -41,7 +41,7 @@ def open_newest_saved(discovery: Discovery, context: ParseContext) -> Dataset:
     return _with_new_steps(newest, context.rules.step_marker)
 
 
-def _open_saved(folder: Location, listing: Listing, context: ParseContext) -> Dataset:
+def _open_saved(folder: Location, listing: FileListing, context: ParseContext) -> Dataset:
     index = listing.lookup(folder / MANIFEST_NAME)
     try:
         manifest = parse_manifest(read_cached(context.cache, index), str(folder))

@@ -16,7 +16,7 @@ from steplens.core import limits
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.recording import SUFFIX, TIMES, VERSION
-from steplens.fs.files import Listing, map_files, read_if_small
+from steplens.fs.files import FileListing, map_files, read_if_small
 from steplens.fs.url import Location
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import read_cached
@@ -100,7 +100,7 @@ def _fallbacks(files: list[Location]) -> dict[Location, Location]:
 
 
 def _read_sidecars(
-    traces: Sequence[Location], listing: Listing, cache: Cache
+    traces: Sequence[Location], listing: FileListing, cache: Cache
 ) -> dict[Location, tuple[str, bytes]]:
     """Returns the name and content of the sidecar of each trace that has one."""
     sidecars = {}
