@@ -8,10 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from steplens.api import methods
+from steplens.api import results
 from steplens.core.numbers import Numbers
 
-STUBS = Path(methods.__file__).with_name("run_stubs.pyi")
+STUBS = Path(results.__file__).with_name("run_methods.pyi")
 HEADER = """# Written by scripts/update_stubs.py from the declarations of the analyses. Do not edit.
 
 import os
@@ -26,7 +26,7 @@ class AnalysisMethods:
 
 def stubs() -> str:
     text = HEADER
-    for name, method in methods.METHODS.items():
+    for name, method in results.METHODS.items():
         signature = str(inspect.signature(method))
         signature = signature.replace(inspect.formatannotation(Numbers), "Numbers")
         signature = signature.replace("steplens.api.results.", "")

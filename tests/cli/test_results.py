@@ -12,7 +12,7 @@ from plotly.graph_objects import Figure
 from polars.testing import assert_frame_equal
 
 import steplens
-from steplens.api.methods import METHODS
+from steplens.api.results import METHODS
 from steplens.ingest.library import Library
 from steplens.readers.rules import Rules
 from steplens.web.pages import run as pages

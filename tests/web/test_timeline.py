@@ -10,7 +10,7 @@ from steplens.readers.rules import Rules
 from steplens.store.schema import Events
 from steplens.web import timeline
 from steplens.web.library import Library
-from steplens.web.slices import CRITICAL, MATCHES, SLICE
+from steplens.web.timeline import CRITICAL, MATCHES, SLICE
 from tests.machine import collective, repeated_on, write_job
 from tests.traces import US
 

@@ -44,12 +44,12 @@ def list_(
     from steplens.checkpoint._selection import chosen
     from steplens.views.checkpoint import list_blocks
 
-    opened = checkpoint.open(path, follow_links=follow_links)
-    rows = [opened.entries[name] for name in chosen(list(opened), select, None, path)]
+    loaded = checkpoint.open(path, follow_links=follow_links)
+    rows = [loaded.entries[name] for name in chosen(list(loaded), select, None, path)]
     total = sum(row.bytes or 0 for row in rows)
-    scalars = {"format": opened.format, "ranks": opened.ranks, "bytes": total}
+    scalars = {"format": loaded.format, "ranks": loaded.ranks, "bytes": total}
     return Result.of_records(
-        checkpoint.Entry, rows, partial(list_blocks, opened, rows), opened.notes, scalars=scalars
+        checkpoint.Entry, rows, partial(list_blocks, loaded, rows), loaded.notes, scalars=scalars
     )
 
 
@@ -116,9 +116,9 @@ def convert(
         rank_state=rank_state,
         max_file_size=max_file_size,
     )
-    opened = Source.open(source, None, follow_links, not no_checksums)
+    loaded = Source.open(source, None, follow_links, not no_checksums)
     execution = _convert.How(max_memory, dry_run, overwrite, not no_sync, scheduler=scheduler)
-    conversion = _convert.run(opened, destination, format, options, execution, progress)
+    conversion = _convert.run(loaded, destination, format, options, execution, progress)
     scalars = {
         key: value for key, value in vars(conversion).items() if key not in ("rows", "notes")
     }
@@ -148,16 +148,16 @@ def verify(
     from steplens.views.checkpoint import verification_blocks
 
     source = Source.open(path, None, follow_links)
-    found = _verify.run(source, select, allow_nonfinite, max_memory, progress)
-    scalars = {key: getattr(found, key) for key in ("ok", "entries", "bytes_read", "checksums")}
+    outcome = _verify.run(source, select, allow_nonfinite, max_memory, progress)
+    scalars = {key: getattr(outcome, key) for key in ("ok", "entries", "bytes_read", "checksums")}
     return Result.of_records(
         _verify.Problem,
-        found.problems,
-        partial(verification_blocks, found),
-        found.notes,
-        scalars=scalars | {"unchecked": list(map(vars, found.unchecked))},
-        failed=bool(found.problems),
-        unconfirmed=bool(found.unchecked),
+        outcome.problems,
+        partial(verification_blocks, outcome),
+        outcome.notes,
+        scalars=scalars | {"unchecked": list(map(vars, outcome.unchecked))},
+        failed=bool(outcome.problems),
+        unconfirmed=bool(outcome.unchecked),
     )
 
 
@@ -183,14 +183,14 @@ def diff(
 
     rules = _diff.Rules(select, drop, _parse_pairs("rename", rename, "REGEX=TEXT"), atol, rtol)
     a, b = (Source.open(path, None, follow_links) for path in (first, second))
-    found = _diff.run(a, b, rules, max_memory, progress)
-    scalars = {"same": found.same, "compared": found.compared}
+    outcome = _diff.run(a, b, rules, max_memory, progress)
+    scalars = {"same": outcome.same, "compared": outcome.compared}
     return Result.of_records(
         _diff.Difference,
-        found.differences,
-        partial(diff_blocks, found, rules.is_exact),
-        found.notes,
+        outcome.differences,
+        partial(diff_blocks, outcome, rules.is_exact),
+        outcome.notes,
         scalars=scalars,
-        failed=len(found.differences) > len(found.unchecked),
-        unconfirmed=bool(found.unchecked),
+        failed=len(outcome.differences) > len(outcome.unchecked),
+        unconfirmed=bool(outcome.unchecked),
     )

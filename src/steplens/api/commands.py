@@ -54,7 +54,7 @@ def compare(
 
 def comparison_result(difference: "Difference", notes: tuple[Note, ...]) -> Result:
     from steplens.analysis.compare.rows import Row
-    from steplens.views.compare_blocks import comparison_blocks, comparison_markdown
+    from steplens.views.compare import comparison_blocks, comparison_markdown
 
     return Result.of_records(
         Row,

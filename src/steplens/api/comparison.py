@@ -11,8 +11,7 @@ from steplens.analysis.compare.comparison import Difference
 from steplens.analysis.compare.context import CommChange, FindingChange, HolderChange, Setting
 from steplens.analysis.compare.rows import Row
 from steplens.api.commands import DEFAULT_CAUSES, comparison_result
-from steplens.api.methods import issue_warnings
-from steplens.api.results import ResultView, records_to_frame
+from steplens.api.results import ResultView, issue_warnings, records_to_frame
 from steplens.api.run import Run, load_dataset, reusable
 from steplens.api.step_profiles import compare_runs, save_baseline
 from steplens.core.notes import Note
@@ -20,7 +19,7 @@ from steplens.core.numbers import Numbers
 from steplens.fs.url import Location, local_path, location
 from steplens.readers.rules import Rules
 from steplens.store.dataset import Dataset
-from steplens.views.compare_blocks import comparison_markdown
+from steplens.views.compare import comparison_markdown
 
 _RunOrPath = Run | str | os.PathLike[str]
 _Runs = _RunOrPath | Iterable[_RunOrPath]

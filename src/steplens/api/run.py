@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import polars as pl
 
 from steplens.analysis.cut import cut
-from steplens.api.methods import METHODS
+from steplens.api.run_methods import AnalysisMethods
 from steplens.core.notes import Note
 from steplens.core.numbers import Numbers
 from steplens.core.progress import Progress
@@ -21,11 +21,6 @@ from steplens.readers.rules import Rules
 from steplens.store.dataset import Dataset
 from steplens.store.frames import whole_table
 from steplens.views.progress import progress_bar
-
-if TYPE_CHECKING:
-    from steplens.api.run_stubs import AnalysisMethods
-else:
-    AnalysisMethods = type("AnalysisMethods", (), METHODS)
 
 
 def open(

@@ -25,14 +25,10 @@ from steplens.views.blocks import (
     Display,
     Figure,
     Headline,
-    Listing,
     Paragraph,
     Row,
+    TitledList,
     Tone,
-    bytes_column,
-    count_column,
-    text_column,
-    time_column,
 )
 from steplens.views.cohorts import (
     Cohort,
@@ -154,18 +150,18 @@ class JobView:
         # The leading space keeps a phase's name apart from the fields of a row.
         columns = [
             Column("rank", "rank"),
-            text_column("state", "state"),
-            count_column("step", "step"),
-            time_column("step_ns", "time"),
+            Column.text("state", "state"),
+            Column.integer("step", "step"),
+            Column.time("step_ns", "time"),
             *(
-                time_column(f" {name}", printable("wait" if name == WAIT else name[:16]), index > 3)
+                Column.time(f" {name}", printable("wait" if name == WAIT else name[:16]), index > 3)
                 for index, name in enumerate(self._phase_names)
             ),
-            bytes_column("device_memory_bytes", "GPU mem", optional=True),
+            Column.size("device_memory_bytes", "GPU mem", optional=True),
             Column("clock_mhz", "MHz", "{:.0f}".format, optional=True),
-            time_column("gc_ns", "gc", optional=True),
-            bytes_column("host_memory_bytes", "memory", optional=True),
-            text_column("host", "host", optional=True),
+            Column.time("gc_ns", "gc", optional=True),
+            Column.size("host_memory_bytes", "memory", optional=True),
+            Column.text("host", "host", optional=True),
         ]
         cohorts: list[Cohort[Row]] = []
         for each in self._cohorts:
@@ -180,7 +176,7 @@ class JobView:
         return rank_cohort_table(table, cohorts, self.top)
 
     @property
-    def stacks(self) -> list[Listing]:
+    def stacks(self) -> list[TitledList]:
         """Each distinct Python stack, those of the ranks at fault and then the rarest first."""
         ranks_by_stack = defaultdict(list)
         for row in self.job.rows:
@@ -190,7 +186,7 @@ class JobView:
         ordered = sorted(ranks_by_stack.items(), key=lambda s: (s[1][0] not in blamed, len(s[1])))
         title = "Stack of {} {}, innermost first"
         return [
-            Listing(title.format("ranks" if len(ranks) > 1 else "rank", briefly(ranks)), stack)
+            TitledList(title.format("ranks" if len(ranks) > 1 else "rank", briefly(ranks)), stack)
             for stack, ranks in ordered
         ]
 

@@ -19,6 +19,7 @@ Tone = Literal["", "good", "bad", "warning"]
 
 MAX_NOTES = 3
 UNKNOWN = "-"
+_FINDING_INDENT = 15
 OUTLIER_STYLE = "bold yellow"
 TONE_STYLES = {"": "bold", "good": "bold green", "bad": "bold red", "warning": "bold yellow"}
 
@@ -69,7 +70,7 @@ class Headline(NamedTuple):
     tone: Tone = ""
 
 
-class Listing(NamedTuple):
+class TitledList(NamedTuple):
     title: str
     lines: Sequence[str]
 
@@ -126,25 +127,25 @@ class Column(NamedTuple):
         value = row[self.field]
         return UNKNOWN if value is None else self.format(value)
 
+    @classmethod
+    def text(cls, field: str, title: str, optional: bool = False) -> Self:
+        return cls(field, title, is_text=True, optional=optional)
 
-def text_column(field: str, title: str, optional: bool = False) -> Column:
-    return Column(field, title, is_text=True, optional=optional)
+    @classmethod
+    def time(cls, field: str, title: str, optional: bool = False) -> Self:
+        return cls(field, title, format_time, optional=optional)
 
+    @classmethod
+    def size(cls, field: str, title: str, optional: bool = False) -> Self:
+        return cls(field, title, format_bytes, optional=optional)
 
-def time_column(field: str, title: str, optional: bool = False) -> Column:
-    return Column(field, title, format_time, optional=optional)
+    @classmethod
+    def share(cls, field: str, title: str) -> Self:
+        return cls(field, title, format_share)
 
-
-def bytes_column(field: str, title: str, optional: bool = False) -> Column:
-    return Column(field, title, format_bytes, optional=optional)
-
-
-def share_column(field: str, title: str) -> Column:
-    return Column(field, title, format_share)
-
-
-def count_column(field: str, title: str) -> Column:
-    return Column(field, title, "{:,}".format)
+    @classmethod
+    def integer(cls, field: str, title: str) -> Self:
+        return cls(field, title, "{:,}".format)
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,44 @@ class DataTable:
         return replace(self, rows=self.rows[: top or None])
 
 
-Block = Headline | Paragraph | Listing | FindingList | Figure | DataTable
+Block = Headline | Paragraph | TitledList | FindingList | Figure | DataTable
+
+
+def paragraphs(block: Headline | Paragraph | TitledList | FindingList | Figure) -> list[Paragraph]:
+    """Any block but a table as lines of text, for a renderer that has no better form of it."""
+    match block:
+        case Headline():
+            return [Paragraph(block.text, TONE_STYLES[block.tone]), *block.lines]
+        case TitledList():
+            lines = (Paragraph(line, indent=2) for line in block.lines)
+            return [Paragraph(block.title, "bold"), *lines]
+        case Figure():
+            return list(block.sketch)
+        case FindingList():
+            return list(_finding_lines(block))
+    return [block]
+
+
+def _finding_lines(findings: FindingList) -> Iterator[Paragraph]:
+    for index, item in enumerate(findings.items):
+        if item.is_hang:
+            label = (f"{'hang':>14}", "red")
+        elif item.gain:
+            label = (f"{item.gain:>9} {item.share:>4}", "green")
+        else:
+            label = (f"{'note':>14}", "yellow")
+        title = Paragraph([label, " ", (item.title, "bold")])
+        if findings.is_brief:
+            yield title._replace(overflow="ellipsis")
+            continue
+        if index:
+            yield BLANK
+        yield title
+        yield Paragraph(item.detail, indent=_FINDING_INDENT)
+        for prefix, text in (("See", item.evidence), ("From", item.source)):
+            if text:
+                yield Paragraph(f"{prefix}: {text}", "dim", _FINDING_INDENT)
+        yield Paragraph([("Fix: ", "bold"), item.fix], indent=_FINDING_INDENT)
 
 
 def more_rows(hidden: int) -> Paragraph:

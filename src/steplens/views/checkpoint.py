@@ -13,17 +13,15 @@ from steplens.views.blocks import (
     Display,
     Headline,
     Paragraph,
-    bytes_column,
     more_rows,
-    text_column,
 )
 
 _ENTRY_COLUMNS = [
-    text_column("name", "name"),
+    Column.text("name", "name"),
     Column("shape", "shape", lambda shape: str(list(shape))),
     Column("dtype", "dtype"),
     Column("layout", "layout"),
-    bytes_column("bytes", "size"),
+    Column.size("bytes", "size"),
 ]
 
 
@@ -42,7 +40,7 @@ def list_blocks(
     yield Headline(f"{checkpoint.format}, {plural(checkpoint.ranks, 'rank')}: {contents}")
     yield BLANK
     rows = [vars(entry) | {"remark": _remark(entry)} for entry in entries]
-    remark = [text_column("remark", "")] if any(row["remark"] for row in rows) else []
+    remark = [Column.text("remark", "")] if any(row["remark"] for row in rows) else []
     yield DataTable([*_ENTRY_COLUMNS, *remark], rows, len(rows)).head(display.top)
 
 

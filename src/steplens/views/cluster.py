@@ -22,10 +22,6 @@ from steplens.views.blocks import (
     Headline,
     Paragraph,
     Row,
-    bytes_column,
-    share_column,
-    text_column,
-    time_column,
 )
 
 _MAX_LAYOUTS_IN_CHART = 8
@@ -45,26 +41,26 @@ _PLAN_COLUMNS = [
     *(Column(axis, axis) for axis in ("dp", "tp", "pp", "cp", "ep")),
     Column("zero", "ZeRO"),
     Column("micro_batch", "Micro"),
-    text_column("recompute", "Recompute"),
-    text_column("pipeline", "Schedule"),
-    time_column("step_ns", "Step"),
-    share_column("flop_utilisation", "MFU"),
-    bytes_column("peak_bytes", "Memory"),
-    bytes_column("over_bytes", "Over by"),
+    Column.text("recompute", "Recompute"),
+    Column.text("pipeline", "Schedule"),
+    Column.time("step_ns", "Step"),
+    Column.share("flop_utilisation", "MFU"),
+    Column.size("peak_bytes", "Memory"),
+    Column.size("over_bytes", "Over by"),
     Column("cost_per_billion_tokens", "Cost/Gtok", "{:,.2f}".format, optional=True),
 ]
 # A column of the plan is left out if it has only nulls, or this value.
 _UNREMARKABLE = {"cp": 1, "ep": 1, "over_bytes": 0}
 _PREDICTION_COLUMNS = [
-    text_column("kind", "Device work"),
-    time_column("measured_ns", "Measured"),
-    time_column("predicted_ns", "Predicted"),
-    share_column("modelled_share", "Modelled"),
+    Column.text("kind", "Device work"),
+    Column.time("measured_ns", "Measured"),
+    Column.time("predicted_ns", "Predicted"),
+    Column.share("modelled_share", "Modelled"),
 ]
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8")
 _format_number = "{:,.4g}".format
 _DEVICE_COLUMNS = [
-    text_column("name", "Device"),
+    Column.text("name", "Device"),
     Column("count", "Count"),
     Column("memory_gib", "GiB", _format_number),
     Column("bandwidth_gb_s", "GB/s", "{:,.0f}".format),
@@ -77,13 +73,13 @@ _DEVICE_COLUMNS = [
     Column("price_per_hour", "Price/h", "{:.2f}".format),
 ]
 _LOCAL_DEVICE_COLUMNS = [
-    text_column("name", "Here"),
-    text_column("product", "Device"),
+    Column.text("name", "Here"),
+    Column.text("product", "Device"),
     Column("cores", "Cores"),
     Column("clock_mhz", "MHz", "{:,.0f}".format),
     Column("memory_bytes", "GiB", lambda size: _format_number(size / GIB)),
     Column("fp32_tflops", "fp32 TF/s", _format_number),
-    text_column("spec", "Known as"),
+    Column.text("spec", "Known as"),
 ]
 
 

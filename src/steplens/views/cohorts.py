@@ -11,7 +11,7 @@ import numpy as np
 from steplens.core.arrays import Floats, Ints
 from steplens.core.numbers import briefly
 from steplens.store.schema import HOST
-from steplens.views.blocks import DataTable, Row, count_column, text_column
+from steplens.views.blocks import Column, DataTable, Row
 
 _Item = TypeVar("_Item")
 Features = Callable[[_Item], Sequence[float]]
@@ -123,7 +123,7 @@ def cohort_table(
     """A line for each cohort, with the count of its members in the second column."""
     first, *rest = table.columns
     return DataTable(
-        [first, count_column("count", "count"), *rest],
+        [first, Column.integer("count", "count"), *rest],
         [{**each.typical, "count": len(each.members)} for each in cohorts[:top]],
         len(cohorts),
         outliers=[index for index, each in enumerate(cohorts) if each.is_outlier],
@@ -137,7 +137,7 @@ def rank_cohort_table(table: DataTable, cohorts: Sequence[Cohort[Row]], top: int
     for each in cohorts:
         ranks = format_ranks(row["rank"] for row in each.members)
         labelled.append(replace(each, typical={**each.typical, "ranks": ranks}))
-    columns = [text_column("ranks", "ranks"), *table.columns[1:]]
+    columns = [Column.text("ranks", "ranks"), *table.columns[1:]]
     return cohort_table(replace(table, columns=columns), labelled, top, "ranks")
 
 

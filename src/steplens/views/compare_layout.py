@@ -2,7 +2,7 @@
 # ruff: noqa
 # mypy: ignore-errors
 from typing import Any
-from steplens.views.compare_blocks import comparison_blocks
+from steplens.views.compare import comparison_blocks
 from steplens.views.terminal import TerminalView
 
 

@@ -24,11 +24,6 @@ from steplens.views.blocks import (
     Headline,
     Paragraph,
     Row,
-    bytes_column,
-    count_column,
-    share_column,
-    text_column,
-    time_column,
 )
 from steplens.views.cohorts import (
     Cohort,
@@ -59,14 +54,14 @@ _CAUSES = {
     "unknown": "The trace does not show why.",
 }
 _COMM_COLUMNS = [
-    *(text_column(key, key) for key in ("group", "role", "operation")),
-    count_column("calls", "calls"),
-    bytes_column("bytes", "bytes"),
-    time_column("time_ns", "time"),
-    time_column("wait_ns", "waiting"),
-    time_column("transfer_ns", "transfer"),
+    *(Column.text(key, key) for key in ("group", "role", "operation")),
+    Column.integer("calls", "calls"),
+    Column.size("bytes", "bytes"),
+    Column.time("time_ns", "time"),
+    Column.time("wait_ns", "waiting"),
+    Column.time("transfer_ns", "transfer"),
     Column("bus_gb_s", "bus GB/s", "{:.3g}".format),
-    share_column("exposed_share", "exposed"),
+    Column.share("exposed_share", "exposed"),
     Column("ranks", "ranks", format_ranks, is_text=True, optional=True),
     Column("algorithm_gb_s", "alg GB/s", "{:.3g}".format, optional=True),
 ]
@@ -74,26 +69,26 @@ _OPTIONAL_WHEN_GROUPED = ("calls", "bytes", "exposed_share")
 _RANK_COLUMNS = [
     Column("rank", "rank"),
     Column("stage", "stage"),
-    time_column("step_ns", "step"),
-    time_column("wait_ns", "waiting"),
-    time_column("transfer_ns", "transfer"),
-    time_column("late_ns", "late by"),
-    share_column("last_share", "last in"),
-    time_column("clock_offset_ns", "clock ahead"),
-    time_column("clock_error_ns", "±"),
+    Column.time("step_ns", "step"),
+    Column.time("wait_ns", "waiting"),
+    Column.time("transfer_ns", "transfer"),
+    Column.time("late_ns", "late by"),
+    Column.share("last_share", "last in"),
+    Column.time("clock_offset_ns", "clock ahead"),
+    Column.time("clock_error_ns", "±"),
 ]
 _STRAGGLER_COLUMNS = [
     Column("rank", "rank"),
-    time_column("cost_ns", "cost"),
-    text_column("cause", "cause"),
-    text_column("group", "group"),
-    share_column("last_share", "last in"),
+    Column.time("cost_ns", "cost"),
+    Column.text("cause", "cause"),
+    Column.text("group", "group"),
+    Column.share("last_share", "last in"),
 ]
 _OPEN_CALL_COLUMNS = [
-    text_column("ranks", "ranks"),
-    text_column("cause", "at fault"),
-    text_column("open_call", "stands in"),
-    text_column("waits_for", "waits for"),
+    Column.text("ranks", "ranks"),
+    Column.text("cause", "at fault"),
+    Column.text("open_call", "stands in"),
+    Column.text("waits_for", "waits for"),
 ]
 
 

@@ -5,16 +5,7 @@ from functools import partial
 
 import polars as pl
 
-from steplens.views.blocks import (
-    Block,
-    Chart,
-    Column,
-    DataTable,
-    Display,
-    Figure,
-    bytes_column,
-    time_column,
-)
+from steplens.views.blocks import Block, Chart, Column, DataTable, Display, Figure
 from steplens.views.charts import MAX_BARS, time_bars
 from steplens.views.text import printable
 
@@ -26,9 +17,9 @@ def frame_blocks(frame: pl.DataFrame, display: Display, raw: bool = False) -> It
         title = printable(name)
         if dtype.is_numeric() and not raw:
             if name.endswith("_ns"):
-                return time_column(name, title.removesuffix("_ns"))
+                return Column.time(name, title.removesuffix("_ns"))
             if name.endswith("_bytes"):
-                return bytes_column(name, title.removesuffix("_bytes"))
+                return Column.size(name, title.removesuffix("_bytes"))
         return Column(name, title, is_text=not dtype.is_numeric())
 
     columns = [column(name, dtype) for name, dtype in frame.schema.items()]

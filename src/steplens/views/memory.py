@@ -23,9 +23,6 @@ from steplens.views.blocks import (
     Figure,
     Paragraph,
     Row,
-    bytes_column,
-    count_column,
-    text_column,
 )
 from steplens.views.cohorts import group_by_rank
 
@@ -34,18 +31,18 @@ _CURVE_POINTS = 500
 DEVICE_COLUMNS = [
     Column("rank", "rank"),
     Column("device", "device"),
-    bytes_column("peak_bytes", "peak"),
-    bytes_column("rise_bytes", "rise"),
-    bytes_column("reserved_bytes", "reserved"),
-    bytes_column("growth_bytes", "growth per step"),
+    Column.size("peak_bytes", "peak"),
+    Column.size("rise_bytes", "rise"),
+    Column.size("reserved_bytes", "reserved"),
+    Column.size("growth_bytes", "growth per step"),
     Column("peak_step", "in step"),
-    text_column("peak_phase", "phase"),
+    Column.text("peak_phase", "phase"),
 ]
 ALLOCATION_COLUMNS = [
-    text_column("op", "made by"),
-    text_column("role", "role"),
-    count_column("blocks", "blocks"),
-    bytes_column("bytes", "size"),
+    Column.text("op", "made by"),
+    Column.text("role", "role"),
+    Column.integer("blocks", "blocks"),
+    Column.size("bytes", "size"),
     Column("stack", "called from", short_stack, is_text=True),
 ]
 

@@ -1,19 +1,16 @@
 """Renders blocks as HTML for a notebook. It has no scripts, and all text is escaped."""
 
 import html
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from steplens.views.blocks import (
     OUTLIER_STYLE,
-    TONE_STYLES,
     Block,
     DataTable,
     Figure,
-    FindingItem,
     FindingList,
-    Headline,
-    Listing,
     Paragraph,
+    paragraphs,
 )
 from steplens.views.text import printable, truncate
 
@@ -37,22 +34,11 @@ def render_html(blocks: Iterable[Block]) -> str:
 
 
 def _block(block: Block) -> str:
-    match block:
-        case Headline():
-            lines = [Paragraph(block.text, TONE_STYLES[block.tone]), *block.lines]
-        case Listing():
-            items = (Paragraph(line, indent=2) for line in block.lines)
-            lines = [Paragraph(block.title, "bold"), *items]
-        case FindingList():
-            lines = [line for item in block.items for line in _finding(item, block.is_brief)]
-        case Figure():
-            sketch = "".join(map(_paragraph, block.sketch))
-            return sketch and f'<pre style="{_MONOSPACE}">{sketch}</pre>'
-        case DataTable():
-            return _table(block)
-        case Paragraph():
-            lines = [block]
-    return "".join(map(_paragraph, lines))
+    if isinstance(block, DataTable):
+        return _table(block)
+    lines = "".join(map(_paragraph, paragraphs(block)))
+    is_aligned_by_spaces = lines and isinstance(block, Figure | FindingList)
+    return f'<pre style="{_MONOSPACE}">{lines}</pre>' if is_aligned_by_spaces else lines
 
 
 def _css(style: str) -> str:
@@ -66,17 +52,6 @@ def _paragraph(paragraph: Paragraph) -> str:
     )
     layout = f"white-space:pre-wrap;min-height:.6em;padding-left:{paragraph.indent or 0}ch"
     return f'<div style="{layout};{_css(paragraph.style)}">{content}</div>'
-
-
-def _finding(item: FindingItem, is_brief: bool) -> Iterator[Paragraph]:
-    label = (f"{item.gain}, {item.share}", "green") if item.gain else ("note", "yellow")
-    yield Paragraph([("hang", "red") if item.is_hang else label, "  ", (item.title, "bold")])
-    if not is_brief:
-        yield Paragraph(item.detail, indent=4)
-        for prefix, text in (("See", item.evidence), ("From", item.source)):
-            if text:
-                yield Paragraph(f"{prefix}: {text}", "dim", 4)
-        yield Paragraph([("Fix: ", "bold"), item.fix], indent=4)
 
 
 def _table(table: DataTable) -> str:

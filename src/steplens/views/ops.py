@@ -25,10 +25,6 @@ from steplens.views.blocks import (
     Headline,
     Paragraph,
     Row,
-    count_column,
-    share_column,
-    text_column,
-    time_column,
 )
 from steplens.views.charts import escape_label
 
@@ -57,55 +53,55 @@ def _indent_module(path: str) -> str:
     return " " * len(parents) + name
 
 
-_CALLS = count_column("calls", "calls")
+_CALLS = Column.integer("calls", "calls")
 _OP_COLUMNS = [
-    text_column("name", "op"),
+    Column.text("name", "op"),
     _CALLS,
-    time_column("self_device_ns", "self device"),
-    time_column("device_ns", "device", optional=True),
-    time_column("self_host_ns", "self host"),
-    time_column("host_ns", "host", optional=True),
+    Column.time("self_device_ns", "self device"),
+    Column.time("device_ns", "device", optional=True),
+    Column.time("self_host_ns", "self host"),
+    Column.time("host_ns", "host", optional=True),
     Column("shapes", "input shapes", _format_shapes, is_text=True),
     Column("stack", "called from", short_stack, is_text=True),
 ]
 _KERNEL_COLUMNS = [
     Column("name", "kernel", short_kernel, is_text=True),
-    text_column("kind", "kind"),
+    Column.text("kind", "kind"),
     _CALLS,
-    time_column("total_ns", "total"),
-    share_column("share", "share"),
-    text_column("op", "launched by", optional=True),
+    Column.time("total_ns", "total"),
+    Column.share("share", "share"),
+    Column.text("op", "launched by", optional=True),
     Column("tensor_cores", "TC", lambda used: "yes" if used else "no"),
-    share_column("occupancy", "occ."),
-    time_column("mean_ns", "mean", optional=True),
+    Column.share("occupancy", "occ."),
+    Column.time("mean_ns", "mean", optional=True),
 ]
 _MODULE_COLUMNS = [
     Column("name", "module", _indent_module, is_text=True),
     _CALLS,
-    time_column("device_ns", "fwd device"),
-    time_column("backward_device_ns", "bwd device"),
-    time_column("host_ns", "fwd host"),
-    time_column("backward_host_ns", "bwd host"),
-    time_column("self_device_ns", "self device", optional=True),
-    time_column("self_host_ns", "self host", optional=True),
+    Column.time("device_ns", "fwd device"),
+    Column.time("backward_device_ns", "bwd device"),
+    Column.time("host_ns", "fwd host"),
+    Column.time("backward_host_ns", "bwd host"),
+    Column.time("self_device_ns", "self device", optional=True),
+    Column.time("self_host_ns", "self host", optional=True),
 ]
 _ROOFLINE_COLUMNS = [
     Column("name", "op", lambda name: name.removeprefix("aten::"), is_text=True),
-    text_column("precision", "type"),
+    Column.text("precision", "type"),
     _CALLS,
-    time_column("time_ns", "time"),
+    Column.time("time_ns", "time"),
     Column("tflops", "TFLOP/s", _format_rate),
     Column("gb_s", "GB/s", _format_rate),
-    share_column("efficiency", "of peak"),
-    text_column("bound", "bound"),
+    Column.share("efficiency", "of peak"),
+    Column.text("bound", "bound"),
     Column("shapes", "input shapes", _format_shapes, is_text=True, optional=True),
 ]
 _UTILISATION_COLUMNS = [
     Column("rank", "rank"),
     Column("device", "device"),
     Column("tflops", "TFLOP/s", _format_rate),
-    share_column("flop_utilisation", "of peak"),
-    share_column("modelled_share", "modelled"),
+    Column.share("flop_utilisation", "of peak"),
+    Column.share("modelled_share", "modelled"),
 ]
 
 

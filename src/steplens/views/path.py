@@ -19,9 +19,6 @@ from steplens.views.blocks import (
     Figure,
     Headline,
     Paragraph,
-    share_column,
-    text_column,
-    time_column,
 )
 from steplens.views.cohorts import group_by_rank
 
@@ -31,17 +28,17 @@ _NAMES_OF_GAPS = {
     "unknown": "(not in the trace)",
 }
 _PATH_COLUMNS = [
-    text_column("name", "on the path"),
+    Column.text("name", "on the path"),
     Column("rank", "rank"),
-    text_column("kind", "kind"),
-    time_column("per_step_ns", "per step"),
-    share_column("share", "share"),
-    text_column("op", "launched by", optional=True),
+    Column.text("kind", "kind"),
+    Column.time("per_step_ns", "per step"),
+    Column.share("share", "share"),
+    Column.text("op", "launched by", optional=True),
 ]
 _STEP_COLUMNS = [
     *(Column(key, key) for key in ("rank", "device", "capture", "step")),
-    time_column("measured_ns", "measured"),
-    time_column("replayed_ns", "replayed"),
+    Column.time("measured_ns", "measured"),
+    Column.time("replayed_ns", "replayed"),
 ]
 _IDLE_CAUSES = {
     "input_wait_ns": "input",
@@ -108,9 +105,9 @@ def idle_blocks(rows: Sequence[Idle], display: Display) -> Iterator[Block]:
     columns = [
         Column("rank", "rank"),
         *([Column("device", "device")] if with_devices else []),
-        time_column("step_ns", "mean step", optional=True),
-        time_column("idle_ns", "idle"),
-        *(time_column(field, title) for field, title in _IDLE_CAUSES.items()),
+        Column.time("step_ns", "mean step", optional=True),
+        Column.time("idle_ns", "idle"),
+        *(Column.time(field, title) for field, title in _IDLE_CAUSES.items()),
     ]
 
     def table(top: int) -> DataTable:

@@ -16,24 +16,22 @@ from steplens.views.blocks import (
     Display,
     Headline,
     Paragraph,
-    bytes_column,
-    text_column,
 )
 
 DEVICE_COLUMNS = [
     Column("device", "Device"),
-    bytes_column("held_bytes", "Holds"),
-    bytes_column("needed_bytes", "Needs"),
-    bytes_column("bytes_received", "Receives"),
-    bytes_column("bytes_sent", "Sends"),
+    Column.size("held_bytes", "Holds"),
+    Column.size("needed_bytes", "Needs"),
+    Column.size("bytes_received", "Receives"),
+    Column.size("bytes_sent", "Sends"),
 ]
 TRANSFER_COLUMNS = [
     Column("round", "Round"),
     Column("sender", "From"),
     Column("receiver", "To"),
-    bytes_column("bytes", "Size"),
-    text_column("action", "Action"),
-    text_column("slices", "Slices"),
+    Column.size("bytes", "Size"),
+    Column.text("action", "Action"),
+    Column.text("slices", "Slices"),
 ]
 
 

@@ -30,8 +30,8 @@ class Result:
     """Rows, scalars, notes and blocks.
 
     JSON has the rows, scalars and notes, and CSV the rows. The terminal, a notebook, the page and
-    the report render the blocks and notes. Make one with an `of_` method, whose `options` are the
-    fields from `scalars` on.
+    the report render the blocks and notes. The `options` of the `of_` constructors are
+    the fields from `scalars` on.
     """
 
     columns: Sequence[str]

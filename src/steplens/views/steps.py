@@ -15,8 +15,6 @@ from steplens.views.blocks import (
     Display,
     Figure,
     Row,
-    text_column,
-    time_column,
 )
 from steplens.views.cohorts import (
     MAX_UNGROUPED_RANKS,
@@ -41,7 +39,7 @@ HEAT_MAP_TITLES = {
 }
 
 
-class StepPart(NamedTuple):
+class StepSegment(NamedTuple):
     """How one part of a step is named and drawn."""
 
     short_name: str
@@ -52,17 +50,17 @@ class StepPart(NamedTuple):
     colour: str
 
 
-STEP_PARTS = (
-    StepPart("compute", "compute", "█#", "green", charts.GREEN),
-    StepPart("comm", "exposed communication", "▓=", "magenta", charts.PURPLE),
-    StepPart("copy", "exposed copies", "▒+", "cyan", charts.CYAN),
-    StepPart("input", "input wait", "▚~", "red", charts.RED),
-    StepPart("idle", "idle", "·.", "bright_black", charts.GREY),
+STEP_SEGMENTS = (
+    StepSegment("compute", "compute", "█#", "green", charts.GREEN),
+    StepSegment("comm", "exposed communication", "▓=", "magenta", charts.PURPLE),
+    StepSegment("copy", "exposed copies", "▒+", "cyan", charts.CYAN),
+    StepSegment("input", "input wait", "▚~", "red", charts.RED),
+    StepSegment("idle", "idle", "·.", "bright_black", charts.GREY),
 )
 
 
 def split_step(step: Row) -> list[int]:
-    """The nanoseconds of each of `STEP_PARTS`. Input wait is taken out of idle, so they add up."""
+    """The nanoseconds of each of `STEP_SEGMENTS`. Here idle excludes input wait."""
     fields = ("compute_ns", "exposed_comm_ns", "exposed_copy_ns", "input_wait_ns", "idle_ns")
     *busy, input_wait, idle = (step[field] or 0 for field in fields)
     return [*busy, input_wait, max(idle - input_wait, 0)]
@@ -102,23 +100,23 @@ def _steps_table(frame: "pl.DataFrame", by_phase: bool, top: int) -> DataTable:
     }
     columns = [Column(key, key) for key in ("rank", *varies, "step") if varies.get(key, True)]
     if frame["kind"].n_unique() > 1:
-        columns.append(text_column("kind", "kind"))
-    columns.append(time_column("duration_ns", "duration"))
-    columns.append(time_column("host_ns", "host", optional=True))
+        columns.append(Column.text("kind", "kind"))
+    columns.append(Column.time("duration_ns", "duration"))
+    columns.append(Column.time("host_ns", "host", optional=True))
     if by_phase:
         phases = ("input", "forward", "backward", "optimizer", "other")
-        columns += [time_column(f"{phase}_ns", phase) for phase in phases]
+        columns += [Column.time(f"{phase}_ns", phase) for phase in phases]
     else:
         columns += [
-            time_column("compute_ns", "compute"),
-            time_column("exposed_comm_ns", "exp. comm"),
-            time_column("exposed_copy_ns", "exp. copy"),
-            time_column("idle_ns", "idle"),
-            time_column("input_wait_ns", "input wait"),
-            time_column("overlapped_comm_ns", "overlapped", optional=True),
+            Column.time("compute_ns", "compute"),
+            Column.time("exposed_comm_ns", "exp. comm"),
+            Column.time("exposed_copy_ns", "exp. copy"),
+            Column.time("idle_ns", "idle"),
+            Column.time("input_wait_ns", "input wait"),
+            Column.time("overlapped_comm_ns", "overlapped", optional=True),
         ]
     if (frame["flags"] != "").any():
-        columns.append(text_column("flags", ""))
+        columns.append(Column.text("flags", ""))
     if not top or len(frame) <= top or frame["rank"].n_unique() <= MAX_UNGROUPED_RANKS:
         return DataTable.of_frame(frame, columns, top)
 
@@ -153,7 +151,7 @@ def step_bars(rows: Sequence[Row], device: str) -> Chart:
             },
             **charts.HOVER_TEXT_ONLY,
         }
-        for part, *times in zip(STEP_PARTS, *map(split_step, steps), strict=True)
+        for part, *times in zip(STEP_SEGMENTS, *map(split_step, steps), strict=True)
         if any(times)
     ]
     stride = max(len(steps) // 25, 1)

@@ -35,7 +35,7 @@ from steplens.views.cohorts import (
     singletons,
 )
 from steplens.views.findings import NO_HANG, finding_item, hang_headline
-from steplens.views.steps import STEP_PARTS, split_step
+from steplens.views.steps import STEP_SEGMENTS, split_step
 from steplens.views.text import printable, truncate_start
 
 MAX_BARS_ON_SCREEN = 8
@@ -115,7 +115,7 @@ def _describe_typical_step(overview: Overview, rows: Sequence[RankSummary]) -> s
         if step["other_ns"] is not None:
             return f"{opening}; only its phases on the host are known."
         return f"{opening}; the trace does not show where that goes."
-    ranked = sorted(zip(split_step(step), STEP_PARTS, strict=True), key=lambda pair: -pair[0])
+    ranked = sorted(zip(split_step(step), STEP_SEGMENTS, strict=True), key=lambda pair: -pair[0])
     shares = [(ns / step["step_ns"], part) for ns, part in ranked]
     phrases = [f"{format_share(share)} {part.name}" for share, part in shares if share >= 0.05]
     return f"{opening}: {', '.join(phrases[:3])}."
@@ -153,7 +153,7 @@ def _main_difference(others: OtherSteps, typical: StepFigures) -> str:
     if others.mean["compute_ns"] is None or typical["compute_ns"] is None:
         return ""
     sign = 1 if (others.mean["step_ns"] or 0) >= (typical["step_ns"] or 0) else -1
-    parts = zip(split_step(others.mean), split_step(typical), STEP_PARTS, strict=True)
+    parts = zip(split_step(others.mean), split_step(typical), STEP_SEGMENTS, strict=True)
     change_ns, name = max((sign * (other - usual), part.name) for other, usual, part in parts)
     return f": {format_time(change_ns)} {'more' if sign > 0 else 'less'} {name}"
 
@@ -214,9 +214,9 @@ def _chart_labels(cohorts: _Cohorts) -> list[str]:
 
 
 def _rank_bars(cohorts: _Cohorts) -> Chart:
-    parts = zip(STEP_PARTS, *(split_step(each.typical.typical) for each in cohorts), strict=True)
+    parts = zip(STEP_SEGMENTS, *(split_step(each.typical.typical) for each in cohorts), strict=True)
     series = {part.name.capitalize(): times for part, *times in parts}
-    colours = (part.colour for part in STEP_PARTS)
+    colours = (part.colour for part in STEP_SEGMENTS)
     spec = charts.stacked_bars(_chart_labels(cohorts), series, colours, "typical step, ms")
     return Chart("Where the step goes", spec, points=[each.typical for each in cohorts])
 
@@ -254,8 +254,8 @@ def _text_labels(cohorts: _Cohorts, room: int) -> list[str]:
 
 
 def _text_bars(cohorts: _Cohorts, display: Display) -> Iterator[Paragraph]:
-    marks = [(part.marks[display.ascii_only], part.style) for part in STEP_PARTS]
-    widths = [len(part.short_name) + 4 for part in STEP_PARTS]
+    marks = [(part.marks[display.ascii_only], part.style) for part in STEP_SEGMENTS]
+    widths = [len(part.short_name) + 4 for part in STEP_SEGMENTS]
     room = display.width - 12 - sum(widths)
     title, *labels = _text_labels(cohorts, room - _MIN_BAR_CHARS)
     label_chars = max(map(len, [title, *labels]))
@@ -263,7 +263,7 @@ def _text_bars(cohorts: _Cohorts, display: Display) -> Iterator[Paragraph]:
     longest_ns = max(cohort.typical.typical["step_ns"] or 0 for cohort in cohorts)
 
     spans = [(f"{title:>{label_chars}}{'typical':>11} {'':{bar_chars}}", "")]
-    for part, (mark, style) in zip(STEP_PARTS, marks, strict=True):
+    for part, (mark, style) in zip(STEP_SEGMENTS, marks, strict=True):
         spans += [(f"  {mark}", style), (f" {part.short_name}", "")]
     yield Paragraph(spans, "bold")
     for label, cohort in zip(labels, cohorts, strict=True):
@@ -277,7 +277,7 @@ def _text_bars(cohorts: _Cohorts, display: Display) -> Iterator[Paragraph]:
         for (mark, style), (left, right) in zip(marks, pairwise(edges), strict=True):
             spans.append((mark * (right - left), style))
         shares = " " * (bar_chars - edges[-1])
-        for part, ns, width in zip(STEP_PARTS, times, widths, strict=True):
+        for part, ns, width in zip(STEP_SEGMENTS, times, widths, strict=True):
             is_unknown = part.short_name == "input" and step["input_wait_ns"] is None
             shares += f"{UNKNOWN if is_unknown else format_share(ns / sum(times)):>{width}}"
         yield Paragraph([*spans, shares])

@@ -8,26 +8,20 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from steplens.views.blocks import (
-    BLANK,
     OUTLIER_STYLE,
-    TONE_STYLES,
     Block,
     Column,
     DataTable,
     Display,
-    Figure,
-    FindingList,
-    Headline,
-    Listing,
     Paragraph,
     more_rows,
+    paragraphs,
 )
 from steplens.views.result import Describe
 from steplens.views.text import printable
 
 _COLUMN_GAP = "  "
 _MIN_TEXT_CHARS = 24
-_FINDING_INDENT = 15
 
 
 class TerminalView:
@@ -40,7 +34,10 @@ class TerminalView:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         width = options.max_width
         for block in self._describe(Display(self._top, width, options.ascii_only)):
-            for paragraph in _paragraphs(block, width):
+            lines = (
+                _table_lines(block, width) if isinstance(block, DataTable) else paragraphs(block)
+            )
+            for paragraph in lines:
                 yield from _lay_out(paragraph, console, width)
 
 
@@ -64,22 +61,6 @@ def pad_or_truncate(text: str, width: int, is_left: bool = True) -> str:
     return fitted.plain
 
 
-def _paragraphs(block: Block, width: int) -> Iterable[Paragraph]:
-    match block:
-        case Headline():
-            return [Paragraph(block.text, TONE_STYLES[block.tone]), *block.lines]
-        case Listing():
-            lines = (Paragraph(line, indent=2) for line in block.lines)
-            return [Paragraph(block.title, "bold"), *lines]
-        case Figure():
-            return block.sketch
-        case FindingList():
-            return _finding_lines(block)
-        case DataTable():
-            return _table_lines(block, width)
-    return [block]
-
-
 def _lay_out(paragraph: Paragraph, console: Console, width: int) -> Iterator[Text]:
     text = rich_text(paragraph)
     if paragraph.indent is not None:
@@ -94,28 +75,6 @@ def _lay_out(paragraph: Paragraph, console: Console, width: int) -> Iterator[Tex
         text.no_wrap = True
         text.overflow = "ignore"
     yield text
-
-
-def _finding_lines(findings: FindingList) -> Iterator[Paragraph]:
-    for index, item in enumerate(findings.items):
-        if item.is_hang:
-            label = (f"{'hang':>14}", "red")
-        elif item.gain:
-            label = (f"{item.gain:>9} {item.share:>4}", "green")
-        else:
-            label = (f"{'note':>14}", "yellow")
-        title = Paragraph([label, " ", (item.title, "bold")])
-        if findings.is_brief:
-            yield title._replace(overflow="ellipsis")
-            continue
-        if index:
-            yield BLANK
-        yield title
-        yield Paragraph(item.detail, indent=_FINDING_INDENT)
-        for prefix, text in (("See", item.evidence), ("From", item.source)):
-            if text:
-                yield Paragraph(f"{prefix}: {text}", "dim", _FINDING_INDENT)
-        yield Paragraph([("Fix: ", "bold"), item.fix], indent=_FINDING_INDENT)
 
 
 def _table_lines(table: DataTable, width: int) -> Iterator[Paragraph]:

@@ -23,8 +23,7 @@ from steplens.ingest.library import Library
 from steplens.ingest.search import require_path
 from steplens.readers.rules import Rules
 from steplens.views.text import printable
-from steplens.web.app import create_app
-from steplens.web.guard import Guard, is_loopback
+from steplens.web.app import Guard, create_app, is_loopback
 
 _TOKEN = re.compile(r"[\w.~-]{16,}", re.ASCII)
 _SHUTDOWN_SECONDS = 2

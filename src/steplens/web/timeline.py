@@ -1,12 +1,17 @@
-"""The routes behind the timeline. Their times are on one clock for all ranks."""
+"""The routes behind the timeline. Their times are on one clock for all ranks.
 
+Slices are sent as packed `SLICE` records, whose layout `static/paint.js` must match.
+"""
+
+import base64
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Annotated, Any
+from functools import cached_property, lru_cache, partial
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from steplens.analysis.distributed.job import Job
 from steplens.analysis.distributed.stragglers import Comparison
@@ -16,6 +21,7 @@ from steplens.analysis.selection import in_steps
 from steplens.analysis.short_names import short_kernel
 from steplens.analysis.timeline.details import detail_of, hits, matching_names, totals_between
 from steplens.analysis.timeline.index import Index, Track, highest_between
+from steplens.analysis.timeline.lanes import Buckets
 from steplens.api.operation import Option
 from steplens.core.arrays import Flags, Ints, follow
 from steplens.core.errors import SteplensError
@@ -23,18 +29,40 @@ from steplens.core.numbers import NumberSet
 from steplens.core.units import format_time
 from steplens.ingest.library import Library, Once
 from steplens.store.dataset import Dataset, Part
+from steplens.store.schema import DEVICE_WORK, Kind, among
 from steplens.views.cohorts import MAX_UNGROUPED_RANKS
+from steplens.views.steps import step_label
 from steplens.web.parameters import RankList, RunName, StepList
-from steplens.web.slices import (
-    CRITICAL,
-    MATCHES,
-    Records,
-    colour_and_label,
-    pack_slices,
-    slice_label,
-    to_base64,
-)
 
+Records: TypeAlias = NDArray[np.void]
+
+SLICE = np.dtype(
+    [("x0", "<f4"), ("x1", "<f4"), ("row", "<i4"), ("count", "<u2"), ("busy", "u1"), ("look", "u1")]
+)
+# A slice's `look` is its colour, plus these flags.
+MATCHES = 64
+CRITICAL = 128
+# The page's palette has each hue in this many shades.
+_SHADES = 6
+_OTHER_HUE = 8
+_STEP_HUE = 9
+_HUES = {
+    Kind.KERNEL: 0,
+    Kind.COLLECTIVE: 1,
+    Kind.HOST_COLLECTIVE: 1,
+    Kind.COPY: 2,
+    Kind.MEMSET: 2,
+    Kind.LOADER: 3,
+    Kind.OP: 4,
+    Kind.LAUNCH: 5,
+    Kind.RUNTIME: 5,
+    Kind.MODULE: 6,
+    Kind.PYTHON: 7,
+    Kind.STEP: _STEP_HUE,
+}
+_HUE_OF_KIND = np.array([_HUES.get(kind, _OTHER_HUE) for kind in Kind])
+_MIN_LABEL_PIXELS = 24
+_MAX_LABEL_BYTES = 60
 # These keep a response to about a megabyte at the very worst.
 _MAX_LANES = 200
 _MAX_BUCKETS = 24_000
@@ -45,7 +73,6 @@ _MAX_CACHED = 128
 # The captures share these equally.
 _MAX_HITS = 8_000_000
 _LANE_RANGE = re.compile(r"([0-9]{1,6}):([0-9]{1,6}):([0-9]{1,5})-([0-9]{1,5})")
-
 PartNumber = Annotated[int, Option("A capture's place in the layout.")]
 Time = Annotated[int, Option("Nanoseconds from the run's origin.")]
 
@@ -61,10 +88,9 @@ class _RunTimeline:
     def _rank_alignment(self) -> tuple[list[int], dict[int, str]]:
         """The clock offsets and notable ranks, without the large table that they come from."""
         comparison = Comparison(Job.of(self.dataset))
-        offsets = comparison.job.matches.clocks.offset.tolist()
-        return offsets, _notable_ranks(comparison) if len(
-            self.dataset.ranks
-        ) > MAX_UNGROUPED_RANKS else {}
+        is_many = len(self.dataset.ranks) > MAX_UNGROUPED_RANKS
+        notable = _notable_ranks(comparison) if is_many else {}
+        return comparison.job.matches.clocks.offset.tolist(), notable
 
     @cached_property
     def captures(self) -> Dataset:
@@ -73,9 +99,9 @@ class _RunTimeline:
 
     @cached_property
     def offsets(self) -> list[int]:
-        """A helper has no collectives to align it by, so it goes by the first rank's clock."""
-        own = self._rank_alignment[0]
-        return own + own[:1] * len(self.dataset.helpers)
+        """How far each capture's clock is ahead, in nanoseconds. Helpers go by the first rank's."""
+        offsets = self._rank_alignment[0]
+        return offsets + offsets[:1] * len(self.dataset.helpers)
 
     @property
     def notable_ranks(self) -> dict[int, str]:
@@ -94,14 +120,16 @@ class _RunTimeline:
         return self._cache.get(part, build)
 
     def matching(self, part: int, text: str) -> Flags:
+        """Whether each distinct name of the capture contains the text."""
         return self._cache.get(
             ("names", part, text), lambda: matching_names(self.index(part).tables, text)
         )
 
     def critical(self, part: int) -> Ints:
-        own = self.captures.parts[part]
-        found = self._cache.get("critical", lambda: critical_events(self.dataset))
-        return found.get((own.rank, own.capture), np.empty(0, np.int64))
+        """The rows of the capture's events that are on the critical path."""
+        capture = self.captures.parts[part]
+        by_capture = self._cache.get("critical", lambda: critical_events(self.dataset))
+        return by_capture.get((capture.rank, capture.capture), np.empty(0, np.int64))
 
     def hits(self, text: str, rank: str | None, steps: str | None) -> tuple[Ints, Ints]:
         """The capture and the row of each event whose name has `text`, in order of time."""
@@ -210,18 +238,69 @@ def slices(
         track = index.tracks[number] if number < len(index.tracks) else Track("", "")
         if track.time is not None and track.value is not None:
             levels = highest_between(track.time, track.value, edges + shift)
-            drawn: dict[str, object] = {"levels": to_base64(levels.astype("<f4"))}
+            drawn: dict[str, object] = {"levels": _to_base64(levels.astype("<f4"))}
         elif depth < len(track.lanes):
             buckets = track.lanes[depth].between(edges + shift)
-            packed = pack_slices(buckets, start + shift, width / (end - start))
-            labels = colour_and_label(packed, index, track, _MAX_LABELS // len(requested), width)
+            packed = _pack_slices(buckets, start + shift, width / (end - start))
+            labels = _colour_and_label(packed, index, track, _MAX_LABELS // len(requested), width)
             if track.kind != "steps":
                 _flag_slices(packed, timeline, part, search, critical)
-            drawn = {"slices": to_base64(packed), "labels": labels}
+            drawn = {"slices": _to_base64(packed), "labels": labels}
         else:
             raise SteplensError(f"capture {part} has no lane {depth} in track {number}")
         found.append({"lane": f"{part}:{number}:{depth}", **drawn})
     return {"lanes": found}
+
+
+def _pack_slices(buckets: Buckets, start: int, scale: float) -> Records:
+    """Converts times to pixels from `start`, position `scale` pixels per nanosecond."""
+    packed = np.zeros(len(buckets.row), SLICE)
+    packed["x0"], packed["x1"] = (
+        ((t - start) * scale).clip(-1e6, 1e6) for t in (buckets.start, buckets.end)
+    )
+    packed["row"] = buckets.row
+    packed["count"] = buckets.count.clip(max=2**16 - 1)
+    packed["busy"] = 255 * (buckets.busy + 1) / (buckets.end - buckets.start + 1)
+    return packed
+
+
+def _colour_and_label(
+    packed: Records, index: Index, track: Track, max_labels: int, width: int
+) -> dict[int, str]:
+    """Sets the colour of each slice, and returns labels for the widest, by their index."""
+    events = index.tables.events
+    rows = packed["row"]
+    pixels = (packed["x1"].clip(max=width) - packed["x0"].clip(0)) * (packed["count"] == 1)
+    wide = np.flatnonzero(pixels >= _MIN_LABEL_PIXELS)
+    wide = wide[np.argsort(-pixels[wide])[:max_labels]].tolist()
+    if track.kind == "steps":
+        steps = index.tables.steps
+        packed["look"] = _STEP_HUE * _SHADES + rows % 2 * 3
+        labels = {
+            position: step_label(int(steps.step[rows[position]]), steps.kind[rows[position]])
+            for position in wide
+        }
+        return {
+            position: text if steps.complete[rows[position]] else f"{text} (incomplete)"
+            for position, text in labels.items()
+        }
+    kind = events.kind[rows]
+    packed["look"] = _HUE_OF_KIND[kind] * _SHADES + events.name.codes[rows] % _SHADES
+    is_device_work = among(kind, *DEVICE_WORK)
+    return {
+        position: _slice_label(events.name[rows[position]] or "", bool(is_device_work[position]))
+        for position in wide
+    }
+
+
+@lru_cache(maxsize=4096)
+def _slice_label(name: str, is_device_work: bool) -> str:
+    text = short_kernel(name) if is_device_work else name
+    return text.encode()[:_MAX_LABEL_BYTES].decode(errors="ignore")
+
+
+def _to_base64(values: NDArray[Any]) -> str:
+    return base64.b64encode(values.tobytes()).decode()
 
 
 def _parse_lanes(text: str) -> list[tuple[int, int, int]]:
@@ -262,7 +341,7 @@ def event(
         start = int(events.start_ns[row]) - shift
         return {
             "event": row,
-            "name": slice_label(events.name[row] or "", True),
+            "name": _slice_label(events.name[row] or "", True),
             "start_ns": start,
             "place": index.place_of(row),
         }
@@ -307,9 +386,9 @@ def totals(
     for part in set(map(int, parts.split(","))):
         tables = timeline.index(part).tables
         shift = timeline.offsets[part]
-        found, own = totals_between(tables, start + shift, end + shift)
-        busy += own
-        for each in found:
+        by_name, busy_ns = totals_between(tables, start + shift, end + shift)
+        busy += busy_ns
+        for each in by_name:
             time[each.name, each.kind] += each.total_ns
             calls[each.name, each.kind] += each.calls
     rows = [

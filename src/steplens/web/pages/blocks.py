@@ -14,9 +14,9 @@ from steplens.views.blocks import (
     Figure,
     FindingItem,
     Headline,
-    Listing,
     Paragraph,
     Row,
+    TitledList,
     Tone,
 )
 from steplens.views.result import Result
@@ -70,7 +70,7 @@ def headline(blocks: Iterable[Block], tone: Tone | None = None) -> PageBlock:
     }
 
 
-def listing(block: Listing) -> PageBlock:
+def listing(block: TitledList) -> PageBlock:
     return {"type": "list", "title": block.title, "lines": list(map(printable, block.lines))}
 
 

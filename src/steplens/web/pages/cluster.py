@@ -11,7 +11,7 @@ from steplens.core.training import Precision, Recompute, SoftwareName
 from steplens.devices.catalogue import catalogue
 from steplens.devices.hardware import named
 from steplens.ingest.library import Library
-from steplens.views.blocks import Block, DataTable, Listing, Paragraph
+from steplens.views.blocks import Block, DataTable, Paragraph, TitledList
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import PageBlock, field, pick
 from steplens.web.pages.run import csv_of
@@ -79,7 +79,7 @@ def plan(
         return [form, blocks.failure(_FAILED, error)]
     described = blocks.blocks_of(result)
     (table,) = pick(described, DataTable)
-    recipe = Listing("How to run the first", blocks.plain_lines(pick(described, Paragraph)))
+    recipe = TitledList("How to run the first", blocks.plain_lines(pick(described, Paragraph)))
     return [
         form,
         blocks.headline(described, "bad" if table.rows[0]["fits"] is False else ""),

@@ -10,7 +10,7 @@ from steplens.api.analyses import BY
 from steplens.api.operation import Option
 from steplens.core.units import format_change
 from steplens.ingest.library import Library
-from steplens.views.blocks import Column, DataTable, Listing, text_column, time_column
+from steplens.views.blocks import Column, DataTable, TitledList
 from steplens.views.compare import describe_cause
 from steplens.views.result import Result
 from steplens.web.pages import blocks
@@ -23,12 +23,12 @@ _LEVELS = {"phase": "Phase", "module": "Module", "op": "Op", "kernel": "Kernel"}
 _FINER_LEVEL = {"phase": "op", "module": "op", "op": "kernel"}
 _CAUSE_COLUMNS = [
     Column("delta_ns", "change", format_change),
-    time_column("margin_ns", "±"),
-    text_column("phase", "phase"),
-    text_column("name", "where"),
-    time_column("old_ns", "old"),
-    time_column("new_ns", "new"),
-    text_column("story", "what happened"),
+    Column.time("margin_ns", "±"),
+    Column.text("phase", "phase"),
+    Column.text("name", "where"),
+    Column.time("old_ns", "old"),
+    Column.time("new_ns", "new"),
+    Column.text("story", "what happened"),
 ]
 
 
@@ -80,7 +80,7 @@ def comparison_page(
         title = f"Causes within {within}" if within else "All causes"
         table = DataTable.of_rows(rows, _CAUSE_COLUMNS)
         page.append(blocks.table(title, table, itemgetter("link")) | {"csv": csv})
-    page += [blocks.listing(each) | {"half": True} for each in blocks.pick(described, Listing)]
+    page += [blocks.listing(each) | {"half": True} for each in blocks.pick(described, TitledList)]
     return page + blocks.notes(result.notes)
 
 

@@ -6,13 +6,13 @@ from pathlib import PurePosixPath
 from steplens.ingest.library import Library
 from steplens.monitor._job import CaptureRow, look
 from steplens.monitor.view import JobView
-from steplens.views.blocks import Column, DataTable, text_column
+from steplens.views.blocks import Column, DataTable
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import FEW_ROWS, Link, PageBlock
 from steplens.web.parameters import RunName
 
 _MAX_STACKS = 6
-_EVENT_COLUMNS = [text_column("text", "what"), Column("time", "when")]
+_EVENT_COLUMNS = [Column.text("text", "what"), Column("time", "when")]
 
 
 def live(library: Library, run: RunName) -> list[PageBlock]:

@@ -18,15 +18,7 @@ from steplens.core.units import format_bytes, format_time
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.schema import HOST
 from steplens.views import memory as memory_view
-from steplens.views.blocks import (
-    Column,
-    DataTable,
-    Headline,
-    Paragraph,
-    Row,
-    text_column,
-    time_column,
-)
+from steplens.views.blocks import Column, DataTable, Headline, Paragraph, Row
 from steplens.views.findings import finding_item
 from steplens.views.ops import MODULE_PREFIX, flame_graph
 from steplens.views.steps import HEAT_MAP_TITLES, step_bars, step_heat_map
@@ -36,9 +28,9 @@ from steplens.web.results import ServedRun
 
 _TOP_COLUMNS = [
     Column("name", "name", short_kernel, is_text=True),
-    time_column("per_step_ns", "per step"),
+    Column.time("per_step_ns", "per step"),
 ]
-_SETTING_COLUMNS = [text_column("name", "setting"), text_column("value", "value")]
+_SETTING_COLUMNS = [Column.text("name", "setting"), Column.text("value", "value")]
 _EXAMPLE_QUERY = """select name, kind, count(*) as calls, sum(duration_ns) as total_ns
 from events group by all order by total_ns desc limit 50"""
 

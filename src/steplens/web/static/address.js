@@ -28,8 +28,8 @@ export const router = {
     location.hash = href(link);
   },
   read: (key) => state().get(key) ?? "",
-  // For what the page shows already: no new entry in the history, and nothing is drawn again.
-  note: (link) => history.replaceState(null, "", href(link)),
+  // Records what the page already shows, without a history entry or a redraw.
+  replace: (link) => history.replaceState(null, "", href(link)),
 };
 
 /**
@@ -37,9 +37,9 @@ export const router = {
  * @param {Record<string, string | number | boolean | null>} parameters
  * @returns {Promise<any>}
  */
-export async function ask(path, parameters = {}) {
-  const given = Object.entries(parameters).filter(([, value]) => value !== null && value !== "");
-  const query = new URLSearchParams(given.map(([key, value]) => [key, String(value)]));
+export async function fetchJson(path, parameters = {}) {
+  const entries = Object.entries(parameters).filter(([, value]) => value !== null && value !== "");
+  const query = new URLSearchParams(entries.map(([key, value]) => [key, String(value)]));
   const response = await fetch(`api/${path}?${query}`).catch(() => {
     throw new Error("The server does not answer. Is steplens serve still running?");
   });

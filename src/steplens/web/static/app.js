@@ -1,12 +1,12 @@
-import { ask, router, state } from "./address.js";
+import { fetchJson, router, state } from "./address.js";
 import { renderBlocks } from "./blocks.js";
 import { byId, el } from "./dom.js";
 import { dropFigures } from "./figure.js";
 import { formatBytes } from "./format.js";
-import { declare, showKeys } from "./keys.js";
+import { registerKeys, showKeys } from "./keys.js";
 import { openTimeline } from "./timeline.js";
 
-const LINKS = ["per_node", "link_gb_s", "network_gb_s"];
+const LINK_PARAMETERS = ["per_node", "link_gb_s", "network_gb_s"];
 /** Each page, with the parameters that it sends to the server. @type {Record<string, string[]>} */
 const PAGES = {
   overview: [],
@@ -17,32 +17,33 @@ const PAGES = {
   memory: ["device", "at"],
   compare: ["old", "by", "within"],
   sql: ["query"],
-  predict: ["on", "source", ...LINKS],
+  predict: ["on", "source", ...LINK_PARAMETERS],
   live: [],
 };
-/** The planner's. It needs no run. */
-const OF_A_PLAN = [
+/** The parameters of the plan page, which needs no run. */
+const PLAN_PARAMETERS = [
   ...["config", "on", "seq_len", "global_batch", "precision", "software", "price_per_hour"],
-  ...["dp", "tp", "pp", "cp", "ep", "zero", "micro_batch", "recompute", ...LINKS],
+  ...["dp", "tp", "pp", "cp", "ep", "zero", "micro_batch", "recompute", ...LINK_PARAMETERS],
 ];
-/** A monitor's log has no ops, so only these. */
-const OF_A_MONITOR = ["live", "overview", "timeline", "sql"];
-const [QUICK_POLL_MS, SLOW_POLL_MS] = [400, 3000];
+/** A monitor's log has no ops, so it has only these pages. */
+const MONITOR_PAGES = ["live", "overview", "timeline", "sql"];
+const QUICK_POLL_MS = 400;
+const SLOW_POLL_MS = 3000;
 const main = byId("main");
 
 /** @type {{folder: string, rows: any[]}} */
 let library = { folder: "", rows: [] };
-let showing = 0;
+let latestRender = 0;
 let close = () => {};
 /** @type {number | undefined} */
 let polling;
 
 /** @param {string} name */
-const titled = (name) => (name === "." ? library.folder : name);
+const runTitle = (name) => (name === "." ? library.folder : name);
 const currentRun = () => library.rows.find((row) => row.name === router.read("run"));
 
 const pages = () =>
-  currentRun()?.monitored ? OF_A_MONITOR : Object.keys(PAGES).filter((name) => name !== "live");
+  currentRun()?.monitored ? MONITOR_PAGES : Object.keys(PAGES).filter((name) => name !== "live");
 
 function currentPage() {
   const page = router.read("page") || pages()[0];
@@ -51,7 +52,7 @@ function currentPage() {
 }
 
 /** @param {Node} node */
-function put(node) {
+function setContent(node) {
   close();
   close = () => {};
   dropFigures(main);
@@ -63,13 +64,14 @@ const notice = (text, line, tone) =>
   renderBlocks([{ type: "empty", text, lines: [line], tone }], router);
 
 function drawHeader() {
-  const [page, run] = [currentPage(), router.read("run")];
+  const page = currentPage();
+  const run = router.read("run");
   document.documentElement.dataset.theme = router.read("theme");
   const hasRun = page !== "runs" && Boolean(run);
-  document.title = hasRun ? `${titled(run)} · ${page} · steplens` : "steplens";
+  document.title = hasRun ? `${runTitle(run)} · ${page} · steplens` : "steplens";
   byId("run").replaceChildren(
     ...library.rows.map(({ name }) =>
-      el("option", { value: name, selected: name === run }, titled(name)),
+      el("option", { value: name, selected: name === run }, runTitle(name)),
     ),
   );
   byId("pages").replaceChildren(
@@ -99,7 +101,7 @@ function runList() {
     const changed = run.modified_ns ? new Date(run.modified_ns / 1e6).toLocaleString() : "-";
     const status = run.error ?? (run.state === "unread" ? "" : run.state);
     return {
-      cells: [titled(run.name), String(run.files), formatBytes(run.bytes), changed, status],
+      cells: [runTitle(run.name), String(run.files), formatBytes(run.bytes), changed, status],
       keys: [run.name, run.files, run.bytes, run.modified_ns, status],
       link: { page: run.monitored ? "live" : "overview", run: run.name, rank: null, steps: null },
     };
@@ -115,43 +117,48 @@ function runList() {
 }
 
 async function show() {
-  const [turn, page, now] = [++showing, currentPage(), state()];
+  const render = ++latestRender;
+  const page = currentPage();
+  const now = state();
   drawHeader();
   main.ariaBusy = String(page !== "runs");
-  if (page === "runs") return put(runList());
+  if (page === "runs") return setContent(runList());
   pollIn(QUICK_POLL_MS);
   try {
     if (page === "timeline") {
-      const layout = await ask("timeline/layout", { run: now.get("run") });
-      if (turn !== showing) return;
+      const layout = await fetchJson("timeline/layout", { run: now.get("run") });
+      if (render !== latestRender) return;
       const timeline = openTimeline(router.read("run"), layout.parts);
-      put(timeline.node);
+      setContent(timeline.node);
       close = timeline.close;
       await timeline.start();
     } else {
       const scope = page === "live" ? ["run"] : ["run", "rank", "steps"];
-      const names = page === "plan" ? OF_A_PLAN : [...scope, ...PAGES[page]];
-      const { blocks } = await ask(
+      const names = page === "plan" ? PLAN_PARAMETERS : [...scope, ...PAGES[page]];
+      const { blocks } = await fetchJson(
         `pages/${page}`,
         Object.fromEntries(names.map((name) => [name, now.get(name)])),
       );
-      if (turn === showing) put(renderBlocks(blocks, router));
+      if (render === latestRender) setContent(renderBlocks(blocks, router));
     }
   } catch (error) {
-    if (turn === showing)
-      put(notice("This cannot be shown", /** @type {Error} */ (error).message, "bad"));
+    if (render === latestRender)
+      setContent(notice("This cannot be shown", /** @type {Error} */ (error).message, "bad"));
   }
-  if (turn === showing) main.ariaBusy = "false";
+  if (render === latestRender) main.ariaBusy = "false";
 }
 
-/** Draws the live page anew, unless that would take something from under the user's hand. */
+/** Redraws the live page, unless the user has focused or selected something in it. */
 async function refresh() {
-  const turn = showing;
-  const answer = await ask("pages/live", { run: router.read("run") }).catch((error) => error);
+  const render = latestRender;
+  const response = await fetchJson("pages/live", { run: router.read("run") }).catch(
+    (error) => error,
+  );
   const isInUse = main.contains(document.activeElement) || !getSelection()?.isCollapsed;
-  if (turn !== showing || isInUse) return;
-  if (!answer.blocks) return put(notice("This is no longer live", answer.message, "bad"));
-  put(renderBlocks(answer.blocks, router));
+  if (render !== latestRender || isInUse) return;
+  if (!response.blocks)
+    return setContent(notice("This is no longer live", response.message, "bad"));
+  setContent(renderBlocks(response.blocks, router));
 }
 
 /** @param {number} ms */
@@ -162,22 +169,25 @@ function pollIn(ms) {
 
 /** Notices new files, and shows how far a run has been read. */
 async function poll() {
-  const [before, was] = [library, currentRun()];
-  library = document.hidden ? library : await ask("runs").catch(() => library);
-  const [run, isBusy] = [currentRun(), main.ariaBusy === "true"];
+  const before = library;
+  const runBefore = currentRun();
+  library = document.hidden ? library : await fetchJson("runs").catch(() => library);
+  const run = currentRun();
+  const isBusy = main.ariaBusy === "true";
   pollIn(isBusy ? QUICK_POLL_MS : SLOW_POLL_MS);
   if (isBusy && run?.state === "reading") {
     const bar = el("progress", { value: String(run.read_share), "aria-label": "Read so far" });
     const waiting = notice(
-      `Reading ${titled(run.name)}`,
+      `Reading ${runTitle(run.name)}`,
       `${formatBytes(run.bytes)}. This is done once; the next time it opens from the cache.`,
     );
     waiting.firstElementChild?.append(bar);
-    put(waiting);
+    setContent(waiting);
   } else if (currentPage() === "live" && !isBusy && !document.hidden) {
     if (before.rows.length !== library.rows.length) drawHeader();
     refresh();
-  } else if (was && run && was.modified_ns !== run.modified_ns && !run.monitored) show();
+  } else if (runBefore && run && runBefore.modified_ns !== run.modified_ns && !run.monitored)
+    show();
   else if (currentPage() === "runs" && JSON.stringify(before) !== JSON.stringify(library)) show();
   else if (before.rows.length !== library.rows.length) drawHeader();
 }
@@ -188,7 +198,7 @@ function switchTheme() {
   router.go({ theme: theme === "dark" ? "light" : "dark" });
 }
 
-declare("app", [
+registerKeys("app", [
   {
     keys: pages().map((_, at) => String(at + 1)),
     about: "Go to a page",
@@ -219,13 +229,13 @@ addEventListener("hashchange", show);
 // The server has put the token in a cookie, and it should not travel with a pasted link.
 if (location.search) history.replaceState(null, "", location.pathname + location.hash);
 try {
-  library = await ask("runs");
+  library = await fetchJson("runs");
   const only =
     library.rows.find((row) => row.monitored && row.name === ".") ??
     (library.rows.length === 1 && library.rows[0]);
-  if (only && !location.hash) router.note({ run: only.name });
+  if (only && !location.hash) router.replace({ run: only.name });
   pollIn(SLOW_POLL_MS);
   await show();
 } catch (error) {
-  put(notice("The runs cannot be listed", /** @type {Error} */ (error).message, "bad"));
+  setContent(notice("The runs cannot be listed", /** @type {Error} */ (error).message, "bad"));
 }

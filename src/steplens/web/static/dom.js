@@ -1,5 +1,5 @@
 /** @typedef {Record<string, string | number | null>} Link What to change in the address. */
-/** @typedef {{href: (link: Link) => string, go: (link: Link) => void, read: (key: string) => string, note: (link: Link) => void}} Router */
+/** @typedef {{href: (link: Link) => string, go: (link: Link) => void, read: (key: string) => string, replace: (link: Link) => void}} Router */
 
 /**
  * Children are nodes or text, never markup, so a name from a trace stays text.

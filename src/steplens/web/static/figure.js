@@ -3,7 +3,7 @@ import { el, palette } from "./dom.js";
 /** @type {Promise<any> | undefined} */
 let loading;
 
-/** It is large, so a page with no figure never loads it. A report has it inline. */
+/** Loads Plotly on first use, since it is large. A report has it inline. */
 function plotly() {
   const global = /** @type {any} */ (window);
   loading ??= new Promise((resolve, reject) => {
@@ -47,7 +47,7 @@ export function renderFigure({ figure, links }, router) {
   return holder;
 }
 
-/** Plotly listens to the window until it is told to let go. @param {Element} parent */
+/** Removes the window listeners that Plotly keeps for each figure. @param {Element} parent */
 export function dropFigures(parent) {
   for (const each of parent.querySelectorAll(".figure[data-drawn]")) {
     /** @type {any} */ (window).Plotly.purge(each);

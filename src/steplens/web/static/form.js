@@ -16,8 +16,8 @@ export function renderForm(block, router) {
   /** @param {SubmitEvent} event */
   const submit = (event) => {
     event.preventDefault();
-    const given = [...new FormData(form)].map(([name, value]) => [name, String(value).trim()]);
-    router.go(Object.fromEntries(given));
+    const entries = [...new FormData(form)].map(([name, value]) => [name, String(value).trim()]);
+    router.go(Object.fromEntries(entries));
   };
   const form = el(
     "form",

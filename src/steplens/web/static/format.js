@@ -1,5 +1,5 @@
 /** @param {number} value @param {[string, number][]} units */
-function scaled(value, units) {
+function formatInUnits(value, units) {
   const [unit, size] =
     units.find(([, each]) => Math.abs(value) >= 0.9995 * each) ?? units[units.length - 1];
   const amount = Math.abs(value / size);
@@ -9,7 +9,7 @@ function scaled(value, units) {
 
 /** @param {number} ns */
 export function formatTime(ns) {
-  return scaled(ns, [
+  return formatInUnits(ns, [
     ["s", 1e9],
     ["ms", 1e6],
     ["µs", 1e3],
@@ -19,7 +19,7 @@ export function formatTime(ns) {
 
 /** @param {number} size */
 export function formatBytes(size) {
-  return scaled(size, [
+  return formatInUnits(size, [
     ["GB", 1e9],
     ["MB", 1e6],
     ["kB", 1e3],

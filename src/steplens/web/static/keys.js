@@ -1,14 +1,14 @@
 import { byId, el } from "./dom.js";
 
-/** Each is declared once; its key and its line in the help follow. */
+/** A keyboard command. Its key binding and its line in the help follow from this. */
 /** @typedef {{keys: string[], about: string, run: (key: string) => void}} Command */
 
 /** @type {Record<string, Command[]>} */
 const commands = {};
 
-/** @param {string} group @param {Command[]} own */
-export function declare(group, own) {
-  commands[group] = own;
+/** @param {string} group @param {Command[]} groupCommands */
+export function registerKeys(group, groupCommands) {
+  commands[group] = groupCommands;
 }
 
 export function showKeys() {

@@ -18,9 +18,13 @@ import { LANE } from "./rows.js";
  * @property {ReturnType<typeof import("./dom.js").palette>} colours
  */
 
-export const [GUTTER, RULER] = [210, 24];
-export const [MATCHES, CRITICAL] = [64, 128];
-const [RECORD, SHADES, TICK_PIXELS] = [16, 6, 130];
+export const GUTTER = 210;
+export const RULER = 24;
+export const MATCHES = 64;
+export const CRITICAL = 128;
+const SLICE_BYTES = 16;
+const SHADES = 6;
+const TICK_PIXELS = 130;
 /** Kernel, collective, copy, loader, op, runtime call, module, Python, annotation, step. */
 const HUES = [
   [157, 48],
@@ -49,13 +53,13 @@ export const timeAt = (scene, x) =>
   scene.start + ((x - GUTTER) / (scene.width - GUTTER)) * (scene.end - scene.start);
 
 /** Whether this is the heading of a capture that lies wholly outside the view. @param {Scene} scene @param {import("./rows.js").Row} row */
-export function isElsewhere(scene, row) {
+export function isOutOfView(scene, row) {
   const { start_ns, end_ns } = scene.rows.parts[row.part];
   return !row.track && (start_ns > scene.end || end_ns < scene.start);
 }
 
 /**
- * The old picture is stretched to the view until a new one comes.
+ * The slices of one lane, in canvas pixels. The last response is stretched until the next comes.
  * @param {Scene} scene @param {string} key
  */
 export function* slicesOf(scene, key) {
@@ -64,7 +68,7 @@ export function* slicesOf(scene, key) {
   if (!picture || !lane?.view) return;
   const left = xOf(scene, picture.start);
   const scale = (xOf(scene, picture.end) - left) / picture.width;
-  for (let at = 0, view = lane.view; at < view.byteLength; at += RECORD) {
+  for (let at = 0, view = lane.view; at < view.byteLength; at += SLICE_BYTES) {
     yield {
       x0: left + view.getFloat32(at, true) * scale,
       x1: left + view.getFloat32(at + 4, true) * scale,
@@ -72,33 +76,33 @@ export function* slicesOf(scene, key) {
       count: view.getUint16(at + 12, true),
       busy: view.getUint8(at + 14) / 255,
       look: view.getUint8(at + 15),
-      label: lane.labels?.[at / RECORD],
+      label: lane.labels?.[at / SLICE_BYTES],
     };
   }
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {Scene} scene */
-export function paint(pen, scene) {
-  pen.font = "11px system-ui, sans-serif";
-  pen.textBaseline = "middle";
-  pen.fillStyle = scene.colours.card;
-  pen.fillRect(0, 0, scene.width, scene.height);
+/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene */
+export function paint(ctx, scene) {
+  ctx.font = "11px system-ui, sans-serif";
+  ctx.textBaseline = "middle";
+  ctx.fillStyle = scene.colours.card;
+  ctx.fillRect(0, 0, scene.width, scene.height);
   const top = RULER - scene.scroll;
   const rows = scene.rows.list.filter(
     (row) => row.y + row.height > scene.scroll && row.y + top < scene.height,
   );
   const ticks = ticksOf(scene);
-  pen.fillStyle = scene.colours.line;
+  ctx.fillStyle = scene.colours.line;
   for (const time of ticks.times)
-    pen.fillRect(Math.round(xOf(scene, time)), RULER, 1, scene.height);
+    ctx.fillRect(Math.round(xOf(scene, time)), RULER, 1, scene.height);
   for (const row of rows) {
-    if (row.track && !row.track.lanes) paintCounter(pen, scene, row, row.y + top);
+    if (row.track && !row.track.lanes) paintCounter(ctx, scene, row, row.y + top);
     for (let lane = 0; lane < row.lanes; lane++)
-      paintLane(pen, scene, `${row.key}:${lane}`, row.y + top + lane * LANE);
+      paintLane(ctx, scene, `${row.key}:${lane}`, row.y + top + lane * LANE);
   }
-  paintSelection(pen, scene, top);
-  for (const row of rows) paintTitle(pen, scene, row, row.y + top);
-  paintRuler(pen, scene, ticks);
+  paintSelection(ctx, scene, top);
+  for (const row of rows) paintTitle(ctx, scene, row, row.y + top);
+  paintRuler(ctx, scene, ticks);
 }
 
 /** @param {Scene} scene */
@@ -112,63 +116,65 @@ function ticksOf(scene) {
   return { step, times };
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {string} key @param {number} y */
-function paintLane(pen, scene, key, y) {
+/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {string} key @param {number} y */
+function paintLane(ctx, scene, key, y) {
   if (y + LANE < RULER || y > scene.height) return;
   const marks = scene.picture?.marks ?? 0;
   for (const { x0, x1, count, busy, look, label } of slicesOf(scene, key)) {
-    const [left, right] = [Math.max(x0, GUTTER), Math.min(x1, scene.width)];
+    const left = Math.max(x0, GUTTER);
+    const right = Math.min(x1, scene.width);
     if (right < left) continue;
     const fade = (look & marks) === marks ? 1 : 0.18;
     // A sparse stretch must not look full.
-    pen.globalAlpha = fade * (count > 1 ? 0.35 + 0.65 * busy : 1);
-    pen.fillStyle = FILLS[look % MATCHES];
+    ctx.globalAlpha = fade * (count > 1 ? 0.35 + 0.65 * busy : 1);
+    ctx.fillStyle = FILLS[look % MATCHES];
     const width = Math.max(right - left - (right - left > 4 ? 1 : 0), 1);
-    pen.fillRect(left, y + 1, width, LANE - 1);
+    ctx.fillRect(left, y + 1, width, LANE - 1);
     if (label && width > 20) {
-      pen.fillStyle = fade === 1 ? "#141a24" : scene.colours.text;
-      pen.globalAlpha = fade === 1 ? 1 : 0.45;
-      pen.fillText(fitted(pen, label, width - 8), left + 4, y + 1 + LANE / 2);
+      ctx.fillStyle = fade === 1 ? "#141a24" : scene.colours.text;
+      ctx.globalAlpha = fade === 1 ? 1 : 0.45;
+      ctx.fillText(truncateToFit(ctx, label, width - 8), left + 4, y + 1 + LANE / 2);
     }
   }
-  pen.globalAlpha = 1;
+  ctx.globalAlpha = 1;
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {string} text @param {number} room */
-function fitted(pen, text, room) {
-  const width = pen.measureText(text).width;
+/** @param {CanvasRenderingContext2D} ctx @param {string} text @param {number} room */
+function truncateToFit(ctx, text, room) {
+  const width = ctx.measureText(text).width;
   return width <= room
     ? text
     : `${text.slice(0, Math.max(Math.floor((text.length * room) / width) - 2, 1))}…`;
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {import("./rows.js").Row} row @param {number} y */
-function paintCounter(pen, scene, row, y) {
+/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {import("./rows.js").Row} row @param {number} y */
+function paintCounter(ctx, scene, row, y) {
   const { picture } = scene;
   const levels = picture?.lanes.get(`${row.key}:0`)?.levels;
   if (!picture || !levels) return;
-  const [left, room] = [xOf(scene, picture.start), row.height - 6];
+  const left = xOf(scene, picture.start);
+  const room = row.height - 6;
   const each = (xOf(scene, picture.end) - left) / levels.length;
-  pen.fillStyle = FILLS[4 * SHADES + 2];
+  ctx.fillStyle = FILLS[4 * SHADES + 2];
   for (const [at, level] of levels.entries()) {
     const height = (room * level) / (row.track?.highest || 1);
-    if (height > 0) pen.fillRect(left + at * each, y + 2 + room - height, each + 0.6, height);
+    if (height > 0) ctx.fillRect(left + at * each, y + 2 + room - height, each + 0.6, height);
   }
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {number} top */
-function paintSelection(pen, scene, top) {
+/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {number} top */
+function paintSelection(ctx, scene, top) {
   const { selection, range, rows, colours } = scene;
   if (range) {
-    pen.fillStyle = colours.accent;
-    pen.globalAlpha = 0.14;
-    pen.fillRect(
+    ctx.fillStyle = colours.accent;
+    ctx.globalAlpha = 0.14;
+    ctx.fillRect(
       xOf(scene, range[0]),
       RULER,
       xOf(scene, range[1]) - xOf(scene, range[0]),
       scene.height,
     );
-    pen.globalAlpha = 1;
+    ctx.globalAlpha = 1;
   }
   if (!selection) return;
   /** @param {{start_ns: number, place: number[] | null}} point */
@@ -177,57 +183,57 @@ function paintSelection(pen, scene, top) {
     top + ((place && rows.yOf(selection.part, place)) ?? NaN),
   ];
   const [x, y] = where(selection);
-  pen.strokeStyle = pen.fillStyle = colours.text;
-  pen.lineWidth = 2;
-  pen.strokeRect(
+  ctx.strokeStyle = ctx.fillStyle = colours.text;
+  ctx.lineWidth = 2;
+  ctx.strokeRect(
     x,
     y + 1,
     Math.max(xOf(scene, selection.start_ns + selection.duration_ns) - x, 2),
     LANE - 1,
   );
-  pen.lineWidth = 1.25;
+  ctx.lineWidth = 1.25;
   for (const [[x0, y0], [x1, y1]] of selection.arrows.map((arrow) => arrow.map(where))) {
-    const [from, to, bend] = [y0 + LANE / 2, y1 + LANE / 2, Math.max((x1 - x0) / 2, 20)];
-    pen.beginPath();
-    pen.moveTo(x0, from);
-    pen.bezierCurveTo(x0 + bend, from, x1 - bend, to, x1, to);
-    pen.stroke();
-    pen.beginPath();
+    const from = y0 + LANE / 2;
+    const to = y1 + LANE / 2;
+    const bend = Math.max((x1 - x0) / 2, 20);
+    ctx.beginPath();
+    ctx.moveTo(x0, from);
+    ctx.bezierCurveTo(x0 + bend, from, x1 - bend, to, x1, to);
+    ctx.stroke();
+    ctx.beginPath();
     for (const [dx, dy] of [
       [0, 0],
       [-7, -4],
       [-7, 4],
     ])
-      pen.lineTo(x1 + dx, to + dy);
-    pen.fill();
+      ctx.lineTo(x1 + dx, to + dy);
+    ctx.fill();
   }
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {import("./rows.js").Row} row @param {number} y */
-function paintTitle(pen, scene, row, y) {
+/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {import("./rows.js").Row} row @param {number} y */
+function paintTitle(ctx, scene, row, y) {
   const { colours } = scene;
-  pen.fillStyle = row.track ? colours.card : colours.wash;
-  pen.fillRect(0, y, row.track ? GUTTER : scene.width, row.height);
-  pen.fillStyle = colours.line;
-  pen.fillRect(0, y + row.height - 1, scene.width, 1);
-  pen.fillStyle = colours.text;
-  pen.font = `${row.track ? "" : "600 "}12px system-ui, sans-serif`;
-  const [indent, middle] = [
-    row.track ? 26 : 20,
-    Math.max(y, Math.min(RULER, y + row.height - LANE)) + 11,
-  ];
-  if (row.isOpen !== null) pen.fillText(row.isOpen ? "▾" : "▸", indent - 12, middle);
-  pen.fillText(fitted(pen, row.title, GUTTER - indent - 8), indent, middle);
-  if (row.remark && !isElsewhere(scene, row)) pen.fillText(row.remark, GUTTER + 8, middle);
-  if (isElsewhere(scene, row)) {
-    pen.fillStyle = colours.accent;
+  ctx.fillStyle = row.track ? colours.card : colours.wash;
+  ctx.fillRect(0, y, row.track ? GUTTER : scene.width, row.height);
+  ctx.fillStyle = colours.line;
+  ctx.fillRect(0, y + row.height - 1, scene.width, 1);
+  ctx.fillStyle = colours.text;
+  ctx.font = `${row.track ? "" : "600 "}12px system-ui, sans-serif`;
+  const indent = row.track ? 26 : 20;
+  const middle = Math.max(y, Math.min(RULER, y + row.height - LANE)) + 11;
+  if (row.isOpen !== null) ctx.fillText(row.isOpen ? "▾" : "▸", indent - 12, middle);
+  ctx.fillText(truncateToFit(ctx, row.title, GUTTER - indent - 8), indent, middle);
+  if (row.remark && !isOutOfView(scene, row)) ctx.fillText(row.remark, GUTTER + 8, middle);
+  if (isOutOfView(scene, row)) {
+    ctx.fillStyle = colours.accent;
     const start = formatTime(scene.rows.parts[row.part].start_ns);
-    pen.fillText(`Out of view, at ${start}. Click to go there.`, GUTTER + 8, middle);
+    ctx.fillText(`Out of view, at ${start}. Click to go there.`, GUTTER + 8, middle);
   }
   if (row.track?.highest) {
-    pen.fillStyle = colours.dim;
+    ctx.fillStyle = colours.dim;
     const { highest, kind } = row.track;
-    pen.fillText(
+    ctx.fillText(
       `up to ${kind === "memory" ? formatBytes(highest) : highest.toPrecision(3)}`,
       indent,
       y + 28,
@@ -235,21 +241,21 @@ function paintTitle(pen, scene, row, y) {
   }
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {{step: number, times: number[]}} ticks */
-function paintRuler(pen, scene, { step, times }) {
+/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {{step: number, times: number[]}} ticks */
+function paintRuler(ctx, scene, { step, times }) {
   const { colours, rows } = scene;
-  pen.fillStyle = colours.page;
-  pen.fillRect(0, 0, scene.width, RULER);
-  pen.fillStyle = colours.dim;
-  pen.font = "11px system-ui, sans-serif";
-  pen.fillText(`${formatTime(scene.end - scene.start)} in view`, 16, RULER / 2);
+  ctx.fillStyle = colours.page;
+  ctx.fillRect(0, 0, scene.width, RULER);
+  ctx.fillStyle = colours.dim;
+  ctx.font = "11px system-ui, sans-serif";
+  ctx.fillText(`${formatTime(scene.end - scene.start)} in view`, 16, RULER / 2);
   for (const time of times) {
-    pen.fillRect(Math.round(xOf(scene, time)), RULER - 6, 1, 6);
-    pen.fillText(formatInstant(time, step), xOf(scene, time) + 4, RULER / 2);
+    ctx.fillRect(Math.round(xOf(scene, time)), RULER - 6, 1, 6);
+    ctx.fillText(formatInstant(time, step), xOf(scene, time) + 4, RULER / 2);
   }
   const room = scene.height - RULER;
   if (rows.height > room) {
-    pen.fillRect(
+    ctx.fillRect(
       scene.width - 5,
       RULER + (room * scene.scroll) / rows.height,
       4,

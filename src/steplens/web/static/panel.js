@@ -3,7 +3,7 @@ import { el, remarks } from "./dom.js";
 import { formatInstant, formatTime } from "./format.js";
 import { renderTable } from "./table.js";
 
-/** What stands under the timeline. */
+/** The contents of the panel under the timeline. */
 
 export function hints() {
   return remarks([
@@ -22,7 +22,7 @@ export function eventDetails(event, select) {
   const related = others.map((point) =>
     el("button", { type: "button", onclick: () => select(point.event) }, point.name),
   );
-  const args = Object.entries(parsed(event.args)).map(([name, value]) => [
+  const args = Object.entries(parseArgs(event.args)).map(([name, value]) => [
     name,
     typeof value === "string" ? value : JSON.stringify(value),
   ]);
@@ -52,7 +52,7 @@ export function eventDetails(event, select) {
 }
 
 /** Whole numbers too large for JavaScript keep their digits. @param {string | null} text */
-function parsed(text) {
+function parseArgs(text) {
   /** @param {string} _ @param {any} value @param {{source?: string}} [context] */
   const exact = (_, value, context) =>
     Number.isInteger(value) && !Number.isSafeInteger(value) ? (context?.source ?? value) : value;

@@ -1,16 +1,17 @@
 import { formatTime } from "./format.js";
-import { GUTTER, isElsewhere, RULER, slicesOf, timeAt } from "./paint.js";
+import { GUTTER, isOutOfView, RULER, slicesOf, timeAt } from "./paint.js";
 import { LANE } from "./rows.js";
 
 /** @typedef {{toggle: (key: string) => void, select: (part: number, event: number) => void, mark: (range: number[]) => void, clear: () => void, visit: (part: number) => void}} Actions */
 
-const [DRAG_PIXELS, REACH_PIXELS] = [4, 3];
+const DRAG_PIXELS = 4;
+const REACH_PIXELS = 3;
 
 /**
- * What the mouse does on the timeline.
+ * Handles hovering, clicks, drags and the wheel on the timeline.
  * @param {import("./viewport.js").Viewport} view @param {HTMLElement} tip @param {Actions} actions
  */
-export function follow(view, tip, actions) {
+export function attachPointer(view, tip, actions) {
   const { canvas, scene } = view;
   /** @type {{x: number, y: number, from: number, marks: boolean, moved: boolean} | null} */
   let drag = null;
@@ -46,7 +47,7 @@ export function follow(view, tip, actions) {
     const { row, slice } = under(event);
     if (row && slice && row.track?.kind === "steps")
       actions.mark([timeAt(scene, slice.x0), timeAt(scene, slice.x1)]);
-    else if (row && event.offsetX > GUTTER && isElsewhere(scene, row)) actions.visit(row.part);
+    else if (row && event.offsetX > GUTTER && isOutOfView(scene, row)) actions.visit(row.part);
     else if (row && slice) actions.select(row.part, slice.event);
     else if (row && row.isOpen !== null && (event.offsetX < GUTTER || !row.track))
       actions.toggle(row.key);
@@ -66,7 +67,8 @@ export function follow(view, tip, actions) {
   };
   canvas.onpointermove = (event) => {
     if (!drag) return hover(event);
-    const [right, down] = [drag.x - event.offsetX, drag.y - event.offsetY];
+    const right = drag.x - event.offsetX;
+    const down = drag.y - event.offsetY;
     if (!drag.moved && Math.hypot(right, down) < DRAG_PIXELS) return;
     drag = { ...drag, x: event.offsetX, y: event.offsetY, moved: true };
     tip.hidden = true;

@@ -4,8 +4,8 @@ import { dropFigures } from "./figure.js";
 
 /** @type {[string, any[]][]} */
 const reportPages = JSON.parse(byId("data").textContent ?? "[]");
-/** A report has no server to lead to. */
-const nowhere = { href: () => "", go: () => {}, read: () => "", note: () => {} };
+/** A report has no server, so its links do nothing. */
+const inertRouter = { href: () => "", go: () => {}, read: () => "", replace: () => {} };
 
 function showReport() {
   const [current, blocks] =
@@ -16,7 +16,7 @@ function showReport() {
     ),
   );
   dropFigures(byId("main"));
-  byId("main").replaceChildren(renderBlocks(blocks, nowhere));
+  byId("main").replaceChildren(renderBlocks(blocks, inertRouter));
 }
 
 addEventListener("hashchange", showReport);

@@ -5,19 +5,22 @@
 /** @typedef {{key: string, part: number, title: string, remark?: string, y: number, height: number, isOpen: boolean | null, track?: Track, lanes: number}} Row */
 
 export const LANE = 18;
-const [HEADING, COUNTER, GAP] = [24, 40, 5];
-const [OPEN_AT_FIRST, FOLDED_THREAD] = [8, 3];
+const HEADING = 24;
+const COUNTER = 40;
+const GAP = 5;
+const MAX_INITIALLY_OPEN = 8;
+const FOLDED_THREAD_LANES = 3;
 
 export class Rows {
   /** @param {Part[]} parts @param {Set<number>} shown @param {Set<string>} toggled */
   constructor(parts, shown, toggled) {
     this.parts = parts;
-    // Of many ranks, those that tell the most come first, and only they start open.
+    // Of many ranks, the notable ones come first, and only they start open.
     const lead = (/** @type {number} */ at) => parts[at].lead ?? parts.length;
     const leading = [...shown].filter((at) => lead(at) < parts.length);
-    const isMany = shown.size > OPEN_AT_FIRST && leading.length > 0;
+    const isMany = shown.size > MAX_INITIALLY_OPEN && leading.length > 0;
     this.shown = isMany ? [...shown].sort((a, b) => lead(a) - lead(b)) : [...shown];
-    this.startOpen = new Set(isMany ? leading : this.shown.slice(0, OPEN_AT_FIRST));
+    this.startOpen = new Set(isMany ? leading : this.shown.slice(0, MAX_INITIALLY_OPEN));
     this.toggled = toggled;
     /** @type {Row[]} */
     this.list = [];
@@ -67,7 +70,7 @@ export class Rows {
     const startsOpen = isThread
       ? this.shown.length <= 2
       : !["python", "marks"].includes(track.kind);
-    const folded = Math.min(isThread ? FOLDED_THREAD : 1, track.lanes || 1);
+    const folded = Math.min(isThread ? FOLDED_THREAD_LANES : 1, track.lanes || 1);
     const isOpen = track.lanes > folded ? startsOpen !== this.toggled.has(key) : null;
     const lanes = isOpen ? track.lanes : folded;
     const height = (track.lanes ? lanes * LANE : COUNTER) + GAP;
@@ -91,7 +94,7 @@ export class Rows {
     return row && row.y + Math.min(lane, row.lanes - 1) * LANE;
   }
 
-  /** As the server wants them. @param {number} top @param {number} bottom */
+  /** The lanes between two heights, as the server's `lanes` parameter. @param {number} top @param {number} bottom */
   lanesBetween(top, bottom) {
     return this.list
       .filter((row) => row.track && row.y + row.height > top && row.y < bottom)

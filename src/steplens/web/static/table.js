@@ -3,8 +3,9 @@ import { el, remarks } from "./dom.js";
 /** @typedef {{cells: string[], keys: (string | number | null)[], link?: import("./dom.js").Link | null}} Row */
 /** @typedef {{title: string, columns: {title: string, text: boolean}[], rows: Row[], total: number, csv?: string, lines?: string[], wraps?: boolean, marked?: number[], folded?: boolean}} Table */
 
-const [ROWS_AT_ONCE, ROWS_IF_FOLDED] = [200, 5];
-const MIN_TO_FILTER = 8;
+const MAX_INITIAL_ROWS = 200;
+const MAX_FOLDED_ROWS = 5;
+const MIN_ROWS_FOR_FILTER = 8;
 
 /**
  * @param {Table} table
@@ -27,14 +28,14 @@ export function renderTable(table, router, id) {
   );
   let order = Number(router.read(`sort${id}`)) || 0;
   let filter = router.read(`find${id}`);
-  let most = table.folded ? ROWS_IF_FOLDED : ROWS_AT_ONCE;
+  let maxRows = table.folded ? MAX_FOLDED_ROWS : MAX_INITIAL_ROWS;
   const marked = new Set(table.marked?.map((at) => table.rows[at]));
 
   /** @param {number} at */
   function sortBy(at) {
     const first = table.columns[at].text ? at + 1 : -(at + 1);
     order = order === first ? -first : first;
-    router.note({ [`sort${id}`]: order });
+    router.replace({ [`sort${id}`]: order });
     fill();
   }
 
@@ -61,11 +62,11 @@ export function renderTable(table, router, id) {
     for (const [place, head] of heads.entries()) {
       head.ariaSort = place !== at ? null : order > 0 ? "ascending" : "descending";
     }
-    body.replaceChildren(...rows.slice(0, most).map(line));
+    body.replaceChildren(...rows.slice(0, maxRows).map(line));
     footer.replaceChildren(rows.length ? "" : "No row matches.");
-    if (rows.length > most) {
+    if (rows.length > maxRows) {
       const more = () => {
-        most = Infinity;
+        maxRows = Infinity;
         fill();
       };
       footer.append(
@@ -85,7 +86,7 @@ export function renderTable(table, router, id) {
     value: filter,
     oninput: () => {
       filter = search.value;
-      router.note({ [`find${id}`]: filter });
+      router.replace({ [`find${id}`]: filter });
       fill();
     },
   });
@@ -97,7 +98,7 @@ export function renderTable(table, router, id) {
       "div",
       { class: "bar" },
       el("h2", {}, table.title),
-      table.rows.length >= MIN_TO_FILTER && search,
+      table.rows.length >= MIN_ROWS_FOR_FILTER && search,
       el("a", { href: table.csv ?? csvOf(table), download: table.csv ? true : "table.csv" }, "CSV"),
     ),
     ...remarks(table.lines),
@@ -107,7 +108,7 @@ export function renderTable(table, router, id) {
 }
 
 /**
- * What is unknown comes last either way.
+ * Compares two sort keys. Nulls come last in both directions.
  * @param {string | number | null} a
  * @param {string | number | null} b
  * @param {number} sign
@@ -118,7 +119,7 @@ function compareKeys(a, b, sign) {
 }
 
 /**
- * For a table that no route gives. Text that a spreadsheet would run gets a leading quote.
+ * A CSV data URL for a table that has no route. Text that a spreadsheet would run gets a leading quote.
  * @param {Table} table
  */
 function csvOf(table) {

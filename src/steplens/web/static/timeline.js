@@ -1,18 +1,20 @@
-import { ask, router } from "./address.js";
+import { fetchJson, router } from "./address.js";
 import { el } from "./dom.js";
-import { declare } from "./keys.js";
+import { registerKeys } from "./keys.js";
 import { RULER } from "./paint.js";
 import { eventDetails, hints, rangeTotals } from "./panel.js";
-import { follow } from "./pointer.js";
+import { attachPointer } from "./pointer.js";
 import { LANE, Rows } from "./rows.js";
 import { Viewport } from "./viewport.js";
 
-const [STEP_PIXELS, ZOOM, MAX_TOTALLED] = [120, 1.5, 64];
+const STEP_PIXELS = 120;
+const ZOOM = 1.5;
+const MAX_CAPTURES_IN_TOTALS = 64;
 
 /** @param {string} key */
 const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number);
 
-/** @param {number} rank As the address lists them: 3, 0,4-7 or 10-. */
+/** @param {number} rank Checked against the address's list, such as 3, 0,4-7 or 10-. */
 function isChosen(rank) {
   // Helpers have negative numbers, and are shown unless ranks are chosen.
   if (rank < 0) return !router.read("rank");
@@ -31,11 +33,9 @@ export function openTimeline(run, parts) {
   if (!shown.size) throw new Error(`There is no rank ${router.read("rank")} in this run.`);
   const rows = new Rows(parts, shown, new Set(router.read("toggled").split(",").filter(Boolean)));
   const canvas = el("canvas", { tabindex: "0", "aria-label": "Timeline" });
-  const [tip, panel, found] = [
-    el("div", { class: "tip", hidden: true }),
-    el("div", { class: "panel" }),
-    el("span", { class: "dim", role: "status" }),
-  ];
+  const tip = el("div", { class: "tip", hidden: true });
+  const panel = el("div", { class: "panel" });
+  const found = el("span", { class: "dim", role: "status" });
   const fail = (/** @type {Error} */ error) =>
     panel.replaceChildren(el("p", { class: "bad" }, error.message));
   const view = new Viewport(canvas, run, rows, fail);
@@ -48,24 +48,28 @@ export function openTimeline(run, parts) {
     const missing = rows.shown.filter((at) => rows.isPartOpen(at) && !parts[at].tracks);
     await Promise.all(
       missing.map(async (part) => {
-        const answer = await ask("timeline/tracks", { run, part });
-        parts[part].tracks = answer.tracks;
+        const response = await fetchJson("timeline/tracks", { run, part });
+        parts[part].tracks = response.tracks;
         extents.set(part, [
-          Math.min(answer.start_ns, parts[part].start_ns),
-          Math.max(answer.end_ns, parts[part].end_ns),
-          answer.start_ns,
-          answer.end_ns,
+          Math.min(response.start_ns, parts[part].start_ns),
+          Math.max(response.end_ns, parts[part].end_ns),
+          response.start_ns,
+          response.end_ns,
         ]);
       }),
     );
     rows.arrange();
   }
 
-  /** Captures may lie hours apart, so this is the first one of each rank. */
+  /** Frames the first capture of each rank, since captures may lie hours apart. */
   function showAll() {
-    const own = rows.shown.filter((at) => parts[at].capture === parts[rows.shown[0]].capture);
-    const spans = own.flatMap((at) => extents.get(at)?.slice(2) ?? []);
-    const times = spans.length ? spans : [parts[own[0]].start_ns, parts[own[0]].end_ns];
+    const firstCaptures = rows.shown.filter(
+      (at) => parts[at].capture === parts[rows.shown[0]].capture,
+    );
+    const spans = firstCaptures.flatMap((at) => extents.get(at)?.slice(2) ?? []);
+    const times = spans.length
+      ? spans
+      : [parts[firstCaptures[0]].start_ns, parts[firstCaptures[0]].end_ns];
     view.frameOn(Math.min(...times), Math.max(...times) - Math.min(...times), 0.01);
   }
 
@@ -85,40 +89,41 @@ export function openTimeline(run, parts) {
       scene.scroll = y - (place ? room / 2 : 0);
   }
 
-  /** @param {number} part @param {number} event @param {boolean} [goes] Whether the view moves to it. */
-  async function select(part, event, goes) {
-    const details = await ask("timeline/event", { run, part, event });
+  /** @param {number} part @param {number} event @param {boolean} [reframe] Whether the view moves to it. */
+  async function select(part, event, reframe) {
+    const details = await fetchJson("timeline/event", { run, part, event });
     if (view.isClosed) return;
     scene.selection = { ...details, part };
-    router.note({ event: `${parts[part].rank}:${parts[part].capture}:${event}` });
+    router.replace({ event: `${parts[part].rank}:${parts[part].capture}:${event}` });
     panel.replaceChildren(
       ...eventDetails(details, (other) => select(part, other, true).catch(fail)),
     );
-    if (!goes) return view.draw();
+    if (!reframe) return view.draw();
     await reveal(part, details.place);
     view.frameOn(details.start_ns, details.duration_ns, 2);
   }
 
   /** @param {number[]} range */
   async function mark(range) {
-    const [start, end] = [Math.floor(range[0]), Math.ceil(range[1])];
+    const start = Math.floor(range[0]);
+    const end = Math.ceil(range[1]);
     scene.range = [start, end];
-    router.note({ range: `${start}:${end}` });
+    router.replace({ range: `${start}:${end}` });
     view.draw();
     const open = rows.shown
       .filter((at) => {
         const [first, last] = extents.get(at) ?? [0, 0];
         return rows.isPartOpen(at) && first < end && last > start;
       })
-      .slice(0, MAX_TOTALLED);
+      .slice(0, MAX_CAPTURES_IN_TOTALS);
     if (!open.length || start === end) return;
-    const totals = await ask("timeline/totals", { run, start, end, parts: open.join(",") });
+    const totals = await fetchJson("timeline/totals", { run, start, end, parts: open.join(",") });
     panel.replaceChildren(...rangeTotals(totals, end - start, open.length));
   }
 
   function clear() {
     scene.selection = scene.range = null;
-    router.note({ event: null, range: null });
+    router.replace({ event: null, range: null });
     panel.replaceChildren(...hints());
     view.draw();
   }
@@ -126,25 +131,25 @@ export function openTimeline(run, parts) {
   /** @param {number} by */
   async function nextHit(by) {
     if (!view.search) return;
-    const answer = await ask("timeline/search", {
+    const response = await fetchJson("timeline/search", {
       run,
       text: view.search,
       rank: router.read("rank"),
       steps: router.read("steps"),
       hit: Math.max(hit + by, -1),
     });
-    found.textContent = answer.count
-      ? `${answer.hit + 1} of ${answer.count.toLocaleString("en")}`
+    found.textContent = response.count
+      ? `${response.hit + 1} of ${response.count.toLocaleString("en")}`
       : "Nothing has that name";
-    if (!answer.count) return;
-    hit = answer.hit;
-    await select(answer.part, answer.event, true);
+    if (!response.count) return;
+    hit = response.hit;
+    await select(response.part, response.event, true);
   }
 
   function toggleCritical() {
     view.critical = !view.critical;
     critical.ariaPressed = String(view.critical);
-    router.note({ critical: view.critical ? 1 : null });
+    router.replace({ critical: view.critical ? 1 : null });
     view.refresh();
   }
 
@@ -155,8 +160,10 @@ export function openTimeline(run, parts) {
     "aria-label": "Search the timeline",
     value: view.search,
     oninput: () => {
-      [view.search, hit, found.textContent] = [search.value, -1, ""];
-      router.note({ search: search.value });
+      view.search = search.value;
+      hit = -1;
+      found.textContent = "";
+      router.replace({ search: search.value });
       view.refresh();
     },
     onkeydown: (event) => event.key === "Enter" && nextHit(event.shiftKey ? -1 : 1).catch(fail),
@@ -202,14 +209,14 @@ export function openTimeline(run, parts) {
   };
 
   async function start() {
-    follow(view, tip, {
+    attachPointer(view, tip, {
       toggle,
       clear,
       visit,
       select: (part, event) => select(part, event).catch(fail),
       mark: (range) => mark(range).catch(fail),
     });
-    declare("timeline", [
+    registerKeys("timeline", [
       {
         keys: ["W", "S"],
         about: "Zoom in and out",
@@ -268,7 +275,7 @@ export function openTimeline(run, parts) {
   function close() {
     view.isClosed = true;
     resizing.disconnect();
-    declare("timeline", []);
+    registerKeys("timeline", []);
   }
 
   return { node: el("div", { class: "timeline" }, bar, stage, panel), start, close };

@@ -1,12 +1,14 @@
-import { ask, router } from "./address.js";
+import { fetchJson, router } from "./address.js";
 import { palette } from "./dom.js";
 import { CRITICAL, GUTTER, MATCHES, paint, RULER } from "./paint.js";
 
-const [SHORTEST_NS, LONGEST_NS, WIDEST] = [100, 1e15, 8192];
-const NOTE_AFTER_MS = 150;
+const MIN_SPAN_NS = 100;
+const MAX_SPAN_NS = 1e15;
+const MAX_WIDTH_PIXELS = 8192;
+const SAVE_DELAY_MS = 150;
 
 /** @param {string} text */
-const bytesOf = (text) => Uint8Array.from(atob(text), (each) => each.charCodeAt(0)).buffer;
+const decodeBase64 = (text) => Uint8Array.from(atob(text), (each) => each.charCodeAt(0)).buffer;
 
 /** Keeps the canvas and the address in step with the view, with one request under way at a time. */
 export class Viewport {
@@ -30,19 +32,19 @@ export class Viewport {
     };
     this.search = router.read("search");
     this.critical = Boolean(router.read("critical"));
-    this.isAsking = this.isStale = this.isClosed = false;
-    this.frame = this.noting = 0;
+    this.isFetching = this.isStale = this.isClosed = false;
+    this.frame = this.saveTimer = 0;
   }
 
   /** @param {number} start @param {number} end */
   show(start, end) {
-    const length = Math.min(Math.max(end - start, SHORTEST_NS), LONGEST_NS);
+    const length = Math.min(Math.max(end - start, MIN_SPAN_NS), MAX_SPAN_NS);
     this.scene.start = Math.round((start + end - length) / 2);
     this.scene.end = this.scene.start + Math.round(length);
     this.refresh();
   }
 
-  /** With room on both sides. @param {number} start @param {number} length @param {number} room */
+  /** Shows a span, with `room` times its length on each side. @param {number} start @param {number} length @param {number} room */
   frameOn(start, length, room) {
     const margin = Math.max(length, 1000) * room;
     this.show(start - margin, start + length + margin);
@@ -51,7 +53,7 @@ export class Viewport {
   /** @param {number} factor @param {number} about */
   zoom(factor, about = (this.scene.start + this.scene.end) / 2) {
     const { start, end } = this.scene;
-    if (factor < 1 && end - start <= SHORTEST_NS) return;
+    if (factor < 1 && end - start <= MIN_SPAN_NS) return;
     this.show(about - (about - start) * factor, about + (end - about) * factor);
   }
 
@@ -66,7 +68,8 @@ export class Viewport {
   refresh() {
     const { scene, canvas } = this;
     if (this.isClosed) return;
-    [scene.width, scene.height] = [Math.max(canvas.clientWidth, GUTTER + 50), canvas.clientHeight];
+    scene.width = Math.max(canvas.clientWidth, GUTTER + 50);
+    scene.height = canvas.clientHeight;
     scene.scroll = Math.round(
       Math.max(Math.min(scene.scroll, scene.rows.height + RULER - scene.height), 0),
     );
@@ -74,14 +77,14 @@ export class Viewport {
     canvas.dataset.current = "false";
     this.draw();
     this.fetch().catch(this.fail);
-    clearTimeout(this.noting);
-    this.noting = setTimeout(() => this.note(), NOTE_AFTER_MS);
+    clearTimeout(this.saveTimer);
+    this.saveTimer = setTimeout(() => this.saveView(), SAVE_DELAY_MS);
   }
 
-  note() {
+  saveView() {
     const { start, end, scroll, rows } = this.scene;
     if (router.read("page") !== "timeline" || this.isClosed) return;
-    router.note({
+    router.replace({
       from: start,
       to: end,
       scroll: scroll || null,
@@ -97,36 +100,44 @@ export class Viewport {
       [canvas.width, canvas.height] = [scene.width, scene.height].map((size) =>
         Math.round(size * devicePixelRatio),
       );
-      const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
-      pen.scale(devicePixelRatio, devicePixelRatio);
-      paint(pen, scene);
-      canvas.dataset.current = String(!this.isStale && !this.isAsking);
+      const ctx = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+      ctx.scale(devicePixelRatio, devicePixelRatio);
+      paint(ctx, scene);
+      canvas.dataset.current = String(!this.isStale && !this.isFetching);
     });
   }
 
   async fetch() {
-    while (this.isStale && !this.isAsking && !this.isClosed) {
+    while (this.isStale && !this.isFetching && !this.isClosed) {
       const { start, end, scroll, height, rows } = this.scene;
-      const [width, lanes] = [
-        Math.min(this.scene.width - GUTTER, WIDEST),
-        rows.lanesBetween(scroll, scroll + height),
-      ];
+      const width = Math.min(this.scene.width - GUTTER, MAX_WIDTH_PIXELS);
+      const lanes = rows.lanesBetween(scroll, scroll + height);
       const { run, search, critical } = this;
       const marks = (search ? MATCHES : 0) | (critical ? CRITICAL : 0);
-      [this.isStale, this.isAsking] = [false, true];
+      this.isStale = false;
+      this.isFetching = true;
       try {
         /** @type {any[]} */
         const sent = lanes
-          ? (await ask("timeline/slices", { run, lanes, start, end, width, search, critical }))
-              .lanes
+          ? (
+              await fetchJson("timeline/slices", {
+                run,
+                lanes,
+                start,
+                end,
+                width,
+                search,
+                critical,
+              })
+            ).lanes
           : [];
         const decoded = sent.map(
           ({ lane, slices, levels, labels }) =>
             /** @type {const} */ ([
               lane,
               levels === undefined
-                ? { view: new DataView(bytesOf(slices)), labels }
-                : { levels: new Float32Array(bytesOf(levels)) },
+                ? { view: new DataView(decodeBase64(slices)), labels }
+                : { levels: new Float32Array(decodeBase64(levels)) },
             ]),
         );
         this.scene.picture = {
@@ -137,7 +148,7 @@ export class Viewport {
           lanes: new Map(/** @type {any} */ (decoded)),
         };
       } finally {
-        this.isAsking = false;
+        this.isFetching = false;
       }
       this.draw();
     }
