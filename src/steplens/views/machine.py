@@ -6,7 +6,6 @@ from steplens.views.result import Result
 from steplens.views.serialization import csv_chunks, json_chunks
 from steplens.views.terminal import TerminalView
 
-Result.extra = property(lambda self: self.scalars)
 Result.view = lambda self, top: TerminalView(self.blocks, top)
 
 

@@ -75,10 +75,10 @@ def step_label(number: int | None, kind: str | None) -> str:
 def steps_blocks(frame: "pl.DataFrame", by_phase: bool, display: Display) -> Iterator[Block]:
     def draw() -> Chart | None:
         rows = frame.to_dicts()
-        if frame["rank"].n_unique() > 1:
-            has_comm = any(row["exposed_comm_ns"] for row in rows)
-            return step_heat_map(rows, "exposed_comm_ns" if has_comm else "duration_ns")
-        return step_bars(rows, rows[0]["device"]) if rows else None
+        if frame["rank"].n_unique() == 1 and rows[0]["compute_ns"] is not None:
+            return step_bars(rows, rows[0]["device"])
+        has_comm = any(row["exposed_comm_ns"] for row in rows)
+        return step_heat_map(rows, "exposed_comm_ns" if has_comm else "duration_ns")
 
     yield _steps_table(frame, by_phase, display.top)
     yield Figure(draw)
