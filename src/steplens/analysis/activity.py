@@ -62,12 +62,8 @@ class Activity:
 def device_activity(tables: Tables, device: str) -> Activity:
     events = tables.events
     if device == HOST:
-        collectives = events.of_kind(Kind.HOST_COLLECTIVE)
-        return Activity(
-            _host_compute(events),
-            WorkSpans.of(events, collectives),
-            WorkSpans.of(events, collectives[:0]),
-        )
+        collectives = WorkSpans.of(events, events.of_kind(Kind.HOST_COLLECTIVE))
+        return Activity(_host_compute(events), collectives, WorkSpans.of(events, np.empty(0, int)))
     rows = events.work_on(tables.tracks, device)
     kind = events.kind.take(rows)
     kinds = ([Kind.KERNEL], [Kind.COLLECTIVE], [Kind.COPY, Kind.MEMSET])
@@ -99,10 +95,8 @@ def _host_compute(events: Events) -> WorkSpans:
         pieces.append((start[~is_cut], end[~is_cut], phase[~is_cut]))
         for cut_phase in np.unique(phase[is_cut]):
             in_phase = is_cut & (phase == cut_phase)
-            remaining = Intervals.covering(start[in_phase], end[in_phase]) - waiting
-            pieces.append(
-                (remaining.starts, remaining.ends, np.full(len(remaining.starts), cut_phase))
-            )
+            rest = Intervals.covering(start[in_phase], end[in_phase]) - waiting
+            pieces.append((rest.starts, rest.ends, np.full(len(rest.starts), cut_phase)))
     start, end, phase = (np.concatenate(column) for column in zip(*pieces, strict=True))
     order = np.argsort(start, kind="stable")
     return WorkSpans(start[order], end[order], phase[order])
@@ -170,9 +164,8 @@ def _may_wait(events: Events) -> Flags:
 def _self_time(events: Events, is_wanted: Flags) -> tuple[Ints, Ints, Ints]:
     """The stretches of some spans that no child covers, as the span's row, start and end."""
     spans = np.flatnonzero(is_wanted)
-    children = np.flatnonzero(
-        among(events.kind, *HOST_SPANS) & take_or(is_wanted, events.parent, False)
-    )
+    has_wanted_parent = take_or(is_wanted, events.parent, False)
+    children = np.flatnonzero(among(events.kind, *HOST_SPANS) & has_wanted_parent)
     span_start, span_end = events.spans(spans)
     child_start, child_end = events.spans(children)
     owner = np.append(spans, events.parent[children])

@@ -57,17 +57,11 @@ def _cut_tables(part: Part, wanted: NumberSet | None, time: tuple[int, int] | No
     tables = part.load()
     if wanted is not None:
         steps = tables.steps.filter(in_steps(tables.steps.step, wanted))
-        on_host = steps.host_time()
-        on_device = steps.device_time()
-        tables = _filter_by_time(
-            tables, steps, on_host, on_device, in_steps(tables.events.step, wanted)
-        )
+        is_wanted = in_steps(tables.events.step, wanted)
+        tables = _filter_by_time(tables, steps, steps.host_time(), steps.device_time(), is_wanted)
     if time is not None:
         window = Intervals.between(*time)
-        no_events = np.zeros(len(tables.events), bool)
-        tables = _filter_by_time(
-            tables, _clip_steps(tables.steps, *time), window, window, no_events
-        )
+        tables = _filter_by_time(tables, _clip_steps(tables.steps, *time), window, window, False)
     return tables
 
 
@@ -82,16 +76,15 @@ def _clip_steps(steps: Steps, start: int, end: int) -> Steps:
 
 
 def _filter_by_time(
-    tables: Tables, steps: Steps, on_host: Intervals, on_device: Intervals, always_kept: Flags
+    tables: Tables, steps: Steps, on_host: Intervals, on_device: Intervals, is_kept: Flags | bool
 ) -> Tables:
+    """Keeps the events that touch the time given for their side, and those flagged `is_kept`."""
     events = tables.events
     start = events.start_ns
     end = events.start_ns + events.duration_ns
     is_on_device = (tables.tracks.device.codes >= 0).take(events.track)
-    kept = always_kept | np.where(
-        is_on_device, on_device.touches(start, end), on_host.touches(start, end)
-    )
-    return filter_events(tables, kept, steps, on_host | on_device)
+    touches = np.where(is_on_device, on_device.touches(start, end), on_host.touches(start, end))
+    return filter_events(tables, touches | is_kept, steps, on_host | on_device)
 
 
 def filter_events(tables: Tables, kept: Flags, steps: Steps, during: Intervals) -> Tables:

@@ -56,9 +56,9 @@ class _LazyTable:
 
 
 def sql(
-    dataset: Dataset, query: str, most_rows: int | None = None, seconds: float | None = None
+    dataset: Dataset, query: str, max_rows: int | None = None, seconds: float | None = None
 ) -> Result:
-    """Runs one SELECT statement, with no access to files, for at most `most_rows` and `seconds`."""
+    """Runs one SELECT statement, with no access to files, for at most `max_rows` and `seconds`."""
     dataset = cut(dataset)
     tables = {name: _LazyTable(name, dataset) for name in TABLE_NAMES}
     with duckdb.connect(config=_SANDBOX_CONFIG) as connection:
@@ -74,7 +74,7 @@ def sql(
             if len(statements) != 1 or statements[0].type not in _READ_ONLY_STATEMENTS:
                 raise SteplensError("sql only reads the run; give it one SELECT statement")
             relation = connection.sql(statements[0].query)
-            return Result(_fetch(relation.limit(most_rows) if most_rows else relation))
+            return Result(_fetch(relation.limit(max_rows) if max_rows else relation))
         except (duckdb.Error, pl.exceptions.PolarsError) as error:
             failure = next((table.failure for table in tables.values() if table.failure), None)
             if "interrupt" in str(error).lower() and seconds:

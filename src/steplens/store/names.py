@@ -70,7 +70,8 @@ def _tag_names(events: Events) -> Text:
     values = events.name.values
     occurs = np.zeros((len(Kind), len(values)), bool)
     for block in row_blocks(len(events)):
-        occurs[events.kind[block], events.name.codes[block]] = True
+        cell = events.kind[block].astype(np.intp) * len(values) + events.name.codes[block]
+        occurs.reshape(-1)[cell] = True
     tags = defaultdict(set)
     for scope, kinds in _SCOPE_KINDS.items():
         names = list(compress(values, np.logical_or.reduce(occurs[list(kinds)]).tolist()))

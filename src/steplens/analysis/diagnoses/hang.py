@@ -76,10 +76,8 @@ def describe_hang(hang: Hang, origin_ns: int) -> HangReport | None:
         f"{_name_ranks([culprit.rank for culprit in group])}: {what}."
         for (_, _, what), group in list(groups.items())[:_MAX_SENTENCES]
     ]
-    if omitted := [
-        culprit for group in list(groups.values())[_MAX_SENTENCES:] for culprit in group
-    ]:
-        sentences.append(f"And {plural(len(omitted), 'more rank')}; steplens ranks lists each.")
+    if omitted := sum(map(len, list(groups.values())[_MAX_SENTENCES:])):
+        sentences.append(f"And {plural(omitted, 'more rank')}; steplens ranks lists each.")
     blamed = {culprit.rank for culprit in hang.culprits}
     if blocked := hang.waits_in.keys() - blamed:
         verb = "waits" if len(blocked) == 1 else "wait"

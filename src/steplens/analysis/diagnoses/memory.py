@@ -149,16 +149,13 @@ def _find_leak(tables: Tables, allocations: Allocations) -> MemoryProblem | None
     if not len(allocations) or len(ends) < MIN_STEPS:
         return None
     # The first step's own rise, where optimizer state appears, is not among these.
-    rises = np.diff(
-        take_or(np.cumsum(allocations.bytes), np.searchsorted(allocations.time_ns, ends) - 1, 0)
-    )
+    time = allocations.time_ns
+    rises = np.diff(take_or(np.cumsum(allocations.bytes), np.searchsorted(time, ends) - 1, 0))
     if rises.min() < MIN_LEAK_BYTES:
         return None
     # What the last steps made may yet be freed.
     is_kept = (allocations.bytes > 0) & (next_at_address(allocations) == len(allocations))
-    kept = np.flatnonzero(
-        is_kept & (allocations.time_ns >= ends[0]) & (allocations.time_ns < ends[-2])
-    )
+    kept = np.flatnonzero(is_kept & (time >= ends[0]) & (time < ends[-2]))
     events = tables.events
     stack = tables.args.stack.take(events.args[allocations.event[kept]]).codes + 1
     by_stack = group_sums(stack, allocations.bytes[kept], int(stack.max(initial=0)) + 1)
@@ -199,13 +196,13 @@ def _fragmentation_fix(tables: Tables, event: int) -> str:
 
 
 def _no_block_fits(
-    request: int, unused: int, reserved: int, extra_detail: str, rows: Ints
+    request: int, unused: int, reserved: int, extra: str, rows: Ints
 ) -> MemoryProblem:
     return MemoryProblem(
         kind="fragmentation",
         title="The allocator's free memory is fragmented",
         detail=f"No free block fit {format_bytes(request)}, although {format_bytes(unused)} of "
-        f"{format_bytes(reserved)} was unused.{extra_detail}",
+        f"{format_bytes(reserved)} was unused.{extra}",
         fix=_EXPANDABLE_FIX,
         evidence=rows,
         size=unused,
@@ -220,25 +217,18 @@ def _find_failed_request(tables: Tables, device: str) -> MemoryProblem | None:
         return None
     row = failed[-1]
     rows = states.event[failed[::-1]]
-    request, used, reserved, largest = (
-        int(getattr(states, f"{name}_bytes")[row])
-        for name in ("failed", "allocated", "reserved", "largest_free")
-    )
-    extra_detail = (
-        f" The largest free block was {format_bytes(largest)}." if largest != MISSING else ""
-    )
-    pooled, device_free = (
-        _snapshot_arg(tables, rows[0], key) for key in (POOLED_FREE_ARG, DEVICE_FREE_ARG)
-    )
-    if pooled:
-        extra_detail += (
-            f" CUDA graphs or a MemPool keep {format_bytes(pooled)} more for themselves."
-        )
+    request = int(states.failed_bytes[row])
+    used = int(states.allocated_bytes[row])
+    reserved = int(states.reserved_bytes[row])
+    extra = ""
+    if (largest := int(states.largest_free_bytes[row])) != MISSING:
+        extra = f" The largest free block was {format_bytes(largest)}."
+    if pooled := _snapshot_arg(tables, rows[0], POOLED_FREE_ARG):
+        extra += f" CUDA graphs or a MemPool keep {format_bytes(pooled)} more for themselves."
+    device_free = _snapshot_arg(tables, rows[0], DEVICE_FREE_ARG)
     is_limited = device_free >= request + _MAX_ROUNDING_BYTES
     if used != MISSING and (unused := reserved - used - pooled) >= request and not is_limited:
-        problem = _no_block_fits(
-            request, unused, reserved, f" So the job ran out.{extra_detail}", rows
-        )
+        problem = _no_block_fits(request, unused, reserved, f" So the job ran out.{extra}", rows)
         return replace(problem, fix=_fragmentation_fix(tables, rows[0]))
     in_use = f", with {format_bytes(used)} in use" if used != MISSING else ""
     cause = "The device was truly full"
@@ -250,7 +240,7 @@ def _find_failed_request(tables: Tables, device: str) -> MemoryProblem | None:
     return MemoryProblem(
         kind="out_of_memory",
         title=f"The job ran out of memory, asking for {format_bytes(request)}",
-        detail=f"{cause}{in_use}.{extra_detail}",
+        detail=f"{cause}{in_use}.{extra}",
         fix="See what holds the peak with steplens memory; then shrink the batch, checkpoint "
         "activations, or shard.",
         evidence=rows,
@@ -272,9 +262,8 @@ def _find_needless_growth(tables: Tables, allocations: Allocations) -> MemoryPro
         return None
     rows = rows[np.argsort(-unused[rows], kind="stable")]
     asked, free, held = (int(column[rows[0]]) for column in (request, unused, reserved))
-    problem = _no_block_fits(
-        asked, free, held, "", _allocating_ops(tables, allocations.event[rows + 1])
-    )
+    evidence = _allocating_ops(tables, allocations.event[rows + 1])
+    problem = _no_block_fits(asked, free, held, "", evidence)
     states = tables.allocator_states.event
     return replace(problem, fix=_fragmentation_fix(tables, states[-1])) if len(states) else problem
 
