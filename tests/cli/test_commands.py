@@ -165,7 +165,9 @@ def test_a_secret_in_the_metadata_reaches_no_output(tmp_path, cache, cli, scanne
     [
         (["--help"], {"numpy", "polars", "duckdb", "msgspec", "rich", "isal"}),
         (["ops", "--help"], {"numpy", "polars", "duckdb", "msgspec", "rich", "isal"}),
-        (["demo"], {"polars", "duckdb", "torch"}),
+        (["demo"], {"polars", "duckdb", "torch", "plotly"}),
+        *(([name, DEMO], {"polars", "plotly"}) for name in ("diagnose", "path", "ranks")),
+        (["ops", DEMO], {"plotly"}),
     ],
 )
 def test_only_what_is_needed_is_imported(arguments, absent):

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import steplens
 from steplens.analysis.sql import sql
+from steplens.ingest import library
+from steplens.ingest.listing import list_runs
 from steplens.readers.rules import Rules
-from steplens.web import library
 from steplens.web.endpoints import all_endpoints
-from steplens.web.listing import list_runs
 from tests import traces
 from tests.test_public_surface import FIELDS
 from tests.web.conftest import HOSTILE

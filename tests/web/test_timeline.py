@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from steplens.analysis.timeline.index import highest_between
 from steplens.analysis.timeline.lanes import Lane, _without_overlaps
+from steplens.ingest.library import Library
 from steplens.readers.rules import Rules
 from steplens.store.schema import Events
 from steplens.web import timeline
-from steplens.web.library import Library
 from steplens.web.timeline import CRITICAL, MATCHES, SLICE
 from tests.machine import collective, repeated_on, write_job
 from tests.traces import US

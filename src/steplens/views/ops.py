@@ -13,6 +13,7 @@ from steplens.analysis.short_names import is_library_frame, short_kernel, short_
 from steplens.core.notes import listed
 from steplens.core.trees import shared_start
 from steplens.core.units import SECOND, format_share, format_time
+from steplens.taxonomy.events import MODULE_FRAME_PREFIX
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
@@ -28,7 +29,6 @@ from steplens.views.blocks import (
 )
 from steplens.views.charts import escape_label
 
-MODULE_PREFIX = "nn.Module: "
 _MAX_FLAME_DEPTH = 14
 _MAX_ROOFLINE_POINTS = 400
 # If the ops with a formula take less of the compute time, the step's rate is a lower bound.
@@ -135,9 +135,9 @@ def flame_graph(frame: pl.DataFrame) -> Chart | None:
     self_ns = Counter[tuple[str, ...]]()
     for stack, name, ns in frame.select("stack", "name", f"self_{side}_ns").iter_rows():
         callers = [
-            caller.removeprefix(MODULE_PREFIX)
+            caller.removeprefix(MODULE_FRAME_PREFIX)
             for caller in (stack or "").split(";")
-            if caller and (caller.startswith(MODULE_PREFIX) or not is_library_frame(caller))
+            if caller and (caller.startswith(MODULE_FRAME_PREFIX) or not is_library_frame(caller))
         ]
         self_ns[*callers, name or ""] += ns or 0
     if not any(frame["stack"]) or not any(self_ns.values()):

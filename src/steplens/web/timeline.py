@@ -7,7 +7,7 @@ import base64
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -29,7 +29,7 @@ from steplens.core.numbers import NumberSet
 from steplens.core.units import format_time
 from steplens.ingest.library import Library, Once
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import DEVICE_WORK, Kind, among
+from steplens.store.schema import Kind
 from steplens.views.cohorts import MAX_UNGROUPED_RANKS
 from steplens.views.steps import step_label
 from steplens.web.parameters import RankList, RunName, StepList
@@ -286,17 +286,11 @@ def _colour_and_label(
         }
     kind = events.kind[rows]
     packed["look"] = _HUE_OF_KIND[kind] * _SHADES + events.name.codes[rows] % _SHADES
-    is_device_work = among(kind, *DEVICE_WORK)
-    return {
-        position: _slice_label(events.name[rows[position]] or "", bool(is_device_work[position]))
-        for position in wide
-    }
+    return {position: _slice_label(events.display_name(rows[position])) for position in wide}
 
 
-@lru_cache(maxsize=4096)
-def _slice_label(name: str, is_device_work: bool) -> str:
-    text = short_kernel(name) if is_device_work else name
-    return text.encode()[:_MAX_LABEL_BYTES].decode(errors="ignore")
+def _slice_label(name: str) -> str:
+    return name.encode()[:_MAX_LABEL_BYTES].decode(errors="ignore")
 
 
 def _to_base64(values: NDArray[Any]) -> str:
@@ -341,7 +335,7 @@ def event(
         start = int(events.start_ns[row]) - shift
         return {
             "event": row,
-            "name": _slice_label(events.name[row] or "", True),
+            "name": _slice_label(short_kernel(events.name[row] or "")),
             "start_ns": start,
             "place": index.place_of(row),
         }

@@ -17,10 +17,11 @@ from steplens.core.numbers import natural_key
 from steplens.core.units import format_bytes, format_time
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.schema import HOST
+from steplens.taxonomy.events import MODULE_FRAME_PREFIX
 from steplens.views import memory as memory_view
 from steplens.views.blocks import Column, DataTable, Headline, Paragraph, Row
 from steplens.views.findings import finding_item
-from steplens.views.ops import MODULE_PREFIX, flame_graph
+from steplens.views.ops import flame_graph
 from steplens.views.steps import HEAT_MAP_TITLES, step_bars, step_heat_map
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import FEW_ROWS, Link, Linker, PageBlock, blocks_of, draw, pick
@@ -128,7 +129,7 @@ def operators(
 
 
 def _module_link(row: Row) -> Link | None:
-    return blocks.search_link(MODULE_PREFIX + row["name"].split(SEPARATOR)[-1])
+    return blocks.search_link(MODULE_FRAME_PREFIX + row["name"].split(SEPARATOR)[-1])
 
 
 def kernels(run: ServedRun, by: Annotated[Literal["name", "op"], BY] = "name") -> list[PageBlock]:

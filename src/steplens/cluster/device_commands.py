@@ -1,1 +1,0 @@
-from steplens.cluster.commands import devices as devices  # FORWARD  # fmt: skip  # isort: skip
