@@ -251,7 +251,7 @@ def test_a_five_line_spec_gives_a_range(run, tmp_path, cli):
 def test_a_request_from_the_network_opens_no_file(run, tmp_path, flag):
     (tmp_path / "c.toml").write_text('device = "h200"')
     request = Request(run._dataset, Progress(), Budget(rows=10, seconds=10))
-    assert api.predict(request, "1xh200").extra["cluster"] == "1 × H200-SXM"
+    assert api.predict(request, "1xh200").scalars["cluster"] == "1 × H200-SXM"
     with pytest.raises(SteplensError, match="no device is called"):
         api.predict(request, **{"on": "h100", flag: str(tmp_path / "c.toml")})
 

@@ -21,7 +21,7 @@ from steplens.fs.url import Url
 from steplens.ingest import sniff
 from steplens.ingest.library import Library
 from steplens.readers.rules import Rules
-from steplens.web.answers import Answers, answer_across
+from steplens.web.results import ServedRun, result_of_runs
 from tests import formats, traces
 from tests.remote import s3
 from tests.remote.jobs import answer, write_job
@@ -88,8 +88,8 @@ def test_a_server_lists_and_reads_the_runs_of_a_bucket(bucket):
     remote, local = (Library(root, Rules.load()) for root in (Url(bucket.url), bucket.folder))
     assert list(remote.runs()) == list(local.runs()) == ["a", "b/c", "saved"]
     for ask in (
-        lambda library: Answers.of(library, "saved").get("ops", None, None),
-        lambda library: answer_across(library, "compare", None, None, old=["a"], new=["b/c"]),
+        lambda library: ServedRun.of(library, "saved").result("ops"),
+        lambda library: result_of_runs(library, "compare", None, None, old=["a"], new=["b/c"]),
     ):
         assert list(ask(remote).rows()) == list(ask(local).rows()) != []
     write_job(bucket.folder / "a", count=3)

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
-from steplens.api.reports import Printable
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import briefly
 from steplens.monitor._job import look
+from steplens.views.blocks import Display, note_lines
 from steplens.views.cohorts import cohorts
-from steplens.views.distributed import ranks_view
-from steplens.views.table import note_lines
+from steplens.views.distributed import ranks_blocks
+from steplens.views.terminal import render_text
 from tests.monitor.folders import write_rank
 
 MS = 10**6
@@ -24,7 +24,7 @@ def test_stages_are_told_apart_and_the_odd_rank_comes_first():
     noise = random.Random(0)
     times = [10 * (rank // 256) + noise.gauss(0, 0.2) + 5 * (rank == 700) for rank in range(1024)]
     found = cohorts(range(1024), lambda rank: [times[rank]], 8)
-    told = [(briefly(each.members), each.stands_out) for each in found]
+    told = [(briefly(each.members), each.is_outlier) for each in found]
     others = ["0-255", "256-511", "512-699,701-767", "768-1023"]
     assert told == [("700", True), *((each, False) for each in others)]
 
@@ -62,7 +62,7 @@ def test_a_job_in_which_everything_differs_still_fits():
         for rank in range(1024)
     ]
     late = [Straggler(rank, MS, "unknown", None, 1, None, None) for rank in range(3, 1024, 7)]
-    lines = repr(Printable(ranks_view(Ranks(rows, late, Notes()), 16), ())).splitlines()
+    lines = render_text(ranks_blocks(Ranks(rows, late, Notes()), Display(16)), 100).splitlines()
     assert len(lines) <= 22 and max(map(len, lines)) <= 100
     counts = [line.split()[1] for line in lines[lines.index("") + 2 : -1]]
     assert sum(int(count.replace(",", "")) for count in counts) == 1024

@@ -1,19 +1,16 @@
 """Diagnoses a capture and compares it with the healthy one, in a process that a rank starts."""
 
-import io
 import os
 import sys
 import time
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
-
-from rich.console import Console, RenderableType
-from rich.text import Text
 
 from steplens.analysis.diagnose import diagnose
 from steplens.analysis.ranks import Straggler, ranks
 from steplens.analysis.roofline import roofline
-from steplens.api.sides import compared
+from steplens.api.step_profiles import compare_runs
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, Notes, listed
 from steplens.core.progress import Progress
@@ -25,12 +22,12 @@ from steplens.monitor._triggers import SKIPPED
 from steplens.readers.rules import Rules
 from steplens.record.folder import JAX_SUFFIX, TORCH_SUFFIX
 from steplens.store.dataset import Dataset
-from steplens.views import compare
-from steplens.views.compare_layout import ComparisonView
-from steplens.views.distributed import ranks_view, straggler_words
-from steplens.views.findings import findings_view
-from steplens.views.names import printable
-from steplens.views.table import note_lines
+from steplens.views.blocks import BLANK, Block, Display, Paragraph, note_lines
+from steplens.views.compare import ComparisonText, comparison_blocks
+from steplens.views.distributed import describe_straggler, ranks_blocks
+from steplens.views.findings import diagnosis_blocks
+from steplens.views.terminal import render_text
+from steplens.views.text import printable
 
 _RANK_TIMEOUT_SECONDS = 120
 _WIDTH = 100
@@ -38,8 +35,9 @@ _TOP = 8
 _NICENESS = 5
 # The part of a slowdown that its cause must account for.
 _MIN_EXPLAINED_SHARE = 1 / 3
+_DISPLAY = Display(_TOP, _WIDTH)
 
-Sections = dict[str, RenderableType]
+Sections = dict[str, Iterable[Block]]
 
 
 def write_report(
@@ -87,7 +85,7 @@ def _load(path: Path) -> Dataset:
 def _report_healthy(dataset: Dataset, sections: Sections) -> CaptureReport:
     review = diagnose(dataset)
     per_rank = roofline(dataset, None).ranks
-    sections["Diagnosis"] = findings_view(review, _TOP)
+    sections["Diagnosis"] = diagnosis_blocks(review, _DISPLAY)
     assert per_rank is not None
     flops: dict[str, float] = {}
     for rank, own in per_rank.drop_nulls("flops_per_step")["rank", "flops_per_step"].rows():
@@ -109,10 +107,10 @@ def _report_slow(
     review = diagnose(dataset)
     change = _compare_with_healthy(healthy, dataset, notes)
     if change:
-        sections["Against the healthy capture"] = ComparisonView(change)
+        sections["Against the healthy capture"] = comparison_blocks(change.difference, _DISPLAY)
     if len(by_rank.rows) > 1:
-        sections["Ranks"] = ranks_view(by_rank, _TOP)
-    sections["Diagnosis"] = findings_view(review, _TOP)
+        sections["Ranks"] = ranks_blocks(by_rank, _DISPLAY)
+    sections["Diagnosis"] = diagnosis_blocks(review, _DISPLAY)
     delta_ns = change.difference.delta_ns if change else None
     text, is_significant = _first_sentences(request, change)
     straggler = next(iter(by_rank.stragglers), None)
@@ -120,7 +118,7 @@ def _report_slow(
     if straggler and healthy and is_significant and _was_as_late(straggler, healthy, delta_ns or 0):
         straggler = None
     if straggler:
-        text = [*text, *straggler_words(straggler)]
+        text = [*text, *describe_straggler(straggler)]
         cause = straggler.cause
     elif change and is_significant and change.causes:
         cause = change.causes[0].name
@@ -139,20 +137,20 @@ def _report_slow(
 
 def _compare_with_healthy(
     healthy: Path | None, dataset: Dataset, notes: Notes
-) -> compare.Report | None:
+) -> ComparisonText | None:
     try:
         if not healthy:
             raise SteplensError("none was taken before this one")
-        found, own = compared([_load(healthy)], [dataset], lambda each: each, "op", None, None)
+        found, own = compare_runs([_load(healthy)], [dataset], lambda each: each, "op", None, None)
     except SteplensError as error:
         notes.warn("no_healthy_capture", f"there is no healthy capture to compare with: {error}")
         return None
     notes.once(n for n in own if n.level == "warning" and not n.message.startswith("new: "))
-    return compare.Report(found, _TOP)
+    return ComparisonText(found, _TOP)
 
 
 def _first_sentences(
-    request: CaptureRequest, change: compare.Report | None
+    request: CaptureRequest, change: ComparisonText | None
 ) -> tuple[list[str], bool]:
     """The headline's first sentences, and whether the captures differ enough to explain.
 
@@ -179,17 +177,11 @@ def _was_as_late(straggler: Straggler, healthy: Path, delta_ns: int) -> bool:
 def _render(
     request: CaptureRequest, report: CaptureReport, sections: Sections, notes: tuple[Note, ...]
 ) -> str:
-    console = Console(
-        file=(text := io.StringIO()), width=_WIDTH, highlight=False, emoji=False, color_system=None
-    )
-    console.print(
-        Text(f"Capture {request.number} ({request.reason}), from step {request.first_step:,}.")
-    )
-    console.print(Text(printable(report.headline)))
-    for title, view in sections.items():
-        console.print(Text(f"\n{title}\n{'-' * len(title)}"), view, sep="\n", crop=False)
-    console.print(*([Text()] if notes else []), *note_lines(notes), sep="\n")
-    return text.getvalue()
+    title = f"Capture {request.number} ({request.reason}), from step {request.first_step:,}."
+    blocks: list[Block] = [Paragraph(title), Paragraph(report.headline)]
+    for title, section in sections.items():
+        blocks += [BLANK, Paragraph(title), Paragraph("-" * len(title)), *section]
+    return render_text([*blocks, BLANK, *note_lines(notes)], _WIDTH)
 
 
 def main() -> None:

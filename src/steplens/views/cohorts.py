@@ -33,7 +33,6 @@ class Cohort(Generic[_Item]):
     typical: _Item
     """The member nearest to the medians. Its own numbers are shown, so that they add up."""
     is_outlier: bool
-    stands_out = property(lambda self: self.is_outlier)  # SHIM
 
 
 def find_cohorts(

@@ -253,15 +253,3 @@ def _waiting_bars(ranks: Ranks) -> Chart | None:
     labels = [axis_label(row["rank"] for row in each.members) for each in cohorts]
     spec = charts.stacked_bars(labels, series, _TRANSFER_AND_WAIT_COLOURS, "per step, ms")
     return Chart("Time in collectives", spec, "The rank that waits least came last.")
-
-
-straggler_words = describe_straggler  # FORWARD
-
-
-def ranks_view(ranks: Ranks, top: int) -> "Any":  # SHIM
-    from steplens.views.terminal import TerminalView  # SHIM
-
-    return TerminalView(partial(ranks_blocks, ranks), top)  # SHIM
-
-
-from typing import Any  # SHIM  # noqa

@@ -85,12 +85,3 @@ def diagnosis_blocks(review: Review, display: Display) -> Iterator[Block]:
         return time_bars("Time that each fix would win in a step", titles, series, [GREEN])
 
     yield Figure(draw)
-
-
-def findings_view(review: Review, top: int) -> "Any":  # SHIM
-    from steplens.views.terminal import TerminalView  # SHIM
-
-    return TerminalView(lambda display: diagnosis_blocks(review, display), top)  # SHIM
-
-
-from typing import Any  # SHIM  # noqa

@@ -54,7 +54,6 @@ class Result:
     live: LiveActions | None = None
     fallback_top: int = 0
     """The most rows to show if neither the user nor the declaration gives `top`."""
-    extra = property(lambda self: self.scalars)  # SHIM
 
     @classmethod
     def of_frame(

@@ -1,1 +1,0 @@
-from steplens.views.text import printable as printable  # FORWARD  # fmt: skip  # isort: skip
