@@ -36,7 +36,7 @@ from dataclasses import replace
 import steplens
 from steplens.analysis.distributed.comm import comm
 from steplens.analysis.distributed.job import MAX_CALLS
-from steplens.analysis.step_profile.survey import survey
+from steplens.analysis.step_profile.build import build_profile as survey
 from steplens.analysis.summary import summarize
 
 run = steplens.open(sys.argv[1])._dataset
@@ -136,15 +136,15 @@ def filled(folder: Path) -> Iterator[Check]:
 
 
 def watched(size: int, seed: int, folder: Path) -> Iterator[Check]:
-    from steplens.monitor._job import look
-    from steplens.monitor._view import JobView
+    from steplens.monitor._job import read_job
+    from steplens.monitor.view import JobView
 
     planted = random.Random(seed).randrange(size)
     for rank in range(size):
         write_rank(folder, rank, size, {"input" if rank == planted else "backward_wait": 20})
     for when in ("every log new", "no log changed"):
         started = time.process_time()
-        job = look(folder)
+        job = read_job(folder)
         lines, spent = len(JobView(job, 8).table.rows), time.process_time() - started
         named = job.slow_rank and job.slow_rank.rank
         yield named == planted, f"{when}: {spent:.2f} s, rank {named} named, {lines} lines"

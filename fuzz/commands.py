@@ -13,7 +13,7 @@ from steplens.api.operation import RunContext, RunOpener
 from steplens.cli.registry import OPERATIONS
 from steplens.core.progress import Progress
 from steplens.store.dataset import Dataset
-from steplens.store.soundness import faults
+from steplens.store.saved import find_faults
 from steplens.views.blocks import Display, note_lines
 from steplens.views.result import Result
 from steplens.views.serialization import csv_chunks, json_chunks
@@ -60,7 +60,7 @@ def read_and_analyse(data: bytes, scratch: Path) -> bool:
 
 def analyse(dataset: Dataset, scratch: Path, data: bytes) -> None:
     for part in dataset.parts:
-        assert not (fault := next(faults(part.stored.load()), None)), fault
+        assert not (fault := next(find_faults(part.stored.load()), None)), fault
     for name, arguments in pick_analyses(_ANALYSES, data):
         run = OPERATIONS[name].run
         with refusable():

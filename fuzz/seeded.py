@@ -38,7 +38,7 @@ def run(name: str, scratch: Path, count: int) -> dict[str, object]:
 def main(count: int = _MUTANTS) -> None:
     os.environ.update(FEW_THREADS)
     cap_memory(MEMORY_MB)
-    from steplens.core.extension import use_native
+    from steplens.core.lazy import use_native
 
     names = [name for name in targets.CODE if name != "scanners" or use_native()]
     with tempfile.TemporaryDirectory(prefix="steplens-fuzz-") as scratch:

@@ -12,7 +12,7 @@ import pytest
 
 import steplens
 from scripts.update_docs import updated_pages
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from tests import test_public_surface as surface
 from tests.record.test_record import TRAINING
 from tests.traces import DEMO, kernel, training, write
@@ -95,7 +95,7 @@ def test_the_ci_job(users_folder):
 
 
 def test_the_example_rules_do_what_they_say(users_folder):
-    rules = Rules.load("rules.toml")
+    rules = TraceRules.load("rules.toml")
     assert rules.collective("void mylib::ring_exchange<4>(float*)").operation == "all_gather"
     assert rules.collective("nccl_checksum_kernel") is None
 

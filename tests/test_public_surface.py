@@ -6,9 +6,8 @@ import inspect
 
 import steplens
 import steplens.record
-from steplens.analysis import observed
-from steplens.analysis.diagnose import RULES
-from steplens.analysis.distributed.causes import Cause
+from steplens.analysis.diagnose import KINDS, RULES
+from steplens.analysis.distributed.stragglers import StragglerCause
 from steplens.cli.parser import build_parser
 from steplens.web.endpoints import public_endpoints
 from tests.traces import DEMO, LOADER, allocation, training, write
@@ -271,5 +270,5 @@ def test_routes():
 
 
 def test_kinds_of_finding_and_causes():
-    assert sorted([*(rule.__name__ for rule in RULES), *observed.KINDS]) == sorted(FINDINGS.split())
-    assert list(Cause) == CAUSES.split()
+    assert sorted([*(rule.__name__ for rule in RULES), *KINDS]) == sorted(FINDINGS.split())
+    assert list(StragglerCause) == CAUSES.split()

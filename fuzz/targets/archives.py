@@ -10,7 +10,7 @@ from fuzz import folders
 from fuzz.commands import read_and_analyse
 from fuzz.mutation.containers import tar_of, zip_of
 from fuzz.refusals import refusable
-from steplens.ingest.sniff import glance_at
+from steplens.ingest.sniff import sniff_head
 from steplens.readers.streams import zstd
 from tests import traces
 
@@ -32,5 +32,5 @@ def seeds(scratch: Path) -> list[bytes]:
 def run(data: bytes, scratch: Path) -> bool:
     # What is fetched of an object, to tell whether the rest is worth it.
     with refusable():
-        glance_at(folders.write(data[: 2 * len(data) // 3], scratch), is_whole=False)
+        sniff_head(folders.write(data[: 2 * len(data) // 3], scratch), is_whole=False)
     return read_and_analyse(data, scratch)

@@ -11,7 +11,7 @@ import numpy as np
 
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
-from steplens.core.opcodes import pickle_length
+from steplens.core.unpickling import pickle_length
 from steplens.readers.scan import scanners, trace
 from steplens.readers.scan.trace import RawTrace, ScanOptions, scan_trace
 from steplens.readers.streams import Stream

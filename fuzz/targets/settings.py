@@ -10,14 +10,14 @@ from pathlib import Path
 from fuzz import folders
 from fuzz.commands import render_result
 from fuzz.refusals import refusable
-from steplens.analysis.compare.gate import Limit
+from steplens.analysis.compare.verdict import GateLimit
 from steplens.api.sharding import relayout
 from steplens.cluster.commands import devices, plan
 from steplens.core.numbers import NumberSet
 from steplens.core.progress import Progress
 from steplens.core.units import parse_bytes, parse_time_range
-from steplens.costs.curves import Efficiency
-from steplens.devices.hardware import Hardware, named
+from steplens.costs.ops import CurveModel
+from steplens.devices.hardware import Hardware, catalogue_hardware
 from steplens.readers.rules import TraceRules
 from steplens.sharding import Layout, Mesh, Topology
 from tests.cluster import models
@@ -61,7 +61,7 @@ def _config(path: Path) -> None:
 def _hardware(path: Path) -> None:
     render_result(devices(Progress(), str(path)))
     if measured := (device := Hardware.of(path).device).measured:
-        for efficiency in (Efficiency(device, curve) for curve in measured.curves):
+        for efficiency in (CurveModel(device, curve) for curve in measured.curves):
             efficiency.time_ns(10**6, 10**4, [8] * efficiency.axes)
     config = path.with_name("config.json")
     config.write_text(json.dumps(models.SMALL))
@@ -105,11 +105,14 @@ _PARSERS: dict[str, tuple[Callable[[Path], object], list[str | bytes]]] = {
         TraceRules.load,
         ['[[kernel]]\npattern = "(a|b){2}::[x-z]+"\nkind = "compute"\n'],
     ),
-    "cluster": (lambda path: str(named(_text(path))), ["64xh100"]),
+    "cluster": (lambda path: str(catalogue_hardware(_text(path))), ["64xh100"]),
     "numbers": (_numbers, ["0,4-7,10-"]),
     "size": (lambda path: parse_bytes(_text(path)), ["1.5GiB"]),
     "times": (lambda path: parse_time_range(_text(path)), ["1.5ms-20ms"]),
-    "gate": (lambda path: Limit.parse("time", _text(path)).judge(9, 1, 2, True), ["2.5%", "3ms"]),
+    "gate": (
+        lambda path: GateLimit.parse("time", _text(path)).judge(9, 1, 2, True),
+        ["2.5%", "3ms"],
+    ),
 }
 
 

@@ -9,7 +9,7 @@ from fuzz import folders
 from fuzz.commands import OPENER, read_and_analyse, render_result
 from fuzz.refusals import refusable
 from steplens.api.commands import compare
-from steplens.ingest.read import read_file
+from steplens.ingest.parse.documents import read_file
 from steplens.readers.rules import TraceRules
 from steplens.store import packfile
 from steplens.store.cache import Cache

@@ -14,7 +14,7 @@ from polars.testing import assert_frame_equal
 import steplens
 from steplens.api.results import METHODS
 from steplens.ingest.library import Library
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.web.pages import run as pages
 from steplens.web.results import ServedRun
 from tests import traces
@@ -85,7 +85,7 @@ def test_a_bare_trace_still_has_them(tmp_path, events, name, options):
 
 def test_the_figures_are_the_pages_own(job):
     run = steplens.open(job)
-    served = ServedRun.of(Library(job, Rules.load()), ".")
+    served = ServedRun.of(Library(job, TraceRules.load()), ".")
     blocks = [block for page in pages.REPORT_PAGES for block in page(served)]
     drawn = [Figure(block["figure"]).data for block in blocks if block["type"] == "figure"]
     results = [run.summary(), run.steps(), run.steps(rank=0), run.ranks(), run.ops(by="stack")]

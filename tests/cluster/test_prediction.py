@@ -2,7 +2,7 @@ import pytest
 
 from steplens import SteplensError
 from steplens import open as open_run
-from steplens.api.declaration import Budget, Request
+from steplens.api.operation import QueryLimits, RunContext
 from steplens.cluster import Device, Hardware, predict
 from steplens.cluster import commands as api
 from steplens.core.progress import Progress
@@ -250,7 +250,7 @@ def test_a_five_line_spec_gives_a_range(run, tmp_path, cli):
 @pytest.mark.parametrize("flag", ["on", "source"])
 def test_a_request_from_the_network_opens_no_file(run, tmp_path, flag):
     (tmp_path / "c.toml").write_text('device = "h200"')
-    request = Request(run._dataset, Progress(), Budget(rows=10, seconds=10))
+    request = RunContext(run._dataset, Progress(), QueryLimits(rows=10, seconds=10))
     assert api.predict(request, "1xh200").scalars["cluster"] == "1 × H200-SXM"
     with pytest.raises(SteplensError, match="no device is called"):
         api.predict(request, **{"on": "h100", flag: str(tmp_path / "c.toml")})

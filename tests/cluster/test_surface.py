@@ -5,7 +5,7 @@ import json
 from dataclasses import fields
 
 from steplens import cluster
-from steplens.api.declaration import OPERATIONS, TOOLS
+from steplens.cli.registry import OPERATIONS, TOOLS
 from tests import machine
 from tests.cluster.models import SMALL
 

@@ -11,7 +11,7 @@ import steplens
 from steplens.analysis.compare.attribution import GROUPINGS
 from steplens.analysis.compare.comparison import compare
 from steplens.analysis.step_profile.build import build_profile
-from steplens.views.compare import Report
+from steplens.views.compare import ComparisonText
 from tests import traces
 from tests.compare.jobs import FILL, saved
 from tests.machine import ELEMENTWISE, GEMM, collective, repeated_on, shapes
@@ -87,7 +87,7 @@ def test_rows_add_up_and_swapping_negates_them(first, second, extends):
             (*same, -delta, SWAPPED.get(change, change))
             for *same, delta, change in map(fields, there.rows)
         )
-        if shown := Report(there, 3).causes:
+        if shown := ComparisonText(there, 3).causes:
             assert sum(line.delta_ns for line in shown) == there.delta_ns
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import steplens
-from steplens.costs.matrix import FORMULAS
+from steplens.costs.formulas import MATRIX_FORMULAS
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -42,7 +42,7 @@ def test_a_cnn(tmp_path):
 
 
 def test_causal_flags_are_read_from_where_pytorch_puts_them():
-    attention = {name: formula for name, formula in FORMULAS.items() if "attention" in name}
+    attention = {name: formula for name, formula in MATRIX_FORMULAS.items() if "attention" in name}
     assert len(attention) == 8
     for name, formula in attention.items():
         arguments = getattr(torch.ops.aten, name.removeprefix("aten::")).default._schema.arguments

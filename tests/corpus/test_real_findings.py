@@ -6,9 +6,9 @@ import polars as pl
 import pytest
 
 import steplens
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.stragglers import Comparison
-from steplens.analysis.sampling import THOROUGH, Sample
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.stragglers import RankComparison
+from steplens.analysis.sampling import THOROUGH, ReplaySample
 from tests.corpus.test_real_traces import CORPUS, RECORDED, cases
 from tests.traces import findings_of
 
@@ -36,7 +36,9 @@ def test_an_unchanged_replay_gives_every_step(corpus, name, _):
 @pytest.mark.parametrize(("name", "_"), cases([*CORPUS, *FOLDERS]))
 def test_the_dependencies_explain_the_steps_with_no_recorded_gap(corpus, name, _):
     """Replays with the usual latency on every edge, in place of the delays that were seen."""
-    for scene in Sample(Comparison(Job.of(corpus(name)._dataset)), THOROUGH).scenes:
+    for scene in ReplaySample(
+        RankComparison(DistributedJob.of(corpus(name)._dataset)), THOROUGH
+    ).scenes:
         graph, starts = scene.graph, scene.step_starts(0)
         times = graph.times(graph.delay - graph.unexplained)
         modelled = (times[starts + 1] - times[starts]).sum()

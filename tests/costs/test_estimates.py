@@ -19,7 +19,7 @@ from steplens.costs.ops import Kernel, OpCostModel
 from steplens.costs.rescaling import Rescaler
 from steplens.costs.steps import StepCostModel
 from steplens.devices.catalogue import catalogue
-from steplens.store.schema import Names
+from steplens.store.schema import NameTraits
 
 GB = 10**9
 
@@ -135,6 +135,6 @@ def test_the_simulator_the_planner_and_a_prediction_time_a_matmul_alike():
         assert simulated.device_ns == pytest.approx(1000 * times_us[-1])
     rescaler = Rescaler(Hardware.of("a100"), Hardware.of("h100"), Notes())
     work = OpWork("matmul", flops, moved, "c10::BFloat16", product=sizes)
-    names = Names.of([{"name": "gemm", "family": "matmul", "rounds_to_tf32": False}])
+    names = NameTraits.of([{"name": "gemm", "family": "matmul", "rounds_to_tf32": False}])
     scale = rescaler.kernel(names, 0, work, times_us[0])
     assert scale.likely == pytest.approx(times_us[1] / times_us[0])

@@ -13,7 +13,7 @@ import pytest
 import steplens
 from steplens import SteplensError, checkpoint
 from steplens.checkpoint import CheckpointError
-from steplens.checkpoint._conversion.journal import Journal, Publishing
+from steplens.checkpoint.conversion.journal import Journal, Publishing
 from steplens.fs import disk
 from steplens.fs.output import OutputPath
 from tests.checkpoint.samples import assert_holds, numbered, write_safetensors
@@ -156,7 +156,6 @@ def test_a_conversion_does_not_take_anothers_checkpoint_for_its_own(tmp_path, mo
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(disk, "empty_workdir", interrupt)
-        patch.setattr(disk, "empty_workplace", interrupt)  # FORWARD
         patch.setattr(shutil, "rmtree", lambda path: None)
         checkpoint.convert(source, tmp_path / "out", "dcp")
     checkpoint.save(tmp_path / "out", OLD, overwrite=True)

@@ -12,8 +12,8 @@ from fuzz.mutation.messages import table_of
 from fuzz.targets import plain_checkpoints
 from steplens import checkpoint
 from steplens.checkpoint._readers import zarr
-from steplens.checkpoint._source import Loss
-from steplens.checkpoint._writers.pickling import Name, dumps
+from steplens.checkpoint._writers.torch_file import Name, dumps
+from steplens.checkpoint.source import Loss
 from tests.checkpoint import samples
 from tests.checkpoint.test_bad_input import tensor, write_archive
 from tests.formats import varint

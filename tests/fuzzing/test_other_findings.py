@@ -9,11 +9,11 @@ import pytest
 
 import steplens
 from steplens import SteplensError
-from steplens.analysis.step_profile.names import stable_name
 from steplens.core.numbers import NumberSet
 from steplens.core.units import parse_bytes, parse_time_range
-from steplens.metrics._slots import DamagedError, read_slot
+from steplens.metrics._slots import DamagedSlotError, read_slot
 from steplens.sharding import Layout, Mesh
+from steplens.taxonomy.stable_names import stable_name
 from tests import machine, traces
 from tests.monitor.folders import write_rank
 
@@ -41,7 +41,7 @@ def slot(path, *keys):
 )
 def test_a_metric_record_of_the_wrong_form_is_damage(tmp_path, keys):
     assert [each.labels for each in slot(tmp_path / "slot", COUNTER, [24, ["a"]])] == [("a",)]
-    with pytest.raises(DamagedError):
+    with pytest.raises(DamagedSlotError):
         slot(tmp_path / "slot", *keys)
 
 

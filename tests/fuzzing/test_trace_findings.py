@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import steplens
 from fuzz.mutation.containers import zip_of
 from steplens.core import limits
-from steplens.core.intervals import paint
-from steplens.core.opcodes import DAMAGED, TANGLED, pickle_length
-from steplens.readers.xplane.meaning import Line, describe
+from steplens.core.intervals import window_values
+from steplens.core.unpickling import DAMAGED, TANGLED, pickle_length
+from steplens.readers.xplane.semantics import LineKind, classify_event
 from tests import formats, traces
 from tests.formats import call, entry, flight_record
 
@@ -92,7 +92,7 @@ REFUSED = {
     "a huge dictionary": (xz_with_a_dictionary_of_4_gib, "limit of 1 GiB"),
     "a member with no name": (lambda: zip_of({"": SOUND}), "archive with no trace"),
     "devices times steps": (lambda: on_devices(400, 400), "400 steps on 400 devices"),
-    "devices": (lambda: on_devices(limits.DEVICES + 1, 1), "more than 4,096 devices"),
+    "devices": (lambda: on_devices(limits.MAX_DEVICES + 1, 1), "more than 4,096 devices"),
 }
 
 
@@ -192,9 +192,11 @@ def test_flows_among_nothing_but_counters(open_events):
 
 def test_long_words_in_statistics_are_passed_over_once():
     """At this length, trying each start took hours."""
-    kernel = describe(Line.STREAM, "k", {"kernel_details": "a" * 10**6 + " grid:2,1,1"}, False)
+    kernel = classify_event(
+        LineKind.STREAM, "k", {"kernel_details": "a" * 10**6 + " grid:2,1,1"}, False
+    )
     assert kernel.args["grid"] == [2, 1, 1]
-    op = describe(Line.OPS, "k", {"shape_with_layout": "f1" * 10**6 + " bf16[8]"}, False)
+    op = classify_event(LineKind.OPS, "k", {"shape_with_layout": "f1" * 10**6 + " bf16[8]"}, False)
     assert op.args["Input type"] == ["bfloat16"]
 
 
@@ -203,7 +205,7 @@ def test_painting_few_times_or_many_equals_looking_each_up(times, edges):
     times, edges = np.sort(times).astype(int), np.sort(edges[len(edges) % 2 :]).astype(int)
     starts, ends = edges[::2], edges[1::2]
     expected = [next(iter(np.flatnonzero((starts <= t) & (t < ends))), -1) for t in times]
-    assert paint(times, starts, ends, np.arange(len(starts)), -1).tolist() == expected
+    assert window_values(times, starts, ends, np.arange(len(starts)), -1).tolist() == expected
 
 
 @pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
@@ -211,7 +213,15 @@ def test_the_walk_finds_the_end_of_any_sound_pickle(scanner, protocol):
     loop = ([],)
     loop[0].append(loop)
     texts = [str(n) * 99 for n in range(400)]
-    thing = [loop, texts, texts[300], {(1, (2.5, None)): {True}}, 2**3000, b"." * 70_000, Line.OPS]
+    thing = [
+        loop,
+        texts,
+        texts[300],
+        {(1, (2.5, None)): {True}},
+        2**3000,
+        b"." * 70_000,
+        LineKind.OPS,
+    ]
     data = pickle.dumps([*thing, bytearray(b"."), frozenset([1]), ((((((1,),),),),),)], protocol)
     assert pickle_length(data + b"more.") == len(data)
     assert {pickle_length(data[:size]) for size in (0, 9, len(data) // 2, len(data) - 1)} == {

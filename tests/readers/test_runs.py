@@ -12,13 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steplens
-from steplens.analysis.distributed.job import Job
-from steplens.ingest.candidates import Candidate
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.ingest.captures import CaptureMeta
+from steplens.ingest.library import Library, list_runs
 from steplens.readers.rules import TraceRules
 from steplens.store.capture import ProcessInfo
 from steplens.web import timeline
-from steplens.web.library import Library
-from steplens.web.listing import list_runs
 from tests.traces import ALL_REDUCE, kernel, kinds_of, launch, op, span, step, text, write
 
 EPOCH = 1_700_000_000_000_000
@@ -158,7 +157,7 @@ def test_a_container_that_starts_again_with_the_same_pid(tmp_path):
     ],
 )
 def test_ranks_in_names(name, rank):
-    assert Candidate(PurePosixPath(name), None, None, 0, 0, ProcessInfo(4321)).named_rank == rank
+    assert CaptureMeta(PurePosixPath(name), None, None, 0, 0, ProcessInfo(4321)).named_rank == rank
 
 
 @pytest.mark.parametrize("skew", [20 * SECOND, 3 * HOUR, -3 * HOUR])
@@ -195,7 +194,7 @@ def test_two_engines_that_both_are_rank_0(tmp_path, pids):
     run = steplens.open(tmp_path)
     assert gemm_us(tmp_path) == {0: (1000, 5), 1: (1001, 5)}
     assert run._dataset.jobs == [0, 1] and kinds_of(run.notes)["several_jobs"] == 2
-    assert (Job.of(run._dataset).matches.instance < 0).all()
+    assert (DistributedJob.of(run._dataset).matches.instance < 0).all()
 
 
 @pytest.mark.parametrize("output", [None, "saved", "export.json"])
@@ -218,7 +217,7 @@ def test_engines_and_front_ends_keep_their_places(tmp_path, output):
         *((0, 0), (1, 0), (2, 2), (3, 2), (-1, None))
     ]
     assert run.sql("select count(*) from events where rank < 0").item() == 3
-    job = Job.of(run._dataset)
+    job = DistributedJob.of(run._dataset)
     pairs = {tuple(job.rank[job.matches.instance == each]) for each in job.matches.instance}
     assert pairs == {(0, 1), (2, 3)}
 

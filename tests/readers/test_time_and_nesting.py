@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steplens.store import nesting
-from steplens.store.order import event_order
+from steplens.store.nesting import event_order
 from tests.traces import (
     US,
     annotation,

@@ -20,7 +20,7 @@ from steplens.fs import stores
 from steplens.fs.url import Url
 from steplens.ingest import sniff
 from steplens.ingest.library import Library
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.web.results import ServedRun, result_of_runs
 from tests import formats, traces
 from tests.remote import s3
@@ -85,7 +85,7 @@ def test_every_kind_of_input(cli, bucket, tmp_path):
 def test_a_server_lists_and_reads_the_runs_of_a_bucket(bucket):
     write_job(bucket.folder / "a", count=2)
     steplens.open(write_job(bucket.folder / "b/c", 1, work=800)).export(bucket.folder / "saved")
-    remote, local = (Library(root, Rules.load()) for root in (Url(bucket.url), bucket.folder))
+    remote, local = (Library(root, TraceRules.load()) for root in (Url(bucket.url), bucket.folder))
     assert list(remote.runs()) == list(local.runs()) == ["a", "b/c", "saved"]
     for ask in (
         lambda library: ServedRun.of(library, "saved").result("ops"),

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
 from steplens.core.notes import Note, Notes
-from steplens.core.numbers import briefly
-from steplens.monitor._job import look
+from steplens.core.numbers import format_numbers
+from steplens.monitor._job import read_job
 from steplens.views.blocks import Display, note_lines
-from steplens.views.cohorts import cohorts
+from steplens.views.cohorts import find_cohorts
 from steplens.views.distributed import ranks_blocks
 from steplens.views.terminal import render_text
 from tests.monitor.folders import write_rank
@@ -23,20 +23,20 @@ MS = 10**6
 def test_stages_are_told_apart_and_the_odd_rank_comes_first():
     noise = random.Random(0)
     times = [10 * (rank // 256) + noise.gauss(0, 0.2) + 5 * (rank == 700) for rank in range(1024)]
-    found = cohorts(range(1024), lambda rank: [times[rank]], 8)
-    told = [(briefly(each.members), each.is_outlier) for each in found]
+    found = find_cohorts(range(1024), lambda rank: [times[rank]], 8)
+    told = [(format_numbers(each.members), each.is_outlier) for each in found]
     others = ["0-255", "256-511", "512-699,701-767", "768-1023"]
     assert told == [("700", True), *((each, False) for each in others)]
 
 
 def test_a_wide_spread_with_no_gap_is_still_split():
-    found = cohorts(range(1024), lambda rank: [rank / 100], 8)
+    found = find_cohorts(range(1024), lambda rank: [rank / 100], 8)
     assert max(len(each.members) for each in found) <= 400
 
 
 @given(st.lists(st.tuples(st.floats(0, 99), st.floats(0, 99)), max_size=40), st.integers(1, 9))
 def test_every_rank_is_in_one_cohort_and_they_fit(figures, max_lines):
-    found = cohorts(range(len(figures)), figures.__getitem__, max_lines)
+    found = find_cohorts(range(len(figures)), figures.__getitem__, max_lines)
     assert sorted(rank for each in found for rank in each.members) == list(range(len(figures)))
     assert len(found) <= max_lines and all(each.typical in each.members for each in found)
 
@@ -50,7 +50,7 @@ def test_every_rank_is_in_one_cohort_and_they_fit(figures, max_lines):
     ],
 )
 def test_a_list_of_ranks_stays_short(numbers, told):
-    assert briefly(numbers) == told
+    assert format_numbers(numbers) == told
 
 
 def test_a_job_in_which_everything_differs_still_fits():
@@ -85,4 +85,4 @@ def test_watch_groups_ranks_and_sees_a_log_change(tmp_path, cli):
     assert [words[:2] for words in lines[first:-1]] == [["61", "1"], ["0-60,62-99", "99"]]
     assert len(json.loads(cli("watch", tmp_path, "--json").out)["rows"]) == 100
     write_rank(tmp_path, 7, 100, {"input": 40})
-    assert look(tmp_path).slow_rank.rank == 7
+    assert read_job(tmp_path).slow_rank.rank == 7

@@ -1,6 +1,6 @@
 import pytest
 
-from steplens.costs.transfers import Links, plan_cost
+from steplens.costs.transfers import LinkSpeeds, plan_cost
 from steplens.sharding import Layout, Mesh, Topology, plan_relayout
 
 GATHER = ("relayout", "1000x1000", "x,*", "*,*", "--mesh", "x=4")
@@ -27,7 +27,7 @@ def test_each_round_costs_its_busiest_link():
     layouts = Layout("*", Mesh("x=1@7")), Layout("t", Mesh("t=2@3,9"))
     topology = Topology.from_hosts("abb", [3, 7, 9])
     plan = plan_relayout([4 << 20], "int8", *layouts, max_temp_bytes=2 << 20, topology=topology)
-    cost = plan_cost(plan, Links(network_gb_s=2, link_gb_s=1, latency_us=5))
+    cost = plan_cost(plan, LinkSpeeds(network_gb_s=2, link_gb_s=1, latency_us=5))
     assert (cost.time_ns, cost.network_bytes) == (2 * (5000 + (1 << 20)), 2 << 20)
 
 

@@ -11,12 +11,12 @@ import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from steplens.ingest.listing import list_runs
 
 import steplens
 from steplens.analysis.sql import sql
 from steplens.ingest import library
-from steplens.ingest.listing import list_runs
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.web.endpoints import all_endpoints
 from tests import traces
 from tests.test_public_surface import FIELDS
@@ -136,7 +136,7 @@ def test_links_out_of_the_folder_are_followed_only_if_asked(tmp_path, logs, cach
     with served(tmp_path, cache) as base:
         assert "--follow-links" in get(f"{base}api/steps?run=linked").json()["error"]
         assert get(f"{base}api/steps?run=own").status_code == 200
-    assert library.Library(tmp_path, Rules.load(), follow_links=True).dataset("linked").parts
+    assert library.Library(tmp_path, TraceRules.load(), follow_links=True).dataset("linked").parts
 
 
 def test_what_counts_as_a_run(tmp_path):
@@ -163,7 +163,7 @@ def test_a_run_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):
     traces.write(tmp_path / "a/rank0.json", traces.training(), rank=0)
     reads, load = [], library.load
     monkeypatch.setattr(library, "load", lambda *a: (reads.append(1), time.sleep(0.2), load(*a))[2])
-    runs = library.Library(tmp_path, Rules.load())
+    runs = library.Library(tmp_path, TraceRules.load())
     with ThreadPoolExecutor(20) as pool:
         assert len(set(map(id, pool.map(runs.dataset, ["a"] * 20)))) == len(reads) == 1
     traces.write(tmp_path / "a/rank1.json", traces.training(), rank=1)
@@ -173,7 +173,7 @@ def test_a_run_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):
 
 def test_a_program_sees_new_files_without_asking_for_the_list(tmp_path, monkeypatch):
     monkeypatch.setattr(library, "_FRESH_SECONDS", 0)
-    runs = library.Library(tmp_path, Rules.load())
+    runs = library.Library(tmp_path, TraceRules.load())
     (route,) = (each for each in all_endpoints() if each.path == "idle")
     for rank in range(2):
         traces.write(tmp_path / f"a/rank{rank}.json", traces.training(), rank=rank)
@@ -185,7 +185,7 @@ def test_a_program_sees_new_files_without_asking_for_the_list(tmp_path, monkeypa
 def test_a_broken_run_whose_name_is_not_utf8_is_still_listed(tmp_path):
     (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
     (folder / "rank0.json.gz").write_bytes(b"\x1f\x8b not really")
-    runs = library.Library(tmp_path, Rules.load())
+    runs = library.Library(tmp_path, TraceRules.load())
     with pytest.raises(steplens.SteplensError):
         runs.dataset("caf?")
     (route,) = (each for each in all_endpoints() if each.path == "runs")

@@ -4,10 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steplens.analysis.timeline.index import highest_between
-from steplens.analysis.timeline.lanes import Lane, _without_overlaps
+from steplens.analysis.timeline.tracks import Lane, bucket_maxima, split_overlaps
 from steplens.ingest.library import Library
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.schema import Events
 from steplens.web import timeline
 from steplens.web.timeline import CRITICAL, MATCHES, SLICE
@@ -43,7 +42,7 @@ def test_slices_that_overlap_are_all_shown_whole(spans):
     events = Events.of(
         [zeros | {"start_ns": start, "duration_ns": length} for start, length in spans]
     )
-    lanes = _without_overlaps(events, np.arange(len(spans)))
+    lanes = split_overlaps(events, np.arange(len(spans)))
     drawn = [(a, b - a) for lane in lanes for a, b in zip(lane.start, lane.end, strict=True)]
     assert sorted(drawn) == spans
 
@@ -51,7 +50,7 @@ def test_slices_that_overlap_are_all_shown_whole(spans):
 def test_a_chain_of_overlaps_takes_two_lanes():
     zeros = dict.fromkeys(("track", "kind", "phase"), 0)
     events = Events.of([zeros | {"start_ns": 10 * at, "duration_ns": 12} for at in range(50)])
-    assert len(_without_overlaps(events, np.arange(50))) == 2
+    assert len(split_overlaps(events, np.arange(50))) == 2
 
 
 @given(pairs, views)
@@ -61,9 +60,7 @@ def test_a_counter_keeps_its_peaks(samples, view):
         np.array([v for _, v in samples], float),
     )
     edges = view[0] + view[1] * np.arange(view[2] + 1)
-    for low, high, found in zip(
-        edges, edges[1:], highest_between(time, value, edges), strict=False
-    ):
+    for low, high, found in zip(edges, edges[1:], bucket_maxima(time, value, edges), strict=False):
         levels = [*value[time < low][-1:], *value[(time >= low) & (time < high)]]
         assert found == max(levels) if levels else np.isnan(found)
 
@@ -75,7 +72,7 @@ def drawn(library, lanes, start, end, **more):
 
 def test_ranks_share_a_clock(tmp_path):
     ranks = repeated_on(2, lambda ranks: collective(ranks, 500))
-    library = Library(write_job(tmp_path, ranks, skews=[0, 70_000]), Rules.load())
+    library = Library(write_job(tmp_path, ranks, skews=[0, 70_000]), TraceRules.load())
     names = [track["name"] for track in timeline.tracks(library, ".", 0)["tracks"]]
     track = next(at for at, name in enumerate(names) if "stream" in name and "stream 7" not in name)
     first, second = drawn(library, f"0:{track}:0-0,1:{track}:0-0", 0, 3000 * US)
@@ -83,7 +80,7 @@ def test_ranks_share_a_clock(tmp_path):
 
 
 def test_details_search_totals_and_the_path(logs):
-    library = Library(logs / "gpu", Rules.load())
+    library = Library(logs / "gpu", TraceRules.load())
     hit = timeline.search(library, ".", "SGEMM", hit=-1)
     assert (hit["count"], hit["hit"]) == (6, 5)
     event = timeline.event(library, ".", 0, hit["event"])
@@ -104,7 +101,7 @@ def test_details_search_totals_and_the_path(logs):
 
 
 def test_a_kernels_short_name_finds_it(logs):
-    library = Library(logs / "pair/old", Rules.load())
+    library = Library(logs / "pair/old", TraceRules.load())
     assert timeline.search(library, ".", "vectorized_elementwise_kernel<MulFunctor>")["count"] == 12
 
 
@@ -114,6 +111,6 @@ def test_hidden_work_is_off_the_critical_path(tmp_path):
         ranks[0].op(5000)
         ranks[0].sync()
 
-    library = Library(write_job(tmp_path, repeated_on(1, program)), Rules.load())
+    library = Library(write_job(tmp_path, repeated_on(1, program)), TraceRules.load())
     main, side = drawn(library, "0:1:0-0,0:2:0-0", 0, 30_000 * US, critical=True)
     assert (main["look"] & CRITICAL).all() and not (side["look"] & CRITICAL).any()

@@ -184,6 +184,3 @@ def _distance_to_nearest(times: Ints, targets: Ints) -> Ints:
     earlier = targets[np.maximum(after - 1, 0)]
     later = targets[np.minimum(after, len(targets) - 1)]
     return np.asarray(np.minimum(np.abs(times - earlier), np.abs(later - times)))
-
-
-activity_of = device_activity  # FORWARD  # fmt: skip  # isort: skip

@@ -34,10 +34,3 @@ def step_ends(tables: Tables, wanted: NumberSet | None) -> Ints:
     steps = tables.steps
     is_counted = steps.complete & ~steps.is_pause & in_steps(steps.step, wanted)
     return np.unique(steps.host_end_ns[is_counted])
-
-
-SMALLEST_LEAK = MIN_LEAK_BYTES  # FORWARD  # fmt: skip  # isort: skip
-
-ended_at = next_at_address  # FORWARD  # fmt: skip  # isort: skip
-
-allocations_on = device_allocations  # FORWARD  # fmt: skip  # isort: skip

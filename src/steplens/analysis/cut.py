@@ -125,6 +125,3 @@ def filter_events(tables: Tables, kept: Flags, steps: Steps, during: Intervals) 
         phases=filtered(phases, during.touches(phases.start_ns, phases.end_ns)),
         counters=filtered(tables.counters, during.touches(samples, samples)),
     )
-
-
-with_events = filter_events  # FORWARD  # fmt: skip  # isort: skip

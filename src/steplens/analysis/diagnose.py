@@ -244,6 +244,3 @@ def _note_profiler_options(
     if not len(window.whole.allocations):
         text = "leaks and spare memory were not checked"
         notes.inform("no_allocations", text + recording_hint("memory", dataset))
-
-
-review = diagnose_job  # FORWARD  # fmt: skip  # isort: skip

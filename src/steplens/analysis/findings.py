@@ -61,6 +61,3 @@ class DiagnosisReport:
     step_ns: int | None
     """The length of the typical step. None if no step could be replayed."""
     notes: Notes
-
-
-Review = DiagnosisReport  # FORWARD  # fmt: skip  # isort: skip

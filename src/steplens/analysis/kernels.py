@@ -8,7 +8,7 @@ import polars as pl
 from steplens.analysis.batches import in_batches
 from steplens.analysis.grouping import sum_batches, totals_by
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.result import Result
+from steplens.analysis.result import AnalysisTable
 from steplens.analysis.selection import in_steps
 from steplens.core.arrays import take_or
 from steplens.core.errors import require_choice
@@ -28,7 +28,7 @@ _TOTALS = [
 ]
 
 
-def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
+def kernels(dataset: Dataset, by: str, copies: bool) -> AnalysisTable:
     """A row for each kernel, or with `by="op"` for each kernel and op, the longest first.
 
     With `copies`, copies and memsets have rows too.
@@ -51,7 +51,7 @@ def kernels(dataset: Dataset, by: str, copies: bool) -> Result:
         *("op", "graph_calls"),
     )
     notes = _notes(rows, has_gpu, dataset)
-    return Result(rows.sort(-pl.col("total_ns"), "name", "op", "kind"), notes.templates())
+    return AnalysisTable(rows.sort(-pl.col("total_ns"), "name", "op", "kind"), notes.templates())
 
 
 def _kernel_totals(copies: bool, steps: NumberSet | None, part: Part) -> pl.DataFrame:

@@ -10,7 +10,7 @@ import polars as pl
 
 from steplens.analysis.allocations import MIN_STEPS, device_allocations, next_at_address, step_ends
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.result import Result
+from steplens.analysis.result import AnalysisTable
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import call_stacks
 from steplens.core.arrays import (
@@ -58,7 +58,7 @@ def highest_peaks(captures: Iterable[list[dict[str, Any]]]) -> list[dict[str, An
     return [highest[key] for key in order]
 
 
-def memory(dataset: Dataset) -> Result:
+def memory(dataset: Dataset) -> AnalysisTable:
     """A row for each rank and device: its peak, what was alive then, and its growth per step."""
     peaks = highest_peaks(dataset.map(partial(_memory_rows, dataset.steps)))
     rows = pl.DataFrame(peaks, _COLUMNS)
@@ -75,7 +75,7 @@ def memory(dataset: Dataset) -> Result:
         notes.inform("host_memory", "on the CPU, only tensors made while profiling are counted")
     if rows["live"].count():
         notes.inform("roles_inferred", "roles are inferred from when a block is made and freed")
-    return Result(rows, notes.templates())
+    return AnalysisTable(rows, notes.templates())
 
 
 def memory_curve(tables: Tables, device: str, points: int) -> tuple[Ints, Ints]:
@@ -227,14 +227,3 @@ def _infer_role(
         return "weights"
     roles = {Phase.FORWARD: "activation", Phase.INPUT: "input", Phase.OTHER: "other"}
     return roles.get(phase, "temporary")
-
-
-EARLIER = BEFORE_CAPTURE  # FORWARD  # fmt: skip  # isort: skip
-
-peaks = highest_peaks  # FORWARD  # fmt: skip  # isort: skip
-
-curve = memory_curve  # FORWARD  # fmt: skip  # isort: skip
-
-live_at = live_blocks_at  # FORWARD  # fmt: skip  # isort: skip
-
-devices_of = device_memory_rows  # FORWARD  # fmt: skip  # isort: skip

@@ -14,7 +14,7 @@ from steplens.analysis.grouping import (
     totals_by,
 )
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.result import Result
+from steplens.analysis.result import AnalysisTable
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import node_paths
 from steplens.core.arrays import Ints, group_ids, group_sums, index_of, renumbering, take_or
@@ -32,7 +32,7 @@ SEPARATOR = "/"
 _BACKWARD_TOTALS = ("backward_host_ns", "backward_device_ns")
 
 
-def modules(dataset: Dataset, by: str) -> Result:
+def modules(dataset: Dataset, by: str) -> AnalysisTable:
     """A row for each module `instance`, named by its path, or for each module `type`."""
     require_choice(by, ("instance", "type"))
     totals = list(map(sum_or_null, (*SPAN_TOTALS, *_BACKWARD_TOTALS)))
@@ -50,7 +50,7 @@ def modules(dataset: Dataset, by: str) -> Result:
         notes.warn("no_modules", f"no nn.Module calls in the trace{hint}")
     elif rows["backward_host_ns"].is_null().all():
         notes.inform("no_backward", "no backward op links to a forward op, so backward is absent")
-    return Result(rows, notes.templates())
+    return AnalysisTable(rows, notes.templates())
 
 
 class _ModuleTree:

@@ -15,7 +15,7 @@ from steplens.analysis.grouping import (
     totals_by,
 )
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.result import Result
+from steplens.analysis.result import AnalysisTable
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import SpanTree, call_stacks
 from steplens.core.arrays import NONE, Ints, take_or
@@ -30,7 +30,7 @@ from steplens.store.schema import DEVICE_WORK, KIND_NAMES
 _GROUP_KEYS = {"name": [], "shape": ["shapes", "dtypes"], "stack": ["stack"]}
 
 
-def ops(dataset: Dataset, by: str) -> Result:
+def ops(dataset: Dataset, by: str) -> AnalysisTable:
     """A row for each op or annotation, by `name`, `shape` or `stack`, most device time first."""
     keys = ["name", *_GROUP_KEYS[require_choice(by, _GROUP_KEYS)]]
     orphans: list[int] = []
@@ -59,7 +59,7 @@ def ops(dataset: Dataset, by: str) -> Result:
         "{n} device {event belongs|events belong} to no op, so to no row here; see kernels",
         sum(orphans),
     )
-    return Result(rows, notes.templates())
+    return AnalysisTable(rows, notes.templates())
 
 
 def _op_totals(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFrame, int]:

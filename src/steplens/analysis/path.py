@@ -222,6 +222,3 @@ def _notes(sample: ReplaySample, time: dict[_PathKey, float], what_if: str | Non
     if what_if is not None:
         notes.inform("estimate", "the new step time is an estimate, from a replay")
     return notes
-
-
-BY = GROUPINGS  # FORWARD  # fmt: skip  # isort: skip

@@ -64,6 +64,3 @@ def recording_hint(option: ProfilerOption, dataset: Dataset) -> str:
     """The last clause of a note, on how to record what a trace lacks. Only PyTorch has options."""
     is_pytorch = any(part.info.format == "pytorch" for part in dataset.parts)
     return f"; record with {_PROFILER_OPTIONS[option]}" if is_pytorch else ""
-
-
-way_to = recording_hint  # FORWARD  # fmt: skip  # isort: skip

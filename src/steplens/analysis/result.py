@@ -16,6 +16,3 @@ class AnalysisTable:
     """About this result alone. The run's own notes apply as well."""
     ranks: "pl.DataFrame | None" = None
     """Totals per rank and device, for a result whose rows are something else."""
-
-
-Result = AnalysisTable  # FORWARD

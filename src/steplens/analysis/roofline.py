@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.result import Result
+from steplens.analysis.result import AnalysisTable
 from steplens.analysis.selection import counted_steps, filter_counted, select_steps
 from steplens.analysis.spans import SpanTree
 from steplens.core.arrays import MISSING, Flags, Ints, group_ids, group_sums, take_or
@@ -49,7 +49,7 @@ class _DeviceRoofline:
     steps: Steps
 
 
-def roofline(dataset: Dataset, device: Device | None) -> Result:
+def roofline(dataset: Dataset, device: Device | None) -> AnalysisTable:
     """A row for each op and shape that has a cost formula, and totals for each rank and device.
 
     `device` gives the peaks. If it is None, they are those of the device that the trace names.
@@ -60,7 +60,7 @@ def roofline(dataset: Dataset, device: Device | None) -> Result:
     counted = list(compress(devices, map(np.any, flags)))
     ops = _per_op(pl.concat([pl.DataFrame([], _OP_SCHEMA), *(result.ops for result in counted)]))
     ranks = _per_rank(pl.DataFrame([result.totals for result in counted], _RANK_SCHEMA))
-    return Result(ops, _notes(dataset, ops, counted).templates(), ranks)
+    return AnalysisTable(ops, _notes(dataset, ops, counted).templates(), ranks)
 
 
 def _roofline_of_capture(

@@ -183,6 +183,3 @@ def _choose_windows(lengths: Floats, is_usable: Flags, max_steps: int) -> list[t
         lost = float((lengths[is_stall] - median).sum() / (lengths[worst] - median))
         windows = [(windows[0][0], float(is_usable.sum() - lost)), (slice(worst, worst + 1), lost)]
     return windows
-
-
-Sample = ReplaySample  # FORWARD  # fmt: skip  # isort: skip

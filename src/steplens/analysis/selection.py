@@ -118,14 +118,3 @@ def typical_step_ns(captures: Sequence[Steps]) -> int | None:
     durations = np.concatenate([np.empty(0, np.int64), *lengths])
     typical = durations[is_typical_step(durations)].tolist()
     return sum(typical) // len(typical) if typical else None
-
-
-counted = counted_steps  # FORWARD  # fmt: skip  # isort: skip
-
-counted_alone = filter_counted  # FORWARD  # fmt: skip  # isort: skip
-
-typical_ns = typical_step_ns  # FORWARD  # fmt: skip  # isort: skip
-
-of_kind = has_step_kind  # FORWARD  # fmt: skip  # isort: skip
-
-main_kind = main_step_kind  # FORWARD  # fmt: skip  # isort: skip

@@ -147,12 +147,3 @@ def call_stack(tables: Tables, row: int) -> str | None:
             return stack
         row = int(events.parent[row])
     return None
-
-
-paths = node_paths  # FORWARD  # fmt: skip  # isort: skip
-
-
-stacks_of = call_stacks  # FORWARD  # fmt: skip  # isort: skip
-
-
-stack_of = call_stack  # FORWARD  # fmt: skip  # isort: skip

@@ -8,7 +8,7 @@ import duckdb
 import polars as pl
 
 from steplens.analysis.cut import cut
-from steplens.analysis.result import Result
+from steplens.analysis.result import AnalysisTable
 from steplens.core.errors import SteplensError
 from steplens.store.dataset import Dataset
 from steplens.store.frames import TABLE_NAMES, empty_frame, load_table
@@ -57,7 +57,7 @@ class _LazyTable:
 
 def sql(
     dataset: Dataset, query: str, max_rows: int | None = None, seconds: float | None = None
-) -> Result:
+) -> AnalysisTable:
     """Runs one SELECT statement, with no access to files, for at most `max_rows` and `seconds`."""
     dataset = cut(dataset)
     tables = {name: _LazyTable(name, dataset) for name in TABLE_NAMES}
@@ -74,7 +74,7 @@ def sql(
             if len(statements) != 1 or statements[0].type not in _READ_ONLY_STATEMENTS:
                 raise SteplensError("sql only reads the run; give it one SELECT statement")
             relation = connection.sql(statements[0].query)
-            return Result(_fetch(relation.limit(max_rows) if max_rows else relation))
+            return AnalysisTable(_fetch(relation.limit(max_rows) if max_rows else relation))
         except (duckdb.Error, pl.exceptions.PolarsError) as error:
             failure = next((table.failure for table in tables.values() if table.failure), None)
             if "interrupt" in str(error).lower() and seconds:

@@ -5,15 +5,15 @@ from functools import partial
 import polars as pl
 
 from steplens.analysis.breakdown import FIGURES, break_down
-from steplens.analysis.result import Result
+from steplens.analysis.result import AnalysisTable
 from steplens.core.numbers import NumberSet
 from steplens.store.dataset import Dataset, Part
 from steplens.store.frames import to_frame
 
 
-def steps(dataset: Dataset) -> Result:
+def steps(dataset: Dataset) -> AnalysisTable:
     frames = dataset.map(partial(_step_rows, dataset.steps))
-    return Result(pl.concat(frames))
+    return AnalysisTable(pl.concat(frames))
 
 
 def _step_rows(wanted: NumberSet | None, part: Part) -> pl.DataFrame:

@@ -106,11 +106,11 @@ def comm(
     ] = "operation",
 ) -> Result:
     """Collectives by process group: bytes, waiting against transfer, and bandwidth."""
-    from steplens.analysis.distributed.comm import Traffic, comm
+    from steplens.analysis.distributed.comm import CommRow, comm
     from steplens.views.distributed import comm_blocks
 
     rows, notes = comm(run.dataset, by)
-    return Result.of_records(Traffic, rows, partial(comm_blocks, rows), notes.templates())
+    return Result.of_records(CommRow, rows, partial(comm_blocks, rows), notes.templates())
 
 
 @analysis(
@@ -214,10 +214,10 @@ def roofline(
     `device` is a name in the catalogue or a TOML file. By default the trace names it.
     """
     from steplens.analysis.roofline import roofline
-    from steplens.devices.catalogue import choose
+    from steplens.devices.catalogue import load_device
     from steplens.views.ops import roofline_blocks
 
-    table = roofline(run.dataset, choose(device, or_file=not run.limits) if device else None)
+    table = roofline(run.dataset, load_device(device, or_file=not run.limits) if device else None)
     assert table.ranks is not None
     return Result.of_frame(
         table.ranks if by == "rank" else table.rows,

@@ -41,11 +41,11 @@ def list_(
 ) -> Result:
     """The names, shapes, dtypes, layouts and sizes in a checkpoint. It reads only the index."""
     from steplens import checkpoint
-    from steplens.checkpoint._selection import chosen
+    from steplens.checkpoint.selection import select_names
     from steplens.views.checkpoint import list_blocks
 
     loaded = checkpoint.open(path, follow_links=follow_links)
-    rows = [loaded.entries[name] for name in chosen(list(loaded), select, None, path)]
+    rows = [loaded.entries[name] for name in select_names(list(loaded), select, None, path)]
     total = sum(row.bytes or 0 for row in rows)
     scalars = {"format": loaded.format, "ranks": loaded.ranks, "bytes": total}
     return Result.of_records(
@@ -100,12 +100,12 @@ def convert(
     scheduler: Annotated[str | None, Option(SCHEDULER_HELP, metavar="ADDRESS")] = None,
 ) -> Result:
     """Write a checkpoint in another format or layout. Run it again to resume after a kill."""
-    from steplens.checkpoint import _convert
-    from steplens.checkpoint._conversion.planning import Wishes
-    from steplens.checkpoint._source import Source
+    from steplens.checkpoint.conversion.job import ConvertedEntry, ExecutionOptions, run_conversion
+    from steplens.checkpoint.conversion.planning import ConvertOptions
+    from steplens.checkpoint.source import CheckpointSource
     from steplens.views.checkpoint import conversion_blocks
 
-    options = Wishes(
+    options = ConvertOptions(
         ranks=ranks,
         mesh=mesh,
         layouts=_parse_pairs("layout", layout, "PATTERN=LAYOUT"),
@@ -116,14 +116,14 @@ def convert(
         rank_state=rank_state,
         max_file_size=max_file_size,
     )
-    loaded = Source.open(source, None, follow_links, not no_checksums)
-    execution = _convert.How(max_memory, dry_run, overwrite, not no_sync, scheduler=scheduler)
-    conversion = _convert.run(loaded, destination, format, options, execution, progress)
+    loaded = CheckpointSource.open(source, None, follow_links, not no_checksums)
+    execution = ExecutionOptions(max_memory, dry_run, overwrite, not no_sync, scheduler=scheduler)
+    conversion = run_conversion(loaded, destination, format, options, execution, progress)
     scalars = {
         key: value for key, value in vars(conversion).items() if key not in ("rows", "notes")
     }
     return Result.of_records(
-        _convert.Converted,
+        ConvertedEntry,
         conversion.rows,
         partial(conversion_blocks, conversion),
         conversion.notes,
@@ -143,15 +143,15 @@ def verify(
     follow_links: _Links = False,
 ) -> Result:
     """Check coverage, copies, checksums, NaN and Inf. Exits 1 on a fault, 3 if any is unread."""
-    from steplens.checkpoint import _verify
-    from steplens.checkpoint._source import Source
+    from steplens.checkpoint.source import CheckpointSource
+    from steplens.checkpoint.verification import Problem, run_verification
     from steplens.views.checkpoint import verification_blocks
 
-    source = Source.open(path, None, follow_links)
-    outcome = _verify.run(source, select, allow_nonfinite, max_memory, progress)
+    source = CheckpointSource.open(path, None, follow_links)
+    outcome = run_verification(source, select, allow_nonfinite, max_memory, progress)
     scalars = {key: getattr(outcome, key) for key in ("ok", "entries", "bytes_read", "checksums")}
     return Result.of_records(
-        _verify.Problem,
+        Problem,
         outcome.problems,
         partial(verification_blocks, outcome),
         outcome.notes,
@@ -177,16 +177,16 @@ def diff(
     follow_links: _Links = False,
 ) -> Result:
     """Compare two checkpoints of any formats bit for bit. Exits 1 if unequal, 3 if unread."""
-    from steplens.checkpoint import _diff
-    from steplens.checkpoint._source import Source
+    from steplens.checkpoint.comparison import DiffOptions, EntryDiff, run_diff
+    from steplens.checkpoint.source import CheckpointSource
     from steplens.views.checkpoint import diff_blocks
 
-    rules = _diff.Rules(select, drop, _parse_pairs("rename", rename, "REGEX=TEXT"), atol, rtol)
-    a, b = (Source.open(path, None, follow_links) for path in (first, second))
-    outcome = _diff.run(a, b, rules, max_memory, progress)
+    rules = DiffOptions(select, drop, _parse_pairs("rename", rename, "REGEX=TEXT"), atol, rtol)
+    a, b = (CheckpointSource.open(path, None, follow_links) for path in (first, second))
+    outcome = run_diff(a, b, rules, max_memory, progress)
     scalars = {"same": outcome.same, "compared": outcome.compared}
     return Result.of_records(
-        _diff.Difference,
+        EntryDiff,
         outcome.differences,
         partial(diff_blocks, outcome, rules.is_exact),
         outcome.notes,

@@ -13,7 +13,7 @@ from steplens.fs.url import Location
 from steplens.views.result import Result
 
 if TYPE_CHECKING:
-    from steplens.analysis.compare.comparison import Difference
+    from steplens.analysis.compare.comparison import ProfileDiff
 
 DEFAULT_CAUSES = 6
 
@@ -52,12 +52,12 @@ def compare(
     return comparison_result(difference, notes)
 
 
-def comparison_result(difference: "Difference", notes: tuple[Note, ...]) -> Result:
-    from steplens.analysis.compare.rows import Row
+def comparison_result(difference: "ProfileDiff", notes: tuple[Note, ...]) -> Result:
+    from steplens.analysis.compare.attribution import ChangeRow
     from steplens.views.compare import comparison_blocks, comparison_markdown
 
     return Result.of_records(
-        Row,
+        ChangeRow,
         difference.rows,
         partial(comparison_blocks, difference),
         notes,

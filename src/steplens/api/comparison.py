@@ -7,17 +7,22 @@ from typing import Literal
 
 import polars as pl
 
-from steplens.analysis.compare.comparison import Difference
-from steplens.analysis.compare.context import CommChange, FindingChange, HolderChange, Setting
-from steplens.analysis.compare.rows import Row
+from steplens.analysis.compare.attribution import ChangeRow
+from steplens.analysis.compare.comparison import (
+    CommChange,
+    FindingChange,
+    HolderChange,
+    ProfileDiff,
+    SettingChange,
+)
 from steplens.api.commands import DEFAULT_CAUSES, comparison_result
 from steplens.api.results import ResultView, issue_warnings, records_to_frame
 from steplens.api.run import Run, load_dataset, reusable
 from steplens.api.step_profiles import compare_runs, save_baseline
 from steplens.core.notes import Note
 from steplens.core.numbers import Numbers
-from steplens.fs.url import Location, local_path, location
-from steplens.readers.rules import Rules
+from steplens.fs.url import Location, local_path, parse_location
+from steplens.readers.rules import TraceRules
 from steplens.store.dataset import Dataset
 from steplens.views.compare import comparison_markdown
 
@@ -31,7 +36,7 @@ class Comparison(ResultView):
     `figure()` is the page's waterfall from the old step to the new one.
     """
 
-    def __init__(self, difference: Difference, notes: tuple[Note, ...]) -> None:
+    def __init__(self, difference: ProfileDiff, notes: tuple[Note, ...]) -> None:
         super().__init__(comparison_result(difference, notes), DEFAULT_CAUSES)
         self._difference = difference
         self.verdict = difference.verdict
@@ -51,12 +56,12 @@ class Comparison(ResultView):
     @property
     def rows(self) -> pl.DataFrame:
         """The causes, the largest first. With `remainder_ns` they add up to `delta_ns`."""
-        return records_to_frame(Row, self._difference.rows)
+        return records_to_frame(ChangeRow, self._difference.rows)
 
     @property
     def settings(self) -> pl.DataFrame:
         """The versions, settings and hardware that differ."""
-        return records_to_frame(Setting, self._difference.settings)
+        return records_to_frame(SettingChange, self._difference.settings)
 
     @property
     def comm(self) -> pl.DataFrame:
@@ -116,7 +121,7 @@ def baseline(
 
 def _as_list(runs: _Runs) -> list[Run | Location]:
     every = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
-    return [each if isinstance(each, Run) else location(each) for each in every]
+    return [each if isinstance(each, Run) else parse_location(each) for each in every]
 
 
 def _loader(rank: Numbers, steps: Numbers) -> Callable[[Run | Location], Dataset]:
@@ -126,6 +131,6 @@ def _loader(rank: Numbers, steps: Numbers) -> Callable[[Run | Location], Dataset
     def dataset(each: Run | Location) -> Dataset:
         if isinstance(each, Run):
             return each._dataset.select(rank, steps)
-        return load_dataset(each, Rules.load(), rank).select(None, steps)
+        return load_dataset(each, TraceRules.load(), rank).select(None, steps)
 
     return dataset

@@ -103,11 +103,11 @@ class RunOpener:
         from steplens.core.numbers import NumberSet
         from steplens.core.workers.scheduler import connect
         from steplens.ingest.loading import load
-        from steplens.readers.rules import Rules
+        from steplens.readers.rules import TraceRules
 
         # These are parsed now so that a typo does not wait for a long read.
         NumberSet.of(self.rank), NumberSet.of(self.steps)
-        rules = Rules.load(self.rules, self.step_marker)
+        rules = TraceRules.load(self.rules, self.step_marker)
         dataset = load(path, rules, self.progress, self.rank, connect(self.scheduler))
         if self.rules:
             self._opened.append(dataset)
@@ -115,11 +115,11 @@ class RunOpener:
 
     def require_rules_used(self) -> None:
         """Raises unless each of `--rules` matches a kernel in one of the runs opened so far."""
-        from steplens.ingest.rule_checks import require_rules_used
-        from steplens.readers.rules import Rules
+        from steplens.ingest.assemble import require_rules_used
+        from steplens.readers.rules import TraceRules
 
         if self._opened:
-            require_rules_used(self._opened, Rules.load(self.rules))
+            require_rules_used(self._opened, TraceRules.load(self.rules))
 
 
 class Operation(NamedTuple):

@@ -14,7 +14,7 @@ from steplens.analysis.findings import Finding
 from steplens.analysis.summary import KindSummary, TopItem
 from steplens.api.operation import Operation, RunContext, parameters_of
 from steplens.api.registry import API_OPERATIONS
-from steplens.core.errors import SteplensWarning, one_of
+from steplens.core.errors import SteplensWarning, require_choice
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import Numbers
 from steplens.core.progress import Progress
@@ -220,7 +220,7 @@ def _method(analysis: Operation) -> Callable[..., object]:
             raise TypeError(f"Run.{analysis.name}() {error}") from None
         for name, value in arguments.items():
             if get_origin(type_ := signature.parameters[name].annotation) is Literal:
-                one_of(value, get_args(type_))
+                require_choice(value, get_args(type_))
         narrowing = arguments.pop("rank", None), arguments.pop("steps", None)
         run = RunContext(arguments.pop("self")._dataset.select(*narrowing), Progress())
         result = analysis.function(run, **arguments)

@@ -14,12 +14,12 @@ from steplens.core.numbers import Numbers
 from steplens.core.progress import Progress
 from steplens.core.workers.scheduler import connect
 from steplens.export.run import export
-from steplens.fs.url import Location, Options, local_path, location
+from steplens.fs.url import Location, StorageOptions, local_path, parse_location
+from steplens.ingest.assemble import require_rules_used
 from steplens.ingest.loading import load
-from steplens.ingest.rule_checks import require_rules_used
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.dataset import Dataset
-from steplens.store.frames import whole_table
+from steplens.store.frames import load_table
 from steplens.views.progress import progress_bar
 
 
@@ -29,7 +29,7 @@ def open(
     rules: str | os.PathLike[str] | None = None,
     step_marker: str | None = None,
     rank: Numbers = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     scheduler: Any = None,
 ) -> "Run":
     """Opens a trace file, a folder above some, an archive or a saved run, by path or URL.
@@ -40,8 +40,8 @@ def open(
     `storage_options` go to a URL's fsspec file system.
     `scheduler` is a Dask scheduler's address, or a `distributed.Client`, to do the work.
     """
-    all_rules = Rules.load(rules, step_marker)
-    dataset = load_dataset(location(path, storage_options), all_rules, rank, scheduler)
+    all_rules = TraceRules.load(rules, step_marker)
+    dataset = load_dataset(parse_location(path, storage_options), all_rules, rank, scheduler)
     require_rules_used([dataset], all_rules)
     return Run(dataset)
 
@@ -51,7 +51,9 @@ def reusable(numbers: Numbers) -> Numbers:
     return list(numbers) if isinstance(numbers, Iterator) else numbers
 
 
-def load_dataset(path: Location, rules: Rules, rank: Numbers, scheduler: Any = None) -> Dataset:
+def load_dataset(
+    path: Location, rules: TraceRules, rank: Numbers, scheduler: Any = None
+) -> Dataset:
     rank = reusable(rank)
     with progress_bar() as progress:
         return load(path, rules, progress, rank, connect(scheduler)).select(rank)
@@ -76,7 +78,7 @@ class Run(AnalysisMethods):
 
     def table(self, name: str, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
         """One of the tables that `sql` reads, such as `events` or `collectives`."""
-        return whole_table(name, cut(self._dataset.select(rank, steps)))
+        return load_table(name, cut(self._dataset.select(rank, steps)))
 
     def export(
         self,

@@ -36,11 +36,11 @@ def relayout(
     by: Annotated[Literal["device", "transfer"], BY] = "device",
 ) -> Result:
     """Plan the move of a tensor from one layout to another, and estimate its cost."""
-    from steplens.costs.transfers import Links, plan_cost
+    from steplens.costs.transfers import LinkSpeeds, plan_cost
     from steplens.sharding import Layout, Mesh, Topology, plan_relayout
     from steplens.views import relayout as views
 
-    links = Links(network_gb_s, link_gb_s, latency_us)
+    links = LinkSpeeds(network_gb_s, link_gb_s, latency_us)
     layouts = Layout(source, Mesh(mesh)), Layout(target, Mesh(to_mesh or mesh))
     devices = 1 + max(max(layout.mesh.devices) for layout in layouts)
     if per_node is not None and per_node < 1:

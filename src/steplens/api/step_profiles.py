@@ -5,19 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from steplens.analysis.compare.attribution import BY
-from steplens.analysis.compare.comparison import Difference, compare
-from steplens.analysis.compare.gate import Limit
-from steplens.analysis.step_profile.merge import merged
-from steplens.analysis.step_profile.model import Ledger
-from steplens.analysis.step_profile.survey import survey
+from steplens.analysis.compare.attribution import GROUPINGS
+from steplens.analysis.compare.comparison import ProfileDiff, compare
+from steplens.analysis.compare.verdict import GateLimit
+from steplens.analysis.step_profile.build import build_profile
+from steplens.analysis.step_profile.model import StepProfile, merge_profiles
 from steplens.core import limits
-from steplens.core.errors import SteplensError, one_of
+from steplens.core.errors import SteplensError, require_choice
 from steplens.core.notes import Note, Notes
 from steplens.core.parallel import map_in_threads
 from steplens.export.baseline import baseline_output, file_content, read_baseline, write_baseline
 from steplens.fs.url import Location, Url
-from steplens.store.dataset import Dataset, threads_among
+from steplens.store.dataset import Dataset, threads_for_datasets
 
 _Source = TypeVar("_Source")
 
@@ -29,11 +28,11 @@ def compare_runs(
     by: str,
     fail_above: str | None,
     fail_memory_above: str | None,
-) -> tuple[Difference, tuple[Note, ...]]:
+) -> tuple[ProfileDiff, tuple[Note, ...]]:
     """Each side holds paths of baseline files, or anything that `load` turns into a run."""
     texts = {"time": fail_above, "memory": fail_memory_above}
-    gates = [Limit.parse(name, text) for name, text in texts.items() if text is not None]
-    one_of(by, BY)
+    gates = [GateLimit.parse(name, text) for name, text in texts.items() if text is not None]
+    require_choice(by, GROUPINGS)
     (before, after), run_notes = _load_sides({"old": old, "new": new}, load)
     difference, notes = compare(before, after, by, gates)
     notes.extend(run_notes.templates())
@@ -42,7 +41,7 @@ def compare_runs(
 
 def save_baseline(
     runs: Sequence[_Source], load: Callable[[_Source], Dataset], output: Path, overwrite: bool
-) -> tuple[Ledger, int, tuple[Note, ...]]:
+) -> tuple[StepProfile, int, tuple[Note, ...]]:
     """Returns the step profile that was written, the file's size in bytes, and the notes."""
     target = baseline_output(output, overwrite, [run for run in runs if isinstance(run, Path)])
     target.check()
@@ -55,17 +54,17 @@ def save_baseline(
     return profile, write_baseline(profile, target), notes.worded()
 
 
-def _read_if_baseline(path: Location) -> Ledger | None:
+def _read_if_baseline(path: Location) -> StepProfile | None:
     if not isinstance(path, Url):
         return read_baseline(path, file_content(path))
-    from steplens.ingest.objects import unless_trace
+    from steplens.ingest.sniff import read_unless_trace
 
-    return read_baseline(path, unless_trace(path, limits.BASELINE_BYTES))
+    return read_baseline(path, read_unless_trace(path, limits.MAX_BASELINE_BYTES))
 
 
 def _load_sides(
     sides: dict[str, Sequence[_Source]], load: Callable[[_Source], Dataset]
-) -> tuple[list[Ledger], Notes]:
+) -> tuple[list[StepProfile], Notes]:
     """The merged step profile of each side, and the notes of all its runs."""
     for name, sources in sides.items():
         if not sources:
@@ -74,9 +73,9 @@ def _load_sides(
     inputs = [
         (isinstance(s, Location) and _read_if_baseline(s)) or load(s) for _, s in named_sources
     ]
-    threads = threads_among([each for each in inputs if isinstance(each, Dataset)])
+    threads = threads_for_datasets([each for each in inputs if isinstance(each, Dataset)])
     results = map_in_threads(_profile_of, inputs, threads)
-    profiles: dict[str, list[Ledger]] = {name: [] for name in sides}
+    profiles: dict[str, list[StepProfile]] = {name: [] for name in sides}
     notes = {name: Notes() for name in sides}
     for (name, _), (profile, own_notes) in zip(named_sources, results, strict=True):
         if profile in profiles[name] and profile.step_source:
@@ -84,13 +83,13 @@ def _load_sides(
         else:
             profiles[name].append(profile)
             notes[name].extend(own_notes.templates())
-    return [merged(each) for each in profiles.values()], _merge_notes(notes)
+    return [merge_profiles(each) for each in profiles.values()], _merge_notes(notes)
 
 
-def _profile_of(source: Ledger | Dataset) -> tuple[Ledger, Notes]:
-    if isinstance(source, Ledger):
+def _profile_of(source: StepProfile | Dataset) -> tuple[StepProfile, Notes]:
+    if isinstance(source, StepProfile):
         return source, Notes()
-    profile, notes = survey(source)
+    profile, notes = build_profile(source)
     notes.extend(source.notes().templates())
     return profile, notes
 

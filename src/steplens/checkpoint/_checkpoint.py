@@ -15,7 +15,7 @@ from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Note, Notes
 from steplens.core.units import format_bytes, plural
-from steplens.fs.url import Options
+from steplens.fs.url import StorageOptions
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Checkpoint:
 def open(
     path: PathOrUrl,
     *,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     follow_links: bool = False,
     checksums: bool = True,
 ) -> Checkpoint:

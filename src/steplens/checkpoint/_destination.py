@@ -12,10 +12,10 @@ from steplens.checkpoint._readers import detect, orbax, safetensors
 from steplens.checkpoint._storage import BaseFolder, LocalFolder, RemoteFolder
 from steplens.checkpoint._writers.dcp import STAGED_INDEX
 from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.fs import disk
-from steplens.fs.objects import WORKPLACE
 from steplens.fs.output import holds_any, require_movable, require_replaceable
+from steplens.fs.staging import WORKDIR
 
 _DCP_SHARD = re.compile(r"__\d+_\d+\.distcp")
 _HEAD_BYTES = 16
@@ -27,7 +27,7 @@ def real_path(output: BaseFolder) -> Path:
 
 
 def write_errors(label: str, advice: str) -> AbstractContextManager[None]:
-    return disk.writing(label, advice, CheckpointError)
+    return disk.write_errors(label, advice, CheckpointError)
 
 
 def is_on_disk(output: BaseFolder) -> bool:
@@ -46,7 +46,7 @@ def require_writable(output: BaseFolder, files: Iterable[str] | None, overwrite:
     # A folder remembers what it has seen, and this is asked again just before publishing.
     output = detect.current_version(output.relative(""))
     is_file = _is_file(output)
-    if not is_file and not output.names().keys() - {WORKPLACE}:
+    if not is_file and not output.names().keys() - {WORKDIR}:
         return
     if is_file != (files is None):
         kind = "file" if is_file else "folder"
@@ -58,7 +58,7 @@ def require_writable(output: BaseFolder, files: Iterable[str] | None, overwrite:
             )
     elif unrelated := _unrelated_files(output, files):
         raise CheckpointError(
-            f"{label} holds {listed(unrelated)}, which would be lost; choose another output"
+            f"{label} holds {format_list(unrelated)}, which would be lost; choose another output"
         )
     with write_errors(label, "try again"):
         require_replaceable(path, label, overwrite, CheckpointError)
@@ -84,7 +84,7 @@ def _is_safetensors_or_empty(output: BaseFolder) -> bool:
 
 def _unrelated_files(output: BaseFolder, written: Iterable[str]) -> list[str]:
     """What is there, at any depth, that is neither written again nor part of the checkpoint."""
-    names = [name for name in output.names() if name != WORKPLACE]
+    names = [name for name in output.names() if name != WORKDIR]
     if all(name.endswith(COMPANION_ENDINGS) for name in names):
         # With no weights beside them, a README or a configuration is the user's own.
         return names
@@ -96,7 +96,7 @@ def _unrelated_files(output: BaseFolder, written: Iterable[str]) -> list[str]:
             path = posixpath.join(folder, name)
             if is_folder and path in folders:
                 yield from under(path)
-            elif path != WORKPLACE and (is_folder or path not in known):
+            elif path != WORKDIR and (is_folder or path not in known):
                 yield path
 
     return list(under(""))

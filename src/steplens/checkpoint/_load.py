@@ -28,9 +28,9 @@ from steplens.checkpoint._reading import ReadRequest, read_boxes, read_into, req
 from steplens.checkpoint._state import StateNode, current_group, leaf_of, node_of
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.source import CheckpointSource
-from steplens.core.errors import SteplensError, SteplensWarning, one_of
-from steplens.core.notes import listed
-from steplens.core.unpickling import uncollected
+from steplens.core.errors import SteplensError, SteplensWarning, require_choice
+from steplens.core.notes import format_list
+from steplens.core.unpickling import gc_paused
 
 _State = TypeVar("_State")
 Rebuild = Callable[[], Any]
@@ -97,7 +97,7 @@ def apply_scales(
     return result, applied
 
 
-@uncollected()
+@gc_paused()
 def load_items(source: CheckpointSource, items: Sequence[LoadItem]) -> list[Any]:
     """Reads each tensor into its leaf, and returns the arrays. If data is missing, none changes."""
     for tensor, region, leaf in items:
@@ -195,7 +195,7 @@ def load(
     whether the ranks that had some `keep` it, or all `drop` it.
     """
     if rank_state is not None:
-        one_of(rank_state, ("keep", "drop"))
+        require_choice(rank_state, ("keep", "drop"))
     if node_of(state) is None:
         raise CheckpointError(f"a {type(state).__name__} is no state; pass a dict of tensors")
     loader = _Loader(as_source(path), current_group(group), rank_state)
@@ -205,7 +205,7 @@ def load(
         if note.kind == STALE_INDEX:
             warnings.warn(note.message, SteplensWarning, stacklevel=2)
     if absent := loader.absent():
-        message = f"{loader.source.label} has no {listed(map(repr, absent))}"
+        message = f"{loader.source.label} has no {format_list(map(repr, absent))}"
         if strict:
             raise CheckpointError(
                 f"{message}; see `steplens checkpoint list`, or pass strict=False"
@@ -217,7 +217,9 @@ def load(
         if any(name.startswith(tuple(loader.unstepped)) for name in unread):
             advice = "an optimizer has none before its first step, "
             advice += "unless it comes from get_state_dict"
-        message = f"the state has no place for {listed(unread)} of {loader.source.label}; {advice}"
+        message = (
+            f"the state has no place for {format_list(unread)} of {loader.source.label}; {advice}"
+        )
         warnings.warn(message, SteplensWarning, stacklevel=2)
     loader.loaded = load_items(loader.source, items)
     loaded: _State = rebuild()
@@ -297,7 +299,7 @@ class _Loader:
         if self._stranded:
             raise CheckpointError(
                 f"state for {max(self._stranded.values())} ranks cannot move to "
-                f"{self._group.size}: {listed(self._stranded, 16)}; pass rank_state='keep' for the "
+                f"{self._group.size}: {format_list(self._stranded, 16)}; pass rank_state='keep' for the "
                 "ranks that had some, or 'drop'"
             )
 

@@ -203,7 +203,7 @@ class EntryCatalog:
 
 def check_sizes(values: Any) -> Shape:
     """Checks a shape, offsets or strides that were read from an index."""
-    if len(checked := tuple(values)) > limits.AXES:
+    if len(checked := tuple(values)) > limits.MAX_AXES:
         raise ValueError(f"a shape has {len(checked):,} axes")
     for value in checked:
         if type(value) is not int or not 0 <= value < 1 << 62:

@@ -21,7 +21,7 @@ from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._readers.safetensors import is_numbered
 from steplens.checkpoint.source import CheckpointSource
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 
 CONFIG_FILE = "config.json"
 QUANTIZATION_KEY = "quantization_config"
@@ -182,7 +182,7 @@ class Quantization:
 
     def _with_scale(self, tensor: Tensor) -> ScaledTensor:
         names = self.weights[tensor.name]
-        what = f"{tensor.name!r} is quantized, with {listed(map(repr, names))}"
+        what = f"{tensor.name!r} is quantized, with {format_list(map(repr, names))}"
         if not (is_narrow_float(tensor.dtype) and tensor.dtype.startswith("float8")):
             raise CheckpointError(f"{what}, and only 8-bit floats are dequantized")
         if methods := [m for m in self._config_values("quant_method") if m not in _FP8_METHODS]:

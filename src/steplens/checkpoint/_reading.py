@@ -16,7 +16,7 @@ from steplens.checkpoint._ranges import Fetch, group_extent, group_fetches, plan
 from steplens.checkpoint._readers.safetensors import REPEATED
 from steplens.checkpoint._storage import SpanDecoder
 from steplens.checkpoint.source import CheckpointSource, PiecePart
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.core.units import format_bytes, plural
 
 FETCH_BYTES = 4 << 20
@@ -192,7 +192,7 @@ def require_checksums(
     if audit.wrong:
         names = tensors_under(source, audit.wrong[0], tensors).values()
         raise ChecksumError(
-            f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in {listed(names)}"
+            f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in {format_list(names)}"
             "; copy it again, or pass --no-checksums to take the bytes as they are"
         )
 

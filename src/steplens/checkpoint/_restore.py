@@ -16,7 +16,7 @@ from steplens.checkpoint._load import LoadItem, load_items
 from steplens.checkpoint._model import NonTensor, Tensor
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.source import CheckpointSource
-from steplens.core.errors import SteplensError, one_of
+from steplens.core.errors import SteplensError, require_choice
 from steplens.sharding import Layout
 from steplens.sharding.frameworks import has_torch_group
 
@@ -44,7 +44,7 @@ def restore(
     """
     if isinstance(tensor_names, str):
         raise CheckpointError(f"tensor_names is a list; pass [{tensor_names!r}]")
-    one_of(framework or "numpy", ("numpy", "torch", "jax"))
+    require_choice(framework or "numpy", ("numpy", "torch", "jax"))
     names = list(tensor_names)
     lists = {"shape_and_slices": shape_and_slices, "input_shapes": input_shapes}
     lists |= {"input_layouts": input_layouts, "dtypes": dtypes}

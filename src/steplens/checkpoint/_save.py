@@ -28,9 +28,10 @@ from steplens.checkpoint._writers.base import Balancer, OutputTensor
 from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
 from steplens.checkpoint._writers.torch_file import tensor_frame, value_archive
 from steplens.core.errors import SteplensError
-from steplens.core.notes import listed
-from steplens.fs import disk, objects, stores
-from steplens.fs.url import Options
+from steplens.core.notes import format_list
+from steplens.fs import disk, stores
+from steplens.fs.staging import WORKDIR, StagedOutput, copy_staged
+from steplens.fs.url import StorageOptions
 
 _WriteFile = Callable[[IO[bytes]], object]
 """Writes one file from its start. It may be called again."""
@@ -97,18 +98,18 @@ class _DiskWriter:
 class _StoreWriter:
     def __init__(self, at: RemoteFolder, layout: DcpLayout) -> None:
         self._at = at
-        self._workplace = at.url / objects.WORKPLACE
+        self._workplace = at.url / WORKDIR
         self._layout = layout
 
     def begin(self, check: disk.Check, cleanup: ExitStack) -> str:
         check()
-        self._stage = objects.Stage(self._at.url, is_folder=True)
+        self._stage = StagedOutput(self._at.url, is_folder=True)
         cleanup.callback(self._stage.close)
         return self._stage.token
 
     def write(self, name: str, file_name: str, fill: _WriteFile) -> None:
         with _storage.store_errors():
-            stores.stream(self._workplace / name / file_name, fill)
+            stores.write_stream(self._workplace / name / file_name, fill)
 
     def publish(self, name: str, check: disk.Check, publishing: ExitStack) -> None:
         """Closing `publishing` completes this, once every rank has put its file in place."""
@@ -118,13 +119,13 @@ class _StoreWriter:
         files = [*layout.shard_sizes, layout.index]
         with _storage.store_errors():
             stores.put(staged / layout.index, layout.metadata)
-            stores.put(staged / STAGED_INDEX, layout.metadata_under(f"{objects.WORKPLACE}/{name}/"))
+            stores.put(staged / STAGED_INDEX, layout.metadata_under(f"{WORKDIR}/{name}/"))
             committing = self._stage.publishing(files, layout.index, check, STAGED_INDEX)
             publishing.enter_context(committing)
 
     def put_in_place(self, name: str, file_name: str) -> None:
         with _storage.store_errors():
-            objects.put_in_place(self._workplace / name, self._at.url, [file_name])
+            copy_staged(self._workplace / name, self._at.url, [file_name])
 
 
 def _require_complete(written: BaseFolder, layout: DcpLayout) -> None:
@@ -167,7 +168,7 @@ def save(
     *,
     overwrite: bool = False,
     group: Any = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
 ) -> int:
     """Every rank of the job, or of the PyTorch process `group`, calls this with the same path.
 
@@ -184,7 +185,7 @@ def save(
     labels, local_states = zip(*_run_on_all_ranks(job, describe), strict=True)
     if len(set(labels)) > 1:
         raise CheckpointError(
-            f"the ranks save to {listed(dict.fromkeys(labels))}; give all one path"
+            f"the ranks save to {format_list(dict.fromkeys(labels))}; give all one path"
         )
     outputs, origins, archives = _plan_outputs(local_states)
     layout = DcpLayout(outputs, archives, job.size)

@@ -11,7 +11,7 @@ from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.checkpoint._model import KeyPath
 from steplens.core.dtypes import DTYPES
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.sharding.frameworks import has_torch_group
 
 
@@ -71,7 +71,7 @@ def _mapping_node(mapping: Mapping[Any, Any]) -> StateNode:
     members: dict[str | int, Any] = {str(key): member for key, member in mapping.items()}
     if len(members) < len(mapping):
         raise CheckpointError(
-            f"two of the keys {listed(map(repr, mapping))} read alike; rename one"
+            f"two of the keys {format_list(map(repr, mapping))} read alike; rename one"
         )
     return StateNode(members, update)
 

@@ -18,12 +18,12 @@ from typing import IO, Any, NamedTuple, cast
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreachableError
 from steplens.checkpoint._model import MAX_INDEX_BYTES, Span
 from steplens.core.errors import os_reason
-from steplens.core.parallel import cores, map_in_threads
+from steplens.core.parallel import cpu_count, map_in_threads
 from steplens.core.units import format_bytes
 from steplens.fs import stores
-from steplens.fs.connections import connection
 from steplens.fs.failures import StoreError
-from steplens.fs.url import Options, Url, location
+from steplens.fs.stores import connection
+from steplens.fs.url import StorageOptions, Url, parse_location
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -204,7 +204,7 @@ class LocalFolder(BaseFolder):
         self.location = path.absolute()
         self._path = path
         self.follow_links = follow_links
-        self.threads = cores()
+        self.threads = cpu_count()
         self._bounds = Path(os.path.realpath(path))
         # The Hugging Face cache keeps a model's files as links to blobs.
         hub = [p.parent for p in self._bounds.parents if p.name.startswith("models--")]
@@ -266,7 +266,7 @@ class RemoteFolder(BaseFolder):
     """A prefix in an object store."""
 
     gap = 1 << 20
-    threads = small_read_threads = stores.REQUESTS_AT_ONCE
+    threads = small_read_threads = stores.MAX_PARALLEL_REQUESTS
 
     def __init__(self, url: Url) -> None:
         self.location = self.url = url
@@ -287,10 +287,12 @@ class RemoteFolder(BaseFolder):
         return Stat(found.size, found.version) if found and found.size is not None else None
 
     def _names(self, under: str) -> list[tuple[str, bool]]:
-        return [(name, not seen) for name, seen in stores.children(self._url_of(under)).items()]
+        return [
+            (name, not seen) for name, seen in stores.list_children(self._url_of(under)).items()
+        ]
 
     def _read_into(self, name: str, starts: Sequence[int], length: int, into: memoryview) -> None:
-        for index, part in enumerate(stores.ranges(self._url_of(name), starts, length)):
+        for index, part in enumerate(stores.read_ranges(self._url_of(name), starts, length)):
             if len(part) != length:
                 raise DamageError(
                     f"{self.where(name)} gave {len(part):,} bytes for a range of {length:,}; "
@@ -308,12 +310,14 @@ def store_errors() -> Iterator[None]:
         raise UnreachableError(str(error)) from None
 
 
-def folder_at(path: PathOrUrl, options: Options = None, follow_links: bool = False) -> BaseFolder:
+def folder_at(
+    path: PathOrUrl, options: StorageOptions = None, follow_links: bool = False
+) -> BaseFolder:
     """The folder at a path or URL. What is there may turn out to be a file, or nothing."""
     text = str(path).removeprefix("file://")
     if not text or "\0" in text:
         raise CheckpointError(f"{text!r} is no path; pass a checkpoint's folder or file")
-    found = location(path, options)
+    found = parse_location(path, options)
     return RemoteFolder(found) if isinstance(found, Url) else LocalFolder(found, follow_links)
 
 

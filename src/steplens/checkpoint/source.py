@@ -25,10 +25,10 @@ from steplens.checkpoint._model import (
 )
 from steplens.checkpoint._readers import dcp, detect
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, folder_at
-from steplens.core.notes import Note, listed
+from steplens.core.notes import Note, format_list
 from steplens.core.parallel import map_in_threads
-from steplens.core.unpickling import uncollected
-from steplens.fs.url import Options
+from steplens.core.unpickling import gc_paused
+from steplens.fs.url import StorageOptions
 
 PiecePart = tuple[Box, Piece]
 
@@ -74,12 +74,12 @@ class CheckpointSource:
     def open(
         cls,
         location: PathOrUrl,
-        options: Options = None,
+        options: StorageOptions = None,
         follow_links: bool = False,
         checksums: bool = True,
     ) -> "CheckpointSource":
         at = folder_at(location, options, follow_links)
-        with uncollected():
+        with gc_paused():
             folder, catalog, is_folder = detect.read(at)
         with parsing(at.label, "checkpoint"):
             catalog.require_unicode()
@@ -147,7 +147,7 @@ class CheckpointSource:
         if not others:
             return []
         data = [name for name in self.unread_data() if name not in compared]
-        names = listed(dict.fromkeys([*data, *others]), _MAX_LISTED)
+        names = format_list(dict.fromkeys([*data, *others]), _MAX_LISTED)
         advice = "; pass a file's own path to check it" if data else ""
         message = f"did not read {names} in {self.folder.label}{advice}"
         return [Note("not_read", message, level="warning" if data else "info")]
@@ -164,7 +164,7 @@ class CheckpointSource:
         """Raises if a file is lost with its list of entries, as a copy would pass for complete."""
         if lost := self.unnamed_losses():
             raise DamageError(
-                f"{listed(lost.values(), 3)}, so {self.label} is not whole; restore it, or take "
+                f"{format_list(lost.values(), 3)}, so {self.label} is not whole; restore it, or take "
                 "what is left with --select '*'"
             )
 
@@ -229,7 +229,7 @@ class CheckpointSource:
 
     def describe(self, losses: Sequence[Loss]) -> str:
         causes = dict.fromkeys(map(self.cause, losses))
-        return f"{listed(causes, 3)}, which loses {listed(losses)}"
+        return f"{format_list(causes, 3)}, which loses {format_list(losses)}"
 
     def cause(self, loss: Loss) -> str:
         if loss.file is None:

@@ -20,7 +20,7 @@ from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
-from steplens.core.notes import Note, Notes, listed
+from steplens.core.notes import Note, Notes, format_list
 from steplens.core.progress import Progress
 from steplens.core.units import plural
 
@@ -124,7 +124,7 @@ def run_verification(
     for checksum in sorted(audit.wrong):
         parts = _reading.tensors_under(source, checksum, tensors)
         where = source.folder.where(checksum.span.file)
-        message = f"{where} fails its checksum in {listed(parts.values())}"
+        message = f"{where} fails its checksum in {format_list(parts.values())}"
         problems.append(Problem(next(iter(parts)), "checksum", message))
     notes.inform(
         "no_checksums",

@@ -12,14 +12,14 @@ from steplens.api.operation import RunContext, RunOpener
 from steplens.cli.registry import OPERATIONS, TOOLS
 from steplens.core import monitoring, recording
 from steplens.core.errors import SteplensError
-from steplens.core.monitoring import Settings
+from steplens.core.monitoring import MonitorSettings
 from steplens.core.progress import Progress
-from steplens.core.recording import SUFFIX, TIMES, Options
+from steplens.core.recording import SUFFIX, TIMES, RecordOptions
 from steplens.core.units import format_time
 from steplens.monitor.commands import watch
-from steplens.record.facts import launched_as
-from steplens.record.launcher import end_like, launch
-from steplens.record.messages import say
+from steplens.record.environment import launcher_rank
+from steplens.record.launcher import exit_with_status, launch
+from steplens.record.messages import log
 from steplens.views.text import printable
 
 
@@ -38,12 +38,12 @@ def launch_job(arguments: argparse.Namespace) -> int:
     if used_folder and used_folder != folder.absolute():
         folder = used_folder
     # When a scheduler starts this on every node, only the first reports.
-    is_first = not launched_as()[0] and os.environ.get("NODE_RANK", "0") == "0"
+    is_first = not launcher_rank()[0] and os.environ.get("NODE_RANK", "0") == "0"
     try:
         if status and used_folder and name == "monitor":
-            from steplens.monitor._job import note_exit
+            from steplens.monitor._job import record_exit
 
-            note_exit(folder, status)
+            record_exit(folder, status)
         if is_first and name == "monitor":
             _print_final_state(folder if used_folder else None)
         elif is_first and status >= 0:
@@ -51,21 +51,23 @@ def launch_job(arguments: argparse.Namespace) -> int:
             since_ns = 0 if used_folder else started_ns if arguments.rank else time.time_ns()
             _print_summary(folder, status, since_ns)
     except SteplensError as error:
-        say(printable(str(error)))
-    return end_like(status)
+        log(printable(str(error)))
+    return exit_with_status(status)
 
 
 def _recording_environment(arguments: argparse.Namespace, folder: Path) -> dict[str, str]:
     names = ("steps", "warmup", "rank", "shapes", "stacks", "memory")
-    options = Options(str(folder), *(getattr(arguments, name) for name in names))
+    options = RecordOptions(str(folder), *(getattr(arguments, name) for name in names))
     return {recording.VARIABLE: options.encoded()}
 
 
 def _monitoring_environment(arguments: argparse.Namespace, folder: Path) -> dict[str, str]:
     values = {
-        each.name: getattr(arguments, each.name) for each in fields(Settings) if each.metadata
+        each.name: getattr(arguments, each.name)
+        for each in fields(MonitorSettings)
+        if each.metadata
     }
-    settings = Settings(str(folder), sys.executable, **values)
+    settings = MonitorSettings(str(folder), sys.executable, **values)
     if settings.port:
         from steplens.metrics import share
 
@@ -75,9 +77,9 @@ def _monitoring_environment(arguments: argparse.Namespace, folder: Path) -> dict
 
 def _print_final_state(folder: Path | None) -> None:
     from steplens.cli.output import print_result
-    from steplens.monitor._folder import Folder
+    from steplens.monitor._folder import MonitorFolder
 
-    if not (folder and Folder(folder).ranks()):
+    if not (folder and MonitorFolder(folder).ranks()):
         raise SteplensError(
             "no step was monitored. The job must run two steps of a PyTorch optimizer or of JAX; "
             "if they are not found, mark them with steplens.monitor.Monitor"

@@ -15,7 +15,7 @@ from steplens.api.operation import Operation, RunContext, RunOpener
 from steplens.cli.parser import COMMANDS, parse
 from steplens.core.errors import SteplensError
 from steplens.core.progress import Progress
-from steplens.core.redaction import without_secrets
+from steplens.core.redaction import redact
 from steplens.views.result import Result
 from steplens.views.text import printable
 
@@ -34,7 +34,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except SteplensError as error:
-        print(f"steplens: {printable(without_secrets(str(error)))}", file=sys.stderr)
+        print(f"steplens: {printable(redact(str(error)))}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -13,10 +13,10 @@ from steplens import __version__
 from steplens.api.operation import SCHEDULER_HELP, Operation, Parameter, RunOpener
 from steplens.cli.registry import OPERATIONS, TOOLS
 from steplens.core.errors import SteplensError
-from steplens.core.monitoring import DEFAULT_FOLDER, Settings
+from steplens.core.monitoring import DEFAULT_FOLDER, MonitorSettings
 from steplens.core.progress import Progress
-from steplens.core.recording import Options
-from steplens.fs.url import Location, location
+from steplens.core.recording import RecordOptions
+from steplens.fs.url import Location, parse_location
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
 COMMANDS = (
@@ -48,7 +48,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     if hasattr(options, "paths") and not any(word.startswith("-") for word in rest):
-        options.paths = [*(options.paths or ()), *map(location, rest)]
+        options.paths = [*(options.paths or ()), *map(parse_location, rest)]
     elif rest:
         is_tool = options.operation and options.operation.takes is Progress
         is_path = not is_tool and not rest[0].startswith("-")
@@ -133,7 +133,7 @@ def _add_record(command: argparse.ArgumentParser) -> None:
     about = "The folder for the traces, shared by all nodes. Default: %(default)s."
     command.add_argument("-o", "--output", metavar="DIR", type=_path, default="traces", help=about)
     for flag, about in (("steps", "Steps to record"), ("warmup", "Steps to let pass first")):
-        default = getattr(Options, flag)
+        default = getattr(RecordOptions, flag)
         about += ". Default: %(default)s."
         command.add_argument(f"--{flag}", metavar="N", type=_count, default=default, help=about)
     command.add_argument(
@@ -144,7 +144,7 @@ def _add_record(command: argparse.ArgumentParser) -> None:
         ("stacks", "Python stacks, which slow the host"),
         ("memory", "Allocations"),
     ):
-        default = getattr(Options, flag)
+        default = getattr(RecordOptions, flag)
         command.add_argument(
             f"--{flag}",
             action=argparse.BooleanOptionalAction,
@@ -160,7 +160,7 @@ def _add_monitor(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "-o", "--output", metavar="DIR", type=_path, default=DEFAULT_FOLDER, help=about
     )
-    for each in (each for each in fields(Settings) if each.metadata):
+    for each in (each for each in fields(MonitorSettings) if each.metadata):
         type_: Any = next(iter(get_args(each.type)), each.type)
         default = "" if each.default is None else " Default: %(default)s."
         command.add_argument(
@@ -251,7 +251,7 @@ def _add_parameter(command: argparse.ArgumentParser, parameter: Parameter) -> No
 def _location(text: str) -> Location:
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
-    return location(text)
+    return parse_location(text)
 
 
 def _path(text: str) -> Path:

@@ -10,7 +10,7 @@ from steplens.cluster._graphs.graph import LiveTensor
 from steplens.cluster._simulation.emitting import run_of
 from steplens.core.notes import Note
 from steplens.ingest.parse.documents import read_file
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.capture import Capture
 
 
@@ -44,6 +44,6 @@ def time_steps(
 
 def read_trace(path: Path, notes: Iterable[Note]) -> Run:
     """Read a trace into memory, so that its file can be deleted."""
-    parts = read_file(path, Rules.load(), 1, lambda _: None)
+    parts = read_file(path, TraceRules.load(), 1, lambda _: None)
     captures = [part for part in parts if isinstance(part, Capture)]
     return run_of(captures, "a step measured here", notes)

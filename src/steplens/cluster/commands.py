@@ -127,12 +127,12 @@ def predict(
     overwrite: Annotated[bool, Option("Replace the output.", omit=("route",))] = False,
 ) -> Result:
     """What a recorded step would take on other devices or links, or on more of them."""
-    from steplens.cluster._predictions.prediction import Part, predict_dataset
-    from steplens.devices.hardware import Hardware, named
+    from steplens.cluster._predictions.prediction import PredictedWork, predict_dataset
+    from steplens.devices.hardware import Hardware, catalogue_hardware
     from steplens.export.run import export
     from steplens.views.cluster import prediction_blocks
 
-    parse_hardware = named if run.limits else Hardware.of
+    parse_hardware = catalogue_hardware if run.limits else Hardware.of
     links = {"link_gb_s": link_gb_s, "network_gb_s": network_gb_s}
     target = Hardware.of(parse_hardware(on), per_node=per_node, link=None, **links)
     prediction = predict_dataset(
@@ -146,7 +146,9 @@ def predict(
         path = output.expanduser()
         export(prediction.run._dataset, path, None, None, overwrite, run.progress, run.dataset)
     blocks = partial(prediction_blocks, list(map(vars, prediction.rows)), scalars)
-    return Result.of_records(Part, prediction.rows, blocks, prediction.notes, scalars=scalars)
+    return Result.of_records(
+        PredictedWork, prediction.rows, blocks, prediction.notes, scalars=scalars
+    )
 
 
 def _plan_row(step: "StepEstimate", usable: int | None) -> dict[str, Any]:
@@ -192,16 +194,16 @@ def calibrate(
 ) -> Result:
     """Measure this machine's kernels into a spec file, for Cluster, --on and --device."""
     from steplens.cluster._calibration import measure_device
+    from steplens.devices.catalogue import device_to_toml, is_calibration_file
     from steplens.devices.hardware import Hardware
-    from steplens.devices.writing import as_toml, is_calibration
-    from steplens.fs.output import Output
+    from steplens.fs.output import OutputPath
     from steplens.views.cluster import devices_blocks, hardware_row
 
     output = output.expanduser()
-    target = Output(output, "a calibration", is_calibration, overwrite)
+    target = OutputPath(output, "a calibration", is_calibration_file, overwrite)
     target.check()
     sheet = measure_device(device, rounds, quick, progress)
-    target.write(as_toml(sheet).encode())
+    target.write(device_to_toml(sheet).encode())
     assert sheet.measured
     rows = [hardware_row(Hardware.of(sheet))]
     threads = plural(sheet.measured.threads, "thread")

@@ -152,26 +152,3 @@ def equal_runs(values: Ints | Flags) -> Iterator[slice]:
     if len(values):
         edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
         yield from (slice(first, last) for first, last in pairwise(edges))
-
-
-blocks = row_blocks  # FORWARD  # fmt: skip  # isort: skip
-
-follow = take_or  # FORWARD  # fmt: skip  # isort: skip
-
-extremes = min_max  # FORWARD  # fmt: skip  # isort: skip
-
-sums = group_sums  # FORWARD  # fmt: skip  # isort: skip
-
-find = index_of  # FORWARD  # fmt: skip  # isort: skip
-
-distinct = sorted_unique  # FORWARD  # fmt: skip  # isort: skip
-
-ordinals = group_ordinals  # FORWARD  # fmt: skip  # isort: skip
-
-greatest = group_argmax  # FORWARD  # fmt: skip  # isort: skip
-
-medians = group_medians  # FORWARD  # fmt: skip  # isort: skip
-
-ranges = concat_ranges  # FORWARD  # fmt: skip  # isort: skip
-
-runs = equal_runs  # FORWARD  # fmt: skip  # isort: skip

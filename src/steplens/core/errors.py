@@ -56,6 +56,3 @@ def check_type(name: str, value: object, wanted: type | UnionType, advice: str) 
 def check_choice(name: str, choice: object, choices: Collection[object]) -> None:
     if choice not in choices:
         raise SteplensError(f"{name} is {choice!r}; use one of {', '.join(map(str, choices))}")
-
-
-one_of = require_choice  # FORWARD  # fmt: skip  # isort: skip

@@ -103,10 +103,3 @@ def window_values(times: Ints, starts: Ints, ends: Ints, values: Ints, default: 
     segment_values = np.full(len(edges) + 1, default, values.dtype)
     segment_values[1::2] = values
     return np.repeat(segment_values, np.diff(edges, prepend=0, append=len(times)))
-
-
-NEVER = NO_INTERVALS  # FORWARD  # fmt: skip  # isort: skip
-
-holding = window_index  # FORWARD  # fmt: skip  # isort: skip
-
-paint = window_values  # FORWARD  # fmt: skip  # isort: skip

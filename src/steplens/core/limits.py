@@ -21,31 +21,3 @@ MAX_DEVICES = 4096
 MAX_EMPTY_STEP_ROWS = 100_000
 # Concatenated or merged traces each cost some milliseconds, however small they are.
 MAX_TRACES_PER_FILE = 16_384
-
-NESTING_DEPTH = MAX_NESTING_DEPTH  # FORWARD  # fmt: skip  # isort: skip
-
-EVENT_BYTES = MAX_EVENT_BYTES  # FORWARD  # fmt: skip  # isort: skip
-
-METADATA_BYTES = MAX_METADATA_BYTES  # FORWARD  # fmt: skip  # isort: skip
-
-BASELINE_BYTES = MAX_BASELINE_BYTES  # FORWARD  # fmt: skip  # isort: skip
-
-DECOMPRESSED_BYTES = MAX_DECOMPRESSED_BYTES  # FORWARD  # fmt: skip  # isort: skip
-
-COMPRESSION_RATIO = MAX_COMPRESSION_RATIO  # FORWARD  # fmt: skip  # isort: skip
-
-COMPRESSION_RATIO_FROM_BYTES = MIN_BYTES_FOR_RATIO  # FORWARD  # fmt: skip  # isort: skip
-
-WRAPPING_DEPTH = MAX_WRAPPING_DEPTH  # FORWARD  # fmt: skip  # isort: skip
-
-DECOMPRESSOR_BYTES = MAX_DECOMPRESSOR_BYTES  # FORWARD  # fmt: skip  # isort: skip
-
-OBJECTS_PER_PICKLE_BYTE = MAX_OBJECTS_PER_PICKLE_BYTE  # FORWARD  # fmt: skip  # isort: skip
-
-AXES = MAX_AXES  # FORWARD  # fmt: skip  # isort: skip
-
-DEVICES = MAX_DEVICES  # FORWARD  # fmt: skip  # isort: skip
-
-EMPTY_STEP_ROWS = MAX_EMPTY_STEP_ROWS  # FORWARD  # fmt: skip  # isort: skip
-
-TRACES_IN_A_FILE = MAX_TRACES_PER_FILE  # FORWARD  # fmt: skip  # isort: skip

@@ -82,6 +82,3 @@ class MonitorSettings:
     @classmethod
     def from_environment(cls) -> Self:
         return cls(**json.loads(os.environ[VARIABLE]))
-
-
-Settings = MonitorSettings  # FORWARD  # fmt: skip  # isort: skip

@@ -104,10 +104,3 @@ def format_list(items: Iterable[object], max_items: int = 4) -> str:
     items = list(items)
     rest = f" and {len(items) - max_items} more" if len(items) > max_items else ""
     return ", ".join(map(str, items[:max_items])) + rest
-
-
-condensed = condense_notes  # FORWARD  # fmt: skip  # isort: skip
-
-counted = fill_template  # FORWARD  # fmt: skip  # isort: skip
-
-listed = format_list  # FORWARD  # fmt: skip  # isort: skip

@@ -78,6 +78,3 @@ def whole_number(value: object, below: int = 2**62) -> int | None:
     if isinstance(value, str | float) and (match := _WHOLE.fullmatch(str(value))):
         value = int(match[1])
     return value if type(value) is int and 0 <= value < below else None
-
-
-briefly = format_numbers  # FORWARD  # fmt: skip  # isort: skip

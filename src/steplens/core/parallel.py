@@ -42,6 +42,3 @@ def map_in_threads(
     finally:
         # After Ctrl-C or an error, the caller must get to cancel the work that is running.
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-cores = cpu_count  # FORWARD  # fmt: skip  # isort: skip

@@ -40,8 +40,3 @@ class RecordOptions:
     @classmethod
     def from_environment(cls) -> Self:
         return cls(**json.loads(os.environ[VARIABLE]))
-
-
-Options = RecordOptions  # FORWARD  # fmt: skip  # isort: skip
-
-COLLECTION = GC_ANNOTATION  # FORWARD  # fmt: skip  # isort: skip

@@ -32,8 +32,3 @@ def strip_credentials(url: str, is_in_text: bool = False) -> str:
     """Removes the user and the query from a URL, or only a query with values if it is in text."""
     url = url if re.match(_AZURE, url) else re.sub(_USER, "", url)
     return re.sub(_QUERY, "", url) if is_in_text else re.sub(r"/*(\?.*)?$", "", url, flags=re.S)
-
-
-without_secrets = redact  # FORWARD  # fmt: skip  # isort: skip
-
-bare_url = strip_credentials  # FORWARD  # fmt: skip  # isort: skip

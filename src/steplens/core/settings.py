@@ -29,6 +29,3 @@ def read_toml(path: Path, shape: type[_Settings], advice: str) -> _Settings:
     # Bad TOML, and a number of more digits than Python converts, are both a `ValueError`.
     except (ValueError, msgspec.ValidationError) as error:
         raise SteplensError(f"{path}: {error}; {advice}") from None
-
-
-decoded = decode_text  # FORWARD  # fmt: skip  # isort: skip

@@ -131,12 +131,3 @@ def sink_components(edges: Mapping[_Node, Sequence[_Node]]) -> list[list[_Node]]
         if is_sink:
             found.append(component)
     return found
-
-
-levels = rows_by_depth  # FORWARD  # fmt: skip  # isort: skip
-
-nearest = nearest_ancestor  # FORWARD  # fmt: skip  # isort: skip
-
-outermost = outermost_ancestor  # FORWARD  # fmt: skip  # isort: skip
-
-shared_start = common_prefix  # FORWARD  # fmt: skip  # isort: skip

@@ -245,8 +245,3 @@ def _argument_end(data: bytes, at: int, size: int) -> int:
     for _ in range(size - _LINES):
         at = data.index(b"\n", at) + 1
     return at
-
-
-load_inert = load_with_stubs  # FORWARD  # fmt: skip  # isort: skip
-
-uncollected = gc_paused  # FORWARD  # fmt: skip  # isort: skip

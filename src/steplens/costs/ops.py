@@ -265,10 +265,3 @@ class OpCostModel:
         call = collective_kind(kernel.operation), float(kernel.bytes), len(ranks), nodes
         time_us = float(collective_us(fitted_constants(), self._hardware, *call))
         return KernelCost(time_us * US, host_ns, link=link_level(self._hardware, nodes))
-
-
-from steplens.costs.formulas import event_work as cost_at  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from steplens.costs.formulas import op_work as cost_of  # FORWARD  # noqa  # fmt: skip  # isort: skip
-from steplens.costs.formulas import has_formula as has_formula  # FORWARD  # noqa  # fmt: skip  # isort: skip
-
-__all__ = ["cost_at"]  # FORWARD  # fmt: skip

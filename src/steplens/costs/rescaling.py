@@ -15,7 +15,7 @@ from steplens.costs.formulas import OpWork
 from steplens.costs.kernels import PRECISION_BYTES, KernelModel, Values
 from steplens.devices.catalogue import nearest_precision
 from steplens.devices.hardware import Hardware
-from steplens.store.schema import Names
+from steplens.store.schema import NameTraits
 from steplens.taxonomy.kernels import MATRIX_FAMILIES, OTHER_FAMILY
 from steplens.taxonomy.operators import states_tf32
 
@@ -90,7 +90,7 @@ class Rescaler:
             return self._with_range(self._streaming_factor(time_us), _MEMORY, "streaming", True)
         return TimeScale(1, 1, 1, _TRANSFER, False)
 
-    def kernel(self, names: Names, row: int, work: OpWork | None, time_us: float) -> TimeScale:
+    def kernel(self, names: NameTraits, row: int, work: OpWork | None, time_us: float) -> TimeScale:
         """Scale the kernel in this row of `names`. `work` is its op's, if that is known."""
         family = names.family[row]
         streamed = self._streaming_factor(time_us)
@@ -185,7 +185,7 @@ class Rescaler:
         return scale._replace(low=min(bounds), high=max(bounds))
 
 
-def _precision(names: Names, row: int, work: OpWork | None, multiplies: bool) -> str:
+def _precision(names: NameTraits, row: int, work: OpWork | None, multiplies: bool) -> str:
     """Return the precision that a kernel's op states, or else the one that its name suggests."""
     if work and work.flops and work.kind:
         precision = precision_of(work.dtype)

@@ -51,6 +51,3 @@ def plan_cost(plan: Plan, links: LinkSpeeds) -> PlanCost:
         )
         time_ns += max((load.reshape(-1, 2) / speeds).max() for load in loads)
     return PlanCost(round(time_ns), int(transfers.bytes[is_far].sum()))
-
-
-Links = LinkSpeeds  # FORWARD  # fmt: skip  # isort: skip

@@ -243,7 +243,3 @@ def _toml_pairs(table: msgspec.Struct) -> Iterator[str]:
     for key, value in msgspec.structs.asdict(table).items():
         if isinstance(value, str | int | float) or (key == "sources" and value):
             yield f"{key} = {json.dumps(value, ensure_ascii=False)}"
-
-
-choose = load_device  # FORWARD  # fmt: skip  # isort: skip
-recognise = recognise_device  # FORWARD  # fmt: skip  # isort: skip

@@ -146,6 +146,3 @@ def catalogue_hardware(text: str) -> Hardware:
     """Read a name such as `64xh100` from the catalogue alone, so that no file is opened."""
     name, count = _split_count(text)
     return replace(Hardware.of(load_device(name, or_file=False)), count=count)
-
-
-named = catalogue_hardware  # FORWARD  # fmt: skip  # isort: skip

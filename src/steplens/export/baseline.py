@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from steplens.analysis.step_profile.model import Ledger
+from steplens.analysis.step_profile.model import StepProfile
 from steplens.core import limits
 from steplens.core.errors import SteplensError
 from steplens.core.settings import decode_text
@@ -38,7 +38,7 @@ def _text_if_baseline(content: bytes) -> str | None:
     return text if is_baseline else None
 
 
-def read_baseline(path: Location, content: bytes) -> Ledger | None:
+def read_baseline(path: Location, content: bytes) -> StepProfile | None:
     """Parses the content of `path`. Returns None if it is no baseline, and raises if damaged."""
     if (text := _text_if_baseline(content)) is None:
         return None
@@ -52,7 +52,7 @@ def read_baseline(path: Location, content: bytes) -> Ledger | None:
         del members["format"], members["version"]
         if version == 1:
             members["has_old_steps"] = True
-        return msgspec.convert(members, Ledger, strict=False)
+        return msgspec.convert(members, StepProfile, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         cause = "it has a merge conflict" if "\n<<<<<<<" in text else error
         raise SteplensError(f"{path} is a damaged baseline ({cause}); {_REPAIR_ADVICE}") from None
@@ -66,7 +66,7 @@ def baseline_output(path: Path, overwrite: bool, inputs: Sequence[Path]) -> Outp
     return OutputPath(path, "a baseline", is_baseline, overwrite, list(filter(is_baseline, inputs)))
 
 
-def write_baseline(ledger: Ledger, output: OutputPath) -> int:
+def write_baseline(ledger: StepProfile, output: OutputPath) -> int:
     """Writes the file, and returns its size in bytes."""
     members = {"format": FORMAT, "version": VERSION} | msgspec.to_builtins(ledger)
     return output.write(b"{\n%s\n}\n" % b",\n".join(_format_member(*m) for m in members.items()))

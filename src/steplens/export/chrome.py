@@ -12,16 +12,16 @@ from steplens.analysis.platforms import device_title
 from steplens.core.arrays import Ints, equal_runs
 from steplens.core.numbers import whole_number
 from steplens.core.progress import Progress
-from steplens.readers.chrome.exported import (
+from steplens.readers.builder.exported import (
     EXPORT_KEY,
     EXPORT_VERSION,
-    Exported,
     ExportedCapture,
     ExportedStep,
     ExportedTrack,
+    ExportManifest,
 )
-from steplens.readers.chrome.header import DISTRIBUTED_KEYS
-from steplens.readers.chrome.vocabulary import BACKWARD_FLOWS, LAUNCH_FLOWS
+from steplens.readers.builder.metadata import DISTRIBUTED_KEYS
+from steplens.readers.chrome.records import BACKWARD_FLOWS, LAUNCH_FLOWS
 from steplens.store.capture import CUT_NOTE, STEP_MARKER_NOTE, Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
@@ -108,7 +108,9 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
                 is_helper=part.rank < 0,
             )
         )
-    file.write(b"\n]," + _encode({EXPORT_KEY: Exported(EXPORT_VERSION, captures)})[1:] + b"\n")
+    file.write(
+        b"\n]," + _encode({EXPORT_KEY: ExportManifest(EXPORT_VERSION, captures)})[1:] + b"\n"
+    )
 
 
 def _name_records(

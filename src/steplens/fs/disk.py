@@ -415,12 +415,3 @@ def is_in_use(token: str) -> bool | None:
     if (state := process.state()) is None:
         return None
     return token in _active if process.pid == os.getpid() else state != "gone"
-
-
-writing = write_errors  # FORWARD  # fmt: skip  # isort: skip
-
-resumable_workplace = resumable_workdir  # FORWARD  # fmt: skip  # isort: skip
-
-put_back = restore_replaced  # FORWARD  # fmt: skip  # isort: skip
-
-empty_workplace = empty_workdir  # FORWARD  # fmt: skip  # isort: skip

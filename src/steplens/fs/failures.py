@@ -111,6 +111,3 @@ def _status(error: BaseException) -> int | None:
     else:
         found = [vars(error).get(name) for name in ("status", "status_code", "code")]
     return next((each for each in found if isinstance(each, int) and each >= 400), None)
-
-
-worded = to_store_error  # FORWARD  # fmt: skip  # isort: skip

@@ -104,6 +104,3 @@ def require_replaceable(
     # A rename would get round the protection, and so would root, as whom many jobs run.
     if target and target.exists() and not target.stat().st_mode & 0o222:
         raise error_type(f"{label} is read-only; choose another output, or make it writable")
-
-
-Output = OutputPath  # FORWARD  # fmt: skip  # isort: skip

@@ -371,24 +371,3 @@ def remove_if_empty(url: Url, top: Url | None = None) -> None:
             request(url, lambda system, path: system.rmdir(path))
             top = top or url.parent
             url = url.parent
-
-
-REQUESTS_AT_ONCE = MAX_PARALLEL_REQUESTS  # FORWARD  # fmt: skip  # isort: skip
-
-ask = request  # FORWARD  # fmt: skip  # isort: skip
-
-side_by_side = map_requests  # FORWARD  # fmt: skip  # isort: skip
-
-objects_at = list_objects  # FORWARD  # fmt: skip  # isort: skip
-
-children = list_children  # FORWARD  # fmt: skip  # isort: skip
-
-descendants = list_descendants  # FORWARD  # fmt: skip  # isort: skip
-
-first_bytes = read_head  # FORWARD  # fmt: skip  # isort: skip
-
-ranges = read_ranges  # FORWARD  # fmt: skip  # isort: skip
-
-require_as_seen = require_unchanged  # FORWARD  # fmt: skip  # isort: skip
-
-stream = write_stream  # FORWARD  # fmt: skip  # isort: skip

@@ -134,10 +134,3 @@ def relative(file: Location, folder: Location) -> PurePosixPath:
 def absolute(file: Location) -> Location:
     """Returns the location as a process in another working folder must name it."""
     return file.absolute() if isinstance(file, Path) else file
-
-
-Options = StorageOptions  # FORWARD  # fmt: skip  # isort: skip
-
-Stat = FileStat  # FORWARD  # fmt: skip  # isort: skip
-
-location = parse_location  # FORWARD  # fmt: skip  # isort: skip

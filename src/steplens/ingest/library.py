@@ -26,7 +26,7 @@ from steplens.ingest.loading import load
 from steplens.ingest.parse.documents import skipped_file_note
 from steplens.ingest.runs import FIRST_MINUTE_NS, find_runs, is_one_job
 from steplens.ingest.sniff import preview
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.cache import Cache
 from steplens.store.dataset import Dataset
 from steplens.store.manifest import MANIFEST_NAME
@@ -115,7 +115,7 @@ class LoadProgress(Progress):
 
 
 class Library:
-    def __init__(self, root: Location, rules: Rules, follow_links: bool = True) -> None:
+    def __init__(self, root: Location, rules: TraceRules, follow_links: bool = True) -> None:
         self.root = root
         self._rules = rules
         self._follow_links = follow_links
@@ -290,6 +290,3 @@ def _older_runs(
     for run in find_runs(list(originals))[1:]:
         own = [originals[each] for each in run.captures]
         yield folder / f"@{min(each.location.name for each in own)}", own
-
-
-Once = ResultCache  # FORWARD  # fmt: skip  # isort: skip

@@ -11,14 +11,14 @@ from steplens.ingest.discover import discover
 from steplens.ingest.parse import parse
 from steplens.ingest.parse.pool import ParseContext
 from steplens.ingest.select import Selection, select
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.cache import Cache
 from steplens.store.dataset import Dataset
 
 
 def load(
     path: Location,
-    rules: Rules,
+    rules: TraceRules,
     progress: Progress,
     rank: Numbers = None,
     scheduler: Scheduler | None = None,

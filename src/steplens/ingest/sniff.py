@@ -15,13 +15,13 @@ from steplens.fs.files import read_if_small
 from steplens.fs.url import Location, Url
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.object_cache import object_entry, read_cached
-from steplens.readers.chrome.header import HEADER_KEYS, Header
-from steplens.readers.chrome.preview import preview as preview_stream
-from steplens.readers.formats import is_other_format
-from steplens.readers.scan.document import known_members, open_array
-from steplens.readers.streams import Stream, as_utf8
+from steplens.readers.archives import iter_documents
+from steplens.readers.chrome.reader import HEADER_KEYS, parse_header
+from steplens.readers.chrome.reader import preview as preview_stream
+from steplens.readers.registry import is_other_format
+from steplens.readers.scan.document import decode_members, open_array
+from steplens.readers.streams import Stream, decode_to_utf8
 from steplens.readers.unsupported import is_unsupported, refuse_unsupported
-from steplens.readers.unwrap import documents
 from steplens.store.cache import Cache
 from steplens.store.capture import ProcessInfo
 
@@ -125,7 +125,7 @@ def sniff_head(head: Path, is_whole: bool) -> Sniff:
             return Sniff("other", "it is an archive with no trace in it")
         return Sniff("trace" if _MAY_BE_TRACE.search(name) else "archive")
     try:
-        for document in documents(head, lambda _: None, Notes()):
+        for document in iter_documents(head, lambda _: None, Notes()):
             found = _sniff_stream(document.stream, is_whole)
             if not document.member:
                 break
@@ -139,7 +139,7 @@ def sniff_head(head: Path, is_whole: bool) -> Sniff:
 
 
 def _sniff_stream(stream: Stream, is_whole: bool) -> Sniff:
-    if is_other_format(stream) or is_other_format(stream := as_utf8(stream)):
+    if is_other_format(stream) or is_other_format(stream := decode_to_utf8(stream)):
         return Sniff("trace")
     start = stream.peek(HEAD_BYTES)
     if start.startswith(b"PK\x03\x04"):
@@ -149,7 +149,7 @@ def _sniff_stream(stream: Stream, is_whole: bool) -> Sniff:
     except NotATraceError as error:
         return Sniff.of_error(error)
     try:
-        header = Header(known_members(open_array(stream).before, b"", HEADER_KEYS))
+        header = parse_header(decode_members(open_array(stream).before, b"", HEADER_KEYS))
     except NotATraceError as error:
         # bzip2 gives nothing until it has a whole block.
         is_open = start.lstrip()[:1] in (b"{", b"") and not _SECOND_LINE.match(start)
@@ -161,7 +161,7 @@ def _sniff_stream(stream: Stream, is_whole: bool) -> Sniff:
 def _identify(path: Path) -> _Identity | None:
     """Reads the start of a plain trace file. Raises only if the file is no trace."""
     try:
-        for document in documents(path, lambda _: None, Notes()):
+        for document in iter_documents(path, lambda _: None, Notes()):
             if document.member or is_other_format(document.stream):
                 break
             refuse_unsupported(document.stream.peek(HEAD_BYTES), document.stream.label)
@@ -174,6 +174,3 @@ def _identify(path: Path) -> _Identity | None:
     except SteplensError:
         pass  # parsing will report it
     return None
-
-
-glance_at = sniff_head  # FORWARD  # fmt: skip  # isort: skip

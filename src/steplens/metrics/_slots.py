@@ -217,6 +217,3 @@ def _fields(key: bytes) -> Any:
 
 def _is_list_of(values: object, *types: type) -> bool:
     return isinstance(values, list) and all(type(value) in types for value in values)
-
-
-DamagedError = DamagedSlotError  # FORWARD  # fmt: skip  # isort: skip

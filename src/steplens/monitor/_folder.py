@@ -233,6 +233,3 @@ def _has_type(value: object, type_: Any) -> bool:
     if type(value) is int:
         return type_ in (int, float) and abs(value) < 2**80
     return type(value) is type_ and (not isinstance(value, float) or abs(value) < 2**80)
-
-
-Folder = MonitorFolder  # FORWARD  # fmt: skip  # isort: skip

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from steplens.core.monitoring import WAIT
-from steplens.core.notes import counted
-from steplens.core.numbers import briefly
+from steplens.core.notes import fill_template
+from steplens.core.numbers import format_numbers
 from steplens.core.processes import Process
 from steplens.core.units import SECOND, format_time, plural
 from steplens.monitor._folder import Incident, MonitorFolder, RankStatus
@@ -183,7 +183,9 @@ def _suspicion_order(group: list[RankHealth]) -> tuple[int, int]:
 
 
 def _format_ranks(ranks: Sequence[RankHealth]) -> str:
-    return f"Rank{'s' if len(ranks) > 1 else ''} {briefly(rank.status.rank for rank in ranks)}"
+    return (
+        f"Rank{'s' if len(ranks) > 1 else ''} {format_numbers(rank.status.rank for rank in ranks)}"
+    )
 
 
 def _format_place(rank: RankHealth, error: str = "") -> str:
@@ -201,7 +203,7 @@ def _describe_places(hung: Sequence[RankHealth]) -> str:
 
 
 def _describe_state(kind: str, ranks: Sequence[RankHealth]) -> str:
-    what = counted(_STATE_TEXT[kind], len(ranks))
+    what = fill_template(_STATE_TEXT[kind], len(ranks))
     if kind in ("hung", "failed"):
         error = f" with {ranks[0].status.error}" if kind == "failed" else ""
         return f"{_format_ranks(ranks)} {what} {_format_place(ranks[0], error)}."

@@ -15,11 +15,11 @@ import numpy as np
 
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import DEVICE, HOST, INPUT, OPTIMIZER, WAIT
-from steplens.core.notes import Notes, listed
-from steplens.core.numbers import NumberSet, briefly
+from steplens.core.notes import Notes, format_list
+from steplens.core.numbers import NumberSet, format_numbers
 from steplens.core.units import SECOND, plural
-from steplens.fs.disk import write_file, writing
-from steplens.ingest.search import require_path
+from steplens.fs.disk import write_errors, write_file
+from steplens.fs.files import require_exists
 from steplens.monitor._clock import phase_totals
 from steplens.monitor._folder import (
     REQUEST,
@@ -32,7 +32,7 @@ from steplens.monitor._folder import (
 )
 from steplens.monitor._health import ENDED, RankHealth, check_ranks, find_incident
 from steplens.monitor._sensors import THROTTLES
-from steplens.readers.monitor_log import Line, Stretch, stretches_of
+from steplens.readers.monitor_log import LogRecord, LogSession, parse_sessions
 from steplens.record.folder import job_folders
 
 WINDOW = 20
@@ -49,8 +49,8 @@ Phases = Sequence[Mapping[str, int]]
 
 @dataclass(frozen=True)
 class RecentSteps:
-    history: list[Line]
-    on_device: list[Line]
+    history: list[LogRecord]
+    on_device: list[LogRecord]
 
     @classmethod
     def of(cls, folder: MonitorFolder, status: RankStatus, steps: int) -> "RecentSteps":
@@ -83,7 +83,7 @@ class RecentSteps:
         return cls(newer.steps[-steps:], newer.on_device[-WINDOW:])
 
     @cached_property
-    def steps(self) -> list[Line]:
+    def steps(self) -> list[LogRecord]:
         """The last `WINDOW` steps that were not profiled."""
         return [line for line in self.history if line.capture is None][-WINDOW:]
 
@@ -110,16 +110,16 @@ class RecentSteps:
 _LAST_READ: dict[Path, tuple[object, RecentSteps]] = {}
 
 
-def _read_tail(path: Path, size: int, status: RankStatus) -> tuple[Stretch, bool]:
+def _read_tail(path: Path, size: int, status: RankStatus) -> tuple[LogSession, bool]:
     """Parses a log's last `size` bytes, and says whether they hold all of this process's lines."""
     text = b""
     start = 0
     with suppress(OSError), open_nonblocking(path) as file:
         start = file.seek(max(os.fstat(file.fileno()).st_size - size, 0))
         text = file.read(size)
-    last = stretches_of(text, Notes())[-1]
+    last = parse_sessions(text, Notes())[-1]
     is_own = not last.header or last.header.started_ns == status.started_ns
-    return last if is_own else Stretch(None), not start or bool(last.header)
+    return last if is_own else LogSession(None), not start or bool(last.header)
 
 
 def median_phases(steps: Phases) -> dict[str, int]:
@@ -331,14 +331,14 @@ def request_capture(path: Path) -> CaptureRequest:
         if not is_over and status.step <= earlier.first_step + earlier.steps:
             raise SteplensError(f"{path}: capture {earlier.number} is under way; wait for it")
     request = CaptureRequest.after(status, folder.next_number(), REQUEST, now_ns)
-    with writing(path):
+    with write_errors(path):
         if not request.create(folder.request(request.number)):
             raise SteplensError(f"{path}: capture {request.number} is under way; wait for it")
     return request
 
 
 def _require_ranks(folder: MonitorFolder, now_ns: int) -> list[RankHealth]:
-    require_path(folder.path)
+    require_exists(folder.path)
     if ranks := check_ranks(folder, now_ns):
         return ranks
     raise SteplensError(
@@ -418,7 +418,7 @@ def _notes(
     present = {status.rank for status in statuses}
     if (absent := (first.world_size or 0) - len(present)) > 0:
         text = f"{{n}} of {first.world_size} ranks {{has|have}} not reported"
-        here = listed(str(NumberSet.of(present)).split(","), 8)
+        here = format_list(str(NumberSet.of(present)).split(","), 8)
         notes.warn(
             "ranks_missing", f"{text} (present: {here}); do all nodes share the folder?", absent
         )
@@ -430,10 +430,12 @@ def _notes(
     throttled = defaultdict(list)
     for row in rows:
         if row.throttled:
-            throttled[listed(row.throttled)].append(row.rank)
+            throttled[format_list(row.throttled)].append(row.rank)
     for why, own in throttled.items():
         who = (
-            f"rank {own[0]}'s GPU is" if len(own) == 1 else f"the GPUs of ranks {briefly(own)} are"
+            f"rank {own[0]}'s GPU is"
+            if len(own) == 1
+            else f"the GPUs of ranks {format_numbers(own)} are"
         )
         notes.warn("throttled", f"{who} throttled ({why})")
     for capture in captures:
@@ -445,7 +447,9 @@ def _notes(
             )
     serving = {status.host for status in statuses if status.is_serving}
     if idle := sorted({s.host for s in statuses if s.is_serving is False} - serving):
-        notes.warn("port_taken", f"no rank on {listed(idle)} serves metrics: the port is taken")
+        notes.warn(
+            "port_taken", f"no rank on {format_list(idle)} serves metrics: the port is taken"
+        )
     if first.cannot_capture:
         notes.inform("no_captures", f"nothing more can be captured: {first.cannot_capture}")
     if first.flops_per_step and first.flops_are_estimated:
@@ -455,12 +459,3 @@ def _notes(
     if first.flops_per_step and not first.peak_tflops and first.readings.keys() - {HOST}:
         notes.inform("no_peak", "the device's peak is unknown; give peak_tflops for utilisation")
     return notes
-
-
-RankRow = LiveRank  # FORWARD  # fmt: skip  # isort: skip
-
-Job = JobStatus  # FORWARD  # fmt: skip  # isort: skip
-
-look = read_job  # FORWARD  # fmt: skip  # isort: skip
-
-note_exit = record_exit  # FORWARD  # fmt: skip  # isort: skip

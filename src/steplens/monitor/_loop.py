@@ -121,9 +121,9 @@ class BackgroundThreads:
             return
         # Under the launcher, the job's Python may lack what the catalogue needs.
         with suppress(ImportError):
-            from steplens.devices.catalogue import recognise
+            from steplens.devices.catalogue import recognise_device
 
-            if (device := recognise(names[0])) and (
+            if (device := recognise_device(names[0])) and (
                 peak := device.bf16_tflops or device.fp16_tflops
             ):
                 self._aggregator.peak_tflops = peak * len(names)

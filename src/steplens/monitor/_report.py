@@ -12,14 +12,14 @@ from steplens.analysis.ranks import Straggler, ranks
 from steplens.analysis.roofline import roofline
 from steplens.api.step_profiles import compare_runs
 from steplens.core.errors import SteplensError
-from steplens.core.notes import Note, Notes, listed
+from steplens.core.notes import Note, Notes, format_list
 from steplens.core.progress import Progress
 from steplens.core.units import format_time
 from steplens.fs.disk import write_file
 from steplens.ingest.loading import load
 from steplens.monitor._folder import HEALTHY, SLOWDOWN, CaptureReport, CaptureRequest, MonitorFolder
 from steplens.monitor._triggers import SKIPPED
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.record.folder import JAX_SUFFIX, TORCH_SUFFIX
 from steplens.store.dataset import Dataset
 from steplens.views.blocks import BLANK, Block, Display, Paragraph, note_lines
@@ -59,7 +59,9 @@ def write_report(
             before = folder.captures / healthy.name if healthy else None
             report = _report_slow(request, dataset, before, sections, notes)
     except SteplensError as error:
-        report = CaptureReport(f"Nothing could be analysed: {listed(set(reasons), 2) or error}.")
+        report = CaptureReport(
+            f"Nothing could be analysed: {format_list(set(reasons), 2) or error}."
+        )
     text = _render(request, report, sections, notes.worded())
     write_file(folder.report(request, ".txt"), text.encode(errors="replace"))
     write_file(folder.report(request), report.encoded())
@@ -79,7 +81,7 @@ def _wait_for_ranks(traces: Path, world: int) -> None:
 
 
 def _load(path: Path) -> Dataset:
-    return load(path, Rules.load(None), Progress())
+    return load(path, TraceRules.load(None), Progress())
 
 
 def _report_healthy(dataset: Dataset, sections: Sections) -> CaptureReport:

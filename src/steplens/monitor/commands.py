@@ -6,7 +6,7 @@ from typing import Annotated
 
 from steplens.api.operation import Option, operation
 from steplens.core.monitoring import DEFAULT_FOLDER
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.core.progress import Progress
 from steplens.views.result import LiveActions, Result
 
@@ -28,7 +28,7 @@ def watch(
     check: Annotated[bool, Option("Print once, and exit 1 if the job is slow or stopped.")] = False,
 ) -> Result:
     """Follow a monitored job: its step time, the slow rank, a hang, and its captures."""
-    from steplens.monitor._job import RankRow, jobs_beside, look, request_capture
+    from steplens.monitor._job import LiveRank, jobs_beside, read_job, request_capture
     from steplens.monitor.view import job_blocks
 
     others = []
@@ -38,15 +38,15 @@ def watch(
         others = [str(folder) for folder, is_running in jobs[1:] if is_running]
     if capture:
         request_capture(path.expanduser())
-    job = look(path.expanduser())
+    job = read_job(path.expanduser())
     job.notes.warn(
         "other_jobs",
-        f"{{n}} more {{job runs|jobs run}} here; to watch one, name its folder: {listed(others)}",
+        f"{{n}} more {{job runs|jobs run}} here; to watch one, name its folder: {format_list(others)}",
         len(others),
     )
     refresh = partial(watch, progress, path)
     return Result.of_records(
-        RankRow,
+        LiveRank,
         job.rows,
         blocks=partial(job_blocks, job),
         notes=job.notes.worded(),

@@ -10,11 +10,10 @@ from statistics import fmean, median_high
 from typing import NamedTuple
 
 from steplens.core.monitoring import BACKWARD, DEVICE, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
-from steplens.core.numbers import briefly
+from steplens.core.numbers import format_numbers
 from steplens.core.units import MS, SECOND, format_share, format_time, plural
 from steplens.monitor._folder import HEALTHY
-from steplens.monitor._job import CaptureRow, Job, RankRow
-from steplens.monitor._recent import GC
+from steplens.monitor._job import GC, CaptureRow, JobStatus, LiveRank
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
@@ -59,7 +58,7 @@ class JobEvent(NamedTuple):
     capture: CaptureRow | None
 
 
-def job_blocks(job: Job, display: Display) -> Iterator[Block]:
+def job_blocks(job: JobStatus, display: Display) -> Iterator[Block]:
     view = JobView(job, display.top)
     yield view.headline
     sketch = [BLANK, _sparkline(job, display)] if len(job.history) > 1 else []
@@ -88,7 +87,7 @@ def job_blocks(job: Job, display: Display) -> Iterator[Block]:
 class JobView:
     """The parts of a job's blocks. With more than `top` ranks, those alike share a line."""
 
-    job: Job
+    job: JobStatus
     top: int
 
     @property
@@ -109,7 +108,7 @@ class JobView:
     def _is_on_device(self) -> bool:
         return all(row.device_phases for row in self.job.rows)
 
-    def _phases(self, row: RankRow) -> dict[str, int]:
+    def _phases(self, row: LiveRank) -> dict[str, int]:
         return (row.device_phases or {}) if self._is_on_device else row.phases
 
     @cached_property
@@ -127,7 +126,7 @@ class JobView:
         return sorted(names, key=lambda name: order.get(name, len(_PHASE_ORDER)))
 
     @cached_property
-    def _cohorts(self) -> list[Cohort[RankRow]]:
+    def _cohorts(self) -> list[Cohort[LiveRank]]:
         """Each rank alone if they all fit. Otherwise they are grouped, those at fault first."""
         job = self.job
         if not self.top or len(job.rows) <= self.top:
@@ -135,7 +134,7 @@ class JobView:
         blamed = {*(job.trouble.ranks if job.trouble else ()), job.slow_rank and job.slow_rank.rank}
         unit = noticeable_difference(row.step_ns for row in job.rows) * _GROUPING_TOLERANCE
 
-        def features(row: RankRow) -> list[float]:
+        def features(row: LiveRank) -> list[float]:
             phases = (self._phases(row).get(name, 0) for name in self._phase_names)
             return [ns / unit for ns in (row.step_ns or 0, *phases)]
 
@@ -186,7 +185,9 @@ class JobView:
         ordered = sorted(ranks_by_stack.items(), key=lambda s: (s[1][0] not in blamed, len(s[1])))
         title = "Stack of {} {}, innermost first"
         return [
-            TitledList(title.format("ranks" if len(ranks) > 1 else "rank", briefly(ranks)), stack)
+            TitledList(
+                title.format("ranks" if len(ranks) > 1 else "rank", format_numbers(ranks)), stack
+            )
             for stack, ranks in ordered
         ]
 
@@ -244,7 +245,7 @@ class JobView:
         return Chart("Phases", spec, "Medians of the latest steps.")
 
 
-def _describe_state(job: Job) -> str:
+def _describe_state(job: JobStatus) -> str:
     pace = "an unknown time" if job.step_ns is None else format_time(job.step_ns)
     state = job.state.capitalize()
     if job.trouble:
@@ -257,7 +258,7 @@ def _describe_state(job: Job) -> str:
     return f"{state}: steps take {pace}, lately {usual}."
 
 
-def _sparkline(job: Job, display: Display) -> Paragraph:
+def _sparkline(job: JobStatus, display: Display) -> Paragraph:
     """The median time of each stretch of steps, leaving out those that the profiler slowed."""
     history = [(step, ns) for step, ns, is_profiled in job.history if not is_profiled]
     history = history or [(step, ns) for step, ns, _ in job.history]
@@ -271,7 +272,7 @@ def _sparkline(job: Job, display: Display) -> Paragraph:
     return Paragraph([(bars, "cyan"), (scale, "dim")])
 
 
-def _rates(rows: list[RankRow]) -> Iterator[str]:
+def _rates(rows: list[LiveRank]) -> Iterator[str]:
     for field, unit in (("samples_per_s", "samples"), ("tokens_per_s", "tokens")):
         if total := sum(getattr(row, field) or 0 for row in rows):
             yield f"{total:,.{int(total < 100)}f} {unit}/s"

@@ -11,7 +11,7 @@ import numpy as np
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import EVALUATION, HOST, INPUT, LOG_KEY, OTHER, VERSION
 from steplens.core.notes import Notes
-from steplens.core.recording import COLLECTION
+from steplens.core.recording import GC_ANNOTATION
 from steplens.readers.builder.capture import CaptureBuilder, EventType, RawCapture, TrackId
 from steplens.readers.builder.metadata import CaptureMetadata
 from steplens.readers.reader import Encoding, Reader, ReaderInput
@@ -126,7 +126,7 @@ def _build_capture(session: LogSession, section: str) -> RawCapture:
     start, duration, type_index = np.array(rows, np.int64).T
     builder.add_columns(TrackId("monitor", "loop"), start, duration, markers + phases, type_index)
     # A garbage collection may cross the edge of a phase, so it has a track of its own.
-    collection = EventType(Kind.SPAN, COLLECTION)
+    collection = EventType(Kind.SPAN, GC_ANNOTATION)
     collections = [
         ((line.start_ns or 0) + min(max(offset, 0), line.length_ns), ns, collection)
         for line in session.steps
@@ -161,10 +161,3 @@ def _counters(session: LogSession) -> Iterator[tuple[int | None, EventType]]:
         for device, readings in line.readings.items():
             name = device if device == HOST else f"GPU {device}"
             yield line.start_ns, EventType.counter(name, readings)
-
-
-Line = LogRecord  # FORWARD  # fmt: skip  # isort: skip
-
-Stretch = LogSession  # FORWARD  # fmt: skip  # isort: skip
-
-stretches_of = parse_sessions  # FORWARD  # fmt: skip  # isort: skip

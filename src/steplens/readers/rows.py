@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import NONE, Flags, Ints, follow, gather, ranges, renumbering
+from steplens.core.arrays import NONE, Flags, Ints, concat_ranges, gather, renumbering, take_or
 from steplens.store.columns import Text
 
 # The `value_key` of a row's own id, which ties together the ends of a flow or an async span.
@@ -52,8 +52,8 @@ class EventRows(Generic[HeadT]):
         lifted = np.flatnonzero(self.value_key == key)
         owners = self.value_row[lifted]
         last = np.searchsorted(owners, rows.astype(owners.dtype), side="right") - 1
-        last[follow(owners, last) != rows] = NONE
-        return follow(self.value[lifted], last, default)
+        last[take_or(owners, last) != rows] = NONE
+        return take_or(self.value[lifted], last, default)
 
     def keep_values(self, order: Ints) -> None:
         """Keeps only the lifted arguments at these positions, in this order."""
@@ -77,7 +77,7 @@ class EventRows(Generic[HeadT]):
         first = np.searchsorted(self.value_row, keys)
         counts = np.searchsorted(self.value_row, keys, side="right") - first
         value_row = np.repeat(np.arange(len(rows), dtype=np.int32), counts)
-        part = self._select(rows, ranges(first, counts), value_row)
+        part = self._select(rows, concat_ranges(first, counts), value_row)
         return replace(part, name=_drop_unused(part.name), args=_drop_unused(part.args))
 
     def _select(self, rows: Ints, values: Ints | Flags, value_row: Ints) -> Self:
@@ -99,7 +99,7 @@ class EventRows(Generic[HeadT]):
 
 def _drop_unused(text: Text) -> Text:
     used = text.used()
-    codes = follow(renumbering(used, len(text.values)), text.codes)
+    codes = take_or(renumbering(used, len(text.values)), text.codes)
     return Text(codes, [text.values[code] for code in used.tolist()])
 
 

@@ -126,6 +126,3 @@ def _compile_step_marker(text: str) -> re.Pattern[str]:
         return pattern if pattern.fullmatch(text) else re.compile(f"{text}|{re.escape(text)}")
     except (re.error, OverflowError, RecursionError):
         return re.compile(re.escape(text))
-
-
-Rules = TraceRules  # FORWARD  # fmt: skip  # isort: skip

@@ -86,7 +86,7 @@ class ExpansionBudget:
         if self._expanded_bytes > limits.MAX_DECOMPRESSED_BYTES:
             raise LimitError(f"it expands past {limits.MAX_DECOMPRESSED_BYTES >> 30} GiB")
         allowed = limits.MAX_COMPRESSION_RATIO * self.read_bytes
-        if self._expanded_bytes > max(allowed, limits.COMPRESSION_RATIO_FROM_BYTES):
+        if self._expanded_bytes > max(allowed, limits.MIN_BYTES_FOR_RATIO):
             raise LimitError(f"it expands more than {limits.MAX_COMPRESSION_RATIO}-fold")
 
 
@@ -178,6 +178,3 @@ def decode_to_utf8(stream: Stream) -> Stream:
         texts = codecs.iterdecode(stream.pieces(), "utf-16", errors="replace")
         return Stream.of_pieces(stream.label, (text.encode() for text in texts))
     return stream
-
-
-as_utf8 = decode_to_utf8  # FORWARD  # fmt: skip  # isort: skip

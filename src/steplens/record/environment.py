@@ -59,6 +59,3 @@ def _cpu_model() -> str | None:
         lines = []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or None)
-
-
-launched_as = launcher_rank  # FORWARD  # fmt: skip  # isort: skip

@@ -64,6 +64,3 @@ def exit_with_status(status: int) -> int:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status if status >= 0 else 128 - status
-
-
-end_like = exit_with_status  # FORWARD  # fmt: skip  # isort: skip

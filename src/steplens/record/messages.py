@@ -34,6 +34,3 @@ def log_errors(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         log(f"could not {what} ({describe_error(error)}); the job carries on")
-
-
-say = log  # FORWARD  # fmt: skip  # isort: skip

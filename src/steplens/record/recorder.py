@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from steplens.core.errors import SteplensError, one_of
+from steplens.core.errors import SteplensError, require_choice
 from steplens.core.numbers import Numbers, NumberSet
 from steplens.core.recording import RecordOptions
 from steplens.record import jax_profiler, torch_profiler
@@ -23,7 +23,7 @@ FRAMEWORKS: dict[str, tuple[Any, Any]] = {
 
 
 def loaded_frameworks(wanted: str | None) -> list[str]:
-    names = FRAMEWORKS if wanted is None else [one_of(wanted, FRAMEWORKS)]
+    names = FRAMEWORKS if wanted is None else [require_choice(wanted, FRAMEWORKS)]
     return [name for name in names if name in sys.modules]
 
 

@@ -90,9 +90,9 @@ class Layout:
             )
         options: dict[str, Any] = {"partial": partial, "reduce": reduce, "uneven": uneven}
         entries = _parse_spec(spec, options)
-        if len(entries) > limits.AXES:
+        if len(entries) > limits.MAX_AXES:
             raise ShardingError(
-                f"no tensor has {len(entries):,} dimensions; give {limits.AXES} at most"
+                f"no tensor has {len(entries):,} dimensions; give {limits.MAX_AXES} at most"
             )
         terms = _parse_entry(options["partial"] or None)
         for option, choices in (("reduce", get_args(Reduce)), ("uneven", get_args(Uneven))):

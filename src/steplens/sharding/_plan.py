@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Ints, find, sums
+from steplens.core.arrays import NONE, Ints, group_sums, index_of
 from steplens.core.dtypes import canonical_dtype, element_bytes
 from steplens.core.units import format_bytes
 from steplens.sharding._collectives import Collective, find_collective
@@ -45,7 +45,7 @@ class Plan:
             return self._totals(self._indexed.receiver, self.target.mesh.devices)
         start, stop = self.target._boxes(self.shape)
         had_start, had_stop = self.source._boxes(self.shape)
-        row = find(np.array(self.source.mesh.devices), np.array(self.target.mesh.devices))
+        row = index_of(np.array(self.source.mesh.devices), np.array(self.target.mesh.devices))
         common = (np.minimum(stop, had_stop[row]) - np.maximum(start, had_start[row])).clip(0)
         missing = (stop - start).prod(axis=1) - common.prod(axis=1) * (row != NONE)
         received: list[int] = (missing * self.element_bytes).tolist()
@@ -159,7 +159,7 @@ class Plan:
         return replace(transfers, sender=ids[transfers.sender], receiver=ids[transfers.receiver])
 
     def _totals(self, device: Ints, order: tuple[int, ...]) -> list[int]:
-        totals = sums(device, self._indexed.bytes, len(self.devices))
+        totals = group_sums(device, self._indexed.bytes, len(self.devices))
         ordered: list[int] = totals[np.searchsorted(self.devices, order)].tolist()
         return ordered
 

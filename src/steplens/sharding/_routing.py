@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, find, follow, greatest, sums
+from steplens.core.arrays import NONE, Flags, Ints, group_argmax, group_sums, index_of, take_or
 from steplens.sharding._layout import Layout, Shape
 from steplens.sharding._transfers import (
     COPY,
@@ -63,7 +63,7 @@ def assign_senders(
     order = np.argsort(
         first * len(locality.position) + locality.position[wanted.receiver], stable=True
     )
-    totals = sums(first, wanted.bytes, len(members))
+    totals = group_sums(first, wanted.bytes, len(members))
     pool = first[order]
     weight = wanted.bytes[order]
     middle = np.cumsum(weight) - (np.cumsum(totals) - totals)[pool] - weight / 2
@@ -83,7 +83,9 @@ def _use_nearest(moves: Transfers, options: Ints, hops: Callable[[Ints, Ints], I
 
 
 def _peak_bytes(moves: Transfers, devices: int) -> int:
-    return max(int(sums(end, moves.bytes, devices).max()) for end in (moves.sender, moves.receiver))
+    return max(
+        int(group_sums(end, moves.bytes, devices).max()) for end in (moves.sender, moves.receiver)
+    )
 
 
 def _sender_pools(
@@ -205,9 +207,9 @@ def _target_terms(cells: _Cells, source: _ShardGrid, target: _ShardGrid) -> Ints
     pair = source.shard_of[both].astype(np.int64) * shards + target.shard_of[both]
     options, votes = np.unique(pair * terms + target.term_of[both], return_counts=True)
     pairs, group = np.unique(options // terms, return_inverse=True)
-    best = options[greatest(group, votes, len(pairs))] % terms
-    found = find(pairs, cells.source_shard * shards + cells.target_shard)
-    return np.where(found == NONE, np.arange(len(found)) % terms, follow(best, found))
+    best = options[group_argmax(group, votes, len(pairs))] % terms
+    found = index_of(pairs, cells.source_shard * shards + cells.target_shard)
+    return np.where(found == NONE, np.arange(len(found)) % terms, take_or(best, found))
 
 
 def _route_reductions(

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Ints, find, ordinals
+from steplens.core.arrays import NONE, Ints, group_ordinals, index_of
 from steplens.core.units import plural
 from steplens.core.wire import BYTES, WireError, fields, varint
 from steplens.sharding._errors import ShardingError, ShardingTypeError
@@ -255,7 +255,7 @@ class Topology:
             return rows
         island = np.array(self.island_of)[rows]
         size = np.bincount(island)[island]
-        ordinal = ordinals(island)
+        ordinal = group_ordinals(island)
         is_spare = [ordinal >= size // group * group for group in np.cumprod(sizes)]
         return rows[np.lexsort(is_spare[::-1])]
 
@@ -270,7 +270,7 @@ class Topology:
 
     def _rows_of(self, ids: Ints) -> Ints:
         """The index in `devices` of each id. An id that is not there is an error."""
-        rows = find(np.array(self.devices), ids)
+        rows = index_of(np.array(self.devices), ids)
         if (rows == NONE).any():
             absent = name_ids("device", set(ids[rows == NONE].tolist()))
             raise ShardingError(f"{self!r} lacks {absent}; give one that has every device in use")

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints, blocks, ranges, sums
+from steplens.core.arrays import Flags, Ints, concat_ranges, group_sums, row_blocks
 from steplens.core.errors import LimitError
 from steplens.sharding._layout import Slices
 
@@ -56,7 +56,7 @@ class Transfers:
         return len(self.sender)
 
     def __iter__(self) -> Iterator[Transfer]:
-        for block in blocks(len(self)):
+        for block in row_blocks(len(self)):
             columns = (getattr(self, field.name)[block].tolist() for field in fields(self))
             for sender, receiver, start, stop, size, action, round_ in zip(*columns, strict=True):
                 box = tuple(map(slice, start, stop))
@@ -106,7 +106,7 @@ def split_transfers(transfers: Transfers, parts: Ints) -> tuple[Transfers, Ints,
     lengths = extents[np.arange(len(dims)), dims]
     counts = np.minimum(wanted[:, 0], lengths)
     rows = np.repeat(np.arange(len(counts)), counts)
-    ordinal = ranges(0, counts)
+    ordinal = concat_ranges(0, counts)
     slabs = transfers.where(rows)
     cut_at = (np.arange(len(rows)), dims[rows])
     length = lengths[rows]
@@ -127,8 +127,8 @@ def require_transfer_limit(transfers: int) -> None:
 
 def bytes_in_flight(transfers: Transfers, devices: int) -> Ints:
     """The bytes that each device sends and receives."""
-    sent = sums(transfers.sender, transfers.bytes, devices)
-    return sent + sums(transfers.receiver, transfers.bytes, devices)
+    sent = group_sums(transfers.sender, transfers.bytes, devices)
+    return sent + group_sums(transfers.receiver, transfers.bytes, devices)
 
 
 def assign_rounds(
@@ -167,7 +167,7 @@ def _stagger_turns(transfers: Transfers) -> Ints:
     turn_count = 0
     for device in (transfers.sender, transfers.receiver):
         counts = np.bincount(device)
-        phase[_radix_argsort(device)] += ranges(0, counts) / np.repeat(counts, counts)
+        phase[_radix_argsort(device)] += concat_ranges(0, counts) / np.repeat(counts, counts)
         turn_count = max(turn_count, int(counts.max()))
     turn: Ints = np.rint(phase * turn_count).astype(np.int32) % turn_count
     return turn

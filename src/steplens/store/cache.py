@@ -23,7 +23,7 @@ from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Note
 from steplens.core.units import parse_bytes
 from steplens.fs import disk
-from steplens.fs.drafts import PARTIAL_SUFFIX
+from steplens.fs.disk import PARTIAL_SUFFIX
 from steplens.store import packfile
 from steplens.store.capture import Capture, Tables
 from steplens.store.dataset import StoredCapture
@@ -207,6 +207,3 @@ def _code_version() -> str:
             if path.suffix in (".py", ".toml", ".so", ".pyd"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()
-
-
-Contents = CachedFile  # FORWARD  # fmt: skip  # isort: skip

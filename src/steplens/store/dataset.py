@@ -157,8 +157,3 @@ def threads_for_datasets(datasets: Sequence[Dataset]) -> int:
     if any(len(dataset.parts) > 1 for dataset in datasets):
         return 1
     return threads_for([each.parts[0].info.entries * _BYTES_PER_ENTRY for each in datasets])
-
-
-Stored = StoredCapture  # FORWARD  # fmt: skip  # isort: skip
-
-threads_among = threads_for_datasets  # FORWARD  # fmt: skip  # isort: skip

@@ -115,6 +115,3 @@ def _captures(dataset: Dataset) -> pl.DataFrame:
         for part in dataset.with_helpers().parts
     ]
     return pl.DataFrame(rows, schema | {"metadata": pl.String, "job": pl.Int32}, orient="row")
-
-
-whole_table = load_table  # FORWARD  # fmt: skip  # isort: skip

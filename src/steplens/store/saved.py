@@ -187,9 +187,3 @@ def _column_fault(tables: Tables, name: str, column: str, type_: ColumnType) -> 
         except (msgspec.DecodeError, RecursionError):
             return f"has text in `{column}` that is not the JSON which belongs there"
     return None
-
-
-faults = find_faults  # FORWARD  # fmt: skip  # isort: skip
-
-
-dataset_of = dataset_from_manifest  # FORWARD  # fmt: skip  # isort: skip

@@ -44,13 +44,6 @@ def input_shapes(args: dict[str, Any]) -> object:
     return args.get("Input Dims", args.get("Input dims"))
 
 
-POOLED_FREE = POOLED_FREE_ARG  # FORWARD  # fmt: skip  # isort: skip
-
-DEVICE_FREE = DEVICE_FREE_ARG  # FORWARD  # fmt: skip  # isort: skip
-
-EXPANDABLE = EXPANDABLE_ARG  # FORWARD  # fmt: skip  # isort: skip
-
-
 HOST = "cpu"
 
 
@@ -466,6 +459,3 @@ class AllocatorStates(Table):
     allocated_bytes: Ints = column(INTEGER, "In use")
     reserved_bytes: Ints = column(INTEGER, "Held by the allocator")
     largest_free_bytes: Ints = column(INTEGER, "The largest block that it could hand out")
-
-
-Names = NameTraits  # FORWARD

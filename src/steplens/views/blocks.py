@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-from steplens.core.notes import Note, condensed
+from steplens.core.notes import Note, condense_notes
 from steplens.core.units import format_bytes, format_share, format_time, plural
 from steplens.views.text import printable
 
@@ -226,7 +226,7 @@ def note_lines(
     notes: Sequence[Note], limit: int | None = None, full_list: str = "--json"
 ) -> Iterator[Paragraph]:
     """A line for each of the first `limit` notes, then one that points to `full_list`."""
-    notes = notes if limit is None else condensed(notes)
+    notes = notes if limit is None else condense_notes(notes)
     shown = notes[:limit]
     for note in shown:
         if note.level == "warning":

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from steplens.core.arrays import Floats, Ints
-from steplens.core.numbers import briefly
+from steplens.core.numbers import format_numbers
 from steplens.store.schema import HOST
 from steplens.views.blocks import Column, DataTable, Row
 
@@ -106,7 +106,7 @@ def row_features(rows: Sequence[Row], total: str, parts: Iterable[str]) -> Featu
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    return briefly(ranks, _MAX_LABEL_RANGES, False)
+    return format_numbers(ranks, _MAX_LABEL_RANGES, False)
 
 
 def axis_label(ranks: Iterable[int]) -> str:
@@ -147,6 +147,3 @@ def group_by_rank(table: DataTable, top: int, total: str, parts: Iterable[str]) 
     features = row_features(table.rows, total, parts)
     cohorts = find_cohorts(table.rows, features, top, lambda row: row.get("device") == HOST)
     return rank_cohort_table(table, cohorts, top)
-
-
-cohorts = find_cohorts  # FORWARD

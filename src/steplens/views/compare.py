@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from steplens.analysis.compare.comparison import Difference, Measured
-from steplens.analysis.compare.context import CommChange, MemoryChange
-from steplens.analysis.compare.gate import Gate
-from steplens.analysis.compare.rows import SYNC, Row
-from steplens.analysis.compare.verdict import SAME_WITHIN
-from steplens.analysis.step_profile.model import WORK, Part
+from steplens.analysis.compare.attribution import SYNC, ChangeRow
+from steplens.analysis.compare.comparison import CommChange, MemoryChange, ProfileDiff, SideSummary
+from steplens.analysis.compare.verdict import MAX_SAME_SHARE, Gate
+from steplens.analysis.step_profile.model import WORK_PARTS, StepPart
 from steplens.core.notes import Note
-from steplens.core.trees import shared_start
+from steplens.core.trees import common_prefix
 from steplens.core.units import MS, format_bytes, format_change, format_time, plural
 from steplens.views import charts
 from steplens.views.blocks import (
@@ -83,7 +81,7 @@ class CauseLine(NamedTuple):
 
 @dataclass(frozen=True)
 class ComparisonText:
-    difference: Difference
+    difference: ProfileDiff
     top: int
     """The most causes to list. With 0, no list is cut."""
 
@@ -124,8 +122,8 @@ class ComparisonText:
             amount = f"{plan.steps} steps on each side"
             if plan.runs > 1:
                 amount = f"{plan.runs} runs of {amount}, taking turns"
-            is_small = abs(diff.delta_ns or 0) < SAME_WITHIN * old and diff.reason == "noise"
-            aim = f"To rule out {SAME_WITHIN:.0%}" if is_small else "To tell"
+            is_small = abs(diff.delta_ns or 0) < MAX_SAME_SHARE * old and diff.reason == "noise"
+            aim = f"To rule out {MAX_SAME_SHARE:.0%}" if is_small else "To tell"
             yield f"{aim}, record {amount}."
         elif diff.reason in ("noise", "stalls", "machine"):
             yield "It would take hundreds of such runs to tell; record on a quieter machine."
@@ -151,14 +149,16 @@ class ComparisonText:
         rest_ns = diff.delta_ns - sum(row.delta_ns for row in shown)
         hidden = len(rows) - len(shown)
         story = f"{plural(hidden, 'row')}, smaller or within noise" if hidden else ""
-        host_ns = sum(row.delta_ns for row in rows if row.part == Part.HOST and row not in shown)
+        host_ns = sum(
+            row.delta_ns for row in rows if row.part == StepPart.HOST and row not in shown
+        )
         if self._matters(rest_ns) and host_ns / rest_ns > _MIN_SHARE_FOR_MOSTLY:
             story += "; mostly host time"
         confirmed_ns = diff.delta_ns if diff.verdict in ("slower", "faster") else 0
         lines = [_cause_line(row, confirmed_ns) for row in shown]
         return [*lines, CauseLine(rest_ns, "", "remainder", "", story)]
 
-    def _deserves_line(self, row: Row) -> bool:
+    def _deserves_line(self, row: ChangeRow) -> bool:
         """A row within its own noise is shown only as a large part of a change that is not."""
         diff = self.difference
         size = abs(row.delta_ns)
@@ -197,7 +197,7 @@ class ComparisonText:
         work = [(row, row.old_work_ns or 0, row.new_work_ns or 0) for row in self.difference.rows]
         for row, old, new in sorted(work, key=lambda each: -abs(each[2] - each[1])):
             change = abs(new - old)
-            is_compute = (row.old_kernel or row.new_kernel) and row.part != Part.COMMUNICATION
+            is_compute = (row.old_kernel or row.new_kernel) and row.part != StepPart.COMMUNICATION
             is_large = change > max(max(old, new) / 5, max(self._steps_ns) / 100)
             if is_compute and is_large and 2 * abs(row.delta_ns) < change:
                 exposed = format_change(row.delta_ns)
@@ -242,7 +242,7 @@ def describe_gate(gate: Gate) -> str:
     return f"Gate {gate.status}: {outcomes[gate.status]}."
 
 
-def _cause_line(row: Row, confirmed_ns: int) -> CauseLine:
+def _cause_line(row: ChangeRow, confirmed_ns: int) -> CauseLine:
     story = describe_cause(row)
     is_main_cause = 0 < abs(confirmed_ns) < 2 * abs(row.delta_ns)
     if abs(row.delta_ns) <= (row.margin_ns or 0) and not is_main_cause:
@@ -252,13 +252,13 @@ def _cause_line(row: Row, confirmed_ns: int) -> CauseLine:
     return CauseLine(row.delta_ns, phase, row.name, times, story, row.source)
 
 
-def describe_cause(row: Row) -> str:
+def describe_cause(row: ChangeRow) -> str:
     """What happened to one row, and where, in a few words."""
     if row.part is None:
         return f"most in {row.op}: {row.change.replace('_', ' ')}"
     change, detail = _describe_change(row)
     facts = [change]
-    if row.op not in (None, row.name) and row.part in WORK:
+    if row.op not in (None, row.name) and row.part in WORK_PARTS:
         facts.append(f"by {row.op}")
     if row.module:
         facts.append(f"in {'/'.join(row.module.split('/')[-2:])}")
@@ -267,10 +267,10 @@ def describe_cause(row: Row) -> str:
     return ", ".join(facts) + (f": {detail}" if detail else "")
 
 
-def _describe_change(row: Row) -> tuple[str, str | None]:
+def _describe_change(row: ChangeRow) -> tuple[str, str | None]:
     """The kind of change, and the kernel names or shapes behind it."""
     calls = _calls(row.old_calls, row.new_calls)
-    on_host = " on the host" if row.part == Part.HOST else ""
+    on_host = " on the host" if row.part == StepPart.HOST else ""
     match row.change:
         case "new" | "gone":
             is_new = row.change == "new"
@@ -294,7 +294,7 @@ def _describe_change(row: Row) -> tuple[str, str | None]:
     waiting = "waiting" if row.delta_ns > 0 else "less waiting"
     if row.part == SYNC:
         return f"{waiting} after this sync, {calls} a step", None
-    if row.part in WORK:
+    if row.part in WORK_PARTS:
         return f"{waiting}: {'less' if row.delta_ns > 0 else 'more'} of it is hidden", None
     return f"{waiting} {_WAITING_FOR.get(row.part or '', 'between kernels')}", None
 
@@ -309,7 +309,7 @@ def _differing_inputs(old: str, new: str) -> str:
 
 def _differing_kernels(old: str, new: str) -> str:
     """Long names often differ only far inside, so a long common prefix is elided."""
-    prefix = re.sub(r"[^_<]*$", "", "".join(shared_start([old, new])))
+    prefix = re.sub(r"[^_<]*$", "", "".join(common_prefix([old, new])))
     if max(len(old), len(new)) > _MAX_NAME_CHARS and len(prefix) > _MAX_NAME_CHARS // 2:
         old, new = (f"{prefix[:12]}…{name[len(prefix) :]}" for name in (old, new))
     return _short_arrow(old, new)
@@ -337,7 +337,7 @@ def _percent(change: float, whole: float) -> str:
     return f"{share:+.{0 if abs(share) >= 0.0995 else 1}%}"
 
 
-def _sample(side: Measured) -> str:
+def _sample(side: SideSummary) -> str:
     return plural(side.steps, "step") + (f" in {side.runs} runs" if side.runs > 1 else "")
 
 
@@ -361,7 +361,7 @@ def _format_calls(calls: float | None) -> str:
     return f"{calls or 0:,.1f}".removesuffix(".0")
 
 
-def comparison_blocks(difference: Difference, display: Display) -> Iterator[Block]:
+def comparison_blocks(difference: ProfileDiff, display: Display) -> Iterator[Block]:
     text = ComparisonText(difference, display.top)
     details = [Paragraph(line, indent=0) for line in text.details]
     yield Headline(text.headline, details, _TONES.get(difference.verdict, "warning"))
@@ -424,7 +424,7 @@ def _waterfall(text: ComparisonText) -> Chart:
     return Chart("From old to new", spec, points=[None, *text.causes, None])
 
 
-def comparison_markdown(difference: Difference, notes: Sequence[Note], top: int) -> str:
+def comparison_markdown(difference: ProfileDiff, notes: Sequence[Note], top: int) -> str:
     """Text that may come from a trace is set as code, so that it links and embeds nothing."""
     text = ComparisonText(difference, top)
     parts = [f"### {text.headline}", " ".join(text.details)]
@@ -461,6 +461,3 @@ def _code(text: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " if len(fence) > 1 else ""
     return f"{fence}{pad}{text}{pad}{fence}" if text else ""
-
-
-Report = ComparisonText  # FORWARD

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from steplens.analysis.distributed.comm import Traffic
+from steplens.analysis.distributed.comm import CommRow
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
-from steplens.core.numbers import briefly
+from steplens.core.numbers import format_numbers
 from steplens.core.units import format_share, format_time
 from steplens.views import charts
 from steplens.views.blocks import (
@@ -92,7 +92,7 @@ _OPEN_CALL_COLUMNS = [
 ]
 
 
-def comm_blocks(rows: Sequence[Traffic], display: Display) -> Iterator[Block]:
+def comm_blocks(rows: Sequence[CommRow], display: Display) -> Iterator[Block]:
     def draw() -> Chart | None:
         shown = _comm_table(rows, charts.MAX_BARS).rows
         names = [" · ".join(filter(None, (row["operation"], row["group"]))) for row in shown]
@@ -108,7 +108,7 @@ def comm_blocks(rows: Sequence[Traffic], display: Display) -> Iterator[Block]:
     yield Figure(draw)
 
 
-def _comm_table(rows: Sequence[Traffic], top: int) -> DataTable:
+def _comm_table(rows: Sequence[CommRow], top: int) -> DataTable:
     table = DataTable.of_records(rows, _COMM_COLUMNS)
     if not top or len(rows) <= top:
         return table
@@ -139,7 +139,7 @@ def _with_all_groups(cohort: Cohort[Row]) -> Cohort[Row]:
     """Makes the cohort's line name the groups and ranks of all its members."""
     names = [row["group"] or UNKNOWN for row in cohort.members]
     if all(re.fullmatch("[0-9]{1,9}", name) for name in names):
-        group = briefly(map(int, names), 1, False)
+        group = format_numbers(map(int, names), 1, False)
     else:
         group = f"{names[0]},…" if len(names) > 1 else names[0]
     ranks = {rank for row in cohort.members for rank in row["ranks"] or ()}
@@ -179,7 +179,7 @@ def _ranks_headline(ranks: Ranks) -> Headline:
         cost, cause = describe_straggler(straggler)
         lines += [Paragraph(cost, "bold"), Paragraph(cause)]
     if rest := ranks.stragglers[_MAX_NAMED_STRAGGLERS:]:
-        lines.append(Paragraph(f"Also late: rank {briefly(each.rank for each in rest)}."))
+        lines.append(Paragraph(f"Also late: rank {format_numbers(each.rank for each in rest)}."))
     if lines:
         return Headline(lines[0].plain, lines[1:])
     shares = [row.wait_ns / row.step_ns for row in ranks.rows if row.wait_ns and row.step_ns]
@@ -211,7 +211,7 @@ def _open_calls_table(ranks: Ranks, top: int) -> DataTable:
     for row in sorted(ranks.rows, key=lambda row: row.rank not in causes):
         by_call[causes.get(row.rank), row.open_call, row.waits_for].append(row.rank)
     rows = [
-        {"ranks": briefly(members), "cause": cause, "open_call": call, "waits_for": awaited}
+        {"ranks": format_numbers(members), "cause": cause, "open_call": call, "waits_for": awaited}
         for (cause, call, awaited), members in by_call.items()
     ]
     return DataTable.of_rows(rows, _OPEN_CALL_COLUMNS, top)

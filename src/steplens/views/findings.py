@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from steplens.analysis.findings import HUNG_COLLECTIVE, Evidence, Finding, Review
-from steplens.analysis.short_names import short_kernel
-from steplens.core.numbers import briefly
+from steplens.analysis.findings import HUNG_COLLECTIVE, DiagnosisReport, Evidence, Finding
+from steplens.core.numbers import format_numbers
 from steplens.core.units import format_share, format_time
+from steplens.taxonomy.kernels import short_kernel_name
 from steplens.views.blocks import (
     BLANK,
     Block,
@@ -32,7 +32,7 @@ def hang_headline(title: str, detail: str, fix: str) -> Headline:
 def finding_item(finding: Finding) -> FindingItem:
     title = finding.title
     if finding.ranks and not title.startswith(("Rank ", "Ranks ")):
-        title += f", on rank {briefly(finding.ranks)}"
+        title += f", on rank {format_numbers(finding.ranks)}"
     return FindingItem(
         title,
         gain=format_time(finding.recoverable_ns) if finding.recoverable_ns else "",
@@ -47,7 +47,7 @@ def finding_item(finding: Finding) -> FindingItem:
 
 def _format_evidence(event: Evidence) -> str:
     name = event.name or ""
-    name = printable(short_kernel(name) if event.kind in ("kernel", "collective") else name)
+    name = printable(short_kernel_name(name) if event.kind in ("kernel", "collective") else name)
     length = f"{format_time(event.duration_ns)}, " if event.duration_ns else ""
     capture = f", capture {event.capture}" if event.capture else ""
     step = "" if event.step is None else f", step {event.step}"
@@ -55,7 +55,7 @@ def _format_evidence(event: Evidence) -> str:
     return f"{truncate(name, _MAX_NAME_CHARS)} ({length}{where})"
 
 
-def diagnosis_blocks(review: Review, display: Display) -> Iterator[Block]:
+def diagnosis_blocks(review: DiagnosisReport, display: Display) -> Iterator[Block]:
     findings = review.findings
     step = format_time(review.step_ns or 0)
     if not findings:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from steplens.analysis.allocations import SMALLEST_LEAK
-from steplens.analysis.memory import curve
-from steplens.analysis.short_names import short_stack
+from steplens.analysis.allocations import MIN_LEAK_BYTES
+from steplens.analysis.memory import memory_curve as curve
 from steplens.core.units import BYTE_UNITS, MS, format_bytes, format_share
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST
+from steplens.taxonomy.stacks import short_stack
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
@@ -102,7 +102,7 @@ def _allocator_lines(row: Row) -> Iterator[Paragraph]:
         yield Paragraph([("Out of memory  ", "bold red"), facts])
     elif facts:
         yield Paragraph([("At the end  ", "bold"), facts])
-    if (growth := row["growth_bytes"] or 0) >= SMALLEST_LEAK:
+    if (growth := row["growth_bytes"] or 0) >= MIN_LEAK_BYTES:
         advice = f"{format_bytes(growth)} a step; if that is steady, diagnose names its source"
         yield Paragraph([("Grows by  ", "bold yellow"), advice])
 

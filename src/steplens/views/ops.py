@@ -9,11 +9,12 @@ from typing import Any
 import polars as pl
 
 from steplens.analysis.modules import SEPARATOR
-from steplens.analysis.short_names import is_library_frame, short_kernel, short_stack
-from steplens.core.notes import listed
-from steplens.core.trees import shared_start
+from steplens.core.notes import format_list
+from steplens.core.trees import common_prefix
 from steplens.core.units import SECOND, format_share, format_time
 from steplens.taxonomy.events import MODULE_FRAME_PREFIX
+from steplens.taxonomy.kernels import short_kernel_name
+from steplens.taxonomy.stacks import is_library_frame, short_stack
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
@@ -65,7 +66,7 @@ _OP_COLUMNS = [
     Column("stack", "called from", short_stack, is_text=True),
 ]
 _KERNEL_COLUMNS = [
-    Column("name", "kernel", short_kernel, is_text=True),
+    Column("name", "kernel", short_kernel_name, is_text=True),
     Column.text("kind", "kind"),
     _CALLS,
     Column.time("total_ns", "total"),
@@ -144,7 +145,7 @@ def flame_graph(frame: pl.DataFrame) -> Chart | None:
         return None
     # The launcher's frames lie above everything that matters, and would fill the picture.
     whole_ns = self_ns.total()
-    trunk = shared_start(
+    trunk = common_prefix(
         [p[:-1] for p, ns in self_ns.items() if len(p) > 1 and 100 * ns > whole_ns]
     )
     totals = Counter[tuple[str, ...]]()
@@ -262,7 +263,7 @@ def _utilisation_lines(ops: pl.DataFrame, ranks: pl.DataFrame) -> Iterator[Block
         peaks = rows.select("peak_tflops", "precision").drop_nulls().unique(maintain_order=True)
         rates = [f"{_format_rate(peak)} TFLOP/s in {precision}" for peak, precision in peaks.rows()]
         rates.append(f"{_format_rate(rows['peak_gb_s'][0])} GB/s")
-        yield Paragraph(f"Dense peaks of {spec}: {listed(rates)}", "dim")
+        yield Paragraph(f"Dense peaks of {spec}: {format_list(rates)}", "dim")
 
 
 def _roofline_chart(ops: pl.DataFrame) -> Chart | None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from steplens.analysis.idle import Idle
 from steplens.analysis.path import CriticalPath, PathRow
-from steplens.analysis.short_names import short_kernel
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.core.units import format_share, format_time
+from steplens.taxonomy.kernels import short_kernel_name
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
@@ -87,17 +87,17 @@ def path_blocks(
 def _format_shares(times: dict[str, int] | dict[int, int], template: str) -> str:
     total = max(sum(times.values()), 1)
     large = [(key, ns / total) for key, ns in times.items() if ns >= 0.02 * total]
-    return listed((f"{format_share(share)} {template.format(key)}" for key, share in large), 5)
+    return format_list((f"{format_share(share)} {template.format(key)}" for key, share in large), 5)
 
 
 def _with_label(row: PathRow) -> PathRow:
     if row.name is None:
         return replace(row, name=_NAMES_OF_GAPS.get(row.kind or ""))
     if row.op is None:
-        return replace(row, name=f"{short_kernel(row.name)} (no op)")
+        return replace(row, name=f"{short_kernel_name(row.name)} (no op)")
     if row.op == row.name:
         return replace(row, op=None)
-    return replace(row, name=short_kernel(row.name))
+    return replace(row, name=short_kernel_name(row.name))
 
 
 def idle_blocks(rows: Sequence[Idle], display: Display) -> Iterator[Block]:

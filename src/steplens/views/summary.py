@@ -6,13 +6,13 @@ from itertools import accumulate, pairwise
 
 from steplens.analysis.breakdown import PHASES
 from steplens.analysis.findings import HUNG_COLLECTIVE
-from steplens.analysis.short_names import short_kernel
 from steplens.analysis.summary import OtherSteps, Overview, RankSummary, StepFigures
-from steplens.core.notes import listed
-from steplens.core.numbers import briefly
+from steplens.core.notes import format_list
+from steplens.core.numbers import format_numbers
 from steplens.core.units import format_share, format_time, plural
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG
 from steplens.store.schema import HOST, PAUSE
+from steplens.taxonomy.kernels import short_kernel_name
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
@@ -124,12 +124,12 @@ def _describe_typical_step(overview: Overview, rows: Sequence[RankSummary]) -> s
 def _excluded_ranks(overview: Overview) -> Iterator[str]:
     """Names the ranks that the headline leaves out: other jobs', and those with no whole step."""
     if overview.first_job:
-        yield f"That is of rank {briefly(overview.first_job)}. The others are in other jobs."
+        yield f"That is of rank {format_numbers(overview.first_job)}. The others are in other jobs."
     ranks = sorted({row.rank for row in overview.ranks if row.steps and row.step_ns is None})
     if len(ranks) == 1:
         yield f"Rank {ranks[0]} is incomplete, and in no figure: it has no whole step."
     elif ranks:
-        yield f"Ranks {briefly(ranks)} are incomplete, and in no figure: they have no whole step."
+        yield f"Ranks {format_numbers(ranks)} are incomplete, and in no figure: they have no whole step."
 
 
 def _other_steps(overview: Overview) -> Iterator[str]:
@@ -178,7 +178,7 @@ def _context(overview: Overview, width: int) -> str:
     devices = sorted({r.device_name or ("CPU" if r.device == HOST else "") for r in rows} - {""})
     # Monitor logs and flight records do not say what the job runs on.
     if devices and overview.format not in (MONITOR_LOG, FLIGHT_RECORD):
-        facts.append(listed(devices, 2))
+        facts.append(format_list(devices, 2))
     if (sources := {row.step_source for row in rows if row.step_source}) != {"window"}:
         counts = sorted(row.steps for row in rows)
         steps = plural(counts[-1], "step" if sources == {"marker"} else "inferred step")
@@ -302,5 +302,5 @@ def _top_lines(overview: Overview, rows: Sequence[RankSummary]) -> Iterator[Para
         title += ", per step and rank" if len(rows) > 1 else ", per step"
     yield Paragraph(title, "bold")
     for item in overview.top:
-        name = item.name if on_host else short_kernel(item.name)
+        name = item.name if on_host else short_kernel_name(item.name)
         yield Paragraph(f"{format_time(item.per_step_ns):>9}  {name}", overflow="ellipsis")

@@ -22,13 +22,13 @@ def report(
     overwrite: Annotated[bool, Option("Replace an existing report.")] = False,
 ) -> Result:
     """Write one HTML file to attach to a ticket, of a run or of a comparison."""
-    from steplens.fs.output import Output
+    from steplens.fs.output import OutputPath
     from steplens.web.pages.comparison import comparison_page
     from steplens.web.report import is_report, report_html, report_pages
 
     if len(paths) > 2:
         raise SteplensError("pass one PATH, or two to compare them")
-    target = Output(output.expanduser(), "a report", is_report, overwrite)
+    target = OutputPath(output.expanduser(), "a report", is_report, overwrite)
     target.check()
     if len(paths) == 2:
         result = compare(opener, paths)

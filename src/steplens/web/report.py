@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from steplens.ingest.library import Once
+from steplens.ingest.library import ResultCache
 from steplens.store.capture import MEMORY_SNAPSHOT
 from steplens.store.dataset import Dataset
 from steplens.views.serialization import to_json
@@ -28,7 +28,7 @@ _GENERATOR_TAG = '<meta name="generator" content="steplens">'
 
 
 def report_pages(dataset: Dataset, steps: str | None) -> dict[str, list[PageBlock]]:
-    run = ServedRun(".", dataset, Once(_MAX_CACHED_RESULTS), steps=steps)
+    run = ServedRun(".", dataset, ResultCache(_MAX_CACHED_RESULTS), steps=steps)
     is_snapshot = dataset.parts[0].info.format == MEMORY_SNAPSHOT
     pages = (memory, overview) if is_snapshot else REPORT_PAGES
     return {page.__name__: page(run) for page in pages}

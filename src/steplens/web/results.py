@@ -8,7 +8,7 @@ from steplens.api.operation import QueryLimits, RunContext, RunOpener, declared_
 from steplens.api.registry import API_OPERATIONS
 from steplens.core.progress import Progress
 from steplens.fs.url import Location
-from steplens.ingest.library import Library, Once
+from steplens.ingest.library import Library, ResultCache
 from steplens.store.dataset import Dataset
 from steplens.views.result import Result
 
@@ -26,7 +26,7 @@ class ServedRun:
 
     name: str
     whole: Dataset
-    cache: Once
+    cache: ResultCache
     version: Hashable = None
     """Tells this run, as its files are now, from the others in the cache."""
     rank: str | None = None

@@ -18,10 +18,10 @@ import uvicorn
 from starlette.routing import BaseRoute
 
 from steplens.core.errors import SteplensError, os_reason
+from steplens.fs.files import require_exists
 from steplens.fs.url import Location
 from steplens.ingest.library import Library
-from steplens.ingest.search import require_path
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.views.text import printable
 from steplens.web.app import Guard, create_app, is_loopback
 
@@ -46,11 +46,11 @@ def serve(
     version: str = "",
 ) -> None:
     """Serves the runs under `path`. Up to `more_routes`, the arguments are the command's flags."""
-    require_path(path)
+    require_exists(path)
     if not re.fullmatch(r"[\w./@~-]*", prefix):
         raise SteplensError(f"{prefix!r} is no path prefix; write it as /proxy/6007")
     token = _token(host, no_token)
-    library = Library(path, Rules.load(rules, step_marker), follow_links)
+    library = Library(path, TraceRules.load(rules, step_marker), follow_links)
     allowed_hosts = tuple(map(str.lower, allow_host))
     app = Guard(create_app(library, prefix, more_routes(library), version), token, allowed_hosts)
     with _listen(host, port) as listener, ExitStack() as stack:

@@ -13,23 +13,27 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from steplens.analysis.distributed.job import Job
-from steplens.analysis.distributed.stragglers import Comparison
+from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.path import critical_events
-from steplens.analysis.sampling import QUICK, Sample
+from steplens.analysis.sampling import QUICK, ReplaySample
 from steplens.analysis.selection import in_steps
-from steplens.analysis.short_names import short_kernel
-from steplens.analysis.timeline.details import detail_of, hits, matching_names, totals_between
-from steplens.analysis.timeline.index import Index, Track, highest_between
-from steplens.analysis.timeline.lanes import Buckets
+from steplens.analysis.timeline.details import (
+    event_detail,
+    matching_names,
+    search_events,
+    totals_between,
+)
+from steplens.analysis.timeline.tracks import LaneBuckets, Track, TrackIndex, bucket_maxima
 from steplens.api.operation import Option
-from steplens.core.arrays import Flags, Ints, follow
+from steplens.core.arrays import Flags, Ints, take_or
 from steplens.core.errors import SteplensError
 from steplens.core.numbers import NumberSet
 from steplens.core.units import format_time
-from steplens.ingest.library import Library, Once
+from steplens.ingest.library import Library, ResultCache
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import Kind
+from steplens.taxonomy.kernels import short_kernel_name
 from steplens.views.cohorts import MAX_UNGROUPED_RANKS
 from steplens.views.steps import step_label
 from steplens.web.parameters import RankList, RunName, StepList
@@ -82,12 +86,12 @@ class _RunTimeline:
     """The indexes and searches of one run, each built on first use."""
 
     dataset: Dataset
-    _cache: Once = field(default_factory=lambda: Once(_MAX_CACHED))
+    _cache: ResultCache = field(default_factory=lambda: ResultCache(_MAX_CACHED))
 
     @cached_property
     def _rank_alignment(self) -> tuple[list[int], dict[int, str]]:
         """The clock offsets and notable ranks, without the large table that they come from."""
-        comparison = Comparison(Job.of(self.dataset))
+        comparison = RankComparison(DistributedJob.of(self.dataset))
         is_many = len(self.dataset.ranks) > MAX_UNGROUPED_RANKS
         notable = _notable_ranks(comparison) if is_many else {}
         return comparison.job.matches.clocks.offset.tolist(), notable
@@ -108,12 +112,12 @@ class _RunTimeline:
         """Of many ranks, those to show first, each with a remark."""
         return self._rank_alignment[1]
 
-    def index(self, part: int) -> Index:
+    def index(self, part: int) -> TrackIndex:
         if not 0 <= part < len(self.captures.parts):
             raise SteplensError(f"there is no capture {part}; the layout lists them")
 
-        def build() -> Index:
-            index = Index(self.captures.parts[part].load())
+        def build() -> TrackIndex:
+            index = TrackIndex(self.captures.parts[part].load())
             _ = index.tracks
             return index
 
@@ -147,10 +151,10 @@ class _RunTimeline:
         return self._cache.get(("hits", text, rank, steps), search)
 
 
-def _notable_ranks(comparison: Comparison) -> dict[int, str]:
+def _notable_ranks(comparison: RankComparison) -> dict[int, str]:
     late = {each.rank: each.late_ns for each in comparison.late}
     found = {}
-    for rank in Sample(comparison, QUICK).telling:
+    for rank in ReplaySample(comparison, QUICK).telling:
         remarks = [f"stage {comparison.stages[rank]}"] if comparison.stages else []
         remarks += [f"late by {format_time(late[rank])} a step"] if rank in late else []
         found[rank] = ", ".join(remarks)
@@ -162,7 +166,7 @@ def _hits_in_capture(
 ) -> tuple[Ints, Ints]:
     if ranks is not None and part.rank not in ranks:
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    rows = hits(tables := part.load(), text)
+    rows = search_events(tables := part.load(), text)
     rows = rows[in_steps(tables.events.step[rows], steps)]
     rows = rows[np.argsort(tables.events.start_ns[rows], kind="stable")[:max_hits]]
     return rows, tables.events.start_ns[rows]
@@ -237,7 +241,7 @@ def slices(
         shift = timeline.offsets[part]
         track = index.tracks[number] if number < len(index.tracks) else Track("", "")
         if track.time is not None and track.value is not None:
-            levels = highest_between(track.time, track.value, edges + shift)
+            levels = bucket_maxima(track.time, track.value, edges + shift)
             drawn: dict[str, object] = {"levels": _to_base64(levels.astype("<f4"))}
         elif depth < len(track.lanes):
             buckets = track.lanes[depth].between(edges + shift)
@@ -252,7 +256,7 @@ def slices(
     return {"lanes": found}
 
 
-def _pack_slices(buckets: Buckets, start: int, scale: float) -> Records:
+def _pack_slices(buckets: LaneBuckets, start: int, scale: float) -> Records:
     """Converts times to pixels from `start`, position `scale` pixels per nanosecond."""
     packed = np.zeros(len(buckets.row), SLICE)
     packed["x0"], packed["x1"] = (
@@ -265,7 +269,7 @@ def _pack_slices(buckets: Buckets, start: int, scale: float) -> Records:
 
 
 def _colour_and_label(
-    packed: Records, index: Index, track: Track, max_labels: int, width: int
+    packed: Records, index: TrackIndex, track: Track, max_labels: int, width: int
 ) -> dict[int, str]:
     """Sets the colour of each slice, and returns labels for the widest, by their index."""
     events = index.tables.events
@@ -317,7 +321,7 @@ def _flag_slices(
         packed["look"][timeline.matching(part, search)[codes]] |= MATCHES
     if critical:
         path = timeline.critical(part)
-        packed["look"][follow(path, np.searchsorted(path, rows, "right") - 1) == rows] |= CRITICAL
+        packed["look"][take_or(path, np.searchsorted(path, rows, "right") - 1) == rows] |= CRITICAL
 
 
 def event(
@@ -335,14 +339,14 @@ def event(
         start = int(events.start_ns[row]) - shift
         return {
             "event": row,
-            "name": _slice_label(short_kernel(events.name[row] or "")),
+            "name": _slice_label(short_kernel_name(events.name[row] or "")),
             "start_ns": start,
             "place": index.place_of(row),
         }
 
-    detail = detail_of(index.tables, event)
+    detail = event_detail(index.tables, event)
     is_kernel = detail.kind in ("kernel", "collective")
-    title = short_kernel(detail.name or "") if is_kernel else detail.name
+    title = short_kernel_name(detail.name or "") if is_kernel else detail.name
     arrows = [[point(source), point(target)] for source, target in detail.arrows]
     return vars(detail) | point(event) | {"name": detail.name, "title": title, "arrows": arrows}
 

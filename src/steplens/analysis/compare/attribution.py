@@ -27,7 +27,7 @@ from steplens.analysis.step_profile.model import (
     group_by,
     input_digests,
 )
-from steplens.core.trees import shared_start
+from steplens.core.trees import common_prefix
 from steplens.taxonomy.kernels import kernel_family
 
 GROUPINGS = ("op", "kernel", "module", "phase")
@@ -325,7 +325,4 @@ def _by_module(group: Entries) -> dict[str | None, Entries]:
 
 
 def _common_parent(paths: Sequence[str | None]) -> str | None:
-    return "/".join(shared_start([(path or "").split("/") for path in paths])) or None
-
-
-BY = GROUPINGS  # FORWARD
+    return "/".join(common_prefix([(path or "").split("/") for path in paths])) or None

@@ -9,7 +9,7 @@ from steplens.analysis.compare.attribution import ChangeRow
 from steplens.analysis.compare.interval import StepTimes
 from steplens.analysis.compare.verdict import Gate, GateLimit, RecordingPlan, Verdict
 from steplens.analysis.step_profile.model import CommTotals, StepProfile
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes, format_list
 from steplens.core.units import format_change, format_share
 
 _PROFILER_OPTIONS = ("with_stack", "record_shapes", "profile_memory", "with_flops", "with_modules")
@@ -253,7 +253,7 @@ def _note_confounders(verdict: Verdict, settings: Sequence[SettingChange], notes
             "its traces with steplens baseline",
         )
     if (machine := verdict.machine).is_likely and verdict.reason != "noise":
-        names = listed((setting.name for setting in settings), 2)
+        names = format_list((setting.name for setting in settings), 2)
         others = f", or else the change of {names}" if settings else ""
         way = "slower" if verdict.interval.delta > 0 else "faster"
         notes.warn(
@@ -266,7 +266,7 @@ def _note_confounders(verdict: Verdict, settings: Sequence[SettingChange], notes
     elif verdict.workloads.is_partial:
         notes.warn("other_workload", "the workloads differ: each has much that the other lacks")
     elif differing := verdict.workloads.differing:
-        names = listed(dict.fromkeys(row.name for row in differing), 2)
+        names = format_list(dict.fromkeys(row.name for row in differing), 2)
         notes.warn("other_workload", f"the workloads differ: other shapes or counts of {names}")
     if not verdict.has_steps:
         notes.inform("no_interval", "a side has no steps, so there is no interval and no verdict")
@@ -286,7 +286,7 @@ def _note_confounders(verdict: Verdict, settings: Sequence[SettingChange], notes
     if on[0] != on[1] and (all(on) or is_same_software):
         notes.warn(
             "other_profiling",
-            f"only one side was recorded with {listed(sorted(on[0] ^ on[1]))}, which slows the "
+            f"only one side was recorded with {format_list(sorted(on[0] ^ on[1]))}, which slows the "
             "host; record both alike",
         )
 
@@ -308,7 +308,3 @@ def _note_method(verdict: Verdict, notes: Notes) -> None:
         notes.warn("no_attribution", "a side does not show the device's work, so there are no rows")
     elif verdict.attribution.is_host_paced:
         notes.inform("host_paced", "where the host sets the pace, the work under it is hidden")
-
-
-Difference = ProfileDiff  # FORWARD
-Measured = SideSummary  # FORWARD

@@ -16,7 +16,7 @@ from steplens.analysis.step_profile.samples import (
     robust_deviation,
 )
 from steplens.core.arrays import Floats
-from steplens.core.student import t_quantile
+from steplens.core.student_t import t_quantile
 
 NORMAL_95 = 1.96
 MIN_USEFUL_STEPS = 30

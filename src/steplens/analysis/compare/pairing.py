@@ -237,6 +237,3 @@ def _pair_by_family(entries: Entries) -> None:
     for key, group in alike.items():
         for entry in group if has_both_sides(group) else ():
             entry.merge(MergeReason.KERNELS, key)
-
-
-from steplens.taxonomy.stable_names import without_vendor as without_vendor  # FORWARD  # noqa: E402, E501, F401, N813, RUF100  # fmt: skip  # isort: skip

@@ -200,6 +200,3 @@ class GateLimit:
         if high is not None and high <= allowed:
             return Gate(self.name, self.text, "passed")
         return Gate(self.name, self.text, "undecided", unconfirmed=delta > allowed)
-
-
-SAME_WITHIN = MAX_SAME_SHARE  # FORWARD

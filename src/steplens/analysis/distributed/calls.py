@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from steplens.analysis.activity import compute_time
-from steplens.analysis.selection import counted_alone, in_steps
-from steplens.core.arrays import MISSING, Flags, Ints, follow, group_ids
+from steplens.analysis.selection import filter_counted, in_steps
+from steplens.core.arrays import MISSING, Flags, Ints, group_ids, take_or
 from steplens.core.numbers import NumberSet
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, Kind, Steps
@@ -85,7 +85,7 @@ def summarize_capture(
         table = table.take(np.flatnonzero(np.isin(events.step[table.event], kept)))
         steps_kept = len(kept)
     # Work with no launch was issued before the capture began.
-    issued = follow(events.start_ns, events.launch[table.event], MISSING)
+    issued = take_or(events.start_ns, events.launch[table.event], MISSING)
     table = table.take(np.lexsort((events.start_ns[table.event], issued)))
     start, end = events.spans(table.event)
     exposed, exposed_alone = _exposed_times(tables, table.event)
@@ -121,7 +121,7 @@ def summarize_capture(
 def _last_steps(tables: Tables, steps: Steps, chosen: NumberSet | None, max_calls: int) -> Ints:
     """The numbers of the last counted steps whose calls fit in `max_calls`, and at least one."""
     steps = steps.take(np.flatnonzero(in_steps(steps.step, chosen)))
-    numbers = np.unique(counted_alone(steps).step)[::-1]
+    numbers = np.unique(filter_counted(steps).step)[::-1]
     of_calls = np.sort(tables.events.step[tables.collectives.event])
     counts = np.searchsorted(of_calls, numbers, "right") - np.searchsorted(of_calls, numbers)
     return numbers[: max(np.count_nonzero(np.cumsum(counts) <= max_calls), 1)]
@@ -158,6 +158,3 @@ def _exposed_times(tables: Tables, rows: Ints) -> Ints:
         compute = compute_time(tables, device)
         exposed[:, own] -= [compute.length_within(since[own], end[own]) for since in starts]
     return exposed
-
-
-from steplens.taxonomy.process_groups import POINT_TO_POINT as POINT_TO_POINT  # FORWARD  # noqa: E402, E501, F401, N813, RUF100  # fmt: skip  # isort: skip

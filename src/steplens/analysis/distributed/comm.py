@@ -7,9 +7,9 @@ import numpy as np
 from steplens.analysis.distributed.calls import UNNAMED
 from steplens.analysis.distributed.groups import infer_role
 from steplens.analysis.distributed.job import DistributedJob
-from steplens.analysis.profiler_options import way_to
-from steplens.core.arrays import Ints, greatest, group_ids, split_by
-from steplens.core.errors import one_of
+from steplens.analysis.platforms import recording_hint
+from steplens.core.arrays import Ints, group_argmax, group_ids, split_by
+from steplens.core.errors import require_choice
 from steplens.core.notes import Notes
 from steplens.store.dataset import Dataset
 
@@ -36,7 +36,7 @@ class CommRow:
 
 def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
     """A row per group, per operation in it, or per size of that, with the most time first."""
-    one_of(by, ("operation", "size", "group"))
+    require_choice(by, ("operation", "size", "group"))
     job = DistributedJob.of(dataset, calls=True)
     group = job.matches.group
     instance = job.matches.instance
@@ -47,7 +47,7 @@ def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
     # A send and its receive are one transfer, and ranks put unequal amounts into an all-to-all.
     operation = job.operation.relabelled(lambda n: "send_recv" if n in ("send", "recv") else n)
     payload = job.payloads()
-    payload = payload[greatest(collective, payload, 2 * len(collective))[collective]]
+    payload = payload[group_argmax(collective, payload, 2 * len(collective))[collective]]
     bus_factors = job.bus_factors()
     sizes = job.group_sizes()
     counted = np.flatnonzero(job.is_counted)
@@ -59,7 +59,7 @@ def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
     def summarize(rows: Ints) -> CommRow:
         own = job.groups[group[rows[0]]]
         ids, firsts = group_ids(collective[rows])
-        longest = rows[greatest(ids, job.duration[rows], len(firsts))]
+        longest = rows[group_argmax(ids, job.duration[rows], len(firsts))]
         time = int(job.duration[longest].sum())
         transfer = int(job.transfer[longest].sum())
         is_split = job.tells_transfer(longest)
@@ -110,8 +110,5 @@ def _advice_on_sizes(dataset: Dataset) -> str:
     """Only PyTorch has an option that records sizes, and it does not reach every collective."""
     infos = (part.info for part in dataset.parts)
     if any(i.format == "pytorch" and i.metadata.get("record_shapes") != "1" for i in infos):
-        return way_to("shapes", dataset) + ", and with CPU activity"
+        return recording_hint("shapes", dataset) + ", and with CPU activity"
     return " in the trace, so their bytes and rates are absent"
-
-
-Traffic = CommRow  # FORWARD

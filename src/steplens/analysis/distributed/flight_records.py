@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from steplens.core.arrays import MISSING, ordinals
+from steplens.core.arrays import MISSING, group_ordinals
 from steplens.core.flight import GROUP_STATUS, IS_PARTIAL, P2P_NUMBER, GroupStatus
 from steplens.core.numbers import natural_key
 from steplens.store.dataset import Dataset, Part
@@ -127,7 +127,7 @@ def _read_record(part: Part) -> FlightRecord:
     events = tables.events
     table = tables.collectives
     table = table.take(events.start_ns[table.event].argsort(kind="stable"))
-    from_the_end = ordinals(table.group_name.codes[::-1] + 1)[::-1]
+    from_the_end = group_ordinals(table.group_name.codes[::-1] + 1)[::-1]
     is_done = table.state.is_in("completed")
     table = table.take(np.flatnonzero(~is_done | (from_the_end < _MAX_ENDED_CALLS)))
     args = tables.args.take(events.args[table.event])

@@ -8,7 +8,7 @@ import numpy as np
 
 from steplens.analysis.distributed.job import DistributedJob
 from steplens.analysis.distributed.matching import connected_components
-from steplens.core.arrays import Ints, group_ids, medians, runs, split_by
+from steplens.core.arrays import Ints, equal_runs, group_ids, group_medians, split_by
 from steplens.store.schema import Phase
 from steplens.taxonomy.process_groups import role_in_description
 
@@ -78,7 +78,7 @@ def find_stages(job: DistributedJob, pipelines: dict[int, list[int]]) -> dict[in
         return {}
     rows = np.flatnonzero(job.is_p2p & job.is_counted)
     keys: dict[int, object] = dict.fromkeys(job.dataset.ranks, ())
-    for own in (rows[run] for run in runs(job.rank[rows])):
+    for own in (rows[run] for run in equal_runs(job.rank[rows])):
         one_step = own[job.calls.step[own] == job.calls.step[own[-1]]]
         keys[int(job.rank[own[0]])] = job.operation.codes[one_step].tobytes()
     for rank in keys.keys() & pipelines.keys():
@@ -112,9 +112,9 @@ def find_slow_groups(job: DistributedJob) -> list[SlowGroup]:
         return []
     kind, _ = group_ids(job.operation.codes[rows], payload[rows], job.group_sizes()[rows])
     case, firsts = group_ids(kind, group[rows])
-    rate = medians(case, moved[rows] / job.transfer[rows], len(firsts))
+    rate = group_medians(case, moved[rows] / job.transfer[rows], len(firsts))
     has_siblings = np.bincount(kind[firsts])[kind[firsts]] > 1
-    sibling_rate = -medians(kind[firsts], -rate, len(firsts))[kind[firsts]]
+    sibling_rate = -group_medians(kind[firsts], -rate, len(firsts))[kind[firsts]]
     lags = has_siblings & (rate < sibling_rate / 2)
     is_slow = lags | ((rate < _MIN_BUS_GB_S) & ~job.calls.on_host[rows[firsts]])
     expected = np.where(lags, sibling_rate, _MODEST_BUS_GB_S)

@@ -19,7 +19,7 @@ from steplens.analysis.distributed.flight_records import (
     FlightRecords,
     GroupKey,
 )
-from steplens.core.graphs import sink_components
+from steplens.core.trees import sink_components
 from steplens.taxonomy.process_groups import SYNCHRONIZING
 
 # In these operations, ranks may rightly differ in the size of their input.

@@ -17,17 +17,17 @@ from steplens.analysis.distributed.calls import (
     TracedGroup,
     summarize_capture,
 )
-from steplens.analysis.selection import counted, in_steps
+from steplens.analysis.selection import counted_steps, in_steps
 from steplens.core.arrays import (
     MISSING,
     NONE,
     Flags,
     Floats,
     Ints,
-    follow,
-    greatest,
+    equal_runs,
+    group_argmax,
     group_ids,
-    runs,
+    take_or,
 )
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
@@ -95,7 +95,7 @@ class DistributedJob:
         """The steps of each capture that averages are taken over."""
         every = (summary.steps for summary in self.sketches)
         chosen = [s.take(np.flatnonzero(in_steps(s.step, self.dataset.steps))) for s in every]
-        for at, kept in enumerate(counted(chosen, self.part_rank.tolist())):
+        for at, kept in enumerate(counted_steps(chosen, self.part_rank.tolist())):
             if last := self._steps_kept:
                 kept &= np.isin(chosen[at].step, np.unique(chosen[at].step[kept])[-last:])
             chosen[at] = chosen[at].take(np.flatnonzero(kept))
@@ -117,7 +117,7 @@ class DistributedJob:
         """
         lengths = [steps.duration_ns for steps in self.steps]
         ratios = defaultdict(list)
-        for parts in runs(self.part_rank):
+        for parts in equal_runs(self.part_rank):
             usual = median_low(np.concatenate(lengths[parts]).tolist() or [1])
             for at in range(parts.start, parts.stop):
                 for step, length in zip(self.steps[at].step, lengths[at], strict=True):
@@ -127,7 +127,7 @@ class DistributedJob:
             steps.take(np.flatnonzero([(part.capture, step) not in stalls for step in steps.step]))
             for part, steps in zip(self.dataset.parts, self.steps, strict=True)
         ]
-        for parts in runs(self.part_rank):
+        for parts in equal_runs(self.part_rank):
             if not any(map(len, kept[parts])):
                 kept[parts] = self.steps[parts]
         return kept
@@ -209,7 +209,7 @@ class DistributedJob:
 
     def is_in_steps(self, chosen: list[Steps]) -> Flags:
         found = np.zeros(len(self.rank), bool)
-        for own in runs(self.calls.part):
+        for own in equal_runs(self.calls.part):
             found[own] = np.isin(self.calls.step[own], chosen[self.calls.part[own.start]].step)
         return found
 
@@ -278,8 +278,8 @@ class DistributedJob:
         instance = self.matches.instance
         rows = np.flatnonzero(instance >= 0)
         size = int(instance.max(initial=0)) + 1
-        shortest = follow(rows, greatest(instance[rows], -self.duration[rows], size))
-        return follow(shortest.astype(np.int32), instance)
+        shortest = take_or(rows, group_argmax(instance[rows], -self.duration[rows], size))
+        return take_or(shortest.astype(np.int32), instance)
 
     @cached_property
     def transfer(self) -> Ints:
@@ -372,10 +372,7 @@ def _concat_calls(
         own = calls[at]
         codes = np.array(list(map(operations.index, summary.operations)), np.int32)
         group = np.array([position[each] for each in summary.groups], np.int32)[own.group]
-        operation = follow(codes, own.operation)
+        operation = take_or(codes, own.operation)
         calls[at] = replace(own, part=own.part + at, group=group, operation=operation)
     joined = CollectiveCalls.concat(calls)
     return joined, groups, Text(joined.operation, operations)
-
-
-Job = DistributedJob  # FORWARD

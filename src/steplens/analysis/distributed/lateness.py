@@ -12,8 +12,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steplens.analysis.distributed.job import DistributedJob
-from steplens.core.arrays import Flags, Floats, Ints, greatest, group_ids, runs, split_by, sums
-from steplens.core.student import t_exceeds
+from steplens.core.arrays import (
+    Flags,
+    Floats,
+    Ints,
+    equal_runs,
+    group_argmax,
+    group_ids,
+    group_sums,
+    split_by,
+)
+from steplens.core.student_t import t_survival
 from steplens.core.units import US
 from steplens.store.schema import StepSource
 
@@ -104,7 +113,7 @@ def _gather_evidence(job: DistributedJob, stages: dict[int, int]) -> Iterator[_R
     own_late = np.minimum(late, np.maximum(beyond_peers(arrival - _waited_elsewhere(job)[rows]), 0))
     cost = np.clip(own_late, -exposed, _median_of_others(peers, exposed))
     is_last = np.zeros(len(rows), bool)
-    is_last[greatest(peers, arrival, int(peers.max(initial=-1)) + 1)] = True
+    is_last[group_argmax(peers, arrival, int(peers.max(initial=-1)) + 1)] = True
     is_last &= late > 0
     # Profilers start one by one, which makes a rank look late in its first step.
     late_start = np.maximum(beyond_peers(_capture_starts(job)[calls.part[rows]]), 0)
@@ -117,7 +126,7 @@ def _gather_evidence(job: DistributedJob, stages: dict[int, int]) -> Iterator[_R
         part = calls.part[own]
         step = calls.step[own]
         step_id, firsts = group_ids(part, step)
-        per_step = sums(step_id, cost[at], len(firsts))
+        per_step = group_sums(step_id, cost[at], len(firsts))
         for index, first in enumerate(firsts.tolist()):
             if step[first] == job.sketches[part[first]].steps.step[0] and per_step[index] > 0:
                 per_step[index] = max(per_step[index] - late_start[at[first]], 0)
@@ -157,7 +166,7 @@ def _waited_elsewhere(job: DistributedJob) -> Ints:
     """For each call, the rank's exposed time in other groups since its last call in this one."""
     calls = job.calls
     by_start, by_end = np.zeros((2, len(calls.part)), np.int64)
-    for part in runs(calls.part):
+    for part in equal_runs(calls.part):
         order = np.argsort(calls.end[part], kind="stable")
         total = np.append(0, np.cumsum(calls.exposed_alone[part][order]))
         times = [calls.start[part], calls.end[part]]
@@ -177,7 +186,7 @@ def _starts_episode(job: DistributedJob, rows: Ints, peers: Ints) -> Flags:
     """
     calls = job.calls
     size = int(peers.max(initial=-1)) + 1
-    longest = rows[greatest(peers, job.duration[rows], size)][peers]
+    longest = rows[group_argmax(peers, job.duration[rows], size)][peers]
     has_held = 2 * calls.exposed[longest] > job.duration[longest]
     queue, _ = group_ids(calls.part[rows], job.matches.group[rows])
     order = np.argsort(queue, kind="stable")
@@ -187,7 +196,7 @@ def _starts_episode(job: DistributedJob, rows: Ints, peers: Ints) -> Flags:
     gap = np.full(len(rows), np.iinfo(np.int64).max)
     gap[after] = calls.start[rows[after]] - calls.end[rows[before]]
     # The rank that came first shows whether the call was already queued.
-    is_new = gap[greatest(peers, -gap, size)][peers] > _MAX_QUEUED_GAP_NS
+    is_new = gap[group_argmax(peers, -gap, size)][peers] > _MAX_QUEUED_GAP_NS
     is_new[after] &= has_held[before]
     return np.asarray(is_new)
 
@@ -248,5 +257,5 @@ def _is_straggler(
     is_large = calls >= _MIN_CALLS_IF_LARGE and (shares >= _MIN_SHARE_WITH_FEW_CALLS).all()
     if is_mostly_last and (is_frequent or is_large):
         return True
-    chance = t_exceeds(usual * len(shares) ** 0.5 / deviation, freedom)
+    chance = t_survival(usual * len(shares) ** 0.5 / deviation, freedom)
     return chance * candidates < _MAX_FALSE_ALARM_RATE

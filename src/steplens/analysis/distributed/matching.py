@@ -18,13 +18,13 @@ from steplens.core.arrays import (
     NONE,
     Flags,
     Ints,
-    follow,
-    greatest,
+    equal_runs,
+    group_argmax,
     group_ids,
-    medians,
-    ordinals,
-    runs,
+    group_medians,
+    group_ordinals,
     split_by,
+    take_or,
 )
 from steplens.core.units import US
 from steplens.store.columns import Text
@@ -59,7 +59,7 @@ def match_by_order(
     kind = np.where(calls.on_host | is_p2p, signature, NONE)
     queue, _ = group_ids(group, capture * ~numbered, numbered, position, kind, sender, receiver)
     rank_queue, firsts = group_ids(queue, calls.part)
-    ordinal = ordinals(rank_queue)
+    ordinal = group_ordinals(rank_queue)
     checksum = np.zeros(len(firsts), np.uint64)
     np.add.at(checksum, rank_queue, _hash(ordinal * (signature.max(initial=0) + 1) + signature))
     instance, _ = group_ids(queue, checksum[rank_queue], ordinal)
@@ -89,7 +89,7 @@ def match_by_end(instance: Ints, part: Ints, kind: Ints, end: Ints, wanted: Flag
     rows = rows[np.lexsort((end[rows], kind[rows]))]
     apart = (np.diff(end[rows]) > _MAX_END_SPREAD_NS) | (np.diff(kind[rows]) != 0)
     cluster = np.cumsum(np.append(False, apart))[: len(rows)]
-    is_ambiguous = np.isin(cluster, cluster[ordinals(group_ids(cluster, part[rows])[0]) > 0])
+    is_ambiguous = np.isin(cluster, cluster[group_ordinals(group_ids(cluster, part[rows])[0]) > 0])
     found = instance.copy()
     found[rows] = np.where(is_ambiguous, NONE, cluster + len(instance))
     return drop_unmatched(found)
@@ -99,12 +99,12 @@ def drop_impossible(instance: Ints, start: Ints, end: Ints, operation: Text) -> 
     """Undoes the matches of synchronizing calls in which one rank left before another entered."""
     rows = np.flatnonzero((instance >= 0) & operation.is_in(*SYNCHRONIZING))
     apart = _is_disjoint(instance[rows], start[rows], end[rows], len(instance))
-    return drop_unmatched(np.where(follow(apart, instance, False), NONE, instance))
+    return drop_unmatched(np.where(take_or(apart, instance, False), NONE, instance))
 
 
 def _is_disjoint(instance: Ints, start: Ints, end: Ints, size: int) -> Flags:
-    last_start = follow(start, greatest(instance, start, size), 0)
-    first_end = follow(end, greatest(instance, -end, size), 0)
+    last_start = take_or(start, group_argmax(instance, start, size), 0)
+    first_end = take_or(end, group_argmax(instance, -end, size), 0)
     return np.asarray(last_start > first_end + _MAX_CLOCK_ERROR_NS)
 
 
@@ -118,7 +118,7 @@ def infer_groups(
     """
     found = np.full(len(rank), NONE)
     best = np.full(len(rank), -np.inf)
-    position = ordinals(group_ids(calls.part, calls.step)[0])
+    position = group_ordinals(group_ids(calls.part, calls.step)[0])
     positions = int(position.max()) + 1
     usable = np.flatnonzero(wanted & (instance >= 0))
     of_rank = {int(rank[own[0]]): own for own in split_by(usable, rank[usable])}
@@ -129,12 +129,14 @@ def infer_groups(
         collective, firsts = group_ids(instance[rows])
         end = calls.end[rows]
         size = len(firsts)
-        spread = end[greatest(collective, end, size)] - end[greatest(collective, -end, size)]
+        spread = (
+            end[group_argmax(collective, end, size)] - end[group_argmax(collective, -end, size)]
+        )
         at = position[rows[firsts]]
         is_overlapping = ~_is_disjoint(collective, calls.start[rows], end, size)
         overlaps = np.bincount(at, is_overlapping, positions)
         fits = overlaps >= _MIN_OVERLAPPING_SHARE * np.bincount(at, minlength=positions)
-        score = fits * group.size + 1 / (2 + medians(at, spread, positions))
+        score = fits * group.size + 1 / (2 + group_medians(at, spread, positions))
         better = rows[score[position[rows]] > best[rows]]
         found[better] = number
         best[better] = score[position[better]]
@@ -178,11 +180,11 @@ def _align_neighbours(
     size = int(instance.max()) + 1
     known = rows[is_aligned[calls.part[rows]]]
     shift = clocks.offset[calls.part[known]]
-    median_end = medians(instance[known], calls.end[known] - shift, size)
-    example = greatest(instance[known], calls.start[known] - shift, size)
+    median_end = group_medians(instance[known], calls.end[known] - shift, size)
+    example = group_argmax(instance[known], calls.start[known] - shift, size)
     rows = rows[~is_aligned[calls.part[rows]] & (example[instance[rows]] >= 0)]
     reached = []
-    for capture in runs(calls.part[rows]):
+    for capture in equal_runs(calls.part[rows]):
         own = rows[capture]
         other = known[example[instance[own]]]
         ahead = np.sort(calls.end[own] - median_end[instance[own]])

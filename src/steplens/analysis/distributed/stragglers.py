@@ -15,8 +15,8 @@ from steplens.analysis.distributed.lateness import Lateness, measure_lateness
 from steplens.analysis.replay.changes import Change
 from steplens.analysis.replay.model import ReplayModel
 from steplens.analysis.replay.timeline import ComputeWork, RankTimeline, WorkSignature
-from steplens.core.arrays import Ints, follow, group_ids, sums
-from steplens.core.intervals import NEVER, Intervals
+from steplens.core.arrays import Ints, group_ids, group_sums, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals
 
 # A device is slow if the same work takes more than this many times as long as on its peers.
 _MIN_SLOWDOWN = 1.1
@@ -90,7 +90,7 @@ class RankComparison:
         found = {}
         for rank, own in groups_of.items():
             if len(own) > 1 and set.intersection(*(members for _, members in own)) == {rank}:
-                lost = NEVER
+                lost = NO_INTERVALS
                 for slow, _ in own:
                     rows = slow.calls[(job.rank[slow.calls] == rank) & job.is_steady[slow.calls]]
                     excess = job.transfer[rows] * (1 - slow.bus_gb_s / slow.expected_gb_s)
@@ -135,13 +135,13 @@ class RankComparison:
         That is the last rank to arrive, or the straggler whose delay it only passes on. A send or
         a receive always waits for its own peer.
         """
-        last = follow(self.job.rank, self.job.last_arrival)
+        last = take_or(self.job.rank, self.job.last_arrival)
         if not self.late:
             return last
         origin = np.arange(int(self.job.part_rank.max()) + 1, dtype=last.dtype)
         for rank, straggler in self._relays(last).items():
             origin[rank] = straggler
-        return np.where(self.job.synchronizes, follow(origin, last), last)
+        return np.where(self.job.synchronizes, take_or(origin, last), last)
 
     def _relays(self, last: Ints) -> dict[int, int]:
         """Maps each rank that is late from waiting, directly or not, for a straggler to that."""
@@ -149,7 +149,7 @@ class RankComparison:
         rows = np.flatnonzero((last >= 0) & (last != job.rank) & job.is_counted)
         wait = np.minimum(job.duration[rows] - job.transfer[rows], job.calls.exposed[rows])
         pair, firsts = group_ids(last[rows], job.rank[rows])
-        columns = (last[rows[firsts]], job.rank[rows[firsts]], sums(pair, wait, len(firsts)))
+        columns = (last[rows[firsts]], job.rank[rows[firsts]], group_sums(pair, wait, len(firsts)))
         waiters = defaultdict(list)
         for late, rank, total in zip(*(column.tolist() for column in columns), strict=True):
             waiters[late].append((rank, total / job.step_counts[rank]))
@@ -204,7 +204,7 @@ def _compute_causes(timeline: RankTimeline, peers: Sequence[RankTimeline]) -> It
 
 def _unshared_ns(work: ComputeWork, their_calls: dict[WorkSignature, float]) -> float:
     """The time per step of the calls that the other rank does not make."""
-    totals = sums(work.group, work.duration, len(work.signatures))
+    totals = group_sums(work.group, work.duration, len(work.signatures))
     shares = [max(1 - their_calls.get(key, 0) / n, 0) for key, n in work.calls().items()]
     return float(totals @ np.array(shares)) / work.steps
 
@@ -279,6 +279,3 @@ def _unmatched_ns(own: ComputeWork, peer: ComputeWork, step: int) -> float:
     theirs = Counter(peer.fingerprints[peer.step == step].tolist())
     unmatched = np.maximum(1 - np.array([theirs[each] for each in keys.tolist()]) / calls, 0)
     return float(own.duration[in_step] @ unmatched[key])
-
-
-Comparison = RankComparison  # FORWARD

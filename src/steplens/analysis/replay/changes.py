@@ -9,9 +9,9 @@ import numpy as np
 
 from steplens.analysis.replay.graph import CUT, EdgeKind, Edges
 from steplens.analysis.replay.timeline import RankTimeline
-from steplens.core.arrays import Floats, Ints, follow
+from steplens.core.arrays import Floats, Ints, take_or
 from steplens.core.errors import SteplensError
-from steplens.core.intervals import NEVER, Intervals
+from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.store.schema import DEVICE_WORK, FRAMES, NAMED_SPANS, Kind, among
 from steplens.taxonomy.events import MODULE_FRAME_PREFIX
 
@@ -32,7 +32,7 @@ def _no_rows() -> Ints:
 class Change:
     """An edit to one rank. A factor multiplies durations: 0 is free, and 0.5 is twice as fast."""
 
-    host: Intervals = NEVER  # The host time to scale, on the rank's own clock.
+    host: Intervals = NO_INTERVALS  # The host time to scale, on the rank's own clock.
     host_factor: float = 0
     work: Ints = field(default_factory=_no_rows)  # The kernels, copies or collectives to scale.
     work_factor: Floats | float = 0  # One for all of `work`, or one for each.
@@ -64,10 +64,10 @@ class Change:
         is_work = (kind == EdgeKind.WORK) | (kind == EdgeKind.TRANSFER)
         # Work that overlaps the one before it gains less from the overlap as it shrinks.
         scaled = np.flatnonzero(is_work | ((kind == EdgeKind.STREAM) & (delay < 0)))
-        factor[scaled] = follow(by_event, edges.event[scaled], 1)
-        is_removed = follow(timeline.excerpt.flags(self.removed), edges.event, False)
+        factor[scaled] = take_or(by_event, edges.event[scaled], 1)
+        is_removed = take_or(timeline.excerpt.flags(self.removed), edges.event, False)
         factor[is_removed] = 0
-        is_unwaited = follow(timeline.excerpt.flags(self.unwaited), edges.event, False)
+        is_unwaited = take_or(timeline.excerpt.flags(self.unwaited), edges.event, False)
         is_cut = is_removed & (kind == EdgeKind.TRANSFER)
         is_cut |= is_unwaited & (kind == EdgeKind.SYNC)
         return np.where(is_cut | (delay == CUT), CUT, np.rint(delay * factor).astype(np.int64))

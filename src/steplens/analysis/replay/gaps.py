@@ -6,8 +6,8 @@ from steplens.analysis.replay.graph import EdgeKind
 from steplens.analysis.replay.streams import MAX_LATENCY_NS, start_nodes
 from steplens.analysis.replay.timeline import RankTimeline
 from steplens.analysis.replay.waits import WaitKind
-from steplens.core.arrays import MISSING, NONE, follow
-from steplens.core.intervals import NEVER, Intervals
+from steplens.core.arrays import MISSING, NONE, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals
 
 CAUSES = ("input_wait", "launch", "sync", "stream_wait", "host_pause", "between_kernels", "unknown")
 
@@ -32,7 +32,7 @@ def idle_by_cause(timeline: RankTimeline, device: str) -> dict[str, Intervals]:
         ("sync", gaps.take(syncing.touches(gaps.starts, gaps.ends))),
         ("launch" if timeline.host.is_traced else "unknown", gaps),
     ]
-    found = dict.fromkeys(CAUSES, NEVER)
+    found = dict.fromkeys(CAUSES, NO_INTERVALS)
     for cause, time in layers:
         found[cause] |= gaps & time
         gaps -= time
@@ -57,7 +57,7 @@ def _idle_with_work_queued(
     own = np.flatnonzero(streams.is_on(device))
     own = own[np.argsort(streams.start[own], kind="stable")]
     at = np.searchsorted(streams.start[own], gaps.ends)
-    is_closed = follow(streams.start[own], np.where(at < len(own), at, NONE), MISSING) == gaps.ends
+    is_closed = take_or(streams.start[own], np.where(at < len(own), at, NONE), MISSING) == gaps.ends
     gaps = gaps.take(is_closed)
     work = own[at[is_closed]]
     queued_at = np.maximum(gaps.starts, streams.issued[work])

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, NONE, Ints, greatest
+from steplens.core.arrays import MISSING, NONE, Ints, group_argmax
 
 # The delay of a removed edge: so far below zero that it never binds, yet safe to add to a time.
 CUT = MISSING // 2
@@ -85,7 +85,7 @@ class DependencyGraph:
         self.edges = edges = edges.take(forward[np.argsort(key[forward], kind="stable")])
         gap = measured[edges.target] - measured[edges.source]
         self.delay = np.minimum(edges.delay, gap)
-        binding = greatest(edges.target, self.delay - gap, len(measured))
+        binding = group_argmax(edges.target, self.delay - gap, len(measured))
         self._earliest = np.where(binding < 0, measured, CUT).tolist()
         binding = binding[binding >= 0]
         self.unexplained = np.zeros(len(gap), np.int64)

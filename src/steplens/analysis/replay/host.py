@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from steplens.analysis.replay.window import StepWindow
-from steplens.core.arrays import NONE, Flags, Ints, distinct, follow, runs
-from steplens.core.intervals import NEVER, Intervals
+from steplens.core.arrays import NONE, Flags, Ints, equal_runs, sorted_unique, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.units import US
 from steplens.store.nesting import innermost_at
 from steplens.store.schema import FRAMES, HOST_SPANS, RUNTIME_CALLS, Kind, Phase, among
@@ -46,7 +46,7 @@ class HostThreads:
         window = self.window
         events = window.events
         rows = events.of_kind(*(kind for kind in HOST_SPANS if kind != Kind.HOST_COLLECTIVE))
-        threads = [rows[thread] for thread in runs(events.track[rows])]
+        threads = [rows[thread] for thread in equal_runs(events.track[rows])]
         # TensorFlow names a launch after its kernel, so only the kernel's link identifies it.
         launches = window.flags(events.launch[events.launch >= 0]) | (events.kind == Kind.LAUNCH)
 
@@ -54,7 +54,7 @@ class HostThreads:
             return Kind.STEP in events.kind[thread], int(launches[thread].sum()), len(thread)
 
         chosen: list[Ints] = []
-        busy = NEVER
+        busy = NO_INTERVALS
         main_has_ops = False
         for thread in sorted(threads, key=importance, reverse=True):
             kind = events.kind[thread]
@@ -89,13 +89,13 @@ class HostThreads:
         """The sorted times at which a span or a step starts or ends."""
         steps = self.window.tables.steps
         times = [*self.window.events.spans(self.spans), steps.host_start_ns, steps.host_end_ns]
-        return distinct(np.concatenate(times).clip(self.window.start, self.window.host_end))
+        return sorted_unique(np.concatenate(times).clip(self.window.start, self.window.host_end))
 
     def spans_at(self, times: Ints) -> Ints:
         """The innermost span at each time, or NONE. Across threads, the latest to start wins."""
         events = self.window.events
         found = np.full(len(times), NONE)
-        for thread in runs(events.track[self.spans]):
+        for thread in equal_runs(events.track[self.spans]):
             span = innermost_at(events, self.spans[thread], times)
             newer = (found < 0) | (events.start_ns[span] >= events.start_ns[found])
             found = np.where((span >= 0) & newer, span, found)
@@ -109,7 +109,7 @@ class HostThreads:
         gaps = gaps.take(is_long | (gaps.ends == self.window.host_end))
         events = self.window.events
         spans = self.spans_at(gaps.starts)
-        kind = follow(events.kind, spans, Kind.STEP)
+        kind = take_or(events.kind, spans, Kind.STEP)
         is_quiet = among(kind, Kind.STEP, Kind.ANNOTATION, Kind.SPAN)
         is_quiet |= (kind == Kind.OP) & events.has_tag(spans, Tag.WRAPPER_OP)
         return gaps.take(is_quiet & ~self.loading.holds(gaps.starts))

@@ -13,8 +13,8 @@ from steplens.analysis.replay.changes import WORK_CATEGORIES, Change
 from steplens.analysis.replay.graph import DependencyGraph, EdgeKind, Edges
 from steplens.analysis.replay.streams import MAX_LATENCY_NS, start_nodes
 from steplens.analysis.replay.timeline import RankTimeline
-from steplens.core.arrays import NONE, Floats, Ints, follow, greatest, ranges
-from steplens.core.trees import nearest
+from steplens.core.arrays import NONE, Floats, Ints, concat_ranges, group_argmax, take_or
+from steplens.core.trees import nearest_ancestor
 from steplens.store.schema import RUNTIME_CALLS, Kind, among
 
 Changes = Mapping[RankTimeline, Sequence[Change]]
@@ -78,7 +78,7 @@ class ReplayModel:
             parts.append((member.instance[member.instance >= 0], rows, starts))
         instance, rows, starts = (np.concatenate(column) for column in zip(*parts, strict=True))
         distinct, collective = np.unique(instance, return_inverse=True)
-        last_arrival = measured[starts[greatest(collective, measured[starts], len(distinct))]]
+        last_arrival = measured[starts[group_argmax(collective, measured[starts], len(distinct))]]
         arrival_node = len(measured) + collective
         transfer = measured[starts + 1] - last_arrival[collective]
         # The root of a broadcast, or a buffered send, may leave before the others come.
@@ -223,7 +223,7 @@ def _device_segments(
     graph: DependencyGraph, timeline: RankTimeline, edges: Ints, time: Ints
 ) -> Iterator[PathSegments]:
     event = graph.edges.event[edges]
-    kind = follow(timeline.events.kind, event, Kind.STEP)
+    kind = take_or(timeline.events.kind, event, Kind.STEP)
     is_work = np.isin(graph.edges.kind[edges], (EdgeKind.WORK, EdgeKind.TRANSFER))
     for category, kinds in WORK_CATEGORIES.items():
         own = is_work & among(kind, *kinds)
@@ -246,7 +246,7 @@ def _host_segments(
     first = np.searchsorted(cuts, start, "right") - 1
     counts = np.maximum(np.searchsorted(cuts, end) - first, 1)
     edge = np.repeat(np.arange(len(start)), counts)
-    piece = ranges(first, counts)
+    piece = concat_ranges(first, counts)
     begun = np.maximum(cuts[piece], start[edge])
     ended = np.minimum(cuts[piece + 1], end[edge])
     weight = np.maximum(ended - begun, 0).astype(float)
@@ -255,9 +255,11 @@ def _host_segments(
     weight += np.finfo(float).tiny
     share = weight / np.bincount(edge, weight, len(start))[edge] * time[edge]
 
-    span = nearest(events.parent, ~among(events.kind, *RUNTIME_CALLS), host.spans_at(begun))
+    span = nearest_ancestor(
+        events.parent, ~among(events.kind, *RUNTIME_CALLS), host.spans_at(begun)
+    )
     loader = timeline.excerpt.holder(span, host.loaders)
-    span[follow(events.kind, span, Kind.STEP) == Kind.STEP] = NONE
+    span[take_or(events.kind, span, Kind.STEP) == Kind.STEP] = NONE
     computes = timeline.computing_time.holds(begun) & timeline.excerpt.on_cpu & (loader < 0)
     rest = ~computes & (loader < 0)
     yield PathSegments(timeline, "input", loader[loader >= 0], share[loader >= 0])

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from steplens.analysis.cut import with_events
+from steplens.analysis.cut import filter_events
 from steplens.analysis.replay.model import Replay, ReplayModel
-from steplens.core.arrays import Flags, Ints, follow, renumbering
+from steplens.core.arrays import Flags, Ints, renumbering, take_or
 from steplens.core.intervals import Intervals
 from steplens.store.capture import Tables
 from steplens.store.columns import TIME, Table
@@ -28,7 +28,7 @@ def retime(model: ReplayModel, replay: Replay, index: int) -> Tables:
     on_host = _interpolator(timeline.host_times, times[timeline.host_nodes(timeline.host_times)])
     kept = _display_only_events(window.whole, window.host_time)
     kept[window.ids] = True
-    tables = with_events(window.whole, kept, steps, window.host_time)
+    tables = filter_events(window.whole, kept, steps, window.host_time)
 
     events = tables.events
     recorded = np.array(events.spans(np.arange(len(events))))
@@ -92,9 +92,6 @@ def _reorder_events(tables: dict[str, Table], order: Ints) -> Tables:
     ordered: dict[str, Any] = {}
     for name, table in tables.items():
         links = [column for column, type_ in table.types().items() if type_.refers_to == "events"]
-        ordered[name] = replace(table, **{c: follow(new, getattr(table, c)) for c in links})
+        ordered[name] = replace(table, **{c: take_or(new, getattr(table, c)) for c in links})
     calls = ordered["collectives"]
     return Tables(**ordered | {"collectives": calls.take(np.argsort(calls.event, kind="stable"))})
-
-
-retimed = retime  # FORWARD

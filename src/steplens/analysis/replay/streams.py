@@ -10,7 +10,16 @@ import numpy as np
 
 from steplens.analysis.replay.graph import EdgeKind, Edges
 from steplens.analysis.replay.window import StepWindow
-from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow, ranges, renumbering, runs
+from steplens.core.arrays import (
+    MISSING,
+    NONE,
+    Flags,
+    Ints,
+    concat_ranges,
+    equal_runs,
+    renumbering,
+    take_or,
+)
 from steplens.core.intervals import Intervals
 from steplens.core.units import MS, US
 from steplens.store.schema import DEVICE_WORK, Kind, among
@@ -74,7 +83,7 @@ class DeviceStreams:
     @cached_property
     def each(self) -> list[Ints]:
         """The work of each stream, in order."""
-        return [np.arange(stream.start, stream.stop) for stream in runs(self.track)]
+        return [np.arange(stream.start, stream.stop) for stream in equal_runs(self.track)]
 
     @cached_property
     def device_streams(self) -> list[Ints]:
@@ -85,12 +94,12 @@ class DeviceStreams:
         """The work before each on its stream, or NONE if there is none or the two ran together."""
         found = np.arange(len(self.rows)) - 1
         found[[stream[0] for stream in self.each]] = NONE
-        found[follow(self.end, found, 0) > np.where(self.on_host, self.start, self.end)] = NONE
+        found[take_or(self.end, found, 0) > np.where(self.on_host, self.start, self.end)] = NONE
         return found
 
     @cached_property
     def _previous_end(self) -> Ints:
-        return follow(self.end, self.previous, MISSING)
+        return take_or(self.end, self.previous, MISSING)
 
     @cached_property
     def blocks_host(self) -> Flags:
@@ -117,7 +126,7 @@ class DeviceStreams:
             # Nothing links gloo's spans to their ops, so each takes the latest op before it.
             times = np.sort(window.events.start_ns[window.find(Tag.C10D_OP, Kind.OP)])
             latest = np.searchsorted(times, self.start[on_host], side="right") - 1
-            issued[on_host] = np.where(latest >= 0, follow(times, latest), self.start[on_host])
+            issued[on_host] = np.where(latest >= 0, take_or(times, latest), self.start[on_host])
         for stream in self.each:
             # Work whose launch was not recorded still came from the host, and in order.
             known = issued[stream] != MISSING
@@ -148,7 +157,7 @@ class DeviceStreams:
         first = np.array([stream[0] for stream in self.each], np.int64)
         launch = window.events.launch[self.rows[first]]
         begun, ended = window.events.spans(launch)
-        size = follow(window.tables.args.bytes, window.events.args[self.rows[first]])
+        size = take_or(window.tables.args.bytes, window.events.args[self.rows[first]])
         # Staging a large copy takes the host a while.
         ready = np.where(self.blocks_host[first] & (size < MIN_LARGE_COPY_BYTES), begun, ended)
         limit = np.maximum(_MIN_BLIND_START_NS, 10 * busy.length_within(ready, self.end[first]))
@@ -158,7 +167,7 @@ class DeviceStreams:
     def last_issued(self, issued_by: Ints) -> Ints:
         """For each time, the work on any stream that was issued last before it, or NONE."""
         order = self.issue_order
-        return follow(order, np.searchsorted(self.issued[order], issued_by, side="right") - 1)
+        return take_or(order, np.searchsorted(self.issued[order], issued_by, side="right") - 1)
 
     def last_finished(self, stream: Ints, issued_by: Ints, ended_by: Ints) -> Ints:
         """For each pair of times, a stream's last work issued by one and ended by the other."""
@@ -166,7 +175,7 @@ class DeviceStreams:
         issued = np.searchsorted(np.maximum.accumulate(self.issued[stream]), issued_by, "right")
         ended = np.searchsorted(reach, ended_by, side="right")
         furthest = np.maximum.accumulate(np.where(reach == self.end[stream], stream, NONE))
-        return follow(furthest, np.minimum(issued, ended) - 1)
+        return take_or(furthest, np.minimum(issued, ended) - 1)
 
     @cached_property
     def _launch_latency(self) -> int:
@@ -211,7 +220,7 @@ class DeviceStreams:
             pairs.append(self._released_by(stream))
         awaited, waiter = (np.concatenate(column) for column in zip(*pairs, strict=True))
         # What ended before the stream's previous work began is waited for through that.
-        is_implied = self.end[awaited] <= follow(self.start, self.previous[waiter], MISSING)
+        is_implied = self.end[awaited] <= take_or(self.start, self.previous[waiter], MISSING)
         is_implied &= self.track[awaited] == self.track[waiter]
         # Work of no length at one instant would otherwise wait for itself, in a circle.
         is_later = (awaited >= waiter) & (self.start[awaited] >= self.start[waiter])
@@ -249,7 +258,7 @@ class DeviceStreams:
         end = self.end[stream]
         # Only nearby work is searched, or every stream would cost as much as all work.
         near = Intervals.covering(*np.searchsorted(starts, [end, end + MAX_LATENCY_NS + 1]))
-        delayed = delayed[ranges(near.starts, near.ends - near.starts)]
+        delayed = delayed[concat_ranges(near.starts, near.ends - near.starts)]
         start = self.start[delayed]
         issued = self.issued[delayed]
         awaited = self.last_finished(stream, np.where(issued == MISSING, start, issued), start)
@@ -259,7 +268,3 @@ class DeviceStreams:
 def _median_latency(delays: Ints) -> int:
     delays = delays[np.abs(delays) < MAX_LATENCY_NS]
     return int(np.median(delays)) if len(delays) else _DEFAULT_LATENCY_NS
-
-
-PROMPTLY = MAX_LATENCY_NS  # FORWARD
-LARGE_COPY = MIN_LARGE_COPY_BYTES  # FORWARD

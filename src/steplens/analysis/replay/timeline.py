@@ -7,7 +7,7 @@ from zlib import crc32
 
 import numpy as np
 
-from steplens.analysis.activity import Activity, activity_of
+from steplens.analysis.activity import Activity, device_activity
 from steplens.analysis.replay.graph import EdgeKind, Edges
 from steplens.analysis.replay.host import HostThreads
 from steplens.analysis.replay.streams import DeviceStreams, end_nodes
@@ -17,14 +17,14 @@ from steplens.core.arrays import (
     MISSING,
     NONE,
     Ints,
-    distinct,
-    follow,
-    greatest,
+    equal_runs,
+    group_argmax,
     group_ids,
-    runs,
-    sums,
+    group_sums,
+    sorted_unique,
+    take_or,
 )
-from steplens.core.intervals import Intervals, holding
+from steplens.core.intervals import Intervals, window_index
 from steplens.core.units import MS, US
 from steplens.store.schema import Events, Kind, Steps
 
@@ -47,12 +47,12 @@ class ComputeWork:
         self.step = np.searchsorted(window.step_numbers, events.step[rows])  # Counted from 0.
         self.duration = events.duration_ns[rows]
         self.per_step_ns = float(self.duration.sum()) / self.steps
-        self.ns_by_step = sums(self.step, self.duration, self.steps)
+        self.ns_by_step = group_sums(self.step, self.duration, self.steps)
         op = rows if window.on_cpu else events.parent[rows]
         columns = (
             events.name.take(rows),
             window.tables.args.grid.take(events.args[rows]),
-            window.tables.args.shapes.take(follow(events.args, op)),
+            window.tables.args.shapes.take(take_or(events.args, op)),
         )
         # For each row, its position in `signatures`.
         self.group, firsts = group_ids(*(column.codes for column in columns))
@@ -73,7 +73,7 @@ class ComputeWork:
         """Each signature's mean duration, over the calls that shared the GPU with no collective."""
         communicating = self.window.time_of(self.events.of_kind(Kind.COLLECTIVE))
         alone = ~communicating.touches(*self.events.spans(self.rows))
-        totals = sums(self.group[alone], self.duration[alone], len(self.signatures))
+        totals = group_sums(self.group[alone], self.duration[alone], len(self.signatures))
         counts = np.bincount(self.group[alone], minlength=len(self.signatures))
         return {self.signatures[at]: totals[at] / counts[at] for at in np.flatnonzero(counts)}
 
@@ -124,7 +124,7 @@ class RankTimeline:
     @cached_property
     def activities(self) -> dict[str, Activity]:
         devices = self.steps.device.compacted().values
-        return {device: activity_of(self.excerpt.tables, device) for device in devices}
+        return {device: device_activity(self.excerpt.tables, device) for device in devices}
 
     @cached_property
     def computing(self) -> Ints:
@@ -162,12 +162,12 @@ class RankTimeline:
         issued = self.streams.issued[self.streams.issued != MISSING]
         times = np.concatenate([issued, steps.start_ns, steps.host_start_ns, steps.host_end_ns])
         times = self._outside_waits(times)
-        return distinct(np.concatenate([times, self.waits.start, self.waits.end]))
+        return sorted_unique(np.concatenate([times, self.waits.start, self.waits.end]))
 
     def _outside_waits(self, times: Ints) -> Ints:
         """Moves each time that lies inside a wait to its start, since a wait is a single edge."""
-        wait = holding(self.waits.start, self.waits.end, times)
-        return np.where(wait >= 0, follow(self.waits.start, wait), times)
+        wait = window_index(self.waits.start, self.waits.end, times)
+        return np.where(wait >= 0, take_or(self.waits.start, wait), times)
 
     def host_nodes(self, times: Ints) -> Ints:
         """The node of each host instant, or NONE for a time that is MISSING."""
@@ -201,7 +201,7 @@ class RankTimeline:
         waits = self.waits
         nodes = 2 * len(self.streams.rows) + np.arange(len(self.host_times))
         ended = self.streams.end[waits.awaited]
-        last = greatest(waits.wait, ended, len(waits.start))
+        last = group_argmax(waits.wait, ended, len(waits.start))
         length = waits.end - waits.start
         tail = waits.end - ended[last]
         at = np.searchsorted(self.host_times, waits.start)
@@ -226,20 +226,20 @@ class RankTimeline:
             Edges.of(EdgeKind.ORDER, self.step_starts, self.step_starts + 1),
             Edges.of(EdgeKind.ORDER, self.host_nodes(steps.host_end_ns), self.step_starts + 1),
         ]
-        launched = follow(self.events.start_ns, self.events.origin_of(streams.rows), MISSING)
-        for device in runs(steps.device.codes):
+        launched = take_or(self.events.start_ns, self.events.origin_of(streams.rows), MISSING)
+        for device in equal_runs(steps.device.codes):
             starts = self.step_starts[device]
             edges.append(Edges.of(EdgeKind.FINISH, starts[:-1] + 1, starts[1:]))
             work = np.flatnonzero(streams.is_on(steps.device[device.start] or ""))
             edges.append(self._first_step_edge(device.start, work))
             work = work[launched[work] != MISSING]
             begun = steps.host_start_ns[device]
-            step = holding(begun, steps.host_end_ns[device], launched[work])
-            node = np.where(launched[work] < begun[0], starts[0], follow(starts + 1, step))
-            node[streams.end[work] > follow(self.measured, node, 0)] = NONE
+            step = window_index(begun, steps.host_end_ns[device], launched[work])
+            node = np.where(launched[work] < begun[0], starts[0], take_or(starts + 1, step))
+            node[streams.end[work] > take_or(self.measured, node, 0)] = NONE
             # The last work of each stream in each step stands for all before it.
             group, first = group_ids(node, streams.track[work])
-            last = greatest(group, streams.end[work], len(first))
+            last = group_argmax(group, streams.end[work], len(first))
             edges.append(Edges.of(EdgeKind.FINISH, end_nodes(work[last]), node[last]))
         return edges
 
@@ -254,6 +254,3 @@ class RankTimeline:
             return Edges.of(EdgeKind.FINISH, end_nodes(older[:1]), node)
         marker = self.steps.host_start_ns[[step]]
         return Edges.of(EdgeKind.ORDER, self.host_nodes(marker), node, start - marker)
-
-
-Timeline = RankTimeline  # FORWARD

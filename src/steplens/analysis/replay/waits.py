@@ -13,8 +13,8 @@ import numpy as np
 
 from steplens.analysis.replay.host import HostPeriods, HostThreads
 from steplens.analysis.replay.streams import MAX_LATENCY_NS, DeviceStreams
-from steplens.core.arrays import MISSING, NONE, Ints, follow, greatest, renumbering, runs
-from steplens.core.intervals import holding
+from steplens.core.arrays import MISSING, NONE, Ints, equal_runs, group_argmax, renumbering, take_or
+from steplens.core.intervals import window_index
 from steplens.core.units import US
 from steplens.store.schema import Kind, among
 from steplens.taxonomy.tags import BLOCKING, Tag
@@ -95,9 +95,9 @@ def _releasing_work(streams: DeviceStreams, start: Ints, end: Ints) -> Ints:
     found = np.full(len(start), NONE)
     for stream in streams.device_streams:
         last = streams.last_finished(stream, start, end + _MAX_CLOCK_ERROR_NS)
-        later = follow(streams.end, last, MISSING) > follow(streams.end, found, MISSING)
+        later = take_or(streams.end, last, MISSING) > take_or(streams.end, found, MISSING)
         found = np.where(later, last, found)
-    return np.where(follow(streams.end, found, MISSING) > start, found, NONE)
+    return np.where(take_or(streams.end, found, MISSING) > start, found, NONE)
 
 
 def _syncs(host: HostThreads, streams: DeviceStreams) -> Iterator[_Candidates]:
@@ -118,7 +118,7 @@ def _syncs(host: HostThreads, streams: DeviceStreams) -> Iterator[_Candidates]:
         if Tag.STREAM_SYNC in tags and not len(stated):
             # PyTorch waits for the stream that it has just used.
             last = streams.last_issued(start)
-            awaited.append(np.where(follow(streams.end, last, 0) <= limit, last, NONE))
+            awaited.append(np.where(take_or(streams.end, last, 0) <= limit, last, NONE))
         yield _Candidates(WaitKind.SYNC, HostPeriods(start, end), awaited, calls)
 
 
@@ -147,9 +147,9 @@ def _polls(host: HostThreads, streams: DeviceStreams) -> Iterator[_Candidates]:
 
     queries = queries[~is_own]
     quiet = host.quiet
-    for thread in runs(events.track[queries]) if len(quiet.starts) else ():
+    for thread in equal_runs(events.track[queries]) if len(quiet.starts) else ():
         loops = _polling_loops(host, streams, queries[thread], quiet.ends)
-        at = holding(*quiet, events.start_ns[loops.call])
+        at = window_index(*quiet, events.start_ns[loops.call])
         time = quiet.take(at)
         # The loop woke the main thread if it ended in the last tenth of the silence.
         wakes = (at >= 0) & (10 * (time.ends - loops.time.ends) <= time.ends - time.starts)
@@ -171,7 +171,7 @@ def _polling_loops(
     last = last[is_loop]
     awaited = _releasing_work(streams, begun[first], ended[last])
     last_round = begun[np.maximum(last - _MAX_QUERIES_PER_ROUND, first)] - MAX_LATENCY_NS
-    awaited[follow(streams.end, awaited, MISSING) < last_round] = NONE
+    awaited[take_or(streams.end, awaited, MISSING) < last_round] = NONE
     time = HostPeriods(begun[first], ended[last])
     return _Candidates(WaitKind.POLL, time, [awaited], queries[last])
 
@@ -182,8 +182,8 @@ def _full_queue(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     events = window.events
     launch = events.launch[streams.rows]
     # All the kernels of a graph take one slot in the queue, until the last of them ends.
-    last = greatest(launch[launch >= 0], streams.end[launch >= 0], len(events))
-    done = follow(streams.end[launch >= 0], last, MISSING)
+    last = group_argmax(launch[launch >= 0], streams.end[launch >= 0], len(events))
+    done = take_or(streams.end[launch >= 0], last, MISSING)
     calls = host.calls[done[host.calls] != MISSING]
     start, end = events.spans(calls)
     begun = np.sort(np.append(events.start_ns[last >= 0], np.full((launch < 0).sum(), MISSING)))
@@ -203,12 +203,12 @@ def _untraced(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     is_long = host.quiet.ends - host.quiet.starts >= _MIN_UNTRACED_WAIT_NS
     time = host.quiet.take(is_long | (host.quiet.ends == host.window.host_end))
     awaited = _releasing_work(streams, *time)
-    ended = follow(streams.end, awaited, 0)
+    ended = take_or(streams.end, awaited, 0)
     order = streams.issue_order[~streams.on_host[streams.issue_order]]
     issued = np.searchsorted(streams.issued[order], time.starts, side="right") - 1
-    is_dry = follow(np.maximum.accumulate(streams.end[order]), issued, 0) <= ended
+    is_dry = take_or(np.maximum.accumulate(streams.end[order]), issued, 0) <= ended
     # Without launches, work that starts later cannot be told from work that is queued.
-    is_dry |= follow(streams.issued, awaited, 0) == MISSING
+    is_dry |= take_or(streams.issued, awaited, 0) == MISSING
     awaited[~is_dry | (10 * (time.ends - ended) > ended - time.starts)] = NONE
     others = [streams.last_finished(s, *time) for s in streams.device_streams]
     columns = [np.where(awaited >= 0, column, NONE) for column in (awaited, *others)]
@@ -222,9 +222,9 @@ def _spins(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     """
     time = host.quiet.take(host.quiet.ends - host.quiet.starts >= _MIN_UNTRACED_WAIT_NS)
     last = streams.last_issued(time.starts)
-    is_cause = follow(streams.is_kind(Kind.COLLECTIVE), last, False)
-    is_cause &= follow(streams.issued, last, 0) > time.starts - _MAX_SPIN_SLACK_NS
-    is_cause &= np.abs(follow(streams.end, last, 0) - time.ends) <= _MAX_SPIN_SLACK_NS
+    is_cause = take_or(streams.is_kind(Kind.COLLECTIVE), last, False)
+    is_cause &= take_or(streams.issued, last, 0) > time.starts - _MAX_SPIN_SLACK_NS
+    is_cause &= np.abs(take_or(streams.end, last, 0) - time.ends) <= _MAX_SPIN_SLACK_NS
     return _Candidates(WaitKind.UNTRACED, time, [np.where(is_cause, last, NONE)])
 
 
@@ -235,12 +235,9 @@ def _gloo_waits(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     for stream in streams.each:
         if streams.on_host[stream[0]]:
             last = streams.last_finished(stream, time.starts, 2 * time.ends - time.starts)
-            ended = follow(streams.end, last, MISSING)
+            ended = take_or(streams.end, last, MISSING)
             waited = np.minimum(ended, time.ends) - time.starts
-            is_cause = (last >= 0) & (waited > 0) & (follow(streams.start, last) < time.ends)
+            is_cause = (last >= 0) & (waited > 0) & (take_or(streams.start, last) < time.ends)
             is_cause &= np.abs(time.ends - ended) <= np.maximum(waited, 10 * MAX_LATENCY_NS)
             columns.append(np.where(is_cause, last, NONE))
     return _Candidates(WaitKind.UNTRACED, time, columns)
-
-
-Wait = WaitKind  # FORWARD

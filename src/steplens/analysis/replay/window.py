@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.arrays import NONE, Flags, Ints, take_or
 from steplens.core.intervals import Intervals
-from steplens.core.trees import nearest, outermost
+from steplens.core.trees import nearest_ancestor, outermost_ancestor
 from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, FRAMES, HOST, POINTS, Events, Kind, Steps, among
 from steplens.taxonomy.tags import Tag
@@ -39,7 +39,7 @@ class StepWindow:
         def renumber(rows: Ints) -> Ints:
             at = np.searchsorted(ids, rows)
             at[at == len(ids)] = NONE
-            return np.where((rows >= 0) & (follow(ids, at) == rows), at, NONE)
+            return np.where((rows >= 0) & (take_or(ids, at) == rows), at, NONE)
 
         events = whole.events.take(ids)
         collectives = replace(whole.collectives, event=renumber(whole.collectives.event))
@@ -104,7 +104,7 @@ class StepWindow:
 
     def holder(self, rows: Ints, spans: Ints) -> Ints:
         """For each event, the innermost of `spans` that is it, encloses it or launched it."""
-        return nearest(self.events.parent, self.flags(spans), rows)
+        return nearest_ancestor(self.events.parent, self.flags(spans), rows)
 
     def under(self, rows: Ints, spans: Ints) -> Ints:
         """The events that one of `spans` encloses or launched."""
@@ -112,7 +112,9 @@ class StepWindow:
 
     def topmost(self, spans: Ints) -> Ints:
         """The spans that are not nested in another of them."""
-        return spans.compress(outermost(self.events.parent, self.flags(spans), spans) == spans)
+        return spans.compress(
+            outermost_ancestor(self.events.parent, self.flags(spans), spans) == spans
+        )
 
 
 def _overlapping_rows(tables: Tables, start: int, host_end: int, end: int) -> Ints:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from steplens.analysis.batches import in_batches
 from steplens.analysis.distributed.stragglers import RankComparison
-from steplens.analysis.stacks import stack_of
+from steplens.analysis.spans import call_stack
 from steplens.analysis.step_profile import model
 from steplens.analysis.step_profile.model import Site, SiteCost, StepPart
 from steplens.analysis.step_profile.samples import CaptureSteps, StepSamples, mean_variance_ratio
@@ -23,13 +23,13 @@ from steplens.core.arrays import (
     Flags,
     Floats,
     Ints,
-    find,
-    follow,
-    greatest,
+    equal_runs,
+    group_argmax,
     group_ids,
+    group_sums,
+    index_of,
     renumbering,
-    runs,
-    sums,
+    take_or,
 )
 from steplens.core.notes import Notes
 from steplens.store.dataset import Part
@@ -166,16 +166,16 @@ def _sum_capture(
     rows = _events_in_steps(events, capture.steps)
     sites = EventSites(tables, rows, on_host)
     devices = tables.tracks.device.take(events.track[rows])
-    for device in runs(capture.steps.device.codes):
+    for device in equal_runs(capture.steps.device.codes):
         steps = capture.steps.take(np.arange(device.start, device.stop))
         sample = capture.sample[device]
         is_own = devices.is_in(steps.device[0] or "") & sites.is_work
         slices = StepSlices(events, rows[~sites.is_work], rows[is_own], steps, late.until, on_host)
         _SliceCharger(sites, slices, late).add_to(totals, weights, sample[slices.step])
         # Work that ends before its step starts was launched before the capture.
-        step = find(steps.step, events.step[rows])
+        step = index_of(steps.step, events.step[rows])
         step[sites.is_work & ~(is_own & (events.spans(rows)[1] > steps.start_ns[step]))] = NONE
-        _add_work(totals, sites, follow((weights.usual * weights.per_device)[sample], step, 0))
+        _add_work(totals, sites, take_or((weights.usual * weights.per_device)[sample], step, 0))
     return totals
 
 
@@ -204,7 +204,9 @@ def _add_work(totals: _SiteTotals, sites: EventSites, weight: Floats) -> None:
     ids, distinct = sites.distinct
     duration = sites.events.duration_ns[sites.rows]
     nested = np.flatnonzero(~sites.is_work & (sites.parent >= 0))
-    work = (duration - sums(sites.parent[nested], duration[nested], len(ids))).clip(0) * weight
+    work = (duration - group_sums(sites.parent[nested], duration[nested], len(ids))).clip(
+        0
+    ) * weight
     launches = weight * (sites.kind != Kind.STEP)
     calls = launches * sites.is_call
     columns = [np.bincount(ids, each, len(distinct)) for each in (work, calls, launches)]
@@ -214,7 +216,7 @@ def _add_work(totals: _SiteTotals, sites: EventSites, weight: Floats) -> None:
 
     args = sites.tables.args
     rows = np.flatnonzero(sites.is_work | (sites.op == np.arange(len(ids))))
-    op_args = follow(sites.events.args[sites.rows], sites.op[rows])
+    op_args = take_or(sites.events.args[sites.rows], sites.op[rows])
     texts = [text.take(op_args) for text in (args.shapes, args.dtypes, args.scalars)]
     case, firsts = group_ids(ids[rows], *(text.codes for text in texts))
     time = np.bincount(case, work[rows], len(firsts))
@@ -269,10 +271,10 @@ class _SliceCharger:
         owner = owner[rows]
         is_queued = is_queued[rows]
         event_site, distinct = self.sites.distinct
-        owner_site = follow(event_site, self.sites.position(owner))
-        call = find(self.late.event, owner)
-        is_waiting = start < follow(self.late.until, call, 0)
-        late_rank = np.where(is_waiting, follow(self.late.rank, call), NONE)
+        owner_site = take_or(event_site, self.sites.position(owner))
+        call = index_of(self.late.event, owner)
+        is_waiting = start < take_or(self.late.until, call, 0)
+        late_rank = np.where(is_waiting, take_or(self.late.rank, call), NONE)
         sync_name = self.sites.call_names(sync[rows])
         phase = self._phases(start, owner < 0, is_queued)
         ids, firsts = group_ids(owner_site, late_rank, sync_name.codes, phase, is_queued)
@@ -299,7 +301,7 @@ class _SliceCharger:
         if len(rows := np.flatnonzero(is_queued)):
             owner = self.slices.device_owner
             last = np.maximum.accumulate(np.where(owner >= 0, np.arange(len(owner)), NONE))
-            phase[rows] = follow(self.sites.events.phase, follow(owner, last[rows]), Phase.OTHER)
+            phase[rows] = take_or(self.sites.events.phase, take_or(owner, last[rows]), Phase.OTHER)
         return phase
 
     def _sources(self, wall: _Charge) -> Iterator[tuple[Site, str]]:
@@ -310,12 +312,12 @@ class _SliceCharger:
         is_frame = among(events.kind, *FRAMES)
         if not (is_frame.any() or len(tables.args.stack.values)):
             return
-        totals = sums(wall.site, slices.length, len(wall.sites))
+        totals = group_sums(wall.site, slices.length, len(wall.sites))
         chosen = np.argsort(-totals)[:_MAX_SOURCES]
-        longest = greatest(wall.site, slices.length, len(wall.sites))[chosen]
+        longest = group_argmax(wall.site, slices.length, len(wall.sites))[chosen]
         sync = slices.drained_by[longest]
         owner = self._owner[longest]
-        is_outside = among(follow(events.kind, owner, Kind.STEP), Kind.STEP, Kind.ANNOTATION)
+        is_outside = among(take_or(events.kind, owner, Kind.STEP), Kind.STEP, Kind.ANNOTATION)
         event = np.where(is_outside, NONE, np.where(sync >= 0, sync, owner))
         # Time outside any op has a source only if it is a few long slices.
         is_outside &= 10 * slices.length[longest] * len(slices.steps) >= totals[chosen]
@@ -324,5 +326,5 @@ class _SliceCharger:
             thread = np.full(len(middle), events.track[markers[0]])
             event[is_outside] = enclosing(events, is_frame, thread, middle)
         for site, row in zip((wall.sites[at] for at in chosen), event.tolist(), strict=True):
-            if row >= 0 and site.part != StepPart.QUEUE and (stack := stack_of(tables, row)):
+            if row >= 0 and site.part != StepPart.QUEUE and (stack := call_stack(tables, row)):
                 yield site, source_line(stack)

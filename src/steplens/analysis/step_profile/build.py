@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from steplens.analysis.diagnose import review
+from steplens.analysis.diagnose import diagnose_job
 from steplens.analysis.distributed.job import DistributedJob
 from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.sampling import QUICK
@@ -22,7 +22,7 @@ from steplens.analysis.step_profile.model import (
 )
 from steplens.analysis.step_profile.samples import StepSamples
 from steplens.core.arrays import split_by
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes, format_list
 from steplens.core.numbers import NumberSet
 from steplens.core.recording import TIMES
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, Tables
@@ -87,9 +87,9 @@ def _read_devices(
     names = {name or "CPU" for device, name in devices if name or device == HOST}
     if not len(tables.allocations):
         return names, []
-    from steplens.analysis.memory import devices_of
+    from steplens.analysis.memory import device_memory_rows
 
-    return names, devices_of(steps, part, tables)
+    return names, device_memory_rows(steps, part, tables)
 
 
 def _step_source(captures: Sequence[Steps]) -> StepSource:
@@ -141,7 +141,9 @@ def _settings(job: DistributedJob, device_names: Sequence[set[str]]) -> dict[str
     if "device" in values:
         values.pop("gpu", None)
     values["world_size"] = {str(job.world_size or len(job.dataset.ranks))}
-    return {key: listed(sorted(values[key]), 3) for key in sorted(values.keys() - _NOT_SETTINGS)}
+    return {
+        key: format_list(sorted(values[key]), 3) for key in sorted(values.keys() - _NOT_SETTINGS)
+    }
 
 
 def _peak_memory(
@@ -150,9 +152,9 @@ def _peak_memory(
     """The peak of the fullest device, whether that is the host, and what was alive at the peak."""
     if not any(captures):
         return None, False, []
-    from steplens.analysis.memory import peaks
+    from steplens.analysis.memory import highest_peaks
 
-    if not (known := [row for row in peaks(captures) if row["peak_bytes"] is not None]):
+    if not (known := [row for row in highest_peaks(captures) if row["peak_bytes"] is not None]):
         return None, False, []
     row = max(known, key=lambda row: (row["device"] != HOST, row["peak_bytes"]))
     sizes = Counter[tuple[str, str]]()
@@ -163,7 +165,7 @@ def _peak_memory(
 
 
 def _findings(comparison: RankComparison) -> list[FindingSummary] | None:
-    found = review(comparison, QUICK)
+    found = diagnose_job(comparison, QUICK)
     if any(note.kind == "findings_skipped" for note in found.notes.templates()):
         return None
     findings = sorted(found.findings, key=lambda finding: finding.kind)

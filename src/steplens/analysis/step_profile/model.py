@@ -15,7 +15,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.taxonomy.stable_names import MAX_NAME_CHARS
 
 _MAX_VALUE = 2**62
@@ -218,13 +218,13 @@ def merge_profiles(profiles: Sequence[StepProfile]) -> StepProfile:
     return StepProfile(
         runs=[run for profile in profiles for run in profile.runs],
         step_source="window" if has_window else timed[0].step_source,
-        step_kind=timed[0].step_kind if len(kinds) == 1 else listed(sorted(map(str, kinds))),
+        step_kind=timed[0].step_kind if len(kinds) == 1 else format_list(sorted(map(str, kinds))),
         has_plain_steps=all(each.has_plain_steps or each.has_old_steps for each in timed),
         has_old_steps=any(profile.has_old_steps for profile in timed),
         is_complete=all(profile.is_complete for profile in timed),
         on_host=timed[0].on_host,
         settings={
-            key: listed(sorted({each.settings.get(key, "unset") for each in profiles}), 3)
+            key: format_list(sorted({each.settings.get(key, "unset") for each in profiles}), 3)
             for key in sorted({key for profile in profiles for key in profile.settings})
         },
         costs=_mean_costs([profile for profile in timed if profile.costs]),
@@ -276,8 +276,3 @@ def _common_findings(lists: Sequence[list[FindingSummary]]) -> list[FindingSumma
         if 2 * len(group) >= len(lists)
     ]
     return found if lists else None
-
-
-Ledger = StepProfile  # FORWARD
-Part = StepPart  # FORWARD
-WORK = WORK_PARTS  # FORWARD

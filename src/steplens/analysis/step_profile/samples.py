@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from steplens.analysis.distributed.job import DistributedJob
-from steplens.analysis.selection import main_kind, of_kind
-from steplens.core.arrays import NONE, Flags, Floats, Ints, group_ids, ordinals, runs
+from steplens.analysis.selection import has_step_kind, main_step_kind
+from steplens.core.arrays import NONE, Flags, Floats, Ints, equal_runs, group_ids, group_ordinals
 from steplens.store.schema import Steps
 
 # A step is an outlier if it is both so many deviations and such a share away from the median.
@@ -57,7 +57,7 @@ class StepSamples:
         capture = np.repeat([part.capture for part in job.dataset.parts], sizes)
         # Steps are matched by position, since ranks need not number them alike.
         position = [
-            ordinals(np.where(s.is_pause, NONE, s.device.codes))[rows] for s, rows in chosen
+            group_ordinals(np.where(s.is_pause, NONE, s.device.codes))[rows] for s, rows in chosen
         ]
         sample, firsts = group_ids(capture, np.concatenate(position))
         devices = np.bincount(sample)
@@ -87,7 +87,7 @@ def classify_steps(length: Floats, capture: Ints) -> tuple[Flags, Flags]:
     """Which steps are usual, and which are stalls: rare outliers. The others are warm-up."""
     score = _outlier_scores(length)
     is_warm = np.ones(len(length), bool)
-    for own in runs(capture):
+    for own in equal_runs(capture):
         is_cold = np.logical_and.accumulate(score[own] > _MIN_WARM_UP_SCORE)
         is_warm[own] = ~is_cold | is_cold.all()
     is_stall = is_warm & (np.abs(score) > 1)
@@ -125,11 +125,11 @@ def mean_variance_ratio(count: int, autocorrelation: float = MIN_AUTOCORRELATION
 
 def _counted_rows(job: DistributedJob) -> list[Ints]:
     """Per capture, its complete steps of the main kind on measured devices, if the run has any."""
-    kind = main_kind(job.leading_steps)
+    kind = main_step_kind(job.leading_steps)
     steps = [summary.steps for summary in job.sketches]
     masks = [np.isin(s.step, own.step) for s, own in zip(steps, job.leading_steps, strict=True)]
     rows = [
-        np.flatnonzero(mask & of_kind(own, kind) & ~_ends_early(own))
+        np.flatnonzero(mask & has_step_kind(own, kind) & ~_ends_early(own))
         for own, mask in zip(steps, masks, strict=True)
     ]
     if not any(map(len, rows)):
@@ -146,7 +146,7 @@ def _ends_early(steps: Steps) -> Flags:
     """True for a last step that is short because it lacks the time that follows other markers."""
     found = np.zeros(len(steps), bool)
     following = steps.host_end_ns - steps.host_start_ns - steps.host_ns
-    for own in runs(steps.device.codes):
+    for own in equal_runs(steps.device.codes):
         if (last := own.stop - 1) > own.start:
             lacking = np.median(following[own][:-1]) - following[last]
             shortfall = np.median(steps.duration_ns[own][:-1]) - steps.duration_ns[last]

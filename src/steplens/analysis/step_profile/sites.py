@@ -4,10 +4,19 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.analysis.stacks import paths
+from steplens.analysis.spans import node_paths
 from steplens.analysis.step_profile.model import Site, StepPart
-from steplens.core.arrays import NONE, Flags, Ints, find, follow, group_ids, ordinals, renumbering
-from steplens.core.trees import nearest, outermost
+from steplens.core.arrays import (
+    NONE,
+    Flags,
+    Ints,
+    group_ids,
+    group_ordinals,
+    index_of,
+    renumbering,
+    take_or,
+)
+from steplens.core.trees import nearest_ancestor, outermost_ancestor
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.schema import (
@@ -56,14 +65,14 @@ class EventSites:
         self._autograd_node = self._outermost_op(Tag.BACKWARD_NODE)
 
     def position(self, events: Ints) -> Ints:
-        return follow(self._positions, events)
+        return take_or(self._positions, events)
 
     def _nearest(self, wanted: Flags) -> Ints:
-        return nearest(self.parent, wanted, np.arange(len(self.rows)))
+        return nearest_ancestor(self.parent, wanted, np.arange(len(self.rows)))
 
     def _outermost_op(self, tag: Tag) -> Ints:
         wanted = (self.kind == Kind.OP) & self.events.has_tag(self.rows, tag)
-        return outermost(self.parent, wanted, np.arange(len(self.rows)))
+        return outermost_ancestor(self.parent, wanted, np.arange(len(self.rows)))
 
     @cached_property
     def op(self) -> Ints:
@@ -86,8 +95,8 @@ class EventSites:
         links = self.tables.links
         is_backward = links.kind.is_in(BACKWARD_LINK)
         source, target = (self.position(ends[is_backward]) for ends in (links.source, links.target))
-        node = follow(self._autograd_node, target)
-        return follow(source[node >= 0], find(node[node >= 0], self._autograd_node))
+        node = take_or(self._autograd_node, target)
+        return take_or(source[node >= 0], index_of(node[node >= 0], self._autograd_node))
 
     def _modules(self) -> Text:
         """The path of module types around each event. Backward takes that of its forward op."""
@@ -99,14 +108,14 @@ class EventSites:
         spans = np.where(self._forward >= 0, self.rows[self._forward], spans)
         position = renumbering(modules, len(events))
         own, parent = (
-            follow(position, nearest(events.parent, is_module, frames))
-            for frames in (follow(events.frame, spans), events.parent[modules])
+            take_or(position, nearest_ancestor(events.parent, is_module, frames))
+            for frames in (take_or(events.frame, spans), events.parent[modules])
         )
-        return paths(events.name.take(modules).relabelled(module_type), parent, own, "/")
+        return node_paths(events.name.take(modules).relabelled(module_type), parent, own, "/")
 
     def _parts(self) -> Ints:
         """Each event's `StepPart`, as a position in `_PARTS`."""
-        is_in_op = follow(self.kind, self.op, Kind.STEP) == Kind.OP
+        is_in_op = take_or(self.kind, self.op, Kind.STEP) == Kind.OP
         loads = (self._loader >= 0) | ((self._phase == Phase.INPUT) & ~is_in_op)
         cases = {
             StepPart.COMMUNICATION: among(self.kind, Kind.COLLECTIVE, Kind.HOST_COLLECTIVE),
@@ -122,15 +131,15 @@ class EventSites:
         """True once per call of an op, however many kernels or wrappers of its own name it has."""
         names = self._stable_names.codes
         is_op = self.op == np.arange(len(self.rows))
-        found = (is_op & (follow(names, self.parent) != names)) | (self.op < 0)
+        found = (is_op & (take_or(names, self.parent) != names)) | (self.op < 0)
         launched = np.flatnonzero(self.is_work & ~found)
-        found[launched] = ordinals(group_ids(self.op[launched], self.kind[launched])[0]) == 0
+        found[launched] = group_ordinals(group_ids(self.op[launched], self.kind[launched])[0]) == 0
         return np.asarray(found | (self.is_work & self.tables.has_stated_op(self.rows)))
 
     def call_names(self, calls: Ints) -> Text:
         """For these events, which are runtime calls, the name of their caller or else their own."""
         own = self.position(calls)
-        caller = follow(self._caller, own)
+        caller = take_or(self._caller, own)
         return self._stable_names.take(np.where(caller >= 0, caller, own))
 
     @cached_property
@@ -146,10 +155,10 @@ class EventSites:
         texts = [
             self._modules(),
             names.take(self._caller),
-            names.take(follow(self._caller, self._forward)),
+            names.take(take_or(self._caller, self._forward)),
             names.take(np.where(is_bare_call, own, self.op)),
             stated.relabelled(stable_name),
-            tables.collectives.operation.take(find(tables.collectives.event, self.rows)),
+            tables.collectives.operation.take(index_of(tables.collectives.event, self.rows)),
             self._names.take(np.where(is_kernel, own, NONE)).relabelled(stable_kernel),
         ]
         in_compiled = self._nearest(self.events.has_tag(self.rows, Tag.COMPILED_CODE)) >= 0

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, distinct, follow, runs, split_by
-from steplens.core.intervals import NEVER, Intervals, holding, paint
+from steplens.core.arrays import NONE, Flags, Ints, equal_runs, sorted_unique, split_by, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals, window_index, window_values
 from steplens.store.nesting import climb_to
 from steplens.store.schema import RUNTIME_CALLS, Events, Kind, Phase, Steps, among
 from steplens.taxonomy.tags import BLOCKING, Tag
@@ -30,8 +30,8 @@ class StepSlices:
         self.steps = steps
         self.on_host = on_host
         times = [*events.spans(np.append(spans, work)), steps.start_ns, steps.end_ns, cuts]
-        cuts = distinct(np.concatenate(times))
-        step = paint(cuts, steps.start_ns, steps.end_ns, np.arange(len(steps)), NONE)
+        cuts = sorted_unique(np.concatenate(times))
+        step = window_values(cuts, steps.start_ns, steps.end_ns, np.arange(len(steps)), NONE)
         inside = np.flatnonzero(step >= 0)
         self.start = cuts[inside]
         self.length = cuts[inside + 1] - self.start
@@ -64,8 +64,8 @@ class StepSlices:
             alive = slice(*np.searchsorted(self.start, [start[0], end.max()]))
             times = self.start[alive]
             until = np.append(start[1:], self.steps.end_ns[-1:].clip(start[-1]))
-            owner = climb_to(events, paint(times, start, until, thread, NONE), times + 1)
-            kind = follow(events.kind, owner, Kind.STEP)
+            owner = climb_to(events, window_values(times, start, until, thread, NONE), times + 1)
+            kind = take_or(events.kind, owner, Kind.STEP)
             works = among(kind, Kind.OP) & ~events.has_tag(owner, Tag.WRAPPER_OP)
             works |= among(kind, Kind.LOADER, *RUNTIME_CALLS)
             np.copyto(working[alive], owner, where=(working[alive] < 0) & works)
@@ -85,8 +85,8 @@ class StepSlices:
     def drained_by(self) -> Ints:
         """In an idle gap, the blocking call that was under way when the gap began."""
         calls = self._blocking_calls
-        call = follow(calls, holding(*self.events.spans(calls), self._idle.starts))
-        return paint(self.start, self._idle.starts, self._idle.ends, call, NONE)
+        call = take_or(calls, window_index(*self.events.spans(calls), self._idle.starts))
+        return window_values(self.start, self._idle.starts, self._idle.ends, call, NONE)
 
     @cached_property
     def is_host_paced(self) -> Flags:
@@ -95,7 +95,7 @@ class StepSlices:
         step_end = self.steps.end_ns
         waits = Intervals.covering(np.append(start, step_end - 1), np.append(end, step_end))
         unawaited = self._pending.take(~waits.touches(self._pending.starts, self._pending.ends))
-        return self._within(unawaited if len(self.spans) else NEVER)
+        return self._within(unawaited if len(self.spans) else NO_INTERVALS)
 
     @cached_property
     def _pending(self) -> Intervals:
@@ -113,14 +113,14 @@ class StepSlices:
 
     def _within(self, time: Intervals) -> Flags:
         ones = np.ones(len(time.starts), np.int8)
-        return np.asarray(paint(self.start, time.starts, time.ends, ones, 0), bool)
+        return np.asarray(window_values(self.start, time.starts, time.ends, ones, 0), bool)
 
     def _threads(self) -> list[Ints]:
         """The spans by thread: autograd's, as the loop only waits for it; the loop's; helpers."""
         events = self.events
         rows = self.spans[events.kind[self.spans] != Kind.HOST_COLLECTIVE]
         ranked = []
-        for thread in (rows[own] for own in runs(events.track[rows])):
+        for thread in (rows[own] for own in equal_runs(events.track[rows])):
             kind = events.kind[thread]
             is_loop = Kind.STEP in kind
             is_autograd = Kind.LAUNCH in kind and (events.phase[thread] == Phase.BACKWARD).all()
@@ -135,7 +135,7 @@ class StepSlices:
         start, end = self.events.spans(rows)
         end = np.maximum.accumulate(end)
         np.maximum(start[1:], end[:-1], out=start[1:])
-        return paint(self.start, start, end, rows, NONE)
+        return window_values(self.start, start, end, rows, NONE)
 
     def _coalesce(self, layers: Iterable[Ints]) -> Ints:
         """For each slice, the owner in the first layer that has one."""

@@ -108,8 +108,3 @@ def totals_between(tables: Tables, start: int, end: int) -> tuple[list[NameTotal
         if events.name[row]
     ]
     return totals, Intervals.covering(first[is_work], last[is_work]).length
-
-
-detail_of = event_detail  # FORWARD  # fmt: skip  # isort: skip
-
-hits = search_events  # FORWARD  # fmt: skip  # isort: skip

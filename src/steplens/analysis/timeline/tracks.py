@@ -112,12 +112,6 @@ def split_overlaps(events: Events, rows: Ints) -> list[Lane]:
     return [Lane.of(rows[part], start[part], end[part]) for part in parts]
 
 
-Buckets = LaneBuckets  # FORWARD  # fmt: skip  # isort: skip
-
-
-_without_overlaps = split_overlaps  # FORWARD  # fmt: skip  # isort: skip
-
-
 @dataclass(frozen=True)
 class Track:
     """A row of the timeline, with either `lanes` of slices or samples of a counter."""
@@ -228,9 +222,3 @@ def bucket_maxima(time: Ints, value: Floats, edges: Ints) -> Floats:
             maxima[filled], np.maximum.reduceat(value[: bounds[-1]], bounds[filled])
         )
     return maxima
-
-
-Index = TrackIndex  # FORWARD  # fmt: skip  # isort: skip
-
-
-highest_between = bucket_maxima  # FORWARD  # fmt: skip  # isort: skip

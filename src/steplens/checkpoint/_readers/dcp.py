@@ -40,7 +40,7 @@ from steplens.checkpoint._readers.torch_file import (
     view_of,
 )
 from steplens.checkpoint._storage import BaseFolder, SpanFile
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.core.parallel import map_in_threads
 
 _Prefetched = Mapping[int, bytes]
@@ -275,7 +275,7 @@ def _note_absent_indexes(
     catalog.ranks = max([catalog.ranks, *(rank + 1 for rank in ranks)])
     absent = [f"__{rank}{INDEX}" for rank in range(catalog.ranks) if rank not in present]
     catalog.broken |= dict.fromkeys(absent, "is missing")
-    message = f"{folder.label} lacks {listed(absent)}, and so whatever only those ranks saved"
+    message = f"{folder.label} lacks {format_list(absent)}, and so whatever only those ranks saved"
     catalog.notes.warn("missing_index", message, len(absent))
 
 

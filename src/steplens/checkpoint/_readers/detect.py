@@ -9,8 +9,9 @@ from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import EntryCatalog
 from steplens.checkpoint._readers import dcp, deepspeed, orbax, safetensors, tensorflow, torch_file
 from steplens.checkpoint._storage import BaseFolder, LocalFolder
-from steplens.core.notes import listed
-from steplens.fs import disk, objects
+from steplens.core.notes import format_list
+from steplens.fs import disk
+from steplens.fs.staging import COMMIT, WORKDIR, parse_commit
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 STALE_INDEX = "stale_index"
@@ -32,10 +33,10 @@ def read(at: BaseFolder) -> tuple[BaseFolder, EntryCatalog, bool]:
             if parent.stat(file):
                 return parent, _read_file(parent, file), False
     names = at.names()
-    if objects.WORKPLACE in names:
+    if WORKDIR in names:
         at = current_version(at)
         names = at.names()
-    if list(names) == [objects.WORKPLACE]:
+    if list(names) == [WORKDIR]:
         raise DamageError(f"the save to {at.label} is under way or never finished; pass another")
     if not names:
         raise CheckpointError(f"{at.label} is missing or empty; pass a checkpoint's folder or file")
@@ -48,11 +49,11 @@ def read(at: BaseFolder) -> tuple[BaseFolder, EntryCatalog, bool]:
 
 def current_version(at: BaseFolder) -> BaseFolder:
     """`at`, or the staged files that are the checkpoint while a store copies them there."""
-    record = f"{objects.WORKPLACE}/{objects.COMMIT}"
-    commit = objects.parse_commit(at.read(record)) if at.stat(record, fresh=True) else None
+    record = f"{WORKDIR}/{COMMIT}"
+    commit = parse_commit(at.read(record)) if at.stat(record, fresh=True) else None
     if commit is None:
         return at
-    staged = at.relative(f"{objects.WORKPLACE}/{commit.token}")
+    staged = at.relative(f"{WORKDIR}/{commit.token}")
     return staged if staged.stat(commit.index) else at
 
 
@@ -117,7 +118,9 @@ def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
         if candidates and candidates is tensor_files:
             return safetensors.read_folder(folder, candidates)
         if candidates:
-            raise CheckpointError(f"{folder.label} holds {listed(candidates)}; pass one of them")
+            raise CheckpointError(
+                f"{folder.label} holds {format_list(candidates)}; pass one of them"
+            )
     inside = f"one of the folders in it, such as {folder.where(folders[-1])}" if folders else ""
     raise CheckpointError(
         f"{folder.label} holds no checkpoint; pass {inside or f'one from {_FORMATS}'}"

@@ -27,7 +27,7 @@ from steplens.checkpoint._model import (
 )
 from steplens.checkpoint._readers import torch_file
 from steplens.checkpoint._storage import BaseFolder
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.core.parallel import map_in_threads
 
 REPEATED = "repeated"
@@ -160,7 +160,7 @@ def read_folder(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
         promised = (f"{found[1]}{first + n:05}{found[3]}" for n in range(int(found[4])))
         if absent := [name for name in promised if name not in names]:
             raise DamageError(
-                f"{folder.label} lacks {listed(absent)}, and has no index to say what was in "
+                f"{folder.label} lacks {format_list(absent)}, and has no index to say what was in "
                 "there; put back what is missing"
             )
     return read_files(folder, names)
@@ -232,7 +232,7 @@ def _merge(folder: BaseFolder, catalog: EntryCatalog, entries: Iterable[StoredEn
             if len({(part.dtype, len(part.shape)) for part in parts}) > 1:
                 raise CheckpointError(
                     f"{name!r} has different dtypes or ranks in "
-                    f"{listed(folder.where(piece.span.file) for piece in pieces)}; "
+                    f"{format_list(folder.where(piece.span.file) for piece in pieces)}; "
                     "pass one file, or a folder with one checkpoint"
                 )
             shape = tuple(map(max, zip(*(part.shape for part in parts), strict=True)))

@@ -38,7 +38,7 @@ from steplens.checkpoint._model import (
 from steplens.checkpoint._storage import BaseFolder, SpanDecoder, SpanFile
 from steplens.core import limits
 from steplens.core.errors import SteplensError
-from steplens.core.unpickling import Foreign, Reference, load_inert
+from steplens.core.unpickling import Foreign, Reference, load_with_stubs
 
 _STORAGE_DTYPES = {f"torch.{storage}": dtype for dtype, storage in TORCH_STORAGES.items()}
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
@@ -69,7 +69,7 @@ class StorageView(NamedTuple):
 
 def unpickle_inert(data: bytes, where: str) -> tuple[Any, int]:
     try:
-        return load_inert(data)
+        return load_with_stubs(data)
     except SteplensError as error:
         raise DamageError(f"cannot read {where}: {error}") from None
 
@@ -122,7 +122,7 @@ def view_of(obj: Any) -> StorageView | None:
 
 def pickle_leaves(root: Any, pickle_bytes: int) -> Iterator[tuple[KeyPath, Any]]:
     """The leaves by DCP's paths: mappings are always entered, and sequences if they hold more."""
-    budget = iter(range(limits.OBJECTS_PER_PICKLE_BYTE * pickle_bytes))
+    budget = iter(range(limits.MAX_OBJECTS_PER_PICKLE_BYTE * pickle_bytes))
 
     def is_nested(obj: Any) -> bool:
         _spend(budget)
@@ -162,7 +162,7 @@ def _as_mapping(obj: Any) -> dict[Any, Any] | None:
 
 def to_plain_data(root: Any, pickle_bytes: int, tensor: Callable[[StorageView], Any]) -> Any:
     """Rebuilds plain data and a few harmless types. `tensor` makes each tensor that is found."""
-    budget = iter(range(limits.OBJECTS_PER_PICKLE_BYTE * pickle_bytes))
+    budget = iter(range(limits.MAX_OBJECTS_PER_PICKLE_BYTE * pickle_bytes))
 
     def rebuild(obj: Any) -> Any:
         _spend(budget)

@@ -22,7 +22,7 @@ from steplens.checkpoint._quantization import (
 )
 from steplens.checkpoint._reading import TensorReader, require_checksums
 from steplens.checkpoint.source import CheckpointSource
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes, format_list
 
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -113,7 +113,7 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
     is_stated = any(find_values(config, QUANTIZATION_KEY))
     if is_stated and casts.is_dequantizing and casts.still_quantized:
         raise CheckpointError(
-            f"{listed(map(repr, casts.still_quantized))} would stay quantized while others do not, "
+            f"{format_list(map(repr, casts.still_quantized))} would stay quantized while others do not, "
             f"which {QUANTIZATION_KEY} in {CONFIG_FILE} would misstate; cast all of them, or none"
         )
     new = config_after_cast(config, casts.general, casts.is_dequantizing)

@@ -21,7 +21,8 @@ from steplens.checkpoint.conversion.journal import Journal, Publishing
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
-from steplens.fs import disk, objects, stores
+from steplens.fs import disk, stores
+from steplens.fs.staging import WORKDIR, StagedOutput, copy_staged
 from steplens.fs.url import Url
 
 _ADVICE = "put that right and run the same command, which goes on from where it stopped"
@@ -32,9 +33,9 @@ _MAX_SINGLE_PART_BYTES = 16 << 20
 def work_folder(output: BaseFolder) -> Path:
     """The folder of the draft and its journal. For an object store, that is on the local disk."""
     if not isinstance(output, RemoteFolder):
-        return disk.resumable_workplace(_destination.real_path(output))
+        return disk.resumable_workdir(_destination.real_path(output))
     digest = hashlib.sha256(output.label.encode(errors="replace")).hexdigest()[:16]
-    return disk.resumable_workplace(Path(tempfile.gettempdir(), f"steplens-{os.getuid()}-{digest}"))
+    return disk.resumable_workdir(Path(tempfile.gettempdir(), f"steplens-{os.getuid()}-{digest}"))
 
 
 @dataclass(eq=False)
@@ -49,13 +50,13 @@ class Draft:
     journal: Journal = field(init=False)
     folder: Path = field(init=False)
 
-    def _make_stage(self) -> objects.Stage | None:
+    def _make_stage(self) -> StagedOutput | None:
         if not isinstance(self.output, RemoteFolder):
             return None
         # The same for the run that resumes this one, and for no other writer.
         key = ascii((self.fingerprint, platform.node(), self.folder))
         token = hashlib.sha256(key.encode()).hexdigest()[:16]
-        return objects.Stage(self.output.url, not self.is_one_file, token)
+        return StagedOutput(self.output.url, not self.is_one_file, token)
 
     @contextmanager
     def open(self) -> Iterator["Draft"]:
@@ -79,7 +80,7 @@ class Draft:
                     if self._stage:
                         self._stage.close(keep=True)
                     with suppress(OSError):
-                        disk.put_back(workplace)
+                        disk.restore_replaced(workplace)
                         if not any(map(Path.is_dir, workplace.iterdir())):
                             shutil.rmtree(workplace)
 
@@ -147,7 +148,7 @@ class Draft:
         finished = index if self.is_one_file else self.folder
         disk.publish(finished, _destination.real_path(self.output), check, sync)
 
-    def _fill_stage(self, stage: objects.Stage, progress: Progress) -> None:
+    def _fill_stage(self, stage: StagedOutput, progress: Progress) -> None:
         progress.begin("Uploading", sum(self.sizes.values()))
 
         def upload(name: str) -> None:
@@ -156,10 +157,10 @@ class Draft:
 
         # The driver holds several parts of each large file in memory.
         is_small = max(self.sizes.values()) < _MAX_SINGLE_PART_BYTES
-        threads = stores.REQUESTS_AT_ONCE if is_small else 1
+        threads = stores.MAX_PARALLEL_REQUESTS if is_small else 1
         run_in_threads(list(self.sizes), threads, int, lambda _, name: upload(name))
 
-    def _publish_stage(self, stage: objects.Stage, check: disk.Check, progress: Progress) -> None:
+    def _publish_stage(self, stage: StagedOutput, check: disk.Check, progress: Progress) -> None:
         index = self.layout.index
         progress.begin("Publishing", sum(self.sizes.values()))
         if self.is_one_file:
@@ -170,10 +171,10 @@ class Draft:
         stand_in = index if holders == {index} else None
         if isinstance(self.layout, DcpLayout):
             stand_in = STAGED_INDEX
-            prefix = f"{objects.WORKPLACE}/{stage.token}/"
+            prefix = f"{WORKDIR}/{stage.token}/"
             stores.put(stage.url / stand_in, self.layout.metadata_under(prefix))
         with stage.publishing(self.sizes, index, check, stand_in) as others:
-            objects.put_in_place(
+            copy_staged(
                 stage.url, stage.target, others, lambda name: progress.advance(self.sizes[name])
             )
 
@@ -184,7 +185,7 @@ class Draft:
             # The files of an interrupted run may be the output by now.
             self._stage.finish_interrupted()
             self._stage.clear()
-        if not disk.empty_workplace(self.folder.parent):
+        if not disk.empty_workdir(self.folder.parent):
             raise CheckpointError(
                 f"{self.folder.parent} holds a checkpoint that an interrupted run moved aside; "
                 "move it out, or remove it"
@@ -215,5 +216,5 @@ class StagedDraft(Draft):
         found = stores.stat(self.location / name)
         return bool(found and found.size == self.sizes[name])
 
-    def _fill_stage(self, stage: objects.Stage, progress: Progress) -> None:
+    def _fill_stage(self, stage: StagedOutput, progress: Progress) -> None:
         """Does nothing, as the workers have uploaded the files."""

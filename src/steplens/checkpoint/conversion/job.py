@@ -37,8 +37,8 @@ from steplens.core.notes import Note
 from steplens.core.progress import Progress
 from steplens.core.units import plural
 from steplens.core.workers.scheduler import Scheduler, connect
-from steplens.fs.stores import side_by_side
-from steplens.fs.url import Options
+from steplens.fs.stores import map_requests
+from steplens.fs.url import StorageOptions
 from steplens.sharding import Layout, Mesh
 
 # Dequantizing holds an element and its scale as wide floats, and the index of that scale.
@@ -198,7 +198,7 @@ class _ConversionJob:
         finished = [
             n for n, lane in by_file.items() if lane and all(b.number in done for b in lane)
         ]
-        whole = set(compress(finished, side_by_side(draft.has, finished)))
+        whole = set(compress(finished, map_requests(draft.has, finished)))
         files = [(n, self.sizes[n], lane) for n, lane in by_file.items() if n not in whole]
         for batch in (batch for _, _, lane in files for batch in lane):
             done.pop(batch.number, None)
@@ -318,7 +318,7 @@ def convert(
     dry_run: bool = False,
     overwrite: bool = False,
     sync: bool = True,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     scheduler: Any = None,
 ) -> Conversion:
     """Streams `source` into a new checkpoint. The same call resumes an interrupted one.
@@ -346,7 +346,7 @@ class ExecutionOptions:
     dry_run: bool
     overwrite: bool
     sync: bool
-    storage_options: Options = None
+    storage_options: StorageOptions = None
     scheduler: Any = None
 
 

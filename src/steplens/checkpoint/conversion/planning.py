@@ -23,8 +23,8 @@ from steplens.checkpoint._writers.torch_file import value_archive
 from steplens.checkpoint.conversion.casting import QUANTIZATION_FILES, plan_casts, rewrite_config
 from steplens.checkpoint.selection import Patterns, first_match
 from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
-from steplens.core.errors import SteplensError, one_of
-from steplens.core.notes import Notes, listed
+from steplens.core.errors import SteplensError, require_choice
+from steplens.core.notes import Notes, format_list
 from steplens.core.units import parse_bytes, plural
 from steplens.sharding import Layout, Mesh
 
@@ -71,8 +71,10 @@ def _apply_rank_state(
     """The names to convert. On a new rank count, `choice` must keep or drop per-rank state."""
     entries = source.catalog.entries
     local = [name for name in names if name in entries and is_per_rank(entries[name])]
-    if choice is not None and one_of(choice, ("keep", "drop")) == "drop":
-        message = f"left out the state of single ranks, so do not ask to load it: {listed(local)}"
+    if choice is not None and require_choice(choice, ("keep", "drop")) == "drop":
+        message = (
+            f"left out the state of single ranks, so do not ask to load it: {format_list(local)}"
+        )
         notes.inform("rank_state", message, len(local))
         dropped = set(local)
         return [name for name in names if name not in dropped]
@@ -87,13 +89,13 @@ def _apply_rank_state(
     stranded = [name for name in local if not is_same and ranks != ranks_of(name)]
     if stranded and choice is None:
         families = dict.fromkeys((rank_family(name) or [name])[0] for name in stranded)
-        shown = listed(stranded if len(stranded) <= _MAX_LISTED else families, _MAX_LISTED)
+        shown = format_list(stranded if len(stranded) <= _MAX_LISTED else families, _MAX_LISTED)
         raise CheckpointError(
             f"state for {plural(ranks_of(stranded[0]), 'rank')} cannot move to {ranks}: "
             f"{shown}; pass --rank-state keep to copy it unchanged, or drop"
         )
     message = f"state of single ranks is copied as it is, not made anew for {ranks}"
-    notes.warn("rank_state", f"{message}: {listed(stranded)}", len(stranded))
+    notes.warn("rank_state", f"{message}: {format_list(stranded)}", len(stranded))
     return list(names)
 
 
@@ -112,8 +114,8 @@ def _companion_files(
         and source.folder.stat(name)
     ]
     left = [name for name in others if name not in copied]
-    notes.inform("companions", f"also copies {listed(copied)}", len(copied))
-    notes.inform("not_copied", f"does not copy {listed(left)}", len(left))
+    notes.inform("companions", f"also copies {format_list(copied)}", len(copied))
+    notes.inform("not_copied", f"does not copy {format_list(left)}", len(left))
     return copied
 
 
@@ -127,7 +129,7 @@ def _note_stale_dtype(
         if stale := sorted(stated.difference(cast_to)):
             notes.warn(
                 "config_dtype",
-                f"{CONFIG_FILE} is copied unchanged and still says {listed(stale)}, which "
+                f"{CONFIG_FILE} is copied unchanged and still says {format_list(stale)}, which "
                 f"transformers would cast back to; set its dtype to {' or '.join(sorted(cast_to))}",
             )
 
@@ -166,7 +168,7 @@ def choose_format(
 ) -> Format:
     """The output's format: the one requested, or else that of its name, or else the source's."""
     if requested is not None:
-        one_of(requested, _DTYPES)
+        require_choice(requested, _DTYPES)
         return requested
     if is_named_safetensors:
         return "safetensors"
@@ -242,7 +244,7 @@ def plan_conversion(
             "ranks still divide them",
         )
     if dropped := [key for key in source.catalog.metadata if key != "format"]:
-        message = f"does not keep the source's own metadata: {listed(dropped)}"
+        message = f"does not keep the source's own metadata: {format_list(dropped)}"
         notes.inform("metadata", message, 0 if format == "safetensors" else len(dropped))
     outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
     copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
@@ -266,7 +268,7 @@ def _target_mesh(source: CheckpointSource, format: Format, options: ConvertOptio
         return Mesh({"ranks": options.ranks or usual})
     if len(counts := {mesh.size for mesh in meshes} | {options.ranks or meshes[0].size}) > 1:
         raise CheckpointError(
-            f"the ranks, mesh and layouts have {listed(sorted(counts))} devices; make them agree"
+            f"the ranks, mesh and layouts have {format_list(sorted(counts))} devices; make them agree"
         )
     return meshes[0]
 
@@ -323,7 +325,7 @@ def _serialize_values(
             refused[value.name] = error
     if refused:
         name, cause = next(iter(refused.items()))
-        others = f" (likewise {listed([*refused][1:])})" if len(refused) > 1 else ""
+        others = f" (likewise {format_list([*refused][1:])})" if len(refused) > 1 else ""
         raise CheckpointError(
             f"cannot convert {name!r}, as {cause}{others}; pass --drop with each such name"
         )

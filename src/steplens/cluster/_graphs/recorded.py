@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from steplens.analysis.allocations import allocations_on, ended_at
-from steplens.analysis.memory import EARLIER
+from steplens.analysis.allocations import device_allocations, next_at_address
+from steplens.analysis.memory import BEFORE_CAPTURE
 from steplens.analysis.roofline import modelled_ops
-from steplens.analysis.selection import counted
+from steplens.analysis.selection import counted_steps
 from steplens.api.run import Run
 from steplens.cluster._graphs.graph import LiveTensor, MemoryBlock, OpGraph, OpSpan
 from steplens.core.arrays import MISSING, Ints, take_or
@@ -54,7 +54,7 @@ class RecordedStep:
                 f"{run._dataset.path} shows no ops or kernels; pass a profiler's trace"
             )
         rows = np.flatnonzero(steps.device.codes == steps.device.codes[0])
-        rows = rows[counted([steps.take(rows)])[0]]
+        rows = rows[counted_steps([steps.take(rows)])[0]]
         by_length = rows[np.argsort(steps.end_ns[rows] - steps.start_ns[rows], stable=True)]
         row = rows[-1] if is_last else by_length[(len(rows) - 1) // 2]
         span = int(steps.host_start_ns[row]), int(steps.end_ns[row])
@@ -155,8 +155,8 @@ class RecordedStep:
     def _tensors(self, at_row: int | None = None) -> list[LiveTensor]:
         """List the tensors that are alive during the step, or at one row of the allocations."""
         events = self.tables.events
-        allocs = allocations_on(self.tables, self.device)
-        ends = ended_at(allocs)
+        allocs = device_allocations(self.tables, self.device)
+        ends = next_at_address(allocs)
         time = np.append(allocs.time_ns, np.iinfo(np.int64).max // 2)
         alive = (time[:-1] <= self.end_ns) & (time[ends] >= self.start_ns)
         if at_row is not None:
@@ -183,17 +183,17 @@ class RecordedStep:
 
         Unless the trace `is_complete`, the allocator's total adds tensors that are older than it.
         """
-        allocs = allocations_on(self.tables, self.device)
+        allocs = device_allocations(self.tables, self.device)
         within = np.flatnonzero((allocs.time_ns >= self.start_ns) & (allocs.time_ns <= self.end_ns))
         if not len(allocs) or (allocs.address == MISSING).any():
             return None
         changes = np.append(np.maximum(allocs.bytes, 0), 0)
-        np.subtract.at(changes, ended_at(allocs), changes[:-1].copy())
+        np.subtract.at(changes, next_at_address(allocs), changes[:-1].copy())
         within = within if len(within) else np.array([len(allocs) - 1])
         has_totals = not is_complete and (allocs.allocated_bytes != MISSING).all()
         level = allocs.allocated_bytes if has_totals else np.cumsum(changes)
         peak = int(within[level[within].argmax()])
         live = self._tensors(peak)
         if (earlier := int(level[peak]) - sum(tensor.bytes for tensor in live)) > 0:
-            live.append(LiveTensor(None, EARLIER, None, None, earlier, None, None))
+            live.append(LiveTensor(None, BEFORE_CAPTURE, None, None, earlier, None, None))
         return tuple(sorted(live, key=lambda tensor: -tensor.bytes))

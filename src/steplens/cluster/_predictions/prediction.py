@@ -13,8 +13,8 @@ from steplens.analysis.replay.changes import Change
 from steplens.analysis.replay.model import Replay, ReplayModel, critical_path
 from steplens.analysis.replay.retiming import retime
 from steplens.analysis.replay.timeline import RankTimeline
-from steplens.analysis.sampling import THOROUGH, Sample
-from steplens.analysis.selection import typical_ns
+from steplens.analysis.sampling import THOROUGH, ReplaySample
+from steplens.analysis.selection import typical_step_ns
 from steplens.api.run import Run
 from steplens.cluster._predictions.resizing import Resizing
 from steplens.core.arrays import Floats, Ints
@@ -28,7 +28,7 @@ from steplens.devices.catalogue import Device, memory_bytes, recognise_device, u
 from steplens.devices.hardware import Hardware, HardwareLike
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
 from steplens.store.capture import MODELLED, CaptureInfo, Tables
-from steplens.store.dataset import Dataset, Stored
+from steplens.store.dataset import Dataset, StoredCapture
 from steplens.store.dataset import Part as DatasetPart
 from steplens.store.schema import DEVICE_WORK, FRAMES, HOST
 
@@ -91,7 +91,7 @@ def predict(
 
 def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None) -> Prediction:
     job = DistributedJob.of(dataset.keeping_tables(), calls=True)
-    sample = Sample(RankComparison(job), THOROUGH)
+    sample = ReplaySample(RankComparison(job), THOROUGH)
     # The prediction's own notes come first, since a screen shows only a few.
     notes = Notes()
     inherited = [*sample.notes().templates(), *dataset.notes().templates()]
@@ -113,7 +113,7 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         totals.add(model, resizing, rescaler)
     before, busy_before, after, busy, low, high = np.median(np.hstack(totals.steps), axis=1)
     # The replay may have taken only some of the steps.
-    measured = typical_ns(job.leading_steps) or 0
+    measured = typical_step_ns(job.leading_steps) or 0
     likely, low, high = (round(measured * time / max(before, 1)) for time in (after, low, high))
     share = totals.work[2].sum() / totals.work[0].sum() if totals.work[0].any() else None
     has_comm = totals.work[0, WORK_CATEGORIES.index("communication")] != 0
@@ -304,7 +304,7 @@ def _replayed_dataset(
             world_size=source.info.world_size,
             notes=(Note(MODELLED, message, level="info"),),
         )
-        stored = Stored(info, partial(replace, tables))
+        stored = StoredCapture(info, partial(replace, tables))
         parts.append(DatasetPart(source.rank, captures[source.rank], source.source, stored, 0))
         captures[source.rank] += 1
     return Dataset(recorded.path, recorded.origin_ns + first, tuple(parts))
@@ -316,6 +316,3 @@ def _with_device(device: Device, tables: Tables) -> Tables:
     spec = DeviceProperties(None, device.name, memory_bytes(device), multiprocessors=sms)
     metadata = CaptureMetadata(accelerators=[spec._replace(device=label) for label in labels])
     return replace(tables, devices=metadata.devices(labels, measured=True, is_host=False))
-
-
-Part = PredictedWork  # FORWARD  # fmt: skip  # isort: skip

@@ -7,10 +7,11 @@ from itertools import count, groupby
 from typing import Any
 
 from steplens.api.run import Run
-from steplens.cluster._simulation.simulator import Times
-from steplens.cluster._workloads.graph import COLLECTIVE, SYNC, VIEW, Graph, Group, Kernel
+from steplens.cluster._graphs.graph import OpGraph
+from steplens.cluster._simulation.simulator import OpSpan
 from steplens.core.dtypes import element_bytes
 from steplens.core.notes import Note, Notes
+from steplens.costs.ops import COLLECTIVE, SYNC, VIEW, Kernel, RankGroup
 from steplens.devices.machine import DeviceInfo
 from steplens.readers.builder.arguments import Arg, memory_device_args
 from steplens.readers.builder.capture import (
@@ -25,7 +26,7 @@ from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties,
 from steplens.readers.resolve.capture import resolve_capture
 from steplens.readers.rules import TraceRules
 from steplens.store.capture import MODELLED, Capture
-from steplens.store.dataset import Dataset, Part, Stored
+from steplens.store.dataset import Dataset, Part, StoredCapture
 from steplens.store.schema import Kind
 
 _HOST = 1
@@ -47,7 +48,7 @@ def run_of(captures: Sequence[Capture], path: str, notes: Iterable[Note]) -> Run
             capture.info.rank or 0,
             0,
             f"rank{capture.info.rank or 0}",
-            Stored(capture.info, lambda capture=capture: capture.tables),  # type: ignore[misc]
+            StoredCapture(capture.info, lambda capture=capture: capture.tables),  # type: ignore[misc]
             capture.info.origin_ns - origin,
         )
         for capture in captures
@@ -55,7 +56,7 @@ def run_of(captures: Sequence[Capture], path: str, notes: Iterable[Note]) -> Run
     return Run(Dataset(path, origin, parts, tuple(notes)))
 
 
-def emit(graph: Graph, times: Sequence[Times], device: DeviceInfo, notes: Sequence[Note]) -> Run:
+def emit(graph: OpGraph, times: Sequence[OpSpan], device: DeviceInfo, notes: Sequence[Note]) -> Run:
     """Makes a run of the events that a profiler would have recorded of `graph` at these `times`."""
     rules = TraceRules.load()
     captures = []
@@ -70,7 +71,9 @@ def emit(graph: Graph, times: Sequence[Times], device: DeviceInfo, notes: Sequen
 
 
 class _RankEmitter:
-    def __init__(self, graph: Graph, times: Sequence[Times], device: DeviceInfo, rank: int) -> None:
+    def __init__(
+        self, graph: OpGraph, times: Sequence[OpSpan], device: DeviceInfo, rank: int
+    ) -> None:
         self._graph = graph
         self._times = times
         self._device = device
@@ -81,7 +84,7 @@ class _RankEmitter:
         self._streams: dict[int, list[TimedEvent]] = defaultdict(list)
         self._ids = count(1)
         self._event_records: dict[int, int] = {}
-        self._sequences: dict[Group | None, int] = defaultdict(int)
+        self._sequences: dict[RankGroup | None, int] = defaultdict(int)
 
     def build(self) -> RawCapture:
         nodes = self._graph.nodes

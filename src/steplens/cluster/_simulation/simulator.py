@@ -186,6 +186,3 @@ def add_cpu_memory_effects(
         untouched = 0
         adjusted[i] = cost._replace(device_ns=cost.device_ns + stall + paging)
     return adjusted
-
-
-Times = OpSpan  # FORWARD  # fmt: skip  # isort: skip

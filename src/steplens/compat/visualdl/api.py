@@ -27,9 +27,9 @@ from steplens.core.progress import Progress
 from steplens.export.chrome import write_chrome
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.library import Library, ListedRun, ResultCache
+from steplens.readers.paddle.arguments import SPAN
 from steplens.readers.paddle.text import FORMAT as PADDLE_JSON
-from steplens.readers.paddle.window import SPAN
-from steplens.readers.rules import Rules
+from steplens.readers.rules import TraceRules
 from steplens.store.dataset import Dataset, Part
 
 Folder: TypeAlias = str | Path
@@ -171,7 +171,7 @@ def create_profiler_api_call(
     The body is JSON text, or gzipped bytes where the headers say so.
     """
     folders: Iterable[Folder] = [logdir] if isinstance(logdir, str | Path) else logdir
-    rules = Rules.load()
+    rules = TraceRules.load()
     catalog = Catalog({name: Library(Path(name), rules) for name in map(str, folders) if name})
 
     def call(path: str, args: Mapping[str, object]) -> Response:

@@ -12,8 +12,8 @@ from steplens.compat.visualdl.protocol import TIME_COLUMNS, Json, Query, TimeUni
 from steplens.compat.visualdl.totals import RowGroups, TimeStats
 from steplens.core.arrays import Flags, Floats, take_or
 from steplens.core.trees import nearest_ancestor
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
+from steplens.store.schema import decode_args
 from steplens.taxonomy.kernels import kernel_family, uses_tensor_cores
 
 _TENSOR_CORES = re.compile(

@@ -12,12 +12,11 @@ from steplens.compat.visualdl.protocol import UNDEFINED, Json, Query, TimeUnit, 
 from steplens.compat.visualdl.totals import RowGroups
 from steplens.core.arrays import Flags, Ints, group_sums, index_of, split_by, take_or
 from steplens.core.trees import nearest_ancestor
-from steplens.readers.chrome.vocabulary import Key
-from steplens.readers.paddle.words import RESERVING
-from steplens.store.args import decode_args
+from steplens.readers.builder.arguments import Arg
+from steplens.readers.paddle.arguments import RESERVED_MEMORY_NAME
 from steplens.store.columns import Text
 from steplens.store.nesting import enclosing
-from steplens.store.schema import HOST, Kind
+from steplens.store.schema import HOST, Kind, decode_args
 
 # The client shows these as they come, whatever its language.
 _LEGEND = {
@@ -164,11 +163,11 @@ def _event_rows(records: MemoryRecords) -> list[Json]:
 
 def _records_by_place(profile: Profile) -> dict[str, MemoryRecords]:
     events = profile.tree.events
-    is_reserving = events.name.where(RESERVING.__eq__) & (events.kind == Kind.INSTANT)
+    is_reserving = events.name.where(RESERVED_MEMORY_NAME.__eq__) & (events.kind == Kind.INSTANT)
     rows = np.flatnonzero(is_reserving | (events.kind == Kind.ALLOCATION))
     place = _places(profile, rows)
     names = events.name.take(_owning_spans(profile, rows))
-    keys = (Key.ADDRESS, Key.BYTES, Key.ALLOCATED, Key.RESERVED, "peak_allocated", "peak_reserved")
+    keys = (Arg.ADDRESS, Arg.BYTES, Arg.ALLOCATED, Arg.RESERVED, "peak_allocated", "peak_reserved")
     address, size, allocated, reserved, *peaks = (_argument(profile, key, rows) for key in keys)
 
     def records(at: Ints) -> MemoryRecords:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from steplens.analysis.stacks import stacks_of
+from steplens.analysis.spans import call_stacks
 from steplens.compat.visualdl.profile import PaddleType, Profile
 from steplens.compat.visualdl.protocol import STATS_COLUMNS, UNDEFINED, Json, Query, device_columns
 from steplens.compat.visualdl.totals import (
@@ -136,4 +136,4 @@ def _stacks(profile: Profile, calls: SpanCalls) -> Text:
     """Returns each call's stack. A recorded one wins, as Paddle's frames are only its layers."""
     tables = profile.tables
     recorded = tables.args.stack.take(tables.events.args[calls.event])
-    return recorded if (recorded.codes >= 0).any() else stacks_of(tables, calls.event)
+    return recorded if (recorded.codes >= 0).any() else call_stacks(tables, calls.event)

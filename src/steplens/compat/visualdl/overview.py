@@ -16,8 +16,8 @@ from steplens.compat.visualdl.profile import (
 from steplens.compat.visualdl.protocol import STATS_COLUMNS, Json, Query, device_columns, percent
 from steplens.compat.visualdl.totals import SpanCalls, TimeStats
 from steplens.core.arrays import MISSING
-from steplens.readers.paddle.window import PROCESS_LOAD, SYSTEM_LOAD
-from steplens.store.args import decode_args
+from steplens.readers.paddle.arguments import PROCESS_LOAD, SYSTEM_LOAD
+from steplens.store.schema import decode_args
 
 _UNKNOWN = "-"
 

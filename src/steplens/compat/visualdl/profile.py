@@ -22,10 +22,9 @@ from steplens.core.lazy import use_native
 from steplens.core.numbers import whole_number
 from steplens.core.trees import nearest_ancestor, subtree_sums
 from steplens.core.units import DAY, US
-from steplens.readers.chrome.values import values_among
-from steplens.readers.chrome.vocabulary import Key
+from steplens.readers.builder.arguments import Arg, values_among
 from steplens.readers.paddle import proto, text
-from steplens.readers.paddle.window import window_of
+from steplens.readers.paddle.arguments import window_args
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, Tables
 from steplens.store.columns import Text
@@ -146,7 +145,7 @@ def _with_stated_times(events: Events, values: ArgValues, origin_ns: int) -> Eve
     """Takes times from the `start_time` and `end_time` arguments, as VisualDL does, not `dur`."""
     start = events.start_ns
     length = events.duration_ns.copy()
-    rows, stated = values_among(values, np.ones(len(events), bool), Key.RECORDED_DURATION)
+    rows, stated = values_among(values, np.ones(len(events), bool), Arg.RECORDED_DURATION)
     is_rounding = (stated >= 0) & (np.abs(stated - length[rows]) < US)
     length[rows[is_rounding]] = stated[is_rounding]
     # Memory records have whole microseconds only, and count from the first event's whole one.
@@ -298,7 +297,7 @@ class Profile:
 
     @cached_property
     def window(self) -> dict[str, Any]:
-        return window_of(self.tables.args) if self.is_paddle else {}
+        return window_args(self.tables.args) if self.is_paddle else {}
 
     @cached_property
     def tree(self) -> EventTree:

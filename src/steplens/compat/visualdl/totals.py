@@ -10,8 +10,8 @@ import numpy as np
 from steplens.compat.visualdl.profile import EventTree, PaddleType, Profile
 from steplens.compat.visualdl.protocol import TIME_COLUMNS, Json, TimeUnit, percent
 from steplens.core.arrays import Flags, Ints, group_ids, group_sums, renumbering, take_or
-from steplens.store.args import decode_args, input_shapes
 from steplens.store.columns import Text
+from steplens.store.schema import decode_args, input_shapes
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from steplens.ingest.discover import Discovery
 from steplens.ingest.parse.pool import ParseContext
 from steplens.ingest.runs import RunGroup
 from steplens.ingest.select import Selection
-from steplens.readers.rules import KernelRule, Rules
-from steplens.readers.steps.resolve import NO_SUCH_MARKER
+from steplens.readers.resolve.steps import NO_SUCH_MARKER
+from steplens.readers.rules import KernelRule, TraceRules
 from steplens.readers.unsupported import is_unsupported
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import Kind
@@ -174,7 +174,7 @@ class _RunNames:
         return list(found)
 
 
-def _check_rules(dataset: Dataset, rules: Rules, has_all_ranks: bool = True) -> Dataset:
+def _check_rules(dataset: Dataset, rules: TraceRules, has_all_ranks: bool = True) -> Dataset:
     """Adds a note for each rule that matches no kernel of any rank, or that cannot be applied.
 
     Raises if no rank has the step marker: that is a mistake, so other steps must give no figures.
@@ -201,7 +201,7 @@ def _check_rules(dataset: Dataset, rules: Rules, has_all_ranks: bool = True) -> 
     return replace(dataset, own_notes=(*dataset.own_notes, *notes))
 
 
-def require_rules_used(datasets: Sequence[Dataset], rules: Rules) -> None:
+def require_rules_used(datasets: Sequence[Dataset], rules: TraceRules) -> None:
     """Raises unless each rule matches in one of these runs, and applies wherever it matches.
 
     The rules of `$STEPLENS_RULES` are for all of a user's runs, so their notes are enough.

@@ -15,7 +15,7 @@ from steplens.ingest.discover import Discovery
 from steplens.ingest.parse import ParsedFiles
 from steplens.ingest.runs import RunGroup, find_runs
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
-from steplens.store.dataset import Stored
+from steplens.store.dataset import StoredCapture
 
 _PERFETTO = "perfetto_trace"
 _FAMILIES = {"chrome": "pytorch", "xplane-json": "xplane", "paddle-protobuf": "paddle"}
@@ -31,7 +31,7 @@ _NUMBER = re.compile(r"\d+")
 class RunGrouping:
     runs: list[RunGroup]
     """The newest first."""
-    stored: dict[CaptureMeta, tuple[Stored, Location]]
+    stored: dict[CaptureMeta, tuple[StoredCapture, Location]]
     """Each capture's tables, and the file that it is in."""
     errors: dict[Location, SteplensError]
     notes: Notes

@@ -16,14 +16,14 @@ from steplens.fs.url import Location, Url, absolute
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import download_copies, object_entry, read_cached
 from steplens.ingest.parse.pool import ParseContext
-from steplens.readers.chrome.launches import lost_launches
-from steplens.readers.steps.loop import Loop
-from steplens.readers.steps.resolve import STEP_NOTES, StepInputs, resolve_steps
+from steplens.readers.resolve.links import lost_launches
+from steplens.readers.resolve.steps import STEP_NOTES, StepInputs, resolve_steps
+from steplens.readers.steps.loop import LoopActivity
 from steplens.store.cache import Cache
 from steplens.store.capture import CUT_NOTE, TABLE_TYPES, Capture, CaptureInfo, Tables
-from steplens.store.dataset import Dataset, Part, Stored
+from steplens.store.dataset import Dataset, Part, StoredCapture
 from steplens.store.manifest import MANIFEST_NAME, SavedCapture, parse_manifest
-from steplens.store.saved import dataset_of, read_tables
+from steplens.store.saved import dataset_from_manifest, read_tables
 from steplens.store.schema import Phases, Steps
 
 
@@ -58,7 +58,9 @@ def _open_saved(folder: Location, listing: FileListing, context: ParseContext) -
         objects = [listing.objects.get(url, url) for url in urls]
         return partial(_download_tables, str(root), capture.info, objects)
 
-    return replace(dataset_of(str(folder), manifest, loader), scheduler=context.scheduler)
+    return replace(
+        dataset_from_manifest(str(folder), manifest, loader), scheduler=context.scheduler
+    )
 
 
 def _read_tables(folder: Path, file_name: str) -> Tables:
@@ -95,7 +97,7 @@ class _NewSteps:
     """The events' `step` column, run-length encoded as values and their counts."""
     event_phase: tuple[Ints, Ints]
 
-    def load(self, stored: Stored) -> Tables:
+    def load(self, stored: StoredCapture) -> Tables:
         tables = stored.load()
         step = np.repeat(*self.event_step)
         events = replace(tables.events, step=step, phase=np.repeat(*self.event_phase))
@@ -111,7 +113,9 @@ def _with_new_steps(dataset: Dataset, step_marker: re.Pattern[str] | None) -> Da
     updated = {}
     for part, steps in zip(stale, found, strict=True):
         info = replace(part.info, notes=steps.notes, has_old_steps=False)
-        updated[id(part)] = replace(part, stored=Stored(info, partial(steps.load, part.stored)))
+        updated[id(part)] = replace(
+            part, stored=StoredCapture(info, partial(steps.load, part.stored))
+        )
     return replace(dataset, parts=tuple(updated.get(id(part), part) for part in dataset.parts))
 
 
@@ -127,7 +131,7 @@ def _find_steps(step_marker: re.Pattern[str] | None, part: Part) -> _NewSteps:
     events = replace(tables.events, step=tables.events.step.copy(), phase=tables.events.phase * 0)
     is_truncated = any(note.kind == "truncated" for note in part.info.notes)
     inputs = StepInputs(part.info.format, lost_launches(events), is_truncated, step_marker)
-    loop = Loop(events, tables.tracks, tables.arg_values, tables.args)
+    loop = LoopActivity(events, tables.tracks, tables.arg_values, tables.args)
     steps, phases = resolve_steps(loop, tables.devices, tables.args, inputs, notes)
     columns = map(_run_length_encode, (events.step, events.phase))
     return _NewSteps(notes.templates(), steps, phases, *columns)

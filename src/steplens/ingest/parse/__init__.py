@@ -23,10 +23,10 @@ from steplens.ingest.object_cache import read_cached
 from steplens.ingest.parse.cached import parse_files
 from steplens.ingest.parse.documents import skipped_file_note
 from steplens.ingest.parse.pool import ParseContext
-from steplens.readers.nsight.report import SUFFIXES as REPORT_SUFFIXES
-from steplens.store.cache import Cache, Contents
+from steplens.readers.nsight.database import REPORT_SUFFIXES
+from steplens.store.cache import Cache, CachedFile
 from steplens.store.capture import CaptureInfo
-from steplens.store.dataset import Stored
+from steplens.store.dataset import StoredCapture
 
 _XPLANE = ".xplane.pb"
 _RECORDED_SUFFIXES = (".pt.trace.json", _XPLANE)
@@ -39,7 +39,7 @@ _Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 @dataclass(frozen=True)
 class ParsedFiles:
-    captures: list[tuple[Stored, Location]]
+    captures: list[tuple[StoredCapture, Location]]
     """Each capture, and the file that it is in."""
     errors: dict[Location, SteplensError]
     """Why each of the other files could not be read."""
@@ -65,7 +65,7 @@ def parse(discovery: Discovery, files: list[Location], context: ParseContext) ->
     results = parse_files([file for file in files if file not in fallbacks], context)
     if needed := [f for f, best in fallbacks.items() if isinstance(results.get(best), Exception)]:
         results |= parse_files(needed, context)
-    traces = [file for file, result in results.items() if isinstance(result, Contents)]
+    traces = [file for file, result in results.items() if isinstance(result, CachedFile)]
     sidecars = _read_sidecars(traces, discovery.listing, context.cache)
     parsed = ParsedFiles([], {}, Notes())
     for file, result in results.items():

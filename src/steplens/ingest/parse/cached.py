@@ -23,10 +23,10 @@ from steplens.ingest.object_cache import download_copies, object_entry
 from steplens.ingest.parse.documents import read_file
 from steplens.ingest.parse.pool import ParseContext, ParsePool, ParseResult, ParseTask
 from steplens.ingest.sniff import Sniff, is_bulk_archive, sniff_object
-from steplens.readers.rules import Rules
-from steplens.store.cache import Cache, Contents
+from steplens.readers.rules import TraceRules
+from steplens.store.cache import Cache, CachedFile
 from steplens.store.capture import Capture, Tables
-from steplens.store.dataset import Stored
+from steplens.store.dataset import StoredCapture
 
 # A second request costs more than downloading this much for nothing.
 _MIN_BYTES_TO_SNIFF = 256 << 10
@@ -152,14 +152,16 @@ def _batches(objects: Sequence[Url]) -> Iterator[list[Url]]:
         yield batch
 
 
-def _reparse_file(file: Path, entry: Path, cache: Cache, rules: Rules) -> Iterator[Capture | Note]:
+def _reparse_file(
+    file: Path, entry: Path, cache: Cache, rules: TraceRules
+) -> Iterator[Capture | Note]:
     with suppress(OSError):
         if cache.entry(file, rules.fingerprint) == entry:
             return read_file(file, rules, cpu_count(), lambda _: None)
     raise SteplensError(_CHANGED.format(file))
 
 
-def _reparse_object(url: Url, cache: Cache, rules: Rules) -> Iterator[Capture | Note]:
+def _reparse_object(url: Url, cache: Cache, rules: TraceRules) -> Iterator[Capture | Note]:
     with cache.scratch() as folder:
         (copy,) = download_copies([url], folder)
         yield from read_file(copy, rules, cpu_count(), lambda _: None)
@@ -183,8 +185,10 @@ class _SharedFile:
             raise result
         if isinstance(result, SteplensError):
             return result
-        captures = [Stored(c.info, partial(self.load, i)) for i, c in enumerate(result.captures)]
-        return Contents(captures, result.notes)
+        captures = [
+            StoredCapture(c.info, partial(self.load, i)) for i, c in enumerate(result.captures)
+        ]
+        return CachedFile(captures, result.notes)
 
     def load(self, index: int) -> Tables:
         if isinstance(result := self.read(), SteplensError):
@@ -217,9 +221,9 @@ def _worker_cache(_: Path) -> Cache:
 
 
 @lru_cache(maxsize=4)
-def _parse_rules(text: bytes | None, step_marker: str | None) -> Rules:
+def _parse_rules(text: bytes | None, step_marker: str | None) -> TraceRules:
     if text is None:
-        return Rules(None, step_marker)
+        return TraceRules(None, step_marker)
     with Cache().scratch() as folder:
         (file := folder / "rules.toml").write_bytes(text)
-        return Rules(file, step_marker)
+        return TraceRules(file, step_marker)

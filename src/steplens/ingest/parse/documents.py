@@ -6,10 +6,10 @@ from pathlib import Path, PurePosixPath
 
 from steplens.core.errors import LimitError, NotATraceError, SteplensError, UnsupportedFormatError
 from steplens.core.notes import Note, Notes, valid_utf8
-from steplens.readers.formats import read_document
-from steplens.readers.rules import Rules
+from steplens.readers.archives import iter_documents
+from steplens.readers.registry import read_document
+from steplens.readers.rules import TraceRules
 from steplens.readers.unsupported import is_unsupported
-from steplens.readers.unwrap import documents
 from steplens.store.capture import Capture
 from steplens.store.manifest import MANIFEST_NAME
 
@@ -21,7 +21,7 @@ _TRACE_NAME = re.compile(
 
 
 def read_file(
-    path: Path, rules: Rules, threads: int, on_read: Callable[[int], None]
+    path: Path, rules: TraceRules, threads: int, on_read: Callable[[int], None]
 ) -> Iterator[Capture | Note]:
     """Yields a file's captures and notes, and reports the bytes read to `on_read`.
 
@@ -30,7 +30,7 @@ def read_file(
     notes = Notes()
     found = False
     unsupported = []
-    for document in documents(path, on_read, notes):
+    for document in iter_documents(path, on_read, notes):
         if PurePosixPath(document.member).name == MANIFEST_NAME:
             notes.warn(
                 "packed_run", f"{path.name} holds a saved run; unpack it and pass the folder"

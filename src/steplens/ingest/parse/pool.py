@@ -24,10 +24,10 @@ from steplens.core.parallel import cpu_count, map_in_threads, threads_for, worke
 from steplens.core.progress import Progress
 from steplens.core.workers.scheduler import Scheduler
 from steplens.ingest.parse.documents import read_file
-from steplens.readers.rules import Rules
-from steplens.store.cache import Cache, Contents, Parse
+from steplens.readers.rules import TraceRules
+from steplens.store.cache import Cache, CachedFile, Parse
 
-ParseResult: TypeAlias = Contents | SteplensError
+ParseResult: TypeAlias = CachedFile | SteplensError
 """What a file holds, or why it cannot be read."""
 
 # How much larger than its file a compressed trace tends to be, for bounding memory.
@@ -42,7 +42,7 @@ _BYTES_WORTH_A_START = 200 << 20
 @dataclass(frozen=True)
 class ParseContext:
     cache: Cache
-    rules: Rules
+    rules: TraceRules
     progress: Progress
     scheduler: Scheduler | None = None
 
@@ -108,7 +108,10 @@ class ParsePool:
 
 
 def _fill_cache_in_workers(
-    files: Sequence[tuple[Path, Path]], rules: Rules, workers: int, on_done: Callable[[Path], None]
+    files: Sequence[tuple[Path, Path]],
+    rules: TraceRules,
+    workers: int,
+    on_done: Callable[[Path], None],
 ) -> None:
     processes: list[subprocess.Popen[bytes]] = []
     threads = max(1, cpu_count() // workers)
@@ -155,7 +158,7 @@ def run_worker() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     files, rules_file, step_marker, threads = pickle.load(sys.stdin.buffer)
     cache = Cache()
-    rules = Rules.load(rules_file, step_marker)
+    rules = TraceRules.load(rules_file, step_marker)
     for file, entry in files:
         with suppress(SteplensError):
             cache.write(entry, partial(read_file, file, rules, threads, lambda _: None))

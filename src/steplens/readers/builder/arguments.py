@@ -12,9 +12,8 @@ from msgspec import Raw, field
 from steplens.core.arrays import MISSING, Flags, Ints
 from steplens.core.numbers import whole_number
 from steplens.readers.scan.fields import label
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
-from steplens.store.schema import HOST, Args, ArgValues
+from steplens.store.schema import HOST, Args, ArgValues, decode_args
 
 # Kineto rounds occupancy to a whole percentage of at most 64 warps per SM.
 _WARPS_FOR_ONE_PERCENT = 0.64

@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, NONE, Flags, Ints, find, follow, gather, split_by
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, gather, index_of, split_by, take_or
 from steplens.core.numbers import natural_key, whole_number
 from steplens.readers.builder.arguments import KEY_CODES, Arg
 from steplens.readers.builder.capture import DEVICE_KINDS
 from steplens.readers.chrome.records import SPAN_PHASES, kind_of
 from steplens.readers.scan.fields import rank_list, short_text
 from steplens.readers.scan.trace import RawTrace
-from steplens.store.args import decode_args
-from steplens.store.schema import Kind
+from steplens.store.schema import Kind, decode_args
 
 _RANK_ARGUMENT = re.compile(r'"rank":\s*"?(\d{1,6})\b')
 _RANK_LABEL = re.compile(r"(?<![a-z])rank[ ._=:#-]{0,2}(\d{1,6})(?!\d)", re.IGNORECASE)
@@ -175,7 +174,7 @@ def _sections_by_rank_argument(
     ranks = np.unique(stated[is_event & (stated >= 0)])
     if len(ranks) < 2 or np.mean(stated[is_event] >= 0) < _MIN_LABELLED_SHARE:
         return None
-    return _fill_forward(find(ranks, stated), is_event), ranks.tolist()
+    return _fill_forward(index_of(ranks, stated), is_event), ranks.tolist()
 
 
 def _rank_processes(processes: _ProcessIndex, counts: Ints) -> list[int]:
@@ -222,7 +221,7 @@ def _assign_devices(
         best = owner_of[hosts[index * len(hosts) // len(devices)]]
         scores = {}
         for host_calls in per_host:
-            launch = follow(calls[host_calls], find(call_ids[host_calls], ids))
+            launch = take_or(calls[host_calls], index_of(call_ids[host_calls], ids))
             is_launched = (launch >= 0) & (raw.start[launch] <= raw.start[work])
             scores[owner[calls[host_calls[0]]]] = np.count_nonzero(is_launched)
         if scores and max(scores.values()) > 2 * scores.get(best, 0):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import NONE, distinct
+from steplens.core.arrays import NONE, sorted_unique
 from steplens.core.errors import SteplensError
 from steplens.readers.builder.arguments import LIFTED_KEYS
 from steplens.readers.builder.capture import RawCapture
@@ -87,7 +87,7 @@ def _split_export(raw: RawTrace, export: ExportManifest) -> Iterator[RawCapture]
     owner = raw.by_head(lambda head: owners.get((head.pid, head.tid), (NONE,))[0], np.int32)
     if not (owner != NONE).any():
         raise SteplensError("it is an export with no events; export it again")
-    for number in distinct(owner[owner != NONE]).tolist():
+    for number in sorted_unique(owner[owner != NONE]).tolist():
         exported = export.captures[number]
         part = raw.filter(owner == number)
         lanes = ((head, owners[head.pid, head.tid][1]) for head in part.heads)

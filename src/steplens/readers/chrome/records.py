@@ -4,15 +4,14 @@ import msgspec
 import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, group_ids
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes, format_list
 from steplens.readers.builder.arguments import KEY_CODES, Arg
 from steplens.readers.builder.capture import RawCapture, RowHead, RowType, kind_of_category
 from steplens.readers.builder.metadata import CaptureMetadata
 from steplens.readers.rows import ID_KEY
 from steplens.readers.scan.trace import RawTrace, RecordHead
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
-from steplens.store.schema import BACKWARD_LINK, Kind
+from steplens.store.schema import BACKWARD_LINK, Kind, decode_args
 from steplens.taxonomy.events import OP_NAME
 
 SPAN_PHASES = ("X", "B", "b")
@@ -53,7 +52,7 @@ def to_capture(raw: RawTrace, metadata: CaptureMetadata, format_: str | None = N
     if unread := sorted({head.phase for head in raw.heads} - _ROW_TYPES.keys()):
         notes.inform(
             "unread_records",
-            f"skipped {{n}} {{record|records}} of a type that has no table (ph {listed(unread)})",
+            f"skipped {{n}} {{record|records}} of a type that has no table (ph {format_list(unread)})",
             len(raw.rows_with(*unread)),
         )
     _join_pairs(raw, notes)

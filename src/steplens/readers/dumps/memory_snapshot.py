@@ -23,9 +23,8 @@ from steplens.readers.builder.capture import (
 )
 from steplens.readers.dumps.stacks import StackTable, infer_phases_and_steps
 from steplens.readers.steps.table import require_few_devices
-from steplens.store.args import DEVICE_FREE, EXPANDABLE, POOLED_FREE
 from steplens.store.capture import MEMORY_SNAPSHOT
-from steplens.store.schema import Kind
+from steplens.store.schema import DEVICE_FREE_ARG, EXPANDABLE_ARG, POOLED_FREE_ARG, Kind
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
 # Levels below the top whose length counts: segments, a segment, its blocks.
@@ -233,7 +232,7 @@ def _add_device(
     for row, device_free in zip(failures, history.device_free, strict=True):
         args = device_args | {Arg.ALLOCATED: int(allocated[row]), Arg.RESERVED: int(reserved[row])}
         args |= {Arg.BYTES: int(history.size[row])} | _stack_args(stacks, history.stack[row])
-        args |= {} if device_free is None else {DEVICE_FREE: device_free}
+        args |= {} if device_free is None else {DEVICE_FREE_ARG: device_free}
         # The segments are those of the failure only if nothing has changed since.
         args |= free_args if row > last_change else {}
         failure = EventType(Kind.INSTANT, OUT_OF_MEMORY_NAME, args)
@@ -246,8 +245,8 @@ def _free_memory(segments: list[_SnapshotSegment]) -> dict[str, int]:
     shared = [size for s in segments if s.segment_pool_id == (0, 0) for size in s.free]
     return {
         Arg.LARGEST_FREE: max(shared, default=0),
-        POOLED_FREE: sum(sum(segment.free) for segment in segments) - sum(shared),
-        EXPANDABLE: int(any(segment.is_expandable for segment in segments)),
+        POOLED_FREE_ARG: sum(sum(segment.free) for segment in segments) - sum(shared),
+        EXPANDABLE_ARG: int(any(segment.is_expandable for segment in segments)),
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steplens.core.arrays import Ints, group_ids, runs
+from steplens.core.arrays import Ints, equal_runs, group_ids
 from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY, EventType, TimedEvent
 from steplens.store.schema import Kind, Phase
 from steplens.taxonomy import phases as names
@@ -87,7 +87,7 @@ def infer_phases_and_steps(
     phase = np.array([each.phase for each in stacks.distinct], np.int64)[stack]
     edges = np.append(time, end)
     spans = []
-    for run in runs(phase):
+    for run in equal_runs(phase):
         if label := _LABELS.get(Phase(phase[run.start])):
             length = int(edges[run.stop] - edges[run.start])
             spans.append((int(edges[run.start]), length, EventType(Kind.ANNOTATION, label)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Ints, group_ids, split_by
 from steplens.core.errors import SteplensError
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes, format_list
 from steplens.readers.builder.arguments import Arg
 from steplens.readers.builder.capture import (
     CaptureBuilder,
@@ -219,7 +219,7 @@ def _note_unread(database: Database, notes: Notes) -> None:
         t for t in database.tables if t.startswith((_CUPTI, "OSRT_API", "MPI_")) and t not in read
     ]
     if filled := [name for name in others if next(database.rows(re.escape(name), ["start"]), None)]:
-        notes.inform("unread_tables", f"these tables are not read: {listed(filled)}")
+        notes.inform("unread_tables", f"these tables are not read: {format_list(filled)}")
     if next(database.rows(f"{_CUPTI}GRAPH_TRACE", ["start"]), None):
         notes.inform(
             "whole_graphs",

@@ -11,9 +11,8 @@ from steplens.core.arrays import Ints
 from steplens.core.numbers import whole_number
 from steplens.readers.builder.arguments import Arg, memory_device_args
 from steplens.readers.rows import EventRows
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
-from steplens.store.schema import Args
+from steplens.store.schema import Args, decode_args
 
 RESERVED_MEMORY_NAME = "[reserved memory]"
 _PLACE = re.compile(r"Place\((\w+?)(?::(\d+))?\)")

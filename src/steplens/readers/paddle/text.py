@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from steplens.core.arrays import MISSING, follow
+from steplens.core.arrays import MISSING, take_or
 from steplens.readers.builder.arguments import KEY_CODES, Arg
 from steplens.readers.builder.capture import RawCapture
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
@@ -20,8 +20,8 @@ from steplens.readers.paddle.arguments import RESERVED_MEMORY_NAME, add_window_a
 from steplens.readers.reader import Encoding, Reader, ReaderInput
 from steplens.readers.scan.scanners import EventBatch
 from steplens.readers.scan.trace import RawTrace, ScanOptions, scan_trace
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
+from steplens.store.schema import decode_args
 
 FORMAT = "paddle"
 _HEADER_SIGNATURE = re.compile(rb'"span_inde?x"\s*:')
@@ -103,14 +103,14 @@ def _lift_times(batch: EventBatch) -> EventBatch:
     keys = [batch.value_key]
     values = [batch.value]
     for key, column in ((_EXACT_START, starts), (_EXACT_END, ends), (_ADDRESS, addresses)):
-        value = follow(column, batch.args, MISSING)
+        value = take_or(column, batch.args, MISSING)
         rows.append(np.flatnonzero(value != MISSING).astype(np.int32))
         keys.append(np.full(len(rows[-1]), key, np.uint8))
         values.append(value[rows[-1]])
     return replace(
         batch,
         names=_DURATION_SUFFIX.sub(b'"', _join_texts(batch.names)).split(b"\0")[1:],
-        args=follow(codes, batch.args),
+        args=take_or(codes, batch.args),
         arg_texts=[part[0] for part in parts],
         value_row=np.concatenate(rows),
         value_key=np.concatenate(keys),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steplens.core import limits
-from steplens.core.arrays import NONE, Ints, follow, group_ids
+from steplens.core.arrays import NONE, Ints, group_ids, take_or
 from steplens.core.dtypes import element_bytes
 from steplens.core.notes import Notes
 from steplens.core.numbers import whole_number
@@ -16,8 +16,17 @@ from steplens.readers.builder.arguments import Arg, values_for
 from steplens.readers.builder.capture import CATEGORIES
 from steplens.readers.rules import TraceRules
 from steplens.readers.scan.fields import rank_list, short_text
-from steplens.store.args import decode_args, input_shapes
-from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, among
+from steplens.store.schema import (
+    Args,
+    ArgValues,
+    Collectives,
+    Events,
+    Groups,
+    Kind,
+    among,
+    decode_args,
+    input_shapes,
+)
 from steplens.taxonomy.communication import (
     BACKEND_SPAN,
     COMMS_OP,
@@ -46,9 +55,9 @@ def collectives_table(
     rows = np.flatnonzero(is_collective)
     chain = [rows]
     while len(chain) < _NESTING_LEVELS:
-        chain.append(follow(events.parent, chain[-1]))
+        chain.append(take_or(events.parent, chain[-1]))
     names = [events.name.take(level) for level in chain]
-    texts = [args.json.take(follow(events.args, level)) for level in chain]
+    texts = [args.json.take(take_or(events.args, level)) for level in chain]
     variant, examples = group_ids(*(column.codes for column in (*names, *texts)))
     first_rows = {name: row for row, name in [*enumerate(groups.name.tolist())][::-1]}
     known = _KnownGroups(groups, first_rows)
@@ -84,9 +93,9 @@ def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) 
     if not len(transfers):
         return
     ops = np.flatnonzero(events.name.where(HOST_TRANSFER_OPS.__contains__))
-    op = follow(ops, np.searchsorted(ops, rows[transfers]) - 1)
+    op = take_or(ops, np.searchsorted(ops, rows[transfers]) - 1)
     op[events.track[op] != events.track[rows[transfers]]] = NONE
-    inputs = args.scalars.take(follow(events.args, op))
+    inputs = args.scalars.take(take_or(events.args, op))
     for at, scalars in zip(transfers.tolist(), inputs.tolist(), strict=True):
         members, passed = (json.loads(text or "[]") for text in (table.group_ranks[at], scalars))
         stated = passed[_PEER_ARGUMENT] if len(passed) > _PEER_ARGUMENT else None
@@ -195,7 +204,7 @@ def _batched_calls(
     launches = np.unique(events.launch[kernels])
     launches = launches[launches >= 0]
     # Events are in order of thread and time. A transfer of its own has its launch inside it.
-    next_launch = follow(launches, np.searchsorted(launches, ops))
+    next_launch = take_or(launches, np.searchsorted(launches, ops))
     is_batched = is_transfer & (next_launch >= 0) & (events.track[next_launch] == events.track[ops])
     is_batched &= events.start_ns[next_launch] >= events.spans(ops)[1]
     decoded = {code: decode_args(texts.values[code]) for code in texts.used().tolist()}

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, Flags, Ints, follow
+from steplens.core.arrays import MISSING, Flags, Ints, take_or
 from steplens.core.notes import Notes
 from steplens.core.numbers import natural_key, whole_number
-from steplens.core.trees import nearest
+from steplens.core.trees import nearest_ancestor
 from steplens.readers.builder.arguments import Arg, memory_device, values_for
 from steplens.readers.builder.capture import ALLOCATOR_STATE_NAME, OUT_OF_MEMORY_NAME
 from steplens.readers.builder.metadata import CaptureMetadata
 from steplens.readers.resolve.events import SortedTables
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
 from steplens.store.schema import (
     DEVICE_WORK,
@@ -27,6 +26,7 @@ from steplens.store.schema import (
     Events,
     Kind,
     among,
+    decode_args,
 )
 from steplens.taxonomy.accelerators import (
     ACCELERATORS,
@@ -165,7 +165,7 @@ def _has_aten_ops(events: Events) -> bool:
 def _has_backward_thread(events: Events) -> bool:
     """Whether some thread runs backward nodes and no other op."""
     ops = events.of_kind(Kind.OP)
-    ops = ops[nearest(events.parent, among(events.kind, Kind.OP), events.parent[ops]) < 0]
+    ops = ops[nearest_ancestor(events.parent, among(events.kind, Kind.OP), events.parent[ops]) < 0]
     is_node = events.name.take(ops).where(BACKWARD_OP.match)
     marked = events.track[events.of_kind(Kind.STEP, Kind.LOADER)]
     others = np.append(events.track[ops[~is_node]], marked)
@@ -177,7 +177,7 @@ def _has_offloaded_matmuls(ordered: SortedTables) -> bool:
     events = ordered.events
     callers = events.parent[events.name.where(CPU_MATMUL_CALL.__eq__)]
     is_matmul = events.name.where(DENSE_MATMULS.__contains__)
-    if not is_matmul.any() or follow(is_matmul, callers, False).any():
+    if not is_matmul.any() or take_or(is_matmul, callers, False).any():
         return False
     # Kineto has numbered its events since PyTorch 1.13, which is later than `resolve_conj`.
     return bool(ordered.values.key.where(Arg.EVENT_INDEX.__eq__).any())

@@ -13,11 +13,11 @@ from steplens.core.arrays import (
     NONE,
     Flags,
     Ints,
-    blocks,
-    extremes,
     gather,
     group_ids,
+    min_max,
     renumbering,
+    row_blocks,
 )
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
@@ -28,10 +28,18 @@ from steplens.readers.resolve.quality import drop_outlying_times, repair_duratio
 from steplens.readers.rows import ID_KEY
 from steplens.readers.rules import TraceRules
 from steplens.readers.scan.fields import TrackNames
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
-from steplens.store.order import event_order
-from steplens.store.schema import Args, ArgValues, Counters, Events, Kind, Tracks, among
+from steplens.store.nesting import event_order
+from steplens.store.schema import (
+    Args,
+    ArgValues,
+    Counters,
+    Events,
+    Kind,
+    Tracks,
+    among,
+    decode_args,
+)
 from steplens.taxonomy import events as names
 from steplens.taxonomy.steps import STEP_MARKER
 from steplens.taxonomy.tags import LAUNCHES, Tag, tag_pattern
@@ -82,7 +90,7 @@ def sort_rows(raw: RawCapture, rules: TraceRules, notes: Notes) -> SortedTables:
     kind = _classify(raw, rules)
     repair_durations(raw.duration, raw.by_head(lambda h: h.is_span, bool), notes)
     usable = _usable_rows(raw, kind, notes)
-    origin = extremes(raw.start, usable)[0]
+    origin = min_max(raw.start, usable)[0]
     tracks, track = _assign_tracks(raw, usable)
     counter_rows = _counter_rows(raw)
     counters = _counters_table(raw, counter_rows[usable[counter_rows]], track, origin)
@@ -198,7 +206,7 @@ def _assign_tracks(raw: RawCapture, usable: Flags) -> tuple[Tracks, Ints]:
     head_on_device = np.array([head.kind in DEVICE_KINDS for head in raw.heads], bool)
     on_device = gather(head_on_device, raw.head)
     used = np.zeros(len(raw.heads), bool)
-    for block in blocks(len(usable)):
+    for block in row_blocks(len(usable)):
         used[raw.head[block][usable[block]].astype(np.intp)] = True
     used &= ~head_on_device
     threads: list[_TrackKey] = [(None, head.pid, head.tid) for head in raw.heads]

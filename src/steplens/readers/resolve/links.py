@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, find, follow, runs
+from steplens.core.arrays import NONE, Flags, Ints, equal_runs, index_of, take_or
 from steplens.core.notes import Notes
-from steplens.core.trees import nearest
+from steplens.core.trees import nearest_ancestor
 from steplens.readers.builder.arguments import Arg, values_among, values_for
 from steplens.readers.builder.capture import STREAM_SYNC_NAME, STREAM_WAIT_NAME, RowType
 from steplens.readers.resolve.events import Flows
 from steplens.readers.scan.fields import label
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
 from steplens.store.nesting import enclosing
 from steplens.store.schema import (
@@ -27,6 +26,7 @@ from steplens.store.schema import (
     Tracks,
     Waits,
     among,
+    decode_args,
 )
 from steplens.taxonomy.events import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_CALL
 from steplens.taxonomy.phases import GRADIENT_NODE
@@ -43,9 +43,9 @@ def link_launches(events: Events, values: ArgValues) -> Ints:
     calls, call_ids = values_among(values, is_call, Arg.CORRELATION)
     on_device = among(events.kind, *DEVICE_WORK, Kind.SYNC)
     work, work_ids = values_among(values, on_device, Arg.CORRELATION)
-    launch = follow(calls, find(call_ids, work_ids))
+    launch = take_or(calls, index_of(call_ids, work_ids))
     events.launch[work] = launch
-    events.parent[work] = nearest(events.parent, ~is_call, launch)
+    events.parent[work] = nearest_ancestor(events.parent, ~is_call, launch)
     _link_by_external_id(events, values)
     return lost_launches(events)
 
@@ -83,7 +83,7 @@ def _link_by_external_id(events: Events, values: ArgValues) -> None:
         return
     is_span = among(events.kind, Kind.STEP, *NAMED_SPANS)
     spans, span_ids = values_among(values, is_span, *EXTERNAL_IDS)
-    op = follow(spans, find(span_ids, ids))
+    op = take_or(spans, index_of(span_ids, ids))
     op[(ids == 0) | (events.start_ns[op] > events.start_ns[work])] = NONE
     # Some versions put the correlation id here. Trust it only where it agrees with what is known.
     known = events.parent[work] >= 0
@@ -99,7 +99,7 @@ def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -
     call = events.launch[records]
     own_track = events.track[records]
     calls, ids = values_among(values, among(events.kind, *RUNTIME_CALLS), Arg.CORRELATION)
-    event_record = follow(calls, find(ids, values_for(values, is_record, Arg.EVENT_RECORD)))
+    event_record = take_or(calls, index_of(ids, values_for(values, is_record, Arg.EVENT_RECORD)))
 
     streams = args.json.take(events.args[records]).relabelled(_awaited_stream)
     track_keys = list(zip(tracks.device.tolist(), tracks.tid.tolist(), strict=True))
@@ -136,12 +136,12 @@ def _adjacent_work(events: Events, track: Ints, call: Ints, offset: int) -> Ints
     adjacent = np.full(len(call), NONE)
     work = events.of_kind(*DEVICE_WORK)
     work = work[events.launch[work] >= 0]
-    for stream in runs(events.track[work]):
+    for stream in equal_runs(events.track[work]):
         rows = work[stream]
         launched = np.maximum.accumulate(events.start_ns[events.launch[rows]])
         queries = np.flatnonzero((track == events.track[rows[0]]) & (call >= 0))
         at = np.searchsorted(launched, events.start_ns[call[queries]]) + offset
-        adjacent[queries] = follow(rows, np.where(at < len(rows), at, NONE))
+        adjacent[queries] = take_or(rows, np.where(at < len(rows), at, NONE))
     return adjacent
 
 
@@ -179,7 +179,7 @@ def _prefer_numbered_ops(events: Events, values: ArgValues, flows: Flows, event:
         numbered = np.zeros(len(events), bool)
         numbered[values_among(values, among(events.kind, Kind.OP), Arg.SEQUENCE)[0]] = True
         op = enclosing(events, numbered, flows.track[rows], flows.time[rows])
-        exact = (op >= 0) & (follow(events.start_ns, op) == flows.time[rows])
+        exact = (op >= 0) & (take_or(events.start_ns, op) == flows.time[rows])
         event[rows[exact]] = op[exact]
 
 
@@ -189,7 +189,7 @@ def _links_from_sequence_numbers(events: Events, values: ArgValues) -> Links:
     # Ops that need no gradient repeat the next number; the last to carry it made the node.
     forward = np.flatnonzero(events.phase[ops] != Phase.BACKWARD)
     forward = forward[np.lexsort((ops[forward], events.start_ns[ops[forward]]))[::-1]]
-    source = follow(ops[forward], find(number[forward], number[is_node]))
+    source = take_or(ops[forward], index_of(number[forward], number[is_node]))
     target = ops[is_node]
     is_valid = (source >= 0) & (events.start_ns[source] <= events.start_ns[target])
     source = source[is_valid]

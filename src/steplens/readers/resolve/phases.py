@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints, follow
-from steplens.core.intervals import Intervals, holding, paint
+from steplens.core.arrays import Flags, Ints, take_or
+from steplens.core.intervals import Intervals, window_index, window_values
 from steplens.readers.steps.tiling import HostSteps
-from steplens.store.order import track_slices
+from steplens.store.nesting import track_slices
 from steplens.store.schema import DEVICE_WORK, Args, Events, Kind, Phase, Phases, among
 from steplens.taxonomy import phases as names
 
@@ -43,7 +43,7 @@ def resolve_phases(events: Events, markers: HostSteps) -> Phases:
         if not is_loop_thread[events.track[track.start]]:
             _paint_phases(events.phase[track], events.start_ns[track], intervals)
     work = events.of_kind(*DEVICE_WORK)
-    events.phase[work] = follow(events.phase, events.origin_of(work), Phase.OTHER)
+    events.phase[work] = take_or(events.phase, events.origin_of(work), Phase.OTHER)
     events.phase[among(events.kind, Kind.STEP)] = Phase.OTHER
     return _phases_table(intervals)
 
@@ -114,7 +114,7 @@ def _paint_backward_threads(
 def _exclude_closures(start: Ints, end: Ints, is_optimizer: Flags, backward: Intervals) -> None:
     """Starts `Optimizer.step` after any backward pass that runs inside it, as Lightning's does."""
     last = np.searchsorted(backward.ends, end[is_optimizer], side="right") - 1
-    start[is_optimizer] = np.maximum(start[is_optimizer], follow(backward.ends, last))
+    start[is_optimizer] = np.maximum(start[is_optimizer], take_or(backward.ends, last))
 
 
 def _after_backward(backward: Ints, optimizer: Ints, markers: HostSteps) -> Intervals:
@@ -144,7 +144,7 @@ def _loop_threads(events: Events, labelled: Ints) -> Flags:
 
 def _phase_at(times: Ints, where: Intervals, inside: Phase, outside: Phase) -> Ints:
     values = np.full(len(where.starts), inside, np.uint8)
-    return paint(times, where.starts, where.ends, values, outside)
+    return window_values(times, where.starts, where.ends, values, outside)
 
 
 def _paint_phases(phase: Ints, times: Ints, intervals: dict[Phase, Intervals]) -> None:
@@ -169,7 +169,7 @@ def _phase_intervals(
     start = start[order]
     end = end[order]
     phase = np.append(label, events.phase[rows])[order]
-    step = holding(markers.start, markers.end, start)
+    step = window_index(markers.start, markers.end, start)
     # Input is not bridged: between two loader calls with no op lies the rest of the step.
     joins = (phase[:-1] == phase[1:]) & (step[:-1] == step[1:]) & (phase[1:] != Phase.INPUT)
     # With no op at all, as in a monitor's log, the labels are all there is to go by.

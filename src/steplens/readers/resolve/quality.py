@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, Flags, Ints, distinct, extremes, runs
+from steplens.core.arrays import MISSING, Flags, Ints, equal_runs, min_max, sorted_unique
 from steplens.core.notes import Notes
 from steplens.core.units import DAY, MS, SECOND
 from steplens.readers.builder.arguments import Arg, values_among
@@ -56,11 +56,11 @@ def drop_outlying_times(
     if (trusted & on_host).any():
         trusted &= on_host
     if trusted.any():
-        first, last = extremes(start, trusted)
+        first, last = min_max(start, trusted)
         if last - first > _YEAR_NS:
             middle = int(np.quantile(start[trusted], 0.5, method="higher"))
             trusted &= (start > middle - _YEAR_NS) & (start < middle + _YEAR_NS)
-            first, last = extremes(start, trusted)
+            first, last = min_max(start, trusted)
         earliest = first - max(_MARGIN_BEFORE_NS, last - first)
         early = np.flatnonzero(kept & (start < earliest))
         kept[early] = start[early] + duration[early] >= earliest
@@ -76,7 +76,7 @@ def clip_overlong_work(events: Events, notes: Notes) -> tuple[Ints, Ints]:
     """Ends bogus device work where the next starts. Returns its rows and recorded durations."""
     work = events.of_kind(*DEVICE_WORK)
     clipped: dict[int, int] = {}
-    for stream in runs(events.track[work]):
+    for stream in equal_runs(events.track[work]):
         clipped.update(_overlong_work(events, work[stream]))
     rows = np.array(list(clipped), np.int64)
     recorded = events.duration_ns[rows]
@@ -181,8 +181,8 @@ def note_dropped_ops(events: Events, values: ArgValues, notes: Notes) -> None:
     """Warns if a tool has dropped ops, which shows as gaps in their consecutive ids."""
     sample = values.take(np.arange(min(len(values), _MAX_SAMPLED_VALUES)))
     is_op = among(events.kind, *NAMED_SPANS)
-    strides = np.diff(distinct(values_among(sample, is_op, Arg.EXTERNAL_ID)[1]))
-    if len(strides) < _MIN_OPS or len(distinct(strides)) < _MIN_STRIDES:
+    strides = np.diff(sorted_unique(values_among(sample, is_op, Arg.EXTERNAL_ID)[1]))
+    if len(strides) < _MIN_OPS or len(sorted_unique(strides)) < _MIN_STRIDES:
         return
     if np.mean(strides > 1) > _MAX_SKIPPED_SHARE:
         notes.warn(

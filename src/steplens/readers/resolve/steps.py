@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints
-from steplens.core.intervals import holding
+from steplens.core.intervals import window_index
 from steplens.core.monitoring import EVALUATION
-from steplens.core.notes import Notes, listed
+from steplens.core.notes import Notes, format_list
 from steplens.readers.resolve.phases import phases_by_name, resolve_phases
 from steplens.readers.steps.loop import LoopActivity
 from steplens.readers.steps.markers import Markers, find_chosen_markers, group_by_series
@@ -98,7 +98,7 @@ def _completeness(loop: LoopActivity, host: HostSteps, inputs: StepInputs, notes
     is_step = host.number != NONE
     has_lost = has_lost_work(loop, host, inputs.lost_launches)
     cut = host.cut.copy()
-    unfinished = holding(host.start, host.end, loop.events.start_ns[loop.cpu_queue.unfinished])
+    unfinished = window_index(host.start, host.end, loop.events.start_ns[loop.cpu_queue.unfinished])
     cut[unfinished[unfinished >= 0]] = True
     if inputs.is_truncated:
         cut |= host.start + host.marker_ns > trusted_until(loop)
@@ -145,7 +145,7 @@ def _suggest_markers(loop: LoopActivity) -> str | None:
     patterns = [
         f"'{_as_pattern(events.name[group[0]] or '')}'" for group in series[:_MAX_SUGGESTIONS]
     ]
-    return f"--step-marker could take {listed(patterns)}" if patterns else None
+    return f"--step-marker could take {format_list(patterns)}" if patterns else None
 
 
 def _as_pattern(name: str) -> str:

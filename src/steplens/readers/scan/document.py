@@ -172,6 +172,3 @@ def _search_damaged(text: bytes, keys: Collection[str]) -> dict[str, bytes]:
             with suppress(IncompleteError, MalformedError):
                 found[key] = text[match.end() : syntax.skip_value(text, match.end(), 1)]
     return found
-
-
-known_members = decode_members  # FORWARD  # fmt: skip  # isort: skip

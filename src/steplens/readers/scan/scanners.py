@@ -16,7 +16,7 @@ from msgspec import Raw
 
 from steplens.core import limits
 from steplens.core.arrays import MISSING, NONE, Ints
-from steplens.core.extension import use_native
+from steplens.core.lazy import use_native
 from steplens.readers.rows import COLUMN_DTYPES, ID_KEY
 from steplens.readers.scan import syntax
 from steplens.readers.scan.syntax import BOUNDARY, IncompleteError, MalformedError, plain_text

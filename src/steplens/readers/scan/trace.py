@@ -17,7 +17,7 @@ import numpy as np
 
 from steplens.core import limits
 from steplens.core.arrays import NONE, Ints
-from steplens.core.extension import use_native
+from steplens.core.lazy import use_native
 from steplens.core.notes import Notes
 from steplens.readers.rows import ColumnBuffers, EventRows
 from steplens.readers.scan import document, syntax
@@ -32,8 +32,8 @@ from steplens.readers.scan.syntax import (
     valid_json,
 )
 from steplens.readers.streams import Stream
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
+from steplens.store.schema import decode_args
 
 _INTEGRAL_FLOAT = re.compile(r"^(-?[0-9]+)\.0\Z")
 _REPAIR_NOTES = {

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, follow, group_ids
-from steplens.core.intervals import holding
-from steplens.core.trees import nearest
-from steplens.store.args import decode_args
-from steplens.store.schema import Args, ArgValues, Events, Kind, among
+from steplens.core.arrays import NONE, Flags, Ints, group_ids, take_or
+from steplens.core.intervals import window_index
+from steplens.core.trees import nearest_ancestor
+from steplens.store.schema import Args, ArgValues, Events, Kind, among, decode_args
 from steplens.taxonomy.steps import PROGRAM_CALL, PROGRAM_END, PROGRAM_LAUNCH, program_name
 
 
@@ -90,7 +89,7 @@ def _launches_by_program(events: Events, spans: Ints) -> dict[str, Ints]:
     is_call = np.zeros(len(events), bool)
     is_call[spans[events.name.take(spans).where(PROGRAM_CALL.match)]] = True
     rows = rows[np.argsort(events.start_ns[rows], kind="stable")]
-    call = nearest(events.parent, is_call, events.parent[rows])
+    call = nearest_ancestor(events.parent, is_call, events.parent[rows])
     firsts = np.sort(np.unique(call, return_index=True)[1])
     firsts = firsts[call[firsts] >= 0]
     codes = events.name.codes[call[firsts]]
@@ -114,7 +113,7 @@ def _program_of(events: Events, args: Args, ops: Ints, programs: list[str]) -> I
 
 def _enclosing_launch(events: Events, launches: Ints, ops: Ints) -> Ints:
     """For each op, the launch on its own thread that it lies in, or none."""
-    launch = follow(launches, holding(*events.spans(launches), events.start_ns[ops]))
+    launch = take_or(launches, window_index(*events.spans(launches), events.start_ns[ops]))
     return np.where((launch >= 0) & (events.track[launch] == events.track[ops]), launch, NONE)
 
 

@@ -5,7 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, NONE, Flags, Ints, follow, group_ids, runs, sums
+from steplens.core.arrays import (
+    MISSING,
+    NONE,
+    Flags,
+    Ints,
+    equal_runs,
+    group_ids,
+    group_sums,
+    take_or,
+)
 from steplens.core.intervals import Intervals
 from steplens.core.units import MS
 from steplens.readers.builder.arguments import Arg, values_among
@@ -118,7 +127,7 @@ class LoopActivity:
         if is_launched.all() or not is_launched.any():
             return older
         start = self.events.start_ns[self.work]
-        streams = list(runs(self.events.track[self.work]))
+        streams = list(equal_runs(self.events.track[self.work]))
         used = [stream for stream in streams if is_launched[stream].any()]
         for stream in used:
             older[stream.start : stream.start + int(is_launched[stream].argmax())] = True
@@ -175,7 +184,7 @@ class LoopActivity:
     def drain_time(self, times: Ints) -> Ints:
         """For each time, when all work launched before it had ended, or that time if later."""
         launched, reached = self._progress
-        drained = follow(reached, np.searchsorted(launched, times) - 1, MISSING)
+        drained = take_or(reached, np.searchsorted(launched, times) - 1, MISSING)
         return np.asarray(np.maximum(times, drained))
 
     @cached_property
@@ -245,7 +254,7 @@ class LoopActivity:
         is_op[long[events.name.take(long).where(lambda name: "::" not in name)]] = False
         is_op[long[events.kind[long] == Kind.LOADER]] = True
         rows: Ints = np.flatnonzero(is_op)
-        rows = rows.compress(~follow(is_op, events.parent.take(rows), False))
+        rows = rows.compress(~take_or(is_op, events.parent.take(rows), False))
         per_thread = np.bincount(events.track.take(rows))
         is_busy: Flags = per_thread >= _MIN_THREAD_SHARE * len(rows)
         return rows.compress(is_busy.take(events.track.take(rows)))
@@ -266,7 +275,7 @@ class LoopActivity:
         kept = ~events.is_replayed(rows)
         if len(replayed := np.flatnonzero(~kept)):
             replay, firsts = group_ids(origin[replayed])
-            contents = sums(replay, token[replayed], len(firsts))
+            contents = group_sums(replay, token[replayed], len(firsts))
             graph, _ = group_ids(np.bincount(replay), contents)
             token[replayed[firsts]] = len(events.name.values) + graph
             kept[replayed[firsts]] = True
@@ -323,6 +332,3 @@ class WindowContents:
     """How often the most frequent normalization runs."""
     layers: frozenset[int]
     """The name codes of the modules and numbered layers that are called."""
-
-
-Loop = LoopActivity  # FORWARD  # fmt: skip  # isort: skip

@@ -3,13 +3,13 @@
 import numpy as np
 
 from steplens.core import limits
-from steplens.core.arrays import NONE, Flags, Ints, follow
+from steplens.core.arrays import NONE, Flags, Ints, take_or
 from steplens.core.errors import LimitError
-from steplens.core.intervals import holding, paint
+from steplens.core.intervals import window_index, window_values
 from steplens.readers.steps.loop import LoopActivity, skip_unrecorded_work
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.columns import Text
-from steplens.store.order import track_slices
+from steplens.store.nesting import track_slices
 from steplens.store.schema import (
     EVAL,
     KERNELS,
@@ -47,7 +47,9 @@ def steps_table(
             f"it has {count:,} steps on {len(devices):,} devices, but only {len(events):,} events"
         )
     for track in track_slices(events):
-        events.step[track] = paint(events.start_ns[track], host.start, host.end, host.number, NONE)
+        events.step[track] = window_values(
+            events.start_ns[track], host.start, host.end, host.number, NONE
+        )
     work_device = loop.tracks.device.take(events.track.take(loop.work))
     on_host = host.start, host.end
     if len(queued := loop.cpu_queue.ops):
@@ -85,7 +87,7 @@ def _device_windows(loop: LoopActivity, on_device: Flags, host: HostSteps) -> tu
     is_older = is_older[on_device]
     work_start, work_end = events.spans(work)
     launched = events.start_ns[origin]
-    step = holding(host.start, host.end, launched)
+    step = window_index(host.start, host.end, launched)
     step[origin < 0] = NONE
     end = host.end.copy()
     np.maximum.at(end, step[step >= 0], work_end[step >= 0])
@@ -101,8 +103,8 @@ def _device_windows(loop: LoopActivity, on_device: Flags, host: HostSteps) -> tu
     end = np.maximum.accumulate(np.maximum(end, first))
     start = np.maximum(host.start, np.append(first, end[:-1]))
     is_unlinked = (origin < 0) & ~is_older
-    step[is_unlinked] = holding(start, end, work_start[is_unlinked])
-    events.step[work] = follow(host.number, step)
+    step[is_unlinked] = window_index(start, end, work_start[is_unlinked])
+    events.step[work] = take_or(host.number, step)
     return start, end
 
 
@@ -138,7 +140,7 @@ def _precedes_backward(loop: LoopActivity, host: HostSteps, trains: Flags) -> Fl
     """Marks steps whose backward pass opens the next step, as Lightning's markers have it."""
     events = loop.events
     backward = np.sort(events.start_ns[events.phase == Phase.BACKWARD])
-    first = follow(backward, np.searchsorted(backward, host.start).clip(max=len(backward) - 1), 0)
+    first = take_or(backward, np.searchsorted(backward, host.start).clip(max=len(backward) - 1), 0)
     before = loop.calls.count(host.start, first)
     opens = trains & (len(backward) > 0) & (20 * before < loop.calls.count(host.start, host.end))
     return np.append(opens[1:], False)
@@ -151,7 +153,7 @@ def has_lost_work(loop: LoopActivity, host: HostSteps, lost_launches: Ints) -> F
         return np.zeros(len(host), bool)
 
     def per_step(launches: Ints) -> Ints:
-        step = holding(host.start, host.end, events.start_ns[launches])
+        step = window_index(host.start, host.end, events.start_ns[launches])
         return np.bincount(step[step >= 0], minlength=len(host))
 
     return per_step(lost_launches) * _LAUNCHES_PER_LOST > per_step(events.of_kind(Kind.LAUNCH))

@@ -15,7 +15,7 @@ import numpy as np
 
 from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError
-from steplens.core.extension import use_native
+from steplens.core.lazy import use_native
 from steplens.core.notes import Notes
 from steplens.core.wire import (
     BYTES,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import Ints, find, follow
+from steplens.core.arrays import Ints, index_of, take_or
 from steplens.readers.builder.arguments import Arg
 from steplens.readers.builder.capture import (
     CaptureBuilder,
@@ -119,7 +119,9 @@ class SpaceBuilder:
         type_index = line.type_index
         rows = np.flatnonzero(np.array([type_.kind == Kind.STEP for type_ in types])[type_index])
         owners, numbers = line.values.get("step_num", (rows[:0], rows[:0]))
-        for row, number in zip(rows, follow(numbers, find(owners, rows), 0).tolist(), strict=True):
+        for row, number in zip(
+            rows, take_or(numbers, index_of(owners, rows), 0).tolist(), strict=True
+        ):
             marker = EventType(Kind.STEP, f"{types[type_index[row]].name}#{number}")
             step = (line.start[row], line.duration[row], marker)
             self._host_steps.setdefault(line.track, []).append(step)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import MISSING, NONE, follow, group_ids, split_by
+from steplens.core.arrays import MISSING, NONE, group_ids, split_by, take_or
 from steplens.core.notes import Notes
 from steplens.readers.builder.arguments import KEY_CODES, XPLANE_KEYS
 from steplens.readers.builder.capture import RawCapture, sparse_values
 from steplens.readers.scan.trace import RawTrace
 from steplens.readers.xplane.semantics import LIFTED_STATS
 from steplens.readers.xplane.space import LineEvents, SpaceBuilder
-from steplens.store.args import decode_args
 from steplens.store.columns import Text
+from steplens.store.schema import decode_args
 
 FORMAT = "xplane-json"
 _PLANE = re.compile(r"/(host:CPU|device:[GT]PU:\d)")
@@ -63,7 +63,7 @@ def read_xplane_json(raw: RawTrace, notes: Notes) -> RawCapture:
             marker = {"step_num": None} if is_step[row] else {}
             return raw.name[row] or "", (stats[at][0] if at >= 0 else {}) | marker
 
-        lifted = {key: follow(column, args, MISSING) for key, column in columns.items()}
+        lifted = {key: take_or(column, args, MISSING) for key, column in columns.items()}
         for key, column in scanned.items():
             lifted[key] = np.where(column[rows] != MISSING, column[rows], lifted.get(key, MISSING))
         events = LineEvents(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from steplens.core.notes import Note, condensed
+from steplens.core.notes import Note, condense_notes
 from steplens.views.blocks import (
     Block,
     Chart,
@@ -138,7 +138,7 @@ def finding(item: FindingItem, link: Link | None) -> dict[str, Any]:
 
 def notes(*results: Iterable[Note]) -> list[PageBlock]:
     """One block of the distinct notes, warnings first, or no block if there is no note."""
-    distinct = condensed(dict.fromkeys(note for each in results for note in each))
+    distinct = condense_notes(dict.fromkeys(note for each in results for note in each))
     distinct.sort(key=lambda note: note.level != "warning")
     items = [{"text": printable(note.message), "level": note.level} for note in distinct]
     return [{"type": "notes", "title": "Notes", "items": items}] if items else []

@@ -9,7 +9,7 @@ from steplens.cluster.commands import plan_result
 from steplens.core.errors import SteplensError
 from steplens.core.training import Precision, Recompute, SoftwareName
 from steplens.devices.catalogue import catalogue
-from steplens.devices.hardware import named
+from steplens.devices.hardware import catalogue_hardware
 from steplens.ingest.library import Library
 from steplens.views.blocks import Block, DataTable, Paragraph, TitledList
 from steplens.web.pages import blocks
@@ -66,7 +66,7 @@ def plan(
     form = blocks.form("A model and a cluster", fields, "Plan")
     try:
         hardware = Hardware.of(
-            named(on),
+            catalogue_hardware(on),
             per_node=per_node,
             link_gb_s=link_gb_s,
             network_gb_s=network_gb_s,

@@ -3,13 +3,13 @@
 from operator import itemgetter
 from typing import Annotated, Literal
 
-from steplens.analysis.compare.pairing import without_vendor
-from steplens.analysis.compare.rows import Row
-from steplens.analysis.step_profile.model import WORK
+from steplens.analysis.compare.attribution import ChangeRow
+from steplens.analysis.step_profile.model import WORK_PARTS
 from steplens.api.analyses import BY
 from steplens.api.operation import Option
 from steplens.core.units import format_change
 from steplens.ingest.library import Library
+from steplens.taxonomy.stable_names import without_vendor
 from steplens.views.blocks import Column, DataTable, TitledList
 from steplens.views.compare import describe_cause
 from steplens.views.result import Result
@@ -84,9 +84,9 @@ def comparison_page(
     return page + blocks.notes(result.notes)
 
 
-def _cause_link(row: Row, by: str, old_run: str | None) -> Link | None:
+def _cause_link(row: ChangeRow, by: str, old_run: str | None) -> Link | None:
     """Leads to the finer causes within this one, or from the finest to the timeline."""
-    if by in _FINER_LEVEL and (by != "op" or (row.op and row.part in WORK)):
+    if by in _FINER_LEVEL and (by != "op" or (row.op and row.part in WORK_PARTS)):
         return {"by": _FINER_LEVEL[by], "within": row.name}
     if row.change == "gone":
         link = blocks.search_link(row.old_kernel or row.op)

@@ -4,7 +4,7 @@ from operator import itemgetter
 from pathlib import PurePosixPath
 
 from steplens.ingest.library import Library
-from steplens.monitor._job import CaptureRow, look
+from steplens.monitor._job import CaptureRow, read_job
 from steplens.monitor.view import JobView
 from steplens.views.blocks import Column, DataTable
 from steplens.web.pages import blocks
@@ -18,7 +18,7 @@ _EVENT_COLUMNS = [Column.text("text", "what"), Column("time", "when")]
 def live(library: Library, run: RunName) -> list[PageBlock]:
     """A monitored job as it runs."""
     folder = library.monitored(run)
-    job = look(folder, folder.resolve().name)
+    job = read_job(folder, folder.resolve().name)
     view = JobView(job, FEW_ROWS)
     page = [blocks.headline([view.headline]), *map(blocks.listing, view.stacks[:_MAX_STACKS])]
     page += [blocks.figure(chart) for chart in (view.step_chart(), view.phase_chart()) if chart]

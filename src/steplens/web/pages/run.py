@@ -6,18 +6,18 @@ from dataclasses import replace
 from typing import Annotated, Literal
 
 from steplens.analysis.findings import Finding
-from steplens.analysis.memory import live_at
+from steplens.analysis.memory import live_blocks_at
 from steplens.analysis.modules import SEPARATOR
-from steplens.analysis.short_names import short_kernel
 from steplens.api.analyses import BY
 from steplens.api.operation import Option
 from steplens.core.errors import SteplensError
-from steplens.core.notes import listed
+from steplens.core.notes import format_list
 from steplens.core.numbers import natural_key
 from steplens.core.units import format_bytes, format_time
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.schema import HOST
 from steplens.taxonomy.events import MODULE_FRAME_PREFIX
+from steplens.taxonomy.kernels import short_kernel_name
 from steplens.views import memory as memory_view
 from steplens.views.blocks import Column, DataTable, Headline, Paragraph, Row
 from steplens.views.findings import finding_item
@@ -28,7 +28,7 @@ from steplens.web.pages.blocks import FEW_ROWS, Link, Linker, PageBlock, blocks_
 from steplens.web.results import ServedRun
 
 _TOP_COLUMNS = [
-    Column("name", "name", short_kernel, is_text=True),
+    Column("name", "name", short_kernel_name, is_text=True),
     Column.time("per_step_ns", "per step"),
 ]
 _SETTING_COLUMNS = [Column.text("name", "setting"), Column.text("value", "value")]
@@ -110,7 +110,7 @@ def _environment(run: ServedRun) -> list[Row]:
         for name, value in (part.info.metadata | {"format": part.info.format}).items():
             values[name].add(value)
     names = sorted(name for name in values if not name.endswith("_ns"))
-    return [{"name": name, "value": listed(sorted(values[name]), 3)} for name in names]
+    return [{"name": name, "value": format_list(sorted(values[name]), 3)} for name in names]
 
 
 def operators(
@@ -222,7 +222,7 @@ def _memory_at(run: ServedRun, row: Row, at_ns: int | None) -> list[PageBlock]:
     tables = capture.load()
     cursor_ns = row["peak_ns"] if at_ns is None else at_ns
     chart = memory_view.memory_curve(tables, row["device"], cursor_ns)
-    if (live := live_at(tables, row["device"], cursor_ns)) is None:
+    if (live := live_blocks_at(tables, row["device"], cursor_ns)) is None:
         return [blocks.figure(chart, hint="The trace does not say what is alive when.")]
     page = [
         blocks.figure(chart, lambda ns: {"at": ns}, "Click the curve to see what is alive there.")

@@ -1,1 +1,0 @@
-from steplens.analysis.diagnose import KINDS as KINDS  # FORWARD  # fmt: skip  # isort: skip

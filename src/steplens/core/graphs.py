@@ -1,1 +1,0 @@
-from steplens.core.trees import sink_components as sink_components  # FORWARD  # fmt: skip  # isort: skip

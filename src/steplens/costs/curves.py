@@ -1,1 +1,0 @@
-from steplens.costs.ops import CurveModel as Efficiency  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.fs.disk import PARTIAL_SUFFIX as PARTIAL_SUFFIX  # FORWARD  # fmt: skip  # isort: skip

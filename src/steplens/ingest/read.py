@@ -1,1 +1,0 @@
-from steplens.ingest.parse.documents import read_file as read_file  # FORWARD  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.monitor._job import GC as GC  # FORWARD  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.monitor.view import JobView as JobView  # FORWARD  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.store.saved import faults as faults  # FORWARD  # fmt: skip  # isort: skip
