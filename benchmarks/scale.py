@@ -136,7 +136,7 @@ def filled(folder: Path) -> Iterator[Check]:
 
 
 def watched(size: int, seed: int, folder: Path) -> Iterator[Check]:
-    from steplens.monitor._job import read_job
+    from steplens.monitor.job import read_job
     from steplens.monitor.view import JobView
 
     planted = random.Random(seed).randrange(size)

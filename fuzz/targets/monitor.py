@@ -14,8 +14,8 @@ from steplens.core.progress import Progress
 from steplens.metrics._definition import Definition
 from steplens.metrics._registry import REGISTRY
 from steplens.metrics._slots import Slot
-from steplens.monitor._job import request_capture
 from steplens.monitor.commands import watch
+from steplens.monitor.job import request_capture
 from tests.monitor.folders import SECOND, hung, write_rank
 
 _STORED = Path(__file__).parents[2] / "tests/run/stored/monitor-v1"

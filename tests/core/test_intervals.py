@@ -18,7 +18,7 @@ def instants(pairs):
 
 @given(spans, spans)
 def test_union_is_the_set_of_instants_in_the_fewest_pieces(first, second):
-    union = Intervals.covering(*columns(first)) | Intervals.covering(*columns(second))
+    union = Intervals.union_of(*columns(first)) | Intervals.union_of(*columns(second))
     expected = instants(first + second)
     assert union.starts.tolist() == sorted(t for t in expected if t - 1 not in expected)
     assert union.ends.tolist() == sorted(t + 1 for t in expected if t + 1 not in expected)
@@ -27,16 +27,16 @@ def test_union_is_the_set_of_instants_in_the_fewest_pieces(first, second):
 
 @given(spans, spans)
 def test_windows_agree_with_counting(pairs, windows):
-    covered, expected = Intervals.covering(*columns(pairs)), instants(pairs)
+    covered, expected = Intervals.union_of(*columns(pairs)), instants(pairs)
     lengths = [len(expected & instants([window])) for window in windows]
     assert covered.length_within(*columns(windows)).tolist() == lengths
     touched = [bool(expected & instants([(start, length or 1)])) for start, length in windows]
-    assert covered.touches(*columns(windows)).tolist() == touched
+    assert covered.overlaps(*columns(windows)).tolist() == touched
 
 
 @given(spans)
 def test_holding_finds_the_window_of_each_time(pairs):
-    windows = Intervals.covering(*columns(pairs))
+    windows = Intervals.union_of(*columns(pairs))
     bounds = list(enumerate(zip(windows.starts, windows.ends, strict=True)))
     expected = [next((i for i, (s, e) in bounds if s <= t < e), -1) for t in range(-25, 80)]
     assert window_index(windows.starts, windows.ends, np.arange(-25, 80)).tolist() == expected

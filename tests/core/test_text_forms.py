@@ -45,10 +45,10 @@ def test_number_sets():
 
 def test_notes_add_up_and_warnings_come_first():
     notes = Notes()
-    notes.inform("a", "{n} {file|files} in {braces}")
+    notes.info("a", "{n} {file|files} in {braces}")
     for count in (1000, 0, 1):
         notes.warn("b", "{n} {launch has|launches have} none", count)
-    assert [(note.message, note.count) for note in notes.worded()] == [
+    assert [(note.message, note.count) for note in notes.formatted()] == [
         ("1,001 launches have none", 1001),
         ("1 file in {braces}", 1),
     ]

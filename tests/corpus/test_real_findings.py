@@ -36,13 +36,13 @@ def test_an_unchanged_replay_gives_every_step(corpus, name, _):
 @pytest.mark.parametrize(("name", "_"), cases([*CORPUS, *FOLDERS]))
 def test_the_dependencies_explain_the_steps_with_no_recorded_gap(corpus, name, _):
     """Replays with the usual latency on every edge, in place of the delays that were seen."""
-    for scene in ReplaySample(
+    for model in ReplaySample(
         RankComparison(DistributedJob.of(corpus(name)._dataset)), THOROUGH
-    ).scenes:
-        graph, starts = scene.graph, scene.step_starts(0)
+    ).models:
+        graph, starts = model.graph, model.step_starts(0)
         times = graph.times(graph.delay - graph.unexplained)
         modelled = (times[starts + 1] - times[starts]).sum()
-        assert modelled == pytest.approx(scene.lengths(scene.unchanged, 0).sum(), rel=0.03)
+        assert modelled == pytest.approx(model.step_lengths(model.unchanged, 0).sum(), rel=0.03)
 
 
 def test_halving_matmuls_shortens_a_gpu_bound_step_and_not_a_host_bound_one(corpus):

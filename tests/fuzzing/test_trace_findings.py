@@ -109,7 +109,7 @@ def test_a_zip_member_is_expanded_piece_by_piece(open_bytes, monkeypatch, method
     # Spaces that do not all compress alike, so that LZMA's reads have grown by the bomb.
     noise = bytes(np.random.default_rng(0).choice(list(b" \t\r\n"), 1 << 14).astype("u1"))
     bomb = zip_of({"a.json": b'{"traceEvents":[' + noise + b" " * (24 << 20)}, method)
-    monkeypatch.setattr(limits, "COMPRESSION_RATIO_FROM_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MIN_BYTES_FOR_RATIO", 1 << 20)
     tracemalloc.start()
     try:
         with pytest.raises(steplens.SteplensError, match="expands more than"):

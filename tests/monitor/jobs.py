@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from tests.servers import eventually, free_port
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")

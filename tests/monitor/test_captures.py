@@ -10,9 +10,9 @@ import pytest
 import steplens
 from steplens import SteplensError
 from steplens.monitor import Monitor
-from steplens.monitor._folder import CaptureReport, CaptureRequest, MonitorFolder
-from steplens.monitor._job import read_job, request_capture
 from steplens.monitor._report import write_report
+from steplens.monitor.folder import CaptureReport, CaptureRequest, MonitorFolder
+from steplens.monitor.job import read_job, request_capture
 from tests.monitor.jobs import needs_jax, script
 from tests.servers import eventually
 from tests.traces import DEMO, kinds_of
@@ -90,7 +90,7 @@ def test_the_jobs_own_profiler_comes_first(tmp_path, train, kind):
         new = torch.autograd.profiler.profile if kind == "older" else torch.profiler.profile
         with earlier if kind == "made earlier" else new() as own:
             train()
-        until(train, tmp_path, lambda job: "profiler of its own" in str(job.notes.worded()))
+        until(train, tmp_path, lambda job: "profiler of its own" in str(job.notes.formatted()))
     assert [each.count for each in own.key_averages() if each.key == "aten::linear"] == [1]
 
 
@@ -136,7 +136,7 @@ def test_jaxs_own_profiler_comes_first_and_a_long_step_ends_a_capture(tmp_path):
 import os, time, jax
 from jax.profiler import start_trace, stop_trace
 from steplens.monitor import Monitor
-from steplens.monitor._job import look, request_capture
+from steplens.monitor.job import look, request_capture
 monitor = Monitor("out", interval_seconds=0.05, capture_steps=10**6)
 state = jax._src.profiler._profile_state
 def step_until(holds):

@@ -10,8 +10,8 @@ import pytest
 
 from steplens import metrics
 from steplens.monitor import Monitor, _clock
-from steplens.monitor._job import read_job
 from steplens.monitor._sensors import Sensors
+from steplens.monitor.job import read_job
 from tests.monitor.jobs import seen
 from tests.traces import kinds_of
 
@@ -78,7 +78,7 @@ def test_gpu_time_is_read_late_sampled_and_kept_out_of_graphs(tmp_path, gpu, mon
             now[0] += 100 * MS
             gpu.passed_ms = gpu.queued_ms - 250
             monitor.step()
-        seen(tmp_path, lambda job: "no_clocks" in kinds_of(job.notes.worded()))
+        seen(tmp_path, lambda job: "no_clocks" in kinds_of(job.notes.formatted()))
     lines = map(json.loads, (tmp_path / "rank0.monitor.jsonl").read_text().splitlines())
     timed = {line["step"]: line["on_device"] for line in lines if "on_device" in line}
     assert list(timed) == [1, 4, 7, 13, 16, 19, 22, 25] and gpu.events < 2 * 30

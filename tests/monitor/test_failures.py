@@ -10,7 +10,7 @@ import pytest
 import steplens
 from steplens import metrics
 from steplens.monitor import Monitor, _writer
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from tests.monitor.jobs import launcher, running, script, seen, status
 from tests.servers import eventually
 from tests.traces import kinds_of
@@ -35,7 +35,7 @@ def test_a_blocked_disk_holds_nothing_up_and_its_losses_are_counted(tmp_path, mo
         pipe.unlink()
         seen(tmp_path, lambda job: monitor.step() or job.history)
     os.close(reader)
-    assert "lost" in kinds_of(read_job(tmp_path).notes.worded())
+    assert "lost" in kinds_of(read_job(tmp_path).notes.formatted())
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

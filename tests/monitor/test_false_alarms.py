@@ -7,8 +7,8 @@ import pytest
 
 import steplens
 from steplens.monitor import Monitor
-from steplens.monitor._job import read_job
 from steplens.monitor._stacks import collective_counts, is_in_sync
+from steplens.monitor.job import read_job
 from tests.monitor.folders import MS, SECOND, hung, write_rank
 from tests.monitor.jobs import logged, seen
 from tests.servers import eventually

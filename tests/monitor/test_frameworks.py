@@ -15,7 +15,7 @@ import pytest
 
 import steplens
 from steplens.monitor import Monitor, lightning_callback, trainer_callback
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from steplens.record.hooks import CallCycle
 from tests.monitor.folders import MS
 from tests.monitor.jobs import launcher, logged, needs_jax, needs_torch, running, script, seen

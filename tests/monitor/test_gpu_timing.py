@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import steplens
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from tests.monitor.jobs import logged, script
 
 pytestmark = [

@@ -8,7 +8,7 @@ import pytest
 import steplens
 from steplens import SteplensError
 from steplens.monitor import Monitor
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from tests.monitor.folders import MS
 from tests.monitor.jobs import logged
 from tests.traces import kinds_of

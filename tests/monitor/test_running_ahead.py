@@ -12,7 +12,7 @@ import pytest
 import steplens
 from steplens.monitor import Monitor
 from steplens.monitor._device_queue import DeviceQueue
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from steplens.record import Recorder
 from tests.monitor.folders import MS
 from tests.monitor.jobs import logged, seen

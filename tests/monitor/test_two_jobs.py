@@ -15,7 +15,7 @@ import pytest
 import steplens
 from steplens import SteplensError, metrics
 from steplens.monitor import Monitor
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from steplens.record import Recorder
 from steplens.record.folder import claim_folder
 from tests.monitor.jobs import logged, seen

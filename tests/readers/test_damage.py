@@ -164,7 +164,7 @@ def test_an_endless_string_is_refused(open_bytes, size):
 
 
 def test_a_decompression_bomb_is_refused_early(open_bytes, monkeypatch):
-    monkeypatch.setattr(limits, "COMPRESSION_RATIO_FROM_BYTES", 8 * limits.MB)
+    monkeypatch.setattr(limits, "MIN_BYTES_FOR_RATIO", 8 * limits.MB)
     bomb = gzip.compress(b'{"traceEvents":[') + gzip.compress(b" " * 16 * limits.MB) * 500
     with pytest.raises(SteplensError, match="expands more than 500-fold"):
         open_bytes(bomb)

@@ -99,7 +99,7 @@ def scan(data):
             rows[row]["id"] = value
         else:
             rows[row]["args"][KEYS[key]] = value
-    return rows, raw.header, notes.worded()
+    return rows, raw.header, notes.formatted()
 
 
 def lifted(key, value):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
 from steplens.core.notes import Note, Notes
 from steplens.core.numbers import format_numbers
-from steplens.monitor._job import read_job
+from steplens.monitor.job import read_job
 from steplens.views.blocks import Display, note_lines
 from steplens.views.cohorts import find_cohorts
 from steplens.views.distributed import ranks_blocks

@@ -179,7 +179,7 @@ def test_a_program_sees_new_files_without_asking_for_the_list(tmp_path, monkeypa
         traces.write(tmp_path / f"a/rank{rank}.json", traces.training(), rank=rank)
         rows = json.loads(route.reply(runs, run="a").body)["rows"]
         assert [row["rank"] for row in rows] == list(range(rank + 1))
-    assert list(runs.readings) == [runs.find("a")]
+    assert list(runs.progress) == [runs.find("a")]
 
 
 def test_a_broken_run_whose_name_is_not_utf8_is_still_listed(tmp_path):

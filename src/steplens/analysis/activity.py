@@ -31,11 +31,11 @@ class WorkSpans:
 
     @cached_property
     def time(self) -> Intervals:
-        return Intervals.covering(self.start, self.end)
+        return Intervals.union_of(self.start, self.end)
 
     def time_in(self, phase: int) -> Intervals:
         rows = np.flatnonzero(self.phase == int(phase))
-        return Intervals.covering(self.start.take(rows), self.end.take(rows))
+        return Intervals.union_of(self.start.take(rows), self.end.take(rows))
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _host_compute(events: Events) -> WorkSpans:
         pieces.append((start[~is_cut], end[~is_cut], phase[~is_cut]))
         for cut_phase in np.unique(phase[is_cut]):
             in_phase = is_cut & (phase == cut_phase)
-            rest = Intervals.covering(start[in_phase], end[in_phase]) - waiting
+            rest = Intervals.union_of(start[in_phase], end[in_phase]) - waiting
             pieces.append((rest.starts, rest.ends, np.full(len(rest.starts), cut_phase)))
     start, end, phase = (np.concatenate(column) for column in zip(*pieces, strict=True))
     order = np.argsort(start, kind="stable")
@@ -125,7 +125,7 @@ def blocked_time(events: Events) -> dict[int, Intervals]:
     if not len(collectives):
         return {}
     collective_start, collective_end = events.spans(collectives)
-    running = Intervals.covering(collective_start, collective_end)
+    running = Intervals.union_of(collective_start, collective_end)
 
     owner, start, end = _self_time(events, _may_wait(events))
     is_wait = events.has_tag(owner, Tag.COLLECTIVE_WAIT)
@@ -142,8 +142,8 @@ def blocked_time(events: Events) -> dict[int, Intervals]:
     for thread in np.unique(track[is_wait | is_blocked]).tolist():
         always = is_wait & (track == thread)
         while_running = is_blocked & (track == thread)
-        blocked[thread] = Intervals.covering(start[always], end[always]) | (
-            Intervals.covering(start[while_running], end[while_running]) & running
+        blocked[thread] = Intervals.union_of(start[always], end[always]) | (
+            Intervals.union_of(start[while_running], end[while_running]) & running
         )
     return blocked
 

@@ -83,7 +83,7 @@ def _filter_by_time(
     start = events.start_ns
     end = events.start_ns + events.duration_ns
     is_on_device = (tables.tracks.device.codes >= 0).take(events.track)
-    touches = np.where(is_on_device, on_device.touches(start, end), on_host.touches(start, end))
+    touches = np.where(is_on_device, on_device.overlaps(start, end), on_host.overlaps(start, end))
     return filter_events(tables, touches | is_kept, steps, on_host | on_device)
 
 
@@ -122,6 +122,6 @@ def filter_events(tables: Tables, kept: Flags, steps: Steps, during: Intervals) 
         allocations=filtered(tables.allocations, kept[tables.allocations.event]),
         links=filtered(tables.links, kept[tables.links.source] & kept[tables.links.target]),
         steps=steps,
-        phases=filtered(phases, during.touches(phases.start_ns, phases.end_ns)),
-        counters=filtered(tables.counters, during.touches(samples, samples)),
+        phases=filtered(phases, during.overlaps(phases.start_ns, phases.end_ns)),
+        counters=filtered(tables.counters, during.overlaps(samples, samples)),
     )

@@ -70,7 +70,7 @@ class _RuleResult:
 
 def diagnose(dataset: Dataset, budget: ReplayBudget = THOROUGH) -> DiagnosisReport:
     """The findings about a run, those that would save the most time per step first."""
-    return diagnose_job(RankComparison(DistributedJob.of(dataset.keeping_tables())), budget)
+    return diagnose_job(RankComparison(DistributedJob.of(dataset.with_cached_tables())), budget)
 
 
 def diagnose_job(comparison: RankComparison, budget: ReplayBudget) -> DiagnosisReport:
@@ -79,21 +79,21 @@ def diagnose_job(comparison: RankComparison, budget: ReplayBudget) -> DiagnosisR
     sample = ReplaySample(comparison, budget)
     if budget == QUICK and sample.entries_per_step > _MAX_QUICK_STEP_ENTRIES:
         notes = Notes()
-        notes.inform("findings_skipped", "steps this large take a while; run diagnose for findings")
+        notes.info("findings_skipped", "steps this large take a while; run diagnose for findings")
         return DiagnosisReport((), None, notes)
     format_ = dataset.parts[0].info.format
     notes = Notes() if format_ in (MEMORY_SNAPSHOT, FLIGHT_RECORD) else sample.notes()
-    step_ns = typical_step_ns(comparison.job.leading_steps) or 0
+    step_ns = typical_step_ns(comparison.job.first_job_steps) or 0
     results: dict[str, list[_RuleResult]] = defaultdict(list)
-    for model in sample.scenes:
-        weight = model.weight / sum(other.weight for other in sample.scenes)
+    for model in sample.models:
+        weight = model.weight / sum(other.weight for other in sample.models)
         rule_notes = Notes()
-        contexts = [RuleContext(rank, model, comparison, rule_notes) for rank in model.members]
+        contexts = [RuleContext(rank, model, comparison, rule_notes) for rank in model.ranks]
         skipped = IDLE_TIME_RULES if any(map(capture.has_false_idle_time, contexts)) else set()
         for rule in sorted(RULES, key=_rule_order):
             if rule not in skipped and (result := _apply_rule(rule, contexts, weight, step_ns)):
                 results[rule.__name__].append(result)
-        notes.once(rule_notes.templates())
+        notes.add_once(rule_notes.templates())
     if format_ == FLIGHT_RECORD:
         findings = list(hang_findings(dataset))
     else:
@@ -103,7 +103,7 @@ def diagnose_job(comparison: RankComparison, budget: ReplayBudget) -> DiagnosisR
             findings.append(_to_finding(kind, of_kind, step_ns))
     findings.sort(key=lambda finding: (-finding.recoverable_ns, -finding.share))
     _note_missing_data(sample, findings, notes)
-    return DiagnosisReport(tuple(findings), step_ns if sample.scenes else None, notes)
+    return DiagnosisReport(tuple(findings), step_ns if sample.models else None, notes)
 
 
 def _rule_order(rule: Rule) -> tuple[bool, bool, int]:
@@ -176,24 +176,26 @@ def _to_finding(kind: str, results: list[_RuleResult], step_ns: int) -> Finding:
         share=_step_share(results, step_ns),
         detail=detail,
         evidence=tuple(
-            Evidence.of(timeline.rank, timeline.capture, window.whole.events, int(window.ids[row]))
+            Evidence.of(
+                timeline.rank, timeline.capture, window.capture.events, int(window.ids[row])
+            )
             for row in rows
         ),
         source=stack and source_line(stack),
         fix=best.candidate.fix,
-        ranks=tuple(best.ranks) if len(best.ranks) < len(best.context.model.members) else None,
+        ranks=tuple(best.ranks) if len(best.ranks) < len(best.context.model.ranks) else None,
     )
 
 
 def _note_missing_data(sample: ReplaySample, findings: list[Finding], notes: Notes) -> None:
     """Notes what was not checked, and what the findings leave unexplained."""
     job = sample.comparison.job
-    if not sample.scenes:
+    if not sample.models:
         is_snapshot = job.dataset.parts[0].info.format == MEMORY_SNAPSHOT
-        if is_snapshot and len(job.sketches[0].steps) < MIN_STEPS:
-            notes.inform("few_steps", f"leaks were not checked; that needs {MIN_STEPS} steps")
+        if is_snapshot and len(job.summaries[0].steps) < MIN_STEPS:
+            notes.info("few_steps", f"leaks were not checked; that needs {MIN_STEPS} steps")
         return
-    steps = job.sketches[0].steps
+    steps = job.summaries[0].steps
     paused = steps.duration_ns[steps.is_pause].sum() / max(steps.duration_ns.sum(), 1)
     if paused >= _MIN_FINDING_SHARE and job.dataset.steps is None:
         notes.warn(
@@ -201,17 +203,17 @@ def _note_missing_data(sample: ReplaySample, findings: list[Finding], notes: Not
             f"pauses, such as checkpoints, take {format_share(paused)} of the time and are in no "
             "step, so in no finding; see steps",
         )
-    window = sample.scenes[0].timelines[0].excerpt
+    window = sample.models[0].timelines[0].window
     notes.extend(job.notes().templates())
     if job.dataset.parts[0].info.format == "pytorch":
         _note_profiler_options(window, job.dataset, bool(findings), notes)
     elif not window.events.has_tag(np.arange(len(window.events)), Tag.ATEN_OP).any():
-        notes.inform("other_framework", "diagnoses that go by PyTorch's op names do not apply here")
-    timelines = sample.scenes[0].timelines
+        notes.info("other_framework", "diagnoses that go by PyTorch's op names do not apply here")
+    timelines = sample.models[0].timelines
     computing = np.mean(
         [t.per_step(a.compute.time.length) for t in timelines for a in t.activities.values()]
     )
-    idle_share = 1 - computing / max(sample.scenes[0].step_ns, 1)
+    idle_share = 1 - computing / max(sample.models[0].step_ns, 1)
     if (
         idle_share > _MAX_UNEXPLAINED_SHARE
         and sum(finding.share for finding in findings) < idle_share / 3
@@ -222,7 +224,7 @@ def _note_missing_data(sample: ReplaySample, findings: list[Finding], notes: Not
             "explain little of that; see idle, path and ranks",
         )
     if len(job.dataset.ranks) == 1 and len(window.tables.collectives):
-        notes.inform(
+        notes.info(
             "one_rank", "slow ranks and links were not checked; pass all ranks, with no --rank"
         )
 
@@ -240,7 +242,7 @@ def _note_profiler_options(
         notes.warn("no_shapes", text + recording_hint("shapes", dataset))
     if has_findings and not (len(events.of_kind(*FRAMES)) or np.any(args.stack.codes >= 0)):
         text = "findings have no source lines"
-        notes.inform("no_stacks", text + recording_hint("stacks", dataset))
-    if not len(window.whole.allocations):
+        notes.info("no_stacks", text + recording_hint("stacks", dataset))
+    if not len(window.capture.allocations):
         text = "leaks and spare memory were not checked"
-        notes.inform("no_allocations", text + recording_hint("memory", dataset))
+        notes.info("no_allocations", text + recording_hint("memory", dataset))

@@ -64,7 +64,7 @@ def idle(dataset: Dataset) -> tuple[list[Idle], Notes]:
     ]
     notes = Notes()
     if any(row.host_pause_ns for row in rows):
-        notes.inform(
+        notes.info(
             "pauses_inferred",
             "a host pause is 2 ms or more with no op, and only stacks see into it"
             + recording_hint("stacks", dataset),

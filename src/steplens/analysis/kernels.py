@@ -85,10 +85,10 @@ def _notes(rows: pl.DataFrame, has_gpu: bool, dataset: Dataset) -> Notes:
         notes.warn("no_kernels", "no kernels here; see ops" + recording_hint("kernels", dataset))
         return notes
     if has_gpu:
-        notes.inform("from_names", "kind and tensor-core use are estimates from each kernel's name")
+        notes.info("from_names", "kind and tensor-core use are estimates from each kernel's name")
     if has_gpu and rows["occupancy"].is_null().all():
-        notes.inform("no_occupancy", "the profiler recorded no occupancy figures")
-    notes.inform(
+        notes.info("no_occupancy", "the profiler recorded no occupancy figures")
+    notes.info(
         "graph_kernels",
         "{n} {kernel was|kernels were} replayed from a graph, with no link to an op",
         int(rows["graph_calls"].sum()),

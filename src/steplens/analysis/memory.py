@@ -72,9 +72,9 @@ def memory(dataset: Dataset) -> AnalysisTable:
             "record with a newer PyTorch",
         )
     if HOST in rows["device"]:
-        notes.inform("host_memory", "on the CPU, only tensors made while profiling are counted")
+        notes.info("host_memory", "on the CPU, only tensors made while profiling are counted")
     if rows["live"].count():
-        notes.inform("roles_inferred", "roles are inferred from when a block is made and freed")
+        notes.info("roles_inferred", "roles are inferred from when a block is made and freed")
     return AnalysisTable(rows, notes.templates())
 
 

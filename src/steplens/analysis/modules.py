@@ -49,7 +49,7 @@ def modules(dataset: Dataset, by: str) -> AnalysisTable:
         hint = recording_hint("stacks", dataset)
         notes.warn("no_modules", f"no nn.Module calls in the trace{hint}")
     elif rows["backward_host_ns"].is_null().all():
-        notes.inform("no_backward", "no backward op links to a forward op, so backward is absent")
+        notes.info("no_backward", "no backward op links to a forward op, so backward is absent")
     return AnalysisTable(rows, notes.templates())
 
 
@@ -110,7 +110,7 @@ def _module_totals(steps: NumberSet | None, part: Part) -> pl.DataFrame:
         "backward_host_ns": series_or_null(backward[0], has_backward),
         "backward_device_ns": series_or_null(backward[1], has_device and has_backward),
     }
-    names = events.name.take(tree.rows).relabelled(module_name)
+    names = events.name.take(tree.rows).map_text(module_name)
     selected = np.flatnonzero(in_steps(events.step[tree.rows], steps))
     return totals_by(
         {"name": node_paths(names, tree.parent, selected, SEPARATOR)},

@@ -53,8 +53,8 @@ def ops(dataset: Dataset, by: str) -> AnalysisTable:
     if rows.is_empty():
         notes.warn("no_ops", "no host ops in the trace" + recording_hint("ops", dataset))
     elif rows["device_ns"].is_null().all():
-        notes.inform("no_device_time", "no device work in the trace, so device time is absent")
-    notes.inform(
+        notes.info("no_device_time", "no device work in the trace, so device time is absent")
+    notes.info(
         "work_without_op",
         "{n} device {event belongs|events belong} to no op, so to no row here; see kernels",
         sum(orphans),

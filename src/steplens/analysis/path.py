@@ -82,8 +82,8 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
     require_choice(by, GROUPINGS)
     if what_if is None and speedup is not None:
         raise SteplensError("a speed-up needs something to apply to; name it with --what-if")
-    sample = ReplaySample(RankComparison(DistributedJob.of(dataset.keeping_tables())), THOROUGH)
-    timelines = [timeline for model in sample.scenes for timeline in model.timelines]
+    sample = ReplaySample(RankComparison(DistributedJob.of(dataset.with_cached_tables())), THOROUGH)
+    timelines = [timeline for model in sample.models for timeline in model.timelines]
     changes: Changes = {}
     if what_if is not None and timelines:
         by_timeline = what_if_changes(what_if, np.inf if speedup is None else speedup, timelines)
@@ -92,17 +92,17 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
     time: dict[_PathKey, float] = defaultdict(float)
     steps = []
     measured = 0.0
-    for model, (rows, weight) in zip(sample.scenes, _typical_steps(sample), strict=True):
+    for model, (rows, weight) in zip(sample.models, _typical_steps(sample), strict=True):
         replay = model.replay(changes) if changes else model.unchanged
         steps += _replayed_steps(model, replay)
         if not len(rows):
             continue
         leading = model.timelines[0]
-        lengths = model.lengths(model.unchanged, 0)
+        lengths = model.step_lengths(model.unchanged, 0)
         for stretch in critical_path(model, replay, changes, rows):
             for key, total in _stretch_totals(stretch):
                 time[key] += weight * total
-        host_delay = lengths - model.gains(replay, 0) - model.lengths(replay, 0)
+        host_delay = lengths - model.gains(replay, 0) - model.step_lengths(replay, 0)
         time[_PathKey(None, "host", None, leading.rank)] += weight * host_delay[rows].sum()
         measured += weight * leading.steps.duration_ns[rows].sum()
     kinds = {row.kind or "": row.per_step_ns for row in _path_rows(time, "kind")}
@@ -123,7 +123,7 @@ def _typical_steps(sample: ReplaySample) -> list[tuple[Ints, float]]:
     all_rows = []
     typical_rows = []
     weights = []
-    for model in sample.scenes:
+    for model in sample.models:
         timeline = model.timelines[0]
         rows = np.arange(len(timeline.steps))[_slowest_device(model)]
         device = timeline.steps.device[rows[0]] or ""
@@ -141,19 +141,19 @@ def critical_events(dataset: Dataset) -> dict[tuple[int, int], Ints]:
     """By rank and capture, the sorted ids of the events on the path of the replayed steps."""
     on_path = defaultdict(list)
     for model in ReplaySample(
-        RankComparison(DistributedJob.of(dataset.keeping_tables())), THOROUGH
-    ).scenes:
+        RankComparison(DistributedJob.of(dataset.with_cached_tables())), THOROUGH
+    ).models:
         steps = np.arange(len(model.timelines[0].steps))[_slowest_device(model)]
         for stretch in critical_path(model, model.unchanged, {}, steps):
             timeline = stretch.timeline
             rows = stretch.event[stretch.event >= 0]
-            on_path[timeline.rank, timeline.capture].append(timeline.excerpt.ids[rows])
+            on_path[timeline.rank, timeline.capture].append(timeline.window.ids[rows])
     return {key: np.unique(np.concatenate(ids)) for key, ids in on_path.items()}
 
 
 def _slowest_device(model: ReplayModel) -> slice:
     """The steps of the first rank's slowest device."""
-    lengths = model.lengths(model.unchanged, 0)
+    lengths = model.step_lengths(model.unchanged, 0)
     return max(
         equal_runs(model.timelines[0].steps.device.codes), key=lambda run: int(lengths[run].sum())
     )
@@ -167,7 +167,7 @@ def _stretch_totals(stretch: PathSegments) -> list[tuple[_PathKey, float]]:
     event = stretch.event
     is_work = among(take_or(events.kind, event, Kind.STEP), *DEVICE_WORK)
     names = events.name.take(event)
-    ops = stretch.timeline.excerpt.tables.op_names(event) if is_work.all() else names
+    ops = stretch.timeline.window.tables.op_names(event) if is_work.all() else names
     ids, first_rows = group_ids(names.codes, ops.codes)
     totals = np.bincount(ids, stretch.time, len(first_rows)).tolist()
     return [
@@ -193,7 +193,7 @@ def _replayed_steps(model: ReplayModel, replay: Replay) -> list[ReplayedStep]:
     rows = []
     for index, timeline in enumerate(model.timelines):
         steps = timeline.steps
-        replayed = np.rint(model.lengths(model.unchanged, index) - model.gains(replay, index))
+        replayed = np.rint(model.step_lengths(model.unchanged, index) - model.gains(replay, index))
         columns = (steps.device, steps.step, steps.duration_ns, replayed.astype(int))
         for device, *values in zip(*(column.tolist() for column in columns), strict=True):
             rows.append(ReplayedStep(timeline.rank, device, timeline.capture, *values))
@@ -203,7 +203,7 @@ def _replayed_steps(model: ReplayModel, replay: Replay) -> list[ReplayedStep]:
 def _notes(sample: ReplaySample, time: dict[_PathKey, float], what_if: str | None) -> Notes:
     notes = sample.notes()
     notes.extend(sample.comparison.job.notes().templates())
-    timelines = [timeline for model in sample.scenes for timeline in model.timelines]
+    timelines = [timeline for model in sample.models for timeline in model.timelines]
     unknown = sum(total for key, total in time.items() if key.kind == "unknown")
     if unknown > _MAX_UNKNOWN_SHARE * sum(time.values()):
         notes.warn(
@@ -211,14 +211,14 @@ def _notes(sample: ReplaySample, time: dict[_PathKey, float], what_if: str | Non
             "the device waited for something that the trace does not show; a replay keeps those "
             "delays as they were",
         )
-    has_streams = any(len(t.streams.each) > 1 and not t.excerpt.on_cpu for t in timelines)
+    has_streams = any(len(t.streams.by_stream) > 1 and not t.window.on_cpu for t in timelines)
     if has_streams and not any(timeline.streams.are_waits_stated for timeline in timelines):
         message = "waits between streams are inferred from order and timing"
         info = sample.comparison.job.dataset.parts[0].info
         if info.format == "pytorch" and "hip_runtime_version" not in info.metadata:
             option = "_ExperimentalConfig(enable_cuda_sync_events=True)"
             message += f"; PyTorch states them with {option}"
-        notes.inform("waits_inferred", message)
+        notes.info("waits_inferred", message)
     if what_if is not None:
-        notes.inform("estimate", "the new step time is an estimate, from a replay")
+        notes.info("estimate", "the new step time is an estimate, from a replay")
     return notes

@@ -69,19 +69,19 @@ def ranks(dataset: Dataset) -> Ranks:
     """A row for each rank, and the stragglers, the most costly first."""
     if dataset.parts[0].info.format == FLIGHT_RECORD:
         return _ranks_in_hang(dataset)
-    comparison = RankComparison(DistributedJob.of(dataset.keeping_tables()))
+    comparison = RankComparison(DistributedJob.of(dataset.with_cached_tables()))
     stragglers = [
         _straggler(
             comparison,
             late,
             _explain_lateness(comparison, late) if position < _MAX_EXPLAINED_RANKS else None,
         )
-        for position, late in enumerate(comparison.late)
+        for position, late in enumerate(comparison.stragglers)
     ]
     named = {straggler.rank for straggler in stragglers}
     stragglers += [
         Straggler(rank, cost, StragglerCause.LINK.value, None, None, None, None)
-        for rank, cost in comparison.badly_linked.items()
+        for rank, cost in comparison.slow_link_ranks.items()
         if rank not in named
     ]
     stragglers.sort(key=lambda straggler: -(straggler.cost_ns or 0))
@@ -113,10 +113,10 @@ def _explain_lateness(comparison: RankComparison, late: Lateness) -> Explanation
     """Replays a late rank beside a few of its peers, to find why it is late."""
     peers = min(len(comparison.peers_of(late.rank)), 3)
     budget = ReplayBudget(QUICK.entries * 2, 1 + max(peers, 1), captures=1)
-    for model in ReplaySample(comparison, budget, [late.rank]).scenes:
+    for model in ReplaySample(comparison, budget, [late.rank]).models:
         for timeline in model.timelines:
             if timeline.rank == late.rank:
-                return comparison.explained(model, timeline)
+                return comparison.explain(model, timeline)
     return None
 
 
@@ -170,17 +170,17 @@ def _waiting_and_transfer(
     """
     rows = np.arange(job.rows_of(parts.start).start, job.rows_of(parts.stop - 1).stop)
     rows = rows[job.is_steady[rows]]
-    if not job.tells_transfer(rows):
+    if not job.is_transfer_known(rows):
         return None, None
     start = job.calls.start[rows]
     end = job.calls.end[rows]
     steps = job.steady_steps[parts]
-    during = Intervals.covering(
+    during = Intervals.union_of(
         np.concatenate([each.start_ns for each in steps]),
         np.concatenate([each.end_ns for each in steps]),
     )
-    transfer = (Intervals.covering(end - job.transfer[rows], end) & during).length
-    waiting = (Intervals.covering(start, end) & during).length - transfer
+    transfer = (Intervals.union_of(end - job.transfer[rows], end) & during).length
+    waiting = (Intervals.union_of(start, end) & during).length - transfer
     return waiting // job.steady_counts[rank], transfer // job.steady_counts[rank]
 
 
@@ -202,17 +202,17 @@ def _notes(comparison: RankComparison, rows: list[RankRow]) -> Notes:
             f"rank {format_numbers(uncompared)} shares no collective with a rank of the same "
             "pipeline stage, so cannot be judged",
         )
-    if comparison.lateness and not comparison.late and max(job.steady_counts.values()) < 3:
+    if comparison.lateness and not comparison.stragglers and max(job.steady_counts.values()) < 3:
         latest = max(comparison.lateness.values(), key=lambda lateness: lateness.late_ns)
         message = "under three steps show only a glaring pattern; record more"
         if latest.late_ns > 0:
             late = format_time(latest.late_ns)
             message = f"rank {latest.rank} is latest, by {late} a step, but {message}"
-        notes.inform("few_steps", message)
-    notes.inform(
+        notes.info("few_steps", message)
+    notes.info(
         "causes_skipped",
         "the cause was not sought for the {n} least costly {straggler|stragglers}; pass one "
         "and its peers with --rank",
-        max(len(comparison.late) - _MAX_EXPLAINED_RANKS, 0),
+        max(len(comparison.stragglers) - _MAX_EXPLAINED_RANKS, 0),
     )
     return notes

@@ -225,10 +225,10 @@ def _notes(dataset: Dataset, ops: pl.DataFrame, results: list[_DeviceRoofline]) 
             "unknown_peak",
             f"{spec} has no {precision} peak; pass --device with a spec file that has",
         )
-    notes.inform("estimate", "FLOPs and bytes are estimates, from shapes or the compiler")
+    notes.info("estimate", "FLOPs and bytes are estimates, from shapes or the compiler")
     if "optimizer" in ops["kind"]:
-        notes.inform("lists_as_fp32", "a trace gives no type for lists of tensors; taken as fp32")
-    notes.inform(
+        notes.info("lists_as_fp32", "a trace gives no type for lists of tensors; taken as fp32")
+    notes.info(
         "above_peak",
         "{n} {row exceeds|rows exceed} the peak: data may come from a cache, or work be skipped",
         int((ops["efficiency"] > 1).sum()),

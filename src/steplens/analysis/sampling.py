@@ -47,24 +47,24 @@ class ReplaySample:
         return {
             (part.rank, part.capture): index
             for index, part in enumerate(job.dataset.parts)
-            if job.sketches[index].is_measured and len(job.steps[index])
+            if job.summaries[index].is_measured and len(job.steps[index])
         }
 
     @cached_property
     def entries_per_step(self) -> float:
         job = self.comparison.job
         sizes = [
-            job.dataset.parts[index].info.entries / len(np.unique(job.sketches[index].steps.step))
+            job.dataset.parts[index].info.entries / len(np.unique(job.summaries[index].steps.step))
             for index in self._parts.values()
         ]
         return max([1, *sizes])
 
     @cached_property
     def ranks(self) -> list[int]:
-        return sorted(self.telling)
+        return sorted(self.ranks_by_interest)
 
     @cached_property
-    def telling(self) -> list[int]:
+    def ranks_by_interest(self) -> list[int]:
         """The ranks to replay, in order of interest.
 
         First come those that hold others up, then some of their peers, a rank of every pipeline
@@ -74,7 +74,7 @@ class ReplaySample:
         present = sorted({rank for rank, _ in self._parts})
         limit = int(np.clip(self.budget.entries // self.entries_per_step, 2, self.budget.ranks))
         usable = set(present)
-        late = list(self.wanted) or [each.rank for each in comparison.late[: limit // 4 + 1]]
+        late = list(self.wanted) or [each.rank for each in comparison.stragglers[: limit // 4 + 1]]
         peers = {rank: comparison.peers_of(rank) for rank in late}
         order = [other for rank in late for other in (rank, *peers[rank][:1])]
         # Its delay reaches the others through its pipeline and its group, so those come next.
@@ -96,7 +96,7 @@ class ReplaySample:
         return sorted(chain, key=lambda other: abs(other - rank))
 
     @cached_property
-    def scenes(self) -> list[ReplayModel]:
+    def models(self) -> list[ReplayModel]:
         captures = sorted({capture for rank, capture in self._parts if rank in self.ranks})
         taken = np.unique(np.linspace(0, len(captures) - 1, self.budget.captures).round())
         captures = [captures[int(position)] for position in taken] if captures else []
@@ -118,7 +118,7 @@ class ReplaySample:
         self, indices: list[int], shared: set[int] | None, max_steps: int
     ) -> list[ReplayModel]:
         job = self.comparison.job
-        steps = job.sketches[indices[0]].steps
+        steps = job.summaries[indices[0]].steps
         steps = steps.filter(steps.device.codes == steps.device.codes[0])
         is_usable = np.isin(steps.step, list(shared) if shared else job.steps[indices[0]].step)
         lengths = steps.duration_ns.astype(float)
@@ -145,18 +145,18 @@ class ReplaySample:
     def notes(self) -> Notes:
         job = self.comparison.job
         notes = Notes()
-        if not self.scenes:
+        if not self.models:
             notes.warn("nothing_to_replay", "the trace does not show the device's work")
             return notes
-        first = self.scenes[0].timelines[0].rank
-        taken = sum(len(t.excerpt.step_numbers) for s in self.scenes for t in s.timelines[:1])
+        first = self.models[0].timelines[0].rank
+        taken = sum(len(t.window.step_numbers) for s in self.models for t in s.timelines[:1])
         clauses = []
         if taken < job.step_counts[first]:
             clauses.append(f"{taken:,} of {job.step_counts[first]:,} steps")
         if len(self.ranks) < len(job.step_counts):
             clauses.append(f"ranks {format_numbers(self.ranks, 8)}")
         if clauses:
-            notes.inform("sampled", f"the replay took {' on '.join(clauses)}")
+            notes.info("sampled", f"the replay took {' on '.join(clauses)}")
         return notes
 
 

@@ -159,10 +159,8 @@ _StepSelection = list[tuple[_DeviceSummary, Flags]]
 
 def summarize(dataset: Dataset) -> Overview:
     """Summarizes the steps of a run, and adds the findings that a quick replay gives."""
-    dataset = dataset.keeping_tables()
-    job, per_capture = DistributedJob.along_with(
-        dataset, partial(_summarize_capture, dataset.steps)
-    )
+    dataset = dataset.with_cached_tables()
+    job, per_capture = DistributedJob.with_work(dataset, partial(_summarize_capture, dataset.steps))
     rows = counted_by_device(list(chain.from_iterable(per_capture)))
     measured = [row for row in rows if any(device.totals and flags.any() for device, flags in row)]
     counted = list(chain.from_iterable(measured or rows))

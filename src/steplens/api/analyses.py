@@ -217,7 +217,9 @@ def roofline(
     from steplens.devices.catalogue import load_device
     from steplens.views.ops import roofline_blocks
 
-    table = roofline(run.dataset, load_device(device, or_file=not run.limits) if device else None)
+    table = roofline(
+        run.dataset, load_device(device, allow_file=not run.limits) if device else None
+    )
     assert table.ranks is not None
     return Result.of_frame(
         table.ranks if by == "rank" else table.rows,

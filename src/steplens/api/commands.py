@@ -109,5 +109,5 @@ def export(
     files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
     size = sum(file.stat().st_size for file in files)
     what = "a saved run (a folder)" if chosen == "run" else "Chrome JSON for Perfetto"
-    notes = run.dataset.notes().worded()
+    notes = run.dataset.notes().formatted()
     return Result.of_file(output, size, notes, [what], format=chosen, captures=len(written.parts))

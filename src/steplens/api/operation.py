@@ -84,7 +84,7 @@ class RunContext(NamedTuple):
     def with_run_notes(self, result: Result) -> Result:
         """Adds the run's notes to the result's own, and fills in their counts."""
         notes = Notes([*result.notes, *self.dataset.notes().templates()])
-        return replace(result, notes=notes.worded())
+        return replace(result, notes=notes.formatted())
 
 
 @dataclass(frozen=True)

@@ -227,7 +227,7 @@ def _method(analysis: Operation) -> Callable[..., object]:
         if report_type := _REPORT_TYPES.get(analysis.name):
             return report_type(run.with_run_notes(result), result.fallback_top)
         # A printed frame does not show its notes, so those that cast doubt on it also warn.
-        issue_warnings(Notes(result.notes).worded())
+        issue_warnings(Notes(result.notes).formatted())
         return ResultFrame._of(run.with_run_notes(result), analysis.default_top or 0)
 
     method.__name__ = analysis.name

@@ -74,7 +74,7 @@ class Run(AnalysisMethods):
     @property
     def notes(self) -> tuple[Note, ...]:
         """Everything that was skipped, repaired, inferred or missing."""
-        return self._dataset.notes().worded()
+        return self._dataset.notes().formatted()
 
     def table(self, name: str, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
         """One of the tables that `sql` reads, such as `events` or `collectives`."""

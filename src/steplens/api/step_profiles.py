@@ -36,7 +36,7 @@ def compare_runs(
     (before, after), run_notes = _load_sides({"old": old, "new": new}, load)
     difference, notes = compare(before, after, by, gates)
     notes.extend(run_notes.templates())
-    return difference, notes.worded()
+    return difference, notes.formatted()
 
 
 def save_baseline(
@@ -51,7 +51,7 @@ def save_baseline(
         steps < 2 or profile.step_source == "window" or not profile.is_complete
     ):
         notes.warn("weak_baseline", "with under two complete steps, every verdict will be unsure")
-    return profile, write_baseline(profile, target), notes.worded()
+    return profile, write_baseline(profile, target), notes.formatted()
 
 
 def _read_if_baseline(path: Location) -> StepProfile | None:
@@ -96,7 +96,7 @@ def _profile_of(source: StepProfile | Dataset) -> tuple[StepProfile, Notes]:
 
 def _merge_notes(notes: dict[str, Notes]) -> Notes:
     """A note that every side has is kept once. Any other is prefixed with its side's name."""
-    worded = {name: own_notes.worded() for name, own_notes in notes.items()}
+    worded = {name: own_notes.formatted() for name, own_notes in notes.items()}
     merged_notes = Notes()
     for name, own_notes in worded.items():
         for note in own_notes:

@@ -66,7 +66,7 @@ class Checkpoint:
         source.stat_files()
         if losses := list(source.losses(source.names)):
             notes.warn("missing", source.describe(losses), len(losses))
-        return notes.worded()
+        return notes.formatted()
 
     @property
     def bytes_read(self) -> int:

@@ -201,7 +201,7 @@ def load(
     loader = _Loader(as_source(path), current_group(group), rank_state)
     rebuild = loader.visit((), state)
     loader.require_choice()
-    for note in loader.source.catalog.notes.worded():
+    for note in loader.source.catalog.notes.formatted():
         if note.kind == STALE_INDEX:
             warnings.warn(note.message, SteplensWarning, stacklevel=2)
     if absent := loader.absent():

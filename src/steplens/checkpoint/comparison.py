@@ -152,8 +152,8 @@ def run_diff(
         differences.append(EntryDiff(a.label, "not_read", "no entry is left to compare"))
     notes = Notes()
     for source in (a, b):
-        notes.once([*source.catalog.notes.worded(), *source.unread_notes(equal_files)])
-    return Diff(tuple(differences), len(both), notes.worded())
+        notes.add_once([*source.catalog.notes.formatted(), *source.unread_notes(equal_files)])
+    return Diff(tuple(differences), len(both), notes.formatted())
 
 
 def _is_same_file(a: CheckpointSource, b: CheckpointSource, name: str, step: int) -> bool:

@@ -126,14 +126,14 @@ def run_verification(
         where = source.folder.where(checksum.span.file)
         message = f"{where} fails its checksum in {format_list(parts.values())}"
         problems.append(Problem(next(iter(parts)), "checksum", message))
-    notes.inform(
+    notes.info(
         "no_checksums",
         "{n} {tensor has|tensors have} no stored checksum, so a flipped bit would go unnoticed",
         sum(any(not piece.checksum for piece in source.readable_pieces(t)) for t in tensors),
     )
     notes.extend(source.unread_notes())
     totals = (len(names), source.folder.meter.bytes, len(audit.compared))
-    return Verification((*problems, *found), *totals, notes.worded(), tuple(unchecked))
+    return Verification((*problems, *found), *totals, notes.formatted(), tuple(unchecked))
 
 
 def _scan(

@@ -41,7 +41,7 @@ def launch_job(arguments: argparse.Namespace) -> int:
     is_first = not launcher_rank()[0] and os.environ.get("NODE_RANK", "0") == "0"
     try:
         if status and used_folder and name == "monitor":
-            from steplens.monitor._job import record_exit
+            from steplens.monitor.job import record_exit
 
             record_exit(folder, status)
         if is_first and name == "monitor":
@@ -77,7 +77,7 @@ def _monitoring_environment(arguments: argparse.Namespace, folder: Path) -> dict
 
 def _print_final_state(folder: Path | None) -> None:
     from steplens.cli.output import print_result
-    from steplens.monitor._folder import MonitorFolder
+    from steplens.monitor.folder import MonitorFolder
 
     if not (folder and MonitorFolder(folder).ranks()):
         raise SteplensError(

@@ -156,18 +156,18 @@ class _LocalEngine:
             run = None
             if self.detailed_stats or self.timeline:
                 message = "ops and the timeline come from later steps, which the profiler slows"
-                notes.inform("profiled", message)
+                notes.info("profiled", message)
                 run = runner.profile(min(repeats, _PROFILED_STEPS), notes.templates())
             if not (self.detailed_stats and self.timeline):
                 message = "ops need detailed_stats=True, and a run needs timeline=True"
-                notes.inform("not_recorded", message)
+                notes.info("not_recorded", message)
             return Costs(
                 device=device,
                 run_time_ns=median_low(times),
                 low_ns=min(times),
                 high_ns=max(times),
                 modelled_share=None,
-                notes=notes.worded(),
+                notes=notes.formatted(),
                 _ops=lambda: recorded_costs(run, device) if run and self.detailed_stats else (),
                 _run=lambda: run if self.timeline else None,
             )
@@ -178,7 +178,7 @@ class _LocalEngine:
         def measure(runner: Runner, device: str, notes: Notes) -> dict[str, PeakMemory]:
             live, note = runner.live_at_peak()
             notes.extend([note])
-            peak = PeakMemory(sum(tensor.bytes for tensor in live), live, True, notes.worded())
+            peak = PeakMemory(sum(tensor.bytes for tensor in live), live, True, notes.formatted())
             return {info.name: PeakMemory(None) for info in self.devices()} | {device: peak}
 
         return self._run_placed(workload, measure)

@@ -75,8 +75,8 @@ def op_costs(
     temporaries: Counter[int | None] = Counter()
     for block in graph.blocks:
         # A trace tells outputs from scratch memory only by when they are freed.
-        is_scratch = costs is None and block.freed == block.made
-        (temporaries if is_scratch else outputs)[block.made] += block.bytes
+        is_scratch = costs is None and block.freed_after == block.made_by
+        (temporaries if is_scratch else outputs)[block.made_by] += block.bytes
 
     ops = []
     for i, (node, (_, _, start, end)) in enumerate(zip(graph.nodes, spans, strict=True)):

@@ -85,7 +85,7 @@ class VirtualEngine:
             low_ns=low,
             high_ns=high,
             modelled_share=known / busy if busy else None,
-            notes=notes.worded(),
+            notes=notes.formatted(),
             _ops=partial(op_costs, graph, spans, self._first.name, costs),
             _run=partial(emit, graph, spans, self._first, notes.templates()),
         )
@@ -96,7 +96,7 @@ class VirtualEngine:
             steps = {rank: RecordedStep.of(Run(dataset.select(rank))) for rank in dataset.ranks}
             tensors = {rank: step.live_at_peak(is_complete=False) for rank, step in steps.items()}
             notes = Notes()
-            notes.inform(MODELLED, "memory is carried over from the recording, whatever the device")
+            notes.info(MODELLED, "memory is carried over from the recording, whatever the device")
             if None in tensors.values():
                 notes.warn("no_allocations", "no memory events here; record with --memory")
             world = max(max(tensors) + 1, *(part.info.world_size or 1 for part in dataset.parts))
@@ -109,7 +109,7 @@ class VirtualEngine:
         for rank, live in tensors.items():
             peak = None if live is None else sum(tensor.bytes for tensor in live)
             fits = None if self._usable is None or peak is None else peak <= self._usable
-            peaks[rank] = PeakMemory(peak, live or (), fits, notes.worded())
+            peaks[rank] = PeakMemory(peak, live or (), fits, notes.formatted())
         by_device = {info.name: PeakMemory(None) for info in self.devices(used)}
         ranks = sorted(peaks)
         for number in range(used):
@@ -132,7 +132,7 @@ class VirtualEngine:
                 f"the workload needs {graph.devices:,} devices, more than {hardware}; ask for "
                 f"{graph.devices}x of them"
             )
-        notes.inform(MODELLED, f"this step is modelled on {hardware}: nothing in it was measured")
+        notes.info(MODELLED, f"this step is modelled on {hardware}: nothing in it was measured")
         notes.extend(graph.notes.templates())
         if hardware.count and graph.devices < hardware.count:
             notes.warn(
@@ -142,7 +142,7 @@ class VirtualEngine:
             )
         if graph.devices > len(graph.ranks):
             message = "one rank of each pipeline stage is simulated"
-            notes.inform("ranks_alike", f"{message}; the others are taken to be like it")
+            notes.info("ranks_alike", f"{message}; the others are taken to be like it")
         if isinstance(origin, RecordedRun):
             message = "of a run on a CPU, only the ops are simulated"
             notes.warn("ops_only", f"{message}: the time between them is left out")
@@ -184,14 +184,14 @@ class VirtualEngine:
         if prediction.step_ns is None or replayed is None:
             raise SteplensError(f"{run._dataset.path} has no step to replay; record a longer one")
         notes = Notes(prediction.notes)
-        notes.inform(MODELLED, f"this step is a recorded one, replayed on {self._hardware}")
+        notes.info(MODELLED, f"this step is a recorded one, replayed on {self._hardware}")
         return Costs(
             device=self._first.name,
             run_time_ns=prediction.step_ns,
             low_ns=prediction.low_ns,
             high_ns=prediction.high_ns,
             modelled_share=prediction.modelled_share,
-            notes=notes.worded(),
+            notes=notes.formatted(),
             _ops=partial(recorded_costs, replayed, self._first.name),
             _run=lambda: replayed,
         )

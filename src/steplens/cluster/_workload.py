@@ -178,14 +178,14 @@ class Workload:
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(
-            Tensor(b.shape, b.dtype, b.bytes, b.role, b.rank, b.made, b.freed)
+            Tensor(b.shape, b.dtype, b.bytes, b.role, b.rank, b.made_by, b.freed_after)
             for b in self._graph().blocks
         )
 
     @property
     def notes(self) -> tuple[Note, ...]:
         """Notes on what the capture had to assume."""
-        return self._graph().notes.worded()
+        return self._graph().notes.formatted()
 
 
 def _check_function(name: str, function: object) -> None:

@@ -16,7 +16,7 @@ class Intervals:
     ends: Ints
 
     @classmethod
-    def covering(cls, starts: Ints, ends: Ints) -> Self:
+    def union_of(cls, starts: Ints, ends: Ints) -> Self:
         """Returns the union of any intervals. It is fastest when they are sorted by start."""
         non_empty = ends > starts
         if not non_empty.all():
@@ -35,12 +35,12 @@ class Intervals:
 
     @classmethod
     def between(cls, start: int, end: int) -> Self:
-        return cls.covering(np.array([start], np.int64), np.array([end], np.int64))
+        return cls.union_of(np.array([start], np.int64), np.array([end], np.int64))
 
     def __or__(self, other: Self) -> Self:
         if not len(other.starts):
             return self
-        return self.covering(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+        return self.union_of(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
 
     def __and__(self, other: Self) -> Self:
         return self - (self - other)
@@ -49,10 +49,10 @@ class Intervals:
         if not (len(self.starts) and len(other.starts)):
             return self
         edges = sorted_unique(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
-        kept = self.holds(edges[:-1]) & ~other.holds(edges[:-1])
-        return self.covering(edges[:-1][kept], edges[1:][kept])
+        kept = self.contains(edges[:-1]) & ~other.contains(edges[:-1])
+        return self.union_of(edges[:-1][kept], edges[1:][kept])
 
-    def holds(self, times: Ints) -> Flags:
+    def contains(self, times: Ints) -> Flags:
         """Returns whether the set contains each time."""
         return window_index(self.starts, self.ends, times) >= 0
 
@@ -76,7 +76,7 @@ class Intervals:
 
         return length_before(ends) - length_before(starts)
 
-    def touches(self, starts: Ints, ends: Ints) -> Flags:
+    def overlaps(self, starts: Ints, ends: Ints) -> Flags:
         """Returns whether each span overlaps the set. An empty span counts as its start."""
         return self.length_within(starts, np.maximum(ends, starts + 1)) > 0
 

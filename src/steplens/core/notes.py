@@ -38,7 +38,7 @@ class Notes:
     def warn(self, kind: str, message: str, count: int = 1) -> None:
         self.extend([Note(kind, message, int(count), "warning")])
 
-    def inform(self, kind: str, message: str, count: int = 1) -> None:
+    def info(self, kind: str, message: str, count: int = 1) -> None:
         self.extend([Note(kind, message, int(count), "info")])
 
     def extend(self, notes: Iterable[Note]) -> None:
@@ -48,14 +48,14 @@ class Notes:
                 before = self._notes[key].count if key in self._notes else 0
                 self._notes[key] = replace(note, count=before + note.count)
 
-    def once(self, notes: Iterable[Note]) -> None:
+    def add_once(self, notes: Iterable[Note]) -> None:
         """Adds each note that is not here yet, with a count of 1."""
         self.extend(replace(n, count=1) for n in notes if (n.kind, n.message) not in self._notes)
 
     def templates(self) -> tuple[Note, ...]:
         return tuple(self._notes.values())
 
-    def worded(self) -> tuple[Note, ...]:
+    def formatted(self) -> tuple[Note, ...]:
         """Returns the notes as users read them: warnings first, with counts filled in."""
         by_kind: dict[str, list[Note]] = {}
         for note in sorted(self._notes.values(), key=lambda note: note.level != "warning"):

@@ -169,7 +169,7 @@ class OpCostModel:
         costs = list(map(cache(partial(self._cost, is_compiled=is_compiled)), kernels))
         pairs = zip(kernels, costs, strict=True)
         names = Counter(kernel.name for kernel, cost in pairs if not cost.is_modelled)
-        self._notes.inform(
+        self._notes.info(
             "partly_modelled",
             f"{{n}} {{op has|ops have}} no model or no shapes ({format_list(names)}): a recorded "
             "time is carried over, and otherwise the roofline gives the least that it can take",
@@ -221,7 +221,9 @@ class OpCostModel:
                 f"{problem}, which {kernel.name} needs; give {kernel.precision}_tflops in a spec "
                 "file, or allow soft placement"
             )
-        self._notes.once([Note("soft_placement", f"{problem}, so those ops are priced in {used}")])
+        self._notes.add_once(
+            [Note("soft_placement", f"{problem}, so those ops are priced in {used}")]
+        )
         return used
 
     def _calibrated_ns(self, kernel: Kernel, precision: str) -> float | None:

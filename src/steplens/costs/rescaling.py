@@ -124,9 +124,9 @@ class Rescaler:
             start = f"{device.name} has no {precision} peak, so those kernels"
             if used is None:
                 advice = f"give {precision}_tflops in a spec file"
-                self.notes.once([Note("no_peak", f"{start} keep their time; {advice}")])
+                self.notes.add_once([Note("no_peak", f"{start} keep their time; {advice}")])
             elif used != precision and is_stated and device is new:
-                self.notes.once([Note("other_precision", f"{start} are priced in {used}")])
+                self.notes.add_once([Note("other_precision", f"{start} are priced in {used}")])
 
     def _matrix_scale(self, work: OpWork, precision: str, time_us: float) -> TimeScale:
         flops = (work.flops or 0) * work.executed_share

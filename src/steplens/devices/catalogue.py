@@ -210,15 +210,15 @@ def _find_by_name(name: str) -> Device | None:
     return next(known, None)
 
 
-def load_device(name_or_file: str | os.PathLike[str], or_file: bool = True) -> Device:
+def load_device(name_or_file: str | os.PathLike[str], allow_file: bool = True) -> Device:
     """Return the catalogue's device of that name, or else the one in that TOML spec file."""
     text = os.fspath(name_or_file)
     if device := _find_by_name(text):
         return device
-    if or_file and (text.lower().endswith(".toml") or os.path.lexists(text)):
+    if allow_file and (text.lower().endswith(".toml") or os.path.lexists(text)):
         return require_known_family(read_toml(expand_user(text), Device, _ADVICE), text)
     names = ", ".join(device.name for device in catalogue())
-    choices = f"a TOML spec file, or one of {names}" if or_file else f"one of {names}"
+    choices = f"a TOML spec file, or one of {names}" if allow_file else f"one of {names}"
     raise SteplensError(f"no device is called {text!r}; pass {choices}")
 
 

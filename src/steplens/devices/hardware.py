@@ -121,7 +121,7 @@ def _resolve(source: HardwareLike) -> tuple[Device, int | None, _ClusterFile | H
         device = require_known_family(spec.device, path)
     else:
         try:
-            device = load_device(spec.device, or_file=False)
+            device = load_device(spec.device, allow_file=False)
         except SteplensError as error:
             raise SteplensError(f"{path}: `device`: {error}") from None
     per_node = spec.per_node or device.per_node or _DEFAULT_PER_NODE
@@ -145,4 +145,4 @@ def _split_count(text: str) -> tuple[str, int | None]:
 def catalogue_hardware(text: str) -> Hardware:
     """Read a name such as `64xh100` from the catalogue alone, so that no file is opened."""
     name, count = _split_count(text)
-    return replace(Hardware.of(load_device(name, or_file=False)), count=count)
+    return replace(Hardware.of(load_device(name, allow_file=False)), count=count)

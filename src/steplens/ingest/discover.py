@@ -45,7 +45,7 @@ def discover(path: Location, cache: Cache, notes: Notes) -> Discovery:
     # A monitor's folder stands for its logs, and not for the captures below them.
     if captures := {file.parent for file in traces if file.parent.parent.parent == root}:
         names = sorted((str(discovery.name_of(folder)) for folder in captures), key=natural_key)
-        notes.inform("captures", f"the monitor's captures open on their own: {format_list(names)}")
+        notes.info("captures", f"the monitor's captures open on their own: {format_list(names)}")
     return replace(discovery, traces=logs)
 
 

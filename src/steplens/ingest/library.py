@@ -124,7 +124,7 @@ class Library:
         self._listed_at = -float("inf")
         self._datasets = ResultCache(_MAX_RESULTS)
         self.results = ResultCache(_MAX_RESULTS)
-        self.readings: dict[ListedRun, LoadProgress] = {}
+        self.progress: dict[ListedRun, LoadProgress] = {}
 
     def exists(self) -> bool:
         return isinstance(self.root, Url) or self.root.exists()
@@ -136,8 +136,8 @@ class Library:
                 found = list_runs(self.root, self._follow_links)
                 self._listed = {run.name: self._debounce_logs(run) for run in found}
                 self._listed_at = time.monotonic()
-                for gone in set(self.readings) - set(self._listed.values()):
-                    del self.readings[gone]
+                for gone in set(self.progress) - set(self._listed.values()):
+                    del self.progress[gone]
             return self._listed
 
     def _debounce_logs(self, run: ListedRun) -> ListedRun:
@@ -149,7 +149,7 @@ class Library:
         is_stale = time.time_ns() - newest_ns > _LOG_FRESH_SECONDS * SECOND
         return run if is_stale or len(run.files) != len(known.files) else known
 
-    def monitored(self, name: str) -> Path:
+    def monitor_folder(self, name: str) -> Path:
         if not ((run := self.find(name)).is_monitored and isinstance(run.path, Path)):
             raise SteplensError(f"{name} is no monitor's folder; start a job with steplens monitor")
         live = run.path / ".live"
@@ -172,12 +172,12 @@ class Library:
         run = self.find(name)
         return self._datasets.get(run, lambda: self._read(run))
 
-    def remembered(self, names: list[str], key: Hashable, make: Callable[[], _Value]) -> _Value:
+    def cached(self, names: list[str], key: Hashable, make: Callable[[], _Value]) -> _Value:
         """Returns the result of `make`, which is cached while these runs stay as they are."""
         return self.results.get((*map(self.find, names), key), make)
 
     def _read(self, run: ListedRun) -> Dataset:
-        reading = self.readings[run] = LoadProgress()
+        reading = self.progress[run] = LoadProgress()
         try:
             self._check_links(run.name, run.leads_outside)
             dataset = load(run.path, self._rules, reading)

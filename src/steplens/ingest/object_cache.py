@@ -21,7 +21,7 @@ def read_cached(cache: Cache, file: Location) -> bytes:
     """Reads a whole small file. An object is downloaded only once."""
     if isinstance(file, Path):
         return read_bytes(file)
-    return cache.remembered(object_entry(cache, "content", file), partial(read_bytes, file))
+    return cache.get_or_compute(object_entry(cache, "content", file), partial(read_bytes, file))
 
 
 def download_copies(objects: list[Url], folder: Path) -> list[Path]:

@@ -104,7 +104,7 @@ def sniff_object(url: Url, cache: Cache) -> Sniff:
                 return msgspec.msgpack.encode(found)
             length *= 32
 
-    data = cache.remembered(object_entry(cache, "sniff", url), sniff)
+    data = cache.get_or_compute(object_entry(cache, "sniff", url), sniff)
     return msgspec.msgpack.decode(data, type=Sniff)
 
 

@@ -15,9 +15,9 @@ from steplens.core.units import SECOND
 from steplens.monitor._capture import Capturer
 from steplens.monitor._clock import DevicePhases, Marks, StepClock, phase_durations, phase_totals
 from steplens.monitor._detection import CaptureOverhead, PauseDetector, SlowdownDetector, trim_start
-from steplens.monitor._folder import RankStatus
 from steplens.monitor._sensors import THROTTLES, Readings, Sensors
 from steplens.monitor._stacks import collective_counts, is_in_sync, thread_stack
+from steplens.monitor.folder import RankStatus
 
 _STEP_BUCKETS = metrics.Buckets(float(f"{0.001 * 2 ** (n / 2):.2g}") for n in range(38))
 _PART_BUCKETS = metrics.Buckets([0.0001, 0.001, 0.01, 0.1, 1, 10, 100])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from steplens.core.recording import RecordOptions
 from steplens.core.units import SECOND
-from steplens.monitor._folder import CaptureRequest
+from steplens.monitor.folder import CaptureRequest
 from steplens.record.environment import job_settings
 from steplens.record.messages import describe_error
 from steplens.record.session import GcAnnotations, Profiler

@@ -11,8 +11,8 @@ from steplens.core.notes import fill_template
 from steplens.core.numbers import format_numbers
 from steplens.core.processes import Process
 from steplens.core.units import SECOND, format_time, plural
-from steplens.monitor._folder import Incident, MonitorFolder, RankStatus
 from steplens.monitor._stacks import ask_for_stacks, dumped_stack
+from steplens.monitor.folder import Incident, MonitorFolder, RankStatus
 
 _SILENT_INTERVALS = 6
 _MIN_SILENCE_NS = 5 * SECOND

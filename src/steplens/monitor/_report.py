@@ -17,8 +17,8 @@ from steplens.core.progress import Progress
 from steplens.core.units import format_time
 from steplens.fs.disk import write_file
 from steplens.ingest.loading import load
-from steplens.monitor._folder import HEALTHY, SLOWDOWN, CaptureReport, CaptureRequest, MonitorFolder
 from steplens.monitor._triggers import SKIPPED
+from steplens.monitor.folder import HEALTHY, SLOWDOWN, CaptureReport, CaptureRequest, MonitorFolder
 from steplens.readers.rules import TraceRules
 from steplens.record.folder import JAX_SUFFIX, TORCH_SUFFIX
 from steplens.store.dataset import Dataset
@@ -62,7 +62,7 @@ def write_report(
         report = CaptureReport(
             f"Nothing could be analysed: {format_list(set(reasons), 2) or error}."
         )
-    text = _render(request, report, sections, notes.worded())
+    text = _render(request, report, sections, notes.formatted())
     write_file(folder.report(request, ".txt"), text.encode(errors="replace"))
     write_file(folder.report(request), report.encoded())
 
@@ -147,7 +147,7 @@ def _compare_with_healthy(
     except SteplensError as error:
         notes.warn("no_healthy_capture", f"there is no healthy capture to compare with: {error}")
         return None
-    notes.once(n for n in own if n.level == "warning" and not n.message.startswith("new: "))
+    notes.add_once(n for n in own if n.level == "warning" and not n.message.startswith("new: "))
     return ComparisonText(found, _TOP)
 
 

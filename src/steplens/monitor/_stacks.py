@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from steplens.monitor._folder import MonitorFolder, RankStatus
+from steplens.monitor.folder import MonitorFolder, RankStatus
 
 _MAX_FRAMES = 40
 _TAIL_BYTES = 1 << 16

@@ -10,7 +10,7 @@ from steplens.core import monitoring, recording
 from steplens.core.monitoring import MonitorSettings
 from steplens.monitor._aggregator import Aggregator
 from steplens.monitor._capture import OVERRAN, CaptureOutcome, Capturer
-from steplens.monitor._folder import (
+from steplens.monitor.folder import (
     HEALTHY,
     SLOWDOWN,
     CaptureReport,

@@ -11,10 +11,10 @@ from steplens.core.monitoring import MonitorSettings
 from steplens.fs.disk import new_file
 from steplens.monitor._aggregator import Aggregator
 from steplens.monitor._capture import Capturer
-from steplens.monitor._folder import Incident, MonitorFolder, RankStatus
 from steplens.monitor._health import check_rank, check_ranks, find_incident, is_same_job
 from steplens.monitor._stacks import dump_on_signals
 from steplens.monitor._triggers import CaptureScheduler
+from steplens.monitor.folder import Incident, MonitorFolder, RankStatus
 from steplens.record.folder import FolderClaim, claim_folder
 from steplens.record.messages import log
 

@@ -28,7 +28,7 @@ def watch(
     check: Annotated[bool, Option("Print once, and exit 1 if the job is slow or stopped.")] = False,
 ) -> Result:
     """Follow a monitored job: its step time, the slow rank, a hang, and its captures."""
-    from steplens.monitor._job import LiveRank, jobs_beside, read_job, request_capture
+    from steplens.monitor.job import LiveRank, jobs_beside, read_job, request_capture
     from steplens.monitor.view import job_blocks
 
     others = []
@@ -49,7 +49,7 @@ def watch(
         LiveRank,
         job.rows,
         blocks=partial(job_blocks, job),
-        notes=job.notes.worded(),
+        notes=job.notes.formatted(),
         scalars={name: getattr(job, name) for name in _SCALARS.split()},
         failed=check and job.state not in ("starting", "healthy", "evaluating", "finished"),
         live=None

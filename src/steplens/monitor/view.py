@@ -12,8 +12,8 @@ from typing import NamedTuple
 from steplens.core.monitoring import BACKWARD, DEVICE, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
 from steplens.core.numbers import format_numbers
 from steplens.core.units import MS, SECOND, format_share, format_time, plural
-from steplens.monitor._folder import HEALTHY
-from steplens.monitor._job import GC, CaptureRow, JobStatus, LiveRank
+from steplens.monitor.folder import HEALTHY
+from steplens.monitor.job import GC, CaptureRow, JobStatus, LiveRank
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,

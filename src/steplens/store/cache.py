@@ -75,13 +75,13 @@ class Cache:
         key = f"{_code_version()} {os.geteuid()} {identity}".encode(errors="backslashreplace")
         return self.folder / f"{hashlib.blake2b(key, digest_size=20).hexdigest()}{_SUFFIX}"
 
-    def remembered(self, entry: Path, make: Callable[[], bytes]) -> bytes:
+    def get_or_compute(self, entry: Path, make: Callable[[], bytes]) -> bytes:
         """The bytes in a small entry. If there are none, `make` gives them and they are stored."""
-        if (data := self.recalled(entry)) is None:
-            self.remember(entry, data := make())
+        if (data := self.get(entry)) is None:
+            self.put(entry, data := make())
         return data
 
-    def recalled(self, entry: Path) -> bytes | None:
+    def get(self, entry: Path) -> bytes | None:
         """The bytes in a small entry, or None if it is missing or damaged."""
         with suppress(OSError):
             stored = entry.read_bytes()
@@ -91,7 +91,7 @@ class Cache:
                 return stored[4:]
         return None
 
-    def remember(self, entry: Path, data: bytes) -> None:
+    def put(self, entry: Path, data: bytes) -> None:
         with suppress(OSError), self._open_for_writing(entry) as file:
             file.write(zlib.crc32(data).to_bytes(4) + data)
 

@@ -60,7 +60,7 @@ class Text:
         results[used] = [convert(self.values[code]) for code in used.tolist()]
         return gather(results, self.codes)
 
-    def relabelled(self, convert: Callable[[str], str | None]) -> "Text":
+    def map_text(self, convert: Callable[[str], str | None]) -> "Text":
         """Converts each distinct value once to another text, or to None."""
         used = self.used()
         labels = Text.of(convert(self.values[code]) for code in used.tolist())

@@ -102,7 +102,7 @@ class Dataset:
         if ranks is not None or selected.steps is not None:
             selected = replace(selected, helpers=())
         if selected.steps is not None:
-            selected = selected.keeping_tables()
+            selected = selected.with_cached_tables()
             selected._check_steps_exist()
         return selected
 
@@ -119,7 +119,7 @@ class Dataset:
         sizes = [part.info.entries * _BYTES_PER_ENTRY for part in self.parts]
         return map_in_threads(called, calls, threads_for(sizes))
 
-    def keeping_tables(self) -> Self:
+    def with_cached_tables(self) -> Self:
         """The same run, but each capture is loaded only once if the run is small enough to keep."""
         sizes = sorted(part.info.entries for part in self.parts)
         if self.scheduler or len(sizes) > _MAX_KEPT_CAPTURES or sum(sizes[:-1]) > _MAX_KEPT_ENTRIES:

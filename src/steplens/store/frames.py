@@ -94,7 +94,7 @@ def load_table(name: str, dataset: Dataset) -> pl.DataFrame:
     if name == "captures":
         return _captures(dataset)
     if name == "notes":
-        rows = [(n.kind, n.level, n.count, n.message) for n in dataset.notes().worded()]
+        rows = [(n.kind, n.level, n.count, n.message) for n in dataset.notes().formatted()]
         schema = {"kind": pl.String, "level": pl.String, "count": pl.Int64, "message": pl.String}
         return pl.DataFrame(rows, schema, orient="row")
     if name not in ALL_TABLE_TYPES:

@@ -273,7 +273,7 @@ class Events(Table):
 
     def time_of(self, rows: Ints) -> Intervals:
         """The time in which any of these events runs."""
-        return Intervals.covering(*self.spans(rows))
+        return Intervals.union_of(*self.spans(rows))
 
     def has_parent_of(self, rows: Ints, kind: Kind) -> Flags:
         parent = self.parent.take(rows)
@@ -325,7 +325,7 @@ class Args(Table):
             return str(decode_args(text).get("hlo_category")) if "hlo_category" in text else None
 
         is_compiled = self.op.take(rows).codes >= 0
-        return self.json.take(np.where(is_compiled, rows, NONE)).relabelled(category)
+        return self.json.take(np.where(is_compiled, rows, NONE)).map_text(category)
 
 
 @dataclass(frozen=True)
@@ -402,10 +402,10 @@ class Steps(Table):
         return self.end_ns - self.start_ns
 
     def device_time(self) -> Intervals:
-        return Intervals.covering(self.start_ns, self.end_ns)
+        return Intervals.union_of(self.start_ns, self.end_ns)
 
     def host_time(self) -> Intervals:
-        return Intervals.covering(self.host_start_ns, self.host_end_ns)
+        return Intervals.union_of(self.host_start_ns, self.host_end_ns)
 
     def on_device(self, device: str) -> Self:
         return self.filter(self.device.is_in(device))
@@ -422,7 +422,7 @@ class Phases(Table):
     def time_in(self, *phases: Phase) -> Intervals:
         """The time that the host spends in any of these phases."""
         rows = np.isin(self.phase, phases)
-        return Intervals.covering(self.start_ns[rows], self.end_ns[rows])
+        return Intervals.union_of(self.start_ns[rows], self.end_ns[rows])
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,8 @@ def _excluded_ranks(overview: Overview) -> Iterator[str]:
     if len(ranks) == 1:
         yield f"Rank {ranks[0]} is incomplete, and in no figure: it has no whole step."
     elif ranks:
-        yield f"Ranks {format_numbers(ranks)} are incomplete, and in no figure: they have no whole step."
+        listed = format_numbers(ranks)
+        yield f"Ranks {listed} are incomplete, and in no figure: they have no whole step."
 
 
 def _other_steps(overview: Overview) -> Iterator[str]:

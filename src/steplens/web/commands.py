@@ -37,6 +37,6 @@ def report(
     else:
         dataset = opener.open(paths[0])
         pages = report_pages(dataset, opener.steps)
-        notes = dataset.notes().worded()
+        notes = dataset.notes().formatted()
     size = target.write(report_html(" → ".join(p.resolve().name for p in paths), pages))
     return Result.of_file(output, size, notes)

@@ -113,7 +113,7 @@ def _runs(library: Library) -> dict[str, Any]:
     """The runs under the log folder, and how far each has been read."""
     rows = []
     for run in library.runs().values():
-        reading = library.readings.get(run)
+        reading = library.progress.get(run)
         rows.append(
             {
                 "name": run.name,
@@ -135,7 +135,7 @@ def _runs(library: Library) -> dict[str, Any]:
 
 def _watch(library: Library, run: RunName) -> dict[str, Any]:
     """A monitored job as it is now."""
-    result = watch(Progress(), library.monitored(run))
+    result = watch(Progress(), library.monitor_folder(run))
     return {"rows": list(result.rows()), **result.scalars, "notes": result.notes}
 
 

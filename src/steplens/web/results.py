@@ -70,7 +70,7 @@ def result_of_runs(
         opener = ListedRunOpener(rank, steps, None, Progress())
         return SERVED_OPERATIONS[operation].run(opener, **(arguments | paths))
 
-    return library.remembered(runs, _cache_key(operation, rank, steps, arguments), compute)
+    return library.cached(runs, _cache_key(operation, rank, steps, arguments), compute)
 
 
 def _cache_key(

@@ -152,9 +152,9 @@ class _RunTimeline:
 
 
 def _notable_ranks(comparison: RankComparison) -> dict[int, str]:
-    late = {each.rank: each.late_ns for each in comparison.late}
+    late = {each.rank: each.late_ns for each in comparison.stragglers}
     found = {}
-    for rank in ReplaySample(comparison, QUICK).telling:
+    for rank in ReplaySample(comparison, QUICK).ranks_by_interest:
         remarks = [f"stage {comparison.stages[rank]}"] if comparison.stages else []
         remarks += [f"late by {format_time(late[rank])} a step"] if rank in late else []
         found[rank] = ", ".join(remarks)
@@ -173,7 +173,7 @@ def _hits_in_capture(
 
 
 def _timeline(library: Library, run: str) -> _RunTimeline:
-    return library.remembered([run], "timeline", lambda: _RunTimeline(library.dataset(run)))
+    return library.cached([run], "timeline", lambda: _RunTimeline(library.dataset(run)))
 
 
 def layout(library: Library, run: RunName) -> dict[str, Any]:

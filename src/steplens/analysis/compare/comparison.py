@@ -128,16 +128,16 @@ def compare(
         _note_confounders(verdict, diff.settings, notes)
         _note_method(verdict, notes)
     else:
-        notes.inform("no_time", "a side has no timeline, so step times are not compared")
+        notes.info("no_time", "a side has no timeline, so step times are not compared")
     gates_memory = any(limit.name == "memory" for limit in limits)
     lacking = [name for name, side in (("old", old), ("new", new)) if not _peaks(side)]
     if not diff.memory and (gates_memory or len(lacking) < 2):
         why = f"no peak in the {' or '.join(lacking)} run; record with --memory"
         why = why if lacking else "one peak is of a CPU, one of a GPU"
-        add_note = notes.warn if gates_memory else notes.inform
+        add_note = notes.warn if gates_memory else notes.info
         add_note("no_memory", f"memory is not compared: {why}")
     if old.findings is None or new.findings is None:
-        notes.inform("findings_skipped", "diagnoses are not compared; run diagnose on each side")
+        notes.info("findings_skipped", "diagnoses are not compared; run diagnose on each side")
     return replace(diff, gates=tuple(_judge(each, diff, upper_bound_ns) for each in limits)), notes
 
 
@@ -269,9 +269,9 @@ def _note_confounders(verdict: Verdict, settings: Sequence[SettingChange], notes
         names = format_list(dict.fromkeys(row.name for row in differing), 2)
         notes.warn("other_workload", f"the workloads differ: other shapes or counts of {names}")
     if not verdict.has_steps:
-        notes.inform("no_interval", "a side has no steps, so there is no interval and no verdict")
+        notes.info("no_interval", "a side has no steps, so there is no interval and no verdict")
     elif verdict.margin_ns is None:
-        notes.inform("no_interval", "a side has one step, so there is no interval and no verdict")
+        notes.info("no_interval", "a side has one step, so there is no interval and no verdict")
     elif old.step_source != new.step_source:
         notes.warn(
             "other_steps",
@@ -301,10 +301,10 @@ def _note_method(verdict: Verdict, notes: Notes) -> None:
         how = "recur, so they count; without" if verdict.with_stalls else "are left out; with"
         other = format_change((usual if verdict.with_stalls else every).delta)
         is_large = not verdict.with_stalls and abs(every.delta - usual.delta) > verdict.tolerance_ns
-        (notes.warn if is_large else notes.inform)(
+        (notes.warn if is_large else notes.info)(
             "stalls", f"steps far from the rest (old: {old}, new: {new}) {how} them it is {other}"
         )
     if not verdict.attribution:
         notes.warn("no_attribution", "a side does not show the device's work, so there are no rows")
     elif verdict.attribution.is_host_paced:
-        notes.inform("host_paced", "where the host sets the pace, the work under it is hidden")
+        notes.info("host_paced", "where the host sets the pace, the work under it is hidden")

@@ -44,7 +44,7 @@ def _file_problems(context: RuleContext) -> list[str]:
         "the events stop at the exporter's cap": "event_cap" in noted,
         "many ops were dropped": "ops_missing" in noted,
         "there are exactly a million events, which may be a cap": _EVENT_CAP
-        in (info.entries, len(context.window.whole.events)),
+        in (info.entries, len(context.window.capture.events)),
     }
     return [problem for problem, applies in problems.items() if applies]
 

@@ -33,7 +33,7 @@ def _transfer_time(context: RuleContext, rows: Ints) -> Intervals:
     group, first_rows = group_ids(table.operation.codes, table.in_bytes, table.group_name.codes)
     fastest = transfer[group_argmax(group, -transfer, len(first_rows))[group]]
     on_host = is_paired & (context.events.kind[table.event] == Kind.HOST_COLLECTIVE)
-    return Intervals.covering(end - np.where(on_host, fastest, transfer), end)
+    return Intervals.union_of(end - np.where(on_host, fastest, transfer), end)
 
 
 @idle_time_diagnosis
@@ -46,7 +46,9 @@ def exposed_communication(context: RuleContext) -> Candidate | None:
     work = table.event[rows]
     exposed = _transfer_time(context, rows) - context.timeline.computing_time
     exposed &= context.timeline.steps.device_time()
-    is_whole = take_or(context.comparison.job.is_whole, context.replay_rank.call[rows], False).any()
+    is_whole = take_or(
+        context.comparison.job.has_all_ranks, context.replay_rank.call[rows], False
+    ).any()
     caveat = "" if is_whole else " That includes any wait for ranks that are not here."
     # Communication can hide only under compute of its own phase that hides none yet.
     hideable = 0
@@ -101,7 +103,7 @@ def tiny_collectives(context: RuleContext) -> Candidate | None:
     tiny = window.in_steps(table.event[is_tiny])
     if context.per_step(len(tiny)) < _MIN_TINY_PER_STEP:
         return None
-    launching = window.topmost(context.find(Tag.COLLECTIVE_LAUNCH, Kind.OP, Kind.ANNOTATION))
+    launching = window.outermost(context.find(Tag.COLLECTIVE_LAUNCH, Kind.OP, Kind.ANNOTATION))
     start, end = context.events.spans(launching)
     streams = context.timeline.streams
     issued = np.sort(streams.issued[streams.number[tiny]])
@@ -139,7 +141,7 @@ def slow_link(context: RuleContext) -> Candidate | None:
     name = job.groups[worst.group].name
     baseline = "like groups reach" if worst.has_siblings else "a modest fabric would reach"
     suspects = "".join(
-        f" All slow groups share rank {rank}." for rank in context.comparison.badly_linked
+        f" All slow groups share rank {rank}." for rank in context.comparison.slow_link_ranks
     )
     fix = "Check the links in use, the topology, and the ranks' placement."
     if context.platform.has_cuda_api:
@@ -204,7 +206,7 @@ def heavy_stage(context: RuleContext) -> Candidate | None:
 
 
 def _sends_and_receives(timeline: RankTimeline) -> Ints:
-    table = timeline.excerpt.tables.collectives
+    table = timeline.window.tables.collectives
     return table.event[table.operation.is_in(*POINT_TO_POINT)]
 
 
@@ -215,9 +217,9 @@ def _peer_wait_ns(timeline: RankTimeline) -> float:
 
 def _stage_idle_time(timeline: RankTimeline) -> Intervals:
     """The time in which a stage neither computes nor runs a collective, other than with a peer."""
-    others = np.setdiff1d(timeline.excerpt.tables.collectives.event, _sends_and_receives(timeline))
+    others = np.setdiff1d(timeline.window.tables.collectives.event, _sends_and_receives(timeline))
     steps = timeline.steps.device_time()
-    return steps - timeline.computing_time - timeline.excerpt.time_of(others)
+    return steps - timeline.computing_time - timeline.window.time_of(others)
 
 
 @diagnosis
@@ -235,8 +237,8 @@ def sync_on_every_microbatch(context: RuleContext) -> Candidate | None:
     # Tensor parallelism reduces in every backward too, but not from a gradient's hook.
     hooks = window.time_of(context.find(Tag.GRADIENT_HOOK, Kind.OP))
     nodes = window.time_of(context.find(Tag.AUTOGRAD_ENGINE, Kind.OP))
-    is_outside = ~nodes.holds(issued) & ~window.time_of(passes).holds(issued)
-    is_gradient = hooks.holds(issued) | is_outside
+    is_outside = ~nodes.contains(issued) & ~window.time_of(passes).contains(issued)
+    is_gradient = hooks.contains(issued) | is_outside
     rows = rows[is_gradient]
     issued = issued[is_gradient]
     microbatch = np.searchsorted(forwards, issued)

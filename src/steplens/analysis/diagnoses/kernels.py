@@ -81,7 +81,7 @@ def unaligned_gemm(context: RuleContext) -> Candidate | None:
     """Matmuls in 8 or 16 bits whose widths keep them from the rate that aligned ones reach."""
     events = context.events
     kernels = context.kernels[context.families.is_in("matmul")]
-    op = context.window.holder(kernels, context.find(Tag.MATMUL, Kind.OP))
+    op = context.window.enclosing(kernels, context.find(Tag.MATMUL, Kind.OP))
     kernels = kernels[op >= 0]
     op = op[op >= 0]
     group, first_rows = group_ids(events.name.codes[op], events.args[op])
@@ -166,11 +166,11 @@ def unfused_attention(context: RuleContext) -> Candidate | None:
         return None
     sides = context.arg_column("shapes", ops).map(_square_side, int, 0)
     is_aten = events.has_tag(ops, Tag.ATEN_OP)
-    scores = ops[is_aten & (np.isin(sides, list(lengths)) | (window.holder(ops, math_ops) >= 0))]
+    scores = ops[is_aten & (np.isin(sides, list(lengths)) | (window.enclosing(ops, math_ops) >= 0))]
     # A fused kernel still multiplies. It saves every other pass over the scores.
     products = events.with_tag(matrix_ops, Tag.ATTENTION_MATMUL)
-    scores = np.setdiff1d(scores[window.holder(scores, products) < 0], matrix_ops)
-    passes = _non_matmul_work(context, window.topmost(scores))
+    scores = np.setdiff1d(scores[window.enclosing(scores, products) < 0], matrix_ops)
+    passes = _non_matmul_work(context, window.outermost(scores))
     if not len(passes):
         return None
     shape = f"{max(lengths):,}×{max(lengths):,} scores" if lengths else "its scores"
@@ -293,7 +293,7 @@ def excess_recomputation(context: RuleContext) -> Candidate | None:
     window = context.window
     events = context.events
     ops = context.find(Tag.FORWARD_ONLY, Kind.OP)
-    ops = window.topmost(ops[events.phase[ops] == Phase.BACKWARD])
+    ops = window.outermost(ops[events.phase[ops] == Phase.BACKWARD])
     if not len(ops):
         return None
     used = _peak_memory(context)
@@ -307,7 +307,7 @@ def excess_recomputation(context: RuleContext) -> Candidate | None:
     node = np.unique(events.parent[ops], return_inverse=True)[1]
     start, end = events.spans(ops)
     nodes = int(node.max()) + 1
-    time = Intervals.covering(
+    time = Intervals.union_of(
         start[group_argmax(node, -start, nodes)], end[group_argmax(node, end, nodes)]
     )
     change = context.remove_spans(ops, time)
@@ -323,7 +323,7 @@ def excess_recomputation(context: RuleContext) -> Candidate | None:
 
 
 def _peak_memory(context: RuleContext) -> int:
-    allocations = context.window.whole.allocations
+    allocations = context.window.capture.allocations
     levels = allocations.allocated_bytes[allocations.device.is_in(context.timeline.steps.device[0])]
     return int(levels[levels != MISSING].max(initial=0))
 

@@ -62,9 +62,9 @@ def allocator_retries(context: RuleContext) -> Candidate | None:
     frees = events.with_tag(calls, Tag.ALLOCATOR_FREE)
     mallocs = events.with_tag(calls, Tag.ALLOCATOR_MALLOC)
     # A library that sets itself up frees a null pointer, and growth in warm-up frees nothing.
-    frees = frees[window.holder(frees, context.setup_ops) < 0]
+    frees = frees[window.enclosing(frees, context.setup_ops) < 0]
     emptying = window.time_of(context.find(Tag.EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
-    frees = frees[~emptying.holds(events.start_ns[frees])]
+    frees = frees[~emptying.contains(events.start_ns[frees])]
     is_op = among(events.kind, Kind.OP)
     freeing, allocating = (
         outermost_ancestor(events.parent, is_op, rows) for rows in (frees, mallocs)
@@ -91,7 +91,7 @@ def allocator_retries(context: RuleContext) -> Candidate | None:
         title="The allocator frees and reallocates GPU memory in mid-step",
         detail=f"{context.describe_time(frees, 'free')}; each makes the host wait for the GPU.",
         fix=fix,
-        change=Change(host=window.time_of(rows), unwaited=frees),
+        change=Change(host=window.time_of(rows), unblocked=frees),
     )
 
 

@@ -42,7 +42,7 @@ def host_bound_launches(context: RuleContext) -> Candidate | None:
     gaps = gaps.take(lengths <= max(_MAX_LAUNCH_GAP_NS, _MAX_LAUNCH_GAP_RATIO * median_gap))
     work = streams.number[kernels]
     is_prompt = streams.issued[work] >= streams.start[work] - MAX_LATENCY_NS
-    starved = kernels[is_prompt & gaps.holds(streams.start[work] - 1)]
+    starved = kernels[is_prompt & gaps.contains(streams.start[work] - 1)]
     if len(starved) < _MIN_STARVED_SHARE * len(kernels):
         return None
     idle = context.per_step(gaps.length)
@@ -87,7 +87,7 @@ def _by_preceding_gap(context: RuleContext, kernels: Ints, gaps: Intervals) -> I
 @diagnosis
 def full_launch_queue(context: RuleContext) -> Candidate | None:
     waits = context.timeline.waits
-    calls = waits.call[waits.why == WaitKind.FULL_QUEUE]
+    calls = waits.call[waits.kind == WaitKind.FULL_QUEUE]
     if context.time_ns(calls) < _MIN_QUEUEING_SHARE * context.step_ns:
         return None
     return context.candidate(
@@ -106,7 +106,7 @@ def graph_breaks(context: RuleContext) -> Candidate | None:
     events = context.events
     regions = window.in_steps(context.find(Tag.COMPILED_REGION, *NAMED_SPANS))
     # A block that is compiled on purpose is one frame, however often it runs.
-    frames = events.name.take(regions).relabelled(compiled_frame).values
+    frames = events.name.take(regions).map_text(compiled_frame).values
     if len(frames) < _MIN_GRAPHS:
         return None
     regions = regions[np.argsort(events.start_ns[regions], kind="stable")]
@@ -130,11 +130,11 @@ def unfused_optimizer(context: RuleContext) -> Candidate | None:
     events = context.events
     steps = window.in_steps(context.optimizer_steps)
     # One that multiplies matrices, as Muon and Shampoo do, has no fused form.
-    steps = np.setdiff1d(steps, window.holder(context.find(Tag.UNSCALED_MATMUL, Kind.OP), steps))
+    steps = np.setdiff1d(steps, window.enclosing(context.find(Tag.UNSCALED_MATMUL, Kind.OP), steps))
     inside = window.under(np.flatnonzero(events.phase == Phase.OPTIMIZER), steps)
     fused = events.with_tag(inside[events.kind[inside] != Kind.ANNOTATION], Tag.FUSED_UPDATE)
-    inside = inside[window.holder(inside, fused) < 0]
-    updates = window.topmost(events.with_tag(inside, Tag.SINGLE_UPDATE))
+    inside = inside[window.enclosing(inside, fused) < 0]
+    updates = window.outermost(events.with_tag(inside, Tag.SINGLE_UPDATE))
     kernels = window.under(inside[events.kind[inside] == Kind.KERNEL], updates)
     # With no kernels in a GPU job, the optimizer has been offloaded on purpose.
     work = updates if window.on_cpu else kernels
@@ -142,7 +142,7 @@ def unfused_optimizer(context: RuleContext) -> Candidate | None:
     min_per_step = _MIN_OPS_TO_FUSE if window.on_cpu else _MIN_KERNELS_TO_FUSE
     if not len(steps) or len(work) < min_per_step * len(steps):
         return None
-    time = context.time_spanned(updates, window.holder(updates, steps))
+    time = context.time_spanned(updates, window.enclosing(updates, steps))
     # One pass over the state replaces several, and one call hundreds.
     change = Change(time, 0.25 if window.on_cpu else 0.1, kernels, work_factor=0.5)
     return Candidate(
@@ -160,11 +160,11 @@ def unfused_optimizer(context: RuleContext) -> Candidate | None:
 def recompilation(context: RuleContext) -> Candidate | None:
     window = context.window
     events = context.events
-    spans = window.topmost(window.in_steps(context.find(Tag.COMPILING, *NAMED_SPANS)))
+    spans = window.outermost(window.in_steps(context.find(Tag.COMPILING, *NAMED_SPANS)))
     if not len(spans):
         return None
     is_warm = np.isin(events.step[spans], events.step[context.find(Tag.RECOMPILED, *NAMED_SPANS)])
-    is_warm |= events.step[spans] != window.whole.steps.step[0]
+    is_warm |= events.step[spans] != window.capture.steps.step[0]
     if not is_warm.all():
         context.notes.warn(
             "first_compile", "the first step compiles; leave it out with --steps, or warm up longer"
@@ -209,7 +209,7 @@ def autotuning_lazy_loading(context: RuleContext) -> Candidate | None:
             pytorch="Warm up before profiling. If it recurs, fix the shapes or turn "
             "cudnn.benchmark off.",
         ),
-        change=Change(host=time, removed=change.removed, unwaited=change.unwaited),
+        change=Change(host=time, removed=change.removed, unblocked=change.unblocked),
     )
 
 
@@ -218,7 +218,7 @@ def _autotuned_convolutions(context: RuleContext) -> Ints:
     events = context.events
     ops = context.find(Tag.CONVOLUTION, Kind.OP)
     kernels = context.kernels[context.families.is_in("convolution", "matmul")]
-    op = outermost_ancestor(events.parent, context.window.flags(ops), kernels)
+    op = outermost_ancestor(events.parent, context.window.mask(ops), kernels)
     _, first_rows = group_ids(op, events.name.codes[kernels])
     variants = np.bincount(op[first_rows] + 1, minlength=len(events) + 1)[1:]
     is_backward = events.has_tag(ops, Tag.CONVOLUTION_BACKWARD)
@@ -237,11 +237,13 @@ def _slow_first_calls(context: RuleContext) -> Ints:
     calls = calls[~events.has_tag(calls, *SYNCS, Tag.COPY)]
     # Elsewhere, a slow free or allocation is the allocator's doing.
     is_memory = events.has_tag(calls, Tag.MEMORY_CALL)
-    calls = calls[~is_memory | (window.holder(calls, context.setup_ops) >= 0)]
-    calls = calls.compress(events.step[calls] == window.whole.steps.step[0])
+    calls = calls[~is_memory | (window.enclosing(calls, context.setup_ops) >= 0)]
+    calls = calls.compress(events.step[calls] == window.capture.steps.step[0])
     if not len(calls):
         return np.empty(0, np.int64)
-    capture = window.whole.events
+    capture = window.capture.events
     is_slow = among(capture.kind, *RUNTIME_CALLS) & (capture.duration_ns >= _MIN_SETUP_CALL_NS)
-    later = capture.name.take(np.flatnonzero(is_slow & (capture.step > window.whole.steps.step[0])))
+    later = capture.name.take(
+        np.flatnonzero(is_slow & (capture.step > window.capture.steps.step[0]))
+    )
     return calls.compress(~events.name.take(calls).is_in(*set(later.tolist())))

@@ -64,7 +64,7 @@ class RuleContext:
 
     @property
     def window(self) -> StepWindow:
-        return self.timeline.excerpt
+        return self.timeline.window
 
     @property
     def events(self) -> Events:
@@ -76,7 +76,7 @@ class RuleContext:
 
     @cached_property
     def platform(self) -> Platform:
-        return Platform.of(self.comparison.job.dataset.parts[0].info.format, self.window.whole)
+        return Platform.of(self.comparison.job.dataset.parts[0].info.format, self.window.capture)
 
     @cached_property
     def kernels(self) -> Ints:
@@ -95,7 +95,7 @@ class RuleContext:
     @cached_property
     def explanation(self) -> Explanation | None:
         """Why this rank is late into its collectives, or None if it is not."""
-        return self.comparison.explained(self.model, self.timeline)
+        return self.comparison.explain(self.model, self.timeline)
 
     @cached_property
     def optimizer_steps(self) -> Ints:
@@ -137,7 +137,7 @@ class RuleContext:
         """From the first start to the last end of each run of events that are in one group."""
         start, end = self.events.spans(rows)
         first = [run.start for run in equal_runs(group)]
-        return Intervals.covering(
+        return Intervals.union_of(
             np.minimum.reduceat(start, first), np.maximum.reduceat(end, first)
         )
 
@@ -182,9 +182,9 @@ class RuleContext:
         """A change that drops these host spans and `time`, with all that they launch and await."""
         timeline = self.timeline
         time |= self.window.time_of(spans)
-        removed = timeline.streams.rows[time.holds(timeline.streams.issued)]
-        calls = timeline.waits.call[time.holds(timeline.waits.start)]
-        return Change(host=time, removed=removed, unwaited=calls[calls >= 0])
+        removed = timeline.streams.rows[time.contains(timeline.streams.issued)]
+        calls = timeline.waits.call[time.contains(timeline.waits.start)]
+        return Change(host=time, removed=removed, unblocked=calls[calls >= 0])
 
 
 Rule = Callable[[RuleContext], Candidate | None]

@@ -30,7 +30,7 @@ def loader_stall(context: RuleContext) -> Candidate | None:
     loaders = context.longest_first(host.loaders)
     is_long = events.duration_ns[loaders[:1]] > _MIN_STALL_SHARE * context.step_ns
     if is_long.any() and _is_epoch_start(context, loaders):
-        context.notes.inform("epoch_start", "one long wait for input looks like an epoch's start")
+        context.notes.info("epoch_start", "one long wait for input looks like an epoch's start")
         loaders = loaders[1:]
     if not len(loaders):
         return None
@@ -54,7 +54,7 @@ def loader_stall(context: RuleContext) -> Candidate | None:
 def _is_epoch_start(context: RuleContext, loaders: Ints) -> bool:
     """Whether one call has nearly all the time, and is the first or follows a loader's end."""
     longest = context.window.ids[loaders[0]]
-    events = context.window.whole.events
+    events = context.window.capture.events
     calls = events.of_kind(Kind.LOADER)
     per_step = np.unique(events.step[calls], return_counts=True)[1]
     if longest not in calls or len(per_step) < 3:
@@ -67,7 +67,7 @@ def _is_epoch_start(context: RuleContext, loaders: Ints) -> bool:
 
 @idle_time_diagnosis
 def gc_pause(context: RuleContext) -> Candidate | None:
-    if len(rows := context.timeline.host.collections):
+    if len(rows := context.timeline.host.garbage_collections):
         return context.candidate(
             rows,
             title="Python's garbage collector stops the host",
@@ -78,7 +78,7 @@ def gc_pause(context: RuleContext) -> Candidate | None:
     pauses = _long_pauses(context.timeline)
     if not len(pauses.starts) or not _moves_between_ranks(context):
         return None
-    context.notes.inform(
+    context.notes.info(
         "no_gc_spans",
         context.platform.advice(
             "to tell the collector from descheduling, open a range named GC from gc.callbacks",
@@ -91,7 +91,7 @@ def gc_pause(context: RuleContext) -> Candidate | None:
         detail=f"The host runs no op for up to {format_time((pauses.ends - pauses.starts).max())}, "
         "on one rank at a time. Descheduling looks the same.",
         fix=_GC_FIX,
-        evidence=context.timeline.host.after(pauses),
+        evidence=context.timeline.host.spans_after(pauses),
         size_ns=context.per_step(pauses.length),
         change=Change(host=pauses),
     )
@@ -107,7 +107,7 @@ def _moves_between_ranks(context: RuleContext) -> bool:
     paused_steps = []
     for timeline in context.model.timelines:
         steps = timeline.steps
-        has_pause = _long_pauses(timeline).touches(steps.host_start_ns, steps.host_end_ns)
+        has_pause = _long_pauses(timeline).overlaps(steps.host_start_ns, steps.host_end_ns)
         paused_steps.append(frozenset(steps.step[has_pause].tolist()))
     in_all = frozenset.intersection(*paused_steps)
     return len({steps - in_all for steps in paused_steps} - {frozenset()}) > 1
@@ -123,7 +123,11 @@ def host_pause(context: RuleContext) -> Candidate | None:
         explanation and explanation.cause == StragglerCause.HOST_PAUSE
     ) or not timeline.host.is_traced:
         return None
-    pauses = timeline.pauses - window.time_of(timeline.host.collections) - _saving_time(context)[0]
+    pauses = (
+        timeline.pauses
+        - window.time_of(timeline.host.garbage_collections)
+        - _saving_time(context)[0]
+    )
     pauses -= window.time_of(context.find(Tag.COMPILING, *NAMED_SPANS))
     if len((long_pauses := _long_pauses(timeline)).starts) and _moves_between_ranks(context):
         pauses -= long_pauses
@@ -147,7 +151,7 @@ def host_pause(context: RuleContext) -> Candidate | None:
         f"for no device. The longest pause is {format_time((idle.ends - idle.starts).max())}"
         f"{'' if len(enclosing) else ', just before this event'}.",
         fix="Move that work, such as preprocessing, to loader workers or a background thread.",
-        evidence=np.append(enclosing, timeline.host.after(idle)),
+        evidence=np.append(enclosing, timeline.host.spans_after(idle)),
         size_ns=context.per_step(idle.length),
         change=Change(host=pauses),
         at_most_ns=context.per_step(idle.length),
@@ -217,7 +221,7 @@ def _checkpoint_copies(context: RuleContext, launches: Ints) -> tuple[Ints, Inte
     burst = np.searchsorted(launches, issued)
     sizes = take_or(window.tables.args.bytes, context.events.args[copies], 0).clip(0)
     is_large = group_sums(burst, sizes, len(launches) + 1)[burst] >= _MIN_CHECKPOINT_BYTES
-    capture = window.whole
+    capture = window.capture
     if is_large.any():
         downloads = capture.events.with_tag(capture.events.of_kind(Kind.COPY), Tag.DEVICE_TO_HOST)
         moved = take_or(capture.args.bytes, capture.events.args[downloads], 0).clip(0)
@@ -225,5 +229,5 @@ def _checkpoint_copies(context: RuleContext, launches: Ints) -> tuple[Ints, Inte
         large_steps = (per_step >= _MIN_CHECKPOINT_BYTES).sum()
         is_large &= 2 * large_steps <= len(np.unique(capture.steps.step))
     until = np.append(launches, window.host_end)[burst[is_large]]
-    time = Intervals.covering(issued[is_large], until)
+    time = Intervals.union_of(issued[is_large], until)
     return copies[is_large], time - context.timeline.host.loading

@@ -16,8 +16,8 @@ from steplens.taxonomy.tags import Tag
 def _stalling_calls(context: RuleContext) -> Ints:
     """The calls that wait for the device, except the one that closes the capture."""
     waits = context.timeline.waits
-    capture = context.window.whole
-    calls: Ints = waits.call[np.isin(waits.why, (WaitKind.SYNC, WaitKind.COPY))]
+    capture = context.window.capture
+    calls: Ints = waits.call[np.isin(waits.kind, (WaitKind.SYNC, WaitKind.COPY))]
     # Events are how one waits on purpose, and freeing has a diagnosis of its own.
     calls = calls[~context.events.has_tag(calls, Tag.EVENT_SYNC, Tag.FREE)]
     calls = calls[context.events.start_ns[calls] >= context.timeline.streams.blind_until]
@@ -51,7 +51,7 @@ def _calls_for_copies(context: RuleContext, calls: Ints, copies: Ints) -> Ints:
 def _outer_ops(context: RuleContext, calls: Ints) -> Ints:
     """The ATen op that the user's code called, or else the call itself."""
     events = context.events
-    is_aten = context.window.flags(events.with_tag(events.of_kind(Kind.OP), Tag.ATEN_OP))
+    is_aten = context.window.mask(events.with_tag(events.of_kind(Kind.OP), Tag.ATEN_OP))
     ops = outermost_ancestor(events.parent, is_aten, calls)
     return np.where(ops >= 0, ops, calls)
 
@@ -74,7 +74,7 @@ def _sync_candidate(context: RuleContext, calls: Ints, title: str, fix: str) -> 
         fix=fix,
         evidence=ops[np.argsort(is_other, kind="stable")],
         size_ns=waited,
-        change=Change(unwaited=calls),
+        change=Change(unblocked=calls),
         at_most_ns=context.per_step(sum(context.idle_time[cause].length for cause in causes)),
     )
 
@@ -131,7 +131,7 @@ def pageable_copy(context: RuleContext) -> Candidate | None:
         ),
         evidence=context.longest_first(copies),
         size_ns=context.time_ns(np.append(calls, copies)),
-        change=Change(host=context.window.time_of(calls), removed=copies, unwaited=calls),
+        change=Change(host=context.window.time_of(calls), removed=copies, unblocked=calls),
         # Pinned, a copy is about twice as fast, and still has to fit in the step.
         at_most_ns=context.step_ns - context.time_ns(copies) / 2,
     )

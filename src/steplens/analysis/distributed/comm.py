@@ -45,7 +45,7 @@ def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
     numbered = ~job.calls.is_timed & (job.calls.sequence >= 0)
     collective[numbered] = group_ids(group[numbered], job.calls.sequence[numbered])[0]
     # A send and its receive are one transfer, and ranks put unequal amounts into an all-to-all.
-    operation = job.operation.relabelled(lambda n: "send_recv" if n in ("send", "recv") else n)
+    operation = job.operation.map_text(lambda n: "send_recv" if n in ("send", "recv") else n)
     payload = job.payloads()
     payload = payload[group_argmax(collective, payload, 2 * len(collective))[collective]]
     bus_factors = job.bus_factors()
@@ -62,9 +62,9 @@ def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
         longest = rows[group_argmax(ids, job.duration[rows], len(firsts))]
         time = int(job.duration[longest].sum())
         transfer = int(job.transfer[longest].sum())
-        is_split = job.tells_transfer(longest)
+        is_split = job.is_transfer_known(longest)
         # A call that lacks a rank may have been waiting for it, so it has no rate.
-        whole = longest[job.is_whole[longest]]
+        whole = longest[job.has_all_ranks[longest]]
         rated = whole[(payload[whole] >= 0) & (job.transfer[whole] > 0)]
         busy = int(job.transfer[rated].sum())
         bus = float((payload[rated] * bus_factors[rated]).sum() / busy) if busy else np.nan
@@ -100,9 +100,9 @@ def _notes(job: DistributedJob, rows: list[CommRow]) -> Notes:
     if any(row.bytes is None for row in rows):
         notes.warn("no_sizes", f"some collectives have no size{_advice_on_sizes(job.dataset)}")
     if len(job.groups) == 1 and rows:
-        notes.inform("no_groups", "the trace names no process group, so all ranks count as one")
+        notes.info("no_groups", "the trace names no process group, so all ranks count as one")
     if any(row.role for row in rows):
-        notes.inform("roles_inferred", "roles come from a group's description, or from its calls")
+        notes.info("roles_inferred", "roles come from a group's description, or from its calls")
     return notes
 
 

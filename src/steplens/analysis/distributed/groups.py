@@ -106,7 +106,7 @@ def find_slow_groups(job: DistributedJob) -> list[SlowGroup]:
     payload = job.payloads()
     moved = payload * job.bus_factors()
     # Any absent rank may be the one that the others waited for.
-    usable = job.is_whole & job.is_counted & (payload >= _MIN_BANDWIDTH_BYTES)
+    usable = job.has_all_ranks & job.is_counted & (payload >= _MIN_BANDWIDTH_BYTES)
     rows = np.flatnonzero(usable & (moved > 0) & (job.transfer > 0) & job.synchronizes)
     if not len(rows):
         return []

@@ -61,7 +61,7 @@ class DistributedJob:
     """All ranks of a run. Lists have an item per capture, and columns a value per call."""
 
     dataset: Dataset
-    sketches: list[CaptureSummary]
+    summaries: list[CaptureSummary]
     calls: CollectiveCalls
     groups: list[TracedGroup]  # The first is `UNNAMED`.
     operation: Text
@@ -69,10 +69,10 @@ class DistributedJob:
     @classmethod
     def of(cls, dataset: Dataset, calls: bool | None = None) -> Self:
         """Reads each capture once. By default, calls are read only if there are several ranks."""
-        return cls.along_with(dataset, _do_nothing, calls)[0]
+        return cls.with_work(dataset, _do_nothing, calls)[0]
 
     @classmethod
-    def along_with(
+    def with_work(
         cls, dataset: Dataset, work: Callable[[Part, Tables], _Result], calls: bool | None = None
     ) -> tuple[Self, list[_Result]]:
         """Like `of`, and also returns `work` of each capture, which is done while it is loaded."""
@@ -88,12 +88,12 @@ class DistributedJob:
     @cached_property
     def _steps_kept(self) -> int | None:
         """For how many steps every capture has its calls. None if no capture was cut."""
-        return min((each.steps_kept for each in self.sketches if each.steps_kept), default=None)
+        return min((each.steps_kept for each in self.summaries if each.steps_kept), default=None)
 
     @cached_property
     def steps(self) -> list[Steps]:
         """The steps of each capture that averages are taken over."""
-        every = (summary.steps for summary in self.sketches)
+        every = (summary.steps for summary in self.summaries)
         chosen = [s.take(np.flatnonzero(in_steps(s.step, self.dataset.steps))) for s in every]
         for at, kept in enumerate(counted_steps(chosen, self.part_rank.tolist())):
             if last := self._steps_kept:
@@ -102,7 +102,7 @@ class DistributedJob:
         return chosen
 
     @cached_property
-    def leading_steps(self) -> list[Steps]:
+    def first_job_steps(self) -> list[Steps]:
         """`steps` for the captures of the first job that has any, and none for other jobs."""
         pairs = list(zip(self.dataset.parts, self.steps, strict=True))
         first = next((part.job for part, steps in pairs if len(steps)), 0)
@@ -165,7 +165,7 @@ class DistributedJob:
 
     @cached_property
     def descriptions(self) -> dict[TracedGroup, str]:
-        return {group: text for each in self.sketches for group, text in each.declared.items()}
+        return {group: text for each in self.summaries for group, text in each.declared.items()}
 
     # Calls.
 
@@ -244,7 +244,7 @@ class DistributedJob:
         """Matches calls by order, aligns the clocks, then matches the rest by their end times."""
         calls = self.calls
         group = calls.group
-        align = partial(matching.align_clocks, calls, self.synchronizes, len(self.sketches))
+        align = partial(matching.align_clocks, calls, self.synchronizes, len(self.summaries))
         if not calls.is_timed.any():
             unmatched = np.full(len(group), NONE)
             return Matches(group, unmatched, align(unmatched), False)
@@ -287,7 +287,7 @@ class DistributedJob:
         return np.where(self.last_arrival >= 0, self.duration[self.last_arrival], self.duration)
 
     @cached_property
-    def is_whole(self) -> Flags:
+    def has_all_ranks(self) -> Flags:
         """For each call, whether the traces of all ranks that take part in it are here.
 
         If not, its `transfer` may include a wait for a rank that is absent.
@@ -297,16 +297,16 @@ class DistributedJob:
         # A simulation includes the effects of all its ranks, whichever of them it writes.
         return np.asarray((instance >= 0) & (is_enough | self.dataset.parts[0].info.is_modelled))
 
-    def tells_transfer(self, rows: Ints) -> bool:
+    def is_transfer_known(self, rows: Ints) -> bool:
         """Whether enough of these calls are whole to split their time into wait and transfer."""
-        is_whole = self.is_whole[rows]
+        is_whole = self.has_all_ranks[rows]
         time = self.duration[rows]
         return bool(is_whole.any() and time[~is_whole].sum() <= _MAX_INCOMPLETE_SHARE * time.sum())
 
     def truncation_notes(self) -> Notes:
         notes = Notes()
         if kept := self._steps_kept:
-            notes.inform(
+            notes.info(
                 "last_steps",
                 f"with so many collectives, ranks are compared in the last {plural(kept, 'step')} "
                 "of each capture; choose others with --steps",
@@ -319,14 +319,14 @@ class DistributedJob:
         matches = self.matches
         if len(self.dataset.ranks) > 1 and self.calls.is_timed.any():
             is_alone = np.array([group.size == 1 for group in self.groups])[matches.group]
-            notes.inform(
+            notes.info(
                 "unpaired_collectives",
                 "{n} {collective has|collectives have} no counterpart on another rank here, so "
                 "waiting is not told from transfer there",
                 int(np.count_nonzero((matches.instance < 0) & self.is_counted & ~is_alone)),
             )
         if matches.groups_inferred:
-            notes.inform(
+            notes.info(
                 "groups_inferred", "collectives name no group, so groups are inferred from timing"
             )
         is_partial = len(self.dataset.ranks) < (self.world_size or 0)

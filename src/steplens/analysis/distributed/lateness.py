@@ -128,7 +128,7 @@ def _gather_evidence(job: DistributedJob, stages: dict[int, int]) -> Iterator[_R
         step_id, firsts = group_ids(part, step)
         per_step = group_sums(step_id, cost[at], len(firsts))
         for index, first in enumerate(firsts.tolist()):
-            if step[first] == job.sketches[part[first]].steps.step[0] and per_step[index] > 0:
+            if step[first] == job.summaries[part[first]].steps.step[0] and per_step[index] > 0:
                 per_step[index] = max(per_step[index] - late_start[at[first]], 0)
         step_ns = max(float(np.median(job.steps[part[0]].duration_ns)), job.step_ns, 1)
         lateness = Lateness(
@@ -203,8 +203,8 @@ def _starts_episode(job: DistributedJob, rows: Ints, peers: Ints) -> Flags:
 
 def _capture_starts(job: DistributedJob) -> Ints:
     """When each capture starts on the common clock, or all zeros if that is not known."""
-    starts = np.array([int(s.steps.host_start_ns.min(initial=2**62)) for s in job.sketches])
-    for part, summary in enumerate(job.sketches):
+    starts = np.array([int(s.steps.host_start_ns.min(initial=2**62)) for s in job.summaries])
+    for part, summary in enumerate(job.summaries):
         # Without steps, a capture starts with its first event, which may be the collective itself.
         if len(summary.steps) and (summary.steps.source == StepSource.WINDOW).all():
             first_call = job.calls.start[job.rows_of(part)].min(initial=2**62)

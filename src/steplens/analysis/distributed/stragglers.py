@@ -65,21 +65,21 @@ class RankComparison:
         return measure_lateness(self.job, self.stages) if len(self.job.rank) else {}
 
     @cached_property
-    def late(self) -> list[Lateness]:
+    def stragglers(self) -> list[Lateness]:
         """The stragglers, the costliest first."""
         found = (each for each in self.lateness.values() if each.is_straggler)
         return sorted(found, key=lambda each: (-each.late_ns, each.rank))
 
     @cached_property
     def _late_ns(self) -> dict[int, int]:
-        return {straggler.rank: straggler.late_ns for straggler in self.late}
+        return {straggler.rank: straggler.late_ns for straggler in self.stragglers}
 
     @cached_property
     def slow_groups(self) -> list[groups.SlowGroup]:
         return groups.find_slow_groups(self.job) if len(self.job.rank) else []
 
     @cached_property
-    def badly_linked(self) -> dict[int, int]:
+    def slow_link_ranks(self) -> dict[int, int]:
         """Each rank that is all that several slow groups share, with the ns per step it loses."""
         job = self.job
         groups_of = defaultdict(list)
@@ -95,7 +95,7 @@ class RankComparison:
                     rows = slow.calls[(job.rank[slow.calls] == rank) & job.is_steady[slow.calls]]
                     excess = job.transfer[rows] * (1 - slow.bus_gb_s / slow.expected_gb_s)
                     end = job.calls.end[rows]
-                    lost |= Intervals.covering(end - excess.astype(np.int64), end)
+                    lost |= Intervals.union_of(end - excess.astype(np.int64), end)
                 found[rank] = round(lost.length / job.steady_counts[rank])
         return found
 
@@ -114,7 +114,7 @@ class RankComparison:
         peers = [r for r in self.job.dataset.ranks if self.are_peers(r, rank) and r != rank]
         return sorted(peers, key=lambda peer: (peer in self._late_ns, peer not in group))
 
-    def explained(self, model: ReplayModel, timeline: RankTimeline) -> Explanation | None:
+    def explain(self, model: ReplayModel, timeline: RankTimeline) -> Explanation | None:
         """Why a rank is late. None unless it is a straggler with a healthy peer in the model."""
         if (late_ns := self._late_ns.get(timeline.rank)) is None:
             return None
@@ -125,7 +125,7 @@ class RankComparison:
         best = max(found, key=lambda each: each.extra_ns)
         if best.extra_ns >= _MIN_EXPLAINED_SHARE * late_ns and best.extra_ns > 0:
             return best
-        is_link = timeline.rank in self.badly_linked
+        is_link = timeline.rank in self.slow_link_ranks
         cause = StragglerCause.LINK if is_link else StragglerCause.UNKNOWN
         return Explanation(cause, 0, None, best.rows[:0], None)
 
@@ -136,7 +136,7 @@ class RankComparison:
         a receive always waits for its own peer.
         """
         last = take_or(self.job.rank, self.job.last_arrival)
-        if not self.late:
+        if not self.stragglers:
             return last
         origin = np.arange(int(self.job.part_rank.max()) + 1, dtype=last.dtype)
         for rank, straggler in self._relays(last).items():
@@ -191,7 +191,7 @@ def _compute_causes(timeline: RankTimeline, peers: Sequence[RankTimeline]) -> It
     longest = own.rows[np.argsort(-own.duration, kind="stable")]
     extras = {StragglerCause.SLOW_DEVICE: slower, StragglerCause.MORE_WORK: median(extra_work)}
     for cause, extra_ns in extras.items():
-        if timeline.excerpt.on_cpu:
+        if timeline.window.on_cpu:
             factor = 1 - extra_ns / own.per_step_ns if own.per_step_ns else 1
             change = Change.of_compute(timeline, own.rows, factor)
         else:
@@ -211,8 +211,8 @@ def _unshared_ns(work: ComputeWork, their_calls: dict[WorkSignature, float]) -> 
 
 def _host_time_by_cause(timeline: RankTimeline) -> dict[StragglerCause, Intervals]:
     loading = timeline.host.loading
-    rest = timeline.excerpt.host_time - timeline.waiting - loading - timeline.pauses
-    if timeline.excerpt.on_cpu:
+    rest = timeline.window.host_time - timeline.waiting - loading - timeline.pauses
+    if timeline.window.on_cpu:
         rest -= timeline.computing_time
     return {
         StragglerCause.INPUT: loading,
@@ -235,7 +235,7 @@ def _host_causes(timeline: RankTimeline, peers: Sequence[RankTimeline]) -> Itera
         idler = idle_ns(timeline, time) - median(idle_ns(peer, own[cause]) for peer, own in others)
         # With no host events, all that is known is that the device stood still.
         extra_ns = min(longer, idler) if host.is_traced else 0
-        rows = host.loaders if cause == StragglerCause.INPUT else host.after(time)
+        rows = host.loaders if cause == StragglerCause.INPUT else host.spans_after(time)
         change = Change(host=time, host_factor=1 - longer / total if total else 1)
         yield Explanation(cause, round(extra_ns), None, rows, change)
 
@@ -252,7 +252,7 @@ def find_imbalance(
 ) -> Imbalance | None:
     """Finds work that is uneven within each step, though no one rank is always the busiest."""
     peers = [t for t in model.timelines if comparison.are_peers(t.rank, timeline.rank)]
-    if len(peers) < 2 or not (model.members[0].instance >= 0).any():
+    if len(peers) < 2 or not (model.ranks[0].instance >= 0).any():
         return None
     loads = [peer.workload for peer in peers]
     time = np.array([load.ns_by_step for load in loads])
@@ -268,7 +268,7 @@ def find_imbalance(
     work = timeline.workload
     factor = np.where(differs, mean / np.maximum(work.ns_by_step, 1), 1)[work.step]
     rows = work.rows[np.argsort(work.duration * (factor - 1), kind="stable")]
-    change = None if timeline.excerpt.on_cpu else Change(work=work.rows, work_factor=factor)
+    change = None if timeline.window.on_cpu else Change(work=work.rows, work_factor=factor)
     return Imbalance(excess, rows, change)
 
 

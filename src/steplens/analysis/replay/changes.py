@@ -37,13 +37,13 @@ class Change:
     work: Ints = field(default_factory=_no_rows)  # The kernels, copies or collectives to scale.
     work_factor: Floats | float = 0  # One for all of `work`, or one for each.
     removed: Ints = field(default_factory=_no_rows)  # Work with no time, latency or peer left.
-    unwaited: Ints = field(default_factory=_no_rows)  # Calls that no longer block the host.
+    unblocked: Ints = field(default_factory=_no_rows)  # Calls that no longer block the host.
 
     @classmethod
     def of_compute(cls, timeline: RankTimeline, rows: Ints, factor: float) -> Self:
         """Scales some kernels, or on a CPU some ops."""
-        if timeline.excerpt.on_cpu:
-            return cls(host=timeline.excerpt.time_of(rows), host_factor=factor)
+        if timeline.window.on_cpu:
+            return cls(host=timeline.window.time_of(rows), host_factor=factor)
         return cls(work=rows, work_factor=factor)
 
     def host_factors(self, starts: Ints, ends: Ints) -> Floats:
@@ -65,9 +65,9 @@ class Change:
         # Work that overlaps the one before it gains less from the overlap as it shrinks.
         scaled = np.flatnonzero(is_work | ((kind == EdgeKind.STREAM) & (delay < 0)))
         factor[scaled] = take_or(by_event, edges.event[scaled], 1)
-        is_removed = take_or(timeline.excerpt.flags(self.removed), edges.event, False)
+        is_removed = take_or(timeline.window.mask(self.removed), edges.event, False)
         factor[is_removed] = 0
-        is_unwaited = take_or(timeline.excerpt.flags(self.unwaited), edges.event, False)
+        is_unwaited = take_or(timeline.window.mask(self.unblocked), edges.event, False)
         is_cut = is_removed & (kind == EdgeKind.TRANSFER)
         is_cut |= is_unwaited & (kind == EdgeKind.SYNC)
         return np.where(is_cut | (delay == CUT), CUT, np.rint(delay * factor).astype(np.int64))
@@ -101,8 +101,8 @@ def _scale_category(category: str, factor: float, timeline: RankTimeline) -> Cha
     if category == "input":
         return Change(host=timeline.host.loading, host_factor=factor)
     if category == "host":
-        time = timeline.excerpt.host_time - timeline.host.loading
-        return Change(time - timeline.computing_time if timeline.excerpt.on_cpu else time, factor)
+        time = timeline.window.host_time - timeline.host.loading
+        return Change(time - timeline.computing_time if timeline.window.on_cpu else time, factor)
     return Change(work=timeline.events.of_kind(*WORK_CATEGORIES[category]), work_factor=factor)
 
 
@@ -118,14 +118,16 @@ def _find_events(pattern: str, timeline: RankTimeline) -> Ints:
     span_fits = events.name.take(spans).where(span_name_fits)
     work = events.of_kind(*DEVICE_WORK)
     work_fits = events.name.take(work).where(fits) | events.names_of(work).short_name.where(fits)
-    work_fits |= timeline.excerpt.tables.kernel_families(work).is_in(pattern)
+    work_fits |= timeline.window.tables.kernel_families(work).is_in(pattern)
     return np.append(spans[span_fits], work[work_fits])
 
 
 def _scale_events(rows: Ints, factor: float, timeline: RankTimeline) -> Change:
     """A span on the host speeds up together with the work that it launches."""
-    window = timeline.excerpt
+    window = timeline.window
     streams = timeline.streams
-    in_frames = window.time_of(rows[among(window.events.kind[rows], *FRAMES)]).holds(streams.issued)
-    work = streams.rows[(window.holder(streams.rows, rows) >= 0) | in_frames]
+    in_frames = window.time_of(rows[among(window.events.kind[rows], *FRAMES)]).contains(
+        streams.issued
+    )
+    work = streams.rows[(window.enclosing(streams.rows, rows) >= 0) | in_frames]
     return Change(window.time_of(rows[streams.number[rows] < 0]), factor, work, factor)

@@ -20,16 +20,16 @@ def idle_by_cause(timeline: RankTimeline, device: str) -> dict[str, Intervals]:
     """
     gaps = timeline.activities[device].idle(timeline.steps.on_device(device))
     waits = timeline.waits
-    drains = np.isin(waits.why, (WaitKind.SYNC, WaitKind.COPY, WaitKind.POLL))
-    syncing = Intervals.covering(waits.start[drains], waits.end[drains])
+    drains = np.isin(waits.kind, (WaitKind.SYNC, WaitKind.COPY, WaitKind.POLL))
+    syncing = Intervals.union_of(waits.start[drains], waits.end[drains])
     for_gloo = np.unique(waits.wait[timeline.streams.on_host[waits.awaited]])
     layers = [
         ("unknown", _unrecorded_time(timeline)),
         ("input_wait", timeline.host.loading),
-        *([] if timeline.excerpt.on_cpu else _idle_with_work_queued(timeline, device, gaps)),
-        ("stream_wait", Intervals.covering(waits.start[for_gloo], waits.end[for_gloo])),
+        *([] if timeline.window.on_cpu else _idle_with_work_queued(timeline, device, gaps)),
+        ("stream_wait", Intervals.union_of(waits.start[for_gloo], waits.end[for_gloo])),
         ("host_pause", timeline.pauses),
-        ("sync", gaps.take(syncing.touches(gaps.starts, gaps.ends))),
+        ("sync", gaps.take(syncing.overlaps(gaps.starts, gaps.ends))),
         ("launch" if timeline.host.is_traced else "unknown", gaps),
     ]
     found = dict.fromkeys(CAUSES, NO_INTERVALS)
@@ -45,8 +45,8 @@ def _unrecorded_time(timeline: RankTimeline) -> Intervals:
     launched = timeline.events.start_ns[timeline.lost_launches]
     following = np.searchsorted(streams.issued[streams.issue_order], launched, side="right")
     until = np.append(streams.start[streams.issue_order], timeline.steps.end_ns.max())[following]
-    blind = Intervals.between(timeline.excerpt.start, streams.blind_until)
-    return Intervals.covering(launched, until) | blind
+    blind = Intervals.between(timeline.window.start, streams.blind_until)
+    return Intervals.union_of(launched, until) | blind
 
 
 def _idle_with_work_queued(
@@ -71,4 +71,4 @@ def _idle_with_work_queued(
         "between_kernels": (queued_at == gaps.starts) & is_brief,
         "unknown": ~is_brief,
     }
-    return [(cause, Intervals.covering(queued_at[m], gaps.ends[m])) for cause, m in masks.items()]
+    return [(cause, Intervals.union_of(queued_at[m], gaps.ends[m])) for cause, m in masks.items()]

@@ -48,7 +48,7 @@ class HostThreads:
         rows = events.of_kind(*(kind for kind in HOST_SPANS if kind != Kind.HOST_COLLECTIVE))
         threads = [rows[thread] for thread in equal_runs(events.track[rows])]
         # TensorFlow names a launch after its kernel, so only the kernel's link identifies it.
-        launches = window.flags(events.launch[events.launch >= 0]) | (events.kind == Kind.LAUNCH)
+        launches = window.mask(events.launch[events.launch >= 0]) | (events.kind == Kind.LAUNCH)
 
         def importance(thread: Ints) -> tuple[bool, int, int]:
             return Kind.STEP in events.kind[thread], int(launches[thread].sum()), len(thread)
@@ -112,7 +112,7 @@ class HostThreads:
         kind = take_or(events.kind, spans, Kind.STEP)
         is_quiet = among(kind, Kind.STEP, Kind.ANNOTATION, Kind.SPAN)
         is_quiet |= (kind == Kind.OP) & events.has_tag(spans, Tag.WRAPPER_OP)
-        return gaps.take(is_quiet & ~self.loading.holds(gaps.starts))
+        return gaps.take(is_quiet & ~self.loading.contains(gaps.starts))
 
     @cached_property
     def working_ops(self) -> Ints:
@@ -125,7 +125,7 @@ class HostThreads:
         """Whether the profiler recorded any op or runtime call."""
         return bool(among(self.window.events.kind[self.spans], Kind.OP, *RUNTIME_CALLS).any())
 
-    def after(self, time: Intervals) -> Ints:
+    def spans_after(self, time: Intervals) -> Ints:
         """The first span to start after each interval, for the longest interval first."""
         spans = self.window.sort_by_start(self.spans)
         ends = time.ends[np.argsort(time.starts - time.ends)]
@@ -138,15 +138,15 @@ class HostThreads:
         events = self.window.events
         rows = self.spans[among(events.kind[self.spans], Kind.LOADER, Kind.ANNOTATION)]
         rows = rows[events.phase[rows] == Phase.INPUT]
-        launching = self.window.holder(events.launch[events.launch >= 0], rows)
+        launching = self.window.enclosing(events.launch[events.launch >= 0], rows)
         moves_data = np.isin(rows, launching) & (events.kind[rows] != Kind.LOADER)
-        return self.window.topmost(rows[~moves_data])
+        return self.window.outermost(rows[~moves_data])
 
     @cached_property
     def loading(self) -> Intervals:
         return self.window.time_of(self.loaders)
 
     @cached_property
-    def collections(self) -> Ints:
+    def garbage_collections(self) -> Ints:
         """Garbage collections on any thread, since they stop the whole interpreter."""
         return self.window.find(Tag.GARBAGE_COLLECTION, *FRAMES, Kind.ANNOTATION, Kind.SPAN)

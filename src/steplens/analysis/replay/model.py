@@ -45,7 +45,7 @@ class ReplayModel:
     collective's transfer time.
     """
 
-    members: Sequence[ReplayRank]
+    ranks: Sequence[ReplayRank]
     weight: float  # How many of the run's steps the model's steps stand for.
     waits_for_absent: bool = True
 
@@ -55,7 +55,7 @@ class ReplayModel:
 
     @cached_property
     def timelines(self) -> list[RankTimeline]:
-        return [member.timeline for member in self.members]
+        return [member.timeline for member in self.ranks]
 
     @cached_property
     def _first_nodes(self) -> Ints:
@@ -68,12 +68,12 @@ class ReplayModel:
         Each rank leaves the collective its recorded transfer time after that node, so its wait for
         the others grows or shrinks with their lateness in the replay.
         """
-        measured = np.concatenate([m.timeline.measured - m.clock_offset for m in self.members])
-        offsets = list(zip(self.members, self._first_nodes.tolist(), strict=False))
+        measured = np.concatenate([m.timeline.measured - m.clock_offset for m in self.ranks])
+        offsets = list(zip(self.ranks, self._first_nodes.tolist(), strict=False))
         edges = Edges.concat([member.timeline.edges.shift(first) for member, first in offsets])
         parts = []
         for member, first in offsets:
-            rows = member.timeline.excerpt.tables.collectives.event[member.instance >= 0]
+            rows = member.timeline.window.tables.collectives.event[member.instance >= 0]
             starts = first + start_nodes(member.timeline.streams.number[rows])
             parts.append((member.instance[member.instance >= 0], rows, starts))
         instance, rows, starts = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -84,7 +84,7 @@ class ReplayModel:
         # The root of a broadcast, or a buffered send, may leave before the others come.
         waits = transfer >= 0
         if not self.waits_for_absent:
-            alone = [m.transfer[m.instance >= 0] for m in self.members if m.transfer is not None]
+            alone = [m.transfer[m.instance >= 0] for m in self.ranks if m.transfer is not None]
             transfer = np.minimum(transfer, np.concatenate(alone))
         own_time = np.full(len(measured), np.iinfo(np.int64).max)
         own_time[starts[waits]] = transfer[waits]
@@ -103,12 +103,12 @@ class ReplayModel:
 
     @cached_property
     def _rank_edges(self) -> list[tuple[Ints, Edges]]:
-        owned = (np.flatnonzero(self.edge_owner == index) for index in range(len(self.members)))
+        owned = (np.flatnonzero(self.edge_owner == index) for index in range(len(self.ranks)))
         return [(rows, self.graph.edges.take(rows)) for rows in owned]
 
     def rank_clock(self, index: int) -> Ints:
         """The recorded time of every node, on one rank's clock."""
-        return self.graph.measured + self.members[index].clock_offset
+        return self.graph.measured + self.ranks[index].clock_offset
 
     def nodes(self, index: int) -> slice:
         return slice(*self._first_nodes[index : index + 2])
@@ -129,7 +129,7 @@ class ReplayModel:
     def unchanged(self) -> Replay:
         return self.replay({})
 
-    def lengths(self, replay: Replay, index: int) -> Ints:
+    def step_lengths(self, replay: Replay, index: int) -> Ints:
         """The length of each of one rank's steps in a replay."""
         starts = self.step_starts(index)
         return replay.times[starts + 1] - replay.times[starts]
@@ -156,8 +156,8 @@ class ReplayModel:
         A host that runs ahead hides its own time only until its lead is used up, so in the long
         run no step is shorter than the time that the host needs for it.
         """
-        before = self.lengths(self.unchanged, index)
-        gains = before - self.lengths(replay, index)
+        before = self.step_lengths(self.unchanged, index)
+        gains = before - self.step_lengths(replay, index)
         longest = np.maximum(before, self._host_time(self.unchanged, index))
         max_gains = longest - self._host_time(replay, index)
         # A change can move time from one step to the next, so the limit is on their sum.
@@ -258,9 +258,9 @@ def _host_segments(
     span = nearest_ancestor(
         events.parent, ~among(events.kind, *RUNTIME_CALLS), host.spans_at(begun)
     )
-    loader = timeline.excerpt.holder(span, host.loaders)
+    loader = timeline.window.enclosing(span, host.loaders)
     span[take_or(events.kind, span, Kind.STEP) == Kind.STEP] = NONE
-    computes = timeline.computing_time.holds(begun) & timeline.excerpt.on_cpu & (loader < 0)
+    computes = timeline.computing_time.contains(begun) & timeline.window.on_cpu & (loader < 0)
     rest = ~computes & (loader < 0)
     yield PathSegments(timeline, "input", loader[loader >= 0], share[loader >= 0])
     yield PathSegments(timeline, "compute", span[computes], share[computes])

@@ -22,13 +22,13 @@ def retime(model: ReplayModel, replay: Replay, index: int) -> Tables:
     so they are interpolated between the host's instants.
     """
     timeline = model.timelines[index]
-    window = timeline.excerpt
+    window = timeline.window
     steps = timeline.steps
     times = replay.times[model.nodes(index)]
     on_host = _interpolator(timeline.host_times, times[timeline.host_nodes(timeline.host_times)])
-    kept = _display_only_events(window.whole, window.host_time)
+    kept = _display_only_events(window.capture, window.host_time)
     kept[window.ids] = True
-    tables = filter_events(window.whole, kept, steps, window.host_time)
+    tables = filter_events(window.capture, kept, steps, window.host_time)
 
     events = tables.events
     recorded = np.array(events.spans(np.arange(len(events))))
@@ -67,10 +67,10 @@ def _display_only_events(tables: Tables, during: Intervals) -> Flags:
     """The events of the steps that a window leaves out, because the replay does not need them."""
     events = tables.events
     is_beside = among(events.kind, Kind.ALLOCATION, Kind.INSTANT, Kind.SYNC)
-    last = tables.steps.end_ns[during.holds(tables.steps.host_start_ns)].max()
-    on_device = Intervals.between(int(during.starts[0]), int(last)).holds(events.start_ns)
+    last = tables.steps.end_ns[during.contains(tables.steps.host_start_ns)].max()
+    on_device = Intervals.between(int(during.starts[0]), int(last)).contains(events.start_ns)
     is_annotation = among(events.kind, Kind.DEVICE_ANNOTATION)
-    return (is_beside & during.holds(events.start_ns)) | (is_annotation & on_device)
+    return (is_beside & during.contains(events.start_ns)) | (is_annotation & on_device)
 
 
 def _move_device_annotations(tables: Tables, recorded: Ints, spans: Ints) -> None:

@@ -81,19 +81,19 @@ class DeviceStreams:
         return self.window.tables.tracks.device.take(self.track).is_in(device)
 
     @cached_property
-    def each(self) -> list[Ints]:
+    def by_stream(self) -> list[Ints]:
         """The work of each stream, in order."""
         return [np.arange(stream.start, stream.stop) for stream in equal_runs(self.track)]
 
     @cached_property
     def device_streams(self) -> list[Ints]:
-        return [stream for stream in self.each if not self.on_host[stream[0]]]
+        return [stream for stream in self.by_stream if not self.on_host[stream[0]]]
 
     @cached_property
     def previous(self) -> Ints:
         """The work before each on its stream, or NONE if there is none or the two ran together."""
         found = np.arange(len(self.rows)) - 1
-        found[[stream[0] for stream in self.each]] = NONE
+        found[[stream[0] for stream in self.by_stream]] = NONE
         found[take_or(self.end, found, 0) > np.where(self.on_host, self.start, self.end)] = NONE
         return found
 
@@ -127,7 +127,7 @@ class DeviceStreams:
             times = np.sort(window.events.start_ns[window.find(Tag.C10D_OP, Kind.OP)])
             latest = np.searchsorted(times, self.start[on_host], side="right") - 1
             issued[on_host] = np.where(latest >= 0, take_or(times, latest), self.start[on_host])
-        for stream in self.each:
+        for stream in self.by_stream:
             # Work whose launch was not recorded still came from the host, and in order.
             known = issued[stream] != MISSING
             lacking = stream[~known & np.logical_or.accumulate(known)]
@@ -151,10 +151,10 @@ class DeviceStreams:
         the device to explain the delay. Otherwise this is the start of the window.
         """
         window = self.window
-        if window.start > window.whole.steps.host_start_ns.min():
+        if window.start > window.capture.steps.host_start_ns.min():
             return window.start
         busy = window.time_of(self.rows[~self.on_host])
-        first = np.array([stream[0] for stream in self.each], np.int64)
+        first = np.array([stream[0] for stream in self.by_stream], np.int64)
         launch = window.events.launch[self.rows[first]]
         begun, ended = window.events.spans(launch)
         size = take_or(window.tables.args.bytes, window.events.args[self.rows[first]])
@@ -229,7 +229,7 @@ class DeviceStreams:
     @cached_property
     def are_waits_stated(self) -> bool:
         """Whether the trace itself records which work waits for which."""
-        whole = self.window.whole
+        whole = self.window.capture
         return bool(among(whole.events.kind[whole.waits.waiter], *DEVICE_WORK).any())
 
     def _behind_unnamed_wait(self) -> Ints:
@@ -257,7 +257,7 @@ class DeviceStreams:
         delayed, starts = self._delayed
         end = self.end[stream]
         # Only nearby work is searched, or every stream would cost as much as all work.
-        near = Intervals.covering(*np.searchsorted(starts, [end, end + MAX_LATENCY_NS + 1]))
+        near = Intervals.union_of(*np.searchsorted(starts, [end, end + MAX_LATENCY_NS + 1]))
         delayed = delayed[concat_ranges(near.starts, near.ends - near.starts)]
         start = self.start[delayed]
         issued = self.issued[delayed]

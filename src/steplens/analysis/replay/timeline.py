@@ -72,7 +72,7 @@ class ComputeWork:
     def undisturbed_ns(self) -> dict[WorkSignature, float]:
         """Each signature's mean duration, over the calls that shared the GPU with no collective."""
         communicating = self.window.time_of(self.events.of_kind(Kind.COLLECTIVE))
-        alone = ~communicating.touches(*self.events.spans(self.rows))
+        alone = ~communicating.overlaps(*self.events.spans(self.rows))
         totals = group_sums(self.group[alone], self.duration[alone], len(self.signatures))
         counts = np.bincount(self.group[alone], minlength=len(self.signatures))
         return {self.signatures[at]: totals[at] / counts[at] for at in np.flatnonzero(counts)}
@@ -88,23 +88,23 @@ class RankTimeline:
 
     rank: int
     capture: int
-    excerpt: StepWindow
+    window: StepWindow
 
     @property
     def events(self) -> Events:
-        return self.excerpt.events
+        return self.window.events
 
     @property
     def steps(self) -> Steps:
-        return self.excerpt.tables.steps
+        return self.window.tables.steps
 
     @cached_property
     def host(self) -> HostThreads:
-        return HostThreads(self.excerpt)
+        return HostThreads(self.window)
 
     @cached_property
     def streams(self) -> DeviceStreams:
-        return DeviceStreams(self.excerpt)
+        return DeviceStreams(self.window)
 
     @cached_property
     def waits(self) -> HostWaits:
@@ -112,44 +112,44 @@ class RankTimeline:
 
     @cached_property
     def waiting(self) -> Intervals:
-        return Intervals.covering(self.waits.start, self.waits.end)
+        return Intervals.union_of(self.waits.start, self.waits.end)
 
     @cached_property
     def pauses(self) -> Intervals:
         """Garbage collections, and long intervals with no op in which the host awaits nothing."""
         quiet = self.host.quiet.take(self.host.quiet.ends - self.host.quiet.starts >= _MIN_PAUSE_NS)
-        silent = Intervals.covering(*quiet) - self.waiting
-        return silent | self.excerpt.time_of(self.host.collections)
+        silent = Intervals.union_of(*quiet) - self.waiting
+        return silent | self.window.time_of(self.host.garbage_collections)
 
     @cached_property
     def activities(self) -> dict[str, Activity]:
         devices = self.steps.device.compacted().values
-        return {device: device_activity(self.excerpt.tables, device) for device in devices}
+        return {device: device_activity(self.window.tables, device) for device in devices}
 
     @cached_property
     def computing(self) -> Ints:
         """The compute kernels, or on a CPU the outermost working ops outside any loader."""
-        if not self.excerpt.on_cpu:
+        if not self.window.on_cpu:
             return self.events.of_kind(Kind.KERNEL)
         ops = self.host.working_ops
-        return self.excerpt.topmost(ops[self.excerpt.holder(ops, self.host.loaders) < 0])
+        return self.window.outermost(ops[self.window.enclosing(ops, self.host.loaders) < 0])
 
     @cached_property
     def computing_time(self) -> Intervals:
-        return self.excerpt.time_of(self.computing)
+        return self.window.time_of(self.computing)
 
     @cached_property
     def workload(self) -> ComputeWork:
-        return ComputeWork(self.excerpt, self.computing)
+        return ComputeWork(self.window, self.computing)
 
     def per_step(self, total: float | np.number[Any]) -> float:
-        return float(total) / len(self.excerpt.step_numbers)
+        return float(total) / len(self.window.step_numbers)
 
     @cached_property
     def lost_launches(self) -> Ints:
         """The launches whose kernel the profiler did not record."""
         launch = self.events.launch[self.streams.rows]
-        has_work = self.excerpt.flags(launch[launch >= 0])
+        has_work = self.window.mask(launch[launch >= 0])
         outer = self.events.parent[launch[launch >= 0]]
         has_work[outer[outer >= 0]] = True
         calls = self.host.calls

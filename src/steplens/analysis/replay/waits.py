@@ -45,7 +45,7 @@ class HostWaits:
     start: Ints
     end: Ints
     call: Ints  # The runtime call, or NONE.
-    why: Ints  # A `WaitKind`.
+    kind: Ints  # A `WaitKind`.
     wait: Ints  # With `awaited`, a table of pairs: the position of a wait above,
     awaited: Ints  # and the number of some work that it waited for.
 
@@ -192,7 +192,7 @@ def _full_queue(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     is_full = depth >= max(_MIN_FULL_QUEUE_DEPTH, _MIN_SHARE_OF_PEAK_DEPTH * depth.max(initial=0))
     is_full &= end - start > 3 * np.quantile(end - start, 0.25) if len(calls) else False
     if len(marks := window.find(Tag.QUEUE_FULL, Kind.PROFILER, Kind.SPAN)):
-        is_full |= window.time_of(marks).touches(start, end)
+        is_full |= window.time_of(marks).overlaps(start, end)
     time = HostPeriods(start, end).take(is_full)
     awaited = _releasing_work(streams, *time)
     return _Candidates(WaitKind.FULL_QUEUE, time, [awaited], calls[is_full])
@@ -232,7 +232,7 @@ def _gloo_waits(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     """A wait for gloo leaves no event. Its thread may close the span after the host has woken."""
     time = host.quiet
     columns = []
-    for stream in streams.each:
+    for stream in streams.by_stream:
         if streams.on_host[stream[0]]:
             last = streams.last_finished(stream, time.starts, 2 * time.ends - time.starts)
             ended = take_or(streams.end, last, MISSING)

@@ -23,7 +23,7 @@ class StepWindow:
     """The events of some steps. Methods take and return rows of the window's own `events`."""
 
     tables: Tables  # Its events, steps, collectives and waits are cut; other tables are whole.
-    whole: Tables  # The capture that the window was cut from.
+    capture: Tables  # The capture that the window was cut from.
     ids: Ints  # The row of each event in `whole`.
     start: int  # When the first step starts on the host.
     host_end: int  # When the last step ends on the host. The device may still be working.
@@ -96,24 +96,24 @@ class StepWindow:
     def time_of(self, rows: Ints) -> Intervals:
         return self.events.time_of(rows)
 
-    def flags(self, rows: Ints) -> Flags:
+    def mask(self, rows: Ints) -> Flags:
         """A mask over all events that is true at `rows`."""
         mask = np.zeros(len(self.events), bool)
         mask[rows] = True
         return mask
 
-    def holder(self, rows: Ints, spans: Ints) -> Ints:
+    def enclosing(self, rows: Ints, spans: Ints) -> Ints:
         """For each event, the innermost of `spans` that is it, encloses it or launched it."""
-        return nearest_ancestor(self.events.parent, self.flags(spans), rows)
+        return nearest_ancestor(self.events.parent, self.mask(spans), rows)
 
     def under(self, rows: Ints, spans: Ints) -> Ints:
         """The events that one of `spans` encloses or launched."""
-        return rows[self.holder(rows, spans) >= 0] if len(spans) else rows[:0]
+        return rows[self.enclosing(rows, spans) >= 0] if len(spans) else rows[:0]
 
-    def topmost(self, spans: Ints) -> Ints:
+    def outermost(self, spans: Ints) -> Ints:
         """The spans that are not nested in another of them."""
         return spans.compress(
-            outermost_ancestor(self.events.parent, self.flags(spans), spans) == spans
+            outermost_ancestor(self.events.parent, self.mask(spans), spans) == spans
         )
 
 

@@ -106,15 +106,15 @@ def attribute_steps(
     """The `costs` and the `shapes` of a run's profile. A long run's come from a sample of steps."""
     job = comparison.job
     records = sum(part.info.entries for part in job.dataset.parts)
-    per_step = records / sum(len(np.unique(summary.steps.step)) for summary in job.sketches)
+    per_step = records / sum(len(np.unique(summary.steps.step)) for summary in job.summaries)
     usual, every = samples.weights(int(np.clip(_MAX_RECORDS // per_step, _MIN_STEPS, _MAX_STEPS)))
     taken = np.flatnonzero(every)
     if len(taken) < (kept := int((samples.is_usual | samples.is_stall).sum())):
         message = f"the rows come from {len(taken):,} of {kept:,} steps, chosen by length"
-        notes.inform("sampled", message)
+        notes.info("sampled", message)
     awaited = comparison.awaited_ranks()
     late_calls = []
-    for own in map(job.rows_of, range(len(job.sketches))):
+    for own in map(job.rows_of, range(len(job.summaries))):
         rows = own.start + np.flatnonzero(job.duration[own] > job.transfer[own])
         until = job.calls.end[rows] - job.transfer[rows]
         late_calls.append(_LateCalls(job.calls.event[rows], until, awaited[rows]))
@@ -297,7 +297,7 @@ class _SliceCharger:
         phase = np.zeros(len(start), np.uint8)
         rows = np.flatnonzero(is_unowned)
         for each in Phase:
-            phase[rows[self.sites.tables.phases.time_in(each).holds(start[rows])]] = each
+            phase[rows[self.sites.tables.phases.time_in(each).contains(start[rows])]] = each
         if len(rows := np.flatnonzero(is_queued)):
             owner = self.slices.device_owner
             last = np.maximum.accumulate(np.where(owner >= 0, np.arange(len(owner)), NONE))

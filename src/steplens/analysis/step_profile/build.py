@@ -37,7 +37,7 @@ _NOT_SETTINGS = ("host_name", *TIMES)
 def build_profile(dataset: Dataset) -> tuple[StepProfile, Notes]:
     """Takes two passes over the captures, since the second must know who waited for whom."""
     read_devices = partial(_read_devices, dataset.steps)
-    job, devices = DistributedJob.along_with(dataset.keeping_tables(), read_devices, calls=True)
+    job, devices = DistributedJob.with_work(dataset.with_cached_tables(), read_devices, calls=True)
     samples = StepSamples.of(job)
     comparison = RankComparison(job)
     peak, memory_on_host, holders = _peak_memory([memory for _, memory in devices])
@@ -52,7 +52,7 @@ def build_profile(dataset: Dataset) -> tuple[StepProfile, Notes]:
     is_dump = dataset.parts[0].info.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
     if is_dump or not samples.length[samples.is_usual].any():
         return profile, notes
-    notes.inform(
+    notes.info(
         "warm_up",
         "{n} slow {step|steps} at the start of a capture {is|are} left out as warm-up",
         int((~samples.is_usual & ~samples.is_stall).sum()),
@@ -62,7 +62,7 @@ def build_profile(dataset: Dataset) -> tuple[StepProfile, Notes]:
         notes.warn("first_job", "only the first job is compared; choose another with --rank")
     counted = [at for at, capture in enumerate(samples.captures) if len(capture.steps)]
     steps = [samples.captures[at].steps for at in counted]
-    if job.sketches[counted[0]].is_measured:
+    if job.summaries[counted[0]].is_measured:
         costs, shapes = attribute_steps(comparison, samples, notes)
         profile = replace(profile, costs=costs, shapes=shapes)
     lengths = samples.length.round().astype(np.int64)
@@ -72,7 +72,7 @@ def build_profile(dataset: Dataset) -> tuple[StepProfile, Notes]:
         runs=[RunTiming(usual, stalls, peak, pause_ns=_pause_ns(job))],
         step_source=_step_source(steps).name.lower(),
         step_kind=steps[0].kind[0],
-        has_plain_steps=all(_are_plain(summary.steps) for summary in job.sketches),
+        has_plain_steps=all(_are_plain(summary.steps) for summary in job.summaries),
         is_complete=all(own.complete.all() for own in steps),
         on_host=steps[0].device[0] == HOST,
         traffic=_traffic(job, samples),
@@ -108,7 +108,7 @@ def _pause_ns(job: DistributedJob) -> int:
     """The time in pauses per step, or 0 if the user chose the steps."""
     if job.dataset.steps is not None:
         return 0
-    captures = [summary.steps for summary in job.sketches]
+    captures = [summary.steps for summary in job.summaries]
     total = sum(int(steps.duration_ns[steps.is_pause].sum()) for steps in captures)
     return total // max(sum(int((~steps.is_pause).sum()) for steps in captures), 1)
 

@@ -51,7 +51,7 @@ class StepSamples:
 
     @classmethod
     def of(cls, job: DistributedJob) -> Self:
-        chosen = list(zip((each.steps for each in job.sketches), _counted_rows(job), strict=True))
+        chosen = list(zip((each.steps for each in job.summaries), _counted_rows(job), strict=True))
         steps = [every.take(rows) for every, rows in chosen]
         sizes = list(map(len, steps))
         capture = np.repeat([part.capture for part in job.dataset.parts], sizes)
@@ -125,9 +125,9 @@ def mean_variance_ratio(count: int, autocorrelation: float = MIN_AUTOCORRELATION
 
 def _counted_rows(job: DistributedJob) -> list[Ints]:
     """Per capture, its complete steps of the main kind on measured devices, if the run has any."""
-    kind = main_step_kind(job.leading_steps)
-    steps = [summary.steps for summary in job.sketches]
-    masks = [np.isin(s.step, own.step) for s, own in zip(steps, job.leading_steps, strict=True)]
+    kind = main_step_kind(job.first_job_steps)
+    steps = [summary.steps for summary in job.summaries]
+    masks = [np.isin(s.step, own.step) for s, own in zip(steps, job.first_job_steps, strict=True)]
     rows = [
         np.flatnonzero(mask & has_step_kind(own, kind) & ~_ends_early(own))
         for own, mask in zip(steps, masks, strict=True)
@@ -136,7 +136,7 @@ def _counted_rows(job: DistributedJob) -> list[Ints]:
         rows = list(map(np.flatnonzero, masks))
     grades = [
         (len(own) > 0, summary.is_measured, bool(summary.steps.complete[own].all()))
-        for summary, own in zip(job.sketches, rows, strict=True)
+        for summary, own in zip(job.summaries, rows, strict=True)
     ]
     best = max(grades)
     return [own if grade == best else own[:0] for own, grade in zip(rows, grades, strict=True)]

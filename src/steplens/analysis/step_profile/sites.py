@@ -57,7 +57,7 @@ class EventSites:
         self._phase = events.phase[rows]
         self._positions = renumbering(rows, len(events))
         self._names = events.name.take(rows).pruned()
-        self._stable_names = self._names.relabelled(stable_name)
+        self._stable_names = self._names.map_text(stable_name)
         parent = events.parent[rows]
         parent[self.is_work] = events.op_of(rows[self.is_work])
         self.parent = self.position(parent)
@@ -111,7 +111,7 @@ class EventSites:
             take_or(position, nearest_ancestor(events.parent, is_module, frames))
             for frames in (take_or(events.frame, spans), events.parent[modules])
         )
-        return node_paths(events.name.take(modules).relabelled(module_type), parent, own, "/")
+        return node_paths(events.name.take(modules).map_text(module_type), parent, own, "/")
 
     def _parts(self) -> Ints:
         """Each event's `StepPart`, as a position in `_PARTS`."""
@@ -157,9 +157,9 @@ class EventSites:
             names.take(self._caller),
             names.take(take_or(self._caller, self._forward)),
             names.take(np.where(is_bare_call, own, self.op)),
-            stated.relabelled(stable_name),
+            stated.map_text(stable_name),
             tables.collectives.operation.take(index_of(tables.collectives.event, self.rows)),
-            self._names.take(np.where(is_kernel, own, NONE)).relabelled(stable_kernel),
+            self._names.take(np.where(is_kernel, own, NONE)).map_text(stable_kernel),
         ]
         in_compiled = self._nearest(self.events.has_tag(self.rows, Tag.COMPILED_CODE)) >= 0
         part = self._parts()

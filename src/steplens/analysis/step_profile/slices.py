@@ -93,8 +93,8 @@ class StepSlices:
         """True under work that neither the host nor the end of the step waits for."""
         start, end = self.events.spans(self._blocking_calls)
         step_end = self.steps.end_ns
-        waits = Intervals.covering(np.append(start, step_end - 1), np.append(end, step_end))
-        unawaited = self._pending.take(~waits.touches(self._pending.starts, self._pending.ends))
+        waits = Intervals.union_of(np.append(start, step_end - 1), np.append(end, step_end))
+        unawaited = self._pending.take(~waits.overlaps(self._pending.starts, self._pending.ends))
         return self._within(unawaited if len(self.spans) else NO_INTERVALS)
 
     @cached_property
@@ -103,7 +103,7 @@ class StepSlices:
         start, end = self.events.spans(self.work)
         launch = self.events.launch[self.work]
         issued = np.where(launch >= 0, self.events.spans(launch)[1], start)
-        return Intervals.covering(np.minimum(issued, start), end)
+        return Intervals.union_of(np.minimum(issued, start), end)
 
     @cached_property
     def _blocking_calls(self) -> Ints:

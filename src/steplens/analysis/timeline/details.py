@@ -107,4 +107,4 @@ def totals_between(tables: Tables, start: int, end: int) -> tuple[list[NameTotal
         for row, calls, total in zip(*(each.tolist() for each in columns), strict=True)
         if events.name[row]
     ]
-    return totals, Intervals.covering(first[is_work], last[is_work]).length
+    return totals, Intervals.union_of(first[is_work], last[is_work]).length

@@ -204,7 +204,7 @@ def read(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
         _add_optimizer(catalog, optimizers.first[1], groups)
         _add_module(catalog, [file for file in models.files if file])
         _add_client_state(catalog, models.files)
-    catalog.notes.inform(
+    catalog.notes.info(
         "master_weights",
         "trained weights are the fp32 masters, without their padding and lower-precision copies",
     )

@@ -175,7 +175,7 @@ def _add_tree(catalog: EntryCatalog, outer: BaseFolder, item: str, prefix: KeyPa
     processes = [name for name in folder.names() if name.startswith(_PROCESS)]
     catalog.ranks = max(catalog.ranks, len(processes))
     if not (store.has_every_chunk or metadata.get("use_ocdbt")):
-        catalog.notes.inform(
+        catalog.notes.info(
             "sparse_chunks", "this Orbax left out chunks of zeros, so a lost chunk reads as zeros"
         )
 

@@ -144,7 +144,7 @@ def read_files(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
         catalog.ranks = max((int(found[1]) for found in numbers_found if found), default=1)
     else:
         _note_repeats(catalog)
-    catalog.notes.inform(
+    catalog.notes.info(
         "inferred_shape",
         "the shape of {n} {tensor is|tensors are} inferred from the pieces that are there, so a "
         "missing last rank would go unnoticed",
@@ -208,7 +208,7 @@ def read_index(folder: BaseFolder, name: str) -> EntryCatalog:
     catalog.lost = {key: file for key, file in weight_map.items() if key not in catalog.entries}
     tensors = (key for key, entry in catalog.entries.items() if isinstance(entry, Tensor))
     message = "{n} {tensor is|tensors are} in the files but not in the index"
-    catalog.notes.inform("unindexed", message, sum(key not in weight_map for key in tensors))
+    catalog.notes.info("unindexed", message, sum(key not in weight_map for key in tensors))
     return catalog
 
 

@@ -82,14 +82,14 @@ def plan_casts(
             casts.tensors.append(tensor)
             casts.dtypes.append(dtype)
     source.raise_losses(source.losses(sorted(applied)))
-    notes.inform(
+    notes.info(
         "dequantized",
         "multiplies {n} 8-bit {weight by its scale|weights by their scales}, and leaves out the "
         "scales of those weights and of their inputs",
         len(scales_of(casts.tensors)),
     )
     kept = sum(tensor.name in quantization.scales for tensor in casts.tensors)
-    notes.inform("scales_kept", "{n} quantization {scale keeps its|scales keep their} dtype", kept)
+    notes.info("scales_kept", "{n} quantization {scale keeps its|scales keep their} dtype", kept)
     return casts
 
 
@@ -120,7 +120,7 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
     if new == config:
         return None
     message = f"{CONFIG_FILE} is changed to state the dtype and quantization of the output"
-    notes.inform("config", message)
+    notes.info("config", message)
     return f"{json.dumps(new, indent=2)}\n".encode()
 
 

@@ -96,7 +96,7 @@ class Draft:
         """Keeps or discards earlier work, checks the free space, and reserves every file."""
         if not (is_resumed and self._matches_journal()):
             if self.folder.exists():
-                notes.inform("restarted", "discarded an unfinished conversion that does not fit")
+                notes.info("restarted", "discarded an unfinished conversion that does not fit")
             self.discard()
             self.journal.restart(self.fingerprint)
         elif self.journal.stamp:

@@ -184,7 +184,7 @@ class _ConversionJob:
         if source.checksums:
             unchecked = audit.finish(source.checksums_of(tensors))
             _reading.require_checksums(source, audit, tensors)
-            self.plan.notes.once([_unchecked_note(unchecked)] if unchecked else [])
+            self.plan.notes.add_once([_unchecked_note(unchecked)] if unchecked else [])
 
     def _copied_by_workers(
         self, workers: WorkerConversion, draft: Draft, sync: bool
@@ -407,5 +407,5 @@ def run_conversion(
         bytes_resumed=job.bytes_resumed,
         dry_run=execution.dry_run,
         rows=tuple(rows),
-        notes=planned.notes.worded(),
+        notes=planned.notes.formatted(),
     )

@@ -75,7 +75,7 @@ def _apply_rank_state(
         message = (
             f"left out the state of single ranks, so do not ask to load it: {format_list(local)}"
         )
-        notes.inform("rank_state", message, len(local))
+        notes.info("rank_state", message, len(local))
         dropped = set(local)
         return [name for name in names if name not in dropped]
     members = Counter(family[0] for name in local if (family := rank_family(name)))
@@ -114,8 +114,8 @@ def _companion_files(
         and source.folder.stat(name)
     ]
     left = [name for name in others if name not in copied]
-    notes.inform("companions", f"also copies {format_list(copied)}", len(copied))
-    notes.inform("not_copied", f"does not copy {format_list(left)}", len(left))
+    notes.info("companions", f"also copies {format_list(copied)}", len(copied))
+    notes.info("not_copied", f"does not copy {format_list(left)}", len(left))
     return copied
 
 
@@ -189,7 +189,7 @@ def plan_conversion(
         raise CheckpointError("one file cannot be split over ranks; name a folder as the output")
     names = selection.select_names(source.names, options.select, options.drop, source.label)
     left_out = len(source.names) - len(names)
-    notes.inform("left_out", "left out {n} {entry|entries}, as asked", left_out)
+    notes.info("left_out", "left out {n} {entry|entries}, as asked", left_out)
     names = _apply_rank_state(source, names, mesh.size, options.rank_state, notes)
     if not names:
         raise CheckpointError(f"nothing of {source.label} is left to convert; select more")
@@ -236,16 +236,16 @@ def plan_conversion(
         )
     if format != "dcp":
         message = "{n} non-tensor {value is|values are} kept in the output's metadata"
-        notes.inform("values_in_metadata", message, len(values))
+        notes.info("values_in_metadata", message, len(values))
     if format == "dcp" and 1 < source.catalog.ranks != mesh.size > 1:
-        notes.inform(
+        notes.info(
             "global_batch",
             f"a checkpoint holds neither the global batch nor the heads; see that {mesh.size:,} "
             "ranks still divide them",
         )
     if dropped := [key for key in source.catalog.metadata if key != "format"]:
         message = f"does not keep the source's own metadata: {format_list(dropped)}"
-        notes.inform("metadata", message, 0 if format == "safetensors" else len(dropped))
+        notes.info("metadata", message, 0 if format == "safetensors" else len(dropped))
     outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
     copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
     if CONFIG_FILE in copied and (config := rewrite_config(source, casts, notes)):

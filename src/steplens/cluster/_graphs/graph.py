@@ -35,9 +35,9 @@ class MemoryBlock:
     bytes: int
     role: str
     rank: int = 0
-    made: int | None = None
+    made_by: int | None = None
     """The index of the op that allocates it, or None if it exists before the step."""
-    freed: int | None = None
+    freed_after: int | None = None
     """The index of the last op before it is freed, or None if it outlives the step."""
 
 
@@ -146,7 +146,7 @@ def live_at_peak(graph: OpGraph, rank: int, spans: Sequence[OpSpan]) -> tuple[Li
     blocks = [block for block in graph.blocks if block.rank == rank and block.bytes]
 
     def lifetime(block: MemoryBlock) -> tuple[int, int]:
-        return block.made or 0, last if block.freed is None else block.freed
+        return block.made_by or 0, last if block.freed_after is None else block.freed_after
 
     changes = np.zeros(last + 2, np.int64)
     for block in blocks:
@@ -160,10 +160,10 @@ def live_at_peak(graph: OpGraph, rank: int, spans: Sequence[OpSpan]) -> tuple[Li
         alive.append(MemoryBlock(None, None, scratch[peak], "temporary", rank, peak, peak))
     return tuple(
         LiveTensor(
-            None if block.made is None else op_label(graph, block.made),
+            None if block.made_by is None else op_label(graph, block.made_by),
             *(block.role, block.shape, block.dtype, block.bytes),
-            None if block.made is None else spans[block.made].called,
-            None if block.freed is None else spans[block.freed].returned,
+            None if block.made_by is None else spans[block.made_by].called,
+            None if block.freed_after is None else spans[block.freed_after].returned,
         )
         for block in sorted(alive, key=lambda block: -block.bytes)
     )

@@ -119,7 +119,7 @@ class _GraphBuilder:
             self._finish_backward()
         if self._job.training.passes == "step":
             self._add_optimizers()
-        self._graph.notes.inform(
+        self._graph.notes.info(
             "coarse_memory",
             "a config has no tensors: its memory is one block for each role, and one for each "
             "layer and micro-batch in flight",
@@ -231,7 +231,7 @@ class _GraphBuilder:
                 stage.tail = [self._add(stage, kernel), *in_flight]
                 in_flight = []
         if (role := unit.saved_role) and current.is_backward:
-            self._saved.pop((unit, current.micro_batch)).freed = len(self._graph.nodes) - 1
+            self._saved.pop((unit, current.micro_batch)).freed_after = len(self._graph.nodes) - 1
         elif role and self._job.trains:
             block = MemoryBlock(None, None, stage.saved_bytes[role], role, stage.rank, first)
             self._saved[unit, current.micro_batch] = block

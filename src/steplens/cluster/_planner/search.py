@@ -61,7 +61,7 @@ def plan(on: HardwareLike, model: Transformer, training: Training, **pins: Any) 
     notes = _notes(hardware, model, training)
     if rows[0].fits is False:
         notes.warn("nothing_fits", _advice(hardware, model, training, pins, rows[0].peak_bytes))
-    return Plan(tuple(rows), usable_bytes(hardware.device), notes.worded())
+    return Plan(tuple(rows), usable_bytes(hardware.device), notes.formatted())
 
 
 def _rank_layouts(
@@ -169,13 +169,13 @@ def _advice(
 
 def _notes(hardware: Hardware, model: Transformer, training: Training) -> Notes:
     notes = Notes()
-    notes.inform(
+    notes.info(
         "estimate",
         f"times and memory are modelled for the {training.software} profile, not measured; "
         "layouts within a few percent of each other are a tie",
     )
     if (hardware.count or 1) > hardware.per_node and hardware.network_gb_s:
-        notes.inform(
+        notes.info(
             "network",
             f"nodes are taken to have {hardware.per_node} devices, each with "
             f"{hardware.network_gb_s:g} GB/s to a network without contention",

@@ -28,8 +28,7 @@ from steplens.devices.catalogue import Device, memory_bytes, recognise_device, u
 from steplens.devices.hardware import Hardware, HardwareLike
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
 from steplens.store.capture import MODELLED, CaptureInfo, Tables
-from steplens.store.dataset import Dataset, StoredCapture
-from steplens.store.dataset import Part as DatasetPart
+from steplens.store.dataset import Dataset, Part, StoredCapture
 from steplens.store.schema import DEVICE_WORK, FRAMES, HOST
 
 
@@ -90,12 +89,12 @@ def predict(
 
 
 def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None) -> Prediction:
-    job = DistributedJob.of(dataset.keeping_tables(), calls=True)
+    job = DistributedJob.of(dataset.with_cached_tables(), calls=True)
     sample = ReplaySample(RankComparison(job), THOROUGH)
     # The prediction's own notes come first, since a screen shows only a few.
     notes = Notes()
     inherited = [*sample.notes().templates(), *dataset.notes().templates()]
-    models = [m for m in sample.scenes if not any(t.excerpt.on_cpu for t in m.timelines)]
+    models = [m for m in sample.models if not any(t.window.on_cpu for t in m.timelines)]
     if not models:
         notes.warn(
             "nothing_to_predict",
@@ -103,7 +102,7 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
             "transformer use steplens plan config.json",
         )
         notes.extend(inherited)
-        return Prediction(cluster=str(target), notes=notes.worded())
+        return Prediction(cluster=str(target), notes=notes.formatted())
     timelines = [timeline for model in models for timeline in model.timelines]
     source = source or _recorded_hardware(models[0])
     resizing = Resizing.of(job, timelines, source.count, target.count)
@@ -113,7 +112,7 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         totals.add(model, resizing, rescaler)
     before, busy_before, after, busy, low, high = np.median(np.hstack(totals.steps), axis=1)
     # The replay may have taken only some of the steps.
-    measured = typical_step_ns(job.leading_steps) or 0
+    measured = typical_step_ns(job.first_job_steps) or 0
     likely, low, high = (round(measured * time / max(before, 1)) for time in (after, low, high))
     share = totals.work[2].sum() / totals.work[0].sum() if totals.work[0].any() else None
     has_comm = totals.work[0, WORK_CATEGORIES.index("communication")] != 0
@@ -136,13 +135,13 @@ def predict_dataset(dataset: Dataset, target: Hardware, source: Hardware | None)
         limit=limit,
         break_even_price=measured / likely if likely else None,
         rows=totals.rows(),
-        notes=notes.worded(),
+        notes=notes.formatted(),
         _replayed=partial(_replayed_dataset, dataset, totals.replays, target),
     )
 
 
 def _recorded_hardware(model: ReplayModel) -> Hardware:
-    name = model.timelines[0].excerpt.tables.devices.name[0]
+    name = model.timelines[0].window.tables.devices.name[0]
     if device := recognise_device(name):
         return Hardware.of(device)
     message = f"its device, {name!r}, is not in the catalogue" if name else "it names no device"
@@ -166,7 +165,7 @@ class _ReplayTotals:
     def add(self, model: ReplayModel, resizing: Resizing, rescaler: Rescaler) -> None:
         work = [timeline.events.of_kind(*DEVICE_WORK) for timeline in model.timelines]
         scales = [
-            TimeScale(*resizing.scales(rescaler, timeline.excerpt.tables, rows).T)
+            TimeScale(*resizing.scales(rescaler, timeline.window.tables, rows).T)
             for timeline, rows in zip(model.timelines, work, strict=True)
         ]
         likely, *bounds = (
@@ -179,7 +178,7 @@ class _ReplayTotals:
         replay, low, high = map(model.replay, (likely, *bounds))
         self.replays.append((model, replay))
         for index, (rows, scale) in enumerate(zip(work, scales, strict=True)):
-            before = model.lengths(model.unchanged, index)
+            before = model.step_lengths(model.unchanged, index)
             after, *ends = (before - model.gains(r, index) for r in (replay, low, high))
             busy = [_busy_ns(model, r, index, rows) for r in (model.unchanged, replay)]
             self.steps.append(np.array([before, busy[0], after, busy[1], *ends], float))
@@ -192,7 +191,7 @@ class _ReplayTotals:
         self, model: ReplayModel, replay: Replay, index: int, rows: Ints, scale: TimeScale
     ) -> None:
         timeline = model.timelines[index]
-        counted = np.isin(timeline.events.step[rows], timeline.excerpt.step_numbers)
+        counted = np.isin(timeline.events.step[rows], timeline.window.step_numbers)
         start, end = model.work_spans(replay, index, rows)
         recorded = timeline.events.duration_ns[rows]
         category = np.asarray(scale.category, int)
@@ -215,22 +214,22 @@ def _busy_ns(model: ReplayModel, replay: Replay, index: int, work: Ints) -> Ints
     timeline = model.timelines[index]
     firsts = model.step_starts(index)
     ends = firsts + 1
-    tracks = timeline.excerpt.tables.tracks
+    tracks = timeline.window.tables.tracks
     busy = np.zeros(len(timeline.steps), np.int64)
     for device in set(timeline.steps.device.tolist()):
         mask = timeline.steps.device.where(device.__eq__)
         rows = work[tracks.device.where(device.__eq__)[timeline.events.track[work]]]
-        running = Intervals.covering(*model.work_spans(replay, index, rows))
+        running = Intervals.union_of(*model.work_spans(replay, index, rows))
         busy[mask] = running.length_within(replay.times[firsts[mask]], replay.times[ends[mask]])
     return busy
 
 
 def _note_method(notes: Notes, resizing: Resizing, share: float | None, has_comm: bool) -> None:
-    notes.inform(
+    notes.info(
         "estimate", "the new times are estimates, from a replay; the host's time is kept as it was"
     )
     if share is not None and share < 1:
-        notes.inform(
+        notes.info(
             "partly_modelled",
             f"{format_share(1 - share)} of device time lacks a formula, sizes or a rate: its "
             "kernels are scaled by their kind and bounded, its collectives sized from their "
@@ -238,9 +237,9 @@ def _note_method(notes: Notes, resizing: Resizing, share: float | None, has_comm
         )
     if resizing.changes_count:
         sizes = f"{resizing.devices:,} to {resizing.new_devices:,} devices"
-        notes.inform("resized", f"going from {sizes} changes only data-parallel collectives")
+        notes.info("resized", f"going from {sizes} changes only data-parallel collectives")
     if has_comm:
-        notes.inform(
+        notes.info(
             "links_assumed",
             "a trace does not describe its links; unless --source does, they are the usual ones",
         )
@@ -261,7 +260,7 @@ def _note_memory(notes: Notes, timelines: Sequence[RankTimeline], old: Device, n
     after = new.memory_gib
     if not (before and after) or before == after:
         return
-    allocations = (timeline.excerpt.whole.allocations for timeline in timelines)
+    allocations = (timeline.window.capture.allocations for timeline in timelines)
     levels = (a.allocated_bytes[~a.device.where(HOST.__eq__)] for a in allocations)
     peak = max(int(level.max(initial=0)) for level in levels)
     usable = usable_bytes(new) or 0
@@ -270,7 +269,7 @@ def _note_memory(notes: Notes, timelines: Sequence[RankTimeline], old: Device, n
         over = f"{format_bytes(peak)}, is {format_bytes(peak - usable)} too much"
         notes.warn("does_not_fit", f"{has}, and this step's peak, {over}; use a smaller batch")
     elif after > before:
-        notes.inform("more_memory", f"{has}; a larger batch is another case, for steplens plan")
+        notes.info("more_memory", f"{has}; a larger batch is another case, for steplens plan")
     elif not peak:
         notes.warn("may_not_fit", f"{has}; record with --memory to learn whether this step fits")
 
@@ -305,7 +304,7 @@ def _replayed_dataset(
             notes=(Note(MODELLED, message, level="info"),),
         )
         stored = StoredCapture(info, partial(replace, tables))
-        parts.append(DatasetPart(source.rank, captures[source.rank], source.source, stored, 0))
+        parts.append(Part(source.rank, captures[source.rank], source.source, stored, 0))
         captures[source.rank] += 1
     return Dataset(recorded.path, recorded.origin_ns + first, tuple(parts))
 

@@ -124,7 +124,7 @@ class Resizing:
     def _check(self, timelines: Sequence[RankTimeline]) -> None:
         calls = {
             self._call(tables, row)
-            for tables in (timeline.excerpt.tables for timeline in timelines)
+            for tables in (timeline.window.tables for timeline in timelines)
             for row in np.flatnonzero(
                 among(tables.events.kind[tables.collectives.event], *DEVICE_WORK)
             ).tolist()

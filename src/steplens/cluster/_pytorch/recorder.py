@@ -106,9 +106,9 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
                     nodes[index] = nodes[index]._replace(phase="other")
         # Memory that was restored after the last op belongs to the next step.
         for block in self.graph.blocks:
-            if block.made == len(nodes):
+            if block.made_by == len(nodes):
                 block.bytes = 0
-                block.made = block.freed = None
+                block.made_by = block.freed_after = None
 
     def synchronize(self) -> None:
         if self.stage == "recording":
@@ -240,7 +240,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
     def _block_of(self, storage: Any, block: MemoryBlock, is_new: bool) -> int:
         key = storage._cdata
         if is_new and self.stage == "recording":
-            block.made = len(self.graph.nodes)
+            block.made_by = len(self.graph.nodes)
         if key not in self._watched:
             self._watched[key] = weakref.ref(storage, lambda _: self._on_deleted(key))
         self._live[key] = self.graph.add_block(block)
@@ -253,7 +253,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
     def _free(self, key: int) -> None:
         if (index := self._live.pop(key, None)) is not None and self.stage == "recording":
             block = self.graph.blocks[index]
-            block.freed = max(len(self.graph.nodes) - 1, block.made or 0)
+            block.freed_after = max(len(self.graph.nodes) - 1, block.made_by or 0)
             # A parameter's gradient outlasts the backward pass.
             if block.role == "gradient" and self._phase == "backward":
                 block.role = "temporary"

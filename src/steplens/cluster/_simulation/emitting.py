@@ -7,8 +7,7 @@ from itertools import count, groupby
 from typing import Any
 
 from steplens.api.run import Run
-from steplens.cluster._graphs.graph import OpGraph
-from steplens.cluster._simulation.simulator import OpSpan
+from steplens.cluster._graphs.graph import OpGraph, OpSpan
 from steplens.core.dtypes import element_bytes
 from steplens.core.notes import Note, Notes
 from steplens.costs.ops import COLLECTIVE, SYNC, VIEW, Kernel, RankGroup
@@ -209,7 +208,9 @@ class _RankEmitter:
         times = self._times
         changes = []
         address = _ALIGNMENT
-        lifetimes = [(b.bytes, b.made, b.freed) for b in self._graph.blocks if b.rank == self._rank]
+        lifetimes = [
+            (b.bytes, b.made_by, b.freed_after) for b in self._graph.blocks if b.rank == self._rank
+        ]
         lifetimes += [
             (self._graph.nodes[index].kernel.scratch_bytes, index, index)
             for index in self._node_ids

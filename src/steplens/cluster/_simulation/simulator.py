@@ -163,7 +163,7 @@ def add_cpu_memory_effects(
         return list(costs)
     fresh: dict[int | None, int] = defaultdict(int)
     for block in graph.blocks:
-        fresh[block.made] += block.bytes if block.bytes >= _MAPPED_BYTES else 0
+        fresh[block.made_by] += block.bytes if block.bytes >= _MAPPED_BYTES else 0
     capacity = (device.cache_mb or 0) * 1e6 * _USABLE_CACHE
     cached: OrderedDict[int, int] = OrderedDict()  # Sizes by block, least recently used first.
     adjusted = list(costs)

@@ -96,7 +96,7 @@ class _JaxprFlattener:
             self.notes.warn("loops_once", "{n} while {loop is|loops are} counted as one iteration")
             return self.call(params["body_jaxpr"], inputs[params["cond_nconsts"] :], scope, mesh)
         if name == "cond":
-            self.notes.inform("longest_branch", "{n} {cond takes|conds take} the longest branch")
+            self.notes.info("longest_branch", "{n} {cond takes|conds take} the longest branch")
             longest = max(params["branches"], key=lambda branch: len(str(branch)))
             return self.call(longest, inputs[1:], scope, mesh)
         body = params.get("jaxpr") or params.get("call_jaxpr")
@@ -188,7 +188,7 @@ def capture(function: Callable[..., Any], arguments: Sequence[Any], on_cpu: bool
     kept = [fuser.block_of(value) for value in inputs if value not in flattener.donated]
     fuser.run()
     fuser.free_all_but({*kept, *map(fuser.block_of, results)}, inputs)
-    graph.notes.inform(
+    graph.notes.info(
         "compiler_guessed",
         "XLA's fusion and order of ops are approximated, and only shard_map's sharding is seen",
     )
@@ -212,7 +212,7 @@ class _XlaFuser:
         if (root := _root(value)) not in self._blocks:
             made = None if role == "input" else len(self._graph.nodes)
             size = root.bytes if root.shard_bytes is None else root.shard_bytes
-            block = MemoryBlock(root.shape, str(root.dtype), size, role, made=made)
+            block = MemoryBlock(root.shape, str(root.dtype), size, role, made_by=made)
             self._blocks[root] = self._graph.add_block(block)
         return self._blocks[root]
 
@@ -258,12 +258,12 @@ class _XlaFuser:
         argument_blocks = set(map(self.block_of, inputs))
         for i, node in enumerate(graph.nodes):
             for block in {*node.reads, *node.writes} - kept:
-                if block in argument_blocks or graph.blocks[block].made is not None:
-                    graph.blocks[block].freed = i
+                if block in argument_blocks or graph.blocks[block].made_by is not None:
+                    graph.blocks[block].freed_after = i
         # A parameter's gradient outlasts the backward pass.
         for tensor in graph.blocks:
-            is_freed = tensor.role == "gradient" and tensor.freed is not None
-            if is_freed and graph.nodes[tensor.freed or 0].phase == "backward":
+            is_freed = tensor.role == "gradient" and tensor.freed_after is not None
+            if is_freed and graph.nodes[tensor.freed_after or 0].phase == "backward":
                 tensor.role = "temporary"
 
 

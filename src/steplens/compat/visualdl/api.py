@@ -105,7 +105,7 @@ class Catalog:
             dataset = library.dataset(run.name)
             return OpenRun(run, dataset, _entries(dataset), self._profiles)
 
-        return library.remembered([run.name], self, open_run)
+        return library.cached([run.name], self, open_run)
 
 
 def _is_one_worker(library: Library, run: ListedRun) -> bool:

@@ -136,7 +136,7 @@ def _attributes(profile: Profile) -> dict[str, Text]:
     else:
         ops = profile.tables.op_names(profile.kernels)
     arguments = profile.arguments(profile.kernels)
-    stated = (arguments.relabelled(partial(_as_json, key)) for key in _LAUNCH_ARGUMENTS)
+    stated = (arguments.map_text(partial(_as_json, key)) for key in _LAUNCH_ARGUMENTS)
     return {"operator": ops} | dict(zip(_LAUNCH_COLUMNS, stated, strict=True))
 
 

@@ -204,9 +204,9 @@ def _owning_spans(profile: Profile, rows: Ints) -> Ints:
 def _places(profile: Profile, rows: Ints) -> Text:
     if profile.is_paddle:
         arguments = profile.arguments(rows)
-        return arguments.relabelled(lambda text: str(decode_args(text).get("place", _place(HOST))))
+        return arguments.map_text(lambda text: str(decode_args(text).get("place", _place(HOST))))
     in_row_order = np.argsort(profile.tables.allocations.event)
-    return profile.tables.allocations.device.take(in_row_order).relabelled(_place)
+    return profile.tables.allocations.device.take(in_row_order).map_text(_place)
 
 
 def _place(device: str) -> str:

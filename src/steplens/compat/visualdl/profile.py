@@ -266,7 +266,7 @@ def stages_of_phases(tree: EventTree, tables: Tables, is_compiled: bool) -> Step
         else:
             own = tables.phases.phase == phase
             spans = tables.phases.start_ns[own], tables.phases.end_ns[own]
-        stretches = Intervals.covering(*spans) - taken
+        stretches = Intervals.union_of(*spans) - taken
         taken |= stretches
         time_ns = stretches.length_within(markers.start, markers.end)
         launched = step[tree.is_work & (stage == _STAGE_OF_PHASE[phase])]
@@ -350,7 +350,7 @@ class Profile:
         return self.tables.args.json.take(self.tables.events.args[rows])
 
     def covered(self, rows: Ints) -> Intervals:
-        return Intervals.covering(*self.tree.events.spans(rows))
+        return Intervals.union_of(*self.tree.events.spans(rows))
 
     @cached_property
     def type_times(self) -> dict[PaddleType, dict[ModelStage, TypeTime]]:

@@ -148,7 +148,7 @@ def operator_calls(profile: Profile) -> SpanCalls:
 
 def shapes_of(profile: Profile, calls: SpanCalls) -> Text:
     """Returns for each call a JSON list of texts such as `x:[[64, 512]]`, or null."""
-    return profile.arguments(calls.event).relabelled(_format_shapes)
+    return profile.arguments(calls.event).map_text(_format_shapes)
 
 
 def parse_shapes(shapes: str | None) -> list[str]:

@@ -52,9 +52,9 @@ def assemble(
 
         return _check_rules(open_newest_saved(discovery, context), context.rules)
     if saved := discovery.saved_runs:
-        notes.inform("saved_runs", f"saved runs here open on their own: {format_list(saved)}")
+        notes.info("saved_runs", f"saved runs here open on their own: {format_list(saved)}")
     run = _choose_run(discovery, selection, grouping, notes)
-    notes.inform(
+    notes.info(
         "ranks_not_read",
         "{n} {file|files} of other ranks {was|were} not downloaded, so times count from the first "
         "event of these ranks",
@@ -71,7 +71,7 @@ def assemble(
             (helpers if place.rank < 0 else parts).append(part)
     parts.sort(key=lambda part: (part.rank, part.capture))
     if not use_native():
-        notes.inform(
+        notes.info(
             "python_scanner",
             "parsing uses the slower Python scanner; install with a C compiler for the fast one",
         )
@@ -91,7 +91,7 @@ def _no_trace_error(discovery: Discovery, grouping: RunGrouping, notes: Notes) -
             advice = "which no profiler writes; check that it is the right file"
             return SteplensError(f"{root}: {error}, {advice}")
         return SteplensError(f"{root}: {error}; {_WHAT_TO_PASS}")
-    if warnings := [note.message for note in notes.worded() if note.level == "warning"]:
+    if warnings := [note.message for note in notes.formatted() if note.level == "warning"]:
         problems = format_list(warnings, 2)
         return SteplensError(f"{root}: no readable trace ({problems}); {_WHAT_TO_PASS}")
     for file, error in grouping.errors.items():

@@ -45,7 +45,7 @@ def group_into_runs(discovery: Discovery, parsed: ParsedFiles) -> RunGrouping:
     originals = [each for each in stored if not stored[each][0].info.is_export] or list(stored)
     if exports := sorted({str(each.location) for each in stored.keys() - originals}):
         message = f"exports among the traces open on their own: {format_list(exports)}"
-        notes.inform("exports", message)
+        notes.info("exports", message)
     captures = _choose_format(originals, discovery.selector, notes) if originals else []
     return RunGrouping(find_runs(_without_copies(captures, notes)), stored, parsed.errors, notes)
 
@@ -94,7 +94,7 @@ def _without_second_forms(captures: Sequence[CaptureMeta], notes: Notes) -> list
         return any(capture.stem in (o.stem, _PERFETTO) for o in beside if o != capture)
 
     kept = [c for c in captures if c.format not in _LESSER_FORMATS or not is_duplicate(c)]
-    notes.inform(
+    notes.info(
         "duplicate_capture",
         "{n} JSON {file repeats|files repeat} another file beside it; read once",
         len(captures) - len(kept),
@@ -114,7 +114,7 @@ def _without_copies(captures: Sequence[CaptureMeta], notes: Notes) -> list[Captu
     distinct = _without_copied_files(captures)
     if any(each.process.is_merged or each.process.is_truncated for each in distinct):
         distinct = _without_merged_copies(distinct)
-    notes.inform(
+    notes.info(
         "duplicate_capture",
         "{n} {capture is|captures are} here twice, copied or merged; counted once",
         len(captures) - len(distinct),

@@ -49,7 +49,7 @@ def assign_ranks(
     idle = [each.rank for each in stated if each.rank is not None]
     for job in jobs.values():
         _note_missing(job, [*unread, *idle], notes)
-    notes.inform(
+    notes.info(
         "helpers",
         "{n} {process has|processes have} no device work, and {is|are} on the timeline only: "
         + format_list((helper.first.source for helper in helpers), 2),
@@ -182,7 +182,7 @@ def _display_name(process: TracedProcess) -> str:
 def _note_guesses(assignments: Sequence[RankAssignment], notes: Notes) -> None:
     guessed = [each for each in assignments if each.process.rank is None]
     if len(assignments) > 1:
-        notes.inform(
+        notes.info(
             "ranks_inferred",
             "the files give no ranks, so they are numbered by name: "
             + format_list(
@@ -210,7 +210,7 @@ def _note_missing(job: _JobRanks, elsewhere: Sequence[int], notes: Notes) -> Non
     ranks = {*job, *(rank for rank in elsewhere if rank < size)}
     if len(ranks) < size:
         present = format_list(str(NumberSet.of(ranks)).split(","), max_items=8)
-        notes.inform(
+        notes.info(
             "ranks_missing",
             f"{{n}} of the job's {size} ranks {{has|have}} no trace here (present: {present})",
             size - len(ranks),

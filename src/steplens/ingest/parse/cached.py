@@ -96,7 +96,7 @@ def _parse_objects(objects: Sequence[Url], context: ParseContext, results: _Resu
         for url in batch:
             if isinstance(error := results[url], NotATraceError):
                 data = msgspec.msgpack.encode(Sniff.of_error(error))
-                cache.remember(object_entry(cache, "not a trace", url), data)
+                cache.put(object_entry(cache, "not a trace", url), data)
     return list(entries.values())
 
 
@@ -122,7 +122,7 @@ def _parse_on_workers(
 
 def _reason_to_skip(cache: Cache, url: Url) -> SteplensError | None:
     """Returns why an object is not worth its download, if that is known without one."""
-    if data := cache.recalled(object_entry(cache, "not a trace", url)):
+    if data := cache.get(object_entry(cache, "not a trace", url)):
         return msgspec.msgpack.decode(data, type=Sniff).to_error()
     if url.size <= _MIN_BYTES_TO_SNIFF:
         return None

@@ -40,7 +40,7 @@ def read_file(
             yield from read_document(document, rules, threads)
             found = True
         except SteplensError as error:
-            damage = next(iter(document.notes.worded()), None)
+            damage = next(iter(document.notes.formatted()), None)
             if damage and damage.kind == "compression" and not isinstance(error, LimitError):
                 error = SteplensError("its compressed data is cut short or corrupt; copy it again")
             if not document.member:
@@ -49,7 +49,7 @@ def read_file(
             if is_unsupported(error):
                 unsupported.append(f"{document.stream.label}: {error}")
     if not found:
-        problems = [note.message for note in notes.worded() if note.level == "warning"]
+        problems = [note.message for note in notes.formatted() if note.level == "warning"]
         if problems:
             raise SteplensError(problems[0])
         if unsupported:

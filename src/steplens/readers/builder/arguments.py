@@ -194,7 +194,7 @@ def _occupancy(row: _ColumnArgs) -> float:
 
 def stated_devices(args: Text) -> Text:
     """The `Arg.DEVICE` of each row of JSON arguments."""
-    return args.relabelled(lambda text: label(_decode_column_args(text).device))
+    return args.map_text(lambda text: label(_decode_column_args(text).device))
 
 
 def values_among(table: ArgValues, mask: Flags, *keys: Arg) -> tuple[Ints, Ints]:

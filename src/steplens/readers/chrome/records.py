@@ -50,7 +50,7 @@ def to_capture(raw: RawTrace, metadata: CaptureMetadata, format_: str | None = N
     """Moves the columns of `raw` into a capture. `raw` cannot be used afterwards."""
     notes = Notes()
     if unread := sorted({head.phase for head in raw.heads} - _ROW_TYPES.keys()):
-        notes.inform(
+        notes.info(
             "unread_records",
             f"skipped {{n}} {{record|records}} of a type that has no table (ph {format_list(unread)})",
             len(raw.rows_with(*unread)),
@@ -116,7 +116,7 @@ def _join_pairs(raw: RawTrace, notes: Notes) -> None:
             "{n} {span begins|spans begin} but never {ends|end}; ended with the trace",
             int(begins.sum()),
         )
-        notes.inform(
+        notes.info(
             "unopened_span", "skipped {n} span {end|ends} with no begin", int((~begins).sum())
         )
 

@@ -219,9 +219,9 @@ def _note_unread(database: Database, notes: Notes) -> None:
         t for t in database.tables if t.startswith((_CUPTI, "OSRT_API", "MPI_")) and t not in read
     ]
     if filled := [name for name in others if next(database.rows(re.escape(name), ["start"]), None)]:
-        notes.inform("unread_tables", f"these tables are not read: {format_list(filled)}")
+        notes.info("unread_tables", f"these tables are not read: {format_list(filled)}")
     if next(database.rows(f"{_CUPTI}GRAPH_TRACE", ["start"]), None):
-        notes.inform(
+        notes.info(
             "whole_graphs",
             "each CUDA graph counts as one kernel; to see into them, record with "
             "--cuda-graph-trace=node",

@@ -77,7 +77,7 @@ def read_paddle_json(source: ReaderInput) -> list[RawCapture]:
     raw.name.codes[is_reserving] = len(raw.name.values)
     devices = raw.header.get("deviceProperties")
     raw.name = Text(raw.name.codes, [*raw.name.values, RESERVED_MEMORY_NAME])
-    raw.args = raw.args.relabelled(_convert_json_args)
+    raw.args = raw.args.map_text(_convert_json_args)
     raw.value_key = codes[raw.value_key]
     raw.heads = [head._replace(tid=_THREAD_SUFFIX.sub("", head.tid)) for head in raw.heads]
     listed = devices if isinstance(devices, list) else []

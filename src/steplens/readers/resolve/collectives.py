@@ -67,7 +67,7 @@ def collectives_table(
     ]
     custom = ~names[0].where(NCCL_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
     custom &= ~events.category.take(rows).where(CATEGORIES[Kind.COLLECTIVE].__eq__)
-    notes.inform(
+    notes.info(
         "custom_collectives",
         "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
         int(custom.sum()),

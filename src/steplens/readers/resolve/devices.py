@@ -189,7 +189,7 @@ def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocati
     table = Allocations(
         event=rows,
         time_ns=events.start_ns[rows],
-        device=args.json.take(events.args[rows]).relabelled(memory_device),
+        device=args.json.take(events.args[rows]).map_text(memory_device),
         address=values_for(values, is_allocation, Arg.ADDRESS),
         bytes=_size_column(values, is_allocation, Arg.BYTES),
         allocated_bytes=_size_column(values, is_allocation, Arg.ALLOCATED),
@@ -209,7 +209,7 @@ def allocator_states_table(events: Events, args: Args, values: ArgValues) -> All
     largest = (whole_number(decode_args(text).get(Arg.LARGEST_FREE)) for text in texts.tolist())
     return AllocatorStates(
         event=rows,
-        device=texts.relabelled(memory_device),
+        device=texts.map_text(memory_device),
         failed_bytes=values_for(values, is_state, Arg.BYTES),
         allocated_bytes=_size_column(values, is_state, Arg.ALLOCATED),
         reserved_bytes=_size_column(values, is_state, Arg.RESERVED),

@@ -175,9 +175,7 @@ def _usable_rows(raw: RawCapture, kind: Ints, notes: Notes) -> Flags:
     """Marks the events and counter samples that have a plausible time, and notes the rest."""
     usable: Flags = raw.by_head(lambda head: head.type in (RowType.EVENT, RowType.COUNTER), bool)
     usable[empty := _empty_counters(raw)] = False
-    notes.inform(
-        "empty_counters", "skipped {n} counter {record|records} with no number", len(empty)
-    )
+    notes.info("empty_counters", "skipped {n} counter {record|records} with no number", len(empty))
     on_host = ~among(kind, *DEVICE_KINDS)
     has_records = usable.any()
     drop_outlying_times(raw.start, raw.duration, usable, on_host, notes)

@@ -101,7 +101,7 @@ def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -
     calls, ids = values_among(values, among(events.kind, *RUNTIME_CALLS), Arg.CORRELATION)
     event_record = take_or(calls, index_of(ids, values_for(values, is_record, Arg.EVENT_RECORD)))
 
-    streams = args.json.take(events.args[records]).relabelled(_awaited_stream)
+    streams = args.json.take(events.args[records]).map_text(_awaited_stream)
     track_keys = list(zip(tracks.device.tolist(), tracks.tid.tolist(), strict=True))
     track_of = {key: track for track, key in enumerate(track_keys)}
     awaited_keys = zip(tracks.device.take(own_track).tolist(), streams.tolist(), strict=True)
@@ -155,7 +155,7 @@ def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -
     )
     _prefer_numbered_ops(events, values, flows, event)
     first = first[(event[first] >= 0) & (event[first + 1] >= 0)]
-    notes.inform(
+    notes.info(
         "loose_flows",
         "skipped {n} flow {record|records} with no other end or no event",
         len(flows.id) - 2 * len(first) + int((np.diff(first) == 1).sum()),

@@ -23,7 +23,7 @@ def resolve_phases(events: Events, markers: HostSteps) -> Phases:
     if not len(labelled) and not among(events.kind, Kind.OP).any():
         return Phases.of()
     start, end = events.spans(labelled)
-    backward = Intervals.covering(start[label == Phase.BACKWARD], end[label == Phase.BACKWARD])
+    backward = Intervals.union_of(start[label == Phase.BACKWARD], end[label == Phase.BACKWARD])
     _exclude_closures(start, end, label == Phase.OPTIMIZER, backward)
     is_step = events.name.take(labelled).where(names.OPTIMIZER_UPDATE.match)
     after_backward = _after_backward(backward.starts, start[is_step], markers)
@@ -101,12 +101,12 @@ def _paint_backward_threads(
         if not is_loop_thread[number] or number in loops:
             continue
         is_other = range_track != number
-        backward = Intervals.covering(range_start[is_other], range_end[is_other])
+        backward = Intervals.union_of(range_start[is_other], range_end[is_other])
         # A forward range within one is recomputation. Any other is this thread's own work.
         on_track = slice(*np.searchsorted(forward, [track.start, track.stop]))
         start, end = events.spans(forward[on_track])
         is_outside = backward.length_within(start, end) < end - start
-        backward -= Intervals.covering(start[is_outside], end[is_outside])
+        backward -= Intervals.union_of(start[is_outside], end[is_outside])
         painted = _phase_at(events.start_ns[track], backward, Phase.BACKWARD, Phase.OTHER)
         np.maximum(events.phase[track], painted, out=events.phase[track])
 
@@ -129,7 +129,7 @@ def _after_backward(backward: Ints, optimizer: Ints, markers: HostSteps) -> Inte
     following = np.append(times[1:], never)[: len(times)]
     leads_to_backward = np.append(is_backward[1:], False)[: len(times)] & (following < step_end)
     last = ~leads_to_backward
-    return Intervals.covering(times[last], np.minimum(following, step_end)[last])
+    return Intervals.union_of(times[last], np.minimum(following, step_end)[last])
 
 
 def _loop_threads(events: Events, labelled: Ints) -> Flags:
@@ -179,7 +179,7 @@ def _phase_intervals(
 
 
 def _by_phase(start: Ints, end: Ints, phase: Ints) -> dict[Phase, Intervals]:
-    return {p: Intervals.covering(start[phase == p], end[phase == p]) for p in _NAMED_PHASES}
+    return {p: Intervals.union_of(start[phase == p], end[phase == p]) for p in _NAMED_PHASES}
 
 
 def phases_by_name(events: Events, args: Args) -> Phases:
@@ -202,7 +202,7 @@ def phases_by_name(events: Events, args: Args) -> Phases:
     events.phase[loaders] = Phase.INPUT
     rows = np.append(rows, loaders)
     times: dict[Phase, Intervals] = {
-        label: Intervals.covering(*events.spans(rows[events.phase[rows] == label]))
+        label: Intervals.union_of(*events.spans(rows[events.phase[rows] == label]))
         for label in Phase
         if label != Phase.OTHER
     }

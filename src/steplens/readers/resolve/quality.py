@@ -115,7 +115,7 @@ def _overlong_work(events: Events, rows: Ints) -> Iterator[tuple[int, int]]:
 
 def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: Notes) -> None:
     if format_ in _NO_TIMELINE_MESSAGES:
-        notes.inform("no_timeline", _NO_TIMELINE_MESSAGES[format_])
+        notes.info("no_timeline", _NO_TIMELINE_MESSAGES[format_])
         return
     events = tables.events
     if _lacks_collective_events(tables):
@@ -135,12 +135,12 @@ def note_gaps(tables: Tables, lost_launches: Ints, format_: str | None, notes: N
         len(lost_launches),
     )
     if not len(events.of_kind(Kind.LOADER)):
-        notes.inform(
+        notes.info(
             "no_loader",
             "{n} {capture has|captures have} no data loader span, so input wait is unknown there",
         )
     if not len(tables.phases):
-        notes.inform(
+        notes.info(
             "no_phases",
             "no op in {n} {capture|captures} names a phase, so phases are unknown there",
         )

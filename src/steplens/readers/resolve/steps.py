@@ -86,7 +86,7 @@ def resolve_steps(
     steps = steps_table(loop, devices, host, complete, inputs.recorded_steps is not None)
     if inputs.recorded_steps:
         return inputs.recorded_steps, phases
-    notes.inform(
+    notes.info(
         "older_work",
         "{n} device {event was|events were} launched before the capture began, and in no step",
         int(loop.is_older.sum()),
@@ -102,7 +102,7 @@ def _completeness(loop: LoopActivity, host: HostSteps, inputs: StepInputs, notes
     cut[unfinished[unfinished >= 0]] = True
     if inputs.is_truncated:
         cut |= host.start + host.marker_ns > trusted_until(loop)
-    notes.inform(
+    notes.info(
         "steps_cut",
         "{n} {step is|steps are} cut by the start or end of the capture, so incomplete",
         int((cut & is_step).sum()),
@@ -117,7 +117,7 @@ def _completeness(loop: LoopActivity, host: HostSteps, inputs: StepInputs, notes
 
 def _choose_markers(loop: LoopActivity, pattern: re.Pattern[str], notes: Notes) -> Markers | None:
     if chosen := find_chosen_markers(loop, pattern):
-        notes.inform(STEP_MARKER_NOTE, "steps are those of the marker that was asked for")
+        notes.info(STEP_MARKER_NOTE, "steps are those of the marker that was asked for")
     else:
         advice = _suggest_markers(loop) or "steplens ops and kernels list its names"
         notes.warn(NO_SUCH_MARKER, f"no name matches the step marker; {advice}")
@@ -132,7 +132,7 @@ def _note_source(loop: LoopActivity, host: HostSteps, inputs: StepInputs, notes:
         notes.warn("no_steps", f"no step can be told, so the whole capture is one window; {advice}")
     elif evidence := [_EVIDENCE[source] for source in sources if source in _EVIDENCE]:
         which = "unmarked steps" if StepSource.MARKER in sources else "steps"
-        notes.inform("steps_inferred", f"{which} are inferred from {' and '.join(evidence)}")
+        notes.info("steps_inferred", f"{which} are inferred from {' and '.join(evidence)}")
 
 
 def _suggest_markers(loop: LoopActivity) -> str | None:

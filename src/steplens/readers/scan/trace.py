@@ -191,7 +191,7 @@ def _decode_texts(
         repaired = np.array([*(repairs for _, repairs in results), 0], np.uint8).take(codes)
         for repair, (kind, what) in _REPAIR_NOTES.items():
             count = np.count_nonzero(repaired & int(repair))
-            notes.inform(kind, f"{{n}} {{event has|events have}} {what}", int(count))
+            notes.info(kind, f"{{n}} {{event has|events have}} {what}", int(count))
     return Text(codes, [text for text, _ in results])
 
 
@@ -209,7 +209,7 @@ def _note_damage(end: ArrayEnd, truncated: bool, label: str, offset: int, notes:
             f"{offset + end.skipped_at[0]:,}",
             len(end.skipped_at),
         )
-    notes.inform(
+    notes.info(
         "repaired_quotes",
         "{n} {event has|events have} unescaped quotes in a name; kept as written",
         end.salvaged,

@@ -198,7 +198,7 @@ class LoopActivity:
 
     @cached_property
     def loading(self) -> Intervals:
-        return Intervals.covering(*self.events.spans(self.events.of_kind(Kind.LOADER)))
+        return Intervals.union_of(*self.events.spans(self.events.of_kind(Kind.LOADER)))
 
     @cached_property
     def ranges(self) -> Ints:

@@ -163,7 +163,7 @@ def find_chosen_markers(loop: LoopActivity, pattern: re.Pattern[str]) -> Markers
 
 def group_by_series(events: Events, rows: Ints) -> list[Ints]:
     """Groups rows by their name, ignoring serial numbers."""
-    return split_by(rows, events.name.take(rows).relabelled(names.series_name).codes)
+    return split_by(rows, events.name.take(rows).map_text(names.series_name).codes)
 
 
 def _rows_matching(events: Events, test: Callable[[str], object], *kinds: Kind) -> Ints:

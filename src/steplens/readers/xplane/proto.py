@@ -225,9 +225,7 @@ class _PlaneReader:
             if classify_event(LineKind.THREAD, name, stats, False).kind == Kind.SPAN:
                 templates[group[0]] = bare
                 codes[group] = group[0]
-                notes.inform(
-                    "arguments_dropped", "arguments that differ on every span were dropped"
-                )
+                notes.info("arguments_dropped", "arguments that differ on every span were dropped")
         return codes
 
     def _name_stat(self, identity: int) -> str:

@@ -4,7 +4,7 @@ from operator import itemgetter
 from pathlib import PurePosixPath
 
 from steplens.ingest.library import Library
-from steplens.monitor._job import CaptureRow, read_job
+from steplens.monitor.job import CaptureRow, read_job
 from steplens.monitor.view import JobView
 from steplens.views.blocks import Column, DataTable
 from steplens.web.pages import blocks
@@ -17,7 +17,7 @@ _EVENT_COLUMNS = [Column.text("text", "what"), Column("time", "when")]
 
 def live(library: Library, run: RunName) -> list[PageBlock]:
     """A monitored job as it runs."""
-    folder = library.monitored(run)
+    folder = library.monitor_folder(run)
     job = read_job(folder, folder.resolve().name)
     view = JobView(job, FEW_ROWS)
     page = [blocks.headline([view.headline]), *map(blocks.listing, view.stacks[:_MAX_STACKS])]
@@ -29,7 +29,7 @@ def live(library: Library, run: RunName) -> list[PageBlock]:
     if rows:
         table = DataTable.of_rows(rows, _EVENT_COLUMNS)
         page.append(blocks.table("Events", table, itemgetter("link")) | {"wraps": True})
-    return [*page, blocks.table("Ranks", view.table), *blocks.notes(job.notes.worded())]
+    return [*page, blocks.table("Ranks", view.table), *blocks.notes(job.notes.formatted())]
 
 
 def _link(run: str, captures: list[CaptureRow], capture: CaptureRow | None) -> Link | None:

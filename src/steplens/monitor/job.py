@@ -21,7 +21,9 @@ from steplens.core.units import SECOND, plural
 from steplens.fs.disk import write_errors, write_file
 from steplens.fs.files import require_exists
 from steplens.monitor._clock import phase_totals
-from steplens.monitor._folder import (
+from steplens.monitor._health import ENDED, RankHealth, check_ranks, find_incident
+from steplens.monitor._sensors import THROTTLES
+from steplens.monitor.folder import (
     REQUEST,
     CaptureReport,
     CaptureRequest,
@@ -30,8 +32,6 @@ from steplens.monitor._folder import (
     RankStatus,
     open_nonblocking,
 )
-from steplens.monitor._health import ENDED, RankHealth, check_ranks, find_incident
-from steplens.monitor._sensors import THROTTLES
 from steplens.readers.monitor_log import LogRecord, LogSession, parse_sessions
 from steplens.record.folder import job_folders
 
@@ -426,7 +426,7 @@ def _notes(
         for what, count in status.lost.items():
             notes.warn("lost", f"the monitor has lost {what.replace('_', ' ')}: {{n}}", count)
         if status.lacks_clocks:
-            notes.inform("no_clocks", f"GPU clocks are unknown: {status.lacks_clocks}")
+            notes.info("no_clocks", f"GPU clocks are unknown: {status.lacks_clocks}")
     throttled = defaultdict(list)
     for row in rows:
         if row.throttled:
@@ -451,11 +451,9 @@ def _notes(
             "port_taken", f"no rank on {format_list(idle)} serves metrics: the port is taken"
         )
     if first.cannot_capture:
-        notes.inform("no_captures", f"nothing more can be captured: {first.cannot_capture}")
+        notes.info("no_captures", f"nothing more can be captured: {first.cannot_capture}")
     if first.flops_per_step and first.flops_are_estimated:
-        notes.inform(
-            "flops_estimated", "FLOPs are estimated from the shapes in the healthy capture"
-        )
+        notes.info("flops_estimated", "FLOPs are estimated from the shapes in the healthy capture")
     if first.flops_per_step and not first.peak_tflops and first.readings.keys() - {HOST}:
-        notes.inform("no_peak", "the device's peak is unknown; give peak_tflops for utilisation")
+        notes.info("no_peak", "the device's peak is unknown; give peak_tflops for utilisation")
     return notes
