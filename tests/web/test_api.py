@@ -11,11 +11,11 @@ import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from steplens.ingest.listing import list_runs
 
 import steplens
 from steplens.analysis.sql import sql
 from steplens.ingest import library
+from steplens.ingest.library import list_runs
 from steplens.readers.rules import TraceRules
 from steplens.web.endpoints import all_endpoints
 from tests import traces

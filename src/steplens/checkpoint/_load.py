@@ -299,8 +299,8 @@ class _Loader:
         if self._stranded:
             raise CheckpointError(
                 f"state for {max(self._stranded.values())} ranks cannot move to "
-                f"{self._group.size}: {format_list(self._stranded, 16)}; pass rank_state='keep' for the "
-                "ranks that had some, or 'drop'"
+                f"{self._group.size}: {format_list(self._stranded, 16)}; pass rank_state='keep' "
+                "for the ranks that had some, or 'drop'"
             )
 
     def _entry(self, name: str, value: Any) -> Rebuild:

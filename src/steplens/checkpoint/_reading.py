@@ -192,7 +192,8 @@ def require_checksums(
     if audit.wrong:
         names = tensors_under(source, audit.wrong[0], tensors).values()
         raise ChecksumError(
-            f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in {format_list(names)}"
+            f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in "
+            f"{format_list(names)}"
             "; copy it again, or pass --no-checksums to take the bytes as they are"
         )
 

@@ -164,8 +164,8 @@ class CheckpointSource:
         """Raises if a file is lost with its list of entries, as a copy would pass for complete."""
         if lost := self.unnamed_losses():
             raise DamageError(
-                f"{format_list(lost.values(), 3)}, so {self.label} is not whole; restore it, or take "
-                "what is left with --select '*'"
+                f"{format_list(lost.values(), 3)}, so {self.label} is not whole; restore it, or "
+                "take what is left with --select '*'"
             )
 
     def stat_files(self) -> None:

@@ -41,7 +41,8 @@ def watch(
     job = read_job(path.expanduser())
     job.notes.warn(
         "other_jobs",
-        f"{{n}} more {{job runs|jobs run}} here; to watch one, name its folder: {format_list(others)}",
+        f"{{n}} more {{job runs|jobs run}} here; to watch one, name its folder: "
+        f"{format_list(others)}",
         len(others),
     )
     refresh = partial(watch, progress, path)

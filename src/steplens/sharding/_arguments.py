@@ -73,7 +73,8 @@ def choose_targets(names: Iterable[str], patterns: Mapping[str, Any]) -> dict[st
         if pattern is None:
             raise ShardingError(
                 f"no layout is given for {describe_tensor(name)}, "
-                f"only for {format_list(map(repr, patterns))}; add its name, or '*' for all the rest"
+                f"only for {format_list(map(repr, patterns))}; add its name, or '*' for all the "
+                "rest"
             )
         chosen[name] = patterns[pattern]
     return chosen
@@ -87,8 +88,8 @@ def require_all_used(names: Iterable[str], patterns: Iterable[str]) -> None:
     unknown = (pattern for pattern in patterns if pattern not in known)
     if unused := [p for p in unknown if not any(fnmatchcase(name, p) for name in names)]:
         raise ShardingError(
-            f"a layout is given for {format_list(map(repr, unused))}, but no tensor has such a name; "
-            "correct or remove it"
+            f"a layout is given for {format_list(map(repr, unused))}, but no tensor has such a "
+            "name; correct or remove it"
         )
 
 

@@ -286,8 +286,8 @@ def _note_confounders(verdict: Verdict, settings: Sequence[SettingChange], notes
     if on[0] != on[1] and (all(on) or is_same_software):
         notes.warn(
             "other_profiling",
-            f"only one side was recorded with {format_list(sorted(on[0] ^ on[1]))}, which slows the "
-            "host; record both alike",
+            f"only one side was recorded with {format_list(sorted(on[0] ^ on[1]))}, which slows "
+            "the host; record both alike",
         )
 
 

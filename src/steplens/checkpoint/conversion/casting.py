@@ -113,7 +113,8 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
     is_stated = any(find_values(config, QUANTIZATION_KEY))
     if is_stated and casts.is_dequantizing and casts.still_quantized:
         raise CheckpointError(
-            f"{format_list(map(repr, casts.still_quantized))} would stay quantized while others do not, "
+            f"{format_list(map(repr, casts.still_quantized))} would stay quantized while others do "
+            "not, "
             f"which {QUANTIZATION_KEY} in {CONFIG_FILE} would misstate; cast all of them, or none"
         )
     new = config_after_cast(config, casts.general, casts.is_dequantizing)

@@ -268,7 +268,8 @@ def _target_mesh(source: CheckpointSource, format: Format, options: ConvertOptio
         return Mesh({"ranks": options.ranks or usual})
     if len(counts := {mesh.size for mesh in meshes} | {options.ranks or meshes[0].size}) > 1:
         raise CheckpointError(
-            f"the ranks, mesh and layouts have {format_list(sorted(counts))} devices; make them agree"
+            f"the ranks, mesh and layouts have {format_list(sorted(counts))} devices; make them "
+            "agree"
         )
     return meshes[0]
 

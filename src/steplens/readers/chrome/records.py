@@ -52,7 +52,8 @@ def to_capture(raw: RawTrace, metadata: CaptureMetadata, format_: str | None = N
     if unread := sorted({head.phase for head in raw.heads} - _ROW_TYPES.keys()):
         notes.info(
             "unread_records",
-            f"skipped {{n}} {{record|records}} of a type that has no table (ph {format_list(unread)})",
+            f"skipped {{n}} {{record|records}} of a type that has no table (ph "
+            f"{format_list(unread)})",
             len(raw.rows_with(*unread)),
         )
     _join_pairs(raw, notes)
