@@ -21,7 +21,7 @@ from steplens.readers.chrome.reader import preview as preview_stream
 from steplens.readers.registry import is_other_format
 from steplens.readers.scan.document import decode_members, open_array
 from steplens.readers.streams import Stream, decode_to_utf8
-from steplens.readers.unsupported import is_unsupported, refuse_unsupported
+from steplens.readers.unsupported import refuse_unsupported
 from steplens.store.cache import Cache
 from steplens.store.capture import ProcessInfo
 
@@ -51,7 +51,7 @@ class Sniff:
 
     @classmethod
     def of_error(cls, error: NotATraceError) -> Self:
-        return cls("other", valid_utf8(str(error)), is_unsupported(error))
+        return cls("other", valid_utf8(str(error)), isinstance(error, UnsupportedFormatError))
 
     def to_error(self) -> NotATraceError:
         return (UnsupportedFormatError if self.is_unsupported else NotATraceError)(self.reason)

@@ -12,7 +12,7 @@ from functools import partial
 from os.path import commonpath
 from pathlib import PurePosixPath
 
-from steplens.core.errors import LimitError, SteplensError
+from steplens.core.errors import LimitError, SteplensError, UnsupportedFormatError
 from steplens.core.lazy import use_native
 from steplens.core.notes import Note, Notes, format_list
 from steplens.core.units import plural
@@ -26,7 +26,6 @@ from steplens.ingest.runs import RunGroup
 from steplens.ingest.select import Selection
 from steplens.readers.resolve.steps import NO_SUCH_MARKER
 from steplens.readers.rules import KernelRule, TraceRules
-from steplens.readers.unsupported import is_unsupported
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import Kind
 
@@ -95,7 +94,7 @@ def _no_trace_error(discovery: Discovery, grouping: RunGrouping, notes: Notes) -
         problems = format_list(warnings, 2)
         return SteplensError(f"{root}: no readable trace ({problems}); {_WHAT_TO_PASS}")
     for file, error in grouping.errors.items():
-        if is_unsupported(error):
+        if isinstance(error, UnsupportedFormatError):
             return SteplensError(f"{root}: {discovery.name_of(file)}: {error}")
     folders = plural(discovery.listing.folder_count, "folder")
     files = format_list(map(discovery.name_of, discovery.listing.files)) or "no files"

@@ -9,7 +9,6 @@ from steplens.core.notes import Note, Notes, valid_utf8
 from steplens.readers.archives import iter_documents
 from steplens.readers.registry import read_document
 from steplens.readers.rules import TraceRules
-from steplens.readers.unsupported import is_unsupported
 from steplens.store.capture import Capture
 from steplens.store.manifest import MANIFEST_NAME
 
@@ -46,7 +45,7 @@ def read_file(
             if not document.member:
                 raise error from None
             notes.extend([skipped_file_note(document.stream.label, error)])
-            if is_unsupported(error):
+            if isinstance(error, UnsupportedFormatError):
                 unsupported.append(f"{document.stream.label}: {error}")
     if not found:
         problems = [note.message for note in notes.formatted() if note.level == "warning"]
@@ -61,7 +60,7 @@ def read_file(
 def skipped_file_note(name: str, error: SteplensError) -> Note:
     """Returns the note for a file that cannot be read, among others that can."""
     if isinstance(error, NotATraceError) and (
-        is_unsupported(error) or not _TRACE_NAME.search(name)
+        isinstance(error, UnsupportedFormatError) or not _TRACE_NAME.search(name)
     ):
         return Note("other_file", f"passed over {name}: {error}", level="info")
     return Note("bad_file", f"left out {name}: {error}")
