@@ -119,7 +119,7 @@ class _StoreWriter:
         files = [*layout.shard_sizes, layout.index]
         with _storage.store_errors():
             stores.put(staged / layout.index, layout.metadata)
-            stores.put(staged / STAGED_INDEX, layout.metadata_under(f"{WORKDIR}/{name}/"))
+            stores.put(staged / STAGED_INDEX, layout.index_under(f"{WORKDIR}/{name}/"))
             committing = self._stage.publishing(files, layout.index, check, STAGED_INDEX)
             publishing.enter_context(committing)
 

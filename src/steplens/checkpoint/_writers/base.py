@@ -64,6 +64,10 @@ class FileLayout(ABC):
     def patches(self, crcs: Crcs) -> Iterator[Patch]:
         """Every byte that is no tensor's. Their places do not depend on the checksums."""
 
+    def index_under(self, prefix: str) -> bytes | None:
+        """The index for files whose paths start with `prefix`, if the format can have one."""
+        return None
+
     @cached_property
     def file_sizes(self) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -87,6 +91,9 @@ class WithExtraFile(FileLayout):
     def patches(self, crcs: Crcs) -> Iterator[Patch]:
         yield from self._inner.patches(crcs)
         yield self._file
+
+    def index_under(self, prefix: str) -> bytes | None:
+        return self._inner.index_under(prefix)
 
 
 class Balancer:

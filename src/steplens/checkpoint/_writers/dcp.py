@@ -66,9 +66,9 @@ class DcpLayout(FileLayout):
 
     @cached_property
     def metadata(self) -> bytes:
-        return self.metadata_under("")
+        return self.index_under("")
 
-    def metadata_under(self, prefix: str) -> bytes:
+    def index_under(self, prefix: str) -> bytes:
         """The index, for shards whose paths from its folder start with `prefix`."""
         described: dict[str, Instance] = {}
         stored: dict[Instance, Instance] = {}

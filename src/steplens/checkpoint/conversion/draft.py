@@ -15,7 +15,7 @@ from steplens.checkpoint._batches import run_in_threads
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._storage import BaseFolder, RemoteFolder, store_errors
 from steplens.checkpoint._writers.base import FileLayout
-from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
+from steplens.checkpoint._writers.dcp import STAGED_INDEX
 from steplens.checkpoint.conversion.copying import reserve
 from steplens.checkpoint.conversion.journal import Journal, Publishing
 from steplens.core.notes import Notes
@@ -169,10 +169,9 @@ class Draft:
         # A file that holds all the tensors replaces another in one step.
         holders = {piece.span.file for tensor in self.layout.tensors for piece in tensor.pieces}
         stand_in = index if holders == {index} else None
-        if isinstance(self.layout, DcpLayout):
+        if staged_index := self.layout.index_under(f"{WORKDIR}/{stage.token}/"):
             stand_in = STAGED_INDEX
-            prefix = f"{WORKDIR}/{stage.token}/"
-            stores.put(stage.url / stand_in, self.layout.metadata_under(prefix))
+            stores.put(stage.url / stand_in, staged_index)
         with stage.publishing(self.sizes, index, check, stand_in) as others:
             copy_staged(
                 stage.url, stage.target, others, lambda name: progress.advance(self.sizes[name])
