@@ -16,8 +16,8 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from tests.fleet import Fleet
-from tests.remote import s3
-from tests.remote.cluster import Cluster, Meter
+from tests.fs.remote import s3
+from tests.fs.remote.cluster import Cluster, Meter
 
 TP, PP, WORKERS = 8, 4, 2
 COMMANDS = ("summary", "ranks", "diagnose", "comm", "steps", "ops")

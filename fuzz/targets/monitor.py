@@ -18,7 +18,7 @@ from steplens.monitor.commands import watch
 from steplens.monitor.job import request_capture
 from tests.monitor.folders import SECOND, hung, write_rank
 
-_STORED = Path(__file__).parents[2] / "tests/run/stored/monitor-v1"
+_STORED = Path(__file__).parents[2] / "tests/stored/monitor-v1"
 _NOW = 1_800_000_001 * SECOND
 _SLOT = "slot0.metrics"
 _DEFINITIONS = [

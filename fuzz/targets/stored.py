@@ -16,7 +16,7 @@ from steplens.store.cache import Cache
 from steplens.store.capture import Capture
 from tests import traces
 
-_STORED = Path(__file__).parents[2] / "tests/run/stored"
+_STORED = Path(__file__).parents[2] / "tests/stored"
 _TRACE = traces.text(traces.training(1)).encode()
 
 

@@ -9,7 +9,7 @@ from steplens.devices.catalogue import device_to_toml
 from tests import machine, traces
 from tests.cluster.models import SMALL
 
-STORED = Path(__file__).parents[1] / "run" / "stored" / "device-v1.toml"
+STORED = Path(__file__).parents[1] / "stored" / "device-v1.toml"
 
 
 def test_the_stored_sample_opens_everywhere(cli, tmp_path):

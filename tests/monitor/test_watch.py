@@ -24,7 +24,7 @@ from tests.traces import kinds_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::steplens.SteplensWarning")
 HERE = Path(__file__).parent
-STORED = HERE.parent / "run" / "stored" / "monitor-v1"
+STORED = HERE.parent / "stored" / "monitor-v1"
 ALL_REDUCE = "/env/site-packages/torch/distributed/distributed_c10d.py:9 all_reduce"
 
 

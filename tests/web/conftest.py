@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from tests import traces
-from tests.compare.jobs import job
+from tests.analysis.compare.jobs import job
 from tests.machine import write_job
 from tests.web.serving import CHROMIUM, QUIET, Tab, served
 

@@ -10,7 +10,7 @@ from steplens.ingest.assemble import saved
 from tests import traces
 from tests.traces import US, annotation, kernel, launch
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def served(period=1000):

@@ -13,7 +13,7 @@ from steplens.analysis.compare.comparison import compare
 from steplens.analysis.step_profile.build import build_profile
 from steplens.views.compare import ComparisonText
 from tests import traces
-from tests.compare.jobs import FILL, saved
+from tests.analysis.compare.jobs import FILL, saved
 from tests.machine import ELEMENTWISE, GEMM, collective, repeated_on, shapes
 
 OPS = ["aten::mm", "aten::mul", "aten::cudnn_conv", "aten::miopen_conv", "triton_poi_fused_add_1"]

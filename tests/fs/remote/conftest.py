@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from steplens.fs import failures
-from tests.remote import s3
+from tests.fs.remote import s3
 
 _numbers = itertools.count()
 

@@ -5,7 +5,7 @@ import pytest
 import steplens
 from steplens.compat.visualdl.api import ROUTES
 from tests import formats, traces
-from tests.visualdl.client import Client, cells, client_of
+from tests.compat.visualdl.client import Client, cells, client_of
 
 EVERY = formats.TIMELINES | formats.DUMPS
 

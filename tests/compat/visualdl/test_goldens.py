@@ -7,8 +7,8 @@ from itertools import groupby
 import pytest
 
 from steplens.core.wire import Message, fields
+from tests.compat.visualdl.client import Client
 from tests.formats import message
-from tests.visualdl.client import Client
 
 RUNS = (
     *("cpu_base", "cpu_slow", "cpu_static", "cpu_twin", "cpu_twin_pb", "cpu_paddle33"),

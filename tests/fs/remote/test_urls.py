@@ -12,7 +12,7 @@ from steplens.core.redaction import redact
 from steplens.core.workers.tasks import assign_workers
 from steplens.fs import stores
 from steplens.fs.url import Url, parse_location
-from tests.remote import s3
+from tests.fs.remote import s3
 
 
 @pytest.mark.parametrize(

@@ -24,15 +24,15 @@ from steplens.core.workers.scheduler import connect, in_order
 from tests import traces
 from tests.checkpoint import samples
 from tests.checkpoint.samples import contents, numbered
-from tests.remote import s3
-from tests.remote.cluster import Cluster, Meter
-from tests.remote.jobs import answer, write_job
+from tests.fs.remote import s3
+from tests.fs.remote.cluster import Cluster, Meter
+from tests.fs.remote.jobs import answer, write_job
 from tests.servers import eventually
 
 pytest.importorskip("distributed")
 backend = import_module("steplens.core.workers._dask.scheduler")
 
-PAGE = Path(__file__).parents[2] / "docs" / "remote.md"
+PAGE = Path(__file__).parents[3] / "docs" / "remote.md"
 # What each needs after its PATH. OUT is a file that it writes.
 ARGUMENTS = {
     "sql": ["select rank, name, count(*) from events group by all order by all"],

@@ -9,8 +9,8 @@ from steplens.analysis.compare.verdict import Verdict
 from steplens.analysis.step_profile.model import RunTiming, StepProfile
 from steplens.analysis.step_profile.samples import classify_steps
 from tests import traces
-from tests.compare.jobs import cpu_job, job, noisy, with_lengths
-from tests.compare.noise import HARD_SHAPES, SHAPES, normal
+from tests.analysis.compare.jobs import cpu_job, job, noisy, with_lengths
+from tests.analysis.compare.noise import HARD_SHAPES, SHAPES, normal
 from tests.machine import repeated
 from tests.traces import US, kinds_of
 

@@ -9,7 +9,7 @@ from steplens.compat.visualdl.api import ROUTES, ProfilerApi, create_profiler_ap
 from steplens.ingest.library import Library
 from steplens.readers.rules import TraceRules
 from tests import formats, traces
-from tests.visualdl.client import Client, client_of
+from tests.compat.visualdl.client import Client, client_of
 
 
 def test_the_call_returns_what_visualdls_does(tmp_path):

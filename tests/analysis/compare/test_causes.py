@@ -9,7 +9,7 @@ import steplens
 from steplens.analysis.step_profile import attribution
 from steplens.taxonomy.stable_names import split_scope, stable_kernel
 from tests import traces
-from tests.compare.jobs import FILL, job, model, noisy, with_lengths
+from tests.analysis.compare.jobs import FILL, job, model, noisy, with_lengths
 from tests.machine import ELEMENTWISE, GEMM, collective, repeated, repeated_on, shapes
 from tests.traces import US, kinds_of
 

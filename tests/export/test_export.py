@@ -26,7 +26,7 @@ from tests.traces import (
     write,
 )
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 FOLDERS = itertools.count()
 
 times = st.integers(0, 60) | st.integers(0, 60_000).map(lambda ns: ns / 1000)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.compat.visualdl.client import Client, cells, client_of
 from tests.formats import EPOCH_NS, paddle_event, paddle_text
-from tests.visualdl.client import Client, cells, client_of
 
 GEMM, NCCL = "volta_s884gemm", "ncclKernel_AllReduce"
 GPU = {"id": 0, "name": "V100", "totalGlobalMem": 2**34, "computeMajor": 7, "computeMinor": 0}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
-from tests.remote import s3
+from tests.fs.remote import s3
 
 
 @dataclass

@@ -23,8 +23,8 @@ from steplens.ingest.library import Library
 from steplens.readers.rules import TraceRules
 from steplens.web.results import ServedRun, result_of_runs
 from tests import formats, traces
-from tests.remote import s3
-from tests.remote.jobs import answer, write_job
+from tests.fs.remote import s3
+from tests.fs.remote.jobs import answer, write_job
 from tests.traces import kinds_of, training, write
 
 KB = 1024

@@ -218,7 +218,7 @@ def test_two_engines_at_once_are_never_averaged(tmp_path):
 )
 def test_unmarked_passes_of_a_six_layer_transformer_on_an_h100(name, steps, source):
     """Without the profiler, the loop's own clock gave 23.4 ms a pass."""
-    rows = steplens.open(Path(__file__).parent / "h100" / f"{name}.json.gz").steps()
+    rows = steplens.open(Path(__file__).parents[1] / "h100" / f"{name}.json.gz").steps()
     assert rows.select("source", "complete").rows() == [(source, True)] * steps
     assert steps == 1 or rows["duration_ns"].min() == pytest.approx(23.4e6, rel=0.04)
 

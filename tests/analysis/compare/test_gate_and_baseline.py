@@ -8,11 +8,11 @@ import pytest
 import steplens
 from steplens.analysis.compare.verdict import GateLimit
 from tests import traces
-from tests.compare.jobs import job, noisy, with_lengths
+from tests.analysis.compare.jobs import job, noisy, with_lengths
 from tests.machine import repeated
 from tests.traces import US
 
-STORED = Path(__file__).parents[1] / "run" / "stored" / "baseline-v1.json"
+STORED = Path(__file__).parents[2] / "stored" / "baseline-v1.json"
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import steplens
-from tests.compare.jobs import saved
+from tests.analysis.compare.jobs import saved
 
 
 @pytest.fixture
