@@ -15,7 +15,7 @@ from typing import IO, Any, Self, cast
 
 from steplens.core import limits
 from steplens.core.errors import LimitError, SteplensError, os_reason
-from steplens.core.notes import Notes
+from steplens.core.notes import Notes, valid_utf8
 from steplens.readers.streams import PIECE_BYTES, ExpansionBudget, Stream, decompress_stream
 
 _TAR_MAGIC_OFFSET = 257
@@ -50,6 +50,7 @@ def iter_documents(path: Path, on_read: Callable[[int], None], notes: Notes) -> 
     `on_read` gets the size of each read from the file, and `notes` gets any damage to an archive.
     """
     budget = ExpansionBudget()
+    unpacker = _Unpacker(path.name, budget, notes)
 
     def count(size: int) -> None:
         budget.read_bytes += size
@@ -57,13 +58,11 @@ def iter_documents(path: Path, on_read: Callable[[int], None], notes: Notes) -> 
 
     with _translate_os_errors(), _CountedFile(path, count) as file:
         if file.read(4) == b"PK\x03\x04":
-            yield from _Unpacker(path.name, budget, notes).unpack_zip(
-                io.BufferedReader(file), "", 1
-            )
+            yield from unpacker.unpack_zip(io.BufferedReader(file), "", 1)
         else:
             file.seek(0)
             stream = Stream(path.name, file.readinto)
-            for document in _Unpacker(path.name, budget, notes).unpack(stream, "", 0, Notes()):
+            for document in unpacker.unpack(stream, "", 0, Notes()):
                 yield replace(document, path=path) if document.stream is stream else document
 
 
@@ -168,13 +167,12 @@ class _Unpacker:
     def _unpack_member(
         self, folder: str, name: str, extract: Callable[[], Any], depth: int
     ) -> Iterator[Document]:
-        name = name[-_MAX_NAME_CHARS:].encode(errors="replace").decode().replace("\\", "/")
+        name = valid_utf8(name[-_MAX_NAME_CHARS:]).replace("\\", "/")
         parts = [part for part in PurePosixPath(name).parts if part not in ("/", "..")]
         if parts and not any(map(is_ignored, parts)):
             member = PurePosixPath(folder, *parts).as_posix()
-            stream = Stream.of_pieces(
-                f"{self.file_name}/{member}", self._read_member(member, extract)
-            )
+            pieces = self._read_member(member, extract)
+            stream = Stream.of_pieces(f"{self.file_name}/{member}", pieces)
             yield from self.unpack(stream, member, depth, Notes())
 
     def _read_member(self, member: str, extract: Callable[[], Any]) -> Iterator[bytes]:

@@ -102,11 +102,9 @@ class _Decompressor(Protocol):
 
 _GZIP = partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP)
 # The default window is too small for what `zstd --long=30` writes.
+_MAX_WINDOW_LOG = limits.MAX_DECOMPRESSOR_BYTES.bit_length() - 1
 _ZSTD = partial(
-    zstd.ZstdDecompressor,
-    options={
-        zstd.DecompressionParameter.window_log_max: limits.MAX_DECOMPRESSOR_BYTES.bit_length() - 1
-    },
+    zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
 )
 _DECOMPRESSORS: dict[bytes, Callable[[], _Decompressor]] = {
     b"\x1f\x8b": _GZIP,
@@ -124,9 +122,8 @@ def decompress_stream(stream: Stream, budget: ExpansionBudget, notes: Notes) -> 
     start = stream.peek(8)
     for magic, make_decompressor in _DECOMPRESSORS.items():
         if start.startswith(magic):
-            return Stream.of_pieces(
-                stream.label, _decompress_pieces(stream, make_decompressor, budget, notes)
-            )
+            pieces = _decompress_pieces(stream, make_decompressor, budget, notes)
+            return Stream.of_pieces(stream.label, pieces)
     return None
 
 

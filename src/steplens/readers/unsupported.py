@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from steplens.core import wire
-from steplens.core.errors import SteplensError, UnsupportedFormatError
+from steplens.core.errors import UnsupportedFormatError
 
 _USE_FRAMEWORK = "record with torch.profiler or jax.profiler"
 _USE_ROCM = f"{_USE_FRAMEWORK}, which work on ROCm too"
@@ -101,10 +101,6 @@ def refuse_unsupported_tables(tables: Iterable[str]) -> None:
         for pattern, format_, advice in _TABLES:
             if pattern.match(table):
                 raise _unsupported_error(format_, advice)
-
-
-def is_unsupported(error: SteplensError) -> bool:
-    return isinstance(error, UnsupportedFormatError)
 
 
 def _unsupported_error(format_: str, advice: str) -> UnsupportedFormatError:

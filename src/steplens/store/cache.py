@@ -23,7 +23,6 @@ from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Note
 from steplens.core.units import parse_bytes
 from steplens.fs import disk
-from steplens.fs.disk import PARTIAL_SUFFIX
 from steplens.store import packfile
 from steplens.store.capture import Capture, Tables
 from steplens.store.dataset import StoredCapture
@@ -52,9 +51,8 @@ class Cache:
         """`trim_every_s` spares a worker a scan of the folder after each file that it reads."""
         self._trim_every_s = trim_every_s
         self._next_trim = time.monotonic()
-        configured = os.environ.get("STEPLENS_CACHE")
-        self.folder = Path(configured or platformdirs.user_cache_dir("steplens")).expanduser()
-        self.folder = self.folder.absolute()
+        folder = os.environ.get("STEPLENS_CACHE") or platformdirs.user_cache_dir("steplens")
+        self.folder = Path(folder).expanduser().absolute()
         self._capacity = _capacity_bytes()
 
     def entry(self, source: Path, settings: str) -> Path:
@@ -102,7 +100,7 @@ class Cache:
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             parent = self.folder if os.access(self.folder, os.W_OK) else None
-        name = PARTIAL_SUFFIX, f".{'0' * 40}{_SUFFIX}."
+        name = disk.PARTIAL_SUFFIX, f".{'0' * 40}{_SUFFIX}."
         try:
             with tempfile.TemporaryDirectory(*name, parent, ignore_cleanup_errors=True) as folder:
                 yield Path(folder)

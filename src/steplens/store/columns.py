@@ -8,16 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from steplens.core.arrays import (
-    MISSING,
-    NONE,
-    Flags,
-    Ints,
-    gather,
-    renumbering,
-    row_blocks,
-    take_or,
-)
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, gather, take_or
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ class Text:
     def used(self) -> Ints:
         """The codes that occur, in ascending order."""
         seen = np.zeros(len(self.values) + 1, bool)
-        for block in row_blocks(len(self)):
+        for block in arrays.row_blocks(len(self)):
             seen[self.codes[block].astype(np.intp)] = True
         return np.flatnonzero(seen[:-1])
 
@@ -64,7 +56,7 @@ class Text:
         """Converts each distinct value once to another text, or to None."""
         used = self.used()
         labels = Text.of(convert(self.values[code]) for code in used.tolist())
-        return labels.take(take_or(renumbering(used, len(self.values)), self.codes))
+        return labels.take(take_or(arrays.renumbering(used, len(self.values)), self.codes))
 
     def where(self, test: Callable[[str], object]) -> Flags:
         """Flags the rows whose value passes the test, which runs once for each distinct value."""
@@ -152,6 +144,12 @@ class Table:
 
     def __len__(self) -> int:
         return len(getattr(self, fields(self)[0].name))
+
+    def mask(self, rows: Ints) -> Flags:
+        """A flag for every row of the table, which is set for these."""
+        flags = np.zeros(len(self), bool)
+        flags[rows] = True
+        return flags
 
     def filter(self, flags: Flags) -> Self:
         return self.take(np.flatnonzero(flags))

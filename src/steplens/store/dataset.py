@@ -96,14 +96,13 @@ class Dataset:
         for first, last in ranks.ranges if ranks else ():
             if not any(first <= number <= last for number in present):
                 notes.warn("no_such_rank", f"there is no rank {NumberSet(((first, last),))} here")
-        selected = replace(
-            self, parts=parts, own_notes=notes.templates(), steps=NumberSet.of(steps)
-        )
-        if ranks is not None or selected.steps is not None:
+        numbers = NumberSet.of(steps)
+        selected = replace(self, parts=parts, own_notes=notes.templates(), steps=numbers)
+        if ranks is not None or numbers is not None:
             selected = replace(selected, helpers=())
-        if selected.steps is not None:
+        if numbers is not None:
             selected = selected.with_cached_tables()
-            selected._check_steps_exist()
+            selected._check_steps_exist(numbers)
         return selected
 
     def map(self, work: Callable[..., _Result], *inputs: Sequence[object]) -> list[_Result]:
@@ -130,8 +129,7 @@ class Dataset:
         )
         return replace(self, parts=tuple(cached))
 
-    def _check_steps_exist(self) -> None:
-        steps = self.steps or NumberSet(())
+    def _check_steps_exist(self, steps: NumberSet) -> None:
         present = set[int]()
         for some in (self.parts[:1], self.parts[1:]):
             present.update(*replace(self, parts=some).map(_step_numbers))

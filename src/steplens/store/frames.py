@@ -67,9 +67,8 @@ def from_frame(table: type[Table], frame: pl.DataFrame) -> Table:
         else:
             # NumPy would wrap what does not fit.
             series = series.cast(pl.Series(np.empty(0, type_.dtype)).dtype)
-            columns[name] = (
-                series if type_.null is None else series.fill_null(type_.null)
-            ).to_numpy()
+            filled = series if type_.null is None else series.fill_null(type_.null)
+            columns[name] = filled.to_numpy()
     return table(**columns)
 
 

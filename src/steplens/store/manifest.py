@@ -1,11 +1,10 @@
 """The manifest of a saved run: the JSON file that lists its captures and notes."""
 
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from steplens.core.errors import SteplensError, os_reason
+from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.store.capture import CaptureInfo
 
@@ -49,14 +48,6 @@ class Manifest(_ManifestHeader):
             raise ValueError("a rank or count is out of range")
         if not all(abs(ns) < 2**63 for ns in times):
             raise ValueError("a time is out of range")
-
-
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST_NAME
-    try:
-        return parse_manifest(path.read_bytes(), str(folder))
-    except OSError as error:
-        raise SteplensError(f"{path}: {os_reason(error)}; check its permissions") from None
 
 
 def parse_manifest(text: bytes, folder: str) -> Manifest:

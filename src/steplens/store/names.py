@@ -24,7 +24,6 @@ from steplens.store.schema import (
     Events,
     Kind,
     NameTraits,
-    among,
 )
 from steplens.taxonomy import kernels
 from steplens.taxonomy.tags import Scope, Tag
@@ -49,7 +48,7 @@ def classify(events: Events, args: Args) -> tuple[NameTraits, CompiledKernels]:
     """What the names of these events mean, with a row for each of `events.name.values`."""
     values = events.name.values
     # On a CPU, XLA states the costs of ops as it does those of kernels elsewhere.
-    is_kernel = among(events.kind, *DEVICE_WORK)
+    is_kernel = events.is_kind(*DEVICE_WORK)
     if (args.flops >= 0).any():
         is_kernel |= take_or(args.flops, events.args, MISSING) >= 0
     rows = np.flatnonzero(is_kernel)

@@ -79,14 +79,14 @@ def nest(events: Events) -> None:
         rows = events.of_kind(*kinds)
         found = parents(events.track.take(rows), *events.spans(rows), SLACK_NS)
         events.parent[rows] = take_or(rows, found)
-    is_point = among(events.kind, *POINTS)
+    is_point = events.is_kind(*POINTS)
     points = np.flatnonzero(is_point)
     events.parent[points] = nearest_ancestor(events.parent, ~is_point, events.parent[points])
     _find_frames(events)
 
 
 def _find_frames(events: Events) -> None:
-    is_frame = among(events.kind, *FRAMES)
+    is_frame = events.is_kind(*FRAMES)
     for track in track_slices(events):
         if is_frame[track].any():
             frames = np.flatnonzero(is_frame[track]) + track.start

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,7 @@ from steplens.store.capture import TABLE_TYPES, ProcessInfo, Tables
 from steplens.store.columns import DURATION, TEXT, TIME, ColumnType
 from steplens.store.dataset import Dataset, Part, StoredCapture
 from steplens.store.frames import from_frame, to_frame
-from steplens.store.manifest import (
-    MANIFEST_NAME,
-    SAVED_VERSION,
-    Manifest,
-    SavedCapture,
-    read_manifest,
-)
+from steplens.store.manifest import MANIFEST_NAME, SAVED_VERSION, Manifest, SavedCapture
 
 # About 70 years, so that two of them add up within 63 bits.
 _MAX_TIME_NS = 2**61
@@ -53,16 +46,13 @@ _TRANSIENT_NOTE_KINDS = ("python_scanner", "cache_unavailable", "no_such_rank")
 
 def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
     """Fills an empty folder. Times in the files count from the run's origin."""
-    captures = []
-    helpers = []
+    captures: list[SavedCapture] = []
+    helpers: list[SavedCapture] = []
     for part in dataset.with_helpers().parts:
         info = replace(part.info, origin_ns=dataset.origin_ns, member="", process=ProcessInfo())
         info = replace(info, has_old_steps=False)
         saved = SavedCapture(part.rank, part.capture, part.source, info, part.job)
-        if part.rank < 0:
-            helpers.append(saved)
-        else:
-            captures.append(saved)
+        (helpers if part.rank < 0 else captures).append(saved)
         for name, table in part.load().by_name().items():
             (folder / name).mkdir(exist_ok=True)
             # Polars would report a full disk as an error of its own.
@@ -75,15 +65,6 @@ def write_saved(dataset: Dataset, folder: Path, progress: Progress) -> None:
     (folder / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
-def open_saved(folder: Path, is_portable: bool = False) -> Dataset:
-    """Opens a saved run. A portable one can be sent to other processes, and so keeps no tables."""
-    read = partial(_read_capture, folder.absolute())
-    load = read if is_portable else lru_cache(maxsize=1)(read)
-    return dataset_from_manifest(
-        str(folder), read_manifest(folder), lambda c: partial(load, c.file_name)
-    )
-
-
 def dataset_from_manifest(
     folder: str, manifest: Manifest, loader: Callable[[SavedCapture], Callable[[], Tables]]
 ) -> Dataset:
@@ -92,19 +73,14 @@ def dataset_from_manifest(
         raise SteplensError(f"{folder}/{MANIFEST_NAME} lists no captures; export the run again")
 
     def part_of(saved: SavedCapture) -> Part:
-        stored = StoredCapture(
-            replace(saved.info, has_old_steps=manifest.version == 1), loader(saved)
-        )
+        info = replace(saved.info, has_old_steps=manifest.version == 1)
+        stored = StoredCapture(info, loader(saved))
         key = f"{folder}/{saved.file_name}"
         return Part(saved.rank, saved.capture, saved.source, stored, 0, key, saved.job)
 
     parts = tuple(map(part_of, manifest.captures))
     helpers = tuple(map(part_of, manifest.helpers))
     return Dataset(folder, manifest.origin_ns, parts, tuple(manifest.notes), helpers=helpers)
-
-
-def _read_capture(folder: Path, file_name: str) -> Tables:
-    return read_tables({name: folder / name / file_name for name in TABLE_TYPES}, str(folder))
 
 
 def read_tables(files: Mapping[str, Path], folder: str) -> Tables:
@@ -171,9 +147,8 @@ def _column_fault(tables: Tables, name: str, column: str, type_: ColumnType) -> 
         return None
     if column in _REQUIRED_COLUMNS.get(name, ()) and (cells == NONE).any():
         return f"has a null in `{column}`"
-    if type_.refers_to and not NONE <= cells.min() <= cells.max() < len(
-        getattr(tables, type_.refers_to)
-    ):
+    target = type_.refers_to
+    if target and not NONE <= cells.min() <= cells.max() < len(getattr(tables, target)):
         return "refers to rows that are not there"
     if type_ is TIME or type_ is DURATION:
         minimum = -_MAX_TIME_NS if type_ is TIME else 0

@@ -262,8 +262,15 @@ class Events(Table):
         """Those of these events that have any of the tags."""
         return rows[self.has_tag(rows, *tags)]
 
+    def with_name(self, rows: Ints, test: Callable[[str], object]) -> Ints:
+        """Those of these events whose name passes the test."""
+        return rows[self.name.take(rows).where(test)]
+
+    def is_kind(self, *kinds: Kind) -> Flags:
+        return among(self.kind, *kinds)
+
     def of_kind(self, *kinds: Kind) -> Ints:
-        return np.flatnonzero(among(self.kind, *kinds))
+        return np.flatnonzero(self.is_kind(*kinds))
 
     def spans(self, rows: Ints) -> tuple[Ints, Ints]:
         starts = self.start_ns.take(rows)

@@ -52,11 +52,7 @@ def framework_of(format_: str, names: Sequence[str]) -> Framework:
     if format_.startswith("paddle"):
         return Framework.PADDLE
     heads = [name[:_MAX_PREFIX] for name in names[:_MAX_NAMES]]
-    matches = (
-        framework
-        for framework, pattern in _FRAMEWORK_NAMES.items()
-        if any(map(pattern.search, heads))
-    )
+    matches = (each for each, regex in _FRAMEWORK_NAMES.items() if any(map(regex.search, heads)))
     return next(matches, Framework.UNKNOWN)
 
 

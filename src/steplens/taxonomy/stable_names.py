@@ -36,9 +36,8 @@ def stable_name(name: str) -> str:
     """A name without serial numbers: `MulBackward0` becomes `MulBackward`."""
     # Only its start is kept, and looking for a serial takes the square of its length.
     name = name[: 10 * MAX_NAME_CHARS]
-    name = (
-        _SERIAL.sub("", _LOADER_SUFFIX.sub("", _NODE_PREFIX.sub("", name))) or name or "(unnamed)"
-    )
+    stripped = _SERIAL.sub("", _LOADER_SUFFIX.sub("", _NODE_PREFIX.sub("", name)))
+    name = stripped or name or "(unnamed)"
     return (_GENERATED_SERIAL.sub("", name) if is_generated(name) else name)[:MAX_NAME_CHARS]
 
 

@@ -63,9 +63,7 @@ TRAINER_RANGES = _compile_all(
 
 
 def _frame_patterns(*functions: tuple[str, str]) -> tuple[re.Pattern[str], ...]:
-    """Patterns for functions as Kineto (`file.py(12): name`) and XLA (`$file.py:12 name`) write
-    them.
-    """
+    """Patterns for Kineto's frames (`file.py(12): name`) and XLA's (`$file.py:12 name`)."""
     return tuple(
         re.compile(rf"(.*/|\$)?{file}\.py(\(\d+\):|:\d+) {function}$")
         for file, function in functions

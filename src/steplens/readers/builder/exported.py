@@ -1,5 +1,6 @@
 """The `steplens` key of an exported trace, which records what its events alone do not tell."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -70,15 +71,9 @@ class ExportedCapture(msgspec.Struct):
 
     def restore_track_names(self, tracks: Tracks) -> Tracks:
         known = {(track.pid, track.tid): track for track in self.tracks}
-        track_ids = zip(
-            tracks.device.tolist(), tracks.pid.tolist(), tracks.tid.tolist(), strict=True
-        )
-        return Tracks.of(
-            [
-                msgspec.structs.asdict(known[pid or "", tid or ""]) | {"device": device}
-                for device, pid, tid in track_ids
-            ]
-        )
+        ids = zip(tracks.pid.tolist(), tracks.tid.tolist(), strict=True)
+        rows = [msgspec.structs.asdict(known[pid or "", tid or ""]) for pid, tid in ids]
+        return replace(Tracks.of(rows), device=tracks.device)
 
     def steps_table(self, origin_ns: int) -> Steps:
         """The recorded steps, with times that count from `origin_ns`."""

@@ -17,7 +17,7 @@ from steplens.core.numbers import natural_key, whole_number
 from steplens.readers.builder.arguments import KEY_CODES, Arg
 from steplens.readers.builder.capture import DEVICE_KINDS
 from steplens.readers.chrome.records import SPAN_PHASES, kind_of
-from steplens.readers.scan.fields import rank_list, short_text
+from steplens.readers.scan.fields import json_objects, rank_list, short_text
 from steplens.readers.scan.trace import RawTrace
 from steplens.store.schema import Kind, decode_args
 
@@ -30,6 +30,7 @@ _MAX_SAMPLED_ARGS = 32
 _MIN_LABELLED_SHARE = 0.9
 _MIN_SHARE_OF_ROWS = 0.1
 _MAX_SAMPLED_WORK = 1000
+_Sections = tuple[Ints, list[int | None]]
 
 
 @dataclass(frozen=True, order=True)
@@ -41,31 +42,20 @@ class _RankLabel:
     tp: int = 0
 
 
-@dataclass(frozen=True)
 class _ProcessIndex:
     """The pids of a trace. A process's number is its position in `pids`."""
 
-    pids: list[str]
-    of_head: Ints
-    on_host: list[int]
-    """The processes with ops, or if there are none, those with runtime calls."""
-    with_calls: set[int]
-    on_device: list[int]
-
-    @classmethod
-    def of(cls, raw: RawTrace) -> "_ProcessIndex":
-        pids = sorted({head.pid for head in raw.heads}, key=natural_key)
-        number = {pid: index for index, pid in enumerate(pids)}
+    def __init__(self, raw: RawTrace) -> None:
+        self.pids = sorted({head.pid for head in raw.heads}, key=natural_key)
+        number = {pid: index for index, pid in enumerate(self.pids)}
+        self.of_head = np.array([number[head.pid] for head in raw.heads], np.int32)
         by_kind: dict[Kind, set[int]] = defaultdict(set)
         for head in raw.heads:
             by_kind[kind_of(head)].add(number[head.pid])
-        return cls(
-            pids=pids,
-            of_head=np.array([number[head.pid] for head in raw.heads], np.int32),
-            on_host=sorted(by_kind[Kind.OP] | by_kind[Kind.ANNOTATION] or by_kind[Kind.RUNTIME]),
-            with_calls=by_kind[Kind.RUNTIME],
-            on_device=sorted(set().union(*(by_kind[kind] for kind in DEVICE_KINDS))),
-        )
+        self.with_calls = by_kind[Kind.RUNTIME]
+        self.on_host = sorted(by_kind[Kind.OP] | by_kind[Kind.ANNOTATION] or self.with_calls)
+        """The processes with ops, or if there are none, those with runtime calls."""
+        self.on_device = sorted(set().union(*(by_kind[kind] for kind in DEVICE_KINDS)))
 
 
 def split_merged(raw: RawTrace) -> Iterator[tuple[str, RawTrace]]:
@@ -99,9 +89,9 @@ def split_merged(raw: RawTrace) -> Iterator[tuple[str, RawTrace]]:
         yield f"rank{rank}" if is_named else f"process{owner[section_rows[0]]}", section
 
 
-def _assign_sections(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
+def _assign_sections(raw: RawTrace) -> _Sections | None:
     """Returns each row's section and each section's rank, or None if the trace is not merged."""
-    processes = _ProcessIndex.of(raw)
+    processes = _ProcessIndex(raw)
     labels = _process_labels(raw, processes)
     is_labelled = len(set(labels.values())) > 1
     has_arguments = any(map(_RANK_ARGUMENT.search, raw.args.values[:_MAX_SAMPLED_ARGS]))
@@ -130,8 +120,7 @@ def _assign_sections(raw: RawTrace) -> tuple[Ints, list[int | None]] | None:
         owner_of[number] = len(ranks)
         ranks.append(None)
     owner = gather(owner_of, process)
-    in_blocks = _is_in_blocks(owner, is_event)
-    _assign_devices(raw, processes, process, owner, owner_of, in_blocks)
+    _assign_devices(raw, processes, owner, owner_of, _is_in_blocks(owner, is_event))
     return _fill_forward(owner, is_event), ranks
 
 
@@ -141,7 +130,7 @@ def _process_labels(raw: RawTrace, processes: _ProcessIndex) -> dict[int, _RankL
     # One host process is one rank, whatever its devices are called.
     may_be_merged = len(processes.on_host) != 1
     rows = raw.rows_with("M") if may_be_merged else np.empty(0, np.int64)
-    for row in rows[raw.name.take(rows).where(_PROCESS_RECORDS.__contains__)].tolist():
+    for row in rows[raw.name.take(rows).is_in(*_PROCESS_RECORDS)].tolist():
         args = decode_args(raw.args[row])
         text = short_text(args.get("name") or args.get("labels")) or ""
         by_pid[raw.heads[raw.head[row]].pid].add(_parse_label(text))
@@ -161,9 +150,7 @@ def _parse_label(text: str) -> _RankLabel | None:
     return _RankLabel(tp=int(match[1])) if match else None
 
 
-def _sections_by_rank_argument(
-    raw: RawTrace, is_event: Flags
-) -> tuple[Ints, list[int | None]] | None:
+def _sections_by_rank_argument(raw: RawTrace, is_event: Flags) -> _Sections | None:
     """Assigns sections by the events' `rank` argument, if nearly all events have one."""
 
     def rank_of(text: str) -> int:
@@ -195,12 +182,7 @@ def _is_in_blocks(owner: Ints, is_event: Flags) -> bool:
 
 
 def _assign_devices(
-    raw: RawTrace,
-    processes: _ProcessIndex,
-    process: Ints,
-    owner: Ints,
-    owner_of: Ints,
-    in_blocks: bool,
+    raw: RawTrace, processes: _ProcessIndex, owner: Ints, owner_of: Ints, in_blocks: bool
 ) -> None:
     """Assigns the rows of unlabelled devices to sections, unless the file's order decides it."""
     devices = [number for number in processes.on_device if owner_of[number] == NONE]
@@ -214,6 +196,7 @@ def _assign_devices(
     calls = calls[owner[calls] >= 0]
     call_ids = raw.values_of(KEY_CODES[Arg.CORRELATION], calls, MISSING)
     per_host = split_by(np.arange(len(calls)), owner[calls])
+    process = gather(processes.of_head, raw.head)
     for index, device in enumerate(devices):
         work = np.flatnonzero(is_work & (process == device))[:_MAX_SAMPLED_WORK]
         ids = raw.values_of(KEY_CODES[Arg.CORRELATION], work, NONE)
@@ -250,11 +233,9 @@ def _header_for_rank(header: dict[str, Any], rank: int | None) -> dict[str, Any]
     world_size = whole_number(distributed.get("world_size"))
     if rank is not None and world_size is not None and rank >= world_size:
         del distributed["world_size"]
-    groups = distributed.get("pg_config")
     distributed["pg_config"] = [
         group
-        for group in (groups if isinstance(groups, list) else [])
-        if isinstance(group, dict)
-        and str(rank) in re.findall(r"\d+", rank_list(group.get("ranks")) or "")
+        for group in json_objects(distributed.get("pg_config"))
+        if str(rank) in re.findall(r"\d+", rank_list(group.get("ranks")) or "")
     ]
     return header | {"distributedInfo": distributed | {"rank": rank}}

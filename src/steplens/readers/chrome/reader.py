@@ -23,6 +23,7 @@ from steplens.readers.chrome.merged import split_merged
 from steplens.readers.chrome.records import is_needed, to_capture
 from steplens.readers.reader import HEAD_BYTES, Encoding, Reader, ReaderInput
 from steplens.readers.scan import document
+from steplens.readers.scan.fields import json_objects
 from steplens.readers.scan.trace import RawTrace, ScanOptions, scan_trace
 from steplens.readers.streams import Stream, decode_to_utf8
 from steplens.readers.xplane.text import is_xplane_json, read_xplane_json
@@ -58,9 +59,9 @@ READER = Reader("chrome", lambda head, name: True, read_chrome_trace, Encoding.J
 
 def parse_header(members: Mapping[str, Any]) -> CaptureMetadata:
     """Reads the top-level keys of a trace, which may hold values of any type."""
-    distributed = next(iter(_objects([members.get("distributedInfo")])), {})
-    groups = _objects(distributed.get("pg_config"))
-    devices = _objects(members.get("deviceProperties"))
+    distributed = next(iter(json_objects([members.get("distributedInfo")])), {})
+    groups = json_objects(distributed.get("pg_config"))
+    devices = json_objects(members.get("deviceProperties"))
     return CaptureMetadata(
         base_ns=members.get("baseTimeNanoseconds"),
         rank=distributed.get("rank"),
@@ -69,10 +70,6 @@ def parse_header(members: Mapping[str, Any]) -> CaptureMetadata:
         process_groups=[ProcessGroupInfo._make(map(group.get, _GROUP_KEYS)) for group in groups],
         accelerators=list(map(DeviceProperties.from_stored, devices)),
     )
-
-
-def _objects(value: object) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def _split_export(raw: RawTrace, export: ExportManifest) -> Iterator[RawCapture]:

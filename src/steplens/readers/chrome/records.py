@@ -117,9 +117,8 @@ def _join_pairs(raw: RawTrace, notes: Notes) -> None:
             "{n} {span begins|spans begin} but never {ends|end}; ended with the trace",
             int(begins.sum()),
         )
-        notes.info(
-            "unopened_span", "skipped {n} span {end|ends} with no begin", int((~begins).sum())
-        )
+        unopened = int((~begins).sum())
+        notes.info("unopened_span", "skipped {n} span {end|ends} with no begin", unopened)
 
 
 def _scopes(raw: RawTrace, rows: Ints, by_thread: bool) -> Ints:
@@ -155,11 +154,7 @@ def _close_spans(raw: RawTrace, begins: Ints, ends: Ints) -> None:
     begins = begins[has_args]
     ends = ends[has_args]
     pair, examples = group_ids(raw.args.codes[begins], raw.args.codes[ends])
-    merged = [
-        msgspec.json.encode(
-            decode_args(raw.args[begins[i]]) | decode_args(raw.args[ends[i]])
-        ).decode()
-        for i in examples.tolist()
-    ]
+    both = (decode_args(raw.args[begins[i]]) | decode_args(raw.args[ends[i]]) for i in examples)
+    merged = [msgspec.json.encode(args).decode() for args in both]
     raw.args.codes[begins] = len(raw.args.values) + pair
     raw.args = Text(raw.args.codes, [*raw.args.values, *merged])

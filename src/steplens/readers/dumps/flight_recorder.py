@@ -19,6 +19,7 @@ from steplens.readers.reader import Encoding, Reader, ReaderInput
 from steplens.readers.scan.fields import rank_list
 from steplens.store.capture import FLIGHT_RECORD
 from steplens.store.schema import Kind
+from steplens.taxonomy.process_groups import GLOO_PREFIX
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Number = Annotated[int, msgspec.Meta(ge=-1, le=2**62)]
@@ -68,8 +69,8 @@ class _FlightEntry(msgspec.Struct, gc=False):
 
 
 class _FlightStatus(msgspec.Struct):
-    last_enqueued_collective: _Number = -1
-    last_completed_collective: _Number = -1
+    enqueued: _Number = msgspec.field(name="last_enqueued_collective", default=-1)
+    completed: _Number = msgspec.field(name="last_completed_collective", default=-1)
 
 
 class _FlightGroup(msgspec.Struct):
@@ -84,9 +85,8 @@ class _FlightDump(msgspec.Struct):
 
 
 def is_flight_record(data: object) -> bool:
-    return (
-        isinstance(data, dict) and "version" in data and bool({"entries", "pg_config"} & set(data))
-    )
+    keys = set(data) if isinstance(data, dict) else set()
+    return "version" in keys and bool({"entries", "pg_config"} & keys)
 
 
 def _is_json_dump(head: bytes, name: str) -> bool:
@@ -127,13 +127,12 @@ def read_flight_record(data: object, file_name: str) -> RawCapture:
     entries = _settle_states(dump)
     times = [entry.time_created_ns or number for number, entry in enumerate(entries, 1)]
     for entry, time in zip(entries, times, strict=True):
-        group = entry.group
-        args = _collective_args(entry, group, members.get(group, []))
+        args = _collective_args(entry, members.get(entry.group, []))
         if stack := stacks.distinct[stacks.intern(entry.frames)].text:
             args[Arg.STACK] = stack
         event_type = EventType(Kind.HOST_COLLECTIVE, valid_utf8(entry.profiling_name), args)
         duration_ns = round((entry.duration_ms or 0) * 1e6)
-        builder.add_events(TrackId("groups", group), [(time, duration_ns, event_type)])
+        builder.add_events(TrackId("groups", entry.group), [(time, duration_ns, event_type)])
     # This span covers every call, and makes a rank that never reached one appear in the run.
     first = min(times, default=1)
     last = max(times, default=1)
@@ -155,12 +154,7 @@ def _statuses(dump: _FlightDump) -> list[GroupStatus]:
     """Names the groups of `pg_status`, whose keys are rank-local ids that only entries explain."""
     names = {entry.pg_id: entry.group for entry in dump.entries}
     return [
-        GroupStatus(
-            id=key,
-            name=names.get(key),
-            enqueued=status.last_enqueued_collective,
-            completed=status.last_completed_collective,
-        )
+        GroupStatus(key, names.get(key), status.enqueued, status.completed)
         for key, status in dump.pg_status.items()
     ]
 
@@ -174,17 +168,17 @@ def _settle_states(dump: _FlightDump) -> list[_FlightEntry]:
     )
     deadline = min(filter(None, map(_missed_deadline, entries)), default=math.inf)
     for entry in entries:
-        if entry.retired and (not has_events or entry.profiling_name.startswith("gloo:")):
+        if entry.retired and (not has_events or entry.profiling_name.startswith(GLOO_PREFIX)):
             entry.state = "completed"
         elif entry.state == "completed" and (entry.time_discovered_completed_ns or 0) >= deadline:
             # The abort that follows a timeout ends every kernel.
             entry.state = "scheduled"
-    entries = _resolve_batches(entries, dump.pg_status)
+    entries = _resolve_batches(dump)
     if has_events:
         # A group's collectives run in order. One that was captured into a graph never moves on.
         passed = set()
         for entry in reversed(entries):
-            if entry.is_transfer or entry.profiling_name.startswith("gloo:"):
+            if entry.is_transfer or entry.profiling_name.startswith(GLOO_PREFIX):
                 continue
             if entry.state == "completed" or entry.group in passed:
                 entry.state = "completed"
@@ -200,16 +194,14 @@ def _missed_deadline(entry: _FlightEntry) -> int | None:
     return deadline if (entry.time_discovered_completed_ns or 0) >= deadline else None
 
 
-def _resolve_batches(
-    entries: list[_FlightEntry], statuses: dict[_Count, _FlightStatus]
-) -> list[_FlightEntry]:
+def _resolve_batches(dump: _FlightDump) -> list[_FlightEntry]:
     """Gives batched calls the state of the entry that closes their batch, and drops that entry.
 
     A dump of open calls leaves out that entry once it has ended, and then `pg_status` gives the
     state.
     """
     batches = defaultdict(list)
-    for entry in entries:
+    for entry in dump.entries:
         batches[entry.group, entry.number, entry.p2p_seq_id].append(entry)
     batched_groups = {
         group
@@ -228,19 +220,19 @@ def _resolve_batches(
                 call.state = entry.state
             calls = []
         for call in calls:
-            status = statuses.get(call.pg_id or 0)
+            status = dump.pg_status.get(call.pg_id or 0)
             is_batched = call.is_transfer and call.group in batched_groups
-            ended = status.last_completed_collective if status else 0
+            ended = status.completed if status else 0
             if is_batched and 0 < (call.p2p_seq_id or 0) <= ended:
                 call.state = "completed"
-    return [entry for entry in entries if id(entry) not in closing_entries]
+    return [entry for entry in dump.entries if id(entry) not in closing_entries]
 
 
-def _collective_args(entry: _FlightEntry, group: str, members: list[int]) -> dict[str, Any]:
+def _collective_args(entry: _FlightEntry, members: list[int]) -> dict[str, Any]:
     operation = valid_utf8(entry.profiling_name).rpartition(":")[2]
     args: dict[str, Any] = {
         Arg.COLLECTIVE: operation,
-        Arg.GROUP_NAME: group,
+        Arg.GROUP_NAME: entry.group,
         Arg.SHAPES: entry.input_sizes,
         Arg.DTYPES: list(map(valid_utf8, entry.input_dtypes)),
         Arg.COLLECTIVE_STATE: valid_utf8(entry.state),

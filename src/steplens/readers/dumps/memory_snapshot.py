@@ -97,10 +97,9 @@ def is_snapshot(data: object) -> bool:
 
 
 def read_snapshot(data: object, notes: Notes) -> RawCapture:
+    members = {"segments": data} if isinstance(data, list) else data
     try:
-        snapshot = msgspec.convert(
-            {"segments": data} if isinstance(data, list) else data, _MemorySnapshot
-        )
+        snapshot = msgspec.convert(members, _MemorySnapshot)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise SteplensError(f"it is no usable memory snapshot ({error}); dump it again") from None
     builder = CaptureBuilder(MEMORY_SNAPSHOT)

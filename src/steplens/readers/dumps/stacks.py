@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steplens.core.arrays import Ints, equal_runs, group_ids
+from steplens.core.notes import valid_utf8
 from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY, EventType, TimedEvent
 from steplens.store.schema import Kind, Phase
 from steplens.taxonomy import phases as names
@@ -62,7 +63,7 @@ def _format_frame(frame: dict[Any, Any]) -> tuple[str, bool]:
         else "?"
         for key in ("filename", "line", "name")
     )
-    text = f"{file}({line}): {name}".replace(";", ",").encode(errors="replace").decode()
+    text = valid_utf8(f"{file}({line}): {name}".replace(";", ","))
     return text, file.endswith(".py") or file.startswith("<")
 
 

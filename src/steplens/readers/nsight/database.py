@@ -34,29 +34,21 @@ def _is_truncated(path: Path) -> bool:
 
 
 class Database:
-    def __init__(self, path: Path, notes: Notes) -> None:
+    def __init__(self, path: Path, connection: sqlite3.Connection, notes: Notes) -> None:
         self._notes = notes
         self.is_damaged = False
-        # `immutable` takes no lock and writes no journal, so the folder may be read-only.
-        uri = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
-        self._connection = sqlite3.connect(uri, uri=True)
-        self._connection.text_factory = lambda data: data.decode(errors="replace")
+        self._connection = connection
+        connection.text_factory = lambda data: data.decode(errors="replace")
         try:
             # This is SQLite's way to read on in a file that is shorter than its header says.
-            self._connection.execute("pragma writable_schema = on")
-            self._connection.execute("pragma trusted_schema = off")
+            connection.execute("pragma writable_schema = on")
+            connection.execute("pragma trusted_schema = off")
             listed = "select name from sqlite_master where type = 'table' and rootpage > 0"
-            self.tables = sorted(str(name) for (name,) in self._connection.execute(listed))
+            self.tables = sorted(str(name) for (name,) in connection.execute(listed))
         except (sqlite3.Error, UnicodeError):
-            self.close()
             raise SteplensError("it is a damaged SQLite file; copy or export it again") from None
-        try:
-            refuse_unsupported_tables(self.tables)
-        except NotATraceError:
-            self.close()
-            raise
+        refuse_unsupported_tables(self.tables)
         if not any(name.startswith(("CUPTI_", "NVTX_", "StringIds")) for name in self.tables):
-            self.close()
             raise NotATraceError("it is a database, but no export of Nsight Systems")
         if _is_truncated(path):
             self._note_damage("the export")
@@ -68,9 +60,6 @@ class Database:
             f"{where} is truncated or damaged; the rows before that were read. Copy or export it "
             "again for the rest",
         )
-
-    def close(self) -> None:
-        self._connection.close()
 
     def table(self, name: str) -> str | None:
         """The table of this name, to which later versions add a suffix, as in `NVTX_EVENTS_V2`."""
@@ -101,6 +90,11 @@ class Database:
 def is_nsight_file(head: bytes, name: str) -> bool:
     is_named_report = name.endswith(REPORT_SUFFIXES) and bool(head)
     return is_named_report or head.startswith((_SQLITE_MAGIC, _REPORT_MAGIC))
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    # `immutable` takes no lock and writes no journal, so the folder may be read-only.
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)
 
 
 @contextmanager
@@ -141,9 +135,8 @@ def _export_report(report: Path, shown_as: Path, output: Path) -> None:
             f"nsys cannot be run ({os_reason(error)}); try `{command_line}`"
         ) from None
     if result.returncode or not output.exists():
-        last_line = (
-            (result.stderr or result.stdout).decode(errors="replace").strip().rpartition("\n")[2]
-        )
+        printed = (result.stderr or result.stdout).decode(errors="replace")
+        last_line = printed.strip().rpartition("\n")[2]
         raise SteplensError(f"nsys could not export it ({last_line[:200]}); try `{command_line}`")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ from steplens.readers.builder.capture import (
     sparse_values,
 )
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
-from steplens.readers.nsight.database import Database, as_database, is_nsight_file
+from steplens.readers.nsight.database import Database, as_database, connect, is_nsight_file
 from steplens.readers.reader import Reader, ReaderInput
 from steplens.readers.scan.fields import inner_json
 from steplens.store.schema import Kind
@@ -34,6 +34,7 @@ _CALL_TABLES = ("RUNTIME", "DRIVER")
 # `CUDA_EVENT` holds no work, so leaving it out deserves no note.
 _DEVICE_TABLES = ("KERNEL", "GRAPH_TRACE", "MEMCPY", "MEMSET", "SYNCHRONIZATION", "CUDA_EVENT")
 _ID_BITS = 24
+_ID_MASK = (1 << _ID_BITS) - 1
 _VERSION = re.compile(r"(_v\d+|_pt[sd][zs]){1,4}$")
 # By CUPTI's `copyKind`. The last three are those of unified memory.
 _COPY_KINDS = "HtoD DtoH HtoA AtoH AtoA AtoD DtoA DtoD HtoH PtoP HtoD DtoH DtoD"
@@ -52,12 +53,13 @@ _MARKS = (34, 65)
 _RANGES = (59, 60, 70, 71)
 _NUMBERS = re.compile(r", (stashed seq|seq|op_id) = (-?\d{1,18})")
 _LISTS = re.compile(r", (sizes|input_op_ids) = ")
+_Columns = dict[str, Ints]
 
 
 @dataclass
 class _ExportReader:
     database: Database
-    strings: dict[int, str] = field(default_factory=dict)
+    strings: dict[int, str]
     processes: dict[int, CaptureBuilder] = field(default_factory=dict)
     entries: Counter[int] = field(default_factory=Counter)
     devices: dict[int, set[int]] = field(default_factory=dict)
@@ -66,7 +68,7 @@ class _ExportReader:
         self,
         process: Ints,
         track: tuple[Ints, Ints],
-        columns: dict[str, Ints],
+        columns: _Columns,
         type_index: Ints,
         types: list[EventType],
         lifted: dict[str, str],
@@ -89,14 +91,10 @@ class _ExportReader:
             self.entries[int(process[rows[0]])] += len(rows)
 
     def add_on_host(
-        self,
-        columns: dict[str, Ints],
-        type_index: Ints,
-        types: list[EventType],
-        lifted: dict[str, str],
+        self, columns: _Columns, type_index: Ints, types: list[EventType], lifted: dict[str, str]
     ) -> None:
         process, thread = np.divmod(columns["globalTid"], 1 << _ID_BITS)
-        self.add(process, (process % (1 << _ID_BITS), thread), columns, type_index, types, lifted)
+        self.add(process, (process & _ID_MASK, thread), columns, type_index, types, lifted)
 
     def add_on_device(
         self, table: str, shared: tuple[str, ...], make_type: Callable[..., EventType]
@@ -122,10 +120,9 @@ class _ExportReader:
 
 
 def _copy_type(size: int, kind: int, source: int, target: int) -> EventType:
-    ends = (
-        f" ({_MEMORY[source]} -> {_MEMORY[target]})" if {source, target} <= _MEMORY.keys() else ""
-    )
-    name = f"Memcpy {_DIRECTIONS.get(kind, '')}".strip() + ends
+    name = f"Memcpy {_DIRECTIONS.get(kind, '')}".strip()
+    if source in _MEMORY and target in _MEMORY:
+        name += f" ({_MEMORY[source]} -> {_MEMORY[target]})"
     return EventType(Kind.COPY, name, {Arg.BYTES_MOVED: size} if size >= 0 else None)
 
 
@@ -144,13 +141,14 @@ def _memset_type(size: int) -> EventType:
 def read_export(source: ReaderInput) -> Iterator[RawCapture]:
     """Yields the capture of each process, those with devices first."""
     notes = source.notes
-    with as_database(source) as path, closing(Database(path, notes)) as database:
-        export = _ExportReader(database)
+    with as_database(source) as path, closing(connect(path)) as connection:
+        database = Database(path, connection, notes)
         # The rest of this table holds the environment, so only what events name is ever used.
-        export.strings = {k: str(text) for k, text in database.rows("StringIds", ("id", "value"))}
+        strings = {k: str(text) for k, text in database.rows("StringIds", ("id", "value"))}
+        export = _ExportReader(database, strings)
         for table in _CALL_TABLES:
             _add_calls(export, table)
-        ranges, types = _read_ranges(database, export.strings)
+        ranges, types = _read_ranges(database, strings)
         lifted: dict[str, str] = {Arg.EXTERNAL_ID: "op_id", Arg.SEQUENCE: "seq"}
         export.add_on_host(ranges, ranges["type"], types, lifted)
         export.add_on_device("KERNEL", _KERNEL_COLUMNS, export.kernel_type)
@@ -173,7 +171,7 @@ def read_export(source: ReaderInput) -> Iterator[RawCapture]:
         export.entries[working[0]] += export.entries[process]
     for number, process in enumerate(processes):
         is_only = number == 0 and len(working or processes) == 1
-        name = "" if is_only else f"process{number}-pid{process % (1 << _ID_BITS)}"
+        name = "" if is_only else f"process{number}-pid{process & _ID_MASK}"
         builder = export.processes.pop(process)
         yield builder.finish(metadata[process], export.entries[process], database.is_damaged, name)
 
@@ -199,7 +197,7 @@ def _read_metadata(export: _ExportReader) -> dict[int, CaptureMetadata]:
     base_ns = int(starts[:1].max(initial=0))
     metadata = {}
     for process in export.processes:
-        mapping = {cuda: gpu for pid, cuda, gpu in visible if pid == process % (1 << _ID_BITS)}
+        mapping = {cuda: gpu for pid, cuda, gpu in visible if pid == process & _ID_MASK}
         numbers = mapping or {number: number for number in gpus}
         known = [DeviceProperties(cuda, *gpus[gpu]) for cuda, gpu in numbers.items() if gpu in gpus]
         metadata[process] = CaptureMetadata(base_ns, accelerators=known)
@@ -209,7 +207,7 @@ def _read_metadata(export: _ExportReader) -> dict[int, CaptureMetadata]:
 def _name_threads(export: _ExportReader) -> None:
     for thread, name in export.database.rows("ThreadNames", ("globalTid", "nameId")):
         if type(thread) is int and (builder := export.processes.get(thread >> _ID_BITS)):
-            track = TrackId((thread >> _ID_BITS) % (1 << _ID_BITS), thread % (1 << _ID_BITS))
+            track = TrackId((thread >> _ID_BITS) & _ID_MASK, thread & _ID_MASK)
             builder.name_track(track, export.strings.get(name))
 
 
@@ -228,9 +226,7 @@ def _note_unread(database: Database, notes: Notes) -> None:
         )
 
 
-def _read_ranges(
-    database: Database, strings: Mapping[int, str]
-) -> tuple[dict[str, Ints], list[EventType]]:
+def _read_ranges(database: Database, strings: dict[int, str]) -> tuple[_Columns, list[EventType]]:
     """Reads NVTX ranges and marks, and splits off what PyTorch appends to their names."""
     types: dict[tuple[str, bool, bool], int] = {}
     cells: list[int] = []

@@ -39,7 +39,6 @@ _MEMORY_TYPES = ("Allocate", "Free", "ReservedAllocate", "ReservedFree")
 _MEMORY_FIELDS: dict[int, str] = {3: Arg.ADDRESS, 6: Arg.BYTES, 8: Arg.ALLOCATED, 9: Arg.RESERVED}
 _MEMORY_FIELDS |= {10: "peak_allocated", 11: "peak_reserved"}
 
-_TrackEvent = tuple[TrackId, TimedEvent]
 _kind_of = lru_cache(kind_of_category)
 
 
@@ -95,7 +94,7 @@ def _type_name(event: Message, names: tuple[str, ...] = _TYPES) -> str:
     return names[number] if 0 <= (number := event.whole(2)) < len(names) else f"Type{number}"
 
 
-def _read_node(node: Message) -> Iterator[_TrackEvent]:
+def _read_node(node: Message) -> Iterator[tuple[TrackId, TimedEvent]]:
     host = node.message(3)
     if node.whole(2) >= 0:
         args = _op_args(node.message(6).message(1)) if 6 in node.values else None
@@ -146,10 +145,9 @@ def _op_args(supplement: Message) -> dict[str, Any]:
     def dtypes(listed: Message) -> list[str]:
         return [str(name, "utf-8", "replace") for name in listed.each(1)]
 
-    return convert_args(
-        {
-            "input_shapes": by_argument(supplement.message(5), shapes),
-            "input_dtypes": by_argument(supplement.message(6), dtypes),
-            "callstack": supplement.text(7),
-        }
-    )
+    args = {
+        "input_shapes": by_argument(supplement.message(5), shapes),
+        "input_dtypes": by_argument(supplement.message(6), dtypes),
+        "callstack": supplement.text(7),
+    }
+    return convert_args(args)

@@ -18,6 +18,7 @@ from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
 from steplens.readers.chrome.records import is_needed, to_capture
 from steplens.readers.paddle.arguments import RESERVED_MEMORY_NAME, add_window_args, convert_args
 from steplens.readers.reader import Encoding, Reader, ReaderInput
+from steplens.readers.scan.fields import json_objects
 from steplens.readers.scan.scanners import EventBatch
 from steplens.readers.scan.trace import RawTrace, ScanOptions, scan_trace
 from steplens.store.columns import Text
@@ -75,13 +76,11 @@ def read_paddle_json(source: ReaderInput) -> list[RawCapture]:
     codes[: len(_LIFTED_ARGS)] = [KEY_CODES[key] for key in _LIFTED_ARGS.values()]
     is_reserving = raw.by_head(lambda head: (head.category or "").startswith("Reserved"), bool)
     raw.name.codes[is_reserving] = len(raw.name.values)
-    devices = raw.header.get("deviceProperties")
     raw.name = Text(raw.name.codes, [*raw.name.values, RESERVED_MEMORY_NAME])
     raw.args = raw.args.map_text(_convert_json_args)
     raw.value_key = codes[raw.value_key]
     raw.heads = [head._replace(tid=_THREAD_SUFFIX.sub("", head.tid)) for head in raw.heads]
-    listed = devices if isinstance(devices, list) else []
-    accelerators = [_device_properties(device) for device in listed if isinstance(device, dict)]
+    accelerators = list(map(_device_properties, json_objects(raw.header.get("deviceProperties"))))
     return [to_capture(raw, CaptureMetadata(accelerators=accelerators), FORMAT)]
 
 
@@ -165,8 +164,7 @@ def _use_exact_starts(raw: RawTrace) -> None:
         agrees = np.abs(origins - np.sort(origins)[len(rows) // 2]) < 1000
         raw.start[rows[agrees]] = origins[agrees].max() + exact[agrees]
     order = np.flatnonzero(~is_start & (raw.value_key != _EXACT_END))
-    order = order[np.argsort(raw.value_row[order], kind="stable")]
-    raw.keep_values(order)
+    raw.keep_values(order[np.argsort(raw.value_row[order], kind="stable")])
 
 
 def _convert_json_args(text: str) -> str | None:

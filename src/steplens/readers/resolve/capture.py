@@ -54,7 +54,7 @@ def resolve_capture(raw: RawCapture, rules: TraceRules, notes: Notes) -> Capture
             "and `baseTimeNanoseconds` in nanoseconds"
         )
     events = ordered.events
-    is_pytorch = not among(events.kind, *_GENERIC_KINDS).all()
+    is_pytorch = not events.is_kind(*_GENERIC_KINDS).all()
     is_dump = raw.format in (MEMORY_SNAPSHOT, FLIGHT_RECORD)
     nest(events)
     lost = link_launches(events, ordered.values)

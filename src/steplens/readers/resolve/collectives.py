@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from steplens.store.schema import (
     Events,
     Groups,
     Kind,
-    among,
     decode_args,
     input_shapes,
 )
@@ -40,18 +39,15 @@ _SAME_SIZE_OUT = ("all_reduce", "broadcast")
 _NESTING_LEVELS = 3
 _PEER_ARGUMENT = 2
 
-
-class _KnownGroups(NamedTuple):
-    """The process groups in the trace's metadata, and the first row that has each name."""
-
-    groups: Groups
-    rows: dict[str | None, int]
+_Fields = dict[str, Any]
+_KnownGroups = dict[str | None, tuple[str | None, str | None, int]]
+"""The name, ranks and size of each process group in the trace's metadata, by its name."""
 
 
 def collectives_table(
     events: Events, args: Args, values: ArgValues, groups: Groups, rules: TraceRules, notes: Notes
 ) -> Collectives:
-    is_collective = among(events.kind, Kind.COLLECTIVE, Kind.HOST_COLLECTIVE)
+    is_collective = events.is_kind(Kind.COLLECTIVE, Kind.HOST_COLLECTIVE)
     rows = np.flatnonzero(is_collective)
     chain = [rows]
     while len(chain) < _NESTING_LEVELS:
@@ -59,21 +55,23 @@ def collectives_table(
     names = [events.name.take(level) for level in chain]
     texts = [args.json.take(take_or(events.args, level)) for level in chain]
     variant, examples = group_ids(*(column.codes for column in (*names, *texts)))
-    first_rows = {name: row for row, name in [*enumerate(groups.name.tolist())][::-1]}
-    known = _KnownGroups(groups, first_rows)
+    listed = [*zip(groups.name.tolist(), groups.ranks.tolist(), groups.size.tolist(), strict=True)]
+    known = {group[0]: group for group in reversed(listed)}
+    if len(listed) == 1:
+        known[None] = listed[0]
     described = [
         _describe([n[row] or "" for n in names], [decode_args(t[row]) for t in texts], known, rules)
         for row in examples.tolist()
     ]
     custom = ~names[0].where(NCCL_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
-    custom &= ~events.category.take(rows).where(CATEGORIES[Kind.COLLECTIVE].__eq__)
+    custom &= ~events.category.take(rows).is_in(CATEGORIES[Kind.COLLECTIVE])
     notes.info(
         "custom_collectives",
         "{n} {kernel|kernels} outside NCCL and RCCL {counts|count} as communication by name",
         int(custom.sum()),
     )
     table = Collectives.of(described).take(variant)
-    is_undescribed = table.operation.where("send_recv".__eq__) & (table.group_name.codes < 0)
+    is_undescribed = table.operation.is_in("send_recv") & (table.group_name.codes < 0)
     if len(undescribed := np.flatnonzero(is_undescribed & (table.in_bytes < 0))):
         batches = _batched_calls(events, args, rows, undescribed)
         for at, batch in zip(undescribed.tolist(), batches, strict=True):
@@ -88,11 +86,11 @@ def collectives_table(
 
 def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) -> None:
     """Fills in Gloo's peers, which only the op that began a transfer names, by group rank."""
-    is_transfer = table.operation.where(("send", "recv").__contains__)
+    is_transfer = table.operation.is_in("send", "recv")
     transfers = np.flatnonzero(is_transfer & (events.kind[rows] == Kind.HOST_COLLECTIVE))
     if not len(transfers):
         return
-    ops = np.flatnonzero(events.name.where(HOST_TRANSFER_OPS.__contains__))
+    ops = np.flatnonzero(events.name.is_in(*HOST_TRANSFER_OPS))
     op = take_or(ops, np.searchsorted(ops, rows[transfers]) - 1)
     op[events.track[op] != events.track[rows[transfers]]] = NONE
     inputs = args.scalars.take(take_or(events.args, op))
@@ -104,8 +102,8 @@ def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) 
 
 
 def _describe(
-    names: list[str], args: list[dict[str, Any]], known: _KnownGroups, rules: TraceRules
-) -> dict[str, Any]:
+    names: list[str], args: list[_Fields], known: _KnownGroups, rules: TraceRules
+) -> _Fields:
     stated = next((arguments for arguments in args if Arg.COLLECTIVE in arguments), {})
     spans = zip(map(BACKEND_SPAN.match, names), args, strict=True)
     span_name, span_args = next(((match[1], each) for match, each in spans if match), ("", {}))
@@ -125,9 +123,7 @@ def _describe(
     return {"operation": operation, "peer": peer, "state": state} | sizes | group
 
 
-def _describe_batch(
-    stated: list[dict[str, Any]], known: _KnownGroups, rules: TraceRules
-) -> dict[str, Any]:
+def _describe_batch(stated: list[_Fields], known: _KnownGroups, rules: TraceRules) -> _Fields:
     """Describes several transfers as one: the input is what is sent, the output what arrives."""
     calls = [_describe([""], [arguments], known, rules) for arguments in stated]
     if len(calls) == 1:
@@ -144,7 +140,7 @@ def _describe_batch(
     return common | {"operation": operation or "send_recv", "in_bytes": sent, "out_bytes": received}
 
 
-def _stated_sizes(stated: dict[str, Any]) -> dict[str, Any]:
+def _stated_sizes(stated: _Fields) -> _Fields:
     dtype = short_text(stated.get(Arg.COLLECTIVE_DTYPE))
     return {
         "dtype": dtype,
@@ -153,7 +149,7 @@ def _stated_sizes(stated: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _input_size(args: dict[str, Any]) -> dict[str, Any]:
+def _input_size(args: _Fields) -> _Fields:
     shapes = input_shapes(args)
     dtypes = args.get(Arg.DTYPES)
     if not (isinstance(shapes, list) and isinstance(dtypes, list) and shapes and dtypes):
@@ -174,31 +170,28 @@ def _tensor_bytes(shape: object, dtype: str | None) -> int | None:
     return whole_number(math.prod(extents) * size) if len(extents) == len(shape) else None
 
 
-def _describe_group(stated: dict[str, Any], known: _KnownGroups) -> dict[str, Any]:
+def _describe_group(stated: _Fields, known: _KnownGroups) -> _Fields:
     name = short_text(stated.get(Arg.GROUP_NAME, stated.get(Arg.GROUP_ID)))
     size = whole_number(stated.get(Arg.GROUP_SIZE))
     # Long rank lists are cut short with "...", so the header's list is the better one.
     ranks = rank_list(stated.get(Arg.GROUP_RANKS))
-    groups, rows = known
-    if name in rows or (name is None and len(groups) == 1):
-        row = rows.get(name, 0)
-        name = groups.name[row]
-        ranks = groups.ranks[row] or ranks
-        size = size or whole_number(int(groups.size[row]))
+    if name in known:
+        name, listed_ranks, listed_size = known[name]
+        ranks = listed_ranks or ranks
+        size = size or whole_number(listed_size)
     return {"group_name": name, "group_size": size, "group_ranks": ranks}
 
 
 def _batched_calls(
     events: Events, args: Args, kernels: Ints, positions: Ints
-) -> list[list[dict[str, Any]]]:
+) -> list[list[_Fields]]:
     """For `kernels[positions]`, the arguments of the transfers that each one carries out.
 
     NCCL launches the kernel of `batch_isend_irecv` when the batch closes, after the ops that
     describe its transfers have ended. Those are the ones since the thread last launched a
     collective.
     """
-    ops = events.of_kind(Kind.OP)
-    ops = ops[events.name.take(ops).where(COMMS_OP.__eq__)]
+    ops = events.with_name(events.of_kind(Kind.OP), COMMS_OP.__eq__)
     texts = args.json.take(events.args[ops])
     is_transfer = texts.where(lambda t: decode_args(t).get(Arg.COLLECTIVE) in ("send", "recv"))
     launches = np.unique(events.launch[kernels])
@@ -208,9 +201,7 @@ def _batched_calls(
     is_batched = is_transfer & (next_launch >= 0) & (events.track[next_launch] == events.track[ops])
     is_batched &= events.start_ns[next_launch] >= events.spans(ops)[1]
     decoded = {code: decode_args(texts.values[code]) for code in texts.used().tolist()}
-    batches: dict[int, list[dict[str, Any]]] = {}
-    for launch, code in zip(
-        next_launch[is_batched].tolist(), texts.codes[is_batched].tolist(), strict=True
-    ):
+    batches: dict[int, list[_Fields]] = {}
+    for launch, code in np.column_stack([next_launch, texts.codes])[is_batched].tolist():
         batches.setdefault(launch, []).append(decoded[code])
     return [batches.get(launch, []) for launch in events.launch[kernels[positions]].tolist()]

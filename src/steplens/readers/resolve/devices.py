@@ -25,7 +25,6 @@ from steplens.store.schema import (
     Devices,
     Events,
     Kind,
-    among,
     decode_args,
 )
 from steplens.taxonomy.accelerators import (
@@ -93,7 +92,7 @@ def find_devices(
 def _devices_with(ordered: SortedTables, *kinds: Kind) -> list[str]:
     """The devices that have events of these kinds."""
     events = ordered.events
-    tracks = np.flatnonzero(np.bincount(events.track[among(events.kind, *kinds)]))
+    tracks = np.flatnonzero(np.bincount(events.track[events.is_kind(*kinds)]))
     return sorted(ordered.tracks.device.take(tracks).compacted().values, key=natural_key)
 
 
@@ -138,7 +137,6 @@ def _accelerator_from_ops(
 ) -> Accelerator | None:
     """The accelerator whose use the host's own events reveal, if any."""
     names = list(filter(_ANY_OP.match, ordered.events.name.values))
-    threads = ordered.tracks.name.values
     for accelerator in _ACCELERATORS:
         if _matches(accelerator.ops, names):
             return accelerator
@@ -149,7 +147,7 @@ def _accelerator_from_ops(
     has_aten = _has_aten_ops(ordered.events)
     is_used = (
         (has_aten and any(device.isdigit() for device in allocations.device.values))
-        or any(map(AUTOGRAD_THREAD.search, threads))
+        or any(map(AUTOGRAD_THREAD.search, ordered.tracks.name.values))
         or (metadata.accelerators and _has_backward_thread(ordered.events))
         or (metadata.accelerators and _has_offloaded_matmuls(ordered))
     )
@@ -165,7 +163,7 @@ def _has_aten_ops(events: Events) -> bool:
 def _has_backward_thread(events: Events) -> bool:
     """Whether some thread runs backward nodes and no other op."""
     ops = events.of_kind(Kind.OP)
-    ops = ops[nearest_ancestor(events.parent, among(events.kind, Kind.OP), events.parent[ops]) < 0]
+    ops = ops[nearest_ancestor(events.parent, events.is_kind(Kind.OP), events.parent[ops]) < 0]
     is_node = events.name.take(ops).where(BACKWARD_OP.match)
     marked = events.track[events.of_kind(Kind.STEP, Kind.LOADER)]
     others = np.append(events.track[ops[~is_node]], marked)
@@ -175,16 +173,16 @@ def _has_backward_thread(events: Events) -> bool:
 def _has_offloaded_matmuls(ordered: SortedTables) -> bool:
     """Whether there are matrix multiplications, and none of them took the CPU's code path."""
     events = ordered.events
-    callers = events.parent[events.name.where(CPU_MATMUL_CALL.__eq__)]
-    is_matmul = events.name.where(DENSE_MATMULS.__contains__)
+    callers = events.parent[events.name.is_in(CPU_MATMUL_CALL)]
+    is_matmul = events.name.is_in(*DENSE_MATMULS)
     if not is_matmul.any() or take_or(is_matmul, callers, False).any():
         return False
     # Kineto has numbered its events since PyTorch 1.13, which is later than `resolve_conj`.
-    return bool(ordered.values.key.where(Arg.EVENT_INDEX.__eq__).any())
+    return bool(ordered.values.key.is_in(Arg.EVENT_INDEX).any())
 
 
 def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocations:
-    is_allocation = among(events.kind, Kind.ALLOCATION)
+    is_allocation = events.is_kind(Kind.ALLOCATION)
     rows = np.flatnonzero(is_allocation)
     table = Allocations(
         event=rows,
@@ -199,13 +197,11 @@ def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocati
 
 
 def allocator_states_table(events: Events, args: Args, values: ArgValues) -> AllocatorStates:
-    rows = events.of_kind(Kind.INSTANT)
-    rows = rows[events.name.take(rows).where(_STATE_NAMES.__contains__)]
+    rows = events.with_name(events.of_kind(Kind.INSTANT), _STATE_NAMES.__contains__)
     if not len(rows):
         return AllocatorStates.of()
-    is_state = np.zeros(len(events), bool)
+    is_state = events.mask(rows)
     texts = args.json.take(events.args[rows])
-    is_state[rows] = True
     largest = (whole_number(decode_args(text).get(Arg.LARGEST_FREE)) for text in texts.tolist())
     return AllocatorStates(
         event=rows,

@@ -241,18 +241,10 @@ def _track_order(key: _TrackKey) -> tuple[object, ...]:
 
 
 def _tracks_table(keys: list[_TrackKey], track_names: TrackNames) -> Tracks:
-    return Tracks.of(
-        [
-            {
-                "device": device,
-                "pid": pid,
-                "tid": tid,
-                "process": track_names.get((pid, None)),
-                "name": track_names.get((pid, tid)),
-            }
-            for device, pid, tid in keys
-        ]
-    )
+    devices, pids, tids = map(Text.of, zip(*keys, strict=True))
+    processes = Text.of(track_names.get((pid, None)) for _, pid, _ in keys)
+    threads = Text.of(track_names.get((pid, tid)) for _, pid, tid in keys)
+    return Tracks(devices, pids, tids, processes, threads)
 
 
 def _counter_rows(raw: RawCapture) -> Ints:

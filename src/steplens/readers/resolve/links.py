@@ -25,7 +25,6 @@ from steplens.store.schema import (
     Phase,
     Tracks,
     Waits,
-    among,
     decode_args,
 )
 from steplens.taxonomy.events import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_CALL
@@ -39,9 +38,9 @@ _SYNC = tag_pattern(*SYNCS)
 
 def link_launches(events: Events, values: ArgValues) -> Ints:
     """Fills in `launch` and `parent` of device work. Returns the launches whose work is lost."""
-    is_call = among(events.kind, *RUNTIME_CALLS)
+    is_call = events.is_kind(*RUNTIME_CALLS)
     calls, call_ids = values_among(values, is_call, Arg.CORRELATION)
-    on_device = among(events.kind, *DEVICE_WORK, Kind.SYNC)
+    on_device = events.is_kind(*DEVICE_WORK, Kind.SYNC)
     work, work_ids = values_among(values, on_device, Arg.CORRELATION)
     launch = take_or(calls, index_of(call_ids, work_ids))
     events.launch[work] = launch
@@ -64,8 +63,7 @@ def lost_launches(events: Events) -> Ints:
 
 def _is_captured(events: Events, launches: Ints) -> Flags:
     """Marks the launches made during a graph capture, which add a node and run nothing."""
-    calls = events.of_kind(Kind.RUNTIME)
-    capture_calls = calls[events.name.take(calls).where(GRAPH_CAPTURE_CALL.search)]
+    capture_calls = events.with_name(events.of_kind(Kind.RUNTIME), GRAPH_CAPTURE_CALL.search)
     capture_calls = capture_calls[np.argsort(events.start_ns[capture_calls])]
     begins = events.name.take(capture_calls).where(GRAPH_CAPTURE_BEGIN.search)
     # The trace may start in the middle of a capture.
@@ -75,13 +73,13 @@ def _is_captured(events: Events, launches: Ints) -> Flags:
 
 def _link_by_external_id(events: Events, values: ArgValues) -> None:
     """Finds the op of work whose launch is missing, or is on a thread of another name."""
-    is_work = among(events.kind, *DEVICE_WORK)
+    is_work = events.is_kind(*DEVICE_WORK)
     if not (events.parent[is_work] < 0).any():
         return
     work, ids = values_among(values, is_work, *EXTERNAL_IDS)
     if not ((events.parent[work] < 0) & (ids != 0)).any():
         return
-    is_span = among(events.kind, Kind.STEP, *NAMED_SPANS)
+    is_span = events.is_kind(Kind.STEP, *NAMED_SPANS)
     spans, span_ids = values_among(values, is_span, *EXTERNAL_IDS)
     op = take_or(spans, index_of(span_ids, ids))
     op[(ids == 0) | (events.start_ns[op] > events.start_ns[work])] = NONE
@@ -93,21 +91,21 @@ def _link_by_external_id(events: Events, values: ArgValues) -> None:
 
 def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -> Waits:
     """Finds who waited for which work, from the records of `enable_cuda_sync_events`."""
-    is_record = among(events.kind, Kind.SYNC) & (events.launch >= 0)
+    is_record = events.is_kind(Kind.SYNC) & (events.launch >= 0)
     if not len(records := np.flatnonzero(is_record)):
         return Waits.of()
     call = events.launch[records]
     own_track = events.track[records]
-    calls, ids = values_among(values, among(events.kind, *RUNTIME_CALLS), Arg.CORRELATION)
+    calls, ids = values_among(values, events.is_kind(*RUNTIME_CALLS), Arg.CORRELATION)
     event_record = take_or(calls, index_of(ids, values_for(values, is_record, Arg.EVENT_RECORD)))
 
     streams = args.json.take(events.args[records]).map_text(_awaited_stream)
-    track_keys = list(zip(tracks.device.tolist(), tracks.tid.tolist(), strict=True))
+    track_keys = zip(tracks.device.tolist(), tracks.tid.tolist(), strict=True)
     track_of = {key: track for track, key in enumerate(track_keys)}
     awaited_keys = zip(tracks.device.take(own_track).tolist(), streams.tolist(), strict=True)
     other_track = np.array([track_of.get(key, NONE) for key in awaited_keys])
 
-    is_stream_sync = events.name.take(records).where(STREAM_SYNC_NAME.__eq__)
+    is_stream_sync = events.name.take(records).is_in(STREAM_SYNC_NAME)
     awaited = _adjacent_work(
         events,
         np.where(is_stream_sync & (other_track < 0), own_track, other_track),
@@ -116,7 +114,7 @@ def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -
     )
     # `cudaEventQuery` gets a record too, but never waits.
     is_blocking = events.name.take(call).where(_SYNC.match)
-    is_stream_wait = events.name.take(records).where(STREAM_WAIT_NAME.__eq__)
+    is_stream_wait = events.name.take(records).is_in(STREAM_WAIT_NAME)
     waiter = np.where(
         is_stream_wait,
         _adjacent_work(events, own_track, call, offset=0),
@@ -150,9 +148,7 @@ def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -
     same_arrow = (flows.id[:-1] == flows.id[1:]) & (flows.kind.codes[:-1] == flows.kind.codes[1:])
     continues = (flows.type[:-1] != RowType.FLOW_END) & (flows.type[1:] != RowType.FLOW_START)
     first = np.flatnonzero(same_arrow & continues)
-    event = enclosing(
-        events, among(events.kind, *HOST_SPANS, *DEVICE_WORK), flows.track, flows.time
-    )
+    event = enclosing(events, events.is_kind(*HOST_SPANS, *DEVICE_WORK), flows.track, flows.time)
     _prefer_numbered_ops(events, values, flows, event)
     first = first[(event[first] >= 0) & (event[first + 1] >= 0)]
     notes.info(
@@ -174,17 +170,16 @@ def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -
 
 def _prefer_numbered_ops(events: Events, values: ArgValues, flows: Flows, event: Ints) -> None:
     """Attaches a backward flow to its op, not to a child that starts in the same microsecond."""
-    rows = np.flatnonzero(flows.kind.where(BACKWARD_LINK.__eq__))
+    rows = np.flatnonzero(flows.kind.is_in(BACKWARD_LINK))
     if len(rows):
-        numbered = np.zeros(len(events), bool)
-        numbered[values_among(values, among(events.kind, Kind.OP), Arg.SEQUENCE)[0]] = True
+        numbered = events.mask(values_among(values, events.is_kind(Kind.OP), Arg.SEQUENCE)[0])
         op = enclosing(events, numbered, flows.track[rows], flows.time[rows])
         exact = (op >= 0) & (take_or(events.start_ns, op) == flows.time[rows])
         event[rows[exact]] = op[exact]
 
 
 def _links_from_sequence_numbers(events: Events, values: ArgValues) -> Links:
-    ops, number = values_among(values, among(events.kind, Kind.OP), Arg.SEQUENCE)
+    ops, number = values_among(values, events.is_kind(Kind.OP), Arg.SEQUENCE)
     is_node = events.name.take(ops).where(GRADIENT_NODE.match)
     # Ops that need no gradient repeat the next number; the last to carry it made the node.
     forward = np.flatnonzero(events.phase[ops] != Phase.BACKWARD)

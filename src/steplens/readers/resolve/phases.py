@@ -6,7 +6,7 @@ from steplens.core.arrays import Flags, Ints, take_or
 from steplens.core.intervals import Intervals, window_index, window_values
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.nesting import track_slices
-from steplens.store.schema import DEVICE_WORK, Args, Events, Kind, Phase, Phases, among
+from steplens.store.schema import DEVICE_WORK, Args, Events, Kind, Phase, Phases
 from steplens.taxonomy import phases as names
 
 _NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
@@ -20,7 +20,7 @@ _SCOPE_PATTERNS = {
 def resolve_phases(events: Events, markers: HostSteps) -> Phases:
     """Fills in every event's `phase`, and returns the intervals that the host spent in each."""
     labelled, label = _labelled_spans(events)
-    if not len(labelled) and not among(events.kind, Kind.OP).any():
+    if not len(labelled) and not events.is_kind(Kind.OP).any():
         return Phases.of()
     start, end = events.spans(labelled)
     backward = Intervals.union_of(start[label == Phase.BACKWARD], end[label == Phase.BACKWARD])
@@ -44,7 +44,7 @@ def resolve_phases(events: Events, markers: HostSteps) -> Phases:
             _paint_phases(events.phase[track], events.start_ns[track], intervals)
     work = events.of_kind(*DEVICE_WORK)
     events.phase[work] = take_or(events.phase, events.origin_of(work), Phase.OTHER)
-    events.phase[among(events.kind, Kind.STEP)] = Phase.OTHER
+    events.phase[events.is_kind(Kind.STEP)] = Phase.OTHER
     return _phases_table(intervals)
 
 
@@ -59,7 +59,7 @@ def _phases_table(intervals: dict[Phase, Intervals]) -> Phases:
 def _labelled_spans(events: Events) -> tuple[Ints, Ints]:
     """The spans whose kind or name states their phase."""
     label = np.zeros(len(events), np.uint8)
-    label[among(events.kind, Kind.LOADER)] = Phase.INPUT
+    label[events.is_kind(Kind.LOADER)] = Phase.INPUT
     for kind, phase_of in ((Kind.OP, _phase_of_op), (Kind.ANNOTATION, _phase_of_annotation)):
         rows = events.of_kind(kind)
         label[rows] = events.name.take(rows).map(phase_of, np.uint8, Phase.OTHER)
@@ -136,9 +136,9 @@ def _loop_threads(events: Events, labelled: Ints) -> Flags:
     """The tracks that run the loop, as opposed to helpers such as gloo's or the pinning thread."""
     is_loop_thread = np.zeros(int(events.track.max()) + 1, bool)
     is_loop_thread[events.track[labelled]] = True
-    is_loop_thread[events.track[among(events.kind, Kind.STEP, Kind.LAUNCH)]] = True
+    is_loop_thread[events.track[events.is_kind(Kind.STEP, Kind.LAUNCH)]] = True
     if not is_loop_thread.any():
-        is_loop_thread[events.track[among(events.kind, Kind.OP)]] = True
+        is_loop_thread[events.track[events.is_kind(Kind.OP)]] = True
     return is_loop_thread
 
 
@@ -157,9 +157,7 @@ def _phase_intervals(
     events: Events, is_loop_thread: Flags, start: Ints, end: Ints, label: Ints, markers: HostSteps
 ) -> dict[Phase, Intervals]:
     """Joins labelled spans and outermost ops; a gap between two of one phase is that phase too."""
-    rows = np.flatnonzero(
-        among(events.kind, Kind.OP, Kind.LAUNCH) & (events.phase <= Phase.FORWARD)
-    )
+    rows = np.flatnonzero(events.is_kind(Kind.OP, Kind.LAUNCH) & (events.phase <= Phase.FORWARD))
     outermost = ~events.has_parent_of(rows, Kind.OP)
     rows = rows[outermost & is_loop_thread.take(events.track[rows])]
     op_start, op_end = events.spans(rows)
@@ -173,7 +171,7 @@ def _phase_intervals(
     # Input is not bridged: between two loader calls with no op lies the rest of the step.
     joins = (phase[:-1] == phase[1:]) & (step[:-1] == step[1:]) & (phase[1:] != Phase.INPUT)
     # With no op at all, as in a monitor's log, the labels are all there is to go by.
-    joins &= len(rows) > 0 or among(events.kind, Kind.OP, Kind.LAUNCH).any()
+    joins &= len(rows) > 0 or events.is_kind(Kind.OP, Kind.LAUNCH).any()
     end[:-1][joins] = np.maximum(end[:-1], start[1:])[joins]
     return _by_phase(start, end, phase)
 
@@ -201,12 +199,7 @@ def phases_by_name(events: Events, args: Args) -> Phases:
     events.phase[rows] = phase
     events.phase[loaders] = Phase.INPUT
     rows = np.append(rows, loaders)
-    times: dict[Phase, Intervals] = {
-        label: Intervals.union_of(*events.spans(rows[events.phase[rows] == label]))
-        for label in Phase
-        if label != Phase.OTHER
-    }
-    return _phases_table(times)
+    return _phases_table(_by_phase(*events.spans(rows), events.phase[rows]))
 
 
 def _phase_of_scope(name: str) -> Phase:

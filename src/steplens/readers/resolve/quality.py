@@ -9,7 +9,7 @@ from steplens.core.notes import Notes
 from steplens.core.units import DAY, MS, SECOND
 from steplens.readers.builder.arguments import Arg, values_among
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG, Tables
-from steplens.store.schema import DEVICE_WORK, HOST, NAMED_SPANS, ArgValues, Events, Kind, among
+from steplens.store.schema import DEVICE_WORK, HOST, NAMED_SPANS, ArgValues, Events, Kind
 from steplens.taxonomy.communication import HOST_LAUNCH_PREFIXES
 
 _YEAR_NS = 365 * DAY
@@ -180,7 +180,7 @@ def _lacks_collective_events(tables: Tables) -> bool:
 def note_dropped_ops(events: Events, values: ArgValues, notes: Notes) -> None:
     """Warns if a tool has dropped ops, which shows as gaps in their consecutive ids."""
     sample = values.take(np.arange(min(len(values), _MAX_SAMPLED_VALUES)))
-    is_op = among(events.kind, *NAMED_SPANS)
+    is_op = events.is_kind(*NAMED_SPANS)
     strides = np.diff(sorted_unique(values_among(sample, is_op, Arg.EXTERNAL_ID)[1]))
     if len(strides) < _MIN_OPS or len(sorted_unique(strides)) < _MIN_STRIDES:
         return

@@ -69,10 +69,9 @@ def resolve_steps(
         host = HostSteps.of(inputs.recorded_steps)
     elif inputs.format == MONITOR_LOG:
         # Only steps that have ended are logged, and time between them is that of lost lines.
-        host = steps_from_markers(
-            Markers.of_rows(StepSource.MARKER, events, events.of_kind(Kind.STEP))
-        )
-        evaluations = loop.ranges[events.name.take(loop.ranges).where(EVALUATION.__eq__)]
+        markers = Markers.of_rows(StepSource.MARKER, events, events.of_kind(Kind.STEP))
+        host = steps_from_markers(markers)
+        evaluations = events.with_name(loop.ranges, EVALUATION.__eq__)
         has_gap = host.start[1:] > host.end[:-1]
         is_pause = has_gap & np.isin(host.end[:-1], events.start_ns[evaluations])
         host = insert_pauses(host, np.flatnonzero(is_pause))
@@ -142,13 +141,12 @@ def _suggest_markers(loop: LoopActivity) -> str | None:
     rows = rows[~events.name.take(rows).where(names.LIBRARY_RANGE.match)]
     series = group_by_series(events, rows)
     series.sort(key=lambda group: (len(group) < 2, -int(events.duration_ns[group].sum())))
-    patterns = [
-        f"'{_as_pattern(events.name[group[0]] or '')}'" for group in series[:_MAX_SUGGESTIONS]
-    ]
+    patterns = [_as_pattern(events.name[group[0]] or "") for group in series[:_MAX_SUGGESTIONS]]
     return f"--step-marker could take {format_list(patterns)}" if patterns else None
 
 
 def _as_pattern(name: str) -> str:
-    """A pattern that matches a name's whole series, and can be pasted between single quotes."""
+    """A pattern that matches a name's whole series, in single quotes for a shell."""
     escaped = re.sub(r"[][(){}|*+?.^$\\]", r"\\\g<0>", name[:_MAX_SHOWN_CHARS])
-    return re.sub(r"\d+", r"\\d+", escaped).replace("'", ".")
+    pattern = re.sub(r"\d+", r"\\d+", escaped).replace("'", ".")
+    return f"'{pattern}'"

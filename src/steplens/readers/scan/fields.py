@@ -52,3 +52,7 @@ def rank_list(value: object) -> str | None:
 def track_name(value: object) -> str | None:
     name = short_text(value)
     return name and name.strip()
+
+
+def json_objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -31,10 +31,6 @@ class IncompleteError(Exception):
     """The data ended inside a value. More data might have made it valid."""
 
 
-def too_deep_error() -> LimitError:
-    return LimitError(f"its JSON is nested more than {limits.MAX_NESTING_DEPTH} levels deep")
-
-
 def skip_space(data: bytes, at: int) -> int:
     """Returns the offset of the next byte that is not white space."""
     match = _SPACE.match(data, at)
@@ -47,7 +43,7 @@ def skip_value(data: bytes, at: int, depth: int) -> int:
     """The end of the value that starts at `at`, inside `depth` containers."""
     opener = data[at : at + 1]
     if opener in (b"[", b"{") and depth >= limits.MAX_NESTING_DEPTH:
-        raise too_deep_error()
+        raise LimitError(f"its JSON is nested more than {limits.MAX_NESTING_DEPTH} levels deep")
     if leaf := _LEAF.match(data, at):
         return leaf.end()
     if opener not in (b"[", b"{"):
@@ -109,9 +105,7 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def too_long_error() -> LimitError:
-    return LimitError(
-        f"it has an event or string over {limits.MAX_EVENT_BYTES // limits.MB} MiB long"
-    )
+    return LimitError(f"it has an event or string over {limits.MAX_EVENT_BYTES >> 20} MiB long")
 
 
 def valid_json(raw: bytes) -> tuple[str, Repair]:
@@ -162,9 +156,8 @@ def _read_string(raw: bytes) -> tuple[str, Repair]:
         repairs |= Repair.SYNTAX
     if "\\" not in text:
         return text, repairs
-    if not _VALID_ESCAPES.fullmatch(text) or (
-        "\\\\" not in text and _RAW_WINDOWS_PATH.search(text)
-    ):
+    is_raw_path = "\\\\" not in text and _RAW_WINDOWS_PATH.search(text)
+    if is_raw_path or not _VALID_ESCAPES.fullmatch(text):
         return text.replace('\\"', '"'), repairs | Repair.BACKSLASH
     text, lone_surrogates = _SURROGATE.subn("\ufffd", json.loads(f'"{text}"', strict=False))
     return text, repairs | Repair.ENCODING if lone_surrogates else repairs

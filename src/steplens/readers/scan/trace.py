@@ -23,14 +23,7 @@ from steplens.readers.rows import ColumnBuffers, EventRows
 from steplens.readers.scan import document, syntax
 from steplens.readers.scan.fields import TrackNames, track_name
 from steplens.readers.scan.scanners import ChunkScan, EventBatch, scan_chunk
-from steplens.readers.scan.syntax import (
-    BOUNDARY,
-    RESTART,
-    Repair,
-    plain_text,
-    too_long_error,
-    valid_json,
-)
+from steplens.readers.scan.syntax import Repair, plain_text, valid_json
 from steplens.readers.streams import Stream
 from steplens.store.columns import Text
 from steplens.store.schema import decode_args
@@ -177,10 +170,8 @@ def _read_head(text: bytes) -> RecordHead:
         end = syntax.skip_value(text, at, 0)
         fields.append(plain_text(text[at:end])[0])
         at = end + 1
-    phase, category, pid, tid = fields
-    return RecordHead(
-        phase, category or None, *(_INTEGRAL_FLOAT.sub(r"\1", each) for each in (pid, tid))
-    )
+    phase, category, *ids = fields
+    return RecordHead(phase, category or None, *(_INTEGRAL_FLOAT.sub(r"\1", each) for each in ids))
 
 
 def _decode_texts(
@@ -225,8 +216,7 @@ def scan_array(
     """
     end = ArrayEnd()
     unread = b""
-    chunks = _scan_ahead(stream, keys, threads if use_native() else 1, end)
-    for chunk, is_last, guess in chunks:
+    for chunk, is_last, guess in _scan_ahead(stream, keys, threads if use_native() else 1, end):
         if end.closed:
             unread += chunk
             continue
@@ -252,8 +242,8 @@ def scan_array(
 def _skip_zeros(unread: bytes, end: ArrayEnd) -> bytes:
     """A crash can leave megabytes of zeros in a file. Anything else this long is refused."""
     if unread.count(0) < len(unread) // 2:
-        raise too_long_error()
-    restart = RESTART.search(unread, unread.rindex(0))
+        raise syntax.too_long_error()
+    restart = syntax.RESTART.search(unread, unread.rindex(0))
     skipped = restart.end() if restart else len(unread)
     end.skipped_at.append(end.length)
     end.length += skipped
@@ -283,7 +273,7 @@ def _read_chunks(
         if size < len(buffer):
             yield buffer[:size], True
             return
-        boundary = BOUNDARY.search(buffer, max(size // 2, size - _BOUNDARY_SEARCH_BYTES))
+        boundary = syntax.BOUNDARY.search(buffer, max(size // 2, size - _BOUNDARY_SEARCH_BYTES))
         cut = boundary.end() if boundary else size
         carried = bytes(buffer[cut:])
         yield buffer[:cut], False

@@ -12,7 +12,7 @@ import numpy as np
 from steplens.core.arrays import NONE, Flags, Ints, group_ids, take_or
 from steplens.core.intervals import window_index
 from steplens.core.trees import nearest_ancestor
-from steplens.store.schema import Args, ArgValues, Events, Kind, among, decode_args
+from steplens.store.schema import Args, ArgValues, Events, Kind, decode_args
 from steplens.taxonomy.steps import PROGRAM_CALL, PROGRAM_END, PROGRAM_LAUNCH, program_name
 
 
@@ -35,7 +35,7 @@ def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> Cpu
     """Matches ops with launches. `spans` are the runtime's named ranges, which include launches."""
     if not (launches := _launches_by_program(events, spans)):
         return CpuQueue.empty()
-    is_op = among(events.kind, Kind.OP, Kind.COLLECTIVE)
+    is_op = events.is_kind(Kind.OP, Kind.COLLECTIVE)
     ops, run_ids = _run_ids(values, is_op)
     if not is_op.any():
         return CpuQueue(ops, ops, np.concatenate(list(launches.values())))
@@ -66,7 +66,8 @@ def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> Cpu
         run_launch[runs[place[has_run]]] = program_launches[has_run]
         unfinished.append(program_launches[~has_run])
     last = int(run_start.argmax())
-    ended = _ended_runs(events, values, spans)
+    # These are the ids of the runs whose closing span was recorded.
+    _, ended = _run_ids(values, events.mask(events.with_name(spans, PROGRAM_END.__eq__)))
     # If no run is seen to end, a launch that still waits shows that the last one had not.
     is_cut = run_ids[firsts[last]] not in ended if len(ended) else any(map(len, unfinished))
     if run_launch[last] != NONE and is_cut:
@@ -76,18 +77,17 @@ def cpu_queue(events: Events, values: ArgValues, args: Args, spans: Ints) -> Cpu
 
 def _run_ids(values: ArgValues, mask: Flags) -> tuple[Ints, Ints]:
     """The rows of the events in `mask` that have a run id, and those ids."""
-    rows = np.flatnonzero(values.key.where("run_id".__eq__))
+    rows = np.flatnonzero(values.key.is_in("run_id"))
     rows = rows[mask[values.event[rows]]]
     return values.event[rows], values.value[rows]
 
 
 def _launches_by_program(events: Events, spans: Ints) -> dict[str, Ints]:
     """The outermost launch in each call, in order of time. A call that only traces has none."""
-    rows = spans[events.name.take(spans).where(PROGRAM_LAUNCH.search)]
+    rows = events.with_name(spans, PROGRAM_LAUNCH.search)
     if not len(rows):
         return {}
-    is_call = np.zeros(len(events), bool)
-    is_call[spans[events.name.take(spans).where(PROGRAM_CALL.match)]] = True
+    is_call = events.mask(events.with_name(spans, PROGRAM_CALL.match))
     rows = rows[np.argsort(events.start_ns[rows], kind="stable")]
     call = nearest_ancestor(events.parent, is_call, events.parent[rows])
     firsts = np.sort(np.unique(call, return_index=True)[1])
@@ -102,13 +102,11 @@ def _launches_by_program(events: Events, spans: Ints) -> dict[str, Ints]:
 def _program_of(events: Events, args: Args, ops: Ints, programs: list[str]) -> Ints:
     """For each op, its place in `programs`, or none."""
     places = {name: place for place, name in enumerate(programs)}
-    distinct, inverse = np.unique(events.args[ops], return_inverse=True)
-    modules = (
-        decode_args(args.json[row] if row >= 0 else None).get("hlo_module", "")
-        for row in distinct.tolist()
-    )
-    found = [places.get(program_name(str(module)), NONE) for module in modules]
-    return np.array(found, np.int64)[inverse]
+
+    def place_of(text: str | None) -> int:
+        return places.get(program_name(str(decode_args(text).get("hlo_module", ""))), NONE)
+
+    return args.json.take(events.args[ops]).map(place_of, np.int64, place_of(None))
 
 
 def _enclosing_launch(events: Events, launches: Ints, ops: Ints) -> Ints:
@@ -122,10 +120,3 @@ def _match_runs(launched: Ints, started: Ints) -> Ints:
     order = np.arange(len(launched))
     skipped = np.maximum(np.searchsorted(started, launched) - order, len(started) - len(launched))
     return np.asarray(order + np.maximum.accumulate(skipped))
-
-
-def _ended_runs(events: Events, values: ArgValues, spans: Ints) -> Ints:
-    """The ids of the runs whose closing span was recorded."""
-    is_end = np.zeros(len(events), bool)
-    is_end[spans[events.name.take(spans).where(PROGRAM_END.__eq__)]] = True
-    return _run_ids(values, is_end)[1]

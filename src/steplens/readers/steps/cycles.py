@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplens.core.arrays import Flags, Ints, group_ids, lower_median
+from steplens.readers.steps.markers import common_prefix_length
 
 # Repeats may differ by this share of their length.
 _TOLERANCE = 0.1
@@ -74,11 +75,8 @@ def find_cycles(tokens: Ints) -> list[TokenCycle]:
     kept: list[TokenCycle] = []
     for cycle in candidates:
         is_new = all(abs(cycle.period - k.period) > _TOLERANCE * k.period for k in kept)
-        if (
-            is_new
-            and cycle.covered >= _MIN_COVERAGE * len(tokens)
-            and _content_repeats(tokens, cycle)
-        ):
+        is_wide = cycle.covered >= _MIN_COVERAGE * len(tokens)
+        if is_new and is_wide and _content_repeats(tokens, cycle):
             kept.append(cycle.drop_stray_anchors())
     return sorted(kept, key=lambda cycle: -cycle.period)
 
@@ -128,14 +126,7 @@ def similarity(first: Ints, second: Ints) -> float:
 
 def start_offsets(tokens: Ints, cycle: TokenCycle) -> list[int]:
     """How far before its anchor a repeat starts, judged by the loop's end and by its start."""
-    anchors = cycle.anchors
-    period = cycle.period
     reference = cycle.typical_repeat(tokens)
-    after = common_prefix_length(tokens[anchors[-1] :], reference)
-    before = common_prefix_length(tokens[: anchors[0]][::-1], reference[::-1])
-    return [(period - after) % period, before % period]
-
-
-def common_prefix_length(first: Ints, second: Ints) -> int:
-    size = min(len(first), len(second))
-    return int(np.append(first[:size] != second[:size], True).argmax())
+    after = common_prefix_length(tokens[cycle.anchors[-1] :], reference)
+    before = common_prefix_length(tokens[: cycle.anchors[0]][::-1], reference[::-1])
+    return [-after % cycle.period, before % cycle.period]

@@ -147,15 +147,12 @@ class LoopActivity:
         """Marks work with an id among the recorded calls' ids: only its launch is missing."""
         if not len(rows) or not len(recorded := self._call_ids):
             return np.zeros(len(rows), bool)
-        mask = np.zeros(len(self.events), bool)
-        mask[rows] = True
-        with_id, ids = values_among(self.values, mask, Arg.CORRELATION)
+        with_id, ids = values_among(self.values, self.events.mask(rows), Arg.CORRELATION)
         return np.isin(rows, with_id[(ids > recorded.min()) & (ids < recorded.max())])
 
     @cached_property
     def _call_ids(self) -> Ints:
-        is_call = among(self.events.kind, *RUNTIME_CALLS)
-        ids = values_among(self.values, is_call, Arg.CORRELATION)[1]
+        ids = values_among(self.values, self.events.is_kind(*RUNTIME_CALLS), Arg.CORRELATION)[1]
         return ids[ids > 0]
 
     @cached_property
@@ -198,7 +195,7 @@ class LoopActivity:
 
     @cached_property
     def loading(self) -> Intervals:
-        return Intervals.union_of(*self.events.spans(self.events.of_kind(Kind.LOADER)))
+        return self.events.time_of(self.events.of_kind(Kind.LOADER))
 
     @cached_property
     def ranges(self) -> Ints:
@@ -208,9 +205,8 @@ class LoopActivity:
     @cached_property
     def program_calls(self) -> Ints:
         """Calls of compiled XLA programs. Each is written twice, one inside the other."""
-        events = self.events
-        rows = self.ranges[events.name.take(self.ranges).where(names.PROGRAM_CALL.match)]
-        return rows[~np.isin(events.parent[rows], rows)]
+        rows = self.events.with_name(self.ranges, names.PROGRAM_CALL.match)
+        return rows[~np.isin(self.events.parent[rows], rows)]
 
     @cached_property
     def calls(self) -> CallSequence:
@@ -248,10 +244,10 @@ class LoopActivity:
 
     def _outer_ops(self) -> Ints:
         events = self.events
-        is_op = among(events.kind, Kind.OP, Kind.LOADER)
+        is_op = events.is_kind(Kind.OP, Kind.LOADER)
         length = int(events.start_ns.max(initial=0))
         long = np.flatnonzero(events.duration_ns > _MIN_WRAPPER_SHARE * length)
-        is_op[long[events.name.take(long).where(lambda name: "::" not in name)]] = False
+        is_op[events.with_name(long, lambda name: "::" not in name)] = False
         is_op[long[events.kind[long] == Kind.LOADER]] = True
         rows: Ints = np.flatnonzero(is_op)
         rows = rows.compress(~take_or(is_op, events.parent.take(rows), False))
@@ -293,8 +289,7 @@ class LoopActivity:
     def _named_calls(self) -> tuple[CallSequence, Ints]:
         """Every op, range and piece of device work at its time on the host, and its kind."""
         events = self.events
-        kinds = (Kind.OP, Kind.ANNOTATION, Kind.LOADER, Kind.MODULE, Kind.RUNTIME)
-        on_host = events.of_kind(*kinds)
+        on_host = events.of_kind(Kind.OP, Kind.ANNOTATION, Kind.LOADER, Kind.MODULE, Kind.RUNTIME)
         work = self.work[~self.is_older]
         origin = self.origin[~self.is_older]
         rows = np.append(on_host, work)

@@ -9,7 +9,6 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, lower_median, split_by
 from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY
-from steplens.readers.steps.cycles import common_prefix_length
 from steplens.readers.steps.loop import CallSequence, LoopActivity
 from steplens.store.columns import Text
 from steplens.store.schema import FRAMES, KERNELS, NAMED_SPANS, Events, Kind, StepSource
@@ -120,7 +119,7 @@ def marker_finders(loop: LoopActivity, chosen: Markers | None) -> Iterator[Marke
         if len(rows):
             yield _closing_finder(loop, Markers.of_rows(StepSource.OPTIMIZER, events, rows))
     rows = events.of_kind(Kind.PROFILER)
-    if len(rows := rows[events.category.take(rows).where(INFERRED_STEP_CATEGORY.__eq__)]):
+    if len(rows := rows[events.category.take(rows).is_in(INFERRED_STEP_CATEGORY)]):
         inferred = Markers.unnamed(StepSource.REPETITION, *outermost(events, rows)[1:])
         inferred.cut[-1] = True
         yield inferred.within
@@ -136,10 +135,8 @@ def _library_markers(
     known += [(StepSource.TRAINER, pattern) for pattern in trainers]
     any_pattern = re.compile("|".join(pattern.pattern for _, pattern in known))
     rows = _rows_matching(events, any_pattern.match, *kinds)
-    row_names = events.name.take(rows)
-    return _sort_by_coverage(
-        events, [(source, rows[row_names.where(p.match)]) for source, p in known]
-    )
+    candidates = [(source, events.with_name(rows, pattern.match)) for source, pattern in known]
+    return _sort_by_coverage(events, candidates)
 
 
 def _drop_idle_markers(loop: LoopActivity, markers: Markers) -> Markers:
@@ -204,9 +201,8 @@ def _is_empty_stub(loop: LoopActivity, marker: Markers) -> bool:
 def _markers_close_steps(loop: LoopActivity, markers: Markers, start: int, end: int) -> bool:
     """Whether the work precedes each marker, as when a range `step` holds only the optimizer."""
     gaps = markers.start[1:] - markers.end[:-1]
-    if markers.source != StepSource.MARKER or 20 * np.median(gaps) < np.median(
-        np.diff(markers.end)
-    ):
+    periods = np.diff(markers.end)
+    if markers.source != StepSource.MARKER or 20 * np.median(gaps) < np.median(periods):
         return False
     inside = np.median(loop.calls.count(markers.start, markers.end))
     before, *between, after = loop.calls.count(
@@ -220,9 +216,8 @@ def _cut_markers(loop: LoopActivity, markers: Markers) -> Flags:
     """Marks the first or last marker if starting or stopping the profiler has cut it short."""
     cut = np.zeros(len(markers), bool)
     before, last = loop.events_between(markers.start[-2:], markers.end[-2:])
-    if last > max(MIN_COMPLETE_SHARE * before, _MAX_EMPTY_MARKER_EVENTS) and (
-        loop.has_launches or not len(loop.work)
-    ):
+    is_full = last > max(MIN_COMPLETE_SHARE * before, _MAX_EMPTY_MARKER_EVENTS)
+    if is_full and (loop.has_launches or not len(loop.work)):
         return cut
     length = markers.end - markers.start
     calls = loop.calls.count(markers.start, markers.end)
@@ -257,8 +252,7 @@ def _closing_finder(loop: LoopActivity, series: Markers) -> MarkerFinder:
 
 
 def _first_host_time(loop: LoopActivity) -> int:
-    older = loop.work[loop.is_older]
-    if not len(older):
+    if not loop.is_older.any():
         return loop.bounds[0]
     is_on_host = (loop.tracks.device.codes < 0).take(loop.events.track)
     return max(loop.bounds[0], int(loop.events.start_ns[is_on_host].min()))
@@ -329,3 +323,8 @@ def _find_step_start(calls: CallSequence, reference: CallSequence) -> int | None
         return None
     place = int(places[np.abs(len(calls) - places - left).argmin()])
     return place - common_prefix_length(calls.token[:place][::-1], reference.token[:skipped][::-1])
+
+
+def common_prefix_length(first: Ints, second: Ints) -> int:
+    size = min(len(first), len(second))
+    return int(np.append(first[:size] != second[:size], True).argmax())

@@ -127,9 +127,8 @@ class _CycleCandidate:
     @cached_property
     def inside(self) -> WindowContents:
         """What every typical repeat holds. One alone may also hold the edge of a longer cycle."""
-        first, *rest = (
-            self._contents(*self.cycle.anchors[at : at + 2]) for at in self.cycle.samples
-        )
+        anchors = self.cycle.anchors
+        first, *rest = (self._contents(*anchors[at : at + 2]) for at in self.cycle.samples)
         common = reduce(and_, (contents.signals for contents in rest), first.signals)
         return replace(first, signals=common)
 
@@ -162,15 +161,11 @@ class _CycleCandidate:
         if self.inside.signals & _MODEL_ENDS:
             return False
         # A diffusion model has no embedding of its own, and follows an encoder that has one.
-        if (
-            self.inside.norms > _MAX_NORMS_IN_LAYER
-            and 3 * len(self._other_calls) > self.cycle.period
-        ):
+        has_many_norms = self.inside.norms > _MAX_NORMS_IN_LAYER
+        if has_many_norms and 3 * len(self._other_calls) > self.cycle.period:
             return False
-        everywhere = self._contents(0, len(self.calls)).signals
-        return bool(
-            everywhere & ~self.inside.signals & (_MODEL_ENDS | Signal.LOOKUP | Signal.BACKWARD)
-        )
+        only_outside = self._contents(0, len(self.calls)).signals & ~self.inside.signals
+        return bool(only_outside & (_MODEL_ENDS | Signal.LOOKUP | Signal.BACKWARD))
 
     @cached_property
     def is_step(self) -> bool:
@@ -202,10 +197,8 @@ class _CycleCandidate:
         if len(lengths) >= _MAX_LAYERS:
             return True
         typical = np.median(lengths)
-        waits_often = (
-            len(lengths) >= _MIN_SYNCED_REPEATS and Signal.HOST_SYNC in self.inside.signals
-        )
-        is_substantial = typical >= _MIN_PLAIN_NS or waits_often
+        waits = Signal.HOST_SYNC in self.inside.signals
+        is_substantial = typical >= _MIN_PLAIN_NS or (waits and len(lengths) >= _MIN_SYNCED_REPEATS)
         return bool(is_substantial and np.median(np.abs(lengths - typical)) <= typical / 4)
 
     @property
@@ -285,31 +278,26 @@ def _from_replays(loop: LoopActivity, start: int, end: int) -> Markers | None:
     cycles = _find_candidates(loop, replays)
     if step := _pick_step_cycle(cycles):
         return step.markers(StepSource.GRAPH)
-    if (
-        cycles
-        and not cycles[0].is_layer
-        and cycles[0].cycle.covered >= MIN_COMPLETE_SHARE * len(replays)
-    ):
+    min_covered = MIN_COMPLETE_SHARE * len(replays)
+    if cycles and not cycles[0].is_layer and cycles[0].cycle.covered >= min_covered:
         return cycles[0].markers(StepSource.GRAPH)
     # A server has a graph for each batch size, and each is a whole model.
-    contents = [loop.contents(at, at + 1) for at in replays.start[[0, len(replays) // 2]].tolist()]
-    if all(
-        graph.norms > _MAX_NORMS_IN_LAYER and not graph.signals & Signal.BACKWARD
-        for graph in contents
-    ):
-        return Markers.unnamed(StepSource.GRAPH, replays.start, _until_next(replays))
+    graphs = [loop.contents(at, at + 1) for at in replays.start[[0, len(replays) // 2]].tolist()]
+    if all(g.norms > _MAX_NORMS_IN_LAYER and not g.signals & Signal.BACKWARD for g in graphs):
+        return _markers_of_calls(StepSource.GRAPH, replays)
     return None
 
 
-def _until_next(calls: CallSequence) -> Ints:
-    return np.minimum(calls.end, np.append(calls.start[1:], calls.end[-1]))
+def _markers_of_calls(source: StepSource, calls: CallSequence) -> Markers:
+    end = np.minimum(calls.end, np.append(calls.start[1:], calls.end[-1]))
+    return Markers.unnamed(source, calls.start, end)
 
 
 def _from_programs(loop: LoopActivity, start: int, end: int) -> Markers | None:
     """Uses the runs of the compiled program that takes most time. Each is a step or micro-batch."""
     events = loop.events
     on_device = events.of_kind(Kind.DEVICE_ANNOTATION)
-    on_device = on_device[events.category.take(on_device).where(PROGRAM_CATEGORY.__eq__)]
+    on_device = on_device[events.category.take(on_device).is_in(PROGRAM_CATEGORY)]
     is_on_host = len(loop.program_calls) and (loop.has_launches or not len(on_device))
     if not len(rows := loop.program_calls if is_on_host else on_device):
         return None
@@ -329,13 +317,11 @@ def _from_programs(loop: LoopActivity, start: int, end: int) -> Markers | None:
         is_most = held * len(cycle.anchors) >= MIN_COMPLETE_SHARE * np.count_nonzero(is_main)
         if held and is_most and (held == 1 or _is_update(loop, runs, cycle)):
             return _CycleCandidate(loop, runs, cycle).markers(StepSource.REPETITION)
-    runs = runs.take(is_main)
-    return Markers.unnamed(StepSource.REPETITION, runs.start, _until_next(runs))
+    return _markers_of_calls(StepSource.REPETITION, runs.take(is_main))
 
 
 def _is_update(loop: LoopActivity, runs: CallSequence, cycle: TokenCycle) -> bool:
     """Whether a program that runs once in the cycle applies the gradients that others gathered."""
-    repeat = cycle.typical_repeat(runs.token)
-    tokens, counts = np.unique(repeat, return_counts=True)
+    tokens, counts = np.unique(cycle.typical_repeat(runs.token), return_counts=True)
     known = loop.events.name.values
     return any(names.UPDATE_PROGRAM.search(known[t]) for t in tokens[counts == 1].tolist())

@@ -59,7 +59,7 @@ def steps_table(
         windows = [on_host] * len(devices)
     else:
         windows = [
-            _device_windows(loop, work_device.where((device or "").__eq__), host)
+            _device_windows(loop, work_device.is_in(device or ""), host)
             for device in devices.device.tolist()
         ]
     step = np.tile(np.arange(count), len(devices))
@@ -125,7 +125,7 @@ def _step_kinds(loop: LoopActivity, host: HostSteps, complete: Flags) -> Text:
         # Where no op shows the backward pass, as in the replay of a graph, its kernels do.
         kernels = events.of_kind(*KERNELS)
         kernels = kernels[~events.has_parent_of(kernels, Kind.OP) | events.is_replayed(kernels)]
-        trains |= contains(kernels[events.name.take(kernels).where(is_backward)])
+        trains |= contains(events.with_name(kernels, is_backward))
     trains &= may_train
     code = np.where(is_pause, _KINDS.index(PAUSE), NONE)
     if trains.any():

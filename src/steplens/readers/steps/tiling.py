@@ -140,9 +140,8 @@ def _is_same_model(loop: LoopActivity, markers: Markers, best: _StepSeries) -> b
     known = middle(best.start, best.end)
     if not len(tokens) or not len(known):
         return False
-    if (loop.signals_of(tokens) & Signal.BACKWARD).any() and len(
-        tokens
-    ) < _MIN_TRAINING_SHARE * len(known):
+    trains = (loop.signals_of(tokens) & Signal.BACKWARD).any()
+    if trains and len(tokens) < _MIN_TRAINING_SHARE * len(known):
         return False
     has_variety = len(np.intersect1d(tokens, known)) >= _MIN_VARIETY_SHARE * len(np.unique(known))
     return has_variety and bool(np.isin(tokens, known).mean() >= _MIN_KNOWN_CALL_SHARE)
@@ -215,19 +214,16 @@ def _end_with_unlinked_work(loop: LoopActivity, markers: Markers, limit: int) ->
 def _merge_series(loop: LoopActivity, all_series: list[_StepSeries]) -> HostSteps:
     """Merges series by time. Each remaining gap becomes a pause or a part of an adjacent step."""
 
-    def column(values: Iterable[Ints]) -> Ints:
-        return np.concatenate(list(values))
-
     def per_step(values: Iterable[int]) -> Ints:
         return np.repeat(list(values), [len(series.start) for series in all_series])
 
     steps = HostSteps(
-        number=column(series.markers.numbers for series in all_series),
+        number=np.concatenate([series.markers.numbers for series in all_series]),
         name=Text.of(name for series in all_series for name in series.markers.name),
         source=per_step(series.markers.source for series in all_series).astype(np.uint8),
-        start=column(series.start for series in all_series),
-        end=column(series.end for series in all_series),
-        marker_ns=column(series.markers.end - series.markers.start for series in all_series),
+        start=np.concatenate([series.start for series in all_series]),
+        end=np.concatenate([series.end for series in all_series]),
+        marker_ns=np.concatenate([each.markers.end - each.markers.start for each in all_series]),
         cut=np.concatenate([series.cut for series in all_series]),
     )
     order = np.lexsort((steps.end, steps.start))
@@ -243,9 +239,7 @@ def _merge_series(loop: LoopActivity, all_series: list[_StepSeries]) -> HostStep
     unexplained = until - idle_from - loop.loading.length_within(idle_from, until)
     is_pause = unexplained > np.maximum(step_ns[gaps], step_ns[gaps + 1])
     for at in gaps[is_pause].tolist():
-        steps.start[at + 1] = _start_with_loading(
-            loop, int(steps.end[at]), int(steps.start[at + 1])
-        )
+        steps.start[at + 1] = _start_with_loading(loop, steps.end[at], steps.start[at + 1])
     later = gaps[~is_pause & closes[gaps + 1]]
     steps.marker_ns[later + 1] += steps.start[later + 1] - steps.end[later]
     steps.start[later + 1] = steps.end[later]

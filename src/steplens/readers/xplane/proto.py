@@ -13,20 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from steplens.core import wire
 from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError
 from steplens.core.lazy import use_native
 from steplens.core.notes import Notes
-from steplens.core.wire import (
-    BYTES,
-    VARINT,
-    Data,
-    Message,
-    WireError,
-    field_at,
-    field_header,
-    varint,
-)
+from steplens.core.wire import BYTES, VARINT, Data, Message, WireError
 from steplens.readers.builder.capture import RawCapture
 from steplens.readers.reader import Reader, ReaderInput
 from steplens.readers.streams import PIECE_BYTES, Stream
@@ -67,7 +59,6 @@ _INTEGERS = (3 << 3, 4 << 3)
 
 def read_xplane(source: ReaderInput) -> list[RawCapture]:
     stream = source.stream
-    notes = source.notes
     if not stream.peek(1):
         raise SteplensError(
             "it is an empty XPlane, as the profiler leaves when the data passes protobuf's limit "
@@ -80,14 +71,14 @@ def read_xplane(source: ReaderInput) -> list[RawCapture]:
         for number, size in _stream_fields(stream):
             if number == _PLANE:
                 plane = _PlaneReader(stream, size)
-                is_absolute |= plane.add_to(space, notes)
+                is_absolute |= plane.add_to(space, source.notes)
                 start = plane.stats.get("profile_start_time") or start
                 continue
             text = _read_exactly(stream, size).decode(errors="replace")
             if number == _HOST_NAME:
                 space.settings["host_name"] = text
             elif number in (_ERROR, _WARNING):
-                notes.warn("profiler_error", f"the profiler reported: {text[:200]}")
+                source.notes.warn("profiler_error", f"the profiler reported: {text[:200]}")
     except WireError:
         is_cut = True
     if is_cut and not space.entries:
@@ -119,7 +110,7 @@ def _stream_fields(stream: Stream) -> Iterator[tuple[int, int]]:
 
 def _field_start(data: bytes) -> tuple[int, int, int]:
     """The first field's tag, the size of its payload, and where that starts."""
-    tag, _, start, end = field_header(data, 0)
+    tag, _, start, end = wire.field_header(data, 0)
     if tag & 7 not in (VARINT, BYTES) or end - start >= 2**31:
         raise WireError
     return tag, end - start, start
@@ -141,7 +132,7 @@ def _read_payloads(stream: Stream, length: int) -> Iterator[tuple[int, Data]]:
         block = stream.peek(min(length, _BLOCK_BYTES))
         at = 0
         while at + _MAX_HEADER_BYTES <= len(block):
-            tag, _, start, end = field_header(block, at)
+            tag, _, start, end = wire.field_header(block, at)
             if tag & 7 != BYTES or end > len(block):
                 break
             yield tag >> 3, block[start:end]
@@ -157,7 +148,7 @@ def _read_payloads(stream: Stream, length: int) -> Iterator[tuple[int, Data]]:
 def _index_map(entries: list[Data]) -> dict[int, Data]:
     """Indexes a map's entries by key without decoding them: a plane may have one for each event."""
     return {
-        varint(entry, 1)[0] if entry[:1] == _FIRST_FIELD else Message(entry).whole(1): entry
+        wire.varint(entry, 1)[0] if entry[:1] == _FIRST_FIELD else Message(entry).whole(1): entry
         for entry in entries
     }
 
@@ -217,7 +208,7 @@ class _PlaneReader:
             return codes
         for code, template in enumerate(templates):
             if template[:1] == _FIRST_FIELD:
-                similar[template[: varint(template, 1)[1]], len(template)].append(code)
+                similar[template[: wire.varint(template, 1)[1]], len(template)].append(code)
         for (bare, _), group in similar.items():
             if len(group) <= _MAX_TEMPLATES_PER_NAME:
                 continue
@@ -296,7 +287,7 @@ def scan_line_portably(data: Data, lifted: Sequence[int]) -> LineScan:
     at = 0
     try:
         while at < len(data):
-            tag, _, payload, end = field_at(data, at)
+            tag, _, payload, end = wire.field_at(data, at)
             if tag == _EVENT:
                 offset, duration, template, lifted_values = _split_event(data[payload:end], keys)
                 values += [(len(events), key, value) for key, value in lifted_values]
@@ -319,7 +310,7 @@ def _split_event(
     template = []
     values = []
     while at < len(data):
-        tag, value, payload, end = field_at(data, at)
+        tag, value, payload, end = wire.field_at(data, at)
         if tag == _OFFSET:
             offset = value
         elif tag == _DURATION:
@@ -335,8 +326,8 @@ def _split_event(
 
 def _lift_stat(stat: bytes, keys: dict[int, int]) -> tuple[int, int, bytes] | None:
     try:
-        tag, id_, _, middle = field_at(stat, 0)
-        kind, value, _, end = field_at(stat, middle)
+        tag, id_, _, middle = wire.field_at(stat, 0)
+        kind, value, _, end = wire.field_at(stat, middle)
     except WireError:
         return None
     is_plain = tag == _STAT_ID and kind in _INTEGERS and end == len(stat)

@@ -9,14 +9,8 @@ from typing import Any
 from steplens.readers.builder.arguments import XPLANE_KEYS, Arg
 from steplens.readers.builder.capture import PROGRAM_CATEGORY, EventType
 from steplens.store.schema import Kind
+from steplens.taxonomy import events as names
 from steplens.taxonomy.communication import Communication, hlo_communication, kernel_communication
-from steplens.taxonomy.events import (
-    HLO_CONTROL_FLOW,
-    HLO_COPY,
-    HLO_WRAPPER_CATEGORY,
-    TF_LOADER,
-    TF_OP,
-)
 
 # Integer statistics that differ from event to event, and the key that each is kept under.
 LIFTED_STATS: dict[str, str] = {
@@ -65,13 +59,11 @@ def is_tpu(plane: str) -> bool:
 def line_kind(plane: str, line: str) -> LineKind:
     if "/device:" not in plane:
         return LineKind.INPUT_THREAD if line.startswith("tf_data") else LineKind.THREAD
+    if is_tpu(plane) and line in ("XLA Ops", "Sparse Core Ops"):
+        return LineKind.OPS
+    if is_tpu(plane) and line == "Async XLA Ops":
+        return LineKind.ASYNC_OPS
     kinds = {"Steps": LineKind.STEPS, "XLA Modules": LineKind.MODULES}
-    if is_tpu(plane):
-        kinds |= {
-            "XLA Ops": LineKind.OPS,
-            "Sparse Core Ops": LineKind.OPS,
-            "Async XLA Ops": LineKind.ASYNC_OPS,
-        }
     is_stream = line.startswith("Stream") and "/device:GPU" in plane
     return LineKind.STREAM if is_stream else kinds.get(line, LineKind.DERIVED)
 
@@ -108,13 +100,13 @@ def _classify_host_event(
         return EventType(Kind.PYTHON, name, args)
     if line == LineKind.INPUT_THREAD:
         return EventType(Kind.SPAN, name, args)
-    if TF_LOADER.search(name):
+    if names.TF_LOADER.search(name):
         return EventType(Kind.LOADER, name, args)
-    if "hlo_op" in stats and not HLO_CONTROL_FLOW.match(name):
+    if "hlo_op" in stats and not names.HLO_CONTROL_FLOW.match(name):
         collective = _hlo_collective_args(name)
         return EventType(Kind.HOST_COLLECTIVE if collective else Kind.OP, name, args | collective)
     # The JSON form names an op by its type alone.
-    if TF_OP.match(full_name := str(args.get("long_name", name))):
+    if names.TF_OP.match(full_name := str(args.get("long_name", name))):
         return EventType(Kind.OP, full_name, args)
     return EventType(Kind.SPAN, name, args)
 
@@ -142,8 +134,8 @@ def _is_count(text: str) -> bool:
 
 def _framework_op(args: Mapping[str, Any]) -> dict[str, str]:
     """The argument for the framework's op, which each profiler version puts somewhere else."""
-    names = (str(args.get(key, "")).rstrip(":") for key in ("tf_op", "name", "level 0", "hlo_op"))
-    name = next((name for name in names if name not in ("", "XlaModule", "kernel")), None)
+    texts = (str(args.get(key, "")).rstrip(":") for key in ("tf_op", "name", "level 0", "hlo_op"))
+    name = next((text for text in texts if text not in ("", "XlaModule", "kernel")), None)
     return {Arg.FRAMEWORK_OP: name} if name else {}
 
 
@@ -155,15 +147,15 @@ def _classify_hlo(line: LineKind, name: str, args: dict[str, Any]) -> EventType:
     arrays = _ARRAY.findall(str(args.get("shape_with_layout", "")))
     args[Arg.FRAMEWORK_OP] = _framework_op(args).get(Arg.FRAMEWORK_OP, name)
     is_kernel = category == "custom-call"
-    category = "" if HLO_WRAPPER_CATEGORY.fullmatch(category) else category
+    category = "" if names.HLO_WRAPPER_CATEGORY.fullmatch(category) else category
     collective = _hlo_collective_args(category or name)
     if is_kernel and not collective:
         collective = _collective_args(kernel_communication(_NUMBER.sub("", name)))
     # Send and receive also serve to reach the host.
-    if collective and not HLO_COPY.match(category):
+    if collective and not names.HLO_COPY.match(category):
         args |= collective | _message_args(arrays, text, collective)
         return EventType(Kind.COLLECTIVE, name, args)
-    if line == LineKind.ASYNC_OPS or HLO_CONTROL_FLOW.match(category or name):
+    if line == LineKind.ASYNC_OPS or names.HLO_CONTROL_FLOW.match(category or name):
         return EventType(Kind.DEVICE_ANNOTATION, name, args)
     if "bytes_accessed" in args:
         args[Arg.BYTES_MOVED] = args["bytes_accessed"]
@@ -171,7 +163,8 @@ def _classify_hlo(line: LineKind, name: str, args: dict[str, Any]) -> EventType:
         args.setdefault(Arg.FLOPS, args["model_flops"])
     if arrays:
         args[Arg.DTYPES] = [_dtype(arrays[0][0])]
-    return EventType(Kind.COPY if HLO_COPY.match(category or name) else Kind.KERNEL, name, args)
+    kind = Kind.COPY if names.HLO_COPY.match(category or name) else Kind.KERNEL
+    return EventType(kind, name, args)
 
 
 def _hlo_collective_args(name: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import Ints, index_of, take_or
+from steplens.core.arrays import Ints, index_of, renumbering, take_or
 from steplens.readers.builder.arguments import Arg
 from steplens.readers.builder.capture import (
     CaptureBuilder,
@@ -17,14 +17,8 @@ from steplens.readers.builder.capture import (
     TrackId,
 )
 from steplens.readers.builder.metadata import CaptureMetadata, DeviceProperties
-from steplens.readers.xplane.semantics import (
-    DEALLOCATION,
-    LineKind,
-    classify_event,
-    device_of,
-    is_tpu,
-    line_kind,
-)
+from steplens.readers.xplane import semantics
+from steplens.readers.xplane.semantics import LineKind, classify_event, device_of
 from steplens.readers.xplane.tpu import ClassifiedLine, join_async_pairs, retime_to_chip_clock
 from steplens.store.schema import Kind
 
@@ -70,7 +64,7 @@ class SpaceBuilder:
         self.entries += len(events.template)
         if not len(events.template):
             return
-        kind = line_kind(plane, name)
+        kind = semantics.line_kind(plane, name)
         device = device_of(plane)
         track = TrackId(plane if device is None else device, identity)
         variant = 2 * events.template + (events.duration == 0)
@@ -79,19 +73,17 @@ class SpaceBuilder:
             classify_event(kind, *events.decode(each // 2), bool(each % 2))
             for each in used.tolist()
         ]
-        numbers = np.zeros(used[-1] + 1, np.int32)
-        numbers[used] = np.arange(len(used))
-        type_index = numbers.take(variant)
+        type_index = renumbering(used, used[-1] + 1).take(variant)
         values = dict(events.values)
         if Arg.BYTES in values:
             rows, size = values[Arg.BYTES]
-            frees = np.array([each.category == DEALLOCATION for each in types])[type_index[rows]]
-            values[Arg.BYTES] = rows, np.where(frees, -size, size)
+            frees = np.array([each.category == semantics.DEALLOCATION for each in types])
+            values[Arg.BYTES] = rows, np.where(frees[type_index[rows]], -size, size)
         self._has_tpu |= kind == LineKind.OPS
         line = ClassifiedLine(
             kind, track, plane, name, events.start, events.duration, types, type_index, values
         )
-        if device is not None and is_tpu(plane):
+        if device is not None and semantics.is_tpu(plane):
             self._tpu_lines.setdefault(device, []).append(line)
         else:
             self._add(line)
@@ -119,9 +111,8 @@ class SpaceBuilder:
         type_index = line.type_index
         rows = np.flatnonzero(np.array([type_.kind == Kind.STEP for type_ in types])[type_index])
         owners, numbers = line.values.get("step_num", (rows[:0], rows[:0]))
-        for row, number in zip(
-            rows, take_or(numbers, index_of(owners, rows), 0).tolist(), strict=True
-        ):
+        numbers = take_or(numbers, index_of(owners, rows), 0)
+        for row, number in zip(rows, numbers.tolist(), strict=True):
             marker = EventType(Kind.STEP, f"{types[type_index[row]].name}#{number}")
             step = (line.start[row], line.duration[row], marker)
             self._host_steps.setdefault(line.track, []).append(step)
@@ -141,10 +132,9 @@ class SpaceBuilder:
         """Adds the host's step markers, or the device's on a TPU, whose work names no launch."""
         self._add_tpus()
         if self._device_steps and (self._has_tpu or not self._host_steps):
-            steps = self._device_steps.items()
             markers = [
                 (a, min(b - a, 2**62), EventType(Kind.STEP, f"step#{name}"))
-                for name, (a, b) in steps
+                for name, (a, b) in self._device_steps.items()
             ]
             self._builder.add_events(TrackId("/host:CPU", "Steps"), markers)
         else:

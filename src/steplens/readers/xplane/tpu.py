@@ -7,7 +7,8 @@ import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints
 from steplens.readers.builder.capture import EventType, SparseValues, TrackId, sparse_values
-from steplens.readers.xplane.semantics import LineKind, merge_async_pair
+from steplens.readers.xplane import semantics
+from steplens.readers.xplane.semantics import LineKind
 from steplens.store.schema import Kind
 
 _START = re.compile(r"-start(\.\d+)?$")
@@ -169,7 +170,7 @@ def _split_off_pairs(line: ClassifiedLine, starts: Ints, dones: Ints) -> list[Cl
     types = list(line.types)
     both = zip(line.type_index[starts].tolist(), line.type_index[dones].tolist(), strict=True)
     for start, done in dict(both).items():
-        types[start] = merge_async_pair(line.types[start], line.types[done])
+        types[start] = semantics.merge_async_pair(line.types[start], line.types[done])
     pairs = replace(
         line.take(starts),
         track=TrackId(line.track.owner, f"{line.track.id} async"),
@@ -179,9 +180,8 @@ def _split_off_pairs(line: ClassifiedLine, starts: Ints, dones: Ints) -> list[Cl
     )
     type_index = line.type_index.copy()
     type_index[dones] += len(line.types)
-    rest = replace(
-        line, types=[*line.types, *map(_as_annotation, line.types)], type_index=type_index
-    )
+    annotations = map(_as_annotation, line.types)
+    rest = replace(line, types=[*line.types, *annotations], type_index=type_index)
     rest = rest.take(np.setdiff1d(np.arange(len(type_index)), starts))
     return [_drop_unused_types(rest), _drop_unused_types(pairs)]
 
