@@ -1,24 +1,16 @@
 """The public names of `steplens.cluster`."""
 
-from steplens.cluster._calibration import calibrate
-from steplens.cluster._cluster import Cluster, provision
+from steplens.cluster._cluster import Cluster, Costs, OpCost, calibrate, provision
 from steplens.cluster._graphs.graph import LiveTensor, PeakMemory
 from steplens.cluster._planner.job import Parallelism, Training
 from steplens.cluster._planner.recipes import Recipe, recipe
 from steplens.cluster._planner.search import Plan, plan
 from steplens.cluster._planner.step import Memory, StepEstimate, estimate_step
-from steplens.cluster._predictions.prediction import Prediction, predict
-from steplens.cluster._results import Costs, OpCost
+from steplens.cluster._prediction import Prediction, predict
 from steplens.cluster._workload import Op, Tensor, Workload
-from steplens.costs.estimates import (
-    Estimate,
-    estimate_attention,
-    estimate_collective,
-    estimate_matmul,
-    estimate_streaming,
-)
-from steplens.devices.catalogue import Device
-from steplens.devices.hardware import Hardware
+from steplens.costs.collectives import estimate_collective
+from steplens.costs.kernels import Estimate, estimate_attention, estimate_matmul, estimate_streaming
+from steplens.devices.hardware import Device, Hardware
 from steplens.devices.machine import DeviceInfo
 from steplens.models.transformer import Transformer
 

@@ -1,28 +1,68 @@
-"""`Workload`: what has to happen in one step."""
+"""`Workload`, which is what has to happen in one step, and what runs it on this machine."""
 
 import os
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 from steplens.api.run import Run
-from steplens.cluster._graphs.graph import OpGraph, op_label
+from steplens.cluster._graphs.graph import LiveTensor, OpGraph, op_label
 from steplens.cluster._graphs.recorded import RecordedStep
-from steplens.cluster._graphs.transformer import transformer_graph
+from steplens.cluster._graphs.transformer import TransformerGraphBuilder
 from steplens.cluster._planner.job import Parallelism, Training, TrainingJob, checked_job
-from steplens.cluster._runner import Runner
+from steplens.cluster._simulator import run_of
 from steplens.core.errors import SteplensError, check_choice, check_counts, check_type
 from steplens.core.notes import Note
 from steplens.costs.ops import VIEW
 from steplens.devices.hardware import Hardware, HardwareLike
 from steplens.devices.machine import DeviceType
+from steplens.ingest.parse.documents import read_file
 from steplens.models.transformer import Transformer
+from steplens.readers.rules import TraceRules
+from steplens.store.capture import Capture
 
 Framework = Literal["torch", "jax"]
+
+
+class Runner(Protocol):
+    """Runs one workload on one of this machine's devices."""
+
+    def times_ns(self, warmup: int, repeats: int) -> list[int]: ...
+
+    def profile(self, steps: int, notes: Iterable[Note]) -> Run: ...
+
+    def live_at_peak(self) -> tuple[tuple[LiveTensor, ...], Note]:
+        """Return the tensors at the peak, and a note on what was counted."""
+
+
+class NoKernelError(Exception):
+    """The device cannot run the step, though the CPU might."""
+
+
+def time_steps(
+    step: Callable[[], object], warmup: int, repeats: int, before: Callable[[], object] = tuple
+) -> list[int]:
+    """Return the nanoseconds of each repeat. `step` must not return until the device is done."""
+    times = []
+    for _ in range(warmup + repeats):
+        before()
+        start = time.perf_counter_ns()
+        step()
+        times.append(time.perf_counter_ns() - start)
+    return times[warmup:]
+
+
+def read_trace(path: Path, notes: Iterable[Note]) -> Run:
+    """Read a trace into memory, so that its file can be deleted."""
+    parts = read_file(path, TraceRules.load(), 1, lambda _: None)
+    captures = [part for part in parts if isinstance(part, Capture)]
+    return run_of(captures, "a step measured here", notes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +110,7 @@ class RecordedRun:
     source: Hardware | None
 
 
-def load_backend(framework: Framework, module: str) -> ModuleType:
+def load_backend(framework: str, module: str = "backend") -> ModuleType:
     """Import a module of a framework's package. The frameworks are optional and slow to import."""
     if not find_spec(framework):
         raise SteplensError(f"{framework} is not installed; pip install 'steplens[{framework}]'")
@@ -115,10 +155,10 @@ class Workload:
             raise SteplensError(f"mesh is {mesh!r}; give the size of each axis, as in {{'dp': 8}}")
         check_counts(**{f"the mesh's {name}": size for name, size in (mesh or {}).items()})
         axes = dict(mesh) if mesh else None
-        load_backend("torch", "capture").check_build(build, axes)
-        capture = partial(load_backend("torch", "capture").capture, build, axes)
-        runner = partial(load_backend("torch", "runner").TorchRunner, build, axes)
-        return cls(capture, "torch", device, runner)
+        backend = load_backend("torch")
+        backend.check_build(build, axes)
+        runner = partial(backend.TorchRunner, build, axes)
+        return cls(partial(backend.capture, build, axes), "torch", device, runner)
 
     @classmethod
     def from_jax(
@@ -126,9 +166,9 @@ class Workload:
     ) -> Self:
         """Describe a JAX function. The arguments are trees of arrays or `jax.ShapeDtypeStruct`."""
         _check_function("function", function)
-        capture = partial(load_backend("jax", "capture").capture, function, arguments)
-        runner = partial(load_backend("jax", "runner").JaxRunner, function, arguments)
-        return cls(capture, "jax", device, runner)
+        backend = load_backend("jax")
+        runner = partial(backend.JaxRunner, function, arguments)
+        return cls(partial(backend.capture, function, arguments), "jax", device, runner)
 
     @classmethod
     def from_config(
@@ -140,7 +180,7 @@ class Workload:
         """Describe a transformer's step, from its `config.json`, that file's folder or contents."""
         model = config if isinstance(config, Transformer) else Transformer.from_config(config)
         job = checked_job(model, training, parallelism)
-        graph = cache(partial(transformer_graph, job))
+        graph = cache(lambda: TransformerGraphBuilder(job).build())
         return cls(lambda _: graph(), job)
 
     @classmethod
@@ -161,6 +201,14 @@ class Workload:
                 "the step computes nothing; have it run the model, and use a result"
             )
         return graph
+
+    def _framework(self) -> Framework:
+        if not isinstance(self._origin, str):
+            raise SteplensError(
+                "a config or a recorded run has no code to run here; use a virtual cluster, such "
+                "as Cluster('h100'), or the file that `steplens calibrate` writes"
+            )
+        return self._origin
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:

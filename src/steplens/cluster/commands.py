@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 _DEFAULT_SEQ_LEN = 4096
 _DEFAULT_STEP_TOKENS = 2**22
 
-
 _On = Annotated[str, Option("A name such as 64xh100, or a TOML spec file.", metavar="CLUSTER")]
 _PerNode = Annotated[int | None, Option("Devices in a node.", metavar="N")]
 _Link = Annotated[float | None, Option("One-way, for each device within a node.", metavar="X")]
@@ -127,7 +126,7 @@ def predict(
     overwrite: Annotated[bool, Option("Replace the output.", omit=("route",))] = False,
 ) -> Result:
     """What a recorded step would take on other devices or links, or on more of them."""
-    from steplens.cluster._predictions.prediction import PredictedWork, predict_dataset
+    from steplens.cluster._prediction import PredictedWork, predict_dataset
     from steplens.devices.hardware import Hardware, catalogue_hardware
     from steplens.export.run import export
     from steplens.views.cluster import prediction_blocks
@@ -135,9 +134,8 @@ def predict(
     parse_hardware = catalogue_hardware if run.limits else Hardware.of
     links = {"link_gb_s": link_gb_s, "network_gb_s": network_gb_s}
     target = Hardware.of(parse_hardware(on), per_node=per_node, link=None, **links)
-    prediction = predict_dataset(
-        run.dataset, target, None if source is None else parse_hardware(source)
-    )
+    recorded = None if source is None else parse_hardware(source)
+    prediction = predict_dataset(run.dataset, target, recorded)
     hidden = ("rows", "notes", "_replayed")
     scalars = {name: value for name, value in vars(prediction).items() if name not in hidden}
     if output:
@@ -166,8 +164,7 @@ def devices(
     ] = None,
 ) -> Result:
     """This machine's devices, and those that steplens knows, with peaks, memory and links."""
-    from steplens.devices.catalogue import catalogue
-    from steplens.devices.hardware import Hardware
+    from steplens.devices.hardware import Hardware, catalogue
     from steplens.devices.machine import local_devices
     from steplens.views.cluster import devices_blocks, hardware_row, local_device_row
 
@@ -193,9 +190,8 @@ def calibrate(
     overwrite: Annotated[bool, Option("Replace an earlier calibration.")] = False,
 ) -> Result:
     """Measure this machine's kernels into a spec file, for Cluster, --on and --device."""
-    from steplens.cluster._calibration import measure_device
-    from steplens.devices.catalogue import device_to_toml, is_calibration_file
-    from steplens.devices.hardware import Hardware
+    from steplens.cluster._cluster import measure_device
+    from steplens.devices.hardware import Hardware, device_to_toml, is_calibration_file
     from steplens.fs.output import OutputPath
     from steplens.views.cluster import devices_blocks, hardware_row
 

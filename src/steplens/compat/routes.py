@@ -6,12 +6,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from steplens.compat.visualdl.api import ProfilerApi
+from steplens.compat.visualdl.api import Catalog
 from steplens.ingest.library import Library
 
 
 def visualdl_routes(library: Library) -> list[Route]:
-    api = ProfilerApi(library)
+    api = Catalog({str(library.root): library})
 
     def profiler(request: Request) -> Response:
         reply = api.call(request.path_params.get("route", "component_tabs"), request.query_params)

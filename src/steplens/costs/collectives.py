@@ -1,4 +1,4 @@
-"""How long a collective takes when nothing else runs."""
+"""How long a collective takes when nothing else runs: the model, and its public estimate."""
 
 import math
 from functools import partial, reduce
@@ -6,9 +6,10 @@ from typing import Literal, cast, get_args
 
 import numpy as np
 
-from steplens.costs.constants import Constants
-from steplens.costs.kernels import KernelModel, Values, smooth_max
-from steplens.devices.hardware import Hardware
+from steplens.core.errors import SteplensError, check_choice, check_counts
+from steplens.costs.constants import Constants, fitted_constants
+from steplens.costs.kernels import Estimate, KernelModel, Values, smooth_max, to_estimate
+from steplens.devices.hardware import Hardware, HardwareLike
 
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 
@@ -128,3 +129,31 @@ def _intra_node_us(
 def launched_collective_us(c: Constants, kind: CollectiveKind, time_us: Values) -> Values:
     """Ranks that each launch from Python arrive apart, and the early ones wait."""
     return time_us if kind == "send_recv" else smooth_max(time_us, c["link.skew_us"], 3)
+
+
+def estimate_collective(
+    on: HardwareLike,
+    kind: CollectiveKind,
+    size_bytes: int,
+    ranks: int,
+    *,
+    nodes: int | None = None,
+    launched: bool = False,
+) -> Estimate:
+    """Estimate a collective. By default the ranks fill their nodes.
+
+    `size_bytes` is the full buffer, as in nccl-tests.
+    """
+    check_counts(ranks=ranks, nodes=1 if nodes is None else nodes)
+    check_counts(0, size_bytes=size_bytes)
+    check_choice("kind", kind, get_args(CollectiveKind))
+    hardware = Hardware.of(on)
+    nodes = nodes or hardware.nodes_of(ranks)
+    if not hardware.nodes_of(ranks) <= nodes <= ranks:
+        raise SteplensError(
+            f"{ranks} ranks cannot span {nodes} nodes of {hardware.per_node}; change nodes"
+        )
+    time = collective_us(fitted_constants(), hardware, kind, float(size_bytes), ranks, nodes)
+    if launched and ranks > 1:
+        time = launched_collective_us(fitted_constants(), kind, time)
+    return to_estimate(time, collective_range_name(hardware, nodes, launched), hardware.device)

@@ -1,6 +1,7 @@
 """The fitted constants of the time and memory models. `scripts/fit.py` writes them."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from steplens.core.settings import read_toml
-from steplens.devices.catalogue import Device
+from steplens.devices.hardware import Device
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
 # Families whose kernels are written alike share the factors under `kin/` in that file.
@@ -28,23 +29,18 @@ _BY_SOFTWARE = {
 }
 
 
+@dataclass(eq=False, repr=False)
 class Constants:
     """Shared values, and factors on them for a family, a device or a software profile.
 
     A factor that was never fitted is 1, so a new device gets what its family has in common.
     """
 
-    def __init__(
-        self,
-        values: Mapping[str, float],
-        ranges: Mapping[str, tuple[float, float]] | None = None,
-        measured: Mapping[str, Collection[str]] | None = None,
-    ) -> None:
-        self.values = values
-        self.ranges = ranges or {}
-        """By name, measured over predicted for 90% of the rows of a device unlike those fitted."""
-        self.measured = measured or {}
-        """For each range, the tags of the devices and families that have many measured rows."""
+    values: Mapping[str, float]
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """By name, measured over predicted for 90% of the rows of a device unlike those fitted."""
+    measured: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For each range, the tags of the devices and families that have many measured rows."""
 
     def __getitem__(self, name: str) -> float:
         return self.values[name]

@@ -1,13 +1,19 @@
-"""How long a kernel runs on one device. Sizes may be numbers or whole NumPy columns."""
+"""How long a kernel runs on one device: the model, and the public estimates of one op.
 
+The model's sizes may be numbers or whole NumPy columns.
+"""
+
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from steplens.core.dtypes import DTYPES, canonical_dtype
-from steplens.costs.constants import Constants
-from steplens.devices.catalogue import Device
+from steplens.core.errors import check_choice, check_counts
+from steplens.core.units import US
+from steplens.costs.constants import Constants, fitted_constants
+from steplens.devices.hardware import Device, Hardware, HardwareLike
 
 Values: TypeAlias = Any
 """A number, or a NumPy array of them."""
@@ -21,13 +27,7 @@ PRECISION_BYTES = {
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 32))
 _ATTENTION_BLOCK = 128
 _USUAL_GHZ = 1.8
-_PROCESS_NM: dict[str | None, int] = {
-    "pascal": 16,
-    "volta": 12,
-    "turing": 12,
-    "ampere": 7,
-    "cdna": 7,
-}
+_PROCESS_NM = {"pascal": 16, "volta": 12, "turing": 12, "ampere": 7, "cdna": 7}
 # The backward pass makes the scores again, so it has five products to the forward's two.
 ATTENTION_BACKWARD = 2.5
 
@@ -76,7 +76,7 @@ class KernelModel:
         load = peak if units == "vector" else peak * PRECISION_BYTES[precision] / 2
         # A faster clock needs a higher voltage, and an older process more energy for each FLOP.
         load *= (self._ghz / _USUAL_GHZ) ** c["power.voltage"]
-        load *= (_PROCESS_NM.get(self.device.family, 5) / 5) ** c["power.process"]
+        load *= (_PROCESS_NM.get(self.device.family or "", 5) / 5) ** c["power.process"]
         spare_w = max(limit_w - c["power.idle_w"], limit_w / 4)
         return float(load / spare_w / c[f"{units}.usual_tflops_per_w"])
 
@@ -138,12 +138,11 @@ class KernelModel:
         itemsize = PRECISION_BYTES[precision]
         slots = self.device.multiprocessors
         small_tile = self._fitted(f"{units}.small_tile")
-        wave = c[f"{units}.wave"]
         padded = np.inf
         for rows, cols in _TILES:
             tiles = batch * -(-m // rows) * -(-n // cols)
             # Libraries split k to fill the last wave, so only part of its idle time is lost.
-            idle = (-(-tiles // slots) * slots / tiles) ** wave if slots else 1
+            idle = (-(-tiles // slots) * slots / tiles) ** c[f"{units}.wave"] if slots else 1
             reloads = 1 + small_tile * max(128 * 128 / (rows * cols) - 1, 0) ** c["tile.steepness"]
             padded = np.minimum(padded, tiles * rows * cols * idle * reloads)
         depth = k + self._fitted(f"{units}.prologue") * max(2 / itemsize, 1)
@@ -205,3 +204,81 @@ class KernelModel:
     def launched_us(self, kernel_us: Values) -> Values:
         """Add the time for Python to launch a kernel on an idle device and to wait for it."""
         return kernel_us + self._shared["kernel.launch_us"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A modelled time. The range is meant to hold 90% of measurements."""
+
+    time_ns: int
+    low_ns: int
+    high_ns: int
+
+
+def to_estimate(time_us: float, range_name: str, device: Device) -> Estimate:
+    low, high = fitted_constants().error_range(device, range_name)
+    return Estimate(*(round(float(time_us) * US * factor) for factor in (1, low, high)))
+
+
+def _kernel_model(on: HardwareLike, precision: str) -> KernelModel:
+    check_choice("precision", precision, PRECISION_BYTES)
+    return KernelModel(fitted_constants(), Hardware.of(on).device)
+
+
+def estimate_matmul(
+    on: HardwareLike,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    batch: int = 1,
+    precision: str = "bf16",
+    launched: bool = False,
+) -> Estimate:
+    """Estimate `batch` products of [m, k] and [k, n]. `launched` adds the launch from Python."""
+    check_counts(m=m, n=n, k=k, batch=batch)
+    model = _kernel_model(on, precision)
+    time = model.matmul_us(precision, float(batch), float(m), float(n), float(k), alone=True)
+    return to_estimate(model.launched_us(time) if launched else time, "matmul", model.device)
+
+
+def estimate_attention(
+    on: HardwareLike,
+    batch: int,
+    seq_len: int,
+    heads: int,
+    head_dim: int,
+    *,
+    kv_heads: int | None = None,
+    causal: bool = True,
+    precision: str = "bf16",
+    launched: bool = False,
+) -> Estimate:
+    """Estimate the forward pass of fused attention."""
+    kv_heads = heads if kv_heads is None else kv_heads
+    check_counts(batch=batch, seq_len=seq_len, heads=heads, head_dim=head_dim, kv_heads=kv_heads)
+    model = _kernel_model(on, precision)
+    time = model.attention_us(
+        precision, float(batch), seq_len, heads, kv_heads, head_dim, causal, alone=True
+    )
+    return to_estimate(model.launched_us(time) if launched else time, "attention", model.device)
+
+
+def estimate_streaming(
+    on: HardwareLike,
+    kind: StreamingKind,
+    rows: int,
+    columns: int,
+    *,
+    inputs: int = 1,
+    precision: str = "bf16",
+    launched: bool = False,
+) -> Estimate:
+    """Estimate a memory-bound op that writes [rows, columns] from `inputs` such tensors."""
+    check_counts(rows=rows, columns=columns)
+    check_counts(0, inputs=inputs)
+    check_choice("kind", kind, get_args(StreamingKind))
+    model = _kernel_model(on, precision)
+    row_bytes = float(columns * PRECISION_BYTES[precision])
+    time = model.streaming_us(kind, (inputs + 1) * rows * row_bytes, row_bytes)
+    return to_estimate(model.launched_us(time) if launched else time, "streaming", model.device)

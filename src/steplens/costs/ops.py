@@ -1,6 +1,6 @@
 """The time of each op of a captured step: from a device's calibration, or else from the models."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,8 +13,7 @@ from steplens.core.units import US
 from steplens.costs.collectives import collective_kind, collective_us, link_level
 from steplens.costs.constants import fitted_constants
 from steplens.costs.kernels import KernelModel, Values
-from steplens.devices.catalogue import CPU, Curve, Device, nearest_precision
-from steplens.devices.hardware import Hardware
+from steplens.devices.hardware import CPU, Curve, Device, Hardware, nearest_precision
 
 # Beside the kinds in `taxonomy.operators`, an op may have one of these.
 COLLECTIVE = "collective"
@@ -127,17 +126,13 @@ class CurveModel:
         self._bytes_per_ns = device.bandwidth_gb_s
         samples = np.array(curve.samples)
         self._points = np.log2(samples[:, 3:] + 1)
-        count = len(samples)
+        count, self.axes = self._points.shape
         system = np.ones((count + 1, count + 1))
         distances = np.linalg.norm(self._points[:, None] - self._points, axis=2)
         system[:count, :count] = distances - _SMOOTHING * np.eye(count)
         system[count, count] = 0
         gaps = np.log(samples[:, 0] / self._roofline(samples[:, 1], samples[:, 2]))
         self._weights = np.linalg.solve(system, np.append(gaps, 0))
-
-    @property
-    def axes(self) -> int:
-        return int(self._points.shape[1])
 
     def _roofline(self, flops: Values, size: Values) -> Values:
         return _MIN_CALL_NS + flops / self._flops_per_ns + size / self._bytes_per_ns
@@ -159,10 +154,9 @@ class OpCostModel:
         self._notes = notes
         self._model = KernelModel(fitted_constants(), hardware.device)
         self._on_cpu = self._device.family == CPU
-        self._curves: dict[str, dict[str, CurveModel]] = {}
+        self._curves: dict[str, dict[str, CurveModel]] = defaultdict(dict)
         for curve in self._device.measured.curves if self._device.measured else ():
-            by_precision = self._curves.setdefault(curve.kernel, {})
-            by_precision[curve.precision] = CurveModel(self._device, curve)
+            self._curves[curve.kernel][curve.precision] = CurveModel(self._device, curve)
 
     def costs(self, kernels: Sequence[Kernel], is_compiled: bool) -> list[KernelCost]:
         """Return the cost of each kernel. A compiled program launches its kernels faster."""
@@ -221,9 +215,8 @@ class OpCostModel:
                 f"{problem}, which {kernel.name} needs; give {kernel.precision}_tflops in a spec "
                 "file, or allow soft placement"
             )
-        self._notes.add_once(
-            [Note("soft_placement", f"{problem}, so those ops are priced in {used}")]
-        )
+        message = f"{problem}, so those ops are priced in {used}"
+        self._notes.add_once([Note("soft_placement", message)])
         return used
 
     def _calibrated_ns(self, kernel: Kernel, precision: str) -> float | None:

@@ -13,8 +13,7 @@ from steplens.costs.collectives import CollectiveKind, collective_us, link_level
 from steplens.costs.constants import fitted_constants
 from steplens.costs.formulas import OpWork
 from steplens.costs.kernels import PRECISION_BYTES, KernelModel, Values
-from steplens.devices.catalogue import nearest_precision
-from steplens.devices.hardware import Hardware
+from steplens.devices.hardware import Hardware, nearest_precision
 from steplens.store.schema import NameTraits
 from steplens.taxonomy.kernels import MATRIX_FAMILIES, OTHER_FAMILY
 from steplens.taxonomy.operators import states_tf32

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from steplens.devices.catalogue import CPU, Device, memory_bytes, recognise_device
+from steplens.devices.hardware import CPU, Device, memory_bytes, recognise_device
 
 DeviceType = Literal["cpu", "gpu"]
 # fp32 lanes in a multiprocessor, by compute capability or else its major part.

@@ -11,7 +11,7 @@ from typing import Any
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import format_list
 from steplens.core.settings import decode_text
-from steplens.devices.catalogue import expand_user
+from steplens.devices.hardware import expand_user
 
 _LIKE_BERT = ("bert", "roberta", "xlm-roberta", "electra", "deberta-v2")
 _ENCODERS = (*_LIKE_BERT, "modernbert")
@@ -39,8 +39,6 @@ _TIED_BY_DEFAULT = (
     *("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "mpt", "falcon", "starcoder2", "smollm3"),
     *("gemma", "gemma2", "gemma3_text", "vaultgemma", "cohere", "cohere2", "ernie4_5"),
 )
-# Each of these adds weights that `Transformer` has no field for.
-_EXTRA_WEIGHTS = ("add_cross_attention",)
 _EMBEDDING_WIDTHS = ("word_embed_proj_dim", "embedding_size")
 _IRRELEVANT_KEYS = re.compile(
     r"_token_(id|index)$|drop|_eps|^rope_|^rotary|initializer|pretraining_tp|max_window_layers"
@@ -170,8 +168,9 @@ def _shape(config: _HuggingFaceConfig, family: str) -> dict[str, Any]:
         ffn = config.optional(*widths) or hidden * (config.optional("expansion_ratio") or 4)
     else:
         ffn = config.optional("intermediate_size_mlp") or config.required(*widths)
-    if extra := next(filter(config.flag, _EXTRA_WEIGHTS), None):
-        raise SteplensError(f"`{extra}` is set, and those weights are not modelled")
+    # This adds weights that `Transformer` has no field for.
+    if config.flag("add_cross_attention"):
+        raise SteplensError("`add_cross_attention` is set, and those weights are not modelled")
     for key in _EMBEDDING_WIDTHS:
         if config.optional(key) not in (0, hidden):
             raise SteplensError(f"`{key}` differs from the hidden size, which is not modelled")

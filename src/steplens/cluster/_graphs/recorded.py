@@ -99,10 +99,8 @@ class RecordedStep:
             work = work[events.step[work] == self.number]
             owner = outermost_ancestor(events.parent, modelled, work)
             launcher = events.op_of(work)
-            launcher = np.where(
-                take_or(events.kind, launcher, Kind.STEP) == Kind.OP, launcher, work
-            )
-            return work, np.where(owner >= 0, owner, launcher)
+            is_op = take_or(events.kind, launcher, Kind.STEP) == Kind.OP
+            return work, np.select([owner >= 0, is_op], [owner, launcher], work)
         # On a CPU the ops are the work: those with a formula, and whole ops that contain none.
         is_op = among(events.kind, Kind.OP) & ~events.name.where(is_autograd_wrapper)
         is_unit = modelled | (is_op & (subtree_sums(events.parent, modelled.astype(np.int64)) == 0))
@@ -163,11 +161,9 @@ class RecordedStep:
             alive = (np.arange(len(allocs)) <= at_row) & (ends > at_row)
         rows = np.flatnonzero(alive & (allocs.bytes > 0))
         is_op = among(events.kind, Kind.OP) & ~events.name.where(is_autograd_wrapper)
-        ops = events.name.take(
-            outermost_ancestor(events.parent, is_op, allocs.event[rows])
-        ).tolist()
+        ops = events.name.take(outermost_ancestor(events.parent, is_op, allocs.event[rows]))
         tensors = []
-        for row, op in zip(rows.tolist(), ops, strict=True):
+        for row, op in zip(rows.tolist(), ops.tolist(), strict=True):
             start = int(time[row]) - self.start_ns
             end = int(time[ends[row]]) - self.start_ns if time[ends[row]] <= self.end_ns else None
             phase = Phase(events.phase[allocs.event[row]])

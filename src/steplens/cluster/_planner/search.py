@@ -13,8 +13,7 @@ from steplens.core.notes import Note, Notes
 from steplens.core.training import Recompute
 from steplens.core.units import format_bytes
 from steplens.costs.steps import SOFTWARE_PROFILES
-from steplens.devices.catalogue import usable_bytes
-from steplens.devices.hardware import Hardware, HardwareLike
+from steplens.devices.hardware import Hardware, HardwareLike, usable_bytes
 from steplens.models.transformer import Transformer
 
 _MAX_MICRO_BATCH = 16

@@ -14,8 +14,7 @@ from steplens.core.units import HOUR, SECOND, US
 from steplens.costs.constants import Constants, fitted_constants
 from steplens.costs.kernels import Values
 from steplens.costs.steps import SOFTWARE_PROFILES, StepCostModel, step_time
-from steplens.devices.catalogue import usable_bytes
-from steplens.devices.hardware import Hardware, HardwareLike
+from steplens.devices.hardware import Hardware, HardwareLike, usable_bytes
 from steplens.models.transformer import Transformer
 
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
@@ -254,7 +253,6 @@ def _estimate(
     peak = memory.peak_bytes
     usable = usable_bytes(hardware.device)
     tokens = training.global_batch * training.seq_len
-    devices = job.parallel.devices
     flops = tokens * job.model.flops_per_token(training.seq_len)
     flops /= 1 if job.trains else 3
     tflops = hardware.device.required_tflops(job.base_precision)
@@ -274,8 +272,8 @@ def _estimate(
         host_ns=host,
         optimizer_ns=optimizer,
         tokens_per_s=tokens * SECOND / step,
-        flop_utilisation=flops / (devices * tflops * 1e3 * step),
-        cost_per_billion_tokens=price and price * devices * step / HOUR * 1e9 / tokens,
+        flop_utilisation=flops / (job.parallel.devices * tflops * 1e3 * step),
+        cost_per_billion_tokens=price and price * job.parallel.devices * step / HOUR * 1e9 / tokens,
         memory=memory,
         first_stage=first,
         last_stage=last,

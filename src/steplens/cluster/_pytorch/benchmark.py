@@ -1,25 +1,32 @@
-"""Times PyTorch's common ops on one of this machine's devices, on grids of sizes.
+"""Measures one of this machine's devices into a data sheet, by timing PyTorch's common ops.
 
-A probe is a few lines of PyTorch. Each op that it calls, forward or backward, becomes a sample.
+A probe is a few lines of PyTorch, run on a grid of sizes. Each op that it calls, forward or
+backward, becomes a sample.
 """
 
 import mmap
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise, product
+from itertools import product
 from math import inf
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steplens.cluster._pytorch.kernels import bind_arguments, describe_op
-from steplens.cluster._runner import time_steps
+from steplens.cluster._workload import time_steps
+from steplens.core.notes import Notes
 from steplens.core.progress import Progress
-from steplens.costs.ops import OTHER, VIEW, Kernel
+from steplens.costs.kernels import PRECISION_BYTES
+from steplens.costs.ops import OTHER, VIEW, Kernel, OpCostModel, curve_name, curve_sizes
+from steplens.devices.hardware import CPU, GIB, Calibration, Curve, Device, Hardware
+from steplens.devices.machine import DeviceInfo, local_devices
 
 Probe = Callable[[], object]
 
@@ -52,17 +59,6 @@ _WITHOUT_GRADIENT: tuple[Callable[[Any, Any, Any], object], ...] = (
 )
 
 
-class Timings(NamedTuple):
-    kernels: dict[Kernel, float]
-    """The nanoseconds of each kernel."""
-    bandwidth_gb_s: float
-    chain: tuple[float, list[Kernel]]
-    """The nanoseconds of a chain of tiny ops under autograd, and those ops."""
-    page_ns_per_mb: float
-    software: str
-    threads: int
-
-
 class _CallRecorder(TorchDispatchMode):  # type: ignore[misc]
     """Keeps the calls of a probe, so that each can be made again."""
 
@@ -85,6 +81,7 @@ class _Probes:
 
     def __init__(self, gpu: int | None, is_quick: bool) -> None:
         self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self._name = "cpu:0" if gpu is None else f"gpu:{gpu}"
         self._is_quick = is_quick
         self._on_cpu = gpu is None
         self._max_flops = 2**31 if self._on_cpu else 2**39
@@ -209,7 +206,7 @@ class _Probes:
 
 
 class Benchmark(_Probes):
-    def measure(self, rounds: int, progress: Progress) -> Timings:
+    def measure(self, rounds: int, progress: Progress) -> Device:
         """Keep each kernel's best round, since other work on the machine only ever adds time."""
         probes = list(self._all())
         best = dict[Kernel, float]()
@@ -230,9 +227,21 @@ class Benchmark(_Probes):
                             seen.add(kernel)
                             best[kernel] = min(self._time_ns(call), best.get(kernel, inf))
                     progress.advance(1)
-        chain = chain_ns, [kernel for kernel, _ in self._calls(self._chain)]
+        info = next(info for info in local_devices() if info.name == self._name)
         software = f"PyTorch {torch.__version__}"
-        return Timings(best, bandwidth, chain, page_ns, software, torch.get_num_threads())
+        measured = Calibration(software, torch.get_num_threads(), 0, round(page_ns), _curves(best))
+        sheet = info.spec or _sheet_from_timings(info, best, bandwidth)
+        op_ns = self._op_ns(replace(sheet, measured=measured), chain_ns)
+        return replace(sheet, measured=replace(measured, op_ns=op_ns), match=None)
+
+    def _op_ns(self, sheet: Device, chain_ns: float) -> int:
+        """Return the time that the host adds to each op, given the time of `_chain`."""
+        chain = [kernel for kernel, _ in self._calls(self._chain)]
+        if self._on_cpu:
+            # There the host also runs the kernels, so their time is not overhead.
+            costs = OpCostModel(Hardware.of(sheet), True, Notes()).costs(chain, is_compiled=False)
+            chain_ns -= sum(cost.device_ns for cost in costs)
+        return round(max(chain_ns, 0) / len(chain))
 
     def _calls(self, probe: Probe) -> list[tuple[Kernel, Callable[[], object]]]:
         recorder = _CallRecorder(self._on_cpu)
@@ -281,11 +290,41 @@ def _page_ns_per_mb() -> float:
     size = _STREAMED_BYTES // 4
     # Mapped by hand: malloc would hand out a used part of the heap that the probes have grown.
     fresh = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-    times = [time.perf_counter_ns()]
-    for _ in range(2):
-        fresh.fill_(1)
-        times.append(time.perf_counter_ns())
+    first, again = time_steps(partial(fresh.fill_, 1), warmup=0, repeats=2)
+    start = time.perf_counter_ns()
     del fresh
-    times.append(time.perf_counter_ns())
-    first, again, freeing = (end - start for start, end in pairwise(times))
+    freeing = time.perf_counter_ns() - start
     return max(first - again + freeing, 0) / size * 1e6
+
+
+def _sheet_from_timings(info: DeviceInfo, timings: dict[Kernel, float], bandwidth: float) -> Device:
+    """Make a sheet for a device that has none published. A peak is the best rate that was seen."""
+    peaks: dict[str, Any] = defaultdict(float)
+    for kernel, time_ns in timings.items():
+        if kernel.kind == "matmul" and kernel.precision in PRECISION_BYTES:
+            field = f"{kernel.precision}_tflops"
+            peaks[field] = max(peaks[field], float(f"{(kernel.flops or 0) / time_ns / 1e3:.4g}"))
+    on_cpu = info.type == "cpu"
+    return Device(
+        name=info.product or info.name,
+        bandwidth_gb_s=round(bandwidth, 2),
+        family=CPU if on_cpu else None,
+        memory_gib=round(info.memory_bytes / GIB, 2) if info.memory_bytes else None,
+        multiprocessors=info.cores,
+        cache_mb=round(info.cache_bytes / 1e6, 2) if info.cache_bytes else None,
+        per_node=1 if on_cpu else None,
+        **peaks,
+    )
+
+
+def _curves(timings: dict[Kernel, float]) -> tuple[Curve, ...]:
+    curves: dict[tuple[str, str], dict[tuple[float, ...], tuple[float, ...]]] = defaultdict(dict)
+    for kernel, time_ns in timings.items():
+        sizes = tuple(map(round, curve_sizes(kernel)))
+        sample = max(round(time_ns), 1), kernel.flops or 0, kernel.bytes or 0, *sizes
+        if kernel.precision in PRECISION_BYTES:
+            curves[curve_name(kernel), kernel.precision].setdefault(sizes, sample)
+    return tuple(
+        Curve(*key, tuple(samples[sizes] for sizes in sorted(samples)))
+        for key, samples in sorted(curves.items())
+    )

@@ -228,9 +228,8 @@ def _matmul(arguments: Arguments, output: Any) -> tuple[int, tuple[float, ...]]:
 
 
 def _convolution(arguments: Arguments, output: Any) -> tuple[int, tuple[float, ...]]:
-    source = arguments["input"]
     weight = arguments["weight"]
-    result = source if arguments["transposed"] else arguments.get("grad_output", output)
+    result = arguments["input"] if arguments["transposed"] else arguments.get("grad_output", output)
     area = prod(result.shape[2:])
     group = weight.shape[1], weight.shape[0] // arguments["groups"]
     sizes = result.shape[0] * area, area, *group, prod(weight.shape[2:]), prod(arguments["stride"])

@@ -15,11 +15,10 @@ from typing import TypeAlias
 
 import msgspec
 
-from steplens.compat.visualdl import comparison, distributed, kernels, memory, operators, overview
-from steplens.compat.visualdl.descriptions import descriptions
-from steplens.compat.visualdl.distributed import ALL, Workers
+from steplens.compat.visualdl import comparison, kernels, memory, operators, overview
+from steplens.compat.visualdl.overview import ALL, Workers
 from steplens.compat.visualdl.profile import VIEWS, Profile
-from steplens.compat.visualdl.protocol import NS_PER_UNIT, Query
+from steplens.compat.visualdl.protocol import NS_PER_UNIT, Query, descriptions
 from steplens.core.errors import SteplensError
 from steplens.core.notes import valid_utf8
 from steplens.core.numbers import natural_key, whole_number
@@ -72,6 +71,14 @@ class OpenRun:
         return self.profiles.get(key, lambda: Profile(entry.part))
 
 
+@dataclass(frozen=True)
+class ProfilerReply:
+    body: bytes
+    """The envelope as JSON, not compressed."""
+    is_gzipped: bool
+    """Whether VisualDL always sends this route compressed."""
+
+
 class Catalog:
     """Our runs, ranks and captures under VisualDL's names: runs, workers and spans."""
 
@@ -80,23 +87,36 @@ class Catalog:
         self._folders = folders
         self._profiles = ResultCache(_MAX_PROFILES)
 
+    def call(self, route: str, params: Mapping[str, str]) -> ProfilerReply:
+        if route not in ROUTES:
+            return ProfilerReply(_envelope(_NO_SUCH_ROUTE, "api not found"), is_gzipped=False)
+        try:
+            body = _envelope(_OK, data=ROUTES[route](self, Query(params)))
+        except SteplensError as error:
+            body = _envelope(_FAILED, str(error))
+        except Exception as error:
+            # A bug keeps its traceback, and the client still gets the envelope that it can show.
+            logging.getLogger(__name__).exception("%s failed", route)
+            body = _envelope(_FAILED, f"steplens failed on {route} ({error!r}); please report it")
+        return ProfilerReply(body, route in GZIPPED)
+
     def names(self) -> list[str]:
-        listed = self._listed(afresh=True)
+        listed = self._listed(refresh=True)
         return [name for name, library, run in listed if not _is_one_worker(library, run)]
 
     def open(self, wanted: str) -> OpenRun | None:
         """Opens a run by VisualDL's name or by ours. Neither is ever used as a path."""
-        for afresh in (False, True):
-            listed = list(self._listed(afresh))
+        for refresh in (False, True):
+            listed = list(self._listed(refresh))
             found = [(library, run) for name, library, run in listed if name == wanted]
             found += [(library, run) for _, library, run in listed if run.name == wanted]
             if found:
                 return self._open(*found[0])
         return None
 
-    def _listed(self, afresh: bool) -> Iterator[tuple[str, Library, ListedRun]]:
+    def _listed(self, refresh: bool) -> Iterator[tuple[str, Library, ListedRun]]:
         for folder, library in self._folders.items():
-            for name, run in library.runs(afresh).items() if library.exists() else ():
+            for name, run in library.runs(refresh).items() if library.exists() else ():
                 # A path object would tidy the spelling.
                 yield folder if name == "." else os.path.join(folder, name), library, run  # noqa: PTH118
 
@@ -111,9 +131,8 @@ class Catalog:
 def _is_one_worker(library: Library, run: ListedRun) -> bool:
     """Whether it is a Paddle file that is listed alone as well as in its folder's run."""
     folder = str(PurePosixPath(run.name).parent)
-    return (
-        bool(_PADDLE_FILE.match(run.path.name)) and folder != run.name and folder in library.runs()
-    )
+    is_paddle = _PADDLE_FILE.match(run.path.name) is not None
+    return is_paddle and folder != run.name and folder in library.runs()
 
 
 def _entries(dataset: Dataset) -> list[WorkerSpan]:
@@ -147,22 +166,6 @@ def _worker_of_rank(dataset: Dataset) -> dict[int, str]:
 Route: TypeAlias = Callable[[Catalog, Query], object]
 
 
-@dataclass(frozen=True)
-class ProfilerReply:
-    body: bytes
-    """The envelope as JSON, not compressed."""
-    is_gzipped: bool
-    """Whether VisualDL always sends this route compressed."""
-
-
-class ProfilerApi:
-    def __init__(self, library: Library) -> None:
-        self._catalog = Catalog({str(library.root): library})
-
-    def call(self, route: str, params: Mapping[str, str]) -> ProfilerReply:
-        return _reply(self._catalog, route, params)
-
-
 def create_profiler_api_call(
     logdir: Folder | Iterable[Folder],
 ) -> Callable[[str, Mapping[str, object]], Response]:
@@ -176,26 +179,12 @@ def create_profiler_api_call(
 
     def call(path: str, args: Mapping[str, object]) -> Response:
         params = {name: str(value) for name, value in args.items() if value is not None}
-        reply = _reply(catalog, path, params)
+        reply = catalog.call(path, params)
         if reply.is_gzipped:
             return gzip.compress(reply.body, 1), _MIME_TYPE, {"content-encoding": "gzip"}
         return reply.body.decode(), _MIME_TYPE, None
 
     return call
-
-
-def _reply(catalog: Catalog, route: str, params: Mapping[str, str]) -> ProfilerReply:
-    if route not in ROUTES:
-        return ProfilerReply(_envelope(_NO_SUCH_ROUTE, "api not found"), is_gzipped=False)
-    try:
-        body = _envelope(_OK, data=ROUTES[route](catalog, Query(params)))
-    except SteplensError as error:
-        body = _envelope(_FAILED, str(error))
-    except Exception as error:
-        # A bug keeps its traceback, and the client still gets the envelope that it can show.
-        logging.getLogger(__name__).exception("%s failed", route)
-        body = _envelope(_FAILED, f"steplens failed on {route} ({error!r}); please report it")
-    return ProfilerReply(body, route in GZIPPED)
 
 
 def _envelope(status: int, message: str = "", data: object = None) -> bytes:
@@ -308,9 +297,9 @@ ROUTES: dict[str, Route] = {
     "kernel/pie": _profile_route(kernels.pie),
     "kernel/tensorcore_pie": _profile_route(kernels.tensorcore_pie),
     "kernel/table": _profile_route(kernels.table),
-    "distributed/info": _span_route(distributed.info),
-    "distributed/steps": _span_route(distributed.steps),
-    "distributed/histogram": _span_route(distributed.histogram),
+    "distributed/info": _span_route(overview.distributed_info),
+    "distributed/steps": _span_route(overview.distributed_steps),
+    "distributed/histogram": _span_route(overview.distributed_histogram),
     "trace": _entry_route(_trace),
     "memory/devices": _profile_route(memory.devices),
     "memory/curve": _profile_route(memory.curve),
@@ -324,3 +313,4 @@ ROUTES: dict[str, Route] = {
     "comparison/phase_table_inner": _pair_route(comparison.by_operator, comparison.table),
 }
 GZIPPED = ("trace", "memory/curve", "memory/memory_events", "memory/op_memory_events")
+ProfilerApi = lambda library: Catalog({str(library.root): library})  # FORWARD  # noqa  # fmt: skip

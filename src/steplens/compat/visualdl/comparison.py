@@ -37,6 +37,7 @@ class PairedCosts:
         return [(getattr(base, device), getattr(exp, device)) for base, exp in self.costs.values()]
 
 
+_Costs: TypeAlias = dict[str, _StepCost]
 Pairing: TypeAlias = Callable[[Profile, Profile, Query], PairedCosts]
 Formatter: TypeAlias = Callable[[PairedCosts, TimeUnit], Json]
 
@@ -59,9 +60,7 @@ def by_operator(base: Profile, exp: Profile, query: Query) -> PairedCosts:
     return PairedCosts({name: costs[name] for name in ranked}, base.has_gpu or exp.has_gpu)
 
 
-def _paired(
-    base: dict[str, _StepCost], exp: dict[str, _StepCost]
-) -> dict[str, tuple[_StepCost, _StepCost]]:
+def _paired(base: _Costs, exp: _Costs) -> dict[str, tuple[_StepCost, _StepCost]]:
     return {name: (base.get(name, _StepCost()), exp.get(name, _StepCost())) for name in base | exp}
 
 
@@ -69,7 +68,7 @@ def _per_step(profile: Profile, *totals: int) -> _StepCost:
     return _StepCost(*(total / len(profile.stages.numbers) for total in totals))
 
 
-def _phase_costs(profile: Profile) -> dict[str, _StepCost]:
+def _phase_costs(profile: Profile) -> _Costs:
     kernel_ns = {stage.name: int(profile.kernel_ns[stage].sum()) for stage in ModelStage}
     kernel_ns[WHOLE_STEP] = sum(kernel_ns.values())
     return {
@@ -78,19 +77,17 @@ def _phase_costs(profile: Profile) -> dict[str, _StepCost]:
     }
 
 
-def _operator_costs(profile: Profile, phase: str) -> dict[str, _StepCost]:
+def _operator_costs(profile: Profile, phase: str) -> _Costs:
     """Returns the outermost operators and the rest of the phase, so that the rows add up to it."""
     if not (whole := _phase_costs(profile).get(phase)):
         return {}
     calls = operator_calls(profile)
-    stages = profile.stages
     parent = profile.tree.events.parent
-    chosen = (
-        nearest_ancestor(parent, profile.tree.type == PaddleType.Operator, parent[calls.event]) < 0
-    )
-    chosen &= stages.step[calls.event] >= 0
+    is_operator = profile.tree.type == PaddleType.Operator
+    chosen = nearest_ancestor(parent, is_operator, parent[calls.event]) < 0
+    chosen &= profile.stages.step[calls.event] >= 0
     if phase != WHOLE_STEP:
-        chosen &= stages.stage[calls.event] == ModelStage[phase]
+        chosen &= profile.stages.stage[calls.event] == ModelStage[phase]
     costs = {
         total.name: _per_step(profile, total.cpu.calls, total.cpu.total_ns, total.gpu.total_ns)
         for total in calls.take(chosen).totals()

@@ -68,8 +68,7 @@ def _totals(profile: Profile, *keys: Text) -> list[_KernelTotal]:
     """Totals the kernels by name and `keys`, the longest first. Empty if there are no kernels."""
     if not len(profile.kernels):
         return []
-    events = profile.tree.events
-    names = events.name.take(profile.kernels)
+    names = profile.tree.events.name.take(profile.kernels)
     groups = RowGroups.by(names.codes, *(key.codes for key in keys))
 
     def means(values: Floats) -> list[float]:
@@ -79,7 +78,7 @@ def _totals(profile: Profile, *keys: Text) -> list[_KernelTotal]:
     blocks = [round(mean, 2) for mean in means(blocks_per_sm(profile))]
     occupied = [percent(mean, 1) for mean in means(occupancy(profile))]
     usage = blocks, occupied, on_tensor_cores(profile)[groups.first].tolist()
-    stats = groups.stats_by_group(events.duration_ns[profile.kernels])
+    stats = groups.stats_by_group(profile.tree.events.duration_ns[profile.kernels])
     firsts = groups.first.tolist()
     totals = map(_KernelTotal, [names[first] or "" for first in firsts], firsts, stats, *usage)
     return sorted(totals, key=lambda total: -total.stats.total_ns)

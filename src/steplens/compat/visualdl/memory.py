@@ -175,11 +175,9 @@ def _records_by_place(profile: Profile) -> dict[str, MemoryRecords]:
         for (series, level), stated in zip(list(levels.items()), peaks, strict=True):
             peak = stated[at] if stated[at].any() else np.maximum.accumulate(level)
             levels[f"Peak{series}"] = peak
-        own = rows[at]
         labels = [name or _NO_EVENT for name in names.take(at).tolist()]
-        return MemoryRecords(
-            events.start_ns[own], labels, is_reserving[own], address[at], size[at], levels
-        )
+        time_ns = events.start_ns[rows[at]]
+        return MemoryRecords(time_ns, labels, is_reserving[rows[at]], address[at], size[at], levels)
 
     order = np.argsort(events.start_ns[rows], kind="stable")
     return {place[at[0]] or _place(HOST): records(at) for at in split_by(order, place.codes[order])}
@@ -194,7 +192,7 @@ def _argument(profile: Profile, key: str, rows: Ints) -> Ints:
 
 def _owning_spans(profile: Profile, rows: Ints) -> Ints:
     tree = profile.tree
-    events = profile.tree.events
+    events = tree.events
     innermost = events.parent[rows]
     if profile.is_paddle:
         innermost = enclosing(events, tree.is_span, events.track[rows], events.start_ns[rows])

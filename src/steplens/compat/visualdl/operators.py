@@ -1,18 +1,16 @@
 """The operator routes. Times are inclusive, so an operator inside another counts in both."""
 
 from collections.abc import Iterable
+from typing import Any
+
+import msgspec
 
 from steplens.analysis.spans import call_stacks
 from steplens.compat.visualdl.profile import PaddleType, Profile
 from steplens.compat.visualdl.protocol import STATS_COLUMNS, UNDEFINED, Json, Query, device_columns
-from steplens.compat.visualdl.totals import (
-    CallTotal,
-    SpanCalls,
-    operator_calls,
-    parse_shapes,
-    shapes_of,
-)
+from steplens.compat.visualdl.totals import CallTotal, SpanCalls, operator_calls
 from steplens.store.columns import Text
+from steplens.store.schema import decode_args, input_shapes
 
 _PART_BY_KEYWORD = {
     "infer_shape": "infer_shape",
@@ -30,10 +28,8 @@ def _longest_first(totals: Iterable[CallTotal], on_gpu: bool) -> list[CallTotal]
 
 
 def _totals_with_inner_spans(profile: Profile, calls: SpanCalls, *keys: Text) -> list[CallTotal]:
-    tree = profile.tree
-    return calls.totals_with_children(
-        tree, tree.is_span & (tree.type != PaddleType.Operator), *keys
-    )
+    is_inner = profile.tree.is_span & (profile.tree.type != PaddleType.Operator)
+    return calls.totals_with_children(profile.tree, is_inner, *keys)
 
 
 def pie(profile: Profile, query: Query) -> Json:
@@ -76,7 +72,7 @@ def _time_by_part(totals: list[CallTotal], on_gpu: bool) -> dict[str, int]:
 def table(profile: Profile, query: Query) -> Json:
     calls = operator_calls(profile)
     has_gpu = profile.has_gpu
-    shapes = [] if query.text("group_by") == "op_name" else [shapes_of(profile, calls)]
+    shapes = [] if query.text("group_by") == "op_name" else [_shapes_of(profile, calls)]
     totals = _totals_with_inner_spans(profile, calls, *shapes)
     if query.search:
         rank = {total.name: at for at, total in enumerate(_longest_first(calls.totals(), has_gpu))}
@@ -91,7 +87,7 @@ def table(profile: Profile, query: Query) -> Json:
             own = total.cpu.total_ns, total.gpu.total_ns
             row["children"] = [child.row(query.unit, *own) for child in total.children]
         if shapes:
-            row["input_shape"] = parse_shapes(shapes[0][total.first])
+            row["input_shape"] = _parse_shapes(shapes[0][total.first])
         rows.append(row)
     shape_column = ["input_shape"] if shapes else []
     columns = ["name", "calls", *shape_column, *device_columns(has_gpu)]
@@ -105,21 +101,20 @@ def stack_table(profile: Profile, query: Query) -> Json:
     calls = calls.take(calls.name.where(query.required("op_name").__eq__))
     is_split = query.text("group_by") not in ("op_name", "")
     if is_split and (wanted := query.text("input_shape")) not in ("", UNDEFINED):
-        calls = calls.take(shapes_of(profile, calls).where(lambda own: _is_shape(own, wanted)))
+        calls = calls.take(_shapes_of(profile, calls).where(lambda own: _is_shape(own, wanted)))
     stacks = _stacks(profile, calls)
-    shapes = [shapes_of(profile, calls)] if is_split else []
+    shapes = [_shapes_of(profile, calls)] if is_split else []
     totals = calls.totals_with_children(profile.tree, profile.tree.is_span, stacks, *shapes)
     rows = []
     grand_totals = calls.grand_totals(has_gpu)
     for key, total in enumerate(_longest_first(totals, has_gpu)):
-        stack = stacks[total.first]
         row = total.row(query.unit, *grand_totals) | {"key": str(key), "call": total.cpu.calls}
-        row["call_stack"] = stack.split(";") if stack else []
+        row["call_stack"] = stack.split(";") if (stack := stacks[total.first]) else []
         row["expends"] = [
             child.cpu.row(child.name, query.unit, total.cpu.total_ns) for child in total.children
         ]
         if shapes:
-            row["input_shape"] = parse_shapes(shapes[0][total.first])
+            row["input_shape"] = _parse_shapes(shapes[0][total.first])
         rows.append(row)
     shape_column = ["input_shape"] if shapes else []
     columns = ["name", "calls", "call_stack", *shape_column]
@@ -128,7 +123,7 @@ def stack_table(profile: Profile, query: Query) -> Json:
 
 def _is_shape(shapes: str, wanted: str) -> bool:
     """Whether `wanted` spells the shapes, as JSON or joined by commas as a browser does."""
-    forms = (shapes, ",".join(parse_shapes(shapes)))
+    forms = (shapes, ",".join(_parse_shapes(shapes)))
     return wanted.replace(" ", "") in (form.replace(" ", "") for form in forms)
 
 
@@ -137,3 +132,24 @@ def _stacks(profile: Profile, calls: SpanCalls) -> Text:
     tables = profile.tables
     recorded = tables.args.stack.take(tables.events.args[calls.event])
     return recorded if (recorded.codes >= 0).any() else call_stacks(tables, calls.event)
+
+
+def _shapes_of(profile: Profile, calls: SpanCalls) -> Text:
+    """Returns for each call a JSON list of texts such as `x:[[64, 512]]`, or null."""
+    return profile.arguments(calls.event).map_text(_format_shapes)
+
+
+def _parse_shapes(shapes: str | None) -> list[str]:
+    return msgspec.json.decode(shapes or "[]", type=list[str])
+
+
+def _format_shapes(text: str) -> str | None:
+    args = decode_args(text)
+    named: Any = args.get("input_shapes")
+    if not isinstance(named, dict):
+        # Other frameworks do not name their arguments.
+        listed = input_shapes(args)
+        inputs = enumerate(listed if isinstance(listed, list) else ())
+        named = {position: [shape] for position, shape in inputs if shape}
+    texts = [f"{argument}:{shapes}" for argument, shapes in named.items()]
+    return msgspec.json.encode(texts).decode() if texts else None

@@ -1,25 +1,32 @@
-"""The overview routes: the machine and its use, a step by stage, and a stage by event type."""
+"""The overview and distributed routes.
 
+The first show the machine and its use, a step by stage, and a stage by event type. The second set
+communication against computation, on every worker of a span.
+"""
+
+import re
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from steplens.compat.visualdl.kernels import blocks_per_sm, occupancy, on_tensor_cores
-from steplens.compat.visualdl.profile import (
-    CPU_TYPES,
-    GPU_TYPES,
-    WHOLE_STEP,
-    ModelStage,
-    PaddleType,
-    Profile,
-)
+from steplens.compat.visualdl.profile import GPU_TYPES, WHOLE_STEP, ModelStage, PaddleType, Profile
 from steplens.compat.visualdl.protocol import STATS_COLUMNS, Json, Query, device_columns, percent
 from steplens.compat.visualdl.totals import SpanCalls, TimeStats
-from steplens.core.arrays import MISSING
+from steplens.core.arrays import MISSING, Flags
+from steplens.core.errors import SteplensError
+from steplens.core.trees import nearest_ancestor
 from steplens.readers.paddle.arguments import PROCESS_LOAD, SYSTEM_LOAD
-from steplens.store.schema import decode_args
+from steplens.store.schema import Kind, decode_args
 
+Workers: TypeAlias = Iterable[tuple[str, Profile]]
+
+ALL = "All"
 _UNKNOWN = "-"
+_SERIES = (WHOLE_STEP, "Communication", "Computation", "Overlap", "Others")
+_COMMUNICATING_OP = re.compile("allreduce|broadcast|rpc", re.IGNORECASE)
 
 
 def _label(type_: PaddleType) -> str:
@@ -68,10 +75,10 @@ def model_perspective_perstep(profile: Profile, query: Query) -> Json:
 
 
 def event_type_perspective(profile: Profile, query: Query) -> Json:
-    wanted = GPU_TYPES if query.on_gpu else CPU_TYPES
+    on_gpu = query.on_gpu
     charts = {}
     for type_, by_stage in profile.type_times.items():
-        if type_ in wanted:
+        if (type_ in GPU_TYPES) == on_gpu:
             keys = [stage.name for stage in by_stage]
             times = by_stage.values()
             series = {
@@ -116,11 +123,11 @@ def environment(profile: Profile, workers: int) -> Json:
         "CPU": {"process_utilization": load(PROCESS_LOAD), "system_utilization": load(SYSTEM_LOAD)},
     }
     if profile.has_gpu:
-        reply["GPU"] = first_device(profile) | _gpu_usage(profile)
+        reply["GPU"] = _first_device(profile) | _gpu_usage(profile)
     return reply | {"num_workers": workers}
 
 
-def first_device(profile: Profile) -> Json:
+def _first_device(profile: Profile) -> Json:
     devices = profile.tables.devices
     properties = decode_args(devices.properties[0])
     size = int(devices.memory_bytes[0])
@@ -133,7 +140,7 @@ def first_device(profile: Profile) -> Json:
     }
 
 
-def utilization(profile: Profile) -> float:
+def _utilization(profile: Profile) -> float:
     busy_ns = profile.type_ns(PaddleType.Kernel if profile.has_gpu else PaddleType.Operator)
     return _share_of_steps(profile, busy_ns)
 
@@ -154,8 +161,75 @@ def _gpu_usage(profile: Profile) -> Json:
     achieved = percent((occupied * time_ns)[known].sum(), int(time_ns[known].sum()))
     tensor_core_ns = int(time_ns[on_tensor_cores(profile)].sum())
     return {
-        "utilization": utilization(profile),
+        "utilization": _utilization(profile),
         "sm_efficiency": None if np.isnan(blocks).all() else _share_of_steps(profile, filled_ns),
         "achieved_occupancy": achieved if known.any() else None,
         "tensor_core_percentage": percent(tensor_core_ns, int(time_ns.sum())),
     }
+
+
+def distributed_info(workers: Workers, query: Query) -> list[Json]:
+    return [_worker_row(name, profile) for name, profile in workers]
+
+
+def _worker_row(name: str, profile: Profile) -> Json:
+    tables = profile.tables
+    device = _first_device(profile)
+    threads = tables.events.track[profile.tree.type <= PaddleType.CudaRuntime]
+    return {
+        "worker_name": name,
+        "process_id": f"pid: {tables.tracks.pid[threads[0]] if len(threads) else '-'}",
+        "device_id": f"GPU{tables.devices.device[0]}" if profile.has_gpu else "CPU",
+        "name": device["name"],
+        "memory": device["memory"],
+        "computeCapability": device["compute_capability"],
+        "utilization": f"{_utilization(profile)}%",
+    }
+
+
+def distributed_steps(workers: Workers, query: Query) -> list[object] | None:
+    return next(([ALL, *sorted(profile.stages.numbers)] for _, profile in workers), None)
+
+
+def distributed_histogram(workers: Workers, query: Query) -> Json:
+    columns = {}
+    step = query.text("step")
+    is_known = False
+    for name, profile in workers:
+        chosen = np.array([step in (ALL, str(number)) for number in profile.stages.numbers])
+        columns[name] = _series_times(profile, chosen)
+        is_known |= bool(chosen.any())
+    if columns and not is_known:
+        raise SteplensError(f"there is no step {step!r}; choose one from distributed/steps")
+    return {
+        "order": _SERIES,
+        "worker_name": list(columns),
+        "data": [[query.unit(own[at]) for own in columns.values()] for at in range(len(_SERIES))],
+    }
+
+
+def _series_times(profile: Profile, chosen_steps: Flags) -> tuple[int, ...]:
+    is_chosen = np.append(chosen_steps, False)[profile.stages.step]
+    communication, computation = (
+        profile.covered(np.flatnonzero(is_chosen & flags)) for flags in _classify_events(profile)
+    )
+    step_ns = int(profile.stages.device_ns[chosen_steps].sum())
+    overlap = communication & computation
+    rest = step_ns - (communication | computation).length
+    return step_ns, communication.length, computation.length, overlap.length, rest
+
+
+def _classify_events(profile: Profile) -> tuple[Flags, Flags]:
+    """Flags the events that communicate, and those that compute."""
+    tree = profile.tree
+    kernels = profile.kernels
+    communicates = tree.type == PaddleType.Communication
+    is_operator = tree.type == PaddleType.Operator
+    if not profile.has_gpu:
+        return communicates, is_operator & (profile.stages.stage != ModelStage.Dataloader)
+    if profile.is_paddle:
+        # Only for Paddle, since PyTorch has ops such as `aten::broadcast_tensors`.
+        communicates |= is_operator & tree.events.name.where(_COMMUNICATING_OP.search)
+        communicates[kernels] = nearest_ancestor(tree.events.parent, communicates, kernels) >= 0
+    communicates[kernels] |= tree.events.kind[kernels] == Kind.COLLECTIVE
+    return communicates, (tree.type == PaddleType.Kernel) & ~communicates

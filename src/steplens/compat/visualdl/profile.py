@@ -7,16 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from steplens.core.arrays import (
-    NONE,
-    Flags,
-    Ints,
-    group_sums,
-    index_of,
-    renumbering,
-    split_by,
-    take_or,
-)
+from steplens.core import arrays
+from steplens.core.arrays import NONE, Flags, Ints, take_or
 from steplens.core.intervals import NO_INTERVALS, Intervals, window_index
 from steplens.core.lazy import use_native
 from steplens.core.numbers import whole_number
@@ -106,14 +98,14 @@ class EventTree:
         return rows[np.lexsort((-self.events.spans(rows)[1], self.events.track[rows]))]
 
 
-def tree_of_kinds(events: Events) -> EventTree:
+def _tree_of_kinds(events: Events) -> EventTree:
     types = np.array([_TYPE_OF_KIND.get(kind, PaddleType.Ignored) for kind in Kind], np.uint8)
     type_ = types[events.kind]
     parent = nearest_ancestor(events.parent, type_ < PaddleType.CudaRuntime, events.parent)
     return EventTree(replace(events, parent=parent), type_)
 
 
-def tree_of_paddle(tables: Tables, origin_ns: int, is_json: bool) -> EventTree:
+def _tree_of_paddle(tables: Tables, origin_ns: int, is_json: bool) -> EventTree:
     """Nests the events again, since our own tree keeps a `Forward` range apart, as a module."""
     events = tables.events
     type_ = events.category.map(
@@ -130,15 +122,13 @@ def tree_of_paddle(tables: Tables, origin_ns: int, is_json: bool) -> EventTree:
         events = replace(events, start_ns=events.start_ns - first_ns)
         if is_json:
             events = _with_stated_times(events, tables.arg_values, origin_ns + first_ns)
-    parent = np.full(len(events), NONE, np.int32)
+    parent: Ints = np.full(len(events), NONE, np.int32)
     parents = native_parents if use_native() else portable_parents
     # A span is a child of whatever is open at its start, however much later it ends.
     parent[host] = take_or(host, parents(events.track[host], *events.spans(host), DAY))
     parent[is_work] = events.launch[is_work]
-    return EventTree(
-        replace(events, parent=nearest_ancestor(parent, type_ < PaddleType.CudaRuntime, parent)),
-        type_,
-    )
+    parent = nearest_ancestor(parent, type_ < PaddleType.CudaRuntime, parent)
+    return EventTree(replace(events, parent=parent), type_)
 
 
 def _with_stated_times(events: Events, values: ArgValues, origin_ns: int) -> Events:
@@ -196,24 +186,25 @@ class StepStages:
     """Each event's stage, or `NONE` if it does not count."""
 
     def host_per_step(self, stage: ModelStage) -> Ints:
-        return group_sums(self.ranges[stage].step, self.ranges[stage].time_ns, len(self.numbers))
+        calls = self.ranges[stage]
+        return arrays.group_sums(calls.step, calls.time_ns, len(self.numbers))
 
 
 def _with_other(
     ranges: dict[ModelStage, StageCalls], host_ns: Ints
 ) -> dict[ModelStage, StageCalls]:
     present = {stage: own for stage, own in sorted(ranges.items()) if len(own.step)}
-    staged = sum(group_sums(own.step, own.time_ns, len(host_ns)) for own in present.values())
+    staged = sum(arrays.group_sums(own.step, own.time_ns, len(host_ns)) for own in present.values())
     return present | {ModelStage.Other: StageCalls(np.arange(len(host_ns)), host_ns - staged)}
 
 
-def stages_of_ranges(tree: EventTree) -> StepStages:
+def _stages_of_ranges(tree: EventTree) -> StepStages:
     """Applies VisualDL's rule to a Paddle trace: a stage is a range directly inside a step."""
     events = tree.events
     steps = tree.rows(PaddleType.ProfileStep)
     is_main = events.track == events.track[steps[0]]
     steps = steps[is_main[steps]]
-    position = renumbering(steps, len(events))
+    position = arrays.renumbering(steps, len(events))
     named = np.full(len(events), NONE, np.int8)
     for each in set(ModelStage) - {ModelStage.Other}:
         named[tree.type == PaddleType[each.name]] = each
@@ -232,9 +223,7 @@ def stages_of_ranges(tree: EventTree) -> StepStages:
 
     host_ns = events.duration_ns[steps]
     calls = {each: own[named[own] == each] for each in ModelStage}
-    ranges = {
-        each: StageCalls(step[rows], events.duration_ns[rows]) for each, rows in calls.items()
-    }
+    ranges = {each: StageCalls(step[at], events.duration_ns[at]) for each, at in calls.items()}
     stated = (whole_number((events.name[row] or "").rpartition("#")[2]) for row in steps)
     numbers = [at if number is None else number for at, number in enumerate(stated)]
     return StepStages(numbers, host_ns, host_ns, _with_other(ranges, host_ns), step, stage)
@@ -247,12 +236,12 @@ def _find_containers(tree: EventTree, containers: Ints, rows: Ints) -> Ints:
     return np.where(end <= take_or(closes, at), take_or(containers, at), NONE)
 
 
-def stages_of_phases(tree: EventTree, tables: Tables, is_compiled: bool) -> StepStages:
+def _stages_of_phases(tree: EventTree, tables: Tables, is_compiled: bool) -> StepStages:
     """Derives the stages from our phases. A stage has one call in each step where it occurs."""
     events = tables.events
     steps = tables.steps.take(np.flatnonzero(~tables.steps.is_pause))
     markers = HostSteps.of(steps)
-    step = index_of(markers.number, events.step)
+    step = arrays.index_of(markers.number, events.step)
     stage = np.array([_STAGE_OF_PHASE[phase] for phase in Phase], np.int8)[events.phase]
     stage[tree.type == PaddleType.Dataloader] = ModelStage.Dataloader
     stage[step < 0] = NONE
@@ -275,7 +264,7 @@ def stages_of_phases(tree: EventTree, tables: Tables, is_compiled: bool) -> Step
 
     host_ns = markers.end - markers.start
     device_ns = np.zeros(len(markers.start), np.int64)
-    np.maximum.at(device_ns, index_of(markers.number, steps.step), steps.duration_ns)
+    np.maximum.at(device_ns, arrays.index_of(markers.number, steps.step), steps.duration_ns)
     numbers = markers.number.tolist()
     return StepStages(numbers, host_ns, device_ns, _with_other(ranges, host_ns), step, stage)
 
@@ -302,9 +291,9 @@ class Profile:
     @cached_property
     def tree(self) -> EventTree:
         if not self.is_paddle:
-            return tree_of_kinds(self.tables.events)
+            return _tree_of_kinds(self.tables.events)
         is_json = self.info.format == text.FORMAT
-        return tree_of_paddle(self.tables, self.info.origin_ns, is_json)
+        return _tree_of_paddle(self.tables, self.info.origin_ns, is_json)
 
     @property
     def has_paddle_steps(self) -> bool:
@@ -313,8 +302,8 @@ class Profile:
     @cached_property
     def stages(self) -> StepStages:
         if self.has_paddle_steps:
-            return stages_of_ranges(self.tree)
-        return stages_of_phases(self.tree, self.tables, self.info.format.startswith("xplane"))
+            return _stages_of_ranges(self.tree)
+        return _stages_of_phases(self.tree, self.tables, self.info.format.startswith("xplane"))
 
     @cached_property
     def has_gpu(self) -> bool:
@@ -361,7 +350,7 @@ class Profile:
             if len(rows := np.flatnonzero((self.tree.type == type_) & (stage >= 0))):
                 found[type_] = {
                     ModelStage(stage[own[0]]): TypeTime(len(own), self.covered(own).length)
-                    for own in split_by(rows, stage[rows])
+                    for own in arrays.split_by(rows, stage[rows])
                 }
         return found
 
@@ -377,6 +366,6 @@ class Profile:
         stage = self.stages.stage
         times = np.zeros((len(ModelStage), len(self.stages.numbers)), np.int64)
         rows = self.kernels[step[self.kernels] >= 0]
-        for own in split_by(rows, step[rows] * len(ModelStage) + stage[rows]):
+        for own in arrays.split_by(rows, step[rows] * len(ModelStage) + stage[rows]):
             times[stage[own[0]], step[own[0]]] = self.covered(own).length
         return times

@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-import msgspec
 import numpy as np
 
 from steplens.compat.visualdl.profile import EventTree, PaddleType, Profile
 from steplens.compat.visualdl.protocol import TIME_COLUMNS, Json, TimeUnit, percent
 from steplens.core.arrays import Flags, Ints, group_ids, group_sums, renumbering, take_or
 from steplens.store.columns import Text
-from steplens.store.schema import decode_args, input_shapes
 
 
 @dataclass(frozen=True)
@@ -144,24 +142,3 @@ def operator_calls(profile: Profile) -> SpanCalls:
         cpu_ns=np.append(host.cpu_ns, np.zeros(len(work), np.int64)),
         gpu_ns=np.append(host.gpu_ns, tree.events.duration_ns[work]),
     )
-
-
-def shapes_of(profile: Profile, calls: SpanCalls) -> Text:
-    """Returns for each call a JSON list of texts such as `x:[[64, 512]]`, or null."""
-    return profile.arguments(calls.event).map_text(_format_shapes)
-
-
-def parse_shapes(shapes: str | None) -> list[str]:
-    return msgspec.json.decode(shapes or "[]", type=list[str])
-
-
-def _format_shapes(text: str) -> str | None:
-    args = decode_args(text)
-    named: Any = args.get("input_shapes")
-    if not isinstance(named, dict):
-        # Other frameworks do not name their arguments.
-        listed = input_shapes(args)
-        inputs = enumerate(listed if isinstance(listed, list) else ())
-        named = {position: [shape] for position, shape in inputs if shape}
-    texts = [f"{argument}:{shapes}" for argument, shapes in named.items()]
-    return msgspec.json.encode(texts).decode() if texts else None

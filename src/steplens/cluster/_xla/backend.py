@@ -1,25 +1,37 @@
-"""A JAX function as a graph of kernels.
+"""Captures a JAX function as a graph of kernels, or runs and measures it on this machine.
 
-Its jaxpr is flattened, with calls inlined, loops unrolled and dead code dropped, and then fused
-roughly as XLA would.
+For a capture, its jaxpr is flattened, with calls inlined, loops unrolled and dead code dropped, and
+then fused roughly as XLA would.
 """
 
 import re
+import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
+from jax.extend.core import Primitive, primitives
 
-from steplens.cluster._graphs.graph import MAIN_STREAM, MemoryBlock, OpGraph, check_op_count
+from steplens.api.run import Run
+from steplens.cluster._graphs.graph import (
+    MAIN_STREAM,
+    LiveTensor,
+    MemoryBlock,
+    OpGraph,
+    check_op_count,
+)
+from steplens.cluster._workload import read_trace, time_steps
 from steplens.core.dtypes import precision_of
 from steplens.core.errors import SteplensError
-from steplens.core.notes import Notes
+from steplens.core.notes import Note, Notes
 from steplens.costs.ops import COLLECTIVE, OTHER, VIEW, Kernel, RankGroup
 from steplens.taxonomy.operators import XLA_COLLECTIVES, xla_op_kind
 
@@ -162,7 +174,7 @@ def _without_dead_code(primitives: list[_Equation], results: list[_Array]) -> li
 
 
 @contextmanager
-def explain_trace_errors() -> Iterator[None]:
+def _explain_trace_errors() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -175,7 +187,7 @@ def explain_trace_errors() -> Iterator[None]:
 
 
 def capture(function: Callable[..., Any], arguments: Sequence[Any], on_cpu: bool) -> OpGraph:
-    with explain_trace_errors():
+    with _explain_trace_errors():
         traced = jax.make_jaxpr(function)(*arguments)
     graph = OpGraph(is_compiled=True)
     flattener = _JaxprFlattener(graph.notes)
@@ -275,12 +287,11 @@ def _kernel_of(primitive: _Equation, read_bytes: int, on_cpu: bool) -> Kernel:
     name = primitive.name
     kind = _kind(primitive)
     inputs = primitive.inputs
-    outputs = primitive.outputs
-    written = sum(value.bytes for value in outputs)
+    written = sum(value.bytes for value in primitive.outputs)
     if name in ("gather", "dynamic_slice", "slice"):
         read_bytes = min(read_bytes, written + sum(value.bytes for value in inputs[1:]))
     # A product runs at the rate of its inputs, however wide the sum that it writes.
-    counted = inputs if kind in _MATRIX_SIZES else (*inputs, *outputs)
+    counted = inputs if kind in _MATRIX_SIZES else (*inputs, *primitive.outputs)
     typed = [value for value in counted if value.dtype is not None]
     precision = precision_of(str(max(typed, key=lambda v: v.bytes).dtype)) if typed else "fp32"
     kernel = Kernel(
@@ -350,3 +361,65 @@ def _attention(primitive: _Equation) -> tuple[int, tuple[float, ...]]:
 
 
 _MATRIX_SIZES = {"matmul": _matmul, "convolution": _convolution, "attention": _attention}
+
+
+def gpu_index() -> int | None:
+    return 0 if jax.default_backend() != "cpu" else None
+
+
+def op_names() -> set[str]:
+    return {value.name for value in vars(primitives).values() if isinstance(value, Primitive)}
+
+
+class JaxRunner:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Any], gpu: int | None
+    ) -> None:
+        self._device = jax.local_devices(backend="cpu" if gpu is None else None)[gpu or 0]
+        with _explain_trace_errors(), jax.default_device(self._device):
+            self._arguments = self._originals = jax.tree.map(self._place, tuple(arguments))
+            jitted = function if hasattr(function, "lower") else jax.jit(function)
+            self._compiled = jitted.lower(*self._originals).compile()
+
+    def _place(self, value: Any) -> Any:
+        sharding = getattr(value, "sharding", None)
+        is_spread = sharding is not None and sharding.num_devices > 1
+        if isinstance(value, jax.ShapeDtypeStruct):
+            device = sharding if is_spread else self._device
+            return jnp.zeros(value.shape, value.dtype, device=device)
+        return value if is_spread else jax.device_put(value, self._device)
+
+    def _restore_donated(self) -> None:
+        """Copy the arguments, since a call uses up those it is donated, which may be the user's."""
+        if self._compiled.donate_argnums:
+            self._arguments = jax.tree.map(jnp.copy, self._originals)
+        jax.block_until_ready(self._arguments)
+
+    def _step(self) -> None:
+        jax.block_until_ready(self._compiled(*self._arguments))
+
+    def times_ns(self, warmup: int, repeats: int) -> list[int]:
+        return time_steps(self._step, warmup, repeats, self._restore_donated)
+
+    def profile(self, steps: int, notes: Iterable[Note]) -> Run:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        with tempfile.TemporaryDirectory(prefix="steplens-") as folder:
+            with jax.profiler.trace(folder, profiler_options=options):
+                for number in range(steps):
+                    self._restore_donated()
+                    with jax.profiler.StepTraceAnnotation("step", step_num=number):
+                        self._step()
+            return read_trace(next(Path(folder).rglob("*.xplane.pb")), notes)
+
+    def live_at_peak(self) -> tuple[tuple[LiveTensor, ...], Note]:
+        stats = self._compiled.memory_analysis()
+        sizes = {
+            "input": stats.argument_size_in_bytes,
+            "output": stats.output_size_in_bytes - stats.alias_size_in_bytes,
+            "temporary": stats.temp_size_in_bytes,
+        }
+        roles = sorted(filter(sizes.get, sizes), key=lambda role: -sizes[role])
+        live = tuple(LiveTensor(None, role, None, None, sizes[role], None, None) for role in roles)
+        message = "these are the buffers that XLA reserves for the compiled function, by role"
+        return live, Note("compiler_buffers", message, level="info")

@@ -1,15 +1,20 @@
-"""Captures a step on fake tensors, with patches for what training steps call besides ops."""
+"""Captures a PyTorch step on fake tensors, or runs and measures it on this machine.
+
+A capture patches what training steps call besides ops.
+"""
 
 import gc
 import inspect
 import re
 import sys
+import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
 from math import prod
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -21,13 +26,18 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from steplens.cluster._graphs.graph import OpGraph
+from steplens.api.run import Run
+from steplens.cluster._graphs.graph import LiveTensor, OpGraph
+from steplens.cluster._graphs.recorded import RecordedStep
 from steplens.cluster._pytorch.recorder import OpRecorder
 from steplens.cluster._pytorch.substitutes import assume_value, use_gpu_paths
+from steplens.cluster._workload import NoKernelError, read_trace, time_steps
 from steplens.core.errors import SteplensError
+from steplens.core.notes import Note
 
 Build = Callable[..., Callable[[], object]]
 
@@ -50,7 +60,7 @@ def check_build(build: Build, axes: Mapping[str, int] | None) -> None:
         raise SteplensError(f"build cannot be called: {error}; {advice}") from None
 
 
-def build_step(build: Build, device: Any, mesh: Any) -> Callable[[], object]:
+def _call_build(build: Build, device: Any, mesh: Any) -> Callable[[], object]:
     step = build(device) if mesh is None else build(device, mesh)
     if not callable(step) or isinstance(step, torch.nn.Module):
         raise SteplensError(
@@ -59,7 +69,7 @@ def build_step(build: Build, device: Any, mesh: Any) -> Callable[[], object]:
     return step
 
 
-def device_mesh(device_type: str, axes: Mapping[str, int]) -> Any:
+def _device_mesh(device_type: str, axes: Mapping[str, int]) -> Any:
     from torch.distributed.device_mesh import init_device_mesh
 
     return init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
@@ -77,7 +87,7 @@ def capture(build: Build, axes: Mapping[str, int] | None, on_cpu: bool) -> OpGra
         if not on_cpu:
             stack.enter_context(use_gpu_paths())
         with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False), recorder:
-            step = build_step(build, torch.device("cpu"), mesh)
+            step = _call_build(build, torch.device("cpu"), mesh)
             recorder.stage = "warming up"
             step()
             # Only the young generations: a full collection could outlast a small capture.
@@ -85,9 +95,8 @@ def capture(build: Build, axes: Mapping[str, int] | None, on_cpu: bool) -> OpGra
             recorder.begin()
             step()
             recorder.end()
-    graph = recorder.graph
-    graph.devices = prod(axes.values()) if axes else 1
-    return graph
+    recorder.graph.devices = prod(axes.values()) if axes else 1
+    return recorder.graph
 
 
 @contextmanager
@@ -129,17 +138,14 @@ def _watch_state(recorder: OpRecorder) -> Iterator[None]:
             recorder.resized(storage)
         return result
 
-    def note_optimizer(inside: bool) -> Callable[..., None]:
-        return lambda *_: setattr(recorder, "in_optimizer", inside)
-
     # Clipping takes its `foreach` path only for the types in this list.
     _foreach_utils._foreach_supported_types.append(FakeTensor)
     with (
         ExitStack() as stack,
         patch.object(torch.UntypedStorage, "resize_", resized),
         patch.object(torch.utils, "swap_tensors", swapped),
-        register_optimizer_step_pre_hook(note_optimizer(True)),
-        register_optimizer_step_post_hook(note_optimizer(False)),
+        register_optimizer_step_pre_hook(lambda *_: setattr(recorder, "in_optimizer", True)),
+        register_optimizer_step_post_hook(lambda *_: setattr(recorder, "in_optimizer", False)),
         recorder.streams.patch_streams(),
         # For inference, a whole encoder layer would be one op that has no model.
         patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
@@ -183,7 +189,7 @@ def _fake_process_group(axes: Mapping[str, int], recorder: OpRecorder) -> Iterat
             # DTensor finds the shape of a result by running the op on whole tensors.
             unrecorded(ShardingPropagator, "_propagate_tensor_meta_non_cached", False),
         ):
-            yield device_mesh("cpu", axes)
+            yield _device_mesh("cpu", axes)
     finally:
         dist.destroy_process_group()
 
@@ -268,3 +274,98 @@ def _patch_training_calls(recorder: OpRecorder, on_cpu: bool) -> Iterator[None]:
             dispatch = during_capture(getattr(owner, name), substitute)
             stack.enter_context(patch.object(owner, name, dispatch))
         yield
+
+
+def gpu_index() -> int | None:
+    return int(torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def op_names() -> set[str]:
+    return {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+
+def has_kernel(name: str, on_cpu: bool) -> bool:
+    namespace, _, op_name = name.partition("::")
+    forms = getattr(getattr(torch.ops, namespace), op_name).overloads()
+    names = (name if form == "default" else f"{name}.{form}" for form in forms)
+    is_computed = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    key = "CPU" if on_cpu else "CUDA"
+    return any(torch._C._dispatch_has_kernel(op) and is_computed(op, key) for op in names)
+
+
+class TorchRunner:
+    def __init__(self, build: Build, axes: Mapping[str, int] | None, gpu: int | None) -> None:
+        self._build = build
+        self._axes = axes
+        self._gpu = gpu
+        self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self._step: Callable[[], None] | None = None
+        if axes and not (dist.is_initialized() and dist.get_world_size() == prod(axes.values())):
+            raise SteplensError(
+                f"the step's mesh has {prod(axes.values())} ranks; run it under torchrun with that "
+                "many, after init_process_group, or use a virtual cluster"
+            )
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        try:
+            with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+                yield
+        except NotImplementedError as error:
+            if self._gpu is None:
+                raise
+            raise NoKernelError(str(error).partition(". ")[0]) from error
+
+    def _build_step(self) -> Callable[[], None]:
+        mesh = _device_mesh(self._device.type, self._axes) if self._axes else None
+        step = _call_build(self._build, self._device, mesh)
+
+        def synchronized_step() -> None:
+            step()
+            if self._gpu is not None:
+                torch.cuda.synchronize(self._device)
+
+        return synchronized_step
+
+    def times_ns(self, warmup: int, repeats: int) -> list[int]:
+        with self._on_device():
+            self._step = self._build_step()
+            if self._gpu is not None:
+                torch.cuda.synchronize(self._device)
+            return time_steps(self._step, warmup, repeats)
+
+    def profile(self, steps: int, notes: Iterable[Note]) -> Run:
+        with self._on_device(), self._profiler(shapes=True) as profiler:
+            _run_marked_steps(self._step or self._build_step(), steps)
+        return _read_profile(profiler, notes)
+
+    def live_at_peak(self) -> tuple[tuple[LiveTensor, ...], Note]:
+        # The profiler knows only the tensors that are made while it runs.
+        # Recording shapes would keep tensors alive.
+        with self._on_device(), self._profiler(shapes=False) as profiler:
+            step = self._build_step()
+            _run_marked_steps(step, 2)
+        last_step = RecordedStep.of(_read_profile(profiler, ()), is_last=True)
+        message = "the peak is of the second step, and counts what `build` and the step allocate"
+        live = last_step.live_at_peak(is_complete=True)
+        return live or (), Note("allocator_events", message, level="info")
+
+    def _profiler(self, shapes: bool) -> Any:
+        if torch.autograd._profiler_enabled():
+            raise SteplensError("another profiler is running; stop it before measuring")
+        activities = [ProfilerActivity.CPU]
+        if self._gpu is not None:
+            activities.append(ProfilerActivity.CUDA)
+        return profile(activities=activities, record_shapes=shapes, profile_memory=True)
+
+
+def _run_marked_steps(step: Callable[[], None], steps: int) -> None:
+    for number in range(steps):
+        with record_function(f"ProfilerStep#{number}"):
+            step()
+
+
+def _read_profile(profiler: Any, notes: Iterable[Note]) -> Run:
+    with tempfile.TemporaryDirectory(prefix="steplens-") as folder:
+        profiler.export_chrome_trace(str(path := Path(folder, "step.json")))
+        return read_trace(path, notes)

@@ -1,1 +1,0 @@
-"""A recorded step on other hardware."""
