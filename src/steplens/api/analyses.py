@@ -38,7 +38,7 @@ def diagnose(run: RunContext) -> Result:
     """What costs the most, the evidence, the fix, and how much time the fix would win."""
     from steplens.analysis.diagnose import diagnose
     from steplens.analysis.findings import Finding
-    from steplens.views.findings import diagnosis_blocks
+    from steplens.views.summary import diagnosis_blocks
 
     review = diagnose(run.dataset)
     return Result.of_records(
@@ -217,9 +217,8 @@ def roofline(
     from steplens.devices.catalogue import load_device
     from steplens.views.ops import roofline_blocks
 
-    table = roofline(
-        run.dataset, load_device(device, allow_file=not run.limits) if device else None
-    )
+    spec = load_device(device, allow_file=not run.limits) if device else None
+    table = roofline(run.dataset, spec)
     assert table.ranks is not None
     return Result.of_frame(
         table.ranks if by == "rank" else table.rows,

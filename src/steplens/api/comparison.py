@@ -7,14 +7,8 @@ from typing import Literal
 
 import polars as pl
 
+from steplens.analysis.compare import comparison
 from steplens.analysis.compare.attribution import ChangeRow
-from steplens.analysis.compare.comparison import (
-    CommChange,
-    FindingChange,
-    HolderChange,
-    ProfileDiff,
-    SettingChange,
-)
 from steplens.api.commands import DEFAULT_CAUSES, comparison_result
 from steplens.api.results import ResultView, issue_warnings, records_to_frame
 from steplens.api.run import Run, load_dataset, reusable
@@ -36,7 +30,7 @@ class Comparison(ResultView):
     `figure()` is the page's waterfall from the old step to the new one.
     """
 
-    def __init__(self, difference: ProfileDiff, notes: tuple[Note, ...]) -> None:
+    def __init__(self, difference: comparison.ProfileDiff, notes: tuple[Note, ...]) -> None:
         super().__init__(comparison_result(difference, notes), DEFAULT_CAUSES)
         self._difference = difference
         self.verdict = difference.verdict
@@ -61,24 +55,23 @@ class Comparison(ResultView):
     @property
     def settings(self) -> pl.DataFrame:
         """The versions, settings and hardware that differ."""
-        return records_to_frame(SettingChange, self._difference.settings)
+        return records_to_frame(comparison.SettingChange, self._difference.settings)
 
     @property
     def comm(self) -> pl.DataFrame:
         """Each kind of collective, on both sides."""
-        return records_to_frame(CommChange, self._difference.comm)
+        return records_to_frame(comparison.CommChange, self._difference.comm)
 
     @property
     def memory(self) -> pl.DataFrame:
         """What differs in the memory that was alive at the peak."""
-        return records_to_frame(
-            HolderChange, self._difference.memory.rows if self._difference.memory else ()
-        )
+        memory = self._difference.memory
+        return records_to_frame(comparison.HolderChange, memory.rows if memory else ())
 
     @property
     def findings(self) -> pl.DataFrame:
         """The diagnoses that appeared or went away."""
-        return records_to_frame(FindingChange, self._difference.findings)
+        return records_to_frame(comparison.FindingChange, self._difference.findings)
 
     def markdown(self) -> str:
         """A comment for a pull request."""
@@ -99,9 +92,9 @@ def compare(
 
     A limit is text, such as `"2%"`, `"3ms"` or `"500MB"`. `failed` says whether one is broken.
     """
-    sides = (_as_list(old), _as_list(new))
-    limits = (fail_above, fail_memory_above)
-    return Comparison(*compare_runs(*sides, _loader(rank, steps), by, *limits))
+    load = _loader(rank, steps)
+    outcome = compare_runs(_as_list(old), _as_list(new), load, by, fail_above, fail_memory_above)
+    return Comparison(*outcome)
 
 
 def baseline(

@@ -166,9 +166,8 @@ def operation(
     """
 
     def declare(function: _Function) -> _Function:
-        declared = Operation(
-            function, name or function.__name__, help or function.__doc__ or "", **settings
-        )
+        about = help or function.__doc__ or ""
+        declared = Operation(function, name or function.__name__, about, **settings)
         _DECLARED[function.__module__][declared.name] = declared
         return function
 

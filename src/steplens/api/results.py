@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import is_dataclass
+from inspect import Parameter
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -28,6 +29,7 @@ from steplens.views.terminal import render_text
 _WIDTH_CHARS = 100
 _MAX_RANK_BARS = 32
 _TITLE_PIXELS = 64
+_TITLE_POSITION = {"y": 1, "yanchor": "top", "pad": {"t": 8}}
 _SUMMARY_TEXT_COLUMNS = ("device", "device_name", "step_source", "step_kind")
 _DTYPES = {int: pl.Int64, float: pl.Float64, str: pl.String, bool: pl.Boolean}
 
@@ -55,12 +57,7 @@ class ResultView:
             if isinstance(block, Figure) and (chart := block.draw()):
                 figure = graph_objects.Figure(chart.spec)
                 if with_title:
-                    title = {
-                        "text": escape_label(chart.title),
-                        "y": 1,
-                        "yanchor": "top",
-                        "pad": {"t": 8},
-                    }
+                    title = _TITLE_POSITION | {"text": escape_label(chart.title)}
                     height = figure.layout.height + _TITLE_PIXELS
                     figure.update_layout(title=title, height=height, margin_t=_TITLE_PIXELS)
                 return figure
@@ -196,16 +193,14 @@ def issue_warnings(notes: Iterable[Note]) -> None:
 
 def _signature(analysis: Operation) -> inspect.Signature:
     """`self`, the declared parameters with their plain types, and then `rank` and `steps`."""
-    positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    keyword = inspect.Parameter.KEYWORD_ONLY
     declared = inspect.signature(analysis.function).parameters
-    parameters = [inspect.Parameter("self", positional)]
+    parameters = [Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)]
     for each in parameters_of(analysis.function, "method"):
-        kind = positional if each.option.positional else keyword
+        kind = Parameter.POSITIONAL_OR_KEYWORD if each.option.positional else Parameter.KEYWORD_ONLY
         type_ = get_args(declared[each.name].annotation)[0]
         parameters.append(declared[each.name].replace(kind=kind, annotation=type_))
     for name in ("rank", "steps"):
-        parameters.append(inspect.Parameter(name, keyword, default=None, annotation=Numbers))
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Numbers))
     returns = _REPORT_TYPES.get(analysis.name, ResultFrame)
     return inspect.Signature(parameters, return_annotation=returns)
 

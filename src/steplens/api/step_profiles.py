@@ -14,8 +14,9 @@ from steplens.core import limits
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.notes import Note, Notes
 from steplens.core.parallel import map_in_threads
-from steplens.export.baseline import baseline_output, file_content, read_baseline, write_baseline
-from steplens.fs.url import Location, Url
+from steplens.export.baseline import baseline_output, read_baseline, write_baseline
+from steplens.fs.url import Location
+from steplens.ingest.sniff import read_unless_trace
 from steplens.store.dataset import Dataset, threads_for_datasets
 
 _Source = TypeVar("_Source")
@@ -54,12 +55,10 @@ def save_baseline(
     return profile, write_baseline(profile, target), notes.formatted()
 
 
-def _read_if_baseline(path: Location) -> StepProfile | None:
-    if not isinstance(path, Url):
-        return read_baseline(path, file_content(path))
-    from steplens.ingest.sniff import read_unless_trace
-
-    return read_baseline(path, read_unless_trace(path, limits.MAX_BASELINE_BYTES))
+def _read_if_baseline(source: object) -> StepProfile | None:
+    if not isinstance(source, Location):
+        return None
+    return read_baseline(source, read_unless_trace(source, limits.MAX_BASELINE_BYTES))
 
 
 def _load_sides(
@@ -70,9 +69,7 @@ def _load_sides(
         if not sources:
             raise SteplensError(f"there is no {name} run; pass at least one")
     named_sources = [(name, source) for name, sources in sides.items() for source in sources]
-    inputs = [
-        (isinstance(s, Location) and _read_if_baseline(s)) or load(s) for _, s in named_sources
-    ]
+    inputs = [_read_if_baseline(source) or load(source) for _, source in named_sources]
     threads = threads_for_datasets([each for each in inputs if isinstance(each, Dataset)])
     results = map_in_threads(_profile_of, inputs, threads)
     profiles: dict[str, list[StepProfile]] = {name: [] for name in sides}
@@ -96,12 +93,11 @@ def _profile_of(source: StepProfile | Dataset) -> tuple[StepProfile, Notes]:
 
 def _merge_notes(notes: dict[str, Notes]) -> Notes:
     """A note that every side has is kept once. Any other is prefixed with its side's name."""
-    worded = {name: own_notes.formatted() for name, own_notes in notes.items()}
+    formatted = {name: own_notes.formatted() for name, own_notes in notes.items()}
     merged_notes = Notes()
-    for name, own_notes in worded.items():
+    for name, own_notes in formatted.items():
         for note in own_notes:
-            is_shared = all(note in other for other in worded.values())
-            if not is_shared:
+            if not all(note in other for other in formatted.values()):
                 merged_notes.extend([replace(note, message=f"{name}: {note.message}")])
             elif note not in merged_notes.templates():
                 merged_notes.extend([note])

@@ -32,10 +32,9 @@ def launch_job(arguments: argparse.Namespace) -> int:
     folder = arguments.output.expanduser()
     started_ns = time.time_ns()
     environment = _recording_environment if name == "record" else _monitoring_environment
-    status, used_folder = launch(
-        command, environment(arguments, folder.absolute()), folder.absolute()
-    )
-    if used_folder and used_folder != folder.absolute():
+    absolute = folder.absolute()
+    status, used_folder = launch(command, environment(arguments, absolute), absolute)
+    if used_folder and used_folder != absolute:
         folder = used_folder
     # When a scheduler starts this on every node, only the first reports.
     is_first = not launcher_rank()[0] and os.environ.get("NODE_RANK", "0") == "0"
@@ -62,11 +61,8 @@ def _recording_environment(arguments: argparse.Namespace, folder: Path) -> dict[
 
 
 def _monitoring_environment(arguments: argparse.Namespace, folder: Path) -> dict[str, str]:
-    values = {
-        each.name: getattr(arguments, each.name)
-        for each in fields(MonitorSettings)
-        if each.metadata
-    }
+    names = [each.name for each in fields(MonitorSettings) if each.metadata]
+    values = {name: getattr(arguments, name) for name in names}
     settings = MonitorSettings(str(folder), sys.executable, **values)
     if settings.port:
         from steplens.metrics import share

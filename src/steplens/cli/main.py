@@ -12,7 +12,7 @@ from difflib import get_close_matches
 
 from steplens import __version__
 from steplens.api.operation import Operation, RunContext, RunOpener
-from steplens.cli.parser import COMMANDS, parse
+from steplens.cli.parser import COMMANDS, DISPATCH_DEFAULTS, parse
 from steplens.core.errors import SteplensError
 from steplens.core.progress import Progress
 from steplens.core.redaction import redact
@@ -42,7 +42,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> int:
     options = parse(_with_command(arguments))
-    if options.operation is None and options.launcher:
+    if options.launcher:
         from steplens.cli.launching import launch_job
 
         return launch_job(options)
@@ -85,10 +85,8 @@ def _serve(options: argparse.Namespace) -> None:
     from steplens.compat.routes import visualdl_routes
     from steplens.web.server import serve
 
-    where = (options.host, options.port, options.prefix, options.allow_host)
-    what = (options.follow_links, options.rules, options.step_marker)
-    flags = {"no_token": options.no_token, "no_browser": options.no_browser}
-    serve(options.path, *where, *what, more_routes=visualdl_routes, version=__version__, **flags)
+    flags = {key: value for key, value in vars(options).items() if key not in DISPATCH_DEFAULTS}
+    serve(**flags, more_routes=visualdl_routes, version=__version__)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ longer than summarising a cached gigabyte.
 """
 
 import argparse
+from argparse import BooleanOptionalAction
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_args
@@ -19,15 +20,17 @@ from steplens.core.recording import RecordOptions
 from steplens.fs.url import Location, parse_location
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
-COMMANDS = (
-    *OPERATIONS,
-    *dict.fromkeys(name.split()[0] for name in TOOLS),
-    "serve",
-    "record",
-    "monitor",
-    "demo",
-)
+_FIRST_WORDS = dict.fromkeys(name.split()[0] for name in OPERATIONS | TOOLS)
+COMMANDS = (*_FIRST_WORDS, "serve", "record", "monitor", "demo")
+DISPATCH_DEFAULTS = {"operation": None, "launcher": None}
+"""The parsed values that say what to run. Every command but `serve` sets one."""
 _GROUPS = {"checkpoint": "List, verify, compare and convert checkpoints of any format and layout."}
+_TOP_HELP = "Rows to show in the terminal; 0 for all. Default: %(default)s."
+_STYLES = {
+    "json": "Print one JSON object, with every row.",
+    "csv": "Print CSV, notes on stderr, with every row.",
+    "markdown": "Print a comment for a pull request.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Where does my training step go? Start with `steplens ./traces`.",
         allow_abbrev=False,
     )
-    parser.set_defaults(operation=None)
+    parser.set_defaults(**DISPATCH_DEFAULTS)
     parser.add_argument("--version", action="version", version=f"steplens {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     about = "The summary of a small recording that ships with steplens."
@@ -91,9 +94,7 @@ def _add_operations(commands: Any) -> None:
     where = "A trace, a folder above traces, an archive or a saved run; or the URL of one."
     for name, operation in OPERATIONS.items():
         command = _command(commands, name, operation.help)
-        if operation.takes is RunOpener:
-            command.set_defaults(path=None)
-        else:
+        if operation.takes is not RunOpener:
             command.add_argument("path", metavar="PATH", type=_location, help=where)
         _add_options(command, operation)
 
@@ -109,7 +110,6 @@ def _add_tools(commands: Any) -> None:
 
 
 def _add_serve(command: argparse.ArgumentParser) -> None:
-    command.set_defaults(operation=None, launcher=None)
     about = "A folder of runs, or one run; or the URL of either."
     command.add_argument("path", metavar="PATH", type=_location, help=about)
     about = "0 takes any that is free. Default: %(default)s."
@@ -129,37 +129,24 @@ def _add_serve(command: argparse.ArgumentParser) -> None:
 
 
 def _add_record(command: argparse.ArgumentParser) -> None:
-    command.set_defaults(operation=None, launcher="record")
-    about = "The folder for the traces, shared by all nodes. Default: %(default)s."
-    command.add_argument("-o", "--output", metavar="DIR", type=_path, default="traces", help=about)
+    _add_launcher(command, "record", "the traces", "traces")
     for flag, about in (("steps", "Steps to record"), ("warmup", "Steps to let pass first")):
         default = getattr(RecordOptions, flag)
         about += ". Default: %(default)s."
         command.add_argument(f"--{flag}", metavar="N", type=_count, default=default, help=about)
-    command.add_argument(
-        "--rank", metavar="LIST", action=_JoinWithCommas, help="Only these ranks, as 3 or 0,4-7."
-    )
+    _add_list(command, "--rank", "ranks")
     for flag, about in (
         ("shapes", "The shapes of ops' inputs"),
         ("stacks", "Python stacks, which slow the host"),
         ("memory", "Allocations"),
     ):
         default = getattr(RecordOptions, flag)
-        command.add_argument(
-            f"--{flag}",
-            action=argparse.BooleanOptionalAction,
-            default=default,
-            help=f"{about}. Default: {'on' if default else 'off'}.",
-        )
-    _add_job(command)
+        about += f". Default: {'on' if default else 'off'}."
+        command.add_argument(f"--{flag}", action=BooleanOptionalAction, default=default, help=about)
 
 
 def _add_monitor(command: argparse.ArgumentParser) -> None:
-    command.set_defaults(operation=None, launcher="monitor")
-    about = "The folder for logs and captures, shared by all nodes. Default: %(default)s."
-    command.add_argument(
-        "-o", "--output", metavar="DIR", type=_path, default=DEFAULT_FOLDER, help=about
-    )
+    _add_launcher(command, "monitor", "logs and captures", DEFAULT_FOLDER)
     for each in (each for each in fields(MonitorSettings) if each.metadata):
         type_: Any = next(iter(get_args(each.type)), each.type)
         default = "" if each.default is None else " Default: %(default)s."
@@ -170,42 +157,37 @@ def _add_monitor(command: argparse.ArgumentParser) -> None:
             default=each.default,
             help=f"{each.metadata['about']}.{default}",
         )
-    _add_job(command)
 
 
-def _add_job(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="Such as python train.py."
-    )
+def _add_launcher(command: argparse.ArgumentParser, name: str, contents: str, folder: str) -> None:
+    """Adds what `record` and `monitor` share: the folder to write to, and the job's command."""
+    command.set_defaults(launcher=name)
+    about = f"The folder for {contents}, shared by all nodes. Default: %(default)s."
+    command.add_argument("-o", "--output", metavar="DIR", type=_path, default=folder, help=about)
+    about = "Such as python train.py."
+    command.add_argument("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help=about)
+
+
+def _add_list(command: argparse.ArgumentParser, flag: str, noun: str) -> None:
+    about = f"Only these {noun}, as 3 or 0,4-7."
+    command.add_argument(flag, metavar="LIST", action=_JoinWithCommas, help=about)
 
 
 def _add_options(command: argparse.ArgumentParser, operation: Operation) -> None:
-    command.set_defaults(operation=operation, top=None, style="text")
+    command.set_defaults(operation=operation, top=operation.default_top, style="text")
     for parameter in operation.parameters:
         _add_parameter(command, parameter)
     reads_traces = operation.takes is not Progress
     if reads_traces:
-        for flag, noun in (("--rank", "ranks"), ("--steps", "steps")):
-            about = f"Only these {noun}, as 3 or 0,4-7."
-            command.add_argument(flag, metavar="LIST", action=_JoinWithCommas, help=about)
+        _add_list(command, "--rank", "ranks")
+        _add_list(command, "--steps", "steps")
     if operation.default_top is not None or operation.top_help:
-        about = (
-            operation.top_help or "Rows to show in the terminal; 0 for all. Default: %(default)s."
-        )
-        command.add_argument(
-            "--top", metavar="N", type=_count, default=operation.default_top, help=about
-        )
+        about = operation.top_help or _TOP_HELP
+        command.add_argument("--top", metavar="N", type=_count, help=about)
     styles = command.add_mutually_exclusive_group()
-    for style, about in (("json", "Print one JSON object"), ("csv", "Print CSV, notes on stderr")):
-        text = f"{about}, with every row."
-        styles.add_argument(
-            f"--{style}", dest="style", action="store_const", const=style, help=text
-        )
-    if operation.markdown:
-        about = "Print a comment for a pull request."
-        styles.add_argument(
-            "--markdown", dest="style", action="store_const", const="markdown", help=about
-        )
+    for name in ("json", "csv", "markdown") if operation.markdown else ("json", "csv"):
+        about = _STYLES[name]
+        styles.add_argument(f"--{name}", dest="style", action="store_const", const=name, help=about)
     if reads_traces:
         _add_rules(command)
         command.add_argument("--scheduler", metavar="ADDRESS", help=SCHEDULER_HELP)

@@ -9,8 +9,7 @@ _DECLARED = API_OPERATIONS | declared_in(
     "steplens.monitor.commands",
     "steplens.cluster.commands",
     "steplens.web.commands",
-    "steplens.api.checkpoint",
-    "steplens.api.sharding",
+    "steplens.api.tensors",
 )
 _COMMANDS = {name: each for name, each in _DECLARED.items() if each.command}
 OPERATIONS = {name: each for name, each in _COMMANDS.items() if each.takes is not Progress}

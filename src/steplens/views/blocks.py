@@ -14,6 +14,9 @@ from steplens.views.text import printable
 if TYPE_CHECKING:
     import polars as pl
 
+    from steplens.analysis.diagnoses.hang import HangReport
+    from steplens.analysis.findings import Finding
+
 Row = Mapping[str, Any]
 Tone = Literal["", "good", "bad", "warning"]
 
@@ -177,6 +180,12 @@ class DataTable:
     def head(self, top: int) -> Self:
         return replace(self, rows=self.rows[: top or None])
 
+    def styled_rows(self) -> Iterator[tuple[list[str], str]]:
+        """The printable cells of each row, and the row's style."""
+        for index, row in enumerate(self.rows):
+            cells = [printable(column.cell(row)) for column in self.columns]
+            yield cells, OUTLIER_STYLE if index in self.outliers else ""
+
 
 Block = Headline | Paragraph | TitledList | FindingList | Figure | DataTable
 
@@ -218,8 +227,11 @@ def _finding_lines(findings: FindingList) -> Iterator[Paragraph]:
         yield Paragraph([("Fix: ", "bold"), item.fix], indent=_FINDING_INDENT)
 
 
-def more_rows(hidden: int) -> Paragraph:
-    return Paragraph(f"and {hidden:,} more; --top 0 shows all", "dim")
+def hang_headline(hang: "Finding | HangReport | None") -> Headline:
+    """Who stopped the job, the evidence, and what to do."""
+    if hang is None:
+        return Headline("No call is open in these flight records.")
+    return Headline(f"{hang.title}.", [Paragraph(hang.detail), Paragraph(f"Fix: {hang.fix}")])
 
 
 def note_lines(

@@ -3,14 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from steplens.core.units import (
-    BYTE_UNITS,
-    SECOND,
-    TIME_UNITS,
-    format_bytes,
-    format_share,
-    format_time,
-)
+from steplens.core import units
 from steplens.views.blocks import Chart, Row
 from steplens.views.text import printable, truncate
 
@@ -66,8 +59,8 @@ def stacked_bars(
     unit: str = "ms",
 ) -> dict[str, Any]:
     """A horizontal bar per name. The series are nanoseconds or bytes, drawn in `unit`."""
-    scale = (TIME_UNITS | BYTE_UNITS)[unit]
-    format_value = format_bytes if unit in BYTE_UNITS else format_time
+    scale = (units.TIME_UNITS | units.BYTE_UNITS)[unit]
+    format_value = units.format_bytes if unit in units.BYTE_UNITS else units.format_time
     totals = [sum(column) or 1 for column in zip(*series.values(), strict=True)]
     traces = [
         {
@@ -77,7 +70,7 @@ def stacked_bars(
             "x": [value / scale for value in values],
             "y": list(range(len(names))),
             "hovertext": [
-                f"{part}: {format_value(value)}, {format_share(value / total)}"
+                f"{part}: {format_value(value)}, {units.format_share(value / total)}"
                 for value, total in zip(values, totals, strict=True)
             ],
             "marker": {"color": colour},
@@ -86,11 +79,10 @@ def stacked_bars(
         for (part, values), colour in zip(series.items(), colours, strict=False)
         if any(values)
     ]
+    x = axis(axis_title)
     y = category_axis(list(map(escape_label, names)), autorange="reversed")
     height = 110 + BAR_PIXELS * len(names)
-    return plotly_spec(
-        traces, height, axis(axis_title), y, barmode="stack", showlegend=len(series) > 1
-    )
+    return plotly_spec(traces, height, x, y, barmode="stack", showlegend=len(series) > 1)
 
 
 def time_bars(
@@ -103,5 +95,5 @@ def time_bars(
     times = {part: [ns or 0 for ns in values[:MAX_BARS]] for part, values in series.items()}
     if not (longest_ns := max((ns for values in times.values() for ns in values), default=0)):
         return None
-    unit = "s" if longest_ns >= SECOND else "ms"
+    unit = "s" if longest_ns >= units.SECOND else "ms"
     return Chart(title, stacked_bars(names[:MAX_BARS], times, colours, unit, unit))

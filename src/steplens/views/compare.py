@@ -86,13 +86,13 @@ class ComparisonText:
     """The most causes to list. With 0, no list is cut."""
 
     @property
-    def _steps_ns(self) -> tuple[int, int]:
+    def steps_ns(self) -> tuple[int, int]:
         return self.difference.old.step_ns or 0, self.difference.new.step_ns or 0
 
     @property
     def headline(self) -> str:
         diff = self.difference
-        old, new = self._steps_ns
+        old, new = self.steps_ns
         if diff.reason == "old_baseline":
             return "Unsure: the step times cannot be compared."
         if diff.delta_ns is None:
@@ -106,7 +106,7 @@ class ComparisonText:
     def details(self) -> Iterator[str]:
         """The lines under the headline: the interval, any doubt, and how to settle it."""
         diff = self.difference
-        old, _ = self._steps_ns
+        old, _ = self.steps_ns
         if diff.low_ns is not None and diff.high_ns is not None:
             ends = f"{_percent(max(diff.low_ns, -old), old)} to {_percent(diff.high_ns, old)}"
             yield f"95% interval {ends}; {_sample(diff.old)} against {_sample(diff.new)}."
@@ -136,7 +136,7 @@ class ComparisonText:
 
     def _matters(self, delta_ns: int) -> bool:
         of_change = _MIN_SHARE_OF_CHANGE * abs(self.difference.delta_ns or 0)
-        return abs(delta_ns) > max(of_change, _MIN_SHARE_OF_STEP * max(self._steps_ns))
+        return abs(delta_ns) > max(of_change, _MIN_SHARE_OF_STEP * max(self.steps_ns))
 
     @cached_property
     def causes(self) -> list[CauseLine]:
@@ -164,7 +164,7 @@ class ComparisonText:
         size = abs(row.delta_ns)
         is_real = diff.reason not in ("noise", "stalls") and diff.verdict != "same"
         is_large = size > _MIN_SHARE_IF_NOISY * abs(diff.delta_ns or 0)
-        is_notable = is_large and (is_real or 2 * size > min(self._steps_ns))
+        is_notable = is_large and (is_real or 2 * size > min(self.steps_ns))
         return self._matters(size) and (size > (row.margin_ns or 0) or is_notable)
 
     @property
@@ -198,7 +198,7 @@ class ComparisonText:
         for row, old, new in sorted(work, key=lambda each: -abs(each[2] - each[1])):
             change = abs(new - old)
             is_compute = (row.old_kernel or row.new_kernel) and row.part != StepPart.COMMUNICATION
-            is_large = change > max(max(old, new) / 5, max(self._steps_ns) / 100)
+            is_large = change > max(max(old, new) / 5, max(self.steps_ns) / 100)
             if is_compute and is_large and 2 * abs(row.delta_ns) < change:
                 exposed = format_change(row.delta_ns)
                 yield f"{row.name}: {_times(old, new)} of work, {exposed} in the step"
@@ -209,7 +209,7 @@ class ComparisonText:
         same_bytes = old is None or new is None or abs(new - old) <= max(old, new) / 100
         same_calls = abs(row.new_calls - row.old_calls) < 0.5
         delta_ns = max(abs(row.new_ns - row.old_ns), abs(row.new_exposed_ns - row.old_exposed_ns))
-        return not (same_calls and same_bytes) or delta_ns > max(self._steps_ns) / 100
+        return not (same_calls and same_bytes) or delta_ns > max(self.steps_ns) / 100
 
     def _memory(self) -> Iterator[str]:
         if not (memory := self.difference.memory):
@@ -397,8 +397,7 @@ def _cause_lines(causes: Sequence[CauseLine], width: int) -> Iterator[Paragraph]
 
 def _waterfall(text: ComparisonText) -> Chart:
     """From the old step, through each cause, to the new one. The points are the causes."""
-    old_ns = text.difference.old.step_ns or 0
-    new_ns = text.difference.new.step_ns or 0
+    old_ns, new_ns = text.steps_ns
     deltas = [line.delta_ns for line in text.causes] or [new_ns - old_ns]
     names = [f"{c.name} · {c.phase}" if c.phase else c.name for c in text.causes] or ["change"]
     trace = {

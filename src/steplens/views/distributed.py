@@ -24,6 +24,7 @@ from steplens.views.blocks import (
     Headline,
     Paragraph,
     Row,
+    hang_headline,
 )
 from steplens.views.cohorts import (
     Cohort,
@@ -35,7 +36,6 @@ from steplens.views.cohorts import (
     row_features,
     singletons,
 )
-from steplens.views.findings import NO_HANG, hang_headline
 
 _MAX_NAMED_STRAGGLERS = 3
 # This many lines of the headline take no room from the table.
@@ -172,8 +172,7 @@ def stragglers_blocks(ranks: Ranks, display: Display) -> Iterator[Block]:
 
 def _ranks_headline(ranks: Ranks) -> Headline:
     if ranks.is_dump:
-        hang = ranks.hang
-        return hang_headline(hang.title, hang.detail, hang.fix) if hang else Headline(NO_HANG)
+        return hang_headline(ranks.hang)
     lines = []
     for straggler in ranks.stragglers[:_MAX_NAMED_STRAGGLERS]:
         cost, cause = describe_straggler(straggler)
@@ -184,10 +183,8 @@ def _ranks_headline(ranks: Ranks) -> Headline:
         return Headline(lines[0].plain, lines[1:])
     shares = [row.wait_ns / row.step_ns for row in ranks.rows if row.wait_ns and row.step_ns]
     if (mean_share := sum(shares) / len(ranks.rows)) >= _MIN_NOTABLE_WAIT_SHARE:
-        share = format_share(mean_share)
-        lines = [
-            Paragraph(f"Ranks still wait for each other for {share} of the step; see diagnose.")
-        ]
+        share = f"{format_share(mean_share)} of the step"
+        lines = [Paragraph(f"Ranks still wait for each other for {share}; see diagnose.")]
     if any(row.late_ns is not None for row in ranks.rows):
         return Headline("No one rank here is steadily late.", lines)
     return Headline("No ranks can be compared.", lines)

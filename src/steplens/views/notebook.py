@@ -3,16 +3,8 @@
 import html
 from collections.abc import Iterable
 
-from steplens.views.blocks import (
-    OUTLIER_STYLE,
-    Block,
-    DataTable,
-    Figure,
-    FindingList,
-    Paragraph,
-    paragraphs,
-)
-from steplens.views.text import printable, truncate
+from steplens.views.blocks import Block, DataTable, Figure, FindingList, Paragraph, paragraphs
+from steplens.views.text import truncate
 
 _MAX_CELL_CHARS = 80
 # These colours can be read on a light and on a dark background.
@@ -61,20 +53,13 @@ def _table(table: DataTable) -> str:
     def row_html(tag: str, texts: Iterable[str], style: str = "") -> str:
         cells = (
             f'<{tag} style="white-space:pre;text-align:{"left" if column.is_text else "right"}">'
-            f"{html.escape(truncate(printable(text), _MAX_CELL_CHARS))}</{tag}>"
+            f"{html.escape(truncate(text, _MAX_CELL_CHARS))}</{tag}>"
             for column, text in zip(table.columns, texts, strict=True)
         )
         return f'<tr style="{_css(style)}">{"".join(cells)}</tr>'
 
     head = row_html("th", (column.title for column in table.columns))
-    body = "".join(
-        row_html(
-            "td",
-            (column.cell(row) for column in table.columns),
-            OUTLIER_STYLE if index in table.outliers else "",
-        )
-        for index, row in enumerate(table.rows)
-    )
+    body = "".join(row_html("td", cells, style) for cells, style in table.styled_rows())
     hidden = table.total_rows - len(table.rows)
     remark = f"and {hidden:,} more" if hidden else table.remark
     footer = _paragraph(Paragraph(remark, "dim")) if remark else ""

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from threading import Lock
 from typing import TYPE_CHECKING
 
@@ -17,14 +17,11 @@ _QUIET_SECONDS = 0.3
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    if not (sys.stderr and sys.stderr.isatty()):
+    if sys.stderr and sys.stderr.isatty():
+        with closing(_TerminalProgress()) as bar:
+            yield bar
+    else:
         yield Progress()
-        return
-    bar = _TerminalProgress()
-    try:
-        yield bar
-    finally:
-        bar.close()
 
 
 class _TerminalProgress(Progress):

@@ -67,14 +67,8 @@ class Result:
         from steplens.views.frames import frame_blocks
 
         blocks = blocks or partial(frame_blocks, frame)
-        return cls(
-            frame.columns,
-            lambda: frame.iter_rows(named=True),
-            blocks,
-            notes,
-            source=frame,
-            **options,
-        )
+        options["source"] = frame
+        return cls(frame.columns, lambda: frame.iter_rows(named=True), blocks, notes, **options)
 
     @classmethod
     def of_records(

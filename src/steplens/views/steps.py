@@ -7,15 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from steplens.core.units import MS, format_time
 from steplens.store.schema import EVAL, PAUSE
 from steplens.views import charts
-from steplens.views.blocks import (
-    Block,
-    Chart,
-    Column,
-    DataTable,
-    Display,
-    Figure,
-    Row,
-)
+from steplens.views.blocks import Block, Chart, Column, DataTable, Display, Figure, Row
 from steplens.views.cohorts import (
     MAX_UNGROUPED_RANKS,
     axis_label,

@@ -1,11 +1,14 @@
-"""The summary as one screen: the answer, a bar per rank, phases, findings and the top kernels."""
+"""The blocks of `summary` and `diagnose`.
+
+The summary is one screen: the answer, a bar per rank, phases, findings and the top kernels.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
 from steplens.analysis.breakdown import PHASES
-from steplens.analysis.findings import HUNG_COLLECTIVE
+from steplens.analysis.findings import HUNG_COLLECTIVE, DiagnosisReport, Evidence, Finding
 from steplens.analysis.summary import OtherSteps, Overview, RankSummary, StepFigures
 from steplens.core.notes import format_list
 from steplens.core.numbers import format_numbers
@@ -22,9 +25,11 @@ from steplens.views.blocks import (
     Chart,
     Display,
     Figure,
+    FindingItem,
     FindingList,
     Headline,
     Paragraph,
+    hang_headline,
 )
 from steplens.views.cohorts import (
     Cohort,
@@ -34,9 +39,65 @@ from steplens.views.cohorts import (
     noticeable_difference,
     singletons,
 )
-from steplens.views.findings import NO_HANG, finding_item, hang_headline
 from steplens.views.steps import STEP_SEGMENTS, split_step
-from steplens.views.text import printable, truncate_start
+from steplens.views.text import printable, truncate, truncate_start
+
+
+def finding_item(finding: Finding) -> FindingItem:
+    title = finding.title
+    if finding.ranks and not title.startswith(("Rank ", "Ranks ")):
+        title += f", on rank {format_numbers(finding.ranks)}"
+    return FindingItem(
+        title,
+        gain=format_time(finding.recoverable_ns) if finding.recoverable_ns else "",
+        share=format_share(finding.share) if finding.recoverable_ns else "",
+        is_hang=finding.kind == HUNG_COLLECTIVE and bool(finding.ranks),
+        detail=finding.detail,
+        evidence=_format_evidence(finding.evidence[0]) if finding.evidence else None,
+        source=finding.source,
+        fix=finding.fix,
+    )
+
+
+def _format_evidence(event: Evidence) -> str:
+    name = event.name or ""
+    name = printable(short_kernel_name(name) if event.kind in ("kernel", "collective") else name)
+    length = f"{format_time(event.duration_ns)}, " if event.duration_ns else ""
+    capture = f", capture {event.capture}" if event.capture else ""
+    step = "" if event.step is None else f", step {event.step}"
+    where = f"rank {event.rank}{capture}{step}, at {format_time(event.start_ns)}"
+    return f"{truncate(name, _MAX_NAME_CHARS)} ({length}{where})"
+
+
+def diagnosis_blocks(review: DiagnosisReport, display: Display) -> Iterator[Block]:
+    findings = review.findings
+    step = format_time(review.step_ns or 0)
+    if not findings:
+        if review.step_ns is None:
+            yield Headline("No known problem shows here.")
+        else:
+            yield Headline(f"No known problem costs 2% or more of the {step} step.")
+        return
+    if review.step_ns and findings[0].recoverable_ns:
+        caveat = "These are estimates from a replay. They overlap, so do not add up."
+        text = f"Time that each fix would win, of a {step} step."
+        yield from (Headline(text, [Paragraph(caveat, "dim")]), BLANK)
+    # A finding that wins no time comes last, but may be the reason to doubt the rest.
+    top = display.top or len(findings)
+    shown = [*findings[:top], *(each for each in findings[top:] if not each.recoverable_ns)]
+    yield FindingList(list(map(finding_item, shown)))
+    if hidden := len(findings) - len(shown):
+        yield BLANK
+        yield Paragraph(f"and {hidden} smaller; --top 0 shows all", "dim")
+
+    def draw() -> Chart | None:
+        gains = [each for each in findings if each.recoverable_ns]
+        series = {"estimated gain": [each.recoverable_ns for each in gains]}
+        titles = [each.title for each in gains]
+        return charts.time_bars(_GAINS_TITLE, titles, series, [charts.GREEN])
+
+    yield Figure(draw)
+
 
 MAX_BARS_ON_SCREEN = 8
 # This leaves three of a terminal's 24 lines for notes.
@@ -46,6 +107,8 @@ _MAX_BAR_CHARS = 50
 _MIN_PATH_CHARS = 16
 # Steps that are not typical get a line if they take more than this share of the time.
 _MIN_OTHER_SHARE = 0.1
+_MAX_NAME_CHARS = 60
+_GAINS_TITLE = "Time that each fix would win in a step"
 
 _Cohorts = Sequence[Cohort[RankSummary]]
 
@@ -84,7 +147,7 @@ def summary_blocks(overview: Overview, display: Display) -> Iterator[Block]:
 def _headline(overview: Overview, rows: Sequence[RankSummary]) -> Headline:
     if overview.format == FLIGHT_RECORD:
         hang = next((each for each in overview.findings if each.kind == HUNG_COLLECTIVE), None)
-        return hang_headline(hang.title, hang.detail, hang.fix) if hang else Headline(NO_HANG)
+        return hang_headline(hang)
     if overview.format == MEMORY_SNAPSHOT:
         return Headline("A memory snapshot.")
     text = _describe_typical_step(overview, rows)
@@ -247,7 +310,7 @@ def _text_labels(cohorts: _Cohorts, room: int) -> list[str]:
     if all(len(cohort.members) == 1 for cohort in cohorts):
         return labels
     counts = ["count", *(f"{len(cohort.members):,}" for cohort in cohorts)]
-    pairs = list(zip(labels, counts, strict=True))
+    pairs = zip(labels, counts, strict=True)
     if max(map(len, labels)) + 7 <= room:
         return [f"{label} {count:>6}" for label, count in pairs]
     noun = "devices" if with_devices else "ranks"

@@ -1,39 +1,30 @@
 """Renders blocks with Rich."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from io import StringIO
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from steplens.views.blocks import (
-    OUTLIER_STYLE,
-    Block,
-    Column,
-    DataTable,
-    Display,
-    Paragraph,
-    more_rows,
-    paragraphs,
-)
+from steplens.views.blocks import Block, Column, DataTable, Display, Paragraph, paragraphs
 from steplens.views.result import Describe
-from steplens.views.text import printable
 
 _COLUMN_GAP = "  "
 _MIN_TEXT_CHARS = 24
 
 
+@dataclass(frozen=True)
 class TerminalView:
     """A Rich renderable of the blocks that `describe` gives for the console's width."""
 
-    def __init__(self, describe: Describe, top: int = 0) -> None:
-        self._describe = describe
-        self._top = top
+    describe: Describe
+    top: int = 0
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         width = options.max_width
-        for block in self._describe(Display(self._top, width, options.ascii_only)):
+        for block in self.describe(Display(self.top, width, options.ascii_only)):
             lines = (
                 _table_lines(block, width) if isinstance(block, DataTable) else paragraphs(block)
             )
@@ -77,22 +68,24 @@ def _lay_out(paragraph: Paragraph, console: Console, width: int) -> Iterator[Tex
     yield text
 
 
+def more_rows(hidden: int) -> Paragraph:
+    return Paragraph(f"and {hidden:,} more; --top 0 shows all", "dim")
+
+
 def _table_lines(table: DataTable, width: int) -> Iterator[Paragraph]:
     """A line per row. Numbers are never cut: a line that cannot fit is left to the terminal."""
     if not table.rows:
         yield Paragraph("No rows.")
         return
-    cells = {
-        column: [column.title, *(printable(column.cell(row)) for row in table.rows)]
-        for column in table.columns
-    }
-    widths = _fit({column: max(map(cell_len, texts)) for column, texts in cells.items()}, width)
-    for index in range(len(table.rows) + 1):
+    rows = [([column.title for column in table.columns], "bold"), *table.styled_rows()]
+    widest = (max(map(cell_len, texts)) for texts in zip(*(row for row, _ in rows), strict=True))
+    widths = _fit(dict(zip(table.columns, widest, strict=True)), width)
+    for cells, style in rows:
         line = _COLUMN_GAP.join(
-            pad_or_truncate(cells[column][index], chars, column.is_text)
-            for column, chars in widths.items()
+            pad_or_truncate(text, widths[column], column.is_text)
+            for column, text in zip(table.columns, cells, strict=True)
+            if column in widths
         )
-        style = OUTLIER_STYLE if index - 1 in table.outliers else "" if index else "bold"
         yield Paragraph(line.rstrip(), style, overflow="ignore")
     if hidden := table.total_rows - len(table.rows):
         yield more_rows(hidden)

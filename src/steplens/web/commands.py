@@ -23,7 +23,7 @@ def report(
 ) -> Result:
     """Write one HTML file to attach to a ticket, of a run or of a comparison."""
     from steplens.fs.output import OutputPath
-    from steplens.web.pages.comparison import comparison_page
+    from steplens.web.pages.run import comparison_page
     from steplens.web.report import is_report, report_html, report_pages
 
     if len(paths) > 2:

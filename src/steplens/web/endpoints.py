@@ -1,35 +1,46 @@
 """The endpoints of the JSON API. Those of the operations follow from their declarations."""
 
 import inspect
+import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, Self
+
+from starlette.requests import Request
+from starlette.responses import Response
 
 from steplens.api.operation import Operation, Option, Parameter, RunOpener, parameters_of
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, valid_utf8
 from steplens.core.progress import Progress
+from steplens.fs.url import Location
 from steplens.ingest.library import Library
 from steplens.monitor.commands import watch
 from steplens.views.serialization import JSON_VERSION, csv_chunks, json_chunks, to_json
 from steplens.web import timeline
-from steplens.web.pages import cluster, comparison, live
+from steplens.web.pages import cluster, live
 from steplens.web.pages.blocks import PageBlock
-from steplens.web.pages.run import REPORT_PAGES, sql
-from steplens.web.parameters import RankList, RunName, StepList, names_runs, openapi_parameter
-from steplens.web.results import LIMITS, SERVED_OPERATIONS, ServedRun, result_of_runs
+from steplens.web.pages.run import REPORT_PAGES, compare, sql
+from steplens.web.results import (
+    LIMITS,
+    SERVED_OPERATIONS,
+    RankList,
+    RunName,
+    ServedRun,
+    StepList,
+    result_of_runs,
+)
 
 _Page = Callable[..., list[PageBlock]]
 _PAGES_OF_A_RUN: tuple[_Page, ...] = (*REPORT_PAGES, sql, cluster.predict)
-_PAGES_OF_THE_LIBRARY: tuple[_Page, ...] = (comparison.compare, live.live, cluster.plan)
+_PAGES_OF_THE_LIBRARY: tuple[_Page, ...] = (compare, live.live, cluster.plan)
+_JSON_TYPES: dict[object, str] = {int: "integer", float: "number", bool: "boolean"}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
-
-
-class HttpReply(NamedTuple):
-    body: bytes
-    media_type: str = "application/json"
 
 
 @dataclass(frozen=True)
@@ -37,19 +48,31 @@ class Endpoint:
     path: str
     summary: str
     parameters: list[Parameter]
-    reply: Callable[..., HttpReply]
+    reply: Callable[..., Response]
     """Takes the library, and the parameters by name."""
     is_public: bool = True
     """False for one that only the page itself may rely on."""
 
     @classmethod
-    def of(cls, path: str, function: Callable[..., dict[str, Any]], is_public: bool) -> "Endpoint":
+    def of(cls, path: str, function: Callable[..., dict[str, Any]], is_public: bool) -> Self:
         """The endpoint of a function that returns the members of a JSON object."""
 
-        def reply(library: Library, **arguments: object) -> HttpReply:
-            return HttpReply(to_json({"version": JSON_VERSION, **function(library, **arguments)}))
+        def reply(library: Library, **arguments: object) -> Response:
+            members = {"version": JSON_VERSION, **function(library, **arguments)}
+            return Response(to_json(members), media_type="application/json")
 
         return cls(path, function.__doc__ or "", parameters_of(function, "route"), reply, is_public)
+
+    def handle(self, library: Library, request: Request) -> Response:
+        """Parses the request's query string into the parameters, and replies."""
+        query = request.query_params
+        names = [parameter.name for parameter in self.parameters]
+        if unknown := sorted(query.keys() - {*names, "token"}):
+            choices = ", ".join(names) or "none"
+            problem = f"there is no parameter {unknown[0][:40]!r} here"
+            raise SteplensError(f"{problem}; there are: {choices}")
+        arguments = {each.name: _parse(each, query.getlist(each.name)) for each in self.parameters}
+        return self.reply(library, **arguments)
 
 
 def _run_operation(
@@ -60,7 +83,7 @@ def _run_operation(
     format: Annotated[Literal["json", "csv"], Option("CSV has the rows alone.")] = "json",
     limit: Annotated[int, Option("The most rows to return.")] = LIMITS.rows,
     **arguments: Any,
-) -> HttpReply:
+) -> Response:
     if not 0 <= limit <= LIMITS.rows:
         raise SteplensError(f"limit must be from 0 to {LIMITS.rows:,}; the command line has none")
     # The page keeps the listing fresh by polling it, but a program need not.
@@ -77,8 +100,9 @@ def _run_operation(
         notes = (cut, *notes)
     result = replace(result, rows=lambda: rows[:limit], notes=notes)
     if format == "csv":
-        return HttpReply(b"".join(csv_chunks(result)), "text/csv")
-    return HttpReply(b"".join(json_chunks(result)))
+        headers = {"content-disposition": f'attachment; filename="{operation.name}.csv"'}
+        return Response(b"".join(csv_chunks(result)), headers=headers, media_type="text/csv")
+    return Response(b"".join(json_chunks(result)), media_type="application/json")
 
 
 def _operation_endpoint(operation: Operation) -> Endpoint:
@@ -88,7 +112,7 @@ def _operation_endpoint(operation: Operation) -> Endpoint:
     if operation.takes is RunOpener:
         # A query has no positional paths, so each list of runs is required, in place of `run`.
         declared = [
-            p._replace(default=inspect.Parameter.empty) if names_runs(p) else p for p in declared
+            p._replace(default=inspect.Parameter.empty) if _names_runs(p) else p for p in declared
         ]
         shared = shared[1:]
         reply = partial(reply, run=None)
@@ -126,11 +150,7 @@ def _runs(library: Library) -> dict[str, Any]:
                 "monitored": run.is_monitored,
             }
         )
-    return {
-        "folder": valid_utf8(library.root.resolve().name),
-        "rows": rows,
-        "notes": [],
-    }
+    return {"folder": valid_utf8(library.root.resolve().name), "rows": rows, "notes": []}
 
 
 def _watch(library: Library, run: RunName) -> dict[str, Any]:
@@ -149,6 +169,51 @@ def all_endpoints() -> list[Endpoint]:
     pages = map(_page_endpoint, (*_PAGES_OF_A_RUN, *_PAGES_OF_THE_LIBRARY))
     own = (Endpoint.of(f"timeline/{f.__name__}", f, is_public=False) for f in timeline.ROUTES)
     return [*public_endpoints(), *pages, *own]
+
+
+def _names_runs(parameter: Parameter) -> bool:
+    """Where a command takes a list of paths, a route takes names from the list of runs."""
+    return bool(parameter.type == list[Location])
+
+
+def _parse(parameter: Parameter, texts: list[str]) -> object:
+    name = parameter.name
+    if not texts:
+        if parameter.is_required:
+            raise SteplensError(f"the parameter {name} is missing: {parameter.option.help}")
+        return parameter.default
+    if _names_runs(parameter):
+        return texts
+    try:
+        return _convert(parameter, texts[-1])
+    except (KeyError, ValueError):
+        type_ = _JSON_TYPES.get(parameter.type, "string")
+        expected = " or ".join(parameter.choices) or f"a value of type {type_}"
+        raise SteplensError(f"{name} cannot be {texts[-1][:40]!r}; pass {expected}") from None
+
+
+def _convert(parameter: Parameter, text: str) -> object:
+    if parameter.choices:
+        return parameter.choices[parameter.choices.index(text)]
+    if parameter.type is bool:
+        return _BOOLEANS[text.lower()]
+    if parameter.type is int and not _INTEGER.fullmatch(text):
+        raise ValueError
+    if parameter.type is float and not math.isfinite(float(text)):
+        raise ValueError
+    return parameter.type(text)
+
+
+def _openapi_parameter(parameter: Parameter) -> dict[str, Any]:
+    schema: dict[str, Any] = {"type": _JSON_TYPES.get(parameter.type, "string")}
+    if _names_runs(parameter):
+        schema = {"type": "array", "items": {"type": "string"}}
+    elif parameter.choices:
+        schema["enum"] = list(parameter.choices)
+    if not parameter.is_required and parameter.default is not None:
+        schema["default"] = parameter.default
+    where = {"name": parameter.name, "in": "query", "required": parameter.is_required}
+    return where | {"description": parameter.option.help, "schema": schema}
 
 
 def openapi(endpoints: list[Endpoint], version: str) -> dict[str, Any]:
@@ -171,7 +236,7 @@ def openapi(endpoints: list[Endpoint], version: str) -> dict[str, Any]:
             "get": {
                 "operationId": each.path.replace("/", "_"),
                 "summary": each.summary,
-                "parameters": list(map(openapi_parameter, each.parameters)),
+                "parameters": list(map(_openapi_parameter, each.parameters)),
                 "responses": responses(each),
             }
         }

@@ -1,22 +1,24 @@
-"""The pages of a run, or a comparison, as one HTML file that needs nothing else."""
+"""The page's static files, and the report: a run or a comparison with them in one HTML file."""
 
 import base64
 import hashlib
 import html
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
+from steplens.core.errors import SteplensError
 from steplens.ingest.library import ResultCache
 from steplens.store.capture import MEMORY_SNAPSHOT
 from steplens.store.dataset import Dataset
 from steplens.views.serialization import to_json
 from steplens.views.text import printable
-from steplens.web.assets import STATIC, plotly_script
 from steplens.web.pages.blocks import PageBlock
 from steplens.web.pages.run import REPORT_PAGES, memory, overview
 from steplens.web.results import ServedRun
 
+STATIC = Path(__file__).with_name("static")
 # Each script comes after those that it imports.
 _MODULES = ("dom", "table", "figure", "form", "blocks", "report")
 _IMPORT = re.compile(r"^import .*?;\n", re.M | re.S)
@@ -25,6 +27,15 @@ _NEED_A_SERVER = ("choice", "editor")
 _MAX_ROWS = 300
 _MAX_CACHED_RESULTS = 8
 _GENERATOR_TAG = '<meta name="generator" content="steplens">'
+
+
+def plotly_script() -> Path:
+    """The copy in Plotly's wheel, so that viewing needs no network."""
+    if not (spec := find_spec("plotly")) or not spec.origin:
+        raise SteplensError(
+            "plotly is not installed; install steplens again, with its dependencies"
+        )
+    return Path(spec.origin).parent / "package_data" / "plotly.min.js"
 
 
 def report_pages(dataset: Dataset, steps: str | None) -> dict[str, list[PageBlock]]:

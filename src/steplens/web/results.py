@@ -2,15 +2,19 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
 
-from steplens.api.operation import QueryLimits, RunContext, RunOpener, declared_in
+from steplens.api.operation import Option, QueryLimits, RunContext, RunOpener, declared_in
 from steplens.api.registry import API_OPERATIONS
 from steplens.core.progress import Progress
 from steplens.fs.url import Location
 from steplens.ingest.library import Library, ResultCache
 from steplens.store.dataset import Dataset
 from steplens.views.result import Result
+
+RunName = Annotated[str, Option("A name from the list of runs.")]
+RankList = Annotated[str | None, Option("Only these ranks, as 3 or 0,4-7.")]
+StepList = Annotated[str | None, Option("Only these steps, as 3 or 0,4-7.")]
 
 LIMITS = QueryLimits(rows=100_000, seconds=20)
 SERVED_OPERATIONS = {

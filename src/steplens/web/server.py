@@ -1,6 +1,10 @@
-"""Runs the application until it is interrupted, and opens it in the user's browser."""
+"""The web server: its access checks, its routes, and running it until it is interrupted.
+
+Here alone, expected failures become a 4xx.
+"""
 
 import html
+import ipaddress
 import os
 import re
 import secrets
@@ -12,22 +16,145 @@ import threading
 import webbrowser
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import uvicorn
-from starlette.routing import BaseRoute
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from steplens.core.errors import SteplensError, os_reason
+from steplens.core.notes import valid_utf8
 from steplens.fs.files import require_exists
 from steplens.fs.url import Location
-from steplens.ingest.library import Library
+from steplens.ingest.library import Library, UnknownRunError
 from steplens.readers.rules import TraceRules
 from steplens.views.text import printable
-from steplens.web.app import Guard, create_app, is_loopback
+from steplens.web.endpoints import all_endpoints, openapi
+from steplens.web.report import STATIC, plotly_script
 
+# Plotly sets styles inline. Scripts, which are what could do harm, come only from our files.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; "
+    "img-src 'self' data: blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
+)
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
 _TOKEN = re.compile(r"[\w.~-]{16,}", re.ASCII)
 _SHUTDOWN_SECONDS = 2
 _BROWSER_VARIABLES = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
+_HOST = re.compile(r"\[?(?P<name>[^\[\]]+?)\]?(:[0-9]+)?")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Guard:
+    """ASGI middleware. If there is a token, a request needs only that.
+
+    Without one, the Host header must name this machine: otherwise any web page could point a name
+    of its own here and read the responses.
+    """
+
+    app: ASGIApp
+    token: str | None
+    allowed_hosts: tuple[str, ...]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        request = Request(scope)
+        # Cookies ignore ports, and one machine may run several servers.
+        cookie = f"steplens_{(scope.get('server') or ('', 0))[1]}"
+        is_in_url = self._is_token(request.query_params.get("token"))
+
+        async def with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if is_in_url:
+                    value = f"{cookie}={self.token}; HttpOnly; SameSite=Strict; Path=/"
+                    headers.append("set-cookie", value)
+            await send(message)
+
+        rejection = None if is_in_url else self._rejection(request, cookie)
+        return await (rejection or self.app)(scope, receive, with_headers)
+
+    def _is_token(self, candidate: str | None) -> bool:
+        if not (self.token and candidate):
+            return False
+        return secrets.compare_digest(candidate.encode(errors="replace"), self.token.encode())
+
+    def _rejection(self, request: Request, cookie: str) -> Response | None:
+        if self.token:
+            bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+            if self._is_token(bearer) or self._is_token(request.cookies.get(cookie)):
+                return None
+            message = "the token is missing or wrong; open the link that serve printed"
+            return JSONResponse({"error": message}, 401)
+        match = _HOST.fullmatch(request.headers.get("host", "").lower())
+        if match and (_is_loopback(match["name"]) or match["name"] in self.allowed_hosts):
+            return None
+        message = "this host name is not allowed; behind a proxy, pass it with --allow-host"
+        return JSONResponse({"error": message}, 403)
+
+
+def create_app(
+    library: Library, prefix: str = "", more_routes: Sequence[BaseRoute] = (), version: str = ""
+) -> Starlette:
+    """Serves the page, the JSON API and `more_routes`, both at the root and under `prefix`.
+
+    Every link in the page is relative, so a proxy that strips its prefix needs no setting.
+    """
+    endpoints = all_endpoints()
+    specification = openapi([each for each in endpoints if each.is_public], version)
+    files = {
+        f"/static/{path.name}": path for path in STATIC.iterdir() if path.suffix in _MEDIA_TYPES
+    }
+    files |= {"/": STATIC / "index.html", "/static/plotly.js": plotly_script()}
+    routes: list[BaseRoute] = [
+        *(Route(url, _file(path)) for url, path in files.items()),
+        Route("/api/openapi.json", lambda _: JSONResponse(specification)),
+        *(Route(f"/api/{each.path}", partial(each.handle, library)) for each in endpoints),
+        *more_routes,
+    ]
+    if prefix := prefix.strip("/"):
+        routes = [Mount(f"/{prefix}", routes=routes), *routes]
+    handlers = dict.fromkeys((SteplensError, HTTPException), _error_response)
+    return Starlette(routes=routes, exception_handlers=handlers)
+
+
+def _file(path: Path) -> Callable[[Request], Response]:
+    # Windows takes types from its registry, where scripts are often plain text.
+    return lambda _: FileResponse(path, media_type=_MEDIA_TYPES[path.suffix])
+
+
+def _error_response(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    status = 404 if isinstance(error, UnknownRunError) else 400
+    return JSONResponse({"error": valid_utf8(str(error))}, status)
 
 
 def serve(
@@ -39,7 +166,6 @@ def serve(
     follow_links: bool,
     rules: Path | None,
     step_marker: str | None = None,
-    *,
     no_token: bool = False,
     no_browser: bool = False,
     more_routes: Callable[[Library], Sequence[BaseRoute]] = lambda _: (),
@@ -80,7 +206,7 @@ def _exit(number: int, _: object) -> None:
 def _token(host: str, no_token: bool) -> str | None:
     """Other users of a machine reach its loopback too, so only `no_token` turns the token off."""
     if no_token:
-        if not is_loopback(host):
+        if not _is_loopback(host):
             raise SteplensError(f"--no-token would show the runs to all who reach {host}; drop it")
         return None
     token = os.environ.get("STEPLENS_TOKEN") or secrets.token_urlsafe(24)
@@ -95,9 +221,8 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError, TypeError) as error:
         cause = os_reason(error).partition(" (")[0] if isinstance(error, OSError) else error
-        raise SteplensError(
-            f"cannot listen on {host}:{port}: {cause}; choose another --port or --host"
-        ) from None
+        problem = f"cannot listen on {host}:{port}: {cause}"
+        raise SteplensError(f"{problem}; choose another --port or --host") from None
     # Accepted sockets inherit this. Without it each answer waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

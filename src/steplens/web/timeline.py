@@ -18,12 +18,7 @@ from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.path import critical_events
 from steplens.analysis.sampling import QUICK, ReplaySample
 from steplens.analysis.selection import in_steps
-from steplens.analysis.timeline.details import (
-    event_detail,
-    matching_names,
-    search_events,
-    totals_between,
-)
+from steplens.analysis.timeline import details
 from steplens.analysis.timeline.tracks import LaneBuckets, Track, TrackIndex, bucket_maxima
 from steplens.api.operation import Option
 from steplens.core.arrays import Flags, Ints, take_or
@@ -32,11 +27,11 @@ from steplens.core.numbers import NumberSet
 from steplens.core.units import format_time
 from steplens.ingest.library import Library, ResultCache
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import Kind
+from steplens.store.schema import Kind, Steps
 from steplens.taxonomy.kernels import short_kernel_name
 from steplens.views.cohorts import MAX_UNGROUPED_RANKS
 from steplens.views.steps import step_label
-from steplens.web.parameters import RankList, RunName, StepList
+from steplens.web.results import RankList, RunName, StepList
 
 Records: TypeAlias = NDArray[np.void]
 
@@ -89,7 +84,7 @@ class _RunTimeline:
     _cache: ResultCache = field(default_factory=lambda: ResultCache(_MAX_CACHED))
 
     @cached_property
-    def _rank_alignment(self) -> tuple[list[int], dict[int, str]]:
+    def alignment(self) -> tuple[list[int], dict[int, str]]:
         """The clock offsets and notable ranks, without the large table that they come from."""
         comparison = RankComparison(DistributedJob.of(self.dataset))
         is_many = len(self.dataset.ranks) > MAX_UNGROUPED_RANKS
@@ -104,13 +99,8 @@ class _RunTimeline:
     @cached_property
     def offsets(self) -> list[int]:
         """How far each capture's clock is ahead, in nanoseconds. Helpers go by the first rank's."""
-        offsets = self._rank_alignment[0]
+        offsets, _ = self.alignment
         return offsets + offsets[:1] * len(self.dataset.helpers)
-
-    @property
-    def notable_ranks(self) -> dict[int, str]:
-        """Of many ranks, those to show first, each with a remark."""
-        return self._rank_alignment[1]
 
     def index(self, part: int) -> TrackIndex:
         if not 0 <= part < len(self.captures.parts):
@@ -126,7 +116,7 @@ class _RunTimeline:
     def matching(self, part: int, text: str) -> Flags:
         """Whether each distinct name of the capture contains the text."""
         return self._cache.get(
-            ("names", part, text), lambda: matching_names(self.index(part).tables, text)
+            ("names", part, text), lambda: details.matching_names(self.index(part).tables, text)
         )
 
     def critical(self, part: int) -> Ints:
@@ -152,6 +142,7 @@ class _RunTimeline:
 
 
 def _notable_ranks(comparison: RankComparison) -> dict[int, str]:
+    """Of many ranks, those to show first, each with a remark."""
     late = {each.rank: each.late_ns for each in comparison.stragglers}
     found = {}
     for rank in ReplaySample(comparison, QUICK).ranks_by_interest:
@@ -166,7 +157,7 @@ def _hits_in_capture(
 ) -> tuple[Ints, Ints]:
     if ranks is not None and part.rank not in ranks:
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    rows = search_events(tables := part.load(), text)
+    rows = details.search_events(tables := part.load(), text)
     rows = rows[in_steps(tables.events.step[rows], steps)]
     rows = rows[np.argsort(tables.events.start_ns[rows], kind="stable")[:max_hits]]
     return rows, tables.events.start_ns[rows]
@@ -191,7 +182,8 @@ def layout(library: Library, run: RunName) -> dict[str, Any]:
     ]
     for place, helper in enumerate(timeline.dataset.helpers, len(timeline.dataset.parts)):
         parts[place]["remark"] = f"{helper.source}, no device work"
-    for place, (rank, remark) in enumerate(timeline.notable_ranks.items()):
+    _, notable = timeline.alignment
+    for place, (rank, remark) in enumerate(notable.items()):
         first = next(part for part in parts if part["rank"] == rank)
         first |= {"lead": place, "remark": remark}
     return {"parts": parts}
@@ -201,7 +193,6 @@ def tracks(library: Library, run: RunName, part: PartNumber) -> dict[str, Any]:
     """The tracks of one capture."""
     timeline = _timeline(library, run)
     index = timeline.index(part)
-    steps = timeline.index(part).tables.steps
     rows = [
         {
             "name": t.name,
@@ -211,11 +202,9 @@ def tracks(library: Library, run: RunName, part: PartNumber) -> dict[str, Any]:
         }
         for t in index.tracks
     ]
-    start, end = (
-        int(time) - timeline.offsets[part]
-        for time in (steps.start_ns.min(initial=index.end_ns), index.end_ns)
-    )
-    return {"tracks": rows, "start_ns": start, "end_ns": end}
+    start = int(index.tables.steps.start_ns.min(initial=index.end_ns))
+    shift = timeline.offsets[part]
+    return {"tracks": rows, "start_ns": start - shift, "end_ns": int(index.end_ns) - shift}
 
 
 def slices(
@@ -257,7 +246,7 @@ def slices(
 
 
 def _pack_slices(buckets: LaneBuckets, start: int, scale: float) -> Records:
-    """Converts times to pixels from `start`, position `scale` pixels per nanosecond."""
+    """Converts times to pixels from `start`, at `scale` pixels per nanosecond."""
     packed = np.zeros(len(buckets.row), SLICE)
     packed["x0"], packed["x1"] = (
         ((t - start) * scale).clip(-1e6, 1e6) for t in (buckets.start, buckets.end)
@@ -278,19 +267,15 @@ def _colour_and_label(
     wide = np.flatnonzero(pixels >= _MIN_LABEL_PIXELS)
     wide = wide[np.argsort(-pixels[wide])[:max_labels]].tolist()
     if track.kind == "steps":
-        steps = index.tables.steps
         packed["look"] = _STEP_HUE * _SHADES + rows % 2 * 3
-        labels = {
-            position: step_label(int(steps.step[rows[position]]), steps.kind[rows[position]])
-            for position in wide
-        }
-        return {
-            position: text if steps.complete[rows[position]] else f"{text} (incomplete)"
-            for position, text in labels.items()
-        }
-    kind = events.kind[rows]
-    packed["look"] = _HUE_OF_KIND[kind] * _SHADES + events.name.codes[rows] % _SHADES
+        return {position: _step_label(index.tables.steps, rows[position]) for position in wide}
+    packed["look"] = _HUE_OF_KIND[events.kind[rows]] * _SHADES + events.name.codes[rows] % _SHADES
     return {position: _slice_label(events.display_name(rows[position])) for position in wide}
+
+
+def _step_label(steps: Steps, row: int) -> str:
+    label = step_label(int(steps.step[row]), steps.kind[row])
+    return label if steps.complete[row] else f"{label} (incomplete)"
 
 
 def _slice_label(name: str) -> str:
@@ -330,21 +315,19 @@ def event(
     """One event, with the arrows that it is part of."""
     timeline = _timeline(library, run)
     index = timeline.index(part)
-    shift = timeline.offsets[part]
-    if not 0 <= event < len(index.tables.events):
+    events = index.tables.events
+    if not 0 <= event < len(events):
         raise SteplensError(f"capture {part} has no event {event}")
 
     def point(row: int) -> dict[str, Any]:
-        events = index.tables.events
-        start = int(events.start_ns[row]) - shift
         return {
             "event": row,
             "name": _slice_label(short_kernel_name(events.name[row] or "")),
-            "start_ns": start,
+            "start_ns": int(events.start_ns[row]) - timeline.offsets[part],
             "place": index.place_of(row),
         }
 
-    detail = event_detail(index.tables, event)
+    detail = details.event_detail(index.tables, event)
     is_kernel = detail.kind in ("kernel", "collective")
     title = short_kernel_name(detail.name or "") if is_kernel else detail.name
     arrows = [[point(source), point(target)] for source, target in detail.arrows]
@@ -384,7 +367,7 @@ def totals(
     for part in set(map(int, parts.split(","))):
         tables = timeline.index(part).tables
         shift = timeline.offsets[part]
-        by_name, busy_ns = totals_between(tables, start + shift, end + shift)
+        by_name, busy_ns = details.totals_between(tables, start + shift, end + shift)
         busy += busy_ns
         for each in by_name:
             time[each.name, each.kind] += each.total_ns

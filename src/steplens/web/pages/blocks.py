@@ -12,7 +12,6 @@ from steplens.views.blocks import (
     DataTable,
     Display,
     Figure,
-    FindingItem,
     Headline,
     Paragraph,
     Row,
@@ -61,13 +60,9 @@ def headline(blocks: Iterable[Block], tone: Tone | None = None) -> PageBlock:
     """The first headline among the blocks, in its own tone unless another is given."""
     block = pick(blocks, Headline)[0]
     text, *lines = plain_lines([block])
-    tone = block.tone if tone is None else tone
-    return {
-        "type": "headline",
-        "text": text,
-        "lines": lines,
-        "tone": "" if tone == "warning" else tone,
-    }
+    if tone is None:
+        tone = "" if block.tone == "warning" else block.tone
+    return {"type": "headline", "text": text, "lines": lines, "tone": tone}
 
 
 def listing(block: TitledList) -> PageBlock:
@@ -122,18 +117,6 @@ def _sort_key(value: object) -> float | str | None:
     if isinstance(value, int | float):
         return float(value) if math.isfinite(value) else None
     return None if value is None else printable(str(value)[:_MAX_CELL_CHARS])
-
-
-def finding(item: FindingItem, link: Link | None) -> dict[str, Any]:
-    lines = [item.detail, f"From: {item.source}"] if item.source else [item.detail]
-    return {
-        "gain": item.gain,
-        "share": item.share,
-        "text": printable(item.title),
-        "lines": list(map(printable, lines)),
-        "fix": item.fix,
-        "link": link,
-    }
 
 
 def notes(*results: Iterable[Note]) -> list[PageBlock]:

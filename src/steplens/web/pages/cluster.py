@@ -11,7 +11,7 @@ from steplens.core.training import Precision, Recompute, SoftwareName
 from steplens.devices.catalogue import catalogue
 from steplens.devices.hardware import catalogue_hardware
 from steplens.ingest.library import Library
-from steplens.views.blocks import Block, DataTable, Paragraph, TitledList
+from steplens.views.blocks import Block, DataTable, Paragraph, TitledList, Tone
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import PageBlock, field, pick
 from steplens.web.pages.run import csv_of
@@ -78,16 +78,10 @@ def plan(
     except SteplensError as error:
         return [form, blocks.failure(_FAILED, error)]
     described = blocks.blocks_of(result)
-    (table,) = pick(described, DataTable)
+    tone: Tone = "bad" if next(iter(result.rows()))["fits"] is False else ""
+    estimate = _estimate(described, "Layouts, best first", tone)
     recipe = TitledList("How to run the first", blocks.plain_lines(pick(described, Paragraph)))
-    return [
-        form,
-        blocks.headline(described, "bad" if table.rows[0]["fits"] is False else ""),
-        *_side_by_side(described),
-        blocks.table("Layouts, best first", table),
-        blocks.listing(recipe) | {"type": "code"},
-        *blocks.notes(result.notes),
-    ]
+    return [form, *estimate, blocks.listing(recipe) | {"type": "code"}, *blocks.notes(result.notes)]
 
 
 def _parse_config(text: str) -> Transformer:
@@ -125,20 +119,16 @@ def predict(
         return [form, blocks.failure(_FAILED, error)]
     if result.scalars["step_ns"] is None:
         return [form, blocks.empty("Nothing to predict", result.notes[0].message)]
-    described = blocks.blocks_of(result)
+    *head, table = _estimate(blocks.blocks_of(result), "Device work in a mean step")
+    table |= csv_of(run, "predict", on=on, source=source, **links)
+    return [form, *head, table, *blocks.notes(result.notes)]
+
+
+def _estimate(described: list[Block], title: str, tone: Tone = "") -> list[PageBlock]:
+    """A result's headline, its charts side by side, and its table under `title`."""
+    charts = [blocks.figure(chart) | {"half": True} for chart in blocks.draw(described)]
     (table,) = pick(described, DataTable)
-    csv = csv_of(run, "predict", on=on, source=source, **links)
-    return [
-        form,
-        blocks.headline(described),
-        *_side_by_side(described),
-        blocks.table("Device work in a mean step", table) | csv,
-        *blocks.notes(result.notes),
-    ]
-
-
-def _side_by_side(described: list[Block]) -> list[PageBlock]:
-    return [blocks.figure(chart) | {"half": True} for chart in blocks.draw(described)]
+    return [blocks.headline(described, tone), *charts, blocks.table(title, table)]
 
 
 def _link_fields(

@@ -4,12 +4,13 @@ from operator import itemgetter
 from pathlib import PurePosixPath
 
 from steplens.ingest.library import Library
+from steplens.monitor.folder import HEALTHY
 from steplens.monitor.job import CaptureRow, read_job
 from steplens.monitor.view import JobView
 from steplens.views.blocks import Column, DataTable
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import FEW_ROWS, Link, PageBlock
-from steplens.web.parameters import RunName
+from steplens.web.results import RunName
 
 _MAX_STACKS = 6
 _EVENT_COLUMNS = [Column.text("text", "what"), Column("time", "when")]
@@ -41,9 +42,7 @@ def _link(run: str, captures: list[CaptureRow], capture: CaptureRow | None) -> L
     if not capture or capture.state != "reported":
         return None
     link = {"page": "overview", "run": run_of(capture), "rank": None, "steps": None}
-    healthy = [
-        each for each in captures if each.reason == "healthy" and each.number < capture.number
-    ]
-    if healthy and capture.reason != "healthy":
+    healthy = [each for each in captures if each.reason == HEALTHY and each.number < capture.number]
+    if healthy and capture.reason != HEALTHY:
         link |= {"page": "compare", "old": run_of(healthy[-1])}
     return link

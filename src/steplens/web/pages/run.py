@@ -1,32 +1,52 @@
-"""The pages about one run."""
+"""The pages about one run, and the page that compares it with another."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Annotated, Literal
 
+from steplens.analysis.compare.attribution import ChangeRow
 from steplens.analysis.findings import Finding
 from steplens.analysis.memory import live_blocks_at
 from steplens.analysis.modules import SEPARATOR
+from steplens.analysis.step_profile.model import WORK_PARTS
 from steplens.api.analyses import BY
 from steplens.api.operation import Option
 from steplens.core.errors import SteplensError
 from steplens.core.notes import format_list
 from steplens.core.numbers import natural_key
-from steplens.core.units import format_bytes, format_time
+from steplens.core.units import format_bytes, format_change, format_time
+from steplens.ingest.library import Library
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.schema import HOST
 from steplens.taxonomy.events import MODULE_FRAME_PREFIX
 from steplens.taxonomy.kernels import short_kernel_name
+from steplens.taxonomy.stable_names import without_vendor
 from steplens.views import memory as memory_view
-from steplens.views.blocks import Column, DataTable, Headline, Paragraph, Row
-from steplens.views.findings import finding_item
+from steplens.views.blocks import Column, DataTable, Headline, Paragraph, Row, TitledList
+from steplens.views.compare import describe_cause
 from steplens.views.ops import flame_graph
+from steplens.views.result import Result
 from steplens.views.steps import HEAT_MAP_TITLES, step_bars, step_heat_map
+from steplens.views.summary import finding_item
+from steplens.views.text import printable
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import FEW_ROWS, Link, Linker, PageBlock, blocks_of, draw, pick
-from steplens.web.results import ServedRun
+from steplens.web.results import RankList, RunName, ServedRun, StepList, result_of_runs
 
+_MAX_WATERFALL_CAUSES = 10
+_LEVELS = {"phase": "Phase", "module": "Module", "op": "Op", "kernel": "Kernel"}
+_FINER_LEVEL = {"phase": "op", "module": "op", "op": "kernel"}
+_CAUSE_COLUMNS = [
+    Column("delta_ns", "change", format_change),
+    Column.time("margin_ns", "±"),
+    Column.text("phase", "phase"),
+    Column.text("name", "where"),
+    Column.time("old_ns", "old"),
+    Column.time("new_ns", "new"),
+    Column.text("story", "what happened"),
+]
 _TOP_COLUMNS = [
     Column("name", "name", short_kernel_name, is_text=True),
     Column.time("per_step_ns", "per step"),
@@ -94,14 +114,24 @@ def overview(run: ServedRun) -> list[PageBlock]:
 
 
 def _findings(findings: Sequence[Finding]) -> PageBlock:
-    items = []
-    for each in findings:
-        event = each.evidence[0] if each.evidence else None
-        link = blocks.event_link(event.rank, event.capture, event.event) if event else None
-        items.append(blocks.finding(finding_item(each), link))
     has_gains = any(each.recoverable_ns for each in findings)
     lines = ["Estimates from a replay. They overlap, so they do not add up."] if has_gains else []
+    items = list(map(_finding, findings))
     return {"type": "findings", "title": "Worth fixing", "items": items, "lines": lines}
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    item = finding_item(finding)
+    event = finding.evidence[0] if finding.evidence else None
+    lines = [item.detail, f"From: {item.source}"] if item.source else [item.detail]
+    return {
+        "gain": item.gain,
+        "share": item.share,
+        "text": printable(item.title),
+        "lines": list(map(printable, lines)),
+        "fix": item.fix,
+        "link": event and blocks.event_link(event.rank, event.capture, event.event),
+    }
 
 
 def _environment(run: ServedRun) -> list[Row]:
@@ -140,9 +170,7 @@ def kernels(run: ServedRun, by: Annotated[Literal["name", "op"], BY] = "name") -
     if tables := _tables(run, "Kernels", "kernels", blocks.name_link, by=by, copies=True):
         choice = blocks.choice("Group by", "by", {"name": "Kernel", "op": "Kernel and op"}, by)
         page = [*map(blocks.figure, draw(blocks_of(result, FEW_ROWS))), choice, *tables]
-    page += [
-        blocks.figure(chart, blocks.name_link) for chart in draw(blocks_of(roofline, FEW_ROWS))
-    ]
+    page += [blocks.figure(each, blocks.name_link) for each in draw(blocks_of(roofline, FEW_ROWS))]
     page += _tables(run, "Ops against the peaks", "roofline", blocks.name_link)
     return page + blocks.notes(result.notes, roofline.notes)
 
@@ -224,17 +252,15 @@ def _memory_at(run: ServedRun, row: Row, at_ns: int | None) -> list[PageBlock]:
     chart = memory_view.memory_curve(tables, row["device"], cursor_ns)
     if (live := live_blocks_at(tables, row["device"], cursor_ns)) is None:
         return [blocks.figure(chart, hint="The trace does not say what is alive when.")]
-    page = [
-        blocks.figure(chart, lambda ns: {"at": ns}, "Click the curve to see what is alive there.")
-    ]
+    hint = "Click the curve to see what is alive there."
+    page = [blocks.figure(chart, lambda ns: {"at": ns}, hint)]
     if live:
         when = "the peak" if at_ns is None else format_time(at_ns)
         title = f"Alive at {when}: {format_bytes(sum(each['bytes'] for each in live))}"
         has_timeline = capture.info.format != MEMORY_SNAPSHOT
         link = (lambda each: blocks.search_link(each["op"])) if has_timeline else None
-        page.append(
-            blocks.table(title, DataTable.of_rows(live, memory_view.ALLOCATION_COLUMNS), link)
-        )
+        table = DataTable.of_rows(live, memory_view.ALLOCATION_COLUMNS)
+        page.append(blocks.table(title, table, link))
     return page
 
 
@@ -280,6 +306,69 @@ def _query_row_link(row: Row) -> Link | None:
     if "duration_ns" in row and all(isinstance(each, int) for each in event):
         return blocks.event_link(*event)
     return blocks.search_link(name) if isinstance(name := row.get("name"), str) else None
+
+
+def compare(
+    library: Library,
+    run: RunName,
+    rank: RankList = None,
+    steps: StepList = None,
+    old: Annotated[str | None, Option("The run to compare this one with.")] = None,
+    by: Annotated[Literal["op", "kernel", "module", "phase"], BY] = "op",
+    within: Annotated[str | None, Option("Only the rows of this phase, module or op.")] = None,
+) -> list[PageBlock]:
+    """What changed from another run to this one."""
+    others = {name: name for name in library.runs() if name != run}
+    if not others:
+        return [blocks.empty("There is no other run here", "Serve a folder that holds several.")]
+    menu = blocks.choice("Compare with the older run", "old", others, old) | {"as_menu": True}
+    if old is None:
+        return [menu, blocks.empty("Choose the older run", "This run is taken as the newer one.")]
+    result = result_of_runs(library, "compare", rank, steps, old=[old], new=[run], by=by)
+    csv = blocks.csv_url("compare", old=old, new=run, by=by, rank=rank, steps=steps)
+    headline, *rest = comparison_page(result, by, within, csv, old)
+    levels = blocks.choice("Causes by", "by", _LEVELS, by) | {"resets": "within"}
+    return [menu, headline, levels, *rest]
+
+
+def comparison_page(
+    result: Result,
+    by: str,
+    within: str | None = None,
+    csv: str | None = None,
+    old_run: str | None = None,
+) -> list[PageBlock]:
+    """The page without its controls, as the report has it too."""
+    described = blocks.blocks_of(result, _MAX_WATERFALL_CAUSES)
+    _, causes = result.source
+    page = [blocks.headline(described)]
+    if result.scalars["delta_ns"] is not None and not within:
+        links = {(row.name, row.delta_ns): _cause_link(row, by, old_run) for row in causes}
+        (waterfall,) = blocks.draw(described)
+        hint = "Click a cause to look into it."
+        page.append(blocks.figure(waterfall, lambda c: links.get((c.name, c.delta_ns)), hint))
+    rows = [
+        vars(row) | {"story": describe_cause(row), "link": _cause_link(row, by, old_run)}
+        for row in causes
+        if row.delta_ns and within in (None, row.phase, row.module, row.op, "whole step")
+    ]
+    if rows:
+        title = f"Causes within {within}" if within else "All causes"
+        table = DataTable.of_rows(rows, _CAUSE_COLUMNS)
+        page.append(blocks.table(title, table, itemgetter("link")) | {"csv": csv})
+    page += [blocks.listing(each) | {"half": True} for each in blocks.pick(described, TitledList)]
+    return page + blocks.notes(result.notes)
+
+
+def _cause_link(row: ChangeRow, by: str, old_run: str | None) -> Link | None:
+    """Leads to the finer causes within this one, or from the finest to the timeline."""
+    if by in _FINER_LEVEL and (by != "op" or (row.op and row.part in WORK_PARTS)):
+        return {"by": _FINER_LEVEL[by], "within": row.name}
+    if row.change == "gone":
+        link = blocks.search_link(row.old_kernel or row.op)
+        return link and {**link, "run": old_run}
+    # A row may carry the other side's name for its work.
+    return blocks.search_link(without_vendor(row.new_kernel or row.op or ""))
 
 
 REPORT_PAGES = (overview, operators, kernels, distributed, memory)
