@@ -36,11 +36,11 @@ def _setting(default: float | None, about: str, least: float = 0) -> Any:
 
 @dataclass(frozen=True)
 class MonitorSettings:
-    """Each with an `about` is a flag of `steplens monitor` and a keyword of `Monitor`."""
+    """Each field with an `about` is a flag of `steplens monitor` and a keyword of `Monitor`."""
 
     output: str
     python: str
-    """The one that can analyse a capture, which need not be the job's."""
+    """The interpreter that analyses captures, which need not be the job's."""
     slowdown: float = _setting(0.1, "Steps this much slower than usual are slow", 0.001)
     patience_seconds: float = _setting(30, "How long they must stay slow")
     hang_seconds: float = _setting(120, "No step for this long is a hang", 0.1)
@@ -61,9 +61,8 @@ class MonitorSettings:
             if least is None or (value is None and each.default is None):
                 continue
             is_whole = each.type in (int, int | None)
-            if not (
-                isinstance(value, int if is_whole else int | float) and least <= value < math.inf
-            ):
+            is_number = isinstance(value, int if is_whole else int | float)
+            if not (is_number and least <= value < math.inf):
                 kind = "a whole number" if is_whole else "a number"
                 raise SteplensError(f"{each.name} must be {kind} from {least:g} up, not {value!r}")
         if not self.host.strip():
@@ -72,7 +71,7 @@ class MonitorSettings:
             raise SteplensError(f"there is no port {self.port}; choose one below 65536")
 
     def under(self, launcher: Self) -> Self:
-        """The launcher's folder, and the flags that it was given, go before a script's."""
+        """Returns these settings, overridden by the launcher's folder and the flags it got."""
         given = {f.name: v for f in fields(self) if (v := getattr(launcher, f.name)) != f.default}
         return replace(self, **given)
 

@@ -46,7 +46,7 @@ class NumberSet:
         )
 
 
-def format_numbers(numbers: Iterable[int], max_ranges: int = 6, counted: bool = True) -> str:
+def format_numbers(numbers: Iterable[int], max_ranges: int = 6, show_total: bool = True) -> str:
     """Formats numbers in a few words: `0-3,8`, `5,13,…,1021`, or `1,4,6-9,… (300 in all)`."""
     ordered = sorted(set(numbers))
     pieces = str(NumberSet.of(ordered)).split(",")
@@ -54,7 +54,7 @@ def format_numbers(numbers: Iterable[int], max_ranges: int = 6, counted: bool = 
         return ",".join(pieces)
     if len({b - a for a, b in pairwise(ordered)}) == 1:
         return f"{ordered[0]},{ordered[1]},…,{ordered[-1]}"
-    total = f" ({len(ordered):,} in all)" if counted else ""
+    total = f" ({len(ordered):,} in all)" if show_total else ""
     return f"{','.join(pieces[:max_ranges])},…{total}"
 
 

@@ -13,9 +13,7 @@ _AZURE = r"(?:abfss?|wasbs?|az)://[\w-]+@"
 
 def redact(text: str, url: str = "") -> str:
     """Takes credentials out of the URLs in a text, and those of `url` out of all of it."""
-    text = re.sub(
-        rf"{URL_START}\S*", lambda found: strip_credentials(found[0], is_in_text=True), text
-    )
+    text = re.sub(rf"{URL_START}\S*", lambda hit: strip_credentials(hit[0], is_in_text=True), text)
     users = [] if re.match(_AZURE, url) else re.findall(_USER, url)
     words = [word for user in users for word in (user, *re.split("[:@/]", user))]
     words += re.findall(r"=([^&]{8,})", url.partition("?")[2])

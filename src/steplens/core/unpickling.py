@@ -103,28 +103,22 @@ class _StubUnpickler(pickle.Unpickler):
 
 def load_with_stubs(data: bytes) -> tuple[Any, int]:
     """Returns the first pickle in `data`, with a `Foreign` for each object, and its length."""
-    length = _checked_length(data)
-    return _load(_StubUnpickler(io.BytesIO(data))), length
+    return _load(_StubUnpickler, data)
 
 
 def load_data(data: bytes) -> object:
     """Returns a pickle of plain containers, and refuses one that names any other class."""
-    _checked_length(data)
-    return _load(_DataUnpickler(io.BytesIO(data)))
+    return _load(_DataUnpickler, data)[0]
 
 
-def _checked_length(data: bytes) -> int:
+def _load(unpickler: type[pickle.Unpickler], data: bytes) -> tuple[Any, int]:
     if (length := pickle_length(data)) == TANGLED:
         raise LimitError("it is a pickle whose tuples are nested or shared beyond reason")
     if length == DAMAGED:
         raise SteplensError(_DAMAGED_MESSAGE)
-    return length
-
-
-def _load(unpickler: pickle.Unpickler) -> Any:
     try:
         with gc_paused():
-            return unpickler.load()
+            return unpickler(io.BytesIO(data)).load(), length
     except SteplensError:
         raise
     except Exception:  # A damaged pickle can raise nearly anything.

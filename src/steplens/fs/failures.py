@@ -92,9 +92,9 @@ def _kind_of(error: BaseException) -> _FailureKind:
     if status in _TRANSIENT_STATUSES or (not status and _TRANSIENT_NAMES.search(names)):
         return _FailureKind.TRANSIENT
     is_absent = isinstance(error, FileNotFoundError | NotADirectoryError)
-    return (
-        _FailureKind.MISSING if status == 404 or (is_absent and not status) else _FailureKind.OTHER
-    )
+    if status == 404 or (is_absent and not status):
+        return _FailureKind.MISSING
+    return _FailureKind.OTHER
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -56,9 +56,7 @@ def list_files(
         return _list_objects(root.parent if root.name == marker else root, marker, is_hidden)
     require_exists(root)
     if root.is_file():
-        return (
-            FileListing(marked=[root.parent]) if root.name == marker else FileListing(files=[root])
-        )
+        return FileListing(marked=[root.parent]) if root.name == marker else FileListing([root])
     if not root.is_dir():
         raise SteplensError(f"{root} is a pipe or device; save the trace to a file and pass that")
 

@@ -1,13 +1,38 @@
 """One value of a metric. A cell keeps its own, and adds the same to the series that is exported."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from steplens.metrics._buckets import Histogram, as_float
+from steplens.metrics._definition import MAX_INT64, Counting, Sampling
 from steplens.metrics._registry import Series
-from steplens.metrics._words import MAX_INT64, Counting, Sampling
 
 _Value = TypeVar("_Value", int, float, bool, str)
+
+
+def _as_int(value: Any, what: str) -> int:
+    try:
+        if -MAX_INT64 - 1 <= (number := operator.index(value)) <= MAX_INT64:
+            return int(number)
+    except TypeError:
+        pass
+    raise TypeError(f"{what} must be a whole number of 64 bits, not {value!r:.40}")
+
+
+def _as_bool(value: object, what: str) -> bool:
+    if not hasattr(value, "__bool__"):
+        raise TypeError(f"{what} must be true or false, not {value!r:.40}")
+    return bool(value)
+
+
+def as_text(value: object, what: str) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be text, not {value!r:.40}; convert it with str()")
+    # Of an enum that is also a str, this is the value.
+    return str.__str__(value)
 
 
 class _Copyable:
@@ -62,6 +87,7 @@ class _GaugeCell(_Copyable, Generic[_Value]):
     __slots__ = ("_series", "_value", "_what")
     _value: _Value
     _default: _Value
+    _convert: Callable[[Any, str], _Value]
 
     def __init__(self, series: Series) -> None:
         self._series = series
@@ -70,7 +96,7 @@ class _GaugeCell(_Copyable, Generic[_Value]):
 
     def set(self, value: _Value) -> None:
         series = self._series
-        value = self._checked(value)
+        value = self._convert(value, self._what)
         self._value = value
         series.view[:] = series.family.definition.stamped(value)
         if series.is_asleep:
@@ -79,18 +105,13 @@ class _GaugeCell(_Copyable, Generic[_Value]):
     def value(self) -> _Value:
         return self._value
 
-    def _checked(self, value: Any) -> _Value:
-        raise NotImplementedError
-
 
 class IntGaugeCell(_GaugeCell[int]):
     """A whole number that can be set."""
 
     __slots__ = ()
     _default = 0
-
-    def _checked(self, value: Any) -> int:
-        return _as_int(value, self._what)
+    _convert = staticmethod(_as_int)
 
 
 class FloatGaugeCell(_GaugeCell[float]):
@@ -98,9 +119,7 @@ class FloatGaugeCell(_GaugeCell[float]):
 
     __slots__ = ()
     _default = 0.0
-
-    def _checked(self, value: Any) -> float:
-        return as_float(value, self._what)
+    _convert = staticmethod(as_float)
 
 
 class BoolGaugeCell(_GaugeCell[bool]):
@@ -108,11 +127,7 @@ class BoolGaugeCell(_GaugeCell[bool]):
 
     __slots__ = ()
     _default = False
-
-    def _checked(self, value: Any) -> bool:
-        if not hasattr(value, "__bool__"):
-            raise TypeError(f"{self._what} must be true or false, not {value!r:.40}")
-        return bool(value)
+    _convert = staticmethod(_as_bool)
 
 
 class StringGaugeCell(_GaugeCell[str]):
@@ -120,24 +135,4 @@ class StringGaugeCell(_GaugeCell[str]):
 
     __slots__ = ()
     _default = ""
-
-    def _checked(self, value: Any) -> str:
-        return as_text(value, self._what)
-
-
-def _as_int(value: Any, what: str) -> int:
-    try:
-        if -MAX_INT64 - 1 <= (number := operator.index(value)) <= MAX_INT64:
-            return int(number)
-    except TypeError:
-        pass
-    raise TypeError(f"{what} must be a whole number of 64 bits, not {value!r:.40}")
-
-
-def as_text(value: object, what: str) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if not isinstance(value, str):
-        raise TypeError(f"{what} must be text, not {value!r:.40}; convert it with str()")
-    # Of an enum that is also a str, this is the value.
-    return str.__str__(value)
+    _convert = staticmethod(as_text)

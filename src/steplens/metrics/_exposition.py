@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -24,55 +25,45 @@ class MergedMetric(NamedTuple):
     values: dict[Labels, Value]
 
 
-class _Sums:
-    def __init__(self) -> None:
-        self._declared: dict[Definition, tuple[float, str]] = {}
-        self._words: dict[Definition, dict[Labels, memoryview]] = {}
-
-    def declare(self, definition: Definition, description: str, time_ns: float) -> None:
-        if definition not in self._declared or self._declared[definition][0] < time_ns:
-            self._declared[definition] = time_ns, description
-
-    def add(self, definition: Definition, labels: Labels, words: memoryview) -> None:
-        own = self._words.setdefault(definition, {})
-        if labels in own:
-            definition.absorb(own[labels], words)
-        else:
-            own[labels] = memoryview(bytearray(words))
-
-    def merged(self, damaged: int) -> Iterator[MergedMetric]:
-        """Yields each metric. On a conflict this process's definition wins, or else the newest."""
-        by_name = {
-            each.name: each for each in sorted(self._declared, key=self._declared.__getitem__)
-        }
-        for _, definition in sorted(by_name.items()):
-            own = sorted(self._words.get(definition, {}).items())
-            values = {labels: definition.value(words) for labels, words in own}
-            yield MergedMetric(definition, self._declared[definition][1], values)
-        conflicts = len(self._declared) - len(by_name)
-        yield MergedMetric(_UNREAD, _ABOUT_UNREAD, {("conflict",): conflicts, ("damage",): damaged})
-
-
 def merge() -> list[MergedMetric]:
-    sums = _Sums()
+    """Adds up all processes' cells. On a conflict our own definition wins, or else the newest."""
+    declared: dict[Definition, tuple[float, str]] = {}
+    sums = defaultdict[Definition, dict[Labels, memoryview]](dict)
     damaged = 0
+
+    def declare(definition: Definition, description: str, time_ns: float) -> None:
+        if definition not in declared or declared[definition][0] < time_ns:
+            declared[definition] = time_ns, description
+
+    def add(definition: Definition, labels: Labels, words: memoryview) -> None:
+        if labels in sums[definition]:
+            definition.absorb(sums[definition][labels], words)
+        else:
+            sums[definition][labels] = memoryview(bytearray(words))
+
     if REGISTRY.folder:
         from steplens.metrics._slots import SUFFIX, DamagedSlotError, read_slot
 
         for path in sorted(Path(REGISTRY.folder).glob(f"*{SUFFIX}")):
             try:
-                for declared, labels, words in read_slot(path):
-                    sums.declare(declared.definition, declared.description, declared.time_ns)
-                    sums.add(declared.definition, labels, words)
+                for stored, labels, words in read_slot(path):
+                    declare(stored.definition, stored.description, stored.time_ns)
+                    add(stored.definition, labels, words)
             except (OSError, DamagedSlotError):
                 damaged += 1
     for series in REGISTRY.every_series():
         family = series.family
         words = memoryview(bytes(series.view))
-        sums.declare(family.definition, family.description, math.inf)
+        declare(family.definition, family.description, math.inf)
         if not series.is_in_slot:
-            sums.add(family.definition, series.labels, words)
-    return list(sums.merged(damaged))
+            add(family.definition, series.labels, words)
+    by_name = {each.name: each for each in sorted(declared, key=declared.__getitem__)}
+    merged = []
+    for _, definition in sorted(by_name.items()):
+        values = {key: definition.value(words) for key, words in sorted(sums[definition].items())}
+        merged.append(MergedMetric(definition, declared[definition][1], values))
+    values = {("conflict",): len(declared) - len(by_name), ("damage",): damaged}
+    return [*merged, MergedMetric(_UNREAD, _ABOUT_UNREAD, values)]
 
 
 def snapshot() -> dict[str, dict[Labels, Value]]:
@@ -140,9 +131,8 @@ def _families(is_strict: bool = True) -> list[_ExposedFamily]:
     families = []
     taken = set[str]()
     # A name that needs no change keeps it, whatever else comes along.
-    for each in sorted(
-        merge(), key=lambda m: _prometheus_name(m.definition.name) != m.definition.name
-    ):
+    merged = sorted(merge(), key=lambda m: _prometheus_name(m.definition.name) != m.definition.name)
+    for each in merged:
         given, kind = each.definition[:2]
         type_ = _TYPES.get(kind, "gauge")
         name = _prometheus_name(given).removesuffix(_TOTAL.get(type_, ""))

@@ -41,9 +41,8 @@ class _Metric(Generic[_Cell]):
                 f"The {self._kind} expects taking {len(names)} labels: {name!r} has {names}, and "
                 f"got {len(labels)}"
             )
-        series = self._family.series_for(
-            tuple(_exportable_text(label, f"a label of {name!r}") for label in labels)
-        )
+        texts = tuple(_exportable_text(label, f"a label of {name!r}") for label in labels)
+        series = self._family.series_for(texts)
         if series.labels in self._cells:
             return self._cells[series.labels]
         return self._cells.setdefault(series.labels, self._new_cell(series))

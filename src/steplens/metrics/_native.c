@@ -1,4 +1,4 @@
-/* The two operations that sit in hot loops. _portable.py is their twin, and has the layouts.
+/* The two operations that sit in hot loops. _definition.py has their twins and the layouts.
  *
  * A method holds the GIL and runs no Python code while it updates, so no thread, signal handler
  * or collection can come between. Shared words are updated atomically all the same: a forked child

@@ -10,8 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from steplens.metrics._definition import OVERFLOW, Definition, Labels
-from steplens.metrics._words import Counting, Words
+from steplens.metrics._definition import OVERFLOW, Counting, Definition, Labels, Words
 
 if TYPE_CHECKING:
     from steplens.metrics._slots import Slot
@@ -83,13 +82,11 @@ class Registry:
         self._losses = {reason: self._loss_counter(reason) for reason in ("labels", "space")}
 
     def declare(self, definition: Definition, description: str, max_cells: int) -> Family:
-        family = self.families.setdefault(
-            definition.name, Family(definition, description, max_cells)
-        )
+        new = Family(definition, description, max_cells)
+        family = self.families.setdefault(definition.name, new)
         if (known := family.definition) != definition:
-            other = (
-                "other buckets" if known.labels == definition.labels else f"labels {known.labels}"
-            )
+            has_same_labels = known.labels == definition.labels
+            other = "other buckets" if has_same_labels else f"labels {known.labels}"
             how = f" with {other}" if known.kind == definition.kind else ""
             raise ValueError(f"{known.name!r} is already a {known.kind}{how}; use another name")
         return family

@@ -55,10 +55,8 @@ class MonitoredTimer:
         name = self.monitored_section_name
         repeats = self.avoid_repetitive_counting and name in MonitoredTimerSections
         series = getattr(self.cell, "_series", None)
-        range_ = enter_range(
-            name or (series.family.definition.name if series else "MonitoredTimer")
-        )
-        section = _Section(self, not repeats, range_)
+        label = name or (series.family.definition.name if series else "MonitoredTimer")
+        section = _Section(self, not repeats, enter_range(label))
         self._open.append(section)
         _SECTIONS.set((*_SECTIONS.get(), section))
         return self

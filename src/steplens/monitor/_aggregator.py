@@ -13,11 +13,12 @@ from steplens.core.monitoring import LOG_KEY, VERSION, MonitorSettings
 from steplens.core.processes import Process
 from steplens.core.units import SECOND
 from steplens.monitor._capture import Capturer
-from steplens.monitor._clock import DevicePhases, Marks, StepClock, phase_durations, phase_totals
+from steplens.monitor._clock import DevicePhases, StepClock, phase_durations, phase_totals
 from steplens.monitor._detection import CaptureOverhead, PauseDetector, SlowdownDetector, trim_start
 from steplens.monitor._sensors import THROTTLES, Readings, Sensors
 from steplens.monitor._stacks import collective_counts, is_in_sync, thread_stack
 from steplens.monitor.folder import RankStatus
+from steplens.record.environment import launcher_rank
 
 _STEP_BUCKETS = metrics.Buckets(float(f"{0.001 * 2 ** (n / 2):.2g}") for n in range(38))
 _PART_BUCKETS = metrics.Buckets([0.0001, 0.001, 0.01, 0.1, 1, 10, 100])
@@ -36,6 +37,10 @@ _PACE = {
     "flop_utilisation_ratio": "FLOPs a second over the dense peak.",
     "last_step_timestamp_seconds": "When the last step ended.",
 }
+# A hang is also at least this many usual steps.
+_HANG_STEPS = 5
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_quoted = cache(_to_json)
 
 
 class RankMetrics:
@@ -88,30 +93,22 @@ class RankMetrics:
                     self._gauges[name].get_cell(self.rank, device).set(value)
 
 
-# A hang is also at least this many usual steps.
-_HANG_STEPS = 5
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
-_quoted = cache(_to_json)
-
-
 class Restart:
     """The steps that follow are not comparable with those before."""
 
 
 class Aggregator:
+    """One rank's state, which the background threads share. Other threads feed its `inbox`."""
+
     def __init__(
-        self,
-        settings: MonitorSettings,
-        place: tuple[int, int | None],
-        clock: StepClock,
-        capturer: Capturer,
-        sensors: Sensors,
+        self, settings: MonitorSettings, clock: StepClock, capturer: Capturer, sensors: Sensors
     ) -> None:
-        self._settings = settings
+        self.settings = settings
         self._clock = clock
-        self._capturer = capturer
+        self.capturer = capturer
         self.sensors = sensors
-        self.rank = place[0]
+        profiler = capturer.profiler
+        self.rank, world_size = profiler.rank_and_world_size() if profiler else launcher_rank()
         self.inbox = deque[tuple[Any, ...] | Readings | Restart | None]()
         """What other threads hand over. A plain tuple is a `StepRecord`."""
         self.metrics = RankMetrics(self.rank)
@@ -124,33 +121,25 @@ class Aggregator:
         self.budget_refusal: str | None = None
         self.peak_tflops = settings.peak_tflops
         self.is_serving: bool | None = None
-        process = Process.of(os.getpid())
-        self._status_fields: dict[str, Any] = {"rank": self.rank, "world_size": place[1]}
-        self._status_fields |= {"host": socket.gethostname()}
-        self._identity = dict(self._status_fields)
+        self._process = Process.of(os.getpid())
+        self._identity: dict[str, Any] = {"rank": self.rank, "world_size": world_size}
+        self._identity["host"] = socket.gethostname()
         self._reset()
-        self._status_fields |= {"machine": process.machine, "pid": process.pid}
-        self._status_fields |= {
-            "process_started": process.started,
-            "capture_steps": settings.capture_steps,
-        }
-        self._status_fields["interval_ns"] = round(settings.interval_seconds * SECOND)
         self.metrics.running.set(True)
 
     def _reset(self) -> None:
-        self.detector = SlowdownDetector(
-            self._settings.slowdown, self._settings.patience_seconds * SECOND
-        )
+        patience_ns = self.settings.patience_seconds * SECOND
+        self.detector = SlowdownDetector(self.settings.slowdown, patience_ns)
         self.pauses = PauseDetector()
         self.estimated_flops: float | None = None
         self._overhead = CaptureOverhead()
         self._latest_ns: int | None = None
-        self._status_fields["started_ns"] = started_ns = time.time_ns()
+        self._started_ns = started_ns = time.time_ns()
         self.header = _to_json({LOG_KEY: VERSION, **self._identity, "started_ns": started_ns})
 
     @property
     def cannot_capture(self) -> str | None:
-        return self._capturer.refusal or self.budget_refusal
+        return self.capturer.refusal or self.budget_refusal
 
     def count_lost(self, what: str, count: int = 1) -> None:
         self._lost[what] += count
@@ -165,7 +154,7 @@ class Aggregator:
         for _ in range(len(self.inbox)):
             item = self.inbox.popleft()
             if type(item) is tuple:
-                lines.append(self._record_step(*item))
+                lines.append(self._record_step(item))
             elif isinstance(item, DevicePhases):
                 for name, ns in item.phases.items():
                     self.metrics.phase_time(name, "device").add(ns / SECOND)
@@ -184,18 +173,9 @@ class Aggregator:
             self._export_pace()
         return lines
 
-    def _record_step(
-        self,
-        number: int,
-        capture: int | None,
-        samples: int | None,
-        tokens: int | None,
-        eval_hints: int,
-        marks: Marks,
-        gc_ns: int,
-        pauses: list[tuple[int, int]],
-    ) -> str:
-        """Counts a step and returns its log line, built by hand because the encoder is slow."""
+    def _record_step(self, record: tuple[Any, ...]) -> str:
+        """Counts a `StepRecord`. Returns its log line, built by hand as the encoder is slow."""
+        number, capture, samples, tokens, eval_hints, marks, gc_ns, pauses = record
         if pause_ns := self.pauses.pause_in(marks[-1] - marks[0], eval_hints):
             marks = trim_start(marks, pause_ns)
             pauses = [(at, ns) for at, ns in pauses if at >= marks[0]]
@@ -203,14 +183,13 @@ class Aggregator:
         start = marks[0]
         length = marks[-1] - marks[0]
         phases = phase_durations(marks)
-        rank_metrics = self.metrics
         self._step_started_ns = start + length
         self._step_count += 1
         self._busy_ns += length
         for name, ns in phase_totals(phases).items():
-            rank_metrics.phase_time(name, "host").add(ns / SECOND)
-        rank_metrics.step_time.add(length / SECOND)
-        rank_metrics.gc_time.add(gc_ns / SECOND)
+            self.metrics.phase_time(name, "host").add(ns / SECOND)
+        self.metrics.step_time.add(length / SECOND)
+        self.metrics.gc_time.add(gc_ns / SECOND)
         listed = ",".join([f"[{_quoted(name)},{ns}]" for name, ns in phases])
         line = f'"step":{number},"start_ns":{start + self._epoch_ns},"phases":[{listed}]'
         line += f',"gc_ns":{gc_ns}'
@@ -225,28 +204,26 @@ class Aggregator:
             self.detector.add(length)
             self._overhead.add(length)
         if samples is not None:
-            rank_metrics.samples.get_cell(rank_metrics.rank).increase_by(samples)
+            self.metrics.samples.get_cell(self.metrics.rank).increase_by(samples)
             line += f',"samples":{samples}'
         if tokens is not None:
-            rank_metrics.tokens.get_cell(rank_metrics.rank).increase_by(tokens)
+            self.metrics.tokens.get_cell(self.metrics.rank).increase_by(tokens)
             line += f',"tokens":{tokens}'
         return f"{{{line}}}"
 
     @property
     def _flops(self) -> float | None:
-        return self._settings.flops_per_step or self.estimated_flops
+        return self.settings.flops_per_step or self.estimated_flops
 
     def _export_pace(self) -> None:
-        rank_metrics = self.metrics
         ended_ns = self._step_started_ns + self._epoch_ns
-        rank_metrics.set("last_step_timestamp_seconds", ended_ns / SECOND)
-        rank_metrics.set("slowdown_ratio", self.detector.ratio)
-        rank_metrics.slow.set(self.detector.is_slow)
+        self.metrics.set("last_step_timestamp_seconds", ended_ns / SECOND)
+        self.metrics.set("slowdown_ratio", self.detector.ratio)
+        self.metrics.slow.set(self.detector.is_slow)
         if self._flops and self._latest_ns:
-            rank_metrics.set("flops_per_second", rate := self._flops * SECOND / self._latest_ns)
-            rank_metrics.set(
-                "flop_utilisation_ratio", self.peak_tflops and rate / self.peak_tflops / 1e12
-            )
+            self.metrics.set("flops_per_second", rate := self._flops * SECOND / self._latest_ns)
+            share = self.peak_tflops and rate / self.peak_tflops / 1e12
+            self.metrics.set("flop_utilisation_ratio", share)
 
     def waited_ns(self) -> int:
         """The time since a step last ended, on the host or on the device."""
@@ -258,8 +235,8 @@ class Aggregator:
         waited_ns = self.waited_ns()
         wall_ns = time.time_ns()
         idle_ns = time.perf_counter_ns() - clock.progress_ns
-        hang_ns = max(self._settings.hang_seconds * SECOND, _HANG_STEPS * (detector.usual_ns or 0))
-        if self._capturer.runs_ahead and (request := self._capturer.request):
+        hang_ns = max(self.settings.hang_seconds * SECOND, _HANG_STEPS * (detector.usual_ns or 0))
+        if self.capturer.runs_ahead and (request := self.capturer.request):
             # A capture has no fences, so its steps seem to end all at once.
             hang_ns += request.steps * request.step_ns
         hang_ns += max(waited_ns - idle_ns, 0)
@@ -268,13 +245,18 @@ class Aggregator:
         self.metrics.evaluating.set(is_evaluating)
         quickest_ns = min(filter(None, (detector.quickest_ns, self._latest_ns)), default=None)
         return RankStatus(
-            **self._status_fields,
-            thread=self._clock.thread,
+            **self._identity,
+            machine=self._process.machine,
+            pid=self._process.pid,
+            process_started=self._process.started,
+            thread=clock.thread,
+            started_ns=self._started_ns,
+            interval_ns=round(self.settings.interval_seconds * SECOND),
             time_ns=wall_ns,
             step=self._step,
             step_started_ns=wall_ns - waited_ns,
             hang_ns=round(hang_ns),
-            phase=self._clock.marks[1::2][-1],
+            phase=clock.marks[1::2][-1],
             stack=thread_stack(clock.thread) if is_overdue else [],
             is_in_sync=is_overdue and is_in_sync(clock.thread),
             collectives=collective_counts() if is_overdue else {},
@@ -285,11 +267,12 @@ class Aggregator:
             slowdown=detector.ratio,
             is_slow=detector.is_slow,
             flops_per_step=self._flops,
-            flops_are_estimated=not self._settings.flops_per_step,
+            flops_are_estimated=not self.settings.flops_per_step,
             peak_tflops=self.peak_tflops,
             readings=self._readings,
             lacks_clocks=self.sensors.clocks_error,
             lost=dict(self._lost),
+            capture_steps=self.settings.capture_steps,
             cannot_capture=self.cannot_capture,
             after_captures=self._overhead.changes.copy(),
             is_serving=self.is_serving,

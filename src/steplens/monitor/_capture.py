@@ -1,6 +1,5 @@
 """Runs the profiler over the steps that a request names. It writes only to local scratch."""
 
-import shutil
 import tempfile
 import threading
 import time
@@ -11,8 +10,7 @@ from pathlib import Path
 from steplens.core.recording import RecordOptions
 from steplens.core.units import SECOND
 from steplens.monitor.folder import CaptureRequest
-from steplens.record.environment import job_settings
-from steplens.record.messages import describe_error
+from steplens.record.environment import describe_error, job_settings
 from steplens.record.session import GcAnnotations, Profiler
 
 _MIN_STEPS = 2
@@ -31,10 +29,6 @@ class CaptureOutcome:
     facts: dict[str, object] = field(default_factory=dict)
     failure: str | None = None
     scratch: Path | None = None
-
-    def discard(self) -> None:
-        if self.scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 class Capturer:
@@ -87,7 +81,7 @@ class Capturer:
             profiler.start(RecordOptions(""), step)
             self._first_step = step
             self._marks = GcAnnotations(profiler)
-            # One that hears late still ends with the others, if that leaves enough.
+            # A rank that starts late still ends with the others, if that leaves enough steps.
             soonest = step + profiler.warmup_steps + _MIN_STEPS
             self._end = max(request.first_step + request.steps, soonest)
             if not profiler.warmup_steps:
@@ -120,7 +114,7 @@ class Capturer:
             if self._end is None:
                 return
             assert self.request and self.profiler and self._scratch
-            taken = CaptureOutcome(self.request, failure=failure)
+            outcome = CaptureOutcome(self.request, failure=failure)
             started = time.perf_counter_ns()
             self._end = None
             self._marks.close()
@@ -128,17 +122,17 @@ class Capturer:
                 if failure:
                     self.profiler.cancel()
                 else:
-                    taken.trace = self.profiler.stop(self._scratch)
-                    taken.suffix = self.profiler.suffix
-                    taken.facts["settings"] = job_settings(self.profiler.settings())
-                    taken.facts["export_ns"] = time.perf_counter_ns() - started
+                    outcome.trace = self.profiler.stop(self._scratch)
+                    outcome.suffix = self.profiler.suffix
+                    outcome.facts["settings"] = job_settings(self.profiler.settings())
+                    outcome.facts["export_ns"] = time.perf_counter_ns() - started
             except Exception as error:
-                taken.failure = failure or describe_error(error)
-            self._finish(taken)
+                outcome.failure = failure or describe_error(error)
+            self._finish(outcome)
 
-    def _finish(self, taken: CaptureOutcome) -> None:
+    def _finish(self, outcome: CaptureOutcome) -> None:
         if self._timer:
             self._timer.cancel()
-        taken.scratch = self._scratch
-        self.outcomes.append(taken)
+        outcome.scratch = self._scratch
+        self.outcomes.append(outcome)
         self._timer = self._scratch = self.request = None

@@ -1,20 +1,33 @@
 """Times steps and their phases, on the host and with CUDA events, inside the training loop."""
 
-from collections import Counter, deque
+import functools
+import sys
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from itertools import pairwise
 from operator import sub
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
-from steplens.core.monitoring import OTHER
+from steplens.core.monitoring import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, WAIT
 from steplens.core.units import MS
+from steplens.record.hooks import before_calls, patch
 from steplens.record.torch_profiler import active_device
 
 # An event costs microseconds, so quick steps are sampled.
 _SAMPLE_INTERVAL_NS = 250 * MS
 _MAX_WAITING = 16
+_MAX_MARKS = 1000
+_MAX_PHASE_DEPTH = 64
+_MAX_PAUSES = 16
+_LONG_PAUSE_NS = 1_000_000
+
+Marks = list[Any]
+"""Alternating times in nanoseconds and the names of the phases that began at them."""
+StepRecord = tuple[int, int | None, int | None, int | None, int, Marks, int, list[tuple[int, int]]]
+"""A step's number, capture, samples, tokens and evaluation hints, then `end_step`'s result."""
 
 
 class DevicePhases(NamedTuple):
@@ -77,19 +90,6 @@ class DeviceClock:
                     self._report(DevicePhases(number, totals))
         except (RuntimeError, ValueError):
             self._waiting.clear()
-
-
-_MAX_MARKS = 1000
-_MAX_PHASE_DEPTH = 64
-_MAX_PAUSES = 16
-_LONG_PAUSE_NS = 1_000_000
-
-Marks = list[Any]
-"""Alternating times in nanoseconds and the names of the phases that began at them."""
-
-
-StepRecord = tuple[int, int | None, int | None, int | None, int, Marks, int, list[tuple[int, int]]]
-"""A step's number, capture, samples, tokens and evaluation hints, then `end_step`'s result."""
 
 
 def marks_from_phases(start_ns: int, phases: Iterable[tuple[str, int]]) -> Marks:
@@ -190,3 +190,95 @@ class StepClock:
         del self.open[1:-_MAX_PHASE_DEPTH]
         if self.device:
             self.device.skip_step()
+
+
+def install_phase_hooks(clock: StepClock, undo: ExitStack) -> None:
+    """Hooks loaders, backward and optimizers. Forward is inferred: module hooks are too slow."""
+    torch: Any = sys.modules["torch"]
+    is_compiling = torch.compiler.is_dynamo_compiling
+    distributed = torch.distributed
+    engine = torch.autograd.Variable._execution_engine
+    has_gradients = torch.is_grad_enabled
+    original_backward = torch.autograd.backward
+    in_backward = has_peers = False
+    on_last_gradient = functools.partial(clock.switch_to, WAIT)
+
+    def time_as_input(owner: type, name: str) -> None:
+        original = getattr(owner, name)
+
+        def load(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(*args, **kwargs)
+            clock.enter(INPUT)
+            if get_ident() == clock.thread:
+                clock.batches += 1
+                if not has_gradients():
+                    clock.eval_hints += 1
+            try:
+                return original(*args, **kwargs)
+            finally:
+                clock.leave(INPUT)
+
+        patch(undo, owner, name, load)
+
+    def on_first_gradient(_: object) -> None:
+        # Callbacks run in order once the last gradient is made, and DDP's and FSDP's then wait.
+        if in_backward:
+            engine.queue_callback(on_last_gradient)
+
+    hooks_of_loss = OrderedDict({"steplens": on_first_gradient})
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        nonlocal in_backward, has_peers
+        if is_compiling() or in_backward or get_ident() != clock.thread:
+            return original_backward(*args, **kwargs)
+        # Lightning runs forward and backward inside the optimizer's step.
+        if clock.marks[-1] in (OTHER, OPTIMIZER):
+            clock.marks[-1] = FORWARD
+        has_peers = has_peers or (distributed.is_available() and distributed.is_initialized())
+        hooked = _hook_loss(args[0], hooks_of_loss) if has_peers and args else None
+        in_backward = True
+        clock.backward_calls += 1
+        clock.enter(BACKWARD)
+        try:
+            return original_backward(*args, **kwargs)
+        finally:
+            clock.leave(BACKWARD)
+            in_backward = False
+            if hooked is not None:
+                hooked._backward_hooks = None
+
+    def before_update(*_: object) -> None:
+        if not is_compiling():
+            clock.enter(OPTIMIZER)
+
+    def after_update(*_: object) -> None:
+        if not is_compiling():
+            clock.leave(OPTIMIZER)
+
+    def before_eval() -> None:
+        if not is_compiling():
+            clock.eval_hints += 1
+
+    before_calls(undo, torch.nn.Module, "eval", before_eval)
+    time_as_input(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+    # Starting an epoch's workers is waiting for input too.
+    time_as_input(torch.utils.data.dataloader.DataLoader, "__iter__")
+    patch(undo, torch.autograd, "backward", backward)
+    hooks = sys.modules["torch.optim.optimizer"]
+    undo.callback(hooks.register_optimizer_step_pre_hook(before_update).remove)
+    undo.callback(hooks.register_optimizer_step_post_hook(after_update).remove)
+
+
+def _hook_loss(loss: Any, hooks: dict[str, Any]) -> Any:
+    """What `register_hook` does, at a third of its cost. None if the loss is not hooked."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    try:
+        if loss._backward_hooks is None and not (compiled and compiled.compiled_autograd_enabled):
+            register = loss.grad_fn._register_hook_dict
+            loss._backward_hooks = hooks
+            register(loss)
+            return loss
+    except (AttributeError, RuntimeError, TypeError):
+        pass  # Several losses, a leaf, or a PyTorch that does it otherwise.
+    return None

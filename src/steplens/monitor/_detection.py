@@ -20,6 +20,14 @@ _MAX_USUAL = 30
 _NOISE = 3 * 1.4826
 _STEPS_AROUND_CAPTURE = 100
 _MIN_AFTER = 20
+_RECENT_STEPS = 9
+_MIN_RECENT_STEPS = 3
+# A pause is longer than a step, so the two together are over this many steps.
+_LONG_STEP = 2
+# Work that is seen this often in a row, with no backward pass between, is an evaluation.
+_MIN_PROGRESS_POLLS = 3
+# PyTorch numbers its own hooks from 0.
+_HOOK_KEY = -1
 
 
 class SlowdownDetector:
@@ -35,7 +43,7 @@ class SlowdownDetector:
         self._total = self._count = 0
         self._is_warm = False
         self._recent = deque[float](maxlen=_BLOCKS)
-        self._counts = deque[int](maxlen=_BLOCKS)
+        self.block_steps = deque[int](maxlen=_BLOCKS)
         self._usual: list[float] = []
         self.usual_ns: float | None = None
         self.ratio: float | None = None
@@ -48,10 +56,6 @@ class SlowdownDetector:
     def quickest_ns(self) -> float | None:
         return min(self._recent.copy(), default=None)
 
-    @property
-    def recent_steps(self) -> int:
-        return sum(self._counts)
-
     def add(self, step_ns: int) -> None:
         self._total += step_ns
         self._count += 1
@@ -60,7 +64,7 @@ class SlowdownDetector:
         if is_even and self._total >= self._block_ns and self._count >= _MIN_BLOCK_STEPS:
             # The first block has the compiling and the tuning.
             if self._is_warm:
-                self._counts.append(self._count)
+                self.block_steps.append(self._count)
                 self._judge(self._total / self._count)
             self._is_warm = True
             self._total = 0
@@ -104,22 +108,12 @@ class CaptureOverhead:
     def add_profiled(self, capture: int, detector: SlowdownDetector) -> None:
         if capture != self._capture:
             # The steps before a slowdown began say nothing about its capture.
-            alike = list(self._steps)[-detector.recent_steps if detector.is_slow else 0 :]
+            alike = list(self._steps)[-sum(detector.block_steps) if detector.is_slow else 0 :]
             usual = median(alike or [0])
             latest = median(alike[-_BLOCKS:] or [0])
             self._capture = capture
             self._before = latest if latest > usual * detector.limit else usual
             self._steps.clear()
-
-
-_RECENT_STEPS = 9
-_MIN_RECENT_STEPS = 3
-# A pause is longer than a step, so the two together are over this many steps.
-_LONG_STEP = 2
-# Work that is seen this often in a row, with no backward pass between, is an evaluation.
-_MIN_PROGRESS_POLLS = 3
-# PyTorch numbers its own hooks from 0.
-_HOOK_KEY = -1
 
 
 class PauseDetector:
@@ -130,10 +124,8 @@ class PauseDetector:
 
     def usual(self) -> tuple[int, int]:
         """The median length and number of evaluation hints of the latest steps. Thread-safe."""
-        recent = self._recent.copy() or [(0, 0)]
-        return median_low(ns for ns, _ in recent), median_low(
-            eval_hints for _, eval_hints in recent
-        )
+        lengths, hints = zip(*(self._recent.copy() or [(0, 0)]), strict=True)
+        return median_low(lengths), median_low(hints)
 
     def is_evaluation(self, length_ns: int, eval_hints: int) -> bool:
         usual_ns, usual_hints = self.usual()

@@ -20,13 +20,26 @@ from typing import Any, Protocol
 from steplens.core.monitoring import DEVICE
 from steplens.core.units import MS, SECOND
 from steplens.monitor._clock import Marks, StepRecord, marks_from_phases, phase_durations
-from steplens.record.messages import describe_error, log
+from steplens.record.environment import describe_error, log
 from steplens.record.torch_profiler import active_device
 
 _RELAXED_CAPTURE_MODE = 2
 _POLL_SECONDS = 0.1
 _FIRST_POLL_SECONDS = 0.001
 _MAX_PROGRAMS = 8
+# A fence costs some microseconds, so steps quicker than this share one.
+_FENCE_EVERY_NS = 20 * MS
+_MAX_BATCHES = 10_000
+_RECENT_BATCHES = 5
+# Steps that share a fence share its time evenly, unless that is this many times the usual step.
+_MAX_EVEN_SHARE = 1.5
+_MIN_CLOSE_TIMEOUT_SECONDS = 3
+_CLOSE_TIMEOUT_IN_STEPS = 5
+# For the last few steps: a fence placed at closing would time what followed the loop too.
+_TOO_LATE = object()
+
+Batch = list[tuple[int, Any]]
+"""The steps behind one fence: when each one's host part ended, and its `StepRecord` if any."""
 
 
 class Fences(Protocol):
@@ -62,15 +75,14 @@ def fences_for(framework: str | None) -> Fences | None:
     return None
 
 
-def _mode_switch(torch: Any) -> Callable[[Any], int] | None:
-    """The call that lets a thread query events while another captures a graph."""
+def _mode_switch(torch: Any) -> Any:
+    """The call that lets a thread query events while another captures a graph, or None."""
     for library, name in (
         ("libcuda.so.1", "cuThreadExchangeStreamCaptureMode"),
         (torch._C.__file__, "hipThreadExchangeStreamCaptureMode"),
     ):
         with suppress(OSError, AttributeError):
-            switch: Callable[[Any], int] = getattr(ctypes.CDLL(library), name)
-            return switch
+            return getattr(ctypes.CDLL(library), name)
     return None
 
 
@@ -178,21 +190,6 @@ class JaxFences:
         return None
 
 
-# A fence costs some microseconds, so steps quicker than this share one.
-_FENCE_EVERY_NS = 20 * MS
-_MAX_BATCHES = 10_000
-_RECENT_BATCHES = 5
-# Steps that share a fence share its time evenly, unless that is this many times the usual step.
-_MAX_EVEN_SHARE = 1.5
-_MIN_CLOSE_TIMEOUT_SECONDS = 3
-_CLOSE_TIMEOUT_IN_STEPS = 5
-# For the last few steps: a fence placed at closing would time what followed the loop too.
-_TOO_LATE = object()
-
-Batch = list[tuple[int, Any]]
-"""The steps behind one fence: when each one's host part ended, and its `StepRecord` if any."""
-
-
 class DeviceQueue:
     """A step ends at the latest of its host part's end, its work's end and the last step's end."""
 
@@ -236,9 +233,8 @@ class DeviceQueue:
         reached_ns = None
         while self._thread.is_alive() and reached_ns != self._end_ns:
             reached_ns = self._end_ns
-            self._thread.join(
-                max(_MIN_CLOSE_TIMEOUT_SECONDS, _CLOSE_TIMEOUT_IN_STEPS * self._step_ns / SECOND)
-            )
+            timeout = _CLOSE_TIMEOUT_IN_STEPS * self._step_ns / SECOND
+            self._thread.join(max(timeout, _MIN_CLOSE_TIMEOUT_SECONDS))
         self._is_abandoned = True
 
     def _send(self) -> None:
@@ -261,8 +257,7 @@ class DeviceQueue:
             end_ns = batch[-1][0]
             try:
                 if fence is _TOO_LATE:
-                    usual_ns = self._end_ns + len(batch) * self._step_ns
-                    end_ns = max(end_ns, usual_ns)
+                    end_ns = max(end_ns, self._end_ns + len(batch) * self._step_ns)
                 elif fence is not None and (fences := self._fences):
                     end_ns = max(end_ns, fences.wait(fence, end_ns))
             except Exception as error:
@@ -296,16 +291,8 @@ def _retime(note: StepRecord, after_ns: int, end_ns: int) -> StepRecord:
     if (start_ns, end_ns) == (marks[0], marks[-1]):
         return note
     pauses = [(at + start_ns - marks[0], ns) for at, ns in pauses]
-    return (
-        number,
-        capture,
-        samples,
-        tokens,
-        eval_hints,
-        _fit_phases(marks, start_ns, end_ns),
-        gc_ns,
-        pauses,
-    )
+    marks = _fit_phases(marks, start_ns, end_ns)
+    return number, capture, samples, tokens, eval_hints, marks, gc_ns, pauses
 
 
 def _fit_phases(marks: Marks, start_ns: int, end_ns: int) -> Marks:

@@ -43,9 +43,8 @@ class RankHealth:
     @property
     def place(self) -> str | None:
         """The innermost line that is the job's own, and not a library's."""
-        return next((line for line in self.stack if not _LIBRARY.search(line)), None) or next(
-            iter(self.stack), None
-        )
+        own = [line for line in self.stack if not _LIBRARY.search(line)]
+        return next(iter(own), None) or next(iter(self.stack), None)
 
     @property
     def is_waiting(self) -> bool:
@@ -56,11 +55,11 @@ class RankHealth:
 
 def check_rank(folder: MonitorFolder, status: RankStatus, now_ns: int) -> RankHealth:
     if status.state != "running":
-        return RankHealth(
-            status, "finished" if status.state == "finished" else "failed", status.stack
-        )
+        state = "finished" if status.state == "finished" else "failed"
+        return RankHealth(status, state, status.stack)
     process = _process(status).state()
-    is_silent = now_ns - status.time_ns > silence_ns(status)
+    max_silence_ns = max(_SILENT_INTERVALS * status.interval_ns, _MIN_SILENCE_NS)
+    is_silent = now_ns - status.time_ns > max_silence_ns
     if process == "gone" or (is_silent and not process):
         if (stack := dumped_stack(folder, status, "terminated")) is not None:
             return RankHealth(status, "terminated", stack)
@@ -76,10 +75,6 @@ def check_rank(folder: MonitorFolder, status: RankStatus, now_ns: int) -> RankHe
     return RankHealth(status, "evaluating" if status.is_evaluating else "running", status.stack)
 
 
-def silence_ns(status: RankStatus) -> int:
-    return max(_SILENT_INTERVALS * status.interval_ns, _MIN_SILENCE_NS)
-
-
 def _process(status: RankStatus) -> Process:
     return Process(status.machine, status.pid, status.process_started)
 
@@ -90,9 +85,7 @@ def check_ranks(folder: MonitorFolder, now_ns: int) -> list[RankHealth]:
     if not statuses:
         return []
     newest = max(statuses, key=lambda status: status.started_ns)
-    ranks = [
-        check_rank(folder, status, now_ns) for status in statuses if is_same_job(status, newest)
-    ]
+    ranks = [check_rank(folder, each, now_ns) for each in statuses if is_same_job(each, newest)]
     unresponsive = [r.status for r in ranks if r.state == "silent" and _process(r.status).state()]
     ask_for_stacks(folder, unresponsive)
     ranks = [check_rank(folder, r.status, now_ns) if r.status in unresponsive else r for r in ranks]
@@ -126,8 +119,8 @@ def find_incident(ranks: Sequence[RankHealth], now_ns: int) -> Incident | None:
         affected = [rank for rank in affected if rank.place == first.place]
         affected.sort(key=lambda rank: rank is not first)
     suspects = _find_culprits(affected, len(ranks)) if kind == "hung" else affected
-    first = (suspects or affected)[0]
     named = suspects or affected
+    first = named[0]
     text = _describe_state(kind, suspects) if suspects else _describe_places(affected)
     if kind == "hung":
         waited_ns = first.status.time_ns - first.status.step_started_ns
@@ -139,14 +132,14 @@ def find_incident(ranks: Sequence[RankHealth], now_ns: int) -> Incident | None:
     return Incident(kind, sorted(r.status.rank for r in named), first.status.step, now_ns, text)
 
 
-def _find_culprits(hung: Sequence[RankHealth], of: int) -> list[RankHealth]:
-    """The ranks that the others wait for. Empty if nothing tells them apart."""
+def _find_culprits(hung: Sequence[RankHealth], rank_count: int) -> list[RankHealth]:
+    """Returns the ranks that the others wait for, or none if all of them look alike."""
     if behind := _behind_in_collectives(hung):
         return [rank for rank in behind if not rank.is_waiting] or behind
     busy = [rank for rank in hung if not rank.is_waiting]
-    groups = _group_by_place(busy if 0 < len(busy) < of else hung)
+    groups = _group_by_place(busy if 0 < len(busy) < rank_count else hung)
     if len(groups) == 1:
-        return groups[0] if len(groups[0]) < of or of == 1 else []
+        return groups[0] if len(groups[0]) < rank_count or rank_count == 1 else []
     return groups[0] if _suspicion_order(groups[0]) < _suspicion_order(groups[1]) else []
 
 
@@ -183,9 +176,8 @@ def _suspicion_order(group: list[RankHealth]) -> tuple[int, int]:
 
 
 def _format_ranks(ranks: Sequence[RankHealth]) -> str:
-    return (
-        f"Rank{'s' if len(ranks) > 1 else ''} {format_numbers(rank.status.rank for rank in ranks)}"
-    )
+    numbers = format_numbers(rank.status.rank for rank in ranks)
+    return f"Ranks {numbers}" if len(ranks) > 1 else f"Rank {numbers}"
 
 
 def _format_place(rank: RankHealth, error: str = "") -> str:

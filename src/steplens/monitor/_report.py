@@ -17,8 +17,14 @@ from steplens.core.progress import Progress
 from steplens.core.units import format_time
 from steplens.fs.disk import write_file
 from steplens.ingest.loading import load
-from steplens.monitor._triggers import SKIPPED
-from steplens.monitor.folder import HEALTHY, SLOWDOWN, CaptureReport, CaptureRequest, MonitorFolder
+from steplens.monitor.folder import (
+    HEALTHY,
+    SKIPPED,
+    SLOWDOWN,
+    CaptureReport,
+    CaptureRequest,
+    MonitorFolder,
+)
 from steplens.readers.rules import TraceRules
 from steplens.record.folder import JAX_SUFFIX, TORCH_SUFFIX
 from steplens.store.dataset import Dataset
@@ -59,9 +65,8 @@ def write_report(
             before = folder.captures / healthy.name if healthy else None
             report = _report_slow(request, dataset, before, sections, notes)
     except SteplensError as error:
-        report = CaptureReport(
-            f"Nothing could be analysed: {format_list(set(reasons), 2) or error}."
-        )
+        why = format_list(set(reasons), 2) or error
+        report = CaptureReport(f"Nothing could be analysed: {why}.")
     text = _render(request, report, sections, notes.formatted())
     write_file(folder.report(request, ".txt"), text.encode(errors="replace"))
     write_file(folder.report(request), report.encoded())
@@ -93,9 +98,8 @@ def _report_healthy(dataset: Dataset, sections: Sections) -> CaptureReport:
     for rank, own in per_rank.drop_nulls("flops_per_step")["rank", "flops_per_step"].rows():
         flops[str(rank)] = flops.get(str(rank), 0) + own
     kinds = [finding.kind for finding in review.findings]
-    return CaptureReport(
-        "Later captures are compared with this.", findings=kinds, flops_per_step=flops
-    )
+    headline = "Later captures are compared with this."
+    return CaptureReport(headline, findings=kinds, flops_per_step=flops)
 
 
 def _report_slow(

@@ -52,9 +52,7 @@ def collective_counts() -> dict[str, int]:
 
 
 def format_frames(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
-    return _format_stack(
-        (each.f_code.co_filename, line, each.f_code.co_name) for each, line in frames
-    )
+    return _format_stack((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
 
 
 def _format_stack(frames: Iterable[tuple[str, int | str, str]]) -> list[str]:

@@ -46,6 +46,7 @@ def watch(
         len(others),
     )
     refresh = partial(watch, progress, path)
+    actions = LiveActions(refresh, {"capture": partial(refresh, capture=True)})
     return Result.of_records(
         LiveRank,
         job.rows,
@@ -53,7 +54,5 @@ def watch(
         notes=job.notes.formatted(),
         scalars={name: getattr(job, name) for name in _SCALARS.split()},
         failed=check and job.state not in ("starting", "healthy", "evaluating", "finished"),
-        live=None
-        if once or check
-        else LiveActions(refresh, {"capture": partial(refresh, capture=True)}),
+        live=None if once or check else actions,
     )

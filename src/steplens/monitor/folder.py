@@ -14,7 +14,7 @@ import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import UnionType
-from typing import IO, Any, ClassVar, Self, get_args, get_origin
+from typing import IO, Any, Self, get_args, get_origin
 
 from steplens.core.monitoring import LOG_SUFFIX, VERSION
 from steplens.fs.disk import new_file
@@ -22,7 +22,9 @@ from steplens.fs.disk import new_file
 HEALTHY = "healthy"
 SLOWDOWN = "slowdown"
 REQUEST = "request"
+SKIPPED = "skipped"
 _MAX_MESSAGE_BYTES = 1 << 20
+_NOTICE_INTERVALS = 3
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,6 @@ class CaptureRequest(_FolderMessage):
     slowdown: float | None = None
     step_ns: int = 0
     """The step time when the request was made."""
-    _NOTICE: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
         if self.reason not in (HEALTHY, SLOWDOWN, REQUEST):
@@ -131,12 +132,10 @@ class CaptureRequest(_FolderMessage):
     @classmethod
     def after(cls, status: RankStatus, number: int, reason: str, now_ns: int) -> Self:
         """A request whose first step is far enough ahead for every rank to see it in time."""
-        notice_ns = max(now_ns - status.time_ns, 0) + cls._NOTICE * max(status.interval_ns, 1)
+        notice_ns = max(now_ns - status.time_ns, 0) + _NOTICE_INTERVALS * max(status.interval_ns, 1)
         first = status.step + math.ceil(notice_ns / (status.quickest_ns or notice_ns)) + 3
-        step_ns = round(
-            max((status.usual_ns or 0) * (status.slowdown or 1), status.quickest_ns or 0)
-        )
-        own = (status.capture_steps, status.rank, status.slowdown, step_ns)
+        step_ns = max((status.usual_ns or 0) * (status.slowdown or 1), status.quickest_ns or 0)
+        own = (status.capture_steps, status.rank, status.slowdown, round(step_ns))
         return cls(number, reason, now_ns, first, *own)
 
     @property

@@ -1,7 +1,6 @@
 """A monitored job's status, from the files that its ranks write: what `steplens watch` shows."""
 
 import os
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, median_low
 
 import numpy as np
 
@@ -41,6 +40,9 @@ _BYTES_PER_STEP = 400
 _MAX_TAIL_BYTES = 4 << 20
 _MIN_COMPARED_STEPS = 4
 _MIN_EXCESS_SHARE = 0.05
+_HISTORY_STEPS = 600
+_MAX_INCIDENTS = 20
+_MIN_LASTING_OVERHEAD = 0.05
 # No rank waits for another in these, unless its optimizer is sharded.
 _OWN_TIME = (INPUT, OPTIMIZER)
 
@@ -162,10 +164,8 @@ def find_slow_rank(recent: Mapping[int, RecentSteps]) -> SlowRank | None:
     if not suspects:
         return None
     extra, at, name = max(suspects)
-    collecting = _excess_over_peers(
-        [[line.gc_ns or 0 for line in recent[rank].steps] for rank in ranks]
-    )[at]
-    return SlowRank(ranks[at], GC if collecting > extra / 2 else name, round(extra))
+    gc_ns = _excess_over_peers([[line.gc_ns or 0 for line in recent[r].steps] for r in ranks])
+    return SlowRank(ranks[at], GC if gc_ns[at] > extra / 2 else name, round(extra))
 
 
 def _excess_over_peers(times: list[list[int]]) -> list[float]:
@@ -181,11 +181,6 @@ def _excess_over_peers(times: list[list[int]]) -> list[float]:
     peer = np.argsort(middle)[(len(times) - 1) // 2]
     extra: list[float] = np.where(low > high[peer], middle - middle[peer], 0).tolist()
     return extra
-
-
-_HISTORY_STEPS = 600
-_MAX_INCIDENTS = 20
-_MIN_LASTING_OVERHEAD = 0.05
 
 
 @dataclass(frozen=True)
@@ -241,7 +236,7 @@ class JobStatus:
     captures: list[CaptureRow]
     incidents: list[Incident]
     history: list[tuple[int, int, bool]]
-    """Of the lowest rank: each step's number and time, and whether it was profiled."""
+    """The lowest rank's steps: each one's number and time, and whether it was profiled."""
     notes: Notes
 
     @property
@@ -309,10 +304,8 @@ def record_exit(path: Path, status: int) -> None:
     if statuses := [rank.status for rank in check_ranks(folder, now_ns)]:
         step = max(each.step for each in statuses)
         text = f"The job ended with status {status}, after {plural(step, 'step')}."
-        write_file(
-            folder.exit,
-            Incident("failed", [s.rank for s in statuses], step, now_ns, text).encoded(),
-        )
+        incident = Incident("failed", [each.rank for each in statuses], step, now_ns, text)
+        write_file(folder.exit, incident.encoded())
 
 
 def request_capture(path: Path) -> CaptureRequest:
@@ -349,7 +342,7 @@ def _require_ranks(folder: MonitorFolder, now_ns: int) -> list[RankHealth]:
 
 def _median(values: Iterable[int | None]) -> int | None:
     known = [value for value in values if value is not None]
-    return statistics.median_low(known) if known else None
+    return median_low(known) if known else None
 
 
 def _rank_row(rank: RankHealth, recent: RecentSteps) -> LiveRank:
@@ -358,17 +351,17 @@ def _rank_row(rank: RankHealth, recent: RecentSteps) -> LiveRank:
     devices = [own for name, own in status.readings.items() if name != HOST]
     memory = [int(own["memory_bytes"]) for own in devices if "memory_bytes" in own]
     clocks = [own["clock_hertz"] / 1e6 for own in devices if "clock_hertz" in own]
-    reasons = {name: any(own.get(name) for own in devices) for name in THROTTLES}
+    throttled = [name for name in THROTTLES if any(own.get(name) for own in devices)]
     resident = status.readings.get(HOST, {}).get("memory_bytes")
     tflops = None
     if status.flops_per_step and sum(lengths):
-        tflops = status.flops_per_step * SECOND / statistics.fmean(lengths) / 1e12
+        tflops = status.flops_per_step * SECOND / fmean(lengths) / 1e12
     pauses = [line.gc_ns for line in recent.steps if line.gc_ns is not None]
     return LiveRank(
         *(status.rank, status.host, rank.state, status.step, status.time_ns, _median(lengths)),
         phases=median_phases(recent.host_phases),
         device_phases=median_phases(recent.device_phases) or None,
-        gc_ns=round(statistics.fmean(pauses)) if pauses else None,
+        gc_ns=round(fmean(pauses)) if pauses else None,
         samples_per_s=recent.per_second("samples"),
         tokens_per_s=recent.per_second("tokens"),
         tflops=tflops,
@@ -376,9 +369,7 @@ def _rank_row(rank: RankHealth, recent: RecentSteps) -> LiveRank:
         host_memory_bytes=None if resident is None else int(resident),
         device_memory_bytes=max(memory, default=None),
         clock_mhz=min(clocks, default=None),
-        throttled=[name for name, is_on in reasons.items() if is_on]
-        if any(own.keys() & THROTTLES for own in devices)
-        else None,
+        throttled=throttled if any(own.keys() & THROTTLES for own in devices) else None,
         place=rank.place,
         stack=rank.stack,
     )
@@ -388,9 +379,8 @@ def _capture_row(
     folder: MonitorFolder, request: CaptureRequest, ranks: Sequence[RankHealth]
 ) -> CaptureRow:
     report = CaptureReport.read(folder.report(request))
-    status = ranks[0].status
     traces = folder.captures / request.name
-    is_current = request.time_ns >= status.started_ns
+    is_current = request.time_ns >= ranks[0].status.started_ns
     if report or traces.is_dir():
         state = "reported" if report else "stored"
     else:
@@ -405,7 +395,7 @@ def _capture_row(
         headline=report.headline if report else None,
         rank=report.rank if report else None,
         cause=report.cause if report else None,
-        change_after=statistics.median(known) if known else None,
+        change_after=median(known) if known else None,
     )
 
 
@@ -417,11 +407,9 @@ def _notes(
     first = statuses[0]
     present = {status.rank for status in statuses}
     if (absent := (first.world_size or 0) - len(present)) > 0:
-        text = f"{{n}} of {first.world_size} ranks {{has|have}} not reported"
         here = format_list(str(NumberSet.of(present)).split(","), 8)
-        notes.warn(
-            "ranks_missing", f"{text} (present: {here}); do all nodes share the folder?", absent
-        )
+        text = f"{{n}} of {first.world_size} ranks {{has|have}} not reported (present: {here})"
+        notes.warn("ranks_missing", f"{text}; do all nodes share the folder?", absent)
     for status in statuses:
         for what, count in status.lost.items():
             notes.warn("lost", f"the monitor has lost {what.replace('_', ' ')}: {{n}}", count)
@@ -432,11 +420,8 @@ def _notes(
         if row.throttled:
             throttled[format_list(row.throttled)].append(row.rank)
     for why, own in throttled.items():
-        who = (
-            f"rank {own[0]}'s GPU is"
-            if len(own) == 1
-            else f"the GPUs of ranks {format_numbers(own)} are"
-        )
+        listed = format_numbers(own)
+        who = f"rank {listed}'s GPU is" if len(own) == 1 else f"the GPUs of ranks {listed} are"
         notes.warn("throttled", f"{who} throttled ({why})")
     for capture in captures:
         if (capture.change_after or 0) > _MIN_LASTING_OVERHEAD:
@@ -447,9 +432,8 @@ def _notes(
             )
     serving = {status.host for status in statuses if status.is_serving}
     if idle := sorted({s.host for s in statuses if s.is_serving is False} - serving):
-        notes.warn(
-            "port_taken", f"no rank on {format_list(idle)} serves metrics: the port is taken"
-        )
+        hosts = format_list(idle)
+        notes.warn("port_taken", f"no rank on {hosts} serves metrics: the port is taken")
     if first.cannot_capture:
         notes.info("no_captures", f"nothing more can be captured: {first.cannot_capture}")
     if first.flops_per_step and first.flops_are_estimated:

@@ -119,15 +119,14 @@ class JobView:
             for name, time_ns in self._phases(row).items():
                 if time_ns > longest[name]:
                     longest[name] = time_ns
-        order = {name: index for index, name in enumerate(_PHASE_ORDER)} | {
-            OTHER: len(_PHASE_ORDER) + 1
-        }
+        order = {name: index for index, name in enumerate(_PHASE_ORDER)}
+        order[OTHER] = len(_PHASE_ORDER) + 1
         names = [name for name, _ in longest.most_common(_MAX_PHASES)]
         return sorted(names, key=lambda name: order.get(name, len(_PHASE_ORDER)))
 
     @cached_property
     def _cohorts(self) -> list[Cohort[LiveRank]]:
-        """Each rank alone if they all fit. Otherwise they are grouped, those at fault first."""
+        """One cohort for each rank if all fit, or else groups of ranks, those at fault first."""
         job = self.job
         if not self.top or len(job.rows) <= self.top:
             return singletons(job.rows)
@@ -183,13 +182,11 @@ class JobView:
                 ranks_by_stack[tuple(row.stack)].append(row.rank)
         blamed = self.job.trouble.ranks if self.job.trouble else []
         ordered = sorted(ranks_by_stack.items(), key=lambda s: (s[1][0] not in blamed, len(s[1])))
-        title = "Stack of {} {}, innermost first"
-        return [
-            TitledList(
-                title.format("ranks" if len(ranks) > 1 else "rank", format_numbers(ranks)), stack
-            )
-            for stack, ranks in ordered
-        ]
+        stacks = []
+        for stack, ranks in ordered:
+            who = f"{'ranks' if len(ranks) > 1 else 'rank'} {format_numbers(ranks)}"
+            stacks.append(TitledList(f"Stack of {who}, innermost first", stack))
+        return stacks
 
     @property
     def events(self) -> list[JobEvent]:
@@ -224,14 +221,11 @@ class JobView:
         if usual_ns := self.job.usual_ns:
             ends = {"x": [history[0][0], history[-1][0]], "y": [usual_ns / MS] * 2}
             style = {"mode": "lines", "line": {"color": charts.GREY, "dash": "dash"}}
-            traces.append(
-                {"type": "scatter", "name": "Usual", "hoverinfo": "skip", **ends, **style}
-            )
+            traces.append({"type": "scatter", "name": "Usual", "hoverinfo": "skip"} | ends | style)
         # One step that compiles or saves would flatten all the others.
         times = sorted(ns for _, ns, _ in history)
-        y = charts.axis(
-            "ms", range=[0, 1.05 * (min(times[-1], 2 * times[len(times) * 9 // 10]) / MS)]
-        )
+        top_ms = min(times[-1], 2 * times[len(times) * 9 // 10]) / MS
+        y = charts.axis("ms", range=[0, 1.05 * top_ms])
         spec = charts.plotly_spec(traces, 260, charts.axis("step"), y)
         return Chart("Step time", spec, f"Of rank {self.job.rows[0].rank}.")
 

@@ -1,11 +1,22 @@
-"""The job's rank and settings. Only listed settings are stored, as the rest may be secrets."""
+"""The job's process: its rank, its settings, and our messages on its stderr.
+
+Only listed settings are stored, as the rest may be secrets.
+"""
 
 import os
 import platform
+import re
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_MAX_ERROR_LENGTH = 200
+_MIN_SECRET_LENGTH = 8
+_SECRET_NAME = re.compile(r"token|secret|passw|credential|(^|_)key($|_)", re.IGNORECASE)
+# A URL's user and password, its query, and what follows "Bearer".
+_CREDENTIAL = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=\?)[\w.-]+=[^\s'\"]+|(?<=Bearer )\S+")
 # Where launchers put them, the innermost first: mpirun passes a batch script's Slurm rank on to
 # all its processes. SLURM_NTASKS is the allocation's, also for a process that runs alone.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -53,9 +64,31 @@ def job_settings(own: dict[str, object]) -> dict[str, str]:
 
 
 def _cpu_model() -> str | None:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or None
+
+
+def log(message: str) -> None:
+    print(f"steplens: {message}", file=sys.stderr, flush=True)
+
+
+def describe_error(error: BaseException) -> str:
+    """One line about an error. Credentials are removed, since it is stored where others read."""
+    line = f"{type(error).__name__}: {error}".partition("\n")[0]
+    for name, value in os.environ.items():
+        if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name):
+            line = line.replace(value, "***")
+    line = _CREDENTIAL.sub("***", line[: 10 * _MAX_ERROR_LENGTH])
+    return line[:_MAX_ERROR_LENGTH].rstrip(":. ")
+
+
+@contextmanager
+def log_errors(what: str) -> Iterator[None]:
+    """Logs any exception as "could not `what`" and suppresses it, so that the job goes on."""
     try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or None)
+        yield
+    except Exception as error:
+        log(f"could not {what} ({describe_error(error)}); the job carries on")

@@ -16,13 +16,15 @@ import threading
 import time
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from steplens.core.processes import Process
 from steplens.core.recording import SUFFIX, VERSION
 from steplens.fs.disk import new_file
 
+TORCH_SUFFIX = ".pt.trace.json.gz"
+JAX_SUFFIX = ".xplane.pb"
 _CLAIMS = ".claims"
 # The same in all ranks of a job. MASTER_ADDR is not: the first node may call itself localhost.
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
@@ -33,8 +35,7 @@ _POLL_SECONDS = 0.05
 _MAX_READS = 20
 
 
-@dataclass(frozen=True)
-class _ClaimOwner:
+class _ClaimOwner(NamedTuple):
     job: str
     process: Process
 
@@ -83,8 +84,7 @@ def claim_folder(wanted: Path, use: str, rank: int, world_size: int | None) -> F
     me = _ClaimOwner(f"{zlib.crc32(repr(facts).encode()):08x}", Process.of(os.getpid()))
     held = [path for path in job_folders(wanted) if _job_holding(path, use) == me.job]
     numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
-    fresh = filter(_is_available, numbered)
-    for folder in itertools.chain(held, [wanted], fresh):
+    for folder in itertools.chain(held, [wanted], filter(_is_available, numbered)):
         if claim := _try_folder(folder, use, rank, me):
             break
     assert claim
@@ -209,10 +209,6 @@ def _release_file(path: Path) -> None:
     """Releases a claim by zeroing its mtime. The file stays, so that no number is reused."""
     with suppress(OSError):
         os.utime(path, (0, 0))
-
-
-TORCH_SUFFIX = ".pt.trace.json.gz"
-JAX_SUFFIX = ".xplane.pb"
 
 
 def archive_earlier(folder: Path, rank: str = "*") -> None:

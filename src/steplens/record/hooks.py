@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -32,46 +32,38 @@ class CallCycle:
         return ended
 
 
-@contextmanager
-def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def patch(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function until `undo` closes. A later patch by someone else is left in place."""
     original = getattr(owner, name)
-    setattr(owner, name, wrapper := functools.wraps(original)(wrap(original)))
-    try:
-        yield
-    finally:
+    setattr(owner, name, functools.wraps(original)(wrapper))
+
+    @undo.callback
+    def restore() -> None:
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
 
 
-def before_calls(
-    owner: Any, name: str, observe: Callable[[], None]
-) -> AbstractContextManager[None]:
+def before_calls(undo: ExitStack, owner: Any, name: str, observe: Callable[[], None]) -> None:
     """Calls `observe` before each call of a method."""
+    original = getattr(owner, name)
 
-    def observing(original: Callable[..., Any]) -> Callable[..., Any]:
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            observe()
-            return original(*args, **kwargs)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        observe()
+        return original(*args, **kwargs)
 
-        return observed
-
-    return patched(owner, name, observing)
+    patch(undo, owner, name, observed)
 
 
-def after_calls(
-    owner: Any, name: str, observe: Callable[[Any], None]
-) -> AbstractContextManager[None]:
+def after_calls(undo: ExitStack, owner: Any, name: str, observe: Callable[[Any], None]) -> None:
     """Calls `observe` with the instance after each call of a method."""
+    original = getattr(owner, name)
 
-    def observing(original: Callable[..., Any]) -> Callable[..., Any]:
-        def observed(self: object, *args: Any, **kwargs: Any) -> Any:
-            result = original(self, *args, **kwargs)
-            observe(self)
-            return result
+    def observed(self: object, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        observe(self)
+        return result
 
-        return observed
-
-    return patched(owner, name, observing)
+    patch(undo, owner, name, observed)
 
 
 class ImportHook(MetaPathFinder):

@@ -5,16 +5,15 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
 from steplens.core.recording import RecordOptions
-from steplens.record.environment import launcher_rank
+from steplens.record.environment import launcher_rank, log_errors
 from steplens.record.folder import JAX_SUFFIX
 from steplens.record.hooks import before_calls
-from steplens.record.messages import log_errors
 from steplens.record.session import StepListener
 
 # A function that is given none of its own results is the step once it has run this often.
@@ -99,9 +98,8 @@ class JaxProfiler:
                 array.block_until_ready()
         return True
 
-    def span(self, name: str) -> AbstractContextManager[Any]:
-        span: AbstractContextManager[Any] = self._jax.profiler.TraceAnnotation(name)
-        return span
+    def span(self, name: str) -> Any:
+        return self._jax.profiler.TraceAnnotation(name)
 
     def settings(self) -> dict[str, object]:
         devices = self._jax.local_devices()
@@ -163,11 +161,9 @@ class _StepFinder:
         if self._session.is_over or not self._profiler.marks_steps:
             return function(*args, **kwargs)
         is_traced = True
-        is_seeking = self._chosen is None
-        with log_errors("find the steps"):
-            is_traced = (is_seeking or function is self._chosen) and self._before(
-                function, args, kwargs
-            )
+        if self._chosen is None or function is self._chosen:
+            with log_errors("find the steps"):
+                is_traced = self._before(function, args, kwargs)
         result = function(*args, **kwargs)
         if self._chosen is None and not is_traced:
             with log_errors("find the steps"):
@@ -218,7 +214,7 @@ def install_hooks(
 
         return compile_and_watch
 
-    undo.enter_context(before_calls(jax.profiler.StepTraceAnnotation, "__init__", on_marker))
+    before_calls(undo, jax.profiler.StepTraceAnnotation, "__init__", on_marker)
     # However a script came by `start_trace`, that first takes this lock.
     state = sys.modules["jax._src.profiler"]._profile_state
     undo.callback(setattr, state, "lock", state.lock)

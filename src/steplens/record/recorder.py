@@ -12,8 +12,8 @@ from steplens.core.errors import SteplensError, require_choice
 from steplens.core.numbers import Numbers, NumberSet
 from steplens.core.recording import RecordOptions
 from steplens.record import jax_profiler, torch_profiler
+from steplens.record.environment import log_errors
 from steplens.record.hooks import ImportHook
-from steplens.record.messages import log_errors
 from steplens.record.session import Profiler, RecordingSession
 
 FRAMEWORKS: dict[str, tuple[Any, Any]] = {

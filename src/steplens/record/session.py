@@ -13,15 +13,8 @@ from typing import Any, Protocol
 
 from steplens.core.recording import GC_ANNOTATION, RecordOptions
 from steplens.core.units import SECOND, format_time, plural
-from steplens.record.environment import job_settings
-from steplens.record.folder import (
-    FolderClaim,
-    archive_earlier,
-    claim_folder,
-    store_metadata,
-    store_trace,
-)
-from steplens.record.messages import log, log_errors
+from steplens.record import folder
+from steplens.record.environment import job_settings, log, log_errors
 
 _LONG_EXPORT_NS = 10 * SECOND
 
@@ -43,7 +36,7 @@ class Profiler(Protocol):
     def stop(self, scratch: Path) -> Path: ...
     def cancel(self) -> None: ...
     def interrupt(self, act: Callable[[], None]) -> None:
-        """From any thread. Calls `act` soon, where the profiler can be stopped."""
+        """Calls `act` soon, where the profiler can be stopped. Any thread may call this."""
 
     def span(self, name: str) -> AbstractContextManager[Any]: ...
     def settings(self) -> dict[str, object]: ...
@@ -95,7 +88,7 @@ class RecordingSession:
         self._facts: dict[str, Any] | None = None
         self._has_saved = False
         self._runs_ahead = False
-        self._claim: FolderClaim | None = None
+        self._claim: folder.FolderClaim | None = None
 
     def tick(self, profiler: Profiler, steps: int = 1) -> None:
         """Advances the recording by the `steps` that have ended since the last call."""
@@ -129,10 +122,9 @@ class RecordingSession:
 
     def _advance(self, profiler: Profiler) -> bool:
         """Handles the end of one step. Returns True when the recording is finished."""
-        options = self.options
         if self._facts:
             after = self._times["after"]
-            is_done = len(after) >= options.steps
+            is_done = len(after) >= self.options.steps
             after.append(self._now(profiler, drain=is_done or not after))
             if is_done:
                 self._write_facts()
@@ -140,7 +132,7 @@ class RecordingSession:
         if not self._profiler:
             return self._warm_up(profiler)
         during = self._times["during"]
-        if self._ticks >= profiler.warmup_steps + options.steps:
+        if self._ticks >= profiler.warmup_steps + self.options.steps:
             profiler.end_step()
             during.append(self._now(profiler, drain=True))
             self._save()
@@ -162,9 +154,9 @@ class RecordingSession:
         if not is_due:
             return False
         if not self._claim:
-            self._claim = claim_folder(Path(self.options.output), "record", rank, world_size)
+            self._claim = folder.claim_folder(Path(self.options.output), "record", rank, world_size)
             if self._claim.is_first:
-                archive_earlier(self._claim.folder)
+                folder.archive_earlier(self._claim.folder)
         profiler.start(self.options, self._ticks)
         self._profiler = profiler
         self._ticks = 0
@@ -219,14 +211,14 @@ class RecordingSession:
         self._profiler = None
         assert profiler and self._claim
         self._marks.close()
-        (rank, world_size) = profiler.rank_and_world_size()
+        rank, world_size = profiler.rank_and_world_size()
         started = time.perf_counter_ns()
         path = self._claim.folder / f"rank{rank}{profiler.suffix}"
         with tempfile.TemporaryDirectory() as scratch:
             trace = profiler.stop(Path(scratch))
             if not self._has_saved:
-                archive_earlier(path.parent, str(rank))
-            store_trace(trace, path)
+                folder.archive_earlier(path.parent, str(rank))
+            folder.store_trace(trace, path)
             self._has_saved = True
         export_ns = time.perf_counter_ns() - started
         steps = max(self._ticks - profiler.warmup_steps, 0)
@@ -250,7 +242,7 @@ class RecordingSession:
             figures["profiled_step_ns"] = statistics.median_low(lengths["during"])
             # Noise makes some steps slow, and a profiler's overhead all of them.
             figures["quickest_profiled_step_ns"] = min(lengths["during"])
-        store_metadata(self._claim.folder, self._facts | figures)
+        folder.store_metadata(self._claim.folder, self._facts | figures)
 
     def _lengths(self, times: list[int]) -> list[int]:
         """Each step of a stretch, or only their mean if the times inside it are of launches."""

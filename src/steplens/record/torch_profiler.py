@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from threading import get_ident
 from typing import Any
@@ -12,7 +12,7 @@ from steplens.core.recording import RecordOptions
 from steplens.record.environment import launcher_rank
 from steplens.record.folder import TORCH_SUFFIX
 from steplens.record.hooks import CallCycle, after_calls, before_calls
-from steplens.record.session import StepListener
+from steplens.record.session import Profiler, StepListener
 
 
 def active_device(cuda: Any) -> int:
@@ -43,7 +43,7 @@ class TorchProfiler:
 
     def start(self, options: RecordOptions, first_step: int) -> None:
         torch = self._torch
-        profiler = self._torch.profiler
+        profiler = torch.profiler
         if torch.autograd._profiler_enabled():
             raise RuntimeError("the job runs a profiler of its own")
         extras = {}
@@ -94,8 +94,7 @@ class TorchProfiler:
         # The profiler itself waits only for the current device, which need not be the job's.
         self.drain()
         profile = self._profile
-        self._profile = None
-        profile.stop()
+        self.cancel()
         profile.export_chrome_trace(str(trace := scratch / "trace.json"))
         return trace
 
@@ -122,9 +121,8 @@ class TorchProfiler:
         hook = torch.utils.hooks.RemovableHandle(hooks)
         hooks[hook.id] = before_module
 
-    def span(self, name: str) -> AbstractContextManager[Any]:
-        span: AbstractContextManager[Any] = self._torch.profiler.record_function(name)
-        return span
+    def span(self, name: str) -> Any:
+        return self._torch.profiler.record_function(name)
 
     def settings(self) -> dict[str, object]:
         torch = self._torch
@@ -138,10 +136,8 @@ class TorchProfiler:
             "deterministic": torch.are_deterministic_algorithms_enabled,
         }
         if torch.cuda.is_initialized():
-            readers |= {
-                "gpu": torch.cuda.get_device_name,
-                "cudnn_version": torch.backends.cudnn.version,
-            }
+            readers["gpu"] = torch.cuda.get_device_name
+            readers["cudnn_version"] = torch.backends.cudnn.version
         found = {}
         for name, read in readers.items():
             with suppress(Exception):
@@ -152,23 +148,18 @@ class TorchProfiler:
 def install_hooks(
     session: StepListener, profiler: TorchProfiler, undo: ExitStack, is_early: bool
 ) -> None:
-    """A step ends with its optimizer's. With none, the next batch or the model's call ends one.
+    """Reports a step to `session` whenever the script's optimizers have stepped.
 
-    That there is none can be known only if this `is_early`: before the script has begun.
+    Without an optimizer, the next batch or the model's call ends a step. That there is none can be
+    known only if this `is_early`: before the script has begun.
     """
     torch: Any = sys.modules["torch"]
     optimizers = CallCycle()
-    models = CallCycle()
-    batches: list[bool] = []
     fallbacks = undo.enter_context(ExitStack())
     calls = undo.enter_context(ExitStack())
 
     is_compiling = torch.compiler.is_dynamo_compiling
-    has_optimizer = False
-
-    def on_model(model: object) -> None:
-        if not session.is_over and (ended := models.record_call(id(model))):
-            session.tick(profiler, ended)
+    has_optimizer = has_batch = False
 
     def on_update(optimizer: object, *_: object) -> None:
         nonlocal has_optimizer
@@ -186,17 +177,18 @@ def install_hooks(
         if not session.is_over and (ended := optimizers.record_call(key)):
             session.tick(profiler, ended)
 
-    graphs = _GraphedUpdates(torch.cuda.CUDAGraph, on_update_key, undo)
+    graphs = _GraphedUpdates(on_update_key, undo)
 
     def without_fallbacks(*_: object) -> None:
         fallbacks.close()
         calls.close()
 
     def on_batch(*_: object) -> None:
+        nonlocal has_batch
         calls.close()
-        if batches and not session.is_over:
+        if has_batch and not session.is_over:
             session.tick(profiler)
-        batches[:] = [True]
+        has_batch = True
 
     def on_other_profiler(*_: object) -> None:
         if not profiler.is_starting:
@@ -204,18 +196,15 @@ def install_hooks(
 
     hooks = sys.modules["torch.optim.optimizer"]
     undo.callback(hooks.register_optimizer_step_post_hook(on_update).remove)
-    # One that was made earlier, or the older kind, is heard of only when it starts.
-    for owner, name in (
-        (torch.profiler.profile, "__init__"),
-        (torch.autograd.profiler.profile, "_prepare_trace"),
-        (torch.autograd.profiler.emit_nvtx, "__enter__"),
-    ):
-        undo.enter_context(before_calls(owner, name, on_other_profiler))
+    before_calls(undo, torch.profiler.profile, "__init__", on_other_profiler)
+    # A profiler that was made earlier, or one of the older kind, is noticed only when it starts.
+    before_calls(undo, torch.autograd.profiler.profile, "_prepare_trace", on_other_profiler)
+    before_calls(undo, torch.autograd.profiler.emit_nvtx, "__enter__", on_other_profiler)
     if is_early:
-        undo.enter_context(before_calls(torch.optim.Optimizer, "__init__", without_fallbacks))
+        before_calls(undo, torch.optim.Optimizer, "__init__", without_fallbacks)
         iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-        fallbacks.enter_context(before_calls(iterator, "__next__", on_batch))
-        _hook_models(torch, on_model, calls, session)
+        before_calls(fallbacks, iterator, "__next__", on_batch)
+        _hook_models(torch, session, profiler, calls)
 
 
 def _update_key(optimizer: Any) -> Hashable:
@@ -229,10 +218,7 @@ def _update_key(optimizer: Any) -> Hashable:
 class _GraphedUpdates:
     """An update that was captured in a CUDA graph happens whenever that graph is replayed."""
 
-    def __init__(
-        self, graph_type: type, on_update_key: Callable[[Hashable], None], undo: ExitStack
-    ):
-        self._graph_type = graph_type
+    def __init__(self, on_update_key: Callable[[Hashable], None], undo: ExitStack) -> None:
         self._on_update_key = on_update_key
         self._undo = undo
         self._capturing: list[Hashable] = []
@@ -251,13 +237,14 @@ class _GraphedUpdates:
                 for key in keys.get(graph, ()):
                     self._on_update_key(key)
 
-            self._undo.enter_context(after_calls(self._graph_type, "capture_end", on_captured))
-            self._undo.enter_context(after_calls(self._graph_type, "replay", on_replayed))
+            graph_type = sys.modules["torch"].cuda.CUDAGraph
+            after_calls(self._undo, graph_type, "capture_end", on_captured)
+            after_calls(self._undo, graph_type, "replay", on_replayed)
 
 
-def _hook_models(
-    torch: Any, on_call: Callable[[object], None], undo: ExitStack, session: StepListener
-) -> None:
+def _hook_models(torch: Any, session: StepListener, profiler: Profiler, undo: ExitStack) -> None:
+    """Finds steps from the calls of outermost modules."""
+    models = CallCycle()
     depth = [0]
 
     def before(*_: object) -> None:
@@ -267,8 +254,8 @@ def _hook_models(
     def after(model: object, *_: object) -> None:
         if not torch.compiler.is_compiling():
             depth[0] = max(depth[0] - 1, 0)
-            if not depth[0]:
-                on_call(model)
+            if not (depth[0] or session.is_over) and (ended := models.record_call(id(model))):
+                session.tick(profiler, ended)
             if session.is_over:
                 undo.close()
 

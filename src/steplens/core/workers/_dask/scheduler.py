@@ -77,9 +77,8 @@ class DaskScheduler:
             polled_at = time.monotonic()
             while unsent or not batch.is_done:
                 with self._connection_errors():
-                    unassigned = (
-                        keys[i] for i in unsent if self._assigned.get(keys[i]) not in workers
-                    )
+                    wanted = (keys[index] for index in unsent)
+                    unassigned = (key for key in wanted if self._assigned.get(key) not in workers)
                     self._assigned |= tasks.assign_workers(unassigned, workers)
                     for index in unsent:
                         batch.send(index, self._assigned[keys[index]])
@@ -189,9 +188,8 @@ class _TaskBatch:
                 futures.append(self._done.get_nowait())
         futures = [future for future in futures if future.key in self.running]
         for future in futures:
-            if future.status == "error" and not isinstance(
-                future.exception(), distributed.KilledWorker
-            ):
+            has_failed = future.status == "error"
+            if has_failed and not isinstance(future.exception(), distributed.KilledWorker):
                 future.result()
         found = self._fetch([future for future in futures if future.status == "finished"])
         outcomes = []
@@ -242,12 +240,9 @@ def _connect_client(address: str) -> Any:
             return distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         cause = "no answer" if isinstance(error, OSError) else str(error).partition("\n")[0][:120]
-        raise SteplensError(
-            redact(
-                f"cannot reach a Dask scheduler at {address} ({cause}); check that it runs, and "
-                "write it as tcp://HOST:8786"
-            )
-        ) from None
+        problem = f"cannot reach a Dask scheduler at {address} ({cause})"
+        advice = "check that it runs, and write it as tcp://HOST:8786"
+        raise SteplensError(redact(f"{problem}; {advice}")) from None
 
 
 def _probe(address: str) -> None:
