@@ -7,19 +7,15 @@ from itertools import count
 from steplens.core import limits
 from steplens.core.errors import LimitError, SteplensError
 from steplens.core.notes import Note, Notes
-from steplens.readers import monitor_log
-from steplens.readers.archives import Document
+from steplens.readers import monitor_log, nsight_systems, paddlepaddle
 from steplens.readers.builder.capture import RawCapture
 from steplens.readers.chrome import reader as chrome
 from steplens.readers.dumps import flight_recorder, pickles
-from steplens.readers.nsight import reader as nsight
-from steplens.readers.paddle import proto as paddle_proto
-from steplens.readers.paddle import text as paddle_json
 from steplens.readers.reader import HEAD_BYTES, Encoding, Reader, ReaderInput
 from steplens.readers.resolve.capture import resolve_capture
 from steplens.readers.rules import TraceRules
-from steplens.readers.scan.document import find_next_trace
-from steplens.readers.streams import Stream, decode_to_utf8
+from steplens.readers.scan.trace import find_next_trace
+from steplens.readers.streams import Document, Stream, decode_to_utf8
 from steplens.readers.unsupported import refuse_unsupported
 from steplens.readers.xplane import proto as xplane
 from steplens.store.capture import Capture
@@ -27,12 +23,12 @@ from steplens.store.capture import Capture
 # The first that recognizes a document reads it, binary formats before text. What none recognizes
 # goes to `chrome.READER`, because a Chrome trace may hold megabytes of metadata before its events.
 READERS = [
-    nsight.READER,
+    nsight_systems.READER,
     xplane.READER,
-    paddle_proto.READER,
+    paddlepaddle.PROTO_READER,
     pickles.READER,
     monitor_log.READER,
-    paddle_json.READER,
+    paddlepaddle.JSON_READER,
     flight_recorder.READER,
 ]
 

@@ -102,10 +102,8 @@ def _parse_operation(text: str, path: Path) -> str:
     for operation in OPERATIONS:
         if operation.replace("_", "") == letters:
             return operation
-    raise SteplensError(
-        f"{path}: `operation` is {text!r}; leave it out, or use one of "
-        f"{', '.join(sorted(OPERATIONS))}"
-    )
+    choices = ", ".join(sorted(OPERATIONS))
+    raise SteplensError(f"{path}: `operation` is {text!r}; leave it out, or use one of {choices}")
 
 
 def _compile_regex(pattern: str) -> re.Pattern[str] | None:

@@ -13,12 +13,10 @@ _USE_ASCEND = "pass the trace_view.json that the profiler writes"
 _USE_NSIGHT = "pass the .nsys-rep, or run `nsys export --type sqlite` on it"
 _USE_KINETO = "pass the trace of torch.profiler that was recorded with it"
 
-_HEADING = rb"(?=[^\n{]*%s)"
-
 
 def _csv_signature(*columns: str) -> bytes:
     """A pattern for a first line that has all these headings."""
-    return b"".join(_HEADING % re.escape(column.encode()) for column in columns)
+    return b"".join(rb"(?=[^\n{]*%s)" % re.escape(column.encode()) for column in columns)
 
 
 def _json_signature(*keys: str) -> bytes:

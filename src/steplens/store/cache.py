@@ -1,31 +1,46 @@
 """The cache, through which each file is parsed once.
 
-An entry is named by a digest of everything that its content depends on, so it is never stale.
+An entry is named by a digest of everything that its content depends on, so it is never stale. It
+holds raw columns that map straight into NumPy, and then an index:
+
+    column | column | ... | index (msgpack) | index size, index checksum
+
+Nothing else reads this format, and every change to the code starts a new cache, so it can change.
 """
 
 import hashlib
+import mmap
 import os
 import re
 import shutil
+import struct
 import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
+import msgspec
+import numpy as np
 import platformdirs
+from isal.isal_zlib import crc32
 
 from steplens.core.errors import SteplensError, os_reason
 from steplens.core.notes import Note
 from steplens.core.units import parse_bytes
 from steplens.fs import disk
-from steplens.store import packfile
-from steplens.store.capture import Capture, Tables
+from steplens.store.capture import ALL_TABLE_TYPES, Capture, CaptureInfo, Tables
+from steplens.store.columns import TEXT, Table, Text
 from steplens.store.dataset import StoredCapture
+from steplens.store.schema import NameColumn, NameIndex, NameTraits
+
+_TRAILER = struct.Struct("<QI")
+_ALIGNMENT = 64
+_CHECKSUM_CHUNK_BYTES = 120 * 1024
 
 Parse: TypeAlias = Callable[[], Iterable[Capture | Note]]
 """Reads a file. Failures of the file itself are `SteplensError`s, never `OSError`s."""
@@ -36,6 +51,109 @@ _SUFFIX = ".steplens-cache"
 _ENTRY_NAME = re.compile(r"\.?[0-9a-f]{40}\.steplens-cache(\.(?P<token>\w+)\.partial)?")
 _ABANDONED_AFTER_S = 3600
 _SAMPLE_BYTES = 64 * 1024
+
+
+class DamagedError(Exception):
+    """The file is not what was written."""
+
+
+class PackedCapture(msgspec.Struct):
+    """Where one capture lies in the file."""
+
+    info: CaptureInfo
+    start: int
+    end: int
+    checksum: int
+    blobs: list[tuple[int, int]]
+
+
+class PackIndex(msgspec.Struct):
+    captures: list[PackedCapture]
+    notes: list[Note]
+
+
+def write_entry(file: IO[bytes], contents: Iterable[Capture | Note]) -> PackIndex:
+    """Writes each capture as it arrives, so that an archive is never in memory whole."""
+    index = PackIndex([], [])
+    for item in contents:
+        if isinstance(item, Note):
+            index.notes.append(item)
+        else:
+            index.captures.append(_write_capture(file, item))
+        del item
+    encoded = msgspec.msgpack.encode(index)
+    file.write(encoded + _TRAILER.pack(len(encoded), crc32(encoded)))
+    return index
+
+
+def _write_capture(file: IO[bytes], capture: Capture) -> PackedCapture:
+    start = file.tell()
+    checksum = 0
+    blobs = []
+    for table in (capture.tables.by_name() | capture.tables.name_tables()).values():
+        for piece in _encode_columns(table):
+            blobs.append((file.tell(), len(piece)))
+            for data in (piece, bytes(-len(piece) % _ALIGNMENT)):
+                file.write(data)
+                checksum = crc32(data, checksum)
+    return PackedCapture(capture.info, start, file.tell(), checksum, blobs)
+
+
+def _encode_columns(table: Table) -> Iterator[memoryview]:
+    """Each column's array, and after that of a text column its distinct values."""
+    for name, type_ in table.types().items():
+        values = getattr(table, name)
+        array = np.ascontiguousarray(values.codes if type_ is TEXT else values, type_.dtype)
+        yield array.view(np.uint8).data
+        if type_ is TEXT:
+            # These are the values of `events.name`, which can be large.
+            is_shared = isinstance(table, NameTraits) and name == "name"
+            yield memoryview(msgspec.msgpack.encode([] if is_shared else values.values))
+
+
+def _read_index(path: Path) -> PackIndex:
+    with _open_mapped(path) as (_, view):
+        size, checksum = _TRAILER.unpack(view[-_TRAILER.size :])
+        encoded = view[max(0, len(view) - _TRAILER.size - size) : -_TRAILER.size]
+    if not size or crc32(encoded) != checksum:
+        raise DamagedError
+    return msgspec.msgpack.decode(encoded, type=PackIndex)
+
+
+def _map_tables(path: Path, packed: PackedCapture) -> Tables:
+    """Maps one capture's tables into memory, after checking that they are what was written."""
+    with _open_mapped(path) as (file, view):
+        # Read, not mapped, so that columns which nobody uses never count as this process's memory.
+        checksum = 0
+        for offset in range(file.seek(packed.start), packed.end, _CHECKSUM_CHUNK_BYTES):
+            checksum = crc32(file.read(min(_CHECKSUM_CHUNK_BYTES, packed.end - offset)), checksum)
+    if checksum != packed.checksum:
+        raise DamagedError
+    blobs = (view[start : start + size] for start, size in packed.blobs)
+    tables: dict[str, Any] = {}
+    for table, table_type in ALL_TABLE_TYPES.items():
+        columns: dict[str, Any] = {}
+        for name, type_ in table_type.types().items():
+            columns[name] = np.frombuffer(next(blobs), type_.dtype)
+            if type_ is TEXT:
+                columns[name] = Text(columns[name], msgspec.msgpack.decode(next(blobs)))
+        tables[table] = table_type(**columns)
+    text = tables["events"].name
+    names = tables.pop("names")
+    names = replace(names, name=Text(names.name.codes, text.values))
+    index = NameIndex(partial(tuple, (names, tables.pop("compiled_kernels"))))
+    tables["events"] = replace(tables["events"], name=NameColumn(text.codes, text.values, index))
+    return Tables(**tables)
+
+
+@contextmanager
+def _open_mapped(path: Path) -> Iterator[tuple[IO[bytes], memoryview]]:
+    """The file, and a mapping of it that outlives the block."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            yield file, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError, struct.error) as error:
+        raise DamagedError from error
 
 
 @dataclass(frozen=True)
@@ -116,10 +234,10 @@ class Cache:
     def fetch(self, entry: Path, parse: Parse, reparse: Parse) -> CachedFile:
         """The cached result of `parse`. `reparse` rebuilds an entry that is later damaged."""
         try:
-            index = packfile.read_index(entry)
+            index = _read_index(entry)
             with suppress(OSError):
                 entry.touch()
-        except packfile.DamagedError:
+        except DamagedError:
             try:
                 index = self.write(entry, parse)
             except OSError as error:
@@ -152,9 +270,9 @@ class Cache:
                     path.unlink()
                     excess -= size
 
-    def write(self, entry: Path, parse: Parse) -> packfile.PackIndex:
+    def write(self, entry: Path, parse: Parse) -> PackIndex:
         with self._open_for_writing(entry) as file:
-            return packfile.write(file, parse())
+            return write_entry(file, parse())
 
     @contextmanager
     def _open_for_writing(self, entry: Path) -> Iterator[IO[bytes]]:
@@ -162,13 +280,11 @@ class Cache:
         with disk.new_file(entry, is_durable=False, mode=0o600) as file:
             yield file
 
-    def _load(
-        self, entry: Path, packed: packfile.PackedCapture, position: int, parse: Parse
-    ) -> Tables:
-        with suppress(packfile.DamagedError):
-            return packfile.read_tables(entry, packed)
-        with suppress(OSError, packfile.DamagedError):
-            return packfile.read_tables(entry, self.write(entry, parse).captures[position])
+    def _load(self, entry: Path, packed: PackedCapture, position: int, parse: Parse) -> Tables:
+        with suppress(DamagedError):
+            return _map_tables(entry, packed)
+        with suppress(OSError, DamagedError):
+            return _map_tables(entry, self.write(entry, parse).captures[position])
         return [item for item in parse() if isinstance(item, Capture)][position].tables
 
     def _without_cache(self, parse: Parse, error: OSError) -> CachedFile:

@@ -13,18 +13,9 @@ from typing import Any
 import numpy as np
 
 from steplens.core.arrays import MISSING, Ints, group_ids, row_blocks, take_or
+from steplens.store import schema
 from steplens.store.columns import Text
-from steplens.store.schema import (
-    DEVICE_WORK,
-    FRAMES,
-    KERNELS,
-    RUNTIME_CALLS,
-    Args,
-    CompiledKernels,
-    Events,
-    Kind,
-    NameTraits,
-)
+from steplens.store.schema import Args, CompiledKernels, Events, Kind, NameTraits
 from steplens.taxonomy import kernels
 from steplens.taxonomy.tags import Scope, Tag
 
@@ -34,9 +25,9 @@ _SCOPE_KINDS = {
         *(Kind.STEP, Kind.LOADER, Kind.ANNOTATION),
         *(Kind.SPAN, Kind.HOST_COLLECTIVE, Kind.PROFILER),
     ),
-    Scope.CALL: RUNTIME_CALLS,
-    Scope.FRAME: FRAMES,
-    Scope.KERNEL: KERNELS,
+    Scope.CALL: schema.RUNTIME_CALLS,
+    Scope.FRAME: schema.FRAMES,
+    Scope.KERNEL: schema.KERNELS,
     Scope.COPY: (Kind.COPY, Kind.MEMSET),
 }
 # The ranks of a job have the same names, so the results for so many are kept between captures.
@@ -48,7 +39,7 @@ def classify(events: Events, args: Args) -> tuple[NameTraits, CompiledKernels]:
     """What the names of these events mean, with a row for each of `events.name.values`."""
     values = events.name.values
     # On a CPU, XLA states the costs of ops as it does those of kernels elsewhere.
-    is_kernel = events.is_kind(*DEVICE_WORK)
+    is_kernel = events.is_kind(*schema.DEVICE_WORK)
     if (args.flops >= 0).any():
         is_kernel |= take_or(args.flops, events.args, MISSING) >= 0
     rows = np.flatnonzero(is_kernel)
@@ -111,12 +102,9 @@ def _describe_kernel(name: str) -> dict[str, Any]:
 def _compiled_kernels(events: Events, args: Args, rows: Ints) -> CompiledKernels:
     rows = rows[args.op.take(events.args[rows]).codes >= 0]
     rows = rows[group_ids(events.name.codes[rows], events.args[rows])[1]]
-    keys = zip(
-        events.name.take(rows).tolist(),
-        args.op.take(events.args[rows]).tolist(),
-        args.hlo_categories(events.args[rows]).tolist(),
-        strict=True,
-    )
+    arg_rows = events.args[rows]
+    columns = (events.name.take(rows), args.op.take(arg_rows), args.hlo_categories(arg_rows))
+    keys = zip(*(column.tolist() for column in columns), strict=True)
     return CompiledKernels.of(
         [
             {"name": name, "op": op, "category": category}

@@ -4,8 +4,6 @@ Python frames and host spans form two separate trees, because they cross each ot
 annotation starts inside `__enter__` and outlives it.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, equal_runs, take_or
@@ -37,11 +35,6 @@ def event_order(track: Ints, start: Ints, duration: Ints, kind: Ints) -> Ints:
     rows = order[tied]
     order[tied] = rows[np.lexsort((kind[rows], -duration[rows], key[tied]))]
     return order
-
-
-def track_slices(events: Events) -> Iterator[slice]:
-    """The rows of each track."""
-    return equal_runs(events.track)
 
 
 def portable_parents(track: Ints, start: Ints, end: Ints, slack: int) -> Ints:
@@ -87,7 +80,7 @@ def nest(events: Events) -> None:
 
 def _find_frames(events: Events) -> None:
     is_frame = events.is_kind(*FRAMES)
-    for track in track_slices(events):
+    for track in equal_runs(events.track):
         if is_frame[track].any():
             frames = np.flatnonzero(is_frame[track]) + track.start
             inside = among(events.kind[track], *HOST_SPANS, Kind.ALLOCATION)
@@ -101,7 +94,7 @@ def enclosing(events: Events, candidates: Flags, track: Ints, time: Ints) -> Int
     found = np.full(len(time), NONE)
     by_track = np.argsort(track, kind="stable")
     sorted_tracks = track[by_track]
-    for rows in track_slices(events):
+    for rows in equal_runs(events.track):
         first, last = np.searchsorted(sorted_tracks, events.track[rows.start] + np.arange(2))
         if first < last:
             queries = by_track[first:last]

@@ -1,4 +1,4 @@
-"""Which kernels move data between devices, and with which operation.
+"""Which kernels move data between devices, with which operation, and in which kind of group.
 
 A kernel is judged by its function's name and namespace alone. Template and parameter types say
 nothing about its job: a local copy may well take an `ncclDevComm`.
@@ -6,6 +6,20 @@ nothing about its job: a local copy may well take an `ncclDevComm`.
 
 import re
 from typing import NamedTuple
+
+# No rank leaves one of these before all ranks have entered it.
+SYNCHRONIZING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+POINT_TO_POINT = ("send", "recv", "send_recv")
+GLOO_PREFIX = "gloo:"
+
+# The words with which DeviceMesh and Megatron describe their groups. The first that fits decides.
+_ROLE_WORDS = {
+    "dp": "dp|fsdp|hsdp|ddp|data|replicate|shard|batch",
+    "pp": "pp|pipe|pipeline",
+    "tp": "tp|tensor",
+    "ep": "ep|expert",
+    "cp": "cp|context",
+}
 
 # Longer names first: `all_reduce` also contains `reduce`.
 OPERATIONS = (
@@ -23,20 +37,6 @@ HOST_TRANSFER_OPS = ("c10d::send", "c10d::recv_")
 # Host spans that show that a collective was launched.
 HOST_LAUNCH_PREFIXES = ("nccl:", "c10d::")
 
-
-class KernelPattern(NamedTuple):
-    """Regular expressions that are searched for in a kernel's lower-case function and namespace."""
-
-    function: str
-    operation: str | None = None
-    """None if the function's name gives the operation, or if it is unknown."""
-    namespace: str = ""
-
-
-class Communication(NamedTuple):
-    operation: str | None
-
-
 # These stay on one device or mainly compute, although they match a pattern below.
 LOCAL_KERNELS = (
     # Inductor and XLA name a fused kernel after the ops around it, and XLA numbers its ops.
@@ -51,6 +51,47 @@ LOCAL_KERNELS = (
 )
 
 _EXPERT_LIBRARIES = r"deep_ep|dpsk::ep|hybrid_ep|nccl_ep|uccl|pplx|internode|intranode"
+
+_LOCAL = re.compile("|".join(LOCAL_KERNELS))
+
+# XLA's opcodes, and the JAX primitives after which it names instructions.
+_HLO_COLLECTIVE = re.compile(
+    r"all-reduce-scatter|all-reduce|all-gather|reduce-scatter|all-to-all"
+    r"|collective-[a-z]+|^(send|recv)\b"
+    r"|^(psum_scatter|psum|pmax|pmin|ppermute|all_gather|(ragged_)?all_to_all|reduce_scatter)"
+    r"(?=(_invariant)?\.\d)"
+)
+_HLO_OPERATIONS = {
+    "all-reduce-scatter": "reduce_scatter",
+    "psum_scatter": "reduce_scatter",
+    "psum": "all_reduce",
+    "pmax": "all_reduce",
+    "pmin": "all_reduce",
+    "ppermute": "send_recv",
+    "collective-permute": "send_recv",
+}
+
+
+def role_in_description(description: str) -> str | None:
+    """The parallelism that a description names: `mesh_dp_shard` gives `dp`."""
+    for role, words in _ROLE_WORDS.items():
+        if re.search(rf"(^|_)({words})(_|$)", description.lower()):
+            return role
+    return None
+
+
+class KernelPattern(NamedTuple):
+    """Regular expressions that are searched for in a kernel's lower-case function and namespace."""
+
+    function: str
+    operation: str | None = None
+    """None if the function's name gives the operation, or if it is unknown."""
+    namespace: str = ""
+
+
+class Communication(NamedTuple):
+    operation: str | None
+
 
 # The first that matches decides.
 COMMUNICATION_KERNELS = (
@@ -98,8 +139,6 @@ COMMUNICATION_KERNELS = (
     KernelPattern(r"all2all|all_?to_?all|(?<![\da-f])a2a|(?<=moe)a2a", "all_to_all"),
     KernelPattern(r"(?<!sm)all_?(reduce|gather)|reduce_?scatter"),
 )
-
-_LOCAL = re.compile("|".join(LOCAL_KERNELS))
 _COMPILED = [
     (re.compile(each.function), re.compile(each.namespace), each.operation)
     for each in COMMUNICATION_KERNELS
@@ -108,23 +147,6 @@ _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::")
 _ARGUMENTS = re.compile(r"[<(]")
 _MANGLED = re.compile(r"_Z(?:TS)?Z*N?")
 _MANGLED_LENGTH = re.compile(r"L?(\d{1,3})")
-
-# XLA's opcodes, and the JAX primitives after which it names instructions.
-_HLO_COLLECTIVE = re.compile(
-    r"all-reduce-scatter|all-reduce|all-gather|reduce-scatter|all-to-all"
-    r"|collective-[a-z]+|^(send|recv)\b"
-    r"|^(psum_scatter|psum|pmax|pmin|ppermute|all_gather|(ragged_)?all_to_all|reduce_scatter)"
-    r"(?=(_invariant)?\.\d)"
-)
-_HLO_OPERATIONS = {
-    "all-reduce-scatter": "reduce_scatter",
-    "psum_scatter": "reduce_scatter",
-    "psum": "all_reduce",
-    "pmax": "all_reduce",
-    "pmin": "all_reduce",
-    "ppermute": "send_recv",
-    "collective-permute": "send_recv",
-}
 
 
 def kernel_communication(name: str) -> Communication | None:

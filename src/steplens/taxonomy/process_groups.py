@@ -1,25 +1,7 @@
-"""What a process group's description and a collective's operation say about them."""
+from steplens.taxonomy.communication import GLOO_PREFIX as GLOO_PREFIX  # FORWARD  # noqa: E501, RUF100  # fmt: skip  # isort: skip
 
-import re
+from steplens.taxonomy.communication import POINT_TO_POINT as POINT_TO_POINT  # FORWARD  # noqa: E501, RUF100  # fmt: skip  # isort: skip
 
-# No rank leaves one of these before all ranks have entered it.
-SYNCHRONIZING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
-POINT_TO_POINT = ("send", "recv", "send_recv")
-GLOO_PREFIX = "gloo:"
+from steplens.taxonomy.communication import SYNCHRONIZING as SYNCHRONIZING  # FORWARD  # noqa: E501, RUF100  # fmt: skip  # isort: skip
 
-# The words with which DeviceMesh and Megatron describe their groups. The first that fits decides.
-_ROLE_WORDS = {
-    "dp": "dp|fsdp|hsdp|ddp|data|replicate|shard|batch",
-    "pp": "pp|pipe|pipeline",
-    "tp": "tp|tensor",
-    "ep": "ep|expert",
-    "cp": "cp|context",
-}
-
-
-def role_in_description(description: str) -> str | None:
-    """The parallelism that a description names: `mesh_dp_shard` gives `dp`."""
-    for role, words in _ROLE_WORDS.items():
-        if re.search(rf"(^|_)({words})(_|$)", description.lower()):
-            return role
-    return None
+from steplens.taxonomy.communication import role_in_description as role_in_description  # FORWARD  # noqa: E501, RUF100  # fmt: skip  # isort: skip

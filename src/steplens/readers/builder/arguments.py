@@ -156,15 +156,15 @@ def args_table(texts: Sequence[str]) -> Args:
         scalars=_list_column(row.scalars for row in rows),
         stack=Text.of(_reverse_stack(row.stack) if row.stack else None for row in rows),
         op=Text.of(row.op if isinstance(row.op, str) else None for row in rows),
-        flops=_count_column(row.flops for row in rows),
-        bytes=_count_column(row.size for row in rows),
+        flops=count_column(row.flops for row in rows),
+        bytes=count_column(row.size for row in rows),
         grid=_list_column(row.grid for row in rows),
         block=_list_column(row.block for row in rows),
         occupancy=np.array([np.nan if row.percent is None else _occupancy(row) for row in rows]),
     )
 
 
-def _count_column(values: Iterable[object]) -> Ints:
+def count_column(values: Iterable[object]) -> Ints:
     return np.array([MISSING if n is None else n for n in map(whole_number, values)], np.int64)
 
 

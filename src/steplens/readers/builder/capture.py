@@ -16,13 +16,12 @@ import numpy as np
 from steplens.core.arrays import MISSING, NONE, Ints
 from steplens.core.notes import Notes
 from steplens.readers.builder.arguments import KEY_CODES
-from steplens.readers.builder.exported import ExportedCapture
-from steplens.readers.builder.metadata import CaptureMetadata
+from steplens.readers.builder.metadata import CaptureMetadata, ExportedCapture
 from steplens.readers.rows import ColumnBuffers, EventRows
 from steplens.readers.scan.fields import TrackNames, track_name
 from steplens.store.columns import Text
 from steplens.store.schema import DEVICE_WORK, POINTS, Kind
-from steplens.taxonomy.accelerators import CATEGORY_PREFIXES
+from steplens.taxonomy.platforms import CATEGORY_PREFIXES
 
 # Events of these kinds lie on a device's stream. All others lie on a host thread.
 DEVICE_KINDS = (*DEVICE_WORK, Kind.DEVICE_ANNOTATION, Kind.SYNC)

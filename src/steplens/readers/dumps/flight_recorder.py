@@ -19,7 +19,7 @@ from steplens.readers.reader import Encoding, Reader, ReaderInput
 from steplens.readers.scan.fields import rank_list
 from steplens.store.capture import FLIGHT_RECORD
 from steplens.store.schema import Kind
-from steplens.taxonomy.process_groups import GLOO_PREFIX
+from steplens.taxonomy.communication import GLOO_PREFIX
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Number = Annotated[int, msgspec.Meta(ge=-1, le=2**62)]
@@ -161,13 +161,12 @@ def _statuses(dump: _FlightDump) -> list[GroupStatus]:
 
 def _settle_states(dump: _FlightDump) -> list[_FlightEntry]:
     """The entries, with the state `completed` for exactly those that ended well."""
-    entries = dump.entries
     has_events = any(
         entry.state != "scheduled" or entry.profiling_name.startswith(_WITH_EVENTS)
-        for entry in entries
+        for entry in dump.entries
     )
-    deadline = min(filter(None, map(_missed_deadline, entries)), default=math.inf)
-    for entry in entries:
+    deadline = min(filter(None, map(_missed_deadline, dump.entries)), default=math.inf)
+    for entry in dump.entries:
         if entry.retired and (not has_events or entry.profiling_name.startswith(GLOO_PREFIX)):
             entry.state = "completed"
         elif entry.state == "completed" and (entry.time_discovered_completed_ns or 0) >= deadline:

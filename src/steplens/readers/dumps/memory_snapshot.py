@@ -10,19 +10,11 @@ import numpy as np
 from steplens.core.arrays import NONE, Ints
 from steplens.core.errors import LimitError, SteplensError
 from steplens.core.notes import Notes, valid_utf8
+from steplens.readers.builder import capture
 from steplens.readers.builder.arguments import Arg, memory_device_args
-from steplens.readers.builder.capture import (
-    ALLOCATOR_STATE_NAME,
-    OUT_OF_MEMORY_NAME,
-    CaptureBuilder,
-    EventType,
-    RawCapture,
-    TimedEvent,
-    TrackId,
-    sparse_values,
-)
+from steplens.readers.builder.capture import CaptureBuilder, EventType, RawCapture, TrackId
 from steplens.readers.dumps.stacks import StackTable, infer_phases_and_steps
-from steplens.readers.steps.table import require_few_devices
+from steplens.readers.resolve.steps import require_few_devices
 from steplens.store.capture import MEMORY_SNAPSHOT
 from steplens.store.schema import DEVICE_FREE_ARG, EXPANDABLE_ARG, POOLED_FREE_ARG, Kind
 
@@ -218,14 +210,14 @@ def _add_device(
     used, type_index = np.unique(stack, return_inverse=True)
     # This format's allocations have no category.
     types = [EventType.allocation(device_args | _stack_args(stacks, n), "") for n in used.tolist()]
-    values = sparse_values(columns)
+    values = capture.sparse_values(columns)
     builder.add_columns(_TRACK, time, np.zeros_like(time), types, type_index, values)
 
     states = []
     free_args = _free_memory(segments) if segments else {}
     if segments:
         final = device_args | {Arg.ALLOCATED: live_bytes, Arg.RESERVED: reserved_bytes} | free_args
-        states.append((bounds[1], 0, EventType(Kind.INSTANT, ALLOCATOR_STATE_NAME, final)))
+        states.append((bounds[1], 0, EventType(Kind.INSTANT, capture.ALLOCATOR_STATE_NAME, final)))
     last_change = np.flatnonzero(history.action != _FAIL).max(initial=NONE)
     failures = np.flatnonzero(history.action == _FAIL).tolist()
     for row, device_free in zip(failures, history.device_free, strict=True):
@@ -234,7 +226,7 @@ def _add_device(
         args |= {} if device_free is None else {DEVICE_FREE_ARG: device_free}
         # The segments are those of the failure only if nothing has changed since.
         args |= free_args if row > last_change else {}
-        failure = EventType(Kind.INSTANT, OUT_OF_MEMORY_NAME, args)
+        failure = EventType(Kind.INSTANT, capture.OUT_OF_MEMORY_NAME, args)
         states.append((int(history.time[row]), 0, failure))
     builder.add_events(_TRACK, states)
 
@@ -256,7 +248,7 @@ def _stack_args(stacks: StackTable, number: int) -> dict[str, Any]:
     return {k: v for k, v in {Arg.STACK: stack.text, Arg.FRAMEWORK_OP: stack.op}.items() if v}
 
 
-def _annotations(marks: list[_SnapshotAnnotation], end: int) -> Iterator[TimedEvent]:
+def _annotations(marks: list[_SnapshotAnnotation], end: int) -> Iterator[capture.TimedEvent]:
     open_since: dict[str, list[int]] = {}
     for mark in marks:
         name = valid_utf8(mark.name)

@@ -13,7 +13,7 @@ from steplens.core.arrays import Ints, equal_runs, group_ids
 from steplens.core.notes import valid_utf8
 from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY, EventType, TimedEvent
 from steplens.store.schema import Kind, Phase
-from steplens.taxonomy import phases as names
+from steplens.taxonomy import steps as names
 
 _OP = re.compile(r"at::_ops::(\w+?)(_[A-Z]\w*|_(int|dim|names|dtype|memory_format|self)\w*)?::")
 _NODE = re.compile(r"torch::autograd::generated::(\w+)::apply")

@@ -1,1 +1,1 @@
-"""The reader for Nsight Systems' SQLite exports, and for its reports if `nsys` is installed."""
+# FORWARD

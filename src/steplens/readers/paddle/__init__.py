@@ -1,1 +1,1 @@
-"""The readers for PaddlePaddle's profiler, which writes JSON or protobuf."""
+# FORWARD

@@ -16,23 +16,10 @@ from steplens.readers.builder.arguments import Arg, values_for
 from steplens.readers.builder.capture import CATEGORIES
 from steplens.readers.rules import TraceRules
 from steplens.readers.scan.fields import rank_list, short_text
-from steplens.store.schema import (
-    Args,
-    ArgValues,
-    Collectives,
-    Events,
-    Groups,
-    Kind,
-    decode_args,
-    input_shapes,
-)
-from steplens.taxonomy.communication import (
-    BACKEND_SPAN,
-    COMMS_OP,
-    HOST_TRANSFER_OPS,
-    NCCL_KERNEL,
-    operation_in,
-)
+from steplens.store import schema
+from steplens.store.schema import Args, ArgValues, Collectives, Events, Groups, Kind, decode_args
+from steplens.taxonomy import communication
+from steplens.taxonomy.communication import operation_in
 
 _SAME_SIZE_OUT = ("all_reduce", "broadcast")
 # A kernel, its `nccl:` annotation, and the `record_param_comms` op around that.
@@ -63,7 +50,8 @@ def collectives_table(
         _describe([n[row] or "" for n in names], [decode_args(t[row]) for t in texts], known, rules)
         for row in examples.tolist()
     ]
-    custom = ~names[0].where(NCCL_KERNEL.search) & (events.kind[rows] == Kind.COLLECTIVE)
+    custom = events.kind[rows] == Kind.COLLECTIVE
+    custom &= ~names[0].where(communication.NCCL_KERNEL.search)
     custom &= ~events.category.take(rows).is_in(CATEGORIES[Kind.COLLECTIVE])
     notes.info(
         "custom_collectives",
@@ -90,7 +78,7 @@ def _add_host_peers(events: Events, args: Args, rows: Ints, table: Collectives) 
     transfers = np.flatnonzero(is_transfer & (events.kind[rows] == Kind.HOST_COLLECTIVE))
     if not len(transfers):
         return
-    ops = np.flatnonzero(events.name.is_in(*HOST_TRANSFER_OPS))
+    ops = np.flatnonzero(events.name.is_in(*communication.HOST_TRANSFER_OPS))
     op = take_or(ops, np.searchsorted(ops, rows[transfers]) - 1)
     op[events.track[op] != events.track[rows[transfers]]] = NONE
     inputs = args.scalars.take(take_or(events.args, op))
@@ -105,7 +93,7 @@ def _describe(
     names: list[str], args: list[_Fields], known: _KnownGroups, rules: TraceRules
 ) -> _Fields:
     stated = next((arguments for arguments in args if Arg.COLLECTIVE in arguments), {})
-    spans = zip(map(BACKEND_SPAN.match, names), args, strict=True)
+    spans = zip(map(communication.BACKEND_SPAN.match, names), args, strict=True)
     span_name, span_args = next(((match[1], each) for match, each in spans if match), ("", {}))
     rule = rules.collective(names[0])
     operation = (
@@ -150,7 +138,7 @@ def _stated_sizes(stated: _Fields) -> _Fields:
 
 
 def _input_size(args: _Fields) -> _Fields:
-    shapes = input_shapes(args)
+    shapes = schema.input_shapes(args)
     dtypes = args.get(Arg.DTYPES)
     if not (isinstance(shapes, list) and isinstance(dtypes, list) and shapes and dtypes):
         return {}
@@ -191,7 +179,7 @@ def _batched_calls(
     describe its transfers have ended. Those are the ones since the thread last launched a
     collective.
     """
-    ops = events.with_name(events.of_kind(Kind.OP), COMMS_OP.__eq__)
+    ops = events.with_name(events.of_kind(Kind.OP), communication.COMMS_OP.__eq__)
     texts = args.json.take(events.args[ops])
     is_transfer = texts.where(lambda t: decode_args(t).get(Arg.COLLECTIVE) in ("send", "recv"))
     launches = np.unique(events.launch[kernels])

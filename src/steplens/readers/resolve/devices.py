@@ -8,39 +8,22 @@ import numpy as np
 
 from steplens.core.arrays import MISSING, Flags, Ints, take_or
 from steplens.core.notes import Notes
-from steplens.core.numbers import natural_key, whole_number
+from steplens.core.numbers import natural_key
 from steplens.core.trees import nearest_ancestor
-from steplens.readers.builder.arguments import Arg, memory_device, values_for
+from steplens.readers.builder.arguments import Arg, count_column, memory_device, values_for
 from steplens.readers.builder.capture import ALLOCATOR_STATE_NAME, OUT_OF_MEMORY_NAME
 from steplens.readers.builder.metadata import CaptureMetadata
 from steplens.readers.resolve.events import SortedTables
+from steplens.store import schema
 from steplens.store.columns import Text
-from steplens.store.schema import (
-    DEVICE_WORK,
-    HOST,
-    Allocations,
-    AllocatorStates,
-    Args,
-    ArgValues,
-    Devices,
-    Events,
-    Kind,
-    decode_args,
-)
-from steplens.taxonomy.accelerators import (
-    ACCELERATORS,
-    AUTOGRAD_THREAD,
-    CPU_MATMUL_CALL,
-    DENSE_MATMULS,
-    GPU,
-    UNKNOWN_ACCELERATOR,
-    Accelerator,
-)
-from steplens.taxonomy.phases import BACKWARD_OP
+from steplens.store.schema import HOST, Allocations, Args, ArgValues, Devices, Events, Kind
+from steplens.taxonomy import platforms
+from steplens.taxonomy.platforms import GPU, Accelerator
+from steplens.taxonomy.steps import BACKWARD_OP
 from steplens.taxonomy.tags import SYNCS, Tag, tag_pattern
 
 _SYNC = tag_pattern(*SYNCS)
-_ACCELERATORS = (*ACCELERATORS, UNKNOWN_ACCELERATOR)
+_ACCELERATORS = (*platforms.ACCELERATORS, platforms.UNKNOWN_ACCELERATOR)
 _ANY_OP = re.compile("|".join(accelerator.ops for accelerator in _ACCELERATORS if accelerator.ops))
 _STATE_NAMES = (OUT_OF_MEMORY_NAME, ALLOCATOR_STATE_NAME)
 # A petabyte. Anything larger is not a real size, and sums of such sizes would overflow.
@@ -56,7 +39,7 @@ def find_devices(
 ) -> Devices:
     """Builds the devices table. The host is the device only if nothing shows an accelerator."""
     events = ordered.events
-    if working := _devices_with(ordered, *DEVICE_WORK):
+    if working := _devices_with(ordered, *schema.DEVICE_WORK):
         return metadata.devices(working, measured=True, is_host=False)
     annotated = _devices_with(ordered, Kind.DEVICE_ANNOTATION)
     if annotated or len(events.of_kind(Kind.LAUNCH)):
@@ -147,13 +130,13 @@ def _accelerator_from_ops(
     has_aten = _has_aten_ops(ordered.events)
     is_used = (
         (has_aten and any(device.isdigit() for device in allocations.device.values))
-        or any(map(AUTOGRAD_THREAD.search, ordered.tracks.name.values))
+        or any(map(platforms.AUTOGRAD_THREAD.search, ordered.tracks.name.values))
         or (metadata.accelerators and _has_backward_thread(ordered.events))
         or (metadata.accelerators and _has_offloaded_matmuls(ordered))
     )
     if not is_used:
         return None
-    return GPU if metadata.accelerators else UNKNOWN_ACCELERATOR
+    return GPU if metadata.accelerators else platforms.UNKNOWN_ACCELERATOR
 
 
 def _has_aten_ops(events: Events) -> bool:
@@ -173,8 +156,8 @@ def _has_backward_thread(events: Events) -> bool:
 def _has_offloaded_matmuls(ordered: SortedTables) -> bool:
     """Whether there are matrix multiplications, and none of them took the CPU's code path."""
     events = ordered.events
-    callers = events.parent[events.name.is_in(CPU_MATMUL_CALL)]
-    is_matmul = events.name.is_in(*DENSE_MATMULS)
+    callers = events.parent[events.name.is_in(platforms.CPU_MATMUL_CALL)]
+    is_matmul = events.name.is_in(*platforms.DENSE_MATMULS)
     if not is_matmul.any() or take_or(is_matmul, callers, False).any():
         return False
     # Kineto has numbered its events since PyTorch 1.13, which is later than `resolve_conj`.
@@ -196,20 +179,20 @@ def allocations_table(events: Events, args: Args, values: ArgValues) -> Allocati
     return table.take(np.argsort(table.time_ns, kind="stable"))
 
 
-def allocator_states_table(events: Events, args: Args, values: ArgValues) -> AllocatorStates:
+def allocator_states_table(events: Events, args: Args, values: ArgValues) -> schema.AllocatorStates:
     rows = events.with_name(events.of_kind(Kind.INSTANT), _STATE_NAMES.__contains__)
     if not len(rows):
-        return AllocatorStates.of()
+        return schema.AllocatorStates.of()
     is_state = events.mask(rows)
     texts = args.json.take(events.args[rows])
-    largest = (whole_number(decode_args(text).get(Arg.LARGEST_FREE)) for text in texts.tolist())
-    return AllocatorStates(
+    largest = [schema.decode_args(text).get(Arg.LARGEST_FREE) for text in texts.tolist()]
+    return schema.AllocatorStates(
         event=rows,
         device=texts.map_text(memory_device),
         failed_bytes=values_for(values, is_state, Arg.BYTES),
         allocated_bytes=_size_column(values, is_state, Arg.ALLOCATED),
         reserved_bytes=_size_column(values, is_state, Arg.RESERVED),
-        largest_free_bytes=np.array([MISSING if size is None else size for size in largest]),
+        largest_free_bytes=count_column(largest),
     )
 
 

@@ -8,38 +8,21 @@ from functools import partial
 
 import numpy as np
 
-from steplens.core.arrays import (
-    MISSING,
-    NONE,
-    Flags,
-    Ints,
-    gather,
-    group_ids,
-    min_max,
-    renumbering,
-    row_blocks,
-)
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, gather, group_ids
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.numbers import natural_key
+from steplens.core.units import DAY, SECOND
 from steplens.readers.builder.arguments import LIFTED_KEYS, args_table, stated_devices
 from steplens.readers.builder.capture import ALLOCATION_NAME, DEVICE_KINDS, RawCapture, RowType
-from steplens.readers.resolve.quality import drop_outlying_times, repair_durations
 from steplens.readers.rows import ID_KEY
 from steplens.readers.rules import TraceRules
 from steplens.readers.scan.fields import TrackNames
+from steplens.store import schema
 from steplens.store.columns import Text
 from steplens.store.nesting import event_order
-from steplens.store.schema import (
-    Args,
-    ArgValues,
-    Counters,
-    Events,
-    Kind,
-    Tracks,
-    among,
-    decode_args,
-)
+from steplens.store.schema import ArgValues, Counters, Events, Kind, Tracks, among, decode_args
 from steplens.taxonomy import events as names
 from steplens.taxonomy.steps import STEP_MARKER
 from steplens.taxonomy.tags import LAUNCHES, Tag, tag_pattern
@@ -55,6 +38,9 @@ _REFINED_KINDS = {Kind.OP, Kind.ANNOTATION, Kind.SPAN, Kind.PYTHON, Kind.RUNTIME
 _REFINED_KINDS |= {Kind.KERNEL, Kind.INSTANT}
 # Copies and memsets are left out, because those of zero bytes rightly have no device work.
 _LAUNCH = tag_pattern(*LAUNCHES)
+_YEAR_NS = 365 * DAY
+_MARGIN_BEFORE_NS = 60 * SECOND
+_MARGIN_AFTER_NS = 600 * SECOND
 
 _TrackKey = tuple[str | None, str, str]
 """A track's device, pid and tid. Stream 0 of GPU 0 is not thread 0 of process 0."""
@@ -79,7 +65,7 @@ class SortedTables:
     origin_ns: int
     tracks: Tracks
     events: Events
-    args: Args
+    args: schema.Args
     values: ArgValues
     counters: Counters
     flows: Flows
@@ -88,9 +74,9 @@ class SortedTables:
 def sort_rows(raw: RawCapture, rules: TraceRules, notes: Notes) -> SortedTables:
     """Consumes `raw`: each column is freed once it is moved, which halves peak memory."""
     kind = _classify(raw, rules)
-    repair_durations(raw.duration, raw.by_head(lambda h: h.is_span, bool), notes)
+    _repair_durations(raw.duration, raw.by_head(lambda h: h.is_span, bool), notes)
     usable = _usable_rows(raw, kind, notes)
-    origin = min_max(raw.start, usable)[0]
+    origin = arrays.min_max(raw.start, usable)[0]
     tracks, track = _assign_tracks(raw, usable)
     counter_rows = _counter_rows(raw)
     counters = _counters_table(raw, counter_rows[usable[counter_rows]], track, origin)
@@ -112,7 +98,7 @@ def sort_rows(raw: RawCapture, rules: TraceRules, notes: Notes) -> SortedTables:
     categories = Text.of(head.category for head in raw.heads)
 
     def move_arguments() -> ArgValues:
-        values = _arg_values(raw, renumbering(order, len(usable)))
+        values = _arg_values(raw, arrays.renumbering(order, len(usable)))
         raw.args = raw.args.take(order)
         return values
 
@@ -178,7 +164,7 @@ def _usable_rows(raw: RawCapture, kind: Ints, notes: Notes) -> Flags:
     notes.info("empty_counters", "skipped {n} counter {record|records} with no number", len(empty))
     on_host = ~among(kind, *DEVICE_KINDS)
     has_records = usable.any()
-    drop_outlying_times(raw.start, raw.duration, usable, on_host, notes)
+    _drop_outlying_times(raw.start, raw.duration, usable, on_host, notes)
     if has_records and not usable.any():
         raise SteplensError(
             "no event has a usable `ts`: each is missing or over 4e15, as a time in nanoseconds "
@@ -204,7 +190,7 @@ def _assign_tracks(raw: RawCapture, usable: Flags) -> tuple[Tracks, Ints]:
     head_on_device = np.array([head.kind in DEVICE_KINDS for head in raw.heads], bool)
     on_device = gather(head_on_device, raw.head)
     used = np.zeros(len(raw.heads), bool)
-    for block in row_blocks(len(usable)):
+    for block in arrays.row_blocks(len(usable)):
         used[raw.head[block][usable[block]].astype(np.intp)] = True
     used &= ~head_on_device
     threads: list[_TrackKey] = [(None, head.pid, head.tid) for head in raw.heads]
@@ -294,3 +280,40 @@ def _parse_series(text: str) -> Iterator[tuple[str, float]]:
                 yield name, sample
         except (TypeError, ValueError, OverflowError):
             continue
+
+
+def _repair_durations(duration: Ints, is_span: Flags, notes: Notes) -> None:
+    """Zeroes durations that are negative, missing or absurd, and those of all but spans."""
+    unusable = (duration < 0) | (duration > _YEAR_NS)
+    notes.warn(
+        "bad_duration",
+        "{n} {event has|events have} a negative, missing or absurd duration, taken as 0",
+        int(np.count_nonzero(unusable & is_span)),
+    )
+    duration[unusable | ~is_span] = 0
+
+
+def _drop_outlying_times(
+    start: Ints, duration: Ints, kept: Flags, on_host: Flags, notes: Notes
+) -> None:
+    """Clears `kept` for events far from the rest. Device clocks sometimes report 0, or noise."""
+    before = int(np.count_nonzero(kept))
+    kept &= start != MISSING
+    trusted = kept & (start != 0)
+    if (trusted & on_host).any():
+        trusted &= on_host
+    if trusted.any():
+        first, last = arrays.min_max(start, trusted)
+        if last - first > _YEAR_NS:
+            middle = int(np.quantile(start[trusted], 0.5, method="higher"))
+            trusted &= (start > middle - _YEAR_NS) & (start < middle + _YEAR_NS)
+            first, last = arrays.min_max(start, trusted)
+        earliest = first - max(_MARGIN_BEFORE_NS, last - first)
+        early = np.flatnonzero(kept & (start < earliest))
+        kept[early] = start[early] + duration[early] >= earliest
+        kept &= start <= last + max(_MARGIN_AFTER_NS, last - first)
+    notes.warn(
+        "bad_timestamp",
+        "{n} {event was|events were} set aside: a timestamp of zero, none, or far from all others",
+        before - int(np.count_nonzero(kept)),
+    )

@@ -9,26 +9,12 @@ from steplens.readers.builder.arguments import Arg, values_among, values_for
 from steplens.readers.builder.capture import STREAM_SYNC_NAME, STREAM_WAIT_NAME, RowType
 from steplens.readers.resolve.events import Flows
 from steplens.readers.scan.fields import label
+from steplens.store import schema
 from steplens.store.columns import Text
 from steplens.store.nesting import enclosing
-from steplens.store.schema import (
-    BACKWARD_LINK,
-    DEVICE_WORK,
-    HOST_SPANS,
-    NAMED_SPANS,
-    RUNTIME_CALLS,
-    Args,
-    ArgValues,
-    Events,
-    Kind,
-    Links,
-    Phase,
-    Tracks,
-    Waits,
-    decode_args,
-)
+from steplens.store.schema import DEVICE_WORK, Args, ArgValues, Events, Kind, Links, Tracks, Waits
 from steplens.taxonomy.events import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_CALL
-from steplens.taxonomy.phases import GRADIENT_NODE
+from steplens.taxonomy.steps import GRADIENT_NODE
 from steplens.taxonomy.tags import SYNCS, tag_pattern
 
 EXTERNAL_IDS = (Arg.EXTERNAL_ID, Arg.OLD_EXTERNAL_ID)
@@ -38,7 +24,7 @@ _SYNC = tag_pattern(*SYNCS)
 
 def link_launches(events: Events, values: ArgValues) -> Ints:
     """Fills in `launch` and `parent` of device work. Returns the launches whose work is lost."""
-    is_call = events.is_kind(*RUNTIME_CALLS)
+    is_call = events.is_kind(*schema.RUNTIME_CALLS)
     calls, call_ids = values_among(values, is_call, Arg.CORRELATION)
     on_device = events.is_kind(*DEVICE_WORK, Kind.SYNC)
     work, work_ids = values_among(values, on_device, Arg.CORRELATION)
@@ -79,7 +65,7 @@ def _link_by_external_id(events: Events, values: ArgValues) -> None:
     work, ids = values_among(values, is_work, *EXTERNAL_IDS)
     if not ((events.parent[work] < 0) & (ids != 0)).any():
         return
-    is_span = events.is_kind(Kind.STEP, *NAMED_SPANS)
+    is_span = events.is_kind(Kind.STEP, *schema.NAMED_SPANS)
     spans, span_ids = values_among(values, is_span, *EXTERNAL_IDS)
     op = take_or(spans, index_of(span_ids, ids))
     op[(ids == 0) | (events.start_ns[op] > events.start_ns[work])] = NONE
@@ -96,7 +82,7 @@ def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -
         return Waits.of()
     call = events.launch[records]
     own_track = events.track[records]
-    calls, ids = values_among(values, events.is_kind(*RUNTIME_CALLS), Arg.CORRELATION)
+    calls, ids = values_among(values, events.is_kind(*schema.RUNTIME_CALLS), Arg.CORRELATION)
     event_record = take_or(calls, index_of(ids, values_for(values, is_record, Arg.EVENT_RECORD)))
 
     streams = args.json.take(events.args[records]).map_text(_awaited_stream)
@@ -125,7 +111,7 @@ def waits_table(events: Events, tracks: Tracks, args: Args, values: ArgValues) -
 
 def _awaited_stream(text: str) -> str | None:
     """The stream that a sync waits for. Newer Kinetos put syncs on a track of their own."""
-    args = decode_args(text)
+    args = schema.decode_args(text)
     return label(args.get(Arg.AWAITED_STREAM, args.get(Arg.STREAM)))
 
 
@@ -148,7 +134,8 @@ def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -
     same_arrow = (flows.id[:-1] == flows.id[1:]) & (flows.kind.codes[:-1] == flows.kind.codes[1:])
     continues = (flows.type[:-1] != RowType.FLOW_END) & (flows.type[1:] != RowType.FLOW_START)
     first = np.flatnonzero(same_arrow & continues)
-    event = enclosing(events, events.is_kind(*HOST_SPANS, *DEVICE_WORK), flows.track, flows.time)
+    is_span = events.is_kind(*schema.HOST_SPANS, *DEVICE_WORK)
+    event = enclosing(events, is_span, flows.track, flows.time)
     _prefer_numbered_ops(events, values, flows, event)
     first = first[(event[first] >= 0) & (event[first + 1] >= 0)]
     notes.info(
@@ -170,7 +157,7 @@ def links_table(events: Events, values: ArgValues, flows: Flows, notes: Notes) -
 
 def _prefer_numbered_ops(events: Events, values: ArgValues, flows: Flows, event: Ints) -> None:
     """Attaches a backward flow to its op, not to a child that starts in the same microsecond."""
-    rows = np.flatnonzero(flows.kind.is_in(BACKWARD_LINK))
+    rows = np.flatnonzero(flows.kind.is_in(schema.BACKWARD_LINK))
     if len(rows):
         numbered = events.mask(values_among(values, events.is_kind(Kind.OP), Arg.SEQUENCE)[0])
         op = enclosing(events, numbered, flows.track[rows], flows.time[rows])
@@ -182,7 +169,7 @@ def _links_from_sequence_numbers(events: Events, values: ArgValues) -> Links:
     ops, number = values_among(values, events.is_kind(Kind.OP), Arg.SEQUENCE)
     is_node = events.name.take(ops).where(GRADIENT_NODE.match)
     # Ops that need no gradient repeat the next number; the last to carry it made the node.
-    forward = np.flatnonzero(events.phase[ops] != Phase.BACKWARD)
+    forward = np.flatnonzero(events.phase[ops] != schema.Phase.BACKWARD)
     forward = forward[np.lexsort((ops[forward], events.start_ns[ops[forward]]))[::-1]]
     source = take_or(ops[forward], index_of(number[forward], number[is_node]))
     target = ops[is_node]
@@ -190,7 +177,7 @@ def _links_from_sequence_numbers(events: Events, values: ArgValues) -> Links:
     source = source[is_valid]
     target = target[is_valid]
     return Links(
-        kind=Text(np.zeros(len(source), np.int32), [BACKWARD_LINK]),
+        kind=Text(np.zeros(len(source), np.int32), [schema.BACKWARD_LINK]),
         source=source,
         target=target,
         source_ns=events.start_ns[source],

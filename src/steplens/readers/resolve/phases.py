@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from steplens.core.arrays import Flags, Ints, take_or
+from steplens.core.arrays import Flags, Ints, equal_runs, take_or
 from steplens.core.intervals import Intervals, window_index, window_values
 from steplens.readers.steps.tiling import HostSteps
-from steplens.store.nesting import track_slices
 from steplens.store.schema import DEVICE_WORK, Args, Events, Kind, Phase, Phases
-from steplens.taxonomy import phases as names
+from steplens.taxonomy import steps as names
 
 _NAMED_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
 _SCOPE_PATTERNS = {
@@ -29,7 +28,7 @@ def resolve_phases(events: Events, markers: HostSteps) -> Phases:
     after_backward = _after_backward(backward.starts, start[is_step], markers)
 
     is_loop_thread = _loop_threads(events, labelled)
-    for track in track_slices(events):
+    for track in equal_runs(events.track):
         if is_loop_thread[events.track[track.start]]:
             rows = slice(*np.searchsorted(labelled, [track.start, track.stop]))
             times = events.start_ns[track]
@@ -39,7 +38,7 @@ def resolve_phases(events: Events, markers: HostSteps) -> Phases:
     _paint_backward_threads(events, labelled, label, is_loop_thread)
 
     intervals = _phase_intervals(events, is_loop_thread, start, end, label, markers)
-    for track in track_slices(events):
+    for track in equal_runs(events.track):
         if not is_loop_thread[events.track[track.start]]:
             _paint_phases(events.phase[track], events.start_ns[track], intervals)
     work = events.of_kind(*DEVICE_WORK)
@@ -96,7 +95,7 @@ def _paint_backward_threads(
     range_track = events.track[ranges]
     loops = set(events.track[events.of_kind(Kind.STEP)].tolist())
     forward = labelled[label == Phase.FORWARD]
-    for track in track_slices(events):
+    for track in equal_runs(events.track):
         number = int(events.track[track.start])
         if not is_loop_thread[number] or number in loops:
             continue

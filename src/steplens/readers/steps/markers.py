@@ -9,7 +9,7 @@ import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, lower_median, split_by
 from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY
-from steplens.readers.steps.loop import CallSequence, LoopActivity
+from steplens.readers.steps.loop import CallSequence, LoopActivity, common_prefix_length
 from steplens.store.columns import Text
 from steplens.store.schema import FRAMES, KERNELS, NAMED_SPANS, Events, Kind, StepSource
 from steplens.taxonomy import steps as names
@@ -323,8 +323,3 @@ def _find_step_start(calls: CallSequence, reference: CallSequence) -> int | None
         return None
     place = int(places[np.abs(len(calls) - places - left).argmin()])
     return place - common_prefix_length(calls.token[:place][::-1], reference.token[:skipped][::-1])
-
-
-def common_prefix_length(first: Ints, second: Ints) -> int:
-    size = min(len(first), len(second))
-    return int(np.append(first[:size] != second[:size], True).argmax())
