@@ -245,7 +245,7 @@ def sql(
 ) -> Result:
     """Runs one read-only DuckDB query."""
     from steplens.analysis.sql import sql
-    from steplens.views.frames import frame_blocks
+    from steplens.views.blocks import frame_blocks
 
     limits = (run.limits.rows + 1, run.limits.seconds) if run.limits else (None, None)
     table = sql(run.dataset, query, *limits)

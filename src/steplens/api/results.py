@@ -128,10 +128,8 @@ class Summary(ResultView):
     @property
     def ranks(self) -> pl.DataFrame:
         """A row per rank and device."""
-        schema = {
-            name: pl.String if name in _SUMMARY_TEXT_COLUMNS else pl.Int64
-            for name in self._result.columns
-        }
+        names = self._result.columns
+        schema = {name: pl.String if name in _SUMMARY_TEXT_COLUMNS else pl.Int64 for name in names}
         return pl.DataFrame(list(self._result.rows()), schema)
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from steplens.api.operation import RunContext, RunOpener
-from steplens.cli.registry import OPERATIONS, TOOLS
+from steplens.cli.parser import OPERATIONS, TOOLS
 from steplens.core import monitoring, recording
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import MonitorSettings

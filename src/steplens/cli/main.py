@@ -6,8 +6,7 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from difflib import get_close_matches
 
 from steplens import __version__
@@ -57,7 +56,13 @@ def _run(arguments: list[str]) -> int:
     from steplens.cli.output import print_result, show_live
     from steplens.views.progress import progress_bar
 
-    with progress_bar() as progress, _without_logs(getattr(options, "scheduler", None)):
+    with progress_bar() as progress, ExitStack() as stack:
+        if getattr(options, "scheduler", None):
+            import logging
+
+            # Dask would log a traceback for a lost connection, which we report in a line.
+            logging.disable()
+            stack.callback(logging.disable, logging.NOTSET)
         result = _run_operation(options.operation, options, progress)
     if result.live and options.style == "text" and sys.stdout.isatty():
         result = show_live(result, options.top)
@@ -87,18 +92,6 @@ def _serve(options: argparse.Namespace) -> None:
 
     flags = {key: value for key, value in vars(options).items() if key not in DISPATCH_DEFAULTS}
     serve(**flags, more_routes=visualdl_routes, version=__version__)
-
-
-@contextmanager
-def _without_logs(scheduler: str | None) -> Iterator[None]:
-    """Silences Dask, which would log a traceback for a lost connection that we report in a line."""
-    with ExitStack() as stack:
-        if scheduler:
-            import logging
-
-            logging.disable()
-            stack.callback(logging.disable, logging.NOTSET)
-        yield
 
 
 def _ascii_fallback(error: UnicodeError) -> tuple[str, int]:

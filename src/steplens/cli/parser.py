@@ -1,4 +1,4 @@
-"""Makes a command of each operation.
+"""Makes a command of each operation, including those of the packages above `api`.
 
 This is argparse because the commands are generated anyway, and importing Typer or Cyclopts takes
 longer than summarising a cached gigabyte.
@@ -11,17 +11,28 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from steplens import __version__
-from steplens.api.operation import SCHEDULER_HELP, Operation, Parameter, RunOpener
-from steplens.cli.registry import OPERATIONS, TOOLS
+from steplens.api.operation import SCHEDULER_HELP, Operation, Parameter, RunOpener, declared_in
+from steplens.api.registry import API_OPERATIONS
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import DEFAULT_FOLDER, MonitorSettings
 from steplens.core.progress import Progress
 from steplens.core.recording import RecordOptions
 from steplens.fs.url import Location, parse_location
 
+# `steplens --help` follows this order, with the commands that read traces first.
+_DECLARED = API_OPERATIONS | declared_in(
+    "steplens.monitor.commands",
+    "steplens.cluster.commands",
+    "steplens.web.commands",
+    "steplens.api.tensors",
+)
+_OFFERED = {name: each for name, each in _DECLARED.items() if each.command}
+OPERATIONS = {name: each for name, each in _OFFERED.items() if each.takes is not Progress}
+"""The commands that read traces."""
+TOOLS = {name: each for name, each in _OFFERED.items() if each.takes is Progress}
+"""The commands that read no trace."""
 DEMO_FOLDER = Path(__file__).with_name("demo")
-_FIRST_WORDS = dict.fromkeys(name.split()[0] for name in OPERATIONS | TOOLS)
-COMMANDS = (*_FIRST_WORDS, "serve", "record", "monitor", "demo")
+COMMANDS = {name.split()[0] for name in _OFFERED} | {"serve", "record", "monitor", "demo"}
 DISPATCH_DEFAULTS = {"operation": None, "launcher": None}
 """The parsed values that say what to run. Every command but `serve` sets one."""
 _GROUPS = {"checkpoint": "List, verify, compare and convert checkpoints of any format and layout."}

@@ -5,10 +5,14 @@ Blocks are plain data. Their text may come from a trace: each renderer escapes i
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from steplens.core.notes import Note, condense_notes
 from steplens.core.units import format_bytes, format_share, format_time, plural
+from steplens.views.charts import MAX_BARS, Chart, time_bars
+
+from steplens.views.charts import Chart as Chart  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from steplens.views.text import printable
 
 if TYPE_CHECKING:
@@ -95,17 +99,6 @@ class FindingList(NamedTuple):
     items: Sequence[FindingItem]
     is_brief: bool = False
     """Where room is short, show only the gain and the title of each."""
-
-
-class Chart(NamedTuple):
-    """A figure that has been drawn."""
-
-    title: str
-    spec: dict[str, Any]
-    """The Plotly figure as plain JSON."""
-    caption: str = ""
-    points: Sequence[Any] = ()
-    """What each point stands for, so that a page can link it. A heat map has a list per row."""
 
 
 class Figure(NamedTuple):
@@ -225,6 +218,37 @@ def _finding_lines(findings: FindingList) -> Iterator[Paragraph]:
             if text:
                 yield Paragraph(f"{prefix}: {text}", "dim", _FINDING_INDENT)
         yield Paragraph([("Fix: ", "bold"), item.fix], indent=_FINDING_INDENT)
+
+
+def frame_blocks(frame: "pl.DataFrame", display: Display, raw: bool = False) -> Iterator[Block]:
+    """A table of every column. Unless `raw`, numbers named `*_ns` or `*_bytes` get their units."""
+
+    def column(name: str, dtype: "pl.DataType") -> Column:
+        title = printable(name)
+        if dtype.is_numeric() and not raw:
+            if name.endswith("_ns"):
+                return Column.time(name, title.removesuffix("_ns"))
+            if name.endswith("_bytes"):
+                return Column.size(name, title.removesuffix("_bytes"))
+        return Column(name, title, is_text=not dtype.is_numeric())
+
+    columns = [column(name, dtype) for name, dtype in frame.schema.items()]
+    yield DataTable(columns, frame.head(display.top or len(frame)).to_dicts(), len(frame))
+    yield Figure(partial(_frame_chart, frame))
+
+
+def _frame_chart(frame: "pl.DataFrame") -> Chart | None:
+    """Bars of the first `*_ns` column, labelled by the first text column or else the first."""
+    import polars as pl
+
+    types = frame.schema.items()
+    time = next((name for name, dtype in types if name.endswith("_ns") and dtype.is_numeric()), "")
+    if not time:
+        return None
+    label = next((name for name, dtype in types if dtype == pl.String), frame.columns[0])
+    first = frame.head(MAX_BARS).cast({time: pl.Float64}).fill_nan(None)
+    times = first[time].cast(pl.Int64, strict=False).to_list()
+    return time_bars(time, first[label].to_list(), {"time": times})
 
 
 def hang_headline(hang: "Finding | HangReport | None") -> Headline:

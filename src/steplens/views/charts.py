@@ -1,11 +1,12 @@
 """What all charts share. A chart is a Plotly figure as plain JSON, so Plotly is not imported."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from steplens.core import units
-from steplens.views.blocks import Chart, Row
 from steplens.views.text import printable, truncate
+
+Axis = dict[str, Any]
 
 BLUE = "#4a7fe0"
 RED = "#e2654f"
@@ -21,6 +22,17 @@ HOVER_TEXT_ONLY = {"hoverinfo": "text", "textposition": "none"}
 _MAX_LABEL_CHARS = 48
 
 
+class Chart(NamedTuple):
+    """A figure that has been drawn."""
+
+    title: str
+    spec: dict[str, Any]
+    """The Plotly figure as plain JSON."""
+    caption: str = ""
+    points: Sequence[Any] = ()
+    """What each point stands for, so that a page can link it. A heat map has a list per row."""
+
+
 def escape_label(text: object, max_chars: int = _MAX_LABEL_CHARS) -> str:
     """Shortens and escapes a label, since Plotly reads HTML tags in any text."""
     import html
@@ -28,18 +40,18 @@ def escape_label(text: object, max_chars: int = _MAX_LABEL_CHARS) -> str:
     return html.escape(truncate(printable(str(text)), max_chars), quote=False)
 
 
-def axis(title: str, **settings: object) -> dict[str, Any]:
+def axis(title: str, **settings: object) -> Axis:
     return {"title": {"text": title}, **settings}
 
 
-def category_axis(names: Sequence[str], **settings: object) -> dict[str, Any]:
+def category_axis(names: Sequence[str], **settings: object) -> Axis:
     """An axis that places its labels by position, since names may repeat."""
     ticks = {"tickvals": list(range(len(names))), "ticktext": names}
     return {**ticks, "showgrid": False, "zeroline": False, **settings}
 
 
 def plotly_spec(
-    traces: list[dict[str, Any]], height: int, x: Row, y: Row, **layout: object
+    traces: list[dict[str, Any]], height: int, x: Axis, y: Axis, **layout: object
 ) -> dict[str, Any]:
     """A figure of these traces, `height` pixels high, with the settings of its two axes."""
     axes = {"xaxis": {"automargin": True, **x}, "yaxis": {"automargin": True, **y}}

@@ -14,7 +14,6 @@ from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
     Block,
-    Chart,
     Column,
     DataTable,
     Display,
@@ -23,6 +22,7 @@ from steplens.views.blocks import (
     Paragraph,
     Row,
 )
+from steplens.views.charts import Chart
 
 _MAX_LAYOUTS_IN_CHART = 8
 _NO_SUCH_LAYOUT = "It has no such layout; plan for it with --software torchtitan-compiled."
@@ -169,9 +169,8 @@ def prediction_blocks(rows: Sequence[Row], scalars: Row, _: Display) -> Iterator
     if scalars["limit"]:
         lines.append(f"The largest part of the new critical path is {scalars['limit']}.")
     if price := scalars["break_even_price"]:
-        low, high = (
-            scalars["measured_step_ns"] / max(scalars[e], 1) for e in ("high_ns", "low_ns")
-        )
+        low = scalars["measured_step_ns"] / max(scalars["high_ns"], 1)
+        high = scalars["measured_step_ns"] / max(scalars["low_ns"], 1)
         spread = f" ({low:.2f}× to {high:.2f}×)" if spread else ""
         lines.append(f"Worth it below {price:.2f}× the price of a device{spread}.")
     yield Headline(text, list(map(Paragraph, lines)))

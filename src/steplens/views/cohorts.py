@@ -98,6 +98,16 @@ def noticeable_difference(totals: Iterable[float | None]) -> float:
     return _NOTICEABLE_SHARE * median([total for total in totals if total] or [1])
 
 
+def cohorts_by_times(
+    items: Sequence[_Item], times: Features[_Item], totals: Iterable[int | None], limit: int
+) -> list[Cohort[_Item]]:
+    """Each item alone if all fit, else those with like `times`, which are parts of `totals`."""
+    if len(items) <= limit:
+        return singletons(items)
+    unit = noticeable_difference(totals)
+    return find_cohorts(items, lambda item: [ns / unit for ns in times(item)], limit)
+
+
 def row_features(rows: Sequence[Row], total: str, parts: Iterable[str]) -> Features[Row]:
     """The fields `total` and `parts` of a row, in units of a noticeable difference."""
     unit = noticeable_difference(row[total] for row in rows)

@@ -20,7 +20,6 @@ from steplens.views.blocks import (
     BLANK,
     TONE_STYLES,
     Block,
-    Chart,
     Display,
     Figure,
     Headline,
@@ -28,6 +27,7 @@ from steplens.views.blocks import (
     TitledList,
     Tone,
 )
+from steplens.views.charts import Chart
 from steplens.views.terminal import pad_or_truncate
 from steplens.views.text import printable, truncate
 
@@ -269,7 +269,6 @@ def describe_cause(row: ChangeRow) -> str:
 
 def _describe_change(row: ChangeRow) -> tuple[str, str | None]:
     """The kind of change, and the kernel names or shapes behind it."""
-    calls = _calls(row.old_calls, row.new_calls)
     on_host = " on the host" if row.part == StepPart.HOST else ""
     match row.change:
         case "new" | "gone":
@@ -282,7 +281,7 @@ def _describe_change(row: ChangeRow) -> tuple[str, str | None]:
                 text += f", {_format_calls(count)} a step"
             return text, None if kernel == row.name else kernel
         case "more_calls" | "fewer_calls":
-            return f"{row.change.replace('_', ' ')}{on_host}, {calls}", None
+            return f"{row.change.replace('_', ' ')}{on_host}, {_calls(row)}", None
         case "other_shapes":
             return "other shapes", _differing_inputs(row.old_shapes or "", row.new_shapes or "")
         case "other_kernel":
@@ -293,7 +292,7 @@ def _describe_change(row: ChangeRow) -> tuple[str, str | None]:
             return f"same work but {row.change}", None
     waiting = "waiting" if row.delta_ns > 0 else "less waiting"
     if row.part == SYNC:
-        return f"{waiting} after this sync, {calls} a step", None
+        return f"{waiting} after this sync, {_calls(row)} a step", None
     if row.part in WORK_PARTS:
         return f"{waiting}: {'less' if row.delta_ns > 0 else 'more'} of it is hidden", None
     return f"{waiting} {_WAITING_FOR.get(row.part or '', 'between kernels')}", None
@@ -316,7 +315,7 @@ def _differing_kernels(old: str, new: str) -> str:
 
 
 def _describe_comm(row: CommChange) -> str:
-    facts = [f"calls {_calls(row.old_calls, row.new_calls)}"]
+    facts = [f"calls {_calls(row)}"]
     if row.old_bytes is not None and row.new_bytes is not None:
         facts.append(_arrow(format_bytes(row.old_bytes), format_bytes(row.new_bytes)))
     facts.append(_times(row.old_ns, row.new_ns))
@@ -353,8 +352,8 @@ def _times(old_ns: int, new_ns: int) -> str:
     return _arrow(format_time(old_ns), format_time(new_ns))
 
 
-def _calls(old: float | None, new: float | None) -> str:
-    return _arrow(_format_calls(old), _format_calls(new))
+def _calls(row: ChangeRow | CommChange) -> str:
+    return _arrow(_format_calls(row.old_calls), _format_calls(row.new_calls))
 
 
 def _format_calls(calls: float | None) -> str:

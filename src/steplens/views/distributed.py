@@ -16,7 +16,6 @@ from steplens.views.blocks import (
     BLANK,
     UNKNOWN,
     Block,
-    Chart,
     Column,
     DataTable,
     Display,
@@ -26,6 +25,7 @@ from steplens.views.blocks import (
     Row,
     hang_headline,
 )
+from steplens.views.charts import Chart
 from steplens.views.cohorts import (
     Cohort,
     axis_label,

@@ -13,17 +13,8 @@ from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST
 from steplens.taxonomy.stacks import short_stack
 from steplens.views import charts
-from steplens.views.blocks import (
-    BLANK,
-    Block,
-    Chart,
-    Column,
-    DataTable,
-    Display,
-    Figure,
-    Paragraph,
-    Row,
-)
+from steplens.views.blocks import BLANK, Block, Column, DataTable, Display, Figure, Paragraph, Row
+from steplens.views.charts import Chart
 from steplens.views.cohorts import group_by_rank
 
 _SPARK_LEVELS = "▁▂▃▄▅▆▇█"

@@ -19,7 +19,6 @@ from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
     Block,
-    Chart,
     Column,
     DataTable,
     Display,
@@ -28,7 +27,7 @@ from steplens.views.blocks import (
     Paragraph,
     Row,
 )
-from steplens.views.charts import escape_label
+from steplens.views.charts import Chart, escape_label
 
 _MAX_FLAME_DEPTH = 14
 _MAX_ROOFLINE_POINTS = 400

@@ -12,7 +12,6 @@ from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
     Block,
-    Chart,
     Column,
     DataTable,
     Display,
@@ -20,6 +19,7 @@ from steplens.views.blocks import (
     Headline,
     Paragraph,
 )
+from steplens.views.charts import Chart
 from steplens.views.cohorts import group_by_rank
 
 _NAMES_OF_GAPS = {

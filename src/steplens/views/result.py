@@ -64,7 +64,7 @@ class Result:
         **options: Any,
     ) -> Self:
         """Without `blocks`, it shows as a table whose units follow from the column names."""
-        from steplens.views.frames import frame_blocks
+        from steplens.views.blocks import frame_blocks
 
         blocks = blocks or partial(frame_blocks, frame)
         options["source"] = frame

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from steplens.core.units import MS, format_time
 from steplens.store.schema import EVAL, PAUSE
 from steplens.views import charts
-from steplens.views.blocks import Block, Chart, Column, DataTable, Display, Figure, Row
+from steplens.views.blocks import Block, Column, DataTable, Display, Figure, Row
+from steplens.views.charts import Chart
 from steplens.views.cohorts import (
     MAX_UNGROUPED_RANKS,
     axis_label,
+    cohorts_by_times,
     find_cohorts,
-    noticeable_difference,
     rank_cohort_table,
     row_features,
-    singletons,
 )
 
 if TYPE_CHECKING:
@@ -165,13 +165,11 @@ def step_heat_map(rows: Sequence[Row], field: str) -> Chart | None:
         return None
     ranks = sorted({key[0] for key in cells})
     steps = sorted({key[1:] for key in cells})[:_MAX_HEAT_MAP_STEPS]
-    unit = noticeable_difference(row["duration_ns"] for row in rows)
 
-    def features(rank: int) -> list[float]:
-        return [cells.get((rank, *step), {field: 0})[field] / unit for step in steps]
+    def times(rank: int) -> list[int]:
+        return [cells.get((rank, *step), {field: 0})[field] for step in steps]
 
-    is_many = len(ranks) > charts.MAX_BARS
-    cohorts = find_cohorts(ranks, features, charts.MAX_BARS) if is_many else singletons(ranks)
+    cohorts = cohorts_by_times(ranks, times, (row["duration_ns"] for row in rows), charts.MAX_BARS)
     grid = [[cells.get((each.typical, *step)) for step in steps] for each in cohorts]
     labels = [charts.escape_label(axis_label(each.members)) for each in cohorts]
     numbers = [str(number) for _, number in steps]
@@ -192,7 +190,7 @@ def step_heat_map(rows: Sequence[Row], field: str) -> Chart | None:
         "ygap": int(len(labels) < 64),
     }
 
-    def sparse_axis(names: Sequence[str], title: str, **settings: object) -> Row:
+    def sparse_axis(names: Sequence[str], title: str, **settings: object) -> charts.Axis:
         stride = max(len(names) // 24, 1)
         ticks = list(range(0, len(names), stride))
         return charts.category_axis(

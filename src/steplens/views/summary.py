@@ -22,7 +22,6 @@ from steplens.views.blocks import (
     OUTLIER_STYLE,
     UNKNOWN,
     Block,
-    Chart,
     Display,
     Figure,
     FindingItem,
@@ -31,14 +30,8 @@ from steplens.views.blocks import (
     Paragraph,
     hang_headline,
 )
-from steplens.views.cohorts import (
-    Cohort,
-    axis_label,
-    find_cohorts,
-    format_ranks,
-    noticeable_difference,
-    singletons,
-)
+from steplens.views.charts import Chart
+from steplens.views.cohorts import Cohort, axis_label, cohorts_by_times, format_ranks
 from steplens.views.steps import STEP_SEGMENTS, split_step
 from steplens.views.text import printable, truncate, truncate_start
 
@@ -73,10 +66,8 @@ def diagnosis_blocks(review: DiagnosisReport, display: Display) -> Iterator[Bloc
     findings = review.findings
     step = format_time(review.step_ns or 0)
     if not findings:
-        if review.step_ns is None:
-            yield Headline("No known problem shows here.")
-        else:
-            yield Headline(f"No known problem costs 2% or more of the {step} step.")
+        scope = "shows here" if review.step_ns is None else f"costs 2% or more of the {step} step"
+        yield Headline(f"No known problem {scope}.")
         return
     if review.step_ns and findings[0].recoverable_ns:
         caveat = "These are estimates from a replay. They overlap, so do not add up."
@@ -257,10 +248,7 @@ def _group(
     rows: Sequence[RankSummary], limit: int, times: Callable[[RankSummary], Sequence[int]]
 ) -> _Cohorts:
     """Each device alone if they all fit, and otherwise those with like `times` together."""
-    if len(rows) <= limit:
-        return singletons(rows)
-    unit = noticeable_difference(row.typical["step_ns"] for row in rows)
-    return find_cohorts(rows, lambda row: [ns / unit for ns in times(row)], limit)
+    return cohorts_by_times(rows, times, (row.typical["step_ns"] for row in rows), limit)
 
 
 def _has_multi_device_ranks(cohorts: _Cohorts) -> bool:

@@ -40,7 +40,6 @@ _PAGES_OF_THE_LIBRARY: tuple[_Page, ...] = (compare, live.live, cluster.plan)
 _JSON_TYPES: dict[object, str] = {int: "integer", float: "number", bool: "boolean"}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
-_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
 
 
 @dataclass(frozen=True)
@@ -216,16 +215,17 @@ def _openapi_parameter(parameter: Parameter) -> dict[str, Any]:
     return where | {"description": parameter.option.help, "schema": schema}
 
 
+def _json_content(member: str, type_: str) -> dict[str, Any]:
+    """Describes a JSON object that has at least this member."""
+    schema = {"type": "object", "properties": {member: {"type": type_}}, "required": [member]}
+    return {"application/json": {"schema": schema}}
+
+
 def openapi(endpoints: list[Endpoint], version: str) -> dict[str, Any]:
-    result = {
-        "type": "object",
-        "properties": {"version": {"type": "integer"}},
-        "required": ["version"],
-    }
-    error = {"description": "The cause.", "content": {"application/json": {"schema": _ERROR}}}
+    error = {"description": "The cause.", "content": _json_content("error", "string")}
 
     def responses(endpoint: Endpoint) -> dict[str, Any]:
-        content: dict[str, Any] = {"application/json": {"schema": result}}
+        content = _json_content("version", "integer")
         if any(parameter.name == "format" for parameter in endpoint.parameters):
             content["text/csv"] = {}
         about = "What a command of this name prints with --json or --csv."

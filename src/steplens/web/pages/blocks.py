@@ -8,7 +8,6 @@ from urllib.parse import urlencode
 from steplens.core.notes import Note, condense_notes
 from steplens.views.blocks import (
     Block,
-    Chart,
     DataTable,
     Display,
     Figure,
@@ -18,6 +17,7 @@ from steplens.views.blocks import (
     TitledList,
     Tone,
 )
+from steplens.views.charts import Chart
 from steplens.views.result import Result
 from steplens.views.text import printable
 

@@ -11,7 +11,7 @@ from steplens.core.training import Precision, Recompute, SoftwareName
 from steplens.devices.catalogue import catalogue
 from steplens.devices.hardware import catalogue_hardware
 from steplens.ingest.library import Library
-from steplens.views.blocks import Block, DataTable, Paragraph, TitledList, Tone
+from steplens.views.blocks import Block, DataTable, Paragraph, Row, TitledList, Tone
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import PageBlock, field, pick
 from steplens.web.pages.run import csv_of
@@ -51,6 +51,7 @@ def plan(
     """The fastest layouts of a transformer on a cluster. It needs no run, and opens no file."""
     degrees = {"dp": dp, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
     pins = degrees | {"zero": zero, "micro_batch": micro_batch}
+    links: Row = {"per_node": per_node, "link_gb_s": link_gb_s, "network_gb_s": network_gb_s}
     fields = [
         field("The model's config.json", "config", config, rows=3),
         field("Cluster", "on", on, suggestions=[f"64x{device.name}" for device in catalogue()]),
@@ -58,20 +59,14 @@ def plan(
         field("Global batch", "global_batch", global_batch, "4M tokens"),
         field("Precision", "precision", precision, options=get_args(Precision)),
         field("Software", "software", software, options=get_args(SoftwareName)),
-        *_link_fields(per_node, link_gb_s, network_gb_s),
+        *_link_fields(links),
         field("Price an hour", "price_per_hour", price_per_hour, "of a device"),
         *(field(name.replace("_", "-"), name, pin, "any") for name, pin in pins.items()),
         field("recompute", "recompute", recompute, "any", options=("", *get_args(Recompute))),
     ]
     form = blocks.form("A model and a cluster", fields, "Plan")
     try:
-        hardware = Hardware.of(
-            catalogue_hardware(on),
-            per_node=per_node,
-            link_gb_s=link_gb_s,
-            network_gb_s=network_gb_s,
-            price_per_hour=price_per_hour,
-        )
+        hardware = Hardware.of(catalogue_hardware(on), price_per_hour=price_per_hour, **links)
         training = (seq_len, global_batch, precision, software)
         model = _parse_config(config)
         result = plan_result(hardware, model, *training, pins | {"recompute": recompute})
@@ -103,16 +98,16 @@ def predict(
     network_gb_s: _Number = None,
 ) -> list[PageBlock]:
     """What this run's step would take on other hardware."""
+    links = {"per_node": per_node, "link_gb_s": link_gb_s, "network_gb_s": network_gb_s}
     devices = [device.name for device in catalogue()]
     fields = [
         field("Run it on", "on", on, "h200, or 64xh200", suggestions=devices),
         field("Recorded on", "source", source, "as traced", suggestions=devices),
-        *_link_fields(per_node, link_gb_s, network_gb_s),
+        *_link_fields(links),
     ]
     form = blocks.form("Other hardware", fields, "Predict")
     if on is None:
         return [form, blocks.empty("Name a device", "A count before it resizes data parallelism.")]
-    links = {"per_node": per_node, "link_gb_s": link_gb_s, "network_gb_s": network_gb_s}
     try:
         result = run.result("predict", on=on, source=source, **links)
     except SteplensError as error:
@@ -131,11 +126,9 @@ def _estimate(described: list[Block], title: str, tone: Tone = "") -> list[PageB
     return [blocks.headline(described, tone), *charts, blocks.table(title, table)]
 
 
-def _link_fields(
-    per_node: int | None, link: float | None, network: float | None
-) -> list[PageBlock]:
+def _link_fields(links: Row) -> list[PageBlock]:
     return [
-        field("Devices in a node", "per_node", per_node, "the usual"),
-        field("Link, GB/s", "link_gb_s", link, "the usual"),
-        field("Network, GB/s", "network_gb_s", network, "the usual"),
+        field("Devices in a node", "per_node", links["per_node"], "the usual"),
+        field("Link, GB/s", "link_gb_s", links["link_gb_s"], "the usual"),
+        field("Network, GB/s", "network_gb_s", links["network_gb_s"], "the usual"),
     ]
