@@ -1,5 +1,6 @@
 """Passing over whole tensors in slabs, on several threads, in bounded memory."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -69,7 +70,7 @@ class MemoryBudget(NamedTuple):
 def plan_lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]:
     """Cuts tensors into batches, and those into lanes. `elements` is each one's batch capacity."""
     result: list[Lane] = []
-    count = 0
+    numbers = itertools.count()
     filled = math.inf
     open_spans = set[Span]()
     for index, (tensor, max_elements) in enumerate(zip(tensors, elements, strict=True)):
@@ -81,8 +82,7 @@ def plan_lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]
             if filled + share > 1:
                 if not spans & open_spans:
                     result.append([])
-                result[-1].append(Batch(count, []))
-                count += 1
+                result[-1].append(Batch(next(numbers), []))
                 filled = 0
             result[-1][-1].slabs.append(Slab(index, box))
             filled += share
@@ -170,23 +170,19 @@ class ScratchBuffer:
 
 def lanes_by_file(
     targets: Sequence[Tensor], elements: Iterable[int], files: Iterable[str]
-) -> dict[str, Lane]:
+) -> list[Lane]:
     """A lane for each file. An object is written whole, so one worker must make all of it."""
     groups: dict[str, list[list[Slab]]] = {name: [] for name in files}
-    filled = dict.fromkeys(groups, float("inf"))
+    filled = dict.fromkeys(groups, math.inf)
     for index, (target, max_elements) in enumerate(zip(targets, elements, strict=True)):
         for piece in target.pieces:
+            name = piece.span.file
             for box in piece.box.slabs(max_elements):
-                name = piece.span.file
                 share = _batch_fraction(box, max_elements)
                 if filled[name] + share > 1:
                     groups[name].append([])
                     filled[name] = 0
                 groups[name][-1].append(Slab(index, box))
                 filled[name] += share
-    lanes = {}
-    count = 0
-    for name, batches in groups.items():
-        lanes[name] = [Batch(count + number, slabs) for number, slabs in enumerate(batches)]
-        count += len(batches)
-    return lanes
+    numbers = itertools.count()
+    return [[Batch(next(numbers), slabs) for slabs in batches] for batches in groups.values()]

@@ -82,7 +82,7 @@ class Checkpoint:
         """Reads a NumPy array or a value. `index` has integers and slices, as `np.s_[:8, 3]`."""
         entry = self._source.entry(name)
         if isinstance(entry, NonTensor):
-            self._source.raise_losses(self._source.losses([name]))
+            self._source.require_entries([name])
             data = self._source.value(entry)
             return data if index is ... else data[index]
         box, rest = _box_of(index, entry)

@@ -134,9 +134,8 @@ def require_outside_source(output: BaseFolder, source: CheckpointSource) -> None
     is_inside = source.is_folder and target.is_relative_to(real(source.folder))
     sources = [real(source.folder, name) for name in ("", *source.files())]
     with write_errors(output.label, "choose another output"):
-        holds_source = any(path.is_relative_to(target) for path in sources) or holds_any(
-            target, sources
-        )
+        holds_source = any(path.is_relative_to(target) for path in sources)
+        holds_source = holds_source or holds_any(target, sources)
     if is_inside or holds_source:
         raise CheckpointError(
             f"writing {output.label} would change the source {source.label}; choose another output"

@@ -3,9 +3,8 @@
 import json
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 
 import msgspec
 
@@ -66,8 +65,3 @@ def parsing(where: str, what: str) -> Iterator[None]:
     except _MALFORMED as error:
         cause = f" ({str(error)[:160]})" if type(error) in _DESCRIPTIVE else ""
         raise DamageError(f"{where} is not a sound {what}{cause}; copy it again") from None
-
-
-def unknown_name(name: str, where: str, names: Iterable[str]) -> CheckpointError:
-    hint = "".join(f"did you mean {close!r}? " for close in get_close_matches(name, [*names], 1))
-    return CheckpointError(f"{where} has no {name!r}; {hint}`steplens checkpoint list` names all")

@@ -25,7 +25,7 @@ from steplens.checkpoint._model import (
 from steplens.checkpoint._quantization import Quantization, ScaledTensor
 from steplens.checkpoint._readers.detect import STALE_INDEX
 from steplens.checkpoint._reading import ReadRequest, read_boxes, read_into, require_equal_replicas
-from steplens.checkpoint._state import StateNode, current_group, leaf_of, node_of
+from steplens.checkpoint._state import StateNode, current_group, leaf_of, node_of, require_state
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.errors import SteplensError, SteplensWarning, require_choice
@@ -146,18 +146,17 @@ def _to_leaf_dtype(
 ) -> list[Array | None]:
     """What was read for each of the leaf's boxes, in the leaf's dtype."""
     tensor, _, leaf = item
-    arrays: list[Array | None] = []
-    for box, array in zip(item.boxes, staged, strict=True):
-        values = array
-        if array is not None and array.size and isinstance(tensor, ScaledTensor):
+
+    def convert(box: Box, array: Array) -> Array:
+        if array.size and isinstance(tensor, ScaledTensor):
             # All of the scale is read, so that its checksum is compared.
             (scales,) = read_boxes(source, [(tensor.scale, tensor.scale.box)])
             part = np.array(scales[tensor.scale_box(box).within(tensor.scale.box)])
-            values = tensor.dequantized(box, array, part, leaf.dtype)
-        if values is not None:
-            values = checked_cast(values, leaf.dtype, tensor.name, source)
-        arrays.append(values)
-    return arrays
+            array = tensor.dequantized(box, array, part, leaf.dtype)
+        return checked_cast(array, leaf.dtype, tensor.name, source)
+
+    pairs = zip(item.boxes, staged, strict=True)
+    return [None if array is None else convert(box, array) for box, array in pairs]
 
 
 def checked_cast(array: Array, dtype: str, name: str, source: CheckpointSource) -> Array:
@@ -196,8 +195,7 @@ def load(
     """
     if rank_state is not None:
         require_choice(rank_state, ("keep", "drop"))
-    if node_of(state) is None:
-        raise CheckpointError(f"a {type(state).__name__} is no state; pass a dict of tensors")
+    require_state(state)
     loader = _Loader(as_source(path), current_group(group), rank_state)
     rebuild = loader.visit((), state)
     loader.require_choice()
@@ -320,7 +318,7 @@ class _Loader:
             is_number = entry.is_number or isinstance(value, int | float)
             data = array.item() if is_number and not entry.shape else wrap(array, entry.dtype)
         else:
-            self.source.raise_losses(self.source.losses([name]))
+            self.source.require_entries([name])
             data = self.source.value(entry, wrap)
         if leaf is not None:
             # An optimizer's step is a number in one framework and a tensor in the next.

@@ -121,7 +121,7 @@ class Quantization:
         self.source = source
         # The names that sound like scales, by what stands before their last dot.
         self._by_module: dict[str, list[str]] = defaultdict(list)
-        for name in self.source.names:
+        for name in source.names:
             module, _, leaf = name.rpartition(".")
             if _SCALE_WORD.search(leaf):
                 self._by_module[module].append(name)

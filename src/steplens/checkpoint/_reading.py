@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -175,10 +176,9 @@ def read_into(source: CheckpointSource, requests: Sequence[ReadRequest]) -> None
 def _covered_checksums(groups: Iterable[list[Fetch]]) -> set[Checksum]:
     """The checksums worth computing: all of their bytes are read, but for padding."""
     covered: Counter[Checksum] = Counter()
-    for group in groups:
-        for fetch in group:
-            if fetch.piece.checksum:
-                covered[fetch.piece.checksum] += fetch.nbytes
+    for fetch in chain.from_iterable(groups):
+        if fetch.piece.checksum:
+            covered[fetch.piece.checksum] += fetch.nbytes
     return {
         checksum
         for checksum, nbytes in covered.items()
@@ -193,8 +193,8 @@ def require_checksums(
         names = tensors_under(source, audit.wrong[0], tensors).values()
         raise ChecksumError(
             f"{source.folder.where(audit.wrong[0].span.file)} fails its checksum in "
-            f"{format_list(names)}"
-            "; copy it again, or pass --no-checksums to take the bytes as they are"
+            f"{format_list(names)}; copy it again, or pass --no-checksums to take the bytes as "
+            "they are"
         )
 
 

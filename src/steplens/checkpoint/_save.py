@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint import _storage
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._destination import real_path, require_writable, write_errors
@@ -22,8 +21,14 @@ from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.checkpoint._model import KeyPath, dotted_name, rank_path
 from steplens.checkpoint._readers.dcp import shard_name
 from steplens.checkpoint._readers.torch_file import to_plain_data, unpickle_inert
-from steplens.checkpoint._state import current_group, flatten_state, leaf_of, node_of
-from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
+from steplens.checkpoint._state import current_group, flatten_state, leaf_of, require_state
+from steplens.checkpoint._storage import (
+    BaseFolder,
+    PathOrUrl,
+    RemoteFolder,
+    folder_at,
+    store_errors,
+)
 from steplens.checkpoint._writers.base import Balancer, OutputTensor
 from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
 from steplens.checkpoint._writers.torch_file import tensor_frame, value_archive
@@ -59,7 +64,7 @@ def _write_checkpoint(
             on_rank_0(lambda: writer.publish(name, check, publishing))
             if isinstance(writer, _StoreWriter):
                 on_all_ranks(lambda: writer.put_in_place(name, file_name))
-                on_rank_0(_storage.store_errors()(publishing.close))
+                on_rank_0(store_errors()(publishing.close))
 
 
 class _DiskWriter:
@@ -98,7 +103,7 @@ class _DiskWriter:
 class _StoreWriter:
     def __init__(self, at: RemoteFolder, layout: DcpLayout) -> None:
         self._at = at
-        self._workplace = at.url / WORKDIR
+        self._workdir = at.url / WORKDIR
         self._layout = layout
 
     def begin(self, check: disk.Check, cleanup: ExitStack) -> str:
@@ -108,8 +113,8 @@ class _StoreWriter:
         return self._stage.token
 
     def write(self, name: str, file_name: str, fill: _WriteFile) -> None:
-        with _storage.store_errors():
-            stores.write_stream(self._workplace / name / file_name, fill)
+        with store_errors():
+            stores.write_stream(self._workdir / name / file_name, fill)
 
     def publish(self, name: str, check: disk.Check, publishing: ExitStack) -> None:
         """Closing `publishing` completes this, once every rank has put its file in place."""
@@ -117,15 +122,15 @@ class _StoreWriter:
         staged = self._stage.url
         _require_complete(RemoteFolder(staged), layout)
         files = [*layout.shard_sizes, layout.index]
-        with _storage.store_errors():
+        with store_errors():
             stores.put(staged / layout.index, layout.metadata)
             stores.put(staged / STAGED_INDEX, layout.index_under(f"{WORKDIR}/{name}/"))
             committing = self._stage.publishing(files, layout.index, check, STAGED_INDEX)
             publishing.enter_context(committing)
 
     def put_in_place(self, name: str, file_name: str) -> None:
-        with _storage.store_errors():
-            copy_staged(self._workplace / name, self._at.url, [file_name])
+        with store_errors():
+            copy_staged(self._workdir / name, self._at.url, [file_name])
 
 
 def _require_complete(written: BaseFolder, layout: DcpLayout) -> None:
@@ -179,8 +184,7 @@ def save(
     leaves: dict[KeyPath, Leaf] = {}
 
     def describe() -> tuple[str, _LocalState]:
-        at = folder_at(path, storage_options)
-        return at.label, _describe_state(state, leaves, job.size > 1)
+        return folder_at(path, storage_options).label, _describe_state(state, leaves, job.size > 1)
 
     labels, local_states = zip(*_run_on_all_ranks(job, describe), strict=True)
     if len(set(labels)) > 1:
@@ -198,8 +202,7 @@ def save(
             else:
                 _write_piece(file, outputs[item[0]], leaves.get(origins[item[0]]), item[1])
 
-    at = folder_at(path, storage_options)
-    _write_checkpoint(at, layout, overwrite, job, fill)
+    _write_checkpoint(folder_at(path, storage_options), layout, overwrite, job, fill)
     return layout.shard_sizes[file_name] + len(layout.metadata if job.rank == 0 else b"")
 
 
@@ -221,8 +224,7 @@ def _run_on_all_ranks(group: JobGroup, step: Callable[[], _Result]) -> list[_Res
 
 
 def _describe_state(state: Any, leaves: dict[KeyPath, Leaf], is_compared: bool) -> _LocalState:
-    if node_of(state) is None:
-        raise CheckpointError(f"a {type(state).__name__} is no state; pass a dict of tensors")
+    require_state(state)
     local_state: _LocalState = {}
     for path, value in flatten_state(state):
         try:
@@ -299,11 +301,10 @@ def _plan_output(
     path: KeyPath, first: _LocalTensor, by_rank: dict[int, Any], balancer: Balancer
 ) -> OutputTensor:
     holders = defaultdict(list)
-    itemsize = itemsize_of(first.dtype)
-    for rank in by_rank:
-        for box in by_rank[rank].boxes:
+    for rank, version in by_rank.items():
+        for box in version.boxes:
             holders[box].append(rank)
-    owners = balancer.owners(holders, itemsize)
+    owners = balancer.owners(holders, itemsize_of(first.dtype))
     if sum(box.size for box in owners) != Box.whole(first.shape).size:
         raise CheckpointError(
             f"the ranks' parts of {dotted_name(path)!r} do not add up to it; every rank of its "

@@ -23,18 +23,32 @@ class StateNode(NamedTuple):
     """Takes new members in order, and returns the container: changed in place, or else rebuilt."""
 
 
-def is_array(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    jax = sys.modules.get("jax")
-    if torch and isinstance(value, torch.Tensor):
-        return True
-    if jax and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
-        return True
-    return isinstance(value, np.ndarray) and value.dtype.name in DTYPES
+def _leaf_class(value: object) -> Callable[[Any], Leaf] | None:
+    """The kind of `Leaf` that wraps this value, or None if it is no array."""
+    if isinstance(value, np.ndarray):
+        return Leaf if value.dtype.name in DTYPES else None
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from steplens.checkpoint._pytorch.tensors import TorchLeaf
+
+        return TorchLeaf
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        from steplens.checkpoint._xla.arrays import JaxLeaf
+
+        return JaxLeaf
+    return None
+
+
+def leaf_of(value: object) -> Leaf | None:
+    return wrap(value) if (wrap := _leaf_class(value)) else None
+
+
+def require_state(state: object) -> None:
+    if node_of(state) is None:
+        raise CheckpointError(f"a {type(state).__name__} is no state; pass a dict of tensors")
 
 
 def node_of(value: Any) -> StateNode | None:
-    if is_array(value):
+    if _leaf_class(value):
         return None
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return _stateful_node(value)
@@ -99,21 +113,7 @@ def flatten_state(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any
 def _is_nested(value: Any) -> bool:
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return any(map(_is_nested, value))
-    return is_array(value) or hasattr(value, "state_dict") or node_of(value) is not None
-
-
-def leaf_of(value: Any) -> Leaf | None:
-    if isinstance(value, np.ndarray):
-        return Leaf(value) if value.dtype.name in DTYPES else None
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        from steplens.checkpoint._pytorch.tensors import TorchLeaf
-
-        return TorchLeaf(value)
-    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
-        from steplens.checkpoint._xla.arrays import JaxLeaf
-
-        return JaxLeaf(value)
-    return None
+    return bool(_leaf_class(value) or hasattr(value, "state_dict") or node_of(value))
 
 
 def current_group(process_group: Any = None) -> JobGroup:

@@ -13,17 +13,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
-from typing import IO, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreachableError
 from steplens.checkpoint._model import MAX_INDEX_BYTES, Span
 from steplens.core.errors import os_reason
+from steplens.core.notes import valid_utf8
 from steplens.core.parallel import cpu_count, map_in_threads
 from steplens.core.units import format_bytes
 from steplens.fs import stores
 from steplens.fs.failures import StoreError
-from steplens.fs.stores import connection
-from steplens.fs.url import StorageOptions, Url, parse_location
+from steplens.fs.url import Location, StorageOptions, Url, parse_location
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -33,6 +33,7 @@ else:
 PathOrUrl = str | os.PathLike[str] | Url
 
 _MAX_DECODE_BYTES = 1 << 20
+_DECODE_ERRORS = (zstd.ZstdError, zlib.error, gzip.BadGzipFile, EOFError)
 
 
 class Stat(NamedTuple):
@@ -61,7 +62,7 @@ class ReadMeter:
 class BaseFolder(ABC):
     """Counted, bounded reads of the files in one folder, which must not change meanwhile."""
 
-    location: Path | Url
+    location: Location
     gap: int
     """The most unwanted bytes that are cheaper to read than to skip with another request."""
     threads: int
@@ -71,15 +72,14 @@ class BaseFolder(ABC):
     def __init__(self, root: str, label: str) -> None:
         self.root = root
         # A file name need not be UTF-8, but JSON must be.
-        self.label = label.encode(errors="replace").decode()
+        self.label = valid_utf8(label)
         self.meter = ReadMeter()
         self._stats: dict[str, Stat | None] = {}
         self._index: str | None = None
 
     def where(self, name: str) -> str:
         """The file's name for a message."""
-        printable = name.encode(errors="replace").decode()
-        return posixpath.join(self.label, printable) if name else self.label
+        return posixpath.join(self.label, valid_utf8(name)) if name else self.label
 
     def relative(self, name: str) -> "BaseFolder":
         """A folder inside this one, or `..`. It shares this one's meter."""
@@ -107,11 +107,7 @@ class BaseFolder(ABC):
     def require_unchanged(self, names: Iterable[str] | None = None) -> None:
         """Raises if one of these files, or by default any seen so far, has changed since."""
         seen = [name for name in (self._stats if names is None else names) if name in self._stats]
-        if len(seen) > 1 and self.small_read_threads > 1:
-            map_in_threads(self._compare, seen, self.small_read_threads)
-        else:
-            for name in seen:
-                self._compare(name)
+        map_in_threads(self._compare, seen, min(len(seen), self.small_read_threads))
 
     def _compare(self, name: str) -> None:
         with self._accessing(name):
@@ -200,8 +196,8 @@ class LocalFolder(BaseFolder):
     small_read_threads = 1
 
     def __init__(self, path: Path, follow_links: bool = False) -> None:
-        super().__init__(str(path.absolute()), str(path))
         self.location = path.absolute()
+        super().__init__(str(self.location), str(path))
         self._path = path
         self.follow_links = follow_links
         self.threads = cpu_count()
@@ -271,7 +267,7 @@ class RemoteFolder(BaseFolder):
     def __init__(self, url: Url) -> None:
         self.location = self.url = url
         with store_errors():
-            super().__init__(connection(url)[1].rstrip("/"), str(url))
+            super().__init__(stores.connection(url)[1].rstrip("/"), str(url))
 
     def _url_of(self, name: str) -> Url:
         return self.url / name if name else self.url
@@ -287,9 +283,8 @@ class RemoteFolder(BaseFolder):
         return Stat(found.size, found.version) if found and found.size is not None else None
 
     def _names(self, under: str) -> list[tuple[str, bool]]:
-        return [
-            (name, not seen) for name, seen in stores.list_children(self._url_of(under)).items()
-        ]
+        children = stores.list_children(self._url_of(under))
+        return [(name, not found) for name, found in children.items()]
 
     def _read_into(self, name: str, starts: Sequence[int], length: int, into: memoryview) -> None:
         for index, part in enumerate(stores.read_ranges(self._url_of(name), starts, length)):
@@ -336,9 +331,6 @@ class SpanFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._at
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = max(0, offset + (0, self._at, self._span.length)[whence])
         return self._at
@@ -363,10 +355,10 @@ class SpanDecoder:
 
     def __init__(self, folder: BaseFolder, span: Span) -> None:
         self._where = folder.where(span.file)
-        self.file = cast(IO[bytes], SpanFile(folder, span))
+        self.file: Any = SpanFile(folder, span)
         if span.codec:
-            buffered = io.BufferedReader(SpanFile(folder, span), min(32 * folder.gap, 1 << 20))
-            self.file = cast(IO[bytes], (zstd if span.codec == "zstd" else gzip).open(buffered))
+            buffered = io.BufferedReader(self.file, min(32 * folder.gap, 1 << 20))
+            self.file = (zstd if span.codec == "zstd" else gzip).open(buffered)
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         try:
@@ -374,13 +366,13 @@ class SpanDecoder:
             for at in range(0, len(buffer), _MAX_DECODE_BYTES):
                 part = buffer[at : at + _MAX_DECODE_BYTES]
                 part[:] = self.file.read(len(part))
-        except (zstd.ZstdError, zlib.error, gzip.BadGzipFile, EOFError, ValueError):
+        except (*_DECODE_ERRORS, ValueError):
             raise self._damage() from None
 
     def length(self) -> int:
         try:
-            return self.file.seek(0, io.SEEK_END)
-        except (zstd.ZstdError, zlib.error, gzip.BadGzipFile, EOFError):
+            return int(self.file.seek(0, io.SEEK_END))
+        except _DECODE_ERRORS:
             raise self._damage() from None
 
     def whole(self) -> bytes:

@@ -115,8 +115,8 @@ def run_diff(
     both = [name for name in names if name in in_a and name in in_b]
     for source in (a, b):
         source.folder.require_unchanged()
-    a.raise_losses(a.losses(in_a[name] for name in both))
-    b.raise_losses(b.losses(both))
+    a.require_entries(in_a[name] for name in both)
+    b.require_entries(both)
 
     found: dict[str, EntryDiff | None] = {}
     pairs = []
@@ -137,10 +137,10 @@ def run_diff(
     found |= _diff_tensors(a, b, pairs, options, budget, progress)
     for at, source in enumerate((a, b)):
         # Only one copy of each element was compared.
-        common = {pair[at].name: pair for pair in pairs}
+        new_names = {pair[at].name: pair[1].name for pair in pairs}
         tensors = [pair[at] for pair in pairs]
         for stored_name, message, count in compare_replicas(source, tensors, budget.slab_bytes):
-            name = common[stored_name][1].name
+            name = new_names[stored_name]
             found[name] = found[name] or EntryDiff(name, "copies_disagree", message, count)
     differences = list(filter(None, found.values()))
     equal_files: list[str] = []

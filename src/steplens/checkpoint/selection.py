@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from steplens.checkpoint._errors import CheckpointError, unknown_name
+from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import KeyPath, dotted_name
 
 _Choice = TypeVar("_Choice")
@@ -21,6 +22,11 @@ def matches(name: str, pattern: str) -> bool:
 
 def as_list(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+def unknown_name(name: str, where: str, names: Iterable[str]) -> CheckpointError:
+    hint = "".join(f"did you mean {close!r}? " for close in get_close_matches(name, [*names], 1))
+    return CheckpointError(f"{where} has no {name!r}; {hint}`steplens checkpoint list` names all")
 
 
 def require_used(patterns: Iterable[str], names: Sequence[str], where: str) -> None:

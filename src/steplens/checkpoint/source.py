@@ -6,13 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from steplens.checkpoint._boxes import Box, merge_boxes
-from steplens.checkpoint._errors import (
-    CheckpointError,
-    DamageError,
-    UnreadableError,
-    parsing,
-    unknown_name,
-)
+from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._model import (
     Checksum,
     EntryCatalog,
@@ -25,6 +19,7 @@ from steplens.checkpoint._model import (
 )
 from steplens.checkpoint._readers import dcp, detect
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, folder_at
+from steplens.checkpoint.selection import unknown_name
 from steplens.core.notes import Note, format_list
 from steplens.core.parallel import map_in_threads
 from steplens.core.unpickling import gc_paused
@@ -217,15 +212,20 @@ class CheckpointSource:
             elif entry.archive and (fault := self.fault(entry.archive)):
                 yield Loss(name, None, entry.archive.file, fault)
 
-    def raise_losses(self, losses: Iterable[Loss]) -> None:
-        if found := list(losses):
-            raise self._error(found)
+    def require_entries(self, names: Iterable[str]) -> None:
+        """Raises if any part of these entries is lost."""
+        if losses := list(self.losses(names)):
+            raise self._error(losses)
 
     def require_boxes(self, wanted: Iterable[tuple[Tensor, Box]]) -> None:
-        covers = [self.cover(*each) for each in wanted]
-        self.raise_losses(loss for _, losses in covers for loss in _merge_losses(losses))
-        files = {piece.span.file for parts, _ in covers for _, piece in parts}
+        files = {piece.span.file for parts in self._cover_all(wanted) for _, piece in parts}
         self.folder.require_unchanged(files)
+
+    def _cover_all(self, wanted: Iterable[tuple[Tensor, Box]]) -> list[list[PiecePart]]:
+        covers = [self.cover(*each) for each in wanted]
+        if lost := [loss for _, losses in covers for loss in _merge_losses(losses)]:
+            raise self._error(lost)
+        return [parts for parts, _ in covers]
 
     def describe(self, losses: Sequence[Loss]) -> str:
         causes = dict.fromkeys(map(self.cause, losses))
@@ -244,9 +244,7 @@ class CheckpointSource:
 
     def parts(self, wanted: Sequence[tuple[Tensor, Box]]) -> list[list[PiecePart]]:
         """For each box, its parts, with the place of their bytes known."""
-        covers = [self.cover(tensor, box) for tensor, box in wanted]
-        self.raise_losses(loss for _, losses in covers for loss in _merge_losses(losses))
-        by_tensor = [(t, parts) for (t, _), (parts, _) in zip(wanted, covers, strict=True)]
+        by_tensor = list(zip((t for t, _ in wanted), self._cover_all(wanted), strict=True))
         self.resolve_pieces((tensor, piece) for tensor, parts in by_tensor for _, piece in parts)
         return [[(box, self.resolve(t, piece)) for box, piece in parts] for t, parts in by_tensor]
 

@@ -157,15 +157,16 @@ def _scan(
         except DamageError as error:
             if len(wanted) == 1:
                 damage[wanted[0][0].name] = str(error)
-            for one in wanted if len(wanted) > 1 else ():
-                check(reader, [one])
+            else:
+                for one in wanted:
+                    check(reader, [one])
             return
         audit.add(evidence)
         for (tensor, _), array in zip(wanted, arrays, strict=True):
             is_checked = tensor.name in strict and is_inexact(tensor.dtype)
             if is_checked and not all_finite(array, tensor.dtype):
-                for kind, count in _count_nonfinite(array.view(numpy_dtype(tensor.dtype))):
-                    counts[tensor.name, kind].append(count)
+                for word, count in _count_nonfinite(array.view(numpy_dtype(tensor.dtype))):
+                    counts[tensor.name, word].append(count)
 
     def work(reader: TensorReader, batch: Batch) -> None:
         wanted = [(stored[index], box) for index, box in batch.slabs]
@@ -175,11 +176,10 @@ def _scan(
     all_lanes = plan_lanes(stored, (budget.slab_bytes // part.itemsize for part in stored))
     run_lanes(all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work)
     problems = [Problem(name, "damaged", message) for name, message in sorted(damage.items())]
-    for (name, kind), parts in sorted(counts.items()):
-        word = {"nan": "NaN", "inf": "Inf"}[kind]
+    for (name, word), parts in sorted(counts.items()):
         count = sum(parts)
         message = f"{word} in {plural(count, 'element')}; if meant, pass --allow-nonfinite NAME"
-        problems.append(Problem(name, kind, message, count))
+        problems.append(Problem(name, word.lower(), message, count))
     return problems
 
 
@@ -194,8 +194,8 @@ def _as_stored(tensor: Tensor, piece: Piece) -> Tensor:
 
 def _count_nonfinite(array: Array) -> list[tuple[str, int]]:
     with np.errstate(invalid="ignore"):
-        counts = {"nan": np.isnan(array).sum(), "inf": np.isinf(array).sum()}
-    return [(kind, int(count)) for kind, count in counts.items() if count]
+        counts = {"NaN": np.isnan(array).sum(), "Inf": np.isinf(array).sum()}
+    return [(word, int(count)) for word, count in counts.items() if count]
 
 
 def _overlap_problems(source: CheckpointSource, tensors: Sequence[Tensor]) -> Iterator[Problem]:

@@ -100,10 +100,8 @@ class Plan:
     @property
     def _carried_axes(self) -> list[str]:
         """The partial axes that the target keeps, so that nothing is reduced along them."""
-        source = self.source
-        target = self.target
-        is_alike = (source.mesh, source.reduce) == (target.mesh, target.reduce)
-        return [axis for axis in source.partial if is_alike and axis in target.partial]
+        is_alike = self.source.mesh == self.target.mesh and self.source.reduce == self.target.reduce
+        return [axis for axis in self.source.partial if is_alike and axis in self.target.partial]
 
     @property
     def _collective_fits(self) -> bool:
@@ -179,7 +177,7 @@ def plan_relayout(
     flight; the default is a quarter of its largest shard, but from 4 to 256 MiB.
     """
     sizes = check_shape(shape)
-    (name, size) = resolve_dtype(dtype)
+    name, size = resolve_dtype(dtype)
     for layout in (source, target):
         if not isinstance(layout, Layout):
             raise ShardingTypeError(f"expected a Layout, not {layout!r}; see Layout('dp,*', mesh)")

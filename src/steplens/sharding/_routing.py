@@ -12,16 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, group_argmax, group_sums, index_of, take_or
+from steplens.sharding import _transfers
 from steplens.sharding._layout import Layout, Shape
-from steplens.sharding._transfers import (
-    COPY,
-    FORWARD,
-    REDUCE,
-    Transfers,
-    require_transfer_limit,
-    split_transfers,
-    unassigned_transfers,
-)
+from steplens.sharding._transfers import COPY, FORWARD, REDUCE, Transfers, split_transfers
 
 # Sharing a box among idle senders is worth a message more only for large boxes.
 _MIN_SHARE_BYTES = 1 << 20
@@ -60,9 +53,8 @@ def assign_senders(
         shard = shard[rows]
         first = first[rows]
         size = size[rows]
-    order = np.argsort(
-        first * len(locality.position) + locality.position[wanted.receiver], stable=True
-    )
+    devices = len(locality.position)
+    order = np.argsort(first * devices + locality.position[wanted.receiver], stable=True)
     totals = group_sums(first, wanted.bytes, len(members))
     pool = first[order]
     weight = wanted.bytes[order]
@@ -73,7 +65,7 @@ def assign_senders(
     if locality.hops is None or len(wanted) * holders.shape[1] > _MAX_DISTANCES:
         return balanced
     nearest = _use_nearest(balanced, holders[shard], locality.hops)
-    return min(nearest, balanced, key=lambda choice: _peak_bytes(choice, len(locality.position)))
+    return min(nearest, balanced, key=lambda choice: _peak_bytes(choice, devices))
 
 
 def _use_nearest(moves: Transfers, options: Ints, hops: Callable[[Ints, Ints], Ints]) -> Transfers:
@@ -83,9 +75,8 @@ def _use_nearest(moves: Transfers, options: Ints, hops: Callable[[Ints, Ints], I
 
 
 def _peak_bytes(moves: Transfers, devices: int) -> int:
-    return max(
-        int(group_sums(end, moves.bytes, devices).max()) for end in (moves.sender, moves.receiver)
-    )
+    ends = (moves.sender, moves.receiver)
+    return max(int(group_sums(end, moves.bytes, devices).max()) for end in ends)
 
 
 def _sender_pools(
@@ -182,7 +173,7 @@ def _find_cells(
         both = np.union1d(old, new)
         cuts.append(both[(both >= max(old[0], new[0])) & (both <= min(old[-1], new[-1]))])
     counts = [max(len(bounds) - 1, 0) for bounds in cuts]
-    require_transfer_limit(math.prod(counts) * fan_out)
+    _transfers.require_transfer_limit(math.prod(counts) * fan_out)
     start, stop = np.empty((2, *counts, rank), np.int64)
     shards = np.zeros((2, *counts), np.int64)
     for dim, bounds in enumerate(cuts):
@@ -194,7 +185,7 @@ def _find_cells(
             shard *= len(edges) - 1
             shard += np.searchsorted(edges, bounds[:-1], "right").reshape(along) - 1
     flat = (math.prod(counts), rank)
-    boxes = unassigned_transfers(start.reshape(flat), stop.reshape(flat), element_bytes)
+    boxes = _transfers.unassigned_transfers(start.reshape(flat), stop.reshape(flat), element_bytes)
     return _Cells(boxes, shards[0].ravel(), shards[1].ravel())
 
 
@@ -224,7 +215,7 @@ def _route_reductions(
     is_held = source.shard_of[receivers] == cells.source_shard[:, None]
     may_reduce = is_held | ~is_held.any(axis=1, keepdims=True)
     counts = may_reduce.sum(axis=1)
-    require_transfer_limit(int(counts.sum()) * (terms + receivers.shape[1]))
+    _transfers.require_transfer_limit(int(counts.sum()) * (terms + receivers.shape[1]))
     # Cells too small to cut go to different devices, but alike in groups that are kept apart.
     spread = cells.boxes.start.sum(axis=1)
     parts, cell, ordinal = split_transfers(cells.boxes, counts)

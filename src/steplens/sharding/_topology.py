@@ -90,9 +90,8 @@ def _ring_order(block: Sequence[int]) -> Ints:
     # To and fro over all columns but the first, which is the way back.
     has_way_back = block[even] % 2 == 0 and column.any()
     is_way_back = (column == 0) & has_way_back
-    order = np.lexsort(
-        (np.where(row % 2, -column, column), np.where(is_way_back, -row, row), is_way_back)
-    )
+    along_row = np.where(row % 2, -column, column)
+    order = np.lexsort((along_row, np.where(is_way_back, -row, row), is_way_back))
     cores = np.tile(np.arange(block[3]), len(chips))
     return np.column_stack([np.repeat(chips[order], block[3], axis=0), cores])
 
@@ -293,5 +292,4 @@ class Topology:
             ends = self._coordinates[first], self._coordinates[second]
             return _torus_hops(*ends, self.shape, self.wraps)
         island = np.array(self.island_of)
-        differs: Ints = (island[first] != island[second]).astype(np.int64)
-        return differs
+        return np.where(island[first] == island[second], 0, 1)

@@ -115,8 +115,7 @@ def replica_scope(index: int) -> Iterator[None]:
 
 def _binary_method(operation: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
     def method(self: "ReplicatedVariable", other: Any) -> Any:
-        operands = _unwrap((other, self) if is_reflected else (self, other))
-        return operation(*operands)
+        return operation(*_unwrap((other, self) if is_reflected else (self, other)))
 
     return method
 
@@ -139,14 +138,11 @@ class ReplicatedVariable:
         constraint: Callable[[Any], Any] | None = None,
     ) -> None:
         self._ops = _common_ops(variables)
-        for fact, values in (
-            ("dtype", [str(copy.dtype) for copy in variables]),
-            ("shape", [str(tuple(copy.shape)) for copy in variables]),
-        ):
-            if len(set(values)) > 1:
-                raise ShardingError(
-                    f"the copies of {name} need one {fact}, not {', '.join(values)}"
-                )
+        dtypes = [str(copy.dtype) for copy in variables]
+        shapes = [str(tuple(copy.shape)) for copy in variables]
+        for fact, found in (("dtype", dtypes), ("shape", shapes)):
+            if len(set(found)) > 1:
+                raise ShardingError(f"the copies of {name} need one {fact}, not {', '.join(found)}")
         self._copies = list(variables)
         self._lock = threading.RLock()
         self.name = name

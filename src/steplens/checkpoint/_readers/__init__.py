@@ -1,1 +1,1 @@
-"""One reader for each format. Each gives a `EntryCatalog`, and reads no tensor."""
+"""One reader for each format. Each gives an `EntryCatalog`, and reads no tensor."""

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import itemsize_of
@@ -29,16 +29,9 @@ from steplens.checkpoint._model import (
     per_rank_entries,
 )
 from steplens.checkpoint._ranges import merge_ranges
+from steplens.checkpoint._readers import torch_file
 from steplens.checkpoint._readers.safetensors import SafetensorsHeader
-from steplens.checkpoint._readers.torch_file import (
-    ZIP_MAGIC,
-    dtype_of,
-    foreign_name,
-    open_archive,
-    shape_of,
-    unpickle_inert,
-    view_of,
-)
+from steplens.checkpoint._readers.torch_file import ZIP_MAGIC, foreign_name, open_archive, shape_of
 from steplens.checkpoint._storage import BaseFolder, SpanFile
 from steplens.core.notes import format_list
 from steplens.core.parallel import map_in_threads
@@ -57,7 +50,6 @@ INDEX = ".metadata"
 RANK_INDEX = re.compile(r"__(\d{1,6})\.metadata")
 MODULE = "torch.distributed.checkpoint.metadata"
 _RANK_FILE = re.compile(r"__(\d{1,6})[_.]")
-_WHAT = "DCP index"
 
 
 class _ArchiveFrame(NamedTuple):
@@ -110,7 +102,7 @@ class _ArchiveResolver:
         found = None
         if span.codec or ZIP_MAGIC.startswith(SpanFile(self._folder, span, ahead).read(4)):
             file = open_archive(self._folder, span, ahead)
-            if view := view_of(file.root):
+            if view := torch_file.view_of(file.root):
                 dtype = view.dtype
                 found = file.piece(view)
         else:
@@ -249,7 +241,7 @@ def read(folder: BaseFolder, indexes: Sequence[str]) -> EntryCatalog:
     catalog = EntryCatalog("dcp", index_files=list(indexes))
     by_rank = {}
     for index in indexes:
-        with parsing(folder.where(index), _WHAT):
+        with parsing(folder.where(index), "DCP index"):
             by_rank[_rank_of(index)], files = _read_index(folder, index)
         catalog.ranks = max([catalog.ranks, *(_rank_of(file) + 1 for file in files)])
     # A rank that had nothing to write leaves an empty shard, which no index names.
@@ -281,7 +273,7 @@ def _note_absent_indexes(
 
 def _read_index(folder: BaseFolder, index: str) -> tuple[list[StoredEntry], set[str]]:
     where = folder.where(index)
-    root, _ = unpickle_inert(folder.read(index), where)
+    root, _ = torch_file.unpickle_inert(folder.read(index), where)
     if (name := foreign_name(root)) != f"{MODULE}.Metadata":
         if name is None:
             raise ValueError("it holds something else")
@@ -318,8 +310,7 @@ def _parse_span(where: str, info: dict[str, Any]) -> Span:
             f"{where} uses the extension {str(transforms[0])[:80]!r}, which only its own code can "
             "undo; save it without"
         )
-    codec: Literal["zstd"] | None = "zstd" if transforms else None
-    return Span(info["relative_path"], start, start + length, codec)
+    return Span(info["relative_path"], start, start + length, "zstd" if transforms else None)
 
 
 def _parse_path(name: str, stated: Any) -> KeyPath:
@@ -334,7 +325,7 @@ def _parse_tensor(
 ) -> Tensor:
     properties = metadata["properties"].state
     stated = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if (dtype := dtype_of(stated)) is None:
+    if (dtype := torch_file.dtype_of(stated)) is None:
         raise ValueError(f"{name!r} has the unknown dtype {foreign_name(stated)}")
     pieces = []
     for chunk in metadata["chunks"]:

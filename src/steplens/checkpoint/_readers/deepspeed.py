@@ -104,10 +104,10 @@ def _add_module(catalog: EntryCatalog, files: Sequence[TorchFile]) -> None:
         view = view_of(obj)
         if others and view and view.shape == (0,) and key not in first.root["buffer_names"]:
             # Stage 3 leaves an empty placeholder for each parameter.
-            if not catalog.broken:
-                catalog.notes.warn("unsaved", "{n} {parameter was|parameters were} not saved")
-            else:
+            if catalog.broken:
                 catalog.lost[name] = min(catalog.broken)
+            else:
+                catalog.notes.warn("unsaved", "{n} {parameter was|parameters were} not saved")
             continue
         for path, leaf in first.leaves({"model": {key: obj}}):
             catalog.add(first.entry(path, leaf))
@@ -149,14 +149,14 @@ class _RankFiles:
     files: Sequence[TorchFile | None]
 
     @property
-    def first(self) -> tuple[int, TorchFile]:
-        return next((rank, file) for rank, file in enumerate(self.files) if file)
+    def first(self) -> TorchFile:
+        return next(filter(None, self.files))
 
     def gather(
         self, path: KeyPath, shape: Shape, pick: Callable[[Any], Any], share: _Partition
     ) -> Tensor:
         """Joins the ranks' shares. `pick` finds the flat tensor in a file's contents."""
-        dtype = _flat_view(pick(self.first[1].root)).dtype
+        dtype = _flat_view(pick(self.first.root)).dtype
         itemsize = itemsize_of(dtype)
         pieces = []
         for rank, (name, file) in enumerate(zip(self.names, self.files, strict=True)):
@@ -181,27 +181,27 @@ def read(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
     catalog = EntryCatalog("deepspeed")
     with parsing(folder.label, "DeepSpeed ZeRO checkpoint"):
         optimizers = _optimizer_files(folder, names, catalog)
-        if "ds_zero_partition_groups" in _zero_state(optimizers.first[1].root):
+        if "ds_zero_partition_groups" in _zero_state(optimizers.first.root):
             raise _model_parallel_error(folder.label)
         if any(name.startswith("offloaded_tensors") for name in names):
             raise CheckpointError(
                 f"{folder.label} keeps its state in NVMe swap files, which are not read; load it "
                 "with DeepSpeed, and save it without offload"
             )
-        is_stage_3 = "fp32_flat_groups" in _zero_state(optimizers.first[1].root)
+        is_stage_3 = "fp32_flat_groups" in _zero_state(optimizers.first.root)
         model_names = ["mp_rank_00_model_states.pt"]
         if is_stage_3:
             model_names = [f"zero_pp_rank_{r}_{model_names[0]}" for r in range(catalog.ranks)]
         models = _open_files(folder, model_names, catalog)
         groups = [
             {name: shape_of(shape) for name, shape in group.items()}
-            for group in models.first[1].root["param_shapes"]
+            for group in models.first.root["param_shapes"]
         ]
         tensors = [*_trained_entries(optimizers, groups, is_stage_3)]
         tensors += _frozen_tensors(models) if is_stage_3 else ()
         for tensor in sorted(tensors, key=lambda tensor: tensor.path[0] != "model"):
             catalog.add(tensor)
-        _add_optimizer(catalog, optimizers.first[1], groups)
+        _add_optimizer(catalog, optimizers.first, groups)
         _add_module(catalog, [file for file in models.files if file])
         _add_client_state(catalog, models.files)
     catalog.notes.info(
@@ -221,7 +221,7 @@ def _model_parallel_error(where: str) -> CheckpointError:
 def _optimizer_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCatalog) -> _RankFiles:
     present = [*filter(None, map(OPTIMIZER_FILE.fullmatch, names))]
     found = _open_files(folder, [match[0] for match in present], catalog)
-    stated = _zero_state(found.first[1].root)["partition_count"]
+    stated = _zero_state(found.first.root)["partition_count"]
     (catalog.ranks,) = check_sizes(set(stated) if isinstance(stated, list) else [stated])
     if not 0 < catalog.ranks <= _MAX_RANKS:
         raise ValueError(f"it claims {catalog.ranks:,} ranks")
@@ -258,16 +258,16 @@ def _trained_entries(
     ranks: _RankFiles, groups: Sequence[dict[str, Shape]], is_stage_3: bool
 ) -> Iterator[StoredEntry]:
     """The fp32 master weights, and the optimizer's state for each of them."""
-    _, first = ranks.first
+    root = ranks.first.root
     for index, group in enumerate(groups):
         if is_stage_3:
             shares = _stage_3_shares(group, len(ranks.files))
         else:
             shares = _flat_shares(ranks, index, group)
-        state = _moments(first.root, index)
-        length = _flat_view(_master_weights(index, first.root)).shape[0]
+        state = _moments(root, index)
+        length = _flat_view(_master_weights(index, root)).shape[0]
         by_name = dict(zip(group, shares, strict=True))
-        is_muon = not is_stage_3 and _uses_muon(first.root, index)
+        is_muon = not is_stage_3 and _uses_muon(root, index)
         whole = _whole_parameters(group, by_name, len(ranks.files)) if is_muon else {}
         weights = partial(_master_weights, index)
         for name, shape in group.items():
@@ -307,7 +307,7 @@ def _share_of_one_rank(holder: int, offset: int, size: int, rank: int) -> tuple[
 
 
 def _frozen_tensors(models: _RankFiles) -> Iterator[Tensor]:
-    for name, stated in (models.first[1].root.get("frozen_param_shapes") or {}).items():
+    for name, stated in (models.first.root.get("frozen_param_shapes") or {}).items():
         shape = shape_of(stated)
         (share,) = _stage_3_shares({name: shape}, len(models.files))
         yield models.gather(("model", name), shape, partial(_frozen_fragment, name), share)
@@ -328,10 +328,9 @@ def _share_of_parameter(offset: int, part: int, size: int, rank: int) -> tuple[i
 
 def _flat_shares(ranks: _RankFiles, index: int, group: dict[str, Shape]) -> Iterator[_Partition]:
     """Stages 1 and 2 join a group's parameters, pad the end, and cut that over the ranks."""
-    rank, first = ranks.first
-    zero = _zero_state(first.root)
-    part = _flat_view(_master_weights(index, first.root)).shape[0]
-    if rank and "zero_stage" in zero:
+    zero = _zero_state(ranks.first.root)
+    part = _flat_view(_master_weights(index, ranks.first.root)).shape[0]
+    if ranks.files[0] is None and "zero_stage" in zero:
         # Later ranks save their master weights with the padding cut off.
         part += zero["group_paddings"][index]
     paddings = zero.get("param_alignment_paddings")

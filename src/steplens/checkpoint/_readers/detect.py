@@ -15,7 +15,8 @@ from steplens.fs.staging import COMMIT, WORKDIR, parse_commit
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 STALE_INDEX = "stale_index"
-_MEGATRON_ARGUMENTS = "common.pt"
+# Megatron's arguments and iteration, without which it cannot load the DCP files beside them.
+MEGATRON_ARGUMENTS = "common.pt"
 _PICKLE_MAGIC = b"\x80"
 _FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax or DeepSpeed"
 
@@ -99,8 +100,8 @@ def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
         )
     tensor_files = _with_suffix(visible, ".safetensors")
     is_bare = not (folders or tensor_files)
-    if is_bare and _with_suffix(visible, *_TORCH_SUFFIXES) == [_MEGATRON_ARGUMENTS]:
-        catalog = _read_file(folder, _MEGATRON_ARGUMENTS)
+    if is_bare and _with_suffix(visible, *_TORCH_SUFFIXES) == [MEGATRON_ARGUMENTS]:
+        catalog = _read_file(folder, MEGATRON_ARGUMENTS)
         catalog.broken[dcp.INDEX] = "is missing, with the shards that hold Megatron's weights"
         catalog.notes.warn("missing_index", f"{folder.label} has none of Megatron's weights")
         return catalog

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -29,7 +30,6 @@ _OWN_FILE = re.compile(
     rf"{STEP}|_strings\.json|_sharding|commit_success\.txt|array_metadatas/process_\w+"
     r"|descriptor/descriptor\.pbtxt|(ocdbt\.process_\w+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
 )
-_WHAT = "Orbax checkpoint"
 
 
 def _ocdbt_spans(folder: BaseFolder, files_read: list[str]) -> dict[str, Span]:
@@ -78,13 +78,12 @@ def _ocdbt_span(folder: BaseFolder, location: str) -> Span:
 
 def read(folder: BaseFolder) -> EntryCatalog:
     catalog = EntryCatalog("orbax")
-    with parsing(folder.label, _WHAT):
+    with parsing(folder.label, "Orbax checkpoint"):
         if folder.stat(TREE):
             _add_tree(catalog, folder, "", ())
         else:
             _add_items(catalog, folder)
-    names = folder.names()
-    catalog.index_files += [n for n in names if n in _OWN_FILES or n.startswith(_PROCESS)]
+    catalog.index_files += [n for n in folder.names() if n in _OWN_FILES or n.startswith(_PROCESS)]
     if ".orbax-checkpoint-tmp" in folder.root:
         catalog.notes.warn("unfinished", "Orbax never finished this save")
         catalog.broken["commit_success.txt"] = "was never written, as Orbax never finished"
@@ -145,10 +144,7 @@ def _add_tree(catalog: EntryCatalog, outer: BaseFolder, item: str, prefix: KeyPa
     files = [TREE]
     store = _open_store(folder, metadata, files)
     is_version_3 = bool(metadata.get("use_zarr3"))
-
-    def inside(name: str) -> str:
-        return posixpath.join(item, name)
-
+    inside = partial(posixpath.join, item)
     for leaf in metadata["tree_metadata"].values():
         tree_path = tuple(map(_key, leaf["key_metadata"]))
         kind = leaf["value_metadata"]["value_type"]

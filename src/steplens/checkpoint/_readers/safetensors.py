@@ -38,7 +38,6 @@ MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {code: name for name, code in SAFETENSORS_NAMES.items()}
 _NUMBERED = re.compile(r"(?!shard-)(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 _RANK_SHARD = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
-_WHAT = "safetensors file"
 
 
 class _TensorInfo(msgspec.Struct):
@@ -62,7 +61,7 @@ class SafetensorsHeader:
         self.entries: dict[str, StoredEntry] = {}
         self.unknown_shapes: set[str] = set()
         """Parts of tensors whose whole shape the file does not give."""
-        with parsing(where, _WHAT):
+        with parsing(where, "safetensors file"):
             self._start = base + 8 + length
             table = msgspec.json.decode(folder.read(name, base + 8, self._start))
             metadata = table.pop("__metadata__", None) or {}
@@ -143,7 +142,12 @@ def read_files(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
         numbers_found = (re.match(r"shard-(\d{1,6})-", name) for name in names)
         catalog.ranks = max((int(found[1]) for found in numbers_found if found), default=1)
     else:
-        _note_repeats(catalog)
+        catalog.notes.warn(
+            REPEATED,
+            "{n} {tensor is|tensors are} in several files with no offsets, and taken for copies; "
+            "reading is refused where they differ",
+            sum(len(e.pieces) > 1 for e in catalog.entries.values() if isinstance(e, Tensor)),
+        )
     catalog.notes.info(
         "inferred_shape",
         "the shape of {n} {tensor is|tensors are} inferred from the pieces that are there, so a "
@@ -210,15 +214,6 @@ def read_index(folder: BaseFolder, name: str) -> EntryCatalog:
     message = "{n} {tensor is|tensors are} in the files but not in the index"
     catalog.notes.info("unindexed", message, sum(key not in weight_map for key in tensors))
     return catalog
-
-
-def _note_repeats(catalog: EntryCatalog) -> None:
-    catalog.notes.warn(
-        REPEATED,
-        "{n} {tensor is|tensors are} in several files with no offsets, and taken for copies; "
-        "reading is refused where they differ",
-        sum(len(e.pieces) > 1 for e in catalog.entries.values() if isinstance(e, Tensor)),
-    )
 
 
 def _merge(folder: BaseFolder, catalog: EntryCatalog, entries: Iterable[StoredEntry]) -> None:

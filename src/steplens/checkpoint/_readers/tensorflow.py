@@ -68,14 +68,13 @@ def _block_extent(handle: bytes) -> range:
 
 
 def _block_items(table: bytes, extent: range) -> Iterator[tuple[bytes, bytes]]:
-    start = extent.start
     size = len(extent)
-    compression, stored = struct.unpack_from("<BI", table, start + size)
-    if crc("crc32c", table[start : start + size + 1]) != _unmask_crc(stored):
+    compression, stored = struct.unpack_from("<BI", table, extent.stop)
+    if crc("crc32c", table[extent.start : extent.stop + 1]) != _unmask_crc(stored):
         raise ValueError("a block fails its checksum")
     if compression:
         raise ValueError("it is compressed, which TensorFlow never does")
-    block = table[start : start + size]
+    block = table[extent.start : extent.stop]
     (restarts,) = struct.unpack("<I", block[-4:])
     at = 0
     key = b""
@@ -163,7 +162,7 @@ class _Bundle:
             covered = struct.pack(f"<{len(lengths)}I", *lengths) + data[at:]
             if piece.checksum and crc("crc32c", covered) != piece.checksum.value:
                 raise ValueError("a string tensor fails its checksum")
-        ends = list(accumulate(lengths, initial=at + 4))
+        ends = accumulate(lengths, initial=at + 4)
         return [data[start:stop] for start, stop in pairwise(ends)]
 
 

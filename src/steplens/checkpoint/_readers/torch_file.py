@@ -13,13 +13,7 @@ import numpy as np
 
 from steplens.checkpoint._boxes import Box, Shape, row_major_strides
 from steplens.checkpoint._checksums import crc
-from steplens.checkpoint._dtypes import (
-    TORCH_DTYPES,
-    TORCH_STORAGES,
-    itemsize_of,
-    numpy_dtype,
-    parse_type_code,
-)
+from steplens.checkpoint._dtypes import TORCH_DTYPES, itemsize_of, numpy_dtype, parse_type_code
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._model import (
     MAX_INDEX_BYTES,
@@ -37,10 +31,14 @@ from steplens.checkpoint._model import (
 )
 from steplens.checkpoint._storage import BaseFolder, SpanDecoder, SpanFile
 from steplens.core import limits
+from steplens.core.dtypes import DTYPES
 from steplens.core.errors import SteplensError
+from steplens.core.notes import valid_utf8
 from steplens.core.unpickling import Foreign, Reference, load_with_stubs
 
-_STORAGE_DTYPES = {f"torch.{storage}": dtype for dtype, storage in TORCH_STORAGES.items()}
+_STORAGE_DTYPES = {
+    f"torch.{t.torch_storage}": name for name, t in DTYPES.items() if t.torch_storage
+}
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 _REBUILDERS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 # Python may refuse to write a number of more than 640 digits.
@@ -80,7 +78,7 @@ def foreign_name(obj: object) -> str | None:
     if not issubclass(kind, Foreign):
         return None
     # The pickle chose it, and may even have assigned something else to it.
-    return str(kind.name).encode(errors="replace").decode()
+    return valid_utf8(str(kind.name))
 
 
 def shape_of(obj: Any) -> Shape:
@@ -118,30 +116,6 @@ def view_of(obj: Any) -> StorageView | None:
     if len(shape) != len(strides):
         raise ValueError("a tensor's strides do not fit its shape")
     return StorageView(str(storage.args[0][2]), dtype, offset, shape, strides)
-
-
-def pickle_leaves(root: Any, pickle_bytes: int) -> Iterator[tuple[KeyPath, Any]]:
-    """The leaves by DCP's paths: mappings are always entered, and sequences if they hold more."""
-    budget = iter(range(limits.MAX_OBJECTS_PER_PICKLE_BYTE * pickle_bytes))
-
-    def is_nested(obj: Any) -> bool:
-        _spend(budget)
-        if isinstance(obj, list | tuple):
-            return any(map(is_nested, obj))
-        return _as_mapping(obj) is not None or view_of(obj) is not None
-
-    def walk(path: KeyPath, obj: Any) -> Iterator[tuple[KeyPath, Any]]:
-        _spend(budget)
-        if (mapping := _as_mapping(obj)) is not None:
-            for key, member in mapping.items():
-                yield from walk((*path, foreign_name(key) or str(key)), member)
-        elif isinstance(obj, list | tuple) and is_nested(obj):
-            for index, member in enumerate(obj):
-                yield from walk((*path, index), member)
-        else:
-            yield path, obj
-
-    return walk((), root)
 
 
 def _as_mapping(obj: Any) -> dict[Any, Any] | None:
@@ -256,8 +230,28 @@ class TorchFile:
             strides=None if strides == usual else strides,
         )
 
-    def leaves(self, obj: Any) -> Iterator[tuple[KeyPath, Any]]:
-        return pickle_leaves(obj, self.pickle_bytes)
+    def leaves(self, root: Any) -> Iterator[tuple[KeyPath, Any]]:
+        """The leaves by DCP's paths, which enter all mappings, and sequences that hold more."""
+        budget = iter(range(limits.MAX_OBJECTS_PER_PICKLE_BYTE * self.pickle_bytes))
+
+        def is_nested(obj: Any) -> bool:
+            _spend(budget)
+            if isinstance(obj, list | tuple):
+                return any(map(is_nested, obj))
+            return _as_mapping(obj) is not None or view_of(obj) is not None
+
+        def walk(path: KeyPath, obj: Any) -> Iterator[tuple[KeyPath, Any]]:
+            _spend(budget)
+            if (mapping := _as_mapping(obj)) is not None:
+                for key, member in mapping.items():
+                    yield from walk((*path, foreign_name(key) or str(key)), member)
+            elif isinstance(obj, list | tuple) and is_nested(obj):
+                for index, member in enumerate(obj):
+                    yield from walk((*path, index), member)
+            else:
+                yield path, obj
+
+        return walk((), root)
 
     def entry(self, path: KeyPath, obj: Any) -> StoredEntry:
         if view := view_of(obj):

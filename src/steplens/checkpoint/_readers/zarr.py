@@ -33,9 +33,6 @@ class ZarrStore:
     has_every_chunk: bool
     """If false, a chunk that holds only the fill value was never written."""
 
-    def read(self, span: Span) -> bytes:
-        return SpanFile(self.folder, span).read()
-
 
 def read_array(
     store: ZarrStore, name: str, is_version_3: bool
@@ -43,9 +40,10 @@ def read_array(
     """The shape, dtype and pieces of an array, or None if its metadata is missing."""
     if (span := store.find(f"{name}/{metadata_name(is_version_3)}")) is None:
         return None
-    metadata = json.loads(store.read(span))
+    metadata = json.loads(SpanFile(store.folder, span).read())
     shape = check_sizes(metadata["shape"])
-    dtype, is_big_endian = _dtype(metadata["data_type" if is_version_3 else "dtype"])
+    stated = metadata["data_type" if is_version_3 else "dtype"]
+    dtype = stated if stated in DTYPES else parse_type_code(stated).name
     chunks = _chunks_v3 if is_version_3 else _chunks_v2
     whole = Box.whole(shape)
     itemsize = itemsize_of(dtype)
@@ -64,17 +62,12 @@ def read_array(
             span = Span(key, 0, 1)
         elif span.is_plain:
             span = span._replace(stop=span.start + stored.size * itemsize)
-        pieces.append(Piece(box, span, strides=strides, is_big_endian=is_big_endian))
+        pieces.append(Piece(box, span, strides=strides, is_big_endian=stated.startswith(">")))
     return shape, dtype, pieces
 
 
 def metadata_name(is_version_3: bool) -> str:
     return "zarr.json" if is_version_3 else ".zarray"
-
-
-def _dtype(stated: str) -> tuple[str, bool]:
-    name = stated if stated in DTYPES else parse_type_code(stated).name
-    return name, stated.startswith(">")
 
 
 def _cells(box: Box, chunk: Shape) -> Iterator[tuple[Shape, Box]]:

@@ -81,7 +81,7 @@ def plan_casts(
         if tensor.name not in applied:
             casts.tensors.append(tensor)
             casts.dtypes.append(dtype)
-    source.raise_losses(source.losses(sorted(applied)))
+    source.require_entries(sorted(applied))
     notes.info(
         "dequantized",
         "multiplies {n} 8-bit {weight by its scale|weights by their scales}, and leaves out the "
@@ -114,8 +114,8 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
     if is_stated and casts.is_dequantizing and casts.still_quantized:
         raise CheckpointError(
             f"{format_list(map(repr, casts.still_quantized))} would stay quantized while others do "
-            "not, "
-            f"which {QUANTIZATION_KEY} in {CONFIG_FILE} would misstate; cast all of them, or none"
+            f"not, which {QUANTIZATION_KEY} in {CONFIG_FILE} would misstate; cast all of them, or "
+            "none"
         )
     new = config_after_cast(config, casts.general, casts.is_dequantizing)
     if new == config:

@@ -23,14 +23,14 @@ from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
 from steplens.fs import disk, stores
 from steplens.fs.staging import WORKDIR, StagedOutput, copy_staged
-from steplens.fs.url import Url
+from steplens.fs.url import Location, Url
 
 _ADVICE = "put that right and run the same command, which goes on from where it stopped"
 _BLOCK_BYTES = 512
 _MAX_SINGLE_PART_BYTES = 16 << 20
 
 
-def work_folder(output: BaseFolder) -> Path:
+def workdir_of(output: BaseFolder) -> Path:
     """The folder of the draft and its journal. For an object store, that is on the local disk."""
     if not isinstance(output, RemoteFolder):
         return disk.resumable_workdir(_destination.real_path(output))
@@ -49,40 +49,37 @@ class Draft:
     fingerprint: str
     journal: Journal = field(init=False)
     folder: Path = field(init=False)
-
-    def _make_stage(self) -> StagedOutput | None:
-        if not isinstance(self.output, RemoteFolder):
-            return None
-        # The same for the run that resumes this one, and for no other writer.
-        key = ascii((self.fingerprint, platform.node(), self.folder))
-        token = hashlib.sha256(key.encode()).hexdigest()[:16]
-        return StagedOutput(self.output.url, not self.is_one_file, token)
+    _stage: StagedOutput | None = field(init=False, default=None)
 
     @contextmanager
-    def open(self) -> Iterator["Draft"]:
+    def open(self) -> Iterator[None]:
         output = self.output
-        workplace = work_folder(output)
+        workdir = workdir_of(output)
         with _destination.write_errors(output.label, _ADVICE), store_errors():
-            disk.make_parents(workplace)
+            disk.make_parents(workdir)
             if not isinstance(output, RemoteFolder):
-                disk.sweep(workplace.parent)
-            workplace.mkdir(0o700, exist_ok=True)
+                disk.sweep(workdir.parent)
+            workdir.mkdir(0o700, exist_ok=True)
             # Anyone can guess its name in a shared folder.
-            if not disk.is_own(workplace) and os.path.lexists(workplace):
-                raise CheckpointError(f"{workplace} belongs to someone else; have it removed")
-            with closing(Journal(workplace / "journal.jsonl", output.label)) as journal:
+            if not disk.is_own(workdir) and os.path.lexists(workdir):
+                raise CheckpointError(f"{workdir} belongs to someone else; have it removed")
+            with closing(Journal(workdir / "journal.jsonl", output.label)) as journal:
                 self.journal = journal
-                self.folder = workplace / disk.DRAFT
-                self._stage = self._make_stage()
+                self.folder = workdir / disk.DRAFT
+                if isinstance(output, RemoteFolder):
+                    # The same for the run that resumes this one, and for no other writer.
+                    key = ascii((self.fingerprint, platform.node(), self.folder))
+                    token = hashlib.sha256(key.encode()).hexdigest()[:16]
+                    self._stage = StagedOutput(output.url, not self.is_one_file, token)
                 try:
-                    yield self
+                    yield
                 finally:
                     if self._stage:
                         self._stage.close(keep=True)
                     with suppress(OSError):
-                        disk.restore_replaced(workplace)
-                        if not any(map(Path.is_dir, workplace.iterdir())):
-                            shutil.rmtree(workplace)
+                        disk.restore_replaced(workdir)
+                        if not any(map(Path.is_dir, workdir.iterdir())):
+                            shutil.rmtree(workdir)
 
     def was_published(self) -> bool:
         """Whether the interrupted run that wrote the journal got this very draft into place."""
@@ -122,7 +119,7 @@ class Draft:
         return all(map(self.has, self.sizes)) and self.journal.stamp in ("", _stamp(index))
 
     @property
-    def location(self) -> Path | Url:
+    def location(self) -> Location:
         """The path or URL at which the draft opens as a checkpoint."""
         return self.folder
 
@@ -151,14 +148,14 @@ class Draft:
     def _fill_stage(self, stage: StagedOutput, progress: Progress) -> None:
         progress.begin("Uploading", sum(self.sizes.values()))
 
-        def upload(name: str) -> None:
+        def upload(_: object, name: str) -> None:
             stores.upload(self.folder / name, stage.url / name)
             progress.advance(self.sizes[name])
 
         # The driver holds several parts of each large file in memory.
         is_small = max(self.sizes.values()) < _MAX_SINGLE_PART_BYTES
         threads = stores.MAX_PARALLEL_REQUESTS if is_small else 1
-        run_in_threads(list(self.sizes), threads, int, lambda _, name: upload(name))
+        run_in_threads(list(self.sizes), threads, int, upload)
 
     def _publish_stage(self, stage: StagedOutput, check: disk.Check, progress: Progress) -> None:
         index = self.layout.index

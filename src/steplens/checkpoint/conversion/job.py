@@ -18,18 +18,12 @@ from steplens.checkpoint._model import Span, Tensor
 from steplens.checkpoint._quantization import ScaledTensor
 from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
-from steplens.checkpoint.conversion import copying
+from steplens.checkpoint.conversion import copying, planning
 from steplens.checkpoint.conversion.casting import check_scales, scales_of
 from steplens.checkpoint.conversion.copying import Copier, OverflowingCastError
-from steplens.checkpoint.conversion.draft import Draft, StagedDraft, work_folder
+from steplens.checkpoint.conversion.draft import Draft, StagedDraft, workdir_of
 from steplens.checkpoint.conversion.journal import CopiedBatch
-from steplens.checkpoint.conversion.planning import (
-    ConversionPlan,
-    ConvertOptions,
-    Format,
-    choose_format,
-    plan_conversion,
-)
+from steplens.checkpoint.conversion.planning import ConversionPlan, ConvertOptions, Format
 from steplens.checkpoint.conversion.workers import WorkerConversion
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
@@ -66,10 +60,11 @@ class _ConversionJob:
         elements = map(self._slab_size, planned.tensors, self._targets)
         self._is_staged = bool(self.scheduler) and isinstance(self.output, RemoteFolder)
         if self._is_staged:
-            self._lanes = list(_batches.lanes_by_file(self._targets, elements, self.sizes).values())
+            self._lanes = _batches.lanes_by_file(self._targets, elements, self.sizes)
         else:
             self._lanes = _batches.plan_lanes(planned.tensors, elements)
         self._batches = [batch for lane in self._lanes for batch in lane]
+        self._total_bytes = sum(map(self._bytes_of, self._batches))
         self._workers = None
         if self.scheduler:
             slab_bytes = self.budget.slab_bytes
@@ -98,7 +93,7 @@ class _ConversionJob:
     def run(self, is_one_file: bool, overwrite: bool, sync: bool) -> None:
         files = None if is_one_file else self.sizes
         check = partial(require_writable, self.output, files, overwrite)
-        if not work_folder(self.output).exists():
+        if not workdir_of(self.output).exists():
             check()
         fingerprint = self._fingerprint()
         kind = StagedDraft if self._is_staged else Draft
@@ -106,7 +101,7 @@ class _ConversionJob:
         with draft.open():
             is_resumed = draft.journal.resume(fingerprint)
             if is_resumed and draft.journal.is_publishing and draft.was_published():
-                self.bytes_resumed = sum(map(self._bytes_of, self._batches))
+                self.bytes_resumed = self._total_bytes
                 draft.discard()
                 return
             check()
@@ -158,7 +153,7 @@ class _ConversionJob:
         tensors = self.plan.tensors
         journal = draft.journal
         audit = ChecksumAudit(source.folder)
-        self.progress.begin("Converting", sum(map(self._bytes_of, self._batches)))
+        self.progress.begin("Converting", self._total_bytes)
 
         def work(copier: Copier, batch: Batch) -> None:
             if batch.number not in journal.copied:
@@ -184,7 +179,11 @@ class _ConversionJob:
         if source.checksums:
             unchecked = audit.finish(source.checksums_of(tensors))
             _reading.require_checksums(source, audit, tensors)
-            self.plan.notes.add_once([_unchecked_note(unchecked)] if unchecked else [])
+            message = (
+                f"left {plural(unchecked, 'checksum')} of the source unchecked, for bytes that "
+                "were skipped or read out of order; `steplens checkpoint verify` checks all"
+            )
+            self.plan.notes.add_once([Note("unchecked", message, 1, "info")] if unchecked else [])
 
     def _copied_by_workers(
         self, workers: WorkerConversion, draft: Draft, sync: bool
@@ -214,10 +213,10 @@ class _ConversionJob:
 
     def _check(self, draft: Draft) -> list[int]:
         """The batches that do not read back as they were written."""
-        self.progress.begin("Checking", sum(map(self._bytes_of, self._batches)))
+        self.progress.begin("Checking", self._total_bytes)
         if self._workers:
-            copied = draft.journal.copied
-            found, read = self._workers.check(draft.location, self._batches, copied, self.progress)
+            items = [(batch, draft.journal.copied[batch.number].crcs) for batch in self._batches]
+            found, read = self._workers.check(draft.location, items, self.progress)
             self.bytes_checked += read
             return found
         written = CheckpointSource.open(draft.folder, checksums=False)
@@ -251,14 +250,6 @@ class _ConversionJob:
             if isinstance(tensor, ScaledTensor):
                 digest.update(ascii(tensor.block).encode())
         return digest.hexdigest()
-
-
-def _unchecked_note(count: int) -> Note:
-    message = (
-        f"left {plural(count, 'checksum')} of the source unchecked, for bytes that were skipped or "
-        "read out of order; `steplens checkpoint verify` checks all"
-    )
-    return Note("unchecked", message, level="info")
 
 
 @dataclass(frozen=True)
@@ -362,11 +353,11 @@ def run_conversion(
     folder = folder_at(destination, execution.storage_options)
     budget = MemoryBudget.of(execution.max_memory, source.folder)
     is_named_safetensors = folder.root.endswith(".safetensors")
-    format = choose_format(source, format, is_named_safetensors)
+    format = planning.choose_format(source, format, is_named_safetensors)
     is_one_file = format == "safetensors" and is_named_safetensors
     scheduler = connect(execution.scheduler)
     require_outside_source(folder, source)
-    planned = plan_conversion(source, format, options, is_one_file)
+    planned = planning.plan_conversion(source, format, options, is_one_file)
     job = _ConversionJob(source, planned, budget, progress, folder, scheduler)
     scales = scales_of(planned.tensors)
     mismatches = _reading.compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes)

@@ -14,6 +14,7 @@ from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, is_per_rank, rank_family
 from steplens.checkpoint._quantization import CONFIG_FILE, read_config
+from steplens.checkpoint._readers.detect import MEGATRON_ARGUMENTS
 from steplens.checkpoint._storage import SpanDecoder
 from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor, WithExtraFile
 from steplens.checkpoint._writers.dcp import DcpLayout
@@ -43,8 +44,6 @@ _WEIGHTS_FILE = re.compile(
     r"\.(safetensors|bin)(\.index(?P<index_variant>\.\w+)?\.json)?"
 )
 _MAX_LISTED = 16
-# Megatron's arguments and iteration, without which it cannot load the DCP files beside them.
-_MEGATRON_ARGUMENTS = "common.pt"
 DEFAULT_FILE_SIZE = "5GB"
 _DTYPES: dict[Format, set[str]] = {
     "dcp": TORCH_DTYPES,
@@ -105,7 +104,7 @@ def _companion_files(
     """The files beside the source's data that are copied to the output."""
     others = source.other_files()
     taken = {name.partition("/")[0] for name in written}
-    needed = [_MEGATRON_ARGUMENTS] if ".metadata" in taken else []
+    needed = [MEGATRON_ARGUMENTS] if ".metadata" in taken else []
     copied = [
         name
         for name in others
@@ -188,13 +187,12 @@ def plan_conversion(
     if is_one_file and mesh.size > 1:
         raise CheckpointError("one file cannot be split over ranks; name a folder as the output")
     names = selection.select_names(source.names, options.select, options.drop, source.label)
-    left_out = len(source.names) - len(names)
-    notes.info("left_out", "left out {n} {entry|entries}, as asked", left_out)
+    notes.info("left_out", "left out {n} {entry|entries}, as asked", len(source.names) - len(names))
     names = _apply_rank_state(source, names, mesh.size, options.rank_state, notes)
     if not names:
         raise CheckpointError(f"nothing of {source.label} is left to convert; select more")
     source.stat_files()
-    source.raise_losses(source.losses(names))
+    source.require_entries(names)
     if not options.select:
         source.require_whole()
     entries = list(map(source.entry, names))
@@ -211,8 +209,9 @@ def plan_conversion(
     selection.require_used(options.layouts or (), [t.name for t in tensors], source.label)
     for tensor, dtype in zip(tensors, dtypes, strict=True):
         owners = balancer.owners(_holders(tensor, mesh, options.layouts or {}), tensor.itemsize)
-        path = paths[tensor.name]
-        outputs.append(OutputTensor(path, tensor.shape, dtype, owners, tensor.is_number))
+        outputs.append(
+            OutputTensor(paths[tensor.name], tensor.shape, dtype, owners, tensor.is_number)
+        )
     kept = _serialize_values(source, values, paths, format)
     stem = _file_stem(source)
     file_layout: FileLayout

@@ -6,7 +6,7 @@ Every task writes the same bytes however often it runs, so one whose worker dies
 import copy
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from steplens.checkpoint.source import CheckpointSource
 from steplens.core.progress import Progress
 from steplens.core.workers.scheduler import Scheduler
 from steplens.fs import stores
-from steplens.fs.url import Url
+from steplens.fs.url import Location, Url
 
 _Item = TypeVar("_Item")
 _File = tuple[str, int, Lane]
@@ -64,13 +64,12 @@ class _CopyTask:
     def into_store(self, draft: Url, files: Sequence[_File]) -> _TaskResult:
         source = self._task_source()
         lanes = [lane for _, _, lane in files]
-        paths: dict[str, Path] = {}
         with (
             _destination.write_errors("the temporary folder", "make room, or set TMPDIR there"),
             tempfile.TemporaryDirectory(prefix="steplens-") as scratch,
         ):
+            paths = {name: Path(scratch, name) for name, _, _ in files}
             for name, size, _ in files:
-                paths[name] = Path(scratch, name)
                 copying.reserve(paths[name], size)
             copied = self._copy_lanes(source, Path(scratch), False, lanes)
             batches = (batch for lane in lanes for batch in lane)
@@ -100,7 +99,7 @@ class _CopyTask:
 
 @dataclass(frozen=True)
 class _CheckTask:
-    draft: Path | Url
+    draft: Location
     targets: Sequence[Tensor]
     slab_bytes: int
 
@@ -139,19 +138,14 @@ class WorkerConversion:
             yield from done.copied
 
     def check(
-        self,
-        draft: Path | Url,
-        batches: Sequence[Batch],
-        copied: Mapping[int, CopiedBatch],
-        progress: Progress,
+        self, draft: Location, items: Sequence[tuple[Batch, list[int]]], progress: Progress
     ) -> tuple[list[int], int]:
-        """The batches that do not read back as they were written, and the bytes read."""
+        """The batches that do not read back with the CRCs given, and the bytes read."""
         targets = self._task.file_layout.tensors
         meter = ReadMeter()
         damaged = []
         work = _CheckTask(draft, targets, self._task.slab_bytes)
-        items = [(batch, copied[batch.number].crcs) for batch in batches]
-        total = sum(copying.batch_bytes(targets, batch) for batch in batches)
+        total = sum(copying.batch_bytes(targets, batch) for batch, _ in items)
         reported = 0
         for done in self._run(work, items, lambda _: 1, meter):
             damaged += done.damaged

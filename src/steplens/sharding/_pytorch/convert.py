@@ -162,13 +162,10 @@ def require_expressible(layout: Layout, shape: Shape) -> None:
         lengths = [shape[dim]]
         for axis, count, placement in axes:
             factor = getattr(placement, "split_factor", 1)
-            lengths = [
-                length
-                for whole in lengths
-                for length in (
-                    _strided_lengths(whole, factor, count) if axis in entry else [whole] * count
-                )
-            ]
+            if axis in entry:
+                lengths = [n for whole in lengths for n in _strided_lengths(whole, factor, count)]
+            else:
+                lengths = [whole for whole in lengths for _ in range(count)]
         if lengths != (stop - start)[:, dim].tolist():
             raise ShardingError(
                 f"DTensor cuts dimension {dim} of size {shape[dim]} otherwise than {layout!r}; "
@@ -178,12 +175,8 @@ def require_expressible(layout: Layout, shape: Shape) -> None:
 
 def _strided_lengths(size: int, factor: int, count: int) -> list[int]:
     """Each rank's length, if each of `factor` chunks is itself chunked among `count` ranks."""
-    lengths: list[int] = (
-        np.diff(shard_edges(size, [factor, count], "chunk"))
-        .reshape(factor, count)
-        .sum(axis=0)
-        .tolist()
-    )
+    pieces = np.diff(shard_edges(size, [factor, count], "chunk")).reshape(factor, count)
+    lengths: list[int] = pieces.sum(axis=0).tolist()
     return lengths
 
 
@@ -191,9 +184,10 @@ def from_local(local: Any, device_mesh: Any, placements: Sequence[Any], shape: S
     if not shape and local.ndim:
         # DTensor takes a scalar's shape for none given, and would use that of the empty piece.
         local = local.sum() if local.requires_grad else local.new_zeros(())
-    sizes = torch.Size(shape)
     stride = tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensor.from_local(local, device_mesh, placements, shape=sizes, stride=stride)
+    return DTensor.from_local(
+        local, device_mesh, placements, shape=torch.Size(shape), stride=stride
+    )
 
 
 def make_differentiable(tensor: Any) -> None:
@@ -299,15 +293,13 @@ class ShardingSpec:
         """A layout for each stripe. Between them they cover the tensor."""
         if self.stripes == 1:
             return [self.layout]
-        return [
-            _Stripe(self.layout, self.striped_dim, i, self.stripes) for i in range(self.stripes)
-        ]
+        stripes = range(self.stripes)
+        return [_Stripe(self.layout, self.striped_dim, index, self.stripes) for index in stripes]
 
     def local_shape(self, shape: Shape, rank: int) -> Shape | None:
         if rank not in self.layout.mesh:
             return None
-        shapes = self._part_shapes(shape, rank)
-        dims = enumerate(zip(*shapes, strict=True))
+        dims = enumerate(zip(*self._part_shapes(shape, rank), strict=True))
         return tuple(sum(sizes) if dim == self.striped_dim else sizes[0] for dim, sizes in dims)
 
     def views(self, local: Any, shape: Shape, rank: int) -> list[Any]:

@@ -50,9 +50,8 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
         report = _agreement.describe_error(error)
     answers = store_group(set(members), timeout).agree(report)
     rows = (row for answer, _ in answers for row in answer["found"])
-    return sorted(
-        {Drift(name, tuple(drifted), tuple(majority)) for name, drifted, majority in rows}
-    )
+    drifts = {Drift(name, tuple(drifted), tuple(majority)) for name, drifted, majority in rows}
+    return sorted(drifts)
 
 
 def repair(tensors: Any, drifts: list[Drift], timeout: float) -> Any:

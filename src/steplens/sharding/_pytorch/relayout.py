@@ -63,9 +63,7 @@ def _prepare_and_agree(call: _TorchCall, others: Mapping[str, Any]) -> _Prepared
     name, tensors or not.
     """
     options = call.options
-    group = call.group
-    if not options.check and options.source is None:
-        group = group.alone()
+    group = call.group.alone() if not options.check and options.source is None else call.group
     prepared = description = None
     if call.tensors is not None:
         prepared, description = _try_prepare(call, None, others)

@@ -51,13 +51,10 @@ def _initialize(options: InitOptions) -> str:
     host = os.environ.get("MASTER_ADDR")
     port = os.environ.get("MASTER_PORT")
     variables = [host and f"{host}:{port}", os.environ.get("RANK"), os.environ.get("WORLD_SIZE")]
-    store = dist.HashStore()
-    rank = 0
-    size = 1
-    if peers := find_rendezvous(options, variables):
-        store = _rendezvous(peers, options)
-        rank = peers.rank
-        size = peers.world_size
+    peers = find_rendezvous(options, variables)
+    store = _rendezvous(peers, options) if peers else dist.HashStore()
+    rank = peers.rank if peers else 0
+    size = peers.world_size if peers else 1
     backend = "gloo"
     device = None
     if device_type != "cpu":

@@ -167,7 +167,7 @@ class Transport:
         self.device = torch.empty(0, device=device_type).device
         self.is_gloo = backends[device_type] == "gloo"
         self._timeout = timeout
-        self._arena = self._new_buffer(0)
+        self._arena = allocate([0], torch.uint8, self.device)
         self._tags: Counter[tuple[bool, int]] = Counter()
         self._unawaited: list[tuple[Any, int]] = []
 
@@ -221,7 +221,7 @@ class Transport:
         padded_sizes = [-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
         if sum(padded_sizes) > len(self._arena):
             del self._arena
-            self._arena = self._new_buffer(sum(padded_sizes))
+            self._arena = allocate([sum(padded_sizes)], torch.uint8, self.device)
         spaces = self._arena[: sum(padded_sizes)].split(padded_sizes)
         for same, size, space in zip(by_content.values(), sizes, spaces, strict=True):
             _pack_message(same[0], space[:size])
@@ -256,9 +256,6 @@ class Transport:
             return post([message.data], message.peer, _FIRST_TAG + self._tags[link])
         except RuntimeError as error:
             raise lost_peer_error([message.peer], self._timeout) from error
-
-    def _new_buffer(self, size: int) -> Any:
-        return allocate([size], torch.uint8, self.device)
 
 
 def _bundle_messages(parts: list[_MessagePart]) -> list[_PeerMessage]:
@@ -310,7 +307,7 @@ def has_collective(plan: Plan) -> bool:
 def run_collective(move: LocalPlan, device_mesh: Any, transport: Transport) -> None:
     """Runs a plan as one collective of the backend, whose rings and trees beat sends on a GPU."""
     plan = move.plan
-    collective = move.plan.collective
+    collective = plan.collective
     assert collective is not None
     group = device_mesh.get_group(plan.source.mesh._axis_index(collective.axes[0]))
     sent = _by_peer(move.source, collective.scattered_dim, group.size())

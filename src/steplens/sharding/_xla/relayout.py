@@ -49,11 +49,9 @@ class _JaxJob:
         return int(elements * self.dtype.itemsize)
 
     def describe(self) -> dict[str, str]:
-        sides = {"source": self.source, "target": self.target}
-        texts = {
-            key: f"'{side}' on {side.mesh}" if side else "plain" for key, side in sides.items()
-        }
-        return {"shape": str(self.array.shape), "type": str(self.dtype), **texts}
+        source = f"'{self.source}' on {self.source.mesh}" if self.source else "plain"
+        facts = {"shape": str(self.array.shape), "type": str(self.dtype), "source": source}
+        return facts | {"target": f"'{self.target}' on {self.target.mesh}"}
 
     def plan(self, cap: int, topology: Topology | None) -> Plan | None:
         """The plan, or None if no data has to move between devices, so that `put` does it all."""
@@ -221,19 +219,17 @@ def _read_targets(
 
 
 def _move(wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]) -> list[Any]:
-    entries = list(zip(arrays, wanted.layouts, wanted.dtypes, strict=True))
     results = {}
     jobs = []
     involved = [*arrays, *(target for _, target in wanted.layouts)]
     try:
-        for array, (name, target), dtype in entries:
+        for array, (name, target), dtype in zip(arrays, wanted.layouts, wanted.dtypes, strict=True):
             with _arguments.naming_errors(name):
                 if is_traced(array):
                     results[name] = _constrain(array, target, dtype)
                 else:
                     jobs.append(_build_job(name, array, target, dtype))
-        held_bytes = sum(job.held_bytes for job in jobs)
-        cap = choose_cap(options.max_temp_bytes, held_bytes, 1)
+        cap = choose_cap(options.max_temp_bytes, sum(job.held_bytes for job in jobs), 1)
         plans = [job.plan(cap, options.topology) for job in jobs]
     except INPUT_ERRORS as error:
         _agree(_agreement.describe_error(error), involved, options)

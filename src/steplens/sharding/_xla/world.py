@@ -25,27 +25,20 @@ def poll_counter(client: Any) -> PollCounter:
 
 
 def _poll(timeout: float, members: tuple[int, ...], text: str) -> Answers:
-    with poll_counter(global_state.client).next(members) as (name, turn):
-        key, earlier = (f"steplens/{name}/{turn - back}" for back in (0, 1))
-        return _all_gather(key, earlier, timeout, members, text)
-
-
-def _all_gather(
-    key: str, earlier: str, timeout: float, members: tuple[int, ...], text: str
-) -> Answers:
     client = global_state.client
     process = jax.process_index()
-    client.key_value_set(f"{key}/{process}", text)
 
-    def read_texts() -> dict[int, str]:
+    def read_texts(key: str) -> dict[int, str]:
         return {int(path.rpartition("/")[2]): line for path, line in client.key_value_dir_get(key)}
 
-    try:
-        client.wait_at_barrier(key, int(timeout * 1000), list(members))
-    except jax.errors.JaxRuntimeError as error:
-        raise absent_error(
-            sorted(set(members) - read_texts().keys()) or [process], timeout
-        ) from error
-    # Everyone has now read the one before.
-    client.key_value_delete(f"{earlier}/{process}")
-    return group_ranks(read_texts().items())
+    with poll_counter(client).next(members) as (name, turn):
+        key = f"steplens/{name}/{turn}"
+        client.key_value_set(f"{key}/{process}", text)
+        try:
+            client.wait_at_barrier(key, int(timeout * 1000), list(members))
+        except jax.errors.JaxRuntimeError as error:
+            absent = sorted(set(members) - read_texts(key).keys())
+            raise absent_error(absent or [process], timeout) from error
+        # Everyone has now read the one before.
+        client.key_value_delete(f"steplens/{name}/{turn - 1}/{process}")
+        return group_ranks(read_texts(key).items())
