@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import Array, carrier_dtype, itemsize_of
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._model import Span, Tensor
+from steplens.checkpoint._model import Tensor
+from steplens.checkpoint._pieces import Box, Shape, Span
 from steplens.checkpoint._storage import BaseFolder
 from steplens.core.units import parse_bytes
 

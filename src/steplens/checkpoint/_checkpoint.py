@@ -7,9 +7,9 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from steplens.checkpoint._boxes import Box, grid_of
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import NonTensor, Tensor, is_per_rank
+from steplens.checkpoint._pieces import Box, grid_of
 from steplens.checkpoint._reading import read_boxes, require_equal_replicas
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.source import CheckpointSource

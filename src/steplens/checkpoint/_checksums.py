@@ -10,7 +10,7 @@ import google_crc32c
 import numpy as np
 from isal import isal_zlib
 
-from steplens.checkpoint._model import Checksum
+from steplens.checkpoint._pieces import Checksum
 from steplens.checkpoint._storage import BaseFolder
 
 _CASTAGNOLI = 0x82F63B78

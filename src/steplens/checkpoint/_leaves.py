@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import Array, numpy_dtype
+from steplens.checkpoint._pieces import Box, Shape
 
 
 class Leaf:

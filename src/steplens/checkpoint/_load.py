@@ -9,20 +9,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box
+from steplens.checkpoint import _model
+from steplens.checkpoint._casting import Quantization, ScaledTensor
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._dtypes import Array, is_floating, is_inexact, numpy_dtype, overflowed
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._leaves import JobGroup, Leaf
-from steplens.checkpoint._model import (
-    KeyPath,
-    Tensor,
-    WrapTensor,
-    dotted_name,
-    rank_family,
-    rank_path,
-)
-from steplens.checkpoint._quantization import Quantization, ScaledTensor
+from steplens.checkpoint._model import KeyPath, Tensor, dotted_name, rank_family
+from steplens.checkpoint._pieces import Box
 from steplens.checkpoint._readers.detect import STALE_INDEX
 from steplens.checkpoint._reading import ReadRequest, read_boxes, read_into, require_equal_replicas
 from steplens.checkpoint._state import StateNode, current_group, leaf_of, node_of, require_state
@@ -247,7 +241,7 @@ class _Loader:
     def visit(self, path: KeyPath, value: Any) -> Rebuild:
         """Matches one part of the state with the checkpoint, without changing it yet."""
         name = dotted_name(path)
-        rank_name = dotted_name(rank_path(path, self._group.rank))
+        rank_name = dotted_name(_model.rank_path(path, self._group.rank))
         is_always_entered = isinstance(value, Mapping) or hasattr(value, "state_dict")
         if not (is_always_entered or name in self._names) and (family := rank_family(rank_name)):
             name = rank_name if family[0] in self._families else name
@@ -367,7 +361,7 @@ def _load_stateful(stateful: Any, data: object) -> Any:
     return stateful
 
 
-def _tensor_wrapper(source: CheckpointSource) -> WrapTensor:
+def _tensor_wrapper(source: CheckpointSource) -> _model.WrapTensor:
     """What PyTorch saved as a tensor comes back as one, if PyTorch is in use."""
     if "torch" in sys.modules and source.catalog.format in ("dcp", "torch", "deepspeed"):
         from steplens.checkpoint._pytorch.tensors import from_array

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape, grid_of, row_major_strides
 from steplens.checkpoint._dtypes import Array, is_inexact, itemsize_of
 from steplens.checkpoint._errors import NameClashError, UnreadableError
-from steplens.core import limits
+from steplens.checkpoint._pieces import Box, Piece, Shape, Span, grid_of
 from steplens.core.notes import Notes
 
 KeyPath = tuple[str | int, ...]
@@ -22,7 +21,6 @@ WrapTensor = Callable[[Array, str], Any]
 """Makes a tensor that is found inside a value from its array and its dtype's name."""
 
 MAX_TENSOR_BYTES = 1 << 46
-MAX_INDEX_BYTES = 1 << 30
 _MAX_AXES = 32
 _MAX_PIECES_TO_SCAN = 16
 # After these words, "rank" is that of a matrix. But `.rank3` from `rank_path` is a process.
@@ -36,53 +34,6 @@ _RANK_SUFFIX = re.compile(r"\.rank\d{1,6}$")
 _RANK_WORDS = re.compile(
     r"(?:^|[._/])(?:(?:data)?loaders?|sampler|rngs?|random_states?)(?:$|[._/])", re.IGNORECASE
 )
-
-
-class Span(NamedTuple):
-    """Stored bytes: a range of a file, or bytes that the index itself holds."""
-
-    file: str
-    start: int
-    stop: int
-    codec: Literal["zstd", "gzip"] | None = None
-    inline: bytes | None = None
-
-    @property
-    def is_plain(self) -> bool:
-        return self.codec is None and self.inline is None
-
-    @property
-    def length(self) -> int:
-        return self.stop - self.start
-
-
-class Checksum(NamedTuple):
-    """A CRC that the checkpoint stores for a span."""
-
-    span: Span
-    kind: Literal["crc32", "crc32c"]
-    value: int
-
-
-class Piece(NamedTuple):
-    """One box of a tensor, and where its bytes lie."""
-
-    box: Box
-    span: Span
-    offset: int = 0
-    """The bytes before the first element, counted in the span once it is decoded."""
-    strides: Shape | None = None
-    """In elements, or None for row-major order."""
-    checksum: Checksum | None = None
-    """The stored checksum over the piece's bytes. It may cover other pieces too."""
-    is_archive: bool = False
-    """The span is a `torch.save` archive, in which the data has yet to be found."""
-    is_big_endian: bool = False
-
-    def byte_strides(self, itemsize: int) -> Shape:
-        if self.strides is None:
-            return row_major_strides(self.box.shape, itemsize)
-        return tuple(stride * itemsize for stride in self.strides)
 
 
 @dataclass(frozen=True)
@@ -201,16 +152,6 @@ class EntryCatalog:
             "".join(texts).encode()
 
 
-def check_sizes(values: Any) -> Shape:
-    """Checks a shape, offsets or strides that were read from an index."""
-    if len(checked := tuple(values)) > limits.MAX_AXES:
-        raise ValueError(f"a shape has {len(checked):,} axes")
-    for value in checked:
-        if type(value) is not int or not 0 <= value < 1 << 62:
-            raise ValueError("a size or offset is no count")
-    return checked
-
-
 def dotted_name(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
@@ -238,3 +179,8 @@ def is_per_rank(entry: StoredEntry) -> bool:
     if isinstance(entry, Tensor) and is_inexact(entry.dtype) and not entry.is_number:
         return bool(_RANK_SUFFIX.search(entry.name))
     return bool(rank_family(entry.name) or _RANK_WORDS.search(entry.name))
+
+
+from steplens.checkpoint._pieces import Span as Span  # FORWARD  # noqa  # fmt: skip  # isort: skip
+
+from steplens.checkpoint._pieces import Piece as Piece  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steplens.checkpoint import _pieces
 from steplens.checkpoint._batches import ScratchBuffer, run_in_threads
-from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._checksums import MAX_HOLE_BYTES, ChecksumAudit, Evidence, RangeCrc, crc
 from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
-from steplens.checkpoint._model import Checksum, Piece, Span, Tensor
-from steplens.checkpoint._ranges import Fetch, group_extent, group_fetches, plan_fetches
+from steplens.checkpoint._model import Tensor
+from steplens.checkpoint._pieces import Box, Checksum, Fetch, Piece, Span
 from steplens.checkpoint._readers.safetensors import REPEATED
 from steplens.checkpoint._storage import SpanDecoder
 from steplens.checkpoint.source import CheckpointSource, PiecePart
@@ -46,9 +46,11 @@ def plan_reads(
         fetch
         for index, covering in enumerate(source.parts(wanted) if parts is None else parts)
         for box, piece in covering
-        for fetch in plan_fetches(index, piece, box, wanted[index][0].itemsize, gap, max_bytes)
+        for fetch in _pieces.plan_fetches(
+            index, piece, box, wanted[index][0].itemsize, gap, max_bytes
+        )
     )
-    return group_fetches(all_fetches, gap, max_bytes)
+    return _pieces.group_fetches(all_fetches, gap, max_bytes)
 
 
 def read_cost(groups: Iterable[list[Fetch]], decoded: set[Span]) -> tuple[int, int]:
@@ -58,7 +60,7 @@ def read_cost(groups: Iterable[list[Fetch]], decoded: set[Span]) -> tuple[int, i
         first = group[0]
         span = first.piece.span
         if span.is_plain:
-            nbytes += first.nbytes if len(group) == 1 else len(group_extent(group))
+            nbytes += first.nbytes if len(group) == 1 else len(_pieces.group_extent(group))
             reads += len(first.starts)
         elif span.inline is None and span not in decoded:
             decoded.add(span)
@@ -99,7 +101,7 @@ class TensorReader:
         shared = None
         base = 0
         if span.is_plain and len(group) > 1:
-            whole = group_extent(group)
+            whole = _pieces.group_extent(group)
             shared = self._scratch.take(len(whole))
             base = whole.start
             self.source.folder.read_into(span.file, [base], shared.data)

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._dtypes import Array, dtype_name, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._leaves import Leaf
 from steplens.checkpoint._load import LoadItem, load_items
 from steplens.checkpoint._model import NonTensor, Tensor
+from steplens.checkpoint._pieces import Box, Shape
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.errors import SteplensError, require_choice

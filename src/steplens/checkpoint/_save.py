@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape
+from steplens.checkpoint import _storage
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._destination import real_path, require_writable, write_errors
 from steplens.checkpoint._dtypes import TORCH_DTYPES, as_bytes, itemsize_of
@@ -19,19 +19,13 @@ from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.checkpoint._model import KeyPath, dotted_name, rank_path
+from steplens.checkpoint._pieces import Box, Shape
 from steplens.checkpoint._readers.dcp import shard_name
 from steplens.checkpoint._readers.torch_file import to_plain_data, unpickle_inert
 from steplens.checkpoint._state import current_group, flatten_state, leaf_of, require_state
-from steplens.checkpoint._storage import (
-    BaseFolder,
-    PathOrUrl,
-    RemoteFolder,
-    folder_at,
-    store_errors,
-)
+from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
 from steplens.checkpoint._writers.base import Balancer, OutputTensor
-from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
-from steplens.checkpoint._writers.torch_file import tensor_frame, value_archive
+from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout, tensor_frame, value_archive
 from steplens.core.errors import SteplensError
 from steplens.core.notes import format_list
 from steplens.fs import disk, stores
@@ -64,7 +58,7 @@ def _write_checkpoint(
             on_rank_0(lambda: writer.publish(name, check, publishing))
             if isinstance(writer, _StoreWriter):
                 on_all_ranks(lambda: writer.put_in_place(name, file_name))
-                on_rank_0(store_errors()(publishing.close))
+                on_rank_0(_storage.store_errors()(publishing.close))
 
 
 class _DiskWriter:
@@ -113,7 +107,7 @@ class _StoreWriter:
         return self._stage.token
 
     def write(self, name: str, file_name: str, fill: _WriteFile) -> None:
-        with store_errors():
+        with _storage.store_errors():
             stores.write_stream(self._workdir / name / file_name, fill)
 
     def publish(self, name: str, check: disk.Check, publishing: ExitStack) -> None:
@@ -122,14 +116,14 @@ class _StoreWriter:
         staged = self._stage.url
         _require_complete(RemoteFolder(staged), layout)
         files = [*layout.shard_sizes, layout.index]
-        with store_errors():
+        with _storage.store_errors():
             stores.put(staged / layout.index, layout.metadata)
             stores.put(staged / STAGED_INDEX, layout.index_under(f"{WORKDIR}/{name}/"))
             committing = self._stage.publishing(files, layout.index, check, STAGED_INDEX)
             publishing.enter_context(committing)
 
     def put_in_place(self, name: str, file_name: str) -> None:
-        with store_errors():
+        with _storage.store_errors():
             copy_staged(self._workdir / name, self._at.url, [file_name])
 
 

@@ -16,7 +16,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreachableError
-from steplens.checkpoint._model import MAX_INDEX_BYTES, Span
+from steplens.checkpoint._pieces import Span
 from steplens.core.errors import os_reason
 from steplens.core.notes import valid_utf8
 from steplens.core.parallel import cpu_count, map_in_threads
@@ -32,6 +32,7 @@ else:
 
 PathOrUrl = str | os.PathLike[str] | Url
 
+MAX_INDEX_BYTES = 1 << 30
 _MAX_DECODE_BYTES = 1 << 20
 _DECODE_ERRORS = (zstd.ZstdError, zlib.error, gzip.BadGzipFile, EOFError)
 

@@ -5,18 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from steplens.checkpoint._boxes import Box, merge_boxes
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
-from steplens.checkpoint._model import (
-    Checksum,
-    EntryCatalog,
-    NonTensor,
-    Piece,
-    Span,
-    StoredEntry,
-    Tensor,
-    WrapTensor,
-)
+from steplens.checkpoint._model import EntryCatalog, NonTensor, StoredEntry, Tensor, WrapTensor
+from steplens.checkpoint._pieces import Box, Checksum, Piece, Span, merge_boxes
 from steplens.checkpoint._readers import dcp, detect
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, folder_at
 from steplens.checkpoint.selection import unknown_name

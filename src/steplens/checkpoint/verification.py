@@ -10,12 +10,12 @@ import numpy as np
 
 from steplens.checkpoint import _reading, selection
 from steplens.checkpoint._batches import DEFAULT_MEMORY, Batch, MemoryBudget, plan_lanes, run_lanes
-from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._dtypes import Array, all_finite, is_inexact, numpy_dtype
 from steplens.checkpoint._errors import DamageError, UnreadableError
-from steplens.checkpoint._model import Piece, Tensor
+from steplens.checkpoint._model import Tensor
+from steplens.checkpoint._pieces import Box, Piece
 from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.selection import Patterns

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from steplens.sharding._agreement import group_ranks
-from steplens.sharding._arguments import DEFAULT_TIMEOUT_S, check_timeout, describe_tensor
+from steplens.sharding._calls import DEFAULT_TIMEOUT_S, check_timeout, describe_tensor, group_ranks
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, replicated_on
 from steplens.sharding._mesh import name_ids

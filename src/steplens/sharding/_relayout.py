@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from steplens.sharding._arguments import DEFAULT_TIMEOUT_S, RelayoutOptions, check_timeout
+from steplens.sharding._calls import DEFAULT_TIMEOUT_S, RelayoutOptions, check_timeout
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, check_shape
 from steplens.sharding._mesh import Mesh

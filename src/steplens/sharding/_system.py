@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from steplens.core.errors import SteplensWarning
-from steplens.sharding._arguments import DEFAULT_TIMEOUT_S, check_timeout
+from steplens.sharding._calls import DEFAULT_TIMEOUT_S, check_timeout
 from steplens.sharding._errors import ShardingError
 from steplens.sharding._mesh import Axes, Mesh
 from steplens.sharding._topology import Topology

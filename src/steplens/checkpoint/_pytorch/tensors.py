@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import TORCH_DTYPES, Array, dtype_name, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._leaves import JobGroup, Leaf
+from steplens.checkpoint._pieces import Box, Shape
 from steplens.sharding import Layout, layout_of, pack
 from steplens.sharding.frameworks import require_dtensor_layout
 

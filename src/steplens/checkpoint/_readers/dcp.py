@@ -10,25 +10,12 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from steplens.checkpoint._boxes import Box, Shape
+from steplens.checkpoint import _model
 from steplens.checkpoint._dtypes import itemsize_of
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._extras import encode_value
-from steplens.checkpoint._model import (
-    Checksum,
-    EntryCatalog,
-    KeyPath,
-    NonTensor,
-    Piece,
-    Span,
-    StoredEntry,
-    Tensor,
-    WrapTensor,
-    check_sizes,
-    dotted_name,
-    per_rank_entries,
-)
-from steplens.checkpoint._ranges import merge_ranges
+from steplens.checkpoint._model import EntryCatalog, KeyPath, NonTensor, StoredEntry, Tensor
+from steplens.checkpoint._pieces import Box, Checksum, Piece, Shape, Span, check_sizes, merge_ranges
 from steplens.checkpoint._readers import torch_file
 from steplens.checkpoint._readers.safetensors import SafetensorsHeader
 from steplens.checkpoint._readers.torch_file import ZIP_MAGIC, foreign_name, open_archive, shape_of
@@ -170,7 +157,7 @@ def _merge_rank_indexes(
     for name, by_rank in by_name.items():
         versions = {keys[rank].get(name): entry for rank, entry in by_rank.items()}
         if len(versions) > 1 and not _are_equal_values([*versions.values()]):
-            yield from per_rank_entries(by_rank)
+            yield from _model.per_rank_entries(by_rank)
         else:
             yield _merge_entries([*by_rank.values()])
 
@@ -317,7 +304,7 @@ def _parse_path(name: str, stated: Any) -> KeyPath:
     if not isinstance(name, str):
         raise ValueError("a name is no text")
     is_valid = isinstance(stated, tuple) and all(type(key) in (str, int) for key in stated)
-    return stated if is_valid and dotted_name(stated) == name else (name,)
+    return stated if is_valid and _model.dotted_name(stated) == name else (name,)
 
 
 def _parse_tensor(
@@ -337,7 +324,7 @@ def _parse_tensor(
     return Tensor(name, path, shape_of(metadata["size"]), dtype, tuple(pieces))
 
 
-def _load_value(folder: BaseFolder, span: Span, wrap: WrapTensor) -> Any:
+def _load_value(folder: BaseFolder, span: Span, wrap: _model.WrapTensor) -> Any:
     with parsing(folder.where(span.file), "DCP shard"):
         file = open_archive(folder, span, {span.start: folder.read(*span[:3])})
     return file.value(file.root, wrap)

@@ -12,22 +12,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from steplens.checkpoint._boxes import Box, Shape, flat_boxes
+from steplens.checkpoint import _model
 from steplens.checkpoint._dtypes import itemsize_of
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._extras import encode_value
-from steplens.checkpoint._model import (
-    EntryCatalog,
-    KeyPath,
-    NonTensor,
-    Piece,
-    Span,
-    StoredEntry,
-    Tensor,
-    check_sizes,
-    dotted_name,
-    per_rank_entries,
-)
+from steplens.checkpoint._model import EntryCatalog, KeyPath, NonTensor, StoredEntry, Tensor
+from steplens.checkpoint._pieces import Box, Piece, Shape, Span, check_sizes, flat_boxes
 from steplens.checkpoint._readers import torch_file
 from steplens.checkpoint._readers.torch_file import StorageView, TorchFile, shape_of, view_of
 from steplens.checkpoint._storage import BaseFolder
@@ -127,7 +117,7 @@ def _add_client_state(catalog: EntryCatalog, files: Sequence[TorchFile | None]) 
                 versions[path][rank] = file.entry(path, obj)
     for by_rank in versions.values():
         is_shared = len(set(map(_content_key, by_rank.values()))) == 1
-        for entry in [by_rank[min(by_rank)]] if is_shared else per_rank_entries(by_rank):
+        for entry in [by_rank[min(by_rank)]] if is_shared else _model.per_rank_entries(by_rank):
             catalog.add(entry)
 
 
@@ -167,12 +157,12 @@ class _RankFiles:
             if file:
                 view = _flat_view(pick(file.root))
                 if view.dtype != dtype or offset + stop - start > view.shape[0]:
-                    raise ValueError(f"{name} has too few values for {dotted_name(path)}")
+                    raise ValueError(f"{name} has too few values for {_model.dotted_name(path)}")
                 stored = file.piece(view)
             for index, box in flat_boxes(shape, start, stop):
                 at = stored.offset + (offset + index - start) * itemsize
                 pieces.append(stored._replace(box=box, offset=at, strides=None))
-        return Tensor(dotted_name(path), path, shape, dtype, tuple(pieces))
+        return Tensor(_model.dotted_name(path), path, shape, dtype, tuple(pieces))
 
 
 def read(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:

@@ -12,19 +12,10 @@ from functools import partial
 import msgspec
 
 from steplens.checkpoint import _extras
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import SAFETENSORS_NAMES, itemsize_of
 from steplens.checkpoint._errors import CheckpointError, DamageError, parsing
-from steplens.checkpoint._model import (
-    Checksum,
-    EntryCatalog,
-    NonTensor,
-    Piece,
-    Span,
-    StoredEntry,
-    Tensor,
-    check_sizes,
-)
+from steplens.checkpoint._model import EntryCatalog, NonTensor, StoredEntry, Tensor
+from steplens.checkpoint._pieces import Box, Checksum, Piece, Shape, Span, check_sizes
 from steplens.checkpoint._readers import torch_file
 from steplens.checkpoint._storage import BaseFolder
 from steplens.core.notes import format_list

@@ -10,20 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._dtypes import itemsize_of
 from steplens.checkpoint._errors import parsing
-from steplens.checkpoint._model import (
-    Checksum,
-    EntryCatalog,
-    NonTensor,
-    Piece,
-    Span,
-    StoredEntry,
-    Tensor,
-    check_sizes,
-)
+from steplens.checkpoint._model import EntryCatalog, NonTensor, StoredEntry, Tensor
+from steplens.checkpoint._pieces import Box, Checksum, Piece, Shape, Span, check_sizes
 from steplens.checkpoint._storage import BaseFolder
 from steplens.core.dtypes import DTYPES
 from steplens.core.wire import FIXED32, Message, field_at, varint

@@ -11,25 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape, row_major_strides
+from steplens.checkpoint import _model, _pieces
 from steplens.checkpoint._checksums import crc
 from steplens.checkpoint._dtypes import TORCH_DTYPES, itemsize_of, numpy_dtype, parse_type_code
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
-from steplens.checkpoint._model import (
-    MAX_INDEX_BYTES,
-    Checksum,
-    EntryCatalog,
-    KeyPath,
-    NonTensor,
-    Piece,
-    Span,
-    StoredEntry,
-    Tensor,
-    WrapTensor,
-    check_sizes,
-    dotted_name,
-)
-from steplens.checkpoint._storage import BaseFolder, SpanDecoder, SpanFile
+from steplens.checkpoint._model import EntryCatalog, KeyPath, NonTensor, StoredEntry, Tensor
+from steplens.checkpoint._pieces import Box, Checksum, Piece, Shape, Span, check_sizes
+from steplens.checkpoint._storage import MAX_INDEX_BYTES, BaseFolder, SpanDecoder, SpanFile
 from steplens.core import limits
 from steplens.core.dtypes import DTYPES
 from steplens.core.errors import SteplensError
@@ -221,7 +209,7 @@ class TorchFile:
         if count and not (is_inside and count * itemsize <= max(stored, _MAX_EXPANDED_BYTES)):
             raise ValueError(f"a tensor of shape {view.shape} has a storage of {stored:,} bytes")
         # A stride or offset that is never followed has not been checked, and may be anything.
-        usual = row_major_strides(view.shape)
+        usual = _pieces.row_major_strides(view.shape)
         axes = zip(view.shape, view.strides, usual, strict=True)
         strides = tuple(stride if n > 1 and count else other for n, stride, other in axes)
         return start._replace(
@@ -255,10 +243,12 @@ class TorchFile:
 
     def entry(self, path: KeyPath, obj: Any) -> StoredEntry:
         if view := view_of(obj):
-            return Tensor(dotted_name(path), path, view.shape, view.dtype, (self.piece(view),))
-        return NonTensor(dotted_name(path), path, partial(self.value, obj))
+            return Tensor(
+                _model.dotted_name(path), path, view.shape, view.dtype, (self.piece(view),)
+            )
+        return NonTensor(_model.dotted_name(path), path, partial(self.value, obj))
 
-    def value(self, obj: Any, wrap: WrapTensor) -> Any:
+    def value(self, obj: Any, wrap: _model.WrapTensor) -> Any:
         with parsing(self.where, _WHAT):
             return to_plain_data(obj, self.pickle_bytes, lambda v: wrap(self._array(v), v.dtype))
 

@@ -9,9 +9,9 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import itemsize_of
 from steplens.checkpoint._model import KeyPath, Tensor, dotted_name
+from steplens.checkpoint._pieces import Box, Shape
 
 Crcs = Sequence[Sequence[int]]
 """The CRC-32 of each piece of each tensor."""

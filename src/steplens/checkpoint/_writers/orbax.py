@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 
 from steplens.checkpoint import _extras
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import is_numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor, dotted_name
+from steplens.checkpoint._model import KeyPath, Tensor, dotted_name
+from steplens.checkpoint._pieces import Box, Piece, Shape, Span
 from steplens.checkpoint._readers.orbax import MAPPING_KEY, SEQUENCE_KEY, STEP, STRINGS, TREE
 from steplens.checkpoint._writers.base import Crcs, FileLayout, OutputTensor, Patch
 

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from steplens.checkpoint import _extras
-from steplens.checkpoint._boxes import Box
 from steplens.checkpoint._dtypes import SAFETENSORS_NAMES
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._model import KeyPath, Piece, Span, Tensor
+from steplens.checkpoint._model import KeyPath, Tensor
+from steplens.checkpoint._pieces import Box, Piece, Span
 from steplens.checkpoint._readers.safetensors import MAX_HEADER_BYTES, SHARDING_KEY
 from steplens.checkpoint._writers.base import Crcs, FileLayout, OutputTensor, Patch
 

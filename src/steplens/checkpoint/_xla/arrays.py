@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from steplens.checkpoint._boxes import Box, Shape
 from steplens.checkpoint._dtypes import Array, dtype_name, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._leaves import JobGroup, Leaf
+from steplens.checkpoint._pieces import Box, Shape
 
 
 class JaxLeaf(Leaf):

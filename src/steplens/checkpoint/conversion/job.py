@@ -10,21 +10,19 @@ from typing import Any, Literal
 
 from steplens.checkpoint import _batches, _reading
 from steplens.checkpoint._batches import DEFAULT_MEMORY, Batch, MemoryBudget
+from steplens.checkpoint._casting import ScaledTensor, check_scales, scales_of
 from steplens.checkpoint._checkpoint import Checkpoint, as_source, describe_layout
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._destination import is_on_disk, require_outside_source, require_writable
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
-from steplens.checkpoint._model import Span, Tensor
-from steplens.checkpoint._quantization import ScaledTensor
+from steplens.checkpoint._model import Tensor
+from steplens.checkpoint._pieces import Span
 from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
 from steplens.checkpoint.conversion import copying, planning
-from steplens.checkpoint.conversion.casting import check_scales, scales_of
-from steplens.checkpoint.conversion.copying import Copier, OverflowingCastError
-from steplens.checkpoint.conversion.draft import Draft, StagedDraft, workdir_of
-from steplens.checkpoint.conversion.journal import CopiedBatch
+from steplens.checkpoint.conversion.copying import Copier, OverflowingCastError, WorkerConversion
+from steplens.checkpoint.conversion.draft import CopiedBatch, Draft, StagedDraft, workdir_of
 from steplens.checkpoint.conversion.planning import ConversionPlan, ConvertOptions, Format
-from steplens.checkpoint.conversion.workers import WorkerConversion
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Note

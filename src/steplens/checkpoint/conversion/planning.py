@@ -7,21 +7,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from steplens.checkpoint import selection
-from steplens.checkpoint._boxes import Box
+from steplens.checkpoint import _casting, selection
+from steplens.checkpoint._casting import CONFIG_FILE, QUANTIZATION_FILES, read_config
 from steplens.checkpoint._dtypes import ORBAX_DTYPES, SAFETENSORS_NAMES, TORCH_DTYPES
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, is_per_rank, rank_family
-from steplens.checkpoint._quantization import CONFIG_FILE, read_config
+from steplens.checkpoint._pieces import Box
 from steplens.checkpoint._readers.detect import MEGATRON_ARGUMENTS
 from steplens.checkpoint._storage import SpanDecoder
 from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor, WithExtraFile
-from steplens.checkpoint._writers.dcp import DcpLayout
+from steplens.checkpoint._writers.dcp import DcpLayout, value_archive
 from steplens.checkpoint._writers.orbax import OrbaxLayout
 from steplens.checkpoint._writers.safetensors import SafetensorsLayout, index_name
-from steplens.checkpoint._writers.torch_file import value_archive
-from steplens.checkpoint.conversion.casting import QUANTIZATION_FILES, plan_casts, rewrite_config
 from steplens.checkpoint.selection import Patterns, first_match
 from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
 from steplens.core.errors import SteplensError, require_choice
@@ -196,7 +194,9 @@ def plan_conversion(
     if not options.select:
         source.require_whole()
     entries = list(map(source.entry, names))
-    casts = plan_casts(source, [e for e in entries if isinstance(e, Tensor)], options.cast, notes)
+    casts = _casting.plan_casts(
+        source, [e for e in entries if isinstance(e, Tensor)], options.cast, notes
+    )
     tensors = casts.tensors
     dtypes = casts.dtypes
     _require_dtypes(tensors, dtypes, format)
@@ -247,7 +247,7 @@ def plan_conversion(
         notes.info("metadata", message, 0 if format == "safetensors" else len(dropped))
     outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
     copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
-    if CONFIG_FILE in copied and (config := rewrite_config(source, casts, notes)):
+    if CONFIG_FILE in copied and (config := _casting.rewrite_config(source, casts, notes)):
         copied.remove(CONFIG_FILE)
         file_layout = WithExtraFile(file_layout, CONFIG_FILE, config)
     cast_to = {dtype for old, dtype in zip(tensors, dtypes, strict=True) if dtype != old.dtype}

@@ -16,14 +16,9 @@ from steplens.core.arrays import Ints
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, Shape, shard_edges
 from steplens.sharding._mesh import Mesh, name_ids
-from steplens.sharding._pytorch.world import cached_in_world, world
+from steplens.sharding._pytorch.runtime import cached_in_world, default_device_type, world
 
 SIBLING_AXIS = "_copy"
-
-
-def default_device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None or dist.get_backend() == "gloo" else accelerator.type
 
 
 def from_device_mesh(device_mesh: Any) -> Mesh:

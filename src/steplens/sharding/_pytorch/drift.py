@@ -8,18 +8,16 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten_with_path, tree_map
 
-from steplens.sharding import _agreement
-from steplens.sharding._agreement import Answers
-from steplens.sharding._arguments import NamedLeaves, describe_tensor, naming_errors
+from steplens.sharding import _calls
+from steplens.sharding._calls import Answers, NamedLeaves, describe_tensor
 from steplens.sharding._drift import Drift, compare_checksums, repair_layouts
 from steplens.sharding._errors import ShardingError
 from steplens.sharding._mesh import Mesh, name_ids
 from steplens.sharding._plan import plan_relayout
 from steplens.sharding._pytorch.convert import ShardingSpec, require_in_world
-from steplens.sharding._pytorch.jobs import local_shard
 from steplens.sharding._pytorch.replicas import TorchReplicaOps
-from steplens.sharding._pytorch.transport import LocalPlan, Transport
-from steplens.sharding._pytorch.world import store_group, world
+from steplens.sharding._pytorch.runtime import store_group, world
+from steplens.sharding._pytorch.transport import LocalPlan, Transport, local_shard
 
 
 def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drift]:
@@ -33,7 +31,7 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
     require_in_world(Mesh({"ranks": len(members)}, members))
     replica_sets: dict[tuple[int, ...], dict[str, Any]] = {}
     for name, tensor in sorted(_named_tensors(tensors).items()):
-        with naming_errors(name):
+        with _calls.naming_errors(name):
             holders = _replica_ranks(tensor, rank, members)
         if len(holders) > 1:
             replica_sets.setdefault(holders, {})[name] = local_shard(tensor)
@@ -47,7 +45,7 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
         found = [astuple(drift) for answers in set_answers for drift in _find_in_answers(answers)]
         report = {"operation": "find_drift", "tensors": {}, "found": found}
     except ShardingError as error:
-        report = _agreement.describe_error(error)
+        report = _calls.describe_error(error)
     answers = store_group(set(members), timeout).agree(report)
     rows = (row for answer, _ in answers for row in answer["found"])
     drifts = {Drift(name, tuple(drifted), tuple(majority)) for name, drifted, majority in rows}
@@ -84,14 +82,14 @@ def _describe_shards(shards: dict[str, Any]) -> dict[str, Any]:
     for name, tensor in shards.items():
         if tensor.is_meta or tensor.layout != torch.strided:
             message = f"{describe_tensor(name)} is meta or sparse; compare dense values only"
-            return _agreement.describe_error(ShardingError(message))
+            return _calls.describe_error(ShardingError(message))
     facts = {n: {"shape": str(tuple(t.shape)), "type": str(t.dtype)} for n, t in shards.items()}
     sums = dict(zip(shards, TorchReplicaOps().checksums(list(shards.values())), strict=True))
     return {"operation": "find_drift", "tensors": facts, "checksums": sums}
 
 
 def _find_in_answers(answers: Answers) -> list[Drift]:
-    _agreement.require_agreement(answers)
+    _calls.require_agreement(answers)
     if len(answers) == 1:
         return []
     by_rank = {rank: answer["checksums"] for answer, ranks in answers for rank in ranks}

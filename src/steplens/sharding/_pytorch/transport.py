@@ -1,6 +1,7 @@
-"""Runs one rank's part of some plans on its local shards, as sends or as a collective."""
+"""Runs this rank's part of each tensor's job on its local shards, as sends or as a collective."""
 
 import ctypes
+import itertools
 import mmap
 import sys
 import warnings
@@ -8,20 +9,28 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
 
 from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensWarning
+from steplens.sharding._calls import RelayoutOptions
 from steplens.sharding._errors import PeerTimeoutError
 from steplens.sharding._layout import Layout, Shape, Slices
-from steplens.sharding._plan import Plan
-from steplens.sharding._pytorch.world import cached_in_world, close_links, lost_peer_error
+from steplens.sharding._plan import Plan, choose_cap, largest_shard, plan_relayout
+from steplens.sharding._pytorch.convert import SIBLING_AXIS, ShardingSpec, from_local
+from steplens.sharding._pytorch.runtime import cached_in_world, close_links, lost_peer_error
+from steplens.sharding._topology import Topology
 from steplens.sharding._transfers import FORWARD
 
+# In a batch, smaller tensors gain more from sharing messages than from a collective each.
+_MIN_COLLECTIVE_BYTES = 4 << 20
 _MIN_HUGE_PAGE_BYTES = 4 << 20
 # Smaller pieces for one peer share a message. Larger ones go alone, uncopied where they can.
 _MIN_UNBUNDLED_BYTES = 256 << 10
@@ -295,7 +304,7 @@ def _unpack_part(part: _MessagePart) -> None:
     _REDUCTIONS[part.move.plan.source.reduce](part.view, part.staged.to(part.view), out=part.view)
 
 
-def has_collective(plan: Plan) -> bool:
+def _has_collective(plan: Plan) -> bool:
     """Whether the plan is a collective on a DeviceMesh's group: one axis, ranks ascending."""
     collective = plan.collective
     if collective is None or len(collective.axes) > 1:
@@ -304,7 +313,7 @@ def has_collective(plan: Plan) -> bool:
     return plan._collective_fits and all(group == sorted(group) for group in groups)
 
 
-def run_collective(move: LocalPlan, device_mesh: Any, transport: Transport) -> None:
+def _run_collective(move: LocalPlan, device_mesh: Any, transport: Transport) -> None:
     """Runs a plan as one collective of the backend, whose rings and trees beat sends on a GPU."""
     plan = move.plan
     collective = plan.collective
@@ -334,3 +343,131 @@ def run_collective(move: LocalPlan, device_mesh: Any, transport: Transport) -> N
 def _by_peer(shard: Any, dim: int | None, peers: int) -> Any:
     """A view of the shard whose first dimension is the peer, if `dim` is split among the peers."""
     return shard if dim is None else shard.unflatten(dim, (peers, -1)).movedim(dim, 0)
+
+
+@dataclass(frozen=True)
+class TorchJob:
+    """The relayout of one PyTorch tensor."""
+
+    name: str
+    shape: Shape
+    dtype: Any
+    """The dtype in which the tensor travels and arrives."""
+    device_type: str
+    """The device type of the result."""
+    source: ShardingSpec
+    target: ShardingSpec
+    out: Any = None
+
+    @cached_property
+    def local_shape(self) -> Shape | None:
+        """The shape of this rank's result, or None if the rank is outside the target mesh."""
+        return self.target.local_shape(self.shape, dist.get_rank())
+
+    def describe(self) -> dict[str, str]:
+        facts = {"shape": str(self.shape), "type": f"{self.dtype} on {self.device_type}"}
+        return facts | {"source": str(self.source), "target": str(self.target)}
+
+
+def local_shard(tensor: Any) -> Any:
+    """This rank's shard as a plain tensor with no autograd history."""
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    local = local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+    return local.detach().resolve_conj().resolve_neg()
+
+
+def plan_jobs(jobs: Sequence[TorchJob], options: RelayoutOptions) -> list[list[Plan]]:
+    """For each job, a plan from each part of its source to each part of its target."""
+    held_bytes = sum(
+        max(largest_shard(side.layout, job.shape) for side in (job.source, job.target))
+        * job.dtype.itemsize
+        for job in jobs
+    )
+    cap = choose_cap(options.max_temp_bytes, held_bytes, 1)
+    return [
+        [
+            _plan(job.shape, job.dtype, *pair, cap, options.topology)
+            for pair in itertools.product(job.source.parts(), job.target.parts())
+        ]
+        for job in jobs
+    ]
+
+
+@cached_in_world
+def _plan(
+    shape: Shape, dtype: Any, source: Layout, target: Layout, cap: int, topology: Topology | None
+) -> Plan:
+    return plan_relayout(shape, dtype, source, target, max_temp_bytes=cap, topology=topology)
+
+
+def run_jobs(
+    jobs: Sequence[TorchJob], plans: list[list[Plan]], tensors: Sequence[Any], timeout: float
+) -> list[Any]:
+    """Runs the jobs' plans on `tensors`, and returns the result of each job."""
+    rank = dist.get_rank()
+    links = Transport(jobs[0].device_type, timeout)
+    results = []
+    point_to_point = []
+    written = {_storage_address(local_shard(job.out)) for job in jobs if job.out is not None}
+    for job, job_plans, tensor in zip(jobs, plans, tensors, strict=True):
+        source = local_shard(tensor)
+        source = source.clone() if _storage_address(source) in written else source
+        target = _target_shard(job, job_plans[0], source, rank)
+        results.append(target)
+        sources = job.source.views(source, job.shape, rank)
+        targets = job.target.views(target, job.shape, rank)
+        for plan, pair in zip(job_plans, itertools.product(sources, targets), strict=True):
+            # Gloo's collectives copy through buffers of their own, and are slower than its sends.
+            if links.is_gloo or not _prefers_collective(plan, len(jobs)):
+                point_to_point.append(LocalPlan(plan, *pair))
+            elif rank in plan.source.mesh:
+                _run_collective(LocalPlan(plan, *pair), job.source.device_mesh, links)
+    links.run(point_to_point)
+    for (plan, *_), target in zip(plans, results, strict=True):
+        if plan.source.reduce == "avg" and (terms := plan._term_count(plan.source)) > 1:
+            target.div_(terms)
+    return [_wrap_result(job, target) for job, target in zip(jobs, results, strict=True)]
+
+
+def _prefers_collective(plan: Plan, jobs: int) -> bool:
+    size = largest_shard(plan.source, plan.shape) * plan.element_bytes
+    is_large = jobs == 1 or size >= _MIN_COLLECTIVE_BYTES
+    has_groups = SIBLING_AXIS not in plan.source.mesh.axis_names
+    return has_groups and is_large and _has_collective(plan)
+
+
+def _storage_address(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def _target_shard(job: TorchJob, plan: Plan, source: Any, rank: int) -> Any:
+    """The tensor that receives this rank's result. It is `source` if nothing has to change."""
+    if (shape := job.local_shape) is None:
+        return torch.empty(0, dtype=job.dtype, device=job.device_type)
+    if job.out is not None:
+        target = local_shard(job.out)
+    elif source.shape == shape and _is_in_place(job, plan, source, rank):
+        return source
+    else:
+        target = allocate(shape, job.dtype, job.device_type)
+    return target.zero_() if plan._term_count(plan.target) > 1 else target
+
+
+def _is_in_place(job: TorchJob, plan: Plan, source: Any, rank: int) -> bool:
+    return (
+        rank in plan.source.mesh
+        and (source.dtype, source.device.type) == (job.dtype, job.device_type)
+        and source.is_contiguous()
+        and job.source.stripes == job.target.stripes == 1
+        and plan._term_count(plan.source) == plan._term_count(plan.target) == 1
+        and plan.source._box(job.shape, rank) == plan.target._box(job.shape, rank)
+    )
+
+
+def _wrap_result(job: TorchJob, local: Any) -> Any:
+    if job.out is not None:
+        torch.autograd.graph.increment_version(job.out)
+        return job.out
+    if job.target.device_mesh is None:
+        return local
+    return from_local(local, job.target.device_mesh, job.target.placements, job.shape)

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 from jax.tree_util import tree_flatten_with_path
 
-from steplens.sharding._arguments import NamedLeaves, RelayoutOptions
+from steplens.sharding._calls import NamedLeaves, RelayoutOptions
 from steplens.sharding._drift import Drift, compare_checksums, repair_layouts
 from steplens.sharding._errors import ShardingError
 from steplens.sharding._variable import ReplicatedVariable
 from steplens.sharding._xla import convert
 from steplens.sharding._xla.relayout import is_traced, relayout
 from steplens.sharding._xla.replicas import JaxReplicaOps
-from steplens.sharding._xla.world import store_group
+from steplens.sharding._xla.runtime import store_group
 
 _flatten = partial(tree_flatten_with_path, is_leaf=lambda v: isinstance(v, ReplicatedVariable))
 

@@ -10,15 +10,15 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.tree_util import tree_flatten_with_path
 
-from steplens.sharding import _agreement, _arguments
-from steplens.sharding._arguments import NamedLeaves, RelayoutOptions
+from steplens.sharding import _calls
+from steplens.sharding._calls import NamedLeaves, RelayoutOptions
 from steplens.sharding._errors import INPUT_ERRORS, ShardingError
 from steplens.sharding._layout import MATCH, Layout, Shape
 from steplens.sharding._mesh import Mesh
 from steplens.sharding._plan import Plan, choose_cap, largest_shard, plan_relayout
 from steplens.sharding._topology import Topology
 from steplens.sharding._xla import convert, program
-from steplens.sharding._xla.world import store_group
+from steplens.sharding._xla.runtime import store_group
 
 
 @dataclass(frozen=True)
@@ -114,8 +114,8 @@ def _read_target(wanted: Any, shape: Shape) -> _JaxTarget:
     if isinstance(wanted, Layout | Mesh):
         return _JaxTarget(wanted)
     if not isinstance(wanted, jax.Array | np.ndarray):
-        raise _arguments.target_error(wanted)
-    _arguments.require_same_shape(shape, wanted.shape)
+        raise _calls.target_error(wanted)
+    _calls.require_same_shape(shape, wanted.shape)
     if is_traced(wanted):
         raise ShardingError("a traced array does not know its devices; pass its Layout instead")
     layout = convert.layout_of(wanted)._replace(partial=()) if _is_placed(wanted) else None
@@ -144,8 +144,8 @@ def _build_job(name: str, array: Any, target: _JaxTarget, dtype: Any) -> _JaxJob
         wanted = Layout.replicated(mesh, array.ndim)
     mesh = wanted if isinstance(wanted, Mesh) else wanted.mesh
     present = source or Layout.replicated(mesh, array.ndim)
-    _arguments.require_uncast_terms(present, array.dtype.itemsize, dtype.itemsize)
-    layout = _arguments.resolve_target(present, wanted, array.shape)
+    _calls.require_uncast_terms(present, array.dtype.itemsize, dtype.itemsize)
+    layout = _calls.resolve_target(present, wanted, array.shape)
     convert.require_expressible(layout, array.shape)
     if mesh == present.mesh and not isinstance(mesh._origin, jax.sharding.Mesh):
         layout = layout._replace(mesh=present.mesh)
@@ -189,15 +189,15 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
             "JAX arrays are immutable and known to every process, so pass the arrays and no `out`"
         )
     tree = NamedLeaves(tensors, tree_flatten_with_path)
-    patterns = _arguments.flatten_targets(targets, tree_flatten_with_path)
+    patterns = _calls.flatten_targets(targets, tree_flatten_with_path)
     arrays = {n: x for n, x in tree.leaves.items() if isinstance(x, jax.Array | np.ndarray)}
     if not arrays and "" in tree.leaves:
-        raise _arguments.tensor_error(tensors)
+        raise _calls.tensor_error(tensors)
     try:
-        _arguments.require_all_used(tree.leaves, patterns)
-        wanted = _read_targets(arrays, _arguments.choose_targets(arrays, patterns), options)
+        _calls.require_all_used(tree.leaves, patterns)
+        wanted = _read_targets(arrays, _calls.choose_targets(arrays, patterns), options)
     except INPUT_ERRORS as error:
-        _agree(_agreement.describe_error(error), [*arrays.values(), *patterns.values()], options)
+        _agree(_calls.describe_error(error), [*arrays.values(), *patterns.values()], options)
         raise
     moved = _relayout(wanted, options, list(arrays.values()))
     return tree.rebuild(dict(zip(arrays, moved, strict=True)))
@@ -206,14 +206,14 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
 def _read_targets(
     arrays: Mapping[str, Any], targets: Mapping[str, Any], options: RelayoutOptions
 ) -> _JaxTargets:
-    cast = None if options.dtype is None else jnp.dtype(_arguments.cast_dtype_name(options.dtype))
+    cast = None if options.dtype is None else jnp.dtype(_calls.cast_dtype_name(options.dtype))
     layouts = []
     dtypes = []
     for name, array in arrays.items():
-        with _arguments.naming_errors(name):
+        with _calls.naming_errors(name):
             layouts.append((name, _read_target(targets[name], array.shape)))
         is_cast = cast is not None and jnp.issubdtype(array.dtype, jnp.floating)
-        is_cast = is_cast and not _arguments.keeps_dtype(name, array.dtype.itemsize)
+        is_cast = is_cast and not _calls.keeps_dtype(name, array.dtype.itemsize)
         dtypes.append(jax.dtypes.canonicalize_dtype(cast if is_cast else array.dtype, True))
     return _JaxTargets(tuple(layouts), tuple(dtypes))
 
@@ -224,7 +224,7 @@ def _move(wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]) -> l
     involved = [*arrays, *(target for _, target in wanted.layouts)]
     try:
         for array, (name, target), dtype in zip(arrays, wanted.layouts, wanted.dtypes, strict=True):
-            with _arguments.naming_errors(name):
+            with _calls.naming_errors(name):
                 if is_traced(array):
                     results[name] = _constrain(array, target, dtype)
                 else:
@@ -232,11 +232,11 @@ def _move(wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]) -> l
         cap = choose_cap(options.max_temp_bytes, sum(job.held_bytes for job in jobs), 1)
         plans = [job.plan(cap, options.topology) for job in jobs]
     except INPUT_ERRORS as error:
-        _agree(_agreement.describe_error(error), involved, options)
+        _agree(_calls.describe_error(error), involved, options)
         raise
     if jobs:
         facts = {job.name: job.describe() for job in sorted(jobs, key=lambda job: job.name)}
-        _agree(_agreement.describe_call(facts, options), involved, options)
+        _agree(_calls.describe_call(facts, options), involved, options)
     planned = []
     for job, plan in sorted(zip(jobs, plans, strict=True), key=lambda pair: pair[0].name):
         if plan is None:
