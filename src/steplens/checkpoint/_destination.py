@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from steplens.checkpoint._errors import CheckpointError, UnreachableError
@@ -20,14 +20,12 @@ from steplens.fs.staging import WORKDIR
 _DCP_SHARD = re.compile(r"__\d+_\d+\.distcp")
 _HEAD_BYTES = 16
 
+write_errors = partial(disk.write_errors, error_type=CheckpointError)
+
 
 def real_path(output: BaseFolder) -> Path:
     """The path with its links resolved, so that writing to a link to a folder keeps the link."""
     return Path(os.path.realpath(output.root))
-
-
-def write_errors(label: str, advice: str) -> AbstractContextManager[None]:
-    return disk.write_errors(label, advice, CheckpointError)
 
 
 def is_on_disk(output: BaseFolder) -> bool:

@@ -146,6 +146,10 @@ class EntryCatalog:
             raise NameClashError(f"two entries are called {entry.name!r} once dots join their keys")
         self.entries[entry.name] = entry
 
+    def extend(self, entries: Iterable[StoredEntry]) -> None:
+        for entry in entries:
+            self.add(entry)
+
     def require_unicode(self) -> None:
         """Checks the texts that `add` has not seen. JSON can spell half of a surrogate pair."""
         for texts in (self.lost, self.broken, self.metadata, self.metadata.values()):

@@ -23,11 +23,15 @@ from steplens.sharding._topology import Topology
 
 Flatten = Callable[[Any], tuple[list[tuple[Any, Any]], Any]]
 """A framework's `tree_flatten_with_path`."""
+Answers = list[tuple[Any, list[int]]]
+"""Each distinct answer, with the ranks that gave it."""
 
 DEFAULT_TIMEOUT_S = 600.0
 _NEVER_CAST = re.compile(
     r"(^|[./])step$|_scale_inv$|(^|[._/])(weight|input|activation|[kv])_scale\w*$|absmax\d*$"
 )
+_MAX_INLINE_CHARS = 64
+_MAX_VERSIONS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -161,10 +165,10 @@ def resolve_target(source: Layout, wanted: Layout | Mesh, shape: Shape) -> Layou
 
 def cast_dtype_name(dtype: Any) -> str:
     """The name of the type that `dtype=` casts to. It must be a float of 16 bits or more."""
-    name = resolve_dtype(dtype)[0]
+    name, itemsize = resolve_dtype(dtype)
     if "float" not in name and name not in ("half", "double"):
         raise ShardingError(f"dtype={dtype!r} is no float type; cast to others yourself")
-    if resolve_dtype(dtype)[1] == 1:
+    if itemsize == 1:
         raise ShardingError(f"dtype={dtype!r} needs a scale; quantize the tensors yourself")
     return name
 
@@ -172,13 +176,6 @@ def cast_dtype_name(dtype: Any) -> str:
 def keeps_dtype(name: str, itemsize: int) -> bool:
     """Whether `dtype=` leaves this tensor alone, as a step count, an 8-bit weight or its scale."""
     return itemsize == 1 or bool(_NEVER_CAST.search(name))
-
-
-Answers = list[tuple[Any, list[int]]]
-"""Each distinct answer, with the ranks that gave it."""
-
-_MAX_INLINE_CHARS = 64
-_MAX_VERSIONS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -296,10 +293,8 @@ def require_agreement(answers: Answers) -> None:
         return
     views = [(_flatten_description(answer), ranks) for answer, ranks in answers]
     for topic in dict.fromkeys(topic for view, _ in views for topic in view):
-        versions = group_ranks(
-            (r, view.get(topic, "absent")) for view, ranks in views for r in ranks
-        )
-        if len(versions) > 1:
+        claims = ((rank, view.get(topic, "absent")) for view, ranks in views for rank in ranks)
+        if len(versions := group_ranks(claims)) > 1:
             texts = [f"{text} on {name_ids('rank', ranks)}" for text, ranks in versions]
             more = " and others" if len(texts) > _MAX_VERSIONS_SHOWN else ""
             raise _errors.DisagreementError(

@@ -15,94 +15,6 @@ from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._mesh import Mesh, format_devices
 from steplens.sharding.frameworks import backend
 
-_MAX_ROWS = 8
-_MAX_COLUMNS = 8
-_MAX_CELL_CHARS = 24
-_ELLIPSIS = "…"
-
-
-@dataclass(frozen=True)
-class Diagram:
-    title: str
-    column_labels: list[str]
-    row_labels: list[str]
-    cells: list[list[str]]
-
-    def to_text(self) -> str:
-        columns = zip(self.column_labels, *self.cells, strict=True)
-        widths = [max(map(len, column)) + 2 for column in columns]
-        margin = max(map(len, self.row_labels))
-
-        def line(label: str, edges: str, cells: list[str], fill: str = " ") -> str:
-            inner = edges[1].join(c.center(w, fill) for c, w in zip(cells, widths, strict=True))
-            return f"{label:>{margin}}{' ' if margin else ''}{edges[0]}{inner}{edges[2]}".rstrip()
-
-        blank = [""] * len(widths)
-        lines = [self.title, line("", "   ", self.column_labels)]
-        for index, (label, cells) in enumerate(zip(self.row_labels, self.cells, strict=True)):
-            lines += [line("", "├┼┤" if index else "┌┬┐", blank, "─"), line(label, "│││", cells)]
-        return "\n".join(filter(None, [*lines, line("", "└┴┘", blank, "─")]))
-
-    def to_html(self) -> str:
-        from html import escape
-
-        head = "".join(f"<th>{escape(label)}</th>" for label in ["", *self.column_labels])
-        rows = [f"<tr>{head}</tr>"]
-        for row, (label, cells) in enumerate(zip(self.row_labels, self.cells, strict=True)):
-            boxes = (
-                f'<td style="background:hsl({index * 137 % 360} 60% 55% / 0.3);'
-                f'padding:1em;text-align:center">{escape(cell)}</td>'
-                for index, cell in enumerate(cells, row * len(cells))
-            )
-            rows.append(f"<tr><th>{escape(label)}</th>{''.join(boxes)}</tr>")
-        return f"<table><caption>{escape(self.title)}</caption>{''.join(rows)}</table>"
-
-
-def build_diagram(
-    title: str,
-    spec: Sequence[Sequence[str]],
-    counts: Sequence[int],
-    bounds: Sequence[Ints] | None,
-    holders: Ints,
-) -> Diagram:
-    """Lays the last dimension across and all the others down.
-
-    `spec`, `counts` and `bounds` give each dimension's mesh axes, number of shards and shard
-    boundaries. `holders` has device ids by shard, term and replica.
-    """
-    down = range(len(spec))[:-1]
-    across = range(len(spec))[-1:]
-    holders = holders.reshape(math.prod(counts[dim] for dim in down), -1, *holders.shape[1:])
-
-    def label(dims: range, index: int | None) -> str:
-        if index is None:
-            return _ELLIPSIS
-        indexes = zip(dims, np.unravel_index(index, [counts[dim] for dim in dims]), strict=True)
-        if bounds is not None:
-            return ", ".join(f"{bounds[dim][i]}:{bounds[dim][i + 1]}" for dim, i in indexes)
-        return ", ".join(f"{'+'.join(spec[d])}={i}" for d, i in indexes if spec[d])
-
-    def cell(row: int | None, column: int | None) -> str:
-        if row is None or column is None:
-            return _ELLIPSIS
-        text = " + ".join(format_devices(sorted(term)) for term in holders[row, column].tolist())
-        return text if len(text) <= _MAX_CELL_CHARS else text[: _MAX_CELL_CHARS - 1] + _ELLIPSIS
-
-    rows = _visible_indexes(holders.shape[0], _MAX_ROWS)
-    columns = _visible_indexes(holders.shape[1], _MAX_COLUMNS)
-    return Diagram(
-        title,
-        [label(across, column) for column in columns],
-        [label(down, row) for row in rows],
-        [[cell(row, column) for column in columns] for row in rows],
-    )
-
-
-def _visible_indexes(count: int, limit: int) -> list[int | None]:
-    """The indexes to draw, with None where a run of them is left out."""
-    return [*range(count)] if count <= limit else [*range(limit - 2), None, count - 1]
-
-
 Uneven = Literal["chunk", "padded", "balanced", "error"]
 Shape = tuple[int, ...]
 Reduce = Literal["sum", "avg", "max", "min"]
@@ -112,6 +24,10 @@ Slices = tuple[slice, ...]
 MATCH = ("match",)
 _TENSORFLOW_LAYOUT = re.compile(r"(sharding_specs|parted|maximal):(\S*) mesh:(\S+)")
 _DEFAULTS = {"partial": "", "reduce": "sum", "uneven": "chunk"}
+_MAX_ROWS = 8
+_MAX_COLUMNS = 8
+_MAX_CELL_CHARS = 24
+_ELLIPSIS = "…"
 
 
 def shard_edges(size: int, counts: Sequence[int], uneven: Uneven) -> Ints:
@@ -242,7 +158,7 @@ class Layout:
 
     def draw(self, shape: Iterable[int] | None = None) -> str:
         """A picture in text of which devices hold what. With a shape, it shows the ranges too."""
-        return self._diagram(None if shape is None else check_shape(shape)).to_text()
+        return _build_diagram(self, None if shape is None else check_shape(shape)).to_text()
 
     @classmethod
     def from_string(cls, text: str) -> "Layout":
@@ -300,13 +216,7 @@ class Layout:
         return f"Layout({str(self)!r}, {self.mesh!r})"
 
     def _repr_html_(self) -> str | None:
-        return None if MATCH in self.spec else self._diagram(None).to_html()
-
-    def _diagram(self, shape: Shape | None) -> Diagram:
-        counts = [self.num_shards(dim) for dim in range(self.rank)]
-        bounds = None if shape is None else self._edges(shape)
-        title = f"{self} on {self.mesh}".strip()
-        return build_diagram(title, self.spec, counts, bounds, self._holders())
+        return None if MATCH in self.spec else _build_diagram(self, None).to_html()
 
     def _replace(self, **changes: Any) -> "Layout":
         kept = {name: getattr(self, name) for name in ("spec", "mesh", *_DEFAULTS)}
@@ -443,3 +353,80 @@ def _check_dim(dim: int, rank: int) -> int:
 def replicated_on(axis: str, devices: Collection[int], rank: int) -> Layout:
     """A whole copy on each of these devices, which form a mesh with one axis of this name."""
     return Layout.replicated(Mesh({axis: len(devices)}, devices), rank)
+
+
+@dataclass(frozen=True)
+class _Diagram:
+    """A grid of shards, each with the devices that hold it."""
+
+    title: str
+    column_labels: list[str]
+    row_labels: list[str]
+    cells: list[list[str]]
+
+    def to_text(self) -> str:
+        columns = zip(self.column_labels, *self.cells, strict=True)
+        widths = [max(map(len, column)) + 2 for column in columns]
+        margin = max(map(len, self.row_labels))
+
+        def line(label: str, edges: str, cells: list[str], fill: str = " ") -> str:
+            inner = edges[1].join(c.center(w, fill) for c, w in zip(cells, widths, strict=True))
+            return f"{label:>{margin}}{' ' if margin else ''}{edges[0]}{inner}{edges[2]}".rstrip()
+
+        blank = [""] * len(widths)
+        lines = [self.title, line("", "   ", self.column_labels)]
+        for index, (label, cells) in enumerate(zip(self.row_labels, self.cells, strict=True)):
+            lines += [line("", "├┼┤" if index else "┌┬┐", blank, "─"), line(label, "│││", cells)]
+        return "\n".join(filter(None, [*lines, line("", "└┴┘", blank, "─")]))
+
+    def to_html(self) -> str:
+        from html import escape
+
+        head = "".join(f"<th>{escape(label)}</th>" for label in ["", *self.column_labels])
+        rows = [f"<tr>{head}</tr>"]
+        for row, (label, cells) in enumerate(zip(self.row_labels, self.cells, strict=True)):
+            boxes = (
+                f'<td style="background:hsl({index * 137 % 360} 60% 55% / 0.3);'
+                f'padding:1em;text-align:center">{escape(cell)}</td>'
+                for index, cell in enumerate(cells, row * len(cells))
+            )
+            rows.append(f"<tr><th>{escape(label)}</th>{''.join(boxes)}</tr>")
+        return f"<table><caption>{escape(self.title)}</caption>{''.join(rows)}</table>"
+
+
+def _build_diagram(layout: Layout, shape: Shape | None) -> _Diagram:
+    """Lays the last dimension across and all the others down. A shape adds the shards' ranges."""
+    counts = [layout.num_shards(dim) for dim in range(layout.rank)]
+    bounds = None if shape is None else layout._edges(shape)
+    holders = layout._holders()
+    down = range(layout.rank)[:-1]
+    across = range(layout.rank)[-1:]
+    holders = holders.reshape(math.prod(counts[dim] for dim in down), -1, *holders.shape[1:])
+
+    def label(dims: range, index: int | None) -> str:
+        if index is None:
+            return _ELLIPSIS
+        indexes = zip(dims, np.unravel_index(index, [counts[dim] for dim in dims]), strict=True)
+        if bounds is not None:
+            return ", ".join(f"{bounds[dim][i]}:{bounds[dim][i + 1]}" for dim, i in indexes)
+        return ", ".join(f"{'+'.join(layout.spec[d])}={i}" for d, i in indexes if layout.spec[d])
+
+    def cell(row: int | None, column: int | None) -> str:
+        if row is None or column is None:
+            return _ELLIPSIS
+        text = " + ".join(format_devices(sorted(term)) for term in holders[row, column].tolist())
+        return text if len(text) <= _MAX_CELL_CHARS else text[: _MAX_CELL_CHARS - 1] + _ELLIPSIS
+
+    rows = _visible_indexes(holders.shape[0], _MAX_ROWS)
+    columns = _visible_indexes(holders.shape[1], _MAX_COLUMNS)
+    return _Diagram(
+        f"{layout} on {layout.mesh}".strip(),
+        [label(across, column) for column in columns],
+        [label(down, row) for row in rows],
+        [[cell(row, column) for column in columns] for row in rows],
+    )
+
+
+def _visible_indexes(count: int, limit: int) -> list[int | None]:
+    """The indexes to draw, with None where a run of them is left out."""
+    return [*range(count)] if count <= limit else [*range(limit - 2), None, count - 1]

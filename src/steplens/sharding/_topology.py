@@ -117,14 +117,9 @@ def _parse_proto(serialized: bytes) -> tuple[tuple[int, ...], int, tuple[tuple[i
     return tuple(numbers[_SHAPE_FIELD]), per_task, coordinates
 
 
-def _serialize_proto(shape: Sequence[int], tasks: int, points: Sequence[Sequence[int]]) -> bytes:
-    def packed(field: int, numbers: Iterable[int]) -> bytes:
-        body = _varints(numbers)
-        return _varints([field << 3 | BYTES, len(body)]) + body
-
-    counts = _varints([_TASKS_FIELD << 3, tasks, _PER_TASK_FIELD << 3, len(points) // tasks])
-    flat = (n for point in points for n in point)
-    return packed(_SHAPE_FIELD, shape) + counts + packed(_POINTS_FIELD, flat)
+def _packed_field(field: int, numbers: Iterable[int]) -> bytes:
+    body = _varints(numbers)
+    return _varints([field << 3 | BYTES, len(body)]) + body
 
 
 def _numbers_by_field(data: bytes) -> dict[int, list[int]]:
@@ -212,7 +207,9 @@ class Topology:
         if not self.shape or len(set(sizes)) > 1:
             raise ShardingError(f"{self!r} is no torus of equal hosts, so it has no TopologyProto")
         order = np.argsort(self.island_of, stable=True)
-        return _serialize_proto(self.shape, len(sizes), [self.coordinates[row] for row in order])
+        counts = _varints([_TASKS_FIELD << 3, len(sizes), _PER_TASK_FIELD << 3, int(sizes[0])])
+        points = _packed_field(_POINTS_FIELD, (n for row in order for n in self.coordinates[row]))
+        return _packed_field(_SHAPE_FIELD, self.shape) + counts + points
 
     def distance(self, first: int, second: int) -> int:
         """Hops between chips on a torus. Otherwise 0 within an island and 1 between two."""

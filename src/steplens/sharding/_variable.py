@@ -22,9 +22,6 @@ _REPLICA: ContextVar[int | None] = ContextVar("replica", default=None)
 class ReplicaOps:
     """Operations on the replicas of a variable, for NumPy arrays. Each backend has a subclass."""
 
-    def device(self, copy: Any) -> Any:
-        return "cpu"
-
     def is_trainable(self, copy: Any) -> bool:
         return bool(np.issubdtype(copy.dtype, np.inexact))
 
@@ -56,7 +53,7 @@ class ReplicaOps:
 
     def to_picklable(self, copies: list[Any]) -> tuple[Any, list[Any]]:
         """One value and every device, in a form that pickles."""
-        return copies[0], [str(self.device(copy)) for copy in copies]
+        return copies[0], [str(copy.device) for copy in copies]
 
     def from_pickled(self, value: Any, device: Any) -> Any:
         return value.copy()
@@ -162,7 +159,7 @@ class ReplicatedVariable:
 
     @property
     def device(self) -> Any:
-        return self._ops.device(self._current)
+        return self._current.device
 
     @property
     def trainable(self) -> bool:
@@ -209,7 +206,7 @@ class ReplicatedVariable:
         return iter(self.variables)
 
     def __repr__(self) -> str:
-        devices = ", ".join(str(self._ops.device(copy)) for copy in self._copies)
+        devices = ", ".join(str(copy.device) for copy in self._copies)
         return f"<ReplicatedVariable {self.name!r}: {self.dtype}{list(self.shape)} on {devices}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -279,7 +276,7 @@ class ReplicatedVariable:
         value = self._convert_value(value)
         with self._lock:
             old = [ops.snapshot(ops.convert(copy, copy)) for copy in self._copies]
-            new = [combine(copy, ops.place(value, ops.device(copy))) for copy in old]
+            new = [combine(copy, ops.place(value, copy.device)) for copy in old]
             written = 0
             try:
                 for index, replica in enumerate(new):

@@ -40,8 +40,3 @@ def framework_of(value: Any) -> Framework | None:
     if jax and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         return "jax"
     return None
-
-
-def require_dtensor_layout(layout: Any, shape: tuple[int, ...]) -> None:
-    """Raises unless a DTensor of this shape cuts its shards just where the `Layout` does."""
-    backend("torch", "convert").require_expressible(layout, shape)

@@ -12,7 +12,7 @@ from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.checkpoint._pieces import Box, Shape
 from steplens.sharding import Layout, layout_of, pack
-from steplens.sharding.frameworks import require_dtensor_layout
+from steplens.sharding.frameworks import backend
 
 # PyTorch and NumPy agree on these, so any other type crosses over as one of the same size.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
@@ -92,7 +92,7 @@ def _dtensor_shards(tensor: Any) -> dict[Box, Any]:
     shape = tuple(tensor.shape)
     known = _LOCAL_BOXES.setdefault(tensor.device_mesh, {})
     if (key := (tensor.placements, shape, dist.get_rank())) not in known:
-        require_dtensor_layout(layout := layout_of(tensor), shape)
+        backend("torch", "convert").require_expressible(layout := layout_of(tensor), shape)
         known[key] = _local_box(layout, shape)
     if (box := known[key]) is None:
         return {}

@@ -66,7 +66,7 @@ class _ArchiveResolver:
 
     def resolve(self, tensor: Tensor, piece: Piece, ahead: _Prefetched) -> Piece:
         span = piece.span
-        window = SpanFile(self._folder, piece.span, ahead)
+        window = SpanFile(self._folder, span, ahead)
         key = (tensor.dtype, piece.box.shape, span.length)
         if key in self._parsed and span.is_plain:
             head, skipped, like = self._parsed[key]
@@ -237,8 +237,7 @@ def read(folder: BaseFolder, indexes: Sequence[str]) -> EntryCatalog:
     if INDEX not in indexes:
         _note_absent_indexes(folder, catalog, by_rank)
     with parsing(folder.label, "DCP checkpoint"):
-        for entry in by_rank[0] if INDEX in indexes else _merge_rank_indexes(folder, by_rank):
-            catalog.add(entry)
+        catalog.extend(by_rank[0] if INDEX in indexes else _merge_rank_indexes(folder, by_rank))
     return catalog
 
 

@@ -61,22 +61,19 @@ def _add_optimizer(catalog: EntryCatalog, file: TorchFile, groups: _ParamGroups)
     for index, group in enumerate(groups):
         for key, obj in _moments(file.root, index).items():
             if not ((view := view_of(obj)) and view.shape):
-                for name in group:
-                    catalog.add(file.entry(("optimizer", "state", name, key), obj))
+                catalog.extend(file.entry(("optimizer", "state", name, key), obj) for name in group)
     base = _base_optimizer(file.root)
     zero = _zero_state(file.root)
     for index, settings in enumerate(base["param_groups"] if isinstance(base, dict) else ()):
         path: KeyPath = ("optimizer", "param_groups", index)
         names = [name for flat_group in settings["params"] for name in groups[flat_group]]
         catalog.add(NonTensor.constant((*path, "params"), names))
-        for inner, obj in file.leaves({k: v for k, v in settings.items() if k != "params"}):
-            catalog.add(file.entry((*path, *inner), obj))
+        catalog.extend(file.entries({k: v for k, v in settings.items() if k != "params"}, path))
     others = {key: zero[key] for key in _SETTINGS if key in zero}
     if isinstance(scaler := zero.get("loss_scaler"), Foreign):
         # Its dtype is the configuration's, and the one member that is no plain data.
         others["loss_scaler"] = {k: v for k, v in scaler.state.items() if k != "dtype"}
-    for inner, obj in file.leaves({"zero": others}):
-        catalog.add(file.entry(inner, obj))
+    catalog.extend(file.entries({"zero": others}))
 
 
 def _add_module(catalog: EntryCatalog, files: Sequence[TorchFile]) -> None:
@@ -99,8 +96,7 @@ def _add_module(catalog: EntryCatalog, files: Sequence[TorchFile]) -> None:
             else:
                 catalog.notes.warn("unsaved", "{n} {parameter was|parameters were} not saved")
             continue
-        for path, leaf in first.leaves({"model": {key: obj}}):
-            catalog.add(first.entry(path, leaf))
+        catalog.extend(first.entries({"model": {key: obj}}))
         if view and len({_content_key(f.entry((), f.root["module"][key])) for f in files}) > 1:
             message = "{n} {buffer differs|buffers differ} between ranks; took the first"
             catalog.notes.warn("buffers_differ", message)
@@ -112,13 +108,11 @@ def _add_client_state(catalog: EntryCatalog, files: Sequence[TorchFile | None]) 
     for rank, file in enumerate(files):
         if file:
             unused = _BOOKKEEPING | {key for key in _OPTIONAL if file.root.get(key) is None}
-            inner = {key: obj for key, obj in file.root.items() if key not in unused}
-            for path, obj in file.leaves(inner):
-                versions[path][rank] = file.entry(path, obj)
+            for entry in file.entries({k: v for k, v in file.root.items() if k not in unused}):
+                versions[entry.path][rank] = entry
     for by_rank in versions.values():
         is_shared = len(set(map(_content_key, by_rank.values()))) == 1
-        for entry in [by_rank[min(by_rank)]] if is_shared else _model.per_rank_entries(by_rank):
-            catalog.add(entry)
+        catalog.extend([by_rank[min(by_rank)]] if is_shared else _model.per_rank_entries(by_rank))
 
 
 def _content_key(entry: StoredEntry) -> str:
@@ -189,8 +183,7 @@ def read(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
         ]
         tensors = [*_trained_entries(optimizers, groups, is_stage_3)]
         tensors += _frozen_tensors(models) if is_stage_3 else ()
-        for tensor in sorted(tensors, key=lambda tensor: tensor.path[0] != "model"):
-            catalog.add(tensor)
+        catalog.extend(sorted(tensors, key=lambda tensor: tensor.path[0] != "model"))
         _add_optimizer(catalog, optimizers.first, groups)
         _add_module(catalog, [file for file in models.files if file])
         _add_client_state(catalog, models.files)
@@ -249,16 +242,14 @@ def _trained_entries(
 ) -> Iterator[StoredEntry]:
     """The fp32 master weights, and the optimizer's state for each of them."""
     root = ranks.first.root
+    count = len(ranks.files)
     for index, group in enumerate(groups):
-        if is_stage_3:
-            shares = _stage_3_shares(group, len(ranks.files))
-        else:
-            shares = _flat_shares(ranks, index, group)
+        shares = _stage_3_shares(group, count) if is_stage_3 else _flat_shares(ranks, index, group)
         state = _moments(root, index)
         length = _flat_view(_master_weights(index, root)).shape[0]
         by_name = dict(zip(group, shares, strict=True))
         is_muon = not is_stage_3 and _uses_muon(root, index)
-        whole = _whole_parameters(group, by_name, len(ranks.files)) if is_muon else {}
+        whole = _whole_parameters(group, by_name, count) if is_muon else {}
         weights = partial(_master_weights, index)
         for name, shape in group.items():
             yield ranks.gather(("model", name), shape, weights, by_name[name])

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from steplens.checkpoint._errors import CheckpointError, DamageError
@@ -132,7 +133,10 @@ def _read_file_or_index(folder: BaseFolder, name: str, files: Collection[str]) -
     """Reads one file. As in transformers, it wins over an index that an earlier save has left."""
     if (index := f"{name}.index.json") not in files:
         return _read_file(folder, name)
-    if safetensors.files_in_index(folder, index) == {name}:
+    named = set[str]()
+    with suppress(DamageError):
+        named.update(safetensors.read_weight_map(folder, index).values())
+    if named == {name}:
         return _read_file(folder, index)
     catalog = _read_file(folder, name)
     catalog.notes.warn(

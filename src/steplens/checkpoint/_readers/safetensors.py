@@ -161,15 +161,7 @@ def read_folder(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
     return read_files(folder, names)
 
 
-def files_in_index(folder: BaseFolder, name: str) -> set[str]:
-    """The files that an index names, or none if it is damaged."""
-    try:
-        return set(_read_weight_map(folder, name).values())
-    except DamageError:
-        return set()
-
-
-def _read_weight_map(folder: BaseFolder, name: str) -> dict[str, str]:
+def read_weight_map(folder: BaseFolder, name: str) -> dict[str, str]:
     with parsing(folder.where(name), "index of a Hugging Face model"):
         # People edit this file, and `json` takes any encoding that an editor saves it in.
         return msgspec.convert(json.loads(folder.read(name)), _WeightIndex).weight_map
@@ -177,7 +169,7 @@ def _read_weight_map(folder: BaseFolder, name: str) -> dict[str, str]:
 
 def read_index(folder: BaseFolder, name: str) -> EntryCatalog:
     """Reads a Hugging Face index over safetensors files, or in older models `torch.save` files."""
-    weight_map = _read_weight_map(folder, name)
+    weight_map = read_weight_map(folder, name)
     files = sorted(set(weight_map.values()))
     is_torch = bool(files) and not files[0].endswith(".safetensors")
     catalog = EntryCatalog("torch" if is_torch else "safetensors", index_files=[name, *files])

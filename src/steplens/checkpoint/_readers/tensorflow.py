@@ -90,9 +90,7 @@ def read(folder: BaseFolder, index: str) -> EntryCatalog:
         header = Message(table.pop(b""))
         catalog.ranks = header.whole(1)
         bundle = _Bundle(folder, index.removesuffix(".index"), header, table)
-        for key in table:
-            if not key.startswith(b"\0"):
-                catalog.add(bundle.entry(key))
+        catalog.extend(bundle.entry(key) for key in table if not key.startswith(b"\0"))
     return catalog
 
 

@@ -241,6 +241,9 @@ class TorchFile:
 
         return walk((), root)
 
+    def entries(self, root: Any, prefix: KeyPath = ()) -> Iterator[StoredEntry]:
+        return (self.entry((*prefix, *path), obj) for path, obj in self.leaves(root))
+
     def entry(self, path: KeyPath, obj: Any) -> StoredEntry:
         if view := view_of(obj):
             return Tensor(
@@ -396,7 +399,7 @@ def read_entries(folder: BaseFolder, name: str) -> list[StoredEntry]:
         if [path for path, _ in found] == [()]:
             if not view_of(file.root):
                 raise _not_a_checkpoint(file.where, file.root)
-            found = [(("tensor",), file.root)]
+            return [file.entry(("tensor",), file.root)]
         return [file.entry(path, obj) for path, obj in found]
 
 
@@ -408,8 +411,7 @@ def read(folder: BaseFolder, name: str) -> EntryCatalog:
         except DamageError:
             _refuse_other_archives(folder, name)
             raise
-        for entry in entries:
-            catalog.add(entry)
+        catalog.extend(entries)
     return catalog
 
 

@@ -64,10 +64,6 @@ class FileLayout(ABC):
     def patches(self, crcs: Crcs) -> Iterator[Patch]:
         """Every byte that is no tensor's. Their places do not depend on the checksums."""
 
-    def index_under(self, prefix: str) -> bytes | None:
-        """The index for files whose paths start with `prefix`, if the format can have one."""
-        return None
-
     @cached_property
     def file_sizes(self) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -77,23 +73,6 @@ class FileLayout(ABC):
         for file, stop in chain(((span.file, span.stop) for span in spans), ends):
             sizes[file] = max(stop, sizes.get(file, 0))
         return sizes
-
-
-class WithExtraFile(FileLayout):
-    """Another file layout, and one small file beside its own."""
-
-    def __init__(self, inner: FileLayout, name: str, data: bytes) -> None:
-        self.tensors = inner.tensors
-        self.index = inner.index
-        self._inner = inner
-        self._file = Patch(name, 0, data)
-
-    def patches(self, crcs: Crcs) -> Iterator[Patch]:
-        yield from self._inner.patches(crcs)
-        yield self._file
-
-    def index_under(self, prefix: str) -> bytes | None:
-        return self._inner.index_under(prefix)
 
 
 class Balancer:

@@ -8,9 +8,10 @@ import copy
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -26,7 +27,7 @@ from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Piece, Span
 from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import ReadMeter, store_errors
-from steplens.checkpoint._writers.base import Crcs, FileLayout
+from steplens.checkpoint._writers.base import Crcs
 from steplens.checkpoint.conversion.draft import CopiedBatch, reserve
 from steplens.checkpoint.conversion.planning import ConversionPlan
 from steplens.checkpoint.source import CheckpointSource
@@ -56,20 +57,44 @@ def written_ranges(targets: Sequence[Tensor], batch: Batch) -> Iterator[tuple[in
             yield index, box, piece
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class CopyWork:
+    """What all threads and tasks of a conversion share. It is sent once to each worker."""
+
+    source: CheckpointSource
+    plan: ConversionPlan
+    slab_bytes: int
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return self.plan.file_layout.tensors
+
+    def write_metadata(
+        self, draft: Path, files: Container[str], done: Iterable[tuple[Batch, CopiedBatch]]
+    ) -> None:
+        """Writes all that is no tensor's into these files, once their batches are `done`."""
+        patches = self.plan.file_layout.patches(_piece_checksums(self.targets, done))
+        rewritten = ((name, 0, data) for name, data in self.plan.rewritten.items())
+        for name, start, data in chain(patches, rewritten):
+            if name in files:
+                _write_at(draft / name, start, data)
+        for name in (name for name in self.plan.companions if name in files):
+            size = self.source.folder.size(name)
+            for start in range(0, size, self.slab_bytes):
+                data = self.source.folder.read(name, start, min(start + self.slab_bytes, size))
+                _write_at(draft / name, start, data)
+
+
 class Copier:
     """Copies batches from the source into the draft, with one thread's buffers."""
 
-    source: CheckpointSource
-    tensors: Sequence[Tensor]
-    targets: Sequence[Tensor]
-    draft: Path
-    slab_bytes: int
-    sync: bool
-
-    def __post_init__(self) -> None:
-        self._reader = TensorReader(self.source, self.slab_bytes)
-        self._scale_reader = TensorReader(self.source, self.slab_bytes, checksums=False)
+    def __init__(self, work: CopyWork, draft: Path, sync: bool) -> None:
+        self.tensors = work.plan.tensors
+        self.targets = work.targets
+        self.draft = draft
+        self.sync = sync
+        self._reader = TensorReader(work.source, work.slab_bytes)
+        self._scale_reader = TensorReader(work.source, work.slab_bytes, checksums=False)
         self._cast = ScratchBuffer()
         self._packed = ScratchBuffer()
 
@@ -95,7 +120,7 @@ class Copier:
                 data = as_bytes(part)
                 skipped = box.offset_in(piece.box, piece.byte_strides(target.itemsize))
                 path = self.draft / piece.span.file
-                write_at(path, piece.span.start + skipped, data.data, self.sync)
+                _write_at(path, piece.span.start + skipped, data.data, self.sync)
                 crcs.append(self._reader.crc32(data))
         return CopiedBatch(batch.number, crcs, evidence)
 
@@ -117,7 +142,7 @@ def batch_bytes(targets: Sequence[Tensor], batch: Batch) -> int:
     return sum(box.size * targets[index].itemsize for index, box in batch.slabs)
 
 
-def piece_checksums(targets: Sequence[Tensor], done: Iterable[tuple[Batch, CopiedBatch]]) -> Crcs:
+def _piece_checksums(targets: Sequence[Tensor], done: Iterable[tuple[Batch, CopiedBatch]]) -> Crcs:
     """The CRC of each piece, from the batches in their order. One that none wrote has 0."""
     written: dict[tuple[int, Span], list[RangeCrc]] = defaultdict(list)
     for batch, copied in done:
@@ -131,13 +156,7 @@ def piece_checksums(targets: Sequence[Tensor], done: Iterable[tuple[Batch, Copie
     ]
 
 
-def write_companion(source: CheckpointSource, name: str, path: Path, step: int) -> None:
-    size = source.folder.size(name)
-    for start in range(0, size, step):
-        write_at(path, start, source.folder.read(name, start, min(start + step, size)))
-
-
-def write_at(path: Path, start: int, data: bytes | memoryview, flush: bool = False) -> None:
+def _write_at(path: Path, start: int, data: bytes | memoryview, flush: bool = False) -> None:
     file = os.open(path, os.O_WRONLY)
     try:
         view = memoryview(data)
@@ -173,56 +192,38 @@ class _TaskResult(NamedTuple):
     reads: int
 
 
-@dataclass(frozen=True)
-class _CopyTask:
-    """What all tasks share. It is sent once to each worker."""
+def _copy_into_folder(
+    work: CopyWork, draft: Path, sync: bool, lanes: Sequence[Lane]
+) -> _TaskResult:
+    _require_visible(draft)
+    work = _for_this_task(work)
+    with _destination.write_errors(str(draft), "put that right and run the same command"):
+        copied = list(map(Copier(work, draft, sync).copy, chain.from_iterable(lanes)))
+    return _task_result(work.source, copied)
 
-    source: CheckpointSource
-    tensors: Sequence[Tensor]
-    file_layout: FileLayout
-    companions: Sequence[str]
-    slab_bytes: int
 
-    def into_folder(self, draft: Path, sync: bool, lanes: Sequence[Lane]) -> _TaskResult:
-        _require_visible(draft)
-        source = self._task_source()
-        with _destination.write_errors(str(draft), "put that right and run the same command"):
-            return _task_result(source, self._copy_lanes(source, draft, sync, lanes))
+def _copy_into_store(work: CopyWork, draft: Url, files: Sequence[_File]) -> _TaskResult:
+    work = _for_this_task(work)
+    sizes = {name: size for name, size, _ in files}
+    batches = [batch for _, _, lane in files for batch in lane]
+    with (
+        _destination.write_errors("the temporary folder", "make room, or set TMPDIR there"),
+        tempfile.TemporaryDirectory(prefix="steplens-") as scratch,
+    ):
+        for name, size in sizes.items():
+            reserve(Path(scratch, name), size)
+        copied = list(map(Copier(work, Path(scratch), sync=False).copy, batches))
+        work.write_metadata(Path(scratch), sizes, zip(batches, copied, strict=True))
+        with store_errors():
+            for name in sizes:
+                stores.upload(Path(scratch, name), draft / name)
+    return _task_result(work.source, copied)
 
-    def into_store(self, draft: Url, files: Sequence[_File]) -> _TaskResult:
-        source = self._task_source()
-        lanes = [lane for _, _, lane in files]
-        with (
-            _destination.write_errors("the temporary folder", "make room, or set TMPDIR there"),
-            tempfile.TemporaryDirectory(prefix="steplens-") as scratch,
-        ):
-            paths = {name: Path(scratch, name) for name, _, _ in files}
-            for name, size, _ in files:
-                reserve(paths[name], size)
-            copied = self._copy_lanes(source, Path(scratch), False, lanes)
-            batches = (batch for lane in lanes for batch in lane)
-            done = zip(batches, copied, strict=True)
-            crcs = piece_checksums(self.file_layout.tensors, done)
-            for file, start, data in self.file_layout.patches(crcs):
-                if file in paths:
-                    write_at(paths[file], start, data)
-            for name in paths.keys() & self.companions:
-                write_companion(source, name, paths[name], self.slab_bytes)
-            with store_errors():
-                for name, path in paths.items():
-                    stores.upload(path, draft / name)
-        return _task_result(source, copied)
 
-    def _task_source(self) -> CheckpointSource:
-        if not isinstance(self.source.folder.location, Url):
-            _require_visible(self.source.folder.location)
-        return _with_new_meter(self.source)
-
-    def _copy_lanes(
-        self, source: CheckpointSource, to: Path, sync: bool, lanes: Sequence[Lane]
-    ) -> list[CopiedBatch]:
-        copier = Copier(source, self.tensors, self.file_layout.tensors, to, self.slab_bytes, sync)
-        return [copier.copy(batch) for lane in lanes for batch in lane]
+def _for_this_task(work: CopyWork) -> CopyWork:
+    if not isinstance(work.source.folder.location, Url):
+        _require_visible(work.source.folder.location)
+    return replace(work, source=_with_new_meter(work.source))
 
 
 @dataclass(frozen=True)
@@ -245,23 +246,21 @@ class _CheckTask:
 class WorkerConversion:
     """Runs the copying and the checking of one conversion as tasks of a scheduler."""
 
-    def __init__(
-        self, scheduler: Scheduler, source: CheckpointSource, plan: ConversionPlan, slab_bytes: int
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, work: CopyWork) -> None:
         self._scheduler = scheduler
-        self._meter = source.folder.meter
-        # The entries that are wanted travel as `tensors`, and a value holds a way to load itself.
-        bare = replace(source, catalog=replace(source.catalog, entries={}))
-        self._task = _CopyTask(bare, plan.tensors, plan.file_layout, plan.companions, slab_bytes)
+        self._meter = work.source.folder.meter
+        # The entries that are wanted travel in the plan, and a value holds a way to load itself.
+        bare = replace(work.source, catalog=replace(work.source.catalog, entries={}))
+        self._work = replace(work, source=bare)
 
     def copy_lanes(self, draft: Path, sync: bool, lanes: Sequence[Lane]) -> Iterator[CopiedBatch]:
-        work = partial(self._task.into_folder, draft, sync)
+        work = partial(_copy_into_folder, self._work, draft, sync)
         for done in self._run(work, lanes, len, self._meter):
             yield from done.copied
 
     def copy_files(self, draft: Url, files: Sequence[_File]) -> Iterator[CopiedBatch]:
         """Has workers make and upload whole files, each given by its name, size and batches."""
-        work = partial(self._task.into_store, draft)
+        work = partial(_copy_into_store, self._work, draft)
         for done in self._run(work, files, lambda file: max(1, len(file[2])), self._meter):
             yield from done.copied
 
@@ -269,10 +268,10 @@ class WorkerConversion:
         self, draft: Location, items: Sequence[tuple[Batch, list[int]]], progress: Progress
     ) -> tuple[list[int], int]:
         """The batches that do not read back with the CRCs given, and the bytes read."""
-        targets = self._task.file_layout.tensors
+        targets = self._work.targets
         meter = ReadMeter()
         damaged = []
-        work = _CheckTask(draft, targets, self._task.slab_bytes)
+        work = _CheckTask(draft, targets, self._work.slab_bytes)
         total = sum(batch_bytes(targets, batch) for batch, _ in items)
         reported = 0
         for done in self._run(work, items, lambda _: 1, meter):

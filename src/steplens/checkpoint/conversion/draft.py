@@ -24,7 +24,7 @@ from steplens.checkpoint._checksums import Evidence
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._storage import BaseFolder, RemoteFolder, store_errors
 from steplens.checkpoint._writers.base import FileLayout
-from steplens.checkpoint._writers.dcp import STAGED_INDEX
+from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
@@ -301,9 +301,9 @@ class Draft:
         # A file that holds all the tensors replaces another in one step.
         holders = {piece.span.file for tensor in self.layout.tensors for piece in tensor.pieces}
         stand_in = index if holders == {index} else None
-        if staged_index := self.layout.index_under(f"{WORKDIR}/{stage.token}/"):
+        if isinstance(self.layout, DcpLayout):
             stand_in = STAGED_INDEX
-            stores.put(stage.url / stand_in, staged_index)
+            stores.put(stage.url / stand_in, self.layout.index_under(f"{WORKDIR}/{stage.token}/"))
         with stage.publishing(self.sizes, index, check, stand_in) as others:
             copy_staged(
                 stage.url, stage.target, others, lambda name: progress.advance(self.sizes[name])

@@ -20,7 +20,7 @@ from steplens.checkpoint._pieces import Span
 from steplens.checkpoint._reading import TensorReader
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
 from steplens.checkpoint.conversion import copying, planning
-from steplens.checkpoint.conversion.copying import Copier, OverflowingCastError, WorkerConversion
+from steplens.checkpoint.conversion.copying import Copier, WorkerConversion
 from steplens.checkpoint.conversion.draft import CopiedBatch, Draft, StagedDraft, workdir_of
 from steplens.checkpoint.conversion.planning import ConversionPlan, ConvertOptions, Format
 from steplens.checkpoint.selection import Patterns
@@ -53,7 +53,8 @@ class _ConversionJob:
         self._targets = planned.file_layout.tensors
         self._bytes_of = partial(copying.batch_bytes, self._targets)
         self.source.resolve_tensors(planned.tensors)
-        beside = {name: self.source.folder.size(name) for name in planned.companions}
+        beside = {name: len(data) for name, data in planned.rewritten.items()}
+        beside |= {name: self.source.folder.size(name) for name in planned.companions}
         self.sizes = planned.file_layout.file_sizes | beside
         elements = map(self._slab_size, planned.tensors, self._targets)
         self._is_staged = bool(self.scheduler) and isinstance(self.output, RemoteFolder)
@@ -63,10 +64,8 @@ class _ConversionJob:
             self._lanes = _batches.plan_lanes(planned.tensors, elements)
         self._batches = [batch for lane in self._lanes for batch in lane]
         self._total_bytes = sum(map(self._bytes_of, self._batches))
-        self._workers = None
-        if self.scheduler:
-            slab_bytes = self.budget.slab_bytes
-            self._workers = WorkerConversion(self.scheduler, self.source, planned, slab_bytes)
+        self._work = copying.CopyWork(self.source, planned, self.budget.slab_bytes)
+        self._workers = WorkerConversion(self.scheduler, self._work) if self.scheduler else None
         self.bytes_resumed = self.bytes_checked = 0
 
     def _slab_size(self, tensor: Tensor, target: Tensor) -> int:
@@ -114,7 +113,7 @@ class _ConversionJob:
                 self._copy_and_check(draft, sync)
                 if self._fingerprint(fresh=True) != fingerprint:
                     raise ChecksumError(f"{self.source.label} changed while it was read; try again")
-            except (ChecksumError, OverflowingCastError):
+            except (ChecksumError, copying.OverflowingCastError):
                 draft.discard()
                 raise
             draft.publish(check, sync, self.progress)
@@ -132,7 +131,8 @@ class _ConversionJob:
         for _ in range(2):
             self._copy(draft, sync)
             if not self._is_staged:
-                self._write_metadata(draft)
+                done = ((batch, draft.journal.copied[batch.number]) for batch in self._batches)
+                self._work.write_metadata(draft.folder, self.sizes, done)
             with ThreadPoolExecutor(1) as waiting:
                 flushed = waiting.submit(draft.flush if sync else int)
                 damaged = self._check(draft)
@@ -171,8 +171,7 @@ class _ConversionJob:
                 journal.add(copied)
                 count(self._batches[copied.batch])
         else:
-            slab_bytes = self.budget.slab_bytes
-            begin = partial(Copier, source, tensors, self._targets, draft.folder, slab_bytes, sync)
+            begin = partial(Copier, self._work, draft.folder, sync)
             _batches.run_lanes(self._lanes, self.budget.threads, begin, work)
         if source.checksums:
             unchecked = audit.finish(source.checksums_of(tensors))
@@ -200,14 +199,6 @@ class _ConversionJob:
         for batch in (batch for _, _, lane in files for batch in lane):
             done.pop(batch.number, None)
         return workers.copy_files(draft.location, files)
-
-    def _write_metadata(self, draft: Draft) -> None:
-        done = ((batch, draft.journal.copied[batch.number]) for batch in self._batches)
-        crcs = copying.piece_checksums(self._targets, done)
-        for file, start, data in self.plan.file_layout.patches(crcs):
-            copying.write_at(draft.folder / file, start, data)
-        for name in self.plan.companions:
-            copying.write_companion(self.source, name, draft.folder / name, self.budget.slab_bytes)
 
     def _check(self, draft: Draft) -> list[int]:
         """The batches that do not read back as they were written."""

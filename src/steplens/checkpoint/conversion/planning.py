@@ -16,7 +16,7 @@ from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, is_per_rank, 
 from steplens.checkpoint._pieces import Box
 from steplens.checkpoint._readers.detect import MEGATRON_ARGUMENTS
 from steplens.checkpoint._storage import SpanDecoder
-from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor, WithExtraFile
+from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor
 from steplens.checkpoint._writers.dcp import DcpLayout, value_archive
 from steplens.checkpoint._writers.orbax import OrbaxLayout
 from steplens.checkpoint._writers.safetensors import SafetensorsLayout, index_name
@@ -156,6 +156,8 @@ class ConversionPlan:
     values: dict[str, str]
     """The new name of each non-tensor, by its old one."""
     companions: list[str]
+    rewritten: dict[str, bytes]
+    """The new contents of companion files that are not copied as they are."""
     ranks: int
     notes: Notes
 
@@ -247,13 +249,14 @@ def plan_conversion(
         notes.info("metadata", message, 0 if format == "safetensors" else len(dropped))
     outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
     copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
+    rewritten = {}
     if CONFIG_FILE in copied and (config := _casting.rewrite_config(source, casts, notes)):
         copied.remove(CONFIG_FILE)
-        file_layout = WithExtraFile(file_layout, CONFIG_FILE, config)
+        rewritten[CONFIG_FILE] = config
     cast_to = {dtype for old, dtype in zip(tensors, dtypes, strict=True) if dtype != old.dtype}
     _note_stale_dtype(source, copied, cast_to, notes)
     renamed = {value.name: new_names[value.name] for value in values}
-    return ConversionPlan(tensors, file_layout, renamed, copied, mesh.size, notes)
+    return ConversionPlan(tensors, file_layout, renamed, copied, rewritten, mesh.size, notes)
 
 
 def _target_mesh(source: CheckpointSource, format: Format, options: ConvertOptions) -> Mesh:

@@ -46,10 +46,6 @@ class _Operand:
         return cls(empty, tuple(shape), ShardingSpec.parse(spec))
 
 
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray)
-
-
 def _mesh_of(value: object) -> Mesh | None:
     if isinstance(value, DTensor):
         return convert.from_device_mesh(value.device_mesh)
@@ -241,7 +237,8 @@ def _try_prepare(
         return None, _calls.describe_error(error)
     jobs = prepared.jobs
     description = _calls.describe_call({job.name: job.describe() for job in jobs}, call.options)
-    lacking = filter(_lacks_device_mesh, jobs)
+    completed = list(map(_with_device_mesh, jobs))
+    lacking = filter(_needs_device_mesh, completed)
     description["lacks"] = sorted({(str(j.target.layout.mesh), j.device_type) for j in lacking})
     if call.options.source is not None:
         pairs = zip(jobs, prepared.tensors, strict=True)
@@ -250,7 +247,7 @@ def _try_prepare(
     if key is not None and not description["lacks"]:
         if len(cache) >= _MAX_CACHED_CALLS:
             cache.clear()
-        cache[key] = _PreparedCall([], [*map(_with_device_mesh, jobs)], prepared.plans), description
+        cache[key] = _PreparedCall([], completed, prepared.plans), description
     return prepared, description
 
 
@@ -293,11 +290,6 @@ def _needs_device_mesh(job: TorchJob) -> bool:
     return job.out is None and bool(job.target.placements) and job.target.device_mesh is None
 
 
-def _lacks_device_mesh(job: TorchJob) -> bool:
-    mesh = job.target.layout.mesh
-    return _needs_device_mesh(job) and convert.known_device_mesh(mesh, job.device_type) is None
-
-
 def _make_device_meshes(answers: Answers, group: StoreGroup | None) -> None:
     lacking = {tuple(pair) for description, _ in answers for pair in description["lacks"]}
     for mesh, device_type in sorted(lacking):
@@ -324,7 +316,7 @@ def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> 
     group = store_group(members & set(range(world().group.size())), options.timeout)
     if group.rank not in members:
         group = group.alone()
-    by_name = {name: leaf for name, leaf in tree.leaves.items() if _is_tensor(leaf)}
+    by_name = {n: x for n, x in tree.leaves.items() if isinstance(x, torch.Tensor | np.ndarray)}
     if (options.source is None or tensors is not None) and not by_name and "" in tree.leaves:
         # The other ranks are waiting to hear from this one, and must raise the same error.
         peers = group if options.check else group.alone()

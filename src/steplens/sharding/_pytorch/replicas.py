@@ -14,9 +14,6 @@ _MAX_ACCELERATOR_BLOCK_ROWS = 16384
 
 
 class TorchReplicaOps(ReplicaOps):
-    def device(self, copy: Any) -> Any:
-        return copy.device
-
     def is_trainable(self, copy: Any) -> bool:
         return bool(copy.requires_grad)
 

@@ -26,6 +26,7 @@ _MAX_CACHED_RESULTS = 1024
 # How long a rank that has also lost a peer gets to say so.
 _GRACE = timedelta(seconds=2)
 _UNUSED_TAG = 0x5EB0_FFFF
+_SERVERS: dict[int, Any] = {}
 
 
 @dataclass
@@ -44,6 +45,9 @@ class WorldState:
     caches: dict[object, Callable[..., Any]] = field(default_factory=dict)
 
 
+_world_of = lru_cache(maxsize=1)(WorldState)
+
+
 def world() -> WorldState:
     if not dist.is_initialized():
         raise ShardingError(
@@ -52,29 +56,19 @@ def world() -> WorldState:
     return _world_of(dist.group.WORLD)
 
 
-@lru_cache(maxsize=1)
-def _world_of(group: Any) -> WorldState:
-    return WorldState(group)
-
-
 def default_device_type() -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return "cpu" if accelerator is None or dist.get_backend() == "gloo" else accelerator.type
 
 
-def forget_world() -> None:
-    """Drops the state. A cached mesh would keep its process groups' sockets and threads alive."""
-    _world_of.cache_clear()
-
-
 def cached_in_world(function: _Function) -> _Function:
     """An `lru_cache` that lasts only as long as the default process group."""
 
-    def cached(*arguments: Any) -> Any:
+    def cached(*arguments: Any, **keywords: Any) -> Any:
         caches = world().caches
         if function not in caches:
             caches[function] = lru_cache(_MAX_CACHED_RESULTS)(function)
-        return caches[function](*arguments)
+        return caches[function](*arguments, **keywords)
 
     return cast(_Function, cached)
 
@@ -99,10 +93,10 @@ def _poll(timeout: float, members: tuple[int, ...], text: str) -> Answers:
         turn += state.earlier_polls[key]
         # Unlike `add`, this does not wait for an answer.
         store.set(f"turn/{rank}", str(turn))
-        return store_all_gather(store, turn, rank, members, text, timeout)
+        return _store_all_gather(store, turn, rank, members, text, timeout)
 
 
-def store_all_gather(
+def _store_all_gather(
     store: Any, key: int, rank: int, members: tuple[int, ...], text: str, timeout: float
 ) -> Answers:
     """Gathers a line of text from each member, and raises if any is absent.
@@ -179,9 +173,6 @@ def lost_peer_error(peers: list[int], timeout: float) -> PeerTimeoutError:
     )
 
 
-_SERVERS: dict[int, Any] = {}
-
-
 def start(options: InitOptions) -> Runtime:
     is_ours = not dist.is_initialized()
     device_type = _initialize(options) if is_ours else options.device_type or default_device_type()
@@ -201,7 +192,8 @@ def start(options: InitOptions) -> Runtime:
 
 
 def _stop() -> None:
-    forget_world()
+    # A cached mesh would keep its process groups' sockets and threads alive.
+    _world_of.cache_clear()
     dist.destroy_process_group()
 
 
@@ -248,7 +240,7 @@ def _rendezvous(peers: Rendezvous, options: InitOptions) -> Any:
         ) from error
     prefix = f"steplens/start/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefixed = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/by/{rank}', 1)}", store)
-    store_all_gather(prefixed, 0, rank, tuple(range(size)), "", options.timeout)
+    _store_all_gather(prefixed, 0, rank, tuple(range(size)), "", options.timeout)
     return prefixed
 
 

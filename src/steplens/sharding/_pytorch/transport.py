@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,6 @@ from steplens.sharding._layout import Layout, Shape, Slices
 from steplens.sharding._plan import Plan, choose_cap, largest_shard, plan_relayout
 from steplens.sharding._pytorch.convert import SIBLING_AXIS, ShardingSpec, from_local
 from steplens.sharding._pytorch.runtime import cached_in_world, close_links, lost_peer_error
-from steplens.sharding._topology import Topology
 from steplens.sharding._transfers import FORWARD
 
 # In a batch, smaller tensors gain more from sharing messages than from a collective each.
@@ -150,6 +149,13 @@ class _MessagePart:
     staged: Any = None
     """Its place in a message's buffer. None if the view itself is sent or received."""
 
+    def unpack(self) -> None:
+        if self.piece.reduces:
+            reduce = _REDUCTIONS[self.move.plan.source.reduce]
+            reduce(self.view, self.staged.to(self.view), out=self.view)
+        else:
+            self.view.copy_(self.staged)
+
 
 @dataclass
 class _PeerMessage:
@@ -206,7 +212,7 @@ class Transport:
             self._exchange(messages)
             for part in parts:
                 if not part.piece.is_sent and part.staged is not None:
-                    _unpack_part(part)
+                    part.unpack()
         for work, peer in self._unawaited:
             self.wait(work, [peer])
 
@@ -297,22 +303,6 @@ def _pack_message(message: _PeerMessage, space: Any) -> None:
             part.staged.copy_(part.view)
 
 
-def _unpack_part(part: _MessagePart) -> None:
-    if not part.piece.reduces:
-        part.view.copy_(part.staged)
-        return
-    _REDUCTIONS[part.move.plan.source.reduce](part.view, part.staged.to(part.view), out=part.view)
-
-
-def _has_collective(plan: Plan) -> bool:
-    """Whether the plan is a collective on a DeviceMesh's group: one axis, ranks ascending."""
-    collective = plan.collective
-    if collective is None or len(collective.axes) > 1:
-        return False
-    groups = plan.source.mesh.groups(*collective.axes)
-    return plan._collective_fits and all(group == sorted(group) for group in groups)
-
-
 def _run_collective(move: LocalPlan, device_mesh: Any, transport: Transport) -> None:
     """Runs a plan as one collective of the backend, whose rings and trees beat sends on a GPU."""
     plan = move.plan
@@ -384,20 +374,14 @@ def plan_jobs(jobs: Sequence[TorchJob], options: RelayoutOptions) -> list[list[P
         for job in jobs
     )
     cap = choose_cap(options.max_temp_bytes, held_bytes, 1)
+    plan = partial(cached_in_world(plan_relayout), max_temp_bytes=cap, topology=options.topology)
     return [
         [
-            _plan(job.shape, job.dtype, *pair, cap, options.topology)
+            plan(job.shape, job.dtype, *pair)
             for pair in itertools.product(job.source.parts(), job.target.parts())
         ]
         for job in jobs
     ]
-
-
-@cached_in_world
-def _plan(
-    shape: Shape, dtype: Any, source: Layout, target: Layout, cap: int, topology: Topology | None
-) -> Plan:
-    return plan_relayout(shape, dtype, source, target, max_temp_bytes=cap, topology=topology)
 
 
 def run_jobs(
@@ -430,10 +414,14 @@ def run_jobs(
 
 
 def _prefers_collective(plan: Plan, jobs: int) -> bool:
+    """Whether to run the plan as a collective on a DeviceMesh group: one axis, ranks ascending."""
     size = largest_shard(plan.source, plan.shape) * plan.element_bytes
     is_large = jobs == 1 or size >= _MIN_COLLECTIVE_BYTES
     has_groups = SIBLING_AXIS not in plan.source.mesh.axis_names
-    return has_groups and is_large and _has_collective(plan)
+    if not (has_groups and is_large and plan.collective) or len(plan.collective.axes) > 1:
+        return False
+    groups = plan.source.mesh.groups(*plan.collective.axes)
+    return plan._collective_fits and all(group == sorted(group) for group in groups)
 
 
 def _storage_address(tensor: Any) -> int:

@@ -19,9 +19,6 @@ jax.tree_util.register_pytree_node(
 
 
 class JaxReplicaOps(ReplicaOps):
-    def device(self, copy: Any) -> Any:
-        return copy.device
-
     def is_trainable(self, copy: Any) -> bool:
         return bool(jnp.issubdtype(copy.dtype, jnp.inexact))
 

@@ -20,41 +20,6 @@ from steplens.sharding._system import InitOptions, Rendezvous, Runtime, find_ren
 from steplens.sharding._topology import Topology
 from steplens.sharding._xla import program
 
-
-def store_group(device_ids: Iterable[int], timeout: float) -> StoreGroup:
-    """A group of the processes of these devices, or of this one alone if it has none of them."""
-    wanted = set(device_ids)
-    process = jax.process_index()
-    members = {device.process_index for device in jax.devices() if device.id in wanted}
-    ranks = tuple(sorted(members)) if process in members else (process,)
-    return StoreGroup(process, ranks, partial(_poll, timeout))
-
-
-@lru_cache(maxsize=1)
-def poll_counter(client: Any) -> PollCounter:
-    return PollCounter()
-
-
-def _poll(timeout: float, members: tuple[int, ...], text: str) -> Answers:
-    client = global_state.client
-    process = jax.process_index()
-
-    def read_texts(key: str) -> dict[int, str]:
-        return {int(path.rpartition("/")[2]): line for path, line in client.key_value_dir_get(key)}
-
-    with poll_counter(client).next(members) as (name, turn):
-        key = f"steplens/{name}/{turn}"
-        client.key_value_set(f"{key}/{process}", text)
-        try:
-            client.wait_at_barrier(key, int(timeout * 1000), list(members))
-        except jax.errors.JaxRuntimeError as error:
-            absent = sorted(set(members) - read_texts(key).keys())
-            raise absent_error(absent or [process], timeout) from error
-        # Everyone has now read the one before.
-        client.key_value_delete(f"steplens/{name}/{turn - 1}/{process}")
-        return group_ranks(read_texts(key).items())
-
-
 _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES")
 _GPU_PLATFORMS = ("cuda", "rocm")
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
@@ -123,7 +88,7 @@ def _has_plugin(platform: str) -> bool:
 
 def _stop(platforms: str | None, peers: Rendezvous | None) -> None:
     program.compiled.cache_clear()
-    poll_counter.cache_clear()
+    _poll_counter.cache_clear()
     try:
         jax.extend.backend.clear_backends()
         has_joined = jax.distributed.is_initialized()
@@ -158,3 +123,37 @@ def topology_of(devices: list[Any]) -> Topology:
     coordinates = tuple((*device.coords, device.core_on_chip) for device in ordered)
     shape = tuple(max(along) + 1 for along in zip(*coordinates, strict=True))
     return Topology(ids, processes, shape, coordinates)
+
+
+def store_group(device_ids: Iterable[int], timeout: float) -> StoreGroup:
+    """A group of the processes of these devices, or of this one alone if it has none of them."""
+    wanted = set(device_ids)
+    process = jax.process_index()
+    members = {device.process_index for device in jax.devices() if device.id in wanted}
+    ranks = tuple(sorted(members)) if process in members else (process,)
+    return StoreGroup(process, ranks, partial(_poll, timeout))
+
+
+@lru_cache(maxsize=1)
+def _poll_counter(client: Any) -> PollCounter:
+    return PollCounter()
+
+
+def _poll(timeout: float, members: tuple[int, ...], text: str) -> Answers:
+    client = global_state.client
+    process = jax.process_index()
+
+    def read_texts(key: str) -> dict[int, str]:
+        return {int(path.rpartition("/")[2]): line for path, line in client.key_value_dir_get(key)}
+
+    with _poll_counter(client).next(members) as (name, turn):
+        key = f"steplens/{name}/{turn}"
+        client.key_value_set(f"{key}/{process}", text)
+        try:
+            client.wait_at_barrier(key, int(timeout * 1000), list(members))
+        except jax.errors.JaxRuntimeError as error:
+            absent = sorted(set(members) - read_texts(key).keys())
+            raise absent_error(absent or [process], timeout) from error
+        # Everyone has now read the one before.
+        client.key_value_delete(f"steplens/{name}/{turn - 1}/{process}")
+        return group_ranks(read_texts(key).items())
