@@ -2,8 +2,7 @@
 
 from steplens.checkpoint._checkpoint import Checkpoint, Entry, open
 from steplens.checkpoint._errors import CheckpointError, DamageError
-from steplens.checkpoint._load import load
-from steplens.checkpoint._restore import restore
+from steplens.checkpoint._load import load, restore
 from steplens.checkpoint._save import save
 from steplens.checkpoint.comparison import Diff, diff
 from steplens.checkpoint.conversion.job import Conversion, convert

@@ -95,37 +95,22 @@ def _batch_fraction(slab: Box, max_elements: int) -> float:
 
 
 def run_lanes(
-    all_lanes: Sequence[Lane],
-    threads: int,
-    begin: Callable[[], _State],
-    work: Callable[[_State, Batch], None],
-) -> None:
-    """Calls `work` on every batch, a lane to a thread. Each thread's state comes from `begin`."""
-    stop = Event()
-
-    def follow(state: _State, lane: Lane) -> None:
-        for batch in lane:
-            if not stop.is_set():
-                work(state, batch)
-
-    run_in_threads(all_lanes, threads, begin, follow, stop)
-
-
-def run_in_threads(
-    items: Sequence[_Item],
+    lanes: Sequence[Sequence[_Item]],
     threads: int,
     begin: Callable[[], _State],
     work: Callable[[_State, _Item], None],
-    stop: Event | None = None,
 ) -> None:
-    """Calls `work` on each item with its thread's state. After an error, none is left running."""
-    pending = iter(items)
-    stopped = stop or Event()
+    """Calls `work` on every item, a lane to a thread. Each thread's state comes from `begin`.
+
+    After an error, no thread is left running.
+    """
+    pending = iter(lanes)
+    stopped = Event()
 
     def serve() -> None:
         try:
             state = begin()
-            for item in pending:
+            for item in itertools.chain.from_iterable(pending):
                 if stopped.is_set():
                     return
                 work(state, item)
@@ -133,7 +118,7 @@ def run_in_threads(
             stopped.set()
             raise
 
-    others = min(threads, len(items)) - 1
+    others = min(threads, len(lanes)) - 1
     with ThreadPoolExecutor(max(1, others)) as pool:
         running = [pool.submit(serve) for _ in range(others)]
         serve()

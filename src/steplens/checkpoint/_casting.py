@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from steplens.checkpoint import selection
+from steplens.checkpoint import _dtypes, selection
 from steplens.checkpoint._batches import Batch, MemoryBudget, plan_lanes, run_lanes
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._dtypes import Array, dtype_name, is_floating, itemsize_of, numpy_dtype
@@ -28,7 +28,9 @@ from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Notes, format_list
 
 CONFIG_FILE = "config.json"
-QUANTIZATION_KEY = "quantization_config"
+_QUANTIZATION_KEY = "quantization_config"
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _MAX_CONFIG_BYTES = 1 << 24
 # Both multiply the stored value: `_inv` is the inverse of the factor that quantized it.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -54,7 +56,7 @@ def read_config(source: CheckpointSource) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-def find_values(document: Any, key: str) -> Iterator[Any]:
+def _find_values(document: Any, key: str) -> Iterator[Any]:
     """Each value other than null that the key has, at any depth."""
     pending = [document]
     while pending:
@@ -114,7 +116,7 @@ class ScaledTensor(Tensor):
         )
 
 
-def is_narrow_float(dtype: str) -> bool:
+def _is_narrow_float(dtype: str) -> bool:
     return "float" in dtype and itemsize_of(dtype) == 1
 
 
@@ -157,11 +159,11 @@ class Quantization:
         without advice, if the cast would lose the meaning.
         """
         name = tensor.name
-        if is_narrow_float(dtype):
+        if _is_narrow_float(dtype):
             raise CheckpointError(f"{name!r} would need a new scale to become {dtype}")
         if name in self.weights:
             return self._with_scale(tensor)
-        if is_narrow_float(tensor.dtype) and self._has_scales_elsewhere:
+        if _is_narrow_float(tensor.dtype) and self._has_scales_elsewhere:
             raise CheckpointError(f"{name!r} is {tensor.dtype}, and its scale cannot be found")
         return tensor
 
@@ -172,7 +174,7 @@ class Quantization:
         is_integer = "int" in tensor.dtype
         if not tensor.shape or _SCALE_WORD.search(leaf):
             return []
-        if not (is_integer or is_narrow_float(tensor.dtype)):
+        if not (is_integer or _is_narrow_float(tensor.dtype)):
             return under if f"{tensor.name}.absmax" in under else []
         beside = self._by_module.get(module, [])
         if len(beside) > 1:
@@ -187,7 +189,7 @@ class Quantization:
     def _with_scale(self, tensor: Tensor) -> ScaledTensor:
         names = self.weights[tensor.name]
         what = f"{tensor.name!r} is quantized, with {format_list(map(repr, names))}"
-        if not (is_narrow_float(tensor.dtype) and tensor.dtype.startswith("float8")):
+        if not (_is_narrow_float(tensor.dtype) and tensor.dtype.startswith("float8")):
             raise CheckpointError(f"{what}, and only 8-bit floats are dequantized")
         if methods := [m for m in self._config_values("quant_method") if m not in _FP8_METHODS]:
             raise CheckpointError(f"{what}, by the unknown method {methods[0]!r:.40}")
@@ -239,11 +241,11 @@ class Quantization:
                 raise CheckpointError(f"config.json has the block size {value!r:.40}")
 
     def _config_values(self, *keys: str) -> list[Any]:
-        return [value for key in keys for value in find_values(self._settings, key)]
+        return [value for key in keys for value in _find_values(self._settings, key)]
 
     @cached_property
     def _settings(self) -> list[Any]:
-        return list(find_values(read_config(self.source), QUANTIZATION_KEY))
+        return list(_find_values(read_config(self.source), _QUANTIZATION_KEY))
 
     @cached_property
     def _has_scales_elsewhere(self) -> bool:
@@ -254,10 +256,6 @@ class Quantization:
         is_one_shard = len(catalog.index_files) == 1 and is_numbered(catalog.index_files[0])
         has_suspect = any(not _NOT_A_SCALE.search(text) for text in suspects)
         return bool(self.weights or self._settings or is_one_shard or has_suspect)
-
-
-QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 @dataclass
@@ -342,14 +340,14 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
     if not (casts.general or casts.is_dequantizing):
         return None
     config = read_config(source)
-    is_stated = any(find_values(config, QUANTIZATION_KEY))
+    is_stated = any(_find_values(config, _QUANTIZATION_KEY))
     if is_stated and casts.is_dequantizing and casts.still_quantized:
         raise CheckpointError(
             f"{format_list(map(repr, casts.still_quantized))} would stay quantized while others do "
-            f"not, which {QUANTIZATION_KEY} in {CONFIG_FILE} would misstate; cast all of them, or "
+            f"not, which {_QUANTIZATION_KEY} in {CONFIG_FILE} would misstate; cast all of them, or "
             "none"
         )
-    new = config_after_cast(config, casts.general, casts.is_dequantizing)
+    new = _config_after_cast(config, casts.general, casts.is_dequantizing)
     if new == config:
         return None
     message = f"{CONFIG_FILE} is changed to state the dtype and quantization of the output"
@@ -378,19 +376,38 @@ def check_scales(source: CheckpointSource, scales: Sequence[Tensor], budget: Mem
         require_checksums(source, audit, scales)
 
 
-def config_after_cast(
+def checked_cast(array: Array, dtype: str, name: str, source: CheckpointSource) -> Array:
+    """Casts an array, and refuses if that changes a value by more than rounding."""
+    if array.dtype == numpy_dtype(dtype):
+        return array
+    with np.errstate(all="ignore"):
+        wide = array if array.itemsize > 2 else array.astype(np.float32)
+        result = wide.astype(numpy_dtype(dtype))
+        if _dtypes.is_inexact(dtype):
+            is_lost = _dtypes.overflowed(wide, result, dtype)
+        else:
+            is_lost = not (np.abs(result.astype(np.float64) - wide) < 1).all()
+    if is_lost:
+        raise CheckpointError(
+            f"{name!r} in {source.label} has values that {dtype} cannot hold; give it a wider "
+            "type in the state"
+        )
+    return result
+
+
+def _config_after_cast(
     config: dict[str, Any], dtype: str | None, is_dequantized: bool
 ) -> dict[str, Any]:
     """The config of the model after a cast. A multimodal model has one for each part too."""
     result = {}
     for key, value in config.items():
-        if key == QUANTIZATION_KEY:
+        if key == _QUANTIZATION_KEY:
             if not is_dequantized:
                 result[key] = value
         elif dtype and key in _DTYPE_KEYS and isinstance(value, str):
             result[key] = dtype
         elif key.endswith("_config") and isinstance(value, dict):
-            result[key] = config_after_cast(value, dtype, is_dequantized)
+            result[key] = _config_after_cast(value, dtype, is_dequantized)
         else:
             result[key] = value
     return result

@@ -1,5 +1,10 @@
-"""`load`: reads a whole state in place, each array in the layout that it already has."""
+"""Reading into live arrays of PyTorch, JAX or NumPy.
 
+`load` fills a whole state in place, each array in the layout that it already has. `restore` is
+TensorFlow DTensor's restore operation, which makes new arrays in the layouts that it is given.
+"""
+
+import re
 import sys
 import warnings
 from collections import defaultdict
@@ -9,14 +14,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint import _model
-from steplens.checkpoint._casting import Quantization, ScaledTensor
+from steplens.checkpoint import _casting, _model
+from steplens.checkpoint._casting import Quantization, ScaledTensor, checked_cast
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
-from steplens.checkpoint._dtypes import Array, is_floating, is_inexact, numpy_dtype, overflowed
+from steplens.checkpoint._dtypes import Array, dtype_name, is_floating, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._leaves import JobGroup, Leaf
-from steplens.checkpoint._model import KeyPath, Tensor, dotted_name, rank_family
-from steplens.checkpoint._pieces import Box
+from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, dotted_name, rank_family
+from steplens.checkpoint._pieces import Box, Shape
 from steplens.checkpoint._readers.detect import STALE_INDEX
 from steplens.checkpoint._reading import ReadRequest, read_boxes, read_into, require_equal_replicas
 from steplens.checkpoint._state import StateNode, current_group, leaf_of, node_of, require_state
@@ -25,16 +30,20 @@ from steplens.checkpoint.source import CheckpointSource
 from steplens.core.errors import SteplensError, SteplensWarning, require_choice
 from steplens.core.notes import format_list
 from steplens.core.unpickling import gc_paused
+from steplens.sharding import Layout
+from steplens.sharding.frameworks import has_torch_group
 
 _State = TypeVar("_State")
+Framework = Literal["numpy", "torch", "jax"]
 Rebuild = Callable[[], Any]
 """Returns the loaded form of one part of the state, once all tensors have been read."""
 
 # For arrays that cannot be read into where they are, such as those on a GPU.
 _MAX_STAGED_BYTES = 256 << 20
+_SLICE = re.compile(r"((?:\d{1,18} )+)((?:-|\d{1,18},\d{1,18})(?::(?:-|\d{1,18},\d{1,18}))*)")
 
 
-class LoadItem(NamedTuple):
+class _LoadItem(NamedTuple):
     """A stored tensor, and the live array that it is read into."""
 
     tensor: Tensor
@@ -48,9 +57,9 @@ class LoadItem(NamedTuple):
         return [box.shifted(self.region.start) for box in self.leaf.boxes]
 
 
-def apply_scales(
-    source: CheckpointSource, items: Sequence[LoadItem]
-) -> tuple[list[LoadItem], set[str]]:
+def _apply_scales(
+    source: CheckpointSource, items: Sequence[_LoadItem]
+) -> tuple[list[_LoadItem], set[str]]:
     """Makes each cast of a quantized weight apply its scale, or refuses it.
 
     Also gives the names of the scales that the state then has no use for.
@@ -92,7 +101,7 @@ def apply_scales(
 
 
 @gc_paused()
-def load_items(source: CheckpointSource, items: Sequence[LoadItem]) -> list[Any]:
+def _load_items(source: CheckpointSource, items: Sequence[_LoadItem]) -> list[Any]:
     """Reads each tensor into its leaf, and returns the arrays. If data is missing, none changes."""
     for tensor, region, leaf in items:
         is_cast = is_floating(leaf.dtype) and is_floating(tensor.dtype)
@@ -102,12 +111,12 @@ def load_items(source: CheckpointSource, items: Sequence[LoadItem]) -> list[Any]
                 f"{leaf.dtype}{list(leaf.shape)} here; make them agree"
             )
     source.require_boxes((item.tensor, box) for item in items for box in item.boxes)
-    scales = [f.tensor.scale for f in items if isinstance(f.tensor, ScaledTensor)]
+    scales = _casting.scales_of([item.tensor for item in items])
     source.require_boxes((scale, scale.box) for scale in scales)
     require_equal_replicas(source, [*(item.tensor for item in items), *scales])
     results: list[Any] = []
     requests: list[ReadRequest] = []
-    waiting: list[tuple[LoadItem, list[Array | None]]] = []
+    waiting: list[tuple[_LoadItem, list[Array | None]]] = []
     staged_bytes = 0
     addresses = set[int]()
     for item in items:
@@ -136,7 +145,7 @@ def load_items(source: CheckpointSource, items: Sequence[LoadItem]) -> list[Any]
 
 
 def _to_leaf_dtype(
-    source: CheckpointSource, item: LoadItem, staged: list[Array | None]
+    source: CheckpointSource, item: _LoadItem, staged: list[Array | None]
 ) -> list[Array | None]:
     """What was read for each of the leaf's boxes, in the leaf's dtype."""
     tensor, _, leaf = item
@@ -151,25 +160,6 @@ def _to_leaf_dtype(
 
     pairs = zip(item.boxes, staged, strict=True)
     return [None if array is None else convert(box, array) for box, array in pairs]
-
-
-def checked_cast(array: Array, dtype: str, name: str, source: CheckpointSource) -> Array:
-    """Casts an array, and refuses if that changes a value by more than rounding."""
-    if array.dtype == numpy_dtype(dtype):
-        return array
-    with np.errstate(all="ignore"):
-        wide = array if array.itemsize > 2 else array.astype(np.float32)
-        result = wide.astype(numpy_dtype(dtype))
-        if is_inexact(dtype):
-            is_lost = overflowed(wide, result, dtype)
-        else:
-            is_lost = not (np.abs(result.astype(np.float64) - wide) < 1).all()
-    if is_lost:
-        raise CheckpointError(
-            f"{name!r} in {source.label} has values that {dtype} cannot hold; give it a wider "
-            "type in the state"
-        )
-    return result
 
 
 def load(
@@ -203,7 +193,7 @@ def load(
                 f"{message}; see `steplens checkpoint list`, or pass strict=False"
             )
         warnings.warn(f"{message}, so that was left as it was", SteplensWarning, stacklevel=2)
-    items, applied = apply_scales(loader.source, loader.items)
+    items, applied = _apply_scales(loader.source, loader.items)
     if unread := [name for name in loader.unread() if name not in applied]:
         advice = "add that to the state, or it is not loaded"
         if any(name.startswith(tuple(loader.unstepped)) for name in unread):
@@ -213,7 +203,7 @@ def load(
             f"the state has no place for {format_list(unread)} of {loader.source.label}; {advice}"
         )
         warnings.warn(message, SteplensWarning, stacklevel=2)
-    loader.loaded = load_items(loader.source, items)
+    loader.loaded = _load_items(loader.source, items)
     loaded: _State = rebuild()
     return loaded
 
@@ -235,7 +225,7 @@ class _Loader:
         self._unmatched: dict[str, Any] = {}
         self.unstepped: list[str] = []
         """Where the moments of optimizers that have none yet would be."""
-        self.items: list[LoadItem] = []
+        self.items: list[_LoadItem] = []
         self.loaded: list[Any] = []
 
     def visit(self, path: KeyPath, value: Any) -> Rebuild:
@@ -303,7 +293,7 @@ class _Loader:
             raise CheckpointError(f"cannot load {name!r}: {error}") from None
         if leaf is not None and isinstance(entry, Tensor):
             position = len(self.items)
-            self.items.append(LoadItem(entry, entry.box, leaf))
+            self.items.append(_LoadItem(entry, entry.box, leaf))
             return lambda: self.loaded[position]
         wrap = _tensor_wrapper(self.source)
         if isinstance(entry, Tensor):
@@ -368,3 +358,158 @@ def _tensor_wrapper(source: CheckpointSource) -> _model.WrapTensor:
 
         return from_array
     return lambda array, _: array
+
+
+def restore(
+    prefix: PathOrUrl | Checkpoint,
+    tensor_names: Sequence[str],
+    shape_and_slices: Sequence[str] | None = None,
+    input_shapes: Sequence[Sequence[int] | None] | None = None,
+    input_layouts: Sequence[Any] | None = None,
+    dtypes: Sequence[Any] | None = None,
+    *,
+    framework: Framework | None = None,
+    rank: int | None = None,
+) -> list[Any]:
+    """One result for each name, of which this process reads only its own part.
+
+    A slice is TensorFlow's text, as in `4 6 2,2:-`, and empty for all. Shapes and dtypes are
+    checked. A layout is a `Layout`, TensorFlow's text, a `NamedSharding`, or a `DeviceMesh` with
+    its placements. With NumPy, a layout gives the part of device `rank`, or a list of every part.
+    """
+    if isinstance(tensor_names, str):
+        raise CheckpointError(f"tensor_names is a list; pass [{tensor_names!r}]")
+    require_choice(framework or "numpy", ("numpy", "torch", "jax"))
+    names = list(tensor_names)
+    lists = {"shape_and_slices": shape_and_slices, "input_shapes": input_shapes}
+    lists |= {"input_layouts": input_layouts, "dtypes": dtypes}
+    for what, given in lists.items():
+        if given is not None and (isinstance(given, str) or len(given) != len(names)):
+            raise CheckpointError(f"{what} needs one item for each of the {len(names)} names")
+    columns = ([None] * len(names) if given is None else given for given in lists.values())
+
+    source = as_source(prefix)
+    results: list[Any] = []
+    items: dict[int, _LoadItem] = {}
+    for name, text, shape, layout, dtype in zip(names, *columns, strict=True):
+        entry = source.entry(name)
+        region = _checked_region(source, entry, text, shape, dtype)
+        if isinstance(entry, NonTensor):
+            data = source.value(entry)
+            results.append(data[region.within(Box.whole(entry.shape))] if entry.shape else data)
+            continue
+        if layout is None:
+            source.require_boxes([(entry, region)])
+        try:
+            leaf = _allocate_leaf(region.shape, entry.dtype, layout, framework, rank)
+        except SteplensError as error:
+            raise CheckpointError(f"cannot restore {name!r}: {error}") from None
+        items[len(results)] = _LoadItem(entry, region, leaf)
+        results.append(None)
+    for position, result in zip(items, _load_items(source, [*items.values()]), strict=True):
+        results[position] = result
+    return results
+
+
+def _checked_region(
+    source: CheckpointSource, entry: Tensor | NonTensor, text: str | None, shape: Any, dtype: Any
+) -> Box:
+    stored = entry.shape or ()
+    region = _parse_slice(text, stored, entry.name) if text else Box.whole(stored)
+    if shape is not None and tuple(shape) not in (stored, region.shape):
+        raise CheckpointError(
+            f"{entry.name!r} has the shape {list(stored)} in {source.label}, not {list(shape)}"
+        )
+    stored_dtype = entry.dtype if isinstance(entry, Tensor) else "string"
+    if dtype is not None and (wanted := dtype_name(dtype)) != stored_dtype:
+        actual = "no tensor" if entry.shape is None else stored_dtype
+        raise CheckpointError(
+            f"{entry.name!r} is {actual} in {source.label}, not {wanted}; "
+            "restore it as it is, and cast the result"
+        )
+    return region
+
+
+def _parse_slice(text: str, shape: Shape, name: str) -> Box:
+    if not (found := _SLICE.fullmatch(text)):
+        raise CheckpointError(
+            f"{text!r} is no slice; write the sizes, then start,length or - for each axis, "
+            "as in '4 6 2,2:-'"
+        )
+    if tuple(map(int, found[1].split())) != shape:
+        raise CheckpointError(
+            f"the slice {text!r} is not of {name!r}, whose shape is {list(shape)}"
+        )
+    if len(extents := found[2].split(":")) != len(shape):
+        raise CheckpointError(f"the slice {text!r} needs an extent for each of {len(shape)} axes")
+    pairs = [
+        (0, size) if extent == "-" else tuple(map(int, extent.split(",")))
+        for extent, size in zip(extents, shape, strict=True)
+    ]
+    region = Box.at(*zip(*pairs, strict=True))
+    if not Box.whole(shape).contains(region) or re.search(r",0+(:|$)", found[2]):
+        raise CheckpointError(f"the slice {text!r} is empty or reaches outside {list(shape)}")
+    return region
+
+
+def _allocate_leaf(
+    shape: Shape, dtype: str, layout: Any, framework: str | None, rank: int | None
+) -> Leaf:
+    """Allocates the leaf that one result is read into."""
+    jax = sys.modules.get("jax")
+    sharding = None
+    if jax and isinstance(layout, jax.sharding.Sharding):
+        framework = framework or "jax"
+        if framework == "jax":
+            sharding = layout
+            layout = None
+        else:
+            layout = Layout.from_named_sharding(layout, len(shape))
+    elif isinstance(layout, tuple) and len(layout) == 2 and hasattr(layout[0], "mesh_dim_names"):
+        layout = Layout.from_placements(layout[1], layout[0], len(shape))
+        framework = framework or "torch"
+    elif isinstance(layout, str):
+        layout = Layout.from_string(layout) if layout else None
+    elif not (layout is None or isinstance(layout, Layout)):
+        raise CheckpointError(f"{layout!r} is no layout; pass Layout('dp,*', Mesh('dp=4'))")
+    if layout is not None:
+        layout.slices(shape)
+        if layout.partial:
+            raise CheckpointError("a checkpoint holds no partial sums; leave `partial` out")
+        framework = framework or ("torch" if rank is None and has_torch_group() else "numpy")
+    if rank is not None and framework not in (None, "numpy"):
+        raise CheckpointError(f"{framework} knows its own rank; leave `rank` out")
+
+    if framework == "torch":
+        from steplens.checkpoint._pytorch.tensors import TorchLeaf, empty
+
+        return TorchLeaf(empty(shape, dtype, layout))
+    if framework == "jax":
+        from steplens.checkpoint._xla.arrays import JaxLeaf, abstract
+
+        return JaxLeaf(abstract(shape, dtype, layout.to_named_sharding() if layout else sharding))
+    return _NumpyShards(shape, dtype, layout, rank)
+
+
+class _NumpyShards(Leaf):
+    """NumPy arrays for some devices of a layout. Devices with the same part share one array."""
+
+    def __init__(self, shape: Shape, dtype: str, layout: Layout | None, rank: int | None) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self._wanted = [Box.whole(shape)]
+        self._is_list = layout is not None and rank is None
+        if layout is not None:
+            self._wanted = [Box.of(slices, shape) for slices in layout.slices(shape)]
+            if rank is not None:
+                layout.mesh.coordinates(rank)
+                self._wanted = [self._wanted[layout.mesh.devices.index(rank)]]
+        self._arrays = {box: np.empty(box.shape, numpy_dtype(dtype)) for box in self._wanted}
+        self.boxes = list(self._arrays)
+
+    def memory(self, position: int) -> Array:
+        return self._arrays[self.boxes[position]]
+
+    def assign(self, arrays: Sequence[Array | None]) -> Any:
+        parts = [self._arrays[box] for box in self._wanted]
+        return parts if self._is_list else parts[0]

@@ -14,6 +14,11 @@ from steplens.core import limits
 
 Shape = tuple[int, ...]
 
+# Reads of different pieces are joined across an archive's framing, but not across another tensor.
+_FRAMING_BYTES = 2048
+# Joining costs a copy, which pays for reads up to this many times the storage's `gap`.
+_MAX_JOINED_GAPS = 16
+
 
 class Box(NamedTuple):
     """A rectangular part of a tensor, from `start` up to but not including `stop` on each axis."""
@@ -208,12 +213,6 @@ class Piece(NamedTuple):
         if self.strides is None:
             return row_major_strides(self.box.shape, itemsize)
         return tuple(stride * itemsize for stride in self.strides)
-
-
-# Reads of different pieces are joined across an archive's framing, but not across another tensor.
-_FRAMING_BYTES = 2048
-# Joining costs a copy, which pays for reads up to this many times the storage's `gap`.
-_MAX_JOINED_GAPS = 16
 
 
 class Fetch(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steplens.checkpoint import _pieces
-from steplens.checkpoint._batches import ScratchBuffer, run_in_threads
+from steplens.checkpoint._batches import ScratchBuffer, run_lanes
 from steplens.checkpoint._checksums import MAX_HOLE_BYTES, ChecksumAudit, Evidence, RangeCrc, crc
 from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
@@ -170,7 +170,7 @@ def read_into(source: CheckpointSource, requests: Sequence[ReadRequest]) -> None
         audit.add(reader.run(group, requests, is_checked))
         reader.close_decoders()
 
-    run_in_threads(groups, threads, lambda: TensorReader(source), work)
+    run_lanes([[group] for group in groups], threads, lambda: TensorReader(source), work)
     audit.finish(whole)
     require_checksums(source, audit, (tensor for tensor, _ in wanted))
 

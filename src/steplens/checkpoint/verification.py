@@ -97,9 +97,8 @@ def run_verification(
             unchecked.append(Problem(file, "not_read", message))
     if not names:
         unchecked.append(Problem(source.label, "not_read", f"{source.label} has no entries"))
-    entries = [source.catalog.entries[n] for n in names if n not in source.catalog.lost]
     tensors = []
-    for entry in entries:
+    for entry in (source.catalog.entries[n] for n in names if n not in source.catalog.lost):
         try:
             if isinstance(entry, Tensor):
                 source.resolve_tensors([entry], is_thorough=True)

@@ -142,9 +142,8 @@ class Plan:
         ids = np.array(self.devices)
         flat = Locality(np.zeros(len(ids), np.int64), np.arange(len(ids)))
         places = self.topology._places(ids) if self.topology else flat
-        layouts = (self.source, self.target)
         apart = [*self._carried_axes, *apart]
-        return route(self.shape, self.element_bytes, layouts, apart, ids, places)
+        return route(self.shape, self.element_bytes, (self.source, self.target), apart, ids, places)
 
     def _byte_hops(self, routes: Routes, topology: Topology) -> float:
         moves = self._with_ids(routes.phases[0][0])

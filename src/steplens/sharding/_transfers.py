@@ -86,9 +86,8 @@ def concatenate(parts: Sequence[Transfers]) -> Transfers:
 def unassigned_transfers(start: Ints, stop: Ints, element_bytes: int) -> Transfers:
     """Transfers that copy these boxes, with no sender, receiver or round chosen yet."""
     zeros = np.zeros(len(start), np.int32)
-    actions = np.zeros(len(start), np.int8)
     size = (stop - start).prod(axis=1) * element_bytes
-    return Transfers(zeros, zeros, start, stop, size, actions, zeros)
+    return Transfers(zeros, zeros, start, stop, size, np.full(len(start), COPY, np.int8), zeros)
 
 
 def split_transfers(transfers: Transfers, parts: Ints) -> tuple[Transfers, Ints, Ints]:
@@ -150,8 +149,7 @@ def assign_rounds(
     turn = _stagger_turns(transfers) if turn is None else turn
     parts = (transfers.bytes // _MIN_SLAB_BYTES).clip(1, min_rounds)
     slabs, rows, slab = split_transfers(transfers, parts)
-    order = _radix_argsort(slab * (int(turn.max()) + 1) + turn[rows])
-    slabs = slabs.where(order)
+    slabs = slabs.where(_radix_argsort(slab * (int(turn.max()) + 1) + turn[rows]))
     while slabs.bytes.max() > cap:
         slabs, _, _ = split_transfers(slabs, -(-slabs.bytes // cap))
     ends = [0]

@@ -27,6 +27,23 @@ from steplens.checkpoint._pieces import Box, Piece, Shape, Span, check_sizes, ro
 from steplens.checkpoint._storage import BaseFolder, SpanFile
 from steplens.core.dtypes import DTYPES
 
+_Chunks = Iterator[tuple[Box, str, Span | None]]
+
+_OCDBT_MANIFEST = "manifest.ocdbt"
+TREE = "_METADATA"
+STEP = "_CHECKPOINT_METADATA"
+STRINGS = "_strings.json"
+SEQUENCE_KEY = 1
+MAPPING_KEY = 2
+_EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
+_OWN_FILES = (STEP, STRINGS, "_sharding", "commit_success.txt", "array_metadatas", "d")
+_JSON_ITEMS = ("metadata", "metrics")
+_PROCESS = "ocdbt.process_"
+_OWN_FOLDER = re.compile(r"array_metadatas|descriptor|d|ocdbt\.process_\w+(/d)?")
+_OWN_FILE = re.compile(
+    rf"{STEP}|_strings\.json|_sharding|commit_success\.txt|array_metadatas/process_\w+"
+    r"|descriptor/descriptor\.pbtxt|(ocdbt\.process_\w+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
+)
 _MAX_CHUNKS = 1 << 20
 # These take time and memory, but no bytes of the checkpoint. Orbax writes one for each shard.
 _MAX_ABSENT_CHUNKS = 1 << 15
@@ -94,9 +111,6 @@ def _codec(name: str | None) -> Any:
     return name
 
 
-_Chunks = Iterator[tuple[Box, str, Span | None]]
-
-
 def _chunks_v2(store: _ZarrStore, name: str, metadata: Any, whole: Box) -> _Chunks:
     if metadata["order"] != "C" or metadata["filters"]:
         raise ValueError(f"{name!r} is filtered or column-major, which Orbax never is")
@@ -146,23 +160,6 @@ def _inner_chunks(
         inline = span.inline and span.inline[start : start + length]
         chunk_span = Span(span.file, span.start + start, span.start + start + length, inline=inline)
         yield cell, None if start == _ABSENT else chunk_span
-
-
-_OCDBT_MANIFEST = "manifest.ocdbt"
-TREE = "_METADATA"
-STEP = "_CHECKPOINT_METADATA"
-STRINGS = "_strings.json"
-SEQUENCE_KEY = 1
-MAPPING_KEY = 2
-_EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
-_OWN_FILES = (STEP, STRINGS, "_sharding", "commit_success.txt", "array_metadatas", "d")
-_JSON_ITEMS = ("metadata", "metrics")
-_PROCESS = "ocdbt.process_"
-_OWN_FOLDER = re.compile(r"array_metadatas|descriptor|d|ocdbt\.process_\w+(/d)?")
-_OWN_FILE = re.compile(
-    rf"{STEP}|_strings\.json|_sharding|commit_success\.txt|array_metadatas/process_\w+"
-    r"|descriptor/descriptor\.pbtxt|(ocdbt\.process_\w+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
-)
 
 
 def _ocdbt_spans(folder: BaseFolder, files_read: list[str]) -> dict[str, Span]:

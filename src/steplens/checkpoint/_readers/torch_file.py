@@ -282,8 +282,7 @@ def open_archive(
         decoder = SpanDecoder(folder, span)
         file = decoder.file
         length = decoder.length()
-    listing = zipfile.ZipFile(file).infolist()
-    members = {info.filename.partition("/")[2]: info for info in listing}
+    members = {info.filename.partition("/")[2]: info for info in zipfile.ZipFile(file).infolist()}
 
     def start_of(info: zipfile.ZipInfo) -> int:
         file.seek(info.header_offset)
@@ -331,7 +330,6 @@ def open_file(folder: BaseFolder, name: str) -> TorchFile:
 
 
 def _open_legacy(folder: BaseFolder, name: str, size: int) -> TorchFile:
-    where = folder.where(name)
     (_, _, system, root, keys), pickle_bytes = _leading_pickles(folder, name, size)
     dtypes = _storage_dtypes(root)
     storages = {}
@@ -343,7 +341,7 @@ def _open_legacy(folder: BaseFolder, name: str, size: int) -> TorchFile:
         at = span.stop
     if not system["little_endian"]:
         raise ValueError("it is big-endian, in the format before PyTorch 1.6")
-    return TorchFile(folder, where, root, pickle_bytes, storages.__getitem__)
+    return TorchFile(folder, folder.where(name), root, pickle_bytes, storages.__getitem__)
 
 
 def _leading_pickles(folder: BaseFolder, name: str, size: int) -> tuple[list[Any], int]:

@@ -107,8 +107,7 @@ class Copier:
             if isinstance(tensor, ScaledTensor):
                 (scales,), _ = self._scale_reader.arrays([(tensor.scale, tensor.scale_box(slab))])
                 self._scale_reader.close_decoders()
-                values = tensor.dequantized(slab, array, scales, target.dtype)
-                array = self._cast_to(values, target)
+                array = self._cast_to(tensor.dequantized(slab, array, scales, target.dtype), target)
             elif target.dtype != tensor.dtype:
                 array = self._cast_to(array.view(numpy_dtype(tensor.dtype)), target)
             for box, piece in target.intersecting(slab):
@@ -221,8 +220,7 @@ def _copy_into_store(work: CopyWork, draft: Url, files: Sequence[_File]) -> _Tas
 
 
 def _for_this_task(work: CopyWork) -> CopyWork:
-    if not isinstance(work.source.folder.location, Url):
-        _require_visible(work.source.folder.location)
+    _require_visible(work.source.folder.location)
     return replace(work, source=_with_new_meter(work.source))
 
 
@@ -318,6 +316,6 @@ def _task_result(source: CheckpointSource, copied: list[CopiedBatch]) -> _TaskRe
     return _TaskResult(copied, [], source.folder.meter.bytes, source.folder.meter.reads)
 
 
-def _require_visible(folder: Path) -> None:
-    if not os.access(folder, os.X_OK):
+def _require_visible(folder: Location) -> None:
+    if isinstance(folder, Path) and not os.access(folder, os.X_OK):
         raise CheckpointError(f"{folder} is not there, or is closed to it; {_SHARING_ADVICE}")

@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 
 from steplens.checkpoint import _destination
-from steplens.checkpoint._batches import run_in_threads
+from steplens.checkpoint._batches import run_lanes
 from steplens.checkpoint._checksums import Evidence
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._storage import BaseFolder, RemoteFolder, store_errors
@@ -32,8 +32,11 @@ from steplens.fs import disk, stores
 from steplens.fs.staging import WORKDIR, StagedOutput, copy_staged
 from steplens.fs.url import Location, Url
 
-VERSION = 1
+_JOURNAL_VERSION = 1
 _OWNER = "owner"
+_ADVICE = "put that right and run the same command, which goes on from where it stopped"
+_BLOCK_BYTES = 512
+_MAX_SINGLE_PART_BYTES = 16 << 20
 
 
 class _JournalHeader(msgspec.Struct):
@@ -107,7 +110,9 @@ class Journal:
     def resume(self, fingerprint: str) -> bool:
         """Reads back this work's records. If there are none, returns False: call `restart`."""
         with self._path.open("rb") as lines:
-            if (heading := lines.readline()) != _encode_line(_JournalHeader(VERSION, fingerprint)):
+            if (heading := lines.readline()) != _encode_line(
+                _JournalHeader(_JOURNAL_VERSION, fingerprint)
+            ):
                 return False
             valid_bytes = len(heading)
             for line in lines:
@@ -127,7 +132,7 @@ class Journal:
         self.copied = {}
         self.is_publishing = False
         os.ftruncate(self._file, 0)
-        os.write(self._file, _encode_line(_JournalHeader(VERSION, fingerprint)))
+        os.write(self._file, _encode_line(_JournalHeader(_JOURNAL_VERSION, fingerprint)))
 
     def add(self, record: CopiedBatch | Publishing) -> None:
         self.require_own()
@@ -151,11 +156,6 @@ class Journal:
 def _encode_line(record: msgspec.Struct) -> bytes:
     # Unlike msgspec, `json` can write a file name that is not UTF-8.
     return f"{json.dumps(msgspec.to_builtins(record), separators=(',', ':'))}\n".encode()
-
-
-_ADVICE = "put that right and run the same command, which goes on from where it stopped"
-_BLOCK_BYTES = 512
-_MAX_SINGLE_PART_BYTES = 16 << 20
 
 
 def reserve(path: Path, size: int) -> None:
@@ -290,7 +290,7 @@ class Draft:
         # The driver holds several parts of each large file in memory.
         is_small = max(self.sizes.values()) < _MAX_SINGLE_PART_BYTES
         threads = stores.MAX_PARALLEL_REQUESTS if is_small else 1
-        run_in_threads(list(self.sizes), threads, int, upload)
+        run_lanes([[name] for name in self.sizes], threads, int, upload)
 
     def _publish_stage(self, stage: StagedOutput, check: disk.Check, progress: Progress) -> None:
         index = self.layout.index

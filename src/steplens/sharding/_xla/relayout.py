@@ -177,10 +177,9 @@ def _constrain(array: Any, target: _JaxTarget, dtype: Any) -> Any:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _JaxTargets:
-    """Each array's target and dtype. It holds no array, so JAX can carry it to backward."""
+    """Each array's name, target and dtype. It holds no array, so JAX can carry it to backward."""
 
-    layouts: tuple[tuple[str, Any], ...]
-    dtypes: tuple[Any, ...]
+    each: tuple[tuple[str, _JaxTarget, Any], ...]
 
 
 def relayout(tensors: Any, targets: Any, out: Any, options: RelayoutOptions) -> Any:
@@ -207,23 +206,23 @@ def _read_targets(
     arrays: Mapping[str, Any], targets: Mapping[str, Any], options: RelayoutOptions
 ) -> _JaxTargets:
     cast = None if options.dtype is None else jnp.dtype(_calls.cast_dtype_name(options.dtype))
-    layouts = []
-    dtypes = []
+    each = []
     for name, array in arrays.items():
         with _calls.naming_errors(name):
-            layouts.append((name, _read_target(targets[name], array.shape)))
+            target = _read_target(targets[name], array.shape)
         is_cast = cast is not None and jnp.issubdtype(array.dtype, jnp.floating)
         is_cast = is_cast and not _calls.keeps_dtype(name, array.dtype.itemsize)
-        dtypes.append(jax.dtypes.canonicalize_dtype(cast if is_cast else array.dtype, True))
-    return _JaxTargets(tuple(layouts), tuple(dtypes))
+        dtype = jax.dtypes.canonicalize_dtype(cast if is_cast else array.dtype, True)
+        each.append((name, target, dtype))
+    return _JaxTargets(tuple(each))
 
 
 def _move(wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]) -> list[Any]:
     results = {}
     jobs = []
-    involved = [*arrays, *(target for _, target in wanted.layouts)]
+    involved = [*arrays, *(target for _, target, _ in wanted.each)]
     try:
-        for array, (name, target), dtype in zip(arrays, wanted.layouts, wanted.dtypes, strict=True):
+        for array, (name, target, dtype) in zip(arrays, wanted.each, strict=True):
             with _calls.naming_errors(name):
                 if is_traced(array):
                     results[name] = _constrain(array, target, dtype)
@@ -249,7 +248,7 @@ def _move(wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]) -> l
         shards = program.run(sources, batch_plans, may_copy=options.max_temp_bytes is None)
         for (job, _), pieces in zip(batch, shards, strict=True):
             results[job.name] = convert.assemble(pieces, job.sharding, job.array.shape, job.dtype)
-    return [results[name] for name, _ in wanted.layouts]
+    return [results[name] for name, _, _ in wanted.each]
 
 
 def _agree(description: dict[str, Any], involved: list[Any], options: RelayoutOptions) -> None:
@@ -278,16 +277,16 @@ def _batches(planned: list[tuple[_JaxJob, Plan]], cap: int) -> Iterator[list[tup
 def _forward(
     wanted: _JaxTargets, options: RelayoutOptions, arrays: list[Any]
 ) -> tuple[list[Any], _JaxTargets]:
-    pairs = zip(wanted.layouts, arrays, strict=True)
-    back = tuple((name, _gradient_target(array)) for (name, _), array in pairs)
-    return _relayout(wanted, options, arrays), _JaxTargets(back, tuple(a.dtype for a in arrays))
+    pairs = zip(wanted.each, arrays, strict=True)
+    back = tuple((name, _gradient_target(array), array.dtype) for (name, _, _), array in pairs)
+    return _relayout(wanted, options, arrays), _JaxTargets(back)
 
 
 def _backward(
     _: _JaxTargets, options: RelayoutOptions, back: _JaxTargets, gradients: list[Any]
 ) -> tuple[Any]:
     real = [i for i, gradient in enumerate(gradients) if gradient.dtype != jax.dtypes.float0]
-    wanted = _JaxTargets(*(tuple(field[i] for i in real) for field in (back.layouts, back.dtypes)))
+    wanted = _JaxTargets(tuple(back.each[i] for i in real))
     moved = dict(zip(real, _relayout(wanted, options, [gradients[i] for i in real]), strict=True))
     return ([moved.get(index) for index in range(len(gradients))],)
 
