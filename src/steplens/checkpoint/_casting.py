@@ -15,15 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from steplens.checkpoint import _dtypes, selection
-from steplens.checkpoint._batches import Batch, MemoryBudget, plan_lanes, run_lanes
+from steplens.checkpoint import _dtypes, _reading, selection
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._dtypes import Array, dtype_name, is_floating, itemsize_of, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Shape
 from steplens.checkpoint._readers.safetensors import is_numbered
-from steplens.checkpoint._reading import TensorReader, require_checksums
+from steplens.checkpoint._reading import Batch, MemoryBudget, TensorReader
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Notes, format_list
 
@@ -370,10 +369,14 @@ def check_scales(source: CheckpointSource, scales: Sequence[Tensor], budget: Mem
         audit.add(reader.arrays([(scales[index], box) for index, box in batch.slabs])[1])
 
     if checksums := source.checksums_of(scales):
-        all_lanes = plan_lanes(scales, (budget.slab_bytes // scale.itemsize for scale in scales))
-        run_lanes(all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work)
+        all_lanes = _reading.plan_lanes(
+            scales, (budget.slab_bytes // scale.itemsize for scale in scales)
+        )
+        _reading.run_lanes(
+            all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work
+        )
         audit.finish(checksums)
-        require_checksums(source, audit, scales)
+        _reading.require_checksums(source, audit, scales)
 
 
 def checked_cast(array: Array, dtype: str, name: str, source: CheckpointSource) -> Array:

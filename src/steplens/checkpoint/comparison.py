@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from steplens.checkpoint import selection
-from steplens.checkpoint._batches import DEFAULT_MEMORY, Batch, MemoryBudget, plan_lanes, run_lanes
+from steplens.checkpoint import _reading, selection
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._dtypes import Array, as_bits, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import NonTensor, StoredEntry, Tensor
-from steplens.checkpoint._reading import TensorReader, compare_replicas, read_boxes
+from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget, TensorReader
 from steplens.checkpoint._storage import PathOrUrl, SpanDecoder
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
@@ -139,7 +138,9 @@ def run_diff(
         # Only one copy of each element was compared.
         new_names = {pair[at].name: pair[1].name for pair in pairs}
         tensors = [pair[at] for pair in pairs]
-        for stored_name, message, count in compare_replicas(source, tensors, budget.slab_bytes):
+        for stored_name, message, count in _reading.compare_replicas(
+            source, tensors, budget.slab_bytes
+        ):
             name = new_names[stored_name]
             found[name] = found[name] or EntryDiff(name, "copies_disagree", message, count)
     differences = list(filter(None, found.values()))
@@ -218,7 +219,7 @@ def _diff_tensors(
     # A slab must wait for the one before it if either side is compressed.
     leading = [x if any(piece.span.codec for piece in x.pieces) else y for x, y in pairs]
     sizes = (budget.slab_bytes // max(x.itemsize, y.itemsize) for x, y in pairs)
-    run_lanes(plan_lanes(leading, sizes), budget.threads, begin, work)
+    _reading.run_lanes(_reading.plan_lanes(leading, sizes), budget.threads, begin, work)
 
     found = {}
     for index, (x, y) in enumerate(pairs):
@@ -287,7 +288,7 @@ def _load_entry(source: CheckpointSource, entry: StoredEntry) -> Any:
         return entry.load()
     if entry.box.size > _MAX_COMPARED_ELEMENTS:
         raise UnreadableError("one is a tensor and the other is not")
-    (array,) = read_boxes(source, [(entry, entry.box)])
+    (array,) = _reading.read_boxes(source, [(entry, entry.box)])
     return array if entry.shape else array.item()
 
 

@@ -9,14 +9,13 @@ from functools import partial
 import numpy as np
 
 from steplens.checkpoint import _reading, selection
-from steplens.checkpoint._batches import DEFAULT_MEMORY, Batch, MemoryBudget, plan_lanes, run_lanes
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._dtypes import Array, all_finite, is_inexact, numpy_dtype
 from steplens.checkpoint._errors import DamageError, UnreadableError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Piece
-from steplens.checkpoint._reading import TensorReader
+from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget, TensorReader
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
@@ -172,8 +171,10 @@ def _scan(
         check(reader, wanted)
         progress.advance(sum(box.size * tensor.itemsize for tensor, box in wanted))
 
-    all_lanes = plan_lanes(stored, (budget.slab_bytes // part.itemsize for part in stored))
-    run_lanes(all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work)
+    all_lanes = _reading.plan_lanes(stored, (budget.slab_bytes // part.itemsize for part in stored))
+    _reading.run_lanes(
+        all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work
+    )
     problems = [Problem(name, "damaged", message) for name, message in sorted(damage.items())]
     for (name, word), parts in sorted(counts.items()):
         count = sum(parts)

@@ -11,21 +11,19 @@ from steplens.sharding._errors import (
 from steplens.sharding._layout import Layout
 from steplens.sharding._mesh import Mesh
 from steplens.sharding._plan import Plan, plan_relayout
-from steplens.sharding._relayout import (
+from steplens.sharding._system import (
     copy_to_mesh,
     copy_to_mesh_grad,
+    create_mesh,
+    get_topology,
+    initialize_system,
     layout_of,
     pack,
     relayout,
     relayout_grad,
-    unpack,
-)
-from steplens.sharding._system import (
-    create_mesh,
-    get_topology,
-    initialize_system,
     set_topology,
     shutdown_system,
+    unpack,
 )
 from steplens.sharding._topology import Topology
 from steplens.sharding._transfers import Transfer, Transfers

@@ -18,14 +18,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from steplens.checkpoint import _destination
-from steplens.checkpoint._batches import Batch, Lane, ScratchBuffer
 from steplens.checkpoint._casting import ScaledTensor
 from steplens.checkpoint._checksums import RangeCrc, combine_crcs, crc
 from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype, overflowed
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Piece, Span
-from steplens.checkpoint._reading import TensorReader
+from steplens.checkpoint._reading import Batch, Lane, ScratchBuffer, TensorReader
 from steplens.checkpoint._storage import ReadMeter, store_errors
 from steplens.checkpoint._writers.base import Crcs
 from steplens.checkpoint.conversion.draft import CopiedBatch, reserve

@@ -19,9 +19,9 @@ from pathlib import Path
 import msgspec
 
 from steplens.checkpoint import _destination
-from steplens.checkpoint._batches import run_lanes
 from steplens.checkpoint._checksums import Evidence
 from steplens.checkpoint._errors import CheckpointError
+from steplens.checkpoint._reading import run_lanes
 from steplens.checkpoint._storage import BaseFolder, RemoteFolder, store_errors
 from steplens.checkpoint._writers.base import FileLayout
 from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout

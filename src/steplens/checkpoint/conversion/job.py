@@ -8,8 +8,7 @@ from functools import partial
 from itertools import chain, compress
 from typing import Any, Literal
 
-from steplens.checkpoint import _batches, _reading
-from steplens.checkpoint._batches import DEFAULT_MEMORY, Batch, MemoryBudget
+from steplens.checkpoint import _reading
 from steplens.checkpoint._casting import ScaledTensor, check_scales, scales_of
 from steplens.checkpoint._checkpoint import Checkpoint, as_source, describe_layout
 from steplens.checkpoint._checksums import ChecksumAudit
@@ -17,7 +16,7 @@ from steplens.checkpoint._destination import is_on_disk, require_outside_source,
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Span
-from steplens.checkpoint._reading import TensorReader
+from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget, TensorReader
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
 from steplens.checkpoint.conversion import copying, planning
 from steplens.checkpoint.conversion.copying import Copier, WorkerConversion
@@ -59,9 +58,9 @@ class _ConversionJob:
         elements = map(self._slab_size, planned.tensors, self._targets)
         self._is_staged = bool(self.scheduler) and isinstance(self.output, RemoteFolder)
         if self._is_staged:
-            self._lanes = _batches.lanes_by_file(self._targets, elements, self.sizes)
+            self._lanes = _reading.lanes_by_file(self._targets, elements, self.sizes)
         else:
-            self._lanes = _batches.plan_lanes(planned.tensors, elements)
+            self._lanes = _reading.plan_lanes(planned.tensors, elements)
         self._batches = [batch for lane in self._lanes for batch in lane]
         self._total_bytes = sum(map(self._bytes_of, self._batches))
         self._work = copying.CopyWork(self.source, planned, self.budget.slab_bytes)
@@ -172,7 +171,7 @@ class _ConversionJob:
                 count(self._batches[copied.batch])
         else:
             begin = partial(Copier, self._work, draft.folder, sync)
-            _batches.run_lanes(self._lanes, self.budget.threads, begin, work)
+            _reading.run_lanes(self._lanes, self.budget.threads, begin, work)
         if source.checksums:
             unchecked = audit.finish(source.checksums_of(tensors))
             _reading.require_checksums(source, audit, tensors)
@@ -218,7 +217,7 @@ class _ConversionJob:
             self.progress.advance(self._bytes_of(batch))
 
         begin = partial(TensorReader, written, self.budget.slab_bytes)
-        _batches.run_lanes([[batch] for batch in self._batches], self.budget.threads, begin, work)
+        _reading.run_lanes([[batch] for batch in self._batches], self.budget.threads, begin, work)
         self.bytes_checked += written.folder.meter.bytes
         return damaged
 
