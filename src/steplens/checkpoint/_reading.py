@@ -14,16 +14,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint import _pieces
+from steplens.checkpoint import _dtypes, _pieces
 from steplens.checkpoint._checksums import MAX_HOLE_BYTES, ChecksumAudit, Evidence, RangeCrc, crc
-from steplens.checkpoint._dtypes import (
-    Array,
-    as_bits,
-    as_bytes,
-    carrier_dtype,
-    itemsize_of,
-    numpy_dtype,
-)
+from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Checksum, Fetch, Piece, Shape, Span
@@ -169,8 +162,11 @@ class ScratchBuffer:
         offsets = []
         at = 0
         for shape, name in specs:
-            offsets.append((shape, carrier_dtype(name), at))
-            at += -(-math.prod(shape) * itemsize_of(name) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+            offsets.append((shape, _dtypes.carrier_dtype(name), at))
+            at += (
+                -(-math.prod(shape) * _dtypes.itemsize_of(name) // _ALIGNMENT_BYTES)
+                * _ALIGNMENT_BYTES
+            )
         memory = self.take(at)
         return [np.ndarray(shape, dtype, memory, start) for shape, dtype, start in offsets]
 

@@ -39,10 +39,8 @@ class _Operand:
 
     @classmethod
     def from_description(cls, description: list[Any]) -> "_Operand":
-        shape, spec, dtype, device, requires_grad = description
-        empty = torch.empty(
-            0, dtype=_torch_dtype(dtype), device=device, requires_grad=requires_grad
-        )
+        shape, spec, dtype, device, needs_grad = description
+        empty = torch.empty(0, dtype=_torch_dtype(dtype), device=device, requires_grad=needs_grad)
         return cls(empty, tuple(shape), ShardingSpec.parse(spec))
 
 
