@@ -1,7 +1,5 @@
 """Diagnoses of collectives that are exposed, needless, tiny or slow, and of idle pipelines."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
@@ -15,7 +13,6 @@ from steplens.taxonomy.process_groups import POINT_TO_POINT
 from steplens.taxonomy.tags import Tag
 
 _MIN_BUBBLE_SHARE = 0.1
-_MIN_HEAVY_STAGE_RATIO = 1.2
 _MAX_TINY_BYTES = 1_000_000
 _MIN_TINY_PER_STEP = 100
 # With no size recorded, a collective this short cannot have moved much.
@@ -127,6 +124,43 @@ def tiny_collectives(context: RuleContext) -> Candidate | None:
 
 
 @diagnosis
+def sync_on_every_microbatch(context: RuleContext) -> Candidate | None:
+    window = context.window
+    table = context.window.tables.collectives
+    rows = np.flatnonzero(table.operation.is_in("all_reduce"))
+    passes = context.find(Tag.DDP_FORWARD, Kind.ANNOTATION, Kind.OP)
+    forwards = np.sort(context.events.start_ns[passes])
+    updates = np.sort(context.events.start_ns[context.optimizer_steps])
+    if not (len(rows) and len(forwards) and len(updates)):
+        return None
+    streams = context.timeline.streams
+    issued = streams.issued[streams.number[table.event[rows]]]
+    # Tensor parallelism reduces in every backward too, but not from a gradient's hook.
+    hooks = window.time_of(context.find(Tag.GRADIENT_HOOK, Kind.OP))
+    nodes = window.time_of(context.find(Tag.AUTOGRAD_ENGINE, Kind.OP))
+    is_outside = ~nodes.contains(issued) & ~window.time_of(passes).contains(issued)
+    is_gradient = hooks.contains(issued) | is_outside
+    rows = rows[is_gradient]
+    issued = issued[is_gradient]
+    microbatch = np.searchsorted(forwards, issued)
+    update = np.searchsorted(updates, issued)
+    bucket, first_rows = group_ids(update, table.in_bytes[rows])
+    last = np.zeros(len(first_rows), np.int64)
+    np.maximum.at(last, bucket, microbatch)
+    needless = table.event[rows[microbatch < last[bucket]]]
+    if not len(needless):
+        return None
+    return context.candidate(
+        needless,
+        title="Gradients are all-reduced on every microbatch",
+        detail=f"{context.describe_time(needless, 'all-reduce')}, and are repeated before the "
+        "update.",
+        fix="Run all but the last microbatch under model.no_sync().",
+        change=Change(removed=needless),
+    )
+
+
+@diagnosis
 def slow_link(context: RuleContext) -> Candidate | None:
     job = context.comparison.job
     calls = context.replay_rank.call
@@ -180,31 +214,6 @@ def pipeline_bubble(context: RuleContext) -> Candidate | None:
     )
 
 
-@diagnosis
-def heavy_stage(context: RuleContext) -> Candidate | None:
-    stages = context.comparison.stages
-    timeline = context.timeline
-    by_stage = defaultdict(list)
-    for other in context.model.timelines:
-        by_stage[stages.get(other.rank)].append(other.workload.per_step_ns)
-    # A stage is as heavy as its lightest rank: the rest is a straggler's doing.
-    loads = {stage: min(times) for stage, times in by_stage.items()}
-    heaviest = max(loads, key=loads.__getitem__)
-    mean = np.mean(list(loads.values()))
-    load = loads[stages.get(timeline.rank)]
-    if loads[heaviest] <= _MIN_HEAVY_STAGE_RATIO * mean or not load:
-        return None
-    return Candidate(
-        title=f"Pipeline stage {heaviest} has more work than the others, which wait for it",
-        detail=f"It computes for {format_time(loads[heaviest])} a step, against a mean of "
-        f"{format_time(float(mean))}.",
-        fix="Move layers from that stage to lighter ones.",
-        evidence=context.longest_first(timeline.workload.rows),
-        size_ns=max(load - mean, 0),
-        change=Change.of_compute(timeline, timeline.computing, float(mean / load)),
-    )
-
-
 def _sends_and_receives(timeline: RankTimeline) -> Ints:
     table = timeline.window.tables.collectives
     return table.event[table.operation.is_in(*POINT_TO_POINT)]
@@ -220,40 +229,3 @@ def _stage_idle_time(timeline: RankTimeline) -> Intervals:
     others = np.setdiff1d(timeline.window.tables.collectives.event, _sends_and_receives(timeline))
     steps = timeline.steps.device_time()
     return steps - timeline.computing_time - timeline.window.time_of(others)
-
-
-@diagnosis
-def sync_on_every_microbatch(context: RuleContext) -> Candidate | None:
-    window = context.window
-    table = context.window.tables.collectives
-    rows = np.flatnonzero(table.operation.is_in("all_reduce"))
-    passes = context.find(Tag.DDP_FORWARD, Kind.ANNOTATION, Kind.OP)
-    forwards = np.sort(context.events.start_ns[passes])
-    updates = np.sort(context.events.start_ns[context.optimizer_steps])
-    if not (len(rows) and len(forwards) and len(updates)):
-        return None
-    streams = context.timeline.streams
-    issued = streams.issued[streams.number[table.event[rows]]]
-    # Tensor parallelism reduces in every backward too, but not from a gradient's hook.
-    hooks = window.time_of(context.find(Tag.GRADIENT_HOOK, Kind.OP))
-    nodes = window.time_of(context.find(Tag.AUTOGRAD_ENGINE, Kind.OP))
-    is_outside = ~nodes.contains(issued) & ~window.time_of(passes).contains(issued)
-    is_gradient = hooks.contains(issued) | is_outside
-    rows = rows[is_gradient]
-    issued = issued[is_gradient]
-    microbatch = np.searchsorted(forwards, issued)
-    update = np.searchsorted(updates, issued)
-    bucket, first_rows = group_ids(update, table.in_bytes[rows])
-    last = np.zeros(len(first_rows), np.int64)
-    np.maximum.at(last, bucket, microbatch)
-    needless = table.event[rows[microbatch < last[bucket]]]
-    if not len(needless):
-        return None
-    return context.candidate(
-        needless,
-        title="Gradients are all-reduced on every microbatch",
-        detail=f"{context.describe_time(needless, 'all-reduce')}, and are repeated before the "
-        "update.",
-        fix="Run all but the last microbatch under model.no_sync().",
-        change=Change(removed=needless),
-    )

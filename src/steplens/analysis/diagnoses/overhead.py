@@ -84,22 +84,6 @@ def _by_preceding_gap(context: RuleContext, kernels: Ints, gaps: Intervals) -> I
     return kernels[np.argsort((gaps.starts - gaps.ends)[before], kind="stable")]
 
 
-@diagnosis
-def full_launch_queue(context: RuleContext) -> Candidate | None:
-    waits = context.timeline.waits
-    calls = waits.call[waits.kind == WaitKind.FULL_QUEUE]
-    if context.time_ns(calls) < _MIN_QUEUEING_SHARE * context.step_ns:
-        return None
-    return context.candidate(
-        calls,
-        title="The launch queue is full: the GPU sets the pace, not the host",
-        detail=f"{context.describe_time(calls, 'launch call')}, waiting for room while the GPU is "
-        "busy.",
-        fix="Nothing on the host will help. Speed up the kernels.",
-        is_warning=True,
-    )
-
-
 @idle_time_diagnosis
 def graph_breaks(context: RuleContext) -> Candidate | None:
     window = context.window
@@ -153,6 +137,22 @@ def unfused_optimizer(context: RuleContext) -> Candidate | None:
         evidence=context.longest_first(steps),
         size_ns=max(context.per_step(time.length), context.time_ns(kernels)),
         change=change,
+    )
+
+
+@diagnosis
+def full_launch_queue(context: RuleContext) -> Candidate | None:
+    waits = context.timeline.waits
+    calls = waits.call[waits.kind == WaitKind.FULL_QUEUE]
+    if context.time_ns(calls) < _MIN_QUEUEING_SHARE * context.step_ns:
+        return None
+    return context.candidate(
+        calls,
+        title="The launch queue is full: the GPU sets the pace, not the host",
+        detail=f"{context.describe_time(calls, 'launch call')}, waiting for room while the GPU is "
+        "busy.",
+        fix="Nothing on the host will help. Speed up the kernels.",
+        is_warning=True,
     )
 
 

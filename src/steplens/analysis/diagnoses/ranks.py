@@ -1,12 +1,16 @@
-"""Diagnoses of one rank that holds up the rest."""
+"""Diagnoses of one rank, or one pipeline stage, that holds up the rest."""
+
+from collections import defaultdict
 
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
 from steplens.analysis.distributed.stragglers import Explanation, StragglerCause, find_imbalance
+from steplens.analysis.replay.changes import Change
 from steplens.core.arrays import Ints
 from steplens.core.units import format_share, format_time
 
+_MIN_HEAVY_STAGE_RATIO = 1.2
 _REASON_AND_FIX = {
     StragglerCause.INPUT: (
         "It waits {} longer for input.",
@@ -79,6 +83,31 @@ def slow_gpu(context: RuleContext) -> Candidate | None:
     owner = f"Rank {context.timeline.rank}'s {context.platform.device}"
     title = f"{owner} runs the same kernels {explanation.slowdown:.2f}× slower"
     return _late_rank_candidate(context, explanation, title)
+
+
+@diagnosis
+def heavy_stage(context: RuleContext) -> Candidate | None:
+    stages = context.comparison.stages
+    timeline = context.timeline
+    by_stage = defaultdict(list)
+    for other in context.model.timelines:
+        by_stage[stages.get(other.rank)].append(other.workload.per_step_ns)
+    # A stage is as heavy as its lightest rank: the rest is a straggler's doing.
+    loads = {stage: min(times) for stage, times in by_stage.items()}
+    heaviest = max(loads, key=loads.__getitem__)
+    mean = np.mean(list(loads.values()))
+    load = loads[stages.get(timeline.rank)]
+    if loads[heaviest] <= _MIN_HEAVY_STAGE_RATIO * mean or not load:
+        return None
+    return Candidate(
+        title=f"Pipeline stage {heaviest} has more work than the others, which wait for it",
+        detail=f"It computes for {format_time(loads[heaviest])} a step, against a mean of "
+        f"{format_time(float(mean))}.",
+        fix="Move layers from that stage to lighter ones.",
+        evidence=context.longest_first(timeline.workload.rows),
+        size_ns=max(load - mean, 0),
+        change=Change.of_compute(timeline, timeline.computing, float(mean / load)),
+    )
 
 
 @idle_time_diagnosis
