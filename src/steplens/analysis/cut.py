@@ -30,23 +30,19 @@ def cut(dataset: Dataset, time: tuple[int, int] | None = None) -> Dataset:
     clauses += [f"{format_time(time[0])} to {format_time(time[1])}"] if time else []
     note = Note(CUT_NOTE, f"this is a cut of a longer trace: {', '.join(clauses)}", level="info")
 
-    cuts = [partial(_cut_tables, part, dataset.steps, time) for part in dataset.parts]
     sizes = dataset.map(partial(_count_events, dataset.steps, time))
-    infos = (
-        replace(part.info, entries=size, notes=(*part.info.notes, note))
-        for part, size in zip(dataset.parts, sizes, strict=True)
-    )
-    parts = tuple(
-        replace(part, stored=StoredCapture(info, load), offset_ns=0)
-        for part, info, load in zip(dataset.parts, infos, cuts, strict=True)
-        if info.entries
-    )
+    parts = []
+    for part, size in zip(dataset.parts, sizes, strict=True):
+        if size:
+            info = replace(part.info, entries=size, notes=(*part.info.notes, note))
+            stored = StoredCapture(info, partial(_cut_tables, part, dataset.steps, time))
+            parts.append(replace(part, stored=stored, offset_ns=0))
     if not parts:
         raise SteplensError(
             f"{dataset.path} has no event in {', '.join(clauses)}; times count from the run's "
             "start, and `steps --json` gives each step's start_ns"
         )
-    return replace(dataset, parts=parts, steps=None)
+    return replace(dataset, parts=tuple(parts), steps=None)
 
 
 def _count_events(wanted: NumberSet | None, time: tuple[int, int] | None, part: Part) -> int:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -18,9 +19,7 @@ from steplens.analysis.diagnoses import (
     syncs,
 )
 from steplens.analysis.diagnoses.hang import hang_findings
-from steplens.analysis.diagnoses.rule import IDLE_TIME_RULES, Candidate, Rule, RuleContext
-from steplens.analysis.diagnoses.rule import RULES as RULES
-from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.diagnoses.rule import IDLE_TIME_RULES, RULES, Candidate, Rule, RuleContext
 from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.findings import (
     HUNG_COLLECTIVE,
@@ -70,7 +69,7 @@ class _RuleResult:
 
 def diagnose(dataset: Dataset, budget: ReplayBudget = THOROUGH) -> DiagnosisReport:
     """The findings about a run, those that would save the most time per step first."""
-    return diagnose_job(RankComparison(DistributedJob.of(dataset.with_cached_tables())), budget)
+    return diagnose_job(RankComparison.of(dataset), budget)
 
 
 def diagnose_job(comparison: RankComparison, budget: ReplayBudget) -> DiagnosisReport:
@@ -166,6 +165,7 @@ def _to_finding(kind: str, results: list[_RuleResult], step_ns: int) -> Finding:
     window = best.context.window
     rows = top_evidence(best.candidate.evidence)
     stack = call_stack(window.tables, rows[0]) if rows else None
+    evidence = partial(Evidence.of, timeline.rank, timeline.capture, window.capture.events)
     detail = best.candidate.detail
     if gain > step_ns:
         detail += f" Spread over all steps that is {format_time(gain)}, more than a typical one."
@@ -175,12 +175,7 @@ def _to_finding(kind: str, results: list[_RuleResult], step_ns: int) -> Finding:
         recoverable_ns=min(round(gain), step_ns),
         share=_step_share(results, step_ns),
         detail=detail,
-        evidence=tuple(
-            Evidence.of(
-                timeline.rank, timeline.capture, window.capture.events, int(window.ids[row])
-            )
-            for row in rows
-        ),
+        evidence=tuple(map(evidence, window.ids[rows].tolist())),
         source=stack and source_line(stack),
         fix=best.candidate.fix,
         ranks=tuple(best.ranks) if len(best.ranks) < len(best.context.model.ranks) else None,
@@ -203,21 +198,19 @@ def _note_missing_data(sample: ReplaySample, findings: list[Finding], notes: Not
             f"pauses, such as checkpoints, take {format_share(paused)} of the time and are in no "
             "step, so in no finding; see steps",
         )
-    window = sample.models[0].timelines[0].window
+    timelines = sample.models[0].timelines
+    window = timelines[0].window
     notes.extend(job.notes().templates())
     if job.dataset.parts[0].info.format == "pytorch":
         _note_profiler_options(window, job.dataset, bool(findings), notes)
     elif not window.events.has_tag(np.arange(len(window.events)), Tag.ATEN_OP).any():
         notes.info("other_framework", "diagnoses that go by PyTorch's op names do not apply here")
-    timelines = sample.models[0].timelines
     computing = np.mean(
         [t.per_step(a.compute.time.length) for t in timelines for a in t.activities.values()]
     )
     idle_share = 1 - computing / max(sample.models[0].step_ns, 1)
-    if (
-        idle_share > _MAX_UNEXPLAINED_SHARE
-        and sum(finding.share for finding in findings) < idle_share / 3
-    ):
+    explained_share = sum(finding.share for finding in findings)
+    if idle_share > _MAX_UNEXPLAINED_SHARE and explained_share < idle_share / 3:
         notes.warn(
             "unexplained",
             f"nothing computes for {format_share(idle_share)} of the step, and these findings "
@@ -233,14 +226,13 @@ def _note_profiler_options(
     window: StepWindow, dataset: Dataset, has_findings: bool, notes: Notes
 ) -> None:
     """Notes the options of PyTorch's profiler that would have let more be checked."""
-    events = window.events
     args = window.tables.args
-    if not len(ops := events.of_kind(Kind.OP)):
+    if not len(ops := window.events.of_kind(Kind.OP)):
         notes.warn("no_ops", "most diagnoses need host ops" + recording_hint("ops", dataset))
-    elif not (args.shapes.take(events.args[ops]).codes >= 0).any():
+    elif not (args.shapes.take(window.events.args[ops]).codes >= 0).any():
         text = "alignment, attention and message sizes were not checked in full"
         notes.warn("no_shapes", text + recording_hint("shapes", dataset))
-    if has_findings and not (len(events.of_kind(*FRAMES)) or np.any(args.stack.codes >= 0)):
+    if has_findings and not (len(window.events.of_kind(*FRAMES)) or np.any(args.stack.codes >= 0)):
         text = "findings have no source lines"
         notes.info("no_stacks", text + recording_hint("stacks", dataset))
     if not len(window.capture.allocations):

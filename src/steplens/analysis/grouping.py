@@ -41,6 +41,4 @@ def sum_or_null(name: str) -> pl.Expr:
 
 
 def series_or_null(values: Ints, is_known: bool) -> pl.Series:
-    return (
-        pl.Series(values) if is_known else pl.repeat(None, len(values), dtype=pl.Int64, eager=True)
-    )
+    return pl.Series(values) if is_known else pl.Series(dtype=pl.Int64).clear(len(values))

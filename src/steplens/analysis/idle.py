@@ -80,9 +80,9 @@ def _idle_in_capture(wanted: NumberSet | None, part: Part) -> list[_DeviceIdle]:
     if not measured or not len(tables.steps):
         return []
     steps = tables.steps
+    numbers = steps.step[steps.device.codes == steps.device.codes[0]]
     steps = steps.filter(steps.device.is_in(*measured) & in_steps(steps.step, wanted))
     steps = filter_counted(steps)
-    numbers = tables.steps.step[tables.steps.device.codes == tables.steps.device.codes[0]]
     # Consecutive steps are taken in batches that are small enough to keep in memory.
     batch = np.arange(len(numbers)) * part.info.entries // (len(numbers) * THOROUGH.entries)
     is_counted = np.isin(numbers, steps.step)

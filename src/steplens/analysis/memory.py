@@ -190,9 +190,8 @@ def _live_blocks(tables: Tables, allocations: Allocations, peak: int) -> list[di
     freed = take_or(allocations.event, np.where(ends[blocks] < len(allocations), ends[blocks], -1))
     outlives_step = (freed < 0) | (events.step[freed] != events.step[allocated])
     outlives_backward = outlives_step | (events.phase[freed] != Phase.BACKWARD)
-    ops = events.name.take(
-        outermost_ancestor(events.parent, among(events.kind, Kind.OP), allocated)
-    )
+    is_op = among(events.kind, Kind.OP)
+    ops = events.name.take(outermost_ancestor(events.parent, is_op, allocated))
     stated_ops = tables.args.op.take(events.args[allocated])
     stacks = call_stacks(tables, allocated)
     phase = events.phase[allocated]
@@ -202,9 +201,7 @@ def _live_blocks(tables: Tables, allocations: Allocations, peak: int) -> list[di
     counts = np.bincount(group).tolist()
     groups: dict[tuple[str, str | None, str | None], list[int]] = {}
     for row, size, count in zip(first_rows.tolist(), sizes, counts, strict=True):
-        role = _infer_role(
-            Phase(phase[row]), outlives_backward[row], outlives_step[row], stacks[row]
-        )
+        role = _infer_role(phase[row], outlives_backward[row], outlives_step[row], stacks[row])
         totals = groups.setdefault((role, ops[row] or stated_ops[row], stacks[row]), [0, 0])
         totals[0] += size
         totals[1] += count
@@ -216,9 +213,7 @@ def _live_blocks(tables: Tables, allocations: Allocations, peak: int) -> list[di
     ]
 
 
-def _infer_role(
-    phase: Phase, outlives_backward: bool, outlives_step: bool, stack: str | None
-) -> str:
+def _infer_role(phase: int, outlives_backward: bool, outlives_step: bool, stack: str | None) -> str:
     if phase == Phase.BACKWARD and outlives_backward:
         return "gradient"
     if phase == Phase.OPTIMIZER and outlives_step:
@@ -226,4 +221,4 @@ def _infer_role(
     if outlives_step and creates_weights(stack or ""):
         return "weights"
     roles = {Phase.FORWARD: "activation", Phase.INPUT: "input", Phase.OTHER: "other"}
-    return roles.get(phase, "temporary")
+    return roles.get(Phase(phase), "temporary")

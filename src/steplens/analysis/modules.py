@@ -128,23 +128,18 @@ def _backward_costs(tables: Tables, tree: _ModuleTree, work: Ints) -> tuple[Ints
     links = tables.links.filter(tables.links.kind.is_in(BACKWARD_LINK))
     links = links.take(np.argsort(links.target, kind="stable"))
     is_op = among(events.kind, Kind.OP)
-    nodes, first = np.unique(
-        outermost_ancestor(events.parent, is_op, links.target), return_index=True
-    )
+    outermost_op = partial(outermost_ancestor, events.parent, is_op)
+    nodes, first = np.unique(outermost_op(links.target), return_index=True)
     forward_frame = events.frame[links.source[first[nodes >= 0]]]
     nodes = nodes[nodes >= 0]
 
     def frame_of_forward(host_events: Ints) -> Ints:
-        return take_or(
-            forward_frame, index_of(nodes, outermost_ancestor(events.parent, is_op, host_events))
-        )
+        return take_or(forward_frame, index_of(nodes, outermost_op(host_events)))
 
     origin = events.origin_of(work)
     call = tree.call_around(take_or(events.frame, origin))
-    is_recomputed = np.isin(call, tree.recomputed)
-    device = tree.attribute(
-        np.where(is_recomputed, call, frame_of_forward(origin)), events.duration_ns[work]
-    )
+    frames = np.where(np.isin(call, tree.recomputed), call, frame_of_forward(origin))
+    device = tree.attribute(frames, events.duration_ns[work])
 
     roots = tree.recomputed[tree.call_around(events.parent[tree.recomputed]) < 0]
     enclosing_ops = enclosing(events, is_op, events.track[roots], events.start_ns[roots])

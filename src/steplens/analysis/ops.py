@@ -41,11 +41,8 @@ def ops(dataset: Dataset, by: str) -> AnalysisTable:
             yield [frame for frame, _ in batch]
 
     rows = sum_batches(batches(), keys, [pl.col("kind").min(), *map(sum_or_null, SPAN_TOTALS)])
-    rows = rows.select(*keys, "kind", *SPAN_TOTALS).sort(
-        ["self_device_ns", "self_host_ns", *keys],
-        descending=[True, True, *(False for _ in keys)],
-        nulls_last=True,
-    )
+    most_time = (-pl.col("self_device_ns"), -pl.col("self_host_ns"))
+    rows = rows.select(*keys, "kind", *SPAN_TOTALS).sort(*most_time, *keys, nulls_last=True)
     notes = Notes()
     if by != "name" and rows[_GROUP_KEYS[by][0]].is_null().all():
         hint = recording_hint("shapes" if by == "shape" else "stacks", dataset)
@@ -89,11 +86,8 @@ def _op_totals(by: str, steps: NumberSet | None, part: Part) -> tuple[pl.DataFra
     work = work[in_steps(events.step[work], steps)]
     is_stated = tables.has_stated_op(work)
     orphans = (take_or(tree.position, events.parent[work]) < 0) & ~is_stated
-    frames = [
-        totals_by(keys, values, totals),
-        _compiled_op_totals(tables, work[is_stated], list(keys), totals),
-    ]
-    return pl.concat(frames), int(orphans.sum())
+    compiled = _compiled_op_totals(tables, work[is_stated], list(keys), totals)
+    return pl.concat([totals_by(keys, values, totals), compiled]), int(orphans.sum())
 
 
 def _compiled_op_totals(

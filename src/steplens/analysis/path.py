@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steplens.analysis.distributed.job import DistributedJob
 from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.replay.changes import what_if_changes
 from steplens.analysis.replay.model import Changes, PathSegments, Replay, ReplayModel, critical_path
@@ -82,7 +81,7 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
     require_choice(by, GROUPINGS)
     if what_if is None and speedup is not None:
         raise SteplensError("a speed-up needs something to apply to; name it with --what-if")
-    sample = ReplaySample(RankComparison(DistributedJob.of(dataset.with_cached_tables())), THOROUGH)
+    sample = ReplaySample(RankComparison.of(dataset), THOROUGH)
     timelines = [timeline for model in sample.models for timeline in model.timelines]
     changes: Changes = {}
     if what_if is not None and timelines:
@@ -105,11 +104,10 @@ def path(dataset: Dataset, by: str, what_if: str | None, speedup: float | None) 
         host_delay = lengths - model.gains(replay, 0) - model.step_lengths(replay, 0)
         time[_PathKey(None, "host", None, leading.rank)] += weight * host_delay[rows].sum()
         measured += weight * leading.steps.duration_ns[rows].sum()
-    kinds = {row.kind or "": row.per_step_ns for row in _path_rows(time, "kind")}
     return CriticalPath(
         rows=_path_rows(time, by),
         steps=sorted(steps, key=lambda row: (row.rank, row.device or "", row.capture, row.step)),
-        kinds=kinds,
+        kinds={row.kind or "": row.per_step_ns for row in _path_rows(time, "kind")},
         ranks={row.rank or 0: row.per_step_ns for row in _path_rows(time, "rank")},
         step_ns=round(measured) if steps else None,
         replayed_ns=round(sum(time.values())) if steps else None,
@@ -125,7 +123,7 @@ def _typical_steps(sample: ReplaySample) -> list[tuple[Ints, float]]:
     weights = []
     for model in sample.models:
         timeline = model.timelines[0]
-        rows = np.arange(len(timeline.steps))[_slowest_device(model)]
+        rows = _slowest_device_steps(model)
         device = timeline.steps.device[rows[0]] or ""
         parts = np.flatnonzero(job.part_rank == timeline.rank).tolist()
         lengths = np.concatenate([job.steps[part].on_device(device).duration_ns for part in parts])
@@ -140,31 +138,27 @@ def _typical_steps(sample: ReplaySample) -> list[tuple[Ints, float]]:
 def critical_events(dataset: Dataset) -> dict[tuple[int, int], Ints]:
     """By rank and capture, the sorted ids of the events on the path of the replayed steps."""
     on_path = defaultdict(list)
-    for model in ReplaySample(
-        RankComparison(DistributedJob.of(dataset.with_cached_tables())), THOROUGH
-    ).models:
-        steps = np.arange(len(model.timelines[0].steps))[_slowest_device(model)]
-        for stretch in critical_path(model, model.unchanged, {}, steps):
+    for model in ReplaySample(RankComparison.of(dataset), THOROUGH).models:
+        for stretch in critical_path(model, model.unchanged, {}, _slowest_device_steps(model)):
             timeline = stretch.timeline
             rows = stretch.event[stretch.event >= 0]
             on_path[timeline.rank, timeline.capture].append(timeline.window.ids[rows])
     return {key: np.unique(np.concatenate(ids)) for key, ids in on_path.items()}
 
 
-def _slowest_device(model: ReplayModel) -> slice:
+def _slowest_device_steps(model: ReplayModel) -> Ints:
     """The steps of the first rank's slowest device."""
     lengths = model.step_lengths(model.unchanged, 0)
-    return max(
-        equal_runs(model.timelines[0].steps.device.codes), key=lambda run: int(lengths[run].sum())
-    )
+    devices = equal_runs(model.timelines[0].steps.device.codes)
+    return np.arange(len(lengths))[max(devices, key=lambda run: int(lengths[run].sum()))]
 
 
 def _stretch_totals(stretch: PathSegments) -> list[tuple[_PathKey, float]]:
     events = stretch.timeline.events
     rank = stretch.timeline.rank
-    if not (stretch.event >= 0).any():
-        return [(_PathKey(None, stretch.kind, None, rank), float(stretch.time.sum()))]
     event = stretch.event
+    if not (event >= 0).any():
+        return [(_PathKey(None, stretch.kind, None, rank), float(stretch.time.sum()))]
     is_work = among(take_or(events.kind, event, Kind.STEP), *DEVICE_WORK)
     names = events.name.take(event)
     ops = stretch.timeline.window.tables.op_names(event) if is_work.all() else names
@@ -182,7 +176,7 @@ def _path_rows(time: dict[_PathKey, float], by: str) -> list[PathRow]:
         grouped[GROUPINGS[by](key)] += total
     step_ns = sum(grouped.values())
     rows = [
-        PathRow(key.name, key.kind, key.op, key.rank, round(total), float(total / step_ns))
+        PathRow(*key, round(total), float(total / step_ns))
         for key, total in grouped.items()
         if round(total) > 0
     ]

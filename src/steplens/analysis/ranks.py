@@ -50,10 +50,10 @@ class Straggler:
     cost_ns: int | None
     """The time per step that it costs the others. None for a rank that stopped the job."""
     cause: str
-    group: str | None
-    last_share: float | None
-    extra_ns: int | None
-    slowdown: float | None
+    group: str | None = None
+    last_share: float | None = None
+    extra_ns: int | None = None
+    slowdown: float | None = None
 
 
 @dataclass(frozen=True)
@@ -69,23 +69,19 @@ def ranks(dataset: Dataset) -> Ranks:
     """A row for each rank, and the stragglers, the most costly first."""
     if dataset.parts[0].info.format == FLIGHT_RECORD:
         return _ranks_in_hang(dataset)
-    comparison = RankComparison(DistributedJob.of(dataset.with_cached_tables()))
+    comparison = RankComparison.of(dataset)
     stragglers = [
-        _straggler(
-            comparison,
-            late,
-            _explain_lateness(comparison, late) if position < _MAX_EXPLAINED_RANKS else None,
-        )
+        _straggler(comparison, late, explain=position < _MAX_EXPLAINED_RANKS)
         for position, late in enumerate(comparison.stragglers)
     ]
     named = {straggler.rank for straggler in stragglers}
     stragglers += [
-        Straggler(rank, cost, StragglerCause.LINK.value, None, None, None, None)
+        Straggler(rank, cost, StragglerCause.LINK.value)
         for rank, cost in comparison.slow_link_ranks.items()
         if rank not in named
     ]
     stragglers.sort(key=lambda straggler: -(straggler.cost_ns or 0))
-    rows = _rank_rows(comparison)
+    rows = [_rank_row(comparison, parts) for parts in equal_runs(comparison.job.part_rank)]
     return Ranks(rows, stragglers, _notes(comparison, rows))
 
 
@@ -101,9 +97,7 @@ def _ranks_in_hang(dataset: Dataset) -> Ranks:
         for rank in dataset.ranks
     ]
     stragglers = [
-        Straggler(
-            culprit.rank, None, culprit.cause.value, culprit.call.group.name, None, None, None
-        )
+        Straggler(culprit.rank, None, culprit.cause.value, culprit.call.group.name)
         for culprit in hang.culprits
     ]
     return Ranks(rows, stragglers, Notes(), True, describe_hang(hang, dataset.origin_ns))
@@ -120,9 +114,8 @@ def _explain_lateness(comparison: RankComparison, late: Lateness) -> Explanation
     return None
 
 
-def _straggler(
-    comparison: RankComparison, late: Lateness, explanation: Explanation | None
-) -> Straggler:
+def _straggler(comparison: RankComparison, late: Lateness, explain: bool) -> Straggler:
+    explanation = _explain_lateness(comparison, late) if explain else None
     return Straggler(
         rank=late.rank,
         cost_ns=late.late_ns,
@@ -134,31 +127,25 @@ def _straggler(
     )
 
 
-def _rank_rows(comparison: RankComparison) -> list[RankRow]:
+def _rank_row(comparison: RankComparison, parts: slice) -> RankRow:
     job = comparison.job
-    rows = []
     clocks = job.matches.clocks
-    for parts in equal_runs(job.part_rank):
-        rank = int(job.part_rank[parts.start])
-        first = parts.start
-        lengths = np.concatenate([steps.duration_ns for steps in job.steps[parts]])
-        is_aligned = clocks.root[first] == 0
-        late = comparison.lateness.get(rank)
-        waiting, transfer = _waiting_and_transfer(job, rank, parts)
-        rows.append(
-            RankRow(
-                rank=rank,
-                stage=comparison.stages.get(rank),
-                clock_offset_ns=int(clocks.offset[first]) if is_aligned else None,
-                clock_error_ns=int(clocks.error[first]) if is_aligned else None,
-                step_ns=int(np.median(lengths)) if len(lengths) else None,
-                wait_ns=waiting,
-                transfer_ns=transfer,
-                late_ns=late.late_ns if late else None,
-                last_share=late.last_share if late else None,
-            )
-        )
-    return rows
+    rank = int(job.part_rank[parts.start])
+    lengths = np.concatenate([steps.duration_ns for steps in job.steps[parts]])
+    is_aligned = clocks.root[parts.start] == 0
+    late = comparison.lateness.get(rank)
+    waiting, transfer = _waiting_and_transfer(job, rank, parts)
+    return RankRow(
+        rank=rank,
+        stage=comparison.stages.get(rank),
+        clock_offset_ns=int(clocks.offset[parts.start]) if is_aligned else None,
+        clock_error_ns=int(clocks.error[parts.start]) if is_aligned else None,
+        step_ns=int(np.median(lengths)) if len(lengths) else None,
+        wait_ns=waiting,
+        transfer_ns=transfer,
+        late_ns=late.late_ns if late else None,
+        last_share=late.last_share if late else None,
+    )
 
 
 def _waiting_and_transfer(

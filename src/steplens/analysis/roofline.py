@@ -68,7 +68,6 @@ def _roofline_of_capture(
 ) -> list[_DeviceRoofline]:
     tables = part.load()
     results = []
-    events = tables.events
     modelled = modelled_ops(tables)
     for row in np.flatnonzero(tables.devices.measured):
         label = tables.devices.device[row] or ""
@@ -76,8 +75,8 @@ def _roofline_of_capture(
         spec = given or recognise_device(name)
         counted = filter_counted(select_steps(tables.steps, label, steps))
         work = _compute_work(tables, label, counted.step)
-        owner = outermost_ancestor(events.parent, modelled, work)
-        time = events.duration_ns[work] if label != HOST else _self_host_ns(tables, work)
+        owner = outermost_ancestor(tables.events.parent, modelled, work)
+        time = tables.events.duration_ns[work] if label != HOST else _self_host_ns(tables, work)
         ops = _op_rows(tables, work[owner >= 0], owner[owner >= 0], time[owner >= 0], spec)
         matrix_ops = [op for op in ops if op["flops"]]
         flops = [op["flops"] * op["calls"] for op in matrix_ops]
@@ -108,9 +107,8 @@ def modelled_ops(tables: Tables) -> Flags:
     rows = np.flatnonzero(is_known_op | (among(events.kind, Kind.KERNEL) & has_flops))
     group, examples = group_ids(events.name.codes[rows], events.args[rows])
     modelled = np.zeros(len(events), bool)
-    modelled[rows] = np.array([bool(event_work(tables, row)) for row in rows[examples]], bool)[
-        group
-    ]
+    has_work = np.array([bool(event_work(tables, row)) for row in rows[examples]], bool)
+    modelled[rows] = has_work[group]
     return modelled
 
 
@@ -136,11 +134,10 @@ def _op_rows(
     in_tf32[call[events.names_of(work).rounds_to_tf32]] = 1
     group, examples = group_ids(events.name.codes[calls], events.args[calls], in_tf32)
     rows = []
-    totals = zip(
-        examples, np.bincount(group), group_sums(group[call], time, len(examples)), strict=True
-    )
+    totals = group_sums(group[call], time, len(examples))
     families = tables.kernel_families(calls[examples]).tolist()
-    for (example, count, total), family in zip(totals, families, strict=True):
+    counts = np.bincount(group)
+    for example, count, total, family in zip(examples, counts, totals, families, strict=True):
         op = calls[example]
         cost = event_work(tables, op)
         assert cost

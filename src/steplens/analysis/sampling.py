@@ -138,9 +138,8 @@ class ReplaySample:
         call = take_or(calls, index_of(job.calls.event[calls], ids))
         offset = int(job.matches.clocks.offset[index])
         timeline = RankTimeline(part.rank, part.capture, window)
-        return ReplayRank(
-            timeline, offset, call, take_or(job.matches.instance, call), take_or(job.transfer, call)
-        )
+        instance = take_or(job.matches.instance, call)
+        return ReplayRank(timeline, offset, call, instance, take_or(job.transfer, call))
 
     def notes(self) -> Notes:
         job = self.comparison.job
@@ -169,9 +168,8 @@ def _choose_windows(lengths: Floats, is_usable: Flags, max_steps: int) -> list[t
     is_stall = is_usable & (lengths > _MIN_STALL_RATIO * median)
     is_typical = is_usable & ~is_stall
     typical = [run for run in equal_runs(is_typical) if is_typical[run.start]]
-    size = min(
-        max(max_steps - int(is_stall.any()), 1), max(run.stop - run.start for run in typical)
-    )
+    longest_run = max(run.stop - run.start for run in typical)
+    size = min(max(max_steps - int(is_stall.any()), 1), longest_run)
     starts = np.concatenate([np.arange(run.start, run.stop - size + 1) for run in typical])
     total = np.append(0, np.cumsum(lengths))
     means = (total[starts + size] - total[starts]) / size

@@ -12,25 +12,22 @@ from steplens.store.frames import to_frame
 
 
 def steps(dataset: Dataset) -> AnalysisTable:
-    frames = dataset.map(partial(_step_rows, dataset.steps))
-    return AnalysisTable(pl.concat(frames))
+    return AnalysisTable(pl.concat(dataset.map(partial(_step_rows, dataset.steps))))
 
 
 def _step_rows(wanted: NumberSet | None, part: Part) -> pl.DataFrame:
     return pl.concat(
-        to_frame("steps", breakdown.steps, part.rank, part.capture).select(
+        to_frame("steps", each.steps, part.rank, part.capture).select(
             *("rank", "device", "capture", "step"),
             (pl.col("end_ns") - pl.col("start_ns")).alias("duration_ns"),
             "host_ns",
             *(
-                pl.Series(
-                    name, breakdown.figures.get(name, [None] * len(breakdown.steps)), pl.Int64
-                )
+                pl.Series(name, each.figures.get(name, [None] * len(each.steps)), pl.Int64)
                 for name in FIGURES
             ),
             "complete",
             (pl.col("source") != "marker").alias("inferred"),
             *("source", "name", "start_ns", "kind"),
         )
-        for breakdown in break_down(part.load(), wanted)
+        for each in break_down(part.load(), wanted)
     )

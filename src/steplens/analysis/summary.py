@@ -249,9 +249,8 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
         time = tree.self_host_ns[is_work]
     wanted = np.isin(events.step.take(rows), steps)
     totals = group_sums(events.name.codes.take(rows[wanted]), time[wanted], len(events.name.values))
-    return Counter(
-        {events.name.values[code]: int(totals[code]) for code in np.flatnonzero(totals).tolist()}
-    )
+    codes = np.flatnonzero(totals).tolist()
+    return Counter({events.name.values[code]: int(totals[code]) for code in codes})
 
 
 def _durations(selection: _StepSelection) -> Ints:
@@ -349,9 +348,8 @@ def _summarize_kinds(devices: Sequence[_DeviceSummary]) -> tuple[KindSummary, ..
         selection = _select_kind(list(zip(devices, flags, strict=True)), kind)
         lengths = _durations(selection if kind == PAUSE else _select_typical(selection)).tolist()
         share = time[kind] / (time.total() or 1)
-        summaries.append(
-            KindSummary(kind, _max_steps_per_rank(selection), sum(lengths) // len(lengths), share)
-        )
+        step_ns = sum(lengths) // len(lengths)
+        summaries.append(KindSummary(kind, _max_steps_per_rank(selection), step_ns, share))
     return tuple(summaries)
 
 

@@ -66,9 +66,9 @@ def baseline_output(path: Path, overwrite: bool, inputs: Sequence[Path]) -> Outp
     return OutputPath(path, "a baseline", is_baseline, overwrite, list(filter(is_baseline, inputs)))
 
 
-def write_baseline(ledger: StepProfile, output: OutputPath) -> int:
+def write_baseline(profile: StepProfile, output: OutputPath) -> int:
     """Writes the file, and returns its size in bytes."""
-    members = {"format": FORMAT, "version": VERSION} | msgspec.to_builtins(ledger)
+    members = {"format": FORMAT, "version": VERSION} | msgspec.to_builtins(profile)
     return output.write(b"{\n%s\n}\n" % b",\n".join(_format_member(*m) for m in members.items()))
 
 

@@ -108,9 +108,7 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
                 is_helper=part.rank < 0,
             )
         )
-    file.write(
-        b"\n]," + _encode({EXPORT_KEY: ExportManifest(EXPORT_VERSION, captures)})[1:] + b"\n"
-    )
+    file.write(_AFTER_EVENTS + _encode(ExportManifest(EXPORT_VERSION, captures)) + b"}\n")
 
 
 def _name_records(
@@ -296,22 +294,15 @@ def _flow_records(tables: Tables, lanes: _ExportLanes, first_id: int) -> Iterato
             np.append(links.target_ns, events.start_ns[work]),
         ),
     }
+    names = (',"cat":', pl.col("kind"), ',"name":', pl.col("kind"))
     for first in range(0, len(kind), _ROWS_PER_CHUNK):
         rows = np.arange(first, min(first + _ROWS_PER_CHUNK, len(kind)))
         for opening, (event, time) in ends.items():
             place = {"pid": lanes.pid[event[rows]], "tid": lanes.tid[event[rows]], "ts": time[rows]}
             frame = pl.DataFrame(
-                {"id": rows + first_id, "kind": text_series(kind.take(rows)), **place}
+                {"id": rows + first_id, "kind": text_series(kind.take(rows))} | place
             )
-            identity = (
-                ',"cat":',
-                pl.col("kind"),
-                ',"name":',
-                pl.col("kind"),
-                ',"id":',
-                pl.col("id"),
-            )
-            yield _format_records(frame, opening, *identity, *_LOCATION)
+            yield _format_records(frame, opening, *names, ',"id":', pl.col("id"), *_LOCATION)
 
 
 def _counter_records(tables: Tables, lanes: _ExportLanes) -> bytes:

@@ -2,8 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
@@ -56,10 +55,8 @@ def export(
         with target.folder() as folder:
             write_saved(dataset, folder, progress)
     else:
-        with (
-            target.file() as file,
-            _compressed(file, target.target.suffix.lower() == ".gz") as stream,
-        ):
+        is_gzip = target.target.suffix.lower() == ".gz"
+        with target.file() as file, _gzip_writer(file) if is_gzip else nullcontext(file) as stream:
             write_chrome(dataset, stream, progress)
     return dataset, format
 
@@ -73,14 +70,9 @@ def _cut_helpers(dataset: Dataset, window: tuple[int, int] | None) -> tuple[Part
         return ()  # they have no event in the window
 
 
-@contextmanager
-def _compressed(file: IO[bytes], is_gzip: bool) -> Iterator[IO[bytes]]:
-    if not is_gzip:
-        yield file
-        return
+def _gzip_writer(file: IO[bytes]) -> IO[bytes]:
     # The header gets no file name, or unpacking could restore that of the draft.
-    with igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as stream:  # type: ignore[no-untyped-call]
-        yield cast(IO[bytes], stream)
+    return cast(IO[bytes], igzip.IGzipFile("", "wb", fileobj=file, mtime=0))  # type: ignore[no-untyped-call]
 
 
 def _input_paths(dataset: Dataset, output: Path) -> list[Path]:

@@ -51,7 +51,7 @@ _PLACE_IN_JOB = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class CaptureMeta:
-    """What places a capture in a run. That of a preview has no length, and in `process` a pid."""
+    """What places a capture in a run. A preview has no length, and only the pid in `process`."""
 
     location: PurePosixPath
     """Its file, from the path that the user gave and through any archive."""
@@ -137,12 +137,11 @@ def capture_metas(
 ) -> list[CaptureMeta]:
     """Describes each capture, given its path from the root."""
     pids = defaultdict(set)
+    dump_sizes = defaultdict(list)
     for info, location in zip(infos, locations, strict=True):
         if not info.process.is_host_only:
             pids[location].add((info.process.pid, info.rank))
-    # A flight record's world size is only that of the largest group that it lists.
-    dump_sizes = defaultdict(list)
-    for info, location in zip(infos, locations, strict=True):
+        # A flight record's world size is only that of the largest group that it lists.
         if info.format == FLIGHT_RECORD:
             for folder in location.parents:
                 dump_sizes[folder].append(info.world_size or 0)

@@ -69,6 +69,10 @@ class ChangeRow:
     def has_same_calls(self) -> bool:
         return math.isclose(self.old_calls or 0, self.new_calls or 0, rel_tol=0.05)
 
+    @property
+    def has_other_work(self) -> bool:
+        return self.part in WORK_PARTS and self.old_work_ns != self.new_work_ns
+
 
 @dataclass(frozen=True)
 class ChangeAttribution:
@@ -111,11 +115,7 @@ class ChangeAttribution:
             rows = [row for key in self.pairs for row in self._kernel_rows(key)]
         else:
             rows = list(self._rollup_rows(by == "module"))
-        rows = [
-            r
-            for r in rows
-            if r.delta_ns or (r.part in WORK_PARTS and r.old_work_ns != r.new_work_ns)
-        ]
+        rows = [row for row in rows if row.delta_ns or row.has_other_work]
         return sorted(rows, key=lambda r: (-abs(r.delta_ns), r.name, str((r.phase, r.part, r.op))))
 
     def _kernel_rows(self, key: PairKey) -> Iterator[ChangeRow]:

@@ -234,9 +234,7 @@ def _finding_changes(old: StepProfile, new: StepProfile) -> tuple[FindingChange,
         FindingChange(each.kind, each.title, change, each.recoverable_ns)
         for change, own, other in directions
         for each in own
-        if not any(
-            f.kind == each.kind and _MAX_FINDING_RATIO * f.share >= each.share for f in other
-        )
+        if all(f.kind != each.kind or _MAX_FINDING_RATIO * f.share < each.share for f in other)
         and (each.share >= _MIN_FINDING_SHARE or not each.recoverable_ns)
     ]
     return tuple(sorted(found, key=lambda each: -each.recoverable_ns))

@@ -43,18 +43,16 @@ def exposed_communication(context: RuleContext) -> Candidate | None:
     work = table.event[rows]
     exposed = _transfer_time(context, rows) - context.timeline.computing_time
     exposed &= context.timeline.steps.device_time()
-    is_whole = take_or(
-        context.comparison.job.has_all_ranks, context.replay_rank.call[rows], False
-    ).any()
-    caveat = "" if is_whole else " That includes any wait for ranks that are not here."
+    is_whole = take_or(context.comparison.job.has_all_ranks, context.replay_rank.call[rows], False)
+    caveat = "" if is_whole.any() else " That includes any wait for ranks that are not here."
     # Communication can hide only under compute of its own phase that hides none yet.
     hideable = 0
     for phase in np.unique(events.phase[work]).tolist():
-        in_phase = exposed & context.window.time_of(work[events.phase[work] == phase])
+        in_phase = exposed & context.events.time_of(work[events.phase[work] == phase])
         computing = context.timeline.computing
         can_hide = (events.phase[computing] == phase) | (phase == Phase.OTHER)
-        cover = context.window.time_of(computing[can_hide])
-        hideable += min(in_phase.length, (cover - context.window.time_of(work)).length)
+        cover = context.events.time_of(computing[can_hide])
+        hideable += min(in_phase.length, (cover - context.events.time_of(work)).length)
     fix = context.platform.advice(
         "Overlap it with work that does not depend on it, or send less, such as values in bf16.",
         pytorch="Overlap it: prefetch, tune the bucket size, or send less, such as gradients in "
@@ -64,18 +62,16 @@ def exposed_communication(context: RuleContext) -> Candidate | None:
         fix = "Overlap alone wins little. Send less or less often, or use a faster link."
         caveat += f" There is compute to hide only {format_time(context.per_step(hideable))} under."
     exposed_ns = exposed.length_within(*events.spans(work))
-    operation = table.operation[rows[exposed_ns.argmax()]] or "collective"
+    leader = table.operation[rows[exposed_ns.argmax()]] or "collective"
+    size_ns = context.per_step(exposed.length)
     return Candidate(
         title="Communication is not hidden under compute",
-        detail=f"Transfers run alone for {format_time(context.per_step(exposed.length))} a step, "
-        f"led by {operation}.{caveat}",
+        detail=f"Transfers run alone for {format_time(size_ns)} a step, led by {leader}.{caveat}",
         fix=fix,
         evidence=work[np.argsort(-exposed_ns, kind="stable")],
-        size_ns=context.per_step(exposed.length),
-        change=context.speed_up(work, 0),
-        at_most_ns=min(
-            context.per_step(hideable), context.per_step(exposed.length) - _avoidable_ns(context)
-        ),
+        size_ns=size_ns,
+        change=Change(work=work, work_factor=0),
+        at_most_ns=min(context.per_step(hideable), size_ns - _avoidable_ns(context)),
     )
 
 
@@ -91,16 +87,17 @@ def _avoidable_ns(context: RuleContext) -> float:
 
 @diagnosis
 def tiny_collectives(context: RuleContext) -> Candidate | None:
-    window = context.window
     table = context.window.tables.collectives
     size = np.maximum(table.in_bytes, table.out_bytes)
     is_brief = context.events.duration_ns[table.event] < _MAX_TINY_NS
     is_tiny = np.where(size >= 0, size < _MAX_TINY_BYTES, is_brief)
     is_tiny &= ~table.operation.is_in(*POINT_TO_POINT)
-    tiny = window.in_steps(table.event[is_tiny])
+    tiny = context.window.in_steps(table.event[is_tiny])
     if context.per_step(len(tiny)) < _MIN_TINY_PER_STEP:
         return None
-    launching = window.outermost(context.find(Tag.COLLECTIVE_LAUNCH, Kind.OP, Kind.ANNOTATION))
+    launching = context.window.outermost(
+        context.find(Tag.COLLECTIVE_LAUNCH, Kind.OP, Kind.ANNOTATION)
+    )
     start, end = context.events.spans(launching)
     streams = context.timeline.streams
     issued = np.sort(streams.issued[streams.number[tiny]])
@@ -119,26 +116,26 @@ def tiny_collectives(context: RuleContext) -> Candidate | None:
         ),
         evidence=context.longest_first(tiny),
         size_ns=context.time_ns(np.append(tiny, launching)),
-        change=Change(host=window.time_of(launching), host_factor=0.1, removed=merged),
+        change=Change(host=context.events.time_of(launching), host_factor=0.1, removed=merged),
     )
 
 
 @diagnosis
 def sync_on_every_microbatch(context: RuleContext) -> Candidate | None:
-    window = context.window
+    events = context.events
     table = context.window.tables.collectives
     rows = np.flatnonzero(table.operation.is_in("all_reduce"))
     passes = context.find(Tag.DDP_FORWARD, Kind.ANNOTATION, Kind.OP)
-    forwards = np.sort(context.events.start_ns[passes])
-    updates = np.sort(context.events.start_ns[context.optimizer_steps])
+    forwards = np.sort(events.start_ns[passes])
+    updates = np.sort(events.start_ns[context.optimizer_steps])
     if not (len(rows) and len(forwards) and len(updates)):
         return None
     streams = context.timeline.streams
     issued = streams.issued[streams.number[table.event[rows]]]
     # Tensor parallelism reduces in every backward too, but not from a gradient's hook.
-    hooks = window.time_of(context.find(Tag.GRADIENT_HOOK, Kind.OP))
-    nodes = window.time_of(context.find(Tag.AUTOGRAD_ENGINE, Kind.OP))
-    is_outside = ~nodes.contains(issued) & ~window.time_of(passes).contains(issued)
+    hooks = events.time_of(context.find(Tag.GRADIENT_HOOK, Kind.OP))
+    nodes = events.time_of(context.find(Tag.AUTOGRAD_ENGINE, Kind.OP))
+    is_outside = ~nodes.contains(issued) & ~events.time_of(passes).contains(issued)
     is_gradient = hooks.contains(issued) | is_outside
     rows = rows[is_gradient]
     issued = issued[is_gradient]
@@ -162,9 +159,9 @@ def sync_on_every_microbatch(context: RuleContext) -> Candidate | None:
 
 @diagnosis
 def slow_link(context: RuleContext) -> Candidate | None:
-    job = context.comparison.job
+    comparison = context.comparison
     calls = context.replay_rank.call
-    slow = [group for group in context.comparison.slow_groups if np.isin(calls, group.calls).any()]
+    slow = [group for group in comparison.slow_groups if np.isin(calls, group.calls).any()]
     if not slow:
         return None
     factor = np.ones(len(calls))
@@ -172,11 +169,9 @@ def slow_link(context: RuleContext) -> Candidate | None:
         factor[np.isin(calls, group.calls)] = group.bus_gb_s / group.expected_gb_s
     work = context.window.tables.collectives.event[factor < 1]
     worst = min(slow, key=lambda group: group.bus_gb_s)
-    name = job.groups[worst.group].name
+    name = comparison.job.groups[worst.group].name
     baseline = "like groups reach" if worst.has_siblings else "a modest fabric would reach"
-    suspects = "".join(
-        f" All slow groups share rank {rank}." for rank in context.comparison.slow_link_ranks
-    )
+    suspects = "".join(f" All slow groups share rank {r}." for r in comparison.slow_link_ranks)
     fix = "Check the links in use, the topology, and the ranks' placement."
     if context.platform.has_cuda_api:
         fix = "Check that RDMA is in use (NCCL_DEBUG=INFO), the topology, and the ranks' placement."
@@ -186,7 +181,7 @@ def slow_link(context: RuleContext) -> Candidate | None:
         detail=f"With waiting taken out, bus bandwidth is {worst.bus_gb_s:.3g} GB/s, where "
         f"{baseline} {worst.expected_gb_s:.3g}.{suspects}",
         fix=fix,
-        change=context.speed_up(work, factor[factor < 1]),
+        change=Change(work=work, work_factor=factor[factor < 1]),
     )
 
 
@@ -228,4 +223,4 @@ def _stage_idle_time(timeline: RankTimeline) -> Intervals:
     """The time in which a stage neither computes nor runs a collective, other than with a peer."""
     others = np.setdiff1d(timeline.window.tables.collectives.event, _sends_and_receives(timeline))
     steps = timeline.steps.device_time()
-    return steps - timeline.computing_time - timeline.window.time_of(others)
+    return steps - timeline.computing_time - timeline.events.time_of(others)

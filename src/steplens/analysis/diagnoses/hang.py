@@ -83,9 +83,8 @@ def describe_hang(hang: Hang, origin_ns: int) -> HangReport | None:
         verb = "waits" if len(blocked) == 1 else "wait"
         sentences.append(f"{plural(len(blocked), 'other rank')} {verb} behind that.")
     if missing := hang.records.missing - blamed:
-        sentences.append(
-            f"{_name_ranks(sorted(missing))} left no dump, so may be at fault as well."
-        )
+        subject = _name_ranks(sorted(missing))
+        sentences.append(f"{subject} left no dump, so may be at fault as well.")
     issued = [origin_ns + c.call.start_ns for c in hang.culprits if c.call.start_ns is not None]
     if issued and min(issued) >= _MIN_DATE_NS:
         date = datetime.fromtimestamp(min(issued) // 10**9, UTC)

@@ -68,7 +68,7 @@ def fp32_matmuls(context: RuleContext) -> Candidate | None:
             tensorflow="If the precision allows, set a Keras mixed precision policy.",
             paddle="If the precision allows, use paddle.amp.auto_cast.",
         ),
-        change=context.speed_up(kernels, 1 / speedup),
+        change=Change(work=kernels, work_factor=1 / speedup),
     )
 
 
@@ -115,17 +115,16 @@ def unaligned_gemm(context: RuleContext) -> Candidate | None:
         detail=f"{width} reaches {rate[worst] / 1e3:,.0f} TFLOP/s{baseline}; "
         f"{context.describe_time(kernels[is_slow], 'kernel')}.",
         fix=_UNALIGNED_FIX,
-        change=context.speed_up(kernels[is_slow], factor[group[is_slow]]),
+        change=Change(work=kernels[is_slow], work_factor=factor[group[is_slow]]),
     )
 
 
 def _unaligned_by_name(context: RuleContext) -> Candidate | None:
     """Finds unaligned matmuls in a trace with no shapes, by the names of their kernels."""
-    events = context.events
     kernels = context.events.with_tag(context.kernels, Tag.NARROW_LOADS)
-    kernels = kernels[events.names_of(kernels).tensor_cores > 0]
-    kernels = kernels[context.arg_column("shapes", events.parent[kernels]).codes < 0]
-    if not len(kernels := kernels[events.duration_ns[kernels] >= _MIN_MATMUL_NS]):
+    kernels = kernels[context.events.names_of(kernels).tensor_cores > 0]
+    kernels = kernels[context.arg_column("shapes", context.events.parent[kernels]).codes < 0]
+    if not len(kernels := kernels[context.events.duration_ns[kernels] >= _MIN_MATMUL_NS]):
         return None
     return context.candidate(
         kernels,
@@ -133,7 +132,7 @@ def _unaligned_by_name(context: RuleContext) -> Candidate | None:
         detail=f"{context.describe_time(kernels, 'kernel')} with narrow loads, led by "
         f"{context.main_name(kernels)}. The estimate takes them to be twice as fast.",
         fix=_UNALIGNED_FIX,
-        change=context.speed_up(kernels, 0.5),
+        change=Change(work=kernels, work_factor=0.5),
     )
 
 
@@ -221,7 +220,7 @@ def underfilled_gpu(context: RuleContext) -> Candidate | None:
     filled = blocks / np.maximum(np.ceil(blocks / processors) * processors, 1)
     is_underfilled = (blocks > 0) & (filled < _MIN_FILL)
     # Kernels that run side by side fill the GPU together.
-    other_time = context.window.time_of(np.setdiff1d(context.kernels, kernels[is_underfilled]))
+    other_time = context.events.time_of(np.setdiff1d(context.kernels, kernels[is_underfilled]))
     start, end = events.spans(kernels)
     is_underfilled &= 2 * other_time.length_within(start, end) < end - start
     kernels = kernels[is_underfilled]
@@ -237,7 +236,7 @@ def underfilled_gpu(context: RuleContext) -> Candidate | None:
         fix="Batch or group the work, so that each kernel has more blocks.",
         evidence=kernels[np.argsort(events.duration_ns[kernels] * (filled - 1), kind="stable")],
         size_ns=context.time_ns(kernels),
-        change=context.speed_up(kernels, np.maximum(filled, 1 / _MAX_FILL_SPEEDUP)),
+        change=Change(work=kernels, work_factor=np.maximum(filled, 1 / _MAX_FILL_SPEEDUP)),
     )
 
 
@@ -307,9 +306,8 @@ def excess_recomputation(context: RuleContext) -> Candidate | None:
     node = np.unique(events.parent[ops], return_inverse=True)[1]
     start, end = events.spans(ops)
     nodes = int(node.max()) + 1
-    time = Intervals.union_of(
-        start[group_argmax(node, -start, nodes)], end[group_argmax(node, end, nodes)]
-    )
+    first_start = start[group_argmax(node, -start, nodes)]
+    time = Intervals.union_of(first_start, end[group_argmax(node, end, nodes)])
     change = context.remove_spans(ops, time)
     size = context.per_step(time.length) if window.on_cpu else context.time_ns(change.removed)
     return Candidate(
@@ -336,10 +334,8 @@ def dominant_op(context: RuleContext) -> Candidate | None:
     if context.window.on_cpu:
         owner = work
     else:
-        is_matrix = context.families.is_in(*MATRIX_FAMILIES)
-        work = np.intersect1d(work, context.kernels[~is_matrix])
-        owner = events.op_of(work)
-        work = work[take_or(events.kind, owner, Kind.STEP) == Kind.OP]
+        work = np.intersect1d(work, context.kernels[~context.families.is_in(*MATRIX_FAMILIES)])
+        work = work[take_or(events.kind, events.op_of(work), Kind.STEP) == Kind.OP]
         owner = events.op_of(work)
     names = events.name.take(owner)
     totals = group_sums(names.codes, events.duration_ns[work], len(names.values))

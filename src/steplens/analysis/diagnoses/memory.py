@@ -56,19 +56,16 @@ _GENERAL_FIXES = {
 @diagnosis
 def allocator_retries(context: RuleContext) -> Candidate | None:
     """The caching allocator gives memory back to the driver, to get a larger block from it."""
-    window = context.window
     events = context.events
-    calls = context.timeline.host.calls
-    frees = events.with_tag(calls, Tag.ALLOCATOR_FREE)
-    mallocs = events.with_tag(calls, Tag.ALLOCATOR_MALLOC)
+    frees = events.with_tag(context.timeline.host.calls, Tag.ALLOCATOR_FREE)
+    mallocs = events.with_tag(context.timeline.host.calls, Tag.ALLOCATOR_MALLOC)
     # A library that sets itself up frees a null pointer, and growth in warm-up frees nothing.
-    frees = frees[window.enclosing(frees, context.setup_ops) < 0]
-    emptying = window.time_of(context.find(Tag.EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
+    frees = frees[context.window.enclosing(frees, context.setup_ops) < 0]
+    emptying = events.time_of(context.find(Tag.EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
     frees = frees[~emptying.contains(events.start_ns[frees])]
     is_op = among(events.kind, Kind.OP)
-    freeing, allocating = (
-        outermost_ancestor(events.parent, is_op, rows) for rows in (frees, mallocs)
-    )
+    freeing = outermost_ancestor(events.parent, is_op, frees)
+    allocating = outermost_ancestor(events.parent, is_op, mallocs)
     # Outside any op, only an allocation straight after the frees shows that they were for it.
     issued = np.sort(context.timeline.streams.issued)
     freeing, allocating = (
@@ -91,7 +88,7 @@ def allocator_retries(context: RuleContext) -> Candidate | None:
         title="The allocator frees and reallocates GPU memory in mid-step",
         detail=f"{context.describe_time(frees, 'free')}; each makes the host wait for the GPU.",
         fix=fix,
-        change=Change(host=window.time_of(rows), unblocked=frees),
+        change=Change(host=events.time_of(rows), unblocked=frees),
     )
 
 
@@ -187,7 +184,7 @@ def _allocating_ops(tables: Tables, rows: Ints) -> Ints:
 
 def _snapshot_arg(tables: Tables, event: int, key: str) -> int:
     """A number about the allocator that only a memory snapshot states, or 0."""
-    (text,) = tables.args.json.take(tables.events.args[[event]]).tolist()
+    text = tables.args.json.take(tables.events.args[[event]])[0]
     return whole_number(decode_args(text).get(key)) or 0
 
 
@@ -276,24 +273,20 @@ def _find_scattered_reserve(
     rows = np.flatnonzero(states.device.is_in(device) & (states.largest_free_bytes >= 0))
     if not len(rows):
         return None
-    reserved = int(states.reserved_bytes[rows[-1]])
-    largest = states.largest_free_bytes[rows[-1]]
-    unused = reserved - int(
-        allocations.allocated_bytes.max(initial=states.allocated_bytes[rows[-1]])
-    )
-    unused -= _snapshot_arg(tables, states.event[rows[-1]], POOLED_FREE_ARG)
-    if (
-        reserved < _MIN_RESERVED_BYTES
-        or unused < _MIN_UNUSED_SHARE * reserved
-        or 2 * largest > unused
-    ):
+    last = rows[-1]
+    reserved = int(states.reserved_bytes[last])
+    largest = states.largest_free_bytes[last]
+    unused = reserved - int(allocations.allocated_bytes.max(initial=states.allocated_bytes[last]))
+    unused -= _snapshot_arg(tables, states.event[last], POOLED_FREE_ARG)
+    is_mostly_used = unused < _MIN_UNUSED_SHARE * reserved
+    if reserved < _MIN_RESERVED_BYTES or is_mostly_used or 2 * largest > unused:
         return None
     return MemoryProblem(
         kind="fragmentation",
         title="The allocator's free memory is fragmented",
         detail=f"Even at the peak {format_bytes(unused)} of {format_bytes(reserved)} was unused, "
         f"and the largest free block is {format_bytes(largest)}.",
-        fix=_fragmentation_fix(tables, states.event[rows[-1]]),
+        fix=_fragmentation_fix(tables, states.event[last]),
         evidence=states.event[rows[-1:]],
         size=unused,
     )

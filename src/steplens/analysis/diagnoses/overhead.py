@@ -1,5 +1,7 @@
 """Diagnoses of the host's overhead: launching work, and compiling or loading it on first use."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from steplens.analysis.diagnoses.rule import Candidate, RuleContext, diagnosis, idle_time_diagnosis
@@ -50,15 +52,14 @@ def host_bound_launches(context: RuleContext) -> Candidate | None:
     overhead = context.per_step(len(context.events.of_kind(*FRAMES))) * _FRAME_OVERHEAD_NS
     if overhead:
         context.notes.warn(
-            "stacks_slow_the_host",
-            "recording stacks slows the host; judge its pace without them",
+            "stacks_slow_the_host", "recording stacks slows the host; judge its pace without them"
         )
         caveat = f" Recording stacks may account for {format_time(min(overhead, idle))}."
     if overhead > idle / 2:
         return None
     platform = context.platform
     median_kernel = format_time(np.median(context.events.duration_ns[starved]))
-    dispatch = Intervals.between(window.start, window.host_end) - context.timeline.host.loading
+    dispatch = window.host_time - context.timeline.host.loading
     return Candidate(
         title="The host cannot launch kernels fast enough",
         detail=f"{format_share(len(starved) / len(kernels))} of kernels (median {median_kernel}) "
@@ -93,10 +94,10 @@ def graph_breaks(context: RuleContext) -> Candidate | None:
     frames = events.name.take(regions).map_text(compiled_frame).values
     if len(frames) < _MIN_GRAPHS:
         return None
-    regions = regions[np.argsort(events.start_ns[regions], kind="stable")]
+    regions = window.sort_by_start(regions)
     between = context.time_spanned(regions, events.step[regions])
     between -= window.tables.phases.time_in(Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
-    between -= window.time_of(context.find(Tag.GRAPH_WORK, *NAMED_SPANS))
+    between -= events.time_of(context.find(Tag.GRAPH_WORK, *NAMED_SPANS))
     return Candidate(
         title="Graph breaks split the compiled model",
         detail=f"{len(frames)} different compiled regions run, with "
@@ -146,12 +147,13 @@ def full_launch_queue(context: RuleContext) -> Candidate | None:
     calls = waits.call[waits.kind == WaitKind.FULL_QUEUE]
     if context.time_ns(calls) < _MIN_QUEUEING_SHARE * context.step_ns:
         return None
-    return context.candidate(
-        calls,
+    return Candidate(
         title="The launch queue is full: the GPU sets the pace, not the host",
         detail=f"{context.describe_time(calls, 'launch call')}, waiting for room while the GPU is "
         "busy.",
         fix="Nothing on the host will help. Speed up the kernels.",
+        evidence=context.longest_first(calls),
+        size_ns=context.time_ns(calls),
         is_warning=True,
     )
 
@@ -183,23 +185,19 @@ def recompilation(context: RuleContext) -> Candidate | None:
         title=f"torch.compile {what} again after warm-up",
         detail=f"{context.describe_time(spans, noun)}.",
         fix=fix,
-        change=Change(host=window.time_of(spans)),
+        change=Change(host=events.time_of(spans)),
     )
 
 
 @diagnosis
 def autotuning_lazy_loading(context: RuleContext) -> Candidate | None:
     tuning = _autotuned_convolutions(context)
-    loading = np.append(
-        context.find(Tag.LAZY_LOADING, Kind.PROFILER, Kind.SPAN, Kind.RUNTIME),
-        _slow_first_calls(context),
-    )
+    marked = context.find(Tag.LAZY_LOADING, Kind.PROFILER, Kind.SPAN, Kind.RUNTIME)
+    loading = np.append(marked, _slow_first_calls(context))
     if not len(rows := np.append(tuning, loading)):
         return None
-    time = context.window.time_of(rows)
     costs = {"autotuned convolution": tuning, "set-up call": loading}
     clauses = [context.describe_time(calls, noun) for noun, calls in costs.items() if len(calls)]
-    change = context.remove_spans(tuning)
     return context.candidate(
         rows,
         title="First-use costs are in the capture: autotuning or lazy loading",
@@ -209,7 +207,7 @@ def autotuning_lazy_loading(context: RuleContext) -> Candidate | None:
             pytorch="Warm up before profiling. If it recurs, fix the shapes or turn "
             "cudnn.benchmark off.",
         ),
-        change=Change(host=time, removed=change.removed, unblocked=change.unblocked),
+        change=replace(context.remove_spans(tuning), host=context.events.time_of(rows)),
     )
 
 
@@ -238,12 +236,10 @@ def _slow_first_calls(context: RuleContext) -> Ints:
     # Elsewhere, a slow free or allocation is the allocator's doing.
     is_memory = events.has_tag(calls, Tag.MEMORY_CALL)
     calls = calls[~is_memory | (window.enclosing(calls, context.setup_ops) >= 0)]
-    calls = calls.compress(events.step[calls] == window.capture.steps.step[0])
-    if not len(calls):
-        return np.empty(0, np.int64)
+    first_step = window.capture.steps.step[0]
+    if not len(calls := calls.compress(events.step[calls] == first_step)):
+        return calls
     capture = window.capture.events
     is_slow = among(capture.kind, *RUNTIME_CALLS) & (capture.duration_ns >= _MIN_SETUP_CALL_NS)
-    later = capture.name.take(
-        np.flatnonzero(is_slow & (capture.step > window.capture.steps.step[0]))
-    )
+    later = capture.name.take(np.flatnonzero(is_slow & (capture.step > first_step)))
     return calls.compress(~events.name.take(calls).is_in(*set(later.tolist())))

@@ -70,9 +70,8 @@ def straggler(context: RuleContext) -> Candidate | None:
         return None
     if explanation.cause == StragglerCause.SLOW_DEVICE and not context.window.on_cpu:
         return None
-    return _late_rank_candidate(
-        context, explanation, f"Rank {context.timeline.rank} keeps the others waiting"
-    )
+    title = f"Rank {context.timeline.rank} keeps the others waiting"
+    return _late_rank_candidate(context, explanation, title)
 
 
 @diagnosis
@@ -114,9 +113,8 @@ def heavy_stage(context: RuleContext) -> Candidate | None:
 def uneven_work(context: RuleContext) -> Candidate | None:
     explanation = context.explanation
     if explanation and explanation.cause == StragglerCause.MORE_WORK:
-        return _late_rank_candidate(
-            context, explanation, f"Rank {context.timeline.rank} is given more work than the rest"
-        )
+        title = f"Rank {context.timeline.rank} is given more work than the rest"
+        return _late_rank_candidate(context, explanation, title)
     if not (imbalance := find_imbalance(context.model, context.comparison, context.timeline)):
         return None
     return Candidate(

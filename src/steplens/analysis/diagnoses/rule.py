@@ -18,7 +18,7 @@ from steplens.analysis.replay.gaps import idle_by_cause
 from steplens.analysis.replay.model import ReplayModel, ReplayRank
 from steplens.analysis.replay.timeline import RankTimeline
 from steplens.analysis.replay.window import StepWindow
-from steplens.core.arrays import Floats, Ints, equal_runs, group_sums, take_or
+from steplens.core.arrays import Ints, equal_runs, group_sums, take_or
 from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.notes import Notes
 from steplens.core.trees import outermost_ancestor
@@ -113,33 +113,24 @@ class RuleContext:
         return self.window.find(tag, *kinds)
 
     def candidate(
-        self,
-        rows: Ints,
-        title: str,
-        detail: str,
-        fix: str,
-        change: Change | None = None,
-        is_warning: bool = False,
+        self, rows: Ints, title: str, detail: str, fix: str, change: Change | None = None
     ) -> Candidate:
         """A candidate whose evidence is these events, and whose size is their time."""
-        evidence = self.longest_first(rows)
-        size_ns = self.time_ns(rows)
-        return Candidate(title, detail, fix, evidence, size_ns, change, is_warning=is_warning)
+        return Candidate(title, detail, fix, self.longest_first(rows), self.time_ns(rows), change)
 
     def per_step(self, total: float | np.number[Any]) -> float:
         return self.timeline.per_step(total)
 
     def time_ns(self, rows: Ints) -> float:
         """The time per step in which any of these events runs."""
-        return self.per_step(self.window.time_of(rows).length)
+        return self.per_step(self.events.time_of(rows).length)
 
     def time_spanned(self, rows: Ints, group: Ints) -> Intervals:
         """From the first start to the last end of each run of events that are in one group."""
         start, end = self.events.spans(rows)
         first = [run.start for run in equal_runs(group)]
-        return Intervals.union_of(
-            np.minimum.reduceat(start, first), np.maximum.reduceat(end, first)
-        )
+        start = np.minimum.reduceat(start, first)
+        return Intervals.union_of(start, np.maximum.reduceat(end, first))
 
     def describe_count(self, rows: Ints, noun: str) -> str:
         """Counts events in words, as in "3 calls a step" or "2 calls in 5 steps"."""
@@ -174,14 +165,10 @@ class RuleContext:
         column: Text = getattr(self.window.tables.args, name)
         return column.take(take_or(self.events.args, rows))
 
-    def speed_up(self, rows: Ints, factor: Floats | float) -> Change:
-        """A change in which each of these kernels takes `factor` of its time."""
-        return Change(work=rows, work_factor=factor)
-
     def remove_spans(self, spans: Ints, time: Intervals = NO_INTERVALS) -> Change:
         """A change that drops these host spans and `time`, with all that they launch and await."""
         timeline = self.timeline
-        time |= self.window.time_of(spans)
+        time |= self.events.time_of(spans)
         removed = timeline.streams.rows[time.contains(timeline.streams.issued)]
         calls = timeline.waits.call[time.contains(timeline.waits.start)]
         return Change(host=time, removed=removed, unblocked=calls[calls >= 0])

@@ -25,9 +25,8 @@ _GC_FIX = (
 
 @idle_time_diagnosis
 def loader_stall(context: RuleContext) -> Candidate | None:
-    host = context.timeline.host
     events = context.events
-    loaders = context.longest_first(host.loaders)
+    loaders = context.longest_first(context.timeline.host.loaders)
     is_long = events.duration_ns[loaders[:1]] > _MIN_STALL_SHARE * context.step_ns
     if is_long.any() and _is_epoch_start(context, loaders):
         context.notes.info("epoch_start", "one long wait for input looks like an epoch's start")
@@ -39,7 +38,7 @@ def loader_stall(context: RuleContext) -> Candidate | None:
         fix = "Give the DataLoader num_workers > 0 and persistent_workers=True."
     elif events.has_tag(loaders[:1], Tag.TF_DATA_LOADER).any():
         fix = "Map with num_parallel_calls, cache, and end the dataset with prefetch."
-    time = context.window.time_of(loaders)
+    time = context.events.time_of(loaders)
     idle = format_time(context.per_step((context.idle_time["input_wait"] & time).length))
     return context.candidate(
         loaders,
@@ -73,7 +72,7 @@ def gc_pause(context: RuleContext) -> Candidate | None:
             title="Python's garbage collector stops the host",
             detail=f"{context.describe_time(rows, 'collection')}.",
             fix=_GC_FIX,
-            change=Change(host=context.window.time_of(rows)),
+            change=Change(host=context.events.time_of(rows)),
         )
     pauses = _long_pauses(context.timeline)
     if not len(pauses.starts) or not _moves_between_ranks(context):
@@ -117,51 +116,45 @@ def _moves_between_ranks(context: RuleContext) -> bool:
 def host_pause(context: RuleContext) -> Candidate | None:
     """Finds time in which the host runs no op, and that no other diagnosis accounts for."""
     timeline = context.timeline
-    window = context.window
-    explanation = context.explanation
-    if (
-        explanation and explanation.cause == StragglerCause.HOST_PAUSE
-    ) or not timeline.host.is_traced:
+    events = context.events
+    is_explained = context.explanation and context.explanation.cause == StragglerCause.HOST_PAUSE
+    if is_explained or not timeline.host.is_traced:
         return None
-    pauses = (
-        timeline.pauses
-        - window.time_of(timeline.host.garbage_collections)
-        - _saving_time(context)[0]
-    )
-    pauses -= window.time_of(context.find(Tag.COMPILING, *NAMED_SPANS))
+    pauses = timeline.pauses - events.time_of(timeline.host.garbage_collections)
+    pauses -= _saving_time(context)[0]
+    pauses -= events.time_of(context.find(Tag.COMPILING, *NAMED_SPANS))
     if len((long_pauses := _long_pauses(timeline)).starts) and _moves_between_ranks(context):
         pauses -= long_pauses
     pauses = _drop_scheduler_noise(context, pauses)
     idle = pauses & context.idle_time["host_pause"]
-    if context.per_step(idle.length) <= _MIN_STALL_SHARE * context.step_ns:
+    if (idle_ns := context.per_step(idle.length)) <= _MIN_STALL_SHARE * context.step_ns:
         return None
     longest = (idle.ends - idle.starts).argmax()
-    frames = context.events.of_kind(*FRAMES)
-    start, end = context.events.spans(frames)
+    frames = events.of_kind(*FRAMES)
+    start, end = events.spans(frames)
     # The innermost call that accounts for most of the longest pause.
     overlap = np.minimum(end, idle.ends[longest]) - np.maximum(start, idle.starts[longest])
     frames = frames[2 * overlap > idle.ends[longest] - idle.starts[longest]]
-    on_thread = np.isin(context.events.track[frames], context.events.track[timeline.host.spans])
+    on_thread = np.isin(events.track[frames], events.track[timeline.host.spans])
     around = timeline.host.spans_at(idle.starts[[longest]])
-    around = around[take_or(context.events.kind, around, Kind.STEP) != Kind.STEP]
+    around = around[take_or(events.kind, around, Kind.STEP) != Kind.STEP]
     enclosing = np.append(context.longest_first(frames[on_thread])[::-1][:1], around)
     return Candidate(
         title="The host is busy outside any op, or waits, while nothing computes",
-        detail=f"For {format_time(context.per_step(idle.length))} a step it runs no op and waits "
+        detail=f"For {format_time(idle_ns)} a step it runs no op and waits "
         f"for no device. The longest pause is {format_time((idle.ends - idle.starts).max())}"
         f"{'' if len(enclosing) else ', just before this event'}.",
         fix="Move that work, such as preprocessing, to loader workers or a background thread.",
         evidence=np.append(enclosing, timeline.host.spans_after(idle)),
-        size_ns=context.per_step(idle.length),
+        size_ns=idle_ns,
         change=Change(host=pauses),
-        at_most_ns=context.per_step(idle.length),
+        at_most_ns=idle_ns,
     )
 
 
 def _drop_scheduler_noise(context: RuleContext, pauses: Intervals) -> Intervals:
     """Keeps the pauses that are long or recur at one place, unlike those of the OS's scheduler."""
-    host = context.timeline.host
-    following = host.spans_at(pauses.ends)
+    following = context.timeline.host.spans_at(pauses.ends)
     is_marker = take_or(context.events.kind, following, Kind.STEP) == Kind.STEP
     place, places = group_ids(np.where(is_marker, NONE, context.events.name.take(following).codes))
     step = np.searchsorted(np.unique(context.timeline.steps.host_start_ns), pauses.starts, "right")
@@ -194,9 +187,8 @@ def checkpoint_or_logging_stall(context: RuleContext) -> Candidate | None:
 
 def _saving_time(context: RuleContext) -> tuple[Intervals, Ints, Ints]:
     """When the host saves or logs, with the spans and the copies that show it."""
-    spans = np.append(
-        context.find(Tag.SAVING_FRAME, *FRAMES), context.find(Tag.SAVING_RANGE, Kind.ANNOTATION)
-    )
+    frames = context.find(Tag.SAVING_FRAME, *FRAMES)
+    spans = np.append(frames, context.find(Tag.SAVING_RANGE, Kind.ANNOTATION))
     streams = context.timeline.streams
     launches = np.sort(streams.issued[streams.is_kind(Kind.KERNEL)])
     # Activation checkpointing goes by the same name, but computes.
@@ -205,7 +197,7 @@ def _saving_time(context: RuleContext) -> tuple[Intervals, Ints, Ints]:
     launched = np.searchsorted(launches, end) - np.searchsorted(launches, start)
     spans = spans[np.maximum(launched * MS, 2 * busy.length_within(start, end)) < end - start]
     copies, after_copies = _checkpoint_copies(context, launches)
-    return context.window.time_of(spans) | after_copies, spans, copies
+    return context.events.time_of(spans) | after_copies, spans, copies
 
 
 def _checkpoint_copies(context: RuleContext, launches: Ints) -> tuple[Ints, Intervals]:

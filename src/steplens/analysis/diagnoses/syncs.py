@@ -16,12 +16,11 @@ from steplens.taxonomy.tags import Tag
 def _stalling_calls(context: RuleContext) -> Ints:
     """The calls that wait for the device, except the one that closes the capture."""
     waits = context.timeline.waits
-    capture = context.window.capture
     calls: Ints = waits.call[np.isin(waits.kind, (WaitKind.SYNC, WaitKind.COPY))]
     # Events are how one waits on purpose, and freeing has a diagnosis of its own.
     calls = calls[~context.events.has_tag(calls, Tag.EVENT_SYNC, Tag.FREE)]
     calls = calls[context.events.start_ns[calls] >= context.timeline.streams.blind_until]
-    if context.window.host_end < capture.steps.host_end_ns.max():
+    if context.window.host_end < context.window.capture.steps.host_end_ns.max():
         return calls
     # Such a sync lies in no op, and nothing is launched after it.
     is_last = context.events.start_ns[calls] > context.timeline.streams.issued.max(initial=0)
@@ -35,9 +34,8 @@ def _pageable_uploads(context: RuleContext) -> Ints:
     copies = events.with_tag(streams.rows[streams.is_kind(Kind.COPY)], Tag.UNPINNED_HOST_TO_DEVICE)
     is_pageable = events.has_tag(copies, Tag.PAGEABLE)
     copies = copies[is_pageable | streams.blocks_host[streams.number[copies]]]
-    return copies[
-        take_or(context.window.tables.args.bytes, events.args[copies]) >= MIN_LARGE_COPY_BYTES
-    ]
+    sizes = take_or(context.window.tables.args.bytes, events.args[copies])
+    return copies[sizes >= MIN_LARGE_COPY_BYTES]
 
 
 def _calls_for_copies(context: RuleContext, calls: Ints, copies: Ints) -> Ints:
@@ -131,7 +129,7 @@ def pageable_copy(context: RuleContext) -> Candidate | None:
         ),
         evidence=context.longest_first(copies),
         size_ns=context.time_ns(np.append(calls, copies)),
-        change=Change(host=context.window.time_of(calls), removed=copies, unblocked=calls),
+        change=Change(host=context.events.time_of(calls), removed=copies, unblocked=calls),
         # Pinned, a copy is about twice as fast, and still has to fit in the step.
         at_most_ns=context.step_ns - context.time_ns(copies) / 2,
     )

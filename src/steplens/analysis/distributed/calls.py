@@ -76,13 +76,12 @@ def summarize_capture(
     events = tables.events
     table = tables.collectives
     measured = tables.devices.device.take(np.flatnonzero(tables.devices.measured)).tolist()
-    steps = tables.steps
-    steps = steps.take(np.flatnonzero(steps.device.is_in(*measured) | (not measured)))
+    steps = tables.steps.filter(tables.steps.device.is_in(*measured) | (not measured))
     steps_kept = None
     if not max_calls:
         table = table.take(np.arange(0))
     elif len(table) > max_calls and len(kept := _last_steps(tables, steps, chosen, max_calls)):
-        table = table.take(np.flatnonzero(np.isin(events.step[table.event], kept)))
+        table = table.filter(np.isin(events.step[table.event], kept))
         steps_kept = len(kept)
     # Work with no launch was issued before the capture began.
     issued = take_or(events.start_ns, events.launch[table.event], MISSING)
@@ -120,7 +119,7 @@ def summarize_capture(
 
 def _last_steps(tables: Tables, steps: Steps, chosen: NumberSet | None, max_calls: int) -> Ints:
     """The numbers of the last counted steps whose calls fit in `max_calls`, and at least one."""
-    steps = steps.take(np.flatnonzero(in_steps(steps.step, chosen)))
+    steps = steps.filter(in_steps(steps.step, chosen))
     numbers = np.unique(filter_counted(steps).step)[::-1]
     of_calls = np.sort(tables.events.step[tables.collectives.event])
     counts = np.searchsorted(of_calls, numbers, "right") - np.searchsorted(of_calls, numbers)

@@ -129,7 +129,7 @@ def _read_record(part: Part) -> FlightRecord:
     table = table.take(events.start_ns[table.event].argsort(kind="stable"))
     from_the_end = group_ordinals(table.group_name.codes[::-1] + 1)[::-1]
     is_done = table.state.is_in("completed")
-    table = table.take(np.flatnonzero(~is_done | (from_the_end < _MAX_ENDED_CALLS)))
+    table = table.filter(~is_done | (from_the_end < _MAX_ENDED_CALLS))
     args = tables.args.take(events.args[table.event])
     calls = []
     for row, event in enumerate(table.event.tolist()):
@@ -234,7 +234,7 @@ def _restore_lost_calls(record: FlightRecord, p2p_groups: set[GroupKey]) -> Flig
     """Puts back a group's first open call, if the host ran so far ahead that it was overwritten.
 
     Sends and receives are numbered apart but share the counters, so those of their groups say
-    nothing dump collectives.
+    nothing about collectives.
     """
     if not record.is_partial or record.hides_failures:
         return record
@@ -245,7 +245,8 @@ def _restore_lost_calls(record: FlightRecord, p2p_groups: set[GroupKey]) -> Flig
         if group in p2p_groups or not calls[first].is_open:
             continue
         if (number := completed.get(group.name, first) + 1) < first:
-            lost.append(
-                FlightCall(record.rank, record.capture, None, group, number, "collective", "lost")
+            call = FlightCall(
+                record.rank, record.capture, None, group, number, "collective", "lost"
             )
+            lost.append(call)
     return replace(record, calls=lost + record.calls) if lost else record

@@ -460,11 +460,7 @@ class _WaitGraph:
 
 
 def _signature(call: FlightCall) -> tuple[object, ...]:
-    return (
-        (call.operation,)
-        if call.operation in _UNEVEN_OPERATIONS
-        else (call.operation, call.payload)
-    )
+    return call.operation, None if call.operation in _UNEVEN_OPERATIONS else call.payload
 
 
 def _minority(calls: list[FlightCall], keys: Iterable[object]) -> list[FlightCall]:

@@ -94,11 +94,11 @@ class DistributedJob:
     def steps(self) -> list[Steps]:
         """The steps of each capture that averages are taken over."""
         every = (summary.steps for summary in self.summaries)
-        chosen = [s.take(np.flatnonzero(in_steps(s.step, self.dataset.steps))) for s in every]
+        chosen = [steps.filter(in_steps(steps.step, self.dataset.steps)) for steps in every]
         for at, kept in enumerate(counted_steps(chosen, self.part_rank.tolist())):
             if last := self._steps_kept:
                 kept &= np.isin(chosen[at].step, np.unique(chosen[at].step[kept])[-last:])
-            chosen[at] = chosen[at].take(np.flatnonzero(kept))
+            chosen[at] = chosen[at].filter(kept)
         return chosen
 
     @cached_property
@@ -316,16 +316,15 @@ class DistributedJob:
     def notes(self) -> Notes:
         """Notes on how far the collectives could be matched."""
         notes = self.truncation_notes()
-        matches = self.matches
         if len(self.dataset.ranks) > 1 and self.calls.is_timed.any():
-            is_alone = np.array([group.size == 1 for group in self.groups])[matches.group]
+            is_alone = np.array([group.size == 1 for group in self.groups])[self.matches.group]
             notes.info(
                 "unpaired_collectives",
                 "{n} {collective has|collectives have} no counterpart on another rank here, so "
                 "waiting is not told from transfer there",
-                int(np.count_nonzero((matches.instance < 0) & self.is_counted & ~is_alone)),
+                int(np.count_nonzero((self.matches.instance < 0) & self.is_counted & ~is_alone)),
             )
-        if matches.groups_inferred:
+        if self.matches.groups_inferred:
             notes.info(
                 "groups_inferred", "collectives name no group, so groups are inferred from timing"
             )

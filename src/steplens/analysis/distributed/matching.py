@@ -9,10 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplens.analysis.distributed.calls import (
-    CollectiveCalls,
-    TracedGroup,
-)
+from steplens.analysis.distributed.calls import CollectiveCalls, TracedGroup
 from steplens.core.arrays import (
     MISSING,
     NONE,
@@ -129,9 +126,8 @@ def infer_groups(
         collective, firsts = group_ids(instance[rows])
         end = calls.end[rows]
         size = len(firsts)
-        spread = (
-            end[group_argmax(collective, end, size)] - end[group_argmax(collective, -end, size)]
-        )
+        last_end = end[group_argmax(collective, end, size)]
+        spread = last_end - end[group_argmax(collective, -end, size)]
         at = position[rows[firsts]]
         is_overlapping = ~_is_disjoint(collective, calls.start[rows], end, size)
         overlaps = np.bincount(at, is_overlapping, positions)

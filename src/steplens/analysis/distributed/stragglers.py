@@ -17,6 +17,7 @@ from steplens.analysis.replay.model import ReplayModel
 from steplens.analysis.replay.timeline import ComputeWork, RankTimeline, WorkSignature
 from steplens.core.arrays import Ints, group_ids, group_sums, take_or
 from steplens.core.intervals import NO_INTERVALS, Intervals
+from steplens.store.dataset import Dataset
 
 # A device is slow if the same work takes more than this many times as long as on its peers.
 _MIN_SLOWDOWN = 1.1
@@ -51,6 +52,10 @@ class Explanation:
 @dataclass(frozen=True)
 class RankComparison:
     job: DistributedJob
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "RankComparison":
+        return cls(DistributedJob.of(dataset.with_cached_tables()))
 
     @cached_property
     def pipelines(self) -> dict[int, list[int]]:

@@ -43,7 +43,7 @@ class Change:
     def of_compute(cls, timeline: RankTimeline, rows: Ints, factor: float) -> Self:
         """Scales some kernels, or on a CPU some ops."""
         if timeline.window.on_cpu:
-            return cls(host=timeline.window.time_of(rows), host_factor=factor)
+            return cls(host=timeline.events.time_of(rows), host_factor=factor)
         return cls(work=rows, work_factor=factor)
 
     def host_factors(self, starts: Ints, ends: Ints) -> Floats:
@@ -67,9 +67,9 @@ class Change:
         factor[scaled] = take_or(by_event, edges.event[scaled], 1)
         is_removed = take_or(timeline.window.mask(self.removed), edges.event, False)
         factor[is_removed] = 0
-        is_unwaited = take_or(timeline.window.mask(self.unblocked), edges.event, False)
+        is_unblocked = take_or(timeline.window.mask(self.unblocked), edges.event, False)
         is_cut = is_removed & (kind == EdgeKind.TRANSFER)
-        is_cut |= is_unwaited & (kind == EdgeKind.SYNC)
+        is_cut |= is_unblocked & (kind == EdgeKind.SYNC)
         return np.where(is_cut | (delay == CUT), CUT, np.rint(delay * factor).astype(np.int64))
 
 
@@ -124,10 +124,8 @@ def _find_events(pattern: str, timeline: RankTimeline) -> Ints:
 
 def _scale_events(rows: Ints, factor: float, timeline: RankTimeline) -> Change:
     """A span on the host speeds up together with the work that it launches."""
-    window = timeline.window
+    events = timeline.events
     streams = timeline.streams
-    in_frames = window.time_of(rows[among(window.events.kind[rows], *FRAMES)]).contains(
-        streams.issued
-    )
-    work = streams.rows[(window.enclosing(streams.rows, rows) >= 0) | in_frames]
-    return Change(window.time_of(rows[streams.number[rows] < 0]), factor, work, factor)
+    in_frames = events.time_of(rows[among(events.kind[rows], *FRAMES)]).contains(streams.issued)
+    work = streams.rows[(timeline.window.enclosing(streams.rows, rows) >= 0) | in_frames]
+    return Change(events.time_of(rows[streams.number[rows] < 0]), factor, work, factor)

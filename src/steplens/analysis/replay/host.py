@@ -60,7 +60,7 @@ class HostThreads:
             kind = events.kind[thread]
             # A thread that polls is waiting, so another may take its turn meanwhile.
             is_busy = among(kind, Kind.OP, *RUNTIME_CALLS) & ~events.has_tag(thread, Tag.QUERY)
-            own = window.time_of(thread[is_busy])
+            own = events.time_of(thread[is_busy])
             overlap = busy.length_within(own.starts, own.ends).sum()
             drives = launches[thread].any() or (events.phase[thread] == Phase.BACKWARD).all()
             takes_turns = drives and overlap <= _MAX_OVERLAP_SHARE * own.length
@@ -107,11 +107,10 @@ class HostThreads:
         gaps = HostPeriods(self.boundaries[:-1], self.boundaries[1:])
         is_long = gaps.ends - gaps.starts >= _MIN_QUIET_NS
         gaps = gaps.take(is_long | (gaps.ends == self.window.host_end))
-        events = self.window.events
         spans = self.spans_at(gaps.starts)
-        kind = take_or(events.kind, spans, Kind.STEP)
+        kind = take_or(self.window.events.kind, spans, Kind.STEP)
         is_quiet = among(kind, Kind.STEP, Kind.ANNOTATION, Kind.SPAN)
-        is_quiet |= (kind == Kind.OP) & events.has_tag(spans, Tag.WRAPPER_OP)
+        is_quiet |= (kind == Kind.OP) & self.window.events.has_tag(spans, Tag.WRAPPER_OP)
         return gaps.take(is_quiet & ~self.loading.contains(gaps.starts))
 
     @cached_property
@@ -144,7 +143,7 @@ class HostThreads:
 
     @cached_property
     def loading(self) -> Intervals:
-        return self.window.time_of(self.loaders)
+        return self.window.events.time_of(self.loaders)
 
     @cached_property
     def garbage_collections(self) -> Ints:

@@ -255,9 +255,8 @@ def _host_segments(
     weight += np.finfo(float).tiny
     share = weight / np.bincount(edge, weight, len(start))[edge] * time[edge]
 
-    span = nearest_ancestor(
-        events.parent, ~among(events.kind, *RUNTIME_CALLS), host.spans_at(begun)
-    )
+    is_call = among(events.kind, *RUNTIME_CALLS)
+    span = nearest_ancestor(events.parent, ~is_call, host.spans_at(begun))
     loader = timeline.window.enclosing(span, host.loaders)
     span[take_or(events.kind, span, Kind.STEP) == Kind.STEP] = NONE
     computes = timeline.computing_time.contains(begun) & timeline.window.on_cpu & (loader < 0)

@@ -153,7 +153,7 @@ class DeviceStreams:
         window = self.window
         if window.start > window.capture.steps.host_start_ns.min():
             return window.start
-        busy = window.time_of(self.rows[~self.on_host])
+        busy = window.events.time_of(self.rows[~self.on_host])
         first = np.array([stream[0] for stream in self.by_stream], np.int64)
         launch = window.events.launch[self.rows[first]]
         begun, ended = window.events.spans(launch)

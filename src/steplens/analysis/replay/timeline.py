@@ -71,7 +71,7 @@ class ComputeWork:
 
     def undisturbed_ns(self) -> dict[WorkSignature, float]:
         """Each signature's mean duration, over the calls that shared the GPU with no collective."""
-        communicating = self.window.time_of(self.events.of_kind(Kind.COLLECTIVE))
+        communicating = self.events.time_of(self.events.of_kind(Kind.COLLECTIVE))
         alone = ~communicating.overlaps(*self.events.spans(self.rows))
         totals = group_sums(self.group[alone], self.duration[alone], len(self.signatures))
         counts = np.bincount(self.group[alone], minlength=len(self.signatures))
@@ -119,7 +119,7 @@ class RankTimeline:
         """Garbage collections, and long intervals with no op in which the host awaits nothing."""
         quiet = self.host.quiet.take(self.host.quiet.ends - self.host.quiet.starts >= _MIN_PAUSE_NS)
         silent = Intervals.union_of(*quiet) - self.waiting
-        return silent | self.window.time_of(self.host.garbage_collections)
+        return silent | self.events.time_of(self.host.garbage_collections)
 
     @cached_property
     def activities(self) -> dict[str, Activity]:
@@ -136,7 +136,7 @@ class RankTimeline:
 
     @cached_property
     def computing_time(self) -> Intervals:
-        return self.window.time_of(self.computing)
+        return self.events.time_of(self.computing)
 
     @cached_property
     def workload(self) -> ComputeWork:

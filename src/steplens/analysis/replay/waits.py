@@ -134,10 +134,9 @@ def _blocking_copies(host: HostThreads, streams: DeviceStreams) -> _Candidates:
 
 def _polls(host: HostThreads, streams: DeviceStreams) -> Iterator[_Candidates]:
     """The main thread's own polling, and its silence until another thread's polling is over."""
-    window = host.window
-    events = window.events
-    queries = window.find(Tag.QUERY, Kind.RUNTIME)
-    queries = queries[events.start_ns[queries] >= window.start]
+    events = host.window.events
+    queries = host.window.find(Tag.QUERY, Kind.RUNTIME)
+    queries = queries[events.start_ns[queries] >= host.window.start]
     is_own = np.isin(queries, host.spans)
     others = np.setdiff1d(host.spans, queries)
     # Anything else that the host does between two queries is work, or a wait of its own.
@@ -178,8 +177,7 @@ def _polling_loops(
 
 def _full_queue(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     """The launches that were slow while the queue was at its deepest, or are marked as blocked."""
-    window = host.window
-    events = window.events
+    events = host.window.events
     launch = events.launch[streams.rows]
     # All the kernels of a graph take one slot in the queue, until the last of them ends.
     last = group_argmax(launch[launch >= 0], streams.end[launch >= 0], len(events))
@@ -191,8 +189,8 @@ def _full_queue(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     depth = np.searchsorted(begun, start) - np.searchsorted(ended, start)
     is_full = depth >= max(_MIN_FULL_QUEUE_DEPTH, _MIN_SHARE_OF_PEAK_DEPTH * depth.max(initial=0))
     is_full &= end - start > 3 * np.quantile(end - start, 0.25) if len(calls) else False
-    if len(marks := window.find(Tag.QUEUE_FULL, Kind.PROFILER, Kind.SPAN)):
-        is_full |= window.time_of(marks).overlaps(start, end)
+    if len(marks := host.window.find(Tag.QUEUE_FULL, Kind.PROFILER, Kind.SPAN)):
+        is_full |= events.time_of(marks).overlaps(start, end)
     time = HostPeriods(start, end).take(is_full)
     awaited = _releasing_work(streams, *time)
     return _Candidates(WaitKind.FULL_QUEUE, time, [awaited], calls[is_full])

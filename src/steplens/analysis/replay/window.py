@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from re import Pattern
 from typing import Self
 
 import numpy as np
@@ -24,7 +23,7 @@ class StepWindow:
 
     tables: Tables  # Its events, steps, collectives and waits are cut; other tables are whole.
     capture: Tables  # The capture that the window was cut from.
-    ids: Ints  # The row of each event in `whole`.
+    ids: Ints  # The row of each event in `capture`.
     start: int  # When the first step starts on the host.
     host_end: int  # When the last step ends on the host. The device may still be working.
 
@@ -55,8 +54,8 @@ class StepWindow:
             whole,
             events=events,
             steps=steps,
-            collectives=collectives.take(np.flatnonzero(collectives.event >= 0)),
-            waits=waits.take(np.flatnonzero((waits.waiter >= 0) & (waits.awaited >= 0))),
+            collectives=collectives.filter(collectives.event >= 0),
+            waits=waits.filter((waits.waiter >= 0) & (waits.awaited >= 0)),
         )
         return cls(tables, whole, ids, start, host_end)
 
@@ -81,20 +80,11 @@ class StepWindow:
         rows = self.events.with_tag(self.events.of_kind(*kinds), tag)
         return rows[self.events.spans(rows)[1] > self.start]
 
-    def named(self, pattern: Pattern[str], *kinds: Kind) -> Ints:
-        """Like `find`, for a pattern that is no tag."""
-        rows = self.events.of_kind(*kinds)
-        rows = rows[self.events.name.take(rows).where(pattern.search)]
-        return rows[self.events.spans(rows)[1] > self.start]
-
     def in_steps(self, rows: Ints) -> Ints:
         return rows[np.isin(self.events.step[rows], self.step_numbers)]
 
     def sort_by_start(self, rows: Ints) -> Ints:
         return rows[np.argsort(self.events.start_ns[rows], kind="stable")]
-
-    def time_of(self, rows: Ints) -> Intervals:
-        return self.events.time_of(rows)
 
     def mask(self, rows: Ints) -> Flags:
         """A mask over all events that is true at `rows`."""
@@ -112,9 +102,8 @@ class StepWindow:
 
     def outermost(self, spans: Ints) -> Ints:
         """The spans that are not nested in another of them."""
-        return spans.compress(
-            outermost_ancestor(self.events.parent, self.mask(spans), spans) == spans
-        )
+        roots = outermost_ancestor(self.events.parent, self.mask(spans), spans)
+        return spans.compress(roots == spans)
 
 
 def _overlapping_rows(tables: Tables, start: int, host_end: int, end: int) -> Ints:

@@ -204,9 +204,8 @@ def _add_work(totals: _SiteTotals, sites: EventSites, weight: Floats) -> None:
     ids, distinct = sites.distinct
     duration = sites.events.duration_ns[sites.rows]
     nested = np.flatnonzero(~sites.is_work & (sites.parent >= 0))
-    work = (duration - group_sums(sites.parent[nested], duration[nested], len(ids))).clip(
-        0
-    ) * weight
+    in_children = group_sums(sites.parent[nested], duration[nested], len(ids))
+    work = (duration - in_children).clip(0) * weight
     launches = weight * (sites.kind != Kind.STEP)
     calls = launches * sites.is_call
     columns = [np.bincount(ids, each, len(distinct)) for each in (work, calls, launches)]

@@ -77,10 +77,10 @@ def matching_names(tables: Tables, text: str) -> Flags:
     if text in names:
         return np.array([*(name == text for name in names), False])
     matches = [wanted in name.casefold() for name in names]
-    # A table shows a kernel by a short name, which need not be part of its whole one.
-    return np.array(
-        [*(matches if any(matches) else (stable_kernel(n) == text for n in names)), False]
-    )
+    if not any(matches):
+        # A table shows a kernel by a short name, which need not be part of its whole one.
+        matches = [stable_kernel(name) == text for name in names]
+    return np.array([*matches, False])
 
 
 def search_events(tables: Tables, text: str) -> Ints:
@@ -97,11 +97,7 @@ def totals_between(tables: Tables, start: int, end: int) -> tuple[list[NameTotal
     first, last = (times.clip(start, end) for times in events.spans(rows))
     is_work = among(events.kind[rows], *DEVICE_WORK)
     ids, examples = group_ids(events.name.codes[rows], events.kind[rows])
-    columns = (
-        rows[examples],
-        np.bincount(ids),
-        group_sums(ids, last - first, len(examples)),
-    )
+    columns = (rows[examples], np.bincount(ids), group_sums(ids, last - first, len(examples)))
     totals = [
         NameTotal(events.display_name(row), KIND_NAMES[events.kind[row]], calls, total)
         for row, calls, total in zip(*(each.tolist() for each in columns), strict=True)

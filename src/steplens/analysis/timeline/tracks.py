@@ -71,16 +71,13 @@ class Lane:
         filled = np.flatnonzero(bounds[1:] > bounds[:-1])
         first = bounds[filled]
         last = bounds[filled + 1] - 1
-        start = self.start[last]
-        end = self.end[last]
         # A wide slice keeps its own edges; the small ones before it get a bucket of their own.
-        is_split = (last > first) & (end - start > edges[1] - edges[0])
+        is_split = (last > first) & (self.end[last] - self.start[last] > edges[1] - edges[0])
         first = np.sort(np.append(first, last[is_split]))
         last = np.sort(np.append(last, last[is_split] - 1))
         busy = self.covered[last + 1] - self.covered[first]
-        return LaneBuckets(
-            self.row[last], self.start[first], self.end[last], last - first + 1, busy
-        )
+        count = last - first + 1
+        return LaneBuckets(self.row[last], self.start[first], self.end[last], count, busy)
 
 
 def build_lanes(events: Events, rows: Ints) -> list[Lane]:
@@ -170,10 +167,8 @@ class TrackIndex:
             track = events.track[run.start]
             kind = events.kind[run]
             # The profiler's remarks about itself lie on made-up threads.
-            if (
-                among(kind, Kind.PROFILER, Kind.INSTANT).all()
-                and not (tracks.tid[track] or "").isdecimal()
-            ):
+            is_made_up = not (tracks.tid[track] or "").isdecimal()
+            if is_made_up and among(kind, Kind.PROFILER, Kind.INSTANT).all():
                 continue
             device = tracks.device[track]
             name = tracks.name[track]
@@ -196,11 +191,9 @@ class TrackIndex:
         counters = self.tables.counters
         known = np.flatnonzero(blocks.allocated_bytes != MISSING)
         for rows in split_by(known, blocks.device.codes[known]):
-            device = blocks.device[rows[0]]
-            name = f"Memory · {device_title(self.tables, device)}"
-            yield _counter_track(
-                name, "memory", blocks.time_ns[rows], blocks.allocated_bytes[rows].astype(float)
-            )
+            name = f"Memory · {device_title(self.tables, blocks.device[rows[0]])}"
+            levels = blocks.allocated_bytes[rows].astype(float)
+            yield _counter_track(name, "memory", blocks.time_ns[rows], levels)
         known = np.flatnonzero(np.isfinite(counters.value))
         series = group_ids(counters.track, counters.name.codes, counters.series.codes)[0]
         for rows in split_by(known, series[known])[:_MAX_COUNTERS]:
@@ -218,7 +211,6 @@ def bucket_maxima(time: Ints, value: Floats, edges: Ints) -> Floats:
     bounds = np.searchsorted(time, edges)
     maxima = np.where(bounds[:-1] > 0, value[bounds[:-1] - 1], np.nan)
     if len(filled := np.flatnonzero(bounds[1:] > bounds[:-1])):
-        maxima[filled] = np.fmax(
-            maxima[filled], np.maximum.reduceat(value[: bounds[-1]], bounds[filled])
-        )
+        highest = np.maximum.reduceat(value[: bounds[-1]], bounds[filled])
+        maxima[filled] = np.fmax(maxima[filled], highest)
     return maxima

@@ -31,9 +31,7 @@ def assign_ranks(
 
     `unread` are the ranks whose files are there but were not parsed.
     """
-    ordered = sorted(
-        processes, key=lambda each: (natural_key(str(each.first.source)), each.rank or 0)
-    )
+    ordered = sorted(processes, key=lambda p: (natural_key(str(p.first.source)), p.rank or 0))
     helpers = _find_helpers(ordered)
     working = [process for process in ordered if process not in helpers]
     jobs = _exported_jobs(working) or _number_jobs(_find_jobs(working))
@@ -55,9 +53,8 @@ def assign_ranks(
         + format_list((helper.first.source for helper in helpers), 2),
         len(helpers),
     )
-    return assignments + [
-        RankAssignment(helper, -number) for number, helper in enumerate(helpers, 1)
-    ]
+    assignments += [RankAssignment(helper, -number) for number, helper in enumerate(helpers, 1)]
+    return assignments
 
 
 def _find_helpers(processes: Sequence[TracedProcess]) -> dict[TracedProcess, None]:
@@ -97,14 +94,10 @@ def _find_jobs(processes: Sequence[TracedProcess]) -> list[_JobRanks]:
             # A name gives no world size, and a truncated file may have lost its own.
             fitting = (size for size in stated if process.rank < size)
             worlds[process.world_size or max(fitting, default=0)][process.rank].append(process)
-    jobs = [
-        job for size in sorted(worlds, reverse=True) for job in _split_claims(worlds[size], size)
-    ]
-    unnumbered = [process for process in processes if process.rank is None]
-    if unnumbered:
-        with_room = (
-            job for job in jobs if len(job) + len(unnumbered) <= (_world_size(job) or 2**31)
-        )
+    sizes = sorted(worlds, reverse=True)
+    jobs = [job for size in sizes for job in _split_claims(worlds[size], size)]
+    if unnumbered := [process for process in processes if process.rank is None]:
+        with_room = (j for j in jobs if len(j) + len(unnumbered) <= (_world_size(j) or 2**31))
         if (job := next(with_room, None)) is None:
             jobs.append(job := {})
         free = sorted(set(range(len(job) + len(unnumbered))) - job.keys())
@@ -175,21 +168,15 @@ def _number_jobs(jobs: Sequence[_JobRanks]) -> dict[int, _JobRanks]:
 
 
 def _display_name(process: TracedProcess) -> str:
-    first = process.first
-    return first.section if first.has_siblings else first.worker
+    return process.first.section if process.first.has_siblings else process.first.worker
 
 
 def _note_guesses(assignments: Sequence[RankAssignment], notes: Notes) -> None:
     guessed = [each for each in assignments if each.process.rank is None]
     if len(assignments) > 1:
-        notes.info(
-            "ranks_inferred",
-            "the files give no ranks, so they are numbered by name: "
-            + format_list(
-                (f"{_display_name(each.process)} is rank {each.rank}" for each in guessed), 2
-            ),
-            len(guessed),
-        )
+        ranks = (f"{_display_name(each.process)} is rank {each.rank}" for each in guessed)
+        message = f"the files give no ranks, so they are numbered by name: {format_list(ranks, 2)}"
+        notes.info("ranks_inferred", message, len(guessed))
 
 
 def _note_jobs(jobs: dict[int, _JobRanks], notes: Notes) -> None:

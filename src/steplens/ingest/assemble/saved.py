@@ -58,9 +58,8 @@ def _open_saved(folder: Location, listing: FileListing, context: ParseContext) -
         objects = [listing.objects.get(url, url) for url in urls]
         return partial(_download_tables, str(root), capture.info, objects)
 
-    return replace(
-        dataset_from_manifest(str(folder), manifest, loader), scheduler=context.scheduler
-    )
+    dataset = dataset_from_manifest(str(folder), manifest, loader)
+    return replace(dataset, scheduler=context.scheduler)
 
 
 def _read_tables(folder: Path, file_name: str) -> Tables:
@@ -113,9 +112,8 @@ def _with_new_steps(dataset: Dataset, step_marker: re.Pattern[str] | None) -> Da
     updated = {}
     for part, steps in zip(stale, found, strict=True):
         info = replace(part.info, notes=steps.notes, has_old_steps=False)
-        updated[id(part)] = replace(
-            part, stored=StoredCapture(info, partial(steps.load, part.stored))
-        )
+        stored = StoredCapture(info, partial(steps.load, part.stored))
+        updated[id(part)] = replace(part, stored=stored)
     return replace(dataset, parts=tuple(updated.get(id(part), part) for part in dataset.parts))
 
 

@@ -103,13 +103,12 @@ def _parse_objects(objects: Sequence[Url], context: ParseContext, results: _Resu
 def _parse_on_workers(
     scheduler: Scheduler, files: Sequence[Location], context: ParseContext, results: _Results
 ) -> None:
-    rules = context.rules
-    text = rules.source.read_bytes() if rules.source else None
+    text = context.rules.source.read_bytes() if context.rules.source else None
     shared = {}
     for file in files:
         try:
             stamp = _stamp(file) if isinstance(file, Path) else None
-            shared[file] = _SharedFile(absolute(file), stamp, text, rules.step_marker_text)
+            shared[file] = _SharedFile(absolute(file), stamp, text, context.rules.step_marker_text)
         except OSError as error:
             results[file] = SteplensError(_UNREADABLE.format(os_reason(error)))
     context.progress.begin("Reading", len(shared))

@@ -31,9 +31,8 @@ def read_file(
     unsupported = []
     for document in iter_documents(path, on_read, notes):
         if PurePosixPath(document.member).name == MANIFEST_NAME:
-            notes.warn(
-                "packed_run", f"{path.name} holds a saved run; unpack it and pass the folder"
-            )
+            message = f"{path.name} holds a saved run; unpack it and pass the folder"
+            notes.warn("packed_run", message)
             continue
         try:
             yield from read_document(document, rules, threads)
@@ -59,8 +58,7 @@ def read_file(
 
 def skipped_file_note(name: str, error: SteplensError) -> Note:
     """Returns the note for a file that cannot be read, among others that can."""
-    if isinstance(error, NotATraceError) and (
-        isinstance(error, UnsupportedFormatError) or not _TRACE_NAME.search(name)
-    ):
+    is_other_file = isinstance(error, NotATraceError) and not _TRACE_NAME.search(name)
+    if is_other_file or isinstance(error, UnsupportedFormatError):
         return Note("other_file", f"passed over {name}: {error}", level="info")
     return Note("bad_file", f"left out {name}: {error}")
