@@ -1,7 +1,7 @@
 """Runs every rule, estimates the gain of each fix with the replay, and ranks the findings."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
@@ -16,7 +16,6 @@ from steplens.analysis.diagnoses import (
     overhead,
     ranks,
     stalls,
-    syncs,
 )
 from steplens.analysis.diagnoses.hang import hang_findings
 from steplens.analysis.diagnoses.rule import IDLE_TIME_RULES, RULES, Candidate, Rule, RuleContext
@@ -45,7 +44,7 @@ from steplens.taxonomy.tags import Tag
 KINDS = (HUNG_COLLECTIVE, *memory.MEMORY_KINDS)
 """The findings that come from no rule. They are read off the tables, and gain no time."""
 # Importing a module registers its rules. Findings that are worth the same come in this order.
-_TOPICS = (capture, ranks, stalls, syncs, overhead, communication, kernels, memory)
+_TOPICS = (capture, ranks, stalls, overhead, communication, kernels, memory)
 _MIN_FINDING_SHARE = 0.02
 # A rank is among those affected if it has this share of what the worst one has.
 _MIN_AFFECTED_SHARE = 0.25
@@ -131,7 +130,7 @@ def _apply_rule(
     stall = max(min(gain, model.step_ns - (1 + TYPICAL_TOLERANCE) * step_ns), 0)
     if changes := {contexts[at].timeline: [fix] for at in order if (fix := found[at].change)}:
         if worst.holds_up_others and len(contexts) < len(context.comparison.job.step_counts):
-            model = model.without_absent()
+            model = replace(model, waits_for_absent=False)
         replayed, stall = _replay_gains(model, changes, step_ns)
         gain = min(gain, replayed)
     stall = max(min(stall, gain), 0)

@@ -1,4 +1,4 @@
-"""The idle time of each device, split by cause. `replay.gaps` decides the causes."""
+"""The idle time of each device, split by cause. Every idle instant has exactly one."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,22 +7,84 @@ from typing import Any
 
 import numpy as np
 
+from steplens.analysis import selection
 from steplens.analysis.platforms import recording_hint
-from steplens.analysis.replay.gaps import CAUSES, idle_by_cause
+from steplens.analysis.replay.graph import EdgeKind
+from steplens.analysis.replay.streams import MAX_LATENCY_NS, start_nodes
 from steplens.analysis.replay.timeline import RankTimeline
+from steplens.analysis.replay.waits import WaitKind
 from steplens.analysis.replay.window import StepWindow
 from steplens.analysis.sampling import THOROUGH
-from steplens.analysis.selection import (
-    counted_by_device,
-    filter_counted,
-    in_steps,
-    means_that_add_up,
-)
-from steplens.core.arrays import equal_runs
+from steplens.core.arrays import MISSING, NONE, equal_runs, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import Steps
+
+CAUSES = ("input_wait", "launch", "sync", "stream_wait", "host_pause", "between_kernels", "unknown")
+
+
+def idle_by_cause(timeline: RankTimeline, device: str) -> dict[str, Intervals]:
+    """Splits the time in which a device is idle during the steps among all of `CAUSES`.
+
+    Each layer below takes the idle time that it covers and that no earlier layer took. What is
+    left in the end is time in which the host had not yet launched the next work.
+    """
+    gaps = timeline.steps.on_device(device).device_time() - timeline.activities[device].busy
+    waits = timeline.waits
+    drains = np.isin(waits.kind, (WaitKind.SYNC, WaitKind.COPY, WaitKind.POLL))
+    syncing = Intervals.union_of(waits.start[drains], waits.end[drains])
+    for_gloo = np.unique(waits.wait[timeline.streams.on_host[waits.awaited]])
+    layers = [
+        ("unknown", _unrecorded_time(timeline)),
+        ("input_wait", timeline.host.loading),
+        *([] if timeline.window.on_cpu else _idle_with_work_queued(timeline, device, gaps)),
+        ("stream_wait", Intervals.union_of(waits.start[for_gloo], waits.end[for_gloo])),
+        ("host_pause", timeline.pauses),
+        ("sync", gaps.take(syncing.overlaps(gaps.starts, gaps.ends))),
+        ("launch" if timeline.host.is_traced else "unknown", gaps),
+    ]
+    found = dict.fromkeys(CAUSES, NO_INTERVALS)
+    for cause, time in layers:
+        found[cause] |= gaps & time
+        gaps -= time
+    return found
+
+
+def _unrecorded_time(timeline: RankTimeline) -> Intervals:
+    """When the device may have been running work that the trace lacks."""
+    streams = timeline.streams
+    launched = timeline.events.start_ns[timeline.lost_launches]
+    following = np.searchsorted(streams.issued[streams.issue_order], launched, side="right")
+    until = np.append(streams.start[streams.issue_order], timeline.steps.end_ns.max())[following]
+    blind = Intervals.between(timeline.window.start, streams.blind_until)
+    return Intervals.union_of(launched, until) | blind
+
+
+def _idle_with_work_queued(
+    timeline: RankTimeline, device: str, gaps: Intervals
+) -> list[tuple[str, Intervals]]:
+    """Layers for the end of each gap, from when the work that closes it had been issued."""
+    streams = timeline.streams
+    own = np.flatnonzero(streams.is_on(device))
+    own = own[np.argsort(streams.start[own], kind="stable")]
+    at = np.searchsorted(streams.start[own], gaps.ends)
+    is_closed = take_or(streams.start[own], np.where(at < len(own), at, NONE), MISSING) == gaps.ends
+    gaps = gaps.take(is_closed)
+    work = own[at[is_closed]]
+    queued_at = np.maximum(gaps.starts, streams.issued[work])
+    is_brief = gaps.ends - queued_at <= MAX_LATENCY_NS
+
+    across = timeline.edges.take(np.flatnonzero(timeline.edges.kind == EdgeKind.OTHER_STREAM))
+    released_at = np.full(len(timeline.measured), MISSING)
+    np.maximum.at(released_at, across.target, timeline.measured[across.source])
+    masks = {
+        "stream_wait": released_at[start_nodes(work)] >= queued_at,
+        "between_kernels": (queued_at == gaps.starts) & is_brief,
+        "unknown": ~is_brief,
+    }
+    return [(cause, Intervals.union_of(queued_at[m], gaps.ends[m])) for cause, m in masks.items()]
 
 
 @dataclass(frozen=True)
@@ -59,7 +121,7 @@ def idle(dataset: Dataset) -> tuple[list[Idle], Notes]:
     per_capture = dataset.map(partial(_idle_in_capture, dataset.steps))
     rows = [
         _mean_per_step(counted)
-        for pieces in counted_by_device(list(chain.from_iterable(per_capture)))
+        for pieces in selection.counted_by_device(list(chain.from_iterable(per_capture)))
         if (counted := [piece for piece, flags in pieces if flags.any()])
     ]
     notes = Notes()
@@ -75,20 +137,20 @@ def idle(dataset: Dataset) -> tuple[list[Idle], Notes]:
 def _idle_in_capture(wanted: NumberSet | None, part: Part) -> list[_DeviceIdle]:
     tables = part.load()
     pieces = []
-    measured = tables.devices.device.take(np.flatnonzero(tables.devices.measured)).tolist()
+    measured = tables.devices.filter(tables.devices.measured).device.tolist()
     # A cut by time may lie between steps.
     if not measured or not len(tables.steps):
         return []
     steps = tables.steps
     numbers = steps.step[steps.device.codes == steps.device.codes[0]]
-    steps = steps.filter(steps.device.is_in(*measured) & in_steps(steps.step, wanted))
-    steps = filter_counted(steps)
+    steps = steps.filter(steps.device.is_in(*measured) & selection.in_steps(steps.step, wanted))
+    steps = selection.filter_counted(steps)
     # Consecutive steps are taken in batches that are small enough to keep in memory.
     batch = np.arange(len(numbers)) * part.info.entries // (len(numbers) * THOROUGH.entries)
     is_counted = np.isin(numbers, steps.step)
     for run in (run for run in equal_runs(2 * batch + is_counted) if is_counted[run.start]):
         window_steps = steps.filter(np.isin(steps.step, numbers[run]))
-        timeline = RankTimeline(part.rank, part.capture, StepWindow.of(tables, window_steps))
+        timeline = RankTimeline(part.rank, part.capture, StepWindow(tables, window_steps))
         for device in timeline.activities:
             device_steps = window_steps.on_device(device)
             causes = [time.length for time in idle_by_cause(timeline, device).values()]
@@ -101,7 +163,7 @@ def _idle_in_capture(wanted: NumberSet | None, part: Part) -> list[_DeviceIdle]:
 def _mean_per_step(pieces: list[_DeviceIdle]) -> Idle:
     count, length, *causes = map(sum, zip(*(piece.totals for piece in pieces), strict=True))
     totals = {f"{cause}_ns": total for cause, total in zip(CAUSES, causes, strict=True)}
-    means: dict[str, Any] = means_that_add_up(totals, count)
+    means: dict[str, Any] = selection.means_that_add_up(totals, count)
     idle_ns = sum(means.values())
     if not any(piece.has_loader for piece in pieces):
         means["input_wait_ns"] = None

@@ -13,15 +13,8 @@ from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import AnalysisTable
 from steplens.analysis.selection import in_steps
 from steplens.analysis.spans import call_stacks
-from steplens.core.arrays import (
-    MISSING,
-    Ints,
-    group_argmax,
-    group_ids,
-    group_sums,
-    lower_median,
-    take_or,
-)
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, Ints, take_or
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet, natural_key
 from steplens.core.trees import outermost_ancestor
@@ -85,7 +78,7 @@ def memory_curve(tables: Tables, device: str, points: int) -> tuple[Ints, Ints]:
     time = allocations.time_ns
     bucket = ((time - time[0]) * (points / (int(time[-1] - time[0]) + 1))).astype(np.int64)
     orders = (level, -level, np.arange(len(level)))
-    rows = np.unique([group_argmax(bucket, order, points + 1) for order in orders])
+    rows = np.unique([arrays.group_argmax(bucket, order, points + 1) for order in orders])
     return time[rows[rows >= 0]], level[rows[rows >= 0]]
 
 
@@ -171,7 +164,7 @@ def _growth_per_step(
     if len(ends) < MIN_STEPS:
         return None
     changes = np.diff(take_or(level, np.searchsorted(time, ends) - 1, at_start))
-    return lower_median(changes)
+    return arrays.lower_median(changes)
 
 
 def _coarse_curve(time: Ints, level: Ints) -> list[int]:
@@ -196,8 +189,8 @@ def _live_blocks(tables: Tables, allocations: Allocations, peak: int) -> list[di
     stacks = call_stacks(tables, allocated)
     phase = events.phase[allocated]
     lifetimes = (phase, outlives_backward, outlives_step)
-    group, first_rows = group_ids(*lifetimes, ops.codes, stated_ops.codes, stacks.codes)
-    sizes = group_sums(group, allocations.bytes[blocks], len(first_rows)).tolist()
+    group, first_rows = arrays.group_ids(*lifetimes, ops.codes, stated_ops.codes, stacks.codes)
+    sizes = arrays.group_sums(group, allocations.bytes[blocks], len(first_rows)).tolist()
     counts = np.bincount(group).tolist()
     groups: dict[tuple[str, str | None, str | None], list[int]] = {}
     for row, size, count in zip(first_rows.tolist(), sizes, counts, strict=True):

@@ -154,13 +154,12 @@ def _slowest_device_steps(model: ReplayModel) -> Ints:
 
 
 def _stretch_totals(stretch: PathSegments) -> list[tuple[_PathKey, float]]:
-    events = stretch.timeline.events
     rank = stretch.timeline.rank
     event = stretch.event
     if not (event >= 0).any():
         return [(_PathKey(None, stretch.kind, None, rank), float(stretch.time.sum()))]
-    is_work = among(take_or(events.kind, event, Kind.STEP), *DEVICE_WORK)
-    names = events.name.take(event)
+    is_work = among(take_or(stretch.timeline.events.kind, event, Kind.STEP), *DEVICE_WORK)
+    names = stretch.timeline.events.name.take(event)
     ops = stretch.timeline.window.tables.op_names(event) if is_work.all() else names
     ids, first_rows = group_ids(names.codes, ops.codes)
     totals = np.bincount(ids, stretch.time, len(first_rows)).tolist()

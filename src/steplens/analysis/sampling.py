@@ -131,7 +131,7 @@ class ReplaySample:
         job = self.comparison.job
         part = job.dataset.parts[index]
         steps = job.steps[index]
-        window = StepWindow.of(part.load(), steps.filter(np.isin(steps.step, numbers)))
+        window = StepWindow(part.load(), steps.filter(np.isin(steps.step, numbers)))
         rows = job.rows_of(index)
         calls = np.arange(rows.start, rows.stop)
         ids = window.ids[window.tables.collectives.event]

@@ -18,6 +18,7 @@ class SpanTree:
     """The ops and annotations of a capture. A runtime call counts as its op's self time."""
 
     tables: Tables
+    events: Events
     rows: Ints
     position: Ints
     """For each event, its position in `rows`, or none."""
@@ -31,11 +32,7 @@ class SpanTree:
         rows = np.flatnonzero(is_span)
         position = renumbering(rows, len(events))
         parent = nearest_ancestor(events.parent, is_span, events.parent.take(rows))
-        return cls(tables, rows, position, take_or(position, parent))
-
-    @property
-    def events(self) -> Events:
-        return self.tables.events
+        return cls(tables, events, rows, position, take_or(position, parent))
 
     @cached_property
     def self_host_ns(self) -> Ints:

@@ -9,23 +9,13 @@ from statistics import median_high, median_low
 
 import numpy as np
 
+from steplens.analysis import selection
 from steplens.analysis.breakdown import DETAILS, FIGURES, PARTS, PHASES, Breakdown, break_down
 from steplens.analysis.diagnose import diagnose_job
 from steplens.analysis.distributed.job import DistributedJob
 from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.findings import Finding
 from steplens.analysis.sampling import QUICK
-from steplens.analysis.selection import (
-    counted_by_device,
-    filter_counted,
-    has_step_kind,
-    in_steps,
-    is_typical_step,
-    main_step_kind,
-    means_that_add_up,
-    time_by_kind,
-    usable_steps,
-)
 from steplens.analysis.spans import SpanTree
 from steplens.core.arrays import Flags, Ints, group_sums
 from steplens.core.intervals import Intervals
@@ -161,14 +151,14 @@ def summarize(dataset: Dataset) -> Overview:
     """Summarizes the steps of a run, and adds the findings that a quick replay gives."""
     dataset = dataset.with_cached_tables()
     job, per_capture = DistributedJob.with_work(dataset, partial(_summarize_capture, dataset.steps))
-    rows = counted_by_device(list(chain.from_iterable(per_capture)))
+    rows = selection.counted_by_device(list(chain.from_iterable(per_capture)))
     measured = [row for row in rows if any(device.totals and flags.any() for device, flags in row)]
     counted = list(chain.from_iterable(measured or rows))
     # Jobs or engines that ran at once are never averaged, so only the first is described.
     first_job = counted[0][0].job
     counted = [(device, flags) for device, flags in counted if device.job == first_job]
     devices = [device for device, _ in counted]
-    kind = main_step_kind([device.steps for device in devices])
+    kind = selection.main_step_kind([device.steps for device in devices])
     main = _select_kind(counted, kind)
     typical = _select_typical(main)
     diagnosis = diagnose_job(RankComparison(job), QUICK)
@@ -192,14 +182,13 @@ def summarize(dataset: Dataset) -> Overview:
 def _summarize_capture(
     wanted: NumberSet | None, part: Part, tables: Tables
 ) -> list[_DeviceSummary]:
-    events = tables.events
     devices = []
     for row, breakdown in enumerate(break_down(tables, wanted)):
-        work = events.work_on(tables.tracks, breakdown.device)
-        kernels = work[among(events.kind.take(work), *KERNELS)]
-        kernels = kernels[in_steps(events.step[kernels], wanted)]
-        counted = filter_counted(breakdown.steps)
-        typical = counted.step[is_typical_step(counted.duration_ns)]
+        work = tables.events.work_on(tables.tracks, breakdown.device)
+        kernels = work[among(tables.events.kind.take(work), *KERNELS)]
+        kernels = kernels[selection.in_steps(tables.events.step[kernels], wanted)]
+        counted = selection.filter_counted(breakdown.steps)
+        typical = counted.step[selection.is_typical_step(counted.duration_ns)]
         devices.append(
             _DeviceSummary(
                 rank=part.rank,
@@ -253,38 +242,39 @@ def _time_by_name(tables: Tables, device: str, kernels: Ints, steps: Ints) -> Co
     return Counter({events.name.values[code]: int(totals[code]) for code in codes})
 
 
-def _durations(selection: _StepSelection) -> Ints:
-    return np.concatenate([device.steps.duration_ns[flags] for device, flags in selection])
+def _durations(selected: _StepSelection) -> Ints:
+    return np.concatenate([device.steps.duration_ns[flags] for device, flags in selected])
 
 
-def _select_kind(selection: _StepSelection, kind: str | None) -> _StepSelection:
-    return [(device, flags & has_step_kind(device.steps, kind)) for device, flags in selection]
+def _select_kind(selected: _StepSelection, kind: str | None) -> _StepSelection:
+    return [(each, flags & selection.has_step_kind(each.steps, kind)) for each, flags in selected]
 
 
-def _select_typical(selection: _StepSelection) -> _StepSelection:
-    ends = np.cumsum([np.count_nonzero(flags) for _, flags in selection])
-    per_device = np.split(is_typical_step(_durations(selection)), ends[:-1])
-    typical = [(device, flags.copy()) for device, flags in selection]
+def _select_typical(selected: _StepSelection) -> _StepSelection:
+    ends = np.cumsum([np.count_nonzero(flags) for _, flags in selected])
+    per_device = np.split(selection.is_typical_step(_durations(selected)), ends[:-1])
+    typical = [(device, flags.copy()) for device, flags in selected]
     for (_, flags), is_typical in zip(typical, per_device, strict=True):
         flags[flags.copy()] = is_typical
     return typical
 
 
-def _means(selection: _StepSelection) -> StepFigures:
+def _means(selected: _StepSelection) -> StepFigures:
     """The mean of each figure over the selected steps. It is None unless all devices have it."""
-    selection = [(device, flags) for device, flags in selection if flags.any()]
-    count = sum(int(flags.sum()) for _, flags in selection)
-    has_several_ranks = len({device.rank for device, _ in selection}) > 1
+    selected = [(device, flags) for device, flags in selected if flags.any()]
+    count = sum(int(flags.sum()) for _, flags in selected)
+    has_several_ranks = len({device.rank for device, _ in selected}) > 1
     totals = {}
     for name in ("step_ns", *FIGURES):
-        known = [each.per_step[name][flags] for each, flags in selection if name in each.per_step]
+        known = [each.per_step[name][flags] for each, flags in selected if name in each.per_step]
         # Only one stage of a pipeline may load data, and the others then wait for no loader.
         may_lack = has_several_ranks and name in ("input_wait_ns", "input_ns")
-        if known and (may_lack or len(known) == len(selection)):
+        if known and (may_lack or len(known) == len(selected)):
             totals[name] = sum(sum(values.tolist()) for values in known)
     mean: StepFigures = dict.fromkeys(("step_ns", *FIGURES))
     for names in (["step_ns"], PARTS, PHASES, *([name] for name in DETAILS)):
-        mean |= means_that_add_up({name: totals[name] for name in names if name in totals}, count)
+        addends = {name: totals[name] for name in names if name in totals}
+        mean |= selection.means_that_add_up(addends, count)
     return mean
 
 
@@ -316,9 +306,9 @@ def _summarize_rank(row: _StepSelection) -> RankSummary:
     )
 
 
-def _max_steps_per_rank(selection: _StepSelection) -> int:
+def _max_steps_per_rank(selected: _StepSelection) -> int:
     counts = Counter[tuple[int, str]]()
-    for device, flags in selection:
+    for device, flags in selected:
         counts[device.rank, device.device] += int(flags.sum())
     return max(counts.values())
 
@@ -341,15 +331,16 @@ def _summarize_other_steps(main: _StepSelection, typical: _StepSelection) -> Oth
 def _summarize_kinds(devices: Sequence[_DeviceSummary]) -> tuple[KindSummary, ...]:
     """Summarizes each kind of step: the one that takes the most time first, and pauses last."""
     captures = [device.steps for device in devices]
-    flags = list(map(np.logical_or, usable_steps(captures), (steps.is_pause for steps in captures)))
-    time = time_by_kind(captures, flags)
+    usable = selection.usable_steps(captures)
+    flags = [is_usable | steps.is_pause for is_usable, steps in zip(usable, captures, strict=True)]
+    time = selection.time_by_kind(captures, flags)
     summaries = []
     for kind in sorted(time, key=lambda kind: (kind == PAUSE, -time[kind])):
-        selection = _select_kind(list(zip(devices, flags, strict=True)), kind)
-        lengths = _durations(selection if kind == PAUSE else _select_typical(selection)).tolist()
+        selected = _select_kind(list(zip(devices, flags, strict=True)), kind)
+        lengths = _durations(selected if kind == PAUSE else _select_typical(selected)).tolist()
         share = time[kind] / (time.total() or 1)
         step_ns = sum(lengths) // len(lengths)
-        summaries.append(KindSummary(kind, _max_steps_per_rank(selection), step_ns, share))
+        summaries.append(KindSummary(kind, _max_steps_per_rank(selected), step_ns, share))
     return tuple(summaries)
 
 

@@ -12,14 +12,8 @@ from steplens.analysis.platforms import device_title
 from steplens.core.arrays import Ints, equal_runs
 from steplens.core.numbers import whole_number
 from steplens.core.progress import Progress
-from steplens.readers.builder.exported import (
-    EXPORT_KEY,
-    EXPORT_VERSION,
-    ExportedCapture,
-    ExportedStep,
-    ExportedTrack,
-    ExportManifest,
-)
+from steplens.readers.builder import exported
+from steplens.readers.builder.exported import ExportedCapture, ExportedStep, ExportedTrack
 from steplens.readers.builder.metadata import DISTRIBUTED_KEYS
 from steplens.readers.chrome.records import BACKWARD_FLOWS, LAUNCH_FLOWS
 from steplens.store.capture import CUT_NOTE, STEP_MARKER_NOTE, Tables
@@ -32,7 +26,7 @@ _encode = msgspec.json.encode
 # Perfetto reports an empty name as an error.
 _UNNAMED = "unnamed"
 _OPENING = b'{"displayTimeUnit":"ms","baseTimeNanoseconds":'
-_AFTER_EVENTS = b'\n],"%s":' % EXPORT_KEY.encode()
+_AFTER_EVENTS = b'\n],"%s":' % exported.EXPORT_KEY.encode()
 _ROWS_PER_CHUNK = 100_000
 _FIRST_INVENTED_ID = 1 << 30
 
@@ -108,7 +102,8 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
                 is_helper=part.rank < 0,
             )
         )
-    file.write(_AFTER_EVENTS + _encode(ExportManifest(EXPORT_VERSION, captures)) + b"}\n")
+    manifest = exported.ExportManifest(exported.EXPORT_VERSION, captures)
+    file.write(_AFTER_EVENTS + _encode(manifest) + b"}\n")
 
 
 def _name_records(
@@ -169,17 +164,17 @@ def _assign_lanes(tables: Tables, ids: _IdPool) -> _ExportLanes:
     events = tables.events
     tracks = tables.tracks
     pids: dict[tuple[bool, str], int] = {}
-    exported = []
+    placed = []
     for row in range(len(tracks)):
         pid = tracks.pid[row] or ""
         tid = tracks.tid[row] or ""
         if (process := (tracks.device[row] is None, pid)) not in pids:
             pids[process] = ids.take(pid)
         lane = (pids[process], ids.take(tid, within=pids[process]))
-        exported.append(ExportedTrack([lane], pid, tid, tracks.process[row], tracks.name[row]))
-    lanes = _ExportLanes(exported, np.empty(len(events), np.int32), np.empty(len(events), np.int32))
+        placed.append(ExportedTrack([lane], pid, tid, tracks.process[row], tracks.name[row]))
+    lanes = _ExportLanes(placed, np.empty(len(events), np.int32), np.empty(len(events), np.int32))
     for rows in equal_runs(events.track):
-        own = exported[events.track[rows.start]].lanes
+        own = placed[events.track[rows.start]].lanes
         start = events.start_ns[rows]
         lane_of = _nesting_lanes(start, start + events.duration_ns[rows])
         own += [(own[0][0], ids.take("", within=own[0][0])) for _ in range(lane_of.max())]

@@ -9,7 +9,7 @@ from steplens.ingest.assemble import assemble
 from steplens.ingest.assemble.grouping import group_into_runs
 from steplens.ingest.discover import discover
 from steplens.ingest.parse import parse
-from steplens.ingest.parse.pool import ParseContext
+from steplens.ingest.parse.cached import ParseContext
 from steplens.ingest.select import Selection, select
 from steplens.readers.rules import TraceRules
 from steplens.store.cache import Cache

@@ -8,7 +8,6 @@ import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 
@@ -37,33 +36,19 @@ _MIN_WAIT_OVER_ERROR = 3
 _NUMBER = re.compile(r"\d+")
 
 
-@dataclass(frozen=True, eq=False)
 class TracedProcess:
-    """The captures that one process recorded of one workload."""
+    """The captures that one process recorded of one workload, in order of time."""
 
-    captures: list[CaptureMeta]
-    """In order of time."""
-
-    @property
-    def first(self) -> CaptureMeta:
-        return self.captures[0]
-
-    @property
-    def rank(self) -> int | None:
-        return self.first.named_rank
-
-    @cached_property
-    def world_size(self) -> int | None:
-        return next((each.world_size for each in self.captures[::-1] if each.world_size), None)
-
-    @cached_property
-    def has_device(self) -> bool:
-        return not all(each.process.is_host_only for each in self.captures)
-
-    @cached_property
-    def is_truncated(self) -> bool:
-        """Whether it may have lost all its device work: Kineto writes the host's events first."""
-        return all(each.process.is_truncated for each in self.captures)
+    def __init__(self, captures: list[CaptureMeta]) -> None:
+        self.captures = captures
+        self.first = captures[0]
+        self.rank = self.first.named_rank
+        self.world_size = next(
+            (each.world_size for each in captures[::-1] if each.world_size), None
+        )
+        self.has_device = not all(each.process.is_host_only for each in captures)
+        # Whether it may have lost all its device work: Kineto writes the host's events first.
+        self.is_truncated = all(each.process.is_truncated for each in captures)
 
 
 def _find_processes(captures: Sequence[CaptureMeta]) -> list[TracedProcess]:
@@ -151,37 +136,19 @@ def collectives_match(one: TracedProcess, other: TracedProcess, must_wait: bool)
     return False
 
 
-@dataclass(frozen=True, eq=False)
 class RunGroup:
     """The processes of a run, or of a part of one."""
 
-    processes: list[TracedProcess]
-
-    @cached_property
-    def captures(self) -> list[CaptureMeta]:
-        return [capture for process in self.processes for capture in process.captures]
-
-    @cached_property
-    def ranks(self) -> set[int]:
-        """The ranks that metadata or names give. A front end may claim one that is taken."""
-        return {process.rank for process in self.processes if process.rank is not None}
-
-    @cached_property
-    def world_sizes(self) -> set[int]:
-        return {process.world_size for process in self.processes if process.world_size}
-
-    @cached_property
-    def folders(self) -> set[PurePosixPath]:
-        return {capture.folder for capture in self.captures}
-
-    @cached_property
-    def start_ns(self) -> int:
+    def __init__(self, processes: list[TracedProcess]) -> None:
+        self.processes = processes
+        self.captures = [capture for process in processes for capture in process.captures]
+        # The ranks that metadata or names give. A front end may claim one that is taken.
+        self.ranks = {process.rank for process in processes if process.rank is not None}
+        self.world_sizes = {process.world_size for process in processes if process.world_size}
+        self.folders = {capture.folder for capture in self.captures}
         timed = [each for each in self.captures if not each.is_empty_dump] or self.captures
-        return min(capture.time_ns for capture in timed)
-
-    @cached_property
-    def end_ns(self) -> int:
-        return max(capture.end_ns for capture in self.captures)
+        self.start_ns = min(capture.time_ns for capture in timed)
+        self.end_ns = max(capture.end_ns for capture in self.captures)
 
     @cached_property
     def recency(self) -> tuple[int, list[tuple[int, str]]]:

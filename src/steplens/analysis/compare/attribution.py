@@ -7,26 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
+from steplens.analysis.compare import pairing
 from steplens.analysis.compare.interval import NORMAL_95
-from steplens.analysis.compare.pairing import (
-    Entries,
-    MergeReason,
-    PairEntry,
-    PairKey,
-    has_both_sides,
-    pair_sites,
-    split_sides,
-    unpaired,
-    work_ns,
-)
-from steplens.analysis.step_profile.model import (
-    WORK_PARTS,
-    SiteCost,
-    StepPart,
-    StepProfile,
-    group_by,
-    input_digests,
-)
+from steplens.analysis.compare.pairing import Entries, MergeReason, PairEntry, PairKey, work_ns
+from steplens.analysis.step_profile import model
+from steplens.analysis.step_profile.model import SiteCost, StepPart, StepProfile, group_by
 from steplens.core.trees import common_prefix
 from steplens.taxonomy.kernels import kernel_family
 
@@ -71,7 +56,7 @@ class ChangeRow:
 
     @property
     def has_other_work(self) -> bool:
-        return self.part in WORK_PARTS and self.old_work_ns != self.new_work_ns
+        return self.part in model.WORK_PARTS and self.old_work_ns != self.new_work_ns
 
 
 @dataclass(frozen=True)
@@ -83,7 +68,7 @@ class ChangeAttribution:
 
     @cached_property
     def pairs(self) -> dict[PairKey, Entries]:
-        return pair_sites(self.old, self.new)
+        return pairing.pair_sites(self.old, self.new)
 
     @cached_property
     def op_rows(self) -> dict[PairKey, ChangeRow]:
@@ -120,7 +105,7 @@ class ChangeAttribution:
 
     def _kernel_rows(self, key: PairKey) -> Iterator[ChangeRow]:
         op = self.op_rows[key]
-        if key.part not in WORK_PARTS or not _main_kernel(self.pairs[key]):
+        if key.part not in model.WORK_PARTS or not _main_kernel(self.pairs[key]):
             yield op
             return
         for group in _by_kernel([replace(e, merged=MergeReason.KERNELS) for e in self.pairs[key]]):
@@ -155,14 +140,14 @@ class ChangeAttribution:
             )
 
     def _row(self, key: PairKey, group: Entries) -> ChangeRow:
-        sides = split_sides(group)
+        sides = pairing.split_sides(group)
         merged = next((entry.merged for entry in group if entry.merged), None)
         old, new = (sum(self._time(entry.cost) for entry in own) for own in sides)
         is_code = (key.op or key.kernel) and key.part not in (StepPart.LATE_RANK, StepPart.QUEUE)
         works = [work_ns(own) for own in sides] if is_code else _UNKNOWN
         has_calls = is_code and merged != MergeReason.REPLACED
         calls = [_count_calls(own, key, merged) for own in sides] if has_calls else _UNKNOWN
-        kernels = _changed_kernels(group) if key.part in WORK_PARTS else _UNKNOWN
+        kernels = _changed_kernels(group) if key.part in model.WORK_PARTS else _UNKNOWN
         shapes = self._changed_shapes(group) if is_code and not merged else _UNKNOWN
         late_rank = self._leading(group, lambda entry: entry.site.late_rank)
         error = math.hypot(*sorted(entry.cost.error_ns for entry in group))
@@ -216,14 +201,16 @@ class ChangeAttribution:
         """The main inputs of each side, if most of one side's never occur on the other."""
         main = []
         is_changed = False
-        for own, other in zip(split_sides(group), self._digests[::-1], strict=True):
+        for own, other in zip(pairing.split_sides(group), self._digests[::-1], strict=True):
             if not (costs := [entry.cost for entry in own if entry.cost.shapes]):
                 return _UNKNOWN
-            digests = (input_digests(c.site.op, c.shapes or "")[self._digest_level] for c in costs)
-            unseen = [c for c, digest in zip(costs, digests, strict=True) if digest not in other]
+            unseen = [cost for cost in costs if self._digest(cost) not in other]
             main.append(max(unseen or costs, key=lambda cost: cost.work_ns).shapes)
             is_changed |= 2 * sum(cost.work_ns for cost in unseen) > work_ns(own)
         return main if is_changed and main[0] != main[1] else _UNKNOWN
+
+    def _digest(self, cost: SiteCost) -> str:
+        return model.input_digests(cost.site.op, cost.shapes or "")[self._digest_level]
 
     @cached_property
     def _digests(self) -> list[set[str]]:
@@ -257,12 +244,12 @@ def _count_calls(entries: Entries, key: PairKey, merged: MergeReason | None) -> 
 
 def _classify_change(row: ChangeRow, group: Entries, merged: MergeReason | None) -> str:
     """The row's `change`: the first kind, in this order, that accounts for half of its delta."""
-    is_work = row.part in WORK_PARTS
+    is_work = row.part in model.WORK_PARTS
     if merged == MergeReason.REPLACED:
         return "other_kernel" if is_work else "waiting"
     if row.part in (SYNC, StepPart.INPUT):
         return "waiting"
-    if not has_both_sides(group):
+    if not pairing.has_both_sides(group):
         return "new" if group[0].is_new else "gone"
     old = row.old_work_ns or 0
     new = row.new_work_ns or 0
@@ -291,12 +278,12 @@ def _main_kernel(entries: Entries) -> str | None:
 
 
 def _unpaired_kernels(group: Entries) -> tuple[Entries, Entries]:
-    return split_sides(unpaired(group, lambda entry: entry.site.kernel))
+    return pairing.split_sides(pairing.unpaired(group, lambda entry: entry.site.kernel))
 
 
 def _changed_kernels(group: Entries) -> list[str | None]:
     """Each side's main kernel, among those that the other lacks if they explain the change."""
-    sides = split_sides(group)
+    sides = pairing.split_sides(group)
     only = _unpaired_kernels(group)
     if 2 * max(map(work_ns, only)) > max(abs(work_ns(sides[1]) - work_ns(sides[0])), 1):
         return [_main_kernel(own or every) for own, every in zip(only, sides, strict=True)]
@@ -311,15 +298,15 @@ def _by_kernel(group: Entries) -> Iterator[Entries]:
         lambda entry: None,
     ]
     for key in keys:
-        yield from filter(has_both_sides, group_by(group, key).values())
-        group = unpaired(group, key)
+        yield from filter(pairing.has_both_sides, group_by(group, key).values())
+        group = pairing.unpaired(group, key)
     yield from group_by(group, keys[0]).values()
 
 
 def _by_module(group: Entries) -> dict[str | None, Entries]:
     """Groups by module. If each side has modules of its own, those pair at their common parent."""
-    only = unpaired(group, lambda entry: entry.site.module)
-    names = {entry.site.module for entry in only} if has_both_sides(only) else set()
+    only = pairing.unpaired(group, lambda entry: entry.site.module)
+    names = {entry.site.module for entry in only} if pairing.has_both_sides(only) else set()
     parent = _common_parent([name for name in names if name])
     return group_by(group, lambda e: parent if e.site.module in names else e.site.module)
 

@@ -47,9 +47,9 @@ def exposed_communication(context: RuleContext) -> Candidate | None:
     caveat = "" if is_whole.any() else " That includes any wait for ranks that are not here."
     # Communication can hide only under compute of its own phase that hides none yet.
     hideable = 0
+    computing = context.timeline.computing
     for phase in np.unique(events.phase[work]).tolist():
         in_phase = exposed & context.events.time_of(work[events.phase[work] == phase])
-        computing = context.timeline.computing
         can_hide = (events.phase[computing] == phase) | (phase == Phase.OTHER)
         cover = context.events.time_of(computing[can_hide])
         hideable += min(in_phase.length, (cover - context.events.time_of(work)).length)

@@ -21,20 +21,10 @@ from steplens.core.arrays import MISSING, Ints, group_sums, take_or
 from steplens.core.numbers import whole_number
 from steplens.core.trees import outermost_ancestor
 from steplens.core.units import format_bytes
+from steplens.store import schema
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import (
-    DEVICE_FREE_ARG,
-    EXPANDABLE_ARG,
-    FRAMES,
-    HOST,
-    NAMED_SPANS,
-    POOLED_FREE_ARG,
-    Allocations,
-    Kind,
-    among,
-    decode_args,
-)
+from steplens.store.schema import HOST, Allocations, Kind, among
 from steplens.taxonomy.stacks import source_line
 from steplens.taxonomy.tags import Tag
 
@@ -61,7 +51,7 @@ def allocator_retries(context: RuleContext) -> Candidate | None:
     mallocs = events.with_tag(context.timeline.host.calls, Tag.ALLOCATOR_MALLOC)
     # A library that sets itself up frees a null pointer, and growth in warm-up frees nothing.
     frees = frees[context.window.enclosing(frees, context.setup_ops) < 0]
-    emptying = events.time_of(context.find(Tag.EMPTY_CACHE, *FRAMES, *NAMED_SPANS))
+    emptying = events.time_of(context.find(Tag.EMPTY_CACHE, *schema.FRAMES, *schema.NAMED_SPANS))
     frees = frees[~emptying.contains(events.start_ns[frees])]
     is_op = among(events.kind, Kind.OP)
     freeing = outermost_ancestor(events.parent, is_op, frees)
@@ -185,11 +175,12 @@ def _allocating_ops(tables: Tables, rows: Ints) -> Ints:
 def _snapshot_arg(tables: Tables, event: int, key: str) -> int:
     """A number about the allocator that only a memory snapshot states, or 0."""
     text = tables.args.json.take(tables.events.args[[event]])[0]
-    return whole_number(decode_args(text).get(key)) or 0
+    return whole_number(schema.decode_args(text).get(key)) or 0
 
 
 def _fragmentation_fix(tables: Tables, event: int) -> str:
-    return _STEADY_SHAPES_FIX if _snapshot_arg(tables, event, EXPANDABLE_ARG) else _EXPANDABLE_FIX
+    is_expandable = _snapshot_arg(tables, event, schema.EXPANDABLE_ARG)
+    return _STEADY_SHAPES_FIX if is_expandable else _EXPANDABLE_FIX
 
 
 def _no_block_fits(
@@ -220,9 +211,9 @@ def _find_failed_request(tables: Tables, device: str) -> MemoryProblem | None:
     extra = ""
     if (largest := int(states.largest_free_bytes[row])) != MISSING:
         extra = f" The largest free block was {format_bytes(largest)}."
-    if pooled := _snapshot_arg(tables, rows[0], POOLED_FREE_ARG):
+    if pooled := _snapshot_arg(tables, rows[0], schema.POOLED_FREE_ARG):
         extra += f" CUDA graphs or a MemPool keep {format_bytes(pooled)} more for themselves."
-    device_free = _snapshot_arg(tables, rows[0], DEVICE_FREE_ARG)
+    device_free = _snapshot_arg(tables, rows[0], schema.DEVICE_FREE_ARG)
     is_limited = device_free >= request + _MAX_ROUNDING_BYTES
     if used != MISSING and (unused := reserved - used - pooled) >= request and not is_limited:
         problem = _no_block_fits(request, unused, reserved, f" So the job ran out.{extra}", rows)
@@ -277,7 +268,7 @@ def _find_scattered_reserve(
     reserved = int(states.reserved_bytes[last])
     largest = states.largest_free_bytes[last]
     unused = reserved - int(allocations.allocated_bytes.max(initial=states.allocated_bytes[last]))
-    unused -= _snapshot_arg(tables, states.event[last], POOLED_FREE_ARG)
+    unused -= _snapshot_arg(tables, states.event[last], schema.POOLED_FREE_ARG)
     is_mostly_used = unused < _MIN_UNUSED_SHARE * reserved
     if reserved < _MIN_RESERVED_BYTES or is_mostly_used or 2 * largest > unused:
         return None

@@ -88,16 +88,15 @@ def _by_preceding_gap(context: RuleContext, kernels: Ints, gaps: Intervals) -> I
 @idle_time_diagnosis
 def graph_breaks(context: RuleContext) -> Candidate | None:
     window = context.window
-    events = context.events
     regions = window.in_steps(context.find(Tag.COMPILED_REGION, *NAMED_SPANS))
     # A block that is compiled on purpose is one frame, however often it runs.
-    frames = events.name.take(regions).map_text(compiled_frame).values
+    frames = context.events.name.take(regions).map_text(compiled_frame).values
     if len(frames) < _MIN_GRAPHS:
         return None
     regions = window.sort_by_start(regions)
-    between = context.time_spanned(regions, events.step[regions])
+    between = context.time_spanned(regions, context.events.step[regions])
     between -= window.tables.phases.time_in(Phase.BACKWARD, Phase.OPTIMIZER, Phase.INPUT)
-    between -= events.time_of(context.find(Tag.GRAPH_WORK, *NAMED_SPANS))
+    between -= context.events.time_of(context.find(Tag.GRAPH_WORK, *NAMED_SPANS))
     return Candidate(
         title="Graph breaks split the compiled model",
         detail=f"{len(frames)} different compiled regions run, with "

@@ -86,16 +86,15 @@ def slow_gpu(context: RuleContext) -> Candidate | None:
 
 @diagnosis
 def heavy_stage(context: RuleContext) -> Candidate | None:
-    stages = context.comparison.stages
     timeline = context.timeline
     by_stage = defaultdict(list)
     for other in context.model.timelines:
-        by_stage[stages.get(other.rank)].append(other.workload.per_step_ns)
+        by_stage[context.comparison.stages.get(other.rank)].append(other.workload.per_step_ns)
     # A stage is as heavy as its lightest rank: the rest is a straggler's doing.
     loads = {stage: min(times) for stage, times in by_stage.items()}
     heaviest = max(loads, key=loads.__getitem__)
     mean = np.mean(list(loads.values()))
-    load = loads[stages.get(timeline.rank)]
+    load = loads[context.comparison.stages.get(timeline.rank)]
     if loads[heaviest] <= _MIN_HEAVY_STAGE_RATIO * mean or not load:
         return None
     return Candidate(

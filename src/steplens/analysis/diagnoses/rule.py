@@ -12,19 +12,17 @@ from typing import Any
 import numpy as np
 
 from steplens.analysis.distributed.stragglers import Explanation, RankComparison
+from steplens.analysis.idle import idle_by_cause
 from steplens.analysis.platforms import Platform
 from steplens.analysis.replay.changes import Change
-from steplens.analysis.replay.gaps import idle_by_cause
 from steplens.analysis.replay.model import ReplayModel, ReplayRank
-from steplens.analysis.replay.timeline import RankTimeline
-from steplens.analysis.replay.window import StepWindow
 from steplens.core.arrays import Ints, equal_runs, group_sums, take_or
 from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.notes import Notes
 from steplens.core.trees import outermost_ancestor
 from steplens.core.units import format_time
 from steplens.store.columns import Text
-from steplens.store.schema import Events, Kind, among
+from steplens.store.schema import Kind, among
 from steplens.taxonomy.tags import Tag
 
 
@@ -49,38 +47,25 @@ class Candidate:
     """It is reported even though the fix gains no time."""
 
 
-@dataclass(frozen=True)
 class RuleContext:
     """What a rule is given: some consecutive steps of one rank, and helpers that rules share."""
 
-    replay_rank: ReplayRank
-    model: ReplayModel
-    comparison: RankComparison
-    notes: Notes
-
-    @property
-    def timeline(self) -> RankTimeline:
-        return self.replay_rank.timeline
-
-    @property
-    def window(self) -> StepWindow:
-        return self.timeline.window
-
-    @property
-    def events(self) -> Events:
-        return self.timeline.events
-
-    @property
-    def step_ns(self) -> float:
-        return self.model.step_ns
+    def __init__(
+        self, replay_rank: ReplayRank, model: ReplayModel, comparison: RankComparison, notes: Notes
+    ) -> None:
+        self.replay_rank = replay_rank
+        self.model = model
+        self.comparison = comparison
+        self.notes = notes
+        self.timeline = replay_rank.timeline
+        self.window = self.timeline.window
+        self.events = self.window.events
+        self.step_ns = model.step_ns
+        self.kernels = self.events.of_kind(Kind.KERNEL)
 
     @cached_property
     def platform(self) -> Platform:
         return Platform.of(self.comparison.job.dataset.parts[0].info.format, self.window.capture)
-
-    @cached_property
-    def kernels(self) -> Ints:
-        return self.events.of_kind(Kind.KERNEL)
 
     @cached_property
     def families(self) -> Text:

@@ -1,5 +1,5 @@
 """Analyses that need several ranks: who waited for whom, clock offsets, stragglers and hangs.
 
-`calls` gathers every rank's collectives, `matching` pairs them across ranks and aligns the clocks,
-and `job` holds the result for the other modules. Hangs are found from `flight_records` instead.
+`matching` gathers every rank's collectives, pairs them across ranks and aligns the clocks, and
+`job` holds the result for the other modules. Hangs are found from `flight_records` instead.
 """

@@ -6,7 +6,7 @@ nobody, is a culprit. The age of a call says nothing, since a pipeline posts its
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
@@ -312,7 +312,7 @@ class _WaitGraph:
         for head in self._head_collectives:
             calls = [c for c in self._collective(head).calls.values() if c.event is not None]
             counts = Counter(map(_signature, calls))
-            for odd in _minority(calls, map(_signature, calls)):
+            for odd in _minority(calls, _signature):
                 usual = next(each for each, _ in counts.most_common(2) if each != _signature(odd))
                 witness = next(call for call in calls if _signature(call) == usual)
                 yield Culprit(odd.rank, HangCause.MISMATCH, odd, witness)
@@ -463,21 +463,19 @@ def _signature(call: FlightCall) -> tuple[object, ...]:
     return call.operation, None if call.operation in _UNEVEN_OPERATIONS else call.payload
 
 
-def _minority(calls: list[FlightCall], keys: Iterable[object]) -> list[FlightCall]:
+def _minority(calls: list[FlightCall], key: Callable[[FlightCall], object]) -> list[FlightCall]:
     """The calls whose key is not the commonest. All of them, if two keys are equally common."""
-    own = list(keys)
-    counts = Counter(own).most_common(2)
+    counts = Counter(map(key, calls)).most_common(2)
     if len(counts) < 2:
         return []
     if counts[0][1] == counts[1][1]:
         return calls
-    return [call for call, key in zip(calls, own, strict=True) if key != counts[0][0]]
+    return [call for call in calls if key(call) != counts[0][0]]
 
 
 def _deadlocked(cycle: list[FlightCall]) -> Iterator[Culprit]:
     """Of ranks that wait for each other, those that are in another call than the majority."""
-    positions = [(call.group, call.rank if call.number is None else -call.number) for call in cycle]
-    position = dict(zip(cycle, positions, strict=True))
-    for call in _minority(cycle, positions):
+    position = {c: (c.group, c.rank if c.number is None else -c.number) for c in cycle}
+    for call in _minority(cycle, position.get):
         witness = next(other for other in cycle if position[other] != position[call])
         yield Culprit(call.rank, HangCause.DEADLOCK, call, witness)

@@ -10,25 +10,10 @@ from typing import Self, TypeVar
 import numpy as np
 
 from steplens.analysis.distributed import matching
-from steplens.analysis.distributed.calls import (
-    UNNAMED,
-    CaptureSummary,
-    CollectiveCalls,
-    TracedGroup,
-    summarize_capture,
-)
+from steplens.analysis.distributed.matching import CaptureSummary, CollectiveCalls, TracedGroup
 from steplens.analysis.selection import counted_steps, in_steps
-from steplens.core.arrays import (
-    MISSING,
-    NONE,
-    Flags,
-    Floats,
-    Ints,
-    equal_runs,
-    group_argmax,
-    group_ids,
-    take_or,
-)
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, NONE, Flags, Floats, Ints, take_or
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.units import plural
@@ -117,7 +102,7 @@ class DistributedJob:
         """
         lengths = [steps.duration_ns for steps in self.steps]
         ratios = defaultdict(list)
-        for parts in equal_runs(self.part_rank):
+        for parts in arrays.equal_runs(self.part_rank):
             usual = median_low(np.concatenate(lengths[parts]).tolist() or [1])
             for at in range(parts.start, parts.stop):
                 for step, length in zip(self.steps[at].step, lengths[at], strict=True):
@@ -127,7 +112,7 @@ class DistributedJob:
             steps.take(np.flatnonzero([(part.capture, step) not in stalls for step in steps.step]))
             for part, steps in zip(self.dataset.parts, self.steps, strict=True)
         ]
-        for parts in equal_runs(self.part_rank):
+        for parts in arrays.equal_runs(self.part_rank):
             if not any(map(len, kept[parts])):
                 kept[parts] = self.steps[parts]
         return kept
@@ -178,10 +163,6 @@ class DistributedJob:
     def rank(self) -> Ints:
         return self.part_rank[self.calls.part]
 
-    @property
-    def capture(self) -> Ints:
-        return np.array([part.capture for part in self.dataset.parts], np.int32)[self.calls.part]
-
     @cached_property
     def duration(self) -> Ints:
         return self.calls.end - self.calls.start
@@ -209,7 +190,7 @@ class DistributedJob:
 
     def is_in_steps(self, chosen: list[Steps]) -> Flags:
         found = np.zeros(len(self.rank), bool)
-        for own in equal_runs(self.calls.part):
+        for own in arrays.equal_runs(self.calls.part):
             found[own] = np.isin(self.calls.step[own], chosen[self.calls.part[own.start]].step)
         return found
 
@@ -250,19 +231,18 @@ class DistributedJob:
             return Matches(group, unmatched, align(unmatched), False)
         # Jobs that ran at once name their groups alike, and share no collective.
         job = np.array([part.job for part in self.dataset.parts], np.int32)[calls.part]
-        job_group = group_ids(job, group)[0] if job.any() else group
-        by_order = matching.match_by_order(
-            calls, self.rank, self.capture, job_group, self.operation
-        )
+        job_group = arrays.group_ids(job, group)[0] if job.any() else group
+        capture = np.array([part.capture for part in self.dataset.parts], np.int32)[calls.part]
+        by_order = matching.match_by_order(calls, self.rank, capture, job_group, self.operation)
         unnamed = (group == 0) & ~self.is_p2p
         is_ambiguous = unnamed.any() and len({g.ranks for g in self.groups if g.size > 1}) > 1
         if is_ambiguous:
             inferred = matching.infer_groups(calls, self.rank, by_order, unnamed, self.groups)
             group = np.where(inferred >= 0, inferred, group)
-            by_order = np.where(by_order >= 0, group_ids(by_order, group)[0], NONE)
+            by_order = np.where(by_order >= 0, arrays.group_ids(by_order, group)[0], NONE)
             by_order = matching.drop_unmatched(by_order)
         clocks = align(by_order)
-        kind, _ = group_ids(job, group, self.operation.codes)
+        kind, _ = arrays.group_ids(job, group, self.operation.codes)
         end = calls.end - clocks.offset[calls.part]
         instance = matching.match_by_end(by_order, calls.part, kind, end, self.synchronizes)
         if (instance >= 0).sum() > (by_order >= 0).sum():
@@ -278,7 +258,7 @@ class DistributedJob:
         instance = self.matches.instance
         rows = np.flatnonzero(instance >= 0)
         size = int(instance.max(initial=0)) + 1
-        shortest = take_or(rows, group_argmax(instance[rows], -self.duration[rows], size))
+        shortest = take_or(rows, arrays.group_argmax(instance[rows], -self.duration[rows], size))
         return take_or(shortest.astype(np.int32), instance)
 
     @cached_property
@@ -346,7 +326,7 @@ def _read_capture(
     work: Callable[[Part, Tables], _Result], steps: NumberSet | None, max_calls: int, part: Part
 ) -> tuple[CaptureSummary, CollectiveCalls, _Result]:
     tables = part.load()
-    summary, calls = summarize_capture(tables, steps, max_calls)
+    summary, calls = matching.summarize_capture(tables, steps, max_calls)
     # Every job counts its ranks from 0, while the run counts on from one job to the next.
     if first_rank := part.job:
 
@@ -364,7 +344,8 @@ def _concat_calls(
 ) -> tuple[CollectiveCalls, list[TracedGroup], Text]:
     """Joins the captures' calls, and numbers captures, groups and operations across all of them."""
     named = {group for summary in summaries for group in (*summary.groups, *summary.declared)}
-    groups = [UNNAMED, *sorted(named - {UNNAMED}, key=lambda g: (g.name, tuple(g.ranks), g.size))]
+    named.discard(matching.UNNAMED)
+    groups = [matching.UNNAMED, *sorted(named, key=lambda g: (g.name, tuple(g.ranks), g.size))]
     operations = sorted({name for summary in summaries for name in summary.operations})
     position = {group: at for at, group in enumerate(groups)}
     for at, summary in enumerate(summaries):

@@ -12,16 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steplens.analysis.distributed.job import DistributedJob
-from steplens.core.arrays import (
-    Flags,
-    Floats,
-    Ints,
-    equal_runs,
-    group_argmax,
-    group_ids,
-    group_sums,
-    split_by,
-)
+from steplens.core import arrays
+from steplens.core.arrays import Flags, Floats, Ints, group_argmax, group_ids
 from steplens.core.student_t import t_survival
 from steplens.core.units import US
 from steplens.store.schema import StepSource
@@ -121,12 +113,13 @@ def _gather_evidence(job: DistributedJob, stages: dict[int, int]) -> Iterator[_R
     starts_episode = _starts_episode(job, rows, peers)
     rivals = np.bincount(peers)[peers]
 
-    for at in split_by(np.arange(len(rows)), group_ids(job.rank[rows], matches.group[rows])[0]):
+    rank_in_group, _ = group_ids(job.rank[rows], matches.group[rows])
+    for at in arrays.split_by(np.arange(len(rows)), rank_in_group):
         own = rows[at]
         part = calls.part[own]
         step = calls.step[own]
         step_id, firsts = group_ids(part, step)
-        per_step = group_sums(step_id, cost[at], len(firsts))
+        per_step = arrays.group_sums(step_id, cost[at], len(firsts))
         for index, first in enumerate(firsts.tolist()):
             if step[first] == job.summaries[part[first]].steps.step[0] and per_step[index] > 0:
                 per_step[index] = max(per_step[index] - late_start[at[first]], 0)
@@ -166,7 +159,7 @@ def _waited_elsewhere(job: DistributedJob) -> Ints:
     """For each call, the rank's exposed time in other groups since its last call in this one."""
     calls = job.calls
     by_start, by_end = np.zeros((2, len(calls.part)), np.int64)
-    for part in equal_runs(calls.part):
+    for part in arrays.equal_runs(calls.part):
         order = np.argsort(calls.end[part], kind="stable")
         total = np.append(0, np.cumsum(calls.exposed_alone[part][order]))
         times = [calls.start[part], calls.end[part]]

@@ -1,21 +1,28 @@
 """The same steps on several ranks as one graph: its replay, its gains and its critical path.
 
-An `index` is a position in a model's list of ranks, not a rank's number.
+An `index` is a position in a model's list of ranks, not a rank's number. `retime` writes a replay
+back into tables, so that every analysis and view works on a prediction.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from steplens.analysis.cut import filter_events
 from steplens.analysis.replay.changes import WORK_CATEGORIES, Change
 from steplens.analysis.replay.graph import DependencyGraph, EdgeKind, Edges
 from steplens.analysis.replay.streams import MAX_LATENCY_NS, start_nodes
 from steplens.analysis.replay.timeline import RankTimeline
-from steplens.core.arrays import NONE, Floats, Ints, concat_ranges, group_argmax, take_or
+from steplens.core import arrays
+from steplens.core.arrays import NONE, Flags, Floats, Ints, take_or
+from steplens.core.intervals import Intervals
 from steplens.core.trees import nearest_ancestor
-from steplens.store.schema import RUNTIME_CALLS, Kind, among
+from steplens.store.capture import Tables
+from steplens.store.columns import TIME, Table
+from steplens.store.schema import DEVICE_WORK, RUNTIME_CALLS, Kind, among
 
 Changes = Mapping[RankTimeline, Sequence[Change]]
 
@@ -48,17 +55,14 @@ class ReplayModel:
     ranks: Sequence[ReplayRank]
     weight: float  # How many of the run's steps the model's steps stand for.
     waits_for_absent: bool = True
-
-    def without_absent(self) -> "ReplayModel":
-        """The same model, as if no rank outside it were ever the last to enter a collective."""
-        return replace(self, waits_for_absent=False)
+    """If False, it is as if no rank outside the model were ever the last to enter a collective."""
 
     @cached_property
     def timelines(self) -> list[RankTimeline]:
         return [member.timeline for member in self.ranks]
 
     @cached_property
-    def _first_nodes(self) -> Ints:
+    def first_nodes(self) -> Ints:
         return np.cumsum([0, *(len(timeline.measured) for timeline in self.timelines)])
 
     @cached_property
@@ -69,7 +73,7 @@ class ReplayModel:
         the others grows or shrinks with their lateness in the replay.
         """
         measured = np.concatenate([m.timeline.measured - m.clock_offset for m in self.ranks])
-        offsets = list(zip(self.ranks, self._first_nodes.tolist(), strict=False))
+        offsets = list(zip(self.ranks, self.first_nodes.tolist(), strict=False))
         edges = Edges.concat([member.timeline.edges.shift(first) for member, first in offsets])
         parts = []
         for member, first in offsets:
@@ -78,7 +82,8 @@ class ReplayModel:
             parts.append((member.instance[member.instance >= 0], rows, starts))
         instance, rows, starts = (np.concatenate(column) for column in zip(*parts, strict=True))
         distinct, collective = np.unique(instance, return_inverse=True)
-        last_arrival = measured[starts[group_argmax(collective, measured[starts], len(distinct))]]
+        latest = arrays.group_argmax(collective, measured[starts], len(distinct))
+        last_arrival = measured[starts[latest]]
         arrival_node = len(measured) + collective
         transfer = measured[starts + 1] - last_arrival[collective]
         # The root of a broadcast, or a buffered send, may leave before the others come.
@@ -99,7 +104,7 @@ class ReplayModel:
     @cached_property
     def edge_owner(self) -> Ints:
         """The index of the rank that each edge leads into."""
-        return np.searchsorted(self._first_nodes, self.graph.edges.target, side="right") - 1
+        return np.searchsorted(self.first_nodes, self.graph.edges.target, side="right") - 1
 
     @cached_property
     def _rank_edges(self) -> list[tuple[Ints, Edges]]:
@@ -110,11 +115,8 @@ class ReplayModel:
         """The recorded time of every node, on one rank's clock."""
         return self.graph.measured + self.ranks[index].clock_offset
 
-    def nodes(self, index: int) -> slice:
-        return slice(*self._first_nodes[index : index + 2])
-
     def step_starts(self, index: int) -> Ints:
-        return np.asarray(self._first_nodes[index] + self.timelines[index].step_starts)
+        return np.asarray(self.first_nodes[index] + self.timelines[index].step_starts)
 
     def replay(self, changes: Changes) -> Replay:
         """Applies each rank's changes in order, and computes the time of every node again."""
@@ -136,7 +138,7 @@ class ReplayModel:
 
     def work_spans(self, replay: Replay, index: int, rows: Ints) -> tuple[Ints, Ints]:
         """When these events of one rank's device work start and end in a replay."""
-        starts = self._first_nodes[index] + start_nodes(self.timelines[index].streams.number[rows])
+        starts = self.first_nodes[index] + start_nodes(self.timelines[index].streams.number[rows])
         return replay.times[starts], replay.times[starts + 1]
 
     def _host_time(self, replay: Replay, index: int) -> Ints:
@@ -246,7 +248,7 @@ def _host_segments(
     first = np.searchsorted(cuts, start, "right") - 1
     counts = np.maximum(np.searchsorted(cuts, end) - first, 1)
     edge = np.repeat(np.arange(len(start)), counts)
-    piece = concat_ranges(first, counts)
+    piece = arrays.concat_ranges(first, counts)
     begun = np.maximum(cuts[piece], start[edge])
     ended = np.minimum(cuts[piece + 1], end[edge])
     weight = np.maximum(ended - begun, 0).astype(float)
@@ -264,3 +266,85 @@ def _host_segments(
     yield PathSegments(timeline, "input", loader[loader >= 0], share[loader >= 0])
     yield PathSegments(timeline, "compute", span[computes], share[computes])
     yield PathSegments(timeline, "host", span[rest], share[rest])
+
+
+def retime(model: ReplayModel, replay: Replay, index: int) -> Tables:
+    """One rank's window with the times of a replay, on the model's clock.
+
+    Device work and steps take the times of their nodes. Host events have no nodes of their own,
+    so they are interpolated between the host's instants.
+    """
+    timeline = model.timelines[index]
+    window = timeline.window
+    steps = timeline.steps
+    times = replay.times[model.first_nodes[index] : model.first_nodes[index + 1]]
+    on_host = _interpolator(timeline.host_times, times[timeline.host_nodes(timeline.host_times)])
+    kept = _display_only_events(window.capture, window.host_time)
+    kept[window.ids] = True
+    tables = filter_events(window.capture, kept, steps, window.host_time)
+
+    events = tables.events
+    recorded = np.array(events.spans(np.arange(len(events))))
+    spans = on_host(recorded)
+    work = arrays.renumbering(np.flatnonzero(kept), len(kept))[window.ids[timeline.streams.rows]]
+    spans[:, work] = model.work_spans(replay, index, timeline.streams.rows)
+    _move_device_annotations(tables, recorded, spans)
+    marker_end = steps.host_start_ns + steps.host_ns
+    marker = on_host(np.array([steps.host_start_ns, marker_end, steps.host_end_ns]))
+    moved = {}
+    for name, table in tables.by_name().items():
+        columns = [column for column, type_ in table.types().items() if type_ is TIME]
+        moved[name] = replace(table, **{c: on_host(getattr(table, c)) for c in columns})
+    moved["events"] = replace(events, start_ns=spans[0], duration_ns=spans[1] - spans[0])
+    moved["steps"] = replace(
+        steps,
+        host_start_ns=marker[0],
+        host_end_ns=marker[2],
+        host_ns=marker[1] - marker[0],
+        start_ns=times[timeline.step_starts],
+        end_ns=times[timeline.step_starts + 1],
+    )
+    # Work that overlapped on a stream may have changed places.
+    return _reorder_events(moved, np.lexsort((spans[0], events.track)))
+
+
+def _interpolator(before: Ints, after: Ints) -> Callable[[Ints], Ints]:
+    """A monotonic map of times that moves `before` to `after`, and is linear in between."""
+    order = np.lexsort((after, before))
+    known = before[order]
+    shift = np.maximum.accumulate(after[order]) - known
+    return lambda times: times + np.rint(np.interp(times, known, shift)).astype(np.int64)
+
+
+def _display_only_events(tables: Tables, during: Intervals) -> Flags:
+    """The events of the steps that a window leaves out, because the replay does not need them."""
+    events = tables.events
+    is_beside = among(events.kind, Kind.ALLOCATION, Kind.INSTANT, Kind.SYNC)
+    last = tables.steps.end_ns[during.contains(tables.steps.host_start_ns)].max()
+    on_device = Intervals.between(int(during.starts[0]), int(last)).contains(events.start_ns)
+    is_annotation = among(events.kind, Kind.DEVICE_ANNOTATION)
+    return (is_beside & during.contains(events.start_ns)) | (is_annotation & on_device)
+
+
+def _move_device_annotations(tables: Tables, recorded: Ints, spans: Ints) -> None:
+    """Keeps each annotation in `spans` around the work of its stream, or else of any stream."""
+    events = tables.events
+    work = events.of_kind(*DEVICE_WORK)
+    annotations = events.of_kind(Kind.DEVICE_ANNOTATION)
+    for track in np.unique(events.track[annotations]).tolist() if len(work) else ():
+        rows, own = (each[events.track[each] == track] for each in (annotations, work))
+        own = own if len(own) else work
+        move = _interpolator(recorded[:, own].ravel(), spans[:, own].ravel())
+        spans[:, rows] = move(recorded[:, rows])
+
+
+def _reorder_events(tables: dict[str, Table], order: Ints) -> Tables:
+    """Puts the events in this order, and updates every column that refers to them."""
+    new = arrays.renumbering(order, len(order))
+    tables = tables | {"events": tables["events"].take(order)}
+    ordered: dict[str, Any] = {}
+    for name, table in tables.items():
+        links = [column for column, type_ in table.types().items() if type_.refers_to == "events"]
+        ordered[name] = replace(table, **{c: take_or(new, getattr(table, c)) for c in links})
+    calls = ordered["collectives"]
+    return Tables(**ordered | {"collectives": calls.take(np.argsort(calls.event, kind="stable"))})

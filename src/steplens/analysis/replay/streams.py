@@ -3,23 +3,14 @@
 "Work" is a kernel, copy, memset or collective. A thread of gloo's counts as a stream.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from steplens.analysis.replay.graph import EdgeKind, Edges
 from steplens.analysis.replay.window import StepWindow
-from steplens.core.arrays import (
-    MISSING,
-    NONE,
-    Flags,
-    Ints,
-    concat_ranges,
-    equal_runs,
-    renumbering,
-    take_or,
-)
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, take_or
 from steplens.core.intervals import Intervals
 from steplens.core.units import MS, US
 from steplens.store.schema import DEVICE_WORK, Kind, among
@@ -42,52 +33,27 @@ def end_nodes(work: Ints) -> Ints:
     return np.where(work >= 0, 2 * work + 1, NONE)
 
 
-@dataclass(frozen=True)
 class DeviceStreams:
     """The work of a window. Columns are indexed by work number, which is a position in `rows`."""
 
-    window: StepWindow
-
-    @cached_property
-    def rows(self) -> Ints:
-        """The event of each piece of work, sorted by stream and then by start."""
-        return self.window.events.of_kind(*DEVICE_WORK, Kind.HOST_COLLECTIVE)
-
-    @cached_property
-    def number(self) -> Ints:
-        """The work number of each event, or NONE."""
-        return renumbering(self.rows, len(self.window.events))
-
-    @cached_property
-    def start(self) -> Ints:
-        return self.window.events.start_ns[self.rows]
-
-    @cached_property
-    def end(self) -> Ints:
-        return self.window.events.spans(self.rows)[1]
-
-    @cached_property
-    def track(self) -> Ints:
-        return self.window.events.track[self.rows]
-
-    @cached_property
-    def on_host(self) -> Flags:
-        return self.is_kind(Kind.HOST_COLLECTIVE)
+    def __init__(self, window: StepWindow) -> None:
+        self.window = window
+        self.events = events = window.events
+        # The event of each piece of work, sorted by stream and then by start.
+        self.rows = events.of_kind(*DEVICE_WORK, Kind.HOST_COLLECTIVE)
+        self.number = arrays.renumbering(self.rows, len(events))  # Of each event, or NONE.
+        self.start, self.end = events.spans(self.rows)
+        self.track = events.track[self.rows]
+        self.on_host = self.is_kind(Kind.HOST_COLLECTIVE)
+        # The work of each stream, in order.
+        self.by_stream = [np.arange(run.start, run.stop) for run in arrays.equal_runs(self.track)]
+        self.device_streams = [stream for stream in self.by_stream if not self.on_host[stream[0]]]
 
     def is_kind(self, kind: Kind) -> Flags:
-        return np.asarray(self.window.events.kind[self.rows] == kind)
+        return np.asarray(self.events.kind[self.rows] == kind)
 
     def is_on(self, device: str) -> Flags:
         return self.window.tables.tracks.device.take(self.track).is_in(device)
-
-    @cached_property
-    def by_stream(self) -> list[Ints]:
-        """The work of each stream, in order."""
-        return [np.arange(stream.start, stream.stop) for stream in equal_runs(self.track)]
-
-    @cached_property
-    def device_streams(self) -> list[Ints]:
-        return [stream for stream in self.by_stream if not self.on_host[stream[0]]]
 
     @cached_property
     def previous(self) -> Ints:
@@ -104,7 +70,7 @@ class DeviceStreams:
     @cached_property
     def blocks_host(self) -> Flags:
         """True for the copies whose call does not return until they have run."""
-        events = self.window.events
+        events = self.events
         launch = events.launch[self.rows]
         begun, ended = events.spans(launch)
         # The driver stages a small upload and returns, whatever the stream is doing.
@@ -117,14 +83,14 @@ class DeviceStreams:
     def issued(self) -> Ints:
         """When the host enqueued each piece of work, or MISSING if that was before the window."""
         window = self.window
-        launch = window.events.launch[self.rows]
-        begun, ended = window.events.spans(launch)
+        launch = self.events.launch[self.rows]
+        begun, ended = self.events.spans(launch)
         issued = np.maximum(np.minimum(ended, self.start), begun)
         issued = np.where(self.blocks_host & (self._previous_end > begun), begun, issued)
         issued[launch < 0] = MISSING
         if len(on_host := np.flatnonzero(self.on_host)):
             # Nothing links gloo's spans to their ops, so each takes the latest op before it.
-            times = np.sort(window.events.start_ns[window.find(Tag.C10D_OP, Kind.OP)])
+            times = np.sort(self.events.start_ns[window.find(Tag.C10D_OP, Kind.OP)])
             latest = np.searchsorted(times, self.start[on_host], side="right") - 1
             issued[on_host] = np.where(latest >= 0, take_or(times, latest), self.start[on_host])
         for stream in self.by_stream:
@@ -153,11 +119,11 @@ class DeviceStreams:
         window = self.window
         if window.start > window.capture.steps.host_start_ns.min():
             return window.start
-        busy = window.events.time_of(self.rows[~self.on_host])
+        busy = self.events.time_of(self.rows[~self.on_host])
         first = np.array([stream[0] for stream in self.by_stream], np.int64)
-        launch = window.events.launch[self.rows[first]]
-        begun, ended = window.events.spans(launch)
-        size = take_or(window.tables.args.bytes, window.events.args[self.rows[first]])
+        launch = self.events.launch[self.rows[first]]
+        begun, ended = self.events.spans(launch)
+        size = take_or(window.tables.args.bytes, self.events.args[self.rows[first]])
         # Staging a large copy takes the host a while.
         ready = np.where(self.blocks_host[first] & (size < MIN_LARGE_COPY_BYTES), begun, ended)
         limit = np.maximum(_MIN_BLIND_START_NS, 10 * busy.length_within(ready, self.end[first]))
@@ -229,8 +195,8 @@ class DeviceStreams:
     @cached_property
     def are_waits_stated(self) -> bool:
         """Whether the trace itself records which work waits for which."""
-        whole = self.window.capture
-        return bool(among(whole.events.kind[whole.waits.waiter], *DEVICE_WORK).any())
+        capture = self.window.capture
+        return bool(among(capture.events.kind[capture.waits.waiter], *DEVICE_WORK).any())
 
     def _behind_unnamed_wait(self) -> Ints:
         """The work that had to wait for another stream, where the trace does not say for what."""
@@ -238,7 +204,7 @@ class DeviceStreams:
             return np.empty(0, np.int64)
         # PyTorch makes every collective wait for the stream that it was called on.
         waits = self.is_kind(Kind.COLLECTIVE)
-        calls = self.window.events.start_ns[self.window.find(Tag.STREAM_WAIT, Kind.RUNTIME)]
+        calls = self.events.start_ns[self.window.find(Tag.STREAM_WAIT, Kind.RUNTIME)]
         after = np.searchsorted(self.issued[self.issue_order], calls)
         waits[self.issue_order[after[after < len(waits)]]] = True
         return np.flatnonzero(waits & ~self.on_host & (self.issued != MISSING))
@@ -258,7 +224,7 @@ class DeviceStreams:
         end = self.end[stream]
         # Only nearby work is searched, or every stream would cost as much as all work.
         near = Intervals.union_of(*np.searchsorted(starts, [end, end + MAX_LATENCY_NS + 1]))
-        delayed = delayed[concat_ranges(near.starts, near.ends - near.starts)]
+        delayed = delayed[arrays.concat_ranges(near.starts, near.ends - near.starts)]
         start = self.start[delayed]
         issued = self.issued[delayed]
         awaited = self.last_finished(stream, np.where(issued == MISSING, start, issued), start)

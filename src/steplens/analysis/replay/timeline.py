@@ -1,32 +1,21 @@
 """One rank's part of the dependency graph, and a summary of what the rank computed."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
-from steplens.analysis.activity import Activity, device_activity
+from steplens.analysis.breakdown import Activity, device_activity
 from steplens.analysis.replay.graph import EdgeKind, Edges
-from steplens.analysis.replay.host import HostThreads
 from steplens.analysis.replay.streams import DeviceStreams, end_nodes
-from steplens.analysis.replay.waits import HostWaits, find_waits
+from steplens.analysis.replay.waits import HostThreads, HostWaits, find_waits
 from steplens.analysis.replay.window import StepWindow
-from steplens.core.arrays import (
-    MISSING,
-    NONE,
-    Ints,
-    equal_runs,
-    group_argmax,
-    group_ids,
-    group_sums,
-    sorted_unique,
-    take_or,
-)
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, NONE, Ints, take_or
 from steplens.core.intervals import Intervals, window_index
 from steplens.core.units import MS, US
-from steplens.store.schema import Events, Kind, Steps
+from steplens.store.schema import Kind
 
 _MIN_PAUSE_NS = 2 * MS
 # What a blocking call costs when there is nothing to wait for.
@@ -47,7 +36,7 @@ class ComputeWork:
         self.step = np.searchsorted(window.step_numbers, events.step[rows])  # Counted from 0.
         self.duration = events.duration_ns[rows]
         self.per_step_ns = float(self.duration.sum()) / self.steps
-        self.ns_by_step = group_sums(self.step, self.duration, self.steps)
+        self.ns_by_step = arrays.group_sums(self.step, self.duration, self.steps)
         op = rows if window.on_cpu else events.parent[rows]
         columns = (
             events.name.take(rows),
@@ -55,7 +44,7 @@ class ComputeWork:
             window.tables.args.shapes.take(take_or(events.args, op)),
         )
         # For each row, its position in `signatures`.
-        self.group, firsts = group_ids(*(column.codes for column in columns))
+        self.group, firsts = arrays.group_ids(*(column.codes for column in columns))
         self.signatures = list(zip(*(each.take(firsts).tolist() for each in columns), strict=True))
 
     @cached_property
@@ -73,12 +62,11 @@ class ComputeWork:
         """Each signature's mean duration, over the calls that shared the GPU with no collective."""
         communicating = self.events.time_of(self.events.of_kind(Kind.COLLECTIVE))
         alone = ~communicating.overlaps(*self.events.spans(self.rows))
-        totals = group_sums(self.group[alone], self.duration[alone], len(self.signatures))
+        totals = arrays.group_sums(self.group[alone], self.duration[alone], len(self.signatures))
         counts = np.bincount(self.group[alone], minlength=len(self.signatures))
         return {self.signatures[at]: totals[at] / counts[at] for at in np.flatnonzero(counts)}
 
 
-@dataclass(frozen=True, eq=False)
 class RankTimeline:
     """The nodes and edges of one rank's window, on that rank's own clock.
 
@@ -86,25 +74,14 @@ class RankTimeline:
     instants of `host_times`, then the start and end of each step.
     """
 
-    rank: int
-    capture: int
-    window: StepWindow
-
-    @property
-    def events(self) -> Events:
-        return self.window.events
-
-    @property
-    def steps(self) -> Steps:
-        return self.window.tables.steps
-
-    @cached_property
-    def host(self) -> HostThreads:
-        return HostThreads(self.window)
-
-    @cached_property
-    def streams(self) -> DeviceStreams:
-        return DeviceStreams(self.window)
+    def __init__(self, rank: int, capture: int, window: StepWindow) -> None:
+        self.rank = rank
+        self.capture = capture
+        self.window = window
+        self.events = window.events
+        self.steps = window.tables.steps
+        self.host = HostThreads(window)
+        self.streams = DeviceStreams(window)
 
     @cached_property
     def waits(self) -> HostWaits:
@@ -162,7 +139,7 @@ class RankTimeline:
         issued = self.streams.issued[self.streams.issued != MISSING]
         times = np.concatenate([issued, steps.start_ns, steps.host_start_ns, steps.host_end_ns])
         times = self._outside_waits(times)
-        return sorted_unique(np.concatenate([times, self.waits.start, self.waits.end]))
+        return arrays.sorted_unique(np.concatenate([times, self.waits.start, self.waits.end]))
 
     def _outside_waits(self, times: Ints) -> Ints:
         """Moves each time that lies inside a wait to its start, since a wait is a single edge."""
@@ -201,7 +178,7 @@ class RankTimeline:
         waits = self.waits
         nodes = 2 * len(self.streams.rows) + np.arange(len(self.host_times))
         ended = self.streams.end[waits.awaited]
-        last = group_argmax(waits.wait, ended, len(waits.start))
+        last = arrays.group_argmax(waits.wait, ended, len(waits.start))
         length = waits.end - waits.start
         tail = waits.end - ended[last]
         at = np.searchsorted(self.host_times, waits.start)
@@ -227,7 +204,7 @@ class RankTimeline:
             Edges.of(EdgeKind.ORDER, self.host_nodes(steps.host_end_ns), self.step_starts + 1),
         ]
         launched = take_or(self.events.start_ns, self.events.origin_of(streams.rows), MISSING)
-        for device in equal_runs(steps.device.codes):
+        for device in arrays.equal_runs(steps.device.codes):
             starts = self.step_starts[device]
             edges.append(Edges.of(EdgeKind.FINISH, starts[:-1] + 1, starts[1:]))
             work = np.flatnonzero(streams.is_on(steps.device[device.start] or ""))
@@ -238,8 +215,8 @@ class RankTimeline:
             node = np.where(launched[work] < begun[0], starts[0], take_or(starts + 1, step))
             node[streams.end[work] > take_or(self.measured, node, 0)] = NONE
             # The last work of each stream in each step stands for all before it.
-            group, first = group_ids(node, streams.track[work])
-            last = group_argmax(group, streams.end[work], len(first))
+            group, first = arrays.group_ids(node, streams.track[work])
+            last = arrays.group_argmax(group, streams.end[work], len(first))
             edges.append(Edges.of(EdgeKind.FINISH, end_nodes(work[last]), node[last]))
         return edges
 

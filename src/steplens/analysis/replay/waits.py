@@ -7,18 +7,24 @@ faster. Each detector below proposes intervals, and `find_waits` keeps those tha
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from steplens.analysis.replay.host import HostPeriods, HostThreads
 from steplens.analysis.replay.streams import MAX_LATENCY_NS, DeviceStreams
-from steplens.core.arrays import MISSING, NONE, Ints, equal_runs, group_argmax, renumbering, take_or
-from steplens.core.intervals import window_index
+from steplens.analysis.replay.window import StepWindow
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, NONE, Flags, Ints, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals, window_index
 from steplens.core.units import US
-from steplens.store.schema import Kind, among
+from steplens.store.nesting import innermost_at
+from steplens.store.schema import FRAMES, HOST_SPANS, RUNTIME_CALLS, Kind, Phase, among
 from steplens.taxonomy.tags import BLOCKING, Tag
 
+# Two threads take turns if no more than this share of one's busy time overlaps the other's.
+_MAX_OVERLAP_SHARE = 0.1
+_MIN_QUIET_NS = 50 * US
 # CUDA queues about a thousand launches before the next one blocks.
 _MIN_FULL_QUEUE_DEPTH = 500
 _MIN_SHARE_OF_PEAK_DEPTH = 0.95
@@ -28,6 +34,139 @@ _MAX_CLOCK_ERROR_NS = 2 * US
 # An allocator also queries several events in a row, but is done at once.
 _MIN_POLLING_NS = 100 * US
 _MAX_QUERIES_PER_ROUND = 4
+
+
+class HostPeriods(NamedTuple):
+    """Periods of host time. Unlike `Intervals`, those that touch are not merged."""
+
+    starts: Ints
+    ends: Ints
+
+    def take(self, rows: Flags | Ints) -> "HostPeriods":
+        return HostPeriods(self.starts[rows], self.ends[rows])
+
+
+class HostThreads:
+    """The host's side of a window, as one sequence of work.
+
+    The training loop's thread and autograd's take turns, so they are merged. A thread that runs
+    beside them, such as a prefetcher, is taken to keep pace and to hold nothing up.
+    """
+
+    def __init__(self, window: StepWindow) -> None:
+        self.window = window
+        self.events = window.events
+
+    @cached_property
+    def spans(self) -> Ints:
+        """The spans of the main thread and of the threads that take turns with it.
+
+        The main thread is the one with the step markers, or else with the most launches.
+        """
+        window = self.window
+        events = self.events
+        rows = events.of_kind(*(kind for kind in HOST_SPANS if kind != Kind.HOST_COLLECTIVE))
+        threads = [rows[thread] for thread in arrays.equal_runs(events.track[rows])]
+        # TensorFlow names a launch after its kernel, so only the kernel's link identifies it.
+        launches = window.mask(events.launch[events.launch >= 0]) | (events.kind == Kind.LAUNCH)
+
+        def importance(thread: Ints) -> tuple[bool, int, int]:
+            return Kind.STEP in events.kind[thread], int(launches[thread].sum()), len(thread)
+
+        chosen: list[Ints] = []
+        busy = NO_INTERVALS
+        main_has_ops = False
+        for thread in sorted(threads, key=importance, reverse=True):
+            kind = events.kind[thread]
+            # A thread that polls is waiting, so another may take its turn meanwhile.
+            is_busy = among(kind, Kind.OP, *RUNTIME_CALLS) & ~events.has_tag(thread, Tag.QUERY)
+            own = events.time_of(thread[is_busy])
+            overlap = busy.length_within(own.starts, own.ends).sum()
+            drives = launches[thread].any() or (events.phase[thread] == Phase.BACKWARD).all()
+            takes_turns = drives and overlap <= _MAX_OVERLAP_SHARE * own.length
+            if not chosen:
+                main_has_ops = Kind.OP in kind
+            # A runtime such as XLA's computes on a pool of threads, which the loop waits for.
+            is_pool = window.on_cpu and not main_has_ops and Kind.OP in kind
+            # An op on the main thread may call `backward`, and then overlaps all of autograd's.
+            is_autograd = events.has_tag(thread[:100], Tag.AUTOGRAD_ENGINE).any()
+            if not chosen or takes_turns or is_pool or (is_autograd and len(chosen) == 1):
+                chosen.append(thread)
+                busy |= own
+        return np.sort(np.concatenate([rows[:0], *chosen]))
+
+    @cached_property
+    def calls(self) -> Ints:
+        """The outermost runtime calls, in order of time."""
+        rows = self.spans[among(self.events.kind[self.spans], *RUNTIME_CALLS)]
+        parent = self.events.parent[rows]
+        rows = rows[(parent < 0) | ~among(self.events.kind[parent], *RUNTIME_CALLS)]
+        return self.window.sort_by_start(rows[self.events.start_ns[rows] >= self.window.start])
+
+    @cached_property
+    def boundaries(self) -> Ints:
+        """The sorted times at which a span or a step starts or ends."""
+        steps = self.window.tables.steps
+        times = [*self.events.spans(self.spans), steps.host_start_ns, steps.host_end_ns]
+        inside = np.concatenate(times).clip(self.window.start, self.window.host_end)
+        return arrays.sorted_unique(inside)
+
+    def spans_at(self, times: Ints) -> Ints:
+        """The innermost span at each time, or NONE. Across threads, the latest to start wins."""
+        found = np.full(len(times), NONE)
+        for thread in arrays.equal_runs(self.events.track[self.spans]):
+            span = innermost_at(self.events, self.spans[thread], times)
+            newer = (found < 0) | (self.events.start_ns[span] >= self.events.start_ns[found])
+            found = np.where((span >= 0) & newer, span, found)
+        return found
+
+    @cached_property
+    def quiet(self) -> HostPeriods:
+        """The gaps between boundaries that lie in no loader and in no op that does work."""
+        gaps = HostPeriods(self.boundaries[:-1], self.boundaries[1:])
+        is_long = gaps.ends - gaps.starts >= _MIN_QUIET_NS
+        gaps = gaps.take(is_long | (gaps.ends == self.window.host_end))
+        spans = self.spans_at(gaps.starts)
+        kind = take_or(self.events.kind, spans, Kind.STEP)
+        is_quiet = among(kind, Kind.STEP, Kind.ANNOTATION, Kind.SPAN)
+        is_quiet |= (kind == Kind.OP) & self.events.has_tag(spans, Tag.WRAPPER_OP)
+        return gaps.take(is_quiet & ~self.loading.contains(gaps.starts))
+
+    @cached_property
+    def working_ops(self) -> Ints:
+        """The ops, without those that only wait or only wrap other ops."""
+        ops: Ints = self.spans[self.events.kind[self.spans] == Kind.OP]
+        return ops.compress(~self.events.has_tag(ops, Tag.WRAPPER_OP))
+
+    @cached_property
+    def is_traced(self) -> bool:
+        """Whether the profiler recorded any op or runtime call."""
+        return bool(among(self.events.kind[self.spans], Kind.OP, *RUNTIME_CALLS).any())
+
+    def spans_after(self, time: Intervals) -> Ints:
+        """The first span to start after each interval, for the longest interval first."""
+        spans = self.window.sort_by_start(self.spans)
+        ends = time.ends[np.argsort(time.starts - time.ends)]
+        at = np.searchsorted(self.events.start_ns[spans], ends)
+        return np.asarray(spans[at[at < len(spans)]])
+
+    @cached_property
+    def loaders(self) -> Ints:
+        """The outermost spans that fetch input, without annotations that copy it to the device."""
+        rows = self.spans[among(self.events.kind[self.spans], Kind.LOADER, Kind.ANNOTATION)]
+        rows = rows[self.events.phase[rows] == Phase.INPUT]
+        launching = self.window.enclosing(self.events.launch[self.events.launch >= 0], rows)
+        moves_data = np.isin(rows, launching) & (self.events.kind[rows] != Kind.LOADER)
+        return self.window.outermost(rows[~moves_data])
+
+    @cached_property
+    def loading(self) -> Intervals:
+        return self.events.time_of(self.loaders)
+
+    @cached_property
+    def garbage_collections(self) -> Ints:
+        """Garbage collections on any thread, since they stop the whole interpreter."""
+        return self.window.find(Tag.GARBAGE_COLLECTION, *FRAMES, Kind.ANNOTATION, Kind.SPAN)
 
 
 class WaitKind(IntEnum):
@@ -85,7 +224,7 @@ def find_waits(host: HostThreads, streams: DeviceStreams) -> HostWaits:
     kept = kept[end[kept] > start[kept]]
     kept = kept[np.argsort(start[kept], kind="stable")]
     kept = kept[start[kept] >= np.append(MISSING, np.maximum.accumulate(end[kept]))[:-1]]
-    wait = renumbering(kept, len(start))[wait]
+    wait = arrays.renumbering(kept, len(start))[wait]
     paired = wait >= 0
     return HostWaits(start[kept], end[kept], call[kept], kind[kept], wait[paired], awaited[paired])
 
@@ -123,7 +262,7 @@ def _syncs(host: HostThreads, streams: DeviceStreams) -> Iterator[_Candidates]:
 
 
 def _blocking_copies(host: HostThreads, streams: DeviceStreams) -> _Candidates:
-    events = host.window.events
+    events = host.events
     copies = np.flatnonzero(streams.blocks_host)
     copies = copies[np.isin(events.launch[streams.rows[copies]], host.calls)]
     calls = events.launch[streams.rows[copies]]
@@ -134,7 +273,7 @@ def _blocking_copies(host: HostThreads, streams: DeviceStreams) -> _Candidates:
 
 def _polls(host: HostThreads, streams: DeviceStreams) -> Iterator[_Candidates]:
     """The main thread's own polling, and its silence until another thread's polling is over."""
-    events = host.window.events
+    events = host.events
     queries = host.window.find(Tag.QUERY, Kind.RUNTIME)
     queries = queries[events.start_ns[queries] >= host.window.start]
     is_own = np.isin(queries, host.spans)
@@ -146,7 +285,7 @@ def _polls(host: HostThreads, streams: DeviceStreams) -> Iterator[_Candidates]:
 
     queries = queries[~is_own]
     quiet = host.quiet
-    for thread in equal_runs(events.track[queries]) if len(quiet.starts) else ():
+    for thread in arrays.equal_runs(events.track[queries]) if len(quiet.starts) else ():
         loops = _polling_loops(host, streams, queries[thread], quiet.ends)
         at = window_index(*quiet, events.start_ns[loops.call])
         time = quiet.take(at)
@@ -161,7 +300,7 @@ def _polling_loops(
 ) -> _Candidates:
     """The runs of queries between the times in `breaks` that stop as soon as some work ends."""
     queries = host.window.sort_by_start(queries)
-    begun, ended = host.window.events.spans(queries)
+    begun, ended = host.events.spans(queries)
     run = np.searchsorted(breaks, begun, side="right")
     _, first, counts = np.unique(run, return_index=True, return_counts=True)
     last = first + counts - 1
@@ -177,10 +316,10 @@ def _polling_loops(
 
 def _full_queue(host: HostThreads, streams: DeviceStreams) -> _Candidates:
     """The launches that were slow while the queue was at its deepest, or are marked as blocked."""
-    events = host.window.events
+    events = host.events
     launch = events.launch[streams.rows]
     # All the kernels of a graph take one slot in the queue, until the last of them ends.
-    last = group_argmax(launch[launch >= 0], streams.end[launch >= 0], len(events))
+    last = arrays.group_argmax(launch[launch >= 0], streams.end[launch >= 0], len(events))
     done = take_or(streams.end[launch >= 0], last, MISSING)
     calls = host.calls[done[host.calls] != MISSING]
     start, end = events.spans(calls)

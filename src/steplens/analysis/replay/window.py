@@ -1,8 +1,6 @@
 """A few consecutive steps of one capture, as tables of their own."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,63 +15,45 @@ from steplens.taxonomy.tags import Tag
 _MAX_QUEUED_EVENTS = 50_000
 
 
-@dataclass(frozen=True)
 class StepWindow:
     """The events of some steps. Methods take and return rows of the window's own `events`."""
 
-    tables: Tables  # Its events, steps, collectives and waits are cut; other tables are whole.
-    capture: Tables  # The capture that the window was cut from.
-    ids: Ints  # The row of each event in `capture`.
-    start: int  # When the first step starts on the host.
-    host_end: int  # When the last step ends on the host. The device may still be working.
-
-    @classmethod
-    def of(cls, whole: Tables, steps: Steps) -> Self:
+    def __init__(self, capture: Tables, steps: Steps) -> None:
         """Cuts out the events that overlap `steps`, with their parents and launches."""
-        start = int(steps.host_start_ns.min())
-        host_end = int(steps.host_end_ns.max())
-        overlapping = _overlapping_rows(whole, start, host_end, int(steps.end_ns.max()))
-        ids = _with_ancestors(whole.events, overlapping)
+        self.capture = capture  # The capture that the window was cut from.
+        self.on_cpu = capture.devices.device[0] == HOST
+        self.step_numbers = np.unique(steps.step)
+        self.start = int(steps.host_start_ns.min())  # When the first step starts on the host.
+        # When the last step ends on the host. The device may still be working.
+        self.host_end = int(steps.host_end_ns.max())
+        self.host_time = Intervals.between(self.start, self.host_end)
+        overlapping = _overlapping_rows(capture, self.start, self.host_end, int(steps.end_ns.max()))
+        # The row of each event in `capture`.
+        self.ids = ids = _with_ancestors(capture.events, overlapping)
 
         def renumber(rows: Ints) -> Ints:
             at = np.searchsorted(ids, rows)
             at[at == len(ids)] = NONE
             return np.where((rows >= 0) & (take_or(ids, at) == rows), at, NONE)
 
-        events = whole.events.take(ids)
-        collectives = replace(whole.collectives, event=renumber(whole.collectives.event))
-        waits = type(whole.waits)(*map(renumber, whole.waits.columns().values()))
-        events = replace(
+        events = capture.events.take(ids)
+        collectives = replace(capture.collectives, event=renumber(capture.collectives.event))
+        waits = type(capture.waits)(*map(renumber, capture.waits.columns().values()))
+        self.events = replace(
             events,
             name=events.name.pruned(),  # Or every search would visit all the capture's names.
             parent=renumber(events.parent),
             frame=renumber(events.frame),
             launch=renumber(events.launch),
         )
-        tables = replace(
-            whole,
-            events=events,
+        # Its events, steps, collectives and waits are cut; other tables are whole.
+        self.tables = replace(
+            capture,
+            events=self.events,
             steps=steps,
             collectives=collectives.filter(collectives.event >= 0),
             waits=waits.filter((waits.waiter >= 0) & (waits.awaited >= 0)),
         )
-        return cls(tables, whole, ids, start, host_end)
-
-    @property
-    def events(self) -> Events:
-        return self.tables.events
-
-    @cached_property
-    def on_cpu(self) -> bool:
-        return self.tables.devices.device[0] == HOST
-
-    @cached_property
-    def step_numbers(self) -> Ints:
-        return np.unique(self.tables.steps.step)
-
-    @property
-    def host_time(self) -> Intervals:
-        return Intervals.between(self.start, self.host_end)
 
     def find(self, tag: Tag, *kinds: Kind) -> Ints:
         """The events of these kinds that have the tag, and do not end before the window starts."""

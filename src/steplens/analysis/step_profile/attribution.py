@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,35 +16,14 @@ from steplens.analysis.spans import call_stack
 from steplens.analysis.step_profile import model
 from steplens.analysis.step_profile.model import Site, SiteCost, StepPart
 from steplens.analysis.step_profile.samples import CaptureSteps, StepSamples, mean_variance_ratio
-from steplens.analysis.step_profile.sites import EventSites
-from steplens.analysis.step_profile.slices import StepSlices
-from steplens.core.arrays import (
-    NONE,
-    Flags,
-    Floats,
-    Ints,
-    equal_runs,
-    group_argmax,
-    group_ids,
-    group_sums,
-    index_of,
-    renumbering,
-    take_or,
-)
+from steplens.analysis.step_profile.sites import EventSites, StepSlices
+from steplens.core import arrays
+from steplens.core.arrays import NONE, Flags, Floats, Ints, take_or
 from steplens.core.notes import Notes
+from steplens.store import schema
 from steplens.store.dataset import Part
 from steplens.store.nesting import enclosing
-from steplens.store.schema import (
-    DEVICE_WORK,
-    FRAMES,
-    HOST,
-    HOST_SPANS,
-    Events,
-    Kind,
-    Phase,
-    Steps,
-    among,
-)
+from steplens.store.schema import DEVICE_WORK, HOST, Events, Kind, Phase, Steps, among
 from steplens.taxonomy.stacks import source_line
 
 # How many trace records of a rank are examined, so that the cost does not grow with the run.
@@ -118,7 +97,7 @@ def attribute_steps(
         rows = own.start + np.flatnonzero(job.duration[own] > job.transfer[own])
         until = job.calls.end[rows] - job.transfer[rows]
         late_calls.append(_LateCalls(job.calls.event[rows], until, awaited[rows]))
-    weights = _SampleWeights(renumbering(taken, len(every)), 1 / samples.devices, usual)
+    weights = _SampleWeights(arrays.renumbering(taken, len(every)), 1 / samples.devices, usual)
     total = _SiteTotals()
     work = partial(_sum_capture, weights)
     for batch in in_batches(job.dataset, work, samples.captures, late_calls):
@@ -166,14 +145,14 @@ def _sum_capture(
     rows = _events_in_steps(events, capture.steps)
     sites = EventSites(tables, rows, on_host)
     devices = tables.tracks.device.take(events.track[rows])
-    for device in equal_runs(capture.steps.device.codes):
+    for device in arrays.equal_runs(capture.steps.device.codes):
         steps = capture.steps.take(np.arange(device.start, device.stop))
         sample = capture.sample[device]
         is_own = devices.is_in(steps.device[0] or "") & sites.is_work
         slices = StepSlices(events, rows[~sites.is_work], rows[is_own], steps, late.until, on_host)
         _SliceCharger(sites, slices, late).add_to(totals, weights, sample[slices.step])
         # Work that ends before its step starts was launched before the capture.
-        step = index_of(steps.step, events.step[rows])
+        step = arrays.index_of(steps.step, events.step[rows])
         step[sites.is_work & ~(is_own & (events.spans(rows)[1] > steps.start_ns[step]))] = NONE
         _add_work(totals, sites, take_or((weights.usual * weights.per_device)[sample], step, 0))
     return totals
@@ -184,7 +163,7 @@ def _events_in_steps(events: Events, steps: Steps) -> Ints:
     time = steps.device_time() | steps.host_time()
     kept = np.zeros(len(events) + 1, bool)
     tracks = np.arange(int(events.track[-1]) + 2, dtype=events.track.dtype)
-    is_wanted = among(events.kind, *HOST_SPANS, *DEVICE_WORK)
+    is_wanted = among(events.kind, *schema.HOST_SPANS, *DEVICE_WORK)
     for low, high in pairwise(np.searchsorted(events.track, tracks).tolist()):
         edges = low + np.searchsorted(events.start_ns[low:high], [time.starts, time.ends])
         for first, last in edges.T.tolist():
@@ -204,7 +183,7 @@ def _add_work(totals: _SiteTotals, sites: EventSites, weight: Floats) -> None:
     ids, distinct = sites.distinct
     duration = sites.events.duration_ns[sites.rows]
     nested = np.flatnonzero(~sites.is_work & (sites.parent >= 0))
-    in_children = group_sums(sites.parent[nested], duration[nested], len(ids))
+    in_children = arrays.group_sums(sites.parent[nested], duration[nested], len(ids))
     work = (duration - in_children).clip(0) * weight
     launches = weight * (sites.kind != Kind.STEP)
     calls = launches * sites.is_call
@@ -217,28 +196,22 @@ def _add_work(totals: _SiteTotals, sites: EventSites, weight: Floats) -> None:
     rows = np.flatnonzero(sites.is_work | (sites.op == np.arange(len(ids))))
     op_args = take_or(sites.events.args[sites.rows], sites.op[rows])
     texts = [text.take(op_args) for text in (args.shapes, args.dtypes, args.scalars)]
-    case, firsts = group_ids(ids[rows], *(text.codes for text in texts))
+    case, firsts = arrays.group_ids(ids[rows], *(text.codes for text in texts))
     time = np.bincount(case, work[rows], len(firsts))
     for at in np.argsort(-time)[: min(_MAX_SIGNATURES, np.count_nonzero(time))].tolist():
         if signature := model.input_signature(*(text[firsts[at]] for text in texts)):
             totals.signatures[distinct[ids[rows[firsts[at]]]]][signature] += time[at]
 
 
-@dataclass(frozen=True)
 class _SliceCharger:
     """Charges a slice to the device's work if there is any, and else to what the host was doing."""
 
-    sites: EventSites
-    slices: StepSlices
-    late: _LateCalls
-
-    @cached_property
-    def _waits_for_host(self) -> Flags:
-        return (self.slices.device_owner < 0) & ~self.slices.is_queued
-
-    @cached_property
-    def _owner(self) -> Ints:
-        return np.where(self._waits_for_host, self.slices.host_owner, self.slices.device_owner)
+    def __init__(self, sites: EventSites, slices: StepSlices, late: _LateCalls) -> None:
+        self.sites = sites
+        self.slices = slices
+        self.late = late
+        self._waits_for_host = (slices.device_owner < 0) & ~slices.is_queued
+        self._owner = np.where(self._waits_for_host, slices.host_owner, slices.device_owner)
 
     def add_to(self, totals: _SiteTotals, weights: _SampleWeights, sample: Ints) -> None:
         """Adds the time of all slices. `sample` says which sample each slice is in."""
@@ -271,12 +244,12 @@ class _SliceCharger:
         is_queued = is_queued[rows]
         event_site, distinct = self.sites.distinct
         owner_site = take_or(event_site, self.sites.position(owner))
-        call = index_of(self.late.event, owner)
+        call = arrays.index_of(self.late.event, owner)
         is_waiting = start < take_or(self.late.until, call, 0)
         late_rank = np.where(is_waiting, take_or(self.late.rank, call), NONE)
         sync_name = self.sites.call_names(sync[rows])
         phase = self._phases(start, owner < 0, is_queued)
-        ids, firsts = group_ids(owner_site, late_rank, sync_name.codes, phase, is_queued)
+        ids, firsts = arrays.group_ids(owner_site, late_rank, sync_name.codes, phase, is_queued)
         found = []
         for at in firsts.tolist():
             if owner_site[at] >= 0:
@@ -308,12 +281,12 @@ class _SliceCharger:
         tables = self.sites.tables
         events = tables.events
         slices = self.slices
-        is_frame = among(events.kind, *FRAMES)
+        is_frame = among(events.kind, *schema.FRAMES)
         if not (is_frame.any() or len(tables.args.stack.values)):
             return
-        totals = group_sums(wall.site, slices.length, len(wall.sites))
+        totals = arrays.group_sums(wall.site, slices.length, len(wall.sites))
         chosen = np.argsort(-totals)[:_MAX_SOURCES]
-        longest = group_argmax(wall.site, slices.length, len(wall.sites))[chosen]
+        longest = arrays.group_argmax(wall.site, slices.length, len(wall.sites))[chosen]
         sync = slices.drained_by[longest]
         owner = self._owner[longest]
         is_outside = among(take_or(events.kind, owner, Kind.STEP), Kind.STEP, Kind.ANNOTATION)

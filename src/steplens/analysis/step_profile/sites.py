@@ -1,43 +1,160 @@
-"""Finds the `Site` of each event: its part of the step, phase, module, caller, op and kernel."""
+"""Cuts the steps of one device into slices, and finds the one event that each is spent on.
 
+An event has a `Site`: its part of the step, phase, module, caller, op and kernel.
+"""
+
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
 from steplens.analysis.spans import node_paths
 from steplens.analysis.step_profile.model import Site, StepPart
-from steplens.core.arrays import (
-    NONE,
-    Flags,
-    Ints,
-    group_ids,
-    group_ordinals,
-    index_of,
-    renumbering,
-    take_or,
-)
+from steplens.core import arrays
+from steplens.core.arrays import NONE, Flags, Ints, take_or
+from steplens.core.intervals import NO_INTERVALS, Intervals, window_index, window_values
 from steplens.core.trees import nearest_ancestor, outermost_ancestor
+from steplens.store import schema
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
-from steplens.store.schema import (
-    BACKWARD_LINK,
-    DEVICE_WORK,
-    NAMED_SPANS,
-    RUNTIME_CALLS,
-    Kind,
-    Phase,
-    among,
-)
-from steplens.taxonomy.stable_names import (
-    is_generated,
-    module_type,
-    split_scope,
-    stable_kernel,
-    stable_name,
-)
-from steplens.taxonomy.tags import Tag
+from steplens.store.nesting import climb_to
+from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, Steps, among
+from steplens.taxonomy import stable_names
+from steplens.taxonomy.tags import BLOCKING, Tag
 
+_MAX_RANKED_STREAMS = 8
 _PARTS = list(StepPart)
+
+
+class StepSlices:
+    """The pieces of time within which nothing starts or ends, in order.
+
+    `spans` are the sorted host spans, `work` is the device's kernels, collectives and copies, and
+    `cuts` are further times to cut at. Columns have a value per slice. An owner is an event.
+    """
+
+    def __init__(
+        self, events: Events, spans: Ints, work: Ints, steps: Steps, cuts: Ints, on_host: bool
+    ) -> None:
+        self.events = events
+        self.spans = spans
+        self.work = work
+        self.steps = steps
+        self.on_host = on_host
+        times = [*events.spans(np.append(spans, work)), steps.start_ns, steps.end_ns, cuts]
+        cuts = arrays.sorted_unique(np.concatenate(times))
+        step = window_values(cuts, steps.start_ns, steps.end_ns, np.arange(len(steps)), NONE)
+        inside = np.flatnonzero(step >= 0)
+        self.start = cuts[inside]
+        self.length = cuts[inside + 1] - self.start
+        self.step = step[inside]
+        self._idle = steps.device_time() - events.time_of(work)
+
+    @cached_property
+    def device_owner(self) -> Ints:
+        """Compute hides communication, which hides copies. A busier stream hides the others."""
+        kind = self.events.kind[self.work]
+        kernels = self.work[kind == Kind.KERNEL]
+        streams = arrays.split_by(kernels, self.events.track[kernels])
+        streams.sort(key=lambda rows: -self.events.duration_ns[rows].sum())
+        layers = [
+            *streams[:_MAX_RANKED_STREAMS],
+            np.concatenate([kernels[:0], *streams[_MAX_RANKED_STREAMS:]]),
+            self.work[kind == Kind.COLLECTIVE],
+            self.work[among(kind, Kind.COPY, Kind.MEMSET)],
+        ]
+        return self._coalesce(map(self._earliest_running, filter(len, layers)))
+
+    @cached_property
+    def host_owner(self) -> Ints:
+        """An op that does work, or else a collective, or else a span that only wraps others."""
+        events = self.events
+        working, wrapping = np.full((2, len(self.start)), NONE)
+        for thread in self._threads():
+            # Only while the thread lives: DataParallel starts new threads for every pass.
+            start, end = events.spans(thread)
+            alive = slice(*np.searchsorted(self.start, [start[0], end.max()]))
+            times = self.start[alive]
+            until = np.append(start[1:], self.steps.end_ns[-1:].clip(start[-1]))
+            owner = climb_to(events, window_values(times, start, until, thread, NONE), times + 1)
+            kind = take_or(events.kind, owner, Kind.STEP)
+            works = among(kind, Kind.OP) & ~events.has_tag(owner, Tag.WRAPPER_OP)
+            works |= among(kind, Kind.LOADER, *schema.RUNTIME_CALLS)
+            np.copyto(working[alive], owner, where=(working[alive] < 0) & works)
+            np.copyto(wrapping[alive], owner, where=wrapping[alive] < 0)
+        collectives = self.spans[events.kind[self.spans] == Kind.HOST_COLLECTIVE]
+        owner = self._coalesce([working, self._earliest_running(collectives), wrapping])
+        return np.where(events.kind[owner] == Kind.STEP, NONE, owner)
+
+    @cached_property
+    def is_queued(self) -> Flags:
+        """True in an idle gap that began with the next work already launched."""
+        gaps = self._idle
+        covered = self._pending.length_within(gaps.starts, gaps.ends)
+        return self._within(gaps.take(covered == gaps.ends - gaps.starts))
+
+    @cached_property
+    def drained_by(self) -> Ints:
+        """In an idle gap, the blocking call that was under way when the gap began."""
+        calls = self._blocking_calls
+        call = take_or(calls, window_index(*self.events.spans(calls), self._idle.starts))
+        return window_values(self.start, self._idle.starts, self._idle.ends, call, NONE)
+
+    @cached_property
+    def is_host_paced(self) -> Flags:
+        """True under work that neither the host nor the end of the step waits for."""
+        start, end = self.events.spans(self._blocking_calls)
+        step_end = self.steps.end_ns
+        waits = Intervals.union_of(np.append(start, step_end - 1), np.append(end, step_end))
+        unawaited = self._pending.take(~waits.overlaps(self._pending.starts, self._pending.ends))
+        return self._within(unawaited if len(self.spans) else NO_INTERVALS)
+
+    @cached_property
+    def _pending(self) -> Intervals:
+        """The time in which some work has been launched and has not ended."""
+        start, end = self.events.spans(self.work)
+        launch = self.events.launch[self.work]
+        issued = np.where(launch >= 0, self.events.spans(launch)[1], start)
+        return Intervals.union_of(np.minimum(issued, start), end)
+
+    @cached_property
+    def _blocking_calls(self) -> Ints:
+        calls = self.spans[among(self.events.kind[self.spans], *schema.RUNTIME_CALLS)]
+        calls = self.events.with_tag(calls, *BLOCKING)
+        return calls[np.argsort(self.events.start_ns[calls], kind="stable")]
+
+    def _within(self, time: Intervals) -> Flags:
+        ones = np.ones(len(time.starts), np.int8)
+        return np.asarray(window_values(self.start, time.starts, time.ends, ones, 0), bool)
+
+    def _threads(self) -> list[Ints]:
+        """The spans by thread: autograd's, as the loop only waits for it; the loop's; helpers."""
+        events = self.events
+        rows = self.spans[events.kind[self.spans] != Kind.HOST_COLLECTIVE]
+        ranked = []
+        for thread in (rows[own] for own in arrays.equal_runs(events.track[rows])):
+            kind = events.kind[thread]
+            is_loop = Kind.STEP in kind
+            is_autograd = Kind.LAUNCH in kind and (events.phase[thread] == Phase.BACKWARD).all()
+            works = Kind.LAUNCH in kind or (self.on_host and Kind.OP in kind)
+            ranked.append(((is_autograd and not is_loop, is_loop, works), thread))
+        ranked.sort(key=lambda each: (each[0], len(each[1])), reverse=True)
+        return [thread for at, (roles, thread) in enumerate(ranked) if any(roles) or not at]
+
+    def _earliest_running(self, rows: Ints) -> Ints:
+        """For each slice, the first to start of these events that are running, or NONE."""
+        rows = rows[np.argsort(self.events.start_ns[rows], kind="stable")]
+        start, end = self.events.spans(rows)
+        end = np.maximum.accumulate(end)
+        np.maximum(start[1:], end[:-1], out=start[1:])
+        return window_values(self.start, start, end, rows, NONE)
+
+    def _coalesce(self, layers: Iterable[Ints]) -> Ints:
+        """For each slice, the owner in the first layer that has one."""
+        found = np.full(len(self.start), NONE)
+        for layer in layers:
+            np.copyto(found, layer, where=found < 0)
+        return found
 
 
 class EventSites:
@@ -55,9 +172,9 @@ class EventSites:
         self.kind = events.kind[rows]
         self.is_work = among(self.kind, *DEVICE_WORK)
         self._phase = events.phase[rows]
-        self._positions = renumbering(rows, len(events))
+        self._positions = arrays.renumbering(rows, len(events))
         self._names = events.name.take(rows).pruned()
-        self._stable_names = self._names.map_text(stable_name)
+        self._stable_names = self._names.map_text(stable_names.stable_name)
         parent = events.parent[rows]
         parent[self.is_work] = events.op_of(rows[self.is_work])
         self.parent = self.position(parent)
@@ -77,7 +194,7 @@ class EventSites:
     @cached_property
     def op(self) -> Ints:
         """The innermost named span. All that a loader does on the host belongs to the loader."""
-        named = self._nearest(among(self.kind, *NAMED_SPANS))
+        named = self._nearest(among(self.kind, *schema.NAMED_SPANS))
         return np.where(self._loader >= 0, self._loader, named)
 
     @cached_property
@@ -93,10 +210,10 @@ class EventSites:
     def _forward(self) -> Ints:
         """The forward op whose gradient an event helps to compute."""
         links = self.tables.links
-        is_backward = links.kind.is_in(BACKWARD_LINK)
+        is_backward = links.kind.is_in(schema.BACKWARD_LINK)
         source, target = (self.position(ends[is_backward]) for ends in (links.source, links.target))
         node = take_or(self._autograd_node, target)
-        return take_or(source[node >= 0], index_of(node[node >= 0], self._autograd_node))
+        return take_or(source[node >= 0], arrays.index_of(node[node >= 0], self._autograd_node))
 
     def _modules(self) -> Text:
         """The path of module types around each event. Backward takes that of its forward op."""
@@ -106,12 +223,13 @@ class EventSites:
             return Text(np.full(len(self.rows), NONE), [])
         spans = np.where(self.is_work, events.origin_of(self.rows), self.rows)
         spans = np.where(self._forward >= 0, self.rows[self._forward], spans)
-        position = renumbering(modules, len(events))
+        position = arrays.renumbering(modules, len(events))
         own, parent = (
             take_or(position, nearest_ancestor(events.parent, is_module, frames))
             for frames in (take_or(events.frame, spans), events.parent[modules])
         )
-        return node_paths(events.name.take(modules).map_text(module_type), parent, own, "/")
+        types = events.name.take(modules).map_text(stable_names.module_type)
+        return node_paths(types, parent, own, "/")
 
     def _parts(self) -> Ints:
         """Each event's `StepPart`, as a position in `_PARTS`."""
@@ -133,7 +251,8 @@ class EventSites:
         is_op = self.op == np.arange(len(self.rows))
         found = (is_op & (take_or(names, self.parent) != names)) | (self.op < 0)
         launched = np.flatnonzero(self.is_work & ~found)
-        found[launched] = group_ordinals(group_ids(self.op[launched], self.kind[launched])[0]) == 0
+        launcher, _ = arrays.group_ids(self.op[launched], self.kind[launched])
+        found[launched] = arrays.group_ordinals(launcher) == 0
         return np.asarray(found | (self.is_work & self.tables.has_stated_op(self.rows)))
 
     def call_names(self, calls: Ints) -> Text:
@@ -148,7 +267,7 @@ class EventSites:
         tables = self.tables
         names = self._stable_names
         own = np.arange(len(self.rows))
-        is_bare_call = among(self.kind, *RUNTIME_CALLS) & (self.op < 0)
+        is_bare_call = among(self.kind, *schema.RUNTIME_CALLS) & (self.op < 0)
         is_kernel = (self.op != own) & ~is_bare_call & (self.kind != Kind.STEP)
         has_stated = self.is_work & tables.has_stated_op(self.rows)
         stated = tables.args.op.take(np.where(has_stated, self.events.args[self.rows], NONE))
@@ -157,17 +276,18 @@ class EventSites:
             names.take(self._caller),
             names.take(take_or(self._caller, self._forward)),
             names.take(np.where(is_bare_call, own, self.op)),
-            stated.map_text(stable_name),
-            tables.collectives.operation.take(index_of(tables.collectives.event, self.rows)),
-            self._names.take(np.where(is_kernel, own, NONE)).map_text(stable_kernel),
+            stated.map_text(stable_names.stable_name),
+            tables.collectives.operation.take(arrays.index_of(tables.collectives.event, self.rows)),
+            self._names.take(np.where(is_kernel, own, NONE)).map_text(stable_names.stable_kernel),
         ]
         in_compiled = self._nearest(self.events.has_tag(self.rows, Tag.COMPILED_CODE)) >= 0
         part = self._parts()
-        ids, firsts = group_ids(part, self._phase, in_compiled, *(text.codes for text in texts))
+        codes = (text.codes for text in texts)
+        ids, firsts = arrays.group_ids(part, self._phase, in_compiled, *codes)
         sites = []
         for row in firsts.tolist():
             module, caller, forward, span, stated_op, collective, kernel = (t[row] for t in texts)
-            scope, op = split_scope(collective or stated_op or span)
+            scope, op = stable_names.split_scope(collective or stated_op or span)
             site = Site(
                 part=_PARTS[part[row]],
                 phase=self.phase_name(self._phase[row]),
@@ -176,7 +296,7 @@ class EventSites:
                 forward=forward,
                 op=op,
                 kernel=kernel,
-                compiled=bool(in_compiled[row]) or is_generated(kernel or op or ""),
+                compiled=bool(in_compiled[row]) or stable_names.is_generated(kernel or op or ""),
             )
             sites.append(site)
         return ids, sites

@@ -1,1 +1,298 @@
-"""What a timeline shows of a run, at a cost that follows the pixels and not the events."""
+"""What a timeline shows of a run, at a cost that follows the pixels and not the events.
+
+A track is split into lanes of slices that do not overlap, so that binary search finds those in
+view. One event's details, the hits of a search and the totals of a range are found on request.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from steplens.analysis.platforms import device_title
+from steplens.analysis.spans import call_stack
+from steplens.core import arrays
+from steplens.core.arrays import MISSING, Flags, Floats, Ints, take_or
+from steplens.core.intervals import Intervals
+from steplens.core.numbers import natural_key
+from steplens.core.trees import rows_by_depth
+from steplens.store import schema
+from steplens.store.capture import Tables
+from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, among
+from steplens.taxonomy.stable_names import stable_kernel
+
+# Slices that overlap deeper than this are drawn cut.
+_MAX_EXTRA_LANES = 8
+_MAX_COUNTERS = 32
+_MAX_ARROWS = 32
+
+
+@dataclass(frozen=True)
+class LaneBuckets:
+    """One slice for each stretch of pixels in which any starts, and one that enters the view."""
+
+    row: Ints
+    start: Ints
+    end: Ints
+    count: Ints
+    busy: Ints
+    """The time that the slices cover between `start` and `end`."""
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Slices that do not overlap, sorted by start. `row` is the event or step of each."""
+
+    row: Ints
+    start: Ints
+    end: Ints
+    covered: Ints
+    """The total length of the slices before each, and last of all of them."""
+
+    @classmethod
+    def of(cls, row: Ints, start: Ints, end: Ints) -> Self:
+        end = np.minimum(end, np.append(start[1:], end[-1:]))
+        return cls(row.astype(np.int32), start, end, np.append(0, np.cumsum(end - start)))
+
+    def between(self, edges: Ints) -> LaneBuckets:
+        """Reduces the slices to a bucket for each pair of neighbouring `edges`, which are times.
+
+        A slice that outlasts its bucket is the last to start in it, so no wide one is lost.
+        """
+        bounds = np.searchsorted(self.start, edges)
+        entering = int(bounds[0]) - 1
+        if entering >= 0 and self.end[entering] > edges[0]:
+            bounds = np.append(entering, bounds)
+        filled = np.flatnonzero(bounds[1:] > bounds[:-1])
+        first = bounds[filled]
+        last = bounds[filled + 1] - 1
+        # A wide slice keeps its own edges; the small ones before it get a bucket of their own.
+        is_split = (last > first) & (self.end[last] - self.start[last] > edges[1] - edges[0])
+        first = np.sort(np.append(first, last[is_split]))
+        last = np.sort(np.append(last, last[is_split] - 1))
+        busy = self.covered[last + 1] - self.covered[first]
+        count = last - first + 1
+        return LaneBuckets(self.row[last], self.start[first], self.end[last], count, busy)
+
+
+def build_lanes(events: Events, rows: Ints) -> list[Lane]:
+    """The lanes for some events of one track, in the table's order: one or more for each depth."""
+    low = int(rows[0])
+    size = int(rows[-1] - rows[0]) + 1
+    parent = events.parent[rows] - low
+    position = arrays.renumbering(rows - low, size)
+    parent = take_or(position, np.where(parent < size, parent, -1).clip(-1))
+    by_depth = [np.flatnonzero(parent < 0), *rows_by_depth(parent)]
+    return [lane for level in by_depth for lane in split_overlaps(events, rows[level])]
+
+
+def split_overlaps(events: Events, rows: Ints) -> list[Lane]:
+    """Spreads sorted events over as few lanes as keep them from overlapping."""
+    start, end = events.spans(rows)
+    lane = np.zeros(len(rows), np.int8)
+    rest = np.arange(len(rows))
+    for _ in range(_MAX_EXTRA_LANES):
+        overlaps = np.append(False, start[rest[1:]] < np.maximum.accumulate(end[rest])[:-1])
+        # Of a chain in which each overlaps only the one before, every other one can stay.
+        position = np.arange(len(rest))
+        is_odd = (position - np.maximum.accumulate(np.where(overlaps, 0, position))) % 2 == 1
+        reach = np.maximum.accumulate(np.where(is_odd, start[rest], end[rest]))
+        rest = rest[is_odd | np.append(False, start[rest[1:]] < reach[:-1])]
+        if not len(rest):
+            break
+        lane[rest] += 1
+    parts = arrays.split_by(np.arange(len(rows)), lane) if lane.any() else [slice(None)]
+    return [Lane.of(rows[part], start[part], end[part]) for part in parts]
+
+
+@dataclass(frozen=True)
+class Track:
+    """A row of the timeline, with either `lanes` of slices or samples of a counter."""
+
+    name: str
+    kind: str
+    """`steps`, `stream`, `marks`, `thread`, `python`, `memory` or `counter`."""
+    lanes: list[Lane] = field(default_factory=list)
+    time: Ints | None = None
+    value: Floats | None = None
+
+
+@dataclass(frozen=True)
+class TrackIndex:
+    tables: Tables
+
+    @cached_property
+    def tracks(self) -> list[Track]:
+        """All tracks, with the device's first, since that is what a step waits for."""
+        spans = list(self._spans())
+        on_device = [track for track in spans if track.kind in ("stream", "marks")]
+        on_host = [track for track in spans if track.kind in ("thread", "python")]
+        return [*self._steps(), *on_device, *self._counters(), *on_host]
+
+    @cached_property
+    def end_ns(self) -> int:
+        return int(self.tables.steps.end_ns.max(initial=0))
+
+    def place_of(self, event: int) -> tuple[int, int] | None:
+        """The numbers of the track and the lane that show an event, or None."""
+        for number, track in enumerate(self.tracks):
+            for depth, lane in enumerate(track.lanes if track.kind != "steps" else ()):
+                position = int(np.searchsorted(lane.row, np.int32(event)))
+                if position < len(lane.row) and lane.row[position] == event:
+                    return number, depth
+        return None
+
+    def _steps(self) -> list[Track]:
+        steps = self.tables.steps
+        lanes = [
+            Lane.of(np.arange(run.start, run.stop), steps.start_ns[run], steps.end_ns[run])
+            for run in arrays.equal_runs(steps.device.codes)
+        ]
+        return [Track("Steps", "steps", lanes)] if lanes else []
+
+    def _spans(self) -> Iterator[Track]:
+        events = self.tables.events
+        tracks = self.tables.tracks
+
+        def order(run: slice) -> tuple[object, ...]:
+            device = tracks.device[events.track[run.start]] or ""
+            return natural_key(device), Kind.STEP not in events.kind[run], run.start - run.stop
+
+        for run in sorted(arrays.equal_runs(events.track), key=order):
+            track = events.track[run.start]
+            kind = events.kind[run]
+            # The profiler's remarks about itself lie on made-up threads.
+            is_made_up = not (tracks.tid[track] or "").isdecimal()
+            if is_made_up and among(kind, Kind.PROFILER, Kind.INSTANT).all():
+                continue
+            device = tracks.device[track]
+            name = tracks.name[track]
+            name = (name or f"{'stream' if device else 'thread'} {tracks.tid[track]}").strip()
+            is_frame = among(kind, *schema.FRAMES)
+            is_work = among(kind, *DEVICE_WORK)
+            is_other = ~is_frame & ~is_work & (kind != Kind.ALLOCATION)
+            name = f"{device_title(self.tables, device)} · {name}" if device else name
+            layers = [
+                (name, "stream", is_work),
+                (f"{name} · marks", "marks", is_other) if device else (name, "thread", is_other),
+                (f"{name} · Python", "python", is_frame),
+            ]
+            for title, layer, flags in layers:
+                if len(rows := np.flatnonzero(flags) + run.start):
+                    yield Track(title, layer, build_lanes(events, rows))
+
+    def _counters(self) -> Iterator[Track]:
+        blocks = self.tables.allocations
+        counters = self.tables.counters
+        known = np.flatnonzero(blocks.allocated_bytes != MISSING)
+        for rows in arrays.split_by(known, blocks.device.codes[known]):
+            name = f"Memory · {device_title(self.tables, blocks.device[rows[0]])}"
+            levels = blocks.allocated_bytes[rows].astype(float)
+            yield _counter_track(name, "memory", blocks.time_ns[rows], levels)
+        known = np.flatnonzero(np.isfinite(counters.value))
+        series = arrays.group_ids(counters.track, counters.name.codes, counters.series.codes)[0]
+        for rows in arrays.split_by(known, series[known])[:_MAX_COUNTERS]:
+            name = f"{counters.name[rows[0]]} · {counters.series[rows[0]]}"
+            yield _counter_track(name, "counter", counters.time_ns[rows], counters.value[rows])
+
+
+def _counter_track(name: str, kind: str, time: Ints, value: Floats) -> Track:
+    order = np.argsort(time, kind="stable")
+    return Track(name, kind, time=time[order], value=value[order])
+
+
+def bucket_maxima(time: Ints, value: Floats, edges: Ints) -> Floats:
+    """For each bucket, the highest level that holds in it. NaN before the first sample."""
+    bounds = np.searchsorted(time, edges)
+    maxima = np.where(bounds[:-1] > 0, value[bounds[:-1] - 1], np.nan)
+    if len(filled := np.flatnonzero(bounds[1:] > bounds[:-1])):
+        highest = np.maximum.reduceat(value[: bounds[-1]], bounds[filled])
+        maxima[filled] = np.fmax(maxima[filled], highest)
+    return maxima
+
+
+@dataclass(frozen=True)
+class EventDetail:
+    """What the panel of a selected event shows."""
+
+    name: str | None
+    kind: str
+    start_ns: int
+    duration_ns: int
+    step: int | None
+    phase: str
+    op: str | None
+    args: str | None
+    stack: str | None
+    arrows: list[tuple[int, int]]
+    """Pairs of events: a launch and its work, or an op and its gradient."""
+
+
+@dataclass(frozen=True)
+class NameTotal:
+    name: str
+    kind: str
+    calls: int
+    total_ns: int
+
+
+def event_detail(tables: Tables, event: int) -> EventDetail:
+    events = tables.events
+    links = tables.links
+    row = np.array([event])
+    is_work = bool(among(events.kind[row], *DEVICE_WORK)[0])
+    work = row if is_work else np.flatnonzero((events.launch == event) | (events.parent == event))
+    work = work[events.launch[work] >= 0][:_MAX_ARROWS]
+    linked = np.flatnonzero((links.source == event) | (links.target == event))[:_MAX_ARROWS]
+    sources = np.append(events.launch[work], links.source[linked]).tolist()
+    return EventDetail(
+        name=events.name[event],
+        kind=schema.KIND_NAMES[events.kind[event]],
+        start_ns=int(events.start_ns[event]),
+        duration_ns=int(events.duration_ns[event]),
+        step=int(events.step[event]) if events.step[event] >= 0 else None,
+        phase=Phase(events.phase[event]).name.lower(),
+        op=tables.op_names(row)[0] if is_work else None,
+        args=tables.args.json.take(events.args[row])[0],
+        stack=call_stack(tables, event),
+        arrows=list(zip(sources, np.append(work, links.target[linked]).tolist(), strict=True)),
+    )
+
+
+def matching_names(tables: Tables, text: str) -> Flags:
+    """Flags the name codes that match a search, plus a last for none. An exact match wins alone."""
+    names = tables.events.name.values
+    wanted = text.casefold()
+    if text in names:
+        return np.array([*(name == text for name in names), False])
+    matches = [wanted in name.casefold() for name in names]
+    if not any(matches):
+        # A table shows a kernel by a short name, which need not be part of its whole one.
+        matches = [stable_kernel(name) == text for name in names]
+    return np.array([*matches, False])
+
+
+def search_events(tables: Tables, text: str) -> Ints:
+    """The rows of the events whose name matches a search."""
+    matches = arrays.gather(matching_names(tables, text), tables.events.name.codes)
+    return np.flatnonzero(matches & (tables.events.kind != Kind.ALLOCATION))
+
+
+def totals_between(tables: Tables, start: int, end: int) -> tuple[list[NameTotal], int]:
+    """Totals by name of the parts of events in a range, and how long any device was busy in it."""
+    events = tables.events
+    rows = np.flatnonzero((events.start_ns < end) & (events.start_ns + events.duration_ns > start))
+    rows = rows[among(events.kind[rows], *DEVICE_WORK, *schema.NAMED_SPANS, *schema.RUNTIME_CALLS)]
+    first, last = (times.clip(start, end) for times in events.spans(rows))
+    is_work = among(events.kind[rows], *DEVICE_WORK)
+    ids, examples = arrays.group_ids(events.name.codes[rows], events.kind[rows])
+    time = arrays.group_sums(ids, last - first, len(examples))
+    columns = (rows[examples], np.bincount(ids), time)
+    totals = [
+        NameTotal(events.display_name(row), schema.KIND_NAMES[events.kind[row]], calls, total)
+        for row, calls, total in zip(*(each.tolist() for each in columns), strict=True)
+        if events.name[row]
+    ]
+    return totals, Intervals.union_of(first[is_work], last[is_work]).length

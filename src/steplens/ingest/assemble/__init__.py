@@ -21,7 +21,7 @@ from steplens.ingest.assemble.grouping import RunGrouping
 from steplens.ingest.assemble.ranks import assign_ranks
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.discover import Discovery
-from steplens.ingest.parse.pool import ParseContext
+from steplens.ingest.parse.cached import ParseContext
 from steplens.ingest.runs import RunGroup
 from steplens.ingest.select import Selection
 from steplens.readers.resolve.steps import NO_SUCH_MARKER
@@ -105,17 +105,16 @@ def _choose_run(
     discovery: Discovery, selection: Selection, grouping: RunGrouping, notes: Notes
 ) -> RunGroup:
     """Returns the run that the selector names, or else the newest with a note on the others."""
-    runs = grouping.runs
     files = {discovery.name_of(file) for _, file in grouping.stored.values()}
-    names = _RunNames(runs, files, selection.older)
+    names = _RunNames(grouping.runs, files, selection.older)
     if (text := discovery.selector) is not None:
         if chosen := names.find(text):
             return chosen
-        choices = format_list(f"@{names.selector(run)}" for run in runs[:_MAX_RUNS_NAMED])
+        choices = format_list(f"@{names.selector(run)}" for run in grouping.runs[:_MAX_RUNS_NAMED])
         raise SteplensError(
             f"{discovery.root}: no run has {text!r} in a file's name; choose from {choices}"
         )
-    chosen, *others = runs
+    chosen, *others = grouping.runs
     folders = names.skipped_folders()
     if count := len(others) + len(folders):
         suffixes = [names.suffix(run) for run in others[:_MAX_RUNS_NAMED]]

@@ -44,8 +44,7 @@ def group_into_runs(discovery: Discovery, parsed: ParsedFiles) -> RunGrouping:
     stored = dict(zip(capture_metas(infos, names), parsed.captures, strict=True))
     originals = [each for each in stored if not stored[each][0].info.is_export] or list(stored)
     if exports := sorted({str(each.location) for each in stored.keys() - originals}):
-        message = f"exports among the traces open on their own: {format_list(exports)}"
-        notes.info("exports", message)
+        notes.info("exports", f"exports among the traces open on their own: {format_list(exports)}")
     captures = _choose_format(originals, discovery.selector, notes) if originals else []
     return RunGrouping(find_runs(_without_copies(captures, notes)), stored, parsed.errors, notes)
 

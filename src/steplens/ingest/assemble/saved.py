@@ -15,7 +15,7 @@ from steplens.fs.files import FileListing
 from steplens.fs.url import Location, Url, absolute
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import download_copies, object_entry, read_cached
-from steplens.ingest.parse.pool import ParseContext
+from steplens.ingest.parse.cached import ParseContext
 from steplens.readers.resolve.links import lost_launches
 from steplens.readers.resolve.steps import STEP_NOTES, StepInputs, resolve_steps
 from steplens.readers.steps.loop import LoopActivity

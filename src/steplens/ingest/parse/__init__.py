@@ -1,8 +1,7 @@
 """Stage 3 of 4: turns each file into captures, on this machine or on a cluster's workers.
 
 documents   reads one file, whatever it is wrapped in
-pool        parses many local files into the cache at once
-cached      finds the entries of files and objects, and downloads and parses what is missing
+cached      finds the entries of files and objects, and downloads and parses many missing at once
 """
 
 from collections.abc import Sequence
@@ -20,9 +19,10 @@ from steplens.fs.files import FileListing, map_files, read_if_small
 from steplens.fs.url import Location
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import read_cached
-from steplens.ingest.parse.cached import parse_files
+
+from steplens.ingest.parse import cached as pool  # FORWARD  # noqa  # fmt: skip  # isort: skip
+from steplens.ingest.parse.cached import ParseContext, parse_files
 from steplens.ingest.parse.documents import skipped_file_note
-from steplens.ingest.parse.pool import ParseContext
 from steplens.readers.nsight.database import REPORT_SUFFIXES
 from steplens.store.cache import Cache, CachedFile
 from steplens.store.capture import CaptureInfo
