@@ -117,7 +117,7 @@ def _host_compute(events: Events) -> WorkSpans:
 def _computing_ops(events: Events) -> Ints:
     """The ops outside the data loader, without those that lie wholly inside another op."""
     ops = events.of_kind(Kind.OP)
-    is_loader = among(events.kind, Kind.LOADER)
+    is_loader = events.is_kind(Kind.LOADER)
     if is_loader.any():
         ops = ops[nearest_ancestor(events.parent, is_loader, ops) < 0]
     parent = events.parent.take(ops)
@@ -162,22 +162,22 @@ def blocked_time(events: Events) -> dict[int, Intervals]:
 
 def _may_wait(events: Events) -> Flags:
     """Flags the spans that are not known to compute in their self time."""
-    may_wait = among(events.kind, Kind.OP, Kind.ANNOTATION)
+    may_wait = events.is_kind(Kind.OP, Kind.ANNOTATION)
     may_wait[events.with_tag(np.flatnonzero(may_wait), Tag.COMPUTING_OP)] = False
     rows = np.flatnonzero(may_wait)
     # A library's op with nothing inside it is a native kernel.
     is_kernel = events.has_tag(rows, Tag.LIBRARY_OP) & ~events.has_tag(rows, Tag.COLLECTIVE_OP)
     kernels = rows[is_kernel]
-    may_wait[kernels] = np.isin(kernels, events.parent[among(events.kind, *HOST_SPANS)])
+    may_wait[kernels] = np.isin(kernels, events.parent[events.is_kind(*HOST_SPANS)])
     # A send or receive runs on its caller's thread.
-    return may_wait | (among(events.kind, Kind.HOST_COLLECTIVE) & (events.parent >= 0))
+    return may_wait | (events.is_kind(Kind.HOST_COLLECTIVE) & (events.parent >= 0))
 
 
 def _self_time(events: Events, is_wanted: Flags) -> tuple[Ints, Ints, Ints]:
     """The stretches of some spans that no child covers, as the span's row, start and end."""
     spans = np.flatnonzero(is_wanted)
     has_wanted_parent = take_or(is_wanted, events.parent, False)
-    children = np.flatnonzero(among(events.kind, *HOST_SPANS) & has_wanted_parent)
+    children = np.flatnonzero(events.is_kind(*HOST_SPANS) & has_wanted_parent)
     span_start, span_end = events.spans(spans)
     child_start, child_end = events.spans(children)
     owner = np.append(spans, events.parent[children])

@@ -20,7 +20,7 @@ from steplens.core.numbers import NumberSet, natural_key
 from steplens.core.trees import outermost_ancestor
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import HOST, Allocations, Kind, Phase, among
+from steplens.store.schema import HOST, Allocations, Kind, Phase
 from steplens.taxonomy.stacks import creates_weights
 
 CURVE_POINTS = 60
@@ -183,7 +183,7 @@ def _live_blocks(tables: Tables, allocations: Allocations, peak: int) -> list[di
     freed = take_or(allocations.event, np.where(ends[blocks] < len(allocations), ends[blocks], -1))
     outlives_step = (freed < 0) | (events.step[freed] != events.step[allocated])
     outlives_backward = outlives_step | (events.phase[freed] != Phase.BACKWARD)
-    is_op = among(events.kind, Kind.OP)
+    is_op = events.is_kind(Kind.OP)
     ops = events.name.take(outermost_ancestor(events.parent, is_op, allocated))
     stated_ops = tables.args.op.take(events.args[allocated])
     stacks = call_stacks(tables, allocated)

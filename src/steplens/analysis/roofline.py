@@ -103,8 +103,8 @@ def modelled_ops(tables: Tables) -> Flags:
     """Flags the ops and kernels whose FLOPs and bytes are known, from a formula or the compiler."""
     events = tables.events
     has_flops = take_or(tables.args.flops, events.args, MISSING) >= 0
-    is_known_op = among(events.kind, Kind.OP) & events.name.where(has_formula)
-    rows = np.flatnonzero(is_known_op | (among(events.kind, Kind.KERNEL) & has_flops))
+    is_known_op = events.is_kind(Kind.OP) & events.name.where(has_formula)
+    rows = np.flatnonzero(is_known_op | (events.is_kind(Kind.KERNEL) & has_flops))
     group, examples = group_ids(events.name.codes[rows], events.args[rows])
     modelled = np.zeros(len(events), bool)
     has_work = np.array([bool(event_work(tables, row)) for row in rows[examples]], bool)

@@ -28,7 +28,7 @@ class SpanTree:
     @classmethod
     def of(cls, tables: Tables) -> "SpanTree":
         events = tables.events
-        is_span = among(events.kind, *NAMED_SPANS)
+        is_span = events.is_kind(*NAMED_SPANS)
         rows = np.flatnonzero(is_span)
         position = renumbering(rows, len(events))
         parent = nearest_ancestor(events.parent, is_span, events.parent.take(rows))
@@ -88,8 +88,7 @@ class SpanTree:
 
 def _innermost_at(events: Events, spans: Ints, times: Ints) -> Ints:
     """For each time, the innermost of some spans of one thread that holds it, or none."""
-    is_span = np.zeros(len(events), bool)
-    is_span[spans] = True
+    is_span = events.mask(spans)
     found = take_or(spans, np.searchsorted(events.start_ns[spans], times, side="right") - 1)
     climbing = np.flatnonzero(found >= 0)
     while len(climbing := climbing[events.spans(found[climbing])[1] <= times[climbing]]):

@@ -27,7 +27,7 @@ from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.store.frames import text_series
 from steplens.store.nesting import enclosing
-from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, among
+from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase
 from steplens.taxonomy.kernels import may_use_tensor_cores
 from steplens.taxonomy.platforms import device_noun
 from steplens.taxonomy.stacks import module_name
@@ -211,7 +211,7 @@ class _ModuleTree:
 
     def __init__(self, events: Events) -> None:
         self._events = events
-        self._is_module = among(events.kind, Kind.MODULE)
+        self._is_module = events.is_kind(Kind.MODULE)
         is_forward = self._is_module & (events.phase != Phase.BACKWARD)
         self.rows = np.flatnonzero(is_forward)
         self.recomputed = np.flatnonzero(self._is_module & ~is_forward)
@@ -280,7 +280,7 @@ def _backward_costs(tables: Tables, tree: _ModuleTree, work: Ints) -> tuple[Ints
     events = tables.events
     links = tables.links.filter(tables.links.kind.is_in(schema.BACKWARD_LINK))
     links = links.take(np.argsort(links.target, kind="stable"))
-    is_op = among(events.kind, Kind.OP)
+    is_op = events.is_kind(Kind.OP)
     outermost_op = partial(outermost_ancestor, events.parent, is_op)
     nodes, first = np.unique(outermost_op(links.target), return_index=True)
     forward_frame = events.frame[links.source[first[nodes >= 0]]]

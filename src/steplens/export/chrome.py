@@ -12,9 +12,15 @@ from steplens.analysis.platforms import device_title
 from steplens.core.arrays import Ints, equal_runs
 from steplens.core.numbers import whole_number
 from steplens.core.progress import Progress
-from steplens.readers.builder import exported
-from steplens.readers.builder.exported import ExportedCapture, ExportedStep, ExportedTrack
-from steplens.readers.builder.metadata import DISTRIBUTED_KEYS
+from steplens.readers.builder.metadata import (
+    DISTRIBUTED_KEYS,
+    EXPORT_KEY,
+    EXPORT_VERSION,
+    ExportedCapture,
+    ExportedStep,
+    ExportedTrack,
+    ExportManifest,
+)
 from steplens.readers.chrome.records import BACKWARD_FLOWS, LAUNCH_FLOWS
 from steplens.store.capture import CUT_NOTE, STEP_MARKER_NOTE, Tables
 from steplens.store.columns import Text
@@ -26,7 +32,7 @@ _encode = msgspec.json.encode
 # Perfetto reports an empty name as an error.
 _UNNAMED = "unnamed"
 _OPENING = b'{"displayTimeUnit":"ms","baseTimeNanoseconds":'
-_AFTER_EVENTS = b'\n],"%s":' % exported.EXPORT_KEY.encode()
+_AFTER_EVENTS = b'\n],"%s":' % EXPORT_KEY.encode()
 _ROWS_PER_CHUNK = 100_000
 _FIRST_INVENTED_ID = 1 << 30
 
@@ -102,7 +108,7 @@ def write_chrome(dataset: Dataset, file: IO[bytes], progress: Progress) -> None:
                 is_helper=part.rank < 0,
             )
         )
-    manifest = exported.ExportManifest(exported.EXPORT_VERSION, captures)
+    manifest = ExportManifest(EXPORT_VERSION, captures)
     file.write(_AFTER_EVENTS + _encode(manifest) + b"}\n")
 
 

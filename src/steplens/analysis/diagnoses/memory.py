@@ -24,7 +24,7 @@ from steplens.core.units import format_bytes
 from steplens.store import schema
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import HOST, Allocations, Kind, among
+from steplens.store.schema import HOST, Allocations, Kind
 from steplens.taxonomy.stacks import source_line
 from steplens.taxonomy.tags import Tag
 
@@ -53,7 +53,7 @@ def allocator_retries(context: RuleContext) -> Candidate | None:
     frees = frees[context.window.enclosing(frees, context.setup_ops) < 0]
     emptying = events.time_of(context.find(Tag.EMPTY_CACHE, *schema.FRAMES, *schema.NAMED_SPANS))
     frees = frees[~emptying.contains(events.start_ns[frees])]
-    is_op = among(events.kind, Kind.OP)
+    is_op = events.is_kind(Kind.OP)
     freeing = outermost_ancestor(events.parent, is_op, frees)
     allocating = outermost_ancestor(events.parent, is_op, mallocs)
     # Outside any op, only an allocation straight after the frees shows that they were for it.
@@ -168,7 +168,7 @@ def _allocating_ops(tables: Tables, rows: Ints) -> Ints:
     """The outermost op of each allocation, or the allocation itself if it has a call stack."""
     events = tables.events
     has_stack = (tables.args.stack.take(events.args[rows]).codes >= 0) | (events.parent[rows] < 0)
-    op = outermost_ancestor(events.parent, among(events.kind, Kind.OP), events.parent[rows])
+    op = outermost_ancestor(events.parent, events.is_kind(Kind.OP), events.parent[rows])
     return np.where(has_stack, rows, np.where(op >= 0, op, events.parent[rows]))
 
 

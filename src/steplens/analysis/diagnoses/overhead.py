@@ -215,7 +215,7 @@ def _autotuned_convolutions(context: RuleContext) -> Ints:
     events = context.events
     ops = context.find(Tag.CONVOLUTION, Kind.OP)
     kernels = context.kernels[context.families.is_in("convolution", "matmul")]
-    op = outermost_ancestor(events.parent, context.window.mask(ops), kernels)
+    op = outermost_ancestor(events.parent, context.events.mask(ops), kernels)
     _, first_rows = group_ids(op, events.name.codes[kernels])
     variants = np.bincount(op[first_rows] + 1, minlength=len(events) + 1)[1:]
     is_backward = events.has_tag(ops, Tag.CONVOLUTION_BACKWARD)

@@ -22,7 +22,7 @@ from steplens.core.notes import Notes
 from steplens.core.trees import outermost_ancestor
 from steplens.core.units import format_time
 from steplens.store.columns import Text
-from steplens.store.schema import Kind, among
+from steplens.store.schema import Kind
 from steplens.taxonomy.tags import Tag
 
 
@@ -90,7 +90,7 @@ class RuleContext:
     def setup_ops(self) -> Ints:
         """The outermost ops in which a library makes its streams, as it does on first use."""
         calls = self.events.with_tag(self.timeline.host.calls, Tag.STREAM_CREATE)
-        ops = outermost_ancestor(self.events.parent, among(self.events.kind, Kind.OP), calls)
+        ops = outermost_ancestor(self.events.parent, self.events.is_kind(Kind.OP), calls)
         return np.unique(ops[ops >= 0])
 
     def find(self, tag: Tag, *kinds: Kind) -> Ints:

@@ -267,7 +267,7 @@ def _calls_for_copies(context: RuleContext, calls: Ints, copies: Ints) -> Ints:
 def _outer_ops(context: RuleContext, calls: Ints) -> Ints:
     """The ATen op that the user's code called, or else the call itself."""
     events = context.events
-    is_aten = context.window.mask(events.with_tag(events.of_kind(Kind.OP), Tag.ATEN_OP))
+    is_aten = context.events.mask(events.with_tag(events.of_kind(Kind.OP), Tag.ATEN_OP))
     ops = outermost_ancestor(events.parent, is_aten, calls)
     return np.where(ops >= 0, ops, calls)
 

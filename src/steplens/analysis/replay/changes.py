@@ -65,9 +65,9 @@ class Change:
         # Work that overlaps the one before it gains less from the overlap as it shrinks.
         scaled = np.flatnonzero(is_work | ((kind == EdgeKind.STREAM) & (delay < 0)))
         factor[scaled] = take_or(by_event, edges.event[scaled], 1)
-        is_removed = take_or(timeline.window.mask(self.removed), edges.event, False)
+        is_removed = take_or(timeline.events.mask(self.removed), edges.event, False)
         factor[is_removed] = 0
-        is_unblocked = take_or(timeline.window.mask(self.unblocked), edges.event, False)
+        is_unblocked = take_or(timeline.events.mask(self.unblocked), edges.event, False)
         is_cut = is_removed & (kind == EdgeKind.TRANSFER)
         is_cut |= is_unblocked & (kind == EdgeKind.SYNC)
         return np.where(is_cut | (delay == CUT), CUT, np.rint(delay * factor).astype(np.int64))

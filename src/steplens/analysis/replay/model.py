@@ -257,7 +257,7 @@ def _host_segments(
     weight += np.finfo(float).tiny
     share = weight / np.bincount(edge, weight, len(start))[edge] * time[edge]
 
-    is_call = among(events.kind, *RUNTIME_CALLS)
+    is_call = events.is_kind(*RUNTIME_CALLS)
     span = nearest_ancestor(events.parent, ~is_call, host.spans_at(begun))
     loader = timeline.window.enclosing(span, host.loaders)
     span[take_or(events.kind, span, Kind.STEP) == Kind.STEP] = NONE
@@ -319,10 +319,10 @@ def _interpolator(before: Ints, after: Ints) -> Callable[[Ints], Ints]:
 def _display_only_events(tables: Tables, during: Intervals) -> Flags:
     """The events of the steps that a window leaves out, because the replay does not need them."""
     events = tables.events
-    is_beside = among(events.kind, Kind.ALLOCATION, Kind.INSTANT, Kind.SYNC)
+    is_beside = events.is_kind(Kind.ALLOCATION, Kind.INSTANT, Kind.SYNC)
     last = tables.steps.end_ns[during.contains(tables.steps.host_start_ns)].max()
     on_device = Intervals.between(int(during.starts[0]), int(last)).contains(events.start_ns)
-    is_annotation = among(events.kind, Kind.DEVICE_ANNOTATION)
+    is_annotation = events.is_kind(Kind.DEVICE_ANNOTATION)
     return (is_beside & during.contains(events.start_ns)) | (is_annotation & on_device)
 
 

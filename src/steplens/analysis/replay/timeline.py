@@ -126,7 +126,7 @@ class RankTimeline:
     def lost_launches(self) -> Ints:
         """The launches whose kernel the profiler did not record."""
         launch = self.events.launch[self.streams.rows]
-        has_work = self.window.mask(launch[launch >= 0])
+        has_work = self.events.mask(launch[launch >= 0])
         outer = self.events.parent[launch[launch >= 0]]
         has_work[outer[outer >= 0]] = True
         calls = self.host.calls

@@ -68,7 +68,7 @@ class HostThreads:
         rows = events.of_kind(*(kind for kind in HOST_SPANS if kind != Kind.HOST_COLLECTIVE))
         threads = [rows[thread] for thread in arrays.equal_runs(events.track[rows])]
         # TensorFlow names a launch after its kernel, so only the kernel's link identifies it.
-        launches = window.mask(events.launch[events.launch >= 0]) | (events.kind == Kind.LAUNCH)
+        launches = events.mask(events.launch[events.launch >= 0]) | (events.kind == Kind.LAUNCH)
 
         def importance(thread: Ints) -> tuple[bool, int, int]:
             return Kind.STEP in events.kind[thread], int(launches[thread].sum()), len(thread)

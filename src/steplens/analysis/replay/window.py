@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from steplens.core.arrays import NONE, Flags, Ints, take_or
+from steplens.core.arrays import NONE, Ints, take_or
 from steplens.core.intervals import Intervals
 from steplens.core.trees import nearest_ancestor, outermost_ancestor
 from steplens.store.capture import Tables
@@ -66,15 +66,9 @@ class StepWindow:
     def sort_by_start(self, rows: Ints) -> Ints:
         return rows[np.argsort(self.events.start_ns[rows], kind="stable")]
 
-    def mask(self, rows: Ints) -> Flags:
-        """A mask over all events that is true at `rows`."""
-        mask = np.zeros(len(self.events), bool)
-        mask[rows] = True
-        return mask
-
     def enclosing(self, rows: Ints, spans: Ints) -> Ints:
         """For each event, the innermost of `spans` that is it, encloses it or launched it."""
-        return nearest_ancestor(self.events.parent, self.mask(spans), rows)
+        return nearest_ancestor(self.events.parent, self.events.mask(spans), rows)
 
     def under(self, rows: Ints, spans: Ints) -> Ints:
         """The events that one of `spans` encloses or launched."""
@@ -82,7 +76,7 @@ class StepWindow:
 
     def outermost(self, spans: Ints) -> Ints:
         """The spans that are not nested in another of them."""
-        roots = outermost_ancestor(self.events.parent, self.mask(spans), spans)
+        roots = outermost_ancestor(self.events.parent, self.events.mask(spans), spans)
         return spans.compress(roots == spans)
 
 

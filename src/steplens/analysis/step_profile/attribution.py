@@ -163,7 +163,7 @@ def _events_in_steps(events: Events, steps: Steps) -> Ints:
     time = steps.device_time() | steps.host_time()
     kept = np.zeros(len(events) + 1, bool)
     tracks = np.arange(int(events.track[-1]) + 2, dtype=events.track.dtype)
-    is_wanted = among(events.kind, *schema.HOST_SPANS, *DEVICE_WORK)
+    is_wanted = events.is_kind(*schema.HOST_SPANS, *DEVICE_WORK)
     for low, high in pairwise(np.searchsorted(events.track, tracks).tolist()):
         edges = low + np.searchsorted(events.start_ns[low:high], [time.starts, time.ends])
         for first, last in edges.T.tolist():
@@ -281,7 +281,7 @@ class _SliceCharger:
         tables = self.sites.tables
         events = tables.events
         slices = self.slices
-        is_frame = among(events.kind, *schema.FRAMES)
+        is_frame = events.is_kind(*schema.FRAMES)
         if not (is_frame.any() or len(tables.args.stack.values)):
             return
         totals = arrays.group_sums(wall.site, slices.length, len(wall.sites))

@@ -218,7 +218,7 @@ class EventSites:
     def _modules(self) -> Text:
         """The path of module types around each event. Backward takes that of its forward op."""
         events = self.events
-        is_module = among(events.kind, Kind.MODULE)
+        is_module = events.is_kind(Kind.MODULE)
         if not len(modules := np.flatnonzero(is_module)):
             return Text(np.full(len(self.rows), NONE), [])
         spans = np.where(self.is_work, events.origin_of(self.rows), self.rows)
