@@ -34,7 +34,7 @@ _FILLED = """
 import sys
 from dataclasses import replace
 import steplens
-from steplens.analysis.distributed.comm import comm
+from steplens.analysis.distributed.groups import comm
 from steplens.analysis.distributed.job import MAX_CALLS
 from steplens.analysis.step_profile.build import build_profile as survey
 from steplens.analysis.summary import summarize

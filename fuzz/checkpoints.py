@@ -6,7 +6,7 @@ from fuzz import folders
 from fuzz.commands import pick_analyses, render_result
 from fuzz.refusals import refusable
 from steplens import checkpoint
-from steplens.api import checkpoint as commands
+from steplens.api.tensors import convert, diff, list_, verify
 from steplens.core.progress import Progress
 
 FIXTURES = Path(__file__).parents[1] / "tests/checkpoint"
@@ -23,7 +23,7 @@ def stored_seed(name: str) -> bytes:
 def run(data: bytes, scratch: Path) -> bool:
     path = str(folders.write(data, scratch))
     with refusable():
-        render_result(listed := commands.list_(Progress(), path))
+        render_result(listed := list_(Progress(), path))
         for use in pick_analyses(_USES, data) if listed.scalars["bytes"] <= _MAX_BYTES else ():
             with refusable():
                 _use(use, path, scratch)
@@ -33,13 +33,13 @@ def run(data: bytes, scratch: Path) -> bool:
 
 def _use(use: str, path: str, scratch: Path) -> None:
     if use == "verify":
-        render_result(commands.verify(Progress(), path))
+        render_result(verify(Progress(), path))
     elif use == "diff":
-        render_result(commands.diff(Progress(), path, path))
+        render_result(diff(Progress(), path, path))
     elif use == "read":
         for name in (opened := checkpoint.open(path)):
             with refusable():
                 opened.read(name)
     else:
         options = {"ranks": 2, "rank_state": "keep", "no_sync": True}
-        render_result(commands.convert(Progress(), path, str(scratch / use), use, **options))
+        render_result(convert(Progress(), path, str(scratch / use), use, **options))

@@ -10,7 +10,7 @@ from typing import TypeVar
 from fuzz import folders
 from fuzz.refusals import refusable
 from steplens.api.operation import RunContext, RunOpener
-from steplens.cli.registry import OPERATIONS
+from steplens.cli.parser import OPERATIONS
 from steplens.core.progress import Progress
 from steplens.store.dataset import Dataset
 from steplens.store.saved import find_faults

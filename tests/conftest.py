@@ -17,6 +17,12 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Before JAX is imported, or it would look for accelerators and their cloud services.
 os.environ["JAX_PLATFORMS"] = "cpu"
 
+# With a test on each core, a library's idle threads would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Hundreds of child processes would otherwise each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # A shell's background job ignores Ctrl+C, and so would the processes that tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -33,6 +39,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also build and install the package")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """One more than there are cores, since many tests wait for a job. One file needs none."""
+    if len(config.args) == 1 and ".py" in config.args[0]:
+        return 0
+    return min(os.cpu_count() + 1, 8)
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "src" / "steplens"
-WRITTEN_BY_THE_READER = {"api/longest.py", "readers/span_list.py"}
+WRITTEN_BY_THE_READER = {"api/longest.py", "analysis/longest.py", "readers/span_list.py"}
 
 
 def page(name):

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 import steplens
-from steplens.devices.catalogue import Device
+from steplens.devices.hardware import Device
 from tests import machine
 from tests.traces import US, kernel, training, write
 from tests.web.serving import served
@@ -41,7 +41,7 @@ def extended(tmp_path_factory):
     """The environment of a process that imports the edited copy."""
     root = tmp_path_factory.mktemp("extended")
     make_edits(shutil.copytree(Path(steplens.__file__).parent, root / "steplens"))
-    return {"PYTHONPATH": str(root), "PYTHONDONTWRITEBYTECODE": ""}
+    return {"PYTHONPATH": str(root)}
 
 
 @pytest.fixture
@@ -66,14 +66,14 @@ def test_the_analysis_has_every_interface(extended, python, command, tmp_path, c
     trace = write(tmp_path / "runs" / "trace.json", events)
     rows = [{"name": "long", "longest_ns": 30 * US}, {"name": "short", "longest_ns": 5 * US}]
 
-    assert command("longest", trace, "--kind", "kernel")["rows"] == rows
-    line = ["-m", "steplens", "longest", trace, "--kind", "kernel"]
+    assert command("longest-calls", trace, "--kind", "kernel")["rows"] == rows
+    line = ["-m", "steplens", "longest-calls", trace, "--kind", "kernel"]
     assert re.search(r"long +30.0 µs", python(*line))
     assert list(csv.reader(python(*line, "--csv").splitlines()))[1] == ["long", str(30 * US)]
 
     script = f"""
 import json, steplens
-frame = steplens.open({str(trace)!r}).longest(kind="kernel")
+frame = steplens.open({str(trace)!r}).longest_calls(kind="kernel")
 print(json.dumps([frame.to_dicts(), list(frame.figure().data[0].x), frame._repr_html_()]))
 """
     listed, bars, html = json.loads(python("-c", script))
@@ -83,8 +83,20 @@ print(json.dumps([frame.to_dicts(), list(frame.figure().data[0].x), frame._repr_
     with served(trace.parent, cache, env=extended) as base:
         (run,) = httpx.get(f"{base}api/runs", trust_env=False, timeout=60).json()["rows"]
         query = {"run": run["name"], "kind": "kernel"}
-        reply = httpx.get(f"{base}api/longest", params=query, trust_env=False, timeout=60)
+        reply = httpx.get(f"{base}api/longest-calls", params=query, trust_env=False, timeout=60)
     assert reply.json()["rows"] == rows
+
+
+def test_the_analysis_that_scales(python, tmp_path):
+    for rank, length in enumerate((3, 40)):
+        write(tmp_path / f"rank{rank}.json", [*training(), kernel("k", 400, length)], rank=rank)
+    script = f"""
+import steplens
+from steplens.analysis.longest import longest_kernel_ns
+dataset = steplens.open({str(tmp_path)!r})._dataset
+print(*(longest_kernel_ns(dataset.select(*each)) for each in [(None, None), (0, None), (1, 1)]))
+"""
+    assert python("-c", script).split() == [str(n * US) for n in (40, 20, 20)]
 
 
 def test_the_reader(command, tmp_path):

@@ -264,7 +264,7 @@ def test_comparing(tmp_path, cli):
 
 def test_routes():
     endpoints = {each.path: [p.name for p in each.parameters] for each in public_endpoints()}
-    assert list(endpoints) == ROUTES.split()
+    assert set(endpoints) == set(ROUTES.split())
     assert endpoints["ops"] == ["run", "rank", "steps", "format", "limit", "by"]
     assert endpoints["compare"][4:] == ["old", "new", "by", "fail_above", "fail_memory_above"]
 

@@ -17,16 +17,16 @@ CODE = {
     "scanners": "readers/scan/* readers/xplane/proto core/unpickling",
     "chrome": "readers/chrome/* readers/builder/* readers/resolve/* costs/formulas",
     "xplane": "readers/xplane/* core/wire readers/resolve/phases taxonomy/events",
-    "paddle": "readers/paddle/* core/wire",
-    "nsight": "readers/nsight/*",
+    "paddle": "readers/paddlepaddle core/wire",
+    "nsight": "readers/nsight_systems",
     "dumps": "readers/dumps/* core/unpickling",
-    "archives": "readers/streams readers/archives readers/registry ingest/parse/documents",
-    "monitor": "readers/monitor_log monitor/*folder monitor/_health monitor/*job monitor/_stacks "
+    "archives": "readers/streams readers/registry ingest/parse/documents",
+    "monitor": "readers/monitor_log monitor/folder monitor/_health monitor/job monitor/_stacks "
     "metrics/_slots metrics/_definition metrics/_sharing metrics/_exposition",
     "stored": "store/* export/baseline ingest/assemble/saved analysis/compare/*",
     "pickled_checkpoints": "checkpoint/_readers/torch_* checkpoint/_readers/d* core/unpickling",
     "plain_checkpoints": "checkpoint/_readers/[osz]* checkpoint/_readers/tensorflow "
-    "checkpoint/_extras checkpoint/_dtypes checkpoint/conversion/journal",
+    "checkpoint/_extras checkpoint/_dtypes checkpoint/conversion/draft",
     "settings": "sharding/_layout sharding/_mesh sharding/_topology devices/* "
     "models/hugging_face readers/rules core/units core/numbers core/settings",
 }

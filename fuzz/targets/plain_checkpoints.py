@@ -8,7 +8,7 @@ from fuzz import checkpoints, folders
 from fuzz.checkpoints import FIXTURES, stored_seed
 from fuzz.refusals import refusable
 from steplens import checkpoint
-from steplens.api.checkpoint import convert
+from steplens.api.tensors import convert
 from steplens.core.progress import Progress
 from tests.checkpoint import samples
 

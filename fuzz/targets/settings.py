@@ -11,7 +11,7 @@ from fuzz import folders
 from fuzz.commands import render_result
 from fuzz.refusals import refusable
 from steplens.analysis.compare.verdict import GateLimit
-from steplens.api.sharding import relayout
+from steplens.api.tensors import relayout
 from steplens.cluster.commands import devices, plan
 from steplens.core.numbers import NumberSet
 from steplens.core.progress import Progress

@@ -11,8 +11,7 @@ from fuzz.refusals import refusable
 from steplens.api.commands import compare
 from steplens.ingest.parse.documents import read_file
 from steplens.readers.rules import TraceRules
-from steplens.store import packfile
-from steplens.store.cache import Cache
+from steplens.store.cache import Cache, write_entry
 from steplens.store.capture import Capture
 from tests import traces
 
@@ -26,7 +25,7 @@ def _parse_trace(scratch: Path) -> list[Capture]:
 
 
 def _pack_captures(captures: list[Capture]) -> bytes:
-    packfile.write(file := io.BytesIO(), captures)
+    write_entry(file := io.BytesIO(), captures)
     return file.getvalue()
 
 

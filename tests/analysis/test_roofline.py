@@ -5,7 +5,7 @@ import pytest
 
 import steplens
 from steplens.costs.formulas import MATRIX_FORMULAS, OpInputs, op_work
-from steplens.devices.catalogue import catalogue, recognise_device
+from steplens.devices.hardware import catalogue, recognise_device
 from tests.traces import kernel, launch, op, step, write
 
 BF16 = "c10::BFloat16"

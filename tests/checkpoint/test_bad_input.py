@@ -12,7 +12,7 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError
-from steplens.checkpoint._writers.torch_file import Name, Persistent, dumps
+from steplens.checkpoint._writers.dcp import Name, Persistent, dumps
 from tests.checkpoint import samples
 from tests.checkpoint.samples import HERE, numbered, write_safetensors
 

@@ -15,10 +15,8 @@ from hypothesis.extra import numpy as arrays
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
-from steplens.checkpoint._boxes import Box, flat_boxes
-from steplens.checkpoint._model import Piece, Span
-from steplens.checkpoint._ranges import plan_fetches
-from steplens.checkpoint._writers.torch_file import _tensor_pickle
+from steplens.checkpoint._pieces import Box, Piece, Span, flat_boxes, plan_fetches
+from steplens.checkpoint._writers.dcp import _tensor_pickle
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, assert_same, numbered
 

@@ -13,11 +13,11 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
-from steplens.checkpoint._batches import Batch, Slab
-from steplens.checkpoint._boxes import Box
-from steplens.checkpoint._model import Piece, Span, Tensor
+from steplens.checkpoint._model import Tensor
+from steplens.checkpoint._pieces import Box, Piece, Span
+from steplens.checkpoint._reading import Batch, Slab
 from steplens.checkpoint._storage import Stat
-from steplens.checkpoint.conversion.journal import Journal
+from steplens.checkpoint.conversion.draft import Journal
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, contents, numbered
 

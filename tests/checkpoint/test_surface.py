@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from steplens import SteplensError, checkpoint
-from steplens.cli.registry import TOOLS
+from steplens.cli.parser import TOOLS
 from steplens.core.progress import Progress
 from tests.checkpoint import samples
 

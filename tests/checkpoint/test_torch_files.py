@@ -13,7 +13,7 @@ import pytest
 from steplens import SteplensWarning, checkpoint
 from steplens.checkpoint import CheckpointError, DamageError
 from steplens.checkpoint._storage import zstd
-from steplens.checkpoint._writers.torch_file import tensor_frame
+from steplens.checkpoint._writers.dcp import tensor_frame
 from tests.checkpoint import samples
 
 torch = pytest.importorskip("torch")

@@ -7,7 +7,7 @@ import pytest
 from steplens import SteplensError
 from steplens.cluster import Device, Hardware, Transformer
 from steplens.core.units import parse_bytes
-from steplens.devices.catalogue import FAMILIES, catalogue
+from steplens.devices.hardware import FAMILIES, catalogue
 from tests import traces
 from tests.cluster.models import LLAMA_8B, MIXTRAL
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from steplens.cluster import Cluster, Hardware, Workload
-from steplens.devices.catalogue import device_to_toml
+from steplens.devices.hardware import device_to_toml
 from tests import machine, traces
 from tests.cluster.models import SMALL
 

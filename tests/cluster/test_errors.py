@@ -11,7 +11,7 @@ from steplens.cluster import (
     predict,
     recipe,
 )
-from steplens.devices.catalogue import catalogue, recognise_device
+from steplens.devices.hardware import catalogue, recognise_device
 from tests.cluster.models import LLAMA_8B, SMALL
 
 MODEL = Transformer.from_config(SMALL)

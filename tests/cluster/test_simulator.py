@@ -18,7 +18,7 @@ from steplens.cluster import (
 from steplens.cluster._graphs.graph import OpGraph
 from steplens.cluster._graphs.transformer import pass_order, stage_order
 from steplens.cluster._planner.job import TrainingJob
-from steplens.cluster._simulation.simulator import simulate
+from steplens.cluster._simulator import simulate
 from steplens.costs.formulas import MATRIX_FORMULAS
 from steplens.costs.ops import Kernel, KernelCost
 from steplens.taxonomy.operators import torch_op_kind

@@ -5,7 +5,7 @@ import json
 from dataclasses import fields
 
 from steplens import cluster
-from steplens.cli.registry import OPERATIONS, TOOLS
+from steplens.cli.parser import OPERATIONS, TOOLS
 from tests import machine
 from tests.cluster.models import SMALL
 

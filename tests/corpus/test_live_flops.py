@@ -3,7 +3,7 @@
 import pytest
 
 import steplens
-from steplens.costs.formulas import MATRIX_FORMULAS
+from steplens.taxonomy.operators import ATTENTIONS
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -42,11 +42,10 @@ def test_a_cnn(tmp_path):
 
 
 def test_causal_flags_are_read_from_where_pytorch_puts_them():
-    attention = {name: formula for name, formula in MATRIX_FORMULAS.items() if "attention" in name}
-    assert len(attention) == 8
-    for name, formula in attention.items():
+    assert len(ATTENTIONS) == 8
+    for name, (causal_position, _) in ATTENTIONS.items():
         arguments = getattr(torch.ops.aten, name.removeprefix("aten::")).default._schema.arguments
-        assert arguments[formula.keywords["causal_at"]].name == "is_causal", name
+        assert arguments[causal_position].name == "is_causal", name
 
 
 def test_a_grouped_convolution(tmp_path):

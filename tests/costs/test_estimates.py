@@ -18,7 +18,7 @@ from steplens.costs.formulas import OpWork
 from steplens.costs.ops import Kernel, OpCostModel
 from steplens.costs.rescaling import Rescaler
 from steplens.costs.steps import StepCostModel
-from steplens.devices.catalogue import catalogue
+from steplens.devices.hardware import catalogue
 from steplens.store.schema import NameTraits
 
 GB = 10**9

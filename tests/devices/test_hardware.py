@@ -1,7 +1,7 @@
 import pytest
 
 from steplens.cluster import Hardware
-from steplens.devices.catalogue import recognise_device
+from steplens.devices.hardware import recognise_device
 
 SPEC = 'device = "h200"\nnodes = 4\nper_node = 4\nnetwork_gb_s = 12.5\nprice_per_hour = 3\n'
 SHEET = 'name = "X"\nbf16_tflops = 100\nbandwidth_gb_s = 1000\n'

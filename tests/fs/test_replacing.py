@@ -13,7 +13,7 @@ import pytest
 import steplens
 from steplens import SteplensError, checkpoint
 from steplens.checkpoint import CheckpointError
-from steplens.checkpoint.conversion.journal import Journal, Publishing
+from steplens.checkpoint.conversion.draft import Journal, Publishing
 from steplens.fs import disk
 from steplens.fs.output import OutputPath
 from tests.checkpoint.samples import assert_holds, numbered, write_safetensors

@@ -11,8 +11,8 @@ from fuzz import folders
 from fuzz.mutation.messages import table_of
 from fuzz.targets import plain_checkpoints
 from steplens import checkpoint
-from steplens.checkpoint._readers import zarr
-from steplens.checkpoint._writers.torch_file import Name, dumps
+from steplens.checkpoint._readers import orbax
+from steplens.checkpoint._writers.dcp import Name, dumps
 from steplens.checkpoint.source import Loss
 from tests.checkpoint import samples
 from tests.checkpoint.test_bad_input import tensor, write_archive
@@ -29,7 +29,7 @@ from tests.formats import varint
     ],
 )
 def test_a_zarr_array_that_lies(tmp_path, cli, monkeypatch, changes, words):
-    monkeypatch.setattr(zarr, "_MAX_ABSENT_CHUNKS", 99)
+    monkeypatch.setattr(orbax, "_MAX_ABSENT_CHUNKS", 99)
     model = samples.write_safetensors(tmp_path / "model.safetensors", samples.weights())
     checkpoint.convert(model, tmp_path / "orbax", "orbax", sync=False)
     path = tmp_path / "orbax/embed.weight/.zarray"

@@ -136,7 +136,7 @@ def test_jaxs_own_profiler_comes_first_and_a_long_step_ends_a_capture(tmp_path):
 import os, time, jax
 from jax.profiler import start_trace, stop_trace
 from steplens.monitor import Monitor
-from steplens.monitor.job import look, request_capture
+from steplens.monitor.job import read_job, request_capture
 monitor = Monitor("out", interval_seconds=0.05, capture_steps=10**6)
 state = jax._src.profiler._profile_state
 def step_until(holds):
@@ -151,12 +151,12 @@ step_until(lambda: os.path.exists("out/.live/rank0.status"))
 capture()
 while state.profile_session:
     time.sleep(0.05)
-step_until(lambda: look(folder).captures[0].report)
+step_until(lambda: read_job(folder).captures[0].report)
 capture()
 start_trace("own")
 jax.numpy.ones(3).block_until_ready()
 stop_trace()
-print(look(folder).captures[0].headline)
+print(read_job(folder).captures[0].headline)
 """,
     )
     assert "evaluation" in done.stdout and list(tmp_path.glob("own/**/*.xplane.pb")), done.stderr

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 import steplens
-from steplens.cli.registry import OPERATIONS
+from steplens.cli.parser import OPERATIONS
 from tests import formats
 from tests.traces import ALL_REDUCE, US, assert_same_tables
 

@@ -14,7 +14,7 @@ from steplens import SteplensError
 from steplens.core.arrays import MISSING
 from steplens.core.notes import Notes
 from steplens.readers.rows import ID_KEY
-from steplens.readers.scan import document, scanners, trace
+from steplens.readers.scan import scanners, trace
 from steplens.readers.scan.trace import ScanOptions, scan_trace
 from steplens.readers.streams import Stream
 from tests import traces
@@ -137,7 +137,7 @@ styles = st.fixed_dictionaries(
 def test_agrees_with_json_loads(scanner, monkeypatch, drawn, style, seed, chunk_bytes):
     monkeypatch.setattr(trace, "CHUNK_BYTES", chunk_bytes)
     monkeypatch.setattr(scanners, "_MIN_REPAIR_BYTES", 20)
-    monkeypatch.setattr(document, "_FIRST_READ_BYTES", 128)
+    monkeypatch.setattr(trace, "_FIRST_READ_BYTES", 128)
     decoy = {"traceEvents": [{"ph": "X", "name": "decoy"}]}
     whole = {"before": decoy, "traceEvents": drawn * 2, "rank": 3, "after": decoy}
     text = dump(whole, random.Random(seed), style)

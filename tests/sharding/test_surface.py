@@ -121,3 +121,28 @@ def test_planning_imports_no_framework():
         "print(sorted({'torch', 'jax', 'polars', 'rich'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("framework", "call"),
+    [
+        ("jax", "mesh.to_jax()"),
+        ("jax", "Mesh.from_jax(None)"),
+        ("jax", "layout.to_named_sharding()"),
+        ("jax", "Layout.from_named_sharding(None)"),
+        ("torch", "mesh.to_device_mesh()"),
+        ("torch", "Mesh.from_device_mesh(None)"),
+        ("torch", "layout.to_placements()"),
+        ("torch", "Layout.from_placements([], mesh, 1)"),
+    ],
+)
+def test_a_conversion_without_its_framework_says_what_to_install(framework, call):
+    code = (
+        f"import sys; sys.modules[{framework!r}] = None\n"
+        "from steplens.sharding import Layout, Mesh, ShardingError\n"
+        "mesh = Mesh('x=2'); layout = Layout('x', mesh)\n"
+        f"try: {call}\n"
+        "except ShardingError as error: print(error)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == f"{framework} is not installed; pip install {framework}\n"

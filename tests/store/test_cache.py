@@ -7,7 +7,7 @@ import time
 import pytest
 
 import steplens
-from steplens.ingest.parse import cached, pool
+from steplens.ingest.parse import cached
 from steplens.store import cache as cache_module
 from tests.traces import kinds_of, text, training, write
 
@@ -16,9 +16,8 @@ STEPLENS = [sys.executable, "-m", "steplens"]
 
 @pytest.fixture
 def parses(monkeypatch):
-    calls, read_file = [], pool.read_file
-    for module in (cached, pool):
-        monkeypatch.setattr(module, "read_file", lambda *a: calls.append(a[0]) or read_file(*a))
+    calls, read_file = [], cached.read_file
+    monkeypatch.setattr(cached, "read_file", lambda *a: calls.append(a[0]) or read_file(*a))
     return calls
 
 
@@ -136,8 +135,8 @@ def test_only_abandoned_drafts_are_removed(training_file, cache):
 
 
 def test_many_files_are_parsed_by_other_processes(tmp_path, parses, monkeypatch):
-    monkeypatch.setattr(pool, "workers_for", lambda sizes: 2)
-    monkeypatch.setattr(pool, "_FILES_WORTH_A_START", 1)
+    monkeypatch.setattr(cached, "workers_for", lambda sizes: 2)
+    monkeypatch.setattr(cached, "_FILES_WORTH_A_START", 1)
     for rank in range(6):
         write(tmp_path / "in" / f"rank{rank}.json", training(), rank=rank)
     (bad := tmp_path / "in" / "rank6.json").write_text("{")

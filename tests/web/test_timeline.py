@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steplens.analysis.timeline.tracks import Lane, bucket_maxima, split_overlaps
+from steplens.analysis.timeline import Lane, bucket_maxima, split_overlaps
 from steplens.ingest.library import Library
 from steplens.readers.rules import TraceRules
 from steplens.store.schema import Events

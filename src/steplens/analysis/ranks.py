@@ -44,7 +44,7 @@ class RankRow:
 
 @dataclass(frozen=True)
 class Straggler:
-    """A rank that keeps the others waiting. `cause` is a `Cause` or a `HangCause`."""
+    """A rank that keeps the others waiting. `cause` is a `StragglerCause` or a `HangCause`."""
 
     rank: int
     cost_ns: int | None

@@ -18,7 +18,7 @@ from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.trees import outermost_ancestor
 from steplens.costs.formulas import OpWork, event_work, has_formula
-from steplens.devices.catalogue import Device, recognise_device
+from steplens.devices.hardware import Device, recognise_device
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, Kind, Steps, among

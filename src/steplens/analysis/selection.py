@@ -112,7 +112,10 @@ def is_typical_step(lengths: Ints, all_lengths: Ints | None = None) -> Flags:
 
 
 def typical_step_ns(captures: Sequence[Steps]) -> int | None:
-    """The length of the typical step of a run, from the steps that count."""
+    """The length of the typical step of a run, from the steps that count.
+
+    The summary averages the same steps itself, since it needs their parts too.
+    """
     kind = main_step_kind(captures)
     lengths = [steps.duration_ns[has_step_kind(steps, kind)] for steps in captures]
     durations = np.concatenate([np.empty(0, np.int64), *lengths])

@@ -10,7 +10,7 @@ from steplens.core.trees import nearest_ancestor, path_ids, rows_by_depth, subtr
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.schema import DEVICE_WORK, FRAMES, NAMED_SPANS, Events, Kind, Phase, among
-from steplens.taxonomy.phases import is_backward_range
+from steplens.taxonomy.steps import is_backward_range
 
 
 @dataclass(frozen=True)

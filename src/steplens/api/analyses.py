@@ -106,7 +106,7 @@ def comm(
     ] = "operation",
 ) -> Result:
     """Collectives by process group: bytes, waiting against transfer, and bandwidth."""
-    from steplens.analysis.distributed.comm import CommRow, comm
+    from steplens.analysis.distributed.groups import CommRow, comm
     from steplens.views.distributed import comm_blocks
 
     rows, notes = comm(run.dataset, by)
@@ -160,7 +160,7 @@ def steps(
 @analysis(default_top=20)
 def ops(run: RunContext, by: Annotated[Literal["name", "shape", "stack"], BY] = "name") -> Result:
     """Host ops and annotations, with host, self and device time."""
-    from steplens.analysis.ops import ops
+    from steplens.analysis.totals import ops
     from steplens.views.ops import ops_blocks
 
     table = ops(run.dataset, by)
@@ -179,7 +179,7 @@ def kernels(
     copies: Annotated[bool, Option("List copies and memsets too.")] = False,
 ) -> Result:
     """Kernels, with kind, tensor-core use, occupancy and launching op."""
-    from steplens.analysis.kernels import kernels
+    from steplens.analysis.totals import kernels
     from steplens.views.ops import kernels_blocks
 
     table = kernels(run.dataset, by, copies)
@@ -190,7 +190,7 @@ def kernels(
 @analysis(default_top=30, help="Forward and backward time of each nn.Module.")
 def modules(run: RunContext, by: Annotated[Literal["instance", "type"], BY] = "instance") -> Result:
     """Forward and backward time of each `nn.Module`."""
-    from steplens.analysis.modules import modules
+    from steplens.analysis.totals import modules
     from steplens.views.ops import modules_blocks
 
     table = modules(run.dataset, by)
@@ -214,7 +214,7 @@ def roofline(
     `device` is a name in the catalogue or a TOML file. By default the trace names it.
     """
     from steplens.analysis.roofline import roofline
-    from steplens.devices.catalogue import load_device
+    from steplens.devices.hardware import load_device
     from steplens.views.ops import roofline_blocks
 
     spec = load_device(device, allow_file=not run.limits) if device else None

@@ -161,13 +161,15 @@ def operation(
 ) -> Callable[[_Function], _Function]:
     """Declares an operation. The `settings` are fields of `Operation`.
 
-    `name` and `help` default to the function's name and docstring. An operation that reads traces
-    also gets a route, unless it sets `route=False`, as one that writes files must.
+    `name` defaults to the function's, with hyphens, and `help` to its docstring. An operation that
+    reads traces also gets a route, unless it sets `route=False`, as one that writes must.
     """
 
     def declare(function: _Function) -> _Function:
         about = help or function.__doc__ or ""
-        declared = Operation(function, name or function.__name__, about, **settings)
+        declared = Operation(
+            function, name or function.__name__.replace("_", "-"), about, **settings
+        )
         _DECLARED[function.__module__][declared.name] = declared
         return function
 

@@ -204,15 +204,16 @@ def _signature(analysis: Operation) -> inspect.Signature:
 
 
 def _method(analysis: Operation) -> Callable[..., object]:
+    name = analysis.name.replace("-", "_")
     signature = _signature(analysis)
 
     def method(*args: Any, **kwargs: Any) -> object:
         try:
             arguments = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            raise TypeError(f"Run.{analysis.name}() {error}") from None
-        for name, value in arguments.items():
-            if get_origin(type_ := signature.parameters[name].annotation) is Literal:
+            raise TypeError(f"Run.{name}() {error}") from None
+        for key, value in arguments.items():
+            if get_origin(type_ := signature.parameters[key].annotation) is Literal:
                 require_choice(value, get_args(type_))
         narrowing = arguments.pop("rank", None), arguments.pop("steps", None)
         run = RunContext(arguments.pop("self")._dataset.select(*narrowing), Progress())
@@ -223,11 +224,12 @@ def _method(analysis: Operation) -> Callable[..., object]:
         issue_warnings(Notes(result.notes).formatted())
         return ResultFrame._of(run.with_run_notes(result), analysis.default_top or 0)
 
-    method.__name__ = analysis.name
-    method.__qualname__ = f"Run.{analysis.name}"
+    method.__name__ = name
+    method.__qualname__ = f"Run.{name}"
     method.__doc__ = analysis.function.__doc__
     vars(method)["__signature__"] = signature
     return method
 
 
-METHODS = {name: _method(each) for name, each in API_OPERATIONS.items() if each.is_analysis}
+_ANALYSES = [_method(each) for each in API_OPERATIONS.values() if each.is_analysis]
+METHODS = {method.__name__: method for method in _ANALYSES}

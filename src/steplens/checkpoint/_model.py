@@ -183,8 +183,3 @@ def is_per_rank(entry: StoredEntry) -> bool:
     if isinstance(entry, Tensor) and is_inexact(entry.dtype) and not entry.is_number:
         return bool(_RANK_SUFFIX.search(entry.name))
     return bool(rank_family(entry.name) or _RANK_WORDS.search(entry.name))
-
-
-from steplens.checkpoint._pieces import Span as Span  # FORWARD  # noqa  # fmt: skip  # isort: skip
-
-from steplens.checkpoint._pieces import Piece as Piece  # FORWARD  # noqa  # fmt: skip  # isort: skip

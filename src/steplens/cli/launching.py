@@ -17,9 +17,8 @@ from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX, TIMES, RecordOptions
 from steplens.core.units import format_time
 from steplens.monitor.commands import watch
-from steplens.record.environment import launcher_rank
+from steplens.record.environment import launcher_rank, log
 from steplens.record.launcher import exit_with_status, launch
-from steplens.record.messages import log
 from steplens.views.text import printable
 
 

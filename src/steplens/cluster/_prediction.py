@@ -17,8 +17,7 @@ from steplens.analysis.distributed.groups import described_role, infer_role
 from steplens.analysis.distributed.job import DistributedJob
 from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.replay.changes import Change
-from steplens.analysis.replay.model import Replay, ReplayModel, critical_path
-from steplens.analysis.replay.retiming import retime
+from steplens.analysis.replay.model import Replay, ReplayModel, critical_path, retime
 from steplens.analysis.replay.timeline import RankTimeline
 from steplens.analysis.roofline import modelled_ops
 from steplens.analysis.sampling import THOROUGH, ReplaySample

@@ -10,7 +10,7 @@ from steplens.core.numbers import natural_key
 from steplens.core.recording import SUFFIX
 from steplens.fs.files import FileListing, list_files, split_selector
 from steplens.fs.url import Location, relative
-from steplens.readers.archives import is_ignored
+from steplens.readers.streams import is_ignored
 from steplens.store.cache import Cache
 from steplens.store.manifest import MANIFEST_NAME
 

@@ -15,12 +15,11 @@ from steplens.fs.files import read_if_small
 from steplens.fs.url import Location, Url
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.object_cache import object_entry, read_cached
-from steplens.readers.archives import iter_documents
 from steplens.readers.chrome.reader import HEADER_KEYS, parse_header
 from steplens.readers.chrome.reader import preview as preview_stream
 from steplens.readers.registry import is_other_format
-from steplens.readers.scan.document import decode_members, open_array
-from steplens.readers.streams import Stream, decode_to_utf8
+from steplens.readers.scan.trace import decode_members, open_array
+from steplens.readers.streams import Stream, decode_to_utf8, iter_documents
 from steplens.readers.unsupported import refuse_unsupported
 from steplens.store.cache import Cache
 from steplens.store.capture import ProcessInfo

@@ -257,7 +257,7 @@ class BackgroundThreads:
             return
         # Under the launcher, the job's Python may lack what the catalogue needs.
         with suppress(ImportError):
-            from steplens.devices.catalogue import recognise_device
+            from steplens.devices.hardware import recognise_device
 
             device = recognise_device(names[0])
             if device and (peak := device.bf16_tflops or device.fp16_tflops):

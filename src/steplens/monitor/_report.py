@@ -31,7 +31,7 @@ from steplens.store.dataset import Dataset
 from steplens.views.blocks import BLANK, Block, Display, Paragraph, note_lines
 from steplens.views.compare import ComparisonText, comparison_blocks
 from steplens.views.distributed import describe_straggler, ranks_blocks
-from steplens.views.findings import diagnosis_blocks
+from steplens.views.summary import diagnosis_blocks
 from steplens.views.terminal import render_text
 from steplens.views.text import printable
 

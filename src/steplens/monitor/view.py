@@ -18,7 +18,6 @@ from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
     Block,
-    Chart,
     Column,
     DataTable,
     Display,
@@ -29,6 +28,7 @@ from steplens.views.blocks import (
     TitledList,
     Tone,
 )
+from steplens.views.charts import Chart
 from steplens.views.cohorts import (
     Cohort,
     axis_label,

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 from steplens.core.notes import Note, condense_notes
 from steplens.core.units import format_bytes, format_share, format_time, plural
 from steplens.views.charts import MAX_BARS, Chart, time_bars
-
-from steplens.views.charts import Chart as Chart  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from steplens.views.text import printable
 
 if TYPE_CHECKING:
@@ -248,7 +246,7 @@ def _frame_chart(frame: "pl.DataFrame") -> Chart | None:
     label = next((name for name, dtype in types if dtype == pl.String), frame.columns[0])
     first = frame.head(MAX_BARS).cast({time: pl.Float64}).fill_nan(None)
     times = first[time].cast(pl.Int64, strict=False).to_list()
-    return time_bars(time, first[label].to_list(), {"time": times})
+    return time_bars(time.removesuffix("_ns"), first[label].to_list(), {"time": times})
 
 
 def hang_headline(hang: "Finding | HangReport | None") -> Headline:

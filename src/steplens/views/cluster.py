@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from steplens.core.units import format_bytes, format_share, format_time, plural
-from steplens.devices.catalogue import GIB
-from steplens.devices.hardware import Hardware
+from steplens.devices.hardware import GIB, Hardware
 from steplens.devices.machine import DeviceInfo, peak_gigaops
 from steplens.views import charts
 from steplens.views.blocks import (

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from steplens.analysis.distributed.comm import CommRow
+from steplens.analysis.distributed.groups import CommRow
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
 from steplens.core.numbers import format_numbers
 from steplens.core.units import format_share, format_time

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from steplens.analysis.modules import SEPARATOR
+from steplens.analysis.totals import SEPARATOR
 from steplens.core.notes import format_list
 from steplens.core.trees import common_prefix
 from steplens.core.units import SECOND, format_share, format_time

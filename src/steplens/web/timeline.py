@@ -18,8 +18,16 @@ from steplens.analysis.distributed.stragglers import RankComparison
 from steplens.analysis.path import critical_events
 from steplens.analysis.sampling import QUICK, ReplaySample
 from steplens.analysis.selection import in_steps
-from steplens.analysis.timeline import details
-from steplens.analysis.timeline.tracks import LaneBuckets, Track, TrackIndex, bucket_maxima
+from steplens.analysis.timeline import (
+    LaneBuckets,
+    Track,
+    TrackIndex,
+    bucket_maxima,
+    event_detail,
+    matching_names,
+    search_events,
+    totals_between,
+)
 from steplens.api.operation import Option
 from steplens.core.arrays import Flags, Ints, take_or
 from steplens.core.errors import SteplensError
@@ -116,7 +124,7 @@ class _RunTimeline:
     def matching(self, part: int, text: str) -> Flags:
         """Whether each distinct name of the capture contains the text."""
         return self._cache.get(
-            ("names", part, text), lambda: details.matching_names(self.index(part).tables, text)
+            ("names", part, text), lambda: matching_names(self.index(part).tables, text)
         )
 
     def critical(self, part: int) -> Ints:
@@ -157,7 +165,7 @@ def _hits_in_capture(
 ) -> tuple[Ints, Ints]:
     if ranks is not None and part.rank not in ranks:
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    rows = details.search_events(tables := part.load(), text)
+    rows = search_events(tables := part.load(), text)
     rows = rows[in_steps(tables.events.step[rows], steps)]
     rows = rows[np.argsort(tables.events.start_ns[rows], kind="stable")[:max_hits]]
     return rows, tables.events.start_ns[rows]
@@ -327,7 +335,7 @@ def event(
             "place": index.place_of(row),
         }
 
-    detail = details.event_detail(index.tables, event)
+    detail = event_detail(index.tables, event)
     is_kernel = detail.kind in ("kernel", "collective")
     title = short_kernel_name(detail.name or "") if is_kernel else detail.name
     arrows = [[point(source), point(target)] for source, target in detail.arrows]
@@ -367,7 +375,7 @@ def totals(
     for part in set(map(int, parts.split(","))):
         tables = timeline.index(part).tables
         shift = timeline.offsets[part]
-        by_name, busy_ns = details.totals_between(tables, start + shift, end + shift)
+        by_name, busy_ns = totals_between(tables, start + shift, end + shift)
         busy += busy_ns
         for each in by_name:
             time[each.name, each.kind] += each.total_ns

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from steplens.compat.visualdl.api import ROUTES, ProfilerApi, create_profiler_api_call
+from steplens.compat.visualdl.api import ROUTES, Catalog, create_profiler_api_call
 from steplens.ingest.library import Library
 from steplens.readers.rules import TraceRules
 from tests import formats, traces
@@ -23,7 +23,7 @@ def test_the_call_returns_what_visualdls_does(tmp_path):
 
 
 def test_a_server_gets_plain_bodies_and_is_told_which_to_compress(tmp_path):
-    api = ProfilerApi(Library(tmp_path, TraceRules.load()))
+    api = Catalog({str(tmp_path): Library(tmp_path, TraceRules.load())})
     replies = {route: api.call(route, {}) for route in ROUTES}
     assert all(json.loads(reply.body)["status"] == 0 for reply in replies.values())
     assert {route for route, reply in replies.items() if reply.is_gzipped} == {

@@ -18,8 +18,8 @@ import pytest
 import steplens
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError
-from steplens.checkpoint.conversion import workers as conversion_workers
-from steplens.cli.registry import OPERATIONS
+from steplens.checkpoint.conversion import copying as conversion_workers
+from steplens.cli.parser import OPERATIONS
 from steplens.core.workers.scheduler import connect, in_order
 from tests import traces
 from tests.checkpoint import samples

@@ -182,3 +182,28 @@ def test_a_store_with_real_folders_keeps_none_of_ours(tmp_path):
     checkpoint.save(url, NEW, overwrite=True)
     assert_holds(url, NEW)
     assert set(stores.list_children(Url(url))) == {".metadata", "__0_0.distcp"}
+
+
+@pytest.mark.parametrize("stated", ["float32", "float64"], ids=["copied", "rewritten"])
+def test_a_dcp_output_keeps_an_index_while_it_is_published(bucket, tmp_path, stated):
+    source = samples.write_safetensors(tmp_path / "new" / "model.safetensors", NEW).parent
+    (source / "config.json").write_text(f'{{"dtype": "{stated}"}}')
+    samples.write_dcp(out := bucket.folder / "out", OLD)
+
+    def convert():
+        checkpoint.convert(source, f"{bucket.url}/out", "dcp", cast="float32", overwrite=True)
+
+    def refuse_the_copy(request):
+        is_copy = request.method == "PUT" and request.key.endswith("out/__0_0.distcp")
+        return 403 if is_copy else None
+
+    bucket.proxy.fault = refuse_the_copy
+    with pytest.raises(checkpoint.CheckpointError, match="no permission"):
+        convert()
+    # As PyTorch reads it, knowing nothing of our record.
+    assert which(out / ".metadata", OLD, NEW) is NEW
+    bucket.proxy.reset()
+    convert()
+    assert which(out, OLD, NEW) is NEW
+    assert set(samples.contents(out)) == {".metadata", "__0_0.distcp", "config.json"}
+    assert "float32" in (out / "config.json").read_text()

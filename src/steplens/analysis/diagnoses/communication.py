@@ -9,7 +9,7 @@ from steplens.core.arrays import MISSING, Ints, group_argmax, group_ids, take_or
 from steplens.core.intervals import Intervals
 from steplens.core.units import US, format_bytes, format_time
 from steplens.store.schema import Kind, Phase
-from steplens.taxonomy.process_groups import POINT_TO_POINT
+from steplens.taxonomy.communication import POINT_TO_POINT
 from steplens.taxonomy.tags import Tag
 
 _MIN_BUBBLE_SHARE = 0.1

@@ -13,7 +13,7 @@ from steplens.core.dtypes import element_bytes, precision_of
 from steplens.core.intervals import Intervals
 from steplens.core.units import US, format_bytes, format_share, format_time
 from steplens.costs.formulas import OpWork, event_work
-from steplens.devices.catalogue import recognise_device
+from steplens.devices.hardware import recognise_device
 from steplens.store.schema import Kind, Phase
 from steplens.taxonomy.kernels import MATRIX_FAMILIES
 from steplens.taxonomy.tags import Tag

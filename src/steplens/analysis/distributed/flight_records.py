@@ -17,7 +17,7 @@ from steplens.core.arrays import MISSING, group_ordinals
 from steplens.core.flight import GROUP_STATUS, IS_PARTIAL, P2P_NUMBER, GroupStatus
 from steplens.core.numbers import natural_key
 from steplens.store.dataset import Dataset, Part
-from steplens.taxonomy.process_groups import GLOO_PREFIX, POINT_TO_POINT
+from steplens.taxonomy.communication import GLOO_PREFIX, POINT_TO_POINT
 from steplens.taxonomy.stacks import source_line
 
 # Of a group's calls that have ended, only the last few can be one that others are stuck in.

@@ -17,7 +17,7 @@ from steplens.core.errors import require_choice
 from steplens.core.notes import Notes
 from steplens.store.dataset import Dataset
 from steplens.store.schema import Phase
-from steplens.taxonomy.process_groups import role_in_description
+from steplens.taxonomy.communication import role_in_description
 
 _MIN_TP_BYTES_SHARE = 0.2
 _MIN_TP_CALLS_PER_STEP = 3

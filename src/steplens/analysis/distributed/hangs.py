@@ -20,7 +20,7 @@ from steplens.analysis.distributed.flight_records import (
     GroupKey,
 )
 from steplens.core.trees import sink_components
-from steplens.taxonomy.process_groups import SYNCHRONIZING
+from steplens.taxonomy.communication import SYNCHRONIZING
 
 # In these operations, ranks may rightly differ in the size of their input.
 _UNEVEN_OPERATIONS = ("all_to_all", "gather", "scatter")

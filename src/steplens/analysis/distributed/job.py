@@ -21,7 +21,7 @@ from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import Phase, Steps
-from steplens.taxonomy.process_groups import POINT_TO_POINT, SYNCHRONIZING
+from steplens.taxonomy.communication import POINT_TO_POINT, SYNCHRONIZING
 
 _Result = TypeVar("_Result")
 

@@ -22,7 +22,7 @@ from steplens.core.units import US
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.schema import HOST, Kind, Steps
-from steplens.taxonomy.process_groups import POINT_TO_POINT, SYNCHRONIZING
+from steplens.taxonomy.communication import POINT_TO_POINT, SYNCHRONIZING
 
 _SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "broadcast")
 _MAX_END_SPREAD_NS = 500 * US

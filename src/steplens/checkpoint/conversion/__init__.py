@@ -1,3 +1,1 @@
 """Plans a conversion as data, and carries it out."""
-
-from steplens.checkpoint.conversion import copying as workers  # FORWARD  # noqa

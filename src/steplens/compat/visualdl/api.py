@@ -26,8 +26,8 @@ from steplens.core.progress import Progress
 from steplens.export.chrome import write_chrome
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.library import Library, ListedRun, ResultCache
-from steplens.readers.paddle.arguments import SPAN
-from steplens.readers.paddle.text import FORMAT as PADDLE_JSON
+from steplens.readers.paddlepaddle import JSON_FORMAT as PADDLE_JSON
+from steplens.readers.paddlepaddle import SPAN
 from steplens.readers.rules import TraceRules
 from steplens.store.dataset import Dataset, Part
 
@@ -313,4 +313,3 @@ ROUTES: dict[str, Route] = {
     "comparison/phase_table_inner": _pair_route(comparison.by_operator, comparison.table),
 }
 GZIPPED = ("trace", "memory/curve", "memory/memory_events", "memory/op_memory_events")
-ProfilerApi = lambda library: Catalog({str(library.root): library})  # FORWARD  # noqa  # fmt: skip

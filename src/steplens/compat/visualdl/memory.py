@@ -13,7 +13,7 @@ from steplens.compat.visualdl.totals import RowGroups
 from steplens.core.arrays import Flags, Ints, group_sums, index_of, split_by, take_or
 from steplens.core.trees import nearest_ancestor
 from steplens.readers.builder.arguments import Arg
-from steplens.readers.paddle.arguments import RESERVED_MEMORY_NAME
+from steplens.readers.paddlepaddle import RESERVED_MEMORY_NAME
 from steplens.store.columns import Text
 from steplens.store.nesting import enclosing
 from steplens.store.schema import HOST, Kind, decode_args

@@ -18,7 +18,7 @@ from steplens.compat.visualdl.totals import SpanCalls, TimeStats
 from steplens.core.arrays import MISSING, Flags
 from steplens.core.errors import SteplensError
 from steplens.core.trees import nearest_ancestor
-from steplens.readers.paddle.arguments import PROCESS_LOAD, SYSTEM_LOAD
+from steplens.readers.paddlepaddle import PROCESS_LOAD, SYSTEM_LOAD
 from steplens.store.schema import Kind, decode_args
 
 Workers: TypeAlias = Iterable[tuple[str, Profile]]

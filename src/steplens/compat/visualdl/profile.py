@@ -15,8 +15,7 @@ from steplens.core.numbers import whole_number
 from steplens.core.trees import nearest_ancestor, subtree_sums
 from steplens.core.units import DAY, US
 from steplens.readers.builder.arguments import Arg, values_among
-from steplens.readers.paddle import proto, text
-from steplens.readers.paddle.arguments import window_args
+from steplens.readers.paddlepaddle import JSON_FORMAT, PROTO_FORMAT, window_args
 from steplens.readers.steps.tiling import HostSteps
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, Tables
 from steplens.store.columns import Text
@@ -282,7 +281,7 @@ class Profile:
     def __init__(self, part: Part) -> None:
         self.info = part.info
         self.tables = part.stored.load()
-        self.is_paddle = part.info.format in (text.FORMAT, proto.FORMAT)
+        self.is_paddle = part.info.format in (JSON_FORMAT, PROTO_FORMAT)
 
     @cached_property
     def window(self) -> dict[str, Any]:
@@ -292,7 +291,7 @@ class Profile:
     def tree(self) -> EventTree:
         if not self.is_paddle:
             return _tree_of_kinds(self.tables.events)
-        is_json = self.info.format == text.FORMAT
+        is_json = self.info.format == JSON_FORMAT
         return _tree_of_paddle(self.tables, self.info.origin_ns, is_json)
 
     @property

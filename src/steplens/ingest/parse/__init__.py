@@ -19,11 +19,9 @@ from steplens.fs.files import FileListing, map_files, read_if_small
 from steplens.fs.url import Location
 from steplens.ingest.discover import Discovery
 from steplens.ingest.object_cache import read_cached
-
-from steplens.ingest.parse import cached as pool  # FORWARD  # noqa  # fmt: skip  # isort: skip
 from steplens.ingest.parse.cached import ParseContext, parse_files
 from steplens.ingest.parse.documents import skipped_file_note
-from steplens.readers.nsight.database import REPORT_SUFFIXES
+from steplens.readers.nsight_systems import REPORT_SUFFIXES
 from steplens.store.cache import Cache, CachedFile
 from steplens.store.capture import CaptureInfo
 from steplens.store.dataset import StoredCapture

@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from steplens.core.errors import LimitError, NotATraceError, SteplensError, UnsupportedFormatError
 from steplens.core.notes import Note, Notes, valid_utf8
-from steplens.readers.archives import iter_documents
 from steplens.readers.registry import read_document
 from steplens.readers.rules import TraceRules
+from steplens.readers.streams import iter_documents
 from steplens.store.capture import Capture
 from steplens.store.manifest import MANIFEST_NAME
 

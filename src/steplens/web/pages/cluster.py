@@ -8,8 +8,7 @@ from steplens.cluster import Hardware, Transformer
 from steplens.cluster.commands import plan_result
 from steplens.core.errors import SteplensError
 from steplens.core.training import Precision, Recompute, SoftwareName
-from steplens.devices.catalogue import catalogue
-from steplens.devices.hardware import catalogue_hardware
+from steplens.devices.hardware import catalogue, catalogue_hardware
 from steplens.ingest.library import Library
 from steplens.views.blocks import Block, DataTable, Paragraph, Row, TitledList, Tone
 from steplens.web.pages import blocks

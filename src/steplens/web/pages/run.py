@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 from steplens.analysis.compare.attribution import ChangeRow
 from steplens.analysis.findings import Finding
 from steplens.analysis.memory import live_blocks_at
-from steplens.analysis.modules import SEPARATOR
 from steplens.analysis.step_profile.model import WORK_PARTS
+from steplens.analysis.totals import SEPARATOR
 from steplens.api.analyses import BY
 from steplens.api.operation import Option
 from steplens.core.errors import SteplensError

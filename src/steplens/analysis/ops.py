@@ -1,1 +1,0 @@
-from steplens.analysis.totals import ops as ops  # FORWARD  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.analysis.replay.model import retime as retime  # FORWARD  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.api.tensors import relayout as relayout  # FORWARD  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.cluster._simulator import simulate as simulate  # FORWARD  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.readers.paddlepaddle import JSON_FORMAT as FORMAT  # FORWARD  # noqa  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from steplens.store.cache import write_entry as write  # FORWARD  # noqa  # fmt: skip  # isort: skip

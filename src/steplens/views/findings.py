@@ -1,1 +1,0 @@
-from steplens.views.summary import diagnosis_blocks as diagnosis_blocks  # FORWARD  # fmt: skip  # isort: skip
