@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import steplens
+from steplens.cli import parser as cli_parser
 from steplens.cli.main import main
 from tests import machine, traces
 
@@ -39,6 +41,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also build and install the package")
+    parser.addoption("--slow", action="store_true", help="also run the long sweeps and real jobs")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -49,9 +52,20 @@ def pytest_xdist_auto_num_workers(config):
     return min(os.cpu_count() + 1, 8)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("install") and not item.config.getoption("--install"):
         pytest.skip("builds and installs the package; pass --install")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("a long sweep or real job; pass --slow")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_parser():
+    """Building the parser would be a quarter of each of thousands of commands."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cli_parser, "build_parser", functools.cache(cli_parser.build_parser))
+        yield
 
 
 @pytest.fixture(autouse=True)

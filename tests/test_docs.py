@@ -52,12 +52,21 @@ COMMANDS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def demo_baseline(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("baseline")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEPLENS_CACHE", str(folder / "cache"))
+        steplens.baseline(DEMO, folder / "baseline.json")
+    return folder / "baseline.json"
+
+
 @pytest.fixture
-def users_folder(tmp_path, monkeypatch):
+def users_folder(tmp_path, monkeypatch, demo_baseline):
     shutil.copytree(DEMO, tmp_path / "traces")
     for folder, steps in (("before", 3), ("before2", 4)):
         write(tmp_path / folder / "rank0.json", training(steps))
-    steplens.baseline(DEMO, tmp_path / "baseline.json")
+    shutil.copy(demo_baseline, tmp_path)
     (tmp_path / "rules.toml").write_text(toml_with("[[kernel]]"))
     own_kernels = [kernel("mylib::ring_exchange", 91, 2), kernel("nccl_checksum", 94, 2)]
     write(tmp_path / "gpu-traces" / "rank0.json", [*training(), *own_kernels])
@@ -81,6 +90,7 @@ def test_python(users_folder, code):
     assert steplens.open("traces").steps()["complete"].all()
 
 
+@pytest.mark.slow
 def test_the_ci_job(users_folder):
     """Its own lines, but for installing and commenting."""
     pytest.importorskip("torch")

@@ -84,6 +84,7 @@ def follow(tmp_path, monkeypatch, capfd):
 
 
 @trains
+@pytest.mark.slow
 def test_slower_step(follow):
     page = follow("slower-step")
     assert page.shows("compare", "under aten::quantile")
@@ -94,6 +95,7 @@ def test_slower_step(follow):
 
 
 @trains
+@pytest.mark.slow
 def test_slow_rank_and_resume_on_fewer(follow):
     """One job of four ranks serves both pages. It saves after its last recorded step."""
     slow = follow("slow-rank", replacing=("--slow-rank 2", "--slow-rank 2 --save ckpt"))
@@ -120,6 +122,7 @@ def check_resuming(page, saving_jobs_output):
 
 
 @trains
+@pytest.mark.slow
 def test_out_of_memory(follow):
     stack = [("model.py", 7, "forward")]
     history = [entry("alloc", 1, 70 * GB, stack), entry("oom", size=2 * GB, stack=stack)]

@@ -62,6 +62,7 @@ def test_device_times_equal_key_averages(tmp_path):
         assert ours[name] / 1e3 == pytest.approx(table[name].self_device_time_total, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_demo_can_be_recorded_again(tmp_path):
     script = Path(__file__).parents[2] / "scripts" / "record_demo.py"
     subprocess.run([sys.executable, script, tmp_path], check=True, capture_output=True)

@@ -32,6 +32,7 @@ def ending(*suffixes):
 
 
 @pytest.mark.parametrize(("name", "_"), cases(SETS))
+@pytest.mark.slow
 def test_every_set_runs_through_every_command(corpus, cli, tmp_path, name, _):
     assert_sound(corpus(f"../{name}"))
     # Comparing makes a baseline's ledger, and other tests export these files.

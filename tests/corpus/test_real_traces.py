@@ -138,6 +138,7 @@ def test_folders_of_real_files(corpus):
 
 
 @pytest.mark.parametrize(("name", "facts"), cases(CORPUS))
+@pytest.mark.slow
 def test_export_then_open_gives_the_same_tables(corpus, tmp_path, name, facts):
     run = corpus(name)
     for output in ("out.json", "saved"):

@@ -68,6 +68,7 @@ captures = st.tuples(spans, st.lists(spans | others, max_size=10)).map(lambda d:
 @settings(max_examples=25)
 @pytest.mark.parametrize("output", ["out.json", "out.steplens"])
 @given(st.lists(captures, min_size=1, max_size=2))
+@pytest.mark.slow
 def test_export_then_open_gives_the_same_tables(tmp_path, output, drawn):
     folder = tmp_path / str(next(FOLDERS))
     for rank, events in enumerate(drawn):

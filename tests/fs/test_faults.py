@@ -19,6 +19,7 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", faults.KINDS)
 @pytest.mark.parametrize("path", [*faults.PATHS, "cache"])
+@pytest.mark.slow
 def test_the_old_or_the_new_output_is_whole(outcomes, path, kind):
     failure = outcomes[f"{path} {kind}"]
     assert failure is None, failure

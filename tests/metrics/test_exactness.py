@@ -65,6 +65,7 @@ def test_a_forked_child_keeps_its_view_and_adds_only_its_own(either):
     """) == [140_001, 140_001, 20_001]
 
 
+@pytest.mark.slow
 def test_5000_short_lived_workers_leave_no_pile(python, tmp_path):
     found = python(f"""{TOTALS}
         def used():

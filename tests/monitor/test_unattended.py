@@ -74,6 +74,7 @@ def check_prometheus(query, port, steps):
 
 @needs_torch
 @pytest.mark.skipif(not which("promtool"), reason="needs Prometheus; run scripts/test-tools")
+@pytest.mark.slow
 def test_with_nobody_acting(tmp_path, cli):
     folder, port = tmp_path / "monitoring", free_port()
     with (

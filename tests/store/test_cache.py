@@ -112,6 +112,7 @@ def test_concurrent_first_runs_agree(training_file, cache):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize(("files", "length"), [(1, 6000), (2, 6000), (60, 100)])
+@pytest.mark.slow
 def test_an_interruption_leaves_no_bad_cache(tmp_path, cache, how, files, length):
     for rank in range(files):
         (tmp_path / f"{rank}.json").write_text(text(training(length), rank=rank))

@@ -206,6 +206,7 @@ def test_visualdls_routes(base):
     }
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(base, tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\nrun = "gpu"\n')
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{base}api/openapi.json"]

@@ -167,9 +167,8 @@ def operation(
 
     def declare(function: _Function) -> _Function:
         about = help or function.__doc__ or ""
-        declared = Operation(
-            function, name or function.__name__.replace("_", "-"), about, **settings
-        )
+        command = name or function.__name__.replace("_", "-")
+        declared = Operation(function, command, about, **settings)
         _DECLARED[function.__module__][declared.name] = declared
         return function
 

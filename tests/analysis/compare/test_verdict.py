@@ -38,6 +38,7 @@ def rates(shape, steps, noise, shift=0, runs=1, offset=0, trials=1000):
 
 @pytest.mark.parametrize("shape", SHAPES + HARD_SHAPES)
 @pytest.mark.parametrize(("steps", "noise"), [(3, 0.05), (5, 0.05), (10, 0.05), (30, 0.01)])
+@pytest.mark.slow
 def test_false_alarms(shape, steps, noise):
     found = rates(shape, steps, noise)
     assert found["slower"] + found["faster"] <= 0.05

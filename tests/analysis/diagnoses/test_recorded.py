@@ -45,10 +45,12 @@ def recordings(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("job", "variant"), CASES, ids=name_of)
+@pytest.mark.slow
 def test_on_two_ranks(recordings, job, variant):
     check(job.__name__, variant, recordings / job.__name__ / variant)
 
 
+@pytest.mark.slow
 def test_gloo_groups_are_told_apart_and_the_wait_followed_to_its_origin(tmp_path):
     faults.on_ranks(4, faults.record, faults.straggler_in_a_mesh, faults.FAULTY, tmp_path)
     run = steplens.open(tmp_path)

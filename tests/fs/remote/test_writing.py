@@ -49,6 +49,7 @@ def failing(number, is_for_good):
     ("how", "is_for_good"),
     [("save", True), ("save", False), ("shards", True), ("file", True)],
 )
+@pytest.mark.slow
 def test_a_failure_at_each_request_leaves_the_old_or_the_new(bucket, tmp_path, how, is_for_good):
     name = "out.safetensors" if how == "file" else "out"
     source = samples.write_safetensors(tmp_path / "new.safetensors", NEW)
