@@ -2,6 +2,8 @@
 
 import struct
 
+import pytest
+
 TOTALS = """
 def totals():
     found = metrics.snapshot()
