@@ -1,6 +1,7 @@
 """The `steplens` command. The one place where expected failures become a line and an exit code."""
 
 import argparse
+import atexit
 import codecs
 import gc
 import io
@@ -30,6 +31,9 @@ def main(arguments: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="steplens")
+    if arguments is None:
+        # Every output is closed by then, and Python's last collection would take 50 ms.
+        atexit.register(gc.freeze)
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except SteplensError as error:
