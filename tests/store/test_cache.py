@@ -137,7 +137,7 @@ def test_only_abandoned_drafts_are_removed(training_file, cache):
 
 def test_many_files_are_parsed_by_other_processes(tmp_path, parses, monkeypatch):
     monkeypatch.setattr(cached, "workers_for", lambda sizes: 2)
-    monkeypatch.setattr(cached, "_FILES_WORTH_A_START", 1)
+    monkeypatch.setattr(cached, "_FILES_PER_WORKER", 1)
     for rank in range(6):
         write(tmp_path / "in" / f"rank{rank}.json", training(), rank=rank)
     (bad := tmp_path / "in" / "rank6.json").write_text("{")

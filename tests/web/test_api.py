@@ -167,7 +167,7 @@ def test_a_run_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):
     with ThreadPoolExecutor(20) as pool:
         assert len(set(map(id, pool.map(runs.dataset, ["a"] * 20)))) == len(reads) == 1
     traces.write(tmp_path / "a/rank1.json", traces.training(), rank=1)
-    runs.runs(afresh=True)
+    runs.runs(refresh=True)
     assert runs.dataset("a").ranks == [0, 1]
 
 

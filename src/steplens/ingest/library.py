@@ -129,10 +129,10 @@ class Library:
     def exists(self) -> bool:
         return isinstance(self.root, Url) or self.root.exists()
 
-    def runs(self, afresh: bool = False) -> dict[str, ListedRun]:
+    def runs(self, refresh: bool = False) -> dict[str, ListedRun]:
         fresh_s = _STORE_FRESH_SECONDS if isinstance(self.root, Url) else _FRESH_SECONDS
         with self._lock:
-            if afresh or time.monotonic() - self._listed_at > fresh_s:
+            if refresh or time.monotonic() - self._listed_at > fresh_s:
                 found = list_runs(self.root, self._follow_links)
                 self._listed = {run.name: self._debounce_logs(run) for run in found}
                 self._listed_at = time.monotonic()
@@ -163,7 +163,7 @@ class Library:
 
     def find(self, name: str) -> ListedRun:
         """Returns a listed run. A request can name nothing else, so it reaches no other path."""
-        if run := self._listed.get(name) or self.runs(afresh=True).get(name):
+        if run := self._listed.get(name) or self.runs(refresh=True).get(name):
             return run
         raise UnknownRunError(f"there is no run {name!r} here; choose one from the list of runs")
 

@@ -93,7 +93,7 @@ def test_a_server_lists_and_reads_the_runs_of_a_bucket(bucket):
     ):
         assert list(ask(remote).rows()) == list(ask(local).rows()) != []
     write_job(bucket.folder / "a", count=3)
-    remote.runs(afresh=True)
+    remote.runs(refresh=True)
     assert remote.dataset("a").ranks == [0, 1, 2]
 
 

@@ -42,8 +42,8 @@ _EXPANSION = 20
 # And how much more memory than JSON of their size these take.
 _EXPANSIONS = {".json": 1, ".sqlite": 4, ".pb": 8}
 # A worker takes about as long to start as these take to parse.
-_FILES_WORTH_A_START = 12
-_BYTES_WORTH_A_START = 200 << 20
+_FILES_PER_WORKER = 12
+_BYTES_PER_WORKER = 200 << 20
 # A second request costs more than downloading this much for nothing.
 _MIN_BYTES_TO_SNIFF = 256 << 10
 # What lies on the disk at once, unless one object is larger.
@@ -89,7 +89,7 @@ class ParsePool:
     def run(self) -> list[ParseResult]:
         sizes = self._uncached_sizes()
         count = workers_for(list(sizes.values()))
-        starts = len(sizes) / _FILES_WORTH_A_START + sum(sizes.values()) / _BYTES_WORTH_A_START
+        starts = len(sizes) / _FILES_PER_WORKER + sum(sizes.values()) / _BYTES_PER_WORKER
         if count > 1 and starts > 4 and sys.executable:
             largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
             _fill_cache_in_workers(largest_first, self._context.rules, count, self._report)
