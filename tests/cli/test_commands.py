@@ -115,6 +115,14 @@ def test_uneven_steps_are_pointed_out(tmp_path, cli):
     assert "Step 3 takes 82% of the time, 900 µs: 879 µs more idle." in cli(path).out
 
 
+def test_a_rank_whose_steps_are_all_longer_is_named_and_no_step_is_blamed(tmp_path, cli):
+    for rank, length in enumerate((100, 100, 300)):
+        events = [step(1, 0, length), op("aten::mm", 10, 50)]
+        write(tmp_path / f"rank{rank}.json", events, rank=rank)
+    line = "The steps of rank 2 take 60% of the time, 300 µs on average: 200 µs more idle."
+    assert line in cli(tmp_path).out
+
+
 def test_a_mistyped_command(cli):
     assert "did you mean `kernels`?" in cli("kernel", "traces").refusal
 

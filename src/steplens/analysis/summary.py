@@ -94,6 +94,8 @@ class OtherSteps:
     """The number of the longest."""
     are_first: bool
     """Whether each of them is the first step of its capture."""
+    whole_ranks: tuple[int, ...]
+    """Their ranks, if none of those has a typical step: then ranks differ, and not steps."""
 
 
 @dataclass(frozen=True)
@@ -319,12 +321,15 @@ def _summarize_other_steps(main: _StepSelection, typical: _StepSelection) -> Oth
     if not (lengths := _durations(others)).any():
         return None
     numbers = np.concatenate([device.steps.step[flags] for device, flags in others])
+    ranks = {device.rank for device, flags in others if flags.any()}
+    has_typical = any(device.rank in ranks and flags.any() for device, flags in typical)
     return OtherSteps(
         steps=_max_steps_per_rank(others),
         share=float(lengths.sum(dtype=float) / _durations(main).sum(dtype=float)),
         mean=_means(others),
         longest=int(numbers[lengths.argmax()]),
         are_first=not any(flags[1:].any() for _, flags in others),
+        whole_ranks=() if has_typical else tuple(sorted(ranks)),
     )
 
 

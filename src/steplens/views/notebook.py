@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from steplens.views.blocks import Block, DataTable, Figure, FindingList, Paragraph, paragraphs
 from steplens.views.text import truncate
 
+_CELL_CSS = "white-space:pre;padding:0.2em 0.5em"
 _MAX_CELL_CHARS = 80
 # These colours can be read on a light and on a dark background.
 _CSS = {
@@ -52,7 +53,7 @@ def _table(table: DataTable) -> str:
 
     def row_html(tag: str, texts: Iterable[str], style: str = "") -> str:
         cells = (
-            f'<{tag} style="white-space:pre;text-align:{"left" if column.is_text else "right"}">'
+            f'<{tag} style="{_CELL_CSS};text-align:{"left" if column.is_text else "right"}">'
             f"{html.escape(truncate(text, _MAX_CELL_CHARS))}</{tag}>"
             for column, text in zip(table.columns, texts, strict=True)
         )

@@ -193,7 +193,10 @@ def _other_steps(overview: Overview) -> Iterator[str]:
         return
     cost = f"{format_share(others.share)} of the time, {format_time(others.mean['step_ns'] or 0)}"
     noun = "capture" if _has_no_steps(overview.ranks) else "step"
-    if others.steps > 1:
+    if ranks := others.whole_ranks:
+        listed = f"{'ranks' if len(ranks) > 1 else 'rank'} {format_numbers(ranks)}"
+        opening = f"The {noun}s of {listed} take {cost} on average"
+    elif others.steps > 1:
         opening = f"{others.steps:,} other {noun}s take {cost} on average"
     elif noun == "capture":
         opening = f"Another capture takes {cost}"
