@@ -80,3 +80,17 @@ def test_a_thinned_curve_keeps_peaks_and_the_level_that_lasts(open_events):
     events = [op("aten::mm", 0, 1000), *(allocation(at, at, 1, n) for at, n in levels.items())]
     tables = open_events(events)._dataset.parts[0].load()
     assert memory_curve(tables, "0", 10)[1].tolist() == [900, 10, 400, 410]
+
+
+@pytest.mark.parametrize("leak", [0, 70_000])
+def test_a_block_whose_address_is_used_again_was_freed(open_events, leak):
+    """Gloo frees a buffer on its own thread, which neither the events nor the totals show."""
+    events, total = training(5), 0
+    for at in range(0, 500, 100):
+        for time, address, size in [(23, 1, 50_000), (24, 900 + at, leak)][: 2 if leak else 1]:
+            total += size
+            events.append(allocation(at + time, address, size, total))
+    run = open_events(events)
+    assert run.memory()["peak_bytes", "growth_bytes"].rows() == [(50_000 + 5 * leak, leak)]
+    titles = run.diagnose().findings.filter(kind="leak")["title"].to_list()
+    assert titles == (["Memory grows by 70.0 kB every step"] if leak else [])

@@ -29,6 +29,20 @@ def next_at_address(allocations: Allocations) -> Ints:
     return ends
 
 
+def net_allocated_bytes(allocations: Allocations) -> Ints:
+    """The bytes allocated and not yet freed after each row, counted from the capture's start.
+
+    The profiler misses a free on a thread that it does not follow, such as Gloo's. Such a block is
+    known to be free once its address is allocated again.
+    """
+    changes = allocations.bytes.astype(np.int64)
+    ends = next_at_address(allocations)
+    blocks = np.flatnonzero((changes > 0) & (allocations.address > 0) & (ends < len(allocations)))
+    blocks = blocks[changes[ends[blocks]] > 0]
+    changes[ends[blocks]] -= allocations.bytes[blocks]
+    return np.cumsum(changes)
+
+
 def step_ends(tables: Tables, wanted: NumberSet | None) -> Ints:
     """The ends of the complete steps: the times at which levels of memory can be compared."""
     steps = tables.steps

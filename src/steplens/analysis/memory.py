@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from steplens.analysis.allocations import MIN_STEPS, device_allocations, next_at_address, step_ends
+from steplens.analysis.allocations import (
+    MIN_STEPS,
+    device_allocations,
+    net_allocated_bytes,
+    next_at_address,
+    step_ends,
+)
 from steplens.analysis.platforms import recording_hint
 from steplens.analysis.result import AnalysisTable
 from steplens.analysis.selection import in_steps
@@ -93,7 +99,13 @@ def live_blocks_at(tables: Tables, device: str, time: int) -> list[dict[str, Any
 def _memory_levels(allocations: Allocations) -> Ints:
     """The bytes in use after each event or, in a trace with no totals, their rise so far."""
     totals = allocations.allocated_bytes
-    return np.cumsum(allocations.bytes) if MISSING in totals else totals
+    if MISSING in totals:
+        return net_allocated_bytes(allocations)
+    # Totals that only add up the recorded events, as PyTorch's do on a CPU, miss the same frees.
+    if np.array_equal(np.diff(totals), allocations.bytes[1:]):
+        at_start = int(totals[:1].sum() - allocations.bytes[:1].sum())
+        return at_start + net_allocated_bytes(allocations)
+    return totals
 
 
 def _memory_rows(steps: NumberSet | None, part: Part) -> list[dict[str, Any]]:

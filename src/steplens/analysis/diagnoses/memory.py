@@ -9,6 +9,7 @@ from steplens.analysis.allocations import (
     MIN_LEAK_BYTES,
     MIN_STEPS,
     device_allocations,
+    net_allocated_bytes,
     next_at_address,
     step_ends,
 )
@@ -137,7 +138,7 @@ def _find_leak(tables: Tables, allocations: Allocations) -> MemoryProblem | None
         return None
     # The first step's own rise, where optimizer state appears, is not among these.
     time = allocations.time_ns
-    rises = np.diff(take_or(np.cumsum(allocations.bytes), np.searchsorted(time, ends) - 1, 0))
+    rises = np.diff(take_or(net_allocated_bytes(allocations), np.searchsorted(time, ends) - 1, 0))
     if rises.min() < MIN_LEAK_BYTES:
         return None
     # What the last steps made may yet be freed.
