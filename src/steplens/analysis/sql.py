@@ -10,6 +10,7 @@ import polars as pl
 from steplens.analysis.cut import cut
 from steplens.analysis.result import AnalysisTable
 from steplens.core.errors import SteplensError
+from steplens.core.notes import valid_utf8
 from steplens.store.dataset import Dataset
 from steplens.store.frames import TABLE_NAMES, empty_frame, load_table
 
@@ -70,7 +71,7 @@ def sql(
         timer = Timer(seconds or TIMEOUT_MAX, connection.interrupt)
         timer.start()
         try:
-            statements = connection.extract_statements(query.encode(errors="replace").decode())
+            statements = connection.extract_statements(valid_utf8(query))
             if len(statements) != 1 or statements[0].type not in _READ_ONLY_STATEMENTS:
                 raise SteplensError("sql only reads the run; give it one SELECT statement")
             relation = connection.sql(statements[0].query)

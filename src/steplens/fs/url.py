@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from steplens.core.errors import SteplensError
+from steplens.core.notes import valid_utf8
 from steplens.core.redaction import URL_START, strip_credentials
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -37,7 +38,7 @@ class Url:
     """Places that were reached from one URL share a connection."""
 
     def __str__(self) -> str:
-        return self.with_root(strip_credentials(self.given)).encode(errors="replace").decode()
+        return valid_utf8(self.with_root(strip_credentials(self.given)))
 
     def __truediv__(self, name: str | PurePosixPath) -> Self:
         return self._at((*self.parts, *str(name).split("/"))) if str(name) != "." else self
