@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,8 @@ def test_a_recording_leaves_a_running_jobs_folder_alone(tmp_path):
         with Recorder(tmp_path / "traces", steps=steps, framework="torch") as recorder:
             for _ in range(10):
                 torch.ones(1)
+                # Between steps of microseconds, losing the core for a moment would be a pause.
+                time.sleep(0.05)
                 recorder.step()
 
     record(2)
