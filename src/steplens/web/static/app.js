@@ -3,7 +3,7 @@ import { renderBlocks } from "./blocks.js";
 import { byId, el } from "./dom.js";
 import { dropFigures } from "./figure.js";
 import { formatBytes } from "./format.js";
-import { registerKeys, showKeys } from "./keys.js";
+import { listenForKeys, showKeys } from "./keys.js";
 import { openTimeline } from "./timeline.js";
 
 const LINK_PARAMETERS = ["per_node", "link_gb_s", "network_gb_s"];
@@ -120,15 +120,19 @@ async function show() {
   const render = ++latestRender;
   const page = currentPage();
   const now = state();
+  // A view that is on its way out must not write its state into the next one's address.
+  close();
   drawHeader();
   main.ariaBusy = String(page !== "runs");
   if (page === "runs") return setContent(runList());
   pollIn(QUICK_POLL_MS);
   try {
     if (page === "timeline") {
-      const layout = await fetchJson("timeline/layout", { run: now.get("run") });
+      /** @type {import("./dom.js").Source} */
+      const source = (route, more) =>
+        fetchJson(`timeline/${route}`, { run: now.get("run"), ...more });
+      const timeline = await openTimeline(source, router, window);
       if (render !== latestRender) return;
-      const timeline = openTimeline(router.read("run"), layout.parts);
       setContent(timeline.node);
       close = timeline.close;
       await timeline.start();
@@ -198,7 +202,7 @@ function switchTheme() {
   router.go({ theme: theme === "dark" ? "light" : "dark" });
 }
 
-registerKeys("app", [
+listenForKeys(window, [
   {
     keys: pages().map((_, at) => String(at + 1)),
     about: "Go to a page",
@@ -213,10 +217,10 @@ registerKeys("app", [
     run: () => /** @type {HTMLElement | null} */ (main.querySelector("[type=search]"))?.focus(),
   },
   { keys: ["T"], about: "Light or dark", run: switchTheme },
-  { keys: ["?"], about: "These keys", run: showKeys },
+  { keys: ["?"], about: "These keys", run: () => showKeys(document.body) },
 ]);
 byId("theme").onclick = switchTheme;
-byId("help").onclick = showKeys;
+byId("help").onclick = () => showKeys(document.body);
 byId("run").onchange = () => {
   const run = library.rows.find((row) => row.name === byId("run").value);
   const page = run?.monitored === currentRun()?.monitored ? currentPage() : null;

@@ -1,6 +1,8 @@
 /** @typedef {Record<string, string | number | null>} Link What to change in the address. */
 /** @typedef {{href: (link: Link) => string, go: (link: Link) => void, read: (key: string) => string, replace: (link: Link) => void}} Router */
 
+/** @typedef {(route: string, parameters?: Record<string, string | number | boolean | null>) => Promise<any>} Source Answers as the function of that name in `timeline.py` does. */
+
 /**
  * Children are nodes or text, never markup, so a name from a trace stays text.
  * @template {keyof HTMLElementTagNameMap} Tag
@@ -30,9 +32,21 @@ export function remarks(lines) {
   return (lines ?? []).map((line) => el("p", { class: "dim" }, line));
 }
 
-/** The theme's colours, resolved, for what CSS does not reach. */
-export function palette() {
-  const probe = document.body.appendChild(el("span", { hidden: true }));
+/**
+ * A router whose state is in no address, for a view inside another page.
+ * @param {Link} [initial]
+ * @returns {Router}
+ */
+export function memoryRouter(initial = {}) {
+  const values = { ...initial };
+  /** @param {Link} link */
+  const replace = (link) => void Object.assign(values, link);
+  return { href: () => "", go: replace, read: (key) => String(values[key] ?? ""), replace };
+}
+
+/** The theme's colours inside a node, resolved, for what CSS does not reach. @param {Element} node */
+export function palette(node) {
+  const probe = node.appendChild(el("span", { hidden: true }));
   /** @param {string} name */
   const of = (name) => {
     probe.style.color = `var(--${name})`;

@@ -25,7 +25,7 @@ export function renderFigure({ figure, links }, router) {
     // It can only be measured once it is in the page.
     await new Promise(requestAnimationFrame);
     if (!holder.isConnected) return;
-    const colours = palette();
+    const colours = palette(holder);
     const axis = { gridcolor: colours.line, zerolinecolor: colours.line };
     const layout = {
       ...figure.layout,

@@ -1,4 +1,3 @@
-import { router } from "./address.js";
 import { el, remarks } from "./dom.js";
 import { formatInstant, formatTime } from "./format.js";
 import { renderTable } from "./table.js";
@@ -59,8 +58,8 @@ function parseArgs(text) {
   return JSON.parse(text ?? "{}", exact);
 }
 
-/** @param {{rows: any[], busy_ns: number}} totals @param {number} length @param {number} captures */
-export function rangeTotals({ rows, busy_ns }, length, captures) {
+/** @param {{rows: any[], busy_ns: number}} totals @param {number} length @param {number} captures @param {import("./dom.js").Router} router */
+export function rangeTotals({ rows, busy_ns }, length, captures, router) {
   const busy = busy_ns
     ? `; a device is busy for ${Math.round((100 * busy_ns) / length / captures)}% of it`
     : "";

@@ -1,6 +1,5 @@
-import { fetchJson, router } from "./address.js";
 import { el } from "./dom.js";
-import { registerKeys } from "./keys.js";
+import { listenForKeys, showKeys } from "./keys.js";
 import { RULER } from "./paint.js";
 import { eventDetails, hints, rangeTotals } from "./panel.js";
 import { attachPointer } from "./pointer.js";
@@ -11,25 +10,30 @@ const STEP_PIXELS = 120;
 const ZOOM = 1.5;
 const MAX_CAPTURES_IN_TOTALS = 64;
 
-/** @param {string} key */
-const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number);
-
-/** @param {number} rank Checked against the address's list, such as 3, 0,4-7 or 10-. */
-function isChosen(rank) {
+/** @param {number} rank @param {string} ranks A list such as 3, 0,4-7 or 10-. */
+function isChosen(rank, ranks) {
   // Helpers have negative numbers, and are shown unless ranks are chosen.
-  if (rank < 0) return !router.read("rank");
-  return router
-    .read("rank")
-    .split(",")
-    .some((text) => {
-      const [first, last = first] = text.split("-");
-      return rank >= Number(first) && (last === "" || rank <= Number(last));
-    });
+  if (rank < 0) return !ranks;
+  return ranks.split(",").some((text) => {
+    const [first, last = first] = text.split("-");
+    return rank >= Number(first) && (last === "" || rank <= Number(last));
+  });
 }
 
-/** @param {string} run @param {import("./rows.js").Part[]} parts */
-export function openTimeline(run, parts) {
-  const shown = new Set([...parts.keys()].filter((at) => isChosen(parts[at].rank)));
+/**
+ * Makes a timeline. Put its `node` in a parent that has a height, then call `start`.
+ * @param {import("./dom.js").Source} source
+ * @param {import("./dom.js").Router} router Holds all of its state.
+ * @param {EventTarget} [keyboard] Where it listens for keys. Default: its own node.
+ */
+export async function openTimeline(source, router, keyboard) {
+  /** @type {{parts: import("./rows.js").Part[]}} */
+  const { parts } = await source("layout");
+  /** @param {string} key */
+  const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number);
+  const shown = new Set(
+    [...parts.keys()].filter((at) => isChosen(parts[at].rank, router.read("rank"))),
+  );
   if (!shown.size) throw new Error(`There is no rank ${router.read("rank")} in this run.`);
   const rows = new Rows(parts, shown, new Set(router.read("toggled").split(",").filter(Boolean)));
   const canvas = el("canvas", { tabindex: "0", "aria-label": "Timeline" });
@@ -38,7 +42,7 @@ export function openTimeline(run, parts) {
   const found = el("span", { class: "dim", role: "status" });
   const fail = (/** @type {Error} */ error) =>
     panel.replaceChildren(el("p", { class: "bad" }, error.message));
-  const view = new Viewport(canvas, run, rows, fail);
+  const view = new Viewport(canvas, source, router, rows, fail);
   const { scene } = view;
   /** Where each capture's steps lie. @type {Map<number, number[]>} */
   const extents = new Map();
@@ -48,7 +52,7 @@ export function openTimeline(run, parts) {
     const missing = rows.shown.filter((at) => rows.isPartOpen(at) && !parts[at].tracks);
     await Promise.all(
       missing.map(async (part) => {
-        const response = await fetchJson("timeline/tracks", { run, part });
+        const response = await source("tracks", { part });
         parts[part].tracks = response.tracks;
         extents.set(part, [
           Math.min(response.start_ns, parts[part].start_ns),
@@ -91,7 +95,7 @@ export function openTimeline(run, parts) {
 
   /** @param {number} part @param {number} event @param {boolean} [reframe] Whether the view moves to it. */
   async function select(part, event, reframe) {
-    const details = await fetchJson("timeline/event", { run, part, event });
+    const details = await source("event", { part, event });
     if (view.isClosed) return;
     scene.selection = { ...details, part };
     router.replace({ event: `${parts[part].rank}:${parts[part].capture}:${event}` });
@@ -117,8 +121,8 @@ export function openTimeline(run, parts) {
       })
       .slice(0, MAX_CAPTURES_IN_TOTALS);
     if (!open.length || start === end) return;
-    const totals = await fetchJson("timeline/totals", { run, start, end, parts: open.join(",") });
-    panel.replaceChildren(...rangeTotals(totals, end - start, open.length));
+    const totals = await source("totals", { start, end, parts: open.join(",") });
+    panel.replaceChildren(...rangeTotals(totals, end - start, open.length, router));
   }
 
   function clear() {
@@ -131,8 +135,7 @@ export function openTimeline(run, parts) {
   /** @param {number} by */
   async function nextHit(by) {
     if (!view.search) return;
-    const response = await fetchJson("timeline/search", {
-      run,
+    const response = await source("search", {
       text: view.search,
       rank: router.read("rank"),
       steps: router.read("steps"),
@@ -188,6 +191,8 @@ export function openTimeline(run, parts) {
     el("button", { type: "button", onclick: showAll }, "Show all"),
     found,
   );
+  const node = el("div", { class: "timeline", tabindex: "-1" }, bar, stage, panel);
+  let stopKeys = () => {};
   const resizing = new ResizeObserver(() => view.refresh());
 
   /** @param {number} part */
@@ -216,7 +221,7 @@ export function openTimeline(run, parts) {
       select: (part, event) => select(part, event).catch(fail),
       mark: (range) => mark(range).catch(fail),
     });
-    registerKeys("timeline", [
+    stopKeys = listenForKeys(keyboard ?? node, [
       {
         keys: ["W", "S"],
         about: "Zoom in and out",
@@ -245,6 +250,8 @@ export function openTimeline(run, parts) {
       },
       { keys: ["C"], about: "The critical path", run: toggleCritical },
       { keys: ["Escape"], about: "Select nothing", run: clear },
+      { keys: ["/"], about: "Search", run: () => search.focus() },
+      { keys: ["?"], about: "These keys", run: () => showKeys(node) },
     ]);
     panel.replaceChildren(...hints());
     await loadOpenParts();
@@ -275,8 +282,8 @@ export function openTimeline(run, parts) {
   function close() {
     view.isClosed = true;
     resizing.disconnect();
-    registerKeys("timeline", []);
+    stopKeys();
   }
 
-  return { node: el("div", { class: "timeline" }, bar, stage, panel), start, close };
+  return { node, start, close };
 }

@@ -1,4 +1,3 @@
-import { fetchJson, router } from "./address.js";
 import { palette } from "./dom.js";
 import { CRITICAL, GUTTER, MATCHES, paint, RULER } from "./paint.js";
 
@@ -12,10 +11,11 @@ const decodeBase64 = (text) => Uint8Array.from(atob(text), (each) => each.charCo
 
 /** Keeps the canvas and the address in step with the view, with one request under way at a time. */
 export class Viewport {
-  /** @param {HTMLCanvasElement} canvas @param {string} run @param {import("./rows.js").Rows} rows @param {(error: Error) => void} fail */
-  constructor(canvas, run, rows, fail) {
+  /** @param {HTMLCanvasElement} canvas @param {import("./dom.js").Source} source @param {import("./dom.js").Router} router @param {import("./rows.js").Rows} rows @param {(error: Error) => void} fail */
+  constructor(canvas, source, router, rows, fail) {
     this.canvas = canvas;
-    this.run = run;
+    this.source = source;
+    this.router = router;
     this.fail = fail;
     /** @type {import("./paint.js").Scene} */
     this.scene = {
@@ -28,7 +28,7 @@ export class Viewport {
       picture: null,
       selection: null,
       range: null,
-      colours: palette(),
+      colours: palette(document.body),
     };
     this.search = router.read("search");
     this.critical = Boolean(router.read("critical"));
@@ -68,6 +68,7 @@ export class Viewport {
   refresh() {
     const { scene, canvas } = this;
     if (this.isClosed) return;
+    scene.colours = palette(canvas.parentElement ?? document.body);
     scene.width = Math.max(canvas.clientWidth, GUTTER + 50);
     scene.height = canvas.clientHeight;
     scene.scroll = Math.round(
@@ -83,8 +84,8 @@ export class Viewport {
 
   saveView() {
     const { start, end, scroll, rows } = this.scene;
-    if (router.read("page") !== "timeline" || this.isClosed) return;
-    router.replace({
+    if (this.isClosed) return;
+    this.router.replace({
       from: start,
       to: end,
       scroll: scroll || null,
@@ -112,7 +113,7 @@ export class Viewport {
       const { start, end, scroll, height, rows } = this.scene;
       const width = Math.min(this.scene.width - GUTTER, MAX_WIDTH_PIXELS);
       const lanes = rows.lanesBetween(scroll, scroll + height);
-      const { run, search, critical } = this;
+      const { search, critical } = this;
       const marks = (search ? MATCHES : 0) | (critical ? CRITICAL : 0);
       this.isStale = false;
       this.isFetching = true;
@@ -120,8 +121,7 @@ export class Viewport {
         /** @type {any[]} */
         const sent = lanes
           ? (
-              await fetchJson("timeline/slices", {
-                run,
+              await this.source("slices", {
                 lanes,
                 start,
                 end,
