@@ -8,11 +8,11 @@ a left-out device is built from kernels that were fitted without it too.
 
 import argparse
 import json
-import tomllib
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
+import tomllib
 
 from benchmarks.predict_rows import Devices, Row, read
 from scripts import fit_groups

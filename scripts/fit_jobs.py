@@ -8,13 +8,13 @@ none of these rows. Each family of models, each device and each source is left o
 
 import argparse
 import re
-import tomllib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tomllib
 
 from benchmarks import predict_rows as published
 from benchmarks.predict_rows import Devices, Row, read

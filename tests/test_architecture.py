@@ -1,10 +1,10 @@
 """docs/architecture.md and docs/extending.md describe the source as it is."""
 
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "src" / "steplens"

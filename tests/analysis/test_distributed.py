@@ -183,7 +183,7 @@ def test_chance_almost_never_names_a_rank_in_one_or_two_steps(open_ranks):
 def test_transfer_is_unknown_while_a_rank_of_the_group_is_absent(open_ranks):
     run = open_ranks(repeated_on(4, data_parallel())[:2], world_size=4)
     unknown = ["wait_ns", "transfer_ns"]
-    assert run.comm()[*unknown, "bus_gb_s", "algorithm_gb_s"].rows() == [(None,) * 4]
+    assert run.comm()[(*unknown, "bus_gb_s", "algorithm_gb_s")].rows() == [(None,) * 4]
     assert run.ranks()[unknown].rows() == [(None, None)] * 2
 
 

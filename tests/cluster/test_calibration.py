@@ -1,8 +1,8 @@
 import json
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 
 from steplens.cluster import Cluster, Hardware, Workload
 from steplens.devices.hardware import device_to_toml

@@ -1,10 +1,10 @@
 import csv
 import json
-import tomllib
 from pathlib import Path
 
 import msgspec
 import pytest
+import tomllib
 
 from steplens.cluster import Hardware
 from steplens.devices import hardware

@@ -104,7 +104,7 @@ def test_labels_are_capped_and_nothing_is_lost(name):
 
 
 def test_a_label_that_is_an_enum_or_bytes_is_its_text(name):
-    class Split(str, enum.Enum):  # noqa: UP042 (str() of this kind is not its value)
+    class Split(str, enum.Enum):
         TRAIN = "train"
 
     counter = metrics.Counter(name, "", "split")

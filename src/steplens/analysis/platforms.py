@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Literal
 
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part
 from steplens.store.schema import HOST, SERVING_KINDS, TRAIN

@@ -3,8 +3,6 @@
 One call is a captured event and a launch of its graph.
 """
 
-from typing import Self
-
 import numpy as np
 
 from steplens.analysis.platforms import recording_hint
@@ -12,6 +10,7 @@ from steplens.core.arrays import Flags, Ints, group_sums
 from steplens.core.notes import Notes
 from steplens.core.records import dataclass
 from steplens.core.trees import nearest_ancestor
+from steplens.core.versions import Self
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset
 from steplens.store.schema import Events

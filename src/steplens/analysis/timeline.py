@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import cached_property, partial
-from typing import Self
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from steplens.core.intervals import Intervals
 from steplens.core.numbers import natural_key
 from steplens.core.records import dataclass
 from steplens.core.trees import depths, nearest_ancestor
+from steplens.core.versions import Self
 from steplens.store import schema
 from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, among

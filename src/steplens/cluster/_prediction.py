@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from typing import Self
 
 import numpy as np
 
@@ -31,6 +30,7 @@ from steplens.core.notes import Note, Notes
 from steplens.core.numbers import Numbers
 from steplens.core.trees import outermost_ancestor
 from steplens.core.units import US, format_bytes, format_share, plural
+from steplens.core.versions import Self
 from steplens.costs.collectives import buffer_bytes, collective_kind
 from steplens.costs.formulas import event_work
 from steplens.costs.rescaling import WORK_CATEGORIES, RecordedCollective, Rescaler, TimeScale

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol
 
 from steplens.api.run import Run
 from steplens.cluster._graphs.graph import LiveTensor, OpGraph, op_label
@@ -19,6 +19,7 @@ from steplens.cluster._planner.job import Parallelism, Training, TrainingJob, ch
 from steplens.cluster._simulator import run_of
 from steplens.core.errors import SteplensError, check_choice, check_counts, check_type
 from steplens.core.notes import Note
+from steplens.core.versions import Self
 from steplens.costs.ops import VIEW
 from steplens.devices.hardware import Hardware, HardwareLike
 from steplens.devices.machine import DeviceType

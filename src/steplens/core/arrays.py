@@ -271,7 +271,7 @@ def lower_median(values: Ints) -> int:
 
 def sorted_unique(values: Ints) -> Ints:
     """Like `np.unique`, but several times faster on times that are nearly in order."""
-    values = np.sort(values, stable=True)
+    values = np.sort(values, kind="stable")
     return np.concatenate([values[:1], values[1:].compress(values[1:] != values[:-1])])
 
 
@@ -350,7 +350,7 @@ def concat_ranges(first: Ints | int, counts: Ints) -> Ints:
 def order_of_codes(codes: Ints) -> Ints:
     """A stable `np.argsort` of values from 0. NumPy sorts 16 bits by radix, which is far faster."""
     return np.argsort(
-        codes.astype(np.uint16) if codes.max(initial=0) < 2**16 else codes, stable=True
+        codes.astype(np.uint16) if codes.max(initial=0) < 2**16 else codes, kind="stable"
     )
 
 

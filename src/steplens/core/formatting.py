@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
-from typing import Self
 
 import numpy as np
 
 from steplens.core.arrays import Ints
 from steplens.core.lazy import use_native
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Sets of instants, as half-open integer intervals."""
 
-from typing import Self
-
 import numpy as np
 
 from steplens.core.arrays import (
@@ -15,6 +13,7 @@ from steplens.core.arrays import (
 )
 from steplens.core.lazy import use_native
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 
 
 @dataclass(frozen=True)

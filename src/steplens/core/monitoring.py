@@ -4,10 +4,11 @@ import json
 import math
 import os
 from dataclasses import asdict, field, fields, replace
-from typing import Any, Self
+from typing import Any
 
 from steplens.core.errors import SteplensError
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 
 VERSION = 2
 VARIABLE = "_STEPLENS_MONITOR"

@@ -4,15 +4,16 @@ import operator
 import re
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from steplens.core.errors import SteplensError
 from steplens.core.patterns import lazy_regex
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 
 Numbers: TypeAlias = int | str | Iterable[int] | None
 
-_RANGE = lazy_regex(r"\s*(\d{1,18})\s*(?:(-|–)\s*+(\d{1,18})?\s*)?")
+_RANGE = lazy_regex(r"\s*(\d{1,18})\s*(?:(-|–)\s*(?!\s)(\d{1,18})?\s*)?")
 _WHOLE = lazy_regex(r"([0-9]{1,19})(?:\.0)?")
 _OPEN_END = 2**62
 

@@ -5,7 +5,9 @@ import platform
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
+
+from steplens.core.versions import Self
 
 _STATE = 0
 _START_TIME = 19

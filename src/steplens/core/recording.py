@@ -3,11 +3,11 @@
 import json
 import os
 from dataclasses import asdict
-from typing import Self
 
 from steplens.core.errors import SteplensError
 from steplens.core.numbers import NumberSet
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 
 SUFFIX = ".recording.json"
 VERSION = 1

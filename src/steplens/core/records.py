@@ -12,7 +12,9 @@ from dataclasses import MISSING, FrozenInstanceError, field, fields
 from functools import cache, partial
 from reprlib import recursive_repr
 from types import FunctionType
-from typing import Any, TypeVar, dataclass_transform, overload
+from typing import Any, TypeVar, overload
+
+from steplens.core.versions import dataclass_transform
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -74,13 +76,13 @@ def _init_of(cls: Any) -> FunctionType:
             raise TypeError(f"non-default argument {spec.name!r} follows default argument")
     code = _init.__code__.replace(
         co_name="__init__",
-        co_qualname=f"{cls.__qualname__}.__init__",
         co_argcount=len(names),
         co_nlocals=len(names),
         co_varnames=tuple(names),
     )
     fill = fill_and_finish if factories or has_post_init else _fill
     init = FunctionType(code, {"_fill": fill, "__name__": cls.__module__}, None, tuple(defaults))
+    init.__qualname__ = f"{cls.__qualname__}.__init__"
     init.__doc__ = None
     return init
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from steplens.core.errors import SteplensError, os_reason
+from steplens.core.versions import loads_toml
 
 _Settings = TypeVar("_Settings")
 
@@ -18,10 +19,8 @@ def decode_text(data: bytes) -> str:
 
 def read_toml(path: Path, shape: type[_Settings], advice: str) -> _Settings:
     """Reads the file and checks it against `shape`. An error message ends with `advice`."""
-    import tomllib
-
     try:
-        table = tomllib.loads(decode_text(path.read_bytes()))
+        table = loads_toml(decode_text(path.read_bytes()))
         return msgspec.convert(table, shape, strict=False)
     except OSError as error:
         raise SteplensError(f"{path}: {os_reason(error)}; check the path") from None

@@ -25,7 +25,7 @@ SIZE_SPELLINGS = {
     if spelling
 }
 """The units that a user may type, in lower case: `mb`, `m`, `mib` and `mi`."""
-_TIME = r"\s*+(\d{1,15}(?:\.\d+)?)\s*+(ns|us|µs|ms|s)?\s*+"
+_TIME = r"\s*(\d{1,15}(?:\.\d+)?)\s*(?!\s)(ns|us|µs|ms|s)?\s*"
 _TIME_RANGE = f"{_TIME}(?:-|–|:|\\.\\.){_TIME}"
 
 
@@ -65,7 +65,7 @@ def parse_bytes(size: int | str, error: type[SteplensError] = SteplensError) -> 
     if isinstance(size, int):
         return size
     number = r"(?:[0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?"
-    found = re.fullmatch(rf"\s*({number})\s*+([a-z]*)\s*", str(size).lower())
+    found = re.fullmatch(rf"\s*({number})\s*(?!\s)([a-z]*)\s*", str(size).lower())
     if not found or (found[2] or "b") not in SIZE_SPELLINGS:
         raise error(f"{size!r} is no size; write it as 256MB or 2GiB")
     return int(Decimal(found[1]) * SIZE_SPELLINGS[found[2] or "b"])

@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from steplens.core.errors import LimitError, SteplensError
 from steplens.core.lazy import use_native
+from steplens.core.versions import Self
 
 _DAMAGED_MESSAGE = "it is a pickle that is cut short or damaged; copy it again"
 _ALLOWED = {

@@ -13,13 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
 from steplens.core.errors import SteplensError, check_type
 from steplens.core.patterns import lazy_regex
 from steplens.core.settings import read_toml
+from steplens.core.versions import Self
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-6, lt=1e9)]
 Count = Annotated[int, msgspec.Meta(gt=0, le=2**20)]

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
+from steplens.core.versions import Self
 from steplens.devices.hardware import CPU, Device, memory_bytes, recognise_device
 
 DeviceType = Literal["cpu", "gpu"]

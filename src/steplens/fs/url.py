@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from steplens.core.errors import SteplensError
 from steplens.core.notes import valid_utf8
 from steplens.core.records import dataclass
 from steplens.core.redaction import URL_START, strip_credentials
+from steplens.core.versions import Self
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 

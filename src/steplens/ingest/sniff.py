@@ -6,7 +6,7 @@ Answers are cached, and the readers are imported only for one that is not.
 import re
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import msgspec
 
@@ -15,6 +15,7 @@ from steplens.core.errors import NotATraceError, SteplensError, UnsupportedForma
 from steplens.core.notes import Notes, valid_utf8
 from steplens.core.patterns import lazy_regex
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.fs.failures import ObjectError
 from steplens.fs.files import read_if_small
 from steplens.fs.url import Location, Url

@@ -10,9 +10,10 @@ import weakref
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any, Self
+from typing import Any
 
 from steplens.core.errors import SteplensError, os_reason
+from steplens.core.versions import Self
 from steplens.metrics._exposition import render
 from steplens.metrics._sharing import share
 

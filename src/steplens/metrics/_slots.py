@@ -20,8 +20,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, get_args
 
+from steplens.core.versions import Self
 from steplens.metrics._definition import Definition, Kind, Labels
 
 SUFFIX = ".metrics"

@@ -4,8 +4,9 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
+from steplens.core.versions import Self
 from steplens.metrics._cells import CounterCell, SamplerCell
 from steplens.metrics.profiler_range import enter_range
 

@@ -4,7 +4,6 @@
 ever supplies values to them. `family_defaults.toml` has what transformers takes for absent fields.
 """
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, partial
@@ -13,6 +12,7 @@ from types import CodeType
 from typing import Any
 
 from steplens.core.errors import SteplensError
+from steplens.core.versions import loads_toml
 from steplens.models.attention import Attention, CompressedAttention, Indexer, LatentAttention
 from steplens.models.blocks import MLP, Experts, Projections
 from steplens.models.layer import Norm
@@ -47,7 +47,7 @@ _MAX_SIZE = 2**40
 
 @cache
 def _load(name: str) -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath(name).read_text("utf-8"))
+    return loads_toml(files(__package__).joinpath(name).read_text("utf-8"))
 
 
 @cache

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import gcd
-from typing import Self
 
 from steplens.core.errors import check_counts
+from steplens.core.versions import Self
 from steplens.models.attention import Attention
 from steplens.models.blocks import Block, Experts
 from steplens.models.hugging_face import ConfigSource, read_model

@@ -14,12 +14,13 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from threading import get_ident
-from typing import Any, Literal, NoReturn, Self, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from steplens import metrics
 from steplens.core import monitoring
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import INPUT, OPTIMIZER, PROFILER, MonitorSettings
+from steplens.core.versions import Self
 from steplens.metrics.profiler_range import enter_range
 from steplens.monitor._aggregator import Aggregator, Restart
 from steplens.monitor._capture import Capturer
@@ -439,13 +440,13 @@ class LoopMonitor:
         if multiprocessing and multiprocessing.parent_process():
             from multiprocessing.util import Finalize
 
-            Finalize(None, lambda: self.close(_failure(sys.exception())), exitpriority=0)
+            Finalize(None, lambda: self.close(_failure(sys.exc_info()[1])), exitpriority=0)
             before_calls(self._undo, traceback, "print_exc", self._on_traceback)
 
     def _on_traceback(self) -> None:
         """Closes with the error that a multiprocessing child prints; newer Pythons then drop it."""
         if sys._getframe(2).f_globals.get("__name__") == "multiprocessing.process":
-            self.close(sys.exception())
+            self.close(sys.exc_info()[1])
 
     @classmethod
     def after_fork(cls) -> None:

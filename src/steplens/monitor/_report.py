@@ -203,7 +203,3 @@ def main() -> None:
         write_file(folder.report(request, ".txt"), traceback.format_exc().encode(errors="replace"))
         write_file(folder.report(request), CaptureReport("The analysis failed.").encoded())
         raise
-
-
-if __name__ == "__main__":
-    main()

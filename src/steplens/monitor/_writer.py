@@ -15,6 +15,7 @@ from pathlib import Path
 
 from steplens.core import monitoring, recording
 from steplens.core.errors import os_reason
+from steplens.core.versions import python_command
 from steplens.fs.disk import new_file
 from steplens.monitor._aggregator import Aggregator
 from steplens.monitor._capture import OVERRAN, CaptureOutcome
@@ -36,8 +37,7 @@ from steplens.record.folder import FolderClaim, claim_folder, store_metadata, st
 # For this many polls, a request that cannot be read may still be being written.
 _POLLS_FOR_A_REQUEST = 5
 _MAX_RETRIES = 3
-# Without -P, a module in the job's working folder could stand in for one that the analysis needs.
-_ANALYST = ("-P", "-m", "steplens.monitor._report")
+_ANALYST = "from steplens.monitor._report import main; main()"
 _MAX_WAITING_LINES = 20_000
 _MAX_INCIDENTS = 50
 _ROUNDS_BETWEEN_PEER_CHECKS = 3
@@ -314,7 +314,8 @@ class CaptureScheduler:
         ours = (monitoring.VARIABLE, recording.VARIABLE)
         self._analysts = [each for each in self._analysts if each.poll() is None]
         analyst = subprocess.Popen(
-            [self._settings.python, *_ANALYST, *map(str, arguments)],
+            # A module in the job's working folder must not stand in for one that it needs.
+            [*python_command(self._settings.python, _ANALYST), *map(str, arguments)],
             env={name: value for name, value in os.environ.items() if name not in ours},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

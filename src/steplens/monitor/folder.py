@@ -14,9 +14,10 @@ import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import UnionType
-from typing import IO, Any, Self, get_args, get_origin
+from typing import IO, Any, get_args, get_origin
 
 from steplens.core.monitoring import LOG_SUFFIX, VERSION
+from steplens.core.versions import Self
 from steplens.fs.disk import new_file
 
 HEALTHY = "healthy"

@@ -74,8 +74,8 @@ _TIMES = re.compile(
     rb'|addr"\s*:\s*"([0-9]{1,18})")\s*(,?)'
 )
 _TIMES_FIRST = re.compile(
-    rb'\0\{?(?:\s*+"start_time": ?"([0-9]{1,15}+\.[0-9]{3}) us",'
-    rb'\s*+"end_time": ?"([0-9]{1,15}+\.[0-9]{3}) us",?)?'
+    rb'\0\{?(?:\s*"start_time": ?"([0-9]{1,15}\.[0-9]{3}) us",'
+    rb'\s*"end_time": ?"([0-9]{1,15}\.[0-9]{3}) us",?)?'
 )
 _TRAILING_COMMA = re.compile(rb",\s*}$")
 _THREAD_SUFFIX = re.compile(r"\((Python|C\+\+)\)$")

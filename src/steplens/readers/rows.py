@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from steplens.core import arrays
 from steplens.core.arrays import NONE, Flags, Ints, concat_ranges, gather, renumbering, take_or
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.store.columns import Text
 
 # The `value_key` of a row's own id, which ties together the ends of a flow or an async span.

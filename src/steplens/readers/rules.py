@@ -5,13 +5,14 @@ import re
 import warnings
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from steplens.core.errors import SteplensError
 from steplens.core.records import dataclass
 from steplens.core.settings import read_toml
+from steplens.core.versions import Self
 
 if TYPE_CHECKING:
     from steplens.taxonomy.communication import Communication
@@ -123,7 +124,8 @@ def _parse_operation(text: str, path: Path) -> str:
 def _compile_regex(pattern: str) -> re.Pattern[str] | None:
     try:
         # Python warns of brackets in brackets, which the names of templates have.
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
             return re.compile(pattern, re.IGNORECASE)
     except (re.error, OverflowError, RecursionError):
         return None

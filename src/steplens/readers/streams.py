@@ -18,7 +18,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
-from typing import IO, Any, Protocol, Self, cast
+from typing import IO, Any, Protocol, cast
 
 from isal import igzip_lib
 
@@ -27,6 +27,7 @@ from steplens.core.errors import LimitError, SteplensError, os_reason
 from steplens.core.notes import Notes, valid_utf8
 from steplens.core.patterns import lazy_regex
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.fs.files import is_ignored
 
 if sys.version_info >= (3, 14):

@@ -6,11 +6,12 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.numbers import Numbers, NumberSet
 from steplens.core.recording import RecordOptions
+from steplens.core.versions import Self
 from steplens.record import jax_profiler, torch_profiler
 from steplens.record.environment import log_errors
 from steplens.record.hooks import ImportHook

@@ -54,7 +54,7 @@ def assign_senders(
         first = first[rows]
         size = size[rows]
     devices = len(locality.position)
-    order = np.argsort(first * devices + locality.position[wanted.receiver], stable=True)
+    order = np.argsort(first * devices + locality.position[wanted.receiver], kind="stable")
     totals = group_sums(first, wanted.bytes, len(members))
     pool = first[order]
     weight = wanted.bytes[order]
@@ -87,7 +87,7 @@ def _sender_pools(
     everywhere = np.take_along_axis(holders, locality.position[holders].argsort(axis=1), 1).ravel()
     islands = int(locality.island.max()) + 1
     keys = np.repeat(np.arange(shards), copies) * islands + locality.island[everywhere]
-    order = np.argsort(keys, stable=True)
+    order = np.argsort(keys, kind="stable")
     keys = keys[order]
     receiver_keys = shard * islands + locality.island[receiver]
     first = np.searchsorted(keys, receiver_keys)

@@ -206,7 +206,7 @@ class Topology:
         sizes = np.unique(self.island_of, return_counts=True)[1]
         if not self.shape or len(set(sizes)) > 1:
             raise ShardingError(f"{self!r} is no torus of equal hosts, so it has no TopologyProto")
-        order = np.argsort(self.island_of, stable=True)
+        order = np.argsort(self.island_of, kind="stable")
         counts = _varints([_TASKS_FIELD << 3, len(sizes), _PER_TASK_FIELD << 3, int(sizes[0])])
         points = _packed_field(_POINTS_FIELD, (n for row in order for n in self.coordinates[row]))
         return _packed_field(_SHAPE_FIELD, self.shape) + counts + points
@@ -262,7 +262,7 @@ class Topology:
     @cached_property
     def _position(self) -> Ints:
         key = _snake_positions(self._coordinates, self.shape) if self.shape else self.island_of
-        return np.argsort(np.argsort(key, stable=True))
+        return np.argsort(np.argsort(key, kind="stable"))
 
     def _rows_of(self, ids: Ints) -> Ints:
         """The index in `devices` of each id. An id that is not there is an error."""

@@ -173,7 +173,7 @@ def _stagger_turns(transfers: Transfers) -> Ints:
 
 def _radix_argsort(key: Ints) -> Ints:
     """A stable argsort, on the narrowest integer type, which NumPy sorts in linear time."""
-    return np.argsort(key.astype(np.min_scalar_type(int(key.max(initial=0)))), stable=True)
+    return np.argsort(key.astype(np.min_scalar_type(int(key.max(initial=0)))), kind="stable")
 
 
 def _end_of_round(slabs: Transfers, start: int, stride: int, devices: int, cap: int) -> int:

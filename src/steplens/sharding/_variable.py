@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from steplens.core.versions import Self
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding.frameworks import backend
 

@@ -247,7 +247,7 @@ class Cache:
         with io.FileIO(source) as file:
             for offset in (0, max(0, status.st_size - _SAMPLE_BYTES)):
                 file.seek(offset)
-                digest.update(crc32(file.read(_SAMPLE_BYTES)).to_bytes(4))
+                digest.update(crc32(file.read(_SAMPLE_BYTES)).to_bytes(4, "big"))
         return self.folder / f"{digest.hexdigest()}{_SUFFIX}"
 
     def entry_for(self, identity: str) -> Path:
@@ -265,7 +265,7 @@ class Cache:
         """The bytes in a small entry, or None if it is missing or damaged."""
         with suppress(OSError):
             stored = entry.read_bytes()
-            if stored[:4] == zlib.crc32(stored[4:]).to_bytes(4):
+            if stored[:4] == zlib.crc32(stored[4:]).to_bytes(4, "big"):
                 with suppress(OSError):
                     os.utime(entry)
                 return stored[4:]
@@ -273,7 +273,7 @@ class Cache:
 
     def put(self, entry: Path, data: bytes) -> None:
         with suppress(OSError), self._open_for_writing(entry) as file:
-            file.write(zlib.crc32(data).to_bytes(4) + data)
+            file.write(zlib.crc32(data).to_bytes(4, "big") + data)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -407,7 +407,7 @@ def _code_version() -> str:
             file = os.open(path, os.O_RDONLY)
             try:
                 while chunk := os.read(file, _CHECKSUM_CHUNK_BYTES):
-                    digest.update(crc32(chunk).to_bytes(4))
+                    digest.update(crc32(chunk).to_bytes(4, "big"))
             finally:
                 os.close(file)
     return digest.hexdigest()

@@ -2,13 +2,14 @@
 
 from dataclasses import field, replace
 from functools import partial
-from typing import Self, get_type_hints
+from typing import get_type_hints
 
 import numpy as np
 
 from steplens.core.arrays import Flags, Ints
 from steplens.core.notes import Note
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.store import families, schema
 from steplens.store.captured import captured_ops
 from steplens.store.columns import TIME, Table, Text

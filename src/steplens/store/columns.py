@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import field, fields, replace
 from enum import IntEnum
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from steplens.core import arrays
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, gather, take_or
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 
 _Fact = TypeVar("_Fact")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from functools import cache, partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, Notes
@@ -15,6 +15,7 @@ from steplens.core.parallel import (
     threads_for,
 )
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.core.workers.scheduler import Scheduler, in_order
 from steplens.store.capture import CaptureInfo, Tables
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import field, replace
 from enum import IntEnum
 from functools import cache, cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from steplens.core.arrays import NONE, Flags, Floats, Ints, take_or
 from steplens.core.intervals import Intervals
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.store.columns import (
     DURATION,
     FLAG,

@@ -22,7 +22,7 @@ _TUNED_NAMES = (
     # cuBLAS's nvjet: types, tile and transposes.
     r"(nvjet_\w*?\d+x\d+)\w*(_[NT]{3})$",
     # cuBLAS, cuDNN, CUTLASS, MIOpen and TensorRT-LLM: all up to the first tile, and transposes.
-    r"(?=.{53})(\w{12,}?\d+(?:x\d+)++)(?:\w*(_[nt]{2})(?=_|$))?",
+    r"(?=.{53})(\w{12,}?\d+(?:x\d+)+)(?:\w*(_[nt]{2})(?=_|$))?",
     # The CuTe DSL: all before the types of the arguments.
     r"kernel_cutlass_(?:kernel_)?(\w+?)_(?:object_at|tensorptr)",
 )

@@ -7,9 +7,10 @@ function. FlashInfer, and most builds of DeepGEMM, register no ops: the op aroun
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from steplens.core.patterns import lazy_regex
+from steplens.core.versions import Self
 from steplens.taxonomy.kernels import GEMM_FAMILIES, kernel_family
 from steplens.taxonomy.operators import op_family
 

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from enum import Enum, StrEnum
+from enum import Enum
 from typing import NamedTuple
 
 from steplens.core.patterns import lazy_regex
+from steplens.core.versions import StrEnum
 
 # The prefixes that Kineto and its vendors' forks give to categories such as `cuda_runtime`.
 CATEGORY_PREFIXES = "cuda|hip|gpu|xpu|mtia|privateuse1|mlu|musa|maca|npu|hpu|gcu|supa"

@@ -18,13 +18,13 @@ _COUNTED = (
 )
 _SERIALS = (
     # `bs=64`
-    r"[ ,]*(?<!\w)[a-z_]++ ?= ?-?\d[\d.]*+(?!\w)",
+    r"[ ,]*(?<!\w)[a-z_]+ ?= ?-?\d[\d.]*(?![\w.])",
     # `layer 3`, `layers.3.mlp`, `ProfilerStep#3` and `generation_32(32)`
-    r"(?<![ _.#:/-])[ _.#:/-]*+(?<![^\W_])(?<![a-z]\d\.)\d++(?![^\W_])",
+    r"(?<![ _.#:/-])[ _.#:/-]*(?<![^\W_])(?<![a-z]\d\.)\d+(?![^\W_])",
     # vLLM's sums of query and key lengths
-    r"\((?:(?:s[qk])++\d++)++\)",
+    r"\((?:(?:s[qk])+\d+)+\)",
     # `layer3` and `Forward_mb3`
-    rf"(?<![a-z])(?P<word>{_COUNTED})\d++(?![^\W_])",
+    rf"(?<![a-z])(?P<word>{_COUNTED})\d+(?![^\W_])",
 )
 # PyTorch's pipeline schedules name an action by its stage, its type and its microbatch.
 _PIPELINE_ACTION = r"^PP:\d+([A-Z_]+?)\d*$"

@@ -19,10 +19,10 @@ _NODE_PREFIX = lazy_regex(r"^autograd::engine::evaluate_function: ")
 _LOADER_SUFFIX = lazy_regex(r"(?<=^enumerate\(DataLoader\))#.*")
 _SERIAL = lazy_regex(
     r"(?<=^Torch-Compiled Region): .*|(?<=^## Call CompiledFxGraph) .*|(?<=Backward)\d+$"
-    r"|(?<![ #])[ #]++\d+$|\.\d+(?=$|\.clone)|\.clone|\.kd$|, (seq|op_id) = \d+"
+    r"|(?<![ #])[ #]+\d+$|\.\d+(?=$|\.clone)|\.clone|\.kd$|, (seq|op_id) = \d+"
 )
 _GENERATED = lazy_regex(r"^triton_|^(cpp|graph_\d+_cpp)_fused|fusion|^wrapped_")
-_GENERATED_SERIAL = lazy_regex(r"(?<!_)(?:_++\d[\da-z]*+)++_*$|^graph_\d+_")
+_GENERATED_SERIAL = lazy_regex(r"(?<!_)(?:_+\d[\da-z]*)+_*$|^graph_\d+_")
 _SCOPED = lazy_regex(r"(\S+)/(?:[^\s/:]+:)?([^\s/:]+):?")
 _VENDOR = lazy_regex(r"^(cuda|hip)(?=[A-Z])|(?<=::)_?(cudnn|miopen|mkldnn)_|^_?(Cudnn|Miopen)")
 

@@ -6,11 +6,12 @@ Blocks are plain data. Their text may come from a trace: each renderer escapes i
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from steplens.core.notes import Note, condense_notes
 from steplens.core.records import dataclass
 from steplens.core.units import format_bytes, format_share, format_time, plural
+from steplens.core.versions import Self
 from steplens.views.charts import MAX_BARS, Chart, time_bars
 from steplens.views.text import printable
 

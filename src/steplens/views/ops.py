@@ -101,7 +101,7 @@ def flame_graph(frame: pl.DataFrame) -> Chart | None:
     for stack, name, ns in frame.select("stack", "name", f"self_{side}_ns").iter_rows():
         shown = filter(is_shown, filter(None, (stack or "").split(";")))
         callers = [caller.removeprefix(MODULE_FRAME_PREFIX) for caller in shown]
-        self_ns[*callers, name or ""] += ns or 0
+        self_ns[(*callers, name or "")] += ns or 0
     if not any(frame["stack"]) or not any(self_ns.values()):
         return None
     # The launcher's frames lie above everything that matters, and would fill the picture.

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import field, fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steplens.core.notes import Note
 from steplens.core.records import dataclass
 from steplens.core.units import format_bytes
+from steplens.core.versions import Self
 from steplens.views.text import printable
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,6 +16,7 @@ from steplens.api.operation import Operation, Option, Parameter, RunOpener, para
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, valid_utf8
 from steplens.core.progress import Progress
+from steplens.core.versions import Self
 from steplens.fs.url import Location
 from steplens.ingest.library import Library
 from steplens.monitor.commands import watch

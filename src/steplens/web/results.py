@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 from steplens.api.operation import Option, QueryLimits, RunContext, RunOpener, declared_in
 from steplens.api.registry import API_OPERATIONS
 from steplens.core.progress import Progress
+from steplens.core.versions import Self
 from steplens.fs.url import Location
 from steplens.ingest.library import Library, ResultCache
 from steplens.store.dataset import Dataset

@@ -49,7 +49,7 @@ class BatchMatch:
             return
         means = {batch: (fmean(before[batch]) + fmean(after[batch])) / 2 for batch in shared}
         overall = fmean(
-            fmean(means.values(), [len(side[batch]) for batch in means]) for side in (before, after)
+            fmean(means[batch] for batch in means for _ in side[batch]) for side in (before, after)
         )
         shifts = {batch: round(overall - mean) for batch, mean in means.items()}
         self.old, self.new = (

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
-from typing import Self
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from steplens.analysis.step_profile.samples import (
 from steplens.core.arrays import Floats
 from steplens.core.records import dataclass
 from steplens.core.student_t import t_quantile
+from steplens.core.versions import Self
 
 NORMAL_95 = 1.96
 MIN_USEFUL_STEPS = 30

@@ -8,7 +8,6 @@ import re
 from decimal import Decimal
 from functools import cached_property
 from statistics import median
-from typing import Self
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from steplens.analysis.step_profile.model import SiteCost, StepPart, StepProfile
 from steplens.core.errors import SteplensError
 from steplens.core.records import dataclass
 from steplens.core.units import SIZE_SPELLINGS, TIME_UNITS, US
+from steplens.core.versions import Self
 from steplens.taxonomy.kernels import MATRIX_FAMILIES, kernel_family
 
 # Shares of a side's compute.

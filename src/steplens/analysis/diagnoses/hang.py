@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from steplens.analysis.distributed.flight_records import FlightCall, flight_records
 from steplens.analysis.distributed.hangs import Culprit, Hang, HangCause, find_hang
@@ -88,7 +88,7 @@ def describe_hang(hang: Hang, origin_ns: int) -> HangReport | None:
         sentences.append(f"{subject} left no dump, so may be at fault as well.")
     issued = [origin_ns + c.call.start_ns for c in hang.culprits if c.call.start_ns is not None]
     if issued and min(issued) >= _MIN_DATE_NS:
-        date = datetime.fromtimestamp(min(issued) // 10**9, UTC)
+        date = datetime.fromtimestamp(min(issued) // 10**9, timezone.utc)
         sentences.append(f"The call was issued at {date:%Y-%m-%d %H:%M:%S} UTC.")
     causes = dict.fromkeys(culprit.cause for culprit in hang.culprits)
     last_calls = [_last_call(hang, culprit) for culprit in hang.culprits]

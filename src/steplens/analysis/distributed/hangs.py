@@ -8,7 +8,7 @@ nobody, is a culprit. The age of a call says nothing, since a pipeline posts its
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from steplens.analysis.distributed.flight_records import (
 )
 from steplens.core.records import dataclass
 from steplens.core.trees import sink_components
+from steplens.core.versions import StrEnum
 from steplens.taxonomy.communication import SYNCHRONIZING
 
 # In these operations, ranks may rightly differ in the size of their input.

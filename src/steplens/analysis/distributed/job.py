@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from statistics import median_high, median_low
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.records import dataclass
 from steplens.core.units import plural
+from steplens.core.versions import Self
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.dataset import Dataset, Part

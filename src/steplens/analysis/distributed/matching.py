@@ -9,7 +9,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import lru_cache
-from typing import Self
 
 import numpy as np
 
@@ -29,6 +28,7 @@ from steplens.core.arrays import (
 from steplens.core.numbers import NumberSet
 from steplens.core.records import dataclass
 from steplens.core.units import US
+from steplens.core.versions import Self
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
 from steplens.store.schema import HOST, Kind, Steps

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
 from functools import cached_property
 from statistics import median
 from weakref import WeakKeyDictionary
@@ -21,6 +20,7 @@ from steplens.analysis.replay.timeline import ComputeWork, RankTimeline, WorkSig
 from steplens.core.arrays import Ints, count_distinct, group_ids, group_sums, take_or
 from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.records import dataclass
+from steplens.core.versions import StrEnum
 from steplens.store.dataset import Dataset
 
 # A device is slow if the same work takes more than this many times as long as on its peers.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import field
 from fnmatch import fnmatchcase
-from typing import Self
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from steplens.core.arrays import Floats, Ints, take_or
 from steplens.core.errors import SteplensError
 from steplens.core.intervals import NO_INTERVALS, Intervals
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.store.schema import DEVICE_WORK, FRAMES, NAMED_SPANS, Kind, among
 from steplens.taxonomy.events import MODULE_FRAME_PREFIX
 

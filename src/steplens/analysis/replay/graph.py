@@ -7,13 +7,13 @@ it is called binding; the others have slack.
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from enum import IntEnum
-from typing import Self
 
 import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Ints, group_argmax
 from steplens.core.records import dataclass
 from steplens.core.trees import relax
+from steplens.core.versions import Self
 
 # The delay of a removed edge: so far below zero that it never binds, yet safe to add to a time.
 CUT = MISSING // 2

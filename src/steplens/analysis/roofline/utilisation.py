@@ -1,13 +1,13 @@
 """How much of the device's arithmetic and memory bandwidth the steps of one kind use."""
 
 from collections.abc import Iterable, Sequence
-from typing import Self
 
 import numpy as np
 
 from steplens.analysis.roofline.calls import CaptureCalls, DeviceCalls, own_families
 from steplens.analysis.selection import has_step_kind
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.devices.hardware import Device
 from steplens.store.capture import Tables
 from steplens.store.schema import HOST, Steps

@@ -8,7 +8,6 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from enum import StrEnum
 from statistics import fmean, variance
 from typing import Annotated, Any, TypeVar
 
@@ -16,6 +15,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
 from steplens.core.notes import format_list
+from steplens.core.versions import StrEnum
 from steplens.taxonomy.stable_names import MAX_NAME_CHARS
 
 _MAX_VALUE = 2**62

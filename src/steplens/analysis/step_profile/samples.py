@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from dataclasses import replace
 from functools import cache
-from typing import Self
 
 import numpy as np
 
@@ -29,6 +28,7 @@ from steplens.core.arrays import (
     group_ordinals,
 )
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.store.schema import Steps
 
 # A step is an outlier if it is both so many deviations and such a share away from the median.

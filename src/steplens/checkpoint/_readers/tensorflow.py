@@ -180,4 +180,4 @@ def _encode_ordered(number: int) -> bytes:
     """A number in a slice's key: n bytes of two's complement, with the top n bits flipped."""
     size = max(number, ~number).bit_length() // 7 + 1
     flipped = ((1 << size) - 1) << 7 * size
-    return (number % (1 << 8 * size) ^ flipped).to_bytes(size)
+    return (number % (1 << 8 * size) ^ flipped).to_bytes(size, "big")

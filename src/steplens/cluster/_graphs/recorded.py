@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from steplens.core.arrays import MISSING, Ints, take_or
 from steplens.core.dtypes import precision_of
 from steplens.core.errors import SteplensError
 from steplens.core.trees import outermost_ancestor, subtree_sums
+from steplens.core.versions import Self
 from steplens.costs.collectives import buffer_bytes
 from steplens.costs.formulas import MissingInputError, OpInputs, event_work
 from steplens.costs.ops import COLLECTIVE, OTHER, VIEW, Kernel, RankGroup
@@ -58,7 +59,7 @@ class RecordedStep:
             )
         rows = np.flatnonzero(steps.device.codes == steps.device.codes[0])
         rows = rows[counted_steps([steps.take(rows)])[0]]
-        by_length = rows[np.argsort(steps.end_ns[rows] - steps.start_ns[rows], stable=True)]
+        by_length = rows[np.argsort(steps.end_ns[rows] - steps.start_ns[rows], kind="stable")]
         row = rows[-1] if is_last else by_length[(len(rows) - 1) // 2]
         span = int(steps.host_start_ns[row]), int(steps.end_ns[row])
         return cls(tables, steps.device[row] or HOST, int(steps.step[row]), *span)
@@ -73,7 +74,7 @@ class RecordedStep:
         issued = np.where(events.origin_of(work) >= 0, events.origin_of(work), work)
         issued = work if self.device == HOST else issued
         pieces: dict[int, list[int]] = {}
-        for i in np.argsort(events.start_ns[issued], stable=True).tolist():
+        for i in np.argsort(events.start_ns[issued], kind="stable").tolist():
             pieces.setdefault(int(owner[i]), []).append(int(work[i]))
         streams: dict[int, int] = {}
         last: dict[int, list[int]] = {}

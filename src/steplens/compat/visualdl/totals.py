@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
 from steplens.compat.visualdl.profile import EventTree, PaddleType, Profile
 from steplens.compat.visualdl.protocol import TIME_COLUMNS, Json, TimeUnit, percent
 from steplens.core.arrays import Flags, Ints, group_ids, group_sums, renumbering, take_or
+from steplens.core.versions import Self
 from steplens.store.columns import Text
 
 

@@ -21,6 +21,8 @@ from queue import SimpleQueue
 from threading import Event, Thread, Timer
 from typing import IO, Any, Generic, TypeVar
 
+from steplens.core.versions import python_command
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -114,7 +116,7 @@ class _Worker:
         # The same modules as here, and never ones that happen to lie in the working folder.
         path = os.pathsep.join(filter(None, sys.path))
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as local; local.run_worker()"],
+            python_command(sys.executable, f"import {__name__} as local; local.run_worker()"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from enum import Enum
 from math import prod
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 from steplens.core import limits
 from steplens.core.dtypes import element_bytes, is_integer
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.taxonomy.library_ops import ContextSums
 
 Shape = list[int]

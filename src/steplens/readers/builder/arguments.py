@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from enum import StrEnum
 from functools import reduce
 from itertools import compress
 from typing import Any
@@ -14,6 +13,7 @@ from msgspec import Raw, field
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, gather, map_blocks, search_sorted
 from steplens.core.numbers import whole_number
+from steplens.core.versions import StrEnum
 from steplens.readers.scan.fields import label
 from steplens.store.columns import Text
 from steplens.store.executions import EXECUTION_KEY

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import field
 from enum import IntEnum
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from steplens.core.arrays import MISSING, NONE, Ints, gather, group_ids
 from steplens.core.notes import Notes
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.readers.builder.arguments import KEY_CODES
 from steplens.readers.builder.metadata import CaptureMetadata, ExportedCapture
 from steplens.readers.rows import ColumnBuffers, EventRows

@@ -5,7 +5,7 @@ Values about the job or machine that are out of range become None.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -14,6 +14,7 @@ from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.core.numbers import whole_number
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.readers.scan.fields import label, rank_list, short_text
 from steplens.store.schema import Devices, Groups, Steps, StepSource, Tracks
 

@@ -6,7 +6,6 @@ Texts are compared across traces by their hashes, which are valid only within on
 from collections import Counter
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Self
 
 import msgspec
 import numpy as np
@@ -23,6 +22,7 @@ from steplens.core.arrays import (
 )
 from steplens.core.records import dataclass
 from steplens.core.trees import nearest_ancestor, outermost_ancestor
+from steplens.core.versions import Self
 from steplens.readers.builder.arguments import Arg
 from steplens.store import schema
 from steplens.store.capture import Tables

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field
 from decimal import Decimal, DecimalException
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from steplens.core import limits
 from steplens.core.arrays import MISSING, NONE, Ints
 from steplens.core.lazy import use_native
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.readers.rows import COLUMN_DTYPES, ID_KEY
 from steplens.readers.scan import syntax
 from steplens.readers.scan.syntax import BOUNDARY, IncompleteError, MalformedError, plain_text

@@ -5,12 +5,12 @@ from dataclasses import fields, replace
 from functools import cached_property
 from operator import itemgetter
 from re import Pattern
-from typing import Self
 
 import numpy as np
 
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, group_sums, lower_median, take_or
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.readers.steps.generation import size_in
 from steplens.readers.steps.loop import LoopActivity
 from steplens.readers.steps.markers import drop_draft_passes, outermost

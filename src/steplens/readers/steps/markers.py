@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, group_ordinals, lower_median, split_by
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.readers.builder.capture import INFERRED_STEP_CATEGORY
 from steplens.readers.steps.loop import CallSequence, LoopActivity, common_prefix_length
 from steplens.store.columns import Text

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from functools import partial
 from itertools import tee
-from typing import Self
 
 import numpy as np
 
 from steplens.core.arrays import NONE, Flags, Ints, lower_median
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.readers.steps.loop import LoopActivity
 from steplens.readers.steps.markers import MIN_COMPLETE_SHARE, MarkerFinder, Markers, marker_finders
 from steplens.readers.steps.repetition import infer_markers

@@ -48,7 +48,7 @@ def _steps_by_round(plan: Plan) -> dict[int, list[_Permute]]:
     if not plan.source.partial:
         # Whole rotations fill a step each.
         shift = (transfers.receiver - transfers.sender) % (plan.devices[-1] + 1)
-        transfers = transfers.where(np.argsort(shift, stable=True))
+        transfers = transfers.where(np.argsort(shift, kind="stable"))
     rounds: dict[int, list[_Permute]] = {}
     # Terms of one box must be added in the plan's order.
     earliest: dict[tuple[int, ...], int] = {}

@@ -175,7 +175,8 @@ class _TaskBatch:
         if worker not in self._copies:
             self._copies[worker] = self._submit(pickle.loads, self._work, workers=[worker])
         item = cloudpickle.dumps(self._items[index])
-        future = self._submit(operator.call, self._copies[worker], item, workers=[worker])
+        call = operator.methodcaller("__call__", item)
+        future = self._submit(call, self._copies[worker], workers=[worker])
         self.running[future.key] = index, worker, future
         future.add_done_callback(self._done.put)
 
