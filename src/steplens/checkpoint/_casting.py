@@ -1,28 +1,27 @@
 """What a cast does to each tensor, quantized or not, and to the files that describe them.
 
 A quantized weight means nothing without its scale, and a checkpoint ties the two by name only. An
-8-bit float is widened by applying its scale where the layout is certain. Any other cast of a
-quantized weight is refused.
+8-bit float or MXFP4 is widened by applying its scale where the layout is certain. Any other cast of
+a quantized weight is refused.
 """
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from steplens.checkpoint import _dtypes, _reading, selection
-from steplens.checkpoint._checksums import ChecksumAudit
+from steplens.checkpoint import _dtypes, selection
 from steplens.checkpoint._dtypes import Array, dtype_name, is_floating, itemsize_of, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import Tensor
-from steplens.checkpoint._pieces import Box, Shape
+from steplens.checkpoint._pieces import Shape
+from steplens.checkpoint._quantized import MX_BLOCK, Dequantized, Unpacked, grid_shape
 from steplens.checkpoint._readers.safetensors import is_numbered
-from steplens.checkpoint._reading import Batch, MemoryBudget, TensorReader
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Notes, format_list
 
@@ -33,13 +32,15 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MAX_CONFIG_BYTES = 1 << 24
 # Both multiply the stored value: `_inv` is the inverse of the factor that quantized it.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
+_PACKED_DTYPES = ("uint8", "int8", "float4_e2m1fn_x2")
+_EXPONENT_DTYPES = ("uint8", "float8_e8m0fnu")
 _SCALE_WORD = re.compile(r"scale|zero_?point|zeros$|absmax|quant_(map|state)|qmap|^SCB$|g_idx$")
 _ACTIVATION_SCALE = re.compile(r"(input|activation)_scale(_ub)?")
 _OTHER_SCALE = re.compile(r"(weight|input|output|activation|prob|[qkv]|kv)_scale\w*")
 _PACKED_WEIGHT = re.compile(r"weight|kernel|blocks$|packed|^qvalue$|^W_q$|^codes$|^state\d$")
 # Learnt parameters that are called a scale.
 _NOT_A_SCALE = re.compile(r"norm|logit|scale_shift|layer_?scale", re.IGNORECASE)
-_FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark")
+_FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark", "mxfp8")
 _USUAL_BLOCK = (128, 128)
 
 
@@ -66,53 +67,6 @@ def _find_values(document: Any, key: str) -> Iterator[Any]:
             if node.get(key) is not None:
                 yield node[key]
             pending += node.values()
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScaledTensor(Tensor):
-    """An 8-bit float weight that is read as its stored values times its scale."""
-
-    scale: Tensor
-    block: Shape
-    """For each axis, the elements that share one scale. The last block may be short."""
-
-    def scale_box(self, box: Box) -> Box:
-        """The part of the scale, in the scale's own shape, that a part of the weight needs."""
-        if self.scale.box.size == 1:
-            return self.scale.box
-        grid = self._grid_box(box)
-        axes = len(self.scale.shape)
-        return Box(grid.start[:axes], grid.stop[:axes])
-
-    def dequantized(self, box: Box, stored: Array, scales: Array, dtype: str) -> Array:
-        """The values in `box`, from its stored bytes and those of `scale_box(box)`.
-
-        They are float32, as in the libraries that run such weights, unless `dtype` is float64.
-        """
-        wide = np.float64 if dtype == "float64" else np.float32
-        grid = self._grid_box(box)
-        factors = scales.view(numpy_dtype(self.scale.dtype)).astype(wide).reshape(grid.shape)
-        if not np.isfinite(factors).all():
-            raise DamageError(f"{self.scale.name!r} holds NaN or Inf; copy the checkpoint again")
-        for axis in reversed(range(len(self.block))):
-            if 1 < grid.shape[axis] < box.shape[axis]:
-                blocks = np.arange(box.start[axis], box.stop[axis]) // self.block[axis]
-                factors = factors.take(blocks - grid.start[axis], axis)
-        values: Array = stored.view(numpy_dtype(self.dtype)).astype(wide)
-        with np.errstate(all="ignore", over="raise"):
-            try:
-                values *= factors
-            except FloatingPointError:
-                raise DamageError(
-                    f"{self.name!r} times its scale is beyond float32; copy the checkpoint again"
-                ) from None
-        return values
-
-    def _grid_box(self, box: Box) -> Box:
-        return Box(
-            tuple(at // size for at, size in zip(box.start, self.block, strict=True)),
-            tuple(-(-at // size) for at, size in zip(box.stop, self.block, strict=True)),
-        )
 
 
 def _is_narrow_float(dtype: str) -> bool:
@@ -151,17 +105,22 @@ class Quantization:
         names = self._by_module.get(weight.rpartition(".")[0], ())
         return [name for name in names if _ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2])]
 
+    def replaced_by(self, weight: str) -> list[str]:
+        """The scales that are of no more use once this weight is dequantized."""
+        return [*self.weights[weight], *self.activation_scales(weight)]
+
     def for_cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """What to read so that `tensor` keeps its meaning as `dtype`.
 
-        That is a `ScaledTensor` if a scale must be applied. A `CheckpointError` gives the cause,
-        without advice, if the cast would lose the meaning.
+        That is a computed tensor if a scale must be applied, and for MXFP4 it has another shape and
+        may have another name. A `CheckpointError` gives the cause, without advice, if the cast
+        would lose the meaning.
         """
         name = tensor.name
         if _is_narrow_float(dtype):
             raise CheckpointError(f"{name!r} would need a new scale to become {dtype}")
         if name in self.weights:
-            return self._with_scale(tensor)
+            return self._unpacked(tensor, dtype) or self._with_scale(tensor, dtype)
         if _is_narrow_float(tensor.dtype) and self._has_scales_elsewhere:
             raise CheckpointError(f"{name!r} is {tensor.dtype}, and its scale cannot be found")
         return tensor
@@ -179,23 +138,66 @@ class Quantization:
         if len(beside) > 1:
             activations = self.activation_scales(tensor.name)
             beside = [name for name in beside if name not in activations]
-        named_after = [name for name in beside if name.startswith(f"{tensor.name}_")]
+        stem = tensor.name.removesuffix("_blocks")
+        named_after = [name for name in beside if name.startswith(f"{stem}_")]
         if is_integer and not _PACKED_WEIGHT.search(leaf):
             return under + named_after
         # A module with several weights names each scale after its weight.
         return under + (named_after if named_after and leaf != "weight" else beside)
 
-    def _with_scale(self, tensor: Tensor) -> ScaledTensor:
+    def _unpacked(self, tensor: Tensor, dtype: str) -> Tensor | None:
+        """The weight as `dtype` if it is MXFP4, under the name that its model gives a plain one."""
+        scale, *others = map(self.source.entry, self.weights[tensor.name])
+        if others or tensor.dtype not in _PACKED_DTYPES or not isinstance(scale, Tensor):
+            return None
+        if scale.dtype not in _EXPONENT_DTYPES or len(scale.shape) < 2:
+            return None
+        shape = (*scale.shape[:-1], scale.shape[-1] * MX_BLOCK)
+        *parents, key = tensor.path
+        axes = None
+        if tensor.shape == (*scale.shape, MX_BLOCK // 2) and str(key).endswith("blocks"):
+            # OpenAI's own files have `weight.blocks`. In transformers, `NAME_blocks` is the
+            # transpose of `NAME`.
+            if str(key).endswith("_blocks"):
+                axes = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
+            key = str(key).removesuffix("blocks")[:-1]
+        elif tensor.shape == (*shape[:-1], shape[-1] // 2) and self._is_said_to_be_fp4(tensor):
+            key = str(key).removesuffix("_packed")
+        else:
+            return None
+        path = (*parents, key) if key else tuple(parents)
+        block = (*[1] * (len(shape) - 1), MX_BLOCK)
+        inputs = (tensor, scale)
+        recipe = Unpacked(name=tensor.name, shape=shape, dtype=dtype, inputs=inputs, block=block)
+        result = recipe.tensor(path, axes)
+        if result.name != tensor.name and result.name in self.source.catalog.entries:
+            raise CheckpointError(f"{tensor.name!r} would become {result.name!r}, which exists")
+        return result
+
+    def _is_said_to_be_fp4(self, tensor: Tensor) -> bool:
+        """Whether bytes hold 4-bit floats. By their shapes alone they could be 4-bit integers."""
+        stated = self._config_values("format", "dtype", "expert_dtype", "quant_method")
+        stated += _find_values(read_config(self.source), "expert_dtype")
+        return "float4" in tensor.dtype or any("fp4" in str(value) for value in stated)
+
+    def _with_scale(self, tensor: Tensor, dtype: str) -> Tensor:
         names = self.weights[tensor.name]
         what = f"{tensor.name!r} is quantized, with {format_list(map(repr, names))}"
         if not (_is_narrow_float(tensor.dtype) and tensor.dtype.startswith("float8")):
-            raise CheckpointError(f"{what}, and only 8-bit floats are dequantized")
+            raise CheckpointError(f"{what}, and only 8-bit floats and MXFP4 are dequantized")
         if methods := [m for m in self._config_values("quant_method") if m not in _FP8_METHODS]:
             raise CheckpointError(f"{what}, by the unknown method {methods[0]!r:.40}")
-        if len(names) > 1 or names[0].removeprefix(tensor.name) not in _SCALE_SUFFIXES:
+        # DeepSeek's own code calls it `scale`.
+        known = [tensor.name + suffix for suffix in _SCALE_SUFFIXES]
+        known.append(re.sub(r"(^|\.)weight$", r"\1scale", tensor.name))
+        if len(names) > 1 or names[0] not in known:
             raise CheckpointError(f"{what}, and how to apply that is not known")
         scale = self.source.entry(names[0])
-        if not (isinstance(scale, Tensor) and is_floating(scale.dtype)):
+        formats = self._config_values("scale_fmt", "quant_method")
+        exponents = _EXPONENT_DTYPES if "ue8m0" in formats or "mxfp8" in formats else ()
+        if not (
+            isinstance(scale, Tensor) and (is_floating(scale.dtype) or scale.dtype in exponents)
+        ):
             raise CheckpointError(f"{what}, which is no tensor of floats")
         block = self._block(tensor.shape, scale.shape)
         if block is None:
@@ -203,8 +205,10 @@ class Quantization:
                 f"{what}, but neither the shapes {list(tensor.shape)} and {list(scale.shape)} nor "
                 "`weight_block_size` in config.json tell which elements share a scale"
             )
-        attributes = {each.name: getattr(tensor, each.name) for each in fields(Tensor)}
-        return ScaledTensor(**attributes, scale=scale, block=block)
+        recipe = Dequantized(
+            name=tensor.name, shape=tensor.shape, dtype=dtype, inputs=(tensor, scale), block=block
+        )
+        return recipe.tensor(tensor.path)
 
     def _block(self, shape: Shape, grid: Shape) -> Shape | None:
         """The shape of the block that shares one scale, or None if the shapes leave it open."""
@@ -228,7 +232,7 @@ class Quantization:
         for matrix_block in blocks:
             # Stacked experts have a grid each.
             block = (*[1] * len(shape), *matrix_block)[-len(shape) :]
-            if tuple(-(-size // step) for size, step in zip(shape, block, strict=True)) == grid:
+            if grid_shape(shape, block) == grid:
                 return block
         return None
 
@@ -260,16 +264,13 @@ class Quantization:
 @dataclass
 class CastPlan:
     tensors: list[Tensor] = field(default_factory=list)
-    """The tensors to write. A weight whose scale is applied is a `ScaledTensor`."""
+    """The tensors to write. A weight whose scale is applied is a computed one."""
     dtypes: list[str] = field(default_factory=list)
     """The dtype that each of `tensors` becomes."""
     general: str | None = None
     """The dtype that was given without a pattern."""
     still_quantized: list[str] = field(default_factory=list)
-
-    @property
-    def is_dequantizing(self) -> bool:
-        return any(isinstance(tensor, ScaledTensor) for tensor in self.tensors)
+    is_dequantizing: bool = False
 
 
 def plan_casts(
@@ -291,6 +292,7 @@ def plan_casts(
             raise CheckpointError(f"{pattern!r} matches no floating-point tensor; correct --cast")
 
     planned = []
+    dequantized = 0
     applied: set[str] = set()
     for tensor in tensors:
         # A scalar is a step count or a scale.
@@ -299,8 +301,9 @@ def plan_casts(
         if tensor.name not in castable or tensor.name in quantization.scales:
             dtype = tensor.dtype
         read = tensor if dtype == tensor.dtype else _for_cast(quantization, tensor, dtype)
-        if isinstance(read, ScaledTensor):
-            applied.update([read.scale.name, *quantization.activation_scales(read.name)])
+        if read is not tensor:
+            applied.update(quantization.replaced_by(tensor.name))
+            dequantized += 1
         elif read.name in quantization.weights:
             casts.still_quantized.append(read.name)
         planned.append((read, dtype))
@@ -311,11 +314,12 @@ def plan_casts(
             casts.tensors.append(tensor)
             casts.dtypes.append(dtype)
     source.require_entries(sorted(applied))
+    casts.is_dequantizing = dequantized > 0
     notes.info(
         "dequantized",
-        "multiplies {n} 8-bit {weight by its scale|weights by their scales}, and leaves out the "
-        "scales of those weights and of their inputs",
-        len(scales_of(casts.tensors)),
+        "multiplies {n} quantized {weight by its scale|weights by their scales}, and leaves out "
+        "the scales of those weights and of their inputs",
+        dequantized,
     )
     kept = sum(tensor.name in quantization.scales for tensor in casts.tensors)
     notes.info("scales_kept", "{n} quantization {scale keeps its|scales keep their} dtype", kept)
@@ -352,31 +356,6 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
     message = f"{CONFIG_FILE} is changed to state the dtype and quantization of the output"
     notes.info("config", message)
     return f"{json.dumps(new, indent=2)}\n".encode()
-
-
-def scales_of(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.scale for tensor in tensors if isinstance(tensor, ScaledTensor)]
-
-
-def check_scales(source: CheckpointSource, scales: Sequence[Tensor], budget: MemoryBudget) -> None:
-    """Checks the scales' checksums, which the overlapping reads of copying cannot do."""
-    if not (scales and source.checksums):
-        return
-    source.resolve_tensors(scales)
-    audit = ChecksumAudit(source.folder)
-
-    def work(reader: TensorReader, batch: Batch) -> None:
-        audit.add(reader.arrays([(scales[index], box) for index, box in batch.slabs])[1])
-
-    if checksums := source.checksums_of(scales):
-        all_lanes = _reading.plan_lanes(
-            scales, (budget.slab_bytes // scale.itemsize for scale in scales)
-        )
-        _reading.run_lanes(
-            all_lanes, budget.threads, partial(TensorReader, source, budget.slab_bytes), work
-        )
-        audit.finish(checksums)
-        _reading.require_checksums(source, audit, scales)
 
 
 def checked_cast(array: Array, dtype: str, name: str, source: CheckpointSource) -> Array:

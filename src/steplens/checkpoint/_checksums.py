@@ -48,6 +48,17 @@ def combine_crcs(kind: str, parts: Iterable[RangeCrc]) -> int:
     return total
 
 
+def join_evidence(evidence: Evidence) -> Evidence:
+    """The same evidence in fewer ranges: one that continues an earlier one is joined to it."""
+    by_end: dict[tuple[Checksum, int], RangeCrc] = {}
+    for checksum, part in evidence:
+        if before := by_end.pop((checksum, part.start), None):
+            value = combine_crcs(checksum.kind, [before, part])
+            part = RangeCrc(before.start, before.length + part.length, value)
+        by_end.setdefault((checksum, part.start + part.length), part)
+    return [(checksum, part) for (checksum, _), part in by_end.items()]
+
+
 def _multiply(a: int, b: int) -> int:
     """A product of polynomials modulo CRC-32C's, with the constant term in the top bit."""
     product = 0

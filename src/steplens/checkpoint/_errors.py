@@ -32,6 +32,10 @@ class UnreachableError(CheckpointError):
     """The store failed, which says nothing about the checkpoint."""
 
 
+class OverflowingCastError(CheckpointError):
+    """A cast would overflow. Unlike after other failures, running again cannot help."""
+
+
 class NameClashError(CheckpointError):
     """Two paths of keys give one dotted name. `parsing` adds the file."""
 

@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint import _casting, _model
-from steplens.checkpoint._casting import Quantization, ScaledTensor, checked_cast
+from steplens.checkpoint import _model
+from steplens.checkpoint._casting import Quantization, checked_cast
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
+from steplens.checkpoint._computed import stored_inputs
 from steplens.checkpoint._dtypes import Array, dtype_name, is_floating, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._leaves import JobGroup, Leaf
@@ -84,12 +85,12 @@ def _apply_scales(
                     continue
                 raise CheckpointError(f"{tensor.name!r} is a scale, which {dtype} would round")
             read = quantization.for_cast(tensor, dtype)
-            if isinstance(read, ScaledTensor):
-                if read.scale.name in wanted:
+            if read is not tensor:
+                if twice := wanted.intersection(quantization.weights[tensor.name]):
                     raise CheckpointError(
-                        f"the state has {read.scale.name!r} too, so it may be applied twice"
+                        f"the state has {min(twice)!r} too, so it may be applied twice"
                     )
-                applied.update([read.scale.name, *quantization.activation_scales(read.name)])
+                applied.update(quantization.replaced_by(tensor.name))
         except DamageError:
             raise
         except CheckpointError as error:
@@ -112,9 +113,9 @@ def _load_items(source: CheckpointSource, items: Sequence[_LoadItem]) -> list[An
                 f"{leaf.dtype}{list(leaf.shape)} here; make them agree"
             )
     source.require_boxes((item.tensor, box) for item in items for box in item.boxes)
-    scales = _casting.scales_of([item.tensor for item in items])
-    source.require_boxes((scale, scale.box) for scale in scales)
-    require_equal_replicas(source, [*(item.tensor for item in items), *scales])
+    inputs = stored_inputs(item.tensor for item in items)
+    source.require_boxes((tensor, tensor.box) for tensor in inputs)
+    require_equal_replicas(source, [*(item.tensor for item in items), *inputs])
     results: list[Any] = []
     requests: list[ReadRequest] = []
     waiting: list[tuple[_LoadItem, list[Array | None]]] = []
@@ -150,17 +151,10 @@ def _to_leaf_dtype(
 ) -> list[Array | None]:
     """What was read for each of the leaf's boxes, in the leaf's dtype."""
     tensor, _, leaf = item
-
-    def convert(box: Box, array: Array) -> Array:
-        if array.size and isinstance(tensor, ScaledTensor):
-            # All of the scale is read, so that its checksum is compared.
-            (scales,) = read_boxes(source, [(tensor.scale, tensor.scale.box)])
-            part = np.array(scales[tensor.scale_box(box).within(tensor.scale.box)])
-            array = tensor.dequantized(box, array, part, leaf.dtype)
-        return checked_cast(array, leaf.dtype, tensor.name, source)
-
-    pairs = zip(item.boxes, staged, strict=True)
-    return [None if array is None else convert(box, array) for box, array in pairs]
+    return [
+        None if array is None else checked_cast(array, leaf.dtype, tensor.name, source)
+        for array in staged
+    ]
 
 
 def load(

@@ -207,17 +207,24 @@ def merge_boxes(boxes: Iterable[Box]) -> list[Box]:
 
 
 class Span(NamedTuple):
-    """Stored bytes: a range of a file, or bytes that the index itself holds."""
+    """Bytes: a range of a file, bytes that the index itself holds, or a computed array."""
 
     file: str
     start: int
     stop: int
     codec: Literal["zstd", "gzip"] | None = None
     inline: bytes | None = None
+    computed: Any = None
+    """The `Recipe` that makes these bytes. `file` is then only its name."""
+
+    def __repr__(self) -> str:
+        """Without the recipe. Journals store a hash of this text."""
+        fields = zip(self._fields[:-1], self, strict=False)
+        return f"Span({', '.join(f'{name}={value!r}' for name, value in fields)})"
 
     @property
     def is_plain(self) -> bool:
-        return self.codec is None and self.inline is None
+        return self.codec is None and self.inline is None and self.computed is None
 
     @property
     def length(self) -> int:
@@ -277,6 +284,9 @@ def plan_fetches(
     """A box's reads, of `max_bytes` at most. Rows up to `gap` bytes apart share a range."""
     shape = box.shape
     strides = piece.byte_strides(itemsize)
+    if piece.span.computed:
+        yield Fetch(target, piece, box, [0], box.size * itemsize, strides)
+        return
     first = (piece.span.start if piece.span.is_plain else 0) + piece.offset
     if piece.strides is None and box == piece.box and (nbytes := box.size * itemsize) <= max_bytes:
         yield Fetch(target, piece, box, [first], nbytes, strides)
@@ -324,7 +334,7 @@ def group_fetches(all_fetches: Iterable[Fetch], gap: int, max_bytes: int) -> lis
         span = fetch.piece.span
         start = fetch.starts[0]
         head = groups[-1][0] if groups else None
-        if head is None or head.piece.span.file != span.file:
+        if head is None or head.piece.span.file != span.file or span.computed:
             joins = False
         elif span.is_plain:
             is_near = start - stop <= _FRAMING_BYTES

@@ -14,8 +14,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from steplens.checkpoint import _dtypes, _pieces
-from steplens.checkpoint._checksums import MAX_HOLE_BYTES, ChecksumAudit, Evidence, RangeCrc, crc
+from steplens.checkpoint import _computed, _dtypes, _pieces
+from steplens.checkpoint._checksums import (
+    MAX_HOLE_BYTES,
+    ChecksumAudit,
+    Evidence,
+    RangeCrc,
+    crc,
+    join_evidence,
+)
 from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, ChecksumError
 from steplens.checkpoint._model import Tensor
@@ -231,6 +238,9 @@ def read_cost(groups: Iterable[list[Fetch]], decoded: set[Span]) -> tuple[int, i
         if span.is_plain:
             nbytes += first.nbytes if len(group) == 1 else len(_pieces.group_extent(group))
             reads += len(first.starts)
+        elif span.computed:
+            nbytes += _computed.input_bytes(span.computed, first.nbytes)
+            reads += 1
         elif span.inline is None and span not in decoded:
             decoded.add(span)
             nbytes += span.length
@@ -251,6 +261,7 @@ class TensorReader:
         self._results = ScratchBuffer()
         self._known_crcs: dict[tuple[int, int], int] = {}
         self._decoders: dict[Span, SpanDecoder] = {}
+        self._inputs: TensorReader | None = None
 
     def arrays(
         self, wanted: Sequence[tuple[Tensor, Box]], parts: Sequence[list[PiecePart]] | None = None
@@ -267,6 +278,8 @@ class TensorReader:
     ) -> Evidence:
         """Reads one group into its requests. If `is_checked`, returns the CRCs of what was read."""
         span = group[0].piece.span
+        if span.computed:
+            return self._compute(group[0], requests[group[0].target], is_checked)
         shared = None
         base = 0
         if span.is_plain and len(group) > 1:
@@ -296,6 +309,23 @@ class TensorReader:
             if fetch.piece.is_big_endian:
                 (out if out.dtype.kind == "c" else as_bits(out)).byteswap(inplace=True)
         return evidence
+
+    def _compute(self, fetch: Fetch, request: ReadRequest, is_checked: bool) -> Evidence:
+        """Fills a request from a computed piece. The CRCs are those of the recipe's inputs."""
+        inputs = self._inputs = self._inputs or TensorReader(self.source, self._max_bytes)
+        inputs._is_checked = is_checked
+        evidence = []
+
+        def read(tensor: Tensor, box: Box) -> Array:
+            (array,), found = inputs.arrays([(tensor, box)])
+            evidence.extend(found)
+            return array.view(numpy_dtype(tensor.dtype))
+
+        out = request.out[fetch.box.within(request.box)]
+        max_elements = self._max_bytes // _computed.BYTES_PER_ELEMENT
+        _computed.compute_into(out, fetch.piece, fetch.box, max_elements, read)
+        inputs.close_decoders()
+        return join_evidence(evidence)
 
     def crc32(self, data: Array) -> int:
         """The CRC-32 of some bytes, reused if `arrays` has just read them in one go."""
@@ -338,12 +368,17 @@ def read_into(source: CheckpointSource, requests: Sequence[ReadRequest]) -> None
 
     def work(reader: TensorReader, group: list[Fetch]) -> None:
         is_checked = any(fetch.piece.checksum in whole for fetch in group)
+        is_checked |= source.checksums and bool(group[0].piece.span.computed)
         audit.add(reader.run(group, requests, is_checked))
         reader.close_decoders()
 
     run_lanes([[group] for group in groups], threads, lambda: TensorReader(source), work)
     audit.finish(whole)
-    require_checksums(source, audit, (tensor for tensor, _ in wanted))
+    tensors = [tensor for tensor, _ in wanted]
+    if source.checksums:
+        # A wrong scale spoils a whole block, so scales are checked however little of them is used.
+        audit.finish(source.checksums_of(_computed.stored_inputs(tensors, first=1)), math.inf)
+    require_checksums(source, audit, tensors)
 
 
 def _covered_checksums(groups: Iterable[list[Fetch]]) -> set[Checksum]:
@@ -376,7 +411,8 @@ def tensors_under(
 ) -> dict[Checksum, dict[str, str]]:
     """The tensors that each checksum covers, each with a label that may give the piece's range."""
     found: dict[Checksum, dict[str, str]] = {checksum: {} for checksum in checksums}
-    for tensor in tensors if found else ():
+    tensors = list(tensors if found else ())
+    for tensor in [*tensors, *_computed.stored_inputs(tensors)]:
         for piece in source.readable_pieces(tensor):
             if piece.checksum and piece.checksum in found:
                 label = f"{tensor.name}{piece.box if len(tensor.pieces) > 1 else ''}"

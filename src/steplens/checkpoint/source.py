@@ -161,7 +161,7 @@ class CheckpointSource:
 
     def fault(self, span: Span) -> str | None:
         """Why a span cannot be read, or None if its file has all its bytes."""
-        if span.inline is not None:
+        if span.inline is not None or span.computed:
             return None
         if span.file in self.catalog.broken:
             return self.catalog.broken[span.file]

@@ -78,7 +78,7 @@ class _ArchiveEdges:
 
     @staticmethod
     def _edges(span: Span) -> tuple[range, range]:
-        _, start, stop, _, _ = span
+        start, stop = span[1:3]
         head = range(start, min(start + _EDGE_BYTES, stop))
         return head, range(max(start, stop - _EDGE_BYTES), stop)
 

@@ -20,10 +20,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from steplens.checkpoint import _destination
-from steplens.checkpoint._casting import ScaledTensor
 from steplens.checkpoint._checksums import RangeCrc, combine_crcs, crc
 from steplens.checkpoint._dtypes import Array, as_bits, as_bytes, numpy_dtype, overflowed
-from steplens.checkpoint._errors import CheckpointError
+from steplens.checkpoint._errors import CheckpointError, OverflowingCastError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Piece, Span
 from steplens.checkpoint._reading import Batch, Lane, ScratchBuffer, TensorReader
@@ -49,10 +48,6 @@ _MIN_WRITEBACK_BYTES = 64 << 10
 _MAX_FRAME_BYTES = 2048
 # For each of up to 16 threads, where a process may be allowed only 256.
 _MAX_OPEN_FILES = 8
-
-
-class OverflowingCastError(CheckpointError):
-    """A cast would overflow. Unlike after other failures, running again cannot help."""
 
 
 def written_ranges(targets: Sequence[Tensor], batch: Batch) -> Iterator[tuple[int, Box, Piece]]:
@@ -146,7 +141,6 @@ class Copier:
         self.draft = draft
         self.sync = sync
         self._reader = TensorReader(work.source, work.slab_bytes)
-        self._scale_reader = TensorReader(work.source, work.slab_bytes, checksums=False)
         self._cast = ScratchBuffer()
         self._packed = ScratchBuffer()
 
@@ -160,11 +154,7 @@ class Copier:
         for (index, slab), array in zip(batch.slabs, arrays, strict=True):
             target = self.targets[index]
             tensor = self.tensors[index]
-            if isinstance(tensor, ScaledTensor):
-                (scales,), _ = self._scale_reader.arrays([(tensor.scale, tensor.scale_box(slab))])
-                self._scale_reader.close_decoders()
-                array = self._cast_to(tensor.dequantized(slab, array, scales, target.dtype), target)
-            elif target.dtype != tensor.dtype:
+            if target.dtype != tensor.dtype:
                 array = self._cast_to(array.view(numpy_dtype(tensor.dtype)), target)
             for box, piece in target.intersecting(slab):
                 part = array[box.within(slab)]

@@ -1,6 +1,7 @@
 """`convert`: any checkpoint into DCP, safetensors or Orbax, in any layout."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -9,11 +10,11 @@ from itertools import chain, compress
 from typing import Any, Literal
 
 from steplens.checkpoint import _reading
-from steplens.checkpoint._casting import ScaledTensor, check_scales, scales_of
 from steplens.checkpoint._checkpoint import Checkpoint, as_source, describe_layout
 from steplens.checkpoint._checksums import ChecksumAudit
+from steplens.checkpoint._computed import recipes_of, stored_dtype, stored_inputs
 from steplens.checkpoint._destination import is_on_disk, require_outside_source, require_writable
-from steplens.checkpoint._errors import CheckpointError, ChecksumError
+from steplens.checkpoint._errors import CheckpointError, ChecksumError, OverflowingCastError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Span
 from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget
@@ -32,9 +33,6 @@ from steplens.fs.stores import map_requests
 from steplens.fs.url import StorageOptions
 from steplens.sharding import Layout, Mesh
 
-# Dequantizing holds an element and its scale as wide floats, and the index of that scale.
-_DEQUANTIZE_BYTES_PER_ELEMENT = 16
-
 
 @dataclass(eq=False)
 class _ConversionJob:
@@ -51,7 +49,7 @@ class _ConversionJob:
         planned = self.plan
         self._targets = planned.file_layout.tensors
         self._bytes_of = partial(copying.batch_bytes, self._targets)
-        self.source.resolve_tensors(planned.tensors)
+        self.source.resolve_tensors([*planned.tensors, *stored_inputs(planned.tensors)])
         beside = {name: len(data) for name, data in planned.rewritten.items()}
         beside |= {name: self.source.folder.size(name) for name in planned.companions}
         self.sizes = planned.file_layout.file_sizes | beside
@@ -72,10 +70,8 @@ class _ConversionJob:
     def _slab_size(self, tensor: Tensor, target: Tensor) -> int:
         # A slab of a transposed tensor takes a little from every column, so it should be large.
         pieces = self.source.readable_pieces(tensor)
-        is_strided = any(piece.strides and piece.span.is_plain for piece in pieces)
+        is_strided = any(piece.strides and not piece.span.codec for piece in pieces)
         nbytes = self.budget.max_slab_bytes if is_strided else self.budget.slab_bytes
-        if isinstance(tensor, ScaledTensor):
-            return max(1, nbytes // _DEQUANTIZE_BYTES_PER_ELEMENT)
         return max(1, nbytes // max(tensor.itemsize, target.itemsize))
 
     def cost(self) -> tuple[int, int]:
@@ -115,7 +111,7 @@ class _ConversionJob:
                 self._copy_and_check(draft, sync)
                 if self._versions(fresh=True) != versions:
                     raise ChecksumError(f"{self.source.label} changed while it was read; try again")
-            except (ChecksumError, copying.OverflowingCastError):
+            except (ChecksumError, OverflowingCastError):
                 draft.discard()
                 raise
             draft.publish(check, sync, self.progress)
@@ -176,6 +172,8 @@ class _ConversionJob:
             begin = partial(Copier, self._work, draft.folder, sync)
             _reading.run_lanes(self._lanes, self._threads, begin, work)
         if source.checksums:
+            # The reads of a recipe's inputs may overlap, or leave gaps in the order of the file.
+            audit.finish(source.checksums_of(stored_inputs(tensors)), math.inf)
             unchecked = audit.finish(source.checksums_of(tensors))
             _reading.require_checksums(source, audit, tensors)
             message = (
@@ -243,9 +241,8 @@ class _ConversionJob:
         staged = ["staged"] if self._is_staged else []
         for part in chain([folder.root, self.sizes, *staged], files, pairs, self._batches):
             digest.update(ascii(part).encode())
-        for tensor in self.plan.tensors:
-            if isinstance(tensor, ScaledTensor):
-                digest.update(ascii(tensor.block).encode())
+        for recipe in recipes_of(self.plan.tensors):
+            digest.update(ascii((recipe.name, recipe.dtype, recipe.settings())).encode())
         return digest.hexdigest()
 
 
@@ -356,15 +353,14 @@ def run_conversion(
     require_outside_source(folder, source)
     planned = planning.plan_conversion(source, format, options, is_one_file)
     job = _ConversionJob(source, planned, budget, progress, folder, scheduler)
-    scales = scales_of(planned.tensors)
-    mismatches = _reading.compare_replicas(source, [*planned.tensors, *scales], budget.slab_bytes)
+    stored = [*planned.tensors, *stored_inputs(planned.tensors)]
+    mismatches = _reading.compare_replicas(source, stored, budget.slab_bytes)
     _reading.refuse_mismatches(mismatches, "convert just one of the files, or pass --drop")
     unread_bytes = unread_ranges = 0
     if execution.dry_run:
         require_writable(folder, None if is_one_file else job.sizes, execution.overwrite)
         unread_bytes, unread_ranges = job.cost()
     else:
-        check_scales(source, scales, budget)
         job.run(is_one_file, execution.overwrite, execution.sync)
 
     rows = [
@@ -374,7 +370,7 @@ def run_conversion(
             shape=new.shape,
             dtype=new.dtype,
             layout=describe_layout(new),
-            source_dtype=old.dtype,
+            source_dtype=stored_dtype(old),
             source_layout=describe_layout(old),
             bytes=new.nbytes,
         )

@@ -204,8 +204,10 @@ def plan_conversion(
     dtypes = casts.dtypes
     _require_dtypes(tensors, dtypes, format)
     values = [entry for entry in entries if isinstance(entry, NonTensor)]
-    new_names = selection.rename_all(names, options.rename)
-    paths = {e.name: selection.renamed_path(e.path, new_names[e.name]) for e in entries}
+    # Unpacking a weight gives it a new name.
+    named = {entry.name: entry for entry in [*entries, *tensors]}
+    new_names = selection.rename_all(list(named), options.rename)
+    paths = {name: selection.renamed_path(e.path, new_names[name]) for name, e in named.items()}
 
     balancer = Balancer()
     outputs = []
