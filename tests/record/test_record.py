@@ -13,7 +13,6 @@ import pytest
 
 import steplens
 from steplens.record import Recorder
-from steplens.record.environment import launcher_rank
 from steplens.record.torch_profiler import install_hooks
 from tests import gloo
 from tests.servers import free_port
@@ -324,12 +323,3 @@ def test_an_update_in_a_cuda_graph_ends_a_step_at_each_replay(monkeypatch):
             other.replay()
             step.replay()
     assert sum(ticks) == 7
-
-
-def test_mpis_rank_beats_the_one_that_a_batch_script_passes_on(monkeypatch):
-    for name, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}.items():
-        monkeypatch.setenv(name, value)
-    assert launcher_rank() == (0, None)
-    for name, value in {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}.items():
-        monkeypatch.setenv(name, value)
-    assert launcher_rank() == (5, 8)

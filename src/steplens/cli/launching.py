@@ -12,12 +12,13 @@ from steplens.api.operation import RunContext, RunOpener
 from steplens.cli.parser import OPERATIONS, TOOLS
 from steplens.core import monitoring, recording
 from steplens.core.errors import SteplensError
+from steplens.core.launchers import launcher_rank
 from steplens.core.monitoring import MonitorSettings
 from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX, TIMES, RecordOptions
 from steplens.core.units import format_time
 from steplens.monitor.commands import watch
-from steplens.record.environment import launcher_rank, log
+from steplens.record.environment import log
 from steplens.record.launcher import exit_with_status, launch
 from steplens.views.text import printable
 

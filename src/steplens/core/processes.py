@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from steplens.core.versions import Self
 
 _STATE = 0
+_PARENT = 1
 _START_TIME = 19
 
 
@@ -40,6 +41,12 @@ class Process(NamedTuple):
         except OSError:
             pass
         return "running"
+
+
+def parent_of(pid: int) -> int | None:
+    """The id of a process's parent, or None where the system does not say."""
+    fields = _status(pid)
+    return int(fields[_PARENT]) if fields else None
 
 
 def _status(pid: int) -> list[bytes]:

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from steplens import metrics
+from steplens.core.launchers import launcher_rank
 from steplens.core.monitoring import LOG_KEY, VERSION, MonitorSettings
 from steplens.core.processes import Process
 from steplens.core.units import SECOND
@@ -18,7 +19,6 @@ from steplens.monitor._detection import CaptureOverhead, PauseDetector, Slowdown
 from steplens.monitor._sensors import THROTTLES, Readings, Sensors
 from steplens.monitor._stacks import collective_counts, is_in_sync, thread_stack
 from steplens.monitor.folder import RankStatus
-from steplens.record.environment import launcher_rank
 
 _STEP_BUCKETS = metrics.Buckets(float(f"{0.001 * 2 ** (n / 2):.2g}") for n in range(38))
 _PART_BUCKETS = metrics.Buckets([0.0001, 0.001, 0.01, 0.1, 1, 10, 100])

@@ -1,4 +1,4 @@
-"""The job's process: its rank, its settings, and our messages on its stderr.
+"""The job's process: its settings, and our messages on its stderr.
 
 Only listed settings are stored, as the rest may be secrets.
 """
@@ -17,10 +17,6 @@ _MIN_SECRET_LENGTH = 8
 _SECRET_NAME = re.compile(r"token|secret|passw|credential|(^|_)key($|_)", re.IGNORECASE)
 # A URL's user and password, its query, and what follows "Bearer".
 _CREDENTIAL = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=\?)[\w.-]+=[^\s'\"]+|(?<=Bearer )\S+")
-# Where launchers put them, the innermost first: mpirun passes a batch script's Slurm rank on to
-# all its processes. SLURM_NTASKS is the allocation's, also for a process that runs alone.
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _PACKAGES = """
     torch jax jaxlib triton flash_attn transformer_engine transformers deepspeed lightning
     accelerate flax optax numpy
@@ -34,15 +30,6 @@ _VARIABLES = """
     XLA_PYTHON_CLIENT_PREALLOCATE XLA_PYTHON_CLIENT_MEM_FRACTION JAX_ENABLE_X64
 """
 _MAX_VALUE_LENGTH = 200
-
-
-def launcher_rank() -> tuple[int, int | None]:
-    """The rank and the world size from the launcher's variables; `(0, None)` without one."""
-    for rank, size in zip(_RANK_VARIABLES, _SIZE_VARIABLES, strict=True):
-        if os.environ.get(rank, "").isdecimal():
-            world = os.environ.get(size, "")
-            return int(os.environ[rank]), int(world) if world.isdecimal() else None
-    return 0, None
 
 
 def job_settings(own: dict[str, object]) -> dict[str, str]:

@@ -10,8 +10,9 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
+from steplens.core.launchers import launcher_rank
 from steplens.core.recording import RecordOptions
-from steplens.record.environment import launcher_rank, log_errors
+from steplens.record.environment import log_errors
 from steplens.record.folder import JAX_SUFFIX
 from steplens.record.hooks import before_calls
 from steplens.record.session import StepListener

@@ -8,8 +8,8 @@ from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from steplens.core.launchers import launcher_rank
 from steplens.core.recording import RecordOptions
-from steplens.record.environment import launcher_rank
 from steplens.record.folder import TORCH_SUFFIX
 from steplens.record.hooks import CallCycle, after_calls, before_calls
 from steplens.record.session import Profiler, StepListener
