@@ -236,6 +236,7 @@ def test_commands_and_flags():
         name: set(f"--help -h --json --csv {own}".split()) for name, own in TOOL_FLAGS.items()
     }
     expected["checkpoint"] = {"--help", "-h"}
+    expected["mcp"] = {"--help", "-h", "--rules", "--step-marker"}
     expected["serve"] = set(SERVE_FLAGS.split())
     assert flags_by_command() == expected
 

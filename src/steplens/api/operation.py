@@ -1,7 +1,7 @@
 """How an operation is declared. Importing this, or any declaration, loads no heavy library.
 
 An operation is a decorated function that returns a `Result`. Its name, docstring and annotated
-parameters are its interface: its command, JSON, CSV, HTTP route and `Run` method follow from them.
+parameters are its interface: its command, JSON, CSV, HTTP route, MCP tool and `Run` method follow.
 """
 
 import inspect
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from steplens.store.dataset import Dataset
 
 SCHEDULER_HELP = "Do the work on this Dask cluster, as tcp://HOST:8786. Default: on this machine."
+STEP_MARKER_HELP = (
+    "Take each range, op, function or kernel with this in its name as the mark of a step."
+)
+_JSON_TYPES: dict[object, str] = {int: "integer", float: "number", bool: "boolean"}
 
 
 class Option(NamedTuple):
@@ -34,7 +38,11 @@ class Option(NamedTuple):
     choices: tuple[str, ...] = ()
     """The values that the command and the route take, if Python takes more."""
     omit: tuple[Literal["command", "route", "method"], ...] = ()
-    """The interfaces that do not have this parameter."""
+    """The interfaces that do not have this parameter. A tool has the route's."""
+
+
+RankList = Annotated[str | None, Option("Only these ranks, as 3 or 0,4-7.")]
+StepList = Annotated[str | None, Option("Only these steps, as 3 or 0,4-7.")]
 
 
 class Parameter(NamedTuple):
@@ -54,6 +62,22 @@ class Parameter(NamedTuple):
     def choices(self) -> tuple[str, ...]:
         is_literal = get_origin(self.type) is Literal
         return self.option.choices or (get_args(self.type) if is_literal else ())
+
+    @property
+    def names_runs(self) -> bool:
+        """Where a command takes a list of paths, a route or a tool takes names of runs."""
+        return bool(self.type == list[Location])
+
+    @property
+    def json_schema(self) -> dict[str, Any]:
+        schema: dict[str, Any] = {"type": _JSON_TYPES.get(self.type, "string")}
+        if get_origin(self.type) is list:
+            schema = {"type": "array", "items": {"type": "string"}}
+        elif self.choices:
+            schema["enum"] = list(self.choices)
+        if not self.is_required and self.default is not None:
+            schema["default"] = self.default
+        return schema
 
 
 def parameters_of(function: Callable[..., object], interface: str) -> list[Parameter]:

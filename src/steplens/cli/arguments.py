@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from steplens import __version__
-from steplens.api.operation import SCHEDULER_HELP, Operation, Parameter, RunOpener
+from steplens.api.operation import SCHEDULER_HELP, STEP_MARKER_HELP, Operation, Parameter, RunOpener
 from steplens.core.errors import SteplensError
 from steplens.core.progress import Progress
 from steplens.fs.url import Location, parse_location
 
 DISPATCH_DEFAULTS = {"operation": None, "launcher": None}
-"""The parsed values that say what to run. Every command but `serve` sets one."""
+"""The parsed values that say what to run. Every command but `serve` and `mcp` sets one."""
 _TOP_HELP = "Rows to show in the terminal; 0 for all. Default: %(default)s."
 _STYLES = {
     "json": "Print one JSON object, with every row.",
@@ -114,8 +114,7 @@ def add_options(command: argparse.ArgumentParser, operation: Operation) -> None:
 def add_rules(command: argparse.ArgumentParser) -> None:
     about = "A TOML file of rules that name communication kernels."
     command.add_argument("--rules", metavar="FILE", type=to_path, help=about)
-    about = "Take each range, op, function or kernel with this in its name as the mark of a step."
-    command.add_argument("--step-marker", metavar="REGEX", help=about)
+    command.add_argument("--step-marker", metavar="REGEX", help=STEP_MARKER_HELP)
 
 
 def _add_parameter(command: argparse.ArgumentParser, parameter: Parameter) -> None:

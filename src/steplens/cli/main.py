@@ -64,7 +64,8 @@ def _run(arguments: list[str]) -> int:
     # Nothing here multiplies matrices, and BLAS's threads would spin on every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if options.operation is None:
-        _serve(options)
+        serve = _serve_mcp if "roots" in options else _serve
+        serve(options)
         return 0
 
     import_numpy()
@@ -137,6 +138,16 @@ def _serve(options: argparse.Namespace) -> None:
 
     flags = {key: value for key, value in vars(options).items() if key not in DISPATCH_DEFAULTS}
     serve(**flags, more_routes=visualdl_routes, version=__version__)
+
+
+def _serve_mcp(options: argparse.Namespace) -> None:
+    from importlib.util import find_spec
+
+    if not find_spec("mcp_types"):
+        raise SteplensError("this needs version 2 of the MCP SDK; pip install 'steplens[mcp]'")
+    from steplens.mcp.server import serve
+
+    serve(options.roots, options.rules, options.step_marker, __version__)
 
 
 def _ascii_fallback(error: UnicodeError) -> tuple[str, int]:

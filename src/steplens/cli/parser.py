@@ -36,7 +36,7 @@ OPERATIONS = {name: each for name, each in _OFFERED.items() if each.takes is not
 TOOLS = {name: each for name, each in _OFFERED.items() if each.takes is Progress}
 """The commands that read no trace."""
 DEMO_FOLDER = Path(__file__).with_name("demo")
-COMMANDS = {name.split()[0] for name in _OFFERED} | {"serve", "record", "monitor", "demo"}
+COMMANDS = {name.split()[0] for name in _OFFERED} | {"serve", "mcp", "record", "monitor", "demo"}
 _GROUPS = {"checkpoint": "List, verify, compare and convert checkpoints of any format and layout."}
 
 
@@ -50,6 +50,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_record(add_command(commands, "record", about))
     about = "Open the runs under a folder in a browser: every analysis, and a timeline."
     _add_serve(add_command(commands, "serve", about))
+    about = "Give a coding agent the analyses as MCP tools, over standard input and output."
+    _add_mcp(add_command(commands, "mcp", about))
     for operation in OPERATIONS.values():
         add_trace_command(commands, operation)
     about = "Run a PyTorch or JAX job unchanged, time every step, and capture it if it slows down."
@@ -84,6 +86,12 @@ def _add_serve(command: argparse.ArgumentParser) -> None:
     command.add_argument("--no-browser", action="store_true", help="Only print the link.")
     about = "Also read what links in the folder lead to outside it."
     command.add_argument("--follow-links", action="store_true", help=about)
+    add_rules(command)
+
+
+def _add_mcp(command: argparse.ArgumentParser) -> None:
+    about = "A folder that the agent may read, or one run."
+    command.add_argument("roots", metavar="PATH", type=to_path, nargs="+", help=about)
     add_rules(command)
 
 

@@ -21,6 +21,7 @@ from steplens.fs.failures import MissingError, ObjectError
 from steplens.fs.url import FileStat, Location, Url
 
 _Result = TypeVar("_Result")
+LinkFilter = Callable[[Path], bool] | None
 
 
 @dataclass
@@ -52,13 +53,19 @@ def is_ignored(name: str) -> bool:
 
 
 def list_files(
-    root: Location, marker: str, is_hidden: Callable[[str], bool], skip: Path, notes: Notes
+    root: Location,
+    marker: str,
+    is_hidden: Callable[[str], bool],
+    skip: Path,
+    notes: Notes,
+    may_follow: LinkFilter = None,
 ) -> FileListing:
     """Lists the files under `root`, or `root` itself if it is a file.
 
     A folder with a file called `marker` is listed as a whole, also when `root` names that file.
     Names for which `is_hidden` is true are left out, and so is the local folder `skip`. Links are
-    followed, but nothing is listed twice. What cannot be read gets a warning in `notes`.
+    followed, unless `may_follow` is false of them, but nothing is listed twice. What cannot be read
+    gets a warning in `notes`.
     """
     if isinstance(root, Url):
         return _list_objects(root.parent if root.name == marker else root, marker, is_hidden)
@@ -98,6 +105,8 @@ def list_files(
         for entry in map(entries.__getitem__, visible(entries)):
             path = folder / entry.name
             try:
+                if may_follow and entry.is_symlink() and not may_follow(path):
+                    continue
                 target = real.rstrip(os.sep) + os.sep + entry.name
                 target = str(path.resolve(strict=True)) if entry.is_symlink() else target
                 if _is_folder(entry):

@@ -9,7 +9,7 @@ from steplens.core.notes import Notes, format_list
 from steplens.core.numbers import natural_key
 from steplens.core.recording import SUFFIX
 from steplens.core.records import dataclass
-from steplens.fs.files import FileListing, is_ignored, list_files, split_selector
+from steplens.fs.files import FileListing, LinkFilter, is_ignored, list_files, split_selector
 from steplens.fs.url import Location, relative
 from steplens.ingest.ascend import without_side_files
 from steplens.store.cache import Cache
@@ -51,6 +51,8 @@ def discover(path: Location, cache: Cache, notes: Notes) -> Discovery:
     return replace(discovery, traces=logs)
 
 
-def list_candidates(root: Location, cache: Cache, notes: Notes) -> FileListing:
+def list_candidates(
+    root: Location, cache: Cache, notes: Notes, may_follow: LinkFilter = None
+) -> FileListing:
     """Lists the visible files outside the cache. Saved runs are the listing's marked folders."""
-    return list_files(root, MANIFEST_NAME, is_ignored, cache.folder, notes)
+    return list_files(root, MANIFEST_NAME, is_ignored, cache.folder, notes, may_follow)

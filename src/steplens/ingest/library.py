@@ -19,7 +19,7 @@ from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX
 from steplens.core.records import dataclass
 from steplens.core.units import SECOND
-from steplens.fs.files import FileListing, map_files, stat
+from steplens.fs.files import FileListing, LinkFilter, map_files, stat
 from steplens.fs.url import Location, Url, relative
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.discover import list_candidates
@@ -198,9 +198,9 @@ class Library:
         return dataset
 
 
-def list_runs(root: Location, follow_links: bool) -> list[ListedRun]:
+def list_runs(root: Location, follow_links: bool, may_follow: LinkFilter = None) -> list[ListedRun]:
     """Lists the runs under a folder by their names and first bytes, without parsing any."""
-    listing = list_candidates(root, Cache(), Notes())
+    listing = list_candidates(root, Cache(), Notes(), may_follow)
     if listing.files == [root] or (isinstance(root, Path) and root.is_file()):
         beside = files_beside(root.parent, Cache()) if isinstance(root, Path) else []
         return [ListedRun(".", root, _stamps([*(listing.files or [root]), *beside]))]

@@ -1,0 +1,1 @@
+"""The operations as tools for coding agents, over the Model Context Protocol."""
