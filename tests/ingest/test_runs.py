@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import steplens
 from steplens.analysis.distributed.job import DistributedJob
+from steplens.api import timeline
 from steplens.ingest.captures import CaptureMeta
 from steplens.ingest.library import Library, list_runs
 from steplens.readers.rules import TraceRules
 from steplens.store.capture import ProcessInfo
-from steplens.web import timeline
 from tests.traces import (
     ALL_REDUCE,
     kernel,
@@ -237,8 +237,9 @@ def test_a_front_end_is_on_the_timeline_and_in_a_cut(tmp_path):
     write(tmp_path / "logs/worker.json", worker(2, EPOCH), rank=0, world_size=1)
     write(tmp_path / "logs/front.json", front_end(1, EPOCH), rank=0, world_size=1)
     library = Library(tmp_path / "logs", TraceRules.load(None))
-    assert [part["rank"] for part in timeline.layout(library, ".")["parts"]] == [0, -1]
-    assert timeline.search(library, ".", "tokenize")["count"] == 3
+    shown = timeline.RunTimeline(library.dataset("."))
+    assert [part["rank"] for part in timeline.layout(shown)["parts"]] == [0, -1]
+    assert timeline.search(shown, "tokenize")["count"] == 3
     steplens.open(tmp_path / "logs").export(tmp_path / "cut", time="0-10ms")
     assert steplens.open(tmp_path / "cut").sql("select * from events where rank < 0").height == 1
 

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steplens.analysis.timeline import Lane, bucket_maxima, split_overlaps
+from steplens.api import timeline
 from steplens.ingest.library import Library
 from steplens.readers.rules import TraceRules
 from steplens.store.schema import Events
-from steplens.web import timeline
-from steplens.web.timeline import CRITICAL, MATCHES, SLICE
+from steplens.views.slices import CRITICAL, MATCHES, SLICE
 from tests.machine import collective, repeated_on, write_job
 from tests.traces import US
 
@@ -67,44 +67,48 @@ def test_a_counter_keeps_its_peaks(samples, view):
         assert found == max(levels) if levels else np.isnan(found)
 
 
-def drawn(library, lanes, start, end, **more):
-    sent = timeline.slices(library, ".", lanes, start, end, 1000, **more)["lanes"]
+def timeline_of(path):
+    return timeline.RunTimeline(Library(path, TraceRules.load()).dataset("."))
+
+
+def drawn(shown, lanes, start, end, **more):
+    sent = timeline.slices(shown, lanes, start, end, 1000, **more)["lanes"]
     return [np.frombuffer(base64.b64decode(lane["slices"]), SLICE) for lane in sent]
 
 
 def test_ranks_share_a_clock(tmp_path):
     ranks = repeated_on(2, lambda ranks: collective(ranks, 500))
-    library = Library(write_job(tmp_path, ranks, skews=[0, 70_000]), TraceRules.load())
-    names = [track["name"] for track in timeline.tracks(library, ".", 0)["tracks"]]
+    shown = timeline_of(write_job(tmp_path, ranks, skews=[0, 70_000]))
+    names = [track["name"] for track in timeline.tracks(shown, 0)["tracks"]]
     track = next(at for at, name in enumerate(names) if "stream" in name and "stream 7" not in name)
-    first, second = drawn(library, f"0:{track}:0-0,1:{track}:0-0", 0, 3000 * US)
+    first, second = drawn(shown, f"0:{track}:0-0,1:{track}:0-0", 0, 3000 * US)
     assert len(first) == 4 and np.allclose(first["x1"], second["x1"], atol=0.5)
 
 
 def test_details_search_totals_and_the_path(logs):
-    library = Library(logs / "gpu", TraceRules.load())
-    hit = timeline.search(library, ".", "SGEMM", hit=-1)
+    shown = timeline_of(logs / "gpu")
+    hit = timeline.search(shown, "SGEMM", hit=-1)
     assert (hit["count"], hit["hit"]) == (6, 5)
-    event = timeline.event(library, ".", 0, hit["event"])
+    event = timeline.event(shown, 0, hit["event"])
     assert (event["start_ns"], event["duration_ns"], event["op"]) == (
         255 * US,
         20 * US,
         "MmBackward0",
     )
     assert [point["name"] for point in event["arrows"][0]] == ["cudaLaunchKernel", event["name"]]
-    assert timeline.search(library, ".", "sgemm", steps="2")["count"] == 2
-    totals = timeline.totals(library, ".", 35 * US, 80 * US, "0")
+    assert timeline.search(shown, "sgemm", steps="2")["count"] == 2
+    totals = timeline.totals(shown, 35 * US, 80 * US, "0")
     kernels = {r["name"]: r["total_ns"] for r in totals["rows"] if r["kind"] == "kernel"}
     assert kernels == {"ampere_sgemm_128x64_nn": 10 * US, "ampere_sgemm_128x64_nt": 20 * US}
     assert totals["busy_ns"] == 35 * US
     track, lane = event["place"]
-    (found,) = drawn(library, f"0:{track}:{lane}-{lane}", 0, 100 * US, search="_nt")
+    (found,) = drawn(shown, f"0:{track}:{lane}-{lane}", 0, 100 * US, search="_nt")
     assert (found["look"] & MATCHES > 0).tolist() == [False, True, False]
 
 
 def test_a_kernels_short_name_finds_it(logs):
-    library = Library(logs / "pair/old", TraceRules.load())
-    assert timeline.search(library, ".", "vectorized_elementwise_kernel<MulFunctor>")["count"] == 12
+    shown = timeline_of(logs / "pair/old")
+    assert timeline.search(shown, "vectorized_elementwise_kernel<MulFunctor>")["count"] == 12
 
 
 def test_hidden_work_is_off_the_critical_path(tmp_path):
@@ -113,6 +117,6 @@ def test_hidden_work_is_off_the_critical_path(tmp_path):
         ranks[0].op(5000)
         ranks[0].sync()
 
-    library = Library(write_job(tmp_path, repeated_on(1, program)), TraceRules.load())
-    main, side = drawn(library, "0:1:0-0,0:2:0-0", 0, 30_000 * US, critical=True)
+    shown = timeline_of(write_job(tmp_path, repeated_on(1, program)))
+    main, side = drawn(shown, "0:1:0-0,0:2:0-0", 0, 30_000 * US, critical=True)
     assert (main["look"] & CRITICAL).all() and not (side["look"] & CRITICAL).any()

@@ -1,7 +1,7 @@
 """Totals per `nn.Module`, or per name scope of JAX and TensorFlow, in forward and backward."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -130,6 +130,31 @@ def _module_totals(steps: NumberSet | None, part: Part) -> tuple[pl.DataFrame, i
     if not len(tree.rows):
         frames.append(_scope_totals(tables, selected, steps))
     return pl.concat(frames), count_uncaptured(tables, selected)
+
+
+def calls_of_module(tables: Tables, is_path: Callable[[str], bool]) -> Ints:
+    """The forward calls of one row of `modules`. A replayed one or a scope is given by its work."""
+    events = tables.events
+    tree = _ModuleTree(events)
+    if len(calls := tree.rows[tree.paths(np.arange(len(tree.rows))).where(is_path)]):
+        return calls
+
+    def has_prefix(names: Sequence[str]) -> bool:
+        return any(is_path(SEPARATOR.join(names[: end + 1])) for end in range(len(names)))
+
+    work = events.of_kind(*DEVICE_WORK)
+    replayed = work[events.frame[work] >= 0]
+    is_module = events.is_kind(Kind.CAPTURED_MODULE)
+    inner = nearest_ancestor(events.parent, is_module, events.frame[events.frame[replayed]])
+    paths = joined_paths(
+        tree.paths(tree.module_around(events.frame[events.launch[replayed]])),
+        frame_paths(events, is_module, inner, SEPARATOR, module_name),
+        SEPARATOR,
+    )
+    if len(calls := replayed[paths.where(lambda path: has_prefix(path.split(SEPARATOR)))]):
+        return calls
+    work = work if len(work) else events.of_kind(Kind.OP)
+    return work[tables.args.op.take(events.args[work]).where(lambda op: has_prefix(scopes_of(op)))]
 
 
 def _is_backward(events: Events, work: Ints) -> Flags:

@@ -1,6 +1,7 @@
 """Totals for the regions that a program marks itself: `record_function`, NVTX and the like."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import field
 from functools import partial
 
@@ -150,14 +151,13 @@ def _merge_paths(
 def _sum_capture(steps: NumberSet | None, keeps_numbers: bool, part: Part) -> _RegionSums:
     tables = part.load()
     events = tables.events
-    tree = _RegionTree(events, keeps_numbers)
+    nesting = RegionPaths(events, keeps_numbers)
+    tree = nesting.tree
+    path = nesting.path_of_call
+    paths = nesting.paths
     work = events.of_kind(*DEVICE_WORK)
     work = work[in_steps(events.step[work], steps)]
     owner = tree.owners(work)
-    path, examples = path_ids(tree.parent, tree.names.codes)
-    paths: list[_Path] = []
-    for row, above in zip(examples, take_or(path, tree.parent[examples]), strict=True):
-        paths.append((*(paths[above] if above >= 0 else ()), tree.names[row] or ""))
 
     sums = _RegionSums()
     is_wanted = in_steps(events.step[tree.rows], steps)
@@ -171,13 +171,10 @@ def _sum_capture(steps: NumberSet | None, keeps_numbers: bool, part: Part) -> _R
         totals = group_sums(path[is_wanted], values[is_wanted], len(paths))
         for at in arrays.sorted_unique(path[is_wanted]).tolist():
             sums.times[paths[at]][name] = int(totals[at])
-    kinds = _work_kinds(tables, work)
+    kinds = work_kinds(tables, work)
     owner_path = take_or(path, owner)
     captured = _CapturedRanges(events, work, keeps_numbers)
-
-    def path_of(host: int, captured_range: int) -> _Path:
-        return (*(paths[host] if host >= 0 else ()), *captured.path(captured_range))[:MAX_DEPTH]
-
+    path_of = partial(nesting.joined, captured)
     group, firsts = group_ids(owner_path, captured.innermost, kinds.codes)
     totals = group_sums(group, events.duration_ns[work], len(firsts))
     for first, total in zip(firsts.tolist(), totals.tolist(), strict=True):
@@ -189,6 +186,49 @@ def _sum_capture(steps: NumberSet | None, keeps_numbers: bool, part: Part) -> _R
     for first, count in zip(firsts.tolist(), np.bincount(group).tolist(), strict=True):
         sums.times[path_of(host[first], calls.captured[first])]["calls"] += count
     return sums
+
+
+class RegionPaths:
+    """The distinct paths of the regions of one capture, and the events that belong to each."""
+
+    def __init__(self, events: Events, keeps_numbers: bool = False) -> None:
+        self._events = events
+        self._keeps_numbers = keeps_numbers
+        self.tree = tree = _RegionTree(events, keeps_numbers)
+        self.path_of_call, examples = path_ids(tree.parent, tree.names.codes)
+        self.paths: list[_Path] = []
+        parents = take_or(self.path_of_call, tree.parent[examples])
+        for row, above in zip(examples, parents, strict=True):
+            self.paths.append((*(self.paths[above] if above >= 0 else ()), tree.names[row] or ""))
+
+    def joined(self, captured: "_CapturedRanges", host: int, captured_range: int) -> _Path:
+        """One of `paths`, or none, and below it the ranges of a graph that was launched there."""
+        outer = self.paths[host] if host >= 0 else ()
+        return (*outer, *captured.path(captured_range))[:MAX_DEPTH]
+
+    def around(self, work: Ints) -> tuple[Ints, list[_Path]]:
+        """The regions around device work or host ops, as positions in a list of paths."""
+        host = take_or(self.path_of_call, self.tree.owners(work))
+        captured = _CapturedRanges(self._events, work, self._keeps_numbers)
+        group, firsts = group_ids(host, captured.innermost)
+        return group, [self.joined(captured, host[at], captured.innermost[at]) for at in firsts]
+
+    def is_inside(self, work: Ints, is_path: Callable[[str], bool]) -> Flags:
+        """Flags the work that was launched in a region, or in one below it."""
+        group, paths = self.around(work)
+        inside = [
+            any(is_path(SEPARATOR.join(path[: end + 1])) for end in range(len(path)))
+            for path in paths
+        ]
+        return np.array(inside, bool)[group]
+
+    def calls(self, is_path: Callable[[str], bool]) -> Ints:
+        """The calls of one region. One that a graph replays has none, and is given by its work."""
+        is_wanted = np.array([is_path(SEPARATOR.join(path)) for path in self.paths], bool)
+        if len(calls := self.tree.rows[is_wanted[self.path_of_call]]):
+            return calls
+        work = self._events.of_kind(*DEVICE_WORK)
+        return work[self.is_inside(work, is_path)]
 
 
 class _CapturedRanges:
@@ -211,7 +251,7 @@ class _CapturedRanges:
         return tuple(reversed(names))
 
 
-def _work_kinds(tables: Tables, work: Ints) -> Text:
+def work_kinds(tables: Tables, work: Ints) -> Text:
     """The family of each compute kernel, and `communication` or `copy` for other work."""
     codes = tables.events.kind[work].astype(np.int32)
     is_kernel = codes == Kind.KERNEL

@@ -5,7 +5,7 @@ view. One event's details, the hits of a search and the totals of a range are fo
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property, partial
 
@@ -58,9 +58,11 @@ class LaneBuckets:
     count: Ints
     busy: Ints
     """The time that the slices cover between `start` and `end`."""
+    first: Ints
+    """The place in the lane of the first of the `count` slices."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lane:
     """Slices that do not overlap, sorted by start. `row` is the event or step of each."""
 
@@ -95,7 +97,7 @@ class Lane:
         last = np.sort(np.append(last, last[is_split] - 1))
         busy = self.covered[last + 1] - self.covered[first]
         count = last - first + 1
-        return LaneBuckets(self.row[last], self.start[first], self.end[last], count, busy)
+        return LaneBuckets(self.row[last], self.start[first], self.end[last], count, busy, first)
 
 
 class Lanes:
@@ -113,6 +115,22 @@ class Lanes:
         if depth not in self._built:
             self._built[depth] = Lane.of(self.rows[depth], *self._spans(self.rows[depth]))
         return self._built[depth]
+
+
+class Marks:
+    """Some events of a capture, indexed so that a merged slice can tell if it holds any."""
+
+    def __init__(self, events: Events, rows: Ints) -> None:
+        self.rows = rows
+        self._is_marked = events.mask(rows)
+        self._places: dict[Lane, Ints] = {}
+
+    def within(self, lane: Lane, buckets: LaneBuckets) -> Flags:
+        if lane not in self._places:
+            self._places[lane] = np.flatnonzero(arrays.gather(self._is_marked, lane.row))
+        places = self._places[lane]
+        after = places.searchsorted(buckets.first + buckets.count)
+        return np.asarray(after > places.searchsorted(buckets.first))
 
 
 def _rows_by_lane(events: Events, layer: Ints) -> dict[tuple[int, int], list[Ints]]:
@@ -174,6 +192,7 @@ class Track:
     value: Floats | None = None
     source: int = NONE
     """The row in the table of tracks whose events it shows."""
+    layer: int = NONE
 
 
 @dataclass(frozen=True)
@@ -189,8 +208,21 @@ class TrackIndex:
         return [*self._steps(), *on_device, *self._counters(), *on_host]
 
     @cached_property
-    def end_ns(self) -> int:
-        return int(self.tables.steps.end_ns.max(initial=0))
+    def extent(self) -> tuple[int, int]:
+        """From the start of the first step to the end of the last; with none, of the events."""
+        steps = self.tables.steps
+        events = self.tables.events
+        if len(steps):
+            return int(steps.start_ns.min()), int(steps.end_ns.max())
+        start, end = events.spans(np.arange(len(events)))
+        return (int(start.min()), int(end.max())) if len(events) else (0, 0)
+
+    def tracks_of(self, rows: Ints) -> Ints:
+        """The number of the track that shows each of these events, or none."""
+        events = self.tables.events
+        keys = np.array([track.source * len(_Layer) + track.layer for track in self.tracks], int)
+        wanted = events.track[rows].astype(int) * len(_Layer) + _LAYER_OF_KIND[events.kind[rows]]
+        return arrays.index_of(keys, wanted)
 
     def place_of(self, event: int) -> tuple[int, int] | None:
         """The numbers of the track and the lane that show an event, or None."""
@@ -243,7 +275,18 @@ class TrackIndex:
             }
             for layer, (title, kind) in layers.items():
                 if rows := lanes.get((track, layer)):
-                    yield Track(title, kind, Lanes(rows, events.spans), source=track)
+                    yield Track(title, kind, Lanes(rows, events.spans), source=track, layer=layer)
+
+    @cached_property
+    def _counter_series(self) -> list[Ints]:
+        counters = self.tables.counters
+        known = np.flatnonzero(np.isfinite(counters.value))
+        series = arrays.group_ids(counters.track, counters.name.codes, counters.series.codes)[0]
+        return arrays.split_by(known, series[known])
+
+    @property
+    def hidden_counters(self) -> int:
+        return max(len(self._counter_series) - _MAX_COUNTERS, 0)
 
     def _counters(self) -> Iterator[Track]:
         blocks = self.tables.allocations
@@ -253,11 +296,58 @@ class TrackIndex:
             name = f"Memory · {device_title(self.tables, blocks.device[rows[0]])}"
             levels = blocks.allocated_bytes[rows].astype(float)
             yield _counter_track(name, "memory", blocks.time_ns[rows], levels)
-        known = np.flatnonzero(np.isfinite(counters.value))
-        series = arrays.group_ids(counters.track, counters.name.codes, counters.series.codes)[0]
-        for rows in arrays.split_by(known, series[known])[:_MAX_COUNTERS]:
+        for rows in self._counter_series[:_MAX_COUNTERS]:
             name = f"{counters.name[rows[0]]} · {counters.series[rows[0]]}"
             yield _counter_track(name, "counter", counters.time_ns[rows], counters.value[rows])
+
+
+@dataclass(frozen=True)
+class PathLine:
+    """The critical path as stretches that each stay on one track, in order of time."""
+
+    part: Ints
+    track: Ints
+    start: Ints
+    end: Ints
+    is_joined: Flags
+    """Whether it follows from the one before, which it does not after steps with no path."""
+    steps: list[int]
+
+    @classmethod
+    def of(cls, captures: Iterable[tuple[int, TrackIndex, Ints, int]]) -> Self:
+        """From each capture's number, index, events on the path, and how far its clock is ahead."""
+        columns = [np.empty((6, 0), np.int64)]
+        for part, index, rows, ahead in captures:
+            events = index.tables.events
+            start, end = events.spans(rows)
+            is_work = among(events.kind[rows], *DEVICE_WORK, Kind.HOST_COLLECTIVE)
+            own = (index.tracks_of(rows), start - ahead, end - ahead, events.step[rows], is_work)
+            columns.append(np.array([np.full(len(rows), part), *own]))
+        table = np.hstack(columns)
+        _, track, start, end, _, is_work = table
+        # A host span is on the path only while no work is, so it counts from the end of that work.
+        work = Intervals.union_of(start[is_work > 0], end[is_work > 0])
+        before = np.searchsorted(work.starts, start, "right") - 1
+        free = np.maximum(start, take_or(work.ends, before, np.iinfo(np.int64).min))
+        start[:] = np.where(is_work, start, free)
+        table = table[:, (start < end) & (track >= 0)]
+        part, track, start, end, step, _ = table[:, np.lexsort((table[3], table[2]))]
+        is_joined = np.abs(np.diff(step, prepend=step[:1] - 2)) <= 1
+        stays = (np.diff(part, prepend=-1) == 0) & (np.diff(track, prepend=-1) == 0) & is_joined
+        first = np.flatnonzero(~stays)
+        ends = np.maximum.reduceat(end, first) if len(first) else end
+        ends[:-1] = np.minimum(ends[:-1], start[first[1:]])
+        steps = arrays.sorted_unique(step[step >= 0]).tolist()
+        return cls(part[first], track[first], start[first], ends, is_joined[first], steps)
+
+    def between(self, start: int, end: int, width: int) -> list[tuple[int, int, int, int, bool]]:
+        """The stretches in a view and next to it. Of those that start in one pixel, the last."""
+        first = max(int(self.end.searchsorted(start)) - 1, 0)
+        rows = np.arange(first, min(int(self.start.searchsorted(end)) + 1, len(self.start)))
+        pixel = (self.start[rows] - start) // max((end - start) // width, 1)
+        rows = rows[np.diff(pixel, append=pixel[-1:] + 1) > 0]
+        columns = (self.part, self.track, self.start, self.end, self.is_joined)
+        return list(zip(*(column[rows].tolist() for column in columns), strict=True))
 
 
 def _counter_track(name: str, kind: str, time: Ints, value: Floats) -> Track:
@@ -290,6 +380,7 @@ class EventDetail:
     stack: str | None
     arrows: list[tuple[int, int]]
     """Pairs of events: a launch and its work, or an op and its gradient."""
+    hidden_arrows: int
 
 
 @dataclass(frozen=True)
@@ -306,8 +397,11 @@ def event_detail(tables: Tables, event: int) -> EventDetail:
     row = np.array([event])
     is_work = bool(among(events.kind[row], *DEVICE_WORK)[0])
     work = row if is_work else np.flatnonzero((events.launch == event) | (events.parent == event))
-    work = work[events.launch[work] >= 0][:_MAX_ARROWS]
-    linked = np.flatnonzero((links.source == event) | (links.target == event))[:_MAX_ARROWS]
+    work = work[events.launch[work] >= 0]
+    linked = np.flatnonzero((links.source == event) | (links.target == event))
+    arrow_count = len(work) + len(linked)
+    work = work[:_MAX_ARROWS]
+    linked = linked[:_MAX_ARROWS]
     sources = np.append(events.launch[work], links.source[linked]).tolist()
     return EventDetail(
         name=events.name[event],
@@ -320,10 +414,11 @@ def event_detail(tables: Tables, event: int) -> EventDetail:
         args=tables.args.json.take(events.args[row])[0],
         stack=call_stack(tables, event),
         arrows=list(zip(sources, np.append(work, links.target[linked]).tolist(), strict=True)),
+        hidden_arrows=arrow_count - len(sources),
     )
 
 
-def matching_names(tables: Tables, text: str) -> Flags:
+def _matching_names(tables: Tables, text: str) -> Flags:
     """Flags the name codes that match a search, plus a last for none. An exact match wins alone."""
     names = tables.events.name.values
     wanted = text.casefold()
@@ -337,9 +432,17 @@ def matching_names(tables: Tables, text: str) -> Flags:
 
 
 def search_events(tables: Tables, text: str) -> Ints:
-    """The rows of the events whose name matches a search. A captured one stands for its work."""
+    """The rows of the events whose name matches a search, or whose stated op does.
+
+    A captured event stands for its work.
+    """
     events = tables.events
-    matches = arrays.gather(matching_names(tables, text), events.name.codes)
+    matches = arrays.gather(_matching_names(tables, text), events.name.codes)
+    if text not in events.name.values and (tables.args.op.codes >= 0).any():
+        wanted = text.casefold()
+        is_op = tables.args.op.is_in(text)
+        is_op = is_op if is_op.any() else tables.args.op.where(lambda op: wanted in op.casefold())
+        matches |= take_or(is_op, events.args, False)
     is_captured = events.is_kind(*schema.CAPTURED)
     if (is_hit := matches & is_captured).any():
         work = events.of_kind(*DEVICE_WORK)

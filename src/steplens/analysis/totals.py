@@ -1,6 +1,6 @@
 """Totals per op or annotation: its calls, its time on the host, and the work that it launched."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import msgspec
@@ -19,6 +19,7 @@ from steplens.core.errors import require_choice
 from steplens.core.notes import Notes
 from steplens.core.numbers import NumberSet
 from steplens.core.records import dataclass
+from steplens.core.trees import nearest_ancestor
 from steplens.store import schema
 from steplens.store.capture import Tables
 from steplens.store.captured import captured_ops, has_unknown_size
@@ -178,6 +179,30 @@ def _op_totals(by: str, steps: NumberSet | None, part: Part) -> _CaptureTotals:
     )
 
 
+def calls_of_op(
+    tables: Tables, by: str, is_name: Callable[[str], bool]
+) -> Iterator[tuple[Ints, dict[str, Text]]]:
+    """The events behind the rows of `ops` with one name, in batches, with the keys of each event.
+
+    An op that has no span on the host, as in a compiled program or a graph, is given by its work.
+    """
+    events = tables.events
+    spans = events.with_name(events.of_kind(*schema.NAMED_SPANS), is_name)
+    if len(spans):
+        yield spans, _Calls(tables, by, spans).keys()
+    work = events.of_kind(*DEVICE_WORK)
+    stated = work[tables.args.op.take(events.args[work]).where(is_name)]
+    if len(stated := stated[tables.has_stated_op(stated)]):
+        yield stated, _Calls(tables, by, stated, is_stated=True).keys()
+    if len(captured := events.with_name(events.of_kind(*CAPTURED_SPANS), is_name)):
+        is_wanted = events.mask(captured)
+        ops = captured_ops(events, work)
+        while (is_inside := (ops := nearest_ancestor(events.parent, is_wanted, ops)) >= 0).any():
+            work = work[is_inside]
+            yield work, _Calls(tables, by, ops[is_inside], events.launch[work]).keys()
+            ops = events.parent[ops[is_inside]]
+
+
 @dataclass(frozen=True)
 class _Calls:
     """Calls of ops: host spans, captured spans with their `launches`, or work that names one."""
@@ -188,7 +213,7 @@ class _Calls:
     launches: Ints | None = None
     is_stated: bool = False
 
-    def _keys(self) -> dict[str, Text]:
+    def keys(self) -> dict[str, Text]:
         events = self.tables.events
         args = self.tables.args
         arg_rows = events.args[self.rows]
@@ -221,13 +246,13 @@ class _Calls:
         values["device_calls"] = pl.Series((time > 0).astype(np.int64))
         values["squared_ns"] = pl.Series(time.astype(float) ** 2)
         kinds = _SHOWN_KINDS[self.tables.events.kind[self.rows]]
-        keys = self._keys() | {"kind": Text(kinds, schema.KIND_NAMES)}
+        keys = self.keys() | {"kind": Text(kinds, schema.KIND_NAMES)}
         return totals_by(keys, values, _CALL_TOTALS[1:])
 
     def kernels(self, work: Ints) -> pl.DataFrame:
         """Adds up the work by op and short name, given the work of each call."""
         events = self.tables.events
-        keys = self._keys() | {"kernel": events.names_of(work).short_name}
+        keys = self.keys() | {"kernel": events.names_of(work).short_name}
         values = {
             "kernel_calls": np.ones(len(work), np.int64),
             "kernel_ns": events.duration_ns[work],

@@ -12,7 +12,9 @@ from typing import Annotated, Any, Literal
 from starlette.requests import Request
 from starlette.responses import Response
 
+from steplens.api import timeline
 from steplens.api.operation import Operation, Option, Parameter, RunOpener, parameters_of
+from steplens.api.timeline import RankList, RunTimeline, StepList
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, valid_utf8
 from steplens.core.progress import Progress
@@ -21,17 +23,14 @@ from steplens.fs.url import Location
 from steplens.ingest.library import Library
 from steplens.monitor.commands import watch
 from steplens.views.serialization import JSON_VERSION, csv_chunks, json_chunks, to_json
-from steplens.web import timeline
 from steplens.web.pages import cluster, live
 from steplens.web.pages.blocks import PageBlock
 from steplens.web.pages.run import REPORT_PAGES, compare, sql
 from steplens.web.results import (
     LIMITS,
     SERVED_OPERATIONS,
-    RankList,
     RunName,
     ServedRun,
-    StepList,
     result_of_runs,
 )
 
@@ -133,6 +132,25 @@ def _page_endpoint(page: _Page) -> Endpoint:
     return replace(endpoint, parameters=endpoint.parameters + parameters_of(page, "route"))
 
 
+def _timeline_endpoint(route: Callable[..., dict[str, Any]]) -> Endpoint:
+    def of_run(
+        library: Library,
+        run: RunName,
+        old: Annotated[str | None, Option("A run to show under it.")] = None,
+        align: Annotated[int | None, Option("Its step to align, counted from 0.")] = None,
+        old_align: Annotated[int | None, Option("The other run's.")] = None,
+        **more: Any,
+    ) -> dict[str, Any]:
+        def timeline_of(name: str) -> RunTimeline:
+            return library.cached([name], "timeline", lambda: RunTimeline(library.dataset(name)))
+
+        shown = timeline_of(run)
+        return route(shown.above(timeline_of(old), align, old_align) if old else shown, **more)
+
+    endpoint = Endpoint.of(f"timeline/{route.__name__}", of_run, is_public=False)
+    return replace(endpoint, parameters=endpoint.parameters + parameters_of(route, "route"))
+
+
 def _runs(library: Library) -> dict[str, Any]:
     """The runs under the log folder, and how far each has been read."""
     rows = []
@@ -167,7 +185,7 @@ def public_endpoints() -> Iterator[Endpoint]:
 
 def all_endpoints() -> list[Endpoint]:
     pages = map(_page_endpoint, (*_PAGES_OF_A_RUN, *_PAGES_OF_THE_LIBRARY))
-    own = (Endpoint.of(f"timeline/{f.__name__}", f, is_public=False) for f in timeline.ROUTES)
+    own = map(_timeline_endpoint, timeline.ROUTES)
     return [*public_endpoints(), *pages, *own]
 
 

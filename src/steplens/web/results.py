@@ -14,8 +14,6 @@ from steplens.store.dataset import Dataset
 from steplens.views.result import Result
 
 RunName = Annotated[str, Option("A name from the list of runs.")]
-RankList = Annotated[str | None, Option("Only these ranks, as 3 or 0,4-7.")]
-StepList = Annotated[str | None, Option("Only these steps, as 3 or 0,4-7.")]
 
 LIMITS = QueryLimits(rows=100_000, seconds=20)
 SERVED_OPERATIONS = {

@@ -24,6 +24,7 @@ from steplens.core.arrays import (
 from steplens.core.errors import require_choice
 from steplens.core.notes import Notes
 from steplens.core.records import dataclass
+from steplens.store.columns import Text
 from steplens.store.dataset import Dataset
 from steplens.store.schema import Phase
 from steplens.taxonomy.communication import role_in_description
@@ -170,6 +171,11 @@ class CommRow:
     exposed_share: float | None
 
 
+def paired_operations(job: DistributedJob) -> Text:
+    """The operation of each call. A send and its receive are one transfer."""
+    return job.operation.map_text(lambda name: "send_recv" if name in ("send", "recv") else name)
+
+
 def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
     """A row per group, per operation in it, or per size of that, with the most time first."""
     require_choice(by, ("operation", "size", "group"))
@@ -180,8 +186,8 @@ def comm(dataset: Dataset, by: str) -> tuple[list[CommRow], Notes]:
     collective = np.where(instance >= 0, instance, len(instance) + np.arange(len(instance)))
     numbered = ~job.calls.is_timed & (job.calls.sequence >= 0)
     collective[numbered] = group_ids(group[numbered], job.calls.sequence[numbered])[0]
-    # A send and its receive are one transfer, and ranks put unequal amounts into an all-to-all.
-    operation = job.operation.map_text(lambda n: "send_recv" if n in ("send", "recv") else n)
+    operation = paired_operations(job)
+    # Ranks put unequal amounts into an all-to-all.
     payload = job.payloads()
     payload = payload[group_argmax(collective, payload, 2 * len(collective))[collective]]
     bus_factors = job.bus_factors()

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -23,7 +23,7 @@ from steplens.analysis.roofline.outliers import (
 )
 from steplens.analysis.roofline.utilisation import MIN_COVERED_SHARE, WorkTotals, totals_of_kind
 from steplens.analysis.selection import in_steps, usable_steps
-from steplens.core.arrays import Flags
+from steplens.core.arrays import Flags, Ints
 from steplens.core.notes import Note, Notes, format_list
 from steplens.core.numbers import NumberSet
 from steplens.core.units import format_share
@@ -167,13 +167,34 @@ def _roofline_of_capture(
     return results
 
 
+def rated_calls(tables: Tables) -> Iterator[tuple[str, str | None, str, Ints]]:
+    """The name, shapes and precision of each group of calls, and the main kernel of each call."""
+    capture = CaptureCalls(tables)
+    by_device = StepsByDevice(tables.steps)
+    for row in np.flatnonzero(tables.devices.measured).tolist():
+        label = tables.devices.device[row] or ""
+        steps = by_device[label].filter(usable_steps([by_device[label]])[0])
+        for group in capture.of_device(label, steps, capture.spec(row)).groups:
+            shapes = tables.args.shapes[tables.events.args[group.op]]
+            yield _row_name(tables, group), shapes, group.precision, group.kernels
+
+
+def _is_compiled(tables: Tables, group: CallGroup) -> bool:
+    return not group.work.kind or bool(tables.events.kind[group.op] == Kind.KERNEL)
+
+
+def _row_name(tables: Tables, group: CallGroup) -> str:
+    rename = stable_name if _is_compiled(tables, group) else library_ops.without_serial
+    return rename(group.name)
+
+
 def _group_row(
     tables: Tables, group: CallGroup, spec: Device | None, is_alone: Flags
 ) -> dict[str, Any]:
     work = group.work
-    is_compiled = not work.kind or tables.events.kind[group.op] == Kind.KERNEL
+    is_compiled = _is_compiled(tables, group)
     return {
-        "name": stable_name(group.name) if is_compiled else library_ops.without_serial(group.name),
+        "name": _row_name(tables, group),
         "op": tables.args.op[tables.events.args[group.op]] if is_compiled else None,
         "kind": group.kind,
         "step_kind": group.step_kind,

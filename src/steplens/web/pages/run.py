@@ -14,6 +14,7 @@ from steplens.analysis.modules import SEPARATOR
 from steplens.analysis.step_profile.model import WORK_PARTS
 from steplens.api.analyses import BY
 from steplens.api.operation import Option
+from steplens.api.timeline import RankList, StepList
 from steplens.core.errors import SteplensError
 from steplens.core.notes import format_list
 from steplens.core.numbers import natural_key
@@ -33,7 +34,7 @@ from steplens.views.summary import finding_item
 from steplens.views.text import printable
 from steplens.web.pages import blocks
 from steplens.web.pages.blocks import FEW_ROWS, Link, Linker, PageBlock, blocks_of, draw, pick
-from steplens.web.results import RankList, RunName, ServedRun, StepList, result_of_runs
+from steplens.web.results import RunName, ServedRun, result_of_runs
 
 _MAX_WATERFALL_CAUSES = 10
 _LEVELS = {"phase": "Phase", "module": "Module", "op": "Op", "kernel": "Kernel"}
