@@ -13,7 +13,7 @@ import numpy as np
 
 from steplens.analysis.event_query import EventQuery
 from steplens.analysis.timeline import Track, bucket_maxima, event_detail, totals_between
-from steplens.api.operation import Option
+from steplens.api.operation import Option, RankList, StepList
 from steplens.api.timeline_index import RunTimeline, Search, ShownCapture, ShownRun
 from steplens.core.errors import SteplensError
 from steplens.core.notes import condense_notes
@@ -36,8 +36,6 @@ PartNumber = Annotated[int, Option("A capture's place in the layout.")]
 Time = Annotated[int, Option("Nanoseconds from the run's origin.")]
 SearchText = Annotated[str, Option("Part of a name, in any case.")]
 Query = Annotated[str, Option("The events of a table's row or of a finding, in place of a text.")]
-RankList = Annotated[str | None, Option("Only these ranks, as 3 or 0,4-7.")]
-StepList = Annotated[str | None, Option("Only these steps, as 3 or 0,4-7.")]
 
 
 def layout(timeline: RunTimeline) -> dict[str, Any]:

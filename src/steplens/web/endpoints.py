@@ -13,13 +13,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from steplens.api import timeline
-from steplens.api.operation import Operation, Option, Parameter, RunOpener, parameters_of
-from steplens.api.timeline import RankList, RunTimeline, StepList
+from steplens.api.operation import (
+    Operation,
+    Option,
+    Parameter,
+    RankList,
+    RunOpener,
+    StepList,
+    parameters_of,
+)
+from steplens.api.timeline import RunTimeline
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, valid_utf8
 from steplens.core.progress import Progress
 from steplens.core.versions import Self
-from steplens.fs.url import Location
 from steplens.ingest.library import Library
 from steplens.monitor.commands import watch
 from steplens.views.serialization import JSON_VERSION, csv_chunks, json_chunks, to_json
@@ -37,7 +44,6 @@ from steplens.web.results import (
 _Page = Callable[..., list[PageBlock]]
 _PAGES_OF_A_RUN: tuple[_Page, ...] = (*REPORT_PAGES, sql, cluster.predict)
 _PAGES_OF_THE_LIBRARY: tuple[_Page, ...] = (compare, live.live, cluster.plan)
-_JSON_TYPES: dict[object, str] = {int: "integer", float: "number", bool: "boolean"}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
@@ -111,7 +117,7 @@ def _operation_endpoint(operation: Operation) -> Endpoint:
     if operation.takes is RunOpener:
         # A query has no positional paths, so each list of runs is required, in place of `run`.
         declared = [
-            p._replace(default=inspect.Parameter.empty) if _names_runs(p) else p for p in declared
+            p._replace(default=inspect.Parameter.empty) if p.names_runs else p for p in declared
         ]
         shared = shared[1:]
         reply = partial(reply, run=None)
@@ -189,23 +195,18 @@ def all_endpoints() -> list[Endpoint]:
     return [*public_endpoints(), *pages, *own]
 
 
-def _names_runs(parameter: Parameter) -> bool:
-    """Where a command takes a list of paths, a route takes names from the list of runs."""
-    return bool(parameter.type == list[Location])
-
-
 def _parse(parameter: Parameter, texts: list[str]) -> object:
     name = parameter.name
     if not texts:
         if parameter.is_required:
             raise SteplensError(f"the parameter {name} is missing: {parameter.option.help}")
         return parameter.default
-    if _names_runs(parameter):
+    if parameter.names_runs:
         return texts
     try:
         return _convert(parameter, texts[-1])
     except (KeyError, ValueError):
-        type_ = _JSON_TYPES.get(parameter.type, "string")
+        type_ = parameter.json_schema["type"]
         expected = " or ".join(parameter.choices) or f"a value of type {type_}"
         raise SteplensError(f"{name} cannot be {texts[-1][:40]!r}; pass {expected}") from None
 
@@ -223,15 +224,8 @@ def _convert(parameter: Parameter, text: str) -> object:
 
 
 def _openapi_parameter(parameter: Parameter) -> dict[str, Any]:
-    schema: dict[str, Any] = {"type": _JSON_TYPES.get(parameter.type, "string")}
-    if _names_runs(parameter):
-        schema = {"type": "array", "items": {"type": "string"}}
-    elif parameter.choices:
-        schema["enum"] = list(parameter.choices)
-    if not parameter.is_required and parameter.default is not None:
-        schema["default"] = parameter.default
     where = {"name": parameter.name, "in": "query", "required": parameter.is_required}
-    return where | {"description": parameter.option.help, "schema": schema}
+    return where | {"description": parameter.option.help, "schema": parameter.json_schema}
 
 
 def _json_content(member: str, type_: str) -> dict[str, Any]:

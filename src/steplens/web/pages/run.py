@@ -13,8 +13,7 @@ from steplens.analysis.memory import live_blocks_at
 from steplens.analysis.modules import SEPARATOR
 from steplens.analysis.step_profile.model import WORK_PARTS
 from steplens.api.analyses import BY
-from steplens.api.operation import Option
-from steplens.api.timeline import RankList, StepList
+from steplens.api.operation import Option, RankList, StepList
 from steplens.core.errors import SteplensError
 from steplens.core.notes import format_list
 from steplens.core.numbers import natural_key
