@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import is_dataclass
+from importlib import import_module
 from inspect import Parameter
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -21,7 +22,7 @@ from steplens.core.numbers import Numbers
 from steplens.core.progress import Progress
 from steplens.views.blocks import BLANK, MAX_NOTES, Block, Display, Figure, Paragraph, note_lines
 from steplens.views.charts import escape_label
-from steplens.views.notebook import render_html
+from steplens.views.notebook import render_html, render_outputs
 from steplens.views.result import Result
 from steplens.views.serialization import to_json
 from steplens.views.terminal import render_text
@@ -35,7 +36,7 @@ _DTYPES = {int: pl.Int64, float: pl.Float64, str: pl.String, bool: pl.Boolean}
 
 
 class ResultView:
-    """Shows a result as its command does, with at most `top` rows, or all if that is 0."""
+    """Shows a result in a console or a notebook, with at most `top` rows, or all if that is 0."""
 
     def __init__(self, result: Result, top: int = 0) -> None:
         self._result = result
@@ -66,20 +67,31 @@ class ResultView:
         return empty.add_annotation(text="Nothing to draw.", showarrow=False)
 
     def _blocks(self) -> list[Block]:
-        blocks = self._result.blocks(Display(self._top, _WIDTH_CHARS))
-        return [*blocks, BLANK, *note_lines(self.notes, MAX_NOTES, ".notes")]
+        return list(self._result.blocks(Display(self._top, _WIDTH_CHARS)))
 
     def __repr__(self) -> str:
-        return render_text(self._blocks(), _WIDTH_CHARS).rstrip()
+        notes = note_lines(self.notes, MAX_NOTES, ".notes")
+        return render_text([*self._blocks(), BLANK, *notes], _WIDTH_CHARS).rstrip()
 
     def _repr_html_(self) -> str:
-        return render_html(self._blocks())
+        return render_html(self._blocks(), self.notes)
+
+    def _ipython_display_(self) -> None:
+        _display(render_outputs(self._blocks(), self.notes), repr(self))
+
+
+def _display(outputs: Iterable[dict[str, Any]], text: str) -> None:
+    """Shows the outputs in the current cell. `text` stands for them all where HTML cannot show."""
+    # Only IPython calls for this, so it is installed.
+    display = import_module("IPython.display").display
+    for index, output in enumerate(outputs):
+        display(output if index else output | {"text/plain": text}, raw=True)
 
 
 class ResultFrame(pl.DataFrame):
     """The rows of an analysis: a Polars frame that also has `notes` and `figure()`.
 
-    A notebook shows it as its command does. A frame that is derived from it, copied or unpickled
+    A notebook shows it as the page does. A frame that is derived from it, copied or unpickled
     is a plain `pl.DataFrame`.
     """
 
@@ -115,11 +127,23 @@ class ResultFrame(pl.DataFrame):
         return self._view._figure(self._view._top, with_title=True)
 
     def _repr_html_(self, **options: Any) -> str:
-        # A frame can be changed in place.
-        if not self.equals(self._original):
+        if self._is_changed():
             return super()._repr_html_(**options)
+        return render_html(self._blocks(), self.notes)
+
+    def _ipython_display_(self) -> None:
+        if self._is_changed():
+            _display([{"text/html": self._repr_html_()}], repr(self))
+        else:
+            _display(render_outputs(self._blocks(), self.notes), repr(self))
+
+    def _is_changed(self) -> bool:
+        """A frame can be changed in place, and the view would then not describe its rows."""
+        return not self.equals(self._original)
+
+    def _blocks(self) -> list[Block]:
         shape = f"A Polars frame of shape {self.shape}: {', '.join(self.columns)}"
-        return render_html([*self._view._blocks(), Paragraph(shape, "dim")])
+        return [*self._view._blocks(), Paragraph(shape, "dim")]
 
 
 class Summary(ResultView):

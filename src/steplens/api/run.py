@@ -63,7 +63,7 @@ class Run(AnalysisMethods):
     """What happened on one or many ranks. Get one from `steplens.open`.
 
     Each analysis returns a Polars frame or a small report. Both have `.notes` and `.figure()`,
-    and show in a notebook as the command of the same name does in a terminal.
+    and show in a notebook as they do on the page.
 
     `rank` and `steps` narrow a result. Each takes a number, several, or text such as `"0,4-7"`.
     """
