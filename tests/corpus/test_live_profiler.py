@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,21 @@ def test_host_times_equal_key_averages(tmp_path):
     assert by_name(modules, "calls")["Sequential_0/Linear_1"] == 3
     assert modules["backward_host_ns"].min() > 0
     assert len(run.table("allocations")) > 0
+
+
+def test_the_python_exporter_gives_the_same_memory_and_self_times(tmp_path):
+    if "use_python_export" not in signature(torch.profiler.profile.export_chrome_trace).parameters:
+        pytest.skip("this PyTorch has no Python exporter")
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        kept = [torch.ones(256 * size) + 1 for size in (1, 2, 3)]
+        del kept
+    profiler.export_chrome_trace(str(tmp_path / "python.json"), use_python_export=True)
+    profiler.export_chrome_trace(str(tmp_path / "kineto.json"))
+    python, kineto = (steplens.open(tmp_path / f"{name}.json") for name in ("python", "kineto"))
+    assert {1024, 2048, 3072, -3072} <= set(python.table("allocations")["bytes"])
+    columns = ["device", "address", "bytes", "allocated_bytes"]
+    assert python.table("allocations")[columns].equals(kineto.table("allocations")[columns])
+    assert by_name(python.ops(), "self_host_ns") == by_name(kineto.ops(), "self_host_ns")
 
 
 @pytest.mark.gpu

@@ -207,6 +207,14 @@ def test_memory_events_old_and_new(open_events):
     assert run.table("events")["parent"].to_list() == [None, 0, 0]
 
 
+def test_a_memory_event_that_is_written_as_a_span_is_an_instant(open_events):
+    args = {"Device Type": 0, "Device Id": -1, "Bytes": 64}
+    memory = op("[memory]", 2, 7) | {"cat": "cpu_instant_event", "args": args}
+    run = open_events([op("aten::add", 0, 10), memory, op("aten::copy_", 4, 2)])
+    assert run.table("allocations")["bytes"].to_list() == [64]
+    assert run.table("events")["parent", "duration_ns"].rows()[1:] == [(0, 0), (0, 2 * US)]
+
+
 def test_counters(open_events):
     sample = {"ph": "C", "name": "mem", "pid": 1, "tid": 1}
     samples = [{"used": 1.5, "Bytes": 7, "label": "x"}, {"used": "2"}]

@@ -8,7 +8,13 @@ import numpy as np
 from steplens.core.arrays import MISSING, NONE, Flags, Ints, group_ids
 from steplens.core.notes import Notes, format_list
 from steplens.readers.builder.arguments import KEY_CODES, Arg
-from steplens.readers.builder.capture import RawCapture, RowHead, RowType, kind_of_category
+from steplens.readers.builder.capture import (
+    CATEGORIES,
+    RawCapture,
+    RowHead,
+    RowType,
+    kind_of_category,
+)
 from steplens.readers.builder.metadata import CaptureMetadata
 from steplens.readers.chrome.editing import change_heads
 from steplens.readers.rows import ID_KEY
@@ -32,6 +38,8 @@ BACKWARD_FLOWS = ("fwdbwd", "forward_backward")
 # Before Kineto, `torch.autograd.profiler` wrote its ops under this pid, with no category.
 _LEGACY_PID = "CPU functions"
 _MAX_SAMPLED_ARGS = 100
+# PyTorch 2.13's Python exporter writes these as spans, which last until their parent ends.
+_INSTANT_CATEGORY = CATEGORIES[Kind.ALLOCATION]
 
 
 def is_needed(head: RecordHead) -> bool:
@@ -48,7 +56,7 @@ def kind_of(head: RecordHead) -> Kind:
 
 @lru_cache(maxsize=256)
 def _kind_of(phase: str, category: str | None, is_legacy: bool) -> Kind:
-    if phase not in (*SPAN_PHASES, *_END_PHASES):
+    if phase not in (*SPAN_PHASES, *_END_PHASES) or category == _INSTANT_CATEGORY:
         return Kind.INSTANT
     kind = kind_of_category(category)
     return Kind.OP if kind == Kind.SPAN and is_legacy else kind
@@ -76,6 +84,8 @@ def to_capture(raw: RawTrace, metadata: CaptureMetadata, format_: str | None = N
         is_truncated=raw.truncated,
         notes=notes,
     )
+    if any(head.phase == "X" and head.category == _INSTANT_CATEGORY for head in raw.heads):
+        capture.duration[capture.rows_where(lambda head: head.category == _INSTANT_CATEGORY)] = 0
     # The versions of Kineto that wrote this argument had no category for a user's ranges.
     if any('"Trace iteration"' in text for text in capture.args.values[:_MAX_SAMPLED_ARGS]):
         rows = user_ranges(capture, capture.rows_where(lambda head: head.kind == Kind.OP))
