@@ -17,38 +17,40 @@ from steplens.core.progress import Progress
 from tests.checkpoint import samples
 
 PAGE = (samples.ROOT / "docs" / "checkpoints.md").read_text("utf-8")
+MAPS_PAGE = (samples.ROOT / "docs" / "tensor-maps.md").read_text("utf-8")
 
 FUNCTIONS = {
     "open": "path * storage_options follow_links checksums",
     "restore": "prefix tensor_names shape_and_slices input_shapes input_layouts dtypes "
-    "* framework rank",
-    "load": "path state * strict rank_state group",
+    "* framework rank tensor_map",
+    "load": "path state * strict rank_state group tensor_map",
     "save": "path state * overwrite group storage_options",
     "convert": "source destination format * ranks mesh layouts select drop rename cast rank_state "
-    "max_file_size max_memory dry_run overwrite sync storage_options scheduler",
+    "max_file_size max_memory dry_run overwrite sync storage_options scheduler tensor_map",
     "verify": "path * select allow_nonfinite max_memory",
-    "diff": "first second * select drop rename atol rtol max_memory",
+    "diff": "first second * select drop rename atol rtol max_memory tensor_map",
 }
 CLASSES = {
     "Checkpoint": "bytes_read entries format notes ranks read reads",
     "Entry": "name shape dtype layout pieces bytes kind per_rank",
     "Conversion": "destination format ranks files largest_file_bytes max_memory_bytes bytes_read "
     "reads bytes_written bytes_checked bytes_resumed dry_run rows notes",
+    "TensorMap": "read inverse plan",
     "Verification": "problems entries bytes_read checksums notes unchecked ok",
     "Diff": "differences compared notes same unchecked",
 }
 FLAGS = {
     "list": "select follow-links",
     "convert": "format ranks mesh layout select drop rename cast rank-state max-file-size "
-    "max-memory dry-run overwrite no-sync no-checksums follow-links scheduler",
+    "max-memory dry-run overwrite no-sync no-checksums follow-links scheduler map inverse",
     "verify": "select allow-nonfinite max-memory follow-links",
-    "diff": "select drop rename atol rtol max-memory follow-links",
+    "diff": "select drop rename atol rtol max-memory follow-links map inverse",
 }
 FIELDS = {
     "list": ("format ranks bytes", CLASSES["Entry"]),
     "convert": (
         CLASSES["Conversion"],
-        "name source shape dtype layout source_dtype source_layout bytes",
+        "name source shape dtype layout source_dtype source_layout bytes change sources",
     ),
     "verify": ("ok entries bytes_read checksums unchecked", "name kind message count"),
     "diff": ("same compared", "name kind message count max_abs"),
@@ -136,7 +138,7 @@ def test_everything_is_documented():
     words = {f"--{flag}" for flags in FLAGS.values() for flag in flags.split()}
     words |= {*checkpoint.__all__, *" ".join([*FUNCTIONS.values(), *CLASSES.values()]).split()}
     words |= {f"`{word}`" for _, fields in FIELDS.values() for word in fields.split()}
-    spelled = PAGE + PAGE.replace("-", "_")
+    spelled = PAGE + MAPS_PAGE + (PAGE + MAPS_PAGE).replace("-", "_")
     assert [word for word in words if word not in spelled] == []
 
 

@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from steplens.api.analyses import BY
 from steplens.api.operation import SCHEDULER_HELP, Option, operation
@@ -12,6 +12,9 @@ from steplens.core.progress import Progress
 from steplens.core.units import parse_bytes
 from steplens.views.result import Result
 
+if TYPE_CHECKING:
+    from steplens.checkpoint import TensorMap
+
 _PATH_HELP = "A checkpoint's folder, file or TensorFlow prefix, or an fsspec URL."
 _Path = Annotated[str, Option(_PATH_HELP, positional=True)]
 _Select = Annotated[
@@ -19,6 +22,10 @@ _Select = Annotated[
 ]
 _Drop = Annotated[list[str] | None, Option("Leave out names that match.", metavar="PATTERN")]
 _Memory = Annotated[str, Option("A cap on the whole process. Default: 1GB.", metavar="SIZE")]
+_Map = Annotated[
+    str | None, Option("A tensor map's TOML file: splits, joins, stacks and more.", metavar="FILE")
+]
+_Inverse = Annotated[bool, Option("Apply --map backwards.")]
 _Links = Annotated[bool, Option("Also read files that are links out of the checkpoint's folder.")]
 
 
@@ -35,6 +42,16 @@ def _parse_pairs(
             raise SteplensError(f"--{flag} {text!r} {cause}; see --help")
         pairs[key] = value
     return pairs
+
+
+def _read_map(path: str | None, is_inverse: bool) -> "TensorMap | None":
+    from steplens.checkpoint import TensorMap
+
+    if path is None:
+        if is_inverse:
+            raise SteplensError("--inverse needs a tensor map; pass --map FILE")
+        return None
+    return TensorMap.read(path).inverse() if is_inverse else TensorMap.read(path)
 
 
 @operation("checkpoint list", default_top=40)
@@ -99,6 +116,8 @@ def convert(
     no_checksums: Annotated[bool, Option("Take bytes that fail their checksum.")] = False,
     follow_links: _Links = False,
     scheduler: Annotated[str | None, Option(SCHEDULER_HELP, metavar="ADDRESS")] = None,
+    map: _Map = None,
+    inverse: _Inverse = False,
 ) -> Result:
     """Write a checkpoint in another format or layout. Run it again to resume after a kill."""
     from steplens.checkpoint.conversion.job import ConvertedEntry, ExecutionOptions, run_conversion
@@ -116,6 +135,7 @@ def convert(
         cast=_parse_pairs("cast", cast, "DTYPE", is_key_needed=False),
         rank_state=rank_state,
         max_file_size=max_file_size,
+        tensor_map=_read_map(map, inverse),
     )
     loaded = CheckpointSource.open(source, None, follow_links, not no_checksums)
     execution = ExecutionOptions(max_memory, dry_run, overwrite, not no_sync, scheduler=scheduler)
@@ -149,7 +169,7 @@ def verify(
         outcome.problems,
         partial(verification_blocks, outcome),
         outcome.notes,
-        scalars=scalars | {"unchecked": list(map(vars, outcome.unchecked))},
+        scalars=scalars | {"unchecked": [vars(each) for each in outcome.unchecked]},
         failed=bool(outcome.problems),
         unconfirmed=bool(outcome.unchecked),
     )
@@ -169,13 +189,22 @@ def diff(
     rtol: Annotated[float | None, Option("Allow this share of the second's value.")] = None,
     max_memory: _Memory = "1GB",
     follow_links: _Links = False,
+    map: _Map = None,
+    inverse: _Inverse = False,
 ) -> Result:
     """Compare two checkpoints of any formats bit for bit. Exits 1 if unequal, 3 if unread."""
     from steplens.checkpoint.comparison import DiffOptions, EntryDiff, run_diff
     from steplens.checkpoint.source import CheckpointSource
     from steplens.views.tensors import diff_blocks
 
-    rules = DiffOptions(select, drop, _parse_pairs("rename", rename, "REGEX=TEXT"), atol, rtol)
+    rules = DiffOptions(
+        select,
+        drop,
+        _parse_pairs("rename", rename, "REGEX=TEXT"),
+        atol,
+        rtol,
+        _read_map(map, inverse),
+    )
     a, b = (CheckpointSource.open(path, None, follow_links) for path in (first, second))
     outcome = run_diff(a, b, rules, max_memory, progress)
     return Result.of_records(

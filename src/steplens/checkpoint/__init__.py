@@ -6,6 +6,7 @@ from steplens.checkpoint._load import load, restore
 from steplens.checkpoint._save import save
 from steplens.checkpoint.comparison import Diff, diff
 from steplens.checkpoint.conversion.job import Conversion, convert
+from steplens.checkpoint.tensor_map import TensorMap
 from steplens.checkpoint.verification import Verification, verify
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "DamageError",
     "Diff",
     "Entry",
+    "TensorMap",
     "Verification",
     "convert",
     "diff",

@@ -21,7 +21,7 @@ ReadBox = Callable[[Tensor, Box], Array]
 """Reads a box of an input, in the input's dtype. The array lasts until the next call."""
 
 # A recipe holds an element, its factor and its result as wide floats, and an index.
-BYTES_PER_ELEMENT = 16
+_BYTES_PER_ELEMENT = 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +41,28 @@ class Recipe(ABC):
     @abstractmethod
     def settings(self) -> object:
         """All that decides the result, but for the inputs. A journal stores a hash of its repr."""
+
+    @property
+    def scales(self) -> tuple[Tensor, ...]:
+        """The inputs of which one wrong value spoils many."""
+        return self.inputs[1:]
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether a few rows of the result take a little from every row of an input."""
+        return False
+
+    def fill(self, out: Array, piece: Piece, box: Box, max_bytes: int, read: ReadBox) -> None:
+        """Fills `out` with a box of a piece of the result, holding about `max_bytes` besides."""
+        max_elements = max(1, max_bytes // _BYTES_PER_ELEMENT)
+        strides = piece.byte_strides(1)
+        for part, hull, offset, steps in _hulls(piece, box, strides, self, max_elements):
+            values = as_bits(np.ascontiguousarray(self.compute(hull, read)))
+            size = values.itemsize
+            view = np.ndarray(
+                part.shape, values.dtype, values, offset * size, [size * n for n in steps]
+            )
+            as_bits(out[part.within(box)])[...] = view
 
     def tensor(self, path: KeyPath, axes: Shape | None = None) -> Tensor:
         """The result as a tensor. With `axes` it is transposed, as by `np.transpose`."""
@@ -64,6 +86,10 @@ class Recipe(ABC):
         return result
 
 
+def recipe_of(tensor: Tensor) -> Recipe | None:
+    return tensor.pieces[0].span.computed if tensor.pieces else None
+
+
 def recipes_of(tensors: Iterable[Tensor]) -> list[Recipe]:
     """The recipes that reading these tensors runs, those of their inputs included."""
     found: dict[Recipe, None] = {}
@@ -78,35 +104,23 @@ def is_computed(tensor: Tensor) -> bool:
     return any(piece.span.computed for piece in tensor.pieces)
 
 
-def stored_inputs(tensors: Iterable[Tensor], first: int = 0) -> list[Tensor]:
-    """The stored tensors that the computed ones are made from. With `first=1`, only scales."""
-    inputs = {id(each): each for recipe in recipes_of(tensors) for each in recipe.inputs[first:]}
+def stored_inputs(tensors: Iterable[Tensor], only_scales: bool = False) -> list[Tensor]:
+    """The stored tensors that the computed ones are made from."""
+    lists = (recipe.scales if only_scales else recipe.inputs for recipe in recipes_of(tensors))
+    inputs = {id(each): each for found in lists for each in found}
     return [tensor for tensor in inputs.values() if not is_computed(tensor)]
 
 
 def stored_dtype(tensor: Tensor) -> str:
     """The dtype of the stored weight that a tensor comes from."""
-    recipe = tensor.pieces[0].span.computed if tensor.pieces else None
-    return stored_dtype(recipe.inputs[0]) if recipe else tensor.dtype
+    recipe = recipe_of(tensor)
+    return stored_dtype(recipe.inputs[0]) if recipe and recipe.inputs else tensor.dtype
 
 
 def input_bytes(recipe: Recipe, nbytes: int) -> int:
     """About how many stored bytes are read to compute so many bytes of the result."""
     whole = recipe.tensor((recipe.name,))
     return sum(tensor.nbytes for tensor in stored_inputs([whole])) * nbytes // whole.nbytes
-
-
-def compute_into(out: Array, piece: Piece, box: Box, max_elements: int, read: ReadBox) -> None:
-    """Fills `out` with a box of a computed piece, computing about `max_elements` at a time."""
-    recipe: Recipe = piece.span.computed
-    strides = piece.byte_strides(1)
-    for part, hull, offset, steps in _hulls(piece, box, strides, recipe, max(1, max_elements)):
-        values = as_bits(np.ascontiguousarray(recipe.compute(hull, read)))
-        size = values.itemsize
-        view = np.ndarray(
-            part.shape, values.dtype, values, offset * size, [size * n for n in steps]
-        )
-        as_bits(out[part.within(box)])[...] = view
 
 
 def _hulls(

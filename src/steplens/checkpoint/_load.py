@@ -25,10 +25,18 @@ from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, dotted_name, 
 from steplens.checkpoint._pieces import Box, Shape
 from steplens.checkpoint._readers.detect import STALE_INDEX
 from steplens.checkpoint._reading import ReadRequest, read_boxes, read_into, require_equal_replicas
-from steplens.checkpoint._state import StateNode, current_group, leaf_of, node_of, require_state
+from steplens.checkpoint._state import (
+    StateNode,
+    current_group,
+    flatten_state,
+    leaf_of,
+    node_of,
+    require_state,
+)
 from steplens.checkpoint._storage import PathOrUrl
 from steplens.checkpoint.selection import prefixes
 from steplens.checkpoint.source import CheckpointSource
+from steplens.checkpoint.tensor_map import MapOrPath, mapped_source
 from steplens.core.errors import SteplensError, SteplensWarning, require_choice
 from steplens.core.notes import format_list
 from steplens.core.unpickling import gc_paused
@@ -164,18 +172,25 @@ def load(
     strict: bool = True,
     rank_state: Literal["keep", "drop"] | None = None,
     group: Any = None,
+    tensor_map: MapOrPath | None = None,
 ) -> _State:
     """Fills `state` from the entries of the same names, and returns it. No rank waits for another.
 
     Tensors and NumPy arrays are written in place. JAX arrays and plain values are replaced in
     their containers. Without `strict`, what the checkpoint lacks stays as it is, with a warning.
     If each rank saved state of its own and their number has changed, `rank_state` must say
-    whether the ranks that had some `keep` it, or all `drop` it.
+    whether the ranks that had some `keep` it, or all `drop` it. With `tensor_map`, the state
+    is filled from what that makes of the checkpoint.
     """
     if rank_state is not None:
         require_choice(rank_state, ("keep", "drop"))
     require_state(state)
-    loader = _Loader(as_source(path), current_group(group), rank_state)
+    source = as_source(path)
+    if tensor_map is not None:
+        leaves = flatten_state(state)
+        wanted = {dotted_name(key): getattr(value, "shape", None) for key, value in leaves}
+        source = mapped_source(source, tensor_map, wanted)
+    loader = _Loader(source, current_group(group), rank_state)
     rebuild = loader.visit((), state)
     loader.require_choice()
     for note in loader.source.catalog.notes.formatted():
@@ -368,12 +383,14 @@ def restore(
     *,
     framework: Framework | None = None,
     rank: int | None = None,
+    tensor_map: MapOrPath | None = None,
 ) -> list[Any]:
     """One result for each name, of which this process reads only its own part.
 
     A slice is TensorFlow's text, as in `4 6 2,2:-`, and empty for all. Shapes and dtypes are
     checked. A layout is a `Layout`, TensorFlow's text, a `NamedSharding`, or a `DeviceMesh` with
     its placements. With NumPy, a layout gives the part of device `rank`, or a list of every part.
+    With `tensor_map`, the names and shapes are those of its result.
     """
     if isinstance(tensor_names, str):
         raise CheckpointError(f"tensor_names is a list; pass [{tensor_names!r}]")
@@ -386,7 +403,7 @@ def restore(
             raise CheckpointError(f"{what} needs one item for each of the {len(names)} names")
     columns = ([None] * len(names) if given is None else given for given in lists.values())
 
-    source = as_source(prefix)
+    source = mapped_source(as_source(prefix), tensor_map)
     results: list[Any] = []
     items: dict[int, _LoadItem] = {}
     for name, text, shape, layout, dtype in zip(names, *columns, strict=True):

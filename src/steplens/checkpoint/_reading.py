@@ -88,21 +88,36 @@ class MemoryBudget(NamedTuple):
         threads = min(folder.threads, share // slab)
         return cls(cap, threads, slab, share // threads)
 
+    def slab_bytes_for(self, source: CheckpointSource, tensor: Tensor) -> int:
+        # A slab of a transposed tensor takes a little from every column, so it should be large.
+        pieces = source.readable_pieces(tensor)
+        is_strided = any(piece.strides and not piece.span.codec for piece in pieces)
+        is_strided |= any(recipe.is_strided for recipe in _computed.recipes_of([tensor]))
+        return self.max_slab_bytes if is_strided else self.slab_bytes
+
     def threads_for(self, nbytes: int, ranges: int, folder: BaseFolder) -> int:
         """How many threads are worth using for so many bytes, which lie in so many ranges."""
         is_large = nbytes >= ranges * _MIN_THREADED_RANGE_BYTES
         return self.threads if is_large else min(self.threads, folder.small_read_threads)
 
 
-def plan_lanes(tensors: Sequence[Tensor], elements: Iterable[int]) -> list[Lane]:
-    """Cuts tensors into batches, and those into lanes. `elements` is each one's batch capacity."""
+def plan_lanes(
+    tensors: Sequence[Tensor],
+    elements: Iterable[int],
+    regions: Sequence[Sequence[Box]] | None = None,
+) -> list[Lane]:
+    """Cuts tensors into batches, and those into lanes. `elements` is each one's batch capacity.
+
+    No slab crosses from one of a tensor's `regions` into the next.
+    """
     result: list[Lane] = []
     numbers = itertools.count()
     filled = math.inf
     open_spans = set[Span]()
     for index, (tensor, max_elements) in enumerate(zip(tensors, elements, strict=True)):
         is_compressed = any(piece.span.codec for piece in tensor.pieces)
-        for box in tensor.box.slabs(max_elements):
+        parts = [tensor.box] if regions is None else regions[index]
+        for box in chain.from_iterable(part.slabs(max_elements) for part in parts):
             share = _batch_fraction(box, max_elements)
             pieces = tensor.intersecting(box) if is_compressed else ()
             spans = {piece.span for _, piece in pieces}
@@ -322,8 +337,7 @@ class TensorReader:
             return array.view(numpy_dtype(tensor.dtype))
 
         out = request.out[fetch.box.within(request.box)]
-        max_elements = self._max_bytes // _computed.BYTES_PER_ELEMENT
-        _computed.compute_into(out, fetch.piece, fetch.box, max_elements, read)
+        fetch.piece.span.computed.fill(out, fetch.piece, fetch.box, self._max_bytes, read)
         inputs.close_decoders()
         return join_evidence(evidence)
 
@@ -377,7 +391,8 @@ def read_into(source: CheckpointSource, requests: Sequence[ReadRequest]) -> None
     tensors = [tensor for tensor, _ in wanted]
     if source.checksums:
         # A wrong scale spoils a whole block, so scales are checked however little of them is used.
-        audit.finish(source.checksums_of(_computed.stored_inputs(tensors, first=1)), math.inf)
+        scales = _computed.stored_inputs(tensors, only_scales=True)
+        audit.finish(source.checksums_of(scales), math.inf)
     require_checksums(source, audit, tensors)
 
 

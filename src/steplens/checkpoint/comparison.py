@@ -11,14 +11,17 @@ import numpy as np
 
 from steplens.checkpoint import _reading, selection
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
+from steplens.checkpoint._computed import is_computed, stored_inputs
 from steplens.checkpoint._dtypes import Array, as_bits, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import NonTensor, StoredEntry, Tensor
 from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget, TensorReader
 from steplens.checkpoint._storage import PathOrUrl, SpanDecoder
+from steplens.checkpoint.mapping.mapped import regions_of, shapes_of
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
+from steplens.checkpoint.tensor_map import MapOrPath, mapped_source
 from steplens.core.notes import Note, Notes
 from steplens.core.progress import Progress
 
@@ -70,6 +73,7 @@ class DiffOptions:
     rename: Mapping[str, str] | None
     atol: float | None
     rtol: float | None
+    tensor_map: MapOrPath | None = None
 
     @property
     def is_exact(self) -> bool:
@@ -86,12 +90,15 @@ def diff(
     atol: float | None = None,
     rtol: float | None = None,
     max_memory: int | str = DEFAULT_MEMORY,
+    tensor_map: MapOrPath | None = None,
 ) -> Diff:
     """Bit for bit, or with a tolerance by value: `|a - b| <= atol + rtol * |b|`, in any dtypes.
 
-    `rename` changes the first's names, before `select` and `drop` apply to both.
+    `tensor_map` and then `rename` change the first, before `select` and `drop` apply to both.
     """
-    options = DiffOptions(selection.as_list(select), selection.as_list(drop), rename, atol, rtol)
+    options = DiffOptions(
+        selection.as_list(select), selection.as_list(drop), rename, atol, rtol, tensor_map
+    )
     return run_diff(as_source(first), as_source(second), options, max_memory, Progress())
 
 
@@ -106,6 +113,7 @@ def run_diff(
     if not all(limit is None or 0 <= limit < math.inf for limit in (options.atol, options.rtol)):
         raise CheckpointError("a tolerance must be 0 or more; write it as 1e-6")
     budget = MemoryBudget.of(max_memory, max(a.folder, b.folder, key=lambda folder: folder.gap))
+    a = mapped_source(a, options.tensor_map, shapes_of(b.catalog.entries))
     in_a = {new: old for old, new in selection.rename_all(a.names, options.rename).items()}
     in_b = set(b.names)
     all_names = [*dict.fromkeys([*in_a, *b.names])]
@@ -139,11 +147,12 @@ def run_diff(
         # Only one copy of each element was compared.
         new_names = {pair[at].name: pair[1].name for pair in pairs}
         tensors = [pair[at] for pair in pairs]
+        tensors += stored_inputs(tensors)
         for stored_name, message, count in _reading.compare_replicas(
             source, tensors, budget.slab_bytes
         ):
-            name = new_names[stored_name]
-            found[name] = found[name] or EntryDiff(name, "copies_disagree", message, count)
+            name = new_names.get(stored_name, stored_name)
+            found[name] = found.get(name) or EntryDiff(name, "copies_disagree", message, count)
     differences = list(filter(None, found.values()))
     equal_files: list[str] = []
     if not options.select:
@@ -219,11 +228,16 @@ def _diff_tensors(
 
     # A slab must wait for the one before it if either side is compressed.
     leading = [x if any(piece.span.codec for piece in x.pieces) else y for x, y in pairs]
-    sizes = (budget.slab_bytes // max(x.itemsize, y.itemsize) for x, y in pairs)
+    sizes = (
+        (budget.slab_bytes_for(a, x) if is_computed(x) else budget.slab_bytes)
+        // max(x.itemsize, y.itemsize)
+        for x, y in pairs
+    )
     tensors = list(chain.from_iterable(pairs))
     totals = sum(each.nbytes for each in tensors), sum(len(each.pieces) for each in tensors)
     threads = max(budget.threads_for(*totals, source.folder) for source in (a, b))
-    _reading.run_lanes(_reading.plan_lanes(leading, sizes), threads, begin, work)
+    lanes = _reading.plan_lanes(leading, sizes, [regions_of(x) for x, _ in pairs])
+    _reading.run_lanes(lanes, threads, begin, work)
 
     found = {}
     for index, (x, y) in enumerate(pairs):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from steplens.checkpoint._computed import is_computed, stored_inputs
 from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
 from steplens.checkpoint._model import EntryCatalog, NonTensor, StoredEntry, Tensor, WrapTensor
 from steplens.checkpoint._pieces import Box, Checksum, Piece, Span, merge_boxes
@@ -199,8 +200,9 @@ class CheckpointSource:
                 lacking = "lacks it" if self.folder.stat(file) else "is missing"
                 yield Loss(name, None, file, self.catalog.broken.get(file, lacking))
             elif isinstance(entry, Tensor):
-                if losses := self.cover(entry, entry.box)[1]:
-                    yield from _merge_losses(losses)
+                for tensor in stored_inputs([entry]) if is_computed(entry) else [entry]:
+                    if losses := self.cover(tensor, tensor.box)[1]:
+                        yield from _merge_losses(losses)
             elif entry.archive and (fault := self.fault(entry.archive)):
                 yield Loss(name, None, entry.archive.file, fault)
 

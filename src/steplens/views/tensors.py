@@ -21,6 +21,11 @@ _ENTRY_COLUMNS = [
     Column("layout", "layout"),
     Column.size("bytes", "size"),
 ]
+_MAP_COLUMNS = [
+    *_ENTRY_COLUMNS[:3],
+    Column.text("change", "change"),
+    Column.text("sources", "from"),
+]
 DEVICE_COLUMNS = [
     Column("device", "Device"),
     Column.size("held_bytes", "Holds"),
@@ -78,7 +83,13 @@ def conversion_blocks(done: "Conversion", display: Display) -> Iterator[Block]:
         if done.bytes_resumed:
             detail += f" An earlier run had done {format_bytes(done.bytes_resumed)}."
     yield Headline(f"{verb} {done.destination}: {what}, {size}.", [Paragraph(detail)])
-    if done.dry_run:
+    if done.dry_run and any(row.change for row in done.rows):
+        rows = [
+            vars(row) | {"change": row.change or "", "sources": _sources(row.sources)}
+            for row in done.rows
+        ]
+        yield from (BLANK, DataTable.of_rows(rows, _MAP_COLUMNS, display.top))
+    elif done.dry_run:
         rows = [
             vars(row)
             | {
@@ -89,6 +100,10 @@ def conversion_blocks(done: "Conversion", display: Display) -> Iterator[Block]:
             for row in done.rows
         ]
         yield from (BLANK, DataTable.of_rows(rows, _ENTRY_COLUMNS, display.top))
+
+
+def _sources(names: Sequence[str]) -> str:
+    return f"{names[0]} and {len(names) - 1:,} more" if len(names) > 1 else "".join(names)
 
 
 def _change(old: str | None, new: str | None) -> str | None:

@@ -16,15 +16,17 @@ from steplens.checkpoint._computed import recipes_of, stored_dtype, stored_input
 from steplens.checkpoint._destination import is_on_disk, require_outside_source, require_writable
 from steplens.checkpoint._errors import CheckpointError, ChecksumError, OverflowingCastError
 from steplens.checkpoint._model import Tensor
-from steplens.checkpoint._pieces import Span
+from steplens.checkpoint._pieces import Box, Span
 from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, Stat, folder_at
 from steplens.checkpoint.conversion import copying, planning
 from steplens.checkpoint.conversion.copying import Checker, Copier, WorkerConversion
 from steplens.checkpoint.conversion.draft import CopiedBatch, Draft, StagedDraft, workdir_of
 from steplens.checkpoint.conversion.planning import ConversionPlan, ConvertOptions, Format
+from steplens.checkpoint.mapping.mapped import regions_of, unmapped_boxes
 from steplens.checkpoint.selection import Patterns
 from steplens.checkpoint.source import CheckpointSource
+from steplens.checkpoint.tensor_map import MapOrPath
 from steplens.core.notes import Note
 from steplens.core.progress import Progress
 from steplens.core.units import plural
@@ -32,6 +34,14 @@ from steplens.core.workers.scheduler import Scheduler, connect
 from steplens.fs.stores import map_requests
 from steplens.fs.url import StorageOptions
 from steplens.sharding import Layout, Mesh
+
+
+def _regions(tensor: Tensor, target: Tensor) -> list[Box]:
+    """The parts in which a tensor is copied. Each piece of the target must be written in order."""
+    regions = regions_of(tensor)
+    if len(regions) > 1 and all(box == p.box for r in regions for box, p in target.intersecting(r)):
+        return regions
+    return [tensor.box]
 
 
 @dataclass(eq=False)
@@ -58,7 +68,8 @@ class _ConversionJob:
         if self._is_staged:
             self._lanes = _reading.lanes_by_file(self._targets, elements, self.sizes)
         else:
-            self._lanes = _reading.plan_lanes(planned.tensors, elements)
+            regions = list(map(_regions, planned.tensors, self._targets))
+            self._lanes = _reading.plan_lanes(planned.tensors, elements, regions)
         self._batches = [batch for lane in self._lanes for batch in lane]
         self._total_bytes = sum(map(self._bytes_of, self._batches))
         pieces = sum(len(tensor.pieces) for tensor in chain(planned.tensors, self._targets))
@@ -68,10 +79,7 @@ class _ConversionJob:
         self.bytes_resumed = self.bytes_checked = 0
 
     def _slab_size(self, tensor: Tensor, target: Tensor) -> int:
-        # A slab of a transposed tensor takes a little from every column, so it should be large.
-        pieces = self.source.readable_pieces(tensor)
-        is_strided = any(piece.strides and not piece.span.codec for piece in pieces)
-        nbytes = self.budget.max_slab_bytes if is_strided else self.budget.slab_bytes
+        nbytes = self.budget.slab_bytes_for(self.source, tensor)
         return max(1, nbytes // max(tensor.itemsize, target.itemsize))
 
     def cost(self) -> tuple[int, int]:
@@ -80,6 +88,7 @@ class _ConversionJob:
         costs = [(self.sizes[name], 1) for name in self.plan.companions]
         for batch in self._batches:
             wanted = [(self.plan.tensors[index], box) for index, box in batch.slabs]
+            wanted = list(unmapped_boxes(wanted, self.budget.slab_bytes))
             groups = _reading.plan_reads(self.source, wanted, self.budget.slab_bytes)
             costs.append(_reading.read_cost(groups, decoded))
         return sum(nbytes for nbytes, _ in costs), sum(reads for _, reads in costs)
@@ -258,6 +267,10 @@ class ConvertedEntry:
     source_dtype: str | None = None
     source_layout: str | None = None
     bytes: int | None = None
+    change: str | None = None
+    """What a tensor map does besides renaming, as `join, permute`."""
+    sources: tuple[str, ...] = ()
+    """All the entries that it is made from. `source` is the first."""
 
 
 @dataclass(frozen=True)
@@ -305,6 +318,7 @@ def convert(
     sync: bool = True,
     storage_options: StorageOptions = None,
     scheduler: Any = None,
+    tensor_map: MapOrPath | None = None,
 ) -> Conversion:
     """Streams `source` into a new checkpoint. The same call resumes an interrupted one.
 
@@ -315,9 +329,10 @@ def convert(
     `max_file_size` is for a safetensors folder, and is 5GB unless given.
     `storage_options` go to the destination's fsspec file system; `open` takes the source's.
     `scheduler` is a Dask scheduler's address, or a `distributed.Client`, to do the copying.
+    `tensor_map` applies after `select`, `drop` and `cast`, and before `rename` and `layouts`.
     """
     options = ConvertOptions(
-        ranks, mesh, layouts, select, drop, rename, cast, rank_state, max_file_size
+        ranks, mesh, layouts, select, drop, rename, cast, rank_state, max_file_size, tensor_map
     )
     execution = ExecutionOptions(max_memory, dry_run, overwrite, sync, storage_options, scheduler)
     return run_conversion(as_source(source), destination, format, options, execution, Progress())
@@ -363,20 +378,6 @@ def run_conversion(
     else:
         job.run(is_one_file, execution.overwrite, execution.sync)
 
-    rows = [
-        ConvertedEntry(
-            name=new.name,
-            source=old.name,
-            shape=new.shape,
-            dtype=new.dtype,
-            layout=describe_layout(new),
-            source_dtype=stored_dtype(old),
-            source_layout=describe_layout(old),
-            bytes=new.nbytes,
-        )
-        for old, new in zip(planned.tensors, planned.file_layout.tensors, strict=True)
-    ]
-    rows += [ConvertedEntry(new, old) for old, new in planned.values.items()]
     return Conversion(
         destination=folder.label,
         format=format,
@@ -390,6 +391,31 @@ def run_conversion(
         bytes_checked=job.bytes_checked,
         bytes_resumed=job.bytes_resumed,
         dry_run=execution.dry_run,
-        rows=tuple(rows),
+        rows=tuple(_rows(source, planned)),
         notes=planned.notes.formatted(),
     )
+
+
+def _rows(source: CheckpointSource, planned: ConversionPlan) -> Iterator[ConvertedEntry]:
+    mapped = planned.map_plan
+
+    def sources_of(name: str) -> tuple[str, ...]:
+        return tuple(mapped.sources(name)) if name in mapped.shapes else (name,)
+
+    for old, new in zip(planned.tensors, planned.file_layout.tensors, strict=True):
+        sources = sources_of(old.name)
+        first = source.catalog.entries.get(sources[0]) if sources else None
+        yield ConvertedEntry(
+            name=new.name,
+            source=sources[0] if sources else "",
+            shape=new.shape,
+            dtype=new.dtype,
+            layout=describe_layout(new),
+            source_dtype=stored_dtype(old),
+            source_layout=describe_layout(first if isinstance(first, Tensor) else old),
+            bytes=new.nbytes,
+            change=mapped.describe(old.name) if old.name in mapped.links else None,
+            sources=sources,
+        )
+    for old_name, name in planned.values.items():
+        yield ConvertedEntry(name, sources_of(old_name)[0], sources=sources_of(old_name))

@@ -20,8 +20,11 @@ from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor
 from steplens.checkpoint._writers.dcp import DcpLayout, value_archive
 from steplens.checkpoint._writers.orbax import OrbaxLayout
 from steplens.checkpoint._writers.safetensors import SafetensorsLayout, index_name
+from steplens.checkpoint.mapping.links import MapPlan
+from steplens.checkpoint.mapping.mapped import apply_plan, regions_of, shapes_of
 from steplens.checkpoint.selection import Patterns, first_match
 from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
+from steplens.checkpoint.tensor_map import MapOrPath, as_map
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.notes import Notes, format_list
 from steplens.core.units import parse_bytes, plural
@@ -145,6 +148,7 @@ class ConvertOptions:
     cast: Any = None
     rank_state: Literal["keep", "drop"] | None = None
     max_file_size: int | str | None = None
+    tensor_map: MapOrPath | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +165,8 @@ class ConversionPlan:
     """The new contents of companion files that are not copied as they are."""
     ranks: int
     notes: Notes
+    map_plan: MapPlan
+    """Empty without a tensor map."""
 
 
 def choose_format(
@@ -202,8 +208,12 @@ def plan_conversion(
     )
     tensors = casts.tensors
     dtypes = casts.dtypes
-    _require_dtypes(tensors, dtypes, format)
     values = [entry for entry in entries if isinstance(entry, NonTensor)]
+    map_plan = MapPlan()
+    if options.tensor_map is not None:
+        map_plan, tensors, dtypes, values = _apply_map(options.tensor_map, casts, values, notes)
+        entries = [*values]
+    _require_dtypes(tensors, dtypes, format)
     # Unpacking a weight gives it a new name.
     named = {entry.name: entry for entry in [*entries, *tensors]}
     new_names = selection.rename_all(list(named), options.rename)
@@ -215,6 +225,8 @@ def plan_conversion(
     selection.require_used(options.layouts or (), [t.name for t in tensors], source.label)
     for tensor, dtype in zip(tensors, dtypes, strict=True):
         holders = _holders(tensor, mesh, options.layouts or {}, known)
+        if format == "orbax" and list(holders) == [tensor.box]:
+            holders = {region: [0] for region in regions_of(tensor)}
         owners = balancer.owners(holders, tensor.itemsize)
         outputs.append(
             OutputTensor(paths[tensor.name], tensor.shape, dtype, owners, tensor.is_number)
@@ -261,7 +273,37 @@ def plan_conversion(
     cast_to = {dtype for old, dtype in zip(tensors, dtypes, strict=True) if dtype != old.dtype}
     _note_stale_dtype(source, copied, cast_to, notes)
     renamed = {value.name: new_names[value.name] for value in values}
-    return ConversionPlan(tensors, file_layout, renamed, copied, rewritten, mesh.size, notes)
+    return ConversionPlan(
+        tensors, file_layout, renamed, copied, rewritten, mesh.size, notes, map_plan
+    )
+
+
+def _apply_map(
+    tensor_map: MapOrPath, casts: _casting.CastPlan, values: Sequence[NonTensor], notes: Notes
+) -> tuple[MapPlan, list[Tensor], list[str], list[NonTensor]]:
+    """The map's plan, the tensors that it makes, their dtypes after the cast, and the values."""
+    entries = {entry.name: entry for entry in (*casts.tensors, *values)}
+    plan = as_map(tensor_map).plan(shapes_of(entries))
+    notes.add_once(plan.notes.formatted())
+    made = apply_plan(plan, entries).values()
+    tensors = [entry for entry in made if isinstance(entry, Tensor)]
+    pairs = zip(casts.tensors, casts.dtypes, strict=True)
+    cast_to = {
+        old.name: dtype for old, dtype in pairs if dtype != old.dtype or dtype == casts.general
+    }
+    dtypes = []
+    for tensor in tensors:
+        sources = plan.sources(tensor.name)
+        wanted = {cast_to.get(name, tensor.dtype) for name in sources} or {tensor.dtype}
+        if len(wanted) > 1:
+            raise CheckpointError(
+                f"the parts of {tensor.name!r} would be {format_list(sorted(wanted))}; cast "
+                f"{format_list(sources)} alike"
+            )
+        dtypes.append(wanted.pop())
+    if not plan.shapes:
+        raise CheckpointError("the tensor map leaves nothing to convert; drop less")
+    return plan, tensors, dtypes, [entry for entry in made if isinstance(entry, NonTensor)]
 
 
 def _target_mesh(source: CheckpointSource, format: Format, options: ConvertOptions) -> Mesh:

@@ -1,0 +1,1 @@
+"""How tensors are cut, joined and reordered into other tensors, whatever the model."""
