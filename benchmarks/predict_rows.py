@@ -401,6 +401,8 @@ def _stated_jobs(row: Row, devices: Devices) -> list[TrainingJob]:
         offload=("activations",) if "offloaded" in note else (),
         # XLA runs a step as one program, and NVIDIA's recipes use graphs beside a Grace CPU.
         cuda_graphs=software == "maxtext" or (is_megatron and row["device"].startswith("GB")),
+        # NeMo's benchmark scripts turn off fp32 gradients, as Megatron-FSDP's guide advises.
+        bf16_gradients=is_megatron and ("NeMo" in row["software"] or whole(row, "fsdp", 0) > 0),
         chunked_loss=software in ("automodel", "maxtext"),
         fused_experts=_nemo_release(row) >= 26.06 and row["precision"] == "mxfp8" and is_gated,
         tuned_attention=False if _nemo_release(row) < 24.05 else None,
@@ -447,8 +449,11 @@ def training_jobs(row: Row, devices: Devices) -> list[TrainingJob]:
     tried = [job, lean]
     if not row["recompute"]:
         cheap = {"recompute": "selective", "recomputed": ("norm", "latent_up", "activation")}
-        options = cheap, {"recompute": "full"}
-        tried += [changed(lean, parallel=changed(job.parallel, **own)) for own in options]
+        tried.append(changed(lean, parallel=changed(job.parallel, **cheap)))
+        if row["device"].startswith("GB"):
+            # Beside a Grace CPU, NVIDIA's recipes offload activations rather than make them again.
+            tried.append(changed(job, training=changed(job.training, offload=("activations",))))
+        tried.append(changed(lean, parallel=changed(job.parallel, recompute="full")))
     return [next((each for each in tried if _estimate(each, hardware).fits), tried[-1])]
 
 

@@ -12,16 +12,15 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
-import tomllib
 
 from benchmarks.predict_rows import Devices, Row, read
 from scripts import fit_groups
 from scripts.fit_groups import group_by
 from scripts.fit_ranges import Score, with_ranges
-from scripts.fit_solver import RowGroup, solve
+from scripts.fit_solver import PRIORS, RowGroup, solve
+from steplens.costs.collectives import KNOWN_NETWORK
 from steplens.costs.constants import CONSTANTS_FILE, Constants, fitted_constants
 
-PRIORS = tomllib.loads(Path(__file__).with_name("fit_priors.toml").read_text())
 PARTS = {
     "kernels": fit_groups.op_groups,
     "collectives": fit_groups.collective_groups,
@@ -35,10 +34,7 @@ FOLDS: dict[str, Callable[[Row], str | None]] = {
 }
 # This dataset's times are erratic, so they tune only their own profile and are scored by ranking.
 RANKED = "ultrascale"
-# Its stalls are in communication, so those constants may stray far from other stacks'.
-STALLING = ("step.far", "step.handover_us", "step.replica_us", "step.ring_growth")
-# One measured host says little about another's bridges.
-BY_HOST = ("pcie.contention",)
+RANKED_CONSTANTS = ("step.rendezvous_us",)
 
 Tables = dict[str, list[Row]]
 
@@ -62,6 +58,8 @@ class Fitter:
         shipped = fitted_constants().values if len(self.tables) < len(PARTS) else {}
         names = {name for part in (*parts, "assumed") for name in PRIORS[part]}
         self._fixed = {k: v for k, v in shipped.items() if k.rpartition("/")[2] not in names}
+        self._network_rates: dict[str, float] = {}
+        """For each undescribed network, its factor in the first fit, which is of all rows."""
         self._cache: dict[object, dict[str, float]] = {}
 
     def fit(self, tables: Tables) -> Constants:
@@ -71,26 +69,32 @@ class Fitter:
             if key not in self._cache or part == "steps":
                 self._cache[key] = self._fit_part(part, rows, values)
             values |= self._cache[key]
-        return Constants({k: v for k, v in values.items() if not k.startswith("source/")})
+        rates = {k: v for k, v in values.items() if k.startswith("source/")}
+        self._network_rates = rates | self._network_rates
+        return Constants({k: v for k, v in values.items() if k not in rates})
 
     def _fit_part(self, part: str, rows: list[Row], lower: dict[str, float]) -> dict[str, float]:
         def groups(rows: list[Row]) -> list[RowGroup]:
             return PARTS[part](rows, self.devices, Constants(lower))
 
         if part != "steps":
-            return solve(groups(rows), PRIORS[part], PRIORS["assumed"], loose=BY_HOST)
+            return solve(groups(rows), PRIORS[part], PRIORS["assumed"])
         steady, ranked = ([r for r in rows if (r["dataset"] == RANKED) == b] for b in (False, True))
         shared = solve(groups(steady), PRIORS[part], PRIORS["assumed"])
-        return solve(groups(ranked), {}, shared, loose=STALLING)
+        own = {name: PRIORS[part][name] for name in RANKED_CONSTANTS}
+        return solve(groups(ranked), own, {k: v for k, v in shared.items() if k not in own})
 
     def score(self, constants: Constants, part: str, rows: list[Row], fold: str | None) -> list:
-        return [
-            Score(_table(part, row), group.range_name, fold, row, ratio)
-            for group in PARTS[part](rows, self.devices, constants)
-            for row, ratio in zip(
-                group.rows, group.measured / group.predict(constants), strict=True
-            )
-        ]
+        """Score the rows. Those between nodes count again, as if their network's rate were told."""
+        told = Constants({**constants.values, **self._network_rates})
+        scores = []
+        for group in PARTS[part](rows, self.devices, constants):
+            ratios = zip(group.rows, group.measured / group.predict(constants), strict=True)
+            scores += [Score(_table(part, r), group.range_name, fold, r, x) for r, x in ratios]
+            if group.range_name == "network":
+                ratios = zip(group.rows, group.measured / group.predict(told), strict=True)
+                scores += [Score("known networks", KNOWN_NETWORK, fold, *pair) for pair in ratios]
+        return scores
 
     def left_out(self, fold_of: Callable[[Row], str | None]) -> Iterator[Score]:
         by_part = {part: group_by(rows, fold_of) for part, rows in self.tables.items()}

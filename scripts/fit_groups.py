@@ -94,8 +94,10 @@ def collective_groups(rows: list[Row], devices: Devices, _: Constants) -> list[R
             if nodes > 1:
                 # No source states its network. Its rate is fitted so as not to bend the other
                 # constants, and then dropped: rows are scored on the device's usual network.
+                # It is a node's rate, since some have one port for all their devices.
                 factor = c.factor(f"source/{first['dataset']}/{first['device']}")
-                hardware = replace(default, network_gb_s=default.network_gb_s * factor)
+                share = min(factor * default.per_node / (ranks / nodes), 1)
+                hardware = replace(default, network_gb_s=default.network_gb_s * share)
             time = collective_us(c, hardware, kind, size, ranks, nodes)
             return launched_collective_us(c, kind, time) if launched else time
 
@@ -148,8 +150,10 @@ def memory_groups(rows: list[Row], *_: object) -> list[RowGroup]:
     def group(software: str, rows: list[Row]) -> RowGroup:
         jobs = [TrainingJob(*published.job_of(row)) for row in rows]
         ends = [
-            planner.stack_columns([planner.stage_footprint(j, *j.end_stages()[end]) for j in jobs])
-            for end in range(1 if published.logs_first_stage(jobs[0].training) else 2)
+            planner.stack_columns(
+                [planner.stage_footprint(j, *j.fullest_stages()[i]) for j in jobs]
+            )
+            for i in ((0,) if published.logs_first_stage(jobs[0].training) else (0, -1))
         ]
 
         def predict(c: Constants) -> np.ndarray:

@@ -14,20 +14,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import tomllib
 
 from benchmarks import predict_rows as published
 from benchmarks.predict_rows import Devices, Row, read
-from scripts.fit import PRIORS, mean_error
+from scripts.fit import mean_error
 from scripts.fit_groups import column, group_by
 from scripts.fit_ranges import Range, Score, within
-from scripts.fit_solver import RowGroup, solve
+from scripts.fit_solver import PRIORS, RowGroup, solve
 from steplens.cluster._planner import step as planner
 from steplens.cluster._planner.deployment import Deployment
 from steplens.cluster._planner.fine_tuning import fine_tuning_moments
 from steplens.cluster._planner.job import TrainingJob
 from steplens.cluster._planner.serving import running_batch
 from steplens.cluster._planner.work import step_work
+from steplens.core.versions import loads_toml
 from steplens.costs.constants import JOB_CONSTANTS_FILE, Constants, fitted_constants
 from steplens.costs.serving import ServingWork, serving_time
 from steplens.costs.steps import StepCostModel, step_time
@@ -39,11 +39,14 @@ FOLDS: dict[str, Callable[[Row], str]] = {
     "source": lambda row: row["dataset"].removesuffix("-long"),
 }
 # The factors that a stack may have of its own.
-OWN_FACTORS = ("step.matmul", "step.streaming", "step.launch_us", "step.routing", "step.attention")
+OWN_FACTORS = (
+    *("step.matmul", "step.attention", "step.streaming"),
+    *("step.routing", "step.reduction", "step.launch_us"),
+)
 HELD_SHARE = 0.9
 # Serving's folds differ so much that a range must hold more to hold 90% of a new one.
-HELD_SHARES = {"serving": 0.96}
-STORED = tomllib.loads(JOB_CONSTANTS_FILE.read_text())
+HELD_SHARES = {"serving": 0.93}
+STORED = loads_toml(JOB_CONSTANTS_FILE.read_text())
 Predictor = Callable[[Constants], np.ndarray]
 
 
@@ -200,28 +203,31 @@ class JobFitter:
         return scores
 
 
-def narrowest_range(scores: list[Score]) -> Range:
-    """Return the narrowest range that holds `HELD_SHARE` of the ratios, and the prediction."""
-    ratios = np.sort([score.ratio for score in scores])
+def symmetric_range(scores: list[Score]) -> Range:
+    """Return the least factor, either way, that holds `HELD_SHARE` of the ratios."""
+    sizes = np.abs(np.log([score.ratio for score in scores]))
     share = HELD_SHARES.get(scores[0].table, HELD_SHARE)
-    last = int(np.ceil(share * len(ratios))) - 1
-    start = np.argmin(ratios[last:] - ratios[: len(ratios) - last])
-    return min(ratios[start], 1), max(ratios[start + last], 1)
+    factor = np.ceil(100 * np.exp(np.quantile(sizes, share, method="higher"))) / 100
+    return 1 / factor, factor
 
 
 def coverage(scores: list[Score]) -> float:
     """Return the share of rows that lie in the range which the other folds give."""
     inside = []
     for fold, members in group_by(scores, lambda s: s.fold).items():
-        inside += within(members, narrowest_range([s for s in scores if s.fold != fold] or members))
+        inside += within(members, symmetric_range([s for s in scores if s.fold != fold] or members))
     return float(np.mean(inside))
 
 
 def report(name: str, results: dict[str, list[Score]]) -> None:
-    datasets = sorted({s.row["dataset"] for s in results["fitted"]})
-    for dataset in (None, *datasets):
-        own = [[s for s in r if dataset in (None, s.row["dataset"])] for r in results.values()]
-        cells = name, dataset or "all", str(len(own[0])), *map(mean_error, own)
+    parts: dict[str, Callable[[Row], bool]] = {"all": lambda _: True}
+    if not all(TABLES[name].is_fitted(s.row) for s in results["fitted"]):
+        parts["those fitted"] = TABLES[name].is_fitted
+    for dataset in sorted({s.row["dataset"] for s in results["fitted"]}):
+        parts[dataset] = lambda row, dataset=dataset: row["dataset"] == dataset
+    for part, has in parts.items():
+        own = [[s for s in scores if has(s.row)] for scores in results.values()]
+        cells = name, part, str(len(own[0])), *map(mean_error, own)
         print(f"| {' | '.join(cells)} |")
 
 
@@ -258,10 +264,10 @@ def main() -> None:
         report(name, results)
         for key in {score.range_name for score in results["fitted"]}:
             by_fold = {by: [s for s in results[by] if s.range_name == key] for by in FOLDS}
-            ranges[key] = narrowest_range([score for by in FOLDS for score in by_fold[by]])
+            ranges[key] = min(map(symmetric_range, by_fold.values()))
             report_range(key, by_fold, ranges[key])
         reach = np.mean([ranges[score.range_name] for score in results["fitted"]], axis=0) - 1
-        print(f"On average a range reaches {reach[0]:+.0%} and {reach[1]:+.0%}")
+        print(f"On average a range reaches {reach[0]:+.1%} and {reach[1]:+.1%}")
         own = {key: value for key, value in fitted.items() if key not in fitter.fixed}
         print(", ".join(f"{key} {value:.3g}" for key, value in own.items()))
         values |= own

@@ -17,6 +17,8 @@ from steplens.cluster import (
     plan,
     recipe,
 )
+from steplens.cluster._planner.job import TrainingJob
+from steplens.cluster._planner.step import stage_footprint
 from steplens.sharding import Layout, Mesh
 from tests.cluster.models import DEEPSEEK_V3, LLAMA_8B, MIXTRAL, SMALL
 
@@ -268,3 +270,73 @@ def test_a_shell_reads_a_printed_recipe_as_its_options(planned, monkeypatch):
     script = f"printf '%s\\n' {printed[printed.index('--tensor') :]}"
     words = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     assert words.splitlines() == planned(SMALL, f"{options} --json").json["recipe"]["megatron"]
+
+
+def test_a_deadline_can_end_between_the_usual_counts(planned):
+    flags = "--seq-len 2048 --global-batch 960 --tokens 1T --tp 1 --pp 1 --json"
+    days = {n: planned(SMALL, f"--on {n}xh100 {flags}").json["rows"][0]["days"] for n in (32, 40)}
+    answer = planned(SMALL, f"--on h100 --within {sum(days.values()) / 2} {flags}").json
+    assert (answer["devices"], answer["keeps_limits"]) == (40, True)
+
+
+def spelled_stages(model, layout):
+    options = recipe(model, Training(seq_len=4096, global_batch=64), layout).megatron
+    (spelled,) = (option for option in options if "parallel-layout" in option)
+    return [part.count("t") for part in spelled.partition("=")[2].split("|")]
+
+
+def test_uneven_stages_leave_room_for_the_output_layer():
+    # NVIDIA's recipe for 16 stages is "Et*4|(t*4|)*14tmL", where m is one more layer.
+    model = Transformer.from_config(DEEPSEEK_V3 | {"num_nextn_predict_layers": 1}).with_mtp()
+    assert spelled_stages(model, Parallelism(pp=16)) == [4] * 15 + [2]
+
+
+def test_pinned_stages_reach_the_recipe_and_the_fullest_sets_the_memory():
+    layout = Parallelism(pp=4, stage_layers=(2, 20, 8, 2))
+    assert spelled_stages(LLAMA, layout) == [2, 20, 8, 2]
+    step = estimate_step("8xh100", LLAMA, TRAINING, layout)
+    layer = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336 + 2 * 4096
+    assert step.memory.weights_bytes == 2 * 20 * layer
+    with pytest.raises(SteplensError, match="does not deal 32 layers to 4 stages"):
+        estimate_step("8xh100", LLAMA, TRAINING, replace(layout, stage_layers=(8, 8, 8)))
+
+
+def test_16_bit_gradients_take_half_the_memory_and_are_in_the_recipe():
+    narrow = replace(TRAINING, bf16_gradients=True)
+    layout = Parallelism(dp=8, zero=1)
+    memory = estimate_step("8xh100", LLAMA, narrow, layout).memory
+    assert memory.gradients_bytes == 2 * LLAMA.parameters
+    assert "--grad-reduce-in-bf16" in recipe(LLAMA, narrow, layout).megatron
+    assert "--grad-reduce-in-bf16" not in recipe(LLAMA, TRAINING, layout).megatron
+
+
+def test_a_last_stage_that_predicts_further_tokens_has_the_embedding_too():
+    plain = Transformer.from_config(LLAMA_8B | {"num_hidden_layers": 4})
+    further = replace(plain, predictions=2)
+    last = [
+        estimate_step("2xh100", model, TRAINING, Parallelism(pp=2)).last_stage.weights_bytes
+        for model in (plain, further)
+    ]
+    assert last[1] - last[0] == 2 * 128256 * 4096
+
+
+def test_routing_within_groups_sends_fewer_copies_between_nodes():
+    def waits(**routing):
+        model = Transformer.from_config(DEEPSEEK_V3 | {"num_hidden_layers": 8} | routing)
+        layout = Parallelism(dp=64, ep=64, zero=1)
+        training = Training(seq_len=4096, global_batch=64 * 256)
+        return estimate_step("64xh100", model, training, layout).exposed_comm_ns
+
+    # Eight choices fall on 5.25 of 8 nodes on average, and on 3.60 of 4.
+    ratio = waits(n_group=8, topk_group=4) / waits(n_group=1, topk_group=1)
+    assert ratio == pytest.approx(3.60 / 5.25, rel=0.05)
+
+
+def test_hyper_connections_widen_what_a_recomputed_layer_keeps():
+    def kept(streams):
+        config = {"model_type": "deepseek_v4", "hidden_size": 4096, "hc_mult": streams}
+        model = Transformer.from_config(config | {"num_hidden_layers": 4})
+        layout = Parallelism(recompute="full")
+        return stage_footprint(TrainingJob(model, TRAINING, layout), 0, 4).saved
+
+    assert (kept(4), kept(2)) == tuple(4 * 2048 * 4096 * 2 * streams for streams in (4, 2))

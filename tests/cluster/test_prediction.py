@@ -168,7 +168,7 @@ def test_links_and_data_parallel_size_change_only_collectives(reducing):
 
 def test_a_step_onto_the_network_takes_the_networks_range(reducing):
     within, across = (predict(reducing, on, source="h100") for on in ("8xb200", "64xb200"))
-    assert across.high_ns / across.step_ns > 2 * within.high_ns / within.step_ns
+    assert across.high_ns / across.step_ns > 1.5 * within.high_ns / within.step_ns
 
 
 def test_collectives_over_unknown_links_are_carried_over(reducing):

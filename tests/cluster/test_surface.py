@@ -10,7 +10,7 @@ from tests import machine
 from tests.cluster.models import SMALL
 
 PARALLELISM = "dp tp pp cp ep zero micro_batch recompute schedule chunks sequence_parallel async_tp"
-PARALLELISM += " expert_tp async_ep shard_group recomputed"
+PARALLELISM += " expert_tp async_ep shard_group recomputed stage_layers"
 TIMES = """step_ns low_ns high_ns compute_ns exposed_comm_ns bubble_ns host_ns optimizer_ns
     tokens_per_s flop_utilisation cost_per_billion_tokens"""
 PEAK = "peak_bytes low_bytes high_bytes fits accumulation allocated_bytes"
@@ -61,7 +61,8 @@ SIGNATURES = {
     "plan_serving": "on model serving tp ep",
     "StepEstimate": f"parallelism {TIMES} memory first_stage last_stage {PEAK}",
     "Training": """seq_len global_batch precision attention software overlap passes method
-        lora_rank lora_targets optimizer optimizer_in_backward chunked_loss offload cuda_graphs
+        lora_rank lora_targets optimizer bf16_gradients optimizer_in_backward chunked_loss offload
+        cuda_graphs
         fused_experts tuned_attention""",
     "ModelSpec": MODEL,
     "Transformer": MODEL,

@@ -5,7 +5,8 @@ import pytest
 
 from benchmarks import predict_rows
 from scripts.fit import Fitter
-from scripts.fit_solver import RowGroup, solve
+from scripts.fit_solver import PRIORS, RowGroup, bounded_prior, solve
+from steplens.costs.constants import fitted_constants
 
 SHAPE = "arch,layers,hidden,heads,kv_heads,ffn,gated_mlp,vocab,tied_embeddings,params"
 STEP = f"dataset,device,{SHAPE},seq_len,global_batch,micro_batch,dtype,attention,recompute,timed"
@@ -42,8 +43,35 @@ def test_the_solver_finds_a_known_line_despite_outliers():
     x = np.arange(1.0, 201)
     measured = (3 + 0.5 * x) * np.where(x % 10, 1, 8)
     group = RowGroup([], measured, lambda c: c["start"] + c["slope"] * x, "line")
-    found = solve([group], {"start": 2, "slope": 1}, {})
+    found = solve([group], {"start": (1, 2, 9), "slope": (0.1, 1, 9)}, {})
     assert found == pytest.approx({"start": 3, "slope": 0.5}, rel=0.02)
+
+
+def test_the_solver_stops_at_a_bound_and_drops_a_factor_that_hardly_matters():
+    def group(name, measured):
+        return RowGroup([], np.full(99, measured), lambda c: c["time"] * c.factor(name), name)
+
+    assert solve([group("family/a/time", 9.0)], {"time": (1, 2, 3)}, {}) == pytest.approx(
+        {"time": 3, "family/a/time": PRIORS["factors"]["family"][-1]}
+    )
+    groups = [group("family/near/time", 2.04), group("family/far/time", 2.4)]
+    found = solve(groups, {}, {"time": 2})
+    assert found == pytest.approx({"time": 2, "family/far/time": 1.2}, rel=0.01)
+
+
+def test_every_shipped_constant_is_within_its_stated_bounds():
+    priors = {
+        name: prior
+        for section, own in PRIORS.items()
+        for name, prior in own.items()
+        if section not in ("factors", "assumed")
+    }
+    for name, value in fitted_constants().values.items():
+        if name in PRIORS["assumed"]:
+            assert value == PRIORS["assumed"][name], name
+        else:
+            least, _, most = bounded_prior(name, priors)
+            assert least <= value <= most, name
 
 
 def test_a_left_out_device_has_no_say_in_its_predictions(tmp_path):
@@ -65,7 +93,7 @@ def test_a_left_out_device_has_no_say_in_its_predictions(tmp_path):
         ("distributed.csv", "peak_mem_gib", 0.13),
         ("finetuning.csv", "peak_mem_gib", 0.08),
         ("finetuning.csv", "step_ms", 0.25),
-        ("training.csv", "step_ms", 0.12),
+        ("training.csv", "step_ms", 0.1),
         ("serving.csv", "output_tokens_per_s", 0.2),
     ],
 )

@@ -24,6 +24,7 @@ from steplens.core.errors import SteplensError, check_choice, check_counts, chec
 from steplens.core.notes import Note, Notes, format_list
 from steplens.core.progress import Progress
 from steplens.core.units import format_bytes
+from steplens.costs.collectives import link_range_name
 from steplens.costs.constants import fitted_constants
 from steplens.costs.formulas import FORMULAS
 from steplens.costs.kernels import PRECISION_BYTES
@@ -263,7 +264,7 @@ class _VirtualEngine:
             return total * step.low_ns // step.step_ns, total * step.high_ns // step.step_ns
         ranges = fitted_constants().ranges
         errors = [
-            ranges.get(cost.link or node.kernel.kind)
+            ranges.get(link_range_name(cost.link) if cost.link else node.kernel.kind)
             or ranges["matmul" if node.kernel.flops else "streaming"]
             for node, cost in zip(result.graph.nodes, result.costs, strict=True)
         ]

@@ -13,6 +13,9 @@ from steplens.devices.hardware import Hardware, HardwareLike
 
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 
+# The error range between nodes if the network has the rate that it is said to have. The range
+# "network" also covers clusters whose network is far slower than their device's usual one.
+KNOWN_NETWORK = "network/known"
 _REDUCES_IN_SWITCH = ("hopper", "blackwell")
 # With fewer ranks a ring sends less than the switch would.
 _MIN_SWITCH_RANKS = 5
@@ -48,6 +51,11 @@ def _ring_share(kind: CollectiveKind, ranks: int) -> float:
 def link_level(hardware: Hardware, nodes: int) -> str:
     """Name the slowest kind of link that a group of this many nodes crosses."""
     return "network" if nodes > 1 else "pcie" if hardware.link == "pcie" else "link"
+
+
+def link_range_name(level: str) -> str:
+    """Name the error range of collectives within a step, whose result states the links' rates."""
+    return KNOWN_NETWORK if level == "network" else level
 
 
 def collective_range_name(hardware: Hardware, nodes: int, launched: bool) -> str:
@@ -176,7 +184,7 @@ def _intra_node_us(c: Constants, hardware: Hardware, group: _Group, share: float
     rate = hardware.rate("link_gb_s") * 1e3
     if hardware.link == "pcie":
         # Beyond a pair, the ranks share the host's bridges, and hosts differ widely in those.
-        host_factor = c.factor(f"device/{hardware.device.name}/pcie.contention")
+        host_factor = c.factor(f"host/{hardware.device.name}/pcie.contention")
         contention = (group.local / 2) ** (c["pcie.contention"] * host_factor)
         return float(share * contention / rate / c["pcie.efficiency"])
     if hardware.link == "mesh":

@@ -26,8 +26,6 @@ _KERNEL_STYLES: dict[str | None, str] = {
     **dict.fromkeys(("ada", "blackwell-rtx"), "graphics"),
     **dict.fromkeys(("cdna", "cdna3", "cdna4"), "rocm"),
 }
-# A device that differs from another only in its memory shares that one's factors.
-_SAME_CHIP = {"H200-SXM": "H100-SXM"}
 _BY_SOFTWARE = {
     *("step.matmul", "step.attention", "step.streaming", "step.launch_us", "step.handover_us"),
     *("step.reduction", "step.replica_us", "step.ring_growth", "step.far", "step.contention"),
@@ -38,9 +36,9 @@ _BY_SOFTWARE = {
 
 @dataclass(eq=False, repr=False)
 class Constants:
-    """Shared values, and factors on them for a family, a device or a software profile.
+    """Shared values, and factors on them for a family of devices or a software profile.
 
-    A factor that was never fitted is 1, so a new device gets what its family has in common.
+    A factor that is absent is 1. `scripts/fit_priors.toml` has each one's meaning and bounds.
     """
 
     values: Mapping[str, float]
@@ -58,8 +56,7 @@ class Constants:
     def for_device(self, device: Device, name: str) -> float:
         # One library runs the collectives of every generation.
         kin = None if name.startswith("link.") else _KERNEL_STYLES.get(device.family)
-        tiers = [("kin", kin), ("family", device.family), ("device", device.name)]
-        tiers.append(("device", _SAME_CHIP.get(device.name)))
+        tiers = ("kin", kin), ("family", device.family)
         factors = (self.factor(f"{tier}/{key}/{name}") for tier, key in tiers if key)
         return self[name] * prod(factors)
 

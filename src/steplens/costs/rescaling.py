@@ -5,11 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from steplens.core.dtypes import precision_of
 from steplens.core.notes import Note, Notes
-from steplens.costs.collectives import CollectiveKind, collective_us, link_level
+from steplens.costs.collectives import CollectiveKind, collective_us, link_level, link_range_name
 from steplens.costs.constants import fitted_constants
 from steplens.costs.formulas import OpWork
 from steplens.costs.kernels import PRECISION_BYTES, KernelModel, Values
@@ -68,10 +67,6 @@ class Rescaler:
         new = target.device
         is_same_family = old.family and old.family == new.family
         self._changes_family = old != new and not is_same_family
-        if is_same_family:
-            # What was fitted to one of them alone would show as a difference between the two.
-            old = replace(old, name="")
-            new = replace(new, name="")
         self._models = KernelModel(self._constants, old), KernelModel(self._constants, new)
 
     def _with_range(self, factor: float, category: int, name: str, is_modelled: bool) -> TimeScale:
@@ -179,7 +174,7 @@ class Rescaler:
         factor = after(size) / before(size)
         level = link_level(self.target, self.target.nodes_of(ranks, call.stride))
         is_stated = call.size is not None and call.has_group
-        scale = self._with_range(factor, _COMMUNICATION, level, is_stated)
+        scale = self._with_range(factor, _COMMUNICATION, link_range_name(level), is_stated)
         bounds = [scale.low, scale.high]
         if call.size is None or may_wait:
             # Most of the recorded time may be a wait for another rank, which stays as it is.

@@ -42,6 +42,10 @@ class SoftwareProfile:
     """The gradients' memory is held from step to step."""
     balances_stages: bool = False
     """The stage with the output layer gets fewer other layers, and a stage may have none."""
+    spells_out_stages: bool = False
+    """Where the layers do not divide evenly, the last stage's share allows for the output layer."""
+    waits_in_pipeline: bool = False
+    """In a pipeline, each tensor-parallel collective holds the host for longer with each rank."""
     tunes_attention: bool = False
     """It has attention kernels for each generation, where others run FlashAttention-2 on all."""
     recomputes_matmuls: bool = False
@@ -86,7 +90,9 @@ _MEGATRON = replace(_MIXED, tunes_attention=True, copies_to_buckets=False, saves
 _TUNED_FSDP = replace(_FSDP, tunes_attention=True, saves_memory=True, is_current=True)
 SOFTWARE_PROFILES = {
     "megatron": _MEGATRON,
-    "megatron-core": replace(_MEGATRON, zero_stages=(1, 2, 3), overlaps_tp=True, is_current=True),
+    "megatron-core": replace(
+        _MEGATRON, zero_stages=(1, 2, 3), spells_out_stages=True, overlaps_tp=True, is_current=True
+    ),
     "fsdp-compiled": replace(_FSDP, is_current=True),
     "automodel": replace(_TUNED_FSDP, weight_bytes=2, gradient_bytes=2, defers_in_pipeline=True),
     "maxtext": replace(_TUNED_FSDP, zero_stages=(3,), gathers_layers=False),
@@ -94,6 +100,7 @@ SOFTWARE_PROFILES = {
         _MIXED,
         zero_stages=(0, 1),
         balances_stages=True,
+        waits_in_pipeline=True,
         fuses_gate=False,
         holds_gathered=True,
         narrow_gradients=True,

@@ -113,6 +113,8 @@ class StepWork(NamedTuple):
     """Summing the gradients of tied embeddings once a step, with nothing beside it."""
     optimizer: Values
     cp: Values = 1
+    rendezvous: Values = 0
+    """The ranks that the host waits for, one after another, at each collective of a layer."""
     embedding_share: Values = 0
     """The embedding's share of `reduction`, whose gradient comes after the backward pass."""
     offload: Values = 0
@@ -224,9 +226,10 @@ def layer_times(work: StepWork, constants: Constants, software: str) -> tuple[La
         exchange = exchange - work.async_tp * np.minimum(exchange, compute) * c("step.async_gain")
         comm = exchange + dispatch + exposed(part.ring, attention)
         comm = comm + exposed(sharded * rates["replicas"], work.overlap * compute)
-        host: Values = part.launches * c("step.launch_us") + part.collectives * c(
-            "step.collective_us"
-        )
+        collective_us = c("step.collective_us")
+        if SOFTWARE_PROFILES[software].waits_in_pipeline:
+            collective_us = collective_us + work.rendezvous * c("step.rendezvous_us")
+        host: Values = part.launches * c("step.launch_us") + part.collectives * collective_us
         host = host * np.where(work.cuda_graphs, _REPLAY_SHARE, 1)
         waiting = smooth_max(compute + comm, host, c("step.sharpness")) - compute - comm
         return LayerTime(compute, comm, waiting, exchange)

@@ -132,6 +132,8 @@ class Attention(SoftmaxAttention):
     keys_are_values: bool = False
     joined: bool = False
     """Queries, keys and values come from one matrix."""
+    differential: bool = False
+    """Attention runs twice, once on each half of the values, for a difference of two maps."""
 
     def __post_init__(self) -> None:
         self._require("heads", "kv_heads", "head_dim")
@@ -155,7 +157,8 @@ class Attention(SoftmaxAttention):
             ops.append(Pointwise("rotation", shape.rows, width))
         if self.indexer:
             ops += self.indexer.ops(hidden, hidden, shape)
-        return [*ops, scores, *self._output(hidden, self.heads * v_dim, self.out_bias, shape)]
+        ops += [scores] * (1 + self.differential)
+        return ops + self._output(hidden, self.heads * v_dim, self.out_bias, shape)
 
     def cache(self, hidden: int, tp: int) -> list[Cache]:
         width = self.head_dim + (self.v_dim or self.head_dim)
@@ -188,6 +191,8 @@ class LatentAttention(SoftmaxAttention):
             scores = self._scores(shape, 1, latent, self.kv_rank)
         else:
             scores = self._scores(shape, self.heads, qk_dim, self.v_dim)
+        if self.indexer:
+            scores = scores._replace(gathered=scores.attended * latent)
         return [
             linear(
                 shape,
@@ -247,6 +252,7 @@ class CompressedAttention(SoftmaxAttention):
                 attended=scores.attended + _mean_keys(shape, reach) / self.pool,
             )
         if self.indexer:
+            scores = scores._replace(gathered=scores.attended * self.head_dim)
             ops += self.indexer.ops(hidden, self.q_rank, shape)
             ops += self._compressor("index", self.indexer.head_dim, hidden, shape, has=1)
         return [

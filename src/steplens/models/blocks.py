@@ -85,6 +85,9 @@ class Experts(Block):
     """If set, tokens are projected to this width before they are routed."""
     identities: int = 0
     """Further choices of the router, which return the token as it is."""
+    groups: int = 0
+    active_groups: int = 0
+    """If set, a token's experts all lie in this many of the groups, as in DeepSeek-V3."""
 
     def __post_init__(self) -> None:
         self._require("count", "active", "width")
@@ -124,13 +127,16 @@ class Experts(Block):
             weights = tuple(weight._replace(experts=self.count) for weight in op.weights)
             return op._replace(batch=experts, m=rows / experts, weights=weights, saved=rows * op.k)
 
+        dispatch = Exchange("dispatch", rows * hidden, self.active)
+        if 0 < self.active_groups < self.groups:
+            dispatch = dispatch._replace(groups=self.groups, active_groups=self.active_groups)
         return [
             Pointwise("permute", rows, hidden, 2.5),
-            Exchange("dispatch", rows * hidden, self.active),
+            dispatch,
             grouped(up),
             activation._replace(rows=rows, saved=activation.saved * copies),
             grouped(down),
-            Exchange("combine", rows * hidden, self.active),
+            dispatch._replace(name="combine"),
             Pointwise("unpermute", rows, hidden, 2.5, saved=rows * hidden),
         ]
 

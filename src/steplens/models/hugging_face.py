@@ -184,7 +184,13 @@ def _read_layer(family: Family, config: Mapping[str, Any], index: int) -> Layer:
         blocks += found if isinstance(found, tuple) else [found]
     blocks = [block for block in blocks if block and block != Projections(())]
     norms = None if scope["norms"] is None else scope.size("norms")
-    return Layer(hidden=scope.size("hidden"), blocks=tuple(blocks), norm=scope["norm"], norms=norms)
+    return Layer(
+        hidden=scope.size("hidden"),
+        blocks=tuple(blocks),
+        norm=scope["norm"],
+        norms=norms,
+        streams=scope.size("streams", minimum=1),
+    )
 
 
 def _read_mtp_layer(family: Family, config: Mapping[str, Any], layers: tuple[Layer, ...]) -> Layer:

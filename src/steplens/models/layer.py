@@ -29,6 +29,8 @@ class Layer:
     norm: Norm = RMS_NORM
     norms: int | None = None
     """How many norms it has, if not one for each block."""
+    streams: int = 1
+    """The residual streams that each block reads and writes, under hyper-connections."""
 
     def ops(self, shape: PassShape) -> list[ModelOp]:
         """List the ops of a forward pass on one device, in order."""
@@ -36,13 +38,17 @@ class Layer:
         norms = [norm_op(self.norm, self.hidden, shape)]
         norms *= len(main) if self.norms is None else self.norms
         size = shape.rows * self.hidden
+        residual = Pointwise("residual", shape.residual_rows, self.hidden, 3)
+        if self.streams > 1:
+            # The streams are summed for the block, then mixed with each other and its output.
+            saved = (self.streams + 1) * shape.residual_rows * self.hidden
+            residual = residual._replace(passes=3 * self.streams + 2, saved=saved)
         ops: list[ModelOp] = []
         for block in self.blocks:
             body = block.ops(self.hidden, shape)
             if isinstance(block, Projections):
                 ops += body
                 continue
-            residual = Pointwise("residual", shape.residual_rows, self.hidden, 3)
             ops += [norms.pop()] if norms else []
             ops += [Exchange("gather", size, saved=size), *body, Exchange("reduce", size), residual]
         return ops + norms

@@ -112,6 +112,8 @@ class Scores(NamedTuple):
     """Its sinks, if it has any."""
     capped: bool = False
     """The scores pass through a tanh."""
+    gathered: float = 0
+    """In sparse attention, the elements of keys and values that one query has picked out."""
 
     @property
     def flops(self) -> float:
@@ -153,6 +155,9 @@ class Exchange(NamedTuple):
     """After a `gather`, the block's input when whole."""
     weights: tuple[Weight, ...] = ()
     flops: float = 0
+    groups: int = 1
+    active_groups: int = 1
+    """A token's experts all lie in this many of `groups` runs of neighbouring experts."""
 
 
 ModelOp = Matmul | Scores | Pointwise | Exchange

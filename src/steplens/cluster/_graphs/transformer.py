@@ -241,7 +241,7 @@ class TransformerGraphBuilder:
     def _p2p(self, operation: str, *chunks: int) -> tuple[Task, RankGroup]:
         low, high = sorted(self._stage_of(chunk).rank for chunk in chunks)
         group = RankGroup(f"pp_{low}_{high}", (low, high))
-        size = self._job.hidden_bytes / self._job.parallel.tp
+        size = self._job.p2p_bytes
         return collective_task(self._job, operation, "p2p", "pp", size), group
 
     def _add_unit(self, stage: _PipelineStage, unit: _FsdpUnit, current: PipelinePass) -> None:

@@ -44,6 +44,8 @@ class Training:
     lora_targets: tuple[str, ...] = (ALL_LINEAR,)
     optimizer: Optimizer = "adamw"
     """`adamw` keeps its moments in fp32, and the others in 16 or 8 bits."""
+    bf16_gradients: bool = False
+    """In a current stack, gradients are kept and summed in 16 bits, as in vendors' benchmarks."""
     optimizer_in_backward: bool = False
     """Each weight is updated as soon as it has its gradient, which is then freed."""
     chunked_loss: bool = False
@@ -62,6 +64,11 @@ class Training:
         """The name of its software's profile. With flash attention, Megatron is today's."""
         is_core = self.software == "megatron" and self.attention == "flash"
         return "megatron-core" if is_core else self.software
+
+    @property
+    def narrows_gradients(self) -> bool:
+        """Whoever narrows Adam's moments also keeps the gradients in 16 bits."""
+        return (self.bf16_gradients or self.optimizer != "adamw") and self.precision not in _WIDE
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, get_args(Method))
@@ -121,8 +128,13 @@ class Parallelism:
     """If set, ZeRO shards within groups of this many of the dp × cp ranks, as HSDP does."""
     recomputed: tuple[str, ...] = ()
     """With `selective`, the parts of a layer that run again, in place of the software's choice."""
+    stage_layers: tuple[int, ...] = ()
+    """The layers in each pipeline stage, in place of the software's choice."""
 
     def __post_init__(self) -> None:
+        check_type("stage_layers", self.stage_layers, tuple, "pass a count for each stage")
+        for layers in self.stage_layers:
+            check_counts(0, stage_layers=layers)
         for name in ("expert_tp", "shard_group"):
             check_counts(**{name: 1 if getattr(self, name) is None else getattr(self, name)})
         for part in self.recomputed:
@@ -193,6 +205,25 @@ def _end_parameters(model: ModelSpec, tp: int) -> tuple[float, float]:
     return first, last
 
 
+def _dealt(layers: int, stages: int) -> list[int]:
+    return [layers // stages + (i < layers % stages) for i in range(stages)]
+
+
+@lru_cache(maxsize=1024)
+def _last_stage_layers(model: ModelSpec, seq_len: int, stages: int, chunks: int) -> int:
+    """Return the layers beside the output layer that leave the busiest stage with least to do."""
+    layers = len(model.layers)
+    head = 6 * model.lm_head * model.predictions * model.embedding.parameters
+    head /= (model.flops_per_token(seq_len) - head) / layers
+
+    def busiest(last: int) -> float:
+        return max(ceil((layers - last) / (stages - 1)), last + head)
+
+    # Only the last chunk may be without a layer.
+    even = layers // stages
+    return min(range(even, min(chunks - 1, even) - 1, -1), key=busiest)
+
+
 @lru_cache(maxsize=64)
 def _software(training: Training, trained_share: float) -> SoftwareProfile:
     own = SOFTWARE_PROFILES[training.profile]
@@ -203,8 +234,7 @@ def _software(training: Training, trained_share: float) -> SoftwareProfile:
         own = replace(own, reduced_bytes=2)
     if training.tuned_attention is not None:
         own = replace(own, tunes_attention=training.tuned_attention)
-    if training.optimizer != "adamw" and own.is_current and training.precision not in _WIDE:
-        # Whoever narrows the moments also keeps and sums the gradients in 16 bits.
+    if training.narrows_gradients and own.is_current:
         own = replace(own, gradient_bytes=2, reduced_bytes=2)
     state = own.optimizer_bytes
     # What lies beyond the two moments is a copy of the weights.
@@ -331,8 +361,12 @@ class TrainingJob:
 
     @property
     def syncs_tied_embeddings(self) -> bool:
-        """Whether the two ends of a pipeline add up the gradients of a tied embedding."""
-        return self.model.tied and self.model.lm_head and self.parallel.pp > 1
+        """Whether both ends of a pipeline have the embedding, and add up its gradients.
+
+        The last one needs it as a tied output layer, or to embed the further tokens it predicts.
+        """
+        is_shared = (self.model.tied and self.model.lm_head) or self.model.predictions > 1
+        return is_shared and self.parallel.pp > 1
 
     @property
     def fuses_gate(self) -> bool:
@@ -350,8 +384,13 @@ class TrainingJob:
 
     @property
     def residual_bytes(self) -> float:
-        """The size of that tensor on one device."""
-        return self.hidden_bytes / (self.parallel.tp if self.parallel.sequence_parallel else 1)
+        """The size of a layer's input on one device, with all its residual streams."""
+        return self.p2p_bytes * (1 if self.parallel.sequence_parallel else self.parallel.tp)
+
+    @property
+    def p2p_bytes(self) -> float:
+        """What one device sends to the next pipeline stage."""
+        return self.hidden_bytes * self.model.layers[0].streams / self.parallel.tp
 
     @cached_property
     def shape(self) -> PassShape:
@@ -397,11 +436,14 @@ class TrainingJob:
         """Return the number of layers in each pipeline stage."""
         model = self.model
         stages = self.parallel.pp
+        if self.parallel.stage_layers:
+            return list(self.parallel.stage_layers)
+        is_uneven = len(model.layers) % (stages * self.parallel.chunks)
+        if self.software.spells_out_stages and is_uneven and stages > 1:
+            last = _last_stage_layers(model, self.training.seq_len, stages, self.parallel.chunks)
+            return [*_dealt(len(model.layers) - last, stages - 1), last]
         if not self.software.balances_stages or self.parallel.chunks > 1:
-            return [
-                len(model.layers) // stages + (i < len(model.layers) % stages)
-                for i in range(stages)
-            ]
+            return _dealt(len(model.layers), stages)
         # A stage closes with the layer that brings it to its share of the weights.
         head = model.lm_head * model.embedding.parameters / _mean_layer_parameters(model, 1, 1)[0]
         share = (len(model.layers) + head) / stages
@@ -417,10 +459,14 @@ class TrainingJob:
         chunks = self.parallel.chunks
         return [n // chunks + (i < n % chunks) for i in range(chunks) for n in self.stage_layers()]
 
-    def end_stages(self) -> list[tuple[int, int]]:
-        """Return the first and last stage with their layers. One of them needs the most memory."""
-        layers = self.stage_layers()
-        return [(0, layers[0]), (self.parallel.pp - 1, layers[-1])]
+    def fullest_stages(self) -> list[tuple[int, int]]:
+        """Return the stages that may need the most memory with their layers, first to last.
+
+        One in the middle can only if it has more layers than the first.
+        """
+        first, *later = enumerate(self.stage_layers())
+        middle = [stage for stage in later[:-1] if stage[1] > first[1]]
+        return [first, *middle, later[-1] if later else first]
 
     def invalid_reason(self) -> str | None:
         """Say why the job cannot have this layout, or return None if it can."""
@@ -452,6 +498,9 @@ class TrainingJob:
             return "the interleaved schedule, and no other, takes 2 or more chunks"
         if parallel.chunks > 1 and (parallel.pp == 1 or self.micro_batches % parallel.pp):
             return "interleaving needs a pipeline, and a multiple of pp micro-batches"
+        pinned = parallel.stage_layers
+        if pinned and (len(pinned), sum(pinned)) != (parallel.pp, len(model.layers)):
+            return f"stage_layers does not deal {len(model.layers)} layers to {parallel.pp} stages"
         stages = parallel.pp * parallel.chunks
         if stages > len(model.layers) + 2 and not self.software.balances_stages:
             return f"{stages} stages are too many for {len(model.layers)} layers"

@@ -136,7 +136,11 @@ def _torchtitan_options(job: TrainingJob) -> tuple[str, ...] | None:
     parallel = job.parallel
     training = job.training
     replicates = parallel.zero == 0 and job.replicas > 1
-    if parallel.zero == 1 or (replicates and parallel.dp < parallel.devices):
+    if (
+        parallel.zero == 1
+        or parallel.stage_layers
+        or (replicates and parallel.dp < parallel.devices)
+    ):
         return None
     if not _torchtitan_has_settings(job):
         return None
@@ -187,8 +191,12 @@ def _torchtitan_options(job: TrainingJob) -> tuple[str, ...] | None:
 
 def _torchtitan_has_settings(job: TrainingJob) -> bool:
     training = job.training
-    # It cannot offload the optimizer without the weights.
-    if training.offload or (training.precision == "nvfp4" and job.model.experts):
+    # It cannot offload the optimizer without the weights, and it sums gradients in fp32.
+    if (
+        training.offload
+        or training.bf16_gradients
+        or (training.precision == "nvfp4" and job.model.experts)
+    ):
         return False
     return training.precision != "fp16" and training.optimizer != "adamw-8bit"
 
@@ -211,7 +219,7 @@ def _megatron_options(job: TrainingJob) -> tuple[str, ...]:
     parallel = job.parallel
     training = job.training
     strategy = _STRATEGIES.get(parallel.zero)
-    is_uneven = len(job.model.layers) % (parallel.pp * parallel.chunks)
+    is_uneven = len(set(job.chunk_layers())) > 1
     # Uneven stages are spelled out: the embedding, a `t` for each layer, and the loss.
     stages = "|".join("t" * layers for layers in job.chunk_layers())
     is_interleaved = parallel.chunks > 1 and not is_uneven
@@ -270,7 +278,8 @@ def _megatron_memory(job: TrainingJob) -> tuple[str, ...]:
     if training.optimizer != "adamw":
         moments = "bf16" if training.optimizer == "adamw-bf16" else "fp8"
         options += [f"--exp-avg-dtype={moments}", f"--exp-avg-sq-dtype={moments}"]
-        options += ["--main-grads-dtype=bf16", "--grad-reduce-in-bf16"]
+        options.append("--main-grads-dtype=bf16")
+    options += ["--grad-reduce-in-bf16"] if training.narrows_gradients else []
     options += ["--optimizer-cpu-offload"] if offloads else []
     if "activations" in training.offload:
         options.append(f"--cpu-offloading-num-layers={len(job.model.layers) - 1}")

@@ -183,7 +183,7 @@ def _state_bytes(job: TrainingJob) -> float:
     """Count the weights, gradients and optimizer state that the first stage always holds."""
     if job.software.fine_tuning:
         return 0
-    footprint = stage_footprint(job, *job.end_stages()[0])
+    footprint = stage_footprint(job, *job.fullest_stages()[0])
     return float(
         footprint.weights + footprint.optimizer + footprint.gradients * job.software.keeps_gradients
     )

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from steplens.cluster._planner.job import Parallelism, Training, TrainingJob
 from steplens.cluster._planner.search import Plan
@@ -20,6 +21,8 @@ _MAX_DEVICES = 2**17
 _MAX_EXTRA_GAIN = 1.4
 # The search ends after this many counts in a row that are no nearer to the limits.
 _MAX_SETBACKS = 3
+# Below the first count that keeps the limits, counts are tried in steps of this share of it.
+_FINE_STEPS = 16
 
 
 def parse_tokens(text: object) -> int:
@@ -92,29 +95,44 @@ def fewest_devices(
     least = _least_devices(hardware, model, goal, training_on(replace(hardware, count=counts[-1])))
     nearest = math.inf, replace(hardware, count=counts[-1])
     setbacks = 0
-    for count in counts:
-        if count < min(least, counts[-1]):
-            continue
+
+    def shares_of_limits(count: int) -> tuple[float, float] | None:
+        """Return the days over their limit, and the worse of that and the cost over its own."""
         tried = replace(hardware, count=count)
         try:
             training = training_on(tried)
             best = plan_on(tried, training).best
         except SteplensError:
             # The batch or the pins do not suit this count.
-            continue
+            return None
         if best is None:
-            continue
+            return None
         totals = goal.totals(best, training, tried)
         lateness = (totals["days"] or 0) / (goal.days or math.inf)
-        excess = max(lateness, (totals["cost"] or 0) / (goal.budget or math.inf))
+        return lateness, max(lateness, (totals["cost"] or 0) / (goal.budget or math.inf))
+
+    for smaller, count in pairwise([0, *counts]):
+        if count < min(least, counts[-1]) or not (shares := shares_of_limits(count)):
+            continue
+        lateness, excess = shares
         if excess <= 1:
-            return tried, True
+            floor = max(smaller, count * lateness / _MAX_EXTRA_GAIN)
+            between = (n for n in _counts_below(count, hardware) if n > floor)
+            kept = (n for n in between if (own := shares_of_limits(n)) and own[1] <= 1)
+            return replace(hardware, count=next(kept, count)), True
         setbacks = 0 if excess < nearest[0] else setbacks + 1
-        nearest = min(nearest, (excess, tried), key=lambda pair: pair[0])
+        nearest = min(nearest, (excess, replace(hardware, count=count)), key=lambda pair: pair[0])
         if setbacks == _MAX_SETBACKS:
             break
         least = count * lateness / _MAX_EXTRA_GAIN
     return nearest[1], False
+
+
+def _counts_below(count: int, hardware: Hardware) -> range:
+    """Return smaller counts in even steps, which beyond one node are whole nodes."""
+    node = min(hardware.per_node, 8)
+    step = node * max(2 ** (count - 1).bit_length() // _FINE_STEPS // node, 1)
+    return range(1, count) if count <= node else range(step, count, step)
 
 
 def _least_devices(hardware: Hardware, model: ModelSpec, goal: Goal, training: Training) -> float:

@@ -30,6 +30,10 @@ _Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 # No mixture of experts is among the runs of the older stacks, and routing can stall.
 _EXPERTS_MARGIN = 1.25
+# The tensors of Megatron's own test runs peak at 0.96 to 1.08 times the estimate, and with real
+# routing at up to 1.16 (benchmarks/megatron_memory.py). The rest is for the allocator and NCCL.
+_MEGATRON_RANGE = 0.95, 1.15
+_MEGATRON_EXPERTS_RANGE = 0.95, 1.25
 # A chunked loss keeps the 16-bit logits and one chunk in fp32, which is about this share.
 _CHUNKED_LOGITS = 0.3
 # While activations go to the host and back, those of this many layers are on the device.
@@ -107,10 +111,12 @@ def stage_footprint(job: TrainingJob, stage: int, layers: int) -> StageFootprint
     batches = min((job.warmup_passes(stage) + 1) / parallel.chunks, job.micro_batches)
     in_flight = job.trains * layers * batches
     gathers = parallel.recompute != "full" and parallel.sequence_parallel and parallel.tp > 1
-    logits = has_head * model.predictions * job.tokens * model.vocab / parallel.tp
-    logits *= 2 / 3 if software.saves_memory else 1
+    logits = has_head * job.tokens * model.vocab / parallel.tp
     if job.training.chunked_loss:
         logits *= _CHUNKED_LOGITS
+    # Each further prediction keeps its probabilities in fp32, and shares the temporaries.
+    probabilities = job.trains * (model.predictions - 1) * logits * 4
+    logits *= 2 / 3 if software.saves_memory else 1
     if "activations" in job.training.offload:
         in_flight = min(in_flight, _RESIDENT_LAYERS)
     updates = updates and "optimizer" not in job.training.offload
@@ -122,7 +128,7 @@ def stage_footprint(job: TrainingJob, stage: int, layers: int) -> StageFootprint
         optimizer=updates * (shard if parallel.zero else held) * software.optimizer_bytes,
         gathered=gathered,
         bucketed_parameters=job.trains * held * copies,
-        saved=in_flight * kept,
+        saved=in_flight * kept + probabilities,
         working=total,
         gathered_inputs=(gathers and software.holds_gathered) * in_flight * job.hidden_bytes,
         logit_elements=logits,
@@ -196,7 +202,7 @@ class StepEstimate:
     cost_per_billion_tokens: float | None
     """None if the hardware has no price."""
     memory: Memory
-    """The memory of the fullest device, which is in the first or the last stage."""
+    """The memory of the fullest device."""
     first_stage: Memory
     last_stage: Memory
     peak_bytes: int
@@ -238,15 +244,22 @@ def estimate_jobs(jobs: Sequence[TrainingJob], hardware: Hardware) -> list[StepE
 
 def _memories(
     jobs: Sequence[TrainingJob], hardware: Hardware
-) -> list[tuple[Memory, Memory, int | None]]:
-    """Return for each job its first and last stage, and the bytes of its tensors if known."""
+) -> list[tuple[list[Memory], int | None]]:
+    """Return for each job its `fullest_stages`, and the bytes of its tensors if known."""
     if jobs[0].software.fine_tuning:
         peaks = (fine_tuning_memory(job, hardware.device.family == CPU) for job in jobs)
-        return [(memory, memory, tensors) for memory, tensors in peaks]
-    footprints = [stage_footprint(job, *end) for job in jobs for end in job.end_stages()]
-    roles = bytes_by_role(stack_columns(footprints), fitted_constants(), jobs[0].training.profile)
+        return [([memory], tensors) for memory, tensors in peaks]
+    stages = [[stage_footprint(job, *stage) for stage in job.fullest_stages()] for job in jobs]
+    footprints = stack_columns([footprint for own in stages for footprint in own])
+    roles = bytes_by_role(footprints, fitted_constants(), jobs[0].training.profile)
     memories = (Memory(*map(int, row)) for row in np.transpose(roles).tolist())
-    return [(next(memories), next(memories), None) for _ in jobs]
+    return [([next(memories) for _ in own], None) for own in stages]
+
+
+def _memory_range(job: TrainingJob) -> tuple[float, float]:
+    if job.training.profile == "megatron-core":
+        return _MEGATRON_EXPERTS_RANGE if job.model.experts else _MEGATRON_RANGE
+    return fitted_constants().ranges["memory/fine-tuning" if job.software.fine_tuning else "memory"]
 
 
 def step_range_name(job: TrainingJob, hardware: Hardware) -> str:
@@ -276,15 +289,14 @@ def _estimate(
     job: TrainingJob,
     hardware: Hardware,
     parts: list[int],
-    first: Memory,
-    last: Memory,
+    stages: list[Memory],
     allocated: int | None,
 ) -> StepEstimate:
     constants = fitted_constants()
     training = job.training
     compute, communication, bubble, host, optimizer = parts
     step = sum(parts)
-    memory = max(first, last, key=lambda stage: stage.peak_bytes)
+    memory = max(stages, key=lambda stage: stage.peak_bytes)
     peak = memory.peak_bytes
     usable = usable_bytes(hardware.device)
     tokens = training.global_batch * training.seq_len
@@ -295,7 +307,7 @@ def _estimate(
     range_name = step_range_name(job, hardware)
     low, high = constants.error_range(hardware.device, range_name, software_tag(training))
     high *= _EXPERTS_MARGIN if job.model.experts and not job.software.is_current else 1
-    low_memory, high_memory = constants.ranges["memory/fine-tuning" if allocated else "memory"]
+    low_memory, high_memory = _memory_range(job)
     price = hardware.price_per_hour
     return StepEstimate(
         parallelism=job.parallel,
@@ -311,8 +323,8 @@ def _estimate(
         flop_utilisation=flops / (job.parallel.devices * tflops * 1e3 * step),
         cost_per_billion_tokens=price and price * job.parallel.devices * step / HOUR * 1e9 / tokens,
         memory=memory,
-        first_stage=first,
-        last_stage=last,
+        first_stage=stages[0],
+        last_stage=stages[-1],
         peak_bytes=peak,
         low_bytes=round(peak * low_memory),
         high_bytes=round(peak * high_memory),

@@ -41,7 +41,7 @@ class Task(NamedTuple):
     """The factor on that method's time."""
     launches: float = 1
     shape: tuple[float, ...] = ()
-    """A streaming kernel's rows and width, attention's queries and keys, or a token's experts."""
+    """A streaming kernel's rows and width, attention's queries and keys, or a token's routing."""
     axis: str = ""
     """The axis of a collective."""
 
@@ -237,7 +237,7 @@ class _Lowering:
         if parallel.ep > 1:
             local = size / (job.expert_tp if parallel.sequence_parallel else 1)
             task = collective_task(job, "all_to_all", "dispatch", "ep", local)
-            task = task._replace(shape=(op.copies,))
+            task = task._replace(shape=(op.copies, op.groups, op.active_groups))
             self._add(task, task)
 
     def _attention(self, op: Scores) -> None:
@@ -262,6 +262,13 @@ class _Lowering:
             names = "all_gather", "reduce_scatter"
             ring = [collective_task(job, name, "ring", "cp", size, (cp - 1) / 2) for name in names]
         self._add(forward, *ring, backward)
+        if op.gathered:
+            # Queries share no block of keys, so each reads its own, and adds to their fp32
+            # gradients.
+            entries = op.batch * op.queries * op.gathered
+            gather = streaming_task("gather_keys", "streaming", entries * job.itemsize)
+            scatter = streaming_task("scatter_keys", "streaming", entries * (job.itemsize + 8))
+            self._add(gather._replace(launches=0), scatter._replace(launches=0))
 
     def _unfused_attention(self, op: Scores) -> None:
         """Every score is computed and stored, whatever the mask."""
@@ -309,7 +316,9 @@ def _recomputed(job: TrainingJob, forward: list[Task]) -> list[Task]:
         return []
     if job.parallel.recompute == "full":
         last = next((task for task in reversed(forward) if task.kind == "matmul"), None)
-        if not (software.stops_recompute_early and last and last.name == "down"):
+        # Experts' outputs are needed, unless their weights were applied before the last matmul.
+        is_unread = last and (last.category != "experts" or software.saves_memory)
+        if not (software.stops_recompute_early and last and is_unread):
             return forward
         # The backward pass reads neither the result of the last matmul nor its sum over ranks.
         end = len(forward) - forward[::-1].index(last) - 1

@@ -27,10 +27,13 @@ def task_us(task: Task, job: TrainingJob, costs: StepCostModel) -> float:
 def _dispatch_us(task: Task, costs: StepCostModel) -> float:
     """Time an all-to-all that sends a token once to each node and rank that has experts for it."""
     kind, size, ranks, stride = task.sizes
-    (copies,) = task.shape
+    copies, groups, active_groups = task.shape
 
     def sent(places: int) -> float:
-        return float(size / copies * places * (1 - (1 - 1 / places) ** copies))
+        # A router that first chooses groups of experts leaves out the places that have none.
+        reach = places * (1 - (1 - active_groups / groups) ** max(groups / places, 1))
+        reach = max(reach, 1)
+        return float(size / copies * reach * (1 - (1 - 1 / reach) ** copies))
 
     nodes = costs.hardware.nodes_of(ranks, stride)
     within = costs.collective_us(kind, sent(ranks), ranks // nodes, stride)
@@ -113,7 +116,7 @@ def step_work(job: TrainingJob, costs: StepCostModel) -> StepWork:
     if parallel.pp > 1:
         # The two ends of the pipeline are the furthest apart, and the slowest pair sets the pace.
         span = parallel.devices - parallel.devices // parallel.pp
-        p2p = costs.collective_us("send_recv", job.hidden_bytes / parallel.tp, 2, span)
+        p2p = costs.collective_us("send_recv", job.p2p_bytes, 2, span)
         if job.syncs_tied_embeddings and job.trains:
             size = job.embedding_parameters * software.reduced_bytes
             tied_reduction = costs.collective_us("all_reduce", size, 2, span)
@@ -145,6 +148,7 @@ def step_work(job: TrainingJob, costs: StepCostModel) -> StepWork:
         tied_reduction=tied_reduction,
         optimizer=optimizer,
         cp=parallel.cp,
+        rendezvous=software.waits_in_pipeline * (parallel.pp > 1) * parallel.tp,
         async_ep=parallel.async_ep,
         is_narrow=job.matmul_precision != job.base_precision,
         fused_experts=job.training.fused_experts,
