@@ -6,6 +6,8 @@ import re
 import sys
 import traceback
 
+import pytest
+
 from tests.checkpoint.samples import HERE
 
 
@@ -20,7 +22,9 @@ def run(checks, folder, label, *arguments):
         try:
             check(folder, *arguments)
             outcomes[check.__name__] = None
-        except Exception:
+        except pytest.skip.Exception as skip:
+            outcomes[check.__name__] = {"skipped": skip.msg}
+        except (Exception, pytest.fail.Exception):
             outcomes[check.__name__] = traceback.format_exc()
             traceback.print_exc()
     (folder / f"outcomes-{label}.json").write_text(json.dumps(outcomes))
@@ -39,4 +43,6 @@ def fork(target, count, *arguments):
 
 def assert_passed(outcomes, name):
     assert outcomes[name]
+    if all(isinstance(outcome, dict) for outcome in outcomes[name]):
+        pytest.skip(outcomes[name][0]["skipped"])
     assert not any(outcomes[name]), next(filter(None, outcomes[name]))

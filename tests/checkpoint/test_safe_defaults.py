@@ -63,7 +63,8 @@ def test_a_group_in_a_renaming_is_understood(tmp_path, cli, text):
 def test_pickled_dtensors_are_not_called_sound_or_equal(tmp_path, cli):
     torch = pytest.importorskip("torch")
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Replicate
+
+    from steplens.core.torch_compat import DTensor, Replicate
 
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1

@@ -3,8 +3,10 @@
 import itertools
 import json
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,22 +18,23 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor import Shard as Held
 from torch.distributed._shard.sharded_tensor import ShardMetadata, init_from_local_shards
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import (
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from steplens import checkpoint
+from steplens.checkpoint import CheckpointError
+from steplens.core.torch_compat import (
     DeviceMesh,
     DTensor,
     Partial,
     Replicate,
     Shard,
     distribute_tensor,
-    init_device_mesh,
+    fully_shard,
 )
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-from steplens import checkpoint
-from steplens.checkpoint import CheckpointError
 from steplens.sharding import Layout, Mesh
 from tests.checkpoint import scenarios
+from tests.versions import has, require
 
 FULL = torch.arange(35.0).reshape(5, 7)
 PLACEMENTS = list(itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2))
@@ -39,7 +42,20 @@ STEPS, SAVED_AFTER = 8, 4
 
 
 def spread(tensor, mesh, placements):
-    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+    if has("torch", "2.7"):
+        return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+    # Before that, it always scatters from rank 0.
+    local = tensor.new_empty(0)
+    if (coordinate := mesh.get_coordinate()) is not None:
+        local = tensor
+        for placement, count, index in zip(placements, mesh.shape, coordinate, strict=True):
+            if isinstance(placement, Shard):
+                empty = local.narrow(placement.dim, 0, 0)
+                local = [*local.chunk(count, placement.dim), *[empty] * count][index]
+    whole = {"shape": tensor.shape, "stride": tensor.contiguous().stride()}
+    return DTensor.from_local(
+        local.clone().contiguous(), mesh, placements, run_check=False, **whole
+    )
 
 
 def network():
@@ -65,6 +81,7 @@ def train(model, optimizer, steps, rank=0, ranks=1):
 
 
 def fsdp_job(lr):
+    require("torch", "2.6", "training with FSDP2 on a CPU")
     model = network()
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[0], model[2], model):
@@ -135,6 +152,7 @@ def check_what_we_save_loads_in_pytorch(folder, rank, grid):
 
 
 def check_pytorchs_other_writers(folder, rank, grid):
+    require("torch", "2.9", "an index for each rank")
     state = {"w": spread(FULL, grid, [Shard(0), Replicate()]), "b": FULL[0].clone()}
     dcp.save(state, checkpoint_id=folder / "alone", use_collectives=False)
     writer = dcp.HuggingFaceStorageWriter(str(folder / "hub"), save_distributed=True)
@@ -146,16 +164,21 @@ def check_pytorchs_other_writers(folder, rank, grid):
 
 
 def check_fsdp_over_tensor_parallelism(folder, rank, grid):
+    require("torch", "2.5", "a state dict of FSDP2 over tensor parallelism")
     model, reference = network(), network().state_dict()
     parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     fully_shard(model, mesh=grid["dp"])
     checkpoint.save(folder / "2d", model)
     for name, tensor in reference.items():
         assert np.array_equal(checkpoint.open(folder / "2d").read(name), tensor)
+    shards = [parameter.to_local().clone() for parameter in model.parameters()]
     for parameter in model.parameters():
         parameter.detach().zero_()
     checkpoint.load(folder / "2d", model)
-    assert all(torch.equal(p.full_tensor(), reference[n]) for n, p in model.named_parameters())
+    # Before 2.10, `full_tensor` misplaces uneven strided shards.
+    if has("torch", "2.10"):
+        assert all(torch.equal(p.full_tensor(), reference[n]) for n, p in model.named_parameters())
+    assert all(map(torch.equal, (p.to_local() for p in model.parameters()), shards))
 
 
 def check_sharded_tensors(folder, rank, grid):
@@ -182,9 +205,12 @@ def check_plain_floats_that_differ_come_back_to_each_rank(folder, rank, grid):
         return {"small": torch.tensor([value]), "large": torch.full((300, 300), value), "w": FULL}
 
     checkpoint.save(folder / "floats", state(float(rank)))
-    dcp.save(state(float(rank)), checkpoint_id=folder / "their-floats", use_collectives=False)
+    names = ["floats"]
+    if has("torch", "2.9"):
+        names.append("their-floats")
+        dcp.save(state(float(rank)), checkpoint_id=folder / names[1], use_collectives=False)
     dist.barrier()
-    for name in ("floats", "their-floats"):
+    for name in names:
         loaded = checkpoint.load(folder / name, state(-1.0) | {"w": FULL * 0})
         assert loaded["small"] == rank and loaded["large"].eq(rank).all()
         entries = checkpoint.open(folder / name).entries
@@ -201,6 +227,8 @@ def check_a_store_takes_every_ranks_file(folder, rank, grid):
 
 
 def check_each_ranks_own_index_keeps_its_own_state(folder, rank, grid):
+    require("torch", "2.9", "an index for each rank")
+
     def blank():
         return {"at": None, "seen": None, "g": torch.zeros(5056, dtype=torch.uint8)}
 
@@ -252,6 +280,25 @@ def check_a_failure_is_raised_on_every_rank(folder, rank, grid):
     assert not list(folder.glob("bad*"))
 
 
+def check_with_nccl_alone_the_ranks_talk_through_their_own_gpus(folder, rank, grid):
+    own = torch.device("cuda", rank)
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        mock.patch.object(dist.ProcessGroup, "bound_device_id", own),
+        mock.patch.object(torch.cuda, "device") as made_current,
+        mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather,
+    ):
+        checkpoint.save(folder / "nccl", {"w": FULL})
+    assert made_current.call_args_list == [mock.call(own)] * gather.call_count != []
+
+
+def check_a_group_saves_without_the_other_ranks(folder, rank, grid):
+    pair = dist.new_group([1, 3])
+    with nullcontext() if rank % 2 else pytest.raises(CheckpointError, match="not in `group`"):
+        checkpoint.save(folder / "pair", {"w": FULL}, group=pair)
+        assert checkpoint.open(folder / "pair").ranks == 2
+
+
 def check_fsdp_saves_on_four(folder, rank, grid):
     model, optimizer = fsdp_job(lr=0.05)
     losses = train(model, optimizer, range(SAVED_AFTER), rank, 4)
@@ -266,6 +313,7 @@ def check_fsdp_saves_on_four(folder, rank, grid):
 
 
 def check_fsdp_resumes_on_three(folder, rank):
+    require("torch", "2.6", "training with FSDP2 on a CPU")
     unbroken = json.loads((folder / "unbroken.json").read_text())
     model = network()
     unsharded = train(model, torch.optim.Adam(model.parameters(), lr=0.05), range(STEPS))

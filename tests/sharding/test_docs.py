@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.sharding.processes import on_jax_devices, on_ranks
+from tests.versions import needs
 
 PAGE = (Path(__file__).resolve().parents[2] / "docs" / "sharding.md").read_text("utf-8")
 
@@ -30,6 +31,7 @@ def test_without_a_framework(code, capsys):
     assert capsys.readouterr().out in ("", *blocks("text"))
 
 
+@needs("torch", "2.6", "the example's import of fully_shard")
 @on_ranks(6)
 def test_pytorch(rank):
     exec(example_of("torch"), {})

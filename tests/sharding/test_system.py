@@ -1,12 +1,13 @@
 import os
 import time
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from steplens import SteplensWarning
+from steplens import SteplensWarning, checkpoint
 from steplens.sharding import (
     Layout,
     Mesh,
@@ -56,6 +57,57 @@ def test_torch_reads_a_launchers_variables(rank, address):
     set_topology(Topology.from_hosts("ab"))
     assert get_topology().island_of == (0, 1)
     assert_works([0, 1])
+
+
+def as_slurm_task(rank, address):
+    os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), SLURM_STEP_NUM_TASKS="2")
+    os.environ.update(SLURM_STEP_NUM_NODES="1", MASTER_PORT=address.split(":")[1])
+
+
+@on_ranks(2, joined=False)
+def test_torch_joins_the_tasks_of_a_slurm_step(rank, address):
+    as_slurm_task(rank, address)
+    assert initialize_system("torch", world_size=1) == [0] and shutdown_system()
+    assert_works(devices := initialize_system("torch"))
+    assert devices == [0, 1]
+
+
+@on_ranks(2, "jax", joined=False)
+def test_jax_joins_the_tasks_of_a_slurm_step(rank, address):
+    as_slurm_task(rank, address)
+    assert_works(devices := initialize_system("jax"))
+    assert len(devices) == 8 and shutdown_system()
+
+
+@on_ranks(1, joined=False)
+def test_one_of_many_never_acts_alone_in_silence(rank, address):
+    os.environ.update(OMPI_COMM_WORLD_RANK="0", OMPI_COMM_WORLD_SIZE="16")
+    with pytest.raises(ShardingError, match=r"Open MPI started 16 processes, .* set MASTER_ADDR"):
+        initialize_system("torch")
+    with TemporaryDirectory() as folder, pytest.warns(SteplensWarning, match="saves alone"):
+        checkpoint.save(f"{folder}/step", {"w": np.ones(2)})
+
+
+@on_ranks(1, joined=False)
+def test_each_process_takes_its_own_gpu_among_those_it_sees(rank, address):
+    """Against stand-ins: no GPU is looked for."""
+    import torch
+
+    from steplens.sharding._pytorch import runtime
+
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="5")
+    for visible, index in ((8, 5), (1, 0)):
+        with (
+            mock.patch.object(runtime, "accelerator_type", lambda: "cuda"),
+            mock.patch.object(torch.cuda, "device_count", return_value=visible),
+            mock.patch.object(torch.cuda, "set_device") as set_device,
+            mock.patch.object(runtime.dist, "init_process_group", side_effect=EOFError) as start,
+            pytest.raises(EOFError),
+        ):
+            initialize_system("torch")
+        set_device.assert_called_once_with(index)
+        assert start.call_args.args == ("cpu:gloo,cuda:nccl",)
+        assert start.call_args.kwargs["device_id"] == torch.device("cuda", index)
 
 
 @on_ranks(1, joined=False)

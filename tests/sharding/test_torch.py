@@ -1,13 +1,11 @@
 """Values and gradients on real gloo processes."""
 
 import itertools
-import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from steplens import SteplensWarning
 from steplens.sharding import (
     Layout,
     Mesh,
@@ -22,19 +20,22 @@ from steplens.sharding import (
 )
 from tests.sharding import oracle
 from tests.sharding.processes import on_ranks
+from tests.versions import has, needs
 
 torch = pytest.importorskip("torch")
 dist = pytest.importorskip("torch.distributed")
 
-from torch.distributed.tensor import (  # noqa: E402
+from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
+
+from steplens.core.torch_compat import (  # noqa: E402
+    CHUNKS_STRIDES_IN_TURN,
     DTensor,
     Partial,
     Replicate,
     Shard,
+    StridedShard,
     distribute_tensor,
-    init_device_mesh,
 )
-from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
 
 SQUARE = Mesh("x=2,y=2")
 
@@ -81,7 +82,9 @@ def check_pairs(rank, shape, sources, targets):
 
 @on_ranks(4)
 def test_all_pairs_on_four_ranks(rank):
-    layouts = [*oracle.all_layouts(SQUARE, 2), Layout("y+x,*", SQUARE)]
+    layouts = list(oracle.all_layouts(SQUARE, 2))
+    if StridedShard:
+        layouts.append(Layout("y+x,*", SQUARE))
     check_pairs(rank, (8, 6), layouts, layouts)
 
 
@@ -104,9 +107,10 @@ def test_between_meshes_of_any_members(rank):
 def test_layouts_mean_what_pytorch_means(rank):
     device_mesh, whole = init_device_mesh("cpu", (2, 2)), oracle.numbered((5, 10))
     choices = [Replicate(), Shard(0), Shard(1)]
-    strided = (_StridedShard(1, split_factor=2), Shard(1))
-    for placements in [*itertools.product(choices, choices), strided]:
-        theirs = distribute_tensor(torch.tensor(whole), device_mesh, placements, src_data_rank=None)
+    strided = [(StridedShard(1, split_factor=2), Shard(1))] if CHUNKS_STRIDES_IN_TURN else []
+    unsent = {"src_data_rank": None} if strided else {}
+    for placements in [*itertools.product(choices, choices), *strided]:
+        theirs = distribute_tensor(torch.tensor(whole), device_mesh, placements, **unsent)
         layout = Layout.from_placements(placements, device_mesh, 2)
         assert layout.to_placements() == placements and layout.mesh.to_device_mesh() is device_mesh
         ours = relayout(whole, layout)
@@ -189,7 +193,9 @@ def test_other_reductions_and_an_uneven_mean(rank):
         terms = pack([values[rank]], Layout("*", line, partial="x", reduce=reduce), [2])
         assert relayout(terms, Layout("*", line)).to_local().tolist() == expected
     uneven = relayout(torch.arange(1.0, 6), Layout("x", SQUARE))
-    assert relayout(uneven.mean(), Layout("", SQUARE)).to_local().item() == 3
+    # Older versions give the mean of the shards' means, (2 + 4.5) / 2.
+    expected = 3 if has("torch", "2.10") else 3.25
+    assert relayout(uneven.mean(), Layout("", SQUARE)).to_local().item() == expected
 
 
 @on_ranks(6)
@@ -203,10 +209,18 @@ def test_copies_of_a_sum_have_the_same_bits(rank):
         assert all(torch.equal(total, other) for other in everyones)
 
 
+@pytest.mark.skipif(CHUNKS_STRIDES_IN_TURN, reason="for PyTorch before 2.10")
+@on_ranks(4)
+def test_shards_that_an_older_dtensor_would_misread_are_refused(rank):
+    with pytest.raises(ShardingError, match=r"needs PyTorch 2\.(10; use a size that 4|5; reorder)"):
+        relayout(torch.arange(10), Layout("y+x", SQUARE))
+
+
+@needs("torch", "2.10", "an uneven strided shard")
 @on_ranks(4)
 def test_strided_shards(rank):
     own = torch.tensor([[0.0, 1, 5], [2.0, 3, 6], [4.0, 7], [8.0]][rank], requires_grad=True)
-    line, placements = Mesh("x=4"), [_StridedShard(0, split_factor=2)]
+    line, placements = Mesh("x=4"), [StridedShard(0, split_factor=2)]
     tensor = DTensor.from_local(own, line.to_device_mesh(), placements, shape=(9,), stride=(1,))
     whole = relayout(tensor, Layout("*", line)).to_local()
     assert whole.tolist() == list(range(9))
@@ -216,6 +230,7 @@ def test_strided_shards(rank):
         layout_of(tensor)
 
 
+@needs("torch", "2.10", "shard_order")
 @on_ranks(4)
 def test_an_order_of_splits_kept_beside_the_placements(rank):
     from torch.distributed.tensor._dtensor_spec import ShardOrderEntry
@@ -287,45 +302,10 @@ def test_slices_of_a_mesh(rank):
     assert_holds(tensor.grad, whole, Layout("tp,*", own))
 
 
-def gloo_as_nccl():
-    from steplens.sharding._pytorch.transport import Transport
-
-    def as_accelerator(wire, *arguments, real=Transport.__init__):
-        real(wire, *arguments)
-        wire.is_gloo = False
-
-    return mock.patch.object(Transport, "__init__", as_accelerator)
-
-
-@on_ranks(2)
-def test_an_accelerators_group_that_is_bound_to_no_device_gets_a_warning(rank):
-    whole, first, second = oracle.numbered((4,), "float32"), Mesh("x=1@0"), Mesh("x=1@1")
-    second.to_device_mesh()
-    tensor = spread(whole, Layout("x", first))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", SteplensWarning)
-        relayout(tensor, second)
-    with gloo_as_nccl(), pytest.warns(SteplensWarning, match="pass device_id="):
-        assert_holds(relayout(tensor, second), whole, Layout("x", second))
-
-
-@on_ranks(4)
-def test_the_paths_that_accelerators_take(rank):
-    """Native collectives, and sends in one batch."""
-    whole = oracle.numbered((4, 8), "float32")
-    for source, target, expected in [
-        ("x+y,*", "x,*", "all_gather_single"),
-        ("x,y", "x,*", "all_gather_single"),
-        ("x,*", "*,x", "all_to_all_single"),
-        ("*,y", "y,*", "all_to_all_single"),
-        ("x,*;partial=y", "x,y", "reduce_scatter_single"),
-        ("*,*;partial=x", "*,*", "all_reduce"),
-        ("x,y", "*,*", "batch_isend_irecv"),
-    ]:
-        with (
-            gloo_as_nccl(),
-            mock.patch.object(dist, expected, wraps=getattr(dist, expected)) as used,
-        ):
-            moved = relayout(spread(whole, Layout(source, SQUARE)), Layout(target, SQUARE))
-        assert used.call_count == 1
-        assert_holds(moved, whole, Layout(target, SQUARE))
+@on_ranks(8)
+def test_a_slice_of_several_axes_finds_its_copies(rank):
+    device_mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("pp", "dp", "tp"))
+    whole, target = oracle.numbered((4, 8), "float32"), Layout("*,t", Mesh("t=8"))
+    for axes, spec in [(("pp", "dp"), "pp,dp"), ("dp", "dp,*")]:
+        own = Mesh.from_device_mesh(device_mesh[axes])
+        assert_holds(relayout(spread(whole, Layout(spec, own)), target), whole, target)

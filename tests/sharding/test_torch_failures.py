@@ -23,8 +23,7 @@ from tests.sharding.processes import on_ranks
 torch = pytest.importorskip("torch")
 dist = pytest.importorskip("torch.distributed")
 
-from torch.distributed.tensor import DTensor, Shard  # noqa: E402
-
+from steplens.core.torch_compat import DTensor, Shard  # noqa: E402
 from steplens.sharding._pytorch.transport import Transport  # noqa: E402
 
 LINE = Mesh("x=4")
@@ -87,7 +86,7 @@ def test_one_ranks_bad_input_is_raised_on_all(rank):
         relayout("w" if odd else rows(), COLUMNS)
     chosen = torch.ones(2, 2 + rank)
     tensor = DTensor.from_local(
-        chosen, LINE.to_device_mesh(), [Shard(1)], shape=(2, 14), stride=(14, 1)
+        chosen, LINE.to_device_mesh(), [Shard(1)], run_check=False, shape=(2, 14), stride=(14, 1)
     )
     with refused(
         r"on rank 0: its shard has shape \(2, 2\), .* gives this rank \(2, 4\) of \(2, 14\)"

@@ -4,19 +4,21 @@ import copy
 
 import pytest
 
-from steplens.sharding import Layout, Mesh, find_drift, layout_of, relayout
+from steplens.sharding import Layout, Mesh, ShardingError, find_drift, layout_of, relayout
 from tests.sharding.processes import on_ranks
+from tests.versions import needs
 
 torch = pytest.importorskip("torch")
 dist = pytest.importorskip("torch.distributed")
 
-from torch.distributed.fsdp import fully_shard  # noqa: E402
-from torch.distributed.tensor import init_device_mesh  # noqa: E402
+from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.tensor.parallel import (  # noqa: E402
     ColwiseParallel,
     RowwiseParallel,
     parallelize_module,
 )
+
+from steplens.core.torch_compat import StridedShard, fully_shard  # noqa: E402
 
 
 def model():
@@ -78,6 +80,7 @@ def test_changing_layout_keeps_the_loss_on_six_ranks(rank):
     check_training(6)
 
 
+@needs("torch", "2.6", "training with FSDP2 on a CPU")
 @on_ranks(6)
 def test_fsdp_weights_reach_a_tensor_parallel_model_on_other_ranks(rank):
     trainers, servers = Mesh("fsdp=4"), Mesh("tp=2@4,5")
@@ -116,7 +119,11 @@ def test_fsdp_over_tensor_parallel_gathers_exactly(rank):
     reference = model()
     ours = copy.deepcopy(reference)
     parallelize_module(ours, device_mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    state = fully_shard(ours, mesh=device_mesh["dp"]).state_dict()
+    state = dict(fully_shard(ours, mesh=device_mesh["dp"]).named_parameters())
+    if StridedShard is None:
+        with pytest.raises(ShardingError, match="does not record where FSDP2 puts the rows"):
+            relayout(state, Mesh("t=4"))
+        return
     assert str(layout_of(state["0.weight"])) == "tp+dp,*" and find_drift(ours) == []
     for name, whole in relayout(state, Mesh("t=4")).items():
         assert torch.equal(whole.to_local(), reference.state_dict()[name])

@@ -44,7 +44,7 @@ def test_properties(library):
     variable = variable_of(library, [1, 2], [10, 20])
     assert (variable.name, variable.shape, variable.dtype) == ("w", (2,), library.float32)
     assert variable.is_initialized() and variable.constraint is None
-    assert variable.device == variable.variables[0].device
+    assert variable.device == getattr(variable.variables[0], "device", "cpu")
     assert variable.synchronization.name == variable.aggregation.name == "NONE"
     assert variable.trainable == (library.__name__ != "torch")
     assert not variable_of(library, 1, dtype="int32").trainable

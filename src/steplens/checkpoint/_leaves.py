@@ -16,6 +16,8 @@ class Leaf:
     """The parts that this process holds, each box once."""
     is_sharded = False
     """If false, each process has a whole array of its own, and they should be equal."""
+    devices: Sequence[Any] = ()
+    """The PyTorch devices that hold the boxes."""
 
     def __init__(self, array: Array) -> None:
         self._array = array

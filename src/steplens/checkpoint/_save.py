@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -26,7 +27,8 @@ from steplens.checkpoint._state import current_group, flatten_state, leaf_of, re
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, folder_at
 from steplens.checkpoint._writers.base import Balancer, OutputTensor
 from steplens.checkpoint._writers.dcp import STAGED_INDEX, DcpLayout, tensor_frame, value_archive
-from steplens.core.errors import SteplensError
+from steplens.core.errors import SteplensError, SteplensWarning
+from steplens.core.launchers import find_launch
 from steplens.core.notes import format_list
 from steplens.fs import disk, stores
 from steplens.fs.staging import WORKDIR, StagedOutput, copy_staged
@@ -174,8 +176,10 @@ def save(
     The checkpoint appears whole or not at all, and a failure on one rank is raised on all.
     Returns the bytes that this rank wrote.
     """
-    job = current_group(group)
     leaves: dict[KeyPath, Leaf] = {}
+    job = current_group(group, leaves.values())
+    if job.size == 1 and group is None:
+        _warn_if_one_of_many()
 
     def describe() -> tuple[str, _LocalState]:
         return folder_at(path, storage_options).label, _describe_state(state, leaves, job.size > 1)
@@ -198,6 +202,16 @@ def save(
 
     _write_checkpoint(folder_at(path, storage_options), layout, overwrite, job, fill)
     return layout.shard_sizes[file_name] + len(layout.metadata if job.rank == 0 else b"")
+
+
+def _warn_if_one_of_many() -> None:
+    if (launch := find_launch()) and (launch.world_size or 1) > 1:
+        warnings.warn(
+            f"{launch.launcher} started {launch.world_size} processes, but this one has not joined "
+            "the others and saves alone; call initialize_system first, unless that is intended",
+            SteplensWarning,
+            stacklevel=3,
+        )
 
 
 def _run_on_all_ranks(group: JobGroup, step: Callable[[], _Result]) -> list[_Result]:

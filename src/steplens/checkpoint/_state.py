@@ -1,7 +1,7 @@
 """A job's live state: its nested containers, its arrays and its processes, in any framework."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.checkpoint._model import KeyPath
 from steplens.core.dtypes import DTYPES
 from steplens.core.notes import format_list
+from steplens.core.versions import unsupported_reason
 from steplens.sharding.frameworks import has_torch_group
 
 
@@ -61,11 +62,16 @@ def node_of(value: Any) -> StateNode | None:
         return StateNode(members, lambda new: type(value)(*new))
     if isinstance(value, tuple):
         return StateNode(dict(enumerate(value)), type(value))
-    if "jax" in sys.modules and value is not None:
+    if _has_jax() and value is not None:
         from steplens.checkpoint._xla.arrays import children
 
         return StateNode(*found) if (found := children(value)) else None
     return None
+
+
+def _has_jax() -> bool:
+    """One that is too old is refused only for its arrays: another library may have imported it."""
+    return "jax" in sys.modules and not unsupported_reason("jax")
 
 
 def _replace_items(items: list[Any], new: list[Any]) -> list[Any]:
@@ -116,13 +122,16 @@ def _is_nested(value: Any) -> bool:
     return bool(_leaf_class(value) or hasattr(value, "state_dict") or node_of(value))
 
 
-def current_group(process_group: Any = None) -> JobGroup:
-    """The processes of the PyTorch or JAX job, or this process alone if there is no job."""
+def current_group(process_group: Any = None, leaves: Iterable[Leaf] = ()) -> JobGroup:
+    """The processes of the PyTorch or JAX job, or this process alone if there is no job.
+
+    `leaves` is read at each exchange, to learn which GPU is this rank's.
+    """
     if has_torch_group():
         from steplens.checkpoint._pytorch.tensors import torch_group
 
-        return torch_group(process_group)
-    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        return torch_group(process_group, leaves)
+    if _has_jax() and sys.modules["jax"].distributed.is_initialized():
         from steplens.checkpoint._xla.arrays import jax_group
 
         return jax_group()

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from enum import Enum
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from steplens.core.errors import SteplensError
@@ -58,9 +59,11 @@ def unsupported_reason(framework: str) -> str | None:
     return f"{supported.title} {text} is too old; steplens needs {supported}"
 
 
-def require_supported(framework: str, error: type[SteplensError] = SteplensError) -> None:
+def require_supported(framework: str) -> None:
+    """Imports the framework, and raises if it is too old."""
+    import_module(framework)
     if reason := unsupported_reason(framework):
-        raise error(reason)
+        raise SteplensError(reason)
 
 
 def python_command(python: str, code: str) -> list[str]:

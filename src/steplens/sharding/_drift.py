@@ -49,6 +49,7 @@ def repair_drift(
 
     JAX arrays are replaced, the others written in place. Without a majority for all, none changes.
     """
+    ranks = None if ranks is None else list(ranks)
     within, across = _find(tensors, ranks, check_timeout(timeout))
     if tie := next((drift for drift in (*within, *across) if not drift.majority), None):
         raise ShardingError(f"{tie}; restore it from a checkpoint, or assign the right copy")
@@ -56,7 +57,7 @@ def repair_drift(
     for drift in within:
         variables[drift.name].assign(variables[drift.name].variables[drift.majority[0]])
     if across and (framework := framework_of(tensors)):
-        return backend(framework, "drift").repair(tensors, across, timeout)
+        return backend(framework, "drift").repair(tensors, across, ranks, timeout)
     return tensors
 
 

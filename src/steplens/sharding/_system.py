@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from steplens.core.errors import SteplensWarning
+from steplens.core.launchers import find_launch
 from steplens.sharding._calls import DEFAULT_TIMEOUT_S, RelayoutOptions, check_timeout
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, check_shape
@@ -150,16 +151,29 @@ def current_runtime() -> Runtime | None:
 def find_rendezvous(options: InitOptions, variables: Sequence[str | None]) -> Rendezvous | None:
     """Where and as whom to join the job, or None if this process runs alone.
 
-    `variables` has the launcher's address, rank and world size, which stand in for arguments that
-    were not given.
+    An address, rank or world size that was not given comes from `variables`, which has the
+    framework's own, or else from the launcher.
     """
-    given = (options.address, options.rank, options.world_size)
-    address, rank, size = (
-        variable if argument is None else argument
-        for argument, variable in zip(given, variables, strict=True)
-    )
-    if address is None and str(size or 1) == "1" and str(rank or 0) == "0":
+    if options.world_size == 1 and options.address is None and not options.rank:
         return None
+    launch = find_launch()
+    # An index alone may as well number jobs that have nothing to do with each other.
+    if launch and not (launch.world_size or options.world_size):
+        launch = None
+    given = (options.address, options.rank, options.world_size)
+    launched = (launch.address, launch.rank, launch.world_size) if launch else (None,) * 3
+    address, rank, size = (
+        next((value for value in choices if value is not None), None)
+        for choices in zip(given, variables, launched, strict=True)
+    )
+    is_alone = str(size or 1) == "1" and str(rank or 0) == "0"
+    if is_alone and options.address is None and variables[0] is None:
+        return None
+    if launch and address is None:
+        raise ShardingError(
+            f"{launch.launcher} started {size} processes, but gave them no address to meet at; set "
+            "MASTER_ADDR and MASTER_PORT to rank 0's host and a free port, or pass world_size=1"
+        )
     host, _, port = str(address).rpartition(":")
     numbers = [int(str(n)) if str(n).isdecimal() else -1 for n in (port, rank, size)]
     if not (host and 0 < numbers[0] < 65536 and 0 <= numbers[1] < numbers[2]):
@@ -168,6 +182,12 @@ def find_rendezvous(options: InitOptions, variables: Sequence[str | None]) -> Re
             "give host:port of rank 0, and a rank from 0 that is below the world size"
         )
     return Rendezvous(host, *numbers)
+
+
+def local_rank(default: int) -> int:
+    """This process's number on its machine, if the launcher says."""
+    launch = find_launch()
+    return default if launch is None or launch.local_rank is None else launch.local_rank
 
 
 def relayout(

@@ -54,7 +54,7 @@ class ReplicaOps:
 
     def to_picklable(self, copies: list[Any]) -> tuple[Any, list[Any]]:
         """One value and every device, in a form that pickles."""
-        return copies[0], [str(copy.device) for copy in copies]
+        return copies[0], [str(_device_of(copy)) for copy in copies]
 
     def from_pickled(self, value: Any, device: Any) -> Any:
         return value.copy()
@@ -62,6 +62,11 @@ class ReplicaOps:
     def checksums(self, copies: list[Any]) -> list[str]:
         """A checksum of each replica's bits. Those of different frameworks do not compare."""
         return [hash_arrays(copy) for copy in copies]
+
+
+def _device_of(copy: Any) -> Any:
+    # NumPy 1's arrays do not say.
+    return getattr(copy, "device", "cpu")
 
 
 def _find_ops(value: object) -> ReplicaOps | None:
@@ -79,10 +84,15 @@ def _find_ops(value: object) -> ReplicaOps | None:
 def cast_numbers(value: Any, dtype: Any) -> Any:
     """Python numbers as an array of `dtype`. A cast such as float to int is a `TypeError`."""
     array = np.asarray(value)
-    # Signed and unsigned integers are alike here: NumPy checks the range of each value.
+    # Signed and unsigned integers are alike here, since the range of each value is checked.
     widest = _WIDEST_TYPES.get(np.dtype(dtype).kind, float)
     if array.dtype.kind not in "biufc" or not np.can_cast(array.dtype, widest, "same_kind"):
         raise TypeError(f"{array.dtype} values would lose their meaning")
+    # NumPy 1 would wrap them around.
+    if widest is np.int64 and array.size:
+        limits = np.iinfo(dtype)
+        if int(array.min()) < limits.min or int(array.max()) > limits.max:
+            raise OverflowError(f"a value is out of bounds for {np.dtype(dtype)}")
     return np.array(value, dtype)
 
 
@@ -160,7 +170,7 @@ class ReplicatedVariable:
 
     @property
     def device(self) -> Any:
-        return self._current.device
+        return _device_of(self._current)
 
     @property
     def trainable(self) -> bool:
@@ -207,7 +217,7 @@ class ReplicatedVariable:
         return iter(self.variables)
 
     def __repr__(self) -> str:
-        devices = ", ".join(str(copy.device) for copy in self._copies)
+        devices = ", ".join(str(_device_of(copy)) for copy in self._copies)
         return f"<ReplicatedVariable {self.name!r}: {self.dtype}{list(self.shape)} on {devices}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -277,7 +287,7 @@ class ReplicatedVariable:
         value = self._convert_value(value)
         with self._lock:
             old = [ops.snapshot(ops.convert(copy, copy)) for copy in self._copies]
-            new = [combine(copy, ops.place(value, copy.device)) for copy in old]
+            new = [combine(copy, ops.place(value, _device_of(copy))) for copy in old]
             written = 0
             try:
                 for index, replica in enumerate(new):

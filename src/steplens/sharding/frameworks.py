@@ -37,6 +37,6 @@ def framework_of(value: Any) -> Framework | None:
     if isinstance(value, Mapping | list | tuple):
         members = value.values() if isinstance(value, Mapping) else value
         return next(filter(None, map(framework_of, members)), None)
-    if jax and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+    if jax and any(isinstance(leaf, jax.Array) for leaf in jax.tree_util.tree_leaves(value)):
         return "jax"
     return None

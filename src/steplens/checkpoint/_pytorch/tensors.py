@@ -1,6 +1,7 @@
 """Tensors, DTensors and ShardedTensors as boxes of memory."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -54,6 +55,7 @@ class TorchLeaf(Leaf):
             shards = {Box.whole(self.shape): tensor}
         self.boxes = list(shards)
         self._locals = [local.detach() for local in shards.values()]
+        self.devices = [local.device for local in self._locals]
         if any(local.is_meta or local.layout != torch.strided for local in self._locals):
             raise CheckpointError(
                 "a meta or sparse tensor has no memory to use; call to_empty() or to_dense() first"
@@ -91,8 +93,9 @@ class TorchLeaf(Leaf):
 def _dtensor_shards(tensor: Any) -> dict[Box, Any]:
     shape = tuple(tensor.shape)
     known = _LOCAL_BOXES.setdefault(tensor.device_mesh, {})
-    if (key := (tensor.placements, shape, dist.get_rank())) not in known:
-        backend("torch", "convert").require_expressible(layout := layout_of(tensor), shape)
+    convert = backend("torch", "convert")
+    if (key := (convert.ordered_placements(tensor), shape, dist.get_rank())) not in known:
+        convert.require_expressible(layout := layout_of(tensor), shape)
         known[key] = _local_box(layout, shape)
     if (box := known[key]) is None:
         return {}
@@ -121,18 +124,32 @@ def empty(shape: Shape, dtype: str, layout: Layout | None) -> Any:
     """An uninitialized tensor. With a layout it is a DTensor, on the mesh's type of device."""
     if layout is None:
         return torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
-    device = layout.mesh.to_device_mesh().device_type
+    device = backend("torch", "runtime").find_device(layout.mesh.to_device_mesh().device_type)
     box = _local_box(layout, shape)
     local = torch.empty(box.shape if box else (0,), dtype=torch_dtype(dtype), device=device)
     return pack([local], layout, shape)
 
 
-def torch_group(process_group: Any) -> JobGroup:
-    size = dist.get_world_size(process_group)
+def torch_group(process_group: Any, leaves: Iterable[Leaf]) -> JobGroup:
+    if (size := dist.get_world_size(process_group)) < 0:
+        raise CheckpointError(f"rank {dist.get_rank()} is not in `group`; call this on its members")
+    device_types = [
+        pair.split(":")[0] for pair in dist.get_backend_config(process_group).split(",")
+    ]
+
+    def on_own_device() -> AbstractContextManager[object]:
+        """Without a backend for the CPU, objects travel through the current device."""
+        if "cpu" in device_types:
+            return nullcontext()
+        in_use = (device for leaf in leaves for device in leaf.devices)
+        device = backend("torch", "runtime").find_device(device_types[0], in_use)
+        context: AbstractContextManager[object] = getattr(torch, device.type).device(device)
+        return context
 
     def gather(value: Any) -> list[Any]:
         gathered = [None] * size
-        dist.all_gather_object(gathered, value, process_group)
+        with on_own_device():
+            dist.all_gather_object(gathered, value, process_group)
         return gathered
 
     return JobGroup(dist.get_rank(process_group), size, gather)

@@ -1,1 +1,5 @@
 """Capturing, running and calibrating with PyTorch."""
+
+from steplens.core.versions import require_supported
+
+require_supported("torch")

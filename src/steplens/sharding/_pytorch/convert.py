@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
+from steplens.core import torch_compat
 from steplens.core.arrays import Ints
+from steplens.core.torch_compat import DeviceMesh, DTensor, Partial, Replicate, Shard, StridedShard
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import Layout, Shape, shard_edges
 from steplens.sharding._mesh import Mesh, name_ids
@@ -34,13 +34,14 @@ def _from_device_mesh(device_mesh: Any, _identity: int) -> Mesh:
     names = device_mesh.mesh_dim_names or [f"dim{index}" for index in range(ranks.ndim)]
     names = [re.sub(r"\W|^(?=\d)", "_", name) for name in names]
     mesh = Mesh(zip(names, ranks.shape, strict=True), ranks.flatten().tolist())
-    world().seen_mesh_ids.add(id(device_mesh))
+    # Older versions keep a slice's root per thread, and a GPU's backward pass has its own thread.
+    world().mesh_roots[id(device_mesh)] = torch_compat.root_mesh_ranks(device_mesh)
     return mesh._with_origin(device_mesh)
 
 
 def known_device_mesh(mesh: Mesh, device_type: str) -> Any:
     """The `DeviceMesh` that this mesh came from or was already converted to, or None."""
-    if id(mesh._origin) in world().seen_mesh_ids and mesh._origin.device_type == device_type:
+    if id(mesh._origin) in world().mesh_roots and mesh._origin.device_type == device_type:
         return mesh._origin
     return world().device_meshes.get((mesh, device_type))
 
@@ -57,8 +58,9 @@ def new_device_mesh(mesh: Mesh, device_type: str) -> Any:
         # DeviceMesh would sort each group, and DTensor then gather shards in the wrong order.
         own_groups = [_new_unsorted_group(groups) for groups in lines]
         if dist.get_rank() in mesh:
-            groups = own_groups if len(own_groups) > 1 else own_groups[0]
-            device_mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=names)
+            device_mesh = DeviceMesh.from_group(
+                own_groups, device_type, ranks, mesh_dim_names=names
+            )
         else:
             device_mesh = DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False)
     world().device_meshes[mesh, device_type] = device_mesh
@@ -66,7 +68,7 @@ def new_device_mesh(mesh: Mesh, device_type: str) -> Any:
 
 
 def _new_unsorted_group(groups: list[list[int]]) -> Any:
-    created = [(ranks, dist.new_group(ranks, sort_ranks=False)) for ranks in groups]
+    created = [(ranks, torch_compat.new_unsorted_group(ranks)) for ranks in groups]
     return next((group for ranks, group in created if dist.get_rank() in ranks), None)
 
 
@@ -86,6 +88,10 @@ def require_in_world(mesh: Mesh) -> None:
         )
 
 
+def _is_strided(placement: Any) -> bool:
+    return StridedShard is not None and isinstance(placement, StridedShard)
+
+
 def from_placements(placements: Sequence[Any], mesh: Mesh, rank: int) -> Layout:
     if len(placements) != len(mesh.shape):
         raise ShardingError(
@@ -94,7 +100,7 @@ def from_placements(placements: Sequence[Any], mesh: Mesh, rank: int) -> Layout:
     spec: list[list[str]] = [[] for _ in range(rank)]
     reductions: dict[str, Any] = {}
     for axis, placement in reversed(list(zip(mesh.axis_names, placements, strict=True))):
-        if isinstance(placement, Shard | _StridedShard):
+        if isinstance(placement, Shard) or _is_strided(placement):
             if not -rank <= placement.dim < rank:
                 raise ShardingError(f"{placement!r} does not fit a tensor of rank {rank}")
             # The split factor counts the shards that later mesh axes make before this one cuts.
@@ -125,15 +131,26 @@ def to_placements(layout: Layout) -> tuple[Any, ...]:
         for index, axis in enumerate(entry):
             later = (a for a in entry[:index] if mesh._axis_index(a) > mesh._axis_index(axis))
             factor = mesh._size_of(later)
-            placements[axis] = _StridedShard(dim, split_factor=factor) if factor > 1 else Shard(dim)
+            if factor > 1 and StridedShard is None:
+                raise ShardingError(
+                    f"{str(layout)!r} splits a dimension against the order of the mesh's axes, "
+                    "which needs PyTorch 2.5; reorder the mesh"
+                )
+            placements[axis] = StridedShard(dim, split_factor=factor) if factor > 1 else Shard(dim)
     return tuple(placements.values())
 
 
 def ordered_placements(tensor: Any) -> tuple[Any, ...]:
     """A DTensor's placements, with any separate `shard_order` folded into them."""
     spec = tensor._spec
+    dims = [placement.dim for placement in spec.placements if isinstance(placement, Shard)]
+    if len(set(dims)) < len(dims) and torch_compat.has_misordered_fsdp_shards(spec.mesh):
+        raise ShardingError(
+            "PyTorch 2.4 does not record where FSDP2 puts the rows of a tensor-parallel weight; "
+            "use 2.5 or later"
+        )
     order = getattr(spec, "shard_order", None) or ()
-    is_strided = any(isinstance(placement, _StridedShard) for placement in spec.placements)
+    is_strided = any(map(_is_strided, spec.placements))
     if is_strided or all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order):
         return tuple(spec.placements)
     return tuple(spec._convert_shard_order_to_StridedShard(order, spec.placements, spec.mesh))
@@ -168,6 +185,21 @@ def require_expressible(layout: Layout, shape: Shape) -> None:
             )
 
 
+def require_usable(layout: Layout, shape: Shape) -> None:
+    """Refuses to make a DTensor that this version's own operations would misread."""
+    require_expressible(layout, shape)
+    for placement in filter(_is_strided, to_placements(layout)):
+        _require_even_strides(shape, placement.dim, layout.num_shards(placement.dim))
+
+
+def _require_even_strides(shape: Shape, dim: int, pieces: int) -> None:
+    if shape[dim] % pieces and not torch_compat.CHUNKS_STRIDES_IN_TURN:
+        raise ShardingError(
+            f"a strided shard of dimension {dim} of size {shape[dim]} is uneven, which needs "
+            f"PyTorch 2.10; use a size that {pieces} divides"
+        )
+
+
 def _strided_lengths(size: int, factor: int, count: int) -> list[int]:
     """Each rank's length, if each of `factor` chunks is itself chunked among `count` ranks."""
     pieces = np.diff(shard_edges(size, [factor, count], "chunk")).reshape(factor, count)
@@ -181,7 +213,7 @@ def from_local(local: Any, device_mesh: Any, placements: Sequence[Any], shape: S
         local = local.sum() if local.requires_grad else local.new_zeros(())
     stride = tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
     return DTensor.from_local(
-        local, device_mesh, placements, shape=torch.Size(shape), stride=stride
+        local, device_mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
     )
 
 
@@ -200,7 +232,7 @@ def pack(pieces: Sequence[Any], layout: Layout, shape: Shape) -> Any:
             "outside the mesh, pass an empty one"
         )
     local = torch.as_tensor(pieces[0])
-    require_expressible(layout, shape)
+    require_usable(layout, shape)
     device_mesh = to_device_mesh(layout.mesh, local.device.type)
     if (position := layout.mesh._positions.get(dist.get_rank())) is not None:
         expected = layout.local_shapes(shape)[position]
@@ -258,9 +290,10 @@ class ShardingSpec:
         stripes = 1
         dims = [getattr(placement, "dim", None) for placement in placements]
         for index, placement in enumerate(placements):
-            if isinstance(placement, _StridedShard) and dims.count(placement.dim) == 1:
+            if _is_strided(placement) and dims.count(placement.dim) == 1:
                 striped_dim = placement.dim
                 stripes = placement.split_factor
+                _require_even_strides(tensor.shape, striped_dim, stripes * device_mesh.size(index))
                 placements[index] = Shard(placement.dim)
                 break
         layout = from_placements(placements, from_device_mesh(device_mesh), tensor.ndim)
@@ -309,11 +342,24 @@ class ShardingSpec:
         return [tuple(stop - start for start, stop in box) for box in boxes]
 
 
+def _all_slices(own: Sequence[int], root: list[int]) -> list[list[int]]:
+    """The ranks of each slice of a root mesh that lies like `own`, shifted along the other axes."""
+    position_of = {rank: position for position, rank in enumerate(root)}
+    offsets = [position_of[rank] - position_of[own[0]] for rank in own]
+    slices = []
+    taken = set()
+    for first, rank in enumerate(root):
+        if rank not in taken:
+            slices.append([root[first + offset] for offset in offsets])
+            taken.update(slices[-1])
+    return slices
+
+
 def _with_siblings(layout: Layout, device_mesh: Any, holders: set[int]) -> Layout:
     """For a tensor on a slice such as `mesh["dp"]`, adds an axis for the other slices' copies."""
     if holders <= set(layout.mesh.devices):
         return layout
-    slices = device_mesh._layout.remap_to_tensor(device_mesh._rank_map).flatten(1).tolist()
+    slices = _all_slices(layout.mesh.devices, world().mesh_roots[id(device_mesh)])
     siblings = [ranks for ranks in slices if holders.issuperset(ranks)]
     if len(siblings) < 2:
         return layout

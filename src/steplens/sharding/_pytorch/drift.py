@@ -5,9 +5,9 @@ from dataclasses import astuple
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten_with_path, tree_map
 
+from steplens.core.torch_compat import DTensor
 from steplens.sharding import _calls
 from steplens.sharding._calls import Answers, NamedLeaves, describe_tensor
 from steplens.sharding._drift import Drift, compare_checksums, repair_layouts
@@ -23,7 +23,7 @@ from steplens.sharding._pytorch.transport import LocalPlan, Transport, local_sha
 def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drift]:
     """Compares checksums within each set of replicas, then tells all ranks what any set found."""
     rank = world().group.rank()
-    members = tuple(range(world().group.size()) if ranks is None else sorted(set(ranks)))
+    members = _members(ranks)
     if rank not in members:
         raise ShardingError(
             f"rank {rank} is not among {name_ids('rank', members)}; call it on those"
@@ -52,15 +52,22 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
     return sorted(drifts)
 
 
-def repair(tensors: Any, drifts: list[Drift], timeout: float) -> Any:
-    by_name = _named_tensors(tensors)
+def repair(tensors: Any, drifts: list[Drift], ranks: Iterable[int] | None, timeout: float) -> Any:
+    shards = {name: local_shard(tensor) for name, tensor in _named_tensors(tensors).items()}
     rank = world().group.rank()
+    in_use = list(dict.fromkeys(shard.device for shard in shards.values()))
+    transport = Transport([device.type for device in in_use], in_use, timeout)
+    transport.connect(_members(ranks))
     for drift in drifts:
         if rank in drift.majority + drift.replicas:
-            local = local_shard(by_name[drift.name])
+            local = shards[drift.name]
             plan = plan_relayout(local.shape, local.dtype, *repair_layouts(drift, local.ndim))
-            Transport(local.device.type, timeout).run([LocalPlan(plan, local, local)])
+            transport.run([LocalPlan(plan, local, local)])
     return tensors
+
+
+def _members(ranks: Iterable[int] | None) -> tuple[int, ...]:
+    return tuple(range(world().group.size()) if ranks is None else sorted(set(ranks)))
 
 
 def _named_tensors(tensors: Any) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """`relayout` for PyTorch: find who takes part, agree with them, and move, under autograd."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DeviceMesh, DTensor
 from torch.utils._pytree import tree_flatten_with_path
 
+from steplens.core.torch_compat import DeviceMesh, DTensor
 from steplens.sharding import _calls
 from steplens.sharding._calls import Answers, NamedLeaves, RelayoutOptions, StoreGroup
 from steplens.sharding._errors import INPUT_ERRORS, ShardingError, ShardingTypeError
@@ -113,7 +113,7 @@ def _build_job(
     if out is not None:
         _require_fitting_out(job)
     elif target.placements and target.device_mesh is None:
-        convert.require_expressible(target.layout, operand.shape)
+        convert.require_usable(target.layout, operand.shape)
     return job
 
 
@@ -188,6 +188,9 @@ class _PreparedCall:
     tensors: list[Any]
     jobs: list[TorchJob]
     plans: list[list[Plan]]
+
+    def run(self, tensors: Sequence[Any], call: _TorchCall) -> list[Any]:
+        return run_jobs(self.jobs, self.plans, tensors, call.group.members, call.options.timeout)
 
 
 def _prepare_and_agree(call: _TorchCall, others: Mapping[str, Any]) -> _PreparedCall:
@@ -336,7 +339,7 @@ def _run(call: _TorchCall, others: Mapping[str, Any]) -> dict[str, Any]:
         # A server may have made its weights in inference mode, and only that can write them.
         is_served = any(job.out is not None and job.out.is_inference() for job in prepared.jobs)
         with torch.inference_mode() if is_served else torch.no_grad():
-            results = run_jobs(prepared.jobs, prepared.plans, tensors, call.options.timeout)
+            results = prepared.run(tensors, call)
     else:
         results = _Relayout.apply(call, prepared, *tensors)
     return {job.name: result for job, result in zip(prepared.jobs, results, strict=True)}
@@ -351,7 +354,7 @@ class _Relayout(torch.autograd.Function):  # type: ignore[misc]
         ctx.group = call.group
         ctx.options = replace(call.options, source=None, dtype=None)
         ctx.sources = {job.name: job.source.reduced() for job in prepared.jobs}
-        results = run_jobs(prepared.jobs, prepared.plans, tensors, call.options.timeout)
+        results = prepared.run(tensors, call)
         for result in results:
             convert.make_differentiable(result)
         pairs = zip(tensors, results, strict=True)

@@ -14,10 +14,11 @@ from weakref import ref
 import torch
 import torch.distributed as dist
 
+from steplens.core.torch_compat import accelerator_type
 from steplens.sharding._calls import Answers, PollCounter, StoreGroup, absent_error, group_ranks
 from steplens.sharding._errors import PeerTimeoutError, ShardingError
 from steplens.sharding._mesh import Mesh, format_devices, name_ids, parse_devices
-from steplens.sharding._system import InitOptions, Rendezvous, Runtime, find_rendezvous
+from steplens.sharding._system import InitOptions, Rendezvous, Runtime, find_rendezvous, local_rank
 from steplens.sharding._topology import Topology
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -38,8 +39,9 @@ class WorldState:
     polls: PollCounter = field(default_factory=PollCounter)
     earlier_polls: dict[str, int] = field(default_factory=dict)
     """For each `StoreGroup`, how many polls earlier process groups made on the same store."""
-    seen_mesh_ids: set[int] = field(default_factory=set)
-    """The ids of users' DeviceMeshes in this world. One from an earlier world has dead groups."""
+    mesh_roots: dict[int, list[int]] = field(default_factory=dict)
+    """For the id of each of the users' DeviceMeshes in this world, the ranks of its root mesh. One
+    from an earlier world has dead groups."""
     prepared_calls: dict[object, Any] = field(default_factory=dict)
     """Calls of `relayout` that were parsed and planned before, by their signature."""
     caches: dict[object, Callable[..., Any]] = field(default_factory=dict)
@@ -57,8 +59,21 @@ def world() -> WorldState:
 
 
 def default_device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None or dist.get_backend() == "gloo" else accelerator.type
+    return "cpu" if dist.get_backend() == "gloo" else accelerator_type() or "cpu"
+
+
+def find_device(device_type: str, in_use: Iterable[Any] = ()) -> Any:
+    """This rank's device of a type: the process group's, one that is in use, or the current one.
+
+    The current one comes last, since a job need not set it, and a new thread starts with the first.
+    """
+    bound = dist.group.WORLD.bound_device_id if dist.is_initialized() else None
+    known = (d for d in (bound, *in_use) if d and d.type == device_type and d.index is not None)
+    return next(known, None) or torch.empty(0, device=device_type).device
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
 
 
 def cached_in_world(function: _Function) -> _Function:
@@ -85,7 +100,7 @@ def store_group(members: set[int], timeout: float) -> StoreGroup:
 def _poll(timeout: float, members: tuple[int, ...], text: str) -> Answers:
     state = world()
     with state.polls.next(members) as (key, turn), _store_errors():
-        store = dist.PrefixStore(f"steplens/{key}", state.group.get_group_store())
+        store = dist.PrefixStore(f"steplens/{key}", _store())
         rank = state.group.rank()
         # A store can outlive its process group, so a new group counts on from the last one's end.
         if key not in state.earlier_polls:
@@ -157,7 +172,7 @@ def close_links(peers: Iterable[int]) -> None:
 
 def lost_peer_error(peers: list[int], timeout: float) -> PeerTimeoutError:
     """An error that names the rank that failed first, not one that is itself waiting for it."""
-    store = world().group.get_group_store()
+    store = _store()
     seen = {dist.get_rank()}
     with suppress(dist.DistError):
         store.set(f"steplens/lost/{dist.get_rank()}", format_devices(peers))
@@ -199,14 +214,14 @@ def _stop() -> None:
 
 def _initialize(options: InitOptions) -> str:
     """Creates the default process group, and returns its device type."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    present = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    present = ["cpu", accelerator] if (accelerator := accelerator_type()) else ["cpu"]
     device_type = options.device_type or present[-1]
     if device_type not in present:
         raise ShardingError(f"PyTorch finds no {device_type!r} here; use {' or '.join(present)}")
     host = os.environ.get("MASTER_ADDR")
     port = os.environ.get("MASTER_PORT")
-    variables = [host and f"{host}:{port}", os.environ.get("RANK"), os.environ.get("WORLD_SIZE")]
+    address = f"{host}:{port}" if host and port else None
+    variables = [address, os.environ.get("RANK"), os.environ.get("WORLD_SIZE")]
     peers = find_rendezvous(options, variables)
     store = _rendezvous(peers, options) if peers else dist.HashStore()
     rank = peers.rank if peers else 0
@@ -214,11 +229,13 @@ def _initialize(options: InitOptions) -> str:
     backend = "gloo"
     device = None
     if device_type != "cpu":
-        index = int(os.environ.get("LOCAL_RANK", rank % torch.accelerator.device_count()))
-        torch.accelerator.set_device_index(index)
+        devices = getattr(torch, device_type)
+        # A scheduler may show each process only its own GPU.
+        index = local_rank(rank) % devices.device_count()
+        devices.set_device(index)
         # A bound device connects all ranks now, so that a few of them can exchange later.
         device = torch.device(device_type, index)
-        backend = f"cpu:gloo,{device_type}:{dist.get_default_backend_for_device(device)}"
+        backend = f"cpu:gloo,{device_type}:{dist.Backend.default_device_backend_map[device_type]}"
     limit = timedelta(seconds=options.timeout)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=limit, device_id=device

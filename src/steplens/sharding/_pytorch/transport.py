@@ -4,9 +4,8 @@ import ctypes
 import itertools
 import mmap
 import sys
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property, partial
@@ -16,16 +15,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
 
 from steplens.core.arrays import Ints
-from steplens.core.errors import SteplensWarning
+from steplens.core.torch_compat import DTensor, flat_collective
 from steplens.sharding._calls import RelayoutOptions
-from steplens.sharding._errors import PeerTimeoutError
+from steplens.sharding._errors import PeerTimeoutError, ShardingError
 from steplens.sharding._layout import Layout, Shape, Slices
 from steplens.sharding._plan import Plan, choose_cap, largest_shard, plan_relayout
 from steplens.sharding._pytorch.convert import SIBLING_AXIS, ShardingSpec, from_local
-from steplens.sharding._pytorch.runtime import cached_in_world, close_links, lost_peer_error
+from steplens.sharding._pytorch.runtime import (
+    cached_in_world,
+    close_links,
+    find_device,
+    lost_peer_error,
+)
 from steplens.sharding._transfers import FORWARD
 
 # In a batch, smaller tensors gain more from sharing messages than from a collective each.
@@ -37,9 +40,10 @@ _ALIGNMENT_BYTES = 16
 # Away from the tags that a job's own sends are likely to use.
 _FIRST_TAG = 0x5EB1_0000
 _REDUCTIONS = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
-_NOT_CONNECTED = (
-    "the default process group connects at its first collective, which hangs unless every rank "
-    "takes part, and a relayout may leave some out; pass device_id= to init_process_group"
+# NCCL has no other types to reduce.
+_REDUCIBLE_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.uint8, torch.int8, torch.int32, torch.int64),
 )
 _REDUCE_OP_NAMES = {"sum": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN"}
 
@@ -164,6 +168,10 @@ class _PeerMessage:
     parts: list[_MessagePart]
     data: Any = None
 
+    @cached_property
+    def bytes(self) -> int:
+        return sum(part.piece.bytes for part in self.parts)
+
     @property
     def blocks_round(self) -> bool:
         """Whether the round must wait for it: it is buffered, or later rounds read its result."""
@@ -172,28 +180,53 @@ class _PeerMessage:
 
 
 class Transport:
-    """Sends and receives tensors of one device type over the default process group."""
+    """Sends and receives tensors over the default process group.
 
-    def __init__(self, device_type: str, timeout: float) -> None:
+    NCCL ignores tags, runs one batch of sends and receives at a time, and buffers nothing. So all
+    ranks go through the same rounds in the same order, each round is one batch, and both ends of a
+    link order their messages alike.
+    """
+
+    def __init__(self, device_types: Iterable[str], in_use: Sequence[Any], timeout: float) -> None:
+        """`device_types` must be the same on all ranks. `in_use` has this rank's own devices."""
         backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
         # Gloo sends from host memory only, and NCCL from device memory only.
-        if backends.get(device_type, "gloo") == "gloo":
-            device_type = "cpu" if "cpu" in backends else next(iter(backends))
-        self.device = torch.empty(0, device=device_type).device
-        self.is_gloo = backends[device_type] == "gloo"
+        direct = [kind for kind in device_types if backends.get(kind, "gloo") != "gloo"]
+        fallback = "cpu" if "cpu" in backends else next(iter(backends))
+        self.device = find_device(max(direct, default=fallback), in_use)
+        self.is_gloo = backends[self.device.type] == "gloo"
         self._timeout = timeout
-        self._arena = allocate([0], torch.uint8, self.device)
         self._tags: Counter[tuple[bool, int]] = Counter()
         self._unawaited: list[tuple[Any, int]] = []
 
+    def connect(self, members: Sequence[int]) -> None:
+        """Lets any two of the `members`, which all call this, exchange data without the rest.
+
+        Unless it is bound to a device, an NCCL group connects at its first use, and there waits for
+        every rank.
+        """
+        group = dist.group.WORLD
+        if self.is_gloo or group.bound_device_id is not None:
+            return
+        try:
+            collectives = group._get_backend(self.device)._get_sequence_number_for_group()
+        except RuntimeError:
+            # A backend that does not count them, such as MPI, is connected from the start.
+            return
+        if collectives:
+            return
+        if len(members) < group.size():
+            raise ShardingError(
+                "the default process group is not connected yet, and that takes every rank; pass "
+                "device_id= to init_process_group, or call barrier() on all ranks first"
+            )
+        dist.all_reduce(torch.zeros(1, device=self.device), async_op=True).wait()
+
     def run(self, moves: Sequence[LocalPlan]) -> None:
-        if moves and not self.is_gloo and dist.group.WORLD.bound_device_id is None:
-            warnings.warn(_NOT_CONNECTED, SteplensWarning, stacklevel=1)
         try:
             self._run(moves)
         except PeerTimeoutError:
-            if self.is_gloo:
-                close_links(device for move in moves for device in move.plan.devices)
+            close_links(device for move in moves for device in move.plan.devices)
             raise
 
     def _run(self, moves: Sequence[LocalPlan]) -> None:
@@ -202,28 +235,36 @@ class Transport:
             for source_slices, target_slices in _rank_schedule(move.plan, rank)[0]:
                 if move.target is not move.source:
                     move.target[target_slices].copy_(move.source[source_slices])
-        for pieces in filter(None, _merge_rounds(moves, rank)):
-            parts = [
-                _MessagePart(move, p, (move.target if p.is_in_target else move.source)[p.slices])
-                for move, p in pieces
-            ]
-            messages = _bundle_messages(parts)
-            self._stage(messages)
+        parts = [_message_parts(pieces) for pieces in _merge_rounds(moves, rank) if pieces]
+        rounds = list(map(_bundle_messages, parts))
+        buffered = [self._share_buffers(messages) for messages in rounds]
+        sizes = [[_padded(same[0].bytes) for same in buffers] for buffers in buffered]
+        # One for all rounds: the host runs ahead of NCCL, which holds on to each until it is done.
+        arena = allocate([max(map(sum, sizes), default=0)], torch.uint8, self.device)
+        for in_order, messages, buffers, padded in zip(parts, rounds, buffered, sizes, strict=True):
+            for same, space in zip(buffers, arena[: sum(padded)].split(padded), strict=True):
+                _pack_message(same[0], data := space[: same[0].bytes])
+                for message in same:
+                    message.data = data
             self._exchange(messages)
-            for part in parts:
+            # In the plan's order, in which a sum's first term is copied and the others are added.
+            for part in in_order:
                 if not part.piece.is_sent and part.staged is not None:
                     part.unpack()
-        for work, peer in self._unawaited:
-            self.wait(work, [peer])
+        while self._unawaited:
+            self._wait_on_host(*self._unawaited.pop(0))
 
-    def wait(self, work: Any, peers: list[int]) -> None:
+    def _wait_on_host(self, work: Any, peer: int) -> None:
         try:
             work.wait(timedelta(seconds=self._timeout))
         except RuntimeError as error:
-            raise lost_peer_error(peers, self._timeout) from error
+            raise lost_peer_error([peer], self._timeout) from error
 
-    def _stage(self, messages: list[_PeerMessage]) -> None:
-        """Gives each message its memory. A box that goes to several peers is packed once."""
+    def _share_buffers(self, messages: list[_PeerMessage]) -> list[list[_PeerMessage]]:
+        """Groups the messages that need a buffer by content, and points the rest at their shards.
+
+        A box that goes to several peers is so packed once.
+        """
         by_content: dict[object, list[_PeerMessage]] = {}
         for message in messages:
             first = message.parts[0]
@@ -232,16 +273,7 @@ class Transport:
             else:
                 key = tuple(map(_content_key, message.parts)) if message.is_sent else id(message)
                 by_content.setdefault(key, []).append(message)
-        sizes = [sum(part.piece.bytes for part in same[0].parts) for same in by_content.values()]
-        padded_sizes = [-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
-        if sum(padded_sizes) > len(self._arena):
-            del self._arena
-            self._arena = allocate([sum(padded_sizes)], torch.uint8, self.device)
-        spaces = self._arena[: sum(padded_sizes)].split(padded_sizes)
-        for same, size, space in zip(by_content.values(), sizes, spaces, strict=True):
-            _pack_message(same[0], space[:size])
-            for message in same:
-                message.data = space[:size]
+        return list(by_content.values())
 
     def _needs_no_buffer(self, part: _MessagePart) -> bool:
         view = part.view
@@ -254,12 +286,13 @@ class Transport:
             post = {True: dist.isend, False: dist.irecv}
             calls = [dist.P2POp(post[m.is_sent], m.data, m.peer) for m in messages]
             for work in dist.batch_isend_irecv(calls):
-                self.wait(work, sorted({message.peer for message in messages}))
+                # This only makes the current stream wait. With a timeout, the host would too.
+                work.wait()
             return
         # One by one, since that tells which peer failed.
         for work, message in [(self._post(message), message) for message in messages]:
             if message.blocks_round:
-                self.wait(work, [message.peer])
+                self._wait_on_host(work, message.peer)
             else:
                 self._unawaited.append((work, message.peer))
 
@@ -271,6 +304,19 @@ class Transport:
             return post([message.data], message.peer, _FIRST_TAG + self._tags[link])
         except RuntimeError as error:
             raise lost_peer_error([message.peer], self._timeout) from error
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+
+def _message_parts(pieces: list[tuple[LocalPlan, ShardPiece]]) -> list[_MessagePart]:
+    return [
+        _MessagePart(
+            move, piece, (move.target if piece.is_in_target else move.source)[piece.slices]
+        )
+        for move, piece in pieces
+    ]
 
 
 def _bundle_messages(parts: list[_MessagePart]) -> list[_PeerMessage]:
@@ -324,8 +370,8 @@ def _run_collective(move: LocalPlan, device_mesh: Any, transport: Transport) -> 
     if collective.kind == "all_reduce":
         work = dist.all_reduce(into.copy_(out_of), **keywords)
     else:
-        work = getattr(dist, f"{collective.kind}_single")(into, out_of, **keywords)
-    transport.wait(work, sorted(set(dist.get_process_group_ranks(group)) - {dist.get_rank()}))
+        work = flat_collective(collective.kind)(into, out_of, **keywords)
+    work.wait()
     if not is_direct:
         wanted.copy_(received)
 
@@ -385,24 +431,43 @@ def plan_jobs(jobs: Sequence[TorchJob], options: RelayoutOptions) -> list[list[P
 
 
 def run_jobs(
-    jobs: Sequence[TorchJob], plans: list[list[Plan]], tensors: Sequence[Any], timeout: float
+    jobs: Sequence[TorchJob],
+    plans: list[list[Plan]],
+    tensors: Sequence[Any],
+    members: Sequence[int],
+    timeout: float,
 ) -> list[Any]:
-    """Runs the jobs' plans on `tensors`, and returns the result of each job."""
+    """Runs the jobs' plans on `tensors`, and returns the result of each job. `members` all call."""
     rank = dist.get_rank()
-    links = Transport(jobs[0].device_type, timeout)
+    shards = [local_shard(tensor) for tensor in tensors]
+    outs = [local_shard(job.out) for job in jobs if job.out is not None]
+    held = [
+        shard for job, shard in zip(jobs, shards, strict=True) if rank in job.source.layout.mesh
+    ]
+    in_use = list(dict.fromkeys(shard.device for shard in (*held, *outs)))
+    devices = {kind: find_device(kind, in_use) for kind in {job.device_type for job in jobs}}
+    links = Transport(devices, in_use, timeout)
+    # Gloo's collectives copy through buffers of their own, and are slower than its sends.
+    as_collective = [
+        not links.is_gloo and _prefers_collective(job, job_plans[0], len(jobs))
+        for job, job_plans in zip(jobs, plans, strict=True)
+    ]
+    sent = (job_plans for job_plans, is_one in zip(plans, as_collective, strict=True) if not is_one)
+    if not links.is_gloo and any(_rank_schedule(p, rank)[1] for each in sent for p in each):
+        links.connect(members)
     results = []
     point_to_point = []
-    written = {_storage_address(local_shard(job.out)) for job in jobs if job.out is not None}
-    for job, job_plans, tensor in zip(jobs, plans, tensors, strict=True):
-        source = local_shard(tensor)
+    written = set(map(_storage_address, outs))
+    for job, job_plans, source, is_collective in zip(
+        jobs, plans, shards, as_collective, strict=True
+    ):
         source = source.clone() if _storage_address(source) in written else source
-        target = _target_shard(job, job_plans[0], source, rank)
+        target = _target_shard(job, job_plans[0], source, devices[job.device_type])
         results.append(target)
         sources = job.source.views(source, job.shape, rank)
         targets = job.target.views(target, job.shape, rank)
         for plan, pair in zip(job_plans, itertools.product(sources, targets), strict=True):
-            # Gloo's collectives copy through buffers of their own, and are slower than its sends.
-            if links.is_gloo or not _prefers_collective(plan, len(jobs)):
+            if not is_collective:
                 point_to_point.append(LocalPlan(plan, *pair))
             elif rank in plan.source.mesh:
                 _run_collective(LocalPlan(plan, *pair), job.source.device_mesh, links)
@@ -413,8 +478,10 @@ def run_jobs(
     return [_wrap_result(job, target) for job, target in zip(jobs, results, strict=True)]
 
 
-def _prefers_collective(plan: Plan, jobs: int) -> bool:
+def _prefers_collective(job: TorchJob, plan: Plan, jobs: int) -> bool:
     """Whether to run the plan as a collective on a DeviceMesh group: one axis, ranks ascending."""
+    if plan.source.partial and job.dtype not in _REDUCIBLE_DTYPES:
+        return False
     size = largest_shard(plan.source, plan.shape) * plan.element_bytes
     is_large = jobs == 1 or size >= _MIN_COLLECTIVE_BYTES
     has_groups = SIBLING_AXIS not in plan.source.mesh.axis_names
@@ -428,16 +495,22 @@ def _storage_address(tensor: Any) -> int:
     return int(tensor.untyped_storage().data_ptr())
 
 
-def _target_shard(job: TorchJob, plan: Plan, source: Any, rank: int) -> Any:
-    """The tensor that receives this rank's result. It is `source` if nothing has to change."""
+def _target_shard(job: TorchJob, plan: Plan, source: Any, device: Any) -> Any:
+    """The tensor that receives this rank's result. It is `source` if nothing has to change.
+
+    A new one lies beside `source`, or on `device` if that is of another type or holds no shard.
+    """
+    rank = dist.get_rank()
+    if rank in plan.source.mesh and source.device.type == device.type:
+        device = source.device
     if (shape := job.local_shape) is None:
-        return torch.empty(0, dtype=job.dtype, device=job.device_type)
+        return torch.empty(0, dtype=job.dtype, device=device)
     if job.out is not None:
         target = local_shard(job.out)
     elif source.shape == shape and _is_in_place(job, plan, source, rank):
         return source
     else:
-        target = allocate(shape, job.dtype, job.device_type)
+        target = allocate(shape, job.dtype, device)
     return target.zero_() if plan._term_count(plan.target) > 1 else target
 
 

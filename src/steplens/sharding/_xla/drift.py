@@ -50,7 +50,7 @@ def find(tensors: Any, ranks: Iterable[int] | None, timeout: float) -> list[Drif
     ]
 
 
-def repair(tensors: Any, drifts: list[Drift], timeout: float) -> Any:
+def repair(tensors: Any, drifts: list[Drift], ranks: Iterable[int] | None, timeout: float) -> Any:
     tree = NamedLeaves(tensors, _flatten)
     repaired = dict[str, Any]()
     for drift in drifts:

@@ -16,11 +16,12 @@ from jax._src.distributed import global_state
 
 from steplens.sharding._calls import Answers, PollCounter, StoreGroup, absent_error, group_ranks
 from steplens.sharding._errors import ShardingError
-from steplens.sharding._system import InitOptions, Rendezvous, Runtime, find_rendezvous
+from steplens.sharding._system import InitOptions, Rendezvous, Runtime, find_rendezvous, local_rank
 from steplens.sharding._topology import Topology
 from steplens.sharding._xla import program
 
 _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES")
+_GPU_CHOICES = ("JAX_PROCESS_ID", "JAX_LOCAL_DEVICE_IDS")
 _GPU_PLATFORMS = ("cuda", "rocm")
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _CLOSE_TIMEOUT_S = 10
@@ -29,6 +30,10 @@ _POLL_INTERVAL_S = 0.02
 
 def start(options: InitOptions) -> Runtime:
     peers = find_rendezvous(options, [os.environ.get(name) for name in _VARIABLES])
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if peers and is_torchruns and str(peers.port) == os.environ.get("MASTER_PORT"):
+        # torchrun's own store listens there.
+        peers = peers._replace(port=peers.port + 1)
     is_up = xla_bridge.backends_are_initialized() or jax.distributed.is_initialized()
     if is_up and peers and peers.world_size > 1 and not jax.distributed.is_initialized():
         raise ShardingError("JAX has already run alone; call initialize_system before any JAX work")
@@ -74,12 +79,22 @@ def _initialize(options: InitOptions, peers: Rendezvous | None) -> None:
             f"{host}:{port}",
             size,
             rank,
+            local_device_ids=_own_gpu(options) if gpu and platform.startswith(gpu) else None,
             cluster_detection_method="deactivate",
             initialization_timeout=timeout_s,
             coordinator_bind_address=f"{host}:{port}" if host in _LOOPBACK else None,
         )
     elif options.device_type == "tpu" and options.world_size is None:
         jax.distributed.initialize(initialization_timeout=timeout_s)
+
+
+def _own_gpu(options: InitOptions) -> list[int] | None:
+    """As in JAX's own cluster detection, a launcher's process takes the GPU of its local rank."""
+    is_chosen = options.rank is not None or any(name in os.environ for name in _GPU_CHOICES)
+    if is_chosen or (index := local_rank(-1)) < 0:
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    return [index % len(visible.split(",")) if visible else index]
 
 
 def _has_plugin(platform: str) -> bool:

@@ -1,0 +1,104 @@
+"""Everything that differs between the supported versions of PyTorch.
+
+Import it only where PyTorch is in use. Names that have moved are attributes of this module, and
+are imported on first use. Features are tested for where possible, since vendors' builds lie
+between releases.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+from steplens.core.versions import parse_version, require_supported
+
+torch: Any = import_module("torch")
+require_supported("torch")
+
+# DTensor became public in 2.5.
+_TENSOR = "torch.distributed.tensor"
+_OLD_TENSOR = "torch.distributed._tensor"
+_LOCATIONS = {
+    **{
+        name: (f"{_TENSOR}:{name}", f"{_OLD_TENSOR}:{name}")
+        for name in ("DTensor", "Partial", "Replicate", "Shard", "distribute_tensor")
+    },
+    "DeviceMesh": ("torch.distributed.device_mesh:DeviceMesh",),
+    "StridedShard": (f"{_TENSOR}.placement_types:_StridedShard",),
+    "fully_shard": (
+        "torch.distributed.fsdp:fully_shard",
+        "torch.distributed._composable.fsdp:fully_shard",
+    ),
+}
+
+CHUNKS_STRIDES_IN_TURN = (parse_version(torch.__version__) or (3, 0)) >= (2, 10)
+"""Whether DTensor's operations cut an uneven strided shard as FSDP2 does: one axis at a time."""
+
+
+def __getattr__(name: str) -> Any:
+    """A name from `_LOCATIONS`, or None if this version has no such thing."""
+    if name not in _LOCATIONS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = found = next(_found_at(_LOCATIONS[name]), None)
+    return found
+
+
+def _found_at(locations: tuple[str, ...]) -> Iterator[Any]:
+    for location in locations:
+        module, _, name = location.partition(":")
+        with suppress(ImportError, AttributeError):
+            yield getattr(import_module(module), name)
+
+
+def accelerator_type() -> str | None:
+    """The type of the devices that are present beside the CPU, such as `cuda`."""
+    if not hasattr(torch, "accelerator"):
+        return "cuda" if torch.cuda.is_available() else None
+    is_present = torch.accelerator.is_available()
+    return str(torch.accelerator.current_accelerator().type) if is_present else None
+
+
+def flat_collective(kind: str) -> Any:
+    """The function for an `all_gather`, `reduce_scatter` or `all_to_all` of one tensor each way."""
+    old_names = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    dist = torch.distributed
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, old_names[kind])
+
+
+def new_unsorted_group(ranks: list[int]) -> Any:
+    """Like `new_group`, but the group's ranks keep this order."""
+    c10d = torch.distributed.distributed_c10d
+    if "sort_ranks" in inspect.signature(c10d.new_group).parameters:
+        return c10d.new_group(ranks, sort_ranks=False)
+    # That option only skips one call of `sorted`. So does this private copy of the function.
+    create = c10d._new_group_with_tag
+    names = create.__globals__ | {"sorted": list}
+    return FunctionType(create.__code__, names, argdefs=create.__defaults__)(ranks)
+
+
+def root_mesh_ranks(device_mesh: Any) -> list[int]:
+    """The ranks, in row-major order, of the mesh from which this one was sliced, or its own."""
+    if (ranks := getattr(device_mesh, "_rank_map", None)) is None:
+        meshes = torch.distributed.device_mesh._mesh_resources
+        find_root = getattr(meshes, "get_root_mesh", None) or meshes.get_parent_mesh
+        ranks = (find_root(device_mesh) or device_mesh).mesh
+    return list(ranks.flatten().tolist())
+
+
+def has_misordered_fsdp_shards(device_mesh: Any) -> bool:
+    """Whether FSDP2 has sharded tensor-parallel weights on this mesh, and hidden their order.
+
+    Without `StridedShard`, it labels rows that were cut by the second axis first as if they had
+    been cut by the first.
+    """
+    registry = sys.modules.get("torch.distributed._composable_state")
+    if registry is None or __getattr__("StridedShard"):
+        return False
+    groups = (
+        getattr(s, "_fsdp_param_group", None) for s in registry._module_state_mapping.values()
+    )
+    params = (param for group in groups if group for param in group.fsdp_params)
+    return any(param.is_dtensor and param._spmd_mesh == device_mesh for param in params)
