@@ -213,8 +213,8 @@ def _dealt(layers: int, stages: int) -> list[int]:
 def _last_stage_layers(model: ModelSpec, seq_len: int, stages: int, chunks: int) -> int:
     """Return the layers beside the output layer that leave the busiest stage with least to do."""
     layers = len(model.layers)
-    head = 6 * model.lm_head * model.predictions * model.embedding.parameters
-    head /= (model.flops_per_token(seq_len) - head) / layers
+    head_flops = 6 * model.lm_head * model.predictions * model.embedding.parameters
+    head = layers * head_flops / (model.flops_per_token(seq_len) - head_flops)
 
     def busiest(last: int) -> float:
         return max(ceil((layers - last) / (stages - 1)), last + head)
