@@ -27,6 +27,7 @@ LAYOUTS = [
 SETTINGS = [
     *({"precision": name} for name in ("fp32", "bf16", "fp16", "fp8", "mxfp8", "nvfp4")),
     *({"optimizer": name} for name in ("adamw-bf16", "adamw-8bit")),
+    {"bf16_gradients": True},
     {"offload": ("activations", "optimizer")},
 ]
 

@@ -251,7 +251,8 @@ def test_megatron_gets_the_precision_kernels_and_environment_of_the_estimate():
 def test_a_faster_layout_without_headroom_is_named(planned):
     flags = "--on rtx-4090 --method lora --seq-len 512"
     rows = planned(LLAMA_8B, f"{flags} --json").json["rows"]
-    number = int(re.search(r"Row (\d+) takes \d+% less time", planned(LLAMA_8B, flags).out)[1])
+    named = re.search(r"Row (\d+) \(dp=1.*\) takes \d+% less", planned(LLAMA_8B, flags).out)
+    number = int(named[1])
     assert rows[number - 1]["fits"] and rows[number - 1]["step_ns"] < rows[0]["step_ns"]
 
 

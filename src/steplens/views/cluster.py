@@ -237,7 +237,8 @@ def _plan_headline(rows: Sequence[Row], scalars: Row) -> Headline:
     fastest = min((row for row in rows if row["fits"]), key=itemgetter("step_ns"), default=best)
     if (gain := 1 - fastest["step_ns"] / best["step_ns"]) > _MIN_NOTABLE_GAIN:
         tight = f"{format_bytes(fastest['peak_bytes'])} leaves it little headroom"
-        saves = f"Row {rows.index(fastest) + 1:,} takes {format_share(gain)} less time"
+        row = f"Row {rows.index(fastest) + 1:,} ({_layout_name(fastest)})"
+        saves = f"{row} takes {format_share(gain)} less time"
         lines.append(Paragraph(f"{saves}, but {tight}."))
     if best["fits"] and best["high_bytes"] > usable:
         doubt = f"the range of that estimate reaches {format_bytes(best['high_bytes'])}"
