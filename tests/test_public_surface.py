@@ -31,6 +31,7 @@ METHODS = {
     "roofline": ["by", "device", *NARROWING],
     "replay_op": ["op", "output", "shapes", "overwrite", *NARROWING],
     "memory": NARROWING,
+    "timeline": [*NARROWING, "search", "height"],
     "table": ["name", *NARROWING],
     "sql": ["query", *NARROWING],
     "export": ["output", "format", *NARROWING, "time", "overwrite"],

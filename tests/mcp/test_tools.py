@@ -197,7 +197,7 @@ def test_any_query_gives_a_small_answer(call):
     [
         ({"by": "colour"}, "by cannot be 'colour'; pass name or op"),
         ({"copies": "yes"}, "type boolean"),
-        ({"top": 3}, "no argument 'top'; it has by"),
+        ({"top": 3}, "no argument 'top'; pass by"),
         ({"offset": -1}, "negative"),
         ({"field": "x"}, "pass finding, notes, rows"),
         ({"rank": 9}, "rank 9"),

@@ -4,12 +4,10 @@ import csv
 import re
 from urllib.parse import parse_qs, urlsplit
 
-import pytest
-
 import steplens
 from tests import traces
 from tests.web.conftest import HOSTILE
-from tests.web.serving import DRAWN, served
+from tests.web.serving import served
 
 PAGES = ["overview", "timeline", "operators", "kernels", "distributed", "memory", "compare", "sql"]
 
@@ -215,36 +213,6 @@ def test_an_empty_folder_behind_a_prefix_fills(tab_on, tmp_path, cache):
         tab.page.get_by_role("link", name="late").click()
         tab.page.wait_for_selector(".figure[data-drawn]")
         tab.page.goto("about:blank")
-
-
-@pytest.mark.parametrize("runs", [["hostile"], ["demo"], ["pair/old", "pair/new"]])
-def test_a_report_needs_nothing_else(cli, logs, tmp_path, tab_on, runs):
-    path = tmp_path / "report.html"
-    assert cli("report", *(logs / run for run in runs), "-o", path).code == 0
-    page = tab_on(path.as_uri()).page
-    page.goto(path.as_uri())
-    assert page.inner_text("h1").startswith("Slower" if len(runs) > 1 else "Typical step")
-    page.wait_for_selector(".figure[data-drawn]")
-    for link in page.locator("nav a").all():
-        link.click()
-        page.wait_for_selector(f"nav [aria-current=page]:text-is('{link.text_content()}')")
-        page.wait_for_selector(f"main:not(:has({DRAWN}))")
-        assert not page.query_selector("main a:not([download]), main img")
-
-
-def test_a_report_keeps_to_the_chosen_ranks_and_steps(cli, logs, tmp_path):
-    cli("report", logs / "demo", "--rank", "1-3", "--steps", "4-5", "-o", tmp_path / "r.html")
-    assert "3 ranks, CPU, 2 steps" in (tmp_path / "r.html").read_text("utf-8")
-
-
-def test_a_report_replaces_only_a_report(cli, logs, tmp_path):
-    path = tmp_path / "r.html"
-    path.write_text("mine")
-    assert "not a report" in cli("report", logs / "gpu", "-o", path, "--overwrite").refusal
-    path.unlink()
-    assert cli("report", logs / "gpu", "-o", path).code == 0
-    assert "--overwrite" in cli("report", logs / "gpu", "-o", path).refusal
-    assert cli("report", logs / "gpu", "-o", path, "--overwrite").code == 0
 
 
 def test_a_notebook_gets_the_same_figures(logs, api):

@@ -5,13 +5,16 @@ parameters are its interface: its command, JSON, CSV, HTTP route, MCP tool and `
 """
 
 import inspect
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
+from steplens.core.errors import SteplensError
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
 from steplens.core.records import dataclass
@@ -79,6 +82,35 @@ class Parameter(NamedTuple):
             schema["default"] = self.default
         return schema
 
+    def from_json(self, value: Any) -> Any:
+        """Checks a value that arrived as JSON. Null stands for the default."""
+        import msgspec
+
+        if value is None:
+            if self.is_required:
+                raise SteplensError(f"{self.name} is missing: {self.option.help}")
+            return self.default
+        kind = self.json_schema["type"]
+        # A rank is often given as a number, and a list of one as its item.
+        value = str(value) if kind == "string" and type(value) is int else value
+        value = [value] if kind == "array" and isinstance(value, str) else value
+        with suppress(msgspec.ValidationError):
+            type_ = {"array": list[str], "string": str}.get(kind, self.type)
+            parsed = msgspec.convert(value, type_, strict=False)
+            is_finite = not isinstance(parsed, float) or math.isfinite(parsed)
+            if is_finite and (not self.choices or parsed in self.choices):
+                return parsed
+        expected = " or ".join(self.choices) or f"a value of type {kind}"
+        raise SteplensError(f"{self.name} cannot be {value!r:.40}; pass {expected}")
+
+
+def parse_arguments(parameters: Sequence[Parameter], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks the members of a JSON object against the parameters, and fills in the defaults."""
+    names = [each.name for each in parameters]
+    if unknown := sorted(given.keys() - set(names)):
+        raise SteplensError(f"there is no argument {unknown[0][:40]!r}; pass {', '.join(names)}")
+    return {each.name: each.from_json(given.get(each.name)) for each in parameters}
+
 
 def parameters_of(function: Callable[..., object], interface: str) -> list[Parameter]:
     """The annotated parameters that one interface has. The first is what the function works on."""
@@ -122,7 +154,10 @@ class RunOpener:
     progress: Progress
     scheduler: str | None = None
     step_marker: str | None = None
-    _opened: list["Dataset"] = field(default_factory=list, init=False, repr=False, compare=False)
+    opened: dict[Location, "Dataset"] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    """The runs opened so far, before they were narrowed."""
 
     def open(self, path: Location) -> "Dataset":
         from steplens.core.numbers import NumberSet
@@ -134,8 +169,7 @@ class RunOpener:
         NumberSet.of(self.rank), NumberSet.of(self.steps)
         rules = TraceRules.load(self.rules, self.step_marker)
         dataset = load(path, rules, self.progress, self.rank, connect(self.scheduler))
-        if self.rules:
-            self._opened.append(dataset)
+        self.opened[path] = dataset
         return dataset.select(self.rank, self.steps)
 
     def require_rules_used(self) -> None:
@@ -143,8 +177,8 @@ class RunOpener:
         from steplens.ingest.assemble import require_rules_used
         from steplens.readers.rules import TraceRules
 
-        if self._opened:
-            require_rules_used(self._opened, TraceRules.load(self.rules))
+        if self.rules and self.opened:
+            require_rules_used(list(self.opened.values()), TraceRules.load(self.rules))
 
 
 class Operation(NamedTuple):

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
 from steplens.analysis.cut import cut
 from steplens.api.run_methods import AnalysisMethods
+from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.core.numbers import Numbers
 from steplens.core.progress import Progress
@@ -21,6 +23,9 @@ from steplens.readers.rules import TraceRules
 from steplens.store.dataset import Dataset
 from steplens.store.frames import load_table
 from steplens.views.progress import progress_bar
+
+if TYPE_CHECKING:
+    from steplens.api.widget import Timeline
 
 
 def open(
@@ -79,6 +84,20 @@ class Run(AnalysisMethods):
     def table(self, name: str, *, rank: Numbers = None, steps: Numbers = None) -> pl.DataFrame:
         """One of the tables that `sql` reads, such as `events` or `collectives`."""
         return load_table(name, cut(self._dataset.select(rank, steps)))
+
+    def timeline(
+        self, *, rank: Numbers = None, steps: Numbers = None, search: str = "", height: int = 560
+    ) -> "Timeline":
+        """The page's timeline, as a widget for a notebook. It needs the `notebook` extra.
+
+        It opens on `steps`, or else on the first event with `search` in its name. `height` is in
+        pixels.
+        """
+        if not find_spec("anywidget"):
+            raise SteplensError("a timeline needs anywidget here; pip install 'steplens[notebook]'")
+        from steplens.api.widget import Timeline
+
+        return Timeline(self._dataset, rank, steps, search, height)
 
     def export(
         self,

@@ -9,8 +9,6 @@ from pathlib import Path
 from threading import Lock
 from typing import Annotated, Any
 
-import msgspec
-
 from steplens.api.operation import (
     STEP_MARKER_HELP,
     Operation,
@@ -23,6 +21,7 @@ from steplens.api.operation import (
     StepList,
     declared_in,
     parameters_of,
+    parse_arguments,
 )
 from steplens.api.registry import API_OPERATIONS
 from steplens.core.errors import SteplensError
@@ -140,14 +139,6 @@ class Tool:
             "additionalProperties": False,
         }
 
-    def parse(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Checks the arguments, and fills in the defaults."""
-        names = [each.name for each in self.parameters]
-        if unknown := sorted(arguments.keys() - set(names)):
-            problem = f"{self.name} has no argument {unknown[0][:40]!r}"
-            raise SteplensError(f"{problem}; it has {', '.join(names)}")
-        return {each.name: _parse(each, arguments.get(each.name)) for each in self.parameters}
-
 
 def _declared_tools() -> Iterator[Tool]:
     yield Tool(Operation(runs, "runs", runs.__doc__ or ""))
@@ -158,26 +149,6 @@ def _declared_tools() -> Iterator[Tool]:
 
 
 TOOLS = {tool.name: tool for tool in _declared_tools()}
-
-
-def _parse(parameter: Parameter, value: Any) -> Any:
-    if value is None:
-        if parameter.is_required:
-            raise SteplensError(f"{parameter.name} is missing: {parameter.option.help}")
-        return parameter.default
-    kind = parameter.json_schema["type"]
-    type_ = {"array": list[str], "string": str}.get(kind, parameter.type)
-    # Models often give a rank as a number, and a list of one as its item.
-    value = str(value) if kind == "string" and type(value) is int else value
-    value = [value] if kind == "array" and isinstance(value, str) else value
-    try:
-        parsed = msgspec.convert(value, type_)
-        if not parameter.choices or parsed in parameter.choices:
-            return parsed
-    except msgspec.ValidationError:
-        pass
-    expected = " or ".join(parameter.choices) or f"a value of type {kind}"
-    raise SteplensError(f"{parameter.name} cannot be {value!r:.40}; pass {expected}")
 
 
 class Toolbox:
@@ -194,7 +165,7 @@ class Toolbox:
         """A first page is computed from the files as they are now, and the rest continue it."""
         if name not in TOOLS:
             raise SteplensError(f"there is no tool {name[:40]!r}; there are {', '.join(TOOLS)}")
-        values = TOOLS[name].parse(arguments)
+        values = parse_arguments(TOOLS[name].parameters, arguments)
         paging = {each.name: values.pop(each.name) for each in _PAGING}
         key = repr((name, values))
         answer = self._answers.get(key) if paging["offset"] or paging["field"] else None

@@ -9,6 +9,8 @@ from steplens.core.errors import SteplensError
 from steplens.fs.url import Location
 from steplens.views.result import Result
 
+_MAX_CACHED_RESULTS = 32
+
 
 @operation(route=False)
 def report(
@@ -23,20 +25,30 @@ def report(
 ) -> Result:
     """Write one HTML file to attach to a ticket, of a run or of a comparison."""
     from steplens.fs.output import OutputPath
+    from steplens.ingest.library import ResultCache
     from steplens.web.pages.run import comparison_page
-    from steplens.web.report import is_report, report_html, report_pages
+    from steplens.web.report import comparison_report, is_report, run_report
+    from steplens.web.results import ServedRun
 
     if len(paths) > 2:
         raise SteplensError("pass one PATH, or two to compare them")
     target = OutputPath(output.expanduser(), "a report", is_report, overwrite)
     target.check()
+    title = " → ".join(path.resolve().name for path in paths)
     if len(paths) == 2:
         result = compare(opener, paths)
-        pages = {"compare": comparison_page(result, "op")}
+        runs = {
+            side: opener.opened[path].select(opener.rank, opener.steps)
+            for side, path in zip(("Old", "New"), paths, strict=True)
+            if path in opener.opened
+        }
+        content = comparison_report(title, comparison_page(result, "op"), runs)
         notes = result.notes
     else:
         dataset = opener.open(paths[0])
-        pages = report_pages(dataset, opener.steps)
+        cache = ResultCache(_MAX_CACHED_RESULTS)
+        content = run_report(
+            title, ServedRun(".", dataset.with_cached_tables(), cache, steps=opener.steps)
+        )
         notes = dataset.notes().formatted()
-    size = target.write(report_html(" → ".join(p.resolve().name for p in paths), pages))
-    return Result.of_file(output, size, notes)
+    return Result.of_file(output, target.write(content), notes)

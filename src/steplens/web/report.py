@@ -1,32 +1,43 @@
-"""The page's static files, and the report: a run or a comparison with them in one HTML file."""
+"""The report: a run or a comparison, with a timeline, in one HTML file of under 10 MB."""
 
 import base64
 import hashlib
 import html
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from steplens.analysis.event_query import EventQuery, query_text
+from steplens.api.timeline import RunTimeline
 from steplens.core.errors import SteplensError
-from steplens.ingest.library import ResultCache
-from steplens.store.capture import MEMORY_SNAPSHOT
+from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.store.dataset import Dataset
+from steplens.views.scripts import bundle, static_text
 from steplens.views.serialization import to_json
-from steplens.views.text import printable
-from steplens.web.pages.blocks import PageBlock
+from steplens.views.text import printable, truncate
+from steplens.web.embedding import Embedded, embed, pack
+from steplens.web.excerpts import EventId, choose_excerpts
+from steplens.web.pages import blocks
+from steplens.web.pages.blocks import Link, PageBlock
 from steplens.web.pages.run import REPORT_PAGES, memory, overview
 from steplens.web.results import ServedRun
 
-STATIC = Path(__file__).with_name("static")
-# Each script comes after those that it imports.
-_MODULES = ("dom", "table", "figure", "form", "blocks", "report")
-_IMPORT = re.compile(r"^import .*?;\n", re.M | re.S)
-_EXPORT = re.compile(r"^export ", re.M)
-_NEED_A_SERVER = ("choice", "editor")
-_MAX_ROWS = 300
-_MAX_CACHED_RESULTS = 8
+MAX_BYTES = 10_000_000
+# The pages may take this share of the room beside the scripts. The timeline gets all that is left.
+_PAGES_SHARE = 0.4
+# A typical or worst step gets this many times the room of a step that only holds evidence.
+_STEP_WEIGHT = 8
+# For the markup, and the titles and remarks of the excerpts.
+_RESERVED_BYTES = 50_000
+_MAX_EVIDENCE = 6
+_MAX_TITLE_CHARS = 200
+_ROW_LIMITS = (300, 50, 10)
+_NEED_A_SERVER = ("choice", "editor", "form", "later")
 _GENERATOR_TAG = '<meta name="generator" content="steplens">'
+
+_Pages = Mapping[str, list[PageBlock]]
 
 
 def plotly_script() -> Path:
@@ -38,27 +49,40 @@ def plotly_script() -> Path:
     return Path(spec.origin).parent / "package_data" / "plotly.min.js"
 
 
-def report_pages(dataset: Dataset, steps: str | None) -> dict[str, list[PageBlock]]:
-    run = ServedRun(
-        ".", dataset.with_cached_tables(), ResultCache(_MAX_CACHED_RESULTS), steps=steps
-    )
-    is_snapshot = dataset.parts[0].info.format == MEMORY_SNAPSHOT
-    pages = (memory, overview) if is_snapshot else REPORT_PAGES
-    return {page.__name__: page(run) for page in pages}
-
-
-def report_html(title: str, pages: Mapping[str, list[PageBlock]]) -> bytes:
-    modules = "".join((STATIC / f"{name}.js").read_text("utf-8") for name in _MODULES)
-    scripts = [plotly_script().read_text("utf-8"), _EXPORT.sub("", _IMPORT.sub("", modules))]
-    hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
-    allowed = " ".join(f"'sha256-{each}'" for each in hashes)
-    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:"
-    kept = {
-        name: [_offline(b) for b in each if b["type"] not in _NEED_A_SERVER]
-        for name, each in pages.items()
+def run_report(title: str, run: ServedRun) -> bytes:
+    is_snapshot = run.whole.parts[0].info.format == MEMORY_SNAPSHOT
+    pages = {
+        each.__name__: each(run) for each in ((memory, overview) if is_snapshot else REPORT_PAGES)
     }
-    data = to_json(list(kept.items())).decode().replace("<", "\\u003c")
-    name = html.escape(printable(title))
+    return _report(title, pages, {"": run.dataset})
+
+
+def comparison_report(title: str, page: list[PageBlock], runs: Mapping[str, Dataset]) -> bytes:
+    """`runs` has those that are no baseline files, each under a label such as `Old`."""
+    return _report(title, {"compare": page}, runs)
+
+
+def _report(title: str, pages: _Pages, runs: Mapping[str, Dataset]) -> bytes:
+    plotly = plotly_script().read_bytes()
+    packed_plotly = pack(plotly)
+    script = bundle("report")
+    style = static_text("style.css") + static_text("report.css")
+    room = MAX_BYTES - _RESERVED_BYTES - len(packed_plotly) - len((script + style).encode())
+    # Links grow a little once they name an excerpt, so the pages are fitted before and after.
+    pages_bytes = int(room * _PAGES_SHARE)
+    pages = _fit(pages, pages_bytes)
+    # A comparison's links do not say which of its runs they mean.
+    is_one_run = "" in runs
+    items = (item for page in pages.values() for block in page for item in block.get("items", ()))
+    evidence = list(dict.fromkeys(filter(None, (_evidence_of(item.get("link")) for item in items))))
+    excerpts = _embed_runs(runs, evidence[:_MAX_EVIDENCE] if is_one_run else [], room - pages_bytes)
+    links = _Links(list(pages), excerpts if is_one_run else [])
+    offline = {name: list(map(links.of_block, page)) for name, page in pages.items()}
+    data = {"pages": _fit(offline, pages_bytes), "excerpts": list(map(_describe, excerpts))}
+    hashes = (hashlib.sha256(each).digest() for each in (plotly, script.encode()))
+    allowed = " ".join(f"'sha256-{base64.b64encode(each).decode()}'" for each in hashes)
+    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:"
+    name = html.escape(printable(truncate(title, _MAX_TITLE_CHARS)))
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -68,29 +92,124 @@ def report_html(title: str, pages: Mapping[str, list[PageBlock]]) -> bytes:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,">
 <title>{name} · steplens</title>
-<style>{(STATIC / "style.css").read_text("utf-8")}</style>
+<style>{style}</style>
 </head>
 <body>
 <header>
 <span class="brand">steplens</span><span class="subject">{name}</span><nav id="pages"></nav>
 </header>
 <main id="main"></main>
-<script type="application/json" id="data">{data}</script>
-<script>{scripts[0]}</script>
-<script type="module">{scripts[1]}</script>
+<script type="application/json" id="data">{_inline(data).decode()}</script>
+<script type="text/plain" id="plotly">{packed_plotly}</script>
+<script type="module">{script}</script>
 </body>
 </html>
 """.encode()
 
 
-def _offline(block: PageBlock) -> PageBlock:
-    """Removes the links that need a server, and enough rows that the file can be attached."""
-    offline = {key: value for key, value in block.items() if key not in ("csv", "links")}
-    for key in {"rows", "items"} & offline.keys():
-        offline[key] = [each | {"link": None} for each in offline[key][:_MAX_ROWS]]
-    if block["type"] == "figure":
-        offline["lines"] = [line for line in offline["lines"] if not line.startswith("Click")]
-    return offline
+def _inline(data: object) -> bytes:
+    """JSON that cannot end the script element that holds it."""
+    return to_json(data).replace(b"<", b"\\u003c")
+
+
+def _fit(pages: _Pages, max_bytes: int) -> _Pages:
+    """Drops the controls that need a server, and cuts the largest blocks until all of them fit."""
+    kept = {
+        (name, at): _first_rows(block, _ROW_LIMITS[0])
+        for name, page in pages.items()
+        for at, block in enumerate(page)
+        if block["type"] not in _NEED_A_SERVER
+    }
+    sizes = {place: len(_inline(block)) for place, block in kept.items()}
+    while sum(sizes.values()) > max_bytes:
+        place = max(sizes, key=sizes.__getitem__)
+        kept[place] = _smaller(kept[place])
+        sizes[place] = len(_inline(kept[place]))
+    return {name: [block for (own, _), block in kept.items() if own == name] for name in pages}
+
+
+def _first_rows(block: PageBlock, limit: int) -> PageBlock:
+    """A table says by itself how many of its rows it shows."""
+    return block | {"rows": block["rows"][:limit]} if "rows" in block else block
+
+
+def _smaller(block: PageBlock) -> PageBlock:
+    for limit in _ROW_LIMITS:
+        if len(block.get("rows", ())) > limit:
+            return _first_rows(block, limit)
+    title = truncate(block.get("title") or "This part", _MAX_TITLE_CHARS)
+    return blocks.empty(f"{title}: left out", "It is too large for a report; use steplens serve.")
+
+
+def _embed_runs(
+    runs: Mapping[str, Dataset], evidence: Sequence[EventId], max_bytes: int
+) -> list[Embedded]:
+    """Each excerpt gets its share of the room that those before it have left."""
+    wanted = []
+    for label, dataset in runs.items():
+        if dataset.parts[0].info.format not in (MEMORY_SNAPSHOT, FLIGHT_RECORD):
+            timeline = RunTimeline(dataset)
+            for each in choose_excerpts(timeline.runs[0].index, evidence):
+                title = f"{label}, {each.title.lower()}" if label else each.title
+                wanted.append((timeline, replace(each, title=title)))
+    weights = [1 if excerpt.evidence else _STEP_WEIGHT for _, excerpt in wanted]
+    embedded: list[Embedded] = []
+    for at, (timeline, excerpt) in enumerate(wanted):
+        event = excerpt.evidence
+        if event and any(each.has(event) for each in embedded):
+            continue
+        fitted = embed(timeline, excerpt, max_bytes * weights[at] // sum(weights[at:]))
+        if not event or fitted.has(event):
+            embedded.append(fitted)
+            max_bytes -= len(fitted.packed or "")
+    return embedded
+
+
+def _describe(embedded: Embedded) -> dict[str, Any]:
+    text = {"title": embedded.excerpt.title, "detail": embedded.excerpt.detail}
+    return text | {"remarks": embedded.remarks, "packed": embedded.packed}
+
+
+class _Links:
+    """Keeps the links whose target is in the report, and names the excerpt that has it."""
+
+    def __init__(self, pages: Sequence[str], excerpts: Sequence[Embedded]) -> None:
+        self._pages = pages
+        self._excerpts = excerpts
+        self._searches = {
+            query: {"page": "timeline", "excerpt": at, "search": name}
+            for at, each in reversed(list(enumerate(excerpts)))
+            for name in each.names
+            for query in (query_text(op=name), query_text(kernel=name))
+        }
+
+    def of_block(self, block: PageBlock) -> PageBlock:
+        offline = {key: value for key, value in block.items() if key not in ("csv", "links")}
+        for key in {"rows", "items"} & offline.keys():
+            offline[key] = [each | {"link": self._link(each.get("link"))} for each in offline[key]]
+        if block["type"] == "figure":
+            offline["lines"] = [line for line in offline["lines"] if not line.startswith("Click")]
+        return offline
+
+    def _link(self, link: Link | None) -> Link | None:
+        if event := _evidence_of(link):
+            holders = (at for at, each in enumerate(self._excerpts) if each.has(event))
+            return next(({**(link or {}), "excerpt": at} for at in holders), None)
+        if link and "of" in link:
+            return self._searches.get(str(link["of"]))
+        return link if link and link.keys() == {"page"} and link["page"] in self._pages else None
+
+
+def _evidence_of(link: Link | None) -> EventId | None:
+    """The first event that a finding's link leads to."""
+    if (
+        not link
+        or "of" not in link
+        or (query := EventQuery.parse(str(link["of"]))).subject != "finding"
+    ):
+        return None
+    rank, capture, rows = query.evidence
+    return EventId(rank, capture, rows[0])
 
 
 def is_report(path: Path) -> bool:

@@ -35,9 +35,10 @@ from steplens.fs.files import require_exists
 from steplens.fs.url import Location
 from steplens.ingest.library import Library, UnknownRunError
 from steplens.readers.rules import TraceRules
+from steplens.views.scripts import STATIC
 from steplens.views.text import printable
 from steplens.web.endpoints import all_endpoints, openapi
-from steplens.web.report import STATIC, plotly_script
+from steplens.web.report import plotly_script
 
 # Plotly sets styles inline. Scripts, which are what could do harm, come only from our files.
 _POLICY = (

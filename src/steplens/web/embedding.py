@@ -1,0 +1,428 @@
+"""Packs an excerpt of the timeline into a given number of bytes, for `static/embedded.js`.
+
+What does not fit is given up in this order: all but two captures, and then the separate identity of
+short neighbouring slices, Python frames first and device work last. The picture stays true, since a
+merged slice keeps its count and how busy it is.
+"""
+
+import base64
+import gzip
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steplens.analysis.path import critical_events
+from steplens.analysis.spans import call_stacks, frame_paths, joined_paths
+from steplens.analysis.timeline import (
+    Lane,
+    LaneBuckets,
+    Marks,
+    PathLine,
+    Track,
+    TrackIndex,
+    bucket_maxima,
+)
+from steplens.api import timeline as routes
+from steplens.api.timeline import RunTimeline
+from steplens.api.timeline_index import RunIndex
+from steplens.core import arrays
+from steplens.core.arrays import NONE, Ints, take_or
+from steplens.core.numbers import format_numbers
+from steplens.core.units import format_time, plural
+from steplens.store import schema
+from steplens.store.capture import Tables
+from steplens.store.columns import Text
+from steplens.store.schema import DEVICE_WORK, Phase, among
+from steplens.views import slices
+from steplens.views.serialization import to_json
+from steplens.views.text import truncate
+from steplens.web.excerpts import EventId, Excerpt
+
+# A slice takes about this much of the file, which is how the first attempt is chosen.
+_BYTES_PER_SLICE = 6
+_MIN_CAPTURES = 2
+# Further captures are added up to this many slices, so that an ordinary report stays small.
+_MAX_SLICES_OF_MANY = 150_000
+_MAX_SLICES_OF_EVIDENCE = 30_000
+# The most slices in a lane of device work, from no limit on. Other lanes get a share of that.
+_LANE_LIMITS = (None, *(2**bits for bits in range(19, 4, -2)))
+_SHARES = {"python": 1 / 16, "thread": 1 / 4, "marks": 1 / 4}
+_MAX_SAMPLES = 2048
+_MAX_TEXT_CHARS = 20_000
+_LONG_ARGS = '{"arguments": "too long for a report"}'
+_NO_ROWS: Ints = np.empty(0, np.int64)
+
+
+def pack(data: bytes) -> str:
+    """Compresses what a browser will read with `unpack` in `static/embedded.js`."""
+    return base64.b64encode(gzip.compress(data, 6, mtime=0)).decode()
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """An excerpt as a report holds it."""
+
+    excerpt: Excerpt
+    packed: str | None
+    """None if not even its coarsest form fits."""
+    remarks: list[str]
+    """What was left out."""
+    events: dict[tuple[int, int], Ints] = field(default_factory=dict)
+    """By rank and capture, the sorted ids of the events that can be selected."""
+    names: Sequence[str] = ()
+
+    def has(self, event: EventId) -> bool:
+        return event.row in self.events.get((event.rank, event.capture), _NO_ROWS)
+
+
+def embed(timeline: RunTimeline, excerpt: Excerpt, max_bytes: int) -> Embedded:
+    index = timeline.runs[0].index
+    max_slices = max_bytes // _BYTES_PER_SLICE
+    many = _MAX_SLICES_OF_EVIDENCE if excerpt.evidence else _MAX_SLICES_OF_MANY
+    windows: list[_Window] = []
+    for part in excerpt.parts:
+        window = _Window(index, excerpt, part)
+        total = sum(each.slice_count(None) for each in (*windows, window))
+        if len(windows) >= _MIN_CAPTURES and total > min(many, max_slices):
+            break
+        windows.append(window)
+    critical = _critical_rows(index, excerpt)
+    attempts = [(windows, None)] if len(windows) > _MIN_CAPTURES else []
+    for kept, limit in [*attempts, *((windows[:_MIN_CAPTURES], each) for each in _LANE_LIMITS)]:
+        if sum(each.slice_count(limit) for each in kept) <= max_slices:
+            embedded = _encode(timeline, excerpt, kept, critical, limit)
+            if len(embedded.packed or "") <= max_bytes:
+                return embedded
+    return Embedded(excerpt, None, ["This has too many tracks for a report; use steplens serve."])
+
+
+def _critical_rows(index: RunIndex, excerpt: Excerpt) -> dict[int, Ints]:
+    """For each capture, the events on the critical path of the excerpt's step."""
+    if excerpt.step is None:
+        return {}
+    found = critical_events(index.dataset.select(steps=excerpt.step))
+    places = enumerate((part.rank, part.capture) for part in index.parts)
+    return {at: found[place] for at, place in places if place in found}
+
+
+class _LaneSlices(NamedTuple):
+    lane: Lane
+    buckets: LaneBuckets
+
+
+@dataclass(frozen=True)
+class _Window:
+    """What one capture has in an excerpt: all that overlaps it, and all of its step."""
+
+    index: RunIndex
+    excerpt: Excerpt
+    part: int
+
+    @cached_property
+    def tracks(self) -> TrackIndex:
+        return self.index.tracks(self.part)
+
+    @property
+    def ahead_ns(self) -> int:
+        return self.index.offsets[self.part]
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The excerpt on this capture's clock."""
+        return self.excerpt.start_ns + self.ahead_ns, self.excerpt.end_ns + self.ahead_ns
+
+    @cached_property
+    def lanes(self) -> list[list[Lane]]:
+        """Those of each track, without the empty ones at its end."""
+        found = []
+        for track in self.tracks.tracks:
+            lanes = [self._cut(track, track.lanes[depth]) for depth in range(len(track.lanes))]
+            while lanes and not len(lanes[-1].row):
+                lanes.pop()
+            found.append(lanes)
+        return found
+
+    def _cut(self, track: Track, lane: Lane) -> Lane:
+        start, end = self.span
+        is_kept = (lane.start < end) & ((lane.end > start) | (lane.start >= start))
+        step = self.excerpt.parts[self.part]
+        # The host runs ahead, so it launches a step's work before that step starts on the device.
+        if step is not None and track.kind != "steps":
+            is_kept |= self.tracks.tables.events.step[lane.row] == step
+        return Lane.of(lane.row[is_kept], lane.start[is_kept], lane.end[is_kept])
+
+    def slice_count(self, limit: int | None) -> int:
+        """About how many slices it has, with at most `limit` in a lane."""
+        return sum(
+            min(len(lane.row), _limit_of(track, limit) or len(lane.row))
+            for track, lanes in zip(self.tracks.tracks, self.lanes, strict=True)
+            for lane in lanes
+        )
+
+
+def _limit_of(track: Track, limit: int | None) -> int | None:
+    return limit and int(limit * _SHARES.get(track.kind, 1))
+
+
+def _reduce(lane: Lane, limit: int | None) -> LaneBuckets:
+    count = len(lane.row)
+    if limit is None or count <= limit:
+        ones = np.ones(count, np.int64)
+        lengths = lane.end - lane.start
+        return LaneBuckets(lane.row, lane.start, lane.end, ones, lengths, np.arange(count))
+    width = (int(lane.start[-1]) - int(lane.start[0])) // limit + 1
+    return lane.between(lane.start[0] + np.arange(limit + 1) * width)
+
+
+class _Texts:
+    """Each text once. A stack is a node of a tree, with its caller's node and its frame's text."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, int] = {}
+        self.stacks: list[tuple[int, int]] = []
+        self._nodes = {"": NONE}
+
+    def add(self, text: str | None) -> int:
+        return NONE if text is None else self.texts.setdefault(text, len(self.texts))
+
+    def add_name(self, text: str | None) -> int:
+        return self.add(text and truncate(text, _MAX_TEXT_CHARS))
+
+    def add_args(self, text: str | None) -> int:
+        return self.add(_LONG_ARGS if text and len(text) > _MAX_TEXT_CHARS else text)
+
+    def add_stack(self, stack: str | None) -> int:
+        missing = []
+        known = stack or ""
+        while known not in self._nodes:
+            missing.append(known)
+            known = known.rpartition(";")[0]
+        node = self._nodes[known]
+        for each in reversed(missing):
+            self.stacks.append((node, self.add_name(each.rpartition(";")[2])))
+            node = self._nodes[each] = len(self.stacks) - 1
+        return node
+
+
+def _encode(
+    timeline: RunTimeline,
+    excerpt: Excerpt,
+    windows: Sequence[_Window],
+    critical: dict[int, Ints],
+    limit: int | None,
+) -> Embedded:
+    index = timeline.runs[0].index
+    layout = routes.layout(timeline)
+    texts = _Texts()
+    windows = sorted(windows, key=lambda window: window.part)
+    encoders = [_Encoder(each, critical.get(each.part, _NO_ROWS), limit, texts) for each in windows]
+    parts = [layout["parts"][each.window.part] | each.capture(timeline) for each in encoders]
+    on_path = [
+        (at, each.window.tracks, each.critical, each.window.ahead_ns)
+        for at, each in enumerate(encoders)
+    ]
+    line = PathLine.of(on_path)
+    columns = (line.part, line.track, line.start, line.end, line.is_joined)
+    absent = {index.parts[at].rank for at in critical} - {part["rank"] for part in parts}
+    data = {
+        "parts": parts,
+        "warnings": layout["warnings"],
+        "texts": list(texts.texts),
+        "stacks": texts.stacks,
+        "path": list(zip(*(column.tolist() for column in columns), strict=True)),
+        "path_remark": _describe_path(line, absent),
+    }
+    events = {
+        (part["rank"], part["capture"]): each.rows
+        for part, each in zip(parts, encoders, strict=True)
+    }
+    names = [
+        name
+        for each in encoders
+        for name in each.tables.events.name.take(each.rows).pruned().values
+    ]
+    return Embedded(excerpt, pack(to_json(data)), list(_omissions(index, encoders)), events, names)
+
+
+def _describe_path(line: PathLine, absent_ranks: set[int]) -> str:
+    if not line.steps:
+        return "Not traced in this step"
+    rest = f"; it also runs on rank {format_numbers(absent_ranks)}" if absent_ranks else ""
+    return f"Traced in step {format_numbers(line.steps)}{rest}"
+
+
+def _omissions(index: RunIndex, encoders: Sequence["_Encoder"]) -> Iterator[str]:
+    shown = {index.parts[each.window.part].rank for each in encoders}
+    if absent := set(index.dataset.ranks) - shown:
+        yield f"{'Ranks' if len(absent) > 1 else 'Rank'} {format_numbers(absent)} left out."
+    merged = [
+        (buckets.end - buckets.start)[buckets.count > 1]
+        for each in encoders
+        for _, buckets in each.all_lanes
+    ]
+    if widest_ns := int(np.concatenate([_NO_ROWS, *merged]).max(initial=0)):
+        count = sum(int((b.count - 1).sum()) for each in encoders for _, b in each.all_lanes)
+        yield (
+            f"{plural(count, 'short event')} merged into slices of up to {format_time(widest_ns)}, "
+            "and not found by a search."
+        )
+
+
+class _Encoder:
+    """One capture's part of the data. Times are on the common clock."""
+
+    def __init__(self, window: _Window, critical: Ints, limit: int | None, texts: _Texts) -> None:
+        self.window = window
+        self.tables = window.tracks.tables
+        self._texts = texts
+        self._limit = limit
+        self._tracks = window.tracks.tracks
+        self._lanes = [
+            [_LaneSlices(lane, _reduce(lane, _limit_of(track, limit))) for lane in lanes]
+            for track, lanes in zip(self._tracks, window.lanes, strict=True)
+        ]
+        self.all_lanes = [
+            lane
+            for track, lanes in zip(self._tracks, self._lanes, strict=True)
+            if track.kind != "steps"
+            for lane in lanes
+        ]
+        self.rows = np.sort(np.concatenate([_NO_ROWS, *(b.row for _, b in self.all_lanes)]))
+        in_window = np.concatenate([_NO_ROWS, *(lane.row for lane, _ in self.all_lanes)])
+        self.critical = np.intersect1d(critical, in_window)
+        self._marks = Marks(self.tables.events, self.critical)
+
+    def capture(self, timeline: RunTimeline) -> dict[str, Any]:
+        window = self.window
+        described = routes.tracks(timeline, window.part)["tracks"]
+        details, detail_of_row = self._details()
+        tracks = []
+        for track, about, lanes in zip(self._tracks, described, self._lanes, strict=True):
+            encoded = [self._lane(track, *lane, detail_of_row) for lane in lanes]
+            tracks.append(about | {"lanes": encoded} | self._samples(track))
+        return {
+            "start_ns": window.excerpt.start_ns,
+            "end_ns": window.excerpt.end_ns,
+            "tracks": tracks,
+            "details": details,
+            "arrows": self._arrows(),
+        }
+
+    def _lane(self, track: Track, lane: Lane, buckets: LaneBuckets, detail_of_row: Ints) -> Any:
+        """Columns of small numbers, most of them zero. The last event stands for a merged slice."""
+        rows = buckets.row
+        length = buckets.end - buckets.start
+        look = slices.colours(self.tables, track, rows)
+        columns = {
+            "row_steps": np.diff(rows, prepend=0),
+            "gaps": buckets.start - np.append(self.window.ahead_ns, buckets.end[:-1]),
+            "lengths": length,
+            "counts": buckets.count,
+            "idle": length - buckets.busy,
+        }
+        if track.kind == "steps":
+            labels = [slices.label(self.tables, track, row) for row in rows.tolist()]
+            more = {"looks": look.tolist(), "labels": labels}
+            return {name: column.tolist() for name, column in columns.items()} | more
+        start, end = self.tables.events.spans(rows)
+        columns["insets"] = start - buckets.start
+        columns["overhangs"] = end - buckets.end
+        columns["critical"] = self._marks.within(lane, buckets).astype(int)
+        columns["details"] = detail_of_row[np.searchsorted(self.rows, rows)]
+        return {name: column.tolist() for name, column in columns.items()}
+
+    def _details(self) -> tuple[dict[str, list[Any]], Ints]:
+        """What events say besides their times, with each distinct combination once."""
+        tables = self.tables
+        events = tables.events
+        rows = self.rows
+        work = np.flatnonzero(among(events.kind[rows], *DEVICE_WORK))
+        ops = _no_texts(len(rows)).overlay(work, tables.op_names(rows[work]))
+        stacks = _stacks(tables, rows, work)
+        keys = (events.name.codes, events.kind, events.phase, events.step, events.args)
+        ids, first = arrays.group_ids(*(key[rows] for key in keys), ops.codes, stacks.codes)
+        rows = rows[first]
+        texts = self._texts
+        titles = list(map(events.display_name, rows.tolist()))
+        totalled = among(
+            events.kind[rows], *DEVICE_WORK, *schema.NAMED_SPANS, *schema.RUNTIME_CALLS
+        )
+        details: dict[str, list[Any]] = {
+            "name": list(map(texts.add_name, events.name.take(rows).tolist())),
+            "title": list(map(texts.add_name, titles)),
+            "label": [texts.add(slices.shorten_label(title)) for title in titles],
+            "kind": [texts.add(schema.KIND_NAMES[kind]) for kind in events.kind[rows].tolist()],
+            "phase": [texts.add(Phase(each).name.lower()) for each in events.phase[rows].tolist()],
+            "op": list(map(texts.add_name, ops.take(first).tolist())),
+            "args": list(map(texts.add_args, tables.args.json.take(events.args[rows]).tolist())),
+            "stack": list(map(texts.add_stack, stacks.take(first).tolist())),
+            "step": events.step[rows].tolist(),
+            "look": slices.colours(tables, Track("", ""), rows).tolist(),
+            "is_totalled": totalled.astype(int).tolist(),
+            "is_work": among(events.kind[rows], *DEVICE_WORK).astype(int).tolist(),
+        }
+        return details, ids
+
+    def _arrows(self) -> dict[str, list[int]]:
+        """Each arrow's ends, and the op around a launch, whose selection shows the arrow too."""
+        events = self.tables.events
+        links = self.tables.links
+        work = self.rows[among(events.kind[self.rows], *DEVICE_WORK)]
+        source = np.append(events.launch[work], links.source)
+        target = np.append(work, links.target)
+        owner = np.append(events.parent[work], links.source)
+        kept = np.isin(source, self.rows) & np.isin(target, self.rows)
+        columns = {"source": source[kept], "target": target[kept], "owner": owner[kept]}
+        return {name: np.diff(column, prepend=0).tolist() for name, column in columns.items()}
+
+    def _samples(self, track: Track) -> dict[str, Any]:
+        """A counter's levels in the excerpt. Of many, the highest in each stretch."""
+        if track.time is None or track.value is None:
+            return {}
+        start, end = self.window.span
+        first, after = track.time.searchsorted([start, end]).tolist()
+        time = track.time[max(first - 1, 0) : after].clip(start)
+        value = track.value[max(first - 1, 0) : after]
+        if len(time) > (count := min(_MAX_SAMPLES, self._limit or _MAX_SAMPLES)):
+            edges = np.linspace(time[0], end, count + 1).astype(np.int64)
+            value = bucket_maxima(track.time, track.value, edges)
+            time = edges[:-1]
+        return {"times": (time - self.window.ahead_ns).tolist(), "levels": value.tolist()}
+
+
+def _no_texts(count: int) -> Text:
+    return Text.of([None]).take(np.zeros(count, np.int64))
+
+
+def _stacks(tables: Tables, rows: Ints, work: Ints) -> Text:
+    """`call_stack` of many events. `work` has the places of the device work among them."""
+    events = tables.events
+    origins = rows.astype(np.int64)
+    origins[work] = events.origin_of(rows[work])
+    captured = np.full(len(rows), NONE)
+    captured[work] = events.frame[rows[work]]
+    outer, inner = (_stacks_or_parents(tables, each) for each in (origins, captured))
+    # A frame's stack ends with itself.
+    is_frame = events.is_kind(*schema.FRAMES)
+    if len(frames := np.flatnonzero(is_frame[rows])):
+        outer = outer.overlay(frames, frame_paths(events, is_frame, rows[frames], ";"))
+    return joined_paths(outer, inner, ";").overlay(
+        work, tables.args.stack.take(events.args[rows[work]])
+    )
+
+
+def _stacks_or_parents(tables: Tables, rows: Ints) -> Text:
+    """The stack of each event, or else that of the nearest one around it. A row may be none."""
+    stacks = _no_texts(len(rows))
+    missing = np.flatnonzero(rows >= 0)
+    rows = rows[missing]
+    while len(rows):
+        own = call_stacks(tables, rows)
+        stacks = stacks.overlay(missing, own)
+        rows = np.where(own.codes < 0, take_or(tables.events.parent, rows), NONE)
+        missing = missing[rows >= 0]
+        rows = rows[rows >= 0]
+    return stacks
