@@ -58,9 +58,9 @@ def seen(folder, holds):
     return eventually(find)
 
 
-def torchrun():
+def torchrun(ranks=4):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", *address]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -10,8 +11,8 @@ import pytest
 
 from steplens import metrics
 from steplens.monitor import Monitor, _clock
-from steplens.monitor._sensors import Sensors
 from steplens.monitor.job import read_job
+from steplens.monitor.sensors import Sensors
 from tests.monitor.jobs import seen
 from tests.traces import kinds_of
 
@@ -122,6 +123,7 @@ def test_clocks_throttling_memory_and_the_peak(tmp_path, gpu, monkeypatch):
 def jax_on_its_second_gpu(monkeypatch):
     """As after `jax.distributed.initialize(local_device_ids=[1])`. Gives NVML's stand-in."""
     device = SimpleNamespace(platform="gpu", local_hardware_id=1, device_kind="H100")
+    device.client = SimpleNamespace(platform_version="cuda 12080")
     monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(local_devices=lambda: [device]))
     monkeypatch.setitem(sys.modules, "pynvml", nvml := mock.MagicMock())
     return nvml
@@ -142,10 +144,99 @@ def test_under_jax_cudas_driver_says_which_gpu_nvml_reads(jax_on_its_second_gpu,
     )
 
 
-def test_under_jax_another_makers_gpu_has_no_clocks(jax_on_its_second_gpu, monkeypatch):
+def test_under_jax_a_gpu_that_the_driver_does_not_know_has_no_clocks(
+    jax_on_its_second_gpu, monkeypatch
+):
     monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError))
     sensors = Sensors("jax")
     assert "1" not in sensors.read() and "driver" in sensors.clocks_error
+
+
+class AmdSmiError(Exception):
+    pass
+
+
+def amdsmi(address, clock, power, temperatures, metrics):
+    """The calls, fields and units of `amdsmi` 7.0. It fails for a sensor that a GPU lacks."""
+
+    def of_gpu(answer):
+        def call(handle, *arguments):
+            assert handle == address
+            try:
+                return answer(*arguments)
+            except LookupError:
+                raise AmdSmiError from None
+
+        return call
+
+    return SimpleNamespace(
+        AmdSmiException=AmdSmiError,
+        AmdSmiClkType=SimpleNamespace(GFX="gfx"),
+        AmdSmiTemperatureType=SimpleNamespace(HOTSPOT="hotspot", EDGE="edge"),
+        AmdSmiTemperatureMetric=SimpleNamespace(CURRENT="now"),
+        amdsmi_init=lambda: None,
+        amdsmi_get_processor_handle_from_bdf=lambda text: text,
+        amdsmi_get_clock_info=of_gpu({"gfx": clock}.__getitem__),
+        amdsmi_get_power_info=of_gpu(lambda: power),
+        amdsmi_get_temp_metric=of_gpu(lambda sensor, _: temperatures[sensor]),
+        amdsmi_get_gpu_metrics_info=of_gpu(lambda: metrics.pop(0)),
+    )
+
+
+@pytest.fixture
+def rocm(gpu, monkeypatch):
+    torch = sys.modules["torch"]
+    place = {"pci_domain_id": 0, "pci_bus_id": 0xC5, "pci_device_id": 0}
+    properties = SimpleNamespace(name="AMD Instinct MI300X", **place)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    return lambda module: monkeypatch.setitem(sys.modules, "amdsmi", module)
+
+
+def test_an_mi300_is_throttled_by_the_limit_whose_counter_rises(rocm):
+    def counters(cycles, power, heat):
+        rest = {"prochot_residency_acc": 0, "hbm_thm_residency_acc": "N/A"}
+        own = {"ppt_residency_acc": power, "socket_thm_residency_acc": heat}
+        return {"accumulation_counter": cycles, **own, **rest}
+
+    clock = {"clk": 1400, "max_clk": 2100}
+    power = {"current_socket_power": 750, "average_socket_power": "N/A"}
+    history = [counters(5000, 100, 4000), counters(6000, 700, 4010)]
+    rocm(amdsmi("0000:c5:00.0", clock, power, {"hotspot": 81}, history))
+    sensors = Sensors("torch")
+    assert "heat" not in sensors.read()["1"]
+    found = sensors.read()["1"]
+    assert (found["clock_hertz"], found["max_clock_hertz"]) == (1.4e9, 2.1e9)
+    assert (found["power_watts"], found["temperature_celsius"]) == (750, 81)
+    assert (found["power_cap"], found["heat"], found["hardware"]) == (1, 0, 0)
+
+
+def test_an_older_amd_gpu_and_library_leave_out_what_they_do_not_know(rocm):
+    power = {"current_socket_power": 0xFFFF, "average_socket_power": 310}
+    rocm(amdsmi("0000:c5:00.0", {"cur_clk": 1700, "max_clk": "N/A"}, power, {"edge": 60}, []))
+    found = {name: n for name, n in Sensors("torch").read()["1"].items() if "memory" not in name}
+    assert found == {"clock_hertz": 1.7e9, "power_watts": 310, "temperature_celsius": 60}
+
+
+def test_without_amdsmi_memory_is_still_read(rocm):
+    rocm(None)
+    sensors = Sensors("torch")
+    assert sensors.read()["1"]["memory_bytes"] == 5e9 and "amdsmi" in sensors.clocks_error
+
+
+def test_under_jax_the_loaded_hip_runtime_says_which_gpu_amdsmi_reads(
+    jax_on_its_second_gpu, monkeypatch, tmp_path
+):
+    def get_address(text, size, ordinal):
+        text.value = f"0000:2{ordinal}:00.0".encode()
+
+    sys.modules["jax"].local_devices()[0].client.platform_version = "rocm 60401"
+    (library := tmp_path / "libamdhip64.so.6").write_bytes(b"x")
+    runtimes = {str(library): SimpleNamespace(hipDeviceGetPCIBusId=get_address)}
+    monkeypatch.setattr(ctypes, "CDLL", runtimes.get)
+    monkeypatch.setitem(sys.modules, "amdsmi", amdsmi("0000:21:00.0", {"clk": 900}, {}, {}, []))
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ):
+        assert Sensors("jax").read()["1"] == {"clock_hertz": 9e8}
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import json
 import statistics
 import threading
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -67,6 +68,7 @@ def stream(monkeypatch):
     stand_ins = {
         "is_initialized": lambda: True,
         "current_device": lambda: 0,
+        "device": lambda index: nullcontext(),
         "set_device": lambda index: None,
         "device_count": lambda: 1,
         "current_stream": lambda index: stream,

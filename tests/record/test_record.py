@@ -208,6 +208,16 @@ def test_signals_reach_the_job(tmp_path, number, status):
         assert process.wait(30) == status
 
 
+@pytest.mark.parametrize("name", ["record", "monitor"])
+@pytest.mark.parametrize("separator", [[], ["--"]])
+def test_any_launchers_options_pass(name, separator, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    words = "-np 2 -host a -oversubscribe -o log --output=x --st --rank 1 --now -h --version -- -"
+    job = ["sh", "-c", 'printf "%s" "$*" > words', "mpirun", *words.split()]
+    assert cli(name, "-o", "out", *separator, *job).code == 0
+    assert (tmp_path / "words").read_text() == words
+
+
 def test_bad_usage_gets_one_line(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "give the job's command" in cli("record").refusal

@@ -49,6 +49,11 @@ class _JoinWithCommas(argparse.Action):
 def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     """Parses the command line. A flag may stand between the paths of a command that takes many."""
     options, rest = parser.parse_known_args(arguments)
+    if getattr(options, "now", False) and not options.output and options.command:
+        # `record --now DIR` has a folder where the job's command would begin.
+        folder, *flags = options.command
+        if folder != "--":
+            return parse(parser, [*arguments[: -len(options.command)], "-o", folder, *flags])
     if hasattr(options, "paths") and not any(word.startswith("-") for word in rest):
         options.paths = [*(options.paths or ()), *map(parse_location, rest)]
     elif rest:

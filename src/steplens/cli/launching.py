@@ -1,25 +1,25 @@
 """`steplens record` and `monitor`: each runs the job, and then summarises what it wrote."""
 
 import argparse
-import os
 import statistics
 import sys
 import time
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 from steplens.api.operation import RunContext, RunOpener
-from steplens.cli.parser import OPERATIONS, TOOLS
+from steplens.cli.parser import OPERATIONS, OUTPUT_FOLDERS, TOOLS
 from steplens.core import monitoring, recording
 from steplens.core.errors import SteplensError
-from steplens.core.launchers import launcher_rank
+from steplens.core.launchers import is_first_process
 from steplens.core.monitoring import MonitorSettings
 from steplens.core.progress import Progress
 from steplens.core.recording import SUFFIX, TIMES, RecordOptions
 from steplens.core.units import format_time
 from steplens.monitor.commands import watch
-from steplens.record.environment import log
-from steplens.record.launcher import exit_with_status, launch
+from steplens.record.environment import describe_error, log, log_errors
+from steplens.record.launcher import launch
 from steplens.views.text import printable
 
 
@@ -27,37 +27,64 @@ def launch_job(arguments: argparse.Namespace) -> int:
     """Runs the job that `arguments.launcher` names, and returns its exit code."""
     name = arguments.launcher
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if name == "record" and arguments.now:
+        return _record_now(arguments, command)
     if not command:
         raise SteplensError(f"give the job's command, as in steplens {name} -- python train.py")
-    folder = arguments.output.expanduser()
-    started_ns = time.time_ns()
+    folder = (arguments.output or Path(OUTPUT_FOLDERS[name])).expanduser()
     environment = _recording_environment if name == "record" else _monitoring_environment
-    absolute = folder.absolute()
-    status, used_folder = launch(command, environment(arguments, absolute), absolute)
-    if used_folder and used_folder != absolute:
-        folder = used_folder
-    # When a scheduler starts this on every node, only the first reports.
-    is_first = not launcher_rank()[0] and os.environ.get("NODE_RANK", "0") == "0"
+    variables = environment(arguments, folder.absolute())
+    report = partial(_report, arguments, folder, time.time_ns())
+    return launch(command, variables, folder.absolute(), report)
+
+
+def _report(
+    arguments: argparse.Namespace, wanted: Path, started_ns: int, status: int, used: Path | None
+) -> None:
+    """Prints what the job wrote. No failure here may hide the job's own status."""
+    folder = used if used and used != wanted.absolute() else wanted
     try:
-        if status and used_folder and name == "monitor":
+        if arguments.launcher == "monitor" and status and used:
             from steplens.monitor.job import record_exit
 
             record_exit(folder, status)
-        if is_first and name == "monitor":
-            _print_final_state(folder if used_folder else None)
-        elif is_first and status >= 0:
-            # With --rank, all recorded ranks may be on other nodes, and none tells this launcher.
-            since_ns = 0 if used_folder else started_ns if arguments.rank else time.time_ns()
-            _print_summary(folder, status, since_ns)
+        # When a scheduler starts this on every node, only the first reports.
+        if not is_first_process():
+            return
+        if arguments.launcher == "monitor":
+            _print_final_state(folder if used else None)
+        elif status >= 0:
+            # With --rank, all recorded ranks may have other launchers than this one.
+            since_ns = 0 if used else started_ns if arguments.rank else time.time_ns()
+            _require_recording(folder, status, since_ns)
+            _print_summary(folder)
     except SteplensError as error:
         log(printable(str(error)))
-    return exit_with_status(status)
+    except Exception as error:
+        log(printable(f"could not summarise {folder} ({describe_error(error)})"))
+
+
+def _record_now(arguments: argparse.Namespace, command: list[str]) -> int:
+    """Has a monitored job record its next steps, and summarises them."""
+    from steplens.monitor.attach import record_now
+
+    if command:
+        raise SteplensError(
+            "--now records a job that is running under steplens monitor; give its folder, and no "
+            "command"
+        )
+    folder = arguments.output
+    _print_summary(record_now(folder and folder.expanduser(), _record_options(arguments, "")))
+    return 0
+
+
+def _record_options(arguments: argparse.Namespace, folder: str) -> RecordOptions:
+    names = ("steps", "warmup", "rank", "shapes", "stacks", "memory")
+    return RecordOptions(folder, *(getattr(arguments, name) for name in names))
 
 
 def _recording_environment(arguments: argparse.Namespace, folder: Path) -> dict[str, str]:
-    names = ("steps", "warmup", "rank", "shapes", "stacks", "memory")
-    options = RecordOptions(str(folder), *(getattr(arguments, name) for name in names))
-    return {recording.VARIABLE: options.encoded()}
+    return {recording.VARIABLE: _record_options(arguments, str(folder)).encoded()}
 
 
 def _monitoring_environment(arguments: argparse.Namespace, folder: Path) -> dict[str, str]:
@@ -67,7 +94,8 @@ def _monitoring_environment(arguments: argparse.Namespace, folder: Path) -> dict
     if settings.port:
         from steplens.metrics import share
 
-        share()
+        with log_errors("share metrics between ranks"):
+            share()
     return {monitoring.VARIABLE: settings.encoded()}
 
 
@@ -83,8 +111,8 @@ def _print_final_state(folder: Path | None) -> None:
     print_result(watch(Progress(), folder), "text", TOOLS["watch"].default_top)
 
 
-def _print_summary(folder: Path, status: int, since_ns: int) -> None:
-    """Prints the summary of the recording in `folder`. One from before `since_ns` is an error."""
+def _require_recording(folder: Path, status: int, since_ns: int) -> None:
+    """Raises unless `folder` has a recording from `since_ns` or later."""
     if not any(file.stat().st_mtime_ns >= since_ns for file in folder.glob(f"*{SUFFIX}")):
         if status:
             raise SteplensError(f"nothing was recorded: the job failed, with status {status}")
@@ -92,6 +120,9 @@ def _print_summary(folder: Path, status: int, since_ns: int) -> None:
             "nothing was recorded. The job must run enough steps of PyTorch or JAX; if they are "
             "not found, mark them with steplens.record.Recorder"
         )
+
+
+def _print_summary(folder: Path) -> None:
     from steplens.cli.output import print_result
     from steplens.views.progress import progress_bar
 

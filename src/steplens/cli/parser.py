@@ -35,6 +35,7 @@ OPERATIONS = {name: each for name, each in _OFFERED.items() if each.takes is not
 """The commands that read traces."""
 TOOLS = {name: each for name, each in _OFFERED.items() if each.takes is Progress}
 """The commands that read no trace."""
+OUTPUT_FOLDERS = {"record": "traces", "monitor": DEFAULT_FOLDER}
 DEMO_FOLDER = Path(__file__).with_name("demo")
 COMMANDS = {name.split()[0] for name in _OFFERED} | {"serve", "mcp", "record", "monitor", "demo"}
 _GROUPS = {"checkpoint": "List, verify, compare and convert checkpoints of any format and layout."}
@@ -96,7 +97,12 @@ def _add_mcp(command: argparse.ArgumentParser) -> None:
 
 
 def _add_record(command: argparse.ArgumentParser) -> None:
-    _add_launcher(command, "record", "the traces", "traces")
+    _add_launcher(command, "record", "the traces")
+    about = (
+        "Record the next steps of a job that runs under steplens monitor. Give the monitor's "
+        "folder in place of a command. Default: the one in use here."
+    )
+    command.add_argument("--now", action="store_true", help=about)
     for flag, about in (("steps", "Steps to record"), ("warmup", "Steps to let pass first")):
         default = getattr(RecordOptions, flag)
         about += ". Default: %(default)s."
@@ -113,7 +119,7 @@ def _add_record(command: argparse.ArgumentParser) -> None:
 
 
 def _add_monitor(command: argparse.ArgumentParser) -> None:
-    _add_launcher(command, "monitor", "logs and captures", DEFAULT_FOLDER)
+    _add_launcher(command, "monitor", "logs and captures")
     for each in (each for each in fields(MonitorSettings) if each.metadata):
         type_: Any = next(iter(get_args(each.type)), each.type)
         default = "" if each.default is None else " Default: %(default)s."
@@ -126,11 +132,11 @@ def _add_monitor(command: argparse.ArgumentParser) -> None:
         )
 
 
-def _add_launcher(command: argparse.ArgumentParser, name: str, contents: str, folder: str) -> None:
+def _add_launcher(command: argparse.ArgumentParser, name: str, contents: str) -> None:
     """Adds what `record` and `monitor` share: the folder to write to, and the job's command."""
     command.set_defaults(launcher=name)
-    about = f"The folder for {contents}, shared by all nodes. Default: %(default)s."
-    command.add_argument("-o", "--output", metavar="DIR", type=to_path, default=folder, help=about)
+    about = f"The folder for {contents}, shared by all nodes. Default: {OUTPUT_FOLDERS[name]}."
+    command.add_argument("-o", "--output", metavar="DIR", type=to_path, help=about)
     about = "Such as python train.py."
     command.add_argument("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help=about)
 

@@ -7,6 +7,7 @@ here has none of these between its first read and its last write.
 """
 
 import struct
+import sys
 import time
 import zlib
 from bisect import bisect_left, bisect_right
@@ -106,7 +107,8 @@ class Sampling(_PortableCell):
             self._shared.wake()
 
 
-if not TYPE_CHECKING:
+# A job's Python may be a free-threaded one, which would load the other build's code and crash.
+if not TYPE_CHECKING and "t" not in getattr(sys, "abiflags", ""):
     try:
         _native = import_module("steplens.metrics._native")
         Counting = _native.Counting

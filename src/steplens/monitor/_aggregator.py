@@ -16,9 +16,10 @@ from steplens.core.units import SECOND
 from steplens.monitor._capture import Capturer
 from steplens.monitor._clock import DevicePhases, StepClock, phase_durations, phase_totals
 from steplens.monitor._detection import CaptureOverhead, PauseDetector, SlowdownDetector, trim_start
-from steplens.monitor._sensors import THROTTLES, Readings, Sensors
+from steplens.monitor._gpus import THROTTLES
 from steplens.monitor._stacks import collective_counts, is_in_sync, thread_stack
 from steplens.monitor.folder import RankStatus
+from steplens.monitor.sensors import Readings, Sensors
 
 _STEP_BUCKETS = metrics.Buckets(float(f"{0.001 * 2 ** (n / 2):.2g}") for n in range(38))
 _PART_BUCKETS = metrics.Buckets([0.0001, 0.001, 0.01, 0.1, 1, 10, 100])
@@ -26,8 +27,8 @@ _READINGS = {
     "memory_bytes": "Resident memory of the host, and allocated memory of a device.",
     "peak_memory_bytes": "The most that a device's allocator has had allocated.",
     "reserved_memory_bytes": "What a device's allocator holds, in use or not.",
-    "clock_hertz": "A GPU's SM clock.",
-    "max_clock_hertz": "The highest SM clock that a GPU has.",
+    "clock_hertz": "The clock of a GPU's multiprocessors.",
+    "max_clock_hertz": "The highest such clock that a GPU has.",
     "power_watts": "What a GPU draws.",
     "temperature_celsius": "A GPU's temperature.",
 }

@@ -14,6 +14,7 @@ from steplens import metrics
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import DEFAULT_FOLDER
 from steplens.monitor._monitor import Monitor
+from steplens.record.environment import log_errors
 
 _SERIES = (list, tuple, ValuesView)
 
@@ -79,10 +80,21 @@ class _Trainer(_Callback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._tokens = state.num_input_tokens_seen
-        self._sharing = _ranks_sharing_a_batch(args, given.get("model"))
+        self._sharing = (1, 1)
+        with log_errors("tell which ranks share a batch"):
+            self._sharing = _ranks_sharing_a_batch(args, given.get("model"))
         self._begin(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        samples = tokens = None
+        # A trainer's subclass may keep other state, and counting must never end the job.
+        with suppress(Exception):
+            samples, tokens = self._count(args, state)
+        if self._monitor:
+            self._monitor.step(samples, tokens)
+
+    def _count(self, args: Any, state: Any) -> tuple[int, int | None]:
+        """This rank's samples and tokens in the step."""
         tensor, sequence = self._sharing
         # The Trainer adds up the tokens of all ranks, copies too, and only if it is told to.
         tokens = (state.num_input_tokens_seen - self._tokens) // (args.world_size * tensor)
@@ -90,8 +102,7 @@ class _Trainer(_Callback):
         batch = (state.train_batch_size or args.train_batch_size) * args.gradient_accumulation_steps
         # Each reports its part, so that the ranks add up to the job.
         samples = (batch + args.process_index % (tensor * sequence)) // (tensor * sequence)
-        if self._monitor:
-            self._monitor.step(samples, tokens or None)
+        return int(samples), max(int(tokens), 0) or None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end()

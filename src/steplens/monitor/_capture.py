@@ -5,19 +5,22 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from steplens.core.recording import RecordOptions
 from steplens.core.units import SECOND
 from steplens.monitor.folder import CaptureRequest
 from steplens.record.environment import describe_error, job_settings
-from steplens.record.session import GcAnnotations, Profiler
+from steplens.record.session import ProfileHooks, Profiler
 
 _MIN_STEPS = 2
 # A profiler holds its events in memory, and an evaluation can have millions.
 _TIMEOUT_IN_STEPS = 5
 _MIN_TIMEOUT_SECONDS = 2
 _MAX_QUEUED_STEPS = 32
+# Recording Python stacks can slow the host this many times.
+_STACKS_SLACK = 4
 OVERRAN = "a step ran far longer than the others, as one with an evaluation does"
 
 
@@ -43,7 +46,6 @@ class Capturer:
         self._first_step = 0
         self._end: int | None = None
         self._scratch: Path | None = None
-        self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
 
     @property
@@ -76,37 +78,34 @@ class Capturer:
     def _advance(self, request: CaptureRequest, step: int) -> None:
         if not (profiler := self.profiler) or self.refusal:
             self._finish(CaptureOutcome(request, failure=self.refusal or "it has no profiler"))
+        elif not profiler.can_switch():
+            return
         elif self._end is None:
             self._scratch = Path(tempfile.mkdtemp(prefix="steplens-"))
-            profiler.start(RecordOptions(""), step)
+            options = RecordOptions(
+                "", shapes=request.shapes, stacks=request.stacks, memory=request.memory
+            )
+            profiler.start(options, step)
             self._first_step = step
-            self._marks = GcAnnotations(profiler)
+            self._hooks = ProfileHooks(profiler, self.stop)
             # A rank that starts late still ends with the others, if that leaves enough steps.
-            soonest = step + profiler.warmup_steps + _MIN_STEPS
+            soonest = step + profiler.warmup_steps + min(request.steps, _MIN_STEPS)
             self._end = max(request.first_step + request.steps, soonest)
             if not profiler.warmup_steps:
-                self._arm_timeout(request, profiler, step)
+                self._arm_timeout(request, step)
         elif step < self._end:
             profiler.next_step()
-            self._arm_timeout(request, profiler, step)
+            self._arm_timeout(request, step)
         else:
             self.stop()
 
-    def _arm_timeout(self, request: CaptureRequest, profiler: Profiler, step: int) -> None:
-        def on_timeout() -> None:
-            with self._lock:
-                if self._timer is timer:
-                    self.stop(OVERRAN)
-
-        if self._timer:
-            self._timer.cancel()
+    def _arm_timeout(self, request: CaptureRequest, step: int) -> None:
         # A host that runs ahead may wait in one step for the work of all before it.
         queued = min(step - self._first_step, _MAX_QUEUED_STEPS) if self.runs_ahead else 0
         limit_ns = (_TIMEOUT_IN_STEPS + queued) * request.step_ns
         seconds = max(limit_ns / SECOND, _MIN_TIMEOUT_SECONDS)
-        self._timer = timer = threading.Timer(seconds, profiler.interrupt, [on_timeout])
-        timer.daemon = True
-        timer.start()
+        slack = _STACKS_SLACK if request.stacks else 1
+        self._hooks.set_timeout(slack * seconds, partial(self.stop, OVERRAN))
 
     def stop(self, failure: str | None = None) -> None:
         """Stops the profiler and keeps its trace, or discards it if there is a `failure`."""
@@ -117,7 +116,7 @@ class Capturer:
             outcome = CaptureOutcome(self.request, failure=failure)
             started = time.perf_counter_ns()
             self._end = None
-            self._marks.close()
+            self._hooks.close()
             try:
                 if failure:
                     self.profiler.cancel()
@@ -131,8 +130,6 @@ class Capturer:
             self._finish(outcome)
 
     def _finish(self, outcome: CaptureOutcome) -> None:
-        if self._timer:
-            self._timer.cancel()
         outcome.scratch = self._scratch
         self.outcomes.append(outcome)
-        self._timer = self._scratch = self.request = None
+        self._scratch = self.request = None

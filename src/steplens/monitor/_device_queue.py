@@ -21,6 +21,7 @@ from steplens.core.monitoring import DEVICE
 from steplens.core.units import MS, SECOND
 from steplens.monitor._clock import Marks, StepRecord, marks_from_phases, phase_durations
 from steplens.record.environment import describe_error, log
+from steplens.record.jax_profiler import has_backend
 from steplens.record.torch_profiler import active_device
 
 _RELAXED_CAPTURE_MODE = 2
@@ -58,9 +59,7 @@ def active_framework(has_run_backward: bool) -> str | None:
     torch = sys.modules.get("torch")
     if torch and (has_run_backward or torch.cuda.is_initialized()):
         return "torch"
-    # Asking for the arrays would otherwise start a backend.
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge and bridge.backends_are_initialized() and sys.modules["jax"].live_arrays():
+    if has_backend() and sys.modules["jax"].live_arrays():
         return "jax"
     return "torch" if torch else None
 

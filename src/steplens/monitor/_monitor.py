@@ -27,13 +27,13 @@ from steplens.monitor._capture import Capturer
 from steplens.monitor._clock import DeviceClock, StepClock, install_phase_hooks
 from steplens.monitor._detection import ProgressWatch
 from steplens.monitor._device_queue import DeviceQueue, active_framework, fences_for
-from steplens.monitor._sensors import Sensors
 from steplens.monitor._stacks import format_frames, stop_dumping
 from steplens.monitor._writer import FolderWriter
-from steplens.record.environment import describe_error, log_errors
+from steplens.monitor.sensors import Sensors
+from steplens.record.environment import describe_error, describe_failure, log, log_errors
 from steplens.record.hooks import ImportHook, before_calls, patch
 from steplens.record.jax_profiler import JaxProfiler
-from steplens.record.recorder import FRAMEWORKS, loaded_frameworks
+from steplens.record.recorder import FRAMEWORKS, is_supported, loaded_frameworks
 from steplens.record.session import Profiler
 
 _Batch = TypeVar("_Batch")
@@ -312,6 +312,8 @@ class LoopMonitor:
                 metrics.share()
 
     def watch(self, framework: str, is_early: bool) -> None:
+        if not is_supported(framework):
+            return
         with log_errors("find the steps"):
             new, watch = FRAMEWORKS[framework]
             self._profilers[framework] = profiler = new()
@@ -326,7 +328,8 @@ class LoopMonitor:
         """Ends steps that the hooks found. Several that end at once are counted but not timed."""
         if not self.is_manual:
             self._capturer.profiler = self._capturer.profiler or profiler
-            self.end_step(steps)
+            if profiler is self._capturer.profiler:
+                self.end_step(steps)
 
     def yield_to_user_profiler(self) -> None:
         """Stops our profiler because the job starts its own; only one can run at a time."""
@@ -351,6 +354,13 @@ class LoopMonitor:
     def end_step(self, steps: int, samples: int | None = None, tokens: int | None = None) -> None:
         if self.is_over or not (self._threads or self._start()):
             return
+        try:
+            self._end_step(steps, samples, tokens)
+        except Exception as error:
+            log(describe_failure("go on monitoring", error))
+            self.close()
+
+    def _end_step(self, steps: int, samples: int | None, tokens: int | None) -> None:
         clock = self.clock
         capturer = self._capturer
         aggregator = self._aggregator

@@ -19,14 +19,12 @@ from steplens.fs.disk import write_file
 from steplens.ingest.loading import load
 from steplens.monitor.folder import (
     HEALTHY,
-    SKIPPED,
     SLOWDOWN,
     CaptureReport,
     CaptureRequest,
     MonitorFolder,
 )
 from steplens.readers.rules import TraceRules
-from steplens.record.folder import JAX_SUFFIX, TORCH_SUFFIX
 from steplens.store.dataset import Dataset
 from steplens.views.blocks import BLANK, Block, Display, Paragraph, note_lines
 from steplens.views.compare import ComparisonText, comparison_blocks
@@ -51,8 +49,8 @@ def write_report(
 ) -> None:
     traces = folder.captures / request.name
     notes = Notes()
-    _wait_for_ranks(traces, world)
-    reasons = [mark.read_text("utf-8") for mark in traces.glob(f".rank*.{SKIPPED}")]
+    _wait_for_ranks(folder, request, world)
+    reasons = folder.skip_reasons(request)
     for reason in reasons:
         notes.warn("rank_skipped", f"{{n}} {{rank has|ranks have}} no trace: {reason}")
     sections: Sections = {}
@@ -72,15 +70,15 @@ def write_report(
     write_file(folder.report(request), report.encoded())
 
 
-def _wait_for_ranks(traces: Path, world: int) -> None:
-    patterns = (f"rank*{TORCH_SUFFIX}", f"rank*{JAX_SUFFIX}", f".rank*.{SKIPPED}")
-    arrived = 0
+def _wait_for_ranks(folder: MonitorFolder, request: CaptureRequest, world: int) -> None:
+    traces = folder.captures / request.name
+    awaited = world
     since = time.monotonic()
     while time.monotonic() - since < _RANK_TIMEOUT_SECONDS and traces.is_dir():
-        if (count := sum(1 for each in patterns for _ in traces.glob(each))) >= world:
+        if not (count := len(folder.awaited_ranks(request, world))):
             return
-        if count > arrived:
-            arrived = count
+        if count < awaited:
+            awaited = count
             since = time.monotonic()
         time.sleep(0.5)
 

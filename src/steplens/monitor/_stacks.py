@@ -87,6 +87,15 @@ def dump_on_signals(folder: MonitorFolder, rank: int) -> None:
             os.close(file)
 
 
+def withdraw_stack_dump(folder: MonitorFolder, rank: int) -> None:
+    """Removes the file that lets watchers send SIGURG, if the job handles that signal itself.
+
+    LSF sends it ahead of a time limit, so a job may answer it by saving and stopping.
+    """
+    if hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) != signal.SIG_DFL:
+        folder.of_rank(rank, "stack").unlink(missing_ok=True)
+
+
 def stop_dumping() -> None:
     """Sends dumps to the null device. Unregistering would undo the job's later handlers."""
     for dump in _dumps.values():

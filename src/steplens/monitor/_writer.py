@@ -20,10 +20,10 @@ from steplens.fs.disk import new_file
 from steplens.monitor._aggregator import Aggregator
 from steplens.monitor._capture import OVERRAN, CaptureOutcome
 from steplens.monitor._health import check_rank, check_ranks, find_incident, is_same_job
-from steplens.monitor._stacks import dump_on_signals
+from steplens.monitor._stacks import dump_on_signals, withdraw_stack_dump
 from steplens.monitor.folder import (
+    COUNT_SPENT,
     HEALTHY,
-    SKIPPED,
     SLOWDOWN,
     CaptureReport,
     CaptureRequest,
@@ -31,7 +31,7 @@ from steplens.monitor.folder import (
     MonitorFolder,
     RankStatus,
 )
-from steplens.record.environment import log
+from steplens.record.environment import log, log_errors
 from steplens.record.folder import FolderClaim, claim_folder, store_metadata, store_trace
 
 # For this many polls, a request that cannot be read may still be being written.
@@ -88,6 +88,7 @@ class FolderWriter:
                 self._folder.live.mkdir(parents=True, exist_ok=True)
                 dump_on_signals(self._folder, self._rank)
                 self._scheduler = CaptureScheduler(self._folder, self._aggregator, self._report)
+            withdraw_stack_dump(self._folder, self._rank)
             while lines:
                 del lines[: self._append(lines)]
             with new_file(self._folder.of_rank(self._rank, "status"), is_durable=False) as file:
@@ -216,17 +217,18 @@ class CaptureScheduler:
         if request or self._unreadable_polls > _POLLS_FOR_A_REQUEST:
             self._next += 1
             self._unreadable_polls = 0
-        if not request or request.time_ns < self._ignored_until_ns:
+        if not request or request.time_ns < self._ignored_until_ns or not request.wants(self._rank):
             return
         if request.reason == SLOWDOWN:
             self._known_slowdown = request.slowdown
-        if refusal := self._aggregator.cannot_capture:
+        refusal = self._aggregator.cannot_capture
+        if refusal and (request.is_counted or refusal != COUNT_SPENT):
             self._capturer.outcomes.append(CaptureOutcome(request, failure=refusal))
             return
         self._capturer.request = request
         if request.reason == HEALTHY:
             self._healthy = request
-        else:
+        elif request.is_counted:
             self._spent += 1
             self._update_budget()
 
@@ -283,12 +285,13 @@ class CaptureScheduler:
                 self._known_slowdown = None
                 self._healthy = None if request.reason == HEALTHY else self._healthy
             with suppress(OSError):
-                (folder / f".rank{self._rank}.{SKIPPED}").write_text(outcome.failure, "utf-8")
+                self._folder.skip_mark(request, self._rank).write_text(outcome.failure, "utf-8")
         else:
             captures = self._aggregator.metrics.captures
             captures.get_cell(str(self._rank), request.reason).increase_by(1)
         if request.analyst == self._rank:
-            self._analyse(request, status)
+            with log_errors(f"start {self._settings.python} to analyse capture {request.number}"):
+                self._analyse(request, status)
         is_current = request.time_ns >= self._ignored_until_ns
         if is_current and (request.analyst == self._rank or request.reason == HEALTHY):
             self._awaited.append(request)
@@ -302,10 +305,10 @@ class CaptureScheduler:
         self._free_bytes = self._settings.capture_mb * 1e6 - sum(sizes)
         if not self._settings.captures:
             self._aggregator.budget_refusal = "captures are switched off"
-        elif self._spent >= self._settings.captures:
-            self._aggregator.budget_refusal = "the budget of captures is spent"
         elif self._has_overflowed or max(sizes, default=1) > self._free_bytes:
             self._aggregator.budget_refusal = "the disk budget for captures is spent"
+        elif self._spent >= self._settings.captures:
+            self._aggregator.budget_refusal = COUNT_SPENT
 
     def _analyse(self, request: CaptureRequest, status: RankStatus) -> None:
         """Starts the analysis in its own process, which may outlive the job."""

@@ -16,14 +16,18 @@ from pathlib import Path
 from types import UnionType
 from typing import IO, Any, get_args, get_origin
 
+from steplens.core.errors import SteplensError
 from steplens.core.monitoring import LOG_SUFFIX, VERSION
+from steplens.core.numbers import NumberSet
 from steplens.core.versions import Self
 from steplens.fs.disk import new_file
+from steplens.record.folder import JAX_SUFFIX, TORCH_SUFFIX
 
 HEALTHY = "healthy"
 SLOWDOWN = "slowdown"
 REQUEST = "request"
 SKIPPED = "skipped"
+COUNT_SPENT = "the budget of captures is spent"
 _MAX_MESSAGE_BYTES = 1 << 20
 _NOTICE_INTERVALS = 3
 
@@ -44,7 +48,7 @@ class _FolderMessage:
             own = {each.name: found[each.name] for each in fields(cls) if each.name in found}
             is_sound = all(_has_type(own[f.name], f.type) for f in fields(cls) if f.name in own)
             return cls(**own) if is_sound and found["version"] <= VERSION else None
-        except (OSError, ValueError, TypeError, LookupError, RecursionError):
+        except (OSError, ValueError, TypeError, LookupError, RecursionError, SteplensError):
             return None
 
     def create(self, path: Path) -> bool:
@@ -125,10 +129,21 @@ class CaptureRequest(_FolderMessage):
     slowdown: float | None = None
     step_ns: int = 0
     """The step time when the request was made."""
+    ranks: str | None = None
+    """The ranks that record, such as `0,4-7`; None for all."""
+    shapes: bool = True
+    stacks: bool = False
+    memory: bool = False
+    is_counted: bool = True
+    """Whether it is one of the monitor's `captures`. That of `record --now` is not."""
 
     def __post_init__(self) -> None:
         if self.reason not in (HEALTHY, SLOWDOWN, REQUEST):
             raise ValueError(self.reason)
+        NumberSet.of(self.ranks)
+
+    def wants(self, rank: int) -> bool:
+        return (chosen := NumberSet.of(self.ranks)) is None or rank in chosen
 
     @classmethod
     def after(cls, status: RankStatus, number: int, reason: str, now_ns: int) -> Self:
@@ -196,6 +211,26 @@ class MonitorFolder:
 
     def report(self, request: CaptureRequest, suffix: str = ".json") -> Path:
         return self.captures / f"{request.name}{suffix}"
+
+    def skip_mark(self, request: CaptureRequest, rank: int) -> Path:
+        """Where a rank says why it has no trace."""
+        return self.captures / request.name / f".rank{rank}.{SKIPPED}"
+
+    def skip_reasons(self, request: CaptureRequest) -> list[str]:
+        marks = (self.captures / request.name).glob(f".rank*.{SKIPPED}")
+        return [mark.read_text("utf-8", "replace") for mark in marks]
+
+    def traced_ranks(self, request: CaptureRequest) -> list[int]:
+        suffixes = "|".join(map(re.escape, (TORCH_SUFFIX, JAX_SUFFIX)))
+        return _numbered_files(self.captures / request.name, rf"rank(\d{{1,9}})(?:{suffixes})")
+
+    def awaited_ranks(self, request: CaptureRequest, world_size: int) -> set[int]:
+        """The ranks of a capture that have stored neither a trace nor a reason for having none."""
+        skipped = _numbered_files(self.captures / request.name, rf"\.rank(\d{{1,9}})\.{SKIPPED}")
+        return set(filter(request.wants, range(world_size))) - {
+            *self.traced_ranks(request),
+            *skipped,
+        }
 
     def ranks(self) -> list[int]:
         return _numbered_files(self.live, r"rank(\d{1,9})\.status")

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median, median_low
@@ -16,13 +16,15 @@ from steplens.core.errors import SteplensError
 from steplens.core.monitoring import DEVICE, HOST, INPUT, OPTIMIZER, WAIT
 from steplens.core.notes import Notes, format_list
 from steplens.core.numbers import NumberSet, format_numbers
+from steplens.core.recording import RecordOptions
 from steplens.core.units import SECOND, plural
 from steplens.fs.disk import write_errors, write_file
 from steplens.fs.files import require_exists
 from steplens.monitor._clock import phase_totals
+from steplens.monitor._gpus import THROTTLES
 from steplens.monitor._health import ENDED, RankHealth, check_ranks, find_incident
-from steplens.monitor._sensors import THROTTLES
 from steplens.monitor.folder import (
+    COUNT_SPENT,
     REQUEST,
     CaptureReport,
     CaptureRequest,
@@ -308,7 +310,12 @@ def record_exit(path: Path, status: int) -> None:
         write_file(folder.exit, incident.encoded())
 
 
-def request_capture(path: Path) -> CaptureRequest:
+class CaptureUnderWayError(SteplensError):
+    pass
+
+
+def request_capture(path: Path, options: RecordOptions | None = None) -> CaptureRequest:
+    """Asks for a capture: one of the monitor's own, or with `options` one that is not counted."""
     folder = MonitorFolder(path)
     now_ns = time.time_ns()
     ranks = _require_ranks(folder, now_ns)
@@ -316,17 +323,28 @@ def request_capture(path: Path) -> CaptureRequest:
         raise SteplensError(
             f"{path}: rank {halted[0].status.rank} is {halted[0].state}; only steps can be captured"
         )
-    status = ranks[0].status
-    if status.cannot_capture:
+    statuses = [rank.status for rank in ranks]
+    status = statuses[0]
+    if status.cannot_capture and not (options and status.cannot_capture == COUNT_SPENT):
         raise SteplensError(f"{path}: nothing can be captured, since {status.cannot_capture}")
     for earlier in folder.requests():
         is_over = earlier.time_ns < status.started_ns or (folder.captures / earlier.name).exists()
         if not is_over and status.step <= earlier.first_step + earlier.steps:
-            raise SteplensError(f"{path}: capture {earlier.number} is under way; wait for it")
+            raise CaptureUnderWayError(
+                f"{path}: capture {earlier.number} is under way; wait for it"
+            )
     request = CaptureRequest.after(status, folder.next_number(), REQUEST, now_ns)
+    if options:
+        if not (chosen := [each.rank for each in statuses if options.wants(each.rank)]):
+            known = format_numbers(each.rank for each in statuses)
+            raise SteplensError(f"{path}: the job has no rank {options.rank}; it has {known}")
+        flags = {name: getattr(options, name) for name in ("steps", "shapes", "stacks", "memory")}
+        request = replace(request, ranks=options.rank, analyst=chosen[0], is_counted=False, **flags)
     with write_errors(path):
         if not request.create(folder.request(request.number)):
-            raise SteplensError(f"{path}: capture {request.number} is under way; wait for it")
+            raise CaptureUnderWayError(
+                f"{path}: capture {request.number} is under way; wait for it"
+            )
     return request
 
 

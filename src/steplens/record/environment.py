@@ -10,6 +10,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 _MAX_ERROR_LENGTH = 200
@@ -59,15 +60,28 @@ def _cpu_model() -> str | None:
 
 
 def log(message: str) -> None:
-    print(f"steplens: {message}", file=sys.stderr, flush=True)
+    """Writes a line in one piece, since ranks share a stderr. A closed one is no error."""
+    with suppress(Exception):
+        sys.stderr.write(f"steplens: {message}\n")
+        sys.stderr.flush()
+
+
+@cache
+def log_once(message: str) -> None:
+    log(message)
 
 
 def describe_error(error: BaseException) -> str:
     """One line about an error. Credentials are removed, since it is stored where others read."""
-    line = f"{type(error).__name__}: {error}".partition("\n")[0]
+    return without_secrets(f"{type(error).__name__}: {error}")
+
+
+def without_secrets(text: str) -> str:
+    """The start of a text's first line, less the secrets of the environment and of URLs."""
     for name, value in os.environ.items():
         if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name):
-            line = line.replace(value, "***")
+            text = text.replace(value, "***")
+    line = text.partition("\n")[0]
     line = _CREDENTIAL.sub("***", line[: 10 * _MAX_ERROR_LENGTH])
     return line[:_MAX_ERROR_LENGTH].rstrip(":. ")
 
@@ -78,4 +92,8 @@ def log_errors(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log(f"could not {what} ({describe_error(error)}); the job carries on")
+        log(describe_failure(what, error))
+
+
+def describe_failure(what: str, error: Exception) -> str:
+    return f"could not {what} ({describe_error(error)}); the job carries on"

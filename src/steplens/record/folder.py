@@ -19,6 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from steplens.core.launchers import find_launch
 from steplens.core.processes import Process
 from steplens.core.recording import SUFFIX, VERSION
 from steplens.fs.disk import new_file
@@ -70,9 +71,18 @@ class FolderClaim:
                         os.utime(path)
 
 
-def reply_variable(wanted: Path) -> str:
-    """Names a local file in which ranks tell their launcher which folder they took."""
-    return f"_STEPLENS_REPLY_{zlib.crc32(os.fsencode(wanted)):08X}"
+def launch_variable(wanted: Path) -> str:
+    """Holds an id with which ranks mark the folder that they took, for their launcher to find."""
+    return f"_STEPLENS_LAUNCH_{zlib.crc32(os.fsencode(wanted)):08X}"
+
+
+def take_launch_mark(wanted: Path, launch_id: str) -> Path | None:
+    """Removes a launch's mark, and returns the folder that had it. Any node may have made it."""
+    for folder in job_folders(wanted):
+        with suppress(OSError):
+            (folder / _CLAIMS / f"launch-{launch_id}").unlink()
+            return folder
+    return None
 
 
 def claim_folder(wanted: Path, use: str, rank: int, world_size: int | None) -> FolderClaim:
@@ -81,6 +91,9 @@ def claim_folder(wanted: Path, use: str, rank: int, world_size: int | None) -> F
     Claims for different uses, such as recording and monitoring, do not exclude each other.
     """
     facts = [world_size or 1, *(os.environ.get(name) for name in _JOB_VARIABLES)]
+    # A launcher that started only some of the ranks has another id for the rest.
+    if (launch := find_launch()) and launch.job and launch.world_size == world_size:
+        facts.append(launch.job)
     me = _ClaimOwner(f"{zlib.crc32(repr(facts).encode()):08x}", Process.of(os.getpid()))
     held = [path for path in job_folders(wanted) if _job_holding(path, use) == me.job]
     numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
@@ -88,9 +101,9 @@ def claim_folder(wanted: Path, use: str, rank: int, world_size: int | None) -> F
         if claim := _try_folder(folder, use, rank, me):
             break
     assert claim
-    if reply := os.environ.get(reply_variable(wanted)):
-        with suppress(OSError), Path(reply).open("r+b") as file:
-            file.write(os.fsencode(claim.folder) + b"\0")
+    if launch_id := os.environ.get(launch_variable(wanted)):
+        with suppress(OSError):
+            (claim.folder / _CLAIMS / f"launch-{launch_id}").touch()
     return claim
 
 

@@ -2,12 +2,16 @@
 
 import functools
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from steplens.record.environment import log_errors
 
 
 class CallCycle:
@@ -66,26 +70,53 @@ def after_calls(undo: ExitStack, owner: Any, name: str, observe: Callable[[Any],
     patch(undo, owner, name, observed)
 
 
+class ThreadEndHook:
+    """Calls a function in this thread as it ends, unless `cancel` was called."""
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+        self._thread = threading.get_ident()
+        self._local = threading.local()
+        # Python frees a thread's own values in that thread, once its function has returned.
+        self._local.value = value = threading.Event()
+        self._finalizer = weakref.finalize(value, self._on_end)
+        self._finalizer.atexit = False
+
+    def cancel(self) -> None:
+        self._finalizer.detach()
+
+    def _on_end(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._act()
+
+
 class ImportHook(MetaPathFinder):
     """Calls a function as soon as its package has been imported."""
 
     def __init__(self, waiting: dict[str, Callable[[], None]]) -> None:
         self._waiting = waiting
+        self._finding: set[str] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._waiting:
+        # Another finder of this kind asks all the others too, and so asks this one again.
+        if name not in self._waiting or name in self._finding:
             return None
-        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader:
+        self._finding.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._finding.remove(name)
+        if spec and spec.loader and hasattr(spec.loader, "exec_module"):
             run = spec.loader.exec_module
 
             def run_and_notify(module: ModuleType) -> None:
                 run(module)
                 if module.__name__ == name and (notify := self._waiting.pop(name, None)):
-                    notify()
+                    with log_errors("find the steps"):
+                        notify()
 
             spec.loader.exec_module = run_and_notify  # type: ignore[method-assign]
         return spec

@@ -12,7 +12,7 @@ from typing import Any
 
 from steplens.core.launchers import launcher_rank
 from steplens.core.recording import RecordOptions
-from steplens.record.environment import log_errors
+from steplens.record.environment import describe_failure, log
 from steplens.record.folder import JAX_SUFFIX
 from steplens.record.hooks import before_calls
 from steplens.record.session import StepListener
@@ -21,6 +21,12 @@ from steplens.record.session import StepListener
 _CALLS_WITHOUT_STATE = 20
 # Fewer numbers than this, in one or two arrays, are keys or a counter and not a model.
 _MIN_STATE_SIZE = 16
+
+
+def has_backend() -> bool:
+    """Whether JAX has started its devices. Nearly any question about them would start them."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(bridge and bridge.backends_are_initialized())
 
 
 class JaxProfiler:
@@ -41,8 +47,13 @@ class JaxProfiler:
         """The number of calls to jitted functions since the monitor last read it."""
 
     def rank_and_world_size(self) -> tuple[int, int | None]:
-        count = self._jax.process_count()
-        return (self._jax.process_index(), count) if count > 1 else launcher_rank()
+        # Asking would start a backend, and `jax.distributed.initialize` fails after that.
+        if has_backend() and (count := self._jax.process_count()) > 1:
+            return self._jax.process_index(), count
+        return launcher_rank()
+
+    def can_switch(self) -> bool:
+        return True
 
     def start(self, options: RecordOptions, first_step: int) -> None:
         profiler = self._jax.profiler
@@ -118,6 +129,19 @@ class _JitProxy:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._call = call
+        # Unwrapping gives the plain function, as it does without this proxy.
+        self.__wrapped__ = getattr(function, "__wrapped__", function)
+        # From Python 3.12 the check of a protocol, as in `jax.export`, skips `__getattr__`.
+        for name in ("lower", "trace"):
+            if hasattr(function, name):
+                setattr(self, name, getattr(function, name))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._function)
+
+    def __repr__(self) -> str:
+        return repr(self._function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._function, args, kwargs)
@@ -139,6 +163,9 @@ class _LockProxy:
         self._lock = lock
         self._observe = observe
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lock, name)
+
     def __enter__(self) -> None:
         self._observe()
         self._lock.__enter__()
@@ -156,21 +183,30 @@ class _StepFinder:
         self._jax = sys.modules["jax"]
         self._results: dict[int, tuple[set[int], int]] = {}
         self._chosen: object = None
+        self._has_failed = False
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         self._profiler.calls += 1
-        if self._session.is_over or not self._profiler.marks_steps:
+        if self._session.is_over or self._has_failed or not self._profiler.marks_steps:
             return function(*args, **kwargs)
         is_traced = True
         if self._chosen is None or function is self._chosen:
-            with log_errors("find the steps"):
+            with self._giving_up_on_error():
                 is_traced = self._before(function, args, kwargs)
         result = function(*args, **kwargs)
         if self._chosen is None and not is_traced:
-            with log_errors("find the steps"):
+            with self._giving_up_on_error():
                 calls = self._results.get(id(function), ((), 0))[1]
                 self._results[id(function)] = self._state(result), calls + 1
         return result
+
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._has_failed = True
+            log(describe_failure("find the steps", error))
 
     def _before(self, function: Any, args: Any, kwargs: Any) -> bool:
         """Counts a step if this call starts one. Returns True if JAX is only tracing the call."""

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.numbers import Numbers, NumberSet
 from steplens.core.recording import RecordOptions
-from steplens.core.versions import Self
+from steplens.core.versions import Self, unsupported_reason
 from steplens.record import jax_profiler, torch_profiler
-from steplens.record.environment import log_errors
+from steplens.record.environment import log_errors, log_once
 from steplens.record.hooks import ImportHook
 from steplens.record.session import Profiler, RecordingSession
 
@@ -26,6 +26,13 @@ FRAMEWORKS: dict[str, tuple[Any, Any]] = {
 def loaded_frameworks(wanted: str | None) -> list[str]:
     names = FRAMEWORKS if wanted is None else [require_choice(wanted, FRAMEWORKS)]
     return [name for name in names if name in sys.modules]
+
+
+def is_supported(framework: str) -> bool:
+    """Whether an imported framework is new enough. If not, it says so once."""
+    if reason := unsupported_reason(framework):
+        log_once(f"{reason}; the job runs without it")
+    return not reason
 
 
 class Recorder:
@@ -59,6 +66,8 @@ class Recorder:
         self._is_manual = False
 
     def __enter__(self) -> Self:
+        if not is_supported(self._framework):
+            return self
         with log_errors("record"):
             new, watch = FRAMEWORKS[self._framework]
             self._running = (RecordingSession(self._options), new())
@@ -90,7 +99,7 @@ def watch_this_process() -> None:
     kept = ExitStack()
 
     def watch(name: str) -> None:
-        with log_errors("find the steps"):
+        if is_supported(name):
             new, watch = FRAMEWORKS[name]
             watch(session, new(), kept, is_early=True)
             # Handlers run last first, so this comes before the framework shuts down.

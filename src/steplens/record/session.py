@@ -4,6 +4,7 @@ import gc
 import os
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -15,8 +16,12 @@ from steplens.core.recording import GC_ANNOTATION, RecordOptions
 from steplens.core.units import SECOND, format_time, plural
 from steplens.record import folder
 from steplens.record.environment import job_settings, log, log_errors
+from steplens.record.hooks import ThreadEndHook
 
 _LONG_EXPORT_NS = 10 * SECOND
+# A profiler holds its events in memory, and an evaluation can have millions.
+_TIMEOUT_IN_STEPS = 20
+_MIN_TIMEOUT_SECONDS = 30
 
 
 class Profiler(Protocol):
@@ -25,6 +30,9 @@ class Profiler(Protocol):
     """The number of steps that the profiler runs for before it records."""
 
     def rank_and_world_size(self) -> tuple[int, int | None]: ...
+    def can_switch(self) -> bool:
+        """Whether it is safe to start, step or stop the profiler here and now."""
+
     def start(self, options: RecordOptions, first_step: int) -> None: ...
     def next_step(self) -> None: ...
     def end_step(self) -> None:
@@ -51,16 +59,42 @@ class StepListener(Protocol):
     def yield_to_user_profiler(self) -> None: ...
 
 
-class GcAnnotations:
-    """Shows garbage collections in a running profile, until it is closed."""
+class ProfileHooks:
+    """What a running profile needs around it, until this is closed.
 
-    def __init__(self, profiler: Profiler) -> None:
+    It shows garbage collections, and calls `on_thread_end` if the profiled thread ends, after which
+    PyTorch's profiler could not be stopped.
+    """
+
+    def __init__(self, profiler: Profiler, on_thread_end: Callable[[], None]) -> None:
         self._profiler = profiler
         self._collecting: list[AbstractContextManager[Any]] = []
+        self._timer: threading.Timer | None = None
+        self._thread_end = ThreadEndHook(on_thread_end)
         gc.callbacks.append(self._mark)
 
+    def set_timeout(self, seconds: float, act: Callable[[], None]) -> None:
+        """Calls `act` where the profiler can be stopped, unless this is called again in time."""
+
+        def unless_replaced() -> None:
+            if self._timer is timer:
+                act()
+
+        self._cancel_timeout()
+        self._timer = timer = threading.Timer(seconds, self._profiler.interrupt, [unless_replaced])
+        timer.daemon = True
+        timer.start()
+
     def close(self) -> None:
-        gc.callbacks.remove(self._mark)
+        self._cancel_timeout()
+        self._thread_end.cancel()
+        with suppress(ValueError):
+            gc.callbacks.remove(self._mark)
+
+    def _cancel_timeout(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
 
     def _mark(self, phase: str, _: object) -> None:
         with suppress(Exception):
@@ -83,12 +117,17 @@ class RecordingSession:
         self.is_over = False
         self._pid = os.getpid()
         self._ticks = 0
+        self._source: Profiler | None = None
         self._profiler: Profiler | None = None
+        """The source, while it runs."""
         self._times: dict[str, list[int]] = {"before": [], "during": [], "after": []}
         self._facts: dict[str, Any] | None = None
         self._has_saved = False
         self._runs_ahead = False
         self._claim: folder.FolderClaim | None = None
+        self._place: tuple[int, int | None] = (0, None)
+        """The rank and the world size, which a job that has shut down no longer knows."""
+        self._lock = threading.RLock()
 
     def tick(self, profiler: Profiler, steps: int = 1) -> None:
         """Advances the recording by the `steps` that have ended since the last call."""
@@ -98,11 +137,26 @@ class RecordingSession:
             # A forked worker of a loader has no steps; one of a launcher is a rank of its own.
             self.is_over = bool(self._ticks)
             self._pid = os.getpid()
+            self._lock = threading.RLock()
+        # A step of another thread is dropped, so that it never waits for an export.
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._tick(profiler, steps)
+        finally:
+            self._lock.release()
+
+    def _tick(self, profiler: Profiler, steps: int) -> None:
         was_over = self.is_over
         self.is_over = True
         with log_errors("record"):
+            # In a job that uses both frameworks, the steps are of the first to end one.
+            self._source = self._source or profiler
+            if was_over or profiler is not self._source or not profiler.can_switch():
+                self.is_over = was_over
+                return
             self._ticks += steps
-            self.is_over = was_over or self._advance(profiler)
+            self.is_over = self._advance(profiler)
         if self.is_over and self._profiler:
             self.close()
 
@@ -112,7 +166,7 @@ class RecordingSession:
         self._profiler = None
         if profiler:
             with log_errors("record"):
-                self._marks.close()
+                self._hooks.close()
                 profiler.cancel()
         if self._facts:
             self.is_over = False
@@ -139,6 +193,7 @@ class RecordingSession:
         else:
             # The profiler waits for the device before its first step, and only then.
             profiler.next_step()
+            self._set_timeout()
             if self._ticks >= profiler.warmup_steps:
                 during.append(time.perf_counter_ns())
         return False
@@ -157,13 +212,29 @@ class RecordingSession:
             self._claim = folder.claim_folder(Path(self.options.output), "record", rank, world_size)
             if self._claim.is_first:
                 folder.archive_earlier(self._claim.folder)
+        self._place = rank, world_size
         profiler.start(self.options, self._ticks)
         self._profiler = profiler
         self._ticks = 0
-        self._marks = GcAnnotations(profiler)
+        self._hooks = ProfileHooks(profiler, self.close)
         if not profiler.warmup_steps:
+            self._set_timeout()
             self._times["during"].append(time.perf_counter_ns())
         return False
+
+    def _set_timeout(self) -> None:
+        """Ends the recording if a step runs far longer than those before it."""
+
+        def end() -> None:
+            log("a step runs far longer than the others, so the recording ends in it")
+            self.close()
+
+        lengths = self._lengths(self._times["before"]) + self._lengths(self._times["during"])
+        # With one step of warm-up, nothing says yet what is usual.
+        if lengths:
+            # A host that runs ahead may wait in one step for the work of all before it.
+            steps = _TIMEOUT_IN_STEPS + self._ticks
+            self._hooks.set_timeout(max(steps * max(lengths) / SECOND, _MIN_TIMEOUT_SECONDS), end)
 
     def _now(self, profiler: Profiler, drain: bool) -> int:
         if drain and profiler.drain():
@@ -186,9 +257,9 @@ class RecordingSession:
         """Saves what was recorded, or logs why there is nothing."""
         if os.getpid() != self._pid:
             return
-        was_over = self.is_over
-        self.is_over = True
-        with log_errors("save the recording"):
+        with self._lock, log_errors("save the recording"):
+            was_over = self.is_over
+            self.is_over = True
             if self._profiler:
                 self._profiler.end_step()
                 self._drop_launch_times("during")
@@ -210,8 +281,8 @@ class RecordingSession:
         profiler = self._profiler
         self._profiler = None
         assert profiler and self._claim
-        self._marks.close()
-        rank, world_size = profiler.rank_and_world_size()
+        self._hooks.close()
+        rank, world_size = self._place
         started = time.perf_counter_ns()
         path = self._claim.folder / f"rank{rank}{profiler.suffix}"
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,8 +1,10 @@
 """PyTorch: its profiler, and where a script's steps end."""
 
+import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from threading import get_ident
 from typing import Any
@@ -10,8 +12,10 @@ from weakref import WeakKeyDictionary
 
 from steplens.core.launchers import launcher_rank
 from steplens.core.recording import RecordOptions
+from steplens.record.environment import describe_failure, log_once
 from steplens.record.folder import TORCH_SUFFIX
-from steplens.record.hooks import CallCycle, after_calls, before_calls
+from steplens.record.hooks import CallCycle, after_calls, before_calls, patch
+from steplens.record.jax_profiler import has_backend
 from steplens.record.session import Profiler, StepListener
 
 
@@ -26,9 +30,20 @@ def active_device(cuda: Any) -> int:
     return current if held(current) else max([current, *range(cuda.device_count())], key=held)
 
 
+def _is_in_backward(torch: Any) -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def _is_capturing_graph(torch: Any) -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 class TorchProfiler:
+    """PyTorch keeps a profile in the thread that started it. Stopping it in another crashes."""
+
     suffix = TORCH_SUFFIX
     warmup_steps = 1
+    running: "TorchProfiler | None" = None
 
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
@@ -41,46 +56,65 @@ class TorchProfiler:
             return distributed.get_rank(), distributed.get_world_size()
         return launcher_rank()
 
+    def can_switch(self) -> bool:
+        if self._profile is not None and get_ident() != self._thread:
+            return False
+        # A backward pass restores the thread's profile as it ends. Synchronizing spoils a capture.
+        return not (_is_in_backward(self._torch) or _is_capturing_graph(self._torch))
+
     def start(self, options: RecordOptions, first_step: int) -> None:
         torch = self._torch
         profiler = torch.profiler
         if torch.autograd._profiler_enabled():
             raise RuntimeError("the job runs a profiler of its own")
         extras = {}
-        self.is_starting = True
         self._thread = get_ident()
         with suppress(AttributeError, TypeError):
             if torch.cuda.is_initialized():
                 config = profiler._ExperimentalConfig(enable_cuda_sync_events=True)
                 extras["experimental_config"] = config
         on_gpu = [profiler.ProfilerActivity.CUDA] if torch.cuda.is_initialized() else []
+        if torch.xpu.is_initialized():
+            on_gpu = [profiler.ProfilerActivity.XPU]
         actions = profiler.ProfilerAction
-        self._profile = profiler.profile(
-            activities=[profiler.ProfilerActivity.CPU, *on_gpu],
-            schedule=lambda step: actions.WARMUP if step <= first_step else actions.RECORD,
-            record_shapes=options.shapes,
-            with_stack=options.stacks,
-            profile_memory=options.memory,
-            **extras,
-        )
-        self._profile.step_num = self._warmup_step = first_step
+        self.is_starting = True
         try:
-            self._profile.start()
+            profile = profiler.profile(
+                activities=[profiler.ProfilerActivity.CPU, *on_gpu],
+                schedule=lambda step: actions.WARMUP if step <= first_step else actions.RECORD,
+                record_shapes=options.shapes,
+                with_stack=options.stacks,
+                profile_memory=options.memory,
+                **extras,
+            )
+            profile.step_num = self._warmup_step = first_step
+            with self._on_active_device():
+                profile.start()
         finally:
             self.is_starting = False
+        self._profile = profile
+        self._has_stacks = options.stacks
+        TorchProfiler.running = self
 
     def next_step(self) -> None:
         if self._profile.step_num == self._warmup_step:
             self.drain()
-        self._profile.step()
+        with self._on_active_device():
+            self._profile.step()
 
     def end_step(self) -> None:
+        if get_ident() != self._thread:
+            return
         if marker := getattr(self._profile, "step_rec_fn", None):
             self._profile.step_rec_fn = None
             marker.__exit__(None, None, None)
 
     def drain(self) -> bool:
         cuda = self._torch.cuda
+        if self._torch.xpu.is_initialized():
+            with suppress(RuntimeError):
+                self._torch.xpu.synchronize()
+            return True
         if not cuda.is_initialized():
             return False
         # The job's own next call will raise a device's error, with the right traceback.
@@ -91,17 +125,36 @@ class TorchProfiler:
 
     def stop(self, scratch: Path) -> Path:
         self.end_step()
-        # The profiler itself waits only for the current device, which need not be the job's.
-        self.drain()
         profile = self._profile
         self.cancel()
+        # Exporting a session that was cancelled crashes.
+        if profile.profiler.kineto_results is None:
+            raise RuntimeError("another profiler has ended this one's session")
         profile.export_chrome_trace(str(trace := scratch / "trace.json"))
         return trace
 
     def cancel(self) -> None:
+        if not self.can_switch():
+            self.interrupt(self.cancel)
+            raise RuntimeError("it can be stopped only between two steps of the loop's thread")
         profile = self._profile
-        self._profile = None
-        profile.stop()
+        self._profile = TorchProfiler.running = None
+        with self._on_active_device():
+            profile.stop()
+
+    @classmethod
+    def after_fork(cls) -> None:
+        """A loader's worker inherits the profile, and would collect events as long as it lives."""
+        if (running := cls.running) and get_ident() == running._thread:
+            running._torch.autograd._enable_record_function(False)
+            if running._has_stacks:
+                sys.setprofile(None)
+        cls.running = None
+
+    def _on_active_device(self) -> AbstractContextManager[Any]:
+        """The profiler synchronizes the current GPU, which on an unused one makes a context."""
+        cuda = self._torch.cuda
+        return cuda.device(active_device(cuda)) if cuda.is_initialized() else nullcontext()
 
     def interrupt(self, act: Callable[[], None]) -> None:
         """Calls `act` at the next module call in the profiled thread, which alone can stop it."""
@@ -113,9 +166,10 @@ class TorchProfiler:
                 return
             if self._profile is not profile:
                 hook.remove()
-            elif get_ident() == self._thread and torch._C._current_graph_task_id() < 0:
+            elif self.can_switch():
                 hook.remove()
-                act()
+                with suppress(Exception):
+                    act()
 
         hooks = torch.nn.modules.module._global_forward_pre_hooks
         hook = torch.utils.hooks.RemovableHandle(hooks)
@@ -145,6 +199,10 @@ class TorchProfiler:
         return found
 
 
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=TorchProfiler.after_fork)
+
+
 def install_hooks(
     session: StepListener, profiler: TorchProfiler, undo: ExitStack, is_early: bool
 ) -> None:
@@ -165,19 +223,27 @@ def install_hooks(
         nonlocal has_optimizer
         if is_compiling():
             return
-        if not has_optimizer:
-            has_optimizer = True
-            without_fallbacks()
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            graphs.note_update(optimizer)
-        else:
-            on_update_key(_update_key(optimizer))
+        try:
+            if not has_optimizer:
+                has_optimizer = True
+                without_fallbacks()
+            if _is_capturing_graph(torch):
+                graphs.note_update(optimizer)
+            else:
+                on_update_key(_update_key(optimizer))
+        except Exception as error:
+            log_once(describe_failure("find the steps", error))
 
     def on_update_key(key: Hashable) -> None:
-        if not session.is_over and (ended := optimizers.record_call(key)):
+        if session.is_over or not (ended := optimizers.record_call(key)):
+            return
+        if _is_in_backward(torch):
+            deferred.add(ended)
+        else:
             session.tick(profiler, ended)
 
     graphs = _GraphedUpdates(on_update_key, undo)
+    deferred = _UpdatesInBackward(lambda steps: session.tick(profiler, steps), undo)
 
     def without_fallbacks(*_: object) -> None:
         fallbacks.close()
@@ -186,7 +252,8 @@ def install_hooks(
     def on_batch(*_: object) -> None:
         nonlocal has_batch
         calls.close()
-        if has_batch and not session.is_over:
+        # A JAX job may use PyTorch for its loader alone.
+        if has_batch and not (session.is_over or has_backend()):
             session.tick(profiler)
         has_batch = True
 
@@ -209,10 +276,37 @@ def install_hooks(
 
 def _update_key(optimizer: Any) -> Hashable:
     """Identifies an update. ZeRO steps one optimizer several times, on another group each."""
-    for group in optimizer.param_groups:
-        if group["params"]:
-            return id(optimizer), group["params"][0].shape
+    for group in getattr(optimizer, "param_groups", ()):
+        for parameter in group["params"]:
+            return id(optimizer), getattr(parameter, "shape", None)
     return id(optimizer)
+
+
+class _UpdatesInBackward:
+    """A step whose update runs in a gradient's hook ends when the backward call returns."""
+
+    def __init__(self, end_steps: Callable[[int], None], undo: ExitStack) -> None:
+        self._end_steps = end_steps
+        self._undo = undo
+        self._steps: int | None = None
+
+    def add(self, steps: int) -> None:
+        if self._steps is None:
+            self._hook_backward(sys.modules["torch"])
+        self._steps = (self._steps or 0) + steps
+
+    def _hook_backward(self, torch: Any) -> None:
+        original = torch.autograd.backward
+
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            is_outermost = not (torch.compiler.is_dynamo_compiling() or _is_in_backward(torch))
+            if is_outermost and (steps := self._steps):
+                self._steps = 0
+                self._end_steps(steps)
+            return result
+
+        patch(self._undo, torch.autograd, "backward", backward)
 
 
 class _GraphedUpdates:
@@ -245,16 +339,17 @@ class _GraphedUpdates:
 def _hook_models(torch: Any, session: StepListener, profiler: Profiler, undo: ExitStack) -> None:
     """Finds steps from the calls of outermost modules."""
     models = CallCycle()
-    depth = [0]
+    depths = Counter[int]()
 
     def before(*_: object) -> None:
         if not torch.compiler.is_compiling():
-            depth[0] += 1
+            depths[get_ident()] += 1
 
     def after(model: object, *_: object) -> None:
         if not torch.compiler.is_compiling():
-            depth[0] = max(depth[0] - 1, 0)
-            if not (depth[0] or session.is_over) and (ended := models.record_call(id(model))):
+            depths[get_ident()] = depth = max(depths[get_ident()] - 1, 0)
+            is_outermost = not (depth or session.is_over or has_backend())
+            if is_outermost and (ended := models.record_call(id(model))):
                 session.tick(profiler, ended)
             if session.is_over:
                 undo.close()

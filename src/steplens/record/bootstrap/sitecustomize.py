@@ -7,8 +7,10 @@ import importlib
 import importlib.util
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+_OLDEST_PYTHON = (3, 10)
 _WATCHERS = {
     "_STEPLENS_RECORD": "steplens.record.recorder",
     "_STEPLENS_MONITOR": "steplens.monitor._monitor",
@@ -28,12 +30,16 @@ def _watch(here: Path, module: str) -> None:
 def _start() -> None:
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    modules = [module for variable, module in _WATCHERS.items() if os.environ.get(variable)]
     try:
-        for variable, module in _WATCHERS.items():
-            if os.environ.get(variable):
-                _watch(here, module)
+        if modules and sys.version_info < _OLDEST_PYTHON:
+            version = sys.version.split()[0]
+            raise RuntimeError(f"it is Python {version}, and steplens needs 3.10 or later")
+        for module in modules:
+            _watch(here, module)
     except Exception as error:
-        sys.stderr.write(f"steplens: cannot record in {sys.executable} ({error})\n")
+        with suppress(Exception):
+            sys.stderr.write(f"steplens: cannot record in {sys.executable} ({error})\n")
     # This module has taken the place of any that the job's Python has.
     ours = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):
