@@ -87,13 +87,28 @@ class Reference(Foreign):
     name = "a reference"
 
 
+def _stand_in(name: str, base: type[Foreign] = Foreign) -> type[Foreign]:
+    # A class of its own for each mention, because a pickle can alter what it names.
+    return type("Foreign", (base,), {"name": name})
+
+
+class _Attribute(Foreign):
+    """Stands in for `getattr`, by which protocol 2 names a class that is inside another."""
+
+    def __new__(cls, *args: Any, **_: Any) -> Any:
+        match args:
+            case (type() as owner, str(name)) if issubclass(owner, Foreign):
+                return _stand_in(f"{str(owner.name)[:160]}.{name[:80]}")
+        return super().__new__(cls, *args)
+
+
 class _StubUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _ALLOWED:
             return _ALLOWED[module, name]
         module = "builtins" if module == "__builtin__" else module
-        # A class of its own for each mention, because a pickle can alter what it names.
-        return type("Foreign", (Foreign,), {"name": f"{module[:80]}.{name[:80]}"})
+        base = _Attribute if (module, name) == ("builtins", "getattr") else Foreign
+        return _stand_in(f"{module[:80]}.{name[:80]}", base)
 
     def persistent_load(self, pid: Any) -> Any:
         # Before PyTorch 1.6, a module's class came with its source code.

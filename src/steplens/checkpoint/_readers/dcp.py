@@ -239,13 +239,18 @@ def shard_name(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def read(folder: BaseFolder, indexes: Sequence[str]) -> EntryCatalog:
-    """Reads the index of the whole job, or those that each of its ranks wrote."""
+def read(
+    folder: BaseFolder, indexes: Sequence[str], flattened: dict[str, Shape] | None = None
+) -> EntryCatalog:
+    """Reads the index of the whole job, or those that each of its ranks wrote.
+
+    `flattened` gets the true shape of each tensor that Megatron has stored flattened.
+    """
     catalog = EntryCatalog("dcp", index_files=list(indexes))
     by_rank = {}
     for index in indexes:
         with parsing(folder.where(index), "DCP index"):
-            by_rank[_rank_of(index)], files = _read_index(folder, index)
+            by_rank[_rank_of(index)], files = _read_index(folder, index, flattened)
         catalog.ranks = max([catalog.ranks, *(_rank_of(file) + 1 for file in files)])
     # A rank that had nothing to write leaves an empty shard, which no index names.
     while (idle := folder.stat(shard_name(catalog.ranks))) and not idle.size:
@@ -273,7 +278,9 @@ def _note_absent_indexes(
     catalog.notes.warn("missing_index", message, len(absent))
 
 
-def _read_index(folder: BaseFolder, index: str) -> tuple[list[StoredEntry], set[str]]:
+def _read_index(
+    folder: BaseFolder, index: str, flattened: dict[str, Shape] | None
+) -> tuple[list[StoredEntry], set[str]]:
     where = folder.where(index)
     root, _ = torch_file.unpickle_inert(folder.read(index), where)
     if (name := foreign_name(root)) != f"{MODULE}.Metadata":
@@ -292,6 +299,9 @@ def _read_index(folder: BaseFolder, index: str) -> tuple[list[StoredEntry], set[
     for file in files:
         folder.require_inside(file)
 
+    for name, stated in (root.state.get("mcore_data") or {}).items():
+        if flattened is not None and (shape := stated.get("nd_reformulated_orig_global_shape")):
+            flattened[name] = shape_of(shape)
     paths = root.state.get("planner_data")
     entries: list[StoredEntry] = []
     for name, metadata in root.state["state_dict_metadata"].items():

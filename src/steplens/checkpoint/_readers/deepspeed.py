@@ -6,7 +6,6 @@ The names are those of PyTorch's `get_state_dict`: `model.NAME`, `optimizer.stat
 import math
 import operator
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,14 +13,13 @@ from typing import Any
 
 from steplens.checkpoint import _model
 from steplens.checkpoint._dtypes import itemsize_of
-from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
-from steplens.checkpoint._extras import encode_value
+from steplens.checkpoint._errors import CheckpointError, parsing
 from steplens.checkpoint._model import EntryCatalog, KeyPath, NonTensor, StoredEntry, Tensor
-from steplens.checkpoint._pieces import Box, Piece, Shape, Span, check_sizes, flat_boxes
-from steplens.checkpoint._readers import torch_file
+from steplens.checkpoint._pieces import Box, Shape, check_sizes, flat_boxes
+from steplens.checkpoint._readers import rank_files
+from steplens.checkpoint._readers.rank_files import content_key
 from steplens.checkpoint._readers.torch_file import StorageView, TorchFile, shape_of, view_of
 from steplens.checkpoint._storage import BaseFolder
-from steplens.core.parallel import map_in_threads
 from steplens.core.unpickling import Foreign
 
 _ParamGroups = Sequence[Mapping[str, Shape]]
@@ -35,7 +33,6 @@ _OPTIONAL = ("lr_scheduler", "data_sampler", "random_ltd")
 _SETTINGS = ("dynamic_loss_scale", "overflow", "clip_grad", "base_optimizer_state_step")
 OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)(\d+)(_mp_rank_00_optim_states\.pt)")
 _MODEL_PARALLEL_FILE = re.compile(r"mp_rank_(?!00)\d+_.*states\.pt|^layer_\d+.*\.pt|^expp_rank")
-_MAX_RANKS = 1 << 17
 
 
 def _base_optimizer(root: Any) -> Any:
@@ -97,32 +94,22 @@ def _add_module(catalog: EntryCatalog, files: Sequence[TorchFile]) -> None:
                 catalog.notes.warn("unsaved", "{n} {parameter was|parameters were} not saved")
             continue
         catalog.extend(first.entries({"model": {key: obj}}))
-        if view and len({_content_key(f.entry((), f.root["module"][key])) for f in files}) > 1:
+        copies = (file.entry((), file.root["module"][key]) for file in files)
+        if view and others and len({content_key(first.folder, copy) for copy in copies}) > 1:
             message = "{n} {buffer differs|buffers differ} between ranks; took the first"
             catalog.notes.warn("buffers_differ", message)
 
 
-def _add_client_state(catalog: EntryCatalog, files: Sequence[TorchFile | None]) -> None:
+def _add_client_state(
+    folder: BaseFolder, catalog: EntryCatalog, files: Sequence[TorchFile | None]
+) -> None:
     """Adds the job's own state. What differs between ranks is kept for each."""
-    versions: dict[KeyPath, dict[int, StoredEntry]] = defaultdict(dict)
+    entries = {}
     for rank, file in enumerate(files):
         if file:
             unused = _BOOKKEEPING | {key for key in _OPTIONAL if file.root.get(key) is None}
-            for entry in file.entries({k: v for k, v in file.root.items() if k not in unused}):
-                versions[entry.path][rank] = entry
-    for by_rank in versions.values():
-        is_shared = len(set(map(_content_key, by_rank.values()))) == 1
-        catalog.extend([by_rank[min(by_rank)]] if is_shared else _model.per_rank_entries(by_rank))
-
-
-def _content_key(entry: StoredEntry) -> str:
-    """A key that is equal for equal entries. Tensors go by their checksums, so none is read."""
-    if isinstance(entry, Tensor):
-        return repr([piece.checksum and piece.checksum.value for piece in entry.pieces])
-    try:
-        return repr(encode_value(entry.load()))
-    except UnreadableError as error:
-        return str(error)
+            entries[rank] = file.entries({k: v for k, v in file.root.items() if k not in unused})
+    catalog.extend(rank_files.merge_ranks(folder, entries))
 
 
 @dataclass(frozen=True)
@@ -147,7 +134,7 @@ class _RankFiles:
             offset, start, stop = share(rank)
             if start >= stop:
                 continue
-            stored = Piece(Box((), ()), Span(name, 0, 1))
+            stored = rank_files.lost_piece(name, Box((), ()))
             if file:
                 view = _flat_view(pick(file.root))
                 if view.dtype != dtype or offset + stop - start > view.shape[0]:
@@ -186,7 +173,7 @@ def read(folder: BaseFolder, names: Sequence[str]) -> EntryCatalog:
         catalog.extend(sorted(tensors, key=lambda tensor: tensor.path[0] != "model"))
         _add_optimizer(catalog, optimizers.first, groups)
         _add_module(catalog, [file for file in models.files if file])
-        _add_client_state(catalog, models.files)
+        _add_client_state(folder, catalog, models.files)
     catalog.notes.info(
         "master_weights",
         "trained weights are the fp32 masters, without their padding and lower-precision copies",
@@ -206,7 +193,7 @@ def _optimizer_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCat
     found = _open_files(folder, [match[0] for match in present], catalog)
     stated = _zero_state(found.first.root)["partition_count"]
     (catalog.ranks,) = check_sizes(set(stated) if isinstance(stated, list) else [stated])
-    if not 0 < catalog.ranks <= _MAX_RANKS:
+    if not 0 < catalog.ranks <= rank_files.MAX_RANKS:
         raise ValueError(f"it claims {catalog.ranks:,} ranks")
     by_name = dict(zip(found.names, found.files, strict=True))
     wanted = [f"{present[0][1]}{rank}{present[0][3]}" for rank in range(catalog.ranks)]
@@ -220,21 +207,7 @@ def _optimizer_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCat
 
 
 def _open_files(folder: BaseFolder, names: Sequence[str], catalog: EntryCatalog) -> _RankFiles:
-    errors = []
-
-    def try_open(name: str) -> TorchFile | None:
-        try:
-            return torch_file.open_file(folder, name)
-        except DamageError as error:
-            errors.append(error)
-            catalog.broken[name] = "is cut short or damaged" if folder.stat(name) else "is missing"
-            return None
-
-    files = map_in_threads(try_open, names, folder.small_read_threads)
-    if not any(files):
-        raise errors[0]
-    catalog.index_files += names
-    return _RankFiles(names, files)
+    return _RankFiles(names, rank_files.open_files(folder, names, catalog))
 
 
 def _trained_entries(

@@ -8,7 +8,17 @@ from pathlib import Path
 
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import EntryCatalog
-from steplens.checkpoint._readers import dcp, deepspeed, orbax, safetensors, tensorflow, torch_file
+from steplens.checkpoint._readers import (
+    dcp,
+    deepspeed,
+    megatron,
+    megatron_ranks,
+    orbax,
+    safetensors,
+    tensorflow,
+    torch_file,
+    torch_ranks,
+)
 from steplens.checkpoint._storage import BaseFolder, LocalFolder
 from steplens.core.notes import format_list
 from steplens.fs import disk
@@ -16,10 +26,9 @@ from steplens.fs.staging import COMMIT, WORKDIR, parse_commit
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 STALE_INDEX = "stale_index"
-# Megatron's arguments and iteration, without which it cannot load the DCP files beside them.
-MEGATRON_ARGUMENTS = "common.pt"
+MEGATRON_ARGUMENTS = megatron.COMMON_FILE
 _PICKLE_MAGIC = b"\x80"
-_FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax or DeepSpeed"
+_FORMATS = "DCP, safetensors, torch.save, TensorFlow, Orbax, DeepSpeed or Megatron"
 
 
 def read(at: BaseFolder) -> tuple[BaseFolder, EntryCatalog, bool]:
@@ -46,6 +55,8 @@ def read(at: BaseFolder) -> tuple[BaseFolder, EntryCatalog, bool]:
         tag = at.read("latest", 0, min(at.size("latest"), 255)).decode(errors="replace").strip()
         if names.get(tag):
             at = current_version(at.relative(tag))
+    elif names.get(megatron.TRACKER) is False:
+        at = current_version(megatron.latest_folder(at, names))
     return at, _read_folder(at, at.names()), True
 
 
@@ -62,7 +73,7 @@ def current_version(at: BaseFolder) -> BaseFolder:
 def _read_file(folder: BaseFolder, name: str) -> EntryCatalog:
     head = folder.read(name, 0, min(folder.size(name), 16))
     if name == dcp.INDEX:
-        return dcp.read(folder, [name])
+        return megatron.read_dcp(folder, [name])
     if name == orbax.TREE:
         return orbax.read(folder)
     if name.endswith(".index"):
@@ -74,12 +85,25 @@ def _read_file(folder: BaseFolder, name: str) -> EntryCatalog:
     if dcp.RANK_INDEX.fullmatch(name) or re.search(r"\.(distcp|data-\d{5}-of-\d{5})$", name):
         raise CheckpointError(f"{folder.where(name)} is one shard; pass {folder.label}")
     if head.startswith(torch_file.ZIP_MAGIC):
-        return torch_file.read(folder, name)
+        return _read_torch_file(folder, name)
     if safetensors.looks_like(head) or name.endswith(".safetensors"):
         return safetensors.read_files(folder, [name])
     if head.startswith(_PICKLE_MAGIC):
-        return torch_file.read(folder, name)
+        return _read_torch_file(folder, name)
     raise CheckpointError(f"{folder.where(name)} is no checkpoint; pass one from {_FORMATS}")
+
+
+def _read_torch_file(folder: BaseFolder, name: str) -> EntryCatalog:
+    if name == MEGATRON_ARGUMENTS:
+        return megatron.read_common(folder)
+    catalog = torch_ranks.read_file(folder, name)
+    if megatron_ranks.RANK_FOLDER.fullmatch(posixpath.basename(folder.root)):
+        catalog.notes.warn(
+            "one_rank",
+            f"{folder.label} is one rank of a Megatron job, and its tensors may be only parts; "
+            f"pass {folder.relative('..').label} for the whole model",
+        )
+    return catalog
 
 
 def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
@@ -87,7 +111,7 @@ def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
     visible = [name for name in files if not name.startswith(".")]
     folders = [name for name, is_folder in names.items() if is_folder and name[0] != "."]
     if dcp.INDEX in files:
-        return dcp.read(folder, [dcp.INDEX])
+        return megatron.read_dcp(folder, [dcp.INDEX])
     if indexes := [name for name in files if dcp.RANK_INDEX.fullmatch(name)]:
         return dcp.read(folder, indexes)
     if orbax.TREE in files or orbax.STEP in files:
@@ -99,6 +123,11 @@ def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
             f"{folder.label} has DCP shards but no {dcp.INDEX}, so its save never finished or the "
             "hidden file was not copied; put it back"
         )
+    if ranks := [name for name in folders if megatron_ranks.RANK_FOLDER.fullmatch(name)]:
+        return megatron_ranks.read(folder, ranks)
+    if "actor" in folders and visible == ["data.pt"]:
+        models = format_list(map(folder.where, folders))
+        raise CheckpointError(f"{folder.label} is a step of verl; pass one of its models, {models}")
     tensor_files = _with_suffix(visible, ".safetensors")
     is_bare = not (folders or tensor_files)
     if is_bare and _with_suffix(visible, *_TORCH_SUFFIXES) == [MEGATRON_ARGUMENTS]:
@@ -106,6 +135,8 @@ def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
         catalog.broken[dcp.INDEX] = "is missing, with the shards that hold Megatron's weights"
         catalog.notes.warn("missing_index", f"{folder.label} has none of Megatron's weights")
         return catalog
+    if not tensor_files and (joined := torch_ranks.read_folder(folder, visible)):
+        return joined
     for candidates in (
         [name for name in visible if name == "model.safetensors"],
         _with_suffix(visible, ".safetensors.index.json"),

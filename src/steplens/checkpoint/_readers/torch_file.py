@@ -28,6 +28,7 @@ _STORAGE_DTYPES = {
     f"torch.{t.torch_storage}": name for name, t in DTYPES.items() if t.torch_storage
 }
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+TENSOR_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 _REBUILDERS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 # Python may refuse to write a number of more than 640 digits.
 _MAX_INT_BITS = 2048
@@ -88,7 +89,7 @@ def view_of(obj: Any) -> StorageView | None:
     name = foreign_name(obj) if isinstance(obj, Foreign) else None
     if name in _PARAMETERS:
         return view_of(obj.args[0])
-    if name == "torch._tensor._rebuild_from_type_v2":
+    if name == TENSOR_SUBCLASS:
         return view_of(obj.args[0](*obj.args[2]))
     if name not in _REBUILDERS:
         return None
@@ -226,7 +227,8 @@ class TorchFile:
             _spend(budget)
             if isinstance(obj, list | tuple):
                 return any(map(is_nested, obj))
-            return _as_mapping(obj) is not None or view_of(obj) is not None
+            is_subclass = foreign_name(obj) == TENSOR_SUBCLASS
+            return is_subclass or _as_mapping(obj) is not None or view_of(obj) is not None
 
         def walk(path: KeyPath, obj: Any) -> Iterator[tuple[KeyPath, Any]]:
             _spend(budget)
@@ -270,6 +272,9 @@ class TorchFile:
         strides = piece.byte_strides(dtype.itemsize)
         array = np.ndarray(view.shape, dtype, data, piece.offset - start.offset, strides)
         return array.byteswap() if piece.is_big_endian else array.copy()
+
+
+MakeEntry = Callable[[TorchFile, KeyPath, Any], StoredEntry]
 
 
 def open_archive(
@@ -390,22 +395,24 @@ def _not_a_checkpoint(where: str, obj: object) -> CheckpointError:
     return UnreadableError(f"{where} is a pickle that {what}; pass a state dict from torch.save")
 
 
-def read_entries(folder: BaseFolder, name: str) -> list[StoredEntry]:
+def read_entries(
+    folder: BaseFolder, name: str, entry: MakeEntry = TorchFile.entry
+) -> list[StoredEntry]:
     file = open_file(folder, name)
     with parsing(file.where, _WHAT):
         found = list(file.leaves(file.root))
         if [path for path, _ in found] == [()]:
-            if not view_of(file.root):
+            if not isinstance(only := entry(file, ("tensor",), file.root), Tensor):
                 raise _not_a_checkpoint(file.where, file.root)
-            return [file.entry(("tensor",), file.root)]
-        return [file.entry(path, obj) for path, obj in found]
+            return [only]
+        return [entry(file, path, obj) for path, obj in found]
 
 
-def read(folder: BaseFolder, name: str) -> EntryCatalog:
+def read(folder: BaseFolder, name: str, entry: MakeEntry = TorchFile.entry) -> EntryCatalog:
     catalog = EntryCatalog("torch", index_files=[name])
     with parsing(folder.where(name), _WHAT):
         try:
-            entries = read_entries(folder, name)
+            entries = read_entries(folder, name, entry)
         except DamageError:
             _refuse_other_archives(folder, name)
             raise

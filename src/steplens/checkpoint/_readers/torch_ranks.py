@@ -1,0 +1,268 @@
+"""`torch.save` of sharded tensors, with a file for each rank, as verl and plain FSDP jobs write.
+
+The model's entries keep their names. Those of verl's other files lie under `optimizer` and
+`extra_state`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from steplens.checkpoint._dtypes import itemsize_of
+from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
+from steplens.checkpoint._model import (
+    EntryCatalog,
+    KeyPath,
+    NonTensor,
+    StoredEntry,
+    Tensor,
+    dotted_name,
+)
+from steplens.checkpoint._pieces import Box, Piece
+from steplens.checkpoint._readers import rank_files, torch_file
+from steplens.checkpoint._readers.safetensors import REPEATED
+from steplens.checkpoint._readers.torch_file import TorchFile
+from steplens.checkpoint._readers.torch_shards import ShardedValue, sharded_value
+from steplens.checkpoint._storage import BaseFolder
+from steplens.core.notes import format_list
+
+_RANK_FILE = re.compile(r"(.*rank[_.-]?)(\d{1,6})((?:\D.*)?\.(?:pt|pth|bin|ckpt))", re.IGNORECASE)
+_VERL_STEM = re.compile(r"(model|optim|extra_state)_world_size_([1-9]\d{0,5})_rank_")
+_VERL_PREFIXES: dict[str, KeyPath] = {
+    "model": (),
+    "optim": ("optimizer",),
+    "extra_state": ("extra_state",),
+}
+_WHAT = "torch.save checkpoint"
+
+
+class _Series(NamedTuple):
+    """The files of one kind, such as the model's, in the order of their ranks."""
+
+    prefix: KeyPath
+    names: list[str]
+
+
+def _series_in(files: Collection[str]) -> dict[tuple[str, str], dict[int, str]]:
+    """The files that differ only in a rank's number, by what stands before and after it."""
+    found: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for match in filter(None, map(_RANK_FILE.fullmatch, files)):
+        found[match[1], match[3]][int(match[2])] = match[0]
+    return found
+
+
+def _complete(stem: str, ending: str, present: Mapping[int, str], ranks: int) -> list[str]:
+    if ranks > rank_files.MAX_RANKS:
+        raise ValueError(f"it claims {ranks:,} ranks")
+    width = min(map(len, present.values())) - len(stem) - len(ending)
+    return [present.get(rank, f"{stem}{rank:0{width}}{ending}") for rank in range(ranks)]
+
+
+def read_folder(folder: BaseFolder, files: Collection[str]) -> EntryCatalog | None:
+    """Reads the files of all ranks, or returns None if the folder has none with sharded tensors."""
+    found = _series_in(files)
+    verl = {key: match for key in found if (match := _VERL_STEM.fullmatch(key[0]))}
+    with parsing(folder.label, _WHAT):
+        if verl:
+            return _read_series(folder, _verl_series(folder, verl, found))
+        if len(found) != 1:
+            return None
+        (((stem, ending), present),) = found.items()
+        if len(present) < 2 or not _is_sharded(folder, present):
+            return None
+        names = _complete(stem, ending, present, max(present) + 1)
+        return _read_series(folder, [_Series((), names)])
+
+
+def read_file(folder: BaseFolder, name: str) -> EntryCatalog:
+    """Reads one file, or if it holds one rank's shards, the other ranks' files with it."""
+    catalog = torch_file.read(folder, name, _one_file_entry)
+    tensors = [entry for entry in catalog.entries.values() if isinstance(entry, Tensor)]
+    match = _RANK_FILE.fullmatch(name)
+    if not match or all(tensor.grid is not None or not tensor.nbytes for tensor in tensors):
+        return catalog
+    present = _series_in([name, *folder.names()])[match[1], match[3]]
+    verl = _VERL_STEM.fullmatch(match[1])
+    with parsing(folder.where(name), _WHAT):
+        names = _complete(match[1], match[3], present, int(verl[2]) if verl else max(present) + 1)
+        if len(names) == 1 or name not in names:
+            return catalog
+        catalog = _read_series(folder, [_Series((), names)])
+    catalog.notes.info("other_ranks", f"{name} holds one rank's shards; all ranks' files are read")
+    return catalog
+
+
+def _one_file_entry(file: TorchFile, path: KeyPath, obj: Any) -> StoredEntry:
+    try:
+        value = sharded_value(obj)
+    except UnreadableError as error:
+        return NonTensor.unreadable(path, str(error))
+    if value is None:
+        return file.entry(path, obj)
+    return Tensor(dotted_name(path), path, value.shape, value.dtype, tuple(_pieces(file, value)))
+
+
+def _is_sharded(folder: BaseFolder, present: Mapping[int, str]) -> bool:
+    try:
+        file = torch_file.open_file(folder, present[min(present)])
+        return any(sharded_value(obj) for _, obj in file.leaves(file.root))
+    except (DamageError, UnreadableError):
+        return False
+
+
+def _verl_series(
+    folder: BaseFolder,
+    stems: Mapping[tuple[str, str], re.Match[str]],
+    found: Mapping[tuple[str, str], Mapping[int, str]],
+) -> list[_Series]:
+    sizes = {int(match[2]) for match in stems.values()}
+    if len(sizes) > 1 or any(max(found[key]) >= min(sizes) for key in stems):
+        samples = format_list(found[key][max(found[key])] for key in stems)
+        raise CheckpointError(
+            f"{folder.label} holds the files of several saves, as {samples}; move the older "
+            "one's away, or pass one rank's file"
+        )
+    (ranks,) = sizes
+    by_kind = {match[1]: key for key, match in stems.items()}
+    return [
+        _Series(prefix, _complete(*by_kind[kind], found[by_kind[kind]], ranks))
+        for kind, prefix in _VERL_PREFIXES.items()
+        if kind in by_kind
+    ]
+
+
+def _read_series(folder: BaseFolder, all_series: Sequence[_Series]) -> EntryCatalog:
+    catalog = EntryCatalog("torch", ranks=len(all_series[0].names))
+    parameters: list[Tensor] = []
+    for prefix, names in all_series:
+        files = rank_files.open_files(folder, names, catalog)
+        sharded: list[Tensor] = []
+        entries = list(_entries(folder, _Series(prefix, names), files, catalog, sharded))
+        if prefix == _VERL_PREFIXES["optim"]:
+            entries = _with_parameter_names(entries, parameters, catalog)
+        else:
+            parameters += sharded
+        catalog.extend(entries)
+    return catalog
+
+
+def _entries(
+    folder: BaseFolder,
+    series: _Series,
+    files: Sequence[TorchFile | None],
+    catalog: EntryCatalog,
+    sharded: list[Tensor],
+) -> Iterator[StoredEntry]:
+    """The entries of one series. Those that were sharded are added to `sharded` too."""
+    versions: dict[KeyPath, dict[int, tuple[TorchFile, Any]]] = defaultdict(dict)
+    for rank, file in enumerate(files):
+        for path, obj in file.leaves(file.root) if file else ():
+            versions[(*series.prefix, *path) or ("tensor",)][rank] = (file, obj)  # type: ignore[assignment]
+    for path, by_rank in versions.items():
+        try:
+            values = {rank: sharded_value(obj) for rank, (_, obj) in by_rank.items()}
+        except UnreadableError as error:
+            yield NonTensor.unreadable(path, str(error))
+            continue
+        shares = {rank: (by_rank[rank][0], value) for rank, value in values.items() if value}
+        if not shares:
+            entries = {rank: file.entry(path, obj) for rank, (file, obj) in by_rank.items()}
+            yield from rank_files.shared_or_per_rank(folder, entries)
+            continue
+        if len(shares) < len(values):
+            raise ValueError(f"only some ranks have {dotted_name(path)!r} sharded")
+        absent = {rank: series.names[rank] for rank, file in enumerate(files) if not file}
+        sharded.append(_join(path, shares, absent, catalog))
+        yield sharded[-1]
+
+
+def _pieces(file: TorchFile, value: ShardedValue) -> Iterator[Piece]:
+    for view, box, corner in value.parts:
+        if view.dtype != value.dtype or len(corner) != len(box.shape):
+            raise ValueError("the shards of a tensor differ in dtype or in their number of axes")
+        yield rank_files.moved_piece(file.piece(view), box, corner, itemsize_of(value.dtype))
+
+
+def _join(
+    path: KeyPath,
+    shares: Mapping[int, tuple[TorchFile, ShardedValue]],
+    absent: Mapping[int, str],
+    catalog: EntryCatalog,
+) -> Tensor:
+    """The whole tensor. Of replicas whose checksums show them to be equal, one is kept."""
+    name = dotted_name(path)
+    values = [value for _, value in shares.values()]
+    first = next((value for value in values if value.parts), values[0])
+    if any((v.shape, v.dtype) != (first.shape, first.dtype) for v in values if v.parts):
+        raise ValueError(f"its ranks disagree about the shape or dtype of {name!r}")
+    pieces: dict[object, Piece] = {}
+    for piece in (piece for share in shares.values() for piece in _pieces(*share)):
+        stored = piece.checksum.value if piece.checksum else piece.span
+        pieces.setdefault((piece.box, piece.offset, piece.strides, stored), piece)
+    boxes: set[Box] = {piece.box for piece in pieces.values()}
+    catalog.notes.warn(
+        REPEATED,
+        "{n} {tensor has|tensors have} parts that several ranks hold, with checksums that do not "
+        "show them to be equal; reading is refused where they differ",
+        int(len(boxes) < len(pieces)),
+    )
+    for rank, file in absent.items():
+        for box in set(first.boxes_of(rank, catalog.ranks)) - boxes:
+            pieces[box] = rank_files.lost_piece(file, box)
+            boxes.add(box)
+    return Tensor(name, path, first.shape, first.dtype, tuple(pieces.values()))
+
+
+def _with_parameter_names(
+    entries: list[StoredEntry], sharded: Sequence[Tensor], catalog: EntryCatalog
+) -> list[StoredEntry]:
+    """Names an optimizer's state after its parameters, where it only has their numbers."""
+    states = [entry for entry in entries if len(entry.path) > 3 and entry.path[1] == "state"]
+    if not all(str(entry.path[2]).isdecimal() for entry in states) or not states:
+        return entries
+    names = _parameter_names(entries, sharded)
+    shapes = {tensor.name: tensor.shape for tensor in sharded}
+    fits = all(
+        state.path[2] in names
+        and (not isinstance(state, Tensor) or state.shape in ((), shapes[names[state.path[2]]]))
+        for state in states
+    )
+    if not fits:
+        catalog.notes.warn(
+            "unnamed_state",
+            "the optimizer's state keeps its parameters' numbers, as the files do not tell their "
+            "names; FSDP1's is also cut flat for each rank",
+        )
+        return entries
+    renamed = []
+    for entry in entries:
+        if len(entry.path) > 3 and entry.path[1] == "state":
+            path = (*entry.path[:2], names[entry.path[2]], *entry.path[3:])
+            entry = replace(entry, name=dotted_name(path), path=path)
+        elif isinstance(entry, NonTensor) and entry.path[1::2] == ("param_groups", "params"):
+            entry = NonTensor.constant(entry.path, [names[str(n)] for n in entry.load()])
+        renamed.append(entry)
+    return renamed
+
+
+def _parameter_names(
+    entries: Sequence[StoredEntry], sharded: Sequence[Tensor]
+) -> dict[str | int, str]:
+    """The name of each parameter by its number as text. Empty if they are not certain."""
+    groups: dict[str | int, dict[str | int, Any]] = defaultdict(dict)
+    for entry in entries:
+        is_list = entry.path[-1] in ("params", "param_names") and isinstance(entry, NonTensor)
+        if is_list and len(entry.path) == 4 and entry.path[1] == "param_groups":
+            groups[entry.path[2]][entry.path[3]] = entry.load()  # type: ignore[union-attr]
+    numbers = [str(number) for group in groups.values() for number in group["params"]]
+    names = [name for group in groups.values() for name in group.get("param_names", ())]
+    if not names and len(groups) == 1:
+        # `parameters()` has the order of the state dict, but gives a tied weight only once.
+        firsts: dict[tuple[Piece, ...], str] = {}
+        for tensor in sharded:
+            firsts.setdefault(tensor.pieces, tensor.name)
+        names = list(firsts.values())
+    is_known = len(names) == len(numbers) and {t.name for t in sharded}.issuperset(names)
+    return dict(zip(numbers, names, strict=True)) if is_known else {}
