@@ -2,6 +2,7 @@
 
 import json
 import struct
+import tarfile
 from pathlib import Path
 
 import ml_dtypes
@@ -58,6 +59,14 @@ def write_parts(folder, name, parts):
 def write_dcp(folder, state, **options):
     checkpoint.save(whole := folder.with_name(f"{folder.name}-whole"), state)
     checkpoint.convert(whole, folder, "dcp", sync=False, rank_state="keep", **options)
+    return folder
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as opened:
+        for member in filter(tarfile.TarInfo.isfile, opened):
+            (path := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(opened.extractfile(member).read())
     return folder
 
 

@@ -60,17 +60,17 @@ def test_a_group_in_a_renaming_is_understood(tmp_path, cli, text):
     assert "is no renaming" in cli(*command, r"a\.(\d)=$2").refusal
 
 
-def test_pickled_dtensors_are_not_called_sound_or_equal(tmp_path, cli):
+def test_a_pickled_partial_sum_is_not_called_sound_or_equal(tmp_path, cli):
     torch = pytest.importorskip("torch")
     from torch.distributed.device_mesh import DeviceMesh
 
-    from steplens.core.torch_compat import DTensor, Replicate
+    from steplens.core.torch_compat import DTensor, Partial
 
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
     try:
-        tensor = DTensor.from_local(torch.ones(2), DeviceMesh("cpu", [0]), [Replicate()])
+        tensor = DTensor.from_local(torch.ones(2), DeviceMesh("cpu", [0]), [Partial()])
         torch.save({"w": tensor, "step": 1}, tmp_path / "a.pt")
     finally:
         torch.distributed.destroy_process_group()

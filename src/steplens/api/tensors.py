@@ -100,7 +100,7 @@ def convert(
     ] = None,
     cast: Annotated[
         list[str] | None,
-        Option("All floats, or those that match. Applies fp8 scales.", metavar="[PATTERN=]DTYPE"),
+        Option("All floats, or those that match. Applies scales.", metavar="[PATTERN=]DTYPE"),
     ] = None,
     rank_state: Annotated[
         Literal["keep", "drop"] | None,
@@ -118,6 +118,15 @@ def convert(
     scheduler: Annotated[str | None, Option(SCHEDULER_HELP, metavar="ADDRESS")] = None,
     map: _Map = None,
     inverse: _Inverse = False,
+    merge_adapter: Annotated[
+        str | None, Option("Fold in the LoRA adapter that peft saved here.", metavar="PATH")
+    ] = None,
+    quantize: Annotated[
+        Literal["fp8"] | None, Option("Write projections with a scale for each block of 128×128.")
+    ] = None,
+    unquantized: Annotated[
+        list[str] | None, Option("Output weights that --quantize leaves.", metavar="PATTERN")
+    ] = None,
 ) -> Result:
     """Write a checkpoint in another format or layout. Run it again to resume after a kill."""
     from steplens.checkpoint.conversion.job import ConvertedEntry, ExecutionOptions, run_conversion
@@ -136,6 +145,9 @@ def convert(
         rank_state=rank_state,
         max_file_size=max_file_size,
         tensor_map=_read_map(map, inverse),
+        merge_adapter=merge_adapter,
+        quantize=quantize,
+        unquantized=unquantized,
     )
     loaded = CheckpointSource.open(source, None, follow_links, not no_checksums)
     execution = ExecutionOptions(max_memory, dry_run, overwrite, not no_sync, scheduler=scheduler)

@@ -8,19 +8,21 @@ a quantized weight is refused.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import mod
 from typing import Any
 
 import numpy as np
 
 from steplens.checkpoint import _dtypes, selection
+from steplens.checkpoint._computed import is_computed
 from steplens.checkpoint._dtypes import Array, dtype_name, is_floating, itemsize_of, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Shape
-from steplens.checkpoint._quantized import MX_BLOCK, Dequantized, Unpacked, grid_shape
+from steplens.checkpoint._quantized import MX_BLOCK, Dequantized, Unpacked, grid_shape, quantize
 from steplens.checkpoint._readers.safetensors import is_numbered
 from steplens.checkpoint.source import CheckpointSource
 from steplens.core.notes import Notes, format_list
@@ -42,6 +44,16 @@ _PACKED_WEIGHT = re.compile(r"weight|kernel|blocks$|packed|^qvalue$|^W_q$|^codes
 _NOT_A_SCALE = re.compile(r"norm|logit|scale_shift|layer_?scale", re.IGNORECASE)
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark", "mxfp8")
 _USUAL_BLOCK = (128, 128)
+_MATRIX = re.compile(r"\.weight$|\.experts\.\w+_proj$")
+# Those of a language model's layers. Routers, embeddings, heads and vision towers stay wide.
+_PROJECTION = re.compile(
+    r"^(?!.*(?:vis(?:ual|ion)|audio))(?:.*\.)?layers\.\d+\.(?:self_attn|mlp|block_sparse_moe)\."
+    r"(?:experts\.\d+\.|shared_experts?\.)?(?:\w+_proj|kv_a_proj_with_mqa|w[123])\.weight$"
+)
+_FUSED = re.compile(
+    r"\.(?:(?P<experts>experts\..*)|(?P<qkv>[qkv]_proj)|(?P<gate_up>(?:gate|up)_proj)"
+    r"|(?P<latent>q_a_proj|kv_a_proj_with_mqa))"
+)
 
 
 def read_config(source: CheckpointSource) -> dict[str, Any]:
@@ -118,7 +130,9 @@ class Quantization:
         """
         name = tensor.name
         if _is_narrow_float(dtype):
-            raise CheckpointError(f"{name!r} would need a new scale to become {dtype}")
+            raise CheckpointError(
+                f"{name!r} would need a new scale to become {dtype}, as --quantize gives it"
+            )
         if name in self.weights:
             return self._unpacked(tensor, dtype) or self._with_scale(tensor, dtype)
         if _is_narrow_float(tensor.dtype) and self._has_scales_elsewhere:
@@ -244,10 +258,10 @@ class Quantization:
                 raise CheckpointError(f"config.json has the block size {value!r:.40}")
 
     def _config_values(self, *keys: str) -> list[Any]:
-        return [value for key in keys for value in _find_values(self._settings, key)]
+        return [value for key in keys for value in _find_values(self.settings, key)]
 
     @cached_property
-    def _settings(self) -> list[Any]:
+    def settings(self) -> list[Any]:
         return list(_find_values(read_config(self.source), _QUANTIZATION_KEY))
 
     @cached_property
@@ -258,7 +272,35 @@ class Quantization:
         suspects = (text for text in texts if re.search(r"scale|amax|_extra_state|quant", text))
         is_one_shard = len(catalog.index_files) == 1 and is_numbered(catalog.index_files[0])
         has_suspect = any(not _NOT_A_SCALE.search(text) for text in suspects)
-        return bool(self.weights or self._settings or is_one_shard or has_suspect)
+        return bool(self.weights or self.settings or is_one_shard or has_suspect)
+
+
+def widened(source: CheckpointSource, names: Container[str] | None = None) -> CheckpointSource:
+    """The checkpoint with quantized weights as plain ones, and without their scales.
+
+    With `names`, that is only the weights that get one of these in place of their stored name.
+    """
+    quantization = Quantization(source)
+    entries = dict(source.catalog.entries)
+    for name in quantization.weights:
+        stored = entries[name]
+        assert isinstance(stored, Tensor)
+        is_packed = stored.dtype in _PACKED_DTYPES
+        if names is not None and (name in names or not is_packed):
+            continue
+        try:
+            # bfloat16 holds MXFP4 exactly.
+            wide = quantization.for_cast(stored, "bfloat16" if is_packed else "float32")
+        except CheckpointError as error:
+            # Integers are never cast, so they cannot lose their scale that way.
+            if not is_floating(stored.dtype):
+                continue
+            raise type(error)(f"cannot load {source.label}: {error}") from None
+        if names is None or wide.name in names:
+            for replaced in (name, *quantization.replaced_by(name)):
+                entries.pop(replaced, None)
+            entries[wide.name] = wide
+    return replace(source, catalog=replace(source.catalog, entries=entries))
 
 
 @dataclass
@@ -271,6 +313,8 @@ class CastPlan:
     """The dtype that was given without a pattern."""
     still_quantized: list[str] = field(default_factory=list)
     is_dequantizing: bool = False
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    """What else the output's `config.json` must state."""
 
 
 def plan_casts(
@@ -338,11 +382,81 @@ def _for_cast(quantization: Quantization, tensor: Tensor, dtype: str) -> Tensor:
         ) from None
 
 
+def plan_quantization(
+    source: CheckpointSource, casts: CastPlan, unquantized: selection.Patterns, notes: Notes
+) -> CastPlan:
+    """Makes a model's projections block-scaled fp8, as in DeepSeek-V3, and keeps the rest."""
+    tensors = casts.tensors
+    quantization = Quantization(source)
+    is_stated = bool(quantization.settings) and not casts.is_dequantizing
+    scaled = [t.name for t in tensors if t.name in quantization.weights and not is_computed(t)]
+    if is_stated or scaled:
+        what = repr(scaled[0]) if scaled else f"by its {CONFIG_FILE}, {source.label}"
+        raise CheckpointError(f"{what} is quantized already; add --cast bf16 to quantize it anew")
+    patterns = selection.as_list(unquantized)
+    selection.require_used(patterns, [tensor.name for tensor in tensors], source.label)
+    matrices = [t for t in tensors if len(t.shape) > 1 and _MATRIX.search(t.name)]
+    projections = [t for t in matrices if _PROJECTION.search(t.name) and len(t.shape) == 2]
+    if not projections:
+        raise CheckpointError(
+            f"{source.label} has no projections with transformers' names, such as q_proj.weight, "
+            "and only those are quantized; add --to hf"
+        )
+    ragged = [t.name for t in projections if any(map(mod, t.shape, _USUAL_BLOCK)) or not t.nbytes]
+    asked = [t.name for t in projections if any(selection.matches(t.name, p) for p in patterns)]
+    kept = set(map(_fused_group, ragged + asked))
+    chosen = {t.name for t in projections if _fused_group(t.name) not in kept}
+    if not chosen:
+        raise CheckpointError(
+            "nothing is left to quantize, as 128 must divide both sides of a projection; "
+            "leave --quantize out"
+        )
+    result = replace(casts, tensors=[], dtypes=[])
+    for tensor, dtype in zip(tensors, casts.dtypes, strict=True):
+        if tensor.name in chosen and (tensor.itemsize == 1 or not is_floating(tensor.dtype)):
+            raise CheckpointError(f"{tensor.name!r} is {tensor.dtype}; add --cast bf16")
+        made = quantize(tensor, _USUAL_BLOCK) if tensor.name in chosen else ()
+        result.tensors += made or [tensor]
+        result.dtypes += [each.dtype for each in made] or [dtype]
+    modules = (_skipped_module(t.name) for t in matrices if t.name not in chosen)
+    skipped = list(dict.fromkeys(["lm_head", *modules]))
+    stated = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(_USUAL_BLOCK),
+        # transformers and vLLM each have a name for this.
+        "modules_to_not_convert": skipped,
+        "ignored_layers": skipped,
+    }
+    result.config_changes = casts.config_changes | {_QUANTIZATION_KEY: stated}
+    message = "{n} {weight becomes|weights become} fp8, with a scale for each block of 128×128"
+    notes.info("quantized", message, len(chosen))
+    message = f"128 does not divide {format_list(ragged)}, so those and any that a server fuses "
+    notes.warn("not_quantized", f"{message}with them stay as they are", len(ragged))
+    return result
+
+
+def _fused_group(name: str) -> str:
+    """A key that the weights share which servers join into one, and so must be quantized alike."""
+    return _FUSED.sub(lambda found: f".{found.lastgroup}", name)
+
+
+def _skipped_module(name: str) -> str:
+    """The module by which a quantization config leaves a weight out."""
+    return re.sub(r"(?<=\.experts)\..*|\.weight$", "", name)
+
+
 def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> bytes | None:
     """The output's `config.json`, or None if the source's holds for it too."""
-    if not (casts.general or casts.is_dequantizing):
+    if not (casts.general or casts.is_dequantizing or casts.config_changes):
         return None
     config = read_config(source)
+    if casts.config_changes and not config:
+        raise CheckpointError(
+            f"{source.folder.where(CONFIG_FILE)} is no model's configuration, but must state "
+            f"{format_list(casts.config_changes)} for the output; correct it"
+        )
     is_stated = any(_find_values(config, _QUANTIZATION_KEY))
     if is_stated and casts.is_dequantizing and casts.still_quantized:
         raise CheckpointError(
@@ -351,9 +465,12 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
             "none"
         )
     new = _config_after_cast(config, casts.general, casts.is_dequantizing)
+    new |= casts.config_changes
+    if isinstance(text := new.get("text_config"), dict):
+        text |= {key: value for key, value in casts.config_changes.items() if key in text}
     if new == config:
         return None
-    message = f"{CONFIG_FILE} is changed to state the dtype and quantization of the output"
+    message = f"{CONFIG_FILE} is changed to describe the weights of the output"
     notes.info("config", message)
     return f"{json.dumps(new, indent=2)}\n".encode()
 

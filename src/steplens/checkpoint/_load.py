@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from steplens.checkpoint import _model
-from steplens.checkpoint._casting import Quantization, checked_cast
+from steplens.checkpoint._casting import Quantization, checked_cast, widened
 from steplens.checkpoint._checkpoint import Checkpoint, as_source
 from steplens.checkpoint._computed import stored_inputs
 from steplens.checkpoint._dtypes import Array, dtype_name, is_floating, numpy_dtype
@@ -186,10 +186,8 @@ def load(
         require_choice(rank_state, ("keep", "drop"))
     require_state(state)
     source = as_source(path)
-    if tensor_map is not None:
-        leaves = flatten_state(state)
-        wanted = {dotted_name(key): getattr(value, "shape", None) for key, value in leaves}
-        source = mapped_source(source, tensor_map, wanted)
+    if tensor_map is not None or Quantization(source).weights:
+        source = _source_for_state(source, tensor_map, state)
     loader = _Loader(source, current_group(group), rank_state)
     rebuild = loader.visit((), state)
     loader.require_choice()
@@ -216,6 +214,25 @@ def load(
     loader.loaded = _load_items(loader.source, items)
     loaded: _State = rebuild()
     return loaded
+
+
+def _source_for_state(
+    source: CheckpointSource, tensor_map: MapOrPath | None, state: Any
+) -> CheckpointSource:
+    """The checkpoint under the state's names: with MXFP4 unpacked, and through the map."""
+    leaves = {dotted_name(key): value for key, value in flatten_state(state)}
+    if tensor_map is None:
+        return widened(source, leaves)
+    # A map would part a weight from its scale, so a state of plain weights gets them applied first.
+    dtypes = {
+        str(getattr(value, "dtype", ""))
+        for value in leaves.values()
+        if getattr(value, "ndim", 0) > 1
+    }
+    if not any(re.search(r"(?:int|float)[48]", dtype) for dtype in dtypes):
+        source = widened(source)
+    wanted = {name: getattr(value, "shape", None) for name, value in leaves.items()}
+    return mapped_source(source, tensor_map, wanted)
 
 
 class _Loader:

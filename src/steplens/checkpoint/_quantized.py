@@ -42,13 +42,13 @@ def _spread(factors: Array, box: Box, block: Shape) -> Array:
 
 
 @cache
-def _byte_values(dtype: str, wide: type[np.floating]) -> Array:
+def _byte_values(dtype: str, wide: str) -> Array:
     """What each byte stands for. Looking it up is several times faster than ml_dtypes' cast."""
     return np.arange(256, dtype=np.uint8).view(numpy_dtype(dtype)).astype(wide)
 
 
 @cache
-def _nibble_values(wide: type[np.floating]) -> Array:
+def _nibble_values(wide: str) -> Array:
     """The two values in each byte of packed E2M1. The low four bits come first."""
     values = np.array([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)], wide)
     codes = np.arange(256)
@@ -69,7 +69,7 @@ class Dequantized(Recipe):
         return self.block
 
     def compute(self, box: Box, read: ReadBox) -> Array:
-        wide = np.float64 if self.dtype == "float64" else np.float32
+        wide = "float64" if self.dtype == "float64" else "float32"
         scale = self.inputs[1]
         stored = read(scale, self._scale_box(box))
         # Bytes are the exponents of E8M0.
@@ -96,7 +96,7 @@ class Dequantized(Recipe):
         axes = len(scale.shape)
         return Box(grid.start[:axes], grid.stop[:axes])
 
-    def _unscaled(self, box: Box, read: ReadBox, wide: type[np.floating]) -> Array:
+    def _unscaled(self, box: Box, read: ReadBox, wide: str) -> Array:
         weight = self.inputs[0]
         return _byte_values(weight.dtype, wide).take(read(weight, box).view(np.uint8))
 
@@ -108,7 +108,7 @@ class Unpacked(Dequantized):
     The stored weight is `[..., columns / 2]`, or `[..., columns / 32, 16]` with an axis of blocks.
     """
 
-    def _unscaled(self, box: Box, read: ReadBox, wide: type[np.floating]) -> Array:
+    def _unscaled(self, box: Box, read: ReadBox, wide: str) -> Array:
         weight = self.inputs[0]
         last = len(self.shape) - 1
         has_block_axis = len(weight.shape) > len(self.shape)
@@ -173,14 +173,14 @@ class BlockScales(Recipe):
 class Quantized(Recipe):
     """A weight over its block's scale, as fp8."""
 
-    scales: BlockScales
+    block_scales: BlockScales
 
     def settings(self) -> object:
-        return self.scales.block
+        return self.block_scales.block
 
     def compute(self, box: Box, read: ReadBox) -> Array:
-        block = self.scales.block
-        factors = self.scales.of_blocks(_blocks_under(box, block), read)
+        block = self.block_scales.block
+        factors = self.block_scales.of_blocks(_blocks_under(box, block), read)
         values = read(self.inputs[0], box).astype(np.float32)
         values /= _spread(factors, box, block)
         return np.clip(values, -_FP8_MAX, _FP8_MAX, out=values).astype(numpy_dtype(FP8))
@@ -197,7 +197,7 @@ def quantize(weight: Tensor, matrix_block: Shape) -> tuple[Tensor, Tensor]:
         block=block,
     )
     values = Quantized(
-        name=weight.name, shape=weight.shape, dtype=FP8, inputs=(weight,), scales=scales
+        name=weight.name, shape=weight.shape, dtype=FP8, inputs=(weight,), block_scales=scales
     )
     *parents, key = weight.path
     return values.tensor(weight.path), scales.tensor((*parents, f"{key}_scale_inv"))

@@ -376,7 +376,7 @@ class _ModelJoiner:
             self._differing.append(slot.name)
         shape = [n * ways if at == axis else n for at, n in enumerate(view.shape)]
         halves = 2 if _is_gated(slot, first) else 1
-        pieces = []
+        pieces: list[Piece] = []
         for group in range(job.ep if is_expert else 1):
             for part in range(1 if axis is None else ways):
 

@@ -211,7 +211,7 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     if "axes" in layout:
         axes = [_attributes(axis.state)["shape"] for axis in layout["axes"]]
     else:
-        axes = layout["shape"] if isinstance(layout["shape"], tuple) else [layout["shape"]]
+        axes = [*layout["shape"]] if isinstance(layout["shape"], tuple) else [layout["shape"]]
     return check_sizes(map(_product, axes))
 
 

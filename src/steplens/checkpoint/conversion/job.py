@@ -319,20 +319,37 @@ def convert(
     storage_options: StorageOptions = None,
     scheduler: Any = None,
     tensor_map: MapOrPath | None = None,
+    merge_adapter: PathOrUrl | None = None,
+    quantize: Literal["fp8"] | None = None,
+    unquantized: Patterns = None,
 ) -> Conversion:
     """Streams `source` into a new checkpoint. The same call resumes an interrupted one.
 
     `format` is by default safetensors if `destination` ends so, and else the source's.
     Patterns are globs on the source's names; `rename` maps regular expressions to replacements.
     `cast` is one dtype for all floating-point weights, or a dtype for each pattern. It applies
-    the scales of fp8 weights, and refuses other quantized ones.
+    the scales of fp8 and MXFP4 weights, and refuses other quantized ones.
     `max_file_size` is for a safetensors folder, and is 5GB unless given.
     `storage_options` go to the destination's fsspec file system; `open` takes the source's.
     `scheduler` is a Dask scheduler's address, or a `distributed.Client`, to do the copying.
     `tensor_map` applies after `select`, `drop` and `cast`, and before `rename` and `layouts`.
+    `merge_adapter` is the folder of a peft LoRA adapter, which is folded into the weights.
+    `quantize` makes the output's projections block-scaled fp8, but for those in `unquantized`.
     """
     options = ConvertOptions(
-        ranks, mesh, layouts, select, drop, rename, cast, rank_state, max_file_size, tensor_map
+        ranks=ranks,
+        mesh=mesh,
+        layouts=layouts,
+        select=select,
+        drop=drop,
+        rename=rename,
+        cast=cast,
+        rank_state=rank_state,
+        max_file_size=max_file_size,
+        tensor_map=tensor_map,
+        merge_adapter=merge_adapter,
+        quantize=quantize,
+        unquantized=unquantized,
     )
     execution = ExecutionOptions(max_memory, dry_run, overwrite, sync, storage_options, scheduler)
     return run_conversion(as_source(source), destination, format, options, execution, Progress())

@@ -4,10 +4,11 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from steplens.checkpoint import _casting, selection
+from steplens.checkpoint._adapters import ADAPTER_CONFIG, Adapter, merge_adapter
 from steplens.checkpoint._casting import CONFIG_FILE, QUANTIZATION_FILES, read_config
 from steplens.checkpoint._dtypes import ORBAX_DTYPES, SAFETENSORS_NAMES, TORCH_DTYPES
 from steplens.checkpoint._errors import CheckpointError, UnreadableError
@@ -15,7 +16,7 @@ from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import KeyPath, NonTensor, Tensor, is_per_rank, rank_family
 from steplens.checkpoint._pieces import Box
 from steplens.checkpoint._readers.detect import MEGATRON_ARGUMENTS
-from steplens.checkpoint._storage import SpanDecoder
+from steplens.checkpoint._storage import PathOrUrl, SpanDecoder
 from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor
 from steplens.checkpoint._writers.dcp import DcpLayout, value_archive
 from steplens.checkpoint._writers.orbax import OrbaxLayout
@@ -63,7 +64,7 @@ def _file_stem(source: CheckpointSource) -> str:
     others = source.other_files()
     if CONFIG_FILE in others:
         return _DIFFUSERS if "_diffusers_version" in read_config(source) else "model"
-    return _ADAPTER if "adapter_config.json" in others else "model"
+    return _ADAPTER if ADAPTER_CONFIG in others else "model"
 
 
 def _apply_rank_state(
@@ -149,6 +150,9 @@ class ConvertOptions:
     rank_state: Literal["keep", "drop"] | None = None
     max_file_size: int | str | None = None
     tensor_map: MapOrPath | None = None
+    merge_adapter: PathOrUrl | None = None
+    quantize: Literal["fp8"] | None = None
+    unquantized: Patterns = None
 
 
 @dataclass(frozen=True)
@@ -206,13 +210,26 @@ def plan_conversion(
     casts = _casting.plan_casts(
         source, [e for e in entries if isinstance(e, Tensor)], options.cast, notes
     )
-    tensors = casts.tensors
-    dtypes = casts.dtypes
     values = [entry for entry in entries if isinstance(entry, NonTensor)]
+    adapter = None if options.merge_adapter is None else Adapter.open(options.merge_adapter, source)
+    # An adapter has transformers' names, which may be those on either side of the map.
+    if adapter and (options.tensor_map is None or adapter.fits(casts.tensors)):
+        casts = merge_adapter(source, adapter, casts, notes)
+        adapter = None
     map_plan = MapPlan()
     if options.tensor_map is not None:
         map_plan, tensors, dtypes, values = _apply_map(options.tensor_map, casts, values, notes)
+        casts = replace(casts, tensors=tensors, dtypes=dtypes)
         entries = [*values]
+    if adapter:
+        casts = merge_adapter(source, adapter, casts, notes)
+    if options.quantize is not None:
+        require_choice(options.quantize, ("fp8",))
+        casts = _casting.plan_quantization(source, casts, options.unquantized, notes)
+    elif options.unquantized:
+        raise CheckpointError("--unquantized only narrows --quantize; add that, or leave it out")
+    tensors = casts.tensors
+    dtypes = casts.dtypes
     _require_dtypes(tensors, dtypes, format)
     # Unpacking a weight gives it a new name.
     named = {entry.name: entry for entry in [*entries, *tensors]}
@@ -265,11 +282,17 @@ def plan_conversion(
         message = f"does not keep the source's own metadata: {format_list(dropped)}"
         notes.info("metadata", message, 0 if format == "safetensors" else len(dropped))
     outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
+    # transformers would apply an adapter that it finds in the folder once more.
+    outdated += [] if options.merge_adapter is None else [ADAPTER_CONFIG]
     copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
     rewritten = {}
     if CONFIG_FILE in copied and (config := _casting.rewrite_config(source, casts, notes)):
         copied.remove(CONFIG_FILE)
         rewritten[CONFIG_FILE] = config
+    if CONFIG_FILE not in (*copied, *rewritten):
+        message = f"the output has no {CONFIG_FILE}; the one that it is used with must state "
+        changes = casts.config_changes
+        notes.warn("config", message + format_list(changes), int(bool(changes)))
     cast_to = {dtype for old, dtype in zip(tensors, dtypes, strict=True) if dtype != old.dtype}
     _note_stale_dtype(source, copied, cast_to, notes)
     renamed = {value.name: new_names[value.name] for value in values}
