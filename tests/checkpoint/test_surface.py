@@ -26,7 +26,8 @@ FUNCTIONS = {
     "load": "path state * strict rank_state group tensor_map",
     "save": "path state * overwrite group storage_options",
     "convert": "source destination format * ranks mesh layouts select drop rename cast rank_state "
-    "max_file_size max_memory dry_run overwrite sync storage_options scheduler tensor_map",
+    "max_file_size max_memory dry_run overwrite sync storage_options scheduler tensor_map "
+    "merge_adapter quantize unquantized",
     "verify": "path * select allow_nonfinite max_memory",
     "diff": "first second * select drop rename atol rtol max_memory tensor_map",
 }
@@ -42,7 +43,8 @@ CLASSES = {
 FLAGS = {
     "list": "select follow-links",
     "convert": "format ranks mesh layout select drop rename cast rank-state max-file-size "
-    "max-memory dry-run overwrite no-sync no-checksums follow-links scheduler map inverse",
+    "max-memory dry-run overwrite no-sync no-checksums follow-links scheduler map inverse "
+    "merge-adapter quantize unquantized",
     "verify": "select allow-nonfinite max-memory follow-links",
     "diff": "select drop rename atol rtol max-memory follow-links map inverse",
 }
