@@ -64,7 +64,7 @@ FLAGS = {
 }
 RECORD_FLAGS = (
     "--help -h --output -o --steps --warmup --rank --shapes --no-shapes "
-    "--stacks --no-stacks --memory --no-memory"
+    "--stacks --no-stacks --now --memory --no-memory"
 )
 SERVE_FLAGS = "--help -h --port --host --prefix --allow-host --follow-links --rules "
 SERVE_FLAGS += "--step-marker --no-token --no-browser"
