@@ -15,7 +15,7 @@ import steplens
 from steplens.api.results import METHODS
 from steplens.ingest.library import Library
 from steplens.readers.rules import TraceRules
-from steplens.web.pages import run as pages
+from steplens.web.pages import registry as pages
 from steplens.web.results import ServedRun
 from tests import traces
 from tests.web.conftest import HOSTILE, hostile

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-DRAWN = ".figure:not([data-drawn]), canvas:not([data-current=true])"
-SETTLED = f"main[aria-busy=false]:not(:has({DRAWN}))"
+DRAWN = "[data-section], .figure:not([data-drawn]), canvas:not([data-current=true])"
+SETTLED = f"main[aria-busy=false]:not(:has({DRAWN}, [href*='partial=1']))"
 
 
 @contextmanager

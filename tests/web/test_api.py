@@ -185,13 +185,14 @@ def test_a_program_sees_new_files_without_asking_for_the_list(tmp_path, monkeypa
 def test_a_broken_run_whose_name_is_not_utf8_is_still_listed(tmp_path):
     (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
     (folder / "rank0.json.gz").write_bytes(b"\x1f\x8b not really")
+    os.utime(folder / "rank0.json.gz", (1e9, 1e9))
     runs = library.Library(tmp_path, TraceRules.load())
     with pytest.raises(steplens.SteplensError):
         runs.dataset("caf?")
     (route,) = (each for each in all_endpoints() if each.path == "runs")
     (row,) = json.loads(route.reply(runs).body)["rows"]
     assert (row["name"], row["state"]) == ("caf?", "failed") and "rank0" in row["error"]
-    assert " ".join(row) == "name files bytes modified_ns state read_share error monitored"
+    assert " ".join(row) == "name files bytes modified_ns state read_share error monitored version"
 
 
 def test_visualdls_routes(base):

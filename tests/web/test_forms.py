@@ -19,7 +19,7 @@ def submit(tab, shown, **fields):
 
 def test_a_prediction_follows_its_form_and_survives_a_reload(tab, cli, logs):
     tab.open("run=pair/old&page=predict")
-    assert HOSTILE[:9] in submit(tab, "h2.bad", on=HOSTILE) and not tab.page.query_selector("img")
+    assert HOSTILE[:9] in submit(tab, ".reason", on=HOSTILE) and not tab.page.query_selector("img")
     told = cli("predict", logs / "pair/old", "--on", "h200").out.splitlines()[0]
     assert told in submit(tab, "h1", on="h200")
     tab.page.reload()
@@ -29,7 +29,7 @@ def test_a_prediction_follows_its_form_and_survives_a_reload(tab, cli, logs):
 
 def test_a_plan_needs_no_run(tab):
     tab.open("page=plan&on=8xh100&tp=1&pp=1")
-    assert "is not JSON" in submit(tab, "h2.bad", config="/etc/config.json")
+    assert "is not JSON" in submit(tab, ".reason", config="/etc/config.json")
     fields = {"on": "4xa100", "seq_len": "512", "global_batch": "64"}
     text = submit(tab, "h1", config=json.dumps(SMALL), **fields)
     training = Training(seq_len=512, global_batch=64)
@@ -40,6 +40,6 @@ def test_a_plan_needs_no_run(tab):
 def test_no_request_reads_or_writes_a_file(api, tmp_path):
     (tmp_path / "c.toml").write_text('device = "h200"\nnodes = 1')
     blocks = api("pages/plan", on=tmp_path / "c.toml").json()["blocks"]
-    assert "no device is called" in blocks[-1]["lines"][0]
+    assert "no device is called" in blocks[-1]["groups"][1]["fields"][0]["error"]
     refused = api("predict", run="pair/old", on="h200", output=tmp_path / "out")
     assert refused.status_code == 400 and not (tmp_path / "out").exists()

@@ -9,8 +9,6 @@ from tests import traces
 from tests.web.conftest import HOSTILE
 from tests.web.serving import served
 
-PAGES = ["overview", "timeline", "operators", "kernels", "distributed", "memory", "compare", "sql"]
-
 
 def state(page):
     # The page writes its view to the address on a shorter timer, which fires first at any load.
@@ -19,15 +17,19 @@ def state(page):
 
 
 def visit_every_page(tab, run, old):
-    page, texts = tab.open(f"run={run}"), {}
-    for number, name in enumerate(PAGES, start=1):
-        page.keyboard.press(str(number))
-        page.wait_for_selector(f"nav [aria-current=page]:text-is('{name.replace('sql', 'SQL')}')")
+    page = tab.open(f"run={run}")
+    texts = {}
+    for number, name in enumerate(page.locator("nav a").all_text_contents()[:-2], start=1):
+        if number < 10:
+            page.keyboard.press(str(number))
+        else:
+            page.get_by_role("navigation").get_by_role("link", name=name).click()
+        page.wait_for_selector(f"nav [aria-current=page]:text-is('{name}')")
         if name == "compare":
             tab.settled().get_by_label("Compare with").select_option(old)
             page.wait_for_selector("h1")
-        texts[name] = tab.settled().inner_text("main")
-        assert "cannot be shown" not in texts[name]
+        texts[name.lower()] = tab.settled().inner_text("main")
+        assert "cannot be shown" not in texts[name.lower()]
     return texts
 
 
@@ -91,9 +93,9 @@ def test_findings_and_rows_lead_to_the_timeline_and_back(tab):
     view = state(page)
     assert view["event"].startswith("2:0:") and 100e6 < int(view["to"]) - int(view["from"]) < 250e6
     page.go_back()
-    tab.settled().get_by_role("link", name="aten::mm").click()
+    tab.settled().get_by_role("link", name="aten::mm").first.click()
     assert tab.settled().inner_text(".panel h2") == "aten::mm"
-    page.get_by_label("Search the timeline").press("Enter")
+    page.get_by_label("Next (N)").click()
     page.wait_for_selector("[role=status]:has-text('2 of')")
 
 
@@ -132,7 +134,7 @@ def test_a_later_capture_is_one_click_away(tab_on, tmp_path, cache):
         traces.write(tmp_path / f"rank0_step{step}.json", traces.training(start=start), rank=0)
     with served(tmp_path, cache) as base:
         tab = tab_on(base)
-        page = tab.open("run=.&page=timeline&toggled=0")
+        page = tab.open("run=.&page=timeline&toggled=0,1")
         assert int(state(page)["to"]) < 1e6
         page.mouse.click(400, page.locator("canvas").bounding_box()["y"] + 24 + 24 + 12)
         assert 4.9e9 < int(state(page)["from"]) < 5e9
@@ -180,12 +182,12 @@ def test_a_comparison_drills_down(tab):
 def test_sql_and_its_errors(tab):
     page = tab.open("run=gpu&page=sql")
     for query, shown in (
-        ("select nothing", "That query failed"),
-        ("select 6 * 7 as answer", "answer"),
+        ("select nothing", ".reason:has-text('nothing')"),
+        ("select 6 * 7 as answer", "th button:text-is('answer')"),
     ):
         page.get_by_label("Query").fill(query)
         page.get_by_label("Query").press("Control+Enter")
-        page.wait_for_selector(f"main :is(h2, th button):text-is('{shown}')")
+        page.wait_for_selector(shown)
     assert page.inner_text("td") == "42"
 
 

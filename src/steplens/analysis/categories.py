@@ -37,7 +37,7 @@ def _split_compute(
     if not breakdown.activity or not len(steps := breakdown.steps):
         return {}
     on_host = breakdown.device == HOST
-    rows, families = _classified_ops(tables) if on_host else (rows, families.compacted())
+    rows, families = classified_ops(tables) if on_host else (rows, families.compacted())
     compute_ns = breakdown.figures["compute_ns"]
     if not on_host and len(families.values) < 2:
         return dict.fromkeys(families.values, compute_ns) if compute_ns.any() else {}
@@ -60,7 +60,7 @@ def _split_compute(
     return {name: per_step for name, per_step in times.items() if per_step.any()}
 
 
-def _classified_ops(tables: Tables) -> tuple[Ints, Text]:
+def classified_ops(tables: Tables) -> tuple[Ints, Text]:
     """The outermost ops of a known family, so that the matmuls inside attention are attention."""
     events = tables.events
     ops = computing_ops(events)

@@ -9,7 +9,6 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Self
 
 import msgspec
 import numpy as np
@@ -20,6 +19,7 @@ from steplens.core.arrays import Flags, Ints
 from steplens.core.errors import SteplensError
 from steplens.core.numbers import format_numbers
 from steplens.core.records import dataclass
+from steplens.core.versions import Self
 from steplens.store import schema
 from steplens.store.capture import Tables
 from steplens.store.columns import Text
@@ -41,12 +41,15 @@ _SUBJECTS = {
     "collective": "Collective",
     "rated": "Main kernels of",
     "compared": "Calls of",
+    "work": "Calls of",
+    "named": "Events called",
     "finding": "Evidence for:",
 }
 _QUALIFIERS = {
     "shapes": "with shapes {}",
     "stack": "from one stack",
     "launched_by": "launched by {}",
+    "of_op": "launched by {}",
     "in_region": "in {}",
     "group": "of group {}",
     "step_kind": "in {} steps",
@@ -225,6 +228,24 @@ def _compared(query: EventQuery, tables: Tables) -> Ints:
     return spans if len(spans) else of_op
 
 
+def _named(query: EventQuery, tables: Tables) -> Ints:
+    events = tables.events
+    is_drawn = ~events.is_kind(Kind.ALLOCATION, *schema.CAPTURED)
+    return np.flatnonzero(query.flags("named", events.name) & is_drawn)
+
+
+def _work(query: EventQuery, tables: Tables) -> Ints:
+    """A part of the drill-down. `work` is only its title, and `named` is a name or else an op."""
+    from steplens.analysis.step_work import WorkLabels
+
+    labels = WorkLabels(tables)
+    rows = query.narrow(labels.rows, "name", labels.name)
+    if "named" in query.members:
+        of_op = query.narrow(rows, "named", labels.op)
+        rows = of_op if len(of_op) else query.narrow(rows, "named", labels.name)
+    return query.narrow(query.narrow(rows, "category", labels.category), "of_op", labels.op)
+
+
 _FINDERS: dict[str, Callable[[EventQuery, Tables], Ints]] = {
     "op": _ops,
     "kernel": _kernels,
@@ -232,4 +253,6 @@ _FINDERS: dict[str, Callable[[EventQuery, Tables], Ints]] = {
     "module": _modules,
     "rated": _rated,
     "compared": _compared,
+    "work": _work,
+    "named": _named,
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from steplens.core.arrays import Ints
 from steplens.core.errors import SteplensError
 from steplens.core.numbers import NumberSet
 from steplens.core.units import format_time
+from steplens.core.versions import Self
 from steplens.ingest.library import ResultCache
 from steplens.store.capture import Tables
 from steplens.store.dataset import Dataset, Part

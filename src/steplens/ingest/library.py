@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from os.path import commonpath
 from pathlib import Path, PurePosixPath
 from threading import Lock
@@ -43,6 +43,8 @@ _LOG_FRESH_SECONDS = 60
 # A listing takes a request for each thousand objects, and somebody pays for those.
 _STORE_FRESH_SECONDS = 30
 _MAX_RESULTS = 64
+_MAX_STEP_MARKERS = 4
+_QUIET_NS = 3 * SECOND // 2
 # Past this many, the files of a folder are surely the ranks of one job.
 _MAX_FILES_LISTED_SINGLY = 8
 _NEVER_TRACES = (".txt", ".log", ".md", ".py", ".csv", ".html", ".yaml", ".yml", ".toml", ".png")
@@ -124,13 +126,35 @@ class Library:
     def __init__(self, root: Location, rules: TraceRules, follow_links: bool = True) -> None:
         self.root = root
         self._rules = rules
-        self._follow_links = follow_links
+        self.follow_links = follow_links
         self._lock = Lock()
         self._listed: dict[str, ListedRun] = {}
         self._fresh_until = -float("inf")
         self._datasets = ResultCache(_MAX_RESULTS)
         self.results = ResultCache(_MAX_RESULTS)
         self.progress: dict[ListedRun, LoadProgress] = {}
+        self._changed: set[str] = set()
+        self._listed_ns = 0
+        self._marked = ResultCache(_MAX_STEP_MARKERS)
+
+    @property
+    def step_marker(self) -> str | None:
+        return self._rules.step_marker_text
+
+    def with_step_marker(self, step_marker: str) -> "Library":
+        """The same runs, read with another marker of steps."""
+        rules = partial(TraceRules, self._rules.source, step_marker, self._rules.is_shared)
+        return self._marked.get(step_marker, lambda: _MarkedLibrary(self, rules()))
+
+    def is_being_written(self, run: ListedRun) -> bool:
+        """Whether a file has just changed: by its date, or since the listing before this one.
+
+        The second does not depend on the writer's clock. An object in a store appears whole.
+        """
+        if run.is_monitored or isinstance(self.root, Url):
+            return False
+        ages_ns = (abs(self._listed_ns - file.modified_ns) for file in run.files)
+        return run.name in self._changed or min(ages_ns, default=_QUIET_NS) < _QUIET_NS
 
     def exists(self) -> bool:
         return isinstance(self.root, Url) or self.root.exists()
@@ -140,7 +164,10 @@ class Library:
         with self._lock:
             if refresh or time.monotonic() > self._fresh_until:
                 start = time.monotonic()
-                found = list_runs(self.root, self._follow_links)
+                self._listed_ns = time.time_ns()
+                found = list_runs(self.root, self.follow_links)
+                before = self._listed if start < self._fresh_until + fresh_s else {}
+                self._changed = {run.name for run in found if before.get(run.name, run) != run}
                 self._listed = {run.name: self._debounce_logs(run) for run in found}
                 end = time.monotonic()
                 stretch = min(max((end - start) / _QUICK_LISTING_SECONDS, 1), _MAX_STRETCH)
@@ -163,7 +190,7 @@ class Library:
             raise SteplensError(f"{name} is no monitor's folder; start a job with steplens monitor")
         live = run.path / ".live"
         has_links = live.is_symlink() or any(path.is_symlink() for path in live.glob("*"))
-        self._check_links(run.name, run.leads_outside or (has_links and not self._follow_links))
+        self._check_links(run.name, run.leads_outside or (has_links and not self.follow_links))
         return run.path
 
     def _check_links(self, name: str, leads_outside: bool) -> None:
@@ -194,8 +221,23 @@ class Library:
             reading.state = "failed"
             reading.error = valid_utf8(str(error))
             raise
-        reading.state = "ready"
+        is_cut = any(part.info.process.is_truncated for part in dataset.parts)
+        reading.state = "incomplete" if is_cut else "ready"
         return dataset
+
+
+class _MarkedLibrary(Library):
+    """Reads by other rules what another library lists."""
+
+    def __init__(self, lister: Library, rules: TraceRules) -> None:
+        super().__init__(lister.root, rules, lister.follow_links)
+        self._lister = lister
+
+    def runs(self, refresh: bool = False) -> dict[str, ListedRun]:
+        return self._lister.runs(refresh)
+
+    def find(self, name: str) -> ListedRun:
+        return self._lister.find(name)
 
 
 def list_runs(root: Location, follow_links: bool, may_follow: LinkFilter = None) -> list[ListedRun]:

@@ -250,7 +250,7 @@ def _frame_chart(frame: "pl.DataFrame") -> Chart | None:
     label = next((name for name, dtype in types if dtype == pl.String), frame.columns[0])
     first = frame.head(MAX_BARS).cast({time: pl.Float64}).fill_nan(None)
     times = first[time].cast(pl.Int64, strict=False).to_list()
-    return time_bars(time.removesuffix("_ns"), first[label].to_list(), {"time": times})
+    return time_bars(time.removesuffix("_ns"), frame[label].to_list(), {"time": times})
 
 
 def hang_headline(hang: "Finding | HangReport | None") -> Headline:

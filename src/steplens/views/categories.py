@@ -23,10 +23,10 @@ _LABELS = {
 }
 
 
-def _label(category: Category, categories: Sequence[Category]) -> str:
-    if category.name == "matmul" and any(each.name == "expert_matmul" for each in categories):
+def category_label(name: str, categories: Sequence[Category]) -> str:
+    if name == "matmul" and any(each.name == "expert_matmul" for each in categories):
         return "dense matmul"
-    return _LABELS.get(category.name, category.name.replace("_", " "))
+    return _LABELS.get(name, name.replace("_", " "))
 
 
 def _shown_kinds(overview: Overview) -> list[KindSummary]:
@@ -56,7 +56,7 @@ def _fit_shares(families: list[Category], step_ns: int, width: int, max_lines: i
         return []
     shares = [each.per_step_ns / step_ns for each in families]
     phrases = [
-        f"{_label(each, families)} {format_share(share)}"
+        f"{category_label(each.name, families)} {format_share(share)}"
         for each, share in zip(families, shares, strict=True)
         if share >= _MIN_CATEGORY_SHARE
     ]
@@ -79,9 +79,8 @@ def _wrap(phrases: Sequence[str], width: int) -> list[str]:
     return lines
 
 
-def category_bars(overview: Overview) -> Chart | None:
-    categories = overview.categories
-    names = [_label(each, categories) for each in categories]
+def category_bars(categories: Sequence[Category]) -> Chart | None:
+    names = [category_label(each.name, categories) for each in categories]
     series = {
         title: [
             each.per_step_ns if (each.name not in OUTSIDE_COMPUTE) == computes else 0
@@ -89,4 +88,5 @@ def category_bars(overview: Overview) -> Chart | None:
         ]
         for title, computes in (("Compute", True), ("No compute", False))
     }
-    return charts.time_bars("The typical step by category", names, series, _COLOURS)
+    chart = charts.time_bars("The typical step by category", names, series, _COLOURS)
+    return chart and chart._replace(points=categories[: charts.MAX_BARS])

@@ -1,5 +1,6 @@
 """What all charts share. A chart is a Plotly figure as plain JSON, so Plotly is not imported."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +31,10 @@ class Chart(NamedTuple):
     """The Plotly figure as plain JSON."""
     caption: str = ""
     points: Sequence[Any] = ()
-    """What each point stands for, so that a page can link it. A heat map has a list per row."""
+    """What each point stands for, so that a page can link it.
+
+    A heat map has a list per row, and a chart whose traces differ in their points one per trace.
+    """
 
 
 def escape_label(text: object, max_chars: int = _MAX_LABEL_CHARS) -> str:
@@ -42,6 +46,17 @@ def escape_label(text: object, max_chars: int = _MAX_LABEL_CHARS) -> str:
 
 def axis(title: str, **settings: object) -> Axis:
     return {"title": {"text": title}, **settings}
+
+
+def log_axis(title: str, values: Sequence[float]) -> Axis:
+    """Plotly's own labels within a decade are bare digits, so these are written out."""
+    positive = [value for value in values if value > 0] or [1]
+    low = math.floor(math.log10(min(positive)))
+    high = math.ceil(math.log10(max(positive)))
+    steps = (1, 1.5, 2, 3, 5, 7) if high - low <= 1 else (1, 2, 5) if high - low <= 4 else (1,)
+    ticks = [step * 10.0**power for power in range(low - 1, high + 1) for step in steps]
+    texts = [f"{tick:,.0f}" if tick >= 10 else f"{tick:.2g}" for tick in ticks]
+    return axis(title, type="log", tickvals=ticks, ticktext=texts)
 
 
 def category_axis(names: Sequence[str], **settings: object) -> Axis:
@@ -108,4 +123,39 @@ def time_bars(
     if not (longest_ns := max((ns for values in times.values() for ns in values), default=0)):
         return None
     unit = "s" if longest_ns >= units.SECOND else "ms"
-    return Chart(title, stacked_bars(names[:MAX_BARS], times, colours, unit, unit))
+    count = max(map(len, (names, *series.values())))
+    spec = stacked_bars(names[:MAX_BARS], times, colours, unit, unit)
+    return Chart(title, spec, cut_caption(MAX_BARS, count))
+
+
+def cut_caption(shown: int, count: int, noun: str = "") -> str:
+    """Says that a chart has only the first of some things, if it has."""
+    return f"The first {shown:,} of {f'{count:,} {noun}'.strip()}." if count > shown else ""
+
+
+def heat_map(
+    values_ms: Sequence[Sequence[float | None]],
+    texts: Sequence[Sequence[str]],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    column_title: str,
+) -> dict[str, Any]:
+    trace = {
+        "type": "heatmap",
+        "z": values_ms,
+        "hovertext": texts,
+        "hoverinfo": "text",
+        "colorscale": [[0, "#d5e2f8"], [0.5, "#7d9fe6"], [1, "#6b3fc4"]],
+        "colorbar": axis("ms", thickness=12, outlinewidth=0),
+        "xgap": int(len(columns) < 100),
+        "ygap": int(len(rows) < 64),
+    }
+
+    def sparse_axis(names: Sequence[str], title: str, **settings: object) -> Axis:
+        stride = max(len(names) // 24, 1)
+        ticks = list(range(0, len(names), stride))
+        return category_axis(names[::stride], **axis(title, tickvals=ticks, **settings))
+
+    height = min(130 + BAR_PIXELS * len(rows), 640)
+    y = sparse_axis(rows, "", autorange="reversed")
+    return plotly_spec([trace], height, sparse_axis(columns, column_title), y)

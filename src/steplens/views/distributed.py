@@ -96,7 +96,8 @@ _OPEN_CALL_COLUMNS = [
 
 def comm_blocks(rows: Sequence[CommRow], display: Display) -> Iterator[Block]:
     def draw() -> Chart | None:
-        shown = _comm_table(rows, charts.MAX_BARS).rows
+        table = _comm_table(rows, charts.MAX_BARS)
+        shown = table.rows
         names = [" · ".join(filter(None, (row["operation"], row["group"]))) for row in shown]
         series = {
             "Transfer": [row["transfer_ns"] for row in shown],
@@ -104,7 +105,8 @@ def comm_blocks(rows: Sequence[CommRow], display: Display) -> Iterator[Block]:
             "Either": [row["time_ns"] if row["transfer_ns"] is None else 0 for row in shown],
         }
         colours = (*_TRANSFER_AND_WAIT_COLOURS, charts.GREY)
-        return charts.time_bars("Time in collectives", names, series, colours)
+        chart = charts.time_bars("Time in collectives", names, series, colours)
+        return chart and chart._replace(caption=charts.cut_caption(len(shown), table.total_rows))
 
     yield _comm_table(rows, display.top)
     yield Figure(draw)

@@ -18,6 +18,7 @@ from steplens.views.blocks import (
 from steplens.views.charts import Chart
 from steplens.views.ops import CALLS, summed_table
 
+NO_OP_IN_GRAPH = "(graph)"
 _TENSOR_CORE_USES = {"On tensor cores": True, "Not on them": False, "The name does not say": None}
 _KERNEL_COLUMNS = [
     Column("short_name", "kernel", is_text=True, keeps_end=True),
@@ -33,7 +34,7 @@ _KERNEL_COLUMNS = [
 
 
 def kernels_blocks(frame: pl.DataFrame, ranks: int, display: Display) -> Iterator[Block]:
-    graph = pl.when(pl.col("graph_calls") > 0).then(pl.lit("(graph)"))
+    graph = pl.when(pl.col("graph_calls") > 0).then(pl.lit(NO_OP_IN_GRAPH))
     share = (pl.col("total_ns") / pl.col("total_ns").sum()).fill_nan(None)
     shown = frame.with_columns(op=pl.coalesce("op", graph), share=share)
     yield from summed_table(DataTable.of_frame(shown, _KERNEL_COLUMNS, display.top), ranks)

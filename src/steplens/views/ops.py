@@ -80,10 +80,9 @@ def _side(frame: pl.DataFrame) -> str:
 def ops_blocks(frame: pl.DataFrame, ranks: int, display: Display) -> Iterator[Block]:
     def draw() -> Chart | None:
         side = _side(frame)
-        first = frame.head(charts.MAX_BARS)
-        series = {f"self {side}": first[f"self_{side}_ns"].to_list()}
+        series = {f"self {side}": frame[f"self_{side}_ns"].head(charts.MAX_BARS).to_list()}
         flame = flame_graph(frame) if "stack" in frame else None
-        return flame or charts.time_bars(f"Self {side} time", first["name"].to_list(), series)
+        return flame or charts.time_bars(f"Self {side} time", frame["name"].to_list(), series)
 
     yield from summed_table(DataTable.of_frame(frame, _OP_COLUMNS, display.top), ranks)
     yield Figure(draw)
@@ -140,7 +139,8 @@ def flame_graph(frame: pl.DataFrame) -> Chart | None:
     return Chart(
         f"{side.capitalize()} time by stack and module",
         charts.plotly_spec([trace], height, {}, {}, uniformtext={"minsize": 10, "mode": "hide"}),
-        "PyTorch's frames, and those above all else, are left out. Click a box to zoom.",
+        "PyTorch's frames, those above all else and those under 0.1% are left out. "
+        "Click a box to zoom.",
     )
 
 
@@ -155,7 +155,7 @@ def modules_blocks(frame: pl.DataFrame, ranks: int, display: Display) -> Iterato
     def draw() -> Chart | None:
         side = "device" if frame["device_ns"].sum() else "host"
         first = frame.head(charts.MAX_BARS)
-        names = [name.split(SEPARATOR)[-1] for name in first["name"]]
+        names = [name.split(SEPARATOR)[-1] for name in frame["name"]]
         series = {
             "forward": first[f"{side}_ns"].to_list(),
             "backward": first[f"backward_{side}_ns"].to_list(),

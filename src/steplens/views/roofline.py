@@ -22,7 +22,6 @@ from steplens.views.blocks import (
     Figure,
     Headline,
     Paragraph,
-    Row,
     TitledList,
 )
 from steplens.views.charts import Chart, escape_label
@@ -30,6 +29,7 @@ from steplens.views.ops import CALLS, format_shapes
 
 _MAX_ROOFLINE_POINTS = 400
 _MAX_OUTLIER_LINES = 3
+_DASHES = ("solid", "dash", "dot")
 _BASIS_SIGNS = {"exact": "", "at_least": "at least", "at_most": "at most", "estimate": "about"}
 
 
@@ -69,6 +69,8 @@ def roofline_blocks(found: Roofline, by: str, display: Display) -> Iterator[Bloc
     if found.outliers:
         has_ranks = len(found.ranks) > 1
         lines = [_describe_outlier(outlier, has_ranks) for outlier in found.outliers[:limit]]
+        if hidden := len(found.outliers) - len(lines):
+            lines.append(f"and {hidden:,} more; --by outlier lists them")
         yield TitledList("Far slower than their peers", lines)
         yield BLANK
     elif by == "outlier":
@@ -129,7 +131,7 @@ def _roofline_chart(ops: pl.DataFrame) -> Chart | None:
         return None
     longest_ns = max(row["time_ns"] for row in rows)
     intensities = [row["flops"] / row["bytes"] for row in rows]
-    points = {
+    points: dict[str, Any] = {
         "type": "scatter",
         "mode": "markers",
         "name": "Ops, sized by time",
@@ -147,24 +149,34 @@ def _roofline_chart(ops: pl.DataFrame) -> Chart | None:
             "size": [5 + 22 * (row["time_ns"] / longest_ns) ** 0.5 for row in rows],
         },
     }
-    x, y = (charts.axis(title, type="log", dtick="D2") for title in ("FLOPs per byte", "TFLOP/s"))
-    spec = charts.plotly_spec([points, *_roofs(rows, intensities)], 380, x, y)
-    return Chart("Roofline", spec, "FLOPs and bytes are estimated from shapes.", rows)
+    peaks = sorted(filter(all, {(r["peak_tflops"], r["peak_gb_s"]) for r in rows}), reverse=True)
+    captions = ["FLOPs and bytes are estimated from shapes."]
+    if not peaks:
+        best = (max(row["tflops"] for row in rows), max(row["gb_s"] for row in rows))
+        roofs = [_roof(*best, "Best seen here:", "dot", intensities)]
+        captions.append("The device's peaks are not known, so the roof is the best of these ops.")
+    else:
+        styles = zip(peaks, _DASHES, strict=False)
+        roofs = [_roof(*peak, "Peak", dash, intensities) for peak, dash in styles]
+    captions.append(charts.cut_caption(len(rows), len(rated), "ops, by time"))
+    captions.append(charts.cut_caption(len(roofs), len(peaks), "roofs"))
+    x = charts.log_axis("FLOPs per byte", [x for each in (points, *roofs) for x in each["x"]])
+    y = charts.log_axis("TFLOP/s", [y for each in (points, *roofs) for y in each["y"]])
+    spec = charts.plotly_spec([points, *roofs], 380, x, y)
+    return Chart("Roofline", spec, " ".join(filter(None, captions)), [rows])
 
 
-def _roofs(rows: Sequence[Row], intensities: Sequence[float]) -> Iterator[dict[str, Any]]:
-    """A line for each of the three highest pairs of peak rate and bandwidth."""
-    peaks = filter(all, {(row["peak_tflops"], row["peak_gb_s"]) for row in rows})
-    dashes = ("solid", "dash", "dot")
-    for (tflops, gb_s), dash in zip(sorted(peaks, reverse=True), dashes, strict=False):
-        ridge = tflops * 1000 / gb_s
-        x = [min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2]
-        yield {
-            "type": "scatter",
-            "mode": "lines",
-            "name": f"Peak {tflops:g} TFLOP/s, {gb_s:g} GB/s",
-            "x": x,
-            "y": [x[0] * gb_s / 1000, tflops, tflops],
-            "line": {"color": charts.GREY, "dash": dash},
-            "hoverinfo": "name",
-        }
+def _roof(
+    tflops: float, gb_s: float, title: str, dash: str, intensities: Sequence[float]
+) -> dict[str, Any]:
+    ridge = tflops * 1000 / gb_s
+    x = [min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2]
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "name": f"{title} {format_rate(tflops)} TFLOP/s, {format_rate(gb_s)} GB/s",
+        "x": x,
+        "y": [x[0] * gb_s / 1000, tflops, tflops],
+        "line": {"color": charts.GREY, "dash": dash},
+        "hoverinfo": "name",
+    }

@@ -1,12 +1,14 @@
 """The blocks of `serving`, and its lines for the summary."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steplens.analysis.decode_delay import DecodeDelay, decode_delay
 from steplens.core.units import MS, format_rate, format_share, format_time, plural
-from steplens.store.schema import DECODE, MIXED, PREFILL, SERVING_KINDS, Steps
+from steplens.store.schema import DECODE, MIXED, PAUSE, PREFILL, SERVING_KINDS, Steps
 from steplens.views import charts
 from steplens.views.blocks import (
     BLANK,
@@ -17,9 +19,11 @@ from steplens.views.blocks import (
     Figure,
     Headline,
     Paragraph,
+    Row,
     TitledList,
 )
 from steplens.views.charts import Chart
+from steplens.views.steps import step_label
 
 if TYPE_CHECKING:
     from steplens.analysis.serving.report import ServingReport, ServingTime
@@ -202,14 +206,21 @@ def _cost_line(cost: "StepCost") -> str:
 
 
 def _size_chart(report: "ServingReport") -> Chart | None:
-    traces = []
+    """Each point stands for a kind, a count of tokens and a length."""
+    traces: list[dict[str, Any]] = []
+    points = []
+    captions = list(map(_cost_line, report.costs))
     for steps in report.steps:
-        stride = len(steps.tokens) // _MAX_POINTS + 1
         is_known = steps.tokens > 0
+        stride = (int(is_known.sum()) - 1) // _MAX_POINTS + 1
+        if not stride:
+            continue
         tokens = steps.tokens[is_known][::stride].tolist()
         lengths = steps.duration_ns[is_known][::stride].tolist()
-        if not tokens:
-            continue
+        own = [(steps.kind, count, ns) for count, ns in zip(tokens, lengths, strict=True)]
+        points.append(own)
+        if stride > 1:
+            captions.append(f"One {steps.kind or 'other'} step in {stride} is drawn.")
         traces.append(
             {
                 "type": "scatter",
@@ -217,16 +228,55 @@ def _size_chart(report: "ServingReport") -> Chart | None:
                 "name": (steps.kind or "unknown").capitalize(),
                 "x": tokens,
                 "y": [ns / MS for ns in lengths],
-                "hovertext": [
-                    f"{plural(count, 'token')}: {format_time(ns)}"
-                    for count, ns in zip(tokens, lengths, strict=True)
-                ],
+                "hovertext": [f"{plural(n, 'token')}: {format_time(ns)}" for _, n, ns in own],
                 "hoverinfo": "text",
-                "marker": {"color": _COLOURS[steps.kind], "opacity": 0.6},
+                "marker": {"color": _COLOURS[steps.kind], "opacity": 0.6, "size": 8},
             }
         )
     if not traces:
         return None
-    x = charts.axis("tokens in the step", type="log")
-    spec = charts.plotly_spec(traces, 320, x, charts.axis("ms", type="log"), showlegend=True)
-    return Chart("Step time against batch size", spec, " ".join(map(_cost_line, report.costs)))
+    x = charts.log_axis("tokens in the step", [x for trace in traces for x in trace["x"]])
+    y = charts.log_axis("ms", [y for trace in traces for y in trace["y"]])
+    spec = charts.plotly_spec(traces, 320, x, y, showlegend=True)
+    return Chart("Step time against batch size", spec, " ".join(captions), points)
+
+
+def steps_along_time(rows: Sequence[Row]) -> Chart:
+    """A bar for each of one device's `steps` rows, as wide and as high as the step is long."""
+    ends = list(accumulate(row["duration_ns"] for row in rows))
+    stretch_ns = ends[-1] // _MAX_POINTS + 1 if len(rows) > _MAX_POINTS else 0
+    kept: dict[str | None, dict[int, tuple[int, Row]]] = defaultdict(dict)
+    for at in sorted(range(len(rows)), key=lambda at: rows[at]["duration_ns"]):
+        kept[rows[at]["kind"]][ends[at] // stretch_ns if stretch_ns else at] = (ends[at], rows[at])
+    kept.pop(PAUSE, None)
+    kinds = sorted(kept, key=lambda kind: -len(kept[kind]))
+    traces = [
+        {
+            "type": "bar",
+            "name": (kind or "other").capitalize(),
+            "x": [(end - row["duration_ns"] / 2) / MS for end, row in kept[kind].values()],
+            "y": [row["duration_ns"] / MS for _, row in kept[kind].values()],
+            "width": [max(0.9 * r["duration_ns"], stretch_ns) / MS for _, r in kept[kind].values()],
+            "hovertext": [_describe_step(row) for _, row in kept[kind].values()],
+            "marker": {"color": _COLOURS.get(kind, charts.GREY), "line": {"width": 0}},
+            **charts.HOVER_TEXT_ONLY,
+        }
+        for kind in kinds
+    ]
+    x = charts.axis("ms since the first step", exponentformat="none")
+    y = charts.axis("step, ms")
+    spec = charts.plotly_spec(traces, 280, x, y, barmode="overlay", showlegend=True)
+    captions = {
+        "A gap is a pause.": any(row["kind"] == PAUSE for row in rows),
+        "The captures are laid end to end.": rows[0]["capture"] != rows[-1]["capture"],
+        f"Of each kind, the longest in every {format_time(stretch_ns)} is drawn.": stretch_ns,
+    }
+    caption = " ".join(text for text, applies in captions.items() if applies)
+    points = [[row for _, row in kept[kind].values()] for kind in kinds]
+    return Chart("Prefill and decode along time", spec, caption, points)
+
+
+def _describe_step(row: Row) -> str:
+    sizes = (plural(row[f"{noun}s"], noun) for noun in ("token", "request") if row[f"{noun}s"])
+    facts = ", ".join([format_time(row["duration_ns"]), *sizes])
+    return f"{step_label(row['step'], row['kind'])}: {facts}"

@@ -128,7 +128,8 @@ def _steps_table(frame: "pl.DataFrame", by_phase: bool, top: int) -> DataTable:
 
 def step_bars(rows: Sequence[Row], device: str) -> Chart:
     """A stacked bar for each step of one device, from the `steps` rows of one rank."""
-    steps = [row for row in rows if row["device"] == device][:_MAX_STEP_BARS]
+    all_steps = [row for row in rows if row["device"] == device]
+    steps = all_steps[:_MAX_STEP_BARS]
     traces = [
         {
             "type": "bar",
@@ -156,7 +157,10 @@ def step_bars(rows: Sequence[Row], device: str) -> Chart:
         range=[-0.6, max(len(steps), 8) - 0.4],
     )
     spec = charts.plotly_spec(traces, 260, x, charts.axis("ms"), barmode="stack", showlegend=False)
-    return Chart(f"Each step of rank {steps[0]['rank']}" if steps else "", spec, points=steps)
+    caption = _cut_steps(len(steps), len(all_steps))
+    if not all(row["complete"] for row in steps):
+        caption = f"A pale step is incomplete. {caption}".strip()
+    return Chart(f"Each step of rank {steps[0]['rank']}" if steps else "", spec, caption, steps)
 
 
 def step_heat_map(rows: Sequence[Row], field: str) -> Chart | None:
@@ -166,7 +170,8 @@ def step_heat_map(rows: Sequence[Row], field: str) -> Chart | None:
     if not cells:
         return None
     ranks = sorted({key[0] for key in cells})
-    steps = sorted({key[1:] for key in cells})[:_MAX_HEAT_MAP_STEPS]
+    all_steps = sorted({key[1:] for key in cells})
+    steps = all_steps[:_MAX_HEAT_MAP_STEPS]
 
     def times(rank: int) -> list[int]:
         return [cells.get((rank, *step), {field: 0})[field] for step in steps]
@@ -175,31 +180,21 @@ def step_heat_map(rows: Sequence[Row], field: str) -> Chart | None:
     grid = [[cells.get((each.typical, *step)) for step in steps] for each in cohorts]
     labels = [charts.escape_label(axis_label(each.members)) for each in cohorts]
     numbers = [str(number) for _, number in steps]
-    trace = {
-        "type": "heatmap",
-        "z": [[cell[field] / MS if cell else None for cell in line] for line in grid],
-        "hovertext": [
-            [
-                f"{label}, step {number}: {format_time(cell[field]) if cell else '-'}"
-                for number, cell in zip(numbers, line, strict=True)
-            ]
-            for label, line in zip(labels, grid, strict=True)
-        ],
-        "hoverinfo": "text",
-        "colorscale": [[0, "#d5e2f8"], [0.5, "#7d9fe6"], [1, "#6b3fc4"]],
-        "colorbar": charts.axis("ms", thickness=12, outlinewidth=0),
-        "xgap": int(len(steps) < 100),
-        "ygap": int(len(labels) < 64),
-    }
+    values = [[cell[field] / MS if cell else None for cell in line] for line in grid]
+    texts = [
+        [
+            f"{label}, step {number}: {format_time(cell[field]) if cell else '-'}"
+            for number, cell in zip(numbers, line, strict=True)
+        ]
+        for label, line in zip(labels, grid, strict=True)
+    ]
+    spec = charts.heat_map(values, texts, labels, numbers, "step")
+    caption = _cut_steps(len(steps), len(all_steps))
+    if len(cohorts) < len(ranks):
+        caption = f"Like ranks share a line, which shows a typical one. {caption}".strip()
+    return Chart(f"{HEAT_MAP_TITLES[field]} by rank and step", spec, caption, grid)
 
-    def sparse_axis(names: Sequence[str], title: str, **settings: object) -> charts.Axis:
-        stride = max(len(names) // 24, 1)
-        ticks = list(range(0, len(names), stride))
-        return charts.category_axis(
-            names[::stride], **charts.axis(title, tickvals=ticks, **settings)
-        )
 
-    height = min(130 + charts.BAR_PIXELS * len(labels), 640)
-    y = sparse_axis(labels, "", autorange="reversed")
-    spec = charts.plotly_spec([trace], height, sparse_axis(numbers, "step"), y)
-    return Chart(f"{HEAT_MAP_TITLES[field]} by rank and step", spec, points=grid)
+def _cut_steps(shown: int, count: int) -> str:
+    caption = charts.cut_caption(shown, count, "steps")
+    return caption and f"{caption} Choose others with --steps."

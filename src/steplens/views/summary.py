@@ -134,8 +134,8 @@ def summary_blocks(overview: Overview, display: Display) -> Iterator[Block]:
     if overview.findings:
         title = [("Worth fixing", "bold"), (f"  ({_gain_caveat(overview)})", "dim")]
         lines += [BLANK, Paragraph(title)]
+    yield Figure(partial(category_bars, overview.categories))
     yield from lines
-    yield Figure(partial(category_bars, overview))
     yield FindingList(list(map(finding_item, overview.findings)), is_brief=True)
     # The list of kernels gets what is left of the screen.
     wrapped = sum(len(wrap(line.plain, display.width)) for line in [*headline.lines, context])

@@ -26,7 +26,7 @@ def report(
     """Write one HTML file to attach to a ticket, of a run or of a comparison."""
     from steplens.fs.output import OutputPath
     from steplens.ingest.library import ResultCache
-    from steplens.web.pages.run import comparison_page
+    from steplens.web.pages.compare import comparison_page
     from steplens.web.report import comparison_report, is_report, run_report
     from steplens.web.results import ServedRun
 

@@ -1,8 +1,7 @@
 """The endpoints of the JSON API. Those of the operations follow from their declarations."""
 
 import inspect
-import math
-import re
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,9 +29,19 @@ from steplens.core.versions import Self
 from steplens.ingest.library import Library
 from steplens.monitor.commands import watch
 from steplens.views.serialization import JSON_VERSION, csv_chunks, json_chunks, to_json
-from steplens.web.pages import cluster, live
-from steplens.web.pages.blocks import PageBlock
-from steplens.web.pages.run import REPORT_PAGES, compare, sql
+from steplens.web.pages import blocks
+from steplens.web.pages.compare import comparison_page
+from steplens.web.pages.registry import (
+    FORM_FIELDS,
+    PAGES_OF_A_RUN,
+    PAGES_OF_THE_LIBRARY,
+    SECTIONS,
+    Page,
+    tabs_of,
+)
+from steplens.web.pages.wording import reword
+from steplens.web.parameters import FieldError, parse
+from steplens.web.report import comparison_report, run_report
 from steplens.web.results import (
     LIMITS,
     SERVED_OPERATIONS,
@@ -40,12 +49,6 @@ from steplens.web.results import (
     ServedRun,
     result_of_runs,
 )
-
-_Page = Callable[..., list[PageBlock]]
-_PAGES_OF_A_RUN: tuple[_Page, ...] = (*REPORT_PAGES, sql, cluster.predict)
-_PAGES_OF_THE_LIBRARY: tuple[_Page, ...] = (compare, live.live, cluster.plan)
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Endpoint:
     reply: Callable[..., Response]
     """Takes the library, and the parameters by name."""
     is_public: bool = True
-    """False for one that only the page itself may rely on."""
+    """False for one that only the page itself may rely on. That sends its whole address."""
 
     @classmethod
     def of(cls, path: str, function: Callable[..., dict[str, Any]], is_public: bool) -> Self:
@@ -72,12 +75,37 @@ class Endpoint:
         """Parses the request's query string into the parameters, and replies."""
         query = request.query_params
         names = [parameter.name for parameter in self.parameters]
-        if unknown := sorted(query.keys() - {*names, "token"}):
+        if self.is_public and (unknown := sorted(query.keys() - {*names, "token", "step_marker"})):
             choices = ", ".join(names) or "none"
             problem = f"there is no parameter {unknown[0][:40]!r} here"
             raise SteplensError(f"{problem}; there are: {choices}")
-        arguments = {each.name: _parse(each, query.getlist(each.name)) for each in self.parameters}
+        arguments = {each.name: parse(each, query.getlist(each.name)) for each in self.parameters}
+        if marker := query.get("step_marker"):
+            library = _with_step_marker(library, marker, query.get("run", ""))
         return self.reply(library, **arguments)
+
+
+def _with_step_marker(library: Library, marker: str, run: str) -> Library:
+    try:
+        marked = library.with_step_marker(marker)
+        if run in library.runs():
+            marked.dataset(run)
+    except SteplensError as error:
+        raise FieldError("step_marker", error) from None
+    return marked
+
+
+def _narrowed(library: Library, run: str, rank: str | None, steps: str | None) -> ServedRun:
+    """The run, or a refusal that says which of the two lists is wrong."""
+    served = ServedRun.of(library, run, rank, steps)
+    field = "rank"
+    try:
+        served.whole.select(rank)
+        field = "steps"
+        _ = served.dataset
+    except SteplensError as error:
+        raise FieldError(field, str(error).replace(f"{served.whole.path} ", "this run ")) from None
+    return served
 
 
 def _run_operation(
@@ -124,18 +152,49 @@ def _operation_endpoint(operation: Operation) -> Endpoint:
     return Endpoint(operation.name, operation.help, [*shared, *declared], reply)
 
 
-def _page_endpoint(page: _Page) -> Endpoint:
+def _page_endpoint(page: Page) -> Endpoint:
     def of_run(
         library: Library, run: RunName, rank: RankList = None, steps: StepList = None, **more: Any
     ) -> dict[str, Any]:
-        return {"blocks": page(ServedRun.of(library, run, rank, steps), **more)}
+        found = page(replace(_narrowed(library, run, rank, steps), may_defer=True), **more)
+        return {"blocks": blocks.framed(found, ()) if page in SECTIONS else found}
 
     def of_library(library: Library, **more: Any) -> dict[str, Any]:
         return {"blocks": page(library, **more)}
 
-    function = of_run if page in _PAGES_OF_A_RUN else of_library
+    function = of_run if page in PAGES_OF_A_RUN else of_library
     endpoint = Endpoint.of(f"pages/{page.__name__}", function, is_public=False)
-    return replace(endpoint, parameters=endpoint.parameters + parameters_of(page, "route"))
+    typed = [Parameter(name, str, "", Option("As typed.")) for name in FORM_FIELDS.get(page, ())]
+    return replace(endpoint, parameters=endpoint.parameters + parameters_of(page, "route") + typed)
+
+
+def _tabs(
+    library: Library, run: RunName, rank: RankList = None, steps: StepList = None
+) -> dict[str, Any]:
+    """The pages that a run has. It refuses the ranks and steps that the run has not."""
+    dataset = _narrowed(library, run, rank, steps).whole
+    return {"tabs": library.cached([run], "tabs", lambda: tabs_of(dataset))}
+
+
+def _report(
+    library: Library,
+    run: RunName,
+    rank: RankList = None,
+    steps: StepList = None,
+    old: Annotated[str | None, Option("The run to compare this one with.")] = None,
+) -> Response:
+    """The HTML report of a run, or of a comparison."""
+    served = _narrowed(library, run, rank, steps)
+    names = (library.root.resolve().name if name == "." else name for name in (old, run) if name)
+    title = " → ".join(names)
+    if old:
+        result = result_of_runs(library, "compare", rank, steps, old=[old], new=[run], by="op")
+        runs = {"Old": _narrowed(library, old, rank, steps).dataset, "New": served.dataset}
+        content = comparison_report(title, comparison_page(result, "op"), runs)
+    else:
+        content = run_report(title, served)
+    headers = {"content-disposition": 'attachment; filename="report.html"'}
+    return Response(content, headers=headers, media_type="text/html")
 
 
 def _timeline_endpoint(route: Callable[..., dict[str, Any]]) -> Endpoint:
@@ -151,7 +210,10 @@ def _timeline_endpoint(route: Callable[..., dict[str, Any]]) -> Endpoint:
             return library.cached([name], "timeline", lambda: RunTimeline(library.dataset(name)))
 
         shown = timeline_of(run)
-        return route(shown.above(timeline_of(old), align, old_align) if old else shown, **more)
+        found = route(shown.above(timeline_of(old), align, old_align) if old else shown, **more)
+        if "warnings" in found:
+            found["warnings"] = list(map(reword, found["warnings"]))
+        return found
 
     endpoint = Endpoint.of(f"timeline/{route.__name__}", of_run, is_public=False)
     return replace(endpoint, parameters=endpoint.parameters + parameters_of(route, "route"))
@@ -162,16 +224,18 @@ def _runs(library: Library) -> dict[str, Any]:
     rows = []
     for run in library.runs().values():
         reading = library.progress.get(run)
+        state = reading.state if reading else "unread"
         rows.append(
             {
                 "name": run.name,
                 "files": len(run.files),
                 "bytes": sum(file.size for file in run.files),
                 "modified_ns": max((file.modified_ns for file in run.files), default=None),
-                "state": reading.state if reading else "unread",
+                "state": "writing" if library.is_being_written(run) else state,
                 "read_share": min(reading.done / (reading.total or 1), 1) if reading else None,
                 "error": reading and reading.error,
                 "monitored": run.is_monitored,
+                "version": f"{zlib.crc32(repr(run.files).encode(errors='replace')):08x}",
             }
         )
     return {"folder": valid_utf8(library.root.resolve().name), "rows": rows, "notes": []}
@@ -190,37 +254,11 @@ def public_endpoints() -> Iterator[Endpoint]:
 
 
 def all_endpoints() -> list[Endpoint]:
-    pages = map(_page_endpoint, (*_PAGES_OF_A_RUN, *_PAGES_OF_THE_LIBRARY))
+    pages = map(_page_endpoint, (*PAGES_OF_A_RUN, *PAGES_OF_THE_LIBRARY))
     own = map(_timeline_endpoint, timeline.ROUTES)
-    return [*public_endpoints(), *pages, *own]
-
-
-def _parse(parameter: Parameter, texts: list[str]) -> object:
-    name = parameter.name
-    if not texts:
-        if parameter.is_required:
-            raise SteplensError(f"the parameter {name} is missing: {parameter.option.help}")
-        return parameter.default
-    if parameter.names_runs:
-        return texts
-    try:
-        return _convert(parameter, texts[-1])
-    except (KeyError, ValueError):
-        type_ = parameter.json_schema["type"]
-        expected = " or ".join(parameter.choices) or f"a value of type {type_}"
-        raise SteplensError(f"{name} cannot be {texts[-1][:40]!r}; pass {expected}") from None
-
-
-def _convert(parameter: Parameter, text: str) -> object:
-    if parameter.choices:
-        return parameter.choices[parameter.choices.index(text)]
-    if parameter.type is bool:
-        return _BOOLEANS[text.lower()]
-    if parameter.type is int and not _INTEGER.fullmatch(text):
-        raise ValueError
-    if parameter.type is float and not math.isfinite(float(text)):
-        raise ValueError
-    return parameter.type(text)
+    tabs = Endpoint.of("pages/tabs", _tabs, is_public=False)
+    report = Endpoint("pages/report", "", parameters_of(_report, "route"), _report, is_public=False)
+    return [*public_endpoints(), *pages, *own, tabs, report]
 
 
 def _openapi_parameter(parameter: Parameter) -> dict[str, Any]:

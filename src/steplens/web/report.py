@@ -20,8 +20,9 @@ from steplens.views.text import printable, truncate
 from steplens.web.embedding import Embedded, embed, pack
 from steplens.web.excerpts import EventId, choose_excerpts
 from steplens.web.pages import blocks
-from steplens.web.pages.blocks import Link, PageBlock
-from steplens.web.pages.run import REPORT_PAGES, memory, overview
+from steplens.web.pages.blocks import PageBlock
+from steplens.web.pages.links import Link
+from steplens.web.pages.registry import REPORT_PAGES, tabs_of
 from steplens.web.results import ServedRun
 
 MAX_BYTES = 10_000_000
@@ -50,10 +51,8 @@ def plotly_script() -> Path:
 
 
 def run_report(title: str, run: ServedRun) -> bytes:
-    is_snapshot = run.whole.parts[0].info.format == MEMORY_SNAPSHOT
-    pages = {
-        each.__name__: each(run) for each in ((memory, overview) if is_snapshot else REPORT_PAGES)
-    }
+    by_name = {page.__name__: page for page in REPORT_PAGES}
+    pages = {name: by_name[name](run) for name in tabs_of(run.whole) if name in by_name}
     return _report(title, pages, {"": run.dataset})
 
 

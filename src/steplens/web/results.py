@@ -1,8 +1,9 @@
 """Runs the operations for the routes and the pages, within limits, and caches their results."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, TypeVar
 
 from steplens.api.operation import Option, QueryLimits, RunContext, RunOpener, declared_in
 from steplens.api.registry import API_OPERATIONS
@@ -14,6 +15,8 @@ from steplens.store.dataset import Dataset
 from steplens.views.result import Result
 
 RunName = Annotated[str, Option("A name from the list of runs.")]
+
+_Value = TypeVar("_Value")
 
 LIMITS = QueryLimits(rows=100_000, seconds=20)
 SERVED_OPERATIONS = {
@@ -34,25 +37,33 @@ class ServedRun:
     """Tells this run, as its files are now, from the others in the cache."""
     rank: str | None = None
     steps: str | None = None
+    marker: str | None = None
+    """The marker of steps that it was read with, if a request chose one."""
+    may_defer: bool = False
+    """Whether a page may leave its slower sections for the browser to ask for."""
 
     @classmethod
     def of(
         cls, library: Library, run: str, rank: str | None = None, steps: str | None = None
     ) -> Self:
         version = library.find(run)
-        return cls(run, library.dataset(run), library.results, version, rank, steps)
+        return cls(
+            run, library.dataset(run), library.results, version, rank, steps, library.step_marker
+        )
 
-    @property
+    @cached_property
     def dataset(self) -> Dataset:
         return self.whole.select(self.rank, self.steps)
+
+    def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        return self.cache.get((self.version, self.rank, self.steps, key), make)
 
     def result(self, operation: str, /, **arguments: object) -> Result:
         def compute() -> Result:
             run = RunContext(self.dataset, Progress(), LIMITS)
             return SERVED_OPERATIONS[operation].run(run, **arguments)
 
-        key = _cache_key(operation, self.rank, self.steps, arguments)
-        return self.cache.get((self.version, key), compute)
+        return self.cached(_cache_key(operation, arguments), compute)
 
 
 def result_of_runs(
@@ -73,10 +84,8 @@ def result_of_runs(
         opener = ListedRunOpener(rank, steps, None, Progress())
         return SERVED_OPERATIONS[operation].run(opener, **(arguments | paths))
 
-    return library.cached(runs, _cache_key(operation, rank, steps, arguments), compute)
+    return library.cached(runs, (rank, steps, _cache_key(operation, arguments)), compute)
 
 
-def _cache_key(
-    operation: str, rank: str | None, steps: str | None, arguments: Mapping[str, object]
-) -> Hashable:
-    return operation, rank, steps, repr(sorted(arguments.items()))
+def _cache_key(operation: str, arguments: Mapping[str, object]) -> Hashable:
+    return operation, repr(sorted(arguments.items()))

@@ -38,6 +38,7 @@ from steplens.readers.rules import TraceRules
 from steplens.views.scripts import STATIC
 from steplens.views.text import printable
 from steplens.web.endpoints import all_endpoints, openapi
+from steplens.web.parameters import FieldError
 from steplens.web.report import plotly_script
 
 # Plotly sets styles inline. Scripts, which are what could do harm, come only from our files.
@@ -155,7 +156,8 @@ def _error_response(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     status = 404 if isinstance(error, UnknownRunError) else 400
-    return JSONResponse({"error": valid_utf8(str(error))}, status)
+    field = {"field": error.field} if isinstance(error, FieldError) else {}
+    return JSONResponse({"error": valid_utf8(str(error)), **field}, status)
 
 
 def serve(

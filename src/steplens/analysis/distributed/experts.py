@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from steplens.analysis.distributed.job import DistributedJob
+from steplens.analysis.findings import top_evidence
 from steplens.analysis.replay.changes import Change
 from steplens.analysis.replay.model import ReplayModel, ReplayRank
 from steplens.analysis.replay.timeline import RankTimeline
@@ -63,6 +64,22 @@ class ExpertLoad:
 
 
 @dataclass(frozen=True)
+class RankExperts:
+    """What the experts of one rank compute in a step, whether or not the load is even."""
+
+    rank: int
+    capture: int
+    group: str | None
+    time_ns: int
+    returned_bytes: int | None
+    """The results that it sends back, which grow with its tokens. None if unrecorded."""
+    events: list[int]
+    """The longest of that work."""
+    rounds: dict[int, tuple[int, list[int]]]
+    """For each place in the step, that round's time and its longest work."""
+
+
+@dataclass(frozen=True)
 class _Rounds:
     """One rank's rounds. `keys` name each alike on all ranks: its step, and its place in that."""
 
@@ -90,6 +107,48 @@ def expert_loads(
             first_peer = next(t.rank for t in model.timelines if are_peers(t.rank, rank))
             groups[rounds.group, first_peer].append(rounds)
     return {rank: load for ranks in groups.values() for rank, load in _compare(ranks).items()}
+
+
+def experts_by_rank(models: list[ReplayModel], job: DistributedJob) -> list[RankExperts]:
+    """The experts' work on each replayed rank that has any, in the steps that stand for most."""
+    found = {}
+    for model in sorted(models, key=lambda each: each.weight):
+        for member in model.ranks:
+            if experts := _rank_experts(member, job):
+                found[experts.rank] = experts
+    return [found[rank] for rank in sorted(found)]
+
+
+def _rank_experts(member: ReplayRank, job: DistributedJob) -> RankExperts | None:
+    timeline = member.timeline
+    work = timeline.workload
+    rounds = _find_rounds(member, job)
+    rows = rounds.rows if rounds else work.rows[_is_named_expert(timeline, work.rows)]
+    if not len(rows):
+        return None
+    lengths = timeline.events.duration_ns[rows]
+
+    def longest(own: Flags | slice) -> list[int]:
+        return top_evidence(timeline.window.ids[rows[own][np.argsort(-lengths[own])]])
+
+    by_place = {}
+    returned = None
+    if rounds:
+        places = np.array([place for _, place in rounds.keys])
+        for place in sorted_unique(places).tolist():
+            time_ns = round(timeline.per_step(rounds.time[places == place].sum()))
+            by_place[place] = (time_ns, longest(places[rounds.round] == place))
+        sizes = rounds.returned_bytes[rounds.returned_bytes != _UNRETURNED]
+        returned = round(timeline.per_step(sizes.sum())) if sizes.min(initial=0) >= 0 else None
+    return RankExperts(
+        rank=timeline.rank,
+        capture=timeline.capture,
+        group=(job.groups[rounds.group].name or None) if rounds else None,
+        time_ns=round(timeline.per_step(rounds.time.sum() if rounds else lengths.sum())),
+        returned_bytes=returned or None,
+        events=longest(slice(None)),
+        rounds=by_place,
+    )
 
 
 def _find_rounds(member: ReplayRank, job: DistributedJob) -> _Rounds | None:

@@ -1,30 +1,29 @@
 """Renders blocks as the JSON that `static/blocks.js` lays out, with links and controls."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from steplens.core.notes import Note, condense_notes
 from steplens.views.blocks import (
     Block,
+    Column,
     DataTable,
     Display,
     Figure,
     Headline,
     Paragraph,
-    Row,
     TitledList,
     Tone,
 )
 from steplens.views.charts import Chart
 from steplens.views.result import Result
-from steplens.views.text import printable
+from steplens.views.text import printable, truncate
+from steplens.web.pages.links import Link, Linker
+from steplens.web.pages.wording import reword
 
 PageBlock = dict[str, Any]
-Link = Mapping[str, object]
-"""What to change in the page's address."""
-Linker = Callable[[Any], Link | None]
 _Block = TypeVar("_Block")
 
 FEW_ROWS = 16
@@ -70,20 +69,19 @@ def listing(block: TitledList) -> PageBlock:
 
 
 def figure(chart: Chart, link: Linker | None = None, hint: str = "") -> PageBlock:
-    """`link` makes a link of each of the chart's points. `hint` replaces the chart's caption."""
+    """`link` makes a link of each of the chart's points. `hint` follows the chart's caption."""
 
     def links(point: Any) -> Any:
         if isinstance(point, list):
             return list(map(links, point))
         return link(point) if link and point is not None else None
 
-    caption = hint or chart.caption
     return {
         "type": "figure",
         "title": chart.title,
         "figure": chart.spec,
         "links": links(list(chart.points)) if link else None,
-        "lines": [caption] if caption else [],
+        "lines": list(filter(None, (chart.caption, hint))),
     }
 
 
@@ -94,10 +92,12 @@ def table(
     rendered = {
         "type": "table",
         "title": title,
-        "columns": [{"title": column.title, "text": column.is_text} for column in block.columns],
+        "columns": [
+            {"title": c.title, "text": c.is_text, "heading": _heading(c)} for c in block.columns
+        ],
         "rows": [
             {
-                "cells": [printable(c.cell(row)[:_MAX_CELL_CHARS]) for c in block.columns],
+                "cells": [printable(truncate(c.cell(row), _MAX_CELL_CHARS)) for c in block.columns],
                 "keys": [_sort_key(row[column.field]) for column in block.columns],
                 "link": link and link(row),
             }
@@ -112,63 +112,92 @@ def table(
     return rendered
 
 
+def _heading(column: Column) -> str:
+    """Its name in a CSV, whose numbers are bare. The names of fields carry their units."""
+    return column.title if column.is_text and column.title else column.field
+
+
 def _sort_key(value: object) -> float | str | None:
     """The value by which the browser sorts and searches a cell."""
     if isinstance(value, int | float):
         return float(value) if math.isfinite(value) else None
-    return None if value is None else printable(str(value)[:_MAX_CELL_CHARS])
+    return None if value is None else printable(truncate(str(value), _MAX_CELL_CHARS))
 
 
-def notes(*results: Iterable[Note]) -> list[PageBlock]:
-    """One block of the distinct notes, warnings first, or no block if there is no note."""
-    distinct = condense_notes(dict.fromkeys(note for each in results for note in each))
+def note_items(notes: Iterable[Note]) -> list[dict[str, str]]:
+    """The distinct notes, warnings first."""
+    distinct = condense_notes(dict.fromkeys(notes))
     distinct.sort(key=lambda note: note.level != "warning")
-    items = [{"text": printable(note.message), "level": note.level} for note in distinct]
-    return [{"type": "notes", "title": "Notes", "items": items}] if items else []
+    return [{"text": printable(note.message), "level": note.level} for note in distinct]
 
 
-def empty(title: str, advice: str) -> PageBlock:
-    return {"type": "empty", "text": title, "lines": [advice]}
+def framed(
+    page: Sequence[PageBlock], notes: Iterable[Note], boxes: Mapping[str, str] = {}
+) -> list[PageBlock]:
+    """A page under a run's warnings and over its other notes, worded for the page's controls.
+
+    A warning stands beside every figure that it spoils, and any other note beside the first.
+    """
+    items = note_items(notes)
+    warnings = [item for item in items if item["level"] == "warning"]
+    others = items[len(warnings) :]
+    first = [{"type": "warnings", "notes": warnings}] if warnings else []
+    last = [{"type": "notes", "title": "About this run", "notes": others}] if others else []
+    said = set[str]()
+
+    def reworded(block: PageBlock) -> PageBlock:
+        block = dict(block)
+        if block["type"] == "code":
+            return block
+        for key in {"text", "fix"} & block.keys():
+            block[key] = reword(block[key], boxes)
+        if "lines" in block:
+            block["lines"] = [reword(line, boxes) for line in block["lines"]]
+        if "notes" in block:
+            new = [n for n in block["notes"] if n["level"] == "warning" or n["text"] not in said]
+            said.update(note["text"] for note in new)
+            block["notes"] = [note | {"text": reword(note["text"], boxes)} for note in new]
+        if block["type"] == "findings":
+            block["items"] = [reworded({"type": "", **item}) for item in block["items"]]
+        return block
+
+    return list(map(reworded, [*first, *page, *last]))
+
+
+def placeholder(title: str, section: str) -> PageBlock:
+    """The browser puts the blocks of that section here, once they are worked out."""
+    return {"type": "later", "title": title, "section": section}
+
+
+def trail(steps: Iterable[tuple[str, Link]]) -> PageBlock:
+    """The way back up from a part of something, ending at the part that is shown."""
+    return {"type": "trail", "items": [{"text": printable(t), "link": link} for t, link in steps]}
+
+
+def empty(title: str, *advice: str) -> PageBlock:
+    return {"type": "empty", "text": printable(title), "lines": list(map(printable, advice))}
 
 
 def failure(title: str, error: Exception) -> PageBlock:
-    """Goes under the form or the query, which must stay on the page to be corrected."""
+    """Goes under the control, which must stay on the page to be corrected."""
     return empty(title, str(error)) | {"tone": "bad"}
 
 
-def choice(title: str, name: str, options: Mapping[str, str], value: str | None) -> PageBlock:
-    """Buttons that set the parameter `name`. `options` maps each value to its label."""
-    control = {"name": name, "options": list(options.items()), "value": value}
+def choice(
+    title: str,
+    name: str,
+    options: Mapping[str, str],
+    value: str | None,
+    resets: Sequence[str] = (),
+) -> PageBlock:
+    """Buttons that set the parameter `name`, and clear those that depend on it.
+
+    `options` maps each value to its label.
+    """
+    control = {"name": name, "options": list(options.items()), "value": value, "resets": resets}
     return {"type": "choice", "title": title, **control}
-
-
-def form(title: str, fields: Sequence[PageBlock], action: str) -> PageBlock:
-    return {"type": "form", "title": title, "fields": fields, "action": action}
-
-
-def field(title: str, name: str, value: object, hint: str = "", **more: object) -> PageBlock:
-    """`more` may give `options` to choose from, `suggestions`, or `rows` for a long text."""
-    text = "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
-    return {"title": title, "name": name, "value": text, "hint": hint, **more}
 
 
 def csv_url(operation: str, **parameters: object) -> str:
     query = {key: value for key, value in parameters.items() if value is not None}
     return f"api/{operation}?{urlencode(query | {'format': 'csv'})}"
-
-
-def search_link(name: str | None) -> Link | None:
-    return {"page": "timeline", "search": name[:_MAX_CELL_CHARS]} if name else None
-
-
-def name_link(row: Row) -> Link | None:
-    return search_link(row["name"])
-
-
-def step_link(row: Row) -> Link:
-    where = f"{row['rank']}:{row['capture']}:{row['start_ns']}:{row['duration_ns']}"
-    return {"page": "timeline", "show": where}
-
-
-def event_link(rank: object, capture: object, event: object) -> Link:
-    return {"page": "timeline", "event": f"{rank}:{capture}:{event}"}

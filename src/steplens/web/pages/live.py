@@ -7,9 +7,10 @@ from steplens.ingest.library import Library
 from steplens.monitor.folder import HEALTHY
 from steplens.monitor.job import CaptureRow, read_job
 from steplens.monitor.view import JobView
-from steplens.views.blocks import Column, DataTable
+from steplens.views.blocks import Column, DataTable, TitledList
 from steplens.web.pages import blocks
-from steplens.web.pages.blocks import FEW_ROWS, Link, PageBlock
+from steplens.web.pages.blocks import FEW_ROWS, PageBlock
+from steplens.web.pages.links import Link
 from steplens.web.results import RunName
 
 _MAX_STACKS = 6
@@ -22,6 +23,9 @@ def live(library: Library, run: RunName) -> list[PageBlock]:
     job = read_job(folder, folder.resolve().name)
     view = JobView(job, FEW_ROWS)
     page = [blocks.headline([view.headline]), *map(blocks.listing, view.stacks[:_MAX_STACKS])]
+    if rest := view.stacks[_MAX_STACKS:]:
+        lines = [f"{each.title}: {' ← '.join(each.lines)}" for each in rest]
+        page.append(blocks.listing(TitledList("Other stacks", lines)))
     page += [blocks.figure(chart) for chart in (view.step_chart(), view.phase_chart()) if chart]
     rows = [
         {"time": time, "text": text.replace("\n", ". "), "link": _link(run, job.captures, capture)}
@@ -30,7 +34,7 @@ def live(library: Library, run: RunName) -> list[PageBlock]:
     if rows:
         table = DataTable.of_rows(rows, _EVENT_COLUMNS)
         page.append(blocks.table("Events", table, itemgetter("link")) | {"wraps": True})
-    return [*page, blocks.table("Ranks", view.table), *blocks.notes(job.notes.formatted())]
+    return blocks.framed([*page, blocks.table("Ranks", view.table)], job.notes.formatted())
 
 
 def _link(run: str, captures: list[CaptureRow], capture: CaptureRow | None) -> Link | None:

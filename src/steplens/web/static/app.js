@@ -1,168 +1,187 @@
-import { fetchJson, router, state } from "./address.js";
-import { renderBlocks } from "./blocks.js";
-import { byId, el } from "./dom.js";
+/** Shows the page that the address names, and keeps it in step with the files. */
+
+import { fetchJson, request, router } from "./address.js";
+import { renderBlocks, updateBlocks } from "./blocks.js";
+import { byId, el, keepingFocus } from "./dom.js";
 import { dropFigures } from "./figure.js";
 import { formatBytes } from "./format.js";
-import { listenForKeys, showKeys } from "./keys.js";
+import {
+  currentPage,
+  drawHeader,
+  drawRunMenu,
+  loadTabs,
+  PAGES_WITHOUT_A_RUN,
+  showRefusal,
+  startHeader,
+} from "./header.js";
+import { library, listRuns, runList, runsInView, runTitle } from "./library.js";
 import { openTimeline } from "./timeline.js";
 
-const LINK_PARAMETERS = ["per_node", "link_gb_s", "network_gb_s"];
-/** Each page, with the parameters that it sends to the server. @type {Record<string, string[]>} */
-const PAGES = {
-  overview: [],
-  timeline: [],
-  operators: ["by"],
-  kernels: ["by"],
-  distributed: ["by"],
-  memory: ["device", "at"],
-  compare: ["old", "by", "within"],
-  sql: ["query"],
-  predict: ["on", "source", ...LINK_PARAMETERS],
-  live: [],
-};
-/** The parameters of the plan page, which needs no run. */
-const PLAN_PARAMETERS = [
-  ...["config", "on", "seq_len", "global_batch", "precision", "software", "price_per_hour"],
-  ...["dp", "tp", "pp", "cp", "ep", "zero", "micro_batch", "recompute", ...LINK_PARAMETERS],
-];
-/** A monitor's log has no ops, so it has only these pages. */
-const MONITOR_PAGES = ["live", "overview", "timeline", "sql"];
-const QUICK_POLL_MS = 400;
-const SLOW_POLL_MS = 3000;
+const QUICK_POLL_MS = 500;
+const SLOW_POLL_MS = 2000;
 const main = byId("main");
 
-/** @type {{folder: string, rows: any[]}} */
-let library = { folder: "", rows: [] };
 let latestRender = 0;
 let close = () => {};
+/** The versions of the runs that are shown, or null while waiting for them. @type {string | null} */
+let shownVersions = null;
+/** The last block or blocks of the list of runs. @type {any[]} */
+let checkpointList = [];
 /** @type {number | undefined} */
 let polling;
 
-/** @param {string} name */
-const runTitle = (name) => (name === "." ? library.folder : name);
-const currentRun = () => library.rows.find((row) => row.name === router.read("run"));
-
-const pages = () =>
-  currentRun()?.monitored ? MONITOR_PAGES : Object.keys(PAGES).filter((name) => name !== "live");
-
-function currentPage() {
-  const page = router.read("page") || pages()[0];
-  if (page === "plan") return page;
-  return router.read("run") && Object.hasOwn(PAGES, page) ? page : "runs";
-}
+const versions = () => String(runsInView().map((run) => run.version));
+const beingWritten = () => runsInView().find((run) => run.state === "writing");
+const restoreScroll = () => main.scrollTo(0, Number(router.read("top")));
 
 /** @param {Node} node */
 function setContent(node) {
   close();
   close = () => {};
   dropFigures(main);
-  main.replaceChildren(node);
+  keepingFocus(main, () => main.replaceChildren(node));
+  restoreScroll();
 }
 
-/** @param {string} text @param {string} line @param {string} [tone] */
-const notice = (text, line, tone) =>
-  renderBlocks([{ type: "empty", text, lines: [line], tone }], router);
+/** @param {any[]} blocks */
+const setBlocks = (blocks) => setContent(renderBlocks(blocks, router));
 
-function drawHeader() {
+/** Replaces only the blocks that have changed. @param {any[]} blocks */
+function refreshBlocks(blocks) {
+  const shown = main.querySelector(":scope > .blocks");
+  if (shown) keepingFocus(main, () => updateBlocks(shown, blocks, router));
+  else setBlocks(blocks);
+}
+
+/** @param {string} text @param {string} line @param {object} [more] */
+const notice = (text, line, more) => ({ type: "empty", text, lines: [line], ...more });
+
+/** @param {any} run */
+function writingNotice(run) {
+  const line = `${formatBytes(run.bytes)} so far. It opens here when it is whole.`;
+  const action = ["Show what is there now", { partial: 1 }];
+  return [notice(`${runTitle(run.name)} is still being written`, line, { action })];
+}
+
+/** Says above the page that its run is not whole. */
+function drawStatus() {
+  const isOfRun = shownVersions !== null && !PAGES_WITHOUT_A_RUN.includes(currentPage());
+  const run = beingWritten() ?? runsInView().find((each) => each.state === "incomplete");
+  const cause =
+    run?.state === "writing" ? "is still being written" : "has a file that is cut short";
+  byId("status").textContent =
+    isOfRun && run
+      ? `${runTitle(run.name)} ${cause}, so this is only a part of it. The page refreshes when it is whole.`
+      : "";
+}
+
+function olderRunMenu() {
+  const others = library.rows.filter((row) => row.name !== router.read("run") && !row.monitored);
+  /** @param {string} old */
+  const choose = (old) => {
+    const { search, critical } = request();
+    router.go({ page: "timeline", old, search: search ?? null, critical: critical ?? null });
+  };
+  const menu = el(
+    "select",
+    { "aria-label": "Run to show below", onchange: (event) => choose(event.target.value) },
+    el("option", { value: "" }, router.read("old") ? "No run below" : "Show another run below…"),
+    ...others.map(({ name }) =>
+      el("option", { value: name, selected: name === router.read("old") }, runTitle(name)),
+    ),
+  );
+  return others.length ? [menu] : [];
+}
+
+/** @param {() => boolean} isCurrent */
+async function showTimeline(isCurrent) {
+  const keys = ["run", "step_marker", "old", "align", "old_align"];
+  const runs = Object.fromEntries(keys.map((key) => [key, router.read(key)]));
+  /** @type {import("./dom.js").Source} */
+  const source = (route, more) => fetchJson(`timeline/${route}`, { ...runs, ...more });
+  const timeline = await openTimeline(source, router, window);
+  if (!isCurrent()) return;
+  timeline.bar.append(...olderRunMenu());
+  setContent(timeline.node);
+  close = timeline.close;
+  await timeline.start();
+}
+
+/** Fills the page's placeholders, from the top. @param {() => boolean} isCurrent */
+async function fillSections(isCurrent) {
+  const asked = request();
+  for (const holder of main.querySelectorAll("[data-section]")) {
+    const { section, place } = /** @type {HTMLElement} */ (holder).dataset;
+    const { blocks } = await fetchJson(`pages/${section}`, asked).catch((error) => ({
+      blocks: [notice("This cannot be shown", error.message, { tone: "bad" })],
+    }));
+    if (!isCurrent()) return;
+    const top = Number(router.read("top"));
+    holder.replaceWith(...renderBlocks(blocks, router, `${place}.`).children);
+    if (main.scrollTop < top) restoreScroll();
+  }
+}
+
+/** @param {() => boolean} isCurrent */
+async function showPage(isCurrent) {
   const page = currentPage();
-  const run = router.read("run");
-  document.documentElement.dataset.theme = router.read("theme");
-  const hasRun = page !== "runs" && Boolean(run);
-  document.title = hasRun ? `${runTitle(run)} · ${page} · steplens` : "steplens";
-  byId("run").replaceChildren(
-    ...library.rows.map(({ name }) =>
-      el("option", { value: name, selected: name === run }, runTitle(name)),
-    ),
-  );
-  byId("pages").replaceChildren(
-    ...[...(hasRun ? pages() : []), "plan"].map((name) =>
-      el(
-        "a",
-        { href: router.href({ page: name }), "aria-current": name === page ? "page" : null },
-        name === "sql" ? "SQL" : name,
-      ),
-    ),
-  );
-  byId("run").hidden = !hasRun;
-  for (const name of ["rank", "steps"]) {
-    byId(name).hidden = ["runs", "live", "plan"].includes(page);
-    byId(name).value = router.read(name);
+  if (page === "runs") {
+    setBlocks([...runList(), ...checkpointList]);
+    checkpointList = (await fetchJson("pages/checkpoint_list")).blocks;
+    if (isCurrent()) refreshBlocks([...runList(), ...checkpointList]);
+    return;
   }
-}
-
-function runList() {
-  if (!library.rows.length) {
-    return notice(
-      `No runs in ${library.folder} yet`,
-      "They appear here as their traces do. Try: steplens record -- python train.py",
-    );
-  }
-  const rows = library.rows.map((run) => {
-    const changed = run.modified_ns ? new Date(run.modified_ns / 1e6).toLocaleString() : "-";
-    const status = run.error ?? (run.state === "unread" ? "" : run.state);
-    return {
-      cells: [runTitle(run.name), String(run.files), formatBytes(run.bytes), changed, status],
-      keys: [run.name, run.files, run.bytes, run.modified_ns, status],
-      link: { page: run.monitored ? "live" : "overview", run: run.name, rank: null, steps: null },
-    };
-  });
-  const columns = ["run", "files", "size", "changed", "state"].map((title) => ({
-    title,
-    text: ["run", "state"].includes(title),
-  }));
-  return renderBlocks(
-    [{ type: "table", title: `Runs in ${library.folder}`, columns, rows, total: rows.length }],
-    router,
-  );
+  // A monitor's log has its pages even before it has a step.
+  if (page === "live") loadTabs().catch(() => {});
+  else if (!PAGES_WITHOUT_A_RUN.includes(page)) await loadTabs();
+  if (!isCurrent()) return;
+  if (page === "timeline") return showTimeline(isCurrent);
+  const { blocks } = await fetchJson(`pages/${encodeURIComponent(page)}`, request());
+  if (!isCurrent()) return;
+  setBlocks(blocks);
+  /** @type {HTMLElement | null} */ (main.querySelector("[aria-invalid=true]"))?.focus();
+  fillSections(isCurrent);
 }
 
 async function show() {
   const render = ++latestRender;
-  const page = currentPage();
-  const now = state();
+  const isCurrent = () => render === latestRender;
   // A view that is on its way out must not write its state into the next one's address.
   close();
   drawHeader();
-  main.ariaBusy = String(page !== "runs");
-  if (page === "runs") return setContent(runList());
   pollIn(QUICK_POLL_MS);
+  const isOfRun = !PAGES_WITHOUT_A_RUN.includes(currentPage());
+  const awaited = isOfRun && !router.read("partial") && beingWritten();
+  shownVersions = awaited ? null : versions();
+  drawStatus();
+  main.ariaBusy = "true";
   try {
-    if (page === "timeline") {
-      /** @type {import("./dom.js").Source} */
-      const source = (route, more) =>
-        fetchJson(`timeline/${route}`, { run: now.get("run"), ...more });
-      const timeline = await openTimeline(source, router, window);
-      if (render !== latestRender) return;
-      setContent(timeline.node);
-      close = timeline.close;
-      await timeline.start();
-    } else {
-      const scope = page === "live" ? ["run"] : ["run", "rank", "steps"];
-      const names = page === "plan" ? PLAN_PARAMETERS : [...scope, ...PAGES[page]];
-      const { blocks } = await fetchJson(
-        `pages/${page}`,
-        Object.fromEntries(names.map((name) => [name, now.get(name)])),
-      );
-      if (render === latestRender) setContent(renderBlocks(blocks, router));
-    }
-  } catch (error) {
-    if (render === latestRender)
-      setContent(notice("This cannot be shown", /** @type {Error} */ (error).message, "bad"));
+    if (awaited) setBlocks(writingNotice(awaited));
+    else await showPage(isCurrent);
+  } catch (/** @type {any} */ error) {
+    if (!isCurrent()) return;
+    const action = error.field && ["Clear it", { [error.field]: null }];
+    setBlocks([notice("This cannot be shown", error.message, { tone: "bad", action })]);
+    if (error.field) showRefusal(error);
   }
-  if (render === latestRender) main.ariaBusy = "false";
+  if (isCurrent()) main.ariaBusy = "false";
 }
 
-/** Redraws the live page, unless the user has focused or selected something in it. */
-async function refresh() {
+async function refreshLive() {
   const render = latestRender;
-  const response = await fetchJson("pages/live", { run: router.read("run") }).catch(
-    (error) => error,
-  );
-  const isInUse = main.contains(document.activeElement) || !getSelection()?.isCollapsed;
-  if (render !== latestRender || isInUse) return;
-  if (!response.blocks)
-    return setContent(notice("This is no longer live", response.message, "bad"));
-  setContent(renderBlocks(response.blocks, router));
+  const { blocks } = await fetchJson("pages/live", request()).catch((error) => ({
+    blocks: [notice("This is no longer live", error.message, { tone: "bad" })],
+  }));
+  if (render === latestRender) refreshBlocks(blocks);
+}
+
+/** @param {any} run */
+function showProgress(run) {
+  const line = `${formatBytes(run.bytes)}. This is done once; the next time it opens from the cache.`;
+  const waiting = renderBlocks([notice(`Reading ${runTitle(run.name)}`, line)], router);
+  const bar = el("progress", { value: String(run.read_share), "aria-label": "Read so far" });
+  waiting.firstElementChild?.append(bar);
+  setContent(waiting);
 }
 
 /** @param {number} ms */
@@ -173,73 +192,42 @@ function pollIn(ms) {
 
 /** Notices new files, and shows how far a run has been read. */
 async function poll() {
-  const before = library;
-  const runBefore = currentRun();
-  library = document.hidden ? library : await fetchJson("runs").catch(() => library);
-  const run = currentRun();
+  const hasChanged = !document.hidden && (await listRuns().catch(() => false));
   const isBusy = main.ariaBusy === "true";
-  pollIn(isBusy ? QUICK_POLL_MS : SLOW_POLL_MS);
-  if (isBusy && run?.state === "reading") {
-    const bar = el("progress", { value: String(run.read_share), "aria-label": "Read so far" });
-    const waiting = notice(
-      `Reading ${runTitle(run.name)}`,
-      `${formatBytes(run.bytes)}. This is done once; the next time it opens from the cache.`,
-    );
-    waiting.firstElementChild?.append(bar);
-    setContent(waiting);
-  } else if (currentPage() === "live" && !isBusy && !document.hidden) {
-    if (before.rows.length !== library.rows.length) drawHeader();
-    refresh();
-  } else if (runBefore && run && runBefore.modified_ns !== run.modified_ns && !run.monitored)
+  const page = currentPage();
+  const reading = runsInView().find((run) => run.state === "reading");
+  const written = beingWritten();
+  pollIn(isBusy || written ? QUICK_POLL_MS : SLOW_POLL_MS);
+  if (document.hidden) return;
+  if (hasChanged) drawRunMenu();
+  drawStatus();
+  if (page === "runs" && hasChanged) refreshBlocks([...runList(), ...checkpointList]);
+  else if (PAGES_WITHOUT_A_RUN.includes(page)) return;
+  else if (isBusy && reading) showProgress(reading);
+  else if (page === "live" && !isBusy) refreshLive();
+  else if (written && shownVersions === null) refreshBlocks(writingNotice(written));
+  else if (!written && shownVersions !== versions() && !runsInView()[0]?.monitored) {
+    router.replace({ partial: null });
     show();
-  else if (currentPage() === "runs" && JSON.stringify(before) !== JSON.stringify(library)) show();
-  else if (before.rows.length !== library.rows.length) drawHeader();
+  }
 }
 
-function switchTheme() {
-  const theme =
-    router.read("theme") || (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
-  router.go({ theme: theme === "dark" ? "light" : "dark" });
-}
-
-listenForKeys(window, [
-  {
-    keys: pages().map((_, at) => String(at + 1)),
-    about: "Go to a page",
-    run: (key) => {
-      const page = pages()[Number(key) - 1];
-      if (page) router.go({ page });
-    },
-  },
-  {
-    keys: ["/"],
-    about: "Search",
-    run: () => /** @type {HTMLElement | null} */ (main.querySelector("[type=search]"))?.focus(),
-  },
-  { keys: ["T"], about: "Light or dark", run: switchTheme },
-  { keys: ["?"], about: "These keys", run: () => showKeys(document.body) },
-]);
-byId("theme").onclick = switchTheme;
-byId("help").onclick = () => showKeys(document.body);
-byId("run").onchange = () => {
-  const run = library.rows.find((row) => row.name === byId("run").value);
-  const page = run?.monitored === currentRun()?.monitored ? currentPage() : null;
-  router.go({ page, run: byId("run").value, rank: null, steps: null });
-};
-for (const name of ["rank", "steps"])
-  byId(name).onchange = () => router.go({ [name]: byId(name).value.trim() });
+startHeader();
 addEventListener("hashchange", show);
+main.addEventListener("scrollend", () => {
+  const isWhole = main.ariaBusy === "false" && !main.querySelector("[data-section]");
+  if (isWhole) router.replace({ top: Math.round(main.scrollTop) || null });
+});
 
 // The server has put the token in a cookie, and it should not travel with a pasted link.
 if (location.search) history.replaceState(null, "", location.pathname + location.hash);
 try {
-  library = await fetchJson("runs");
+  await listRuns();
   const only =
     library.rows.find((row) => row.monitored && row.name === ".") ??
     (library.rows.length === 1 && library.rows[0]);
   if (only && !location.hash) router.replace({ run: only.name });
-  pollIn(SLOW_POLL_MS);
   await show();
-} catch (error) {
-  setContent(notice("The runs cannot be listed", /** @type {Error} */ (error).message, "bad"));
+} catch (/** @type {any} */ error) {
+  setBlocks([notice("The runs cannot be listed", error.message, { tone: "bad" })]);
 }

@@ -3,6 +3,9 @@
 
 /** @typedef {(route: string, parameters?: Record<string, string | number | boolean | null>) => Promise<any>} Source Answers as the function of that name in `timeline.py` does. */
 
+const MENTION =
+  /(\b(?:Overview|Findings|Breakdown|Serving|Operators|Kernels|Distributed|Memory|Plan) page\b|“[^”]{1,40}” box)/;
+
 /**
  * Children are nodes or text, never markup, so a name from a trace stays text.
  * @template {keyof HTMLElementTagNameMap} Tag
@@ -27,9 +30,60 @@ export function byId(id) {
   return /** @type {HTMLInputElement} */ (document.getElementById(id));
 }
 
-/** @param {string[] | undefined} lines */
-export function remarks(lines) {
-  return (lines ?? []).map((line) => el("p", { class: "dim" }, line));
+/**
+ * A link, or plain text where the router has no such place.
+ * @param {Router} router @param {Link} link @param {string} text
+ */
+export function linkTo(router, link, text) {
+  const href = router.href(link);
+  if (!href) return el("span", {}, text);
+  // The address may have changed since the link was made.
+  const update = () => node.setAttribute("href", router.href(link));
+  const node = el("a", { href, onpointerdown: update, onclick: update }, text);
+  return node;
+}
+
+/**
+ * A sentence in which each page and each box that it names is a link. See `pages/wording.py`.
+ * @param {string} text @param {Router} [router]
+ */
+export function prose(text, router) {
+  return text.split(MENTION).map((piece, at) => {
+    if (at % 2 === 0 || !router) return piece;
+    if (piece.endsWith(" page"))
+      return linkTo(router, { page: piece.split(" ")[0].toLowerCase() }, piece);
+    const label = CSS.escape(piece.slice(1, piece.lastIndexOf("”")));
+    const focus = () => {
+      const box = document.querySelector(`:is(input, select, textarea)[aria-label="${label}"]`);
+      /** @type {HTMLElement | null} */ (box)?.focus();
+    };
+    return el("button", { type: "button", class: "mention", onclick: focus }, piece);
+  });
+}
+
+/** @param {string[] | undefined} lines @param {Router} [router] */
+export function remarks(lines, router) {
+  return (lines ?? []).map((line) => el("p", { class: "dim" }, ...prose(line, router)));
+}
+
+/** @param {{text: string, level: string}[] | undefined} notes @param {Router} router */
+export function noteLines(notes, router) {
+  return (notes ?? []).map(({ text, level }) =>
+    el("p", { class: level === "warning" ? "note warning" : "note dim" }, ...prose(text, router)),
+  );
+}
+
+/** Redraws, and gives the focus to what has taken its control's place. @param {Element} parent @param {() => void} redraw */
+export function keepingFocus(parent, redraw) {
+  const before = /** @type {HTMLInputElement} */ (document.activeElement);
+  const label = parent.contains(before) && before.getAttribute("aria-label");
+  const { selectionStart, selectionEnd } = before;
+  redraw();
+  if (!label || before.isConnected) return;
+  const selector = `${before.tagName}[aria-label="${CSS.escape(label)}"]`;
+  const after = /** @type {HTMLInputElement | null} */ (parent.querySelector(selector));
+  after?.focus({ preventScroll: true });
+  if (typeof selectionStart === "number") after?.setSelectionRange(selectionStart, selectionEnd);
 }
 
 /**

@@ -25,8 +25,9 @@ export function showKeys(parent) {
 /**
  * Runs the commands whose keys are pressed within `scope`, until the returned function is called.
  * @param {EventTarget} scope @param {Command[]} commands
+ * @param {boolean} [isFirst] Whether these win over others with the same keys.
  */
-export function listenForKeys(scope, commands) {
+export function listenForKeys(scope, commands, isFirst = false) {
   /** @param {any} event */
   function onKey(event) {
     /** @type {HTMLElement} */
@@ -42,10 +43,10 @@ export function listenForKeys(scope, commands) {
       command.run(key);
     }
   }
-  scope.addEventListener("keydown", onKey);
+  scope.addEventListener("keydown", onKey, isFirst);
   activeCommands.add(commands);
   return () => {
-    scope.removeEventListener("keydown", onKey);
+    scope.removeEventListener("keydown", onKey, isFirst);
     activeCommands.delete(commands);
   };
 }

@@ -2,7 +2,7 @@ import { formatBytes, formatInstant, formatTime } from "./format.js";
 import { LANE } from "./rows.js";
 
 /** @typedef {{view?: DataView, levels?: Float32Array, labels?: Record<number, string>}} Lane */
-/** @typedef {{start: number, end: number, width: number, lanes: Map<string, Lane>, marks: number}} Picture What the server last sent. */
+/** @typedef {{start: number, end: number, width: number, lanes: Map<string, Lane>, marks: number, outlines: number, path: any[][]}} Picture What the server last sent. Slices without all the flags of `marks` fade. */
 /** @typedef {{part: number, start_ns: number, duration_ns: number, place: number[] | null, arrows: any[][]}} Selection */
 /**
  * @typedef {object} Scene
@@ -55,7 +55,7 @@ export const timeAt = (scene, x) =>
 /** Whether this is the heading of a capture that lies wholly outside the view. @param {Scene} scene @param {import("./rows.js").Row} row */
 export function isOutOfView(scene, row) {
   const { start_ns, end_ns } = scene.rows.parts[row.part];
-  return !row.track && (start_ns > scene.end || end_ns < scene.start);
+  return !row.track && !row.isMinor && (start_ns > scene.end || end_ns < scene.start);
 }
 
 /**
@@ -100,8 +100,15 @@ export function paint(ctx, scene) {
     for (let lane = 0; lane < row.lanes; lane++)
       paintLane(ctx, scene, `${row.key}:${lane}`, row.y + top + lane * LANE);
   }
+  for (const row of rows) if (!row.track) paintTitle(ctx, scene, row, row.y + top);
+  ctx.save();
+  ctx.beginPath();
+  ctx.rect(GUTTER, RULER, scene.width, scene.height);
+  ctx.clip();
+  paintPath(ctx, scene, top);
   paintSelection(ctx, scene, top);
-  for (const row of rows) paintTitle(ctx, scene, row, row.y + top);
+  ctx.restore();
+  for (const row of rows) if (row.track) paintTitle(ctx, scene, row, row.y + top);
   paintRuler(ctx, scene, ticks);
 }
 
@@ -120,6 +127,7 @@ function ticksOf(scene) {
 function paintLane(ctx, scene, key, y) {
   if (y + LANE < RULER || y > scene.height) return;
   const marks = scene.picture?.marks ?? 0;
+  const outlined = [];
   for (const { x0, x1, count, busy, look, label } of slicesOf(scene, key)) {
     const left = Math.max(x0, GUTTER);
     const right = Math.min(x1, scene.width);
@@ -130,6 +138,7 @@ function paintLane(ctx, scene, key, y) {
     ctx.fillStyle = FILLS[look % MATCHES];
     const width = Math.max(right - left - (right - left > 4 ? 1 : 0), 1);
     ctx.fillRect(left, y + 1, width, LANE - 1);
+    if (look & (scene.picture?.outlines ?? 0)) outlined.push([left, width]);
     if (label && width > 20) {
       ctx.fillStyle = fade === 1 ? "#141a24" : scene.colours.text;
       ctx.globalAlpha = fade === 1 ? 1 : 0.45;
@@ -137,6 +146,32 @@ function paintLane(ctx, scene, key, y) {
     }
   }
   ctx.globalAlpha = 1;
+  ctx.strokeStyle = scene.colours.bad;
+  ctx.lineWidth = 2;
+  for (const [left, width] of outlined) ctx.strokeRect(left - 1, y + 1, width + 2, LANE - 1);
+}
+
+/** A line along the top of each track that the critical path is on. @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {number} top */
+function paintPath(ctx, scene, top) {
+  const heights = new Map(scene.rows.list.map((row) => [row.key, top + row.y + 1]));
+  /** @param {number} time */
+  const clamped = (time) => Math.max(Math.min(xOf(scene, time), 1e5), -1e5);
+  ctx.beginPath();
+  let isDown = false;
+  for (const [part, track, start, end, isJoined] of scene.picture?.path ?? []) {
+    const y =
+      heights.get(`${part}:${track}`) ?? heights.get(`${part}:more`) ?? heights.get(`${part}`);
+    if (y !== undefined) {
+      if (isJoined && isDown) ctx.lineTo(clamped(start), y);
+      else ctx.moveTo(clamped(start), y);
+      ctx.lineTo(clamped(end), y);
+    }
+    isDown = y !== undefined;
+  }
+  ctx.strokeStyle = scene.colours.bad;
+  ctx.lineJoin = "round";
+  ctx.lineWidth = 2;
+  ctx.stroke();
 }
 
 /** @param {CanvasRenderingContext2D} ctx @param {string} text @param {number} room */
@@ -165,18 +200,22 @@ function paintCounter(ctx, scene, row, y) {
 /** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {number} top */
 function paintSelection(ctx, scene, top) {
   const { selection, range, rows, colours } = scene;
-  if (range) {
-    ctx.fillStyle = colours.accent;
-    ctx.globalAlpha = 0.14;
-    ctx.fillRect(
-      xOf(scene, range[0]),
-      RULER,
-      xOf(scene, range[1]) - xOf(scene, range[0]),
-      scene.height,
-    );
+  /** @param {number} start @param {number} end @param {string} colour @param {number} alpha */
+  const shade = (start, end, colour, alpha) => {
+    const left = Math.max(xOf(scene, start), -1);
+    const right = Math.min(xOf(scene, end), scene.width);
+    ctx.fillStyle = colour;
+    ctx.globalAlpha = alpha;
+    if (right >= left) ctx.fillRect(left, RULER, Math.max(right - left, 1.5), scene.height);
     ctx.globalAlpha = 1;
-  }
+  };
+  if (rows.alignedAt !== undefined) shade(rows.alignedAt, rows.alignedAt, colours.accent, 1);
+  if (range) shade(range[0], range[1], colours.accent, 0.14);
   if (!selection) return;
+  const { start_ns, duration_ns, place } = selection;
+  // An event with no slice of its own, such as an allocation, is a line across all tracks.
+  if (!place || !duration_ns) shade(start_ns, start_ns, colours.bad, 1);
+  else if (scene.picture?.outlines) shade(start_ns, start_ns + duration_ns, colours.bad, 0.1);
   /** @param {{start_ns: number, place: number[] | null}} point */
   const where = ({ start_ns, place }) => [
     xOf(scene, start_ns),
@@ -214,13 +253,14 @@ function paintSelection(ctx, scene, top) {
 /** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {import("./rows.js").Row} row @param {number} y */
 function paintTitle(ctx, scene, row, y) {
   const { colours } = scene;
-  ctx.fillStyle = row.track ? colours.card : colours.wash;
+  const isHeading = !row.track && !row.isMinor;
+  ctx.fillStyle = isHeading ? colours.wash : colours.card;
   ctx.fillRect(0, y, row.track ? GUTTER : scene.width, row.height);
   ctx.fillStyle = colours.line;
   ctx.fillRect(0, y + row.height - 1, scene.width, 1);
-  ctx.fillStyle = colours.text;
-  ctx.font = `${row.track ? "" : "600 "}12px system-ui, sans-serif`;
-  const indent = row.track ? 26 : 20;
+  ctx.fillStyle = row.isMinor ? colours.dim : colours.text;
+  ctx.font = `${isHeading ? "600 " : ""}12px system-ui, sans-serif`;
+  const indent = isHeading ? 20 : 26;
   const middle = Math.max(y, Math.min(RULER, y + row.height - LANE)) + 11;
   if (row.isOpen !== null) ctx.fillText(row.isOpen ? "▾" : "▸", indent - 12, middle);
   ctx.fillText(truncateToFit(ctx, row.title, GUTTER - indent - 8), indent, middle);

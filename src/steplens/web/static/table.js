@@ -1,16 +1,19 @@
-import { el, remarks } from "./dom.js";
+import { el, linkTo, noteLines, remarks } from "./dom.js";
 
 /** @typedef {{cells: string[], keys: (string | number | null)[], link?: import("./dom.js").Link | null}} Row */
-/** @typedef {{title: string, columns: {title: string, text: boolean}[], rows: Row[], total: number, csv?: string, lines?: string[], wraps?: boolean, marked?: number[], folded?: boolean}} Table */
+/** @typedef {{title: string, columns: {title: string, text: boolean, heading?: string}[], rows: Row[], total: number, is_endless?: boolean, csv?: string, csv_rows?: number, lines?: string[], notes?: any[], wraps?: boolean, tall?: boolean, marked?: number[], folded?: boolean}} Table */
 
 const MAX_INITIAL_ROWS = 200;
 const MAX_FOLDED_ROWS = 5;
 const MIN_ROWS_FOR_FILTER = 8;
 
+/** @param {number} number */
+const count = (number) => number.toLocaleString("en");
+
 /**
  * @param {Table} table
  * @param {import("./dom.js").Router} router
- * @param {string} id Under this name its order and filter are kept in the address.
+ * @param {string} id Under this name its order, filter and length are kept in the address.
  */
 export function renderTable(table, router, id) {
   const body = el("tbody");
@@ -23,12 +26,15 @@ export function renderTable(table, router, id) {
     ),
   );
   const linked = Math.max(
-    table.columns.findIndex((c) => c.text && c.title !== "phase"),
+    table.columns.findIndex((c) => c.text && !["phase", "group", "role"].includes(c.title)),
     0,
   );
-  let order = Number(router.read(`sort${id}`)) || 0;
+  let order = Math.trunc(Number(router.read(`sort${id}`))) || 0;
+  if (Math.abs(order) > table.columns.length) order = 0;
   let filter = router.read(`find${id}`);
   let maxRows = table.folded ? MAX_FOLDED_ROWS : MAX_INITIAL_ROWS;
+  if (router.read(`all${id}`)) maxRows = Infinity;
+  const isCut = table.total > table.rows.length;
   const marked = new Set(table.marked?.map((at) => table.rows[at]));
 
   /** @param {number} at */
@@ -42,7 +48,7 @@ export function renderTable(table, router, id) {
   /** @param {Row} row */
   function line(row) {
     const cells = row.cells.map((text, at) => {
-      const link = at === linked && row.link && el("a", { href: router.href(row.link) }, text);
+      const link = at === linked && row.link && linkTo(router, row.link, text);
       const isText = table.columns[at].text;
       const title = isText ? String(row.keys[at] ?? "") : null;
       return el("td", { class: isText ? "text" : null, title }, link || text);
@@ -63,19 +69,23 @@ export function renderTable(table, router, id) {
       head.ariaSort = place !== at ? null : order > 0 ? "ascending" : "descending";
     }
     body.replaceChildren(...rows.slice(0, maxRows).map(line));
-    footer.replaceChildren(rows.length ? "" : "No row matches.");
+    const matches = `${count(rows.length)} of ${count(table.rows.length)} rows match. `;
+    footer.replaceChildren(filter ? matches : "");
     if (rows.length > maxRows) {
       const more = () => {
         maxRows = Infinity;
+        router.replace({ [`all${id}`]: 1 });
         fill();
       };
       footer.append(
-        el("button", { type: "button", onclick: more }, `Show all ${rows.length}`),
+        el("button", { type: "button", onclick: more }, `Show all ${count(rows.length)}`),
         " ",
       );
     }
-    if (table.total > table.rows.length) {
-      footer.append(`These are the first ${table.rows.length} of ${table.total} rows.`);
+    if (isCut) {
+      const total = `${table.is_endless ? "over " : ""}${count(table.total)}`;
+      const only = filter || order ? ", and only they are filtered and sorted" : "";
+      footer.append(`These are the first ${count(table.rows.length)} of ${total} rows${only}.`);
     }
   }
 
@@ -90,18 +100,26 @@ export function renderTable(table, router, id) {
       fill();
     },
   });
+  const csvRows = table.csv ? table.csv_rows : isCut && table.rows.length;
+  const name = `${table.title.toLowerCase().match(/\w+/g)?.slice(0, 6).join("-") ?? "table"}`;
+  const download = `${name}${csvRows ? `-first-${csvRows}-rows` : ""}.csv`;
   fill();
   return el(
     "section",
-    { class: table.wraps ? "card wraps" : "card" },
+    { class: `card${table.wraps ? " wraps" : ""}${table.tall ? " tall" : ""}` },
     el(
       "div",
       { class: "bar" },
       el("h2", {}, table.title),
       table.rows.length >= MIN_ROWS_FOR_FILTER && search,
-      el("a", { href: table.csv ?? csvOf(table), download: table.csv ? true : "table.csv" }, "CSV"),
+      el(
+        "a",
+        { href: table.csv ?? csvOf(table), download },
+        csvRows ? `CSV of the first ${count(csvRows)} rows` : "CSV",
+      ),
     ),
-    ...remarks(table.lines),
+    ...remarks(table.lines, router),
+    ...noteLines(table.notes, router),
     el("div", { class: "scroll" }, el("table", {}, el("thead", {}, el("tr", {}, ...heads)), body)),
     footer,
   );
@@ -128,7 +146,8 @@ function csvOf(table) {
     typeof key === "string"
       ? `"${key.replace(/^(?=\s*[=+\-@])/, "'").replaceAll('"', '""')}"`
       : (key ?? "");
-  const lines = [table.columns.map((column) => column.title), ...table.rows.map((row) => row.keys)];
+  const headings = table.columns.map((column) => column.heading ?? column.title);
+  const lines = [headings, ...table.rows.map((row) => row.keys)];
   const text = lines.map((line) => `${line.map(cell).join(",")}\n`).join("");
   return `data:text/csv;charset=utf-8,${encodeURIComponent(text)}`;
 }

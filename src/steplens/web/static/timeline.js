@@ -1,14 +1,19 @@
-import { el } from "./dom.js";
+/** The timeline: its tracks, its selection and range, and its keys. It uses no global state. */
+
+import { el, noteLines } from "./dom.js";
 import { listenForKeys, showKeys } from "./keys.js";
 import { RULER } from "./paint.js";
-import { eventDetails, hints, rangeTotals } from "./panel.js";
+import { alignment, eventDetails, hints, rangeTotals } from "./panel.js";
 import { attachPointer } from "./pointer.js";
 import { LANE, Rows } from "./rows.js";
+import { openSearch } from "./search.js";
 import { Viewport } from "./viewport.js";
 
 const STEP_PIXELS = 120;
 const ZOOM = 1.5;
 const MAX_CAPTURES_IN_TOTALS = 64;
+/** An instant is framed as if it were this long. */
+const INSTANT_NS = 200_000;
 
 /** @param {number} rank @param {string} ranks A list such as 3, 0,4-7 or 10-. */
 function isChosen(rank, ranks) {
@@ -27,53 +32,49 @@ function isChosen(rank, ranks) {
  * @param {EventTarget} [keyboard] Where it listens for keys. Default: its own node.
  */
 export async function openTimeline(source, router, keyboard) {
-  /** @type {{parts: import("./rows.js").Part[]}} */
-  const { parts } = await source("layout");
+  /** @type {{parts: import("./rows.js").Part[], warnings?: string[], aligned?: import("./panel.js").AlignedStep[], has_path?: boolean}} */
+  const { parts, warnings = [], aligned, has_path = true } = await source("layout");
   /** @param {string} key */
   const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number);
-  const shown = new Set(
-    [...parts.keys()].filter((at) => isChosen(parts[at].rank, router.read("rank"))),
-  );
-  if (!shown.size) throw new Error(`There is no rank ${router.read("rank")} in this run.`);
-  const rows = new Rows(parts, shown, new Set(router.read("toggled").split(",").filter(Boolean)));
+  const shown = [...parts.keys()].filter((at) => isChosen(parts[at].rank, router.read("rank")));
+  if (!shown.length) throw new Error(`There is no rank ${router.read("rank")} in this run.`);
+  const toggled = new Set(router.read("toggled").split(",").filter(Boolean));
+  const rows = new Rows(parts, new Set(shown), toggled, aligned?.[0].start_ns);
   const canvas = el("canvas", { tabindex: "0", "aria-label": "Timeline" });
   const tip = el("div", { class: "tip", hidden: true });
-  const panel = el("div", { class: "panel" });
-  const found = el("span", { class: "dim", role: "status" });
+  const [details, totals] = ["details", "totals"].map((name) => el("div", { class: name }));
+  const panel = el("div", { class: "panel" }, details, totals);
+  const pathRemark = el("span", { class: "dim" });
   const fail = (/** @type {Error} */ error) =>
-    panel.replaceChildren(el("p", { class: "bad" }, error.message));
-  const view = new Viewport(canvas, source, router, rows, fail);
+    details.replaceChildren(el("p", { class: "bad" }, error.message));
+  const view = new Viewport(canvas, source, router, rows, fail, pathRemark);
   const { scene } = view;
   /** Where each capture's steps lie. @type {Map<number, number[]>} */
   const extents = new Map();
-  let hit = -1;
+  /** @param {number} part */
+  const extentOf = (part) => extents.get(part) ?? [parts[part].start_ns, parts[part].end_ns];
+  let latestSelection = 0;
 
   async function loadOpenParts() {
     const missing = rows.shown.filter((at) => rows.isPartOpen(at) && !parts[at].tracks);
     await Promise.all(
       missing.map(async (part) => {
-        const response = await source("tracks", { part });
-        parts[part].tracks = response.tracks;
-        extents.set(part, [
-          Math.min(response.start_ns, parts[part].start_ns),
-          Math.max(response.end_ns, parts[part].end_ns),
-          response.start_ns,
-          response.end_ns,
-        ]);
+        const { tracks, remark, start_ns, end_ns } = await source("tracks", { part });
+        parts[part].tracks = tracks;
+        parts[part].remark = [parts[part].remark, remark].filter(Boolean).join("; ");
+        extents.set(part, [start_ns, end_ns]);
       }),
     );
     rows.arrange();
   }
 
-  /** Frames the first capture of each rank, since captures may lie hours apart. */
+  /** Frames the first open capture and those that ran beside it. Others may lie hours away. */
   function showAll() {
-    const firstCaptures = rows.shown.filter(
-      (at) => parts[at].capture === parts[rows.shown[0]].capture,
-    );
-    const spans = firstCaptures.flatMap((at) => extents.get(at)?.slice(2) ?? []);
-    const times = spans.length
-      ? spans
-      : [parts[firstCaptures[0]].start_ns, parts[firstCaptures[0]].end_ns];
+    const open = rows.shown.filter((at) => rows.isPartOpen(at));
+    const [start, end] = extentOf(open[0] ?? rows.shown[0]);
+    const reach = end - start;
+    const near = open.map(extentOf).filter(([a, b]) => a <= end + reach && b >= start - reach);
+    const times = [start, end, ...near.flat()];
     view.frameOn(Math.min(...times), Math.max(...times) - Math.min(...times), 0.01);
   }
 
@@ -82,29 +83,29 @@ export async function openTimeline(source, router, keyboard) {
     if (!rows.shown.includes(part)) rows.shown.push(part);
     if (!rows.isPartOpen(part)) rows.toggle(String(part));
     await loadOpenParts();
-    const row = rows.list.find(
-      (each) => each.key === (place ? `${part}:${place[0]}` : String(part)),
-    );
-    if (place && row && place[1] >= row.lanes) rows.toggle(row.key);
-    rows.arrange();
-    const y = (place ? rows.yOf(part, place) : row?.y) ?? 0;
+    if (place) rows.unfold(part, place);
+    const y = (place ? rows.yOf(part, place) : rows.find(String(part))?.y) ?? 0;
     const room = canvas.clientHeight - RULER;
+    const top = rows.find(String(part))?.y ?? 0;
+    // The device's tracks are what a host event is judged against, so they stay in view if they can.
     if (y < scene.scroll || y + 2 * LANE > scene.scroll + room)
-      scene.scroll = y - (place ? room / 2 : 0);
+      scene.scroll = Math.max(top, y + 3 * LANE - room);
   }
 
   /** @param {number} part @param {number} event @param {boolean} [reframe] Whether the view moves to it. */
   async function select(part, event, reframe) {
-    const details = await source("event", { part, event });
-    if (view.isClosed) return;
-    scene.selection = { ...details, part };
-    router.replace({ event: `${parts[part].rank}:${parts[part].capture}:${event}` });
-    panel.replaceChildren(
-      ...eventDetails(details, (other) => select(part, other, true).catch(fail)),
+    const asked = ++latestSelection;
+    const found = await source("event", { part, event });
+    if (view.isClosed || asked !== latestSelection) return;
+    const { rank, capture, is_old } = parts[part];
+    scene.selection = { ...found, part };
+    router.replace({ event: `${rank}:${capture}:${event}${is_old ? ":1" : ""}` });
+    details.replaceChildren(
+      ...eventDetails(found, (other) => select(part, other, true).catch(fail)),
     );
     if (!reframe) return view.draw();
-    await reveal(part, details.place);
-    view.frameOn(details.start_ns, details.duration_ns, 2);
+    await reveal(part, found.place);
+    view.frameOn(found.start_ns, found.duration_ns || INSTANT_NS, 2);
   }
 
   /** @param {number[]} range */
@@ -114,71 +115,48 @@ export async function openTimeline(source, router, keyboard) {
     scene.range = [start, end];
     router.replace({ range: `${start}:${end}` });
     view.draw();
-    const open = rows.shown
-      .filter((at) => {
-        const [first, last] = extents.get(at) ?? [0, 0];
-        return rows.isPartOpen(at) && first < end && last > start;
-      })
-      .slice(0, MAX_CAPTURES_IN_TOTALS);
-    if (!open.length || start === end) return;
-    const totals = await source("totals", { start, end, parts: open.join(",") });
-    panel.replaceChildren(...rangeTotals(totals, end - start, open.length, router));
+    const open = rows.shown.filter((at) => {
+      const times = [...extentOf(at), parts[at].start_ns, parts[at].end_ns];
+      return rows.isPartOpen(at) && Math.min(...times) < end && Math.max(...times) > start;
+    });
+    if (!scene.selection) details.replaceChildren();
+    if (!open.length || start === end)
+      return totals.replaceChildren(el("p", { class: "dim" }, "No open rank ran in this range."));
+    const summed = open.slice(0, MAX_CAPTURES_IN_TOTALS);
+    const found = await source("totals", { start, end, parts: summed.join(",") });
+    if (String(scene.range) !== String([start, end])) return;
+    totals.replaceChildren(rangeTotals(found, end - start, summed.length, open.length, router));
   }
 
   function clear() {
     scene.selection = scene.range = null;
-    router.replace({ event: null, range: null });
-    panel.replaceChildren(...hints());
+    router.replace({ event: null, range: null, sortrange: null, findrange: null, allrange: null });
+    details.replaceChildren(...hints());
+    totals.replaceChildren();
     view.draw();
   }
 
-  /** @param {number} by */
-  async function nextHit(by) {
-    if (!view.search) return;
-    const response = await source("search", {
-      text: view.search,
-      rank: router.read("rank"),
-      steps: router.read("steps"),
-      hit: Math.max(hit + by, -1),
-    });
-    found.textContent = response.count
-      ? `${response.hit + 1} of ${response.count.toLocaleString("en")}`
-      : "Nothing has that name";
-    if (!response.count) return;
-    hit = response.hit;
-    await select(response.part, response.event, true);
-  }
-
   function toggleCritical() {
-    view.critical = !view.critical;
-    critical.ariaPressed = String(view.critical);
-    router.replace({ critical: view.critical ? 1 : null });
+    if (!has_path) return;
+    router.replace({ critical: router.read("critical") ? null : 1 });
+    critical.ariaPressed = String(Boolean(router.read("critical")));
+    pathRemark.textContent = router.read("critical") && "Tracing it…";
     view.refresh();
   }
 
-  const search = el("input", {
-    type: "search",
-    size: "40",
-    placeholder: "Search names; Enter steps through them",
-    "aria-label": "Search the timeline",
-    value: view.search,
-    oninput: () => {
-      view.search = search.value;
-      hit = -1;
-      found.textContent = "";
-      router.replace({ search: search.value });
-      view.refresh();
-    },
-    onkeydown: (event) => event.key === "Enter" && nextHit(event.shiftKey ? -1 : 1).catch(fail),
+  const search = openSearch(source, router, {
+    changed: () => view.refresh(),
+    select: (part, event) => select(part, event, true),
+    fail,
   });
   const critical = el(
     "button",
     {
       type: "button",
-      "aria-pressed": String(view.critical),
+      hidden: !has_path,
+      "aria-pressed": String(Boolean(router.read("critical"))),
       onclick: toggleCritical,
-      title:
-        "Fade all that the step does not wait for. In a large run, only some steps are replayed.",
+      title: "Fade all that the step does not wait for, and draw a line through the rest (C)",
     },
     "Critical path",
   );
@@ -186,25 +164,39 @@ export async function openTimeline(source, router, keyboard) {
   const bar = el(
     "div",
     { class: "bar" },
-    search,
+    ...search.nodes,
+    el("button", { type: "button", onclick: showAll, title: "(0)" }, "Show all"),
     critical,
-    el("button", { type: "button", onclick: showAll }, "Show all"),
-    found,
+    pathRemark,
   );
-  const node = el("div", { class: "timeline", tabindex: "-1" }, bar, stage, panel);
+  const notes = warnings.map((text) => ({ text, level: "warning" }));
+  const node = el(
+    "div",
+    { class: "timeline", tabindex: "-1" },
+    notes.length > 0 && el("div", { class: "banner" }, ...noteLines(notes, router)),
+    bar,
+    aligned && alignment(aligned, router),
+    stage,
+    panel,
+  );
   let stopKeys = () => {};
   const resizing = new ResizeObserver(() => view.refresh());
 
   /** @param {number} part */
   function visit(part) {
-    const [start, end] = extents.get(part)?.slice(2) ?? [parts[part].start_ns, parts[part].end_ns];
+    const [start, end] = extentOf(part);
     view.frameOn(start, end - start, 0.01);
   }
 
   /** @param {string} key */
   function toggle(key) {
     rows.toggle(key);
-    loadOpenParts().then(() => view.refresh(), fail);
+    loadOpenParts()
+      .then(() => {
+        view.refresh();
+        return scene.range && mark(scene.range);
+      })
+      .catch(fail);
   }
 
   /** @param {(start: number, length: number) => unknown} action */
@@ -212,6 +204,45 @@ export async function openTimeline(source, router, keyboard) {
     if (scene.selection) action(scene.selection.start_ns, scene.selection.duration_ns);
     else if (scene.range) action(scene.range[0], scene.range[1] - scene.range[0]);
   };
+
+  /** @type {import("./keys.js").Command[]} */
+  const commands = [
+    {
+      keys: ["W", "S"],
+      about: "Zoom in and out",
+      run: (key) => view.zoom(key === "W" ? 1 / ZOOM : ZOOM),
+    },
+    {
+      keys: ["A", "D", "Left", "Right"],
+      about: "Pan",
+      run: (key) => view.pan(["A", "Left"].includes(key) ? -STEP_PIXELS : STEP_PIXELS, 0),
+    },
+    {
+      keys: ["Up", "Down"],
+      about: "Scroll",
+      run: (key) => view.pan(0, key === "Up" ? -STEP_PIXELS : STEP_PIXELS),
+    },
+    { keys: ["0"], about: "Show all", run: showAll },
+    {
+      keys: ["F"],
+      about: "Frame the selection",
+      run: withSelection((first, length) => view.frameOn(first, length, 0.1)),
+    },
+    {
+      keys: ["M"],
+      about: "Mark the selection, and total it",
+      run: withSelection((first, length) => mark([first, first + length]).catch(fail)),
+    },
+    { keys: ["C"], about: "The critical path", run: toggleCritical },
+    { keys: ["Escape"], about: "Select nothing", run: clear },
+    { keys: ["/"], about: "Search", run: search.focus },
+    {
+      keys: ["N", "P"],
+      about: "The next and the previous hit",
+      run: (key) => search.step(key === "N" ? 1 : -1),
+    },
+    { keys: ["?"], about: "These keys", run: () => showKeys(node) },
+  ];
 
   async function start() {
     attachPointer(view, tip, {
@@ -221,39 +252,8 @@ export async function openTimeline(source, router, keyboard) {
       select: (part, event) => select(part, event).catch(fail),
       mark: (range) => mark(range).catch(fail),
     });
-    stopKeys = listenForKeys(keyboard ?? node, [
-      {
-        keys: ["W", "S"],
-        about: "Zoom in and out",
-        run: (key) => view.zoom(key === "W" ? 1 / ZOOM : ZOOM),
-      },
-      {
-        keys: ["A", "D", "Left", "Right"],
-        about: "Pan",
-        run: (key) => view.pan(["A", "Left"].includes(key) ? -STEP_PIXELS : STEP_PIXELS, 0),
-      },
-      {
-        keys: ["Up", "Down"],
-        about: "Scroll",
-        run: (key) => view.pan(0, key === "Up" ? -STEP_PIXELS : STEP_PIXELS),
-      },
-      { keys: ["0"], about: "Show all", run: showAll },
-      {
-        keys: ["F"],
-        about: "Frame the selection",
-        run: withSelection((first, length) => view.frameOn(first, length, 0.1)),
-      },
-      {
-        keys: ["M"],
-        about: "Mark the selection, and total it",
-        run: withSelection((first, length) => mark([first, first + length]).catch(fail)),
-      },
-      { keys: ["C"], about: "The critical path", run: toggleCritical },
-      { keys: ["Escape"], about: "Select nothing", run: clear },
-      { keys: ["/"], about: "Search", run: () => search.focus() },
-      { keys: ["?"], about: "These keys", run: () => showKeys(node) },
-    ]);
-    panel.replaceChildren(...hints());
+    stopKeys = listenForKeys(keyboard ?? node, commands, true);
+    details.replaceChildren(...hints());
     await loadOpenParts();
     await restore();
     if (!view.isClosed) resizing.observe(stage);
@@ -264,19 +264,24 @@ export async function openTimeline(source, router, keyboard) {
     const [[from], [to], event, step, range] = ["from", "to", "event", "show", "range"].map(
       numbers,
     );
-    const partOf = (/** @type {number[]} */ [rank, capture]) =>
-      parts.findIndex((each) => each.rank === rank && each.capture === capture);
+    /** @param {number[]} place @param {boolean} [isOld] */
+    const partOf = ([rank, capture], isOld = false) =>
+      parts.findIndex((p) => p.rank === rank && p.capture === capture && !!p.is_old === isOld);
     const hasView = to > from;
+    const selected = partOf(event, event[3] === 1);
     scene.scroll = Number(router.read("scroll")) || 0;
     if (hasView) view.show(from, to);
+    else if (aligned)
+      view.frameOn(aligned[0].start_ns, Math.max(...aligned.map((s) => s.duration_ns)), 0.05);
     else showAll();
-    if (range.length === 2) await mark(range);
-    if (partOf(event) >= 0) await select(partOf(event), event[2], !hasView).catch(fail);
+    if (selected >= 0) await select(selected, event[2], !hasView).catch(fail);
     else if (!hasView && partOf(step) >= 0) {
       await reveal(partOf(step));
-      if (step.length < 4) return visit(partOf(step));
-      view.frameOn(step[2] - parts[partOf(step)].ahead_ns, step[3], 0.05);
-    } else if (!hasView) await nextHit(1);
+      if (step.length < 4) visit(partOf(step));
+      else view.frameOn(step[2] - parts[partOf(step)].ahead_ns, step[3], 0.05);
+    }
+    await search.restore(!hasView && !aligned && selected < 0 && !step.length).catch(fail);
+    if (range.length === 2) await mark(range).catch(fail);
   }
 
   function close() {
@@ -285,5 +290,5 @@ export async function openTimeline(source, router, keyboard) {
     stopKeys();
   }
 
-  return { node, start, close };
+  return { node, bar, start, close };
 }

@@ -11,12 +11,13 @@ const decodeBase64 = (text) => Uint8Array.from(atob(text), (each) => each.charCo
 
 /** Keeps the canvas and the address in step with the view, with one request under way at a time. */
 export class Viewport {
-  /** @param {HTMLCanvasElement} canvas @param {import("./dom.js").Source} source @param {import("./dom.js").Router} router @param {import("./rows.js").Rows} rows @param {(error: Error) => void} fail */
-  constructor(canvas, source, router, rows, fail) {
+  /** @param {HTMLCanvasElement} canvas @param {import("./dom.js").Source} source @param {import("./dom.js").Router} router @param {import("./rows.js").Rows} rows @param {(error: Error) => void} fail @param {HTMLElement} pathRemark Says in which steps the critical path is known. */
+  constructor(canvas, source, router, rows, fail, pathRemark) {
     this.canvas = canvas;
     this.source = source;
     this.router = router;
     this.fail = fail;
+    this.pathRemark = pathRemark;
     /** @type {import("./paint.js").Scene} */
     this.scene = {
       rows,
@@ -30,8 +31,6 @@ export class Viewport {
       range: null,
       colours: palette(document.body),
     };
-    this.search = router.read("search");
-    this.critical = Boolean(router.read("critical"));
     this.isFetching = this.isStale = this.isClosed = false;
     this.frame = this.saveTimer = 0;
   }
@@ -113,24 +112,25 @@ export class Viewport {
       const { start, end, scroll, height, rows } = this.scene;
       const width = Math.min(this.scene.width - GUTTER, MAX_WIDTH_PIXELS);
       const lanes = rows.lanesBetween(scroll, scroll + height);
-      const { search, critical } = this;
-      const marks = (search ? MATCHES : 0) | (critical ? CRITICAL : 0);
+      const [search, of, rank, steps] = ["search", "of", "rank", "steps"].map(this.router.read);
+      const critical = Boolean(this.router.read("critical"));
+      // Evidence is outlined, since what lies around it is part of the case.
+      const outlines = of.startsWith('{"finding"') ? MATCHES : 0;
+      const marks = ((search || of ? MATCHES : 0) & ~outlines) | (critical ? CRITICAL : 0);
+      /** @type {Record<string, string>} */
+      const wanted = search || of ? { search, of, rank, steps } : {};
       this.isStale = false;
       this.isFetching = true;
       try {
-        /** @type {any[]} */
-        const sent = lanes
-          ? (
-              await this.source("slices", {
-                lanes,
-                start,
-                end,
-                width,
-                search,
-                critical,
-              })
-            ).lanes
-          : [];
+        /** @type {{lanes: any[], path?: any[][], path_remark?: string}} */
+        const reply = lanes
+          ? await this.source("slices", { lanes, start, end, width, critical, ...wanted })
+          : { lanes: [] };
+        const { lanes: sent, path = [], path_remark } = reply;
+        const isInView = path.some(([, , first, last]) => first < end && last > start);
+        this.pathRemark.textContent = path_remark
+          ? `${path_remark}${isInView ? "" : "; none of it is in view"}`
+          : "";
         const decoded = sent.map(
           ({ lane, slices, levels, labels }) =>
             /** @type {const} */ ([
@@ -145,6 +145,8 @@ export class Viewport {
           end,
           width,
           marks,
+          outlines,
+          path,
           lanes: new Map(/** @type {any} */ (decoded)),
         };
       } finally {
