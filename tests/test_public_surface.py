@@ -78,6 +78,7 @@ TOOL_FLAGS = {
     "relayout": "--top --mesh --to-mesh --dtype --max-temp --per-node --network-gb-s --link-gb-s "
     "--latency-us --by",
     "devices": "--top",
+    "doctor": "--output -o --ranks --folder --only --framework --device --timeout --overwrite",
     "calibrate": "--top --output -o --device --rounds --quick --overwrite",
     "plan": "--method --lora-rank --lora-targets --optimizer --grad-accum --chunked-loss --offload "
     "--serve --input-len --output-len --concurrency --kv-precision --engine --tokens --within "

@@ -1,4 +1,4 @@
-"""CUDA and NVML: against stand-ins that refuse to wait for the device, and on a real GPU."""
+"""CUDA, NVML and amdsmi: against stand-ins that refuse to wait for the device."""
 
 import ctypes
 import json
@@ -237,29 +237,3 @@ def test_under_jax_the_loaded_hip_runtime_says_which_gpu_amdsmi_reads(
     monkeypatch.setitem(sys.modules, "amdsmi", amdsmi("0000:21:00.0", {"clk": 900}, {}, {}, []))
     with library.open("rb") as file, mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ):
         assert Sensors("jax").read()["1"] == {"clock_hertz": 9e8}
-
-
-@pytest.mark.gpu
-def test_on_a_gpu(tmp_path):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    model, batch = torch.nn.Linear(8192, 8192).cuda(), torch.ones(8192, 8192).cuda()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with Monitor(tmp_path, framework="torch", interval_seconds=0.1, captures=0):
-        torch.cuda.set_sync_debug_mode("error")
-        for step in range(400):
-            if step == 100:
-                start.record()
-            model(batch).sum().backward()
-            optimizer.step()
-        end.record()
-        torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.synchronize()
-        optimizer.step()
-    (row,) = read_job(tmp_path).rows
-    assert sum(row.device_phases.values()) == pytest.approx(
-        start.elapsed_time(end) * MS / 300, rel=0.1
-    )
-    assert row.clock_mhz > 100 and row.device_memory_bytes > 2**29

@@ -1,4 +1,4 @@
-"""`record` and `monitor` on a real GPU, against the wall clock of loops that never wait for it."""
+"""`steplens monitor` on a real GPU, with loops that never wait for it. The doctor has the rest."""
 
 import os
 import shutil
@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-import steplens
 from steplens.monitor.job import read_job
 from tests.monitor.jobs import logged, script
 
@@ -40,7 +39,7 @@ def step():
 def wait():
     w.block_until_ready()
 """
-# The truth is of steps after any recording. The host launches them at once, and then waits.
+# The host launches the timed steps at once, and then waits.
 TIMED = """
 import time
 for _ in range(20):
@@ -52,22 +51,6 @@ for _ in range(25):
 wait()
 print((time.perf_counter_ns() - start) // 25)
 step()
-"""
-GRAPHS = """
-import time
-x = torch.ones(8, device="cuda")
-for _ in range(3):
-    for _ in range(20):
-        step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        y = x + 1
-        time.sleep(1)
-        y = y + 1
-        graph.capture_end()
-    graph.replay()
-    print(y[0].item())
 """
 LOOPS = pytest.mark.parametrize("loop", [TORCH, JAX], ids=["torch", "jax"])
 
@@ -82,19 +65,6 @@ def run(folder, text, *command):
 
 
 @LOOPS
-def test_record_times_the_work(tmp_path, loop):
-    truth_ns = int(run(tmp_path, loop + TIMED, "record").stdout.split()[0])
-    recording = steplens.open(tmp_path / "out")
-    steps = recording.steps()
-    assert steps["complete"].to_list() == [True] * 5
-    assert steps["duration_ns"].to_list() == pytest.approx([truth_ns] * 5, rel=0.25)
-    assert steps["compute_ns"].to_list() == pytest.approx([truth_ns] * 5, rel=0.25)
-    facts = recording.table("captures")["metadata"].str
-    for name in ("unprofiled_step_ns", "profiled_step_ns"):
-        assert int(facts.json_path_match(f"$.{name}")[0]) == pytest.approx(truth_ns, rel=0.25)
-
-
-@LOOPS
 def test_the_monitor_times_the_work_and_sees_no_hang(tmp_path, loop):
     flags = ("--captures=0", "--interval-seconds=0.05", "--hang-seconds=0.4")
     truth_ns = int(run(tmp_path, loop + TIMED, "monitor", *flags).stdout.split()[0])
@@ -104,8 +74,3 @@ def test_the_monitor_times_the_work_and_sees_no_hang(tmp_path, loop):
     assert job.step_ns == pytest.approx(truth_ns, rel=0.05)
     assert lengths[-20:-2] == pytest.approx([truth_ns] * 18, rel=0.25)
     assert not [incident for incident in job.incidents if incident.step > 20]
-
-
-def test_events_are_read_while_a_graph_is_captured(tmp_path):
-    done = run(tmp_path, TORCH + GRAPHS, "monitor", "--captures=0")
-    assert done.stdout.split()[:3] == ["3.0"] * 3

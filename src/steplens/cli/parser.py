@@ -26,6 +26,7 @@ from steplens.core.recording import RecordOptions
 # `steplens --help` follows this order, with the commands that read traces first.
 _DECLARED = API_OPERATIONS | declared_in(
     "steplens.monitor.commands",
+    "steplens.doctor.commands",
     "steplens.cluster.commands",
     "steplens.web.commands",
     "steplens.api.tensors",

@@ -33,6 +33,7 @@ from steplens.monitor.folder import (
     RankStatus,
     open_nonblocking,
 )
+from steplens.monitor.sensors import throttles_of
 from steplens.readers.monitor_log import LogRecord, LogSession, parse_sessions
 from steplens.record.folder import job_folders
 
@@ -369,7 +370,7 @@ def _rank_row(rank: RankHealth, recent: RecentSteps) -> LiveRank:
     devices = [own for name, own in status.readings.items() if name != HOST]
     memory = [int(own["memory_bytes"]) for own in devices if "memory_bytes" in own]
     clocks = [own["clock_hertz"] / 1e6 for own in devices if "clock_hertz" in own]
-    throttled = [name for name in THROTTLES if any(own.get(name) for own in devices)]
+    throttled = throttles_of(devices)
     resident = status.readings.get(HOST, {}).get("memory_bytes")
     tflops = None
     if status.flops_per_step and sum(lengths):

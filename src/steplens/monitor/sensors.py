@@ -2,7 +2,7 @@
 
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from steplens.core.errors import SteplensError
 from steplens.core.monitoring import HOST
-from steplens.monitor._gpus import Reader, amd_reader, nvidia_reader
+from steplens.monitor._gpus import THROTTLES, Reader, amd_reader, nvidia_reader
 from steplens.record.torch_profiler import active_device
 
 Readings = dict[str, dict[str, float]]
@@ -86,6 +86,11 @@ class Sensors:
                 self._readers.append((device, connect()))
             except SteplensError as error:
                 self.clocks_error = str(error)
+
+
+def throttles_of(devices: Collection[dict[str, float]]) -> list[str]:
+    """The reasons for which any of these devices is throttled, from their readings."""
+    return [name for name in THROTTLES if any(own.get(name) for own in devices)]
 
 
 def _host_memory() -> dict[str, float]:

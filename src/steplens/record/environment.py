@@ -77,13 +77,21 @@ def describe_error(error: BaseException) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """The start of a text's first line, less the secrets of the environment and of URLs."""
+    """The start of a text's first line, with its secrets masked."""
+    line = _mask_variables(text).partition("\n")[0]
+    return mask_secrets(line[: 10 * _MAX_ERROR_LENGTH])[:_MAX_ERROR_LENGTH].rstrip(":. ")
+
+
+def mask_secrets(text: str) -> str:
+    """Masks the credentials of URLs, and the values of variables that are named like secrets."""
+    return _CREDENTIAL.sub("***", _mask_variables(text))
+
+
+def _mask_variables(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
-    line = text.partition("\n")[0]
-    line = _CREDENTIAL.sub("***", line[: 10 * _MAX_ERROR_LENGTH])
-    return line[:_MAX_ERROR_LENGTH].rstrip(":. ")
+    return text
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`steplens doctor`: tries recording, monitoring and sharding on this hardware, and measures it."""

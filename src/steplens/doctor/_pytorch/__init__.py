@@ -1,0 +1,1 @@
+"""The doctor's work on PyTorch's devices."""
