@@ -98,12 +98,13 @@ def drive(page: Page, output: Path, cells: int) -> None:
     command(page, "apputils:change-theme", theme="JupyterLab Dark")
     page.wait_for_selector(f".steplens-timeline[data-theme=dark] {DRAWN}")
     page.wait_for_selector("#jupyterlab-splash", state="detached")
+    page.wait_for_selector(".js-plotly-plot .main-svg")
     page.screenshot(path=output / "dark.png")
 
 
 def main(python: str, output: str, traces: str = str(DEMO_FOLDER)) -> None:
     opening = f"import steplens\nrun = steplens.open({str(Path(traces).resolve())!r})"
-    cells = [opening, "run.summary()", "run.kernels()", "run.timeline()"]
+    cells = [opening, "run.summary()", "run.ranks()", "run.ops()", "run.timeline()"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     notebook.metadata.kernelspec = {"name": "steplens", "display_name": "steplens"}
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
@@ -112,7 +113,7 @@ def main(python: str, output: str, traces: str = str(DEMO_FOLDER)) -> None:
             browser = playwright.chromium.launch(
                 executable_path=shutil.which("chromium"), args=QUIET
             )
-            page = browser.new_page(viewport={"width": 1280, "height": 3200})
+            page = browser.new_page(viewport={"width": 1280, "height": 4000})
             page.set_default_timeout(90_000)
             page.route(lambda url: not url.startswith(address[:17]), lambda route: route.abort())
             page.goto(address)

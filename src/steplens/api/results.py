@@ -67,11 +67,13 @@ class ResultView:
         return empty.add_annotation(text="Nothing to draw.", showarrow=False)
 
     def _blocks(self) -> list[Block]:
+        """Those for a notebook."""
         return list(self._result.blocks(Display(self._top, _WIDTH_CHARS)))
 
     def __repr__(self) -> str:
         notes = note_lines(self.notes, MAX_NOTES, ".notes")
-        return render_text([*self._blocks(), BLANK, *notes], _WIDTH_CHARS).rstrip()
+        blocks = self._result.blocks(Display(self._top, _WIDTH_CHARS))
+        return render_text([*blocks, BLANK, *notes], _WIDTH_CHARS).rstrip()
 
     def _repr_html_(self) -> str:
         return render_html(self._blocks(), self.notes)
@@ -179,6 +181,10 @@ class Summary(ResultView):
     def figure(self) -> Any:
         """The page's bars of each rank's step, as a Plotly figure."""
         return self._figure(_MAX_RANK_BARS)
+
+    def _blocks(self) -> list[Block]:
+        # A terminal's summary is cut to fit one screen.
+        return list(self._result.blocks(Display(_MAX_RANK_BARS, _WIDTH_CHARS)))
 
 
 class Diagnosis(ResultView):

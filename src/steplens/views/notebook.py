@@ -34,7 +34,9 @@ _PLOTLY_MIME = "application/vnd.plotly.v1+json"
 _LINE = "rgba(128,128,128,.25)"
 _CHART_TEXT = "#808a99"
 _CLEAR = "rgba(0,0,0,0)"
-_MAX_CELL_CHARS = 64
+# The text columns of a table share this, so that its numbers stay in view.
+_TEXT_CHARS = 110
+_MIN_CELL_CHARS = 32
 _MAX_TOOLTIP_CHARS = 600
 _CSS = {
     "bold": "font-weight:600",
@@ -107,7 +109,7 @@ def _themed(chart: Chart) -> dict[str, Any]:
         layout[axis] = {"gridcolor": _LINE, "zerolinecolor": _LINE} | layout.get(axis, {})
     font = {"color": _CHART_TEXT, "family": "system-ui, sans-serif", "size": 12}
     layout |= {"paper_bgcolor": _CLEAR, "plot_bgcolor": _CLEAR, "font": font}
-    return spec | {"config": {"displayModeBar": False, "responsive": True}}
+    return spec | {"config": {"displayModeBar": False}}
 
 
 def _wrap(pieces: Iterable[str]) -> str:
@@ -177,13 +179,15 @@ def _table(table: DataTable) -> str:
     if not table.rows:
         return _paragraph(Paragraph("No rows."))
 
+    max_chars = max(_TEXT_CHARS // max(sum(c.is_text for c in table.columns), 1), _MIN_CELL_CHARS)
+
     def row_html(tag: str, texts: Iterable[str], style: str = "") -> str:
         cells = (
             _tag(
                 tag,
-                _text(truncate(text, _MAX_CELL_CHARS)),
+                _text(truncate(text, max_chars)),
                 f"{_CELL_CSS};text-align:{'left' if column.is_text else 'right'}",
-                truncate(text, _MAX_TOOLTIP_CHARS) if len(text) > _MAX_CELL_CHARS else "",
+                truncate(text, _MAX_TOOLTIP_CHARS) if len(text) > max_chars else "",
             )
             for column, text in zip(table.columns, texts, strict=True)
         )

@@ -6,6 +6,7 @@ import { openTimeline } from "./timeline.js";
 const PATIENCE_MS = 2000;
 const STYLE = `
   .timeline { color: var(--text); border: 1px solid var(--line); outline: none; }
+  .timeline .panel { max-height: 30%; }
   .waiting { position: absolute; right: 8px; top: 8px; padding: 4px 10px; border-radius: 6px;
     background: var(--wash); color: var(--text); }`;
 /** How JupyterLab and VS Code mark their themes on the body. */
