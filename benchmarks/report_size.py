@@ -15,6 +15,7 @@ from benchmarks.inputs import SHAPES, generate
 from tests.web.reports import report_data
 
 LIMIT_BYTES = 10_000_000
+MAX_SECONDS = 120
 
 
 def main(folder: str, megabytes: str, *inputs: str) -> int:
@@ -24,7 +25,7 @@ def main(folder: str, megabytes: str, *inputs: str) -> int:
         trace = Path(name) if is_path else generate(name, float(megabytes), Path(folder))
         report = Path(folder, f"{trace.stem}.html")
         command = [sys.executable, "-m", "steplens", "report", str(trace), "-o", str(report)]
-        cost = measure([*command, "--overwrite"])
+        cost = measure([*command, "--overwrite"], max_seconds=MAX_SECONDS)
         size = report.stat().st_size
         largest = max(largest, size)
         print(f"{trace.name:30} {size / 1e6:5.2f} MB  {cost}", flush=True)

@@ -90,6 +90,19 @@ def test_the_timeline_has_the_typical_and_the_worst_step(uneven, write_report, o
     page.wait_for_selector(".panel:has-text('9.00 ms')")
 
 
+def test_each_link_leads_to_what_it_names(uneven, open_report):
+    tab = open_report(uneven)
+    page = tab.page
+    page.locator(".finding", has_text="data loader").get_by_role("link").click()
+    tab.settled()
+    page.wait_for_selector(".panel h2:has-text('DataLoader')")
+    assert "step 9" in page.inner_text(".excerpts [aria-pressed=true]")
+    tab.open("page=operators").get_by_role("link", name="rare", exact=True).first.click()
+    page.wait_for_selector(".panel h2:text-is('rare')")
+    page.get_by_role("button", name="Critical path").click()
+    page.get_by_text("Traced in step 7").wait_for()
+
+
 def test_a_comparison_has_the_steps_of_each_run_that_has_events(logs, tmp_path, write_report):
     old, new = logs / "pair/old", logs / "pair/new"
     assert {title.split(",")[0] for title, _ in captions(write_report(old, new))} == {"Old", "New"}

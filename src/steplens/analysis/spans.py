@@ -180,8 +180,8 @@ def _stated_stacks(tables: Tables, rows: Ints) -> Text:
     return tables.args.json.take(arg_rows).map_text(_fx_stack)
 
 
-def _stated_stack(tables: Tables, row: int) -> str | None:
-    """`_stated_stacks` of one event."""
+def stated_stack(tables: Tables, row: int) -> str | None:
+    """The stack that one event has as text in its arguments."""
     if (args := int(tables.events.args[row])) < 0:
         return None
     stack = tables.args.stack[args]
@@ -217,7 +217,7 @@ def call_stack(tables: Tables, row: int) -> str | None:
         while frame != NONE:
             frames.append(events.name[frame] or "")
             frame = int(events.parent[frame])
-        if stack := ";".join(reversed(frames)) or _stated_stack(tables, row):
+        if stack := ";".join(reversed(frames)) or stated_stack(tables, row):
             return stack
         row = int(events.parent[row])
     return None

@@ -9,13 +9,13 @@ import base64
 import gzip
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from steplens.analysis.path import critical_events
-from steplens.analysis.spans import call_stacks, frame_paths, joined_paths
+from steplens.analysis.spans import stated_stack
 from steplens.analysis.timeline import (
     Lane,
     LaneBuckets,
@@ -29,7 +29,7 @@ from steplens.api import timeline as routes
 from steplens.api.timeline import RunTimeline
 from steplens.api.timeline_index import RunIndex
 from steplens.core import arrays
-from steplens.core.arrays import NONE, Ints, take_or
+from steplens.core.arrays import NONE, Ints
 from steplens.core.numbers import format_numbers
 from steplens.core.units import format_time, plural
 from steplens.store import schema
@@ -182,8 +182,7 @@ class _Texts:
 
     def __init__(self) -> None:
         self.texts: dict[str, int] = {}
-        self.stacks: list[tuple[int, int]] = []
-        self._nodes = {"": NONE}
+        self.stacks: dict[tuple[int, int], int] = {}
 
     def add(self, text: str | None) -> int:
         return NONE if text is None else self.texts.setdefault(text, len(self.texts))
@@ -194,17 +193,61 @@ class _Texts:
     def add_args(self, text: str | None) -> int:
         return self.add(_LONG_ARGS if text and len(text) > _MAX_TEXT_CHARS else text)
 
-    def add_stack(self, stack: str | None) -> int:
-        missing = []
-        known = stack or ""
-        while known not in self._nodes:
-            missing.append(known)
-            known = known.rpartition(";")[0]
-        node = self._nodes[known]
-        for each in reversed(missing):
-            self.stacks.append((node, self.add_name(each.rpartition(";")[2])))
-            node = self._nodes[each] = len(self.stacks) - 1
+    def add_frame(self, caller: int, name: str | None) -> int:
+        return self.stacks.setdefault((caller, self.add_name(name or "")), len(self.stacks))
+
+
+class _Stacks:
+    """`call_stack` of many events, as nodes. Spelling each out would be quadratic in the depth."""
+
+    def __init__(self, tables: Tables, texts: _Texts) -> None:
+        self._tables = tables
+        self._events = tables.events
+        self._texts = texts
+        self._of_frame = {NONE: NONE}
+        self._of_row = {NONE: NONE}
+        self._of_args: dict[int, int] = {}
+
+    def of_event(self, row: int) -> tuple[int, int]:
+        """The stack, and for replayed work the one inside it, from where the graph was captured."""
+        events = self._events
+        if events.kind.item(row) not in DEVICE_WORK:
+            return self._of_host(row), NONE
+        if (args := events.args.item(row)) >= 0 and self._tables.args.stack[args]:
+            return self._stated(row), NONE
+        launch = events.launch.item(row)
+        origin = launch if launch >= 0 else events.parent.item(row)
+        return self._of_host(origin), self._of_host(events.frame.item(row))
+
+    def _of_host(self, row: int) -> int:
+        events = self._events
+        passed = []
+        while (node := self._of_row.get(row)) is None:
+            passed.append(row)
+            frame = row if events.kind.item(row) in schema.FRAMES else events.frame.item(row)
+            if (node := self._frames(frame) if frame != NONE else self._stated(row)) != NONE:
+                break
+            row = events.parent.item(row)
+        self._of_row.update(dict.fromkeys(passed, node))
         return node
+
+    def _frames(self, frame: int) -> int:
+        passed = []
+        while frame not in self._of_frame:
+            passed.append(frame)
+            frame = self._events.parent.item(frame)
+        node = self._of_frame[frame]
+        for each in reversed(passed):
+            node = self._of_frame[each] = self._texts.add_frame(node, self._events.name[each])
+        return node
+
+    def _stated(self, row: int) -> int:
+        if (args := self._events.args.item(row)) not in self._of_args:
+            stack = stated_stack(self._tables, row)
+            self._of_args[args] = reduce(
+                self._texts.add_frame, stack.split(";") if stack else (), NONE
+            )
+        return self._of_args[args]
 
 
 def _encode(
@@ -231,7 +274,7 @@ def _encode(
         "parts": parts,
         "warnings": layout["warnings"],
         "texts": list(texts.texts),
-        "stacks": texts.stacks,
+        "stacks": list(texts.stacks),
         "path": list(zip(*(column.tolist() for column in columns), strict=True)),
         "path_remark": _describe_path(line, absent),
     }
@@ -248,8 +291,6 @@ def _encode(
 
 
 def _describe_path(line: PathLine, absent_ranks: set[int]) -> str:
-    if not line.steps:
-        return "Not traced in this step"
     rest = f"; it also runs on rank {format_numbers(absent_ranks)}" if absent_ranks else ""
     return f"Traced in step {format_numbers(line.steps)}{rest}"
 
@@ -297,16 +338,17 @@ class _Encoder:
 
     def capture(self, timeline: RunTimeline) -> dict[str, Any]:
         window = self.window
-        described = routes.tracks(timeline, window.part)["tracks"]
+        described = routes.tracks(timeline, window.part)
         details, detail_of_row = self._details()
         tracks = []
-        for track, about, lanes in zip(self._tracks, described, self._lanes, strict=True):
+        for track, about, lanes in zip(self._tracks, described["tracks"], self._lanes, strict=True):
             encoded = [self._lane(track, *lane, detail_of_row) for lane in lanes]
             tracks.append(about | {"lanes": encoded} | self._samples(track))
         return {
             "start_ns": window.excerpt.start_ns,
             "end_ns": window.excerpt.end_ns,
             "tracks": tracks,
+            "tracks_remark": described.get("remark"),
             "details": details,
             "arrows": self._arrows(),
         }
@@ -340,10 +382,11 @@ class _Encoder:
         events = tables.events
         rows = self.rows
         work = np.flatnonzero(among(events.kind[rows], *DEVICE_WORK))
-        ops = _no_texts(len(rows)).overlay(work, tables.op_names(rows[work]))
-        stacks = _stacks(tables, rows, work)
+        ops = Text(np.full(len(rows), NONE), []).overlay(work, tables.op_names(rows[work]))
+        stacks = list(map(_Stacks(tables, self._texts).of_event, rows.tolist()))
+        outer, inner = np.array(stacks, np.int64).reshape(-1, 2).T
         keys = (events.name.codes, events.kind, events.phase, events.step, events.args)
-        ids, first = arrays.group_ids(*(key[rows] for key in keys), ops.codes, stacks.codes)
+        ids, first = arrays.group_ids(*(key[rows] for key in keys), ops.codes, outer, inner)
         rows = rows[first]
         texts = self._texts
         titles = list(map(events.display_name, rows.tolist()))
@@ -358,7 +401,8 @@ class _Encoder:
             "phase": [texts.add(Phase(each).name.lower()) for each in events.phase[rows].tolist()],
             "op": list(map(texts.add_name, ops.take(first).tolist())),
             "args": list(map(texts.add_args, tables.args.json.take(events.args[rows]).tolist())),
-            "stack": list(map(texts.add_stack, stacks.take(first).tolist())),
+            "stack": outer[first].tolist(),
+            "inner_stack": inner[first].tolist(),
             "step": events.step[rows].tolist(),
             "look": slices.colours(tables, Track("", ""), rows).tolist(),
             "is_totalled": totalled.astype(int).tolist(),
@@ -391,38 +435,3 @@ class _Encoder:
             value = bucket_maxima(track.time, track.value, edges)
             time = edges[:-1]
         return {"times": (time - self.window.ahead_ns).tolist(), "levels": value.tolist()}
-
-
-def _no_texts(count: int) -> Text:
-    return Text.of([None]).take(np.zeros(count, np.int64))
-
-
-def _stacks(tables: Tables, rows: Ints, work: Ints) -> Text:
-    """`call_stack` of many events. `work` has the places of the device work among them."""
-    events = tables.events
-    origins = rows.astype(np.int64)
-    origins[work] = events.origin_of(rows[work])
-    captured = np.full(len(rows), NONE)
-    captured[work] = events.frame[rows[work]]
-    outer, inner = (_stacks_or_parents(tables, each) for each in (origins, captured))
-    # A frame's stack ends with itself.
-    is_frame = events.is_kind(*schema.FRAMES)
-    if len(frames := np.flatnonzero(is_frame[rows])):
-        outer = outer.overlay(frames, frame_paths(events, is_frame, rows[frames], ";"))
-    return joined_paths(outer, inner, ";").overlay(
-        work, tables.args.stack.take(events.args[rows[work]])
-    )
-
-
-def _stacks_or_parents(tables: Tables, rows: Ints) -> Text:
-    """The stack of each event, or else that of the nearest one around it. A row may be none."""
-    stacks = _no_texts(len(rows))
-    missing = np.flatnonzero(rows >= 0)
-    rows = rows[missing]
-    while len(rows):
-        own = call_stacks(tables, rows)
-        stacks = stacks.overlay(missing, own)
-        rows = np.where(own.codes < 0, take_or(tables.events.parent, rows), NONE)
-        missing = missing[rows >= 0]
-        rows = rows[rows >= 0]
-    return stacks

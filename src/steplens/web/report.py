@@ -35,7 +35,8 @@ _RESERVED_BYTES = 50_000
 _MAX_EVIDENCE = 6
 _MAX_TITLE_CHARS = 200
 _ROW_LIMITS = (300, 50, 10)
-_NEED_A_SERVER = ("choice", "editor", "form", "later")
+_NEED_A_SERVER = ("choice", "editor", "form")
+_NAME_MEMBERS = {"op", "kernel", "name", "named"}
 _GENERATOR_TAG = '<meta name="generator" content="steplens">'
 
 _Pages = Mapping[str, list[PageBlock]]
@@ -175,18 +176,20 @@ class _Links:
     def __init__(self, pages: Sequence[str], excerpts: Sequence[Embedded]) -> None:
         self._pages = pages
         self._excerpts = excerpts
+        # A query abbreviates a long name, so names are looked up as a query would have them.
         self._searches = {
-            query: {"page": "timeline", "excerpt": at, "search": name}
+            query_text(name=name): {"page": "timeline", "excerpt": at, "search": name}
             for at, each in reversed(list(enumerate(excerpts)))
             for name in each.names
-            for query in (query_text(op=name), query_text(kernel=name))
         }
 
     def of_block(self, block: PageBlock) -> PageBlock:
         offline = {key: value for key, value in block.items() if key not in ("csv", "links")}
         for key in {"rows", "items"} & offline.keys():
             offline[key] = [each | {"link": self._link(each.get("link"))} for each in offline[key]]
-        if block["type"] == "figure":
+        if action := offline.get("action"):
+            offline["action"] = (link := self._link(action[1])) and (action[0], link)
+        if block["type"] in ("figure", "headline"):
             offline["lines"] = [line for line in offline["lines"] if not line.startswith("Click")]
         return offline
 
@@ -195,8 +198,18 @@ class _Links:
             holders = (at for at, each in enumerate(self._excerpts) if each.has(event))
             return next(({**(link or {}), "excerpt": at} for at in holders), None)
         if link and "of" in link:
-            return self._searches.get(str(link["of"]))
+            return self._search(link)
         return link if link and link.keys() == {"page"} and link["page"] in self._pages else None
+
+    def _search(self, link: Link) -> Link | None:
+        """A search finds the same events as a query that asks for a name and nothing more."""
+        members = dict(EventQuery.parse(str(link["of"])).members)
+        # This member is only the title.
+        members.pop("work", None)
+        if len(members) != 1 or not members.keys() <= _NAME_MEMBERS:
+            return None
+        search = self._searches.get(query_text(name=next(iter(members.values()))))
+        return search and {**link, "of": None, **search}
 
 
 def _evidence_of(link: Link | None) -> EventId | None:

@@ -201,7 +201,7 @@ class Excerpt {
 
   layout() {
     const parts = this.captures.map(({ data: { tracks, details, arrows, ...part } }) => part);
-    return { parts, warnings: this.data.warnings };
+    return { parts, warnings: this.data.warnings, has_path: this.data.path.length > 0 };
   }
 
   /** @param {any} request */
@@ -213,7 +213,12 @@ class Excerpt {
       lanes: lanes.length,
       highest,
     }));
-    return { tracks: described, start_ns: data.start_ns, end_ns: data.end_ns };
+    return {
+      tracks: described,
+      remark: data.tracks_remark,
+      start_ns: data.start_ns,
+      end_ns: data.end_ns,
+    };
   }
 
   /** @param {any} view */
@@ -250,10 +255,12 @@ class Excerpt {
       const { label, ownStart, place } = /** @type {Slice} */ (capture.events.get(row));
       return { event: row, name: label, start_ns: ownStart, place };
     };
-    const { step, stack } = capture.data.details;
+    const { step, stack, inner_stack } = capture.data.details;
     const frames = [];
-    for (let node = stack[slice.detail]; node >= 0; node = this.data.stacks[node][0])
-      frames.unshift(this.data.texts[this.data.stacks[node][1]]);
+    for (const nodes of [inner_stack, stack]) {
+      for (let node = nodes[slice.detail]; node >= 0; node = this.data.stacks[node][0])
+        frames.push(this.data.texts[this.data.stacks[node][1]]);
+    }
     const arrows = capture.arrows.filter((arrow) => arrow.includes(event));
     const fields = ["name", "title", "kind", "phase", "op", "args"];
     return {
@@ -261,7 +268,7 @@ class Excerpt {
       ...Object.fromEntries(fields.map((field) => [field, capture.text(field, slice.detail)])),
       duration_ns: slice.ownEnd - slice.ownStart,
       step: step[slice.detail] < 0 ? null : step[slice.detail],
-      stack: frames.join(";") || null,
+      stack: frames.reverse().join(";") || null,
       arrows: arrows.slice(0, MAX_ARROWS).map(([from, to]) => [point(from), point(to)]),
       hidden_arrows: Math.max(arrows.length - MAX_ARROWS, 0),
     };
