@@ -72,7 +72,7 @@ def outside(tmp_path):
 def test_every_tool_leads_with_a_finding_and_writes_nothing(call, logs, monkeypatch):
     monkeypatch.chdir(logs)
     before = stamps(logs)
-    for name in TOOLS.keys() - {"buffers", "serving"}:
+    for name in TOOLS:
         answer = call(name, **arguments_of(name))
         assert list(answer["untrusted_data"])[:2] == ["finding", "notes"]
         assert answer["untrusted_data"]["finding"], name

@@ -4,7 +4,6 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import is_dataclass
-from importlib import import_module
 from inspect import Parameter
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -22,7 +21,7 @@ from steplens.core.numbers import Numbers
 from steplens.core.progress import Progress
 from steplens.views.blocks import BLANK, MAX_NOTES, Block, Display, Figure, Paragraph, note_lines
 from steplens.views.charts import escape_label
-from steplens.views.notebook import render_html, render_outputs
+from steplens.views.notebook import NotebookView, display_outputs, render_html, render_outputs
 from steplens.views.result import Result
 from steplens.views.serialization import to_json
 from steplens.views.terminal import render_text
@@ -35,7 +34,7 @@ _SUMMARY_TEXT_COLUMNS = ("device", "device_name", "step_source", "step_kind")
 _DTYPES = {int: pl.Int64, float: pl.Float64, str: pl.String, bool: pl.Boolean}
 
 
-class ResultView:
+class ResultView(NotebookView):
     """Shows a result in a console or a notebook, with at most `top` rows, or all if that is 0."""
 
     def __init__(self, result: Result, top: int = 0) -> None:
@@ -67,27 +66,12 @@ class ResultView:
         return empty.add_annotation(text="Nothing to draw.", showarrow=False)
 
     def _blocks(self) -> list[Block]:
-        """Those for a notebook."""
         return list(self._result.blocks(Display(self._top, _WIDTH_CHARS)))
 
     def __repr__(self) -> str:
         notes = note_lines(self.notes, MAX_NOTES, ".notes")
         blocks = self._result.blocks(Display(self._top, _WIDTH_CHARS))
         return render_text([*blocks, BLANK, *notes], _WIDTH_CHARS).rstrip()
-
-    def _repr_html_(self) -> str:
-        return render_html(self._blocks(), self.notes)
-
-    def _ipython_display_(self) -> None:
-        _display(render_outputs(self._blocks(), self.notes), repr(self))
-
-
-def _display(outputs: Iterable[dict[str, Any]], text: str) -> None:
-    """Shows the outputs in the current cell. `text` stands for them all where HTML cannot show."""
-    # Only IPython calls for this, so it is installed.
-    display = import_module("IPython.display").display
-    for index, output in enumerate(outputs):
-        display(output if index else output | {"text/plain": text}, raw=True)
 
 
 class ResultFrame(pl.DataFrame):
@@ -135,9 +119,9 @@ class ResultFrame(pl.DataFrame):
 
     def _ipython_display_(self) -> None:
         if self._is_changed():
-            _display([{"text/html": self._repr_html_()}], repr(self))
+            display_outputs([{"text/html": self._repr_html_()}], repr(self))
         else:
-            _display(render_outputs(self._blocks(), self.notes), repr(self))
+            display_outputs(render_outputs(self._blocks(), self.notes), repr(self))
 
     def _is_changed(self) -> bool:
         """A frame can be changed in place, and the view would then not describe its rows."""

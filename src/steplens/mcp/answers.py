@@ -15,6 +15,7 @@ import msgspec
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 from steplens.core.redaction import redact
+from steplens.core.units import plural
 from steplens.core.versions import Self
 from steplens.views.blocks import DataTable, Display, Figure, FindingList, paragraphs
 from steplens.views.result import Result
@@ -54,7 +55,7 @@ class Answer:
         if len(rows) > MAX_ROWS:
             notes.insert(0, Note("rows_cut", f"only the first {MAX_ROWS:,} rows can be paged"))
         lists: dict[str, Sequence[Any]] = {
-            "finding": list(_finding_lines(result)),
+            "finding": list(_finding_lines(result)) or [f"{plural(len(rows), 'row')}."],
             "notes": notes,
             result.rows_key: rows[:MAX_ROWS],
         }
@@ -115,7 +116,7 @@ def _describe_table(table: DataTable) -> str:
     if not table.rows:
         return "No rows."
     cells = (f"{each.title} {truncate(each.cell(table.rows[0]), 120)}" for each in table.columns)
-    return f"The first row: {', '.join(cells)}."
+    return f"The table starts with: {', '.join(cells)}."
 
 
 def _take(items: Sequence[Any], max_bytes: int, at_least: int = 1) -> list[Any]:

@@ -6,7 +6,8 @@ colours can be read on a light and on a dark background. Charts go to the notebo
 
 import html
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -51,6 +52,32 @@ _CSS = {
 _TONES = {"": "", "good": "green", "bad": "red", "warning": ""}
 _MONOSPACE = "font-family:Menlo,Consolas,monospace;line-height:1.25;margin:0"
 _CELL_CSS = f"white-space:pre;padding:.3em .7em;border-top:1px solid {_LINE}"
+
+
+class NotebookView:
+    """Makes an object with `notes` and `_blocks` show in a notebook."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def notes(self) -> Sequence[Note]: ...
+
+    def _blocks(self) -> list[Block]:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return render_html(self._blocks(), self.notes)
+
+    def _ipython_display_(self) -> None:
+        display_outputs(render_outputs(self._blocks(), self.notes), repr(self))
+
+
+def display_outputs(outputs: Iterable[MimeBundle], text: str) -> None:
+    """Shows the outputs in the current cell. `text` stands for them all where HTML cannot show."""
+    # Only IPython asks for this, so it is installed.
+    display = import_module("IPython.display").display
+    for index, output in enumerate(outputs):
+        display(output if index else output | {"text/plain": text}, raw=True)
 
 
 def render_html(blocks: Iterable[Block], notes: Sequence[Note] = ()) -> str:
