@@ -1,11 +1,11 @@
 """The `doctor` command."""
 
+import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
-from steplens import __version__
 from steplens.api.operation import Option, operation
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.progress import Progress
@@ -67,11 +67,13 @@ def doctor(
     found = examine(name, device, checks, ranks, folder.expanduser(), timeout, progress)
     if not is_first:
         _leave_report_to_rank_0(found)
+    # Importing it by name would tie this package to all that `steplens` exports.
+    version = sys.modules["steplens"].__version__
     result = Result.of_records(
         CheckResult,
         found.results,
         partial(doctor_blocks, found.results),
-        scalars={"steplens_version": __version__, "settings": found.settings},
+        scalars={"steplens_version": version, "settings": found.settings},
         failed=any(each.status == "failed" for each in found.results),
     )
     if target:

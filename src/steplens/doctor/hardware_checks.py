@@ -80,7 +80,7 @@ class _RateMeter:
         job.gather()
 
     def run_round(self) -> None:
-        rates = {}
+        rates: dict[int, float] = {}
         for turn in range(self._turns):
             own = [self._measure(number) for number in self._work if turn == self._turn]
             rates |= {number: rate for each in self._job.gather(own) for number, rate in each}
@@ -294,7 +294,7 @@ def _describe_slow_links(
     """Names a device if all of its several links of one kind are slow, and else each link."""
     measured = Counter((end, kind) for link, kind in zip(links, kinds, strict=True) for end in link)
     failed = Counter((end, kinds[each.at]) for each in slow for end in links[each.at])
-    sentences = {}
+    sentences: dict[str, str] = {}
     ranks: set[int] = set()
     for each in slow:
         kind = kinds[each.at]

@@ -145,7 +145,7 @@ def _read_journals(
         results[stopped] = _describe_stop(workers, crashed, stopped, seconds)
     not_run = "Not run, since another check stopped the rest."
     listed = [results.get(name) or CheckResult(name, "skipped", not_run) for name in checks]
-    settings = next(reversed(journal.read("settings")), {})
+    settings: dict[str, str] = next(reversed(journal.read("settings")), {})
     return Examination(
         [replace(each, message=_for_strangers(each.message)) for each in listed],
         {name: _for_strangers(value) for name, value in settings.items()},
