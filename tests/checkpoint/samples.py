@@ -1,6 +1,8 @@
 """Small checkpoints for tests, and ways to damage them."""
 
 import json
+import re
+import shlex
 import struct
 import tarfile
 from pathlib import Path
@@ -68,6 +70,16 @@ def unpack(archive, folder):
             (path := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(opened.extractfile(member).read())
     return folder
+
+
+def run_commands_of(page, cli):
+    """Runs the commands in a page of the docs, and returns how many there were."""
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines()
+    for line in lines:
+        outcome = cli(*shlex.split(line, comments=True)[1:])
+        assert outcome.code == 0 and outcome.out, (line, outcome)
+    return len(lines)
 
 
 def assert_same(found, expected):

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, TensorMap
-from tests.checkpoint.samples import assert_holds, unpack, write_safetensors
+from tests.checkpoint.samples import assert_holds, run_commands_of, unpack, write_safetensors
 
 BASES = {
     "llama": "plain patterns rslora dora embeddings saved resized resized-lora tokens",
@@ -194,3 +194,11 @@ def test_dora_in_small_slabs_keeps_to_the_memory_cap(tmp_path):
     summed = weight + 2 * factors[B] @ factors[A]
     expected = summed * (lengths / np.linalg.norm(summed, axis=1))[:, None]
     np.testing.assert_allclose(checkpoint.open(tmp_path / "out").read("q.weight"), expected, 1e-5)
+
+
+def test_the_command_in_the_docs(peft, tmp_path, monkeypatch, cli):
+    shutil.copytree(peft / "bases" / "llama", tmp_path / "model")
+    shutil.copytree(peft / "plain" / "adapter", tmp_path / "adapter")
+    monkeypatch.chdir(tmp_path)
+    assert run_commands_of("adapters.md", cli) == 1
+    assert checkpoint.diff("merged", peft / "plain" / "expected").same

@@ -10,7 +10,7 @@ import pytest
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, TensorMap
-from tests.checkpoint.samples import assert_holds, assert_same, write_safetensors
+from tests.checkpoint.samples import assert_holds, assert_same, run_commands_of, write_safetensors
 
 FP8 = ml_dtypes.float8_e4m3fn
 BF16 = ml_dtypes.bfloat16
@@ -175,6 +175,15 @@ def test_what_cannot_be_quantized(tmp_path, cli, arrays, flags, words):
     source = write(tmp_path, arrays)
     done = cli("checkpoint", "convert", source, tmp_path / "out", "--quantize", "fp8", *flags)
     assert words in done.refusal and not (tmp_path / "out").exists()
+
+
+def test_the_commands_in_the_docs(tmp_path, monkeypatch, cli):
+    write(tmp_path, {Q: weights(128, 128)}).rename(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    assert run_commands_of("quantized-weights.md", cli) == 2
+    # Three bits of mantissa, and a little more where a value is subnormal.
+    assert checkpoint.diff("bf16", "model", rtol=2**-4 + 2**-8, atol=1e-3).same
+    assert config_of(tmp_path / "bf16") == {"a": 1}
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from tests.checkpoint import samples
 
 PAGE = (samples.ROOT / "docs" / "checkpoints.md").read_text("utf-8")
 MAPS_PAGE = (samples.ROOT / "docs" / "tensor-maps.md").read_text("utf-8")
+OTHER_PAGES = ("adapters", "quantized-weights", "weight-sync")
 
 FUNCTIONS = {
     "open": "path * storage_options follow_links checksums",
@@ -38,6 +39,9 @@ CLASSES = {
     "reads bytes_written bytes_checked bytes_resumed dry_run rows notes",
     "TensorMap": "read inverse plan",
     "Verification": "problems entries bytes_read checksums notes unchecked ok",
+    "WeightReceiver": "available receive",
+    "WeightSender": "address bytes_sent close publish wait",
+    "WeightUpdate": "version bytes state",
     "Diff": "differences compared notes same unchecked",
 }
 FLAGS = {
@@ -140,7 +144,9 @@ def test_everything_is_documented():
     words = {f"--{flag}" for flags in FLAGS.values() for flag in flags.split()}
     words |= {*checkpoint.__all__, *" ".join([*FUNCTIONS.values(), *CLASSES.values()]).split()}
     words |= {f"`{word}`" for _, fields in FIELDS.values() for word in fields.split()}
-    spelled = PAGE + MAPS_PAGE + (PAGE + MAPS_PAGE).replace("-", "_")
+    others = (samples.ROOT / "docs" / f"{name}.md" for name in OTHER_PAGES)
+    text = PAGE + MAPS_PAGE + "".join(page.read_text("utf-8") for page in others)
+    spelled = text + text.replace("-", "_")
     assert [word for word in words if word not in spelled] == []
 
 

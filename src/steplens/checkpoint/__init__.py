@@ -4,6 +4,8 @@ from steplens.checkpoint._checkpoint import Checkpoint, Entry, open
 from steplens.checkpoint._errors import CheckpointError, DamageError
 from steplens.checkpoint._load import load, restore
 from steplens.checkpoint._save import save
+from steplens.checkpoint._sync.receiver import WeightReceiver, WeightUpdate
+from steplens.checkpoint._sync.sender import WeightSender
 from steplens.checkpoint.comparison import Diff, diff
 from steplens.checkpoint.conversion.job import Conversion, convert
 from steplens.checkpoint.tensor_map import TensorMap
@@ -18,6 +20,9 @@ __all__ = [
     "Entry",
     "TensorMap",
     "Verification",
+    "WeightReceiver",
+    "WeightSender",
+    "WeightUpdate",
     "convert",
     "diff",
     "load",

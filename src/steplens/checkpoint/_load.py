@@ -187,7 +187,7 @@ def load(
     require_state(state)
     source = as_source(path)
     if tensor_map is not None or Quantization(source).weights:
-        source = _source_for_state(source, tensor_map, state)
+        source = source_for_state(source, tensor_map, state)
     loader = _Loader(source, current_group(group), rank_state)
     rebuild = loader.visit((), state)
     loader.require_choice()
@@ -216,7 +216,7 @@ def load(
     return loaded
 
 
-def _source_for_state(
+def source_for_state(
     source: CheckpointSource, tensor_map: MapOrPath | None, state: Any
 ) -> CheckpointSource:
     """The checkpoint under the state's names: with MXFP4 unpacked, and through the map."""

@@ -47,7 +47,7 @@ def _write_checkpoint(
     """Writes each rank's file with its `fill`, and publishes the folder. Rank 0 owns the draft."""
     check = partial(require_writable, at, [*layout.shard_sizes, layout.index], overwrite)
     writer = _StoreWriter(at, layout) if isinstance(at, RemoteFolder) else _DiskWriter(at, layout)
-    on_all_ranks = partial(_run_on_all_ranks, job)
+    on_all_ranks = partial(run_on_all_ranks, job)
     file_name = shard_name(job.rank)
 
     def on_rank_0(step: Callable[[], Any]) -> Any:
@@ -182,14 +182,14 @@ def save(
         _warn_if_one_of_many()
 
     def describe() -> tuple[str, _LocalState]:
-        return folder_at(path, storage_options).label, _describe_state(state, leaves, job.size > 1)
+        return folder_at(path, storage_options).label, describe_state(state, leaves, job.size > 1)
 
-    labels, local_states = zip(*_run_on_all_ranks(job, describe), strict=True)
+    labels, local_states = zip(*run_on_all_ranks(job, describe), strict=True)
     if len(set(labels)) > 1:
         raise CheckpointError(
             f"the ranks save to {format_list(dict.fromkeys(labels))}; give all one path"
         )
-    outputs, origins, archives = _plan_outputs(local_states)
+    outputs, origins, archives = plan_outputs(local_states)
     layout = DcpLayout(outputs, archives, job.size)
     file_name = shard_name(job.rank)
 
@@ -214,7 +214,9 @@ def _warn_if_one_of_many() -> None:
         )
 
 
-def _run_on_all_ranks(group: JobGroup, step: Callable[[], _Result]) -> list[_Result]:
+def run_on_all_ranks(
+    group: JobGroup, step: Callable[[], _Result], verb: str = "save"
+) -> list[_Result]:
     """Runs a step on every rank, and returns all results. A failure on one is raised on all."""
     result = None
     failure = None
@@ -227,11 +229,13 @@ def _run_on_all_ranks(group: JobGroup, step: Callable[[], _Result]) -> list[_Res
         raise failure
     for rank, (_, message) in enumerate(outcomes):
         if message:
-            raise CheckpointError(f"rank {rank} failed to save: {message}")
+            raise CheckpointError(f"rank {rank} failed to {verb}: {message}")
     return [result for result, _ in outcomes]
 
 
-def _describe_state(state: Any, leaves: dict[KeyPath, Leaf], is_compared: bool) -> _LocalState:
+def describe_state(
+    state: Any, leaves: dict[KeyPath, Leaf], is_compared: bool, verb: str = "save"
+) -> _LocalState:
     require_state(state)
     local_state: _LocalState = {}
     for path, value in flatten_state(state):
@@ -242,7 +246,7 @@ def _describe_state(state: Any, leaves: dict[KeyPath, Leaf], is_compared: bool) 
                 leaves[path] = leaf
                 local_state[path] = _describe_tensor(leaf, is_compared)
         except SteplensError as error:
-            raise CheckpointError(f"cannot save {dotted_name(path)!r}: {error}") from None
+            raise CheckpointError(f"cannot {verb} {dotted_name(path)!r}: {error}") from None
     return local_state
 
 
@@ -272,7 +276,7 @@ def _describe_value(value: object) -> _LocalValue:
         return _LocalValue(pickled, pickled)
 
 
-def _plan_outputs(
+def plan_outputs(
     local_states: Sequence[_LocalState],
 ) -> tuple[list[OutputTensor], list[KeyPath], dict[KeyPath, bytes]]:
     """The tensors to write, their paths in the state, and the values. All ranks get the same."""

@@ -55,18 +55,27 @@ def _plain(file: TorchFile, obj: Any) -> Any:
     try:
         return file.value(obj, lambda array, _: array)
     except UnreadableError:
-        name = (foreign_name(obj) or type(obj).__name__).rpartition(".")[2]
-        members = obj.args if isinstance(obj, Foreign) else ()
-        is_enum = len(members) == 1 and type(members[0]) in (int, str)
-        return f"{name}({_plain(file, members[0])!r})" if is_enum else name
+        return _as_text(obj) or (foreign_name(obj) or type(obj).__name__).rpartition(".")[2]
 
 
-def common_entries(file: TorchFile, root: Mapping[Any, Any]) -> Iterator[StoredEntry]:
-    """The entries of a state that has Megatron's `args` in it."""
+def _as_text(obj: Any) -> str | None:
+    """A dtype, or a member of one of Megatron's enums, as in `AttnBackend(5)`."""
+    name = foreign_name(obj) or ""
+    members = obj.args if isinstance(obj, Foreign) else ()
+    if name.startswith("megatron.") and len(members) == 1 and type(members[0]) in (int, str):
+        if isinstance(members[0], str) or members[0].bit_length() < 64:
+            return f"{name.rpartition('.')[2]}({members[0]!r:.80})"
+    return torch_file.dtype_of(obj) if isinstance(obj, type) else None
+
+
+def state_entries(file: TorchFile, root: Mapping[Any, Any]) -> Iterator[StoredEntry]:
+    """The entries of a state that may have Megatron's `args` and enums in it."""
     arguments = arguments_of(file, root)
     for key, value in arguments.items():
         yield NonTensor.constant(("args", key), value)
-    yield from file.entries({k: v for k, v in root.items() if not (arguments and k == "args")})
+    for path, obj in file.leaves({k: v for k, v in root.items() if not arguments or k != "args"}):
+        text = _as_text(obj)
+        yield file.entry(path, obj) if text is None else NonTensor.constant(path, text)
 
 
 def read_common(folder: BaseFolder) -> EntryCatalog:
@@ -75,7 +84,7 @@ def read_common(folder: BaseFolder) -> EntryCatalog:
         return torch_file.read(folder, COMMON_FILE)
     catalog = EntryCatalog("torch", index_files=[COMMON_FILE])
     with parsing(file.where, "torch.save file"):
-        catalog.extend(common_entries(file, file.root))
+        catalog.extend(state_entries(file, file.root))
     return catalog
 
 

@@ -137,7 +137,7 @@ def read(folder: BaseFolder, folders: Sequence[str]) -> EntryCatalog:
         _require_one_save(files)
         catalog.ranks = len(folders)
         catalog.extend(_ModelJoiner(folder, job, files, stem, catalog).entries())
-        catalog.extend(megatron.common_entries(first, {"args": first.root.get("args")}))
+        catalog.extend(megatron.state_entries(first, {"args": first.root.get("args") or {}}))
         with_state = [name for name in folders if _OPTIMIZER_FILE in inside[name]]
         catalog.extend(_other_state(folder, opened, folders, with_state, catalog))
     return catalog
@@ -187,14 +187,16 @@ def _other_state(
         if file:
             kept = {k: v for k, v in file.root.items() if not _MODEL_KEY.fullmatch(str(k))}
             kept.pop("args", None)
-            entries[rank] += file.entries(kept)
+            entries[rank] += megatron.state_entries(file, kept)
     if with_state:
         names = [f"{name}/{_OPTIMIZER_FILE}" for name in with_state]
         for name, file in zip(
             with_state, rank_files.open_files(folder, names, catalog), strict=True
         ):
             if file:
-                entries[folders.index(name)] += file.entries(file.root, ("optimizer", "buckets"))
+                entries[folders.index(name)] += megatron.state_entries(
+                    file, {"optimizer": {"buckets": file.root}}
+                )
     has_moments = any(
         isinstance(entry, Tensor) and entry.path[0] == "optimizer" and entry.shape
         for own in entries.values()

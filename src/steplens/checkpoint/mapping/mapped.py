@@ -78,14 +78,17 @@ class Linked(Recipe):
             if link.changes_values or tensor.dtype != self.dtype:
                 values = self.rounded(link.scaled(values))
             old = link.source.select(link.extent, as_bits(values), link.source_box)
-            _copy(link.target.select(link.extent, bits, box), old)
+            copy_elements(link.target.select(link.extent, bits, box), old)
+
+    def links_near(self, box: Box) -> Sequence[Link]:
+        """The links that reach a box, and perhaps a few that do not."""
+        if len(self.links) <= MAX_BOXES_TO_SCAN:
+            return self.links
+        return [self.links[position] for position in self._link_index.near(box)]
 
     def _parts(self, box: Box, max_bytes: int) -> Iterator[tuple[Tensor, Link]]:
         """Links that make up the box, each with an input of which it needs `max_bytes` at most."""
-        links: Sequence[Link] = self.links
-        if len(links) > MAX_BOXES_TO_SCAN:
-            links = [links[position] for position in self._link_index.near(box)]
-        for link in links:
+        for link in self.links_near(box):
             tensor = self._by_name[link.source.name]
             is_plain = tensor.dtype == self.dtype and not link.changes_values
             element_bytes = tensor.itemsize if is_plain else _SCALED_BYTES_PER_ELEMENT
@@ -103,7 +106,7 @@ class Linked(Recipe):
         return BoxIndex([link.target_box for link in self.links])
 
 
-def _copy(target: Array, source: Array) -> None:
+def copy_elements(target: Array, source: Array) -> None:
     """`target[...] = source`, which NumPy alone does slowly for a large transpose."""
     if target.size >= _MIN_TILED_ELEMENTS:
         axes = [axis for axis, size in enumerate(target.shape) if size > 2]
