@@ -62,9 +62,9 @@ def _as_text(obj: Any) -> str | None:
     """A dtype, or a member of one of Megatron's enums, as in `AttnBackend(5)`."""
     name = foreign_name(obj) or ""
     members = obj.args if isinstance(obj, Foreign) else ()
-    if name.startswith("megatron.") and len(members) == 1 and type(members[0]) in (int, str):
-        if isinstance(members[0], str) or members[0].bit_length() < 64:
-            return f"{name.rpartition('.')[2]}({members[0]!r:.80})"
+    value = members[0] if len(members) == 1 and name.startswith("megatron.") else None
+    if isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64):
+        return f"{name.rpartition('.')[2]}({value!r:.80})"
     return torch_file.dtype_of(obj) if isinstance(obj, type) else None
 
 
