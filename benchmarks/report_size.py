@@ -25,7 +25,11 @@ def main(folder: str, megabytes: str, *inputs: str) -> int:
         trace = Path(name) if is_path else generate(name, float(megabytes), Path(folder))
         report = Path(folder, f"{trace.stem}.html")
         command = [sys.executable, "-m", "steplens", "report", str(trace), "-o", str(report)]
-        cost = measure([*command, "--overwrite"], max_seconds=MAX_SECONDS)
+        try:
+            cost = measure([*command, "--overwrite"], max_seconds=MAX_SECONDS)
+        except TimeoutError:
+            print(f"{trace.name:30} not done after {MAX_SECONDS} s", flush=True)
+            continue
         size = report.stat().st_size
         largest = max(largest, size)
         print(f"{trace.name:30} {size / 1e6:5.2f} MB  {cost}", flush=True)
