@@ -82,14 +82,18 @@ def test_every_tool_leads_with_a_finding_and_writes_nothing(call, logs, monkeypa
     assert not offered & {"output", "overwrite", "capture", "follow_links", "scheduler", "rules"}
 
 
-def test_no_argument_of_any_tool_opens_a_file_outside(call, outside):
+def test_no_argument_of_any_tool_opens_a_file_outside(call, outside, monkeypatch):
+    monkeypatch.chdir(outside)
+    (outside / "model").rename(outside / "other")
+    (outside / "device.toml").rename(outside / "spec")
+    targets = ("other", "spec", "8xspec", str(outside / "other"), str(outside / "spec"))
     with opened_paths() as paths:
         for name, tool in TOOLS.items():
             for key, schema in tool.schema["properties"].items():
                 if schema["type"] in ("string", "array") and "enum" not in schema:
-                    for target in ("model", "device.toml") if key != "step_marker" else ():
+                    for target in targets if key != "step_marker" else ():
                         with suppress(SteplensError):
-                            call(name, **arguments_of(name) | {key: str(outside / target)})
+                            call(name, **arguments_of(name) | {key: target})
     assert paths and not [path for path in paths if path.startswith(str(outside))]
 
 

@@ -46,9 +46,11 @@ _READ_ONLY = (
 )
 # These would write, leave the folders, or need a terminal.
 _WITHHELD = ("capture", "follow_links", "scheduler", "once")
-# The parameters that are declared as text, but name a file.
+# How to tell the parameters that are declared as text, but name a file.
+_PATH_METAVARS = ("PATH", "FILE", "DIR")
 _CHECKPOINTS = ("path", "first", "second")
 _HARDWARE = {"plan": ("on",), "predict": ("on", "source"), "roofline": ("device",)}
+_PATTERNS = ("select", "drop", "rename", "allow_nonfinite")
 _LIMITS = QueryLimits(rows=MAX_ROWS, seconds=20)
 _MAX_KEPT_ANSWERS = 8
 
@@ -209,8 +211,14 @@ class Toolbox:
             return self._folders.path(str(value))
         if parameter.name in _HARDWARE.get(operation.name, ()):
             return self._hardware(value)
-        if operation.name.startswith("checkpoint") and parameter.name in _CHECKPOINTS:
-            return str(self._folders.path(value))
+        is_checkpoint = operation.name.startswith("checkpoint") and parameter.name in _CHECKPOINTS
+        if is_checkpoint or parameter.option.metavar in _PATH_METAVARS:
+            paths = [str(self._folders.path(each)) for each in _as_list(value)]
+            return paths if isinstance(value, list) else paths[0]
+        # Should one that names a file be missed above, it still takes no path.
+        is_checked = operation.takes is Progress and parameter.name not in _PATTERNS
+        if is_checked and any(os.sep in str(each) for each in _as_list(value)):
+            raise SteplensError(f"{parameter.name} takes no path: {parameter.option.help}")
         return value
 
     def _hardware(self, text: str) -> str:
@@ -221,6 +229,10 @@ class Toolbox:
             if not os.path.lexists(text):
                 return text
         return str(self._folders.path(text))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 class _LenientOpener(RunOpener):
