@@ -9,7 +9,7 @@ import base64
 import gzip
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,14 +41,14 @@ from steplens.views.serialization import to_json
 from steplens.views.text import truncate
 from steplens.web.excerpts import EventId, Excerpt
 
-# A slice takes about this much of the file, which is how the first attempt is chosen.
+# A slice takes about this much of the file, until an attempt has measured it.
 _BYTES_PER_SLICE = 6
 _MIN_CAPTURES = 2
 # Further captures are added up to this many slices, so that an ordinary report stays small.
 _MAX_SLICES_OF_MANY = 150_000
 _MAX_SLICES_OF_EVIDENCE = 30_000
 # The most slices in a lane of device work, from no limit on. Other lanes get a share of that.
-_LANE_LIMITS = (None, *(2**bits for bits in range(19, 4, -2)))
+_LANE_LIMITS = (None, *(2**bits for bits in range(19, 4, -1)))
 _SHARES = {"python": 1 / 16, "thread": 1 / 4, "marks": 1 / 4}
 _MAX_SAMPLES = 2048
 _MAX_TEXT_CHARS = 20_000
@@ -89,13 +89,17 @@ def embed(timeline: RunTimeline, excerpt: Excerpt, max_bytes: int) -> Embedded:
         if len(windows) >= _MIN_CAPTURES and total > min(many, max_slices):
             break
         windows.append(window)
-    critical = _critical_rows(index, excerpt)
+    critical = cache(partial(_critical_rows, index, excerpt))
+    # Evidence needs its own event, so a step that would be merged gives way to a shorter stretch.
+    limits = _LANE_LIMITS[:1] if excerpt.evidence and excerpt.step is not None else _LANE_LIMITS
     attempts = [(windows, None)] if len(windows) > _MIN_CAPTURES else []
-    for kept, limit in [*attempts, *((windows[:_MIN_CAPTURES], each) for each in _LANE_LIMITS)]:
-        if sum(each.slice_count(limit) for each in kept) <= max_slices:
-            embedded = _encode(timeline, excerpt, kept, critical, limit)
-            if len(embedded.packed or "") <= max_bytes:
+    for kept, limit in [*attempts, *((windows[:_MIN_CAPTURES], each) for each in limits)]:
+        count = sum(each.slice_count(limit) for each in kept)
+        if count <= max_slices or (limit and limit == limits[-1]):
+            embedded = _encode(timeline, excerpt, kept, critical(), limit)
+            if (size := len(embedded.packed or "")) <= max_bytes:
                 return embedded
+            max_slices = count * max_bytes // size
     return Embedded(excerpt, None, ["This has too many tracks for a report; use steplens serve."])
 
 

@@ -28,8 +28,10 @@ from steplens.web.results import ServedRun
 MAX_BYTES = 10_000_000
 # The pages may take this share of the room beside the scripts. The timeline gets all that is left.
 _PAGES_SHARE = 0.4
-# A typical or worst step gets this many times the room of a step that only holds evidence.
-_STEP_WEIGHT = 8
+# Beside the typical and the worst step, all evidence together counts as this much of one.
+_EVIDENCE_WEIGHT = 0.4
+# Links grow once they name an excerpt, by less than this share of the pages.
+_LINK_GROWTH = 0.5
 # For the markup, and the titles and remarks of the excerpts.
 _RESERVED_BYTES = 50_000
 _MAX_EVIDENCE = 6
@@ -68,9 +70,8 @@ def _report(title: str, pages: _Pages, runs: Mapping[str, Dataset]) -> bytes:
     script = bundle("report")
     style = static_text("style.css") + static_text("report.css")
     room = MAX_BYTES - _RESERVED_BYTES - len(packed_plotly) - len((script + style).encode())
-    # Links grow a little once they name an excerpt, so the pages are fitted before and after.
-    pages_bytes = int(room * _PAGES_SHARE)
-    pages = _fit(pages, pages_bytes)
+    pages = _fit(pages, int(room * _PAGES_SHARE))
+    pages_bytes = int(min(len(_inline(pages)) * (1 + _LINK_GROWTH), room * _PAGES_SHARE))
     # A comparison's links do not say which of its runs they mean.
     is_one_run = "" in runs
     items = (item for page in pages.values() for block in page for item in block.get("items", ()))
@@ -78,7 +79,8 @@ def _report(title: str, pages: _Pages, runs: Mapping[str, Dataset]) -> bytes:
     excerpts = _embed_runs(runs, evidence[:_MAX_EVIDENCE] if is_one_run else [], room - pages_bytes)
     links = _Links(list(pages), excerpts if is_one_run else [])
     offline = {name: list(map(links.of_block, page)) for name, page in pages.items()}
-    data = {"pages": _fit(offline, pages_bytes), "excerpts": list(map(_describe, excerpts))}
+    room -= sum(len(each.packed or "") for each in excerpts)
+    data = {"pages": _fit(offline, room), "excerpts": list(map(_describe, excerpts))}
     hashes = (hashlib.sha256(each).digest() for each in (plotly, script.encode()))
     allowed = " ".join(f"'sha256-{base64.b64encode(each).decode()}'" for each in hashes)
     policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:"
@@ -152,13 +154,14 @@ def _embed_runs(
             for each in choose_excerpts(timeline.runs[0].index, evidence):
                 title = f"{label}, {each.title.lower()}" if label else each.title
                 wanted.append((timeline, replace(each, title=title)))
-    weights = [1 if excerpt.evidence else _STEP_WEIGHT for _, excerpt in wanted]
+    each_evidence = _EVIDENCE_WEIGHT / max(sum(bool(each.evidence) for _, each in wanted), 1)
+    weights = [each_evidence if each.evidence else 1 for _, each in wanted]
     embedded: list[Embedded] = []
     for at, (timeline, excerpt) in enumerate(wanted):
         event = excerpt.evidence
         if event and any(each.has(event) for each in embedded):
             continue
-        fitted = embed(timeline, excerpt, max_bytes * weights[at] // sum(weights[at:]))
+        fitted = embed(timeline, excerpt, int(max_bytes * weights[at] / sum(weights[at:])))
         if not event or fitted.has(event):
             embedded.append(fitted)
             max_bytes -= len(fitted.packed or "")
