@@ -4,12 +4,15 @@ The page here stands in for Jupyter's widget manager: it carries the widget's me
 else. `scripts/check_jupyterlab.py` does the same in JupyterLab itself.
 """
 
+import json
 import sys
 from contextlib import contextmanager
 
 import pytest
 
 import steplens
+from steplens import cluster
+from tests.mcp.conftest import LLAMA
 from tests.traces import DEMO
 from tests.web.conftest import HOSTILE
 
@@ -134,6 +137,26 @@ def test_the_timeline_is_driven_through_the_kernel(kernel, tab_on):
         )
     finally:
         channel.stop_channels()
+
+
+def test_plans_and_predictions_lead_with_their_commands_headline(logs, tmp_path, cli):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    model = cluster.ModelSpec.from_config(tmp_path)
+    training = cluster.Training(seq_len=128, global_batch=2)
+    serving = cluster.Serving(input_len=64, output_len=8)
+    plan = ("plan", tmp_path, "--on", "2xh100")
+    for result, command in [
+        (cluster.plan("2xh100", model, training), (*plan, "--seq-len=128", "--global-batch=2")),
+        (
+            cluster.plan_serving("2xh100", model, serving),
+            (*plan, "--serve", "--input-len=64", "--output-len=8"),
+        ),
+        (
+            cluster.predict(steplens.open(logs / "pair/old"), "h100"),
+            ("predict", logs / "pair/old", "--on", "h100"),
+        ),
+    ]:
+        assert cli(*command).out.splitlines()[0] in result._repr_html_()
 
 
 def test_a_timeline_that_cannot_be_says_why(logs, monkeypatch):

@@ -48,6 +48,9 @@ from steplens.store.capture import MODELLED, CaptureInfo, Tables
 from steplens.store.dataset import Dataset, Part, StoredCapture
 from steplens.store.schema import DEVICE_WORK, FRAMES, HOST, Kind, among
 from steplens.taxonomy.tags import Tag
+from steplens.views.blocks import Block, Display
+from steplens.views.cluster import prediction_blocks
+from steplens.views.notebook import NotebookView
 
 _ALTERNATIVES = "leave out the count to keep the recorded one, or use steplens plan config.json"
 
@@ -204,7 +207,7 @@ class PredictedWork:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prediction:
+class Prediction(NotebookView):
     """A median step on other hardware. Its figures are None if the trace has no device work."""
 
     cluster: str
@@ -229,6 +232,9 @@ class Prediction:
     def run(self) -> Run | None:
         """The replayed steps, with their new times."""
         return None if self._replayed is None else Run(self._replayed())
+
+    def _blocks(self) -> list[Block]:
+        return list(prediction_blocks(list(map(vars, self.rows)), vars(self), Display(0)))
 
 
 def predict(

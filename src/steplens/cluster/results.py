@@ -5,12 +5,11 @@ from functools import cache, partial
 from typing import Any
 
 from steplens.cluster._planner.deployment import Serving
-from steplens.cluster._planner.job import FINE_TUNING_SOFTWARE, Training, TrainingJob
-from steplens.cluster._planner.recipes import recipe
+from steplens.cluster._planner.job import FINE_TUNING_SOFTWARE, Training
 from steplens.cluster._planner.search import Plan, plan
 from steplens.cluster._planner.serving import plan_serving
 from steplens.cluster._planner.sizing import Goal, fewest_devices
-from steplens.cluster._planner.step import StepEstimate
+from steplens.cluster._planner.tables import serving_table, training_table
 from steplens.core.errors import SteplensError, check_counts
 from steplens.core.notes import Note
 from steplens.devices.hardware import Hardware
@@ -96,28 +95,12 @@ def training_result(
         )
     training, notes = training_on(hardware)
     ranking = plan_on(hardware, training)
-    first = TrainingJob(model, training, ranking.rows[0].parallelism)
-    rows = [_training_row(row, ranking.usable_bytes) for row in ranking.rows]
+    rows, scalars = training_table(hardware, model, training, ranking.rows)
     if goal:
         for row, step in zip(rows, ranking.rows, strict=True):
             row |= goal.totals(step, training, hardware)
         notes += _goal_notes(goal, rows[0], keeps_limits)
-    scalars = {
-        "cluster": str(hardware),
-        "parameters": model.parameters,
-        "active_parameters": model.active_parameters,
-        "seq_len": training.seq_len,
-        "global_batch": training.global_batch,
-        "peak_tflops": hardware.device.required_tflops(first.base_precision),
-        "usable_bytes": ranking.usable_bytes,
-        "recipe": ranking.best and vars(recipe(model, training, first.parallel)),
-        "method": training.method,
-        "software": training.software,
-        "trained_parameters": first.trained_parameters,
-        "devices": first.parallel.devices,
-        "tokens": goal and goal.tokens,
-        "keeps_limits": keeps_limits,
-    }
+        scalars |= {"tokens": goal.tokens, "keeps_limits": keeps_limits}
     blocks = partial(plan_blocks, rows, scalars)
     return Result.of_dicts(rows, blocks, _warnings_first(*notes, *ranking.notes), scalars=scalars)
 
@@ -141,13 +124,6 @@ def _goal_notes(goal: Goal, best: Options, keeps_limits: bool | None) -> list[No
     return notes
 
 
-def _training_row(step: StepEstimate, usable: int | None) -> dict[str, Any]:
-    nested = ("parallelism", "memory", "first_stage", "last_stage")
-    own = {name: value for name, value in vars(step).items() if name not in nested}
-    over = None if usable is None else max(step.peak_bytes - usable, 0)
-    return vars(step.parallelism) | own | vars(step.memory) | {"over_bytes": over}
-
-
 def serving_result(
     hardware: Hardware, model: ModelSpec, settings: Options, pins: Options
 ) -> Result:
@@ -159,17 +135,6 @@ def serving_result(
         )
     serving = Serving(**settings)
     ranking = plan_serving(hardware, model, serving, **pins)
-    usable = ranking.usable_bytes
-    rows = [
-        vars(row) | {"over_bytes": usable and max(row.peak_bytes - usable, 0)}
-        for row in ranking.rows
-    ]
-    scalars = {
-        "cluster": str(hardware),
-        "parameters": model.parameters,
-        "active_parameters": model.active_parameters,
-        **{name: value for name, value in vars(serving).items() if name != "concurrency"},
-        "usable_bytes": usable,
-    }
+    rows, scalars = serving_table(hardware, model, serving, ranking.rows)
     blocks = partial(serving_plan_blocks, rows, scalars)
     return Result.of_dicts(rows, blocks, _warnings_first(*ranking.notes), scalars=scalars)

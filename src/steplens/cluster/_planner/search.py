@@ -1,7 +1,7 @@
 """Searches the ways to spread a transformer's step over a cluster."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import product
 from math import inf, isqrt, prod
@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from steplens.cluster._planner.job import Parallelism, Training, TrainingJob
 from steplens.cluster._planner.step import StepEstimate, estimate_jobs, stage_footprint
+from steplens.cluster._planner.tables import DEFAULT_TOP, PlanTable, training_table
 from steplens.core.errors import SteplensError, check_choice
 from steplens.core.notes import Note, Notes, format_list
 from steplens.core.training import Recompute
@@ -16,6 +17,9 @@ from steplens.core.units import format_bytes
 from steplens.costs.software import SOFTWARE_PROFILES
 from steplens.devices.hardware import Hardware, HardwareLike, usable_bytes
 from steplens.models.spec import ModelSpec
+from steplens.views.blocks import Block, Display
+from steplens.views.cluster import plan_blocks
+from steplens.views.notebook import NotebookView
 
 _MAX_MICRO_BATCH = 16
 # With fewer tokens on a rank, context parallelism only adds communication.
@@ -33,7 +37,7 @@ Pins = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(NotebookView):
     """Every layout that was tried, best first.
 
     Those that fit even at the top of their memory's range come first and those that barely fit
@@ -44,11 +48,15 @@ class Plan:
     usable_bytes: int | None
     """The memory of one device that a step may use."""
     notes: tuple[Note, ...]
+    _table: Callable[[], PlanTable] = field(repr=False, compare=False)
 
     @property
     def best(self) -> StepEstimate | None:
         """The first layout. If none fits, this is None and a note says what would."""
         return self.rows[0] if self.rows[0].fits is not False else None
+
+    def _blocks(self) -> list[Block]:
+        return list(plan_blocks(*self._table(), Display(DEFAULT_TOP)))
 
     def __repr__(self) -> str:
         return f"Plan({len(self.rows):,} layouts, best={self.best and self.best.parallelism})"
@@ -60,7 +68,7 @@ def plan(on: HardwareLike, model: ModelSpec, training: Training, **pins: Any) ->
     A keyword pins that field of `Parallelism`, as in `tp=8`. The other fields are searched.
     """
     for name in pins:
-        check_choice("a pin", name, [field.name for field in fields(Parallelism)])
+        check_choice("a pin", name, [each.name for each in fields(Parallelism)])
     pins = {name: value for name, value in pins.items() if value is not None}
     TrainingJob(model, training, Parallelism(**pins))  # This checks the arguments.
     hardware = Hardware.of(on)
@@ -69,7 +77,8 @@ def plan(on: HardwareLike, model: ModelSpec, training: Training, **pins: Any) ->
     notes = _notes(hardware, model, training)
     if rows[0].fits is False:
         notes.warn("nothing_fits", _advice(hardware, model, training, pins, rows[0].peak_bytes))
-    return Plan(tuple(rows), usable_bytes(hardware.device), notes.formatted())
+    table = partial(training_table, hardware, model, training, rows)
+    return Plan(tuple(rows), usable_bytes(hardware.device), notes.formatted(), table)
 
 
 def _rank_layouts(

@@ -3,10 +3,13 @@
 There is no queue: a request that ends is replaced at once, and all have the same lengths.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from steplens.cluster._planner.deployment import Deployment, Serving, arithmetic_precision
 from steplens.cluster._planner.search import divisors, note_omitted_parts
+from steplens.cluster._planner.tables import DEFAULT_TOP, PlanTable, serving_table
 from steplens.core.errors import SteplensError, check_counts, check_type
 from steplens.core.notes import Note, Notes
 from steplens.core.units import US, format_bytes
@@ -15,6 +18,9 @@ from steplens.costs.serving import ENGINES, serving_time
 from steplens.costs.steps import StepCostModel
 from steplens.devices.hardware import Hardware, HardwareLike, usable_bytes
 from steplens.models.spec import ModelSpec
+from steplens.views.blocks import Block, Display
+from steplens.views.cluster import serving_plan_blocks
+from steplens.views.notebook import NotebookView
 
 # Engines leave this share of the free memory out of the cache, for what they cannot foresee.
 _HEADROOM = 0.1
@@ -51,17 +57,21 @@ class ServingEstimate:
 
 
 @dataclass(frozen=True)
-class ServingPlan:
+class ServingPlan(NotebookView):
     """Every split that was tried: those that fit by their rate, then the rest by memory."""
 
     rows: tuple[ServingEstimate, ...]
     usable_bytes: int | None
     notes: tuple[Note, ...]
+    _table: Callable[[], PlanTable] = field(repr=False, compare=False)
 
     @property
     def best(self) -> ServingEstimate | None:
         """The fastest split that fits. If none does, this is None and a note says what would."""
         return self.rows[0] if self.rows[0].fits is not False else None
+
+    def _blocks(self) -> list[Block]:
+        return list(serving_plan_blocks(*self._table(), Display(DEFAULT_TOP)))
 
 
 def fitting_batch(deployment: Deployment, usable: int | None) -> int | None:
@@ -168,7 +178,8 @@ def plan_serving(
     notes = _notes(hardware, model, serving)
     if rows[0].fits is False:
         notes.warn("nothing_fits", _advice(hardware, model, serving, rows))
-    return ServingPlan(tuple(rows), usable_bytes(hardware.device), notes.formatted())
+    table = partial(serving_table, hardware, model, serving, rows)
+    return ServingPlan(tuple(rows), usable_bytes(hardware.device), notes.formatted(), table)
 
 
 def _advice(
