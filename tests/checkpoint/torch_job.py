@@ -164,7 +164,7 @@ def check_pytorchs_other_writers(folder, rank, grid):
 
 
 def check_fsdp_over_tensor_parallelism(folder, rank, grid):
-    require("torch", "2.5", "a state dict of FSDP2 over tensor parallelism")
+    require("torch", "2.8", "uneven FSDP2 over tensor parallelism")
     model, reference = network(), network().state_dict()
     parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     fully_shard(model, mesh=grid["dp"])

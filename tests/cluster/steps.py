@@ -1,6 +1,10 @@
 """Small PyTorch steps, as `Workload.from_torch` takes them."""
 
+from functools import partial
+
 import pytest
+
+from tests.versions import has
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -45,8 +49,9 @@ MLP = training(lambda: nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96,
 
 
 def sharded(device, mesh):
-    from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import parallel
+
+    from steplens.core.torch_compat import fully_shard
 
     def make():
         model = nn.Sequential(*(Attention(4096) for _ in range(3))).bfloat16()
@@ -58,4 +63,6 @@ def sharded(device, mesh):
     class Built:
         to = staticmethod(lambda *_: make())
 
-    return training(Built, 2, 4096, 4096, optimizer=torch.optim.SGD, dtype=torch.bfloat16)(device)
+    # In 2.4, `foreach` cannot update parameters that lie on different meshes.
+    update = partial(torch.optim.SGD, foreach=None if has("torch", "2.5") else False)
+    return training(Built, 2, 4096, 4096, optimizer=update, dtype=torch.bfloat16)(device)

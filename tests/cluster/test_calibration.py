@@ -2,9 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
-import tomllib
 
 from steplens.cluster import Cluster, Hardware, Workload
+from steplens.core.versions import loads_toml
 from steplens.devices.hardware import device_to_toml
 from tests import machine, traces
 from tests.cluster.models import SMALL
@@ -13,9 +13,7 @@ STORED = Path(__file__).parents[1] / "stored" / "device-v1.toml"
 
 
 def test_the_stored_sample_opens_everywhere(cli, tmp_path):
-    assert tomllib.loads(device_to_toml(Hardware.of(STORED).device)) == tomllib.loads(
-        STORED.read_text()
-    )
+    assert loads_toml(device_to_toml(Hardware.of(STORED).device)) == loads_toml(STORED.read_text())
     rows = cli("roofline", traces.DEMO, "--device", STORED, "--json").json["rows"]
     assert {row["peak_tflops"] for row in rows if row["name"] == "aten::mm"} == {0.1}
     job = machine.write_job(tmp_path / "job", [machine.repeated(lambda rank: rank.op(100))])

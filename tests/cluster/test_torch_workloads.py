@@ -7,6 +7,7 @@ from steplens.cluster import Cluster, Device, Workload
 from tests.cluster import steps
 from tests.cluster.steps import MLP, Attention, nn, running, torch, training
 from tests.readers.test_conformance import assert_sound, run_every_command
+from tests.versions import has
 
 CPU = Device("C", 20, fp32_tflops=0.1, family="cpu")
 has_gpu = torch.cuda.is_available()
@@ -60,7 +61,9 @@ def test_ops_have_pytorchs_flops_and_tensors_their_roles():
 def test_what_a_gpu_fuses_stays_fused():
     build = training(Attention, 2, 128, 64, dtype=torch.bfloat16)
     on_gpu, on_cpu = (names(Workload.from_torch(build, device=each)) for each in ("gpu", "cpu"))
-    fused = ["_scaled_dot_product_flash_attention", "_fused_rms_norm"]
+    fused = ["_scaled_dot_product_flash_attention"]
+    if has("torch", "2.9"):
+        fused.append("_fused_rms_norm")
     assert all(on_gpu[name] == on_gpu[f"{name}_backward"] == 1 for name in fused)
     assert on_gpu["_foreach_addcdiv_"] == 1 and not on_gpu["bmm"]
     # With dropout a CPU writes the scores out. The substitutes have gone again.
@@ -112,6 +115,17 @@ def test_fsdp2_with_tensor_parallelism(cli, tmp_path):
     assert exposed["all_reduce"] == 1 and exposed["all_gather"] < 0.5
     assert_sound(costs.run)
     run_every_command(cli, costs.run.export(tmp_path / "saved"), tmp_path, styles=())
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_only_an_asynchronous_collective_overlaps_what_follows(is_async):
+    def build(device, mesh):
+        gradient, square = torch.ones(2**26), torch.ones(4096, 4096)
+        return lambda: (torch.distributed.all_reduce(gradient, async_op=is_async), square @ square)
+
+    costs = Cluster("2xh100").measure_costs(Workload.from_torch(build, mesh={"dp": 2}))
+    reduce, product = (op for op in costs.ops if op.time_ns)
+    assert (product.start_ns < reduce.start_ns + reduce.time_ns) == is_async
 
 
 def test_an_op_without_a_model_is_bounded_and_noted_once():

@@ -99,7 +99,8 @@ def test_fsdp_weights_reach_a_tensor_parallel_model_on_other_ranks(rank):
     for _ in range(2):
         for trained in [reference, ours][: 1 + (rank in trainers)]:
             trained(batch)[:, 0].sum().backward()
-            torch.optim.SGD(trained.parameters(), lr=0.1).step()
+            # It goes by signs. On gloo, some versions of FSDP2 sum where they should average.
+            torch.optim.Rprop(trained.parameters(), lr=0.1).step()
         if rank in trainers:
             relayout(ours.state_dict(), layouts, source=trainers)
         else:

@@ -7,8 +7,9 @@ between releases.
 
 import inspect
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -28,6 +29,10 @@ _LOCATIONS = {
     },
     "DeviceMesh": ("torch.distributed.device_mesh:DeviceMesh",),
     "StridedShard": (f"{_TENSOR}.placement_types:_StridedShard",),
+    "ShardingPropagator": (
+        f"{_TENSOR}._sharding_prop:ShardingPropagator",
+        f"{_OLD_TENSOR}._sharding_prop:ShardingPropagator",
+    ),
     "fully_shard": (
         "torch.distributed.fsdp:fully_shard",
         "torch.distributed._composable.fsdp:fully_shard",
@@ -59,6 +64,72 @@ def accelerator_type() -> str | None:
         return "cuda" if torch.cuda.is_available() else None
     is_present = torch.accelerator.is_available()
     return str(torch.accelerator.current_accelerator().type) if is_present else None
+
+
+def aten_op(name: str) -> Any:
+    """An op that older versions lack, or None."""
+    return getattr(torch.ops.aten, name, None)
+
+
+def is_reduction(op: Any) -> bool:
+    if hasattr(torch.Tag, "reduction"):
+        return torch.Tag.reduction in op.tags
+    return op._opname in ("aminmax", "count_nonzero", "nansum", "prod", "std_mean")
+
+
+def uses_tf32(kind: str) -> bool:
+    """Whether a GPU takes TF32 for a `convolution`, a `recurrent` layer or another product."""
+    cudnn = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    if not hasattr(cudnn, "conv"):
+        return bool((cudnn if kind in ("convolution", "recurrent") else matmul).allow_tf32)
+    library = {"convolution": cudnn.conv, "recurrent": cudnn.rnn}.get(kind, matmul)
+    return bool(library.fp32_precision == "tf32")
+
+
+def is_async_collective(arguments: dict[str, Any]) -> bool:
+    """Whether the `c10d` op that is being dispatched was called with `async_op=True`."""
+    if "async_op" in arguments:
+        return bool(arguments["async_op"])
+    # Before 2.8, only the Python function that called the op knows.
+    c10d = vars(torch.distributed.distributed_c10d)
+    callers = (f.f_locals for f, _ in traceback.walk_stack(sys._getframe()) if f.f_globals is c10d)
+    return bool(next((names["async_op"] for names in callers if "async_op" in names), True))
+
+
+def finished_collective(op: Any, args: tuple[Any, ...]) -> Any:
+    """What a `c10d` op returns, for the versions in which fake tensors cannot run one."""
+    done = torch.futures.Future()
+    done.set_result(None)
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    return (args[0], work) if len(op._schema.returns) == 2 else work
+
+
+def shape_propagation_method() -> str:
+    """The method of `ShardingPropagator` that runs an op on whole tensors to find its shapes."""
+    name = "_propagate_tensor_meta"
+    uncached = f"{name}_non_cached"
+    return uncached if hasattr(__getattr__("ShardingPropagator"), uncached) else name
+
+
+class _TorchWithCpuStreams:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, "cpu" if name == "cuda" else name)
+
+
+@contextmanager
+def fsdp_on_cpu_streams() -> Iterator[None]:
+    """Before 2.6, FSDP2 makes CUDA's streams and events whatever its mesh's device is."""
+    package = __getattr__("fully_shard").__module__.rpartition(".")[0]
+    loaded = (module for name, module in list(sys.modules.items()) if name.startswith(package))
+    modules = [m for m in loaded if "_composable" in package and hasattr(m, "torch")]
+    try:
+        for module in modules:
+            vars(module)["torch"] = _TorchWithCpuStreams()
+        yield
+    finally:
+        for module in modules:
+            vars(module)["torch"] = torch
 
 
 def flat_collective(kind: str) -> Any:

@@ -36,6 +36,7 @@ from steplens.cluster._graphs.recorded import RecordedStep
 from steplens.cluster._pytorch.recorder import OpRecorder
 from steplens.cluster._pytorch.substitutes import assume_value, use_gpu_paths
 from steplens.cluster._workload import NoKernelError, read_trace, time_steps
+from steplens.core import torch_compat
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note
 
@@ -43,9 +44,10 @@ Build = Callable[..., Callable[[], object]]
 
 # A capture changes PyTorch's global state while it lasts.
 _CAPTURE_LOCK = threading.RLock()
+_NEEDS_MEMORY = ("not allocated yet", "data pointer", "used with `DistributedDataParallel`")
 _NO_CUDA = re.compile(
     "not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|dummy base class"
-    "|NVTX functions not installed|aten._pin_memory"
+    "|CUDA driver version is insufficient|NVTX functions not installed|aten._pin_memory|aten.is_pinned"
 )
 
 
@@ -109,7 +111,7 @@ def _explain_errors() -> Iterator[None]:
                 "the step calls CUDA itself, as `.cuda()`, events and pinning do, and a capture "
                 "has none; use the device that `build` is given, and leave such calls out"
             ) from error
-        if not any(words in str(error) for words in ("not allocated yet", "data pointer")):
+        if not any(words in str(error) for words in _NEEDS_MEMORY):
             raise
         raise SteplensError(
             "the step touches a tensor's memory, as DistributedDataParallel and custom kernels do, "
@@ -157,8 +159,6 @@ def _watch_state(recorder: OpRecorder) -> Iterator[None]:
 @contextmanager
 def _fake_process_group(axes: Mapping[str, int], recorder: OpRecorder) -> Iterator[Any]:
     """Act as rank 0 of a job whose collectives return at once, and yield its mesh."""
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor._sharding_prop import ShardingPropagator
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if dist.is_initialized():
@@ -168,7 +168,8 @@ def _fake_process_group(axes: Mapping[str, int], recorder: OpRecorder) -> Iterat
         )
 
     def unrecorded(owner: Any, name: str, on_real_tensors: bool) -> Any:
-        original = getattr(owner, name)
+        if (original := getattr(owner, name, None)) is None:
+            return nullcontext()
 
         def paused(*args: Any, **kwargs: Any) -> Any:
             with patch.object(recorder, "is_paused", True), ExitStack() as stack:
@@ -185,9 +186,14 @@ def _fake_process_group(axes: Mapping[str, int], recorder: OpRecorder) -> Iterat
     try:
         with (
             # A mesh computes on the numbers of its ranks.
-            unrecorded(DeviceMesh, "_concatenate", True),
+            unrecorded(torch_compat.DeviceMesh, "__getitem__", True),
+            unrecorded(torch_compat.DeviceMesh, "_flatten", True),
+            unrecorded(torch_compat.DeviceMesh, "_concatenate", True),
             # DTensor finds the shape of a result by running the op on whole tensors.
-            unrecorded(ShardingPropagator, "_propagate_tensor_meta_non_cached", False),
+            unrecorded(
+                torch_compat.ShardingPropagator, torch_compat.shape_propagation_method(), False
+            ),
+            torch_compat.fsdp_on_cpu_streams(),
         ):
             yield _device_mesh("cpu", axes)
     finally:
@@ -266,8 +272,10 @@ def _patch_training_calls(recorder: OpRecorder, on_cpu: bool) -> Iterator[None]:
         substitutes += [
             (torch.autocast, "__init__", _autocast),
             (torch.amp.GradScaler, "__init__", _scaler),
-            (torch.cuda, "synchronize", lambda *_, **__: recorder.synchronize()),
-            (torch.accelerator, "synchronize", lambda *_, **__: recorder.synchronize()),
+            *(
+                (module, "synchronize", lambda *_, **__: recorder.synchronize())
+                for module in filter(None, [torch.cuda, getattr(torch, "accelerator", None)])
+            ),
         ]
     with ExitStack() as stack:
         for owner, name, substitute in substitutes:

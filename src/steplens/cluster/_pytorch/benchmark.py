@@ -23,6 +23,7 @@ from steplens.cluster._pytorch.kernels import bind_arguments, describe_op
 from steplens.cluster._workload import time_steps
 from steplens.core.notes import Notes
 from steplens.core.progress import Progress
+from steplens.core.torch_compat import aten_op
 from steplens.costs.kernels import PRECISION_BYTES
 from steplens.costs.ops import OTHER, VIEW, Kernel, OpCostModel, curve_name, curve_sizes
 from steplens.devices.hardware import CPU, GIB, Calibration, Curve, Device, Hardware
@@ -44,7 +45,7 @@ _UNARY = (
     *(functional.gelu, partial(functional.gelu, approximate="tanh"), functional.silu),
     *(partial(torch.pow, exponent=1.7), partial(torch.softmax, dim=1)),
     partial(torch.log_softmax, dim=1),
-    partial(torch.ops.aten._safe_softmax, dim=1),
+    *(partial(op, dim=1) for op in [aten_op("_safe_softmax")] if op),
 )
 _WITHOUT_GRADIENT: tuple[Callable[[Any, Any, Any], object], ...] = (
     lambda a, b, c: (a + b, a * b, a / b, a - b, a > b, a.clone(), a.bfloat16()),

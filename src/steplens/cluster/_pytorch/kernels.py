@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from steplens.core import torch_compat
 from steplens.core.dtypes import precision_of
 from steplens.costs.formulas import op_work
 from steplens.costs.ops import COLLECTIVE, MATRIX_KINDS, OTHER, VIEW, Kernel, RankGroup
@@ -147,7 +148,7 @@ def _kind(op: Any) -> str:
         return VIEW
     if torch.Tag.pointwise in op.tags or torch.Tag.view_copy in op.tags or _has_pointwise_form(op):
         return "elementwise"
-    return "reduction" if torch.Tag.reduction in op.tags else OTHER
+    return "reduction" if torch_compat.is_reduction(op) else OTHER
 
 
 def _has_pointwise_form(op: Any) -> bool:
@@ -161,9 +162,7 @@ def _precision(dtype: Any, kind: str, on_cpu: bool) -> str:
     precision = precision_of(str(dtype))
     if precision != "fp32" or on_cpu or kind not in _SIZES:
         return precision
-    cudnn = {"convolution": torch.backends.cudnn.conv, "recurrent": torch.backends.cudnn.rnn}
-    library = cudnn.get(kind, torch.backends.cuda.matmul)
-    return "tf32" if library.fp32_precision == "tf32" else "fp32"
+    return "tf32" if torch_compat.uses_tf32(kind) else "fp32"
 
 
 def _bytes(tensor: Any) -> int:

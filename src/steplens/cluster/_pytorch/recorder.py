@@ -12,14 +12,16 @@ from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
+    UnsupportedOperatorException,
 )
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from steplens.cluster._graphs.graph import MAIN_STREAM, MemoryBlock, OpGraph
 from steplens.cluster._pytorch import kernels
 from steplens.cluster._pytorch.kernels import Arguments, iter_tensors
 from steplens.cluster._pytorch.substitutes import SUBSTITUTES, assumed_value, propagate_value
 from steplens.core.errors import SteplensError
+from steplens.core.torch_compat import finished_collective, is_async_collective
 from steplens.costs.ops import SYNC, VIEW, Kernel
 
 _aten = torch.ops.aten
@@ -58,6 +60,7 @@ class _FakeStreams:
             patch.multiple(torch.cpu.Event, record=record, wait=wait),
             patch.multiple(
                 torch.cpu.Stream,
+                create=True,
                 record_event=record_event,
                 wait_event=lambda stream, event: wait(event, stream),
                 wait_stream=lambda stream, other: wait(record_event(other), stream),
@@ -131,7 +134,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(map(is_traceable_wrapper_subclass_type, types)):
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             # A DTensor turns the op into collectives and local ops, which come back here.
             return NotImplemented
         if op._schema.name == _WAIT:
@@ -162,7 +165,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _decomposed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Under `inference_mode`, ops that are made of others arrive whole."""
-        stays_fused = op is _aten._fused_rms_norm.default and not self._on_cpu
+        stays_fused = op._opname == "_fused_rms_norm" and not self._on_cpu
         if stays_fused or not torch.is_inference_mode_enabled():
             return NotImplemented
         with self:
@@ -185,6 +188,10 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
             what = "{n} {shape|shapes} that depend on data"
             self._note_assumption("shapes_bounded", what, "the largest")
             return _largest_result(op, args), False
+        except UnsupportedOperatorException:
+            if op.namespace != "c10d":
+                raise
+            return finished_collective(op, args), False
 
     def _note_assumption(self, kind: str, what: str, taken: str) -> None:
         if self.stage == "recording" and not self.in_optimizer:
@@ -202,7 +209,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
                 first = iter_tensors(next(iter(args.values())))
                 writes += [block for tensor in first for block in self._blocks(tensor, False)]
             # An asynchronous collective runs on its group's stream, and any other on the caller's.
-            if op.namespace != "c10d" or args.get("async_op", True):
+            if op.namespace != "c10d" or is_async_collective(args):
                 stream = self.streams.number(kernel.group)
         elif op is _aten._local_scalar_dense.default or sync or op._schema.name == _WRAP:
             kernel = Kernel(op._schema.name, SYNC if sync else VIEW)

@@ -14,6 +14,8 @@ import torch
 from torch._guards import active_fake_mode
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from steplens.core.torch_compat import aten_op
+
 _aten = torch.ops.aten
 _MAX_FLASH_HEAD_DIM = 256
 _VALUE_ATTRIBUTE = "_steplens_assumed"
@@ -64,7 +66,7 @@ def _attention(
     # The memory-efficient kernel cannot share keys between heads.
     if query.shape[1] != key.shape[1] or not backends.mem_efficient_sdp_enabled():
         math = _aten._scaled_dot_product_attention_math
-        options = {"scale": scale, "enable_gqa": enable_gqa}
+        options = {"scale": scale} | ({"enable_gqa": True} if enable_gqa else {})
         return math(query, key, value, _bias(attn_mask, query), dropout_p, is_causal, **options)[0]
     bias = _bias(attn_mask, query)
     if bias is not None:
@@ -121,8 +123,10 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     _aten.isfinite.default: _isfinite,
     _aten.scaled_dot_product_attention.default: _attention,
     _aten.dropout.default: _dropout,
-    _aten.rms_norm.default: _rms_norm,
 }
+# Older versions have no fused kernel on a GPU either.
+if aten_op("_fused_rms_norm_backward"):
+    SUBSTITUTES[_aten.rms_norm.default] = _rms_norm
 
 
 def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
