@@ -63,6 +63,6 @@ def sharded(device, mesh):
     class Built:
         to = staticmethod(lambda *_: make())
 
-    # In 2.4, `foreach` cannot update parameters that lie on different meshes.
-    update = partial(torch.optim.SGD, foreach=None if has("torch", "2.5") else False)
+    # Before 2.7, `foreach` cannot update parameters that lie on different meshes.
+    update = partial(torch.optim.SGD, foreach=None if has("torch", "2.7") else False)
     return training(Built, 2, 4096, 4096, optimizer=update, dtype=torch.bfloat16)(device)

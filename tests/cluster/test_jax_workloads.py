@@ -60,7 +60,9 @@ def test_a_donated_argument_is_freed():
 
 def test_shard_map_gives_shards_and_collectives():
     spec = jax.sharding.PartitionSpec
-    mesh = jax.sharding.AbstractMesh((4, 2), ("dp", "tp"))
+    mesh = jax.sharding.AbstractMesh(
+        (4, 2), ("dp", "tp"), axis_types=(jax.sharding.AxisType.Auto,) * 2
+    )
     function = jax.shard_map(
         lambda x: jax.lax.psum(x.T @ x, "dp"), mesh=mesh, in_specs=spec("dp"), out_specs=spec()
     )

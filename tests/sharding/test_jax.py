@@ -165,7 +165,7 @@ def test_layouts_mean_what_jax_means():
         sharding = layout.to_named_sharding()
         assert Layout.from_named_sharding(sharding) == layout
         assert_holds(jax.device_put(WHOLE, sharding), WHOLE, layout)
-    short = jax.NamedSharding(mesh.to_jax(), jax.P("y"))
+    short = jax.NamedSharding(mesh.to_jax(), jax.sharding.PartitionSpec("y"))
     assert Layout.from_named_sharding(short, 3) == Layout("y,*,*", Mesh.from_jax(short.mesh))
 
 
@@ -200,8 +200,9 @@ def test_inside_jit_and_on_explicit_axes():
         )
 
     check(spread(WHOLE, Layout("x,y", GRID)))
-    with jax.set_mesh(jax.make_mesh((2, 4), ("x", "y"))):
-        check(array := jax.device_put(WHOLE, jax.P("x", "y")))
+    mesh = jax.make_mesh((2, 4), ("x", "y"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
+        check(array := jax.device_put(WHOLE, jax.sharding.PartitionSpec("x", "y")))
         kept = jax.jit(lambda a: relayout(a, Layout("match,*", GRID)))(array)
         assert_holds(kept, WHOLE, Layout("x,*", GRID))
         terms = relayout(array, Layout("x,*;partial=y", GRID))

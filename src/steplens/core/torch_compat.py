@@ -18,6 +18,7 @@ from steplens.core.versions import parse_version, require_supported
 
 torch: Any = import_module("torch")
 require_supported("torch")
+_VERSION = parse_version(torch.__version__) or (3, 0)
 
 # DTensor became public in 2.5.
 _TENSOR = "torch.distributed.tensor"
@@ -39,7 +40,7 @@ _LOCATIONS = {
     ),
 }
 
-CHUNKS_STRIDES_IN_TURN = (parse_version(torch.__version__) or (3, 0)) >= (2, 10)
+CHUNKS_STRIDES_IN_TURN = _VERSION >= (2, 10)
 """Whether DTensor's operations cut an uneven strided shard as FSDP2 does: one axis at a time."""
 
 

@@ -1,7 +1,7 @@
 """The supported versions of Python, PyTorch and JAX, and what the oldest Python lacks.
 
 This is loaded into users' jobs, so it needs only the standard library. What differs between
-versions of PyTorch is in `torch_compat`.
+versions of a framework is in `torch_compat` and `jax_compat`.
 """
 
 import re
@@ -40,7 +40,7 @@ class VersionRange(NamedTuple):
 
 FRAMEWORKS = {
     "torch": VersionRange("PyTorch", (2, 4), (2, 16)),
-    "jax": VersionRange("JAX", (0, 6), (0, 10)),
+    "jax": VersionRange("JAX", (0, 6), (0, 12)),
 }
 
 

@@ -11,6 +11,7 @@ from steplens.checkpoint._dtypes import Array, dtype_name, numpy_dtype
 from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._leaves import JobGroup, Leaf
 from steplens.checkpoint._pieces import Box, Shape
+from steplens.core import jax_compat
 
 
 class JaxLeaf(Leaf):
@@ -63,12 +64,12 @@ class JaxLeaf(Leaf):
     def assign(self, arrays: Sequence[Array | None]) -> Any:
         by_box = dict(zip(self.boxes, arrays, strict=True))
         shards = jax.device_put([by_box[b] for b in self._by_device.values()], [*self._by_device])
-        array = jax.make_array_from_single_device_arrays(
-            self.shape, self._sharding, shards, dtype=numpy_dtype(self.dtype)
+        array = jax_compat.array_from_shards(
+            self.shape, self._sharding, shards, numpy_dtype(self.dtype)
         )
         if self._key_dtype is None:
             return array
-        return jax.random.wrap_key_data(array, dtype=self._key_dtype)
+        return jax_compat.wrap_key_data(array, self._key_dtype)
 
 
 def abstract(shape: Shape, dtype: str, sharding: Any) -> Any:

@@ -47,7 +47,8 @@ _CAPTURE_LOCK = threading.RLock()
 _NEEDS_MEMORY = ("not allocated yet", "data pointer", "used with `DistributedDataParallel`")
 _NO_CUDA = re.compile(
     "not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|dummy base class"
-    "|CUDA driver version is insufficient|NVTX functions not installed|aten._pin_memory|aten.is_pinned"
+    "|CUDA driver version is insufficient"
+    "|NVTX functions not installed|aten._pin_memory|aten.is_pinned"
 )
 
 
@@ -187,6 +188,7 @@ def _fake_process_group(axes: Mapping[str, int], recorder: OpRecorder) -> Iterat
         with (
             # A mesh computes on the numbers of its ranks.
             unrecorded(torch_compat.DeviceMesh, "__getitem__", True),
+            unrecorded(torch_compat.DeviceMesh, "__repr__", True),
             unrecorded(torch_compat.DeviceMesh, "_flatten", True),
             unrecorded(torch_compat.DeviceMesh, "_concatenate", True),
             # DTensor finds the shape of a result by running the op on whole tensors.

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from functools import cache
 from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 from steplens.core import torch_compat
 from steplens.core.dtypes import precision_of
@@ -30,6 +32,7 @@ _ONLY_WRITE = ("copy", "fill", "zero", "bernoulli", "normal", "uniform", "random
 _PICK_ROWS = ("embedding", "index", "index_select", "gather")
 _PUT_ROWS = ("index_put", "_index_put_impl", "index_add", "index_copy", "scatter", "scatter_add")
 _PAGE_BYTES = 4096
+_LSTM_MODE = 2
 _COPY_IF_STRIDED = (
     *("native_layer_norm", "native_layer_norm_backward", "embedding_dense_backward"),
     *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
@@ -301,9 +304,27 @@ def with_workspace(arguments: Arguments, result: Any) -> Any:
     if not arguments["train"] or result[3] is None or result[3].numel():
         return result
     steps, batch, inputs = arguments["input"].shape
-    width = arguments["hidden_size"]
+    size = _workspace_bytes(steps, batch, inputs, arguments["hidden_size"])
+    return (*result[:3], torch.empty(size, dtype=torch.uint8))
+
+
+@cache
+def is_workspace_known() -> bool:
+    """Whether this build's oneDNN lays a workspace out as we do. Older ones take more."""
+    steps = 8
+    batch = 16
+    width = 32
+    with _disable_current_modes(), torch.enable_grad():
+        weight = torch.zeros(4 * width, width)
+        state = torch.zeros(batch, width)
+        tensors = (torch.zeros(steps, batch, width), weight, weight, *weight.t()[:2].contiguous())
+        options: Any = (False, [], _LSTM_MODE, width, 1, True, False, False, True)
+        workspace = torch.mkldnn_rnn_layer(*tensors, state, state, *options)[3]
+    return bool(workspace.numel() == _workspace_bytes(steps, batch, width, width))
+
+
+def _workspace_bytes(steps: int, batch: int, inputs: int, width: int) -> int:
     states = 2 * (steps + 1) * batch
     parts = [steps * batch * _padded(4 * width), steps * batch * _padded(width)]
     parts += 3 * [states * _padded(max(inputs, width))] + 2 * [states * width]
-    size = sum(-(-4 * part // _PAGE_BYTES) * _PAGE_BYTES for part in parts)
-    return (*result[:3], torch.empty(size, dtype=torch.uint8))
+    return sum(-(-4 * part // _PAGE_BYTES) * _PAGE_BYTES for part in parts)

@@ -20,12 +20,16 @@ from steplens.cluster._graphs.graph import MAIN_STREAM, MemoryBlock, OpGraph
 from steplens.cluster._pytorch import kernels
 from steplens.cluster._pytorch.kernels import Arguments, iter_tensors
 from steplens.cluster._pytorch.substitutes import SUBSTITUTES, assumed_value, propagate_value
+from steplens.core import torch_compat
 from steplens.core.errors import SteplensError
-from steplens.core.torch_compat import finished_collective, is_async_collective
 from steplens.costs.ops import SYNC, VIEW, Kernel
 
 _aten = torch.ops.aten
 _IGNORED_NAMESPACES = ("prim", "profiler")
+_OTHER_WORKSPACE = (
+    "this build of PyTorch gives an LSTM on a CPU other working memory than is counted here; "
+    "measure the peak with Cluster()"
+)
 _WAIT = "_c10d_functional::wait_tensor"
 _WRAP = "_c10d_functional::_wrap_tensor_autograd"
 
@@ -151,6 +155,8 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
         result, is_sync = self._run(op, args, kwargs)
         if op is _aten.mkldnn_rnn_layer.default:
             result = kernels.with_workspace(arguments, result)
+            if self.stage == "recording" and not kernels.is_workspace_known():
+                self.graph.notes.warn("lstm_workspace", _OTHER_WORKSPACE)
         propagate_value(op, args, result)
         known = len(self.graph.blocks)
         made = [b for t in iter_tensors(result) for b in self._blocks(t, True) if b >= known]
@@ -191,7 +197,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
         except UnsupportedOperatorException:
             if op.namespace != "c10d":
                 raise
-            return finished_collective(op, args), False
+            return torch_compat.finished_collective(op, args), False
 
     def _note_assumption(self, kind: str, what: str, taken: str) -> None:
         if self.stage == "recording" and not self.in_optimizer:
@@ -209,7 +215,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
                 first = iter_tensors(next(iter(args.values())))
                 writes += [block for tensor in first for block in self._blocks(tensor, False)]
             # An asynchronous collective runs on its group's stream, and any other on the caller's.
-            if op.namespace != "c10d" or is_async_collective(args):
+            if op.namespace != "c10d" or torch_compat.is_async_collective(args):
                 stream = self.streams.number(kernel.group)
         elif op is _aten._local_scalar_dense.default or sync or op._schema.name == _WRAP:
             kernel = Kernel(op._schema.name, SYNC if sync else VIEW)

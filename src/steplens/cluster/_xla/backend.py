@@ -29,6 +29,7 @@ from steplens.cluster._graphs.graph import (
     check_op_count,
 )
 from steplens.cluster._workload import read_trace, time_steps
+from steplens.core import jax_compat
 from steplens.core.dtypes import precision_of
 from steplens.core.errors import SteplensError
 from steplens.core.notes import Note, Notes
@@ -95,7 +96,7 @@ class _JaxprFlattener:
             return _Array((), None) if isinstance(var, core.Literal) else values[var]
 
         for eqn in jaxpr.eqns:
-            inner = f"{scope}/{eqn.source_info.name_stack}"
+            inner = "/".join([scope, *jax_compat.transforms_of(eqn)])
             results = self._apply(eqn, list(map(read, eqn.invars)), inner, mesh or {})
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -132,9 +133,8 @@ class _JaxprFlattener:
     def _scan(self, eqn: Any, inputs: list[_Array], scope: str, mesh: Any) -> list[_Array]:
         params = eqn.params
         body = params["jaxpr"]
-        fixed = params["num_consts"]
-        carried = params["num_carry"]
-        check_op_count(params["length"] * len(body.jaxpr.eqns))
+        fixed, carried = jax_compat.scan_argument_counts(params)
+        check_op_count(params["length"] * len(body.eqns))
         carry = inputs[fixed : fixed + carried]
         sources = inputs[fixed + carried :]
         stacked = list(map(_value_like, eqn.outvars[carried:]))
@@ -232,9 +232,9 @@ class _XlaFuser:
     def run(self) -> None:
         phase = "forward"
         for primitive in self._primitives:
-            if "transpose(" in primitive.scope:
+            if "transpose" in primitive.scope:
                 phase = "backward"
-            elif "jvp(" not in primitive.scope and phase == "backward":
+            elif "jvp" not in primitive.scope and phase == "backward":
                 phase = "optimizer"
             self._add(primitive, phase)
 
@@ -404,6 +404,8 @@ class JaxRunner:
     def profile(self, steps: int, notes: Iterable[Note]) -> Run:
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
+        # Some versions start lower, and then record no ops on a CPU.
+        options.host_tracer_level = 2
         with tempfile.TemporaryDirectory(prefix="steplens-") as folder:
             with jax.profiler.trace(folder, profiler_options=options):
                 for number in range(steps):

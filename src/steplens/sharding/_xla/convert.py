@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from steplens.core import jax_compat
 from steplens.sharding._errors import ShardingError, ShardingTypeError
 from steplens.sharding._layout import MATCH, Layout, Shape, replicated_on
 from steplens.sharding._mesh import Mesh, format_devices, name_ids
@@ -39,12 +40,14 @@ def to_jax_mesh(mesh: Mesh) -> Any:
 def from_sharding(sharding: Any, rank: int | None) -> Layout:
     if not isinstance(sharding, NamedSharding):
         raise ShardingTypeError(f"expected a NamedSharding, not a {type(sharding).__name__}")
-    partitions = sharding.spec.update(unreduced=frozenset(), reduced=frozenset())
+    partitions = jax_compat.without_terms(sharding.spec)
     spec = [MATCH if entry is PartitionSpec.UNCONSTRAINED else entry for entry in partitions]
     if rank is not None and len(spec) > rank:
         raise ShardingError(f"{sharding.spec} does not fit a tensor of rank {rank}")
     spec += [None] * ((rank or 0) - len(spec))
-    return Layout(spec, from_jax_mesh(sharding.mesh), partial=tuple(sharding.spec.unreduced))
+    partial = tuple(sharding.spec.unreduced)
+    reduce: Any = jax_compat.reduction_of(sharding.spec)
+    return Layout(spec, from_jax_mesh(sharding.mesh), partial=partial, reduce=reduce)
 
 
 def to_sharding(layout: Layout) -> Any:
@@ -53,7 +56,8 @@ def to_sharding(layout: Layout) -> Any:
         raise ShardingError(f"JAX has partial sums only, not {str(layout)!r}; use reduce='sum'")
     if layout.partial:
         # JAX allows unreduced values on explicit axes only.
-        jax_mesh = jax_mesh.update(axis_types=(AxisType.Explicit,) * len(layout.mesh.shape))
+        explicit = (AxisType.Explicit,) * len(layout.mesh.shape)
+        jax_mesh = jax.sharding.Mesh(jax_mesh.devices, jax_mesh.axis_names, axis_types=explicit)
     entries = (PartitionSpec.UNCONSTRAINED if e == MATCH else e or None for e in layout.spec)
     return NamedSharding(jax_mesh, PartitionSpec(*entries, unreduced=set(layout.partial)))
 
@@ -90,9 +94,9 @@ def assemble(pieces: Mapping[int, Any], sharding: Any, shape: Shape, dtype: Any)
         raise ShardingError(
             f"no piece was given for {name_ids('device', absent)}; give one for each"
         )
-    with jax.set_mesh(None):
+    with jax_compat.without_mesh():
         arrays = jax.device_put([pieces[device.id] for device in local], local)
-    return jax.make_array_from_single_device_arrays(shape, sharding, arrays, dtype=dtype)
+    return jax_compat.array_from_shards(shape, sharding, arrays, dtype)
 
 
 def pack(pieces: Sequence[Any], layout: Layout, shape: Shape) -> Any:

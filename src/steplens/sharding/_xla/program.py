@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from steplens.core import jax_compat
 from steplens.core.arrays import Ints
 from steplens.sharding._layout import Layout, Shape
 from steplens.sharding._plan import Plan
@@ -96,7 +97,7 @@ def run(arrays: Sequence[Any], plans: tuple[Plan, ...], may_copy: bool) -> list[
     mesh = jax.sharding.Mesh(np.array(jax_devices(plans[0].devices)), (_AXIS,))
     if not mesh.local_devices:
         return [{} for _ in plans]
-    with jax.set_mesh(None):
+    with jax_compat.without_mesh():
         inputs = [_stack(array, plan, mesh) for array, plan in zip(arrays, plans, strict=True)]
         outputs = compiled(plans, mesh, may_copy)(*inputs)
         return [

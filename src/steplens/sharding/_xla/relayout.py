@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.tree_util import tree_flatten_with_path
 
+from steplens.core import jax_compat
 from steplens.sharding import _calls
 from steplens.sharding._calls import NamedLeaves, RelayoutOptions
 from steplens.sharding._errors import INPUT_ERRORS, ShardingError
@@ -125,19 +126,21 @@ def _read_target(wanted: Any, shape: Shape) -> _JaxTarget:
 def _gradient_target(array: Any) -> _JaxTarget:
     """The target of the array's gradient. JAX marks that of a partial sum as `reduced`."""
     if is_traced(array) and jax.typeof(array).sharding.mesh.explicit_axes:
-        return _JaxTarget(sharding=jax.typeof(array).to_ct_aval().sharding)
+        return _JaxTarget(sharding=jax_compat.gradient_sharding(array))
     if not _is_placed(array):
         return _JaxTarget()
     sharding = array.sharding
     layout = convert.layout_of(array)
     if isinstance(sharding, NamedSharding):
-        spec = sharding.spec.update(unreduced=frozenset(), reduced=sharding.spec.unreduced)
+        spec = jax_compat.without_terms(sharding.spec, reduced=sharding.spec.unreduced)
         sharding = sharding.update(spec=spec)
     return _JaxTarget(layout._replace(partial=()), sharding)
 
 
 def _build_job(name: str, array: Any, target: _JaxTarget, dtype: Any) -> _JaxJob:
     source = convert.layout_of(array) if _is_placed(array) else None
+    if source and source.reduce != "sum":
+        raise ShardingError(f"JAX's partial {source.reduce} cannot move; reshard it first")
     wanted = target.wanted
     if wanted is None:
         mesh = source.mesh if source else Mesh("device=1", [jax.local_devices()[0].id])
@@ -158,7 +161,7 @@ def _constrain(array: Any, target: _JaxTarget, dtype: Any) -> Any:
     array = array.astype(dtype)
     layout = target.wanted
     if layout is None:
-        return array if target.sharding is None else jax.sharding.reshard(array, target.sharding)
+        return array if target.sharding is None else jax_compat.reshard(array, target.sharding)
     if isinstance(layout, Mesh):
         raise ShardingError("a traced array has no splits to keep; pass a Layout, not a Mesh")
     convert.require_expressible(layout, array.shape)
@@ -168,10 +171,10 @@ def _constrain(array: Any, target: _JaxTarget, dtype: Any) -> Any:
         return jax.lax.with_sharding_constraint(array, sharding)
     spec = [
         current if entry == MATCH else entry or None
-        for entry, current in zip(layout.spec, traced.spec.partitions, strict=True)
+        for entry, current in zip(layout.spec, jax_compat.without_terms(traced.spec), strict=True)
     ]
     explicit = NamedSharding(traced.mesh, sharding.spec.update(partitions=spec))
-    return jax.sharding.reshard(array, explicit)
+    return jax_compat.reshard(array, explicit)
 
 
 @jax.tree_util.register_static

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from steplens.core import jax_compat
 from steplens.sharding._layout import replicated_on
 from steplens.sharding._variable import ReplicaOps, ReplicatedVariable, cast_numbers, hash_arrays
 from steplens.sharding._xla.convert import jax_devices, wrap
@@ -56,7 +57,7 @@ class JaxReplicaOps(ReplicaOps):
         return jax.device_put(value, jax_devices([device])[0])
 
     def checksums(self, copies: list[Any]) -> list[str]:
-        with jax.set_mesh(None):
+        with jax_compat.without_mesh():
             sums = jax.device_get([jax.jit(_row_and_column_sums)(copy) for copy in copies])
         return [hash_arrays(*pair) for pair in sums]
 
