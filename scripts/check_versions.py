@@ -44,6 +44,7 @@ MORE_TEST_TOOLS = ["httpx", "nvidia-ml-py", "prometheus-client", "safetensors"]
 # Tests that need the other framework skip themselves.
 LIVE_TESTS = [
     "tests/core/test_versions.py",
+    "tests/doctor",
     "tests/record",
     "tests/monitor",
     "tests/sharding",
@@ -51,6 +52,7 @@ LIVE_TESTS = [
     "tests/checkpoint/test_state.py",
     "tests/checkpoint/test_torch_files.py",
     "tests/checkpoint/test_torch_job.py",
+    "tests/checkpoint/test_weight_sync.py",
     "tests/cluster/test_calibration.py",
     "tests/cluster/test_jax_workloads.py",
     "tests/cluster/test_torch_patches.py",

@@ -55,7 +55,7 @@ def test_an_old_framework_gets_one_line_and_only_where_it_is_used(tmp_path):
     command = [sys.executable, "-c", REFUSALS, tmp_path / "saved"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     expected = ["PyTorch 2.3.1+cu121 is too old; steplens needs PyTorch 2.4 or later"] * 3
-    expected += ["JAX 0.4.35 is too old; steplens needs JAX 0.6 or later"] * 3
+    expected += ["JAX 0.4.35 is too old; steplens needs JAX 0.6.2 or later"] * 3
     assert all(words in line for words, line in zip(expected, lines, strict=True))
     assert (tmp_path / "saved" / ".metadata").exists()
 
@@ -64,7 +64,7 @@ def test_the_extras_and_the_docs_state_the_same_ranges():
     extras = loads_toml((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     page = (ROOT / "docs" / "limits.md").read_text("utf-8")
     for name, supported in FRAMEWORKS.items():
-        oldest, newest = ("{}.{}".format(*version) for version in supported[1:])
+        oldest, newest = (".".join(map(str, version)) for version in supported[1:])
         assert extras[name][0].startswith(f"{name}>={oldest}")
         assert f"| {supported.title} | {oldest} | {newest} |" in page
 

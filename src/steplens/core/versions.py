@@ -30,8 +30,8 @@ class VersionRange(NamedTuple):
     """An older version than `oldest` is refused. A newer one than `newest` is only untested."""
 
     title: str
-    oldest: tuple[int, int]
-    newest: tuple[int, int]
+    oldest: tuple[int, ...]
+    newest: tuple[int, ...]
 
     def __str__(self) -> str:
         oldest, newest = (".".join(map(str, version)) for version in (self.oldest, self.newest))
@@ -40,14 +40,14 @@ class VersionRange(NamedTuple):
 
 FRAMEWORKS = {
     "torch": VersionRange("PyTorch", (2, 4), (2, 16)),
-    "jax": VersionRange("JAX", (0, 6), (0, 12)),
+    "jax": VersionRange("JAX", (0, 6, 2), (0, 12)),
 }
 
 
-def parse_version(text: str) -> tuple[int, int] | None:
-    """The first two numbers of a version such as `2.4.0a0+3bcc3cd.nv24.07`, or None."""
-    found = re.match(r"(\d{1,9})\.(\d{1,9})", text)
-    return (int(found[1]), int(found[2])) if found else None
+def parse_version(text: str) -> tuple[int, ...] | None:
+    """The leading numbers of a version such as `2.4.0a0+3bcc3cd.nv24.07`, or None."""
+    found = re.match(r"\d{1,9}(\.\d{1,9}){1,2}", text)
+    return tuple(map(int, found[0].split("."))) if found else None
 
 
 def unsupported_reason(framework: str) -> str | None:
