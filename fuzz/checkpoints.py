@@ -1,5 +1,6 @@
 """Runs every checkpoint command on an input."""
 
+import tarfile
 from pathlib import Path
 
 from fuzz import folders
@@ -18,6 +19,13 @@ _USES = ("verify", "read", "diff", "dcp", "safetensors", "orbax")
 def stored_seed(name: str) -> bytes:
     """A checkpoint that `make_seeds.py` had a framework write."""
     return (Path(__file__).with_name("seeds") / name).read_bytes()
+
+
+def archived(name: str, folder: str) -> dict[str, bytes]:
+    """The files in a folder of one of the tests' archives."""
+    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
+        inside = (each for each in archive if each.isfile() and each.name.startswith(f"{folder}/"))
+        return {each.name[len(folder) + 1 :]: archive.extractfile(each).read() for each in inside}
 
 
 def run(data: bytes, scratch: Path) -> bool:

@@ -41,9 +41,6 @@ class Block(nn.Module):
         self.up = nn.Linear(3, WIDTH)
         self.down = nn.Linear(WIDTH, 3, bias=False)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + self.down(self.up(x).tanh())
-
 
 class Model(nn.Module):
     """Uneven on four ranks, with a buffer and a tied head."""
@@ -56,12 +53,6 @@ class Model(nn.Module):
         self.head = nn.Linear(3, 5, bias=False)
         self.head.weight = self.embed.weight
         self.register_buffer("gain", torch.tensor([0.5, 1.0, 2.0]))
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.embed(tokens) * self.gain
-        for layer in self.layers:
-            x = layer(x)
-        return self.head(self.norm(x)).square().mean()
 
 
 def fsdp2(model: Model, mesh: Any) -> nn.Module:
@@ -110,9 +101,10 @@ JOBS = {
 
 
 def train(model: nn.Module) -> torch.optim.Optimizer:
-    """One step on the same batch on every rank, so that an unsharded model takes the same."""
+    """One step whose gradients are the weights, which is the same however they are sharded."""
     optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=False)
-    model(torch.tensor([0, 3, 4, 1])).backward()
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach().clone()
     optimizer.step()
     return optimizer
 

@@ -27,6 +27,10 @@ CODE = {
     "metrics/_slots metrics/_definition metrics/_sharing metrics/_exposition",
     "stored": "store/* export/baseline ingest/assemble/saved analysis/compare/*",
     "pickled_checkpoints": "checkpoint/_readers/torch_* checkpoint/_readers/d* core/unpickling",
+    "rank_checkpoints": "checkpoint/_readers/megatron* checkpoint/_readers/rank_files "
+    "checkpoint/_readers/torch_[ors]*",
+    "weights": "checkpoint/_adapters checkpoint/_lora checkpoint/_casting checkpoint/_quantized "
+    "checkpoint/_computed checkpoint/_sync/fetching checkpoint/_sync/server",
     "plain_checkpoints": "checkpoint/_readers/[osz]* checkpoint/_readers/tensorflow "
     "checkpoint/_extras checkpoint/_dtypes checkpoint/conversion/draft",
     "settings": "sharding/_layout sharding/_mesh sharding/_topology devices/* "

@@ -192,6 +192,9 @@ def rank_family(name: str) -> tuple[str, int] | None:
 
 def is_per_rank(entry: StoredEntry) -> bool:
     """Whether it describes one process, and so means nothing on another number of ranks."""
+    # A job's arguments have names such as `no_save_rng`.
+    if entry.path[:1] == ("args",):
+        return False
     if isinstance(entry, Tensor) and is_inexact(entry.dtype) and not entry.is_number:
         return bool(_RANK_SUFFIX.search(entry.name))
     return bool(rank_family(entry.name) or _RANK_WORDS.search(entry.name))

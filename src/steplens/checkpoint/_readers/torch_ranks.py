@@ -7,7 +7,6 @@ The model's entries keep their names. Those of verl's other files lie under `opt
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steplens.checkpoint._dtypes import itemsize_of
@@ -21,7 +20,7 @@ from steplens.checkpoint._model import (
     dotted_name,
 )
 from steplens.checkpoint._pieces import Box, Piece
-from steplens.checkpoint._readers import rank_files, torch_file
+from steplens.checkpoint._readers import rank_files, torch_file, torch_optimizer
 from steplens.checkpoint._readers.safetensors import REPEATED
 from steplens.checkpoint._readers.torch_file import TorchFile
 from steplens.checkpoint._readers.torch_shards import ShardedValue, sharded_value
@@ -138,44 +137,50 @@ def _read_series(folder: BaseFolder, all_series: Sequence[_Series]) -> EntryCata
     parameters: list[Tensor] = []
     for prefix, names in all_series:
         files = rank_files.open_files(folder, names, catalog)
-        sharded: list[Tensor] = []
-        entries = list(_entries(folder, _Series(prefix, names), files, catalog, sharded))
+        versions, sharded = _versions(_Series(prefix, names), files, catalog)
         if prefix == _VERL_PREFIXES["optim"]:
-            entries = _with_parameter_names(entries, parameters, catalog)
+            named = torch_optimizer.with_names(folder, versions, parameters, catalog.ranks)
+            catalog.notes.warn(
+                "unnamed_state",
+                "the optimizer's state keeps its parameters' numbers, and any flat shards stay "
+                "apart, as the files do not tell which parameters they are of",
+                int(named is None),
+            )
+            versions = versions if named is None else named
         else:
             parameters += sharded
-        catalog.extend(entries)
+        for by_rank in versions.values():
+            catalog.extend(rank_files.shared_or_per_rank(folder, by_rank))
     return catalog
 
 
-def _entries(
-    folder: BaseFolder,
-    series: _Series,
-    files: Sequence[TorchFile | None],
-    catalog: EntryCatalog,
-    sharded: list[Tensor],
-) -> Iterator[StoredEntry]:
-    """The entries of one series. Those that were sharded are added to `sharded` too."""
-    versions: dict[KeyPath, dict[int, tuple[TorchFile, Any]]] = defaultdict(dict)
+def _versions(
+    series: _Series, files: Sequence[TorchFile | None], catalog: EntryCatalog
+) -> tuple[torch_optimizer.Versions, list[Tensor]]:
+    """The entries of one series, and those among them that were sharded."""
+    stored: dict[KeyPath, dict[int, tuple[TorchFile, Any]]] = defaultdict(dict)
     for rank, file in enumerate(files):
-        for path, obj in file.leaves(file.root) if file else ():
-            versions[(*series.prefix, *path) or ("tensor",)][rank] = (file, obj)  # type: ignore[assignment]
-    for path, by_rank in versions.items():
+        if file:
+            for path, obj in file.leaves(file.root):
+                stored[(*series.prefix, *path) or ("tensor",)][rank] = (file, obj)
+    absent = {rank: series.names[rank] for rank, file in enumerate(files) if not file}
+    versions: torch_optimizer.Versions = {}
+    sharded = []
+    for path, by_rank in stored.items():
         try:
             values = {rank: sharded_value(obj) for rank, (_, obj) in by_rank.items()}
         except UnreadableError as error:
-            yield NonTensor.unreadable(path, str(error))
+            versions[path] = {0: NonTensor.unreadable(path, str(error))}
             continue
         shares = {rank: (by_rank[rank][0], value) for rank, value in values.items() if value}
         if not shares:
-            entries = {rank: file.entry(path, obj) for rank, (file, obj) in by_rank.items()}
-            yield from rank_files.shared_or_per_rank(folder, entries)
-            continue
-        if len(shares) < len(values):
+            versions[path] = {rank: file.entry(path, obj) for rank, (file, obj) in by_rank.items()}
+        elif len(shares) < len(values):
             raise ValueError(f"only some ranks have {dotted_name(path)!r} sharded")
-        absent = {rank: series.names[rank] for rank, file in enumerate(files) if not file}
-        sharded.append(_join(path, shares, absent, catalog))
-        yield sharded[-1]
+        else:
+            sharded.append(_join(path, shares, absent, catalog))
+            versions[path] = {0: sharded[-1]}
+    return versions, sharded
 
 
 def _pieces(file: TorchFile, value: ShardedValue) -> Iterator[Piece]:
@@ -213,56 +218,3 @@ def _join(
             pieces[box] = rank_files.lost_piece(file, box)
             boxes.add(box)
     return Tensor(name, path, first.shape, first.dtype, tuple(pieces.values()))
-
-
-def _with_parameter_names(
-    entries: list[StoredEntry], sharded: Sequence[Tensor], catalog: EntryCatalog
-) -> list[StoredEntry]:
-    """Names an optimizer's state after its parameters, where it only has their numbers."""
-    states = [entry for entry in entries if len(entry.path) > 3 and entry.path[1] == "state"]
-    if not all(str(entry.path[2]).isdecimal() for entry in states) or not states:
-        return entries
-    names = _parameter_names(entries, sharded)
-    shapes = {tensor.name: tensor.shape for tensor in sharded}
-    fits = all(
-        state.path[2] in names
-        and (not isinstance(state, Tensor) or state.shape in ((), shapes[names[state.path[2]]]))
-        for state in states
-    )
-    if not fits:
-        catalog.notes.warn(
-            "unnamed_state",
-            "the optimizer's state keeps its parameters' numbers, as the files do not tell their "
-            "names; FSDP1's is also cut flat for each rank",
-        )
-        return entries
-    renamed = []
-    for entry in entries:
-        if len(entry.path) > 3 and entry.path[1] == "state":
-            path = (*entry.path[:2], names[entry.path[2]], *entry.path[3:])
-            entry = replace(entry, name=dotted_name(path), path=path)
-        elif isinstance(entry, NonTensor) and entry.path[1::2] == ("param_groups", "params"):
-            entry = NonTensor.constant(entry.path, [names[str(n)] for n in entry.load()])
-        renamed.append(entry)
-    return renamed
-
-
-def _parameter_names(
-    entries: Sequence[StoredEntry], sharded: Sequence[Tensor]
-) -> dict[str | int, str]:
-    """The name of each parameter by its number as text. Empty if they are not certain."""
-    groups: dict[str | int, dict[str | int, Any]] = defaultdict(dict)
-    for entry in entries:
-        is_list = entry.path[-1] in ("params", "param_names") and isinstance(entry, NonTensor)
-        if is_list and len(entry.path) == 4 and entry.path[1] == "param_groups":
-            groups[entry.path[2]][entry.path[3]] = entry.load()  # type: ignore[union-attr]
-    numbers = [str(number) for group in groups.values() for number in group["params"]]
-    names = [name for group in groups.values() for name in group.get("param_names", ())]
-    if not names and len(groups) == 1:
-        # `parameters()` has the order of the state dict, but gives a tied weight only once.
-        firsts: dict[tuple[Piece, ...], str] = {}
-        for tensor in sharded:
-            firsts.setdefault(tensor.pieces, tensor.name)
-        names = list(firsts.values())
-    is_known = len(names) == len(numbers) and {t.name for t in sharded}.issuperset(names)
-    return dict(zip(numbers, names, strict=True)) if is_known else {}

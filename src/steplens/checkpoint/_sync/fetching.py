@@ -74,7 +74,7 @@ class _Shards:
 class HeldOffer:
     """A connection to each rank of a sender, which keeps the offer's version until it is closed."""
 
-    def __init__(self, address: Address, offer: wire.Offer, stack: ExitStack) -> None:
+    def __init__(self, address: Address, offer: wire.Offer) -> None:
         self.offer = offer
         self._label = f"version {offer.version} at {address}"
         # Rank 0 is reached by the name that has worked.
@@ -84,6 +84,8 @@ class HeldOffer:
         self._bytes = [0] * len(self._addresses)
         self._shards: dict[str, _Shards] = {}
         self._connections: dict[int, wire.Connection] = {}
+
+    def connect(self, stack: ExitStack) -> None:
         stack.callback(self._close)
         map_in_threads(self._hold, range(len(self._addresses)), _CONNECTING_THREADS)
 

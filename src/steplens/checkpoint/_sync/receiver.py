@@ -189,7 +189,8 @@ class _Transfer:
             )
         if version is not None and offer.version < version:
             raise LostSenderError(f"it is still at version {offer.version}")
-        self.held = HeldOffer(address, offer, self._stack)
+        self.held = HeldOffer(address, offer)
+        self.held.connect(self._stack)
         source = source_for_state(self.held.source(), receiver._map, self.state)
         entries = {e.name: fetched_directly(e) for e in self._once(source.catalog.entries)}
         self._source = replace(source, catalog=replace(source.catalog, entries=entries))

@@ -138,7 +138,7 @@ class ShardServer:
     def _send_elements(
         self, connection: Connection, held: Snapshot | None, read: wire.Read
     ) -> None:
-        views = list(_selected(held, read))
+        views = list(selected(held, read))
         nbytes = sum(view.nbytes for view in views)
         if nbytes > wire.MAX_READ_BYTES:
             raise ConnectionError("a read is too large")
@@ -147,7 +147,7 @@ class ShardServer:
         connection.send_arrays([np.ascontiguousarray(view) for view in views])
 
 
-def _selected(held: Snapshot | None, read: wire.Read) -> Iterator[Array]:
+def selected(held: Snapshot | None, read: wire.Read) -> Iterator[Array]:
     """Views of what is asked for. They are made from raw strides, so every bound is checked."""
     for each in read.selections:
         if not held or (each.tensor, each.shard) not in held.shards:

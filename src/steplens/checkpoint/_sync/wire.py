@@ -115,6 +115,13 @@ Request = Latest | Hold | Read | Received
 Answer = Offer | Done | Nothing
 
 
+def decode(data: bytes, kinds: Any) -> Any:
+    try:
+        return msgspec.json.decode(data, type=kinds)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise ConnectionError("a message was garbled") from None
+
+
 class Connection:
     """One end. All that goes wrong with the peer is an `OSError`."""
 
@@ -170,10 +177,7 @@ class Connection:
         (length,) = _NUMBER.unpack(self._take(_NUMBER.size))
         if length > _MAX_MESSAGE_BYTES:
             raise ConnectionError(f"a message claims {length:,} bytes")
-        try:
-            return msgspec.json.decode(self._take(length), type=kinds)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            raise ConnectionError("a message was garbled") from None
+        return decode(self._take(length), kinds)
 
     def ask(self, request: Request) -> Answer:
         self.send(request)
