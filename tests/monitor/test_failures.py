@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+import threading
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -49,6 +51,13 @@ def test_a_full_disk_is_told_once_and_logging_resumes(tmp_path, capsys):
         monitor.step()
     assert capsys.readouterr().err.count("no space left on device; the job carries on") == 1
     assert steplens.open(tmp_path).steps()["step"].max() == read_job(tmp_path).step - 1
+
+
+def test_under_ray_the_end_of_the_loops_thread_is_the_end_of_the_job(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray.train", ModuleType("ray.train"))
+    (loop := threading.Thread(target=Monitor(tmp_path, captures=0).step)).start()
+    loop.join()
+    assert read_job(tmp_path).state == "finished"
 
 
 def test_the_process_ends_though_the_disk_never_answers(tmp_path):

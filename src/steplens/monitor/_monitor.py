@@ -31,7 +31,7 @@ from steplens.monitor._stacks import format_frames, stop_dumping
 from steplens.monitor._writer import FolderWriter
 from steplens.monitor.sensors import Sensors
 from steplens.record.environment import describe_error, describe_failure, log, log_errors
-from steplens.record.hooks import ImportHook, before_calls, patch
+from steplens.record.hooks import ImportHook, ThreadEndHook, before_calls, patch
 from steplens.record.jax_profiler import JaxProfiler
 from steplens.record.recorder import FRAMEWORKS, is_supported, loaded_frameworks
 from steplens.record.session import Profiler
@@ -445,6 +445,9 @@ class LoopMonitor:
         # Handlers run last first, so this comes before the framework shuts down.
         atexit.register(close)
         self._undo.callback(atexit.unregister, close)
+        # Ray Train runs the loop in a thread, and kills the process once that has returned.
+        if "ray.train" in sys.modules and threading.current_thread() is not threading.main_thread():
+            self._undo.callback(ThreadEndHook(lambda: self.close(_ray_error())).cancel)
         # A child of multiprocessing ends without running those, and while its error is handled.
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing and multiprocessing.parent_process():
@@ -474,6 +477,16 @@ class LoopMonitor:
                 if self._queue:
                     self._queue.close(wait=_failure(error) is None)
                 threads.end(_failure(error))
+
+
+def _ray_error() -> BaseException | None:
+    """What Ray Train has caught from this worker's loop, if anything."""
+    with suppress(Exception):
+        context = sys.modules["ray.train.v2._internal.execution.context"].get_train_context()
+        caught = context.execution_context.training_thread_runner.get_error()
+        error: BaseException | None = getattr(caught, "_base_exc", caught)
+        return error
+    return None
 
 
 def _failure(error: BaseException | None) -> BaseException | None:

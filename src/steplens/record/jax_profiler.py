@@ -60,6 +60,8 @@ class JaxProfiler:
         extras = {}
         if hasattr(profiler, "ProfileOptions"):
             extras["profiler_options"] = profiler.ProfileOptions()
+            # At JAX 0.6's default of 1, a CPU's trace has no ops.
+            extras["profiler_options"].host_tracer_level = 2
             extras["profiler_options"].python_tracer_level = int(options.stacks)
         self.drain()
         self._scratch = self._open.enter_context(tempfile.TemporaryDirectory())
