@@ -32,6 +32,8 @@ TESTED_ELSEWHERE = {
     "checkpoint-sources",
     "quantized-weights",
     "adapters",
+    "tensor-maps",
+    "model-conversion",
     "weight-sync",
     "clusters",
     "extending",

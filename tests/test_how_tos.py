@@ -14,6 +14,8 @@ import pytest
 import steplens
 from steplens.cli.main import main
 from tests import machine
+from tests.checkpoint.samples import write_dcp
+from tests.checkpoint.test_conventions import RECORDS, in_memory, write_model
 from tests.formats import entry, snapshot
 from tests.servers import free_port
 from tests.traces import DEMO
@@ -166,6 +168,21 @@ def test_other_gpus(follow):
 
 def test_a_recording_on_cpus_gives_no_prediction(cli):
     assert cli("predict", DEMO, "--on", "h200", "--json").json["step_ns"] is None
+
+
+@trains
+def test_serve_a_checkpoint(follow):
+    base = write_model(Path("base"), RECORDS["megatron llama"])
+    trained = {name: array * 1.01 for name, array in in_memory(base, "torchtitan", base).items()}
+    optimizer = {f"state.{name}.exp_avg": array for name, array in trained.items()}
+    loader = {"dp_rank_0": b"0", "dp_rank_1": b"1"}
+    write_dcp(Path("step-9000"), {**trained, "optimizer": optimizer, "dataloader": loader}, ranks=2)
+    page = follow("serve-a-checkpoint")
+    assert "as torchtitan stores it" in page.output("--dry-run")
+    assert "Same: 21 entries, within the tolerance" in page.output("diff")
+    text = (PAGES / "serve-a-checkpoint.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
+    assert str(names["model"].dtype) == "torch.bfloat16"
 
 
 def test_every_page_is_followed():

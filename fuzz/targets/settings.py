@@ -12,6 +12,7 @@ from fuzz.commands import render_result
 from fuzz.refusals import refusable
 from steplens.analysis.compare.verdict import GateLimit
 from steplens.api.tensors import relayout
+from steplens.checkpoint import TensorMap
 from steplens.cluster.commands import devices, plan
 from steplens.core.numbers import NumberSet
 from steplens.core.progress import Progress
@@ -73,6 +74,20 @@ def _numbers(path: Path) -> None:
     assert NumberSet.of(str(numbers)) == numbers
 
 
+def _tensor_map(path: Path) -> None:
+    shapes = {"l.0.q": (8, 4), "l.0.k": (4, 4), "e.0": (2, 3), "e.1": (2, 3), "step": None}
+    tensor_map = TensorMap.read(path)
+    tensor_map.inverse().plan(tensor_map.plan(shapes).shapes)
+
+
+_TENSOR_MAP = """version = 1
+keep = ["*"]
+sizes = {g = 2, k = 2, pad = 1}
+rules = [
+  {from = ["l.{n}.q", "l.{n}.k"], to = "qk.{n}", axes = "(g q) ..., (g k) ... -> (g (q + k)) ..."},
+  {from = "e.{e}", to = "experts", axes = "a b -> e b (a + pad)"},
+]
+"""
 _MESH = Mesh("x=2,y=2").to_string()
 _SHEET = 'name = "New"\nbf16_tflops = 2000\nbandwidth_gb_s = 8000.5\nlink_gb_s = 900\n'
 _MEASURED = """[measured]
@@ -105,6 +120,7 @@ _PARSERS: dict[str, tuple[Callable[[Path], object], list[str | bytes]]] = {
         TraceRules.load,
         ['[[kernel]]\npattern = "(a|b){2}::[x-z]+"\nkind = "compute"\n'],
     ),
+    "map.toml": (_tensor_map, [_TENSOR_MAP]),
     "cluster": (lambda path: str(catalogue_hardware(_text(path))), ["64xh100"]),
     "numbers": (_numbers, ["0,4-7,10-"]),
     "size": (lambda path: parse_bytes(_text(path)), ["1.5GiB"]),

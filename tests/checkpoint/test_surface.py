@@ -17,8 +17,7 @@ from steplens.core.progress import Progress
 from tests.checkpoint import samples
 
 PAGE = (samples.ROOT / "docs" / "checkpoints.md").read_text("utf-8")
-MAPS_PAGE = (samples.ROOT / "docs" / "tensor-maps.md").read_text("utf-8")
-OTHER_PAGES = ("adapters", "quantized-weights", "weight-sync")
+OTHER_PAGES = ("tensor-maps", "model-conversion", "adapters", "quantized-weights", "weight-sync")
 
 FUNCTIONS = {
     "open": "path * storage_options follow_links checksums",
@@ -28,7 +27,7 @@ FUNCTIONS = {
     "save": "path state * overwrite group storage_options",
     "convert": "source destination format * ranks mesh layouts select drop rename cast rank_state "
     "max_file_size max_memory dry_run overwrite sync storage_options scheduler tensor_map "
-    "merge_adapter quantize unquantized",
+    "merge_adapter quantize unquantized to config variant vocab weights_only",
     "verify": "path * select allow_nonfinite max_memory",
     "diff": "first second * select drop rename atol rtol max_memory tensor_map",
 }
@@ -37,7 +36,7 @@ CLASSES = {
     "Entry": "name shape dtype layout pieces bytes kind per_rank",
     "Conversion": "destination format ranks files largest_file_bytes max_memory_bytes bytes_read "
     "reads bytes_written bytes_checked bytes_resumed dry_run rows notes",
-    "TensorMap": "read inverse plan",
+    "TensorMap": "read for_model inverse plan",
     "Verification": "problems entries bytes_read checksums notes unchecked ok",
     "WeightReceiver": "available receive",
     "WeightSender": "address bytes_sent close publish wait",
@@ -48,9 +47,9 @@ FLAGS = {
     "list": "select follow-links",
     "convert": "format ranks mesh layout select drop rename cast rank-state max-file-size "
     "max-memory dry-run overwrite no-sync no-checksums follow-links scheduler map inverse "
-    "merge-adapter quantize unquantized",
+    "merge-adapter quantize unquantized to config variant vocab weights-only",
     "verify": "select allow-nonfinite max-memory follow-links",
-    "diff": "select drop rename atol rtol max-memory follow-links map inverse",
+    "diff": "select drop rename atol rtol max-memory follow-links map inverse to config variant",
 }
 FIELDS = {
     "list": ("format ranks bytes", CLASSES["Entry"]),
@@ -145,7 +144,7 @@ def test_everything_is_documented():
     words |= {*checkpoint.__all__, *" ".join([*FUNCTIONS.values(), *CLASSES.values()]).split()}
     words |= {f"`{word}`" for _, fields in FIELDS.values() for word in fields.split()}
     others = (samples.ROOT / "docs" / f"{name}.md" for name in OTHER_PAGES)
-    text = PAGE + MAPS_PAGE + "".join(page.read_text("utf-8") for page in others)
+    text = PAGE + "".join(page.read_text("utf-8") for page in others)
     spelled = text + text.replace("-", "_")
     assert [word for word in words if word not in spelled] == []
 

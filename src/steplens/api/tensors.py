@@ -26,6 +26,20 @@ _Map = Annotated[
     str | None, Option("A tensor map's TOML file: splits, joins, stacks and more.", metavar="FILE")
 ]
 _Inverse = Annotated[bool, Option("Apply --map backwards.")]
+_To = Annotated[
+    Literal["hf", "torchtitan", "megatron", "maxtext"] | None,
+    Option("Into this framework's layout of the model. The source's is detected."),
+]
+_Config = Annotated[
+    str | None,
+    Option(
+        "For --to, the Hugging Face config.json or its folder. Default: the source's.",
+        metavar="PATH",
+    ),
+]
+_Variant = Annotated[
+    list[str] | None, Option("Another layout of a framework, as 0.3 or unscanned.", metavar="NAME")
+]
 _Links = Annotated[bool, Option("Also read files that are links out of the checkpoint's folder.")]
 
 
@@ -127,13 +141,23 @@ def convert(
     unquantized: Annotated[
         list[str] | None, Option("Output weights that --quantize leaves.", metavar="PATTERN")
     ] = None,
+    to: _To = None,
+    config: _Config = None,
+    variant: _Variant = None,
+    vocab: Annotated[
+        int | None, Option("Pad the embedding to N rows, for Megatron or MaxText.", metavar="N")
+    ] = None,
+    weights_only: Annotated[bool, Option("With --to, leave out the trainer's state.")] = False,
 ) -> Result:
     """Write a checkpoint in another format or layout. Run it again to resume after a kill."""
     from steplens.checkpoint.conversion.job import ConvertedEntry, ExecutionOptions, run_conversion
+    from steplens.checkpoint.conversion.mapping import TargetOptions
     from steplens.checkpoint.conversion.planning import ConvertOptions
     from steplens.checkpoint.source import CheckpointSource
     from steplens.views.tensors import conversion_blocks
 
+    loaded = CheckpointSource.open(source, None, follow_links, not no_checksums)
+    target = TargetOptions(to, config, variant, vocab, weights_only)
     options = ConvertOptions(
         ranks=ranks,
         mesh=mesh,
@@ -144,12 +168,11 @@ def convert(
         cast=_parse_pairs("cast", cast, "DTYPE", is_key_needed=False),
         rank_state=rank_state,
         max_file_size=max_file_size,
-        tensor_map=_read_map(map, inverse),
+        tensor_map=target.tensor_map(_read_map(map, inverse), [loaded]),
         merge_adapter=merge_adapter,
         quantize=quantize,
         unquantized=unquantized,
     )
-    loaded = CheckpointSource.open(source, None, follow_links, not no_checksums)
     execution = ExecutionOptions(max_memory, dry_run, overwrite, not no_sync, scheduler=scheduler)
     done = run_conversion(loaded, destination, format, options, execution, progress)
     scalars = {key: value for key, value in vars(done).items() if key not in ("rows", "notes")}
@@ -203,21 +226,20 @@ def diff(
     follow_links: _Links = False,
     map: _Map = None,
     inverse: _Inverse = False,
+    to: _To = None,
+    config: _Config = None,
+    variant: _Variant = None,
 ) -> Result:
     """Compare two checkpoints of any formats bit for bit. Exits 1 if unequal, 3 if unread."""
     from steplens.checkpoint.comparison import DiffOptions, EntryDiff, run_diff
+    from steplens.checkpoint.conversion.mapping import TargetOptions
     from steplens.checkpoint.source import CheckpointSource
     from steplens.views.tensors import diff_blocks
 
-    rules = DiffOptions(
-        select,
-        drop,
-        _parse_pairs("rename", rename, "REGEX=TEXT"),
-        atol,
-        rtol,
-        _read_map(map, inverse),
-    )
     a, b = (CheckpointSource.open(path, None, follow_links) for path in (first, second))
+    tensor_map = TargetOptions(to, config, variant).tensor_map(_read_map(map, inverse), [a, b])
+    renames = _parse_pairs("rename", rename, "REGEX=TEXT")
+    rules = DiffOptions(select, drop, renames, atol, rtol, tensor_map)
     outcome = run_diff(a, b, rules, max_memory, progress)
     return Result.of_records(
         EntryDiff,

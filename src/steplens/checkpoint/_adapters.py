@@ -224,22 +224,34 @@ class _Parameter(NamedTuple):
 
 
 def merge_adapter(
-    source: CheckpointSource, adapter: Adapter, casts: CastPlan, notes: Notes
+    source: CheckpointSource,
+    adapter: Adapter,
+    casts: CastPlan,
+    notes: Notes,
+    model: Mapping[str, Any] | None = None,
 ) -> CastPlan:
-    """The tensors of a conversion with the adapter folded in, and their config's changes."""
-    return _Merger(source, adapter, casts, notes).run()
+    """The tensors of a conversion with the adapter folded in, and their config's changes.
+
+    `model` is the model's config, if that is not the one beside the source.
+    """
+    return _Merger(source, adapter, casts, notes, model or read_config(source)).run()
 
 
 class _Merger:
     def __init__(
-        self, source: CheckpointSource, adapter: Adapter, casts: CastPlan, notes: Notes
+        self,
+        source: CheckpointSource,
+        adapter: Adapter,
+        casts: CastPlan,
+        notes: Notes,
+        model: Mapping[str, Any],
     ) -> None:
         self._adapter = adapter
         self._config = adapter.config
         self._casts = casts
         self._notes = notes
         self._source = source
-        self._model = read_config(source)
+        self._model = dict(model)
         self._changes: dict[str, Any] = {}
         self._tensors = {tensor.name: tensor for tensor in casts.tensors}
         self._dtypes = dict(zip(self._tensors, casts.dtypes, strict=True))

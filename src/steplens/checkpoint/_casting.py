@@ -464,7 +464,7 @@ def rewrite_config(source: CheckpointSource, casts: CastPlan, notes: Notes) -> b
             f"not, which {_QUANTIZATION_KEY} in {CONFIG_FILE} would misstate; cast all of them, or "
             "none"
         )
-    new = _config_after_cast(config, casts.general, casts.is_dequantizing)
+    new = config_after_cast(config, casts.general, casts.is_dequantizing)
     new |= casts.config_changes
     if isinstance(text := new.get("text_config"), dict):
         text |= {key: value for key, value in casts.config_changes.items() if key in text}
@@ -494,7 +494,7 @@ def checked_cast(array: Array, dtype: str, name: str, source: CheckpointSource) 
     return result
 
 
-def _config_after_cast(
+def config_after_cast(
     config: dict[str, Any], dtype: str | None, is_dequantized: bool
 ) -> dict[str, Any]:
     """The config of the model after a cast. A multimodal model has one for each part too."""
@@ -506,7 +506,7 @@ def _config_after_cast(
         elif dtype and key in _DTYPE_KEYS and isinstance(value, str):
             result[key] = dtype
         elif key.endswith("_config") and isinstance(value, dict):
-            result[key] = _config_after_cast(value, dtype, is_dequantized)
+            result[key] = config_after_cast(value, dtype, is_dequantized)
         else:
             result[key] = value
     return result

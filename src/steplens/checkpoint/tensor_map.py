@@ -4,22 +4,27 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
+
+from steplens.checkpoint._casting import CONFIG_FILE, read_config, widened
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint.mapping.links import MapPlan
+from steplens.checkpoint._model import StoredEntry, Tensor
+from steplens.checkpoint._readers.megatron import read_arguments
+from steplens.checkpoint._reading import read_boxes
+from steplens.checkpoint.conventions.architecture import Architecture
+from steplens.checkpoint.conventions.translation import Translation
+from steplens.checkpoint.mapping.links import MapPlan, Shapes
 from steplens.checkpoint.mapping.mapped import apply_plan, shapes_of
-from steplens.checkpoint.mapping.rules import RuleSet, Shapes
+from steplens.checkpoint.mapping.rules import RuleSet
+from steplens.checkpoint.selection import as_list
 from steplens.checkpoint.source import CheckpointSource
+from steplens.core.notes import format_list
+from steplens.models.hugging_face import ConfigSource
 
-
-class _Planner(Protocol):
-    @property
-    def label(self) -> str: ...
-
-    def plan(self, shapes: Shapes, wanted: Shapes | None = None) -> MapPlan: ...
-
-    def inverse(self) -> "_Planner": ...
+# Weights that are not tied differ everywhere, so this many elements tell.
+_SAMPLED_ELEMENTS = 1 << 14
 
 
 class TensorMap:
@@ -39,10 +44,10 @@ class TensorMap:
         drop: Sequence[str] = (),
     ) -> None:
         table = {"rules": list(rules), "sizes": sizes or {}, "keep": keep, "drop": drop}
-        self._planner: _Planner = RuleSet.of(table, "the tensor map")
+        self._planner: RuleSet | Translation = RuleSet.of(table, "the tensor map")
 
     @classmethod
-    def _of(cls, planner: _Planner) -> "TensorMap":
+    def _of(cls, planner: RuleSet | Translation) -> "TensorMap":
         made = cls()
         made._planner = planner
         return made
@@ -51,6 +56,26 @@ class TensorMap:
     def read(cls, path: str | os.PathLike[str]) -> "TensorMap":
         """The map in a TOML file."""
         return cls._of(RuleSet.read(Path(path)))
+
+    @classmethod
+    def for_model(
+        cls,
+        config: ConfigSource,
+        to: str,
+        *,
+        source: str | None = None,
+        variant: str | Iterable[str] | None = None,
+        vocab: int | None = None,
+        weights_only: bool = False,
+    ) -> "TensorMap":
+        """The map into `hf`, `torchtitan`, `megatron` or `maxtext`, for a Hugging Face config.
+
+        Without `source`, that convention is detected from the names. `variant` chooses among a
+        framework's layouts, and `vocab` is the number of rows to pad the embedding to.
+        """
+        variants = frozenset(as_list(variant))
+        model = Architecture.read(config)
+        return cls._of(Translation(model, to, source, variants, vocab, weights_only))
 
     def inverse(self) -> "TensorMap":
         """The map back. What this one drops stays lost, and padding comes back as zeros."""
@@ -65,7 +90,7 @@ class TensorMap:
 
         Where a framework has several layouts, that of the `wanted` entries is taken.
         """
-        return self._planner.plan(_as_tuples(shapes), wanted and _as_tuples(wanted))
+        return self._planner.plan(_as_tuples(shapes), _as_tuples(wanted or {}), {})
 
     def __repr__(self) -> str:
         return f"<TensorMap: {self._planner.label}>"
@@ -86,6 +111,62 @@ def as_map(given: MapOrPath) -> TensorMap:
     return TensorMap.read(given)
 
 
+def translation_of(tensor_map: MapOrPath | None) -> Translation | None:
+    """The conventions and the model of a map from `for_model`."""
+    planner = tensor_map._planner if isinstance(tensor_map, TensorMap) else None
+    return planner if isinstance(planner, Translation) else None
+
+
+def config_beside(sources: Sequence[CheckpointSource]) -> ConfigSource:
+    """The config that came with one of these checkpoints, as a path if it is on a disk."""
+    for source in sources:
+        # verl keeps it in a folder of its own.
+        for folder in (source.folder, source.folder.relative("huggingface")):
+            if folder.stat(CONFIG_FILE):
+                is_local = isinstance(folder.location, Path)
+                return (
+                    folder.where(CONFIG_FILE)
+                    if is_local
+                    else read_config(replace(source, folder=folder))
+                )
+    raise CheckpointError(
+        f"{sources[0].label} has no {CONFIG_FILE} to take the model from; pass the Hugging Face "
+        "config with --config"
+    )
+
+
+def plan_entries(
+    tensor_map: MapOrPath,
+    source: CheckpointSource,
+    entries: Mapping[str, StoredEntry],
+    wanted: Shapes | None = None,
+) -> MapPlan:
+    """The map's plan for a checkpoint, once what it leaves out is seen to be of no use."""
+
+    def sample(name: str) -> Any:
+        tensor = entries[name]
+        assert isinstance(tensor, Tensor)
+        box = next(tensor.box.slabs(_SAMPLED_ELEMENTS))
+        return read_boxes(source, [(tensor, box)])[0].astype(np.float64)
+
+    arguments = read_arguments(source.folder, source.catalog) if translation_of(tensor_map) else {}
+    plan = as_map(tensor_map)._planner.plan(shapes_of(entries), _as_tuples(wanted or {}), arguments)
+    for name, twin in plan.twins:
+        if not np.array_equal(sample(name), sample(twin), equal_nan=True):
+            raise CheckpointError(
+                f"the config ties {name!r} to {twin!r}, but they differ in {source.label}; correct "
+                "`tie_word_embeddings`, or leave the first out with --drop"
+            )
+    if used := [name for name in plan.zeros if sample(name).any()]:
+        pattern = "*." + used[0].rpartition(".")[2]
+        raise CheckpointError(
+            f"the target has no bias in its routing, and {format_list(map(repr, used), 2)} in "
+            f"{source.label} is not zero; pass --drop '{pattern}' to let tokens choose their "
+            "experts without it"
+        )
+    return plan
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class _MappedSource(CheckpointSource):
     origin: CheckpointSource
@@ -104,8 +185,9 @@ def mapped_source(
     if tensor_map is None:
         return source
     source.require_entries(source.catalog.lost)
-    entries = source.catalog.entries
-    plan = as_map(tensor_map).plan(shapes_of(entries), wanted)
+    # No other framework has a place for the scales of quantized weights.
+    entries = (widened(source) if translation_of(tensor_map) else source).catalog.entries
+    plan = plan_entries(tensor_map, source, entries, wanted)
     catalog = replace(source.catalog, entries=apply_plan(plan, entries))
     return _MappedSource(
         source.folder, catalog, source.label, source.is_folder, source.checksums, origin=source

@@ -2,9 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, compress
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Span
 from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, Stat, folder_at
-from steplens.checkpoint.conversion import copying, planning
+from steplens.checkpoint.conversion import copying, mapping, planning
 from steplens.checkpoint.conversion.copying import Checker, Copier, WorkerConversion
 from steplens.checkpoint.conversion.draft import CopiedBatch, Draft, StagedDraft, workdir_of
 from steplens.checkpoint.conversion.planning import ConversionPlan, ConvertOptions, Format
@@ -33,6 +33,7 @@ from steplens.core.units import plural
 from steplens.core.workers.scheduler import Scheduler, connect
 from steplens.fs.stores import map_requests
 from steplens.fs.url import StorageOptions
+from steplens.models.hugging_face import ConfigSource
 from steplens.sharding import Layout, Mesh
 
 
@@ -322,6 +323,11 @@ def convert(
     merge_adapter: PathOrUrl | None = None,
     quantize: Literal["fp8"] | None = None,
     unquantized: Patterns = None,
+    to: str | None = None,
+    config: ConfigSource | None = None,
+    variant: str | Iterable[str] | None = None,
+    vocab: int | None = None,
+    weights_only: bool = False,
 ) -> Conversion:
     """Streams `source` into a new checkpoint. The same call resumes an interrupted one.
 
@@ -335,7 +341,12 @@ def convert(
     `tensor_map` applies after `select`, `drop` and `cast`, and before `rename` and `layouts`.
     `merge_adapter` is the folder of a peft LoRA adapter, which is folded into the weights.
     `quantize` makes the output's projections block-scaled fp8, but for those in `unquantized`.
+    `to` and the four after it make a map, as `TensorMap.for_model` does. `config` is by default the
+    one beside the source.
     """
+    opened = as_source(source)
+    target = mapping.TargetOptions(to, config, variant, vocab, weights_only)
+    tensor_map = target.tensor_map(tensor_map, [opened])
     options = ConvertOptions(
         ranks=ranks,
         mesh=mesh,
@@ -352,7 +363,7 @@ def convert(
         unquantized=unquantized,
     )
     execution = ExecutionOptions(max_memory, dry_run, overwrite, sync, storage_options, scheduler)
-    return run_conversion(as_source(source), destination, format, options, execution, Progress())
+    return run_conversion(opened, destination, format, options, execution, Progress())
 
 
 @dataclass(frozen=True)
@@ -379,7 +390,8 @@ def run_conversion(
     folder = folder_at(destination, execution.storage_options)
     budget = MemoryBudget.of(execution.max_memory, source.folder)
     is_named_safetensors = folder.root.endswith(".safetensors")
-    format = planning.choose_format(source, format, is_named_safetensors)
+    format = planning.choose_format(source, format, is_named_safetensors, options.tensor_map)
+    options = replace(options, tensor_map=mapping.for_format(options.tensor_map, format))
     is_one_file = format == "safetensors" and is_named_safetensors
     scheduler = connect(execution.scheduler)
     require_outside_source(folder, source)
@@ -435,4 +447,5 @@ def _rows(source: CheckpointSource, planned: ConversionPlan) -> Iterator[Convert
             sources=sources,
         )
     for old_name, name in planned.values.items():
-        yield ConvertedEntry(name, sources_of(old_name)[0], sources=sources_of(old_name))
+        sources = () if old_name in mapped.values else sources_of(old_name)
+        yield ConvertedEntry(name, "".join(sources), sources=sources)

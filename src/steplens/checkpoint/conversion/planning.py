@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from steplens.checkpoint import _casting, selection
@@ -21,11 +21,13 @@ from steplens.checkpoint._writers.base import Balancer, FileLayout, OutputTensor
 from steplens.checkpoint._writers.dcp import DcpLayout, value_archive
 from steplens.checkpoint._writers.orbax import OrbaxLayout
 from steplens.checkpoint._writers.safetensors import SafetensorsLayout, index_name
+from steplens.checkpoint.conventions.renaming import require_same_layout
+from steplens.checkpoint.conversion import mapping
 from steplens.checkpoint.mapping.links import MapPlan
-from steplens.checkpoint.mapping.mapped import apply_plan, regions_of, shapes_of
+from steplens.checkpoint.mapping.mapped import regions_of
 from steplens.checkpoint.selection import Patterns, first_match
 from steplens.checkpoint.source import COMPANION_ENDINGS, CheckpointSource
-from steplens.checkpoint.tensor_map import MapOrPath, as_map
+from steplens.checkpoint.tensor_map import MapOrPath, translation_of
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.notes import Notes, format_list
 from steplens.core.units import parse_bytes, plural
@@ -115,7 +117,7 @@ def _companion_files(
         and not (is_one_file or name in taken or name.endswith(".index.json"))
         and source.folder.stat(name)
     ]
-    left = [name for name in others if name not in copied]
+    left = [name for name in others if name not in (*copied, *taken)]
     notes.info("companions", f"also copies {format_list(copied)}", len(copied))
     notes.info("not_copied", f"does not copy {format_list(left)}", len(left))
     return copied
@@ -174,15 +176,20 @@ class ConversionPlan:
 
 
 def choose_format(
-    source: CheckpointSource, requested: Format | None, is_named_safetensors: bool
+    source: CheckpointSource,
+    requested: Format | None,
+    is_named_safetensors: bool,
+    tensor_map: MapOrPath | None,
 ) -> Format:
-    """The output's format: the one requested, or else that of its name, or else the source's."""
+    """The output's format: the one requested, that of its name, its framework's or the source's."""
     if requested is not None:
         require_choice(requested, _DTYPES)
         return requested
     if is_named_safetensors:
         return "safetensors"
-    if same := next((format for format in _DTYPES if format == source.catalog.format), None):
+    translation = translation_of(tensor_map)
+    usual = translation.convention.format if translation else source.catalog.format
+    if same := next((format for format in _DTYPES if format == usual), None):
         return same
     raise CheckpointError(
         f"{source.label} is in the {source.catalog.format} format, which is only read; "
@@ -199,6 +206,7 @@ def plan_conversion(
         raise CheckpointError("one file cannot be split over ranks; name a folder as the output")
     names = selection.select_names(source.names, options.select, options.drop, source.label)
     notes.info("left_out", "left out {n} {entry|entries}, as asked", len(source.names) - len(names))
+    names = mapping.model_names(source, names, options.tensor_map, notes)
     names = _apply_rank_state(source, names, mesh.size, options.rank_state, notes)
     if not names:
         raise CheckpointError(f"nothing of {source.label} is left to convert; select more")
@@ -211,18 +219,21 @@ def plan_conversion(
         source, [e for e in entries if isinstance(e, Tensor)], options.cast, notes
     )
     values = [entry for entry in entries if isinstance(entry, NonTensor)]
+    translation = translation_of(options.tensor_map)
+    config = translation and translation.model.stated_config
     adapter = None if options.merge_adapter is None else Adapter.open(options.merge_adapter, source)
     # An adapter has transformers' names, which may be those on either side of the map.
     if adapter and (options.tensor_map is None or adapter.fits(casts.tensors)):
-        casts = merge_adapter(source, adapter, casts, notes)
+        casts = merge_adapter(source, adapter, casts, notes, config)
         adapter = None
     map_plan = MapPlan()
     if options.tensor_map is not None:
-        map_plan, tensors, dtypes, values = _apply_map(options.tensor_map, casts, values, notes)
-        casts = replace(casts, tensors=tensors, dtypes=dtypes)
+        map_plan, casts, values = mapping.apply_map(
+            options.tensor_map, source, casts, values, notes
+        )
         entries = [*values]
     if adapter:
-        casts = merge_adapter(source, adapter, casts, notes)
+        casts = merge_adapter(source, adapter, casts, notes, config)
     if options.quantize is not None:
         require_choice(options.quantize, ("fp8",))
         casts = _casting.plan_quantization(source, casts, options.unquantized, notes)
@@ -234,6 +245,7 @@ def plan_conversion(
     # Unpacking a weight gives it a new name.
     named = {entry.name: entry for entry in [*entries, *tensors]}
     new_names = selection.rename_all(list(named), options.rename)
+    require_same_layout(new_names, source.names)
     paths = {name: selection.renamed_path(e.path, new_names[name]) for name, e in named.items()}
 
     balancer = Balancer()
@@ -249,7 +261,7 @@ def plan_conversion(
             OutputTensor(paths[tensor.name], tensor.shape, dtype, owners, tensor.is_number)
         )
     kept = _serialize_values(source, values, paths, format)
-    stem = _file_stem(source)
+    stem = "model" if translation else _file_stem(source)
     file_layout: FileLayout
     if format == "dcp":
         file_layout = DcpLayout(outputs, kept, mesh.size)
@@ -284,11 +296,14 @@ def plan_conversion(
     outdated = [index_name(stem), *(QUANTIZATION_FILES if casts.is_dequantizing else ())]
     # transformers would apply an adapter that it finds in the folder once more.
     outdated += [] if options.merge_adapter is None else [ADAPTER_CONFIG]
+    outdated += mapping.FRAMEWORK_FILES if translation else []
     copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
     rewritten = {}
-    if CONFIG_FILE in copied and (config := _casting.rewrite_config(source, casts, notes)):
+    if translation and not is_one_file:
+        rewritten = mapping.framework_files(translation, casts, copied, notes)
+    if CONFIG_FILE in copied and (text := _casting.rewrite_config(source, casts, notes)):
         copied.remove(CONFIG_FILE)
-        rewritten[CONFIG_FILE] = config
+        rewritten[CONFIG_FILE] = text
     if CONFIG_FILE not in (*copied, *rewritten):
         message = f"the output has no {CONFIG_FILE}; the one that it is used with must state "
         changes = casts.config_changes
@@ -299,34 +314,6 @@ def plan_conversion(
     return ConversionPlan(
         tensors, file_layout, renamed, copied, rewritten, mesh.size, notes, map_plan
     )
-
-
-def _apply_map(
-    tensor_map: MapOrPath, casts: _casting.CastPlan, values: Sequence[NonTensor], notes: Notes
-) -> tuple[MapPlan, list[Tensor], list[str], list[NonTensor]]:
-    """The map's plan, the tensors that it makes, their dtypes after the cast, and the values."""
-    entries = {entry.name: entry for entry in (*casts.tensors, *values)}
-    plan = as_map(tensor_map).plan(shapes_of(entries))
-    notes.add_once(plan.notes.formatted())
-    made = apply_plan(plan, entries).values()
-    tensors = [entry for entry in made if isinstance(entry, Tensor)]
-    pairs = zip(casts.tensors, casts.dtypes, strict=True)
-    cast_to = {
-        old.name: dtype for old, dtype in pairs if dtype != old.dtype or dtype == casts.general
-    }
-    dtypes = []
-    for tensor in tensors:
-        sources = plan.sources(tensor.name)
-        wanted = {cast_to.get(name, tensor.dtype) for name in sources} or {tensor.dtype}
-        if len(wanted) > 1:
-            raise CheckpointError(
-                f"the parts of {tensor.name!r} would be {format_list(sorted(wanted))}; cast "
-                f"{format_list(sources)} alike"
-            )
-        dtypes.append(wanted.pop())
-    if not plan.shapes:
-        raise CheckpointError("the tensor map leaves nothing to convert; drop less")
-    return plan, tensors, dtypes, [entry for entry in made if isinstance(entry, NonTensor)]
 
 
 def _target_mesh(source: CheckpointSource, format: Format, options: ConvertOptions) -> Mesh:

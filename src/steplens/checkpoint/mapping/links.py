@@ -7,11 +7,11 @@ swapping the two sides inverts it.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -20,6 +20,11 @@ from steplens.checkpoint._dtypes import Array
 from steplens.checkpoint._model import KeyPath
 from steplens.checkpoint._pieces import Box, Shape
 from steplens.core.notes import Notes
+
+Shapes = Mapping[str, Shape | None]
+"""The entries of a checkpoint or state. A value that is no tensor has None."""
+Arguments = Mapping[str, Any]
+"""The trainer's arguments, where a checkpoint stores them."""
 
 # Reading this many unwanted elements costs about as much as handling one more link.
 _MAX_SKIPPED_ELEMENTS = 1 << 15
@@ -180,11 +185,13 @@ class MapPlan:
     """The entries that are another unchanged, each with that one's name."""
     links: dict[str, list[Link]] = field(default_factory=dict)
     """What each of the other tensors is made of. Elements that no link reaches are zero."""
-    left_out: list[str] = field(default_factory=list)
-    """The source's entries that the result has no use for."""
+    values: dict[str, object] = field(default_factory=dict)
+    """New values, which the target's framework expects beside the tensors."""
+    zeros: list[str] = field(default_factory=list)
+    """Tensors of the source that are left out, and so should be zero."""
     twins: list[tuple[str, str]] = field(default_factory=list)
     """Tied tensors of the source: one that is left out, and the one that it should equal."""
-    parameters: dict[str, list[str]] = field(default_factory=dict)
+    parameters: dict[str, dict[str, None]] = field(default_factory=dict)
     """For each parameter, as an optimizer's groups name it, those that it goes into."""
     dtypes_like: dict[str, str] = field(default_factory=dict)
     """Tensors that were widened to be scaled, each with a source's tensor whose dtype it takes."""
@@ -195,6 +202,9 @@ class MapPlan:
     def copy(self, name: str, source: str, shape: Shape | None) -> None:
         self.shapes[name] = shape
         self.copies[name] = source
+
+    def add_parameter(self, old: str, new: str) -> None:
+        self.parameters.setdefault(old, {})[new] = None
 
     def link(self, link: Link, source_shape: Shape, shape: Shape) -> None:
         """Adds a link from a tensor of `source_shape` into one of `shape`."""

@@ -159,6 +159,8 @@ def apply_plan(plan: MapPlan, entries: Mapping[str, StoredEntry]) -> dict[str, S
             dtype = like.dtype
         recipe = Linked(name=name, shape=shape or (), dtype=dtype, inputs=tensors, links=links)
         result[name] = recipe.tensor(path)
+    for name, value in plan.values.items():
+        result[name] = NonTensor.constant((name,), value)
     return result
 
 
@@ -179,7 +181,7 @@ def _common_dtype(name: str, tensors: Sequence[Tensor], links: Sequence[Link]) -
     return "float64" if "float64" in dtypes else "float32"
 
 
-def _renamed_parameters(value: NonTensor, new_names: Mapping[str, list[str]]) -> NonTensor:
+def _renamed_parameters(value: NonTensor, new_names: Mapping[str, Iterable[str]]) -> NonTensor:
     """An optimizer group's list of parameters, with the names that they now have."""
     names = value.load()
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):

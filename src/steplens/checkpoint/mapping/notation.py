@@ -73,6 +73,15 @@ def parse_axes(text: str) -> Axes:
     return axes
 
 
+def split_axes(text: str) -> list[str]:
+    """The text of each axis."""
+    axes = [""]
+    for word in text.split():
+        is_open = axes[-1].count("(") > axes[-1].count(")")
+        axes += [f"{axes.pop()} {word}" if is_open else word]
+    return axes[1:]
+
+
 def names_in(factors: Product) -> Iterator[str]:
     """The names in an expression, without its numbers."""
     for factor in factors:

@@ -16,15 +16,13 @@ from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import MAX_TENSOR_BYTES
 from steplens.checkpoint._pieces import Shape
 from steplens.checkpoint.mapping import notation
-from steplens.checkpoint.mapping.links import Link, MapPlan
+from steplens.checkpoint.mapping.links import Arguments, Link, MapPlan, Shapes
 from steplens.checkpoint.mapping.notation import ELLIPSIS, Axes, Sizes
 from steplens.checkpoint.mapping.optimizer import Slot, is_elementwise, slot_of
 from steplens.checkpoint.selection import matches
 from steplens.core.errors import SteplensError
 from steplens.core.notes import format_list
 from steplens.core.settings import read_toml
-
-Shapes = Mapping[str, Shape | None]
 
 VERSION = 1
 _PLACEHOLDER = re.compile(r"\{([A-Za-z]\w*)(\*?)\}", re.ASCII)
@@ -226,15 +224,15 @@ class RuleSet:
     def inverse(self) -> "RuleSet":
         return replace(self, rules=tuple(rule.inverse() for rule in self.rules), drop=())
 
-    def plan(self, shapes: Shapes, wanted: Shapes | None = None) -> MapPlan:
+    def plan(self, shapes: Shapes, wanted: Shapes | None, arguments: Arguments) -> MapPlan:
         plan = MapPlan()
         own: dict[str, Shape | None] = {}
         slots: dict[tuple[Slot, str], dict[str, Shape | None]] = defaultdict(dict)
         unplaced = []
         for name, shape in shapes.items():
             if any(matches(name, pattern) for pattern in self.drop):
-                plan.left_out.append(name)
-            elif (state := self._optimizer_state(name, shapes)) is not None:
+                continue
+            if (state := self._optimizer_state(name, shapes)) is not None:
                 slot, prefix, weight = state
                 slots[slot, prefix][prefix + weight] = shape
             elif self._first_match(name):
@@ -261,8 +259,8 @@ class RuleSet:
                 if old not in tensors:
                     for new in made_from.get(old) or self._renamed(old):
                         followed.copy(new, old, members[old])
-                new_names = [new.removeprefix(prefix) for new in made_from.get(old, ())]
-                plan.parameters.setdefault(old.removeprefix(prefix), new_names or [old])
+                for new in made_from.get(old, ()):
+                    plan.add_parameter(old.removeprefix(prefix), new.removeprefix(prefix))
             self._merge(plan, followed, slot, prefix)
         return plan
 
