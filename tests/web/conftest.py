@@ -6,6 +6,7 @@ import pytest
 from tests import traces
 from tests.analysis.compare.jobs import job
 from tests.machine import write_job
+from tests.web.runs import age, write_runs
 from tests.web.serving import CHROMIUM, QUIET, Tab, served
 
 HOSTILE = '=<img src=x onerror=alert(1)></script><a href="//x">@"\''
@@ -31,7 +32,12 @@ def logs(tmp_path_factory):
     write_job(folder / "pair/new", [job(mm=4000)])
     (folder / "broken").mkdir()
     (folder / "broken/rank0.json.gz").write_bytes(b"\x1f\x8b not really")
-    return folder
+    return age(folder)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return write_runs(tmp_path_factory.mktemp("zoo"))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ against the link's own query.
 import json
 import re
 from collections import Counter, deque
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from starlette.requests import Request
 
@@ -41,8 +41,7 @@ class Crawl:
 
     def respond(self, route, **query):
         given = [(key, str(value)) for key, value in query.items() if value not in (None, "")]
-        request = Request({"type": "http", "query_string": b""})
-        request._query_params = type(request.query_params)(given)
+        request = Request({"type": "http", "query_string": urlencode(given).encode()})
         return ENDPOINTS[route].handle(self.library, request)
 
     def get(self, route, **query):
@@ -91,7 +90,7 @@ class Crawl:
                 self.followed[where.split(" at ")[0].split(" within ")[0]] += 1
                 if target["page"] != "timeline":
                     yield target
-                elif fault := self._check_timeline(target, state, block.get("title"), shown):
+                elif fault := self._check_timeline(target, block.get("title"), shown):
                     self.faults.append(f"{where}, {str(shown)[:200]}: {fault}")
 
     def _check_words(self, where, block, tabs):
@@ -137,7 +136,7 @@ class Crawl:
             pairs = zip(links, texts, strict=bool(links))
             yield from ((link, {"hover": text}) for link, text in pairs if link)
 
-    def _check_timeline(self, target, origin, title, shown):
+    def _check_timeline(self, target, title, shown):
         run = {"run": target["run"], "old": target.get("old")}
         layout = self.get("timeline/layout", **run)
         if "old" in target:
@@ -156,7 +155,7 @@ class Crawl:
             event = self.get("timeline/event", **run, part=found["part"], event=found["event"])
             if event["place"] is None and event["kind"] not in ("allocation", "instant"):
                 return f"{event['name']} is on no track"
-            if not is_what_it_names(origin, title or "", shown, event, found["count"]):
+            if not is_what_it_names(title or "", shown, event, found["count"]):
                 return f"it opens {event['kind']} {event['name'][:99]}, one of {found['count']}"
         return None
 
@@ -176,7 +175,7 @@ class Crawl:
         return None if shown.get("kind", steps[0]["kind"]) == steps[0]["kind"] else "another kind"
 
 
-def is_what_it_names(origin, title, row, event, count):
+def is_what_it_names(title, row, event, count):
     args = event["args"] or ""
     names = " ".join(filter(None, (event["name"], event["title"], event["op"], args)))
     is_work = event["kind"] in ("kernel", "collective", "copy", "memset")
@@ -187,7 +186,8 @@ def is_what_it_names(origin, title, row, event, count):
 
     if title == "Operators":
         dims = json.loads(args or "{}").get("Input Dims")
-        is_shape = not (dims and row.get("input shapes")) or json.loads(row["input shapes"]) == dims
+        shapes = (row.get("input shapes") or "").removesuffix("…")
+        is_shape = not dims or json.dumps(dims, separators=(",", ":")).startswith(shapes)
         # The ops of a graph or of a compiled program are given by their kernels.
         return is_work or (event["name"] == row["op"] and count >= row["calls"] and is_shape)
     if title == "Kernels":
@@ -199,12 +199,14 @@ def is_what_it_names(origin, title, row, event, count):
         return has(row["module"].split("/")[-1]) if is_module or not is_work else True
     if title == "Ops against the peaks":
         return count >= row["calls"] and (is_work or has(row["op"]))
-    if title == "Collectives":
-        return "collective" in event["kind"] or is_work
+    if title in ("Collectives", "Each group"):
+        # One generic kernel does any operation, and a send is listed with its receive.
+        operation = letters(row.get("operation") or "").replace("sendrecv", "")
+        return ("collective" in event["kind"] or is_work) and operation in letters(names)
     if title.startswith("Each ") or title.endswith("take most time"):
         return has((row.get("kernel") or row.get("op") or row["name"]).split("<")[0])
     if title == "Result":
-        return event["name"] == row["name"]
+        return event["name"].startswith(row["name"].removesuffix("…"))
     if title.startswith("Alive at"):
         return is_work or event["name"] == row["made by"]
     return True

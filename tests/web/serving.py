@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from urllib.parse import parse_qs, urlsplit
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
@@ -24,6 +25,12 @@ def served(folder, cache, *flags, env=None, guarded=False):
             yield process.stdout.readline().split(" at ")[-1].strip()
         finally:
             process.terminate()
+
+
+def state(page):
+    # The page writes its view to the address on a shorter timer, which fires first at any load.
+    url = page.evaluate("() => new Promise(done => setTimeout(() => done(location.href), 250))")
+    return {key: value[0] for key, value in parse_qs(urlsplit(url).fragment).items()}
 
 
 class Tab:

@@ -17,6 +17,9 @@ def test_the_page_follows_a_job_and_leads_to_its_capture(tmp_path, tab_on):
         tab = tab_on(address)
         page = tab.open("")
         page.wait_for_selector("h1.good:has-text('Healthy')")
+        # Neither a control in use nor selected text may hold the page still.
+        page.get_by_role("button", name="rank", exact=True).click()
+        page.locator("h1").select_text()
         for number, reason in enumerate(("healthy", "slowdown"), 1):
             shutil.copytree(DEMO, folder / f"captures/{number}-{reason}")
             request = {"number": number, "reason": reason, "time_ns": number, "first_step": 9}

@@ -2,18 +2,11 @@
 
 import csv
 import re
-from urllib.parse import parse_qs, urlsplit
 
 import steplens
 from tests import traces
 from tests.web.conftest import HOSTILE
-from tests.web.serving import served
-
-
-def state(page):
-    # The page writes its view to the address on a shorter timer, which fires first at any load.
-    url = page.evaluate("() => new Promise(done => setTimeout(() => done(location.href), 250))")
-    return {key: value[0] for key, value in parse_qs(urlsplit(url).fragment).items()}
+from tests.web.serving import served, state
 
 
 def visit_every_page(tab, run, old):

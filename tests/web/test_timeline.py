@@ -120,3 +120,36 @@ def test_hidden_work_is_off_the_critical_path(tmp_path):
     shown = timeline_of(write_job(tmp_path, repeated_on(1, program)))
     main, side = drawn(shown, "0:1:0-0,0:2:0-0", 0, 30_000 * US, critical=True)
     assert (main["look"] & CRITICAL).all() and not (side["look"] & CRITICAL).any()
+
+
+def test_a_merged_slice_is_marked_if_any_of_its_events_is(logs):
+    shown = timeline_of(logs / "gpu")
+    (found,) = drawn(shown, "0:1:0-0", 0, 10**9, search="_nn")
+    assert found["count"].tolist() == [9] and found["look"][0] & MATCHES
+
+
+def test_the_path_stays_on_the_late_rank_while_the_others_wait(tmp_path):
+    def program(ranks):
+        for rank in ranks:
+            rank.op(5000 if rank.number else 1000)
+        collective(ranks, 500)
+        for rank in ranks:
+            rank.sync()
+
+    shown = timeline_of(write_job(tmp_path, repeated_on(2, program)))
+    path = timeline.slices(shown, "0:0:0-0", 0, 10**8, 8000, critical=True)["path"]
+    longest = sorted((end - start, part) for part, _, start, end, _ in path)[-4:]
+    assert longest == [(5000 * US, 1)] * 4
+
+
+def test_two_runs_start_a_step_together(logs):
+    new, old = (timeline_of(logs / "pair" / name) for name in ("new", "old"))
+    both = new.above(old, 1, 3)
+    ours, theirs = timeline.layout(both)["aligned"]
+    assert ours["start_ns"] == theirs["start_ns"]
+    assert ours["duration_ns"] - theirs["duration_ns"] == 3000 * US
+    view = (ours["start_ns"], ours["start_ns"] + ours["duration_ns"])
+    steps = drawn(both, "0:0:0-0,1:0:0-0", *view)
+    assert [(lane["row"][0], lane["x0"][0]) for lane in steps] == [(1, 0), (3, 0)]
+    count = timeline.search(new, "aten::mm")["count"]
+    assert timeline.search(both, "aten::mm", hit=count)["part"] == 1

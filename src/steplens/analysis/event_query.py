@@ -39,7 +39,7 @@ _SUBJECTS = {
     "region": "Region",
     "module": "Module",
     "collective": "Collective",
-    "rated": "Main kernels of",
+    "rated": "The work of",
     "compared": "Calls of",
     "work": "Calls of",
     "named": "Events called",

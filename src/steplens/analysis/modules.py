@@ -151,8 +151,8 @@ def calls_of_module(tables: Tables, is_path: Callable[[str], bool]) -> Ints:
         frame_paths(events, is_module, inner, SEPARATOR, module_name),
         SEPARATOR,
     )
-    if len(calls := replayed[paths.where(lambda path: has_prefix(path.split(SEPARATOR)))]):
-        return calls
+    if len(own := replayed[paths.where(lambda path: has_prefix(path.split(SEPARATOR)))]):
+        return own
     work = work if len(work) else events.of_kind(Kind.OP)
     return work[tables.args.op.take(events.args[work]).where(lambda op: has_prefix(scopes_of(op)))]
 

@@ -12,7 +12,7 @@ from steplens.analysis.replay.model import Changes, PathSegments, Replay, Replay
 from steplens.analysis.replay.timeline import RankTimeline
 from steplens.analysis.sampling import THOROUGH, ReplaySample
 from steplens.analysis.selection import is_typical_step
-from steplens.core.arrays import Ints, equal_runs, group_ids, sorted_unique, take_or
+from steplens.core.arrays import Ints, equal_runs, group_ids, take_or
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.notes import Notes
 from steplens.core.records import dataclass
@@ -157,15 +157,23 @@ def _typical_steps(sample: ReplaySample) -> list[tuple[Ints, float]]:
     return [(rows, weight / total) for rows, weight in zip(selected, weights, strict=True)]
 
 
-def critical_events(dataset: Dataset) -> dict[tuple[int, int], Ints]:
-    """By rank and capture, the sorted ids of the events on the path of the replayed steps."""
+def critical_events(dataset: Dataset) -> dict[tuple[int, int], tuple[Ints, Ints]]:
+    """By rank and capture, the sorted ids of the events on the path of the replayed steps, and the
+    time that it spends on each.
+    """
     on_path = defaultdict(list)
     for model in ReplaySample(RankComparison.of(dataset), THOROUGH).models:
         for stretch in critical_path(model, model.unchanged, {}, _slowest_device_steps(model)):
             timeline = stretch.timeline
-            rows = stretch.event[stretch.event >= 0]
-            on_path[timeline.rank, timeline.capture].append(timeline.window.ids[rows])
-    return {key: sorted_unique(np.concatenate(ids)) for key, ids in on_path.items()}
+            has_event = stretch.event >= 0
+            ids = timeline.window.ids[stretch.event[has_event]]
+            on_path[timeline.rank, timeline.capture].append((ids, stretch.time[has_event]))
+    found: dict[tuple[int, int], tuple[Ints, Ints]] = {}
+    for key, stretches in on_path.items():
+        ids, times = map(np.concatenate, zip(*stretches, strict=True))
+        distinct, position = np.unique(ids, return_inverse=True)
+        found[key] = (distinct, np.bincount(position, times, len(distinct)).astype(np.int64))
+    return found
 
 
 def _slowest_device_steps(model: ReplayModel) -> Ints:

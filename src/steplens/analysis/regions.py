@@ -225,7 +225,8 @@ class RegionPaths:
     def calls(self, is_path: Callable[[str], bool]) -> Ints:
         """The calls of one region. One that a graph replays has none, and is given by its work."""
         is_wanted = np.array([is_path(SEPARATOR.join(path)) for path in self.paths], bool)
-        if len(calls := self.tree.rows[is_wanted[self.path_of_call]]):
+        calls: Ints = self.tree.rows[is_wanted[self.path_of_call]]
+        if len(calls):
             return calls
         work = self._events.of_kind(*DEVICE_WORK)
         return work[self.is_inside(work, is_path)]

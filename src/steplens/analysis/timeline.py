@@ -314,13 +314,15 @@ class PathLine:
     steps: list[int]
 
     @classmethod
-    def of(cls, captures: Iterable[tuple[int, TrackIndex, Ints, int]]) -> Self:
-        """From each capture's number, index, events on the path, and how far its clock is ahead."""
+    def of(cls, captures: Iterable[tuple[int, TrackIndex, Ints, Ints, int]]) -> Self:
+        """From each capture's number, index, events on the path, their time there, and clock."""
         columns = [np.empty((6, 0), np.int64)]
-        for part, index, rows, ahead in captures:
+        for part, index, rows, times, ahead in captures:
             events = index.tables.events
             start, end = events.spans(rows)
             is_work = among(events.kind[rows], *DEVICE_WORK, Kind.HOST_COLLECTIVE)
+            # A collective first waits for other ranks, and meanwhile the path is on those.
+            start = np.where(is_work, np.maximum(start, end - times), start)
             own = (index.tracks_of(rows), start - ahead, end - ahead, events.step[rows], is_work)
             columns.append(np.array([np.full(len(rows), part), *own]))
         table = np.hstack(columns)

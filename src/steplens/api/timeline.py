@@ -6,7 +6,7 @@ all ranks. A capture goes by its place in the layout, which is called its `part`
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import numpy as np
@@ -161,7 +161,8 @@ def _path_between(timeline: RunTimeline, start: int, end: int, width: int) -> di
         shift = run.shift_ns
         for part, track, first, last, is_joined in line.between(start + shift, end + shift, width):
             stretches.append([run.first_part + part, track, first - shift, last - shift, is_joined])
-        steps = f"step {format_numbers(line.steps)}" if line.steps else "no step"
+        noun = "steps" if len(line.steps) > 1 else "step"
+        steps = f"{noun} {format_numbers(line.steps)}" if line.steps else "no step"
         known.append(f"{steps} of the older run" if run.first_part else steps)
     return {"path": stretches, "path_remark": f"Traced in {' and '.join(known)}"}
 
@@ -259,4 +260,4 @@ def totals(
     return {"rows": rows, "total": len(sums), **whole}
 
 
-ROUTES = (layout, tracks, slices, event, search, totals)
+ROUTES: tuple[Callable[..., dict[str, Any]], ...] = (layout, tracks, slices, event, search, totals)

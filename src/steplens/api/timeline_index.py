@@ -188,9 +188,9 @@ class RunIndex:
         def find() -> tuple[dict[int, Ints], PathLine]:
             found = critical_events(self.dataset)
             keys = enumerate((part.rank, part.capture) for part in self.parts)
-            rows = {at: found[key] for at, key in keys if key in found}
-            captures = ((at, self.tracks(at), own, self.offsets[at]) for at, own in rows.items())
-            return rows, PathLine.of(captures)
+            own = {at: found[key] for at, key in keys if key in found}
+            line = PathLine.of((at, self.tracks(at), *own[at], self.offsets[at]) for at in own)
+            return {at: rows for at, (rows, _) in own.items()}, line
 
         return self._whole.get("critical", find)
 

@@ -69,8 +69,8 @@ def roofline_blocks(found: Roofline, by: str, display: Display) -> Iterator[Bloc
     if found.outliers:
         has_ranks = len(found.ranks) > 1
         lines = [_describe_outlier(outlier, has_ranks) for outlier in found.outliers[:limit]]
-        if hidden := len(found.outliers) - len(lines):
-            lines.append(f"and {hidden:,} more; --by outlier lists them")
+        if more := len(found.outliers) - len(lines):
+            lines.append(f"and {more:,} more; --by outlier lists them")
         yield TitledList("Far slower than their peers", lines)
         yield BLANK
     elif by == "outlier":

@@ -13,7 +13,6 @@ NO_OP = "(no op)"
 _FIGURES = [
     Column.time("per_step_ns", "per step"),
     Column.share("share", "of step"),
-    Column("calls", "calls", lambda calls: f"{calls:,.1f}".removesuffix(".0")),
 ]
 
 
@@ -64,5 +63,7 @@ def level_row(value: str | None, label: str, ns: float, calls: float | None, ste
     return {"value": value, "label": label, **figures}
 
 
-def level_table(rows: list[Row], title: str) -> DataTable:
-    return DataTable.of_rows(rows, [Column.text("label", title), *_FIGURES])
+def level_table(rows: list[Row], title: str, counted: str) -> DataTable:
+    """`counted` is the title of the number of kernels or ops in a step."""
+    calls = Column("calls", counted, lambda calls: f"{calls:,.1f}".removesuffix(".0"))
+    return DataTable.of_rows(rows, [Column.text("label", title), *_FIGURES, calls])

@@ -103,8 +103,8 @@ def embed(timeline: RunTimeline, excerpt: Excerpt, max_bytes: int) -> Embedded:
     return Embedded(excerpt, None, ["This has too many tracks for a report; use steplens serve."])
 
 
-def _critical_rows(index: RunIndex, excerpt: Excerpt) -> dict[int, Ints]:
-    """For each capture, the events on the critical path of the excerpt's step."""
+def _critical_rows(index: RunIndex, excerpt: Excerpt) -> dict[int, tuple[Ints, Ints]]:
+    """For each capture, the events on the critical path of the excerpt's step, and their time."""
     if excerpt.step is None:
         return {}
     found = critical_events(index.dataset.select(steps=excerpt.step))
@@ -258,17 +258,20 @@ def _encode(
     timeline: RunTimeline,
     excerpt: Excerpt,
     windows: Sequence[_Window],
-    critical: dict[int, Ints],
+    critical: dict[int, tuple[Ints, Ints]],
     limit: int | None,
 ) -> Embedded:
     index = timeline.runs[0].index
     layout = routes.layout(timeline)
     texts = _Texts()
     windows = sorted(windows, key=lambda window: window.part)
-    encoders = [_Encoder(each, critical.get(each.part, _NO_ROWS), limit, texts) for each in windows]
+    encoders = [
+        _Encoder(each, critical.get(each.part, (_NO_ROWS, _NO_ROWS)), limit, texts)
+        for each in windows
+    ]
     parts = [layout["parts"][each.window.part] | each.capture(timeline) for each in encoders]
     on_path = [
-        (at, each.window.tracks, each.critical, each.window.ahead_ns)
+        (at, each.window.tracks, each.critical, each.critical_ns, each.window.ahead_ns)
         for at, each in enumerate(encoders)
     ]
     line = PathLine.of(on_path)
@@ -319,7 +322,9 @@ def _omissions(index: RunIndex, encoders: Sequence["_Encoder"]) -> Iterator[str]
 class _Encoder:
     """One capture's part of the data. Times are on the common clock."""
 
-    def __init__(self, window: _Window, critical: Ints, limit: int | None, texts: _Texts) -> None:
+    def __init__(
+        self, window: _Window, critical: tuple[Ints, Ints], limit: int | None, texts: _Texts
+    ) -> None:
         self.window = window
         self.tables = window.tracks.tables
         self._texts = texts
@@ -337,7 +342,9 @@ class _Encoder:
         ]
         self.rows = np.sort(np.concatenate([_NO_ROWS, *(b.row for _, b in self.all_lanes)]))
         in_window = np.concatenate([_NO_ROWS, *(lane.row for lane, _ in self.all_lanes)])
-        self.critical = np.intersect1d(critical, in_window)
+        self.critical, self.critical_ns = (
+            each[np.isin(critical[0], in_window)] for each in critical
+        )
         self._marks = Marks(self.tables.events, self.critical)
 
     def capture(self, timeline: RunTimeline) -> dict[str, Any]:

@@ -26,13 +26,14 @@ from steplens.analysis.selection import in_steps, usable_steps
 from steplens.core.arrays import Flags, Ints
 from steplens.core.notes import Note, Notes, format_list
 from steplens.core.numbers import NumberSet
+from steplens.core.trees import nearest_ancestor
 from steplens.core.units import format_share
 from steplens.costs.formulas.inputs import Assumption
 from steplens.devices.hardware import Device
 from steplens.store.capture import Tables
 from steplens.store.captured import has_unknown_size
 from steplens.store.dataset import Dataset, Part
-from steplens.store.schema import Kind
+from steplens.store.schema import HOST, Kind
 from steplens.taxonomy import library_ops
 from steplens.taxonomy.stable_names import stable_name
 
@@ -168,7 +169,7 @@ def _roofline_of_capture(
 
 
 def rated_calls(tables: Tables) -> Iterator[tuple[str, str | None, str, Ints]]:
-    """The name, shapes and precision of each group of calls, and the main kernel of each call."""
+    """Each group's name, shapes and precision, and its calls: main kernels, or a CPU's ops."""
     capture = CaptureCalls(tables)
     by_device = StepsByDevice(tables.steps)
     for row in np.flatnonzero(tables.devices.measured).tolist():
@@ -176,7 +177,11 @@ def rated_calls(tables: Tables) -> Iterator[tuple[str, str | None, str, Ints]]:
         steps = by_device[label].filter(usable_steps([by_device[label]])[0])
         for group in capture.of_device(label, steps, capture.spec(row)).groups:
             shapes = tables.args.shapes[tables.events.args[group.op]]
-            yield _row_name(tables, group), shapes, group.precision, group.kernels
+            calls = group.kernels
+            if label == HOST:
+                is_op = tables.events.name.is_in(group.name)
+                calls = nearest_ancestor(tables.events.parent, is_op, calls)
+            yield _row_name(tables, group), shapes, group.precision, calls
 
 
 def _is_compiled(tables: Tables, group: CallGroup) -> bool:

@@ -157,7 +157,7 @@ def framed(
             new = [n for n in block["notes"] if n["level"] == "warning" or n["text"] not in said]
             said.update(note["text"] for note in new)
             block["notes"] = [note | {"text": reword(note["text"], boxes)} for note in new]
-        if block["type"] == "findings":
+        if block["type"] in ("findings", "later") and "items" in block:
             block["items"] = [reworded({"type": "", **item}) for item in block["items"]]
         return block
 
@@ -165,8 +165,8 @@ def framed(
 
 
 def placeholder(title: str, section: str) -> PageBlock:
-    """The browser puts the blocks of that section here, once they are worked out."""
-    return {"type": "later", "title": title, "section": section}
+    """The browser puts that section here. Until then it shows the `lines`, and any `items`."""
+    return {"type": "later", "title": title, "section": section, "lines": ["Working it out…"]}
 
 
 def trail(steps: Iterable[tuple[str, Link]]) -> PageBlock:

@@ -99,14 +99,20 @@ def _headline(step: KindSummary, chosen: WorkFilter, work: StepWork | None) -> P
 def _levels(
     step: KindSummary, chosen: WorkFilter, work: StepWork, is_only_kind: bool
 ) -> list[PageBlock]:
+    noun = "op" if work.on_host else "kernel"
+    lines = ["By self time."] if work.on_host else ["Kernels that overlap each count in full."]
+
     def rows_of(level: str) -> list[Row]:
         return level_rows(work, chosen, level, step.step_ns)
 
     def narrowing(title: str, level: str, rows: list[Row]) -> PageBlock:
-        table = level_table(rows, level)
-        return blocks.table(
-            title, table, lambda row: row["value"] and {level: row["value"], "top": None}
-        )
+        table = level_table(rows, level, f"{noun}s")
+        is_summed = rows[0]["calls"] is not None
+
+        def link(row: Row) -> Link | None:
+            return {level: row["value"], "top": None} if row["value"] else None
+
+        return blocks.table(title, table, link, lines if is_summed else ())
 
     def timeline_link(row: Row) -> Link:
         query: dict[str, str | None] = {"work": row["label"], "name": row["value"]}
@@ -130,7 +136,7 @@ def _levels(
                 blocks.figure(chart._replace(points=names[: charts.MAX_BARS]), timeline_link)
             )
         categories = rows_of("category")
-    if not chosen.category:
+    if categories and not chosen.category:
         labelled = [{**r, "label": category_label(r["value"], step.categories)} for r in categories]
         narrower.append(narrowing("By category", "category", list(labelled)))
     regions = rows_of("region")
@@ -139,9 +145,7 @@ def _levels(
         narrower.append(narrowing("By region", "region", regions))
     if not chosen.op and any(row["value"] != NO_OP for row in ops):
         narrower.append(narrowing("By op", "op", ops))
-    noun = "op" if work.on_host else "kernel"
-    lines = ["By self time."] if work.on_host else ["Those that overlap each count in full."]
-    last = blocks.table(f"Each {noun}", level_table(names, noun), timeline_link, lines)
+    last = blocks.table(f"Each {noun}", level_table(names, noun, "calls"), timeline_link, lines)
     shown = [*narrower, last] if names else [*narrower, blocks.empty("No work here", "Go back up.")]
     paired = len(shown) - len(shown) % 2
     return page + [each | {"half": at < paired} for at, each in enumerate(shown)]

@@ -27,6 +27,7 @@ _SHARD = re.compile(
     r"_(CHECKPOINT_)?METADATA|.*(\.distcp|\.index\.json|_optim_states\.pt|-of-[0-9]+\.safetensors)"
 )
 _WHOLE = re.compile(r".*\.(safetensors|pt|pth|ckpt|index)|(pytorch|adapter)_model.*\.bin")
+_ORBAX_STEP = "_CHECKPOINT_METADATA"
 _NAME_PART = re.compile(r"[^./]*[./]?")
 _LISTED_COLUMNS = [Column.text("name", "checkpoint"), Column.size("bytes", "size")]
 _PART_COLUMNS = [
@@ -41,16 +42,22 @@ def find_checkpoints(library: Library) -> dict[str, tuple[Location, list[Locatio
     """By its name, the path and the visible files of each. A request can name nothing else."""
     listing = list_candidates(library.root, Cache(), Notes())
     files = [f for f in listing.files if library.follow_links or f not in listing.linked_out]
-    folders = {file.parent for file in files if _SHARD.fullmatch(file.name)}
-    found: dict[Location, list[Location]] = defaultdict(list)
-    for file in files:
-        homes = [folder for folder in file.parents if folder in folders] if folders else []
-        if homes and file != library.root:
-            found[homes[-1]].append(file)
-        elif _WHOLE.fullmatch(file.name):
-            found[file].append(file)
-    names = {valid_utf8(relative(path, library.root).as_posix()): path for path in found}
-    return {name: (names[name], found[names[name]]) for name in sorted(names, key=natural_key)}
+    if files == [library.root]:
+        return {".": (library.root, files)} if _WHOLE.fullmatch(library.root.name) else {}
+    places = {relative(file, library.root): file for file in files}
+    folders = {place.parent for place in places if _SHARD.fullmatch(place.name)}
+    found = defaultdict(list)
+    for place, file in places.items():
+        if homes := [folder for folder in place.parents if folder in folders]:
+            # An Orbax step has a folder for each item, and a run's folder may hold its last save.
+            is_step = homes[-1] / _ORBAX_STEP in places
+            found[homes[-1] if is_step else homes[0]].append(file)
+        elif _WHOLE.fullmatch(place.name):
+            found[place].append(file)
+    return {
+        valid_utf8(place.as_posix()): (library.root / place, found[place])
+        for place in sorted(found, key=lambda place: natural_key(str(place)))
+    }
 
 
 def checkpoint_list(library: Library) -> list[PageBlock]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from steplens.api.operation import Option, declared_in
 from steplens.cluster import ModelSpec
 from steplens.core.errors import SteplensError
+from steplens.core.notes import Note
 from steplens.core.progress import Progress
 from steplens.core.training import Precision, WeightPrecision
 from steplens.devices.hardware import catalogue, catalogue_hardware
@@ -27,6 +28,7 @@ _EXAMPLE_CONFIG = """{"model_type": "llama", "hidden_size": 4096, "intermediate_
  "vocab_size": 128256}"""
 _GOALS = {"train": "Pre-training", "tune": "Fine-tuning", "serve": "Serving"}
 _MAX_DOUBLINGS = 7
+_DOUBTS_OF_A_CURVE = ("host_bound", "partly_modelled", "device_guessed")
 _LINK_FIELDS = [
     Field("per_node", "Devices in a node", "the usual"),
     Field("link_gb_s", "Link, GB/s", "the usual"),
@@ -77,7 +79,7 @@ def plan_fields(goal: str) -> dict[str, list[Field]]:
         ]
         return shared | {"Requests": requests, "Layout": _pins("tp", "ep")}
     is_tuning = goal == "tune"
-    batch = "about 32" if is_tuning else "4M tokens' worth"
+    batch = "about 32" if is_tuning else "for 4M tokens"
     step = [
         Field("seq_len", "Sequence length", "4096"),
         Field("global_batch", "Sequences in a step", batch),
@@ -97,7 +99,7 @@ def plan_fields(goal: str) -> dict[str, list[Field]]:
     ]
     pins = _pins("dp", "zero", "micro_batch", "recompute") if is_tuning else _pins(*_PIN_TITLES)
     shared |= {"Method": method} if is_tuning else {}
-    return shared | {"Step": step, "Whole run": _LIMIT_FIELDS, "Layout": pins}
+    return shared | {"Step": step, "Training": _LIMIT_FIELDS, "Layout": pins}
 
 
 def plan(
@@ -172,7 +174,7 @@ def _predict_form(typed: Mapping[str, str]) -> Form:
 
 
 @run_page
-def predict(run: ServedRun, **typed: str) -> list[PageBlock]:
+def predict(run: ServedRun, /, **typed: str) -> list[PageBlock]:
     """What this run's step would take on other hardware."""
     form = _predict_form(typed)
     answer = []
@@ -209,6 +211,7 @@ def scaling(run: ServedRun, **typed: str) -> list[PageBlock]:
     counts = {recorded << doublings for doublings in range(_MAX_DOUBLINGS + 1)}
     rows = []
     refusal = ""
+    doubts: dict[str, Note] = {}
     for count in sorted(counts | {target.count or recorded}):
         on = f"{count}x{target.device.name}"
         try:
@@ -218,16 +221,18 @@ def scaling(run: ServedRun, **typed: str) -> list[PageBlock]:
             continue
         if result.scalars["step_ns"] is not None:
             rows.append({**result.scalars, "devices": count, "on": on})
+            doubts |= {n.kind: n for n in result.notes if n.kind in _DOUBTS_OF_A_CURVE}
     if len(rows) < 2:
-        reason = Paragraph(refusal.partition(": ")[2] or refusal)
-        return [blocks.listing(TitledList("No curve over the count of devices", [reason.plain]))]
+        reason = refusal.partition(": ")[2] or refusal
+        return [blocks.empty("There is no curve over the count of devices", reason)]
 
     def link(row: Row) -> Link:
         return {"on": row["on"]}
 
-    lines = [f"Samples a second and efficiency are against {rows[0]['devices']:,} of these."]
+    lines = [f"Throughput and efficiency are against {rows[0]['devices']:,} of these devices."]
     table = blocks.table("By count", scaling_table(rows), link, lines)
-    return [each | {"half": True} for each in (blocks.figure(scaling_chart(rows), link), table)]
+    curve = blocks.figure(scaling_chart(rows), link) | {"notes": blocks.note_items(doubts.values())}
+    return [each | {"half": True} for each in (curve, table)]
 
 
 PLAN_FIELDS = {field.name for goal in _GOALS for own in plan_fields(goal).values() for field in own}

@@ -4,7 +4,7 @@ from operator import itemgetter
 from typing import Annotated, Literal
 
 from steplens.analysis.compare.attribution import ChangeRow
-from steplens.analysis.step_profile.model import WORK_PARTS
+from steplens.analysis.step_profile.model import WORK_PARTS, StepPart
 from steplens.api.analyses import BY
 from steplens.api.operation import Option, RankList, StepList
 from steplens.core.errors import SteplensError
@@ -43,7 +43,7 @@ def compare(
 ) -> list[PageBlock]:
     """What changed from another run to this one."""
     others = {name: name for name in library.runs() if name != run}
-    if not others:
+    if not others and old is None:
         return [blocks.empty("There is no other run here", "Serve a folder that holds several.")]
     menu = blocks.choice("Compare with the older run", "old", others, old, ["within"]) | {
         "as_menu": True
@@ -101,7 +101,7 @@ def _cause_link(row: ChangeRow, by: str, old_run: str | None) -> Link | None:
     kernel = row.old_kernel if is_gone else row.new_kernel
     if not kernel and row.part in WORK_PARTS and row.name != row.op:
         kernel = row.name
-    if not (row.op or kernel):
+    if not (row.op or kernel) or row.part == StepPart.QUEUE:
         return None
     link = links.events(compared=row.op, **({"kernel": kernel} if kernel else {}))
     return {**link, "run": old_run} if is_gone else link

@@ -16,14 +16,21 @@ from steplens.web.pages import blocks, links
 from steplens.web.pages.blocks import FEW_ROWS, PageBlock, blocks_of, draw, pick
 from steplens.web.pages.forms import Field, Form
 from steplens.web.pages.links import Link
-from steplens.web.pages.sections import grouped_tables, later, own_notes, run_page, tables
+from steplens.web.pages.sections import (
+    grouped_tables,
+    is_deferred,
+    later,
+    own_notes,
+    run_page,
+    tables,
+)
 from steplens.web.results import SERVED_OPERATIONS, ServedRun
 
 _TOP_COLUMNS = [Column.text("short_name", "name"), Column.time("per_step_ns", "per step")]
 _SETTING_COLUMNS = [Column.text("name", "setting"), Column.text("value", "value")]
 _PAGE_OF_FORMAT = {MEMORY_SNAPSHOT: "memory", FLIGHT_RECORD: "distributed"}
 WHAT_IF_FIELDS = [
-    Field("what_if", "Op, kernel, module or kind", "aten::mm, or matmul"),
+    Field("what_if", "Op, kernel, module or kind", "as aten::mm, or matmul"),
     Field("speedup", "Times as fast", "free"),
 ]
 
@@ -34,15 +41,12 @@ def overview(run: ServedRun) -> list[PageBlock]:
     summary = run.result("summary")
     described = blocks_of(summary, FEW_ROWS)
     charts = draw(described)
-    page = [blocks.headline(described) | own_notes(run, summary)]
+    page = [blocks.headline(described) | own_notes(run, summary), *map(blocks.figure, charts[:1])]
     if top_findings := summary.scalars["findings"]:
         more = "These are the largest; the Findings page has all, from more steps."
         page.append(_findings(run, "Worth fixing", top_findings, [more]))
-    for chart in charts:
-        if chart.points and isinstance(chart.points[0], Category):
-            page.append(blocks.figure(chart, _category_link, "Click a bar to see its kernels."))
-        else:
-            page.append(blocks.figure(chart))
+    for chart in charts[1:]:
+        page.append(blocks.figure(chart, _category_link, "Click a bar to see its kernels."))
     if charts and charts[0].points:
         page += later(run, "Each step", each_step)
     if top := summary.scalars["top"]:
@@ -90,7 +94,8 @@ def _findings(
     has_gains = any(each.recoverable_ns for each in found)
     caveat = ["Estimates from a replay. They overlap, so they do not add up."] if has_gains else []
     items = [finding_block(run, each) for each in found]
-    return {"type": "findings", "title": title, "items": items, "lines": [*caveat, *lines]}
+    lines = [" ".join([*caveat, *lines])] if caveat or lines else []
+    return {"type": "findings", "title": title, "items": items, "lines": lines}
 
 
 def finding_block(run: ServedRun, finding: Finding) -> dict[str, object]:
@@ -116,9 +121,12 @@ def finding_block(run: ServedRun, finding: Finding) -> dict[str, object]:
 
 
 @run_page
-def findings(run: ServedRun, **typed: str) -> list[PageBlock]:
+def findings(run: ServedRun, /, **typed: str) -> list[PageBlock]:
     """Every finding, the critical path, and why the devices stand idle."""
     page = later(run, "Findings", all_findings)
+    if is_deferred(run) and (first := run.result("summary").scalars["findings"]):
+        interim = _findings(run, "Findings", first, ["These are from a few steps; checking more…"])
+        page = [interim | page[0] | {"lines": interim["lines"]}]
     if run.whole.parts[0].info.format in _PAGE_OF_FORMAT:
         return page
     page += later(run, "The critical path", critical_path)
@@ -133,7 +141,7 @@ def all_findings(run: ServedRun) -> list[PageBlock]:
     if not (found and found[0].recoverable_ns and result.scalars["step_ns"]):
         listed = [_findings(run, "Findings", found)] if found else [blocks.headline(described)]
         return [listed[0] | own_notes(run, result)]
-    headline = blocks.headline(described) | {"lines": []} | own_notes(run, result)
+    headline: PageBlock = blocks.headline(described) | {"lines": []} | own_notes(run, result)
     return [headline, _findings(run, "Findings", found)]
 
 

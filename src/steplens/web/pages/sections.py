@@ -31,12 +31,16 @@ def run_page(page: RunPage[_Parameters]) -> RunPage[_Parameters]:
     return framed
 
 
+def is_deferred(run: ServedRun) -> bool:
+    entries = sum(part.info.entries for part in run.dataset.parts)
+    return run.may_defer and entries > _MAX_ENTRIES_AT_ONCE
+
+
 def later(
     run: ServedRun, title: str, section: Callable[..., list[PageBlock]], **typed: str
 ) -> list[PageBlock]:
     """A section or, in a large run, a place for it that the browser then fills."""
-    entries = sum(part.info.entries for part in run.dataset.parts)
-    if run.may_defer and entries > _MAX_ENTRIES_AT_ONCE:
+    if is_deferred(run):
         return [blocks.placeholder(title, section.__name__)]
     return section(run, **typed)
 

@@ -30,9 +30,8 @@ def serving(run: ServedRun) -> list[PageBlock]:
 
     page = [blocks.headline(described) | own_notes(run, result)]
     page.append(blocks.figure(steps_along_time(steps), links.step, _CLICK))
-    halves = [blocks.figure(chart, point_link, _CLICK) for chart in draw(described)]
-    halves += [blocks.listing(each) | {"type": "code"} for each in pick(described, TitledList)]
-    page += [each | {"half": len(halves) == 2} for each in halves]
+    page += [blocks.listing(each) | {"type": "code"} for each in pick(described, TitledList)]
+    page += [blocks.figure(chart, point_link, _CLICK) for chart in draw(described)]
     for table in pick(described, DataTable):
         lines = ["Each row leads to its median step."]
         sizes = blocks.table("Steps by batch size", table, lambda r: _median(r, steps), lines)

@@ -55,7 +55,7 @@ def modules(run: ServedRun) -> list[PageBlock]:
 
 @run_page
 def kernels(
-    run: ServedRun, by: Annotated[Literal["name", "op"], BY] = "name", **typed: str
+    run: ServedRun, /, by: Annotated[Literal["name", "op"], BY] = "name", **typed: str
 ) -> list[PageBlock]:
     """Kernels, their use of tensor cores, and the roofline."""
     result = run.result("kernels", by=by, copies=True)

@@ -22,6 +22,7 @@ const SLOW_POLL_MS = 2000;
 const main = byId("main");
 
 let latestRender = 0;
+let isSubmitted = false;
 let close = () => {};
 /** The versions of the runs that are shown, or null while waiting for them. @type {string | null} */
 let shownVersions = null;
@@ -140,6 +141,9 @@ async function showPage(isCurrent) {
   if (!isCurrent()) return;
   setBlocks(blocks);
   /** @type {HTMLElement | null} */ (main.querySelector("[aria-invalid=true]"))?.focus();
+  // A long form would hide its own answer.
+  if (isSubmitted) main.querySelector(":has(> form) + div")?.scrollIntoView({ block: "nearest" });
+  isSubmitted = false;
   fillSections(isCurrent);
 }
 
@@ -214,6 +218,9 @@ async function poll() {
 
 startHeader();
 addEventListener("hashchange", show);
+main.addEventListener("submit", () => {
+  isSubmitted = true;
+});
 main.addEventListener("scrollend", () => {
   const isWhole = main.ariaBusy === "false" && !main.querySelector("[data-section]");
   if (isWhole) router.replace({ top: Math.round(main.scrollTop) || null });

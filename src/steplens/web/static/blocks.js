@@ -120,12 +120,13 @@ const RENDERERS = {
       ...explanation(block, router),
       ...block.items.map((/** @type {any} */ item) => finding(item, router)),
     ),
-  later: (block, _, id) =>
+  later: (block, router, id) =>
     el(
       "section",
       { class: "card", "data-section": block.section, "data-place": id },
       el("h2", {}, block.title),
-      el("p", { class: "dim" }, "Working it out…"),
+      ...explanation(block, router),
+      ...(block.items ?? []).map((/** @type {any} */ item) => finding(item, router)),
     ),
   code: (block) => card(block, el("pre", {}, block.lines.join("\n"))),
   form: renderForm,

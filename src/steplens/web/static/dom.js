@@ -115,6 +115,7 @@ export function palette(node) {
     accent: of("accent"),
     wash: of("wash"),
     bad: of("bad"),
+    path: of("path"),
   };
   probe.remove();
   return found;

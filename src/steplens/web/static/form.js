@@ -68,7 +68,7 @@ export function renderForm(block, router) {
   const labelled = (field) =>
     el(
       "label",
-      { class: field.rows ? "wide" : field.error ? "refused" : null },
+      { class: field.rows ? "wide" : field.error?.length > 40 ? "refused" : null },
       el("span", { class: "dim" }, field.title),
       ...controls(field, String(draft[field.name] ?? field.value)),
       reason(field.error, router),

@@ -20,7 +20,8 @@ function tabs() {
   const run = page === "runs" ? "" : router.read("run");
   const own = run ? (tabsOfRuns.get(run) ?? ["overview", "timeline"]) : ["runs"];
   const live = run && currentRun()?.monitored ? ["live"] : [];
-  return [...new Set([...live, ...own, page, "plan", "checkpoints"])];
+  const unlisted = PAGES_WITHOUT_A_RUN.includes(page) ? [] : [page];
+  return [...new Set([...live, ...own, ...unlisted, "plan", "checkpoints"])];
 }
 
 /** The scope in the address, with these changes. @param {Record<string, string>} changes */

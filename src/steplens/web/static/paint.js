@@ -168,7 +168,7 @@ function paintPath(ctx, scene, top) {
     }
     isDown = y !== undefined;
   }
-  ctx.strokeStyle = scene.colours.bad;
+  ctx.strokeStyle = scene.colours.path;
   ctx.lineJoin = "round";
   ctx.lineWidth = 2;
   ctx.stroke();

@@ -11,7 +11,7 @@ const GAP = 5;
 const MAX_INITIALLY_OPEN = 8;
 const FOLDED_THREAD_LANES = 3;
 /** Of each kind, the tracks that a capture starts with when another run must fit under it. */
-const STACKED_TRACKS = { steps: 1, stream: 4, thread: 2 };
+const STACKED_TRACKS = { steps: 1, stream: 4, thread: 3 };
 
 export class Rows {
   /**

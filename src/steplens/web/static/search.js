@@ -58,7 +58,7 @@ export function openSearch(source, router, timeline) {
 
   const input = el("input", {
     type: "search",
-    size: "34",
+    size: "38",
     placeholder: "Search names; Enter steps through them",
     "aria-label": "Search the timeline",
     value: router.read("search"),
@@ -78,6 +78,11 @@ export function openSearch(source, router, timeline) {
   });
 
   /** Goes to the address's hit, or to the first if it is to move. @param {boolean} moves */
-  const restore = (moves) => look(place() || moves ? Math.max(place() - 1, 0) : null, moves);
+  const restore = (moves) =>
+    look(place() || moves ? Math.max(place() - 1, 0) : null, moves).catch((error) => {
+      // The timeline is still worth showing without what the link meant to mark.
+      searchFor("");
+      timeline.fail(error);
+    });
   return { nodes: [input, chip, ...arrows, found], step, focus, restore };
 }

@@ -34,6 +34,7 @@ export function renderTable(table, router, id) {
   let filter = router.read(`find${id}`);
   let maxRows = table.folded ? MAX_FOLDED_ROWS : MAX_INITIAL_ROWS;
   if (router.read(`all${id}`)) maxRows = Infinity;
+  const total = `${table.is_endless ? "over " : ""}${count(table.total)}`;
   const isCut = table.total > table.rows.length;
   const marked = new Set(table.marked?.map((at) => table.rows[at]));
 
@@ -83,7 +84,6 @@ export function renderTable(table, router, id) {
       );
     }
     if (isCut) {
-      const total = `${table.is_endless ? "over " : ""}${count(table.total)}`;
       const only = filter || order ? ", and only they are filtered and sorted" : "";
       footer.append(`These are the first ${count(table.rows.length)} of ${total} rows${only}.`);
     }
@@ -111,6 +111,7 @@ export function renderTable(table, router, id) {
       "div",
       { class: "bar" },
       el("h2", {}, table.title),
+      table.total >= MIN_ROWS_FOR_FILTER && el("span", { class: "dim" }, `${total} rows`),
       table.rows.length >= MIN_ROWS_FOR_FILTER && search,
       el(
         "a",

@@ -105,7 +105,13 @@ export async function openTimeline(source, router, keyboard) {
     );
     if (!reframe) return view.draw();
     await reveal(part, found.place);
-    view.frameOn(found.start_ns, found.duration_ns || INSTANT_NS, 2);
+    const length = Math.max(found.duration_ns || INSTANT_NS, 1000);
+    // Near the start of a capture, the room goes to what follows.
+    const before = Math.min(
+      2 * length,
+      Math.max(found.start_ns - parts[part].start_ns, length / 4),
+    );
+    view.show(found.start_ns - before, found.start_ns - before + 5 * length);
   }
 
   /** @param {number[]} range */
@@ -280,7 +286,7 @@ export async function openTimeline(source, router, keyboard) {
       if (step.length < 4) visit(partOf(step));
       else view.frameOn(step[2] - parts[partOf(step)].ahead_ns, step[3], 0.05);
     }
-    await search.restore(!hasView && !aligned && selected < 0 && !step.length).catch(fail);
+    await search.restore(!hasView && !aligned && selected < 0 && !step.length);
     if (range.length === 2) await mark(range).catch(fail);
   }
 
