@@ -120,7 +120,7 @@ def flame_graph(frame: pl.DataFrame) -> Chart | None:
         "type": "icicle",
         "ids": list(ids.values()),
         "parents": [ids.get(path[:-1], "") for path in visible],
-        "labels": [escape_label(path[-1]) for path in visible],
+        "labels": [escape_label(_frame_label(path[-1])) for path in visible],
         "values": [totals[path] for path in visible],
         "hovertext": [f"{escape_label(p[-1], 120)}: {format_time(totals[p])}" for p in visible],
         "hoverinfo": "text",
@@ -142,6 +142,12 @@ def flame_graph(frame: pl.DataFrame) -> Chart | None:
         "PyTorch's frames, those above all else and those under 0.1% are left out. "
         "Click a box to zoom.",
     )
+
+
+def _frame_label(name: str) -> str:
+    """Of a path, the end tells frames apart."""
+    *folders, last = name.split("/")
+    return f"…/{last}" if len(folders) > 1 else name
 
 
 def modules_blocks(frame: pl.DataFrame, ranks: int, display: Display) -> Iterator[Block]:

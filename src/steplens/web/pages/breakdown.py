@@ -1,5 +1,6 @@
 """The drill-down from a typical step, by category, region and op, to its kernels."""
 
+from functools import partial
 from typing import Annotated
 
 from steplens.analysis.regions import SEPARATOR
@@ -96,6 +97,10 @@ def _headline(step: KindSummary, chosen: WorkFilter, work: StepWork | None) -> P
     return blocks.headline([Headline(text, list(map(Paragraph, lines)))])
 
 
+def _narrower(level: str, row: Row) -> Link | None:
+    return {level: row["value"], "top": None} if row["value"] else None
+
+
 def _levels(
     step: KindSummary, chosen: WorkFilter, work: StepWork, is_only_kind: bool
 ) -> list[PageBlock]:
@@ -108,11 +113,7 @@ def _levels(
     def narrowing(title: str, level: str, rows: list[Row]) -> PageBlock:
         table = level_table(rows, level, f"{noun}s")
         is_summed = rows[0]["calls"] is not None
-
-        def link(row: Row) -> Link | None:
-            return {level: row["value"], "top": None} if row["value"] else None
-
-        return blocks.table(title, table, link, lines if is_summed else ())
+        return blocks.table(title, table, partial(_narrower, level), lines if is_summed else ())
 
     def timeline_link(row: Row) -> Link:
         query: dict[str, str | None] = {"work": row["label"], "name": row["value"]}
@@ -122,6 +123,7 @@ def _levels(
         return links.events(**query, **({} if is_only_kind else {"step_kind": step.kind}))
 
     names = rows_of("name")
+    ops = rows_of("op")
     page = []
     narrower = []
     if not any(chosen):
@@ -130,17 +132,19 @@ def _levels(
         times = {each.name: each.per_step_ns for each in step.categories}
         categories = [level_row(name, "", ns, None, step.step_ns) for name, ns in times.items()]
     else:
-        series = {"per step": [row["per_step_ns"] for row in names]}
-        if chart := charts.time_bars("Time in a step", [row["label"] for row in names], series):
-            page.append(
-                blocks.figure(chart._replace(points=names[: charts.MAX_BARS]), timeline_link)
-            )
+        # A compiled program has a kernel for each layer, and then only its ops add up to much.
+        is_by_op = not chosen.op and len(names) > charts.MAX_BARS and len(ops) > 1
+        bars = ops if is_by_op else names
+        series = {"per step": [row["per_step_ns"] for row in bars]}
+        title = f"Time in a step, by {'op' if is_by_op else noun}"
+        if chart := charts.time_bars(title, [row["label"] for row in bars], series):
+            link = partial(_narrower, "op") if is_by_op else timeline_link
+            page.append(blocks.figure(chart._replace(points=bars[: charts.MAX_BARS]), link))
         categories = rows_of("category")
     if categories and not chosen.category:
         labelled = [{**r, "label": category_label(r["value"], step.categories)} for r in categories]
         narrower.append(narrowing("By category", "category", list(labelled)))
     regions = rows_of("region")
-    ops = rows_of("op")
     if any(row["value"] for row in regions):
         narrower.append(narrowing("By region", "region", regions))
     if not chosen.op and any(row["value"] != NO_OP for row in ops):

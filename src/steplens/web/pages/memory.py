@@ -26,8 +26,8 @@ def memory(
     """Memory over time, and what was alive at one instant."""
     result = run.result("memory")
     if not (by_key := {_device_key(row): row for row in result.rows()}):
-        advice = "Record with profile_memory=True, or with steplens record --memory."
-        return _programs(run) or [blocks.empty("This run has no memory events", advice)]
+        absent = blocks.empty("This run has no memory events") | own_notes(run, result)
+        return _programs(run) or [absent]
     rows = list(by_key.values())
     row = by_key.get(device or "") or memory_view.fullest_device(rows)
     page = [blocks.headline([_memory_headline(row)]) | own_notes(run, result)]

@@ -52,6 +52,9 @@ export function renderTable(table, router, id) {
       const link = at === linked && row.link && linkTo(router, row.link, text);
       const isText = table.columns[at].text;
       const title = isText ? String(row.keys[at] ?? "") : null;
+      // The end of a path tells it from others, so that is the part to keep.
+      if (isText && /^[^ /]*\/.*\//.test(text))
+        return el("td", { class: "text path", title }, el("bdi", {}, link || text));
       return el("td", { class: isText ? "text" : null, title }, link || text);
     });
     return el("tr", { class: marked.has(row) ? "marked" : null }, ...cells);
