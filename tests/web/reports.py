@@ -60,12 +60,14 @@ def assert_same_as_server(ask, timeline, events_per_track=4):
         totals = ask("totals", parts=str(part), **span)
         expected = routes.totals(timeline, parts=str(own), **span)
         assert totals["busy_ns"] == expected["busy_ns"]
-        assert sorted(map(_total, totals["rows"])) == sorted(map(_total, expected["rows"]))
+        assert totals["total"] == expected["total"] and _totals(totals) == _totals(expected)
     return seen
 
 
-def _total(row):
-    return row["name"], row["kind"], row["calls"], row["total_ns"]
+def _totals(reply):
+    """Where the list is cut, either of two equal rows may be the last."""
+    rows = [(row["total_ns"], row["name"], row["kind"], row["calls"]) for row in reply["rows"]]
+    return sorted(row for row in rows if reply["total"] == len(rows) or row[0] > rows[-1][0])
 
 
 def _assert_same_event(found, expected):
