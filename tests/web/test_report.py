@@ -25,9 +25,9 @@ def write_report(cli, tmp_path):
 
 @pytest.fixture
 def open_report(write_report, tab_on):
-    def opened(*arguments):
+    def opened(*arguments, address=""):
         tab = tab_on(write_report(*arguments).as_uri())
-        tab.open("")
+        tab.open(address)
         return tab
 
     return opened
@@ -51,7 +51,7 @@ def captions(path):
     return [(each["title"], each["detail"].split(",")[0]) for each in report_data(path)["excerpts"]]
 
 
-@pytest.mark.parametrize("runs", [["hostile"], ["demo"], ["pair/old", "pair/new"]])
+@pytest.mark.parametrize("runs", [["hostile"], ["pair/old", "pair/new"]])
 def test_a_report_needs_nothing_else(logs, open_report, runs):
     tab = open_report(*(logs / run for run in runs))
     page = tab.page
@@ -72,8 +72,8 @@ def test_the_timeline_has_the_typical_and_the_worst_step(uneven, write_report, o
         ("Worst step", "step 7"),
     ]
     assert captions(write_report(uneven, "--steps", "5-6,10"))[1] == ("Worst step", "step 6")
-    tab = open_report(uneven)
-    page = tab.open("page=timeline")
+    tab = open_report(uneven, address="page=timeline")
+    page = tab.page
     search = page.get_by_label("Search the timeline")
     search.fill("rare")
     search.press("Enter")

@@ -22,9 +22,10 @@ const router = {
   href: (link) => ("page" in link && !pageNames.includes(`${link.page}`) ? "" : address.href(link)),
 };
 
-const plotlyLoaded = unpack(byId("plotly").textContent ?? "").then((script) =>
-  document.head.append(el("script", {}, script)),
-);
+/** @type {Promise<void> | undefined} */
+let plotlyLoaded;
+const loadPlotly = async () =>
+  document.head.append(el("script", {}, await unpack(byId("plotly").textContent ?? "")));
 let latestRender = 0;
 let close = () => {};
 
@@ -79,6 +80,7 @@ async function show() {
   try {
     if (current === "timeline") await showTimeline(render);
     else {
+      plotlyLoaded ??= loadPlotly();
       await plotlyLoaded;
       if (render === latestRender) setContent(renderBlocks(pages[current], router));
     }
