@@ -1,9 +1,12 @@
 """Jobs that a profiler can crash, or that are odd in other ways. Each must run as without us."""
 
+import gc
 import io
+import multiprocessing
 import os
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib import import_module
@@ -98,6 +101,43 @@ def test_a_worker_that_is_forked_during_a_recording_collects_nothing(tmp_path, t
             names = [each.name() for each in torch.autograd._disable_profiler().events()]
             os._exit("aten::cumsum" in names or "aten::linear" not in names)
         assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_rank_that_ends_while_it_is_recorded_keeps_its_steps(tmp_path, train):
+    def rank():
+        Recorder(tmp_path, framework="torch").__enter__()
+        train(6)
+
+    (process := multiprocessing.get_context("fork").Process(target=rank)).start()
+    process.join()
+    assert forward_calls(tmp_path) == 2
+
+
+def test_a_graph_that_is_traced_during_a_recording_has_nothing_of_ours(tmp_path, torch):
+    make_fx = import_module("torch.fx.experimental.proxy_tensor").make_fx
+
+    def add(x):
+        gc.collect(0)
+        recorder.step()
+        return x + 1
+
+    with Recorder(tmp_path, warmup=1, framework="torch") as recorder:
+        for _ in range(3):
+            recorder.step()
+        graph = make_fx(add)(torch.ones(2)).graph
+    assert [node.name for node in graph.nodes if node.op == "call_function"] == ["add"]
+
+
+def test_torch_compile_has_no_warning_about_our_hooks(torch):
+    with ExitStack() as undo:
+        listener = SimpleNamespace(is_over=False, tick=lambda *_: None)
+        torch_profiler.install_hooks(listener, None, undo, is_early=True)
+        compiled = torch.compile(torch.nn.Identity(), backend="eager")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*global hooks")
+            compiled.forward = abs
+            assert compiled(-1) == 1
 
 
 def test_an_evaluation_ends_a_recording_before_it_fills_memory(tmp_path, torch, train, monkeypatch):

@@ -31,7 +31,7 @@ from steplens.monitor._stacks import format_frames, stop_dumping
 from steplens.monitor._writer import FolderWriter
 from steplens.monitor.sensors import Sensors
 from steplens.record.environment import describe_error, describe_failure, log, log_errors
-from steplens.record.hooks import ImportHook, ThreadEndHook, before_calls, patch
+from steplens.record.hooks import ImportHook, ThreadEndHook, at_child_exit, before_calls, patch
 from steplens.record.jax_profiler import JaxProfiler
 from steplens.record.recorder import FRAMEWORKS, is_supported, loaded_frameworks
 from steplens.record.session import Profiler
@@ -448,12 +448,8 @@ class LoopMonitor:
         # Ray Train runs the loop in a thread, and kills the process once that has returned.
         if "ray.train" in sys.modules and threading.current_thread() is not threading.main_thread():
             self._undo.callback(ThreadEndHook(lambda: self.close(_ray_error())).cancel)
-        # A child of multiprocessing ends without running those, and while its error is handled.
-        multiprocessing = sys.modules.get("multiprocessing")
-        if multiprocessing and multiprocessing.parent_process():
-            from multiprocessing.util import Finalize
-
-            Finalize(None, lambda: self.close(_failure(sys.exc_info()[1])), exitpriority=0)
+        # A child of multiprocessing ends while its error is handled.
+        if at_child_exit(lambda: self.close(_failure(sys.exc_info()[1]))):
             before_calls(self._undo, traceback, "print_exc", self._on_traceback)
 
     def _on_traceback(self) -> None:

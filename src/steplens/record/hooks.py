@@ -70,6 +70,17 @@ def after_calls(undo: ExitStack, owner: Any, name: str, observe: Callable[[Any],
     patch(undo, owner, name, observed)
 
 
+def at_child_exit(act: Callable[[], None]) -> bool:
+    """In a child of `multiprocessing`, which skips `atexit`, calls `act` at the end. True if so."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if not (multiprocessing and multiprocessing.parent_process()):
+        return False
+    from multiprocessing.util import Finalize
+
+    Finalize(None, act, exitpriority=0)
+    return True
+
+
 class ThreadEndHook:
     """Calls a function in this thread as it ends, unless `cancel` was called."""
 

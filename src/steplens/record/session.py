@@ -16,7 +16,7 @@ from steplens.core.recording import GC_ANNOTATION, RecordOptions
 from steplens.core.units import SECOND, format_time, plural
 from steplens.record import folder
 from steplens.record.environment import job_settings, log, log_errors
-from steplens.record.hooks import ThreadEndHook
+from steplens.record.hooks import ThreadEndHook, at_child_exit
 
 _LONG_EXPORT_NS = 10 * SECOND
 # A profiler holds its events in memory, and an evaluation can have millions.
@@ -210,6 +210,7 @@ class RecordingSession:
             return False
         if not self._claim:
             self._claim = folder.claim_folder(Path(self.options.output), "record", rank, world_size)
+            at_child_exit(self.close)
             if self._claim.is_first:
                 folder.archive_earlier(self._claim.folder)
         self._place = rank, world_size

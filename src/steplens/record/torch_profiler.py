@@ -3,8 +3,8 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from threading import get_ident
 from typing import Any
@@ -38,6 +38,12 @@ def _is_capturing_graph(torch: Any) -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def _is_tracing(torch: Any) -> bool:
+    """Whether ops are being recorded as a graph, which would get a step's marker too."""
+    proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return proxy_mode is not None or torch.jit.is_tracing()
+
+
 class TorchProfiler:
     """PyTorch keeps a profile in the thread that started it. Stopping it in another crashes."""
 
@@ -60,7 +66,8 @@ class TorchProfiler:
         if self._profile is not None and get_ident() != self._thread:
             return False
         # A backward pass restores the thread's profile as it ends. Synchronizing spoils a capture.
-        return not (_is_in_backward(self._torch) or _is_capturing_graph(self._torch))
+        torch = self._torch
+        return not (_is_in_backward(torch) or _is_capturing_graph(torch) or _is_tracing(torch))
 
     def start(self, options: RecordOptions, first_step: int) -> None:
         torch = self._torch
@@ -175,8 +182,14 @@ class TorchProfiler:
         hook = torch.utils.hooks.RemovableHandle(hooks)
         hooks[hook.id] = before_module
 
-    def span(self, name: str) -> Any:
-        return self._torch.profiler.record_function(name)
+    @contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        # `record_function` is an op, so it would enter any graph that is being traced.
+        handle = self._torch.autograd._record_function_with_args_enter(name)
+        try:
+            yield
+        finally:
+            self._torch.autograd._record_function_with_args_exit(handle)
 
     def settings(self) -> dict[str, object]:
         torch = self._torch
@@ -355,5 +368,8 @@ def _hook_models(torch: Any, session: StepListener, profiler: Profiler, undo: Ex
                 undo.close()
 
     hooks = torch.nn.modules.module
+    # Its only use is a warning of `torch.compile`, which a job may have made an error.
+    if hasattr(hooks, "_has_any_global_hook"):
+        patch(undo, hooks, "_has_any_global_hook", lambda: False)
     undo.callback(hooks.register_module_forward_pre_hook(before).remove)
     undo.callback(hooks.register_module_forward_hook(after, always_call=True).remove)
