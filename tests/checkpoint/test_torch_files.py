@@ -15,6 +15,7 @@ from steplens.checkpoint import CheckpointError, DamageError
 from steplens.checkpoint._storage import zstd
 from steplens.checkpoint._writers.dcp import tensor_frame
 from tests.checkpoint import samples
+from tests.versions import has, needs
 
 torch = pytest.importorskip("torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
@@ -28,11 +29,13 @@ EVERY = f"{COMMON} complex128 float8_e8m0fnu float4_e2m1fn_x2"
 
 
 def random_bits(names):
-    """NaNs with payloads included."""
+    """NaNs with payloads included. Types that this version lacks or cannot save are left out."""
+    unsaved = "" if has("torch", "2.5") else "uint16 uint32 uint64 float8_e4m3fnuz float8_e5m2fnuz"
     bits = torch.randint(0, 256, (5, 48), dtype=torch.uint8, generator=torch.manual_seed(0))
     return {
         n: (bits % 2 if n == "bool" else bits.clone()).view(getattr(torch, n))
         for n in names.split()
+        if hasattr(torch, n) and n not in unsaved.split()
     }
 
 
@@ -75,6 +78,7 @@ def test_torch_save(tmp_path, is_zip):
     assert_reads_as(tmp_path / "b", state)
 
 
+@needs("torch", "2.8", "compressed and safetensors pieces")
 def test_dcp_in_each_of_its_forms(tmp_path):
     from torch.distributed.checkpoint._extension import StreamTransformExtension
     from torch.distributed.checkpoint.filesystem import SerializationFormat
@@ -148,6 +152,7 @@ def test_safetensors_both_ways(tmp_path):
     assert len(files) > 4 and loaded == {name: (t.dtype, raw(t)) for name, t in state.items()}
 
 
+@needs("torch", "2.8", "float4")
 def test_a_lone_pair_of_float4_is_refused_by_name(tmp_path):
     pair = torch.tensor(3, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     torch.save({"scale": pair}, tmp_path / "a.pt")
@@ -155,6 +160,7 @@ def test_a_lone_pair_of_float4_is_refused_by_name(tmp_path):
         checkpoint.convert(tmp_path / "a.pt", tmp_path / "b", "safetensors")
 
 
+@needs("torch", "2.9", "reading sharded safetensors")
 def test_our_sharded_safetensors_load_in_pytorch(tmp_path, model):
     options = {"ranks": 3, "layouts": {"embed": "*,ranks"}, "drop": "nothing"}
     checkpoint.convert(model, tmp_path / "out", "safetensors", **options)
@@ -206,6 +212,7 @@ def test_every_pickle_protocol(tmp_path, protocol):
     assert {name: opened.read(name) for name in values} == values
 
 
+@needs("torch", "2.8", "a PT2 archive")
 def test_an_exported_program_is_named_for_what_it_is(tmp_path):
     from torch.export.pt2_archive import PT2ArchiveWriter
 

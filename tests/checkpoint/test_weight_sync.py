@@ -20,6 +20,7 @@ from steplens.checkpoint import CheckpointError, TensorMap, WeightReceiver, Weig
 from steplens.checkpoint._sync import wire
 from steplens.checkpoint._sync.address import Address
 from tests.checkpoint.samples import ROOT, assert_same, numbered, weights
+from tests.versions import needs
 
 SECRET = "0123456789abcdef"
 
@@ -51,6 +52,7 @@ def launched(role, folder):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
+@needs("torch", "2.6", "training with FSDP2 on a CPU")
 def test_three_fsdp_ranks_to_two_tensor_parallel_ranks_that_are_killed_and_restarted(tmp_path):
     torch = pytest.importorskip("torch")
 

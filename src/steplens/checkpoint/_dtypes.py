@@ -40,7 +40,8 @@ def parse_type_code(code: str) -> np.dtype[Any]:
 
 
 def is_numpy_dtype(name: str) -> bool:
-    return hasattr(np, name)
+    # NumPy 1 has the type, but not `np.bool`.
+    return name == "bool" or hasattr(np, name)
 
 
 @cache
