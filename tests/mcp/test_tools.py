@@ -109,6 +109,7 @@ def test_paths_and_links_that_lead_out_are_refused(call, logs, outside):
     runs += ["link/../../outside", "slow", "slow/@rank", "small/rank0.json", ".", "../absent"]
     calls = [("summary", {"run": run}) for run in runs]
     calls += [(name, arguments_of(name)) for name in ("plan", "watch", "compare")]
+    calls += [("checkpoint_list", {"path": "model/model.safetensors"})]
     with opened_paths() as paths:
         call("runs")
         for name, arguments in calls:

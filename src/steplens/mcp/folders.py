@@ -1,7 +1,7 @@
 """The folders that an agent may read. Every path that a tool is given is checked here first."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from steplens.core.errors import SteplensError
@@ -36,9 +36,7 @@ class Folders:
             self._require_links_inside(base if base.is_dir() else base.parent, is_ignored)
         else:
             # A recorded trace is read together with the file of settings beside it.
-            for sidecar in base.parent.glob(f"*{SUFFIX}"):
-                if sidecar.is_symlink() and not self._holds(sidecar):
-                    raise self._link_error(sidecar)
+            self._require_no_link_out(base.parent.glob(f"*{SUFFIX}"))
         return path
 
     def path(self, text: str) -> Path:
@@ -51,6 +49,12 @@ class Folders:
         elif not self._holds(path.parent):
             # An index or a prefix stands for the files beside it.
             raise SteplensError(f"{text} is given alone; start steplens mcp with its folder")
+        return path
+
+    def checkpoint_path(self, text: str) -> Path:
+        """A checkpoint that is named by a file is read with the shards and the config beside it."""
+        if not (path := self.path(text)).is_dir():
+            self._require_no_link_out(path.parent.glob("*"))
         return path
 
     def _find(self, text: str, to_existing: Callable[[Path], object]) -> Path:
@@ -92,16 +96,15 @@ class Folders:
                 continue
             seen.add(real)
             folders[:] = [name for name in folders if not is_skipped(name)]
-            for path in (Path(parent, name) for name in (*folders, *files)):
-                if path.is_symlink() and not self._holds(path):
-                    raise self._link_error(path)
+            self._require_no_link_out(Path(parent, name) for name in (*folders, *files))
 
-    @staticmethod
-    def _link_error(link: Path) -> SteplensError:
-        return SteplensError(
-            f"{link} is a link out of what this server may read; name a path without it, or have "
-            "the user add the link's target to the paths of steplens mcp"
-        )
+    def _require_no_link_out(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if path.is_symlink() and not self._holds(path):
+                raise SteplensError(
+                    f"{path} is a link out of what this server may read; name a path without it, "
+                    "or have the user add the link's target to the paths of steplens mcp"
+                )
 
 
 def _file_of_prefix(path: Path) -> Path:

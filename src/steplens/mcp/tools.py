@@ -211,8 +211,9 @@ class Toolbox:
             return self._folders.path(str(value))
         if parameter.name in _HARDWARE.get(operation.name, ()):
             return self._hardware(value)
-        is_checkpoint = operation.name.startswith("checkpoint") and parameter.name in _CHECKPOINTS
-        if is_checkpoint or parameter.option.metavar in _PATH_METAVARS:
+        if operation.name.startswith("checkpoint") and parameter.name in _CHECKPOINTS:
+            return str(self._folders.checkpoint_path(value))
+        if parameter.option.metavar in _PATH_METAVARS:
             paths = [str(self._folders.path(each)) for each in _as_list(value)]
             return paths if isinstance(value, list) else paths[0]
         # Should one that names a file be missed above, it still takes no path.
