@@ -90,6 +90,7 @@ def without_cuda() -> None:
 def build(args: typing.Any) -> list[torch.nn.Module]:
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from megatron.core.transformer.module import MegatronModule
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
     from megatron.training import get_model
     from megatron.training.arguments import core_transformer_config_from_args
@@ -99,12 +100,12 @@ def build(args: typing.Any) -> list[torch.nn.Module]:
     WrappedTorchNorm.__new__ = lambda _, hidden_size, **__: norms[args.normalization](hidden_size)
 
     # The plain attention does not take the sizes that multi-latent attention gives it.
-    DotProductAttention.__init__ = lambda self, *_, **__: torch.nn.Module.__init__(self)
+    DotProductAttention.__init__ = lambda self, config, **_: MegatronModule.__init__(self, config)
 
     def provide(pre_process: bool, post_process: bool, **more: typing.Any) -> torch.nn.Module:
         config = more.pop("config", None) or core_transformer_config_from_args(args)
         ends = {"pre_process": pre_process, "post_process": post_process}
-        if args.use_legacy_models:
+        if getattr(args, "use_legacy_models", False):
             from megatron.legacy.model import GPTModel as LegacyModel
 
             return LegacyModel(config, **ends)
@@ -192,7 +193,7 @@ def run(rank: int, name: str, scratch: str) -> None:
         chunks = build(args)
         fill(chunks)
         optimizer = stepped_optimizer(args, chunks) if args.use_distributed_optimizer else None
-        for format in ["torch"] if args.use_legacy_models else ["torch", "torch_dist"]:
+        for format in ["torch"] if "--use-legacy-models" in flags else ["torch", "torch_dist"]:
             args.save = args.ckpt_format = format
             args.use_dist_ckpt = format == "torch_dist"
             args.no_save_rng = optimizer is None
