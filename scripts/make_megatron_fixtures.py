@@ -90,7 +90,6 @@ def without_cuda() -> None:
 def build(args: typing.Any) -> list[torch.nn.Module]:
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer.dot_product_attention import DotProductAttention
-    from megatron.core.transformer.module import MegatronModule
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
     from megatron.training import get_model
     from megatron.training.arguments import core_transformer_config_from_args
@@ -100,7 +99,10 @@ def build(args: typing.Any) -> list[torch.nn.Module]:
     WrappedTorchNorm.__new__ = lambda _, hidden_size, **__: norms[args.normalization](hidden_size)
 
     # The plain attention does not take the sizes that multi-latent attention gives it.
-    DotProductAttention.__init__ = lambda self, config, **_: MegatronModule.__init__(self, config)
+    attention = DotProductAttention.__init__
+    DotProductAttention.__init__ = lambda self, k_channels=0, v_channels=0, **rest: attention(
+        self, **rest
+    )
 
     def provide(pre_process: bool, post_process: bool, **more: typing.Any) -> torch.nn.Module:
         config = more.pop("config", None) or core_transformer_config_from_args(args)

@@ -102,6 +102,16 @@ def test_an_exponent_that_means_nan_is_damage(tmp_path):
         checkpoint.convert(source, tmp_path / "out", cast="bf16")
 
 
+def test_a_routing_bias_is_rounded_only_by_name(tmp_path):
+    bias = np.array([4.001, 4.002], np.float32)
+    source = write(tmp_path, {"gate.e_score_correction_bias": bias, "gate.weight": bias})
+    checkpoint.convert(source, tmp_path / "out", cast="bf16", sync=False)
+    kept = {"gate.e_score_correction_bias": bias, "gate.weight": bias.astype(BF16)}
+    assert_holds(tmp_path / "out", kept)
+    checkpoint.convert(source, tmp_path / "all", cast={"gate": "bf16"}, sync=False)
+    assert_holds(tmp_path / "all", dict.fromkeys(kept, bias.astype(BF16)))
+
+
 def weights(*shape):
     generator = np.random.default_rng(sum(shape))
     return (generator.normal(size=shape) * generator.lognormal(size=shape[-1])).astype(BF16)

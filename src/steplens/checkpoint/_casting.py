@@ -42,6 +42,8 @@ _OTHER_SCALE = re.compile(r"(weight|input|output|activation|prob|[qkv]|kv)_scale
 _PACKED_WEIGHT = re.compile(r"weight|kernel|blocks$|packed|^qvalue$|^W_q$|^codes$|^state\d$")
 # Learnt parameters that are called a scale.
 _NOT_A_SCALE = re.compile(r"norm|logit|scale_shift|layer_?scale", re.IGNORECASE)
+# Rounding these to 16 bits changes which experts a token goes to.
+_ROUTING_BIAS = re.compile(r"(?:^|\.)(?:e_score_correction_bias|expert_bias(?:_E)?)$")
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark", "mxfp8")
 _USUAL_BLOCK = (128, 128)
 _MATRIX = re.compile(r"\.weight$|\.experts\.\w+_proj$")
@@ -341,6 +343,10 @@ def plan_casts(
     for tensor in tensors:
         # A scalar is a step count or a scale.
         general = casts.general if tensor.shape else None
+        if general and _ROUTING_BIAS.search(tensor.name) and itemsize_of(general) < tensor.itemsize:
+            message = "{n} routing {bias keeps its|biases keep their} dtype, as in the frameworks"
+            notes.info("routing_bias", message, int(not selection.first_match(tensor.name, rules)))
+            general = None
         dtype = selection.first_match(tensor.name, rules) or general or tensor.dtype
         if tensor.name not in castable or tensor.name in quantization.scales:
             dtype = tensor.dtype

@@ -1,4 +1,4 @@
-"""The arithmetic of folding a LoRA adapter into a weight. Sums are float64, and rounded once."""
+"""The arithmetic of folding a LoRA adapter into a weight. Sums are float64, then float32."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -80,6 +80,14 @@ class Update(NamedTuple):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _AdapterRecipe(Recipe):
     file: AdapterFile
+
+    def rounded(self, values: Array) -> Array:
+        # As peft's sums are. ml_dtypes also rounds float32 five times as fast as float64.
+        if self.dtype != "float64":
+            with np.errstate(over="ignore"):
+                narrow = values.astype(np.float32)
+            values = narrow if all_finite(narrow, "float32") else values
+        return super().rounded(values)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
