@@ -1,7 +1,8 @@
-"""Times conversions that compute: quantizing, dequantizing, unpacking MXFP4, merging an adapter.
+r"""Times conversions that compute: quantizing, dequantizing, unpacking MXFP4, merging an adapter.
 
     python benchmarks/computed_weights.py [--layers N] [--max-memory 256MB]
-    TRITON_INTERPRET=1 PYTHONPATH=DEEPSEEK_V3/inference python benchmarks/computed_weights.py --deepseek
+    TRITON_INTERPRET=1 PYTHONPATH=CHECKOUT/inference \
+        python benchmarks/computed_weights.py --deepseek
 
 Each is the whole command, with its read-back, on layers of Llama 3 8B or experts of gpt-oss.
 `--deepseek` instead compares the bits with those of DeepSeek-V3's own kernel, which needs Triton.
@@ -98,7 +99,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         if args.deepseek:
-            return compare_with_deepseek(root)
+            compare_with_deepseek(root)
+            return
         # In a process of its own, since a child's peak counts the memory that it was forked with.
         if not (writer := os.fork()):
             write_inputs(root, args.layers)

@@ -76,7 +76,8 @@ def without_cuda() -> None:
     torch.cuda.synchronize = torch.cuda.set_device = lambda *_: None
     torch.cuda.get_device_properties = lambda *_: mock.Mock(major=9, minor=0)
     torch.cuda.get_device_capability = lambda *_: (9, 0)
-    torch.cuda.Stream = mock.Mock
+    torch.cuda.Stream = torch.cuda.current_stream = mock.Mock
+    torch.cuda.stream = lambda _: contextlib.nullcontext()
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
     # Megatron from before PyTorch 2.8 does not pass this.

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, TensorMap
+from steplens.checkpoint.conversion.copying import Checker
 from tests.checkpoint.samples import assert_holds, run_commands_of, unpack, write_safetensors
 
 BASES = {
@@ -145,6 +146,40 @@ def test_the_adapter_is_not_copied_to_where_it_would_apply_twice(base, tmp_path)
     shutil.copytree(write_adapter(tmp_path, FACTORS), base, dirs_exist_ok=True)
     checkpoint.convert(base, tmp_path / "out", merge_adapter=base, sync=False)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+
+
+def test_the_output_never_replaces_the_adapter(base, tmp_path):
+    adapter = write_adapter(tmp_path, FACTORS)
+    with pytest.raises(CheckpointError, match="would change the source"):
+        checkpoint.convert(base, adapter, merge_adapter=adapter, overwrite=True)
+
+
+def test_an_untied_head_of_another_name_is_left_alone(tmp_path):
+    arrays = {"embed_in.weight": numbers(4, 6), "embed_out.weight": numbers(4, 6)}
+    base = write_safetensors(tmp_path / "in" / "model.safetensors", arrays).parent
+    config = {"architectures": ["GPTNeoXForCausalLM"], "tie_word_embeddings": False}
+    (base / "config.json").write_text(json.dumps(config))
+    factors = {"embed_in.lora_embedding_A": FACTORS[A], "embed_in.lora_embedding_B": FACTORS[B]}
+    checkpoint.convert(base, tmp_path / "out", merge_adapter=write_adapter(tmp_path, factors))
+    merged = arrays["embed_in.weight"] + 2 * (FACTORS[B] @ FACTORS[A]).T
+    assert_holds(tmp_path / "out", arrays | {"embed_in.weight": merged})
+
+
+def test_an_interrupted_merge_is_not_resumed_with_another_adapter(base, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    options = {"merge_adapter": write_adapter(tmp_path, FACTORS), "sync": False}
+    for output, alpha in (("same", 4), ("changed", 6)):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Checker, "reads_back", interrupt)
+            checkpoint.convert(base, tmp_path / output, **options)
+        config = {"r": 2, "lora_alpha": alpha}
+        (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps(config))
+        done = checkpoint.convert(base, tmp_path / output, **options)
+        assert bool(done.bytes_resumed) == (output == "same")
+        merged = numbers(6, 4) + alpha // 2 * FACTORS[B] @ FACTORS[A]
+        assert_holds(tmp_path / output, {"q.weight": merged})
 
 
 def test_a_quantized_base_is_widened_first(tmp_path):

@@ -70,6 +70,7 @@ def test_flattened_moments_get_their_weights_shapes(saved):
         assert_same(opened.read(name), weight)
         assert_same(opened.read(f"optimizer.state.exp_avg.{name}"), 2 * weight)
         assert_same(opened.read(f"optimizer.state.exp_avg_sq.{name}"), weight**2)
+    assert [each.name for each in checkpoint.verify(opened).unchecked] == ["common.pt"]
     (shard := folder / "torch_dist/iter_0000007/__3_0.distcp").write_bytes(b"")
     problems = checkpoint.verify(folder / "torch_dist").problems
     assert any(p.name.startswith("optimizer.state") and shard.name in p.message for p in problems)

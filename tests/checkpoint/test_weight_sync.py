@@ -84,7 +84,7 @@ def test_three_fsdp_ranks_to_two_tensor_parallel_ranks_that_are_killed_and_resta
 
 
 def test_what_was_published_is_a_copy_and_comes_once(sender, tmp_path):
-    state = weights() | {"rounds": 5}
+    state = weights() | {"rounds": 5, "odd": object()}
     receiver = WeightReceiver(tmp_path / "address")
     assert receiver.available() is None
     assert sender.publish(state) == 1 == receiver.available()

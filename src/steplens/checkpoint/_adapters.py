@@ -114,8 +114,7 @@ class Adapter:
 
     @classmethod
     def open(cls, path: PathOrUrl, base: CheckpointSource) -> "Adapter":
-        follow_links = getattr(base.folder, "follow_links", False)
-        source = _open_weights(path, follow_links, base.checksums)
+        source = open_adapter_weights(path, base)
         adapter = cls(source.label, AdapterFile(source), _read_lora_config(source), {}, {})
         source.stat_files()
         source.require_entries(source.names)
@@ -153,12 +152,13 @@ class Adapter:
         return any(map(modules.find, self.modules))
 
 
-def _open_weights(path: PathOrUrl, follow_links: bool, checksums: bool) -> CheckpointSource:
+def open_adapter_weights(path: PathOrUrl, base: CheckpointSource) -> CheckpointSource:
     """The adapter's own file. A trainer's folder has others beside it, such as the optimizer's."""
+    follow_links = getattr(base.folder, "follow_links", False)
     folder = folder_at(path, None, follow_links)
     name = next((name for name in _ADAPTER_FILES if name in folder.names()), None)
     found = folder.where(name) if name else path
-    return CheckpointSource.open(found, None, follow_links, checksums)
+    return CheckpointSource.open(found, None, follow_links, base.checksums)
 
 
 def _read_lora_config(source: CheckpointSource) -> _LoraConfig:
@@ -323,7 +323,7 @@ class _Merger:
         stored_head = self._index.find(_HEAD)
         stated = self._model.get("text_config")
         stated = (stated if isinstance(stated, dict) else {}) | self._model
-        is_tied = stated.get("tie_word_embeddings") or not stored_head
+        is_tied = stated.get("tie_word_embeddings", not stored_head)
         saved = self._adapter.saved
         apart = () if self._config.ensure_weight_tying else saved
         trained = [name for name in apart if self._is_module_to_save(name)]
@@ -351,6 +351,8 @@ class _Merger:
         if not stored_head:
             embedding = self._tensors[embeddings[0]]
             self._add(_HEAD, embedding, self._dtypes[embedding.name])
+            if embedding.name not in self._wanted:
+                self._wanted.remove(_HEAD)
         self._changes["tie_word_embeddings"] = False
         self._notes.warn(
             "untied",

@@ -39,6 +39,10 @@ def _leaf_class(value: object) -> Callable[[Any], Leaf] | None:
     return None
 
 
+def is_array(value: object) -> bool:
+    return _leaf_class(value) is not None
+
+
 def leaf_of(value: object) -> Leaf | None:
     return wrap(value) if (wrap := _leaf_class(value)) else None
 

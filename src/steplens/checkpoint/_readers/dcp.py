@@ -308,7 +308,7 @@ def _read_index(
         path = _parse_path(name, paths.get(name) if isinstance(paths, dict) else None)
         if foreign_name(metadata) == f"{MODULE}.BytesStorageMetadata":
             span = spans[name, None]
-            entries.append(NonTensor(name, path, partial(_load_value, folder, span), span))
+            entries.append(NonTensor(name, path, partial(load_value, folder, span), span))
         else:
             entries.append(_parse_tensor(name, path, metadata.state, spans))
     return entries, files
@@ -349,7 +349,12 @@ def _parse_tensor(
     return Tensor(name, path, shape_of(metadata["size"]), dtype, tuple(pieces))
 
 
-def _load_value(folder: BaseFolder, span: Span, wrap: _model.WrapTensor) -> Any:
+def load_value(
+    folder: BaseFolder,
+    span: Span,
+    wrap: _model.WrapTensor,
+    other: torch_file.Substitute | None = None,
+) -> Any:
     with parsing(folder.where(span.file), "DCP shard"):
         file = open_archive(folder, span, {span.start: folder.read(*span[:3])})
-    return file.value(file.root, wrap)
+    return file.value(file.root, wrap, other)

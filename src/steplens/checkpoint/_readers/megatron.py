@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from steplens.checkpoint._errors import CheckpointError, DamageError, UnreadableError, parsing
+from steplens.checkpoint._dtypes import Array
+from steplens.checkpoint._errors import CheckpointError, DamageError, parsing
 from steplens.checkpoint._model import EntryCatalog, NonTensor, StoredEntry, Tensor
-from steplens.checkpoint._pieces import Piece, Shape, Span, flat_boxes
+from steplens.checkpoint._pieces import Piece, Shape, flat_boxes
 from steplens.checkpoint._readers import dcp, torch_file
 from steplens.checkpoint._readers.torch_file import TorchFile, foreign_name
 from steplens.checkpoint._storage import BaseFolder
@@ -20,6 +22,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 COMMON_FILE = "common.pt"
 # Later versions keep them in the DCP files.
 _COMMON_ENTRY = "common_state/shard_0_1"
+_WITH_ENUMS = (_COMMON_ENTRY, "rerun_state_machine_state/shard_")
 _MAX_TRACKER_BYTES = 255
 
 
@@ -43,29 +46,34 @@ def latest_folder(folder: BaseFolder, names: Mapping[str, bool]) -> BaseFolder:
     raise DamageError(f"{folder.where(TRACKER)} names {name}, which is missing; {advice}")
 
 
+def _substitute(obj: Any) -> Any:
+    """Megatron's objects as plain data: `args` as a dict, and an enum as in `AttnBackend(5)`."""
+    name = foreign_name(obj) or ""
+    if not isinstance(obj, Foreign):
+        return torch_file.dtype_of(obj)
+    if name == "argparse.Namespace":
+        return obj.state
+    value = obj.args[0] if len(obj.args) == 1 and name.startswith("megatron.") else None
+    if isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64):
+        return f"{name.rpartition('.')[2]}({value!r:.80})"
+    return None
+
+
+def _setting(obj: Any) -> Any:
+    """Among the job's settings, any other object is given by the name of its class."""
+    found = _substitute(obj)
+    return (foreign_name(obj) or type(obj).__name__) if found is None else found
+
+
 def arguments_of(file: TorchFile, root: Any) -> dict[str, Any]:
-    """The `args` namespace as plain data. A dtype, an enum or any other object becomes text."""
     namespace = root.get("args") if isinstance(root, dict) else None
     if not (isinstance(namespace, Foreign) and isinstance(namespace.state, dict)):
         return {}
-    return {str(key): _plain(file, value) for key, value in namespace.state.items()}
+    return {str(k): v for k, v in file.value(namespace.state, _as_is, _setting).items()}
 
 
-def _plain(file: TorchFile, obj: Any) -> Any:
-    try:
-        return file.value(obj, lambda array, _: array)
-    except UnreadableError:
-        return _as_text(obj) or (foreign_name(obj) or type(obj).__name__).rpartition(".")[2]
-
-
-def _as_text(obj: Any) -> str | None:
-    """A dtype, or a member of one of Megatron's enums, as in `AttnBackend(5)`."""
-    name = foreign_name(obj) or ""
-    members = obj.args if isinstance(obj, Foreign) else ()
-    value = members[0] if len(members) == 1 and name.startswith("megatron.") else None
-    if isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64):
-        return f"{name.rpartition('.')[2]}({value!r:.80})"
-    return torch_file.dtype_of(obj) if isinstance(obj, type) else None
+def _as_is(array: Array, _: str) -> Array:
+    return array
 
 
 def state_entries(file: TorchFile, root: Mapping[Any, Any]) -> Iterator[StoredEntry]:
@@ -74,8 +82,10 @@ def state_entries(file: TorchFile, root: Mapping[Any, Any]) -> Iterator[StoredEn
     for key, value in arguments.items():
         yield NonTensor.constant(("args", key), value)
     for path, obj in file.leaves({k: v for k, v in root.items() if not arguments or k != "args"}):
-        text = _as_text(obj)
-        yield file.entry(path, obj) if text is None else NonTensor.constant(path, text)
+        entry = file.entry(path, obj)
+        if isinstance(entry, NonTensor):
+            entry = replace(entry, loader=partial(file.value, obj, other=_substitute))
+        yield entry
 
 
 def read_common(folder: BaseFolder) -> EntryCatalog:
@@ -94,8 +104,7 @@ def read_arguments(folder: BaseFolder, catalog: EntryCatalog) -> dict[str, Any]:
     try:
         with parsing(folder.label, "Megatron checkpoint"):
             if (common := entries.get(_COMMON_ENTRY)) and isinstance(common, NonTensor):
-                file = torch_file.open_archive(folder, common.archive or Span("", 0, 0))
-                return arguments_of(file, file.root[0])
+                return dict(common.load()[0].get("args") or {})
             if catalog.format == "dcp" and folder.stat(COMMON_FILE):
                 file = torch_file.open_file(folder, COMMON_FILE)
                 return arguments_of(file, file.root)
@@ -111,6 +120,11 @@ def read_dcp(folder: BaseFolder, indexes: Sequence[str]) -> EntryCatalog:
     catalog = dcp.read(folder, indexes, flattened)
     with parsing(folder.label, "Megatron checkpoint"):
         _unflatten(folder, catalog, flattened)
+    for name, entry in catalog.entries.items():
+        if isinstance(entry, NonTensor) and entry.archive and name.startswith(_WITH_ENUMS):
+            other = _setting if name == _COMMON_ENTRY else _substitute
+            loader = partial(dcp.load_value, folder, entry.archive, other=other)
+            catalog.entries[name] = replace(entry, loader=loader)
     return catalog
 
 

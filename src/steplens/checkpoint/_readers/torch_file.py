@@ -44,6 +44,10 @@ _MAX_EXPANDED_VALUE_BYTES = 1 << 24
 _WHAT = "torch.save file"
 
 
+Substitute = Callable[[Any], Any]
+"""Gives what is to be rebuilt in place of an object that cannot be, or None."""
+
+
 class StorageView(NamedTuple):
     """A tensor, as elements of a storage."""
 
@@ -123,7 +127,12 @@ def _as_mapping(obj: Any) -> dict[Any, Any] | None:
     return None
 
 
-def to_plain_data(root: Any, pickle_bytes: int, tensor: Callable[[StorageView], Any]) -> Any:
+def to_plain_data(
+    root: Any,
+    pickle_bytes: int,
+    tensor: Callable[[StorageView], Any],
+    other: Substitute | None = None,
+) -> Any:
     """Rebuilds plain data and a few harmless types. `tensor` makes each tensor that is found."""
     budget = iter(range(limits.MAX_OBJECTS_PER_PICKLE_BYTE * pickle_bytes))
 
@@ -143,6 +152,8 @@ def to_plain_data(root: Any, pickle_bytes: int, tensor: Callable[[StorageView], 
         name = (foreign_name(obj) or type(obj).__name__).replace("numpy.core", "numpy._core")
         if isinstance(obj, Foreign) and name in _HARMLESS:
             return _HARMLESS[name](obj, rebuild)
+        if other and (substitute := other(obj)) is not None:
+            return rebuild(substitute)
         raise UnreadableError(f"only running {name} could rebuild it")
 
     return rebuild(root)
@@ -253,9 +264,11 @@ class TorchFile:
             )
         return NonTensor(_model.dotted_name(path), path, partial(self.value, obj))
 
-    def value(self, obj: Any, wrap: _model.WrapTensor) -> Any:
+    def value(self, obj: Any, wrap: _model.WrapTensor, other: Substitute | None = None) -> Any:
         with parsing(self.where, _WHAT):
-            return to_plain_data(obj, self.pickle_bytes, lambda v: wrap(self._array(v), v.dtype))
+            return to_plain_data(
+                obj, self.pickle_bytes, lambda v: wrap(self._array(v), v.dtype), other
+            )
 
     def _array(self, view: StorageView) -> Any:
         piece = self.piece(view)

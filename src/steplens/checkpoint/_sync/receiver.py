@@ -90,14 +90,16 @@ class WeightReceiver:
         the sender is lost, it starts again until `timeout` seconds have passed.
         """
         leaves: dict[str, Leaf] = {}
+        named: dict[str, Any] = {}
         job = current_group(self._group, leaves.values())
         deadline = time.monotonic() + timeout
         is_mixed = False
 
         def describe() -> None:
             require_state(state)
-            found = ((dotted_name(path), leaf_of(value)) for path, value in flatten_state(state))
-            leaves.update((name, leaf) for name, leaf in found if leaf)
+            # Once and on all ranks, since a module's `state_dict` may be a collective.
+            named.update((dotted_name(path), value) for path, value in flatten_state(state))
+            leaves.update((name, leaf) for name in named if (leaf := leaf_of(named[name])))
 
         def agree(step: Any) -> str | None:
             """Runs a step on all ranks. Returns why they must all try again, if they must."""
@@ -126,7 +128,7 @@ class WeightReceiver:
         while True:
             with ExitStack() as connections:
                 transfer = _Transfer(self, state, leaves, connections)
-                if not agree(lambda: transfer.prepare(version)):  # noqa: B023 (called at once)
+                if not agree(lambda: transfer.prepare(version, named)):  # noqa: B023 (called at once)
                     is_mixed = True
                     self._token = self.version = None
                     if not agree(lambda: transfer.run(strict)):  # noqa: B023
@@ -178,7 +180,7 @@ class _Transfer:
         self._stack = stack
         self.state = state
 
-    def prepare(self, version: int | None) -> str:
+    def prepare(self, version: int | None, named: dict[str, Any]) -> str:
         """Has every sender hold the newest offer, and plans the map. Returns the offer's token."""
         receiver = self._receiver
         address, offer = receiver._latest(receiver._token if version is None else None, True)
@@ -191,7 +193,7 @@ class _Transfer:
             raise LostSenderError(f"it is still at version {offer.version}")
         self.held = HeldOffer(address, offer)
         self.held.connect(self._stack)
-        source = source_for_state(self.held.source(), receiver._map, self.state)
+        source = source_for_state(self.held.source(), receiver._map, named)
         entries = {e.name: fetched_directly(e) for e in self._once(source.catalog.entries)}
         self._source = replace(source, catalog=replace(source.catalog, entries=entries))
         return offer.token

@@ -4,7 +4,7 @@ import ipaddress
 import secrets
 import socket
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,7 @@ from steplens.checkpoint._leaves import Leaf
 from steplens.checkpoint._model import KeyPath, dotted_name
 from steplens.checkpoint._pieces import Box
 from steplens.checkpoint._save import describe_state, plan_outputs, run_on_all_ranks
-from steplens.checkpoint._state import current_group, flatten_state, leaf_of
+from steplens.checkpoint._state import current_group, flatten_state, is_array, require_state
 from steplens.checkpoint._sync import wire
 from steplens.checkpoint._sync.address import (
     LOOPBACK,
@@ -72,7 +72,7 @@ class WeightSender:
                     "rank 0's name as host=, or in the address"
                 )
             self._senders = [place for _, place in places]
-            self._on_all_ranks(self._write_file)
+            self._on_all_ranks(lambda: self._write_file(parse_place(address)))
         except BaseException:
             self.close()
             raise
@@ -90,7 +90,6 @@ class WeightSender:
         server = self._listen(address)
         if ipaddress.ip_address(server.host.partition("%")[0]).is_unspecified:
             raise CheckpointError(f"no job can connect to {address.host}; name rank 0's machine")
-        self._file = place if isinstance(place, Path) else None
         return replace(address, port=server.port)
 
     def _open_others(self) -> tuple[str, tuple[str, int]]:
@@ -121,9 +120,10 @@ class WeightSender:
             ) from None
         return self._server
 
-    def _write_file(self) -> None:
-        if self._file:
-            write_address(self._file, self._address)
+    def _write_file(self, place: Address | Path) -> None:
+        if self._job.rank == 0 and isinstance(place, Path):
+            write_address(place, self._address)
+            self._file = place.absolute()
 
     @property
     def address(self) -> str:
@@ -143,6 +143,7 @@ class WeightSender:
         """
         server = self._open_server()
         chosen = self.version + 1 if version is None else version
+        values: list[tuple[KeyPath, Any]] = []
 
         def describe() -> tuple[Any, ...]:
             if type(chosen) is not int or not 0 <= chosen < 1 << 62:
@@ -150,7 +151,9 @@ class WeightSender:
             wire_dtype = None if dtype is None else dtype_name(dtype)
             if wire_dtype and (not is_floating(wire_dtype) or itemsize_of(wire_dtype) < 2):
                 raise CheckpointError(f"weights cannot travel as {wire_dtype}; pass bfloat16")
-            described = describe_state(state, self._leaves, self._job.size > 1, _VERB)
+            described = describe_state(
+                _arrays_of(state, values), self._leaves, self._job.size > 1, _VERB
+            )
             return (chosen, wire_dtype), secrets.token_hex(16), described
 
         try:
@@ -167,7 +170,7 @@ class WeightSender:
         finally:
             self._leaves.clear()
         if self._job.rank == 0:
-            offer = wire.Offer(token, chosen, self._senders, tensors, _plain_values(state))
+            offer = wire.Offer(token, chosen, self._senders, tensors, values)
             server.serve(snapshot, offer)
         self._is_offering = True
         self.version = chosen
@@ -262,11 +265,17 @@ def _host_copy(leaf: Leaf, position: int, tensor: wire.OfferedTensor) -> Array:
     return copy
 
 
-def _plain_values(state: Mapping[Any, Any]) -> list[tuple[KeyPath, Any]]:
-    """The state's values that JSON can hold, such as a step count."""
-    values = []
+def _arrays_of(state: Any, values: list[tuple[KeyPath, Any]]) -> dict[str, Any]:
+    """The state's arrays by name. Its values that JSON can hold are added to `values`.
+
+    It is one pass, since a module's `state_dict` may be a collective.
+    """
+    require_state(state)
+    arrays: dict[str, Any] = {}
     for path, value in flatten_state(state):
-        if leaf_of(value) is None:
+        if not is_array(value):
             with suppress(UnreadableError):
                 values.append((path, encode_value(value)))
-    return values
+        elif arrays.setdefault(dotted_name(path), value) is not value:
+            raise CheckpointError(f"two entries of the state are called {dotted_name(path)!r}")
+    return arrays

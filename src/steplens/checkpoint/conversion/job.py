@@ -10,6 +10,7 @@ from itertools import chain, compress
 from typing import Any, Literal
 
 from steplens.checkpoint import _reading
+from steplens.checkpoint._adapters import open_adapter_weights
 from steplens.checkpoint._checkpoint import Checkpoint, as_source, describe_layout
 from steplens.checkpoint._checksums import ChecksumAudit
 from steplens.checkpoint._computed import recipes_of, stored_dtype, stored_inputs
@@ -395,6 +396,8 @@ def run_conversion(
     is_one_file = format == "safetensors" and is_named_safetensors
     scheduler = connect(execution.scheduler)
     require_outside_source(folder, source)
+    if options.merge_adapter is not None:
+        require_outside_source(folder, open_adapter_weights(options.merge_adapter, source))
     planned = planning.plan_conversion(source, format, options, is_one_file)
     job = _ConversionJob(source, planned, budget, progress, folder, scheduler)
     stored = [*planned.tensors, *stored_inputs(planned.tensors)]
