@@ -13,6 +13,7 @@ from steplens.doctor.hardware_checks import compare_with_catalogue, judge_links,
 from steplens.doctor.job import DoctorJob, JobDevice, PeerSilentError
 from steplens.doctor.orders import Journal
 from steplens.doctor.results import OPTIONAL_CHECKS, SETUP_CHECKS, CheckResult
+from tests.servers import eventually
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -132,6 +133,9 @@ def test_one_ranks_error_ends_the_check_on_all_and_the_next_one_runs(on_ranks, m
         job.gather()
         if job.backend.rank == 2:
             raise RuntimeError("NCCL error in: x.cpp\nLast error:\nsee https://me:pw@host/x")
+        if job.backend.rank == 0:
+            eventually(lambda: Journal(job.scratch).read("error"))
+            raise RuntimeError("Connection closed by peer")
         job.gather()
         return CheckResult("links", "ok", "")
 
@@ -141,13 +145,16 @@ def test_one_ranks_error_ends_the_check_on_all_and_the_next_one_runs(on_ranks, m
         assert failed.message.endswith("NCCL error in: x.cpp: see https://***@host/x.")
 
 
-def test_a_silent_rank_is_named(on_ranks):
+@pytest.mark.parametrize(("patience", "named"), [(0, [1, 2]), (600, [])])
+def test_a_silent_rank_is_named_if_it_had_time(on_ranks, monkeypatch, patience, named):
+    monkeypatch.setattr("steplens.doctor.job._MIN_SILENCE_SECONDS", patience)
+
     def act(job):
         with pytest.raises(PeerSilentError) as silence:
             job.gather()
         return silence.value.ranks
 
-    assert on_ranks(lambda job: job.backend.rank == 0 and act(job), seconds=0)[0] == [1, 2]
+    assert on_ranks(lambda job: job.backend.rank == 0 and act(job), seconds=0)[0] == named
 
 
 def test_two_ranks_on_one_gpu(on_ranks):

@@ -151,6 +151,19 @@ def test_an_evaluation_ends_a_recording_before_it_fills_memory(tmp_path, torch, 
         assert forward_calls(tmp_path) == 2
 
 
+def test_a_profiler_whose_buffers_overflow_ends_the_recording(
+    tmp_path, torch, train, monkeypatch, capsys
+):
+    if not hasattr(torch.autograd, "_is_kineto_stopped"):
+        pytest.skip("this PyTorch does not notice")
+    with Recorder(tmp_path, framework="torch"):
+        train(5)
+        monkeypatch.setattr(torch.autograd, "_is_kineto_stopped", lambda: True)
+        torch_profiler.TorchProfiler.running._profile.use_device = "cuda"
+        train(10)
+    assert forward_calls(tmp_path) == 2 and "recorded 2 steps" in capsys.readouterr().err
+
+
 def test_a_rank_keeps_its_number_after_the_job_has_shut_down(tmp_path, torch, train, monkeypatch):
     with Recorder(tmp_path, framework="torch"), monkeypatch.context() as patch:
         patch.setattr(torch_profiler.TorchProfiler, "rank_and_world_size", lambda _: (3, 4))

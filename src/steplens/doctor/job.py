@@ -14,6 +14,7 @@ Work = Callable[[], Any]
 """Launches work on a device, and returns what `Backend.wait` takes."""
 _LATE_RANK_SECONDS = 0.05
 _MAX_LATE_RANKS = 20
+_MIN_SILENCE_SECONDS = 5
 _FAREWELL_SECONDS = 5
 
 
@@ -71,16 +72,19 @@ class Backend(Protocol):
 
 
 class PeerFailedError(Exception):
-    """Another rank has left the current check with an error."""
+    """The first error with which ranks left the current check. Later ones mostly follow from it."""
 
-    def __init__(self, errors: dict[int, str]) -> None:
-        self.errors = errors
+    def __init__(self, errors: dict[int, tuple[float, str]]) -> None:
+        super().__init__(first := min(errors.values())[1])
+        self.ranks = [rank for rank, (_, text) in errors.items() if text == first]
 
 
 class PeerSilentError(Exception):
-    def __init__(self, ranks: list[int]) -> None:
-        super().__init__(f"No answer came from {name_ranks(ranks)}")
-        self.ranks = ranks
+    def __init__(self, ranks: list[int], waited_seconds: float) -> None:
+        # A rank that had only a moment to answer is not at fault.
+        self.ranks = ranks if waited_seconds >= _MIN_SILENCE_SECONDS else []
+        silence = f"No answer came from {name_ranks(ranks)} in {waited_seconds:.0f} s"
+        super().__init__(silence if self.ranks else "Time ran out")
 
 
 @dataclass
@@ -103,16 +107,18 @@ class DoctorJob:
     def is_cpu(self) -> bool:
         return self.backend.device_type == "cpu"
 
-    def gather(self, value: Any = None, error: str | None = None) -> list[Any]:
+    def gather(self, value: Any = None, error: tuple[float, str] | None = None) -> list[Any]:
         """Every rank's value, through the store and not the devices' links.
 
-        A rank that has failed gives its `error` once, which ends the check on all of them.
+        A rank that has failed gives the time and text of its `error` once, which ends the check
+        on all of them.
         """
+        started = time.time()
         answers = [[value, error]]
         if self.backend.world_size > 1:
             answers = self._exchange(json.dumps(answers[0]))
         if silent := [rank for rank, answer in enumerate(answers) if answer is None]:
-            raise PeerSilentError(silent)
+            raise PeerSilentError(silent, time.time() - started)
         if errors := {rank: error for rank, (_, error) in enumerate(answers) if error}:
             raise PeerFailedError(errors)
         return [value for value, _ in answers]

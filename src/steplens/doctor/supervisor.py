@@ -139,8 +139,7 @@ def _read_journals(
     results = {each["check"]: CheckResult(**each) for each in journal.read("result")}
     running = (journal.read("running") or checks[:1])[-1]
     is_complete = results.keys() >= set(checks)
-    has_failed = any(result.status == "failed" for result in results.values())
-    if not (is_complete or (workers[0].process.returncode == 0 and has_failed)):
+    if not (is_complete or journal.read("is_over")):
         stopped = next(name for name in (running, *checks) if name not in results)
         results[stopped] = _describe_stop(workers, crashed, stopped, seconds)
     not_run = "Not run, since another check stopped the rest."

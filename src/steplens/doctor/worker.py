@@ -45,6 +45,8 @@ def main() -> None:
     if job := _join(orders, journal):
         journal.add(settings=job.backend.settings())
         _run_checks(job, orders.checks, journal)
+    journal.add(is_over=True)
+    if job:
         job.leave()
     # A framework's shutdown can wait for ranks that have gone.
     os._exit(0)
@@ -79,7 +81,11 @@ def _run_checks(job: DoctorJob, names: list[str], journal: Journal) -> None:
         try:
             result = run_check(job, name, journal)
         except PeerSilentError as error:
-            fix = "Look at its output, or raise --timeout."
+            fix = (
+                "Look at that rank's output, or raise --timeout."
+                if error.ranks
+                else "Raise --timeout."
+            )
             journal.add(result=asdict(CheckResult(name, "failed", f"{error}.", fix, error.ranks)))
             return
         journal.add(result=asdict(result))
@@ -96,14 +102,14 @@ def run_check(job: DoctorJob, name: str, journal: Journal) -> CheckResult:
             raise
         except Exception as error:
             # The others may be stuck in a collective, and never come to hear of it.
-            journal.add(error=[name, text := _describe(error)])
-            job.gather(error=text)
+            failure = time.time(), _describe(error)
+            journal.add(error=[name, failure[1]])
+            job.gather(error=failure)
         return merge_results([CheckResult(**each) for each in job.gather(own)])
     except PeerFailedError as failure:
-        ranks = sorted(failure.errors)
+        ranks = failure.ranks
         where = f"On {name_ranks(ranks)}: " if len(ranks) < job.backend.world_size else ""
-        message = f"{where}{failure.errors[ranks[0]]}"
-        return CheckResult(name, "failed", message, tool_checks.REPORT_IT, ranks)
+        return CheckResult(name, "failed", f"{where}{failure}", tool_checks.REPORT_IT, ranks)
 
 
 def _describe(error: Exception) -> str:

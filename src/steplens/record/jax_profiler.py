@@ -78,6 +78,9 @@ class JaxProfiler:
             self.is_marking = False
         self._number += 1
 
+    def is_full(self) -> bool:
+        return False
+
     def end_step(self) -> None:
         self._step.close()
 

@@ -35,6 +35,9 @@ class Profiler(Protocol):
 
     def start(self, options: RecordOptions, first_step: int) -> None: ...
     def next_step(self) -> None: ...
+    def is_full(self) -> bool:
+        """Whether the profiler has stopped by itself, because its buffers have overflowed."""
+
     def end_step(self) -> None:
         """Closes the last step's marker, so that the wait for its work is no part of it."""
 
@@ -193,6 +196,9 @@ class RecordingSession:
         else:
             # The profiler waits for the device before its first step, and only then.
             profiler.next_step()
+            if profiler.is_full():
+                log("the profiler's buffers are full, so the recording ends; record fewer --steps")
+                return True
             self._set_timeout()
             if self._ticks >= profiler.warmup_steps:
                 during.append(time.perf_counter_ns())

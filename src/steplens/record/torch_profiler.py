@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -18,13 +19,18 @@ from steplens.record.hooks import CallCycle, after_calls, before_calls, patch
 from steplens.record.jax_profiler import has_backend
 from steplens.record.session import Profiler, StepListener
 
+# Gloo's thread ends a collective's event only after the loop has gone on.
+_GLOO_LAG_SECONDS = 0.02
+
 
 def active_device(cuda: Any) -> int:
     """The index of the GPU that holds this rank's tensors, which may not be the current one."""
 
     def held(index: int) -> int:
-        stats = cuda.memory_stats_as_nested_dict(index)
-        return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
+        # An allocator that the job has plugged in keeps no statistics.
+        with suppress(RuntimeError, KeyError):
+            return int(cuda.memory_stats_as_nested_dict(index)["reserved_bytes"]["all"]["current"])
+        return 0
 
     current: int = cuda.current_device()
     return current if held(current) else max([current, *range(cuda.device_count())], key=held)
@@ -109,6 +115,9 @@ class TorchProfiler:
         with self._on_active_device():
             self._profile.step()
 
+    def is_full(self) -> bool:
+        return bool(self._profile.current_action.name == "DEVICE_STOPPED")
+
     def end_step(self) -> None:
         if get_ident() != self._thread:
             return
@@ -132,6 +141,9 @@ class TorchProfiler:
 
     def stop(self, scratch: Path) -> Path:
         self.end_step()
+        distributed = self._torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            time.sleep(_GLOO_LAG_SECONDS)
         profile = self._profile
         self.cancel()
         # Exporting a session that was cancelled crashes.
