@@ -151,6 +151,8 @@ def load(torch, path):
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):
+            if np.__version__.startswith("1."):
+                module = module.replace("numpy._core", "numpy.core")
             return str if module.startswith("megatron") else super().find_class(module, name)
 
     module = SimpleNamespace(Unpickler=Unpickler, __name__="pickle")

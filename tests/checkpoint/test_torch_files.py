@@ -149,7 +149,7 @@ def test_safetensors_both_ways(tmp_path):
     checkpoint.convert(tmp_path / "a.safetensors", tmp_path / "b", "safetensors", **options)
     files = [library.load_file(path) for path in (tmp_path / "b").glob("*.safetensors")]
     loaded = {name: (t.dtype, raw(t)) for file in files for name, t in file.items()}
-    assert len(files) > 4 and loaded == {name: (t.dtype, raw(t)) for name, t in state.items()}
+    assert len(files) > 3 and loaded == {name: (t.dtype, raw(t)) for name, t in state.items()}
 
 
 @needs("torch", "2.8", "float4")

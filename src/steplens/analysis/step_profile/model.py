@@ -133,7 +133,7 @@ class StepProfile(_Encoded, frozen=True, rename={"costs": "cells", "findings": "
     memory_on_host: bool = False
     holders: list[MemoryHolder] = []  # What was alive at the peak of memory.
     findings: list[FindingSummary] | None = None  # None if they were not looked for.
-    other_kinds: list["StepProfile"] = []  # Those that take less time, without settings or memory.
+    other_kinds: "list[StepProfile]" = []  # Those that take less time, without settings or memory.
 
     def by_kind(self) -> dict[str | None, "StepProfile"]:
         """A profile for each kind of step, the main one first. All have the run's settings."""
