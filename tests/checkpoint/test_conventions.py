@@ -331,3 +331,84 @@ def test_a_renaming_between_layouts_that_differ_is_refused(label, rename, messag
     else:
         with pytest.raises(CheckpointError, match=message):
             checkpoint.convert(source, tmp_path / "out", rename=rename)
+
+
+def megatrons_own(name, tmp_path, **changes):
+    """A job's folder from scripts/make_megatron_fixtures.py, and the config of its model."""
+    folder = samples.unpack(samples.HERE / "megatron" / f"{name}.tar.xz", tmp_path / name)
+    config = {"model_type": "qwen2", "vocab_size": 15, "hidden_size": 8, "intermediate_size": 12}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False}
+    return folder, config | {"num_hidden_layers": 4} | changes
+
+
+def test_megatrons_rank_folders_become_a_model(tmp_path):
+    folder, config = megatrons_own("llama", tmp_path)
+    checkpoint.convert(folder / "torch", tmp_path / "out", to="hf", config=config, **QUICK)
+    ours = checkpoint.open(tmp_path / "out")
+    theirs = checkpoint.open(folder / "expected.safetensors")
+    assert len(ours) == 3 + 4 * 12
+    assert_same(ours.read("lm_head.weight"), theirs.read("output_layer.weight")[:15])
+    groups = theirs.read("decoder.layers.self_attention.linear_qkv.weight")[3].reshape(2, 4, 2, 8)
+    assert_same(ours.read("model.layers.3.self_attn.k_proj.weight"), groups[:, 2].reshape(4, 8))
+    with pytest.raises(
+        CheckpointError, match="trained with 4 attention heads, but the config has 2"
+    ):
+        wrong = config | {"num_attention_heads": 2, "num_key_value_heads": 1}
+        checkpoint.convert(folder / "torch", tmp_path / "wrong", to="hf", config=wrong)
+
+
+def test_the_moments_of_megatrons_distributed_optimizer_follow(tmp_path):
+    folder, config = megatrons_own("optimizer", tmp_path, num_hidden_layers=2)
+    options = {"to": "hf", "config": config, "rank_state": "drop", **QUICK}
+    checkpoint.convert(folder / "torch_dist", tmp_path / "out", "dcp", **options)
+    opened = checkpoint.open(tmp_path / "out")
+    names = [name.removeprefix("model.") for name in opened if name.startswith("model.")]
+    assert len(names) == 3 + 2 * 12
+    # That job made each first moment twice its weight.
+    for name in names:
+        assert_same(
+            opened.read(f"optimizer.state.{name}.exp_avg"), 2 * opened.read(f"model.{name}")
+        )
+
+
+def test_megatrons_arguments_tell_what_its_names_do_not(tmp_path):
+    source = write_model(tmp_path / "hf", LLAMA)
+    stored = in_memory(source, "megatron", source)
+    arguments = {"rotary_interleaved": True, "apply_layernorm_1p": True}
+    checkpoint.save(tmp_path / "in", stored | {"args": arguments})
+    checkpoint.convert(tmp_path / "in", tmp_path / "out", to="hf", config=source, **QUICK)
+    opened = checkpoint.open(tmp_path / "out")
+    before = weights_of(LLAMA)
+    assert_same(opened.read("model.norm.weight"), before["model.norm.weight"] + 1)
+    heads = before[key := "model.layers.1.self_attn.k_proj.weight"].reshape(2, 12, 72)
+    assert_same(opened.read(key), np.hstack([heads[:, 0::2], heads[:, 1::2]]).reshape(24, 72))
+
+
+def test_a_compressed_scan_is_not_decoded_for_each_layer(tmp_path):
+    orbax = pytest.importorskip("orbax.checkpoint")
+    stack = np.random.default_rng(0).random((300, 12, 90), np.float32)
+    orbax.PyTreeCheckpointer(use_ocdbt=False).save(tmp_path / "in", {"stack": stack})
+    unstack = TensorMap([{"from": "stack", "to": "layer.{n}", "axes": "a n b -> b a"}])
+    options = {"tensor_map": unstack, "max_memory": "256KiB", **QUICK}
+    done = checkpoint.convert(tmp_path / "in", tmp_path / "out", "safetensors", **options)
+    assert_holds(tmp_path / "out", {f"layer.{n}": stack[:, n].T for n in range(12)})
+    assert done.bytes_read < 2.1 * stack.nbytes
+
+
+def test_an_adapter_and_quantized_weights_go_through(tmp_path):
+    weights = weights_of(LLAMA)
+    key = "model.layers.0.self_attn.q_proj"
+    stored = weights[f"{key}.weight"].astype(ml_dtypes.float8_e4m3fn)
+    scaled = {f"{key}.weight": stored, f"{key}.weight_scale": np.full(1, 2, np.float32)}
+    source = write_model(tmp_path / "hf", LLAMA, weights | scaled)
+    first = np.eye(2, 72, dtype=np.float32)
+    lora = {f"base_model.model.{key}.lora_A.weight": first}
+    lora[f"base_model.model.{key}.lora_B.weight"] = np.ones((72, 2), np.float32)
+    samples.write_safetensors(tmp_path / "lora" / "adapter_model.safetensors", lora)
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}
+    (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps(settings))
+    checkpoint.convert(source, tmp_path / "titan", to="torchtitan", cast="float32", **QUICK)
+    options = {"to": "hf", "merge_adapter": tmp_path / "lora", **QUICK}
+    checkpoint.convert(tmp_path / "titan", tmp_path / "out", **options)
+    merged = 2 * stored.astype(np.float32) + first.sum(axis=0)
+    assert_holds(tmp_path / "out", weights | {f"{key}.weight": merged})

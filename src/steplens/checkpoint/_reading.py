@@ -277,6 +277,7 @@ class TensorReader:
         self._known_crcs: dict[tuple[int, int], int] = {}
         self._decoders: dict[Span, SpanDecoder] = {}
         self._inputs: TensorReader | None = None
+        self._is_inner = False
 
     def arrays(
         self, wanted: Sequence[tuple[Tensor, Box]], parts: Sequence[list[PiecePart]] | None = None
@@ -309,7 +310,7 @@ class TensorReader:
             if shared is None:
                 is_direct = out.flags.c_contiguous and _is_laid_out_as(fetch, out)
                 data = as_bytes(out) if is_direct else self._scratch.take(fetch.nbytes)
-                self._fetch(fetch, data.data)
+                self._fetch(fetch, out.itemsize, data.data)
             else:
                 is_direct = False
                 data = shared[fetch.starts[0] - base :][: fetch.length]
@@ -329,6 +330,7 @@ class TensorReader:
         """Fills a request from a computed piece. The CRCs are those of the recipe's inputs."""
         inputs = self._inputs = self._inputs or TensorReader(self.source, self._max_bytes)
         inputs._is_checked = is_checked
+        inputs._is_inner = True
         evidence = []
 
         def read(tensor: Tensor, box: Box) -> Array:
@@ -350,10 +352,16 @@ class TensorReader:
         """Frees the decoders that stopped before the end of their span."""
         self._decoders.clear()
 
-    def _fetch(self, fetch: Fetch, into: memoryview) -> None:
+    def _fetch(self, fetch: Fetch, itemsize: int, into: memoryview) -> None:
         span = fetch.piece.span
         if span.is_plain:
             self.source.folder.read_into(span.file, fetch.starts, into)
+            return
+        unpacked = self.source.unpacked
+        is_started = span in self._decoders and self._decoders[span].file.tell() <= fetch.starts[0]
+        if self._is_inner and span.codec and not is_started and unpacked.is_repeated(span):
+            self._decoders.pop(span, None)
+            unpacked.read_into(self.source.folder, fetch.piece, itemsize, fetch.starts, into)
             return
         decoder = self._decoders.pop(span, None) or SpanDecoder(self.source.folder, span)
         for index, start in enumerate(fetch.starts):

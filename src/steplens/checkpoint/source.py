@@ -11,6 +11,7 @@ from steplens.checkpoint._model import EntryCatalog, NonTensor, StoredEntry, Ten
 from steplens.checkpoint._pieces import Box, Checksum, Piece, Span, merge_boxes
 from steplens.checkpoint._readers import dcp, detect
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, folder_at
+from steplens.checkpoint._unpacking import UnpackedSpans
 from steplens.checkpoint.selection import unknown_name
 from steplens.core.notes import Note, format_list
 from steplens.core.parallel import map_in_threads
@@ -56,6 +57,7 @@ class CheckpointSource:
     """The user named the folder, so its other files belong to the checkpoint."""
     checksums: bool
     _resolved: dict[tuple[str, Piece], Piece] = field(default_factory=dict)
+    unpacked: UnpackedSpans = field(default_factory=UnpackedSpans)
 
     @classmethod
     def open(

@@ -18,11 +18,11 @@ from steplens.models.hugging_face import ConfigSource
 from steplens.models.layer import Layer
 from steplens.models.spec import ModelSpec
 
-DEEPSEEK = ("deepseek_v2", "deepseek_v3")
+DEEPSEEK = "deepseek_v3"
 GEMMA = ("gemma", "gemma2", "gemma3_text")
 FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gpt_oss"),
-    *DEEPSEEK,
+    DEEPSEEK,
     *GEMMA,
 )
 _MAX_FAMILIES_LISTED = 16
@@ -105,7 +105,7 @@ class Architecture:
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """With those for multi-token prediction, which only DeepSeek's checkpoints have."""
-        return self.spec.layers + (self.spec.mtp_layers if self.family in DEEPSEEK else ())
+        return self.spec.layers + (self.spec.mtp_layers if self.family == DEEPSEEK else ())
 
     def mtp_index(self, part: Part) -> int | None:
         """The number of the part's layer among those for multi-token prediction, or None."""
@@ -167,11 +167,11 @@ class Architecture:
 
     def is_unused(self, part: Part) -> bool:
         """Whether the model lacks it, though a trainer may keep one: the bias of the routing."""
-        return part.role == "router_balance" and self.family != "deepseek_v3"
+        return part.role == "router_balance" and self.family != DEEPSEEK
 
 
 def _block_sizes(layer: Layer) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for block in layer.blocks:
         if isinstance(block, Attention):
             if block.head_dim % 2:

@@ -49,7 +49,7 @@ _EXPERT_BLOCKS = {
     "mixtral": "MoeBlock_0",
     "qwen3_moe": "moe_block",
     "gpt_oss": "GptOssMlp",
-    **dict.fromkeys(DEEPSEEK, f"{_DEEPSEEK_BLOCK}.MoeBlock_0"),
+    DEEPSEEK: f"{_DEEPSEEK_BLOCK}.MoeBlock_0",
 }
 # A scan runs over blocks of this many layers.
 _PERIODS = {"gpt_oss": 2, "gemma3_text": 6}
@@ -107,7 +107,7 @@ class MaxText(Convention):
         model = self.model
         count = len(model.spec.layers)
         group = "layers"
-        if model.family in DEEPSEEK:
+        if model.family == DEEPSEEK:
             alike = [n for n in range(count) if model.is_sparse(n) == model.is_sparse(layer)]
             group = "moe_layers" if model.is_sparse(layer) else "dense_layers"
             layer = alike.index(layer)

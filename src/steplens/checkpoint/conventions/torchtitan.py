@@ -49,7 +49,7 @@ class Torchtitan(Convention):
     name = "torchtitan"
     title = "torchtitan"
     format = "dcp"
-    families = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", *DEEPSEEK)
+    families = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", DEEPSEEK)
     known_variants = _RELEASES
 
     @property

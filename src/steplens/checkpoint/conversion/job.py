@@ -20,6 +20,7 @@ from steplens.checkpoint._model import Tensor
 from steplens.checkpoint._pieces import Box, Span
 from steplens.checkpoint._reading import DEFAULT_MEMORY, Batch, MemoryBudget
 from steplens.checkpoint._storage import BaseFolder, PathOrUrl, RemoteFolder, Stat, folder_at
+from steplens.checkpoint._unpacking import UnpackedSpans
 from steplens.checkpoint.conversion import copying, mapping, planning
 from steplens.checkpoint.conversion.copying import Checker, Copier, WorkerConversion
 from steplens.checkpoint.conversion.draft import CopiedBatch, Draft, StagedDraft, workdir_of
@@ -119,12 +120,16 @@ class _ConversionJob:
             done = (self._batches[number] for number in draft.journal.copied)
             self.bytes_resumed = sum(map(self._bytes_of, done))
             try:
+                # The system's temporary folder may be small, or lie in memory.
+                self.source.unpacked.scratch = workdir_of(self.output)
                 self._copy_and_check(draft, sync)
                 if self._versions(fresh=True) != versions:
                     raise ChecksumError(f"{self.source.label} changed while it was read; try again")
             except (ChecksumError, OverflowingCastError):
                 draft.discard()
                 raise
+            finally:
+                self.source.unpacked = UnpackedSpans()
             draft.publish(check, sync, self.progress)
             draft.discard()
 

@@ -9,7 +9,7 @@ from typing import Any
 from steplens.checkpoint._casting import CONFIG_FILE, CastPlan, Quantization, config_after_cast
 from steplens.checkpoint._computed import is_computed
 from steplens.checkpoint._errors import CheckpointError
-from steplens.checkpoint._model import NonTensor, Tensor
+from steplens.checkpoint._model import NonTensor, StoredEntry, Tensor
 from steplens.checkpoint._readers.detect import MEGATRON_ARGUMENTS
 from steplens.checkpoint.conventions.megatron import BACKENDS_FILE
 from steplens.checkpoint.conventions.translation import Translation, is_training_state
@@ -104,7 +104,8 @@ def apply_map(
                 raise CheckpointError(
                     f"{tensor.name!r} is quantized, and --to moves plain weights; add --cast bf16"
                 )
-    entries = {entry.name: entry for entry in (*casts.tensors, *values)}
+    listed: list[StoredEntry] = [*casts.tensors, *values]
+    entries = {entry.name: entry for entry in listed}
     plan = plan_entries(tensor_map, source, entries)
     if not plan.shapes:
         raise CheckpointError("the tensor map leaves nothing to convert; drop less")

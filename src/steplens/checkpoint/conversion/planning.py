@@ -220,7 +220,7 @@ def plan_conversion(
     )
     values = [entry for entry in entries if isinstance(entry, NonTensor)]
     translation = translation_of(options.tensor_map)
-    config = translation and translation.model.stated_config
+    config = translation.model.stated_config if translation else None
     adapter = None if options.merge_adapter is None else Adapter.open(options.merge_adapter, source)
     # An adapter has transformers' names, which may be those on either side of the map.
     if adapter and (options.tensor_map is None or adapter.fits(casts.tensors)):
