@@ -17,7 +17,7 @@ from steplens.checkpoint.mapping.optimizer import PARAMETER_LIST
 from steplens.checkpoint.selection import renamed_path
 
 # The rows of the source that a transpose takes at once, so that they stay in the nearest cache.
-_TILE_ROWS = 64
+_TILE_ROWS = 16
 _MIN_TILED_ELEMENTS = 1 << 14
 _MIN_REGION_BYTES = 256 << 10
 _MAX_READ_BYTES = 4 << 20
