@@ -79,7 +79,7 @@ def settings_for(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class Megatron:
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
         from megatron.core.models.gpt import GPTModel, gpt_layer_specs
         from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
@@ -91,6 +91,7 @@ class Megatron:
         variant = ["local", "one-centered"] if self.is_gemma else ["local"]
         self.convert_options = {"variant": variant, "vocab": 128}
         self.back_options = {"variant": variant}
+        self.metadata = metadata
         self.vocab = config["vocab_size"]
         self.model = GPTModel(
             own,
@@ -121,7 +122,7 @@ class Megatron:
         from megatron.core import dist_checkpointing
 
         folder.mkdir()
-        dist_checkpointing.save(self.model.sharded_state_dict(), str(folder))
+        dist_checkpointing.save(self.model.sharded_state_dict(metadata=self.metadata), str(folder))
         return folder
 
 
@@ -142,6 +143,9 @@ def _allow_narrow_values() -> None:
 
 def run(family: str, label: str) -> dict[str, Any]:
     config = config_of(family)
+    # This other way to save is read, but not written.
+    singletons = Megatron(config, {"singleton_local_shards": True})
+    assert check(f"{label}, singletons", "megatron", config, singletons)["is_right"]
     return check(label, "megatron", config, Megatron(config))
 
 

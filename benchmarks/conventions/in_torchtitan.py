@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import inspect
 import sys
+import tempfile
 import warnings
 from functools import partial
 from importlib.metadata import version
@@ -18,7 +19,10 @@ from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as dcp
-from models import LLAMA3_ROPE, TOKENS, check, config_of, main
+from models import CLEAN, LLAMA3_ROPE, TOKENS, check, config_of, main, save_random_model
+from safetensors.torch import load_file
+
+from steplens import checkpoint
 
 RELEASE = version("torchtitan").rpartition(".")[0]
 # Each debug model's module, flavour and builder of layers.
@@ -162,10 +166,54 @@ class FirstTorchtitan(Torchtitan):
         return self.model(TOKENS, attention_masks=masks)[0]
 
 
+def _stepped(parameters: dict[str, torch.Tensor], steps: int) -> torch.optim.Optimizer:
+    """Adam after steps whose gradients depend on each element alone, and so on no layout."""
+    optimizer = torch.optim.Adam(parameters.items(), lr=0.01)
+    for _ in range(steps):
+        for parameter in parameters.values():
+            parameter.grad = parameter.detach().square() - 0.01
+        optimizer.step()
+    return optimizer
+
+
+def check_moments(config: dict[str, Any], scratch: Path) -> None:
+    """Converts the state of an optimizer as torchtitan saves it, and has it load that again."""
+    package = "optimizer" if RELEASE == "0.3" else "optim"
+    flatten = importlib.import_module(
+        f"torchtitan.components.{package}.utils"
+    ).get_flat_optim_state_dict
+
+    def state_after(steps: int) -> dict[str, Any]:
+        job = Torchtitan(config)
+        job.load(scratch / "start")
+        optimizer = _stepped(dict(job.model.named_parameters()), steps)
+        return job.model.state_dict() | {"optimizer": flatten(optimizer)}
+
+    CLEAN.submit(save_random_model, config, scratch / "hf").result()
+    checkpoint.convert(scratch / "hf", scratch / "start", to="torchtitan", variant=RELEASE)
+    dcp.save(saved := state_after(3), checkpoint_id=scratch / "saved")
+    checkpoint.convert(scratch / "saved", scratch / "there", "dcp", to="hf", config=config)
+    there = checkpoint.open(scratch / "there")
+    weights = load_file(scratch / "hf" / "model.safetensors")
+    trained = {name: weight for name, weight in weights.items() if "correction_bias" not in name}
+    optimizer = _stepped(trained, 3)
+    for name, weight in trained.items():
+        for slot, expected in optimizer.state[weight].items():
+            found = torch.tensor(there.read(f"optimizer.state.{name}.{slot}"))
+            torch.testing.assert_close(found, expected)
+    checkpoint.convert(there, scratch / "back", to="torchtitan", variant=RELEASE)
+    dcp.load(loaded := state_after(1), checkpoint_id=scratch / "back")
+    moments = [key for key in saved["optimizer"] if key.startswith("state.")]
+    assert all(torch.equal(loaded["optimizer"][key], saved["optimizer"][key]) for key in moments)
+
+
 def run(family: str, label: str) -> dict[str, Any]:
     config = config_for(family)
-    kind = FirstTorchtitan if RELEASE == "0.2" else Torchtitan
-    return check(label, "torchtitan", config, kind(config))
+    if RELEASE == "0.2":
+        return check(label, "torchtitan", config, FirstTorchtitan(config))
+    with tempfile.TemporaryDirectory() as scratch:
+        check_moments(config, Path(scratch))
+    return check(label, "torchtitan", config, Torchtitan(config))
 
 
 if __name__ == "__main__":

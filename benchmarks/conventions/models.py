@@ -136,15 +136,15 @@ def _quiet() -> None:
 
 
 # transformers runs in a process that has none of the patches which the others need on a CPU.
-_CLEAN = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quiet)
+CLEAN = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quiet)
 
 
 def check(label: str, to: str, config: Mapping[str, Any], framework: Framework) -> dict[str, Any]:
     """Runs a model in both frameworks, and brings the other's own checkpoint back."""
     with tempfile.TemporaryDirectory() as scratch:
         first, there, own, back = (Path(scratch, name) for name in ("hf", "there", "own", "back"))
-        _CLEAN.submit(save_random_model, config, first).result()
-        expected = _CLEAN.submit(logits_in_transformers, first).result()
+        CLEAN.submit(save_random_model, config, first).result()
+        expected = CLEAN.submit(logits_in_transformers, first).result()
         checkpoint.convert(first, there, to=to, sync=False, **framework.convert_options)
         framework.load(there)
         with torch.no_grad():
@@ -152,7 +152,7 @@ def check(label: str, to: str, config: Mapping[str, Any], framework: Framework) 
         own = framework.save(own)
         options = getattr(framework, "back_options", {})
         checkpoint.convert(own, back, to="hf", config=first, sync=False, **options)
-        again = float((_CLEAN.submit(logits_in_transformers, back).result() - expected).abs().max())
+        again = float((CLEAN.submit(logits_in_transformers, back).result() - expected).abs().max())
         differences = checkpoint.diff(first, back).differences
         largest = max((each.max_abs or 0 for each in differences), default=0)
         returned = f"within {largest:.0e}" if differences else "bit for bit"

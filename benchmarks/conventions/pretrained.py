@@ -1,6 +1,6 @@
 """Takes a published model through every convention and back, and has both copies write a text.
 
-    python benchmarks/conventions/pretrained.py [NAME_OR_FOLDER]
+python benchmarks/conventions/pretrained.py [NAME_OR_FOLDER]
 """
 
 import sys
@@ -18,7 +18,9 @@ QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 
 def answer(folder: Path) -> str:
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_tensors="pt"
+    )
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokens = model.generate(**prompt, max_new_tokens=32, do_sample=False)
     return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
@@ -33,7 +35,8 @@ def main(model: str) -> None:
             checkpoint.convert(last, last := Path(scratch, to), to=to, sync=False)
         difference = checkpoint.diff(first, last)
         assert difference.same, difference
-        assert (text := answer(first)) == answer(last)
+        text = answer(first)
+        assert text == answer(last)
     print(f"{difference.compared} tensors came back bit for bit, and both copies say: {text}")
 
 

@@ -111,6 +111,9 @@ def test_megatrons_own_files_are_written(tmp_path):
     assert backends["sharded_backend"] == "torch_dist"
     key = "decoder.layers.mlp.linear_fc2._extra_state/shard_1_2"
     assert checkpoint.open(tmp_path / "out").read(key) == [None]
+    into_megatron = TensorMap.for_model(tmp_path / "hf", "megatron")
+    found = checkpoint.diff(tmp_path / "hf", tmp_path / "out", tensor_map=into_megatron)
+    assert [each.name for each in found.differences] == ["common.pt"]
     checkpoint.convert(tmp_path / "out", tmp_path / "titan", to="torchtitan", **QUICK)
     assert not {"common.pt", "metadata.json"} & {p.name for p in (tmp_path / "titan").iterdir()}
 
@@ -133,6 +136,17 @@ def test_large_layers_of_a_scan_are_each_read_once(tmp_path):
     ups = [weights[f"model.layers.{layer}.mlp.up_proj.weight"].T for layer in range(6)]
     found = checkpoint.open(tmp_path / "out").read("params.params.decoder.layers.mlp.wi_1.kernel")
     assert_same(found, np.stack(ups, axis=1))
+
+
+def test_a_large_transpose_into_orbax_reads_its_source_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("steplens.checkpoint.mapping.mapped._MAX_REGION_BYTES", 100_000)
+    table = samples.numbered(3003, 64)
+    source = samples.write_dcp(tmp_path / "in", {"a": table})
+    transpose = TensorMap([{"from": "a", "to": "b", "axes": "x y -> y x"}])
+    options = {"tensor_map": transpose, "max_memory": "4MB", **QUICK}
+    done = checkpoint.convert(source, tmp_path / "out", "orbax", **options)
+    assert done.bytes_read < 1.1 * table.nbytes
+    assert_holds(tmp_path / "out", {"b": np.ascontiguousarray(table.T)})
 
 
 def with_moments(weights, first, second):
@@ -262,6 +276,16 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({}, {"vocab_size": 90}, {}, r"embed_tokens.weight' is \[96, 72\]"),
         ({}, {"tie_word_embeddings": True}, {}, "ties 'lm_head.weight' to .* but they differ"),
         ({}, {"model_type": "qwen2"}, {}, "torchtitan has no qwen2 model"),
+        (
+            {"model.layers.0.k_scale": np.array(1, np.float32)},
+            {},
+            {"to": "hf"},
+            "no place for .*k_scale",
+        ),
+        ({}, {"attention_bias": True}, {}, "torchtitan cannot give a llama biases"),
+        ({}, {"mlp_bias": True}, {"to": "maxtext"}, "MaxText cannot give a llama biases"),
+        ({}, {"attention_bias": True}, {"to": "megatron"}, "biases on only these matrices"),
+        ({}, {"model_type": "gemma2", "num_hidden_layers": 3}, {"to": "maxtext"}, "an odd number"),
         ({}, {"model_type": "phi3"}, {}, "describes a 'phi3'"),
         ({}, {}, {"variant": "0.1"}, "'0.1' is no variant here"),
         ({}, {}, {"vocab": 128}, "pads no embedding"),
@@ -289,6 +313,19 @@ def test_what_does_not_fit_stops_it_first(tmp_path, arrays, changes, options, me
     with pytest.raises(CheckpointError, match=message):
         checkpoint.convert(source, tmp_path / "out", **{"to": "torchtitan", **options})
     assert not list(tmp_path.glob("*out*"))
+
+
+def test_a_window_that_the_target_lacks_is_a_warning(tmp_path):
+    source = write_model(tmp_path / "hf", RECORDS["megatron mistral"], sliding_window=16)
+    for to, count in (("torchtitan", 1), ("maxtext", 1), ("megatron", 0)):
+        notes = checkpoint.convert(source, tmp_path / to, to=to, dry_run=True).notes
+        assert sum("another model beyond 16 tokens" in note.message for note in notes) == count
+
+
+def test_a_model_under_a_trainers_state(tmp_path):
+    checkpoint.save(tmp_path / "in", {"state": {"model": weights_of(LLAMA), "epoch": 2}})
+    checkpoint.convert(tmp_path / "in", tmp_path / "out", to="hf", config=LLAMA["config"], **QUICK)
+    assert_holds(tmp_path / "out", weights_of(LLAMA))
 
 
 def test_a_routing_bias_that_the_target_lacks_must_be_zero(tmp_path):

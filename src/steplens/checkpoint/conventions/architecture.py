@@ -119,6 +119,21 @@ class Architecture:
     def is_latent(self) -> bool:
         return any(isinstance(block, LatentAttention) for block in self.spec.blocks())
 
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether some of its layers have experts, and others do not."""
+        return len(set(map(self.is_sparse, range(len(self.spec.layers))))) > 1
+
+    @cached_property
+    def biased_roles(self) -> set[str]:
+        return {part.role for part in self.parts if part.is_bias}
+
+    @cached_property
+    def window(self) -> int:
+        """The shortest sliding window of its attention, or 0 if it has none."""
+        windows = (block.window for block in self.spec.blocks() if isinstance(block, Attention))
+        return min(filter(None, windows), default=0)
+
     def sizes(self, layer: int | None) -> Mapping[str, int]:
         """The size of each name that the axes of a layer's weights may use."""
         return self._sizes[None if layer is None else self.layers[layer]]

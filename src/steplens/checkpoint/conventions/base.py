@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from steplens.checkpoint._model import KeyPath
-from steplens.checkpoint.conventions.architecture import Architecture, Part
+from steplens.checkpoint.conventions.architecture import FAMILIES, Architecture, Part
 from steplens.checkpoint.mapping.links import Arguments
 from steplens.checkpoint.mapping.optimizer import Slot
 
@@ -106,12 +106,18 @@ class Convention(ABC):
     families: ClassVar[Collection[str]]
     known_variants: ClassVar[tuple[str, ...]] = ()
     pads_vocab: ClassVar[bool] = False
+    sliding_families: ClassVar[Collection[str]] = FAMILIES
+    """Those whose model in this framework can have a sliding window."""
     prefix: ClassVar[str] = ""
     """What stands before the name of each weight in a checkpoint."""
 
     @abstractmethod
     def places(self, part: Part) -> list[Place]:
         """Where the part may be. A new checkpoint gets the first. Empty if it has no place."""
+
+    def lacks(self) -> str | None:
+        """What the model has and the framework's own cannot. Its loader would pass over that."""
+        return None
 
     def state_places(self, part: Part) -> list[Place]:
         """The same for an optimizer's state, which goes by the names of the parameters."""

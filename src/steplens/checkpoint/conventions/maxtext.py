@@ -62,6 +62,7 @@ class MaxText(Convention):
     format = "orbax"
     families = tuple(family for family in FAMILIES if family != "qwen2_moe")
     known_variants = ("unscanned", "interleaved", "halves")
+    sliding_families = ("gpt_oss", "gemma2", "gemma3_text")
     pads_vocab = True
     prefix = "params.params."
 
@@ -102,6 +103,16 @@ class MaxText(Convention):
         ]
         return found[1:] + found[:1] if "unscanned" in self.variants else found
 
+    def lacks(self) -> str | None:
+        model = self.model
+        if model.biased_roles and model.family not in ("qwen2", "gpt_oss"):
+            return "biases"
+        if model.family in ("gemma2", "gpt_oss") and len(model.spec.layers) % 2:
+            return "an odd number of layers"
+        if model.is_mixed and (model.family != DEEPSEEK or model.is_sparse(0)):
+            return "dense layers among those with experts"
+        return None
+
     def _layer_stems(self, layer: int) -> Iterator[tuple[str, tuple[int, int] | None]]:
         """A layer's name with its place in a scan, and then its names without a scan."""
         model = self.model
@@ -114,7 +125,7 @@ class MaxText(Convention):
             count = len(alike)
         elif model.family == "gemma2":
             layer //= 2
-            count //= 2
+            count = -(-count // 2)
         period = _PERIODS.get(model.family)
         if period is None:
             yield group, (layer, count)

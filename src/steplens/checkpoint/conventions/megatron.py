@@ -59,6 +59,7 @@ _NORMS = {
     "kv_norm": ("self_attention.linear_kv_up_proj", "self_attention.kv_layernorm"),
 }
 _BLOCKS = {"": "mlp", "shared": "mlp.shared_experts", "expert": "mlp.experts.experts"}
+_HALF_SUFFIXES = {"gate": "_w", "up": "_v", "down": ""}
 _LAYER = re.compile(r"(decoder\.layers(?:\.\d+)?|mtp\.layers\.\d+\.transformer_layer)\.(.+)")
 # Without this version, Megatron reorders the rows of each qkv matrix as it loads them.
 _COMMON_STATE = {"checkpoint_version": 3.0, "iteration": 0}
@@ -88,11 +89,16 @@ class Megatron(Convention):
     @property
     def _is_stacked(self) -> bool:
         """Megatron stacks its layers unless they differ, or `moe_layer_freq` is a list."""
-        model = self.model
-        is_mixed = len(set(map(model.is_sparse, range(len(model.spec.layers))))) > 1
-        return "stacked" in self.variants or not (
-            is_mixed or model.is_latent or "unstacked" in self.variants
-        )
+        if self.model.is_mixed or "unstacked" in self.variants:
+            return False
+        return "stacked" in self.variants or not self.model.is_latent
+
+    def lacks(self) -> str | None:
+        """It has biases for queries, keys and values, for all matrices, or for none."""
+        roles = self.model.biased_roles
+        others = roles - {"q", "k", "v"}
+        is_everywhere = {"q", "o"} <= roles and not roles.isdisjoint(("down", "expert_down"))
+        return "biases on only these matrices" if others and not is_everywhere else None
 
     def places(self, part: Part) -> list[Place]:
         found = [place._replace(shift=self._shift(part)) for place in self._own_places(part)]
@@ -142,6 +148,10 @@ class Megatron(Convention):
             name = f"{_BLOCKS[block]}.linear_fc{1 + (matrix == 'down')}.{part.kind}"
             axes = torch_axes(part, outputs="{}" if matrix == "down" else "({0} + {0})")
             yield Place(name, f"expert {axes}" if block == "expert" else axes, gate_or_up(part))
+            # With `singleton_local_shards`, each expert, and each half, has a tensor of its own.
+            name = name.replace("experts.experts", "experts.experts.{expert}")
+            if block == "expert" or matrix != "down":
+                yield Place(name + _HALF_SUFFIXES[matrix], torch_axes(part))
 
     def _is_fused(self, part: Part) -> bool:
         """Whether a norm has the name of one that Transformer Engine fuses with a matrix.
@@ -166,6 +176,12 @@ class Megatron(Convention):
                 f"the checkpoint was trained with {heads!r:.20} attention heads, but "
                 f"{self.model.label} has {expected}; pass its own config"
             )
+        for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
+            if arguments.get(name):
+                raise CheckpointError(
+                    f"the checkpoint was trained with `{name}`, which orders its experts' rows "
+                    "differently; pass a tensor map of your own with --map"
+                )
         stated = set()
         if arguments.get("rotary_interleaved"):
             stated.add("interleaved")

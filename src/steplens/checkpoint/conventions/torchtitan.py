@@ -50,6 +50,7 @@ class Torchtitan(Convention):
     title = "torchtitan"
     format = "dcp"
     families = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", DEEPSEEK)
+    sliding_families = ("gpt_oss",)
     known_variants = _RELEASES
 
     @property
@@ -63,6 +64,12 @@ class Torchtitan(Convention):
         mtp = self.model.mtp_index(part)
         stem = f"layers.{part.layer}" if mtp is None else f"mtp_layers.{mtp}"
         return [place._replace(name=f"{stem}.{place.name}") for place in found]
+
+    def lacks(self) -> str | None:
+        if self.model.family != "gpt_oss" and self.model.biased_roles:
+            return "biases"
+        is_mixed = self.model.is_mixed and self.model.family != DEEPSEEK
+        return "dense layers among those with experts" if is_mixed else None
 
     def state_places(self, part: Part) -> list[Place]:
         # Release 0.3 trains a fused matrix, and splits it only in the model's state dict.

@@ -37,12 +37,14 @@ _TRAINING = re.compile(
     r"(^|\.)(optim|optimizers?|optimizer_states?|opt_state|(lr_)?schedulers?|(data)?loaders?|sampler"
     r"|train_state|rngs?|rng_state|random_states?|scaler|zero|extra_state)[./]|(^|\.)rng(_state)?$"
 )
+_IN_A_LAYER = re.compile(r"(^|\.)layers[._]")
 _MAX_PADDING = 1 << 16
 
 
 def is_training_state(name: str, shape: Shape | None) -> bool:
     """Whether an entry is no part of the model: an optimizer's, a loader's, a step count."""
-    return not shape or bool(_TRAINING.search(name) or slot_of(name))
+    is_number = shape == () and not _IN_A_LAYER.search(name)
+    return shape is None or is_number or bool(_TRAINING.search(name) or slot_of(name))
 
 
 @dataclass
@@ -136,6 +138,11 @@ class Translation:
                     f"{name!r:.40} is no convention; choose from {', '.join(CONVENTIONS)}"
                 )
             self._require_family(CONVENTIONS[name])
+        if lacking := self.convention.lacks():
+            raise CheckpointError(
+                f"{self.convention.title} cannot give a {self.model.family} {lacking}, as "
+                f"{self.model.label} does; for a model of your own there, pass --map"
+            )
         if self.vocab is not None and not 0 <= self.vocab - self.model.spec.vocab <= _MAX_PADDING:
             raise CheckpointError(
                 f"{self.vocab} rows are no padding for the {self.model.spec.vocab:,} tokens of "
@@ -208,6 +215,7 @@ class _Planner:
         self._target = translation.convention
         self._shapes = shapes
         self._wanted = _groups(wanted, self._target)
+        self._wanted_names = wanted.keys()
         self._plan = MapPlan()
         self._used: set[str] = set()
         self._lacking: list[str] = []
@@ -237,8 +245,9 @@ class _Planner:
             else:
                 self._used.update(group.names.values())
         self._place_the_rest()
-        extra = {} if self._wanted else self._target.extra_values(written)
-        plan.values = {name: value for name, value in extra.items() if name not in plan.shapes}
+        for name, value in self._target.extra_values(written).items():
+            if name not in plan.shapes and (not self._wanted or name in self._wanted_names):
+                plan.values[name] = value
         plan.paths = {
             name: self._target.path_of(name) for name in plan.shapes if name not in self._kept
         }
@@ -253,6 +262,12 @@ class _Planner:
             "settings and the schedule are not translated",
             followed,
         )
+        if self._model.window and self._model.family not in self._target.sliding_families:
+            plan.notes.warn(
+                "sliding_window",
+                f"{self._target.title}'s {self._model.family} has no sliding window, so it is "
+                f"another model beyond {self._model.window:,} tokens",
+            )
         return plan
 
     def _state_group(self, source: _Group) -> _Group | None:
@@ -372,9 +387,11 @@ class _Planner:
         for expert in range(sizes["expert"] if is_apart or "{expert}" in place.name else 1):
             name = group.name_for(place.name.replace("{expert}", str(expert)))
             if not is_new and group.is_elementwise and self._shapes.get(name, shape) != shape:
+                is_weight = group.slot == _WEIGHTS
+                advice = "the config of this model" if is_weight else "--weights-only"
                 raise CheckpointError(
                     f"{name!r} is {list(self._shapes[name] or ())}, where {self._model.label} "
-                    f"gives {list(shape)}; pass the config of this model"
+                    f"gives {list(shape)}; pass {advice}"
                 )
             yield _Stored(
                 name, shape, notation.fix(branch, {"expert": expert}) if is_apart else branch

@@ -110,6 +110,8 @@ def apply_map(
     if not plan.shapes:
         raise CheckpointError("the tensor map leaves nothing to convert; drop less")
     notes.extend(plan.notes.templates())
+    if translation and (advice := translation.convention.advice()):
+        notes.info("loading", advice)
     made = apply_plan(plan, entries).values()
     tensors = [entry for entry in made if isinstance(entry, Tensor)]
     pairs = zip(casts.tensors, casts.dtypes, strict=True)
@@ -130,7 +132,7 @@ def _dtype_after_cast(tensor: Tensor, sources: Sequence[str], cast_to: Mapping[s
 
 
 def framework_files(
-    translation: Translation, casts: CastPlan, copied: Sequence[str], notes: Notes
+    translation: Translation, format: str, casts: CastPlan, copied: Sequence[str], notes: Notes
 ) -> dict[str, bytes]:
     """The config, the tokenizer beside it unless the source has one, and the framework's own."""
     convention = translation.convention
@@ -143,14 +145,11 @@ def framework_files(
                 files |= {path.name: path.read_bytes()} if is_wanted and path.is_file() else {}
         except OSError as error:
             raise CheckpointError(f"cannot read {folder}: {os_reason(error)}; check it") from None
-    notes.info("model_files", f"also writes {format_list(files)}")
     has_tokenizer = any(re.match("tokenizer|vocab|tekken", name) for name in (*files, *copied))
     if translation.target == "hf" and not has_tokenizer:
         message = "the output has no tokenizer; give --config the folder of a model that has it"
         notes.warn("no_tokenizer", message)
-    if advice := convention.advice():
-        notes.info("loading", advice)
-    return files | dict(convention.extra_files())
+    return files | dict(convention.extra_files() if format == convention.format else {})
 
 
 def _config(translation: Translation, casts: CastPlan) -> dict[str, Any]:

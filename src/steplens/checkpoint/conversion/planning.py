@@ -104,9 +104,9 @@ def _apply_rank_state(
 
 
 def _companion_files(
-    source: CheckpointSource, written: set[str], is_one_file: bool, notes: Notes
-) -> list[str]:
-    """The files beside the source's data that are copied to the output."""
+    source: CheckpointSource, written: set[str], is_one_file: bool
+) -> tuple[list[str], list[str]]:
+    """The files beside the source's data that are copied to the output, and the others."""
     others = source.other_files()
     taken = {name.partition("/")[0] for name in written}
     needed = [MEGATRON_ARGUMENTS] if ".metadata" in taken else []
@@ -117,10 +117,7 @@ def _companion_files(
         and not (is_one_file or name in taken or name.endswith(".index.json"))
         and source.folder.stat(name)
     ]
-    left = [name for name in others if name not in (*copied, *taken)]
-    notes.info("companions", f"also copies {format_list(copied)}", len(copied))
-    notes.info("not_copied", f"does not copy {format_list(left)}", len(left))
-    return copied
+    return copied, [name for name in others if name not in copied]
 
 
 def _note_stale_dtype(
@@ -297,10 +294,15 @@ def plan_conversion(
     # transformers would apply an adapter that it finds in the folder once more.
     outdated += [] if options.merge_adapter is None else [ADAPTER_CONFIG]
     outdated += mapping.FRAMEWORK_FILES if translation else []
-    copied = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file, notes)
+    copied, left = _companion_files(source, {*file_layout.file_sizes, *outdated}, is_one_file)
     rewritten = {}
     if translation and not is_one_file:
-        rewritten = mapping.framework_files(translation, casts, copied, notes)
+        rewritten = mapping.framework_files(translation, format, casts, copied, notes)
+    beside = [*rewritten, *copied]
+    verb = "writes" if rewritten else "copies"
+    notes.info("companions", f"also {verb} {format_list(beside)}", len(beside))
+    left = [name for name in left if name not in rewritten]
+    notes.info("not_copied", f"does not copy {format_list(left)}", len(left))
     if CONFIG_FILE in copied and (text := _casting.rewrite_config(source, casts, notes)):
         copied.remove(CONFIG_FILE)
         rewritten[CONFIG_FILE] = text

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from steplens.checkpoint._dtypes import Array
+from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import KeyPath
 from steplens.checkpoint._pieces import Box, Shape
 from steplens.core.notes import Notes
@@ -209,6 +210,10 @@ class MapPlan:
     def link(self, link: Link, source_shape: Shape, shape: Shape) -> None:
         """Adds a link from a tensor of `source_shape` into one of `shape`."""
         name = link.target.name
+        if self.shapes.get(name, shape) != shape:
+            raise CheckpointError(
+                f"the parts of {name!r} differ in their shapes, so none can be joined"
+            )
         if name in self.copies:
             return  # The copy fills it, so this part is empty.
         is_whole = (

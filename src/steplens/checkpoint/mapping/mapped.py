@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from steplens.checkpoint.selection import renamed_path
 _TILE_ROWS = 16
 _MIN_TILED_ELEMENTS = 1 << 14
 _MIN_REGION_BYTES = 256 << 10
+_MAX_REGION_BYTES = 16 << 20
 _MAX_READ_BYTES = 4 << 20
 # A value that is scaled is held as it was read, as float64, and rounded.
 _SCALED_BYTES_PER_ELEMENT = 16
@@ -44,18 +46,22 @@ class Linked(Recipe):
 
     @cached_property
     def regions(self) -> list[Box]:
-        """A box for each layer, if large transposed layers are stacked on an axis after the first.
+        """Boxes of one shape that tile a large transposed tensor, each from few rows of one input.
 
-        A run of whole rows would then take a few columns from every one of them.
+        A run of its own rows would take a few columns from every row of every layer in a stack.
         """
-        whole = Box.whole(self.shape)
-        if not self.is_strided or self.links[0].size * itemsize_of(self.dtype) < _MIN_REGION_BYTES:
-            return [whole]
+        first = self.links[0] if self.is_strided else None
+        if first is None or first.size * itemsize_of(self.dtype) < _MIN_REGION_BYTES:
+            return [Box.whole(self.shape)]
         hulls = {link.target_box.shape for link in self.links}
-        axes = (axis for axis, size in enumerate(self.shape) if size > 1)
-        if axis := next((axis for axis in axes if all(hull[axis] == 1 for hull in hulls)), 0):
-            return [whole.with_range(axis, at, at + 1) for at in range(self.shape[axis])]
-        return [whole]
+        tile = [1 if all(h[axis] == 1 for h in hulls) else n for axis, n in enumerate(self.shape)]
+        source = first.source
+        outermost = min(range(len(first.extent)), key=lambda i: (source.axes[i], -source.steps[i]))
+        axis = first.target.axes[outermost]
+        fewest = -(-math.prod(tile) * itemsize_of(self.dtype) // _MAX_REGION_BYTES)
+        tile[axis] //= next((n for n in range(fewest, 8 * fewest) if tile[axis] % n == 0), 1)
+        corners = product(*map(range, [0] * len(tile), self.shape, tile))
+        return [Box.at(corner, tile) for corner in corners]
 
     def reads(self, box: Box, max_bytes: int) -> Iterator[tuple[Tensor, Box]]:
         return ((tensor, link.source_box) for tensor, link in self._parts(box, max_bytes))

@@ -49,7 +49,10 @@ def slot_of(name: str) -> tuple[Slot, str] | None:
     for form in _FORMS:
         if found := form.fullmatch(name):
             kind = _USUAL_NAMES.get(found["slot"], found["slot"])
-            return Slot(kind, found["before"], found.groupdict().get("after", "")), found["weight"]
+            slot = Slot(kind, found["before"], found.groupdict().get("after", ""))
+            # A trainer may keep all it has under `state`, the model included.
+            if slot.is_well_known or re.search("opt|param_groups", slot.before):
+                return slot, found["weight"]
     return None
 
 
