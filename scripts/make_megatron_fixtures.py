@@ -162,7 +162,9 @@ def stepped_optimizer(args: typing.Any, chunks: list[torch.nn.Module]) -> typing
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
     config = OptimizerConfig(lr=args.lr, use_distributed_optimizer=True)
-    with mock.patch("torch.Tensor.type", lambda _: "torch.cuda.FloatTensor"):
+    with mock.patch(
+        "torch.Tensor.type", lambda x, *to: x.to(*to) if to else "torch.cuda.FloatTensor"
+    ):
         optimizer = get_megatron_optimizer(config, chunks)
     for inner in getattr(optimizer, "chained_optimizers", [optimizer]):
         for shard in (p for group in inner.optimizer.param_groups for p in group["params"]):

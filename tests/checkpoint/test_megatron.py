@@ -82,7 +82,9 @@ def test_the_arguments_are_values(saved):
         opened = checkpoint.open(path)
         found = [opened.read(f"args.{key}") for key in ("num_layers", "swiglu", "params_dtype")]
         assert found == [2, True, "float32"] and opened.read("iteration") == 7
-    assert [note.kind for note in checkpoint.open(folder / "torch").notes] == ["unnamed_state"]
+    opened = checkpoint.open(folder / "torch")
+    assert [note.kind for note in opened.notes] == ["unnamed_state"]
+    assert "optimizer.buckets.0.(torch.float32, torch.float32).exp_avg.rank1" in opened
 
 
 @pytest.mark.parametrize("text", [b"7\n", b"\xef\xbb\xbf7\r\n", b" 0000007 ", b"release"])

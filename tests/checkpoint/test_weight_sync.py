@@ -8,6 +8,7 @@ import socket
 import stat
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -17,6 +18,7 @@ import numpy as np
 import pytest
 
 from steplens.checkpoint import CheckpointError, TensorMap, WeightReceiver, WeightSender
+from steplens.checkpoint._leaves import JobGroup
 from steplens.checkpoint._sync import wire
 from steplens.checkpoint._sync.address import Address
 from tests.checkpoint.samples import ROOT, assert_same, numbered, weights
@@ -230,6 +232,78 @@ def test_a_tensor_that_the_map_does_not_place_is_named(sender):
     with pytest.raises(CheckpointError, match="stray"):
         receiver.receive({"v": numbered(2)})
     assert sender.bytes_sent == 0
+
+
+@pytest.fixture
+def on_two_ranks(monkeypatch):
+    """Runs a function on two threads, which are each other's job."""
+    barrier = threading.Barrier(2, timeout=60)
+    values = [None, None]
+    own = threading.local()
+
+    def gather(value):
+        values[own.rank] = value
+        barrier.wait()
+        gathered = list(values)
+        barrier.wait()
+        return gathered
+
+    def group(*_):
+        is_rank = hasattr(own, "rank")
+        return JobGroup(own.rank, 2, gather) if is_rank else JobGroup(0, 1, lambda value: [value])
+
+    def run(function):
+        def rank(number):
+            own.rank = number
+            try:
+                return function(number)
+            except CheckpointError as error:
+                return str(error)
+
+        with ThreadPoolExecutor(2) as ranks:
+            return list(ranks.map(rank, range(2)))
+
+    for end in ("sender", "receiver"):
+        monkeypatch.setattr(f"steplens.checkpoint._sync.{end}.current_group", group)
+    monkeypatch.setattr(socket, "gethostname", lambda: getattr(own, "machine", "a"))
+    run.own = own
+    return run
+
+
+def test_replicas_share_the_sending_and_what_differs_is_refused(on_two_ranks, tmp_path):
+    def train(rank):
+        sender = WeightSender(tmp_path / "address", host="localhost")
+        sender.publish({"a": numbered(4), "b": numbered(4) + 1})
+        with pytest.raises(CheckpointError, match="'own' differs between the ranks"):
+            sender.publish({"own": numbered(2) + rank})
+        return sender
+
+    first, second = on_two_ranks(train)
+    with first, second:
+        update = WeightReceiver(first.address).receive({"a": numbered(4), "b": numbered(4)})
+        assert (update.version, update.state["b"][0]) == (1, 1)
+        assert first.bytes_sent == second.bytes_sent == 16
+
+
+def test_one_ranks_failure_is_raised_on_all(on_two_ranks, sender, tmp_path):
+    sender.publish({"w": numbered(2)})
+    said = on_two_ranks(
+        lambda rank: WeightReceiver(sender.address).receive({"w": numbered(2 + rank)})
+    )
+    assert "rank 1 failed to receive: 'w' is" in said[0] and "float32[3] here" in said[1]
+
+    def publish(rank):
+        with WeightSender(tmp_path / "other") as own:
+            own.publish({"w": numbered(2)}, version=rank)
+
+    assert all("different versions" in text for text in on_two_ranks(publish))
+
+    def on_two_machines(rank):
+        on_two_ranks.own.machine = str(rank)
+        WeightSender(tmp_path / "other")
+
+    assert all("several machines" in text for text in on_two_ranks(on_two_machines))
+    assert not (tmp_path / "other").exists()
 
 
 def test_by_default_only_this_user_on_this_machine_can_connect(tmp_path):

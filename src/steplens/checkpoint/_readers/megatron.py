@@ -22,7 +22,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 COMMON_FILE = "common.pt"
 # Later versions keep them in the DCP files.
 _COMMON_ENTRY = "common_state/shard_0_1"
-_WITH_ENUMS = (_COMMON_ENTRY, "rerun_state_machine_state/shard_")
+_WITH_ENUMS = (_COMMON_ENTRY, "rerun_state_machine_state/shard_", "optimizer.distributed.")
 _MAX_TRACKER_BYTES = 255
 
 
@@ -131,7 +131,7 @@ def read_dcp(folder: BaseFolder, indexes: Sequence[str]) -> EntryCatalog:
 def _unflatten(folder: BaseFolder, catalog: EntryCatalog, shapes: Mapping[str, Shape]) -> None:
     """Gives the distributed optimizer's flattened tensors the shapes of their parameters.
 
-    Before version 0.14 such a tensor has an axis for each of the parameter's, which counts its
+    In older versions such a tensor has an axis for each of the parameter's, which counts its
     parts, and a last one over the elements of a part.
     """
     for name, shape in shapes.items():

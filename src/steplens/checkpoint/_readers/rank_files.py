@@ -1,11 +1,12 @@
 """What formats with a `torch.save` file for each rank share: opening them, and finding copies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from steplens.checkpoint import _model
 from steplens.checkpoint._checksums import crc
-from steplens.checkpoint._errors import DamageError, UnreadableError
+from steplens.checkpoint._errors import DamageError, UnreadableError, parsing
 from steplens.checkpoint._extras import encode_value
 from steplens.checkpoint._model import EntryCatalog, KeyPath, StoredEntry, Tensor
 from steplens.checkpoint._pieces import Box, Piece, Shape, Span, row_major_strides
@@ -14,6 +15,8 @@ from steplens.checkpoint._readers.torch_file import TorchFile
 from steplens.checkpoint._storage import BaseFolder
 from steplens.core.parallel import map_in_threads
 
+_Contents = TypeVar("_Contents")
+
 MAX_RANKS = 1 << 17
 _MAX_READ_BYTES = 4 << 20
 
@@ -21,22 +24,33 @@ _MAX_READ_BYTES = 4 << 20
 def open_files(
     folder: BaseFolder, names: Sequence[str], catalog: EntryCatalog
 ) -> list[TorchFile | None]:
-    """Opens each file, or records why it is broken. Raises if none can be opened."""
+    return read_files(folder, names, catalog, lambda file: file)
+
+
+def read_files(
+    folder: BaseFolder,
+    names: Sequence[str],
+    catalog: EntryCatalog,
+    read: Callable[[TorchFile], _Contents],
+) -> list[_Contents | None]:
+    """Opens and reads each file, or records why it is broken. Raises if all are."""
     errors = []
 
-    def try_open(name: str) -> TorchFile | None:
+    def try_read(name: str) -> _Contents | None:
         try:
-            return torch_file.open_file(folder, name)
+            file = torch_file.open_file(folder, name)
         except DamageError as error:
             errors.append(error)
             catalog.broken[name] = "is cut short or damaged" if folder.stat(name) else "is missing"
             return None
+        with parsing(file.where, "torch.save file"):
+            return read(file)
 
-    files = map_in_threads(try_open, names, folder.small_read_threads)
-    if not any(files):
+    contents = map_in_threads(try_read, names, folder.small_read_threads)
+    if len(errors) == len(names):
         raise errors[0]
     catalog.index_files += names
-    return files
+    return contents
 
 
 def lost_piece(file: str, box: Box) -> Piece:
@@ -46,6 +60,8 @@ def lost_piece(file: str, box: Box) -> Piece:
 
 def moved_piece(piece: Piece, part: Box, corner: Shape, itemsize: int) -> Piece:
     """A part of a stored piece, put at a corner of a tensor that may have more leading axes."""
+    if part == piece.box and len(corner) == len(part.shape):
+        return piece._replace(box=Box.at(corner, part.shape))
     strides = piece.byte_strides(1)
     extra = len(corner) - len(part.shape)
     box = Box.at(corner, (*[1] * extra, *part.shape))

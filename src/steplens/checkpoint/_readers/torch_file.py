@@ -111,6 +111,13 @@ def view_of(obj: Any) -> StorageView | None:
     return StorageView(str(storage.args[0][2]), dtype, offset, shape, strides)
 
 
+def _key_text(key: object) -> str:
+    """A mapping's key as Python would print it. Megatron's may be a pair of dtypes."""
+    if isinstance(key, tuple) and any(map(foreign_name, key)):
+        return f"({', '.join(foreign_name(member) or repr(member) for member in key)})"
+    return foreign_name(key) or str(key)
+
+
 def _as_mapping(obj: Any) -> dict[Any, Any] | None:
     if isinstance(obj, dict):
         return obj
@@ -245,7 +252,7 @@ class TorchFile:
             _spend(budget)
             if (mapping := _as_mapping(obj)) is not None:
                 for key, member in mapping.items():
-                    yield from walk((*path, foreign_name(key) or str(key)), member)
+                    yield from walk((*path, _key_text(key)), member)
             elif isinstance(obj, list | tuple) and is_nested(obj):
                 for index, member in enumerate(obj):
                     yield from walk((*path, index), member)

@@ -6,7 +6,9 @@ The model's entries keep their names. Those of verl's other files lie under `opt
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from steplens.checkpoint._dtypes import itemsize_of
@@ -93,14 +95,42 @@ def read_file(folder: BaseFolder, name: str) -> EntryCatalog:
     return catalog
 
 
-def _one_file_entry(file: TorchFile, path: KeyPath, obj: Any) -> StoredEntry:
+class _Share(NamedTuple):
+    """One rank's pieces of a sharded tensor."""
+
+    value: ShardedValue
+    pieces: tuple[Piece, ...]
+
+
+def _share_or_entry(file: TorchFile, path: KeyPath, obj: Any) -> _Share | StoredEntry:
     try:
         value = sharded_value(obj)
     except UnreadableError as error:
         return NonTensor.unreadable(path, str(error))
     if value is None:
         return file.entry(path, obj)
-    return Tensor(dotted_name(path), path, value.shape, value.dtype, tuple(_pieces(file, value)))
+    pieces = []
+    for view, box, corner in value.parts:
+        if view.dtype != value.dtype or len(corner) != len(box.shape):
+            raise ValueError("the shards of a tensor differ in dtype or in their number of axes")
+        pieces.append(
+            rank_files.moved_piece(file.piece(view), box, corner, itemsize_of(view.dtype))
+        )
+    return _Share(value._replace(parts=()), tuple(pieces))
+
+
+def _one_file_entry(file: TorchFile, path: KeyPath, obj: Any) -> StoredEntry:
+    found = _share_or_entry(file, path, obj)
+    if not isinstance(found, _Share):
+        return found
+    return Tensor(dotted_name(path), path, found.value.shape, found.value.dtype, found.pieces)
+
+
+def _contents(prefix: KeyPath, file: TorchFile) -> dict[KeyPath, _Share | StoredEntry]:
+    """A file's entries, which do not keep its pickle alive: that is several times their size."""
+    bare = replace(file, root=None)
+    paths = (((*prefix, *path) or ("tensor",), obj) for path, obj in file.leaves(file.root))
+    return {path: _share_or_entry(bare, path, obj) for path, obj in paths}
 
 
 def _is_sharded(folder: BaseFolder, present: Mapping[int, str]) -> bool:
@@ -136,8 +166,8 @@ def _read_series(folder: BaseFolder, all_series: Sequence[_Series]) -> EntryCata
     catalog = EntryCatalog("torch", ranks=len(all_series[0].names))
     parameters: list[Tensor] = []
     for prefix, names in all_series:
-        files = rank_files.open_files(folder, names, catalog)
-        versions, sharded = _versions(_Series(prefix, names), files, catalog)
+        files = rank_files.read_files(folder, names, catalog, partial(_contents, prefix))
+        versions, sharded = _versions(names, files, catalog)
         if prefix == _VERL_PREFIXES["optim"]:
             named = torch_optimizer.with_names(folder, versions, parameters, catalog.ranks)
             catalog.notes.warn(
@@ -155,55 +185,40 @@ def _read_series(folder: BaseFolder, all_series: Sequence[_Series]) -> EntryCata
 
 
 def _versions(
-    series: _Series, files: Sequence[TorchFile | None], catalog: EntryCatalog
+    names: Sequence[str],
+    files: Sequence[Mapping[KeyPath, _Share | StoredEntry] | None],
+    catalog: EntryCatalog,
 ) -> tuple[torch_optimizer.Versions, list[Tensor]]:
     """The entries of one series, and those among them that were sharded."""
-    stored: dict[KeyPath, dict[int, tuple[TorchFile, Any]]] = defaultdict(dict)
-    for rank, file in enumerate(files):
-        if file:
-            for path, obj in file.leaves(file.root):
-                stored[(*series.prefix, *path) or ("tensor",)][rank] = (file, obj)
-    absent = {rank: series.names[rank] for rank, file in enumerate(files) if not file}
+    absent = {rank: names[rank] for rank, file in enumerate(files) if file is None}
     versions: torch_optimizer.Versions = {}
     sharded = []
-    for path, by_rank in stored.items():
-        try:
-            values = {rank: sharded_value(obj) for rank, (_, obj) in by_rank.items()}
-        except UnreadableError as error:
-            versions[path] = {0: NonTensor.unreadable(path, str(error))}
-            continue
-        shares = {rank: (by_rank[rank][0], value) for rank, value in values.items() if value}
-        if not shares:
-            versions[path] = {rank: file.entry(path, obj) for rank, (file, obj) in by_rank.items()}
-        elif len(shares) < len(values):
-            raise ValueError(f"only some ranks have {dotted_name(path)!r} sharded")
-        else:
+    for path in dict.fromkeys(path for file in files for path in file or ()):
+        by_rank = {rank: file[path] for rank, file in enumerate(files) if file and path in file}
+        shares = [each for each in by_rank.values() if isinstance(each, _Share)]
+        others = {rank: each for rank, each in by_rank.items() if not isinstance(each, _Share)}
+        if not others:
             sharded.append(_join(path, shares, absent, catalog))
             versions[path] = {0: sharded[-1]}
+        elif shares:
+            cause = "only some ranks' files have it as a sharded tensor that can be read"
+            versions[path] = {0: NonTensor.unreadable(path, cause)}
+        else:
+            versions[path] = others
     return versions, sharded
 
 
-def _pieces(file: TorchFile, value: ShardedValue) -> Iterator[Piece]:
-    for view, box, corner in value.parts:
-        if view.dtype != value.dtype or len(corner) != len(box.shape):
-            raise ValueError("the shards of a tensor differ in dtype or in their number of axes")
-        yield rank_files.moved_piece(file.piece(view), box, corner, itemsize_of(value.dtype))
-
-
 def _join(
-    path: KeyPath,
-    shares: Mapping[int, tuple[TorchFile, ShardedValue]],
-    absent: Mapping[int, str],
-    catalog: EntryCatalog,
+    path: KeyPath, shares: Sequence[_Share], absent: Mapping[int, str], catalog: EntryCatalog
 ) -> Tensor:
     """The whole tensor. Of replicas whose checksums show them to be equal, one is kept."""
     name = dotted_name(path)
-    values = [value for _, value in shares.values()]
-    first = next((value for value in values if value.parts), values[0])
-    if any((v.shape, v.dtype) != (first.shape, first.dtype) for v in values if v.parts):
+    values = [share.value for share in shares if share.pieces] or [shares[0].value]
+    first = values[0]
+    if any((value.shape, value.dtype) != (first.shape, first.dtype) for value in values):
         raise ValueError(f"its ranks disagree about the shape or dtype of {name!r}")
     pieces: dict[object, Piece] = {}
-    for piece in (piece for share in shares.values() for piece in _pieces(*share)):
+    for piece in (piece for share in shares for piece in share.pieces):
         stored = piece.checksum.value if piece.checksum else piece.span
         pieces.setdefault((piece.box, piece.offset, piece.strides, stored), piece)
     boxes: set[Box] = {piece.box for piece in pieces.values()}

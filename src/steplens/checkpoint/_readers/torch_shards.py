@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ class ShardedValue(NamedTuple):
 
     shape: Shape
     dtype: str
-    parts: list[LocalPart]
+    parts: Sequence[LocalPart]
     placement: "DTensorPlacement | dict[int, list[Box]]"
     """Tells what other ranks hold. A ShardedTensor lists each rank's boxes."""
 
@@ -188,18 +189,26 @@ def _dtensor(shape: Shape, attributes: dict[str, Any]) -> ShardedValue:
     if at is None:
         # The rank is not on this tensor's mesh.
         return ShardedValue(shape, view.dtype, [], {})
-    if len(spec["placements"]) != len(sizes) or not Box.whole(sizes).contains(
-        Box.at(placement.at, [1] * len(sizes))
-    ):
-        raise ValueError("a DTensor's placements or coordinates do not fit its mesh")
+    if len(spec["placements"]) != len(sizes):
+        raise ValueError("a DTensor's placements do not fit its mesh")
+    placement, boxes = _local_boxes(placement, shape, view.shape)
+    parts = [LocalPart(view, box, corner) for box, corner in boxes]
+    return ShardedValue(shape, view.dtype, parts, placement)
+
+
+@lru_cache(256)
+def _local_boxes(
+    placement: DTensorPlacement, shape: Shape, local: Shape
+) -> tuple[DTensorPlacement, list[tuple[Box, Shape]]]:
+    """The `_boxes` of a local tensor, and one placement for all the tensors that have its like."""
+    if not Box.whole(placement.mesh).contains(Box.at(placement.at, [1] * len(placement.mesh))):
+        raise ValueError("a DTensor's coordinates do not fit its mesh")
     for runs in placement.candidates(shape):
         expected = tuple(sum(map(len, own)) for own in runs)
-        if expected == view.shape or math.prod(expected) == math.prod(view.shape) == 0:
-            parts = [LocalPart(view, box, corner) for box, corner in _boxes(runs)]
-            return ShardedValue(shape, view.dtype, parts, placement)
+        if expected == local or math.prod(expected) == math.prod(local) == 0:
+            return placement, list(_boxes(runs))
     raise UnreadableError(
-        f"a rank holds {list(view.shape)} of its {list(shape)}, but its placements say "
-        f"{list(expected)}"
+        f"a rank holds {list(local)} of its {list(shape)}, but its placements say {list(expected)}"
     )
 
 

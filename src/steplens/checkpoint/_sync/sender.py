@@ -161,6 +161,12 @@ class WeightSender:
             if len(set(calls)) > 1:
                 raise CheckpointError("the ranks publish different versions or dtypes; pass one")
             outputs, origins, _ = plan_outputs(states)
+            for output, origin in zip(outputs, origins, strict=True):
+                if output.path != origin:
+                    raise CheckpointError(
+                        f"{dotted_name(origin)!r} differs between the ranks, and is no DTensor "
+                        "that tells how; wrap it with DTensor.from_local, or leave it out"
+                    )
             tensors = [_offered(output, calls[0][1]) for output in outputs]
             # The last copy goes first, so that host memory holds only one.
             server.serve(None)
