@@ -172,6 +172,10 @@ def test_a_large_runs_sections_come_later_and_are_the_same(site, monkeypatch):
         ("; run diagnose for findings", "; see the Findings page for findings"),
         ("record with --shapes (record_shapes=True)", "record with record_shapes=True"),
         ("Pass --async-scheduling, or --device-id.", "Pass --async-scheduling, or --device-id."),
+        (
+            "--device 2 is assumed; pass --source",
+            "2 in the “Peaks of” box is assumed; use the “Recorded on” box",
+        ),
         ("see that tracing is started", "see that tracing is started"),
     ],
 )

@@ -29,10 +29,11 @@ _Block = TypeVar("_Block")
 FEW_ROWS = 16
 MAX_ROWS = 2000
 _MAX_CELL_CHARS = 600
+_LINE_CHARS = 140
 
 
 def blocks_of(result: Result, top: int = MAX_ROWS) -> list[Block]:
-    return list(result.blocks(Display(top)))
+    return list(result.blocks(Display(top, _LINE_CHARS)))
 
 
 def pick(blocks: Iterable[Block], block_type: type[_Block]) -> list[_Block]:
@@ -148,7 +149,9 @@ def framed(
     def reworded(block: PageBlock) -> PageBlock:
         block = dict(block)
         if block["type"] == "code":
-            return block
+            # Commands stay as they are, but a sentence may stand among them.
+            lines = block["lines"]
+            return block | {"lines": [reword(x, boxes) if x.endswith(".") else x for x in lines]}
         for key in {"text", "fix"} & block.keys():
             block[key] = reword(block[key], boxes)
         if "lines" in block:

@@ -84,5 +84,5 @@ def experts(run: ServedRun) -> list[PageBlock]:
         page.append(blocks.figure(view.expert_bars(rows), rank_link))
     if heat_map := view.round_heat_map(ranks):
         page.append(blocks.figure(heat_map, round_link, "Click a cell to see that work."))
-    lines = ["Routing and the rest of the step are on the Breakdown page."]
+    lines = ["In a mean step. Routing and the rest of the step are on the Breakdown page."]
     return [*page, blocks.table("Experts by rank", view.experts_table(rows), rank_link, lines)]

@@ -5,6 +5,10 @@
 
 import re
 from collections.abc import Mapping
+from itertools import chain
+from typing import get_args
+
+from steplens.core.training import Method, Optimizer, Precision, SoftwareName, WeightPrecision
 
 _PAGES = {
     "diagnose": "Findings",
@@ -43,7 +47,14 @@ _PHRASES = {
     r"record with --\w+ \(([^)]*)\)": r"record with \1",
     r"record with --(stacks|shapes|memory)\b": r"record with steplens record --\1",
 }
-_FLAG = re.compile(r"(?:\b([Pp]ass|try) )?(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?![\w=-])")
+_CHOICES = (
+    get_args(each) for each in (Method, Optimizer, Precision, SoftwareName, WeightPrecision)
+)
+_VALUE = rf"(?:[0-9][0-9,.]*[0-9]|[0-9]|{'|'.join(chain(*_CHOICES))})(?![\w-])"
+_FLAG = re.compile(
+    r"(?:\b([Pp]ass) )?(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?![\w=-])"
+    rf"(?: ({_VALUE}(?: or {_VALUE})*))?"
+)
 
 
 def reword(text: str, boxes: Mapping[str, str] = {}) -> str:
@@ -55,11 +66,11 @@ def reword(text: str, boxes: Mapping[str, str] = {}) -> str:
         return " and ".join(f"the {name} page" for name in names)
 
     def box(match: re.Match[str]) -> str:
-        verb, flag = match.groups()
+        verb, flag, value = match.groups()
         if flag not in titles:
             return match[0]
-        verbs = {"Pass": "Set ", "pass": "set ", "try": "try ", None: ""}
-        return f"{verbs[verb]}the “{titles[flag]}” box"
+        opening = {"Pass": "Use ", "pass": "use ", None: ""}[verb]
+        return f"{opening}{f'{value} in ' if value else ''}the “{titles[flag]}” box"
 
     for pattern, replacement in _PHRASES.items():
         text = re.sub(pattern, replacement, text)
