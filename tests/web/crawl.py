@@ -137,9 +137,9 @@ class Crawl:
             yield from ((link, {"hover": text}) for link, text in pairs if link)
 
     def _check_timeline(self, target, title, shown):
-        run = {"run": target["run"], "old": target.get("old")}
+        run = {"run": target["run"], "below": target.get("below")}
         layout = self.get("timeline/layout", **run)
-        if "old" in target:
+        if "below" in target:
             return None if len(layout["aligned"]) == 2 else "the runs are not aligned"
         if "show" in target:
             return self._check_step(run, layout["parts"], target["show"], shown)

@@ -78,7 +78,7 @@ def test_serving_along_time_and_against_the_batch(site):
 
 
 def test_a_prediction_has_its_range_and_a_curve(site, cli, zoo):
-    shown = page(site, "predict", run="moe", on="16xh100")
+    shown = page(site, "predict", run="moe", on="16 H100s")
     told = cli("predict", zoo / "moe", "--on", "16xh100", "--json").json
     ends = shown["The step and its range"]["figure"]["data"][1]["x"]
     assert ends == [told["low_ns"] / 1e6, told["high_ns"] / 1e6]

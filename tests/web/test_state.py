@@ -201,6 +201,11 @@ def test_the_batch_is_asked_for_in_sequences(tab):
     page = tab.open("page=plan&goal=tune&on=8xh100&seq_len=512&global_batch=16")
     assert page.get_by_label("Sequences in a step").input_value() == "16"
     assert "16 × 512 tokens a step" in page.inner_text("main")
+    page.get_by_label("config.json").fill("[]")
+    page.get_by_role("button", name="Plan", exact=True).click()
+    for name in ("runs", "plan"):
+        tab.settled().get_by_role("navigation").get_by_role("link", name=name).click()
+    assert tab.settled().get_by_label("config.json").input_value() == "[]"
 
 
 @pytest.mark.parametrize(

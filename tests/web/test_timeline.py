@@ -142,6 +142,25 @@ def test_the_path_stays_on_the_late_rank_while_the_others_wait(tmp_path):
     assert longest == [(5000 * US, 1)] * 4
 
 
+def test_and_on_a_host_that_pauses_outside_any_op(tmp_path):
+    def program(ranks):
+        ranks[1].idle(5000)
+        for rank in ranks:
+            with rank.annotation("backward"):
+                rank.op(100)
+        collective(ranks, 500)
+        for rank in ranks:
+            rank.sync()
+
+    shown = timeline_of(write_job(tmp_path, repeated_on(2, program)))
+    path = timeline.slices(shown, "0:0:0-0", 0, 10**8, 8000, critical=True)["path"]
+    names = [track["kind"] for track in timeline.tracks(shown, 1)["tracks"]]
+    pauses = [
+        (part, names[track]) for part, track, start, end, _ in path if end - start > 4900 * US
+    ]
+    assert len(pauses) >= 3 and set(pauses) == {(1, "thread")}
+
+
 def test_two_runs_start_a_step_together(logs):
     new, old = (timeline_of(logs / "pair" / name) for name in ("new", "old"))
     both = new.above(old, 1, 3)

@@ -7,12 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from steplens.analysis.distributed.stragglers import RankComparison
-from steplens.analysis.replay.changes import what_if_changes
-from steplens.analysis.replay.model import Changes, PathSegments, Replay, ReplayModel, critical_path
+from steplens.analysis.replay.changes import WORK_CATEGORIES, what_if_changes
+from steplens.analysis.replay.model import (
+    Changes,
+    PathSegments,
+    Replay,
+    ReplayModel,
+    critical_path,
+)
 from steplens.analysis.replay.timeline import RankTimeline
 from steplens.analysis.sampling import THOROUGH, ReplaySample
 from steplens.analysis.selection import is_typical_step
-from steplens.core.arrays import Ints, equal_runs, group_ids, take_or
+from steplens.analysis.timeline import CriticalEvents
+from steplens.core.arrays import NONE, Ints, equal_runs, group_ids, sorted_unique, take_or
 from steplens.core.errors import SteplensError, require_choice
 from steplens.core.notes import Notes
 from steplens.core.records import dataclass
@@ -157,23 +164,42 @@ def _typical_steps(sample: ReplaySample) -> list[tuple[Ints, float]]:
     return [(rows, weight / total) for rows, weight in zip(selected, weights, strict=True)]
 
 
-def critical_events(dataset: Dataset) -> dict[tuple[int, int], tuple[Ints, Ints]]:
-    """By rank and capture, the sorted ids of the events on the path of the replayed steps, and the
-    time that it spends on each.
-    """
-    on_path = defaultdict(list)
+def critical_events(dataset: Dataset) -> dict[tuple[int, int], CriticalEvents]:
+    """By rank and capture, where the path of the replayed steps leads."""
+    events = defaultdict(list)
+    pieces = defaultdict(list)
     for model in ReplaySample(RankComparison.of(dataset), THOROUGH).models:
         for stretch in critical_path(model, model.unchanged, {}, _slowest_device_steps(model)):
             timeline = stretch.timeline
-            has_event = stretch.event >= 0
-            ids = timeline.window.ids[stretch.event[has_event]]
-            on_path[timeline.rank, timeline.capture].append((ids, stretch.time[has_event]))
-    found: dict[tuple[int, int], tuple[Ints, Ints]] = {}
-    for key, stretches in on_path.items():
-        ids, times = map(np.concatenate, zip(*stretches, strict=True))
-        distinct, position = np.unique(ids, return_inverse=True)
-        found[key] = (distinct, np.bincount(position, times, len(distinct)).astype(np.int64))
-    return found
+            key = (timeline.rank, timeline.capture)
+            events[key].append(timeline.window.ids[stretch.event[stretch.event >= 0]])
+            anchor, start, end = _recorded_pieces(stretch)
+            pieces[key].append(np.array([timeline.window.ids[anchor], start, end], np.int64))
+    return {
+        key: CriticalEvents(sorted_unique(np.concatenate(events[key])), *np.hstack(pieces[key]))
+        for key in events
+    }
+
+
+def _recorded_pieces(stretch: PathSegments) -> tuple[Ints, Ints, Ints]:
+    """For each piece, an event on its track, and when it starts and ends."""
+    timeline = stretch.timeline
+    events = timeline.events
+    if stretch.host_spans:
+        start, end = stretch.host_spans
+        span = timeline.host.spans_at((start + end) // 2)
+        # Between two spans, the host is taken to be on the thread of the one before.
+        spans = timeline.host.spans[np.argsort(events.start_ns[timeline.host.spans])]
+        before = np.maximum(np.searchsorted(events.start_ns[spans], start, "right") - 1, 0)
+        span = np.where(span >= 0, span, spans[before] if len(spans) else NONE)
+        return span[span >= 0], start[span >= 0], end[span >= 0]
+    kind = take_or(events.kind, stretch.event, Kind.STEP)
+    is_work = among(kind, *DEVICE_WORK, Kind.HOST_COLLECTIVE)
+    is_work &= stretch.kind in WORK_CATEGORIES
+    work = stretch.event[is_work]
+    # A collective first waits for other ranks, and meanwhile the path is on those.
+    start, end = events.spans(work)
+    return work, np.maximum(start, end - stretch.time[is_work].astype(np.int64)), end
 
 
 def _slowest_device_steps(model: ReplayModel) -> Ints:

@@ -23,6 +23,7 @@ from steplens.core.versions import Self
 from steplens.store import schema
 from steplens.store.capture import Tables
 from steplens.store.schema import DEVICE_WORK, Events, Kind, Phase, among
+from steplens.taxonomy.kernel_names import distinct_names
 from steplens.taxonomy.stable_names import stable_kernel
 
 # Slices that overlap deeper than this are drawn cut.
@@ -224,6 +225,17 @@ class TrackIndex:
         wanted = events.track[rows].astype(int) * len(_Layer) + _LAYER_OF_KIND[events.kind[rows]]
         return arrays.index_of(keys, wanted)
 
+    def title_of(self, event: int) -> str:
+        """An event's name. A kernel's is short, but tells it from the capture's other kernels."""
+        events = self.tables.events
+        name = events.name[event] or ""
+        if int(events.kind[event]) not in schema.KERNELS:
+            return name
+        traits = events.name_index.tables[0]
+        stem = events.display_name(event)
+        alike = traits.name.take(np.flatnonzero(traits.short_name.is_in(stem))).tolist()
+        return distinct_names(dict.fromkeys(filter(None, alike), stem)).get(name, stem)
+
     def place_of(self, event: int) -> tuple[int, int] | None:
         """The numbers of the track and the lane that show an event, or None."""
         source = int(self.tables.events.track[event])
@@ -240,7 +252,11 @@ class TrackIndex:
         steps = self.tables.steps
         rows = [np.arange(run.start, run.stop) for run in arrays.equal_runs(steps.device.codes)]
         lanes = Lanes(rows, lambda own: (steps.start_ns[own], steps.end_ns[own]))
-        return [Track("Steps", "steps", lanes)] if rows else []
+        return (
+            [Track("Steps, by device" if len(rows) > 1 else "Steps", "steps", lanes)]
+            if rows
+            else []
+        )
 
     def _spans(self) -> Iterator[Track]:
         events = self.tables.events
@@ -266,7 +282,8 @@ class TrackIndex:
                 continue
             device = devices[at]
             name = tracks.name[track]
-            name = (name or f"{'stream' if device else 'thread'} {tracks.tid[track]}").strip()
+            noun = "stream" if device else "thread"
+            name = (name or f"{noun} {(tracks.tid[track] or '').removeprefix(f'{noun} ')}").strip()
             name = f"{titles[at]} · {name}" if device else name
             layers = {
                 _Layer.WORK: (name, "stream"),
@@ -302,6 +319,21 @@ class TrackIndex:
 
 
 @dataclass(frozen=True)
+class CriticalEvents:
+    """The part of the critical path that lies in one capture."""
+
+    rows: Ints
+    """The sorted events that it spends any time in."""
+    anchor: Ints
+    """For each piece of it, an event on the track where that lies."""
+    start: Ints
+    end: Ints
+
+
+NO_CRITICAL_EVENTS = CriticalEvents(*np.empty((4, 0), np.int64))
+
+
+@dataclass(frozen=True)
 class PathLine:
     """The critical path as stretches that each stay on one track, in order of time."""
 
@@ -314,26 +346,16 @@ class PathLine:
     steps: list[int]
 
     @classmethod
-    def of(cls, captures: Iterable[tuple[int, TrackIndex, Ints, Ints, int]]) -> Self:
-        """From each capture's number, index, events on the path, their time there, and clock."""
-        columns = [np.empty((6, 0), np.int64)]
-        for part, index, rows, times, ahead in captures:
-            events = index.tables.events
-            start, end = events.spans(rows)
-            is_work = among(events.kind[rows], *DEVICE_WORK, Kind.HOST_COLLECTIVE)
-            # A collective first waits for other ranks, and meanwhile the path is on those.
-            start = np.where(is_work, np.maximum(start, end - times), start)
-            own = (index.tracks_of(rows), start - ahead, end - ahead, events.step[rows], is_work)
-            columns.append(np.array([np.full(len(rows), part), *own]))
+    def of(cls, captures: Iterable[tuple[int, TrackIndex, CriticalEvents, int]]) -> Self:
+        """From each capture's number, index, part of the path, and how far its clock is ahead."""
+        columns = [np.empty((5, 0), np.int64)]
+        for part, index, path, ahead in captures:
+            places = (np.full(len(path.anchor), part), index.tracks_of(path.anchor))
+            step = index.tables.events.step[path.anchor]
+            columns.append(np.array([*places, path.start - ahead, path.end - ahead, step]))
         table = np.hstack(columns)
-        _, track, start, end, _, is_work = table
-        # A host span is on the path only while no work is, so it counts from the end of that work.
-        work = Intervals.union_of(start[is_work > 0], end[is_work > 0])
-        before = np.searchsorted(work.starts, start, "right") - 1
-        free = np.maximum(start, take_or(work.ends, before, np.iinfo(np.int64).min))
-        start[:] = np.where(is_work, start, free)
-        table = table[:, (start < end) & (track >= 0)]
-        part, track, start, end, step, _ = table[:, np.lexsort((table[3], table[2]))]
+        table = table[:, (table[2] < table[3]) & (table[1] >= 0)]
+        part, track, start, end, step = table[:, np.lexsort((table[3], table[2]))]
         is_joined = np.abs(np.diff(step, prepend=step[:1] - 2)) <= 1
         stays = (np.diff(part, prepend=-1) == 0) & (np.diff(track, prepend=-1) == 0) & is_joined
         first = np.flatnonzero(~stays)

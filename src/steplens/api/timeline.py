@@ -137,8 +137,6 @@ def slices(
             packed = view.pack_slices(buckets, start + shift, width / (end - start))
             packed["look"] = view.colours(index.tables, track, buckets.row)
             run = capture.run.index
-            if track.kind == "steps":
-                packed["look"] |= view.CRITICAL * critical
             if track.kind != "steps" and (search or of):
                 packed["look"][run.marks(wanted, capture.at).within(lane, buckets)] |= view.MATCHES
             if track.kind != "steps" and critical:
@@ -197,8 +195,7 @@ def event(
         }
 
     detail = event_detail(index.tables, event)
-    is_kernel = detail.kind in ("kernel", "collective")
-    title = short_kernel_name(detail.name or "") if is_kernel else detail.name
+    title = index.title_of(event)
     arrows = [[point(source), point(target)] for source, target in detail.arrows]
     return vars(detail) | point(event) | {"name": detail.name, "title": title, "arrows": arrows}
 

@@ -189,8 +189,8 @@ class RunIndex:
             found = critical_events(self.dataset)
             keys = enumerate((part.rank, part.capture) for part in self.parts)
             own = {at: found[key] for at, key in keys if key in found}
-            line = PathLine.of((at, self.tracks(at), *own[at], self.offsets[at]) for at in own)
-            return {at: rows for at, (rows, _) in own.items()}, line
+            line = PathLine.of((at, self.tracks(at), own[at], self.offsets[at]) for at in own)
+            return {at: path.rows for at, path in own.items()}, line
 
         return self._whole.get("critical", find)
 

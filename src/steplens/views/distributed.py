@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from steplens.analysis.distributed.groups import CommRow
 from steplens.analysis.ranks import RankRow, Ranks, Straggler
@@ -188,7 +189,11 @@ def _ranks_headline(ranks: Ranks) -> Headline:
     shares = [row.wait_ns / row.step_ns for row in ranks.rows if row.wait_ns and row.step_ns]
     if (mean_share := sum(shares) / len(ranks.rows)) >= _MIN_NOTABLE_WAIT_SHARE:
         share = f"{format_share(mean_share)} of the step"
-        lines = [Paragraph(f"Ranks still wait for each other for {share}; see diagnose.")]
+        least = min(
+            (row for row in ranks.rows if row.wait_ns is not None), key=attrgetter("wait_ns")
+        )
+        waiting = f"Ranks still wait for each other for {share}, and rank {least.rank} the least"
+        lines = [Paragraph(f"{waiting}; see path.")]
     if any(row.late_ns is not None for row in ranks.rows):
         return Headline("No one rank here is steadily late.", lines)
     return Headline("No ranks can be compared.", lines)

@@ -31,7 +31,7 @@ DEVICE_COLUMNS = [
 ]
 ALLOCATION_COLUMNS = [
     Column.text("op", "made by"),
-    Column.text("role", "role"),
+    Column("role", "role", lambda role: role.replace("_", " "), is_text=True),
     Column.integer("blocks", "blocks"),
     Column.size("bytes", "size"),
     Column("stack", "called from", short_stack, is_text=True),

@@ -398,13 +398,14 @@ def _text_bars(cohorts: _Cohorts, display: Display) -> Iterator[Paragraph]:
         )
 
 
-def _gain_caveat(overview: Overview) -> str:
+def counts_stalls(findings: Sequence[Finding], step_ns: int | None) -> bool:
     """A fix that removes stalls is a smaller share of all steps than of the typical one."""
-    step_ns = overview.typical["step_ns"] or 0
-    counts_stalls = any(
-        f.recoverable_ns > (f.share + _MAX_SHARE_GAP) * step_ns for f in overview.findings
-    )
-    shares = ", as shares of all steps' time" if counts_stalls else ""
+    return any(f.recoverable_ns > (f.share + _MAX_SHARE_GAP) * (step_ns or 0) for f in findings)
+
+
+def _gain_caveat(overview: Overview) -> str:
+    are_of_all = counts_stalls(overview.findings, overview.typical["step_ns"])
+    shares = ", as shares of all steps' time" if are_of_all else ""
     return f"estimates{shares}; see steplens diagnose"
 
 

@@ -17,6 +17,8 @@ import numpy as np
 from steplens.analysis.path import critical_events
 from steplens.analysis.spans import stated_stack
 from steplens.analysis.timeline import (
+    NO_CRITICAL_EVENTS,
+    CriticalEvents,
     Lane,
     LaneBuckets,
     Marks,
@@ -103,8 +105,8 @@ def embed(timeline: RunTimeline, excerpt: Excerpt, max_bytes: int) -> Embedded:
     return Embedded(excerpt, None, ["This has too many tracks for a report; use steplens serve."])
 
 
-def _critical_rows(index: RunIndex, excerpt: Excerpt) -> dict[int, tuple[Ints, Ints]]:
-    """For each capture, the events on the critical path of the excerpt's step, and their time."""
+def _critical_rows(index: RunIndex, excerpt: Excerpt) -> dict[int, CriticalEvents]:
+    """For each capture, its part of the critical path of the excerpt's step."""
     if excerpt.step is None:
         return {}
     found = critical_events(index.dataset.select(steps=excerpt.step))
@@ -258,7 +260,7 @@ def _encode(
     timeline: RunTimeline,
     excerpt: Excerpt,
     windows: Sequence[_Window],
-    critical: dict[int, tuple[Ints, Ints]],
+    critical: dict[int, CriticalEvents],
     limit: int | None,
 ) -> Embedded:
     index = timeline.runs[0].index
@@ -266,12 +268,12 @@ def _encode(
     texts = _Texts()
     windows = sorted(windows, key=lambda window: window.part)
     encoders = [
-        _Encoder(each, critical.get(each.part, (_NO_ROWS, _NO_ROWS)), limit, texts)
+        _Encoder(each, critical.get(each.part, NO_CRITICAL_EVENTS), limit, texts)
         for each in windows
     ]
     parts = [layout["parts"][each.window.part] | each.capture(timeline) for each in encoders]
     on_path = [
-        (at, each.window.tracks, each.critical, each.critical_ns, each.window.ahead_ns)
+        (at, each.window.tracks, each.critical, each.window.ahead_ns)
         for at, each in enumerate(encoders)
     ]
     line = PathLine.of(on_path)
@@ -323,7 +325,7 @@ class _Encoder:
     """One capture's part of the data. Times are on the common clock."""
 
     def __init__(
-        self, window: _Window, critical: tuple[Ints, Ints], limit: int | None, texts: _Texts
+        self, window: _Window, critical: CriticalEvents, limit: int | None, texts: _Texts
     ) -> None:
         self.window = window
         self.tables = window.tracks.tables
@@ -341,11 +343,8 @@ class _Encoder:
             for lane in lanes
         ]
         self.rows = np.sort(np.concatenate([_NO_ROWS, *(b.row for _, b in self.all_lanes)]))
-        in_window = np.concatenate([_NO_ROWS, *(lane.row for lane, _ in self.all_lanes)])
-        self.critical, self.critical_ns = (
-            each[np.isin(critical[0], in_window)] for each in critical
-        )
-        self._marks = Marks(self.tables.events, self.critical)
+        self.critical = critical
+        self._marks = Marks(self.tables.events, critical.rows)
 
     def capture(self, timeline: RunTimeline) -> dict[str, Any]:
         window = self.window

@@ -201,7 +201,7 @@ def _timeline_endpoint(route: Callable[..., dict[str, Any]]) -> Endpoint:
     def of_run(
         library: Library,
         run: RunName,
-        old: Annotated[str | None, Option("A run to show under it.")] = None,
+        below: Annotated[str | None, Option("A run to show under it.")] = None,
         align: Annotated[int | None, Option("Its step to align, counted from 0.")] = None,
         old_align: Annotated[int | None, Option("The other run's.")] = None,
         **more: Any,
@@ -210,7 +210,7 @@ def _timeline_endpoint(route: Callable[..., dict[str, Any]]) -> Endpoint:
             return library.cached([name], "timeline", lambda: RunTimeline(library.dataset(name)))
 
         shown = timeline_of(run)
-        found = route(shown.above(timeline_of(old), align, old_align) if old else shown, **more)
+        found = route(shown.above(timeline_of(below), align, old_align) if below else shown, **more)
         if "warnings" in found:
             found["warnings"] = list(map(reword, found["warnings"]))
         return found
@@ -222,14 +222,20 @@ def _timeline_endpoint(route: Callable[..., dict[str, Any]]) -> Endpoint:
 def _runs(library: Library) -> dict[str, Any]:
     """The runs under the log folder, and how far each has been read."""
     rows = []
-    for run in library.runs().values():
+    runs = library.runs().values()
+    # A folder stands for its newest run, though it changes with the files of older ones too.
+    older = {file for run in runs if run.path.name.startswith("@") for file in run.files}
+    for run in runs:
+        files = [
+            f for f in run.files if f not in older or run.path.name.startswith("@")
+        ] or run.files
         reading = library.progress.get(run)
         state = reading.state if reading else "unread"
         rows.append(
             {
                 "name": run.name,
-                "files": len(run.files),
-                "bytes": sum(file.size for file in run.files),
+                "files": len(files),
+                "bytes": sum(file.size for file in files),
                 "modified_ns": max((file.modified_ns for file in run.files), default=None),
                 "state": "writing" if library.is_being_written(run) else state,
                 "read_share": min(reading.done / (reading.total or 1), 1) if reading else None,

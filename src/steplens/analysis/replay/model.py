@@ -187,6 +187,7 @@ class PathSegments:
     kind: str  # One of `WORK_CATEGORIES`, "launch", "input", "host" or "unknown".
     event: Ints  # The device work or the innermost host span of each piece, or NONE.
     time: Floats  # The length of each piece in nanoseconds.
+    host_spans: tuple[Ints, Ints] | None = None  # When the path is on the host. Given only once.
 
 
 def critical_path(
@@ -284,7 +285,7 @@ def _host_segments(
     rest = ~computes & (loader < 0)
     yield PathSegments(timeline, "input", loader[loader >= 0], share[loader >= 0])
     yield PathSegments(timeline, "compute", span[computes], share[computes])
-    yield PathSegments(timeline, "host", span[rest], share[rest])
+    yield PathSegments(timeline, "host", span[rest], share[rest], (start, end))
 
 
 def retime(model: ReplayModel, replay: Replay, index: int) -> Tables:

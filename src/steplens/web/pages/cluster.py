@@ -1,7 +1,9 @@
 """The pages that plan a model and predict a step."""
 
 import json
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, get_args
 
 from steplens.api.operation import Option, declared_in
@@ -12,7 +14,7 @@ from steplens.core.progress import Progress
 from steplens.core.training import Precision, WeightPrecision
 from steplens.devices.hardware import catalogue, catalogue_hardware
 from steplens.ingest.library import Library
-from steplens.views.blocks import DataTable, Paragraph, Row, TitledList, Tone
+from steplens.views.blocks import Column, DataTable, Paragraph, Row, TitledList, Tone
 from steplens.views.result import Result
 from steplens.views.scaling import range_chart, scaling_chart, scaling_table
 from steplens.web.pages import blocks
@@ -81,7 +83,7 @@ def plan_fields(goal: str) -> dict[str, list[Field]]:
     is_tuning = goal == "tune"
     batch = "about 32" if is_tuning else "for 4M tokens"
     step = [
-        Field("seq_len", "Sequence length", "4096"),
+        Field("seq_len", "Sequence length", "up to 4096"),
         Field("global_batch", "Sequences in a step", batch),
         Field("grad_accum", "Or micro-batches"),
         Field("precision", "Precision", "bf16", options=get_args(Precision)),
@@ -111,7 +113,7 @@ def plan(
     form = Form(_OPERATIONS["plan"], plan_fields(goal), typed)
     arguments = dict(form.values)
     with form.blaming("on"):
-        arguments["on"] = catalogue_hardware(arguments.get("on", ""))
+        arguments["on"] = catalogue_hardware(_cluster_name(arguments.get("on", "")))
     with form.blaming("config"):
         arguments["config"] = _parse_config(arguments.get("config", ""))
     answer = []
@@ -125,6 +127,19 @@ def plan(
     goals = blocks.choice("Plan", "goal", _GOALS, goal, of_one_goal)
     page = [goals, form.block("A model and a cluster", "Plan"), *answer]
     return blocks.framed(page, (), form.titles)
+
+
+def _cluster_name(text: str) -> str:
+    """The text, or `16xH200` for `16 H200s`. The box lists the names, so a refusal does not."""
+    counted = re.sub(r"^([0-9]+)\s+(?![x×])", r"\1x", text)
+    for name in (text, counted, counted.removesuffix("s")):
+        try:
+            catalogue_hardware(name)
+        except SteplensError as error:
+            cause = str(error).partition("; pass one of")[0]
+        else:
+            return name
+    raise SteplensError(f"{cause}; choose one from the box's list, or give a count too, as 8xh100")
 
 
 def _parse_config(text: str) -> dict[str, Any]:
@@ -149,11 +164,18 @@ def _plan_blocks(result: Result) -> list[PageBlock]:
     )
     remarks = blocks.plain_lines(paragraphs[:start])
     page += [
-        blocks.table("Best first", table, None, remarks) for table in pick(described, DataTable)
+        blocks.table("Best first", _numbered(table), None, remarks)
+        for table in pick(described, DataTable)
     ]
     if recipe := blocks.plain_lines(paragraphs[start:]):
         page.append(blocks.listing(TitledList("How to run the first", recipe)) | {"type": "code"})
     return page
+
+
+def _numbered(table: DataTable) -> DataTable:
+    """The charts and the headline name a layout by its row."""
+    rows = [{**row, "row": number} for number, row in enumerate(table.rows, 1)]
+    return replace(table, columns=[Column("row", "row"), *table.columns], rows=rows)
 
 
 def predict_fields() -> list[Field]:
@@ -169,7 +191,7 @@ def _predict_form(typed: Mapping[str, str]) -> Form:
     form = Form(_OPERATIONS["predict"], {"": predict_fields()}, typed)
     for name in {"on", "source"} & form.values.keys():
         with form.blaming(name):
-            catalogue_hardware(form.values[name])
+            form.values[name] = _cluster_name(form.values[name])
     return form
 
 

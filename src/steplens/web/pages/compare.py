@@ -13,12 +13,14 @@ from steplens.ingest.library import Library
 from steplens.views.blocks import Column, DataTable, TitledList
 from steplens.views.compare import describe_cause
 from steplens.views.result import Result
+from steplens.views.text import printable
 from steplens.web.pages import blocks, links
 from steplens.web.pages.blocks import PageBlock
 from steplens.web.pages.links import Link
 from steplens.web.results import RunName, result_of_runs
 
 _MAX_WATERFALL_CAUSES = 10
+_SETUP = "Setup"
 _LEVELS = {"phase": "Phase", "module": "Module", "op": "Op", "kernel": "Kernel"}
 _FINER_LEVEL = {"phase": "op", "module": "op", "op": "kernel"}
 _CAUSE_COLUMNS = [
@@ -43,6 +45,7 @@ def compare(
 ) -> list[PageBlock]:
     """What changed from another run to this one."""
     others = {name: name for name in library.runs() if name != run}
+    old = None if old == run and others else old
     if not others and old is None:
         return [blocks.empty("There is no other run here", "Serve a folder that holds several.")]
     menu = blocks.choice("Compare with the older run", "old", others, old, ["within"]) | {
@@ -57,7 +60,7 @@ def compare(
     narrowing = {"rank": rank, "steps": steps, "step_marker": library.step_marker}
     csv = blocks.csv_url("compare", old=old, new=run, by=by, **narrowing)
     headline, *rest = comparison_page(result, by, within, None if within else csv, old)
-    both = ("Show the two timelines, one above the other", {"page": "timeline", "old": old})
+    both = ("Show the two timelines, one above the other", {"page": "timeline", "below": old})
     levels = blocks.choice("Causes by", "by", _LEVELS, by, ["within"])
     return [menu, headline | {"action": both}, levels, *rest]
 
@@ -73,6 +76,11 @@ def comparison_page(
     described = blocks.blocks_of(result, _MAX_WATERFALL_CAUSES)
     _, causes = result.source
     page = [blocks.headline(described) | {"notes": blocks.note_items(result.notes)}]
+    lists = blocks.pick(described, TitledList)
+    # Another device or job size explains more than any cause below it.
+    page[0]["lines"] += [
+        f"Setup: {printable(line)}" for each in lists if each.title == _SETUP for line in each.lines
+    ]
     if result.scalars["delta_ns"] is not None and not within:
         targets = {(row.name, row.delta_ns): _cause_link(row, by, old_run) for row in causes}
         (waterfall,) = blocks.draw(described)
@@ -89,7 +97,7 @@ def comparison_page(
         page.append(blocks.table(title, table, itemgetter("link")) | {"csv": csv})
     elif within:
         page.append(blocks.empty(f"Nothing changed within {within}", "Choose a level above."))
-    page += [blocks.listing(each) | {"half": True} for each in blocks.pick(described, TitledList)]
+    page += [blocks.listing(each) | {"half": True} for each in lists if each.title != _SETUP]
     return blocks.framed(page, ())
 
 

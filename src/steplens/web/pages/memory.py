@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from steplens.analysis.memory import live_blocks_at
+from steplens.analysis.memory import BEFORE_CAPTURE, live_blocks_at
 from steplens.api.operation import Option
 from steplens.core.numbers import natural_key
 from steplens.core.units import format_bytes, format_time
@@ -30,7 +30,7 @@ def memory(
         return _programs(run) or [absent]
     rows = list(by_key.values())
     row = by_key.get(device or "") or memory_view.fullest_device(rows)
-    page = [blocks.headline([_memory_headline(row)]) | own_notes(run, result)]
+    page = [blocks.headline([memory_headline(row)]) | own_notes(run, result)]
     few = memory_view.devices_table(rows, FEW_ROWS)
     if len(rows) > 1:
         # Of many devices, one of each cohort is offered. The table leads to any other.
@@ -77,11 +77,13 @@ def _memory_at(run: ServedRun, row: Row, at_ns: int | None) -> list[PageBlock]:
         has_timeline = capture.info.format != MEMORY_SNAPSHOT
         link = (lambda each: links.allocating_op(each["op"])) if has_timeline else None
         table = DataTable.of_rows(live, memory_view.ALLOCATION_COLUMNS)
-        page.append(blocks.table(title, table, link))
+        is_early = any(each["role"] == BEFORE_CAPTURE for each in live)
+        lines = ["What was made before the capture began has no op or stack."] if is_early else []
+        page.append(blocks.table(title, table, link, lines))
     return page
 
 
-def _memory_headline(row: Row) -> Headline:
+def memory_headline(row: Row) -> Headline:
     if row["peak_bytes"] is None:
         text = f"Memory rises by {format_bytes(row['rise_bytes'])}"
     else:

@@ -9,13 +9,15 @@ from steplens.analysis.summary import Category
 from steplens.core.notes import format_list
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.views.blocks import Column, DataTable, Row
+from steplens.views.memory import fullest_device
 from steplens.views.steps import step_bars
-from steplens.views.summary import finding_item
+from steplens.views.summary import counts_stalls, finding_item
 from steplens.views.text import printable
 from steplens.web.pages import blocks, links
 from steplens.web.pages.blocks import FEW_ROWS, PageBlock, blocks_of, draw, pick
 from steplens.web.pages.forms import Field, Form
 from steplens.web.pages.links import Link
+from steplens.web.pages.memory import memory_headline
 from steplens.web.pages.sections import (
     grouped_tables,
     is_deferred,
@@ -42,6 +44,10 @@ def overview(run: ServedRun) -> list[PageBlock]:
     described = blocks_of(summary, FEW_ROWS)
     charts = draw(described)
     page = [blocks.headline(described) | own_notes(run, summary), *map(blocks.figure, charts[:1])]
+    is_snapshot = run.whole.parts[0].info.format == MEMORY_SNAPSHOT
+    if is_snapshot and (devices := list(run.result("memory").rows())):
+        peak = memory_headline(fullest_device(devices)).text
+        page[0]["lines"].insert(0, f"{peak}. See the Memory page.")
     if top_findings := summary.scalars["findings"]:
         more = "These are the largest; the Findings page has all, from more steps."
         page.append(_findings(run, "Worth fixing", top_findings, [more]))
@@ -93,6 +99,8 @@ def _findings(
 ) -> PageBlock:
     has_gains = any(each.recoverable_ns for each in found)
     caveat = ["Estimates from a replay. They overlap, so they do not add up."] if has_gains else []
+    if counts_stalls(found, run.result("summary").scalars["typical"]["step_ns"]):
+        caveat.append("Shares are of all steps' time, which includes steps longer than typical.")
     items = [finding_block(run, each) for each in found]
     lines = [" ".join([*caveat, *lines])] if caveat or lines else []
     return {"type": "findings", "title": title, "items": items, "lines": lines}

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection
 
+import numpy as np
+
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT, MONITOR_LOG, Tables
 from steplens.store.dataset import Dataset
 from steplens.store.schema import SERVING_KINDS
@@ -37,6 +39,8 @@ FORM_FIELDS: dict[Page, Collection[str]] = {
     cluster.plan: sorted(cluster.PLAN_FIELDS),
 }
 """The parameters that a page takes as they were typed."""
+# A recommender has a few all-to-alls in a step, and experts have two for each layer and pass.
+_MIN_EXCHANGES_PER_STEP = 8
 _TABS_OF_FORMAT = {
     MEMORY_SNAPSHOT: ["memory", "overview", "findings", "sql"],
     FLIGHT_RECORD: ["overview", "timeline", "findings", "distributed", "sql"],
@@ -61,8 +65,9 @@ def tabs_of(dataset: Dataset) -> list[str]:
 def _may_have_experts(tables: Tables) -> bool:
     names, compiled = tables.events.name_index.tables
     families = (names.family, names.role, names.op_family, compiled.family)
+    exchanges = np.count_nonzero(tables.collectives.operation.is_in("all_to_all"))
     return bool(
-        any(each.is_in("expert_matmul", "routing", "moe").any() for each in families)
+        any(each.is_in("expert_matmul", "moe").any() for each in families)
         or tables.events.name_index.tagged((Tag.GROUPED_MATMUL,)).any()
-        or tables.collectives.operation.is_in("all_to_all").any()
+        or exchanges >= _MIN_EXCHANGES_PER_STEP * max(len(tables.steps), 1)
     )

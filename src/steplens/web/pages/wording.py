@@ -42,6 +42,8 @@ _PHRASES = {
     r"pass (--device|--source) with a (?:TOML )?spec file[^;.]*": r"or choose a device in \1",
     r"with (--source), as in": r"in \1, as in",
     r"--by op splits them": "“Kernel and op” splits them",
+    r"(--chunked-loss|--optimizer [\w-]+) (?=--(?:optimizer|method) )": r"\1 and ",
+    r"for (the other|another), add to the path: .*": r"choose \1 in the “Run” box",
     r"; --by outlier lists them": "",
     r"\brun (?=diagnose)": "see ",
     r"record with --\w+ \(([^)]*)\)": r"record with \1",

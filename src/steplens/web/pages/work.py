@@ -31,10 +31,18 @@ def operators(
     """Host ops, by name, shape or stack, a flame graph, and the regions and modules."""
     options = {"name": "Name", "shape": "Name and shape", "stack": "Name and stack"}
     if ops := tables(run, "Operators", "ops", links.op, by=by):
+        ops[0]["lines"].insert(0, _totals_line(run))
         page = [blocks.choice("Group by", "by", options, by), *ops, *later(run, "Stacks", flame)]
     else:
         page = [blocks.empty("This run has no ops") | own_notes(run, run.result("ops", by=by))]
     return page + later(run, "Regions", regions) + later(run, "Modules", modules)
+
+
+def _totals_line(run: ServedRun) -> str:
+    count = len(run.dataset.parts[0].stored.load().devices)
+    devices = f", and over a rank's {count:,} devices" if count > 1 else ""
+    steps = "the chosen steps" if run.steps else "the whole capture"
+    return f"Totals over {steps}{devices}. Times per step are on the Breakdown page."
 
 
 def flame(run: ServedRun) -> list[PageBlock]:
@@ -68,6 +76,7 @@ def kernels(
 
     page = [blocks.empty("This run has no GPU kernels", "Its work is on the Operators page.")]
     if listed := tables(run, "Kernels", "kernels", link, by=by, copies=True):
+        listed[0]["lines"].insert(0, _totals_line(run))
         choice = blocks.choice("Group by", "by", {"name": "Kernel", "op": "Kernel and op"}, by)
         page = [*map(blocks.figure, draw(blocks_of(result, FEW_ROWS))), choice, *listed]
     return page + later(run, "Roofline", roofline, **typed)

@@ -2,10 +2,27 @@
 
 /** @typedef {import("./dom.js").Link} Link */
 
-const KEPT_ACROSS_PAGES = ["run", "rank", "steps", "step_marker", "partial", "theme"];
+const KEPT_ACROSS_PAGES = [
+  ...["run", "rank", "steps", "step_marker", "partial", "theme"],
+  ...["old", "config", "goal"],
+];
 /** What the user asked or typed. The rest names something in one run. */
 const KEPT_ACROSS_RUNS = [
-  ...["page", "theme", "by", "query", "draft", "search", "critical", "old", "kind", "category"],
+  ...[
+    "page",
+    "theme",
+    "by",
+    "query",
+    "draft",
+    "search",
+    "critical",
+    "old",
+    "below",
+    "config",
+    "goal",
+    "kind",
+    "category",
+  ],
   ...["on", "source", "per_node", "link_gb_s", "network_gb_s", "what_if", "speedup"],
 ];
 /** How one table or figure is shown, by its place on the page. Another result starts afresh. */
@@ -18,7 +35,9 @@ export function state() {
 /** The state that decides what the server sends. */
 export function request() {
   const isLocal = (/** @type {string} */ key) =>
-    OF_ONE_BLOCK.test(key) || ["draft", "top", "theme", "page", "partial"].includes(key);
+    OF_ONE_BLOCK.test(key) ||
+    ["draft", "top", "theme", "page", "partial"].includes(key) ||
+    (key === "config" && router.read("page") !== "plan");
   return Object.fromEntries([...state()].filter(([key]) => !isLocal(key)));
 }
 

@@ -78,17 +78,17 @@ function drawStatus() {
 
 function olderRunMenu() {
   const others = library.rows.filter((row) => row.name !== router.read("run") && !row.monitored);
-  /** @param {string} old */
-  const choose = (old) => {
+  /** @param {string} below */
+  const choose = (below) => {
     const { search, critical } = request();
-    router.go({ page: "timeline", old, search: search ?? null, critical: critical ?? null });
+    router.go({ page: "timeline", below, search: search ?? null, critical: critical ?? null });
   };
   const menu = el(
     "select",
     { "aria-label": "Run to show below", onchange: (event) => choose(event.target.value) },
-    el("option", { value: "" }, router.read("old") ? "No run below" : "Show another run below…"),
+    el("option", { value: "" }, router.read("below") ? "No run below" : "Show another run below…"),
     ...others.map(({ name }) =>
-      el("option", { value: name, selected: name === router.read("old") }, runTitle(name)),
+      el("option", { value: name, selected: name === router.read("below") }, runTitle(name)),
     ),
   );
   return others.length ? [menu] : [];
@@ -96,7 +96,7 @@ function olderRunMenu() {
 
 /** @param {() => boolean} isCurrent */
 async function showTimeline(isCurrent) {
-  const keys = ["run", "step_marker", "old", "align", "old_align"];
+  const keys = ["run", "step_marker", "below", "align", "old_align"];
   const runs = Object.fromEntries(keys.map((key) => [key, router.read(key)]));
   /** @type {import("./dom.js").Source} */
   const source = (route, more) => fetchJson(`timeline/${route}`, { ...runs, ...more });

@@ -98,9 +98,12 @@ async function narrow(name) {
 function switchRun() {
   const run = byId("run").value;
   const isAlike = findRun(run)?.monitored === currentRun()?.monitored;
-  const old = router.read("old") === run ? router.read("run") : router.read("old");
+  // Choosing the run that this one is compared with swaps the two.
+  const [old, below] = ["old", "below"].map((key) =>
+    router.read(router.read(key) === run ? "run" : key),
+  );
   const whole = Object.fromEntries([...BOXES, "partial"].map((name) => [name, null]));
-  router.go(isAlike ? { run, old } : { run, page: null, ...whole });
+  router.go(isAlike ? { run, old, below } : { run, page: null, ...whole });
 }
 
 function switchTheme() {

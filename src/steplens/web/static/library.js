@@ -26,7 +26,10 @@ export const runTitle = (name) => (name === "." ? library.folder : name);
 export const findRun = (name) => library.rows.find((row) => row.name === name);
 export const currentRun = () => findRun(router.read("run"));
 /** The run, and the older one that it is compared with. */
-export const runsInView = () => ["run", "old"].flatMap((key) => findRun(router.read(key)) ?? []);
+export function runsInView() {
+  const keys = ["run", router.read("page") === "compare" ? "old" : "below"];
+  return keys.flatMap((key) => findRun(router.read(key)) ?? []);
+}
 
 /** The blocks of the list of runs. */
 export function runList() {
@@ -38,7 +41,7 @@ export function runList() {
     const date = run.modified_ns ? new Date(run.modified_ns / 1e6) : null;
     const status = (run.state !== "writing" && run.error) || (STATES[run.state] ?? run.state);
     const changed = date?.toLocaleString() ?? "-";
-    const whole = { rank: null, steps: null, step_marker: null, partial: null };
+    const whole = { rank: null, steps: null, step_marker: null, partial: null, old: null };
     return {
       cells: [runTitle(run.name), String(run.files), formatBytes(run.bytes), changed, status],
       keys: [run.name, run.files, run.bytes, date?.toISOString() ?? null, status],

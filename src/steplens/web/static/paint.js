@@ -98,7 +98,13 @@ export function paint(ctx, scene) {
   for (const row of rows) {
     if (row.track && !row.track.lanes) paintCounter(ctx, scene, row, row.y + top);
     for (let lane = 0; lane < row.lanes; lane++)
-      paintLane(ctx, scene, `${row.key}:${lane}`, row.y + top + lane * LANE);
+      paintLane(
+        ctx,
+        scene,
+        `${row.key}:${lane}`,
+        row.y + top + lane * LANE,
+        row.track?.kind !== "steps",
+      );
   }
   for (const row of rows) if (!row.track) paintTitle(ctx, scene, row, row.y + top);
   ctx.save();
@@ -123,10 +129,10 @@ function ticksOf(scene) {
   return { step, times };
 }
 
-/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {string} key @param {number} y */
-function paintLane(ctx, scene, key, y) {
+/** @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {string} key @param {number} y @param {boolean} mayFade */
+function paintLane(ctx, scene, key, y, mayFade) {
   if (y + LANE < RULER || y > scene.height) return;
-  const marks = scene.picture?.marks ?? 0;
+  const marks = (mayFade && scene.picture?.marks) || 0;
   const outlined = [];
   for (const { x0, x1, count, busy, look, label } of slicesOf(scene, key)) {
     const left = Math.max(x0, GUTTER);

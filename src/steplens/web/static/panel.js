@@ -29,6 +29,8 @@ export function eventDetails(event, select) {
     name,
     typeof value === "string" ? value : JSON.stringify(value),
   ]);
+  // The stack has a line of its own.
+  const shown = args.filter(([name]) => !(event.stack && name === "Call stack"));
   const facts = [
     ["Duration", formatTime(event.duration_ns)],
     ["Start", formatInstant(event.start_ns, 1000)],
@@ -44,7 +46,7 @@ export function eventDetails(event, select) {
     ],
     ["Launched by", event.op],
     ["Linked to", related.length ? el("div", { class: "bar" }, ...related) : null],
-    ...args,
+    ...shown,
     ["Full name", event.name !== event.title && event.name],
     ["Stack", event.stack?.split(";").reverse().join("\n")],
   ];

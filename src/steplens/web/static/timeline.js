@@ -106,9 +106,10 @@ export async function openTimeline(source, router, keyboard) {
     if (!reframe) return view.draw();
     await reveal(part, found.place);
     const length = Math.max(found.duration_ns || INSTANT_NS, 1000);
-    // Near the start of a capture, the room goes to what follows.
+    // Near either end of a capture, the room goes to the other side.
+    const after = Math.max(parts[part].end_ns - found.start_ns - length, length / 4);
     const before = Math.min(
-      2 * length,
+      Math.max(2 * length, 4 * length - after),
       Math.max(found.start_ns - parts[part].start_ns, length / 4),
     );
     view.show(found.start_ns - before, found.start_ns - before + 5 * length);
