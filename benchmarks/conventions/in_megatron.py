@@ -22,6 +22,7 @@ from scripts.make_megatron_fixtures import without_cuda
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 FAMILIES += ("deepseek_v3", "gpt_oss", "gemma")
+PLAIN = {"torch.save": True}
 
 
 def settings_for(config: dict[str, Any]) -> dict[str, Any]:
@@ -122,6 +123,9 @@ class Megatron:
         from megatron.core import dist_checkpointing
 
         folder.mkdir()
+        if self.metadata == PLAIN:
+            torch.save(self.model.state_dict(), folder / "model.pt")
+            return folder
         dist_checkpointing.save(self.model.sharded_state_dict(metadata=self.metadata), str(folder))
         return folder
 
@@ -143,9 +147,11 @@ def _allow_narrow_values() -> None:
 
 def run(family: str, label: str) -> dict[str, Any]:
     config = config_of(family)
-    # This other way to save is read, but not written.
-    singletons = Megatron(config, {"singleton_local_shards": True})
-    assert check(f"{label}, singletons", "megatron", config, singletons)["is_right"]
+    # These other ways to save are read, but not written.
+    for way, metadata in (("singletons", {"singleton_local_shards": True}), ("plain", PLAIN)):
+        other = Megatron(config, metadata)
+        other.convert_options["variant"] = other.convert_options["variant"][1:]
+        assert check(f"{label}, {way}", "megatron", config, other)["is_right"]
     return check(label, "megatron", config, Megatron(config))
 
 

@@ -118,6 +118,19 @@ def test_megatrons_own_files_are_written(tmp_path):
     assert not {"common.pt", "metadata.json"} & {p.name for p in (tmp_path / "titan").iterdir()}
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_by_default_both_of_megatrons_kinds_of_layer_find_their_norms(family, tmp_path):
+    record = RECORDS[f"megatron {family}"]
+    source = write_model(tmp_path / "hf", record)
+    checkpoint.convert(source, tmp_path / "out", to="megatron", vocab=128, **QUICK)
+    opened = checkpoint.open(tmp_path / "out")
+    assert_recorded({name: opened.read(name) for name in record["own"]}, record)
+    fused = in_memory(source, "megatron", source, variant="te")
+    assert set(record["own"]) != set(fused) < set(opened)
+    checkpoint.convert(opened, tmp_path / "back", to="hf", **QUICK)
+    assert_holds(tmp_path / "back", weights_of(record))
+
+
 def test_large_layers_of_a_scan_are_each_read_once(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
     config = LLAMA["config"] | sizes | {"num_attention_heads": 4, "head_dim": 64}

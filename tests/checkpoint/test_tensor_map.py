@@ -10,6 +10,7 @@ import pytest
 from steplens import checkpoint
 from steplens.checkpoint import CheckpointError, DamageError, TensorMap
 from steplens.checkpoint._pieces import Box
+from steplens.checkpoint.conversion.copying import Copier
 from steplens.sharding import Layout, Mesh
 from tests.checkpoint import samples
 from tests.checkpoint.samples import assert_holds, assert_same, numbered
@@ -188,6 +189,29 @@ def test_the_dry_run_shows_the_map(source, path, tmp_path, cli):
     assert rows["inner.a.b"]["change"] is None
     assert "l.0.e.0.gate and 43 more" in cli(*arguments, "--dry-run", "--top=0").out
     assert not (tmp_path / "out").exists()
+
+
+def test_it_resumes_unless_the_map_has_changed(source, path, tmp_path, monkeypatch):
+    def interrupted():
+        copy = Copier.copy
+
+        def failing(self, batch):
+            if batch.number == 3:
+                raise KeyboardInterrupt
+            return copy(self, batch)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Copier, "copy", failing)
+            checkpoint.convert(source, tmp_path / "out", **options)
+
+    options = {"tensor_map": path, "max_memory": "64KiB", "sync": False, "overwrite": True}
+    interrupted()
+    assert checkpoint.convert(source, tmp_path / "out", **options).bytes_resumed
+    assert_holds(tmp_path / "out", mapped(weights()))
+    interrupted()
+    # The names and shapes stay the same.
+    path.write_text(MAP.replace("(ffn (1 + 1))", "(ffn + ffn)"))
+    assert not checkpoint.convert(source, tmp_path / "out", **options).bytes_resumed
 
 
 def test_a_flipped_bit_is_found_through_a_transpose(source, path, tmp_path):

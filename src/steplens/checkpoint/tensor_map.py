@@ -47,15 +47,9 @@ class TensorMap:
         self._planner: RuleSet | Translation = RuleSet.of(table, "the tensor map")
 
     @classmethod
-    def _of(cls, planner: RuleSet | Translation) -> "TensorMap":
-        made = cls()
-        made._planner = planner
-        return made
-
-    @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "TensorMap":
         """The map in a TOML file."""
-        return cls._of(RuleSet.read(Path(path)))
+        return map_of(RuleSet.read(Path(path)))
 
     @classmethod
     def for_model(
@@ -75,11 +69,11 @@ class TensorMap:
         """
         variants = frozenset(as_list(variant))
         model = Architecture.read(config)
-        return cls._of(Translation(model, to, source, variants, vocab, weights_only))
+        return map_of(Translation(model, to, source, variants, vocab, weights_only))
 
     def inverse(self) -> "TensorMap":
         """The map back. What this one drops stays lost, and padding comes back as zeros."""
-        return self._of(self._planner.inverse())
+        return map_of(self._planner.inverse())
 
     def plan(
         self,
@@ -101,6 +95,12 @@ MapOrPath = TensorMap | str | os.PathLike[str]
 
 def _as_tuples(shapes: Mapping[str, Sequence[int] | None]) -> Shapes:
     return {name: None if shape is None else tuple(shape) for name, shape in shapes.items()}
+
+
+def map_of(planner: RuleSet | Translation) -> TensorMap:
+    made = TensorMap()
+    made._planner = planner
+    return made
 
 
 def as_map(given: MapOrPath) -> TensorMap:
@@ -154,7 +154,7 @@ def plan_entries(
     for name, twin in plan.twins:
         if not np.array_equal(sample(name), sample(twin), equal_nan=True):
             raise CheckpointError(
-                f"the config ties {name!r} to {twin!r}, but they differ in {source.label}; correct "
+                f"the config ties {name!r} to {twin!r}, but they differ in {source.label}; check "
                 "`tie_word_embeddings`, or leave the first out with --drop"
             )
     if used := [name for name in plan.zeros if sample(name).any()]:

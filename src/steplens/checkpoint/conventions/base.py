@@ -115,6 +115,10 @@ class Convention(ABC):
     def places(self, part: Part) -> list[Place]:
         """Where the part may be. A new checkpoint gets the first. Empty if it has no place."""
 
+    def aliases(self, part: Part) -> list[Place]:
+        """Further places for a small weight in a new checkpoint, so that more models load it."""
+        return []
+
     def lacks(self) -> str | None:
         """What the model has and the framework's own cannot. Its loader would pass over that."""
         return None

@@ -77,6 +77,7 @@ class Megatron(Convention):
     format = "dcp"
     families = FAMILIES
     known_variants = (
+        "te",
         "local",
         "stacked",
         "unstacked",
@@ -120,6 +121,13 @@ class Megatron(Convention):
         ]
         return stacked + apart if self._is_stacked else apart + stacked
 
+    def aliases(self, part: Part) -> list[Place]:
+        """Some norms have another name in Megatron's own layers. A loader skips the unused one."""
+        if part.role not in _NORMS or not self.variants.isdisjoint(("local", "te")):
+            return []
+        own = replace(self, variants=self.variants | {"local"}).places(part)[0]
+        return [] if own == self.places(part)[0] else [own]
+
     def _shift(self, part: Part) -> float:
         """Gemma's norms multiply by one plus their weight, as Megatron's do when zero-centered."""
         if not part.role.endswith("norm"):
@@ -148,6 +156,11 @@ class Megatron(Convention):
             name = f"{_BLOCKS[block]}.linear_fc{1 + (matrix == 'down')}.{part.kind}"
             axes = torch_axes(part, outputs="{}" if matrix == "down" else "({0} + {0})")
             yield Place(name, f"expert {axes}" if block == "expert" else axes, gate_or_up(part))
+            if block == "expert":
+                # A model's own state dict, with sequential or with grouped experts.
+                apart = name.replace("experts.experts", "experts.local_experts.{expert}")
+                grouped = name.replace("experts.experts", "experts") + "{expert}"
+                yield from (Place(each, axes, gate_or_up(part)) for each in (apart, grouped))
             # With `singleton_local_shards`, each expert, and each half, has a tensor of its own.
             name = name.replace("experts.experts", "experts.experts.{expert}")
             if block == "expert" or matrix != "down":

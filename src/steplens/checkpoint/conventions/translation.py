@@ -1,10 +1,7 @@
 """The tensor map from one convention to another, with the source's detected from its names."""
 
-import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from steplens.checkpoint._errors import CheckpointError
@@ -14,58 +11,28 @@ from steplens.checkpoint.conventions.base import Convention, Place
 from steplens.checkpoint.conventions.hugging_face import HuggingFace
 from steplens.checkpoint.conventions.maxtext import MaxText
 from steplens.checkpoint.conventions.megatron import Megatron
+from steplens.checkpoint.conventions.names import (
+    WEIGHTS,
+    NameGroup,
+    first_name,
+    group_names,
+    is_derived,
+    is_optimizer_state,
+    is_training_state,
+    weights_in,
+)
 from steplens.checkpoint.conventions.torchtitan import Torchtitan
 from steplens.checkpoint.mapping import notation
 from steplens.checkpoint.mapping.links import Arguments, MapPlan, Shapes
-from steplens.checkpoint.mapping.optimizer import MASTER_WEIGHTS, Slot, is_elementwise, slot_of
-from steplens.checkpoint.selection import prefixes
+from steplens.checkpoint.mapping.optimizer import is_elementwise
 from steplens.core.notes import format_list
 
 CONVENTIONS: dict[str, type[Convention]] = {
     each.name: each for each in (HuggingFace, Torchtitan, Megatron, MaxText)
 }
 
-_WEIGHTS = Slot(MASTER_WEIGHTS, "", "")
-# What torch.compile, activation checkpointing, FSDP 1 and Flax's variables add to a name.
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.|\.value$")
-# Buffers that a model makes anew, and Megatron's records of its own run.
-_DERIVED = re.compile(
-    r"(^|\.)(inv_freq|freqs_cis|rope_cache|rope\.cache|(local_)?tokens_per_expert(_E)?)$"
-    r"|\._extra_state\b|/shard_[\d.]+_[\d.]+$|^args(\.|$)|^(iteration|checkpoint_version)$"
-)
-_TRAINING = re.compile(
-    r"(^|\.)(optim|optimizers?|optimizer_states?|opt_state|(lr_)?schedulers?|(data)?loaders?|sampler"
-    r"|train_state|rngs?|rng_state|random_states?|scaler|zero|extra_state)[./]|(^|\.)rng(_state)?$"
-)
-_IN_A_LAYER = re.compile(r"(^|\.)layers[._]")
+_USUAL_PADDING = 1024
 _MAX_PADDING = 1 << 16
-
-
-def is_training_state(name: str, shape: Shape | None) -> bool:
-    """Whether an entry is no part of the model: an optimizer's, a loader's, a step count."""
-    is_number = shape == () and not _IN_A_LAYER.search(name)
-    return shape is None or is_number or bool(_TRAINING.search(name) or slot_of(name))
-
-
-@dataclass
-class _Group:
-    """The weights, or one kind of an optimizer's state for them, under the convention's names."""
-
-    slot: Slot
-    shapes: Shapes
-    names: dict[str, str] = field(default_factory=dict)
-    """The checkpoint's own name for each of the convention's."""
-    prefix: str = ""
-
-    @cached_property
-    def is_elementwise(self) -> bool:
-        return any(is_elementwise(self.shapes[name]) for name in self.names.values())
-
-    def find(self, places: list[Place]) -> Place | None:
-        return next((place for place in places if _first_name(place) in self.names), None)
-
-    def name_for(self, name: str) -> str:
-        return self.names.get(name) or self.slot.name_for(self.prefix + name)
 
 
 class _Stored(NamedTuple):
@@ -74,51 +41,6 @@ class _Stored(NamedTuple):
     name: str
     shape: Shape
     branch: notation.Branch
-
-
-def _first_name(place: Place) -> str:
-    return place.name.replace("{expert}", "0")
-
-
-def _by_slot(shapes: Shapes) -> dict[Slot, dict[str, str]]:
-    """The names of each slot, by the weight's name without wrappers."""
-    slots: dict[Slot, dict[str, str]] = defaultdict(dict)
-    for name in shapes:
-        slot, weight = slot_of(_WRAPPERS.sub("", name)) or (_WEIGHTS, _WRAPPERS.sub("", name))
-        if slot != _WEIGHTS or shapes[name] is not None:
-            slots[slot].setdefault(weight, name)
-    return slots
-
-
-def _known_names(convention: Convention) -> set[str]:
-    parts = convention.model.parts
-    return {_first_name(place) for part in parts for place in convention.places(part)}
-
-
-def _best_prefix(names: Mapping[str, str], known: set[str]) -> tuple[int, str]:
-    """The prefix after which most names are known ones, with their number."""
-    votes = Counter(
-        prefix
-        for name in names
-        for prefix in ("", *(f"{each}." for each in prefixes(name)))
-        if name[len(prefix) :] in known
-    )
-    # Of a model and its moving average, the one under `model` or with the shorter name is meant.
-    best = max(votes, key=lambda p: (votes[p], p.startswith("model"), -len(p)), default="")
-    return votes[best], best
-
-
-def _groups(shapes: Shapes, convention: Convention) -> dict[Slot, _Group]:
-    known = _known_names(convention)
-    groups = {}
-    for slot, names in _by_slot(shapes).items():
-        count, prefix = _best_prefix(names, known)
-        if count:
-            under = {
-                n.removeprefix(prefix): own for n, own in names.items() if n.startswith(prefix)
-            }
-            groups[slot] = _Group(slot, shapes, under, prefix)
-    return groups
 
 
 @dataclass(frozen=True)
@@ -178,15 +100,14 @@ class Translation:
 
     def _detect(self, shapes: Shapes, arguments: Arguments) -> Convention:
         kinds = [CONVENTIONS[self.source]] if self.source else list(CONVENTIONS.values())
-        names = _by_slot(shapes)[_WEIGHTS]
         usable = (kind for kind in kinds if self.model.family in kind.families)
-        counts = {k: _best_prefix(names, _known_names(k(self.model)))[0] for k in usable}
+        counts = {k: weights_in(shapes, k(self.model)) for k in usable}
         kind = max(counts, key=counts.__getitem__)
         # One or two names, such as `lm_head.weight`, are common to several.
         if counts[kind] < 3:
             titles = format_list((each.title for each in counts), 4)
             raise CheckpointError(
-                f"names such as {format_list(map(repr, [*names.values()][:2])) or 'these'} are not "
+                f"names such as {format_list(map(repr, [*shapes][:2])) or 'these'} are not "
                 f"those of a {self.model.family} in {titles}; pass a tensor map with --map"
             )
         self._require_family(kind)
@@ -214,7 +135,7 @@ class _Planner:
         self._source = source
         self._target = translation.convention
         self._shapes = shapes
-        self._wanted = _groups(wanted, self._target)
+        self._wanted = group_names(wanted, self._target)
         self._wanted_names = wanted.keys()
         self._plan = MapPlan()
         self._used: set[str] = set()
@@ -223,17 +144,19 @@ class _Planner:
         # A state or a second checkpoint says for itself how much it wants.
         has_state = not wanted or any(is_training_state(*each) for each in wanted.items())
         self._keeps_state = has_state and not translation.weights_only
-        self._keeps_optimizer = self._keeps_state and (not wanted or any(map(slot_of, wanted)))
+        self._keeps_optimizer = self._keeps_state and (
+            not wanted or any(map(is_optimizer_state, wanted))
+        )
 
     def run(self) -> MapPlan:
         plan = self._plan
-        groups = _groups(self._shapes, self._source)
-        weights = groups.pop(_WEIGHTS)
+        groups = group_names(self._shapes, self._source)
+        weights = groups.pop(WEIGHTS)
         states = list(groups.values()) if self._keeps_optimizer else []
         prefix = (
             "model." if states and isinstance(self._target, HuggingFace) else self._target.prefix
         )
-        target = self._wanted.get(_WEIGHTS) or _Group(_WEIGHTS, {}, prefix=prefix)
+        target = self._wanted.get(WEIGHTS) or NameGroup(WEIGHTS, {}, prefix=prefix)
         self._translate(weights, target)
         self._require_complete()
         written = [name.removeprefix(target.prefix) for name in plan.shapes]
@@ -251,6 +174,11 @@ class _Planner:
         plan.paths = {
             name: self._target.path_of(name) for name in plan.shapes if name not in self._kept
         }
+        self._add_notes(followed)
+        return plan
+
+    def _add_notes(self, followed: int) -> None:
+        plan = self._plan
         plan.notes.info(
             "convention",
             f"reads a {self._model.family} as {self._source.title} stores it, and writes it as "
@@ -268,17 +196,16 @@ class _Planner:
                 f"{self._target.title}'s {self._model.family} has no sliding window, so it is "
                 f"another model beyond {self._model.window:,} tokens",
             )
-        return plan
 
-    def _state_group(self, source: _Group) -> _Group | None:
+    def _state_group(self, source: NameGroup) -> NameGroup | None:
         for slot, group in self._wanted.items():
-            if slot != _WEIGHTS and slot.kind == source.slot.kind:
+            if slot != WEIGHTS and slot.kind == source.slot.kind:
                 return group
         new = self._target.slot(source.slot, source.is_elementwise)
-        return new and _Group(new, {})
+        return new and NameGroup(new, {})
 
-    def _translate(self, source: _Group, target: _Group) -> None:
-        is_weights = source.slot == _WEIGHTS
+    def _translate(self, source: NameGroup, target: NameGroup) -> None:
+        is_weights = source.slot == WEIGHTS
         parts = self._model.parts
         found = {part: place for part in parts if (place := source.find(self._source.places(part)))}
         has_mtp = any(self._model.mtp_index(part) is not None for part in found)
@@ -294,18 +221,25 @@ class _Planner:
             elif old and not new:
                 self._used.update(each.name for each in self._stored(source, part, old, False))
             if old and new:
-                self._link(source, part, old, target, new, plain)
+                aliases = self._target.aliases(part) if is_weights else []
+                if self._wanted:
+                    aliases = [each for each in aliases if each != new and target.find([each])]
+                for place in (new, *aliases):
+                    self._link(source, part, old, target, place, plain)
 
     def _weight_place(
         self,
-        source: _Group,
+        source: NameGroup,
         found: Mapping[Part, Place],
         part: Part,
-        target: _Group,
+        target: NameGroup,
         new: Place | None,
     ) -> Place | None:
         """Where a weight comes from. One that is tied or unused needs no place of its own."""
         old = found.get(part)
+        if old and (alias := source.find(self._source.aliases(part))) and alias != old:
+            self._used.add(name := source.name_for(alias.name))
+            self._plan.twins.append((name, source.name_for(old.name)))
         if twin := self._model.twin_of(part):
             if old and twin in found and old.axes == found[twin].axes:
                 (own,) = self._stored(source, part, old, False)
@@ -329,21 +263,21 @@ class _Planner:
             self._lacking.append(self._expected_name(source, found, part))
         return old
 
-    def _expected_name(self, source: _Group, found: Mapping[Part, Place], part: Part) -> str:
+    def _expected_name(self, source: NameGroup, found: Mapping[Part, Place], part: Part) -> str:
         """The name that a missing part would have, by the layout of the same in another layer."""
         places = self._source.places(part)
         for other, place in found.items():
             if other._replace(layer=part.layer) == part:
                 places = places[self._source.places(other).index(place) :] or places
                 break
-        return source.name_for(_first_name(places[0])) if places else part.role
+        return source.name_for(first_name(places[0])) if places else part.role
 
     def _link(
         self,
-        source: _Group,
+        source: NameGroup,
         part: Part,
         old: Place,
-        target: _Group,
+        target: NameGroup,
         new: Place,
         plain: Place | None,
     ) -> None:
@@ -359,7 +293,7 @@ class _Planner:
             if a.name not in self._shapes:
                 self._lacking.append(a.name)
                 continue
-            if source.slot != _WEIGHTS:
+            if source.slot != WEIGHTS:
                 self._plan.add_parameter(_weight_name(source, a.name), _weight_name(target, b.name))
             if not source.is_elementwise:
                 if b.name not in self._plan.shapes:
@@ -372,7 +306,7 @@ class _Planner:
                 self._plan.dtypes_like[b.name] = source.name_for(plain.name)
 
     def _stored(
-        self, group: _Group, part: Part, place: Place, is_apart: bool, is_new: bool = False
+        self, group: NameGroup, part: Part, place: Place, is_apart: bool, is_new: bool = False
     ) -> Iterator[_Stored]:
         """The place's tensor, or with `is_apart` one for each expert. Their shapes are checked."""
         axes = notation.parse_axes(place.axes)
@@ -387,7 +321,7 @@ class _Planner:
         for expert in range(sizes["expert"] if is_apart or "{expert}" in place.name else 1):
             name = group.name_for(place.name.replace("{expert}", str(expert)))
             if not is_new and group.is_elementwise and self._shapes.get(name, shape) != shape:
-                is_weight = group.slot == _WEIGHTS
+                is_weight = group.slot == WEIGHTS
                 advice = "the config of this model" if is_weight else "--weights-only"
                 raise CheckpointError(
                     f"{name!r} is {list(self._shapes[name] or ())}, where {self._model.label} "
@@ -398,7 +332,12 @@ class _Planner:
             )
 
     def _padding(
-        self, group: _Group, place: Place, axes: notation.Axes, sizes: notation.Sizes, is_new: bool
+        self,
+        group: NameGroup,
+        place: Place,
+        axes: notation.Axes,
+        sizes: notation.Sizes,
+        is_new: bool,
     ) -> int:
         vocab = self._model.spec.vocab
         shape = group.shapes.get(group.name_for(place.name))
@@ -414,7 +353,9 @@ class _Planner:
             f"leaves out the {rows:,} rows of padding after the {vocab:,} tokens of the config"
         )
         if rows and not any(note.kind == "padding" for note in self._plan.notes.templates()):
-            self._plan.notes.info("padding", message)
+            # More than a trainer pads with may be tokens that were added.
+            add = self._plan.notes.warn if rows > _USUAL_PADDING else self._plan.notes.info
+            add("padding", message)
         return rows
 
     def _require_complete(self) -> None:
@@ -430,9 +371,9 @@ class _Planner:
         unplaced = []
         unfollowed = []
         for name, shape in self._shapes.items():
-            if name in self._used or _DERIVED.search(name):
+            if name in self._used or is_derived(name):
                 continue
-            is_optimizer = bool(re.search(r"(^|\.)opt", name) or slot_of(name))
+            is_optimizer = is_optimizer_state(name)
             if not is_training_state(name, shape):
                 unplaced.append(name)
             elif not (self._keeps_optimizer if is_optimizer else self._keeps_state):
@@ -455,6 +396,6 @@ class _Planner:
             )
 
 
-def _weight_name(group: _Group, name: str) -> str:
+def _weight_name(group: NameGroup, name: str) -> str:
     """The parameter's name in that of its state."""
     return name.removeprefix(group.slot.before).removesuffix(group.slot.after)

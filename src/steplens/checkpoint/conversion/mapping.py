@@ -12,7 +12,8 @@ from steplens.checkpoint._errors import CheckpointError
 from steplens.checkpoint._model import NonTensor, StoredEntry, Tensor
 from steplens.checkpoint._readers.detect import MEGATRON_ARGUMENTS
 from steplens.checkpoint.conventions.megatron import BACKENDS_FILE
-from steplens.checkpoint.conventions.translation import Translation, is_training_state
+from steplens.checkpoint.conventions.names import is_training_state
+from steplens.checkpoint.conventions.translation import Translation
 from steplens.checkpoint.mapping.links import MapPlan
 from steplens.checkpoint.mapping.mapped import apply_plan, shapes_of
 from steplens.checkpoint.source import CheckpointSource
@@ -20,6 +21,7 @@ from steplens.checkpoint.tensor_map import (
     MapOrPath,
     TensorMap,
     config_beside,
+    map_of,
     plan_entries,
     translation_of,
 )
@@ -67,7 +69,7 @@ def for_format(tensor_map: MapOrPath | None, format: str) -> MapOrPath | None:
     """A model in safetensors is one to serve, and servers refuse names that they do not know."""
     translation = translation_of(tensor_map)
     if translation and translation.target == "hf" and format == "safetensors":
-        return TensorMap._of(replace(translation, weights_only=True))
+        return map_of(replace(translation, weights_only=True))
     return tensor_map
 
 
@@ -97,7 +99,7 @@ def apply_map(
     if translation := translation_of(tensor_map):
         # An adapter that was merged may have added tokens, or untied the output layer.
         model = translation.model.changed(casts.config_changes)
-        tensor_map = TensorMap._of(replace(translation, model=model))
+        tensor_map = map_of(replace(translation, model=model))
         quantized = Quantization(source).weights
         for tensor in casts.tensors:
             if tensor.name in quantized and not is_computed(tensor):
