@@ -67,15 +67,6 @@ def test_three_ranks_under_torchrun_pass_but_for_the_slow_one(tmp_path):
     assert "collectives" in rows["profiler"]["message"] and "3 links" in rows["links"]["message"]
 
 
-@needs_torch
-@pytest.mark.slow
-def test_a_crash_is_reported_without_the_secret_that_it_printed(tmp_path):
-    planted = plant(tmp_path, 0, "print('with', os.environ['MY_TOKEN'], flush=True); os._exit(9)")
-    status, rows, _ = doctor(tmp_path, "--only=rates,timing", MY_TOKEN="hunter2hunter2", **planted)
-    assert (status, rows["folder"]["status"], rows["timing"]["status"]) == (1, "ok", "skipped")
-    assert rows["rates"]["message"].endswith("ended with status 9. Its last output: with ***.")
-
-
 @needs_jax
 @pytest.mark.slow
 def test_jax_with_two_devices(tmp_path):
@@ -84,13 +75,35 @@ def test_jax_with_two_devices(tmp_path):
     assert (status, statuses(rows, "skipped")) == (0, set()), done.stdout
 
 
-def test_a_hang_ends_at_the_timeout(tmp_path, cli, monkeypatch):
+@pytest.fixture
+def with_torch(tmp_path, cli, monkeypatch):
+    """Runs the doctor where importing PyTorch runs this code."""
+
+    def run(code, *flags):
+        (tmp_path / "torch.py").write_text(code)
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.setenv("COLUMNS", "200")
+        return cli("doctor", "--folder", tmp_path, *flags)
+
+    return run
+
+
+def test_a_hang_ends_at_the_timeout(with_torch, monkeypatch):
     monkeypatch.setattr("steplens.doctor.commands._MIN_TIMEOUT_SECONDS", 0)
-    (tmp_path / "torch.py").write_text("import time; time.sleep(600)")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    done = cli("doctor", "--timeout", "0.3", "--folder", tmp_path)
+    done = with_torch("import time; time.sleep(600)", "--timeout=0.3")
     assert done.code == 1 and "failed  versions   It had not finished after 0.3 s" in done.out
+
+
+def test_too_old_a_pytorch_is_told_the_range(with_torch):
+    done = with_torch("__version__ = '2.1.2'")
+    assert done.code == 1 and "PyTorch 2.1.2 is too old; steplens needs PyTorch 2.4" in done.out
+
+
+def test_a_crash_is_reported_without_the_secret_that_it_printed(with_torch, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "hunter2hunter2")
+    done = with_torch("import os; print('with', os.environ['MY_TOKEN'], flush=True); os._exit(9)")
+    assert done.code == 1 and "ended with status 9. Its last output: with ***." in done.out
 
 
 def test_bad_usage_gets_one_line(cli, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from steplens.doctor import hardware_checks, setup_checks, worker
+from steplens.doctor import hardware_checks, setup_checks, tool_checks, worker
 from steplens.doctor.hardware_checks import compare_with_catalogue, judge_links, link_rounds
 from steplens.doctor.job import DoctorJob, JobDevice, PeerSilentError
 from steplens.doctor.orders import Journal
@@ -61,8 +61,14 @@ def test_a_gpu_that_heats_up_or_has_slow_memory_is_named():
     assert devices_result("cuda", [matmul[0], *matmul[2:]], [[2900]] * 3).status == "ok"
 
 
-def test_a_cpu_that_is_disturbed_now_and_then_is_not_slow():
-    assert devices_result("cpu", [[9] * 4, [3, 3, 9, 4], [9] * 4], [[1]] * 3).status == "ok"
+@pytest.mark.parametrize(
+    ("slow_rounds", "status"), [(5, "ok"), (9, "skipped"), (12, "failed"), (16, "failed")]
+)
+def test_a_cpu_is_slow_only_if_it_is_behind_in_most_rounds(slow_rounds, status):
+    # Another program halves every rank's rate in every second round.
+    usual = [8, 4] * 8
+    own = [rate / 2 if at < slow_rounds else rate for at, rate in enumerate(usual)]
+    assert devices_result("cpu", [usual, own, usual], [[1]] * 3).status == status
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, 12, 16, 24, 1024])
@@ -174,3 +180,29 @@ def test_a_rank_that_does_not_see_the_folder(on_ranks, monkeypatch):
 
     folder, checkpoint = on_ranks(act)[0]
     assert (folder.status, folder.ranks, checkpoint.status) == ("failed", [2], "skipped")
+
+
+GPU_READINGS = {
+    "memory_bytes": 2e9,
+    "clock_hertz": 1.98e9,
+    "power_watts": 690,
+    "temperature_celsius": 71,
+}
+
+
+@pytest.mark.parametrize(
+    ("readings", "error", "status", "words"),
+    [
+        (GPU_READINGS | {"power_cap": 1}, None, "ok", "1,980 MHz, 690 W, 71 C"),
+        (GPU_READINGS | {"heat": 1}, None, "warning", "throttled: heat"),
+        ({"memory_bytes": 2e9}, None, "warning", "does not give clock_hertz"),
+        ({"memory_bytes": 2e9}, "amdsmi is not installed", "warning", "amdsmi is not installed"),
+    ],
+)
+def test_a_gpus_sensors(monkeypatch, readings, error, status, words):
+    sensors = SimpleNamespace(clocks_error=error, read=lambda: {"0": readings})
+    monkeypatch.setattr(tool_checks, "Sensors", lambda _: sensors)
+    backend = SimpleNamespace(framework="torch", device_type="cuda", wait=lambda _: None)
+    backend.training_step = lambda *_: time.time
+    result = tool_checks.check_sensors(DoctorJob(backend, 0, None, None))
+    assert result.status == status and words in result.message

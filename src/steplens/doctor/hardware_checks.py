@@ -17,6 +17,7 @@ _MAX_NAMED = 3
 _ROUNDS = 4
 # On a CPU, other programs slow any rank for a while, so a suspect gets this many rounds.
 _MAX_CPU_ROUNDS = 16
+_MIN_SLOW_ROUNDS = 0.75
 _LINK_REPEATS = 5
 _MAX_LINK_PASSES = 4
 # Every pair within a group of this many devices is measured, and a few pairs between groups.
@@ -145,24 +146,31 @@ def compare_with_catalogue(
 class Slow(NamedTuple):
     at: int
     rate: float
-    usual: float
+    share: float
+    """Of the rate that is usual for its kind."""
 
 
 def find_slow(
-    rounds: Sequence[Sequence[float]], kinds: Sequence[Hashable], min_share: float, is_noisy: bool
+    rounds: Sequence[Sequence[float]],
+    kinds: Sequence[Hashable],
+    min_share: float,
+    in_rounds: float = 0.5,
 ) -> list[Slow]:
-    """Those whose rate is below `min_share` of what most of their kind reach, slowest first.
+    """Those that fall below `min_share` of the median of their kind, slowest first.
 
-    Each has a rate for each round. If those are noisy, its best counts, and else its median.
+    Each has a rate for each round, and must fall below in at least the share `in_rounds` of them.
+    Comparing round by round cancels what slows all of them for a while.
     """
-    typical = defaultdict(list)
+    alike = defaultdict(list)
     for kind, own in zip(kinds, rounds, strict=True):
-        typical[kind].append(median(own))
-    usual = {kind: median_high(rates) for kind, rates in typical.items()}
-    rates = (max(own) if is_noisy else median(own) for own in rounds)
-    found = [Slow(at, rate, usual[kinds[at]]) for at, rate in enumerate(rates)]
-    slow = [each for each in found if each.rate < min_share * each.usual]
-    return sorted(slow, key=lambda each: each.rate / each.usual)
+        alike[kind].append(own)
+    usual = {kind: list(map(median_high, zip(*all_, strict=True))) for kind, all_ in alike.items()}
+    slow = []
+    for at, own in enumerate(rounds):
+        shares = [rate / peers for rate, peers in zip(own, usual[kinds[at]], strict=True)]
+        if sum(share < min_share for share in shares) >= in_rounds * len(shares):
+            slow.append(Slow(at, median(own), median(shares)))
+    return sorted(slow, key=lambda each: each.share)
 
 
 def check_devices(job: DoctorJob) -> CheckResult:
@@ -170,24 +178,31 @@ def check_devices(job: DoctorJob) -> CheckResult:
     if len(set(products)) == len(products):
         return CheckResult("devices", "skipped", "It compares devices; use --ranks or a launcher.")
     _measure_rates(job)
-
-    def slow_at(kind: str) -> list[Slow]:
-        return find_slow(job.rates[kind], products, _sizes(job).min_device_share, job.is_cpu)
-
-    if job.is_cpu and slow_at("matmul"):
-        meter = _RateMeter(job, "matmul")
-        while slow_at("matmul") and len(job.rates["matmul"][0]) < _MAX_CPU_ROUNDS:
+    min_share = _sizes(job).min_device_share
+    matmul = job.rates["matmul"]
+    if job.is_cpu:
+        meter = None
+        while len(matmul[0]) < _MAX_CPU_ROUNDS and find_slow(matmul, products, min_share):
+            meter = meter or _RateMeter(job, "matmul")
             meter.run_round()
-    rates = [median(own) for own in job.rates["matmul"]]
+    found = [
+        (kind, slow)
+        for kind in (["matmul"] if job.is_cpu else _UNITS)
+        for slow in find_slow(job.rates[kind], products, min_share, _MIN_SLOW_ROUNDS)
+    ]
+    rates = [median(own) for own in matmul]
     figures = {"min_tflops": min(rates), "max_tflops": max(rates)}
-    kinds = ["matmul"] if job.is_cpu else list(_UNITS)
-    if not (found := [(kind, slow) for kind in kinds for slow in slow_at(kind)]):
+    if not found:
         span = f"{_format_rate(min(rates))} to {_format_rate(max(rates))} TFLOP/s"
+        if doubtful := job.is_cpu and find_slow(matmul, products, min_share):
+            message = f"The rates vary too much to tell if {job.devices[doubtful[0].at]} is slow"
+            fix = "Run it again when the machine is idle."
+            return CheckResult("devices", "skipped", f"{message}: {span}.", fix, figures=figures)
         message = f"None of {len(rates)} devices is slow: {span}."
         return CheckResult("devices", "ok", message, figures=figures)
     sentences = [
         f"{job.devices[slow.at]} {_RATE_NAMES[kind]} at {_format_rate(slow.rate)} {_UNITS[kind]}, "
-        f"{slow.rate / slow.usual:.0%} of the others' rate"
+        f"{slow.share:.0%} of the others' rate"
         for kind, slow in found
     ]
     fix = "Look at its temperature, power limit and other processes, or leave its node out."
@@ -261,7 +276,7 @@ def judge_links(rates: dict[Link, float], min_share: float) -> CheckResult:
     }
     figures = {f"{kind}_hosts_gb_s": rate for kind, rate in usual.items()}
     peers = list(zip(kinds, _crosses_rails(links), strict=True))
-    if slow := find_slow([[rate] for rate in rates.values()], peers, min_share, is_noisy=False):
+    if slow := find_slow([[rate] for rate in rates.values()], peers, min_share):
         message, ranks = _describe_slow_links(links, kinds, slow)
         fix = "Check its cable, adapter and PCIe width; NCCL_DEBUG=INFO shows the path taken."
         return CheckResult("links", "failed", f"Slow: {message}.", fix, ranks, figures)
@@ -303,7 +318,7 @@ def _describe_slow_links(
         what = f"the link between {ends[0]} and {ends[1]}"
         if len(culprits) == 1:
             what = f"every link of {culprits[0]} {_LINK_KINDS[kind]}"
-        rate = f"{_format_rate(each.rate)} GB/s, {each.rate / each.usual:.0%} of the others' rate"
+        rate = f"{_format_rate(each.rate)} GB/s, {each.share:.0%} of the others' rate"
         sentences.setdefault(what, f"{what} carries {rate}")
         ranks |= {end.rank for end in culprits or ends}
     return _join(list(sentences.values())), sorted(ranks)
