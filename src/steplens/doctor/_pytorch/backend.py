@@ -38,8 +38,9 @@ class TorchBackend:
             self._device = torch.device(device_type, self._module.current_device())
             properties = self._module.get_device_properties(self._device)
             product = properties.name
-            # Some drivers give every GPU a UUID of zeros.
-            serial = str(getattr(properties, "uuid", "")).strip("0-") or None
+            # Only NVIDIA's UUIDs are relied on to differ between the parts of one GPU.
+            if torch.version.cuda and hasattr(properties, "uuid"):
+                serial = str(properties.uuid)
             if device_type == "cuda" and properties.major < _FIRST_WITH_BF16:
                 self.precision = "fp16"
         host = socket.gethostname()
