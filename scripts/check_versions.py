@@ -36,7 +36,6 @@ ENVIRONMENTS = {
     "torch-2.8": Environment("3.12", "torch", "2.8.0", "1.26.4"),
     "torch-newest": Environment("3.13", "torch", "", ""),
     "jax-0.6": Environment("3.10", "jax", "0.6.2", "1.26.4"),
-    "jax-0.8": Environment("3.11", "jax", "0.8.3", ""),
     "jax-newest": Environment("3.13", "jax", "", ""),
 }
 TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis"]

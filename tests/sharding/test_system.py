@@ -110,6 +110,30 @@ def test_each_process_takes_its_own_gpu_among_those_it_sees(rank, address):
         assert start.call_args.kwargs["device_id"] == torch.device("cuda", index)
 
 
+@on_ranks(1, "jax", joined=False)
+def test_jax_takes_the_gpu_of_its_local_rank(rank, address):
+    """Against stand-ins: no runtime starts, and nothing is looked for."""
+    import jax
+
+    from steplens.sharding._xla import runtime
+
+    as_slurm_task(1, address)
+    for variables, expected in [
+        ({}, [1]),
+        ({"CUDA_VISIBLE_DEVICES": "5"}, [0]),
+        ({"JAX_LOCAL_DEVICE_IDS": "2,3"}, None),
+    ]:
+        with (
+            mock.patch.dict(os.environ, variables),
+            mock.patch.object(runtime, "_has_plugin", lambda platform: platform == "cuda"),
+            mock.patch.object(jax.distributed, "initialize", side_effect=EOFError) as start,
+            pytest.raises(EOFError),
+        ):
+            initialize_system("jax", device_type="gpu")
+        assert start.call_args.args == (address, 2, 1)
+        assert start.call_args.kwargs["local_device_ids"] == expected
+
+
 @on_ranks(1, joined=False)
 def test_torch_alone_and_beside_the_jobs_own_group(rank, address):
     import torch.distributed as dist

@@ -218,7 +218,7 @@ class Transport:
         if len(members) < group.size():
             raise ShardingError(
                 "the default process group is not connected yet, and that takes every rank; pass "
-                "device_id= to init_process_group, or call barrier() on all ranks first"
+                "device_id= to init_process_group, or first all_reduce a GPU tensor on all ranks"
             )
         dist.all_reduce(torch.zeros(1, device=self.device), async_op=True).wait()
 
