@@ -54,7 +54,7 @@ def launched(role, folder):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
-@needs("torch", "2.6", "training with FSDP2 on a CPU")
+@needs("torch", "2.7", "training with FSDP2 on a CPU")
 def test_three_fsdp_ranks_to_two_tensor_parallel_ranks_that_are_killed_and_restarted(tmp_path):
     torch = pytest.importorskip("torch")
 

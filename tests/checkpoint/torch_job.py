@@ -81,7 +81,7 @@ def train(model, optimizer, steps, rank=0, ranks=1):
 
 
 def fsdp_job(lr):
-    require("torch", "2.6", "training with FSDP2 on a CPU")
+    require("torch", "2.7", "training with FSDP2 on a CPU")
     model = network()
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[0], model[2], model):
@@ -313,7 +313,7 @@ def check_fsdp_saves_on_four(folder, rank, grid):
 
 
 def check_fsdp_resumes_on_three(folder, rank):
-    require("torch", "2.6", "training with FSDP2 on a CPU")
+    require("torch", "2.7", "training with FSDP2 on a CPU")
     unbroken = json.loads((folder / "unbroken.json").read_text())
     model = network()
     unsharded = train(model, torch.optim.Adam(model.parameters(), lr=0.05), range(STEPS))

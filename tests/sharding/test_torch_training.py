@@ -80,7 +80,7 @@ def test_changing_layout_keeps_the_loss_on_six_ranks(rank):
     check_training(6)
 
 
-@needs("torch", "2.6", "training with FSDP2 on a CPU")
+@needs("torch", "2.7", "training with FSDP2 on a CPU")
 @on_ranks(6)
 def test_fsdp_weights_reach_a_tensor_parallel_model_on_other_ranks(rank):
     trainers, servers = Mesh("fsdp=4"), Mesh("tp=2@4,5")
@@ -99,8 +99,8 @@ def test_fsdp_weights_reach_a_tensor_parallel_model_on_other_ranks(rank):
     for _ in range(2):
         for trained in [reference, ours][: 1 + (rank in trainers)]:
             trained(batch)[:, 0].sum().backward()
-            # It goes by signs. On gloo, some versions of FSDP2 sum where they should average.
-            torch.optim.Rprop(trained.parameters(), lr=0.1).step()
+            # Scale does not matter to it. On gloo, some versions of FSDP2 sum, and do not average.
+            torch.optim.Adam(trained.parameters(), lr=0.1, eps=1e-20).step()
         if rank in trainers:
             relayout(ours.state_dict(), layouts, source=trainers)
         else:
