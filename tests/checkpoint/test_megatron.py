@@ -205,11 +205,13 @@ def test_weights_that_are_views_of_one_buffer_and_files_without_arguments(saved)
 def test_what_is_not_known_to_be_equal_or_cut_is_not_passed_over(saved):
     def add(state, number, torch):
         state["model"]["mixer.A_log"] = torch.full([2], float(number))
+        state["model"]["mlp.experts.linear_fc1.weight"] = torch.full([4, 2], float(number))
         state["model"]["decoder.final_layernorm.weight"] += number
 
     folder = saved("optimizer")
     opened = checkpoint.open(rewrite(folder, add))
     assert opened.read("mixer.A_log.rank1").tolist() == [1, 1] and "mixer.A_log" not in opened
+    assert opened.entries["mlp.experts.linear_fc1.weight.rank0"].shape == (4, 2)
     notes = {note.kind: note.message for note in opened.notes}
     assert "mixer.A_log" in notes["unknown_split"] and "final_layernorm" in notes["copies_differ"]
 
@@ -218,6 +220,7 @@ def test_what_is_not_known_to_be_equal_or_cut_is_not_passed_over(saved):
     ("name", "changes", "words"),
     [
         ("gpt", lambda number: {"iteration": number}, "is of iteration 1"),
+        ("gpt", lambda _: {"model": {"fc.weight": Namespace()}}, "'fc.weight' in"),
         ("legacy", lambda _: {"checkpoint_version": 1.0}, "before checkpoint version 2"),
         ("gpt", lambda _: {"args": Namespace(tensor_model_parallel_size=1 << 40)}, "it claims"),
     ],
@@ -225,6 +228,13 @@ def test_what_is_not_known_to_be_equal_or_cut_is_not_passed_over(saved):
 def test_files_that_cannot_be_joined(saved, cli, name, changes, words):
     path = rewrite(saved(name), lambda state, number, _: state.update(changes(number)))
     assert words in cli("checkpoint", "list", path).refusal
+
+
+def test_a_model_that_was_exported_beside_the_folders_is_what_is_read(saved):
+    folder = saved("gpt")
+    for place in ("torch", ITERATION):
+        shutil.copy(folder / "expected.safetensors", folder / place / "model.safetensors")
+        assert checkpoint.open(folder / place).format == "safetensors"
 
 
 def test_the_commands_in_the_docs(saved, tmp_path, monkeypatch, cli):

@@ -55,7 +55,7 @@ def read(at: BaseFolder) -> tuple[BaseFolder, EntryCatalog, bool]:
         tag = at.read("latest", 0, min(at.size("latest"), 255)).decode(errors="replace").strip()
         if names.get(tag):
             at = current_version(at.relative(tag))
-    elif names.get(megatron.TRACKER) is False:
+    elif names.get(megatron.TRACKER) is False and not _has_weights_file(names):
         at = current_version(megatron.latest_folder(at, names))
     return at, _read_folder(at, at.names()), True
 
@@ -123,7 +123,8 @@ def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
             f"{folder.label} has DCP shards but no {dcp.INDEX}, so its save never finished or the "
             "hidden file was not copied; put it back"
         )
-    if ranks := [name for name in folders if megatron_ranks.RANK_FOLDER.fullmatch(name)]:
+    ranks = [name for name in folders if megatron_ranks.RANK_FOLDER.fullmatch(name)]
+    if ranks and not _has_weights_file(files):
         return megatron_ranks.read(folder, ranks)
     if "actor" in folders and visible == ["data.pt"]:
         models = format_list(map(folder.where, folders))
@@ -135,7 +136,7 @@ def _read_folder(folder: BaseFolder, names: dict[str, bool]) -> EntryCatalog:
         catalog.broken[dcp.INDEX] = "is missing, with the shards that hold Megatron's weights"
         catalog.notes.warn("missing_index", f"{folder.label} has none of Megatron's weights")
         return catalog
-    if not tensor_files and (joined := torch_ranks.read_folder(folder, visible)):
+    if not _has_weights_file(files) and (joined := torch_ranks.read_folder(folder, visible)):
         return joined
     for candidates in (
         [name for name in visible if name == "model.safetensors"],
@@ -176,6 +177,12 @@ def _read_file_or_index(folder: BaseFolder, name: str, files: Collection[str]) -
         "one, or pass the index's path",
     )
     return catalog
+
+
+def _has_weights_file(names: Collection[str]) -> bool:
+    """Whether a folder is a checkpoint itself, whatever a trainer has left beside that."""
+    endings = (dcp.INDEX, ".safetensors", "pytorch_model.bin", ".index.json", ".index")
+    return bool(_with_suffix(names, *endings))
 
 
 def _with_suffix(names: Collection[str], *suffixes: str) -> list[str]:

@@ -216,12 +216,18 @@ def _named_tensors(file: TorchFile, state: Any, catalog: EntryCatalog) -> dict[s
     views = {}
     for path, obj in file.leaves(state):
         name = dotted_name(path)
-        if "_extra_state" in name or (view := view_of(obj)) is None:
-            is_empty = obj is None or ((view := view_of(obj)) and view.shape == (0,))
-            message = "left out {n} {value|values} of the modules, such as fp8 scaling histories"
+        view = view_of(obj)
+        if "_extra_state" in name:
+            is_empty = obj is None or (view and view.shape == (0,))
+            message = "left out {n} {value|values} of _extra_state, such as fp8 scaling histories"
             catalog.notes.info("extra_state", message, int(not is_empty))
-        else:
+        elif view:
             views[name] = view
+        elif obj is not None:
+            raise CheckpointError(
+                f"{name!r} in {file.where} is no plain tensor, as a weight kept in fp8 is not; "
+                "save the model with --ckpt-format torch_dist"
+            )
     if not any(".query_key_value." in name for name in views):
         return views
     if file.root.get("checkpoint_version", 0) < 2:
@@ -402,6 +408,9 @@ class _ModelJoiner:
         return rank_files.lost_piece(self._file_of(rank), Box.whole(shape))
 
     def _cut_axis(self, name: str, shape: Shape) -> int | None:
+        # Experts that are stored in an unknown way would pass for one dense layer.
+        if len(shape) > 2 or name.split(".").count("experts") == 1:
+            return None
         if _CUT_COLUMNS.search(name):
             return 1
         if "_down_proj." in name:
