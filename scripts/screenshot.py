@@ -28,7 +28,7 @@ def main() -> None:
         served(DEMO, cache) as base,
         sync_playwright() as playwright,
     ):
-        tab = Tab(playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET), base, 1280, 760)
+        tab = Tab(playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET), base, 1280, 800)
         tab.open(f"run=.&page=timeline&{view}").screenshot(path=ROOT / "docs/timeline.png")
 
 

@@ -41,4 +41,12 @@ def test_the_browser_gets_in_with_the_token_in_no_command_line(logs, cache, tmp_
         page.wait_for_selector(SETTLED)
         assert "gpu" in page.inner_text("main") and "token" not in page.url
         page.close()
+        colleague = browser.new_page()
+        base, token = link.split("?token=")
+        colleague.goto(f"{base}#run=gpu&page=sql")
+        colleague.get_by_label("Token").fill(token)
+        colleague.get_by_role("button", name="Open").click()
+        colleague.wait_for_selector("textarea")
+        assert colleague.url == f"{base}#run=gpu&page=sql"
+        colleague.close()
     assert not file.parent.exists()

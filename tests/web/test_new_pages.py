@@ -53,6 +53,15 @@ def test_the_drill_down_from_a_step_to_a_kernel(site):
     assert [item["text"] for item in narrowed["trail"]["items"]][-2:] == ["layer", "experts"]
 
 
+def test_a_region_that_holds_all_others_is_passed_through(site):
+    assert "ProfilerStep > layer" in times(page(site, "breakdown", run="moe")["By region"])
+
+
+def test_what_if_takes_a_category_as_the_page_names_it(site):
+    blocks = site.blocks({"page": "findings", "run": "moe", "what_if": "expert matmul"})
+    assert any(block.get("text", "").startswith("If expert_matmul were free") for block in blocks)
+
+
 def test_kinds_of_step_are_taken_apart_one_at_a_time(site):
     sums = {
         kind: sum(times(page(site, "breakdown", run="server", kind=kind)["Each kernel"]).values())
@@ -106,7 +115,7 @@ def test_each_plan_is_the_commands(site, cli, tmp_path, goal, typed, flags):
     flags = flags + [f"--{k.replace('_', '-')}={v}" for k, v in typed.items() if v != "true"]
     told = " ".join(cli("plan", tmp_path, "--on", "2xh100", *flags).out.split())
     headline = shown["headline"]
-    assert all(line in told for line in (headline["text"], headline["lines"][0]))
+    assert all(line in told for line in (headline["text"], headline["lines"][1]))
     assert not any(OWN_FLAG.search(note["text"]) for note in headline["notes"])
 
 

@@ -90,6 +90,19 @@ def test_the_timeline_has_the_typical_and_the_worst_step(uneven, write_report, o
     page.wait_for_selector(".panel:has-text('9.00 ms')")
 
 
+def test_the_device_is_not_left_empty_while_the_host_starts_the_step(tmp_path):
+    def program(rank):
+        rank.load(300)
+        rank.op(1000)
+
+    run = steplens.open(write_job(tmp_path, repeated(program, steps=6)))
+    excerpt = choose_excerpts(RunTimeline(run._dataset).runs[0].index, [])[0]
+    query = f"select min(start_ns) from events where kind = 'loader' and step = {excerpt.step}"
+    step = run.steps().filter(step=excerpt.step).row(0, named=True)
+    earliest_ns = step["start_ns"] - step["duration_ns"]
+    assert excerpt.start_ns <= max(run.sql(query).item(), earliest_ns) < step["start_ns"]
+
+
 def test_each_link_leads_to_what_it_names(uneven, open_report):
     tab = open_report(uneven)
     page = tab.page

@@ -56,7 +56,10 @@ def log_axis(title: str, values: Sequence[float]) -> Axis:
     steps = (1, 1.5, 2, 3, 5, 7) if high - low <= 1 else (1, 2, 5) if high - low <= 4 else (1,)
     ticks = [step * 10.0**power for power in range(low - 1, high + 1) for step in steps]
     texts = [f"{tick:,.0f}" if tick >= 10 else f"{tick:.2g}" for tick in ticks]
-    return axis(title, type="log", tickvals=ticks, ticktext=texts)
+    ends = [math.log10(min(positive)), math.log10(max(positive))]
+    margin = max((ends[1] - ends[0]) / 12, 0.1)
+    limits = [ends[0] - margin, ends[1] + margin]
+    return axis(title, type="log", tickvals=ticks, ticktext=texts, range=limits)
 
 
 def category_axis(names: Sequence[str], **settings: object) -> Axis:

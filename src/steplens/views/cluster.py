@@ -195,6 +195,10 @@ def _layout_name(row: Row) -> str:
     return " ".join(f"{axis}={row[axis]}" for axis in axes)
 
 
+def _batch_settings(row: Row) -> str:
+    return f"micro-batch {row['micro_batch']}, recompute {row['recompute']}"
+
+
 def _whole_run(best: Row, tokens: int) -> str:
     def spread(name: str, format_: Callable[[float], str]) -> str:
         likely, low, high = (format_(best[f"{end}{name}"]) for end in ("", "low_", "high_"))
@@ -248,7 +252,10 @@ def _plan_headline(rows: Sequence[Row], scalars: Row) -> Headline:
 
 def _layout_bars(title: str, rows: Sequence[Row], parts: dict[str, str], unit: str) -> Chart:
     best = rows[:_MAX_LAYOUTS_IN_CHART]
-    names = [f"{number}. {_layout_name(row)}" for number, row in enumerate(best, 1)]
+    names = list(map(_layout_name, best))
+    if len(set(names)) == 1:
+        names = [f"{_batch_settings(row)}, ZeRO {row['zero']}" for row in best]
+    names = [f"{number}. {name}" for number, name in enumerate(names, 1)]
     series = {name: [row[field] for row in best] for name, field in parts.items()}
     return Chart(title, charts.stacked_bars(names, series, charts.PALETTE[1:], unit, unit))
 

@@ -263,7 +263,7 @@ def steps_along_time(rows: Sequence[Row]) -> Chart:
         }
         for kind in kinds
     ]
-    x = charts.axis("ms since the first step", exponentformat="none")
+    x = charts.axis("ms since the first step", exponentformat="none", range=[0, ends[-1] / MS])
     y = charts.axis("step, ms")
     spec = charts.plotly_spec(traces, 280, x, y, barmode="overlay", showlegend=True)
     captions = {

@@ -35,27 +35,42 @@ class WorkFilter(NamedTuple):
 def level_rows(work: StepWork, chosen: WorkFilter, level: str, step_ns: int) -> list[Row]:
     """The chosen work by one of its keys, per step, the longest first.
 
-    Regions are those right below the chosen one, and the work in none of them has a null `value`.
+    Regions are the first that differ below the chosen one. Work in none has a null `value`.
     """
     rows = chosen.apply(work.rows)
     value = pl.col(level)
+    trunk = set[str]()
+    above = len(chosen.region.split(SEPARATOR)) if chosen.region else 0
     if level == "region":
-        depth = len(chosen.region.split(SEPARATOR)) if chosen.region else 0
         names = value.str.split(SEPARATOR)
-        value = pl.when(names.list.len() > depth).then(
-            names.list.head(depth + 1).list.join(SEPARATOR)
-        )
+        depth = _branching_depth(rows["region"].unique().drop_nulls().to_list(), above)
+        value = pl.when(names.list.len() > above).then(names.list.head(depth).list.join(SEPARATOR))
     sums = rows.group_by(value=value).agg(pl.col("calls", "total_ns").sum() / max(work.steps, 1))
     found = sums.sort(-pl.col("total_ns"), "value").rows()
     labels = {name: name for name, _, _ in found if name}
     if level == "name" and not work.on_host:
         labels = short_kernel_names(labels)
     elif level == "region":
-        labels = {path: path.split(SEPARATOR)[-1] for path in labels}
+        labels = {path: SEPARATOR.join(path.split(SEPARATOR)[above:]) for path in labels}
+        paths = [path.split(SEPARATOR) for path in labels]
+        trunk = labels.keys() & {SEPARATOR.join(p[:end]) for p in paths for end in range(len(p))}
+        labels |= {path: f"{labels[path]}, outside the others" for path in trunk}
     rest = "(in none of these)" if level == "region" else "(unnamed)"
     return [
-        level_row(name, labels.get(name, rest), ns, calls, step_ns) for name, calls, ns in found
+        level_row(None if name in trunk else name, labels.get(name, rest), ns, calls, step_ns)
+        for name, calls, ns in found
     ]
+
+
+def _branching_depth(paths: list[str], above: int) -> int:
+    """Regions that hold all the others, as a step's marker does, are no choice to offer."""
+    below = [names for path in paths if len(names := path.split(SEPARATOR)) > above]
+    depth = above + 1
+    while len({tuple(names[:depth]) for names in below}) == 1:
+        if not (below := [names for names in below if len(names) > depth]):
+            break
+        depth += 1
+    return depth
 
 
 def level_row(value: str | None, label: str, ns: float, calls: float | None, step_ns: int) -> Row:

@@ -398,9 +398,11 @@ def _text_bars(cohorts: _Cohorts, display: Display) -> Iterator[Paragraph]:
         )
 
 
-def counts_stalls(findings: Sequence[Finding], step_ns: int | None) -> bool:
+def counts_stalls(
+    findings: Sequence[Finding], step_ns: int | None, gap: float = _MAX_SHARE_GAP
+) -> bool:
     """A fix that removes stalls is a smaller share of all steps than of the typical one."""
-    return any(f.recoverable_ns > (f.share + _MAX_SHARE_GAP) * (step_ns or 0) for f in findings)
+    return any(f.recoverable_ns > (f.share + gap) * (step_ns or 0) for f in findings)
 
 
 def _gain_caveat(overview: Overview) -> str:

@@ -125,6 +125,9 @@ class _Chooser:
         own_start = int(steps.start_ns[anchor.row]) - index.offsets[anchor.part]
         own_end = int(steps.end_ns[anchor.row]) - index.offsets[anchor.part]
         times = [own_start, own_end]
+        # The host starts a step early, and the device's work meanwhile must not look like a gap.
+        host_start = int(steps.host_start_ns[anchor.row]) - index.offsets[anchor.part]
+        times.append(max(host_start, 2 * own_start - own_end))
         parts: dict[int, int | None] = {anchor.part: number}
         for part in sorted(range(len(index.parts)), key=self._priority):
             other = self._steps[part]

@@ -25,7 +25,7 @@ from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -52,6 +52,17 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
 }
+# A shared address lacks the token. The form has no action, so the browser keeps its fragment.
+_TOKEN_FORM = """<!doctype html><meta charset="utf-8">
+<meta name="color-scheme" content="light dark">
+<link rel="icon" href="data:,"><title>steplens</title>
+<form style="font: 15px system-ui; max-width: 34em; margin: 15vh auto">
+<h2>This server needs its token</h2>
+<p>It is what follows <code>?token=</code> in the link that <code>steplens serve</code> printed.
+Ask whoever started it. You then get the view that this address names.</p>
+<input name="token" aria-label="Token" size="36" autocomplete="off" autofocus> <button>Open</button>
+</form>"""
+_FORM_POLICY = _POLICY.replace("form-action 'none'", "form-action 'self'")
 _TOKEN = re.compile(r"[\w.~-]{16,}", re.ASCII)
 _SHUTDOWN_SECONDS = 2
 _BROWSER_VARIABLES = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
@@ -94,7 +105,8 @@ class Guard:
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                headers.update(_HEADERS)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
                 if is_in_url:
                     value = f"{cookie}={self.token}; HttpOnly; SameSite=Strict; Path=/"
                     headers.append("set-cookie", value)
@@ -113,6 +125,8 @@ class Guard:
             bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
             if self._is_token(bearer) or self._is_token(request.cookies.get(cookie)):
                 return None
+            if "text/html" in request.headers.get("accept", ""):
+                return HTMLResponse(_TOKEN_FORM, 401, {"content-security-policy": _FORM_POLICY})
             message = "the token is missing or wrong; open the link that serve printed"
             return JSONResponse({"error": message}, 401)
         match = _HOST.fullmatch(request.headers.get("host", "").lower())

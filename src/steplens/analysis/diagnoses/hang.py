@@ -82,7 +82,7 @@ def describe_hang(hang: Hang, origin_ns: int) -> HangReport | None:
     blamed = {culprit.rank for culprit in hang.culprits}
     if blocked := hang.waits_in.keys() - blamed:
         verb = "waits" if len(blocked) == 1 else "wait"
-        sentences.append(f"{plural(len(blocked), 'other rank')} {verb} behind that.")
+        sentences.append(f"In all, {plural(len(blocked), 'other rank')} {verb} behind that.")
     if missing := hang.records.missing - blamed:
         subject = _name_ranks(sorted(missing))
         sentences.append(f"{subject} left no dump, so may be at fault as well.")

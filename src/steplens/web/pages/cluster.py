@@ -157,6 +157,11 @@ def _plan_blocks(result: Result) -> list[PageBlock]:
     described = blocks.blocks_of(result)
     tone: Tone = "bad" if next(iter(result.rows()))["fits"] is False else ""
     headline = blocks.headline(described, tone) | {"notes": blocks.note_items(result.notes)}
+    if (best := next(iter(result.rows())))["fits"] and "recompute" in best:
+        settings = (
+            f"a micro-batch of {best['micro_batch']} and recompute set to {best['recompute']}"
+        )
+        headline["lines"].insert(0, f"It fits, with {settings}.")
     page = [headline, *(blocks.figure(chart) | {"half": True} for chart in blocks.draw(described))]
     paragraphs = pick(described, Paragraph)
     start = next(

@@ -9,6 +9,7 @@ from steplens.analysis.summary import Category
 from steplens.core.notes import format_list
 from steplens.store.capture import FLIGHT_RECORD, MEMORY_SNAPSHOT
 from steplens.views.blocks import Column, DataTable, Row
+from steplens.views.categories import category_label
 from steplens.views.memory import fullest_device
 from steplens.views.steps import step_bars
 from steplens.views.summary import counts_stalls, finding_item
@@ -31,6 +32,7 @@ from steplens.web.results import SERVED_OPERATIONS, ServedRun
 _TOP_COLUMNS = [Column.text("short_name", "name"), Column.time("per_step_ns", "per step")]
 _SETTING_COLUMNS = [Column.text("name", "setting"), Column.text("value", "value")]
 _PAGE_OF_FORMAT = {MEMORY_SNAPSHOT: "memory", FLIGHT_RECORD: "distributed"}
+_ROUNDING = 0.005
 WHAT_IF_FIELDS = [
     Field("what_if", "Op, kernel, module or kind", "as aten::mm, or matmul"),
     Field("speedup", "Times as fast", "free"),
@@ -99,7 +101,7 @@ def _findings(
 ) -> PageBlock:
     has_gains = any(each.recoverable_ns for each in found)
     caveat = ["Estimates from a replay. They overlap, so they do not add up."] if has_gains else []
-    if counts_stalls(found, run.result("summary").scalars["typical"]["step_ns"]):
+    if counts_stalls(found, run.result("summary").scalars["typical"]["step_ns"], _ROUNDING):
         caveat.append("Shares are of all steps' time, which includes steps longer than typical.")
     items = [finding_block(run, each) for each in found]
     lines = [" ".join([*caveat, *lines])] if caveat or lines else []
@@ -175,6 +177,10 @@ def critical_path(run: ServedRun) -> list[PageBlock]:
 
 def _what_if(run: ServedRun, typed: dict[str, str]) -> list[PageBlock]:
     form = Form(SERVED_OPERATIONS["path"], {"": WHAT_IF_FIELDS}, typed)
+    if name := form.values.get("what_if"):
+        categories = run.result("summary").scalars["categories"]
+        by_label = {category_label(each.name, categories): each.name for each in categories}
+        form.values["what_if"] = by_label.get(name, name)
     answer = []
     if form.values and not form.errors:
         with form.blaming("what_if" if form.values.get("speedup", 1) > 0 else "speedup"):

@@ -44,6 +44,7 @@ _PHRASES = {
     r"--by op splits them": "“Kernel and op” splits them",
     r"(--chunked-loss|--optimizer [\w-]+) (?=--(?:optimizer|method) )": r"\1 and ",
     r"for (the other|another), add to the path: .*": r"choose \1 in the “Run” box",
+    r"pass a name that `?path`? lists": "use a name from the critical path above",
     r"; --by outlier lists them": "",
     r"\brun (?=diagnose)": "see ",
     r"record with --\w+ \(([^)]*)\)": r"record with \1",

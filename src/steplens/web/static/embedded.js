@@ -201,7 +201,8 @@ class Excerpt {
 
   layout() {
     const parts = this.captures.map(({ data: { tracks, details, arrows, ...part } }) => part);
-    return { parts, warnings: this.data.warnings, has_path: this.data.path.length > 0 };
+    const held = [parts[0].start_ns, parts[0].end_ns];
+    return { parts, held, warnings: this.data.warnings, has_path: this.data.path.length > 0 };
   }
 
   /** @param {any} request */

@@ -15,6 +15,7 @@ import { LANE } from "./rows.js";
  * @property {Picture | null} picture
  * @property {Selection | null} selection
  * @property {number[] | null} range
+ * @property {number[]} [held] The only stretch of which the source has everything.
  * @property {ReturnType<typeof import("./dom.js").palette>} colours
  */
 
@@ -24,6 +25,7 @@ export const MATCHES = 64;
 export const CRITICAL = 128;
 const SLICE_BYTES = 16;
 const SHADES = 6;
+const HATCH_PIXELS = 9;
 const TICK_PIXELS = 130;
 /** Kernel, collective, copy, loader, op, runtime call, module, Python, annotation, step. */
 const HUES = [
@@ -111,6 +113,7 @@ export function paint(ctx, scene) {
   ctx.beginPath();
   ctx.rect(GUTTER, RULER, scene.width, scene.height);
   ctx.clip();
+  paintLeftOut(ctx, scene);
   paintPath(ctx, scene, top);
   paintSelection(ctx, scene, top);
   ctx.restore();
@@ -155,6 +158,35 @@ function paintLane(ctx, scene, key, y, mayFade) {
   ctx.strokeStyle = scene.colours.bad;
   ctx.lineWidth = 2;
   for (const [left, width] of outlined) ctx.strokeRect(left - 1, y + 1, width + 2, LANE - 1);
+}
+
+/** Hatches what the source lacks, which would otherwise look idle. @param {CanvasRenderingContext2D} ctx @param {Scene} scene */
+function paintLeftOut(ctx, scene) {
+  if (!scene.held) return;
+  const [first, last] = scene.held.map((time) =>
+    Math.min(Math.max(xOf(scene, time), GUTTER), scene.width),
+  );
+  for (const [left, right] of [
+    [GUTTER, first],
+    [last, scene.width],
+  ]) {
+    ctx.save();
+    ctx.beginPath();
+    ctx.rect(left, RULER, right - left, scene.height);
+    ctx.clip();
+    ctx.beginPath();
+    for (let x = left - scene.height; x < right; x += HATCH_PIXELS) {
+      ctx.moveTo(x, scene.height);
+      ctx.lineTo(x + scene.height, 0);
+    }
+    ctx.strokeStyle = ctx.fillStyle = scene.colours.dim;
+    ctx.lineWidth = 1;
+    ctx.globalAlpha = 0.4;
+    ctx.stroke();
+    ctx.globalAlpha = 1;
+    ctx.fillText("Left out", left + 8, RULER + 12);
+    ctx.restore();
+  }
 }
 
 /** A line along the top of each track that the critical path is on. @param {CanvasRenderingContext2D} ctx @param {Scene} scene @param {number} top */

@@ -14,7 +14,7 @@ const { pages, excerpts } = JSON.parse(byId("data").textContent ?? "");
 const pageNames = Object.keys(pages);
 if (excerpts.length) pageNames.splice(1, 0, "timeline");
 const main = byId("main");
-const CAVEAT = "The report holds only this stretch: what lies beyond it is left out, not idle.";
+const CAVEAT = "The report holds only this stretch: what is hatched is left out, not idle.";
 
 /** It has no address for a page that needs a server. @type {import("./dom.js").Router} */
 const router = {

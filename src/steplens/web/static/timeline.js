@@ -32,8 +32,8 @@ function isChosen(rank, ranks) {
  * @param {EventTarget} [keyboard] Where it listens for keys. Default: its own node.
  */
 export async function openTimeline(source, router, keyboard) {
-  /** @type {{parts: import("./rows.js").Part[], warnings?: string[], aligned?: import("./panel.js").AlignedStep[], has_path?: boolean}} */
-  const { parts, warnings = [], aligned, has_path = true } = await source("layout");
+  /** @type {{parts: import("./rows.js").Part[], warnings?: string[], aligned?: import("./panel.js").AlignedStep[], has_path?: boolean, held?: number[]}} */
+  const { parts, warnings = [], aligned, has_path = true, held } = await source("layout");
   /** @param {string} key */
   const numbers = (key) => router.read(key).split(":").filter(Boolean).map(Number);
   const shown = [...parts.keys()].filter((at) => isChosen(parts[at].rank, router.read("rank")));
@@ -49,6 +49,7 @@ export async function openTimeline(source, router, keyboard) {
     details.replaceChildren(el("p", { class: "bad" }, error.message));
   const view = new Viewport(canvas, source, router, rows, fail, pathRemark);
   const { scene } = view;
+  scene.held = held;
   /** Where each capture's steps lie. @type {Map<number, number[]>} */
   const extents = new Map();
   /** @param {number} part */
