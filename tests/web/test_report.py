@@ -7,8 +7,9 @@ import pytest
 import steplens
 from steplens.api.timeline import RunTimeline
 from steplens.web import report
+from steplens.web.excerpts import choose_excerpts
 from tests import traces
-from tests.machine import Rank, repeated_on, write_job
+from tests.machine import Rank, repeated, repeated_on, write_job
 from tests.web.conftest import HOSTILE
 from tests.web.reports import assert_same_as_server, drawn, offline_source, report_data
 from tests.web.serving import SETTLED

@@ -193,7 +193,7 @@ def _ranks_headline(ranks: Ranks) -> Headline:
             (row for row in ranks.rows if row.wait_ns is not None), key=attrgetter("wait_ns")
         )
         waiting = f"Ranks still wait for each other for {share}, and rank {least.rank} the least"
-        lines = [Paragraph(f"{waiting}; see path.")]
+        lines = [Paragraph(f"{waiting}.")]
     if any(row.late_ns is not None for row in ranks.rows):
         return Headline("No one rank here is steadily late.", lines)
     return Headline("No ranks can be compared.", lines)

@@ -75,8 +75,9 @@ def diagnosis_blocks(review: DiagnosisReport, display: Display) -> Iterator[Bloc
         return
     if review.step_ns and findings[0].recoverable_ns:
         caveat = "These are estimates from a replay. They overlap, so do not add up."
+        caveats = [caveat, *share_caveat(findings, review.step_ns)]
         text = f"Time that each fix would win, of a {step} step."
-        yield from (Headline(text, [Paragraph(caveat, "dim")]), BLANK)
+        yield from (Headline(text, [Paragraph(each, "dim") for each in caveats]), BLANK)
     # A finding that wins no time comes last, but may be the reason to doubt the rest.
     top = display.top or len(findings)
     shown = [*findings[:top], *(each for each in findings[top:] if not each.recoverable_ns)]
@@ -101,6 +102,7 @@ _MIN_BAR_CHARS = 10
 _MAX_BAR_CHARS = 50
 _MIN_PATH_CHARS = 16
 _MAX_SHARE_GAP = 0.02
+_ROUNDING = 0.005
 # Steps that are not typical get a line if they take more than this share of the time.
 _MIN_OTHER_SHARE = 0.1
 _MIN_MEAN_CHANGE = 0.15
@@ -398,15 +400,19 @@ def _text_bars(cohorts: _Cohorts, display: Display) -> Iterator[Paragraph]:
         )
 
 
-def counts_stalls(
-    findings: Sequence[Finding], step_ns: int | None, gap: float = _MAX_SHARE_GAP
-) -> bool:
+def _counts_stalls(findings: Sequence[Finding], step_ns: int | None, gap: float) -> bool:
     """A fix that removes stalls is a smaller share of all steps than of the typical one."""
     return any(f.recoverable_ns > (f.share + gap) * (step_ns or 0) for f in findings)
 
 
+def share_caveat(findings: Sequence[Finding], step_ns: int | None) -> list[str]:
+    """A line for shares that do not follow from the gains and the typical step, if any do not."""
+    caveat = "Shares are of all steps' time, which includes steps longer than typical."
+    return [caveat] if _counts_stalls(findings, step_ns, _ROUNDING) else []
+
+
 def _gain_caveat(overview: Overview) -> str:
-    are_of_all = counts_stalls(overview.findings, overview.typical["step_ns"])
+    are_of_all = _counts_stalls(overview.findings, overview.typical["step_ns"], _MAX_SHARE_GAP)
     shares = ", as shares of all steps' time" if are_of_all else ""
     return f"estimates{shares}; see steplens diagnose"
 

@@ -12,7 +12,7 @@ from steplens.views.blocks import Column, DataTable, Row
 from steplens.views.categories import category_label
 from steplens.views.memory import fullest_device
 from steplens.views.steps import step_bars
-from steplens.views.summary import counts_stalls, finding_item
+from steplens.views.summary import finding_item, share_caveat
 from steplens.views.text import printable
 from steplens.web.pages import blocks, links
 from steplens.web.pages.blocks import FEW_ROWS, PageBlock, blocks_of, draw, pick
@@ -32,7 +32,6 @@ from steplens.web.results import SERVED_OPERATIONS, ServedRun
 _TOP_COLUMNS = [Column.text("short_name", "name"), Column.time("per_step_ns", "per step")]
 _SETTING_COLUMNS = [Column.text("name", "setting"), Column.text("value", "value")]
 _PAGE_OF_FORMAT = {MEMORY_SNAPSHOT: "memory", FLIGHT_RECORD: "distributed"}
-_ROUNDING = 0.005
 WHAT_IF_FIELDS = [
     Field("what_if", "Op, kernel, module or kind", "as aten::mm, or matmul"),
     Field("speedup", "Times as fast", "free"),
@@ -101,8 +100,7 @@ def _findings(
 ) -> PageBlock:
     has_gains = any(each.recoverable_ns for each in found)
     caveat = ["Estimates from a replay. They overlap, so they do not add up."] if has_gains else []
-    if counts_stalls(found, run.result("summary").scalars["typical"]["step_ns"], _ROUNDING):
-        caveat.append("Shares are of all steps' time, which includes steps longer than typical.")
+    caveat += share_caveat(found, run.result("summary").scalars["typical"]["step_ns"])
     items = [finding_block(run, each) for each in found]
     lines = [" ".join([*caveat, *lines])] if caveat or lines else []
     return {"type": "findings", "title": title, "items": items, "lines": lines}
