@@ -96,7 +96,7 @@ def test_the_device_is_not_left_empty_while_the_host_starts_the_step(tmp_path):
         rank.load(300)
         rank.op(1000)
 
-    run = steplens.open(write_job(tmp_path, repeated(program, steps=6)))
+    run = steplens.open(write_job(tmp_path, [repeated(program, steps=6)]))
     excerpt = choose_excerpts(RunTimeline(run._dataset).runs[0].index, [])[0]
     query = f"select min(start_ns) from events where kind = 'loader' and step = {excerpt.step}"
     step = run.steps().filter(step=excerpt.step).row(0, named=True)

@@ -156,7 +156,8 @@ def _parse_config(text: str) -> dict[str, Any]:
 def _plan_blocks(result: Result) -> list[PageBlock]:
     described = blocks.blocks_of(result)
     tone: Tone = "bad" if next(iter(result.rows()))["fits"] is False else ""
-    headline = blocks.headline(described, tone) | {"notes": blocks.note_items(result.notes)}
+    headline = blocks.headline(described, tone)
+    headline["notes"] = blocks.note_items(result.notes)
     if (best := next(iter(result.rows())))["fits"] and "recompute" in best:
         settings = (
             f"a micro-batch of {best['micro_batch']} and recompute set to {best['recompute']}"
