@@ -50,7 +50,9 @@ def assert_reads_as(path, state):
         assert (entry.shape, f"torch.{entry.dtype}") == (tensor.shape, str(tensor.dtype))
         assert opened.read(name).tobytes() == raw(tensor), name
         if tensor.ndim > 1 and tensor.numel():
-            assert opened.read(name, np.s_[1:, 1:2]).tobytes() == raw(tensor[1:, 1:2].clone()), name
+            # Some versions cannot copy their narrowest floats.
+            part = (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor)[1:, 1:2].clone()
+            assert opened.read(name, np.s_[1:, 1:2]).tobytes() == raw(part), name
         (restored,) = checkpoint.restore(opened, [name], framework="torch")
         assert restored.dtype == tensor.dtype and raw(restored) == raw(tensor)
     assert {problem.kind for problem in checkpoint.verify(opened).problems} <= {"nan", "inf"}
