@@ -224,7 +224,7 @@ def test_a_watched_jax_function_is_still_a_jitted_one(monkeypatch):
         watched = jax.jit(double)
     assert type(watched) is not type(plain) and isinstance(watched, type(plain))
     assert watched.__wrapped__ is double and repr(watched) == repr(plain)
-    assert jax.export.export(watched)(1.0).call(4.0) == 8
+    assert import_module("jax.export").export(watched)(1.0).call(4.0) == 8
 
 
 def test_a_jax_job_with_pytorchs_loader_counts_each_step_once(tmp_path, torch, monkeypatch):

@@ -86,7 +86,7 @@ def test_a_single_process(record, tmp_path):
     assert done.returncode == 0 and done.stdout.startswith("trained\nTypical step"), done.stderr
     assert "Profiler overhead" in done.stdout and "Writing took" in done.stdout
     run = steplens.open(tmp_path / "out")
-    assert run.steps()["step", "complete", "inferred"].rows() == [
+    assert run.steps().drop_nulls("step")["step", "complete", "inferred"].rows() == [
         (n, True, False) for n in range(4, 9)
     ]
     assert [rows_multiplied(run, step) for step in (4, 8)] == [[(5, 2)], [(9, 2)]]
@@ -175,7 +175,7 @@ def test_jax(record, tmp_path, marker):
     done = record(JAX.replace("MARKER", marker), "--steps", "4")
     assert done.returncode == 0 and done.stdout.startswith("trained\nTypical step"), done.stderr
     run = steplens.open(tmp_path / "out")
-    assert run.steps()["step", "complete", "inferred"].rows() == [
+    assert run.steps().drop_nulls("step")["step", "complete", "inferred"].rows() == [
         (n, True, False) for n in range(3, 7)
     ]
     calls = run.sql(

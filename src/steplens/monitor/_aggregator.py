@@ -140,6 +140,8 @@ class Aggregator:
 
     @property
     def cannot_capture(self) -> str | None:
+        if not self.settings.captures:
+            return "captures are switched off"
         return self.capturer.refusal or self.budget_refusal
 
     def count_lost(self, what: str, count: int = 1) -> None:

@@ -303,9 +303,7 @@ class CaptureScheduler:
             own = self._folder.captures.glob(f"*/rank{self._rank}.*")
             sizes = [path.stat().st_size for path in own]
         self._free_bytes = self._settings.capture_mb * 1e6 - sum(sizes)
-        if not self._settings.captures:
-            self._aggregator.budget_refusal = "captures are switched off"
-        elif self._has_overflowed or max(sizes, default=1) > self._free_bytes:
+        if self._has_overflowed or max(sizes, default=1) > self._free_bytes:
             self._aggregator.budget_refusal = "the disk budget for captures is spent"
         elif self._spent >= self._settings.captures:
             self._aggregator.budget_refusal = COUNT_SPENT
