@@ -93,8 +93,11 @@ def create(folder, wanted, installer):
         run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", *base, *specs)
         return
     run(find_python(wanted.python), "-m", "venv", folder)
-    python = folder / "bin" / "python"
     specs = [f"{name}=={version}" if version else name for name, version in versions.items()]
+    add_packages(folder / "bin" / "python", installer, *specs)
+
+
+def add_packages(python, installer, *specs):
     if installer == "uv":
         run("uv", "pip", "install", "--python", python, *specs)
     else:
@@ -106,14 +109,14 @@ def versions_in(python, *names):
     return dict(zip(names, json.loads(run(python, "-c", code.format(names))), strict=True))
 
 
-def install(python, framework, tools):
+def install(python, installer, framework, tools):
     """Installs a copy of the checkout, so that no build is left in it or taken from it."""
     with tempfile.TemporaryDirectory() as copy:
         built = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
         shutil.copytree(ROOT / "src", Path(copy, "src"), ignore=built)
         for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
             shutil.copy(ROOT / name, copy)
-        run(python, "-m", "pip", "install", "--no-compile", f"{copy}[{framework}]", *tools)
+        add_packages(python, installer, f"{copy}[{framework}]", *tools)
 
 
 def check(name, folder, options, pytest_options):
@@ -124,7 +127,8 @@ def check(name, folder, options, pytest_options):
     if not python.exists():
         create(folder / name, wanted, options.installer)
     before = versions_in(python, wanted.framework, "numpy")
-    install(python, wanted.framework, TEST_TOOLS + ([] if options.quick else MORE_TEST_TOOLS))
+    tools = TEST_TOOLS + ([] if options.quick else MORE_TEST_TOOLS)
+    install(python, options.installer, wanted.framework, tools)
     if (after := versions_in(python, *before)) != before:
         return False, f"{name}: installing steplens changed {before} to {after}"
     tests = QUICK_TESTS if options.quick else [*LIVE_TESTS, "--slow"]
@@ -148,9 +152,12 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of {', '.join(ENVIRONMENTS)}; by default all")
     parser.add_argument("--folder", type=Path, help="keep the environments here, and reuse them")
     parser.add_argument("--quick", action="store_true", help="run only a few PyTorch tests")
-    for installer, source in (("conda", "conda-forge's small CPU builds"), ("uv", "PyPI, with uv")):
+    for installer, effect in [
+        ("conda", "take the framework from conda-forge's small CPU builds"),
+        ("uv", "install with uv in place of pip"),
+    ]:
         choice = {"action": "store_const", "dest": "installer", "const": installer}
-        parser.add_argument(f"--{installer}", help=f"take the framework from {source}", **choice)
+        parser.add_argument(f"--{installer}", help=effect, **choice)
     arguments = [*sys.argv[1:], "--"]
     options = parser.parse_args(arguments[: arguments.index("--")])
     if unknown := set(options.names) - ENVIRONMENTS.keys():
