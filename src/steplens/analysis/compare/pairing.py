@@ -17,6 +17,7 @@ from steplens.taxonomy import stable_names
 from steplens.taxonomy.kernels import kernel_family
 
 COMPILED = "compiled code"
+LAUNCHING = "launching"
 # An input whose last two sizes are equal, as the scores of attention are.
 _SQUARE_SHAPE = re.compile(r"\d, ?(\d{2,}), ?\1\]")
 _VAGUE_FAMILIES = (
@@ -147,7 +148,7 @@ def _pair_graph_launches(entries: Entries) -> None:
     if len({side for side, name in names if stable_names.GRAPH_LAUNCH.search(name)}) == 1:
         for entry in entries:
             if entry.key.part == StepPart.HOST:
-                entry.merge(MergeReason.REPLACED, PairKey(None, StepPart.HOST, "launching"))
+                entry.merge(MergeReason.REPLACED, PairKey(None, StepPart.HOST, LAUNCHING))
             elif entry.key.part == StepPart.QUEUE:
                 entry.key = entry.key._replace(phase=None)
 

@@ -4,6 +4,7 @@ from operator import itemgetter
 from typing import Annotated, Literal
 
 from steplens.analysis.compare.attribution import ChangeRow
+from steplens.analysis.compare.pairing import COMPILED, LAUNCHING
 from steplens.analysis.step_profile.model import WORK_PARTS, StepPart
 from steplens.api.analyses import BY
 from steplens.api.operation import Option, RankList, StepList
@@ -109,7 +110,8 @@ def _cause_link(row: ChangeRow, by: str, old_run: str | None) -> Link | None:
     kernel = row.old_kernel if is_gone else row.new_kernel
     if not kernel and row.part in WORK_PARTS and row.name != row.op:
         kernel = row.name
-    if not (row.op or kernel) or row.part == StepPart.QUEUE:
+    is_event = row.op and row.op not in (COMPILED, LAUNCHING)
+    if not (is_event or kernel) or row.part == StepPart.QUEUE:
         return None
     link = links.events(compared=row.op, **({"kernel": kernel} if kernel else {}))
     return {**link, "run": old_run} if is_gone else link
