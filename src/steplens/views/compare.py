@@ -455,7 +455,8 @@ def _waterfall(text: ComparisonText) -> Chart:
     y = charts.category_axis(labels, autorange="reversed")
     spec = charts.plotly_spec([trace], height, charts.axis("ms"), y)
     spec["layout"]["margin"]["r"] = 64
-    return Chart("From old to new", spec, points=[None, *(text.causes or [None]), None])
+    points = [None, *text.causes, None] if text.causes else [None] * len(labels)
+    return Chart("From old to new", spec, points=points)
 
 
 def comparison_markdown(difference: ProfileDiff, notes: Sequence[Note], top: int) -> str:
