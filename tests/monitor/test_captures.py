@@ -139,17 +139,18 @@ from steplens.monitor import Monitor
 from steplens.monitor.job import read_job, request_capture
 monitor = Monitor("out", interval_seconds=0.05, capture_steps=10**6)
 state = jax._src.profiler._profile_state
+is_profiling = lambda: getattr(state, "profile_session", None) or getattr(state, "session", None)
 def step_until(holds):
     while not holds():
         monitor.step()
         time.sleep(0.01)
 def capture():
     request_capture(folder)
-    step_until(lambda: state.profile_session)
+    step_until(is_profiling)
 folder = __import__("pathlib").Path("out")
 step_until(lambda: os.path.exists("out/.live/rank0.status"))
 capture()
-while state.profile_session:
+while is_profiling():
     time.sleep(0.05)
 step_until(lambda: read_job(folder).captures[0].report)
 capture()

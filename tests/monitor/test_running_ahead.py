@@ -230,7 +230,9 @@ def assert_each_step_holds_one_run(run, count):
 def test_a_users_own_jax_trace_leaves_out_older_work(tmp_path, loop, cli):
     jax = pytest.importorskip("jax")
     loop(8, wait=False)
-    with jax.profiler.trace(tmp_path):
+    # The default of later versions. With its own, JAX 0.6 records no ops on a CPU.
+    (options := jax.profiler.ProfileOptions()).host_tracer_level = 2
+    with jax.profiler.trace(tmp_path, profiler_options=options):
         loop(4)
     run = steplens.open(tmp_path)
     assert_each_step_holds_one_run(run, 4)
