@@ -13,6 +13,7 @@ import steplens
 from steplens import metrics
 from steplens.monitor import Monitor, _writer
 from steplens.monitor.job import read_job
+from steplens.record.folder import claim_folder
 from tests.monitor.jobs import launcher, running, script, seen, status
 from tests.servers import eventually
 from tests.traces import kinds_of
@@ -118,3 +119,13 @@ def test_the_launcher_sets_a_scripts_monitor_and_knows_how_it_ended(tmp_path, cl
     assert done.returncode == 4 and done.stdout.startswith("The job ended with status 4")
     assert cli("watch", tmp_path / "given", "--check").code == 1 and not (tmp_path / "own").exists()
     assert status(tmp_path / "given", 0)["hang_ns"] == 4e9
+
+
+def test_a_folder_is_claimed_when_python_starts_no_more_threads(tmp_path, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    claim = claim_folder(tmp_path, "monitor", 0, 1)
+    claim.release()
+    assert claim.folder == tmp_path

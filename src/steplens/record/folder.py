@@ -52,7 +52,9 @@ class FolderClaim:
         self._renewed = {*own, job_file}
         self._pid = os.getpid()
         self._is_released = threading.Event()
-        threading.Thread(target=self._renew, name="steplens-claim", daemon=True).start()
+        # Python 3.12 starts no thread once the job is ending, and then nothing needs renewing.
+        with suppress(RuntimeError):
+            threading.Thread(target=self._renew, name="steplens-claim", daemon=True).start()
         atexit.register(self.release)
 
     def release(self) -> None:
