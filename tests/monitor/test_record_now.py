@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from itertools import chain, repeat
 
 import pytest
 
@@ -101,3 +102,26 @@ def test_a_job_that_handles_sigurg_is_not_sent_it(tmp_path):
         finally:
             signal.signal(signal.SIGURG, before)
     assert not received
+
+
+def test_a_job_that_has_just_begun_first_shows_its_pace(tmp_path, cli):
+    torch = pytest.importorskip("torch")
+    is_ending = threading.Event()
+
+    def loop():
+        with Monitor(tmp_path, framework="torch", interval_seconds=0.05) as monitor:
+            for pause in chain([0.5] * 3, repeat(0.01)):
+                if is_ending.wait(pause):
+                    return
+                torch.ones(8).sum()
+                monitor.step()
+
+    (thread := threading.Thread(target=loop)).start()
+    try:
+        seen(tmp_path, bool)
+        assert cli("record", "--now", tmp_path, "--steps", "2").code == 0
+    finally:
+        is_ending.set()
+        thread.join()
+    # Three intervals of notice are about 15 of its usual steps, and one of the first.
+    assert MonitorFolder(tmp_path).requests()[0].first_step > 10

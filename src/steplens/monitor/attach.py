@@ -21,6 +21,8 @@ from steplens.record.environment import log
 from steplens.views.text import printable
 
 _POLL_SECONDS = 0.25
+# The first steps are slow, so a start that is timed by them comes too soon for some ranks.
+_MIN_STEPS_FOR_PACE = 5
 # A rank that holds the GIL to export its trace looks silent or hung for that long.
 _HALT_TIMEOUT_SECONDS = 120
 _END_TIMEOUT_SECONDS = 3
@@ -59,7 +61,9 @@ def _running_job() -> Path:
 
 
 def _request(folder: MonitorFolder, options: RecordOptions) -> CaptureRequest:
-    """Requests the capture, once any earlier one is over."""
+    """Requests the capture, once the job's pace is known and any earlier capture is over."""
+    while _is_starting(folder):
+        time.sleep(_POLL_SECONDS)
     with suppress(CaptureUnderWayError):
         return request_capture(folder.path, options)
     log("waiting for an earlier capture to end")
@@ -67,6 +71,12 @@ def _request(folder: MonitorFolder, options: RecordOptions) -> CaptureRequest:
         time.sleep(_POLL_SECONDS)
         with suppress(CaptureUnderWayError):
             return request_capture(folder.path, options)
+
+
+def _is_starting(folder: MonitorFolder) -> bool:
+    ranks = check_ranks(folder, time.time_ns()) if folder.live.is_dir() else []
+    is_running = all(rank.state == "running" for rank in ranks)
+    return is_running and any(rank.status.step < _MIN_STEPS_FOR_PACE for rank in ranks)
 
 
 def _wait_for_traces(folder: MonitorFolder, request: CaptureRequest) -> set[int]:
