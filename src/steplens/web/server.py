@@ -205,6 +205,8 @@ def serve(
             stack.enter_context(_open_in_browser(link))
         config = uvicorn.Config(
             app,
+            # Its own logging config would close every other handler in the process.
+            log_config=None,
             log_level="error",
             lifespan="off",
             server_header=False,
